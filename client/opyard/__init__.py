@@ -1,0 +1,45 @@
+"""A client for opyard, which runs array programs on another process or machine.
+
+The names below are the public surface. Modules that start with an underscore may change.
+"""
+
+from opyard._array.array import Array
+from opyard._client.client import Client, connect
+from opyard._client.local import local
+from opyard._errors import (
+    AlreadyExists,
+    ArrayLost,
+    Error,
+    InvalidCall,
+    KernelFailed,
+    LimitExceeded,
+    NoKernel,
+    NotFound,
+    Rejected,
+    Timeout,
+    Unauthorized,
+    Unavailable,
+)
+from opyard._spec import Spec
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AlreadyExists",
+    "Array",
+    "ArrayLost",
+    "Client",
+    "Error",
+    "InvalidCall",
+    "KernelFailed",
+    "LimitExceeded",
+    "NoKernel",
+    "NotFound",
+    "Rejected",
+    "Spec",
+    "Timeout",
+    "Unauthorized",
+    "Unavailable",
+    "connect",
+    "local",
+]

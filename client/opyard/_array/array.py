@@ -1,0 +1,265 @@
+"""`Array`: NumPy's operators, methods and protocols over a `Symbol`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from opyard._array.functions import call_function
+from opyard._array.indexing import get_item, set_item
+from opyard._array.symbol import Symbol, apply, spec_of, write, xp
+from opyard._array.ufuncs import call_ufunc, store
+from opyard._dtypes import DType, NDArray
+from opyard._errors import InvalidType
+from opyard._spec import Shape
+
+
+@runtime_checkable
+class Stored(Protocol):
+    """The value of an array that has data, as opposed to one that is being traced."""
+
+    id: str
+    device: str
+
+    def download(self) -> NDArray: ...
+    def moved(self, device: str) -> "Array": ...
+    def free(self) -> None: ...
+
+
+def _operator(op: str, *, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "Array", *others: Any) -> Any:
+        if others and (others[0] is None or isinstance(others[0], str)):
+            return NotImplemented
+        operands = (*others, self) if reflected else (self, *others)
+        result = apply(op, *operands)
+        # Python's operators on Python numbers give a Python number, which widens nothing.
+        if all(isinstance(each, Number) or type(each) in _PYTHON_NUMBERS for each in operands):
+            weak = xp.as_weak(result)
+            return Number(weak._backend, weak._value)
+        return result
+
+    return method
+
+
+def _in_place(op: str) -> Callable[..., Any]:
+    def method(self: "Array", other: Any) -> Any:
+        # Where we have a 0-d result, NumPy has a scalar, and `+=` on a scalar makes a new one.
+        if self._view is None and self._read_only is None and self.ndim == 0:
+            return NotImplemented
+        return store(apply(op, self, other), self, op)
+
+    return method
+
+
+def _operators(op: str) -> tuple[Callable[..., Any], ...]:
+    return _operator(op), _operator(op, reflected=True), _in_place(op)
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: "Array", *args: Any, **kwargs: Any) -> Any:
+        return call_function(function, (self, *args), kwargs)
+
+    method.__name__ = function.__name__
+    method.__doc__ = f"As `numpy.{function.__name__}`."
+    return method
+
+
+_PYTHON_NUMBERS = (bool, int, float, complex)
+
+
+class Array(Symbol):
+    """An array that lives on a server, or stands for one while a function is traced.
+
+    NumPy's operators, methods, indexing, ufuncs and common functions work on it.
+    """
+
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+
+    @property
+    def shape(self) -> Shape:
+        return spec_of(self).shape
+
+    @property
+    def dtype(self) -> DType:
+        return spec_of(self).dtype
+
+    @property
+    def ndim(self) -> int:
+        return spec_of(self).ndim
+
+    @property
+    def size(self) -> int:
+        return spec_of(self).size
+
+    @property
+    def nbytes(self) -> int:
+        return spec_of(self).nbytes
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def id(self) -> str:
+        """The name of this array in the server's `/v1/tensors`."""
+        return self._stored("Reading its id").id
+
+    @property
+    def device(self) -> str:
+        return self._stored("Reading its device").device
+
+    def numpy(self) -> NDArray:
+        """Download a copy."""
+        return self._stored("Converting it to NumPy").download()
+
+    def to_device(self, device: str) -> "Array":
+        """This array on `device`: itself, if that is where it is."""
+        stored = self._stored("Moving it")
+        return self if device == stored.device else stored.moved(device)
+
+    def free(self) -> None:
+        """Give the memory back now, rather than when this object is collected."""
+        self._stored("Freeing it").free()
+
+    def _stored(self, action: str, advice: str = "Return it from the function first.") -> Stored:
+        if not isinstance(self._value, Stored):
+            raise InvalidType(
+                f"This array is being traced, so it has no data yet. {action} needs data. {advice}"
+            )
+        return self._value
+
+    def _number(self, action: str, advice: str) -> Any:
+        return self._stored(action, advice).download()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        advice = (
+            "Use NumPy's functions on it directly, without np.asarray or np.array. "
+            "For table[ids] with a NumPy table, write yard.ops.take(table, ids, axis=0), "
+            "or make the table resident with yard.put."
+        )
+        return np.asarray(self._stored("Converting it to NumPy", advice).download(), dtype)
+
+    def __bool__(self) -> bool:
+        advice = "Use np.where for a choice that depends on data, or pass a bool or an int."
+        return bool(self._number("Branching on it", advice))
+
+    def __float__(self) -> float:
+        return float(self._number("float()", _KEEP_AN_ARRAY).item())
+
+    def __int__(self) -> int:
+        return int(self._number("int()", _KEEP_AN_ARRAY).item())
+
+    def __complex__(self) -> complex:
+        return complex(self._number("complex()", _KEEP_AN_ARRAY).item())
+
+    def __index__(self) -> int:
+        advice = (
+            "Attributes, shapes and slice bounds must be known when tracing, so pass an int or "
+            "capture the value. For table[ids] with a NumPy table, use yard.ops.take or yard.put."
+        )
+        stored = self._stored("Using it as a Python value", advice)
+        if self.ndim or self.dtype.kind not in "iu":
+            raise InvalidType(f"Only a 0-d integer array is an index, not {spec_of(self)}.")
+        return int(stored.download())
+
+    def item(self) -> Any:
+        return self._number("item()", _KEEP_AN_ARRAY).item()
+
+    def tolist(self) -> Any:
+        return self._number("tolist()", _KEEP_AN_ARRAY).tolist()
+
+    def __repr__(self) -> str:
+        if isinstance(self._value, Stored):
+            return f"Array({spec_of(self)}, device={self.device!r}, id={self.id!r})"
+        return f"Array({spec_of(self)}, traced)"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise InvalidType("A 0-d array has no len().")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Array"]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, key: Any) -> "Array":
+        result: Array = get_item(self, key)
+        return result
+
+    __setitem__ = set_item
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return call_ufunc(ufunc, method, inputs, **kwargs)
+
+    def __array_function__(
+        self, function: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        return call_function(function, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and callable(getattr(np.ndarray, name, None)):
+            raise _MissingMethod(f"The method {name} is not supported on an opyard.Array.")
+        raise AttributeError(f"An opyard.Array has no attribute {name!r}.")
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __neg__, __pos__ = _operator("negative"), _operator("positive")
+    __abs__, __invert__ = _operator("abs"), _operator("bitwise_invert")
+
+    def __divmod__(self, other: Any) -> tuple["Array", "Array"]:
+        return self // other, self % other
+
+    sum, prod, mean = _method(np.sum), _method(np.prod), _method(np.mean)
+    var, std, max, min = _method(np.var), _method(np.std), _method(np.max), _method(np.min)
+    argmax, argmin, argsort = _method(np.argmax), _method(np.argmin), _method(np.argsort)
+    any, all, clip, round = _method(np.any), _method(np.all), _method(np.clip), _method(np.round)
+    astype, copy, dot = _method(np.astype), _method(np.copy), _method(np.dot)
+    ravel, squeeze, swapaxes = _method(np.ravel), _method(np.squeeze), _method(np.swapaxes)
+    take, repeat = _method(np.take), _method(np.repeat)
+    T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
+    real, imag = property(_method(np.real)), property(_method(np.imag))
+
+    def reshape(self, *shape: Any, order: str = "C") -> Any:
+        return call_function(np.reshape, (self, shape[0] if len(shape) == 1 else shape, order), {})
+
+    def transpose(self, *axes: Any) -> Any:
+        return xp.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self) -> Any:
+        return xp.reshape(xp.copy(self), -1)
+
+    def conj(self) -> Any:
+        return xp.conj(self)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1, kind: str | None = None) -> None:
+        write(self, xp.sort(self, axis=axis))
+
+
+class Number(Array):
+    """A Python float that a traced function gets at run time."""
+
+    __slots__ = ()
+
+
+class _MissingMethod(InvalidType, AttributeError):
+    """A `TypeError` like that for any function we lack, which `hasattr` also understands."""
+
+
+_KEEP_AN_ARRAY = "Keep it as an array (np.sqrt, not math.sqrt), or return it from the function."

@@ -1,0 +1,58 @@
+"""For each op whose result is a view: NumPy's own view, and how a write goes back through it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opyard._dtypes import NDArray
+from opyard._errors import InvalidValue
+
+
+class Lens(NamedTuple):
+    numpy_view: Callable[..., Any]
+    """Takes the op's arguments. Gives something other than an array where NumPy copies."""
+    put: Callable[..., Any]
+    """`put(xp, base, new, output, *attributes)` is the base after `new` is written to its view."""
+
+
+def _reshaped(x: NDArray, shape: Any) -> NDArray | None:
+    try:
+        return np.reshape(x, shape, copy=False)
+    except ValueError:
+        return None
+
+
+def _put_slice(xp: Any, base: Any, new: Any, _: None, key: Any) -> Any:
+    return xp.update_slice(base, new, key)
+
+
+def _put_permuted(xp: Any, base: Any, new: Any, _: None, axes: Any = None) -> Any:
+    inverse = None if axes is None else np.argsort(np.mod(axes, max(base.ndim, 1)))
+    return xp.permute_dims(new, inverse)
+
+
+def _put_reshaped(xp: Any, base: Any, new: Any, *_: Any, **__: Any) -> Any:
+    return xp.reshape(new, base.shape)
+
+
+def _put_part(xp: Any, base: Any, new: Any, output: int, sections: Any, axis: int = 0) -> Any:
+    positions = np.split(np.arange(base.shape[axis]), sections)[output]
+    part = slice(positions[0], positions[-1] + 1) if len(positions) else slice(0)
+    return xp.update_slice(base, new, (*[slice(None)] * (axis % base.ndim), part))
+
+
+def _refuse(*_: Any, **__: Any) -> Any:
+    raise InvalidValue("The result of broadcast_to is read-only, as in NumPy. Copy it first.")
+
+
+LENSES = {
+    "slice": Lens(lambda x, key: x[tuple(key)], _put_slice),
+    "permute_dims": Lens(np.transpose, _put_permuted),
+    "matrix_transpose": Lens(np.matrix_transpose, lambda xp, _, new, __: xp.matrix_transpose(new)),
+    "reshape": Lens(_reshaped, _put_reshaped),
+    "expand_dims": Lens(lambda x, axis=0: np.expand_dims(x, axis), _put_reshaped),
+    "squeeze": Lens(np.squeeze, _put_reshaped),
+    "split": Lens(lambda x, sections, axis=0: np.split(x, sections, axis), _put_part),
+    "broadcast_to": Lens(np.broadcast_to, _refuse),
+}

@@ -1,0 +1,142 @@
+"""The state behind an `Array`, and the one function through which it calls ops.
+
+Values never change. A write gives an array a new value, and passes it up through the views that
+the array was made by. Other views of the same base are taken again when they are next read.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from opyard._array.lenses import LENSES
+from opyard._dtypes import NDArray
+from opyard._errors import InvalidType, InvalidValue
+from opyard._spec import Spec
+
+
+class Backend(Protocol):
+    """What an `Array` talks to: a connection, a trace, or the server's program builder."""
+
+    def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call an op, and give its output or a tuple of them."""
+
+    def infer(self, value: Any) -> Spec: ...
+
+
+RECORDING: ContextVar[Backend | None] = ContextVar("recording", default=None)
+"""The backend that is tracing in this thread. It takes every call, whatever the arguments."""
+
+
+@dataclass(frozen=True, slots=True)
+class _View:
+    base: "Symbol"
+    op: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    output: int | None
+
+    def of(self, call: Callable[..., Any], base: Any) -> Any:
+        result = call(base, *self.args, **self.kwargs)
+        return result if self.output is None else result[self.output]
+
+
+class Symbol:
+    __slots__ = ("__weakref__", "_backend", "_read_only", "_seen", "_value", "_view", "_writes")
+
+    def __init__(self, backend: Backend, value: Any, *, read_only: str | None = None) -> None:
+        self._backend = backend
+        self._value = value
+        self._read_only = read_only
+        self._view: _View | None = None
+        self._writes = [0]  # shared by a base and all its views
+        self._seen = 0
+
+
+def as_array(value: Any) -> Any:
+    """Like `np.asarray`, but an `Array` stays as it is."""
+    return value if isinstance(value, Symbol) else np.asarray(value)
+
+
+def value_of(symbol: Symbol) -> Any:
+    """The backend's handle for what `symbol` holds now."""
+    if symbol._view is not None and symbol._seen != symbol._writes[0]:
+        for each, view in _aliasing_views(symbol):
+            if each._seen != each._writes[0]:
+                each._value = view.of(xp[view.op], view.base)._value
+                each._seen = each._writes[0]
+    return symbol._value
+
+
+def spec_of(symbol: Symbol) -> Spec:
+    return symbol._backend.infer(symbol._value)
+
+
+def write(symbol: Symbol, new: Symbol) -> None:
+    """Give `symbol` the value of `new`, which has its spec, and let its bases see the change."""
+    views = _aliasing_views(symbol)
+    root = views[0][1].base if views else symbol
+    if root._read_only is not None:
+        raise InvalidValue(root._read_only)
+    for _, view in reversed(views):
+        new = LENSES[view.op].put(xp, view.base, new, view.output, *view.args, **view.kwargs)
+    root._value = value_of(new)
+    root._writes[0] += 1
+
+
+def _aliasing_views(symbol: Symbol) -> list[tuple[Symbol, _View]]:
+    """The views from the base down to `symbol`, cut wherever NumPy would have made a copy."""
+    chain: list[tuple[Symbol, _View]] = []
+    while symbol._view is not None:
+        chain.append((symbol, symbol._view))
+        symbol = symbol._view.base
+    # NumPy itself decides, on an array whose pages are never touched.
+    ghost: NDArray = np.empty(spec_of(symbol).shape if chain else (), bool)
+    views: list[tuple[Symbol, _View]] = []
+    for each, view in reversed(chain):
+        ghost = view.of(LENSES[view.op].numpy_view, ghost)
+        if isinstance(ghost, np.ndarray):
+            views.append((each, view))
+        else:
+            each._view, views, ghost = None, [], np.empty(spec_of(each).shape, bool)
+    return views
+
+
+def apply(op: str, /, *args: Any, **kwargs: Any) -> Any:
+    recording = RECORDING.get()
+    backend = recording or _backend_among([*args, *kwargs.values()])
+    if backend is None:
+        raise InvalidType(f"{op} needs an opyard.Array among its arguments.")
+    result = backend.emit(op, args, kwargs)
+    if recording and op in LENSES:
+        base = args[0] if args else kwargs.pop("x")
+        if isinstance(base, Symbol):
+            for index, each in enumerate(result) if isinstance(result, tuple) else [(None, result)]:
+                each._view = _View(base, op, args[1:], kwargs, index)
+                each._writes, each._seen = base._writes, base._writes[0]
+    return result
+
+
+def _backend_among(values: Sequence[Any]) -> Backend | None:
+    for value in values:
+        if isinstance(value, Symbol):
+            return value._backend
+        if isinstance(value, list | tuple) and (backend := _backend_among(value)):
+            return backend
+    return None
+
+
+class _Ops:
+    """Every op by name, as in `xp.exp(x)`, for code that works on any backend's arrays."""
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        return functools.partial(apply, name)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return self[name]
+
+
+xp = _Ops()

@@ -1,0 +1,99 @@
+"""NumPy's and SciPy's ufuncs, spelled with ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opyard._array.symbol import Symbol, as_array, spec_of, write, xp
+from opyard._dtypes import FLOAT16, FLOAT32, name_of, result_type, widened
+from opyard._errors import InvalidType, InvalidValue
+
+_SAME_NAME = """
+    add subtract multiply divide floor_divide remainder negative positive sign signbit copysign
+    square sqrt cbrt reciprocal exp exp2 expm1 log log2 log10 log1p logaddexp hypot
+    sin cos tan sinh cosh tanh floor ceil trunc isnan isinf isfinite maximum minimum matmul
+    equal not_equal less less_equal greater greater_equal
+    logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor erf erfc
+"""
+_RENAMED = {
+    "absolute": "abs",
+    "power": "pow",
+    "conjugate": "conj",
+    "invert": "bitwise_invert",
+    "left_shift": "bitwise_left_shift",
+    "right_shift": "bitwise_right_shift",
+    "expit": "sigmoid",
+    "arctan2": "atan2",
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+}
+
+
+def _as_float(x: Any) -> Any:
+    return xp.astype(x, result_type(x.dtype, FLOAT16) if x.dtype.kind in "biu" else x.dtype)
+
+
+_UFUNCS: dict[str, Callable[..., Any]] = {
+    **{name: xp[name] for name in _SAME_NAME.split()},
+    **{name: xp[op] for name, op in _RENAMED.items()},
+    "rint": lambda x: xp.round(_as_float(x)),
+    "fabs": lambda x: xp.abs(_as_float(x)),
+    "divmod": lambda a, b: (xp.floor_divide(a, b), xp.remainder(a, b)),
+    "fmax": lambda a, b: xp.where(xp.isnan(a), b, xp.where(xp.isnan(b), a, xp.maximum(a, b))),
+    "fmin": lambda a, b: xp.where(xp.isnan(a), b, xp.where(xp.isnan(b), a, xp.minimum(a, b))),
+}
+_REDUCTIONS = {
+    "add": "sum",
+    "multiply": "prod",
+    "maximum": "max",
+    "minimum": "min",
+    "logical_and": "all",
+    "logical_or": "any",
+}
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], **kwargs: Any) -> Any:
+    name = ufunc.__name__
+    (out,) = kwargs.pop("out", (None,))[:1]
+    if method == "reduce" and name in _REDUCTIONS:
+        options = {key: value for key, value in kwargs.items() if key != "dtype" or value}
+        result = xp[_REDUCTIONS[name]](*inputs, **{"axis": 0, **options})
+    elif method not in ("__call__", "outer") or name not in _UFUNCS:
+        spelled = name if method == "__call__" else f"{name}.{method}"
+        raise InvalidType(f"The ufunc {spelled} is not supported on an opyard.Array.")
+    elif unknown := kwargs.keys() - {"dtype"}:
+        raise InvalidType(f"{name}({min(unknown)}=...) is not supported on an opyard.Array.")
+    else:
+        operands = list(inputs)
+        if method == "outer":
+            a, b = map(as_array, inputs)
+            operands = [a.reshape(a.shape + (1,) * b.ndim), b]
+        if (dtype := kwargs.get("dtype")) is not None:
+            operands = [
+                xp.astype(each, dtype) if isinstance(each, Symbol) else np.asarray(each, dtype)
+                for each in operands
+            ]
+        result = _UFUNCS[name](*operands)
+    return result if out is None else store(result, out, name)
+
+
+def store(result: Symbol, out: Any, name: str) -> Any:
+    """Write a result to `out`, under NumPy's rules for `out=` and `+=`."""
+    if not isinstance(out, Symbol):
+        raise InvalidType(
+            f"The result of {name} on an opyard.Array cannot be written to a NumPy array. "
+            "Write `a = a + b` for `a += b`, or make `a` with np.zeros_like of an Array."
+        )
+    source, target = spec_of(result), spec_of(out)
+    kinds = (widened(source.dtype), FLOAT32 if widened(target.dtype) == FLOAT32 else target.dtype)
+    if not np.can_cast(*kinds, casting="same_kind"):
+        raise InvalidType(
+            f"The {name_of(source.dtype)} result of {name} cannot be written to "
+            f"{name_of(target.dtype)}. Cast it with astype."
+        )
+    if source.ndim > target.ndim:
+        raise InvalidValue(f"The result of {name}, {source}, does not fit in {target}.")
+    if source.shape != target.shape:
+        result = xp.broadcast_to(result, target.shape)
+    write(out, result if source.dtype == target.dtype else xp.astype(result, target.dtype))
+    return out

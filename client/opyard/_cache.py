@@ -1,0 +1,44 @@
+"""A bounded cache that threads may share."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+
+class Cache(Generic[K, V]):
+    """Drops the least recently used entries once their weights pass `capacity`."""
+
+    def __init__(self, capacity: int) -> None:
+        self._room = capacity
+        self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def get(self, key: K) -> V | None:
+        with self._lock:
+            entry = self._entries.get(key)
+            if entry is None:
+                return None
+            self._entries.move_to_end(key)
+            return entry[0]
+
+    def put(self, key: K, value: V, *, weight: int = 1) -> V:
+        """The newest entry always stays, however heavy it is."""
+        with self._lock:
+            if key in self._entries:
+                self._room += self._entries.pop(key)[1]
+            self._room -= weight
+            while self._room < 0 and self._entries:
+                self._room += self._entries.popitem(last=False)[1][1]
+            self._entries[key] = (value, weight)
+        return value
+
+    def setdefault(self, key: K, value: V) -> V:
+        with self._lock:
+            return self.get(key) or self.put(key, value)
+
+    def __len__(self) -> int:
+        return len(self._entries)

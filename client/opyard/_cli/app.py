@@ -1,0 +1,41 @@
+"""The command line's root. Other packages add commands through `opyard.commands` entry points."""
+
+import sys
+from importlib.metadata import entry_points
+from typing import Annotated
+
+import typer
+
+import opyard
+from opyard._cli import calls, catalog, demo
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"opyard {opyard.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Serve array programs, and call them."""
+
+
+def main() -> None:
+    app = typer.Typer(
+        callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
+    for entry in entry_points(group="opyard.commands"):
+        app.command(entry.name)(entry.load())
+    for command in (demo.demo, catalog.ops, catalog.show):
+        app.command()(command)
+    for call in (calls.explain, calls.run):
+        # So that a negative number is an argument, and not an option.
+        app.command(context_settings={"ignore_unknown_options": True})(call)
+    try:
+        app(prog_name="opyard")
+    except (opyard.Error, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,1 @@
+"""The client: transports, the mirrored catalog, resident arrays and `jit`."""

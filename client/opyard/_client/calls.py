@@ -1,0 +1,155 @@
+"""Calls that run now, and the resident arrays that they leave on the server."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opyard._array.array import Array
+from opyard._array.symbol import Symbol
+from opyard._client.catalog import Mirror, op_path
+from opyard._client.connection import Connection
+from opyard._client.reports import Step, decode_step
+from opyard._dtypes import NDArray, as_ndarray
+from opyard._errors import NUMPY_ERRORS, ArrayLost, InvalidType, from_numpy
+from opyard._schema import Operand
+from opyard._spec import Spec
+from opyard._wire.literals import as_literal
+from opyard._wire.tensors import decode_spec, encode_spec
+
+NUMBERS = (bool, int, float, complex)
+RESIDENT_IS_READ_ONLY = (
+    "A resident array cannot be written to. Write `a = a + b` for `a += b`, "
+    "or change a copy inside a jit function."
+)
+
+
+class Resident:
+    """The client's hold on an array in the server, which goes when this is collected."""
+
+    def __init__(self, caller: "Caller", described: dict[str, Any]) -> None:
+        self.id: str = described["id"]
+        self.device: str = described["device"]
+        self._caller = caller
+        self._collected = caller.connection.lease.collected
+        self.spec = decode_spec(described)
+
+    def __del__(self) -> None:
+        self._collected.append(self.id)
+
+    def download(self) -> NDArray:
+        data: NDArray = self._caller.request(f"GET /v1/tensors/{self.id}", {})["data"]
+        return data
+
+    def moved(self, device: str) -> Array:
+        return self._caller.store({"id": self.id, "device": device})
+
+    def free(self) -> None:
+        with contextlib.suppress(ArrayLost):
+            self._caller.request(f"DELETE /v1/tensors/{self.id}", {})
+
+
+class _Profiles(threading.local):
+    open: tuple[list[Step], ...] = ()
+
+
+class Caller:
+    """Sends calls with one set of options. It is the backend of resident arrays."""
+
+    def __init__(
+        self, connection: Connection, options: dict[str, Any], root: "Caller | None" = None
+    ) -> None:
+        self.connection = connection
+        self.options = options
+        self.timeout: float | None = options.get("timeout")
+        # An array outlives the view that made it, so its own calls use the client's options.
+        self.root: Caller = root or self
+        self.mirror: Mirror = root.mirror if root else Mirror(connection, self.timeout)
+        self.profiles: _Profiles = root.profiles if root else _Profiles()
+        self.snapshots: weakref.WeakValueDictionary[Any, Any] = (
+            root.snapshots if root else weakref.WeakValueDictionary()
+        )
+
+    def request(self, route: str, body: dict[str, Any], *, keeps: bool = False) -> Any:
+        return self.connection.request(route, body, self.timeout, keeps=keeps)
+
+    def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        schema, keep = self.mirror.schema(op), False
+
+        def tensor(value: Any, operand: Operand) -> Any:
+            nonlocal keep
+            keep = keep or isinstance(value, Symbol)
+            return encode_header(value) if operand.header_only else encode_tensor(value)
+
+        args, kwargs = schema.convert(args, kwargs, tensor, as_literal)
+        body = {"args": args, "kwargs": kwargs} if kwargs else {"args": args}
+        return schema.packed(self.run(op_path(op), body, keep=keep))
+
+    def infer(self, value: Resident) -> Spec:
+        return value.spec
+
+    def run(self, path: str, body: dict[str, Any], *, keep: bool) -> list[Any]:
+        profiles = self.profiles.open
+        if keep or profiles or self.options:
+            body["options"] = {**self.options, "keep": keep, "profile": bool(profiles)}
+        reply = self.request(f"POST {path}/run", body, keeps=keep)
+        for steps in profiles:
+            steps.extend(map(decode_step, reply["steps"]))
+        if keep:
+            return [self._array(each) for each in reply["outputs"]]
+        return [each["data"] for each in reply["outputs"]]
+
+    def ask(self, question: str, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Infer or explain a call. No tensor's data is sent."""
+        schema = self.mirror.schema(op)
+        args, kwargs = schema.convert(args, kwargs, lambda x, _: encode_header(x), as_literal)
+        body = {"args": args, "kwargs": kwargs, "options": self.options}
+        return self.request(f"POST {op_path(op)}/{question}", body)
+
+    def put(self, array: NDArray) -> Array:
+        device = {"device": self.options["device"]} if "device" in self.options else {}
+        return self.store({**encode_spec(Spec.of(array)), "data": array, **device})
+
+    def store(self, tensor: dict[str, Any]) -> Array:
+        return self._array(self.request("POST /v1/tensors", tensor, keeps=True))
+
+    def _array(self, described: dict[str, Any]) -> Array:
+        return Array(self.root, Resident(self.root, described), read_only=RESIDENT_IS_READ_ONLY)
+
+
+def resident_of(array: Symbol) -> Resident:
+    if not isinstance(array._value, Resident):
+        raise InvalidType(
+            "This array belongs to the trace of a jit function, and was used outside that trace. "
+            "Return it from the function instead."
+        )
+    return array._value
+
+
+def host_array(value: Any) -> NDArray:
+    if isinstance(value, Spec):
+        raise InvalidType(f"{value!r} has no data. Only infer, explain and has_kernel take a Spec.")
+    try:
+        return as_ndarray(value)
+    except NUMPY_ERRORS as error:
+        raise from_numpy(error) from None
+
+
+def encode_tensor(value: Any) -> Any:
+    if type(value) is np.ndarray and value.dtype.isnative:
+        return value
+    if isinstance(value, Symbol):
+        return {"id": resident_of(value).id}
+    return as_literal(value) if type(value) in NUMBERS else host_array(value)
+
+
+def encode_header(value: Any) -> Any:
+    """A tensor without its data. A resident one goes by id, since where it is affects the plan."""
+    if isinstance(value, Array) and not isinstance(value._value, Resident):
+        return encode_spec(value._backend.infer(value._value))
+    if isinstance(value, Symbol) or type(value) in NUMBERS:
+        return encode_tensor(value)
+    return encode_spec(value if isinstance(value, Spec) else Spec.of(host_array(value)))

@@ -1,0 +1,222 @@
+"""`connect`, and the client that it gives."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self, overload
+
+from opyard._array.array import Array
+from opyard._array.symbol import RECORDING, apply
+from opyard._client.calls import Caller, host_array
+from opyard._client.catalog import OpFunction, Ops, op_path
+from opyard._client.connection import Connection, Traffic, Transport
+from opyard._client.jit import Jitted, Out
+from opyard._client.reports import KernelInfo, Plan, Step, decode_plan
+from opyard._client.trace import Trace
+from opyard._client.transports import Verify
+from opyard._dtypes import as_dtype, name_of
+from opyard._errors import InvalidCall, InvalidValue, NoKernel, NotFound
+from opyard._schema import from_fields
+from opyard._wire.literals import as_literal
+from opyard._wire.tensors import decode_spec
+
+DEFAULT_URL = "http://127.0.0.1:8470"
+
+
+def connect(
+    url: str | None = None,
+    token: str | None = None,
+    timeout: float | None = None,
+    transport: Transport = "auto",
+    verify: Verify = True,
+) -> "Client":
+    """Connect to a server, and mirror its catalog.
+
+    `url` defaults to OPYARD_URL, else to this machine's port 8470, and `token` to OPYARD_TOKEN.
+    `timeout` is in seconds, for a whole call. `verify` is a bool, an `ssl.SSLContext` or a CA file.
+    """
+    connection = Connection(
+        url or os.environ.get("OPYARD_URL") or DEFAULT_URL,
+        token=(token or os.environ.get("OPYARD_TOKEN", "")).strip() or None,
+        timeout=_checked(timeout),
+        transport=transport,
+        verify=verify,
+    )
+    return Client(Caller(connection, {} if timeout is None else {"timeout": timeout}))
+
+
+class Client:
+    """A connection to a server. Threads may share it. Closing it frees its arrays."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._connection = caller.connection
+        self.ops = Ops(caller.mirror, functools.partial(_call, caller))
+
+    @property
+    def url(self) -> str:
+        return self._connection.url
+
+    @property
+    def transport(self) -> Transport:
+        """How tensors travel: "stream" or "http"."""
+        return self._connection.transport
+
+    @property
+    def traffic(self) -> Traffic:
+        return self._connection.traffic
+
+    def using(
+        self,
+        *,
+        device: str | None = None,
+        kernel: str | None = None,
+        fuse: bool | None = None,
+        batch: bool | None = None,
+        experimental: bool | None = None,
+        timeout: float | None = None,
+    ) -> "Client":
+        """A view of this client whose calls have these options."""
+        given = {
+            "device": device,
+            "kernel": kernel,
+            "fuse": fuse,
+            "batch": batch,
+            "experimental": experimental,
+            "timeout": _checked(timeout),
+        }
+        options = self._caller.options | {k: v for k, v in given.items() if v is not None}
+        return Client(Caller(self._connection, options, self._caller.root))
+
+    def put(self, array: Any) -> Array:
+        """Upload an array, to stay on the server until it is freed or collected."""
+        if isinstance(array, Array):
+            return array.to_device(self._caller.options.get("device", array.device))
+        return self._caller.put(host_array(array))
+
+    @overload
+    def jit(self, function: Callable[..., Any], /, *, out: Out = None) -> Jitted: ...
+    @overload
+    def jit(self, /, *, out: Out = None) -> Callable[[Callable[..., Any]], Jitted]: ...
+    def jit(self, function: Callable[..., Any] | None = None, /, *, out: Out = None) -> Any:
+        """Make a NumPy function run on the server, in one round trip a call.
+
+        Results stay resident if an argument is, unless `out` is "numpy" or "resident".
+        """
+        if function is None:
+            return functools.partial(self.jit, out=out)
+        return Jitted(self._caller, function, out)
+
+    def infer(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
+        """The Spec of a call's output, or a tuple of them. Arguments are arrays or Specs."""
+        outputs = self._caller.ask("infer", op, args, kwargs)["outputs"]
+        return self._caller.mirror.schema(op).packed([decode_spec(each) for each in outputs])
+
+    def explain(self, op: str, /, *args: Any, **kwargs: Any) -> Plan:
+        """The plan of a call, with why each kernel won or lost. Nothing runs."""
+        return decode_plan(self._caller.ask("explain", op, args, kwargs))
+
+    def kernels(
+        self, op: str, /, *, dtype: Any = None, device: str | None = None
+    ) -> list[KernelInfo]:
+        """An op's own kernels. One that runs by its expander may have none."""
+        return [
+            from_fields(KernelInfo, each) for each in self._kernels(op, dtype, device)["kernels"]
+        ]
+
+    def has_kernel(
+        self, op: str, /, *args: Any, dtype: Any = None, device: str | None = None, **kwargs: Any
+    ) -> bool:
+        """Whether the op can run, by a kernel or by its expander.
+
+        With arrays or Specs the answer is exact. With none, it is whether some call could run.
+        """
+        attributes = [each.name for each in self._caller.mirror.schema(op).attributes]
+        try:
+            if not args and not kwargs:
+                device = device or self._caller.options.get("device")
+                return bool(self._kernels(op, dtype, device)["runnable"])
+            if dtype is not None and "dtype" in attributes:
+                kwargs["dtype"] = dtype
+            self.using(device=device).explain(op, *args, **kwargs)
+        except (InvalidCall, NoKernel, NotFound):
+            return False
+        return True
+
+    def _kernels(self, op: str, dtype: Any, device: str | None) -> Any:
+        self._caller.mirror.schema(op)
+        return self._connection.query(
+            f"{op_path(op)}/kernels",
+            dtype=None if dtype is None else name_of(as_dtype(dtype)),
+            device=device,
+            timeout=self._caller.timeout,
+        )
+
+    @contextlib.contextmanager
+    def profile(self) -> Iterator[list[Step]]:
+        """Collect the steps that this thread's calls run, each with its time."""
+        profiles, steps = self._caller.profiles, list[Step]()
+        outer, profiles.open = profiles.open, (*profiles.open, steps)
+        try:
+            yield steps
+        finally:
+            profiles.open = outer
+
+    def register_op(
+        self,
+        name: str,
+        *,
+        signature: str,
+        inputs: Sequence[str] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        doc: str = "",
+    ) -> OpFunction:
+        """Add an op named `namespace.name` to the server's catalog, with no kernel.
+
+        `signature` is a NumPy gufunc signature. Each attribute takes the type of its default.
+        """
+        if not name.strip("."):
+            raise InvalidValue(f"{name!r} cannot name an op. Write namespace.name.")
+        body = {
+            "signature": signature,
+            "inputs": inputs,
+            "attrs": {key: as_literal(value) for key, value in (attrs or {}).items()},
+            "doc": doc,
+        }
+        self._caller.request(f"PUT {op_path(name)}", body)
+        return self.ops[name]
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        options = "".join(f", {key}={value!r}" for key, value in self._caller.options.items())
+        return f"Client({self.url!r}, transport={self.transport!r}{options})"
+
+
+def _call(caller: Caller, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What `yard.ops` does: join the trace that this client is recording, or else run now."""
+    trace = RECORDING.get()
+    if not (isinstance(trace, Trace) and trace.caller.connection is caller.connection):
+        return caller.emit(op, args, kwargs)
+    for name, value in caller.options.items():
+        if name != "timeout" and trace.caller.options.get(name) != value:
+            raise InvalidValue(
+                f"{name}={value!r} cannot apply to one op inside a jit function. "
+                f"Apply it to the whole function: yard.using({name}={value!r}).jit(...)."
+            )
+    return apply(op, *args, **kwargs)
+
+
+def _checked(timeout: float | None) -> float | None:
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        raise InvalidValue(f"timeout is a positive number of seconds or None, not {timeout!r}.")
+    return timeout

@@ -1,0 +1,155 @@
+"""What all views of a client share: its transport, its lease and its counters."""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import httpx
+
+from opyard._client.lease import Lease
+from opyard._client.transports import Dropped, Exchange, Http, NoUpgrade, Stream, Verify
+from opyard._errors import Error, InvalidValue, Timeout, Unavailable
+
+Transport: TypeAlias = Literal["auto", "stream", "http"]
+
+_HOUSEKEEPING_SECONDS = 5.0
+
+
+class Traffic(NamedTuple):
+    """Totals so far, for calls and queries. Renewing the lease is not counted."""
+
+    round_trips: int
+    bytes_sent: int
+    bytes_received: int
+
+
+class Connection:
+    def __init__(
+        self,
+        url: str,
+        *,
+        token: str | None,
+        timeout: float | None,
+        transport: Transport,
+        verify: Verify,
+    ) -> None:
+        if transport not in ("auto", "stream", "http"):
+            raise InvalidValue(f"transport is 'auto', 'stream' or 'http', not {transport!r}.")
+        if token is not None and not (token.isascii() and token.isprintable()):
+            raise InvalidValue("A token is printable ASCII.")
+        address = _parsed(url)
+        self.url = str(address).rstrip("/")
+        self._counting = threading.Lock()
+        self._round_trips = self._sent = self._received = 0
+        self._request_ids = itertools.count()
+        self._closed = False
+        self.on_close = contextlib.ExitStack()
+        self._http = Http(address, token, verify)
+        self._transport: Http | Stream = self._http
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._http.close)
+            server = self.query("/v1/server", timeout=timeout)
+            if transport != "http":
+                tolerated = [NoUpgrade] if transport == "auto" else []
+                with contextlib.suppress(*tolerated):
+                    self._transport = self._attempt(lambda end: Stream(self._http, end), timeout)
+            on_failure.pop_all()
+        self.lease = Lease(server["limits"]["lease_seconds"], self._renew)
+
+    @property
+    def transport(self) -> Transport:
+        return "stream" if isinstance(self._transport, Stream) else "http"
+
+    @property
+    def traffic(self) -> Traffic:
+        with self._counting:
+            return Traffic(self._round_trips, self._sent, self._received)
+
+    def request(
+        self, route: str, body: dict[str, Any], timeout: float | None, *, keeps: bool = False
+    ) -> Any:
+        """Send `body` to a route such as "POST /v1/tensors". `keeps` says that arrays result."""
+        lease = self.lease
+        if keeps:
+            lease.use()
+            # The id lets the server answer a repeat without making the arrays twice.
+            body["lease"], body["request_id"] = lease.id, next(self._request_ids)
+        if lease.collected and route.startswith("POST"):
+            body["free"] = lease.take_collected()
+        try:
+            exchange = self._attempt(
+                lambda end: self._transport.exchange(route, body, end), timeout
+            )
+            return self._counted(exchange)
+        except BaseException:
+            lease.collected.extend(body.get("free", ()))
+            raise
+
+    def query(
+        self, path: str, *, timeout: float | None, etag: str | None = None, **params: str | None
+    ) -> Any:
+        given = {name: value for name, value in params.items() if value is not None}
+        exchange = self._attempt(lambda end: self._http.query(path, given, etag, end), timeout)
+        return self._counted(exchange)
+
+    def _attempt(self, exchange: Callable[[float | None], Any], timeout: float | None) -> Any:
+        if self._closed:
+            raise Unavailable("This client is closed.")
+        deadline = None if timeout is None else time.monotonic() + timeout
+        try:
+            try:
+                return exchange(deadline)
+            except Dropped:
+                return exchange(deadline)
+        except OSError as error:
+            if deadline and isinstance(error, TimeoutError) and error.errno is None:
+                raise Timeout(f"{self.url} did not answer within {timeout:g} s.") from None
+            raise Unavailable(
+                f"Cannot reach an opyard server at {self.url}: {error}. "
+                "Start one with `opyard serve`, or check the URL."
+            ) from None
+
+    def _counted(self, exchange: Exchange) -> Any:
+        reply, sent, received = exchange
+        with self._counting:
+            self._round_trips += 1
+            self._sent += sent
+            self._received += received
+        if isinstance(reply, Error):
+            raise reply
+        return reply
+
+    def _on_lease(self, method: str, body: Mapping[str, Any]) -> None:
+        route = f"{method} /v1/leases/{self.lease.id}"
+        self._attempt(lambda end: self._transport.exchange(route, body, end), _HOUSEKEEPING_SECONDS)
+
+    def _renew(self, collected: list[str]) -> None:
+        try:
+            self._on_lease("POST", {"free": collected})
+        except Error:
+            self.lease.collected.extend(collected)
+            raise
+
+    def close(self) -> None:
+        with self.on_close:
+            self.lease.ended.set()
+            if self.lease.in_use:
+                # If the server is out of reach, the lease runs out by itself.
+                with contextlib.suppress(Error):
+                    self._on_lease("DELETE", {})
+            self._closed = True
+            self._transport.close()
+            self._http.close()
+
+
+def _parsed(url: str) -> httpx.URL:
+    try:
+        parsed = httpx.URL(url.strip() if "://" in url else f"http://{url.strip()}")
+    except httpx.InvalidURL as error:
+        raise InvalidValue(f"{url!r} is not a URL: {error}") from None
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise InvalidValue(f"{url!r} is not a URL like http://127.0.0.1:8470.")
+    return parsed

@@ -1,0 +1,123 @@
+"""`yard.jit`: a function that is traced once for each kind of arguments, and runs on the server."""
+
+import collections
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from opyard._array.array import Array
+from opyard._array.symbol import RECORDING
+from opyard._cache import Cache
+from opyard._client.calls import Caller, encode_header, encode_tensor
+from opyard._client.program import RUN_TIME_NUMBERS, STATIC, Program
+from opyard._client.reports import Plan, decode_plan
+from opyard._client.trace import Answers, Trace
+from opyard._client.trees import Structure, flatten, paths
+from opyard._errors import InvalidType, InvalidValue
+from opyard._spec import Spec
+
+Out: TypeAlias = Literal["numpy", "resident"] | None
+
+MAX_TRACES = 128
+MAX_REMEMBERED_NODES = 20_000
+RETRACES_BEFORE_WARNING = 8
+
+
+class Jitted:
+    def __init__(self, caller: Caller, function: Callable[..., Any], out: Out) -> None:
+        if out not in (None, "numpy", "resident"):
+            raise InvalidValue(f"out is 'numpy', 'resident' or None, not {out!r}.")
+        functools.update_wrapper(self, function, updated=())
+        self._caller = caller
+        self._function = function
+        self._out = out
+        self._programs: Cache[Hashable, Program] = Cache(MAX_TRACES)
+        self._answers: Answers = Cache(MAX_REMEMBERED_NODES)
+        self._last_traced: dict[str, Hashable] | None = None
+        self._retraces: collections.Counter[str] = collections.Counter()
+        self._warned = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if RECORDING.get() is not None:
+            return self._function(*args, **kwargs)
+        program, inputs = self._program(args, kwargs)
+        keep, tensors = self._keeps(inputs), [encode_tensor(each) for each in inputs]
+        outputs = program.use(lambda path: self._caller.run(path, {"args": tensors}, keep=keep))
+        return program.assemble(outputs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """The plan for these arguments, which may be arrays or Specs. Nothing runs."""
+        program, inputs = self._program(args, kwargs)
+        body = {
+            "args": [encode_header(each) for each in inputs],
+            "options": {**self._caller.options, "keep": self._keeps(inputs)},
+        }
+        return decode_plan(
+            program.use(lambda path: self._caller.request(f"POST {path}/explain", dict(body)))
+        )
+
+    def _keeps(self, inputs: Sequence[Any]) -> bool:
+        if self._out is None:
+            return any(isinstance(each, Array) for each in inputs)
+        return self._out == "resident"
+
+    def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Program, list[Any]]:
+        leaves: list[Any] = []
+        structure = flatten((args, kwargs), leaves)
+        key = (structure, *map(_key, leaves))
+        program = self._programs.get(key)
+        if program is None:
+            self._count_retrace(self._named(args, kwargs))
+            trace = Trace(self._caller, self._answers)
+            program = self._programs.put(key, Program(trace, self._function, structure, leaves))
+        return program, [leaf for leaf in leaves if not isinstance(leaf, STATIC)]
+
+    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Hashable]:
+        """Each leaf's key, under the name that the function's author knows it by."""
+        try:
+            arguments = inspect.signature(self._function).bind(*args, **kwargs).arguments
+        except (TypeError, ValueError):
+            arguments = {"args": args, **kwargs}
+        named: dict[str, Hashable] = {}
+        for name, argument in arguments.items():
+            leaves: list[Any] = []
+            structure: Structure = flatten(argument, leaves)
+            for path, leaf in zip(paths(structure, name), leaves, strict=True):
+                named[path] = _key(leaf)
+                if named[path] is None:
+                    raise InvalidType(
+                        f"The argument {path} is a {type(leaf).__name__}. A jit function takes "
+                        "arrays, numbers, strings and None, in tuples, lists and dicts. "
+                        "Capture anything else."
+                    )
+        return named
+
+    def _count_retrace(self, named: dict[str, Hashable]) -> None:
+        last, self._last_traced = self._last_traced, named
+        if last is None or self._warned:
+            return
+        self._retraces.update(name for name, key in named.items() if last.get(name) != key)
+        for name, count in self._retraces.most_common(1):
+            if count >= RETRACES_BEFORE_WARNING:
+                self._warned = True
+                function = getattr(self._function, "__name__", "A jit function")
+                warnings.warn(
+                    f"{function} has been traced again {count} times because its argument {name!r} "
+                    "changed. Ints, bools, strings and shapes are static: pass a float or an "
+                    "array, or pad to a few shapes.",
+                    stacklevel=4,
+                )
+
+
+def _key(leaf: Any) -> Any:
+    """What a trace depends on. None, for a leaf that cannot be an argument."""
+    if isinstance(leaf, np.ndarray | np.generic | Array | Spec):
+        # The type decides whether the function may write to the argument.
+        return type(leaf), leaf.shape, leaf.dtype
+    if type(leaf) in RUN_TIME_NUMBERS:
+        return type(leaf)
+    return (type(leaf), leaf) if isinstance(leaf, STATIC) else None

@@ -1,0 +1,95 @@
+"""One trace of a function, as a graph that the server holds."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opyard._array.array import Array, Number
+from opyard._array.symbol import RECORDING, Symbol
+from opyard._client.calls import RESIDENT_IS_READ_ONLY, host_array
+from opyard._client.snapshots import Snapshot
+from opyard._client.trace import Trace
+from opyard._client.trees import Structure, flatten, unflatten
+from opyard._errors import Error, InvalidType
+from opyard._spec import Spec
+from opyard._wire.graphs import encode_graph
+
+STATIC = (bool, int, str, type(None), np.dtype, type)
+RUN_TIME_NUMBERS = (float, complex)
+
+_ARGUMENT_IS_READ_ONLY = (
+    "A jit function cannot write to a NumPy argument, because the caller's array would not "
+    "change. Write to a copy (x = x.copy()), and return it."
+)
+_RECOVERIES = 2  # a restart can cost both the graph and the captured arrays
+_COMPUTED = object()
+
+
+class Program:
+    def __init__(
+        self, trace: Trace, function: Callable[..., Any], structure: Structure, leaves: list[Any]
+    ) -> None:
+        self._trace = trace
+        args, kwargs = unflatten(structure, (self._stand_in(leaf) for leaf in leaves))
+        token = RECORDING.set(trace)
+        try:
+            results: list[Any] = []
+            self._structure = flatten(function(*args, **kwargs), results)
+            self._results = [self._result(each) for each in results]
+        finally:
+            RECORDING.reset(token)
+        self._sent: tuple[str, frozenset[str]] | None = None
+
+    def _stand_in(self, leaf: Any) -> Any:
+        trace = self._trace
+        if isinstance(leaf, STATIC):
+            return leaf
+        if type(leaf) in RUN_TIME_NUMBERS:
+            return Number(trace, trace.argument(Spec((), type(leaf), weak=True)))
+        if isinstance(leaf, Array):
+            return Array(trace, trace.argument(Spec.of(leaf)), read_only=RESIDENT_IS_READ_ONLY)
+        spec = leaf if isinstance(leaf, Spec) else Spec.of(host_array(leaf))
+        read_only = None if isinstance(leaf, np.generic) else _ARGUMENT_IS_READ_ONLY
+        return Array(trace, trace.argument(spec), read_only=read_only)
+
+    def _result(self, leaf: Any) -> Any:
+        if isinstance(leaf, STATIC) or type(leaf) in RUN_TIME_NUMBERS:
+            return leaf
+        if not isinstance(leaf, Symbol | np.ndarray | np.generic):
+            raise InvalidType(
+                f"A jit function cannot return a {type(leaf).__name__}. "
+                "Return arrays and numbers, in tuples, lists and dicts."
+            )
+        self._trace.result(leaf)
+        return _COMPUTED
+
+    def assemble(self, outputs: Sequence[Any]) -> Any:
+        """The function's result, given the graph's outputs."""
+        computed = iter(outputs)
+        leaves = (next(computed) if each is _COMPUTED else each for each in self._results)
+        return unflatten(self._structure, leaves)
+
+    def use(self, call: Callable[[str], Any]) -> Any:
+        """Give `call` the graph's path. Whatever the server has lost of it is sent again."""
+        recoveries = _RECOVERIES
+        while True:
+            path, snapshots = self._sent = self._sent or self._send()
+            try:
+                return call(path)
+            except Error as error:
+                lost_snapshot = error.context.get("array") in snapshots
+                if not recoveries or not (lost_snapshot or "graph" in error.context):
+                    raise self._trace.locate(error, error.context.get("node")) from None
+            if lost_snapshot:
+                for held in self._trace.captured:
+                    if isinstance(held, Snapshot):
+                        held.lost(snapshots)
+            self._sent, recoveries = None, recoveries - 1
+
+    def _send(self) -> tuple[str, frozenset[str]]:
+        captured = self._trace.captured
+        ids = {ref.node: held.id for held, ref in captured.items()}
+        reply = self._trace.caller.request("POST /v1/graphs", encode_graph(self._trace.graph(ids)))
+        snapshots = (ids[ref.node] for held, ref in captured.items() if isinstance(held, Snapshot))
+        return f"/v1/graphs/{reply['id']}", frozenset(snapshots)

@@ -1,0 +1,76 @@
+"""What the server says about kernels and plans, as objects that print well."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from opyard._schema import from_fields
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    name: str
+    device: str
+    when: str
+    priority: int
+    available: bool
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A kernel that was considered for a step, and why it won or lost."""
+
+    kernel: str
+    chosen: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kernel launch. `ops` lists what a fused step computes."""
+
+    op: str
+    kernel: str
+    device: str
+    ops: Sequence[str] = ()
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    candidates: Sequence[Candidate] = field(default=(), repr=False)
+    source: str | None = field(default=None, repr=False)
+    seconds: float | None = None
+
+    def __str__(self) -> str:
+        op = f"{self.op}[{', '.join(self.ops)}]" if len(self.ops) > 1 else self.op
+        call = f"{op}({', '.join(self.inputs)}) -> {', '.join(self.outputs)}"
+        took = "" if self.seconds is None else f" in {self.seconds * 1e3:.3f} ms"
+        return f"{call}  on {self.device} by {self.kernel}{took}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a call would run. Print it to see each step's candidates."""
+
+    steps: Sequence[Step]
+    notes: Sequence[str]
+    peak_bytes: int
+
+    def __str__(self) -> str:
+        lines = []
+        for number, step in enumerate(self.steps, 1):
+            lines.append(f"{number}. {step}")
+            lines += [
+                f"     {'won ' if each.chosen else 'lost'} {each.kernel}: {each.reason}"
+                for each in step.candidates
+            ]
+        lines += [f"note: {note}" for note in self.notes]
+        return "\n".join([*lines, f"peak memory: {self.peak_bytes:,} bytes"])
+
+
+def decode_step(entry: Mapping[str, Any]) -> Step:
+    candidates = [from_fields(Candidate, each) for each in entry.get("candidates", ())]
+    step: Step = from_fields(Step, {**entry, "candidates": candidates})
+    return step
+
+
+def decode_plan(reply: Mapping[str, Any]) -> Plan:
+    return Plan([decode_step(each) for each in reply["steps"]], reply["notes"], reply["peak_bytes"])

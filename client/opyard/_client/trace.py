@@ -1,0 +1,153 @@
+"""Recording a function's calls as a graph."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgpack
+import numpy as np
+
+import opyard
+from opyard._array.array import Array
+from opyard._array.symbol import Symbol, value_of
+from opyard._cache import Cache
+from opyard._client.calls import NUMBERS, Caller, Resident, host_array, resident_of
+from opyard._client.snapshots import Snapshot
+from opyard._errors import Error, InvalidType
+from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
+from opyard._spec import Spec
+from opyard._wire.graphs import encode_graph
+from opyard._wire.literals import as_literal
+from opyard._wire.tensors import decode_spec, encode_spec
+
+Answers = Cache[bytes, dict[str, dict[str, Spec]]]
+"""The server's answers to `infer`, by question. A model's layers ask the same ones."""
+
+_LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (opyard, np))
+
+
+class Trace:
+    """The backend of traced arrays. A value is a `Ref`, and nodes are named by position."""
+
+    def __init__(self, caller: Caller, answers: Answers) -> None:
+        self.caller = caller
+        self.captured: dict[Resident | Snapshot, Ref] = {}
+        self._answers = answers
+        self._nodes: list[Node] = []
+        self._lines: dict[str, tuple[str, int]] = {}
+        self._specs: dict[Ref, Spec] = {}
+        self._pending: list[Node] = []
+
+    def argument(self, spec: Spec) -> Ref:
+        return self._source(INPUT, spec)
+
+    def result(self, array: Any) -> None:
+        self._add(OUTPUT, [self._tensor(array)], {})
+
+    def graph(self, ids: Mapping[str, str]) -> Graph:
+        """The graph so far, given the id of the array behind each variable node."""
+        return Graph(
+            tuple(
+                Node(node.name, VARIABLE, (), {"id": ids[node.name]}) if node.name in ids else node
+                for node in self._nodes
+            )
+        )
+
+    def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        schema = self.caller.mirror.schema(op)
+        node = self._add(op, *schema.convert(args, kwargs, self._tensor, as_literal))
+        self._lines[node.name] = _users_line()
+        self._pending.append(node)
+        if schema.outputs[0].arity == "variadic":
+            names = list(self._infer_pending()[node.name])
+        else:
+            names = [output.name for output in schema.outputs]
+        return schema.packed([Array(self, Ref(node.name, name)) for name in names])
+
+    def infer(self, value: Ref) -> Spec:
+        if value not in self._specs:
+            self._infer_pending()
+        return self._specs[value]
+
+    def locate(self, error: Error, node: str | None) -> Error:
+        """Name the user's line that made `node`, in place of the node."""
+        if node in self._lines:
+            file, line = self._lines[node]
+            error.detail = error.detail.removeprefix(f"Node {error.context.pop('node')!r}: ")
+            error.within(f"{file}:{line}")
+        return error
+
+    def _add(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
+        self._nodes.append(node := Node(f"n{len(self._nodes)}", op, args, kwargs))
+        return node
+
+    def _source(self, op: str, spec: Spec) -> Ref:
+        ref = Ref(self._add(op, (), {}).name)
+        self._specs[ref] = spec
+        return ref
+
+    def _tensor(self, value: Any, _: object = None) -> Any:
+        if isinstance(value, Symbol) and value._backend is self:
+            return value_of(value)
+        if type(value) in NUMBERS:
+            return as_literal(value)
+        if isinstance(value, list | tuple) and any(isinstance(each, Symbol) for each in value):
+            raise InvalidType("A list of traced arrays is not an array. Join them with np.stack.")
+        held = (
+            resident_of(value)
+            if isinstance(value, Symbol)
+            else Snapshot.of(self.caller, host_array(value))
+        )
+        if held not in self.captured:
+            self.captured[held] = self._source(VARIABLE, held.spec)
+        return self.captured[held]
+
+    def _infer_pending(self) -> dict[str, dict[str, Spec]]:
+        """Ask about the new nodes alone, with what they read from older ones as inputs."""
+        names = {node.name: f"p{index}" for index, node in enumerate(self._pending)}
+        known: dict[Ref, Ref] = {}
+
+        def renamed(ref: Ref) -> Ref:
+            if ref.node in names:
+                return Ref(names[ref.node], ref.output)
+            return known.setdefault(ref, Ref(f"k{len(known)}"))
+
+        nodes = [
+            Node(
+                names[node.name],
+                node.op,
+                substitute(node.args, renamed),
+                {key: substitute(value, renamed) for key, value in node.kwargs.items()},
+            )
+            for node in self._pending
+        ]
+        graph = Graph((*(Node(ref.node, INPUT) for ref in known.values()), *nodes))
+        body = {"graph": encode_graph(graph), "args": [encode_spec(self._specs[r]) for r in known]}
+        question = msgpack.packb(body)
+        answer = self._answers.get(question)
+        if answer is None:
+            answer = self._answers.put(question, self._ask(body, names), weight=len(nodes))
+        found = {name: answer[alias] for name, alias in names.items()}
+        for name, outputs in found.items():
+            self._specs.update({Ref(name, output): spec for output, spec in outputs.items()})
+        self._pending = []
+        return found
+
+    def _ask(self, body: dict[str, Any], names: dict[str, str]) -> dict[str, dict[str, Spec]]:
+        try:
+            reply = self.caller.request("POST /v1/infer", body)
+        except Error as error:
+            originals = {alias: name for name, alias in names.items()}
+            raise self.locate(error, originals.get(error.context.get("node", ""))) from None
+        return {
+            node: {each["name"]: decode_spec(each) for each in outputs}
+            for node, outputs in reply["nodes"].items()
+        }
+
+
+def _users_line() -> tuple[str, int]:
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno

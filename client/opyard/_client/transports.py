@@ -1,0 +1,200 @@
+"""The two ways to carry a message to a route: the stream, and plain HTTP."""
+
+import contextlib
+import ipaddress
+import ssl
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import httpx
+import numpy as np
+
+from opyard._errors import Error, LimitExceeded, Unauthorized, Unavailable, from_problem
+from opyard._wire import frames
+from opyard._wire.channel import SOCKET_OPTIONS, Channel, chunks
+
+CONNECT_SECONDS = 10.0
+
+Verify: TypeAlias = bool | str | ssl.SSLContext
+
+
+class Exchange(NamedTuple):
+    reply: Any
+    """The answer, or the `Error` that the server gave instead."""
+    sent: int
+    received: int
+
+
+class Dropped(ConnectionError):
+    """A connection that had been idle was closed, so a fresh one may well work."""
+
+
+class NoUpgrade(Unavailable):
+    """The server is there, but something on the way does not pass the stream."""
+
+
+class Http:
+    """Raises `OSError` for a lost connection, and `TimeoutError` once a deadline has passed."""
+
+    def __init__(self, url: httpx.URL, token: str | None, verify: Verify) -> None:
+        context = ssl.create_default_context(cafile=verify) if isinstance(verify, str) else verify
+        # Loading certificates is slow, and plain HTTP has no use for them.
+        self._verify = context if url.scheme == "https" else False
+        self._url = url
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._client = self._open(keep=32)
+        # Only a connection's first request can upgrade it, so these are never kept.
+        self._upgrades = self._open(keep=0)
+
+    def _open(self, *, keep: int) -> httpx.Client:
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=keep)
+        direct = httpx.HTTPTransport(
+            verify=self._verify, limits=limits, socket_options=SOCKET_OPTIONS
+        )
+        return httpx.Client(
+            base_url=self._url,
+            headers=self._headers,
+            verify=self._verify,
+            limits=limits,
+            transport=None if _goes_by_proxy(self._url) else direct,
+        )
+
+    def exchange(self, route: str, body: Mapping[str, Any], deadline: float | None) -> Exchange:
+        method, path = route.split(" ")
+        headers = {"Accept": frames.MEDIA_TYPE}
+        buffers, sent = frames.encode(body) if method in ("POST", "PUT") else ([], 0)
+        if sent:
+            headers |= {"Content-Type": frames.MEDIA_TYPE, "Content-Length": str(sent)}
+        content = _until(deadline, chunks(buffers)) if sent else None
+        with (
+            _translated(),
+            self._client.stream(
+                method, path, headers=headers, content=content, timeout=_timeout(deadline)
+            ) as response,
+        ):
+            if response.headers.get("Content-Type") != frames.MEDIA_TYPE:
+                return Exchange(_error_in(response), sent, len(response.content))
+            assembler = frames.Assembler(np.empty)
+            for chunk in _until(deadline, response.iter_bytes()):
+                assembler.feed(chunk)
+            return Exchange(assembler.finish(), sent, response.num_bytes_downloaded)
+
+    def query(
+        self, path: str, params: Mapping[str, str], etag: str | None, deadline: float | None
+    ) -> Exchange:
+        """GET a JSON document, with its ETag under "etag". None means that it has not changed."""
+        headers = {"Accept": "application/json", **({"If-None-Match": etag} if etag else {})}
+        with _translated():
+            response = self._client.get(
+                path, params=params, headers=headers, timeout=_timeout(deadline)
+            )
+        reply: Any = None
+        if response.is_success and response.headers.get("Content-Type") == "application/json":
+            reply = {**response.json(), "etag": response.headers.get("ETag")}
+        elif response.status_code != httpx.codes.NOT_MODIFIED:
+            reply = _error_in(response)
+        return Exchange(reply, 0, len(response.content))
+
+    def upgrade(self, deadline: float | None) -> Channel:
+        if self._url.scheme != "http":
+            raise NoUpgrade("The stream does not run over TLS. Use transport='http'.")
+        headers = {"Connection": "Upgrade", "Upgrade": frames.UPGRADE}
+        with (
+            _translated(),
+            self._upgrades.stream(
+                "GET", "/v1/stream", headers=headers, timeout=_timeout(deadline)
+            ) as response,
+        ):
+            if response.status_code == httpx.codes.SWITCHING_PROTOCOLS:
+                return Channel(response.extensions["network_stream"].get_extra_info("socket").dup())
+            error = _error_in(response)
+        if isinstance(error, Unauthorized | Unavailable):
+            raise error
+        raise NoUpgrade(f"The server did not upgrade to the stream. {error}")
+
+    def close(self) -> None:
+        self._client.close()
+        self._upgrades.close()
+
+
+class Stream:
+    """One channel for each call in flight, kept for the next call."""
+
+    def __init__(self, http: Http, deadline: float | None) -> None:
+        self._http = http
+        self._idle = [http.upgrade(deadline)]
+
+    def exchange(self, route: str, body: Mapping[str, Any], deadline: float | None) -> Exchange:
+        buffers, sent = frames.encode({"route": route, **body})
+        try:
+            channel, reused = self._idle.pop(), True
+        except IndexError:
+            channel, reused = self._http.upgrade(deadline), False
+        try:
+            channel.set_deadline(deadline)
+            channel.send(buffers, sent)
+            reply, received = channel.receive(np.empty)
+        except BaseException as error:
+            # Half a message may be on the wire, so the channel cannot carry another.
+            channel.close()
+            if reused and isinstance(error, ConnectionError):
+                self.close()
+                raise Dropped(str(error)) from error
+            raise
+        self._idle.append(channel)
+        return Exchange(from_problem(reply["error"]) if "error" in reply else reply, sent, received)
+
+    def close(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+
+def _goes_by_proxy(url: httpx.URL) -> bool:
+    """httpx would send even loopback traffic to the proxy that the environment names."""
+    with contextlib.suppress(ValueError):
+        if url.host == "localhost" or ipaddress.ip_address(url.host).is_loopback:
+            return False
+    return not {url.scheme, "all"}.isdisjoint(urllib.request.getproxies())
+
+
+def _timeout(deadline: float | None) -> httpx.Timeout:
+    if deadline is None:
+        return httpx.Timeout(None, connect=CONNECT_SECONDS)
+    return httpx.Timeout(max(deadline - time.monotonic(), 1e-6))
+
+
+def _until(deadline: float | None, pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """httpx times each read and write, and a deadline is for them all."""
+    for piece in pieces:
+        if deadline is not None and time.monotonic() > deadline:
+            raise TimeoutError
+        yield piece
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except httpx.TimeoutException as error:
+        raise TimeoutError(str(error)) from error
+    except (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError) as error:
+        raise Dropped(str(error)) from error
+    except httpx.TransportError as error:
+        raise ConnectionError(str(error)) from error
+
+
+def _error_in(response: httpx.Response) -> Error:
+    response.read()
+    if response.headers.get("Content-Type") == "application/problem+json":
+        problem = response.json()
+        if {"code", "detail", "status"} <= problem.keys():
+            return from_problem(problem)
+    errors: dict[int, type[Error]] = {401: Unauthorized, 403: Unauthorized, 413: LimitExceeded}
+    error = errors.get(response.status_code, Unavailable if response.is_server_error else Error)
+    return error(
+        f"{response.url} answered {response.status_code} {response.reason_phrase}, "
+        "and not as an opyard server does. Check the URL, and any proxy on the way."
+    )

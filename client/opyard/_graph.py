@@ -1,0 +1,102 @@
+"""A graph as it is sent and stored: calls of functions by name, with no specs and no data."""
+
+import functools
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgpack
+
+FORMAT_VERSION = 1
+
+INPUT, VARIABLE, OUTPUT = "input", "variable", "output"
+"""The interface ops: an argument, a resident array named by its id, and a result."""
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """A value, written `node/output`."""
+
+    node: str
+    output: str = "out"
+
+    def __str__(self) -> str:
+        return f"{self.node}/{self.output}"
+
+
+@dataclass(frozen=True, slots=True)
+class AttributeRef:
+    """An attribute of the op whose body the graph is."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A call that is not yet bound to an overload.
+
+    An argument is a `Ref`, an `AttributeRef`, a `Graph`, None, a string, a Python number (which is
+    weakly typed), or a list of these.
+    """
+
+    name: str
+    op: str
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def refs(self) -> Iterator[Ref]:
+        return _refs_in([*self.args, *self.kwargs.values()])
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes in dependency order. Arguments and results are in the order of their nodes."""
+
+    nodes: tuple[Node, ...]
+
+    @functools.cached_property
+    def inputs(self) -> list[Node]:
+        return [node for node in self.nodes if node.op == INPUT]
+
+    @functools.cached_property
+    def variables(self) -> list[Node]:
+        return [node for node in self.nodes if node.op == VARIABLE]
+
+    @functools.cached_property
+    def outputs(self) -> list[Node]:
+        return [node for node in self.nodes if node.op == OUTPUT]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash that ignores node names, and tells 1, 1.0 and True apart, and 0.0 from -0.0."""
+        position = {node.name: index for index, node in enumerate(self.nodes)}
+
+        def nameless(value: Ref | AttributeRef | Graph | complex) -> dict[str, Any]:
+            if isinstance(value, Ref):
+                return {"ref": (position[value.node], value.output)}
+            if isinstance(value, AttributeRef):
+                return {"attribute": value.name}
+            if isinstance(value, Graph):
+                return {"graph": value.digest}
+            return {"complex": (value.real, value.imag)}
+
+        calls = [(node.op, node.args, sorted(node.kwargs.items())) for node in self.nodes]
+        return hashlib.sha256(msgpack.packb((FORMAT_VERSION, calls), default=nameless)).hexdigest()
+
+
+def _refs_in(values: Sequence[Any]) -> Iterator[Ref]:
+    for value in values:
+        if isinstance(value, Ref):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _refs_in(value)
+
+
+def substitute(value: Any, lookup: Any) -> Any:
+    """An argument with each `Ref` in it replaced by `lookup(ref)`."""
+    if isinstance(value, Ref):
+        return lookup(value)
+    if isinstance(value, list | tuple):
+        return [substitute(each, lookup) for each in value]
+    return value

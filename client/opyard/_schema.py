@@ -1,0 +1,97 @@
+"""An op's schema: the part of its declaration that clients mirror."""
+
+import dataclasses
+import difflib
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+Arity: TypeAlias = Literal["single", "optional", "variadic"]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input or an output. Of a header-only input, only the spec is read."""
+
+    name: str
+    arity: Arity = "single"
+    header_only: bool = False
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """A typed parameter that is known when a call is planned."""
+
+    name: str
+    type: str
+    required: bool = True
+    default: Any = None
+
+
+@dataclass(frozen=True)
+class Schema:
+    """A call gives the inputs and then the attributes, by position or by name."""
+
+    name: str
+    doc: str
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    attributes: tuple[Attribute, ...]
+    flags: tuple[str, ...] = ()
+
+    def output_names(self, count: int) -> list[str]:
+        if self.outputs[0].arity == "variadic":
+            return [f"{self.outputs[0].name}_{index}" for index in range(count)]
+        return [output.name for output in self.outputs]
+
+    def packed(self, outputs: Sequence[Any]) -> Any:
+        """The outputs as a caller gets them: one alone, or a tuple."""
+        alone = len(self.outputs) == 1 and self.outputs[0].arity == "single"
+        return outputs[0] if alone else tuple(outputs)
+
+    def convert(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        tensor: Callable[[Any, Operand], Any],
+        attribute: Callable[[Any], Any],
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Pass each tensor of a call through `tensor`, and all else through `attribute`."""
+
+        def one(value: Any, operand: Operand | None) -> Any:
+            if operand is None or value is None:
+                return attribute(value)
+            if operand.arity == "variadic" and isinstance(value, list | tuple):
+                return [tensor(each, operand) for each in value]
+            return tensor(value, operand)
+
+        inputs = self.inputs
+        positional = [*map(one, args, inputs), *map(attribute, args[len(inputs) :])]
+        if not kwargs:
+            return positional, {}
+        by_name = {operand.name: operand for operand in inputs}
+        return positional, {name: one(value, by_name.get(name)) for name, value in kwargs.items()}
+
+
+def from_fields(record: type[Any], fields: Mapping[str, Any]) -> Any:
+    """Build a dataclass from a reply, ignoring keys that a later server may have added."""
+    known = (field.name for field in dataclasses.fields(record))
+    return record(**{name: fields[name] for name in known if name in fields})
+
+
+def decode_schema(entry: Mapping[str, Any]) -> Schema:
+    return Schema(
+        name=entry["name"],
+        doc=entry["doc"],
+        inputs=tuple(from_fields(Operand, each) for each in entry["inputs"]),
+        outputs=tuple(from_fields(Operand, each) for each in entry["outputs"]),
+        attributes=tuple(from_fields(Attribute, each) for each in entry["attributes"]),
+        flags=tuple(entry["flags"]),
+    )
+
+
+def unknown_op(name: object, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(name)[:100], known)
+    hint = f"Did you mean {' or '.join(close)}?" if close else "`opyard ops` lists them all."
+    return f"There is no op named {reprlib.repr(name)}. {hint}"

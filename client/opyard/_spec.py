@@ -1,0 +1,86 @@
+"""What is known of a tensor without its data."""
+
+import math
+import operator
+import re
+import reprlib
+from collections.abc import Iterable
+from typing import Any, SupportsIndex, TypeAlias
+
+from opyard._dtypes import DType, Promotable, as_dtype, kind_of, name_of
+from opyard._errors import InvalidType, InvalidValue, LimitExceeded
+
+Shape: TypeAlias = tuple[int, ...]
+
+MAX_RANK = 32
+MAX_ELEMENTS = 2**58  # 16 bytes each still fit a signed 64-bit count
+
+_WEAK_TYPES: dict[str, Promotable] = {"i": int, "u": int, "f": float, "c": complex}
+
+
+class Spec:
+    """A shape and a dtype.
+
+    A weak spec stands for a Python number, which takes the dtype of the array beside it.
+    """
+
+    __slots__ = ("_hash", "dtype", "shape", "size", "weak")
+
+    def __init__(self, shape: Iterable[SupportsIndex], dtype: Any, *, weak: bool = False) -> None:
+        self.shape: Shape = as_shape(shape)
+        self.dtype: DType = as_dtype(dtype)
+        self.weak = weak
+        self.size = math.prod(self.shape)
+        self._hash = hash((self.shape, self.dtype, weak))
+
+    @classmethod
+    def of(cls, array: Any) -> "Spec":
+        """The spec of anything that has a shape and a dtype."""
+        return cls(array.shape, array.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Spec):
+            return NotImplemented
+        return self.shape == other.shape and self.dtype == other.dtype and self.weak == other.weak
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f"Spec({self.shape}, {name_of(self.dtype)!r}{', weak=True' if self.weak else ''})"
+
+    def __str__(self) -> str:
+        return f"{name_of(self.dtype)}[{','.join(map(str, self.shape))}]"
+
+
+def as_shape(lengths: Iterable[SupportsIndex]) -> Shape:
+    try:
+        shape = tuple(map(operator.index, lengths))
+    except TypeError:
+        raise InvalidType(f"A shape is a list of integers, not {reprlib.repr(lengths)}.") from None
+    if len(shape) > MAX_RANK:
+        raise LimitExceeded(f"A tensor has at most {MAX_RANK} axes, and this has {len(shape)}.")
+    if shape and min(shape) < 0:
+        raise InvalidValue(f"The shape {shape} has a negative length.")
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise LimitExceeded(f"A tensor of shape {shape} is too large for any memory.")
+    return shape
+
+
+def parse_spec(text: str) -> Spec | None:
+    """Read `float32[2,3]`, as `str(spec)` writes it. Other text gives None."""
+    match = re.fullmatch(r"\s*(\w+)\s*\[([\d\s,]*)\]\s*", text)
+    return Spec(map(int, re.findall(r"\d+", match[2])), match[1]) if match else None
+
+
+def promotable(spec: Spec) -> Promotable:
+    """How `spec` takes part in promotion."""
+    return _WEAK_TYPES.get(kind_of(spec.dtype), spec.dtype) if spec.weak else spec.dtype

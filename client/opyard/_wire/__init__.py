@@ -1,0 +1,1 @@
+"""How messages become bytes. Only `channel` does I/O."""

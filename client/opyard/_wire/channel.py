@@ -1,0 +1,130 @@
+"""Frames over a connected socket, for both ends of the stream."""
+
+import contextlib
+import select
+import socket
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from opyard._wire import frames
+from opyard._wire.frames import Allocator, Buffer
+
+_READ_AHEAD = 16 * 1024
+_MAX_BUFFERS = 1024  # what one sendmsg takes
+_HTTP_CHUNK = 2**20
+
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 60_000}
+SOCKET_OPTIONS = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    # Keep-alive probes notice a peer that vanished, however long its kernel may run.
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    *(
+        (socket.IPPROTO_TCP, getattr(socket, k), v)
+        for k, v in _KEEPALIVE.items()
+        if hasattr(socket, k)
+    ),
+]
+
+
+class Channel:
+    """Raises `OSError` when the peer is gone, and `TimeoutError` once `deadline` has passed."""
+
+    def __init__(self, connection: socket.socket, received: bytes = b"") -> None:
+        for option in SOCKET_OPTIONS:
+            connection.setsockopt(*option)
+        connection.settimeout(None)
+        self._socket = connection
+        self._ahead = memoryview(received)
+        self._deadline: float | None = None
+
+    def set_deadline(self, deadline: float | None) -> None:
+        if deadline is None and self._deadline is not None:
+            self._socket.settimeout(None)
+        self._deadline = deadline
+
+    def _arm(self, deadline: float) -> None:
+        self._socket.settimeout(max(deadline - time.monotonic(), 1e-6))
+
+    def send(self, buffers: list[Buffer], total: int) -> None:
+        first = 0
+        while True:
+            if self._deadline is not None:
+                self._arm(self._deadline)
+            sent = self._socket.sendmsg(buffers[first : first + _MAX_BUFFERS])
+            total -= sent
+            if not total:
+                return
+            while sent >= len(buffers[first]):
+                sent -= len(buffers[first])
+                first += 1
+            buffers, first = [memoryview(buffers[first])[sent:], *buffers[first + 1 :]], 0
+
+    def receive(self, allocate: Allocator) -> tuple[Any, int]:
+        """The next message, and its length in bytes."""
+        decoder, total = frames.decode(allocate), 0
+        try:
+            while True:
+                target = next(decoder)
+                total += (count := len(target))
+                if count <= len(self._ahead):
+                    target[:] = self._ahead[:count]
+                    self._ahead = self._ahead[count:]
+                else:
+                    self._fill(target)
+        except StopIteration as finished:
+            return finished.value, total
+
+    def _fill(self, target: memoryview) -> None:
+        while True:
+            count = min(len(self._ahead), len(target))
+            if count:
+                target[:count] = self._ahead[:count]
+                target, self._ahead = target[count:], self._ahead[count:]
+            if not target:
+                return
+            if self._deadline is not None:
+                self._arm(self._deadline)
+            # One read brings a whole small message. A large tensor goes straight to its place.
+            if len(target) < _READ_AHEAD:
+                self._ahead = memoryview(self._socket.recv(_READ_AHEAD))
+                count = len(self._ahead)
+            else:
+                count = self._socket.recv_into(target)
+                target = target[count:]
+            if not count:
+                raise ConnectionResetError("the connection was closed")
+
+    def skip(self, count: int) -> None:
+        sink = memoryview(bytearray(min(count, _HTTP_CHUNK)))
+        for start in range(0, count, _HTTP_CHUNK):
+            self._fill(sink[: count - start])
+
+    def peer_left(self) -> bool:
+        """Whether the other end has closed. Does not wait."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        try:
+            return bool(poll.poll(0)) and not self._socket.recv(1, socket.MSG_PEEK)
+        except OSError:
+            return True
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+
+def chunks(pieces: Iterable[Buffer]) -> Iterator[bytes]:
+    """Regroup buffers into chunks of a size that HTTP libraries can copy cheaply."""
+    pending: list[Buffer] = []
+    size = 0
+    for piece in pieces:
+        for start in range(0, len(piece), _HTTP_CHUNK):
+            pending.append(memoryview(piece)[start : start + _HTTP_CHUNK])
+            size += len(pending[-1])
+            if size >= _HTTP_CHUNK:
+                yield b"".join(pending)
+                pending, size = [], 0
+    if pending:
+        yield b"".join(pending)

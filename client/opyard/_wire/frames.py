@@ -1,0 +1,168 @@
+"""The stream's framing: a prefix, a msgpack header, and then each tensor's bytes, uncopied.
+
+In the header, a tensor is a msgpack extension that holds its dtype and shape. The bytes follow in
+the order in which the extensions appear.
+"""
+
+import functools
+import struct
+from collections.abc import Callable, Generator
+from typing import Any, TypeAlias
+
+import msgpack
+import numpy as np
+
+from opyard._dtypes import DType, NDArray, bytes_of, name_of
+from opyard._errors import Error, LimitExceeded, Malformed
+from opyard._spec import Shape, Spec
+from opyard._wire.literals import encode_complex
+
+MEDIA_TYPE = "application/vnd.opyard.frames"
+UPGRADE = "opyard-frames/1"
+MAGIC = b"OPY1"
+PREFIX = struct.Struct("<4sIQ")  # magic, header bytes, tensor bytes
+TENSOR_EXTENSION = 1
+MAX_HEADER_BYTES = 32 * 2**20
+MAX_LIST_LENGTH = 2**20
+MAX_MAP_LENGTH = 2**17
+
+Allocator: TypeAlias = Callable[[Shape, DType], NDArray]
+Buffer: TypeAlias = bytes | memoryview
+
+
+class Refused(Exception):
+    """A frame's header was refused. Skipping `unread` bytes reaches the next frame."""
+
+    def __init__(self, error: Error, unread: int) -> None:
+        self.error = error
+        self.unread = unread
+
+
+def encode(message: Any) -> tuple[list[Buffer], int]:
+    """The buffers to send, and their total length."""
+    buffers: list[Buffer] = [b""]
+
+    def extension(value: Any) -> Any:
+        if isinstance(value, complex):
+            return encode_complex(value)
+        if not isinstance(value, np.ndarray):
+            raise TypeError(f"A {type(value).__name__} cannot be sent.")
+        if value.size:
+            buffers.append(_memory(np.ascontiguousarray(value)))
+        return _describe(value.dtype, value.shape)
+
+    header = msgpack.Packer(default=extension, buf_size=1024).pack(message)
+    payload = sum(map(len, buffers))
+    buffers[0] = PREFIX.pack(MAGIC, len(header), payload) + header
+    return buffers, PREFIX.size + len(header) + payload
+
+
+def decode(allocate: Allocator) -> Generator[memoryview, None, Any]:
+    """Read one frame: yields each buffer for the caller to fill, and returns the message."""
+    prefix = bytearray(PREFIX.size)
+    yield memoryview(prefix)
+    magic, header_bytes, payload = PREFIX.unpack(prefix)
+    if magic != MAGIC:
+        raise Malformed(f"A frame starts with {MAGIC!r}, not {magic!r}.")
+    if header_bytes > MAX_HEADER_BYTES:
+        error = LimitExceeded(f"A frame's header has at most {MAX_HEADER_BYTES} bytes.")
+        raise Refused(error, header_bytes + payload)
+    header = bytearray(header_bytes)
+    yield memoryview(header)
+
+    tensors: list[NDArray] = []
+    unclaimed = payload
+
+    def tensor(code: int, description: bytes) -> NDArray:
+        nonlocal unclaimed
+        shape, dtype, nbytes = _read_description(code, description)
+        unclaimed -= nbytes
+        if unclaimed < 0:
+            raise Malformed(
+                f"The frame has {payload} bytes of tensors, too few for {Spec(shape, dtype)}."
+            )
+        tensors.append(allocate(shape, dtype))
+        return tensors[-1]
+
+    try:
+        message = unpack(header, ext_hook=tensor)
+        if unclaimed:
+            raise Malformed(f"The frame has {unclaimed} more bytes than its tensors' shapes take.")
+    except Error as error:
+        tensors.clear()
+        raise Refused(error, payload) from None
+    for array in tensors:
+        if array.size:
+            yield _memory(array)
+            if array.dtype.kind == "b":
+                # Generated code takes a bool to be 0 or 1, and the wire may hold any byte.
+                np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
+    return message
+
+
+def unpack(data: bytes | bytearray, ext_hook: Callable[[int, bytes], Any] = msgpack.ExtType) -> Any:
+    """Parse msgpack, with limits, since a short header can claim a huge length."""
+    try:
+        return msgpack.unpackb(
+            data,
+            ext_hook=ext_hook,
+            max_array_len=min(len(data), MAX_LIST_LENGTH),
+            max_map_len=min(len(data), MAX_MAP_LENGTH),
+        )
+    except Error:
+        raise
+    except (ValueError, TypeError) as error:
+        raise Malformed(f"The msgpack does not parse: {error or type(error).__name__}.") from None
+
+
+def _memory(array: NDArray) -> memoryview:
+    return (array if array.dtype.isbuiltin == 1 else bytes_of(array)).data.cast("B")
+
+
+@functools.lru_cache(maxsize=1024)
+def _describe(dtype: DType, shape: Shape) -> msgpack.ExtType:
+    return msgpack.ExtType(TENSOR_EXTENSION, msgpack.packb((name_of(dtype), shape)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_description(code: int, description: bytes) -> tuple[Shape, DType, int]:
+    match code, unpack(description):
+        case 1, [str(dtype), list(shape)]:
+            spec = Spec(shape, dtype)
+            return spec.shape, spec.dtype, spec.nbytes
+    raise Malformed("A tensor in a frame is msgpack extension 1, holding [dtype, shape].")
+
+
+class Assembler:
+    """Decodes one frame from chunks of any size, as an HTTP body brings them."""
+
+    def __init__(self, allocate: Allocator) -> None:
+        self._decoder = decode(allocate)
+        self._wanted: memoryview | None = next(self._decoder)
+        self._message: Any = None
+
+    def feed(self, chunk: bytes) -> None:
+        rest = memoryview(chunk)
+        while self._wanted is not None and (rest or not self._wanted):
+            count = min(len(rest), len(self._wanted))
+            self._wanted[:count] = rest[:count]
+            self._wanted, rest = self._wanted[count:], rest[count:]
+            if not self._wanted:
+                self._advance()
+        if rest:
+            raise Malformed("The body goes on after its frame has ended.")
+
+    def _advance(self) -> None:
+        try:
+            self._wanted = next(self._decoder)
+        except StopIteration as finished:
+            self._wanted, self._message = None, finished.value
+        except Refused as refused:
+            raise refused.error from None
+
+    def finish(self) -> Any:
+        if self._wanted is not None:
+            raise Malformed(
+                f"The frame is truncated: {len(self._wanted)} or more bytes are missing."
+            )
+        return self._message

@@ -1,0 +1,128 @@
+"""Graphs to and from the wire."""
+
+import graphlib
+import heapq
+import re
+import reprlib
+from typing import Any
+
+from opyard._errors import Error, InvalidType, InvalidValue, LimitExceeded
+from opyard._graph import FORMAT_VERSION, INPUT, OUTPUT, VARIABLE, AttributeRef, Graph, Node, Ref
+from opyard._wire.literals import checked_text, decode_literal, encode_complex, require_keys
+
+MAX_NODES = 100_000
+MAX_GRAPH_NESTING = 8
+
+_NAME = re.compile(r"[\w.:-]{1,128}")
+
+
+def encode_graph(graph: Graph) -> dict[str, Any]:
+    nodes = [
+        {
+            "name": node.name,
+            "op": node.op,
+            "args": _encode(node.args),
+            "kwargs": {key: _encode(value) for key, value in node.kwargs.items()},
+        }
+        for node in graph.nodes
+    ]
+    return {"version": FORMAT_VERSION, "nodes": nodes}
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, Ref):
+        return {"ref": str(value)}
+    if isinstance(value, list | tuple):
+        return [_encode(each) for each in value]
+    if isinstance(value, AttributeRef):
+        return {"attribute": value.name}
+    if isinstance(value, Graph):
+        return {"graph": encode_graph(value)}
+    return encode_complex(value) if isinstance(value, complex) else value
+
+
+def decode_graph(document: Any, depth: int = 0) -> Graph:
+    """Check a graph's structure, and put its nodes in dependency order."""
+    require_keys("A graph", document, {"nodes"}, {"version"})
+    if (version := document.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InvalidValue(
+            f"The graph has format version {reprlib.repr(version)}, "
+            f"and this server reads version {FORMAT_VERSION}."
+        )
+    if not isinstance(document["nodes"], list):
+        raise InvalidType("A graph's nodes must be a list.")
+    if len(document["nodes"]) > MAX_NODES:
+        raise LimitExceeded(f"A graph has at most {MAX_NODES} nodes.")
+    if depth > MAX_GRAPH_NESTING:
+        raise LimitExceeded(f"Graphs nest at most {MAX_GRAPH_NESTING} deep.")
+    return Graph(_in_order([_decode_node(each, depth) for each in document["nodes"]]))
+
+
+def _decode_node(entry: Any, depth: int) -> Node:
+    def reference(value: dict[Any, Any]) -> Any:
+        match list(value.items()):
+            case [("ref", str(text))] if text.count("/") == 1:
+                return Ref(*checked_text(text).split("/"))
+            case [("attribute", str(name))]:
+                return AttributeRef(checked_text(name))
+            case [("graph", graph)]:
+                return decode_graph(graph, depth + 1)
+        raise InvalidValue(f'{reprlib.repr(value)} is not a reference like {{"ref": "node/out"}}.')
+
+    require_keys("A node", entry, {"name", "op"}, {"args", "kwargs"})
+    name, op = entry["name"], entry["op"]
+    args, kwargs = entry.get("args", []), entry.get("kwargs", {})
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise InvalidValue(
+            f"{reprlib.repr(name)} cannot name a node. Use up to 128 letters, digits and _.:-"
+        )
+    try:
+        if not (isinstance(op, str) and isinstance(args, list) and isinstance(kwargs, dict)):
+            raise InvalidType("op must be a string, args a list and kwargs an object.")
+        named = {
+            checked_text(str(key)): decode_literal(value, reference)
+            for key, value in kwargs.items()
+        }
+        node = Node(name, checked_text(op), decode_literal(args, reference), named)
+        _check_interface(node)
+    except Error as error:
+        raise error.within(f"Node {name!r}") from None
+    return node
+
+
+def _check_interface(node: Node) -> None:
+    given = ([type(each) for each in node.args], {k: type(v) for k, v in node.kwargs.items()})
+    if node.op == INPUT and given != ([], {}):
+        raise InvalidValue("An input takes no arguments.")
+    if node.op == VARIABLE and given != ([], {"id": str}):
+        raise InvalidValue('A variable takes only "kwargs": {"id": the id of a resident tensor}.')
+    if node.op == OUTPUT and given != ([Ref], {}):
+        raise InvalidValue('An output takes only "args": [one reference].')
+
+
+def _in_order(nodes: list[Node]) -> tuple[Node, ...]:
+    """Sort by dependency, otherwise as given. Outputs go last, so that they keep their order."""
+    position: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        if position.setdefault(node.name, index) != index:
+            raise InvalidValue(f"Two nodes are named {node.name!r}.")
+    sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
+    for index, node in enumerate(nodes):
+        refs = list(node.refs())
+        for ref in refs:
+            if ref.node not in position or nodes[position[ref.node]].op == OUTPUT:
+                raise InvalidValue(f"Node {node.name!r} reads {ref}, which no node produces.")
+        sorter.add(index, *(position[ref.node] for ref in refs))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(nodes[index].name for index in error.args[1][:20])
+        raise InvalidValue(f"The graph has a cycle: {cycle}.") from None
+    ready: list[int] = []
+    ordered: list[Node] = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        sorter.done(index := heapq.heappop(ready))
+        ordered.append(nodes[index])
+    return (*(n for n in ordered if n.op != OUTPUT), *(n for n in nodes if n.op == OUTPUT))

@@ -1,0 +1,91 @@
+"""Arguments that are not tensors, between Python and the wire."""
+
+import math
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opyard._dtypes import as_dtype, name_of
+from opyard._errors import InvalidType, InvalidValue, LimitExceeded, OutOfRange
+
+MAX_NESTING = 40
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+
+def as_literal(value: Any) -> Any:
+    """An attribute as Python code writes it, reduced to numbers, strings, None and lists."""
+    if isinstance(value, np.generic | np.ndarray):
+        return as_literal(value.tolist())
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise OutOfRange("An integer does not fit in 64 bits. Write it as a float.")
+    if value is None or isinstance(value, int | float | complex | str):
+        return value
+    if isinstance(value, list | tuple | range):
+        return [as_literal(each) for each in value]
+    if isinstance(value, slice):
+        return as_literal((value.start, value.stop, value.step))
+    if value is Ellipsis:
+        return "..."
+    if isinstance(value, np.dtype | type):
+        return name_of(as_dtype(value))
+    if hasattr(value, "__index__"):
+        return value.__index__()
+    raise InvalidType(f"A {type(value).__name__} cannot be an attribute of an op.")
+
+
+def encode_complex(value: complex) -> dict[str, list[float]]:
+    return {"complex": [value.real, value.imag]}
+
+
+def decode_literal(
+    value: Any, other: Callable[[dict[Any, Any]], Any] | None = None, depth: int = 0
+) -> Any:
+    """Check a literal from the wire. `other` decodes the objects that are not complex numbers."""
+    if isinstance(value, str):
+        return checked_text(value)
+    if value is None or isinstance(value, int | float):
+        return as_literal(value)
+    if isinstance(value, list):
+        if depth == MAX_NESTING:
+            raise LimitExceeded(f"Lists nest at most {MAX_NESTING} deep.")
+        return [decode_literal(each, other, depth + 1) for each in value]
+    if isinstance(value, dict) and value.keys() == {"complex"}:
+        match value["complex"]:
+            case [real, imag]:
+                return complex(decode_float(real), decode_float(imag))
+        raise InvalidValue('A complex number is {"complex": [real, imaginary]}.')
+    if isinstance(value, dict) and other is not None:
+        return other(value)
+    found = "a tensor" if isinstance(value, np.ndarray) else reprlib.repr(value)
+    raise InvalidType(f"Expected a number, a string or a list here, not {found}.")
+
+
+def decode_float(value: Any) -> float:
+    if isinstance(value, str) and value in NON_FINITE:
+        return NON_FINITE[value]
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return float(as_literal(value))
+    raise InvalidType(f"{reprlib.repr(value)} is not a number.")
+
+
+def checked_text(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which no encoder will write back."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidValue(f"{reprlib.repr(text)} is not valid Unicode.") from None
+    return text
+
+
+def require_keys(what: str, found: Any, required: set[Any], optional: set[Any]) -> None:
+    if not isinstance(found, dict):
+        raise InvalidType(f"{what} must be an object, not {reprlib.repr(found)}.")
+    if unknown := found.keys() - required - optional:
+        known = ", ".join(sorted(map(repr, required | optional)))
+        raise InvalidValue(
+            f"{what} has the unknown key {reprlib.repr(min(unknown, key=str))}. It takes {known}."
+        )
+    if missing := required - found.keys():
+        raise InvalidValue(f"{what} lacks the key {min(missing)!r}.")

@@ -1,0 +1,1 @@
+"""The opyard server. Nothing in this package is public."""
