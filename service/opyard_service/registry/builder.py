@@ -1,0 +1,180 @@
+"""Building a program: binding overloads, promoting, inferring, and tracing array code."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opyard._array.array import Array
+from opyard._array.symbol import RECORDING, Symbol, value_of
+from opyard._dtypes import DType, NDArray
+from opyard._errors import NUMPY_ERRORS, InvalidCall, InvalidType, Rejected, from_numpy
+from opyard._spec import Spec
+from opyard._wire.tensors import fitted, from_numbers
+from opyard_service.registry.call import Call
+from opyard_service.registry.declarations import Function
+from opyard_service.registry.op import Op
+from opyard_service.registry.program import Node, Value
+from opyard_service.registry.snapshot import Snapshot
+
+MAX_FOLDED_ELEMENTS = 64
+MAX_DEPTH = 32
+
+
+class Builder:
+    """Appends nodes to `nodes`. It is also the backend of the arrays that an expander sees."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.nodes: list[Node] = []
+        self.origin: str | None = None
+        self.folding = False
+        """Whether to compute small nodes of constants now, in place of adding them."""
+        self._calls: dict[tuple[Any, ...], Call] = {}
+        self._constants: dict[tuple[Any, ...], Value] = {}
+        self._names: dict[str, int] = {}
+        self._depth = 0
+
+    def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Value]:
+        """Call a function. Tensors are Values or Python numbers."""
+        function, bound = self._bind(name, args, kwargs)
+        signature = function.signature
+        tensors = [self._tensors(bound.pop(each.name), each.type) for each in signature.inputs]
+        if isinstance(function.declaration, Op):
+            op = function.declaration
+            return self.add(op, op.flatten(tensors), bound)
+        return self.trace(function.declaration, tensors, bound)
+
+    def add(self, op: Op, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> Sequence[Value]:
+        """Add a node of `op`, after the casts that its promotion rule asks for."""
+        call = self._call(op, inputs, attrs)
+        dtypes = call.promoted_dtypes
+        promoted = [v and self._cast(v, dtype) for v, dtype in zip(inputs, dtypes, strict=True)]
+        if promoted != inputs:
+            call = self._call(op, promoted, attrs)
+        if self.folding and (folded := self._folded(call, promoted)):
+            return folded
+        name, specs = self._name(op), call.outputs
+        names = op.schema.output_names(len(specs))
+        outputs = [Value(f"{name}/{n}", spec) for n, spec in zip(names, specs, strict=True)]
+        self.nodes.append(Node(self.origin, call, promoted, outputs))
+        return outputs
+
+    def trace(
+        self, body: Callable[..., Any], inputs: Sequence[Any], attrs: Mapping[str, Any]
+    ) -> Sequence[Value]:
+        """Run array code on values, and give those that it returns."""
+        if self._depth == MAX_DEPTH:
+            raise Rejected(f"{body.__name__} calls itself without end.")
+        token = RECORDING.set(self)
+        self._depth += 1
+        try:
+            result = body(*map(self._wrapped, inputs), **attrs)
+        finally:
+            self._depth -= 1
+            RECORDING.reset(token)
+        return [value_of(each) for each in ([result] if isinstance(result, Symbol) else result)]
+
+    def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        named = {name: self._unwrapped(value) for name, value in kwargs.items()}
+        arrays = [Array(self, value) for value in self.call(op, self._unwrapped(args), named)]
+        declared = self.snapshot.ops.get(op.partition("(")[0])
+        if declared is None:
+            return arrays[0] if len(arrays) == 1 else tuple(arrays)
+        return declared.schema.packed(arrays)
+
+    def infer(self, value: Value) -> Spec:
+        return value.spec
+
+    def constant(self, array: NDArray, *, weak: bool = False) -> Value:
+        key = (array.dtype, array.shape, array.tobytes(), weak)
+        if key not in self._constants:
+            name = str(array) if array.ndim == 0 else "constant"
+            self._constants[key] = Value(name, Spec(array.shape, array.dtype, weak=weak), array)
+        return self._constants[key]
+
+    def _bind(
+        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Function, dict[str, Any]]:
+        reasons = []
+        for function in self.snapshot.overloads(name):
+            try:
+                return function, function.signature.bind(args, kwargs)
+            except InvalidCall as error:
+                reasons.append(f"\n  {function.name}{function.signature.declaration()}: {error}")
+        raise InvalidType(f"No signature of {name} takes these arguments.{''.join(reasons)}")
+
+    def _tensors(self, bound: Any, kind: str) -> Any:
+        if kind == "Tensors":
+            return [self._tensors(each, "Tensor") for each in bound]
+        if bound is None or isinstance(bound, Value):
+            return bound
+        is_list = isinstance(bound, list | tuple)
+        return self.constant(from_numbers(bound) if is_list else np.array(bound), weak=True)
+
+    def _call(self, op: Op, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> Call:
+        # Equal constants are one Value, and repr tells 1 from 1.0 and 0.0 from -0.0.
+        known = [value and (value.spec if value.constant is None else value) for value in inputs]
+        key = (op, repr(attrs) if attrs else None, *known)
+        if key not in self._calls:
+            specs = [value.spec if value else None for value in inputs]
+            self._calls[key] = Call(op, specs, attrs, list(map(_scalar, inputs)))
+        return self._calls[key]
+
+    def _cast(self, value: Value, dtype: DType | None) -> Value:
+        spec = value.spec
+        if dtype is None or (spec.dtype == dtype and not spec.weak):
+            return value
+        # A number that came with no dtype must fit the one that it is given.
+        must_fit = spec.weak and dtype.kind in "iu" and spec.dtype != dtype
+        if value.constant is not None:
+            with np.errstate(all="ignore"):
+                array = value.constant
+                return self.constant(fitted(array, dtype) if must_fit else array.astype(dtype))
+        op = self.snapshot.ops["fit" if must_fit else "astype"]
+        return self.add(op, [value], {"dtype": dtype})[0]
+
+    def _folded(self, call: Call, inputs: Sequence[Value | None]) -> list[Value] | None:
+        reference = call.op.reference_kernel
+        if reference is None or any(value and value.constant is None for value in inputs):
+            return None
+        if any(spec.size > MAX_FOLDED_ELEMENTS for spec in call.outputs):
+            return None
+        arrays = [np.empty(spec.shape, spec.dtype) for spec in call.outputs]
+        constants = call.op.arrange([value and value.constant for value in inputs])
+        try:
+            with np.errstate(all="ignore"):
+                reference(np, *constants, out=call.op.schema.packed(arrays), **call.attrs)
+        except NUMPY_ERRORS as error:
+            raise from_numpy(error) from None
+        return [self.constant(a, weak=s.weak) for a, s in zip(arrays, call.outputs, strict=True)]
+
+    def _name(self, op: Op) -> str:
+        base = self.origin or op.name
+        self._names[base] = count = self._names.get(base, -1) + 1
+        return f"{base}.{count}" if count else base
+
+    def _wrapped(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._wrapped(each) for each in value]
+        return value and Array(self, value, read_only="Array code must not write to its inputs.")
+
+    def _unwrapped(self, value: Any) -> Any:
+        if isinstance(value, Symbol):
+            return value_of(value)
+        if isinstance(value, list | tuple):
+            return [self._unwrapped(each) for each in value]
+        if isinstance(value, np.ndarray | np.generic):
+            return self.constant(np.array(value))
+        return value
+
+
+def _scalar(value: Value | None) -> Any:
+    if value is None or value.constant is None or value.spec.shape:
+        return None
+    return value.constant.item()
+
+
+def constant_of(array: Symbol) -> Any:
+    """For an expander: the number that an input is known to hold, or None."""
+    return _scalar(value_of(array))

@@ -1,0 +1,96 @@
+"""An op, applied to specs and attributes: all that planning knows about a node."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from opyard._dtypes import COMPLEXES, DType, Scalar, name_of
+from opyard._errors import CALLER_ERRORS, InvalidType, from_numpy
+from opyard._spec import Spec
+from opyard_service.registry.rules import AxisRule, LoopRule
+
+if TYPE_CHECKING:
+    from opyard_service.registry.op import Op
+
+_NOT_YET: Any = object()
+
+
+class Call:
+    """Equal nodes share one call, so each rule runs once for all the layers of a model."""
+
+    def __init__(
+        self,
+        op: "Op",
+        inputs: Sequence[Spec | None],
+        attrs: dict[str, Any],
+        scalars: Sequence[Scalar | None] | None = None,
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        """Flat: a variadic input adds one spec for each tensor."""
+        self.attrs = attrs
+        self.scalars = scalars or [None] * len(inputs)
+        """The value of each input that is a constant number."""
+        self._outputs: tuple[Spec, ...] = _NOT_YET
+        self._dtypes: Sequence[DType | None] = _NOT_YET
+        self._axes: AxisRule | None = _NOT_YET
+        self._loop: LoopRule | None = _NOT_YET
+
+    def __getitem__(self, index: int) -> Spec:
+        """An input that is known to be present."""
+        spec = self.inputs[index]
+        assert spec is not None
+        return spec
+
+    @property
+    def given(self) -> list[Spec]:
+        return [spec for spec in self.inputs if spec is not None]
+
+    @property
+    def out(self) -> Spec:
+        return self.outputs[0]
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        if self._outputs is _NOT_YET:
+            try:
+                result = self.op.infer(*self.op.arrange(self.inputs), **self.attrs)
+            except CALLER_ERRORS as error:
+                raise from_numpy(error).within(str(self)) from None
+            self._outputs = (result,) if isinstance(result, Spec) else tuple(result)
+        return self._outputs
+
+    @property
+    def promoted_dtypes(self) -> Sequence[DType | None]:
+        """What to cast each input to before the op sees it. None leaves an input as it is."""
+        if self._dtypes is _NOT_YET:
+            dtypes = self.op.promote(self)
+            leading = dtypes[self.op.typed_by] if self.op.typed_by < len(dtypes) else None
+            if leading is not None and name_of(leading) not in self.op.dtypes:
+                raise self.unsupported(f"It takes {', '.join(self.op.dtypes)}.")
+            self._dtypes = dtypes
+        return self._dtypes
+
+    @property
+    def axes(self) -> AxisRule | None:
+        if self._axes is _NOT_YET:
+            self._axes = self.op.axis_rule and self.op.axis_rule(self)
+        return self._axes
+
+    @property
+    def loop(self) -> LoopRule | None:
+        """The scalar code. Loops have no complex numbers, and leave empty tensors alone."""
+        if self._loop is _NOT_YET:
+            tensors = [*self.given, *self.outputs]
+            plain = all(spec.size and name_of(spec.dtype) not in COMPLEXES for spec in tensors)
+            self._loop = self.op.loop_rule(self) if plain and self.op.loop_rule else None
+        return self._loop
+
+    def unsupported(self, advice: str) -> InvalidType:
+        dtypes = " with ".join(dict.fromkeys(name_of(spec.dtype) for spec in self.given))
+        return InvalidType(
+            f"{self.op.name} does not take {dtypes}, on cpu or on any other device. {advice}"
+        )
+
+    def __str__(self) -> str:
+        shown = [str(spec) for spec in self.given[:8]] + ["..."] * (len(self.given) > 8)
+        return f"{self.op.name}({', '.join(shown)})"

@@ -1,0 +1,148 @@
+"""The small expression language of conditions. It is parsed with `ast`, and never run as Python."""
+
+import ast
+import operator
+import reprlib
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from opyard._dtypes import COMPLEXES, FLOATS, HALVES, INTEGERS, SIGNED, UNSIGNED
+from opyard._errors import Rejected
+
+Lookup: TypeAlias = Callable[[str], Any]
+"""Gives the value of a name such as `size` or `x.ndim`, or raises `Unknown`."""
+_Evaluate: TypeAlias = Callable[[Lookup], Any]
+
+MAX_LENGTH = 500
+
+_SETS = {
+    "floats": FLOATS,
+    "halves": HALVES,
+    "integers": INTEGERS,
+    "signed": SIGNED,
+    "unsigned": UNSIGNED,
+    "complexes": COMPLEXES,
+}
+
+
+def _on_numbers(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Python would also repeat a string or a tuple, at any length."""
+    return lambda a, b: operation(+a, +b)
+
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: _on_numbers(operator.add),
+    ast.Sub: _on_numbers(operator.sub),
+    ast.Mult: _on_numbers(operator.mul),
+    ast.FloorDiv: _on_numbers(operator.floordiv),
+    ast.Mod: _on_numbers(operator.mod),
+    ast.USub: operator.neg,
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.In: lambda item, group: item in group,
+    ast.NotIn: lambda item, group: item not in group,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max}
+
+
+class Unknown(Exception):
+    """The question leaves a name open, as `has_kernel(dtype=...)` leaves the sizes."""
+
+
+class Condition:
+    def __init__(self, text: str) -> None:
+        if len(text) > MAX_LENGTH:
+            raise Rejected(f"A condition has at most {MAX_LENGTH} characters.")
+        self.text = text
+        try:
+            tree = ast.parse(text.strip(), mode="eval").body
+            is_and = isinstance(tree, ast.BoolOp) and isinstance(tree.op, ast.And)
+            self._clauses = [_Clause(each) for each in (tree.values if is_and else [tree])]  # type: ignore[attr-defined]
+        except (SyntaxError, ValueError, RecursionError) as error:
+            raise Rejected(f"The condition {text!r} does not parse: {error}.") from None
+        self.names = {name for clause in self._clauses for name in clause.names}
+
+    def first_unmet(self, lookup: Lookup) -> str | None:
+        """The first clause that fails, with the values that it saw. An open one passes."""
+        for clause in self._clauses:
+            try:
+                if clause.evaluate(lookup):
+                    continue
+            except Unknown:
+                continue
+            except (TypeError, IndexError, ZeroDivisionError):
+                pass  # such as x.shape[2] of a matrix, which no call can satisfy
+            return clause.describe(lookup)
+        return None
+
+
+class _Clause:
+    def __init__(self, tree: ast.expr) -> None:
+        self.text = ast.unparse(tree)
+        self.names: list[str] = []
+        self.evaluate = self._compile(tree)
+
+    def describe(self, lookup: Lookup) -> str:
+        seen = []
+        for name in dict.fromkeys(self.names):
+            try:
+                seen.append(f"{name} is {reprlib.repr(lookup(name))}")
+            except Unknown:
+                continue
+        return f"{self.text} ({', '.join(seen)})" if seen else self.text
+
+    def _compile(self, tree: ast.expr) -> _Evaluate:
+        match tree:
+            case ast.Constant(value=bool() | int() | float() | str() | None as value):
+                return lambda _: value
+            case ast.Name(id=name) if name in _SETS:
+                return lambda _: _SETS[name]
+            case ast.Name() | ast.Attribute(value=ast.Name()):
+                self.names.append(name := ast.unparse(tree))
+                return lambda lookup: lookup(name)
+            case ast.Tuple(elts=items) | ast.List(elts=items):
+                return self._applied(lambda *values: values, *items)
+            case ast.Subscript(value=sequence, slice=index):
+                return self._applied(operator.getitem, sequence, index)
+            case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
+                return self._applied(_OPERATORS[type(op)], operand)
+            case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+                return self._applied(_OPERATORS[type(op)], left, right)
+            case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in _FUNCTIONS:
+                return self._applied(_FUNCTIONS[name], *args)
+            case ast.Compare(left=left, ops=ops, comparators=rights):
+                links = zip(ops, [left, *rights], rights, strict=False)
+                chain = [self._applied(_OPERATORS[type(op)], a, b) for op, a, b in links]
+                return _junction(chain, decided_by=False)
+            case ast.BoolOp(op=op, values=parts):
+                return _junction(list(map(self._compile, parts)), decided_by=type(op) is ast.Or)
+        raise Rejected(f"`{ast.unparse(tree)}` is not allowed in a condition.")
+
+    def _applied(self, function: Callable[..., Any], *operands: ast.expr) -> _Evaluate:
+        parts = [self._compile(each) for each in operands]
+        return lambda lookup: function(*[part(lookup) for part in parts])
+
+
+def _junction(parts: list[_Evaluate], *, decided_by: bool) -> _Evaluate:
+    """`and` or `or`, in which a part that decides the matter outweighs one that is open."""
+
+    def evaluate(lookup: Lookup) -> bool:
+        is_open = False
+        for part in parts:
+            try:
+                if bool(part(lookup)) is decided_by:
+                    return decided_by
+            except Unknown:
+                is_open = True
+        if is_open:
+            raise Unknown
+        return not decided_by
+
+    return evaluate

@@ -1,0 +1,143 @@
+"""Kernels, functions, expanders and adaptations, and the library that collects them with ops.
+
+Declaring only records. Everything is checked when a registry loads the library, so that one broken
+declaration neither stops an import nor hides the others.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from opyard_service.registry.conditions import Condition
+from opyard_service.registry.launch import Launch, Site
+from opyard_service.registry.op import Op
+from opyard_service.registry.signatures import Signature
+
+F = TypeVar("F", bound=Callable[..., Any])
+Stage: TypeAlias = Literal["import", "select"]
+
+FALLBACK, DEFAULT, OPTIMIZED, EXPERIMENTAL = -10, 0, 10, 100
+
+
+@dataclass(eq=False, kw_only=True)
+class Conditional:
+    op: str
+    origin: str
+    when: str = "True"
+
+    @functools.cached_property
+    def condition(self) -> Condition:
+        return Condition(self.when)
+
+
+@dataclass(eq=False, kw_only=True)
+class Kernel(Conditional):
+    name: str
+    device: str
+    build: Callable[[Site], Launch | None]
+    """Gives None to ask for contiguous inputs."""
+    priority: int = DEFAULT
+    unavailable: str | None = None
+    """Why it cannot run on this machine, if it cannot."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Expander(Conditional):
+    """Array code that computes a composite op from others. `when` is its validator."""
+
+    body: Callable[..., Any]
+
+
+@dataclass(eq=False, kw_only=True)
+class Adaptation(Conditional):
+    """Replaces a node's op. The target keeps the node's name, outputs and other attributes."""
+
+    target: str
+    device: str | None = None
+    """None is every device."""
+    stage: Stage = "select"
+    constants: Mapping[str, str | None] = field(default_factory=dict)
+    """Inputs that must all be constant, and the attribute that each becomes. None drops one."""
+    needs_kernel: bool = False
+
+
+@dataclass(eq=False)
+class Function:
+    """An overload of a name. With no body, it is the op of that name itself."""
+
+    name: str
+    origin: str
+    declaration: Callable[..., Any] | Op
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        declared = self.declaration
+        return declared.signature if isinstance(declared, Op) else Signature.of(declared)
+
+    def __str__(self) -> str:
+        return f"{self.name}{self.signature}"
+
+
+Declaration: TypeAlias = Op | Kernel | Function | Expander | Adaptation
+
+
+class Library(list[Declaration]):
+    """Declarations in the order in which they were written, with a decorator for each kind."""
+
+    def op(self, name: str | None = None, **rules: Any) -> Callable[[Callable[..., Any]], Op]:
+        def declare(infer: Callable[..., Any]) -> Op:
+            described = {"doc": infer.__doc__ or "", "origin": origin_of(infer), **rules}
+            self.append(op := Op(name or infer.__name__, infer, **described))
+            return op
+
+        return declare
+
+    def kernel(self, op: str, *, device: str, **options: Any) -> Callable[[F], F]:
+        """Decorates `build(site) -> Launch`. The kernel takes the function's name."""
+
+        def declare(build: F) -> F:
+            named = {"name": build.__name__, "origin": origin_of(build), **options}
+            self.append(Kernel(op=op, device=device, build=build, **named))
+            return build
+
+        return declare
+
+    def function(self, name: str) -> Callable[[F], F]:
+        """Decorates array code as an overload. It is tried before the op's own signature."""
+
+        def declare(body: F) -> F:
+            self.append(Function(name, origin_of(body), body))
+            return body
+
+        return declare
+
+    def expander(self, op: Op | str, *, when: str = "True") -> Callable[[F], F]:
+        def declare(body: F) -> F:
+            name = op if isinstance(op, str) else op.name
+            self.append(Expander(op=name, origin=origin_of(body), when=when, body=body))
+            return body
+
+        return declare
+
+    def adaptation(self, op: str, *, target: str, **options: Any) -> None:
+        self.append(Adaptation(op=op, target=target, origin=origin_of_caller(), **options))
+
+
+def origin_of(function: Callable[..., Any]) -> str:
+    code = inspect.unwrap(function).__code__
+    return _place(code.co_filename, code.co_firstlineno)
+
+
+def origin_of_caller() -> str:
+    """Where the function that asks was called from."""
+    frame = sys._getframe(2)
+    return _place(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _place(filename: str, line: int) -> str:
+    """Callers see origins in errors, and have no business with the server's folders."""
+    return f"{'/'.join(Path(filename).parts[-2:])}:{line}"

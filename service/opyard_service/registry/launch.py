@@ -1,0 +1,81 @@
+"""What a kernel is asked to run, and what it answers. Both are known without any data."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from opyard._errors import InvalidCall
+from opyard._spec import Spec
+from opyard_service.registry.program import Node
+
+Strides: TypeAlias = tuple[int, ...]
+"""In elements. An axis of length 1, and every axis of an empty tensor, has stride 0."""
+
+
+def contiguous_strides(spec: Spec) -> Strides:
+    strides, step = [], min(spec.size, 1)
+    for length in reversed(spec.shape):
+        strides.append(step if length > 1 else 0)
+        step *= length
+    return tuple(reversed(strides))
+
+
+def strides_of(array: Any) -> Strides:
+    pairs = zip(array.shape, array.strides, strict=True)
+    return tuple(step // array.itemsize if n > 1 and array.size else 0 for n, step in pairs)
+
+
+class Site(NamedTuple):
+    """A node, and how its inputs lie in memory. Outputs are always contiguous."""
+
+    node: Node
+    strides: Sequence[Strides]
+
+
+class Native(NamedTuple):
+    """A call of `int entry(char *const *data, const int64_t *params, int threads)` in `source`.
+
+    `data` holds the inputs, the outputs, the scratch and the constant buffer. Sizes are in
+    `params`, so the source serves every shape. The result is 0, or the number of a fault.
+    """
+
+    source: str
+    entry: str
+    params: tuple[int, ...]
+    work: float
+    """Roughly how many nanoseconds one thread would take."""
+
+
+class ConstantBuffer(NamedTuple):
+    """Something built from one input, such as packed weights. For a resident input, it is built
+    once and kept with that input's storage."""
+
+    input: int
+    nbytes: int
+    layout: Hashable
+    build: Native
+    """Its `data` is the input and the buffer."""
+
+
+class DataError(NamedTuple):
+    error: type[InvalidCall]
+    message: str
+    origin: str | None
+
+
+class View(NamedTuple):
+    """No work: the output is the input's memory, read another way."""
+
+    offset: int
+    strides: Strides
+
+
+@dataclass(frozen=True)
+class Launch:
+    run: Callable[..., Any] | Native | View
+    """A callable takes the input arrays and then the output arrays."""
+    scratch: int = 0
+    constant: ConstantBuffer | None = None
+    in_place: Sequence[tuple[int, int]] = ()
+    """Pairs (output, input) that may share memory, if the input is dead and not the caller's."""
+    faults: Sequence[DataError] = ()

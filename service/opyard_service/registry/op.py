@@ -1,0 +1,156 @@
+"""An op's declaration, in which all of its rules sit side by side."""
+
+import dataclasses
+import functools
+import inspect
+import keyword
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from opyard._dtypes import NAMES, DType
+from opyard._errors import Error, Rejected
+from opyard._schema import Arity, Attribute, Operand, Schema
+from opyard_service.registry.call import Call
+from opyard_service.registry.rules import AxisRule, LoopRule
+from opyard_service.registry.signatures import REQUIRED, Parameter, Signature
+
+F = TypeVar("F", bound=Callable[..., Any])
+Promote: TypeAlias = Callable[[Call], Sequence[DType | None]]
+
+
+class Sample(NamedTuple):
+    """A valid call. A Spec among the arguments stands for any values of that spec."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def sample(*args: Any, **kwargs: Any) -> Sample:
+    return Sample(args, kwargs)
+
+
+Samples: TypeAlias = Callable[[DType], Iterable[Sample]]
+
+
+def own_dtypes(call: Call) -> list[DType | None]:
+    return [spec.dtype if spec else None for spec in call.inputs]
+
+
+@dataclass(eq=False)
+class Op:
+    """`infer` is the abstract evaluation: it takes Specs and attributes, and its annotated
+    signature is the schema. A family, such as the elementwise ops, supplies the other rules.
+    """
+
+    name: str
+    infer: Callable[..., Any]
+    origin: str
+    doc: str = ""
+    outputs: tuple[str, ...] = ("out",)
+    variadic_output: bool = False
+    dtypes: Sequence[str] = NAMES
+    """What the input at `typed_by` may be, after promotion. Conditions see that as `dtype`."""
+    typed_by: int = 0
+    promote: Promote = own_dtypes
+    dimensions: Mapping[str, Callable[[Call], int]] = field(default_factory=dict)
+    """Named lengths for conditions to use."""
+    non_contiguous: bool = False
+    """Its kernels take strided inputs. For any other op, the plan copies them first."""
+    internal: bool = False
+    """Only the compiler calls it, so it is in no listing."""
+    declared_signature: Signature | None = None
+
+    reference_kernel: Callable[..., Any] | None = None
+    """`(xp, *inputs, out, **attributes)`, written against any NumPy-like namespace `xp`."""
+    view: Callable[..., Any] | None = None
+    """For an op that only re-reads its input: NumPy code that gives the view, or None to ask for
+    a contiguous input."""
+    is_identity: Callable[[Call], bool] | None = None
+    axis_rule: Callable[[Call], AxisRule] | None = None
+    loop_rule: Callable[[Call], LoopRule | None] | None = None
+    sample_rule: Samples | None = None
+
+    def reference(self, kernel: F) -> F:
+        self.reference_kernel = kernel
+        return kernel
+
+    def axes(self, rule: F) -> F:
+        self.axis_rule = rule
+        return rule
+
+    def loop(self, rule: F) -> F:
+        self.loop_rule = rule
+        return rule
+
+    def samples(self, rule: F) -> F:
+        self.sample_rule = rule
+        return rule
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        return self.declared_signature or Signature.of(self.infer)
+
+    @functools.cached_property
+    def schema(self) -> Schema:
+        """Raises `Rejected` if the declaration is broken."""
+        signature = self.signature
+        _check_names([*signature.names, *self.outputs])
+        _check_order(signature)
+        flags = ["non_contiguous"] * self.non_contiguous + ["view"] * bool(self.view)
+        arity: Arity = "variadic" if self.variadic_output else "single"
+        return Schema(
+            name=self.name,
+            doc=inspect.cleandoc(self.doc),
+            inputs=tuple(map(_operand, signature.inputs)),
+            outputs=tuple(Operand(name, arity) for name in self.outputs),
+            attributes=tuple(map(_attribute, signature.attributes)),
+            flags=tuple(flags),
+        )
+
+    @functools.cached_property
+    def _is_variadic(self) -> bool:
+        return any(each.type == "Tensors" for each in self.signature.inputs)
+
+    def arrange(self, flat: Sequence[Any]) -> Sequence[Any]:
+        """A node's inputs as positional arguments: those of a variadic input make one list."""
+        if not self._is_variadic:
+            return flat
+        singles = len(self.signature.inputs) - 1
+        return [*flat[:singles], list(flat[singles:])]
+
+    def flatten(self, arranged: Sequence[Any]) -> Sequence[Any]:
+        return [*arranged[:-1], *arranged[-1]] if self._is_variadic else arranged
+
+
+def _check_names(names: list[str]) -> None:
+    for name in names:
+        if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
+            raise Rejected(f"{name!r} cannot name an input, an output or an attribute.")
+        if names.count(name) > 1:
+            raise Rejected(f"{name!r} is used twice. Inputs, outputs and attributes share names.")
+
+
+def _check_order(signature: Signature) -> None:
+    inputs = signature.inputs
+    if signature.parameters[: len(inputs)] != inputs:
+        raise Rejected("Inputs come before attributes.")
+    if any(each.type == "Tensors" for each in inputs[:-1]):
+        raise Rejected("Only the last input may be variadic.")
+
+
+def _operand(parameter: Parameter) -> Operand:
+    operand = Operand(parameter.name, header_only=parameter.type == "Header")
+    if parameter.type == "Tensors":
+        return dataclasses.replace(operand, arity="variadic")
+    return dataclasses.replace(operand, arity="optional") if parameter.optional else operand
+
+
+def _attribute(parameter: Parameter) -> Attribute:
+    if parameter.default is REQUIRED:
+        return Attribute(parameter.name, parameter.spelled_type)
+    try:
+        parameter.coerce(parameter.default)
+    except Error as error:
+        raise Rejected(f"A default has the wrong type: {error}") from None
+    return Attribute(parameter.name, parameter.spelled_type, False, parameter.default)

@@ -1,0 +1,53 @@
+"""A graph after binding: each node is a call of one op, and each value has a spec."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from opyard._dtypes import NDArray
+from opyard._spec import Spec
+from opyard_service.registry.call import Call
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor. A constant has no node; it is a number or a few, known when planning."""
+
+    name: str
+    spec: Spec
+    constant: NDArray | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """Nodes and values are never changed, so passes share the ones that they leave alone."""
+
+    origin: str | None
+    """The node of the caller's graph that this one comes from, for errors to name."""
+    call: Call
+    inputs: Sequence[Value | None]
+    outputs: Sequence[Value]
+
+    @property
+    def reads(self) -> Iterator[Value]:
+        return filter(None, self.inputs)
+
+    def rewired(self, replacements: Mapping[Value, Value]) -> "Node":
+        if replacements.keys().isdisjoint(self.inputs):
+            return self
+        inputs = [value and replacements.get(value, value) for value in self.inputs]
+        return Node(self.origin, self.call, inputs, self.outputs)
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: Sequence[Value]
+    nodes: Sequence[Node]
+    outputs: Sequence[Value]
+    notes: Sequence[str] = field(default=())
+    """What the passes decided, for `explain`."""
+
+    def rebuilt(
+        self, nodes: Sequence[Node], replacements: Mapping[Value, Value], notes: Sequence[str] = ()
+    ) -> "Program":
+        outputs = [replacements.get(value, value) for value in self.outputs]
+        return Program(self.inputs, nodes, outputs, (*self.notes, *notes))

@@ -1,0 +1,168 @@
+"""The registry: it checks declarations, and publishes each change as a new snapshot."""
+
+import graphlib
+import threading
+from collections.abc import Iterable, Iterator
+
+from opyard._dtypes import FLOAT32, as_dtype, name_of
+from opyard._errors import AlreadyExists, Error, Rejected
+from opyard_service.registry.builder import Builder
+from opyard_service.registry.declarations import (
+    Adaptation,
+    Conditional,
+    Declaration,
+    Expander,
+    Function,
+    Kernel,
+)
+from opyard_service.registry.examples import example_program
+from opyard_service.registry.facts import names_for
+from opyard_service.registry.op import Op
+from opyard_service.registry.snapshot import Snapshot
+
+
+class Registry:
+    def __init__(self, *libraries: Iterable[Declaration]) -> None:
+        self.snapshot = Snapshot()
+        self.lock = threading.RLock()
+        self.register(each for library in libraries for each in library)
+
+    def register(self, declarations: Iterable[Declaration]) -> None:
+        """Add all of the declarations or none. They may come in any order.
+
+        One fault is raised as it is. Several are raised together, as one `Rejected`.
+        """
+        with self.lock:
+            draft = _Draft(self.snapshot)
+            faults = list(draft.add_all(list(declarations)))
+            if len(faults) > 1:
+                listed = "".join(f"\n  {fault}" for fault in faults)
+                raise Rejected(f"{len(faults)} declarations are broken:{listed}")
+            if faults:
+                raise faults[0]
+            self.snapshot = draft.snapshot
+
+    def orphans(self) -> list[str]:
+        """What still waits for its op. A server reports these once everything is loaded."""
+        snapshot = self.snapshot
+        return [
+            f"{_label(each)} is for an op that does not exist."
+            for each in _conditionals(snapshot)
+            if each.op not in snapshot.ops
+        ]
+
+
+class _Draft:
+    def __init__(self, base: Snapshot) -> None:
+        self.ops = dict(base.ops)
+        self.kernels = dict(base.kernels)
+        self.functions = dict(base.functions)
+        self.expanders = dict(base.expanders)
+        self.adaptations = dict(base.adaptations)
+        self.snapshot = Snapshot(
+            base.generation + 1,
+            self.ops,
+            self.kernels,
+            self.functions,
+            self.expanders,
+            self.adaptations,
+        )
+
+    def add_all(self, declarations: list[Declaration]) -> Iterator[Error]:
+        for declaration in declarations:
+            try:
+                self._add(declaration)
+            except Error as error:
+                yield error.within(_label(declaration))
+        # These checks need the op, which may have come later, or only now.
+        new_ops = {each.name for each in declarations if isinstance(each, Op)}
+        new = set(declarations)
+        due = [each for each in _conditionals(self.snapshot) if each in new or each.op in new_ops]
+        for each in due:
+            if each.op in self.ops and (unknown := self._unknown_names(each)):
+                yield Rejected(f"{_label(each)}: {each.op} has nothing named {min(unknown)!r}.")
+        if any(not isinstance(each, Kernel) for each in due):
+            yield from self._rewrite_faults()
+
+    def _add(self, declaration: Declaration) -> None:
+        if isinstance(declaration, Conditional):
+            _ = declaration.condition  # parses it
+        match declaration:
+            case Op(name=name):
+                _ = declaration.schema  # checks it
+                _require_free(self.ops.get(name))
+                if not declaration.internal:
+                    self._add(Function(name, declaration.origin, declaration))
+                self.ops[name] = declaration
+            case Function(name=name):
+                overloads = [*self.functions.get(name, ())]
+                spelled = str(declaration)
+                _require_free(next((each for each in overloads if str(each) == spelled), None))
+                # The op's own signature is the most general, so it goes last.
+                overloads.append(declaration)
+                self.functions[name] = sorted(
+                    overloads, key=lambda f: isinstance(f.declaration, Op)
+                )
+            case Kernel(op=op):
+                kernels = self.kernels.get(op, ())
+                key = (declaration.name, declaration.device)
+                _require_free(next((k for k in kernels if (k.name, k.device) == key), None))
+                self.kernels[op] = (*kernels, declaration)
+            case Expander(op=op):
+                _require_free(self.expanders.get(op))
+                self.expanders[op] = declaration
+            case Adaptation(op=op, device=device):
+                _require_free(self.adaptations.get((op, device)))
+                self.adaptations[op, device] = declaration
+
+    def _unknown_names(self, declaration: Conditional) -> set[str]:
+        op = self.ops[declaration.op]
+        unknown = declaration.condition.names - names_for(op)
+        if isinstance(declaration, Adaptation):
+            unknown |= declaration.constants.keys() - {each.name for each in op.schema.inputs}
+        return unknown
+
+    def _rewrite_faults(self) -> Iterator[Error]:
+        """Expanders and adaptations must not lead back to the op that they start from."""
+        leads_to: dict[str, set[str]] = {}
+        for adaptation in self.adaptations.values():
+            leads_to.setdefault(adaptation.op, set()).add(adaptation.target)
+            if adaptation.op in self.ops and adaptation.target not in self.ops:
+                yield Rejected(f"{_label(adaptation)}: there is no op {adaptation.target!r}.")
+        for expander in self.expanders.values():
+            try:
+                leads_to.setdefault(expander.op, set()).update(self._ops_used_by(expander))
+            except Exception as error:  # whatever its author's code raises
+                yield Rejected(f"{_label(expander)} fails on its op's first sample: {error}")
+        try:
+            graphlib.TopologicalSorter(leads_to).prepare()
+        except graphlib.CycleError as error:
+            cycle = " -> ".join(reversed(error.args[1]))
+            yield Rejected(f"Expanders and adaptations form a cycle: {cycle}.")
+
+    def _ops_used_by(self, expander: Expander) -> set[str]:
+        if (op := self.ops.get(expander.op)) is None:
+            return set()
+        dtype = FLOAT32 if name_of(FLOAT32) in op.dtypes else as_dtype(op.dtypes[0])
+        if (example := example_program(self.snapshot, op, dtype)) is None:
+            raise Rejected("it has none, and an op with an expander needs samples.")
+        builder, node = Builder(self.snapshot), example.nodes[-1]
+        builder.trace(expander.body, op.arrange(node.inputs), node.call.attrs)
+        return {each.call.op.name for each in builder.nodes}
+
+
+def _conditionals(snapshot: Snapshot) -> list[Kernel | Expander | Adaptation]:
+    kernels = (kernel for group in snapshot.kernels.values() for kernel in group)
+    return [*kernels, *snapshot.expanders.values(), *snapshot.adaptations.values()]
+
+
+def _require_free(taken_by: Declaration | None) -> None:
+    if taken_by is not None:
+        raise AlreadyExists(f"it is already registered, from {taken_by.origin}.")
+
+
+def _label(declaration: Declaration) -> str:
+    kind = type(declaration).__name__.lower()
+    named = "" if isinstance(declaration, Expander | Adaptation) else f" {declaration.name}"
+    of = f" of {declaration.op}" if isinstance(declaration, Conditional) else ""
+    return f"The {kind}{named}{of}, from {declaration.origin}"

@@ -1,0 +1,89 @@
+"""What an op says about its axes, and about its scalar code."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from opyard._errors import InvalidCall
+from opyard._spec import Spec
+
+
+class Summed(NamedTuple):
+    """Cut every axis that has this label at the same places, and the partial results add up."""
+
+    label: int = 0
+
+
+MIXED = None
+"""An axis that cannot be cut. An axis that is broadcast is one: every piece needs all of it."""
+
+Fate: TypeAlias = int | Summed | None
+"""What becomes of an input's axis. An integer is the output axis that it is kept as."""
+
+
+@dataclass(frozen=True)
+class AxisRule:
+    """Cut every input axis that is kept as output axis `k`, and the results join along `k`."""
+
+    inputs: tuple[tuple[Fate, ...], ...]
+    """For each input, the fate of each axis. An absent input has none."""
+    sized_by: str | None = None
+    """The attribute that lists the output's lengths, and so must change with a cut."""
+    linear: tuple[tuple[int, ...], ...] = ()
+    """Groups of inputs in which the op is linear while the others stay fixed."""
+
+
+def broadcast_fates(spec: Spec | None, shape: tuple[int, ...]) -> tuple[Fate, ...]:
+    """The fates of an input that NumPy broadcasts to `shape`."""
+    if spec is None:
+        return ()
+    axes = enumerate(spec.shape, len(shape) - spec.ndim)
+    return tuple(axis if length == shape[axis] else MIXED for axis, length in axes)
+
+
+def all_but(spec: Spec, *mixed: int) -> tuple[Fate, ...]:
+    """Every axis stays where it is, and only those named cannot be cut."""
+    named = {axis % spec.ndim for axis in mixed}
+    return tuple(MIXED if axis in named else axis for axis in range(spec.ndim))
+
+
+class Fault(NamedTuple):
+    """An error in the data, which generated code reports through its status word."""
+
+    when: str
+    error: type[InvalidCall]
+    message: str
+
+
+@dataclass(frozen=True)
+class Map:
+    """Each output element is a C expression of the input elements `{0}`, `{1}`, and so on.
+
+    `{f}` is the suffix of a math function, and `{bits}` is the first input's width.
+    """
+
+    code: str
+    costly: bool = False
+    """Too slow to compute again for each element that it is broadcast to."""
+    fault: Fault | None = None
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """The input's last `count` axes are folded by one of sum, max, min, any and all."""
+
+    kind: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Gather:
+    """The second input indexes the first along `axis`."""
+
+    axis: int
+    out_of_bounds: str
+
+
+LoopRule: TypeAlias = Map | Reduce | Gather
+Code: TypeAlias = Mapping[str, str]
+"""Scalar code by the dtype kinds that it is for, as in `{"iu": ..., "f": ...}`."""

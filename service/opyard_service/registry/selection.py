@@ -1,0 +1,99 @@
+"""Choosing among an op's kernels, with a reason for every one that loses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from opyard._errors import NoKernel
+from opyard_service.registry.call import Call
+from opyard_service.registry.conditions import Lookup
+from opyard_service.registry.declarations import EXPERIMENTAL, OPTIMIZED, Kernel
+from opyard_service.registry.facts import facts_of
+from opyard_service.registry.snapshot import Snapshot
+
+
+class Verdict(NamedTuple):
+    kernel: Kernel
+    reason: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    kernel: Kernel | None
+    verdicts: Sequence[Verdict]
+    pinned: bool
+    tied: Sequence[Kernel] = ()
+
+    @property
+    def claims(self) -> bool:
+        """Whether the node stays as it is: neither adapted, expanded nor fused."""
+        return self.pinned or (self.kernel is not None and self.kernel.priority >= OPTIMIZED)
+
+
+class Selector:
+    """Chooses for one compilation: one snapshot, one kind of device, one set of options."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        device: str,
+        *,
+        pin: str | None = None,
+        experimental: bool = False,
+        lone: bool = False,
+    ) -> None:
+        self.snapshot = snapshot
+        self.device = device
+        self.pin = pin
+        self._experimental = experimental
+        self._lone = lone
+        self._choices: dict[Call, Choice] = {}
+
+    def facts(self, call: Call) -> Lookup:
+        return facts_of(call, lone=self._lone)
+
+    def choose(self, call: Call) -> Choice:
+        if call not in self._choices:
+            self._choices[call] = self.rank(call.op.name, self.facts(call))
+        return self._choices[call]
+
+    def require(self, call: Call) -> Choice:
+        choice = self.choose(call)
+        if not choice.verdicts:
+            raise NoKernel(f"The op {call.op.name} has no kernels, so nothing can run {call}.")
+        if choice.kernel is None:
+            reasons = "".join(f"\n  {k.name} ({k.device}): {why}" for k, why in choice.verdicts)
+            raise NoKernel(f"No kernel matched {call} on {self.device}.{reasons}")
+        return choice
+
+    def rank(self, op: str, facts: Lookup) -> Choice:
+        kernels = self.snapshot.kernels.get(op, ())
+        pinned = any(kernel.name == self.pin for kernel in kernels)
+        refusals = {kernel: self._refusal(kernel, facts, pinned) for kernel in kernels}
+        matches = [kernel for kernel, refusal in refusals.items() if refusal is None]
+        # max gives the first of equals, so the earliest declaration wins a tie.
+        best = max(matches, key=lambda kernel: kernel.priority, default=None)
+        verdicts = [Verdict(k, refusals[k] or _standing(k, best, pinned)) for k in kernels]
+        tied = [k for k in matches if best and k is not best and k.priority == best.priority]
+        return Choice(best, verdicts, pinned, tied)
+
+    def _refusal(self, kernel: Kernel, facts: Lookup, pinned: bool) -> str | None:
+        if kernel.device != self.device:
+            return f"it is for {kernel.device}, not {self.device}"
+        if pinned and kernel.name != self.pin:
+            return f"the call pins {self.pin}"
+        if kernel.unavailable:
+            return f"it is unavailable: {kernel.unavailable}"
+        if kernel.priority >= EXPERIMENTAL and not (self._experimental or pinned):
+            return "it is experimental, and the call did not opt in"
+        unmet = kernel.condition.first_unmet(facts)
+        return unmet and f"it needs {unmet}"
+
+
+def _standing(kernel: Kernel, best: Kernel | None, pinned: bool) -> str:
+    if kernel is best:
+        return "the call pins it" if pinned else f"the best match, at priority {kernel.priority}"
+    assert best is not None
+    if kernel.priority == best.priority:
+        return f"it ties with {best.name}, which was declared first"
+    return f"it matches, but its priority {kernel.priority} is below that of {best.name}"
