@@ -1,0 +1,190 @@
+"""Arithmetic, rounding and extremes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opyard._array.array import Array
+from opyard._array.symbol import xp
+from opyard._dtypes import FLOAT16, REALS, DType, kind_of
+from opyard._errors import InvalidValue
+from opyard._spec import Spec
+from opyard_service.ops.common import (
+    BUILTINS,
+    broadcast,
+    broadcast_axes,
+    common_dtype,
+    in_wide_floats,
+)
+from opyard_service.ops.elementwise import binary_samples, elementwise
+from opyard_service.registry.builder import constant_of
+from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.rules import Fault
+from opyard_service.registry.signatures import Number
+
+JOINTLY, EACH, ITSELF = ((0, 1),), ((0,), (1,)), ((0,),)
+
+elementwise("add", "x1 + x2.", np.add, {"iuf": "{0} + {1}", "b": "{0} | {1}"}, linear=JOINTLY)
+elementwise("subtract", "x1 - x2.", np.subtract, {"iuf": "{0} - {1}"}, linear=JOINTLY)
+elementwise("multiply", "x1 * x2.", np.multiply, {"biuf": "{0} * {1}"}, linear=EACH)
+elementwise("divide", "x1 / x2, as floats.", np.divide, {"f": "{0} / {1}"}, linear=ITSELF)
+elementwise("negative", "-x.", np.negative, {"iuf": "-{0}"}, linear=ITSELF)
+elementwise("positive", "+x.", np.positive, {"iuf": "{0}"}, linear=ITSELF)
+elementwise("square", "x * x.", np.square, {"iuf": "{0} * {0}"})
+elementwise("conj", "The complex conjugate.", np.conjugate, {"iuf": "{0}"}, linear=ITSELF)
+elementwise(
+    "reciprocal",
+    "1 / x. Of an integer, the quotient rounded toward zero, and 0 for 0.",
+    np.reciprocal,
+    {"f": "1 / {0}", "i": "{0} == 1 || {0} == -1 ? {0} : 0", "u": "{0} == 1"},
+    reference=lambda xp, x: (
+        xp.reciprocal(x) if x.dtype.kind in "fc" else xp.where(abs(x) == 1, x, 0)
+    ),
+)
+elementwise(
+    "floor_divide",
+    "x1 // x2, rounded toward negative infinity. An integer divided by zero is 0.",
+    np.floor_divide,
+    {
+        # The hardware traps on a zero divisor, and on the smallest integer divided by -1.
+        "i": "{1} == 0 ? 0 : {1} == -1 ? -{0} : {0} / {1} - ({0} % {1} && ({0} < 0) != ({1} < 0))",
+        "u": "{1} == 0 ? 0 : {0} / {1}",
+        "f": "floor_divide{f}({0}, {1})",
+    },
+    costly=True,
+)
+elementwise(
+    "remainder",
+    "x1 % x2, with the sign of x2. An integer modulo zero is 0.",
+    np.remainder,
+    {
+        "i": "{1} == 0 || {1} == -1 ? 0 : {0} % {1} + ({0} % {1} && ({0} < 0) != ({1} < 0)) * {1}",
+        "u": "{1} == 0 ? 0 : {0} % {1}",
+        "f": "floor_remainder{f}({0}, {1})",
+    },
+    costly=True,
+)
+elementwise(
+    "abs",
+    "The magnitude.",
+    np.absolute,
+    {"bu": "{0}", "i": "{0} < 0 ? -{0} : {0}", "f": "fabs{f}({0})"},
+)
+elementwise(
+    "sign",
+    "-1, 0 or 1. NaN stays NaN.",
+    np.sign,
+    {"iu": "({0} > 0) - ({0} < 0)", "f": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}"},
+)
+elementwise("copysign", "x1 with the sign of x2.", np.copysign, {"f": "copysign{f}({0}, {1})"})
+elementwise(
+    "maximum",
+    "The larger of each pair. NaN wins.",
+    np.maximum,
+    {"biu": "{0} > {1} ? {0} : {1}", "f": "({0} > {1}) | ({0} != {0}) ? {0} : {1}"},
+)
+elementwise(
+    "minimum",
+    "The smaller of each pair. NaN wins.",
+    np.minimum,
+    {"biu": "{0} < {1} ? {0} : {1}", "f": "({0} < {1}) | ({0} != {0}) ? {0} : {1}"},
+)
+elementwise("floor", "Round down.", np.floor, {"biu": "{0}", "f": "floor{f}({0})"})
+elementwise("ceil", "Round up.", np.ceil, {"biu": "{0}", "f": "ceil{f}({0})"})
+elementwise("trunc", "Round toward zero.", np.trunc, {"biu": "{0}", "f": "trunc{f}({0})"})
+elementwise(
+    "round",
+    "Round to the nearest integer, and a half to the even one.",
+    np.positive,
+    {"iu": "{0}", "f": "rint{f}({0})"},
+    reference=lambda xp, x: xp.round(x),
+    promote=lambda call: [FLOAT16 if kind_of(call[0].dtype) == "b" else call[0].dtype],
+)
+# The parts of a complex number have the dtype of its magnitude.
+elementwise(
+    "real", "The real part.", np.absolute, {"biuf": "{0}"}, reference=lambda xp, x: xp.real(x)
+)
+elementwise(
+    "imag", "The imaginary part.", np.absolute, {"biuf": "0"}, reference=lambda xp, x: xp.imag(x)
+)
+
+_NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
+
+
+def _power(xp: Any, x1: Any, x2: Any) -> Any:
+    if x2.dtype.kind == "i" and x1.size and (x2 < 0).any():
+        raise InvalidValue(_NEGATIVE_POWER)
+    # Given one exponent of 0.5, NumPy takes a square root, which differs at -0 and -inf.
+    return xp.power(x1, xp.broadcast_to(x2, xp.broadcast_shapes(x1.shape, x2.shape)).copy())
+
+
+power = elementwise(
+    "pow",
+    "x1 to the power x2. A negative integer power of an integer is an error.",
+    np.power,
+    {"iu": "integer_power({0}, {1})", "f": "pow{f}({0}, {1})"},
+    reference=_power,
+    costly=True,
+    faults={"i": Fault("{1} < 0", InvalidValue, _NEGATIVE_POWER)},
+)
+
+BUILTINS.adaptation(
+    "pow", target="square", when="dtype in floats and x2.value == 2", constants={"x2": None}
+)
+
+
+@BUILTINS.expander(power, when="dtype in floats and x2.value in (0.5, -0.5, -1, 3, 4)")
+def pow_by_a_simple_constant(x1: Array, x2: Array) -> Any:
+    exponent = constant_of(x2)
+
+    @in_wide_floats
+    def raised(x: Array) -> Any:
+        if exponent in (3, 4):
+            return x * x * x if exponent == 3 else xp.square(x * x)
+        if exponent == -0.5:
+            return xp.where(x == -np.inf, 0, 1 / xp.sqrt(x + 0.0))  # pow drops the sign of -0
+        return xp.sqrt(x) if exponent == 0.5 else 1 / x
+
+    return raised(x1)
+
+
+@power.samples
+def pow_samples(dtype: DType) -> Iterator[Sample]:
+    if kind_of(dtype) == "i":
+        yield sample(Spec((5, 67), dtype), np.arange(67).astype(dtype))
+    else:
+        yield from binary_samples(dtype)
+    for exponent in (2, 3, 4) if kind_of(dtype) != "f" else (2, 3, 4, 0.5, -0.5, -1, 1.5):
+        yield sample(Spec((5, 67), dtype), exponent)
+
+
+@BUILTINS.op(dtypes=REALS, promote=common_dtype, axis_rule=broadcast_axes)
+def clip(x: Spec, min: Spec | None = None, max: Spec | None = None) -> Spec:
+    """Keep `x` between `min` and `max`. Where they cross, `max` wins. NaN stays NaN."""
+    return Spec(broadcast(x, min, max), x.dtype)
+
+
+@BUILTINS.function("clip")
+def clip_to_numbers(x: Array, min: Number | None = None, max: Number | None = None) -> Any:
+    """As in NumPy, an integer bound that lies outside the dtype bounds nothing."""
+    if kind_of(x.dtype) in "iu":
+        limits = np.iinfo(x.dtype)
+        min = None if type(min) is int and min <= limits.min else min
+        max = None if type(max) is int and max >= limits.max else max
+    return xp[f"clip{clip.signature}"](x, min, max)
+
+
+@BUILTINS.expander(clip)
+def clip_by_extremes(x: Array, min: Array | None, max: Array | None) -> Any:
+    raised = xp.copy(x) if min is None else xp.maximum(x, min)
+    return raised if max is None else xp.minimum(raised, max)
+
+
+@clip.samples
+def clip_samples(dtype: DType) -> Iterator[Sample]:
+    x = Spec((5, 67), dtype)
+    yield sample(x, Spec((67,), dtype), Spec((5, 1), dtype))
+    yield sample(x, 1, 3)
+    yield sample(x, max=2)
+    yield sample(x)

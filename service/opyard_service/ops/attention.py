@@ -1,0 +1,94 @@
+"""Scaled dot-product attention."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opyard._array.array import Array
+from opyard._array.symbol import xp
+from opyard._dtypes import BOOL, FLOATS, DType, kind_of, result_type, widened
+from opyard._errors import InvalidValue
+from opyard._spec import Spec, promotable
+from opyard_service.ops.common import BUILTINS, as_float, in_wide_floats
+from opyard_service.registry.call import Call
+from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.rules import MIXED, AxisRule, Fate, broadcast_fates
+
+
+def _promote(call: Call) -> list[DType | None]:
+    dtype, mask = as_float(result_type(*map(promotable, call.given[:3]))), call.inputs[3]
+    if mask is not None and kind_of(mask.dtype) not in "bf":
+        raise call.unsupported("A mask is bool, where True keeps, or float, which is added.")
+    return [dtype, dtype, dtype, BOOL if mask and mask.dtype == BOOL else widened(dtype)]
+
+
+@BUILTINS.op(dtypes=FLOATS, promote=_promote)
+def attention(
+    q: Spec,
+    k: Spec,
+    v: Spec,
+    mask: Spec | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Spec:
+    """softmax(q @ k.mT * scale + mask) @ v, on tensors of shape [..., heads, length, width].
+
+    Where a bool mask is True, a query sees a key; a float mask is added to the scores. With
+    `causal`, query i sees keys 0 to i. `scale` defaults to 1 / sqrt(width). A query that sees no
+    key gives zeros.
+    """
+    if min(q.ndim, k.ndim, v.ndim) < 2:
+        raise InvalidValue("q, k and v each need a length axis and a width axis.")
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise InvalidValue("q and k must have one width, and k and v one length.")
+    batch = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    scores = (*batch, q.shape[-2], k.shape[-2])
+    if mask is not None and np.broadcast_shapes(mask.shape, scores) != scores:
+        raise InvalidValue(f"The mask must broadcast to the scores' shape, {scores}.")
+    return Spec((*batch, q.shape[-2], v.shape[-1]), q.dtype)
+
+
+@BUILTINS.expander(attention)
+@in_wide_floats
+def attention_from_matmuls(
+    q: Array, k: Array, v: Array, mask: Array | None, *, causal: bool, scale: float | None
+) -> Any:
+    scores = (q @ k.mT) * (1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale)
+    if causal:
+        queries, keys = (xp.arange(length) for length in scores.shape[-2:])
+        scores = xp.where(keys <= queries[:, None], scores, -math.inf)
+    if mask is None or not scores.size:
+        return xp.softmax(scores) @ v
+    scores = xp.where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask
+    largest = xp.max(scores, axis=-1, keepdims=True)
+    sees_nothing = largest == -math.inf
+    weights = xp.exp(scores - xp.where(sees_nothing, 0, largest))
+    return (weights * xp.where(sees_nothing, 0, 1 / xp.sum(weights, axis=-1, keepdims=True))) @ v
+
+
+@attention.axes
+def attention_axes(call: Call) -> AxisRule:
+    out, mask = call.out, call.inputs[3]
+    of_q, of_k, of_v = (
+        broadcast_fates(Spec(x.shape[:-2], x.dtype), out.shape[:-2]) for x in call.given[:3]
+    )
+    # A causal mask depends on where a query is, so the queries cannot be cut.
+    queries: Fate = MIXED if call.attrs["causal"] else out.ndim - 2
+    scores = broadcast_fates(mask, (*out.shape[:-1], call[1].shape[-2]))
+    of_mask = tuple({out.ndim - 2: queries, out.ndim - 1: MIXED}.get(f, f) for f in scores)  # type: ignore[arg-type]
+    return AxisRule(
+        ((*of_q, queries, MIXED), (*of_k, MIXED, MIXED), (*of_v, MIXED, out.ndim - 1), of_mask),
+        linear=((2,),),
+    )
+
+
+@attention.samples
+def attention_samples(dtype: DType) -> Iterator[Sample]:
+    q, k, v = Spec((2, 3, 5, 8), dtype), Spec((2, 3, 7, 8), dtype), Spec((2, 1, 7, 6), dtype)
+    yield sample(q, k, v)
+    yield sample(q, k, v, causal=True, scale=0.25)
+    yield sample(q, k, v, np.tri(5, 7, -1, dtype=bool))
+    yield sample(q, k, v, Spec((2, 1, 1, 7), "float32"), causal=True)
+    yield sample(Spec((0, 8), dtype), Spec((7, 8), dtype), Spec((7, 6), dtype))

@@ -1,0 +1,113 @@
+"""Copies and changes of dtype."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opyard._dtypes import FLOAT64, HALVES, DType, as_dtype, kind_of, name_of
+from opyard._spec import Spec
+from opyard._wire.tensors import fitted
+from opyard_service.ops.common import BUILTINS, broadcast_axes, unary_samples
+from opyard_service.registry.call import Call
+from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.rules import Map
+
+
+def _uncast(_: Call) -> list[None]:
+    return [None]
+
+
+def _assign(xp: Any, x: Any, *, out: Any) -> None:
+    out[...] = x
+
+
+_AS_IT_IS: dict[str, Any] = {
+    "non_contiguous": True,
+    "reference_kernel": _assign,
+    "axis_rule": functools.partial(broadcast_axes, linear=((0,),)),
+    "loop_rule": lambda _: Map("{0}"),
+    "sample_rule": unary_samples,
+}
+
+
+@BUILTINS.op(**_AS_IT_IS)
+def copy(x: Spec) -> Spec:
+    """A contiguous copy."""
+    return Spec.of(x)
+
+
+@BUILTINS.op(**_AS_IT_IS, is_identity=lambda _: True)
+def as_weak(x: Spec) -> Spec:
+    """The same values, which from here on promote as a Python number does."""
+    return Spec(x.shape, x.dtype, weak=True)
+
+
+@BUILTINS.op(
+    promote=_uncast,
+    non_contiguous=True,
+    axis_rule=broadcast_axes,
+    is_identity=lambda call: call[0].dtype == call.out.dtype,
+)
+def astype(x: Spec, dtype: DType) -> Spec:
+    """Cast to `dtype`. Floats round to the nearest, and toward zero when they become integers."""
+    return Spec(x.shape, dtype)
+
+
+def _integer_range(dtype: DType) -> tuple[str, float, float]:
+    """A float becomes an integer by way of this dtype, if it lies within these bounds.
+
+    C leaves other floats undefined. These are the results that NumPy gives on x86-64, and every
+    kernel gives them: the lowest value of that dtype, wrapped to the target.
+    """
+    if name_of(dtype) == "uint64":
+        return "int64", -(2.0**63), 2.0**64
+    bits = 64 if name_of(dtype) in ("int64", "uint32") else 32
+    return f"int{bits}", -(2.0 ** (bits - 1)), 2.0 ** (bits - 1)
+
+
+@astype.reference
+def astype_reference(xp: Any, x: Any, *, out: Any, dtype: DType) -> None:
+    if x.dtype.kind == "c" and kind_of(dtype) not in "bc":
+        x = x.real
+    if kind_of(x.dtype) == "f" and kind_of(dtype) in "iu":
+        via, low, high = _integer_range(dtype)
+        x = x.astype(FLOAT64)
+        x = xp.where((x >= low) & (x < high), x, low)
+        x = xp.where(x >= 2.0**63, x - 2.0**64, x).astype(via)
+    out[...] = x.astype(dtype, copy=False) if name_of(x.dtype) in HALVES else x
+
+
+@astype.loop
+def astype_loop(call: Call) -> Map:
+    source, target = call[0].dtype, call.out.dtype
+    if kind_of(target) == "b":
+        return Map("{0} != 0")
+    if kind_of(source) == "f" and kind_of(target) in "iu":
+        via, low, high = _integer_range(target)
+        signed = f"({via}_t)(({{0}} >= {low!r}) & ({{0}} < {-low!r}) ? {{0}} : {low!r})"
+        upper_half = f"{{0}} >= {-low!r} && {{0}} < {high!r} ? (uint64_t){{0}} : "
+        return Map(upper_half + signed if high > -low else signed)
+    if name_of(target) in HALVES and source.itemsize >= 4 and source != np.float32:
+        return Map("to_odd_float({0})")  # so that rounding twice is rounding once
+    return Map("{0}")
+
+
+@astype.samples
+def astype_samples(dtype: DType) -> Iterator[Sample]:
+    for target in ("float32", "bool", "int8", "uint32", "int64", "uint64", "float16", "complex64"):
+        yield sample(Spec((5, 67), dtype), target)
+    yield sample(Spec((5, 67), dtype), as_dtype("bfloat16"))
+    yield sample(Spec((0, 3), dtype), "float64")
+
+
+@BUILTINS.op(internal=True, promote=_uncast, non_contiguous=True, axis_rule=broadcast_axes)
+def fit(x: Spec, dtype: DType) -> Spec:
+    """Give weak numbers a dtype. A value that it cannot hold is an error."""
+    return Spec(x.shape, dtype)
+
+
+@fit.reference
+def fit_reference(xp: Any, x: Any, *, out: Any, dtype: DType) -> None:
+    out[...] = fitted(x, dtype)

@@ -1,0 +1,63 @@
+"""The library of built-in ops, and the rules that several families share."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from opyard._array.array import Array
+from opyard._array.symbol import xp
+from opyard._dtypes import FLOAT16, DType, kind_of, result_type, widened
+from opyard._spec import Spec, promotable
+from opyard_service.registry.call import Call
+from opyard_service.registry.declarations import Library
+from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.rules import AxisRule, broadcast_fates
+
+BUILTINS = Library()
+
+
+def common_dtype(call: Call) -> list[DType | None]:
+    """Promote all the inputs together, as NumPy does."""
+    dtype = result_type(*map(promotable, call.given)) if call.given else None
+    return [dtype if spec else None for spec in call.inputs]
+
+
+def common_float(call: Call) -> list[DType | None]:
+    """Like `common_dtype`, and integers become the float that NumPy's `exp` would give."""
+    return [dtype and as_float(dtype) for dtype in common_dtype(call)]
+
+
+def as_float(dtype: DType) -> DType:
+    return dtype if kind_of(dtype) in "fc" else result_type(dtype, FLOAT16)
+
+
+def broadcast(*specs: Spec | None) -> tuple[int, ...]:
+    return np.broadcast_shapes(*(spec.shape for spec in specs if spec is not None))
+
+
+def broadcast_axes(call: Call, linear: tuple[tuple[int, ...], ...] = ()) -> AxisRule:
+    return AxisRule(tuple(broadcast_fates(x, call.out.shape) for x in call.inputs), linear=linear)
+
+
+def unary_samples(dtype: DType) -> Iterator[Sample]:
+    for shape in ((5, 67), (), (0, 3)):
+        yield sample(Spec(shape, dtype))
+
+
+def cast(x: Any, dtype: DType) -> Any:
+    return x if x.dtype == dtype else xp.astype(x, dtype)
+
+
+def in_wide_floats(expander: Callable[..., Any]) -> Callable[..., Any]:
+    """Run an expander on 16-bit floats in float32, and round only its result."""
+
+    def widen(value: Any) -> Any:
+        return cast(value, widened(value.dtype)) if isinstance(value, Array) else value
+
+    @functools.wraps(expander)
+    def wrapped(first: Any, *others: Any, **attributes: Any) -> Any:
+        return cast(expander(widen(first), *map(widen, others), **attributes), first.dtype)
+
+    return wrapped

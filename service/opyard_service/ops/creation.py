@@ -1,0 +1,131 @@
+"""Tensors made from attributes alone."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opyard._array.array import Array
+from opyard._array.symbol import xp
+from opyard._dtypes import FLOAT64, INT64, DType, kind_of, widened
+from opyard._errors import InvalidType, InvalidValue
+from opyard._spec import Spec
+from opyard_service.ops.common import BUILTINS, broadcast_axes, unary_samples
+from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.rules import AxisRule
+from opyard_service.registry.signatures import Dims, Header, Number
+
+
+def _any_piece(_: object) -> AxisRule:
+    return AxisRule((), sized_by="shape")
+
+
+def _fill_dtype(fill_value: Number, dtype: DType | None) -> DType:
+    """Also raises what NumPy does for a value that the dtype cannot hold."""
+    dtype = dtype or np.array(fill_value).dtype
+    with np.errstate(all="ignore"):
+        np.array(fill_value, widened(dtype))
+    return dtype
+
+
+@BUILTINS.op(axis_rule=_any_piece)
+def full(shape: Dims, fill_value: Number, dtype: DType | None = None) -> Spec:
+    """An array of one value, which also gives the dtype if none is given."""
+    return Spec(shape, _fill_dtype(fill_value, dtype))
+
+
+@full.reference
+def full_reference(xp: Any, *, out: Any, fill_value: Number, **_: Any) -> None:
+    out[...] = xp.asarray(fill_value)
+
+
+@full.samples
+def full_samples(dtype: DType) -> Iterator[Sample]:
+    yield sample((3, 4), 7, dtype)
+    yield sample((), 2.5)
+
+
+@BUILTINS.op(axis_rule=broadcast_axes)
+def full_like(x: Header, fill_value: Number, dtype: DType | None = None) -> Spec:
+    """An array of one value, with the shape of `x` and by default its dtype."""
+    return Spec(x.shape, _fill_dtype(fill_value, dtype or x.dtype))
+
+
+@BUILTINS.expander(full_like)
+def full_like_by_full(x: Array, *, fill_value: Number, dtype: DType | None) -> Any:
+    return xp.full(x.shape, fill_value, dtype or x.dtype)
+
+
+@full_like.samples
+def full_like_samples(dtype: DType) -> Iterator[Sample]:
+    yield sample(Spec((3, 4), dtype), 7)
+    yield sample(Spec((3, 4), dtype), 2.5, "float32")
+
+
+def _declare_filled(name: str, value: int) -> None:
+    def filled(shape: Dims, dtype: DType | None = None) -> Spec:
+        return Spec(shape, dtype or FLOAT64)
+
+    def filled_like(x: Header, dtype: DType | None = None) -> Spec:
+        return Spec(x.shape, dtype or x.dtype)
+
+    def by_full(x: Array, *, dtype: DType | None) -> Any:
+        return xp.full(x.shape, value, dtype or x.dtype)
+
+    BUILTINS.op(
+        name,
+        doc=f"An array of {name}, float64 by default.",
+        reference_kernel=functools.partial(full_reference, fill_value=value),
+        axis_rule=_any_piece,
+        sample_rule=lambda dtype: [sample((3, 4), dtype), sample(0)],
+    )(filled)
+    like = BUILTINS.op(
+        f"{name}_like",
+        doc=f"An array of {name}, with the shape of `x` and by default its dtype.",
+        axis_rule=broadcast_axes,
+        sample_rule=unary_samples,
+    )(filled_like)
+    BUILTINS.expander(like)(by_full)
+
+
+_declare_filled("zeros", 0)
+_declare_filled("ones", 1)
+
+
+@BUILTINS.op(axis_rule=lambda _: AxisRule(()))
+def arange(
+    start: Number, stop: Number | None = None, step: Number = 1, dtype: DType | None = None
+) -> Spec:
+    """From `start` up to `stop` in steps of `step`. Given one number, from 0 up to it."""
+    bounds: tuple[Any, ...] = (0, start, step) if stop is None else (start, stop, step)
+    if any(isinstance(each, complex) for each in bounds) or (dtype and kind_of(dtype) == "b"):
+        raise InvalidType("arange does not take complex bounds, or make bool on cpu or elsewhere.")
+    if step == 0 or not all(map(math.isfinite, bounds)):
+        raise InvalidValue("The bounds must be finite, and the step must not be zero.")
+    first, end, stride = bounds
+    is_whole = all(isinstance(each, int) for each in bounds)
+    count = max(-((first - end) // stride) if is_whole else math.ceil((end - first) / stride), 0)
+    dtype = dtype or (INT64 if is_whole else FLOAT64)
+    for early in [first, first + stride][:count]:
+        _fill_dtype(early, dtype)
+    return Spec((count,), dtype)
+
+
+@arange.reference
+def arange_reference(xp: Any, *, out: Any, start: Any, stop: Any, step: Any, **_: Any) -> None:
+    first = 0 if stop is None else start
+    # As in NumPy, the first two values, in the result's dtype, fix all the rest.
+    wide = out.dtype if kind_of(out.dtype) in "iu" else FLOAT64
+    if out.size:
+        ends = xp.asarray([first, first + step if out.size > 1 else first], wide)
+        out[...] = xp.arange(out.size).astype(wide) * (ends[1:] - ends[:1]) + ends[:1]
+
+
+@arange.samples
+def arange_samples(dtype: DType) -> Iterator[Sample]:
+    yield sample(2, 100, 7, dtype)
+    yield sample(5)
+    yield sample(1.0, -1.0, -0.25)
+    yield sample(3, 3)

@@ -1,0 +1,86 @@
+"""The elementwise family. One declaration gives an op its shape, axis, reference and loop rules."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opyard._dtypes import NAMES, DType, kind_of, resolve, widened
+from opyard._spec import Spec, promotable
+from opyard_service.ops.common import BUILTINS, broadcast, broadcast_axes, unary_samples
+from opyard_service.registry.call import Call
+from opyard_service.registry.declarations import origin_of_caller
+from opyard_service.registry.op import Op, Promote, Sample, sample
+from opyard_service.registry.rules import Code, Fault, Map
+
+
+def elementwise(
+    name: str,
+    doc: str,
+    ufunc: np.ufunc,
+    code: Code,
+    *,
+    reference: Callable[..., Any] | None = None,
+    promote: Promote | None = None,
+    dtypes: Sequence[str] = NAMES,
+    costly: bool = False,
+    faults: Mapping[str, Fault] | None = None,
+    linear: tuple[tuple[int, ...], ...] = (),
+) -> Op:
+    """Declare an op that promotes as `ufunc` does, and by default computes what it does.
+
+    `reference` takes a namespace and the inputs. `code` and `faults` are by the inputs' kind.
+    """
+
+    def unary(x: Spec) -> Spec:
+        return Spec(x.shape, loop_dtypes(ufunc, [x])[-1])
+
+    def binary(x1: Spec, x2: Spec) -> Spec:
+        return Spec(broadcast(x1, x2), loop_dtypes(ufunc, [x1, x2])[-1])
+
+    def kernel(xp: Any, *inputs: Any, out: Any) -> None:
+        if inputs[0].dtype.itemsize == 2:
+            inputs = tuple(x.astype(widened(x.dtype), copy=False) for x in inputs)
+        if reference is None:
+            getattr(xp, ufunc.__name__)(*inputs, out=out, casting="unsafe")
+        else:
+            out[...] = reference(xp, *inputs)
+
+    def loop(call: Call) -> Map | None:
+        kinds = {kind_of(spec.dtype) for spec in call.given}
+        kind = kinds.pop() if len(kinds) == 1 else "?"
+        found = next((text for covered, text in code.items() if kind in covered), None)
+        return None if found is None else Map(found, costly, (faults or {}).get(kind))
+
+    return BUILTINS.op(
+        name,
+        doc=doc,
+        origin=origin_of_caller(),
+        dtypes=dtypes,
+        promote=promote or functools.partial(as_ufunc, ufunc),
+        non_contiguous=True,
+        reference_kernel=kernel,
+        axis_rule=functools.partial(broadcast_axes, linear=linear),
+        loop_rule=loop,
+        sample_rule=unary_samples if ufunc.nin == 1 else binary_samples,
+    )(unary if ufunc.nin == 1 else binary)
+
+
+def loop_dtypes(ufunc: np.ufunc, inputs: Sequence[Spec]) -> tuple[DType, ...]:
+    """The dtypes of the loop that NumPy would choose: its inputs', then its output's."""
+    all_weak = all(spec.weak for spec in inputs)
+    operands = [spec.dtype if all_weak else promotable(spec) for spec in inputs]
+    return resolve(operands, lambda types: ufunc.resolve_dtypes((*types, None)))
+
+
+def as_ufunc(ufunc: np.ufunc, call: Call, inputs: Sequence[Spec] | None = None) -> Sequence[DType]:
+    try:
+        return loop_dtypes(ufunc, inputs or call.given)[:-1]
+    except TypeError:
+        raise call.unsupported("NumPy has no such loop either. Cast with astype.") from None
+
+
+def binary_samples(dtype: DType) -> Iterator[Sample]:
+    for first, second in (((5, 67), (5, 67)), ((3, 1, 19), (4, 1)), ((), ()), ((0, 3), (3,))):
+        yield sample(Spec(first, dtype), Spec(second, dtype))

@@ -1,0 +1,131 @@
+"""Taking elements by index."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from opyard._dtypes import INT64, DType, kind_of
+from opyard._errors import InvalidIndex, InvalidType, InvalidValue
+from opyard._spec import Spec
+from opyard_service.ops.common import BUILTINS
+from opyard_service.registry.call import Call
+from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.rules import MIXED, AxisRule, Fate, Gather, broadcast_fates
+from opyard_service.registry.signatures import Axis
+
+
+def _table_and_indices(call: Call) -> list[DType]:
+    table, indices = call.given
+    untyped = indices.weak and kind_of(indices.dtype) != "b"
+    return [table.dtype, INT64 if untyped else indices.dtype]
+
+
+def _require_integers(indices: Spec) -> None:
+    if kind_of(indices.dtype) == "b":
+        raise InvalidType(
+            "An Array of bools cannot select elements, since the result's shape would depend on "
+            "its data. Use np.where."
+        )
+    if kind_of(indices.dtype) not in "iu":
+        raise InvalidIndex(f"Indices must be integers, not {indices}.")
+
+
+def _out_of_bounds(length: int) -> str:
+    return f"An index is out of bounds for an axis of length {length}."
+
+
+def _checked(indices: Any, length: int) -> Any:
+    """Not every array library checks indices, and NumPy wraps a huge uint64."""
+    if indices.size and not -length <= int(indices.min()) <= int(indices.max()) < length:
+        raise InvalidIndex(_out_of_bounds(length))
+    return indices.astype(INT64, copy=False)
+
+
+def _gather_loop(call: Call) -> Gather | None:
+    table, axis = call[0], call.attrs["axis"]
+    if axis is None and table.ndim != 1:
+        return None
+    axis = (axis or 0) % table.ndim
+    return Gather(axis, _out_of_bounds(table.shape[axis]))
+
+
+gather = functools.partial(
+    BUILTINS.op, promote=_table_and_indices, non_contiguous=True, loop_rule=_gather_loop
+)
+
+
+@gather()
+def take(x: Spec, indices: Spec, axis: Axis | None = None) -> Spec:
+    """The entries of `x` at `indices` along `axis`, or of the flattened `x` if that is None.
+
+    A negative index counts from the end. One out of bounds is an error.
+    """
+    _require_integers(indices)
+    if axis is None:
+        return Spec(indices.shape, x.dtype)
+    axis = normalize_axis_index(axis, x.ndim)
+    return Spec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+
+
+@take.reference
+def take_reference(xp: Any, x: Any, indices: Any, *, out: Any, axis: int | None) -> None:
+    indices = _checked(indices, x.size if axis is None else x.shape[axis])
+    if out.size:
+        xp.take(x, indices, axis=axis, out=out, mode="wrap")
+
+
+@take.axes
+def take_axes(call: Call) -> AxisRule:
+    x, indices = call.given
+    if call.attrs["axis"] is None:
+        return AxisRule(((MIXED,) * x.ndim, tuple(range(indices.ndim))), linear=((0,),))
+    axis = call.attrs["axis"] % x.ndim
+    of_x: tuple[Fate, ...] = (*range(axis), MIXED, *range(axis + indices.ndim, call.out.ndim))
+    return AxisRule((of_x, tuple(range(axis, axis + indices.ndim))), linear=((0,),))
+
+
+@take.samples
+def take_samples(dtype: DType) -> Iterator[Sample]:
+    yield sample(Spec((5, 67), dtype), np.array([[4, 0, -1], [2, 2, -5]]), axis=0)
+    yield sample(Spec((5, 67), dtype), np.arange(66, 0, -2, dtype=np.uint8), axis=-1)
+    yield sample(Spec((5, 67), dtype), np.array([334, -335, 7], np.int32))
+    yield sample(Spec((5,), dtype), np.array(3))
+    yield sample(Spec((5, 3), dtype), np.zeros(0, np.int64), axis=0)
+
+
+def _with_length(spec: Spec, axis: int, length: int) -> tuple[int, ...]:
+    return (*spec.shape[:axis], length, *spec.shape[axis + 1 :])
+
+
+@gather()
+def take_along_axis(x: Spec, indices: Spec, axis: Axis = -1) -> Spec:
+    """For each row of `x` along `axis`, the entries at that row of `indices`."""
+    _require_integers(indices)
+    axis = normalize_axis_index(axis, x.ndim)
+    if indices.ndim != x.ndim:
+        raise InvalidValue("x and indices must have the same number of axes.")
+    try:
+        return Spec(np.broadcast_shapes(_with_length(x, axis, 1), indices.shape), x.dtype)
+    except ValueError:
+        raise InvalidIndex("x and indices must broadcast on the other axes.") from None
+
+
+@take_along_axis.reference
+def take_along_axis_reference(xp: Any, x: Any, indices: Any, *, out: Any, axis: int) -> None:
+    out[...] = xp.take_along_axis(x, _checked(indices, x.shape[axis]), axis=axis)
+
+
+@take_along_axis.axes
+def take_along_axis_axes(call: Call) -> AxisRule:
+    of_x, of_indices = (broadcast_fates(spec, call.out.shape) for spec in call.given)
+    axis = call.attrs["axis"] % call.out.ndim
+    return AxisRule(((*of_x[:axis], MIXED, *of_x[axis + 1 :]), of_indices), linear=((0,),))
+
+
+@take_along_axis.samples
+def take_along_axis_samples(dtype: DType) -> Iterator[Sample]:
+    yield sample(Spec((5, 67), dtype), np.arange(-60, 65).reshape(5, 25))
+    yield sample(Spec((5, 67), dtype), np.array([[4], [0], [-2]], np.int16), axis=0)

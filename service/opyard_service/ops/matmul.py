@@ -1,0 +1,76 @@
+"""The matrix product."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opyard._dtypes import DType, kind_of, widened
+from opyard._errors import InvalidValue
+from opyard._spec import Spec
+from opyard_service.ops.common import BUILTINS, common_dtype
+from opyard_service.registry.call import Call
+from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.rules import MIXED, AxisRule, Fate, Summed, broadcast_fates
+
+_SUMMED_AT_ONCE = 2**14
+
+
+@BUILTINS.op(
+    promote=common_dtype,
+    non_contiguous=True,
+    dimensions={
+        "m": lambda call: call[0].shape[-2] if call[0].ndim > 1 else 1,
+        "k": lambda call: call[0].shape[-1],
+        "n": lambda call: call[1].shape[-1] if call[1].ndim > 1 else 1,
+    },
+)
+def matmul(x1: Spec, x2: Spec) -> Spec:
+    """The matrix product, batched over leading axes. 16-bit floats accumulate in float32."""
+    if not (x1.ndim and x2.ndim):
+        raise InvalidValue("A 0-d array has no matrix product. Use multiply.")
+    inner = x2.shape[-2] if x2.ndim > 1 else x2.shape[0]
+    if x1.shape[-1] != inner:
+        raise InvalidValue(f"The summed axes differ in length: {x1.shape[-1]} and {inner}.")
+    batch = np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
+    return Spec((*batch, *x1.shape[-2:-1], *(x2.shape[-1:] if x2.ndim > 1 else ())), x1.dtype)
+
+
+@matmul.reference
+def matmul_reference(xp: Any, x1: Any, x2: Any, *, out: Any) -> None:
+    x1, x2 = (x.astype(widened(x.dtype), copy=False) for x in (x1, x2))
+    if x1.shape[-1] <= _SUMMED_AT_ONCE or x1.dtype.kind not in "fc":
+        xp.matmul(x1, x2, out=out, casting="unsafe")
+        return
+    # BLAS sums a long axis in one float32, and drifts.
+    total = xp.zeros(out.shape, xp.promote_types(x1.dtype, xp.float64))
+    for start in range(0, x1.shape[-1], _SUMMED_AT_ONCE):
+        part = slice(start, start + _SUMMED_AT_ONCE)
+        total += xp.matmul(x1[..., part], x2[..., part, :] if x2.ndim > 1 else x2[part])
+    out[...] = total
+
+
+@matmul.axes
+def matmul_axes(call: Call) -> AxisRule:
+    x1, x2 = call.given
+    batch = np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
+    of_x1, of_x2 = (broadcast_fates(Spec(x.shape[:-2], x.dtype), batch) for x in (x1, x2))
+    inner: Fate = MIXED if kind_of(x1.dtype) == "b" else Summed()
+    rows = (len(batch),) if x1.ndim > 1 else ()
+    columns = (call.out.ndim - 1,) if x2.ndim > 1 else ()
+    return AxisRule(((*of_x1, *rows, inner), (*of_x2, inner, *columns)), linear=((0,), (1,)))
+
+
+@matmul.samples
+def matmul_samples(dtype: DType) -> Iterator[Sample]:
+    for first, second in (
+        ((13, 21), (21, 35)),
+        ((2, 1, 7, 5), (3, 5, 18)),
+        ((3, 4, 9), (9, 70)),
+        ((9,), (2, 9, 6)),
+        ((4, 9), (9,)),
+        ((9,), (9,)),
+        ((4, 0), (0, 6)),
+        ((0, 4), (4, 6)),
+    ):
+        yield sample(Spec(first, dtype), Spec(second, dtype))

@@ -1,0 +1,196 @@
+"""Activations and norms. Each means what it means in PyTorch, and runs by its expander."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from opyard._array.array import Array
+from opyard._array.symbol import xp
+from opyard._dtypes import FLOATS, INTEGERS, DType
+from opyard._errors import InvalidValue
+from opyard._spec import Spec
+from opyard_service.ops.common import (
+    BUILTINS,
+    broadcast_axes,
+    common_float,
+    in_wide_floats,
+    unary_samples,
+)
+from opyard_service.registry.call import Call
+from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.rules import MIXED, AxisRule, all_but
+from opyard_service.registry.signatures import Axis
+
+of_floats = functools.partial(BUILTINS.op, dtypes=FLOATS, promote=common_float)
+activation = functools.partial(of_floats, axis_rule=broadcast_axes, sample_rule=unary_samples)
+
+
+@activation()
+def sigmoid(x: Spec) -> Spec:
+    """1 / (1 + exp(-x))."""
+    return x
+
+
+@BUILTINS.expander(sigmoid)
+@in_wide_floats
+def sigmoid_from_exp(x: Array) -> Any:
+    return 1 / (1 + xp.exp(-x))
+
+
+@activation()
+def silu(x: Spec) -> Spec:
+    """x * sigmoid(x)."""
+    return x
+
+
+@BUILTINS.expander(silu)
+@in_wide_floats
+def silu_from_exp(x: Array) -> Any:
+    return x / (1 + xp.exp(-x))
+
+
+@BUILTINS.op(dtypes=INTEGERS + FLOATS, axis_rule=broadcast_axes, sample_rule=unary_samples)
+def relu(x: Spec) -> Spec:
+    """max(x, 0)."""
+    return x
+
+
+@BUILTINS.expander(relu)
+def relu_from_maximum(x: Array) -> Any:
+    return xp.maximum(x, 0)
+
+
+@activation()
+def gelu(x: Spec, approximate: str = "none") -> Spec:
+    """x times the normal distribution's CDF at x. `approximate` is "none" or "tanh"."""
+    if approximate not in ("none", "tanh"):
+        raise InvalidValue(f"approximate is 'none' or 'tanh', not {approximate[:40]!r}.")
+    return x
+
+
+@BUILTINS.expander(gelu)
+@in_wide_floats
+def gelu_from_erf(x: Array, *, approximate: str) -> Any:
+    if approximate == "tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which is faster, and accurate in the left tail.
+        return x / (1 + xp.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * (x * x * x))))
+    return 0.5 * x * (1 + xp.erf(x * math.sqrt(0.5)))
+
+
+@gelu.samples
+def gelu_samples(dtype: DType) -> Iterator[Sample]:
+    yield from unary_samples(dtype)
+    yield sample(Spec((5, 67), dtype), approximate="tanh")
+
+
+def _scores_samples(dtype: DType) -> Iterator[Sample]:
+    yield sample(Spec((5, 67), dtype))
+    yield sample(Spec((3, 19, 4), dtype), axis=1)
+    yield sample(Spec((0, 3), dtype))
+    yield sample(Spec((3, 0), dtype))
+
+
+of_scores = functools.partial(
+    of_floats,
+    axis_rule=lambda call: AxisRule((all_but(call[0], call.attrs["axis"]),)),
+    sample_rule=_scores_samples,
+)
+
+
+def _less_its_largest(x: Array, axis: int) -> Any:
+    """No exponential of this overflows."""
+    return x - xp.max(x, axis=axis, keepdims=True) if x.size else x
+
+
+@of_scores()
+def softmax(x: Spec, axis: Axis = -1) -> Spec:
+    """Turn scores into weights that sum to one along `axis`."""
+    normalize_axis_index(axis, x.ndim)
+    return x
+
+
+@BUILTINS.expander(softmax)
+@in_wide_floats
+def softmax_from_reductions(x: Array, *, axis: int) -> Any:
+    weights = xp.exp(_less_its_largest(x, axis))
+    return weights * (1 / xp.sum(weights, axis=axis, keepdims=True))
+
+
+@of_scores()
+def log_softmax(x: Spec, axis: Axis = -1) -> Spec:
+    """The logarithm of `softmax`, accurate where that is tiny."""
+    normalize_axis_index(axis, x.ndim)
+    return x
+
+
+@BUILTINS.expander(log_softmax)
+@in_wide_floats
+def log_softmax_from_reductions(x: Array, *, axis: int) -> Any:
+    shifted = _less_its_largest(x, axis)
+    return shifted - xp.log(xp.sum(xp.exp(shifted), axis=axis, keepdims=True))
+
+
+def _normalised(x: Spec, **parameters: Spec | None) -> Spec:
+    if not x.ndim:
+        raise InvalidValue("A 0-d array has no last axis to normalise.")
+    for name, spec in parameters.items():
+        if spec is not None and spec.shape != x.shape[-1:]:
+            raise InvalidValue(f"{name} must have the shape {x.shape[-1:]}, not {spec.shape}.")
+    return x
+
+
+def _norm_axes(call: Call) -> AxisRule:
+    others = tuple(() if spec is None else (MIXED,) for spec in call.inputs[1:])
+    return AxisRule((all_but(call[0], -1), *others))
+
+
+def _over_its_rms(x: Array, weight: Array | None, eps: float) -> Any:
+    scaled = x * xp.rsqrt(xp.mean(x * x, axis=-1, keepdims=True) + eps)
+    return scaled if weight is None else scaled * weight
+
+
+@of_floats(axis_rule=_norm_axes)
+def layer_norm(
+    x: Spec, weight: Spec | None = None, bias: Spec | None = None, eps: float = 1e-5
+) -> Spec:
+    """Give each row of the last axis mean 0 and variance 1, then scale and shift it."""
+    return _normalised(x, weight=weight, bias=bias)
+
+
+@BUILTINS.expander(layer_norm)
+@in_wide_floats
+def layer_norm_in_two_passes(
+    x: Array, weight: Array | None, bias: Array | None, *, eps: float
+) -> Any:
+    scaled = _over_its_rms(x - xp.mean(x, axis=-1, keepdims=True), weight, eps)
+    return scaled if bias is None else scaled + bias
+
+
+@layer_norm.samples
+def layer_norm_samples(dtype: DType) -> Iterator[Sample]:
+    row = Spec((67,), dtype)
+    yield sample(Spec((2, 3, 67), dtype), row, row)
+    yield sample(Spec((5, 67), dtype), bias=row, eps=0.1)
+    yield sample(Spec((0, 3), dtype))
+
+
+@of_floats(axis_rule=_norm_axes)
+def rms_norm(x: Spec, weight: Spec | None = None, eps: float = 1e-6) -> Spec:
+    """Divide each row of the last axis by its root mean square, then scale it."""
+    return _normalised(x, weight=weight)
+
+
+@BUILTINS.expander(rms_norm)
+@in_wide_floats
+def rms_norm_from_mean(x: Array, weight: Array | None, *, eps: float) -> Any:
+    return _over_its_rms(x, weight, eps)
+
+
+@rms_norm.samples
+def rms_norm_samples(dtype: DType) -> Iterator[Sample]:
+    yield sample(Spec((2, 3, 67), dtype), Spec((67,), dtype))
+    yield sample(Spec((5, 67), dtype), eps=0.1)
+    yield sample(Spec((0, 3), dtype))

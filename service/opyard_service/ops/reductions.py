@@ -1,0 +1,202 @@
+"""Reductions over axes."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from opyard._array.array import Array
+from opyard._array.symbol import xp
+from opyard._dtypes import BOOL, FLOAT64, INT64, DType, kind_of, widened
+from opyard._errors import InvalidValue
+from opyard._spec import Shape, Spec
+from opyard_service.ops.common import BUILTINS, cast
+from opyard_service.registry.call import Call
+from opyard_service.registry.op import Op, Sample, sample
+from opyard_service.registry.rules import MIXED, AxisRule, Fate, Reduce, Summed
+from opyard_service.registry.signatures import Axes, Axis
+
+_OWN_DTYPE = {"b": INT64, "i": INT64, "u": np.dtype("uint64")}
+_ACCUMULATORS = {"f": FLOAT64, "c": np.dtype("complex128")}
+
+
+def _reduced_axes(ndim: int, axis: Axes | int | None) -> tuple[int, ...]:
+    return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim, "axis")
+
+
+def _reduced_shape(x: Spec, axis: Axes | int | None, keepdims: bool) -> Shape:
+    axes = _reduced_axes(x.ndim, axis)
+    return tuple(
+        1 if at in axes else n for at, n in enumerate(x.shape) if keepdims or at not in axes
+    )
+
+
+def _count(x: Spec | Array, axis: Axes | int | None) -> int:
+    return math.prod(x.shape[at] for at in _reduced_axes(x.ndim, axis))
+
+
+def _axis_rule(call: Call, *, adds: bool, linear: bool) -> AxisRule:
+    x = call[0]
+    axes = _reduced_axes(x.ndim, call.attrs["axis"])
+    adds = adds and kind_of(call.out.dtype) != "b"
+    fates: list[Fate] = [
+        (Summed(at) if adds else MIXED)
+        if at in axes
+        else at - (0 if call.attrs["keepdims"] else len([axis for axis in axes if axis < at]))
+        for at in range(x.ndim)
+    ]
+    is_linear = linear and x.dtype == call.out.dtype
+    return AxisRule((tuple(fates),), linear=((0,),) if is_linear else ())
+
+
+def _loop_rule(kind: str, call: Call) -> Reduce | None:
+    """Loops fold rows. A reduction down columns is left to the reference kernel."""
+    x = call[0]
+    axes = _reduced_axes(x.ndim, call.attrs["axis"])
+    after = range(min(axes, default=x.ndim), x.ndim)
+    if any(at not in axes and x.shape[at] != 1 for at in after):
+        return None
+    return None if kind == "sum" and call.out.dtype == BOOL else Reduce(kind, len(after))
+
+
+def _samples(dtype: DType) -> Iterator[Sample]:
+    yield sample(Spec((5, 67), dtype), axis=-1)
+    yield sample(Spec((3, 4, 19), dtype), axis=1, keepdims=True)
+    yield sample(Spec((3, 4, 19), dtype))
+    yield sample(Spec((0, 3), dtype), axis=1)
+    yield sample(Spec((), dtype))
+
+
+def _samples_with_several_axes(dtype: DType) -> Iterator[Sample]:
+    yield from _samples(dtype)
+    yield sample(Spec((3, 4, 19), dtype), axis=(1, 2), keepdims=True)
+    yield sample(Spec((3, 4, 19), dtype), axis=(0, -1))
+
+
+def reduction(
+    *, fold: str | None = None, linear: bool = False, **rules: Any
+) -> Callable[[Callable[..., Any]], Op]:
+    """The reduction family. `fold` names the op's loop, if it has one."""
+    defaults: dict[str, Any] = {
+        "non_contiguous": True,
+        "axis_rule": functools.partial(_axis_rule, adds=fold == "sum", linear=linear),
+        "loop_rule": fold and functools.partial(_loop_rule, fold),
+        "sample_rule": _samples_with_several_axes,
+    }
+    return BUILTINS.op(**defaults | rules)
+
+
+def _to_requested_dtype(call: Call) -> list[DType]:
+    return [call.attrs["dtype"] or call[0].dtype]
+
+
+def _accumulate(name: str) -> Callable[..., None]:
+    def reference(
+        xp: Any, x: Any, *, out: Any, axis: Axes | None, dtype: DType | None, keepdims: bool
+    ) -> None:
+        # NumPy's own float sums drift along any axis but the last, and overflow in 16 bits.
+        wide = _ACCUMULATORS.get(kind_of(out.dtype), out.dtype)
+        out[...] = getattr(xp, name)(x, axis=axis, dtype=wide, keepdims=keepdims)
+
+    return reference
+
+
+def _select(name: str) -> Callable[..., None]:
+    def reference(xp: Any, x: Any, *, out: Any, axis: Axes | int | None, keepdims: bool) -> None:
+        x = x.astype(widened(x.dtype), copy=False)
+        out[...] = getattr(xp, name)(x, axis=axis, keepdims=keepdims)
+
+    return reference
+
+
+def _accumulated(
+    x: Spec, axis: Axes | None = None, dtype: DType | None = None, keepdims: bool = False
+) -> Spec:
+    dtype = dtype or _OWN_DTYPE.get(kind_of(x.dtype), x.dtype)
+    return Spec(_reduced_shape(x, axis, keepdims), dtype)
+
+
+def _extreme(x: Spec, axis: Axes | None = None, keepdims: bool = False) -> Spec:
+    if not _count(x, axis):
+        raise InvalidValue("An axis of length zero has no largest or smallest element.")
+    return Spec(_reduced_shape(x, axis, keepdims), x.dtype)
+
+
+def _position(x: Spec, axis: Axis | None = None, keepdims: bool = False) -> Spec:
+    return Spec(_extreme(x, None if axis is None else (axis,), keepdims).shape, INT64)
+
+
+def _truth(x: Spec, axis: Axes | None = None, keepdims: bool = False) -> Spec:
+    return Spec(_reduced_shape(x, axis, keepdims), BOOL)
+
+
+_ACCUMULATING: dict[str, Any] = {"promote": _to_requested_dtype}
+_OF_BOOLS: dict[str, Any] = {"promote": lambda _: [BOOL]}
+_ONE_AXIS: dict[str, Any] = {"sample_rule": _samples}
+
+for _name, _infer, _doc, _rules in (
+    ("sum", _accumulated, "The sum.", {**_ACCUMULATING, "fold": "sum", "linear": True}),
+    ("prod", _accumulated, "The product.", _ACCUMULATING),
+    ("max", _extreme, "The largest element. NaN wins.", {"fold": "max"}),
+    ("min", _extreme, "The smallest element. NaN wins.", {"fold": "min"}),
+    ("argmax", _position, "The index of the first largest element. NaN wins.", _ONE_AXIS),
+    ("argmin", _position, "The index of the first smallest element. NaN wins.", _ONE_AXIS),
+    ("any", _truth, "Whether any element is nonzero.", {**_OF_BOOLS, "fold": "any"}),
+    ("all", _truth, "Whether every element is nonzero.", {**_OF_BOOLS, "fold": "all"}),
+):
+    _reference = (_accumulate if _infer is _accumulated else _select)(_name)
+    reduction(name=_name, doc=_doc, reference_kernel=_reference, **_rules)(_infer)
+
+
+def _to_inexact(call: Call) -> list[DType]:
+    return [call[0].dtype if kind_of(call[0].dtype) in "fc" else FLOAT64]
+
+
+@reduction(promote=_to_inexact, linear=True)
+def mean(x: Spec, axis: Axes | None = None, keepdims: bool = False) -> Spec:
+    """The arithmetic mean. That of integers is float64."""
+    return Spec(_reduced_shape(x, axis, keepdims), x.dtype)
+
+
+@BUILTINS.expander(mean)
+def mean_from_sum(x: Array, *, axis: Axes | None, keepdims: bool) -> Any:
+    total = xp.sum(x, axis=axis, dtype=widened(x.dtype), keepdims=keepdims)
+    return cast(total / _count(x, axis), x.dtype)
+
+
+def _spread(
+    x: Spec, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False
+) -> Spec:
+    dtype = np.finfo(x.dtype).dtype if kind_of(x.dtype) == "c" else x.dtype
+    return Spec(_reduced_shape(x, axis, keepdims), dtype)
+
+
+def _spread_samples(dtype: DType) -> Iterator[Sample]:
+    yield from _samples_with_several_axes(dtype)
+    yield sample(Spec((5, 67), dtype), axis=-1, correction=1)
+
+
+_SPREAD: dict[str, Any] = {"promote": _to_inexact, "sample_rule": _spread_samples}
+var = reduction(name="var", doc="The variance, over n - correction.", **_SPREAD)(_spread)
+std = reduction(name="std", doc="The square root of the variance.", **_SPREAD)(_spread)
+
+
+def _wide_variance(x: Array, axis: Axes | None, correction: float, keepdims: bool) -> Any:
+    wide = cast(x, widened(x.dtype))
+    # Two passes, since the mean of squares less the square of the mean cancels to nothing.
+    centred = wide - xp.mean(wide, axis=axis, keepdims=True)
+    squares = xp.square(abs(centred) if kind_of(x.dtype) == "c" else centred)
+    return xp.sum(squares, axis=axis, keepdims=keepdims) / max(_count(x, axis) - correction, 0.0)
+
+
+@BUILTINS.expander(var)
+def var_in_two_passes(x: Array, **attributes: Any) -> Any:
+    return cast(_wide_variance(x, **attributes), _spread(Spec.of(x)).dtype)
+
+
+@BUILTINS.expander(std)
+def std_in_two_passes(x: Array, **attributes: Any) -> Any:
+    return cast(xp.sqrt(_wide_variance(x, **attributes)), _spread(Spec.of(x)).dtype)
