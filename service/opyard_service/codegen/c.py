@@ -1,0 +1,214 @@
+"""The C renderer: a nest becomes vector loops under OpenMP, and its geometry their parameters."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from importlib import resources
+from typing import NamedTuple
+
+from opyard._dtypes import FLOATS
+from opyard_service.codegen import scalars
+from opyard_service.codegen.geometry import flattened
+from opyard_service.codegen.nest import Compute, Fold, Geometry, Load, Lookup, Nest, Store
+from opyard_service.codegen.schedule import Sweep, schedule
+
+PRELUDE = resources.files(__package__).joinpath("cpu.h").read_text() + "\n" + scalars.SCALAR_HEADER
+_DRIVER = resources.files(__package__).joinpath("nest.h").read_text()
+
+_BLOCK = 4096  # elements; a long sum stays accurate because each block starts from zero
+_ELEMENTS_PER_CLAIM = 16_384  # how much a thread takes from the queue at once
+_LINE_BYTES = 64
+_WIDE_TYPES = ("double", "int64_t", "uint64_t")
+
+
+class Rendered(NamedTuple):
+    source: str
+    reduces: bool
+    kept_bytes: int
+    """The scratch that a thread needs for each element of its row."""
+
+    def params(self, geometry: Geometry) -> tuple[int, ...]:
+        """The `Geometry` of nest.h. A task is a row, or with no reduction a block of one."""
+        length = geometry.inner.extent
+        blocks = 1 if self.reduces else -(-length // _BLOCK)
+        return (
+            geometry.row_count * blocks,
+            max(_ELEMENTS_PER_CLAIM * blocks // geometry.row_length, 1),
+            blocks,
+            geometry.row_length // length,
+            length,
+            self.scratch_bytes(geometry),
+            len(geometry.rows),
+            len(geometry.lines),
+            *geometry.inner.strides,
+            *flattened(geometry.rows),
+            *flattened(geometry.lines),
+            *(number for table in geometry.tables for number in table),
+        )
+
+    def scratch_bytes(self, geometry: Geometry) -> int:
+        return self.kept_bytes * -(-geometry.row_length // _LINE_BYTES) * _LINE_BYTES
+
+
+@functools.lru_cache(maxsize=1024)
+def render(nest: Nest, tensors: int) -> Rendered:
+    """`tensors` counts the node's inputs and outputs, which the scratch follows in `data`."""
+    renderer = _Renderer(nest)
+    source = [
+        PRELUDE,
+        f"enum {{ OPERANDS = {len(nest.operands)}, SCRATCH = {tensors}, BLOCK = {_BLOCK} }};\n",
+        _DRIVER,
+        "INLINE int run_task(char *const *data, const Geometry *g, int64_t task, char *scratch) {",
+        *_indented(renderer.task()),
+        "}\n",
+    ]
+    return Rendered("\n".join(source), renderer.reduces, sum(renderer.kept.values()))
+
+
+class _Accumulator(NamedTuple):
+    """How a fold is spelled: around the row, around each block, and for each element."""
+
+    start: list[str]
+    clauses: list[str]
+    step: list[str]
+    result: str
+    block_start: tuple[str, ...] = ()
+    block_end: tuple[str, ...] = ()
+
+
+def _accumulator(index: int, fold: Fold) -> _Accumulator:
+    total, value, ctype = f"fold{index}", f"v{fold.args[0]}", scalars.value_type(fold.dtype)
+    is_float = fold.dtype in FLOATS
+    if fold.kind == "sum":
+        wide, part = "double" if is_float else ctype, f"part{index}"
+        return _Accumulator(
+            [f"{wide} {total} = 0;"],
+            [f"reduction(+ : {part})"],
+            [f"{part} += {value};"],
+            scalars.rounded(fold.dtype, total),
+            (f"{wide} {part} = 0;",),
+            (f"{total} += {part};",),
+        )
+    is_max = fold.kind in ("max", "any")
+    if is_float:
+        identity = "-INFINITY" if is_max else "INFINITY"
+    elif fold.dtype.startswith("int") or (fold.dtype != "bool" and not is_max):
+        identity = f"{fold.dtype.upper()}_{'MIN' if is_max else 'MAX'}"
+    else:
+        identity = "0" if is_max else "1"
+    start = [f"{ctype} {total} = {identity};"]
+    clauses = [f"reduction({'max' if is_max else 'min'} : {total})"]
+    step = [f"{total} = {value} {'>' if is_max else '<'} {total} ? {value} : {total};"]
+    if not is_float:
+        return _Accumulator(start, clauses, step, total)
+    # A vector max drops NaN, so it is carried beside it.
+    nan = f"nan{index}"
+    return _Accumulator(
+        [*start, f"int {nan} = 0;"],
+        [*clauses, f"reduction(| : {nan})"],
+        [*step, f"{nan} |= {value} != {value};"],
+        f"{nan} ? NAN : {total}",
+    )
+
+
+class _Renderer:
+    def __init__(self, nest: Nest) -> None:
+        self._nest = nest
+        self._schedule = schedule(nest)
+        self.reduces = any(isinstance(each, Fold) for each in nest.statements)
+        self.kept = {i: 8 if self._type(i) in _WIDE_TYPES else 4 for i in self._schedule.kept}
+
+    def task(self) -> Iterator[str]:
+        yield "int fault = 0;"
+        yield "int64_t at[OPERANDS];"
+        row = "task" if self.reduces else "g->blocks > 1 ? task / g->blocks : task"
+        yield f"locate({row}, g->loops, g->row_depth, OPERANDS, at);"
+        for index, operand in enumerate(self._nest.operands):
+            ctype = scalars.stored_type(operand.dtype)
+            yield f"{ctype} *p{index} = ({ctype} *)data[{operand.tensor}] + at[{index}];"
+            if operand.access == "strided":
+                yield f"const int64_t step{index} = g->step[{index}];"
+        for each in self._nest.statements:
+            if isinstance(each, Lookup):
+                length, stride = (f"tables(g)[{2 * each.table + field}]" for field in (0, 1))
+                yield f"const int64_t length{each.table} = {length}, stride{each.table} = {stride};"
+        offset, all_kept = 0, sum(self.kept.values())
+        for index, size in self.kept.items():
+            ctype, share = self._type(index), f"g->scratch_bytes / {all_kept} * {offset}"
+            yield f"{ctype} *kept{index} = ({ctype} *)(scratch + {share});"
+            offset += size
+        for sweep in self._schedule.sweeps:
+            yield from self._statements(sweep.before)
+            yield from self._sweep(sweep)
+        yield from self._statements(self._schedule.after)
+        yield from map(self._store, self._schedule.stores)
+        yield "return fault;"
+
+    def _sweep(self, sweep: Sweep) -> Iterator[str]:
+        statements = self._nest.statements
+        folds = {i: _accumulator(i, f) for i in sweep.folds if isinstance(f := statements[i], Fold)}
+        clauses = [clause for fold in folds.values() for clause in fold.clauses]
+        if any(getattr(statements[index], "fault", 0) for index in sweep.body):
+            clauses.append("reduction(max : fault)")
+        body = [
+            *(
+                scalars.declare(i, statements[i].dtype, f"kept{i}[done + i]")
+                for i in sweep.recalled
+            ),
+            *self._statements(sweep.body),
+            *(f"kept{i}[done + i] = v{i};" for i in sweep.body if i in self.kept),
+            *(line for fold in folds.values() for line in fold.step),
+            *map(self._store, sweep.stores),
+        ]
+        block = [
+            "const int64_t stop = least(start + BLOCK, g->length);",
+            *(line for fold in folds.values() for line in fold.block_start),
+            f"#pragma omp simd {' '.join(clauses)}".strip(),
+            *_braced("for (int64_t i = start; i < stop; i++)", body),
+            *(line for fold in folds.values() for line in fold.block_end),
+        ]
+        if not self.reduces:
+            yield "const int64_t start = g->blocks > 1 ? task % g->blocks * BLOCK : 0;"
+            yield from block
+            return
+        yield from (line for fold in folds.values() for line in fold.start)
+        line = [
+            "locate(line, line_loops(g), g->line_depth, OPERANDS, at);",
+            "const int64_t done = line * g->length;",
+            *_braced("for (int64_t start = 0; start < g->length; start += BLOCK)", block),
+        ]
+        yield from _braced("for (int64_t line = 0; line < g->lines; line++)", line)
+        yield from (scalars.declare(i, statements[i].dtype, f.result) for i, f in folds.items())
+
+    def _statements(self, indices: Iterable[int]) -> Iterator[str]:
+        for index in indices:
+            match statement := self._nest.statements[index]:
+                case Load(dtype, operand):
+                    yield scalars.declare(index, dtype, scalars.loaded(dtype, self._at(operand)))
+                case Lookup(dtype, operand, table=table):
+                    yield from scalars.checked_index(index, statement, self._nest, f"length{table}")
+                    memory = self._at(operand, f"k{index} * stride{table}")
+                    yield scalars.declare(index, dtype, scalars.loaded(dtype, memory))
+                case Compute():
+                    yield from scalars.compute(index, statement)
+
+    def _store(self, store: Store) -> str:
+        dtype = self._nest.operands[store.operand].dtype
+        return f"{self._at(store.operand)} = {scalars.stored(dtype, f'v{store.statement}')};"
+
+    def _at(self, operand: int, *terms: str) -> str:
+        access = self._nest.operands[operand].access
+        if access != "uniform":
+            line = [f"at[{operand}]"] if self.reduces else []
+            terms = (*terms, *line, "i" if access == "contiguous" else f"i * step{operand}")
+        return f"p{operand}[{' + '.join(terms) or 0}]"
+
+    def _type(self, index: int) -> str:
+        return scalars.value_type(self._nest.statements[index].dtype)
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [line if line.startswith("#") else f"  {line}" for line in lines]
+
+
+def _braced(head: str, lines: Iterable[str]) -> list[str]:
+    return [f"{head} {{", *_indented(lines), "}"]

@@ -1,0 +1,44 @@
+/* What every CPU kernel starts with. <math.h> is left out, since reading it doubles a compile. */
+#include <stdint.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
+#ifdef __FP_FAST_FMAF
+#define MULADD __builtin_fmaf
+#else
+#define MULADD(a, b, c) ((a) * (b) + (c))
+#endif
+
+/* libmvec has all of these from glibc 2.35, on x86-64. Elsewhere they stay scalar. */
+#if defined __x86_64__ && !defined __clang__ && __GLIBC__ == 2 && __GLIBC_MINOR__ >= 35
+#define VECTOR __attribute__((simd("notinbranch"), const))
+#else
+#define VECTOR
+#endif
+#define UNARY(how, name) how float name##f(float); how double name(double);
+#define BINARY(how, name) how float name##f(float, float); how double name(double, double);
+UNARY(, sqrt) UNARY(, fabs) UNARY(, floor) UNARY(, ceil) UNARY(, trunc) UNARY(, rint)
+BINARY(, copysign) BINARY(, fmod) BINARY(VECTOR, pow) BINARY(VECTOR, atan2) BINARY(VECTOR, hypot)
+UNARY(VECTOR, exp) UNARY(VECTOR, exp2) UNARY(VECTOR, expm1) UNARY(VECTOR, cbrt)
+UNARY(VECTOR, log) UNARY(VECTOR, log2) UNARY(VECTOR, log10) UNARY(VECTOR, log1p)
+UNARY(VECTOR, sin) UNARY(VECTOR, cos) UNARY(VECTOR, tan) UNARY(VECTOR, erf) UNARY(VECTOR, erfc)
+UNARY(VECTOR, asin) UNARY(VECTOR, acos) UNARY(VECTOR, atan)
+UNARY(VECTOR, sinh) UNARY(VECTOR, cosh) UNARY(VECTOR, tanh)
+UNARY(VECTOR, asinh) UNARY(VECTOR, acosh) UNARY(VECTOR, atanh)
+
+int omp_get_thread_num(void);
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+/* Where each operand is at step `index` of nested loops. A loop is its extent, and then a stride
+   for each operand. */
+INLINE void locate(int64_t index, const int64_t *loops, int64_t depth, int operands, int64_t *at) {
+  for (int operand = 0; operand < operands; operand++) at[operand] = 0;
+  while (depth--) {
+    const int64_t *loop = loops + depth * (operands + 1);
+    int64_t step = index;
+    if (depth) step = index % loop[0], index /= loop[0];
+    for (int operand = 0; operand < operands; operand++) at[operand] += step * loop[operand + 1];
+  }
+}

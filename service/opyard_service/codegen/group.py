@@ -1,0 +1,111 @@
+"""Nodes that run in one loop nest, and the rules for which may join.
+
+A group grows backwards from its last node. Each axis of each value runs along one of the group's
+loops, which the ops' own axis rules say. The last loops may form a row, which reductions fold.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+from opyard_service.registry.call import Call
+from opyard_service.registry.program import Node, Value
+from opyard_service.registry.rules import Gather, Map, Reduce
+
+Loops: TypeAlias = tuple[int | None, ...]
+"""For each axis of a value, its loop. An axis of length 1 has none."""
+
+MAX_MEMBERS = 64
+MAX_VALUES = 96
+
+
+class Member(NamedTuple):
+    node: Node
+    loops: Loops
+    input_loops: list[Loops]
+
+
+class Group:
+    def __init__(self, last: Node) -> None:
+        shape = last.outputs[0].spec.shape
+        self.extents = [length for length in shape if length != 1]
+        self.row_start: int | None = None
+        """The first loop of the row, once there is a reduction."""
+        self.members: list[Member] = []
+        """From last to first."""
+        self.outputs: list[Value] = []
+        # How members read each value. None is as a table, which must be in memory.
+        self._reads: dict[Value, set[Loops | None]] = {}
+        counter = iter(range(len(shape)))
+        self._add(last, tuple(None if n == 1 else next(counter) for n in shape), stored=True)
+
+    @property
+    def inputs(self) -> list[Value]:
+        return list(self._reads)
+
+    @property
+    def computing(self) -> list[Node]:
+        """The members that are not views, from first to last."""
+        return [each.node for each in reversed(self.members) if each.node.call.loop]
+
+    def absorb(self, node: Node, *, stored: bool) -> bool:
+        """Add the producer of an input, if it fits. `stored` says that others read it too."""
+        ways = self._reads[node.outputs[0]]
+        if len(ways) > 1 or len(self.members) >= MAX_MEMBERS or len(self._reads) >= MAX_VALUES:
+            return False
+        (loops,) = ways
+        if loops is None or not self._fits(node.call, set(loops) - {None}, stored):
+            return False
+        del self._reads[node.outputs[0]]
+        self._add(node, loops, stored=stored)
+        return True
+
+    def _fits(self, call: Call, spanned: set[int | None], stored: bool) -> bool:
+        rule, count = call.loop, len(self.extents)
+        if rule is None:
+            return not stored and _only_relabels(call)
+        if isinstance(rule, Reduce):
+            start = len(spanned)
+            if spanned != set(range(start)) or self.row_start not in (None, start):
+                return False
+            begins_the_row = self.row_start is None and start == count
+            return begins_the_row or self.extents[start:] == _row(call, rule)
+        if len(spanned) == count:
+            return True
+        if stored:
+            return self.row_start is not None and spanned == set(range(self.row_start))
+        # What is broadcast is computed again for each element, unless the inner loop skips it.
+        return not (isinstance(rule, Map) and rule.costly) or count - 1 not in spanned
+
+    def _add(self, node: Node, loops: Loops, *, stored: bool) -> None:
+        call, rule = node.call, node.call.loop
+        row: list[int] = []
+        if isinstance(rule, Reduce):
+            self.row_start = len(set(loops) - {None})
+            self.extents[self.row_start :] = _row(call, rule)
+            row = list(range(self.row_start, len(self.extents)))
+        assert call.axes is not None, "an op with scalar code needs an axis rule"
+        input_loops = []
+        for index, (value, fates) in enumerate(zip(node.reads, call.axes.inputs, strict=True)):
+            folded = iter(row)
+            ways = tuple(
+                None if length == 1 else loops[fate] if type(fate) is int else next(folded, None)
+                for length, fate in zip(value.spec.shape, fates, strict=True)
+            )
+            is_table = isinstance(rule, Gather) and index == 0
+            self._reads.setdefault(value, set()).add(None if is_table else ways)
+            input_loops.append(ways)
+        self.members.append(Member(node, loops, input_loops))
+        if stored:
+            self.outputs.append(node.outputs[0])
+
+
+def _row(call: Call, rule: Reduce) -> list[int]:
+    x = call[0]
+    return [length for length in x.shape[x.ndim - rule.count :] if length != 1]
+
+
+def _only_relabels(call: Call) -> bool:
+    """Whether a view keeps every axis whole, as a transpose does and a slice does not."""
+    if call.op.view is None or call.axes is None:
+        return False
+    pairs = zip(call[0].shape, call.axes.inputs[0], strict=True)
+    return all(n == 1 or (type(fate) is int and call.out.shape[fate] == n) for n, fate in pairs)

@@ -1,0 +1,87 @@
+/* Scalar helpers for generated kernels. None of the common ones branches, so loops vectorise.
+   The dialect defines INLINE, MULADD and the integer types, and declares the math library. */
+
+INLINE uint32_t bits_of(float x) { union { float f; uint32_t u; } pun = {.f = x}; return pun.u; }
+INLINE float float_of(uint32_t x) { union { uint32_t u; float f; } pun = {.u = x}; return pun.f; }
+
+INLINE float from_bfloat16(uint16_t x) { return float_of((uint32_t)x << 16); }
+
+INLINE uint16_t to_bfloat16(float x) {
+  const uint32_t bits = bits_of(x), nearest_even = bits + 0x7fff + (bits >> 16 & 1);
+  return (x != x ? bits | 0x400000 : nearest_even) >> 16;
+}
+
+INLINE float from_float16(uint16_t x) {
+  const uint32_t sign = (uint32_t)(x & 0x8000) << 16, magnitude = x & 0x7fff;
+  const uint32_t normal = (magnitude << 13) + ((magnitude >= 0x7c00 ? 224u : 112u) << 23);
+  return float_of(sign | (magnitude < 0x400 ? bits_of((int32_t)magnitude * 0x1p-24f) : normal));
+}
+
+INLINE uint16_t to_float16(float x) {
+  const uint32_t bits = bits_of(x), magnitude = bits & 0x7fffffff;
+  /* Floats near 0.5 are spaced as float16's subnormals are, so this addition rounds to one. */
+  const uint32_t subnormal = bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f);
+  const uint32_t normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const uint32_t finite = magnitude < 113u << 23 ? subnormal : normal;
+  const uint32_t special = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
+  return (bits >> 16 & 0x8000) | (magnitude < 143u << 23 ? finite : special);
+}
+
+/* Rounds toward zero and sets the last bit if that lost anything. Rounding the result to 16 bits
+   is then the same as rounding the double directly. */
+INLINE float to_odd_float(double x) {
+  const float nearest = x;
+  return float_of((bits_of(nearest) - (fabs(nearest) > fabs(x))) | (nearest != x));
+}
+
+INLINE uint64_t integer_power(uint64_t base, uint64_t exponent) {
+  uint64_t power = 1;
+  for (; exponent; exponent >>= 1, base *= base) power *= exponent & 1 ? base : 1;
+  return power;
+}
+
+/* Python's // and %, whose remainder has the divisor's sign. */
+#define FLOOR_DIVISION(real, f)                                                        \
+  INLINE real floor_remainder##f(real a, real b) {                                     \
+    const real rest = fmod##f(a, b);                                                   \
+    return rest == 0 ? copysign##f(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;    \
+  }                                                                                    \
+  INLINE real floor_divide##f(real a, real b) {                                        \
+    if (b == 0) return a / b;                                                          \
+    const real rest = fmod##f(a, b);                                                   \
+    const real quotient = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));       \
+    const real whole = floor##f(quotient);                                             \
+    return quotient == 0 ? copysign##f(0, a / b) : whole + (quotient - whole > 0.5);   \
+  }
+FLOOR_DIVISION(float, f)
+FLOOR_DIVISION(double, )
+
+/* The library's vector expf falls back to scalar code for the very negative scores that a mask
+   makes, and a call spills every register. Here exp(x) is 2^n * exp(r) with |r| <= ln(2) / 2, and
+   the polynomial is a minimax fit. The error is about 1 ulp. */
+INLINE float inline_expf(float x) {
+  const float low = x < -104.0f ? -104.0f : x, bounded = low > 89.0f ? 89.0f : low;
+  const float shifted = MULADD(bounded, 1.44269504f, 0x1.8p23f), n = shifted - 0x1.8p23f;
+  const float r = MULADD(n, -1.42860677e-6f, MULADD(n, -0.693145752f, bounded));
+  float p = MULADD(0.00138145592f, r, 0.00836873613f);
+  p = MULADD(MULADD(MULADD(p, r, 0.041668389f), r, 0.166665211f), r, 0.49999994f);
+  p = MULADD(MULADD(p, r, 1.0f), r, 1.0f);
+  /* Two factors reach both the subnormals and infinity. A zero avoids a slow underflow. */
+  const int32_t whole = bits_of(shifted) - bits_of(0x1.8p23f), half = whole >> 1;
+  const float rest = x < -104.0f ? 0.0f : float_of((uint32_t)(whole - half + 127) << 23);
+  return p * float_of((uint32_t)(half + 127) << 23) * rest;
+}
+
+/* A minimax rational fit, within 6 ulp. Beyond 3.92, erf rounds to 1. */
+INLINE float inline_erff(float x) {
+  const float t = x * x;
+  float p = MULADD(MULADD(2.04197454e-6f, t, 0.000284808048f), t, 0.0037795864f);
+  p = MULADD(MULADD(MULADD(p, t, 0.0527902171f), t, 0.190783307f), t, 1.12837911f);
+  float q = MULADD(MULADD(3.80040838e-5f, t, 0.00116520713f), t, 0.014997392f);
+  q = MULADD(MULADD(MULADD(q, t, 0.114257306f), t, 0.502409995f), t, 1.0f);
+  const float size = fabsf(x) * p / q;
+  return copysignf((size > 1.0f) | (t > 15.37f) ? 1.0f : size, x);
+}
+
+INLINE double inline_exp(double x) { return exp(x); }
+INLINE double inline_erf(double x) { return erf(x); }

@@ -1,0 +1,63 @@
+"""How one value is spelled in C and in its dialects. `scalar.h` defines what these call."""
+
+from importlib import resources
+
+from opyard._dtypes import HALVES
+from opyard_service.codegen.nest import Compute, Lookup, Nest
+
+SCALAR_HEADER = resources.files(__package__).joinpath("scalar.h").read_text()
+
+_FLOAT_TYPES = {"float32": "float", "float64": "double"}
+
+
+def stored_type(dtype: str) -> str:
+    if dtype in HALVES:
+        return "uint16_t"
+    return "uint8_t" if dtype == "bool" else _FLOAT_TYPES.get(dtype, f"{dtype}_t")
+
+
+def value_type(dtype: str) -> str:
+    """A 16-bit float is held as the float that it equals, and a bool as an int that is 0 or 1."""
+    return "float" if dtype in HALVES else "int" if dtype == "bool" else stored_type(dtype)
+
+
+def loaded(dtype: str, memory: str) -> str:
+    return f"from_{dtype}({memory})" if dtype in HALVES else memory
+
+
+def stored(dtype: str, value: str) -> str:
+    return f"to_{dtype}({value})" if dtype in HALVES else value
+
+
+def declare(index: int, dtype: str, expression: str) -> str:
+    return f"const {value_type(dtype)} v{index} = {expression};"
+
+
+def rounded(dtype: str, expression: str) -> str:
+    return loaded(dtype, stored(dtype, expression))
+
+
+def compute(index: int, statement: Compute) -> list[str]:
+    names = [f"v{arg}" for arg in statement.args]
+    lines = [
+        declare(index, statement.dtype, rounded(statement.dtype, statement.code.format(*names)))
+    ]
+    if statement.fault_when is not None:
+        lines.append(_report(statement.fault_when.format(*names), statement.fault))
+    return lines
+
+
+def checked_index(index: int, statement: Lookup, nest: Nest, length: str) -> list[str]:
+    """Declares `k<index>`, which is safe to read at even when it reports a fault."""
+    given = f"v{statement.args[0]}"
+    is_signed = nest.statements[statement.args[0]].dtype.startswith("int")
+    wrapped = f"{given} < 0 ? {given} + {length} : {given}" if is_signed else given
+    return [
+        f"const uint64_t w{index} = {wrapped};",
+        _report(f"w{index} >= (uint64_t){length}", statement.fault),
+        f"const int64_t k{index} = w{index} < (uint64_t){length} ? w{index} : 0;",
+    ]
+
+
+def _report(when: str, fault: int) -> str:
+    return f"fault = ({when}) & (fault < {fault}) ? {fault} : fault;"
