@@ -1,0 +1,150 @@
+"""Give every value a place, and reuse each place after its last use."""
+
+import bisect
+from collections import defaultdict
+from dataclasses import dataclass
+
+from opyard._spec import Spec
+from opyard_service.compiler.plan import Place, Plan, Step
+from opyard_service.compiler.select import Selected, Selection
+from opyard_service.registry.launch import View
+from opyard_service.registry.program import Value
+
+ALIGNMENT = 64
+
+
+@dataclass(eq=False)
+class _Block:
+    """Memory that is in use from one step through another."""
+
+    nbytes: int
+    first: int
+    last: int
+    slot: int | None = None
+    """None is the arena."""
+    offset: int = 0
+
+
+def allocate(selection: Selection) -> Plan:
+    steps, layout = selection.steps, selection.layout
+    owners = {layout(v).owner: at for at, step in enumerate(steps) for v in step.node.reads}
+    last_use = owners | {layout(value).owner: len(steps) for value in selection.outputs}
+    constants = [owner for owner in last_use if owner.constant is not None]
+    given = [*selection.arguments, *constants]
+    blocks = {value: _Block(0, 0, 0, slot) for slot, value in enumerate(given)}
+
+    extras: list[tuple[_Block | None, _Block | None]] = []
+    for at, step in enumerate(steps):
+        if not isinstance(step.launch.run, View):
+            reused = _in_place(step, at, selection, blocks, last_use)
+            for index, value in enumerate(step.node.outputs):
+                block = blocks[value] = reused.get(index) or _Block(value.spec.nbytes, at, at)
+                block.last = last_use.get(value, at)
+        sizes = (step.launch.scratch, _transient_bytes(step, selection))
+        scratch, constant = (_Block(size, at, at) if size else None for size in sizes)
+        extras.append((scratch, constant))
+
+    buffers: list[Spec] = []
+    for value in selection.outputs:
+        if (block := blocks[layout(value).owner]).slot is None:
+            block.slot = len(given) + len(buffers)
+            buffers.append(Spec.of(value.spec))
+    everything = dict.fromkeys([*blocks.values(), *(each for pair in extras for each in pair)])
+    temporaries = [block for block in everything if block and block.slot is None]
+    arena, result_bytes = len(given) + len(buffers), sum(spec.nbytes for spec in buffers)
+    if temporaries:
+        buffers.append(Spec((_pack(temporaries),), "uint8"))
+
+    def place(value: Value) -> Place:
+        owner, offset, strides = layout(value)
+        block = blocks[owner]
+        slot = arena if block.slot is None else block.slot
+        return Place(slot, block.offset + offset * value.spec.dtype.itemsize, value.spec, strides)
+
+    def raw(block: _Block | None) -> Place | None:
+        return Place(arena, block.offset, Spec((block.nbytes,), "uint8"), (1,)) if block else None
+
+    return Plan(
+        arguments=list(selection.arguments.values()),
+        constants=[value.constant for value in constants if value.constant is not None],
+        buffers=buffers,
+        steps=[
+            Step(
+                *step,
+                inputs=[place(value) if value else None for value in step.node.inputs],
+                outputs=[place(value) for value in step.node.outputs],
+                scratch=raw(scratch),
+                constant=raw(constant),
+            )
+            for step, (scratch, constant) in zip(steps, extras, strict=True)
+        ],
+        outputs=[place(value) for value in selection.outputs],
+        result_bytes=result_bytes,
+        notes=list(dict.fromkeys(selection.notes)),
+    )
+
+
+def _transient_bytes(step: Selected, selection: Selection) -> int:
+    constant = step.launch.constant
+    if constant is None or (source := step.node.inputs[constant.input]) is None:
+        return 0
+    argument = selection.arguments.get(selection.layout(source).owner)
+    return 0 if argument and argument.resident else constant.nbytes
+
+
+def _in_place(
+    step: Selected,
+    at: int,
+    selection: Selection,
+    blocks: dict[Value, _Block],
+    last_use: dict[Value, int],
+) -> dict[int, _Block]:
+    """The kernel's proposals whose input dies here, is ours, and is read in no other way."""
+    owners = [value and selection.layout(value).owner for value in step.node.inputs]
+    taken: dict[int, _Block] = {}
+    for output, source in step.launch.in_place:
+        value, owner = step.node.inputs[source], owners[source]
+        assert value is not None and owner is not None
+        block = blocks[owner]
+        is_free = block.slot is None and last_use[owner] == at and block not in taken.values()
+        if is_free and owners.count(owner) == 1 and selection.is_whole(value):
+            taken.setdefault(output, block)
+    return taken
+
+
+def _pack(blocks: list[_Block]) -> int:
+    """Set each block's offset, by best fit in the order of the steps. Gives the arena's size."""
+    born: defaultdict[int, list[_Block]] = defaultdict(list)
+    dying: defaultdict[int, list[_Block]] = defaultdict(list)
+    for block in blocks:
+        block.nbytes = -(-block.nbytes // ALIGNMENT) * ALIGNMENT
+        if block.nbytes:
+            born[block.first].append(block)
+            dying[block.last].append(block)
+    gaps: list[tuple[int, int]] = []  # (start, end), in order, and never touching
+    size = 0
+    for at in sorted(born.keys() | dying.keys()):
+        for block in sorted(born[at], key=lambda each: -each.nbytes):
+            fitting = [gap for gap in gaps if gap[1] - gap[0] >= block.nbytes]
+            # With no gap large enough, the arena grows, from its last gap if that ends it.
+            fallback = gaps[-1] if gaps and gaps[-1][1] == size else (size, size)
+            start, end = gap = min(fitting, key=lambda each: each[1] - each[0], default=fallback)
+            if start < end:
+                gaps.remove(gap)
+            block.offset, size = start, max(size, start + block.nbytes)
+            _release(gaps, start + block.nbytes, end)
+        for block in dying[at]:
+            _release(gaps, block.offset, block.offset + block.nbytes)
+    return size
+
+
+def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:
+    if start >= end:
+        return
+    at = bisect.bisect(gaps, (start, end))
+    if at < len(gaps) and gaps[at][0] == end:
+        end = gaps.pop(at)[1]
+    if at and gaps[at - 1][1] == start:
+        at -= 1
+        start = gaps.pop(at)[0]
+    gaps.insert(at, (start, end))

@@ -1,0 +1,76 @@
+"""Apply the back end's adaptations, and expand what no kernel claims."""
+
+from collections.abc import Sequence
+
+from opyard._errors import Error, InvalidCall, NotFound, Rejected
+from opyard_service.compiler.adapt import adapted, spec_mismatch
+from opyard_service.registry.builder import MAX_DEPTH, Builder
+from opyard_service.registry.program import Node, Program, Value
+from opyard_service.registry.selection import Selector
+
+
+def lower(program: Program, selector: Selector) -> Program:
+    lowering = _Lowering(selector)
+    for node in program.nodes:
+        try:
+            lowering.visit(node, depth=0)
+        except Error as error:
+            error.context.setdefault("node", node.origin or "")
+            raise
+    if selector.pin and not any(selector.choose(node.call).pinned for node in lowering.nodes):
+        kernels = (selector.snapshot.kernels.get(n.call.op.name, ()) for n in lowering.nodes)
+        known = ", ".join(sorted({kernel.name for group in kernels for kernel in group})) or "none"
+        raise NotFound(f"No op in this call has a kernel {selector.pin!r}. They have: {known}.")
+    return program.rebuilt(lowering.nodes, lowering.replacements, lowering.notes)
+
+
+class _Lowering:
+    def __init__(self, selector: Selector) -> None:
+        self._selector = selector
+        self._builder = Builder(selector.snapshot)
+        self.nodes: list[Node] = []
+        self.replacements: dict[Value, Value] = {}
+        self.notes: list[str] = []
+
+    def visit(self, node: Node, depth: int) -> None:
+        node = node.rewired(self.replacements)
+        builder = self._builder
+        builder.origin, builder.nodes = node.origin, []
+        outputs = None if self._selector.choose(node.call).claims else self._rewritten(node)
+        if outputs is None:
+            self.nodes.append(node)
+            return
+        if depth == MAX_DEPTH:
+            raise Rejected(f"The expansion of {node.call} leads back to itself.")
+        for each in builder.nodes:
+            self.visit(each, depth + 1)
+        for old, new in zip(node.outputs, outputs, strict=True):
+            self.replacements[old] = self.replacements.get(new, new)
+
+    def _rewritten(self, node: Node) -> Sequence[Value] | None:
+        return adapted(node, "select", self._builder, self._selector, self.notes) or self._expanded(
+            node
+        )
+
+    def _expanded(self, node: Node) -> Sequence[Value] | None:
+        call = node.call
+        expander = self._selector.snapshot.expanders.get(call.op.name)
+        if expander is None:
+            return None
+        name = expander.body.__name__
+        if unmet := expander.condition.first_unmet(self._selector.facts(call)):
+            refusal: str | None = f"it needs {unmet}."
+        else:
+            try:
+                outputs = self._builder.trace(
+                    expander.body, call.op.arrange(node.inputs), call.attrs
+                )
+            except InvalidCall as error:
+                refusal = str(error)
+            else:
+                refusal = spec_mismatch(outputs, node)
+        if refusal:
+            self.notes.append(f"{call} stays whole, and is not expanded by {name}: {refusal}")
+            return None
+        self.notes.append(f"{call} was expanded by {name}.")
+        return outputs

@@ -1,0 +1,45 @@
+"""The passes, in order."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph
+from opyard_service.compiler.allocate import allocate
+from opyard_service.compiler.fuse import fuse
+from opyard_service.compiler.lower import lower
+from opyard_service.compiler.plan import Argument, Plan
+from opyard_service.compiler.select import select
+from opyard_service.compiler.simplify import simplify
+from opyard_service.compiler.specialise import specialise
+from opyard_service.registry.selection import Selector
+from opyard_service.registry.snapshot import Snapshot
+
+
+class Target(NamedTuple):
+    """All that a plan depends on, besides its graph, its arguments and the registry."""
+
+    device: str = "cpu"
+    """The kind of device, without its number."""
+    kernel: str | None = None
+    fuse: bool = True
+    experimental: bool = False
+    keep: bool = False
+
+
+def compile_graph(
+    graph: Graph, arguments: Sequence[Argument], snapshot: Snapshot, target: Target
+) -> Plan:
+    """`arguments` describes the graph's inputs, and then its variables."""
+    calls = sum(node.op not in (INPUT, VARIABLE, OUTPUT) for node in graph.nodes)
+    selector = Selector(
+        snapshot,
+        target.device,
+        pin=target.kernel,
+        experimental=target.experimental,
+        lone=target.kernel is None and (calls == 1 or not target.fuse),
+    )
+    program, _ = specialise(graph, [each.spec for each in arguments], selector)
+    program = simplify(lower(program, selector))
+    if target.fuse:
+        program = fuse(program, selector)
+    return allocate(select(program, arguments, selector, keep=target.keep))

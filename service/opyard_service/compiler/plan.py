@@ -1,0 +1,64 @@
+"""What compiling gives: steps, and the places in memory that they read and write."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from opyard._dtypes import NDArray
+from opyard._spec import Spec
+from opyard_service.registry.launch import Launch, Strides
+from opyard_service.registry.program import Node
+from opyard_service.registry.selection import Choice
+
+
+class Argument(NamedTuple):
+    """What planning knows of a tensor that a call brings."""
+
+    spec: Spec
+    strides: Strides
+    resident: bool
+
+
+class Place(NamedTuple):
+    """A tensor inside one of the plan's slots. `offset` is in bytes."""
+
+    slot: int
+    offset: int
+    spec: Spec
+    strides: Strides
+
+
+@dataclass(frozen=True)
+class Step:
+    node: Node
+    choice: Choice
+    launch: Launch
+    inputs: Sequence[Place | None]
+    outputs: Sequence[Place]
+    scratch: Place | None
+    constant: Place | None
+    """Where the launch's constant buffer is built for each call. With a resident input it is kept
+    with that input's storage instead, and this is None."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Its slots are the arguments, then `constants`, then `buffers`. It holds no caller's data."""
+
+    arguments: Sequence[Argument]
+    constants: Sequence[NDArray]
+    buffers: Sequence[Spec]
+    """Allocated for each call: each computed result, and one arena for all else."""
+    steps: Sequence[Step]
+    outputs: Sequence[Place]
+    result_bytes: int
+    notes: Sequence[str]
+
+    def reads(self, slot: int) -> bool:
+        """False for an argument that is header-only, or that nothing uses."""
+        places = [*self.outputs, *(place for step in self.steps for place in step.inputs)]
+        return any(place and place.slot == slot for place in places)
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.buffers)

@@ -1,0 +1,125 @@
+"""Choose each node's kernel, follow the layouts through views, and insert the copies needed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from opyard._errors import Error
+from opyard._spec import Spec
+from opyard_service.compiler.plan import Argument
+from opyard_service.registry.call import Call
+from opyard_service.registry.launch import Launch, Site, Strides, View, contiguous_strides
+from opyard_service.registry.program import Node, Program, Value
+from opyard_service.registry.selection import Choice, Selector
+
+
+class Layout(NamedTuple):
+    """A value, as elements of the value that owns its memory."""
+
+    owner: Value
+    offset: int
+    strides: Strides
+
+
+class Selected(NamedTuple):
+    node: Node
+    choice: Choice
+    launch: Launch
+
+
+@dataclass
+class Selection:
+    arguments: dict[Value, Argument]
+    steps: list[Selected] = field(default_factory=list)
+    layouts: dict[Value, Layout] = field(default_factory=dict)
+    outputs: list[Value] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def layout(self, value: Value) -> Layout:
+        if value not in self.layouts:
+            argument = self.arguments.get(value)
+            strides = argument.strides if argument else contiguous_strides(value.spec)
+            self.layouts[value] = Layout(value, 0, strides)
+        return self.layouts[value]
+
+    def is_contiguous(self, value: Value) -> bool:
+        return self.layout(value).strides == contiguous_strides(value.spec)
+
+    def is_whole(self, value: Value) -> bool:
+        """Whether a value is all of its owner's memory, in order."""
+        return self.is_contiguous(value) and value.spec.size == self.layout(value).owner.spec.size
+
+
+def select(
+    program: Program, arguments: Sequence[Argument], selector: Selector, *, keep: bool
+) -> Selection:
+    """`keep` says that the results stay resident."""
+    selection = Selection(dict(zip(program.inputs, arguments, strict=True)), notes=[*program.notes])
+    selecting = _Selecting(selection, selector, set(program.outputs))
+    for node in program.nodes:
+        try:
+            selecting.add(node)
+        except Error as error:
+            error.context.setdefault("node", node.origin or "")
+            raise
+
+    taken: set[Value] = set()
+    for value in program.outputs:
+        owner = selection.layout(value).owner
+        if argument := selection.arguments.get(owner):
+            # A kept view of a resident array shares its storage, as a NumPy view does.
+            stands = argument.resident if keep else selection.is_contiguous(value)
+        else:
+            stands = owner.constant is None and owner not in taken and selection.is_whole(value)
+        selection.outputs.append(value if stands else selecting.copy(value, None))
+        taken.add(selection.layout(selection.outputs[-1]).owner)
+    return selection
+
+
+class _Selecting:
+    def __init__(self, selection: Selection, selector: Selector, results: set[Value]) -> None:
+        self._selection = selection
+        self._selector = selector
+        self._results = results
+        self._copies: dict[Value, Value] = {}
+
+    def add(self, node: Node) -> None:
+        selection, choice = self._selection, self._selector.require(node.call)
+        assert choice.kernel is not None
+        launch = None
+        if node.call.op.non_contiguous:
+            launch = choice.kernel.build(self._site(node))
+        if launch is None:
+            node = node.rewired({v: self._contiguous(v, node.origin) for v in node.reads})
+            launch = choice.kernel.build(self._site(node))
+        assert launch is not None, "a kernel must take contiguous inputs"
+        if choice.tied:
+            others = ", ".join(kernel.name for kernel in choice.tied)
+            selection.notes.append(f"A tie for {node.call}: {choice.kernel.name} beat {others}.")
+        if isinstance(launch.run, View):
+            owner, offset, _ = selection.layout(next(node.reads))
+            view = Layout(owner, offset + launch.run.offset, launch.run.strides)
+            selection.layouts[node.outputs[0]] = view
+            # A view is no work, so it is listed as a step only where it is the result.
+            if node.outputs[0] not in self._results:
+                return
+        selection.steps.append(Selected(node, choice, launch))
+
+    def copy(self, value: Value, origin: str | None) -> Value:
+        spec = Spec.of(value.spec)
+        copied = Value(f"{value.name}.copy", spec)
+        self.add(
+            Node(origin, Call(self._selector.snapshot.ops["copy"], [spec], {}), [value], [copied])
+        )
+        return copied
+
+    def _contiguous(self, value: Value, origin: str | None) -> Value:
+        if self._selection.is_contiguous(value):
+            return value
+        if value not in self._copies:
+            self._copies[value] = self.copy(value, origin)
+        return self._copies[value]
+
+    def _site(self, node: Node) -> Site:
+        layout = self._selection.layout
+        return Site(node, [layout(value).strides if value else () for value in node.inputs])
