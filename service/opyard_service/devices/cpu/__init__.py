@@ -1,0 +1,1 @@
+"""The CPU: NumPy's reference kernels, and generated C under one OpenMP pool."""

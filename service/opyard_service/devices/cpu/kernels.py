@@ -1,0 +1,94 @@
+"""The CPU's kernels, declared for every op from the op's own rules."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from opyard_service.codegen.c import render
+from opyard_service.codegen.group import Group
+from opyard_service.codegen.nest import lower_to_loops
+from opyard_service.devices.cpu import matmul
+from opyard_service.registry.declarations import DEFAULT, Declaration, Library
+from opyard_service.registry.launch import Launch, Native, Site, View, strides_of
+from opyard_service.registry.op import Op
+
+GENERATED = DEFAULT + 5
+"""Above the reference, and below `optimized`, so that these ops still fuse."""
+
+# A small call by itself goes to NumPy, and waits for no compiler.
+_WORTH_COMPILING = "(size >= 65536 or not lone)"
+_ADDS_PER_NANOSECOND = 8
+_BYTES_PER_NANOSECOND = 16
+
+
+def cpu_kernels(
+    declarations: Iterable[Declaration], *, threads: int, vector_bytes: int, no_compiler: str | None
+) -> Library:
+    library = Library()
+    on_cpu = functools.partial(library.kernel, device="cpu")
+    generated = functools.partial(on_cpu, priority=GENERATED, unavailable=no_compiler)
+
+    def loops(site: Site) -> Launch:
+        return _loops(site, threads)
+
+    def packed(site: Site) -> Launch:
+        return matmul.packed_matmul(site, vector_bytes=vector_bytes, threads=threads)
+
+    for op in (each for each in declarations if isinstance(each, Op)):
+        if op.view:
+            on_cpu(op.name)(view)
+        elif op.reference_kernel:
+            on_cpu(op.name)(numpy)
+        if op.loop_rule:
+            generated(op.name, when=f"dtype not in complexes and fusible and {_WORTH_COMPILING}")(
+                loops
+            )
+    generated("fused", when=_WORTH_COMPILING)(loops)
+    generated("matmul", when=f"{matmul.WHEN} and (out.size * k >= 1048576 or not lone)")(packed)
+    return library
+
+
+def numpy(site: Site) -> Launch:
+    call, count = site.node.call, len(site.node.inputs)
+    op, attrs = call.op, call.attrs
+    reference, arrange, packed = op.reference_kernel, op.arrange, op.schema.packed
+    assert reference is not None
+
+    def run(*arrays: Any) -> None:
+        reference(np, *arrange(arrays[:count]), out=packed(arrays[count:]), **attrs)
+
+    return Launch(run)
+
+
+def view(site: Site) -> Launch | None:
+    """NumPy takes the view of an array that has the input's strides, and that is never read."""
+    call = site.node.call
+    assert call.op.view is not None
+    ghost = as_strided(np.empty(1, bool), call[0].shape, site.strides[0])
+    result = call.op.view(ghost, **call.attrs)
+    if result is None:
+        return None
+    start, moved = (each.__array_interface__["data"][0] for each in (ghost, result))
+    return Launch(View(moved - start if result.size else 0, strides_of(result)))
+
+
+def _loops(site: Site, threads: int) -> Launch:
+    node = site.node
+    lowered = lower_to_loops(site, node.call.attrs.get("group") or Group(node))
+    geometry = lowered.geometry
+    rendered = render(lowered.nest, len(node.inputs) + len(node.outputs))
+    moved = sum(value.spec.nbytes for value in (*node.reads, *node.outputs))
+    elements = geometry.row_count * geometry.row_length
+    work = elements * lowered.cost / _ADDS_PER_NANOSECOND
+    work += min(moved, 16 * elements) / _BYTES_PER_NANOSECOND
+    # A row is never shared, so one row gets no help, and needs scratch for one thread alone.
+    is_one_task = rendered.reduces and geometry.row_count == 1
+    return Launch(
+        Native(rendered.source, "kernel", rendered.params(geometry), 0 if is_one_task else work),
+        scratch=(1 if is_one_task else threads) * rendered.scratch_bytes(geometry),
+        in_place=lowered.in_place,
+        faults=lowered.faults,
+    )

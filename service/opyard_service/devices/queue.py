@@ -1,0 +1,58 @@
+"""A device's queue: a lock with a bounded number of waiters, and one thread for parallel work."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+from opyard._errors import LimitExceeded, Timeout, Unavailable
+
+T = TypeVar("T")
+
+MAX_WAITERS = 256
+_LOOK_SECONDS = 0.25
+
+
+class Waiter(NamedTuple):
+    """Whoever waits for a call's result."""
+
+    deadline: float | None = None
+    has_left: Callable[[], bool] = lambda: False
+
+    def check(self) -> None:
+        if self.deadline is not None and time.monotonic() > self.deadline:
+            raise Timeout("The call's timeout passed before its turn on the device came.")
+        if self.has_left():
+            raise Unavailable("The caller left before its turn on the device came.")
+
+
+class DeviceQueue:
+    def __init__(self) -> None:
+        self._turn = threading.Lock()
+        self._places = threading.Semaphore(MAX_WAITERS)
+        # Every thread that enters a parallel region gets a team of its own, so only this one does.
+        self._launcher = ThreadPoolExecutor(1, thread_name_prefix="opyard-launch")
+
+    def run(self, job: Callable[[], T], waiter: Waiter, *, parallel: bool) -> T:
+        """A job with no parallel region runs on the caller's thread, which saves two wake-ups."""
+        if not self._turn.acquire(blocking=False):
+            self._wait(waiter)
+        try:
+            return self._launcher.submit(job).result() if parallel else job()
+        finally:
+            self._turn.release()
+
+    def _wait(self, waiter: Waiter) -> None:
+        if not self._places.acquire(blocking=False):
+            raise LimitExceeded(f"{MAX_WAITERS} calls already wait for this device.", status=429)
+        try:
+            while not self._turn.acquire(timeout=_LOOK_SECONDS):
+                waiter.check()
+        finally:
+            self._places.release()
+        try:
+            waiter.check()
+        except BaseException:
+            self._turn.release()
+            raise

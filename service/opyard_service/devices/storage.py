@@ -1,0 +1,113 @@
+"""Tensors at run time, and the storage that keeps resident ones alive."""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from opyard._dtypes import NDArray, bytes_of
+from opyard._errors import LimitExceeded
+from opyard._spec import Spec
+from opyard_service.registry.launch import Strides, strides_of
+
+
+class Quota:
+    """The bytes that may stay resident on a device, constant buffers included."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+        self.caches: weakref.WeakSet[Storage] = weakref.WeakSet()
+        # A finaliser may run at any allocation, so this thread may already hold the lock.
+        self.lock = threading.RLock()
+
+    def try_charge(self, nbytes: int) -> bool:
+        with self.lock:
+            fits = self.used + nbytes <= self.limit
+            self.used += nbytes * fits
+            return fits
+
+    def make_room(self, nbytes: int) -> None:
+        """Constant buffers can be built again, so they give way to arrays."""
+        with self.lock:
+            if nbytes <= self.limit < self.used + nbytes:
+                for storage in list(self.caches):
+                    storage.drop_constants()
+            if self.used + nbytes > self.limit:
+                raise LimitExceeded(
+                    f"Keeping {nbytes:,} more bytes would pass the quota for resident arrays: "
+                    f"{self.used:,} of {self.limit:,} are in use. "
+                    "Free some, or raise the server's --resident-quota."
+                )
+
+    def charge(self, nbytes: int) -> None:
+        with self.lock:
+            self.make_room(nbytes)
+            self.used += nbytes
+
+    def release(self, nbytes: int) -> None:
+        with self.lock:
+            self.used -= nbytes
+
+
+class Storage:
+    """Resident memory. It lives, and counts against its quota, while any tensor views it."""
+
+    _charged = 0
+
+    def __init__(self, array: NDArray, quota: Quota) -> None:
+        self._quota = quota
+        quota.charge(array.nbytes)
+        self._charged = array.nbytes
+        self.memory = bytes_of(array)
+        self.version = 0
+        """Constant buffers are built for one version, and a write must make a new one."""
+        self._constants: dict[Hashable, Tensor] = {}
+
+    def constant(self, layout: Hashable, build: Callable[[], "Tensor"]) -> "Tensor":
+        """The buffer for `layout`, shared by all plans. With the quota full, it is not kept."""
+        key = (self.version, layout)
+        tensor = self._constants.get(key)
+        if tensor is None:
+            tensor = build()
+            with self._quota.lock:
+                if self._quota.try_charge(tensor.array.nbytes):
+                    self._constants[key] = tensor
+                    self._charged += tensor.array.nbytes
+                    self._quota.caches.add(self)
+        return tensor
+
+    def drop_constants(self) -> None:
+        self._quota.release(self._charged - self.memory.nbytes)
+        self._charged, self._constants = self.memory.nbytes, {}
+
+    def __del__(self) -> None:
+        self._quota.release(self._charged)
+
+
+class Tensor:
+    """An array in the server. Only a resident one has a storage, and only that may be strided."""
+
+    __slots__ = ("_address", "array", "key", "offset", "storage")
+
+    def __init__(self, array: NDArray, storage: Storage | None = None, offset: int = 0) -> None:
+        self.array = array
+        self.storage = storage
+        self.offset = offset
+        """Bytes from the start of the storage."""
+        self.key = (array.shape, array.dtype, storage and strides_of(array))
+        """All that a plan depends on, in a form that is quick to hash."""
+        self._address = 0
+
+    @property
+    def address(self) -> int:
+        self._address = self._address or self.array.ctypes.data
+        return self._address
+
+    def view(self, offset: int, spec: Spec, strides: Strides) -> NDArray:
+        memory = self.storage.memory if self.storage else bytes_of(self.array)
+        if not spec.size:
+            return np.empty(spec.shape, spec.dtype)
+        steps = [stride * spec.dtype.itemsize for stride in strides]
+        return np.ndarray(spec.shape, spec.dtype, memory.data, self.offset + offset, steps)

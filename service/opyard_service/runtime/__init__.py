@@ -1,0 +1,1 @@
+"""The Engine, and the state that it keeps between calls."""

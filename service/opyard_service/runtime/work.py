@@ -1,0 +1,130 @@
+"""What a caller asks to have computed: a graph, and the tensors to give it."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opyard._errors import InvalidType
+from opyard._graph import INPUT, OUTPUT, Graph, Node, Ref
+from opyard._schema import Operand, Schema
+from opyard._spec import Spec
+from opyard._wire.frames import Allocator
+from opyard._wire.literals import checked_text, decode_literal
+from opyard._wire.tensors import TensorId, Weak, decode_tensor
+from opyard_service.compiler.plan import Argument
+from opyard_service.compiler.specialise import EVERY_OUTPUT
+from opyard_service.devices.storage import Tensor
+from opyard_service.registry.launch import contiguous_strides, strides_of
+from opyard_service.runtime.residents import Residents
+
+NO_DATA = Tensor(np.empty(0))
+"""Stands in the slot of a tensor that came as a spec."""
+
+
+class Inputs:
+    """A call's tensors."""
+
+    __slots__ = ("_allocate", "_residents", "keys", "tensors")
+
+    def __init__(self, residents: Residents, allocate: Allocator) -> None:
+        self._residents = residents
+        self._allocate = allocate
+        self.tensors: list[Tensor] = []
+        self.keys: list[Hashable] = []
+        """What the plan depends on: a tensor's own key, its spec, or its weak spec in a tuple."""
+
+    def add(self, written: Any) -> None:
+        """Add a tensor, in any of the ways that a request may write one."""
+        key: Hashable
+        match decode_tensor(written, self._allocate):
+            case np.ndarray() as array:
+                key = (tensor := Tensor(array)).key
+            case TensorId(id):
+                key = (tensor := self._residents.get(id)).key
+            case Weak(array):
+                tensor, key = Tensor(array), (Spec(array.shape, array.dtype, weak=True),)
+            case spec:
+                tensor, key = NO_DATA, spec
+        self.tensors.append(tensor)
+        self.keys.append(key)
+
+    def arguments(self) -> list[Argument]:
+        return list(map(_argument, self.tensors, self.keys))
+
+
+def _argument(tensor: Tensor, key: Hashable) -> Argument:
+    match key:
+        case (Spec() as spec) | (Spec() as spec,):
+            return Argument(spec, contiguous_strides(spec), resident=False)
+    return Argument(Spec.of(tensor.array), strides_of(tensor.array), tensor.storage is not None)
+
+
+@dataclass(slots=True)
+class Work:
+    key: Hashable
+    """Equal for equal graphs, and quicker to make than the graph."""
+    graph: Callable[[], Graph]
+    inputs: Inputs
+    schema: Schema | None = None
+    """The op's, if the graph is a single call."""
+
+    def output_names(self, count: int) -> list[str]:
+        # Graphs that differ only in names are one graph, so their results go by position.
+        return (
+            self.schema.output_names(count) if self.schema else [f"out_{i}" for i in range(count)]
+        )
+
+
+def op_work(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Inputs) -> Work:
+    """A graph of one node. Numbers stay in the node, and every other tensor is an input."""
+
+    def tensor(written: Any, _: Operand) -> Any:
+        if type(written) in _NUMBERS or (type(written) is dict and "complex" in written):
+            return decode_literal(written)
+        inputs.add(written)
+        return _Slot(len(inputs.tensors) - 1)
+
+    args, kwargs = schema.convert(args, kwargs, tensor, decode_literal)
+    # repr tells 1, 1.0 and True apart, and 0.0 from -0.0.
+    key = (schema.name, repr(args), repr(kwargs) if kwargs else None)
+    return Work(key, functools.partial(_one_node, schema, args, kwargs, inputs), inputs, schema)
+
+
+def graph_work(graph: Graph, args: Sequence[Any], inputs: Inputs) -> Work:
+    if len(args) != len(graph.inputs):
+        raise InvalidType(f"The graph takes {len(graph.inputs)} arguments, not {len(args)}.")
+    for written in args:
+        is_complex = type(written) is dict and "complex" in written
+        inputs.add(decode_literal(written) if is_complex else written)
+    for node in graph.variables:
+        inputs.add(node.kwargs)
+    return Work(graph.digest, lambda: graph, inputs)
+
+
+_NUMBERS = (bool, int, float, str)
+
+
+class _Slot(int):
+    """The position of a tensor among the inputs."""
+
+    def __repr__(self) -> str:
+        return "_"
+
+
+def _one_node(schema: Schema, args: list[Any], kwargs: dict[str, Any], inputs: Inputs) -> Graph:
+    def wired(value: Any) -> Any:
+        if isinstance(value, _Slot):
+            return Ref(f"in{int(value)}")
+        return [wired(each) for each in value] if isinstance(value, list) else value
+
+    named = {checked_text(name): wired(value) for name, value in kwargs.items()}
+    return Graph(
+        (
+            *(Node(f"in{index}", INPUT) for index in range(len(inputs.tensors))),
+            Node(schema.name, schema.name, wired(args), named),
+            Node("result", OUTPUT, [Ref(schema.name, EVERY_OUTPUT)]),
+        )
+    )
