@@ -1,0 +1,3 @@
+from opyard._cli.app import main
+
+main()

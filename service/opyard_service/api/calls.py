@@ -1,0 +1,148 @@
+"""Routes that run, infer and explain ops and graphs."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from opyard._dtypes import name_of
+from opyard._errors import Error
+from opyard._wire.graphs import decode_graph
+from opyard._wire.tensors import encode_spec
+from opyard_service.api import replies
+from opyard_service.api.requests import GraphCall, GraphQuestion, GraphUpload, OpCall, Options
+from opyard_service.api.routing import Context, Reply, Routes
+from opyard_service.api.tensors import kept
+from opyard_service.compiler.pipeline import Target
+from opyard_service.compiler.plan import Step
+from opyard_service.devices.queue import Waiter
+from opyard_service.registry.launch import Native
+from opyard_service.registry.program import Value
+from opyard_service.runtime.work import Work, graph_work, op_work
+
+_DEFAULTS = Options()
+
+routes = Routes()
+
+
+def run(context: Context, call: GraphCall, work: Work) -> Reply:
+    """Run it."""
+    engine, options = context.engine, call.options or _DEFAULTS
+    deadline = options.timeout and time.monotonic() + options.timeout
+    outputs, plan, seconds = engine.run(
+        work, _target(context, options), Waiter(deadline, context.has_left), profile=options.profile
+    )
+    names = work.output_names(len(outputs))
+    if options.keep:
+        described = kept(context, call, outputs)
+        results = [{"name": name, **each} for name, each in zip(names, described, strict=True)]
+    else:
+        results = [
+            {"name": name, "dtype": name_of(array.dtype), "shape": array.shape, "data": array}
+            for name, array in zip(names, outputs, strict=True)
+        ]
+    reply: Reply = {"op": work.schema.name} if work.schema else {}
+    reply["devices"], reply["outputs"] = [engine.device.name], results
+    if seconds is not None:
+        timed = zip(plan.steps, seconds, strict=True)
+        reply["steps"] = [{**_step(context, step), "seconds": took} for step, took in timed]
+    return reply
+
+
+def infer(context: Context, _: object, work: Work) -> Reply:
+    """The specs of its outputs."""
+    outputs = context.engine.infer(work)[0].outputs
+    return {"outputs": _specs(dict(zip(work.output_names(len(outputs)), outputs, strict=True)))}
+
+
+def explain(context: Context, call: GraphCall, work: Work) -> Reply:
+    """Its plan, with why each kernel won or lost. Nothing is compiled or run."""
+    plan = context.engine.explain(work, _target(context, call.options or _DEFAULTS))
+    steps = [
+        {
+            **_step(context, step),
+            "candidates": [
+                {"kernel": kernel.name, "chosen": kernel is step.choice.kernel, "reason": reason}
+                for kernel, reason in step.choice.verdicts
+            ],
+            "source": step.launch.run.source if isinstance(step.launch.run, Native) else None,
+        }
+        for step in plan.steps
+    ]
+    return {"steps": steps, "notes": plan.notes, "peak_bytes": plan.peak_bytes}
+
+
+def _add_routes(action: Callable[[Context, GraphCall, Work], Reply], gives: type[Any]) -> None:
+    def on_op(context: Context, call: OpCall, op: str) -> Reply:
+        schema = context.engine.registry.snapshot.op(op).schema
+        try:
+            work = op_work(schema, call.args, call.kwargs or {}, context.engine.inputs())
+            return action(context, call, work)
+        except Error as error:
+            error.context.pop("node", None)  # the caller sent no graph
+            raise
+
+    def on_graph(context: Context, call: GraphCall, id: str) -> Reply:
+        work = graph_work(context.engine.graph(id), call.args, context.engine.inputs())
+        return _naming_nodes(lambda: action(context, call, work))
+
+    for handler, subject in ((on_op, "op"), (on_graph, "graph")):
+        handler.__name__, handler.__doc__ = f"{action.__name__}_{subject}", action.__doc__
+    routes.add(f"POST /v1/ops/{{op}}/{action.__name__}", OpCall, gives)(on_op)
+    routes.add(f"POST /v1/graphs/{{id}}/{action.__name__}", GraphCall, gives)(on_graph)
+
+
+_add_routes(run, replies.Result)
+_add_routes(infer, replies.Inference)
+_add_routes(explain, replies.Plan)
+
+
+@routes.add("POST /v1/graphs", GraphUpload, replies.Graph)
+def add_graph(context: Context, upload: GraphUpload) -> Reply:
+    """Store a graph under its hash. The server may forget it, so be ready to send it again."""
+    graph = decode_graph({"version": upload.version, "nodes": upload.nodes})
+    return {"id": context.engine.add_graph(graph)}
+
+
+@routes.add("POST /v1/infer", GraphQuestion, replies.GraphInference)
+def infer_nodes(context: Context, question: GraphQuestion) -> Reply:
+    """The specs of every node of a graph, which is not stored. A tracer asks this."""
+    work = graph_work(decode_graph(question.graph), question.args, context.engine.inputs())
+
+    def answer() -> Reply:
+        program, values = context.engine.infer(work)
+        outputs = dict(zip(work.output_names(len(program.outputs)), program.outputs, strict=True))
+        return {"outputs": _specs(outputs), "nodes": {n: _specs(v) for n, v in values.items()}}
+
+    return _naming_nodes(answer)
+
+
+def _naming_nodes(answer: Callable[[], Reply]) -> Reply:
+    try:
+        return answer()
+    except Error as error:
+        if node := error.context.get("node"):
+            error.within(f"Node {node!r}")
+        raise
+
+
+def _target(context: Context, options: Options) -> Target:
+    device = options.device or context.engine.device.name
+    return Target(device, options.kernel, options.fuse, options.experimental, options.keep)
+
+
+def _specs(values: dict[str, Value]) -> list[dict[str, Any]]:
+    return [{"name": name, **encode_spec(value.spec)} for name, value in values.items()]
+
+
+def _step(context: Context, step: Step) -> dict[str, Any]:
+    node, kernel = step.node, step.choice.kernel
+    assert kernel is not None
+    members = group.computing if (group := node.call.attrs.get("group")) else [node]
+    return {
+        "op": node.call.op.name,
+        "ops": [member.call.op.name for member in members],
+        "kernel": kernel.name,
+        "device": context.engine.device.name,
+        "inputs": [v.name if v.constant is not None else f"{v.name}: {v.spec}" for v in node.reads],
+        "outputs": [f"{value.name}: {value.spec}" for value in node.outputs],
+    }

@@ -1,0 +1,122 @@
+"""The HTTP door: a FastAPI app over the table of routes."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from opyard._errors import Error, InvalidCall, Malformed, NotFound
+from opyard._wire.frames import UPGRADE
+from opyard_service.api import bodies, openapi
+from opyard_service.api.access import OPEN_PATHS, Access
+from opyard_service.api.routing import Context, Route, Routes, as_error
+from opyard_service.devices.queue import MAX_WAITERS
+from opyard_service.runtime.engine import Engine
+
+_THREADS = MAX_WAITERS + 64  # so that queries are answered while the device's queue is full
+
+
+def create_app(engine: Engine, routes: Routes, access: Access) -> FastAPI:
+    app = FastAPIOffline(title="opyard", redoc_url=None, redirect_slashes=False)
+    describe = functools.partial(openapi.document, routes, needs_token=bool(access.token_digest))
+    app.openapi = functools.cache(describe)  # type: ignore[method-assign]
+    app.add_middleware(_Guard, access=access)
+    app.add_exception_handler(HTTPException, _no_such_route)
+    threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="opyard-http")
+    for route in routes:
+        app.add_route(route.path, _endpoint(route, engine, threads), [route.method])
+    for path in OPEN_PATHS:
+        app.add_route(path, _health)
+    app.add_route("/", _home)
+    app.add_route("/v1/stream", _not_upgraded)
+    return app
+
+
+def _endpoint(
+    route: Route, engine: Engine, threads: ThreadPoolExecutor
+) -> Callable[[Request], Awaitable[Response]]:
+    async def answer(request: Request) -> Response:
+        media_type, headers = bodies.reply_format(request.headers), {"Vary": "Accept"}
+        if route.follows_registry:
+            generation = engine.registry.snapshot.generation
+            version = f"{engine.residents.boot_id}-{generation}-{bodies.FORMATS.index(media_type)}"
+            headers["ETag"] = f'"{version}"'
+            if headers["ETag"] in request.headers.get("if-none-match", ""):
+                return Response(status_code=304, headers=headers)
+        if route.has_body:
+            parse = await bodies.receive(request, engine.device.pool.empty)
+        else:
+            # A form sends a field that was left blank.
+            parse = {key: text for key, text in request.query_params.items() if text}.copy
+        # uvicorn does not cancel a handler whose client leaves, but it does send this message.
+        disconnected = asyncio.ensure_future(_disconnect(request))
+
+        def work() -> Response:
+            context = Context(engine, disconnected.done)
+            reply = route.answer(context, parse(), request.path_params)
+            return bodies.respond(reply, media_type, headers=headers)
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
+        finally:
+            disconnected.cancel()
+
+    async def endpoint(request: Request) -> Response:
+        try:
+            return await answer(request)
+        except ClientDisconnect:
+            return bodies.problem_response(Malformed("The body is truncated."))
+        except Exception as error:
+            return bodies.problem_response(as_error(error))
+
+    return endpoint
+
+
+async def _disconnect(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _health(_: Request) -> Response:
+    return JSONResponse({"status": "ok"})
+
+
+async def _home(_: Request) -> Response:
+    return RedirectResponse("docs")
+
+
+async def _not_upgraded(_: Request) -> Response:
+    detail = (
+        f"The stream needs `Connection: Upgrade` and `Upgrade: {UPGRADE}`, "
+        "as the first request of a fresh connection."
+    )
+    return bodies.problem_response(InvalidCall(detail, status=400))
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    detail = f"There is no route {request.method} {request.scope['path'][:200]}. /docs lists them."
+    kind = NotFound if error.status_code == NotFound.status else InvalidCall
+    return bodies.problem_response(kind(detail, status=error.status_code), error.headers)
+
+
+class _Guard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._app
+        try:
+            self._access.check(scope["path"], Headers(scope=scope))
+        except Error as error:
+            answer = bodies.problem_response(error)
+        await answer(scope, receive, send)

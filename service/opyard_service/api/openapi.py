@@ -1,0 +1,88 @@
+"""The OpenAPI document, made from the table of routes."""
+
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+from starlette.routing import compile_path
+
+import opyard
+from opyard._wire import frames
+from opyard._wire.documents import JSON, MSGPACK
+from opyard_service.api import replies
+from opyard_service.api.access import OPEN_PATHS
+from opyard_service.api.bodies import PROBLEM
+from opyard_service.api.routing import Route, Routes
+
+_FRAMES = {"schema": {"type": "string", "contentMediaType": frames.MEDIA_TYPE}}
+
+
+def document(routes: Routes, *, needs_token: bool) -> dict[str, Any]:
+    models: set[type[BaseModel]] = {
+        replies.Problem,
+        replies.Health,
+        *(m for r in routes for m in (r.takes, r.gives)),
+    }
+    found, definitions = models_json_schema(
+        [(model, "validation") for model in sorted(models, key=str)],
+        ref_template="#/components/schemas/{model}",
+    )
+    schemas = {model: schema for (model, _), schema in found.items()}
+    problem = {
+        "description": "An error.",
+        "content": {PROBLEM: {"schema": schemas[replies.Problem]}},
+    }
+    errors = {"4XX": problem, "5XX": problem}
+
+    paths: dict[str, dict[str, Any]] = {}
+    for route in routes:
+        operation = _operation(route, schemas)
+        operation["responses"] |= errors
+        paths.setdefault(route.path, {})[route.method.lower()] = operation
+    upgraded = {"101": {"description": "From here on, each message is a frame."}, **errors}
+    summary = f"Upgrade a fresh connection to {frames.UPGRADE}."
+    paths["/v1/stream"] = {
+        "get": {"operationId": "stream", "summary": summary, "responses": upgraded}
+    }
+    for path in OPEN_PATHS:
+        alive = {"description": "It is up.", "content": {JSON: {"schema": schemas[replies.Health]}}}
+        paths[path] = {
+            "get": {"operationId": path[1:], "security": [], "responses": {"200": alive}}
+        }
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "opyard", "version": opyard.__version__},
+        "paths": paths,
+        "components": {
+            "schemas": definitions["$defs"],
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+        "security": [{"token": []}] if needs_token else [],
+    }
+
+
+def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
+    def content(model: type[BaseModel]) -> dict[str, Any]:
+        described = {"schema": schemas[model]}
+        return {JSON: described, MSGPACK: described, frames.MEDIA_TYPE: _FRAMES}
+
+    parameters = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in compile_path(route.path)[2]
+    ]
+    operation: dict[str, Any] = {
+        "operationId": route.handler.__name__,
+        "summary": route.handler.__doc__,
+        "tags": [route.path.split("/")[2]],
+        "parameters": parameters,
+        "responses": {"200": {"description": "Done.", "content": content(route.gives)}},
+    }
+    if route.has_body:
+        operation["requestBody"] = {"content": content(route.takes)}
+    else:
+        for name, schema in route.takes.model_json_schema()["properties"].items():
+            parameters.append({"name": name, "in": "query", "schema": schema["anyOf"][0]})
+    if route.follows_registry:
+        parameters.append({"name": "If-None-Match", "in": "header", "schema": {"type": "string"}})
+        operation["responses"]["304"] = {"description": "The ETag still holds."}
+    return operation

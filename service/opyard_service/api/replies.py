@@ -1,0 +1,210 @@
+"""What each route answers, for the OpenAPI document. Tests hold real replies to these."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+
+class Problem(BaseModel):
+    """RFC 9457."""
+
+    type: str
+    title: str
+    status: int
+    detail: str
+    code: str = Field(description="Stable, and one for each of the client's error classes.")
+    kind: str | None = Field(None, description="Of an invalid call: type, value, index, ...")
+    node: str | None = Field(None, description="The node of the graph at fault.")
+    array: str | None = Field(None, description="The resident tensor that was lost.")
+    graph: str | None = Field(None, description="The graph that must be sent again.")
+
+
+class Empty(BaseModel):
+    pass
+
+
+class Health(BaseModel):
+    status: str
+
+
+class Memory(BaseModel):
+    limit: int
+    used: int
+    resident_quota: int
+    resident: int
+
+
+class Device(BaseModel):
+    name: str
+    threads: int
+    memory: Memory
+
+
+class Compiler(BaseModel):
+    language: str
+    available: bool
+    detail: str
+    compiles: int = Field(description="Kernels compiled since the start; not those from the cache.")
+
+
+class Server(BaseModel):
+    version: str
+    boot_id: str
+    devices: list[Device]
+    compilers: list[Compiler]
+    limits: dict[str, float]
+    cached_plans: int
+
+
+class Operand(BaseModel):
+    name: str
+    arity: str
+    header_only: bool
+
+
+class Attribute(BaseModel):
+    name: str
+    type: str
+    required: bool
+    default: Any
+
+
+class Op(BaseModel):
+    name: str
+    doc: str
+    inputs: list[Operand]
+    outputs: list[Operand]
+    attributes: list[Attribute]
+    flags: list[str]
+    devices: list[str] = Field(description="Where it runs, by a kernel or by its expander.")
+
+
+class Ops(BaseModel):
+    ops: list[Op]
+
+
+class Function(BaseModel):
+    name: str
+    signature: str
+    declaration: str
+
+
+class Expander(BaseModel):
+    op: str
+    name: str
+    when: str
+
+
+class Adaptation(BaseModel):
+    op: str
+    target: str
+    device: str | None
+    stage: str
+    when: str
+    constants: dict[str, str | None]
+
+
+class OpDetails(Op):
+    overloads: list[Function]
+    expander: Expander | None
+    adaptations: list[Adaptation]
+
+
+class Functions(BaseModel):
+    functions: list[Function]
+
+
+class Expanders(BaseModel):
+    expanders: list[Expander]
+
+
+class Adaptations(BaseModel):
+    adaptations: list[Adaptation]
+
+
+class Kernel(BaseModel):
+    name: str
+    device: str
+    when: str
+    priority: int
+    available: bool
+
+
+class Kernels(BaseModel):
+    kernels: list[Kernel]
+    runnable: bool = Field(description="Whether some such call could run, by an expander too.")
+
+
+class Spec(BaseModel):
+    name: str
+    dtype: str
+    shape: list[int]
+    weak: bool = False
+
+
+class Output(Spec):
+    """It has `data`, or else it is resident."""
+
+    data: list[Any] | None = None
+    id: str | None = None
+    device: str | None = None
+    ttl: float | None = None
+
+
+class Candidate(BaseModel):
+    kernel: str
+    chosen: bool
+    reason: str
+
+
+class Step(BaseModel):
+    op: str
+    ops: list[str]
+    kernel: str
+    device: str
+    inputs: list[str]
+    outputs: list[str]
+    seconds: float | None = None
+    candidates: list[Candidate] | None = None
+    source: str | None = None
+
+
+class Result(BaseModel):
+    op: str | None = None
+    devices: list[str]
+    outputs: list[Output]
+    steps: list[Step] | None = None
+
+
+class Inference(BaseModel):
+    outputs: list[Spec]
+
+
+class GraphInference(Inference):
+    nodes: dict[str, list[Spec]]
+
+
+class Plan(BaseModel):
+    steps: list[Step]
+    notes: list[str]
+    peak_bytes: int
+
+
+class Graph(BaseModel):
+    id: str
+
+
+class Resident(BaseModel):
+    id: str
+    dtype: str
+    shape: list[int]
+    device: str
+    ttl: float
+
+
+class Residents(BaseModel):
+    tensors: list[Resident]
+
+
+class Tensor(Resident):
+    data: list[Any]

@@ -1,0 +1,169 @@
+"""What each route takes. A key that is not here is refused by name."""
+
+import reprlib
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
+
+from opyard._dtypes import NAMES
+from opyard._errors import InvalidValue
+from opyard._graph import FORMAT_VERSION
+
+MAX_TTL_SECONDS = 30 * 86_400
+
+
+def _documented(description: str, **schema: Any) -> Any:
+    """The decoders in `opyard._wire` check these values, which may hold a tensor's bytes."""
+    return WithJsonSchema({"description": description, **schema})
+
+
+_SHAPE = {"type": "array", "items": {"type": "integer", "minimum": 0}}
+_DTYPE = {"type": "string", "examples": list(NAMES)}
+_DATA = "Numbers, flat or nested. In msgpack, a bin in little-endian C order."
+_TENSOR = {
+    "type": "object",
+    "required": ["dtype"],
+    "properties": {"dtype": _DTYPE, "shape": _SHAPE, "data": {"description": _DATA}},
+}
+_RESIDENT = {"type": "object", "required": ["id"], "properties": {"id": {"type": "string"}}}
+_COMPLEX = {"type": "object", "required": ["complex"]}
+_LITERAL = {"type": ["array", "number", "boolean", "string", "null"]}
+_NODE = {
+    "type": "object",
+    "required": ["name", "op"],
+    "additionalProperties": False,
+    "properties": {
+        "name": {"type": "string"},
+        "op": {"type": "string", "description": "A function, or input, variable or output."},
+        "args": {"type": "array", "items": {}, "description": 'A value is {"ref": "node/out"}.'},
+        "kwargs": {"type": "object"},
+    },
+}
+
+Argument = Annotated[
+    Any,
+    _documented(
+        "A tensor, a resident tensor, a bare list, a number or an attribute. "
+        "For infer and explain, a tensor needs no data.",
+        anyOf=[_TENSOR, _RESIDENT, _COMPLEX, _LITERAL],
+    ),
+]
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Device = Annotated[Name, Field(examples=["cpu", "cuda:0"])]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Envelope(Message):
+    free: list[str] | None = Field(default=None, description="Resident tensors to free first.")
+
+
+class Keeping(Envelope):
+    """A request that may leave tensors on the server."""
+
+    lease: Name | None = Field(default=None, description="Keeps them for as long as it is renewed.")
+    ttl: float | None = Field(
+        default=None,
+        gt=0,
+        le=MAX_TTL_SECONDS,
+        description="With no lease, the seconds that each stays after its last use.",
+    )
+    request_id: int | Name | None = Field(
+        default=None, description="A repeat with the same id and lease gets the first one's answer."
+    )
+
+    @property
+    def keeps(self) -> bool:
+        return True
+
+
+class Options(Message):
+    device: Device | None = None
+    kernel: Name | None = Field(
+        default=None, description="Pins every op that has a kernel of this name."
+    )
+    fuse: bool = True
+    batch: bool = Field(default=True, description="False forbids merging this call with another.")
+    experimental: bool = False
+    timeout: float | None = Field(
+        default=None, gt=0, description="Seconds, after which it won't start."
+    )
+    keep: bool = Field(default=False, description="The results stay resident.")
+    profile: bool = Field(default=False, description="The reply lists its steps, with their times.")
+
+
+class GraphCall(Keeping):
+    args: list[Argument] = Field(default_factory=list)
+    kwargs: dict[str, Argument] | None = Field(default=None, max_length=0)
+    options: Options | None = None
+
+    @property
+    def keeps(self) -> bool:
+        return self.options is not None and self.options.keep
+
+
+class OpCall(GraphCall):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"args": [[1, 2], [3, 4]]}]})
+    kwargs: dict[str, Argument] | None = None
+
+
+Nodes = Annotated[Any, _documented("In any order.", type="array", items=_NODE)]
+
+
+class GraphUpload(Envelope):
+    version: int = FORMAT_VERSION
+    nodes: Nodes
+
+
+class GraphQuestion(Envelope):
+    graph: Annotated[Any, _documented("As for POST /v1/graphs.", type="object")]
+    args: list[Argument] = Field(default_factory=list)
+
+
+class TensorUpload(Keeping):
+    """A tensor, or the id of a resident one to copy."""
+
+    dtype: Annotated[Any, WithJsonSchema(_DTYPE)] = None
+    shape: Annotated[Any, WithJsonSchema(_SHAPE)] = None
+    data: Annotated[Any, _documented(_DATA)] = None
+    id: Name | None = None
+    device: Device | None = None
+
+
+class OpDeclaration(Envelope):
+    signature: str = Field(max_length=1024, examples=["(m,d),(n,d)->(m,n)"])
+    inputs: list[Name] | None = None
+    attrs: dict[Name, Any] = Field(default_factory=dict, description="Names and their defaults.")
+    doc: str = Field(default="", max_length=16_384)
+
+
+class KernelQuery(Message):
+    device: Device | None = None
+    dtype: Name | None = None
+
+
+class OpQuery(KernelQuery):
+    q: str | None = Field(
+        default=None, max_length=256, description="Text to find in names and docs."
+    )
+
+
+M = TypeVar("M", bound=Message)
+
+
+def parse(model: type[M], body: Any) -> M:
+    try:
+        return model.model_validate(body)
+    except ValidationError as error:
+        first = error.errors(include_url=False)[0]
+    place = ".".join(map(str, first["loc"]))[:200]
+    if first["type"] in ("extra_forbidden", "invalid_key"):
+        within = Options if first["loc"][:-1] == ("options",) else model
+        known = ", ".join(within.model_fields) or "none"
+        raise InvalidValue(f"The request has the unknown key {place!r}. The keys are: {known}.")
+    if first["type"] == "missing":
+        raise InvalidValue(f"The request lacks the key {place!r}.")
+    reason = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+    raise InvalidValue(f"{place or 'The request'}: {reason}, not {reprlib.repr(first['input'])}.")

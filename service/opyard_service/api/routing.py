@@ -1,0 +1,91 @@
+"""The table of routes that both doors serve, and what a handler is given."""
+
+import functools
+import logging
+import urllib.parse
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from pydantic import BaseModel
+from starlette.routing import compile_path
+
+from opyard._errors import Error, LimitExceeded, NotFound
+from opyard_service.api.requests import Envelope, Keeping, Message, parse
+from opyard_service.runtime.engine import Engine
+
+Reply: TypeAlias = dict[str, Any]
+Handler = TypeVar("Handler", bound=Callable[..., Reply])
+
+_log = logging.getLogger("opyard")
+
+
+class Context(NamedTuple):
+    engine: Engine
+    has_left: Callable[[], bool]
+    """Whether the caller has gone, so that its queued work can be dropped."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """`handler(context, request, **path_parameters)`. A GET's request is its query string."""
+
+    method: str
+    path: str
+    handler: Callable[..., Reply]
+    takes: type[Message]
+    gives: type[BaseModel]
+    follows_registry: bool = False
+    """Its reply changes only when the registry does, so it has an ETag."""
+
+    @property
+    def has_body(self) -> bool:
+        return self.method in ("POST", "PUT")
+
+    def answer(self, context: Context, body: Any, parameters: dict[str, str]) -> Reply:
+        request = parse(self.takes, body)
+        if isinstance(request, Envelope) and request.free:
+            context.engine.residents.free(request.free)
+        if isinstance(request, Keeping) and request.request_id is not None and request.keeps:
+            key = (request.lease, request.request_id, self.path, *parameters.values())
+            first: Reply = context.engine.replays.once(
+                key, lambda: self.handler(context, request, **parameters)
+            )
+            return first
+        return self.handler(context, request, **parameters)
+
+
+class Routes(list[Route]):
+    def add(
+        self, route: str, takes: type[Message], gives: type[BaseModel], **traits: bool
+    ) -> Callable[[Handler], Handler]:
+        def declare(handler: Handler) -> Handler:
+            method, path = route.split()
+            self.append(Route(method, path, handler, takes, gives, **traits))
+            return handler
+
+        return declare
+
+    def finder(self) -> Callable[[str], tuple[Route, dict[str, str]]]:
+        """Finds the route for text such as "POST /v1/ops/add/run"."""
+        patterns = [(route, compile_path(route.path)[0]) for route in self]
+
+        @functools.lru_cache(maxsize=1024)
+        def find(text: str) -> tuple[Route, dict[str, str]]:
+            method, _, path = text.partition(" ")
+            for route, pattern in patterns:
+                if route.method == method and (match := pattern.match(urllib.parse.unquote(path))):
+                    return route, match.groupdict()
+            raise NotFound(f"There is no route {text[:200]!r}.")
+
+        return find
+
+
+def as_error(error: Exception) -> Error:
+    """What to tell a caller. Anything but an `Error` is our own fault, and is logged."""
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, MemoryError):
+        return LimitExceeded(f"The server ran out of memory. {error}")
+    _log.error("A request failed", exc_info=error)
+    return Error(f"The server failed with {type(error).__name__}. Its log has the details.")

@@ -1,0 +1,118 @@
+"""The stream door: after an HTTP upgrade, a thread of its own serves a connection's frames."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from opyard._errors import Error, InvalidValue, Malformed, to_problem
+from opyard._wire import frames
+from opyard._wire.channel import Channel
+from opyard_service.api.access import Access
+from opyard_service.api.routing import Context, Reply, Routes, as_error
+from opyard_service.runtime.engine import Engine
+
+_PATH = "/v1/stream"
+_REQUEST_LINE = f"GET {_PATH} ".encode()
+_MAX_HEAD_BYTES = 16_384
+_MAX_ROUTE_LENGTH = 1024
+_SWITCHED = (
+    f"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: {frames.UPGRADE}\r\n\r\n"
+).encode()
+
+
+class Streams:
+    def __init__(self, engine: Engine, routes: Routes, access: Access) -> None:
+        self._engine = engine
+        self._find = routes.finder()
+        self._access = access
+
+    def protocol(self) -> type[asyncio.Protocol]:
+        """The class for uvicorn to give each new connection to."""
+        return type("Door", (_Door,), {"streams": self})
+
+    def accepts(self, head: bytes) -> bool:
+        fields = (line.partition(":") for line in head.decode("latin-1").split("\r\n")[1:])
+        headers = {name.lower(): value.strip() for name, _, value in fields}
+        try:
+            self._access.check(_PATH, headers)
+        except Error:
+            return False  # HTTP's own check then refuses it, with the reason
+        return headers.get("upgrade", "").lower() == frames.UPGRADE
+
+    def serve(self, connection: socket.socket, received: bytes) -> None:
+        with connection, contextlib.suppress(OSError):
+            channel = Channel(connection, received)
+            channel.send([_SWITCHED], len(_SWITCHED))
+            context = Context(self._engine, channel.peer_left)
+            while self._exchange(channel, context):
+                pass
+
+    def _exchange(self, channel: Channel, context: Context) -> bool:
+        """Answer one message. Its tensors are let go on return, before the wait for the next."""
+        try:
+            message, _ = channel.receive(self._engine.device.pool.empty)
+        except frames.Refused as refused:
+            channel.send(*frames.encode({"error": to_problem(refused.error)}))
+            channel.skip(refused.unread)
+            return True
+        except Malformed as error:
+            # With no frame boundary to go on from, the connection is of no more use.
+            channel.send(*frames.encode({"error": to_problem(error)}))
+            return False
+        try:
+            encoded = frames.encode(self._answer(context, message))
+        except Exception as error:
+            encoded = frames.encode({"error": to_problem(as_error(error))})
+        channel.send(*encoded)
+        return True
+
+    def _answer(self, context: Context, message: Any) -> Reply:
+        text = message.pop("route", None) if isinstance(message, dict) else None
+        if not isinstance(text, str):
+            raise InvalidValue('A message is a map with a "route", such as "POST /v1/ops/add/run".')
+        route, parameters = self._find(text[:_MAX_ROUTE_LENGTH])
+        return route.answer(context, message, parameters)
+
+
+class _Door(asyncio.Protocol):
+    """Reads a connection's first request line, and hands it to the stream or to uvicorn."""
+
+    streams: Streams
+
+    def __init__(self, **for_uvicorn: Any) -> None:
+        self._http: Callable[[], asyncio.Protocol] = lambda: HttpToolsProtocol(**for_uvicorn)
+        self._received = b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport: Any = transport
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        if _REQUEST_LINE.startswith(self._received[: len(_REQUEST_LINE)]):
+            head, ended, rest = self._received.partition(b"\r\n\r\n")
+            if not ended and len(head) < _MAX_HEAD_BYTES:
+                return
+            if ended and self.streams.accepts(head):
+                self._upgrade(rest)
+                return
+        http = self._http()
+        self._transport.set_protocol(http)
+        http.connection_made(self._transport)
+        http.data_received(self._received)
+
+    def _upgrade(self, received: bytes) -> None:
+        # The event loop closes its own descriptor, and the connection lives on in this one.
+        connection = socket.socket(fileno=os.dup(self._transport.get_extra_info("socket").fileno()))
+        self._transport.abort()
+        threading.Thread(
+            target=self.streams.serve,
+            args=(connection, received),
+            name="opyard-stream",
+            daemon=True,
+        ).start()

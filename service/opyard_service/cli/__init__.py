@@ -1,0 +1,1 @@
+"""The server's commands, which wire its parts together."""

@@ -1,0 +1,24 @@
+"""What an operator may set."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+DEFAULT_PORT = 8470
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """None asks for a value that suits the machine."""
+
+    data_dir: Path
+    host: str = "127.0.0.1"
+    port: int = DEFAULT_PORT
+    device: str = "auto"
+    token: str | None = None
+    no_auth: bool = False
+    allowed_hosts: tuple[str, ...] = ()
+    compiler: str = "cc"
+    threads: int | None = None
+    memory_limit: int | None = None
+    resident_quota: int | None = None
+    lease_seconds: float = 600

@@ -1,0 +1,112 @@
+"""From settings to a running server."""
+
+import gc
+import os
+import secrets
+import socket
+import sys
+import threading
+from collections.abc import Iterable
+
+from opyard._client.local import READY
+from opyard._errors import InvalidValue, Unavailable
+from opyard_service.api.access import Access, digest_of, is_loopback
+from opyard_service.api.server import Server
+from opyard_service.cli.settings import Settings
+from opyard_service.devices.cpu import machine
+from opyard_service.devices.cpu.device import CpuDevice
+from opyard_service.ops import BUILTINS
+from opyard_service.registry.declarations import Declaration
+from opyard_service.registry.registry import Registry
+from opyard_service.runtime.engine import Engine
+
+TOKEN_FILE = "admin-token.sha256"
+_BACKLOG = 2048
+
+
+def run_server(settings: Settings, *, exit_with_stdin: bool = False) -> None:
+    engine = build_engine(settings)
+    warnings = engine.registry.orphans()
+    if engine.device.no_compiler:
+        warnings.append(f"Nothing will be fused, and NumPy will serve. {engine.device.no_compiler}")
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    with listen(settings) as listener:
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        url = f"http://{host}:{listener.getsockname()[1]}"
+        server = Server(engine, build_access(settings), lambda: print(READY + url, flush=True))
+        if exit_with_stdin:
+            threading.Thread(target=_stop_at_end_of_input, args=(server,), daemon=True).start()
+        # What exists now lives as long as the server, so collections need not walk it.
+        gc.freeze()
+        server.run(sockets=[listener])
+
+
+def build_engine(settings: Settings, extra: Iterable[Declaration] = ()) -> Engine:
+    """An engine with the built-in ops, and `extra` beside them."""
+    if settings.device == "cuda":
+        raise Unavailable("--device cuda needs a GPU, and this server finds none that it can use.")
+    memory_limit = settings.memory_limit
+    memory_limit = machine.usable_memory() * 3 // 4 if memory_limit is None else memory_limit
+    quota = memory_limit * 2 // 3 if settings.resident_quota is None else settings.resident_quota
+    device = CpuDevice(
+        compiler=settings.compiler,
+        cache=settings.data_dir / "kernels",
+        threads=settings.threads or machine.usable_cores(),
+        memory_limit=memory_limit,
+        resident_quota=quota,
+    )
+    declarations = [*BUILTINS, *extra]
+    registry = Registry(device.kernels(declarations), declarations)
+    return Engine(registry, device, lease_seconds=settings.lease_seconds)
+
+
+def build_access(settings: Settings) -> Access:
+    if settings.token and settings.no_auth:
+        raise InvalidValue("--no-auth and an admin token contradict each other. Remove one.")
+    if settings.token:
+        return Access(digest_of(settings.token))
+    names = {name.strip().lower() for name in settings.allowed_hosts}
+    if is_loopback(settings.host):
+        return Access(hosts=frozenset(names))
+    if settings.no_auth:
+        names |= {settings.host.lower(), socket.gethostname().lower()}
+        return Access(hosts=frozenset(names), any_address=True)
+    return Access(_stored_token_digest(settings))
+
+
+def _stored_token_digest(settings: Settings) -> bytes:
+    """Only the hash is kept, so the token can be shown just once."""
+    path = settings.data_dir / TOKEN_FILE
+    if not path.exists():
+        token = secrets.token_urlsafe()
+        settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = path.with_suffix(".new")
+        draft.write_text(f"{digest_of(token).hex()}\n")
+        draft.replace(path)
+        print(f"admin token (shown only now; delete {path} for a new one): {token}", flush=True)
+    try:
+        digest = bytes.fromhex(path.read_text())
+    except ValueError:
+        digest = b""
+    if len(digest) != len(digest_of("")):
+        raise InvalidValue(f"{path} is damaged. Delete it, and a new token will be made.")
+    return digest
+
+
+def listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise Unavailable(
+            f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}. "
+            "Choose another --port or --host."
+        ) from None
+
+
+def _stop_at_end_of_input(server: Server) -> None:
+    """The pipe closes when the parent does, however that ends."""
+    while os.read(sys.stdin.fileno(), 1024):
+        pass
+    server.should_exit = True
