@@ -1,0 +1,55 @@
+import os
+
+import httpx
+import pytest
+from hypothesis import HealthCheck, settings
+
+import opyard
+from support.servers import ServerProcess
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data_dir(tmp_path_factory):
+    """One for the whole run, so that workers and servers share their compiled kernels."""
+    base = tmp_path_factory.getbasetemp()
+    return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def clean_environment(data_dir):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("OPYARD_")]:
+            patch.delenv(name)
+        patch.setenv("OPYARD_DATA_DIR", str(data_dir))
+        yield
+
+
+@pytest.fixture(scope="session")
+def server(data_dir, clean_environment):
+    """A server in another process, which all tests share. A test that alters one starts its own."""
+    with ServerProcess(data_dir, "--threads", 2) as process:
+        yield process
+
+
+@pytest.fixture(scope="session")
+def yard(server):
+    with opyard.connect(server.url) as client:
+        yield client
+
+
+@pytest.fixture(scope="session", params=["stream", "http"])
+def any_yard(server, request):
+    """A client on each transport."""
+    with opyard.connect(server.url, transport=request.param) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def rest(server):
+    with httpx.Client(base_url=server.url, timeout=60, trust_env=False) as client:
+        yield client

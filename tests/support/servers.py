@@ -1,0 +1,74 @@
+"""Real servers on loopback: in a child process, or in a thread with declarations of a test's own."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+from opyard_service.api.server import Server
+from opyard_service.cli.settings import Settings
+from opyard_service.cli.startup import build_access, build_engine, listen
+
+READY = "opyard ready on "
+START_SECONDS = 60
+
+
+class ServerProcess:
+    """`opyard serve` with the given flags. It also ends if the test run is killed."""
+
+    def __init__(self, data_dir, *flags, env=None):
+        self._command = [sys.executable, "-m", "opyard_service", "serve", "--exit-with-stdin"]
+        self._command += ["--data-dir", str(data_dir), *map(str, flags)]
+        self._env = {**os.environ, **(env or {})}
+        self.port = 0
+
+    def start(self):
+        """Start, on the port of the last start if there was one."""
+        self.process = subprocess.Popen(
+            [*self._command, "--port", str(self.port)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=self._env,
+        )
+        deadline = threading.Timer(START_SECONDS, self.process.kill)
+        deadline.start()
+        line = next((each for each in self.process.stdout if each.startswith(READY)), None)
+        deadline.cancel()
+        assert line, f"the server exited with {self.process.wait()} before it was ready"
+        self.url = line.removeprefix(READY).strip()
+        self.port = int(self.url.rpartition(":")[2])
+        return self
+
+    def stop(self, how=signal.SIGKILL):
+        if self.process.returncode is None:
+            self.process.send_signal(how)
+            self.process.wait(timeout=START_SECONDS)
+            self.process.communicate()
+        return self.process.returncode
+
+    __enter__ = start
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+@contextlib.contextmanager
+def server_thread(data_dir, extra=(), **settings):
+    """A server whose registry also holds `extra`. Gives its URL and its engine."""
+    settings = Settings(data_dir=data_dir, port=0, **settings)
+    engine, ready = build_engine(settings, extra), threading.Event()
+    with listen(settings) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server = Server(engine, build_access(settings), ready.set)
+        thread = threading.Thread(target=server.run, args=([listener.dup()],), daemon=True)
+        thread.start()
+        assert ready.wait(START_SECONDS), "the server did not start"
+        try:
+            yield url, engine
+        finally:
+            server.should_exit = True
+            thread.join(START_SECONDS)
+            engine.close()
