@@ -1,0 +1,44 @@
+"""NumPy's functions that make an array like another."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from opyard._array.functions.table import FUNCTIONS, implements
+from opyard._array.symbol import Symbol, spec_of, xp
+from opyard._dtypes import result_type
+from opyard._spec import promotable
+
+
+@implements(np.full_like)
+def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
+    if shape is None and isinstance(fill_value, int | float | complex):
+        return xp.full_like(a, fill_value, dtype=dtype)
+    dtype = a.dtype if dtype is None else dtype
+    fill = a._backend.emit("astype", (fill_value, dtype), {})
+    return xp.copy(xp.broadcast_to(fill, a.shape if shape is None else shape))
+
+
+def _filled_like(fill: int, a: Any, dtype: Any = None, *, shape: Any = None) -> Any:
+    return _full_like(a, fill, dtype, shape=shape)
+
+
+@implements(np.result_type)
+def _result_type(*operands: Any) -> Any:
+    def promoted(each: Any) -> Any:
+        if isinstance(each, Symbol):
+            return promotable(spec_of(each))
+        return type(each) if type(each) in (int, float, complex) else np.result_type(each)
+
+    return result_type(*map(promoted, operands))
+
+
+FUNCTIONS.update(
+    {
+        np.copy: lambda a: xp.copy(a),
+        np.zeros_like: functools.partial(_filled_like, 0),
+        np.empty_like: functools.partial(_filled_like, 0),
+        np.ones_like: functools.partial(_filled_like, 1),
+    }
+)
