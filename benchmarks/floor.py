@@ -1,0 +1,68 @@
+"""The floor for a remote add: a bare socket, a msgpack header, and no copy.
+
+The server reuses its buffers. The client makes a new array for each result, as any client must.
+"""
+
+import socket
+
+import msgpack
+import numpy as np
+
+_FIRST_READ = 4096
+
+
+def send(connection: socket.socket, *arrays: np.ndarray) -> None:
+    header = msgpack.packb([(array.dtype.str, array.shape) for array in arrays])
+    buffers = [len(header).to_bytes(4, "little") + header, *(a.data.cast("B") for a in arrays)]
+    sent = connection.sendmsg(buffers)
+    for buffer in buffers:
+        if sent < len(buffer):
+            connection.sendall(memoryview(buffer)[sent:])
+        sent = max(sent - len(buffer), 0)
+
+
+def receive(connection: socket.socket, allocate) -> list[np.ndarray]:
+    """One read brings a whole small message. The rest of a large one goes straight to its place."""
+    first = memoryview(connection.recv(_FIRST_READ))
+    end = 4 + int.from_bytes(first[:4], "little")
+    described = msgpack.unpackb(first[4:end], use_list=False) if first else ()
+    arrays = [allocate(index, shape, dtype) for index, (dtype, shape) in enumerate(described)]
+    for array in arrays:
+        target = array.data.cast("B")
+        early = first[end : end + len(target)]
+        target[: len(early)] = early
+        end += len(early)
+        if len(early) < len(target):
+            connection.recv_into(target[len(early) :], 0, socket.MSG_WAITALL)
+    return arrays
+
+
+class Floor:
+    def __init__(self, port: int) -> None:
+        self._connection = socket.create_connection(("127.0.0.1", port))
+        self._connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def add(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        send(self._connection, a, b)
+        return receive(self._connection, lambda _, shape, dtype: np.empty(shape, dtype))[0]
+
+
+def serve() -> None:
+    buffers: dict[tuple, np.ndarray] = {}
+
+    def reused(*key) -> np.ndarray:
+        if key not in buffers:
+            buffers[key] = np.empty(*key[1:])
+        return buffers[key]
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        print(listener.getsockname()[1], flush=True)
+        connection, _ = listener.accept()
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    while arrays := receive(connection, reused):
+        a, b = arrays
+        send(connection, np.add(a, b, out=reused("out", a.shape, a.dtype)))
+
+
+if __name__ == "__main__":
+    serve()
