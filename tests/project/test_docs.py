@@ -1,0 +1,88 @@
+"""The README and the docs are true: their examples run, and their lists are whole."""
+
+import doctest
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.servers import ServerProcess
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SEPARATOR = "--- next command ---"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def pages_with(language):
+    pages = [page for page in PAGES if blocks(page, language)]
+    assert pages
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@pytest.fixture(scope="module")
+def environment(data_dir):
+    """The examples register an op, so they get a server of their own."""
+    with ServerProcess(data_dir) as server:
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        yield {**os.environ, "OPYARD_URL": server.url, "PATH": path, "no_proxy": "*"}
+
+
+@pages_with("python")
+def test_python_examples_run(page, environment):
+    script = "\n".join(blocks(page, "python"))
+    subprocess.run([sys.executable, "-W", "error", "-c", script], env=environment, check=True)
+
+
+@pages_with("console")
+def test_commands_print_what_is_shown(page, environment, tmp_path):
+    session = "".join(blocks(page, "console")).replace("localhost:8470", environment["OPYARD_URL"])
+    shown = [each.partition("\n") for each in re.split(r"^\$ ", session, flags=re.MULTILINE)[1:]]
+    script = f"\necho '{SEPARATOR}'\n".join(command for command, _, _ in shown)
+    printed = subprocess.check_output(
+        ["bash", "-e", "-c", script], env=environment, cwd=tmp_path, text=True
+    )
+    checker = doctest.OutputChecker()
+    for (command, _, expected), actual in zip(shown, printed.split(SEPARATOR), strict=True):
+        matches = checker.check_output(expected.strip(), actual.strip(), doctest.ELLIPSIS)
+        assert matches, f"{command}\nprinted\n{actual}"
+
+
+@pages_with("py")
+def test_quoted_source_is_in_the_project(page):
+    source = "\n".join(path.read_text() for path in (ROOT / "service").rglob("*.py"))
+    for block in blocks(page, "py"):
+        assert block in source
+
+
+def test_the_table_of_ops_is_the_catalog(yard):
+    table = (ROOT / "docs/ops.md").read_text().partition("## Dtypes")[0].partition("| --- |")[2]
+    assert sorted(re.findall(r"`(\w+)`", table)) == [name for name in yard.ops if "." not in name]
+
+
+def test_the_table_of_settings_has_every_flag_and_variable():
+    usage = subprocess.check_output(
+        [sys.executable, "-m", "opyard", "serve", "--help"],
+        env={**os.environ, "COLUMNS": "300"},
+        text=True,
+    )
+    settings = set(re.findall(r"--[a-z][a-z-]+|OPYARD_[A-Z_]+", usage)) - {"--help"}
+    assert "--port" in settings
+    page = (ROOT / "docs/server.md").read_text()
+    assert [each for each in settings if f"`{each}`" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)$", linked.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
