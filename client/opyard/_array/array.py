@@ -7,7 +7,7 @@ import numpy as np
 
 from opyard._array.functions import call_function
 from opyard._array.indexing import get_item, set_item
-from opyard._array.symbol import Symbol, apply, spec_of, write, xp
+from opyard._array.symbol import Symbol, apply, is_view, spec_of, writable_root, write, xp
 from opyard._array.ufuncs import call_ufunc, store
 from opyard._dtypes import DType, NDArray
 from opyard._errors import InvalidType
@@ -44,8 +44,9 @@ def _operator(op: str, *, reflected: bool = False) -> Callable[..., Any]:
 def _in_place(op: str) -> Callable[..., Any]:
     def method(self: "Array", other: Any) -> Any:
         # Where we have a 0-d result, NumPy has a scalar, and `+=` on a scalar makes a new one.
-        if self._view is None and self._read_only is None and self.ndim == 0:
+        if self._read_only is None and self.ndim == 0 and not is_view(self):
             return NotImplemented
+        writable_root(self)
         return store(apply(op, self, other), self, op)
 
     return method
@@ -174,6 +175,17 @@ class Array(Symbol):
             return f"Array({spec_of(self)}, device={self.device!r}, id={self.id!r})"
         return f"Array({spec_of(self)}, traced)"
 
+    def __format__(self, spec: str) -> str:
+        return format(self._number("Formatting it", _KEEP_AN_ARRAY), spec) if spec else repr(self)
+
+    def __copy__(self, _: object = None) -> Any:
+        return xp.copy(self)
+
+    __deepcopy__ = __copy__
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(xp.any(self == value))
+
     def __len__(self) -> int:
         if not self.shape:
             raise InvalidType("A 0-d array has no len().")
@@ -223,6 +235,9 @@ class Array(Symbol):
     def __divmod__(self, other: Any) -> tuple["Array", "Array"]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> tuple["Array", "Array"]:
+        return other // self, other % self
+
     sum, prod, mean = _method(np.sum), _method(np.prod), _method(np.mean)
     var, std, max, min = _method(np.var), _method(np.std), _method(np.max), _method(np.min)
     argmax, argmin, argsort = _method(np.argmax), _method(np.argmin), _method(np.argsort)
@@ -230,6 +245,9 @@ class Array(Symbol):
     astype, copy, dot = _method(np.astype), _method(np.copy), _method(np.dot)
     ravel, squeeze, swapaxes = _method(np.ravel), _method(np.squeeze), _method(np.swapaxes)
     take, repeat = _method(np.take), _method(np.repeat)
+    cumsum, cumprod = _method(np.cumsum), _method(np.cumprod)
+    diagonal, trace = _method(np.diagonal), _method(np.trace)
+    argpartition, searchsorted = _method(np.argpartition), _method(np.searchsorted)
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
     real, imag = property(_method(np.real)), property(_method(np.imag))
 
@@ -245,10 +263,13 @@ class Array(Symbol):
     def conj(self) -> Any:
         return xp.conj(self)
 
+    conjugate = conj
+
     def fill(self, value: Any) -> None:
         self[...] = value
 
     def sort(self, axis: int = -1, kind: str | None = None) -> None:
+        writable_root(self)
         write(self, xp.sort(self, axis=axis))
 
 

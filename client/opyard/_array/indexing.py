@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from opyard._array.symbol import Symbol, spec_of, write, xp
+from opyard._array.symbol import RECORDING, Symbol, spec_of, writable_root, write, xp
 from opyard._dtypes import INT64, kind_of
-from opyard._errors import InvalidIndex, InvalidType
+from opyard._errors import InvalidIndex
 
 _EVERYTHING = slice(None)
 
@@ -23,6 +23,7 @@ def get_item(x: Any, key: Any) -> Any:
 
 
 def set_item(x: Any, key: Any, value: Any) -> None:
+    writable_root(x)
     items = _items(key)
     if not any(map(_is_array, items)):
         write(x, xp.update_slice(x, value, items))
@@ -33,10 +34,20 @@ def set_item(x: Any, key: Any, value: Any) -> None:
         filled = xp.update_slice(x, value, ())
         write(x, xp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), filled, x))
     else:
-        raise InvalidType(
-            "Assignment through an array index is supported only as x[mask] = scalar. "
-            "Use np.where, or slices."
-        )
+        _scatter(x, items, value)
+
+
+def _scatter(x: Any, items: tuple[Any, ...], value: Any) -> None:
+    """There is no scatter op, so each element searches for the last index that names it."""
+    elements = xp.arange(x.size)
+    targets = get_item(elements.reshape(x.shape), items)
+    values = xp.update_slice(xp.zeros(targets.shape, x.dtype), value, ())
+    if targets.size:
+        order = xp.argsort(targets.ravel())
+        ordered = xp.take(targets, order)
+        last = np.searchsorted(ordered, elements, side="right").reshape(x.shape) - 1
+        is_named = xp.take(ordered, last) == elements.reshape(x.shape)
+        write(x, xp.where(is_named, xp.take(values, xp.take(order, last)), x))
 
 
 def _is_array(item: Any) -> bool:
@@ -48,6 +59,8 @@ def _items(key: Any) -> tuple[Any, ...]:
 
 
 def _item(item: Any) -> Any:
+    if isinstance(item, Symbol) and RECORDING.get() is None and spec_of(item).dtype == bool:
+        return np.asarray(item)  # the result's shape depends on the mask's data
     if item is None or item is Ellipsis or isinstance(item, slice | Symbol):
         return item
     if isinstance(item, list | tuple | range | np.ndarray):
@@ -109,9 +122,22 @@ def _gather(x: Any, items: list[Any]) -> Any:
         xp.permute_dims(x, [*others[:first], *axes, *others[first:]]),
         [*lengths[:first], math.prod(shape[axis] for axis in axes), *lengths[first:]],
     )
+    shapes = [np.shape(index) for index in indices.values()]
+    try:
+        np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise InvalidIndex(f"Indices of the shapes {shapes} do not broadcast together.") from None
     flat = 0
     for axis in axes:
-        # Taking from a range checks each index against its own axis, and wraps negative ones.
-        positions = x._backend.emit("take", (np.arange(shape[axis]), indices[axis]), {})
-        flat = flat * shape[axis] + positions
+        flat = flat * shape[axis] + _positions(indices[axis], shape[axis])
     return xp.take(table, flat, axis=first)
+
+
+def _positions(index: Any, length: int) -> Any:
+    """Taking from a range checks an index against its own axis, and wraps negative ones."""
+    if isinstance(index, Symbol):
+        return xp.take(np.arange(length), index)
+    try:
+        return np.arange(length)[index]
+    except IndexError:
+        raise InvalidIndex(f"{index} does not index an axis of length {length}.") from None

@@ -56,3 +56,6 @@ LENSES = {
     "split": Lens(lambda x, sections, axis=0: np.split(x, sections, axis), _put_part),
     "broadcast_to": Lens(np.broadcast_to, _refuse),
 }
+
+RAVEL = Lens(lambda x, _: x.ravel() if x.flags.c_contiguous else None, _put_reshaped)
+"""Unlike `reshape`, `ravel` copies whatever is not contiguous."""

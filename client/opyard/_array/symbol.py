@@ -7,12 +7,12 @@ the array was made by. Other views of the same base are taken again when they ar
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from opyard._array.lenses import LENSES
+from opyard._array.lenses import LENSES, Lens
 from opyard._dtypes import NDArray
 from opyard._errors import InvalidType, InvalidValue
 from opyard._spec import Spec
@@ -35,6 +35,7 @@ RECORDING: ContextVar[Backend | None] = ContextVar("recording", default=None)
 class _View:
     base: "Symbol"
     op: str
+    lens: Lens
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     output: int | None
@@ -75,14 +76,31 @@ def spec_of(symbol: Symbol) -> Spec:
     return symbol._backend.infer(symbol._value)
 
 
-def write(symbol: Symbol, new: Symbol) -> None:
-    """Give `symbol` the value of `new`, which has its spec, and let its bases see the change."""
+def is_view(symbol: Symbol) -> bool:
+    return bool(_aliasing_views(symbol))
+
+
+def with_lens(symbol: Symbol, lens: Lens) -> Symbol:
+    """For a function that copies in other cases than the op that it is spelled with."""
+    if symbol._view is not None:
+        symbol._view = replace(symbol._view, lens=lens)
+    return symbol
+
+
+def writable_root(symbol: Symbol) -> Symbol:
+    """The array that a write to `symbol` ends in. Raises if that is read-only."""
     views = _aliasing_views(symbol)
     root = views[0][1].base if views else symbol
     if root._read_only is not None:
         raise InvalidValue(root._read_only)
-    for _, view in reversed(views):
-        new = LENSES[view.op].put(xp, view.base, new, view.output, *view.args, **view.kwargs)
+    return root
+
+
+def write(symbol: Symbol, new: Symbol) -> None:
+    """Give `symbol` the value of `new`, which has its spec, and let its bases see the change."""
+    root = writable_root(symbol)
+    for _, view in reversed(_aliasing_views(symbol)):
+        new = view.lens.put(xp, view.base, new, view.output, *view.args, **view.kwargs)
     root._value = value_of(new)
     root._writes[0] += 1
 
@@ -97,7 +115,7 @@ def _aliasing_views(symbol: Symbol) -> list[tuple[Symbol, _View]]:
     ghost: NDArray = np.empty(spec_of(symbol).shape if chain else (), bool)
     views: list[tuple[Symbol, _View]] = []
     for each, view in reversed(chain):
-        ghost = view.of(LENSES[view.op].numpy_view, ghost)
+        ghost = view.of(view.lens.numpy_view, ghost)
         if isinstance(ghost, np.ndarray):
             views.append((each, view))
         else:
@@ -115,7 +133,7 @@ def apply(op: str, /, *args: Any, **kwargs: Any) -> Any:
         base = args[0] if args else kwargs.pop("x")
         if isinstance(base, Symbol):
             for index, each in enumerate(result) if isinstance(result, tuple) else [(None, result)]:
-                each._view = _View(base, op, args[1:], kwargs, index)
+                each._view = _View(base, op, LENSES[op], args[1:], kwargs, index)
                 each._writes, each._seen = base._writes, base._writes[0]
     return result
 

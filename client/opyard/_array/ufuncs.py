@@ -1,11 +1,12 @@
 """NumPy's and SciPy's ufuncs, spelled with ops."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from opyard._array.symbol import Symbol, as_array, spec_of, write, xp
+from opyard._array.symbol import Symbol, as_array, spec_of, writable_root, write, xp
 from opyard._dtypes import FLOAT16, FLOAT32, name_of, result_type, widened
 from opyard._errors import InvalidType, InvalidValue
 
@@ -33,15 +34,25 @@ def _as_float(x: Any) -> Any:
     return xp.astype(x, result_type(x.dtype, FLOAT16) if x.dtype.kind in "biu" else x.dtype)
 
 
+def _vecdot(a: Any, b: Any) -> Any:
+    a, b = as_array(a), as_array(b)
+    a = a.conj() if a.dtype.kind == "c" else a
+    return xp.matmul(a[..., None, :], b[..., None])[..., 0, 0]
+
+
 _UFUNCS: dict[str, Callable[..., Any]] = {
     **{name: xp[name] for name in _SAME_NAME.split()},
     **{name: xp[op] for name, op in _RENAMED.items()},
     "rint": lambda x: xp.round(_as_float(x)),
     "fabs": lambda x: xp.abs(_as_float(x)),
+    "deg2rad": lambda x: _as_float(x) * (math.pi / 180),
+    "rad2deg": lambda x: _as_float(x) * (180 / math.pi),
+    "vecdot": _vecdot,
     "divmod": lambda a, b: (xp.floor_divide(a, b), xp.remainder(a, b)),
     "fmax": lambda a, b: xp.where(xp.isnan(a), b, xp.where(xp.isnan(b), a, xp.maximum(a, b))),
     "fmin": lambda a, b: xp.where(xp.isnan(a), b, xp.where(xp.isnan(b), a, xp.minimum(a, b))),
 }
+_UFUNCS |= {"radians": _UFUNCS["deg2rad"], "degrees": _UFUNCS["rad2deg"]}
 _REDUCTIONS = {
     "add": "sum",
     "multiply": "prod",
@@ -54,7 +65,11 @@ _REDUCTIONS = {
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], **kwargs: Any) -> Any:
     name = ufunc.__name__
-    (out,) = kwargs.pop("out", (None,))[:1]
+    out, *others = kwargs.pop("out", (None,))
+    if others:
+        raise InvalidType(f"{name}(out=...) is not supported on an opyard.Array.")
+    # With no `out`, NumPy leaves the elements that `where` skips undefined.
+    where = kwargs.pop("where", True) if method == "__call__" and out is not None else True
     if method == "reduce" and name in _REDUCTIONS:
         options = {key: value for key, value in kwargs.items() if key != "dtype" or value}
         result = xp[_REDUCTIONS[name]](*inputs, **{"axis": 0, **options})
@@ -74,16 +89,17 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], **kwargs: 
                 for each in operands
             ]
         result = _UFUNCS[name](*operands)
-    return result if out is None else store(result, out, name)
+    return result if out is None else store(result, out, name, where)
 
 
-def store(result: Symbol, out: Any, name: str) -> Any:
+def store(result: Symbol, out: Any, name: str, where: Any = True) -> Any:
     """Write a result to `out`, under NumPy's rules for `out=` and `+=`."""
     if not isinstance(out, Symbol):
         raise InvalidType(
             f"The result of {name} on an opyard.Array cannot be written to a NumPy array. "
             "Write `a = a + b` for `a += b`, or make `a` with np.zeros_like of an Array."
         )
+    writable_root(out)
     source, target = spec_of(result), spec_of(out)
     kinds = (widened(source.dtype), FLOAT32 if widened(target.dtype) == FLOAT32 else target.dtype)
     if not np.can_cast(*kinds, casting="same_kind"):
@@ -95,5 +111,9 @@ def store(result: Symbol, out: Any, name: str) -> Any:
         raise InvalidValue(f"The result of {name}, {source}, does not fit in {target}.")
     if source.shape != target.shape:
         result = xp.broadcast_to(result, target.shape)
-    write(out, result if source.dtype == target.dtype else xp.astype(result, target.dtype))
+    if source.dtype != target.dtype:
+        result = xp.astype(result, target.dtype)
+    if where is not True:
+        result = xp.where(xp.broadcast_to(where, target.shape), result, out)
+    write(out, result)
     return out

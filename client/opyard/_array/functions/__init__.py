@@ -1,11 +1,20 @@
 """NumPy's functions, spelled with ops. Each has NumPy's name and NumPy's parameters."""
 
-from opyard._array.functions import creation, elementwise, ordering, products, reductions, shapes
+from opyard._array.functions import (
+    creation,
+    einsum,
+    elementwise,
+    ordering,
+    products,
+    reductions,
+    shapes,
+)
 from opyard._array.functions.table import call_function
 
 __all__ = [
     "call_function",
     "creation",
+    "einsum",
     "elementwise",
     "ordering",
     "products",

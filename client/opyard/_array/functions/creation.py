@@ -16,8 +16,11 @@ def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None)
     if shape is None and isinstance(fill_value, int | float | complex):
         return xp.full_like(a, fill_value, dtype=dtype)
     dtype = a.dtype if dtype is None else dtype
-    fill = a._backend.emit("astype", (fill_value, dtype), {})
-    return xp.copy(xp.broadcast_to(fill, a.shape if shape is None else shape))
+    # Starting from `a` keeps the result where `a` is, whatever the fill value.
+    zero = xp.astype(xp.any(a[None][:0]), dtype)
+    return xp.update_slice(
+        xp.broadcast_to(zero, a.shape if shape is None else shape), fill_value, ()
+    )
 
 
 def _filled_like(fill: int, a: Any, dtype: Any = None, *, shape: Any = None) -> Any:

@@ -1,12 +1,15 @@
 """NumPy's functions of single elements that are not ufuncs."""
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
 
-from opyard._array.functions.table import FUNCTIONS, implements
+from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
 from opyard._array.symbol import as_array, xp
 from opyard._dtypes import as_dtype, kind_of
+from opyard._errors import InvalidType
 
 
 @implements(np.where)
@@ -41,6 +44,41 @@ def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: boo
     return xp.all(_isclose(a, b, rtol, atol, equal_nan))
 
 
+@implements(np.array_equal)
+def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
+    if np.shape(a1) != np.shape(a2):
+        return False
+    same = xp.equal(a1, a2)
+    return xp.all(same | (np.isnan(a1) & np.isnan(a2)) if equal_nan else same)
+
+
+@implements(np.nan_to_num)
+def _nan_to_num(
+    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    only_defaults("nan_to_num", copy=(copy, True))
+    if kind_of(x.dtype) == "c":
+        raise InvalidType("numpy.nan_to_num is not supported on a complex opyard.Array.")
+    if kind_of(x.dtype) != "f":
+        return xp.copy(x)
+    import ml_dtypes  # its finfo also knows bfloat16
+
+    largest = float(ml_dtypes.finfo(x.dtype).max)
+    result = xp.where(xp.isnan(x), nan, x)
+    result = xp.where(x == math.inf, largest if posinf is None else posinf, result)
+    return xp.astype(
+        xp.where(x == -math.inf, -largest if neginf is None else neginf, result), x.dtype
+    )
+
+
+def _part(op: str, val: Any) -> Any:
+    if op == "real" and kind_of(val.dtype) != "c":
+        return val
+    part = xp[op](val)
+    part._read_only = f"A write to .{op} would not reach its opyard.Array. Copy it first."
+    return part
+
+
 @implements(np.astype)
 def _astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
     return x if not copy and x.dtype == as_dtype(dtype) else xp.astype(x, dtype)
@@ -48,7 +86,9 @@ def _astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
 
 FUNCTIONS.update(
     {
-        np.real: lambda val: xp.real(val),
-        np.imag: lambda val: xp.imag(val),
+        np.real: functools.partial(_part, "real"),
+        np.imag: functools.partial(_part, "imag"),
+        np.iscomplexobj: lambda x: kind_of(x.dtype) == "c",
+        np.isrealobj: lambda x: kind_of(x.dtype) != "c",
     }
 )

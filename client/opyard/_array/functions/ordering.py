@@ -6,12 +6,40 @@ from typing import Any
 import numpy as np
 
 from opyard._array.functions.table import FUNCTIONS, implements
-from opyard._array.symbol import xp
+from opyard._array.symbol import as_array, xp
+from opyard._errors import InvalidValue
 
 
 def _ordering(op: str, a: Any, axis: int | None = -1, kind: Any = None, stable: Any = None) -> Any:
     """Every sort is stable, which satisfies any `kind`."""
     return xp[op](a.ravel()) if axis is None else xp[op](a, axis=axis)
+
+
+def _partitioning(op: str, a: Any, kth: Any, axis: int | None = -1) -> Any:
+    """A sorted row is partitioned at every position."""
+    ordered = _ordering(op, a, axis)
+    length = ordered.shape[axis or 0]
+    if any(not -length <= each < length for each in np.atleast_1d(kth).tolist()):
+        raise InvalidValue(f"kth={kth} is out of bounds for an axis of length {length}.")
+    return ordered
+
+
+@implements(np.searchsorted)
+def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
+    """A binary search for all of `v` at once, which settles one bit of the answer in each pass."""
+    a, v = as_array(a), as_array(v)
+    if a.ndim != 1 or side not in ("left", "right"):
+        raise InvalidValue("searchsorted takes a 1-d array, and side='left' or 'right'.")
+    found = np.zeros_like(v, dtype=np.int64)
+    for bit in reversed(range(len(a).bit_length())):
+        further = np.minimum(found + 2**bit, len(a))
+        entry = xp.take(a, further - 1)
+        # NaN sorts after everything else.
+        passed = (
+            (entry <= v) | np.isnan(v) if side == "right" else ~((entry >= v) | np.isnan(entry))
+        )
+        found = xp.where(passed, further, found)
+    return found
 
 
 @implements(np.take_along_axis)
@@ -26,5 +54,7 @@ FUNCTIONS.update(
         np.take: lambda a, indices, axis=None: xp.take(a, indices, axis=axis),
         np.sort: functools.partial(_ordering, "sort"),
         np.argsort: functools.partial(_ordering, "argsort"),
+        np.partition: functools.partial(_partitioning, "sort"),
+        np.argpartition: functools.partial(_partitioning, "argsort"),
     }
 )

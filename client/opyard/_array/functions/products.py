@@ -14,7 +14,7 @@ from opyard._errors import InvalidValue
 @implements(np.tensordot)
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     a, b = as_array(a), as_array(b)
-    pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
     of_a, of_b = normalize_axis_tuple(pairs[0], a.ndim), normalize_axis_tuple(pairs[1], b.ndim)
     summed = [a.shape[axis] for axis in of_a]
     if summed != [b.shape[axis] for axis in of_b]:
@@ -36,6 +36,8 @@ def _dot(a: Any, b: Any) -> Any:
 
 FUNCTIONS.update(
     {
+        np.inner: lambda a, b: _tensordot(a, b, (-1, -1) if np.ndim(a) and np.ndim(b) else 0),
+        np.vdot: lambda a, b: np.vecdot(np.ravel(a), np.ravel(b)),
         np.outer: lambda a, b: xp.multiply(np.reshape(a, (-1, 1)), np.ravel(b)),
     }
 )

@@ -5,11 +5,12 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
-from opyard._array.symbol import xp
+from opyard._array.symbol import as_array, xp
 from opyard._dtypes import FLOAT64, as_dtype, kind_of, result_type, widened
-from opyard._errors import InvalidType
+from opyard._errors import InvalidType, InvalidValue
 
 
 def _accumulating(
@@ -71,15 +72,83 @@ def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 @implements(np.linalg.norm)
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    of_vectors = ord is not None and (x.ndim if axis is None else np.size(axis)) == 1
+    if ord is None or (ord == "fro" and not of_vectors):
+        return _vector_norm(x, axis=axis, keepdims=keepdims)
+    if not of_vectors or isinstance(ord, str):
+        raise InvalidType(f"numpy.linalg.norm(ord={ord!r}) is not supported for these axes.")
+    return _vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
+
+
+@implements(np.linalg.vector_norm)
+def _vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
     size = abs(x if kind_of(x.dtype) in "fc" else xp.astype(x, FLOAT64))
     wide, over = xp.astype(size, widened(size.dtype)), {"axis": axis, "keepdims": keepdims}
-    of_vectors = (x.ndim if axis is None else np.size(axis)) == 1
-    if ord is None or ord == (2 if of_vectors else "fro"):
+    if ord == 2:
         norm = xp.sqrt(xp.sum(wide * wide, **over))
-    elif not of_vectors or isinstance(ord, str):
-        raise InvalidType(f"numpy.linalg.norm(ord={ord!r}) is not supported for these axes.")
     elif math.isinf(ord):
         norm = (xp.max if ord > 0 else xp.min)(wide, **over)
     else:
         norm = xp.sum(wide ** float(ord), **over) ** (1 / ord) if ord else xp.sum(wide != 0, **over)
     return xp.astype(norm, size.dtype)
+
+
+@implements(np.ptp)
+def _ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return xp.max(a, axis=axis, keepdims=keepdims) - xp.min(a, axis=axis, keepdims=keepdims)
+
+
+@implements(np.nansum)
+def _nansum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    return xp.sum(xp.where(xp.isnan(a), False, a), axis=axis, dtype=dtype, keepdims=keepdims)
+
+
+@implements(np.nanmean)
+def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    dtype = a.dtype if kind_of(a.dtype) in "fc" else FLOAT64
+    count = xp.sum(~xp.isnan(a), axis=axis, keepdims=keepdims)
+    return xp.astype(_nansum(a, axis, widened(dtype), keepdims=keepdims) / count, dtype)
+
+
+@implements(np.average)
+def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+    if weights is None:
+        return xp.mean(a, axis=axis, keepdims=keepdims)
+    a, weights = as_array(a), as_array(weights)
+    if weights.shape != a.shape:
+        along = None if axis is None else normalize_axis_index(axis, a.ndim)
+        if along is None or weights.shape != (a.shape[along],):
+            raise InvalidValue(f"Weights of shape {weights.shape} do not fit {a.shape} here.")
+        weights = weights.reshape([-1] + [1] * (a.ndim - along - 1))
+    dtype = result_type(a.dtype, weights.dtype, *[FLOAT64] * (kind_of(a.dtype) in "biu"))
+    weights = np.broadcast_to(weights.astype(widened(dtype)), a.shape)
+    total = (a * weights).sum(axis=axis, keepdims=keepdims)
+    return xp.astype(total / weights.sum(axis=axis, keepdims=keepdims), dtype)
+
+
+@implements(np.median)
+def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
+    kept = [at for at in range(a.ndim) if at not in axes]
+    count = math.prod(a.shape[at] for at in axes)
+    rows = xp.sort(a.transpose([*kept, *axes]).reshape([*(a.shape[at] for at in kept), count]))
+    median = xp.mean(rows[..., (count - 1) // 2 : count // 2 + 1], axis=-1)
+    median = xp.where(xp.any(xp.isnan(rows[..., -1:]), axis=-1), math.nan, median)  # NaN sorts last
+    return xp.expand_dims(median, axes) if keepdims else median
+
+
+def _running(op: str, a: Any, axis: int | None = None, dtype: Any = None) -> Any:
+    """A scan in log2(length) passes, each of which doubles the span that an element covers."""
+    a, axis = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+    if dtype is None:
+        dtype = a.dtype if kind_of(a.dtype) in "fc" else np.empty(0, a.dtype).sum().dtype
+    before, length = (slice(None),) * axis, a.shape[axis]
+    a = xp.astype(xp.astype(a, dtype), widened(as_dtype(dtype)))
+    for span in (2**power for power in range(max(length - 1, 0).bit_length())):
+        combined = xp[op](a[(*before, slice(-span))], a[(*before, slice(span, None))])
+        a = xp.concat([a[(*before, slice(span))], combined], axis=axis)
+    return xp.astype(a, dtype)
+
+
+FUNCTIONS[np.cumsum] = functools.partial(_running, "add")
+FUNCTIONS[np.cumprod] = functools.partial(_running, "multiply")

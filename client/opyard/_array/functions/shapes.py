@@ -1,14 +1,16 @@
 """NumPy's functions that reshape, join, split and rearrange."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
-from opyard._array.symbol import as_array, xp
+from opyard._array.lenses import RAVEL
+from opyard._array.symbol import as_array, with_lens, xp
 from opyard._dtypes import kind_of
+from opyard._errors import InvalidType, InvalidValue
 
 
 @implements(np.reshape)
@@ -59,6 +61,40 @@ def _hstack(tup: Any) -> Any:
     return xp.concat(arrays, axis=0 if arrays[0].ndim == 1 else 1)
 
 
+@implements(np.column_stack)
+def _column_stack(tup: Any) -> Any:
+    arrays = map(as_array, tup)
+    return xp.concat([a.reshape(-1, 1) if a.ndim < 2 else a for a in arrays], axis=1)
+
+
+@implements(np.broadcast_arrays)
+def _broadcast_arrays(*args: Any) -> Any:
+    shape = np.broadcast_shapes(*map(np.shape, args))
+    return tuple(np.broadcast_to(each, shape) for each in args)
+
+
+@implements(np.pad)
+def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise InvalidType(f"numpy.pad(mode={mode!r}) is not supported on an opyard.Array.")
+    widths = np.broadcast_to(pad_width, (array.ndim, 2))
+    if widths.dtype.kind not in "iu" or (widths < 0).any():
+        raise InvalidValue(f"pad_width takes integers that are not negative, not {pad_width!r}.")
+    fills = np.broadcast_to(as_array(constant_values), (array.ndim, 2))
+    array = xp.copy(array)
+    for axis in np.flatnonzero(widths.any(axis=1)).tolist():
+        if mode == "constant":
+            first, last = (
+                np.full_like(array, fill, shape=(*array.shape[:axis], n, *array.shape[axis + 1 :]))
+                for n, fill in zip(widths[axis], fills[axis], strict=True)
+            )
+            array = xp.concat([first, array, last], axis=axis)
+        else:
+            sources = np.pad(np.arange(array.shape[axis]), widths[axis], cast(Any, mode))
+            array = xp.take(array, sources, axis=axis)
+    return array
+
+
 @implements(np.array_split)
 def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
     cuts = indices_or_sections
@@ -103,6 +139,28 @@ def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
     return a
 
 
+@implements(np.diagonal)
+def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    a = _moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    positions = np.arange(min(a.shape[-2:]))
+    return a[..., positions, positions]
+
+
+@implements(np.trace)
+def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
+    return xp.sum(_diagonal(a, offset, axis1, axis2), axis=-1, dtype=dtype)
+
+
+@implements(np.diag)
+def _diag(v: Any, k: int = 0) -> Any:
+    if v.ndim not in (1, 2):
+        raise InvalidValue(f"diag takes a vector or a matrix, not the shape {v.shape}.")
+    if v.ndim == 2:
+        return _diagonal(v, k)
+    row = _pad(v, (max(k, 0), max(-k, 0)))
+    return xp.where(np.eye(len(row), k=k, dtype=bool), row, False)
+
+
 @implements(np.tril)
 def _tril(m: Any, k: int = 0) -> Any:
     return xp.where(np.tri(m.shape[-2], m.shape[-1], k=k, dtype=bool), m, np.zeros((), m.dtype))
@@ -118,7 +176,7 @@ FUNCTIONS.update(
         np.shape: lambda a: a.shape,
         np.ndim: lambda a: a.ndim,
         np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
-        np.ravel: lambda a: xp.reshape(a, -1),
+        np.ravel: lambda a: with_lens(xp.reshape(a, -1), RAVEL),
         np.transpose: lambda a, axes=None: xp.permute_dims(a, axes),
         np.matrix_transpose: lambda x: xp.matrix_transpose(x),
         np.broadcast_to: lambda array, shape: xp.broadcast_to(array, shape),
@@ -127,6 +185,8 @@ FUNCTIONS.update(
         np.atleast_1d: functools.partial(_at_least, 1),
         np.atleast_2d: functools.partial(_at_least, 2),
         np.stack: lambda arrays, axis=0: xp.stack(list(arrays), axis=axis),
+        np.unstack: lambda x, axis=0: tuple(_moveaxis(x, axis, 0)),
+        np.append: lambda arr, values, axis=None: _concatenate([arr, values], axis),
         np.vstack: lambda tup: xp.concat([_at_least(2, each) for each in tup]),
         np.split: lambda ary, indices_or_sections, axis=0: list(
             xp.split(ary, indices_or_sections, axis=axis)

@@ -1,0 +1,154 @@
+"""Writes: they pass through views as in NumPy, or else they raise."""
+
+import numpy as np
+import pytest
+
+import opyard
+
+X = np.arange(24).reshape(2, 3, 4)
+
+
+def random_basic_key(rng, shape):
+    def item(length):
+        if length and rng.random() < 0.25:
+            return int(rng.integers(-length, length))
+        return [np.s_[:], np.s_[:], np.s_[1:], np.s_[::2], np.s_[::-1]][rng.integers(5)]
+
+    return (*map(item, shape[: rng.integers(len(shape) + 1)]), ...)
+
+
+def views_and_writes(seed, x):
+    """A random program. Its choices depend on the seed and on shapes alone."""
+    rng, arrays = np.random.default_rng(seed), [x.copy()]
+    for step in range(14):
+        a = arrays[rng.integers(len(arrays))]
+        key, axis = random_basic_key(rng, a.shape), int(rng.integers(max(a.ndim, 1)))
+        match rng.integers(13) if a.ndim else rng.choice([0, 9, 10]):
+            case 0 | 1:
+                arrays.append(a[key])
+            case 2:
+                arrays.append(a.transpose(rng.permutation(a.ndim) - a.ndim))
+            case 3:
+                arrays.append(a.reshape(a.shape[::-1]))
+            case 4:
+                arrays += [a.ravel(), a.flatten(), a.reshape(-1)]
+            case 5:
+                arrays += np.array_split(a, 2, axis)
+            case 6:
+                arrays += [np.expand_dims(a, axis), a.squeeze(), a.real]
+            case 7:
+                arrays += [np.flip(a, axis), np.moveaxis(a, axis, 0), a.T]
+            case 8:
+                a += np.flip(a)
+            case 9:
+                a[key] = 100 + step
+            case 10:
+                a[key] *= -2
+            case 11:
+                a.sort(axis)
+            case 12:
+                a.fill(arrays[0].sum())
+    return arrays
+
+
+def test_random_views_and_writes_match_numpy(unfused):
+    for seed in range(100):
+        actual = unfused.jit(views_and_writes)(seed, X)
+        for ours, theirs in zip(actual, views_and_writes(seed, X), strict=True):
+            np.testing.assert_array_equal(ours, theirs, err_msg=f"seed {seed}", strict=True)
+
+
+def test_views_and_writes_survive_fusion(yard, assert_same):
+    assert_same(yard.jit(views_and_writes)(3, X), views_and_writes(3, X))
+
+
+def test_a_write_to_an_element_of_a_slice_reaches_the_base(yard):
+    @yard.jit
+    def function():
+        c = yard.ops.zeros((2, 3, 3))
+        c[0][1, 1] += 1
+        return c
+
+    expected = np.zeros((2, 3, 3))
+    expected[0, 1, 1] = 1
+    np.testing.assert_array_equal(function(), expected, strict=True)
+
+
+def test_ravel_copies_a_strided_array_where_reshape_does_not(unfused, assert_same):
+    def function(x):
+        x = x.copy()
+        x[::2].ravel()[0] = -1
+        x[::2].reshape(-1)[1] = -2
+        return x
+
+    assert_same(unfused.jit(function)(np.arange(6)), np.array([0, 1, -2, 3, 4, 5]))
+
+
+def test_an_element_is_a_scalar_rather_than_a_view(unfused, assert_same):
+    def function(x):
+        x = x.copy()
+        x[0], x[1] = x[1], x[0]
+        first = total = x[2]
+        total += 0.5
+        x[3] += 1.5
+        return x, first, total
+
+    assert_same(unfused.jit(function)(np.arange(4)), function(np.arange(4)))
+
+
+def add_in_place(x):
+    x += 1
+
+
+def assign_item(x):
+    x[0] = 1
+
+
+def assign_through_views(x):
+    x.T[1:][0] = 1
+
+
+def assign_by_indices(x):
+    x[[0, 1], [1, 0]] = 1
+
+
+WRITES = [
+    add_in_place,
+    assign_item,
+    assign_through_views,
+    assign_by_indices,
+    lambda x: np.negative(x, out=x),
+    lambda x: x.sort(),
+    lambda x: x.real.fill(0),
+]
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_a_resident_array_raises(unfused, write):
+    x = unfused.put(X)
+    for attempt in (write, unfused.jit(write), unfused.jit(lambda _: write(x))):
+        with pytest.raises(opyard.InvalidCall, match="resident array cannot be written"):
+            attempt(x)
+    np.testing.assert_array_equal(x, X)
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_a_numpy_argument_raises(unfused, write):
+    with pytest.raises(opyard.InvalidCall, match=r"NumPy argument.*x\.copy\(\)"):
+        unfused.jit(write)(X)
+
+
+@pytest.mark.parametrize(
+    ("write", "error", "message"),
+    [
+        (lambda x: assign_item(np.broadcast_to(x, (2, *x.shape))), ValueError, "read-only"),
+        (lambda x: assign_item((x * 1j).imag), ValueError, "would not reach"),
+        (lambda x: x.__iadd__(0.5), TypeError, "float64.*int64"),
+        (lambda x: x[0].__iadd__(x), ValueError, "does not fit"),
+        (lambda x: x[:1].__iadd__(x), ValueError, "broadcast"),
+        (lambda x: np.zeros(x.shape).__iadd__(x), TypeError, "a = a \\+ b"),
+    ],
+)
+def test_a_write_that_cannot_take_effect_raises(unfused, write, error, message):
+    with pytest.raises(error, match=message):
+        unfused.jit(lambda x: write(x.copy()))(X)
