@@ -27,6 +27,9 @@ NAMES = REALS + COMPLEXES
 BOOL, INT64 = np.dtype("bool"), np.dtype("int64")
 FLOAT16, FLOAT32, FLOAT64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
 
+_LONGEST_NAME = 64
+_DTYPE_LIKE = (type, np.dtype)
+
 
 def as_dtype(value: Any) -> DType:
     """The supported dtype that `value` names, in native byte order."""
@@ -34,9 +37,13 @@ def as_dtype(value: Any) -> DType:
         # Importing ml_dtypes takes longer than the rest of start-up, so it waits for first use.
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        value = ml_dtypes.bfloat16
+    # NumPy would build a structured dtype of any size from a long string.
+    named = (
+        len(value) <= _LONGEST_NAME if isinstance(value, str) else isinstance(value, _DTYPE_LIKE)
+    )
     try:
-        dtype = np.dtype(value) if isinstance(value, str | type | np.dtype) else None
+        dtype = np.dtype(value) if named else None
     except (TypeError, ValueError, SyntaxError):
         dtype = None
     if dtype is None:

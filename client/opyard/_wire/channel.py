@@ -60,9 +60,9 @@ class Channel:
                 first += 1
             buffers, first = [memoryview(buffers[first])[sent:], *buffers[first + 1 :]], 0
 
-    def receive(self, allocate: Allocator) -> tuple[Any, int]:
+    def receive(self, allocate: Allocator, limit: int = frames.UNLIMITED) -> tuple[Any, int]:
         """The next message, and its length in bytes."""
-        decoder, total = frames.decode(allocate), 0
+        decoder, total = frames.decode(allocate, limit), 0
         try:
             while True:
                 target = next(decoder)

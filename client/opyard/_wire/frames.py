@@ -6,6 +6,7 @@ the order in which the extensions appear.
 
 import functools
 import struct
+import sys
 from collections.abc import Callable, Generator
 from typing import Any, TypeAlias
 
@@ -25,9 +26,12 @@ TENSOR_EXTENSION = 1
 MAX_HEADER_BYTES = 32 * 2**20
 MAX_LIST_LENGTH = 2**20
 MAX_MAP_LENGTH = 2**17
+UNLIMITED = sys.maxsize
 
 Allocator: TypeAlias = Callable[[Shape, DType], NDArray]
 Buffer: TypeAlias = bytes | memoryview
+
+_UNWORDED = {msgpack.FormatError: "a byte is not valid", msgpack.StackError: "it nests too deep"}
 
 
 class Refused(Exception):
@@ -57,8 +61,11 @@ def encode(message: Any) -> tuple[list[Buffer], int]:
     return buffers, PREFIX.size + len(header) + payload
 
 
-def decode(allocate: Allocator) -> Generator[memoryview, None, Any]:
-    """Read one frame: yields each buffer for the caller to fill, and returns the message."""
+def decode(allocate: Allocator, limit: int = UNLIMITED) -> Generator[memoryview, None, Any]:
+    """Read one frame: yields each buffer for the caller to fill, and returns the message.
+
+    `limit` is on the bytes of all its tensors, since an allocator sees only one at a time.
+    """
     prefix = bytearray(PREFIX.size)
     yield memoryview(prefix)
     magic, header_bytes, payload = PREFIX.unpack(prefix)
@@ -67,6 +74,9 @@ def decode(allocate: Allocator) -> Generator[memoryview, None, Any]:
     if header_bytes > MAX_HEADER_BYTES:
         error = LimitExceeded(f"A frame's header has at most {MAX_HEADER_BYTES} bytes.")
         raise Refused(error, header_bytes + payload)
+    if payload > limit:
+        detail = f"The tensors need {payload:,} bytes of memory, and the limit is {limit:,}."
+        raise Refused(LimitExceeded(detail), header_bytes + payload)
     header = bytearray(header_bytes)
     yield memoryview(header)
 
@@ -112,7 +122,8 @@ def unpack(data: bytes | bytearray, ext_hook: Callable[[int, bytes], Any] = msgp
     except Error:
         raise
     except (ValueError, TypeError) as error:
-        raise Malformed(f"The msgpack does not parse: {error or type(error).__name__}.") from None
+        reason = _UNWORDED.get(type(error), error)
+        raise Malformed(f"The msgpack does not parse: {reason}.") from None
 
 
 def _memory(array: NDArray) -> memoryview:
@@ -136,8 +147,8 @@ def _read_description(code: int, description: bytes) -> tuple[Shape, DType, int]
 class Assembler:
     """Decodes one frame from chunks of any size, as an HTTP body brings them."""
 
-    def __init__(self, allocate: Allocator) -> None:
-        self._decoder = decode(allocate)
+    def __init__(self, allocate: Allocator, limit: int = UNLIMITED) -> None:
+        self._decoder = decode(allocate, limit)
         self._wanted: memoryview | None = next(self._decoder)
         self._message: Any = None
 

@@ -1,5 +1,6 @@
 """The ways in which a request may write a tensor."""
 
+import itertools
 import math
 import reprlib
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import numpy as np
 
 from opyard._dtypes import DType, NDArray, as_dtype, bytes_of, kind_of, name_of
 from opyard._errors import InvalidType, InvalidValue, OutOfRange
-from opyard._spec import Spec, as_shape
+from opyard._spec import Shape, Spec, as_shape
 from opyard._wire.frames import Allocator
 from opyard._wire.literals import NON_FINITE, decode_float, require_keys
 
@@ -53,9 +54,10 @@ def decode_tensor(value: Any, allocate: Allocator) -> NDArray | Weak | TensorId 
         return _from_msgpack_numpy(value, allocate)
     require_keys("A tensor", value, {"dtype"}, {"shape", "data", "name", "weak"})
     dtype, shape, data = as_dtype(value["dtype"]), value.get("shape"), value.get("data")
-    if "shape" in value and not isinstance(shape, list):
+    if "shape" in value and (not isinstance(shape, list) or bool in map(type, shape)):
         raise InvalidType(f"A shape is a list of integers, not {reprlib.repr(shape)}.")
-    weak = value.get("weak") is True
+    if not isinstance(weak := value.get("weak", False), bool):
+        raise InvalidType(f"A tensor's weak is true or false, not {reprlib.repr(weak)}.")
     if shape is None and not isinstance(data, list | int | float | str):
         raise InvalidValue("A tensor lacks the key 'shape'.")
     if "data" not in value:
@@ -63,7 +65,9 @@ def decode_tensor(value: Any, allocate: Allocator) -> NDArray | Weak | TensorId 
     spec = None if shape is None else Spec(shape, dtype)
     if isinstance(data, bytes) and spec is not None:
         array = _from_bytes(data, spec, allocate)
-    elif isinstance(data, np.ndarray) and Spec.of(data) == spec:
+    elif isinstance(data, np.ndarray):
+        if Spec.of(data) != spec:
+            raise InvalidValue(f"The tensor is {spec}, but its data is {Spec.of(data)}.")
         array = data
     else:
         array = _shaped(_typed(data, dtype), spec)
@@ -71,6 +75,7 @@ def decode_tensor(value: Any, allocate: Allocator) -> NDArray | Weak | TensorId 
 
 
 _DESCRIPTION = {"name", "dtype", "shape", "device", "ttl"}
+_LISTS = {list, tuple}
 
 
 def _from_bytes(data: bytes, spec: Spec, allocate: Allocator) -> NDArray:
@@ -108,43 +113,62 @@ def _shaped(array: NDArray, spec: Spec | None) -> NDArray:
 
 def from_numbers(data: Any) -> NDArray:
     """A number or nested lists, as NumPy would read them."""
-    try:
-        cells = np.array(data, dtype=object)
-    except ValueError as error:
-        raise InvalidValue(f"These lists do not form a tensor: {error}") from None
-    as_shape(cells.shape)
-    flat = cells.ravel().tolist()
-    types = set(map(type, flat))
-    if list in types:
-        raise InvalidValue("These lists do not form a tensor: their lengths differ.")
+    shape, flat = _flattened(data)
+    return _inferred(flat).reshape(shape)
+
+
+def _flattened(data: Any) -> tuple[Shape, list[Any]]:
+    """The shape of nested lists, and the Python numbers in them."""
+    shape, flat = [], [data]
+    while (types := set(map(type, flat))) & _LISTS:
+        if not types <= _LISTS or len(set(map(len, flat))) > 1:
+            raise InvalidValue("These lists do not form a tensor: their lengths differ.")
+        shape.append(len(flat[0]))
+        flat = list(itertools.chain.from_iterable(flat))
+    if np.ndarray in types:
+        raise InvalidType("A list holds numbers, not a tensor. Join tensors with stack.")
     if not types <= {bool, int, float, complex}:
         flat = [each if isinstance(each, int | complex) else decode_float(each) for each in flat]
-    try:
-        array = np.array(flat, dtype=float if float in types and complex not in types else None)
-    except OverflowError:
-        array = cells
+    return as_shape(shape), flat
+
+
+def _inferred(flat: list[Any]) -> NDArray:
+    types = set(map(type, flat))
+    if types & {float, complex}:
+        return _as_floats(flat, complex if complex in types else float)
+    array = np.array(flat)
     if array.dtype == object:
         raise OutOfRange("An integer does not fit in 64 bits. Write it as a float.")
-    if types == {int} and array.dtype.kind == "f" and min(flat) >= 0:
-        array = np.array(flat, dtype=np.uint64)
-    return array.reshape(cells.shape)
+    if flat and array.dtype.kind == "f" and min(flat) >= 0:
+        return np.array(flat, dtype=np.uint64)
+    return array
+
+
+def _as_floats(flat: list[Any], kind: type[float] | type[complex] = float) -> NDArray:
+    try:
+        return np.array(flat, dtype=kind)
+    except OverflowError:
+        raise OutOfRange("An integer does not fit in float64.") from None
 
 
 def _typed(data: Any, dtype: DType) -> NDArray:
-    numbers = from_numbers(data)
+    shape, flat = _flattened(data)
     if kind_of(dtype) == "c":
-        if numbers.size and numbers.shape[-1:] != (2,):
+        if flat and shape[-1:] != (2,):
             raise InvalidValue("Each complex number in a tensor's data is a pair: [real, imag].")
-        parts = fitted(numbers, np.finfo(dtype).dtype).view(dtype)
-        return parts[..., 0] if numbers.size else parts
-    if kind_of(dtype) in "iu" and numbers.dtype.kind == "f" and numbers.size:
-        # Large integers beside floats have been rounded, so read them again, exactly.
-        fitted(np.where(abs(numbers) < 2**53, numbers, numbers * 0), dtype)
-        try:
-            return np.array(data, dtype=object).astype(dtype)
-        except OverflowError:
-            raise OutOfRange(f"A value does not fit in {name_of(dtype)}.") from None
-    return fitted(numbers, dtype)
+        pairs = fitted(_as_floats(flat), np.finfo(dtype).dtype).view(dtype)
+        return pairs.reshape(shape[:-1] if flat else shape)
+    if kind_of(dtype) == "f":
+        return fitted(_as_floats(flat), dtype).reshape(shape)
+    numbers = _inferred(flat)
+    if kind_of(dtype) == "b" or numbers.dtype.kind != "f":
+        return fitted(numbers, dtype).reshape(shape)
+    # Large integers beside floats have been rounded, so read them again, exactly.
+    fitted(numbers[~np.isfinite(numbers) | (abs(numbers) < 2**53)], dtype)
+    try:
+        return np.array(list(map(int, flat)), dtype).reshape(shape)
+    except OverflowError:
+        raise OutOfRange(f"A value does not fit in {name_of(dtype)}.") from None
 
 
 def fitted(numbers: NDArray, dtype: DType) -> NDArray:
