@@ -1,6 +1,7 @@
 """HTTP bodies, in JSON, msgpack and frames."""
 
 import itertools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from opyard._errors import Error, LimitExceeded, Malformed, to_problem
 from opyard._wire import frames
 from opyard._wire.channel import chunks
 from opyard._wire.documents import JSON, MSGPACK, decode_json, encode_json, encode_msgpack
+from opyard_service.devices.cpu.pool import Pool
 
 MAX_JSON_BYTES = 2**27
 MAX_MSGPACK_BYTES = 2**30
@@ -18,6 +20,7 @@ PROBLEM = "application/problem+json"
 FORMATS = (JSON, MSGPACK, frames.MEDIA_TYPE)
 
 _BY_MEDIA_TYPE = {**{each: each for each in FORMATS}, "application/x-msgpack": MSGPACK}
+_WEIGHT = re.compile(r";q=([01](?:\.\d*)?|\.\d+)", re.IGNORECASE)
 
 
 def request_format(headers: Mapping[str, str]) -> str:
@@ -37,17 +40,16 @@ def _bare(media_type: str) -> str:
 
 
 def _weight(offer: str) -> float:
-    weight = offer.partition(";q=")[2]
-    return float(weight) if weight.replace(".", "", 1).isdecimal() else 1.0
+    return float(weight[1]) if (weight := _WEIGHT.search(offer)) else 1.0
 
 
-async def receive(request: Request, allocate: frames.Allocator) -> Callable[[], Any]:
+async def receive(request: Request, pool: Pool) -> Callable[[], Any]:
     """Take in the body. The function that this gives parses it, off the event loop."""
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise Malformed(f"The Content-Encoding {encoding[:40]!r} is not supported.")
     media_type = request_format(request.headers)
     if media_type == frames.MEDIA_TYPE:
-        assembler = frames.Assembler(allocate)
+        assembler = frames.Assembler(pool.empty, pool.limit)
         async for chunk in request.stream():
             assembler.feed(chunk)
         return assembler.finish
@@ -55,16 +57,18 @@ async def receive(request: Request, allocate: frames.Allocator) -> Callable[[], 
     limit, parse = (
         (MAX_JSON_BYTES, decode_json) if media_type == JSON else (MAX_MSGPACK_BYTES, frames.unpack)
     )
-    too_large = LimitExceeded(
-        f"A body in {media_type} has at most {limit:,} bytes. Send {frames.MEDIA_TYPE}."
-    )
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
+
+    def require_room(length: int) -> None:
+        if length > limit:
+            raise LimitExceeded(
+                f"A body in {media_type} has at most {limit:,} bytes. Send {frames.MEDIA_TYPE}."
+            )
+
+    require_room(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > limit:
-            raise too_large
+        require_room(len(body))
     return lambda: parse(body) if body else {}
 
 

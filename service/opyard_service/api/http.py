@@ -11,6 +11,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from opyard._errors import Error, InvalidCall, Malformed, NotFound
@@ -25,7 +26,13 @@ _THREADS = MAX_WAITERS + 64  # so that queries are answered while the device's q
 
 
 def create_app(engine: Engine, routes: Routes, access: Access) -> FastAPI:
-    app = FastAPIOffline(title="opyard", redoc_url=None, redirect_slashes=False)
+    app = FastAPIOffline(
+        title="opyard",
+        redoc_url=None,
+        redirect_slashes=False,
+        # Swagger UI's default validator is an outside site.
+        swagger_ui_parameters={"validatorUrl": None},
+    )
     describe = functools.partial(openapi.document, routes, needs_token=bool(access.token_digest))
     app.openapi = functools.cache(describe)  # type: ignore[method-assign]
     app.add_middleware(_Guard, access=access)
@@ -52,7 +59,7 @@ def _endpoint(
             if headers["ETag"] in request.headers.get("if-none-match", ""):
                 return Response(status_code=304, headers=headers)
         if route.has_body:
-            parse = await bodies.receive(request, engine.device.pool.empty)
+            parse = await bodies.receive(request, engine.device.pool)
         else:
             # A form sends a field that was left blank.
             parse = {key: text for key, text in request.query_params.items() if text}.copy
@@ -104,8 +111,14 @@ async def _not_upgraded(_: Request) -> Response:
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     detail = f"There is no route {request.method} {request.scope['path'][:200]}. /docs lists them."
-    kind = NotFound if error.status_code == NotFound.status else InvalidCall
-    return bodies.problem_response(kind(detail, status=error.status_code), error.headers)
+    if error.status_code == NotFound.status:
+        return bodies.problem_response(NotFound(detail))
+    # Starlette's own Allow header has the methods of only the first route with this path.
+    routes = [each for each in request.app.routes if each.matches(request.scope)[0] != Match.NONE]
+    methods = sorted({method for each in routes for method in getattr(each, "methods", ())})
+    return bodies.problem_response(
+        InvalidCall(detail, status=error.status_code), {"Allow": ", ".join(methods)}
+    )
 
 
 class _Guard:

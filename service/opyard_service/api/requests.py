@@ -71,7 +71,9 @@ class Keeping(Envelope):
         description="With no lease, the seconds that each stays after its last use.",
     )
     request_id: int | Name | None = Field(
-        default=None, description="A repeat with the same id and lease gets the first one's answer."
+        default=None,
+        description="A repeat with the same id and lease gets the first one's answer. "
+        "Callers with no lease share their ids, and so should use UUIDs.",
     )
 
     @property
@@ -125,8 +127,9 @@ class GraphQuestion(Envelope):
 class TensorUpload(Keeping):
     """A tensor, or the id of a resident one to copy."""
 
-    dtype: Annotated[Any, WithJsonSchema(_DTYPE)] = None
-    shape: Annotated[Any, WithJsonSchema(_SHAPE)] = None
+    # A plain default would be documented as null, which these may not be.
+    dtype: Annotated[Any, WithJsonSchema(_DTYPE)] = Field(default_factory=str)
+    shape: Annotated[Any, WithJsonSchema(_SHAPE)] = Field(default_factory=list)
     data: Annotated[Any, _documented(_DATA)] = None
     id: Name | None = None
     device: Device | None = None

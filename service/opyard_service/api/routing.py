@@ -84,7 +84,9 @@ class Routes(list[Route]):
 def as_error(error: Exception) -> Error:
     """What to tell a caller. Anything but an `Error` is our own fault, and is logged."""
     if isinstance(error, Error):
-        return error
+        # These hold the call's tensors, often in a cycle, and an idle server collects none.
+        error.__cause__ = error.__context__ = None
+        return error.with_traceback(None)
     if isinstance(error, MemoryError):
         return LimitExceeded(f"The server ran out of memory. {error}")
     _log.error("A request failed", exc_info=error)

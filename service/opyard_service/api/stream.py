@@ -5,9 +5,9 @@ import contextlib
 import os
 import socket
 import threading
-from collections.abc import Callable
 from typing import Any
 
+from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from opyard._errors import Error, InvalidValue, Malformed, to_problem
@@ -29,6 +29,7 @@ _SWITCHED = (
 class Streams:
     def __init__(self, engine: Engine, routes: Routes, access: Access) -> None:
         self._engine = engine
+        self._pool = engine.device.pool
         self._find = routes.finder()
         self._access = access
 
@@ -56,7 +57,7 @@ class Streams:
     def _exchange(self, channel: Channel, context: Context) -> bool:
         """Answer one message. Its tensors are let go on return, before the wait for the next."""
         try:
-            message, _ = channel.receive(self._engine.device.pool.empty)
+            message, _ = channel.receive(self._pool.empty, self._pool.limit)
         except frames.Refused as refused:
             channel.send(*frames.encode({"error": to_problem(refused.error)}))
             channel.skip(refused.unread)
@@ -86,7 +87,7 @@ class _Door(asyncio.Protocol):
     streams: Streams
 
     def __init__(self, **for_uvicorn: Any) -> None:
-        self._http: Callable[[], asyncio.Protocol] = lambda: HttpToolsProtocol(**for_uvicorn)
+        self._for_uvicorn = for_uvicorn
         self._received = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -101,7 +102,9 @@ class _Door(asyncio.Protocol):
             if ended and self.streams.accepts(head):
                 self._upgrade(rest)
                 return
-        http = self._http()
+        # httptools drops the body of a request that offers HTTP/2, as Java's client always does.
+        offers_h2c = b"\nupgrade: h2c" in self._received[:_MAX_HEAD_BYTES].lower()
+        http = (H11Protocol if offers_h2c else HttpToolsProtocol)(**self._for_uvicorn)
         self._transport.set_protocol(http)
         http.connection_made(self._transport)
         http.data_received(self._received)
