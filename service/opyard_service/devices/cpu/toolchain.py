@@ -1,7 +1,9 @@
 """The system's C compiler, with a cache of what it built on disk."""
 
+import contextlib
 import ctypes
 import hashlib
+import logging
 import os
 import shlex
 import subprocess
@@ -22,16 +24,23 @@ FLAGS = (
 _COMPILE_SECONDS = 300
 _VECTOR_BYTES = {"__AVX512F__": 64, "__AVX__": 32}
 
+_log = logging.getLogger("opyard")
+
 
 class Toolchain:
     """Raises `KernelFailed` if `compiler` does not run."""
 
     def __init__(self, compiler: str, cache: Path, *, jobs: int) -> None:
-        self._command = [*shlex.split(compiler), *FLAGS]
+        try:
+            self._command = [*shlex.split(compiler), *FLAGS]
+        except ValueError as error:
+            raise KernelFailed(f"The C compiler {compiler!r} is not a command: {error}.") from None
         self._cache = cache
         self._jobs = jobs
         self._loaded: dict[str, ctypes.CDLL] = {}
         self._building = threading.Lock()
+        self._counting = threading.Lock()
+        self._has_warned = False
         self.compiles = 0
         # The predefined macros name the compiler, its C library, and every feature of this CPU.
         macros = sorted(self._run(["-dM", "-E"], "#include <stdint.h>").splitlines())
@@ -51,22 +60,35 @@ class Toolchain:
 
     def _open(self, source: str) -> ctypes.CDLL:
         path = self._cache / f"{hashlib.sha256(self._identity + source.encode()).hexdigest()}.so"
+        with contextlib.suppress(OSError):
+            if _is_intact(path):
+                return ctypes.CDLL(str(path))
         try:
-            if not _is_intact(path):
-                self._compile(source, path)
+            with tempfile.TemporaryDirectory(prefix="opyard-") as folder:
+                built = Path(folder, path.name)
+                self._run(["-shared", "-o", str(built)], source, libraries=["-lm"])
+                with self._counting:
+                    self.compiles += 1
+                return self._kept(built.read_bytes(), path) or ctypes.CDLL(str(built))
+        except OSError as error:
+            raise KernelFailed(f"A kernel could not be built or loaded: {error}") from None
+
+    def _kept(self, library: bytes, path: Path) -> ctypes.CDLL | None:
+        """Cache a library, and load it from there. A cache that fails costs only time."""
+        try:
+            self._cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._cache) as folder:
+                draft = Path(folder, path.name)
+                draft.write_bytes(library + hashlib.sha256(library).digest())
+                os.replace(draft, path)
             return ctypes.CDLL(str(path))
         except OSError as error:
-            raise KernelFailed(f"A kernel could not be cached or loaded: {error}") from None
-
-    def _compile(self, source: str, path: Path) -> None:
-        self._cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._cache) as folder:
-            built = Path(folder, path.name)
-            self._run(["-shared", "-o", str(built)], source, libraries=["-lm"])
-            library = built.read_bytes()
-            built.write_bytes(library + hashlib.sha256(library).digest())
-            os.replace(built, path)
-        self.compiles += 1
+            if not self._has_warned:
+                self._has_warned = True
+                _log.warning(
+                    "warning: Kernels are not cached: %s. Choose another --data-dir.", error
+                )
+            return None
 
     def _run(self, options: list[str], source: str, libraries: Iterable[str] = ()) -> str:
         command = [*self._command, *options, "-x", "c", "-", *libraries]
@@ -83,7 +105,5 @@ class Toolchain:
 
 def _is_intact(path: Path) -> bool:
     """Each file ends with the hash of the rest, since loading a cut one would kill the server."""
-    if not path.exists():
-        return False
     content = path.read_bytes()
     return hashlib.sha256(content[:-32]).digest() == content[-32:]
