@@ -25,6 +25,7 @@ from opyard_service.runtime.work import NO_DATA, Inputs, Work
 MAX_CACHED_STEPS = 20_000
 MAX_STORED_NODES = 200_000
 _PLAN_OVERHEAD = 8  # what a plan or a graph weighs beyond its steps or nodes
+_LITERAL_BYTES = 256  # of literals, which weigh as much as a step or a node
 _TIDY_SECONDS = 0.25
 
 
@@ -53,7 +54,7 @@ class Engine:
         return Inputs(self.residents, self.device.pool.empty)
 
     def add_graph(self, graph: Graph) -> str:
-        self._graphs.put(graph.digest, graph, weight=len(graph.nodes) + _PLAN_OVERHEAD)
+        self._graphs.put(graph.digest, graph, weight=_weight(len(graph.nodes), graph))
         return graph.digest
 
     def graph(self, id: str) -> Graph:
@@ -109,10 +110,16 @@ class Engine:
             if tensor is NO_DATA and plan.reads(slot):
                 spec = plan.arguments[slot].spec
                 raise InvalidValue(f"The tensor {spec} lacks the key 'data', which a run needs.")
-        weight = len(plan.steps) + _PLAN_OVERHEAD
+        weight = _weight(len(plan.steps), work.graph())
         return self.plans.put(key, self.device.load(plan), weight=weight)
 
     def _tidy(self) -> None:
         while not self._closed.wait(_TIDY_SECONDS):
             self.residents.expire()
             self.device.pool.trim()
+
+
+def _weight(parts: int, graph: Graph) -> int:
+    """Of a graph or its plan, in a cache. One node may hold megabytes of literals."""
+    literals = sum(len(repr((node.args, node.kwargs))) // _LITERAL_BYTES for node in graph.nodes)
+    return parts + literals + _PLAN_OVERHEAD
