@@ -3,6 +3,7 @@
 import gc
 import os
 import secrets
+import signal
 import socket
 import sys
 import threading
@@ -37,6 +38,9 @@ def run_server(settings: Settings, *, exit_with_stdin: bool = False) -> None:
         server = Server(engine, build_access(settings), lambda: print(READY + url, flush=True))
         if exit_with_stdin:
             threading.Thread(target=_stop_at_end_of_input, args=(server,), daemon=True).start()
+        # Once it has stopped, uvicorn raises its signal again, and these then make that harmless.
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, server.handle_exit)
         # What exists now lives as long as the server, so collections need not walk it.
         gc.freeze()
         server.run(sockets=[listener])
