@@ -30,7 +30,8 @@ class Waiter(NamedTuple):
 class DeviceQueue:
     def __init__(self) -> None:
         self._turn = threading.Lock()
-        self._places = threading.Semaphore(MAX_WAITERS)
+        self._counting = threading.Lock()
+        self.waiting = 0
         # Every thread that enters a parallel region gets a team of its own, so only this one does.
         self._launcher = ThreadPoolExecutor(1, thread_name_prefix="opyard-launch")
 
@@ -44,13 +45,17 @@ class DeviceQueue:
             self._turn.release()
 
     def _wait(self, waiter: Waiter) -> None:
-        if not self._places.acquire(blocking=False):
-            raise LimitExceeded(f"{MAX_WAITERS} calls already wait for this device.", status=429)
+        with self._counting:
+            if self.waiting >= MAX_WAITERS:
+                detail = f"{MAX_WAITERS} calls already wait for this device."
+                raise LimitExceeded(detail, status=429)
+            self.waiting += 1
         try:
             while not self._turn.acquire(timeout=_LOOK_SECONDS):
                 waiter.check()
         finally:
-            self._places.release()
+            with self._counting:
+                self.waiting -= 1
         try:
             waiter.check()
         except BaseException:

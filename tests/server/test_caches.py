@@ -1,0 +1,122 @@
+"""The compiler, what it leaves on disk, and the caches in memory."""
+
+import shutil
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import opyard
+from opyard_service.runtime import engine as engine_module
+from server.doors import graph_of, open_door, ref, refused, run
+from support.servers import ServerProcess, server_thread
+
+X = np.arange(2**16, dtype="float32")
+
+
+def fuse_once(url):
+    """Runs a function that can be fused. Gives its number of steps, and the compiler's state."""
+    with opyard.connect(url) as yard, open_door("json", url) as door:
+        with yard.profile() as steps:
+            assert_array_equal(yard.jit(lambda x: x * 2 + 1)(X), X * 2 + 1)
+        return len(steps), door("GET /v1/server")["compilers"][0]
+
+
+def compiles_for(folder):
+    with server_thread(folder) as (url, _):
+        steps, compiler = fuse_once(url)
+    assert steps == 1
+    return compiler["compiles"]
+
+
+@pytest.fixture(scope="module")
+def filled(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("filled")
+    assert compiles_for(folder) == 2  # the launcher, and the kernel
+    return folder
+
+
+@pytest.fixture
+def folder(filled, tmp_path):
+    """A copy, since a library that this process has loaded must not be written over."""
+    return shutil.copytree(filled, tmp_path / "data")
+
+
+def test_a_second_server_compiles_nothing(folder):
+    assert compiles_for(folder) == 0
+
+
+def test_damaged_files_are_rebuilt(folder):
+    cut, changed = (folder / "kernels").iterdir()
+    cut.write_bytes(cut.read_bytes()[:1000])
+    changed.write_bytes(changed.read_bytes().replace(b"ELF", b"elf"))
+    assert compiles_for(folder) == 2
+    assert compiles_for(folder) == 0
+
+
+def test_an_unwritable_data_folder_costs_only_the_cache(tmp_path, caplog):
+    # Permissions would not stop root, but nobody can make a folder inside a file.
+    (tmp_path / "file").touch()
+    assert compiles_for(tmp_path / "file" / "data") == 2
+    (warning,) = caplog.messages
+    assert "--data-dir" in warning
+
+
+def test_a_cache_that_stops_taking_files_fails_no_call(folder):
+    with server_thread(folder) as (url, _):
+        shutil.rmtree(folder)
+        folder.touch()
+        assert fuse_once(url)[0] == 1
+
+
+def test_with_no_compiler_it_says_so_and_numpy_serves(tmp_path, capfd):
+    with ServerProcess(tmp_path, env={"CC": "no-such-compiler"}) as server:
+        steps, compiler = fuse_once(server.url)
+        with opyard.connect(server.url) as yard:
+            square = np.ones((256, 256), "float32")
+            assert_array_equal(yard.ops.matmul(square, yard.put(square)).numpy(), square * 256)
+            assert {each.name for each in yard.kernels("matmul") if not each.available}
+    assert (steps, compiler["available"]) == (2, False)
+    assert "no-such-compiler" in compiler["detail"]
+    assert "no-such-compiler" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["false", "true", "cc '"])
+def test_a_compiler_that_does_not_work_is_no_compiler(tmp_path, command):
+    with server_thread(tmp_path, compiler=command) as (url, _):
+        steps, compiler = fuse_once(url)
+    assert (steps, compiler["available"]) == (2, False)
+
+
+@pytest.fixture
+def cramped(data_dir, monkeypatch):
+    monkeypatch.setattr(engine_module, "MAX_CACHED_STEPS", 200)
+    monkeypatch.setattr(engine_module, "MAX_STORED_NODES", 200)
+    with server_thread(data_dir) as (url, _), open_door("stream", url) as door:
+        yield door
+
+
+def cached_plans(door):
+    return door("GET /v1/server")["cached_plans"]
+
+
+def test_the_plan_cache_is_used_and_bounded(cramped):
+    for _ in range(3):
+        run(cramped, "negative", X[:1])
+    assert cached_plans(cramped) == 1
+    for length in range(100):
+        assert_array_equal(run(cramped, "negative", X[:length])["data"], -X[:length])
+    assert 10 < cached_plans(cramped) < 30
+
+
+def test_long_literals_count_against_the_caches(cramped):
+    def add(number):
+        nodes = graph_of("add", ref("x"), [number] * 50_000)
+        route = f"POST /v1/graphs/{cramped('POST /v1/graphs', nodes=nodes)['id']}/run"
+        assert cramped(route, args=[1.0])["outputs"][0]["data"][-1] == number + 1
+        return route
+
+    first, *_ = map(add, (0.5, 1.5, 2.5))
+    assert cached_plans(cramped) == 1
+    with refused(404, "POST it"):
+        cramped(first, args=[1.0])

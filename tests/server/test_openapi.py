@@ -1,0 +1,111 @@
+"""The OpenAPI document is valid, complete, and true of real replies."""
+
+import re
+
+import jsonschema
+import openapi_spec_validator
+import pytest
+
+from opyard_service.api.server import ROUTES
+from opyard_service.registry.declarations import Library
+from server.doors import JSON, graph_of, open_door, ref, tensor
+from support.servers import server_thread
+
+LARGE = {"dtype": "float32", "shape": [512, 512]}
+
+
+@pytest.fixture(scope="module")
+def client(data_dir):
+    extra = Library()
+    extra.adaptation("positive", target="copy", device="cpu", stage="import")
+    with server_thread(data_dir, extra) as (url, _), open_door("json", url) as door:
+        yield door.client
+
+
+@pytest.fixture(scope="module")
+def document(client):
+    return client.get("/openapi.json").json()
+
+
+def operations(document):
+    return {f"{m.upper()} {path}" for path, methods in document["paths"].items() for m in methods}
+
+
+def closed(schema):
+    """Forbid the keys that a schema does not list."""
+    return {"additionalProperties": False, **schema}
+
+
+def test_the_document_is_valid(document):
+    openapi_spec_validator.validate(document)
+
+
+def test_the_document_covers_every_route(document):
+    others = {"GET /v1/stream", "GET /healthz", "GET /readyz"}
+    assert operations(document) == {f"{each.method} {each.path}" for each in ROUTES} | others
+
+
+def test_real_requests_and_replies_of_every_route_conform(client, document):
+    schemas = {name: closed(each) for name, each in document["components"]["schemas"].items()}
+    called = set()
+
+    def conform(value, content):
+        schema = {**content["schema"], "components": {"schemas": schemas}}
+        jsonschema.Draft202012Validator(schema).validate(value)
+
+    def call(route, body=None, expect="200", **path):
+        called.add(route)
+        method, template = route.split()
+        operation = document["paths"][template][method.lower()]
+        if body is not None:
+            conform(body, operation["requestBody"]["content"][JSON])
+        response = client.request(method, template.format(**path), json=body)
+        assert re.fullmatch(expect.replace("X", "."), str(response.status_code)), response.text
+        content = operation["responses"][expect]["content"][response.headers["Content-Type"]]
+        conform(response.json(), content)
+        return response.json()
+
+    for path in ("server", "ops", "functions", "expanders", "adaptations"):
+        assert all(call(f"GET /v1/{path}").values()) or path == "server"
+    for op in ("softmax", "positive", "split"):
+        call("GET /v1/ops/{op}", op=op)
+    call("GET /v1/ops/{op}/kernels", op="matmul")
+    declared = {"signature": "(n)->()", "inputs": ["x"], "attrs": {"p": [2.0]}, "doc": "A norm."}
+    call("PUT /v1/ops/{op}", declared, op="team.norm")
+
+    put = call("POST /v1/tensors", {**tensor("complex64", [[1, "NaN"]], [1]), "lease": "mine"})
+    call("GET /v1/tensors")
+    call("GET /v1/tensors/{id}", id=put["id"])
+    nodes = graph_of("exp", ref("x"))
+    graph = call("POST /v1/graphs", {"nodes": nodes})["id"]
+    call("POST /v1/infer", {"graph": {"nodes": nodes}, "args": [1.5]})
+    for prefix in ("POST /v1/ops/{op}", "POST /v1/graphs/{id}"):
+        for options in ({}, {"keep": True, "profile": True}):
+            for x in (put, ["Infinity"], {"complex": [1, 2]}):
+                call(f"{prefix}/run", {"args": [x], "options": options}, op="exp", id=graph)
+        for action in ("infer", "explain"):
+            call(f"{prefix}/{action}", {"args": [LARGE]}, op="softmax", id=graph)
+    call("DELETE /v1/tensors/{id}", id=put["id"])
+    call("POST /v1/leases/{id}", {"free": []}, id="mine")
+    call("DELETE /v1/leases/{id}", id="mine")
+    call("GET /healthz")
+    call("GET /readyz")
+
+    assert "array" in call("GET /v1/tensors/{id}", expect="4XX", id=put["id"])
+    assert "graph" in call("POST /v1/graphs/{id}/run", {}, "4XX", id="unknown")
+    call("POST /v1/graphs/{id}/run", {}, "4XX", id=graph)
+    unbound = {"graph": {"nodes": graph_of("exp")}, "args": [1]}
+    assert {"node", "kind"} <= call("POST /v1/infer", unbound, "4XX").keys()
+    call("GET /v1/stream", expect="4XX")
+    assert called == operations(document)
+
+
+def test_the_docs_page_loads_no_outside_asset(client):
+    page = client.get("/", follow_redirects=True)
+    assert page.url.path == "/docs"
+    assert not re.search(r"""https?:|["']//""", page.text)
+    assets = re.findall(r'(?:src|href)="([^"]+)"', page.text)
+    assert len(assets) >= 2
+    assert {client.get(asset).status_code for asset in assets} == {200}
+    # Unless it is told not to, Swagger UI may ask an outside site to validate the document.
+    assert re.search(r'"validatorUrl": null', page.text)

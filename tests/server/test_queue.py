@@ -1,0 +1,160 @@
+"""What happens around a kernel that takes long. The test decides when it ends."""
+
+import contextlib
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import opyard
+from opyard_service.devices import queue
+from opyard_service.registry.declarations import Library
+from server.doors import PATIENCE, array_of, eventually, open_door, refused, run
+from support.servers import server_thread
+
+GATE = "POST /v1/ops/test.gate/run"
+
+
+class Gated:
+    """A server whose op `test.gate` notes its argument, and returns once the gate is open."""
+
+    def __init__(self):
+        self.ran, self.open, self.library = [], threading.Event(), Library()
+
+        @self.library.op("test.gate")
+        def gate(x: opyard.Spec) -> opyard.Spec:
+            return opyard.Spec.of(x)
+
+        @gate.reference
+        def wait(xp, x, *, out):
+            self.ran.append(x.item())
+            assert self.open.wait(PATIENCE)
+            out[...] = x
+
+    def call(self, way, number, **body):
+        with open_door(way, self.url) as door:
+            return run(door, "test.gate", [number], **body)
+
+    def wait_for(self, waiters):
+        eventually(lambda: self.engine.device.queue.waiting == waiters)
+
+    @contextlib.contextmanager
+    def busy(self, way, **body):
+        """Holds the device with a call of 0. Gives a way to make more calls meanwhile."""
+        self.ran.clear()
+        self.open.clear()
+        with ThreadPoolExecutor(8) as pool:
+            self.first = pool.submit(self.call, way, 0, **body)
+            try:
+                eventually(lambda: self.ran == [0])
+                yield lambda number, **body: pool.submit(self.call, way, number, **body)
+            finally:
+                self.open.set()
+        self.first.result()
+
+
+@pytest.fixture(scope="module")
+def gated(data_dir):
+    gated = Gated()
+    with server_thread(data_dir, gated.library) as (gated.url, gated.engine):
+        yield gated
+
+
+def test_health_and_queries_answer_during_a_long_kernel(gated, way):
+    with gated.busy(way), open_door("json", gated.url) as door:
+        assert door("GET /healthz") == {"status": "ok"}
+        assert door("POST /v1/ops/add/infer", args=[1, 2])["outputs"]
+        assert door("GET /v1/ops/add")["name"] == "add"
+        assert not gated.first.done()
+
+
+def test_queued_calls_each_get_their_own_result(gated, way):
+    with gated.busy(way) as later:
+        calls = [later(number) for number in (1, 2, 3)]
+        gated.wait_for(3)
+        assert gated.ran == [0]
+    assert [array_of(each.result()).item() for each in calls] == [1, 2, 3]
+
+
+def test_a_caller_that_leaves_while_queued_is_dropped(gated, way):
+    with gated.busy(way), open_door(way, gated.url) as door:
+        with door.abandoning(GATE, args=[[1]]):
+            gated.wait_for(1)
+        gated.wait_for(0)
+    gated.call(way, 2)
+    assert gated.ran == [0, 2]
+
+
+def test_a_call_whose_timeout_passes_in_the_queue_never_runs(gated, way):
+    with gated.busy(way), refused(504, "timeout passed", opyard.Timeout):
+        gated.call(way, 1, options={"timeout": 0.05})
+    gated.call(way, 2, options={"timeout": PATIENCE})
+    assert gated.ran == [0, 2]
+
+
+def test_a_full_queue_says_to_come_back(gated, way, monkeypatch):
+    monkeypatch.setattr(queue, "MAX_WAITERS", 2)
+    with gated.busy(way) as later, open_door("json", gated.url) as door:
+        later(1), later(2)
+        gated.wait_for(2)
+        with refused(429, "already wait", opyard.LimitExceeded):
+            gated.call(way, 3)
+        response = door.client.post(GATE.split()[1], json={"args": [[3]]})
+        assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
+    gated.call(way, 4)
+    assert sorted(gated.ran) == [0, 1, 2, 4]
+
+
+def test_a_repeat_of_a_running_call_waits_for_its_answer(gated, way):
+    once = {"options": {"keep": True}, "lease": way, "request_id": 1}
+    with gated.busy(way, **once) as later:
+        repeat = later(0, **once)
+    assert repeat.result() == gated.first.result()
+    assert gated.ran == [0]
+
+
+class Relay:
+    """Passes connections on to a server. It can close one in place of its next request or reply."""
+
+    def __init__(self, url):
+        self._server = ("127.0.0.1", int(url.rpartition(":")[2]))
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.cut_next = None
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with contextlib.suppress(OSError), self._listener:
+            while True:
+                near, far = self._listener.accept()[0], socket.create_connection(self._server)
+                for ends in ((near, far, "request"), (far, near, "reply")):
+                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+
+    def _pass_on(self, source, target, carrying):
+        with source, contextlib.suppress(OSError):
+            while data := source.recv(2**16):
+                if self.cut_next == carrying:
+                    self.cut_next = None
+                    source.shutdown(socket.SHUT_RDWR)
+                    break
+                target.sendall(data)
+            target.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.mark.parametrize("transport", ["stream", "http"])
+@pytest.mark.parametrize("lost", ["request", "reply"])
+def test_a_call_just_as_its_connection_closes_succeeds_once(gated, transport, lost):
+    gated.open.set()
+    with (
+        contextlib.closing(Relay(gated.url)) as relay,
+        opyard.connect(relay.url, transport=transport) as yard,
+    ):
+        x = yard.put([7])
+        gated.ran.clear()
+        relay.cut_next = lost
+        y = yard.ops["test.gate"](x)
+        assert (relay.cut_next, gated.ran, y.numpy().tolist()) == (None, [7], [7])
