@@ -74,6 +74,7 @@ EXPRESSIONS = """
     np.zeros_like(x), np.ones_like(n, dtype=bool), np.full_like(n, 2.5), np.empty_like(n).shape
     np.zeros_like(x, shape=(2, 5)), np.full_like(x, n[0]), np.full_like(x, np.float64(1.5))
     np.full_like(n, [1, 2, 3, 4]), np.ones_like(x.sum(), shape=3)
+    np.stack([x.sum(), 1.0]), np.tril(n[0]), np.triu(n[0], 1)
     x.sum(1), x.prod(), x.mean(axis=(0, 1)), x.var(0), x.std(ddof=1), x.max(-1), x.min()
     x.argmax(0), x.argmin(), x.argsort(), n.any(), n.all(0), x.clip(0), x.round(1), x.dot(n.T)
     x.astype("float64"), x.astype(int), x.copy(), x.ravel(), x.T.flatten(), x[:1].squeeze()
@@ -114,7 +115,7 @@ def as_function(expression):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("expression", map(str.strip, EXPRESSIONS))
+@pytest.mark.parametrize("expression", [each.strip() for each in EXPRESSIONS])
 def test_an_expression_matches_numpy(run, assert_same, expression):
     function = as_function(expression)
     assert_same(run(function, X, N), function(X, N))
@@ -125,7 +126,7 @@ def test_every_function_is_compared_with_numpy():
     assert [each for each in FUNCTIONS if f".{each.__name__}(" not in text] == []
 
 
-@pytest.mark.parametrize("expression", map(str.strip, ERRORS))
+@pytest.mark.parametrize("expression", [each.strip() for each in ERRORS])
 def test_a_mistake_raises_what_numpy_raises(run, expression):
     function = as_function(expression)
     with pytest.raises((TypeError, ValueError, IndexError, OverflowError)) as theirs:

@@ -154,6 +154,9 @@ class Array(Symbol):
     def __complex__(self) -> complex:
         return complex(self._number("complex()", _KEEP_AN_ARRAY).item())
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._number("round()", _KEEP_AN_ARRAY).item(), digits)
+
     def __index__(self) -> int:
         advice = (
             "Attributes, shapes and slice bounds must be known when tracing, so pass an int or "
@@ -164,8 +167,8 @@ class Array(Symbol):
             raise InvalidType(f"Only a 0-d integer array is an index, not {spec_of(self)}.")
         return int(stored.download())
 
-    def item(self) -> Any:
-        return self._number("item()", _KEEP_AN_ARRAY).item()
+    def item(self, *index: Any) -> Any:
+        return self._number("item()", _KEEP_AN_ARRAY).item(*index)
 
     def tolist(self) -> Any:
         return self._number("tolist()", _KEEP_AN_ARRAY).tolist()

@@ -61,9 +61,8 @@ def _nan_to_num(
         raise InvalidType("numpy.nan_to_num is not supported on a complex opyard.Array.")
     if kind_of(x.dtype) != "f":
         return xp.copy(x)
-    import ml_dtypes  # its finfo also knows bfloat16
-
-    largest = float(ml_dtypes.finfo(x.dtype).max)
+    # np.finfo does not know bfloat16.
+    largest = float(np.nextafter(np.array(math.inf, x.dtype), np.zeros((), x.dtype)))
     result = xp.where(xp.isnan(x), nan, x)
     result = xp.where(x == math.inf, largest if posinf is None else posinf, result)
     return xp.astype(

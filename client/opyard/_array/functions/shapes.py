@@ -161,14 +161,20 @@ def _diag(v: Any, k: int = 0) -> Any:
     return xp.where(np.eye(len(row), k=k, dtype=bool), row, False)
 
 
+def _lower(m: Any, k: int) -> Any:
+    """As in NumPy, a vector stands for each row of a square matrix."""
+    rows, columns = (m.shape * 2)[-2:]
+    return np.tri(rows, columns, k=k, dtype=bool)
+
+
 @implements(np.tril)
 def _tril(m: Any, k: int = 0) -> Any:
-    return xp.where(np.tri(m.shape[-2], m.shape[-1], k=k, dtype=bool), m, np.zeros((), m.dtype))
+    return xp.where(_lower(m, k), m, np.zeros((), m.dtype))
 
 
 @implements(np.triu)
 def _triu(m: Any, k: int = 0) -> Any:
-    return xp.where(np.tri(m.shape[-2], m.shape[-1], k=k - 1, dtype=bool), np.zeros((), m.dtype), m)
+    return xp.where(_lower(m, k - 1), np.zeros((), m.dtype), m)
 
 
 FUNCTIONS.update(
@@ -184,7 +190,7 @@ FUNCTIONS.update(
         np.squeeze: lambda a, axis=None: xp.squeeze(a, axis),
         np.atleast_1d: functools.partial(_at_least, 1),
         np.atleast_2d: functools.partial(_at_least, 2),
-        np.stack: lambda arrays, axis=0: xp.stack(list(arrays), axis=axis),
+        np.stack: lambda arrays, axis=0: xp.stack(list(map(as_array, arrays)), axis=axis),
         np.unstack: lambda x, axis=0: tuple(_moveaxis(x, axis, 0)),
         np.append: lambda arr, values, axis=None: _concatenate([arr, values], axis),
         np.vstack: lambda tup: xp.concat([_at_least(2, each) for each in tup]),
