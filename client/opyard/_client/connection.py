@@ -2,16 +2,18 @@
 
 import contextlib
 import itertools
+import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import httpx
 
 from opyard._client.lease import Lease
-from opyard._client.transports import Dropped, Exchange, Http, NoUpgrade, Stream, Verify
-from opyard._errors import Error, InvalidValue, Timeout, Unavailable
+from opyard._client.transports import Dropped, Exchange, Http, Stream, Verify
+from opyard._errors import Error, InvalidValue, Timeout, Unauthorized, Unavailable
 
 Transport: TypeAlias = Literal["auto", "stream", "http"]
 
@@ -52,12 +54,16 @@ class Connection:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._http.close)
             server = self.query("/v1/server", timeout=timeout)
+            if "lease_seconds" not in server.get("limits", ()):
+                raise Unavailable(f"{self.url} answers, but not as an opyard server does.")
             if transport != "http":
-                tolerated = [NoUpgrade] if transport == "auto" else []
+                # The server has just answered, so a refusal comes from something on the way.
+                tolerated = [Unavailable, Unauthorized] if transport == "auto" else []
                 with contextlib.suppress(*tolerated):
                     self._transport = self._attempt(lambda end: Stream(self._http, end), timeout)
             on_failure.pop_all()
         self.lease = Lease(server["limits"]["lease_seconds"], self._renew)
+        _CONNECTIONS.add(self)
 
     @property
     def transport(self) -> Transport:
@@ -143,6 +149,24 @@ class Connection:
             self._closed = True
             self._transport.close()
             self._http.close()
+
+    def leave_to_parent(self) -> None:
+        """In a forked child: the sockets, the lease and a local server stay the parent's."""
+        self._counting, self.on_close = threading.Lock(), contextlib.ExitStack()
+        self.lease = Lease(self.lease.seconds, self._renew)
+        self._transport.forget_sockets()
+
+
+_CONNECTIONS: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for connection in _CONNECTIONS:
+        connection.leave_to_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _parsed(url: str) -> httpx.URL:

@@ -31,10 +31,6 @@ class Dropped(ConnectionError):
     """A connection that had been idle was closed, so a fresh one may well work."""
 
 
-class NoUpgrade(Unavailable):
-    """The server is there, but something on the way does not pass the stream."""
-
-
 class Http:
     """Raises `OSError` for a lost connection, and `TimeoutError` once a deadline has passed."""
 
@@ -44,6 +40,11 @@ class Http:
         self._verify = context if url.scheme == "https" else False
         self._url = url
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._by_proxy = _goes_by_proxy(url)
+        self.forget_sockets()
+
+    def forget_sockets(self) -> None:
+        """Use new connections from here on, and say nothing on the old ones."""
         self._client = self._open(keep=32)
         # Only a connection's first request can upgrade it, so these are never kept.
         self._upgrades = self._open(keep=0)
@@ -58,7 +59,7 @@ class Http:
             headers=self._headers,
             verify=self._verify,
             limits=limits,
-            transport=None if _goes_by_proxy(self._url) else direct,
+            transport=None if self._by_proxy else direct,
         )
 
     def exchange(self, route: str, body: Mapping[str, Any], deadline: float | None) -> Exchange:
@@ -74,7 +75,7 @@ class Http:
                 method, path, headers=headers, content=content, timeout=_timeout(deadline)
             ) as response,
         ):
-            if response.headers.get("Content-Type") != frames.MEDIA_TYPE:
+            if _media_type(response) != frames.MEDIA_TYPE:
                 return Exchange(_error_in(response), sent, len(response.content))
             assembler = frames.Assembler(np.empty)
             for chunk in _until(deadline, response.iter_bytes()):
@@ -91,15 +92,15 @@ class Http:
                 path, params=params, headers=headers, timeout=_timeout(deadline)
             )
         reply: Any = None
-        if response.is_success and response.headers.get("Content-Type") == "application/json":
-            reply = {**response.json(), "etag": response.headers.get("ETag")}
+        if response.is_success and (document := _document(response, "application/json")):
+            reply = {**document, "etag": response.headers.get("ETag")}
         elif response.status_code != httpx.codes.NOT_MODIFIED:
             reply = _error_in(response)
         return Exchange(reply, 0, len(response.content))
 
     def upgrade(self, deadline: float | None) -> Channel:
         if self._url.scheme != "http":
-            raise NoUpgrade("The stream does not run over TLS. Use transport='http'.")
+            raise Unavailable("The stream does not run over TLS. Use transport='http'.")
         headers = {"Connection": "Upgrade", "Upgrade": frames.UPGRADE}
         with (
             _translated(),
@@ -110,9 +111,9 @@ class Http:
             if response.status_code == httpx.codes.SWITCHING_PROTOCOLS:
                 return Channel(response.extensions["network_stream"].get_extra_info("socket").dup())
             error = _error_in(response)
-        if isinstance(error, Unauthorized | Unavailable):
+        if isinstance(error, Unauthorized):
             raise error
-        raise NoUpgrade(f"The server did not upgrade to the stream. {error}")
+        raise Unavailable(f"The server did not upgrade to the stream. {error}")
 
     def close(self) -> None:
         self._client.close()
@@ -145,6 +146,10 @@ class Stream:
             raise
         self._idle.append(channel)
         return Exchange(from_problem(reply["error"]) if "error" in reply else reply, sent, received)
+
+    def forget_sockets(self) -> None:
+        self._http.forget_sockets()
+        self._idle = []
 
     def close(self) -> None:
         with contextlib.suppress(IndexError):
@@ -186,14 +191,27 @@ def _translated() -> Iterator[None]:
         raise ConnectionError(str(error)) from error
 
 
+def _media_type(response: httpx.Response) -> str:
+    """Without the charset that a proxy may add."""
+    header: str = response.headers.get("Content-Type", "")
+    return header.partition(";")[0].strip().lower()
+
+
+def _document(response: httpx.Response, media_type: str) -> dict[str, Any]:
+    """The JSON object in the body. Empty, if the body is anything else."""
+    with contextlib.suppress(ValueError):
+        if _media_type(response) == media_type and isinstance(document := response.json(), dict):
+            return document
+    return {}
+
+
 def _error_in(response: httpx.Response) -> Error:
     response.read()
-    if response.headers.get("Content-Type") == "application/problem+json":
-        problem = response.json()
-        if {"code", "detail", "status"} <= problem.keys():
-            return from_problem(problem)
+    problem = _document(response, "application/problem+json")
+    if {"code", "detail", "status"} <= problem.keys():
+        return from_problem(problem)
     errors: dict[int, type[Error]] = {401: Unauthorized, 403: Unauthorized, 413: LimitExceeded}
-    error = errors.get(response.status_code, Unavailable if response.is_server_error else Error)
+    error = errors.get(response.status_code, Unavailable)
     return error(
         f"{response.url} answered {response.status_code} {response.reason_phrase}, "
         "and not as an opyard server does. Check the URL, and any proxy on the way."

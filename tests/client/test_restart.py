@@ -1,0 +1,82 @@
+"""A client carries on when its server is killed and started again."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import opyard
+from support.servers import ServerProcess
+
+X = np.arange(6.0)
+TABLE = np.linspace(0, 1, 6)
+
+
+def holdings(url, transport):
+    yard = opyard.connect(url, transport=transport).using(fuse=False)
+    array, traces = yard.put(X), []
+    held = SimpleNamespace(
+        yard=yard,
+        array=array,
+        traces=traces,
+        plain=yard.jit(lambda x: traces.append(x) or x * 2),
+        with_snapshot=yard.jit(lambda x: x + TABLE),
+        with_same_snapshot=yard.jit(lambda x: x - TABLE),
+        with_array=yard.jit(lambda x: x + array + TABLE),
+    )
+    for function in (held.plain, held.with_snapshot, held.with_same_snapshot, held.with_array):
+        function(X)
+    return held
+
+
+@pytest.fixture(scope="module")
+def survivors(data_dir):
+    """On each transport, a client that slept through the restart and one that called during it."""
+    with ServerProcess(data_dir) as server:
+        clients = {
+            (transport, called): holdings(server.url, transport)
+            for transport in ("stream", "http")
+            for called in (False, True)
+        }
+        server.stop()
+        for transport in ("stream", "http"):
+            with pytest.raises(opyard.Unavailable, match=server.url):
+                clients[transport, True].with_snapshot(X)
+        server.start()
+        yield clients
+        for held in clients.values():
+            held.yard.close()
+
+
+@pytest.fixture(
+    params=[("stream", False), ("stream", True), ("http", False), ("http", True)], ids=str
+)
+def held(survivors, request):
+    yield survivors[request.param]
+    assert survivors[request.param].yard.transport == request.param[0]
+
+
+def test_the_client_reconnects_by_itself(held):
+    assert held.yard.ops.add(X, 1).tolist() == (X + 1).tolist()
+    assert held.yard.has_kernel("add")
+    assert (held.yard.put(X) * 2).tolist() == (X * 2).tolist()
+
+
+def test_a_graph_is_sent_again_without_a_new_trace(held):
+    assert held.plain.explain(X).steps
+    assert held.plain(X).tolist() == (X * 2).tolist()
+    assert len(held.traces) == 1
+
+
+def test_snapshots_are_sent_again(held):
+    assert held.with_snapshot(X).tolist() == (X + TABLE).tolist()
+    assert held.with_same_snapshot(X).tolist() == (X - TABLE).tolist()
+    before = held.yard.traffic.round_trips
+    held.with_snapshot(X)
+    assert held.yard.traffic.round_trips == before + 1
+
+
+def test_a_lost_array_says_so(held):
+    for use in (held.array.numpy, lambda: held.plain(X) + held.array, lambda: held.with_array(X)):
+        with pytest.raises(opyard.ArrayLost, match="restarted"):
+            use()
