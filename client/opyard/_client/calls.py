@@ -25,6 +25,10 @@ RESIDENT_IS_READ_ONLY = (
     "A resident array cannot be written to. Write `a = a + b` for `a += b`, "
     "or change a copy inside a jit function."
 )
+LEFT_ITS_TRACE = (
+    "This array belongs to the trace of a jit function, and was used outside that trace. "
+    "Return it from the function instead."
+)
 
 
 class Resident:
@@ -122,10 +126,7 @@ class Caller:
 
 def resident_of(array: Symbol) -> Resident:
     if not isinstance(array._value, Resident):
-        raise InvalidType(
-            "This array belongs to the trace of a jit function, and was used outside that trace. "
-            "Return it from the function instead."
-        )
+        raise InvalidType(LEFT_ITS_TRACE)
     return array._value
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 import opyard
 from opyard._array.array import Array
-from opyard._array.symbol import Symbol, value_of
+from opyard._array.symbol import RECORDING, Symbol, value_of
 from opyard._cache import Cache
-from opyard._client.calls import NUMBERS, Caller, Resident, host_array, resident_of
+from opyard._client.calls import LEFT_ITS_TRACE, NUMBERS, Caller, Resident, host_array, resident_of
 from opyard._client.snapshots import Snapshot
 from opyard._errors import Error, InvalidType
 from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
@@ -55,6 +55,8 @@ class Trace:
         )
 
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if RECORDING.get() is not self:
+            raise InvalidType(LEFT_ITS_TRACE)
         schema = self.caller.mirror.schema(op)
         node = self._add(op, *schema.convert(args, kwargs, self._tensor, as_literal))
         self._lines[node.name] = _users_line()
