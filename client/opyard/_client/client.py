@@ -177,7 +177,8 @@ class Client:
 
         `signature` is a NumPy gufunc signature. Each attribute takes the type of its default.
         """
-        if not name.strip("."):
+        # These would change the route, so the server would never see them as a name.
+        if not name.strip(".") or "/" in name:
             raise InvalidValue(f"{name!r} cannot name an op. Write namespace.name.")
         body = {
             "signature": signature,
