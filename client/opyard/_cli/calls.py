@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,8 +12,8 @@ import typer
 
 from opyard._cli.options import AsJson, Device, OpName, Token, Url
 from opyard._client.client import connect
-from opyard._dtypes import NDArray, name_of
-from opyard._errors import InvalidValue
+from opyard._dtypes import NDArray, as_ndarray, name_of
+from opyard._errors import Error, InvalidValue
 from opyard._schema import Schema
 from opyard._spec import Spec, parse_spec
 
@@ -68,7 +69,7 @@ def run(
         for array in results:
             print(f"{Spec.of(array)}\n{array}")
         return
-    if len(set(outputs)) != len(results):
+    if not len(outputs) == len(set(outputs)) == len(results):
         raise InvalidValue(f"{op} has {len(results)} outputs here. Give each its own -o file.")
     if any(name_of(array.dtype) == "bfloat16" for array in results):
         raise InvalidValue("A .npy file cannot hold bfloat16. Ask for another dtype.")
@@ -85,7 +86,7 @@ def _parse(schema: Schema, arguments: list[str]) -> tuple[list[Any], dict[str, A
         if text.startswith("--"):
             raise InvalidValue(f"There is no option {text}. Write an attribute as name=value.")
         name, equals, value = text.partition("=")
-        if equals and name.isidentifier() and not Path(text).is_file():
+        if equals and name.isidentifier() and not os.path.isfile(text):
             kwargs[name] = _value(value, is_tensor=any(name == each.name for each in schema.inputs))
         else:
             variadic = bool(schema.inputs) and schema.inputs[0].arity == "variadic"
@@ -95,15 +96,22 @@ def _parse(schema: Schema, arguments: list[str]) -> tuple[list[Any], dict[str, A
 
 
 def _value(text: str, *, is_tensor: bool) -> Any:
+    if is_tensor and os.path.isfile(text):
+        return _load(text)
+    if text.lower().lstrip("+-") in ("inf", "infinity", "nan"):
+        return float(text)
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, SyntaxError):
-        return (parse_spec(text) or _load(Path(text))) if is_tensor else text
+    except (ValueError, TypeError, SyntaxError):
+        return (parse_spec(text) or _load(text)) if is_tensor else text
 
 
-def _load(path: Path) -> NDArray:
-    with path.open("rb") as file:
+def _load(path: str) -> NDArray:
+    with open(path, "rb") as file:
         try:
-            return np.lib.format.read_array(file, allow_pickle=False)
-        except (ValueError, MemoryError) as error:
+            return as_ndarray(np.lib.format.read_array(file, allow_pickle=False))
+        except Error as error:
+            raise error.within(path) from None
+        # NumPy reads a header with Python's own parser, so a damaged one raises nearly anything.
+        except Exception as error:
             raise InvalidValue(f"{path} is not a whole .npy file of numbers: {error}") from None
