@@ -50,6 +50,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.NotIn: lambda item, group: item not in group,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max}
+# What a clause raises for a call that it makes no sense of, as x.shape[2] does for a matrix.
+_SENSELESS = (TypeError, ValueError, IndexError, ArithmeticError)
 
 
 class Unknown(Exception):
@@ -77,8 +79,8 @@ class Condition:
                     continue
             except Unknown:
                 continue
-            except (TypeError, IndexError, ZeroDivisionError):
-                pass  # such as x.shape[2] of a matrix, which no call can satisfy
+            except _SENSELESS:
+                pass
             return clause.describe(lookup)
         return None
 
@@ -94,7 +96,7 @@ class _Clause:
         for name in dict.fromkeys(self.names):
             try:
                 seen.append(f"{name} is {reprlib.repr(lookup(name))}")
-            except Unknown:
+            except (Unknown, *_SENSELESS):
                 continue
         return f"{self.text} ({', '.join(seen)})" if seen else self.text
 

@@ -7,8 +7,8 @@ declaration neither stops an import nor hides the others.
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -28,6 +28,8 @@ class Conditional:
     op: str
     origin: str
     when: str = "True"
+    unknown_options: Sequence[str] = ()
+    """Those that its declaration misspelled, for the registry to report."""
 
     @functools.cached_property
     def condition(self) -> Condition:
@@ -91,7 +93,7 @@ class Library(list[Declaration]):
     def op(self, name: str | None = None, **rules: Any) -> Callable[[Callable[..., Any]], Op]:
         def declare(infer: Callable[..., Any]) -> Op:
             described = {"doc": infer.__doc__ or "", "origin": origin_of(infer), **rules}
-            self.append(op := Op(name or infer.__name__, infer, **described))
+            self.append(op := Op(name or infer.__name__, infer, **_sifted(Op, described)))
             return op
 
         return declare
@@ -101,7 +103,7 @@ class Library(list[Declaration]):
 
         def declare(build: F) -> F:
             named = {"name": build.__name__, "origin": origin_of(build), **options}
-            self.append(Kernel(op=op, device=device, build=build, **named))
+            self.append(Kernel(op=op, device=device, build=build, **_sifted(Kernel, named)))
             return build
 
         return declare
@@ -124,7 +126,14 @@ class Library(list[Declaration]):
         return declare
 
     def adaptation(self, op: str, *, target: str, **options: Any) -> None:
+        options = _sifted(Adaptation, options)
         self.append(Adaptation(op=op, target=target, origin=origin_of_caller(), **options))
+
+
+def _sifted(kind: type[Op | Conditional], options: dict[str, Any]) -> dict[str, Any]:
+    """Set aside the options that `kind` lacks, which would otherwise stop the import."""
+    unknown = sorted(options.keys() - {each.name for each in fields(kind)})
+    return {k: v for k, v in options.items() if k not in unknown} | {"unknown_options": unknown}
 
 
 def origin_of(function: Callable[..., Any]) -> str:

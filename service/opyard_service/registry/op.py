@@ -60,9 +60,12 @@ class Op:
     internal: bool = False
     """Only the compiler calls it, so it is in no listing."""
     declared_signature: Signature | None = None
+    unknown_options: Sequence[str] = ()
+    """Those that its declaration misspelled, for the registry to report."""
 
     reference_kernel: Callable[..., Any] | None = None
-    """`(xp, *inputs, out, **attributes)`, written against any NumPy-like namespace `xp`."""
+    """`(xp, *inputs, out, **attributes)`, written against any NumPy-like namespace `xp`. Of a
+    header-only input it gets the spec."""
     view: Callable[..., Any] | None = None
     """For an op that only re-reads its input: NumPy code that gives the view, or None to ask for
     a contiguous input."""
@@ -96,7 +99,12 @@ class Op:
         """Raises `Rejected` if the declaration is broken."""
         signature = self.signature
         _check_names([*signature.names, *self.outputs])
-        _check_order(signature)
+        if any(each.type == "Tensors" for each in signature.inputs[:-1]):
+            raise Rejected("Only the last input may be variadic.")
+        if not self.outputs or (self.variadic_output and len(self.outputs) > 1):
+            raise Rejected("An op has at least one output, and a variadic one stands alone.")
+        if not self.dtypes or not set(self.dtypes) <= set(NAMES):
+            raise Rejected(f"dtypes lists some of {', '.join(NAMES)}, not {self.dtypes!r}.")
         flags = ["non_contiguous"] * self.non_contiguous + ["view"] * bool(self.view)
         arity: Arity = "variadic" if self.variadic_output else "single"
         return Schema(
@@ -111,6 +119,11 @@ class Op:
     @functools.cached_property
     def _is_variadic(self) -> bool:
         return any(each.type == "Tensors" for each in self.signature.inputs)
+
+    @functools.cached_property
+    def headers(self) -> frozenset[int]:
+        """The positions of the header-only inputs."""
+        return frozenset(at for at, each in enumerate(self.schema.inputs) if each.header_only)
 
     def arrange(self, flat: Sequence[Any]) -> Sequence[Any]:
         """A node's inputs as positional arguments: those of a variadic input make one list."""
@@ -129,14 +142,6 @@ def _check_names(names: list[str]) -> None:
             raise Rejected(f"{name!r} cannot name an input, an output or an attribute.")
         if names.count(name) > 1:
             raise Rejected(f"{name!r} is used twice. Inputs, outputs and attributes share names.")
-
-
-def _check_order(signature: Signature) -> None:
-    inputs = signature.inputs
-    if signature.parameters[: len(inputs)] != inputs:
-        raise Rejected("Inputs come before attributes.")
-    if any(each.type == "Tensors" for each in inputs[:-1]):
-        raise Rejected("Only the last input may be variadic.")
 
 
 def _operand(parameter: Parameter) -> Operand:

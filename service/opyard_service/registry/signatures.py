@@ -132,7 +132,10 @@ class Signature:
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Signature":
         parameters = inspect.signature(function, eval_str=True).parameters.values()
-        return cls(tuple(map(_parameter, parameters)))
+        signature = cls(tuple(map(_parameter, parameters)))
+        if signature.parameters != signature.inputs + signature.attributes:
+            raise Rejected("Inputs come before attributes.")
+        return signature
 
     @functools.cached_property
     def inputs(self) -> tuple[Parameter, ...]:
@@ -190,4 +193,8 @@ def _parameter(declared: inspect.Parameter) -> Parameter:
         name = _PLAIN_TYPES.get(annotation)
     if name not in _COERCIONS or declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD):
         raise Rejected(f"The parameter `{declared}` is neither a tensor nor a typed attribute.")
+    if declared.kind == (
+        declared.KEYWORD_ONLY if name in TENSOR_TYPES else declared.POSITIONAL_ONLY
+    ):
+        raise Rejected(f"`{declared.name}`: inputs are passed by position, and attributes by name.")
     return Parameter(declared.name, name, optional, declared.default)
