@@ -1,5 +1,6 @@
 """Applying an adaptation to one node, for the two passes that do."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from opyard._errors import InvalidCall
@@ -43,7 +44,10 @@ def adapted(
         notes.append(f"{call} was not adapted to {adaptation.target}: {refusal}")
         return None
     notes.append(f"{call} was adapted to {adaptation.target}.")
-    return outputs
+    if len(builder.nodes) == first or builder.nodes[-1].outputs != outputs:
+        return outputs  # folded, or the work of an overload
+    builder.nodes[-1] = dataclasses.replace(builder.nodes[-1], outputs=node.outputs)
+    return node.outputs
 
 
 def spec_mismatch(replacements: Sequence[Value], node: Node) -> str | None:

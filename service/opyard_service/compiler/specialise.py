@@ -45,14 +45,19 @@ def specialise(
                 kwargs = {name: substitute(each, lookup) for name, each in node.kwargs.items()}
                 made = builder.call(node.op, substitute(node.args, lookup), kwargs)
                 if len(builder.nodes) > first and builder.nodes[-1].outputs == made:
-                    bound = builder.nodes.pop()
-                    if replacement := adapted(bound, "import", builder, selector, notes):
-                        made = replacement
-                    else:
-                        builder.nodes.append(bound)
+                    made = import_last(builder, selector, notes)
                 names = snapshot.output_names(node.op, len(made))
                 values[node.name] = dict(zip(names, made, strict=True))
         except Error as error:
             error.context.setdefault("node", node.name)
             raise
     return Program(inputs, builder.nodes, outputs, notes), values
+
+
+def import_last(builder: Builder, selector: Selector, notes: list[str]) -> Sequence[Value]:
+    """Apply the import adaptation of the builder's last node, if it has one. Gives its outputs."""
+    node = builder.nodes.pop()
+    if outputs := adapted(node, "import", builder, selector, notes):
+        return outputs
+    builder.nodes.append(node)
+    return node.outputs

@@ -1,21 +1,24 @@
 """Programs made from an op's samples, for questions that come with no arguments."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from opyard._dtypes import DType
 from opyard._spec import Spec
 from opyard._wire.literals import as_literal
 from opyard_service.registry.builder import Builder
-from opyard_service.registry.op import Op
+from opyard_service.registry.op import Op, Sample
 from opyard_service.registry.program import Program, Value
 from opyard_service.registry.snapshot import Snapshot
 
 
-def example_program(snapshot: Snapshot, op: Op, dtype: DType) -> Program | None:
-    """The op's first sample, if it has any. Raises `InvalidCall` if it does not take `dtype`."""
-    first = next(iter(op.sample_rule(dtype)), None) if op.sample_rule else None
-    if first is None:
-        return None
+def example_programs(snapshot: Snapshot, op: Op, dtype: DType) -> Iterator[Program]:
+    """Each ends in a call of the op. Raises `InvalidCall` if that does not take `dtype`."""
+    for sample in op.sample_rule(dtype) if op.sample_rule else ():
+        yield _program(snapshot, op, sample)
+
+
+def _program(snapshot: Snapshot, op: Op, sample: Sample) -> Program:
     inputs: list[Value] = []
 
     def tensor(given: Any, _: object) -> Any:
@@ -25,6 +28,6 @@ def example_program(snapshot: Snapshot, op: Op, dtype: DType) -> Program | None:
         return inputs[-1]
 
     builder = Builder(snapshot)
-    args, kwargs = op.schema.convert(*first, tensor, as_literal)
+    args, kwargs = op.schema.convert(*sample, tensor, as_literal)
     outputs = builder.call(f"{op.name}{op.signature}", args, kwargs)
     return Program(inputs, builder.nodes, outputs)

@@ -2,9 +2,10 @@
 
 import graphlib
 import threading
+import typing
 from collections.abc import Iterable, Iterator
 
-from opyard._dtypes import FLOAT32, as_dtype, name_of
+from opyard._dtypes import as_dtype
 from opyard._errors import AlreadyExists, Error, Rejected
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.declarations import (
@@ -14,9 +15,10 @@ from opyard_service.registry.declarations import (
     Expander,
     Function,
     Kernel,
+    Stage,
 )
-from opyard_service.registry.examples import example_program
-from opyard_service.registry.facts import names_for
+from opyard_service.registry.examples import example_programs
+from opyard_service.registry.facts import facts_of, names_for
 from opyard_service.registry.op import Op
 from opyard_service.registry.snapshot import Snapshot
 
@@ -74,6 +76,8 @@ class _Draft:
                 self._add(declaration)
             except Error as error:
                 yield error.within(_label(declaration))
+            except Exception as error:  # such as an annotation that does not evaluate
+                yield Rejected(f"{_label(declaration)}: {error!r}")
         # These checks need the op, which may have come later, or only now.
         new_ops = {each.name for each in declarations if isinstance(each, Op)}
         new = set(declarations)
@@ -85,6 +89,8 @@ class _Draft:
             yield from self._rewrite_faults()
 
     def _add(self, declaration: Declaration) -> None:
+        if unknown := getattr(declaration, "unknown_options", None):
+            raise Rejected(f"it has no option {unknown[0]!r}.")
         if isinstance(declaration, Conditional):
             _ = declaration.condition  # parses it
         match declaration:
@@ -104,6 +110,8 @@ class _Draft:
                     overloads, key=lambda f: isinstance(f.declaration, Op)
                 )
             case Kernel(op=op):
+                if not isinstance(declaration.priority, int):
+                    raise Rejected(f"a priority is an integer, not {declaration.priority!r}.")
                 kernels = self.kernels.get(op, ())
                 key = (declaration.name, declaration.device)
                 _require_free(next((k for k in kernels if (k.name, k.device) == key), None))
@@ -111,7 +119,9 @@ class _Draft:
             case Expander(op=op):
                 _require_free(self.expanders.get(op))
                 self.expanders[op] = declaration
-            case Adaptation(op=op, device=device):
+            case Adaptation(op=op, device=device, stage=stage):
+                if stage not in typing.get_args(Stage):
+                    raise Rejected(f"a stage is 'import' or 'select', not {stage!r}.")
                 _require_free(self.adaptations.get((op, device)))
                 self.adaptations[op, device] = declaration
 
@@ -124,31 +134,43 @@ class _Draft:
 
     def _rewrite_faults(self) -> Iterator[Error]:
         """Expanders and adaptations must not lead back to the op that they start from."""
-        leads_to: dict[str, set[str]] = {}
+        expands_to: dict[str, set[str]] = {}
         for adaptation in self.adaptations.values():
-            leads_to.setdefault(adaptation.op, set()).add(adaptation.target)
             if adaptation.op in self.ops and adaptation.target not in self.ops:
                 yield Rejected(f"{_label(adaptation)}: there is no op {adaptation.target!r}.")
         for expander in self.expanders.values():
             try:
-                leads_to.setdefault(expander.op, set()).update(self._ops_used_by(expander))
+                expands_to[expander.op] = self._ops_used_by(expander)
             except Exception as error:  # whatever its author's code raises
-                yield Rejected(f"{_label(expander)} fails on its op's first sample: {error}")
-        try:
-            graphlib.TopologicalSorter(leads_to).prepare()
-        except graphlib.CycleError as error:
-            cycle = " -> ".join(reversed(error.args[1]))
-            yield Rejected(f"Expanders and adaptations form a cycle: {cycle}.")
+                yield Rejected(f"{_label(expander)} fails on its op's samples: {error}")
+        # One device may adapt an op to another, and a second device the other way round.
+        for device in dict.fromkeys([None, *(device for _, device in self.adaptations)]):
+            sorter = graphlib.TopologicalSorter(expands_to)
+            for adaptation in self.adaptations.values():
+                if adaptation.device in (None, device):
+                    sorter.add(adaptation.op, adaptation.target)
+            try:
+                sorter.prepare()
+            except graphlib.CycleError as error:
+                cycle = " -> ".join(reversed(error.args[1]))
+                yield Rejected(f"Expanders and adaptations form a cycle: {cycle}.")
+                return
 
     def _ops_used_by(self, expander: Expander) -> set[str]:
-        if (op := self.ops.get(expander.op)) is None:
+        """In the first sample that its validator accepts. `lower` stops any cycle that hides."""
+        op = self.ops.get(expander.op)
+        if op is None or self._unknown_names(expander):
             return set()
-        dtype = FLOAT32 if name_of(FLOAT32) in op.dtypes else as_dtype(op.dtypes[0])
-        if (example := example_program(self.snapshot, op, dtype)) is None:
+        if op.sample_rule is None:
             raise Rejected("it has none, and an op with an expander needs samples.")
-        builder, node = Builder(self.snapshot), example.nodes[-1]
-        builder.trace(expander.body, op.arrange(node.inputs), node.call.attrs)
-        return {each.call.op.name for each in builder.nodes}
+        for dtype in sorted(op.dtypes, key=lambda name: name != "float32"):
+            for example in example_programs(self.snapshot, op, as_dtype(dtype)):
+                node = example.nodes[-1]
+                if not expander.condition.first_unmet(facts_of(node.call)):
+                    builder = Builder(self.snapshot)
+                    builder.trace(expander.body, op.arrange(node.inputs), node.call.attrs)
+                    return {each.call.op.name for each in builder.nodes}
+        return set()
 
 
 def _conditionals(snapshot: Snapshot) -> list[Kernel | Expander | Adaptation]:

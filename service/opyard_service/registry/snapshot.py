@@ -59,5 +59,8 @@ class Snapshot:
         return ["out"] if count == 1 else [f"out_{index}" for index in range(count)]
 
     def adaptation(self, op: str, device: str, stage: Stage) -> Adaptation | None:
-        found = self.adaptations.get((op, device)) or self.adaptations.get((op, None))
-        return found if found and found.stage == stage else None
+        """The device's own at this stage, or else the one for every device."""
+        for key in ((op, device), (op, None)):
+            if (found := self.adaptations.get(key)) and found.stage == stage:
+                return found
+        return None
