@@ -10,7 +10,7 @@ from opyard_service.registry.selection import Selector
 
 
 def lower(program: Program, selector: Selector) -> Program:
-    lowering = _Lowering(selector)
+    lowering = _Lowering(selector, Builder(selector.snapshot, after=program.nodes))
     for node in program.nodes:
         try:
             lowering.visit(node, depth=0)
@@ -24,10 +24,18 @@ def lower(program: Program, selector: Selector) -> Program:
     return program.rebuilt(lowering.nodes, lowering.replacements, lowering.notes)
 
 
+def _without_headers(node: Node) -> Node:
+    """The call has the spec of a header-only input, so nothing is computed or kept for it."""
+    if not (headers := node.call.op.headers):
+        return node
+    inputs = [None if at in headers else value for at, value in enumerate(node.inputs)]
+    return Node(node.origin, node.call, inputs, node.outputs)
+
+
 class _Lowering:
-    def __init__(self, selector: Selector) -> None:
+    def __init__(self, selector: Selector, builder: Builder) -> None:
         self._selector = selector
-        self._builder = Builder(selector.snapshot)
+        self._builder = builder
         self.nodes: list[Node] = []
         self.replacements: dict[Value, Value] = {}
         self.notes: list[str] = []
@@ -38,7 +46,7 @@ class _Lowering:
         builder.origin, builder.nodes = node.origin, []
         outputs = None if self._selector.choose(node.call).claims else self._rewritten(node)
         if outputs is None:
-            self.nodes.append(node)
+            self.nodes.append(_without_headers(node))
             return
         if depth == MAX_DEPTH:
             raise Rejected(f"The expansion of {node.call} leads back to itself.")
@@ -48,9 +56,8 @@ class _Lowering:
             self.replacements[old] = self.replacements.get(new, new)
 
     def _rewritten(self, node: Node) -> Sequence[Value] | None:
-        return adapted(node, "select", self._builder, self._selector, self.notes) or self._expanded(
-            node
-        )
+        outputs = adapted(node, "select", self._builder, self._selector, self.notes)
+        return outputs or self._expanded(node)
 
     def _expanded(self, node: Node) -> Sequence[Value] | None:
         call = node.call

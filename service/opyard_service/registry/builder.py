@@ -1,5 +1,6 @@
 """Building a program: binding overloads, promoting, inferring, and tracing array code."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,8 @@ MAX_DEPTH = 32
 class Builder:
     """Appends nodes to `nodes`. It is also the backend of the arrays that an expander sees."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, after: Sequence[Node] = ()) -> None:
+        """`after` are the nodes of an earlier pass, whose names are taken."""
         self.snapshot = snapshot
         self.nodes: list[Node] = []
         self.origin: str | None = None
@@ -32,7 +34,7 @@ class Builder:
         """Whether to compute small nodes of constants now, in place of adding them."""
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._constants: dict[tuple[Any, ...], Value] = {}
-        self._names: dict[str, int] = {}
+        self._names: dict[str | None, int] = Counter(node.origin for node in after)
         self._depth = 0
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Value]:
@@ -151,7 +153,8 @@ class Builder:
 
     def _name(self, op: Op) -> str:
         base = self.origin or op.name
-        self._names[base] = count = self._names.get(base, -1) + 1
+        count = self._names.get(base, 0)
+        self._names[base] = count + 1
         return f"{base}.{count}" if count else base
 
     def _wrapped(self, value: Any) -> Any:

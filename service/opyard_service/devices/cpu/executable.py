@@ -67,7 +67,7 @@ class Executable:
                 self._stages += [self._python_stage(*each) for each in run]
             elif calls := [call for each in run for call in self._native_calls(*each)]:
                 self._stages.append(self._native_stage(calls))
-        self._outputs = [self._reader(place) for place in plan.outputs]
+        self._outputs = list(map(self._reader, plan.outputs))
 
     def run(self, inputs: Sequence[Tensor], seconds: Seconds = None) -> Slots:
         empty = self._pool.empty
@@ -103,9 +103,9 @@ class Executable:
             (source.offset + kept.source.offset, kept.buffer.layout), build
         )
 
-    def _reader(self, place: Place | None) -> Callable[[Slots], Any]:
-        if place is None:
-            return lambda _: None
+    def _reader(self, place: Place | Spec | None) -> Callable[[Slots], Any]:
+        if not isinstance(place, Place):
+            return lambda _: place
         plan, (slot, offset, spec, strides) = self.plan, place
         if slot < len(plan.arguments):
             whole, whole_strides, _ = plan.arguments[slot]
@@ -114,17 +114,15 @@ class Executable:
             known = len(plan.constants)
             whole = Spec.of(plan.constants[at]) if at < known else plan.buffers[at - known]
             whole_strides = contiguous_strides(whole)
-        if (offset, spec.shape, spec.dtype, strides) == (
-            0,
-            whole.shape,
-            whole.dtype,
-            whole_strides,
-        ):
+        is_alike = (spec.shape, spec.dtype, strides) == (whole.shape, whole.dtype, whole_strides)
+        if is_alike and not offset:
             return lambda slots: slots[slot].array
         return lambda slots: slots[slot].view(offset, spec, strides)
 
     def _python_stage(self, index: int, step: Step) -> Callable[[Slots, Seconds], None]:
-        kernel, readers = step.launch.run, [self._reader(p) for p in (*step.inputs, *step.outputs)]
+        # A header-only input has no place, and the kernel gets its spec.
+        inputs = [p or spec for p, spec in zip(step.inputs, step.node.call.inputs, strict=True)]
+        kernel, readers = step.launch.run, [self._reader(p) for p in (*inputs, *step.outputs)]
         assert callable(kernel)
         quiet = np.errstate(all="ignore")(kernel)
 
