@@ -84,7 +84,8 @@ class _Selecting:
         self._copies: dict[Value, Value] = {}
 
     def add(self, node: Node) -> None:
-        selection, choice = self._selection, self._selector.require(node.call)
+        selection = self._selection
+        choice = self._selector.require(node.call, selection.notes)
         assert choice.kernel is not None
         launch = None
         if node.call.op.non_contiguous:

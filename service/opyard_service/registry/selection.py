@@ -57,14 +57,19 @@ class Selector:
             self._choices[call] = self.rank(call.op.name, self.facts(call))
         return self._choices[call]
 
-    def require(self, call: Call) -> Choice:
+    def require(self, call: Call, notes: Sequence[str]) -> Choice:
+        """The error repeats those of `notes` that say why the call was not rewritten."""
         choice = self.choose(call)
-        if not choice.verdicts:
-            raise NoKernel(f"The op {call.op.name} has no kernels, so nothing can run {call}.")
-        if choice.kernel is None:
-            reasons = "".join(f"\n  {k.name} ({k.device}): {why}" for k, why in choice.verdicts)
-            raise NoKernel(f"No kernel matched {call} on {self.device}.{reasons}")
-        return choice
+        if choice.kernel is not None:
+            return choice
+        lines = [
+            f"No kernel matched {call} on {self.device}."
+            if choice.verdicts
+            else f"The op {call.op.name} has no kernels, so nothing can run {call}.",
+            *(f"{kernel.name} ({kernel.device}): {why}" for kernel, why in choice.verdicts),
+            *dict.fromkeys(note for note in notes if note.startswith(f"{call} ")),
+        ]
+        raise NoKernel("\n  ".join(lines))
 
     def rank(self, op: str, facts: Lookup) -> Choice:
         kernels = self.snapshot.kernels.get(op, ())
