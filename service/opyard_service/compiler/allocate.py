@@ -99,15 +99,17 @@ def _in_place(
     blocks: dict[Value, _Block],
     last_use: dict[Value, int],
 ) -> dict[int, _Block]:
-    """The kernel's proposals whose input dies here, is ours, and is read in no other way."""
+    """The kernel's proposals whose input dies here, is ours, fits, and is read in no other way."""
     owners = [value and selection.layout(value).owner for value in step.node.inputs]
     taken: dict[int, _Block] = {}
     for output, source in step.launch.in_place:
         value, owner = step.node.inputs[source], owners[source]
-        assert value is not None and owner is not None
+        if value is None or owner is None:
+            continue
         block = blocks[owner]
         is_free = block.slot is None and last_use[owner] == at and block not in taken.values()
-        if is_free and owners.count(owner) == 1 and selection.is_whole(value):
+        fits = selection.is_whole(value) and block.nbytes == step.node.outputs[output].spec.nbytes
+        if is_free and fits and owners.count(owner) == 1:
             taken.setdefault(output, block)
     return taken
 
@@ -121,30 +123,46 @@ def _pack(blocks: list[_Block]) -> int:
         if block.nbytes:
             born[block.first].append(block)
             dying[block.last].append(block)
-    gaps: list[tuple[int, int]] = []  # (start, end), in order, and never touching
-    size = 0
+    arena = _Arena()
     for at in sorted(born.keys() | dying.keys()):
         for block in sorted(born[at], key=lambda each: -each.nbytes):
-            fitting = [gap for gap in gaps if gap[1] - gap[0] >= block.nbytes]
-            # With no gap large enough, the arena grows, from its last gap if that ends it.
-            fallback = gaps[-1] if gaps and gaps[-1][1] == size else (size, size)
-            start, end = gap = min(fitting, key=lambda each: each[1] - each[0], default=fallback)
-            if start < end:
-                gaps.remove(gap)
-            block.offset, size = start, max(size, start + block.nbytes)
-            _release(gaps, start + block.nbytes, end)
+            block.offset = arena.take(block.nbytes)
         for block in dying[at]:
-            _release(gaps, block.offset, block.offset + block.nbytes)
-    return size
+            arena.release(block.offset, block.offset + block.nbytes)
+    return arena.size
 
 
-def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:
-    if start >= end:
-        return
-    at = bisect.bisect(gaps, (start, end))
-    if at < len(gaps) and gaps[at][0] == end:
-        end = gaps.pop(at)[1]
-    if at and gaps[at - 1][1] == start:
-        at -= 1
-        start = gaps.pop(at)[0]
-    gaps.insert(at, (start, end))
+class _Arena:
+    """Memory that grows on demand. Its gaps never touch, and are found by either end or by size."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+        self._by_size: list[tuple[int, int]] = []  # (bytes, start), in order
+
+    def take(self, nbytes: int) -> int:
+        at = bisect.bisect(self._by_size, (nbytes, -1))
+        # With no gap large enough, the arena grows, from its last gap if that ends it.
+        is_full = at == len(self._by_size)
+        start = self._start_of.get(self.size, self.size) if is_full else self._by_size[at][1]
+        self.release(start + nbytes, self._close(start))
+        self.size = max(self.size, start + nbytes)
+        return start
+
+    def release(self, start: int, end: int) -> None:
+        if start >= end:
+            return
+        if start in self._start_of:
+            self._close(start := self._start_of[start])
+        end = self._close(end)
+        self._end_of[start], self._start_of[end] = end, start
+        bisect.insort(self._by_size, (end - start, start))
+
+    def _close(self, start: int) -> int:
+        """Remove any gap that starts here, and give its end."""
+        end = self._end_of.pop(start, start)
+        if end > start:
+            del self._start_of[end]
+            del self._by_size[bisect.bisect_left(self._by_size, (end - start, start))]
+        return end
