@@ -1,0 +1,37 @@
+"""The built-in registry, and each way of running a function of its ops on a server."""
+
+from opyard_service.devices.cpu.kernels import cpu_kernels
+from opyard_service.ops import BUILTINS
+from opyard_service.registry.registry import Registry
+from support.ops_values import leaves, mapped
+
+SNAPSHOT = Registry(
+    cpu_kernels(BUILTINS, threads=1, vector_bytes=16, no_compiler=None), BUILTINS
+).snapshot
+OPS = SNAPSHOT.public_ops
+
+
+def traced(yard, function, *args, **kwargs):
+    """`function` under jit. Its arrays are the graph's inputs, and all else is constant."""
+
+    def program(*arrays):
+        given = iter(arrays)
+        traced_args, traced_kwargs = mapped(lambda _: next(given), (args, kwargs))
+        # A graph of one small call would be left to NumPy.
+        return function(*traced_args, **traced_kwargs), yard.ops.zeros(0)
+
+    return yard.jit(program, out="numpy")(*leaves((args, kwargs)))[0]
+
+
+def run(yard, way, op, *args, **kwargs):
+    """Call an op "fused", "unfused", or by the kernel that `way` names."""
+    if way == "fused":
+        return traced(yard, yard.ops[op], *args, **kwargs)
+    view = yard.using(fuse=False) if way == "unfused" else yard.using(kernel=way)
+    return view.ops[op](*args, **kwargs)
+
+
+def run_function(yard, way, function, *args):
+    """Like `run`, for NumPy code."""
+    options = {"fused": {}, "unfused": {"fuse": False}}.get(way, {"kernel": way})
+    return traced(yard.using(**options), function, *args)
