@@ -4,27 +4,42 @@
 INLINE uint32_t bits_of(float x) { union { float f; uint32_t u; } pun = {.f = x}; return pun.u; }
 INLINE float float_of(uint32_t x) { union { uint32_t u; float f; } pun = {.u = x}; return pun.f; }
 
-INLINE float from_bfloat16(uint16_t x) { return float_of((uint32_t)x << 16); }
+/* The compiler takes seconds to untangle a long chain of `?:`, and no time over these masks. */
+INLINE uint32_t pick(int first, uint32_t a, uint32_t b) { return b ^ ((a ^ b) & -(uint32_t)first); }
 
-INLINE uint16_t to_bfloat16(float x) {
+/* For each 16-bit float: the nearest of its values, still as a float, and its bits to and fro. */
+INLINE float round_bfloat16(float x) {
   const uint32_t bits = bits_of(x), nearest_even = bits + 0x7fff + (bits >> 16 & 1);
-  return (x != x ? bits | 0x400000 : nearest_even) >> 16;
+  return float_of(pick(x != x, bits | 0x400000, nearest_even) & 0xffff0000);
 }
 
-INLINE float from_float16(uint16_t x) {
-  const uint32_t sign = (uint32_t)(x & 0x8000) << 16, magnitude = x & 0x7fff;
-  const uint32_t normal = (magnitude << 13) + ((magnitude >= 0x7c00 ? 224u : 112u) << 23);
-  return float_of(sign | (magnitude < 0x400 ? bits_of((int32_t)magnitude * 0x1p-24f) : normal));
+INLINE uint16_t to_bfloat16(float x) { return bits_of(round_bfloat16(x)) >> 16; }
+INLINE float from_bfloat16(uint16_t x) { return float_of((uint32_t)x << 16); }
+
+INLINE float round_float16(float x) {
+  /* Floats near `bias` are spaced as float16 is near x, so adding it rounds. */
+  const int32_t exponent = bits_of(x) & 0x7f800000, low = exponent < 113 << 23 ? 113 << 23 : exponent;
+  const float bias = float_of((low > 143 << 23 ? 143 << 23 : low) + (13 << 23));
+  /* What float16 cannot hold overflows on the way up. */
+  return copysignf((fabsf(x) + bias - bias) * 0x1p112f * 0x1p-112f, x);
 }
 
 INLINE uint16_t to_float16(float x) {
-  const uint32_t bits = bits_of(x), magnitude = bits & 0x7fffffff;
+  const uint32_t bits = bits_of(x);
+  const int32_t magnitude = bits & 0x7fffffff;
   /* Floats near 0.5 are spaced as float16's subnormals are, so this addition rounds to one. */
   const uint32_t subnormal = bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f);
   const uint32_t normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-  const uint32_t finite = magnitude < 113u << 23 ? subnormal : normal;
-  const uint32_t special = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
-  return (bits >> 16 & 0x8000) | (magnitude < 143u << 23 ? finite : special);
+  const uint32_t finite = pick(magnitude < 113 << 23, subnormal, normal);
+  const uint32_t special = pick(magnitude > 0x7f800000, 0x7e00, 0x7c00);
+  return (bits >> 16 & 0x8000) | pick(magnitude < 143 << 23, finite, special);
+}
+
+INLINE float from_float16(uint16_t x) {
+  const int32_t magnitude = x & 0x7fff;
+  const uint32_t normal = (magnitude << 13) + pick(magnitude >= 0x7c00, 224u << 23, 112u << 23);
+  const uint32_t sign = (uint32_t)(x & 0x8000) << 16;
+  return float_of(sign | pick(magnitude < 0x400, bits_of(magnitude * 0x1p-24f), normal));
 }
 
 /* Rounds toward zero and sets the last bit if that lost anything. Rounding the result to 16 bits
@@ -39,6 +54,17 @@ INLINE uint64_t integer_power(uint64_t base, uint64_t exponent) {
   for (; exponent; exponent >>= 1, base *= base) power *= exponent & 1 ? base : 1;
   return power;
 }
+
+/* NumPy's power by a scalar, which for 0.5 is a square root. The two differ at -0 and -inf. A call
+   under a condition would not vectorise, so those are mended around it. */
+#define SCALAR_POWER(real, f)                                                          \
+  INLINE real scalar_power##f(real base, real exponent) {                              \
+    const int is_root = exponent == (real)0.5;                                         \
+    const real power = pow##f(is_root & (base < 0) ? NAN : base, exponent);            \
+    return copysign##f(power, is_root ? base : power);                                 \
+  }
+SCALAR_POWER(float, f)
+SCALAR_POWER(double, )
 
 /* Python's // and %, whose remainder has the divisor's sign. */
 #define FLOOR_DIVISION(real, f)                                                        \

@@ -34,7 +34,7 @@ def declare(index: int, dtype: str, expression: str) -> str:
 
 
 def rounded(dtype: str, expression: str) -> str:
-    return loaded(dtype, stored(dtype, expression))
+    return f"round_{dtype}({expression})" if dtype in HALVES else expression
 
 
 def compute(index: int, statement: Compute) -> list[str]:

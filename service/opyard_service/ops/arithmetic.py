@@ -19,8 +19,9 @@ from opyard_service.ops.common import (
 )
 from opyard_service.ops.elementwise import binary_samples, elementwise
 from opyard_service.registry.builder import constant_of
+from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
-from opyard_service.registry.rules import Fault
+from opyard_service.registry.rules import Fault, LoopRule, Map
 from opyard_service.registry.signatures import Number
 
 JOINTLY, EACH, ITSELF = ((0, 1),), ((0,), (1,)), ((0,),)
@@ -115,7 +116,10 @@ _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
 def _power(xp: Any, x1: Any, x2: Any) -> Any:
     if x2.dtype.kind == "i" and x1.size and (x2 < 0).any():
         raise InvalidValue(_NEGATIVE_POWER)
-    # Given one exponent of 0.5, NumPy takes a square root, which differs at -0 and -inf.
+    # NumPy takes a square root for a scalar exponent of 0.5, which differs at -0 and -inf. It may
+    # also do so for a broadcast one, as its iterator happens to choose, and we never do.
+    if x2.ndim == 0:
+        return xp.sqrt(x1) if x2.dtype.kind == "f" and x2 == 0.5 else xp.power(x1, x2)
     return xp.power(x1, xp.broadcast_to(x2, xp.broadcast_shapes(x1.shape, x2.shape)).copy())
 
 
@@ -128,6 +132,15 @@ power = elementwise(
     costly=True,
     faults={"i": Fault("{1} < 0", InvalidValue, _NEGATIVE_POWER)},
 )
+_power_loop = power.loop_rule
+
+
+@power.loop
+def pow_loop(call: Call) -> LoopRule | None:
+    if kind_of(call.out.dtype) == "f" and call[1].ndim == 0:
+        return Map("scalar_power{f}({0}, {1})", costly=True)
+    return _power_loop and _power_loop(call)
+
 
 BUILTINS.adaptation(
     "pow", target="square", when="dtype in floats and x2.value == 2", constants={"x2": None}
