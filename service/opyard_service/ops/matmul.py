@@ -13,7 +13,7 @@ from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Summed, broadcast_fates
 
-_SUMMED_AT_ONCE = 2**14
+_SUMMED_AT_ONCE = 2**12
 
 
 @BUILTINS.op(

@@ -1,5 +1,5 @@
 /* A register-tiled matrix product over packed columns. The including source defines the types
-   `stored` and `real`, LOAD and STORE between them, VECTOR_BYTES, VECTORS, ROWS and DEPTH. */
+   `stored` and `real`, LOAD and STORE between them, VECTOR_BYTES, VECTORS, ROWS, DEPTH and CARRY. */
 
 typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
 
@@ -90,6 +90,15 @@ typedef struct {
   int64_t scratch_bytes, depth, loops[];
 } Product;
 
+/* Moves partial sums into the totals that follow them, and before the last block moves them back. */
+static void carry(real *partial, int64_t count, int is_first, int is_last) {
+  double *total = (double *)(partial + count);
+  for (int64_t i = 0; i < count; i++) {
+    total[i] = (is_first ? 0 : total[i]) + partial[i];
+    partial[i] = is_last ? total[i] : 0;
+  }
+}
+
 /* A thread's scratch holds its rows of the left operand, and then its tiles' partial sums. */
 static void multiply_block(char *const *data, const Product *p, int64_t task, real *scratch) {
   const int64_t across = (p->n + p->span - 1) / p->span, down = (p->m + p->height - 1) / p->height;
@@ -100,9 +109,12 @@ static void multiply_block(char *const *data, const Product *p, int64_t task, re
   locate(batch, p->loops, p->depth, 2, at);
   const stored *left = (const stored *)data[0] + at[0] + top * p->row_stride;
   stored *out = (stored *)data[2] + (batch * p->m + top) * p->n;
+  real *partial = scratch + p->height * PITCH;
 
   for (int64_t k = 0; k < p->k; k += DEPTH) {
     const int64_t depth = least(DEPTH, p->k - k);
+    const int is_last = k + DEPTH >= p->k;
+    if (k >= CARRY && (k % CARRY == 0 || is_last)) carry(partial, p->height * p->span, k == CARRY, is_last);
     for (int64_t r = 0; r < rows; r++) {
       const stored *from = left + r * p->row_stride + k * p->column_stride;
       real *to = scratch + r * PITCH;
@@ -119,9 +131,9 @@ static void multiply_block(char *const *data, const Product *p, int64_t task, re
             .left = scratch + r * PITCH,
             .right = (const real *)data[4] + at[1] + column * p->k + k * PANEL,
             .depth = depth,
-            .partial = scratch + p->height * PITCH + (column - first) * p->height + r * PANEL,
+            .partial = partial + (column - first) * p->height + r * PANEL,
             .resumes = k > 0,
-            .finishes = k + DEPTH >= p->k,
+            .finishes = is_last,
             .out = out + r * p->n + column,
             .out_stride = p->n,
             .width = least(PANEL, p->n - column),

@@ -16,6 +16,7 @@ WHEN = "dtype in floats and n >= 4 and k > 0 and out.size > 0"
 
 _ROWS = 6  # of a tile, which is two or four vectors wide: that fills the registers
 _DEPTH_BYTES = 1536  # of k in one pass: a panel's part then stays in the L1 cache
+_PASSES_PER_CARRY = 32  # then partial sums move into doubles, so that a long k does not drift
 _MOST_ROWS = 96  # of a task, whose left operand and partial sums stay in the L2 cache
 _MOST_COLUMNS = 384
 _TASKS_PER_THREAD = 4
@@ -62,6 +63,7 @@ def packed_matmul(site: Site, *, vector_bytes: int, threads: int) -> Launch:
     wanted = -(-threads * _TASKS_PER_THREAD // (batches * -(-m // height)))
     span = _even_part(n, min(_MOST_COLUMNS, -(-n // wanted)), panel)
     scratch = height * (depth + 16 + span * (k > depth)) * real.itemsize
+    scratch += height * span * 8 * (k > depth * _PASSES_PER_CARRY)
     params = (
         batches,
         m,
@@ -109,7 +111,8 @@ def _source(dtype: str, vector_bytes: int, vectors: int, depth: int) -> str:
         f"#define LOAD(x) {scalars.loaded(dtype, '(x)')}",
         f"#define STORE(x) {scalars.stored(dtype, '(x)')}",
         f"#define VECTOR_BYTES {vector_bytes}",
-        f"enum {{ VECTORS = {vectors}, ROWS = {_ROWS}, DEPTH = {depth} }};\n",
+        f"enum {{ VECTORS = {vectors}, ROWS = {_ROWS}, DEPTH = {depth} }};",
+        f"enum {{ CARRY = DEPTH * {_PASSES_PER_CARRY} }};\n",
         resources.files(__package__).joinpath("matmul.c").read_text(),
     ]
     return "\n".join(lines)
