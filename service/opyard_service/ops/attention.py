@@ -59,9 +59,10 @@ def attention_from_matmuls(
     if causal:
         queries, keys = (xp.arange(length) for length in scores.shape[-2:])
         scores = xp.where(keys <= queries[:, None], scores, -math.inf)
-    if mask is None or not scores.size:
-        return xp.softmax(scores) @ v
-    scores = xp.where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask
+    if not scores.size:
+        return scores @ v
+    if mask is not None:
+        scores = xp.where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask
     largest = xp.max(scores, axis=-1, keepdims=True)
     sees_nothing = largest == -math.inf
     weights = xp.exp(scores - xp.where(sees_nothing, 0, largest))

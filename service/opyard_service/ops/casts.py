@@ -89,6 +89,10 @@ def astype_loop(call: Call) -> Map:
         signed = f"({via}_t)(({{0}} >= {low!r}) & ({{0}} < {-low!r}) ? {{0}} : {low!r})"
         upper_half = f"{{0}} >= {-low!r} && {{0}} < {high!r} ? (uint64_t){{0}} : "
         return Map(upper_half + signed if high > -low else signed)
+    if name_of(target) == "bfloat16" and name_of(source) in ("int64", "uint64"):
+        # A double lacks the last 11 bits, so they are first folded into the bit above them.
+        folded = "({0} | (({0} & 0x7ff) + 0x7ff)) & ~0x7ff"
+        return Map(f"to_odd_float(fabs({{0}}) < 0x1p53 ? {{0}} : {folded})")
     if name_of(target) in HALVES and source.itemsize >= 4 and source != np.float32:
         return Map("to_odd_float({0})")  # so that rounding twice is rounding once
     return Map("{0}")

@@ -21,6 +21,7 @@ from opyard_service.registry.signatures import Axes, Axis
 
 _OWN_DTYPE = {"b": INT64, "i": INT64, "u": np.dtype("uint64")}
 _ACCUMULATORS = {"f": FLOAT64, "c": np.dtype("complex128")}
+_SUMMED_AT_ONCE = 2048
 
 
 def _reduced_axes(ndim: int, axis: Axes | int | None) -> tuple[int, ...]:
@@ -99,9 +100,23 @@ def _accumulate(name: str) -> Callable[..., None]:
     ) -> None:
         # NumPy's own float sums drift along any axis but the last, and overflow in 16 bits.
         wide = _ACCUMULATORS.get(kind_of(out.dtype), out.dtype)
-        out[...] = getattr(xp, name)(x, axis=axis, dtype=wide, keepdims=keepdims)
+        if name == "sum" and wide == out.dtype and kind_of(wide) in "fc":
+            out[...] = _sum_by_halves(xp, x, _reduced_axes(x.ndim, axis), keepdims)
+        else:
+            out[...] = getattr(xp, name)(x, axis=axis, dtype=wide, keepdims=keepdims)
 
     return reference
+
+
+def _sum_by_halves(xp: Any, x: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+    """For floats that have no wider accumulator. NumPy does this itself only along memory."""
+    is_along_memory = x.flags.c_contiguous and min(axes, default=x.ndim) == x.ndim - len(axes)
+    if is_along_memory or not x.size or _count(x, axes) <= _SUMMED_AT_ONCE:
+        return xp.sum(x, axis=axes, keepdims=keepdims)
+    longest = max(axes, key=lambda at: x.shape[at])
+    before, half = (slice(None),) * longest, x.shape[longest] // 2
+    first, second = x[(*before, slice(half))], x[(*before, slice(half, None))]
+    return _sum_by_halves(xp, first, axes, keepdims) + _sum_by_halves(xp, second, axes, keepdims)
 
 
 def _select(name: str) -> Callable[..., None]:
