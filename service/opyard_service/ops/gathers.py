@@ -19,7 +19,8 @@ from opyard_service.registry.signatures import Axis
 
 def _table_and_indices(call: Call) -> list[DType]:
     table, indices = call.given
-    untyped = indices.weak and kind_of(indices.dtype) != "b"
+    # NumPy reads the empty list as floats.
+    untyped = (indices.weak or not indices.size) and kind_of(indices.dtype) != "b"
     return [table.dtype, INT64 if untyped else indices.dtype]
 
 
