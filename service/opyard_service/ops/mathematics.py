@@ -1,10 +1,11 @@
 """Roots, exponentials, logarithms, trigonometry and the error function."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import FLOATS
+from opyard._dtypes import FLOAT64, FLOATS
 from opyard_service.ops.elementwise import elementwise
 
 # Each of these is the C library's function of the same name.
@@ -64,6 +65,11 @@ def _special() -> Any:
     return scipy.special
 
 
+def _erfc(xp: Any, x: Any) -> Any:
+    """SciPy's loses hundreds of a float64's ulps in the tail, where the C library's loses few."""
+    return xp.frompyfunc(math.erfc, 1, 1)(x) if x.dtype == FLOAT64 else _special().erfc(x)
+
+
 elementwise(
     "erf",
     "The error function.",
@@ -78,7 +84,7 @@ elementwise(
     "1 - erf(x), accurate for large x.",
     np.exp,
     {"f": "erfc{f}({0})"},
-    reference=lambda _, x: _special().erfc(x),
+    reference=_erfc,
     dtypes=FLOATS,
     costly=True,
 )

@@ -1,0 +1,120 @@
+"""Every op, on every dtype and sample, by every kernel and its expander, against an oracle."""
+
+import numpy as np
+import pytest
+
+import opyard
+from opyard_service.ops.common import unary_samples
+from opyard_service.ops.elementwise import binary_samples
+from support.ops_values import DTYPES, filled, kind, ordinary, several
+from support.ops_ways import OPS, SNAPSHOT, run
+from support.oracles import ORACLES
+
+COMPILED = ("loops", "packed", "fused")
+IN_EVERY_LAYOUT = ("add", "less", "atan2", "abs", "exp")
+
+
+def samples(name, dtype):
+    return [tuple(each) for each in OPS[name].sample_rule(dtype)]
+
+
+def is_taken(name, dtype):
+    return ORACLES[name].takes(dtype, *filled(samples(name, dtype)[0], ordinary))
+
+
+def kernels_of(name):
+    return [kernel.name for kernel in SNAPSHOT.kernels.get(name, ())]
+
+
+def cases():
+    """Compiling is slow, so the quick run compiles each op for one dtype."""
+    for name in sorted(OPS.keys() & ORACLES.keys()):
+        taken = [dtype for dtype in DTYPES if is_taken(name, dtype)]
+        quick = np.dtype("float32" if np.float32 in taken else "int32")
+        for way in kernels_of(name) + ["fused", "unfused"] * (name in SNAPSHOT.expanders):
+            for dtype in taken:
+                if kind(dtype) in {"packed": "f", "loops": "biuf"}.get(way, "biufc"):
+                    marks = [pytest.mark.heavy] * (way in COMPILED and dtype != quick)
+                    yield pytest.param(name, way, dtype, id=f"{name}-{way}-{dtype}", marks=marks)
+
+
+def samples_by(way, name, dtype):
+    """Every sample, but for those that would cost a compile and run no code of their own.
+
+    The shared elementwise samples differ only in layout, which an op's scalar code never sees.
+    Where an expander works on integers as floats, they add only a cast to what floats run.
+    """
+    is_shared = OPS[name].sample_rule in (unary_samples, binary_samples)
+    if way == "loops" and is_shared and name not in IN_EVERY_LAYOUT:
+        return samples(name, dtype)[:1]
+    if way == "fused" and kind(dtype) in "biu":
+        first = filled(samples(name, dtype)[0], ordinary)
+        if kind(ORACLES[name].dtypes(*first)[0]) == "f":
+            return samples(name, dtype)[:1]
+    return samples(name, dtype)
+
+
+def spec_of(array):
+    return (array.shape, array.dtype)
+
+
+@pytest.mark.parametrize(("name", "way", "dtype"), list(cases()))
+def test_op_matches_its_oracle(yard, name, way, dtype):
+    oracle, checked = ORACLES[name], 0
+    for number, sample in enumerate(samples_by(way, name, dtype)):
+        for fill in oracle.fills(dtype):
+            args, kwargs = filled(sample, fill, seed=number)
+            try:
+                actual = run(yard, way, name, *args, **kwargs)
+            except opyard.NoKernel:
+                assert way in ("loops", "packed"), "only generated kernels may decline a call"
+                break
+            oracle.check(actual, args, kwargs, note=f"sample {number}, {fill.__name__} values:")
+            checked += 1
+        else:
+            inferred = yard.infer(name, *sample[0], **sample[1])
+            assert list(map(spec_of, several(inferred))) == list(map(spec_of, several(actual)))
+    assert checked
+
+
+def test_every_op_has_an_oracle_and_samples(yard):
+    assert set(ORACLES) == set(OPS)
+    assert set(OPS) == {name for name in yard.ops if "." not in name}
+    assert [name for name, op in OPS.items() if op.sample_rule is None] == []
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_samples_reach_every_kernel_and_expander(yard, name):
+    def plans(client):
+        for dtype in (np.dtype("float32"), np.dtype("int32")):
+            for args, kwargs in samples(name, dtype):
+                if client.has_kernel(name, *args, **kwargs):
+                    yield client.explain(name, *args, **kwargs)
+
+    assert kernels_of(name) == [kernel.name for kernel in yard.kernels(name)]
+    assert kernels_of(name) or name in SNAPSHOT.expanders
+    for kernel in kernels_of(name):
+        steps = (step for plan in plans(yard.using(kernel=kernel)) for step in plan.steps)
+        assert (name, kernel) in ((step.op, step.kernel) for step in steps)
+    if expander := SNAPSHOT.expanders.get(name):
+        notes = (note for plan in plans(yard) for note in plan.notes)
+        assert any(f"was expanded by {expander.body.__name__}" in note for note in notes)
+
+
+def test_the_fused_way_runs_generated_code_even_for_a_small_call(yard):
+    with yard.profile() as steps:
+        run(yard, "fused", "softmax", np.ones((5, 67), np.float32))
+    assert ("fused", "loops") in [(step.op, step.kernel) for step in steps]
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_an_op_refuses_by_name_just_the_dtypes_that_its_oracle_does(yard, name):
+    for dtype in DTYPES:
+        args, kwargs = filled(samples(name, dtype)[0], ordinary)
+        taken = is_taken(name, dtype)
+        assert yard.has_kernel(name, dtype=dtype) == taken, dtype
+        if not taken:
+            assert not yard.has_kernel(name, *args, **kwargs)
+            with pytest.raises(opyard.InvalidCall, match=rf"\b{name}\b.*{dtype}.*cpu") as caught:
+                yard.ops[name](*args, **kwargs)
+            assert isinstance(caught.value, TypeError)
