@@ -97,6 +97,12 @@ def test_no_other_kernel_stands_in_for_a_pinned_one_that_cannot_run(own, kernel)
         own.using(kernel=kernel).ops["t.ranked"](X)
 
 
+def test_a_pin_does_not_stop_a_copy_that_the_plan_inserts(own):
+    function = own.using(kernel="loops").jit(lambda x, z: (x + 1, z.T))
+    steps = {step.op: step.kernel for step in function.explain(X, X * 1j).steps}
+    assert (steps["add"], steps["copy"]) == ("loops", "numpy")
+
+
 def test_pinning_an_unknown_kernel_lists_the_known(own):
     with pytest.raises(NotFound, match=r"'beta'. They have: alpha, zeta"):
         own.using(kernel="beta").ops["t.tied"](X)

@@ -58,7 +58,7 @@ def select(
     selecting = _Selecting(selection, selector, set(program.outputs))
     for node in program.nodes:
         try:
-            selecting.add(node)
+            selecting.add(node, selector)
         except Error as error:
             error.context.setdefault("node", node.origin or "")
             raise
@@ -83,9 +83,9 @@ class _Selecting:
         self._results = results
         self._copies: dict[Value, Value] = {}
 
-    def add(self, node: Node) -> None:
+    def add(self, node: Node, selector: Selector) -> None:
         selection = self._selection
-        choice = self._selector.require(node.call, selection.notes)
+        choice = selector.require(node.call, selection.notes)
         assert choice.kernel is not None
         launch = None
         if node.call.op.non_contiguous:
@@ -109,9 +109,12 @@ class _Selecting:
     def copy(self, value: Value, origin: str | None) -> Value:
         spec = Spec.of(value.spec)
         copied = Value(f"{value.name}.copy", spec)
-        self.add(
-            Node(origin, Call(self._selector.snapshot.ops["copy"], [spec], {}), [value], [copied])
-        )
+        selector = self._selector
+        call = Call(selector.snapshot.ops["copy"], [spec], {})
+        # The caller did not ask for this copy, so their pin must not make it fail.
+        if selector.choose(call).kernel is None:
+            selector = selector.unpinned()
+        self.add(Node(origin, call, [value], [copied]), selector)
         return copied
 
     def _contiguous(self, value: Value, origin: str | None) -> Value:

@@ -49,6 +49,11 @@ class Selector:
         self._lone = lone
         self._choices: dict[Call, Choice] = {}
 
+    def unpinned(self) -> "Selector":
+        return Selector(
+            self.snapshot, self.device, experimental=self._experimental, lone=self._lone
+        )
+
     def facts(self, call: Call) -> Lookup:
         return facts_of(call, lone=self._lone)
 
