@@ -85,6 +85,11 @@ def test_duplicates_merge_through_several_levels(yard):
     assert ops_of(function.explain(X)) == ["add", "exp", "multiply"]
 
 
+def test_what_lowering_adds_merges_with_what_the_caller_wrote(yard):
+    function = yard.using(fuse=False).jit(lambda x: (yard.ops.sigmoid(x), 1 + np.exp(-x)))
+    assert ops_of(function.explain(X)) == ["negative", "exp", "add", "divide"]
+
+
 def test_nodes_that_only_look_alike_do_not_merge(yard):
     def function(x):
         return x * 0.0, x * -0.0, x + 1, x + 1.0, x + True, x.sum(axis=0), x.sum(axis=1)

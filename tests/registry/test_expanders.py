@@ -6,7 +6,6 @@ import pytest
 
 from opyard import NoKernel, Rejected
 from opyard._array.symbol import xp
-from opyard._errors import InvalidValue
 from opyard_service.registry.declarations import Library
 from registry.declaring import X, mark_of, marker, ops_of, unary
 
@@ -48,7 +47,7 @@ def of_float_matrices(x):
 @composite("t.declining", kernel=True)
 def unless_square(x):
     if x.ndim == 2 and x.shape[0] == x.shape[1]:
-        raise InvalidValue("squares are hard.")
+        raise ValueError("squares are hard.")
     return -x
 
 

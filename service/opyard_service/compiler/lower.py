@@ -9,8 +9,10 @@ from opyard_service.registry.program import Node, Program, Value
 from opyard_service.registry.selection import Selector
 
 
-def lower(program: Program, selector: Selector) -> Program:
-    lowering = _Lowering(selector, Builder(selector.snapshot, after=program.nodes))
+def lower(program: Program, selector: Selector, builder: Builder) -> Program:
+    """`builder` made `program`, so new nodes get fresh names and can merge with equal old ones."""
+    builder.folding = False
+    lowering = _Lowering(selector, builder)
     for node in program.nodes:
         try:
             lowering.visit(node, depth=0)

@@ -11,6 +11,7 @@ from opyard_service.compiler.plan import Argument, Plan
 from opyard_service.compiler.select import select
 from opyard_service.compiler.simplify import simplify
 from opyard_service.compiler.specialise import specialise
+from opyard_service.registry.builder import Builder
 from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
 
@@ -38,8 +39,9 @@ def compile_graph(
         experimental=target.experimental,
         lone=target.kernel is None and (calls == 1 or not target.fuse),
     )
-    program, _ = specialise(graph, [each.spec for each in arguments], selector)
-    program = simplify(lower(program, selector))
+    builder = Builder(snapshot)
+    program, _ = specialise(graph, [each.spec for each in arguments], selector, builder)
+    program = simplify(lower(program, selector, builder))
     if target.fuse:
         program = fuse(program, selector)
     return allocate(select(program, arguments, selector, keep=target.keep))

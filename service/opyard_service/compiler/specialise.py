@@ -15,10 +15,10 @@ EVERY_OUTPUT = "*"
 
 
 def specialise(
-    graph: Graph, specs: Sequence[Spec], selector: Selector
+    graph: Graph, specs: Sequence[Spec], selector: Selector, builder: Builder | None = None
 ) -> tuple[Program, dict[str, dict[str, Value]]]:
     """The typed program, and the values of each of the graph's nodes by output name."""
-    snapshot, builder = selector.snapshot, Builder(selector.snapshot)
+    snapshot, builder = selector.snapshot, builder or Builder(selector.snapshot)
     sources = zip([*graph.inputs, *graph.variables], specs, strict=True)
     values = {node.name: {"out": Value(f"{node.name}/out", spec)} for node, spec in sources}
     inputs = [each["out"] for each in values.values()]

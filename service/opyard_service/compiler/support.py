@@ -56,5 +56,5 @@ def _runs(example: Program, selector: Selector) -> bool:
     builder = Builder(selector.snapshot)
     builder.nodes += example.nodes
     outputs = import_last(builder, selector, [])
-    lowered = lower(Program(example.inputs, builder.nodes, outputs), selector)
+    lowered = lower(Program(example.inputs, builder.nodes, outputs), selector, builder)
     return all(selector.choose(node.call).kernel for node in lowered.nodes)

@@ -1,6 +1,5 @@
 """Building a program: binding overloads, promoting, inferring, and tracing array code."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,8 +24,7 @@ MAX_DEPTH = 32
 class Builder:
     """Appends nodes to `nodes`. It is also the backend of the arrays that an expander sees."""
 
-    def __init__(self, snapshot: Snapshot, after: Sequence[Node] = ()) -> None:
-        """`after` are the nodes of an earlier pass, whose names are taken."""
+    def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.nodes: list[Node] = []
         self.origin: str | None = None
@@ -34,7 +32,7 @@ class Builder:
         """Whether to compute small nodes of constants now, in place of adding them."""
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._constants: dict[tuple[Any, ...], Value] = {}
-        self._names: dict[str | None, int] = Counter(node.origin for node in after)
+        self._names: dict[str, int] = {}
         self._depth = 0
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Value]:
@@ -72,6 +70,8 @@ class Builder:
         self._depth += 1
         try:
             result = body(*map(self._wrapped, inputs), **attrs)
+        except NUMPY_ERRORS as error:
+            raise from_numpy(error) from None
         finally:
             self._depth -= 1
             RECORDING.reset(token)
