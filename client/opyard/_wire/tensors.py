@@ -174,10 +174,11 @@ def _typed(data: Any, dtype: DType) -> NDArray:
 def fitted(numbers: NDArray, dtype: DType) -> NDArray:
     """Cast, and refuse a value that changes by more than a float's rounding."""
     with np.errstate(all="ignore"):
-        cast = numbers.astype(dtype)
         if kind_of(dtype) in "fc":
+            cast = numbers.astype(dtype)
             changed = np.isfinite(numbers) & ~np.isfinite(cast)
         else:
+            cast = numbers.real.astype(dtype)
             changed = cast != numbers
     if changed.any():
         raise OutOfRange(f"The value {numbers[changed][0]} does not fit in {name_of(dtype)}.")
