@@ -157,6 +157,11 @@ def test_a_bad_graph(door, nodes, status, cause):
     goes_on(door)
 
 
+def test_a_bad_axis_in_an_overload_that_is_array_code(by_json):
+    with refused(422, "axis 3 is out of bounds", IndexError):
+        run(by_json, "split", [1, 2], kwargs={"sections": 1, "axis": 3})
+
+
 def test_a_graph_of_a_later_format(door):
     with refused(422, "format version 2"):
         door("POST /v1/graphs", version=2, nodes=[])
@@ -193,7 +198,7 @@ def test_malformed_json(by_json, body, status, cause):
 )
 def test_malformed_msgpack(server, way, header):
     with open_door(way, server.url) as door:
-        with refused(400, r"msgpack does not parse: \w"):
+        with refused(400, "msgpack does not parse: [^.]"):
             door.raw(header if way == "msgpack" else raw_frame(header))
         goes_on(door)
 
