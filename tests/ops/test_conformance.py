@@ -11,6 +11,7 @@ from support.ops_ways import OPS, SNAPSHOT, run
 from support.oracles import ORACLES
 
 COMPILED = ("loops", "packed", "fused")
+MIDDLE_WIDTHS = ("int16", "int32", "uint16", "uint32")
 IN_EVERY_LAYOUT = ("add", "less", "atan2", "abs", "exp")
 
 
@@ -27,14 +28,15 @@ def kernels_of(name):
 
 
 def cases():
-    """Compiling is slow, so the quick run compiles each op for one dtype."""
+    """The quick run compiles each op for one dtype, and takes the 8- and 64-bit integers."""
     for name in sorted(OPS.keys() & ORACLES.keys()):
         taken = [dtype for dtype in DTYPES if is_taken(name, dtype)]
         quick = np.dtype("float32" if np.float32 in taken else "int32")
         for way in kernels_of(name) + ["fused", "unfused"] * (name in SNAPSHOT.expanders):
             for dtype in taken:
                 if kind(dtype) in {"packed": "f", "loops": "biuf"}.get(way, "biufc"):
-                    marks = [pytest.mark.heavy] * (way in COMPILED and dtype != quick)
+                    is_heavy = dtype != quick if way in COMPILED else dtype.name in MIDDLE_WIDTHS
+                    marks = [pytest.mark.heavy] * is_heavy
                     yield pytest.param(name, way, dtype, id=f"{name}-{way}-{dtype}", marks=marks)
 
 
