@@ -1,8 +1,11 @@
 """The floor for a remote add: a bare socket, a msgpack header, and no copy.
 
-The server reuses its buffers. The client makes a new array for each result, as any client must.
+The server reuses its buffers, which are aligned to pages as ours are. The client makes a new array
+for each result, as any client must.
 """
 
+import math
+import mmap
 import socket
 
 import msgpack
@@ -32,8 +35,9 @@ def receive(connection: socket.socket, allocate) -> list[np.ndarray]:
         early = first[end : end + len(target)]
         target[: len(early)] = early
         end += len(early)
-        if len(early) < len(target):
-            connection.recv_into(target[len(early) :], 0, socket.MSG_WAITALL)
+        target = target[len(early) :]
+        while target:
+            target = target[connection.recv_into(target) or len(target) :]
     return arrays
 
 
@@ -50,9 +54,12 @@ class Floor:
 def serve() -> None:
     buffers: dict[tuple, np.ndarray] = {}
 
-    def reused(*key) -> np.ndarray:
+    def reused(role, shape, dtype) -> np.ndarray:
+        key = (role, shape, dtype)
         if key not in buffers:
-            buffers[key] = np.empty(*key[1:])
+            pages = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE)
+            pages.madvise(mmap.MADV_HUGEPAGE)
+            buffers[key] = np.frombuffer(pages, dtype).reshape(shape)
         return buffers[key]
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
