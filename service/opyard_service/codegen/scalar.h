@@ -86,16 +86,16 @@ FLOOR_DIVISION(double, )
    makes, and a call spills every register. Here exp(x) is 2^n * exp(r) with |r| <= ln(2) / 2, and
    the polynomial is a minimax fit. The error is about 1 ulp. */
 INLINE float inline_expf(float x) {
-  const float low = x < -104.0f ? -104.0f : x, bounded = low > 89.0f ? 89.0f : low;
-  const float shifted = MULADD(bounded, 1.44269504f, 0x1.8p23f), n = shifted - 0x1.8p23f;
-  const float r = MULADD(n, -1.42860677e-6f, MULADD(n, -0.693145752f, bounded));
+  /* Adding this rounds to an integer, and leaves n and two exponent biases in the low bits. */
+  const float magic = 0x1.8p23f + 254, shifted = MULADD(x, 1.44269504f, magic), n = shifted - magic;
+  const float r = MULADD(n, -1.42860677e-6f, MULADD(n, -0.693145752f, x));
   float p = MULADD(0.00138145592f, r, 0.00836873613f);
   p = MULADD(MULADD(MULADD(p, r, 0.041668389f), r, 0.166665211f), r, 0.49999994f);
   p = MULADD(MULADD(p, r, 1.0f), r, 1.0f);
-  /* Two factors reach both the subnormals and infinity. A zero avoids a slow underflow. */
-  const int32_t whole = bits_of(shifted) - bits_of(0x1.8p23f), half = whole >> 1;
-  const float rest = x < -104.0f ? 0.0f : float_of((uint32_t)(whole - half + 127) << 23);
-  return p * float_of((uint32_t)(half + 127) << 23) * rest;
+  /* Two factors reach both the subnormals and infinity. */
+  const uint32_t whole = bits_of(shifted), half = whole >> 1;
+  const float result = p * float_of(half << 23) * float_of((whole - half) << 23);
+  return float_of(bits_of(x > 89.0f ? INFINITY : result) & -(uint32_t)!(x < -104.0f));
 }
 
 /* A minimax rational fit, within 6 ulp. Beyond 3.92, erf rounds to 1. */
