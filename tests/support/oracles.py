@@ -157,6 +157,13 @@ def _update_slice(x, values, key):
     return x
 
 
+def _update_at(x, indices, values):
+    x = x.copy()
+    for index, value in np.broadcast(indices, values):
+        x.flat[index] = value
+    return x
+
+
 def _gelu(x, approximate="none"):
     if approximate == "tanh":
         return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
@@ -248,6 +255,8 @@ ORACLES = {
     "expand_dims": Oracle(lambda x, axis=0: np.expand_dims(x, axis)),
     "slice": Oracle(lambda x, key: x[key]),
     "update_slice": Oracle(_update_slice),
+    "update_at": Oracle(_update_at),
+    "searchsorted": Oracle(np.searchsorted, refuses="c"),
     # A quotient too large to hold a fraction is rounded twice.
     "floor_divide": Oracle(np.floor_divide, ulps=2),
     **_named("exp exp2 expm1 log log2 log10 cbrt hypot", ulps=LIBRARY_ULPS),
@@ -265,7 +274,12 @@ ORACLES = {
     "mean": Oracle(np.mean, ulps=3, scale=_on_magnitudes(np.mean), **_SUMS),
     "matmul": Oracle(np.matmul, ulps=4, scale=_on_magnitudes(np.matmul), **_SUMS),
     "prod": Oracle(np.prod, ulps=1, **_SUMS),
+    "cumulative_sum": Oracle(
+        np.cumulative_sum, ulps=2, scale=_on_magnitudes(np.cumulative_sum), **_SUMS
+    ),
+    "cumulative_prod": Oracle(np.cumulative_prod, ulps=1, **_SUMS),
     **_named("var std", ulps=8, **_SUMS),
+    "vector_norm": Oracle(np.linalg.vector_norm, ulps=8, **_SUMS),
     "sigmoid": Oracle(_of_floats(special.expit), 4, scale=_past_overflow, **_NEURAL),
     "silu": Oracle(_of_floats(lambda x: x * special.expit(x)), 4, scale=_past_overflow, **_NEURAL),
     "gelu": Oracle(_of_floats(_gelu), 4, scale=lambda x, **_: x, **_NEURAL),

@@ -1,4 +1,4 @@
-"""Real servers on loopback: in a child process, or in a thread with declarations of a test's own."""
+"""Real servers on loopback: in a child process, or in a thread with a test's own declarations."""
 
 import contextlib
 import os

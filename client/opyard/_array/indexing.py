@@ -34,20 +34,9 @@ def set_item(x: Any, key: Any, value: Any) -> None:
         filled = xp.update_slice(x, value, ())
         write(x, xp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), filled, x))
     else:
-        _scatter(x, items, value)
-
-
-def _scatter(x: Any, items: tuple[Any, ...], value: Any) -> None:
-    """There is no scatter op, so each element searches for the last index that names it."""
-    elements = xp.arange(x.size)
-    targets = get_item(elements.reshape(x.shape), items)
-    values = xp.update_slice(xp.zeros(targets.shape, x.dtype), value, ())
-    if targets.size:
-        order = xp.argsort(targets.ravel())
-        ordered = xp.take(targets, order)
-        last = np.searchsorted(ordered, elements, side="right").reshape(x.shape) - 1
-        is_named = xp.take(ordered, last) == elements.reshape(x.shape)
-        write(x, xp.where(is_named, xp.take(values, xp.take(order, last)), x))
+        targets = get_item(xp.arange(x.size).reshape(x.shape), items)
+        values = xp.update_slice(xp.zeros(targets.shape, x.dtype), value, ())
+        write(x, xp.update_at(x, targets, values))
 
 
 def _is_array(item: Any) -> bool:

@@ -14,6 +14,7 @@ from opyard_service.ops import (
     neural,
     ordering,
     reductions,
+    scans,
     views,
 )
 from opyard_service.ops.common import BUILTINS
@@ -33,5 +34,6 @@ __all__ = [
     "neural",
     "ordering",
     "reductions",
+    "scans",
     "views",
 ]

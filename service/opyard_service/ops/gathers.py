@@ -1,4 +1,4 @@
-"""Taking elements by index."""
+"""Taking and replacing elements by index."""
 
 import functools
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from opyard_service.registry.signatures import Axis
 
 
 def _table_and_indices(call: Call) -> list[DType]:
-    table, indices = call.given
+    table, indices = call.given[:2]
     # NumPy reads the empty list as floats.
     untyped = (indices.weak or not indices.size) and kind_of(indices.dtype) != "b"
     return [table.dtype, INT64 if untyped else indices.dtype]
@@ -130,3 +130,31 @@ def take_along_axis_axes(call: Call) -> AxisRule:
 def take_along_axis_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((5, 67), dtype), np.arange(-60, 65).reshape(5, 25))
     yield sample(Spec((5, 67), dtype), np.array([[4], [0], [-2]], np.int16), axis=0)
+
+
+@BUILTINS.op(promote=lambda call: [*_table_and_indices(call), call[0].dtype], non_contiguous=True)
+def update_at(x: Spec, indices: Spec, values: Spec) -> Spec:
+    """A copy of `x` after `x.flat[indices] = values`. Where an index repeats, the last one wins."""
+    _require_integers(indices)
+    if np.broadcast_shapes(values.shape, indices.shape) != indices.shape:
+        raise InvalidValue("The values must broadcast to the shape of the indices.")
+    return Spec.of(x)
+
+
+@update_at.reference
+def update_at_reference(xp: Any, x: Any, indices: Any, values: Any, *, out: Any) -> None:
+    out[...] = x
+    if indices.size:
+        xp.put(out, _checked(indices, x.size), xp.broadcast_to(values, indices.shape))
+
+
+@update_at.axes
+def update_at_axes(call: Call) -> AxisRule:
+    return AxisRule(tuple((MIXED,) * spec.ndim for spec in call.given), linear=((0, 2),))
+
+
+@update_at.samples
+def update_at_samples(dtype: DType) -> Iterator[Sample]:
+    yield sample(Spec((5, 6), dtype), np.array([[4, 29], [-2, 4]]), Spec((2,), dtype))
+    yield sample(Spec((5,), dtype), np.array(3, np.uint8), 1)
+    yield sample(Spec((0,), dtype), np.zeros(0, np.int64), 1)

@@ -1,17 +1,18 @@
-"""Sorting, and the largest few. NaN sorts last, and equal elements keep their order."""
+"""Sorting, searching, and the largest few. NaN sorts last, and equal elements keep their order."""
 
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._dtypes import INT64, REALS, DType, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
-from opyard_service.ops.common import BUILTINS
+from opyard_service.ops.common import BUILTINS, common_dtype
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
-from opyard_service.registry.rules import AxisRule, all_but
+from opyard_service.registry.rules import MIXED, AxisRule, all_but
 from opyard_service.registry.signatures import Axis
 
 
@@ -101,3 +102,29 @@ def topk_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((67, 5), dtype), 60, axis=0, largest=False)
     yield sample(Spec((5, 3), dtype), 3)
     yield sample(Spec((5, 3), dtype), 0)
+
+
+@BUILTINS.op(promote=common_dtype, dtypes=REALS)
+def searchsorted(x1: Spec, x2: Spec, side: str = "left") -> Spec:
+    """Where each of `x2` would go in the sorted vector `x1`: "left" or "right" of its equals."""
+    if x1.ndim != 1 or side not in ("left", "right"):
+        raise InvalidValue("x1 must have one axis, and side must be 'left' or 'right'.")
+    return Spec(x2.shape, INT64)
+
+
+@searchsorted.reference
+def searchsorted_reference(xp: Any, x1: Any, x2: Any, *, out: Any, side: str) -> None:
+    out[...] = xp.searchsorted(*(x.astype(widened(x.dtype), copy=False) for x in (x1, x2)), side)
+
+
+@searchsorted.axes
+def searchsorted_axes(call: Call) -> AxisRule:
+    return AxisRule(((MIXED,), all_but(call[1])))
+
+
+@searchsorted.samples
+def searchsorted_samples(dtype: DType) -> Iterator[Sample]:
+    edges = np.array([0, 1, 1, 3, 7, 100]).astype(dtype)
+    yield sample(edges, Spec((5, 67), dtype))
+    yield sample(edges, Spec((67,), dtype), side="right")
+    yield sample(edges[:0], Spec((), dtype))

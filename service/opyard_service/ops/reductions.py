@@ -24,6 +24,15 @@ _ACCUMULATORS = {"f": FLOAT64, "c": np.dtype("complex128")}
 _SUMMED_AT_ONCE = 2048
 
 
+def total_dtype(dtype: DType) -> DType:
+    """Of a sum or a product, unless the call names one."""
+    return _OWN_DTYPE.get(kind_of(dtype), dtype)
+
+
+def accumulator(dtype: DType) -> DType:
+    return _ACCUMULATORS.get(kind_of(dtype), dtype)
+
+
 def _reduced_axes(ndim: int, axis: Axes | int | None) -> tuple[int, ...]:
     return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim, "axis")
 
@@ -90,7 +99,7 @@ def reduction(
     return BUILTINS.op(**defaults | rules)
 
 
-def _to_requested_dtype(call: Call) -> list[DType]:
+def to_requested_dtype(call: Call) -> list[DType]:
     return [call.attrs["dtype"] or call[0].dtype]
 
 
@@ -99,7 +108,7 @@ def _accumulate(name: str) -> Callable[..., None]:
         xp: Any, x: Any, *, out: Any, axis: Axes | None, dtype: DType | None, keepdims: bool
     ) -> None:
         # NumPy's own float sums drift along any axis but the last, and overflow in 16 bits.
-        wide = _ACCUMULATORS.get(kind_of(out.dtype), out.dtype)
+        wide = accumulator(out.dtype)
         if name == "sum" and wide == out.dtype and kind_of(wide) in "fc":
             out[...] = _sum_by_halves(xp, x, _reduced_axes(x.ndim, axis), keepdims)
         else:
@@ -130,7 +139,7 @@ def _select(name: str) -> Callable[..., None]:
 def _accumulated(
     x: Spec, axis: Axes | None = None, dtype: DType | None = None, keepdims: bool = False
 ) -> Spec:
-    dtype = dtype or _OWN_DTYPE.get(kind_of(x.dtype), x.dtype)
+    dtype = dtype or total_dtype(x.dtype)
     return Spec(_reduced_shape(x, axis, keepdims), dtype)
 
 
@@ -148,7 +157,7 @@ def _truth(x: Spec, axis: Axes | None = None, keepdims: bool = False) -> Spec:
     return Spec(_reduced_shape(x, axis, keepdims), BOOL)
 
 
-_ACCUMULATING: dict[str, Any] = {"promote": _to_requested_dtype}
+_ACCUMULATING: dict[str, Any] = {"promote": to_requested_dtype}
 _OF_BOOLS: dict[str, Any] = {"promote": lambda _: [BOOL]}
 _ONE_AXIS: dict[str, Any] = {"sample_rule": _samples}
 
@@ -215,3 +224,32 @@ def var_in_two_passes(x: Array, **attributes: Any) -> Any:
 @BUILTINS.expander(std)
 def std_in_two_passes(x: Array, **attributes: Any) -> Any:
     return cast(xp.sqrt(_wide_variance(x, **attributes)), _spread(Spec.of(x)).dtype)
+
+
+@reduction(promote=_to_inexact)
+def vector_norm(
+    x: Spec, axis: Axes | None = None, keepdims: bool = False, ord: float = 2.0
+) -> Spec:
+    """sum(abs(x) ** ord) ** (1 / ord). An infinite `ord` gives an extreme, and 0 a count."""
+    if math.isinf(ord):
+        _extreme(x, axis)
+    return _spread(x, axis, keepdims=keepdims)
+
+
+@BUILTINS.expander(vector_norm)
+def vector_norm_from_sum(x: Array, *, ord: float, **over: Any) -> Any:
+    size = abs(cast(x, widened(x.dtype)))
+    if math.isinf(ord):
+        norm = (xp.max if ord > 0 else xp.min)(size, **over)
+    elif ord in (0, 1):
+        norm = xp.sum(size if ord else size != 0, **over)
+    else:
+        norm = xp.sum(size**ord, **over) ** (1 / ord)
+    return cast(norm, _spread(Spec.of(x)).dtype)
+
+
+@vector_norm.samples
+def vector_norm_samples(dtype: DType) -> Iterator[Sample]:
+    yield from _samples(dtype)
+    for ord in (0, 1, 4, math.inf, -math.inf):
+        yield sample(Spec((5, 67), dtype), axis=-1, ord=ord)

@@ -24,24 +24,6 @@ def _partitioning(op: str, a: Any, kth: Any, axis: int | None = -1) -> Any:
     return ordered
 
 
-@implements(np.searchsorted)
-def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
-    """A binary search for all of `v` at once, which settles one bit of the answer in each pass."""
-    a, v = as_array(a), as_array(v)
-    if a.ndim != 1 or side not in ("left", "right"):
-        raise InvalidValue("searchsorted takes a 1-d array, and side='left' or 'right'.")
-    found = np.zeros_like(v, dtype=np.int64)
-    for bit in reversed(range(len(a).bit_length())):
-        further = np.minimum(found + 2**bit, len(a))
-        entry = xp.take(a, further - 1)
-        # NaN sorts after everything else.
-        passed = (
-            (entry <= v) | np.isnan(v) if side == "right" else ~((entry >= v) | np.isnan(entry))
-        )
-        found = xp.where(passed, further, found)
-    return found
-
-
 @implements(np.take_along_axis)
 def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     if axis is None:
@@ -52,6 +34,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
 FUNCTIONS.update(
     {
         np.take: lambda a, indices, axis=None: xp.take(a, indices, axis=axis),
+        np.searchsorted: lambda a, v, side="left": xp.searchsorted(as_array(a), as_array(v), side),
         np.sort: functools.partial(_ordering, "sort"),
         np.argsort: functools.partial(_ordering, "argsort"),
         np.partition: functools.partial(_partitioning, "sort"),

@@ -82,15 +82,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 
 @implements(np.linalg.vector_norm)
 def _vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
-    size = abs(x if kind_of(x.dtype) in "fc" else xp.astype(x, FLOAT64))
-    wide, over = xp.astype(size, widened(size.dtype)), {"axis": axis, "keepdims": keepdims}
-    if ord == 2:
-        norm = xp.sqrt(xp.sum(wide * wide, **over))
-    elif math.isinf(ord):
-        norm = (xp.max if ord > 0 else xp.min)(wide, **over)
-    else:
-        norm = xp.sum(wide ** float(ord), **over) ** (1 / ord) if ord else xp.sum(wide != 0, **over)
-    return xp.astype(norm, size.dtype)
+    return xp.vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
 
 
 @implements(np.ptp)
@@ -138,17 +130,8 @@ def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 
 def _running(op: str, a: Any, axis: int | None = None, dtype: Any = None) -> Any:
-    """A scan in log2(length) passes, each of which doubles the span that an element covers."""
-    a, axis = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
-    if dtype is None:
-        dtype = a.dtype if kind_of(a.dtype) in "fc" else np.empty(0, a.dtype).sum().dtype
-    before, length = (slice(None),) * axis, a.shape[axis]
-    a = xp.astype(xp.astype(a, dtype), widened(as_dtype(dtype)))
-    for span in (2**power for power in range(max(length - 1, 0).bit_length())):
-        combined = xp[op](a[(*before, slice(-span))], a[(*before, slice(span, None))])
-        a = xp.concat([a[(*before, slice(span))], combined], axis=axis)
-    return xp.astype(a, dtype)
+    return xp[op](a.ravel() if axis is None else a, axis=axis, dtype=dtype)
 
 
-FUNCTIONS[np.cumsum] = functools.partial(_running, "add")
-FUNCTIONS[np.cumprod] = functools.partial(_running, "multiply")
+FUNCTIONS[np.cumsum] = functools.partial(_running, "cumulative_sum")
+FUNCTIONS[np.cumprod] = functools.partial(_running, "cumulative_prod")
