@@ -10,7 +10,7 @@ from opyard._array.symbol import RECORDING, Symbol, value_of
 from opyard._dtypes import DType, NDArray
 from opyard._errors import NUMPY_ERRORS, InvalidCall, InvalidType, Rejected, from_numpy
 from opyard._spec import Spec
-from opyard._wire.tensors import fitted, from_numbers
+from opyard._wire.tensors import from_numbers
 from opyard_service.registry.call import Call
 from opyard_service.registry.declarations import Function
 from opyard_service.registry.op import Op
@@ -129,26 +129,17 @@ class Builder:
             return value
         # A number that came with no dtype must fit the one that it is given.
         must_fit = spec.weak and dtype.kind in "iu" and spec.dtype != dtype
+        op, attrs = self.snapshot.ops["fit" if must_fit else "astype"], {"dtype": dtype}
         if value.constant is not None:
-            with np.errstate(all="ignore"):
-                array = value.constant
-                return self.constant(fitted(array, dtype) if must_fit else array.astype(dtype))
-        op = self.snapshot.ops["fit" if must_fit else "astype"]
-        return self.add(op, [value], {"dtype": dtype})[0]
+            return self.constant(_computed(self._call(op, [value], attrs), [value])[0])
+        return self.add(op, [value], attrs)[0]
 
     def _folded(self, call: Call, inputs: Sequence[Value | None]) -> list[Value] | None:
-        reference = call.op.reference_kernel
-        if reference is None or any(value and value.constant is None for value in inputs):
+        if not call.op.reference_kernel or any(v and v.constant is None for v in inputs):
             return None
         if any(spec.size > MAX_FOLDED_ELEMENTS for spec in call.outputs):
             return None
-        arrays = [np.empty(spec.shape, spec.dtype) for spec in call.outputs]
-        constants = call.op.arrange([value and value.constant for value in inputs])
-        try:
-            with np.errstate(all="ignore"):
-                reference(np, *constants, out=call.op.schema.packed(arrays), **call.attrs)
-        except NUMPY_ERRORS as error:
-            raise from_numpy(error) from None
+        arrays = _computed(call, inputs)
         return [self.constant(a, weak=s.weak) for a, s in zip(arrays, call.outputs, strict=True)]
 
     def _name(self, op: Op) -> str:
@@ -170,6 +161,19 @@ class Builder:
         if isinstance(value, np.ndarray | np.generic):
             return self.constant(np.array(value))
         return value
+
+
+def _computed(call: Call, constants: Sequence[Value | None]) -> list[NDArray]:
+    """The outputs of a call whose inputs are all known, by its reference kernel."""
+    op, arrays = call.op, [np.empty(spec.shape, spec.dtype) for spec in call.outputs]
+    assert op.reference_kernel is not None
+    inputs = op.arrange([value and value.constant for value in constants])
+    try:
+        with np.errstate(all="ignore"):
+            op.reference_kernel(np, *inputs, out=op.schema.packed(arrays), **call.attrs)
+    except NUMPY_ERRORS as error:
+        raise from_numpy(error) from None
+    return arrays
 
 
 def _scalar(value: Value | None) -> Any:
