@@ -96,7 +96,11 @@ def _signature(schema: Schema) -> inspect.Signature:
         **{each.name: None if each.arity == "optional" else empty for each in schema.inputs},
         **{each.name: empty if each.required else each.default for each in schema.attributes},
     }
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    return inspect.Signature(
-        [inspect.Parameter(name, kind, default=default) for name, default in defaults.items()]
-    )
+    kind: Any = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters: list[inspect.Parameter] = []
+    for name, default in defaults.items():
+        # Python lets a required parameter follow a default only as a keyword.
+        if default is empty and parameters and parameters[-1].default is not empty:
+            kind = inspect.Parameter.KEYWORD_ONLY
+        parameters.append(inspect.Parameter(name, kind, default=default))
+    return inspect.Signature(parameters)
