@@ -67,9 +67,18 @@ class Graph:
     def outputs(self) -> list[Node]:
         return [node for node in self.nodes if node.op == OUTPUT]
 
-    @functools.cached_property
+    @property
     def digest(self) -> str:
         """A hash that ignores node names, and tells 1, 1.0 and True apart, and 0.0 from -0.0."""
+        return self._measured[0]
+
+    @property
+    def nbytes(self) -> int:
+        """Its size when packed. One node may hold megabytes of literals."""
+        return self._measured[1]
+
+    @functools.cached_property
+    def _measured(self) -> tuple[str, int]:
         position = {node.name: index for index, node in enumerate(self.nodes)}
 
         def nameless(value: Ref | AttributeRef | Graph | complex) -> dict[str, Any]:
@@ -82,7 +91,8 @@ class Graph:
             return {"complex": (value.real, value.imag)}
 
         calls = [(node.op, node.args, sorted(node.kwargs.items())) for node in self.nodes]
-        return hashlib.sha256(msgpack.packb((FORMAT_VERSION, calls), default=nameless)).hexdigest()
+        packed = msgpack.packb((FORMAT_VERSION, calls), default=nameless)
+        return hashlib.sha256(packed).hexdigest(), len(packed)
 
 
 def _refs_in(values: Sequence[Any]) -> Iterator[Ref]:

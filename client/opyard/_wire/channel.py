@@ -1,6 +1,7 @@
 """Frames over a connected socket, for both ends of the stream."""
 
 import contextlib
+import io
 import select
 import socket
 import time
@@ -35,7 +36,7 @@ class Channel:
             connection.setsockopt(*option)
         connection.settimeout(None)
         self._socket = connection
-        self._ahead = memoryview(received)
+        self._ahead = io.BytesIO(received)
         self._deadline: float | None = None
 
     def set_deadline(self, deadline: float | None) -> None:
@@ -66,39 +67,32 @@ class Channel:
         try:
             while True:
                 target = next(decoder)
-                total += (count := len(target))
-                if count <= len(self._ahead):
-                    target[:] = self._ahead[:count]
-                    self._ahead = self._ahead[count:]
-                else:
-                    self._fill(target)
+                total += len(target)
+                if (count := self._ahead.readinto(target)) < len(target):
+                    self._fill(target[count:])
         except StopIteration as finished:
             return finished.value, total
 
     def _fill(self, target: memoryview) -> None:
-        while True:
-            count = min(len(self._ahead), len(target))
-            if count:
-                target[:count] = self._ahead[:count]
-                target, self._ahead = target[count:], self._ahead[count:]
-            if not target:
-                return
+        """From the socket, once what was read ahead is used up."""
+        while target:
             if self._deadline is not None:
                 self._arm(self._deadline)
             # One read brings a whole small message. A large tensor goes straight to its place.
             if len(target) < _READ_AHEAD:
-                self._ahead = memoryview(self._socket.recv(_READ_AHEAD))
-                count = len(self._ahead)
+                self._ahead = io.BytesIO(self._socket.recv(_READ_AHEAD))
+                count = self._ahead.readinto(target)
             else:
                 count = self._socket.recv_into(target)
-                target = target[count:]
             if not count:
                 raise ConnectionResetError("the connection was closed")
+            target = target[count:]
 
     def skip(self, count: int) -> None:
         sink = memoryview(bytearray(min(count, _HTTP_CHUNK)))
         for start in range(0, count, _HTTP_CHUNK):
-            self._fill(sink[: count - start])
+            part = sink[: count - start]
+            self._fill(part[self._ahead.readinto(part) :])
 
     def peer_left(self) -> bool:
         """Whether the other end has closed. Does not wait."""

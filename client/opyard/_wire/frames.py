@@ -51,9 +51,10 @@ def encode(message: Any) -> tuple[list[Buffer], int]:
             return encode_complex(value)
         if not isinstance(value, np.ndarray):
             raise TypeError(f"A {type(value).__name__} cannot be sent.")
+        description = _describe(value.dtype, value.shape)  # which also checks the dtype
         if value.size:
             buffers.append(_memory(np.ascontiguousarray(value)))
-        return _describe(value.dtype, value.shape)
+        return description
 
     header = msgpack.Packer(default=extension, buf_size=1024).pack(message)
     payload = sum(map(len, buffers))

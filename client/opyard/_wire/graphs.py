@@ -1,9 +1,11 @@
 """Graphs to and from the wire."""
 
+import functools
 import graphlib
 import heapq
 import re
 import reprlib
+from collections.abc import Callable
 from typing import Any
 
 from opyard._errors import Error, InvalidType, InvalidValue, LimitExceeded
@@ -55,20 +57,22 @@ def decode_graph(document: Any, depth: int = 0) -> Graph:
         raise LimitExceeded(f"A graph has at most {MAX_NODES} nodes.")
     if depth > MAX_GRAPH_NESTING:
         raise LimitExceeded(f"Graphs nest at most {MAX_GRAPH_NESTING} deep.")
-    return Graph(_in_order([_decode_node(each, depth) for each in document["nodes"]]))
+    reference = functools.partial(_decode_reference, depth)
+    return Graph(_in_order([_decode_node(each, reference) for each in document["nodes"]]))
 
 
-def _decode_node(entry: Any, depth: int) -> Node:
-    def reference(value: dict[Any, Any]) -> Any:
-        match list(value.items()):
-            case [("ref", str(text))] if text.count("/") == 1:
-                return Ref(*checked_text(text).split("/"))
-            case [("attribute", str(name))]:
-                return AttributeRef(checked_text(name))
-            case [("graph", graph)]:
-                return decode_graph(graph, depth + 1)
-        raise InvalidValue(f'{reprlib.repr(value)} is not a reference like {{"ref": "node/out"}}.')
+def _decode_reference(depth: int, value: dict[Any, Any]) -> Ref | AttributeRef | Graph:
+    match list(value.items()):
+        case [("ref", str(text))] if text.count("/") == 1:
+            return Ref(*checked_text(text).split("/"))
+        case [("attribute", str(name))]:
+            return AttributeRef(checked_text(name))
+        case [("graph", graph)]:
+            return decode_graph(graph, depth + 1)
+    raise InvalidValue(f'{reprlib.repr(value)} is not a reference like {{"ref": "node/out"}}.')
 
+
+def _decode_node(entry: Any, reference: Callable[[dict[Any, Any]], Any]) -> Node:
     require_keys("A node", entry, {"name", "op"}, {"args", "kwargs"})
     name, op = entry["name"], entry["op"]
     args, kwargs = entry.get("args", []), entry.get("kwargs", {})
@@ -84,7 +88,8 @@ def _decode_node(entry: Any, depth: int) -> Node:
             for key, value in kwargs.items()
         }
         node = Node(name, checked_text(op), decode_literal(args, reference), named)
-        _check_interface(node)
+        if op in (INPUT, VARIABLE, OUTPUT):
+            _check_interface(node)
     except Error as error:
         raise error.within(f"Node {name!r}") from None
     return node
@@ -106,13 +111,23 @@ def _in_order(nodes: list[Node]) -> tuple[Node, ...]:
     for index, node in enumerate(nodes):
         if position.setdefault(node.name, index) != index:
             raise InvalidValue(f"Two nodes are named {node.name!r}.")
-    sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
-    for index, node in enumerate(nodes):
-        refs = list(node.refs())
-        for ref in refs:
-            if ref.node not in position or nodes[position[ref.node]].op == OUTPUT:
-                raise InvalidValue(f"Node {node.name!r} reads {ref}, which no node produces.")
-        sorter.add(index, *(position[ref.node] for ref in refs))
+    producers = {name: index for name, index in position.items() if nodes[index].op != OUTPUT}
+    reads = [[_producer(ref, node, producers) for ref in node.refs()] for node in nodes]
+    if any(source >= index for index, sources in enumerate(reads) for source in sources):
+        ordered = _sorted(nodes, reads)
+    else:
+        ordered = nodes
+    return (*(n for n in ordered if n.op != OUTPUT), *(n for n in nodes if n.op == OUTPUT))
+
+
+def _producer(ref: Ref, reader: Node, producers: dict[str, int]) -> int:
+    if ref.node not in producers:
+        raise InvalidValue(f"Node {reader.name!r} reads {ref}, which no node produces.")
+    return producers[ref.node]
+
+
+def _sorted(nodes: list[Node], reads: list[list[int]]) -> list[Node]:
+    sorter = graphlib.TopologicalSorter(dict(enumerate(reads)))
     try:
         sorter.prepare()
     except graphlib.CycleError as error:
@@ -125,4 +140,4 @@ def _in_order(nodes: list[Node]) -> tuple[Node, ...]:
             heapq.heappush(ready, index)
         sorter.done(index := heapq.heappop(ready))
         ordered.append(nodes[index])
-    return (*(n for n in ordered if n.op != OUTPUT), *(n for n in nodes if n.op == OUTPUT))
+    return ordered

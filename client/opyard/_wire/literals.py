@@ -43,6 +43,8 @@ def decode_literal(
     value: Any, other: Callable[[dict[Any, Any]], Any] | None = None, depth: int = 0
 ) -> Any:
     """Check a literal from the wire. `other` decodes the objects that are not complex numbers."""
+    if isinstance(value, dict) and other is not None and "complex" not in value:
+        return other(value)
     if isinstance(value, str):
         return checked_text(value)
     if value is None or isinstance(value, int | float):
@@ -56,8 +58,6 @@ def decode_literal(
             case [real, imag]:
                 return complex(decode_float(real), decode_float(imag))
         raise InvalidValue('A complex number is {"complex": [real, imaginary]}.')
-    if isinstance(value, dict) and other is not None:
-        return other(value)
     found = "a tensor" if isinstance(value, np.ndarray) else reprlib.repr(value)
     raise InvalidType(f"Expected a number, a string or a list here, not {found}.")
 

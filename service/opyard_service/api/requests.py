@@ -77,8 +77,9 @@ class Keeping(Envelope):
     )
 
     @property
-    def keeps(self) -> bool:
-        return True
+    def is_replayable(self) -> bool:
+        """Whether a repeat gets the first answer, since it would otherwise have a second effect."""
+        return self.request_id is not None
 
 
 class Options(Message):
@@ -102,8 +103,8 @@ class GraphCall(Keeping):
     options: Options | None = None
 
     @property
-    def keeps(self) -> bool:
-        return self.options is not None and self.options.keep
+    def is_replayable(self) -> bool:
+        return super().is_replayable and self.options is not None and self.options.keep
 
 
 class OpCall(GraphCall):
@@ -158,7 +159,9 @@ M = TypeVar("M", bound=Message)
 
 def parse(model: type[M], body: Any) -> M:
     try:
-        return model.model_validate(body)
+        # model_validate spends as long on its own options as on a small request.
+        request: M = model.__pydantic_validator__.validate_python(body)
+        return request
     except ValidationError as error:
         first = error.errors(include_url=False)[0]
     place = ".".join(map(str, first["loc"]))[:200]

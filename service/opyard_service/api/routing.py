@@ -44,9 +44,9 @@ class Route:
 
     def answer(self, context: Context, body: Any, parameters: dict[str, str]) -> Reply:
         request = parse(self.takes, body)
-        if isinstance(request, Envelope) and request.free:
+        if "free" in body and isinstance(request, Envelope) and request.free:
             context.engine.residents.free(request.free)
-        if isinstance(request, Keeping) and request.request_id is not None and request.keeps:
+        if "request_id" in body and isinstance(request, Keeping) and request.is_replayable:
             key = (request.lease, request.request_id, self.path, *parameters.values())
             first: Reply = context.engine.replays.once(
                 key, lambda: self.handler(context, request, **parameters)

@@ -23,6 +23,8 @@ from opyard_service.runtime.engine import Engine
 
 TOKEN_FILE = "admin-token.sha256"
 _BACKLOG = 2048
+# Planning makes many objects that last. At the default rate, a third of its time is collections.
+_ALLOCATIONS_PER_COLLECTION = 10_000
 
 
 def run_server(settings: Settings, *, exit_with_stdin: bool = False) -> None:
@@ -43,6 +45,7 @@ def run_server(settings: Settings, *, exit_with_stdin: bool = False) -> None:
             signal.signal(stop, server.handle_exit)
         # What exists now lives as long as the server, so collections need not walk it.
         gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         server.run(sockets=[listener])
 
 

@@ -120,6 +120,5 @@ class Engine:
 
 
 def _weight(parts: int, graph: Graph) -> int:
-    """Of a graph or its plan, in a cache. One node may hold megabytes of literals."""
-    literals = sum(len(repr((node.args, node.kwargs))) // _LITERAL_BYTES for node in graph.nodes)
-    return parts + literals + _PLAN_OVERHEAD
+    """Of a graph or its plan, in a cache."""
+    return parts + graph.nbytes // _LITERAL_BYTES + _PLAN_OVERHEAD

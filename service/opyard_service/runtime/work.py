@@ -1,7 +1,8 @@
 """What a caller asks to have computed: a graph, and the tensors to give it."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,18 +39,24 @@ class Inputs:
 
     def add(self, written: Any) -> None:
         """Add a tensor, in any of the ways that a request may write one."""
-        key: Hashable
-        match decode_tensor(written, self._allocate):
-            case np.ndarray() as array:
-                key = (tensor := Tensor(array)).key
-            case TensorId(id):
-                key = (tensor := self._residents.get(id)).key
-            case Weak(array):
-                tensor, key = Tensor(array), (Spec(array.shape, array.dtype, weak=True),)
-            case spec:
-                tensor, key = NO_DATA, spec
+        key: Any
+        decoded = decode_tensor(written, self._allocate)
+        if type(decoded) is np.ndarray:
+            key = (tensor := Tensor(decoded)).key
+        elif type(decoded) is TensorId:
+            key = (tensor := self._residents.get(decoded.id)).key
+        elif type(decoded) is Weak:
+            tensor = Tensor(decoded.array)
+            key = (Spec(tensor.array.shape, tensor.array.dtype, weak=True),)
+        else:
+            tensor, key = NO_DATA, decoded
         self.tensors.append(tensor)
         self.keys.append(key)
+
+    def add_residents(self, ids: Iterable[str]) -> None:
+        tensors = list(map(self._residents.get, ids))
+        self.tensors += tensors
+        self.keys += [tensor.key for tensor in tensors]
 
     def arguments(self) -> list[Argument]:
         return list(map(_argument, self.tensors, self.keys))
@@ -85,10 +92,10 @@ def op_work(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], inpu
         if type(written) in _NUMBERS or (type(written) is dict and "complex" in written):
             return decode_literal(written)
         inputs.add(written)
-        return _Slot(len(inputs.tensors) - 1)
+        return ...
 
     args, kwargs = schema.convert(args, kwargs, tensor, decode_literal)
-    # repr tells 1, 1.0 and True apart, and 0.0 from -0.0.
+    # An ellipsis, which no literal holds, marks each input. repr tells 1, 1.0 and True apart.
     key = (schema.name, repr(args), repr(kwargs) if kwargs else None)
     return Work(key, functools.partial(_one_node, schema, args, kwargs, inputs), inputs, schema)
 
@@ -99,32 +106,27 @@ def graph_work(graph: Graph, args: Sequence[Any], inputs: Inputs) -> Work:
     for written in args:
         is_complex = type(written) is dict and "complex" in written
         inputs.add(decode_literal(written) if is_complex else written)
-    for node in graph.variables:
-        inputs.add(node.kwargs)
+    inputs.add_residents(node.kwargs["id"] for node in graph.variables)
     return Work(graph.digest, lambda: graph, inputs)
 
 
 _NUMBERS = (bool, int, float, str)
 
 
-class _Slot(int):
-    """The position of a tensor among the inputs."""
-
-    def __repr__(self) -> str:
-        return "_"
-
-
 def _one_node(schema: Schema, args: list[Any], kwargs: dict[str, Any], inputs: Inputs) -> Graph:
+    positions = itertools.count()
+
     def wired(value: Any) -> Any:
-        if isinstance(value, _Slot):
-            return Ref(f"in{int(value)}")
+        if value is ...:
+            return Ref(f"in{next(positions)}")
         return [wired(each) for each in value] if isinstance(value, list) else value
 
+    positional = wired(args)
     named = {checked_text(name): wired(value) for name, value in kwargs.items()}
     return Graph(
         (
             *(Node(f"in{index}", INPUT) for index in range(len(inputs.tensors))),
-            Node(schema.name, schema.name, wired(args), named),
+            Node(schema.name, schema.name, positional, named),
             Node("result", OUTPUT, [Ref(schema.name, EVERY_OUTPUT)]),
         )
     )
