@@ -1,9 +1,9 @@
 /* A register-tiled matrix product over packed columns. The including source defines the types
-   `stored` and `real`, LOAD and STORE between them, VECTOR_BYTES, VECTORS, ROWS, DEPTH and CARRY. */
+   `stored` and `real`, LOAD and STORE between them, VECTOR_BYTES, and the tiling's constants. */
 
 typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
 
-enum { LANES = VECTOR_BYTES / sizeof(real), PANEL = VECTORS * LANES, PITCH = DEPTH + 16 };
+enum { LANES = VECTOR_BYTES / sizeof(real), PANEL = VECTORS * LANES };
 
 typedef struct {
   int64_t batches, k, n, row_stride, column_stride, depth, loops[];

@@ -3,9 +3,10 @@
 import functools
 import math
 from importlib import resources
+from typing import NamedTuple
 
-from opyard._dtypes import name_of, widened
-from opyard._spec import Spec
+from opyard._dtypes import as_dtype, name_of, widened
+from opyard._spec import Shape, Spec
 from opyard_service.codegen import scalars
 from opyard_service.codegen.c import PRELUDE
 from opyard_service.codegen.geometry import Loop, coalesced, flattened
@@ -17,72 +18,64 @@ WHEN = "dtype in floats and n >= 4 and k > 0 and out.size > 0"
 _ROWS = 6  # of a tile, which is two or four vectors wide: that fills the registers
 _DEPTH_BYTES = 1536  # of k in one pass: a panel's part then stays in the L1 cache
 _PASSES_PER_CARRY = 32  # then partial sums move into doubles, so that a long k does not drift
+_ROW_PADDING = 16  # elements between copied rows, so that they fall in different cache sets
 _MOST_ROWS = 96  # of a task, whose left operand and partial sums stay in the L2 cache
 _MOST_COLUMNS = 384
 _TASKS_PER_THREAD = 4
 _MULADDS_PER_NANOSECOND = 30
 
 
+class _Tiling(NamedTuple):
+    source: str
+    panel: int
+    """The columns of a tile."""
+    depth: int
+    """How much of k one pass takes."""
+    itemsize: int
+
+
 def packed_matmul(site: Site, *, vector_bytes: int, threads: int) -> Launch:
     call = site.node.call
-    (a, b), real = call.given, widened(call.out.dtype)
-    (a_row, a_column), (b_row, b_column) = (0, *site.strides[0])[-2:], site.strides[1][-2:]
-    m, (k, n) = (1, *a.shape)[-2], b.shape[-2:]
-    vectors = 4 if vector_bytes == 64 else 2
-    panel, depth = vectors * vector_bytes // real.itemsize, _DEPTH_BYTES // real.itemsize
-    source = _source(name_of(call.out.dtype), vector_bytes, vectors, depth)
-
-    # Only the distinct matrices of the right operand are packed.
+    (a, b), (a_strides, b_strides) = call.given, site.strides
+    tiling = _tiling(name_of(call.out.dtype), vector_bytes)
     batch = call.out.shape[: -2 if a.ndim > 1 else -1]
-    of_a, of_b = (
-        _batch_strides(x, s, len(batch)) for x, s in zip((a, b), site.strides, strict=True)
-    )
-    distinct = [length if stride else 1 for length, stride in zip(batch, of_b, strict=True)]
-    matrix = k * _round_up(n, panel)
-    of_packed = [matrix * math.prod(distinct[i + 1 :]) if of_b[i] else 0 for i in range(len(batch))]
-    pack_loops = coalesced(Loop(length, (s,)) for length, s in zip(distinct, of_b, strict=True))
-    pack_params = (
-        math.prod(distinct),
-        k,
-        n,
-        b_row,
-        b_column,
-        len(pack_loops),
-        *flattened(pack_loops),
-    )
-    elements = math.prod(distinct) * matrix
-    pack = Native(source, "pack", pack_params, work=elements / 2)
-
+    packed, of_packed = _packed(b, b_strides, batch, tiling)
+    of_a = _batch_strides(a, a_strides, len(batch))
     loops = coalesced(map(Loop, batch, zip(of_a, of_packed, strict=True)))
+
+    m, (k, n) = (1, *a.shape)[-2], b.shape[-2:]
+    row_stride, column_stride = (0, *a_strides)[-2:]
     # Against one matrix, a batch of left operands that lie end to end is one tall operand.
-    if loops and loops[-1].strides[1] == 0 and (m == 1 or loops[-1].strides[0] == m * a_row):
+    if loops and loops[-1].strides[1] == 0 and (m == 1 or loops[-1].strides[0] == m * row_stride):
         extent, (stride, _) = loops.pop()
-        m, a_row = m * extent, stride // m
+        m, row_stride = m * extent, stride // m
     batches = math.prod(loop.extent for loop in loops)
+
     height = _even_part(m, _MOST_ROWS, _ROWS)
     wanted = -(-threads * _TASKS_PER_THREAD // (batches * -(-m // height)))
-    span = _even_part(n, min(_MOST_COLUMNS, -(-n // wanted)), panel)
-    scratch = height * (depth + 16 + span * (k > depth)) * real.itemsize
-    scratch += height * span * 8 * (k > depth * _PASSES_PER_CARRY)
-    params = (
-        batches,
-        m,
-        k,
-        n,
-        a_row,
-        a_column,
-        height,
-        span,
-        scratch,
-        len(loops),
-        *flattened(loops),
-    )
-    work = batches * max(m, _ROWS) * matrix / _MULADDS_PER_NANOSECOND
-    return Launch(
-        Native(source, "multiply", params, work),
-        scratch=threads * scratch,
-        constant=ConstantBuffer(1, elements * real.itemsize, ("panels", pack_params), pack),
-    )
+    span = _even_part(n, min(_MOST_COLUMNS, -(-n // wanted)), tiling.panel)
+    scratch = height * (tiling.depth + _ROW_PADDING + span * (k > tiling.depth)) * tiling.itemsize
+    scratch += height * span * 8 * (k > tiling.depth * _PASSES_PER_CARRY)
+
+    product = (batches, m, k, n, row_stride, column_stride, height, span, scratch, len(loops))
+    work = batches * max(m, _ROWS) * k * _round_up(n, tiling.panel) / _MULADDS_PER_NANOSECOND
+    multiply = Native(tiling.source, "multiply", (*product, *flattened(loops)), work)
+    return Launch(multiply, scratch=threads * scratch, constant=packed)
+
+
+def _packed(
+    b: Spec, strides: Strides, batch: Shape, tiling: _Tiling
+) -> tuple[ConstantBuffer, list[int]]:
+    """The right operand's distinct matrices in panels, and their stride on each batch axis."""
+    (k, n), of_b = b.shape[-2:], _batch_strides(b, strides, len(batch))
+    distinct = [length if stride else 1 for length, stride in zip(batch, of_b, strict=True)]
+    loops = coalesced(Loop(length, (s,)) for length, s in zip(distinct, of_b, strict=True))
+    packing = (math.prod(distinct), k, n, *strides[-2:], len(loops), *flattened(loops))
+    matrix = k * _round_up(n, tiling.panel)
+    elements = math.prod(distinct) * matrix
+    pack = Native(tiling.source, "pack", packing, work=elements / 2)
+    of_packed = [matrix * math.prod(distinct[i + 1 :]) if s else 0 for i, s in enumerate(of_b)]
+    return ConstantBuffer(1, elements * tiling.itemsize, ("panels", packing), pack), of_packed
 
 
 def _batch_strides(spec: Spec, strides: Strides, rank: int) -> Strides:
@@ -100,7 +93,9 @@ def _even_part(length: int, most: int, unit: int) -> int:
 
 
 @functools.cache
-def _source(dtype: str, vector_bytes: int, vectors: int, depth: int) -> str:
+def _tiling(dtype: str, vector_bytes: int) -> _Tiling:
+    itemsize = widened(as_dtype(dtype)).itemsize
+    vectors, depth = 4 if vector_bytes == 64 else 2, _DEPTH_BYTES // itemsize
     lines = [
         # Here alone a multiply and an add may fuse, which no result's exactness depends on.
         '#pragma GCC optimize("fp-contract=fast")',
@@ -112,7 +107,7 @@ def _source(dtype: str, vector_bytes: int, vectors: int, depth: int) -> str:
         f"#define STORE(x) {scalars.stored(dtype, '(x)')}",
         f"#define VECTOR_BYTES {vector_bytes}",
         f"enum {{ VECTORS = {vectors}, ROWS = {_ROWS}, DEPTH = {depth} }};",
-        f"enum {{ CARRY = DEPTH * {_PASSES_PER_CARRY} }};\n",
+        f"enum {{ CARRY = DEPTH * {_PASSES_PER_CARRY}, PITCH = DEPTH + {_ROW_PADDING} }};\n",
         resources.files(__package__).joinpath("matmul.c").read_text(),
     ]
-    return "\n".join(lines)
+    return _Tiling("\n".join(lines), vectors * vector_bytes // itemsize, depth, itemsize)
