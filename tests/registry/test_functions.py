@@ -63,6 +63,13 @@ def test_an_exact_signature_passes_over_an_earlier_overload_that_would_bind(own)
     assert run_in_a_graph(own, "t.pick(Tensor,Str)", 1)["code"] == "invalid_call"
 
 
+def test_a_binary_op_has_a_signature_that_insists_on_a_number(own):
+    tensor = {"ref": "x/out"}
+    assert run_in_a_graph(own, "add(Tensor, Scalar)", 2)["outputs"][0]["data"] == [2]
+    assert run_in_a_graph(own, "add(Tensor, Tensor)", tensor)["outputs"][0]["data"] == [0]
+    assert "x2 must be Scalar" in run_in_a_graph(own, "add(Tensor, Scalar)", tensor)["detail"]
+
+
 def test_an_unknown_signature_lists_the_known(own):
     problem = run_in_a_graph(own, "t.pick(Tensor, Bool)", True)
     assert problem["code"] == "not_found"

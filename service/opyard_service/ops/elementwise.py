@@ -10,7 +10,7 @@ from opyard._dtypes import NAMES, DType, kind_of, resolve, widened
 from opyard._spec import Spec, promotable
 from opyard_service.ops.common import BUILTINS, broadcast, broadcast_axes, unary_samples
 from opyard_service.registry.call import Call
-from opyard_service.registry.declarations import origin_of_caller
+from opyard_service.registry.declarations import Function, origin_of_caller
 from opyard_service.registry.op import Op, Promote, Sample, sample
 from opyard_service.registry.rules import Code, Fault, Map
 
@@ -53,7 +53,7 @@ def elementwise(
         found = next((text for covered, text in code.items() if kind in covered), None)
         return None if found is None else Map(found, costly, (faults or {}).get(kind))
 
-    return BUILTINS.op(
+    op = BUILTINS.op(
         name,
         doc=doc,
         origin=origin_of_caller(),
@@ -65,6 +65,9 @@ def elementwise(
         loop_rule=loop,
         sample_rule=unary_samples if ufunc.nin == 1 else binary_samples,
     )(unary if ufunc.nin == 1 else binary)
+    if ufunc.nin == 2:
+        BUILTINS.append(Function(name, op.origin, op, scalars=["x2"]))
+    return op
 
 
 def loop_dtypes(ufunc: np.ufunc, inputs: Sequence[Spec]) -> tuple[DType, ...]:

@@ -38,12 +38,12 @@ class Builder:
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Value]:
         """Call a function. Tensors are Values or Python numbers."""
         function, bound = self._bind(name, args, kwargs)
-        signature = function.signature
-        tensors = [self._tensors(bound.pop(each.name), each.type) for each in signature.inputs]
-        if isinstance(function.declaration, Op):
-            op = function.declaration
-            return self.add(op, op.flatten(tensors), bound)
-        return self.trace(function.declaration, tensors, bound)
+        declared = function.declaration
+        inputs = (declared if isinstance(declared, Op) else function).signature.inputs
+        tensors = [self._tensors(bound.pop(each.name), each.type) for each in inputs]
+        if isinstance(declared, Op):
+            return self.add(declared, declared.flatten(tensors), bound)
+        return self.trace(declared, tensors, bound)
 
     def add(self, op: Op, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> Sequence[Value]:
         """Add a node of `op`, after the casts that its promotion rule asks for."""
@@ -98,12 +98,13 @@ class Builder:
     def _bind(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Function, dict[str, Any]]:
-        reasons = []
+        refused = []
         for function in self.snapshot.overloads(name):
             try:
                 return function, function.signature.bind(args, kwargs)
             except InvalidCall as error:
-                reasons.append(f"\n  {function.name}{function.signature.declaration()}: {error}")
+                refused.append((function, error.detail))
+        reasons = [f"\n  {each.name}{each.signature.declaration()}: {why}" for each, why in refused]
         raise InvalidType(f"No signature of {name} takes these arguments.{''.join(reasons)}")
 
     def _tensors(self, bound: Any, kind: str) -> Any:

@@ -8,7 +8,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -69,16 +69,29 @@ class Adaptation(Conditional):
 
 @dataclass(eq=False)
 class Function:
-    """An overload of a name. With no body, it is the op of that name itself."""
+    """An overload of a name: array code, or a signature by which an op is called."""
 
     name: str
     origin: str
     declaration: Callable[..., Any] | Op
+    scalars: Sequence[str] = ()
+    """The op's inputs that must be numbers here."""
+
+    @property
+    def is_the_ops_own(self) -> bool:
+        return isinstance(self.declaration, Op) and not self.scalars
 
     @functools.cached_property
     def signature(self) -> Signature:
         declared = self.declaration
-        return declared.signature if isinstance(declared, Op) else Signature.of(declared)
+        if not isinstance(declared, Op):
+            return Signature.of(declared)
+        return Signature(
+            tuple(
+                replace(each, type="Scalar") if each.name in self.scalars else each
+                for each in declared.signature.parameters
+            )
+        )
 
     def __str__(self) -> str:
         return f"{self.name}{self.signature}"

@@ -106,9 +106,7 @@ class _Draft:
                 _require_free(next((each for each in overloads if str(each) == spelled), None))
                 # The op's own signature is the most general, so it goes last.
                 overloads.append(declaration)
-                self.functions[name] = sorted(
-                    overloads, key=lambda f: isinstance(f.declaration, Op)
-                )
+                self.functions[name] = sorted(overloads, key=lambda each: each.is_the_ops_own)
             case Kernel(op=op):
                 if not isinstance(declaration.priority, int):
                     raise Rejected(f"a priority is an integer, not {declaration.priority!r}.")
