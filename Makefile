@@ -13,7 +13,7 @@ test: .venv/.dev
 
 # Downloads a model, installs packages, and needs about 16 GB of memory.
 test-heavy: .venv/.dev
-	$(BIN)/pytest -q -m heavy
+	$(PYTEST) --dist loadfile -m heavy
 
 test-all: test test-heavy
 

@@ -5,10 +5,12 @@ import multiprocessing
 import select
 import socket
 import socketserver
+import ssl
 import threading
 
 import numpy as np
 import pytest
+import trustme
 
 import opyard
 from support.servers import server_thread
@@ -26,6 +28,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.port = port
         self.sent = bytearray()
+        self.secured = lambda client: client
         self.intercept = lambda data: None
         self.edit_request = self.edit_reply = lambda data: data
 
@@ -33,7 +36,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         with socket.create_connection(("127.0.0.1", self.port)) as server:
             for each in (client, server):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError), self.secured(client) as client:
                 while self._pass_one(client, server):
                     pass
 
@@ -103,6 +106,20 @@ def test_auto_falls_back_to_http_behind_a_proxy_that_passes_no_upgrade(proxy, re
     assert b"POST /v1/ops/add/run HTTP/1.1" in proxy.sent
     with pytest.raises((opyard.Unavailable, opyard.Unauthorized)):
         opyard.connect(proxy.url, transport="stream")
+
+
+def test_tls_goes_by_http_and_checks_the_certificate(proxy):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    proxy.secured = lambda client: context.wrap_socket(client, server_side=True)
+    url = proxy.url.replace("http:", "https:")
+    with pytest.raises(opyard.Unavailable, match="certificate"):
+        opyard.connect(url)
+    with authority.cert_pem.tempfile() as trusted:
+        for verify in (trusted, ssl.create_default_context(cafile=trusted), False):
+            with opyard.connect(url, verify=verify) as yard:
+                assert_calls_work(yard)
+                assert yard.transport == "http"
 
 
 def test_a_proxy_may_add_a_charset(proxy):
