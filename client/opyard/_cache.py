@@ -28,13 +28,17 @@ class Cache(Generic[K, V]):
     def put(self, key: K, value: V, *, weight: int = 1) -> V:
         """The newest entry always stays, however heavy it is."""
         with self._lock:
-            if key in self._entries:
-                self._room += self._entries.pop(key)[1]
+            self.discard(key)
             self._room -= weight
             while self._room < 0 and self._entries:
                 self._room += self._entries.popitem(last=False)[1][1]
             self._entries[key] = (value, weight)
         return value
+
+    def discard(self, key: K) -> None:
+        with self._lock:
+            if key in self._entries:
+                self._room += self._entries.pop(key)[1]
 
     def setdefault(self, key: K, value: V) -> V:
         with self._lock:

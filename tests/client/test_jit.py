@@ -213,3 +213,28 @@ def test_a_profile_shows_the_steps_that_explain_promised(unfused):
         function(X, X.T)
     planned = function.explain(X, X.T).steps
     assert [(s.op, s.kernel) for s in steps] == [(s.op, s.kernel) for s in planned] != []
+
+
+def test_a_method_captures_its_own_object(yard):
+    class Scaler:
+        def __init__(self, factor):
+            self.factor = yard.put(np.float64(factor))
+
+        @yard.jit
+        def apply(self, x):
+            return x * self.factor
+
+    double, triple = Scaler(2), Scaler(3)
+    assert [each.apply(np.ones(1)).item() for each in (double, triple, double)] == [2, 3, 2]
+    assert double.apply is double.apply
+
+
+def test_a_captured_array_that_is_lost_can_be_put_again(yard):
+    w = yard.put(np.ones(2))
+    function = yard.jit(lambda x: x + w)
+    function(np.ones(2))
+    w.free()
+    with pytest.raises(opyard.ArrayLost):
+        function(np.ones(2))
+    w = yard.put(np.full(2, 4.0))
+    assert function(np.ones(2)).tolist() == [5, 5]

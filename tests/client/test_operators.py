@@ -98,3 +98,22 @@ def test_a_ufunc_writes_to_out_only_where_asked(unfused, assert_same):
 
 def test_comparing_with_none_is_false_rather_than_an_error(yard):
     assert yard.put(FLOATS) not in (None, "auto")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.greater(x, 0.5, dtype=bool),
+        lambda x: np.isnan(x, dtype=bool),
+        lambda x: np.abs(x * (3 + 4j), dtype="float64"),
+        lambda x: np.add(x, 1, dtype="float32"),
+    ],
+)
+def test_a_ufuncs_dtype_is_that_of_its_result(yard, call):
+    x = np.array([0.125, 0.75, np.nan])
+    np.testing.assert_array_equal(call(yard.put(x)).numpy(), call(x), strict=True)
+
+
+def test_a_ufuncs_dtype_does_not_truncate_its_inputs(yard):
+    with pytest.raises(TypeError, match="Cannot cast"):
+        np.multiply(yard.put(np.ones(2)), 2.5, dtype=int)

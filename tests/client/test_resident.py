@@ -114,3 +114,9 @@ def test_a_lease_outlives_the_connection_that_made_it(server):
         w = yard.put(X)
         yard._connection._transport.close()
         assert (w + 1).tolist() == (X + 1).tolist()
+
+
+def test_putting_an_array_again_makes_a_copy(yard):
+    w = yard.put(np.arange(3))
+    yard.put(w).free()
+    assert w.tolist() == [0, 1, 2]

@@ -152,3 +152,29 @@ def test_a_write_to_a_numpy_argument_raises(unfused, write):
 def test_a_write_that_cannot_take_effect_raises(unfused, write, error, message):
     with pytest.raises(error, match=message):
         unfused.jit(lambda x: write(x.copy()))(X)
+
+
+@pytest.mark.parametrize("view", [np.diagonal, np.diag, lambda c: np.einsum("ii->i", c)])
+def test_a_write_that_would_not_reach_its_base_raises(yard, view):
+    @yard.jit
+    def write_to_the_diagonal(x):
+        view(x.copy())[:] += 10
+
+    with pytest.raises(ValueError, match="would not reach"):
+        write_to_the_diagonal(np.eye(3))
+
+
+def test_a_traced_integer_takes_a_view_as_an_integer_does(yard):
+    def function(x):
+        c, k = np.zeros_like(x), x[:, 0].argmax()
+        row, rows = c[k], c[x[:, 0].argsort()]
+        row += 1
+        rows += 100
+        c[k][2] = 5
+        c[:, k][0] -= 2
+        c[k] += 10
+        return c, row, rows
+
+    x = np.array([[1.0, 0, 0], [7, 0, 0], [3, 0, 0]])
+    for actual, expected in zip(yard.using(fuse=False).jit(function)(x), function(x), strict=True):
+        np.testing.assert_array_equal(actual, expected)

@@ -137,7 +137,8 @@ class Array(Symbol):
         advice = (
             "Use NumPy's functions on it directly, without np.asarray or np.array. "
             "For table[ids] with a NumPy table, write yard.ops.take(table, ids, axis=0), "
-            "or make the table resident with yard.put."
+            "or make the table resident with yard.put. To fill an array with traced values, make "
+            "it with np.zeros_like(x) or yard.ops.zeros."
         )
         return np.asarray(self._stored("Converting it to NumPy", advice).download(), dtype)
 

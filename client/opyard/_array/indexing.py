@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from opyard._array.symbol import RECORDING, Symbol, spec_of, writable_root, write, xp
-from opyard._dtypes import INT64, kind_of
+from opyard._array.lenses import Lens
+from opyard._array.symbol import RECORDING, Symbol, View, link, spec_of, writable_root, write, xp
+from opyard._dtypes import INT64, NDArray, kind_of
 from opyard._errors import InvalidIndex
 
 _EVERYTHING = slice(None)
@@ -17,6 +18,26 @@ def get_item(x: Any, key: Any) -> Any:
     items = _items(key)
     if not any(map(_is_array, items)):
         return xp.slice(x, items)
+    result = _taken(x, items)
+    if RECORDING.get() is not None:
+        link(result, View(x, _taken, Lens(_view_at_integers, _put_at), (items,), {}, None))
+    return result
+
+
+def _view_at_integers(x: NDArray, items: tuple[Any, ...]) -> Any:
+    """A traced index of no axes stands for an integer, with which NumPy takes a view."""
+    arrays = [item for item in items if _is_array(item)]
+    if not all(isinstance(item, Symbol) and spec_of(item).ndim == 0 for item in arrays):
+        return None
+    return x[tuple(0 if _is_array(item) else item for item in items)]
+
+
+def _put_at(xp: Any, x: Any, value: Any, _: None, items: tuple[Any, ...]) -> Any:
+    targets = _taken(xp.arange(x.size).reshape(x.shape), items)
+    return xp.update_at(x, targets, xp.update_slice(xp.zeros(targets.shape, x.dtype), value, ()))
+
+
+def _taken(x: Any, items: tuple[Any, ...]) -> Any:
     if len(items) == 1 and not isinstance(items[0], np.ndarray):
         return xp.take(x, items[0], axis=0)
     return _gather(x, _spelled_out(items, x.ndim))
@@ -34,9 +55,7 @@ def set_item(x: Any, key: Any, value: Any) -> None:
         filled = xp.update_slice(x, value, ())
         write(x, xp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), filled, x))
     else:
-        targets = get_item(xp.arange(x.size).reshape(x.shape), items)
-        values = xp.update_slice(xp.zeros(targets.shape, x.dtype), value, ())
-        write(x, xp.update_at(x, targets, values))
+        write(x, _put_at(xp, x, value, None, items))
 
 
 def _is_array(item: Any) -> bool:

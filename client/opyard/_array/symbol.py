@@ -13,9 +13,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from opyard._array.lenses import LENSES, Lens
-from opyard._dtypes import NDArray
+from opyard._dtypes import NDArray, Promotable
 from opyard._errors import InvalidType, InvalidValue
-from opyard._spec import Spec
+from opyard._spec import Spec, promotable
 
 
 class Backend(Protocol):
@@ -32,9 +32,9 @@ RECORDING: ContextVar[Backend | None] = ContextVar("recording", default=None)
 
 
 @dataclass(frozen=True, slots=True)
-class _View:
+class View:
     base: "Symbol"
-    op: str
+    take: Callable[..., Any]
     lens: Lens
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -52,7 +52,7 @@ class Symbol:
         self._backend = backend
         self._value = value
         self._read_only = read_only
-        self._view: _View | None = None
+        self._view: View | None = None
         self._writes = [0]  # shared by a base and all its views
         self._seen = 0
 
@@ -67,13 +67,29 @@ def value_of(symbol: Symbol) -> Any:
     if symbol._view is not None and symbol._seen != symbol._writes[0]:
         for each, view in _aliasing_views(symbol):
             if each._seen != each._writes[0]:
-                each._value = view.of(xp[view.op], view.base)._value
+                each._value = view.of(view.take, view.base)._value
                 each._seen = each._writes[0]
     return symbol._value
 
 
 def spec_of(symbol: Symbol) -> Spec:
     return symbol._backend.infer(symbol._value)
+
+
+def promotable_of(operand: Any) -> Promotable:
+    """How an Array, a NumPy array, a dtype or a Python number takes part in promotion."""
+    if isinstance(operand, Symbol):
+        return promotable(spec_of(operand))
+    if type(operand) in (int, float, complex):
+        return type(operand)
+    return np.result_type(np.asarray(operand) if isinstance(operand, list | tuple) else operand)
+
+
+def detached(symbol: Symbol, name: str) -> Any:
+    """Where NumPy gives a view and we give a copy, a write must raise rather than be lost."""
+    symbol._view = None
+    symbol._read_only = f"A write to {name} would not reach its opyard.Array. Copy it first."
+    return symbol
 
 
 def is_view(symbol: Symbol) -> bool:
@@ -105,15 +121,15 @@ def write(symbol: Symbol, new: Symbol) -> None:
     root._writes[0] += 1
 
 
-def _aliasing_views(symbol: Symbol) -> list[tuple[Symbol, _View]]:
+def _aliasing_views(symbol: Symbol) -> list[tuple[Symbol, View]]:
     """The views from the base down to `symbol`, cut wherever NumPy would have made a copy."""
-    chain: list[tuple[Symbol, _View]] = []
+    chain: list[tuple[Symbol, View]] = []
     while symbol._view is not None:
         chain.append((symbol, symbol._view))
         symbol = symbol._view.base
     # NumPy itself decides, on an array whose pages are never touched.
     ghost: NDArray = np.empty(spec_of(symbol).shape if chain else (), bool)
-    views: list[tuple[Symbol, _View]] = []
+    views: list[tuple[Symbol, View]] = []
     for each, view in reversed(chain):
         ghost = view.of(view.lens.numpy_view, ghost)
         if isinstance(ghost, np.ndarray):
@@ -133,9 +149,14 @@ def apply(op: str, /, *args: Any, **kwargs: Any) -> Any:
         base = args[0] if args else kwargs.pop("x")
         if isinstance(base, Symbol):
             for index, each in enumerate(result) if isinstance(result, tuple) else [(None, result)]:
-                each._view = _View(base, op, LENSES[op], args[1:], kwargs, index)
-                each._writes, each._seen = base._writes, base._writes[0]
+                link(each, View(base, xp[op], LENSES[op], args[1:], kwargs, index))
     return result
+
+
+def link(symbol: Symbol, view: View) -> None:
+    """Record how `symbol` was just taken from its base, so that each sees the other's writes."""
+    symbol._view, symbol._writes = view, view.base._writes
+    symbol._seen = symbol._writes[0]
 
 
 def _backend_among(values: Sequence[Any]) -> Backend | None:

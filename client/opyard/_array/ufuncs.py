@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from opyard._array.symbol import Symbol, as_array, spec_of, writable_root, write, xp
-from opyard._dtypes import FLOAT16, FLOAT32, name_of, result_type, widened
-from opyard._errors import InvalidType, InvalidValue
+from opyard._array.symbol import Symbol, as_array, promotable_of, spec_of, writable_root, write, xp
+from opyard._dtypes import FLOAT16, FLOAT32, DType, as_dtype, name_of, resolve, result_type, widened
+from opyard._errors import InvalidType, InvalidValue, from_numpy
 
 _SAME_NAME = """
     add subtract multiply divide floor_divide remainder negative positive sign signbit copysign
@@ -84,12 +84,27 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], **kwargs: 
             a, b = map(as_array, inputs)
             operands = [a.reshape(a.shape + (1,) * b.ndim), b]
         if (dtype := kwargs.get("dtype")) is not None:
-            operands = [
-                xp.astype(each, dtype) if isinstance(each, Symbol) else np.asarray(each, dtype)
-                for each in operands
-            ]
+            operands = _cast_to_give(as_dtype(dtype), ufunc, operands)
         result = _UFUNCS[name](*operands)
     return result if out is None else store(result, out, name, where)
+
+
+def _cast_to_give(result: DType, ufunc: np.ufunc, operands: list[Any]) -> list[Any]:
+    """`dtype=` names the result's dtype, and NumPy picks the loop that gives it."""
+    given = [promotable_of(each) for each in operands]
+
+    def rule(types: list[Any]) -> tuple[DType, ...]:
+        wanted = (None,) * ufunc.nin + (types.pop(),) * ufunc.nout
+        return ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), signature=wanted)
+
+    try:
+        dtypes = resolve([*given, result], rule)
+    except TypeError as error:
+        raise from_numpy(error) from None
+    return [
+        xp.astype(each, dtype) if isinstance(each, Symbol) else np.asarray(each, dtype)
+        for each, dtype in zip(operands, dtypes, strict=False)
+    ]
 
 
 def store(result: Symbol, out: Any, name: str, where: Any = True) -> Any:

@@ -121,6 +121,7 @@ class Caller:
         return self._array(self.request("POST /v1/tensors", tensor, keeps=True))
 
     def _array(self, described: dict[str, Any]) -> Array:
+        self.connection.lease.seconds = described["ttl"]  # a restarted server may have another
         return Array(self.root, Resident(self.root, described), read_only=RESIDENT_IS_READ_ONLY)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self, overload
 
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, apply
-from opyard._client.calls import Caller, host_array
+from opyard._client.calls import Caller, host_array, resident_of
 from opyard._client.catalog import OpFunction, Ops, op_path
 from opyard._client.connection import Connection, Traffic, Transport
 from opyard._client.jit import Jitted, Out
@@ -91,9 +91,12 @@ class Client:
         return Client(Caller(self._connection, options, self._caller.root))
 
     def put(self, array: Any) -> Array:
-        """Upload an array, to stay on the server until it is freed or collected."""
+        """Upload an array, to stay on the server until it is freed or collected.
+
+        An `Array` is copied there.
+        """
         if isinstance(array, Array):
-            return array.to_device(self._caller.options.get("device", array.device))
+            return resident_of(array).moved(self._caller.options.get("device", array.device))
         return self._caller.put(host_array(array))
 
     @overload

@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import types
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
@@ -17,7 +18,7 @@ from opyard._client.program import RUN_TIME_NUMBERS, STATIC, Program
 from opyard._client.reports import Plan, decode_plan
 from opyard._client.trace import Answers, Trace
 from opyard._client.trees import Structure, flatten, paths
-from opyard._errors import InvalidType, InvalidValue
+from opyard._errors import ArrayLost, InvalidType, InvalidValue
 from opyard._spec import Spec
 
 Out: TypeAlias = Literal["numpy", "resident"] | None
@@ -44,14 +45,30 @@ class Jitted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if RECORDING.get() is not None:
             return self._function(*args, **kwargs)
-        program, inputs = self._program(args, kwargs)
+        key, program, inputs = self._program(args, kwargs)
         keep, tensors = self._keeps(inputs), [encode_tensor(each) for each in inputs]
-        outputs = program.use(lambda path: self._caller.run(path, {"args": tensors}, keep=keep))
+        try:
+            outputs = program.use(lambda path: self._caller.run(path, {"args": tensors}, keep=keep))
+        except ArrayLost:
+            # It may be a captured array, and a new trace finds the one that is put in its place.
+            self._programs.discard(key)
+            raise
         return program.assemble(outputs)
+
+    def __get__(self, instance: object, _: object = None) -> "Jitted":
+        """As a method, it captures its object, and each object has its own traces."""
+        if instance is None:
+            return self
+        bound = Jitted(self._caller, types.MethodType(self._function, instance), self._out)
+        vars(instance)[self._attribute] = bound
+        return bound
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._attribute = name
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arguments, which may be arrays or Specs. Nothing runs."""
-        program, inputs = self._program(args, kwargs)
+        _, program, inputs = self._program(args, kwargs)
         body = {
             "args": [encode_header(each) for each in inputs],
             "options": {**self._caller.options, "keep": self._keeps(inputs)},
@@ -65,7 +82,9 @@ class Jitted:
             return any(isinstance(each, Array) for each in inputs)
         return self._out == "resident"
 
-    def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Program, list[Any]]:
+    def _program(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Hashable, Program, list[Any]]:
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
         key = (structure, *map(_key, leaves))
@@ -74,7 +93,7 @@ class Jitted:
             self._count_retrace(self._named(args, kwargs))
             trace = Trace(self._caller, self._answers)
             program = self._programs.put(key, Program(trace, self._function, structure, leaves))
-        return program, [leaf for leaf in leaves if not isinstance(leaf, STATIC)]
+        return key, program, [leaf for leaf in leaves if not isinstance(leaf, STATIC)]
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Hashable]:
         """Each leaf's key, under the name that the function's author knows it by."""

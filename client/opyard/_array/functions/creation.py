@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from opyard._array.functions.table import FUNCTIONS, implements
-from opyard._array.symbol import Symbol, spec_of, xp
+from opyard._array.symbol import promotable_of, xp
 from opyard._dtypes import result_type
-from opyard._spec import promotable
 
 
 @implements(np.full_like)
@@ -29,12 +28,7 @@ def _filled_like(fill: int, a: Any, dtype: Any = None, *, shape: Any = None) -> 
 
 @implements(np.result_type)
 def _result_type(*operands: Any) -> Any:
-    def promoted(each: Any) -> Any:
-        if isinstance(each, Symbol):
-            return promotable(spec_of(each))
-        return type(each) if type(each) in (int, float, complex) else np.result_type(each)
-
-    return result_type(*map(promoted, operands))
+    return result_type(*map(promotable_of, operands))
 
 
 FUNCTIONS.update(

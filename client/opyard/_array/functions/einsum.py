@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opyard._array.functions.table import implements
-from opyard._array.symbol import as_array, xp
+from opyard._array.symbol import as_array, detached, xp
 from opyard._dtypes import result_type
 from opyard._errors import InvalidType
 
@@ -40,7 +40,9 @@ def _einsum(subscripts: Any, /, *operands: Any, optimize: Any = False) -> Any:
         )
         result, labels = _product(*left, *right, needed)
     result, labels = _summed(result, labels, output)
-    return xp.permute_dims(result, [labels.index(label) for label in output])
+    result = xp.permute_dims(result, [labels.index(label) for label in output])
+    is_a_view = len(arrays) == 1 and len(output) == len(lengths)
+    return detached(result, "this einsum") if is_a_view else result
 
 
 def _parse(subscripts: str, ranks: list[int]) -> tuple[list[Labels], Labels]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
-from opyard._array.symbol import as_array, xp
+from opyard._array.symbol import as_array, detached, xp
 from opyard._dtypes import as_dtype, kind_of
 from opyard._errors import InvalidType
 
@@ -73,9 +73,7 @@ def _nan_to_num(
 def _part(op: str, val: Any) -> Any:
     if op == "real" and kind_of(val.dtype) != "c":
         return val
-    part = xp[op](val)
-    part._read_only = f"A write to .{op} would not reach its opyard.Array. Copy it first."
-    return part
+    return detached(xp[op](val), f".{op}")
 
 
 @implements(np.astype)

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
 from opyard._array.lenses import RAVEL
-from opyard._array.symbol import as_array, with_lens, xp
+from opyard._array.symbol import as_array, detached, with_lens, xp
 from opyard._dtypes import kind_of
 from opyard._errors import InvalidType, InvalidValue
 
@@ -143,7 +143,7 @@ def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
 def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     a = _moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     positions = np.arange(min(a.shape[-2:]))
-    return a[..., positions, positions]
+    return detached(a[..., positions, positions], "a diagonal")
 
 
 @implements(np.trace)
