@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import typer
 from typer.testing import CliRunner
@@ -140,3 +141,15 @@ def test_a_signal_stops_it_cleanly_with_connections_open(data_dir, capfd, how):
         run(stream, "add", 1, 2)
         assert server.stop(how) == 0
     assert capfd.readouterr().err == ""
+
+
+def test_a_signal_stops_it_in_the_middle_of_an_endless_kernel(data_dir):
+    with ServerProcess(data_dir, "--threads", 2) as server, opyard.connect(server.url) as yard:
+
+        def total(x, length):
+            return np.sin(np.broadcast_to(x, (2, length))).sum(axis=-1)
+
+        yard.jit(total)(np.ones(1), 8)  # compiles it
+        with pytest.raises(opyard.Timeout):
+            yard.using(timeout=0.5).jit(total)(np.ones(1), 2**50)
+        assert server.stop(signal.SIGTERM) == 0

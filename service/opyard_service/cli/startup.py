@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterable
+from typing import NoReturn
 
 from opyard._client.local import READY
 from opyard._errors import InvalidValue, Unavailable
@@ -27,7 +28,7 @@ _BACKLOG = 2048
 _ALLOCATIONS_PER_COLLECTION = 10_000
 
 
-def run_server(settings: Settings, *, exit_with_stdin: bool = False) -> None:
+def run_server(settings: Settings, *, exit_with_stdin: bool = False) -> NoReturn:
     engine = build_engine(settings)
     warnings = engine.registry.orphans()
     if engine.device.no_compiler:
@@ -47,6 +48,9 @@ def run_server(settings: Settings, *, exit_with_stdin: bool = False) -> None:
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         server.run(sockets=[listener])
+    # A normal exit would wait for a running kernel, whose result nobody can receive any more.
+    sys.stderr.flush()
+    os._exit(0)
 
 
 def build_engine(settings: Settings, extra: Iterable[Declaration] = ()) -> Engine:
