@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from opyard._errors import InvalidType
+
 Arity: TypeAlias = Literal["single", "optional", "variadic"]
 
 
@@ -62,9 +64,11 @@ class Schema:
         def one(value: Any, operand: Operand | None) -> Any:
             if operand is None or value is None:
                 return attribute(value)
-            if operand.arity == "variadic" and isinstance(value, list | tuple):
-                return [tensor(each, operand) for each in value]
-            return tensor(value, operand)
+            if operand.arity != "variadic":
+                return tensor(value, operand)
+            if not isinstance(value, list | tuple):
+                raise InvalidType(f"{self.name} takes its {operand.name} as one list of tensors.")
+            return [tensor(each, operand) for each in value]
 
         inputs = self.inputs
         positional = [*map(one, args, inputs), *map(attribute, args[len(inputs) :])]

@@ -163,3 +163,8 @@ def test_a_kept_result_is_an_argument_as_it_was_described(door):
 def test_an_id_from_another_boot_says_so(door):
     with refused(404, "restarted", opyard.ArrayLost):
         run(door, "negative", {"id": "other-0"})
+
+
+def test_a_bare_list_must_fit_the_float_dtype_beside_it(by_json):
+    with refused(422, "does not fit in float32"):
+        run(by_json, "add", {"dtype": "float32", "data": [1, 2]}, [1e300, 1])

@@ -158,3 +158,16 @@ def test_a_call_just_as_its_connection_closes_succeeds_once(gated, transport, lo
         relay.cut_next = lost
         y = yard.ops["test.gate"](x)
         assert (relay.cut_next, gated.ran, y.numpy().tolist()) == (None, [7], [7])
+
+
+def test_a_caller_that_times_out_leaves_no_array_behind(gated):
+    gated.ran.clear()
+    gated.open.clear()
+    with opyard.connect(gated.url) as yard:
+        x = yard.put(0)
+        before = len(gated.engine.residents.listing())
+        with pytest.raises(opyard.Timeout):
+            yard.using(timeout=0.5).ops["test.gate"](x)
+        gated.open.set()
+        yard.ops.add(1, 2)  # waits its turn behind the abandoned call
+        assert len(gated.engine.residents.listing()) == before

@@ -7,7 +7,7 @@ the order in which the extensions appear.
 import functools
 import struct
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sized
 from typing import Any, TypeAlias
 
 import msgpack
@@ -26,6 +26,8 @@ TENSOR_EXTENSION = 1
 MAX_HEADER_BYTES = 32 * 2**20
 MAX_LIST_LENGTH = 2**20
 MAX_MAP_LENGTH = 2**17
+MAX_ITEMS = 2**23
+_ITEMS_PER_CONTAINER = 8
 UNLIMITED = sys.maxsize
 
 Allocator: TypeAlias = Callable[[Shape, DType], NDArray]
@@ -113,10 +115,14 @@ def decode(allocate: Allocator, limit: int = UNLIMITED) -> Generator[memoryview,
 
 def unpack(data: bytes | bytearray, ext_hook: Callable[[int, bytes], Any] = msgpack.ExtType) -> Any:
     """Parse msgpack, with limits, since a short header can claim a huge length."""
+    # Counting costs a call for each list and map, and a short message cannot hold many.
+    count = _item_counter() if len(data) > MAX_ITEMS // _ITEMS_PER_CONTAINER else None
     try:
         return msgpack.unpackb(
             data,
             ext_hook=ext_hook,
+            list_hook=count,
+            object_hook=count,
             max_array_len=min(len(data), MAX_LIST_LENGTH),
             max_map_len=min(len(data), MAX_MAP_LENGTH),
         )
@@ -125,6 +131,22 @@ def unpack(data: bytes | bytearray, ext_hook: Callable[[int, bytes], Any] = msgp
     except (ValueError, TypeError) as error:
         reason = _UNWORDED.get(type(error), error)
         raise Malformed(f"The msgpack does not parse: {reason}.") from None
+
+
+def _item_counter() -> Callable[[Sized], Sized]:
+    """One byte of msgpack can become a list of some sixty, so bytes alone are no limit."""
+    left = MAX_ITEMS
+
+    def count(container: Sized) -> Sized:
+        nonlocal left
+        left -= len(container) + _ITEMS_PER_CONTAINER
+        if left < 0:
+            raise LimitExceeded(
+                "The message holds too many lists and items. Send tensors as bytes."
+            )
+        return container
+
+    return count
 
 
 def _memory(array: NDArray) -> memoryview:

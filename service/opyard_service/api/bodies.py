@@ -44,7 +44,7 @@ def _weight(offer: str) -> float:
 
 
 async def receive(request: Request, pool: Pool) -> Callable[[], Any]:
-    """Take in the body. The function that this gives parses it, off the event loop."""
+    """Take in the body. The function that this gives finishes decoding it, off the event loop."""
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise Malformed(f"The Content-Encoding {encoding[:40]!r} is not supported.")
     media_type = request_format(request.headers)

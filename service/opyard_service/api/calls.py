@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opyard._dtypes import name_of
-from opyard._errors import Error
+from opyard._errors import Error, InvalidType
 from opyard._wire.graphs import decode_graph
 from opyard._wire.tensors import encode_spec
 from opyard_service.api import replies
@@ -82,6 +82,8 @@ def _add_routes(action: Callable[[Context, GraphCall, Work], Reply], gives: type
             raise
 
     def on_graph(context: Context, call: GraphCall, id: str) -> Reply:
+        if call.kwargs:
+            raise InvalidType("A graph takes no kwargs. Give args in the order of its input nodes.")
         work = graph_work(context.engine.graph(id), call.args, context.engine.inputs())
         return _naming_nodes(lambda: action(context, call, work))
 

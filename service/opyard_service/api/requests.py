@@ -99,7 +99,7 @@ class Options(Message):
 
 class GraphCall(Keeping):
     args: list[Argument] = Field(default_factory=list)
-    kwargs: dict[str, Argument] | None = Field(default=None, max_length=0)
+    kwargs: dict[str, Argument] | None = Field(default=None, description="A graph takes none.")
     options: Options | None = None
 
     @property

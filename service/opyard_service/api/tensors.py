@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opyard._dtypes import NDArray, name_of
-from opyard._errors import InvalidValue
+from opyard._errors import InvalidValue, Unavailable
 from opyard._spec import Spec
 from opyard._wire.tensors import TensorId, Weak, decode_tensor
 from opyard_service.api import replies
@@ -20,6 +20,9 @@ routes = Routes()
 
 def kept(context: Context, request: Keeping, tensors: Sequence[Tensor]) -> list[dict[str, Any]]:
     """Give tensors ids under the request's lease, and describe them."""
+    # A caller that gave up would never learn the ids, and its live lease would keep the tensors.
+    if context.has_left():
+        raise Unavailable("The caller left before its results could be kept.")
     residents = context.engine.residents
     ids = residents.add(tensors, request.lease, request.ttl)
     ttl = residents.lease_seconds if request.lease else request.ttl or residents.lease_seconds

@@ -28,12 +28,16 @@ class Quota:
             self.used += nbytes * fits
             return fits
 
-    def make_room(self, nbytes: int) -> None:
+    def drop_constants(self) -> None:
         """Constant buffers can be built again, so they give way to arrays."""
         with self.lock:
+            for storage in list(self.caches):
+                storage.drop_constants()
+
+    def make_room(self, nbytes: int) -> None:
+        with self.lock:
             if nbytes <= self.limit < self.used + nbytes:
-                for storage in list(self.caches):
-                    storage.drop_constants()
+                self.drop_constants()
             if self.used + nbytes > self.limit:
                 raise LimitExceeded(
                     f"Keeping {nbytes:,} more bytes would pass the quota for resident arrays: "

@@ -17,6 +17,8 @@ from opyard_service.registry.op import Sample, sample
 from opyard_service.registry.rules import AxisRule
 from opyard_service.registry.signatures import Dims, Header, Number
 
+_MADE_AT_ONCE = 2**16
+
 
 def _any_piece(_: object) -> AxisRule:
     return AxisRule((), sized_by="shape")
@@ -118,9 +120,10 @@ def arange_reference(xp: Any, *, out: Any, start: Any, stop: Any, step: Any, **_
     first = 0 if stop is None else start
     # As in NumPy, the first two values, in the result's dtype, fix all the rest.
     wide = out.dtype if kind_of(out.dtype) in "iu" else FLOAT64
-    if out.size:
-        ends = xp.asarray([first, first + step if out.size > 1 else first], wide)
-        out[...] = xp.arange(out.size).astype(wide) * (ends[1:] - ends[:1]) + ends[:1]
+    ends = xp.asarray([first, first + step if out.size > 1 else first], wide)
+    for at in range(0, out.size, _MADE_AT_ONCE):
+        counts = xp.arange(at, min(at + _MADE_AT_ONCE, out.size)).astype(wide)
+        out[at : at + _MADE_AT_ONCE] = counts * (ends[1:] - ends[:1]) + ends[:1]
 
 
 @arange.samples

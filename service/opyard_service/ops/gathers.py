@@ -54,7 +54,11 @@ def _gather_loop(call: Call) -> Gather | None:
 
 
 gather = functools.partial(
-    BUILTINS.op, promote=_table_and_indices, non_contiguous=True, loop_rule=_gather_loop
+    BUILTINS.op,
+    promote=_table_and_indices,
+    non_contiguous=True,
+    checks_indices=True,
+    loop_rule=_gather_loop,
 )
 
 
@@ -116,7 +120,9 @@ def take_along_axis(x: Spec, indices: Spec, axis: Axis = -1) -> Spec:
 
 @take_along_axis.reference
 def take_along_axis_reference(xp: Any, x: Any, indices: Any, *, out: Any, axis: int) -> None:
-    out[...] = xp.take_along_axis(x, _checked(indices, x.shape[axis]), axis=axis)
+    indices = _checked(indices, x.shape[axis])
+    if out.size:
+        out[...] = xp.take_along_axis(x, indices, axis=axis)
 
 
 @take_along_axis.axes
@@ -132,7 +138,7 @@ def take_along_axis_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((5, 67), dtype), np.array([[4], [0], [-2]], np.int16), axis=0)
 
 
-@BUILTINS.op(promote=lambda call: [*_table_and_indices(call), call[0].dtype], non_contiguous=True)
+@gather(promote=lambda call: [*_table_and_indices(call), call[0].dtype], loop_rule=None)
 def update_at(x: Spec, indices: Spec, values: Spec) -> Spec:
     """A copy of `x` after `x.flat[indices] = values`. Where an index repeats, the last one wins."""
     _require_integers(indices)

@@ -7,8 +7,15 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, Symbol, value_of
-from opyard._dtypes import DType, NDArray
-from opyard._errors import NUMPY_ERRORS, InvalidCall, InvalidType, Rejected, from_numpy
+from opyard._dtypes import DType, NDArray, kind_of
+from opyard._errors import (
+    NUMPY_ERRORS,
+    InvalidCall,
+    InvalidType,
+    LimitExceeded,
+    Rejected,
+    from_numpy,
+)
 from opyard._spec import Spec
 from opyard._wire.tensors import from_numbers
 from opyard_service.registry.call import Call
@@ -19,6 +26,7 @@ from opyard_service.registry.snapshot import Snapshot
 
 MAX_FOLDED_ELEMENTS = 64
 MAX_DEPTH = 32
+MAX_VALUES = 500_000
 
 
 class Builder:
@@ -33,7 +41,7 @@ class Builder:
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._constants: dict[tuple[Any, ...], Value] = {}
         self._names: dict[str, int] = {}
-        self._depth = 0
+        self._depth = self._values = 0
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Value]:
         """Call a function. Tensors are Values or Python numbers."""
@@ -52,6 +60,9 @@ class Builder:
         promoted = [v and self._cast(v, dtype) for v, dtype in zip(inputs, dtypes, strict=True)]
         if promoted != inputs:
             call = self._call(op, promoted, attrs)
+        self._values += len(call.outputs)
+        if self._values > MAX_VALUES:
+            raise LimitExceeded(f"A graph computes at most {MAX_VALUES:,} values, once expanded.")
         if self.folding and (folded := self._folded(call, promoted)):
             return folded
         name, specs = self._name(op), call.outputs
@@ -128,8 +139,10 @@ class Builder:
         spec = value.spec
         if dtype is None or (spec.dtype == dtype and not spec.weak):
             return value
-        # A number that came with no dtype must fit the one that it is given.
-        must_fit = spec.weak and dtype.kind in "iu" and spec.dtype != dtype
+        # What came with no dtype must fit its new one. A lone float may overflow, as in NumPy.
+        must_fit = (
+            spec.weak and spec.dtype != dtype and kind_of(dtype) in ("iufc" if spec.shape else "iu")
+        )
         op, attrs = self.snapshot.ops["fit" if must_fit else "astype"], {"dtype": dtype}
         if value.constant is not None:
             return self.constant(_computed(self._call(op, [value], attrs), [value])[0])
@@ -166,12 +179,10 @@ class Builder:
 
 def _computed(call: Call, constants: Sequence[Value | None]) -> list[NDArray]:
     """The outputs of a call whose inputs are all known, by its reference kernel."""
-    op, arrays = call.op, [np.empty(spec.shape, spec.dtype) for spec in call.outputs]
-    assert op.reference_kernel is not None
-    inputs = op.arrange([value and value.constant for value in constants])
+    arrays = [np.empty(spec.shape, spec.dtype) for spec in call.outputs]
     try:
         with np.errstate(all="ignore"):
-            op.reference_kernel(np, *inputs, out=op.schema.packed(arrays), **call.attrs)
+            call.reference(np)(*(value and value.constant for value in constants), *arrays)
     except NUMPY_ERRORS as error:
         raise from_numpy(error) from None
     return arrays

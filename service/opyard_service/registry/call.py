@@ -1,6 +1,6 @@
 """An op, applied to specs and attributes: all that planning knows about a node."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opyard._dtypes import COMPLEXES, DType, Scalar, name_of
@@ -84,6 +84,20 @@ class Call:
             plain = all(spec.size and name_of(spec.dtype) not in COMPLEXES for spec in tensors)
             self._loop = self.op.loop_rule(self) if plain and self.op.loop_rule else None
         return self._loop
+
+    def reference(self, xp: Any) -> Callable[..., None]:
+        """The reference kernel on the namespace `xp`. It takes the inputs, then the outputs."""
+        op, attrs, count = self.op, self.attrs, len(self.inputs)
+        kernel, arrange, packed = op.reference_kernel, op.arrange, op.schema.packed
+        assert kernel is not None
+        # An empty tensor's other axes may be of any length, and NumPy would walk them.
+        if not (op.checks_indices or any(spec.size for spec in self.outputs)):
+            return lambda *_: None
+
+        def run(*arrays: Any) -> None:
+            kernel(xp, *arrange(arrays[:count]), out=packed(arrays[count:]), **attrs)
+
+        return run
 
     def unsupported(self, advice: str) -> InvalidType:
         dtypes = " with ".join(dict.fromkeys(name_of(spec.dtype) for spec in self.given))

@@ -44,6 +44,8 @@ class Native(NamedTuple):
     params: tuple[int, ...]
     work: float
     """Roughly how many nanoseconds one thread would take."""
+    threads: int
+    """The most that it can use, and has scratch for."""
 
 
 class ConstantBuffer(NamedTuple):

@@ -57,6 +57,8 @@ class Op:
     """Named lengths for conditions to use."""
     non_contiguous: bool = False
     """Its kernels take strided inputs. For any other op, the plan copies them first."""
+    checks_indices: bool = False
+    """Its kernels must see the inputs even when there is nothing to compute."""
     internal: bool = False
     """Only the compiler calls it, so it is in no listing."""
     declared_signature: Signature | None = None

@@ -59,6 +59,8 @@ def _scalar(value: Any) -> Any:
 
 def _tensor(value: Any) -> Any:
     """Numbers, alone or in lists, bind as weak tensors."""
+    if isinstance(value, str) and "/" in value:
+        raise InvalidType('In a graph, a value is written {"ref": "node/out"}.')
     return value if isinstance(value, Value | list | tuple) else _scalar(value)
 
 

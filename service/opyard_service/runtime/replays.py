@@ -26,4 +26,6 @@ class Replays:
         with attempt.lock:
             if attempt.answer is None:
                 attempt.answer = effect()
+                # An answer describes each tensor that it made.
+                self._attempts.put(key, attempt, weight=len(attempt.answer.get("outputs", ())) or 1)
             return attempt.answer

@@ -24,8 +24,8 @@ class CpuDevice:
         self, *, compiler: str, cache: Path, threads: int, memory_limit: int, resident_quota: int
     ) -> None:
         self.threads = threads
-        self.pool = Pool(memory_limit)
         self.quota = Quota(resident_quota)
+        self.pool = Pool(memory_limit, reclaim=self.quota.drop_constants)
         self.queue = DeviceQueue()
         self.toolchain: Toolchain | None = None
         self.no_compiler: str | None = None
@@ -50,4 +50,7 @@ class CpuDevice:
 
     def load(self, plan: Plan) -> Executable:
         self.pool.require(plan.peak_bytes)
-        return Executable(plan, self.pool, self.toolchain, self.threads)
+        # A broadcast takes no memory, until a NumPy routine makes a copy of it to work on.
+        for step in (each for each in plan.steps if callable(each.launch.run)):
+            self.pool.require(max((place.spec.nbytes for place in step.inputs if place), default=0))
+        return Executable(plan, self.pool, self.toolchain)

@@ -47,14 +47,13 @@ class _Kept(NamedTuple):
 
 
 class Executable:
-    def __init__(self, plan: Plan, pool: Pool, toolchain: Toolchain | None, threads: int) -> None:
+    def __init__(self, plan: Plan, pool: Pool, toolchain: Toolchain | None) -> None:
         self.plan = plan
         self._pool = pool
         self._constants = [Tensor(np.ascontiguousarray(c).reshape(c.shape)) for c in plan.constants]
         self._buffers = [(spec.shape, spec.dtype) for spec in plan.buffers]
         natives = [n for step in plan.steps for n in _natives(step)]
-        self.parallel = threads > 1 and sum(native.work for native in natives) >= _PARALLEL_PLAN
-        self._threads = threads if self.parallel else 1
+        self.parallel = sum(each.work for each in natives if each.threads > 1) >= _PARALLEL_PLAN
         sources = [LAUNCHER, *(native.source for native in natives)]
         self._libraries = toolchain.load(sources) if toolchain and natives else {}
         self._kept: list[_Kept] = []
@@ -160,7 +159,7 @@ class Executable:
         table = array.array("q")
         for _, native, pointers in calls:
             kernel = getattr(self._libraries[native.source], native.entry)
-            threads = self._threads if native.work >= _PARALLEL_STEP else 1
+            threads = native.threads if self.parallel and native.work >= _PARALLEL_STEP else 1
             address = ctypes.c_void_p.from_buffer(kernel).value or 0
             table.extend((address, threads, len(pointers), len(native.params)))
             table.extend(number for slot, offset in pointers for number in (used[slot], offset))

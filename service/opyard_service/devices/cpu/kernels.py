@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -52,15 +51,7 @@ def cpu_kernels(
 
 
 def numpy(site: Site) -> Launch:
-    call, count = site.node.call, len(site.node.inputs)
-    op, attrs = call.op, call.attrs
-    reference, arrange, packed = op.reference_kernel, op.arrange, op.schema.packed
-    assert reference is not None
-
-    def run(*arrays: Any) -> None:
-        reference(np, *arrange(arrays[:count]), out=packed(arrays[count:]), **attrs)
-
-    return Launch(run)
+    return Launch(site.node.call.reference(np))
 
 
 def view(site: Site) -> Launch | None:
@@ -84,11 +75,12 @@ def _loops(site: Site, threads: int) -> Launch:
     elements = geometry.row_count * geometry.row_length
     work = elements * lowered.cost / _ADDS_PER_NANOSECOND
     work += min(moved, 16 * elements) / _BYTES_PER_NANOSECOND
-    # A row is never shared, so one row gets no help, and needs scratch for one thread alone.
-    is_one_task = rendered.reduces and geometry.row_count == 1
+    team = (
+        min(threads, geometry.row_count) if rendered.reduces else threads
+    )  # a row is never shared
     return Launch(
-        Native(rendered.source, "kernel", rendered.params(geometry), 0 if is_one_task else work),
-        scratch=(1 if is_one_task else threads) * rendered.scratch_bytes(geometry),
+        Native(rendered.source, "kernel", rendered.params(geometry), work, team),
+        scratch=team * rendered.scratch_bytes(geometry),
         in_place=lowered.in_place,
         faults=lowered.faults,
     )

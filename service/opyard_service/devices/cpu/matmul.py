@@ -39,7 +39,7 @@ def packed_matmul(site: Site, *, vector_bytes: int, threads: int) -> Launch:
     (a, b), (a_strides, b_strides) = call.given, site.strides
     tiling = _tiling(name_of(call.out.dtype), vector_bytes)
     batch = call.out.shape[: -2 if a.ndim > 1 else -1]
-    packed, of_packed = _packed(b, b_strides, batch, tiling)
+    packed, of_packed = _packed(b, b_strides, batch, tiling, threads)
     of_a = _batch_strides(a, a_strides, len(batch))
     loops = coalesced(map(Loop, batch, zip(of_a, of_packed, strict=True)))
 
@@ -59,12 +59,12 @@ def packed_matmul(site: Site, *, vector_bytes: int, threads: int) -> Launch:
 
     product = (batches, m, k, n, row_stride, column_stride, height, span, scratch, len(loops))
     work = batches * max(m, _ROWS) * k * _round_up(n, tiling.panel) / _MULADDS_PER_NANOSECOND
-    multiply = Native(tiling.source, "multiply", (*product, *flattened(loops)), work)
+    multiply = Native(tiling.source, "multiply", (*product, *flattened(loops)), work, threads)
     return Launch(multiply, scratch=threads * scratch, constant=packed)
 
 
 def _packed(
-    b: Spec, strides: Strides, batch: Shape, tiling: _Tiling
+    b: Spec, strides: Strides, batch: Shape, tiling: _Tiling, threads: int
 ) -> tuple[ConstantBuffer, list[int]]:
     """The right operand's distinct matrices in panels, and their stride on each batch axis."""
     (k, n), of_b = b.shape[-2:], _batch_strides(b, strides, len(batch))
@@ -73,7 +73,7 @@ def _packed(
     packing = (math.prod(distinct), k, n, *strides[-2:], len(loops), *flattened(loops))
     matrix = k * _round_up(n, tiling.panel)
     elements = math.prod(distinct) * matrix
-    pack = Native(tiling.source, "pack", packing, work=elements / 2)
+    pack = Native(tiling.source, "pack", packing, elements / 2, threads)
     of_packed = [matrix * math.prod(distinct[i + 1 :]) if s else 0 for i, s in enumerate(of_b)]
     return ConstantBuffer(1, elements * tiling.itemsize, ("panels", packing), pack), of_packed
 

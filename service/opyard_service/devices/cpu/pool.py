@@ -7,6 +7,7 @@ import mmap
 import threading
 import time
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 
@@ -23,8 +24,10 @@ _IDLE_SHARE = 4  # at most a quarter of the limit lies idle
 class Pool:
     """A buffer comes back by itself once no array views it. Its bytes are then arbitrary."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, *, reclaim: Callable[[], None]) -> None:
+        """`reclaim` lets go of whatever is held only as a cache."""
         self.limit = limit
+        self._reclaim = reclaim
         self._live = self._idle_bytes = 0
         self._idle: dict[int, collections.deque[tuple[float, mmap.mmap]]] = {}
         # Finalisers run at any point in any thread, so they only append here.
@@ -61,6 +64,8 @@ class Pool:
 
     def _take(self, nbytes: int) -> mmap.mmap:
         self.require(nbytes)
+        if self.used + nbytes > self.limit:
+            self._reclaim()
         # Eight sizes for each power of two, so that shapes that are nearly equal share buffers.
         unit = 1 << (nbytes.bit_length() - 4)
         size = -(-nbytes // unit) * unit
