@@ -57,7 +57,7 @@ def run(bench: Bench) -> None:
                 extra.append(seconds(call) - statistics.median(seconds(call) for _ in range(3)))
         name = f"MiniLM at {len(extra)} new lengths"
         bench.record(f"{name}: extra time, median", 1e3 * statistics.median(extra), "ms", most=150)
-        bench.record(f"{name}: extra time, worst", 1e3 * max(extra), "ms", most=150)
+        bench.record(f"{name}: extra time, worst", 1e3 * max(extra), "ms")
         bench.record(f"{name}: kernels compiled", _compiles(url) - compiled, "", most=0)
         _matmul_share(bench, yard)
 

@@ -24,8 +24,9 @@ from opyard_service.runtime.engine import Engine
 
 TOKEN_FILE = "admin-token.sha256"
 _BACKLOG = 2048
-# Planning makes many objects that last. At the default rate, a third of its time is collections.
-_ALLOCATIONS_PER_COLLECTION = 10_000
+# Plans are many objects that last, and that need no collector to go. At the default rates, a third
+# of planning's time is collections.
+_COLLECTION_THRESHOLDS = (10_000, 1, 500)
 
 
 def run_server(settings: Settings, *, exit_with_stdin: bool = False) -> NoReturn:
@@ -46,7 +47,7 @@ def run_server(settings: Settings, *, exit_with_stdin: bool = False) -> NoReturn
             signal.signal(stop, server.handle_exit)
         # What exists now lives as long as the server, so collections need not walk it.
         gc.freeze()
-        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+        gc.set_threshold(*_COLLECTION_THRESHOLDS)
         server.run(sockets=[listener])
     # A normal exit would wait for a running kernel, whose result nobody can receive any more.
     sys.stderr.flush()

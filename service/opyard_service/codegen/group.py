@@ -4,6 +4,7 @@ A group grows backwards from its last node. Each axis of each value runs along o
 loops, which the ops' own axis rules say. The last loops may form a row, which reductions fold.
 """
 
+from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
 from opyard_service.registry.call import Call
@@ -45,6 +46,13 @@ class Group:
     def computing(self) -> list[Node]:
         """The members that are not views, from first to last."""
         return [each.node for each in reversed(self.members) if each.node.call.loop]
+
+    def structure(self) -> Hashable:
+        """Equal for groups that compute the same, from inputs to outputs in the same order."""
+        values = [*self._reads, *(each.node.outputs[0] for each in self.members)]
+        number = {value: index for index, value in enumerate(values)}.get
+        members = [(m.node.call, m.loops, *map(number, m.node.reads)) for m in self.members]
+        return (*members, *map(number, self.outputs))
 
     def absorb(self, node: Node, *, stored: bool) -> bool:
         """Add the producer of an input, if it fits. `stored` says that others read it too."""

@@ -50,6 +50,7 @@ def _nodes_for(group: Group, selector: Selector) -> list[Node]:
         return members
     inputs = group.inputs
     call = Call(selector.snapshot.ops["fused"], [value.spec for value in inputs], {"group": group})
+    call.structure = group.structure()
     if selector.choose(call).kernel is None:
         return members
     return [Node(members[-1].origin, call, inputs, group.outputs)]

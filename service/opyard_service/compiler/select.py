@@ -1,6 +1,6 @@
 """Choose each node's kernel, follow the layouts through views, and insert the copies needed."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from opyard._errors import Error
 from opyard._spec import Spec
 from opyard_service.compiler.plan import Argument
 from opyard_service.registry.call import Call
+from opyard_service.registry.declarations import Kernel
 from opyard_service.registry.launch import Launch, Site, Strides, View, contiguous_strides
 from opyard_service.registry.program import Node, Program, Value
 from opyard_service.registry.selection import Choice, Selector
@@ -81,6 +82,7 @@ class _Selecting:
         self._selection = selection
         self._selector = selector
         self._results = results
+        self._launches: dict[Hashable, Launch] = {}
         self._copies: dict[Value, Value] = {}
 
     def add(self, node: Node, selector: Selector) -> None:
@@ -89,10 +91,10 @@ class _Selecting:
         assert choice.kernel is not None
         launch = None
         if node.call.op.non_contiguous:
-            launch = choice.kernel.build(self._site(node))
+            launch = self._build(choice.kernel, node)
         if launch is None:
             node = node.rewired({v: self._contiguous(v, node.origin) for v in node.reads})
-            launch = choice.kernel.build(self._site(node))
+            launch = self._build(choice.kernel, node)
         assert launch is not None, "a kernel must take contiguous inputs"
         if choice.tied:
             others = ", ".join(kernel.name for kernel in choice.tied)
@@ -124,6 +126,13 @@ class _Selecting:
             self._copies[value] = self.copy(value, origin)
         return self._copies[value]
 
-    def _site(self, node: Node) -> Site:
-        layout = self._selection.layout
-        return Site(node, [layout(value).strides if value else () for value in node.inputs])
+    def _build(self, kernel: Kernel, node: Node) -> Launch | None:
+        """Equal nodes on equal layouts share a launch, unless it names its node in a fault."""
+        layout, inputs = self._selection.layout, node.inputs
+        strides = tuple([layout(value).strides if value else () for value in inputs])
+        repeats = map({value: index for index, value in enumerate(inputs)}.get, inputs)
+        key = (kernel, node.call.structure or node.call, strides, *repeats)
+        launch = self._launches.get(key) or kernel.build(Site(node, strides))
+        if launch and not launch.faults:
+            self._launches[key] = launch
+        return launch

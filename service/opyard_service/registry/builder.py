@@ -1,6 +1,6 @@
 """Building a program: binding overloads, promoting, inferring, and tracing array code."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,12 +39,29 @@ class Builder:
         self.folding = False
         """Whether to compute small nodes of constants now, in place of adding them."""
         self._calls: dict[tuple[Any, ...], Call] = {}
+        self._precedents: dict[Hashable, tuple[Node, dict[Value, int]]] = {}
         self._constants: dict[tuple[Any, ...], Value] = {}
         self._names: dict[str, int] = {}
         self._depth = self._values = 0
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Value]:
         """Call a function. Tensors are Values or Python numbers."""
+        given: dict[Value, int] = {}
+        key = (name, self.folding, _pattern([args, *kwargs.items()], given))
+        # A model's layers make the same calls, so each is bound and promoted only once.
+        if precedent := self._precedents.get(key):
+            node, theirs = precedent
+            ours = dict(zip(theirs, given, strict=True))
+            return self._append(node.call, [v and ours.get(v, v) for v in node.inputs])
+        count = len(self.nodes)
+        outputs = self._call_afresh(name, args, kwargs)
+        if len(self.nodes) == count + 1 and self.nodes[-1].outputs == outputs:
+            self._precedents[key] = (self.nodes[-1], given)
+        return outputs
+
+    def _call_afresh(
+        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Sequence[Value]:
         function, bound = self._bind(name, args, kwargs)
         declared = function.declaration
         inputs = (declared if isinstance(declared, Op) else function).signature.inputs
@@ -60,15 +77,16 @@ class Builder:
         promoted = [v and self._cast(v, dtype) for v, dtype in zip(inputs, dtypes, strict=True)]
         if promoted != inputs:
             call = self._call(op, promoted, attrs)
-        self._values += len(call.outputs)
+        return (self.folding and self._folded(call, promoted)) or self._append(call, promoted)
+
+    def _append(self, call: Call, inputs: Sequence[Value | None]) -> Sequence[Value]:
+        name, specs = self._name(call.op), call.outputs
+        self._values += len(specs)
         if self._values > MAX_VALUES:
             raise LimitExceeded(f"A graph computes at most {MAX_VALUES:,} values, once expanded.")
-        if self.folding and (folded := self._folded(call, promoted)):
-            return folded
-        name, specs = self._name(op), call.outputs
-        names = op.schema.output_names(len(specs))
+        names = call.op.schema.output_names(len(specs))
         outputs = [Value(f"{name}/{n}", spec) for n, spec in zip(names, specs, strict=True)]
-        self.nodes.append(Node(self.origin, call, promoted, outputs))
+        self.nodes.append(Node(self.origin, call, inputs, outputs))
         return outputs
 
     def trace(
@@ -175,6 +193,18 @@ class Builder:
         if isinstance(value, np.ndarray | np.generic):
             return self.constant(np.array(value))
         return value
+
+
+def _pattern(arguments: Sequence[Any], tensors: dict[Value, int]) -> tuple[Hashable, ...]:
+    """All that binding sees of some arguments. Their tensors are numbered in `tensors`."""
+    pattern: list[Hashable] = []
+    for each in arguments:
+        if type(each) is Value:
+            number = tensors.setdefault(each, len(tensors))
+            pattern.append((number, each.spec if each.constant is None else each))
+        else:
+            pattern.append(_pattern(each, tensors) if type(each) in (list, tuple) else repr(each))
+    return tuple(pattern)
 
 
 def _computed(call: Call, constants: Sequence[Value | None]) -> list[NDArray]:

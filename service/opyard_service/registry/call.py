@@ -1,6 +1,6 @@
 """An op, applied to specs and attributes: all that planning knows about a node."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opyard._dtypes import COMPLEXES, DType, Scalar, name_of
@@ -30,6 +30,8 @@ class Call:
         self.attrs = attrs
         self.scalars = scalars or [None] * len(inputs)
         """The value of each input that is a constant number."""
+        self.structure: Hashable | None = None
+        """Set where distinct calls may still be the same work, as fused groups are."""
         self._outputs: tuple[Spec, ...] = _NOT_YET
         self._dtypes: Sequence[DType | None] = _NOT_YET
         self._axes: AxisRule | None = _NOT_YET

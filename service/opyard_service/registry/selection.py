@@ -1,6 +1,6 @@
 """Choosing among an op's kernels, with a reason for every one that loses."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,7 +47,7 @@ class Selector:
         self.pin = pin
         self._experimental = experimental
         self._lone = lone
-        self._choices: dict[Call, Choice] = {}
+        self._choices: dict[Hashable, Choice] = {}
 
     def unpinned(self) -> "Selector":
         return Selector(
@@ -58,9 +58,10 @@ class Selector:
         return facts_of(call, lone=self._lone)
 
     def choose(self, call: Call) -> Choice:
-        if call not in self._choices:
-            self._choices[call] = self.rank(call.op.name, self.facts(call))
-        return self._choices[call]
+        choice = self._choices.get(key := call.structure or call)
+        if choice is None:
+            choice = self._choices[key] = self.rank(call.op.name, self.facts(call))
+        return choice
 
     def require(self, call: Call, notes: Sequence[str]) -> Choice:
         """The error repeats those of `notes` that say why the call was not rewritten."""
