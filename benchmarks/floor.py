@@ -12,11 +12,14 @@ import msgpack
 import numpy as np
 
 _FIRST_READ = 4096
+# On an EPYC, data that began 27 bytes into a message took over twice as long to arrive.
+_HEAD_BYTES = 64
 
 
 def send(connection: socket.socket, *arrays: np.ndarray) -> None:
     header = msgpack.packb([(array.dtype.str, array.shape) for array in arrays])
-    buffers = [len(header).to_bytes(4, "little") + header, *(a.data.cast("B") for a in arrays)]
+    head = (len(header).to_bytes(4, "little") + header).ljust(_HEAD_BYTES)
+    buffers = [head, *(array.data.cast("B") for array in arrays)]
     sent = connection.sendmsg(buffers)
     for buffer in buffers:
         if sent < len(buffer):
@@ -27,8 +30,8 @@ def send(connection: socket.socket, *arrays: np.ndarray) -> None:
 def receive(connection: socket.socket, allocate) -> list[np.ndarray]:
     """One read brings a whole small message. The rest of a large one goes straight to its place."""
     first = memoryview(connection.recv(_FIRST_READ))
-    end = 4 + int.from_bytes(first[:4], "little")
-    described = msgpack.unpackb(first[4:end], use_list=False) if first else ()
+    header, end = first[4 : 4 + int.from_bytes(first[:4], "little")], _HEAD_BYTES
+    described = msgpack.unpackb(header, use_list=False) if first else ()
     arrays = [allocate(index, shape, dtype) for index, (dtype, shape) in enumerate(described)]
     for array in arrays:
         target = array.data.cast("B")
