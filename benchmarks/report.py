@@ -35,8 +35,9 @@ def plot(comparisons: Sequence[Comparison], path: Path) -> None:
     axes = figure.subplots()
     labels = [f"{row.workload}\nbeside {row.peer}" for row in rows]
     colours = ["tab:blue" if row.met else "tab:red" for row in rows]
-    bars = axes.barh(labels, [row.speedup - 1 for row in rows], left=1, color=colours, height=0.6)
-    axes.bar_label(bars, [f"{row.speedup:.2f}×" for row in rows], padding=3, fontsize=8)
+    axes.barh(labels, [row.speedup - 1 for row in rows], left=1, color=colours, height=0.6)
+    for label, row in zip(labels, rows, strict=True):
+        axes.text(1.04 * max(row.speedup, 1), label, f"{row.speedup:.2f}×", va="center", size=8)
     axes.scatter([row.least_speedup for row in rows], labels, 200, "black", "|", label="target")
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set(xscale="log", xlabel="opyard's speed, as a multiple of the peer's")
