@@ -15,6 +15,7 @@ from opyard_service.ops import (
     ordering,
     reductions,
     scans,
+    statistics,
     views,
 )
 from opyard_service.ops.common import BUILTINS
@@ -35,5 +36,6 @@ __all__ = [
     "ordering",
     "reductions",
     "scans",
+    "statistics",
     "views",
 ]

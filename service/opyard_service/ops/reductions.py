@@ -1,4 +1,4 @@
-"""Reductions over axes."""
+"""The reduction family, and its primitives."""
 
 import functools
 import math
@@ -9,11 +9,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from opyard._array.array import Array
-from opyard._array.symbol import xp
 from opyard._dtypes import BOOL, FLOAT64, INT64, DType, kind_of, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Shape, Spec
-from opyard_service.ops.common import BUILTINS, cast
+from opyard_service.ops.common import BUILTINS
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Op, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Reduce, Summed
@@ -37,14 +36,14 @@ def _reduced_axes(ndim: int, axis: Axes | int | None) -> tuple[int, ...]:
     return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim, "axis")
 
 
-def _reduced_shape(x: Spec, axis: Axes | int | None, keepdims: bool) -> Shape:
+def reduced_shape(x: Spec, axis: Axes | int | None, keepdims: bool) -> Shape:
     axes = _reduced_axes(x.ndim, axis)
     return tuple(
         1 if at in axes else n for at, n in enumerate(x.shape) if keepdims or at not in axes
     )
 
 
-def _count(x: Spec | Array, axis: Axes | int | None) -> int:
+def reduced_count(x: Spec | Array, axis: Axes | int | None) -> int:
     return math.prod(x.shape[at] for at in _reduced_axes(x.ndim, axis))
 
 
@@ -72,7 +71,7 @@ def _loop_rule(kind: str, call: Call) -> Reduce | None:
     return None if kind == "sum" and call.out.dtype == BOOL else Reduce(kind, len(after))
 
 
-def _samples(dtype: DType) -> Iterator[Sample]:
+def samples_with_one_axis(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((5, 67), dtype), axis=-1)
     yield sample(Spec((3, 4, 19), dtype), axis=1, keepdims=True)
     yield sample(Spec((3, 4, 19), dtype))
@@ -80,8 +79,8 @@ def _samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((), dtype))
 
 
-def _samples_with_several_axes(dtype: DType) -> Iterator[Sample]:
-    yield from _samples(dtype)
+def samples_with_several_axes(dtype: DType) -> Iterator[Sample]:
+    yield from samples_with_one_axis(dtype)
     yield sample(Spec((3, 4, 19), dtype), axis=(1, 2), keepdims=True)
     yield sample(Spec((3, 4, 19), dtype), axis=(0, -1))
 
@@ -94,7 +93,7 @@ def reduction(
         "non_contiguous": True,
         "axis_rule": functools.partial(_axis_rule, adds=fold == "sum", linear=linear),
         "loop_rule": fold and functools.partial(_loop_rule, fold),
-        "sample_rule": _samples_with_several_axes,
+        "sample_rule": samples_with_several_axes,
     }
     return BUILTINS.op(**defaults | rules)
 
@@ -120,7 +119,7 @@ def _accumulate(name: str) -> Callable[..., None]:
 def _sum_by_halves(xp: Any, x: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
     """For floats that have no wider accumulator. NumPy does this itself only along memory."""
     is_along_memory = x.flags.c_contiguous and min(axes, default=x.ndim) == x.ndim - len(axes)
-    if is_along_memory or not x.size or _count(x, axes) <= _SUMMED_AT_ONCE:
+    if is_along_memory or not x.size or reduced_count(x, axes) <= _SUMMED_AT_ONCE:
         return xp.sum(x, axis=axes, keepdims=keepdims)
     longest = max(axes, key=lambda at: x.shape[at])
     before, half = (slice(None),) * longest, x.shape[longest] // 2
@@ -140,32 +139,32 @@ def _accumulated(
     x: Spec, axis: Axes | None = None, dtype: DType | None = None, keepdims: bool = False
 ) -> Spec:
     dtype = dtype or total_dtype(x.dtype)
-    return Spec(_reduced_shape(x, axis, keepdims), dtype)
+    return Spec(reduced_shape(x, axis, keepdims), dtype)
 
 
-def _extreme(x: Spec, axis: Axes | None = None, keepdims: bool = False) -> Spec:
-    if not _count(x, axis):
+def extreme(x: Spec, axis: Axes | None = None, keepdims: bool = False) -> Spec:
+    if not reduced_count(x, axis):
         raise InvalidValue("An axis of length zero has no largest or smallest element.")
-    return Spec(_reduced_shape(x, axis, keepdims), x.dtype)
+    return Spec(reduced_shape(x, axis, keepdims), x.dtype)
 
 
 def _position(x: Spec, axis: Axis | None = None, keepdims: bool = False) -> Spec:
-    return Spec(_extreme(x, None if axis is None else (axis,), keepdims).shape, INT64)
+    return Spec(extreme(x, None if axis is None else (axis,), keepdims).shape, INT64)
 
 
 def _truth(x: Spec, axis: Axes | None = None, keepdims: bool = False) -> Spec:
-    return Spec(_reduced_shape(x, axis, keepdims), BOOL)
+    return Spec(reduced_shape(x, axis, keepdims), BOOL)
 
 
 _ACCUMULATING: dict[str, Any] = {"promote": to_requested_dtype}
 _OF_BOOLS: dict[str, Any] = {"promote": lambda _: [BOOL]}
-_ONE_AXIS: dict[str, Any] = {"sample_rule": _samples}
+_ONE_AXIS: dict[str, Any] = {"sample_rule": samples_with_one_axis}
 
 for _name, _infer, _doc, _rules in (
     ("sum", _accumulated, "The sum.", {**_ACCUMULATING, "fold": "sum", "linear": True}),
     ("prod", _accumulated, "The product.", _ACCUMULATING),
-    ("max", _extreme, "The largest element. NaN wins.", {"fold": "max"}),
-    ("min", _extreme, "The smallest element. NaN wins.", {"fold": "min"}),
+    ("max", extreme, "The largest element. NaN wins.", {"fold": "max"}),
+    ("min", extreme, "The smallest element. NaN wins.", {"fold": "min"}),
     ("argmax", _position, "The index of the first largest element. NaN wins.", _ONE_AXIS),
     ("argmin", _position, "The index of the first smallest element. NaN wins.", _ONE_AXIS),
     ("any", _truth, "Whether any element is nonzero.", {**_OF_BOOLS, "fold": "any"}),
@@ -173,83 +172,3 @@ for _name, _infer, _doc, _rules in (
 ):
     _reference = (_accumulate if _infer is _accumulated else _select)(_name)
     reduction(name=_name, doc=_doc, reference_kernel=_reference, **_rules)(_infer)
-
-
-def _to_inexact(call: Call) -> list[DType]:
-    return [call[0].dtype if kind_of(call[0].dtype) in "fc" else FLOAT64]
-
-
-@reduction(promote=_to_inexact, linear=True)
-def mean(x: Spec, axis: Axes | None = None, keepdims: bool = False) -> Spec:
-    """The arithmetic mean. That of integers is float64."""
-    return Spec(_reduced_shape(x, axis, keepdims), x.dtype)
-
-
-@BUILTINS.expander(mean)
-def mean_from_sum(x: Array, *, axis: Axes | None, keepdims: bool) -> Any:
-    total = xp.sum(x, axis=axis, dtype=widened(x.dtype), keepdims=keepdims)
-    return cast(total / _count(x, axis), x.dtype)
-
-
-def _spread(
-    x: Spec, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False
-) -> Spec:
-    dtype = np.finfo(x.dtype).dtype if kind_of(x.dtype) == "c" else x.dtype
-    return Spec(_reduced_shape(x, axis, keepdims), dtype)
-
-
-def _spread_samples(dtype: DType) -> Iterator[Sample]:
-    yield from _samples_with_several_axes(dtype)
-    yield sample(Spec((5, 67), dtype), axis=-1, correction=1)
-
-
-_SPREAD: dict[str, Any] = {"promote": _to_inexact, "sample_rule": _spread_samples}
-var = reduction(name="var", doc="The variance, over n - correction.", **_SPREAD)(_spread)
-std = reduction(name="std", doc="The square root of the variance.", **_SPREAD)(_spread)
-
-
-def _wide_variance(x: Array, axis: Axes | None, correction: float, keepdims: bool) -> Any:
-    wide = cast(x, widened(x.dtype))
-    # Two passes, since the mean of squares less the square of the mean cancels to nothing.
-    centred = wide - xp.mean(wide, axis=axis, keepdims=True)
-    squares = xp.square(abs(centred) if kind_of(x.dtype) == "c" else centred)
-    return xp.sum(squares, axis=axis, keepdims=keepdims) / max(_count(x, axis) - correction, 0.0)
-
-
-@BUILTINS.expander(var)
-def var_in_two_passes(x: Array, **attributes: Any) -> Any:
-    return cast(_wide_variance(x, **attributes), _spread(Spec.of(x)).dtype)
-
-
-@BUILTINS.expander(std)
-def std_in_two_passes(x: Array, **attributes: Any) -> Any:
-    return cast(xp.sqrt(_wide_variance(x, **attributes)), _spread(Spec.of(x)).dtype)
-
-
-@reduction(promote=_to_inexact)
-def vector_norm(
-    x: Spec, axis: Axes | None = None, keepdims: bool = False, ord: float = 2.0
-) -> Spec:
-    """sum(abs(x) ** ord) ** (1 / ord). An infinite `ord` gives an extreme, and 0 a count."""
-    if math.isinf(ord):
-        _extreme(x, axis)
-    return _spread(x, axis, keepdims=keepdims)
-
-
-@BUILTINS.expander(vector_norm)
-def vector_norm_from_sum(x: Array, *, ord: float, **over: Any) -> Any:
-    size = abs(cast(x, widened(x.dtype)))
-    if math.isinf(ord):
-        norm = (xp.max if ord > 0 else xp.min)(size, **over)
-    elif ord in (0, 1):
-        norm = xp.sum(size if ord else size != 0, **over)
-    else:
-        norm = xp.sum(size**ord, **over) ** (1 / ord)
-    return cast(norm, _spread(Spec.of(x)).dtype)
-
-
-@vector_norm.samples
-def vector_norm_samples(dtype: DType) -> Iterator[Sample]:
-    yield from _samples(dtype)
-    for ord in (0, 1, 4, math.inf, -math.inf):
-        yield sample(Spec((5, 67), dtype), axis=-1, ord=ord)
