@@ -72,10 +72,10 @@ class Engine:
             plan = compile_graph(
                 work.graph(), work.inputs.arguments(), self.registry.snapshot, target
             )
-            self.require_device(target.device)
         except NoKernel as error:
             self.require_device(target.device, because=error)
             raise
+        self.require_device(target.device)
         return plan
 
     def require_device(self, name: str, because: Error | None = None) -> None:
