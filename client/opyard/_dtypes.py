@@ -15,6 +15,8 @@ Scalar: TypeAlias = bool | int | float | complex
 Promotable: TypeAlias = DType | type[int] | type[float] | type[complex]
 """A dtype, or the Python type of a weak scalar."""
 
+PYTHON_NUMBERS = (bool, int, float, complex)
+
 SIGNED = ("int8", "int16", "int32", "int64")
 UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
 INTEGERS = SIGNED + UNSIGNED

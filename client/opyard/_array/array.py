@@ -9,7 +9,7 @@ from opyard._array.functions import call_function
 from opyard._array.indexing import get_item, set_item
 from opyard._array.symbol import Symbol, apply, is_view, spec_of, writable_root, write, xp
 from opyard._array.ufuncs import call_ufunc, store
-from opyard._dtypes import DType, NDArray
+from opyard._dtypes import PYTHON_NUMBERS, DType, NDArray
 from opyard._errors import InvalidType
 from opyard._spec import Shape
 
@@ -33,7 +33,7 @@ def _operator(op: str, *, reflected: bool = False) -> Callable[..., Any]:
         operands = (*others, self) if reflected else (self, *others)
         result = apply(op, *operands)
         # Python's operators on Python numbers give a Python number, which widens nothing.
-        if all(isinstance(each, Number) or type(each) in _PYTHON_NUMBERS for each in operands):
+        if all(isinstance(each, Number) or type(each) in PYTHON_NUMBERS for each in operands):
             weak = xp.as_weak(result)
             return Number(weak._backend, weak._value)
         return result
@@ -63,9 +63,6 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     method.__name__ = function.__name__
     method.__doc__ = f"As `numpy.{function.__name__}`."
     return method
-
-
-_PYTHON_NUMBERS = (bool, int, float, complex)
 
 
 class Array(Symbol):

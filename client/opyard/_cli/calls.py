@@ -82,6 +82,7 @@ def run(
 def _parse(schema: Schema, arguments: list[str]) -> tuple[list[Any], dict[str, Any]]:
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
+    variadic = bool(schema.inputs) and schema.inputs[0].arity == "variadic"
     for text in arguments:
         if text.startswith("--"):
             raise InvalidValue(f"There is no option {text}. Write an attribute as name=value.")
@@ -89,10 +90,8 @@ def _parse(schema: Schema, arguments: list[str]) -> tuple[list[Any], dict[str, A
         if equals and name.isidentifier() and not os.path.isfile(text):
             kwargs[name] = _value(value, is_tensor=any(name == each.name for each in schema.inputs))
         else:
-            variadic = bool(schema.inputs) and schema.inputs[0].arity == "variadic"
             args.append(_value(text, is_tensor=variadic or len(args) < len(schema.inputs)))
-    variadic = bool(args and schema.inputs) and schema.inputs[0].arity == "variadic"
-    return [args] if variadic else args, kwargs
+    return [args] if variadic and args else args, kwargs
 
 
 def _value(text: str, *, is_tensor: bool) -> Any:

@@ -13,14 +13,13 @@ from opyard._array.symbol import Symbol
 from opyard._client.catalog import Mirror, op_path
 from opyard._client.connection import Connection
 from opyard._client.reports import Step, decode_step
-from opyard._dtypes import NDArray, as_ndarray
+from opyard._dtypes import PYTHON_NUMBERS, NDArray, as_ndarray
 from opyard._errors import NUMPY_ERRORS, ArrayLost, InvalidType, from_numpy
 from opyard._schema import Operand
 from opyard._spec import Spec
 from opyard._wire.literals import as_literal
 from opyard._wire.tensors import decode_spec, encode_spec
 
-NUMBERS = (bool, int, float, complex)
 RESIDENT_IS_READ_ONLY = (
     "A resident array cannot be written to. Write `a = a + b` for `a += b`, "
     "or change a copy inside a jit function."
@@ -145,13 +144,13 @@ def encode_tensor(value: Any) -> Any:
         return value
     if isinstance(value, Symbol):
         return {"id": resident_of(value).id}
-    return as_literal(value) if type(value) in NUMBERS else host_array(value)
+    return as_literal(value) if type(value) in PYTHON_NUMBERS else host_array(value)
 
 
 def encode_header(value: Any) -> Any:
     """A tensor without its data. A resident one goes by id, since where it is affects the plan."""
     if isinstance(value, Array) and not isinstance(value._value, Resident):
         return encode_spec(value._backend.infer(value._value))
-    if isinstance(value, Symbol) or type(value) in NUMBERS:
+    if isinstance(value, Symbol) or type(value) in PYTHON_NUMBERS:
         return encode_tensor(value)
     return encode_spec(value if isinstance(value, Spec) else Spec.of(host_array(value)))

@@ -12,8 +12,9 @@ import opyard
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, Symbol, value_of
 from opyard._cache import Cache
-from opyard._client.calls import LEFT_ITS_TRACE, NUMBERS, Caller, Resident, host_array, resident_of
+from opyard._client.calls import LEFT_ITS_TRACE, Caller, Resident, host_array, resident_of
 from opyard._client.snapshots import Snapshot
+from opyard._dtypes import PYTHON_NUMBERS
 from opyard._errors import Error, InvalidType
 from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
 from opyard._spec import Spec
@@ -92,7 +93,7 @@ class Trace:
     def _tensor(self, value: Any, _: object = None) -> Any:
         if isinstance(value, Symbol) and value._backend is self:
             return value_of(value)
-        if type(value) in NUMBERS:
+        if type(value) in PYTHON_NUMBERS:
             return as_literal(value)
         if isinstance(value, list | tuple) and any(isinstance(each, Symbol) for each in value):
             raise InvalidType("A list of traced arrays is not an array. Join them with np.stack.")

@@ -1,7 +1,6 @@
 """The two ways to carry a message to a route: the stream, and plain HTTP."""
 
 import contextlib
-import ipaddress
 import ssl
 import time
 import urllib.request
@@ -13,6 +12,7 @@ import numpy as np
 
 from opyard._errors import Error, LimitExceeded, Unauthorized, Unavailable, from_problem
 from opyard._wire import frames
+from opyard._wire.addresses import is_loopback
 from opyard._wire.channel import SOCKET_OPTIONS, Channel, chunks
 
 CONNECT_SECONDS = 10.0
@@ -159,9 +159,8 @@ class Stream:
 
 def _goes_by_proxy(url: httpx.URL) -> bool:
     """httpx would send even loopback traffic to the proxy that the environment names."""
-    with contextlib.suppress(ValueError):
-        if url.host == "localhost" or ipaddress.ip_address(url.host).is_loopback:
-            return False
+    if is_loopback(url.host):
+        return False
     return not {url.scheme, "all"}.isdisjoint(urllib.request.getproxies())
 
 

@@ -2,12 +2,12 @@
 
 import hashlib
 import hmac
-import ipaddress
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from opyard._errors import Unauthorized
+from opyard._wire.addresses import ip_address, is_loopback
 
 OPEN_PATHS = ("/healthz", "/readyz")
 
@@ -16,18 +16,6 @@ _HOST = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:]+))(?::\d+)?")
 
 def digest_of(token: str) -> bytes:
     return hashlib.sha256(token.encode()).digest()
-
-
-def is_loopback(host: str) -> bool:
-    address = _address(host)
-    return address.is_loopback if address else host == "localhost"
-
-
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(host)
-    except ValueError:
-        return None
 
 
 @dataclass(frozen=True)
@@ -56,7 +44,7 @@ class Access:
     def _check_not_a_web_page(self, host: str, origin: str | None) -> None:
         match = _HOST.fullmatch(host)
         name = (match["v6"] or match["name"]) if match else ""
-        if not (is_loopback(name) or name in self.hosts or (self.any_address and _address(name))):
+        if not (is_loopback(name) or name in self.hosts or (self.any_address and ip_address(name))):
             raise Unauthorized(
                 f"The Host {host[:100]!r} is not this server's. "
                 "Start the server with --allow-host, or with a token.",

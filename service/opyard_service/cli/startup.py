@@ -12,7 +12,8 @@ from typing import NoReturn
 
 from opyard._client.local import READY
 from opyard._errors import InvalidValue, Unavailable
-from opyard_service.api.access import Access, digest_of, is_loopback
+from opyard._wire.addresses import is_loopback
+from opyard_service.api.access import Access, digest_of
 from opyard_service.api.server import Server
 from opyard_service.cli.settings import Settings
 from opyard_service.devices.cpu import machine

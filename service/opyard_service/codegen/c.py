@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opyard._dtypes import FLOATS
 from opyard_service.codegen import scalars
-from opyard_service.codegen.geometry import flattened
+from opyard_service.codegen.geometry import ceil_div, flattened, round_up
 from opyard_service.codegen.nest import Compute, Fold, Geometry, Load, Lookup, Nest, Store
 from opyard_service.codegen.schedule import Sweep, schedule
 
@@ -29,7 +29,7 @@ class Rendered(NamedTuple):
     def params(self, geometry: Geometry) -> tuple[int, ...]:
         """The `Geometry` of nest.h. A task is a row, or with no reduction a block of one."""
         length = geometry.inner.extent
-        blocks = 1 if self.reduces else -(-length // _BLOCK)
+        blocks = 1 if self.reduces else ceil_div(length, _BLOCK)
         return (
             geometry.row_count * blocks,
             max(_ELEMENTS_PER_CLAIM * blocks // geometry.row_length, 1),
@@ -46,7 +46,7 @@ class Rendered(NamedTuple):
         )
 
     def scratch_bytes(self, geometry: Geometry) -> int:
-        return self.kept_bytes * -(-geometry.row_length // _LINE_BYTES) * _LINE_BYTES
+        return self.kept_bytes * round_up(geometry.row_length, _LINE_BYTES)
 
 
 @functools.lru_cache(maxsize=1024)

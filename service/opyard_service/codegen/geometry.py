@@ -26,3 +26,11 @@ def coalesced(loops: Iterable[Loop]) -> list[Loop]:
 def flattened(loops: Iterable[Loop]) -> list[int]:
     """The table that `locate` reads in generated code."""
     return [number for loop in loops for number in (loop.extent, *loop.strides)]
+
+
+def ceil_div(number: int, unit: int) -> int:
+    return -(-number // unit)
+
+
+def round_up(number: int, unit: int) -> int:
+    return ceil_div(number, unit) * unit

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from opyard._spec import Spec
+from opyard_service.codegen.geometry import round_up
 from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.compiler.select import Selected, Selection
 from opyard_service.registry.launch import View
@@ -119,7 +120,7 @@ def _pack(blocks: list[_Block]) -> int:
     born: defaultdict[int, list[_Block]] = defaultdict(list)
     dying: defaultdict[int, list[_Block]] = defaultdict(list)
     for block in blocks:
-        block.nbytes = -(-block.nbytes // ALIGNMENT) * ALIGNMENT
+        block.nbytes = round_up(block.nbytes, ALIGNMENT)
         if block.nbytes:
             born[block.first].append(block)
             dying[block.last].append(block)

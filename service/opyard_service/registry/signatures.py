@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias
 
 from opyard._array.symbol import Symbol
-from opyard._dtypes import DType, NDArray, Scalar, as_dtype
+from opyard._dtypes import PYTHON_NUMBERS, DType, NDArray, Scalar, as_dtype
 from opyard._errors import Error, InvalidIndex, InvalidType, Rejected
 from opyard._spec import Spec
 from opyard._wire.literals import NON_FINITE, decode_float
@@ -52,7 +52,7 @@ def _int_or_ints(value: Any) -> tuple[int, ...]:
 
 
 def _scalar(value: Any) -> Any:
-    return _exactly(bool, int, float, complex)(
+    return _exactly(*PYTHON_NUMBERS)(
         NON_FINITE.get(value, value) if isinstance(value, str) else value
     )
 

@@ -75,9 +75,8 @@ def _loops(site: Site, threads: int) -> Launch:
     elements = geometry.row_count * geometry.row_length
     work = elements * lowered.cost / _ADDS_PER_NANOSECOND
     work += min(moved, 16 * elements) / _BYTES_PER_NANOSECOND
-    team = (
-        min(threads, geometry.row_count) if rendered.reduces else threads
-    )  # a row is never shared
+    # Threads never share a row that is reduced.
+    team = min(threads, geometry.row_count) if rendered.reduces else threads
     return Launch(
         Native(rendered.source, "kernel", rendered.params(geometry), work, team),
         scratch=team * rendered.scratch_bytes(geometry),

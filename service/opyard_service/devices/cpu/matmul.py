@@ -9,7 +9,7 @@ from opyard._dtypes import as_dtype, name_of, widened
 from opyard._spec import Shape, Spec
 from opyard_service.codegen import scalars
 from opyard_service.codegen.c import PRELUDE
-from opyard_service.codegen.geometry import Loop, coalesced, flattened
+from opyard_service.codegen.geometry import Loop, ceil_div, coalesced, flattened, round_up
 from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site, Strides
 
 # A panel is mostly padding below four columns, and BLAS has a routine for one.
@@ -52,13 +52,13 @@ def packed_matmul(site: Site, *, vector_bytes: int, threads: int) -> Launch:
     batches = math.prod(loop.extent for loop in loops)
 
     height = _even_part(m, _MOST_ROWS, _ROWS)
-    wanted = -(-threads * _TASKS_PER_THREAD // (batches * -(-m // height)))
-    span = _even_part(n, min(_MOST_COLUMNS, -(-n // wanted)), tiling.panel)
+    wanted = ceil_div(threads * _TASKS_PER_THREAD, batches * ceil_div(m, height))
+    span = _even_part(n, min(_MOST_COLUMNS, ceil_div(n, wanted)), tiling.panel)
     scratch = height * (tiling.depth + _ROW_PADDING + span * (k > tiling.depth)) * tiling.itemsize
     scratch += height * span * 8 * (k > tiling.depth * _PASSES_PER_CARRY)
 
     product = (batches, m, k, n, row_stride, column_stride, height, span, scratch, len(loops))
-    work = batches * max(m, _ROWS) * k * _round_up(n, tiling.panel) / _MULADDS_PER_NANOSECOND
+    work = batches * max(m, _ROWS) * k * round_up(n, tiling.panel) / _MULADDS_PER_NANOSECOND
     multiply = Native(tiling.source, "multiply", (*product, *flattened(loops)), work, threads)
     return Launch(multiply, scratch=threads * scratch, constant=packed)
 
@@ -71,7 +71,7 @@ def _packed(
     distinct = [length if stride else 1 for length, stride in zip(batch, of_b, strict=True)]
     loops = coalesced(Loop(length, (s,)) for length, s in zip(distinct, of_b, strict=True))
     packing = (math.prod(distinct), k, n, *strides[-2:], len(loops), *flattened(loops))
-    matrix = k * _round_up(n, tiling.panel)
+    matrix = k * round_up(n, tiling.panel)
     elements = math.prod(distinct) * matrix
     pack = Native(tiling.source, "pack", packing, elements / 2, threads)
     of_packed = [matrix * math.prod(distinct[i + 1 :]) if s else 0 for i, s in enumerate(of_b)]
@@ -83,13 +83,9 @@ def _batch_strides(spec: Spec, strides: Strides, rank: int) -> Strides:
     return (0,) * (rank - len(own)) + own
 
 
-def _round_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit
-
-
 def _even_part(length: int, most: int, unit: int) -> int:
     """A multiple of `unit` that cuts `length` into nearly equal parts of about `most` or less."""
-    return _round_up(-(-length // -(-length // most)), unit)
+    return round_up(ceil_div(length, ceil_div(length, most)), unit)
 
 
 @functools.cache

@@ -14,6 +14,7 @@ import numpy as np
 from opyard._dtypes import DType, NDArray
 from opyard._errors import LimitExceeded
 from opyard._spec import Shape
+from opyard_service.codegen.geometry import round_up
 
 _SMALLEST = 2**16  # below this, malloc already reuses memory
 _HUGE_PAGE = 2**21
@@ -68,7 +69,7 @@ class Pool:
             self._reclaim()
         # Eight sizes for each power of two, so that shapes that are nearly equal share buffers.
         unit = 1 << (nbytes.bit_length() - 4)
-        size = -(-nbytes // unit) * unit
+        size = round_up(nbytes, unit)
         with self._lock:
             self._collect()
             if self._live + nbytes > self.limit:
