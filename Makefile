@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2
 
-.PHONY: demo test test-all test-heavy lint bench
+.PHONY: demo test test-all test-heavy lint bench image-test compose-check
 
 demo: .venv/.plain
 	$(BIN)/opyard demo
@@ -25,6 +25,14 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Uses Docker if there is an engine. If not, it needs root, buildah, debootstrap and iproute2.
+image-test: .venv/.dev
+	$(BIN)/python docker/image_test.py $(ARGS)
+
+COMPOSE ?= docker compose
+compose-check: .venv/.dev
+	$(BIN)/python docker/compose_check.py $(COMPOSE)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
