@@ -117,7 +117,6 @@ class Buildah:
         overlay = self._command("overlay")
         self._buildah = overlay if succeeds(*overlay, "info") else self._command("vfs")
         cleanup.callback(run, *self._buildah, "rm", "--all")
-        self._volume = folder / "volume"
 
     def _command(self, driver: str) -> Command:
         # The other format, OCI, has no health check.
@@ -131,10 +130,8 @@ class Buildah:
         subprocess.run([*self._buildah, "bud", *options, str(ROOT)], check=True)
         image = json.loads(output_of(*self._buildah, "inspect", "--type=image", "opyard"))
         self.config = image["Docker"]["config"]
+        # The container has the image's volume, which lasts from one run to the next.
         self._container = output_of(*self._buildah, "from", "--pull-never", "opyard")
-        # As Docker does, start the volume with the image's content, owner and mode.
-        mounted = output_of(*self._buildah, "mount", self._container)
-        run("cp", "--archive", f"{mounted}/data", str(self._volume))
 
     def _base(self, suite: str) -> str:
         """Debian's minimal system without its docs, which is how its slim images are made."""
@@ -186,8 +183,7 @@ class Buildah:
         return psutil.Process(self._process.pid).children(recursive=True)
 
     def _run(self, *command: str) -> Command:
-        options = [f"--volume={self._volume}:/data", *ENVIRONMENT]
-        return [*self._buildah, "run", *options, self._container, "--", *command]
+        return [*self._buildah, "run", *ENVIRONMENT, self._container, "--", *command]
 
 
 def logged(command: Command) -> subprocess.Popen[str]:

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from engines import ROOT, Buildah, Docker, output_of
+from engines import ROOT, Buildah, Docker, output_of, succeeds
 
 MAX_MEGABYTES = 700
 START_SECONDS = 120
@@ -89,6 +89,7 @@ def check_cpu(engine: Engine) -> None:
     with serving(engine) as tokens:
         check(len(tokens) == 1, "the first start prints a token")
         check("Unauthorized" in smoke(engine, "").stderr, "a call without it is refused")
+        check(succeeds(*engine.inside("mountpoint", "/data")), "/data is a volume")
         at_start = kernels(engine)
         check_smoke(engine, tokens[0], "the smoke test passes with it")
         compiled = kernels(engine)
