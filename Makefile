@@ -9,11 +9,11 @@ demo: .venv/.plain
 	$(BIN)/opyard demo
 
 test: .venv/.dev
-	$(PYTEST) -m "not heavy"
+	$(PYTEST) -m "not heavy and not cuda"
 
 # Downloads a model, installs packages, and needs about 16 GB of memory.
 test-heavy: .venv/.dev
-	$(PYTEST) --dist loadfile -m heavy
+	$(PYTEST) --dist loadfile -m "heavy and not cuda"
 
 test-all: test test-heavy
 

@@ -1,10 +1,12 @@
 import os
+from pathlib import Path
 
 import httpx
 import pytest
 from hypothesis import HealthCheck, settings
 
 import opyard
+from support.devices import KIND, gpu_environment
 from support.servers import ServerProcess
 
 settings.register_profile(
@@ -15,7 +17,12 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def data_dir(tmp_path_factory):
-    """One for the whole run, so that workers and servers share their compiled kernels."""
+    """One for the whole run, so that workers and servers share their compiled kernels.
+
+    TEST_DATA_DIR keeps them from one run to the next.
+    """
+    if "TEST_DATA_DIR" in os.environ:
+        return Path(os.environ["TEST_DATA_DIR"])
     base = tmp_path_factory.getbasetemp()
     return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "data"
 
@@ -26,13 +33,15 @@ def clean_environment(data_dir):
         for name in [name for name in os.environ if name.startswith("OPYARD_")]:
             patch.delenv(name)
         patch.setenv("OPYARD_DATA_DIR", str(data_dir))
+        patch.setenv("OPYARD_DEVICE", "cpu")
         yield
 
 
 @pytest.fixture(scope="session")
 def server(data_dir, clean_environment):
     """A server in another process, which all tests share. A test that alters one starts its own."""
-    with ServerProcess(data_dir, "--threads", 2) as process:
+    environment = gpu_environment(data_dir, memory=2**33) if KIND == "cuda" else {}
+    with ServerProcess(data_dir, "--threads", 2, env=environment) as process:
         yield process
 
 

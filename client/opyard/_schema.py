@@ -14,11 +14,13 @@ Arity: TypeAlias = Literal["single", "optional", "variadic"]
 
 @dataclass(frozen=True)
 class Operand:
-    """An input or an output. Of a header-only input, only the spec is read."""
+    """An input or an output. Of a header-only input, only the spec is read. A host-memory input
+    stays on the CPU, whatever the device."""
 
     name: str
     arity: Arity = "single"
     header_only: bool = False
+    host_memory: bool = False
 
 
 @dataclass(frozen=True)

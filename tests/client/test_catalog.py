@@ -92,7 +92,7 @@ def test_kernels_are_described_as_the_server_lists_them(yard, rest):
     assert [[getattr(k, each) for each in fields] for k in yard.kernels("matmul")] == [
         [k[each] for each in fields] for k in listed
     ]
-    assert yard.kernels("matmul", device="cuda") == []
+    assert {k.available for k in yard.kernels("matmul", device="cuda")} == {False}
 
 
 def test_infer_gives_specs(any_yard):

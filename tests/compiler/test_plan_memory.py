@@ -26,7 +26,7 @@ def plan_of(data_dir):
 
         def plan_of(graph, *, fuse, out):
             yard.using(fuse=fuse).jit(graph.function, out=out).explain(*graph.placed(yard))
-            return seen[-1]
+            return seen[-1].plan
 
         engine.explain = recorded
         yield plan_of
@@ -37,7 +37,7 @@ class Memory:
 
     def __init__(self, plan, arguments):
         self.data, self.writers, self.origins = [], [], []
-        for (spec, strides, _), array in zip(plan.arguments, arguments, strict=True):
+        for (spec, strides, *_), array in zip(plan.arguments, arguments, strict=True):
             reaches = [(n - 1) * step for n, step in zip(spec.shape, strides, strict=True)]
             size = spec.dtype.itemsize
             self._add(size * (1 + sum(map(abs, reaches))), -size * sum(min(r, 0) for r in reaches))

@@ -23,7 +23,7 @@ def own(served):
 @pytest.fixture
 def planned(served, monkeypatch):
     """The plans that the server loads during the test."""
-    device, plans = served[1].device, []
+    device, plans = served[1].hardware.cpu, []
     load = device.load
     monkeypatch.setattr(device, "load", lambda plan: plans.append(plan) or load(plan))
     return plans

@@ -111,8 +111,9 @@ class Trial:
 
 
 def test_every_built_in_op_has_an_axis_rule():
-    # A fused node is made after the rules have been followed.
-    assert [name for name, op in SNAPSHOT.ops.items() if op.axis_rule is None] == ["fused"]
+    # These nodes are made after the rules have been followed.
+    without = [name for name, op in SNAPSHOT.ops.items() if op.axis_rule is None]
+    assert without == ["fused", "to_host", "to_device"]
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -6,11 +6,12 @@ import pytest
 import opyard
 from opyard_service.ops.common import unary_samples
 from opyard_service.ops.elementwise import binary_samples
+from support.devices import KIND, LOOPS, PRODUCT
 from support.ops_values import DTYPES, filled, kind, ordinary, several
 from support.ops_ways import OPS, SNAPSHOT, run
 from support.oracles import ORACLES
 
-COMPILED = ("loops", "packed", "fused")
+COMPILED = (LOOPS, PRODUCT, "fused")
 MIDDLE_WIDTHS = ("int16", "int32", "uint16", "uint32")
 IN_EVERY_LAYOUT = ("add", "less", "atan2", "abs", "exp")
 
@@ -24,7 +25,9 @@ def is_taken(name, dtype):
 
 
 def kernels_of(name):
-    return [kernel.name for kernel in SNAPSHOT.kernels.get(name, ())]
+    """Without the one that gives up precision, which has a test of its own."""
+    kernels = SNAPSHOT.kernels.get(name, ())
+    return [kernel.name for kernel in kernels if kernel.device == KIND and kernel.name != "tf32"]
 
 
 def cases():
@@ -34,7 +37,7 @@ def cases():
         quick = np.dtype("float32" if np.float32 in taken else "int32")
         for way in kernels_of(name) + ["fused", "unfused"] * (name in SNAPSHOT.expanders):
             for dtype in taken:
-                if kind(dtype) in {"packed": "f", "loops": "biuf"}.get(way, "biufc"):
+                if kind(dtype) in {"packed": "f", "cublas": "fc", LOOPS: "biuf"}.get(way, "biufc"):
                     is_heavy = dtype != quick if way in COMPILED else dtype.name in MIDDLE_WIDTHS
                     marks = [pytest.mark.heavy] * is_heavy
                     yield pytest.param(name, way, dtype, id=f"{name}-{way}-{dtype}", marks=marks)
@@ -47,7 +50,7 @@ def samples_by(way, name, dtype):
     Where an expander works on integers as floats, they add only a cast to what floats run.
     """
     is_shared = OPS[name].sample_rule in (unary_samples, binary_samples)
-    if way == "loops" and is_shared and name not in IN_EVERY_LAYOUT:
+    if way == LOOPS and is_shared and name not in IN_EVERY_LAYOUT:
         return samples(name, dtype)[:1]
     if way == "fused" and kind(dtype) in "biu":
         first = filled(samples(name, dtype)[0], ordinary)
@@ -69,7 +72,7 @@ def test_op_matches_its_oracle(yard, name, way, dtype):
             try:
                 actual = run(yard, way, name, *args, **kwargs)
             except opyard.NoKernel:
-                assert way in ("loops", "packed"), "only generated kernels may decline a call"
+                assert way in (LOOPS, PRODUCT), "only generated kernels may decline a call"
                 break
             oracle.check(actual, args, kwargs, note=f"sample {number}, {fill.__name__} values:")
             checked += 1
@@ -93,7 +96,7 @@ def test_samples_reach_every_kernel_and_expander(yard, name):
                 if client.has_kernel(name, *args, **kwargs):
                     yield client.explain(name, *args, **kwargs)
 
-    assert kernels_of(name) == [kernel.name for kernel in yard.kernels(name)]
+    assert [k.name for k in SNAPSHOT.kernels.get(name, ())] == [k.name for k in yard.kernels(name)]
     assert kernels_of(name) or name in SNAPSHOT.expanders
     for kernel in kernels_of(name):
         steps = (step for plan in plans(yard.using(kernel=kernel)) for step in plan.steps)
@@ -106,7 +109,7 @@ def test_samples_reach_every_kernel_and_expander(yard, name):
 def test_the_fused_way_runs_generated_code_even_for_a_small_call(yard):
     with yard.profile() as steps:
         run(yard, "fused", "softmax", np.ones((5, 67), np.float32))
-    assert ("fused", "loops") in [(step.op, step.kernel) for step in steps]
+    assert ("fused", LOOPS) in [(step.op, step.kernel) for step in steps]
 
 
 @pytest.mark.parametrize("name", OPS)

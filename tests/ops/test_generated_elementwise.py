@@ -9,6 +9,7 @@ import itertools
 import numpy as np
 import pytest
 
+from support.devices import LOOPS
 from support.ops_values import REALS, edges, extreme, kind
 from support.ops_ways import OPS
 from support.oracles import ORACLES
@@ -52,7 +53,7 @@ def test_fused_ops_match_their_oracles_on_all_pairs_of_edge_values(yard, dtype):
 
     with yard.profile() as steps:
         results, _ = everything(x1, x2, exponents)
-    assert {step.kernel for step in steps} == {"loops"}
+    assert {step.kernel for step in steps} == {LOOPS}
     assert len(steps) <= 8
     for name, count in calls:
         ORACLES[name].check(results[name], arguments(name, count, x1, x2, exponents), {}, name)

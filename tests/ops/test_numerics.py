@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import opyard
+from support.devices import LOOPS, REFERENCE
 from support.ops_values import BFLOAT16, HALVES, assert_close, assert_same, rounded, wide
 from support.ops_ways import run_function
 
 INF, NAN = np.inf, np.nan
 
 
-@pytest.fixture(params=["numpy", "loops", "fused", "unfused"])
+@pytest.fixture(params=[REFERENCE, LOOPS, "fused", "unfused"])
 def compute(request, yard):
     return lambda function, *args: run_function(yard, request.param, function, *args)
 
@@ -69,7 +70,7 @@ def test_a_long_sum_is_accurate_along_every_axis(plan, shape):
     assert_close(everything, 8e6 * tenth, "float32", ulps=1)
 
 
-@pytest.mark.parametrize("way", ["numpy", "fused"])
+@pytest.mark.parametrize("way", [REFERENCE, "fused"])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_long_float64_sum_is_accurate_along_every_axis(yard, way, axis):
     x = np.ascontiguousarray(np.moveaxis(np.full((2**20, 2), 0.1), 0, axis))

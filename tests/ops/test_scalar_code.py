@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
+from support.devices import LOOPS, REFERENCE
 from support.ops_values import HALVES, assert_close, assert_same, edges, rounded, wide
 
 FLOAT32 = np.dtype("float32")
@@ -11,7 +12,7 @@ FLOAT32 = np.dtype("float32")
 
 @pytest.fixture(scope="module")
 def loops(yard):
-    return yard.using(kernel="loops").ops
+    return yard.using(kernel=LOOPS).ops
 
 
 def every_value(dtype):
@@ -35,7 +36,7 @@ def test_every_16_bit_float_widens_exactly_and_comes_back(loops, dtype):
     assert_same(loops.astype(widened, dtype), x)
 
 
-@pytest.mark.parametrize("kernel", ["numpy", "loops"])
+@pytest.mark.parametrize("kernel", [REFERENCE, LOOPS])
 @pytest.mark.parametrize("source", ["float32", "float64"])
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_every_tie_and_its_neighbours_round_to_the_nearest_even(yard, dtype, source, kernel):
@@ -48,7 +49,7 @@ def test_every_tie_and_its_neighbours_round_to_the_nearest_even(yard, dtype, sou
     nearest = np.stack([below, np.where(np.arange(len(ties)) % 2, above, below), above])
     actual = yard.using(kernel=kernel).ops.astype(np.stack([x, -x]), dtype)
     assert_same(actual, np.stack([nearest, -nearest]).astype(dtype))
-    if kernel == "loops":
+    if kernel == LOOPS:
         assert_same(rounded_in_registers(yard, x, dtype), nearest.astype(FLOAT32))
 
 

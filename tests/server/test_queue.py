@@ -37,7 +37,7 @@ class Gated:
             return run(door, "test.gate", [number], **body)
 
     def wait_for(self, waiters):
-        eventually(lambda: self.engine.device.queue.waiting == waiters)
+        eventually(lambda: self.engine.hardware.cpu.queue.waiting == waiters)
 
     @contextlib.contextmanager
     def busy(self, way, **body):

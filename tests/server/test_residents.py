@@ -84,10 +84,10 @@ def test_a_killed_clients_memory_returns_and_a_live_ones_stays(data_dir):
         command = [sys.executable, "-c", f"{script}; print(flush=True); input()", url]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
             child.stdout.readline()
-            held = engine.device.quota.used
+            held = engine.hardware.cpu.quota.used
             child.kill()
         assert held == MIB + 8
-        eventually(lambda: (engine.device.quota.used, engine.device.pool.used) == (8, 0))
+        eventually(lambda: (engine.hardware.cpu.quota.used, engine.hardware.cpu.pool.used) == (8, 0))
         assert mine.numpy() == 1
 
 

@@ -58,7 +58,7 @@ class ServerProcess:
 @contextlib.contextmanager
 def server_thread(data_dir, extra=(), **settings):
     """A server whose registry also holds `extra`. Gives its URL and its engine."""
-    settings = Settings(data_dir=data_dir, port=0, **settings)
+    settings = Settings(data_dir=data_dir, port=0, device="cpu", **settings)
     engine, ready = build_engine(settings, extra), threading.Event()
     with listen(settings) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

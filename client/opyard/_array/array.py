@@ -114,7 +114,8 @@ class Array(Symbol):
     def to_device(self, device: str) -> "Array":
         """This array on `device`: itself, if that is where it is."""
         stored = self._stored("Moving it")
-        return self if device == stored.device else stored.moved(device)
+        is_there = device in (stored.device, stored.device.partition(":")[0])
+        return self if is_there else stored.moved(device)
 
     def free(self) -> None:
         """Give the memory back now, rather than when this object is collected."""

@@ -112,9 +112,8 @@ class Caller:
         body = {"args": args, "kwargs": kwargs, "options": self.options}
         return self.request(f"POST {op_path(op)}/{question}", body)
 
-    def put(self, array: NDArray) -> Array:
-        device = {"device": self.options["device"]} if "device" in self.options else {}
-        return self.store({**encode_spec(Spec.of(array)), "data": array, **device})
+    def put(self, array: NDArray, device: str | None) -> Array:
+        return self.store({**encode_spec(Spec.of(array)), "data": array, "device": device})
 
     def store(self, tensor: dict[str, Any]) -> Array:
         return self._array(self.request("POST /v1/tensors", tensor, keeps=True))

@@ -95,9 +95,10 @@ class Client:
 
         An `Array` is copied there.
         """
+        device = self._caller.options.get("device")
         if isinstance(array, Array):
-            return resident_of(array).moved(self._caller.options.get("device", array.device))
-        return self._caller.put(host_array(array))
+            return resident_of(array).moved(device or array.device)
+        return self._caller.put(host_array(array), device)
 
     @overload
     def jit(self, function: Callable[..., Any], /, *, out: Out = None) -> Jitted: ...
@@ -143,10 +144,9 @@ class Client:
                 return bool(self._kernels(op, dtype, device)["runnable"])
             if dtype is not None and "dtype" in attributes:
                 kwargs["dtype"] = dtype
-            self.using(device=device).explain(op, *args, **kwargs)
+            return self.using(device=device).explain(op, *args, **kwargs).runnable
         except (InvalidCall, NoKernel, NotFound):
             return False
-        return True
 
     def _kernels(self, op: str, dtype: Any, device: str | None) -> Any:
         self._caller.mirror.schema(op)

@@ -13,7 +13,7 @@ import numpy as np
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING
 from opyard._cache import Cache
-from opyard._client.calls import Caller, encode_header, encode_tensor
+from opyard._client.calls import Caller, encode_header, encode_tensor, resident_of
 from opyard._client.program import RUN_TIME_NUMBERS, STATIC, Program
 from opyard._client.reports import Plan, decode_plan
 from opyard._client.trace import Answers, Trace
@@ -136,7 +136,8 @@ def _key(leaf: Any) -> Any:
     """What a trace depends on. None, for a leaf that cannot be an argument."""
     if isinstance(leaf, np.ndarray | np.generic | Array | Spec):
         # The type decides whether the function may write to the argument.
-        return type(leaf), leaf.shape, leaf.dtype
+        device = resident_of(leaf).device if isinstance(leaf, Array) else None
+        return type(leaf), leaf.shape, leaf.dtype, device
     if type(leaf) in RUN_TIME_NUMBERS:
         return type(leaf)
     return (type(leaf), leaf) if isinstance(leaf, STATIC) else None

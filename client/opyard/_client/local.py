@@ -23,7 +23,7 @@ def local(*, timeout: float | None = None, transport: Transport = "auto") -> Cli
     # Other users of this machine can reach loopback too.
     token = secrets.token_urlsafe()
     environment = {key: value for key, value in os.environ.items() if key not in _ACCESS_SETTINGS}
-    arguments = ["serve", "--host", "127.0.0.1", "--port", "0", "--exit-with-stdin"]
+    arguments = ["serve", "--host", "127.0.0.1", "--port", "0", "--exit-with-stdin", "--quiet"]
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", "opyard_service", *arguments],
         stdin=subprocess.PIPE,

@@ -7,7 +7,7 @@ import numpy as np
 
 from opyard._array.array import Array, Number
 from opyard._array.symbol import RECORDING, Symbol
-from opyard._client.calls import RESIDENT_IS_READ_ONLY, host_array
+from opyard._client.calls import RESIDENT_IS_READ_ONLY, Resident, host_array
 from opyard._client.snapshots import Snapshot
 from opyard._client.trace import Trace
 from opyard._client.trees import Structure, flatten, unflatten
@@ -31,6 +31,7 @@ class Program:
         self, trace: Trace, function: Callable[..., Any], structure: Structure, leaves: list[Any]
     ) -> None:
         self._trace = trace
+        self._homes = [leaf.device for leaf in leaves if isinstance(leaf, Array)]
         args, kwargs = unflatten(structure, (self._stand_in(leaf) for leaf in leaves))
         token = RECORDING.set(trace)
         try:
@@ -87,9 +88,20 @@ class Program:
                         held.lost(snapshots)
             self._sent, recoveries = None, recoveries - 1
 
+    def _device(self) -> str | None:
+        """Where the call will run, and so where its snapshots belong."""
+        captured = (held.device for held in self._trace.captured if isinstance(held, Resident))
+        # An array on the CPU may be a host-memory input of a call that runs elsewhere.
+        homes = sorted([*self._homes, *captured], key=lambda name: name == "cpu")
+        asked: str | None = self._trace.caller.options.get("device")
+        return next((home for home in homes if home.startswith(asked or "")), asked)
+
     def _send(self) -> tuple[str, frozenset[str]]:
-        captured = self._trace.captured
-        ids = {ref.node: held.id for held, ref in captured.items()}
+        captured, device = self._trace.captured, self._device()
+        ids = {
+            ref.node: held.id_on(device) if isinstance(held, Snapshot) else held.id
+            for held, ref in captured.items()
+        }
         reply = self._trace.caller.request("POST /v1/graphs", encode_graph(self._trace.graph(ids)))
         snapshots = (ids[ref.node] for held, ref in captured.items() if isinstance(held, Snapshot))
         return f"/v1/graphs/{reply['id']}", frozenset(snapshots)

@@ -53,6 +53,8 @@ class Plan:
     steps: Sequence[Step]
     notes: Sequence[str]
     peak_bytes: int
+    runnable: bool = True
+    """False for a GPU's plan on a server that has none."""
 
     def __str__(self) -> str:
         lines = []
@@ -73,4 +75,5 @@ def decode_step(entry: Mapping[str, Any]) -> Step:
 
 
 def decode_plan(reply: Mapping[str, Any]) -> Plan:
-    return Plan([decode_step(each) for each in reply["steps"]], reply["notes"], reply["peak_bytes"])
+    plan: Plan = from_fields(Plan, {**reply, "steps": list(map(decode_step, reply["steps"]))})
+    return plan

@@ -8,6 +8,7 @@ import numpy as np
 from opyard._array.array import Array
 from opyard._client.calls import Caller
 from opyard._dtypes import NDArray, bytes_of
+from opyard._errors import NoKernel
 from opyard._spec import Spec
 
 
@@ -18,28 +19,37 @@ class Snapshot:
         self.spec = Spec.of(array)
         self._caller = caller
         self._array = array.copy()
-        self._resident: Array | None = None
+        self._residents: dict[str | None, Array] = {}
         self._lock = threading.Lock()
 
     @staticmethod
     def of(caller: Caller, array: NDArray) -> "Snapshot":
         """Equal arrays share a snapshot, across functions and traces, so each is uploaded once."""
         content = hashlib.sha256(bytes_of(np.ascontiguousarray(array)).data).digest()
-        key = (Spec.of(array), caller.options.get("device"), content)
+        key = (Spec.of(array), content)
         snapshot: Snapshot | None = caller.snapshots.get(key)
         if snapshot is None:
             snapshot = caller.snapshots[key] = Snapshot(caller, array)
         return snapshot
 
-    @property
-    def id(self) -> str:
+    def id_on(self, device: str | None) -> str:
+        """None is the server's default device."""
         with self._lock:
-            if self._resident is None:
-                self._resident = self._caller.put(self._array)
-            return self._resident.id
+            if device not in self._residents:
+                self._residents[device] = self._uploaded(device)
+            return self._residents[device].id
+
+    def _uploaded(self, device: str | None) -> Array:
+        for resident in self._residents.values():
+            if resident.device == device:
+                return resident
+        try:
+            return self._caller.put(self._array, device)
+        except NoKernel:
+            # The call is refused with more to say, and `explain` works without the device.
+            return self._caller.put(self._array, None)
 
     def lost(self, ids: frozenset[str]) -> None:
-        """If the upload is among `ids`, the next use makes a new one."""
+        """For each upload among `ids`, the next use makes a new one."""
         with self._lock:
-            if self._resident is not None and self._resident.id in ids:
-                self._resident = None
+            self._residents = {k: v for k, v in self._residents.items() if v.id not in ids}

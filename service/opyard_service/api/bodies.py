@@ -12,7 +12,7 @@ from opyard._errors import Error, LimitExceeded, Malformed, to_problem
 from opyard._wire import frames
 from opyard._wire.channel import chunks
 from opyard._wire.documents import JSON, MSGPACK, decode_json, encode_json, encode_msgpack
-from opyard_service.devices.cpu.pool import Pool
+from opyard_service.devices.cpu.memory import HostPool
 
 MAX_JSON_BYTES = 2**27
 MAX_MSGPACK_BYTES = 2**30
@@ -43,7 +43,7 @@ def _weight(offer: str) -> float:
     return float(weight[1]) if (weight := _WEIGHT.search(offer)) else 1.0
 
 
-async def receive(request: Request, pool: Pool) -> Callable[[], Any]:
+async def receive(request: Request, pool: HostPool) -> Callable[[], Any]:
     """Take in the body. The function that this gives finishes decoding it, off the event loop."""
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise Malformed(f"The Content-Encoding {encoding[:40]!r} is not supported.")

@@ -15,8 +15,8 @@ from opyard_service.api.tensors import kept
 from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.plan import Step
 from opyard_service.devices.queue import Waiter
-from opyard_service.registry.launch import Native
 from opyard_service.registry.program import Value
+from opyard_service.runtime.engine import Placed
 from opyard_service.runtime.work import Work, graph_work, op_work
 
 _DEFAULTS = Options()
@@ -28,8 +28,8 @@ def run(context: Context, call: GraphCall, work: Work) -> Reply:
     """Run it."""
     engine, options = context.engine, call.options or _DEFAULTS
     deadline = options.timeout and time.monotonic() + options.timeout
-    outputs, plan, seconds = engine.run(
-        work, _target(context, options), Waiter(deadline, context.has_left), profile=options.profile
+    outputs, loaded, seconds = engine.run(
+        work, _target(options), Waiter(deadline, context.has_left), profile=options.profile
     )
     names = work.output_names(len(outputs))
     if options.keep:
@@ -41,10 +41,10 @@ def run(context: Context, call: GraphCall, work: Work) -> Reply:
             for name, array in zip(names, outputs, strict=True)
         ]
     reply: Reply = {"op": work.schema.name} if work.schema else {}
-    reply["devices"], reply["outputs"] = [engine.device.name], results
+    reply["devices"], reply["outputs"] = loaded.devices, results
     if seconds is not None:
-        timed = zip(plan.steps, seconds, strict=True)
-        reply["steps"] = [{**_step(context, step), "seconds": took} for step, took in timed]
+        timed = zip(loaded.placed.plan.steps, seconds, strict=True)
+        reply["steps"] = [{**_step(loaded.placed, step), "seconds": took} for step, took in timed]
     return reply
 
 
@@ -56,19 +56,24 @@ def infer(context: Context, _: object, work: Work) -> Reply:
 
 def explain(context: Context, call: GraphCall, work: Work) -> Reply:
     """Its plan, with why each kernel won or lost. Nothing is compiled or run."""
-    plan = context.engine.explain(work, _target(context, call.options or _DEFAULTS))
+    plan, _, runnable = placed = context.engine.explain(work, _target(call.options or _DEFAULTS))
     steps = [
         {
-            **_step(context, step),
+            **_step(placed, step),
             "candidates": [
                 {"kernel": kernel.name, "chosen": kernel is step.choice.kernel, "reason": reason}
                 for kernel, reason in step.choice.verdicts
             ],
-            "source": step.launch.run.source if isinstance(step.launch.run, Native) else None,
+            "source": step.launch.source,
         }
         for step in plan.steps
     ]
-    return {"steps": steps, "notes": plan.notes, "peak_bytes": plan.peak_bytes}
+    return {
+        "steps": steps,
+        "notes": plan.notes,
+        "peak_bytes": plan.peak_bytes,
+        "runnable": runnable,
+    }
 
 
 def _add_routes(action: Callable[[Context, GraphCall, Work], Reply], gives: type[Any]) -> None:
@@ -127,16 +132,15 @@ def _naming_nodes(answer: Callable[[], Reply]) -> Reply:
         raise
 
 
-def _target(context: Context, options: Options) -> Target:
-    device = options.device or context.engine.device.name
-    return Target(device, options.kernel, options.fuse, options.experimental, options.keep)
+def _target(options: Options) -> Target:
+    return Target(options.device, options.kernel, options.fuse, options.experimental, options.keep)
 
 
 def _specs(values: dict[str, Value]) -> list[dict[str, Any]]:
     return [{"name": name, **encode_spec(value.spec)} for name, value in values.items()]
 
 
-def _step(context: Context, step: Step) -> dict[str, Any]:
+def _step(placed: Placed, step: Step) -> dict[str, Any]:
     node, kernel = step.node, step.choice.kernel
     assert kernel is not None
     members = group.computing if (group := node.call.attrs.get("group")) else [node]
@@ -144,7 +148,7 @@ def _step(context: Context, step: Step) -> dict[str, Any]:
         "op": node.call.op.name,
         "ops": [member.call.op.name for member in members],
         "kernel": kernel.name,
-        "device": context.engine.device.name,
+        "device": placed.device_of(step),
         "inputs": [v.name if v.constant is not None else f"{v.name}: {v.spec}" for v in node.reads],
         "outputs": [f"{value.name}: {value.spec}" for value in node.outputs],
     }

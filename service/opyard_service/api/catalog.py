@@ -16,6 +16,7 @@ from opyard_service.api.bodies import MAX_JSON_BYTES, MAX_MSGPACK_BYTES
 from opyard_service.api.requests import KernelQuery, Message, OpDeclaration, OpQuery
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.compiler.support import can_run, may_take
+from opyard_service.devices.device import Device
 from opyard_service.devices.queue import MAX_WAITERS
 from opyard_service.registry.declarations import Adaptation, Expander, Function
 from opyard_service.registry.gufunc import op_from_metadata, same_metadata
@@ -32,19 +33,7 @@ routes = Routes()
 def describe_server(context: Context, _: Message) -> Reply:
     """The version, devices, compilers and limits."""
     engine = context.engine
-    device, toolchain = engine.device, engine.device.toolchain
-    memory = {
-        "limit": device.pool.limit,
-        "used": device.pool.used,
-        "resident_quota": device.quota.limit,
-        "resident": device.quota.used,
-    }
-    compiler = {
-        "language": "c",
-        "available": toolchain is not None,
-        "detail": toolchain.description if toolchain else device.no_compiler,
-        "compiles": toolchain.compiles if toolchain else 0,
-    }
+    hardware = engine.hardware
     limits = {
         "lease_seconds": engine.residents.lease_seconds,
         "json_bytes": MAX_JSON_BYTES,
@@ -58,8 +47,9 @@ def describe_server(context: Context, _: Message) -> Reply:
     return {
         "version": opyard.__version__,
         "boot_id": engine.residents.boot_id,
-        "devices": [{"name": device.name, "threads": device.threads, "memory": memory}],
-        "compilers": [compiler],
+        "devices": list(map(_device, hardware)),
+        "default_device": hardware.default.name,
+        "compilers": [each.compiler()._asdict() for each in (hardware.cpu, hardware.cuda)],
         "limits": limits,
         "cached_plans": len(engine.plans),
     }
@@ -167,9 +157,19 @@ def _dtype(query: KernelQuery) -> str | None:
 
 
 def _devices(context: Context, snapshot: Snapshot, op: Op, query: KernelQuery) -> list[str]:
-    device, dtype = context.engine.device, _dtype(query)
-    is_asked = query.device in (None, device.name)
-    return [device.name] if is_asked and can_run(snapshot, op, device.kind, dtype) else []
+    asked, dtype = context.engine.hardware.matching(query.device), _dtype(query)
+    kinds = {kind for kind in {each.kind for each in asked} if can_run(snapshot, op, kind, dtype)}
+    return [device.name for device in asked if device.kind in kinds]
+
+
+def _device(device: Device) -> dict[str, Any]:
+    memory = {
+        "limit": device.pool.limit,
+        "used": device.pool.used,
+        "resident_quota": device.quota.limit,
+        "resident": device.quota.used,
+    }
+    return {"name": device.name, **device.describe(), "memory": memory}
 
 
 def _op(context: Context, snapshot: Snapshot, op: Op) -> dict[str, Any]:

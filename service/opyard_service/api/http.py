@@ -59,7 +59,7 @@ def _endpoint(
             if headers["ETag"] in request.headers.get("if-none-match", ""):
                 return Response(status_code=304, headers=headers)
         if route.has_body:
-            parse = await bodies.receive(request, engine.device.pool)
+            parse = await bodies.receive(request, engine.host_pool)
         else:
             # A form sends a field that was left blank.
             parse = {key: text for key, text in request.query_params.items() if text}.copy

@@ -38,6 +38,10 @@ class Device(BaseModel):
     name: str
     threads: int
     memory: Memory
+    model: str | None = Field(None, description="Of a GPU, as are the keys that follow.")
+    compute_capability: str | None = None
+    total_memory: int | None = None
+    graph_launches: int | None = Field(None, description="Replays of a CUDA graph so far.")
 
 
 class Compiler(BaseModel):
@@ -51,6 +55,7 @@ class Server(BaseModel):
     version: str
     boot_id: str
     devices: list[Device]
+    default_device: str
     compilers: list[Compiler]
     limits: dict[str, float]
     cached_plans: int
@@ -60,6 +65,7 @@ class Operand(BaseModel):
     name: str
     arity: str
     header_only: bool
+    host_memory: bool
 
 
 class Attribute(BaseModel):
@@ -188,6 +194,7 @@ class Plan(BaseModel):
     steps: list[Step]
     notes: list[str]
     peak_bytes: int
+    runnable: bool = Field(description="False for a GPU's plan on a server that has none.")
 
 
 class Graph(BaseModel):

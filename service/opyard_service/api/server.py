@@ -1,6 +1,8 @@
 """Both doors on one port."""
 
+import asyncio
 import socket
+import time
 from collections.abc import Callable
 
 import uvicorn
@@ -23,9 +25,10 @@ class Server(uvicorn.Server):
     """`run(sockets=[listener])` serves until a signal, or until `should_exit` is set."""
 
     def __init__(self, engine: Engine, access: Access, on_ready: Callable[[], None]) -> None:
+        self._streams = Streams(engine, ROUTES, access)
         config = uvicorn.Config(
             create_app(engine, ROUTES, access),
-            http=Streams(engine, ROUTES, access).protocol(),
+            http=self._streams.protocol(),
             loop="uvloop",
             ws="none",
             lifespan="off",
@@ -37,7 +40,30 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._on_ready = on_ready
+        self.is_retired = False
+        engine.hardware.cuda.on_loss = self.retire
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        self._loop = asyncio.get_running_loop()
         self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
+        self._streams.closing = True
+        await super().shutdown(sockets)
+        while self._streams.busy and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+
+    def retire(self) -> None:
+        """From a request's thread: once this returns, any new request is left for a successor."""
+
+        async def close_doors() -> None:
+            for listener in self.servers:
+                listener.close()
+            for connection in list(self.server_state.connections):
+                connection.shutdown()
+            self.should_exit = True
+
+        self.is_retired = self._streams.closing = True
+        asyncio.run_coroutine_threadsafe(close_doors(), self._loop).result()

@@ -29,9 +29,12 @@ _SWITCHED = (
 class Streams:
     def __init__(self, engine: Engine, routes: Routes, access: Access) -> None:
         self._engine = engine
-        self._pool = engine.device.pool
+        self._pool = engine.host_pool
         self._find = routes.finder()
         self._access = access
+        self.closing = False
+        """From then on, a new message gets no answer, and its sender tries another connection."""
+        self.busy: set[Channel] = set()
 
     def protocol(self) -> type[asyncio.Protocol]:
         """The class for uvicorn to give each new connection to."""
@@ -66,12 +69,19 @@ class Streams:
             # With no frame boundary to go on from, the connection is of no more use.
             channel.send(*frames.encode({"error": to_problem(error)}))
             return False
+        self.busy.add(channel)
         try:
-            encoded = frames.encode(self._answer(context, message))
+            if not self.closing:
+                channel.send(*self._reply(context, message))
+        finally:
+            self.busy.remove(channel)
+        return not self.closing
+
+    def _reply(self, context: Context, message: Any) -> tuple[list[frames.Buffer], int]:
+        try:
+            return frames.encode(self._answer(context, message))
         except Exception as error:
-            encoded = frames.encode({"error": to_problem(as_error(error))})
-        channel.send(*encoded)
-        return True
+            return frames.encode({"error": to_problem(as_error(error))})
 
     def _answer(self, context: Context, message: Any) -> Reply:
         text = message.pop("route", None) if isinstance(message, dict) else None

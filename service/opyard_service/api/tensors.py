@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opyard._dtypes import NDArray, name_of
+from opyard._dtypes import name_of
 from opyard._errors import InvalidValue, Unavailable
 from opyard._spec import Spec
 from opyard._wire.tensors import TensorId, Weak, decode_tensor
 from opyard_service.api import replies
 from opyard_service.api.requests import Envelope, Keeping, Message, TensorUpload
 from opyard_service.api.routing import Context, Reply, Routes
-from opyard_service.compiler.pipeline import Target
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.storage import Tensor
-from opyard_service.runtime.work import op_work
 
 routes = Routes()
 
@@ -26,32 +24,31 @@ def kept(context: Context, request: Keeping, tensors: Sequence[Tensor]) -> list[
     residents = context.engine.residents
     ids = residents.add(tensors, request.lease, request.ttl)
     ttl = residents.lease_seconds if request.lease else request.ttl or residents.lease_seconds
-    return [_describe(context, id, tensor, ttl) for id, tensor in zip(ids, tensors, strict=True)]
+    return [_describe(id, tensor, ttl) for id, tensor in zip(ids, tensors, strict=True)]
 
 
 @routes.add("GET /v1/tensors", Message, replies.Residents)
 def list_tensors(context: Context, _: Message) -> Reply:
     """The resident tensors, without their data."""
-    return {"tensors": [_describe(context, *each) for each in context.engine.residents.listing()]}
+    return {"tensors": [_describe(*each) for each in context.engine.residents.listing()]}
 
 
 @routes.add("POST /v1/tensors", TensorUpload, replies.Resident)
 def put_tensor(context: Context, upload: TensorUpload) -> Reply:
     """Make a tensor resident."""
     engine = context.engine
-    engine.require_device(upload.device or engine.device.name)
     fields = upload.model_fields_set & {"dtype", "shape", "data", "id"}
     written = (
         upload.data if fields == {"data"} else {name: getattr(upload, name) for name in fields}
     )
-    match decode_tensor(written, engine.device.pool.empty):
+    match decode_tensor(written, engine.host_pool.empty):
         case Spec():
             raise InvalidValue("A tensor lacks the key 'data'.")
         case TensorId(id):
-            array = _copy(context, id)
+            tensor = engine.copy(id, upload.device, Waiter(None, context.has_left))
         case Weak(array) | array:
-            pass
-    return kept(context, upload, [engine.resident(array)])[0]
+            tensor = engine.hardware.choose(upload.device, set()).upload(array)
+    return kept(context, upload, [tensor])[0]
 
 
 @routes.add("GET /v1/tensors/{id}", Message, replies.Tensor)
@@ -59,8 +56,8 @@ def get_tensor(context: Context, _: Message, id: str) -> Reply:
     """Download a resident tensor."""
     residents = context.engine.residents
     tensor = residents.get(id)
-    data = tensor.array if tensor.array.flags.c_contiguous else _copy(context, id)
-    return {**_describe(context, id, tensor, residents.ttl(id)), "data": data}
+    data = context.engine.download(id, Waiter(None, context.has_left))
+    return {**_describe(id, tensor, residents.ttl(id)), "data": data}
 
 
 @routes.add("DELETE /v1/tensors/{id}", Message, replies.Empty)
@@ -85,16 +82,9 @@ def end_lease(context: Context, _: Message, id: str) -> Reply:
     return {}
 
 
-def _copy(context: Context, id: str) -> NDArray:
-    engine = context.engine
-    work = op_work(engine.registry.snapshot.op("copy").schema, [{"id": id}], {}, engine.inputs())
-    result = engine.run(work, Target(engine.device.name), Waiter(None, context.has_left))
-    array: NDArray = result.outputs[0]
-    return array
-
-
-def _describe(context: Context, id: str, tensor: Tensor, ttl: float) -> dict[str, Any]:
-    array, device = tensor.array, context.engine.device.name
+def _describe(id: str, tensor: Tensor, ttl: float) -> dict[str, Any]:
+    assert tensor.storage is not None
+    array, device = tensor.array, tensor.storage.device
     return {
         "id": id,
         "dtype": name_of(array.dtype),

@@ -43,7 +43,9 @@ def serve(
     data_dir: Annotated[
         Path | None, _flag("DATA_DIR", "Holds compiled kernels.", show_default="the user's")
     ] = None,
-    device: Annotated[DeviceChoice, _flag("DEVICE", "Where calls run.")] = DeviceChoice.AUTO,
+    device: Annotated[
+        DeviceChoice, _flag("DEVICE", "auto takes the GPUs, if there are any.")
+    ] = DeviceChoice.AUTO,
     no_auth: Annotated[
         bool, typer.Option("--no-auth", envvar="OPYARD_NO_AUTH", help="Ask for no token anywhere.")
     ] = False,
@@ -54,15 +56,21 @@ def serve(
         int | None, _flag("THREADS", "For kernels.", min=1, max=1024, show_default="usable cores")
     ] = None,
     memory_limit: Annotated[
-        int | None, _size_flag("MEMORY_LIMIT", "For all tensors.", "3/4 of usable memory")
+        int | None,
+        _size_flag("MEMORY_LIMIT", "For all tensors on the CPU.", "3/4 of usable memory"),
+    ] = None,
+    gpu_memory_limit: Annotated[
+        int | None, _size_flag("GPU_MEMORY_LIMIT", "For those on each GPU.", "9/10 of what is free")
     ] = None,
     resident_quota: Annotated[
-        int | None, _size_flag("RESIDENT_QUOTA", "For resident ones.", "2/3 of the memory limit")
+        int | None,
+        _size_flag("RESIDENT_QUOTA", "For resident ones, on each device.", "most of its limit"),
     ] = None,
     lease_seconds: Annotated[
         float, _flag("LEASE_SECONDS", "How long a silent client's arrays stay.", min=0.1, max=1e7)
     ] = 600,
     exit_with_stdin: Annotated[bool, typer.Option(hidden=True)] = False,
+    quiet: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Serve ops and kernels.
 
@@ -84,10 +92,11 @@ def serve(
         compiler=os.environ.get("CC") or "cc",
         threads=threads,
         memory_limit=memory_limit,
+        gpu_memory_limit=gpu_memory_limit,
         resident_quota=resident_quota,
         lease_seconds=lease_seconds,
     )
-    run_server(settings, exit_with_stdin=exit_with_stdin)
+    run_server(settings, exit_with_stdin=exit_with_stdin, quiet=quiet)
 
 
 def _configured_token() -> str | None:

@@ -20,5 +20,6 @@ class Settings:
     compiler: str = "cc"
     threads: int | None = None
     memory_limit: int | None = None
+    gpu_memory_limit: int | None = None
     resident_quota: int | None = None
     lease_seconds: float = 600

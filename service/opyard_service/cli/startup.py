@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
 from opyard._client.local import READY
@@ -16,12 +16,16 @@ from opyard._wire.addresses import is_loopback
 from opyard_service.api.access import Access, digest_of
 from opyard_service.api.server import Server
 from opyard_service.cli.settings import Settings
+from opyard_service.cli.supervisor import REPLACE_ME, STOPS, supervise
+from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.cpu import machine
 from opyard_service.devices.cpu.device import CpuDevice
+from opyard_service.devices.cuda.backend import CudaBackend, missing_software
 from opyard_service.ops import BUILTINS
 from opyard_service.registry.declarations import Declaration
 from opyard_service.registry.registry import Registry
 from opyard_service.runtime.engine import Engine
+from opyard_service.runtime.hardware import Hardware
 
 TOKEN_FILE = "admin-token.sha256"
 _BACKLOG = 2048
@@ -30,21 +34,25 @@ _BACKLOG = 2048
 _COLLECTION_THRESHOLDS = (10_000, 1, 500)
 
 
-def run_server(settings: Settings, *, exit_with_stdin: bool = False) -> NoReturn:
-    engine = build_engine(settings)
-    warnings = engine.registry.orphans()
-    if engine.device.no_compiler:
-        warnings.append(f"Nothing will be fused, and NumPy will serve. {engine.device.no_compiler}")
-    for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+def run_server(settings: Settings, *, exit_with_stdin: bool, quiet: bool) -> NoReturn:
     with listen(settings) as listener:
+        may_use_gpu = settings.device != "cpu" and not missing_software()
+        tell_supervisor = supervise() if may_use_gpu else lambda: None
+        engine = build_engine(settings)
+        for remark in _remarks(engine, settings, quiet=quiet and not may_use_gpu):
+            print(remark, file=sys.stderr)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http://{host}:{listener.getsockname()[1]}"
-        server = Server(engine, build_access(settings), lambda: print(READY + url, flush=True))
+
+        def announce() -> None:
+            tell_supervisor()
+            print(READY + url, flush=True)
+
+        server = Server(engine, build_access(settings), announce)
         if exit_with_stdin:
             threading.Thread(target=_stop_at_end_of_input, args=(server,), daemon=True).start()
         # Once it has stopped, uvicorn raises its signal again, and these then make that harmless.
-        for stop in (signal.SIGINT, signal.SIGTERM):
+        for stop in STOPS:
             signal.signal(stop, server.handle_exit)
         # What exists now lives as long as the server, so collections need not walk it.
         gc.freeze()
@@ -52,26 +60,41 @@ def run_server(settings: Settings, *, exit_with_stdin: bool = False) -> NoReturn
         server.run(sockets=[listener])
     # A normal exit would wait for a running kernel, whose result nobody can receive any more.
     sys.stderr.flush()
-    os._exit(0)
+    os._exit(REPLACE_ME if server.is_retired else 0)
+
+
+def _remarks(engine: Engine, settings: Settings, *, quiet: bool) -> Iterator[str]:
+    cpu, cuda = engine.hardware.cpu, engine.hardware.cuda
+    yield from (f"warning: {orphan}" for orphan in engine.registry.orphans())
+    if cpu.no_compiler:
+        yield f"warning: Nothing will be fused, and NumPy will serve. {cpu.no_compiler}"
+    if settings.device == "auto" and cuda.absent and not quiet:
+        yield f"note: Running on the CPU, with no GPU. {cuda.absent}"
 
 
 def build_engine(settings: Settings, extra: Iterable[Declaration] = ()) -> Engine:
     """An engine with the built-in ops, and `extra` beside them."""
-    if settings.device == "cuda":
-        raise Unavailable("--device cuda needs a GPU, and this server finds none that it can use.")
-    memory_limit = settings.memory_limit
+    hardware, declarations = build_hardware(settings), [*BUILTINS, *extra]
+    registry = Registry(hardware.kernels(declarations), declarations)
+    return Engine(registry, hardware, lease_seconds=settings.lease_seconds)
+
+
+def build_hardware(settings: Settings) -> Hardware:
+    memory_limit, quota = settings.memory_limit, settings.resident_quota
     memory_limit = machine.usable_memory() * 3 // 4 if memory_limit is None else memory_limit
-    quota = memory_limit * 2 // 3 if settings.resident_quota is None else settings.resident_quota
-    device = CpuDevice(
+    cpu = CpuDevice(
         compiler=settings.compiler,
-        cache=settings.data_dir / "kernels",
+        cache=DiskCache(settings.data_dir / "kernels"),
         threads=settings.threads or machine.usable_cores(),
         memory_limit=memory_limit,
-        resident_quota=quota,
+        resident_quota=memory_limit * 2 // 3 if quota is None else quota,
     )
-    declarations = [*BUILTINS, *extra]
-    registry = Registry(device.kernels(declarations), declarations)
-    return Engine(registry, device, lease_seconds=settings.lease_seconds)
+    if settings.device == "cpu":
+        return Hardware(cpu, CudaBackend("The server was started with --device cpu."))
+    cuda = CudaBackend.start(cpu, memory_limit=settings.gpu_memory_limit, resident_quota=quota)
+    if settings.device == "cuda" and cuda.absent:
+        raise Unavailable(f"--device cuda needs a GPU. {cuda.absent}")
+    return Hardware(cpu, cuda)
 
 
 def build_access(settings: Settings) -> Access:

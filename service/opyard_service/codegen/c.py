@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from importlib import resources
 from typing import NamedTuple
 
 from opyard._dtypes import FLOATS
 from opyard_service.codegen import scalars
 from opyard_service.codegen.geometry import ceil_div, flattened, round_up
 from opyard_service.codegen.nest import Compute, Fold, Geometry, Load, Lookup, Nest, Store
+from opyard_service.codegen.scalars import braced, indented
 from opyard_service.codegen.schedule import Sweep, schedule
 
-PRELUDE = resources.files(__package__).joinpath("cpu.h").read_text() + "\n" + scalars.SCALAR_HEADER
-_DRIVER = resources.files(__package__).joinpath("nest.h").read_text()
+PRELUDE = scalars.headers("cpu.h", "branchless.h", "scalar.h")
+_DRIVER = scalars.headers("nest.h")
 
 _BLOCK = 4096  # elements; a long sum stays accurate because each block starts from zero
 _ELEMENTS_PER_CLAIM = 16_384  # how much a thread takes from the queue at once
@@ -58,7 +58,7 @@ def render(nest: Nest, tensors: int) -> Rendered:
         f"enum {{ OPERANDS = {len(nest.operands)}, SCRATCH = {tensors}, BLOCK = {_BLOCK} }};\n",
         _DRIVER,
         "INLINE int run_task(char *const *data, const Geometry *g, int64_t task, char *scratch) {",
-        *_indented(renderer.task()),
+        *indented(renderer.task()),
         "}\n",
     ]
     return Rendered("\n".join(source), renderer.reduces, sum(renderer.kept.values()))
@@ -89,13 +89,7 @@ def _accumulator(index: int, fold: Fold) -> _Accumulator:
             (f"{total} += {part};",),
         )
     is_max = fold.kind in ("max", "any")
-    if is_float:
-        identity = "-INFINITY" if is_max else "INFINITY"
-    elif fold.dtype.startswith("int") or (fold.dtype != "bool" and not is_max):
-        identity = f"{fold.dtype.upper()}_{'MIN' if is_max else 'MAX'}"
-    else:
-        identity = "0" if is_max else "1"
-    start = [f"{ctype} {total} = {identity};"]
+    start = [f"{ctype} {total} = {scalars.identity(fold)};"]
     clauses = [f"reduction({'max' if is_max else 'min'} : {total})"]
     step = [f"{total} = {value} {'>' if is_max else '<'} {total} ? {value} : {total};"]
     if not is_float:
@@ -113,8 +107,8 @@ def _accumulator(index: int, fold: Fold) -> _Accumulator:
 class _Renderer:
     def __init__(self, nest: Nest) -> None:
         self._nest = nest
-        self._schedule = schedule(nest)
-        self.reduces = any(isinstance(each, Fold) for each in nest.statements)
+        self._schedule = schedule(nest, keeps=(Compute, Lookup))
+        self.reduces = nest.reduces
         self.kept = {i: 8 if self._type(i) in _WIDE_TYPES else 4 for i in self._schedule.kept}
 
     def task(self) -> Iterator[str]:
@@ -163,7 +157,7 @@ class _Renderer:
             "const int64_t stop = least(start + BLOCK, g->length);",
             *(line for fold in folds.values() for line in fold.block_start),
             f"#pragma omp simd {' '.join(clauses)}".strip(),
-            *_braced("for (int64_t i = start; i < stop; i++)", body),
+            *braced("for (int64_t i = start; i < stop; i++)", body),
             *(line for fold in folds.values() for line in fold.block_end),
         ]
         if not self.reduces:
@@ -174,9 +168,9 @@ class _Renderer:
         line = [
             "locate(line, line_loops(g), g->line_depth, OPERANDS, at);",
             "const int64_t done = line * g->length;",
-            *_braced("for (int64_t start = 0; start < g->length; start += BLOCK)", block),
+            *braced("for (int64_t start = 0; start < g->length; start += BLOCK)", block),
         ]
-        yield from _braced("for (int64_t line = 0; line < g->lines; line++)", line)
+        yield from braced("for (int64_t line = 0; line < g->lines; line++)", line)
         yield from (scalars.declare(i, statements[i].dtype, f.result) for i, f in folds.items())
 
     def _statements(self, indices: Iterable[int]) -> Iterator[str]:
@@ -204,11 +198,3 @@ class _Renderer:
 
     def _type(self, index: int) -> str:
         return scalars.value_type(self._nest.statements[index].dtype)
-
-
-def _indented(lines: Iterable[str]) -> list[str]:
-    return [line if line.startswith("#") else f"  {line}" for line in lines]
-
-
-def _braced(head: str, lines: Iterable[str]) -> list[str]:
-    return [f"{head} {{", *_indented(lines), "}"]

@@ -4,11 +4,6 @@
 #define INLINE static inline __attribute__((always_inline))
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
-#ifdef __FP_FAST_FMAF
-#define MULADD __builtin_fmaf
-#else
-#define MULADD(a, b, c) ((a) * (b) + (c))
-#endif
 
 /* libmvec has all of these from glibc 2.35, on x86-64. Elsewhere they stay scalar. */
 #if defined __x86_64__ && !defined __clang__ && __GLIBC__ == 2 && __GLIBC_MINOR__ >= 35

@@ -28,6 +28,23 @@ def flattened(loops: Iterable[Loop]) -> list[int]:
     return [number for loop in loops for number in (loop.extent, *loop.strides)]
 
 
+def batch_strides(strides: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    """Of a stack of matrices, on each of a product's `rank` batch axes."""
+    return (0,) * (rank - len(strides[:-2])) + strides[:-2]
+
+
+def stacked(loops: list[Loop], rows: int, row_stride: int) -> tuple[list[Loop], int, int]:
+    """Against one matrix, a batch of left operands that lie end to end is one tall operand.
+
+    Takes and gives a product's batch loops, and its left operand's rows and their stride.
+    """
+    if loops:
+        extent, (left, right, *_) = loops[-1]
+        if right == 0 and (rows == 1 or left == rows * row_stride):
+            return loops[:-1], rows * extent, left // rows
+    return loops, rows, row_stride
+
+
 def ceil_div(number: int, unit: int) -> int:
     return -(-number // unit)
 

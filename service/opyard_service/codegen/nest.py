@@ -73,6 +73,10 @@ class Nest(NamedTuple):
     statements: tuple[Statement, ...]
     stores: tuple[Store, ...]
 
+    @property
+    def reduces(self) -> bool:
+        return any(isinstance(each, Fold) for each in self.statements)
+
 
 class Geometry(NamedTuple):
     rows: list[Loop]
@@ -104,8 +108,9 @@ class Lowered(NamedTuple):
 _COSTLY = 12
 
 
-def lower_to_loops(site: Site, group: Group) -> Lowered:
-    """`group` is what the site's node computes: its fused body, or the node alone."""
+def lower_to_loops(site: Site) -> Lowered:
+    """Of a fused node's group, or of any other node alone."""
+    group = site.node.call.attrs.get("group") or Group(site.node)
     writer = _Writer(site, group)
     for member in reversed(group.members):
         writer.add(member)

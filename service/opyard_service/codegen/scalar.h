@@ -1,52 +1,11 @@
-/* Scalar helpers for generated kernels. None of the common ones branches, so loops vectorise.
-   The dialect defines INLINE, MULADD and the integer types, and declares the math library. */
-
-INLINE uint32_t bits_of(float x) { union { float f; uint32_t u; } pun = {.f = x}; return pun.u; }
-INLINE float float_of(uint32_t x) { union { uint32_t u; float f; } pun = {.u = x}; return pun.f; }
-
-/* The compiler takes seconds to untangle a long chain of `?:`, and no time over these masks. */
-INLINE uint32_t pick(int first, uint32_t a, uint32_t b) { return b ^ ((a ^ b) & -(uint32_t)first); }
-
-/* For each 16-bit float: the nearest of its values, still as a float, and its bits to and fro. */
-INLINE float round_bfloat16(float x) {
-  const uint32_t bits = bits_of(x), nearest_even = bits + 0x7fff + (bits >> 16 & 1);
-  return float_of(pick(x != x, bits | 0x400000, nearest_even) & 0xffff0000);
-}
-
-INLINE uint16_t to_bfloat16(float x) { return bits_of(round_bfloat16(x)) >> 16; }
-INLINE float from_bfloat16(uint16_t x) { return float_of((uint32_t)x << 16); }
-
-INLINE float round_float16(float x) {
-  /* Floats near `bias` are spaced as float16 is near x, so adding it rounds. */
-  const int32_t exponent = bits_of(x) & 0x7f800000, low = exponent < 113 << 23 ? 113 << 23 : exponent;
-  const float bias = float_of((low > 143 << 23 ? 143 << 23 : low) + (13 << 23));
-  /* What float16 cannot hold overflows on the way up. */
-  return copysignf((fabsf(x) + bias - bias) * 0x1p112f * 0x1p-112f, x);
-}
-
-INLINE uint16_t to_float16(float x) {
-  const uint32_t bits = bits_of(x);
-  const int32_t magnitude = bits & 0x7fffffff;
-  /* Floats near 0.5 are spaced as float16's subnormals are, so this addition rounds to one. */
-  const uint32_t subnormal = bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f);
-  const uint32_t normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-  const uint32_t finite = pick(magnitude < 113 << 23, subnormal, normal);
-  const uint32_t special = pick(magnitude > 0x7f800000, 0x7e00, 0x7c00);
-  return (bits >> 16 & 0x8000) | pick(magnitude < 143 << 23, finite, special);
-}
-
-INLINE float from_float16(uint16_t x) {
-  const int32_t magnitude = x & 0x7fff;
-  const uint32_t normal = (magnitude << 13) + pick(magnitude >= 0x7c00, 224u << 23, 112u << 23);
-  const uint32_t sign = (uint32_t)(x & 0x8000) << 16;
-  return float_of(sign | pick(magnitude < 0x400, bits_of(magnitude * 0x1p-24f), normal));
-}
+/* Scalar helpers for generated kernels, in what C and CUDA C++ share. The dialect defines INLINE,
+   the integer types, the math library, a float's bits, the 16-bit floats, and float exp and erf. */
 
 /* Rounds toward zero and sets the last bit if that lost anything. Rounding the result to 16 bits
    is then the same as rounding the double directly. */
 INLINE float to_odd_float(double x) {
   const float nearest = x;
-  return float_of((bits_of(nearest) - (fabs(nearest) > fabs(x))) | (nearest != x));
+  return float_of((bits_of(nearest) - (fabs((double)nearest) > fabs(x))) | (nearest != x));
 }
 
 INLINE uint64_t integer_power(uint64_t base, uint64_t exponent) {
@@ -70,44 +29,17 @@ SCALAR_POWER(double, )
 #define FLOOR_DIVISION(real, f)                                                        \
   INLINE real floor_remainder##f(real a, real b) {                                     \
     const real rest = fmod##f(a, b);                                                   \
-    return rest == 0 ? copysign##f(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;    \
+    return rest == 0 ? copysign##f((real)0, b) : (rest < 0) != (b < 0) ? rest + b : rest;    \
   }                                                                                    \
   INLINE real floor_divide##f(real a, real b) {                                        \
     if (b == 0) return a / b;                                                          \
     const real rest = fmod##f(a, b);                                                   \
     const real quotient = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));       \
     const real whole = floor##f(quotient);                                             \
-    return quotient == 0 ? copysign##f(0, a / b) : whole + (quotient - whole > 0.5);   \
+    return quotient == 0 ? copysign##f((real)0, a / b) : whole + (quotient - whole > 0.5);   \
   }
 FLOOR_DIVISION(float, f)
 FLOOR_DIVISION(double, )
-
-/* The library's vector expf falls back to scalar code for the very negative scores that a mask
-   makes, and a call spills every register. Here exp(x) is 2^n * exp(r) with |r| <= ln(2) / 2, and
-   the polynomial is a minimax fit. The error is about 1 ulp. */
-INLINE float inline_expf(float x) {
-  /* Adding this rounds to an integer, and leaves n and two exponent biases in the low bits. */
-  const float magic = 0x1.8p23f + 254, shifted = MULADD(x, 1.44269504f, magic), n = shifted - magic;
-  const float r = MULADD(n, -1.42860677e-6f, MULADD(n, -0.693145752f, x));
-  float p = MULADD(0.00138145592f, r, 0.00836873613f);
-  p = MULADD(MULADD(MULADD(p, r, 0.041668389f), r, 0.166665211f), r, 0.49999994f);
-  p = MULADD(MULADD(p, r, 1.0f), r, 1.0f);
-  /* Two factors reach both the subnormals and infinity. */
-  const uint32_t whole = bits_of(shifted), half = whole >> 1;
-  const float result = p * float_of(half << 23) * float_of((whole - half) << 23);
-  return float_of(bits_of(x > 89.0f ? INFINITY : result) & -(uint32_t)!(x < -104.0f));
-}
-
-/* A minimax rational fit, within 6 ulp. Beyond 3.92, erf rounds to 1. */
-INLINE float inline_erff(float x) {
-  const float t = x * x;
-  float p = MULADD(MULADD(2.04197454e-6f, t, 0.000284808048f), t, 0.0037795864f);
-  p = MULADD(MULADD(MULADD(p, t, 0.0527902171f), t, 0.190783307f), t, 1.12837911f);
-  float q = MULADD(MULADD(3.80040838e-5f, t, 0.00116520713f), t, 0.014997392f);
-  q = MULADD(MULADD(MULADD(q, t, 0.114257306f), t, 0.502409995f), t, 1.0f);
-  const float size = fabsf(x) * p / q;
-  return copysignf((size > 1.0f) | (t > 15.37f) ? 1.0f : size, x);
-}
 
 INLINE double inline_exp(double x) { return exp(x); }
 INLINE double inline_erf(double x) { return erf(x); }

@@ -1,13 +1,24 @@
 """How one value is spelled in C and in its dialects. `scalar.h` defines what these call."""
 
+from collections.abc import Iterable
 from importlib import resources
 
-from opyard._dtypes import HALVES
-from opyard_service.codegen.nest import Compute, Lookup, Nest
-
-SCALAR_HEADER = resources.files(__package__).joinpath("scalar.h").read_text()
+from opyard._dtypes import FLOATS, HALVES
+from opyard_service.codegen.nest import Compute, Fold, Lookup, Nest
 
 _FLOAT_TYPES = {"float32": "float", "float64": "double"}
+
+
+def headers(*names: str) -> str:
+    return "\n".join(resources.files(__package__).joinpath(name).read_text() for name in names)
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def braced(head: str, lines: Iterable[str]) -> list[str]:
+    return [f"{head} {{", *indented(lines), "}"]
 
 
 def stored_type(dtype: str) -> str:
@@ -45,6 +56,21 @@ def compute(index: int, statement: Compute) -> list[str]:
     if statement.fault_when is not None:
         lines.append(_report(statement.fault_when.format(*names), statement.fault))
     return lines
+
+
+def identity(fold: Fold) -> str:
+    """What a fold starts from."""
+    is_max = fold.kind in ("max", "any")
+    if fold.kind == "sum":
+        return "0"
+    if fold.dtype in FLOATS:
+        return "-INFINITY" if is_max else "INFINITY"
+    if fold.dtype == "bool":
+        return "0" if is_max else "1"
+    if fold.dtype.startswith("uint"):
+        return "0" if is_max else f"({fold.dtype}_t)-1"
+    largest = f"({fold.dtype}_t)((u{fold.dtype}_t)-1 >> 1)"
+    return f"-{largest} - 1" if is_max else largest
 
 
 def checked_index(index: int, statement: Lookup, nest: Nest, length: str) -> list[str]:

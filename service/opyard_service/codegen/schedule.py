@@ -27,7 +27,8 @@ class Schedule(NamedTuple):
     """Values that are held for each element of the row, from one sweep to a later one."""
 
 
-def schedule(nest: Nest) -> Schedule:
+def schedule(nest: Nest, *, keeps: tuple[type, ...]) -> Schedule:
+    """`keeps` are the kinds of statement to hold for a later sweep. Others run again there."""
     statements = nest.statements
     varies: list[bool] = []
     stage: list[int] = []  # how many sweeps must end before a statement can run
@@ -61,7 +62,7 @@ def schedule(nest: Nest) -> Schedule:
             elif varies[index] and index not in body:
                 body.add(index)
                 wanted += statements[index].args
-        computed |= {index for index in body if not isinstance(statements[index], Load)}
+        computed |= {index for index in body if isinstance(statements[index], keeps)}
         before = [index for index in once if stage[index] == number]
         sweeps.append(Sweep(before, sorted(body), sorted(recalled), due, stores))
 

@@ -8,7 +8,7 @@ from opyard._spec import Spec
 from opyard_service.codegen.geometry import round_up
 from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.compiler.select import Selected, Selection
-from opyard_service.registry.launch import View
+from opyard_service.registry.launch import Strides, View
 from opyard_service.registry.program import Value
 
 ALIGNMENT = 64
@@ -21,9 +21,14 @@ class _Block:
     nbytes: int
     first: int
     last: int
+    on_host: bool
     slot: int | None = None
-    """None is the arena."""
+    """None until it is packed into an arena."""
     offset: int = 0
+
+    def place(self, offset: int, spec: Spec, strides: Strides) -> Place:
+        assert self.slot is not None
+        return Place(self.slot, self.offset + offset, spec, strides)
 
 
 def allocate(selection: Selection) -> Plan:
@@ -32,17 +37,18 @@ def allocate(selection: Selection) -> Plan:
     last_use = owners | {layout(value).owner: len(steps) for value in selection.outputs}
     constants = [owner for owner in last_use if owner.constant is not None]
     given = [*selection.arguments, *constants]
-    blocks = {value: _Block(0, 0, 0, slot) for slot, value in enumerate(given)}
+    blocks = {value: _Block(0, 0, 0, value.on_host, slot) for slot, value in enumerate(given)}
 
     extras: list[tuple[_Block | None, _Block | None]] = []
     for at, step in enumerate(steps):
         if not isinstance(step.launch.run, View):
             reused = _in_place(step, at, selection, blocks, last_use)
             for index, value in enumerate(step.node.outputs):
-                block = blocks[value] = reused.get(index) or _Block(value.spec.nbytes, at, at)
+                fresh = _Block(value.spec.nbytes, at, at, value.on_host)
+                block = blocks[value] = reused.get(index, fresh)
                 block.last = last_use.get(value, at)
         sizes = (step.launch.scratch, _transient_bytes(step, selection))
-        scratch, constant = (_Block(size, at, at) if size else None for size in sizes)
+        scratch, constant = (_Block(n, at, at, step.node.on_host) if n else None for n in sizes)
         extras.append((scratch, constant))
 
     buffers: list[Spec] = []
@@ -51,24 +57,25 @@ def allocate(selection: Selection) -> Plan:
             block.slot = len(given) + len(buffers)
             buffers.append(Spec.of(value.spec))
     everything = dict.fromkeys([*blocks.values(), *(each for pair in extras for each in pair)])
-    temporaries = [block for block in everything if block and block.slot is None]
-    arena, result_bytes = len(given) + len(buffers), sum(spec.nbytes for spec in buffers)
-    if temporaries:
-        buffers.append(Spec((_pack(temporaries),), "uint8"))
+    result_bytes = sum(spec.nbytes for spec in buffers)
+    for on_host in (False, True):
+        if temporaries := [b for b in everything if b and b.slot is None and b.on_host == on_host]:
+            for block in temporaries:
+                block.slot = len(given) + len(buffers)
+            buffers.append(Spec((_pack(temporaries),), "uint8"))
 
     def place(value: Value) -> Place:
         owner, offset, strides = layout(value)
-        block = blocks[owner]
-        slot = arena if block.slot is None else block.slot
-        return Place(slot, block.offset + offset * value.spec.dtype.itemsize, value.spec, strides)
+        return blocks[owner].place(offset * value.spec.dtype.itemsize, value.spec, strides)
 
     def raw(block: _Block | None) -> Place | None:
-        return Place(arena, block.offset, Spec((block.nbytes,), "uint8"), (1,)) if block else None
+        return block.place(0, Spec((block.nbytes,), "uint8"), (1,)) if block else None
 
     return Plan(
         arguments=list(selection.arguments.values()),
         constants=[value.constant for value in constants if value.constant is not None],
         buffers=buffers,
+        host_slots=frozenset(b.slot for b in everything if b and b.on_host and b.slot is not None),
         steps=[
             Step(
                 *step,
@@ -80,6 +87,7 @@ def allocate(selection: Selection) -> Plan:
             for step, (scratch, constant) in zip(steps, extras, strict=True)
         ],
         outputs=[place(value) for value in selection.outputs],
+        keep=selection.keep,
         result_bytes=result_bytes,
         notes=list(dict.fromkeys(selection.notes)),
     )
@@ -90,7 +98,7 @@ def _transient_bytes(step: Selected, selection: Selection) -> int:
     if constant is None or (source := step.node.inputs[constant.input]) is None:
         return 0
     argument = selection.arguments.get(selection.layout(source).owner)
-    return 0 if argument and argument.resident else constant.nbytes
+    return 0 if argument and argument.device and not step.node.on_host else constant.nbytes
 
 
 def _in_place(

@@ -23,7 +23,7 @@ def fuse(program: Program, selector: Selector) -> Program:
     for position, node in reversed(list(enumerate(program.nodes))):
         runs_at: float = position
         call = node.call
-        if (call.loop or call.op.view) and not selector.choose(call).claims:
+        if (call.loop or call.op.view) and not selector.at(node).choose(call).claims:
             readers = read_at[node.outputs[0]]
             first = min(readers)
             if first in groups and groups[first].absorb(node, stored=len(readers) > 1):
@@ -37,7 +37,7 @@ def fuse(program: Program, selector: Selector) -> Program:
     nodes: list[Node] = []
     for position, node in enumerate(program.nodes):
         if position in groups:
-            nodes += _nodes_for(groups[position], selector)
+            nodes += _nodes_for(groups[position], selector.at(node))
         elif node not in absorbed:
             nodes.append(node)
     return program.rebuilt(nodes, {})
@@ -53,4 +53,4 @@ def _nodes_for(group: Group, selector: Selector) -> list[Node]:
     call.structure = group.structure()
     if selector.choose(call).kernel is None:
         return members
-    return [Node(members[-1].origin, call, inputs, group.outputs)]
+    return [Node(members[-1].origin, call, inputs, group.outputs, members[-1].on_host)]

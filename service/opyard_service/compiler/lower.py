@@ -1,6 +1,7 @@
 """Apply the back end's adaptations, and expand what no kernel claims."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opyard._errors import Error, InvalidCall, NotFound, Rejected
 from opyard_service.compiler.adapt import adapted, spec_mismatch
@@ -31,7 +32,7 @@ def _without_headers(node: Node) -> Node:
     if not (headers := node.call.op.headers):
         return node
     inputs = [None if at in headers else value for at, value in enumerate(node.inputs)]
-    return Node(node.origin, node.call, inputs, node.outputs)
+    return replace(node, inputs=inputs)
 
 
 class _Lowering:
@@ -42,23 +43,25 @@ class _Lowering:
         self.replacements: dict[Value, Value] = {}
         self.notes: list[str] = []
 
-    def visit(self, node: Node, depth: int) -> None:
+    def visit(self, node: Node, depth: int, *, on_host: bool = False) -> None:
         node = node.rewired(self.replacements)
-        builder = self._builder
+        if on_host or (node.call.op.cpu_only and self._selector.device != "cpu"):
+            node = replace(node, on_host=True)
+        builder, selector = self._builder, self._selector.at(node)
         builder.origin, builder.nodes = node.origin, []
-        outputs = None if self._selector.choose(node.call).claims else self._rewritten(node)
+        outputs = None if selector.choose(node.call).claims else self._rewritten(node, selector)
         if outputs is None:
             self.nodes.append(_without_headers(node))
             return
         if depth == MAX_DEPTH:
             raise Rejected(f"The expansion of {node.call} leads back to itself.")
         for each in builder.nodes:
-            self.visit(each, depth + 1)
+            self.visit(each, depth + 1, on_host=node.on_host)
         for old, new in zip(node.outputs, outputs, strict=True):
             self.replacements[old] = self.replacements.get(new, new)
 
-    def _rewritten(self, node: Node) -> Sequence[Value] | None:
-        outputs = adapted(node, "select", self._builder, self._selector, self.notes)
+    def _rewritten(self, node: Node, selector: Selector) -> Sequence[Value] | None:
+        outputs = adapted(node, "select", self._builder, selector, self.notes)
         return outputs or self._expanded(node)
 
     def _expanded(self, node: Node) -> Sequence[Value] | None:

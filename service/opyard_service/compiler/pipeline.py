@@ -7,6 +7,7 @@ from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph
 from opyard_service.compiler.allocate import allocate
 from opyard_service.compiler.fuse import fuse
 from opyard_service.compiler.lower import lower
+from opyard_service.compiler.place import place
 from opyard_service.compiler.plan import Argument, Plan
 from opyard_service.compiler.select import select
 from opyard_service.compiler.simplify import simplify
@@ -19,8 +20,8 @@ from opyard_service.registry.snapshot import Snapshot
 class Target(NamedTuple):
     """All that a plan depends on, besides its graph, its arguments and the registry."""
 
-    device: str = "cpu"
-    """The kind of device, without its number."""
+    device: str | None = None
+    """As the caller named it, if they did."""
     kernel: str | None = None
     fuse: bool = True
     experimental: bool = False
@@ -28,20 +29,30 @@ class Target(NamedTuple):
 
 
 def compile_graph(
-    graph: Graph, arguments: Sequence[Argument], snapshot: Snapshot, target: Target
+    graph: Graph,
+    arguments: Sequence[Argument],
+    snapshot: Snapshot,
+    target: Target,
+    device: str,
+    *,
+    supposing: bool = False,
 ) -> Plan:
-    """`arguments` describes the graph's inputs, and then its variables."""
+    """`arguments` describes the graph's inputs, and then its variables. `device` is a kind of
+    device, and with `supposing` one that this machine need not have."""
     calls = sum(node.op not in (INPUT, VARIABLE, OUTPUT) for node in graph.nodes)
     selector = Selector(
         snapshot,
-        target.device,
+        device,
         pin=target.kernel,
         experimental=target.experimental,
         lone=target.kernel is None and (calls == 1 or not target.fuse),
+        supposing=supposing,
     )
     builder = Builder(snapshot)
     program, _ = specialise(graph, [each.spec for each in arguments], selector, builder)
     program = simplify(lower(program, selector, builder))
+    if device != "cpu":
+        program = place(program, arguments, snapshot, keep=target.keep)
     if target.fuse:
         program = fuse(program, selector)
     return allocate(select(program, arguments, selector, keep=target.keep))

@@ -1,12 +1,13 @@
 """What compiling gives: steps, and the places in memory that they read and write."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from opyard._dtypes import NDArray
 from opyard._spec import Spec
-from opyard_service.registry.launch import Launch, Strides
+from opyard_service.registry.launch import VECTOR_BYTES, Launch, Strides
 from opyard_service.registry.program import Node
 from opyard_service.registry.selection import Choice
 
@@ -16,7 +17,9 @@ class Argument(NamedTuple):
 
     spec: Spec
     strides: Strides
-    resident: bool
+    device: str | None = None
+    """Where it is resident. None is a tensor that came with the request."""
+    alignment: int = VECTOR_BYTES
 
 
 class Place(NamedTuple):
@@ -48,16 +51,26 @@ class Plan:
     arguments: Sequence[Argument]
     constants: Sequence[NDArray]
     buffers: Sequence[Spec]
-    """Allocated for each call: each computed result, and one arena for all else."""
+    """Allocated for each call: each computed result, and an arena in each memory for all else."""
+    host_slots: frozenset[int]
+    """In a plan for a GPU, those in the CPU's memory. Any other argument that came with the request
+    is uploaded before the first step, and any other result that is not kept is downloaded."""
     steps: Sequence[Step]
     outputs: Sequence[Place]
+    keep: bool
+    """The results stay resident."""
     result_bytes: int
     notes: Sequence[str]
 
-    def reads(self, slot: int) -> bool:
-        """False for an argument that is header-only, or that nothing uses."""
+    @functools.cached_property
+    def read_slots(self) -> set[int]:
+        """They leave out an argument that is header-only, or that nothing uses."""
         places = [*self.outputs, *(place for step in self.steps for place in step.inputs)]
-        return any(place and place.slot == slot for place in places)
+        return {place.slot for place in places if place}
+
+    @property
+    def first_buffer(self) -> int:
+        return len(self.arguments) + len(self.constants)
 
     @property
     def peak_bytes(self) -> int:

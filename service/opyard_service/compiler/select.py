@@ -1,5 +1,6 @@
 """Choose each node's kernel, follow the layouts through views, and insert the copies needed."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,7 +10,14 @@ from opyard._spec import Spec
 from opyard_service.compiler.plan import Argument
 from opyard_service.registry.call import Call
 from opyard_service.registry.declarations import Kernel
-from opyard_service.registry.launch import Launch, Site, Strides, View, contiguous_strides
+from opyard_service.registry.launch import (
+    VECTOR_BYTES,
+    Launch,
+    Site,
+    Strides,
+    View,
+    contiguous_strides,
+)
 from opyard_service.registry.program import Node, Program, Value
 from opyard_service.registry.selection import Choice, Selector
 
@@ -31,6 +39,7 @@ class Selected(NamedTuple):
 @dataclass
 class Selection:
     arguments: dict[Value, Argument]
+    keep: bool
     steps: list[Selected] = field(default_factory=list)
     layouts: dict[Value, Layout] = field(default_factory=dict)
     outputs: list[Value] = field(default_factory=list)
@@ -46,6 +55,11 @@ class Selection:
     def is_contiguous(self, value: Value) -> bool:
         return self.layout(value).strides == contiguous_strides(value.spec)
 
+    def alignment(self, value: Value) -> int:
+        owner, offset, _ = self.layout(value)
+        of_owner = self.arguments[owner].alignment if owner in self.arguments else VECTOR_BYTES
+        return math.gcd(of_owner, offset * value.spec.dtype.itemsize)
+
     def is_whole(self, value: Value) -> bool:
         """Whether a value is all of its owner's memory, in order."""
         return self.is_contiguous(value) and value.spec.size == self.layout(value).owner.spec.size
@@ -55,11 +69,12 @@ def select(
     program: Program, arguments: Sequence[Argument], selector: Selector, *, keep: bool
 ) -> Selection:
     """`keep` says that the results stay resident."""
-    selection = Selection(dict(zip(program.inputs, arguments, strict=True)), notes=[*program.notes])
+    given = dict(zip(program.inputs, arguments, strict=True))
+    selection = Selection(given, keep, notes=[*program.notes])
     selecting = _Selecting(selection, selector, set(program.outputs))
     for node in program.nodes:
         try:
-            selecting.add(node, selector)
+            selecting.add(node, selector.at(node))
         except Error as error:
             error.context.setdefault("node", node.origin or "")
             raise
@@ -69,7 +84,7 @@ def select(
         owner = selection.layout(value).owner
         if argument := selection.arguments.get(owner):
             # A kept view of a resident array shares its storage, as a NumPy view does.
-            stands = argument.resident if keep else selection.is_contiguous(value)
+            stands = argument.device is not None if keep else selection.is_contiguous(value)
         else:
             stands = owner.constant is None and owner not in taken and selection.is_whole(value)
         selection.outputs.append(value if stands else selecting.copy(value, None))
@@ -110,13 +125,14 @@ class _Selecting:
 
     def copy(self, value: Value, origin: str | None) -> Value:
         spec = Spec.of(value.spec)
-        copied = Value(f"{value.name}.copy", spec)
-        selector = self._selector
-        call = Call(selector.snapshot.ops["copy"], [spec], {})
+        copied = Value(f"{value.name}.copy", spec, on_host=value.on_host)
+        call = Call(self._selector.snapshot.ops["copy"], [spec], {})
+        node = Node(origin, call, [value], [copied], value.on_host)
+        selector = self._selector.at(node)
         # The caller did not ask for this copy, so their pin must not make it fail.
         if selector.choose(call).kernel is None:
             selector = selector.unpinned()
-        self.add(Node(origin, call, [value], [copied]), selector)
+        self.add(node, selector)
         return copied
 
     def _contiguous(self, value: Value, origin: str | None) -> Value:
@@ -128,11 +144,12 @@ class _Selecting:
 
     def _build(self, kernel: Kernel, node: Node) -> Launch | None:
         """Equal nodes on equal layouts share a launch, unless it names its node in a fault."""
-        layout, inputs = self._selection.layout, node.inputs
-        strides = tuple([layout(value).strides if value else () for value in inputs])
+        selection, inputs = self._selection, node.inputs
+        strides = tuple([selection.layout(value).strides if value else () for value in inputs])
+        alignments = tuple([selection.alignment(value) if value else 0 for value in inputs])
         repeats = map({value: index for index, value in enumerate(inputs)}.get, inputs)
-        key = (kernel, node.call.structure or node.call, strides, *repeats)
-        launch = self._launches.get(key) or kernel.build(Site(node, strides))
+        key = (kernel, node.call.structure or node.call, strides, alignments, *repeats)
+        launch = self._launches.get(key) or kernel.build(Site(node, strides, alignments))
         if launch and not launch.faults:
             self._launches[key] = launch
         return launch

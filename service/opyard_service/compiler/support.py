@@ -20,6 +20,8 @@ _LIKELIEST_FIRST = ("float32", "int64", "bool", "float64", "complex64")
 def can_run(snapshot: Snapshot, op: Op, device: str, dtype: str | None) -> bool:
     """Whether some call could run: by a kernel of the op's own, or by what it is rewritten to."""
     selector = Selector(snapshot, device)
+    if op.cpu_only and device != "cpu":
+        return False
     if dtype is None:
         if selector.rank(op.name, facts_of_dtype(None)).kernel:
             return True
@@ -57,4 +59,4 @@ def _runs(example: Program, selector: Selector) -> bool:
     builder.nodes += example.nodes
     outputs = import_last(builder, selector, [])
     lowered = lower(Program(example.inputs, builder.nodes, outputs), selector, builder)
-    return all(selector.choose(node.call).kernel for node in lowered.nodes)
+    return all(selector.at(node).choose(node.call).kernel for node in lowered.nodes)

@@ -1,5 +1,6 @@
 """Tensors at run time, and the storage that keeps resident ones alive."""
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -9,14 +10,14 @@ import numpy as np
 from opyard._dtypes import NDArray, bytes_of
 from opyard._errors import LimitExceeded
 from opyard._spec import Spec
-from opyard_service.registry.launch import Strides, strides_of
+from opyard_service.registry.launch import VECTOR_BYTES, Strides, strides_of
 
 
 class Quota:
     """The bytes that may stay resident on a device, constant buffers included."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, limit: int, device: str) -> None:
+        self.limit, self.device = limit, device
         self.used = 0
         self.caches: weakref.WeakSet[Storage] = weakref.WeakSet()
         # A finaliser may run at any allocation, so this thread may already hold the lock.
@@ -41,7 +42,7 @@ class Quota:
             if self.used + nbytes > self.limit:
                 raise LimitExceeded(
                     f"Keeping {nbytes:,} more bytes would pass the quota for resident arrays: "
-                    f"{self.used:,} of {self.limit:,} are in use. "
+                    f"{self.used:,} of {self.limit:,} are in use on {self.device}. "
                     "Free some, or raise the server's --resident-quota."
                 )
 
@@ -61,7 +62,7 @@ class Storage:
     _charged = 0
 
     def __init__(self, array: NDArray, quota: Quota) -> None:
-        self._quota = quota
+        self._quota, self.device = quota, quota.device
         quota.charge(array.nbytes)
         self._charged = array.nbytes
         self.memory = bytes_of(array)
@@ -100,7 +101,8 @@ class Tensor:
         self.storage = storage
         self.offset = offset
         """Bytes from the start of the storage."""
-        self.key = (array.shape, array.dtype, storage and strides_of(array))
+        place = storage and (strides_of(array), storage.device, math.gcd(offset, VECTOR_BYTES))
+        self.key = (array.shape, array.dtype, place)
         """All that a plan depends on, in a form that is quick to hash."""
         self._address = 0
 

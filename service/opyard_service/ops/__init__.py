@@ -16,6 +16,7 @@ from opyard_service.ops import (
     reductions,
     scans,
     statistics,
+    transfers,
     views,
 )
 from opyard_service.ops.common import BUILTINS
@@ -37,5 +38,6 @@ __all__ = [
     "reductions",
     "scans",
     "statistics",
+    "transfers",
     "views",
 ]

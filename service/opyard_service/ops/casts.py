@@ -92,7 +92,7 @@ def astype_loop(call: Call) -> Map:
     if name_of(target) == "bfloat16" and name_of(source) in ("int64", "uint64"):
         # A double lacks the last 11 bits, so they are first folded into the bit above them.
         folded = "({0} | (({0} & 0x7ff) + 0x7ff)) & ~0x7ff"
-        return Map(f"to_odd_float(fabs({{0}}) < 0x1p53 ? {{0}} : {folded})")
+        return Map(f"to_odd_float(fabs((double){{0}}) < 0x1p53 ? {{0}} : {folded})")
     if name_of(target) in HALVES and source.itemsize >= 4 and source != np.float32:
         return Map("to_odd_float({0})")  # so that rounding twice is rounding once
     return Map("{0}")
@@ -106,7 +106,10 @@ def astype_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((0, 3), dtype), "float64")
 
 
-@BUILTINS.op(internal=True, promote=_uncast, non_contiguous=True, axis_rule=broadcast_axes)
+# Weak numbers come with the request, so they are checked before they go to a GPU.
+@BUILTINS.op(
+    internal=True, cpu_only=True, promote=_uncast, non_contiguous=True, axis_rule=broadcast_axes
+)
 def fit(x: Spec, dtype: DType) -> Spec:
     """Give weak numbers a dtype. A value that it cannot hold is an error."""
     return Spec(x.shape, dtype)

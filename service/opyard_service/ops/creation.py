@@ -103,7 +103,7 @@ def arange(
     """From `start` up to `stop` in steps of `step`. Given one number, from 0 up to it."""
     bounds: tuple[Any, ...] = (0, start, step) if stop is None else (start, stop, step)
     if any(isinstance(each, complex) for each in bounds) or (dtype and kind_of(dtype) == "b"):
-        raise InvalidType("arange does not take complex bounds, or make bool on cpu or elsewhere.")
+        raise InvalidType("arange does not take complex bounds, or make bool, on cpu or cuda.")
     if step == 0 or not all(map(math.isfinite, bounds)):
         raise InvalidValue("The bounds must be finite, and the step must not be zero.")
     first, end, stride = bounds

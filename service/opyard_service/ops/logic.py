@@ -49,7 +49,9 @@ elementwise(
 elementwise(
     "isfinite", "Whether x is finite.", np.isfinite, {"biu": "1", "f": "fabs{f}({0}) < INFINITY"}
 )
-elementwise("signbit", "Whether the sign bit is set.", np.signbit, {"f": "copysign{f}(1, {0}) < 0"})
+elementwise(
+    "signbit", "Whether the sign bit is set.", np.signbit, {"f": "copysign{f}(1.0{f}, {0}) < 0"}
+)
 
 
 def _as_bools(call: Call) -> list[DType]:

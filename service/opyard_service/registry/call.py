@@ -103,9 +103,7 @@ class Call:
 
     def unsupported(self, advice: str) -> InvalidType:
         dtypes = " with ".join(dict.fromkeys(name_of(spec.dtype) for spec in self.given))
-        return InvalidType(
-            f"{self.op.name} does not take {dtypes}, on cpu or on any other device. {advice}"
-        )
+        return InvalidType(f"{self.op.name} does not take {dtypes}, on cpu or cuda. {advice}")
 
     def __str__(self) -> str:
         shown = [str(spec) for spec in self.given[:8]] + ["..."] * (len(self.given) > 8)

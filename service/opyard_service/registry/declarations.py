@@ -21,6 +21,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 Stage: TypeAlias = Literal["import", "select"]
 
 FALLBACK, DEFAULT, OPTIMIZED, EXPERIMENTAL = -10, 0, 10, 100
+GENERATED = DEFAULT + 5
+"""Above the reference, and below `optimized`, so that these ops still fuse."""
+
+_parsed = functools.lru_cache(maxsize=256)(Condition)  # hundreds of kernels share a few
 
 
 @dataclass(eq=False, kw_only=True)
@@ -33,7 +37,7 @@ class Conditional:
 
     @functools.cached_property
     def condition(self) -> Condition:
-        return Condition(self.when)
+        return _parsed(self.when)
 
 
 @dataclass(eq=False, kw_only=True)

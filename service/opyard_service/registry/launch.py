@@ -12,6 +12,10 @@ Strides: TypeAlias = tuple[int, ...]
 """In elements. An axis of length 1, and every axis of an empty tensor, has stride 0."""
 
 
+VECTOR_BYTES = 16
+"""The most that a GPU's thread loads at once, from an address that is a multiple of it."""
+
+
 def contiguous_strides(spec: Spec) -> Strides:
     strides, step = [], min(spec.size, 1)
     for length in reversed(spec.shape):
@@ -30,6 +34,8 @@ class Site(NamedTuple):
 
     node: Node
     strides: Sequence[Strides]
+    alignments: Sequence[int]
+    """The largest power of two, up to `VECTOR_BYTES`, that divides each input's address."""
 
 
 class Native(NamedTuple):
@@ -48,6 +54,26 @@ class Native(NamedTuple):
     """The most that it can use, and has scratch for."""
 
 
+class Grid(NamedTuple):
+    """Launches of the CUDA function `kernel` in `source`, one for each entry of `params`.
+
+    Its one argument is a struct: pointers to the inputs, the outputs, the scratch and a status
+    word for each fault, and then the params as 64-bit integers.
+    """
+
+    source: str
+    params: Sequence[tuple[int, ...]]
+    blocks: int
+    threads: int
+
+
+class Queued(NamedTuple):
+    """`enqueue(gpu, addresses)` puts work on the GPU's stream, given the addresses of the inputs
+    and the outputs. It neither allocates nor waits, so that a CUDA graph can record it."""
+
+    enqueue: Callable[[Any, Sequence[int]], None]
+
+
 class ConstantBuffer(NamedTuple):
     """Something built from one input, such as packed weights. For a resident input, it is built
     once and kept with that input's storage."""
@@ -64,6 +90,9 @@ class DataError(NamedTuple):
     message: str
     origin: str | None
 
+    def raised(self) -> InvalidCall:
+        return self.error(self.message, node=self.origin or "")
+
 
 class View(NamedTuple):
     """No work: the output is the input's memory, read another way."""
@@ -74,10 +103,14 @@ class View(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
-    run: Callable[..., Any] | Native | View
+    run: Callable[..., Any] | Native | Grid | Queued | View
     """A callable takes the input arrays and then the output arrays."""
     scratch: int = 0
     constant: ConstantBuffer | None = None
     in_place: Sequence[tuple[int, int]] = ()
     """Pairs (output, input) that may share memory, if the input is dead and not the caller's."""
     faults: Sequence[DataError] = ()
+
+    @property
+    def source(self) -> str | None:
+        return self.run.source if isinstance(self.run, Native | Grid) else None

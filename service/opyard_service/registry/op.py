@@ -57,6 +57,8 @@ class Op:
     """Named lengths for conditions to use."""
     non_contiguous: bool = False
     """Its kernels take strided inputs. For any other op, the plan copies them first."""
+    cpu_only: bool = False
+    """It runs on the CPU, and so does its expansion, whatever the call's device."""
     checks_indices: bool = False
     """Its kernels must see the inputs even when there is nothing to compute."""
     internal: bool = False
@@ -107,7 +109,7 @@ class Op:
             raise Rejected("An op has at least one output, and a variadic one stands alone.")
         if not self.dtypes or not set(self.dtypes) <= set(NAMES):
             raise Rejected(f"dtypes lists some of {', '.join(NAMES)}, not {self.dtypes!r}.")
-        flags = ["non_contiguous"] * self.non_contiguous + ["view"] * bool(self.view)
+        flags = [flag for flag in ("non_contiguous", "view", "cpu_only") if getattr(self, flag)]
         arity: Arity = "variadic" if self.variadic_output else "single"
         return Schema(
             name=self.name,
@@ -126,6 +128,10 @@ class Op:
     def headers(self) -> frozenset[int]:
         """The positions of the header-only inputs."""
         return frozenset(at for at, each in enumerate(self.schema.inputs) if each.header_only)
+
+    @functools.cached_property
+    def host_inputs(self) -> frozenset[int]:
+        return frozenset(at for at, each in enumerate(self.schema.inputs) if each.host_memory)
 
     def arrange(self, flat: Sequence[Any]) -> Sequence[Any]:
         """A node's inputs as positional arguments: those of a variadic input make one list."""
@@ -147,8 +153,9 @@ def _check_names(names: list[str]) -> None:
 
 
 def _operand(parameter: Parameter) -> Operand:
-    operand = Operand(parameter.name, header_only=parameter.type == "Header")
-    if parameter.type == "Tensors":
+    kind = parameter.type
+    operand = Operand(parameter.name, header_only=kind == "Header", host_memory=kind == "Host")
+    if kind == "Tensors":
         return dataclasses.replace(operand, arity="variadic")
     return dataclasses.replace(operand, arity="optional") if parameter.optional else operand
 

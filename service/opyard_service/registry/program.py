@@ -15,6 +15,8 @@ class Value:
     name: str
     spec: Spec
     constant: NDArray | None = None
+    on_host: bool = False
+    """In a plan for a GPU: it lies in the CPU's memory."""
 
 
 @dataclass(eq=False, slots=True)
@@ -26,6 +28,8 @@ class Node:
     call: Call
     inputs: Sequence[Value | None]
     outputs: Sequence[Value]
+    on_host: bool = False
+    """In a plan for a GPU: it runs on the CPU."""
 
     @property
     def reads(self) -> Iterator[Value]:
@@ -35,7 +39,7 @@ class Node:
         if replacements.keys().isdisjoint(self.inputs):
             return self
         inputs = [value and replacements.get(value, value) for value in self.inputs]
-        return Node(self.origin, self.call, inputs, self.outputs)
+        return Node(self.origin, self.call, inputs, self.outputs, self.on_host)
 
 
 @dataclass(frozen=True)

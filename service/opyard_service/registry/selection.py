@@ -1,7 +1,8 @@
 """Choosing among an op's kernels, with a reason for every one that loses."""
 
+import functools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from opyard._errors import NoKernel
@@ -9,6 +10,7 @@ from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Lookup
 from opyard_service.registry.declarations import EXPERIMENTAL, OPTIMIZED, Kernel
 from opyard_service.registry.facts import facts_of
+from opyard_service.registry.program import Node
 from opyard_service.registry.snapshot import Snapshot
 
 
@@ -30,32 +32,34 @@ class Choice:
         return self.pinned or (self.kernel is not None and self.kernel.priority >= OPTIMIZED)
 
 
+@dataclass
 class Selector:
     """Chooses for one compilation: one snapshot, one kind of device, one set of options."""
 
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        device: str,
-        *,
-        pin: str | None = None,
-        experimental: bool = False,
-        lone: bool = False,
-    ) -> None:
-        self.snapshot = snapshot
-        self.device = device
-        self.pin = pin
-        self._experimental = experimental
-        self._lone = lone
+    snapshot: Snapshot
+    device: str
+    pin: str | None = None
+    experimental: bool = False
+    lone: bool = False
+    supposing: bool = False
+    """Choose as if this machine had the device, whose kernels are unavailable."""
+
+    def __post_init__(self) -> None:
         self._choices: dict[Hashable, Choice] = {}
 
+    def at(self, node: Node) -> "Selector":
+        """The selector for where `node` runs."""
+        return self._on_host if node.on_host else self
+
+    @functools.cached_property
+    def _on_host(self) -> "Selector":
+        return replace(self, device="cpu", supposing=False)
+
     def unpinned(self) -> "Selector":
-        return Selector(
-            self.snapshot, self.device, experimental=self._experimental, lone=self._lone
-        )
+        return replace(self, pin=None)
 
     def facts(self, call: Call) -> Lookup:
-        return facts_of(call, lone=self._lone)
+        return facts_of(call, lone=self.lone)
 
     def choose(self, call: Call) -> Choice:
         choice = self._choices.get(key := call.structure or call)
@@ -93,9 +97,9 @@ class Selector:
             return f"it is for {kernel.device}, not {self.device}"
         if pinned and kernel.name != self.pin:
             return f"the call pins {self.pin}"
-        if kernel.unavailable:
+        if kernel.unavailable and not self.supposing:
             return f"it is unavailable: {kernel.unavailable}"
-        if kernel.priority >= EXPERIMENTAL and not (self._experimental or pinned):
+        if kernel.priority >= EXPERIMENTAL and not (self.experimental or pinned):
             return "it is experimental, and the call did not opt in"
         unmet = kernel.condition.first_unmet(facts)
         return unmet and f"it needs {unmet}"

@@ -18,6 +18,8 @@ from opyard_service.registry.program import Value
 
 Header: TypeAlias = Annotated[Spec, "Header"]
 """An input of which only the spec is read."""
+Host: TypeAlias = Annotated[Spec, "Host"]
+"""An input that its kernels read in the CPU's memory, whatever their device."""
 Axis: TypeAlias = Annotated[int, "Axis"]
 Axes: TypeAlias = Annotated[tuple[int, ...], "Axes"]
 Dims: TypeAlias = Annotated[tuple[int, ...], "Shape"]
@@ -28,7 +30,7 @@ Internal: TypeAlias = Annotated[Any, "Internal"]
 """An attribute that only the compiler can give."""
 
 REQUIRED: Any = inspect.Parameter.empty
-TENSOR_TYPES = ("Tensor", "Tensors", "Header")
+TENSOR_TYPES = ("Tensor", "Tensors", "Header", "Host")
 
 
 def _exactly(*accepted: type) -> Callable[[Any], Any]:
@@ -77,6 +79,7 @@ def _index_item(item: Any) -> Any:
 _COERCIONS: dict[str, Callable[[Any], Any]] = {
     "Tensor": _tensor,
     "Header": _tensor,
+    "Host": _tensor,
     "Tensors": lambda value: [_tensor(each) for each in _list(value)],
     "Bool": _exactly(bool),
     "Int": _int,

@@ -18,7 +18,7 @@ from opyard._wire.tensors import TensorId, Weak, decode_tensor
 from opyard_service.compiler.plan import Argument
 from opyard_service.compiler.specialise import EVERY_OUTPUT
 from opyard_service.devices.storage import Tensor
-from opyard_service.registry.launch import contiguous_strides, strides_of
+from opyard_service.registry.launch import contiguous_strides
 from opyard_service.runtime.residents import Residents
 
 NO_DATA = Tensor(np.empty(0))
@@ -65,8 +65,10 @@ class Inputs:
 def _argument(tensor: Tensor, key: Hashable) -> Argument:
     match key:
         case (Spec() as spec) | (Spec() as spec,):
-            return Argument(spec, contiguous_strides(spec), resident=False)
-    return Argument(Spec.of(tensor.array), strides_of(tensor.array), tensor.storage is not None)
+            return Argument(spec, contiguous_strides(spec))
+    shape, dtype, place = tensor.key
+    spec = Spec(shape, dtype)
+    return Argument(spec, *place) if place else Argument(spec, contiguous_strides(spec))
 
 
 @dataclass(slots=True)

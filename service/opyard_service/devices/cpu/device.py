@@ -1,19 +1,23 @@
 """The CPU as a device."""
 
 import os
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import threadpoolctl
 
+from opyard._dtypes import NDArray
 from opyard._errors import KernelFailed
 from opyard_service.compiler.plan import Plan
-from opyard_service.devices.cpu.executable import LAUNCHER, Executable
+from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.cpu.kernels import cpu_kernels
-from opyard_service.devices.cpu.pool import Pool
+from opyard_service.devices.cpu.memory import HostPool
+from opyard_service.devices.cpu.stages import LAUNCHER, Stages
 from opyard_service.devices.cpu.toolchain import Toolchain
-from opyard_service.devices.queue import DeviceQueue
-from opyard_service.devices.storage import Quota
+from opyard_service.devices.device import CompilerReport
+from opyard_service.devices.queue import DeviceQueue, Waiter
+from opyard_service.devices.steps import Seconds, Slots, constants_of, kept_results, reader
+from opyard_service.devices.storage import Quota, Storage, Tensor
 from opyard_service.registry.declarations import Declaration, Library
 
 
@@ -21,11 +25,17 @@ class CpuDevice:
     name = kind = "cpu"
 
     def __init__(
-        self, *, compiler: str, cache: Path, threads: int, memory_limit: int, resident_quota: int
+        self,
+        *,
+        compiler: str,
+        cache: DiskCache,
+        threads: int,
+        memory_limit: int,
+        resident_quota: int,
     ) -> None:
-        self.threads = threads
-        self.quota = Quota(resident_quota)
-        self.pool = Pool(memory_limit, reclaim=self.quota.drop_constants)
+        self.threads, self.cache = threads, cache
+        self.quota = Quota(resident_quota, self.name)
+        self.pool = HostPool(memory_limit, reclaim=self.quota.drop_constants)
         self.queue = DeviceQueue()
         self.toolchain: Toolchain | None = None
         self.no_compiler: str | None = None
@@ -48,9 +58,49 @@ class CpuDevice:
             no_compiler=self.no_compiler,
         )
 
-    def load(self, plan: Plan) -> Executable:
+    def compiler(self) -> CompilerReport:
+        if self.toolchain is None:
+            return CompilerReport("c", False, str(self.no_compiler))
+        return CompilerReport("c", True, self.toolchain.description, self.toolchain.compiles)
+
+    def describe(self) -> dict[str, Any]:
+        return {"threads": self.threads}
+
+    def load(self, plan: Plan) -> "CpuExecutable":
         self.pool.require(plan.peak_bytes)
+        return CpuExecutable(plan, self)
+
+    def stages(self, plan: Plan, indices: Sequence[int]) -> Stages:
         # A broadcast takes no memory, until a NumPy routine makes a copy of it to work on.
-        for step in (each for each in plan.steps if callable(each.launch.run)):
+        for step in (plan.steps[at] for at in indices if callable(plan.steps[at].launch.run)):
             self.pool.require(max((place.spec.nbytes for place in step.inputs if place), default=0))
-        return Executable(plan, self.pool, self.toolchain)
+        return Stages(plan, indices, self.pool, self.toolchain)
+
+    def upload(self, array: NDArray) -> Tensor:
+        return Tensor(array, Storage(array, self.quota))
+
+    def download(self, tensor: Tensor) -> NDArray:
+        return tensor.array
+
+
+class CpuExecutable:
+    def __init__(self, plan: Plan, device: CpuDevice) -> None:
+        self._plan = plan
+        self._device = device
+        self._constants = constants_of(plan)
+        self._buffers = [(spec.shape, spec.dtype) for spec in plan.buffers]
+        self._stages = device.stages(plan, range(len(plan.steps)))
+        self._outputs = [reader(plan, place) for place in plan.outputs]
+
+    def run(self, inputs: Sequence[Tensor], waiter: Waiter, seconds: Seconds) -> Sequence[Any]:
+        device, stages = self._device, self._stages
+
+        def job() -> Slots:
+            empty = device.pool.empty
+            slots = [*inputs, *self._constants, *[Tensor(empty(*each)) for each in self._buffers]]
+            stages.run(slots, seconds)
+            return slots
+
+        slots = device.queue.run(job, waiter, parallel=stages.parallel)
+        arrays = [read(slots) for read in self._outputs]
+        return kept_results(self._plan, slots, arrays, device.quota) if self._plan.keep else arrays

@@ -4,18 +4,14 @@ import functools
 from collections.abc import Iterable
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from opyard_service.codegen.c import render
-from opyard_service.codegen.group import Group
 from opyard_service.codegen.nest import lower_to_loops
 from opyard_service.devices.cpu import matmul
-from opyard_service.registry.declarations import DEFAULT, Declaration, Library
-from opyard_service.registry.launch import Launch, Native, Site, View, strides_of
+from opyard_service.devices.views import view
+from opyard_service.registry.declarations import GENERATED, Declaration, Library
+from opyard_service.registry.launch import Launch, Native, Site
 from opyard_service.registry.op import Op
-
-GENERATED = DEFAULT + 5
-"""Above the reference, and below `optimized`, so that these ops still fuse."""
 
 # A small call by itself goes to NumPy, and waits for no compiler.
 _WORTH_COMPILING = "(size >= 65536 or not lone)"
@@ -54,21 +50,8 @@ def numpy(site: Site) -> Launch:
     return Launch(site.node.call.reference(np))
 
 
-def view(site: Site) -> Launch | None:
-    """NumPy takes the view of an array that has the input's strides, and that is never read."""
-    call = site.node.call
-    assert call.op.view is not None
-    ghost = as_strided(np.empty(1, bool), call[0].shape, site.strides[0])
-    result = call.op.view(ghost, **call.attrs)
-    if result is None:
-        return None
-    start, moved = (each.__array_interface__["data"][0] for each in (ghost, result))
-    return Launch(View(moved - start if result.size else 0, strides_of(result)))
-
-
 def _loops(site: Site, threads: int) -> Launch:
-    node = site.node
-    lowered = lower_to_loops(site, node.call.attrs.get("group") or Group(node))
+    node, lowered = site.node, lower_to_loops(site)
     geometry = lowered.geometry
     rendered = render(lowered.nest, len(node.inputs) + len(node.outputs))
     moved = sum(value.spec.nbytes for value in (*node.reads, *node.outputs))

@@ -9,7 +9,15 @@ from opyard._dtypes import as_dtype, name_of, widened
 from opyard._spec import Shape, Spec
 from opyard_service.codegen import scalars
 from opyard_service.codegen.c import PRELUDE
-from opyard_service.codegen.geometry import Loop, ceil_div, coalesced, flattened, round_up
+from opyard_service.codegen.geometry import (
+    Loop,
+    batch_strides,
+    ceil_div,
+    coalesced,
+    flattened,
+    round_up,
+    stacked,
+)
 from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site, Strides
 
 # A panel is mostly padding below four columns, and BLAS has a routine for one.
@@ -40,15 +48,12 @@ def packed_matmul(site: Site, *, vector_bytes: int, threads: int) -> Launch:
     tiling = _tiling(name_of(call.out.dtype), vector_bytes)
     batch = call.out.shape[: -2 if a.ndim > 1 else -1]
     packed, of_packed = _packed(b, b_strides, batch, tiling, threads)
-    of_a = _batch_strides(a, a_strides, len(batch))
+    of_a = batch_strides(a_strides, len(batch))
     loops = coalesced(map(Loop, batch, zip(of_a, of_packed, strict=True)))
 
     m, (k, n) = (1, *a.shape)[-2], b.shape[-2:]
     row_stride, column_stride = (0, *a_strides)[-2:]
-    # Against one matrix, a batch of left operands that lie end to end is one tall operand.
-    if loops and loops[-1].strides[1] == 0 and (m == 1 or loops[-1].strides[0] == m * row_stride):
-        extent, (stride, _) = loops.pop()
-        m, row_stride = m * extent, stride // m
+    loops, m, row_stride = stacked(loops, m, row_stride)
     batches = math.prod(loop.extent for loop in loops)
 
     height = _even_part(m, _MOST_ROWS, _ROWS)
@@ -67,7 +72,7 @@ def _packed(
     b: Spec, strides: Strides, batch: Shape, tiling: _Tiling, threads: int
 ) -> tuple[ConstantBuffer, list[int]]:
     """The right operand's distinct matrices in panels, and their stride on each batch axis."""
-    (k, n), of_b = b.shape[-2:], _batch_strides(b, strides, len(batch))
+    (k, n), of_b = b.shape[-2:], batch_strides(strides, len(batch))
     distinct = [length if stride else 1 for length, stride in zip(batch, of_b, strict=True)]
     loops = coalesced(Loop(length, (s,)) for length, s in zip(distinct, of_b, strict=True))
     packing = (math.prod(distinct), k, n, *strides[-2:], len(loops), *flattened(loops))
@@ -76,11 +81,6 @@ def _packed(
     pack = Native(tiling.source, "pack", packing, elements / 2, threads)
     of_packed = [matrix * math.prod(distinct[i + 1 :]) if s else 0 for i, s in enumerate(of_b)]
     return ConstantBuffer(1, elements * tiling.itemsize, ("panels", packing), pack), of_packed
-
-
-def _batch_strides(spec: Spec, strides: Strides, rank: int) -> Strides:
-    own = strides[: max(spec.ndim - 2, 0)]
-    return (0,) * (rank - len(own)) + own
 
 
 def _even_part(length: int, most: int, unit: int) -> int:

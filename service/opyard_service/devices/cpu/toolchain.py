@@ -1,10 +1,6 @@
 """The system's C compiler, with a cache of what it built on disk."""
 
-import contextlib
 import ctypes
-import hashlib
-import logging
-import os
 import shlex
 import subprocess
 import tempfile
@@ -14,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from opyard._errors import KernelFailed
+from opyard_service.devices.cache import DiskCache
 
 # Never -ffast-math. With contraction on, sqrt(a*a - b*b) at a == b is NaN half the time.
 FLAGS = (
@@ -24,13 +21,11 @@ FLAGS = (
 _COMPILE_SECONDS = 300
 _VECTOR_BYTES = {"__AVX512F__": 64, "__AVX__": 32}
 
-_log = logging.getLogger("opyard")
-
 
 class Toolchain:
     """Raises `KernelFailed` if `compiler` does not run."""
 
-    def __init__(self, compiler: str, cache: Path, *, jobs: int) -> None:
+    def __init__(self, compiler: str, cache: DiskCache, *, jobs: int) -> None:
         try:
             self._command = [*shlex.split(compiler), *FLAGS]
         except ValueError as error:
@@ -40,11 +35,10 @@ class Toolchain:
         self._loaded: dict[str, ctypes.CDLL] = {}
         self._building = threading.Lock()
         self._counting = threading.Lock()
-        self._has_warned = False
         self.compiles = 0
         # The predefined macros name the compiler, its C library, and every feature of this CPU.
         macros = sorted(self._run(["-dM", "-E"], "#include <stdint.h>").splitlines())
-        self._identity = "\n".join([*self._command, *macros]).encode()
+        self._identity = "\n".join([*self._command, *macros])
         values = {name: value for _, name, value in (f"{line} ".split(" ", 2) for line in macros)}
         self.description = f"{compiler} " + values.get("__VERSION__", "").strip(' "')
         self.vector_bytes = next((n for macro, n in _VECTOR_BYTES.items() if macro in values), 16)
@@ -59,35 +53,25 @@ class Toolchain:
         return {source: self._loaded[source] for source in wanted}
 
     def _open(self, source: str) -> ctypes.CDLL:
-        path = self._cache / f"{hashlib.sha256(self._identity + source.encode()).hexdigest()}.so"
-        with contextlib.suppress(OSError):
-            if _is_intact(path):
-                return ctypes.CDLL(str(path))
+        path = self._cache.path(self._identity + source, ".so")
+        if cached := self._cached(path):
+            return cached
         try:
             with tempfile.TemporaryDirectory(prefix="opyard-") as folder:
                 built = Path(folder, path.name)
                 self._run(["-shared", "-o", str(built)], source, libraries=["-lm"])
                 with self._counting:
                     self.compiles += 1
-                return self._kept(built.read_bytes(), path) or ctypes.CDLL(str(built))
+                self._cache.write(path, built.read_bytes())
+                return self._cached(path) or ctypes.CDLL(str(built))
         except OSError as error:
             raise KernelFailed(f"A kernel could not be built or loaded: {error}") from None
 
-    def _kept(self, library: bytes, path: Path) -> ctypes.CDLL | None:
-        """Cache a library, and load it from there. A cache that fails costs only time."""
+    def _cached(self, path: Path) -> ctypes.CDLL | None:
         try:
-            self._cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._cache) as folder:
-                draft = Path(folder, path.name)
-                draft.write_bytes(library + hashlib.sha256(library).digest())
-                os.replace(draft, path)
-            return ctypes.CDLL(str(path))
-        except OSError as error:
-            if not self._has_warned:
-                self._has_warned = True
-                _log.warning(
-                    "warning: Kernels are not cached: %s. Choose another --data-dir.", error
-                )
+            return ctypes.CDLL(str(path)) if self._cache.read(path) else None
+        except OSError as error:  # as from a folder that is mounted noexec
+            self._cache.warn(error)
             return None
 
     def _run(self, options: list[str], source: str, libraries: Iterable[str] = ()) -> str:
@@ -101,9 +85,3 @@ class Toolchain:
         if done.returncode:
             raise KernelFailed(f"The C compiler {command[0]} failed: {done.stderr[-2000:]}")
         return done.stdout
-
-
-def _is_intact(path: Path) -> bool:
-    """Each file ends with the hash of the rest, since loading a cut one would kill the server."""
-    content = path.read_bytes()
-    return hashlib.sha256(content[:-32]).digest() == content[-32:]

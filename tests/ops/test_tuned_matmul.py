@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from support.devices import PRODUCT, REFERENCE
 from support.ops_values import FLOATS, HALVES, assert_close, assert_same, ordinary, rounded, wide
 from support.oracles import ORACLES
 
@@ -25,8 +26,8 @@ BATCHES = [((), ()), ((3,), ()), ((), (3,)), ((2, 3), (2, 3)), ((2, 1), (3,)), (
 
 
 @pytest.fixture(scope="module")
-def packed(yard):
-    return yard.using(kernel="packed")
+def tuned(yard):
+    return yard.using(kernel=PRODUCT)
 
 
 def whole_numbers(rng, shape, dtype):
@@ -39,7 +40,7 @@ def product(a, b):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_sizes_around_a_tile_a_panel_and_a_block_are_exact(packed, dtype):
+def test_sizes_around_a_tile_a_panel_and_a_block_are_exact(tuned, dtype):
     rng = np.random.default_rng(0)
     sizes = [(m, 5, 17) for m in (*range(1, 14), 95, 96, 97, 193)]
     sizes += [(7, k, 17) for k in (1, 2, 191, 192, 193, 383, 384, 385, 768, 1153)]
@@ -47,7 +48,7 @@ def test_sizes_around_a_tile_a_panel_and_a_block_are_exact(packed, dtype):
     sizes += [(7, k, 17) for k in (6144, 6145, 12_288, 12_289, 12_673, 24_577, 25_500)]
     for m, k, n in [*sizes, (199, 401, 787), (1, 777, 3100), (100, 12_700, 40)]:
         a, b = whole_numbers(rng, (m, k), dtype), whole_numbers(rng, (k, n), dtype)
-        assert_same(packed.ops.matmul(a, b), product(a, b), f"{m}x{k}x{n}")
+        assert_same(tuned.ops.matmul(a, b), product(a, b), f"{m}x{k}x{n}")
 
 
 @settings(max_examples=150)
@@ -58,7 +59,7 @@ def test_sizes_around_a_tile_a_panel_and_a_block_are_exact(packed, dtype):
     dtype=st.sampled_from(FLOATS),
     resident=st.booleans(),
 )
-def test_any_layouts_and_batches_are_exact(packed, sizes, batches, layouts, dtype, resident):
+def test_any_layouts_and_batches_are_exact(tuned, sizes, batches, layouts, dtype, resident):
     (m, k, n), rng = sizes, np.random.default_rng(0)
     (store_a, view_a), (store_b, view_b) = (LAYOUTS[name] for name in layouts)
     stored = [
@@ -69,28 +70,28 @@ def test_any_layouts_and_batches_are_exact(packed, sizes, batches, layouts, dtyp
     def views(a, b):
         return view_a(a, (*batches[0], m, k)), view_b(b, (*batches[1], k, n))
 
-    function = packed.jit(lambda a, b: np.matmul(*views(a, b)), out="numpy")
-    arguments = list(map(packed.put, stored)) if resident else stored
+    function = tuned.jit(lambda a, b: np.matmul(*views(a, b)), out="numpy")
+    arguments = list(map(tuned.put, stored)) if resident else stored
     for _ in range(1 + resident):  # the second call finds the panels already packed
         assert_same(function(*arguments), product(*views(*stored)))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_fractions_and_infinities_match_the_oracle_over_several_blocks(packed, dtype):
+def test_fractions_and_infinities_match_the_oracle_over_several_blocks(tuned, dtype):
     rng = np.random.default_rng(0)
     a, b = ordinary(rng, (13, 1000), dtype), ordinary(rng, (1000, 37), dtype)
     a[2, 999], a[12, 0], b[500, 36] = np.inf, np.nan, -np.inf
-    ORACLES["matmul"].check(packed.ops.matmul(a, b), (a, b), {})
+    ORACLES["matmul"].check(tuned.ops.matmul(a, b), (a, b), {})
 
 
-def test_a_vector_on_the_left_loses_its_axis(packed):
+def test_a_vector_on_the_left_loses_its_axis(tuned):
     rng = np.random.default_rng(0)
     a, b = whole_numbers(rng, (9,), FLOAT32), whole_numbers(rng, (2, 3, 9, 20), FLOAT32)
-    assert_same(packed.ops.matmul(a, b), product(a, b))
-    assert_same(packed.ops.matmul(a, b[0, 0]), product(a, b[0, 0]))
+    assert_same(tuned.ops.matmul(a, b), product(a, b))
+    assert_same(tuned.ops.matmul(a, b[0, 0]), product(a, b[0, 0]))
 
 
-@pytest.mark.parametrize("kernel", ["numpy", "packed"])
+@pytest.mark.parametrize("kernel", [REFERENCE, PRODUCT])
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_16_bit_products_accumulate_in_float32(yard, kernel, dtype):
     a, b = np.ones((2, 8192), dtype), np.ones((8192, 4), dtype)
@@ -99,7 +100,7 @@ def test_16_bit_products_accumulate_in_float32(yard, kernel, dtype):
     assert_same(yard.using(kernel=kernel).ops.matmul(a, b), expected)
 
 
-@pytest.mark.parametrize("kernel", ["numpy", "packed"])
+@pytest.mark.parametrize("kernel", [REFERENCE, PRODUCT])
 def test_a_long_product_does_not_drift(yard, kernel):
     a, b = np.full((1, 2**21), 0.1, FLOAT32), np.ones((2**21, 4), FLOAT32)
     actual = yard.using(kernel=kernel).ops.matmul(a, b)
@@ -108,7 +109,7 @@ def test_a_long_product_does_not_drift(yard, kernel):
 
 
 @pytest.mark.parametrize("resident", [False, True])
-@pytest.mark.parametrize("kernel", ["numpy", "packed"])
+@pytest.mark.parametrize("kernel", [REFERENCE, PRODUCT])
 def test_each_call_uses_its_own_weights(yard, kernel, resident):
     rng = np.random.default_rng(0)
     x, layer = whole_numbers(rng, (7, 20), FLOAT32), yard.using(kernel=kernel).jit(np.matmul)
@@ -120,9 +121,9 @@ def test_each_call_uses_its_own_weights(yard, kernel, resident):
             weights.free()
 
 
-def test_views_of_one_resident_array_are_packed_apart(yard, packed):
+def test_views_of_one_resident_array_are_packed_apart(yard, tuned):
     rng = np.random.default_rng(0)
     x, w = whole_numbers(rng, (7, 20), FLOAT32), whole_numbers(rng, (2, 20, 20), FLOAT32)
     weights = yard.put(w)
     for view in (lambda w: w[0], lambda w: w[1], lambda w: w[0].T, lambda w: w[0, :, :9]) * 2:
-        assert_same(packed.ops.matmul(x, view(weights)).numpy(), product(x, view(w)))
+        assert_same(tuned.ops.matmul(x, view(weights)).numpy(), product(x, view(w)))

@@ -1,0 +1,247 @@
+"""The CUDA renderer: a tiled nest becomes one kernel, and its sizes that kernel's parameters."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from opyard._dtypes import FLOATS
+from opyard_service.codegen import scalars
+from opyard_service.codegen.geometry import Loop, ceil_div
+from opyard_service.codegen.nest import Compute, Fold, Load, Lookup, Store
+from opyard_service.codegen.scalars import braced
+from opyard_service.codegen.schedule import Sweep, schedule
+from opyard_service.codegen.tiling import Tiling
+from opyard_service.registry.launch import Grid
+
+PRELUDE = scalars.headers("cuda.h", "scalar.h")
+_TEAM = scalars.headers("team.h")
+
+_ARGUMENT_WORDS = 512  # every GPU takes 4 KiB of arguments
+_PARTIAL_BYTES = 8
+_FOLDS = {"sum": "Sum", "max": "Max", "any": "Max", "min": "Min", "all": "Min"}
+
+
+class Rendered(NamedTuple):
+    grid: Grid
+    scratch: int
+
+
+def render(tiling: Tiling, tables: Sequence[tuple[int, int]], tensors: int) -> Rendered:
+    """`tensors` counts the node's inputs and outputs."""
+    renderer = _Renderer(tiling, tables, tensors)
+    body = list(renderer.kernel())
+    source = [
+        PRELUDE,
+        f"enum {{ WIDTH = {tiling.width}, DEPTH = {tiling.depth}, TEAM = {tiling.team} }};\n",
+        _TEAM,
+        f"struct Arguments {{ char *data[{tensors}], *scratch; int *status; int64_t phase, "
+        f"n[{len(renderer.sizes)}]; }};\n",
+        *braced(
+            f'extern "C" __global__ void __launch_bounds__({tiling.threads}) '
+            "kernel(const Arguments a)",
+            body,
+        ),
+        "",
+    ]
+    teams = math.prod(loop.extent for loop in tiling.rows) * tiling.parts
+    params = [(phase, *renderer.sizes) for phase in range(renderer.phases)]
+    blocks = ceil_div(teams * tiling.team, tiling.threads)
+    scratch = teams * len(renderer.folds) * _PARTIAL_BYTES * tiling.is_split
+    return Rendered(Grid("\n".join(source), params, blocks, tiling.threads), scratch)
+
+
+class _Renderer:
+    """A split row takes a launch for each sweep. In each, the earlier sweeps fold their partial
+    results from scratch, and the current one leaves its own there."""
+
+    def __init__(self, tiling: Tiling, tables: Sequence[tuple[int, int]], tensors: int) -> None:
+        self._tiling, self._nest, self._tables = tiling, tiling.nest, tables
+        self._room = _ARGUMENT_WORDS - tensors - 3
+        keeps = () if tiling.loops else (Load, Lookup, Compute)
+        self._schedule = schedule(self._nest, keeps=keeps)
+        self.folds = {i: f for i, f in enumerate(self._nest.statements) if isinstance(f, Fold)}
+        self.phases = 1 + tiling.is_split * sum(bool(s.folds) for s in self._schedule.sweeps)
+        self.sizes: list[int] = []
+        self._names: dict[tuple[object, ...], str] = {}
+
+    def kernel(self) -> Iterator[str]:
+        tiling = self._tiling
+        rows = self._size(math.prod(loop.extent for loop in tiling.rows), "rows")
+        packs = math.prod(loop.extent for loop in tiling.span) // tiling.width
+        shares = tiling.is_split or not self._nest.reduces
+        yield f"const int64_t packs = {self._size(packs, 'packs')};"
+        yield f"const int64_t parts = {self._size(tiling.parts, 'parts') if shares else 1};"
+        yield (
+            f"const int64_t team = (int64_t)blockIdx.x * {tiling.threads // tiling.team}"
+            " + threadIdx.x / TEAM, lane = threadIdx.x % TEAM;"
+        )
+        if self._nest.reduces:
+            yield "const int64_t row = team / parts, part = team % parts;"
+            yield f"if (row >= {rows}) return;"
+        else:
+            yield "const int64_t part = team;"
+        yield "int fault = 0;"
+        yield from self._counters("row", tiling.rows)
+        for index, operand in enumerate(self._nest.operands):
+            ctype = scalars.stored_type(operand.dtype)
+            start = [f"({ctype} *)a.data[{operand.tensor}]", *self._terms("row", index)]
+            yield f"{ctype} *const p{index} = {' + '.join(start)};"
+        for index in self._schedule.kept:
+            yield f"{scalars.value_type(self._dtype(index))} kept{index}[DEPTH][WIDTH];"
+        for phase, sweep in enumerate(self._schedule.sweeps):
+            yield from self._statements(sweep.before)
+            yield from self._sweep(sweep, phase)
+        yield from self._statements(self._schedule.after)
+        if stores := [f"*p{s.operand} = {self._stored(s)};" for s in self._schedule.stores]:
+            yield from braced("if (part == 0 && lane == 0)", stores)
+        yield from self._report()
+
+    def _sweep(self, sweep: Sweep, phase: int) -> Iterator[str]:
+        folds = {index: self.folds[index] for index in sweep.folds}
+        for index, fold in folds.items():
+            yield f"{_total_type(fold)} fold{index} = {scalars.identity(fold)};"
+        first = "int64_t first = part * (TEAM * DEPTH) + lane"
+        if self._tiling.loops:
+            head = f"for ({first}; first < packs; first += parts * (TEAM * DEPTH))"
+        else:
+            head = f"if ({first}; first < packs)"
+        tiles = braced(head, self._tile(sweep, folds))
+        across = [f"fold{i} = across_team<{_FOLDS[f.kind]}>(fold{i});" for i, f in folds.items()]
+        if self._tiling.is_split and folds:
+            partials = [_folded(f, f"fold{i}", self._partial(i, "other")) for i, f in folds.items()]
+            left = [f"if (lane == 0) {self._partial(i, 'part')} = fold{i};" for i in folds]
+            yield from braced(f"if (a.phase == {phase})", tiles)
+            yield from braced(
+                "else for (int64_t other = lane; other < parts; other += TEAM)", partials
+            )
+            yield from across
+            yield from braced(f"if (a.phase == {phase})", [*left, *self._report(), "return;"])
+        else:
+            yield from (*tiles, *across)
+        for index, fold in folds.items():
+            yield scalars.declare(index, fold.dtype, scalars.rounded(fold.dtype, f"fold{index}"))
+
+    def _tile(self, sweep: Sweep, folds: dict[int, Fold]) -> Iterator[str]:
+        """All of a thread's loads come first, so that they are in flight together."""
+        statements = self._nest.statements
+        loaded = [each.operand for i in sweep.body if isinstance(each := statements[i], Load)]
+        yield from (f"{self._pack_type(operand)} in{operand}[DEPTH];" for operand in loaded)
+        if loaded:
+            yield from self._each_pack(f"in{o}[d] = load({self._pack_at(o)});" for o in loaded)
+        # A tile is short enough to sum in floats. Tiles add up in doubles.
+        for index, fold in folds.items():
+            yield f"{_tile_type(fold)} tile{index} = {scalars.identity(fold)};"
+        element = [
+            *(scalars.declare(i, self._dtype(i), f"kept{i}[d][e]") for i in sweep.recalled),
+            *self._statements(sweep.body),
+            *(f"kept{i}[d][e] = v{i};" for i in sweep.body if i in self._schedule.kept),
+            *(_folded(fold, f"tile{i}", f"v{fold.args[0]}") for i, fold in folds.items()),
+            *(f"out{store.operand}.at[e] = {self._stored(store)};" for store in sweep.stores),
+        ]
+        yield from self._each_pack(
+            [
+                *(f"{self._pack_type(s.operand)} out{s.operand};" for s in sweep.stores),
+                *braced("UNROLLED (int e = 0; e < WIDTH; e++)", element),
+                *(f"store(out{s.operand}, {self._pack_at(s.operand)});" for s in sweep.stores),
+            ]
+        )
+        yield from (_folded(fold, f"fold{i}", f"tile{i}") for i, fold in folds.items())
+
+    def _each_pack(self, lines: Iterable[str]) -> list[str]:
+        *outer, inner = self._tiling.span
+        span = [*outer, Loop(inner.extent // self._tiling.width, inner.strides)]
+        located = ["const int64_t pack = first + d * TEAM;", *self._counters("pack", span)]
+        guarded = braced("if (pack < packs)", lines)
+        return braced("UNROLLED (int d = 0; d < DEPTH; d++)", [*located, *guarded])
+
+    def _statements(self, indices: Iterable[int]) -> Iterator[str]:
+        for index in indices:
+            match statement := self._nest.statements[index]:
+                case Load(dtype, operand):
+                    memory = f"in{operand}[d].at[e]" if self._moves(operand) else f"*p{operand}"
+                    yield scalars.declare(index, dtype, scalars.loaded(dtype, memory))
+                case Lookup(dtype, operand, table=table):
+                    length, stride = (
+                        self._size(number, "table", table, field)
+                        for field, number in enumerate(self._tables[table])
+                    )
+                    yield from scalars.checked_index(index, statement, self._nest, length)
+                    terms = [f"k{index} * {stride}"]
+                    if self._moves(operand):
+                        terms += [*self._terms("pack", operand), f"e * {self._step(operand)}"]
+                    memory = f"p{operand}[{' + '.join(terms)}]"
+                    yield scalars.declare(index, dtype, scalars.loaded(dtype, memory))
+                case Compute(dtype, code):
+                    if dtype in ("int32", "int64"):
+                        statement = statement._replace(code=f"wrapped_{dtype}({code})")
+                    yield from scalars.compute(index, statement)
+
+    def _counters(self, index: str, loops: Sequence[Loop]) -> Iterator[str]:
+        """Declares `<index>0`, `<index>1` and so on: the step of each loop, at a flat index."""
+        for at in reversed(range(len(loops))):
+            rest = index if at == len(loops) - 1 else f"{index}_over{at + 1}"
+            if at:
+                extent = self._size(loops[at].extent, index, at)
+                yield f"const int64_t {index}_over{at} = (uint64_t){rest} / {extent};"
+                rest = f"{rest} - {index}_over{at} * {extent}"
+            yield f"const int64_t {index}{at} = {rest};"
+
+    def _terms(self, index: str, operand: int) -> Iterator[str]:
+        """How far an operand has moved, by the counters of "row" or of "pack"."""
+        loops = self._tiling.rows if index == "row" else self._tiling.span
+        for at, loop in enumerate(loops):
+            if not (stride := loop.strides[operand]):
+                continue
+            if index == "pack" and at == len(loops) - 1:
+                yield f"pack{at} * WIDTH * {self._step(operand)}"
+            else:
+                yield f"{index}{at} * {self._size(stride, index, at, operand)}"
+
+    def _step(self, operand: int) -> str:
+        step = self._tiling.span[-1].strides[operand]
+        return str(step) if step in (0, 1) else self._size(step, "step", operand)
+
+    def _pack_at(self, operand: int) -> str:
+        """The arguments of `load` and `store` that say where a pack is."""
+        start = " + ".join([f"p{operand}", *self._terms("pack", operand)])
+        return start if operand in self._tiling.vectors else f"{start}, {self._step(operand)}"
+
+    def _size(self, value: int, *role: object) -> str:
+        """A parameter, or once those are used up, a constant."""
+        if role not in self._names and len(self.sizes) < self._room:
+            self._names[role] = f"a.n[{len(self.sizes)}]"
+            self.sizes.append(value)
+        return self._names.get(role, f"({value}ll)")
+
+    def _partial(self, index: int, part: str) -> str:
+        slot = f"(row * {len(self.folds)} + {list(self.folds).index(index)}) * parts + {part}"
+        return f"*({_total_type(self.folds[index])} *)(a.scratch + {_PARTIAL_BYTES} * ({slot}))"
+
+    def _report(self) -> list[str]:
+        can_fail = any(getattr(each, "fault", 0) for each in self._nest.statements)
+        return ["if (fault) a.status[fault - 1] = 1;"] * can_fail
+
+    def _stored(self, store: Store) -> str:
+        return scalars.stored(self._nest.operands[store.operand].dtype, f"v{store.statement}")
+
+    def _pack_type(self, operand: int) -> str:
+        return f"Pack<{scalars.stored_type(self._nest.operands[operand].dtype)}>"
+
+    def _moves(self, operand: int) -> bool:
+        return self._nest.operands[operand].access != "uniform"
+
+    def _dtype(self, index: int) -> str:
+        return self._nest.statements[index].dtype
+
+
+def _tile_type(fold: Fold) -> str:
+    wraps = fold.kind == "sum" and fold.dtype not in FLOATS
+    return "uint64_t" if wraps else scalars.value_type(fold.dtype)
+
+
+def _total_type(fold: Fold) -> str:
+    return "double" if fold.kind == "sum" and fold.dtype in FLOATS else _tile_type(fold)
+
+
+def _folded(fold: Fold, total: str, value: str) -> str:
+    return f"{total} = {_FOLDS[fold.kind]}::of<decltype({total})>({total}, {value});"

@@ -1,0 +1,89 @@
+"""How a GPU's threads share a nest.
+
+A team of threads works on a row. Each thread moves `width` neighbours at once, as a pack, and has
+`depth` packs in flight. A nest with no reduction is one long row.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opyard._dtypes import as_dtype
+from opyard_service.codegen.geometry import Loop, ceil_div
+from opyard_service.codegen.nest import Geometry, Lookup, Nest
+from opyard_service.registry.launch import VECTOR_BYTES
+
+_WARP = 32
+_BLOCK = 256  # threads, unless one team needs a block of its own
+_LARGEST_TEAM = 512
+_PACKS_IN_FLIGHT = 12  # for a thread, over all operands; more would spill from its registers
+_MOST_DEPTH = 4
+_BLOCKS_TO_FILL_A_GPU = 512
+
+
+class Tiling(NamedTuple):
+    nest: Nest
+    """In which "uniform" is said of the whole of `span`."""
+    rows: list[Loop]
+    span: list[Loop]
+    """The loops along a row. The last one counts elements, in whole packs."""
+    width: int
+    vectors: frozenset[int]
+    """The operands whose packs are aligned runs of memory."""
+    depth: int
+    team: int
+    parts: int
+    """The teams that share one row."""
+    loops: bool
+    """A team needs several tiles for its part, so it cannot hold the row in registers."""
+
+    @property
+    def threads(self) -> int:
+        return self.team if self.team > _WARP else _BLOCK
+
+    @property
+    def is_split(self) -> bool:
+        """Partial folds then pass through scratch, from one launch to the next."""
+        return self.nest.reduces and self.parts > 1
+
+
+def tile(nest: Nest, geometry: Geometry, alignments: Sequence[int]) -> Tiling:
+    """`alignments` has an entry for each of the node's inputs and outputs."""
+    rows, span, count = geometry.rows, [*geometry.lines, geometry.inner], geometry.row_count
+    length = geometry.row_length
+    if not nest.reduces:
+        rows, span, count, length = [], [*rows, *span], 1, count * length
+        operands = (
+            each._replace(access="strided") if any(loop.strides[at] for loop in span) else each
+            for at, each in enumerate(nest.operands)
+        )
+        nest = nest._replace(operands=tuple(operands))
+
+    width, vectors = _vectors(nest, [*rows, *span], alignments)
+    moving = sum(each.access != "uniform" for each in nest.operands)
+    depth = max(min(_PACKS_IN_FLIGHT // max(moving, 1), _MOST_DEPTH), 1)
+    threads = ceil_div(length // width, depth)
+    team = min(1 << (threads - 1).bit_length(), _LARGEST_TEAM) if nest.reduces else _BLOCK
+    tiles = ceil_div(threads, team)
+    parts = min(tiles, max(_BLOCKS_TO_FILL_A_GPU // count, 1)) if nest.reduces else tiles
+    loops = nest.reduces and tiles > 1
+    return Tiling(nest, rows, span, width, vectors, depth, team, parts, loops)
+
+
+def _vectors(
+    nest: Nest, loops: list[Loop], alignments: Sequence[int]
+) -> tuple[int, frozenset[int]]:
+    *outer, inner = loops
+    tables = {each.operand for each in nest.statements if isinstance(each, Lookup)}
+    sizes = {
+        at: as_dtype(each.dtype).itemsize
+        for at, each in enumerate(nest.operands)
+        if inner.strides[at] == 1 and at not in tables
+    }
+    width = VECTOR_BYTES // max(sizes.values(), default=VECTOR_BYTES)
+    vectors = frozenset(
+        at
+        for at, size in sizes.items()
+        if alignments[nest.operands[at].tensor] % (width * size) == 0
+        and all(loop.strides[at] % width == 0 for loop in outer)
+    )
+    return (width, vectors) if vectors and inner.extent % width == 0 else (1, frozenset())

@@ -1,0 +1,47 @@
+"""cuBLAS, through nvmath's bindings. CuPy's own calls cannot be recorded in a CUDA graph."""
+
+import numpy as np
+from nvmath import CudaDataType
+from nvmath.bindings import cublas
+
+from opyard_service.devices.cuda.matmul import Gemm
+
+WORKSPACE_BYTES = 32 * 2**20  # what NVIDIA advises for Hopper, the most of any GPU
+
+_SINGLE, _DOUBLE = cublas.ComputeType.COMPUTE_32F, cublas.ComputeType.COMPUTE_64F
+_TYPES = {
+    "float16": (CudaDataType.CUDA_R_16F, _SINGLE),
+    "bfloat16": (CudaDataType.CUDA_R_16BF, _SINGLE),
+    "float32": (CudaDataType.CUDA_R_32F, _SINGLE),
+    "float64": (CudaDataType.CUDA_R_64F, _DOUBLE),
+    "complex64": (CudaDataType.CUDA_C_32F, _SINGLE),
+    "complex128": (CudaDataType.CUDA_C_64F, _DOUBLE),
+}
+# Read from its start this is one, real or complex. From its second entry, it is zero.
+_SCALES = {_SINGLE: np.array([1, 0, 0], "float32"), _DOUBLE: np.array([1, 0, 0], "float64")}
+_ONE_AND_ZERO = {key: (x.ctypes.data, x[1:].ctypes.data) for key, x in _SCALES.items()}
+
+
+class Blas:
+    def __init__(self, stream: int, workspace: int) -> None:
+        """With a workspace of ours, cuBLAS allocates nothing while a graph is recorded."""
+        self._handle = cublas.create()
+        cublas.set_stream(self._handle, stream)
+        cublas.set_workspace(self._handle, workspace, WORKSPACE_BYTES)
+        cublas.set_math_mode(self._handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
+
+    def gemm(self, gemm: Gemm, left: int, right: int, out: int) -> None:
+        """In column-major order, the transposed result is the transposed factors, swapped."""
+        dtype, compute = _TYPES[gemm.dtype]
+        one, zero = _ONE_AND_ZERO[compute]
+        of_left, of_right, of_out = gemm.batch.strides
+        cublas.gemm_strided_batched_ex_64(
+            self._handle,
+            *(int(gemm.right.transposed), int(gemm.left.transposed), gemm.n, gemm.m, gemm.k),
+            *(one, right, dtype, gemm.right.leading, of_right),
+            *(left, dtype, gemm.left.leading, of_left),
+            *(zero, out, dtype, gemm.n, of_out or gemm.m * gemm.n),
+            gemm.batch.extent,
+            cublas.ComputeType.COMPUTE_32F_FAST_TF32 if gemm.tf32 else compute,
+            cublas.GemmAlgo.DEFAULT,
+        )

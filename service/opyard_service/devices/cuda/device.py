@@ -1,0 +1,154 @@
+"""One GPU as a device."""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import cupy
+from cupy.cuda import driver, runtime
+
+from opyard._dtypes import NDArray
+from opyard._errors import Error, KernelFailed
+from opyard_service.compiler.plan import Plan
+from opyard_service.devices.cpu.device import CpuDevice
+from opyard_service.devices.cuda.blas import WORKSPACE_BYTES, Blas
+from opyard_service.devices.cuda.compiler import Compiler
+from opyard_service.devices.cuda.executable import CudaExecutable
+from opyard_service.devices.cuda.memory import Allocation, CudaTensor, DevicePool, pin
+from opyard_service.devices.queue import DeviceQueue
+from opyard_service.devices.storage import Quota, Storage, Tensor
+from opyard_service.registry.builder import MAX_VALUES
+
+_PROBE = 'extern "C" __global__ void kernel() {}'
+
+
+class CudaDevice:
+    """Kernels run on `stream`, in one call's turn at a time. Each direction of copying has a
+    stream of its own and takes no turn, so one call's copies overlap with another's kernels."""
+
+    kind = "cuda"
+
+    def __init__(
+        self,
+        index: int,
+        host: CpuDevice,
+        memory_limit: int | None,
+        resident_quota: int | None,
+        on_loss: Callable[[], None],
+    ) -> None:
+        self.index, self.name, self.host = index, f"cuda:{index}", host
+        self._on_loss = on_loss
+        runtime.setDevice(index)
+        self._properties = properties = runtime.getDeviceProperties(index)
+        self.compiler = Compiler(10 * properties["major"] + properties["minor"], host.cache)
+        self.stream, self._uploads, self._downloads = (
+            cupy.cuda.Stream(non_blocking=True) for _ in range(3)
+        )
+        self._workspace = Allocation(WORKSPACE_BYTES)
+        # Kernels write here directly, so a call with no fault pays for no copy.
+        flags = runtime.hostAllocMapped | runtime.hostAllocPortable
+        self.status = (ctypes.c_int32 * MAX_VALUES).from_address(
+            runtime.hostAlloc(4 * MAX_VALUES, flags)
+        )
+        free, self._total = runtime.memGetInfo()
+        limit = free * 9 // 10 if memory_limit is None else memory_limit
+        quota = limit * 9 // 10 if resident_quota is None else resident_quota
+        self.quota = Quota(quota, self.name)
+        self.pool = DevicePool(limit, index, reclaim=self.quota.drop_constants)
+        self.queue = DeviceQueue()
+        self.graph_launches = 0
+        self._functions: dict[str, int] = {}
+        self._building = threading.Lock()
+        self.functions([_PROBE])
+
+    @functools.cached_property
+    def blas(self) -> Blas:
+        return Blas(self.stream.ptr, self._workspace.address)
+
+    def describe(self) -> dict[str, Any]:
+        properties = self._properties
+        return {
+            "threads": properties["multiProcessorCount"]
+            * properties["maxThreadsPerMultiProcessor"],
+            "model": properties["name"].decode(),
+            "compute_capability": f"{properties['major']}.{properties['minor']}",
+            "total_memory": self._total,
+            "graph_launches": self.graph_launches,
+        }
+
+    def load(self, plan: Plan) -> CudaExecutable:
+        with self.current():
+            return CudaExecutable(plan, self)
+
+    def upload(self, array: NDArray) -> Tensor:
+        self.quota.make_room(array.nbytes)
+        with self.current():
+            (copy,) = self.copies_in([array])
+        return CudaTensor(copy.array, Storage(copy.array, self.quota))
+
+    def download(self, tensor: Tensor) -> NDArray:
+        with self.current():
+            return self.copies_out([tensor.array])[0]
+
+    def copies_in(self, arrays: Sequence[NDArray]) -> list[Tensor]:
+        copies = [self.pool.empty(each.shape, each.dtype) for each in arrays]
+        for array, copy in zip(arrays, copies, strict=True):
+            pin(array)
+            self.copy(copy.data.ptr, array.ctypes.data, array.nbytes, self._uploads)
+        if arrays:
+            self._uploads.synchronize()
+        return list(map(CudaTensor, copies))
+
+    def copies_out(self, arrays: Sequence[Any]) -> list[NDArray]:
+        copies = [self.host.pool.empty(each.shape, each.dtype) for each in arrays]
+        for array, copy in zip(arrays, copies, strict=True):
+            pin(copy)
+            self.copy(copy.ctypes.data, array.data.ptr, array.nbytes, self._downloads)
+        self._downloads.synchronize()
+        return copies
+
+    @staticmethod
+    def copy(target: int, source: int, nbytes: int, stream: Any) -> None:
+        if nbytes:
+            runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
+
+    def functions(self, sources: Iterable[str]) -> dict[str, int]:
+        """Each source's `kernel`. Those that no cache holds are compiled side by side."""
+        wanted = set(sources)
+        if not wanted <= self._functions.keys():
+            with self._building, ThreadPoolExecutor(self.host.threads) as pool:
+                missing = list(wanted - self._functions.keys())
+                binaries = pool.map(self.compiler.build, missing)
+                for source, binary in zip(missing, binaries, strict=True):
+                    module = driver.moduleLoadData(binary)
+                    self._functions[source] = driver.moduleGetFunction(module, "kernel")
+        return {source: self._functions[source] for source in wanted}
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Use this GPU in this thread, and turn CUDA's errors into ours."""
+        try:
+            runtime.setDevice(self.index)
+            yield
+        except Exception as error:
+            if loss := self._sticky_error():
+                self._on_loss()
+                raise KernelFailed(
+                    f"{self.name} failed with {loss}. The server restarts, and its resident arrays "
+                    "are lost. The next call will work."
+                ) from error
+            if isinstance(error, Error | MemoryError):
+                raise
+            raise KernelFailed(f"{self.name} failed: {error}") from error
+
+    def _sticky_error(self) -> str | None:
+        """After an error such as an illegal access, every call of CUDA in this process fails."""
+        try:
+            self._uploads.synchronize()
+        except runtime.CUDARuntimeError as error:
+            return str(error)
+        return None

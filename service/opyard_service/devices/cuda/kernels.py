@@ -1,0 +1,58 @@
+"""The GPU's kernels, declared for every op from the op's own rules. Planning them needs no CUDA."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from opyard_service.codegen.cuda import render
+from opyard_service.codegen.nest import lower_to_loops
+from opyard_service.codegen.tiling import tile
+from opyard_service.devices.cuda import matmul
+from opyard_service.devices.views import view
+from opyard_service.registry.declarations import FALLBACK, GENERATED, Declaration, Library
+from opyard_service.registry.launch import VECTOR_BYTES, Launch, Queued, Site
+from opyard_service.registry.op import Op
+
+
+def cuda_kernels(declarations: Iterable[Declaration], *, unavailable: str | None) -> Library:
+    library = Library()
+    on_gpu = functools.partial(library.kernel, device="cuda", unavailable=unavailable)
+    generated = functools.partial(on_gpu, priority=GENERATED)
+    for op in (each for each in declarations if isinstance(each, Op) and not each.cpu_only):
+        if op.view:
+            on_gpu(op.name, name="cuda_view")(view)
+        elif op.reference_kernel:
+            on_gpu(op.name)(cupy)
+        if op.loop_rule:
+            generated(op.name, when="dtype not in complexes and fusible")(cuda_loops)
+    generated("fused")(cuda_loops)
+    generated("matmul", when=matmul.WHEN)(matmul.cublas)
+    # It keeps only 10 bits of each factor, so it is below the reference: a call must pin it.
+    on_gpu("matmul", when=f"dtype == 'float32' and {matmul.WHEN}", priority=FALLBACK)(matmul.tf32)
+    on_gpu("to_host")(memcpy)
+    on_gpu("to_device")(memcpy)
+    return library
+
+
+def cupy(site: Site) -> Launch:
+    def run(*arrays: Any) -> None:
+        from opyard_service.devices.cuda import namespace
+
+        site.node.call.reference(namespace)(*arrays)
+
+    return Launch(run)
+
+
+def cuda_loops(site: Site) -> Launch:
+    node, lowered = site.node, lower_to_loops(site)
+    alignments = [*site.alignments, *[VECTOR_BYTES] * len(node.outputs)]
+    tiling = tile(lowered.nest, lowered.geometry, alignments)
+    grid, scratch = render(tiling, lowered.geometry.tables, len(alignments))
+    # One part of a split row could overwrite what another has yet to read.
+    in_place = () if tiling.is_split else lowered.in_place
+    return Launch(grid, scratch=scratch, in_place=in_place, faults=lowered.faults)
+
+
+def memcpy(site: Site) -> Launch:
+    nbytes = site.node.call.out.nbytes
+    return Launch(Queued(lambda gpu, at: gpu.copy(at[1], at[0], nbytes, gpu.stream)))

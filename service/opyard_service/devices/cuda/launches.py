@@ -1,0 +1,118 @@
+"""Consecutive kernel launches and cuBLAS calls, which are replayed as a CUDA graph."""
+
+import array
+import contextlib
+import ctypes
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import cupy
+from cupy.cuda import driver, runtime
+
+from opyard._cache import Cache
+from opyard_service.compiler.plan import Plan, Step
+from opyard_service.devices.cuda.memory import RECORDING
+from opyard_service.devices.steps import Seconds, Slots
+from opyard_service.registry.launch import Grid, Queued
+
+if TYPE_CHECKING:
+    from opyard_service.devices.cuda.device import CudaDevice
+
+Addresses = tuple[int, ...]
+
+_MOST_GRAPHS = 8
+_SEEN = object()
+
+
+class Launches:
+    """A graph holds addresses, and no memory. A pool gives a repeated call the same addresses, so
+    the second call that has them records a graph, and any later one launches it."""
+
+    def __init__(self, plan: Plan, indices: Sequence[int], gpu: "CudaDevice") -> None:
+        self._gpu, self._indices = gpu, indices
+        steps = [plan.steps[index] for index in indices]
+        places = (place for step in steps for place in (*step.inputs, *step.outputs, step.scratch))
+        self._slots = {slot: at for at, slot in enumerate({p.slot for p in places if p})}
+        # As on the CPU, the first step that fails is reported, with its last fault.
+        self._faults = [
+            (at, fault) for at, step in enumerate(steps) for fault in step.launch.faults
+        ]
+        words = itertools.accumulate((len(step.launch.faults) for step in steps), initial=0)
+        self._enqueuers = list(map(self._enqueuer, steps, words))
+        self._graphs: Cache[Addresses, Any] = Cache(_MOST_GRAPHS)
+        # One kernel starts sooner by itself. A copy to or from pageable memory cannot be recorded.
+        self._replays = len(steps) > 1 and plan.host_slots.isdisjoint(self._slots)
+
+    def run(self, slots: Slots, seconds: Seconds) -> None:
+        gpu, addresses = self._gpu, tuple([slots[slot].address for slot in self._slots])
+        ctypes.memset(gpu.status, 0, 4 * len(self._faults))
+        try:
+            if seconds is not None:
+                self._profile(addresses, seconds)
+            elif self._replays and (graph := self._graph(addresses)):
+                graph.launch(gpu.stream)
+                gpu.graph_launches += 1
+            else:
+                self._enqueue(addresses)
+        finally:
+            gpu.stream.synchronize()
+        if failed := list(itertools.compress(self._faults, gpu.status[: len(self._faults)])):
+            raise [fault for at, fault in failed if at == failed[0][0]][-1].raised()
+
+    def _enqueue(self, addresses: Addresses) -> None:
+        for enqueue in self._enqueuers:
+            enqueue(addresses)
+
+    def _graph(self, addresses: Addresses) -> Any:
+        graph = self._graphs.get(addresses)
+        if graph is None:
+            self._graphs.put(addresses, _SEEN)
+        elif graph is _SEEN:
+            graph = self._graphs.put(addresses, self._recorded(addresses))
+        return graph
+
+    def _recorded(self, addresses: Addresses) -> Any:
+        """None, if CUDA gave the recording up. The same launches then run one by one."""
+        stream = self._gpu.stream
+        with RECORDING, contextlib.suppress(Exception):
+            stream.begin_capture(runtime.streamCaptureModeRelaxed)
+            try:
+                self._enqueue(addresses)
+            finally:
+                graph = stream.end_capture()
+            return graph
+        return None
+
+    def _profile(self, addresses: Addresses, seconds: list[float]) -> None:
+        stream = self._gpu.stream
+        events = [stream.record(cupy.cuda.Event())]
+        for enqueue in self._enqueuers:
+            enqueue(addresses)
+            events.append(stream.record(cupy.cuda.Event()))
+        stream.synchronize()
+        for index, (start, end) in zip(self._indices, itertools.pairwise(events), strict=True):
+            seconds[index] += cupy.cuda.get_elapsed_time(start, end) / 1000
+
+    def _enqueuer(self, step: Step, first_word: int) -> Callable[[Addresses], None]:
+        gpu, run = self._gpu, step.launch.run
+        places = (*step.inputs, *step.outputs, step.scratch)
+        pointers = [place and (self._slots[place.slot], place.offset) for place in places]
+
+        def located(addresses: Addresses) -> list[int]:
+            return [addresses[each[0]] + each[1] if each else 0 for each in pointers]
+
+        if isinstance(run, Queued):
+            return lambda addresses: run.enqueue(gpu, located(addresses))
+        assert isinstance(run, Grid)
+        function = gpu.functions([run.source])[run.source]
+        shape = (function, run.blocks, 1, 1, run.threads, 1, 1, 0, gpu.stream.ptr)
+        status = ctypes.addressof(gpu.status) + 4 * first_word
+
+        def launch(addresses: Addresses) -> None:
+            for params in run.params:
+                struct = array.array("q", [*located(addresses), status, *params])
+                arguments = array.array("q", struct.buffer_info()[:1])
+                driver.launchKernel(*shape, arguments.buffer_info()[0], 0)
+
+        return launch

@@ -1,0 +1,44 @@
+"""What the Engine asks of every kind of device."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from opyard._dtypes import NDArray
+from opyard_service.compiler.plan import Plan
+from opyard_service.devices.pool import Pool
+from opyard_service.devices.queue import DeviceQueue, Waiter
+from opyard_service.devices.steps import Seconds
+from opyard_service.devices.storage import Quota, Tensor
+
+
+class Executable(Protocol):
+    def run(self, inputs: Sequence[Tensor], waiter: Waiter, seconds: Seconds) -> Sequence[Any]:
+        """Wait for a turn, and give the results: resident tensors if kept, or else NumPy arrays."""
+
+
+class Device(Protocol):
+    name: str
+    kind: str
+    quota: Quota
+    queue: DeviceQueue
+
+    @property
+    def pool(self) -> Pool[Any]: ...
+
+    def describe(self) -> dict[str, Any]:
+        """What `/v1/server` says of it, besides its name and memory."""
+
+    def load(self, plan: Plan) -> Executable: ...
+
+    def upload(self, array: NDArray) -> Tensor:
+        """Make a contiguous array resident. The caller gives it up."""
+
+    def download(self, tensor: Tensor) -> NDArray:
+        """A contiguous resident tensor in the CPU's memory, which the caller must not write to."""
+
+
+class CompilerReport(NamedTuple):
+    language: str
+    available: bool
+    detail: str
+    compiles: int = 0

@@ -1,0 +1,111 @@
+"""A device's allocator. Fresh memory costs more than arithmetic, so blocks are used again."""
+
+import collections
+import math
+import threading
+import time
+from collections.abc import Callable, Sized
+from typing import Generic, TypeVar
+
+from opyard._errors import LimitExceeded
+from opyard_service.codegen.geometry import round_up
+
+Block = TypeVar("Block", bound=Sized)
+
+_IDLE_SECONDS = 5.0
+_IDLE_SHARE = 4  # at most a quarter of the limit lies idle
+
+
+class Pool(Generic[Block]):
+    """A block goes back to the system when the pool lets go of it. Its bytes are arbitrary."""
+
+    def __init__(
+        self,
+        limit: int,
+        *,
+        obtain: Callable[[int], Block],
+        reclaim: Callable[[], None],
+        what: str,
+        flag: str,
+    ) -> None:
+        """`obtain` raises `MemoryError` if it has no block of that size to give. `reclaim` lets go
+        of whatever is held only as a cache. Errors name `what` is limited, and by which `flag`."""
+        self.limit = limit
+        self._obtain, self._reclaim, self._what, self._flag = obtain, reclaim, what, flag
+        self._live = self._idle_bytes = 0
+        self._idle: dict[int, collections.deque[tuple[float, Block]]] = {}
+        # Finalisers run at any point in any thread, so they only append here.
+        self._returned: collections.deque[tuple[float, Block]] = collections.deque()
+        self._lock = threading.Lock()
+
+    @property
+    def used(self) -> int:
+        with self._lock:
+            self._collect()
+            return self._live
+
+    def require(self, nbytes: int) -> None:
+        if nbytes > self.limit:
+            raise LimitExceeded(
+                f"This needs {nbytes:,} bytes of {self._what}, and the server's limit is "
+                f"{self.limit:,}. Work in smaller pieces, or raise the server's {self._flag}."
+            )
+
+    def trim(self) -> None:
+        """Return to the system what has lain idle for a while."""
+        with self._lock:
+            self._collect()
+            self._shrink(before=time.monotonic() - _IDLE_SECONDS)
+
+    def take(self, nbytes: int) -> Block:
+        self.require(nbytes)
+        if self.used + nbytes > self.limit:
+            self._reclaim()
+        # Eight sizes for each power of two, so that shapes that are nearly equal share blocks.
+        size = round_up(nbytes, 1 << max(nbytes.bit_length() - 4, 0))
+        with self._lock:
+            self._collect()
+            if self._live + nbytes > self.limit:
+                raise self._shortage(nbytes, "Free some arrays, or try again.")
+            if idle := self._idle.get(size):
+                block = idle.pop()[1]
+                self._idle_bytes -= size
+            else:
+                block = self._fresh(size, nbytes)
+            self._live += len(block)
+            return block
+
+    def give_back(self, block: Block) -> None:
+        self._returned.append((time.monotonic(), block))
+
+    def _fresh(self, size: int, nbytes: int) -> Block:
+        if self._idle_bytes > min(self.limit // _IDLE_SHARE, self.limit - self._live - size):
+            self._shrink(before=math.inf)
+        try:
+            return self._obtain(size)
+        except MemoryError:
+            self._shrink(before=math.inf)
+        try:
+            return self._obtain(nbytes)
+        except MemoryError as error:
+            raise self._shortage(nbytes, f"The system would not give them: {error}.") from None
+
+    def _shortage(self, nbytes: int, advice: str) -> LimitExceeded:
+        return LimitExceeded(
+            f"This needs {nbytes:,} more bytes of {self._what}, and {self._live:,} of the "
+            f"server's {self.limit:,} are in use. {advice}"
+        )
+
+    def _collect(self) -> None:
+        while self._returned:
+            entry = self._returned.popleft()
+            size = len(entry[1])
+            self._idle.setdefault(size, collections.deque()).append(entry)
+            self._live -= size
+            self._idle_bytes += size
+
+    def _shrink(self, *, before: float) -> None:
+        for size, idle in self._idle.items():
+            while idle and idle[0][0] < before:
+                idle.popleft()
+                self._idle_bytes -= size

@@ -1,0 +1,83 @@
+"""What running a plan takes on any device: its slots, and the steps that are Python code."""
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opyard._errors import Error, KernelFailed, LimitExceeded
+from opyard._spec import Spec
+from opyard_service.compiler.plan import Place, Plan, Step
+from opyard_service.devices.storage import Quota, Storage, Tensor
+from opyard_service.registry.launch import contiguous_strides
+
+Slots: TypeAlias = list[Tensor]
+Seconds: TypeAlias = list[float] | None
+"""Where each step's time is added, if the call is profiled."""
+Stage: TypeAlias = Callable[[Slots, Seconds], None]
+Pointer: TypeAlias = tuple[int, int]
+"""A slot, and an offset in bytes."""
+
+
+def pointer(place: Place | None) -> Pointer:
+    return (place.slot, place.offset) if place else (0, 0)
+
+
+def constants_of(plan: Plan) -> Slots:
+    return [Tensor(np.ascontiguousarray(each).reshape(each.shape)) for each in plan.constants]
+
+
+def reader(plan: Plan, place: Place | Spec | None) -> Callable[[Slots], Any]:
+    """Gives the array at `place`, of the kind that its slot holds."""
+    if not isinstance(place, Place):
+        return lambda _: place
+    slot, offset, spec, strides = place
+    if slot < len(plan.arguments):
+        whole, whole_strides = plan.arguments[slot][:2]
+    else:
+        at = slot - plan.first_buffer  # a constant's counts from the end
+        whole = Spec.of(plan.constants[at]) if at < 0 else plan.buffers[at]
+        whole_strides = contiguous_strides(whole)
+    is_alike = (spec.shape, spec.dtype, strides) == (whole.shape, whole.dtype, whole_strides)
+    if is_alike and not offset:
+        return lambda slots: slots[slot].array
+    return lambda slots: slots[slot].view(offset, spec, strides)
+
+
+def kept_results(plan: Plan, slots: Slots, arrays: list[Any], quota: Quota) -> list[Tensor]:
+    """The results as resident tensors. A view of a resident input shares its storage."""
+    tensors = []
+    for place, array in zip(plan.outputs, arrays, strict=True):
+        owner = slots[place.slot]
+        storage = owner.storage or Storage(owner.array, quota)
+        tensors.append(type(owner)(array, storage, owner.offset + place.offset))
+    return tensors
+
+
+def python_stage(plan: Plan, index: int, kernel: Callable[..., Any]) -> Stage:
+    step = plan.steps[index]
+    # A header-only input has no place, and the kernel gets its spec.
+    inputs = [p or spec for p, spec in zip(step.inputs, step.node.call.inputs, strict=True)]
+    readers = [reader(plan, place) for place in (*inputs, *step.outputs)]
+    quiet = np.errstate(all="ignore")(kernel)
+
+    def stage(slots: Slots, seconds: Seconds) -> None:
+        start = time.perf_counter()
+        try:
+            quiet(*[read(slots) for read in readers])
+        except Exception as error:
+            raise _blamed(error, step) from error
+        if seconds is not None:
+            seconds[index] += time.perf_counter() - start
+
+    return stage
+
+
+def _blamed(error: Exception, step: Step) -> Error:
+    if isinstance(error, MemoryError):
+        error = LimitExceeded(f"{step.node.call} ran out of memory: {error}")
+    elif not isinstance(error, Error):
+        error = KernelFailed(f"{step.node.call} failed: {error!r}")
+    error.context.setdefault("node", step.node.origin or "")
+    return error
