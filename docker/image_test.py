@@ -105,7 +105,7 @@ def check_cuda(engine: Engine) -> None:
     print(f"The image has {megabytes(engine)} MB.")
     with engine.started() as server:
         log = log_of_start(engine, server)
-        check("GPU" in log and "opyard ready on" not in log, "it refuses to start with no GPU")
+        check("needs a GPU" in log, "it refuses to start with no GPU")
         check(server.wait(STOP_SECONDS) != 0, "its status says so")
 
 
