@@ -35,7 +35,7 @@ def marker(library, op, name, value, *, device="cpu", **options):
     def build(site):
         return Launch(lambda *arrays: arrays[-1].fill(value))
 
-    library.kernel(op, device=device, name=name, **options)(build)
+    library.planner(op, device=device, name=name, **options)(build)
 
 
 def mark_of(result):

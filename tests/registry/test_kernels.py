@@ -50,7 +50,7 @@ def proposing_in_place(name, dtype):
         return Launch(lambda x, out: out.fill(np.shares_memory(x, out)), in_place=[(0, 0)])
 
     library.op(name)(infer)
-    library.kernel(name, device="cpu")(build)
+    library.planner(name, device="cpu")(build)
 
 
 proposing_in_place("t.same_size", "float32")

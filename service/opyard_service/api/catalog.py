@@ -50,6 +50,7 @@ def describe_server(context: Context, _: Message) -> Reply:
         "devices": list(map(_device, hardware)),
         "default_device": hardware.default.name,
         "compilers": [each.compiler()._asdict() for each in (hardware.cpu, hardware.cuda)],
+        "plugins": [plugin._asdict() for plugin in engine.plugins],
         "limits": limits,
         "cached_plans": len(engine.plans),
     }

@@ -51,12 +51,18 @@ class Compiler(BaseModel):
     compiles: int = Field(description="Kernels compiled since the start; not those from the cache.")
 
 
+class Plugin(BaseModel):
+    name: str
+    error: str | None = Field(description="Why it was left out, if it was.")
+
+
 class Server(BaseModel):
     version: str
     boot_id: str
     devices: list[Device]
     default_device: str
     compilers: list[Compiler]
+    plugins: list[Plugin]
     limits: dict[str, float]
     cached_plans: int
 

@@ -65,6 +65,9 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, quiet: bool) -> NoR
 
 def _remarks(engine: Engine, settings: Settings, *, quiet: bool) -> Iterator[str]:
     cpu, cuda = engine.hardware.cpu, engine.hardware.cuda
+    for name, error in engine.plugins:
+        if error:
+            yield f"warning: The plugin {name} is broken, and was left out. {error}"
     yield from (f"warning: {orphan}" for orphan in engine.registry.orphans())
     if cpu.no_compiler:
         yield f"warning: Nothing will be fused, and NumPy will serve. {cpu.no_compiler}"

@@ -10,7 +10,7 @@ from opyard._dtypes import NAMES, DType, kind_of, resolve, widened
 from opyard._spec import Spec, promotable
 from opyard_service.ops.common import BUILTINS, broadcast, broadcast_axes, unary_samples
 from opyard_service.registry.call import Call
-from opyard_service.registry.declarations import Function, origin_of_caller
+from opyard_service.registry.declarations import Function, Library, origin_of_caller
 from opyard_service.registry.op import Op, Promote, Sample, sample
 from opyard_service.registry.rules import Code, Fault, Map
 
@@ -27,6 +27,7 @@ def elementwise(
     costly: bool = False,
     faults: Mapping[str, Fault] | None = None,
     linear: tuple[tuple[int, ...], ...] = (),
+    library: Library = BUILTINS,
 ) -> Op:
     """Declare an op that promotes as `ufunc` does, and by default computes what it does.
 
@@ -53,7 +54,7 @@ def elementwise(
         found = next((text for covered, text in code.items() if kind in covered), None)
         return None if found is None else Map(found, costly, (faults or {}).get(kind))
 
-    op = BUILTINS.op(
+    op = library.op(
         name,
         doc=doc,
         origin=origin_of_caller(),
@@ -66,7 +67,7 @@ def elementwise(
         sample_rule=unary_samples if ufunc.nin == 1 else binary_samples,
     )(unary if ufunc.nin == 1 else binary)
     if ufunc.nin == 2:
-        BUILTINS.append(Function(name, op.origin, op, scalars=["x2"]))
+        library.append(Function(name, op.origin, op, scalars=["x2"]))
     return op
 
 

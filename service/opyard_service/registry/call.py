@@ -1,5 +1,6 @@
 """An op, applied to specs and attributes: all that planning knows about a node."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -88,16 +89,20 @@ class Call:
         return self._loop
 
     def reference(self, xp: Any) -> Callable[..., None]:
-        """The reference kernel on the namespace `xp`. It takes the inputs, then the outputs."""
+        """The reference kernel on the namespace `xp`."""
+        assert self.op.reference_kernel is not None
+        return self.bound(functools.partial(self.op.reference_kernel, xp))
+
+    def bound(self, kernel: Callable[..., Any]) -> Callable[..., None]:
+        """A kernel in Python, made to take just the input arrays and then the output arrays."""
         op, attrs, count = self.op, self.attrs, len(self.inputs)
-        kernel, arrange, packed = op.reference_kernel, op.arrange, op.schema.packed
-        assert kernel is not None
+        arrange, packed = op.arrange, op.schema.packed
         # An empty tensor's other axes may be of any length, and NumPy would walk them.
         if not (op.checks_indices or any(spec.size for spec in self.outputs)):
             return lambda *_: None
 
         def run(*arrays: Any) -> None:
-            kernel(xp, *arrange(arrays[:count]), out=packed(arrays[count:]), **attrs)
+            kernel(*arrange(arrays[:count]), out=packed(arrays[count:]), **attrs)
 
         return run
 

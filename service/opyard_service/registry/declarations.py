@@ -115,7 +115,18 @@ class Library(list[Declaration]):
 
         return declare
 
-    def kernel(self, op: str, *, device: str, **options: Any) -> Callable[[F], F]:
+    def kernel(self, op: Op | str, *, device: str = "cpu", **options: Any) -> Callable[[F], F]:
+        """Decorates Python code, `(*inputs, out, **attributes)`, which writes its result to `out`.
+        Its arrays are NumPy's on the CPU, and CuPy's on a GPU."""
+
+        def declare(code: F) -> F:
+            build = functools.wraps(code)(lambda site: Launch(site.node.call.bound(code)))
+            self.planner(op if isinstance(op, str) else op.name, device=device, **options)(build)
+            return code
+
+        return declare
+
+    def planner(self, op: str, *, device: str, **options: Any) -> Callable[[F], F]:
         """Decorates `build(site) -> Launch`. The kernel takes the function's name."""
 
         def declare(build: F) -> F:

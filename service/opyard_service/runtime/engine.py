@@ -21,6 +21,7 @@ from opyard_service.registry.program import Program, Value
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import Selector
 from opyard_service.runtime.hardware import Hardware
+from opyard_service.runtime.plugins import load_plugins
 from opyard_service.runtime.replays import Replays
 from opyard_service.runtime.residents import Residents
 from opyard_service.runtime.work import NO_DATA, Inputs, Work, op_work
@@ -54,6 +55,7 @@ class Engine:
     def __init__(self, registry: Registry, hardware: Hardware, *, lease_seconds: float) -> None:
         self.registry = registry
         self.hardware = hardware
+        self.plugins = load_plugins(registry, hardware)
         self.host_pool = hardware.cpu.pool
         self.residents = Residents(lease_seconds)
         self.replays = Replays()

@@ -23,7 +23,7 @@ def cpu_kernels(
     declarations: Iterable[Declaration], *, threads: int, vector_bytes: int, no_compiler: str | None
 ) -> Library:
     library = Library()
-    on_cpu = functools.partial(library.kernel, device="cpu")
+    on_cpu = functools.partial(library.planner, device="cpu")
     generated = functools.partial(on_cpu, priority=GENERATED, unavailable=no_compiler)
 
     def loops(site: Site) -> Launch:
@@ -41,8 +41,11 @@ def cpu_kernels(
             generated(op.name, when=f"dtype not in complexes and fusible and {_WORTH_COMPILING}")(
                 loops
             )
-    generated("fused", when=_WORTH_COMPILING)(loops)
-    generated("matmul", when=f"{matmul.WHEN} and (out.size * k >= 1048576 or not lone)")(packed)
+        if op.name == "fused":
+            generated(op.name, when=_WORTH_COMPILING)(loops)
+        if op.name == "matmul":
+            is_large = "(out.size * k >= 1048576 or not lone)"
+            generated(op.name, when=f"{matmul.WHEN} and {is_large}")(packed)
     return library
 
 

@@ -16,7 +16,7 @@ from opyard_service.registry.op import Op
 
 def cuda_kernels(declarations: Iterable[Declaration], *, unavailable: str | None) -> Library:
     library = Library()
-    on_gpu = functools.partial(library.kernel, device="cuda", unavailable=unavailable)
+    on_gpu = functools.partial(library.planner, device="cuda", unavailable=unavailable)
     generated = functools.partial(on_gpu, priority=GENERATED)
     for op in (each for each in declarations if isinstance(each, Op) and not each.cpu_only):
         if op.view:
@@ -25,12 +25,15 @@ def cuda_kernels(declarations: Iterable[Declaration], *, unavailable: str | None
             on_gpu(op.name)(cupy)
         if op.loop_rule:
             generated(op.name, when="dtype not in complexes and fusible")(cuda_loops)
-    generated("fused")(cuda_loops)
-    generated("matmul", when=matmul.WHEN)(matmul.cublas)
-    # It keeps only 10 bits of each factor, so it is below the reference: a call must pin it.
-    on_gpu("matmul", when=f"dtype == 'float32' and {matmul.WHEN}", priority=FALLBACK)(matmul.tf32)
-    on_gpu("to_host")(memcpy)
-    on_gpu("to_device")(memcpy)
+        if op.name == "fused":
+            generated(op.name)(cuda_loops)
+        if op.name == "matmul":
+            generated(op.name, when=matmul.WHEN)(matmul.cublas)
+            # It keeps 10 bits of each factor, so it is below the reference: a call must pin it.
+            when = f"dtype == 'float32' and {matmul.WHEN}"
+            on_gpu(op.name, when=when, priority=FALLBACK)(matmul.tf32)
+        if op.name in ("to_host", "to_device"):
+            on_gpu(op.name)(memcpy)
     return library
 
 

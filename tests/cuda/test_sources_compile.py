@@ -1,0 +1,68 @@
+"""Real NVRTC builds the CUDA source of the conformance samples and the random graphs."""
+
+import numpy as np
+import pytest
+
+import opyard
+from compiler.random_graphs import random_graph
+from opyard_service.codegen.cuda import PRELUDE
+from opyard_service.devices.cache import DiskCache
+from support.ops_values import REALS
+from support.ops_ways import OPS
+
+pytestmark = pytest.mark.cuda
+
+HOPPER, TURING = 90, 75
+
+
+@pytest.fixture
+def build(tmp_path):
+    """Many kernels in one program, since most of a small compile is NVRTC's start."""
+    from opyard_service.devices.cuda.compiler import Compiler
+
+    def build(plans, capability=HOPPER):
+        sources = sorted({step.source for plan in plans for step in plan.steps if step.source})
+        assert sources
+        bodies = (each.removeprefix(PRELUDE).replace('extern "C" ', "") for each in sources)
+        program = PRELUDE + "".join(f"namespace k{n} {{{x}}}\n" for n, x in enumerate(bodies))
+        binary = Compiler(capability, DiskCache(tmp_path)).build(program)
+        assert binary.startswith(b"\x7fELF")
+
+    return build
+
+
+def sample_plans(gpu, dtype):
+    for name, op in OPS.items():
+        for args, kwargs in op.sample_rule(dtype):
+            try:
+                yield gpu.explain(name, *args, **kwargs)
+            except opyard.InvalidCall:
+                break  # it does not take this dtype
+
+
+@pytest.mark.parametrize("dtype", REALS, ids=str)
+def test_every_sample_compiles(yard, build, dtype):
+    build(sample_plans(yard.using(device="cuda"), dtype))
+
+
+@pytest.mark.parametrize("first", range(0, 60, 15))
+def test_random_graphs_compile(yard, build, first):
+    gpu, graphs = yard.using(device="cuda"), map(random_graph, range(first, first + 15))
+    build(gpu.jit(graph.function).explain(*graph.placed(yard)) for graph in graphs)
+
+
+def test_bfloat16_compiles_for_a_gpu_that_has_no_instruction_for_it(yard, build):
+    build([yard.using(device="cuda").explain("gelu", opyard.Spec((8,), "bfloat16"))], TURING)
+
+
+def test_a_gpu_newer_than_nvrtc_gets_ptx_and_an_older_one_gets_advice(yard, tmp_path):
+    from opyard_service.devices.cuda.compiler import Compiler
+
+    source = yard.using(device="cuda").explain("exp", np.ones(3)).steps[0].source
+    compiler = Compiler(990, DiskCache(tmp_path))
+    assert b".entry kernel" in compiler.build(source) == compiler.build(source)
+    assert compiler.compiles == 1
+    with pytest.raises(opyard.Unavailable, match="cuda12"):
+        Compiler(35, DiskCache(tmp_path))
+    with pytest.raises(opyard.KernelFailed, match="nonsense"):
+        compiler.build("nonsense")
