@@ -119,6 +119,23 @@ def cublasGetPointerMode_v2(handle: Handle, out: Pointer) -> None:
     put(out, Int, 0)
 
 
+def _scalar(address: int, dtype: np.dtype) -> np.generic:
+    return np.frombuffer(ctypes.string_at(address, dtype.itemsize), dtype)[0]
+
+
+def _geam(handle: int, m: int, n: int, terms: list[tuple[int, Matrix, int]], c: Matrix) -> None:
+    """Add scaled matrices, which is how CuPy transposes into Fortran order."""
+    stream = streams.local_stream(look_up(handle, Context).stream)
+    scaled = [(_scalar(scale, DTYPES[c.type]), *rest) for scale, *rest in terms]
+
+    @np.errstate(all="ignore")
+    def run() -> None:
+        parts = [scale * x.read(op, 1, m, n, stream.device) for scale, x, op in scaled if scale]
+        c.views(1, m, n, stream.device)[0][...] = np.add.reduce(parts)
+
+    stream.submit(run)
+
+
 def _truncated(x: np.ndarray, mantissa_bits: int) -> np.ndarray:
     bits = np.ascontiguousarray(x).view(np.uint32) & np.uint32(2**32 - 2 ** (23 - mantissa_bits))
     return bits.view(x.dtype)
@@ -148,7 +165,7 @@ def _gemm(
         return
     require(batch == 1 or c.stride != 0, INVALID_VALUE, "the results overlap")
     dtype = DTYPES[scalar]
-    alpha, beta = (np.frombuffer(ctypes.string_at(p, dtype.itemsize), dtype)[0] for p in scalars)
+    alpha, beta = (_scalar(p, dtype) for p in scalars)
     tf32 = context.math_mode & MATH_MODE_BITS == TF32_MATH and compute == COMPUTE_32F
     mantissa_bits = 10 if tf32 else FAST_MANTISSA_BITS.get(compute)
 
@@ -234,8 +251,15 @@ def _typed(letter: str, kind: int, compute: int) -> dict[str, Callable[..., None
     ) -> None:
         strided(handle, transa, transb, m, n, k, alpha, a, lda, 0, b, ldb, 0, beta, c, ldc, 0, 1)
 
-    forms = {"_v2": single, "Batched": batched, "StridedBatched": strided}
-    return {f"cublas{letter}gemm{suffix}": function for suffix, function in forms.items()}
+    def add(
+        handle: Handle, transa: Int, transb: Int, m: Int, n: Int, alpha: Pointer, a: Pointer,
+        lda: Int, beta: Pointer, b: Pointer, ldb: Int, c: Pointer, ldc: Int,
+    ) -> None:
+        terms = [(alpha, Matrix(a, kind, lda), transa), (beta, Matrix(b, kind, ldb), transb)]
+        _geam(handle, m, n, terms, Matrix(c, kind, ldc))
+
+    forms = {"gemm_v2": single, "gemmBatched": batched, "gemmStridedBatched": strided, "geam": add}
+    return {f"cublas{letter}{name}": function for name, function in forms.items()}
 # fmt: on
 
 
