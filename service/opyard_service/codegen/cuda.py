@@ -79,7 +79,9 @@ class _Renderer:
             yield "const int64_t row = team / parts, part = team % parts;"
             yield f"if (row >= {rows}) return;"
         else:
+            # An idle thread could read a lone input that the result has replaced, and find a fault.
             yield "const int64_t part = team;"
+            yield "if (part * (TEAM * DEPTH) + lane >= packs) return;"
         yield "int fault = 0;"
         yield from self._counters("row", tiling.rows)
         for index, operand in enumerate(self._nest.operands):
@@ -136,7 +138,7 @@ class _Renderer:
             *self._statements(sweep.body),
             *(f"kept{i}[d][e] = v{i};" for i in sweep.body if i in self._schedule.kept),
             *(_folded(fold, f"tile{i}", f"v{fold.args[0]}") for i, fold in folds.items()),
-            *(f"out{store.operand}.at[e] = {self._stored(store)};" for store in sweep.stores),
+            *(f"out{store.operand}.set(e, {self._stored(store)});" for store in sweep.stores),
         ]
         yield from self._each_pack(
             [
@@ -158,7 +160,7 @@ class _Renderer:
         for index in indices:
             match statement := self._nest.statements[index]:
                 case Load(dtype, operand):
-                    memory = f"in{operand}[d].at[e]" if self._moves(operand) else f"*p{operand}"
+                    memory = f"in{operand}[d].get(e)" if self._moves(operand) else f"*p{operand}"
                     yield scalars.declare(index, dtype, scalars.loaded(dtype, memory))
                 case Lookup(dtype, operand, table=table):
                     length, stride = (

@@ -1,25 +1,49 @@
 /* What a team of threads does with a row. The renderer gives WIDTH and TEAM. */
 
-/* Neighbours in a row, which one instruction moves if they are aligned and side by side. */
-template <class T> struct alignas(WIDTH * sizeof(T)) Pack { T at[WIDTH]; };
+template <class T, bool shared> struct WordOf { typedef T type; };
+template <class T> struct WordOf<T, true> { typedef uint32_t type; };
+
+/* Neighbours in a row, which one instruction moves if they are aligned and side by side. Narrow ones
+   share a word until they are used, since taking it apart would wait for its load before the next. */
+template <class T> struct alignas(WIDTH * sizeof(T)) Pack {
+  typedef typename WordOf<T, sizeof(T) < 4 && WIDTH * sizeof(T) >= 4>::type Word;
+  enum { SHARING = sizeof(Word) / sizeof(T), BITS = 8 * sizeof(T) };
+  Word words[WIDTH / SHARING];
+
+  __device__ T get(int e) const {
+    if constexpr (SHARING == 1) return words[e];
+    else return words[e / SHARING] >> e % SHARING * BITS;
+  }
+
+  /* In order, from the first. */
+  __device__ void set(int e, T value) {
+    if constexpr (SHARING == 1) words[e] = value;
+    else words[e / SHARING] = (e % SHARING ? words[e / SHARING] : 0) | (value & ((1u << BITS) - 1)) << e % SHARING * BITS;
+  }
+};
 
 template <class T> INLINE Pack<T> load(const T *from) { return *(const Pack<T> *)from; }
 template <class T> INLINE void store(Pack<T> pack, T *to) { *(Pack<T> *)to = pack; }
 
 template <class T> INLINE Pack<T> load(const T *from, int64_t step) {
   Pack<T> pack;
-  UNROLLED (int e = 0; e < WIDTH; e++) pack.at[e] = from[e * step];
+  UNROLLED (int e = 0; e < WIDTH; e++) pack.set(e, from[e * step]);
   return pack;
 }
 
 template <class T> INLINE void store(Pack<T> pack, T *to, int64_t step) {
-  UNROLLED (int e = 0; e < WIDTH; e++) to[e * step] = pack.at[e];
+  UNROLLED (int e = 0; e < WIDTH; e++) to[e * step] = pack.get(e);
 }
 
 /* NaN wins an extreme. */
 struct Sum { template <class T> INLINE T of(T a, T b) { return a + b; } };
 struct Max { template <class T> INLINE T of(T a, T b) { return (a > b) | (a != a) ? a : b; } };
 struct Min { template <class T> INLINE T of(T a, T b) { return (a < b) | (a != a) ? a : b; } };
+
+#if __CUDA_ARCH__ >= 800
+template <> __device__ __forceinline__ float Max::of(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+template <> __device__ __forceinline__ float Min::of(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+#endif
 
 /* Gives each thread the fold of its team's values. A team is part of a warp, or a whole block. */
 template <class Fold, class T> INLINE T across_team(T value) {

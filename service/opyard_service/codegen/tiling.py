@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from opyard._dtypes import as_dtype
 from opyard_service.codegen.geometry import Loop, ceil_div
-from opyard_service.codegen.nest import Geometry, Lookup, Nest
+from opyard_service.codegen.nest import Geometry, Load, Lookup, Nest
 from opyard_service.registry.launch import VECTOR_BYTES
 
 _WARP = 32
 _BLOCK = 256  # threads, unless one team needs a block of its own
 _LARGEST_TEAM = 512
-_PACKS_IN_FLIGHT = 12  # for a thread, over all operands; more would spill from its registers
-_MOST_DEPTH = 4
+_PACKS_IN_FLIGHT = 16  # for a thread, over all inputs; more would spill from its registers
+_DEPTHS = (4, 2)
 _BLOCKS_TO_FILL_A_GPU = 512
 
 
@@ -59,8 +59,9 @@ def tile(nest: Nest, geometry: Geometry, alignments: Sequence[int]) -> Tiling:
         nest = nest._replace(operands=tuple(operands))
 
     width, vectors = _vectors(nest, [*rows, *span], alignments)
-    moving = sum(each.access != "uniform" for each in nest.operands)
-    depth = max(min(_PACKS_IN_FLIGHT // max(moving, 1), _MOST_DEPTH), 1)
+    loads = (each for each in nest.statements if isinstance(each, Load | Lookup))
+    moving = sum(nest.operands[each.operand].access != "uniform" for each in loads)
+    depth = next((each for each in _DEPTHS if each * moving <= _PACKS_IN_FLIGHT), 1)
     threads = ceil_div(length // width, depth)
     team = min(1 << (threads - 1).bit_length(), _LARGEST_TEAM) if nest.reduces else _BLOCK
     tiles = ceil_div(threads, team)
