@@ -69,3 +69,21 @@ def writes_nowhere(site):
     extern "C" __global__ void kernel(const Arguments a) { *(int *)a.address = 1; }
     """
     return Launch(Grid(source, [(16,)], blocks=1, threads=1))
+
+
+@library.op("t.hoard")
+def hoard(x: Spec, nbytes: int, times: int) -> Spec:
+    """Adds `times`, each 1 through a temporary of `nbytes` that the next one replaces."""
+    return x
+
+
+@hoard.reference
+def hoard_reference(xp, x, *, out, nbytes, times):
+    out[...] = x
+    for _ in range(times):
+        try:
+            temporary = xp.empty(nbytes // x.itemsize, x.dtype)[: x.size]
+        except Exception:
+            raise MemoryError("std::bad_alloc") from None  # all that a sort on a real card says
+        temporary[...] = out
+        xp.add(temporary, 1, out=out)

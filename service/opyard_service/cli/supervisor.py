@@ -19,7 +19,8 @@ def supervise() -> Callable[[], None]:
 
     The child calls the result once it is ready. One that dies before then is not replaced.
     """
-    was_ready = mmap.mmap(-1, 1)
+    was_ready, supervisor = mmap.mmap(-1, 1), os.getpid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it was ignored, no exit would be reported
     while True:
         was_ready[0] = 0
         sys.stdout.flush()
@@ -27,6 +28,8 @@ def supervise() -> Callable[[], None]:
         signal.pthread_sigmask(signal.SIG_BLOCK, {*STOPS, signal.SIGCHLD})
         if not (child := os.fork()):
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != supervisor:
+                os._exit(1)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {*STOPS, signal.SIGCHLD})
             return lambda: was_ready.write_byte(1)
         status, was_stopped = _wait(child)

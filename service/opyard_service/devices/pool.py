@@ -55,7 +55,9 @@ class Pool(Generic[Block]):
         """Return to the system what has lain idle for a while."""
         with self._lock:
             self._collect()
-            self._shrink(before=time.monotonic() - _IDLE_SECONDS)
+            expired = self._shrink(before=time.monotonic() - _IDLE_SECONDS)
+        # Freeing what a GPU knows of waits for its running kernel, so the lock is not held.
+        expired.clear()
 
     def take(self, nbytes: int) -> Block:
         self.require(nbytes)
@@ -97,15 +99,20 @@ class Pool(Generic[Block]):
         )
 
     def _collect(self) -> None:
-        while self._returned:
-            entry = self._returned.popleft()
+        if not self._returned:
+            return
+        entries = [self._returned.popleft() for _ in range(len(self._returned))]
+        # In a fixed order, a repeated call gets the same addresses, which a CUDA graph needs.
+        for entry in sorted(entries, key=lambda entry: id(entry[1])):
             size = len(entry[1])
             self._idle.setdefault(size, collections.deque()).append(entry)
             self._live -= size
             self._idle_bytes += size
 
-    def _shrink(self, *, before: float) -> None:
+    def _shrink(self, *, before: float) -> list[Block]:
+        expired = []
         for size, idle in self._idle.items():
             while idle and idle[0][0] < before:
-                idle.popleft()
+                expired.append(idle.popleft()[1])
                 self._idle_bytes -= size
+        return expired

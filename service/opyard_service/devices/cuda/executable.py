@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import cupy
+from cupy.cuda import runtime
 
 from opyard_service.compiler.plan import Plan, Step
 from opyard_service.devices.cuda.launches import Launches
-from opyard_service.devices.cuda.memory import CudaTensor
+from opyard_service.devices.cuda.memory import CudaTensor, Temporaries
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.steps import (
     Seconds,
@@ -57,6 +57,8 @@ class CudaExecutable:
                 self._stages.append(self._host_stage(list(group)))
             else:
                 self._stages.append(Launches(plan, list(group), gpu).run)
+        # CuPy keeps a cuBLAS handle for each thread, with megabytes that no limit would count.
+        self._on_one_thread = any(_kind(plan.steps[at]) == "cupy" for at in work)
         self._outputs = [reader(plan, place) for place in plan.outputs]
         self._downloaded = [at for at, out in enumerate(plan.outputs) if out.slot not in on_host]
 
@@ -66,7 +68,9 @@ class CudaExecutable:
             copies = gpu.copies_in([slots[slot].array for slot in self._uploaded])
             for slot, copy in zip(self._uploaded, copies, strict=True):
                 slots[slot] = copy
-            gpu.queue.run(lambda: self._compute(slots, seconds), waiter, parallel=False)
+            gpu.queue.run(
+                lambda: self._compute(slots, seconds), waiter, parallel=self._on_one_thread
+            )
             arrays = [read(slots) for read in self._outputs]
             if self._plan.keep:
                 return kept_results(self._plan, slots, arrays, gpu.quota)
@@ -77,6 +81,8 @@ class CudaExecutable:
 
     def _compute(self, slots: Slots, seconds: Seconds) -> None:
         gpu = self._gpu
+        if self._on_one_thread:
+            runtime.setDevice(gpu.index)
         slots += [
             Tensor(gpu.host.pool.empty(spec.shape, spec.dtype))
             if on_host
@@ -96,18 +102,11 @@ class CudaExecutable:
     def _cupy_stage(self, index: int) -> Stage:
         gpu, kernel = self._gpu, self._plan.steps[index].launch.run
         assert callable(kernel)
-
-        def on_our_stream(*arrays: Any) -> None:
-            # CuPy frees a temporary while kernels still use it, which is safe only for reuse on
-            # the same stream. So its own pool holds them, out of ours, until the stream is idle.
-            temporaries = cupy.cuda.MemoryPool(gpu.pool.allocate)
-            with gpu.stream, cupy.cuda.using_allocator(temporaries.malloc):
-                try:
-                    kernel(*arrays)
-                finally:
-                    gpu.stream.synchronize()
-
-        return python_stage(self._plan, index, on_our_stream)
+        return python_stage(
+            self._plan,
+            index,
+            lambda *arrays: Temporaries(gpu.pool, gpu.stream).run(kernel, *arrays),
+        )
 
 
 def _kind(step: Step) -> str:

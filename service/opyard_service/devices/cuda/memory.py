@@ -5,23 +5,28 @@ import functools
 import math
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import cupy
 import numpy as np
 from cupy.cuda import runtime
 
 from opyard._dtypes import DType, NDArray
+from opyard._errors import LimitExceeded
 from opyard._spec import Shape, Spec
 from opyard_service.devices.cpu.memory import mapping_of
 from opyard_service.devices.pool import Pool
 from opyard_service.devices.storage import Tensor
 from opyard_service.registry.launch import Strides
 
+T = TypeVar("T")
+
 RECORDING = threading.RLock()
 """Held while a graph is recorded. Freeing memory waits for the GPU, which would spoil that."""
 
 _SMALLEST = 512
+_MOST_SPENT_BYTES = 2**16  # beyond which a wait is better than holding on to them
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
 
 
@@ -34,7 +39,7 @@ class Allocation:
         try:
             self.address = runtime.malloc(nbytes)
         except runtime.CUDARuntimeError as error:
-            if error.status != runtime.errorMemoryAllocation:
+            if error.status != _OUT_OF_MEMORY:
                 raise
             raise MemoryError(f"the GPU has {runtime.memGetInfo()[0]:,} bytes free") from None
 
@@ -46,14 +51,18 @@ class Allocation:
             _release(runtime.free, self.address, self._device)
 
 
-class _Loan:
+class _Loan(Generic[T]):
     """Gives its block back when the last array that views it goes."""
 
-    def __init__(self, pool: Pool[Allocation], block: Allocation) -> None:
-        self._pool, self._block = pool, block
+    def __init__(self, block: T, give_back: Callable[[T], None]) -> None:
+        self._block, self._give_back = block, give_back
 
     def __del__(self) -> None:
-        self._pool.give_back(self._block)
+        self._give_back(self._block)
+
+
+def _pointer(address: int, nbytes: int, loan: _Loan[Any], device: int) -> Any:
+    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, nbytes, loan, device), 0)
 
 
 class DevicePool(Pool[Allocation]):
@@ -67,13 +76,52 @@ class DevicePool(Pool[Allocation]):
         self._device = device
 
     def allocate(self, nbytes: int) -> Any:
-        """An allocator as CuPy has them."""
         block = self.take(max(nbytes, _SMALLEST))
-        memory = cupy.cuda.UnownedMemory(block.address, nbytes, _Loan(self, block), self._device)
-        return cupy.cuda.MemoryPointer(memory, 0)
+        return _pointer(block.address, nbytes, _Loan(block, self.give_back), self._device)
 
     def empty(self, shape: Shape, dtype: DType) -> Any:
         return cupy.ndarray(shape, dtype, self.allocate(math.prod(shape) * dtype.itemsize))
+
+
+class Temporaries:
+    """Where CuPy allocates during one kernel. It frees an array while work on it is still queued,
+    so the memory stays out of the pool until the stream is idle.
+
+    A `cupy.cuda.MemoryPool` over ours would never let go of it: its free blocks and their arena
+    hold each other, where the collector cannot see.
+    """
+
+    def __init__(self, pool: DevicePool, stream: Any) -> None:
+        self._pool, self._stream = pool, stream
+        self._spent: list[Any] = []
+        self._shortage = ""
+
+    def run(self, kernel: Callable[..., Any], *arrays: Any) -> None:
+        with self._stream, cupy.cuda.using_allocator(self._allocate):
+            try:
+                kernel(*arrays)
+            except MemoryError:
+                if self._shortage:
+                    raise LimitExceeded(self._shortage) from None
+                raise
+            finally:
+                self._settle()
+
+    def _allocate(self, nbytes: int) -> Any:
+        spent = sum(max(each.mem.size, _SMALLEST) for each in self._spent)
+        if spent > _MOST_SPENT_BYTES:
+            self._settle()
+        try:
+            taken = self._pool.allocate(nbytes)
+        except LimitExceeded as error:
+            # A sort allocates from C++, which passes on only a MemoryError, and not its message.
+            self._shortage = str(error)
+            raise MemoryError from None
+        return _pointer(taken.ptr, nbytes, _Loan(taken, self._spent.append), taken.device_id)
+
+    def _settle(self) -> None:
+        self._stream.synchronize()
+        self._spent.clear()
 
 
 class CudaTensor(Tensor):
@@ -92,8 +140,10 @@ class CudaTensor(Tensor):
 
 def pin(array: NDArray) -> None:
     """Lock a pooled array's pages, so that the GPU copies them directly. A small one has none."""
+    if (mapping := mapping_of(array)) is None or mapping.unpin:
+        return
     with RECORDING:
-        if (mapping := mapping_of(array)) is None or mapping.unpin:
+        if mapping.unpin:  # another thread was first
             return
         address = np.frombuffer(mapping, np.uint8).ctypes.data
         # Where the system will not lock that much, the driver copies through its own buffers.

@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from opyard._errors import Unavailable
+from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.cpu.device import CpuDevice
 
 if TYPE_CHECKING:
     from opyard_service.devices.cuda.device import CudaDevice
+
+_INSUFFICIENT_DRIVER = 35  # cudaErrorInsufficientDriver
 
 
 def open_gpus(
@@ -17,18 +20,38 @@ def open_gpus(
     resident_quota: int | None,
     on_loss: Callable[[], None],
 ) -> list["CudaDevice"]:
-    # CuPy reads these as it is imported. Its cache is ours alone, since its flags are changed.
-    host.cache.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    os.environ["CUPY_CACHE_DIR"] = str(host.cache.folder / "cupy")
-    os.environ.update(CUPY_ACCELERATORS="", CUPY_TF32="0")
-    from cupy.cuda import runtime
+    # CuPy reads these as it is imported, which fails unless its cache folder exists or can be made.
+    # It never writes there, since its kernels go to our cache.
+    os.environ.update(CUPY_ACCELERATORS="", CUPY_TF32="0", CUPY_CACHE_DIR=os.sep)
+    from cupy.cuda import compiler, runtime
 
     from opyard_service.devices.cuda.device import CudaDevice
 
     _compile_exactly()
-    if not (count := runtime.getDeviceCount()):
+    compiler._set_kernel_cache_backend(_CupyCache(host.cache))
+    try:
+        count = runtime.getDeviceCount()
+    except runtime.CUDARuntimeError as error:
+        if error.status != _INSUFFICIENT_DRIVER:
+            raise
+        raise Unavailable(f"{error}. Update the driver, or install the extra cuda12.") from error
+    if not count:
         raise Unavailable("The driver finds no GPU.")
     return [CudaDevice(at, host, memory_limit, resident_quota, on_loss) for at in range(count)]
+
+
+class _CupyCache:
+    """CuPy's own cache fails a call if its folder is full, read-only or deleted. It would also mix
+    our kernels with other programs', since its keys leave out the flags that we change."""
+
+    def __init__(self, cache: DiskCache) -> None:
+        self._cache = cache
+
+    def load(self, name: str) -> bytes | None:
+        return self._cache.read(self._cache.path(name, ".cupy"))
+
+    def save(self, name: str, payload: bytes, source: str) -> None:
+        self._cache.write(self._cache.path(name, ".cupy"), payload)
 
 
 def _compile_exactly() -> None:
