@@ -46,8 +46,10 @@ def test_an_op_has_its_schema_overloads_and_expander(door):
 
 def test_kernels_are_listed_by_device(door):
     kernels = door("GET /v1/ops/add/kernels", dtype="float32")["kernels"]
-    assert {(each["device"], each["available"]) for each in kernels} == {("cpu", True)}
-    assert door("GET /v1/ops/add/kernels", device="cuda") == {"kernels": [], "runnable": False}
+    listed = {(each["device"], each["available"]) for each in kernels}
+    assert listed == {("cpu", True), ("cuda", False)}
+    on_gpu = door("GET /v1/ops/add/kernels", device="cuda")
+    assert (names(on_gpu["kernels"]), on_gpu["runnable"]) == (["cupy", "cuda_loops"], False)
 
 
 def test_the_other_registries_are_listed(door):

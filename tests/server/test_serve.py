@@ -43,7 +43,7 @@ def failure_of(data_dir, *flags):
 
 
 def test_the_default_is_loopback_with_no_token(settings_from, data_dir):
-    settings = settings_from()
+    settings = settings_from(DEVICE="")
     assert settings == Settings(data_dir=data_dir)
     assert (settings.host, settings.port, settings.token) == ("127.0.0.1", 8470, None)
 
@@ -56,6 +56,7 @@ def test_each_flag_is_also_a_variable(settings_from, tmp_path):
         "allow-host": "a.test,b.test",
         "threads": 3,
         "memory-limit": "2GiB",
+        "gpu-memory-limit": "1GiB",
         "resident-quota": "5 MB",
         "lease-seconds": 1.5,
     }
@@ -68,6 +69,7 @@ def test_each_flag_is_also_a_variable(settings_from, tmp_path):
         allowed_hosts=("a.test", "b.test"),
         threads=3,
         memory_limit=2**31,
+        gpu_memory_limit=2**30,
         resident_quota=5_000_000,
         lease_seconds=1.5,
     )
