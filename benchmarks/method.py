@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ _BLOCK_SECONDS = 0.4
 _LEAST_CALLS = 3
 _PAUSE_SECONDS = 0.25  # idle thread pools spin for a while
 _TRIES = 4
+
+Clock = Callable[[Callable[[], Any]], float]
+"""Makes a call, and gives its seconds."""
 
 
 class Timing(NamedTuple):
@@ -70,6 +74,9 @@ class Bench:
     meter: PeakMeter
     comparisons: list[Comparison] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
+    not_run: list[str] = field(default_factory=list)
+    gpu: str | None = None
+    """The card and its software, once there are figures from one."""
     repeated_blocks: int = 0
     contended_blocks: int = 0
 
@@ -82,14 +89,16 @@ class Bench:
         *,
         check: Callable[[Any, Any], None],
         least_speedup: float,
+        clocks: tuple[Clock, Clock] = (seconds, seconds),
+        needs_cores: bool = True,
     ) -> Comparison:
         print(f"{workload}, beside {peer}", file=sys.stderr)
         firsts = [seconds(ours), seconds(theirs)]
         check(ours(), theirs())
         times: tuple[list[float], list[float]] = [], []
         for _ in range(_BLOCKS):
-            for side, call in zip(times, (ours, theirs), strict=True):
-                side += self._block(call)
+            for side, clock, call in zip(times, clocks, (ours, theirs), strict=True):
+                side += self._block(partial(clock, call), needs_cores)
         timings = []
         for side, first in zip(times, firsts, strict=True):
             low, median, high = statistics.quantiles(side, n=4)
@@ -97,14 +106,14 @@ class Bench:
         self.comparisons.append(Comparison(workload, peer, *timings, least_speedup))
         return self.comparisons[-1]
 
-    def _block(self, call: Callable[[], Any]) -> list[float]:
+    def _block(self, timed: Callable[[], float], needs_cores: bool) -> list[float]:
         """A block is run again if, just after it, the machine does not give us all its cores."""
         for _ in range(_TRIES):
             times, end = [], time.perf_counter() + _BLOCK_SECONDS
             while len(times) < _LEAST_CALLS or time.perf_counter() < end:
-                times.append(seconds(call))
+                times.append(timed())
             time.sleep(_PAUSE_SECONDS)
-            if self.meter.has_every_core():
+            if not needs_cores or self.meter.has_every_core():
                 return times
             self.repeated_blocks += 1
         self.contended_blocks += 1
@@ -114,10 +123,10 @@ class Bench:
         self.figures.append(Figure(name, value, unit, most))
 
     @contextlib.contextmanager
-    def server(self, cache: str = "shared") -> Iterator[tuple[str, int]]:
+    def server(self, cache: str = "shared", device: str = "cpu") -> Iterator[tuple[str, int]]:
         """A real server on loopback. Gives its URL and its process id."""
         flags = ["--host", "127.0.0.1", "--port", "0", "--threads", str(self.meter.threads)]
-        flags += ["--data-dir", str(self.data_dir / cache), "--exit-with-stdin"]
+        flags += ["--data-dir", str(self.data_dir / cache), "--device", device, "--exit-with-stdin"]
         with child("-m", "opyard_service", "serve", *flags) as (line, pid):
             yield line.split()[-1], pid
 

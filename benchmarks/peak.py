@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.cpu.toolchain import Toolchain
 
 _CHAINS = 12  # enough independent sums to fill the multiply-add pipelines
@@ -33,7 +34,7 @@ class Peak(NamedTuple):
 
 class PeakMeter:
     def __init__(self, cache: Path, threads: int) -> None:
-        toolchain = Toolchain("cc", cache, jobs=1)
+        toolchain = Toolchain("cc", DiskCache(cache), jobs=1)
         source = _SOURCE % (toolchain.vector_bytes, _CHAINS)
         self._spin = toolchain.load([source])[source].spin
         self._spin.argtypes = (ctypes.c_long, ctypes.c_float)

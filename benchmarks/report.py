@@ -12,7 +12,7 @@ from benchmarks.method import Bench, Comparison, Timing
 
 
 def tables(bench: Bench) -> str:
-    parts = [_machine(bench)]
+    parts = [_machine(bench), *filter(None, [bench.gpu])]
     if bench.comparisons:
         header = ("workload", "peer", "opyard, ms", "peer, ms", "first call, ms", "ratio", "target")
         parts.append(_table(header, map(_comparison_row, bench.comparisons)))
@@ -26,6 +26,8 @@ def tables(bench: Bench) -> str:
             for figure in bench.figures
         )
         parts.append(_table(("figure", "measured", "target"), rows))
+    if bench.not_run:
+        parts.append("Not run:\n\n" + "\n".join(f"- {each}" for each in bench.not_run))
     return "\n\n".join(parts) + "\n"
 
 

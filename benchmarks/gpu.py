@@ -1,0 +1,211 @@
+"""A GPU beside its own copies, and beside PyTorch in this process.
+
+A kernel here takes about as long as a round trip, so kernels are compared by the GPU's own clock,
+and our time from the client is listed apart.
+"""
+
+import inspect
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import httpx
+import numpy as np
+from ml_dtypes import bfloat16
+
+import opyard
+from benchmarks.fused import FUNCTIONS
+from benchmarks.method import Bench, seconds
+from examples.embed_text import encode, load_weights
+
+SHAPE = (16384, 4096)
+PRODUCTS = {"matmul 4096³": (4096, 4096), "matmul 32 × 1024³": (32, 1024, 1024)}
+TOKENS = (1, 16)
+UPLOAD_BYTES = 2**26
+
+_CHECKED_ROWS = 16
+_CALLS = 50
+# As a share of the largest value. A fused group rounds each of its ops to the dtype.
+_TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
+
+
+def run(bench: Bench) -> None:
+    with bench.server("gpu", device="auto") as (url, _), opyard.connect(url) as yard:
+        server = httpx.get(f"{url}/v1/server", trust_env=False).json()
+        compiler = server["compilers"][1]
+        if not compiler["available"]:
+            bench.not_run.append(f"Everything on a GPU. {compiler['detail']}")
+            return
+        import cupy
+
+        torch_peer, card = _torch_peer(bench), server["devices"][1]
+        software = [compiler["detail"], f"CuPy {cupy.__version__}"]
+        software += [f"torch {version('torch')}"] if torch_peer else []
+        bench.gpu = (
+            f"{card['model']}, {card['total_memory'] / 2**30:.0f} GiB; {', '.join(software)}."
+        )
+        suite = _Suite(bench, yard, cupy, torch_peer)
+        for dtype in (np.float32, bfloat16):
+            suite.fused(np.dtype(dtype))
+        for dtype in (np.float32, np.float16, bfloat16):
+            suite.products(np.dtype(dtype))
+        suite.encoder()
+        suite.upload()
+
+
+def _torch_peer(bench: Bench) -> ModuleType | None:
+    if find_spec("torch"):
+        from benchmarks import torch_peer
+
+        if torch_peer.has_gpu():
+            return torch_peer
+    bench.not_run.append("torch.compile and PyTorch. No CUDA build of torch is installed.")
+    return None
+
+
+@dataclass
+class _Suite:
+    bench: Bench
+    yard: opyard.Client
+    cupy: ModuleType
+    torch: ModuleType | None
+
+    def fused(self, dtype: np.dtype) -> None:
+        arrays = _normal(dtype, SHAPE, SHAPE, SHAPE[-1:], SHAPE[-1:])
+        resident = [self.yard.put(array) for array in arrays]
+        for label, function in FUNCTIONS.items():
+            count = len(inspect.signature(function).parameters)
+            given, ours = arrays[:count], partial(self.yard.jit(function), *resident[:count])
+            rows = (each[-_CHECKED_ROWS:] if each.ndim > 1 else each for each in given)
+            check = partial(_check, function(*(each.astype(float) for each in rows)))
+            workload = f"{label}, {SHAPE[0]} × {SHAPE[1]} {dtype}"
+            self._from_client(workload, ours, check)
+
+            # A copy reads and writes each byte, so it moves half of what the function touches.
+            copy = self._copy((sum(each.nbytes for each in given) + given[0].nbytes) // 2)
+            self._on_gpu(workload, "a copy of the same bytes", ours, copy, check, 0.85)
+            if self.torch:
+                compiled = self.torch.compiled(label, given)
+                check(self.torch.last_rows(compiled(), _CHECKED_ROWS), dtype)
+                self._on_gpu(workload, "torch.compile", ours, compiled, check, 1)
+
+    def products(self, dtype: np.dtype) -> None:
+        for label, shape in PRODUCTS.items():
+            a, b = _normal(dtype, shape, shape)
+            ours = partial(self.yard.ops.matmul, self.yard.put(a), self.yard.put(b))
+            check = partial(_check, a[..., -_CHECKED_ROWS:, :].astype(float) @ b.astype(float))
+            workload = f"{label} {dtype}"
+            self._from_client(workload, ours, check)
+            if self.torch:
+                product = self.torch.product(a, b)
+                check(self.torch.last_rows(product(), _CHECKED_ROWS), dtype)
+                self._on_gpu(workload, "PyTorch", ours, product, check, 0.95)
+
+    def encoder(self) -> None:
+        workload = f"MiniLM on the GPU, {TOKENS[0]} × {TOKENS[1]} tokens"
+        try:
+            weights = load_weights()
+        except OSError:
+            self.bench.not_run.append(f"{workload}. Its weights could not be downloaded.")
+            return
+        ids = np.random.default_rng(0).integers(1000, 30000, TOKENS)
+        tokens = ids, np.ones_like(ids)
+        resident = {name: self.yard.put(array) for name, array in weights.items()}
+        ours = partial(self.yard.jit(partial(encode, resident)), *tokens)
+        check = partial(np.testing.assert_allclose, rtol=0, atol=1e-4)
+        if not self.torch:
+            self._from_client(workload, ours, partial(check, encode(weights, *tokens)))
+            return
+        theirs = partial(self.torch.encoder(weights), *tokens)
+        self.bench.compare(
+            workload, "PyTorch eager", ours, theirs, check=check, least_speedup=2, needs_cores=False
+        )
+
+    def upload(self) -> None:
+        """From an array that the server already holds, since a socket is far slower than PCIe."""
+        import cupyx
+
+        workload = f"host to device, {UPLOAD_BYTES / 2**20:g} MiB"
+        (array,) = _normal(np.dtype(np.float32), (UPLOAD_BYTES // 4,))
+        pinned, target = cupyx.empty_like_pinned(array), self.cupy.empty(array.shape, array.dtype)
+        pinned[...] = array
+
+        def copy() -> Any:
+            target.data.copy_from_host_async(pinned.ctypes.data, UPLOAD_BYTES)
+            self.cupy.cuda.Stream.null.synchronize()
+            return target
+
+        self.bench.compare(
+            workload,
+            "a pinned copy",
+            partial(self.yard.using(device="cpu").put(array).to_device, "cuda"),
+            copy,
+            check=lambda ours, theirs: np.testing.assert_array_equal(ours.numpy(), theirs.get()),
+            least_speedup=0.9,
+            needs_cores=False,
+        )
+        check = partial(np.testing.assert_array_equal, array)
+        self._from_client(f"{workload} of NumPy's", partial(self.yard.put, array), check)
+
+    def _from_client(self, workload: str, ours: Callable[[], Any], check: Callable) -> None:
+        first = seconds(ours)
+        check(ours())
+        median = statistics.median(seconds(ours) for _ in range(_CALLS))
+        name = f"{workload}, from the client (first call {1e3 * first:.0f} ms)"
+        self.bench.record(name, 1e3 * median, "ms")
+
+    def _on_gpu(
+        self,
+        workload: str,
+        peer: str,
+        ours: Callable[[], Any],
+        theirs: Callable[[], Any],
+        check: Callable,
+        least_speedup: float,
+    ) -> None:
+        self.bench.compare(
+            f"{workload}, GPU time",
+            peer,
+            ours,
+            theirs,
+            check=lambda result, _: check(result),
+            least_speedup=least_speedup,
+            clocks=(self._our_clock, self._peer_clock),
+            needs_cores=False,
+        )
+
+    def _our_clock(self, call: Callable[[], Any]) -> float:
+        with self.yard.profile() as steps:
+            call()
+        return sum(step.seconds for step in steps)
+
+    def _peer_clock(self, call: Callable[[], Any]) -> float:
+        """The first call keeps the GPU busy, so that the second's time in Python is not counted."""
+        cuda = self.cupy.cuda
+        call()
+        start = cuda.Stream.null.record()
+        call()
+        end = cuda.Stream.null.record()
+        end.synchronize()
+        return cuda.get_elapsed_time(start, end) / 1e3
+
+    def _copy(self, nbytes: int) -> Callable[[], None]:
+        source, target = self.cupy.cuda.alloc(nbytes), self.cupy.cuda.alloc(nbytes)
+        return partial(target.copy_from_device_async, source, nbytes)
+
+
+def _normal(dtype: np.dtype, *shapes: tuple[int, ...]) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
+
+
+def _check(expected: np.ndarray, result: Any, dtype: np.dtype | None = None) -> None:
+    """`expected` is the last rows, in float64."""
+    atol = _TOLERANCES[str(result.dtype if dtype is None else dtype)] * np.abs(expected).max()
+    rows = np.asarray(result[..., -_CHECKED_ROWS:, :]).astype(float)
+    np.testing.assert_allclose(rows, expected, rtol=0, atol=atol)

@@ -1,0 +1,72 @@
+"""The GPU's workloads, as a PyTorch user would write them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from examples.embed_text import EPSILON, HEADS, LAYERS
+
+DEVICE = "cuda"
+FUNCTIONS = {
+    "SwiGLU": lambda x, y: functional.silu(x) * y,
+    "GELU": lambda x: functional.gelu(x),
+    "softmax": lambda x: functional.softmax(x, dim=-1),
+    "add + layer norm": lambda x, y, w, b: functional.layer_norm(x + y, w.shape, w, b),
+}
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    """By way of float32, since torch does not take NumPy's bfloat16."""
+    return torch.from_numpy(array.astype(np.float32)).to(DEVICE, getattr(torch, array.dtype.name))
+
+
+def last_rows(result: torch.Tensor, count: int) -> np.ndarray:
+    return result[..., -count:, :].float().cpu().numpy()
+
+
+def compiled(label: str, arrays: Sequence[np.ndarray]) -> Callable[[], torch.Tensor]:
+    return partial(torch.compile(FUNCTIONS[label], dynamic=False), *map(_tensor, arrays))
+
+
+def product(a: np.ndarray, b: np.ndarray) -> Callable[[], torch.Tensor]:
+    return partial(torch.matmul, _tensor(a), _tensor(b))
+
+
+def encoder(arrays: Mapping[str, np.ndarray]) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """MiniLM on PyTorch's own fused ops. As ours does, it takes and gives NumPy arrays."""
+    weights = {name: _tensor(array) for name, array in arrays.items()}
+
+    def dense(x: torch.Tensor, name: str) -> torch.Tensor:
+        return functional.linear(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
+
+    def norm(x: torch.Tensor, name: str) -> torch.Tensor:
+        weight, bias = weights[f"{name}.LayerNorm.weight"], weights[f"{name}.LayerNorm.bias"]
+        return functional.layer_norm(x, weight.shape, weight, bias, EPSILON)
+
+    @torch.inference_mode()
+    def encode(host_ids: np.ndarray, host_mask: np.ndarray) -> np.ndarray:
+        ids, mask = (torch.from_numpy(each).to(DEVICE) for each in (host_ids, host_mask))
+        keeps = mask[:, None, None, :].bool()
+        x = functional.embedding(ids, weights["embeddings.word_embeddings.weight"])
+        x = x + weights["embeddings.token_type_embeddings.weight"][0]
+        x = norm(x + weights["embeddings.position_embeddings.weight"][: ids.shape[1]], "embeddings")
+        for layer in (f"encoder.layer.{number}" for number in range(LAYERS)):
+            q, k, v = (
+                dense(x, f"{layer}.attention.self.{part}").unflatten(2, (HEADS, -1)).transpose(1, 2)
+                for part in ("query", "key", "value")
+            )
+            heads = functional.scaled_dot_product_attention(q, k, v, keeps)
+            attended = dense(heads.transpose(1, 2).flatten(2), f"{layer}.attention.output.dense")
+            x = norm(x + attended, f"{layer}.attention.output")
+            hidden = functional.gelu(dense(x, f"{layer}.intermediate.dense"))
+            x = norm(x + dense(hidden, f"{layer}.output.dense"), f"{layer}.output")
+        return functional.normalize((x * mask[..., None]).sum(1), dim=-1).cpu().numpy()
+
+    return encode
