@@ -2,8 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2
+# The extra for the GPU: cuda13, or cuda12 for a driver older than 580.
+CUDA ?= cuda13
+TEST_DEVICE ?= cuda
 
-.PHONY: demo test test-all test-heavy lint bench image-test compose-check
+.PHONY: demo test test-all test-heavy test-cuda test-gpu lint bench image-test compose-check
 
 demo: .venv/.plain
 	$(BIN)/opyard demo
@@ -15,7 +18,19 @@ test: .venv/.dev
 test-heavy: .venv/.dev
 	$(PYTEST) --dist loadfile -m "heavy and not cuda"
 
-test-all: test test-heavy
+# Needs no GPU. It compiles with NVRTC, and runs servers on the simulated GPU of tests/simulator.
+test-cuda: .venv/.$(CUDA)
+	$(PYTEST) -m cuda
+
+test-all: test test-heavy test-cuda
+
+# On a real card, or with TEST_DEVICE=simulated. With no card, the first line fails and says why.
+test-gpu: .venv/.$(CUDA)
+ifeq ($(TEST_DEVICE),cuda)
+	$(BIN)/opyard serve --device cuda --port 0 --exit-with-stdin </dev/null
+endif
+	TEST_DEVICE=$(TEST_DEVICE) $(PYTEST) -m "not cpu" \
+		tests/ops tests/compiler tests/cuda tests/project/test_encoder.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -23,7 +38,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev
+bench: .venv/.dev $(if $(shell command -v nvidia-smi),.venv/.$(CUDA))
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Uses Docker if there is an engine. If not, it needs root, buildah, debootstrap and iproute2.
@@ -44,3 +59,10 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@ .venv/.plain
+
+# The two builds of CuPy have the same files, so one must go before the other comes.
+.venv/.cuda12 .venv/.cuda13: .venv/.%: .venv/.dev
+	rm -f .venv/.cuda1*
+	$(BIN)/pip uninstall -qqy $(filter-out cupy-$*x,cupy-cuda12x cupy-cuda13x)
+	$(BIN)/pip install -q -e ".[dev,$*]"
+	touch $@

@@ -24,6 +24,7 @@ jobs:
           cache: pip
       - run: make lint
       - run: make test
+      - run: make test-cuda
 
   image:
     runs-on: ubuntu-24.04

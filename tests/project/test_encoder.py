@@ -44,6 +44,7 @@ def test_the_encoder_is_plain_numpy(encoder):
     np.testing.assert_allclose(encoder(*tokens), local, 0, 1e-5, strict=True)
 
 
+@pytest.mark.cpu
 def test_every_step_is_generated_code_that_serves_any_length(encoder):
     def sources(batch, length):
         ids = np.ones((batch, length), np.int64)
