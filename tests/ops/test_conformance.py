@@ -50,7 +50,7 @@ def samples_by(way, name, dtype):
     Where an expander works on integers as floats, they add only a cast to what floats run.
     """
     is_shared = OPS[name].sample_rule in (unary_samples, binary_samples)
-    if way == LOOPS and is_shared and name not in IN_EVERY_LAYOUT:
+    if way in (LOOPS, "cupy") and is_shared and name not in IN_EVERY_LAYOUT:
         return samples(name, dtype)[:1]
     if way == "fused" and kind(dtype) in "biu":
         first = filled(samples(name, dtype)[0], ordinary)

@@ -140,6 +140,38 @@ def test_nan_wins_in_an_extreme_wherever_it_stands(compute):
     assert_same(smallest, f32(*[NAN] * 69, 0))
 
 
+@pytest.mark.parametrize("shape", [(3000,), (2, 3000)], ids=str)
+def test_nans_of_either_sign_sort_last_and_the_first_is_the_extreme(yard, shape):
+    x = np.random.default_rng(0).integers(-2, 3, shape).astype(np.float32)
+    x[..., 1::7], x[..., 701::600], x[..., 1000] = -0.0, -NAN, NAN
+    order = np.argsort(x, stable=True)
+    assert_same(yard.ops.argsort(x), order)
+    assert_close(yard.ops.sort(x), np.sort(x), "float32")
+    assert_same(yard.ops.topk(x, 3, largest=False)[1], order[..., :3])
+    assert_same(yard.ops.topk(x, 3)[1], np.broadcast_to([701, 1000, 1301], (*shape[:-1], 3)))
+    for name in ("argmax", "argmin"):
+        assert_same(yard.ops[name](x, -1), np.full(shape[:-1], 701))
+
+
+def test_the_last_of_many_writes_to_one_place_wins(yard):
+    indices, values = np.arange(3000) % 6 - 3, np.arange(3000, dtype=np.float32)
+    assert_same(yard.ops.update_at(f32(0, 0, 0), indices, values), values[-3:])
+
+
+@pytest.mark.parametrize(
+    "name", ["divide", "reciprocal", "sign", "maximum", "less", "greater_equal", "pow", "expm1"]
+)
+def test_complex_zeros_infinities_and_nans_give_what_they_do_in_numpy(yard, name):
+    values = [0, 1e-20j, 2, -1j, complex(INF, 1), complex(1, -INF), complex(1, NAN)]
+    x = np.array(values[:4] if name in ("pow", "expm1") else values)
+    args = [x[:, None], x if name != "pow" else np.arange(-2, 4) + 0j][: getattr(np, name).nin]
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(*args)
+    actual = yard.ops[name](*args)
+    for part in (np.real, np.imag):
+        assert_close(part(actual), part(expected), part(expected).dtype, ulps=4)
+
+
 @pytest.mark.parametrize("op", ["take", "take_along_axis"])
 def test_an_index_counts_from_the_end_and_stays_in_bounds(yard, compute, op):
     def gather(indices):

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from scipy import special
 
-from support.devices import LOOPS, REFERENCE
+from support.devices import KIND, LOOPS, REFERENCE
 from support.ops_values import HALVES, assert_close, assert_same, edges, rounded, wide
 
 FLOAT32 = np.dtype("float32")
+EXP_ULPS = {"cpu": 1, "cuda": 2}[KIND]  # a GPU has CUDA's expf, with the bound that NVIDIA gives
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +64,9 @@ def test_floats_of_every_size_and_every_nan_narrow_as_in_numpy(yard, loops, dtyp
 
 
 @pytest.mark.parametrize("step", [8191, pytest.param(509, marks=pytest.mark.heavy)])
-@pytest.mark.parametrize(("name", "exact", "ulps"), [("exp", np.exp, 1), ("erf", special.erf, 6)])
+@pytest.mark.parametrize(
+    ("name", "exact", "ulps"), [("exp", np.exp, EXP_ULPS), ("erf", special.erf, 6)]
+)
 def test_an_inline_function_is_accurate_over_all_floats(loops, name, exact, ulps, step):
     dense = [np.linspace(-end, end, 100_001, dtype=FLOAT32) for end in (5, 110)]
     x = np.concat([floats_in_steps(step), *dense, edges(FLOAT32)])

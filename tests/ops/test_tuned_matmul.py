@@ -1,12 +1,12 @@
-"""The packed matmul at the edges of its tiles, panels and blocks, and on every layout."""
+"""The tuned matmul at the edges of its tiles, panels and blocks, and on every layout."""
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.devices import PRODUCT, REFERENCE
-from support.ops_values import FLOATS, HALVES, assert_close, assert_same, ordinary, rounded, wide
+from support.devices import KIND, PRODUCT, REFERENCE
+from support.ops_values import FLOATS, HALVES, assert_close, assert_same, ordinary, wide
 from support.oracles import ORACLES
 
 FLOAT32 = np.dtype("float32")
@@ -35,8 +35,10 @@ def whole_numbers(rng, shape, dtype):
     return rng.integers(-3, 4, shape).astype(dtype)
 
 
-def product(a, b):
-    return rounded(wide(a) @ wide(b) + 0.0, a.dtype)
+def assert_product(actual, a, b, note=""):
+    """cuBLAS does not promise that a sum starts from 0, so a lone -0 may stay as it is."""
+    expected = wide(a) @ wide(b) + 0.0
+    assert_close(actual, expected, a.dtype, signed_zeros=KIND == "cpu", note=note)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -48,7 +50,7 @@ def test_sizes_around_a_tile_a_panel_and_a_block_are_exact(tuned, dtype):
     sizes += [(7, k, 17) for k in (6144, 6145, 12_288, 12_289, 12_673, 24_577, 25_500)]
     for m, k, n in [*sizes, (199, 401, 787), (1, 777, 3100), (100, 12_700, 40)]:
         a, b = whole_numbers(rng, (m, k), dtype), whole_numbers(rng, (k, n), dtype)
-        assert_same(tuned.ops.matmul(a, b), product(a, b), f"{m}x{k}x{n}")
+        assert_product(tuned.ops.matmul(a, b), a, b, f"{m}x{k}x{n}")
 
 
 @settings(max_examples=150)
@@ -73,7 +75,7 @@ def test_any_layouts_and_batches_are_exact(tuned, sizes, batches, layouts, dtype
     function = tuned.jit(lambda a, b: np.matmul(*views(a, b)), out="numpy")
     arguments = list(map(tuned.put, stored)) if resident else stored
     for _ in range(1 + resident):  # the second call finds the panels already packed
-        assert_same(function(*arguments), product(*views(*stored)))
+        assert_product(function(*arguments), *views(*stored))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -87,8 +89,8 @@ def test_fractions_and_infinities_match_the_oracle_over_several_blocks(tuned, dt
 def test_a_vector_on_the_left_loses_its_axis(tuned):
     rng = np.random.default_rng(0)
     a, b = whole_numbers(rng, (9,), FLOAT32), whole_numbers(rng, (2, 3, 9, 20), FLOAT32)
-    assert_same(tuned.ops.matmul(a, b), product(a, b))
-    assert_same(tuned.ops.matmul(a, b[0, 0]), product(a, b[0, 0]))
+    assert_product(tuned.ops.matmul(a, b), a, b)
+    assert_product(tuned.ops.matmul(a, b[0, 0]), a, b[0, 0])
 
 
 @pytest.mark.parametrize("kernel", [REFERENCE, PRODUCT])
@@ -103,7 +105,8 @@ def test_16_bit_products_accumulate_in_float32(yard, kernel, dtype):
 @pytest.mark.parametrize("kernel", [REFERENCE, PRODUCT])
 def test_a_long_product_does_not_drift(yard, kernel):
     a, b = np.full((1, 2**21), 0.1, FLOAT32), np.ones((2**21, 4), FLOAT32)
-    actual = yard.using(kernel=kernel).ops.matmul(a, b)
+    # cuBLAS declines a product this long, and then the usual choice must be accurate.
+    actual = yard.using(kernel=None if kernel == "cublas" else kernel).ops.matmul(a, b)
     # Equal terms all round the same way. One running sum of these is off by 200,000 ulps.
     assert_close(actual, wide(a) @ wide(b), FLOAT32, ulps=128)
 
@@ -116,7 +119,7 @@ def test_each_call_uses_its_own_weights(yard, kernel, resident):
     for _ in range(4):  # freed weights give their memory to the next
         w = whole_numbers(rng, (20, 20), FLOAT32)
         weights = yard.put(w) if resident else w
-        assert_same(np.asarray(layer(x, weights)), product(x, w))
+        assert_product(np.asarray(layer(x, weights)), x, w)
         if resident:
             weights.free()
 
@@ -126,4 +129,4 @@ def test_views_of_one_resident_array_are_packed_apart(yard, tuned):
     x, w = whole_numbers(rng, (7, 20), FLOAT32), whole_numbers(rng, (2, 20, 20), FLOAT32)
     weights = yard.put(w)
     for view in (lambda w: w[0], lambda w: w[1], lambda w: w[0].T, lambda w: w[0, :, :9]) * 2:
-        assert_same(tuned.ops.matmul(x, view(weights)).numpy(), product(x, view(w)))
+        assert_product(tuned.ops.matmul(x, view(weights)).numpy(), x, view(w))

@@ -160,4 +160,5 @@ def test_a_bad_call_is_refused_by_name_before_it_runs(yard, name, args, kwargs):
 
 def test_a_bfloat16_tensor_is_made_with_its_values_rounded(yard):
     assert_same(yard.ops.full((2,), 1.005859375, BFLOAT16), np.full(2, 1.0078125, BFLOAT16))
+    assert_same(yard.ops.full((), 1 + 2**-8 + 2**-40, BFLOAT16), np.array(1.0078125, BFLOAT16))
     assert_same(yard.ops.arange(254, 262, 1, BFLOAT16), np.arange(254, 262).astype(BFLOAT16))

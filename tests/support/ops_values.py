@@ -131,7 +131,9 @@ def rounded(x, dtype):
         return np.asarray(x).astype(dtype)
 
 
-def assert_close(actual, exact, dtype, *, ulps=0, scale=0.0, signed_zeros=False, note=""):
+def assert_close(
+    actual, exact, dtype, *, ulps=0, scale=0.0, signed_zeros=False, may_overflow=False, note=""
+):
     """`actual` has `dtype`, and is `exact` to within `ulps` of the larger of itself and `scale`.
 
     Those are ulps of the dtype that the work is done in, which is float32 for the 16-bit floats,
@@ -146,7 +148,10 @@ def assert_close(actual, exact, dtype, *, ulps=0, scale=0.0, signed_zeros=False,
             working = np.float32 if dtype in HALVES else dtype
             size = np.fmax(np.abs(exact), np.nan_to_num(np.abs(scale), posinf=0))
             allowed = ulps * ulp(size, working) + ulp(exact, dtype) / 2
-            good |= np.abs(found - exact) <= allowed
+            largest = float(ml_dtypes.finfo(dtype).max)
+            is_clipped = may_overflow and dtype.kind == "f" and dtype == working
+            finite = np.clip(found, -largest, largest) if is_clipped else found
+            good |= np.abs(finite - exact) <= allowed
         if kind(dtype) == "f" and signed_zeros:
             good &= (exact != 0) | (np.signbit(found) == np.signbit(wanted))
     if not good.all():

@@ -3,11 +3,12 @@
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
 
+from support.devices import KIND
 from support.ops_values import (
     BFLOAT16,
     assert_close,
@@ -33,6 +34,8 @@ class Oracle:
     ulps: float = 0
     complex_ulps: float = 0
     """If more. A complex product or quotient takes several roundings."""
+    double_ulps: float = 0
+    """If more, for float64 and complex128, in which the oracle has no bits to spare."""
     scale: Callable | None = None
     """Where terms cancel, the size of those terms, which the error is then relative to."""
     hard: Callable = extreme
@@ -41,6 +44,8 @@ class Oracle:
     """Kinds of dtype that the op does not take, beyond those that `compute` raises for."""
     signed_zeros: bool = True
     widens: bool = True
+    may_overflow: bool = False
+    """Its error may carry the largest floats over to infinity."""
 
     def takes(self, dtype, args, kwargs):
         try:
@@ -73,11 +78,14 @@ class Oracle:
         is_scaled = self.scale and kind(dtypes[0]) in "fc"
         scale = _quietly(self.scale, args, kwargs)[0] if is_scaled else 0
         for found, wanted, dtype in zip(several(actual), exact, dtypes, strict=True):
+            is_double = dtype in (np.float64, np.complex128)
+            ulps = max(self.ulps, self.complex_ulps * ("c" in kinds), self.double_ulps * is_double)
             assert_close(
                 found,
                 wide(wanted),
                 dtype,
-                ulps=max(self.ulps, self.complex_ulps * ("c" in kinds)),
+                ulps=ulps,
+                may_overflow=self.may_overflow,
                 scale=scale,
                 signed_zeros=self.signed_zeros,
                 note=note,
@@ -291,3 +299,19 @@ ORACLES = {
     "layer_norm": Oracle(_of_floats(_layer_norm), 4, scale=_layer_norm_terms, **_SUMS, **_NEURAL),
     "attention": Oracle(_of_floats(_attention), 4, scale=_attention_terms, **_SUMS, **_NEURAL),
 }
+
+# The CUDA programming guide bounds each function of its library. All others are within the above.
+_ON_A_GPU = {
+    "erfc": {"double_ulps": 5},
+    # Theirs are 2 to 4 ulps, with no exception for an exact result such as hypot(max, 0).
+    **{name: {"may_overflow": True} for name in ("hypot", "pow")},
+    # expf is within 2 ulps, not 1, and that further one is up to 2 of the result's.
+    **{name: {"ulps": ORACLES[name].ulps + 2} for name in ("sigmoid", "silu", "logaddexp")},
+    "softmax": {"ulps": ORACLES["softmax"].ulps + 2},
+    # A complex tangent squares a real tan and a real sinh, each within 2 ulps.
+    **{name: {"complex_ulps": 8} for name in ("tan", "tanh")},
+    # Threads multiply in another order than NumPy, so some 200 roundings fall differently.
+    **{name: {"double_ulps": 32} for name in ("prod", "cumulative_prod")},
+}
+if KIND == "cuda":
+    ORACLES |= {name: replace(ORACLES[name], **bounds) for name, bounds in _ON_A_GPU.items()}

@@ -137,13 +137,18 @@ class _Renderer:
             *(scalars.declare(i, self._dtype(i), f"kept{i}[d][e]") for i in sweep.recalled),
             *self._statements(sweep.body),
             *(f"kept{i}[d][e] = v{i};" for i in sweep.body if i in self._schedule.kept),
-            *(_folded(fold, f"tile{i}", f"v{fold.args[0]}") for i, fold in folds.items()),
+            *(f"terms{i}[e] = v{fold.args[0]};" for i, fold in folds.items()),
             *(f"out{store.operand}.set(e, {self._stored(store)});" for store in sweep.stores),
         ]
         yield from self._each_pack(
             [
                 *(f"{self._pack_type(s.operand)} out{s.operand};" for s in sweep.stores),
+                *(f"{_tile_type(fold)} terms{i}[WIDTH];" for i, fold in folds.items()),
                 *braced("UNROLLED (int e = 0; e < WIDTH; e++)", element),
+                *(
+                    _folded(fold, f"tile{i}", f"by_halves<{_FOLDS[fold.kind]}>(terms{i})")
+                    for i, fold in folds.items()
+                ),
                 *(f"store(out{s.operand}, {self._pack_at(s.operand)});" for s in sweep.stores),
             ]
         )

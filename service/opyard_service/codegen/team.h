@@ -45,6 +45,11 @@ template <> __device__ __forceinline__ float Max::of(float a, float b) { asm("ma
 template <> __device__ __forceinline__ float Min::of(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 #endif
 
+template <class Fold, int COUNT = WIDTH, class T> INLINE T by_halves(const T *terms) {
+  if constexpr (COUNT == 1) return *terms;
+  else return Fold::of(by_halves<Fold, COUNT / 2>(terms), by_halves<Fold, COUNT / 2>(terms + COUNT / 2));
+}
+
 /* Gives each thread the fold of its team's values. A team is part of a warp, or a whole block. */
 template <class Fold, class T> INLINE T across_team(T value) {
   UNROLLED (int other = (TEAM < 32 ? TEAM : 32) / 2; other; other /= 2)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import FLOAT64, HALVES, DType, as_dtype, kind_of, name_of
+from opyard._dtypes import FLOAT64, HALVES, DType, as_dtype, kind_of, name_of, widened
 from opyard._spec import Spec
 from opyard._wire.tensors import fitted
 from opyard_service.ops.common import BUILTINS, broadcast_axes, unary_samples
@@ -76,7 +76,7 @@ def astype_reference(xp: Any, x: Any, *, out: Any, dtype: DType) -> None:
         x = x.astype(FLOAT64)
         x = xp.where((x >= low) & (x < high), x, low)
         x = xp.where(x >= 2.0**63, x - 2.0**64, x).astype(via)
-    out[...] = x.astype(dtype, copy=False) if name_of(x.dtype) in HALVES else x
+    xp.copyto(out, x.astype(widened(x.dtype), copy=False), casting="unsafe")
 
 
 @astype.loop

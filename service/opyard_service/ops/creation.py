@@ -40,7 +40,7 @@ def full(shape: Dims, fill_value: Number, dtype: DType | None = None) -> Spec:
 
 @full.reference
 def full_reference(xp: Any, *, out: Any, fill_value: Number, **_: Any) -> None:
-    out[...] = xp.asarray(fill_value)
+    out[...] = xp.asarray(np.asarray(fill_value).astype(out.dtype))
 
 
 @full.samples
@@ -123,7 +123,8 @@ def arange_reference(xp: Any, *, out: Any, start: Any, stop: Any, step: Any, **_
     ends = xp.asarray([first, first + step if out.size > 1 else first], wide)
     for at in range(0, out.size, _MADE_AT_ONCE):
         counts = xp.arange(at, min(at + _MADE_AT_ONCE, out.size)).astype(wide)
-        out[at : at + _MADE_AT_ONCE] = counts * (ends[1:] - ends[:1]) + ends[:1]
+        values = counts * (ends[1:] - ends[:1]) + ends[:1]
+        xp.copyto(out[at : at + _MADE_AT_ONCE], values, casting="unsafe")
 
 
 @arange.samples

@@ -58,8 +58,10 @@ elementwise(
 )
 
 
-def _special() -> Any:
-    """SciPy is slow to import, and most servers never need it."""
+def _special(xp: Any) -> Any:
+    """NumPy has no error function. SciPy is slow to import, and most servers never need it."""
+    if xp is not np:
+        return xp
     import scipy.special
 
     return scipy.special
@@ -67,7 +69,9 @@ def _special() -> Any:
 
 def _erfc(xp: Any, x: Any) -> Any:
     """SciPy's loses hundreds of a float64's ulps in the tail, where the C library's loses few."""
-    return xp.frompyfunc(math.erfc, 1, 1)(x) if x.dtype == FLOAT64 else _special().erfc(x)
+    if xp is np and x.dtype == FLOAT64:
+        return np.frompyfunc(math.erfc, 1, 1)(x)
+    return _special(xp).erfc(x)
 
 
 elementwise(
@@ -75,7 +79,7 @@ elementwise(
     "The error function.",
     np.exp,
     {"f": "inline_erf{f}({0})"},
-    reference=lambda _, x: _special().erf(x),
+    reference=lambda xp, x: _special(xp).erf(x),
     dtypes=FLOATS,
     costly=True,
 )

@@ -1,9 +1,152 @@
 """The namespace that reference kernels get on a GPU: CuPy, mended where it differs from NumPy."""
 
+import functools
 from typing import Any
 
 import cupy
+import numpy as np
+
+from opyard._dtypes import FLOAT32, name_of
+from opyard_service.codegen.cuda import PRELUDE
+from opyard_service.codegen.scalars import headers
+
+_HELPERS = f"""
+#undef NAN
+#undef INFINITY
+namespace opyard {{
+{PRELUDE}
+{headers("complex.h")}
+}}
+"""
+# CuPy builds these from several real functions, whose errors in float32 add up.
+_IN_DOUBLES = ["exp", "log", "log2", "log10", "log1p", "sqrt", "sin", "cos", "tan", "sinh", "cosh"]
+_IN_DOUBLES += ["tanh", "arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"]
 
 
 def __getattr__(name: str) -> Any:
+    if name in _IN_DOUBLES:
+        return _widening(name)
     return getattr(cupy, name)
+
+
+@functools.cache
+def _widening(name: str) -> Any:
+    return _ufunc(name, "T x", c=f"T({name.replace('arc', 'a')}(complex<double>(x)))")
+
+
+def _kernel(name: str, inputs: str, code: str, result: str = "T") -> Any:
+    return cupy.ElementwiseKernel(
+        inputs, f"{result} z", f"z = {code}", f"opyard_{name}", preamble=_HELPERS
+    )
+
+
+def _ufunc(name: str, inputs: str = "T x, T y", result: str = "T", **code: str) -> Any:
+    """`code` is by dtype kind, such as `iu`. CuPy's function of that name serves the rest."""
+    kernels = {kind: _kernel(name, inputs, code[key], result) for key in code for kind in key}
+
+    def function(*arrays: Any, out: Any = None, casting: str = "unsafe") -> Any:
+        if (kernel := kernels.get(arrays[0].dtype.kind)) is None:
+            return getattr(cupy, name)(*arrays, out=out, casting=casting)
+        if out is None:
+            return kernel(*arrays)
+        out[...] = kernel(*arrays)
+        return out
+
+    return function
+
+
+def _by_width(function: str) -> str:
+    return f"sizeof(T) == 4 ? opyard::{function}f(x, y) : opyard::{function}(x, y)"
+
+
+_SHIFTS_LESS_THAN_ALL = "(unsigned long long)y < 8 * sizeof(T)"
+left_shift = _ufunc("left_shift", iu=f"{_SHIFTS_LESS_THAN_ALL} ? (unsigned long long)x << y : 0")
+right_shift = _ufunc("right_shift", iu=f"{_SHIFTS_LESS_THAN_ALL} ? x >> y : x < 0 ? -1 : 0")
+floor_divide = _ufunc(
+    "floor_divide",
+    i="y == -1 ? 0ull - x : _floor_divide(x, y)",
+    f=_by_width("floor_divide"),
+)
+remainder = _ufunc(
+    "remainder",
+    i="y == 0 || y == -1 ? 0 : x % y + (x % y && (x < 0) != (y < 0)) * y",
+    f=_by_width("floor_remainder"),
+)
+divide = _ufunc("divide", c="opyard::quotient(x, y)")
+reciprocal = _ufunc("reciprocal", "T x", c="x == T(0) ? T(NAN, NAN) : opyard::quotient(T(1), x)")
+power = _ufunc("power", c="opyard::complex_power(x, y)")
+sign = _ufunc("sign", "T x", c="opyard::direction(x)")
+maximum = _ufunc("maximum", c="isnan(x) || (!isnan(y) && x >= y) ? x : y")
+minimum = _ufunc("minimum", c="isnan(x) || (!isnan(y) && x <= y) ? x : y")
+_ORDERS = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
+less, less_equal, greater, greater_equal = (
+    _ufunc(name, result="bool", c=f"x {symbol} y && !isnan(x) && !isnan(y)")
+    for name, symbol in _ORDERS.items()
+)
+exp2 = _ufunc("exp2", "T x", f="exp2(x)", c="T(pow(2.0, complex<double>(x)))")
+expm1 = _ufunc("expm1", "T x", c="T(opyard::complex_expm1(x))")
+erf = _ufunc("erf", "T x", f="erf(x)")
+erfc = _ufunc("erfc", "T x", f="erfc(x)")
+
+# A double lacks an integer's last 11 bits, so they are first folded into the bit above them.
+_FOLDED = "fabs((double)x) < 9007199254740992.0 ? x : (x | ((x & 0x7ff) + 0x7ff)) & ~0x7ffll"
+_float_to_odd = _kernel("float_to_odd", "T x", "opyard::to_odd_float(x)", "float32")
+_integer_to_odd = _kernel("integer_to_odd", "T x", f"opyard::to_odd_float({_FOLDED})", "float32")
+
+
+def copyto(dst: Any, src: Any, casting: str) -> None:
+    """CuPy rounds twice on the way to bfloat16, by way of float32."""
+    if name_of(dst.dtype) == "bfloat16" and src.itemsize >= 4 and src.dtype != FLOAT32:
+        src = (_float_to_odd if src.dtype.kind == "f" else _integer_to_odd)(src)
+    dst[...] = src != 0 if src.dtype.kind == "c" and dst.dtype.kind == "b" else src
+
+
+def matmul(x1: Any, x2: Any, out: Any = None, casting: str = "unsafe") -> Any:
+    """In doubles, since cuBLAS may add every term to one running sum."""
+    wide = np.promote_types(x1.dtype, np.float64) if x1.dtype.kind in "fc" else x1.dtype
+    product = cupy.matmul(x1.astype(wide, copy=False), x2.astype(wide, copy=False))
+    if out is not None:
+        copyto(out, product, casting)
+    return product if out is None else out
+
+
+def take(a: Any, indices: Any, axis: int | None, out: Any, mode: str) -> Any:
+    """CuPy always wraps."""
+    return cupy.take(a, indices, axis, out)
+
+
+def put(a: Any, indices: Any, values: Any) -> None:
+    """Writes to one place race, so each of them writes the value that comes last."""
+    places = indices.ravel() % a.size
+    order = cupy.argsort(places)
+    last = order[cupy.searchsorted(places[order], places, "right") - 1]
+    cupy.put(a, places, values.ravel()[last])
+
+
+def _first_extreme(extreme: Any, x: Any, axis: int | None, keepdims: bool) -> Any:
+    """Of several NaNs, CuPy gives any."""
+    reached = (x == extreme(x, axis=axis, keepdims=True)) | (x != x)
+    return cupy.argmax(reached, axis=axis, keepdims=keepdims)
+
+
+argmax = functools.partial(_first_extreme, cupy.max)
+argmin = functools.partial(_first_extreme, cupy.min)
+
+
+def _sortable(x: Any) -> Any:
+    """A radix sort would put a NaN whose sign bit is set before everything."""
+    return cupy.where(x != x, np.nan, x) if x.dtype.kind == "f" else x
+
+
+def sort(x: Any, axis: int) -> Any:
+    return cupy.sort(_sortable(x), axis)
+
+
+def argsort(x: Any, axis: int, stable: bool) -> Any:
+    """It is always stable. Adding zero makes -0 the same key as 0."""
+    return cupy.argsort(_sortable(x + 0 if x.dtype.kind == "f" else x), axis)
+
+
+def partition(x: Any, kth: int, axis: int) -> Any:
+    """CuPy's own loses its way at a NaN."""
+    return sort(x, axis)
