@@ -40,6 +40,11 @@ class Cache(Generic[K, V]):
             if key in self._entries:
                 self._room += self._entries.pop(key)[1]
 
+    def clear(self) -> None:
+        with self._lock:
+            self._room += sum(weight for _, weight in self._entries.values())
+            self._entries.clear()
+
     def setdefault(self, key: K, value: V) -> V:
         with self._lock:
             return self.get(key) or self.put(key, value)

@@ -67,6 +67,10 @@ class Graph:
     def outputs(self) -> list[Node]:
         return [node for node in self.nodes if node.op == OUTPUT]
 
+    @functools.cached_property
+    def calls(self) -> list[Node]:
+        return [node for node in self.nodes if node.op not in (INPUT, VARIABLE, OUTPUT)]
+
     @property
     def digest(self) -> str:
         """A hash that ignores node names, and tells 1, 1.0 and True apart, and 0.0 from -0.0."""
@@ -104,8 +108,8 @@ def _refs_in(values: Sequence[Any]) -> Iterator[Ref]:
 
 
 def substitute(value: Any, lookup: Any) -> Any:
-    """An argument with each `Ref` in it replaced by `lookup(ref)`."""
-    if isinstance(value, Ref):
+    """An argument with each reference in it replaced by `lookup(ref)`."""
+    if isinstance(value, Ref | AttributeRef):
         return lookup(value)
     if isinstance(value, list | tuple):
         return [substitute(each, lookup) for each in value]

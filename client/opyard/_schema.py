@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ from typing import Any, Literal, TypeAlias
 from opyard._errors import InvalidType
 
 Arity: TypeAlias = Literal["single", "optional", "variadic"]
+
+EXPANSION = "expansion"
+"""Pinned in place of a kernel's name, this expands every op that has an expander."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,12 @@ class Schema:
     outputs: tuple[Operand, ...]
     attributes: tuple[Attribute, ...]
     flags: tuple[str, ...] = ()
+    version: int | None = None
+    """Only an op that a client registered has one."""
+
+    @functools.cached_property
+    def pinned_name(self) -> str:
+        return f"{self.name}@{self.version}" if self.version else self.name
 
     def output_names(self, count: int) -> list[str]:
         if self.outputs[0].arity == "variadic":
@@ -94,6 +104,7 @@ def decode_schema(entry: Mapping[str, Any]) -> Schema:
         outputs=tuple(from_fields(Operand, each) for each in entry["outputs"]),
         attributes=tuple(from_fields(Attribute, each) for each in entry["attributes"]),
         flags=tuple(entry["flags"]),
+        version=entry.get("version"),
     )
 
 

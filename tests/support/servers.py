@@ -6,22 +6,32 @@ import signal
 import subprocess
 import sys
 import threading
+import uuid
 
 from opyard_service.api.server import Server
 from opyard_service.cli.settings import Settings
-from opyard_service.cli.startup import build_access, build_engine, listen
+from opyard_service.cli.startup import build_access, build_catalog, listen
 
 READY = "opyard ready on "
 START_SECONDS = 60
 
 
+def fresh_database(data_dir):
+    """Servers share a data folder for its compiled kernels, but each has a store of its own."""
+    return f"sqlite:///{data_dir}/stores/{uuid.uuid4()}.db"
+
+
 class ServerProcess:
-    """`opyard serve` with the given flags. It also ends if the test run is killed."""
+    """`opyard serve` with the given flags. It also ends if the test run is killed.
+
+    With OPYARD_DATABASE empty in `env`, it uses the data folder's own store.
+    """
 
     def __init__(self, data_dir, *flags, env=None):
         self._command = [sys.executable, "-m", "opyard_service", "serve", "--exit-with-stdin"]
         self._command += ["--data-dir", str(data_dir), *map(str, flags)]
-        self._env = {**os.environ, **(env or {})}
+        own_store = {"OPYARD_DATABASE": fresh_database(data_dir)}
+        self._env = {**os.environ, **own_store, **(env or {})}
         self.port = 0
 
     def start(self):
@@ -58,17 +68,19 @@ class ServerProcess:
 @contextlib.contextmanager
 def server_thread(data_dir, extra=(), **settings):
     """A server whose registry also holds `extra`. Gives its URL and its engine."""
-    settings = Settings(data_dir=data_dir, port=0, device="cpu", **settings)
-    engine, ready = build_engine(settings, extra), threading.Event()
+    settings = {"port": 0, "device": "cpu", "database": fresh_database(data_dir), **settings}
+    settings = Settings(data_dir=data_dir, **settings)
+    catalog, ready = build_catalog(settings, extra), threading.Event()
     with listen(settings) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server = Server(engine, build_access(settings), ready.set)
+        server = Server(catalog, build_access(settings, catalog.principals), ready.set)
         thread = threading.Thread(target=server.run, args=([listener.dup()],), daemon=True)
         thread.start()
         assert ready.wait(START_SECONDS), "the server did not start"
         try:
-            yield url, engine
+            yield url, catalog.engine
         finally:
             server.should_exit = True
             thread.join(START_SECONDS)
-            engine.close()
+            catalog.close()
+            catalog.engine.close()

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import opyard
-from opyard._cli import calls, catalog, demo
+from opyard._cli import bench, calls, catalog, demo, moving, push, tokens
 
 
 def _print_version(asked: bool) -> None:
@@ -30,9 +30,11 @@ def main() -> None:
     )
     for entry in entry_points(group="opyard.commands"):
         app.command(entry.name)(entry.load())
-    for command in (demo.demo, catalog.ops, catalog.show):
+    for command in (demo.demo, catalog.ops, catalog.show, push.push, moving.export):
         app.command()(command)
-    for call in (calls.explain, calls.run):
+    app.command("import")(moving.import_)
+    app.add_typer(tokens.app, name="token")
+    for call in (calls.explain, calls.run, bench.bench):
         # So that a negative number is an argument, and not an option.
         app.command(context_settings={"ignore_unknown_options": True})(call)
     try:

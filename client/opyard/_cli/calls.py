@@ -1,21 +1,23 @@
 """`opyard run` and `opyard explain`."""
 
-import ast
 import dataclasses
+import importlib.util
 import json
 import os
+import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
 
+from opyard._cli.arguments import parse_arguments
 from opyard._cli.options import AsJson, Device, OpName, Token, Url
-from opyard._client.client import connect
-from opyard._dtypes import NDArray, as_ndarray, name_of
-from opyard._errors import Error, InvalidValue
-from opyard._schema import Schema
-from opyard._spec import Spec, parse_spec
+from opyard._client.client import Client, connect
+from opyard._client.local import local
+from opyard._dtypes import name_of
+from opyard._errors import InvalidValue, Unavailable
+from opyard._spec import Spec
 
 Kernel = Annotated[str | None, typer.Option(help="Use the kernel of this name.")]
 Fuse = Annotated[bool, typer.Option(help="Fuse ops into generated kernels.")]
@@ -35,8 +37,8 @@ def explain(
     token: Token = None,
 ) -> None:
     """Show which kernels a call would run, and why."""
-    with connect(url, token) as yard:
-        args, kwargs = _parse(yard.ops[op].schema, arguments or [])
+    with _any_server(url, token) as yard:
+        args, kwargs = parse_arguments(yard.ops[op].schema, arguments or [])
         plan = yard.using(device=device, kernel=kernel, fuse=fuse).explain(op, *args, **kwargs)
     print(json.dumps(dataclasses.asdict(plan), indent=2) if as_json else plan)
     if source and not as_json:
@@ -62,7 +64,7 @@ def run(
 ) -> None:
     """Run an op on .npy files."""
     with connect(url, token) as yard:
-        args, kwargs = _parse(yard.ops[op].schema, arguments or [])
+        args, kwargs = parse_arguments(yard.ops[op].schema, arguments or [])
         result = yard.using(device=device, kernel=kernel, fuse=fuse).ops[op](*args, **kwargs)
     results = result if isinstance(result, tuple) else (result,)
     if not outputs:
@@ -79,38 +81,12 @@ def run(
         print(f"{path}: {Spec.of(array)}")
 
 
-def _parse(schema: Schema, arguments: list[str]) -> tuple[list[Any], dict[str, Any]]:
-    args: list[Any] = []
-    kwargs: dict[str, Any] = {}
-    variadic = bool(schema.inputs) and schema.inputs[0].arity == "variadic"
-    for text in arguments:
-        if text.startswith("--"):
-            raise InvalidValue(f"There is no option {text}. Write an attribute as name=value.")
-        name, equals, value = text.partition("=")
-        if equals and name.isidentifier() and not os.path.isfile(text):
-            kwargs[name] = _value(value, is_tensor=any(name == each.name for each in schema.inputs))
-        else:
-            args.append(_value(text, is_tensor=variadic or len(args) < len(schema.inputs)))
-    return [args] if variadic and args else args, kwargs
-
-
-def _value(text: str, *, is_tensor: bool) -> Any:
-    if is_tensor and os.path.isfile(text):
-        return _load(text)
-    if text.lower().lstrip("+-") in ("inf", "infinity", "nan"):
-        return float(text)
+def _any_server(url: str | None, token: str | None) -> Client:
+    """With no server named and none running, a private one can still plan."""
     try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, TypeError, SyntaxError):
-        return (parse_spec(text) or _load(text)) if is_tensor else text
-
-
-def _load(path: str) -> NDArray:
-    with open(path, "rb") as file:
-        try:
-            return as_ndarray(np.lib.format.read_array(file, allow_pickle=False))
-        except Error as error:
-            raise error.within(path) from None
-        # NumPy reads a header with Python's own parser, so a damaged one raises nearly anything.
-        except Exception as error:
-            raise InvalidValue(f"{path} is not a whole .npy file of numbers: {error}") from None
+        return connect(url, token)
+    except Unavailable:
+        if url or os.environ.get("OPYARD_URL") or not importlib.util.find_spec("opyard_service"):
+            raise
+    print("note: No server is running, so a private one answers.", file=sys.stderr)
+    return local()

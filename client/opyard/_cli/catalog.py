@@ -1,12 +1,12 @@
 """`opyard ops` and `opyard show`."""
 
 import json
-from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from opyard._cli.options import AsJson, Device, OpName, Token, Url
+from opyard._cli.text import print_lines, print_table
 from opyard._client.catalog import op_path
 from opyard._client.client import Client, connect
 
@@ -25,7 +25,7 @@ def ops(
     if as_json:
         print(json.dumps(listing, indent=2))
         return
-    _print_table(
+    print_table(
         ("op", "runs on", "summary"),
         (
             (op["name"], ", ".join(op["devices"]) or "nothing", op["doc"].partition("\n")[0])
@@ -35,7 +35,7 @@ def ops(
 
 
 def show(op: OpName, as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
-    """Show an op's signatures, kernels, expander and adaptations."""
+    """Show an op's signatures, kernels, expander, adaptations and history."""
     with connect(url, token) as yard:
         schema = yard.ops[op].schema
         details = _get(yard, op_path(op)) | _get(yard, f"{op_path(op)}/kernels")
@@ -50,33 +50,31 @@ def show(op: OpName, as_json: AsJson = False, url: Url = None, token: Token = No
     if expander := details["expander"]:
         lines.append(f"expander: {expander['name']}, when {expander['when']}")
     lines += [f"adaptation: to {a['target']}, when {a['when']}" for a in details["adaptations"]]
-    for line in "\n".join(lines).splitlines():
-        print(_printable(line))
-    if details["kernels"]:
-        columns = ("name", "device", "priority", "available", "when")
+    if schema.version:
+        versions = ", ".join(str(each["version"]) for each in details["versions"])
+        lines.append(f"version: {schema.version}, of {versions}")
+    print_lines("\n".join(lines))
+    if kernels := details["kernels"]:
+        columns = ("device", "priority", "available", "when")
         print()
-        _print_table(
-            ("kernel", *columns[1:]), ([k[c] for c in columns] for k in details["kernels"])
-        )
+        print_table(("kernel", *columns), ([_pinned(k), *(k[c] for c in columns)] for k in kernels))
+        for kernel in (each for each in kernels if each.get("version") and each["reason"]):
+            print_lines(f"{_pinned(kernel)}: {kernel['reason']}")
+    if history := details.get("history"):
+        print()
+        print_table(("when", "who", "what"), ((e["at"], e["author"], _deed(e)) for e in history))
+
+
+def _pinned(kernel: dict[str, Any]) -> str:
+    return f"{kernel['name']}@{kernel['version']}" if kernel.get("version") else kernel["name"]
+
+
+def _deed(event: dict[str, Any]) -> str:
+    what = f"the kernel {event['kernel']}@" if event["kernel"] else "version "
+    return f"{event['action']} {what}{event['version']}"
 
 
 def _get(yard: Client, path: str, **params: str | None) -> dict[str, Any]:
     reply: dict[str, Any] = yard._connection.query(path, timeout=None, etag=None, **params)
     del reply["etag"]
     return reply
-
-
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
-    table = Table(*header, box=None, pad_edge=False)
-    table.columns[0].overflow = "fold"
-    for row in rows:
-        table.add_row(*(_printable(str(cell)) for cell in row))
-    Console(markup=False, emoji=False, highlight=False).print(table)
-
-
-def _printable(text: str) -> str:
-    """Any client may write an op's doc, which must not drive the reader's terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -14,8 +14,8 @@ from opyard._client.catalog import Mirror, op_path
 from opyard._client.connection import Connection
 from opyard._client.reports import Step, decode_step
 from opyard._dtypes import PYTHON_NUMBERS, NDArray, as_ndarray
-from opyard._errors import NUMPY_ERRORS, ArrayLost, InvalidType, from_numpy
-from opyard._schema import Operand
+from opyard._errors import NUMPY_ERRORS, ArrayLost, InvalidCall, InvalidType, from_numpy
+from opyard._schema import Operand, Schema
 from opyard._spec import Spec
 from opyard._wire.literals import as_literal
 from opyard._wire.tensors import decode_spec, encode_spec
@@ -80,7 +80,23 @@ class Caller:
         return self.connection.request(route, body, self.timeout, keeps=keeps)
 
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        schema, keep = self.mirror.schema(op), False
+        schema = self.mirror.schema(op)
+        try:
+            ran, outputs = self._call(op, schema, args, kwargs)
+        except InvalidCall:
+            # Another version may have come, with other parameters.
+            if not schema.version or self.mirror.fetch(op) == schema:
+                raise
+            return self.emit(op, args, kwargs)
+        if schema.version and ran != schema.pinned_name:
+            self.mirror.forget(op)
+            schema = self.mirror.schema(ran)
+        return schema.packed(outputs)
+
+    def _call(
+        self, op: str, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[str, list[Any]]:
+        keep = False
 
         def tensor(value: Any, operand: Operand) -> Any:
             nonlocal keep
@@ -89,25 +105,25 @@ class Caller:
 
         args, kwargs = schema.convert(args, kwargs, tensor, as_literal)
         body = {"args": args, "kwargs": kwargs} if kwargs else {"args": args}
-        return schema.packed(self.run(op_path(op), body, keep=keep))
+        return self.run(op_path(op), body, keep=keep)
 
     def infer(self, value: Resident) -> Spec:
         return value.spec
 
-    def run(self, path: str, body: dict[str, Any], *, keep: bool) -> list[Any]:
+    def run(self, path: str, body: dict[str, Any], *, keep: bool) -> tuple[str, list[Any]]:
+        """The version of the op that ran, if this is not a graph, and the outputs."""
         profiles = self.profiles.open
         if keep or profiles or self.options:
             body["options"] = {**self.options, "keep": keep, "profile": bool(profiles)}
         reply = self.request(f"POST {path}/run", body, keeps=keep)
         for steps in profiles:
             steps.extend(map(decode_step, reply["steps"]))
-        if keep:
-            return [self._array(each) for each in reply["outputs"]]
-        return [each["data"] for each in reply["outputs"]]
+        outputs = [self._array(each) if keep else each["data"] for each in reply["outputs"]]
+        return reply.get("op", ""), outputs
 
     def ask(self, question: str, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Infer or explain a call. No tensor's data is sent."""
-        schema = self.mirror.schema(op)
+        schema = self.mirror.current(op)
         args, kwargs = schema.convert(args, kwargs, lambda x, _: encode_header(x), as_literal)
         body = {"args": args, "kwargs": kwargs, "options": self.options}
         return self.request(f"POST {op_path(op)}/{question}", body)

@@ -1,10 +1,11 @@
 """The mirror of the server's op catalog, and `yard.ops`."""
 
+import contextlib
 import functools
 import inspect
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, cast
+from typing import Any, TypeAlias
 
 from opyard._client.connection import Connection
 from opyard._errors import NotFound
@@ -16,25 +17,53 @@ class UnknownOp(NotFound, AttributeError, KeyError):
 
 
 class Mirror:
+    """A built-in op never changes. A registered one is asked for again when it seems to have."""
+
     def __init__(self, connection: Connection, timeout: float | None) -> None:
         self._connection = connection
         self._timeout = timeout
         self._etag: str | None = None
+        self._listed: dict[str, Schema] = {}
         self._schemas: dict[str, Schema] = {}
         self.refreshed()
 
     def refreshed(self) -> Mapping[str, Schema]:
         listing = self._connection.query("/v1/ops", etag=self._etag, timeout=self._timeout)
         if listing is not None:
-            self._schemas = {entry["name"]: decode_schema(entry) for entry in listing["ops"]}
-            self._etag = listing["etag"]
-        return self._schemas
+            self._listed = {entry["name"]: decode_schema(entry) for entry in listing["ops"]}
+            self._schemas, self._etag = dict(self._listed), listing["etag"]
+        return self._listed
 
     def schema(self, name: str) -> Schema:
-        schema = self._schemas.get(name) or self.refreshed().get(name)
-        if schema is None:
-            raise UnknownOp(unknown_op(name, self._schemas))
+        return self._schemas.get(name) or self.fetch(name)
+
+    def current(self, name: str) -> Schema:
+        """As it is now, which for a registered op takes a round trip."""
+        known = self._schemas.get(name)
+        return known if known and not known.version else self.fetch(name)
+
+    def fetch(self, name: str) -> Schema:
+        try:
+            if not is_routable(name):
+                raise NotFound(unknown_op(name, self._listed))
+            return self.learn(name, self._connection.query(op_path(name), timeout=self._timeout))
+        except NotFound as error:
+            self.forget(name)
+            raise UnknownOp(error.detail) from None
+
+    def learn(self, name: str, entry: Mapping[str, Any]) -> Schema:
+        schema = self._schemas[name] = decode_schema(entry)
         return schema
+
+    def forget(self, name: str) -> None:
+        self._schemas.pop(name, None)
+
+
+def is_routable(name: object) -> bool:
+    """Any other name would change a route, so the server would never see it as a name."""
+    return (
+        isinstance(name, str) and bool(name.strip(".")) and "/" not in name and name.isprintable()
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -42,31 +71,48 @@ def op_path(name: str) -> str:
     return f"/v1/ops/{urllib.parse.quote(name, safe='')}"
 
 
-class OpFunction(Protocol):
-    schema: Schema
+Call: TypeAlias = Callable[[str, Sequence[Any], Mapping[str, Any]], Any]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+class OpFunction:
+    def __init__(self, name: str, mirror: Mirror, call: Call) -> None:
+        self.__name__ = self.__qualname__ = name
+        self.__module__ = "opyard"
+        self._mirror, self._call = mirror, call
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self.__name__, args, kwargs)
+
+    def __get__(self, *_: object) -> "OpFunction":
+        """With this, `help` and `inspect` take it for a function."""
+        return self
+
+    @property
+    def schema(self) -> Schema:
+        return self._mirror.current(self.__name__)
+
+    @property
+    def __doc__(self) -> str:  # type: ignore[override]
+        return self.schema.doc
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return _signature(self.schema)
+
+    def __repr__(self) -> str:
+        return f"<op {self.__name__}>"
 
 
 class Ops:
     """The server's ops, by attribute or by key. Iterating gives their names."""
 
-    def __init__(
-        self, mirror: Mirror, call: Callable[[str, Sequence[Any], Mapping[str, Any]], Any]
-    ) -> None:
+    def __init__(self, mirror: Mirror, call: Call) -> None:
         self._mirror = mirror
         self._call = call
 
     def __getitem__(self, name: str) -> OpFunction:
-        schema, call = self._mirror.schema(name), self._call
-
-        def op(*args: Any, **kwargs: Any) -> Any:
-            return call(name, args, kwargs)
-
-        op.__name__ = op.__qualname__ = name
-        op.__module__, op.__doc__ = "opyard", schema.doc
-        op.__dict__.update(schema=schema, __signature__=_signature(schema))
-        return cast(OpFunction, op)
+        self._mirror.schema(name)
+        return OpFunction(name, self._mirror, self._call)
 
     def __getattr__(self, name: str) -> OpFunction:
         if name.startswith("_"):
@@ -75,6 +121,9 @@ class Ops:
         return op
 
     def __contains__(self, name: object) -> bool:
+        if isinstance(name, str) and "@" in name:
+            with contextlib.suppress(NotFound):
+                return bool(self._mirror.fetch(name))
         return name in self._mirror.refreshed()
 
     def __iter__(self) -> Iterator[str]:

@@ -10,16 +10,16 @@ from typing import Any, Self, overload
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, apply
 from opyard._client.calls import Caller, host_array, resident_of
-from opyard._client.catalog import OpFunction, Ops, op_path
+from opyard._client.catalog import Ops, op_path
 from opyard._client.connection import Connection, Traffic, Transport
 from opyard._client.jit import Jitted, Out
+from opyard._client.publishing import Publishing, path_part, routable
 from opyard._client.reports import KernelInfo, Plan, Step, decode_plan
 from opyard._client.trace import Trace
 from opyard._client.transports import Verify
 from opyard._dtypes import as_dtype, name_of
 from opyard._errors import InvalidCall, InvalidValue, NoKernel, NotFound
 from opyard._schema import from_fields
-from opyard._wire.literals import as_literal
 from opyard._wire.tensors import decode_spec
 
 DEFAULT_URL = "http://127.0.0.1:8470"
@@ -47,7 +47,7 @@ def connect(
     return Client(Caller(connection, {} if timeout is None else {"timeout": timeout}))
 
 
-class Client:
+class Client(Publishing):
     """A connection to a server. Threads may share it. Closing it frees its arrays."""
 
     def __init__(self, caller: Caller) -> None:
@@ -90,15 +90,32 @@ class Client:
         options = self._caller.options | {k: v for k, v in given.items() if v is not None}
         return Client(Caller(self._connection, options, self._caller.root))
 
-    def put(self, array: Any) -> Array:
+    def put(self, array: Any, *, name: str | None = None, replace: bool = False) -> Array:
         """Upload an array, to stay on the server until it is freed or collected.
 
-        An `Array` is copied there.
+        An `Array` is copied there. With a `name` like "team.vectors", it is stored for everyone
+        to `get`, until it is deleted. `replace` lets it take the place of another.
         """
+        if name is not None:
+            is_resident = isinstance(array, Array)
+            upload = {"id": array.id} if is_resident else {"data": host_array(array)}
+            route = f"PUT /v1/arrays/{path_part(name, 'an array')}"
+            self._caller.request(route, {**upload, "replace": replace})
+            return self.get(name)
         device = self._caller.options.get("device")
         if isinstance(array, Array):
             return resident_of(array).moved(device or array.device)
         return self._caller.put(host_array(array), device)
+
+    def get(self, name: str) -> Array:
+        """A stored array, whose memory all its readers share."""
+        if "." not in routable(name, "an array"):
+            raise NotFound(f"There is no stored array {name!r}. A name is like team.vectors.")
+        return self._caller.store({"id": name, "device": self._caller.options.get("device")})
+
+    def delete(self, name: str) -> None:
+        """Delete a stored array. What `get` has already given stays, until it is freed."""
+        self._caller.request(f"DELETE /v1/arrays/{path_part(name, 'an array')}", {})
 
     @overload
     def jit(self, function: Callable[..., Any], /, *, out: Out = None) -> Jitted: ...
@@ -166,31 +183,6 @@ class Client:
             yield steps
         finally:
             profiles.open = outer
-
-    def register_op(
-        self,
-        name: str,
-        *,
-        signature: str,
-        inputs: Sequence[str] | None = None,
-        attrs: Mapping[str, Any] | None = None,
-        doc: str = "",
-    ) -> OpFunction:
-        """Add an op named `namespace.name` to the server's catalog, with no kernel.
-
-        `signature` is a NumPy gufunc signature. Each attribute takes the type of its default.
-        """
-        # These would change the route, so the server would never see them as a name.
-        if not name.strip(".") or "/" in name:
-            raise InvalidValue(f"{name!r} cannot name an op. Write namespace.name.")
-        body = {
-            "signature": signature,
-            "inputs": inputs,
-            "attrs": {key: as_literal(value) for key, value in (attrs or {}).items()},
-            "doc": doc,
-        }
-        self._caller.request(f"PUT {op_path(name)}", body)
-        return self.ops[name]
 
     def close(self) -> None:
         self._connection.close()

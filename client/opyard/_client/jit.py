@@ -48,7 +48,9 @@ class Jitted:
         key, program, inputs = self._program(args, kwargs)
         keep, tensors = self._keeps(inputs), [encode_tensor(each) for each in inputs]
         try:
-            outputs = program.use(lambda path: self._caller.run(path, {"args": tensors}, keep=keep))
+            _, outputs = program.use(
+                lambda path: self._caller.run(path, {"args": tensors}, keep=keep)
+            )
         except ArrayLost:
             # It may be a captured array, and a new trace finds the one that is put in its place.
             self._programs.discard(key)

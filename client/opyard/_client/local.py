@@ -16,14 +16,23 @@ _EXIT_SECONDS = 5.0
 _ACCESS_SETTINGS = ("OPYARD_NO_AUTH", "OPYARD_ADMIN_TOKEN_FILE")
 
 
-def local(*, timeout: float | None = None, transport: Transport = "auto") -> Client:
-    """Start a server for this client alone. It ends with the client, or with this process."""
+def local(
+    *,
+    timeout: float | None = None,
+    transport: Transport = "auto",
+    allow_native_kernels: bool = False,
+) -> Client:
+    """Start a server for this client alone. It ends with the client, or with this process.
+
+    What is registered on it goes with it.
+    """
     if importlib.util.find_spec("opyard_service") is None:
         raise Unavailable("local() needs the server. Install opyard in place of opyard-client.")
     # Other users of this machine can reach loopback too.
     token = secrets.token_urlsafe()
     environment = {key: value for key, value in os.environ.items() if key not in _ACCESS_SETTINGS}
-    arguments = ["serve", "--host", "127.0.0.1", "--port", "0", "--exit-with-stdin", "--quiet"]
+    arguments = ["serve", "--host", "127.0.0.1", "--port", "0", "--exit-with-stdin", "--private"]
+    arguments += ["--allow-native-kernels"] * allow_native_kernels
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", "opyard_service", *arguments],
         stdin=subprocess.PIPE,

@@ -14,6 +14,43 @@ class KernelInfo:
     when: str
     priority: int
     available: bool
+    reason: str | None = None
+    """Why it is not available."""
+    version: int | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """Of a kernel that passed verification."""
+
+    op: str
+    kernel: str
+    version: int | None
+    """None after a dry run."""
+    trials: int
+    max_error: float
+    """Beside the reference, and relative to the size of the values."""
+    timed_on: str
+    seconds: float
+    baseline: str | None
+    """What ran that call until now, if anything could."""
+    baseline_seconds: float | None
+    speedup: float | None
+    shadowed_by: Sequence[str]
+    """Whatever would be chosen in its place. `notes` says when."""
+    notes: Sequence[str]
+
+    def __str__(self) -> str:
+        done = "was not published" if self.version is None else f"is version {self.version}"
+        lines = [
+            f"The kernel {self.kernel} of {self.op} passed {self.trials:,} trials, and {done}.",
+            f"largest error: {self.max_error:.2g}",
+            f"time: {self.seconds * 1e3:.3f} ms for {self.timed_on}",
+        ]
+        if self.baseline_seconds is not None:
+            took = f"{self.baseline_seconds * 1e3:.3f} ms"
+            lines.append(f"speedup: {self.speedup:.2f}, beside {took} for {self.baseline}")
+        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
 
 @dataclass(frozen=True)
@@ -38,6 +75,7 @@ class Step:
     candidates: Sequence[Candidate] = field(default=(), repr=False)
     source: str | None = field(default=None, repr=False)
     seconds: float | None = None
+    kernel_version: int | None = None
 
     def __str__(self) -> str:
         op = f"{self.op}[{', '.join(self.ops)}]" if len(self.ops) > 1 else self.op

@@ -17,6 +17,7 @@ from opyard._client.snapshots import Snapshot
 from opyard._dtypes import PYTHON_NUMBERS
 from opyard._errors import Error, InvalidType
 from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
+from opyard._schema import Schema
 from opyard._spec import Spec
 from opyard._wire.graphs import encode_graph
 from opyard._wire.literals import as_literal
@@ -39,6 +40,7 @@ class Trace:
         self._lines: dict[str, tuple[str, int]] = {}
         self._specs: dict[Ref, Spec] = {}
         self._pending: list[Node] = []
+        self._schemas: dict[str, Schema] = {}
 
     def argument(self, spec: Spec) -> Ref:
         return self._source(INPUT, spec)
@@ -58,12 +60,12 @@ class Trace:
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if RECORDING.get() is not self:
             raise InvalidType(LEFT_ITS_TRACE)
-        schema = self.caller.mirror.schema(op)
-        node = self._add(op, *schema.convert(args, kwargs, self._tensor, as_literal))
-        self._lines[node.name] = _users_line()
+        schema = self._schemas[op] = self._schemas.get(op) or self.caller.mirror.current(op)
+        node = self._add(op, *schema.convert(args, kwargs, self._tensor, self.literal))
+        self._lines[node.name] = users_line()
         self._pending.append(node)
         if schema.outputs[0].arity == "variadic":
-            names = list(self._infer_pending()[node.name])
+            names = self.variadic_outputs(node)
         else:
             names = [output.name for output in schema.outputs]
         return schema.packed([Array(self, Ref(node.name, name)) for name in names])
@@ -72,6 +74,12 @@ class Trace:
         if value not in self._specs:
             self._infer_pending()
         return self._specs[value]
+
+    def literal(self, value: Any) -> Any:
+        return as_literal(value)
+
+    def variadic_outputs(self, node: Node) -> list[str]:
+        return list(self._infer_pending()[node.name])
 
     def locate(self, error: Error, node: str | None) -> Error:
         """Name the user's line that made `node`, in place of the node."""
@@ -127,7 +135,7 @@ class Trace:
         ]
         graph = Graph((*(Node(ref.node, INPUT) for ref in known.values()), *nodes))
         body = {"graph": encode_graph(graph), "args": [encode_spec(self._specs[r]) for r in known]}
-        question = msgpack.packb(body)
+        question = msgpack.packb((body, [self._schemas[n.op].version for n in self._pending]))
         answer = self._answers.get(question)
         if answer is None:
             answer = self._answers.put(question, self._ask(body, names), weight=len(nodes))
@@ -149,7 +157,7 @@ class Trace:
         }
 
 
-def _users_line() -> tuple[str, int]:
+def users_line() -> tuple[str, int]:
     frame = sys._getframe(2)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back

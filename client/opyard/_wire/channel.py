@@ -103,6 +103,11 @@ class Channel:
         except OSError:
             return True
 
+    def stop_receiving(self) -> None:
+        """From any thread. A reply that is being made can still be sent."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RD)
+
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)

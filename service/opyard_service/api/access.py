@@ -1,45 +1,50 @@
 """Who may call. The stream bypasses HTTP middleware, so both doors ask this one function."""
 
-import hashlib
-import hmac
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from opyard._errors import Unauthorized
 from opyard._wire.addresses import ip_address, is_loopback
+from opyard_service.publishing.principals import Principal, administrator
+from opyard_service.publishing.tokens import ADMIN, ANONYMOUS, digest_of
 
 OPEN_PATHS = ("/healthz", "/readyz")
 
+_ADMIN, _ANONYMOUS = administrator(ADMIN), administrator(ANONYMOUS)
+_READ = frozenset({"read"})
 _HOST = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:]+))(?::\d+)?")
-
-
-def digest_of(token: str) -> bytes:
-    return hashlib.sha256(token.encode()).digest()
 
 
 @dataclass(frozen=True)
 class Access:
     token_digest: bytes | None = None
+    """Of the admin token. With none, callers need no token at all."""
     hosts: frozenset[str] = frozenset()
     """Names, besides loopback, by which a server with no token may be called."""
     any_address: bool = False
     """Whether any IP address will do as the Host. A web page can rebind only a name."""
+    principals: Mapping[bytes, Principal] = field(default_factory=dict)
+    """Those of the stored tokens, by digest."""
 
-    def check(self, path: str, headers: Mapping[str, str]) -> None:
-        if path in OPEN_PATHS:
-            return
+    def check(self, headers: Mapping[str, str]) -> Principal:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        digest = digest_of(token.strip()) if scheme.lower() == "bearer" else b""
+        # A digest tells nothing of its token, so the time that a lookup takes does not either.
+        if principal := self.principals.get(digest):
+            principal.require(_READ)
+            return principal
         if self.token_digest is None:
             self._check_not_a_web_page(headers.get("host", "").lower(), headers.get("origin"))
-            return
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
+            return _ANONYMOUS
+        if not digest:
             raise Unauthorized(
                 "This server needs a token. Send it as `Authorization: Bearer`, "
                 "or give it to the client as token= or OPYARD_TOKEN."
             )
-        if not hmac.compare_digest(digest_of(token.strip()), self.token_digest):
+        if digest != self.token_digest:
             raise Unauthorized("The token is wrong.")
+        return _ADMIN
 
     def _check_not_a_web_page(self, host: str, origin: str | None) -> None:
         match = _HOST.fullmatch(host)

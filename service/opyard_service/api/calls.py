@@ -17,7 +17,7 @@ from opyard_service.compiler.plan import Step
 from opyard_service.devices.queue import Waiter
 from opyard_service.registry.program import Value
 from opyard_service.runtime.engine import Placed
-from opyard_service.runtime.work import Work, graph_work, op_work
+from opyard_service.runtime.work import Inputs, Work, graph_work, op_work
 
 _DEFAULTS = Options()
 
@@ -40,7 +40,7 @@ def run(context: Context, call: GraphCall, work: Work) -> Reply:
             {"name": name, "dtype": name_of(array.dtype), "shape": array.shape, "data": array}
             for name, array in zip(names, outputs, strict=True)
         ]
-    reply: Reply = {"op": work.schema.name} if work.schema else {}
+    reply: Reply = {"op": work.schema.pinned_name} if work.schema else {}
     reply["devices"], reply["outputs"] = loaded.devices, results
     if seconds is not None:
         timed = zip(loaded.placed.plan.steps, seconds, strict=True)
@@ -76,11 +76,13 @@ def explain(context: Context, call: GraphCall, work: Work) -> Reply:
     }
 
 
-def _add_routes(action: Callable[[Context, GraphCall, Work], Reply], gives: type[Any]) -> None:
+def _add_routes(
+    action: Callable[[Context, GraphCall, Work], Reply], gives: type[Any], scope: str
+) -> None:
     def on_op(context: Context, call: OpCall, op: str) -> Reply:
         schema = context.engine.registry.snapshot.op(op).schema
         try:
-            work = op_work(schema, call.args, call.kwargs or {}, context.engine.inputs())
+            work = op_work(schema, call.args, call.kwargs or {}, _inputs(context, call))
             return action(context, call, work)
         except Error as error:
             error.context.pop("node", None)  # the caller sent no graph
@@ -89,18 +91,18 @@ def _add_routes(action: Callable[[Context, GraphCall, Work], Reply], gives: type
     def on_graph(context: Context, call: GraphCall, id: str) -> Reply:
         if call.kwargs:
             raise InvalidType("A graph takes no kwargs. Give args in the order of its input nodes.")
-        work = graph_work(context.engine.graph(id), call.args, context.engine.inputs())
+        work = graph_work(context.engine.graph(id), call.args, _inputs(context, call))
         return _naming_nodes(lambda: action(context, call, work))
 
     for handler, subject in ((on_op, "op"), (on_graph, "graph")):
         handler.__name__, handler.__doc__ = f"{action.__name__}_{subject}", action.__doc__
-    routes.add(f"POST /v1/ops/{{op}}/{action.__name__}", OpCall, gives)(on_op)
-    routes.add(f"POST /v1/graphs/{{id}}/{action.__name__}", GraphCall, gives)(on_graph)
+    routes.add(f"POST /v1/ops/{{op}}/{action.__name__}", OpCall, gives, scope)(on_op)
+    routes.add(f"POST /v1/graphs/{{id}}/{action.__name__}", GraphCall, gives, scope)(on_graph)
 
 
-_add_routes(run, replies.Result)
-_add_routes(infer, replies.Inference)
-_add_routes(explain, replies.Plan)
+_add_routes(run, replies.Result, "run")
+_add_routes(infer, replies.Inference, "read")
+_add_routes(explain, replies.Plan, "read")
 
 
 @routes.add("POST /v1/graphs", GraphUpload, replies.Graph)
@@ -113,7 +115,9 @@ def add_graph(context: Context, upload: GraphUpload) -> Reply:
 @routes.add("POST /v1/infer", GraphQuestion, replies.GraphInference)
 def infer_nodes(context: Context, question: GraphQuestion) -> Reply:
     """The specs of every node of a graph, which is not stored. A tracer asks this."""
-    work = graph_work(decode_graph(question.graph), question.args, context.engine.inputs())
+    work = graph_work(
+        decode_graph(question.graph), question.args, context.engine.inputs(context.caller.owner)
+    )
 
     def answer() -> Reply:
         program, values = context.engine.infer(work)
@@ -132,6 +136,10 @@ def _naming_nodes(answer: Callable[[], Reply]) -> Reply:
         raise
 
 
+def _inputs(context: Context, call: GraphCall) -> Inputs:
+    return context.engine.inputs(context.caller.owner, (call.options or _DEFAULTS).device)
+
+
 def _target(options: Options) -> Target:
     return Target(options.device, options.kernel, options.fuse, options.experimental, options.keep)
 
@@ -148,6 +156,7 @@ def _step(placed: Placed, step: Step) -> dict[str, Any]:
         "op": node.call.op.name,
         "ops": [member.call.op.name for member in members],
         "kernel": kernel.name,
+        "kernel_version": kernel.published and kernel.published.version,
         "device": placed.device_of(step),
         "inputs": [v.name if v.constant is not None else f"{v.name}: {v.spec}" for v in node.reads],
         "outputs": [f"{value.name}: {value.spec}" for value in node.outputs],

@@ -20,12 +20,12 @@ from opyard_service.api import bodies, openapi
 from opyard_service.api.access import OPEN_PATHS, Access
 from opyard_service.api.routing import Context, Route, Routes, as_error
 from opyard_service.devices.queue import MAX_WAITERS
-from opyard_service.runtime.engine import Engine
+from opyard_service.publishing.catalog import Catalog
 
 _THREADS = MAX_WAITERS + 64  # so that queries are answered while the device's queue is full
 
 
-def create_app(engine: Engine, routes: Routes, access: Access) -> FastAPI:
+def create_app(catalog: Catalog, routes: Routes, access: Access) -> FastAPI:
     app = FastAPIOffline(
         title="opyard",
         redoc_url=None,
@@ -39,7 +39,7 @@ def create_app(engine: Engine, routes: Routes, access: Access) -> FastAPI:
     app.add_exception_handler(HTTPException, _no_such_route)
     threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="opyard-http")
     for route in routes:
-        app.add_route(route.path, _endpoint(route, engine, threads), [route.method])
+        app.add_route(route.path, _endpoint(route, catalog, threads), [route.method])
     for path in OPEN_PATHS:
         app.add_route(path, _health)
     app.add_route("/", _home)
@@ -48,9 +48,13 @@ def create_app(engine: Engine, routes: Routes, access: Access) -> FastAPI:
 
 
 def _endpoint(
-    route: Route, engine: Engine, threads: ThreadPoolExecutor
+    route: Route, catalog: Catalog, threads: ThreadPoolExecutor
 ) -> Callable[[Request], Awaitable[Response]]:
+    engine = catalog.engine
+
     async def answer(request: Request) -> Response:
+        caller = request.scope["caller"]
+        caller.require(route.scopes)  # before any memory is spent on the body
         media_type, headers = bodies.reply_format(request.headers), {"Vary": "Accept"}
         if route.follows_registry:
             generation = engine.registry.snapshot.generation
@@ -67,7 +71,7 @@ def _endpoint(
         disconnected = asyncio.ensure_future(_disconnect(request))
 
         def work() -> Response:
-            context = Context(engine, disconnected.done)
+            context = Context(engine, catalog, caller, disconnected.done)
             reply = route.answer(context, parse(), request.path_params)
             return bodies.respond(reply, media_type, headers=headers)
 
@@ -129,7 +133,8 @@ class _Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
         try:
-            self._access.check(scope["path"], Headers(scope=scope))
+            if scope["path"] not in OPEN_PATHS:
+                scope["caller"] = self._access.check(Headers(scope=scope))
         except Error as error:
             answer = bodies.problem_response(error)
         await answer(scope, receive, send)

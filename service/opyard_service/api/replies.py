@@ -63,6 +63,7 @@ class Server(BaseModel):
     default_device: str
     compilers: list[Compiler]
     plugins: list[Plugin]
+    native_kernels: bool
     limits: dict[str, float]
     cached_plans: int
 
@@ -88,6 +89,7 @@ class Op(BaseModel):
     outputs: list[Operand]
     attributes: list[Attribute]
     flags: list[str]
+    version: int | None
     devices: list[str] = Field(description="Where it runs, by a kernel or by its expander.")
 
 
@@ -116,7 +118,25 @@ class Adaptation(BaseModel):
     constants: dict[str, str | None]
 
 
+class Version(BaseModel):
+    version: int
+    author: str
+    created: str
+    current: bool
+
+
+class Event(BaseModel):
+    at: str
+    author: str
+    action: str
+    kind: str
+    kernel: str
+    version: int
+
+
 class OpDetails(Op):
+    versions: list[Version]
+    history: list[Event] = Field(description="The latest writes to it and to its kernels.")
     overloads: list[Function]
     expander: Expander | None
     adaptations: list[Adaptation]
@@ -140,6 +160,33 @@ class Kernel(BaseModel):
     when: str
     priority: int
     available: bool
+    reason: str | None = Field(description="Why it is not available.")
+    version: int | None
+
+
+class KernelDetails(Kernel):
+    versions: list[Version]
+    source: str | None = Field(None, description="Only a client's kernel has this, and the rest.")
+    language: str | None = None
+    scratch: str | None = None
+    grid: str | None = None
+    block: str | None = None
+    shared: str | None = None
+
+
+class Report(BaseModel):
+    op: str
+    kernel: str
+    version: int | None = Field(description="Null after a dry run.")
+    trials: int
+    max_error: float
+    timed_on: str
+    seconds: float
+    baseline: str | None = Field(description="What ran that call before.")
+    baseline_seconds: float | None
+    speedup: float | None
+    shadowed_by: list[str]
+    notes: list[str]
 
 
 class Kernels(BaseModel):
@@ -173,6 +220,7 @@ class Step(BaseModel):
     op: str
     ops: list[str]
     kernel: str
+    kernel_version: int | None
     device: str
     inputs: list[str]
     outputs: list[str]
@@ -215,9 +263,59 @@ class Resident(BaseModel):
     ttl: float
 
 
+class OwnedResident(Resident):
+    owner: str
+
+
 class Residents(BaseModel):
-    tensors: list[Resident]
+    tensors: list[OwnedResident]
 
 
 class Tensor(Resident):
     data: list[Any]
+
+
+class Data(BaseModel):
+    dtype: str
+    shape: list[int]
+    data: list[Any]
+
+
+class StoredArray(BaseModel):
+    name: str
+    dtype: str
+    shape: list[int]
+    author: str
+    created: str
+
+
+class StoredArrays(BaseModel):
+    arrays: list[StoredArray]
+
+
+class NewToken(BaseModel):
+    name: str
+    token: str = Field(description="It is shown only here.")
+    is_needed: bool = Field(description="False if this server also answers callers with none.")
+
+
+class Token(BaseModel):
+    name: str
+    scopes: list[str]
+    namespaces: list[str] | None
+    author: str
+    created: str
+    revoked: str | None
+
+
+class Tokens(BaseModel):
+    tokens: list[Token]
+
+
+class Export(BaseModel):
+    records: list[dict[str, Any]]
+    arrays: dict[str, dict[str, Any]] = Field(description="The spec for each digest.")
+
+
+class Imported(BaseModel):
+    added: int

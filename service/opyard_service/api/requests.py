@@ -1,7 +1,7 @@
 """What each route takes. A key that is not here is refused by name."""
 
 import reprlib
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 
@@ -10,6 +10,8 @@ from opyard._errors import InvalidValue
 from opyard._graph import FORMAT_VERSION
 
 MAX_TTL_SECONDS = 30 * 86_400
+MAX_SOURCE_LENGTH = 2**20
+MAX_CASES = 256
 
 
 def _documented(description: str, **schema: Any) -> Any:
@@ -20,6 +22,7 @@ def _documented(description: str, **schema: Any) -> Any:
 _SHAPE = {"type": "array", "items": {"type": "integer", "minimum": 0}}
 _DTYPE = {"type": "string", "examples": list(NAMES)}
 _DATA = "Numbers, flat or nested. In msgpack, a bin in little-endian C order."
+_BODY = 'A graph. It reads an attribute as {"attribute": name}, and its variables are stored.'
 _TENSOR = {
     "type": "object",
     "required": ["dtype"],
@@ -49,6 +52,8 @@ Argument = Annotated[
     ),
 ]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
+Priority = Literal["fallback", "default", "optimized", "experimental"]
+Printable = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
 Device = Annotated[Name, Field(examples=["cpu", "cuda:0"])]
 
 
@@ -125,22 +130,89 @@ class GraphQuestion(Envelope):
     args: list[Argument] = Field(default_factory=list)
 
 
-class TensorUpload(Keeping):
-    """A tensor, or the id of a resident one to copy."""
+class GivenTensor(Message):
+    """A tensor, the id of a resident one, or the name of a stored one as its id."""
 
     # A plain default would be documented as null, which these may not be.
     dtype: Annotated[Any, WithJsonSchema(_DTYPE)] = Field(default_factory=str)
     shape: Annotated[Any, WithJsonSchema(_SHAPE)] = Field(default_factory=list)
     data: Annotated[Any, _documented(_DATA)] = None
-    id: Name | None = None
+    id: Annotated[str, Field(min_length=1, max_length=300)] | None = None
+
+    @property
+    def written(self) -> Any:
+        fields = self.model_fields_set & {"dtype", "shape", "data", "id"}
+        return self.data if fields == {"data"} else {name: getattr(self, name) for name in fields}
+
+
+class TensorUpload(GivenTensor, Keeping):
     device: Device | None = None
 
 
+class ArrayUpload(GivenTensor, Envelope):
+    replace: bool = False
+
+
 class OpDeclaration(Envelope):
-    signature: str = Field(max_length=1024, examples=["(m,d),(n,d)->(m,n)"])
+    signature: str | None = Field(default=None, max_length=1024, examples=["(m,d),(n,d)->(m,n)"])
+    body: Annotated[Any, _documented(_BODY, type=["object", "null"])] = None
     inputs: list[Name] | None = None
     attrs: dict[Name, Any] = Field(default_factory=dict, description="Names and their defaults.")
     doc: str = Field(default="", max_length=16_384)
+    replace: bool = Field(default=False, description="Add a version, if the name is taken.")
+
+
+class Rollback(Envelope):
+    to: int | None = Field(default=None, description="By default, the version before the current.")
+
+
+class Case(Message):
+    args: list[Argument] = Field(default_factory=list)
+    kwargs: dict[str, Argument] = Field(default_factory=dict)
+    expected: list[Argument] = Field(description="A tensor for each output.")
+
+
+Count = Annotated[int, Field(ge=0, lt=2**62)] | Annotated[str, Field(max_length=500)]
+"""A number, or an expression in the language of conditions."""
+Counts = Count | Annotated[list[Count], Field(min_length=1, max_length=3)]
+
+
+class KernelUpload(Envelope):
+    source: str = Field(max_length=MAX_SOURCE_LENGTH)
+    language: Literal["c", "cuda"] = "c"
+    when: str = Field(default="True", examples=["dtype == 'float32'"])
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] | Priority = "optimized"
+    scratch: Count | None = Field(default=None, description="In bytes.")
+    grid: Counts | None = None
+    block: Counts | None = None
+    shared: Count | None = Field(default=None, description="In bytes, for each block.")
+    cases: list[Case] = Field(default_factory=list, max_length=MAX_CASES)
+    replace: bool = Field(default=False, description="Add a version, if the name is taken.")
+    dry_run: bool = Field(default=False, description="Verify and time it, and publish nothing.")
+
+
+class TokenRequest(Envelope):
+    name: Name
+    scopes: list[Name] = Field(max_length=16, examples=[["read", "run"]])
+    namespaces: list[Name] | None = Field(default=None, max_length=64)
+
+
+class ExportedRecord(Message):
+    name: Annotated[str, Field(min_length=1, max_length=300)]
+    kind: Literal["op", "kernel", "array"]
+    kernel: str = Field(max_length=64)
+    version: int = Field(ge=1, lt=2**30)
+    op_version: int = Field(ge=0, lt=2**30)
+    definition: str
+    is_current: bool
+    disabled: Printable | None
+    author: Printable
+    created: Printable
+
+
+class Import(Envelope):
+    records: list[ExportedRecord]
+    arrays: list[Argument] = Field(default_factory=list, description="Those that the records use.")
 
 
 class KernelQuery(Message):

@@ -12,6 +12,8 @@ from starlette.routing import compile_path
 
 from opyard._errors import Error, LimitExceeded, NotFound
 from opyard_service.api.requests import Envelope, Keeping, Message, parse
+from opyard_service.publishing.catalog import Catalog
+from opyard_service.publishing.principals import Principal
 from opyard_service.runtime.engine import Engine
 
 Reply: TypeAlias = dict[str, Any]
@@ -22,8 +24,15 @@ _log = logging.getLogger("opyard")
 
 class Context(NamedTuple):
     engine: Engine
+    catalog: Catalog
+    caller: Principal
     has_left: Callable[[], bool]
     """Whether the caller has gone, so that its queued work can be dropped."""
+
+    def writer_of(self, name: str) -> str:
+        """The author of a write to `name`, if the caller may make one."""
+        self.caller.require_name(name)
+        return self.caller.name
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ class Route:
     handler: Callable[..., Reply]
     takes: type[Message]
     gives: type[BaseModel]
+    scopes: frozenset[str]
+    """A caller needs one of them."""
     follows_registry: bool = False
     """Its reply changes only when the registry does, so it has an ETag."""
 
@@ -43,11 +54,13 @@ class Route:
         return self.method in ("POST", "PUT")
 
     def answer(self, context: Context, body: Any, parameters: dict[str, str]) -> Reply:
+        context.caller.require(self.scopes)
         request = parse(self.takes, body)
         if "free" in body and isinstance(request, Envelope) and request.free:
-            context.engine.residents.free(request.free)
+            context.engine.residents.free(request.free, context.caller.owner)
         if "request_id" in body and isinstance(request, Keeping) and request.is_replayable:
-            key = (request.lease, request.request_id, self.path, *parameters.values())
+            owner = context.caller.owner
+            key = (owner, request.lease, request.request_id, self.path, *parameters.values())
             first: Reply = context.engine.replays.once(
                 key, lambda: self.handler(context, request, **parameters)
             )
@@ -57,11 +70,18 @@ class Route:
 
 class Routes(list[Route]):
     def add(
-        self, route: str, takes: type[Message], gives: type[BaseModel], **traits: bool
+        self,
+        route: str,
+        takes: type[Message],
+        gives: type[BaseModel],
+        scopes: str = "read",
+        **traits: bool,
     ) -> Callable[[Handler], Handler]:
         def declare(handler: Handler) -> Handler:
             method, path = route.split()
-            self.append(Route(method, path, handler, takes, gives, **traits))
+            self.append(
+                Route(method, path, handler, takes, gives, frozenset(scopes.split()), **traits)
+            )
             return handler
 
         return declare

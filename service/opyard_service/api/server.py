@@ -7,14 +7,15 @@ from collections.abc import Callable
 
 import uvicorn
 
-from opyard_service.api import calls, catalog, tensors
+from opyard_service.api import administration, arrays, calls, kernels, ops, queries, tensors
 from opyard_service.api.access import Access
 from opyard_service.api.http import create_app
 from opyard_service.api.routing import Routes
 from opyard_service.api.stream import Streams
-from opyard_service.runtime.engine import Engine
+from opyard_service.publishing.catalog import Catalog
 
-ROUTES = Routes([*catalog.routes, *calls.routes, *tensors.routes])
+_TABLES = (queries, calls, tensors, ops, kernels, arrays, administration)
+ROUTES = Routes(route for table in _TABLES for route in table.routes)
 
 # Far longer than any client keeps an idle connection, so that the two never race to close it.
 _KEEP_ALIVE_SECONDS = 600
@@ -24,10 +25,10 @@ _SHUTDOWN_SECONDS = 5
 class Server(uvicorn.Server):
     """`run(sockets=[listener])` serves until a signal, or until `should_exit` is set."""
 
-    def __init__(self, engine: Engine, access: Access, on_ready: Callable[[], None]) -> None:
-        self._streams = Streams(engine, ROUTES, access)
+    def __init__(self, catalog: Catalog, access: Access, on_ready: Callable[[], None]) -> None:
+        self._streams = Streams(catalog, ROUTES, access)
         config = uvicorn.Config(
-            create_app(engine, ROUTES, access),
+            create_app(catalog, ROUTES, access),
             http=self._streams.protocol(),
             loop="uvloop",
             ws="none",
@@ -41,7 +42,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._on_ready = on_ready
         self.is_retired = False
-        engine.hardware.cuda.on_loss = self.retire
+        catalog.engine.hardware.cuda.on_loss = self.retire
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

@@ -15,7 +15,8 @@ from opyard._wire import frames
 from opyard._wire.channel import Channel
 from opyard_service.api.access import Access
 from opyard_service.api.routing import Context, Reply, Routes, as_error
-from opyard_service.runtime.engine import Engine
+from opyard_service.publishing.catalog import Catalog
+from opyard_service.publishing.principals import Principal
 
 _PATH = "/v1/stream"
 _REQUEST_LINE = f"GET {_PATH} ".encode()
@@ -27,9 +28,9 @@ _SWITCHED = (
 
 
 class Streams:
-    def __init__(self, engine: Engine, routes: Routes, access: Access) -> None:
-        self._engine = engine
-        self._pool = engine.host_pool
+    def __init__(self, catalog: Catalog, routes: Routes, access: Access) -> None:
+        self._catalog = catalog
+        self._pool = catalog.engine.host_pool
         self._find = routes.finder()
         self._access = access
         self.closing = False
@@ -40,22 +41,27 @@ class Streams:
         """The class for uvicorn to give each new connection to."""
         return type("Door", (_Door,), {"streams": self})
 
-    def accepts(self, head: bytes) -> bool:
+    def caller_of(self, head: bytes) -> Principal | None:
+        """None, if this is no upgrade that may be made."""
         fields = (line.partition(":") for line in head.decode("latin-1").split("\r\n")[1:])
         headers = {name.lower(): value.strip() for name, _, value in fields}
         try:
-            self._access.check(_PATH, headers)
+            caller = self._access.check(headers)
         except Error:
-            return False  # HTTP's own check then refuses it, with the reason
-        return headers.get("upgrade", "").lower() == frames.UPGRADE
+            return None  # HTTP's own check then refuses it, with the reason
+        return caller if headers.get("upgrade", "").lower() == frames.UPGRADE else None
 
-    def serve(self, connection: socket.socket, received: bytes) -> None:
+    def serve(self, connection: socket.socket, received: bytes, caller: Principal) -> None:
         with connection, contextlib.suppress(OSError):
             channel = Channel(connection, received)
-            channel.send([_SWITCHED], len(_SWITCHED))
-            context = Context(self._engine, channel.peer_left)
-            while self._exchange(channel, context):
-                pass
+            context = Context(self._catalog.engine, self._catalog, caller, channel.peer_left)
+            caller.streams.add(channel.stop_receiving)
+            try:
+                channel.send([_SWITCHED], len(_SWITCHED))
+                while not caller.is_revoked and self._exchange(channel, context):
+                    pass
+            finally:
+                caller.streams.remove(channel.stop_receiving)
 
     def _exchange(self, channel: Channel, context: Context) -> bool:
         """Answer one message. Its tensors are let go on return, before the wait for the next."""
@@ -109,8 +115,8 @@ class _Door(asyncio.Protocol):
             head, ended, rest = self._received.partition(b"\r\n\r\n")
             if not ended and len(head) < _MAX_HEAD_BYTES:
                 return
-            if ended and self.streams.accepts(head):
-                self._upgrade(rest)
+            if ended and (caller := self.streams.caller_of(head)):
+                self._upgrade(rest, caller)
                 return
         # httptools drops the body of a request that offers HTTP/2, as Java's client always does.
         offers_h2c = b"\nupgrade: h2c" in self._received[:_MAX_HEAD_BYTES].lower()
@@ -119,13 +125,13 @@ class _Door(asyncio.Protocol):
         http.connection_made(self._transport)
         http.data_received(self._received)
 
-    def _upgrade(self, received: bytes) -> None:
+    def _upgrade(self, received: bytes, caller: Principal) -> None:
         # The event loop closes its own descriptor, and the connection lives on in this one.
         connection = socket.socket(fileno=os.dup(self._transport.get_extra_info("socket").fileno()))
         self._transport.abort()
         threading.Thread(
             target=self.streams.serve,
-            args=(connection, received),
+            args=(connection, received, caller),
             name="opyard-stream",
             daemon=True,
         ).start()

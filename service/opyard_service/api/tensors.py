@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opyard._dtypes import name_of
+from opyard._dtypes import NDArray, name_of
 from opyard._errors import InvalidValue, Unavailable
 from opyard._spec import Spec
 from opyard._wire.tensors import TensorId, Weak, decode_tensor
@@ -13,7 +13,25 @@ from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.storage import Tensor
 
+_KEEPERS = "run write"  # an op's captured arrays come as resident tensors
+
 routes = Routes()
+
+
+def given_tensor(context: Context, written: Any) -> NDArray | TensorId:
+    match decode_tensor(written, context.engine.host_pool.empty):
+        case Spec():
+            raise InvalidValue("A tensor lacks the key 'data'.")
+        case Weak(given) | given:
+            return given
+
+
+def host_array(context: Context, written: Any) -> NDArray:
+    """The data of a tensor that came with the request, or that is resident."""
+    if not isinstance(given := given_tensor(context, written), TensorId):
+        return given
+    tensor = context.engine.find(context.caller.owner, "cpu", given.id)
+    return context.engine.download(tensor, Waiter(None, context.has_left))
 
 
 def kept(context: Context, request: Keeping, tensors: Sequence[Tensor]) -> list[dict[str, Any]]:
@@ -22,63 +40,60 @@ def kept(context: Context, request: Keeping, tensors: Sequence[Tensor]) -> list[
     if context.has_left():
         raise Unavailable("The caller left before its results could be kept.")
     residents = context.engine.residents
-    ids = residents.add(tensors, request.lease, request.ttl)
+    ids = residents.add(tensors, context.caller.owner, request.lease, request.ttl)
     ttl = residents.lease_seconds if request.lease else request.ttl or residents.lease_seconds
     return [_describe(id, tensor, ttl) for id, tensor in zip(ids, tensors, strict=True)]
 
 
 @routes.add("GET /v1/tensors", Message, replies.Residents)
 def list_tensors(context: Context, _: Message) -> Reply:
-    """The resident tensors, without their data."""
-    return {"tensors": [_describe(*each) for each in context.engine.residents.listing()]}
+    """The caller's resident tensors, or for an admin everyone's, without their data."""
+    listing = context.engine.residents.listing(context.caller.oversees)
+    return {"tensors": [{**_describe(*each[:3]), "owner": each[3].name} for each in listing]}
 
 
-@routes.add("POST /v1/tensors", TensorUpload, replies.Resident)
+@routes.add("POST /v1/tensors", TensorUpload, replies.Resident, _KEEPERS)
 def put_tensor(context: Context, upload: TensorUpload) -> Reply:
-    """Make a tensor resident."""
+    """Make a tensor resident. A stored array is shared, and any other resident one is copied."""
     engine = context.engine
-    fields = upload.model_fields_set & {"dtype", "shape", "data", "id"}
-    written = (
-        upload.data if fields == {"data"} else {name: getattr(upload, name) for name in fields}
-    )
-    match decode_tensor(written, engine.host_pool.empty):
-        case Spec():
-            raise InvalidValue("A tensor lacks the key 'data'.")
-        case TensorId(id):
-            tensor = engine.copy(id, upload.device, Waiter(None, context.has_left))
-        case Weak(array) | array:
-            tensor = engine.hardware.choose(upload.device, set()).upload(array)
+    given = given_tensor(context, upload.written)
+    if not isinstance(given, TensorId):
+        tensor = engine.hardware.choose(upload.device, set()).upload(given)
+    else:
+        tensor = engine.find(context.caller.owner, upload.device, given.id)
+        if "." not in given.id:
+            tensor = engine.copy(tensor, upload.device, Waiter(None, context.has_left))
     return kept(context, upload, [tensor])[0]
 
 
-@routes.add("GET /v1/tensors/{id}", Message, replies.Tensor)
+@routes.add("GET /v1/tensors/{id}", Message, replies.Tensor, "run")
 def get_tensor(context: Context, _: Message, id: str) -> Reply:
     """Download a resident tensor."""
     residents = context.engine.residents
-    tensor = residents.get(id)
-    data = context.engine.download(id, Waiter(None, context.has_left))
+    tensor = residents.get(id, context.caller.owner)
+    data = context.engine.download(tensor, Waiter(None, context.has_left))
     return {**_describe(id, tensor, residents.ttl(id)), "data": data}
 
 
 @routes.add("DELETE /v1/tensors/{id}", Message, replies.Empty)
 def free_tensor(context: Context, _: Message, id: str) -> Reply:
     """Free a resident tensor."""
-    context.engine.residents.get(id)
-    context.engine.residents.free([id])
+    context.engine.residents.get(id, context.caller.oversees)
+    context.engine.residents.free([id], context.caller.oversees)
     return {}
 
 
 @routes.add("POST /v1/leases/{id}", Envelope, replies.Empty)
 def renew_lease(context: Context, _: Envelope, id: str) -> Reply:
     """Renew a lease. A lease begins with the first request that keeps a tensor under it."""
-    context.engine.residents.renew(id)
+    context.engine.residents.renew(context.caller.owner, id)
     return {}
 
 
 @routes.add("DELETE /v1/leases/{id}", Message, replies.Empty)
 def end_lease(context: Context, _: Message, id: str) -> Reply:
     """End a lease, and free its tensors."""
-    context.engine.residents.end(id)
+    context.engine.residents.end(context.caller.owner, id)
     return {}
 
 

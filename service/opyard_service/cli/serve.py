@@ -1,4 +1,4 @@
-"""`opyard serve`. Every command loads this file, so it imports the server only to run it."""
+"""`opyard serve` and `migrate`. Every command loads this file, so it imports little until run."""
 
 import enum
 import os
@@ -34,15 +34,35 @@ def _size_flag(variable: str, help: str, default: str) -> Any:
     return _flag(variable, help, parser=_size, metavar="SIZE", show_default=default)
 
 
+DataDir = Annotated[
+    Path | None,
+    _flag("DATA_DIR", "Holds the store and compiled kernels.", show_default="the user's"),
+]
+Database = Annotated[
+    str | None,
+    _flag("DATABASE", "Such as postgresql://user@host/name.", metavar="URL", show_default="SQLite"),
+]
+
+
 def serve(
     host: Annotated[str, _flag("HOST", "The address to bind.")] = "127.0.0.1",
     # Kubernetes sets OPYARD_PORT itself, for a service named opyard.
     port: Annotated[
         int, _flag("HTTP_PORT", "0 picks a free one.", min=0, max=65535)
     ] = DEFAULT_PORT,
-    data_dir: Annotated[
-        Path | None, _flag("DATA_DIR", "Holds compiled kernels.", show_default="the user's")
-    ] = None,
+    data_dir: DataDir = None,
+    database: Database = None,
+    allow_native_kernels: Annotated[
+        bool,
+        typer.Option(
+            "--allow-native-kernels",
+            envvar="OPYARD_ALLOW_NATIVE_KERNELS",
+            help="Take C and CUDA from clients, which runs with this user's rights.",
+        ),
+    ] = False,
+    kernel_seconds: Annotated[
+        float, _flag("KERNEL_SECONDS", "After this, a client's kernel has hung.", min=0.1, max=1e6)
+    ] = 30,
     device: Annotated[
         DeviceChoice, _flag("DEVICE", "auto takes the GPUs, if there are any.")
     ] = DeviceChoice.AUTO,
@@ -70,21 +90,22 @@ def serve(
         float, _flag("LEASE_SECONDS", "How long a silent client's arrays stay.", min=0.1, max=1e7)
     ] = 600,
     exit_with_stdin: Annotated[bool, typer.Option(hidden=True)] = False,
-    quiet: Annotated[bool, typer.Option(hidden=True)] = False,
+    private: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Serve ops and kernels.
 
     Any address but loopback needs a token: OPYARD_ADMIN_TOKEN, the file that
     OPYARD_ADMIN_TOKEN_FILE names, or one that is made and printed at the first start.
     """
-    import platformdirs
-
     from opyard_service.cli.startup import run_server
 
     settings = Settings(
         host=host.strip("[]"),
         port=port,
-        data_dir=(data_dir or platformdirs.user_data_path("opyard")).expanduser().absolute(),
+        data_dir=_folder(data_dir),
+        database=database,
+        allow_native_kernels=allow_native_kernels,
+        kernel_seconds=kernel_seconds,
         device=device,
         token=_configured_token(),
         no_auth=no_auth,
@@ -96,7 +117,21 @@ def serve(
         resident_quota=resident_quota,
         lease_seconds=lease_seconds,
     )
-    run_server(settings, exit_with_stdin=exit_with_stdin, quiet=quiet)
+    run_server(settings, exit_with_stdin=exit_with_stdin, private=private)
+
+
+def migrate(data_dir: DataDir = None, database: Database = None) -> None:
+    """Bring a store's schema up to date. A server does this itself for SQLite."""
+    from opyard_service.store.database import Database
+
+    settings = Settings(data_dir=_folder(data_dir), database=database)
+    print(Database(settings.database_url).prepare(migrate=True))
+
+
+def _folder(data_dir: Path | None) -> Path:
+    import platformdirs
+
+    return (data_dir or platformdirs.user_data_path("opyard")).expanduser().absolute()
 
 
 def _configured_token() -> str | None:

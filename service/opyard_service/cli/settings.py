@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DEFAULT_PORT = 8470
+DATABASE_FILE = "registry.db"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +14,9 @@ class Settings:
     data_dir: Path
     host: str = "127.0.0.1"
     port: int = DEFAULT_PORT
+    database: str | None = None
+    allow_native_kernels: bool = False
+    kernel_seconds: float = 30
     device: str = "auto"
     token: str | None = None
     no_auth: bool = False
@@ -23,3 +27,7 @@ class Settings:
     gpu_memory_limit: int | None = None
     resident_quota: int | None = None
     lease_seconds: float = 600
+
+    @property
+    def database_url(self) -> str:
+        return self.database or f"sqlite:///{self.data_dir / DATABASE_FILE}"

@@ -1,31 +1,41 @@
 """From settings to a running server."""
 
+import contextlib
+import dataclasses
+import functools
 import gc
 import os
 import secrets
 import signal
 import socket
 import sys
+import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NoReturn
 
 from opyard._client.local import READY
 from opyard._errors import InvalidValue, Unavailable
 from opyard._wire.addresses import is_loopback
-from opyard_service.api.access import Access, digest_of
+from opyard_service.api.access import Access
 from opyard_service.api.server import Server
-from opyard_service.cli.settings import Settings
+from opyard_service.cli.settings import DATABASE_FILE, Settings
 from opyard_service.cli.supervisor import REPLACE_ME, STOPS, supervise
 from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.cpu import machine
 from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.cuda.backend import CudaBackend, missing_software
+from opyard_service.native.sandbox import Sandbox
 from opyard_service.ops import BUILTINS
+from opyard_service.publishing.catalog import Catalog
+from opyard_service.publishing.principals import Principal
+from opyard_service.publishing.tokens import digest_of
 from opyard_service.registry.declarations import Declaration
 from opyard_service.registry.registry import Registry
 from opyard_service.runtime.engine import Engine
 from opyard_service.runtime.hardware import Hardware
+from opyard_service.store.database import Database
+from opyard_service.store.session import Store
 
 TOKEN_FILE = "admin-token.sha256"
 _BACKLOG = 2048
@@ -34,12 +44,16 @@ _BACKLOG = 2048
 _COLLECTION_THRESHOLDS = (10_000, 1, 500)
 
 
-def run_server(settings: Settings, *, exit_with_stdin: bool, quiet: bool) -> NoReturn:
-    with listen(settings) as listener:
+def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> NoReturn:
+    """A private server's store goes with it."""
+    with listen(settings) as listener, contextlib.ExitStack() as temporary:
+        if private or not _can_store(settings):
+            folder = temporary.enter_context(tempfile.TemporaryDirectory(prefix="opyard-"))
+            settings = dataclasses.replace(settings, database=f"sqlite:///{folder}/{DATABASE_FILE}")
         may_use_gpu = settings.device != "cpu" and not missing_software()
         tell_supervisor = supervise() if may_use_gpu else lambda: None
-        engine = build_engine(settings)
-        for remark in _remarks(engine, settings, quiet=quiet and not may_use_gpu):
+        catalog = build_catalog(settings)
+        for remark in _remarks(catalog.engine, settings, quiet=private and not may_use_gpu):
             print(remark, file=sys.stderr)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http://{host}:{listener.getsockname()[1]}"
@@ -48,7 +62,7 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, quiet: bool) -> NoR
             tell_supervisor()
             print(READY + url, flush=True)
 
-        server = Server(engine, build_access(settings), announce)
+        server = Server(catalog, build_access(settings, catalog.principals), announce)
         if exit_with_stdin:
             threading.Thread(target=_stop_at_end_of_input, args=(server,), daemon=True).start()
         # Once it has stopped, uvicorn raises its signal again, and these then make that harmless.
@@ -58,9 +72,24 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, quiet: bool) -> NoR
         gc.freeze()
         gc.set_threshold(*_COLLECTION_THRESHOLDS)
         server.run(sockets=[listener])
+        catalog.close()
+        if server.is_retired:
+            os._exit(REPLACE_ME)
     # A normal exit would wait for a running kernel, whose result nobody can receive any more.
     sys.stderr.flush()
-    os._exit(REPLACE_ME if server.is_retired else 0)
+    os._exit(0)
+
+
+def _can_store(settings: Settings) -> bool:
+    """A server with nowhere to make its default store still serves, and says so."""
+    try:
+        if not settings.database and not (settings.data_dir / DATABASE_FILE).exists():
+            Database(settings.database_url).close()
+    except OSError as error:
+        advice = "Choose another --data-dir, or what is registered will not outlive this server."
+        print(f"warning: There can be no store: {error}. {advice}", file=sys.stderr)
+        return False
+    return True
 
 
 def _remarks(engine: Engine, settings: Settings, *, quiet: bool) -> Iterator[str]:
@@ -75,11 +104,15 @@ def _remarks(engine: Engine, settings: Settings, *, quiet: bool) -> Iterator[str
         yield f"note: Running on the CPU, with no GPU. {cuda.absent}"
 
 
-def build_engine(settings: Settings, extra: Iterable[Declaration] = ()) -> Engine:
-    """An engine with the built-in ops, and `extra` beside them."""
+def build_catalog(settings: Settings, extra: Iterable[Declaration] = ()) -> Catalog:
+    """Its engine has the built-in ops and `extra`, then the plugins, then what is stored."""
     hardware, declarations = build_hardware(settings), [*BUILTINS, *extra]
     registry = Registry(hardware.kernels(declarations), declarations)
-    return Engine(registry, hardware, lease_seconds=settings.lease_seconds)
+    store = Store(Database(settings.database_url))
+    store.database.prepare(migrate=False)
+    engine = Engine(registry, hardware, store, lease_seconds=settings.lease_seconds)
+    sandbox = Sandbox(hardware.cpu, hardware.cuda, seconds=settings.kernel_seconds)
+    return Catalog(engine, store, sandbox)
 
 
 def build_hardware(settings: Settings) -> Hardware:
@@ -91,6 +124,7 @@ def build_hardware(settings: Settings) -> Hardware:
         threads=settings.threads or machine.usable_cores(),
         memory_limit=memory_limit,
         resident_quota=memory_limit * 2 // 3 if quota is None else quota,
+        shares_memory=settings.allow_native_kernels,
     )
     if settings.device == "cpu":
         return Hardware(cpu, CudaBackend("The server was started with --device cpu."))
@@ -100,18 +134,19 @@ def build_hardware(settings: Settings) -> Hardware:
     return Hardware(cpu, cuda)
 
 
-def build_access(settings: Settings) -> Access:
+def build_access(settings: Settings, principals: Mapping[bytes, Principal]) -> Access:
+    access = functools.partial(Access, principals=principals)
     if settings.token and settings.no_auth:
         raise InvalidValue("--no-auth and an admin token contradict each other. Remove one.")
     if settings.token:
-        return Access(digest_of(settings.token))
+        return access(digest_of(settings.token))
     names = {name.strip().lower() for name in settings.allowed_hosts}
     if is_loopback(settings.host):
-        return Access(hosts=frozenset(names))
+        return access(hosts=frozenset(names))
     if settings.no_auth:
         names |= {settings.host.lower(), socket.gethostname().lower()}
-        return Access(hosts=frozenset(names), any_address=True)
-    return Access(_stored_token_digest(settings))
+        return access(hosts=frozenset(names), any_address=True)
+    return access(_stored_token_digest(settings))
 
 
 def _stored_token_digest(settings: Settings) -> bytes:

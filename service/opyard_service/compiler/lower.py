@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opyard._errors import Error, InvalidCall, NotFound, Rejected
+from opyard._schema import EXPANSION
 from opyard_service.compiler.adapt import adapted, spec_mismatch
 from opyard_service.registry.builder import MAX_DEPTH, Builder
 from opyard_service.registry.program import Node, Program, Value
@@ -20,9 +21,13 @@ def lower(program: Program, selector: Selector, builder: Builder) -> Program:
         except Error as error:
             error.context.setdefault("node", node.origin or "")
             raise
-    if selector.pin and not any(selector.choose(node.call).pinned for node in lowering.nodes):
-        kernels = (selector.snapshot.kernels.get(n.call.op.name, ()) for n in lowering.nodes)
-        known = ", ".join(sorted({kernel.name for group in kernels for kernel in group})) or "none"
+    is_pinned = any(selector.choose(node.call).pinned for node in lowering.nodes)
+    if selector.pin not in (None, EXPANSION) and not is_pinned:
+        kernels = (selector.snapshot.kernels.get(n.call.op.key, ()) for n in lowering.nodes)
+        known = (
+            ", ".join(sorted({kernel.pinned_name for group in kernels for kernel in group}))
+            or "none"
+        )
         raise NotFound(f"No op in this call has a kernel {selector.pin!r}. They have: {known}.")
     return program.rebuilt(lowering.nodes, lowering.replacements, lowering.notes)
 
@@ -49,7 +54,9 @@ class _Lowering:
             node = replace(node, on_host=True)
         builder, selector = self._builder, self._selector.at(node)
         builder.origin, builder.nodes = node.origin, []
-        outputs = None if selector.choose(node.call).claims else self._rewritten(node, selector)
+        is_forced = selector.pin == EXPANSION and node.call.op.key in selector.snapshot.expanders
+        is_claimed = selector.choose(node.call).claims and not is_forced
+        outputs = None if is_claimed else self._rewritten(node, selector)
         if outputs is None:
             self.nodes.append(_without_headers(node))
             return
@@ -66,7 +73,7 @@ class _Lowering:
 
     def _expanded(self, node: Node) -> Sequence[Value] | None:
         call = node.call
-        expander = self._selector.snapshot.expanders.get(call.op.name)
+        expander = self._selector.snapshot.expanders.get(call.op.key)
         if expander is None:
             return None
         name = expander.body.__name__

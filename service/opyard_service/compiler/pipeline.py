@@ -1,9 +1,10 @@
 """The passes, in order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph
+from opyard._graph import Graph
 from opyard_service.compiler.allocate import allocate
 from opyard_service.compiler.fuse import fuse
 from opyard_service.compiler.lower import lower
@@ -13,6 +14,7 @@ from opyard_service.compiler.select import select
 from opyard_service.compiler.simplify import simplify
 from opyard_service.compiler.specialise import specialise
 from opyard_service.registry.builder import Builder
+from opyard_service.registry.launch import contiguous_strides
 from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
 
@@ -26,6 +28,8 @@ class Target(NamedTuple):
     fuse: bool = True
     experimental: bool = False
     keep: bool = False
+    reference: bool = False
+    """Use only the kernels against which others are verified."""
 
 
 def compile_graph(
@@ -39,20 +43,26 @@ def compile_graph(
 ) -> Plan:
     """`arguments` describes the graph's inputs, and then its variables. `device` is a kind of
     device, and with `supposing` one that this machine need not have."""
-    calls = sum(node.op not in (INPUT, VARIABLE, OUTPUT) for node in graph.nodes)
     selector = Selector(
         snapshot,
         device,
         pin=target.kernel,
         experimental=target.experimental,
-        lone=target.kernel is None and (calls == 1 or not target.fuse),
+        lone=target.kernel is None and (len(graph.calls) == 1 or not target.fuse),
+        reference=target.reference,
         supposing=supposing,
     )
     builder = Builder(snapshot)
     program, _ = specialise(graph, [each.spec for each in arguments], selector, builder)
     program = simplify(lower(program, selector, builder))
+    read = {*program.outputs, *(value for node in program.nodes for value in node.reads)}
+    weights = {digest: value for digest, value in builder.weights.items() if value in read}
+    program = replace(program, inputs=[*program.inputs, *weights.values()])
+    stored = (Argument(v.spec, contiguous_strides(v.spec), device) for v in weights.values())
+    arguments = [*arguments, *stored]
     if device != "cpu":
         program = place(program, arguments, snapshot, keep=target.keep)
     if target.fuse:
         program = fuse(program, selector)
-    return allocate(select(program, arguments, selector, keep=target.keep))
+    plan = allocate(select(program, arguments, selector, keep=target.keep))
+    return replace(plan, weights={digest: value.spec for digest, value in weights.items()})

@@ -1,8 +1,8 @@
 """What compiling gives: steps, and the places in memory that they read and write."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from opyard._dtypes import NDArray
@@ -61,6 +61,8 @@ class Plan:
     """The results stay resident."""
     result_bytes: int
     notes: Sequence[str]
+    weights: Mapping[str, Spec] = field(default_factory=dict)
+    """The stored arrays that are its last arguments, by digest."""
 
     @functools.cached_property
     def read_slots(self) -> set[int]:

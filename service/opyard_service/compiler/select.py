@@ -105,10 +105,11 @@ class _Selecting:
         choice = selector.require(node.call, selection.notes)
         assert choice.kernel is not None
         launch = None
-        if node.call.op.non_contiguous:
+        if node.call.op.non_contiguous and not choice.kernel.published:
             launch = self._build(choice.kernel, node)
         if launch is None:
-            node = node.rewired({v: self._contiguous(v, node.origin) for v in node.reads})
+            alignment = VECTOR_BYTES if choice.kernel.published else 1
+            node = node.rewired({v: self._plain(v, alignment, node.origin) for v in node.reads})
             launch = self._build(choice.kernel, node)
         assert launch is not None, "a kernel must take contiguous inputs"
         if choice.tied:
@@ -129,14 +130,18 @@ class _Selecting:
         call = Call(self._selector.snapshot.ops["copy"], [spec], {})
         node = Node(origin, call, [value], [copied], value.on_host)
         selector = self._selector.at(node)
-        # The caller did not ask for this copy, so their pin must not make it fail.
-        if selector.choose(call).kernel is None:
-            selector = selector.unpinned()
+        # The caller did not ask for this copy, so their pin must not make it fail. A published
+        # kernel would need such a copy itself.
+        kernel = selector.choose(call).kernel
+        if kernel is None or kernel.published:
+            selector = selector.for_copies()
         self.add(node, selector)
         return copied
 
-    def _contiguous(self, value: Value, origin: str | None) -> Value:
-        if self._selection.is_contiguous(value):
+    def _plain(self, value: Value, alignment: int, origin: str | None) -> Value:
+        """The value, contiguous and aligned: itself or a copy."""
+        selection = self._selection
+        if selection.is_contiguous(value) and selection.alignment(value) >= alignment:
             return value
         if value not in self._copies:
             self._copies[value] = self.copy(value, origin)

@@ -1,56 +1,40 @@
 """One forward walk that binds overloads, infers, folds small constants and adapts imported ops."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from opyard._errors import Error, InvalidValue
-from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph, Ref, substitute
+from opyard._errors import Error
+from opyard._graph import Graph, Node
 from opyard._spec import Spec
 from opyard_service.compiler.adapt import adapted
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.program import Program, Value
+from opyard_service.registry.replay import Named, replay
 from opyard_service.registry.selection import Selector
-
-EVERY_OUTPUT = "*"
-"""An output node may read `node/*`, and so give all of that node's outputs."""
 
 
 def specialise(
-    graph: Graph, specs: Sequence[Spec], selector: Selector, builder: Builder | None = None
-) -> tuple[Program, dict[str, dict[str, Value]]]:
-    """The typed program, and the values of each of the graph's nodes by output name."""
-    snapshot, builder = selector.snapshot, builder or Builder(selector.snapshot)
+    graph: Graph, specs: Sequence[Spec], selector: Selector, builder: Builder
+) -> tuple[Program, Named]:
+    """The typed program, and the values of each of the graph's nodes."""
     sources = zip([*graph.inputs, *graph.variables], specs, strict=True)
-    values = {node.name: {"out": Value(f"{node.name}/out", spec)} for node, spec in sources}
-    inputs = [each["out"] for each in values.values()]
+    inputs = [Value(f"{node.name}/out", spec) for node, spec in sources]
     results = {node.args[0].node for node in graph.outputs}
-    outputs: list[Value] = []
     notes: list[str] = []
 
-    def lookup(ref: Ref) -> Value:
-        if ref.output not in values[ref.node]:
-            raise InvalidValue(f"There is no {ref}. That node has {', '.join(values[ref.node])}.")
-        return values[ref.node][ref.output]
-
-    for node in graph.nodes:
+    def call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
+        # A result is computed by a kernel even if it is known, as the caller asked.
+        builder.origin, builder.folding = node.name, node.name not in results
+        first = len(builder.nodes)
         try:
-            if node.op == OUTPUT:
-                (ref,) = node.args
-                outputs += (
-                    values[ref.node].values() if ref.output == EVERY_OUTPUT else [lookup(ref)]
-                )
-            elif node.op not in (INPUT, VARIABLE):
-                # A result is computed by a kernel even if it is known, as the caller asked.
-                builder.origin, builder.folding = node.name, node.name not in results
-                first = len(builder.nodes)
-                kwargs = {name: substitute(each, lookup) for name, each in node.kwargs.items()}
-                made = builder.call(node.op, substitute(node.args, lookup), kwargs)
-                if len(builder.nodes) > first and builder.nodes[-1].outputs == made:
-                    made = import_last(builder, selector, notes)
-                names = snapshot.output_names(node.op, len(made))
-                values[node.name] = dict(zip(names, made, strict=True))
+            made = builder.call(node.op, args, kwargs)
+            is_new = len(builder.nodes) > first and builder.nodes[-1].outputs == made
+            return import_last(builder, selector, notes) if is_new else made
         except Error as error:
-            error.context.setdefault("node", node.name)
+            error.context["node"] = node.name
             raise
+
+    outputs, values = replay(graph, selector.snapshot, inputs, call, {})
     return Program(inputs, builder.nodes, outputs, notes), values
 
 

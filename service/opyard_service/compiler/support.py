@@ -23,17 +23,32 @@ def can_run(snapshot: Snapshot, op: Op, device: str, dtype: str | None) -> bool:
     if op.cpu_only and device != "cpu":
         return False
     if dtype is None:
-        if selector.rank(op.name, facts_of_dtype(None)).kernel:
-            return True
-        dtypes = dict.fromkeys([*_LIKELIEST_FIRST, *op.dtypes] if op.sample_rule else ())
-        return any(can_run(snapshot, op, device, each) for each in dtypes if each in op.dtypes)
+        if (op.key, device) not in snapshot.runnable:
+            snapshot.runnable[op.key, device] = _can_ever_run(op, selector)
+        return snapshot.runnable[op.key, device]
     try:
-        if selector.rank(op.name, _facts(snapshot, op, dtype)).kernel:
+        if selector.rank(op, _facts(snapshot, op, dtype)).kernel:
             return True
         examples = example_programs(snapshot, op, as_dtype(dtype))
         return any(_runs(example, selector) for example in examples)
     except Error:
         return False
+
+
+def _can_ever_run(op: Op, selector: Selector) -> bool:
+    snapshot, device = selector.snapshot, selector.device
+    if selector.rank(op, facts_of_dtype(None)).kernel:
+        return True
+    if op.uses is not None:
+        used = [snapshot.ops[name] for name in op.uses if name in snapshot.ops]
+        is_whole = all(name in snapshot.functions for name in op.uses)
+        return is_whole and all(
+            can_run(snapshot, each, "cpu" if each.cpu_only else device, None) for each in used
+        )
+    dtypes = dict.fromkeys(
+        [*_LIKELIEST_FIRST, *op.dtypes] if op.sample_rule and not op.version else ()
+    )
+    return any(can_run(snapshot, op, device, each) for each in dtypes if each in op.dtypes)
 
 
 def may_take(snapshot: Snapshot, kernel: Kernel, dtype: str) -> bool:

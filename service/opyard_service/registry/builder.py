@@ -41,6 +41,8 @@ class Builder:
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._precedents: dict[Hashable, tuple[Node, dict[Value, int]]] = {}
         self._constants: dict[tuple[Any, ...], Value] = {}
+        self.weights: dict[str, Value] = {}
+        """The stored arrays that the bodies of ops have brought in, by digest."""
         self._names: dict[str, int] = {}
         self._depth = self._values = 0
 
@@ -123,6 +125,9 @@ class Builder:
             name = str(array) if array.ndim == 0 else "constant"
             self._constants[key] = Value(name, Spec(array.shape, array.dtype, weak=weak), array)
         return self._constants[key]
+
+    def weight(self, digest: str, spec: Spec) -> Value:
+        return self.weights.setdefault(digest, Value(f"weight.{digest[:8]}", spec))
 
     def _bind(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]

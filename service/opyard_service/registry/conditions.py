@@ -60,15 +60,10 @@ class Unknown(Exception):
 
 class Condition:
     def __init__(self, text: str) -> None:
-        if len(text) > MAX_LENGTH:
-            raise Rejected(f"A condition has at most {MAX_LENGTH} characters.")
-        self.text = text
-        try:
-            tree = ast.parse(text.strip(), mode="eval").body
-            is_and = isinstance(tree, ast.BoolOp) and isinstance(tree.op, ast.And)
-            self._clauses = [_Clause(each) for each in (tree.values if is_and else [tree])]  # type: ignore[attr-defined]
-        except (SyntaxError, ValueError, RecursionError) as error:
-            raise Rejected(f"The condition {text!r} does not parse: {error}.") from None
+        self.text, tree = text, _parse(text)
+        is_and = isinstance(tree, ast.BoolOp) and isinstance(tree.op, ast.And)
+        self._clauses = [_Clause(each) for each in (tree.values if is_and else [tree])]  # type: ignore[attr-defined]
+        self.constants = [each.value for each in ast.walk(tree) if isinstance(each, ast.Constant)]
         self.names = {name for clause in self._clauses for name in clause.names}
 
     def first_unmet(self, lookup: Lookup) -> str | None:
@@ -85,11 +80,42 @@ class Condition:
         return None
 
 
+class Expression:
+    """Whole numbers that depend on the call, such as a scratch size or a launch grid."""
+
+    def __init__(self, text: str) -> None:
+        self._clause = _Clause(_parse(text))
+        self.names = set(self._clause.names)
+
+    def counts(self, lookup: Lookup) -> tuple[int, ...]:
+        try:
+            value = self._clause.evaluate(lookup)
+        except _SENSELESS:
+            value = None
+        counts = value if isinstance(value, tuple) else (value,)
+        if not all(type(each) is int and each >= 0 for each in counts):
+            raise Rejected(
+                f"{self._clause.describe(lookup)} is not a whole number, or is negative."
+            )
+        return counts
+
+
+def _parse(text: str) -> ast.expr:
+    if len(text) > MAX_LENGTH:
+        raise Rejected(f"A condition has at most {MAX_LENGTH} characters.")
+    try:
+        return ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise Rejected(f"The condition {text!r} does not parse: {error}.") from None
+
+
 class _Clause:
     def __init__(self, tree: ast.expr) -> None:
-        self.text = ast.unparse(tree)
         self.names: list[str] = []
-        self.evaluate = self._compile(tree)
+        try:
+            self.text, self.evaluate = ast.unparse(tree), self._compile(tree)
+        except RecursionError:
+            raise Rejected("The condition nests too deep.") from None
 
     def describe(self, lookup: Lookup) -> str:
         seen = []

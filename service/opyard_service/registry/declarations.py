@@ -10,9 +10,10 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from opyard_service.registry.conditions import Condition
+from opyard_service.registry.forms import Form
 from opyard_service.registry.launch import Launch, Site
 from opyard_service.registry.op import Op
 from opyard_service.registry.signatures import Signature
@@ -21,6 +22,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 Stage: TypeAlias = Literal["import", "select"]
 
 FALLBACK, DEFAULT, OPTIMIZED, EXPERIMENTAL = -10, 0, 10, 100
+PRIORITIES = {
+    "fallback": FALLBACK,
+    "default": DEFAULT,
+    "optimized": OPTIMIZED,
+    "experimental": EXPERIMENTAL,
+}
 GENERATED = DEFAULT + 5
 """Above the reference, and below `optimized`, so that these ops still fuse."""
 
@@ -49,6 +56,31 @@ class Kernel(Conditional):
     priority: int = DEFAULT
     unavailable: str | None = None
     """Why it cannot run on this machine, if it cannot."""
+    compiles: bool = False
+    """Its first call waits for a compiler, so it does not serve as a reference."""
+    published: "Published | None" = None
+
+    @property
+    def pinned_name(self) -> str:
+        return f"{self.name}@{self.published.version}" if self.published else self.name
+
+    @property
+    def is_current(self) -> bool:
+        return self.published is None or self.published.is_current
+
+    def is_named(self, spelled: str | None) -> bool:
+        return spelled == self.pinned_name or (spelled == self.name and self.is_current)
+
+
+class Published(NamedTuple):
+    """What sets apart a kernel that came from a client."""
+
+    version: int
+    revision: int
+    """Of the store, when it came. The newest wins a tie."""
+    is_current: bool
+    forms: frozenset[Form]
+    """The only calls that it is given, which are those that verification saw it get right."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -99,6 +131,13 @@ class Function:
 
     def __str__(self) -> str:
         return f"{self.name}{self.signature}"
+
+
+@dataclass(eq=False)
+class Current:
+    """The version of an op that its bare name means."""
+
+    op: Op
 
 
 Declaration: TypeAlias = Op | Kernel | Function | Expander | Adaptation

@@ -15,19 +15,20 @@ from opyard_service.registry.snapshot import Snapshot
 def example_programs(snapshot: Snapshot, op: Op, dtype: DType) -> Iterator[Program]:
     """Each ends in a call of the op. Raises `InvalidCall` if that does not take `dtype`."""
     for sample in op.sample_rule(dtype) if op.sample_rule else ():
-        yield _program(snapshot, op, sample)
+        yield program_of(snapshot, op, sample)
 
 
-def _program(snapshot: Snapshot, op: Op, sample: Sample) -> Program:
+def program_of(snapshot: Snapshot, op: Op, sample: Sample) -> Program:
+    """The sample's Specs are its inputs, and its arrays are constants."""
+    builder = Builder(snapshot)
     inputs: list[Value] = []
 
     def tensor(given: Any, _: object) -> Any:
-        if not hasattr(given, "dtype"):
-            return given
-        inputs.append(Value(f"in{len(inputs)}/out", Spec.of(given)))
+        if not isinstance(given, Spec):
+            return builder.constant(given) if hasattr(given, "dtype") else given
+        inputs.append(Value(f"in{len(inputs)}/out", given))
         return inputs[-1]
 
-    builder = Builder(snapshot)
     args, kwargs = op.schema.convert(*sample, tensor, as_literal)
-    outputs = builder.call(f"{op.name}{op.signature}", args, kwargs)
+    outputs = builder.call(f"{op.key}{op.signature}", args, kwargs)
     return Program(inputs, builder.nodes, outputs)

@@ -7,7 +7,11 @@ from opyard._dtypes import name_of
 from opyard._spec import Spec
 from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Lookup, Unknown
+from opyard_service.registry.forms import form_of
 from opyard_service.registry.op import Op
+
+FORM = "<form>"
+"""Looked up like a fact, though no condition can spell it."""
 
 
 def _tensors(call: Call) -> list[Spec]:
@@ -55,12 +59,14 @@ def facts_of(call: Call, *, lone: bool = False) -> Lookup:
     def lookup(name: str) -> Any:
         if name == "lone":
             return lone
+        if name == FORM:
+            return form_of(call)
         if name in _OF_A_CALL:
             return _OF_A_CALL[name](call)
         if name in op.dimensions:
             return op.dimensions[name](call)
         if name in call.attrs:
-            return _attribute(call, name)
+            return attribute_of(call, name)
         tensor, field = name.split(".")
         # Of a variadic input or output, this finds the first.
         inputs = [each.name for each in op.schema.inputs]
@@ -84,7 +90,7 @@ def facts_of_dtype(dtype: str | None) -> Lookup:
     return lookup
 
 
-def _attribute(call: Call, name: str) -> Any:
+def attribute_of(call: Call, name: str) -> Any:
     value = call.attrs[name]
     kind = next(each.type for each in call.op.signature.attributes if each.name == name)
     if value is None or kind not in ("Axis", "Axes", "DType"):

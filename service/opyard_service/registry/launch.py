@@ -113,4 +113,4 @@ class Launch:
 
     @property
     def source(self) -> str | None:
-        return self.run.source if isinstance(self.run, Native | Grid) else None
+        return getattr(self.run, "source", None)

@@ -64,6 +64,12 @@ class Op:
     internal: bool = False
     """Only the compiler calls it, so it is in no listing."""
     declared_signature: Signature | None = None
+    version: int | None = None
+    """Only an op that a client registered has one."""
+    core_ranks: Sequence[int] | None = None
+    """Of each input, if it has a gufunc signature. The axes before those are loop dimensions."""
+    uses: Sequence[str] | None = None
+    """The functions that its body calls, if it has one."""
     unknown_options: Sequence[str] = ()
     """Those that its declaration misspelled, for the registry to report."""
 
@@ -95,6 +101,11 @@ class Op:
         return rule
 
     @functools.cached_property
+    def key(self) -> str:
+        """What its kernels and its expander belong to: one version of it, if it has versions."""
+        return self.schema.pinned_name
+
+    @functools.cached_property
     def signature(self) -> Signature:
         return self.declared_signature or Signature.of(self.infer)
 
@@ -118,6 +129,7 @@ class Op:
             outputs=tuple(Operand(name, arity) for name in self.outputs),
             attributes=tuple(map(_attribute, signature.attributes)),
             flags=tuple(flags),
+            version=self.version,
         )
 
     @functools.cached_property

@@ -35,6 +35,11 @@ class Node:
     def reads(self) -> Iterator[Value]:
         return filter(None, self.inputs)
 
+    @property
+    def constants(self) -> list[NDArray | None]:
+        """Each input's values, if they are known."""
+        return [value.constant if value else None for value in self.inputs]
+
     def rewired(self, replacements: Mapping[Value, Value]) -> "Node":
         if replacements.keys().isdisjoint(self.inputs):
             return self

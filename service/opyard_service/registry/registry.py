@@ -11,6 +11,7 @@ from opyard_service.registry.builder import Builder
 from opyard_service.registry.declarations import (
     Adaptation,
     Conditional,
+    Current,
     Declaration,
     Expander,
     Function,
@@ -22,11 +23,22 @@ from opyard_service.registry.facts import facts_of, names_for
 from opyard_service.registry.op import Op
 from opyard_service.registry.snapshot import Snapshot
 
+Publication: typing.TypeAlias = Op | Current | Expander | Kernel
+
+
+def exchanged(base: Snapshot, old: Iterable[Publication], new: Iterable[Publication]) -> Snapshot:
+    draft = _Draft(base)
+    for each in old:
+        draft.withdraw(each)
+    for each in new:
+        draft.publish(each)
+    return draft.snapshot
+
 
 class Registry:
     def __init__(self, *libraries: Iterable[Declaration]) -> None:
         self.snapshot = Snapshot()
-        self.lock = threading.RLock()
+        self._lock = threading.Lock()
         self.register(each for library in libraries for each in library)
 
     def register(self, declarations: Iterable[Declaration]) -> None:
@@ -34,7 +46,7 @@ class Registry:
 
         One fault is raised as it is. Several are raised together, as one `Rejected`.
         """
-        with self.lock:
+        with self._lock:
             draft = _Draft(self.snapshot)
             faults = list(draft.add_all(list(declarations)))
             if len(faults) > 1:
@@ -43,6 +55,11 @@ class Registry:
             if faults:
                 raise faults[0]
             self.snapshot = draft.snapshot
+
+    def exchange(self, old: Iterable[Publication], new: Iterable[Publication]) -> None:
+        """Swap what clients published, which was checked when it was written."""
+        with self._lock:
+            self.snapshot = exchanged(self.snapshot, old, new)
 
     def orphans(self) -> list[str]:
         """What still waits for its op. A server reports these once everything is loaded."""
@@ -69,6 +86,24 @@ class _Draft:
             self.expanders,
             self.adaptations,
         )
+
+    def publish(self, publication: Publication) -> None:
+        match publication:
+            case (Op(key=name) as op) | Current(op=Op(name=name) as op):
+                self.ops[name], self.functions[name] = op, [Function(name, op.origin, op)]
+            case Expander(op=key):
+                self.expanders[key] = publication
+            case Kernel(op=key):
+                self.kernels[key] = (*self.kernels.get(key, ()), publication)
+
+    def withdraw(self, publication: Publication) -> None:
+        match publication:
+            case Op(key=name) | Current(op=Op(name=name)):
+                del self.ops[name], self.functions[name]
+            case Expander(op=key):
+                del self.expanders[key]
+            case Kernel(op=key):
+                self.kernels[key] = [each for each in self.kernels[key] if each is not publication]
 
     def add_all(self, declarations: list[Declaration]) -> Iterator[Error]:
         for declaration in declarations:

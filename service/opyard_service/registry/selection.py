@@ -1,5 +1,6 @@
 """Choosing among an op's kernels, with a reason for every one that loses."""
 
+import contextlib
 import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -7,9 +8,11 @@ from typing import NamedTuple
 
 from opyard._errors import NoKernel
 from opyard_service.registry.call import Call
-from opyard_service.registry.conditions import Lookup
+from opyard_service.registry.conditions import Lookup, Unknown
 from opyard_service.registry.declarations import EXPERIMENTAL, OPTIMIZED, Kernel
-from opyard_service.registry.facts import facts_of
+from opyard_service.registry.facts import FORM, facts_of
+from opyard_service.registry.forms import Form
+from opyard_service.registry.op import Op
 from opyard_service.registry.program import Node
 from opyard_service.registry.snapshot import Snapshot
 
@@ -41,6 +44,8 @@ class Selector:
     pin: str | None = None
     experimental: bool = False
     lone: bool = False
+    reference: bool = False
+    """Choose only kernels that are trusted, and that need no compile."""
     supposing: bool = False
     """Choose as if this machine had the device, whose kernels are unavailable."""
 
@@ -55,8 +60,8 @@ class Selector:
     def _on_host(self) -> "Selector":
         return replace(self, device="cpu", supposing=False)
 
-    def unpinned(self) -> "Selector":
-        return replace(self, pin=None)
+    def for_copies(self) -> "Selector":
+        return replace(self, pin=None, reference=True)
 
     def facts(self, call: Call) -> Lookup:
         return facts_of(call, lone=self.lone)
@@ -64,7 +69,7 @@ class Selector:
     def choose(self, call: Call) -> Choice:
         choice = self._choices.get(key := call.structure or call)
         if choice is None:
-            choice = self._choices[key] = self.rank(call.op.name, self.facts(call))
+            choice = self._choices[key] = self.rank(call.op, self.facts(call))
         return choice
 
     def require(self, call: Call, notes: Sequence[str]) -> Choice:
@@ -81,13 +86,16 @@ class Selector:
         ]
         raise NoKernel("\n  ".join(lines))
 
-    def rank(self, op: str, facts: Lookup) -> Choice:
-        kernels = self.snapshot.kernels.get(op, ())
-        pinned = any(kernel.name == self.pin for kernel in kernels)
+    def rank(self, op: Op, facts: Lookup) -> Choice:
+        kernels = [
+            kernel
+            for kernel in self.snapshot.kernels.get(op.key, ())
+            if kernel.is_current or kernel.is_named(self.pin)
+        ]
+        pinned = any(kernel.is_named(self.pin) for kernel in kernels)
         refusals = {kernel: self._refusal(kernel, facts, pinned) for kernel in kernels}
         matches = [kernel for kernel, refusal in refusals.items() if refusal is None]
-        # max gives the first of equals, so the earliest declaration wins a tie.
-        best = max(matches, key=lambda kernel: kernel.priority, default=None)
+        best = max(matches, key=_precedence, default=None)
         verdicts = [Verdict(k, refusals[k] or _standing(k, best, pinned)) for k in kernels]
         tied = [k for k in matches if best and k is not best and k.priority == best.priority]
         return Choice(best, verdicts, pinned, tied)
@@ -95,14 +103,31 @@ class Selector:
     def _refusal(self, kernel: Kernel, facts: Lookup, pinned: bool) -> str | None:
         if kernel.device != self.device:
             return f"it is for {kernel.device}, not {self.device}"
-        if pinned and kernel.name != self.pin:
+        if pinned and not kernel.is_named(self.pin):
             return f"the call pins {self.pin}"
         if kernel.unavailable and not self.supposing:
             return f"it is unavailable: {kernel.unavailable}"
         if kernel.priority >= EXPERIMENTAL and not (self.experimental or pinned):
             return "it is experimental, and the call did not opt in"
-        unmet = kernel.condition.first_unmet(facts)
-        return unmet and f"it needs {unmet}"
+        if self.reference and (kernel.published or kernel.compiles):
+            return "it is not a reference"
+        if unmet := kernel.condition.first_unmet(facts):
+            return f"it needs {unmet}"
+        return kernel.published and _unverified(kernel.published.forms, facts)
+
+
+def _unverified(forms: frozenset[Form], facts: Lookup) -> str | None:
+    with contextlib.suppress(Unknown):
+        if not any(facts("dtype") in form.dtypes for form in forms):
+            return f"it was not verified on {facts('dtype')}"
+        if (form := facts(FORM)) not in forms:
+            return f"it was not verified on {form}"
+    return None
+
+
+def _precedence(kernel: Kernel) -> tuple[int, int]:
+    """max gives the first of equals, so among built-ins the earliest declaration wins a tie."""
+    return kernel.priority, kernel.published.revision if kernel.published else 0
 
 
 def _standing(kernel: Kernel, best: Kernel | None, pinned: bool) -> str:
@@ -110,5 +135,6 @@ def _standing(kernel: Kernel, best: Kernel | None, pinned: bool) -> str:
         return "the call pins it" if pinned else f"the best match, at priority {kernel.priority}"
     assert best is not None
     if kernel.priority == best.priority:
-        return f"it ties with {best.name}, which was declared first"
+        order = "published last" if best.published else "declared first"
+        return f"it ties with {best.name}, which was {order}"
     return f"it matches, but its priority {kernel.priority} is below that of {best.name}"

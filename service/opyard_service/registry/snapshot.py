@@ -19,6 +19,7 @@ from opyard_service.registry.op import Op
 class Snapshot:
     generation: int = 0
     ops: Mapping[str, Op] = field(default_factory=dict)
+    """By key. The current version of an op is also under its bare name."""
     kernels: Mapping[str, Sequence[Kernel]] = field(default_factory=dict)
     """By op, in the order of their declaration."""
     functions: Mapping[str, Sequence[Function]] = field(default_factory=dict)
@@ -26,17 +27,27 @@ class Snapshot:
     expanders: Mapping[str, Expander] = field(default_factory=dict)
     adaptations: Mapping[tuple[str, str | None], Adaptation] = field(default_factory=dict)
     """By op and device."""
+    runnable: dict[tuple[str, str], bool] = field(default_factory=dict)
+    """Remembers whether an op can run at all on a kind of device."""
 
     @property
     def public_ops(self) -> dict[str, Op]:
-        return {name: op for name, op in sorted(self.ops.items()) if not op.internal}
+        named = sorted((name, op) for name, op in self.ops.items() if name == op.name)
+        return {name: op for name, op in named if not op.internal}
 
     def op(self, name: str) -> Op:
         """An op that callers may name."""
         op = self.ops.get(name)
         if op is None or op.internal:
-            raise NotFound(unknown_op(name, self.public_ops))
+            raise self._not_found(name)
         return op
+
+    def _not_found(self, name: str) -> NotFound:
+        bare = name.partition("@")[0]
+        versions = [key for key, op in self.ops.items() if op.name == bare and key != bare]
+        if bare != name and bare in self.ops:
+            return NotFound(f"There is no {name[:300]}, only {', '.join(versions) or bare}.")
+        return NotFound(unknown_op(name, self.public_ops))
 
     def overloads(self, name: str) -> Sequence[Function]:
         """All the overloads of a name, or the one with a signature such as `split(Tensor, Int)`."""
@@ -44,7 +55,7 @@ class Snapshot:
             return self.functions[name]
         bare = name.partition("(")[0]
         if bare not in self.functions:
-            raise NotFound(unknown_op(bare, self.public_ops))
+            raise self._not_found(bare)
         for function in self.functions[bare]:
             if str(function).replace(" ", "") == name.replace(" ", ""):
                 return [function]

@@ -1,14 +1,19 @@
 """The one path that every call takes: graph, plan, device."""
 
 import dataclasses
+import functools
+import math
 import threading
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from opyard._cache import Cache
 from opyard._dtypes import NDArray
-from opyard._errors import InvalidValue, NoKernel, NotFound
+from opyard._errors import InvalidValue, LimitExceeded, NoKernel, NotFound
 from opyard._graph import Graph
+from opyard._wire.literals import as_literal
 from opyard_service.compiler.pipeline import Target, compile_graph
 from opyard_service.compiler.place import device_inputs
 from opyard_service.compiler.plan import Plan, Step
@@ -17,20 +22,25 @@ from opyard_service.devices.device import Device, Executable
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.steps import Seconds
 from opyard_service.devices.storage import Quota, Tensor
+from opyard_service.registry.builder import Builder
+from opyard_service.registry.call import Call
 from opyard_service.registry.program import Program, Value
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import Selector
 from opyard_service.runtime.hardware import Hardware
 from opyard_service.runtime.plugins import load_plugins
 from opyard_service.runtime.replays import Replays
-from opyard_service.runtime.residents import Residents
+from opyard_service.runtime.residents import Owner, Residents
+from opyard_service.runtime.weights import Weights
 from opyard_service.runtime.work import NO_DATA, Inputs, Work, op_work
+from opyard_service.store.session import Store
 
 MAX_CACHED_STEPS = 20_000
 MAX_STORED_NODES = 200_000
 _PLAN_OVERHEAD = 8  # what a plan or a graph weighs beyond its steps or nodes
 _LITERAL_BYTES = 256  # of literals, which weigh as much as a step or a node
 _TIDY_SECONDS = 0.25
+_SERVER = Owner("", "the server")
 
 
 class Placed(NamedTuple):
@@ -49,15 +59,29 @@ class Loaded(NamedTuple):
     quota: Quota
     devices: list[str]
     """Where its steps run."""
+    weights: list[Tensor]
+
+    def run(self, inputs: list[Tensor], waiter: Waiter, profile: bool) -> "Result":
+        seconds = [0.0] * len(self.placed.plan.steps) if profile else None
+        return self.executable.run(inputs + self.weights, waiter, seconds), self, seconds
+
+
+Result: TypeAlias = tuple[Sequence[Any], Loaded, Seconds]
+"""The outputs are arrays, or resident tensors if the target keeps them."""
 
 
 class Engine:
-    def __init__(self, registry: Registry, hardware: Hardware, *, lease_seconds: float) -> None:
+    def __init__(
+        self, registry: Registry, hardware: Hardware, store: Store, *, lease_seconds: float
+    ) -> None:
         self.registry = registry
         self.hardware = hardware
         self.plugins = load_plugins(registry, hardware)
         self.host_pool = hardware.cpu.pool
         self.residents = Residents(lease_seconds)
+        self.weights = Weights(store, self.host_pool)
+        self.is_worth_retrying: Callable[[NoKernel], bool] = lambda _: False
+        """It may first wait for a kernel that is about to be available."""
         self.replays = Replays()
         self.plans: Cache[Hashable, Loaded] = Cache(MAX_CACHED_STEPS)
         self._graphs: Cache[str, Graph] = Cache(MAX_STORED_NODES)
@@ -67,8 +91,14 @@ class Engine:
     def close(self) -> None:
         self._closed.set()
 
-    def inputs(self) -> Inputs:
-        return Inputs(self.residents, self.host_pool.empty)
+    def inputs(self, owner: Owner, device: str | None = None) -> Inputs:
+        return Inputs(functools.partial(self.find, owner, device), self.host_pool.empty)
+
+    def find(self, owner: Owner, device: str | None, id: str) -> Tensor:
+        """One of the owner's tensors. An id with a dot names a stored array, taken to `device`."""
+        if "." in id:
+            return self.weights.on(self.hardware.choose(device, set()), *self.weights.look_up(id))
+        return self.residents.get(id, owner)
 
     def add_graph(self, graph: Graph) -> str:
         self._graphs.put(graph.digest, graph, weight=_weight(len(graph.nodes), graph))
@@ -83,7 +113,7 @@ class Engine:
     def infer(self, work: Work) -> tuple[Program, dict[str, dict[str, Value]]]:
         specs = [argument.spec for argument in work.inputs.arguments()]
         selector = Selector(self.registry.snapshot, self.hardware.default.kind)
-        return specialise(work.graph(), specs, selector)
+        return specialise(work.graph(), specs, selector, Builder(selector.snapshot))
 
     def explain(self, work: Work, target: Target) -> Placed:
         """Also for a GPU on a server that has none, whose plan can be read but not run."""
@@ -96,37 +126,59 @@ class Engine:
         notes = [*plan.notes, f"This server cannot run this plan. {absent}"]
         return Placed(dataclasses.replace(plan, notes=notes), "cuda:0", runnable=False)
 
-    def run(
-        self, work: Work, target: Target, waiter: Waiter, *, profile: bool = False
-    ) -> tuple[Sequence[Any], Loaded, Seconds]:
-        """The results are arrays, or resident tensors if the target keeps them."""
+    def run(self, work: Work, target: Target, waiter: Waiter, *, profile: bool = False) -> Result:
         key = (work.key, target, self.registry.snapshot.generation, *work.inputs.keys)
-        loaded = self.plans.get(key) or self._load(key, work, target)
+        loaded = self.plans.get(key)
+        while loaded is None:
+            try:
+                loaded = self._load(work, target)
+            except NoKernel as error:
+                if not self.is_worth_retrying(error):
+                    raise
         if target.keep:
             loaded.quota.make_room(loaded.placed.plan.result_bytes)
         if waiter.deadline is not None:
             waiter.check()
-        seconds = [0.0] * len(loaded.placed.plan.steps) if profile else None
-        return loaded.executable.run(work.inputs.tensors, waiter, seconds), loaded, seconds
+        return loaded.run(work.inputs.tensors, waiter, profile)
 
-    def download(self, id: str, waiter: Waiter) -> NDArray:
+    def evaluate(
+        self, work: Work, target: Target, *, profile: bool = False, most_bytes: float = math.inf
+    ) -> Result:
+        """Like `run`, for the server's own use. It waits for no kernel to be verified."""
+        loaded = self._load(work, target)
+        if loaded.placed.plan.peak_bytes > most_bytes:
+            raise LimitExceeded(f"This needs more than {most_bytes:,} bytes.")
+        return loaded.run(work.inputs.tensors, Waiter(), profile)
+
+    def work_of(self, call: Call, arrays: Sequence[NDArray | None]) -> Work:
+        """An array is None where the input is absent or header-only."""
+        written = [
+            spec and {"dtype": spec.dtype, "shape": list(spec.shape)} if array is None else array
+            for spec, array in zip(call.inputs, arrays, strict=True)
+        ]
+        attrs = {name: as_literal(value) for name, value in call.attrs.items()}
+        return op_work(call.op.schema, call.op.arrange(written), attrs, self.inputs(_SERVER))
+
+    def download(self, tensor: Tensor, waiter: Waiter) -> NDArray:
         """A resident tensor as a contiguous array, which may be its own memory."""
-        tensor = self.residents.get(id)
         if not tensor.array.flags.c_contiguous:
-            array: NDArray = self._copied(id, Target(), waiter)
+            array: NDArray = self._copied(tensor, Target(), waiter)
             return array
         return self._home(tensor).download(tensor)
 
-    def copy(self, id: str, device: str | None, waiter: Waiter) -> Tensor:
+    def copy(self, tensor: Tensor, device: str | None, waiter: Waiter) -> Tensor:
         """A resident tensor's copy on `device`, which by default is where the tensor is."""
-        if self._home(self.residents.get(id)) in self.hardware.matching(device):
-            copied: Tensor = self._copied(id, Target(keep=True), waiter)
+        if self._home(tensor) in self.hardware.matching(device):
+            copied: Tensor = self._copied(tensor, Target(keep=True), waiter)
             return copied
-        return self.hardware.choose(device, set()).upload(self.download(id, waiter))
+        return self.hardware.choose(device, set()).upload(self.download(tensor, waiter))
 
-    def _copied(self, id: str, target: Target, waiter: Waiter) -> Any:
-        work = op_work(self.registry.snapshot.op("copy").schema, [{"id": id}], {}, self.inputs())
-        return self.run(work, target, waiter)[0][0]
+    def _copied(self, tensor: Tensor, target: Target, waiter: Waiter) -> Any:
+        schema, inputs = (
+            self.registry.snapshot.op("copy").schema,
+            Inputs(lambda _: tensor, np.empty),
+        )
+        return self.run(op_work(schema, [{"id": ""}], {}, inputs), target, waiter)[0][0]
 
     def _home(self, tensor: Tensor) -> Device:
         assert tensor.storage is not None
@@ -156,7 +208,10 @@ class Engine:
             devices = [device for device, value in pairs if device != "cpu" or value in deciding]
         return set(filter(None, devices))
 
-    def _load(self, key: Hashable, work: Work, target: Target) -> Loaded:
+    def _load(self, work: Work, target: Target) -> Loaded:
+        key = (work.key, target, self.registry.snapshot.generation, *work.inputs.keys)
+        if loaded := self.plans.get(key):
+            return loaded
         graph = work.graph()
         placed = self._placed(graph, work, target)
         plan, (device,) = placed.plan, self.hardware.matching(placed.device)
@@ -165,12 +220,14 @@ class Engine:
                 spec = plan.arguments[slot].spec
                 raise InvalidValue(f"The tensor {spec} lacks the key 'data', which a run needs.")
         devices = sorted(set(map(placed.device_of, plan.steps))) or [device.name]
-        loaded = Loaded(placed, device.load(plan), device.quota, devices)
+        weights = [self.weights.on(device, *each) for each in plan.weights.items()]
+        loaded = Loaded(placed, device.load(plan), device.quota, devices, weights)
         return self.plans.put(key, loaded, weight=_weight(len(plan.steps), graph))
 
     def _tidy(self) -> None:
         while not self._closed.wait(_TIDY_SECONDS):
             self.residents.expire()
+            self.weights.expire()
             for device in self.hardware:
                 device.pool.trim()
 

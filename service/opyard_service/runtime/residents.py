@@ -7,15 +7,22 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from opyard._errors import ArrayLost, LimitExceeded
+from opyard._errors import ArrayLost, LimitExceeded, Unauthorized
 from opyard_service.devices.storage import Tensor
 
 MAX_TENSORS = 1_000_000
 
 
+class Owner(NamedTuple):
+    id: str
+    name: str
+
+
 @dataclass(eq=False)
 class _Lease:
+    owner: Owner
     seconds: float
     expires: float = math.inf
     ids: set[str] = field(default_factory=set)
@@ -25,55 +32,66 @@ class _Lease:
 
 
 class Residents:
-    """Using a tensor renews its lease. One that comes with no lease gets its own."""
+    """Using a tensor renews its lease. One that comes with no lease gets its own.
+
+    Only its owner may use a tensor. Where a method takes None for the owner, that is an admin.
+    """
 
     def __init__(self, lease_seconds: float) -> None:
         self.lease_seconds = lease_seconds
         self.boot_id = secrets.token_hex(4)
         self._tensors: dict[str, tuple[Tensor, _Lease]] = {}
-        self._leases: dict[str | int, _Lease] = {}
+        self._leases: dict[tuple[Owner, str | int], _Lease] = {}
         self._unnamed = itertools.count()
         self._lock = threading.Lock()
 
-    def add(self, tensors: Sequence[Tensor], lease_id: str | None, ttl: float | None) -> list[str]:
+    def add(
+        self, tensors: Sequence[Tensor], owner: Owner, lease_id: str | None, ttl: float | None
+    ) -> list[str]:
         ids = [f"{self.boot_id}-{secrets.token_hex(8)}" for _ in tensors]
         with self._lock:
             if len(self._tensors) + len(ids) > MAX_TENSORS:
                 raise LimitExceeded(f"At most {MAX_TENSORS:,} tensors may be resident.")
             for id, tensor in zip(ids, tensors, strict=True):
-                fresh = _Lease(self.lease_seconds if lease_id else ttl or self.lease_seconds)
-                lease = self._leases.setdefault(lease_id or next(self._unnamed), fresh)
+                fresh = _Lease(owner, self.lease_seconds if lease_id else ttl or self.lease_seconds)
+                lease = self._leases.setdefault((owner, lease_id or next(self._unnamed)), fresh)
                 lease.renew()
                 lease.ids.add(id)
                 self._tensors[id] = (tensor, lease)
         return ids
 
-    def get(self, id: str) -> Tensor:
+    def get(self, id: str, owner: Owner | None) -> Tensor:
         tensor, lease = self._entry(id)
+        if owner and owner != lease.owner:
+            raise Unauthorized(f"The array {id[:40]!r} belongs to another token.", status=403)
         lease.renew()
         return tensor
 
     def ttl(self, id: str) -> float:
         return _seconds_left(self._entry(id)[1])
 
-    def listing(self) -> list[tuple[str, Tensor, float]]:
+    def listing(self, owner: Owner | None) -> list[tuple[str, Tensor, float, Owner]]:
         with self._lock:
-            return [(id, t, _seconds_left(lease)) for id, (t, lease) in self._tensors.items()]
+            return [
+                (id, tensor, _seconds_left(lease), lease.owner)
+                for id, (tensor, lease) in self._tensors.items()
+                if owner in (None, lease.owner)
+            ]
 
-    def free(self, ids: Iterable[str]) -> None:
+    def free(self, ids: Iterable[str], owner: Owner | None) -> None:
         """An id that is already gone is no error, since a client may report it twice."""
         with self._lock:
             for id in ids:
-                if entry := self._tensors.pop(id, None):
-                    entry[1].ids.discard(id)
+                if (entry := self._tensors.get(id)) and owner in (None, entry[1].owner):
+                    self._tensors.pop(id)[1].ids.discard(id)
 
-    def renew(self, lease_id: str) -> None:
-        if lease := self._leases.get(lease_id):
+    def renew(self, owner: Owner, lease_id: str) -> None:
+        if lease := self._leases.get((owner, lease_id)):
             lease.renew()
 
-    def end(self, lease_id: str) -> None:
+    def end(self, owner: Owner, lease_id: str) -> None:
         with self._lock:
-            self._end(lease_id)
+            self._end((owner, lease_id))
 
     def expire(self) -> None:
         now = time.monotonic()
@@ -82,7 +100,7 @@ class Residents:
             for key in over:
                 self._end(key)
 
-    def _end(self, key: str | int) -> None:
+    def _end(self, key: tuple[Owner, str | int]) -> None:
         if lease := self._leases.pop(key, None):
             for id in lease.ids:
                 del self._tensors[id]

@@ -16,10 +16,9 @@ from opyard._wire.frames import Allocator
 from opyard._wire.literals import checked_text, decode_literal
 from opyard._wire.tensors import TensorId, Weak, decode_tensor
 from opyard_service.compiler.plan import Argument
-from opyard_service.compiler.specialise import EVERY_OUTPUT
 from opyard_service.devices.storage import Tensor
 from opyard_service.registry.launch import contiguous_strides
-from opyard_service.runtime.residents import Residents
+from opyard_service.registry.replay import EVERY_OUTPUT
 
 NO_DATA = Tensor(np.empty(0))
 """Stands in the slot of a tensor that came as a spec."""
@@ -28,10 +27,11 @@ NO_DATA = Tensor(np.empty(0))
 class Inputs:
     """A call's tensors."""
 
-    __slots__ = ("_allocate", "_residents", "keys", "tensors")
+    __slots__ = ("_allocate", "_find", "keys", "tensors")
 
-    def __init__(self, residents: Residents, allocate: Allocator) -> None:
-        self._residents = residents
+    def __init__(self, find: Callable[[str], Tensor], allocate: Allocator) -> None:
+        """`find` gives the resident tensor for an id."""
+        self._find = find
         self._allocate = allocate
         self.tensors: list[Tensor] = []
         self.keys: list[Hashable] = []
@@ -44,7 +44,7 @@ class Inputs:
         if type(decoded) is np.ndarray:
             key = (tensor := Tensor(decoded)).key
         elif type(decoded) is TensorId:
-            key = (tensor := self._residents.get(decoded.id)).key
+            key = (tensor := self._find(decoded.id)).key
         elif type(decoded) is Weak:
             tensor = Tensor(decoded.array)
             key = (Spec(tensor.array.shape, tensor.array.dtype, weak=True),)
@@ -54,7 +54,7 @@ class Inputs:
         self.keys.append(key)
 
     def add_residents(self, ids: Iterable[str]) -> None:
-        tensors = list(map(self._residents.get, ids))
+        tensors = list(map(self._find, ids))
         self.tensors += tensors
         self.keys += [tensor.key for tensor in tensors]
 
@@ -98,7 +98,7 @@ def op_work(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], inpu
 
     args, kwargs = schema.convert(args, kwargs, tensor, decode_literal)
     # An ellipsis, which no literal holds, marks each input. repr tells 1, 1.0 and True apart.
-    key = (schema.name, repr(args), repr(kwargs) if kwargs else None)
+    key = (schema.pinned_name, repr(args), repr(kwargs) if kwargs else None)
     return Work(key, functools.partial(_one_node, schema, args, kwargs, inputs), inputs, schema)
 
 
@@ -128,7 +128,7 @@ def _one_node(schema: Schema, args: list[Any], kwargs: dict[str, Any], inputs: I
     return Graph(
         (
             *(Node(f"in{index}", INPUT) for index in range(len(inputs.tensors))),
-            Node(schema.name, schema.name, positional, named),
+            Node(schema.name, schema.pinned_name, positional, named),
             Node("result", OUTPUT, [Ref(schema.name, EVERY_OUTPUT)]),
         )
     )

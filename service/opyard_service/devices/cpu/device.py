@@ -32,10 +32,11 @@ class CpuDevice:
         threads: int,
         memory_limit: int,
         resident_quota: int,
+        shares_memory: bool,
     ) -> None:
         self.threads, self.cache = threads, cache
         self.quota = Quota(resident_quota, self.name)
-        self.pool = HostPool(memory_limit, reclaim=self.quota.drop_constants)
+        self.pool = HostPool(memory_limit, reclaim=self.quota.drop_constants, shared=shares_memory)
         self.queue = DeviceQueue()
         self.toolchain: Toolchain | None = None
         self.no_compiler: str | None = None

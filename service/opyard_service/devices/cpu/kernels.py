@@ -24,7 +24,9 @@ def cpu_kernels(
 ) -> Library:
     library = Library()
     on_cpu = functools.partial(library.planner, device="cpu")
-    generated = functools.partial(on_cpu, priority=GENERATED, unavailable=no_compiler)
+    generated = functools.partial(
+        on_cpu, priority=GENERATED, compiles=True, unavailable=no_compiler
+    )
 
     def loops(site: Site) -> Launch:
         return _loops(site, threads)

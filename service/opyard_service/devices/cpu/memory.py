@@ -1,8 +1,10 @@
 """The CPU's memory: large arrays are views of pooled mappings."""
 
 import contextlib
+import ctypes
 import math
 import mmap
+import os
 import weakref
 from collections.abc import Callable
 
@@ -10,24 +12,54 @@ import numpy as np
 
 from opyard._dtypes import DType, NDArray
 from opyard._spec import Shape
+from opyard_service.codegen.geometry import round_up
 from opyard_service.devices.pool import Pool
 
 _SMALLEST = 2**16  # below this, malloc already reuses memory
 _HUGE_PAGE = 2**21
+_MAP_FIXED = 0x10
+
+_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_mmap.restype = ctypes.c_void_p
+_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 
 
 class Mapping(mmap.mmap):
+    address = file_offset = 0
+    """Set if it is part of a file that other processes can map."""
     unpin: Callable[[], None] | None = None
     """Set once a GPU has locked these pages. They stay locked for the pool's later users."""
 
     def __del__(self) -> None:
         if self.unpin:
             self.unpin()
+        if self.address:
+            self.madvise(mmap.MADV_REMOVE)
 
 
 class HostPool(Pool[Mapping]):
-    def __init__(self, limit: int, *, reclaim: Callable[[], None]) -> None:
-        super().__init__(limit, obtain=_map, reclaim=reclaim, what="memory", flag="--memory-limit")
+    def __init__(self, limit: int, *, reclaim: Callable[[], None], shared: bool) -> None:
+        """Shared memory has no huge pages, so a server takes it only if it has use for it."""
+        obtain = self._map_shared if shared else _map
+        super().__init__(
+            limit, obtain=obtain, reclaim=reclaim, what="memory", flag="--memory-limit"
+        )
+        self.file = os.memfd_create("opyard") if shared else None
+        """The descriptor of a sparse file, in which each block has a place that no other had."""
+        self._file_bytes = 0
+
+    def _map_shared(self, size: int) -> Mapping:
+        assert self.file is not None
+        block, offset = _map(size), self._file_bytes
+        self._file_bytes += round_up(size, mmap.PAGESIZE)
+        os.ftruncate(self.file, self._file_bytes)
+        # Python's own mapping of a file would hold a descriptor for each block.
+        address = ctypes.addressof(ctypes.c_char.from_buffer(block))
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        if _mmap(address, size, access, flags, self.file, offset) != address:
+            raise MemoryError(os.strerror(ctypes.get_errno()))
+        block.address, block.file_offset = address, offset
+        return block
 
     def empty(self, shape: Shape, dtype: DType) -> NDArray:
         """Its memory comes back by itself once no array views it."""

@@ -27,10 +27,10 @@ class Toolchain:
 
     def __init__(self, compiler: str, cache: DiskCache, *, jobs: int) -> None:
         try:
-            self._command = [*shlex.split(compiler), *FLAGS]
+            self.command = [*shlex.split(compiler), *FLAGS]
         except ValueError as error:
             raise KernelFailed(f"The C compiler {compiler!r} is not a command: {error}.") from None
-        self._cache = cache
+        self.cache = cache
         self._jobs = jobs
         self._loaded: dict[str, ctypes.CDLL] = {}
         self._building = threading.Lock()
@@ -38,7 +38,7 @@ class Toolchain:
         self.compiles = 0
         # The predefined macros name the compiler, its C library, and every feature of this CPU.
         macros = sorted(self._run(["-dM", "-E"], "#include <stdint.h>").splitlines())
-        self._identity = "\n".join([*self._command, *macros])
+        self.identity = "\n".join([*self.command, *macros])
         values = {name: value for _, name, value in (f"{line} ".split(" ", 2) for line in macros)}
         self.description = f"{compiler} " + values.get("__VERSION__", "").strip(' "')
         self.vector_bytes = next((n for macro, n in _VECTOR_BYTES.items() if macro in values), 16)
@@ -53,7 +53,7 @@ class Toolchain:
         return {source: self._loaded[source] for source in wanted}
 
     def _open(self, source: str) -> ctypes.CDLL:
-        path = self._cache.path(self._identity + source, ".so")
+        path = self.cache.path(self.identity + source, ".so")
         if cached := self._cached(path):
             return cached
         try:
@@ -62,20 +62,20 @@ class Toolchain:
                 self._run(["-shared", "-o", str(built)], source, libraries=["-lm"])
                 with self._counting:
                     self.compiles += 1
-                self._cache.write(path, built.read_bytes())
+                self.cache.write(path, built.read_bytes())
                 return self._cached(path) or ctypes.CDLL(str(built))
         except OSError as error:
             raise KernelFailed(f"A kernel could not be built or loaded: {error}") from None
 
     def _cached(self, path: Path) -> ctypes.CDLL | None:
         try:
-            return ctypes.CDLL(str(path)) if self._cache.read(path) else None
+            return ctypes.CDLL(str(path)) if self.cache.read(path) else None
         except OSError as error:  # as from a folder that is mounted noexec
-            self._cache.warn(error)
+            self.cache.warn(error)
             return None
 
     def _run(self, options: list[str], source: str, libraries: Iterable[str] = ()) -> str:
-        command = [*self._command, *options, "-x", "c", "-", *libraries]
+        command = [*self.command, *options, "-x", "c", "-", *libraries]
         try:
             done = subprocess.run(
                 command, input=source, capture_output=True, text=True, timeout=_COMPILE_SECONDS

@@ -1,6 +1,7 @@
 """NVRTC, with a cache of what it built on disk. It needs no GPU."""
 
 import threading
+from collections.abc import Mapping
 
 from cupy.cuda import nvrtc
 
@@ -30,20 +31,23 @@ class Compiler:
         self.description = f"NVRTC {version}, for {target}"
         self.compiles = 0
 
-    def build(self, source: str) -> bytes:
-        path = self._cache.path("\n".join([self.description, *self._options, source]), ".cubin")
+    def build(self, source: str, headers: Mapping[str, str] | None = None) -> bytes:
+        """`headers` has the text of each file that the source may include."""
+        headers = headers or {}
+        identity = [self.description, *self._options, *headers.values(), source]
+        path = self._cache.path("\n".join(identity), ".cubin")
         if (binary := self._cache.read(path)) is None:
-            self._cache.write(path, binary := self._compile(source))
+            self._cache.write(path, binary := self._compile(source, headers))
             with self._counting:
                 self.compiles += 1
         return binary
 
-    def _compile(self, source: str) -> bytes:
-        program = nvrtc.createProgram(source, "kernel.cu", (), ())
+    def _compile(self, source: str, headers: Mapping[str, str]) -> bytes:
+        program = nvrtc.createProgram(source, "kernel.cu", [*headers.values()], [*headers])
         try:
             nvrtc.compileProgram(program, self._options)
             return bytes((nvrtc.getCUBIN if self._is_native else nvrtc.getPTX)(program))
         except nvrtc.NVRTCError:
-            raise KernelFailed(f"NVRTC failed: {nvrtc.getProgramLog(program)[-2000:]}") from None
+            raise KernelFailed(f"NVRTC failed: {nvrtc.getProgramLog(program)[:4000]}") from None
         finally:
             nvrtc.destroyProgram(program)

@@ -1,30 +1,25 @@
-"""Routes that read and write the registries, and the one that describes the server."""
+"""Routes that read the registries, and the one that describes the server."""
 
 import dataclasses
-import json
 from typing import Any
 
 import opyard
 from opyard._dtypes import as_dtype, name_of
-from opyard._errors import AlreadyExists, InvalidValue, LimitExceeded, Rejected
 from opyard._spec import MAX_RANK
 from opyard._wire.frames import MAX_HEADER_BYTES
 from opyard._wire.graphs import MAX_NODES
-from opyard._wire.literals import checked_text, decode_literal
 from opyard_service.api import replies
 from opyard_service.api.bodies import MAX_JSON_BYTES, MAX_MSGPACK_BYTES
-from opyard_service.api.requests import KernelQuery, Message, OpDeclaration, OpQuery
+from opyard_service.api.requests import KernelQuery, Message, OpQuery
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.compiler.support import can_run, may_take
 from opyard_service.devices.device import Device
 from opyard_service.devices.queue import MAX_WAITERS
-from opyard_service.registry.declarations import Adaptation, Expander, Function
-from opyard_service.registry.gufunc import op_from_metadata, same_metadata
+from opyard_service.publishing.ops import MAX_OPS
+from opyard_service.registry.declarations import Adaptation, Expander, Function, Kernel
 from opyard_service.registry.op import Op
 from opyard_service.registry.snapshot import Snapshot
-
-MAX_OPS = 10_000
-MAX_DEFAULTS_BYTES = 16_384
+from opyard_service.store.session import Record
 
 routes = Routes()
 
@@ -43,6 +38,7 @@ def describe_server(context: Context, _: Message) -> Reply:
         "graph_nodes": MAX_NODES,
         "ops": MAX_OPS,
         "queued_calls": MAX_WAITERS,
+        "kernel_seconds": context.catalog.shelf.sandbox.seconds,
     }
     return {
         "version": opyard.__version__,
@@ -51,6 +47,7 @@ def describe_server(context: Context, _: Message) -> Reply:
         "default_device": hardware.default.name,
         "compilers": [each.compiler()._asdict() for each in (hardware.cpu, hardware.cuda)],
         "plugins": [plugin._asdict() for plugin in engine.plugins],
+        "native_kernels": context.catalog.shelf.sandbox.is_allowed,
         "limits": limits,
         "cached_plans": len(engine.plans),
     }
@@ -71,63 +68,31 @@ def list_ops(context: Context, query: OpQuery) -> Reply:
 
 @routes.add("GET /v1/ops/{op}", Message, replies.OpDetails, follows_registry=True)
 def describe_op(context: Context, _: Message, op: str) -> Reply:
-    """An op's schema, flags, overloads, expander and adaptations."""
+    """An op's schema, flags, overloads, expander, adaptations, versions and history."""
     snapshot = context.engine.registry.snapshot
-    expander = snapshot.expanders.get(op)
+    found = snapshot.op(op)
+    expander = snapshot.expanders.get(found.key)
     return {
-        **_op(context, snapshot, snapshot.op(op)),
+        **_op(context, snapshot, found),
+        "versions": list(map(version_of, context.catalog.versions(found.name, "op"))),
+        "history": _history(context, found.name),
         "overloads": [_function(each) for each in snapshot.functions[op]],
         "expander": expander and _expander(expander),
         "adaptations": [_adaptation(a) for a in snapshot.adaptations.values() if a.op == op],
     }
 
 
-@routes.add("PUT /v1/ops/{op}", OpDeclaration, replies.OpDetails)
-def register_op(context: Context, declaration: OpDeclaration, op: str) -> Reply:
-    """Register an op by its metadata, until the server stops. Doing so again changes nothing."""
-    attrs = {name: decode_literal(default) for name, default in declaration.attrs.items()}
-    if len(json.dumps(attrs, default=repr)) > MAX_DEFAULTS_BYTES:
-        raise LimitExceeded(f"An op's defaults have at most {MAX_DEFAULTS_BYTES} bytes.")
-    declared = op_from_metadata(
-        op,
-        signature=declaration.signature,
-        inputs=declaration.inputs,
-        attrs=attrs,
-        doc=checked_text(declaration.doc),
-    )
-    registry = context.engine.registry
-    with registry.lock:
-        existing = registry.snapshot.ops.get(op)
-        try:
-            if existing is not None and not same_metadata(existing, declared):
-                raise AlreadyExists(
-                    f"{op} is already registered, by {existing.origin}, with other metadata: "
-                    f"{op}{existing.signature.declaration()}."
-                )
-            if existing is None and len(registry.snapshot.ops) >= MAX_OPS:
-                raise LimitExceeded(f"A server holds at most {MAX_OPS:,} ops.")
-            if existing is None:
-                registry.register([declared])
-        except Rejected as error:
-            raise InvalidValue(str(error)) from None
-    return describe_op(context, Message(), op)
-
-
 @routes.add("GET /v1/ops/{op}/kernels", KernelQuery, replies.Kernels, follows_registry=True)
 def list_kernels(context: Context, query: KernelQuery, op: str) -> Reply:
     """An op's own kernels, and whether it can run."""
     snapshot, dtype = context.engine.registry.snapshot, _dtype(query)
-    runnable = bool(_devices(context, snapshot, snapshot.op(op), query))
+    found = snapshot.op(op)
+    runnable = bool(_devices(context, snapshot, found, query))
     kernels = [
-        {
-            "name": kernel.name,
-            "device": kernel.device,
-            "when": kernel.when,
-            "priority": kernel.priority,
-            "available": kernel.unavailable is None,
-        }
-        for kernel in snapshot.kernels.get(op, ())
-        if (query.device or kernel.device).partition(":")[0] == kernel.device
+        describe_kernel(kernel)
+        for kernel in snapshot.kernels.get(found.key, ())
+        if kernel.is_current
+        and (query.device or kernel.device).partition(":")[0] == kernel.device
         and (dtype is None or may_take(snapshot, kernel, dtype))
     ]
     return {"kernels": kernels, "runnable": runnable}
@@ -136,7 +101,8 @@ def list_kernels(context: Context, query: KernelQuery, op: str) -> Reply:
 @routes.add("GET /v1/functions", Message, replies.Functions, follows_registry=True)
 def list_functions(context: Context, _: Message) -> Reply:
     """Every overload, in the order in which they are tried."""
-    functions = sorted(context.engine.registry.snapshot.functions.items())
+    everything = context.engine.registry.snapshot.functions.items()
+    functions = sorted((name, overloads) for name, overloads in everything if "@" not in name)
     return {"functions": [_function(each) for _, overloads in functions for each in overloads]}
 
 
@@ -151,6 +117,29 @@ def list_adaptations(context: Context, _: Message) -> Reply:
     """The adaptations, which replace one op by another."""
     adaptations = context.engine.registry.snapshot.adaptations.values()
     return {"adaptations": list(map(_adaptation, adaptations))}
+
+
+def describe_kernel(kernel: Kernel) -> dict[str, Any]:
+    return {
+        "name": kernel.name,
+        "device": kernel.device,
+        "when": kernel.when,
+        "priority": kernel.priority,
+        "available": kernel.unavailable is None,
+        "reason": kernel.unavailable,
+        "version": kernel.published and kernel.published.version,
+    }
+
+
+def version_of(record: Record) -> dict[str, Any]:
+    fields = ("version", "author", "created")
+    return {**{name: getattr(record, name) for name in fields}, "current": record.is_current}
+
+
+def _history(context: Context, name: str) -> list[dict[str, Any]]:
+    fields = ("at", "author", "action", "kind", "kernel", "version")
+    events = context.catalog.history(name)
+    return [{key: getattr(e, key) for key in fields} for e in events if e.kind in ("op", "kernel")]
 
 
 def _dtype(query: KernelQuery) -> str | None:

@@ -1,0 +1,79 @@
+"""`opyard push`: publish a kernel from a file."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import typer
+
+from opyard._cli.options import AsJson, Token, Url
+from opyard._cli.text import print_lines
+from opyard._client.client import connect
+from opyard._errors import InvalidValue
+from opyard._schema import Schema
+
+_LANGUAGES: dict[str, Literal["c", "cuda"]] = {".c": "c", ".cu": "cuda"}
+
+Size = Annotated[str | None, typer.Option(help="A number or an expression; CUDA may take three.")]
+
+
+def push(
+    file: Annotated[Path, typer.Argument(help="A kernel: a .c or a .cu file.")],
+    op: Annotated[str, typer.Option(help="The op that it computes.")],
+    name: Annotated[str | None, typer.Option(show_default="the file's")] = None,
+    when: Annotated[str, typer.Option(help="The calls that it takes.")] = "True",
+    priority: Annotated[
+        str, typer.Option(help="fallback, default, optimized, experimental, or a number.")
+    ] = "optimized",
+    case: Annotated[
+        list[Path] | None,
+        typer.Option(help="An .npz file with an array for each input and output, by name."),
+    ] = None,
+    scratch: Size = None,
+    grid: Size = None,
+    block: Size = None,
+    shared: Size = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Add a version.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Verify and time it only.")] = False,
+    as_json: AsJson = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Compile, verify, time and publish a kernel."""
+    if (language := _LANGUAGES.get(file.suffix.lower())) is None:
+        raise InvalidValue(f"{file} is neither a .c nor a .cu file.")
+    # The compiler minds only the code, so a comment in another encoding does no harm.
+    source = file.read_text(encoding="utf-8-sig", errors="replace")
+    with connect(url, token) as yard:
+        report = yard.register_kernel(
+            op,
+            name or file.stem,
+            source,
+            language=language,
+            when=when,
+            priority=int(priority) if priority.removeprefix("-").isdecimal() else priority,
+            scratch=scratch,
+            grid=grid,
+            block=block,
+            shared=shared,
+            cases=[_case(yard.ops[op].schema, path) for path in case or ()],
+            replace=replace,
+            dry_run=dry_run,
+        )
+    print_lines(json.dumps(dataclasses.asdict(report), indent=2) if as_json else str(report))
+
+
+def _case(schema: Schema, path: Path) -> tuple[dict[str, Any], tuple[Any, ...]]:
+    with path.open("rb") as file:
+        try:
+            arrays = dict(np.load(file, allow_pickle=False))
+        except Exception as error:  # as for an .npy file, nearly anything
+            raise InvalidValue(f"{path} is not a whole .npz file of numbers: {error}") from None
+    outputs = [each.name for each in schema.outputs]
+    if missing := [name for name in outputs if name not in arrays]:
+        raise InvalidValue(
+            f"{path} has no array {missing[0]}, which is an output of {schema.name}."
+        )
+    return {k: v for k, v in arrays.items() if k not in outputs}, tuple(map(arrays.get, outputs))

@@ -1,0 +1,136 @@
+"""Tracing a function once, for any shape, as the body of an op."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from opyard._array.array import Array, Number
+from opyard._array.symbol import RECORDING, Symbol, value_of
+from opyard._cache import Cache
+from opyard._client.calls import Caller
+from opyard._client.snapshots import Snapshot
+from opyard._client.trace import Trace, users_line
+from opyard._errors import InvalidType
+from opyard._graph import AttributeRef, Node
+from opyard._spec import Spec
+from opyard._wire.graphs import encode_graph
+from opyard._wire.literals import as_literal
+
+_INPUT_IS_READ_ONLY = (
+    "The body of an op cannot write to its inputs. Write `a = a + b` for `a += b`."
+)
+_UNREAD = Spec((), bool)
+
+
+class Parameter(Number):
+    """Stands for an attribute, whose value comes with each call."""
+
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+
+    def _stored(self, action: str, advice: str = "") -> NoReturn:
+        raise InvalidType(
+            f"{action} needs the value of the attribute {self._value.name}, which comes only with "
+            "each call. Pass it to ops, compute with it, or choose with np.where. To fix its "
+            "value now, capture it in place of taking it as a parameter."
+        )
+
+    def __eq__(self, other: object) -> Any:
+        return self._stored("Comparing") if isinstance(other, str) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._stored("Comparing") if isinstance(other, str) else super().__ne__(other)
+
+    def __repr__(self) -> str:
+        return f"<the attribute {self._value.name}>"
+
+
+class _Shapeless(Trace):
+    def infer(self, value: Any) -> NoReturn:
+        raise InvalidType(
+            "{}:{}: ".format(*users_line())
+            + "This reads a shape or a dtype, by itself or inside NumPy. The body of an op is "
+            "traced once, for any shape. Count axes from the end, and use keepdims, mean, "
+            "reshape(-1), @ and `a = a + b`; or take the length as an attribute; or use yard.jit."
+        )
+
+    def literal(self, value: Any) -> Any:
+        if isinstance(value, Number) and value._backend is self:
+            return value_of(value)
+        if isinstance(value, slice):
+            value = (value.start, value.stop, value.step)
+        if isinstance(value, list | tuple):
+            return list(map(self.literal, value))
+        return as_literal(value)
+
+    def variadic_outputs(self, node: Node) -> list[str]:
+        sections = node.kwargs.get("sections", node.args[1] if len(node.args) > 1 else None)
+        if node.op != "split" or not isinstance(sections, int | list):
+            self.infer(node)
+        count = sections if isinstance(sections, int) else len(sections) + 1
+        return self.caller.mirror.schema(node.op).output_names(count)
+
+
+class Body:
+    """`declaration` is what the server needs. The arrays that it names live as long as this."""
+
+    def __init__(
+        self, caller: Caller, function: Callable[..., Any], attrs: Mapping[str, Any]
+    ) -> None:
+        self._trace = trace = _Shapeless(caller, Cache(0))
+        parameters = inspect.signature(function).parameters.values()
+        inputs = [each for each in parameters if _is_input(each, attrs)]
+        defaults = {p.name: _default(p, attrs) for p in parameters if p not in inputs}
+        arrays = [
+            Array(trace, trace.argument(_UNREAD), read_only=_INPUT_IS_READ_ONLY) for _ in inputs
+        ]
+        given: dict[str, Any] = {name: Parameter(trace, AttributeRef(name)) for name in defaults}
+        given |= {each.name: array for each, array in zip(inputs, arrays, strict=True)}
+        by_position = [given.pop(p.name) for p in parameters if p.kind == p.POSITIONAL_ONLY]
+        token = RECORDING.set(trace)
+        try:
+            result = function(*by_position, **given)
+            for each in _outputs(result):
+                # A node must stand behind each output, even one that is just an attribute.
+                trace.result(+each if isinstance(each, Parameter) else each)
+        finally:
+            RECORDING.reset(token)
+        ids = {
+            ref.node: held.id_on("cpu") if isinstance(held, Snapshot) else held.id
+            for held, ref in trace.captured.items()
+        }
+        self.declaration: dict[str, Any] = {
+            "body": encode_graph(trace.graph(ids)),
+            "inputs": [each.name for each in inputs],
+            "attrs": {name: as_literal(value) for name, value in (defaults | dict(attrs)).items()},
+            "doc": inspect.getdoc(function) or "" if inspect.isroutine(function) else "",
+        }
+
+
+def _is_input(parameter: inspect.Parameter, attrs: Mapping[str, Any]) -> bool:
+    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        raise InvalidType(f"The body of an op names each parameter, and cannot take {parameter}.")
+    is_positional = parameter.kind != parameter.KEYWORD_ONLY
+    return is_positional and parameter.default is parameter.empty and parameter.name not in attrs
+
+
+def _default(parameter: inspect.Parameter, attrs: Mapping[str, Any]) -> Any:
+    default = attrs.get(parameter.name, parameter.default)
+    if default is parameter.empty or default is None or isinstance(default, np.ndarray | Symbol):
+        raise InvalidType(
+            f"{parameter.name} would be an attribute, which takes its type from its default. "
+            "Give it a bool, a number, a string or a list of numbers. An input has no default."
+        )
+    is_float = parameter.annotation in (float, "float") and type(default) is int
+    return float(default) if is_float else default
+
+
+def _outputs(result: Any) -> Sequence[Any]:
+    outputs = result if isinstance(result, tuple | list) else [result]
+    if not outputs or not all(isinstance(x, Symbol) or hasattr(x, "dtype") for x in outputs):
+        raise InvalidType(
+            f"The body of an op returns an array or a tuple of them, not a {type(result).__name__}."
+        )
+    return outputs

@@ -1,0 +1,145 @@
+"""The methods of `Client` that write to the server's registry."""
+
+import urllib.parse
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+from opyard._client.bodies import Body
+from opyard._client.calls import Caller, encode_tensor
+from opyard._client.catalog import OpFunction, Ops, is_routable, op_path
+from opyard._client.reports import Report
+from opyard._errors import InvalidType, InvalidValue
+from opyard._schema import Schema, from_fields
+from opyard._wire.literals import as_literal
+
+Count: TypeAlias = int | str
+"""A number, or an expression such as "4 * size"."""
+
+
+class Publishing:
+    _caller: Caller
+    ops: Ops
+
+    def register_op(
+        self,
+        name: str,
+        body: Callable[..., Any] | None = None,
+        *,
+        signature: str | None = None,
+        inputs: Sequence[str] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        doc: str = "",
+        replace: bool = False,
+    ) -> OpFunction:
+        """Add an op named `namespace.name` to the server's catalog, for everyone, for good.
+
+        `body` is a NumPy function, which is traced once and so cannot read shapes. Its parameters
+        with defaults are attributes. `signature` is a NumPy gufunc signature. Each attribute takes
+        the type of its default. `replace` adds a version if the name stands for something else.
+        """
+        if body is not None and not callable(body):
+            raise InvalidType(f"A body is a function, not a {type(body).__name__}.")
+        route = f"PUT {op_path(routable(name, 'an op'))}"
+        traced = body and Body(self._caller, body, attrs or {})
+        literals = {key: as_literal(value) for key, value in (attrs or {}).items()}
+        given = {
+            "signature": signature,
+            "inputs": inputs,
+            "doc": doc or None,
+            "replace": replace or None,
+        }
+        declaration: dict[str, Any] = dict(traced.declaration) if traced else {"attrs": literals}
+        declaration |= {key: value for key, value in given.items() if value is not None}
+        self._caller.mirror.learn(name, self._caller.request(route, declaration))
+        return self.ops[name]
+
+    def register_kernel(
+        self,
+        op: str,
+        name: str,
+        source: str,
+        *,
+        language: Literal["c", "cuda"] = "c",
+        when: str = "True",
+        priority: str | int = "optimized",
+        scratch: Count | None = None,
+        grid: Count | Sequence[Count] | None = None,
+        block: Count | Sequence[Count] | None = None,
+        shared: Count | None = None,
+        cases: Sequence[Sequence[Any]] = (),
+        replace: bool = False,
+        dry_run: bool = False,
+    ) -> Report:
+        """Compile, verify, time and publish a kernel. One that fails raises `Rejected`.
+
+        Each case is `(args, expected)` or `(args, kwargs, expected)`. An op with no reference
+        needs some for its first kernel. `grid`, `block` and `shared` are for CUDA.
+        """
+        if not isinstance(source, str):
+            raise InvalidType(f"source is the kernel's text, not a {type(source).__name__}.")
+        schema = self._caller.mirror.current(op)
+        sizes = {"scratch": scratch, "grid": grid, "block": block, "shared": shared}
+        upload = {
+            **{key: as_literal(value) for key, value in sizes.items()},
+            "source": source,
+            "language": language,
+            "when": when,
+            "priority": priority,
+            "cases": [_case(schema, each) for each in cases],
+            "replace": replace,
+            "dry_run": dry_run,
+        }
+        reply = self._caller.request(f"PUT {_kernel_path(op, name)}", upload)
+        report: Report = from_fields(Report, reply)
+        return report
+
+    def rollback(self, op: str, *, kernel: str | None = None, to: int | None = None) -> None:
+        """Make version `to` of an op or its kernel the current one: by default, the one before."""
+        path = op_path(routable(op, "an op")) if kernel is None else _kernel_path(op, kernel)
+        self._caller.request(f"POST {path}/rollback", {"to": to})
+        self._caller.mirror.forget(op)
+
+    def disable_kernel(self, op: str, name: str) -> None:
+        """Take a kernel out of dispatch, for everyone."""
+        self._caller.request(f"POST {_kernel_path(op, name)}/disable", {})
+
+    def enable_kernel(self, op: str, name: str) -> None:
+        """Put back a kernel that was disabled, or that crashed."""
+        self._caller.request(f"POST {_kernel_path(op, name)}/enable", {})
+
+    def remove_kernel(self, op: str, name: str) -> None:
+        """Remove every version of a kernel, or with "name@3" just that one."""
+        self._caller.request(f"DELETE {_kernel_path(op, name)}", {})
+
+    def remove_op(self, name: str) -> None:
+        """Remove every version of an op, or with "name@3" just that one, with its kernels."""
+        self._caller.request(f"DELETE {op_path(routable(name, 'an op'))}", {})
+        self._caller.mirror.forget(name)
+
+
+def routable(name: str, what: str) -> str:
+    if not is_routable(name):
+        raise InvalidValue(f"{name!r} cannot name {what}. Use letters, digits and _.-")
+    return name
+
+
+def path_part(name: str, what: str) -> str:
+    return urllib.parse.quote(routable(name, what), safe="")
+
+
+def _kernel_path(op: str, name: str) -> str:
+    return f"{op_path(routable(op, 'an op'))}/kernels/{path_part(name, 'a kernel')}"
+
+
+def _case(schema: Schema, case: Sequence[Any]) -> dict[str, Any]:
+    if not isinstance(case, tuple | list) or len(case) not in (2, 3):
+        raise InvalidType("A case is (args, expected), or (args, kwargs, expected).")
+    args, *middle, expected = case
+    kwargs = {**(middle[0] if middle else {}), **(args if isinstance(args, Mapping) else {})}
+    args = () if isinstance(args, Mapping) else args if isinstance(args, tuple | list) else [args]
+    args, kwargs = schema.convert(args, kwargs, lambda x, _: encode_tensor(x), as_literal)
+    is_several = isinstance(expected, tuple) or (
+        len(schema.outputs) > 1 and isinstance(expected, list)
+    )
+    outputs = list(map(encode_tensor, expected if is_several else [expected]))
+    return {"args": args, "kwargs": kwargs, "expected": outputs}

@@ -1,0 +1,191 @@
+"""Running clients' kernels: C in warm processes of their own, and CUDA on the server's GPUs."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opyard._cache import Cache
+from opyard._dtypes import NDArray, bytes_of
+from opyard._errors import KernelFailed
+from opyard_service.codegen.geometry import round_up
+from opyard_service.devices.cpu.device import CpuDevice
+from opyard_service.devices.cpu.memory import Mapping, mapping_of
+from opyard_service.devices.cuda.backend import CudaBackend
+from opyard_service.native import abi
+from opyard_service.native.code import Code, build_cubin, build_worker
+from opyard_service.native.worker import ABSENT, Crash, Place, Worker
+from opyard_service.registry.call import Call
+from opyard_service.registry.launch import Launch, Site
+
+if TYPE_CHECKING:
+    from opyard_service.native.cuda_call import CudaFunction
+
+MAX_WORKERS = 64
+ALIGNMENT = 64
+
+_STAGE_BYTES = 2**18
+_BYTES = np.dtype(np.uint8)
+
+
+class Sandbox:
+    def __init__(self, cpu: CpuDevice, cuda: CudaBackend, *, seconds: float) -> None:
+        self.cpu, self.cuda = cpu, cuda
+        self.seconds = seconds
+        """How long one call of a kernel may take."""
+        self.workers: Cache[tuple[Uploaded, str], Worker] = Cache(MAX_WORKERS)
+
+    @property
+    def is_allowed(self) -> bool:
+        return self.cpu.pool.file is not None
+
+    def refusal(self, language: abi.Language) -> str | None:
+        """Why this server cannot run such kernels, if it cannot."""
+        if not self.is_allowed:
+            return "The server was started without --allow-native-kernels."
+        return self.cuda.absent if language == "cuda" else self.cpu.no_compiler
+
+    def identity(self, language: abi.Language) -> str:
+        """All of this machine that a kernel's behaviour depends on."""
+        if language == "cuda":
+            gpu = self.cuda.gpus[0]
+            return f"{gpu.compiler.description} {gpu.describe()['model']}"
+        assert self.cpu.toolchain is not None
+        return f"{self.cpu.toolchain.identity} {self.cpu.threads}"
+
+    def start(self, code: Code, call: Call) -> Worker:
+        """A new process for this kernel, built for the call's dtypes."""
+        header, toolchain, file = (
+            abi.header(call, code.language),
+            self.cpu.toolchain,
+            self.cpu.pool.file,
+        )
+        assert file is not None
+        if code.language == "cuda":
+            cubin = build_cubin(code.source, header, self.cuda.gpus[0].compiler)
+            return Worker.on_gpu(cubin, file, len(call.inputs), len(call.outputs))
+        assert toolchain is not None
+        return Worker.on_cpu(build_worker(code.source, header, toolchain), file, self.cpu.threads)
+
+    def shared(self, nbytes: int) -> NDArray:
+        """Bytes that a worker can map."""
+        return self.cpu.pool.empty((max(nbytes, _STAGE_BYTES),), _BYTES)
+
+    @functools.cached_property
+    def stage(self) -> NDArray:
+        """For small tensors. Only the call that has the CPU's turn uses it."""
+        return self.shared(_STAGE_BYTES)
+
+
+def place_of(mapping: Mapping, offset: int, *, writes: bool) -> Place:
+    return mapping.file_offset, len(mapping), offset, writes
+
+
+class Uploaded:
+    """One version of a kernel. `on_crash` gets the reason, and takes it out of dispatch."""
+
+    def __init__(
+        self, label: str, code: Code, sandbox: Sandbox, on_crash: Callable[[str], None]
+    ) -> None:
+        self.label, self.code, self.sandbox, self._on_crash = label, code, sandbox, on_crash
+        self.headers: set[str] = set()
+        self.functions: dict[tuple[int, str], CudaFunction] = {}
+
+    def plan(self, site: Site) -> Launch:
+        return Launch((_OnGpu if self.code.language == "cuda" else _OnCpu)(self, site.node.call))
+
+    def retire(self) -> None:
+        for header in self.headers:
+            self.sandbox.workers.discard((self, header))
+
+    def check(self, status: int) -> None:
+        if status:
+            raise KernelFailed(f"The kernel {self.label} failed with the code {status}.")
+
+    def crashed(self, how: str, call: Call) -> KernelFailed:
+        self._on_crash(reason := f"On {call}, {how}.")
+        return KernelFailed(f"The kernel {self.label} failed. {reason} It is now disabled.")
+
+
+class _Run:
+    def __init__(self, kernel: Uploaded, call: Call) -> None:
+        self.source = kernel.code.source
+        self._kernel, self._call, self._sandbox = kernel, call, kernel.sandbox
+        self._header = abi.header(call, kernel.code.language)
+        self._descriptors, self._sizes = abi.descriptors(call), kernel.code.sizes(call)
+
+
+class _OnCpu(_Run):
+    """A large tensor lies in the shared file already. Others are copied there, and back."""
+
+    def __call__(self, *arrays: Any) -> None:
+        first_output, sandbox = len(self._call.inputs), self._sandbox
+        places: list[Place] = [ABSENT] * (len(arrays) + 1)
+        staged, end = [], 0
+        for at, array in enumerate(arrays):
+            if type(array) is not np.ndarray:
+                continue  # absent, or header-only
+            mapping = mapping_of(array)
+            if mapping and (offset := array.ctypes.data - mapping.address) % ALIGNMENT == 0:
+                places[at] = place_of(mapping, offset, writes=at >= first_output)
+            else:
+                staged.append((at, end, bytes_of(array)))
+                end += round_up(array.nbytes, ALIGNMENT)
+        needed = end + self._sizes.scratch
+        stage = sandbox.stage if needed <= _STAGE_BYTES else sandbox.shared(needed)
+        mapping = mapping_of(stage)
+        assert mapping is not None
+        places[-1] = place_of(mapping, end, writes=True)
+        for at, offset, memory in staged:
+            places[at] = place_of(mapping, offset, writes=True)
+            if at < first_output:
+                stage[offset : offset + len(memory)] = memory
+        try:
+            outcome = self._worker().call(
+                places, self._descriptors, self._sizes.launch, sandbox.seconds
+            )
+        except Crash as crash:
+            raise self._kernel.crashed(str(crash), self._call) from None
+        self._kernel.check(outcome.status)
+        for at, offset, memory in staged:
+            if at >= first_output:
+                memory[:] = stage[offset : offset + len(memory)]
+
+    def _worker(self) -> Worker:
+        kernel, workers = self._kernel, self._sandbox.workers
+        worker = workers.get((kernel, self._header))
+        if worker is None or not worker.is_alive:
+            kernel.headers.add(self._header)
+            worker = workers.put(
+                (kernel, self._header), self._sandbox.start(kernel.code, self._call)
+            )
+        return worker
+
+
+class _OnGpu(_Run):
+    def __call__(self, *arrays: Any) -> None:
+        import cupy
+
+        from opyard_service.native.cuda_call import CudaFunction
+
+        kernel, gpu = self._kernel, self._sandbox.cuda.gpus[cupy.cuda.runtime.getDevice()]
+        if (key := (gpu.index, self._header)) not in kernel.functions:
+            cubin = build_cubin(self.source, self._header, gpu.compiler)
+            kernel.functions[key] = CudaFunction(cubin)
+        scratch = cupy.cuda.alloc(max(self._sizes.scratch, 1))
+        addresses = [each.data.ptr if isinstance(each, cupy.ndarray) else 0 for each in arrays]
+        try:
+            status, _ = kernel.functions[key].call(
+                [*addresses, scratch.ptr],
+                len(self._call.inputs),
+                self._descriptors,
+                self._sizes.launch,
+                self._sandbox.seconds,
+            )
+        except TimeoutError:
+            gpu.abandon(how := f"it did not return within {self._sandbox.seconds:g} s")
+            raise kernel.crashed(how, self._call) from None
+        except RuntimeError as error:  # CUDA's own
+            raise kernel.crashed(f"it failed with {error}", self._call) from None
+        kernel.check(status)

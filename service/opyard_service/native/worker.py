@@ -1,0 +1,132 @@
+"""A process that runs one build of a kernel, on memory that it shares with the server.
+
+A request is 64-bit integers: its own length in bytes, a CUDA launch's seven sizes, and a `Place`
+for each tensor and for the scratch. The ABI's descriptors follow. A reply is the kernel's result
+and the nanoseconds that it took. The worker sends one reply unasked, once it is ready. Any
+longer reply is the text of an error that ends the worker.
+"""
+
+import array
+import contextlib
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import BinaryIO, NamedTuple, TypeAlias
+
+from opyard._errors import KernelFailed
+
+Place: TypeAlias = tuple[int, int, int, bool]
+"""A block's offset in the shared file and its size, an offset in it, and whether it is written."""
+
+ABSENT: Place = (0, 0, 0, False)
+HEAD = struct.Struct("<8q")
+REPLY = struct.Struct("<2q")
+
+_LONGEST_REPLY = 1024
+_START_SECONDS = 120
+_PRIVATE_BYTES = 2**31  # for a C kernel's own heap and stacks
+
+
+class Crash(KernelFailed):
+    """The kernel took its process down, or did not return."""
+
+
+class Outcome(NamedTuple):
+    status: int
+    nanoseconds: int
+
+
+class Worker:
+    @classmethod
+    def on_cpu(cls, executable: bytes, memory: int, threads: int) -> "Worker":
+        """`memory` is the descriptor of the shared file."""
+        environment = {key: value for key, value in os.environ.items() if key == "LD_LIBRARY_PATH"}
+        environment |= {"OMP_NUM_THREADS": str(threads), "GOMP_SPINCOUNT": "10000"}
+        return cls([], executable, memory, [_PRIVATE_BYTES], environment)
+
+    @classmethod
+    def on_gpu(cls, cubin: bytes, memory: int, inputs: int, outputs: int) -> "Worker":
+        # The server's own settings hold its secrets.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("OPYARD_")}
+        interpreter = [sys.executable, "-P", "-m", f"{__package__}.cuda_host"]
+        return cls(interpreter, cubin, memory, [inputs, outputs], environment)
+
+    def __init__(
+        self,
+        interpreter: list[str],
+        binary: bytes,
+        memory: int,
+        numbers: list[int],
+        environment: dict[str, str],
+    ) -> None:
+        self._socket, theirs = socket.socketpair()
+        try:
+            with theirs, _as_file(binary) as code:
+                arguments = map(str, (theirs.fileno(), memory, *numbers))
+                self._process = subprocess.Popen(
+                    [*interpreter, f"/proc/self/fd/{code.fileno()}", *arguments],
+                    pass_fds=(code.fileno(), theirs.fileno(), memory),
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    env=environment,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise KernelFailed(f"A kernel's process did not start: {error}") from None
+        self.close = weakref.finalize(self, _end, self._process, self._socket)
+        self._socket.settimeout(_START_SECONDS)
+        self._reply()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def call(
+        self, places: Iterable[Place], descriptors: bytes, launch: Sequence[int], seconds: float
+    ) -> Outcome:
+        numbers = array.array("q", [number for place in places for number in place]).tobytes()
+        head = HEAD.pack(HEAD.size + len(numbers) + len(descriptors), *launch)
+        if seconds != self._socket.gettimeout():
+            self._socket.settimeout(seconds)
+        with contextlib.suppress(ConnectionError):
+            self._socket.sendall(head + numbers + descriptors)
+        return self._reply()
+
+    def _reply(self) -> Outcome:
+        seconds = self._socket.gettimeout()
+        try:
+            reply = self._socket.recv(_LONGEST_REPLY)
+        except TimeoutError:
+            self.close()
+            raise Crash(f"it did not return within {seconds:g} s") from None
+        except ConnectionError:
+            reply = b""
+        if len(reply) == REPLY.size:
+            return Outcome(*REPLY.unpack(reply))
+        self.close()
+        status = self._process.returncode
+        if reply:
+            raise Crash(f"it failed with {reply.decode(errors='replace').strip()}")
+        if status < 0:
+            raise Crash(f"it crashed ({signal.strsignal(-status)}, {signal.Signals(-status).name})")
+        raise Crash(f"it ended its process, with the status {status}")
+
+
+def _as_file(binary: bytes) -> BinaryIO:
+    """In memory, since the data folder may not allow execution, and not open for writing."""
+    with open(os.memfd_create("opyard-kernel"), "wb") as file:
+        file.write(binary)
+        return open(f"/proc/self/fd/{file.fileno()}", "rb")
+
+
+def _end(process: "subprocess.Popen[bytes]", connection: socket.socket) -> None:
+    if process.returncode is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    connection.close()

@@ -1,0 +1,227 @@
+"""The store's contents in memory, kept in step with the store and with the registry.
+
+A write goes only to the store. It reaches this server as it reaches a replica: by `refresh`.
+"""
+
+import contextlib
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from opyard._errors import Error, NotFound, Unavailable
+from opyard._spec import Spec
+from opyard_service.native.sandbox import Sandbox
+from opyard_service.publishing import formats
+from opyard_service.publishing.principals import Principal, implied
+from opyard_service.publishing.shelf import Shelf
+from opyard_service.registry.declarations import Current, Expander
+from opyard_service.registry.definitions import OpDefinition, define
+from opyard_service.registry.op import Op
+from opyard_service.registry.registry import Publication
+from opyard_service.registry.snapshot import Snapshot
+from opyard_service.runtime.engine import Engine
+from opyard_service.runtime.residents import Owner
+from opyard_service.store.session import Event, Kind, Reader, Record, Store, Token, Writer
+
+_FOLLOW_SECONDS = 0.2
+_HISTORY_LENGTH = 200
+
+_log = logging.getLogger("opyard")
+
+
+class Defined(NamedTuple):
+    """One version of an op."""
+
+    op: Op
+    expander: Expander | None
+    record: Record
+    depth: int
+    """How deep its body nests registered ops."""
+    size: int
+    """How many calls its body comes to, with theirs."""
+
+
+class Catalog:
+    def __init__(self, engine: Engine, store: Store, sandbox: Sandbox) -> None:
+        self.engine, self.store = engine, store
+        self.records: dict[str, list[Record]] = {}
+        """By name, oldest first."""
+        self.defined: dict[str, Defined] = {}
+        """By the op's key."""
+        self.principals: dict[bytes, Principal] = {}
+        """By the digest of the token."""
+        self.shelf = Shelf(self, sandbox)
+        self._base = engine.registry.snapshot
+        self._published: dict[str, list[Publication]] = {}
+        self._revision: int | None = None
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self.refresh()
+        threading.Thread(target=self._follow, name="opyard-follow", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    @contextlib.contextmanager
+    def writing(self, author: str) -> Iterator[Writer]:
+        """Within it, this catalog is the store's, and no other writer anywhere has a turn."""
+        with self._lock:
+            with self.store.writing(author) as writer:
+                self._catch_up(writer)
+                yield writer
+            self.refresh()
+
+    def refresh(self) -> None:
+        with self._lock, self.store.reading() as reader:
+            self._catch_up(reader)
+
+    def versions(self, name: str, kind: Kind, kernel: str = "", of: int = 0) -> list[Record]:
+        """Of an op, an array, or a kernel that belongs to version `of` of its op."""
+        key = (kind, kernel, of)
+        return [r for r in self.records.get(name, ()) if (r.kind, r.kernel, r.op_version) == key]
+
+    def history(self, name: str) -> list[Event]:
+        """The latest writes to a name, oldest first. With the store out of reach, none."""
+        with contextlib.suppress(Unavailable), self.store.reading() as reader:
+            return reader.history(name, _HISTORY_LENGTH)
+        return []
+
+    def define(
+        self, record: Record, definition: OpDefinition, known: Mapping[str, Defined]
+    ) -> Defined:
+        """`known` has the registered ops that a body may call."""
+        if missing := [name for name in definition.uses if "@" in name and name not in known]:
+            raise NotFound(f"It calls {missing[0]}, which is not registered.")
+        callees = [known[name] for name in definition.uses if "@" in name]
+        ops = (each.op for each in callees)
+        op, expander = define(record.name, record.version, definition, self._base, ops)
+        calls = definition.body.calls if definition.body else []
+        size = sum(known[node.op].size if node.op in known else 1 for node in calls)
+        depth = max((each.depth for each in callees), default=0) + 1
+        return Defined(op, expander, record, depth, max(size, 1))
+
+    def is_built_in(self, name: str) -> bool:
+        return name in self._base.functions
+
+    def republish(self, names: Sequence[str]) -> None:
+        """Tell the registry what these names now hold."""
+        with self._lock:
+            old = [each for name in names for each in self._published.pop(name, ())]
+            self._published |= {n: list(self._publications(n)) for n in names if n in self.records}
+            new = [each for name in names for each in self._published.get(name, ())]
+            if old or new:
+                self.engine.registry.exchange(old, new)
+                self.engine.plans.clear()
+
+    def settled(self) -> Snapshot:
+        """The registry, once any change that is under way has reached it."""
+        with self._lock:
+            return self.engine.registry.snapshot
+
+    def _follow(self) -> None:
+        is_failing = False
+        while not self._closed.wait(_FOLLOW_SECONDS):
+            try:
+                self.refresh()
+                is_failing = False
+            except Error as error:
+                if not is_failing:
+                    _log.warning("warning: %s Serving what it held when last read.", error)
+                is_failing = True
+
+    def _catch_up(self, reader: Reader) -> None:
+        revision = reader.revision()
+        if revision == self._revision:
+            return
+        # At the start, and if the store was restored from a backup, everything is read.
+        is_sequel = self._revision is not None and revision > self._revision
+        events = reader.events(after=self._revision or 0) if is_sequel else []
+        names = {event.name for event in events if event.kind != "token"}
+        records = reader.records(names if is_sequel else None)
+        if not is_sequel or any(event.kind == "token" for event in events):
+            self._take_tokens(reader.tokens())
+        self._take(names if is_sequel else {*self.records, *(r.name for r in records)}, records)
+        self._revision = revision
+
+    def _take(self, names: set[str], records: list[Record]) -> None:
+        by_name: defaultdict[str, list[Record]] = defaultdict(list)
+        for record in records:
+            by_name[record.name].append(record)
+        kept = {record.revision for record in records}
+        gone = [r for name in names for r in self.records.get(name, ()) if r.revision not in kept]
+        for record in (each for each in gone if each.kind == "op"):
+            self.defined.pop(record.op_key, None)
+        for record in records:
+            if record.kind == "op" and record.op_key not in self.defined:
+                with _skipped_if_broken(record):
+                    definition = formats.decode_op(record.definition)
+                    self.defined[record.op_key] = self.define(record, definition, self.defined)
+        for name in names:
+            self.records[name] = by_name[name]
+            if not by_name[name]:
+                del self.records[name]
+            self._name_array(name)
+        self.shelf.forget(gone)
+        self.engine.weights.forget({d for r in gone for d in _arrays_if_readable(r)})
+        self.republish(sorted(names))
+
+    def _name_array(self, name: str) -> None:
+        named = self.engine.weights.named
+        arrays = [x for r in self.versions(name, "array") for x in _arrays_if_readable(r).items()]
+        if arrays:
+            named[name] = arrays[-1]
+        else:
+            named.pop(name, None)
+
+    def _publications(self, name: str) -> Iterator[Publication]:
+        for record in self.records[name]:
+            if record.kind == "kernel":
+                with _skipped_if_broken(record):
+                    yield self.shelf.kernel(record)
+            elif record.kind == "op" and (defined := self.defined.get(record.op_key)):
+                yield defined.op
+                yield from filter(None, [defined.expander])
+                # A plugin that was installed since may have taken the name.
+                if record.is_current and not self.is_built_in(name):
+                    yield Current(defined.op)
+
+    def _take_tokens(self, tokens: list[Token]) -> None:
+        for token in tokens:
+            namespaces = None if token.namespaces is None else tuple(token.namespaces.split())
+            fresh = Principal(
+                Owner(token.digest, token.name), implied(token.scopes.split()), namespaces
+            )
+            self.principals.setdefault(bytes.fromhex(token.digest), fresh)
+        live = {token.digest for token in tokens if not token.revoked}
+        for principal in self.principals.values():
+            if principal.owner.id not in live:
+                principal.revoke()
+
+
+def chosen(records: Sequence[Record], spelled: str, what: str) -> Record:
+    """The version that `name@3` pins, or the current one for a bare name."""
+    name, is_pinned, number = spelled.partition("@")
+    for record in records:
+        if str(record.version) == number if is_pinned else record.is_current:
+            return record
+    known = ", ".join(str(record.version) for record in records)
+    if known:
+        raise NotFound(f"{name} has no version {number[:20]}, only {known}.")
+    raise NotFound(f"No client has registered {what} {name[:300]!r}.")
+
+
+@contextlib.contextmanager
+def _skipped_if_broken(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # whatever a damaged definition makes its reader raise
+        label = f"{record.kind} {record.kernel or record.name}@{record.version}"
+        _log.warning("warning: The stored %s was left out: %s", label, error)
+
+
+def _arrays_if_readable(record: Record) -> dict[str, Spec]:
+    with _skipped_if_broken(record):
+        return formats.arrays_of(record.definition)
+    return {}

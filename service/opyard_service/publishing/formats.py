@@ -1,0 +1,94 @@
+"""Definitions as the store holds them: JSON text, in which an array is its digest."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from opyard._errors import InvalidValue
+from opyard._spec import Spec
+from opyard._wire.graphs import decode_graph, encode_graph
+from opyard._wire.literals import decode_literal, encode_complex
+from opyard._wire.tensors import decode_spec, encode_spec
+from opyard_service.native.code import Code
+from opyard_service.registry.definitions import OpDefinition
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class StoredCase:
+    inputs: list[str | None]
+    attrs: dict[str, Any]
+    expected: list[str]
+
+
+@dataclass(frozen=True)
+class KernelDefinition:
+    code: Code
+    when: str
+    priority: int
+    cases: Sequence[StoredCase] = ()
+
+
+def encode_op(definition: OpDefinition) -> str:
+    fields = {key: getattr(definition, key) for key in ("signature", "inputs", "attrs", "doc")}
+    body = definition.body and encode_graph(definition.body)
+    return _text({**fields, "body": body}, definition.weights)
+
+
+def decode_op(text: str) -> OpDefinition:
+    fields = _fields(text)
+    body, attrs = fields["body"], {k: decode_literal(v) for k, v in fields["attrs"].items()}
+    return OpDefinition(
+        _checked(str | None, fields["signature"]),
+        _checked(list[str] | None, fields["inputs"]),
+        attrs,
+        _checked(str, fields["doc"]),
+        body and decode_graph(body),
+        arrays_of(text),
+    )
+
+
+def encode_kernel(definition: KernelDefinition, arrays: Mapping[str, Spec]) -> str:
+    return _text(dataclasses.asdict(definition), arrays)
+
+
+def decode_kernel(text: str) -> KernelDefinition:
+    definition: KernelDefinition = _checked(KernelDefinition, _fields(text))
+    return definition
+
+
+def encode_array(digest: str, spec: Spec) -> str:
+    return _text({}, {digest: spec})
+
+
+def arrays_of(text: str) -> dict[str, Spec]:
+    """Of any kind of definition."""
+    return {digest: decode_spec(spec) for digest, spec in _fields(text)["arrays"].items()}
+
+
+def _text(fields: dict[str, Any], arrays: Mapping[str, Spec]) -> str:
+    specs = {digest: encode_spec(arrays[digest]) for digest in sorted(arrays)}
+    return json.dumps({"format": FORMAT, **fields, "arrays": specs}, default=encode_complex)
+
+
+def _fields(text: str) -> dict[str, Any]:
+    fields: dict[str, Any] = json.loads(text)
+    if fields["format"] != FORMAT:
+        raise InvalidValue(f"It has the format {fields['format']!r}, from a newer opyard.")
+    return fields
+
+
+def _checked(kind: Any, value: Any) -> Any:
+    try:
+        return _adapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise InvalidValue(f"It is damaged: {error.errors()[0]['msg']}.") from None
+
+
+_adapter = functools.cache(TypeAdapter)

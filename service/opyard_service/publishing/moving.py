@@ -1,0 +1,86 @@
+"""Bringing in the records that another server exported."""
+
+import contextlib
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Sequence
+
+from opyard._dtypes import NDArray
+from opyard._errors import AlreadyExists, Error, InvalidValue
+from opyard._spec import Spec
+from opyard_service.publishing import formats
+from opyard_service.publishing.catalog import Catalog, Defined
+from opyard_service.publishing.kernels import check_kernel, require_native
+from opyard_service.publishing.ops import check_op
+from opyard_service.registry.definitions import check_name
+from opyard_service.store.session import Record, digest_of
+
+
+def import_records(
+    catalog: Catalog, author: str, records: Sequence[Record], arrays: Sequence[NDArray]
+) -> int:
+    """All or none, with their version numbers. Gives how many were not here already.
+
+    Kernels are verified afterwards, as on any machine that meets them for the first time.
+    """
+    by_digest = {digest_of(array): array for array in arrays}
+    _check_whole(records)
+    added = 0
+    with catalog.writing(author) as writer:
+        known = ChainMap[str, Defined]({}, catalog.defined)
+        for record in records:
+            with _about(record):
+                if not writer.may_have(record):
+                    raise AlreadyExists("this server has used that version for something else.")
+                if any(each[:5] == record[:5] for each in catalog.records.get(record.name, ())):
+                    continue
+                _check(catalog, record, known)
+                used = formats.arrays_of(record.definition)
+                for digest, spec in used.items():
+                    if digest not in by_digest or Spec.of(by_digest[digest]) != spec:
+                        raise InvalidValue(f"its array {digest[:12]} is missing or damaged.")
+                writer.add(record, {digest: by_digest[digest] for digest in used}, "imported")
+                added += 1
+    return added
+
+
+def _check_whole(records: Sequence[Record]) -> None:
+    currents = Counter[tuple[object, ...]]()
+    for record in records:
+        currents[(*record[:3], record.op_version)] += record.is_current
+    if len({record[:4] for record in records}) < len(records) or set(currents.values()) - {1}:
+        raise InvalidValue(
+            "The export is damaged: each thing has one current version, and no twins."
+        )
+
+
+def _check(catalog: Catalog, record: Record, known: ChainMap[str, Defined]) -> None:
+    if record.kind == "kernel":
+        require_native(catalog)
+        snapshot = catalog.engine.registry.snapshot
+        op = known[record.op_key].op if record.op_key in known else snapshot.op(record.op_key)
+        if op.key != record.op_key:
+            raise InvalidValue(f"it names no version of {op.name}.")
+        check_kernel(catalog, op, record.kernel, formats.decode_kernel(record.definition))
+    elif record.kernel or record.op_version:
+        raise InvalidValue("only a kernel belongs to an op.")
+    elif record.kind == "op":
+        definition = formats.decode_op(record.definition)
+        known[record.op_key] = catalog.define(record, definition, known)
+        check_op(catalog, known[record.op_key], definition)
+    else:
+        check_name(record.name, "an array")
+        if len(formats.arrays_of(record.definition)) != 1:
+            raise InvalidValue("it is not one array.")
+        if catalog.versions(record.name, "array"):
+            raise AlreadyExists("this server has another array of that name.")
+
+
+@contextlib.contextmanager
+def _about(record: Record) -> Iterator[None]:
+    label = f"The {record.kind} {record.kernel or record.name}@{record.version}"
+    try:
+        yield
+    except Error as error:
+        raise error.within(label) from None
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise InvalidValue(f"{label} is damaged: {error!r}.") from None

@@ -1,0 +1,168 @@
+"""Registering, rolling back and removing ops."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from opyard._dtypes import NDArray, as_dtype
+from opyard._errors import (
+    AlreadyExists,
+    InvalidCall,
+    InvalidValue,
+    LimitExceeded,
+    NotFound,
+    Rejected,
+)
+from opyard._graph import AttributeRef, Graph, Ref, substitute
+from opyard._spec import Spec
+from opyard._wire.graphs import MAX_NODES
+from opyard_service.publishing import formats
+from opyard_service.publishing.catalog import Catalog, Defined, chosen
+from opyard_service.registry.body import pinned
+from opyard_service.registry.definitions import OpDefinition, check_name
+from opyard_service.registry.gufunc import Gufunc
+from opyard_service.registry.snapshot import Snapshot
+from opyard_service.store.session import Record, digest_of
+
+MAX_OPS = 10_000
+MAX_NESTING = 12
+
+_LIKELY_DTYPES = ("float32", "int64", "bool", "complex64")
+
+
+def register_op(
+    catalog: Catalog,
+    author: str,
+    name: str,
+    definition: OpDefinition,
+    captured: Mapping[str, NDArray],
+    *,
+    replace: bool,
+) -> None:
+    """`captured` has the array for each id among the body's variables."""
+    check_name(name, "an op")
+    digests = {id: digest_of(array) for id, array in captured.items()}
+    arrays = {digests[id]: array for id, array in captured.items()}
+    with catalog.writing(author) as writer:
+        if catalog.is_built_in(name):
+            raise AlreadyExists(f"{name} comes from a plugin, and cannot be replaced.")
+        versions = catalog.versions(name, "op")
+        if definition.body:
+            body = pinned(definition.body, _callees(catalog, definition), digests)
+            weights = {digest: Spec.of(array) for digest, array in arrays.items()}
+            definition = dataclasses.replace(definition, body=body, weights=weights)
+        version = writer.next_version(name, "op")
+        record = Record(name, "op", "", version, 0, formats.encode_op(definition))
+        defined = catalog.define(record, definition, catalog.defined)
+        if versions:
+            current = chosen(versions, name, "the op")
+            if _is_same(catalog.defined.get(current.op_key), defined):
+                return
+            if not replace:
+                raise AlreadyExists(
+                    f"{name} is already registered, by {current.author}, as something else. "
+                    "Pass replace=True to add a version."
+                )
+        check_op(catalog, defined, definition)
+        writer.add(record, arrays)
+
+
+def check_op(catalog: Catalog, defined: Defined, definition: OpDefinition) -> None:
+    if len(catalog.defined) >= MAX_OPS:
+        raise LimitExceeded(f"A server holds at most {MAX_OPS:,} versions of registered ops.")
+    if defined.depth > MAX_NESTING or defined.size > MAX_NODES:
+        raise LimitExceeded(
+            f"Registered ops call one another at most {MAX_NESTING} deep, "
+            f"and a body comes to at most {MAX_NODES:,} calls."
+        )
+    if definition.body:
+        _check_body(definition.body, definition)
+    op = defined.op
+    if definition.signature and definition.body and op.sample_rule:
+        dtypes = list(map(as_dtype, _LIKELY_DTYPES))
+        if not any(map(op.sample_rule, dtypes)):
+            specs = next(Gufunc.parse(definition.signature).guesses(dtypes[0]))
+            try:
+                op.infer(*specs, **definition.attrs)
+            except InvalidCall as error:
+                # A body with weights takes only their lengths, which a signature may leave open.
+                if not definition.weights:
+                    raise error.within(f"On {', '.join(map(str, specs))}") from None
+
+
+def roll_back_op(catalog: Catalog, author: str, name: str, to: int | None) -> None:
+    with catalog.writing(author) as writer:
+        target = earlier(catalog.versions(name, "op"), name, to, "the op")
+        if not target.is_current:
+            writer.make_current(target)
+
+
+def remove_op(catalog: Catalog, author: str, spelled: str) -> None:
+    """With its kernels. A bare name removes every version."""
+    name = spelled.partition("@")[0]
+    with catalog.writing(author) as writer:
+        if catalog.is_built_in(name) and not catalog.versions(name, "op"):
+            raise Rejected(f"{name} is built in, and cannot be removed.")
+        doomed = removable(catalog.versions(name, "op"), spelled, "the op")
+        keys = {record.op_key for record in doomed}
+        others = (each.op for key, each in catalog.defined.items() if key not in keys)
+        if users := [op.key for op in others if keys.intersection(op.uses or ())]:
+            detail = f"{spelled} is used by {', '.join(users[:20])}. Remove that first."
+            raise Rejected(detail, status=409)
+        kernels = [r for r in catalog.records[name] if r.kind == "kernel" and r.op_key in keys]
+        writer.remove([*kernels, *doomed])
+
+
+def earlier(versions: list[Record], name: str, to: int | None, what: str) -> Record:
+    """The version `to`, or else the one before the current."""
+    current = chosen(versions, name, what)
+    if to is not None:
+        return chosen(versions, f"{name}@{to}", what)
+    if older := [each for each in versions if each.version < current.version]:
+        return max(older, key=lambda each: each.version)
+    raise NotFound(f"{name} has no version before {current.version}.")
+
+
+def removable(versions: list[Record], spelled: str, what: str) -> list[Record]:
+    record = chosen(versions, spelled, what)
+    if "@" not in spelled or len(versions) == 1:
+        return versions
+    if record.is_current:
+        raise Rejected(f"{spelled} is the current version. Roll back first.", status=409)
+    return [record]
+
+
+def _callees(catalog: Catalog, definition: OpDefinition) -> dict[str, str]:
+    """The version that each registered op in a body now means."""
+    assert definition.body is not None
+    snapshot: Snapshot = catalog.engine.registry.snapshot
+    pins = {}
+    for spelled in {node.op for node in definition.body.calls}:
+        snapshot.overloads(spelled)
+        if (op := snapshot.ops.get(spelled.partition("(")[0])) and op.version:
+            pins[spelled] = op.key
+    return pins
+
+
+def _check_body(body: Graph, definition: OpDefinition) -> None:
+    def check(ref: Ref | AttributeRef) -> None:
+        if isinstance(ref, AttributeRef) and ref.name not in definition.attrs:
+            raise InvalidValue(
+                f"The body reads the attribute {ref.name[:100]!r}, which attrs lacks."
+            )
+
+    for node in body.calls:
+        substitute([*node.args, *node.kwargs.values()], check)
+    if any(node.args[0].output == "*" for node in body.outputs):
+        raise InvalidValue("Each output of a body names one value.")
+
+
+def _is_same(current: Defined | None, new: Defined) -> bool:
+    """Names of nodes and the spacing of a signature make no difference."""
+
+    def essence(defined: Defined) -> object:
+        definition = formats.decode_op(defined.record.definition)
+        schema = repr(dataclasses.replace(defined.op.schema, version=None))
+        signature = definition.signature and Gufunc.parse(definition.signature)
+        return schema, signature, definition.body and definition.body.digest
+
+    return current is not None and essence(current) == essence(new)

@@ -1,0 +1,162 @@
+"""Stored kernels on this machine: each is verified here before it is given any call."""
+
+import contextlib
+import json
+import logging
+import queue
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import opyard
+from opyard._errors import Error, NoKernel
+from opyard._wire.literals import decode_literal
+from opyard_service.native.sandbox import Sandbox, Uploaded
+from opyard_service.publishing import formats
+from opyard_service.publishing.formats import KernelDefinition
+from opyard_service.publishing.verification.cases import Case, bound_case
+from opyard_service.publishing.verification.verifier import verify
+from opyard_service.registry.conditions import Condition
+from opyard_service.registry.declarations import Kernel, Published
+from opyard_service.registry.forms import Form
+from opyard_service.registry.op import Op
+from opyard_service.store.session import Record
+
+if TYPE_CHECKING:
+    from opyard_service.publishing.catalog import Catalog
+
+SERVER = "the server"
+"""The author of a write that no token made."""
+
+_PENDING = "It is being verified on this machine."
+
+_log = logging.getLogger("opyard")
+
+
+class Shelf:
+    """What it holds is by each record's revision."""
+
+    def __init__(self, catalog: "Catalog", sandbox: Sandbox) -> None:
+        self._catalog, self.sandbox = catalog, sandbox
+        self.verifying = threading.Lock()
+        """One kernel at a time, which bounds the memory that verification takes."""
+        self._uploaded: dict[int, Uploaded] = {}
+        self._forms: dict[int, frozenset[Form]] = {}
+        self._trouble: dict[int, str] = {}
+        self._pending: queue.Queue[Record] = queue.Queue()
+        self._progress = threading.Condition()
+        catalog.engine.is_worth_retrying = self._awaited
+        threading.Thread(target=self._verify_pending, name="opyard-verify", daemon=True).start()
+
+    def kernel(self, record: Record) -> Kernel:
+        definition, at = formats.decode_kernel(record.definition), record.revision
+        code, key = definition.code, record.op_key
+        if at not in self._uploaded:
+            label = f"{record.kernel}@{record.version} of {key}"
+            self._uploaded[at] = Uploaded(
+                label, code, self.sandbox, lambda reason: self._disable(record, reason)
+            )
+        why_not = record.disabled and f"It is disabled. {record.disabled}"
+        why_not = why_not or self.sandbox.refusal(code.language) or self._trouble.get(at)
+        if not why_not and at not in self._forms and not self._recall(record):
+            why_not = self._trouble[at] = _PENDING
+            self._pending.put(record)
+        forms = self._forms.get(at, frozenset())
+        return Kernel(
+            op=key,
+            origin=record.author,
+            when=definition.when,
+            name=record.kernel,
+            device=code.device,
+            build=self._uploaded[at].plan,
+            priority=definition.priority,
+            unavailable=why_not,
+            published=Published(record.version, at, record.is_current, forms),
+        )
+
+    def forget(self, records: Iterable[Record]) -> None:
+        for at in (record.revision for record in records):
+            self._forms.pop(at, None)
+            self._trouble.pop(at, None)
+            if uploaded := self._uploaded.pop(at, None):
+                uploaded.retire()
+
+    def forgive(self, record: Record) -> None:
+        """Let a kernel that crashed here, or that failed verification here, try again."""
+        if self._trouble.get(record.revision) != _PENDING:
+            self._trouble.pop(record.revision, None)
+
+    def remember(self, record: Record, forms: frozenset[Form]) -> None:
+        """Keep a verdict for whenever this machine meets the record, after a restart too."""
+        self.sandbox.cpu.cache.write(self._verdict(record), json.dumps(list(forms)).encode())
+
+    def cases(self, op: Op, record: Record) -> list[Case]:
+        engine, specs = self._catalog.engine, formats.arrays_of(record.definition)
+        arrays = {digest: engine.weights.read(digest, spec) for digest, spec in specs.items()}
+        return [
+            bound_case(
+                engine.registry.snapshot,
+                op,
+                op.arrange([digest and arrays[digest] for digest in case.inputs]),
+                {name: decode_literal(value) for name, value in case.attrs.items()},
+                [arrays[digest] for digest in case.expected],
+            )
+            for case in formats.decode_kernel(record.definition).cases
+        ]
+
+    def _verdict(self, record: Record) -> Path:
+        defined = self._catalog.defined.get(record.op_key)
+        language = formats.decode_kernel(record.definition).code.language
+        parts = [opyard.__version__, self.sandbox.identity(language), record.op_key]
+        parts += [record.definition, defined.record.definition if defined else ""]
+        return self.sandbox.cpu.cache.path("\n".join(parts), ".verified")
+
+    def _recall(self, record: Record) -> bool:
+        if verdict := self.sandbox.cpu.cache.read(self._verdict(record)):
+            forms = (Form(tuple(dtypes), *traits) for dtypes, *traits in json.loads(verdict))
+            self._forms[record.revision] = frozenset(forms)
+        return bool(verdict)
+
+    def _verify_pending(self) -> None:
+        while record := self._pending.get():
+            try:
+                self._verify(record, formats.decode_kernel(record.definition))
+                self._trouble.pop(record.revision, None)
+            except Exception as error:  # one kernel's trouble must not stop the others
+                self._trouble[record.revision] = f"It failed verification on this machine. {error}"
+                _log.warning("warning: The kernel %s of %s: %s", record.kernel, record.name, error)
+            self._catalog.republish([record.name])
+            with self._progress:
+                self._pending.task_done()
+                self._progress.notify_all()
+
+    def _verify(self, record: Record, definition: KernelDefinition) -> None:
+        engine = self._catalog.engine
+        op = self._catalog.settled().op(record.op_key)
+        when, cases = Condition(definition.when), self.cases(op, record)
+        with self.verifying:
+            findings = verify(op, definition.code, when, cases, not cases, engine, self.sandbox)
+        self._forms[record.revision] = findings.forms
+        self.remember(record, findings.forms)
+
+    def _awaited(self, error: NoKernel) -> bool:
+        """A call that only a kernel still being verified can take waits for the next verdict."""
+        if _PENDING not in str(error):
+            return False
+        with self._progress:
+            if self._pending.unfinished_tasks:
+                self._progress.wait()
+        return True
+
+    def _disable(self, record: Record, reason: str) -> None:
+        _log.warning(
+            "warning: Disabling the kernel %s of %s. %s", record.kernel, record.name, reason
+        )
+        # With the store out of reach, it is disabled on this server alone.
+        self._trouble[record.revision] = f"It is disabled. {reason}"
+        with contextlib.suppress(Error):
+            with self._catalog.writing(SERVER) as writer:
+                writer.set_disabled(record, reason)
+            self.forgive(record)
+        self._catalog.republish([record.name])

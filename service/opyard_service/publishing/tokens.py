@@ -1,0 +1,60 @@
+"""Making and revoking tokens. Only a token's hash is stored, so it is shown once."""
+
+import hashlib
+import re
+import reprlib
+import secrets
+from collections.abc import Sequence
+
+from opyard._errors import AlreadyExists, InvalidValue, NotFound
+from opyard_service.publishing.catalog import Catalog
+from opyard_service.publishing.principals import SCOPES
+from opyard_service.store.session import Token
+
+ADMIN, ANONYMOUS = "admin", "anonymous"
+"""The authors of writes by the admin token, and by callers of a server that needs none."""
+
+_NAME = re.compile(r"\w[\w.@+-]{0,63}", re.ASCII)
+_NAMESPACE = re.compile(r"[A-Za-z][\w-]{0,63}(\.[A-Za-z_][\w-]{0,63}){0,2}", re.ASCII)
+
+
+def digest_of(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()
+
+
+def create_token(
+    catalog: Catalog,
+    author: str,
+    name: str,
+    scopes: Sequence[str],
+    namespaces: Sequence[str] | None,
+) -> str:
+    if not _NAME.fullmatch(name) or name in (ADMIN, ANONYMOUS):
+        raise InvalidValue(
+            f"{reprlib.repr(name)} cannot name a token. Use up to 64 letters, digits and _.@+-, "
+            f"other than {ADMIN} and {ANONYMOUS}."
+        )
+    if not scopes or not set(scopes) <= set(SCOPES):
+        raise InvalidValue(f"Scopes are some of {', '.join(SCOPES)}, not {reprlib.repr(scopes)}.")
+    if namespaces is not None and not (namespaces and all(map(_NAMESPACE.fullmatch, namespaces))):
+        raise InvalidValue(f"Namespaces are names such as team, not {reprlib.repr(namespaces)}.")
+    if namespaces and "admin" in scopes:
+        raise InvalidValue("An admin can make any token, so it cannot be limited to namespaces.")
+    # The prefix keeps it from starting with a dash, which a command line would take for an option.
+    secret = f"opy_{secrets.token_urlsafe()}"
+    words = " ".join(each for each in SCOPES if each in scopes)
+    with catalog.writing(author) as writer:
+        if any(each.name == name and not each.revoked for each in writer.tokens()):
+            raise AlreadyExists(f"There is already a token {name}. Revoke it, or use another name.")
+        limits = " ".join(namespaces) if namespaces else None
+        writer.add_token(Token(digest_of(secret).hex(), name, words, limits))
+    return secret
+
+
+def revoke_token(catalog: Catalog, author: str, name: str) -> None:
+    with catalog.writing(author) as writer:
+        if not (named := [each for each in writer.tokens() if each.name == name]):
+            raise NotFound(f"There is no token {name[:100]!r}.")
+        for token in named:
+            if not token.revoked:
+                writer.revoke(token)

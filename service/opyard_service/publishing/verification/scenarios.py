@@ -1,0 +1,155 @@
+"""Calls that cover what a kernel's condition admits: an op's samples, resized and varied."""
+
+import math
+import random
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from opyard._dtypes import NAMES, NDArray, as_dtype
+from opyard._errors import CALLER_ERRORS
+from opyard._spec import Spec
+from opyard_service.registry.call import Call
+from opyard_service.registry.conditions import Condition
+from opyard_service.registry.examples import program_of
+from opyard_service.registry.facts import facts_of, facts_of_dtype
+from opyard_service.registry.forms import Form, form_of
+from opyard_service.registry.op import Op, Sample
+from opyard_service.registry.signatures import Parameter
+from opyard_service.registry.snapshot import Snapshot
+
+USUAL_ELEMENTS = 2**21
+MOST_ELEMENTS = 2**26
+"""Only for a condition that admits nothing smaller."""
+
+_SHORT = (0, 1, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 31, 33)
+_LONG = (64, 67, 128, 129, 255, 256, 1000, 1024, 1031, 4096, 4099, 65_537, 2**20 + 7)
+_DRAWS = 400
+
+
+class Scenario(NamedTuple):
+    call: Call
+    fixed: Sequence[NDArray | None]
+    """The inputs whose values matter, such as indices. The others are filled anew."""
+    template: Sample
+    lengths: Mapping[int, int]
+    """What each length in the template became."""
+
+    @property
+    def size(self) -> int:
+        return sum(spec.size for spec in (*self.call.given, *self.call.outputs))
+
+
+class Scenarios:
+    def __init__(self, snapshot: Snapshot, op: Op, condition: Condition) -> None:
+        self._snapshot, self._op, self._condition = snapshot, op, condition
+        self._rng = random.Random(0)  # so that a kernel's verdict does not depend on luck
+        named = [n for n in condition.constants if type(n) is int and 1 < n <= MOST_ELEMENTS]
+        self._named = [each for n in named for each in (n, n, n - 1, n + 1, 2 * n, 3 * n)]
+
+    def by_form(self) -> dict[Form, list[Scenario]]:
+        """Each list is smallest first, and each call in it has a trait that none before it has."""
+        found: dict[Form, list[Scenario]] = {}
+        seen: set[Hashable] = set()
+        for dtype in filter(self._may_admit, self._op.dtypes):
+            for scenario in self._drawn(dtype):
+                form = form_of(scenario.call)
+                if not seen >= (traits := {(form, trait) for trait in _traits(scenario)}):
+                    seen |= traits
+                    found.setdefault(form, []).append(scenario)
+        return found
+
+    def admits(self, call: Call) -> bool:
+        unmet = (self._condition.first_unmet(facts_of(call, lone=each)) for each in (False, True))
+        return not all(unmet)
+
+    def resized(self, template: Sample, lengths: Mapping[int, int]) -> Scenario | None:
+        """None, if the op or the condition does not take the result."""
+
+        def resize(x: Any) -> Any:
+            if isinstance(x, Spec):
+                return Spec([lengths.get(n, n) for n in x.shape], x.dtype)
+            return list(map(resize, x)) if isinstance(x, list) else x
+
+        try:
+            kwargs = {name: resize(value) for name, value in template.kwargs.items()}
+            sample = Sample(tuple(map(resize, template.args)), kwargs)
+            node = program_of(self._snapshot, self._op, sample).nodes[-1]
+        except CALLER_ERRORS:
+            return None
+        if not self.admits(node.call) or any(spec.weak for spec in node.call.given):
+            return None
+        return Scenario(node.call, node.constants, template, lengths)
+
+    def _may_admit(self, dtype: str) -> bool:
+        """Bodies are slow to sample, so a dtype that the condition rules out is not tried."""
+        return self._condition.first_unmet(facts_of_dtype(dtype)) is None
+
+    def _drawn(self, dtype: str) -> list[Scenario]:
+        templates = list(self._op.sample_rule(as_dtype(dtype))) if self._op.sample_rule else []
+        for budget in (USUAL_ELEMENTS, MOST_ELEMENTS):
+            drawn = [self.resized(each, {}) for each in templates]
+            for number in range(_DRAWS if templates else 0):
+                template = self._varied(templates[number % len(templates)])
+                drawn.append(self.resized(template, self._lengths(template, budget)))
+            if found := [each for each in drawn if each and each.size <= 4 * budget]:
+                return sorted(found, key=lambda each: (each.size, sum(each.lengths.values())))
+        return []
+
+    def _lengths(self, template: Sample, budget: int) -> dict[int, int]:
+        """Equal lengths stay equal. Their product, which bounds the work, stays within budget."""
+        rng, old = self._rng, sorted({n for x in _specs(template) for n in x.shape if n > 1})
+        longest = 2 ** rng.uniform(0, math.log2(budget) + 2)
+        lengths = {}
+        for length in rng.sample(old, len(old)):
+            pools = [[length], _SHORT, _LONG, _LONG[-6:], self._named or _LONG]
+            fitting = [n for n in rng.choice(pools) if n <= min(longest, budget)] or [length]
+            lengths[length] = rng.choice(fitting)
+            budget //= max(lengths[length], 1)
+        return lengths
+
+    def _varied(self, template: Sample) -> Sample:
+        """With other attributes, and other dtypes for the inputs that the condition names."""
+        rng, signature = self._rng, self._op.signature
+        given = dict(zip(signature.names, template.args, strict=False)) | template.kwargs
+        for each in signature.attributes:
+            if rng.random() < 0.5:
+                choices = list(self._alternatives(each, given.get(each.name, each.default)))
+                given |= {each.name: rng.choice(choices)} if choices else {}
+        dtypes = [each for each in self._condition.constants if each in NAMES]
+        for name, value in given.items():
+            if isinstance(value, Spec) and f"{name}.dtype" in self._condition.names and dtypes:
+                given[name] = Spec(value.shape, rng.choice([value.dtype, *dtypes]))
+        return Sample((), given)
+
+    def _alternatives(self, attribute: Parameter, value: Any) -> Iterator[Any]:
+        if attribute.type == "Bool":
+            yield not value
+        elif attribute.type in ("Axis", "Axes"):
+            yield from (0, 1, -1, -2)
+        elif attribute.type == "Int" and type(value) is int:
+            yield from (value - 1, value + 1, 2 * value, 1)
+        elif attribute.type == "Float":
+            yield from (2 * (value or 1.0), (value or 1.0) / 2, (value or 0.0) + 1)
+        elif attribute.type in ("Ints", "Floats") and isinstance(value, list | tuple):
+            yield from (value[::-1], [each + 1 for each in value])
+        kinds = {"Int": (int,), "Float": (int, float), "Str": (str,)}.get(attribute.type, ())
+        yield from (x for x in self._condition.constants if type(x) in kinds and x not in NAMES)
+
+
+def _specs(template: Sample) -> Iterator[Spec]:
+    for each in (*template.args, *template.kwargs.values()):
+        yield from (x for x in (each if isinstance(each, list) else [each]) if isinstance(x, Spec))
+
+
+def _traits(scenario: Scenario) -> Iterator[Hashable]:
+    call = scenario.call
+    largest = max(spec.size for spec in (*call.given, *call.outputs))
+    # An attribute shows its effect only on more than a few elements.
+    yield from ((name, repr(value)) for name, value in call.attrs.items() if largest > 8)
+    yield "size", (largest.bit_length() + 1) // 2, largest % 2
+    for at, spec in enumerate(call.given):
+        yield "rank", at, spec.ndim, largest > 8
+        for axis, length in enumerate(spec.shape, -spec.ndim):
+            band = length if length < 2 else (length > 33) + (length > 1024) + 2
+            yield "length", at, axis, band, length % 2
+        yield "is square", at, spec.ndim > 1 and len(set(spec.shape)) == 1, largest > 8

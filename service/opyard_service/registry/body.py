@@ -1,0 +1,100 @@
+"""A graph as the body of an op: its shape rule, its expander, and a source of samples."""
+
+import dataclasses
+import itertools
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opyard._array.array import Array
+from opyard._array.symbol import RECORDING, value_of
+from opyard._dtypes import BOOL, INT64, DType
+from opyard._graph import Graph, Node
+from opyard._spec import Shape, Spec
+from opyard_service.registry.builder import Builder
+from opyard_service.registry.program import Value
+from opyard_service.registry.replay import replay
+from opyard_service.registry.snapshot import Snapshot
+
+_LENGTHS = (4, 6, 12, 24)  # that splits and reshapes are likely to divide
+_GUESSES = 300
+
+
+@dataclass(frozen=True)
+class Body:
+    graph: Graph
+    weights: Mapping[str, Spec]
+    """By digest, which is the id of each variable."""
+    scope: Snapshot
+    """It holds the ops that the graph calls."""
+
+    def infer(self, /, *inputs: Spec, **attrs: Any) -> list[Spec]:
+        values = [Value("input", spec) for spec in inputs]
+        return [Spec.of(each.spec) for each in self._build(Builder(self.scope), values, attrs)]
+
+    def body(self, /, *arrays: Array, **attrs: Any) -> list[Array]:
+        builder = RECORDING.get()
+        assert isinstance(builder, Builder)
+        outputs = self._build(builder, list(map(value_of, arrays)), attrs)
+        return [Array(builder, value) for value in outputs]
+
+    def _build(
+        self, builder: Builder, inputs: list[Value], attrs: Mapping[str, Any]
+    ) -> list[Value]:
+        digests = (node.kwargs["id"] for node in self.graph.variables)
+        weights = [builder.weight(digest, self.weights[digest]) for digest in digests]
+        results, was_folding = {node.args[0].node for node in self.graph.outputs}, builder.folding
+
+        def call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
+            builder.folding = node.name not in results
+            named = {name: _as_number(each) for name, each in kwargs.items()}
+            return builder.call(node.op, _as_number(args), named)
+
+        try:
+            return replay(self.graph, builder.snapshot, [*inputs, *weights], call, attrs)[0]
+        finally:
+            builder.folding = was_folding
+
+    def guesses(self, dtype: DType) -> Iterator[list[Spec]]:
+        """Inputs that the body may take, since it does not say. The plainest come first."""
+        count, rng = len(self.graph.inputs), random.Random(0)
+        fixed = sorted({n for spec in self.weights.values() for n in spec.shape} | self._sizes())
+        shapes = [_LENGTHS[-rank:] for rank in (2, 1, 3, 4)]
+        shapes += [(*shape[:-1], n) for n, shape in itertools.product(fixed[:16], shapes[:3])]
+        yield from ([Spec(shape, dtype)] * count for shape in [*shapes, ()])
+
+        def shape() -> Shape:
+            return tuple(rng.choices([1, *_LENGTHS[1:], *fixed], k=rng.choice((0, 1, 1, 2, 2, 3))))
+
+        for others in ([dtype], [dtype, INT64, BOOL]):
+            for _ in range(_GUESSES):
+                dtypes = [dtype, *rng.choices(others, k=count)][:count]
+                yield [Spec(shape(), each) for each in dtypes]
+
+    def _sizes(self) -> set[int]:
+        lists = (arg for n in self.graph.nodes for arg in (*n.args, *n.kwargs.values()))
+        numbers = (n for each in lists if isinstance(each, list) for n in each)
+        return {n for n in numbers if type(n) is int and 1 < n <= 2**16}
+
+
+def pinned(graph: Graph, ops: Mapping[str, str], ids: Mapping[str, str]) -> Graph:
+    """The graph with new names for some ops, and new ids for all of its variables."""
+    renamed = {node.name: {"id": ids[node.kwargs["id"]]} for node in graph.variables}
+    return Graph(
+        tuple(
+            dataclasses.replace(
+                node, op=ops.get(node.op, node.op), kwargs=renamed.get(node.name, node.kwargs)
+            )
+            for node in graph.nodes
+        )
+    )
+
+
+def _as_number(argument: Any) -> Any:
+    """What is computed from attributes alone, as `axis + 1` is, may be an attribute again."""
+    if isinstance(argument, list):
+        return list(map(_as_number, argument))
+    if isinstance(argument, Value) and argument.spec.weak and not argument.spec.shape:
+        return argument if argument.constant is None else argument.constant.item()
+    return argument

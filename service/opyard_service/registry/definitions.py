@@ -1,0 +1,166 @@
+"""Ops as clients define them: by a gufunc signature, by a body, or by both."""
+
+import functools
+import itertools
+import re
+import reprlib
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from opyard._dtypes import DType, result_type
+from opyard._errors import CALLER_ERRORS, InvalidValue, LimitExceeded, Rejected
+from opyard._graph import Graph
+from opyard._spec import Spec, promotable
+from opyard_service.registry.body import Body
+from opyard_service.registry.call import Call
+from opyard_service.registry.declarations import Expander, Function
+from opyard_service.registry.gufunc import Gufunc
+from opyard_service.registry.op import Op, Sample
+from opyard_service.registry.signatures import Parameter, Signature
+from opyard_service.registry.snapshot import Snapshot
+
+MAX_PARAMETERS = 64
+ORIGIN = "a client"
+
+_NAME = re.compile(r"[A-Za-z][\w-]{0,63}(\.[A-Za-z_][\w-]{0,63}){1,3}", re.ASCII)
+_ATTRIBUTE_TYPES = {bool: "Bool", int: "Int", float: "Float", str: "Str"}
+_MOST_SAMPLES = 24
+
+
+@dataclass(frozen=True)
+class OpDefinition:
+    signature: str | None = None
+    inputs: Sequence[str] | None = None
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    doc: str = ""
+    body: Graph | None = None
+    weights: Mapping[str, Spec] = field(default_factory=dict)
+
+    @property
+    def uses(self) -> list[str]:
+        return sorted({node.op.partition("(")[0] for node in self.body.calls}) if self.body else []
+
+
+def check_name(name: str, what: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise InvalidValue(
+            f"{reprlib.repr(name)} cannot name {what}. Write namespace.name, such as team.dist, "
+            "in letters, digits, _ and -."
+        )
+
+
+def define(
+    name: str, version: int, definition: OpDefinition, base: Snapshot, callees: Iterable[Op]
+) -> tuple[Op, Expander | None]:
+    """`callees` are the ops that its body calls, beyond those of `base`."""
+    check_name(name, "an op")
+    gufunc = None if definition.signature is None else Gufunc.parse(definition.signature)
+    graph = definition.body
+    body = Body(graph, definition.weights, _scope(base, callees)) if graph else None
+    source = gufunc or body
+    if source is None:
+        raise InvalidValue("An op needs a body, a signature, or both.")
+    inputs, outputs = _names(definition, gufunc)
+    if len(inputs) + len(definition.attrs) + len(outputs) > MAX_PARAMETERS:
+        raise LimitExceeded(f"An op has at most {MAX_PARAMETERS} inputs, outputs and attributes.")
+    parameters = [Parameter(each, "Tensor") for each in inputs]
+    parameters += [_attribute(key, default) for key, default in definition.attrs.items()]
+    op = Op(
+        name,
+        functools.partial(_infer, gufunc, body),
+        origin=ORIGIN,
+        doc=definition.doc,
+        outputs=outputs,
+        declared_signature=Signature(tuple(parameters)),
+        version=version,
+        uses=definition.uses if body else None,
+        # In a body, a number stays a number, as it would in a call of the Python function.
+        promote=(lambda call: [None] * len(call.inputs)) if body else _typed_inputs_stay,
+    )
+    op.sample_rule = functools.cache(functools.partial(_samples, op, source.guesses))
+    if gufunc:
+        named = {each for core in gufunc.inputs for each in core if not each.isdigit()}
+        op.dimensions = {n: lambda call, n=n: gufunc.lengths(call.given)[n] for n in named}
+        op.axis_rule, op.core_ranks = gufunc.axes, list(map(len, gufunc.inputs))
+    try:
+        key = op.key
+    except Rejected as error:  # from its schema
+        raise InvalidValue(f"{name}: {error}") from None
+    return op, Expander(op=key, origin=ORIGIN, body=body.body) if body else None
+
+
+def _scope(base: Snapshot, callees: Iterable[Op]) -> Snapshot:
+    ops = {op.key: op for op in callees}
+    functions: Any = {key: [Function(key, op.origin, op)] for key, op in ops.items()}
+    return Snapshot(ops=ChainMap(ops, base.ops), functions=ChainMap(functions, base.functions))  # type: ignore[arg-type]
+
+
+def _names(
+    definition: OpDefinition, gufunc: Gufunc | None
+) -> tuple[Sequence[str], tuple[str, ...]]:
+    sides = {"signature": gufunc, "body": definition.body}
+    counts = {what: (len(x.inputs), len(x.outputs)) for what, x in sides.items() if x}
+    (what, (inputs, outputs)), *others = counts.items()
+    if others and others[0][1] != (inputs, outputs):
+        raise InvalidValue(
+            f"The signature has {inputs} inputs and {outputs} outputs, "
+            "and the body has {} and {}.".format(*others[0][1])
+        )
+    if definition.inputs is not None and len(definition.inputs) != inputs:
+        raise InvalidValue(f"The {what} has {inputs} inputs, not {len(definition.inputs)}.")
+    return definition.inputs or _numbered("x", inputs), _numbered("out", outputs)
+
+
+def _infer(gufunc: Gufunc | None, body: Body | None, /, *inputs: Spec, **attrs: Any) -> list[Spec]:
+    """With both, the dtypes are the body's, and the shapes must agree."""
+    declared = gufunc(*inputs) if gufunc else []
+    found = body.infer(*inputs, **attrs) if body else declared
+    if declared and [each.shape for each in found] != [each.shape for each in declared]:
+        gives, says = (", ".join(str(x.shape) for x in each) for each in (found, declared))
+        raise InvalidValue(f"The body gives the shape {gives}, and the signature says {says}.")
+    return found
+
+
+def _samples(
+    op: Op, guesses: Callable[[DType], Iterator[list[Spec]]], dtype: DType
+) -> list[Sample]:
+    """The guesses that the op takes. Those of mixed dtypes count only if there are no others."""
+
+    def is_taken(specs: tuple[Spec, ...]) -> bool:
+        try:
+            return bool(op.infer(*specs, **{a.name: a.default for a in op.signature.attributes}))
+        except CALLER_ERRORS:
+            return False
+
+    distinct = dict.fromkeys(map(tuple, guesses(dtype)))
+    for _, group in itertools.groupby(sorted(distinct, key=_is_mixed), _is_mixed):
+        if taken := list(itertools.islice(filter(is_taken, group), _MOST_SAMPLES)):
+            return [Sample(specs, {}) for specs in taken]
+    return []
+
+
+def _is_mixed(specs: tuple[Spec, ...]) -> bool:
+    return len({spec.dtype for spec in specs}) > 1
+
+
+def _typed_inputs_stay(call: Call) -> list[DType | None]:
+    common = result_type(*map(promotable, call.given))
+    return [common if spec.weak else spec.dtype for spec in call.given]
+
+
+def _numbered(stem: str, count: int) -> tuple[str, ...]:
+    return (stem,) if count == 1 else tuple(f"{stem}{index}" for index in range(1, count + 1))
+
+
+def _attribute(name: str, default: Any) -> Parameter:
+    if type(default) in _ATTRIBUTE_TYPES:
+        return Parameter(name, _ATTRIBUTE_TYPES[type(default)], default=default)
+    if isinstance(default, list) and {type(each) for each in default} <= {int, float}:
+        is_whole = all(type(each) is int for each in default)
+        return Parameter(name, "Ints" if is_whole else "Floats", default=default)
+    raise InvalidValue(
+        f"The attribute {name!r} takes its type from its default, which must be a bool, an int, "
+        f"a float, a string or a list of numbers, not {reprlib.repr(default)}."
+    )

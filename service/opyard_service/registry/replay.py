@@ -1,0 +1,49 @@
+"""Walking a graph: for a caller's own, and for the body of an op."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from opyard._errors import InvalidValue
+from opyard._graph import INPUT, OUTPUT, VARIABLE, AttributeRef, Graph, Node, Ref, substitute
+from opyard_service.registry.program import Value
+from opyard_service.registry.snapshot import Snapshot
+
+EVERY_OUTPUT = "*"
+"""An output node may read `node/*`, and so give all of that node's outputs."""
+
+Named: TypeAlias = dict[str, dict[str, Value]]
+"""The values of each node, by output name."""
+
+
+def replay(
+    graph: Graph,
+    snapshot: Snapshot,
+    sources: Sequence[Value],
+    call: Callable[[Node, list[Any], dict[str, Any]], Sequence[Value]],
+    attrs: Mapping[str, Any],
+) -> tuple[list[Value], Named]:
+    """Give `call` each node with its arguments. `sources` are the inputs, then the variables."""
+    pairs = zip([*graph.inputs, *graph.variables], sources, strict=True)
+    values: Named = {node.name: {"out": value} for node, value in pairs}
+    outputs: list[Value] = []
+
+    def lookup(ref: Ref | AttributeRef) -> Any:
+        if isinstance(ref, AttributeRef):
+            if ref.name not in attrs:
+                raise InvalidValue(f"There is no attribute {ref.name[:100]!r} here.")
+            return attrs[ref.name]
+        if ref.output not in values[ref.node]:
+            known = ", ".join(values[ref.node])
+            raise InvalidValue(f"There is no {ref}. That node has {known}.", node=node.name)
+        return values[ref.node][ref.output]
+
+    for node in graph.nodes:
+        if node.op == OUTPUT:
+            (ref,) = node.args
+            outputs += values[ref.node].values() if ref.output == EVERY_OUTPUT else [lookup(ref)]
+        elif node.op not in (INPUT, VARIABLE):
+            kwargs = {name: substitute(each, lookup) for name, each in node.kwargs.items()}
+            made = call(node, substitute(node.args, lookup), kwargs)
+            names = snapshot.output_names(node.op, len(made))
+            values[node.name] = dict(zip(names, made, strict=False))
+    return outputs, values

@@ -1,0 +1,56 @@
+"""Stored arrays in memory: the weights of ops, and arrays that have a name."""
+
+import threading
+import time
+from collections.abc import Collection
+
+from opyard._dtypes import NDArray
+from opyard._errors import NotFound
+from opyard._spec import Spec
+from opyard_service.devices.cpu.memory import HostPool
+from opyard_service.devices.device import Device
+from opyard_service.devices.storage import Tensor
+from opyard_service.store.session import Store
+
+_IDLE_SECONDS = 600
+
+
+class Weights:
+    """Each is read from the store at its first use on a device, and counts against the quota."""
+
+    def __init__(self, store: Store, pool: HostPool) -> None:
+        self._store, self._pool = store, pool
+        self.named: dict[str, tuple[str, Spec]] = {}
+        """The digest and the spec for each name."""
+        self._loaded: dict[tuple[str, str], tuple[Tensor, float]] = {}
+        self._loading = threading.Lock()
+
+    def look_up(self, name: str) -> tuple[str, Spec]:
+        if (found := self.named.get(name)) is None:
+            raise NotFound(f"There is no stored array {name[:300]!r}.")
+        return found
+
+    def on(self, device: Device, digest: str, spec: Spec) -> Tensor:
+        key = (digest, device.name)
+        if (entry := self._loaded.get(key)) is None:
+            with self._loading:
+                if (entry := self._loaded.get(key)) is None:
+                    device.quota.make_room(spec.nbytes)
+                    entry = self._loaded[key] = (device.upload(self.read(digest, spec)), 0.0)
+        self._loaded[key] = (entry[0], time.monotonic())
+        return entry[0]
+
+    def read(self, digest: str, spec: Spec) -> NDArray:
+        array = self._pool.empty(spec.shape, spec.dtype)
+        with self._store.reading() as reader:
+            reader.read_into(digest, array)
+        return array
+
+    def forget(self, digests: Collection[str]) -> None:
+        """Plans and handles that hold one of them keep it."""
+        for key in [key for key in list(self._loaded) if key[0] in digests]:
+            self._loaded.pop(key, None)
+
+    def expire(self) -> None:
+        before = time.monotonic() - _IDLE_SECONDS
+        self.forget({key[0] for key, (_, used) in list(self._loaded.items()) if 0 < used < before})

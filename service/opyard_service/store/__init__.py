@@ -1,0 +1,1 @@
+"""What outlives a server: published ops and kernels, stored arrays and tokens, in SQL."""
