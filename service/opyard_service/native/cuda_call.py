@@ -21,6 +21,8 @@ class CudaFunction:
     def __init__(self, cubin: bytes) -> None:
         module = driver.moduleLoadData(cubin)
         self._function = driver.moduleGetFunction(module, "kernel")
+        # A stream of its own, which nothing else would wait for if the kernel hung.
+        self._stream = cupy.cuda.Stream(non_blocking=True)
         self._status = driver.moduleGetGlobal(module, "opyard_status")
 
     def call(
@@ -31,11 +33,11 @@ class CudaFunction:
         launch: Sequence[int],
         seconds: float,
     ) -> tuple[int, int]:
-        """On the current stream. `addresses` are those of the tensors, and then the scratch.
+        """`addresses` are those of the tensors, and then the scratch. No work on them is queued.
 
         Gives the code of any `opyard_fail`, and nanoseconds. A hang is a `TimeoutError`.
         """
-        stream, (*tensors, scratch) = cupy.cuda.get_current_stream(), addresses
+        stream, (*tensors, scratch) = self._stream, addresses
         if 0 in launch[:3]:
             return 0, 0
         words = np.frombuffer(descriptors, np.int64).copy()

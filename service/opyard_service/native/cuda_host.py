@@ -34,6 +34,7 @@ def serve(cubin: Path, server: socket.socket, memory: int, inputs: int, outputs:
         block, size, *_ = places[-1]
         shared = np.frombuffer(mmap.mmap(memory, size, offset=block), np.uint8)
         copy = cupy.asarray(shared)
+        cupy.cuda.runtime.deviceSynchronize()
         addresses = [size and copy.data.ptr + offset for _, size, offset, _ in places]
         reply = function.call(addresses, inputs, descriptors, launch, math.inf)
         shared[:] = copy.get()

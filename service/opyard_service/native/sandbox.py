@@ -184,7 +184,8 @@ class _OnGpu(_Run):
                 self._sandbox.seconds,
             )
         except TimeoutError:
-            gpu.abandon(how := f"it did not return within {self._sandbox.seconds:g} s")
+            gpu.is_hung = True
+            how = f"it did not return within {self._sandbox.seconds:g} s"
             raise kernel.crashed(how, self._call) from None
         except RuntimeError as error:  # CUDA's own
             raise kernel.crashed(f"it failed with {error}", self._call) from None

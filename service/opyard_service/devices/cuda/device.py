@@ -61,6 +61,8 @@ class CudaDevice:
         self.pool = DevicePool(limit, index, reclaim=self.quota.drop_constants)
         self.queue = DeviceQueue()
         self.graph_launches = 0
+        self.is_hung = False
+        """Nothing but the end of this process stops a running kernel."""
         self._functions: dict[str, int] = {}
         self._building = threading.Lock()
         self.functions([_PROBE])
@@ -137,9 +139,10 @@ class CudaDevice:
         except Exception as error:
             if loss := self._sticky_error():
                 self._on_loss()
+                cause = error if isinstance(error, Error) else f"{self.name} failed with {loss}."
                 raise KernelFailed(
-                    f"{self.name} failed with {loss}. The server restarts, and its resident arrays "
-                    "are lost. The next call will work."
+                    f"{cause} The server restarts, and its resident arrays are lost. "
+                    "The next call will work."
                 ) from error
             if isinstance(error, Error | MemoryError):
                 raise
@@ -147,6 +150,8 @@ class CudaDevice:
 
     def _sticky_error(self) -> str | None:
         """After an error such as an illegal access, every call of CUDA in this process fails."""
+        if self.is_hung:
+            return "a kernel that does not end"
         try:
             self._uploads.synchronize()
         except runtime.CUDARuntimeError as error:
