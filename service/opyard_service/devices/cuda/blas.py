@@ -17,8 +17,8 @@ _TYPES = {
     "complex64": (CudaDataType.CUDA_C_32F, _SINGLE),
     "complex128": (CudaDataType.CUDA_C_64F, _DOUBLE),
 }
-# Read from its start this is one, real or complex. From its second entry, it is zero.
-_SCALES = {_SINGLE: np.array([1, 0, 0], "float32"), _DOUBLE: np.array([1, 0, 0], "float64")}
+# Read as a real number, a complex one gives its real part. Each is aligned, as cuBLAS may assume.
+_SCALES = {_SINGLE: np.array([1, 0], "complex64"), _DOUBLE: np.array([1, 0], "complex128")}
 _ONE_AND_ZERO = {key: (x.ctypes.data, x[1:].ctypes.data) for key, x in _SCALES.items()}
 
 
