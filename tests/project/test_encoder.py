@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks.onnx_encoder import OnnxEncoder, pooled
 from examples import embed_text
+from support.devices import KIND, LOOPS, PRODUCT
 
 pytestmark = pytest.mark.heavy
 
@@ -45,6 +46,12 @@ def test_the_encoder_is_plain_numpy(encoder):
 
 
 @pytest.mark.cpu
+def test_no_step_is_left_to_a_reference_kernel(encoder):
+    ids = np.ones((3, 41), np.int64)
+    assert {step.kernel for step in encoder.explain(ids, ids).steps} == {LOOPS, PRODUCT}
+
+
+@pytest.mark.skipif(KIND == "cuda", reason="a GPU sizes its teams of threads by the row's length")
 def test_every_step_is_generated_code_that_serves_any_length(encoder):
     def sources(batch, length):
         ids = np.ones((batch, length), np.int64)

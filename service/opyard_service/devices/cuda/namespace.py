@@ -6,7 +6,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from opyard._dtypes import FLOAT32, name_of
+from opyard._dtypes import FLOAT32, FLOAT64, DType, kind_of, name_of, widened
 from opyard_service.codegen.cuda import PRELUDE
 from opyard_service.codegen.scalars import headers
 
@@ -44,15 +44,22 @@ def _ufunc(name: str, inputs: str = "T x, T y", result: str = "T", **code: str) 
     """`code` is by dtype kind, such as `iu`. CuPy's function of that name serves the rest."""
     kernels = {kind: _kernel(name, inputs, code[key], result) for key in code for kind in key}
 
-    def function(*arrays: Any, out: Any = None, casting: str = "unsafe") -> Any:
-        if (kernel := kernels.get(arrays[0].dtype.kind)) is None:
-            return getattr(cupy, name)(*arrays, out=out, casting=casting)
-        if out is None:
-            return kernel(*arrays)
-        out[...] = kernel(*arrays)
-        return out
+    def function(*arrays: Any, out: Any = None, **options: Any) -> Any:
+        dtype = cupy.result_type(*arrays)
+        if (kernel := kernels.get(kind_of(dtype))) is None:
+            return getattr(cupy, name)(*arrays, out=out, **options)
+        values = kernel(*(cupy.asarray(each, widened(dtype)) for each in arrays))
+        return _delivered(values, out, dtype if result == "T" else values.dtype)
 
     return function
+
+
+def _delivered(values: Any, out: Any, dtype: DType) -> Any:
+    if out is None and values.dtype == dtype:
+        return values
+    out = cupy.empty(values.shape, dtype) if out is None else out
+    copyto(out, values)
+    return out
 
 
 def _by_width(function: str) -> str:
@@ -94,8 +101,9 @@ _float_to_odd = _kernel("float_to_odd", "T x", "opyard::to_odd_float(x)", "float
 _integer_to_odd = _kernel("integer_to_odd", "T x", f"opyard::to_odd_float({_FOLDED})", "float32")
 
 
-def copyto(dst: Any, src: Any, casting: str) -> None:
+def copyto(dst: Any, src: Any, casting: str = "unsafe") -> None:
     """CuPy rounds twice on the way to bfloat16, by way of float32."""
+    src = cupy.asarray(src)
     if name_of(dst.dtype) == "bfloat16" and src.itemsize >= 4 and src.dtype != FLOAT32:
         src = (_float_to_odd if src.dtype.kind == "f" else _integer_to_odd)(src)
     dst[...] = src != 0 if src.dtype.kind == "c" and dst.dtype.kind == "b" else src
@@ -103,14 +111,13 @@ def copyto(dst: Any, src: Any, casting: str) -> None:
 
 def matmul(x1: Any, x2: Any, out: Any = None, casting: str = "unsafe") -> Any:
     """In doubles, since cuBLAS may add every term to one running sum."""
-    wide = np.promote_types(x1.dtype, np.float64) if x1.dtype.kind in "fc" else x1.dtype
+    dtype = cupy.result_type(x1, x2)
+    wide = np.promote_types(dtype, FLOAT64) if kind_of(dtype) in "fc" else dtype
     product = cupy.matmul(x1.astype(wide, copy=False), x2.astype(wide, copy=False))
-    if out is not None:
-        copyto(out, product, casting)
-    return product if out is None else out
+    return _delivered(product, out, dtype)
 
 
-def take(a: Any, indices: Any, axis: int | None, out: Any, mode: str) -> Any:
+def take(a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "wrap") -> Any:
     """CuPy always wraps."""
     return cupy.take(a, indices, axis, out)
 
@@ -123,7 +130,7 @@ def put(a: Any, indices: Any, values: Any) -> None:
     cupy.put(a, places, values.ravel()[last])
 
 
-def _first_extreme(extreme: Any, x: Any, axis: int | None, keepdims: bool) -> Any:
+def _first_extreme(extreme: Any, x: Any, axis: int | None = None, keepdims: bool = False) -> Any:
     """Of several NaNs, CuPy gives any."""
     reached = (x == extreme(x, axis=axis, keepdims=True)) | (x != x)
     return cupy.argmax(reached, axis=axis, keepdims=keepdims)
@@ -138,15 +145,15 @@ def _sortable(x: Any) -> Any:
     return cupy.where(x != x, np.nan, x) if x.dtype.kind == "f" else x
 
 
-def sort(x: Any, axis: int) -> Any:
+def sort(x: Any, axis: int = -1, stable: bool = True) -> Any:
     return cupy.sort(_sortable(x), axis)
 
 
-def argsort(x: Any, axis: int, stable: bool) -> Any:
+def argsort(x: Any, axis: int = -1, stable: bool = True) -> Any:
     """It is always stable. Adding zero makes -0 the same key as 0."""
     return cupy.argsort(_sortable(x + 0 if x.dtype.kind == "f" else x), axis)
 
 
-def partition(x: Any, kth: int, axis: int) -> Any:
+def partition(x: Any, kth: int, axis: int = -1) -> Any:
     """CuPy's own loses its way at a NaN."""
     return sort(x, axis)
