@@ -80,3 +80,20 @@ def test_a_lost_array_says_so(held):
     for use in (held.array.numpy, lambda: held.plain(X) + held.array, lambda: held.with_array(X)):
         with pytest.raises(opyard.ArrayLost, match="restarted"):
             use()
+
+
+def test_a_repeat_takes_no_channel_that_another_thread_has_just_put_back(data_dir, monkeypatch):
+    with ServerProcess(data_dir) as server, opyard.connect(server.url, transport="stream") as yard:
+        stream, add = yard._connection._transport, yard.ops.add
+        late = [stream._http.upgrade(None)]
+        server.stop()
+        server.start()
+
+        def close_as_a_call_ends():
+            type(stream).close(stream)
+            stream._idle += late
+            late.clear()
+
+        monkeypatch.setattr(stream, "close", close_as_a_call_ends)
+        assert add(1, 2) == 3
+        assert not late

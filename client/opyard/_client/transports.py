@@ -130,19 +130,27 @@ class Stream:
     def exchange(self, route: str, body: Mapping[str, Any], deadline: float | None) -> Exchange:
         buffers, sent = frames.encode({"route": route, **body})
         try:
-            channel, reused = self._idle.pop(), True
+            channel = self._idle.pop()
         except IndexError:
-            channel, reused = self._http.upgrade(deadline), False
+            pass
+        else:
+            try:
+                return self._on(channel, buffers, sent, deadline)
+            except ConnectionError:
+                # Other threads may yet put back channels as dead as this, so the next is fresh.
+                self.close()
+        return self._on(self._http.upgrade(deadline), buffers, sent, deadline)
+
+    def _on(
+        self, channel: Channel, buffers: list[frames.Buffer], sent: int, deadline: float | None
+    ) -> Exchange:
         try:
             channel.set_deadline(deadline)
             channel.send(buffers, sent)
             reply, received = channel.receive(np.empty)
-        except BaseException as error:
+        except BaseException:
             # Half a message may be on the wire, so the channel cannot carry another.
             channel.close()
-            if reused and isinstance(error, ConnectionError):
-                self.close()
-                raise Dropped(str(error)) from error
             raise
         self._idle.append(channel)
         return Exchange(from_problem(reply["error"]) if "error" in reply else reply, sent, received)

@@ -61,9 +61,11 @@ class Server(uvicorn.Server):
         async def close_doors() -> None:
             for listener in self.servers:
                 listener.close()
+            # Only now, or a caller that is turned away could connect to this process again.
+            self._streams.closing = True
             for connection in list(self.server_state.connections):
                 connection.shutdown()
             self.should_exit = True
 
-        self.is_retired = self._streams.closing = True
+        self.is_retired = True
         asyncio.run_coroutine_threadsafe(close_doors(), self._loop).result()
