@@ -87,7 +87,9 @@ def test_a_killed_clients_memory_returns_and_a_live_ones_stays(data_dir):
             held = engine.hardware.cpu.quota.used
             child.kill()
         assert held == MIB + 8
-        eventually(lambda: (engine.hardware.cpu.quota.used, engine.hardware.cpu.pool.used) == (8, 0))
+        eventually(
+            lambda: (engine.hardware.cpu.quota.used, engine.hardware.cpu.pool.used) == (8, 0)
+        )
         assert mine.numpy() == 1
 
 
