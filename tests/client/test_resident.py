@@ -10,7 +10,7 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
 def ids_on(engine):
-    return {id for id, *_ in engine.residents.listing()}
+    return {id for id, *_ in engine.residents.listing(None)}
 
 
 def test_an_array_describes_itself_without_a_round_trip(any_yard, rest):

@@ -9,15 +9,16 @@ from numpy.linalg import _umath_linalg
 
 from opyard import InvalidCall, Spec
 from opyard_service.registry.call import Call
+from opyard_service.registry.definitions import OpDefinition, define
 from opyard_service.registry.facts import facts_of
-from opyard_service.registry.gufunc import op_from_metadata
+from opyard_service.registry.snapshot import Snapshot
 
 GUFUNCS = [np.vecdot, _umath_linalg.solve, _umath_linalg.solve1, _umath_linalg.eigh_lo]
 SHAPES = npst.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=2)
 
 
 def call_of(signature, *specs):
-    op = op_from_metadata("t.op", signature=signature, inputs=None, attrs={}, doc="")
+    op, _ = define("t.op", 1, OpDefinition(signature), Snapshot(), ())
     return Call(op, specs, {})
 
 

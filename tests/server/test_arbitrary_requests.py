@@ -1,6 +1,7 @@
 """No request, however odd, gets a 500."""
 
 import math
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 import opyard
 from opyard._dtypes import NAMES
+from opyard_service.api.server import ROUTES
 from opyard_service.ops import BUILTINS
 from opyard_service.registry.op import Op
 from server.doors import open_door, ref, run
@@ -159,3 +161,16 @@ WRITES = ["POST /v1/tensors", "POST /v1/graphs", "POST /v1/infer", "POST /v1/lea
 )
 def test_any_body(doors, route, body, way):
     attempt(doors[way], route, **body)
+
+
+@settings(max_examples=100)
+@given(
+    route=st.sampled_from([route for route in ROUTES if route.has_body]),
+    name=st.sampled_from(["add", "team.any", "team.any@1", "@", "%00", "a%20b"]),
+    values=st.lists(anything, min_size=3, max_size=3),
+    shuffler=st.randoms(use_true_random=False),
+)
+def test_any_values_for_the_keys_of_any_route(doors, route, name, values, shuffler):
+    keys = list(route.takes.model_fields)
+    body = dict(zip(shuffler.sample(keys, min(len(keys), 3)), values, strict=False))
+    attempt(doors[0], f"{route.method} {re.sub('{[a-z]+}', name, route.path)}", **body)

@@ -22,8 +22,8 @@ def fuse_once(url):
         return len(steps), door("GET /v1/server")["compilers"][0]
 
 
-def compiles_for(folder):
-    with server_thread(folder) as (url, _):
+def compiles_for(folder, **settings):
+    with server_thread(folder, **settings) as (url, _):
         steps, compiler = fuse_once(url)
     assert steps == 1
     return compiler["compiles"]
@@ -57,7 +57,7 @@ def test_damaged_files_are_rebuilt(folder):
 def test_an_unwritable_data_folder_costs_only_the_cache(tmp_path, caplog):
     # Permissions would not stop root, but nobody can make a folder inside a file.
     (tmp_path / "file").touch()
-    assert compiles_for(tmp_path / "file" / "data") == 2
+    assert compiles_for(tmp_path / "file" / "data", database=f"sqlite:///{tmp_path}/db") == 2
     (warning,) = caplog.messages
     assert "--data-dir" in warning
 

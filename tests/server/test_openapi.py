@@ -12,13 +12,22 @@ from server.doors import JSON, graph_of, open_door, ref, tensor
 from support.servers import server_thread
 
 LARGE = {"dtype": "float32", "shape": [512, 512]}
+FIRST = """
+int kernel(const Tensor *in, const Tensor *out, const Attrs *attrs, void *scratch) {
+  *(out0_t *)out->data = *(in0_t *)in->data;
+  return 0;
+}
+"""
 
 
 @pytest.fixture(scope="module")
 def client(data_dir):
     extra = Library()
     extra.adaptation("positive", target="copy", device="cpu", stage="import")
-    with server_thread(data_dir, extra) as (url, _), open_door("json", url) as door:
+    with (
+        server_thread(data_dir, extra, allow_native_kernels=True) as (url, _),
+        open_door("json", url) as door,
+    ):
         yield door.client
 
 
@@ -72,6 +81,29 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
     call("GET /v1/ops/{op}/kernels", op="matmul")
     declared = {"signature": "(n)->()", "inputs": ["x"], "attrs": {"p": [2.0]}, "doc": "A norm."}
     call("PUT /v1/ops/{op}", declared, op="team.norm")
+
+    body = {"body": {"nodes": graph_of("negative", ref("x"))}, "replace": True}
+    call("PUT /v1/ops/{op}", body, op="team.norm")
+    call("POST /v1/ops/{op}/rollback", {"to": 1}, op="team.norm")
+    kernel, named = "/v1/ops/{op}/kernels/{name}", {"op": "team.norm", "name": "first"}
+    cases = [{"args": [tensor("int8", [7, 8], [2])], "expected": [7]}]
+    upload = {"source": FIRST, "when": "dtype == 'int8'", "scratch": "2 * n", "cases": cases}
+    call(f"PUT {kernel}", upload, **named)
+    for action, body in (("disable", {}), ("enable", {}), ("rollback", {"to": 1})):
+        call(f"POST {kernel}/{action}", body, **named)
+    call(f"GET {kernel}", op="add", name="numpy")
+    call("PUT /v1/arrays/{name}", tensor("float32", ["NaN"], [1]), name="team.a")
+    call("GET /v1/arrays")
+    call("GET /v1/arrays/{name}", name="team.a")
+    exported = call("GET /v1/registry")
+    call("GET /v1/registry/{digest}", digest=next(iter(exported["arrays"])))
+    call("POST /v1/registry", {"records": exported["records"]})
+    call(f"DELETE {kernel}", **named)
+    call("DELETE /v1/ops/{op}", op="team.norm")
+    call("DELETE /v1/arrays/{name}", name="team.a")
+    call("POST /v1/tokens", {"name": "ci", "scopes": ["run"]})
+    call("DELETE /v1/tokens/{name}", name="ci")
+    call("GET /v1/tokens")
 
     put = call("POST /v1/tensors", {**tensor("complex64", [[1, "NaN"]], [1]), "lease": "mine"})
     call("GET /v1/tensors")

@@ -165,9 +165,9 @@ def test_a_caller_that_times_out_leaves_no_array_behind(gated):
     gated.open.clear()
     with opyard.connect(gated.url) as yard:
         x = yard.put(0)
-        before = len(gated.engine.residents.listing())
+        before = len(gated.engine.residents.listing(None))
         with pytest.raises(opyard.Timeout):
             yard.using(timeout=0.5).ops["test.gate"](x)
         gated.open.set()
         yard.ops.add(1, 2)  # waits its turn behind the abandoned call
-        assert len(gated.engine.residents.listing()) == before
+        assert len(gated.engine.residents.listing(None)) == before

@@ -30,7 +30,9 @@ def replay(
     def lookup(ref: Ref | AttributeRef) -> Any:
         if isinstance(ref, AttributeRef):
             if ref.name not in attrs:
-                raise InvalidValue(f"There is no attribute {ref.name[:100]!r} here.")
+                raise InvalidValue(
+                    f"There is no attribute {ref.name[:100]!r} here.", node=node.name
+                )
             return attrs[ref.name]
         if ref.output not in values[ref.node]:
             known = ", ".join(values[ref.node])
