@@ -5,6 +5,7 @@ import pytest
 
 from opyard import InvalidCall, Spec
 from opyard_service.codegen.group import MAX_MEMBERS
+from support.devices import REFERENCE
 
 X = Spec((64, 256), "float32")
 ROW = Spec((256,), "float32")
@@ -122,7 +123,7 @@ def test_a_long_chain_of_generated_kernels_works_in_its_results_memory(yard):
 
 
 def test_a_long_chain_of_other_kernels_alternates_between_two_buffers(yard):
-    assert yard.using(kernel="numpy").jit(chain).explain(X, 50).peak_bytes == 3 * X.nbytes
+    assert yard.using(kernel=REFERENCE).jit(chain).explain(X, 50).peak_bytes == 3 * X.nbytes
 
 
 def test_freed_neighbours_join_to_hold_a_larger_value(yard):

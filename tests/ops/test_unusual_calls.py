@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import opyard
+from support.devices import KIND
 from support.ops_values import BFLOAT16, assert_close, assert_same, several, wide
 from support.ops_ways import run
 
@@ -129,8 +130,9 @@ def test_a_call_gives_or_raises_what_numpy_does(yard, way, name, args, kwargs):
             assert isinstance(caught.value, family) or not isinstance(error, family)
         return
     actual = several(run(yard, way, name, *args, **kwargs))
+    ulps = 4 if (KIND, name) == ("cuda", "pow") else 1  # NVIDIA's bound for powf
     for found, wanted in zip(actual, map(np.asarray, expected), strict=True):
-        assert_close(found, wide(wanted), wanted.dtype, ulps=1)
+        assert_close(found, wide(wanted), wanted.dtype, ulps=ulps)
 
 
 @pytest.mark.parametrize(
