@@ -30,7 +30,8 @@ ifeq ($(TEST_DEVICE),cuda)
 	$(BIN)/opyard serve --device cuda --port 0 --exit-with-stdin </dev/null
 endif
 	TEST_DEVICE=$(TEST_DEVICE) $(PYTEST) -m "not cpu" \
-		tests/ops tests/compiler tests/cuda tests/project/test_encoder.py
+		tests/ops tests/compiler tests/cuda tests/project/test_encoder.py \
+		$(patsubst %,tests/client/test_%.py,functions indexing operators views)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.onnx_encoder import OnnxEncoder, pooled
 from examples import embed_text
-from support.devices import KIND, LOOPS, PRODUCT
+from support.devices import LOOPS, PRODUCT
 
 pytestmark = pytest.mark.heavy
 
@@ -51,7 +51,7 @@ def test_no_step_is_left_to_a_reference_kernel(encoder):
     assert {step.kernel for step in encoder.explain(ids, ids).steps} == {LOOPS, PRODUCT}
 
 
-@pytest.mark.skipif(KIND == "cuda", reason="a GPU sizes its teams of threads by the row's length")
+@pytest.mark.cpu  # a GPU sizes its teams of threads by the row's length
 def test_every_step_is_generated_code_that_serves_any_length(encoder):
     def sources(batch, length):
         ids = np.ones((batch, length), np.int64)

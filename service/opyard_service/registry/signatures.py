@@ -109,6 +109,8 @@ _PLAIN_TYPES: dict[Any, str] = {
 
 @dataclass(frozen=True)
 class Parameter:
+    """An input or an attribute."""  # Python 3.11.2 fails to make up a docstring for this class
+
     name: str
     type: str
     optional: bool = False
