@@ -1,5 +1,7 @@
 """Who may call, through either door."""
 
+import hashlib
+
 import pytest
 
 import opyard
@@ -120,40 +122,46 @@ def test_an_upgrade_may_come_in_pieces_with_its_first_frame_behind_it(server):
 
 def test_another_address_gets_a_token_that_is_shown_once(tmp_path, capsys):
     settings = Settings(data_dir=tmp_path / "data", host=OUTSIDE)
-    build_access(settings)
+    build_access(settings, {})
     token = capsys.readouterr().out.split()[-1]
     assert token not in (settings.data_dir / TOKEN_FILE).read_text()
 
-    access = build_access(settings)
+    access = build_access(settings, {})
     assert capsys.readouterr().out == ""
-    access.check("/v1/ops", {"authorization": f"Bearer {token}"})
+    access.check({"authorization": f"Bearer {token}"})
     with refused(401, "needs a token"):
-        access.check("/v1/ops", {"host": "localhost"})
+        access.check({"host": "localhost"})
+
+
+def test_a_token_file_of_the_first_release_still_admits_its_token(tmp_path):
+    (tmp_path / "admin-token.sha256").write_text(f"{hashlib.sha256(TOKEN.encode()).hexdigest()}\n")
+    access = build_access(Settings(data_dir=tmp_path, host=OUTSIDE), {})
+    assert "admin" in access.check({"authorization": f"Bearer {TOKEN}"}).scopes
 
 
 @pytest.mark.parametrize("host", ["", "::", "192.0.2.1", "box.test"])
 def test_every_address_but_loopback_needs_a_token(tmp_path, host):
-    assert build_access(Settings(data_dir=tmp_path, host=host)).token_digest
+    assert build_access(Settings(data_dir=tmp_path, host=host), {}).token_digest
 
 
 @pytest.mark.parametrize("content", [b"", b"abcd", b"\xff"])
 def test_a_damaged_token_file_admits_nobody(tmp_path, content):
     (tmp_path / TOKEN_FILE).write_bytes(content)
     with pytest.raises(opyard.Error, match="damaged"):
-        build_access(Settings(data_dir=tmp_path, host=OUTSIDE))
+        build_access(Settings(data_dir=tmp_path, host=OUTSIDE), {})
 
 
 def test_no_auth_still_refuses_a_web_page(tmp_path):
     settings = Settings(data_dir=tmp_path, host=OUTSIDE, no_auth=True, allowed_hosts=("Box.test",))
-    access = build_access(settings)
+    access = build_access(settings, {})
     for host in ("192.0.2.1:8470", "box.test:8470"):
-        access.check("/v1/ops", {"host": host})
+        access.check({"host": host})
     with refused(403, "Host"):
-        access.check("/v1/ops", {"host": "page.test"})
+        access.check({"host": "page.test"})
     with refused(403, "Origin"):
-        access.check("/v1/ops", {"host": "box.test", "origin": "http://page.test"})
+        access.check({"host": "box.test", "origin": "http://page.test"})
 
 
 def test_no_auth_with_a_token_is_an_error(tmp_path):
     with pytest.raises(opyard.Error, match="contradict"):
-        build_access(Settings(data_dir=tmp_path, token=TOKEN, no_auth=True))
+        build_access(Settings(data_dir=tmp_path, token=TOKEN, no_auth=True), {})

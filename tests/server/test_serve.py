@@ -52,6 +52,8 @@ def test_each_flag_is_also_a_variable(settings_from, tmp_path):
     given = {
         "host": "[::1]",
         "data-dir": tmp_path,
+        "database": "sqlite:///store.db",
+        "kernel-seconds": 2,
         "device": "cpu",
         "allow-host": "a.test,b.test",
         "threads": 3,
@@ -64,6 +66,9 @@ def test_each_flag_is_also_a_variable(settings_from, tmp_path):
         host="::1",
         port=9,
         data_dir=tmp_path,
+        database="sqlite:///store.db",
+        allow_native_kernels=True,
+        kernel_seconds=2,
         device="cpu",
         no_auth=True,
         allowed_hosts=("a.test", "b.test"),
@@ -75,8 +80,8 @@ def test_each_flag_is_also_a_variable(settings_from, tmp_path):
     )
     flags = [f"--{name}={value}" for name, value in given.items()]
     variables = {name.upper().replace("-", "_"): value for name, value in given.items()}
-    assert settings_from(*flags, "--port=9", "--no-auth") == expected
-    assert settings_from(**variables, HTTP_PORT=9, NO_AUTH=1) == expected
+    assert settings_from(*flags, "--port=9", "--no-auth", "--allow-native-kernels") == expected
+    assert settings_from(**variables, HTTP_PORT=9, NO_AUTH=1, ALLOW_NATIVE_KERNELS=1) == expected
 
 
 def test_a_flag_beats_its_variable_and_the_port_of_kubernetes_is_ignored(settings_from):
@@ -92,6 +97,7 @@ def test_a_flag_beats_its_variable_and_the_port_of_kubernetes_is_ignored(setting
         "--device=tpu",
         "--memory-limit=lots",
         "--memory-limit=-1",
+        "--kernel-seconds=0",
         "--lease-seconds=0",
         "--lease-seconds=nan",
     ],

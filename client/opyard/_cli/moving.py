@@ -21,6 +21,8 @@ from opyard._wire.tensors import decode_spec
 FORMAT = 1
 
 _MANIFEST = "registry.json"
+_BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
+_DAMAGE = (*_BAD_ZIP, ValueError, KeyError, TypeError, AttributeError)
 
 File = Annotated[Path, typer.Argument(help="Such as registry.zip.")]
 
@@ -55,14 +57,7 @@ def import_(file: File, url: Url = None, token: Token = None) -> None:
             arrays = [_array(archive, *each) for each in manifest["arrays"].items()]
     except Error:
         raise
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-    ) as error:
+    except _DAMAGE as error:
         raise InvalidValue(f"{file} is not a whole export of opyard: {error}") from None
     with connect(url, token) as yard:
         reply = yard._caller.request("POST /v1/registry", {"records": records, "arrays": arrays})

@@ -1,5 +1,6 @@
 """`opyard serve` and `migrate`. Every command loads this file, so it imports little until run."""
 
+import contextlib
 import enum
 import os
 from pathlib import Path
@@ -124,8 +125,9 @@ def migrate(data_dir: DataDir = None, database: Database = None) -> None:
     """Bring a store's schema up to date. A server does this itself for SQLite."""
     from opyard_service.store.database import Database
 
-    settings = Settings(data_dir=_folder(data_dir), database=database)
-    print(Database(settings.database_url).prepare(migrate=True))
+    store = Database(Settings(data_dir=_folder(data_dir), database=database).store)
+    with contextlib.closing(store):
+        print(store.prepare(migrate=True) or f"The store at {store.name} is up to date.")
 
 
 def _folder(data_dir: Path | None) -> Path:

@@ -14,7 +14,8 @@ class Settings:
     data_dir: Path
     host: str = "127.0.0.1"
     port: int = DEFAULT_PORT
-    database: str | None = None
+    database: str | Path | None = None
+    """A URL, or the path of an SQLite file."""
     allow_native_kernels: bool = False
     kernel_seconds: float = 30
     device: str = "auto"
@@ -29,5 +30,5 @@ class Settings:
     lease_seconds: float = 600
 
     @property
-    def database_url(self) -> str:
-        return self.database or f"sqlite:///{self.data_dir / DATABASE_FILE}"
+    def store(self) -> str | Path:
+        return self.database or self.data_dir / DATABASE_FILE

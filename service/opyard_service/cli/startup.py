@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import NoReturn
 
 from opyard._client.local import READY
@@ -27,7 +28,7 @@ from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.cuda.backend import CudaBackend, missing_software
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.ops import BUILTINS
-from opyard_service.publishing.catalog import Catalog
+from opyard_service.publishing.catalog import Catalog, require_readable
 from opyard_service.publishing.principals import Principal
 from opyard_service.publishing.tokens import digest_of
 from opyard_service.registry.declarations import Declaration
@@ -49,7 +50,7 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> N
     with listen(settings) as listener, contextlib.ExitStack() as temporary:
         if private or not _can_store(settings):
             folder = temporary.enter_context(tempfile.TemporaryDirectory(prefix="opyard-"))
-            settings = dataclasses.replace(settings, database=f"sqlite:///{folder}/{DATABASE_FILE}")
+            settings = dataclasses.replace(settings, database=Path(folder, DATABASE_FILE))
         may_use_gpu = settings.device != "cpu" and not missing_software()
         tell_supervisor = supervise() if may_use_gpu else lambda: None
         catalog = build_catalog(settings)
@@ -84,7 +85,7 @@ def _can_store(settings: Settings) -> bool:
     """A server with nowhere to make its default store still serves, and says so."""
     try:
         if not settings.database and not (settings.data_dir / DATABASE_FILE).exists():
-            Database(settings.database_url).close()
+            Database(settings.store).close()
     except OSError as error:
         advice = "Choose another --data-dir, or what is registered will not outlive this server."
         print(f"warning: There can be no store: {error}. {advice}", file=sys.stderr)
@@ -106,13 +107,23 @@ def _remarks(engine: Engine, settings: Settings, *, quiet: bool) -> Iterator[str
 
 def build_catalog(settings: Settings, extra: Iterable[Declaration] = ()) -> Catalog:
     """Its engine has the built-in ops and `extra`, then the plugins, then what is stored."""
+    store = open_store(settings)
     hardware, declarations = build_hardware(settings), [*BUILTINS, *extra]
     registry = Registry(hardware.kernels(declarations), declarations)
-    store = Store(Database(settings.database_url))
-    store.database.prepare(migrate=False)
     engine = Engine(registry, hardware, store, lease_seconds=settings.lease_seconds)
     sandbox = Sandbox(hardware.cpu, hardware.cuda, seconds=settings.kernel_seconds)
     return Catalog(engine, store, sandbox)
+
+
+def open_store(settings: Settings) -> Store:
+    store = Store(Database(settings.store))
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(store.database.close)
+        if migrated := store.database.prepare(migrate=False):
+            print(f"note: {migrated}", file=sys.stderr)
+        require_readable(store)
+        on_failure.pop_all()
+    return store
 
 
 def build_hardware(settings: Settings) -> Hardware:

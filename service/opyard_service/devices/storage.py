@@ -94,7 +94,7 @@ class Storage:
 class Tensor:
     """An array in the server. Only a resident one has a storage, and only that may be strided."""
 
-    __slots__ = ("_address", "array", "key", "offset", "storage")
+    __slots__ = ("__weakref__", "_address", "array", "key", "offset", "storage")
 
     def __init__(self, array: NDArray, storage: Storage | None = None, offset: int = 0) -> None:
         self.array = array

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from opyard._errors import Error, NotFound, Unavailable
+from opyard._errors import NotFound, Unavailable
 from opyard._spec import Spec
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.publishing import formats
@@ -55,7 +55,9 @@ class Catalog:
         self.shelf = Shelf(self, sandbox)
         self._base = engine.registry.snapshot
         self._published: dict[str, list[Publication]] = {}
-        self._revision: int | None = None
+        self._history: dict[str, list[Event]] = {}
+        self._last: Event | None = None
+        """The latest event that it has taken in."""
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self.refresh()
@@ -63,6 +65,7 @@ class Catalog:
 
     def close(self) -> None:
         self._closed.set()
+        self.store.database.close()
 
     @contextlib.contextmanager
     def writing(self, author: str) -> Iterator[Writer]:
@@ -83,10 +86,8 @@ class Catalog:
         return [r for r in self.records.get(name, ()) if (r.kind, r.kernel, r.op_version) == key]
 
     def history(self, name: str) -> list[Event]:
-        """The latest writes to a name, oldest first. With the store out of reach, none."""
-        with contextlib.suppress(Unavailable), self.store.reading() as reader:
-            return reader.history(name, _HISTORY_LENGTH)
-        return []
+        """The latest writes to a name, oldest first."""
+        return self._history.get(name, [])
 
     def define(
         self, record: Record, definition: OpDefinition, known: Mapping[str, Defined]
@@ -125,32 +126,41 @@ class Catalog:
         while not self._closed.wait(_FOLLOW_SECONDS):
             try:
                 self.refresh()
+                if is_failing:
+                    _log.warning("note: The store at %s is back.", self.store.database.name)
                 is_failing = False
-            except Error as error:
+            except Exception as error:  # were this thread to end, no revocation would arrive
                 if not is_failing:
                     _log.warning("warning: %s Serving what it held when last read.", error)
                 is_failing = True
 
     def _catch_up(self, reader: Reader) -> None:
-        revision = reader.revision()
-        if revision == self._revision:
-            return
+        events = reader.events(after=self._last.revision - 1) if self._last else []
         # At the start, and if the store was restored from a backup, everything is read.
-        is_sequel = self._revision is not None and revision > self._revision
-        events = reader.events(after=self._revision or 0) if is_sequel else []
+        is_sequel = events[:1] == [self._last]
+        events = events[1:] if is_sequel else reader.events(after=0)
+        if not events and (is_sequel or not self._last):
+            return
         names = {event.name for event in events if event.kind != "token"}
-        records = reader.records(names if is_sequel else None)
+        names = names if is_sequel else names | set(self.records)
+        records = reader.records(names)
         if not is_sequel or any(event.kind == "token" for event in events):
             self._take_tokens(reader.tokens())
-        self._take(names if is_sequel else {*self.records, *(r.name for r in records)}, records)
-        self._revision = revision
+        self._take_history(events, self._history if is_sequel else {})
+        self._take(names, records)
+        self._last = events[-1] if events else None
+
+    def _take_history(self, events: list[Event], history: dict[str, list[Event]]) -> None:
+        for event in events:
+            history[event.name] = [*history.get(event.name, [])[1 - _HISTORY_LENGTH :], event]
+        self._history = history
 
     def _take(self, names: set[str], records: list[Record]) -> None:
         by_name: defaultdict[str, list[Record]] = defaultdict(list)
         for record in records:
             by_name[record.name].append(record)
-        kept = {record.revision for record in records}
-        gone = [r for name in names for r in self.records.get(name, ()) if r.revision not in kept]
+        kept = set(map(_identity, records))
+        gone = [r for name in names for r in self.records.get(name, ()) if _identity(r) not in kept]
         for record in (each for each in gone if each.kind == "op"):
             self.defined.pop(record.op_key, None)
         for record in records:
@@ -212,13 +222,29 @@ def chosen(records: Sequence[Record], spelled: str, what: str) -> Record:
     raise NotFound(f"No client has registered {what} {name[:300]!r}.")
 
 
+def require_readable(store: Store) -> None:
+    """A server must not start on a registry of which it can read only a part."""
+    with store.reading() as reader:
+        records = reader.records()
+    for record in records:
+        if newer := formats.newer_format(record.definition):
+            raise Unavailable(
+                f"The store at {store.database.name} has the {record.label} with {newer}, from a "
+                "newer opyard. It was left untouched. Upgrade opyard, or choose another store."
+            )
+
+
+def _identity(record: Record) -> Record:
+    """Without what may change. In a restored store, a revision may stand for something else."""
+    return record._replace(is_current=True, disabled=None)
+
+
 @contextlib.contextmanager
 def _skipped_if_broken(record: Record) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # whatever a damaged definition makes its reader raise
-        label = f"{record.kind} {record.kernel or record.name}@{record.version}"
-        _log.warning("warning: The stored %s was left out: %s", label, error)
+        _log.warning("warning: The stored %s was left out: %s", record.label, error)
 
 
 def _arrays_if_readable(record: Record) -> dict[str, Spec]:

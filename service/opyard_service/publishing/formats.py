@@ -1,5 +1,6 @@
 """Definitions as the store holds them: JSON text, in which an array is its digest."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -10,6 +11,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from opyard._errors import InvalidValue
+from opyard._graph import FORMAT_VERSION
 from opyard._spec import Spec
 from opyard._wire.graphs import decode_graph, encode_graph
 from opyard._wire.literals import decode_literal, encode_complex
@@ -70,6 +72,17 @@ def encode_array(digest: str, spec: Spec) -> str:
 def arrays_of(text: str) -> dict[str, Spec]:
     """Of any kind of definition."""
     return {digest: decode_spec(spec) for digest, spec in _fields(text)["arrays"].items()}
+
+
+def newer_format(text: str) -> str | None:
+    """Its format, or its graph's, if only a later opyard reads that. Damage is not newness."""
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        fields = json.loads(text)
+        if fields["format"] > FORMAT:
+            return f"the format {fields['format']}"
+        if fields["body"]["version"] > FORMAT_VERSION:
+            return f"a graph of format version {fields['body']['version']}"
+    return None
 
 
 def _text(fields: dict[str, Any], arrays: Mapping[str, Spec]) -> str:

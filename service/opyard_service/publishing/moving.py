@@ -1,4 +1,4 @@
-"""Bringing in the records that another server exported."""
+"""Exporting a registry's records, and bringing in those that another server exported."""
 
 import contextlib
 from collections import ChainMap, Counter
@@ -15,6 +15,18 @@ from opyard_service.registry.definitions import check_name
 from opyard_service.store.session import Record, digest_of
 
 
+def export_records(catalog: Catalog) -> tuple[list[Record], dict[str, Spec]]:
+    """All of them, oldest first, and the arrays that they use."""
+    with catalog.store.reading() as reader:
+        records = reader.records()
+    catalog.refresh()  # it is the catalog that will be asked for the arrays
+    arrays: dict[str, Spec] = {}
+    for record in records:
+        with _about(record):
+            arrays |= formats.arrays_of(record.definition)
+    return records, arrays
+
+
 def import_records(
     catalog: Catalog, author: str, records: Sequence[Record], arrays: Sequence[NDArray]
 ) -> int:
@@ -29,6 +41,8 @@ def import_records(
         known = ChainMap[str, Defined]({}, catalog.defined)
         for record in records:
             with _about(record):
+                if not f"{record.name}{record.kernel}".isprintable():
+                    raise InvalidValue("its name is damaged.")
                 if not writer.may_have(record):
                     raise AlreadyExists("this server has used that version for something else.")
                 if any(each[:5] == record[:5] for each in catalog.records.get(record.name, ())):
@@ -64,12 +78,14 @@ def _check(catalog: Catalog, record: Record, known: ChainMap[str, Defined]) -> N
     elif record.kernel or record.op_version:
         raise InvalidValue("only a kernel belongs to an op.")
     elif record.kind == "op":
+        if catalog.is_built_in(record.name):
+            raise AlreadyExists("on this server, that name comes from a plugin.")
         definition = formats.decode_op(record.definition)
         known[record.op_key] = catalog.define(record, definition, known)
         check_op(catalog, known[record.op_key], definition)
     else:
         check_name(record.name, "an array")
-        if len(formats.arrays_of(record.definition)) != 1:
+        if len(formats.arrays_of(record.definition)) != 1 or not record.is_current:
             raise InvalidValue("it is not one array.")
         if catalog.versions(record.name, "array"):
             raise AlreadyExists("this server has another array of that name.")
@@ -77,7 +93,8 @@ def _check(catalog: Catalog, record: Record, known: ChainMap[str, Defined]) -> N
 
 @contextlib.contextmanager
 def _about(record: Record) -> Iterator[None]:
-    label = f"The {record.kind} {record.kernel or record.name}@{record.version}"
+    """Name the record in any error that reading its definition raises."""
+    label = f"The {record.label}"
     try:
         yield
     except Error as error:

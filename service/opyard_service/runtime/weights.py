@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Collection
 
 from opyard._dtypes import NDArray
@@ -22,7 +23,9 @@ class Weights:
         self._store, self._pool = store, pool
         self.named: dict[str, tuple[str, Spec]] = {}
         """The digest and the spec for each name."""
-        self._loaded: dict[tuple[str, str], tuple[Tensor, float]] = {}
+        self._loaded = weakref.WeakValueDictionary[tuple[str, str], Tensor]()
+        """By digest and device: all that a plan, a handle or `_recent` holds."""
+        self._recent: dict[tuple[str, str], tuple[Tensor, float]] = {}
         self._loading = threading.Lock()
 
     def look_up(self, name: str) -> tuple[str, Spec]:
@@ -32,13 +35,13 @@ class Weights:
 
     def on(self, device: Device, digest: str, spec: Spec) -> Tensor:
         key = (digest, device.name)
-        if (entry := self._loaded.get(key)) is None:
+        if (tensor := self._loaded.get(key)) is None:
             with self._loading:
-                if (entry := self._loaded.get(key)) is None:
+                if (tensor := self._loaded.get(key)) is None:
                     device.quota.make_room(spec.nbytes)
-                    entry = self._loaded[key] = (device.upload(self.read(digest, spec)), 0.0)
-        self._loaded[key] = (entry[0], time.monotonic())
-        return entry[0]
+                    tensor = self._loaded[key] = device.upload(self.read(digest, spec))
+        self._recent[key] = (tensor, time.monotonic())
+        return tensor
 
     def read(self, digest: str, spec: Spec) -> NDArray:
         array = self._pool.empty(spec.shape, spec.dtype)
@@ -48,9 +51,10 @@ class Weights:
 
     def forget(self, digests: Collection[str]) -> None:
         """Plans and handles that hold one of them keep it."""
-        for key in [key for key in list(self._loaded) if key[0] in digests]:
-            self._loaded.pop(key, None)
+        for key in [key for key in list(self._recent) if key[0] in digests]:
+            self._recent.pop(key, None)
 
     def expire(self) -> None:
         before = time.monotonic() - _IDLE_SECONDS
-        self.forget({key[0] for key, (_, used) in list(self._loaded.items()) if 0 < used < before})
+        for key in [key for key, (_, used) in list(self._recent.items()) if used < before]:
+            self._recent.pop(key, None)

@@ -1,25 +1,30 @@
-"""Opening a database, and bringing its schema up to date."""
+"""A database's transactions, and bringing its schema up to date."""
 
 import contextlib
-import os
-import shutil
+import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
-from opyard._errors import InvalidValue, Unavailable
-from opyard_service.store import tables
+from opyard._errors import Unavailable
+from opyard_service.store import engines, tables
 
 REVISIONS = ("0001",)
 """Every schema so far, oldest first. Alembic is slow to import, so only a migration loads it."""
 VERSION_TABLE = "opyard_schema"
 MIGRATIONS = Path(__file__).with_name("migrations")
 
-_BUSY_SECONDS = 600
-_CONNECT_SECONDS = 10
 _SCHEMA_LOCK = 0x6F7079617264  # "opyard"
+_SQLITE_READ, _SQLITE_WRITE = ["BEGIN"], ["BEGIN IMMEDIATE"]
+_POSTGRES_READ = ["SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"]
+_POSTGRES_WRITE = [
+    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED",
+    f"SET LOCAL lock_timeout = '{engines.WAIT_SECONDS}s'",
+    # A replica that vanishes during its turn must not keep the others from theirs.
+    "SET LOCAL idle_in_transaction_session_timeout = '120s'",
+]
 
 _version = sa.Table(
     VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.String(32), primary_key=True)
@@ -27,68 +32,80 @@ _version = sa.Table(
 
 
 class Database:
-    def __init__(self, url: str) -> None:
-        try:
-            parsed = sa.make_url(url)
-        except (sa.exc.ArgumentError, ValueError):
-            raise InvalidValue("--database is a URL like postgresql://user@host/name.") from None
-        self.name = parsed.set(query={}).render_as_string(hide_password=True)
-        self.file: Path | None = None
-        if parsed.get_backend_name() in ("postgres", "postgresql"):
-            self._engine = _postgres(parsed)
-        elif parsed.get_backend_name() == "sqlite" and parsed.database not in (
-            None,
-            "",
-            ":memory:",
-        ):
-            self.file = Path(str(parsed.database))
-            self._engine = _sqlite(self.file)
+    def __init__(self, where: str | Path) -> None:
+        """`where` is a URL, or the path of an SQLite file."""
+        place = engines.locate(where) if isinstance(where, str) else where
+        self.file = place if isinstance(place, Path) else None
+        if isinstance(place, Path):
+            self.name, self._engine = str(place), engines.sqlite(place)
+            self._read, self._write = _SQLITE_READ, _SQLITE_WRITE
         else:
-            raise InvalidValue(f"{self.name} is neither PostgreSQL nor an SQLite file.")
+            self.name = place.set(query={}).render_as_string(hide_password=True)
+            self._engine = engines.postgres(place)
+            self._read, self._write = _POSTGRES_READ, _POSTGRES_WRITE
 
     @contextlib.contextmanager
     def transaction(self, *, writes: bool) -> Iterator[sa.Connection]:
         """A reader sees one moment throughout. A writer sees all that went before its turn."""
         try:
             with self._engine.connect() as connection, connection.begin():
-                if self.file:
-                    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-                elif not writes:
-                    connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+                for statement in self._write if writes else self._read:
+                    connection.exec_driver_sql(statement)
                 yield connection
-        except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
-            reason = " ".join(str(getattr(error, "orig", error)).split())
-            raise Unavailable(f"The store at {self.name} failed: {reason}") from None
+        except (sa.exc.SQLAlchemyError, sqlite3.Error) as error:
+            reason = " ".join(str(getattr(error, "orig", error)).split()).rstrip(".")
+            raise Unavailable(f"The store at {self.name} failed: {reason}.") from None
 
-    def prepare(self, *, migrate: bool) -> str:
-        """Make the schema current, and say what that took. An SQLite file is backed up first."""
+    def take_turn(self, connection: sa.Connection) -> None:
+        """Wait for other writers. One of them may have been a newer opyard's migration."""
+        connection.execute(tables.state.update().values(revision=tables.state.c.revision))
+        self._require_current(self._known(connection.scalar(sa.select(_version))))
+
+    def prepare(self, *, migrate: bool) -> str | None:
+        """Make the schema current. If that took a migration, say so.
+
+        An SQLite file is backed up and migrated whatever `migrate` is.
+        """
         with self.transaction(writes=False) as connection:
             if self._revision(connection) == REVISIONS[-1]:
-                return f"The store at {self.name} is up to date."
+                return None
         with self.transaction(writes=True) as connection:
             if not self.file:
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_SCHEMA_LOCK)))
             found = self._revision(connection)
             if found is None:
                 _create(connection)
-                return f"Made a store at {self.name}."
-            if found != REVISIONS[-1] and not (migrate or self.file):
-                raise Unavailable(
-                    f"The store at {self.name} has the schema {found}, and this version needs "
-                    f"{REVISIONS[-1]}. Back it up, stop older servers, and run `opyard migrate`."
-                )
-            if found != REVISIONS[-1]:
-                self._back_up(found)
-                upgrade(connection)
-            return f"Migrated the store at {self.name} from {found} to {REVISIONS[-1]}."
+            if found is None or found == REVISIONS[-1]:
+                return None
+            report = f"Migrated the store at {self.name} from {found} to {REVISIONS[-1]}."
+            if self.file:
+                report += f" Its backup is {self._back_up(self.file, found)}."
+            elif migrate:
+                connection.execute(sa.select(tables.state.c.revision).with_for_update())
+            else:
+                self._require_current(found)
+            upgrade(connection)
+            return report
 
     def close(self) -> None:
         self._engine.dispose()
 
     def _revision(self, connection: sa.Connection) -> str | None:
-        if not sa.inspect(connection).has_table(VERSION_TABLE):
-            return None
-        found: str | None = connection.scalar(sa.select(_version))
+        """None, if there is no store yet."""
+        names = sa.inspect(connection).get_table_names()
+        if VERSION_TABLE in names:
+            return self._known(connection.scalar(sa.select(_version)))
+        # A PostgreSQL database may be shared with other programs.
+        if others := [name for name in names if self.file or name in tables.metadata.tables]:
+            raise Unavailable(
+                f"{self.name} is not a store of opyard: it has the table {others[0]}, and no "
+                f"{VERSION_TABLE}. It was left untouched. Choose another store."
+            )
+        return None
+
+    def _known(self, found: str | None) -> str:
+        if found is None:
+            raise Unavailable(f"The store at {self.name} is damaged: {VERSION_TABLE} is empty.")
         if found not in REVISIONS:
             raise Unavailable(
                 f"The store at {self.name} has the schema {found}, from a newer opyard. "
@@ -96,16 +113,29 @@ class Database:
             )
         return found
 
-    def _back_up(self, revision: str) -> None:
+    def _require_current(self, found: str) -> None:
+        if found != REVISIONS[-1]:
+            raise Unavailable(
+                f"The store at {self.name} has the schema {found}, and this version needs "
+                f"{REVISIONS[-1]}. Back it up, stop older servers, and run `opyard migrate`."
+            )
+
+    def _back_up(self, file: Path, revision: str) -> Path:
         """The caller holds the write lock and has written nothing, so the file is whole."""
-        if self.file:
-            draft = self.file.with_name(f"{self.file.name}.backup-draft")
+        draft = file.with_name(f"{file.name}.backup-draft")
+        draft.unlink(missing_ok=True)
+        draft.touch(0o600)
+        try:
             # Closing a descriptor of our own would drop SQLite's lock, so SQLite reads the file.
-            with self._engine.connect() as reader, _sqlite(draft).connect() as copy:
-                source, target = (each.connection.dbapi_connection for each in (reader, copy))
-                source.backup(target)  # type: ignore[union-attr]
-                copy.invalidate()
-            shutil.move(draft, self.file.with_name(f"{self.file.name}.{revision}.backup"))
+            with (
+                self._engine.connect() as reader,
+                contextlib.closing(sqlite3.connect(draft)) as copy,
+            ):
+                source: Any = reader.connection.dbapi_connection
+                source.backup(copy)
+            return draft.replace(file.with_name(f"{file.name}.{revision}.backup"))
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def upgrade(connection: sa.Connection) -> None:
@@ -122,30 +152,3 @@ def _create(connection: sa.Connection) -> None:
     _version.create(connection)
     connection.execute(tables.state.insert().values(revision=0))
     connection.execute(_version.insert().values(version_num=REVISIONS[-1]))
-
-
-def _postgres(url: sa.URL) -> sa.Engine:
-    url = url.set(drivername="postgresql+psycopg")
-    url = url.update_query_dict({"connect_timeout": str(_CONNECT_SECONDS), **url.query})
-    try:
-        return sa.create_engine(url, pool_pre_ping=True)
-    except ImportError:
-        raise Unavailable("PostgreSQL needs opyard's extra postgres.") from None
-
-
-def _sqlite(file: Path) -> sa.Engine:
-    if not file.exists():
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        os.close(os.open(file, os.O_CREAT, 0o600))
-    # With no isolation level, Python leaves BEGIN to us, and DDL is part of a transaction.
-    arguments = {"timeout": _BUSY_SECONDS, "isolation_level": None}
-    engine = sa.create_engine(sa.URL.create("sqlite", database=str(file)), connect_args=arguments)
-
-    @sa.event.listens_for(engine, "connect")
-    def configure(connection: Any, _: object) -> None:
-        connection.execute("PRAGMA synchronous = EXTRA")
-        # The file shrinks when arrays are removed. Only an empty database can be told so.
-        if not connection.execute("PRAGMA page_count").fetchone()[0]:
-            connection.execute("PRAGMA auto_vacuum = FULL")
-
-    return engine

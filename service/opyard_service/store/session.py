@@ -11,7 +11,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from opyard._dtypes import NDArray, bytes_of
-from opyard._errors import NotFound
+from opyard._errors import NotFound, Unavailable
 from opyard._spec import Spec
 from opyard_service.store.database import Database
 from opyard_service.store.tables import chunks, history, records, state, tokens, uses
@@ -20,6 +20,7 @@ Kind: TypeAlias = Literal["op", "kernel", "array", "token"]
 
 _CHUNK_BYTES = 2**22
 _NAMES_AT_ONCE = 500
+_REASON_LENGTH = 4096
 
 
 class Record(NamedTuple):
@@ -44,6 +45,11 @@ class Record(NamedTuple):
         """Of the op that it is, or that it is a kernel of."""
         version = self.version if self.kind == "op" else self.op_version
         return f"{self.name}@{version}" if version else self.name
+
+    @property
+    def label(self) -> str:
+        of = f" of {self.op_key}" if self.kind == "kernel" else ""
+        return f"{self.kind} {self.kernel or self.name}@{self.version}{of}"
 
 
 class Event(NamedTuple):
@@ -81,16 +87,9 @@ class Reader:
     def __init__(self, connection: sa.Connection) -> None:
         self._execute = connection.execute
 
-    def revision(self) -> int:
-        return int(self._execute(sa.select(state)).scalar_one())
-
     def events(self, *, after: int) -> list[Event]:
-        query = sa.select(history).where(history.c.revision > after)
+        query = sa.select(history).where(history.c.revision > after).order_by(history.c.revision)
         return list(map(Event._make, self._execute(query)))
-
-    def history(self, name: str, count: int) -> list[Event]:
-        query = sa.select(history).filter_by(name=name).order_by(history.c.revision.desc())
-        return list(map(Event._make, self._execute(query.limit(count))))[::-1]
 
     def records(self, names: Collection[str] | None = None) -> list[Record]:
         """Oldest first, so an op comes after those that it calls. Many names give all."""
@@ -101,15 +100,25 @@ class Reader:
         return [record for record in found if names is None or record.name in names]
 
     def tokens(self) -> list[Token]:
-        return list(map(Token._make, self._execute(sa.select(tokens).order_by(tokens.c.created))))
+        order = (tokens.c.created, tokens.c.name, tokens.c.revoked.is_(None))
+        return list(map(Token._make, self._execute(sa.select(tokens).order_by(*order))))
 
     def read_into(self, digest: str, array: NDArray) -> None:
+        if not self._is_used(digest):
+            raise NotFound(f"The stored array {digest[:12]} has been removed.")
+        damaged = f"The stored array {digest[:12]} is damaged. Restore the store from a backup."
         memory = bytes_of(array)
         for position, start in enumerate(range(0, memory.nbytes, _CHUNK_BYTES)):
             query = sa.select(chunks.c.data).filter_by(digest=digest, position=position)
-            if (data := self._execute(query).scalar()) is None:
-                raise NotFound(f"The stored array {digest[:12]} has been removed.")
-            memory[start : start + _CHUNK_BYTES] = np.frombuffer(data, np.uint8)
+            data, part = self._execute(query).scalar(), memory[start : start + _CHUNK_BYTES]
+            if not isinstance(data, bytes) or len(data) != len(part):
+                raise Unavailable(damaged)
+            part[:] = np.frombuffer(data, np.uint8)
+        if digest_of(array) != digest:
+            raise Unavailable(damaged)
+
+    def _is_used(self, digest: str) -> bool:
+        return self._execute(sa.select(uses).filter_by(digest=digest).limit(1)).first() is not None
 
 
 class Writer(Reader):
@@ -119,7 +128,6 @@ class Writer(Reader):
         super().__init__(connection)
         self._author = author
         self._now = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        self._execute(state.update().values(revision=state.c.revision))  # waits for its turn
 
     def next_version(self, name: str, kind: Kind, kernel: str = "") -> int:
         query = sa.select(sa.func.max(history.c.version))
@@ -157,6 +165,8 @@ class Writer(Reader):
 
     def set_disabled(self, record: Record, reason: str | None) -> None:
         self._log(record, "disabled" if reason else "enabled")
+        # It may quote a crashed process, and must suit PostgreSQL's text and an import.
+        reason = reason and reason.replace("\0", "")[:_REASON_LENGTH]
         self._execute(records.update().filter_by(revision=record.revision).values(disabled=reason))
 
     def remove(self, doomed: Iterable[Record]) -> None:
@@ -180,14 +190,11 @@ class Writer(Reader):
         self._execute(tokens.update().filter_by(digest=token.digest).values(revoked=self._now))
 
     def _log(self, record: Record, action: str) -> int:
-        revision = self.revision() + 1
+        revision = int(self._execute(sa.select(state)).scalar_one()) + 1
         event = Event(revision, *record[:4], action, self._author, self._now, _content(record))
         self._execute(state.update().values(revision=revision))
         self._execute(history.insert().values(event._asdict()))
         return revision
-
-    def _is_used(self, digest: str) -> bool:
-        return self._execute(sa.select(uses).filter_by(digest=digest).limit(1)).first() is not None
 
     def _write(self, digest: str, memory: NDArray) -> None:
         for position, start in enumerate(range(0, memory.nbytes, _CHUNK_BYTES)):
@@ -218,4 +225,5 @@ class Store:
     def writing(self, author: str) -> Iterator[Writer]:
         """All of it is on disk when the block ends, or none of it is."""
         with self.database.transaction(writes=True) as connection:
+            self.database.take_turn(connection)
             yield Writer(connection, author)
