@@ -13,7 +13,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     from rich.table import Table
 
     table = Table(*header, box=None, pad_edge=False)
-    table.columns[0].overflow = "fold"
+    for column in table.columns:
+        column.overflow = "fold"
     for row in rows:
         table.add_row(*(_printable(str(cell)) for cell in row))
     Console(markup=False, emoji=False, highlight=False).print(table)

@@ -61,8 +61,7 @@ def list_tokens(as_json: AsJson = False, url: Url = None, token: Token = None) -
             t["name"],
             ",".join(t["scopes"]),
             ",".join(t["namespaces"] or "*"),
-            t["created"],
-            t["revoked"] or "",
+            *(time.partition("T")[0] for time in (t["created"], t["revoked"] or "")),
         )
         for t in reply["tokens"]
     )

@@ -7,7 +7,7 @@ from opyard_service.api.requests import ExportedRecord, Import, Message, TokenRe
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.api.tensors import host_array
 from opyard_service.publishing import formats, tokens
-from opyard_service.publishing.moving import import_records
+from opyard_service.publishing.moving import export_records, import_records
 from opyard_service.store.session import Record
 
 routes = Routes()
@@ -37,7 +37,7 @@ def create_token(context: Context, request: TokenRequest) -> Reply:
     secret = tokens.create_token(
         context.catalog, author, request.name, request.scopes, request.namespaces
     )
-    return {"name": request.name, "token": secret, "is_needed": author != tokens.ANONYMOUS}
+    return {"name": request.name, "token": secret, "is_needed": bool(context.access.token_digest)}
 
 
 @routes.add("DELETE /v1/tokens/{name}", Message, replies.Empty, "admin")
@@ -50,12 +50,10 @@ def revoke_token(context: Context, _: Message, name: str) -> Reply:
 @routes.add("GET /v1/registry", Message, replies.Export, "admin")
 def export_registry(context: Context, _: Message) -> Reply:
     """Every version of every published op, kernel and named array."""
-    with context.catalog.store.reading() as reader:
-        records = reader.records()
-    arrays = (pair for each in records for pair in formats.arrays_of(each.definition).items())
+    records, arrays = export_records(context.catalog)
     return {
         "records": [{key: getattr(r, key) for key in ExportedRecord.model_fields} for r in records],
-        "arrays": {digest: encode_spec(spec) for digest, spec in arrays},
+        "arrays": {digest: encode_spec(spec) for digest, spec in arrays.items()},
     }
 
 

@@ -39,7 +39,7 @@ def create_app(catalog: Catalog, routes: Routes, access: Access) -> FastAPI:
     app.add_exception_handler(HTTPException, _no_such_route)
     threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="opyard-http")
     for route in routes:
-        app.add_route(route.path, _endpoint(route, catalog, threads), [route.method])
+        app.add_route(route.path, _endpoint(route, catalog, access, threads), [route.method])
     for path in OPEN_PATHS:
         app.add_route(path, _health)
     app.add_route("/", _home)
@@ -48,7 +48,7 @@ def create_app(catalog: Catalog, routes: Routes, access: Access) -> FastAPI:
 
 
 def _endpoint(
-    route: Route, catalog: Catalog, threads: ThreadPoolExecutor
+    route: Route, catalog: Catalog, access: Access, threads: ThreadPoolExecutor
 ) -> Callable[[Request], Awaitable[Response]]:
     engine = catalog.engine
 
@@ -71,7 +71,7 @@ def _endpoint(
         disconnected = asyncio.ensure_future(_disconnect(request))
 
         def work() -> Response:
-            context = Context(engine, catalog, caller, disconnected.done)
+            context = Context(engine, catalog, caller, disconnected.done, access)
             reply = route.answer(context, parse(), request.path_params)
             return bodies.respond(reply, media_type, headers=headers)
 

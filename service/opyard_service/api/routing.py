@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from starlette.routing import compile_path
 
 from opyard._errors import Error, LimitExceeded, NotFound
+from opyard_service.api.access import Access
 from opyard_service.api.requests import Envelope, Keeping, Message, parse
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.principals import Principal
@@ -28,6 +29,7 @@ class Context(NamedTuple):
     caller: Principal
     has_left: Callable[[], bool]
     """Whether the caller has gone, so that its queued work can be dropped."""
+    access: Access
 
     def writer_of(self, name: str) -> str:
         """The author of a write to `name`, if the caller may make one."""

@@ -54,7 +54,8 @@ class Streams:
     def serve(self, connection: socket.socket, received: bytes, caller: Principal) -> None:
         with connection, contextlib.suppress(OSError):
             channel = Channel(connection, received)
-            context = Context(self._catalog.engine, self._catalog, caller, channel.peer_left)
+            catalog = self._catalog
+            context = Context(catalog.engine, catalog, caller, channel.peer_left, self._access)
             caller.streams.add(channel.stop_receiving)
             try:
                 channel.send([_SWITCHED], len(_SWITCHED))

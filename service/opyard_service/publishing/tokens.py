@@ -52,6 +52,11 @@ def create_token(
 
 
 def revoke_token(catalog: Catalog, author: str, name: str) -> None:
+    if name == ADMIN:
+        raise InvalidValue(
+            "The admin token is not in the store. Change OPYARD_ADMIN_TOKEN, or delete "
+            "admin-token.sha256 from the data folder, and restart the server."
+        )
     with catalog.writing(author) as writer:
         if not (named := [each for each in writer.tokens() if each.name == name]):
             raise NotFound(f"There is no token {name[:100]!r}.")
