@@ -12,6 +12,7 @@ from cupy.cuda import driver, runtime
 from opyard_service.native.abi import TENSOR
 
 _BUSY_SECONDS = 0.002  # before the wait for a kernel starts to sleep
+_NOT_READY = 600  # cudaErrorNotReady
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 
@@ -48,7 +49,7 @@ class CudaFunction:
         starts = (memory.ptr + TENSOR.size * at for at in (0, inputs, len(tensors)))
         values = array.array("q", [*starts, scratch])
         arguments = array.array("q", [values.buffer_info()[0] + 8 * at for at in range(4)])
-        if launch[6] > 48 * 1024:
+        if launch[6]:  # past 48 KiB, with the kernel's static share, it has to be asked for
             driver.funcSetAttribute(self._function, _MAX_DYNAMIC_SHARED, launch[6])
         start = stream.record(cupy.cuda.Event())
         driver.launchKernel(self._function, *launch, stream.ptr, arguments.buffer_info()[0], 0)
@@ -66,7 +67,7 @@ def _copy(target: int, source: int, nbytes: int, stream: Any) -> None:
 
 def _wait(event: Any, seconds: float) -> None:
     start = time.monotonic()
-    while runtime.eventQuery(event.ptr) == runtime.errorNotReady:
+    while runtime.eventQuery(event.ptr) == _NOT_READY:
         if (waited := time.monotonic() - start) > seconds:
             raise TimeoutError
         if waited > _BUSY_SECONDS:

@@ -52,5 +52,5 @@ if __name__ == "__main__":
     server = socket.socket(fileno=int(connection))
     try:
         serve(Path(path), server, *map(int, numbers))
-    except RuntimeError as error:  # CUDA's own
+    except (RuntimeError, MemoryError) as error:  # CUDA's own
         server.send(str(error).encode().ljust(REPLY.size + 1))

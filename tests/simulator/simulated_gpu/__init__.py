@@ -32,6 +32,8 @@ Tests steer it by further variables:
                               copy, memset, malloc, free, pin, unpin, module, synchronize or error.
     SIMULATED_GPU_FAULT       A path. If the file exists, the next kernel to run removes it and
                               makes an illegal access.
+    SIMULATED_GPU_HANG        A path. If the file exists, the next kernel to be launched removes it
+                              and never ends.
     SIMULATED_GPU_INIT_ERROR  A code for `cuInit` to fail with, such as 803.
 
 Not simulated: speed; ptxas, so its errors, its register limits and its fusing of unrounded

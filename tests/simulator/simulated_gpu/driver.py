@@ -60,6 +60,7 @@ class Function:
 @dataclass
 class Module:
     functions: dict[str, int]
+    library: ctypes.CDLL
 
 
 def _compiled(source: bytes) -> ctypes.CDLL:
@@ -111,7 +112,7 @@ def cuModuleLoadData(out: Pointer, image: Pointer) -> None:
         spare = PLAIN_SHARED - facts["static_shared"]
         function = Function(name, thread.device, entry, max_dynamic_shared=spare, **facts)
         functions[name] = new_handle(function)
-    put(out, Handle, new_handle(Module(functions)))
+    put(out, Handle, new_handle(Module(functions, library)))
     log("module", kernels=list(functions))
 
 
@@ -125,6 +126,15 @@ def cuModuleGetFunction(out: Pointer, module: Handle, name: Pointer) -> None:
     function = look_up(module, Module).functions.get(ctypes.string_at(name).decode())
     require(function, Code.NOT_FOUND)
     put(out, Handle, function)
+
+
+def cuModuleGetGlobal_v2(out: Pointer, out_size: Pointer, module: Handle, name: Pointer) -> None:
+    library, symbol = look_up(module, Module).library, identifier(ctypes.string_at(name).decode())
+    require(hasattr(library, f"size_of_{symbol}"), Code.NOT_FOUND)
+    size = Size.in_dll(library, f"size_of_{symbol}").value
+    host = ctypes.addressof(ctypes.c_char.in_dll(library, symbol))
+    put(out, Pointer, memory.expose(host, size, thread.device))
+    put(out_size, Size, size)
 
 
 def cuFuncGetAttribute(out: Pointer, attribute: Int, handle: Handle) -> None:
@@ -179,13 +189,15 @@ def cuLaunchKernel(
     for index, (offset, size) in enumerate(function.parameters):
         address = Pointer.from_address(arguments + 8 * index).value
         packed = packed.ljust(offset, b"\0") + ctypes.string_at(address, size)
-    stream.submit(lambda: _run(function, grid + block, packed, shared))
+    work = stream.submit(lambda: _run(function, grid + block, packed, shared))
+    work.hangs = _is_requested("SIMULATED_GPU_HANG")
     details = {"stream": stream.handle, "captured": bool(stream.capture)}
     log("launch", kernel=name, grid=grid, block=block, shared=shared, **details)
 
 
 def _run(function: Function, shape: tuple[int, ...], parameters: bytes, shared: int) -> None:
-    require(not _fault_requested(), Code.ILLEGAL_ADDRESS, f"{function.name}: the requested fault")
+    cause = f"{function.name}: the requested fault"
+    require(not _is_requested("SIMULATED_GPU_FAULT"), Code.ILLEGAL_ADDRESS, cause)
     regions = memory.reachable(function.device)
     status = executor.sim_launch(
         function.entry,
@@ -202,9 +214,9 @@ def _run(function: Function, shape: tuple[int, ...], parameters: bytes, shared: 
         raise Failure(status, f"{function.name}: {cause}")
 
 
-def _fault_requested() -> bool:
+def _is_requested(variable: str) -> bool:
     try:
-        os.unlink(os.environ["SIMULATED_GPU_FAULT"])
+        os.unlink(os.environ[variable])
     except (KeyError, FileNotFoundError):
         return False
     return True

@@ -75,6 +75,14 @@ def allocate(size: int, device: int | None) -> int:
     return start
 
 
+def expose(host: int, size: int, device: int) -> int:
+    """Give a module's variable a device address."""
+    global _next_address
+    start, _next_address = _next_address, _next_address + (size // ALIGNMENT + 64) * ALIGNMENT
+    _add(Region(start, size, host, device))
+    return start
+
+
 def register(start: int, size: int) -> None:
     require(start and size and start not in DEVICE_ADDRESSES, Code.INVALID_VALUE)
     overlaps = any(r.start < start + size and start < r.start + r.size for r in _regions.values())

@@ -91,7 +91,8 @@ class Translator:
             self.names[variable.name] = Variable(str(SHARED_START + start))
             self.shared_bytes = start + variable.size
         elif variable.space in ("global", "const"):
-            self.lines.append(f"static {variable.as_array()}")
+            self.lines.append(variable.as_array())
+            self.lines.append(f"const u64 size_of_{name} = {variable.size};")
             self.names[variable.name] = Variable(f"(MODULE_WINDOW + (u64){name})")
         else:
             self.lines.append(variable.as_array())

@@ -18,6 +18,7 @@ class Work:
     after: list["Work"]
     done: bool = False
     polled: bool = False
+    hangs: bool = False
 
 
 @dataclass(eq=False)
@@ -178,6 +179,8 @@ def finish(*goals: Work) -> None:
     """Run what `goals` need and nothing else. A failure on the way ruins the process."""
     try:
         for work in _in_order(list(goals)):
+            if work.hangs:
+                threading.Event().wait()
             if work.action:
                 work.action()
             work.action, work.after, work.done = None, [], True
@@ -197,7 +200,7 @@ def finish_device(device: int | None) -> None:
 def poll(goal: Work) -> None:
     """Say "not ready" once, so that both answers are seen and a polling loop still ends."""
     pending = [work for work in _in_order([goal]) if work.action]
-    if pending and not pending[-1].polled:
+    if pending and (not pending[-1].polled or any(work.hangs for work in pending)):
         pending[-1].polled = True
         raise Failure(Code.NOT_READY)
     finish(goal)

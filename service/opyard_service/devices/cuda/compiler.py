@@ -43,7 +43,8 @@ class Compiler:
         return binary
 
     def _compile(self, source: str, headers: Mapping[str, str]) -> bytes:
-        program = nvrtc.createProgram(source, "kernel.cu", [*headers.values()], [*headers])
+        texts, names = ([each.encode() for each in part] for part in (headers.values(), headers))
+        program = nvrtc.createProgram(source, "kernel.cu", texts, names)
         try:
             nvrtc.compileProgram(program, self._options)
             return bytes((nvrtc.getCUBIN if self._is_native else nvrtc.getPTX)(program))
