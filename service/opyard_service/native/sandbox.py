@@ -1,13 +1,14 @@
 """Running clients' kernels: C in warm processes of their own, and CUDA on the server's GPUs."""
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from opyard._cache import Cache
-from opyard._dtypes import NDArray, bytes_of
+from opyard._dtypes import NDArray
 from opyard._errors import KernelFailed
 from opyard_service.codegen.geometry import round_up
 from opyard_service.devices.cpu.device import CpuDevice
@@ -15,7 +16,7 @@ from opyard_service.devices.cpu.memory import Mapping, mapping_of
 from opyard_service.devices.cuda.backend import CudaBackend
 from opyard_service.native import abi
 from opyard_service.native.code import Code, build_cubin, build_worker
-from opyard_service.native.worker import ABSENT, Crash, Place, Worker
+from opyard_service.native.worker import ABSENT, Crash, Place, Worker, request_of
 from opyard_service.registry.call import Call
 from opyard_service.registry.launch import Launch, Site
 
@@ -26,6 +27,7 @@ MAX_WORKERS = 64
 ALIGNMENT = 64
 
 _STAGE_BYTES = 2**18
+_MAX_LAYOUTS = 8  # for each step of a plan
 _BYTES = np.dtype(np.uint8)
 
 
@@ -90,13 +92,15 @@ class Uploaded:
     ) -> None:
         self.label, self.code, self.sandbox, self._on_crash = label, code, sandbox, on_crash
         self.headers: set[str] = set()
+        self.is_retired = False
         self.functions: dict[tuple[int, str], CudaFunction] = {}
 
     def plan(self, site: Site) -> Launch:
         return Launch((_OnGpu if self.code.language == "cuda" else _OnCpu)(self, site.node.call))
 
     def retire(self) -> None:
-        for header in self.headers:
+        self.is_retired = True
+        for header in list(self.headers):
             self.sandbox.workers.discard((self, header))
 
     def check(self, status: int) -> None:
@@ -116,41 +120,57 @@ class _Run:
         self._descriptors, self._sizes = abi.descriptors(call), kernel.code.sizes(call)
 
 
+class _Layout(NamedTuple):
+    """Where a call's tensors are. One that is copied has its index, and its part of the stage."""
+
+    request: bytes
+    copied_in: list[tuple[int, NDArray]]
+    copied_out: list[tuple[int, NDArray]]
+    stage: NDArray
+    """It also has the scratch."""
+
+
 class _OnCpu(_Run):
     """A large tensor lies in the shared file already. Others are copied there, and back."""
 
+    def __init__(self, kernel: Uploaded, call: Call) -> None:
+        super().__init__(kernel, call)
+        self._layouts: dict[tuple[Place | None, ...], _Layout] = {}
+        self._writes = [False] * len(call.inputs) + [True] * len(call.outputs)
+
     def __call__(self, *arrays: Any) -> None:
-        first_output, sandbox = len(self._call.inputs), self._sandbox
-        places: list[Place] = [ABSENT] * (len(arrays) + 1)
-        staged, end = [], 0
-        for at, array in enumerate(arrays):
-            if type(array) is not np.ndarray:
-                continue  # absent, or header-only
-            mapping = mapping_of(array)
-            if mapping and (offset := array.ctypes.data - mapping.address) % ALIGNMENT == 0:
-                places[at] = place_of(mapping, offset, writes=at >= first_output)
-            else:
-                staged.append((at, end, bytes_of(array)))
-                end += round_up(array.nbytes, ALIGNMENT)
-        needed = end + self._sizes.scratch
-        stage = sandbox.stage if needed <= _STAGE_BYTES else sandbox.shared(needed)
-        mapping = mapping_of(stage)
-        assert mapping is not None
-        places[-1] = place_of(mapping, end, writes=True)
-        for at, offset, memory in staged:
-            places[at] = place_of(mapping, offset, writes=True)
-            if at < first_output:
-                stage[offset : offset + len(memory)] = memory
+        found = tuple(map(_found, arrays, self._writes))
+        layout = self._layouts.get(found) or self._laid_out(arrays, found)
+        for at, staged in layout.copied_in:
+            staged[...] = arrays[at]
         try:
-            outcome = self._worker().call(
-                places, self._descriptors, self._sizes.launch, sandbox.seconds
-            )
+            outcome = self._worker().call(layout.request, self._sandbox.seconds)
         except Crash as crash:
             raise self._kernel.crashed(str(crash), self._call) from None
         self._kernel.check(outcome.status)
-        for at, offset, memory in staged:
-            if at >= first_output:
-                memory[:] = stage[offset : offset + len(memory)]
+        for at, staged in layout.copied_out:
+            arrays[at][...] = staged
+
+    def _laid_out(self, arrays: Sequence[Any], found: tuple[Place | None, ...]) -> _Layout:
+        copied = [at for at, place in enumerate(found) if place is None]
+        steps = (round_up(arrays[at].nbytes, ALIGNMENT) for at in copied)
+        *starts, end = itertools.accumulate(steps, initial=0)
+        is_small = (needed := end + self._sizes.scratch) <= _STAGE_BYTES
+        stage = self._sandbox.stage if is_small else self._sandbox.shared(needed)
+        mapping = mapping_of(stage)
+        assert mapping is not None
+        places = [*(place or ABSENT for place in found), place_of(mapping, end, writes=True)]
+        copies: tuple[list[tuple[int, NDArray]], ...] = [], []
+        for at, start in zip(copied, starts, strict=True):
+            places[at], array = place_of(mapping, start, writes=True), arrays[at]
+            staged = stage[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+            copies[self._writes[at]].append((at, staged))
+        layout = _Layout(request_of(places, self._descriptors, self._sizes.launch), *copies, stage)
+        if is_small:
+            if len(self._layouts) == _MAX_LAYOUTS:
+                self._layouts.clear()
+            self._layouts[found] = layout
+        return layout
 
     def _worker(self) -> Worker:
         kernel, workers = self._kernel, self._sandbox.workers
@@ -160,7 +180,19 @@ class _OnCpu(_Run):
             worker = workers.put(
                 (kernel, self._header), self._sandbox.start(kernel.code, self._call)
             )
+            if kernel.is_retired:  # since this call was planned, so the worker ends with the call
+                kernel.retire()
         return worker
+
+
+def _found(array: Any, writes: bool) -> Place | None:
+    """None, if a worker cannot use the array where it lies."""
+    if type(array) is not np.ndarray:
+        return ABSENT  # or header-only
+    if array.base is None or (mapping := mapping_of(array)) is None:
+        return None
+    offset = array.ctypes.data - mapping.address
+    return None if offset % ALIGNMENT else place_of(mapping, offset, writes=writes)
 
 
 class _OnGpu(_Run):

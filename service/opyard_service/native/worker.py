@@ -8,6 +8,7 @@ longer reply is the text of an error that ends the worker.
 
 import array
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -29,6 +30,8 @@ REPLY = struct.Struct("<2q")
 
 _LONGEST_REPLY = 1024
 _START_SECONDS = 120
+_SIGNALS = {each.value: each.name for each in signal.Signals}
+_FOREVER = 1e9  # seconds
 _PRIVATE_BYTES = 2**31  # for a C kernel's own heap and stacks
 
 
@@ -39,6 +42,11 @@ class Crash(KernelFailed):
 class Outcome(NamedTuple):
     status: int
     nanoseconds: int
+
+
+def request_of(places: Iterable[Place], descriptors: bytes, launch: Sequence[int]) -> bytes:
+    body = array.array("q", [number for place in places for number in place]).tobytes()
+    return HEAD.pack(HEAD.size + len(body) + len(descriptors), *launch) + body + descriptors
 
 
 class Worker:
@@ -80,31 +88,32 @@ class Worker:
         except OSError as error:
             raise KernelFailed(f"A kernel's process did not start: {error}") from None
         self.close = weakref.finalize(self, _end, self._process, self._socket)
-        self._socket.settimeout(_START_SECONDS)
+        self._wait_at_most(_START_SECONDS)
         self._reply()
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(
-        self, places: Iterable[Place], descriptors: bytes, launch: Sequence[int], seconds: float
-    ) -> Outcome:
-        numbers = array.array("q", [number for place in places for number in place]).tobytes()
-        head = HEAD.pack(HEAD.size + len(numbers) + len(descriptors), *launch)
-        if seconds != self._socket.gettimeout():
-            self._socket.settimeout(seconds)
+    def call(self, request: bytes, seconds: float) -> Outcome:
+        if seconds != self._seconds:
+            self._wait_at_most(seconds)
         with contextlib.suppress(ConnectionError):
-            self._socket.sendall(head + numbers + descriptors)
+            self._socket.sendall(request)
         return self._reply()
 
+    def _wait_at_most(self, seconds: float) -> None:
+        """Python's own timeout would cost a poll before each send and each receive."""
+        self._seconds, microseconds = seconds, math.ceil(min(seconds, _FOREVER) * 1e6)
+        timeval = struct.pack("ll", *divmod(microseconds, 10**6))
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+
     def _reply(self) -> Outcome:
-        seconds = self._socket.gettimeout()
         try:
             reply = self._socket.recv(_LONGEST_REPLY)
-        except TimeoutError:
+        except BlockingIOError:
             self.close()
-            raise Crash(f"it did not return within {seconds:g} s") from None
+            raise Crash(f"it did not return within {self._seconds:g} s") from None
         except ConnectionError:
             reply = b""
         if len(reply) == REPLY.size:
@@ -114,7 +123,9 @@ class Worker:
         if reply:
             raise Crash(f"it failed with {reply.decode(errors='replace').strip()}")
         if status < 0:
-            raise Crash(f"it crashed ({signal.strsignal(-status)}, {signal.Signals(-status).name})")
+            raise Crash(
+                f"it crashed ({signal.strsignal(-status)}, {_SIGNALS.get(-status, -status)})"
+            )
         raise Crash(f"it ended its process, with the status {status}")
 
 

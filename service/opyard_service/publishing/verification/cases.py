@@ -49,7 +49,7 @@ def variations(cases: Sequence[Case], admits: Callable[[Call], bool]) -> dict[Fo
             call = Call(case.call.op, specs, case.call.attrs)
             try:
                 if [x.shape for x in call.outputs] == [x.shape for x in expected] and admits(call):
-                    found.setdefault(form_of(call), []).append(Case(call, inputs, expected))
+                    found.setdefault(form_of(call).short, []).append(Case(call, inputs, expected))
             except CALLER_ERRORS:
                 continue
     return found

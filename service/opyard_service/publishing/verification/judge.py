@@ -25,7 +25,7 @@ class Mismatch(NamedTuple):
 
 class Verdict(NamedTuple):
     error: float
-    """The largest, relative to the size of the terms. It is at most the tolerance."""
+    """The largest, relative to the size of the terms."""
     mismatch: Mismatch | None
 
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from opyard._errors import LimitExceeded, NoKernel
+from opyard._errors import KernelFailed, LimitExceeded, NoKernel
 from opyard_service.compiler.pipeline import Target
 from opyard_service.publishing.formats import KernelDefinition
 from opyard_service.publishing.verification.verifier import Findings
@@ -62,7 +62,7 @@ def _today(findings: Findings, device: str, engine: Engine) -> tuple[str | None,
     work, target = engine.work_of(*findings.largest), Target(device)
     try:
         runs = [engine.evaluate(work, target, profile=True)[1:] for _ in range(_TIMINGS)]
-    except (NoKernel, LimitExceeded):
+    except (NoKernel, LimitExceeded, KernelFailed):
         return None, None
     steps = runs[0][0].placed.plan.steps
     names = (f"{s.node.call.op.name} by {s.choice.kernel.name}" for s in steps if s.choice.kernel)

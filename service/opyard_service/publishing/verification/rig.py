@@ -11,7 +11,7 @@ from opyard_service.devices.cpu.memory import mapping_of
 from opyard_service.native import abi
 from opyard_service.native.code import Code
 from opyard_service.native.sandbox import ALIGNMENT, Sandbox, place_of
-from opyard_service.native.worker import ABSENT, Crash, Worker
+from opyard_service.native.worker import ABSENT, Crash, Worker, request_of
 from opyard_service.registry.call import Call
 
 CALL_SECONDS = 10.0
@@ -23,6 +23,10 @@ _POISONS = (0xFF, 0x7B)
 
 class Fault(Exception):
     """What the kernel did wrong, worded to follow "it"."""
+
+
+class Refusal(Fault):
+    """It returned a code other than 0, as it should for a bad index."""
 
 
 class Rig:
@@ -61,13 +65,16 @@ class Rig:
         ]
         try:
             seconds = min(CALL_SECONDS, self._sandbox.seconds)
-            worker, request = self._started(call), (places, abi.descriptors(call), sizes.launch)
-            outcomes = [worker.call(*request, seconds) for _ in range(repeats)]
+            worker, request = (
+                self._started(call),
+                request_of(places, abi.descriptors(call), sizes.launch),
+            )
+            outcomes = [worker.call(request, seconds) for _ in range(repeats)]
         except Crash as crash:
             raise Fault(str(crash).removeprefix("it ")) from None
         self.seconds = min(each.nanoseconds for each in outcomes) / 1e9
         if status := next((each.status for each in outcomes if each.status), 0):
-            raise Fault(f"failed with the code {status}")
+            raise Refusal(f"failed with the code {status}")
 
         for name, start, length, following in zip(
             names, starts, lengths, [*starts[1:], end], strict=True

@@ -2,12 +2,12 @@
 
 import math
 import random
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opyard._dtypes import NAMES, NDArray, as_dtype
 from opyard._errors import CALLER_ERRORS
-from opyard._spec import Spec
+from opyard._spec import MAX_RANK, Shape, Spec
 from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.examples import program_of
@@ -24,6 +24,8 @@ MOST_ELEMENTS = 2**26
 _SHORT = (0, 1, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 31, 33)
 _LONG = (64, 67, 128, 129, 255, 256, 1000, 1024, 1031, 4096, 4099, 65_537, 2**20 + 7)
 _DRAWS = 400
+_MOST_VARIADIC = 4
+_WORDS = ("none", "tanh", "left", "right")  # that built-in ops take, and so a body may
 
 
 class Scenario(NamedTuple):
@@ -44,6 +46,7 @@ class Scenarios:
         self._snapshot, self._op, self._condition = snapshot, op, condition
         self._rng = random.Random(0)  # so that a kernel's verdict does not depend on luck
         named = [n for n in condition.constants if type(n) is int and 1 < n <= MOST_ELEMENTS]
+        self._written = named
         self._named = [each for n in named for each in (n, n, n - 1, n + 1, 2 * n, 3 * n)]
 
     def by_form(self) -> dict[Form, list[Scenario]]:
@@ -52,7 +55,7 @@ class Scenarios:
         seen: set[Hashable] = set()
         for dtype in filter(self._may_admit, self._op.dtypes):
             for scenario in self._drawn(dtype):
-                form = form_of(scenario.call)
+                form = form_of(scenario.call).short
                 if not seen >= (traits := {(form, trait) for trait in _traits(scenario)}):
                     seen |= traits
                     found.setdefault(form, []).append(scenario)
@@ -64,15 +67,8 @@ class Scenarios:
 
     def resized(self, template: Sample, lengths: Mapping[int, int]) -> Scenario | None:
         """None, if the op or the condition does not take the result."""
-
-        def resize(x: Any) -> Any:
-            if isinstance(x, Spec):
-                return Spec([lengths.get(n, n) for n in x.shape], x.dtype)
-            return list(map(resize, x)) if isinstance(x, list) else x
-
         try:
-            kwargs = {name: resize(value) for name, value in template.kwargs.items()}
-            sample = Sample(tuple(map(resize, template.args)), kwargs)
+            sample = _reshaped(template, lambda shape: [lengths.get(n, n) for n in shape])
             node = program_of(self._snapshot, self._op, sample).nodes[-1]
         except CALLER_ERRORS:
             return None
@@ -98,17 +94,25 @@ class Scenarios:
     def _lengths(self, template: Sample, budget: int) -> dict[int, int]:
         """Equal lengths stay equal. Their product, which bounds the work, stays within budget."""
         rng, old = self._rng, sorted({n for x in _specs(template) for n in x.shape if n > 1})
+        if len(self._written) >= len(old) > 1 and rng.random() < 0.2:  # as in x.shape == (16, 48)
+            start = rng.randint(0, len(self._written) - len(old))
+            in_order = dict.fromkeys(n for x in _specs(template) for n in x.shape if n > 1)
+            if math.prod(written := self._written[start:][: len(old)]) <= budget:
+                return dict(zip(in_order, written, strict=True))
         longest = 2 ** rng.uniform(0, math.log2(budget) + 2)
-        lengths = {}
+        # A condition on several lengths is seldom met unless they all come from it.
+        pools: list[Sequence[int]] = [self._named] if self._named and rng.random() < 0.3 else []
+        is_named, lengths = bool(pools), {}
         for length in rng.sample(old, len(old)):
-            pools = [[length], _SHORT, _LONG, _LONG[-6:], self._named or _LONG]
+            if not is_named:
+                pools = [[length], _SHORT, _LONG, _LONG[-6:], self._named or _LONG]
             fitting = [n for n in rng.choice(pools) if n <= min(longest, budget)] or [length]
             lengths[length] = rng.choice(fitting)
             budget //= max(lengths[length], 1)
         return lengths
 
     def _varied(self, template: Sample) -> Sample:
-        """With other attributes, and other dtypes for the inputs that the condition names."""
+        """With other attributes, ranks and inputs, and other dtypes if the condition names any."""
         rng, signature = self._rng, self._op.signature
         given = dict(zip(signature.names, template.args, strict=False)) | template.kwargs
         for each in signature.attributes:
@@ -119,7 +123,13 @@ class Scenarios:
         for name, value in given.items():
             if isinstance(value, Spec) and f"{name}.dtype" in self._condition.names and dtypes:
                 given[name] = Spec(value.shape, rng.choice([value.dtype, *dtypes]))
-        return Sample((), given)
+        for each in signature.parameters:
+            value = given.get(each.name)
+            if isinstance(value, Spec) and each.optional and rng.random() < 0.3:
+                given[each.name] = None
+            elif isinstance(value, list) and value and isinstance(value[0], Spec):
+                given[each.name] = (value * _MOST_VARIADIC)[: rng.randint(1, _MOST_VARIADIC)]
+        return _reranked(Sample((), given), rng.choice((0, 0, 0, -1, 1, 2)))
 
     def _alternatives(self, attribute: Parameter, value: Any) -> Iterator[Any]:
         if attribute.type == "Bool":
@@ -132,6 +142,8 @@ class Scenarios:
             yield from (2 * (value or 1.0), (value or 1.0) / 2, (value or 0.0) + 1)
         elif attribute.type in ("Ints", "Floats") and isinstance(value, list | tuple):
             yield from (value[::-1], [each + 1 for each in value])
+        elif attribute.type == "Str" and self._op.uses:
+            yield from _WORDS
         kinds = {"Int": (int,), "Float": (int, float), "Str": (str,)}.get(attribute.type, ())
         yield from (x for x in self._condition.constants if type(x) in kinds and x not in NAMES)
 
@@ -139,6 +151,28 @@ class Scenarios:
 def _specs(template: Sample) -> Iterator[Spec]:
     for each in (*template.args, *template.kwargs.values()):
         yield from (x for x in (each if isinstance(each, list) else [each]) if isinstance(x, Spec))
+
+
+def _reshaped(template: Sample, change: Callable[[Shape], Sequence[int]]) -> Sample:
+    def reshape(x: Any) -> Any:
+        if isinstance(x, Spec):
+            return Spec(change(x.shape), x.dtype)
+        return list(map(reshape, x)) if isinstance(x, list) else x
+
+    kwargs = {name: reshape(value) for name, value in template.kwargs.items()}
+    return Sample(tuple(map(reshape, template.args)), kwargs)
+
+
+def _reranked(template: Sample, more: int) -> Sample:
+    """The inputs that have the most axes gain that many leading ones, or lose one."""
+    shapes = [spec.shape for spec in _specs(template)]
+    rank, used = max(map(len, shapes), default=0), {n for shape in shapes for n in shape}
+    if rank + more > MAX_RANK:
+        return template
+    added = [n for n in range(2, len(used) + 4) if n not in used][: max(more, 0)]
+    return _reshaped(
+        template, lambda shape: [*added, *shape[more < 0 :]] if len(shape) == rank else shape
+    )
 
 
 def _traits(scenario: Scenario) -> Iterator[Hashable]:
@@ -149,7 +183,7 @@ def _traits(scenario: Scenario) -> Iterator[Hashable]:
     yield "size", (largest.bit_length() + 1) // 2, largest % 2
     for at, spec in enumerate(call.given):
         yield "rank", at, spec.ndim, largest > 8
-        for axis, length in enumerate(spec.shape, -spec.ndim):
+        for axis, length in enumerate(spec.shape[:-4:-1]):
             band = length if length < 2 else (length > 33) + (length > 1024) + 2
             yield "length", at, axis, band, length % 2
         yield "is square", at, spec.ndim > 1 and len(set(spec.shape)) == 1, largest > 8

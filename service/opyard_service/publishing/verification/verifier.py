@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from opyard._dtypes import NDArray, bytes_of
-from opyard._errors import InvalidCall, LimitExceeded, NoKernel, Rejected
+from opyard._errors import (
+    InvalidCall,
+    InvalidIndex,
+    KernelFailed,
+    LimitExceeded,
+    NoKernel,
+    Rejected,
+)
 from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.support import can_run
 from opyard_service.native import abi
@@ -19,7 +27,7 @@ from opyard_service.native.sandbox import Sandbox
 from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.cases import Case, variations
 from opyard_service.publishing.verification.judge import Inputs, Mismatch, judge
-from opyard_service.publishing.verification.rig import Fault, Rig
+from opyard_service.publishing.verification.rig import Fault, Refusal, Rig
 from opyard_service.publishing.verification.scenarios import Scenario, Scenarios
 from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Condition
@@ -33,6 +41,7 @@ _SLOW_SECONDS = 1.0  # after a trial that takes this long, no larger one is trie
 _EVERY_FILL_UP_TO = 2**15  # elements
 _REFERENCE_BYTES = 2**30
 _TIMINGS = 7
+_DRIFT = 0.02  # the largest error that rounding in a long sum explains
 
 
 class Trial(NamedTuple):
@@ -51,7 +60,7 @@ class Findings(NamedTuple):
 
 
 class Failure(Exception):
-    def __init__(self, trial: Trial, fault: str) -> None:
+    def __init__(self, trial: Trial, fault: str, error: float = math.inf) -> None:
         call, inputs = trial
         attrs = "".join(f", {name}={value!r}" for name, value in call.attrs.items())
         names = [each.name for each in call.op.schema.inputs]
@@ -61,6 +70,7 @@ class Failure(Exception):
             if array is not None
         ]
         self.summary = f"on {call}{attrs}: it {fault}."
+        self.is_drift = error < _DRIFT and form_of(call).is_long
         self.is_hang = "did not return" in fault
         super().__init__(f"The kernel fails {self.summary}{''.join(shown)}")
 
@@ -88,7 +98,8 @@ def verify(
 
 class _Verifier:
     """A kernel that fails only on a form which a simple kernel would not expect, such as inputs
-    that broadcast, is accepted, and is never given that form."""
+    that broadcast or a sum so long that rounding adds up, is accepted, and is never given
+    that form."""
 
     def __init__(
         self, op: Op, when: Condition, trusts_others: bool, engine: Engine, rig: Rig
@@ -105,7 +116,8 @@ class _Verifier:
         self._deadline = time.monotonic() + TOTAL_SECONDS
         self._passed: dict[Form, list[tuple[Call, float]]] = {}
         self._largest: Trial | None = None
-        self._declined: dict[tuple[bool, bool], list[str]] = {}
+        self._declined: dict[tuple[bool, ...], list[str]] = {}
+        self._drifting: set[Form] = set()
 
     def findings(self, cases: Sequence[Case]) -> Findings:
         for case in sorted(cases, key=lambda each: each.size):
@@ -131,12 +143,25 @@ class _Verifier:
         results = [each for group in self._passed.values() for each in group]
         calls, errors = zip(*results, strict=True)
         seconds = self._best_seconds(self._largest)
-        forms = frozenset(self._passed)
+        forms = self._forms()
         notes = [
             first + f" The same goes for {len(others)} other sets of dtypes." * bool(others)
             for first, *others in self._declined.values()
         ]
         return Findings(forms, max(errors), list(calls), self._largest, seconds, notes)
+
+    def _forms(self) -> frozenset[Form]:
+        """A form on which the kernel had nothing to write shows nothing."""
+        shown = [form for form, seen in self._passed.items() if any(c.out.size for c, _ in seen)]
+        short = shown or list(self._passed)
+        return (
+            frozenset([*short, *(form._replace(is_long=True) for form in short)]) - self._drifting
+        )
+
+    def _decline(self, form: Form, why: str) -> None:
+        self._declined.setdefault(form[1:], []).append(
+            f"It will not be given {form}, since it {why}"
+        )
 
     @contextlib.contextmanager
     def _attempt(self, form: Form, *, optional: bool) -> Iterator[None]:
@@ -146,24 +171,30 @@ class _Verifier:
         except (Failure, Rejected) as failure:
             if not optional:
                 raise
-            why = (
-                f"fails {failure.summary}" if isinstance(failure, Failure) else "does not compile."
-            )
-            note = f"It will not be given {form}, since it {why}"
-            self._declined.setdefault((form.broadcasts, form.has_loops), []).append(note)
+            if time.monotonic() > self._deadline:
+                raise
+            why = f"fails {failure.summary}" if isinstance(failure, Failure) else "does not build."
+            self._decline(form, why)
             self._passed.pop(form, None)
             self._largest = largest
 
     def _check_scenarios(self, scenarios: Sequence[Scenario]) -> None:
         for number, scenario in enumerate(scenarios):
-            start, fills = time.monotonic(), values.FILLS
-            if scenario.size > _EVERY_FILL_UP_TO:
-                fills = (fills[0], fills[1 + number % (len(fills) - 1)])
+            start, fills, form = time.monotonic(), values.FILLS, form_of(scenario.call)
+            if number and scenario.size > _EVERY_FILL_UP_TO:
+                # Rounding adds up only where the terms do not cancel.
+                drifting = [values.positive] * form.is_long
+                fills = (fills[0], *drifting, fills[1 + number % (len(fills) - 1)])
             for fill in fills:
+                if form in self._drifting:
+                    break
                 try:
                     self._check_scenario(scenario, fill)
                 except Failure as failure:
-                    raise self._shrunk(scenario, fill, failure) from None
+                    if not failure.is_drift or form_of(scenarios[0].call).is_long:
+                        raise self._shrunk(scenario, fill, failure) from None
+                    self._drifting.add(form)
+                    self._decline(form, f"fails {failure.summary} Sum in double, or in blocks.")
             if time.monotonic() - start > _SLOW_SECONDS * len(fills):
                 return
 
@@ -177,8 +208,25 @@ class _Verifier:
             else fixed
             for at, (spec, fixed) in enumerate(zip(call.inputs, scenario.fixed, strict=True))
         ]
-        if (expected := self._reference(call, inputs)) is not None:
+        try:
+            expected = self._evaluated(call, inputs)
+        except InvalidIndex as error:
+            self._check_refusal(Trial(call, inputs), error)
+            return
+        if expected is not None:
             self._check(Trial(call, inputs), expected, is_typical=fill is values.ordinary)
+
+    def _check_refusal(self, trial: Trial, error: InvalidIndex) -> None:
+        """Otherwise any caller could make the kernel read outside its input."""
+        try:
+            self._rig.run(*trial)
+        except Refusal:
+            return
+        except Fault as fault:
+            did = str(fault)
+        else:
+            did = "reported success"
+        raise Failure(trial, f"{did}, where it must fail with a code ({str(error).rstrip('.')})")
 
     def _check(self, trial: Trial, expected: Sequence[NDArray], *, is_typical: bool = True) -> None:
         if time.monotonic() > self._deadline:
@@ -191,32 +239,39 @@ class _Verifier:
         reference = functools.partial(self._reference, call)
         error, mismatch = judge(actual, expected, inputs, reference, self._rng)
         if mismatch:
-            raise Failure(trial, self._described(mismatch, actual, expected))
-        self._passed.setdefault(form_of(call), []).append((call, error))
+            raise Failure(trial, self._described(mismatch, actual, expected), error)
+        self._passed.setdefault(form_of(call).short, []).append((call, error))
         if not self._largest or (is_typical and _weight(call) > _weight(self._largest.call)):
             self._largest = trial
 
     def _reference(self, call: Call, inputs: Inputs) -> Sequence[NDArray] | None:
+        with contextlib.suppress(InvalidIndex):
+            return self._evaluated(call, inputs)
+        return None
+
+    def _evaluated(self, call: Call, inputs: Inputs) -> Sequence[NDArray] | None:
         work = self._engine.work_of(call, inputs)
         for target in self._references:
             try:
                 return self._engine.evaluate(work, target, most_bytes=_REFERENCE_BYTES)[0]
             except NoKernel:
                 continue
-            except (InvalidCall, LimitExceeded):
+            except InvalidIndex:
+                raise
+            except (InvalidCall, LimitExceeded, KernelFailed):
                 break
         return None
 
     def _shrunk(self, scenario: Scenario, fill: values.Fill, failure: Failure) -> Failure:
         """Bisect each length for the shortest that still fails. A hang is too slow to repeat."""
-        lengths = dict(scenario.lengths)
+        lengths, form = dict(scenario.lengths), form_of(scenario.call).short
         for length in () if failure.is_hang else lengths:
             passing = 0
             while lengths[length] - passing > 1:
                 middle = (passing + lengths[length]) // 2 if passing else 1
                 smaller = self._scenarios.resized(scenario.template, lengths | {length: middle})
                 try:
-                    if smaller and form_of(smaller.call) == form_of(scenario.call):
+                    if smaller and form_of(smaller.call).short == form:
                         self._check_scenario(smaller, fill)
                     passing = middle
                 except Failure as found:
