@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -123,11 +123,13 @@ class Bench:
         self.figures.append(Figure(name, value, unit, most))
 
     @contextlib.contextmanager
-    def server(self, cache: str = "shared", device: str = "cpu") -> Iterator[tuple[str, int]]:
+    def server(
+        self, cache: str = "shared", device: str = "cpu", extra: Sequence[str] = ()
+    ) -> Iterator[tuple[str, int]]:
         """A real server on loopback. Gives its URL and its process id."""
         flags = ["--host", "127.0.0.1", "--port", "0", "--threads", str(self.meter.threads)]
         flags += ["--data-dir", str(self.data_dir / cache), "--device", device, "--exit-with-stdin"]
-        with child("-m", "opyard_service", "serve", *flags) as (line, pid):
+        with child("-m", "opyard_service", "serve", *flags, *extra) as (line, pid):
             yield line.split()[-1], pid
 
 

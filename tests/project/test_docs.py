@@ -29,7 +29,7 @@ def pages_with(language):
 @pytest.fixture(scope="module")
 def environment(data_dir):
     """The examples register an op, so they get a server of their own."""
-    with ServerProcess(data_dir) as server:
+    with ServerProcess(data_dir, "--allow-native-kernels") as server:
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         yield {**os.environ, "OPYARD_URL": server.url, "PATH": path, "no_proxy": "*"}
 
@@ -42,6 +42,10 @@ def test_python_examples_run(page, environment):
 
 @pages_with("console")
 def test_commands_print_what_is_shown(page, environment, tmp_path):
+    """A block whose first line is a comment with a file's name is there as that file."""
+    for block in blocks(page, "(?:c|python)"):
+        if named := re.match(r"(?://|#) (\w+\.(?:c|py))\n", block):
+            (tmp_path / named[1]).write_text(block)
     session = "".join(blocks(page, "console")).replace("localhost:8470", environment["OPYARD_URL"])
     shown = [each.partition("\n") for each in re.split(r"^\$ ", session, flags=re.MULTILINE)[1:]]
     script = f"\necho '{SEPARATOR}'\n".join(command for command, _, _ in shown)
