@@ -110,6 +110,11 @@ class Connection:
                 return exchange(deadline)
             except Dropped:
                 return exchange(deadline)
+        except RuntimeError:
+            # httpx's word for it, when another thread closes the client during an exchange.
+            if self._closed:
+                raise Unavailable("This client is closed.") from None
+            raise
         except OSError as error:
             if deadline and isinstance(error, TimeoutError) and error.errno is None:
                 raise Timeout(f"{self.url} did not answer within {timeout:g} s.") from None
