@@ -36,6 +36,7 @@ def test_a_frozen_store_opens_whole(data_dir, folder, sqlite, tmp_path):
                 ann.put(X, name="other.x")
 
 
+@pytest.mark.heavy
 @each_release
 def test_a_frozen_export_is_imported_whole(data_dir, folder, sqlite, tmp_path):
     with zipfile.ZipFile(tmp_path / "export.zip", "w") as archive:

@@ -115,8 +115,10 @@ def test_a_write_is_checked_against_what_the_other_has_just_written(replicas):
         two.remove_op("team.inner")
 
 
-def test_a_store_that_is_restored_is_read_afresh(data_dir, database):
+@pytest.mark.heavy
+def test_a_postgres_store_that_is_restored_is_read_afresh(data_dir, postgres):
     """The restored store has gone on to the same revision, by other writes."""
+    database = postgres.new_database()
     with serving(data_dir, database) as yard:
         yard.register_op("team.f", lambda x: x + 1)
         yard.register_op("team.old", lambda x: x)
@@ -131,7 +133,7 @@ def test_a_store_that_is_restored_is_read_afresh(data_dir, database):
             for table in ("opyard_records", "opyard_history"):
                 connection.exec_driver_sql(f"DELETE FROM {table}")
                 for row in other[table]:
-                    marks = ", ".join(["?" if database.startswith("sqlite") else "%s"] * len(row))
+                    marks = ", ".join(["%s"] * len(row))
                     connection.exec_driver_sql(f"INSERT INTO {table} VALUES ({marks})", row)
         eventually(lambda: "team.old" in yard.ops)
         assert yard.ops["team.f"](0) == 1

@@ -26,6 +26,8 @@ def upgrade():
     op.create_table("opyard_later", sa.Column("x", sa.Integer))
 """
 
+on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+
 
 @pytest.fixture
 def used(data_dir, database):
@@ -115,7 +117,7 @@ def test_a_newer_definition_or_graph_is_refused_untouched(data_dir, used):
         assert_is_refused_untouched(data_dir, used, f"team.plus@1 with {cause}, from a newer")
 
 
-@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+@on_sqlite
 def test_sqlite_is_backed_up_and_migrated(data_dir, used, later_release, tmp_path, capsys):
     before, backup = rows(used), tmp_path / f"store.db.{LATEST}.backup"
     (tmp_path / "store.db.backup-draft").write_text("what an interrupted backup left")
@@ -152,7 +154,7 @@ def test_a_migration_that_fails_changes_nothing(used, later_release):
     assert contents(used) == before
 
 
-@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+@on_sqlite
 def test_a_corrupt_file_is_refused_untouched(data_dir, used, tmp_path):
     whole = contents(used)
     for content in (b"some notes\n" * 100, whole[: len(whole) // 2]):
@@ -165,6 +167,7 @@ def test_another_programs_sqlite_file_is_refused_untouched(data_dir, sqlite):
     assert_is_refused_untouched(data_dir, sqlite, "not a store of opyard.*customers")
 
 
+@on_sqlite
 def test_a_store_that_lost_its_version_is_refused_untouched(data_dir, used):
     sql(used, "DELETE FROM opyard_schema")
     assert_is_refused_untouched(data_dir, used, "is damaged")

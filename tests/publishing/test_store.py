@@ -101,11 +101,11 @@ def test_a_weight_that_a_plan_holds_is_not_loaded_twice(data_dir, monkeypatch):
         eventually(lambda: quota.used == 0)
 
 
-def test_version_numbers_are_not_reused_after_a_restart(data_dir, database):
-    with serving(data_dir, database) as yard:
+def test_version_numbers_are_not_reused_after_a_restart(data_dir, sqlite):
+    with serving(data_dir, sqlite) as yard:
         yard.register_op("team.f", lambda x: x + 1)
         yard.remove_op("team.f")
-    with serving(data_dir, database) as yard:
+    with serving(data_dir, sqlite) as yard:
         assert yard.register_op("team.f", lambda x: x + 2).schema.version == 2
 
 
@@ -171,3 +171,13 @@ def test_calls_are_served_while_postgres_is_away(data_dir, postgres, caplog):
         eventually(lambda: "team.later" in yard.ops)
     assert caplog.text.count("Serving what it held") == 1
     assert postgres.password not in caplog.text + str(caught.value)
+
+
+@pytest.mark.heavy
+def test_a_local_server_has_a_store_that_goes_with_it(sqlite, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPYARD_DATABASE", sqlite)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with opyard.local() as yard:
+        yard.put(X, name="team.x")
+        assert [path.name for path in tmp_path.rglob("*.db")] == ["registry.db"]
+    assert list(tmp_path.iterdir()) == []

@@ -12,7 +12,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import psycopg
 import pytest
 
 START_SECONDS = 60
@@ -64,6 +63,8 @@ class Cluster:
         return f"postgresql://opyard:{self.password}@127.0.0.1:{self.port}/{name}"
 
     def execute(self, statement):
+        import psycopg  # slow to import, and most runs start no cluster
+
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
             connection.execute(statement)
 
