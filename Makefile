@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q -n 2
 CUDA ?= cuda13
 TEST_DEVICE ?= cuda
 
-.PHONY: demo test test-all test-heavy test-cuda test-gpu lint bench image-test compose-check
+.PHONY: demo test test-all test-heavy test-postgres test-cuda test-gpu lint bench image-test compose-check
 
 demo: .venv/.plain
 	$(BIN)/opyard demo
@@ -14,9 +14,13 @@ demo: .venv/.plain
 test: .venv/.dev
 	$(PYTEST) -m "not heavy and not cuda"
 
-# Downloads a model, installs packages, and needs about 16 GB of memory.
+# Downloads a model, installs packages, and needs PostgreSQL and about 16 GB of memory.
 test-heavy: .venv/.dev
 	$(PYTEST) --dist loadfile -m "heavy and not cuda"
+
+# The part of test-heavy that starts a PostgreSQL of its own. .ci/install-postgres gets the programs.
+test-postgres: .venv/.dev
+	$(BIN)/pytest -q -m heavy -k postgres tests/publishing
 
 # Needs no GPU. It compiles with NVRTC, and runs servers on the simulated GPU of tests/simulator.
 test-cuda: .venv/.$(CUDA)

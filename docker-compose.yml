@@ -1,9 +1,10 @@
-# docker compose up                 the CPU server, on 127.0.0.1:8470
-# docker compose up opyard-gpu      the GPU server, on 127.0.0.1:8471
-# docker compose --profile gpu up   both
+# docker compose up                   the CPU server, on 127.0.0.1:8470
+# docker compose up opyard-gpu        the GPU server, on 127.0.0.1:8471
+# docker compose --profile gpu up     both
+# docker compose up opyard-postgres   a server on PostgreSQL, on 127.0.0.1:8472. Set POSTGRES_PASSWORD.
 #
 # Each has its own volume, and prints its own token at its first start. Set OPYARD_ADMIN_TOKEN to
-# choose one for both.
+# choose one for all.
 name: opyard
 
 x-server: &server
@@ -53,6 +54,50 @@ services:
               count: all
               capabilities: [gpu]
 
+  opyard-postgres:
+    <<: *server
+    profiles: [postgres]
+    image: opyard:postgres
+    pull_policy: build
+    build:
+      context: .
+      target: cpu
+    environment:
+      - OPYARD_ADMIN_TOKEN
+      - OPYARD_DATABASE=postgresql://opyard@postgres/opyard
+      - PGPASSWORD=${POSTGRES_PASSWORD:-}
+    depends_on:
+      postgres:
+        condition: service_healthy
+    networks: [default, database]
+    ports:
+      - 127.0.0.1:${OPYARD_POSTGRES_PORT:-8472}:8470
+    volumes:
+      - replica-data:/data
+
+  postgres:
+    profiles: [postgres]
+    image: postgres:17
+    # The image refuses an empty password. Requiring one here would stop the other profiles too.
+    environment:
+      - POSTGRES_USER=opyard
+      - POSTGRES_PASSWORD=${POSTGRES_PASSWORD:-}
+    # By TCP, since the server that sets up a new volume listens only on its socket.
+    healthcheck:
+      test: [CMD, pg_isready, --host=127.0.0.1, --username=opyard]
+      interval: 5s
+      start_period: 60s
+    restart: unless-stopped
+    networks: [database]
+    volumes:
+      - postgres-data:/var/lib/postgresql/data
+
+networks:
+  database:
+    internal: true
+
 volumes:
   data:
   gpu-data:
+  replica-data:
+  postgres-data:

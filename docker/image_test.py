@@ -87,6 +87,8 @@ def check_cpu(engine: Engine) -> None:
     size = megabytes(engine)
     check(size < MAX_MEGABYTES, f"the image's {size} MB are under {MAX_MEGABYTES}")
     with serving(engine) as tokens:
+        check(succeeds(*engine.inside("python", "-c", "import psycopg")), "it can use PostgreSQL")
+        check(succeeds(*engine.inside("test", "-s", "/data/registry.db")), "the store is in /data")
         check(len(tokens) == 1, "the first start prints a token")
         check("Unauthorized" in smoke(engine, "").stderr, "a call without it is refused")
         check(succeeds(*engine.inside("mountpoint", "/data")), "/data is a volume")

@@ -24,6 +24,8 @@ jobs:
           cache: pip
       - run: make lint
       - run: make test
+      - run: sudo .ci/install-postgres
+      - run: make test-postgres
       - run: make test-cuda
 
   image:
