@@ -60,7 +60,9 @@ CMD ["serve"]
 FROM server AS cuda
 COPY --from=cuda-packages /opt/opyard /opt/opyard
 # The wheels bring the CUDA libraries, and the NVIDIA Container Toolkit brings the host's driver.
+# Some Kubernetes hosts mount that at /usr/local/nvidia instead.
 ENV OPYARD_DEVICE=cuda \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 

@@ -71,6 +71,16 @@ def test_with_a_broken_driver_auto_serves_on_the_cpu_and_says_why(data_dir, capf
     assert "DriverMismatch" in note
 
 
+def test_a_card_that_will_not_open_costs_only_itself(data_dir, capfd):
+    data_dir = simulator_data(data_dir)
+    environment = simulated_environment(data_dir, gpus=2) | {"SIMULATED_GPU_TAKEN": "0"}
+    with ServerProcess(data_dir, env=environment) as server, opyard.connect(server.url) as yard:
+        result = yard.put(X) + 1
+        assert result.device == "cuda:1"
+        assert (result.numpy() == X + 1).all()
+    assert "cuda:0 is left out" in capfd.readouterr().err
+
+
 def test_with_too_old_a_driver_cuda_exits_with_one_line_of_advice(data_dir):
     data_dir = simulator_data(data_dir)
     environment = os.environ | simulated_environment(data_dir) | {"SIMULATED_GPU_INIT_ERROR": "35"}

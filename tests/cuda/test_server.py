@@ -1,6 +1,7 @@
 """Calls on a GPU: placement, graphs, copies and memory."""
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -370,3 +371,23 @@ for shape, strides in ((2**31, None), (2**31, (4,)), (1024, (2**23,)), (1024, (-
     assert not cupy.ndarray(shape, "float32", memory + 2**33, strides)._index_32_bits
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_scan_too_large_for_cupy_s_kernel_goes_by_rows(data_dir):
+    script = """
+import cupy, numpy as np
+from opyard_service.devices.cuda import namespace
+namespace.SCANNED_AT_ONCE = 12
+for shape, axis in (((40,), 0), ((7, 5), 1), ((2, 20, 3), 1), ((4, 2, 3), 0)):
+    x = np.arange(np.prod(shape)).reshape(shape)
+    assert (namespace.cumsum(cupy.asarray(x), axis).get() == x.cumsum(axis)).all()
+"""
+    environment = os.environ | gpu_environment(data_dir)
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+def test_calls_that_each_fit_wait_for_room_in_place_of_failing(gpu):
+    x = np.ones((8, MIB), np.float32)
+    first = gpu.jit(lambda x: x[:, :1] + 1)
+    with ThreadPoolExecutor(6) as threads:
+        assert [each.sum() for each in threads.map(first, [x] * 6)] == [16] * 6

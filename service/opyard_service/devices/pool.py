@@ -53,11 +53,7 @@ class Pool(Generic[Block]):
 
     def trim(self) -> None:
         """Return to the system what has lain idle for a while."""
-        with self._lock:
-            self._collect()
-            expired = self._shrink(before=time.monotonic() - _IDLE_SECONDS)
-        # Freeing what a GPU knows of waits for its running kernel, so the lock is not held.
-        expired.clear()
+        self._shrink(before=time.monotonic() - _IDLE_SECONDS)
 
     def take(self, nbytes: int) -> Block:
         self.require(nbytes)
@@ -68,21 +64,27 @@ class Pool(Generic[Block]):
         with self._lock:
             self._collect()
             if self._live + nbytes > self.limit:
-                raise self._shortage(nbytes, "Free some arrays, or try again.")
+                raise self._shortage(nbytes, self._live, "Free some arrays, or try again.")
+            self._live += size
             if idle := self._idle.get(size):
-                block = idle.pop()[1]
                 self._idle_bytes -= size
-            else:
-                block = self._fresh(size, nbytes)
-            self._live += len(block)
+                return idle.pop()[1]
+            is_crowded = self._idle_bytes > min(self.limit // _IDLE_SHARE, self.limit - self._live)
+        unused = size
+        try:
+            if is_crowded:
+                self._shrink(before=math.inf)
+            block = self._fresh(size, nbytes)
+            unused -= len(block)
             return block
+        finally:
+            with self._lock:
+                self._live -= unused
 
     def give_back(self, block: Block) -> None:
         self._returned.append((time.monotonic(), block))
 
     def _fresh(self, size: int, nbytes: int) -> Block:
-        if self._idle_bytes > min(self.limit // _IDLE_SHARE, self.limit - self._live - size):
-            self._shrink(before=math.inf)
         try:
             return self._obtain(size)
         except MemoryError:
@@ -90,11 +92,12 @@ class Pool(Generic[Block]):
         try:
             return self._obtain(nbytes)
         except MemoryError as error:
-            raise self._shortage(nbytes, f"The system would not give them: {error}.") from None
+            advice = f"The system would not give them: {error}."
+            raise self._shortage(nbytes, self._live - size, advice) from None
 
-    def _shortage(self, nbytes: int, advice: str) -> LimitExceeded:
+    def _shortage(self, nbytes: int, used: int, advice: str) -> LimitExceeded:
         return LimitExceeded(
-            f"This needs {nbytes:,} more bytes of {self._what}, and {self._live:,} of the "
+            f"This needs {nbytes:,} more bytes of {self._what}, and {used:,} of the "
             f"server's {self.limit:,} are in use. {advice}"
         )
 
@@ -109,10 +112,13 @@ class Pool(Generic[Block]):
             self._live -= size
             self._idle_bytes += size
 
-    def _shrink(self, *, before: float) -> list[Block]:
+    def _shrink(self, *, before: float) -> None:
         expired = []
-        for size, idle in self._idle.items():
-            while idle and idle[0][0] < before:
-                expired.append(idle.popleft()[1])
-                self._idle_bytes -= size
-        return expired
+        with self._lock:
+            self._collect()
+            for size, idle in self._idle.items():
+                while idle and idle[0][0] < before:
+                    expired.append(idle.popleft()[1])
+                    self._idle_bytes -= size
+        # Freeing what a GPU knows of waits for its running kernel, so the lock is not held.
+        expired.clear()

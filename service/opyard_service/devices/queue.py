@@ -1,8 +1,9 @@
 """A device's queue: a lock with a bounded number of waiters, and one thread for parallel work."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
@@ -61,3 +62,27 @@ class DeviceQueue:
         except BaseException:
             self._turn.release()
             raise
+
+
+class Admission:
+    """Calls that wait for a turn hold their uploads, so only those that fit go ahead."""
+
+    def __init__(self, room: Callable[[], int]) -> None:
+        self._room = room
+        self._admitted = 0
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def of(self, nbytes: int, waiter: Waiter) -> Iterator[None]:
+        """A call that is alone is always let in, to find out itself whether it fits."""
+        with self._changed:
+            while self._admitted and self._admitted + nbytes > self._room():
+                self._changed.wait(_LOOK_SECONDS)
+                waiter.check()
+            self._admitted += nbytes
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._admitted -= nbytes
+                self._changed.notify_all()

@@ -39,13 +39,14 @@ def matmul(x1: Spec, x2: Spec) -> Spec:
 @matmul.reference
 def matmul_reference(xp: Any, x1: Any, x2: Any, *, out: Any) -> None:
     x1, x2 = (x.astype(widened(x.dtype), copy=False) for x in (x1, x2))
-    if x1.shape[-1] <= _SUMMED_AT_ONCE or x1.dtype.kind not in "fc":
+    at_once = getattr(xp, "SUMMED_AT_ONCE", _SUMMED_AT_ONCE)
+    if x1.shape[-1] <= at_once or x1.dtype.kind not in "fc":
         xp.matmul(x1, x2, out=out, casting="unsafe")
         return
     # BLAS sums a long axis in one float32, and drifts.
     total = xp.zeros(out.shape, xp.promote_types(x1.dtype, xp.float64))
-    for start in range(0, x1.shape[-1], _SUMMED_AT_ONCE):
-        part = slice(start, start + _SUMMED_AT_ONCE)
+    for start in range(0, x1.shape[-1], at_once):
+        part = slice(start, start + at_once)
         total += xp.matmul(x1[..., part], x2[..., part, :] if x2.ndim > 1 else x2[part])
     out[...] = total
 

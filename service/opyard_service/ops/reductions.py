@@ -119,7 +119,8 @@ def _accumulate(name: str) -> Callable[..., None]:
 def _sum_by_halves(xp: Any, x: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
     """For floats that have no wider accumulator. NumPy does this itself only along memory."""
     is_along_memory = x.flags.c_contiguous and min(axes, default=x.ndim) == x.ndim - len(axes)
-    if is_along_memory or not x.size or reduced_count(x, axes) <= _SUMMED_AT_ONCE:
+    at_once = getattr(xp, "SUMMED_AT_ONCE", _SUMMED_AT_ONCE)
+    if is_along_memory or not x.size or reduced_count(x, axes) <= at_once:
         return xp.sum(x, axis=axes, keepdims=keepdims)
     longest = max(axes, key=lambda at: x.shape[at])
     before, half = (slice(None),) * longest, x.shape[longest] // 2

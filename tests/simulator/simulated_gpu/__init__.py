@@ -33,6 +33,7 @@ Tests steer it by further variables:
     SIMULATED_GPU_FAULT       A path. If the file exists, the next kernel to run removes it and
                               makes an illegal access.
     SIMULATED_GPU_INIT_ERROR  A code for `cuInit` to fail with, such as 803.
+    SIMULATED_GPU_TAKEN       The index of a card that another process has to itself.
 
 Not simulated: speed; ptxas, so its errors, its register limits and its fusing of unrounded
 multiplies and adds; the error of `.approx` instructions, which are exact here; cuBLAS's order of

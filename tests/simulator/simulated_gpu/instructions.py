@@ -459,7 +459,7 @@ def atomic(i: Instruction) -> str:
     return f"{{ {i.pointer(address)} {update} }}"
 
 
-@rule("membar", "fence")
+@rule("membar", "fence", "nanosleep")
 def fence(i: Instruction) -> str:
     i.modifiers.clear()
     return ";"

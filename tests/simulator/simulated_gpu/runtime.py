@@ -1,6 +1,7 @@
 """The CUDA runtime API. Each `cuda*` function replaces its namesake inside CuPy."""
 
 import ctypes
+import os
 import struct
 import time
 
@@ -81,6 +82,8 @@ def cudaGetDevice(out: Pointer) -> None:
 
 def cudaSetDevice(device: Int) -> None:
     check_device(device)
+    if str(device) == os.environ.get("SIMULATED_GPU_TAKEN"):
+        raise Failure(46, "another process has this card to itself")
     thread.device = device
 
 

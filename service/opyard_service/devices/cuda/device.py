@@ -19,11 +19,11 @@ from opyard_service.devices.cuda.blas import WORKSPACE_BYTES, Blas
 from opyard_service.devices.cuda.compiler import Compiler
 from opyard_service.devices.cuda.executable import CudaExecutable
 from opyard_service.devices.cuda.memory import Allocation, CudaTensor, DevicePool, pin
-from opyard_service.devices.queue import DeviceQueue
+from opyard_service.devices.queue import Admission, DeviceQueue
 from opyard_service.devices.storage import Quota, Storage, Tensor
 from opyard_service.registry.builder import MAX_VALUES
 
-_PROBE = 'extern "C" __global__ void kernel() {}'
+_PAUSE = 'extern "C" __global__ void kernel() { __nanosleep(100000); }'
 
 
 class CudaDevice:
@@ -60,10 +60,12 @@ class CudaDevice:
         self.quota = Quota(quota, self.name)
         self.pool = DevicePool(limit, index, reclaim=self.quota.drop_constants)
         self.queue = DeviceQueue()
+        # The pool rounds sizes up by as much as an eighth.
+        self.admission = Admission(lambda: (limit - self.quota.used) * 8 // 9)
         self.graph_launches = 0
         self._functions: dict[str, int] = {}
         self._building = threading.Lock()
-        self.functions([_PROBE])
+        self._pause = self.functions([_PAUSE])[_PAUSE]  # which also shows that kernels load
 
     @functools.cached_property
     def blas(self) -> Blas:
@@ -110,6 +112,10 @@ class CudaDevice:
             self.copy(copy.ctypes.data, array.data.ptr, array.nbytes, self._downloads)
         self._downloads.synchronize()
         return copies
+
+    def pause(self) -> None:
+        """Keep the stream busy for about 0.1 ms, while more work is put on it."""
+        driver.launchKernel(self._pause, 1, 1, 1, 1, 1, 1, 0, self.stream.ptr, 0, 0)
 
     @staticmethod
     def copy(target: int, source: int, nbytes: int, stream: Any) -> None:

@@ -42,7 +42,8 @@ class CudaExecutable:
         ]
         needed = [spec for spec, is_on_host in self._buffers if not is_on_host]
         needed += [plan.arguments[slot].spec for slot in self._uploaded]
-        gpu.pool.require(sum(spec.nbytes for spec in needed))
+        self._nbytes = sum(spec.nbytes for spec in needed)
+        gpu.pool.require(self._nbytes)
         self._constants = [
             each if slot in on_host else gpu.copies_in([each.array])[0]
             for slot, each in enumerate(constants_of(plan), len(plan.arguments))
@@ -63,6 +64,10 @@ class CudaExecutable:
         self._downloaded = [at for at, out in enumerate(plan.outputs) if out.slot not in on_host]
 
     def run(self, inputs: Sequence[Tensor], waiter: Waiter, seconds: Seconds) -> Sequence[Any]:
+        with self._gpu.admission.of(self._nbytes, waiter):
+            return self._run(inputs, waiter, seconds)
+
+    def _run(self, inputs: Sequence[Tensor], waiter: Waiter, seconds: Seconds) -> Sequence[Any]:
         gpu, slots = self._gpu, [*inputs, *self._constants]
         with gpu.current():
             copies = gpu.copies_in([slots[slot].array for slot in self._uploaded])

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Addresses = tuple[int, ...]
 
 _MOST_GRAPHS = 8
+_STEPS_PER_PAUSE = 4
 _SEEN = object()
 
 
@@ -41,8 +42,8 @@ class Launches:
         words = itertools.accumulate((len(step.launch.faults) for step in steps), initial=0)
         self._enqueuers = list(map(self._enqueuer, steps, words))
         self._graphs: Cache[Addresses, Any] = Cache(_MOST_GRAPHS)
-        # One kernel starts sooner by itself. A copy to or from pageable memory cannot be recorded.
-        self._replays = len(steps) > 1 and plan.host_slots.isdisjoint(self._slots)
+        # A copy to or from pageable memory cannot be recorded.
+        self._replays = plan.host_slots.isdisjoint(self._slots)
 
     def run(self, slots: Slots, seconds: Seconds) -> None:
         gpu, addresses = self._gpu, tuple([slots[slot].address for slot in self._slots])
@@ -86,10 +87,14 @@ class Launches:
 
     def _profile(self, addresses: Addresses, seconds: list[float]) -> None:
         stream = self._gpu.stream
-        events = [stream.record(cupy.cuda.Event())]
-        for enqueue in self._enqueuers:
+        events = [cupy.cuda.Event() for _ in range(len(self._enqueuers) + 1)]
+        # An idle GPU would count the time that the CPU takes to launch each step.
+        for _ in range(0, len(events), _STEPS_PER_PAUSE):
+            self._gpu.pause()
+        stream.record(events[0])
+        for enqueue, event in zip(self._enqueuers, events[1:], strict=True):
             enqueue(addresses)
-            events.append(stream.record(cupy.cuda.Event()))
+            stream.record(event)
         stream.synchronize()
         for index, (start, end) in zip(self._indices, itertools.pairwise(events), strict=True):
             seconds[index] += cupy.cuda.get_elapsed_time(start, end) / 1000

@@ -24,6 +24,7 @@ T = TypeVar("T")
 RECORDING = threading.RLock()
 """Held while a graph is recorded. Freeing memory waits for the GPU, which would spoil that."""
 
+_PINNING = threading.Lock()
 _SMALLEST = 512
 _MOST_SPENT_BYTES = 2**16  # beyond which a wait is better than holding on to them
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
@@ -142,7 +143,7 @@ def pin(array: NDArray) -> None:
     """Lock a pooled array's pages, so that the GPU copies them directly. A small one has none."""
     if (mapping := mapping_of(array)) is None or mapping.unpin:
         return
-    with RECORDING:
+    with _PINNING:
         if mapping.unpin:  # another thread was first
             return
         address = np.frombuffer(mapping, np.uint8).ctypes.data

@@ -10,6 +10,10 @@ from opyard._dtypes import FLOAT32, FLOAT64, DType, kind_of, name_of, widened
 from opyard_service.codegen.cuda import PRELUDE
 from opyard_service.codegen.scalars import headers
 
+SUMMED_AT_ONCE = 2**19
+"""Of a long sum in doubles. Threads share it, and each part costs several launches."""
+SCANNED_AT_ONCE = 2**29
+
 _HELPERS = f"""
 #undef NAN
 #undef INFINITY
@@ -128,6 +132,24 @@ def put(a: Any, indices: Any, values: Any) -> None:
     order = cupy.argsort(places)
     last = order[cupy.searchsorted(places[order], places, "right") - 1]
     cupy.put(a, places, values.ravel()[last])
+
+
+def _scan(scan: Any, x: Any, axis: int, dtype: Any = None) -> Any:
+    """Given an axis, CuPy counts elements in 32 bits, so it gets a few rows at a time."""
+    rows = cupy.moveaxis(x, axis, -1)
+    if x.size <= SCANNED_AT_ONCE:
+        return scan(x, axis=axis, dtype=dtype)
+    flat, count = rows.reshape(-1, x.shape[axis]), SCANNED_AT_ONCE // x.shape[axis]
+    if count:
+        parts = [scan(flat[at : at + count], 1, dtype) for at in range(0, len(flat), count)]
+    else:
+        parts = [scan(row, dtype=dtype)[None] for row in flat]
+    whole = cupy.concatenate(parts) if len(parts) > 1 else parts[0]
+    return cupy.moveaxis(whole.reshape(rows.shape), -1, axis)
+
+
+cumsum = functools.partial(_scan, cupy.cumsum)
+cumprod = functools.partial(_scan, cupy.cumprod)
 
 
 def _first_extreme(extreme: Any, x: Any, axis: int | None = None, keepdims: bool = False) -> Any:

@@ -1,5 +1,6 @@
 """Starting CUDA, and setting CuPy up to compute what NumPy does."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -37,7 +38,17 @@ def open_gpus(
         raise Unavailable(f"{error}. Update the driver, or install the extra cuda12.") from error
     if not count:
         raise Unavailable("The driver finds no GPU.")
-    return [CudaDevice(at, host, memory_limit, resident_quota, on_loss) for at in range(count)]
+    gpus, failures = [], {}
+    for index in range(count):
+        try:
+            gpus.append(CudaDevice(index, host, memory_limit, resident_quota, on_loss))
+        except (RuntimeError, MemoryError, Unavailable) as error:  # it is taken, full or too old
+            failures[index] = error
+    if not gpus:
+        raise failures[0]
+    for index, failure in failures.items():
+        logging.getLogger("opyard").warning("warning: cuda:%d is left out: %s", index, failure)
+    return gpus
 
 
 class _CupyCache:
