@@ -214,6 +214,16 @@ def test_versions_pins_and_rollback(author, other, name):
     assert f"{name}@1" not in other.ops
 
 
+def test_a_rollback_that_is_sent_twice_goes_back_once(author, web, name):
+    for step in (1, 2, 3):
+        author.register_op(name, lambda x, step=step: x + step, replace=True)
+    for _ in range(2):
+        web.post(f"/v1/ops/{name}/rollback", json={"request_id": "once"})
+    assert author.ops[name](0) == 2
+    author.rollback(name)
+    assert author.ops[name](0) == 1
+
+
 def test_a_client_that_knows_an_old_version_calls_the_new_one_as_it_is(author, other, name):
     author.register_op(name, lambda x, y=1.0: x * y)
     op = other.ops[name]

@@ -1,6 +1,7 @@
 """The methods of `Client` that write to the server's registry."""
 
 import urllib.parse
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -96,7 +97,7 @@ class Publishing:
     def rollback(self, op: str, *, kernel: str | None = None, to: int | None = None) -> None:
         """Make version `to` of an op or its kernel the current one: by default, the one before."""
         path = op_path(routable(op, "an op")) if kernel is None else _kernel_path(op, kernel)
-        self._caller.request(f"POST {path}/rollback", {"to": to})
+        self._caller.request(f"POST {path}/rollback", {"to": to, "request_id": str(uuid.uuid4())})
         self._caller.mirror.forget(op)
 
     def disable_kernel(self, op: str, name: str) -> None:

@@ -65,16 +65,7 @@ class Envelope(Message):
     free: list[str] | None = Field(default=None, description="Resident tensors to free first.")
 
 
-class Keeping(Envelope):
-    """A request that may leave tensors on the server."""
-
-    lease: Name | None = Field(default=None, description="Keeps them for as long as it is renewed.")
-    ttl: float | None = Field(
-        default=None,
-        gt=0,
-        le=MAX_TTL_SECONDS,
-        description="With no lease, the seconds that each stays after its last use.",
-    )
+class Repeatable(Envelope):
     request_id: int | Name | None = Field(
         default=None,
         description="A repeat with the same id and lease gets the first one's answer. "
@@ -85,6 +76,18 @@ class Keeping(Envelope):
     def is_replayable(self) -> bool:
         """Whether a repeat gets the first answer, since it would otherwise have a second effect."""
         return self.request_id is not None
+
+
+class Keeping(Repeatable):
+    """A request that may leave tensors on the server."""
+
+    lease: Name | None = Field(default=None, description="Keeps them for as long as it is renewed.")
+    ttl: float | None = Field(
+        default=None,
+        gt=0,
+        le=MAX_TTL_SECONDS,
+        description="With no lease, the seconds that each stays after its last use.",
+    )
 
 
 class Options(Message):
@@ -162,7 +165,7 @@ class OpDeclaration(Envelope):
     replace: bool = Field(default=False, description="Add a version, if the name is taken.")
 
 
-class Rollback(Envelope):
+class Rollback(Repeatable):
     to: int | None = Field(default=None, description="By default, the version before the current.")
 
 

@@ -12,7 +12,7 @@ from starlette.routing import compile_path
 
 from opyard._errors import Error, LimitExceeded, NotFound
 from opyard_service.api.access import Access
-from opyard_service.api.requests import Envelope, Keeping, Message, parse
+from opyard_service.api.requests import Envelope, Message, Repeatable, parse
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.principals import Principal
 from opyard_service.runtime.engine import Engine
@@ -60,9 +60,9 @@ class Route:
         request = parse(self.takes, body)
         if "free" in body and isinstance(request, Envelope) and request.free:
             context.engine.residents.free(request.free, context.caller.owner)
-        if "request_id" in body and isinstance(request, Keeping) and request.is_replayable:
+        if "request_id" in body and isinstance(request, Repeatable) and request.is_replayable:
             owner = context.caller.owner
-            key = (owner, request.lease, request.request_id, self.path, *parameters.values())
+            key = (owner, body.get("lease"), request.request_id, self.path, *parameters.values())
             first: Reply = context.engine.replays.once(
                 key, lambda: self.handler(context, request, **parameters)
             )
