@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import opyard
 from support.devices import KIND, gpu_environment
+from support.native import native_server
 from support.servers import ServerProcess
 
 settings.register_profile(
@@ -42,6 +43,13 @@ def server(data_dir, clean_environment):
     """A server in another process, which all tests share. A test that alters one starts its own."""
     environment = gpu_environment(data_dir, memory=2**33) if KIND == "cuda" else {}
     with ServerProcess(data_dir, "--threads", 2, env=environment) as process:
+        yield process
+
+
+@pytest.fixture(scope="session")
+def open_server(data_dir, clean_environment):
+    """A shared server that takes kernels from clients. Each test there has an op of its own."""
+    with native_server(data_dir, "--kernel-seconds", 3) as process:
         yield process
 
 

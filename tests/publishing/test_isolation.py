@@ -58,14 +58,8 @@ X = np.arange(8, dtype=np.float32)
 
 
 @pytest.fixture(scope="module")
-def served(data_dir):
-    with native_server(data_dir, "--kernel-seconds", 3) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def yard(served):
-    with opyard.connect(served.url) as client:
+def yard(open_server):
+    with opyard.connect(open_server.url) as client:
         yield client
 
 
@@ -161,19 +155,21 @@ def test_strided_and_misaligned_inputs_arrive_contiguous_and_aligned(yard, op, s
         assert_array_equal(pinned(resident[key]).numpy(), 2 * whole[key])
 
 
-def test_a_worker_that_is_killed_while_idle_is_replaced(yard, served, op):
+def test_a_worker_that_is_killed_while_idle_is_replaced(yard, open_server, op):
     yard.ops[op](X)
-    (worker,) = workers_of(served)
-    worker.kill()
-    eventually(lambda: has_ended(worker) and len(worker.threads()) == 1)
+    workers = workers_of(open_server)
+    assert workers
+    for worker in workers:
+        worker.kill()
+    eventually(lambda: all(has_ended(each) and len(each.threads()) == 1 for each in workers))
     assert ran(yard, op, X) == "risky@1"
 
 
-def test_a_call_in_flight_finishes_on_a_kernel_that_is_removed(yard, served):
+def test_a_call_in_flight_finishes_on_a_kernel_that_is_removed(yard, open_server):
     op = with_kernel(yard)
     with ThreadPoolExecutor(1) as thread:
         call = thread.submit(ran, yard, op, asking(WAIT))
-        worker = waiting_worker(served)
+        worker = waiting_worker(open_server)
         yard.remove_kernel(op, "risky")
         worker.send_signal(signal.SIGUSR1)
         assert call.result() == "risky@1"
@@ -182,7 +178,7 @@ def test_a_call_in_flight_finishes_on_a_kernel_that_is_removed(yard, served):
 
 
 @heavy
-def test_nothing_leaks_from_crashes_rejections_and_removals(yard, served):
+def test_nothing_leaks_from_crashes_rejections_and_removals(yard, open_server):
     def cycle():
         op = with_kernel(yard)
         with pytest.raises(opyard.Rejected):
@@ -194,15 +190,15 @@ def test_nothing_leaks_from_crashes_rejections_and_removals(yard, served):
         yard.ops[op](asking(1, LARGE))
         yard.remove_op(op)
 
-    process = psutil.Process(served.process.pid)
+    process = psutil.Process(open_server.process.pid)
     gc.collect()  # the arrays of earlier tests, which the next call frees
     yard.ops.add(X, X)
     children, descriptors = set(process.children()), process.num_fds()
     cycle()
     assert set(process.children()) <= children
     assert process.num_fds() <= descriptors
-    assert shared_bytes(served) > 2**18
-    eventually(lambda: shared_bytes(served) <= 2**18)
+    assert shared_bytes(open_server) > 2**18
+    eventually(lambda: shared_bytes(open_server) <= 2**18)
 
 
 @heavy

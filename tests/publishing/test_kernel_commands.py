@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import opyard
-from support.native import DOUBLE, SMALL, c_kernel, native_server, new_op
+from support.native import DOUBLE, SMALL, c_kernel, new_op
 
 pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(scope="module")
-def yard(data_dir):
-    with native_server(data_dir) as server, opyard.connect(server.url) as client:
+def yard(open_server):
+    with opyard.connect(open_server.url) as client:
         yield client
 
 

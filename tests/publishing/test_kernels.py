@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opyard
-from support.native import DOUBLE, F32, SMALL, c_kernel, each, native_server, new_op, ran
+from support.native import DOUBLE, F32, SMALL, c_kernel, each, new_op, ran
 
 heavy = pytest.mark.heavy
 X = np.arange(8, dtype=np.float32)
@@ -14,8 +14,8 @@ FIRST, SECOND = c_kernel(DOUBLE), c_kernel(each("y[i] = x[i] + x[i]"))
 
 
 @pytest.fixture(scope="module")
-def native(data_dir):
-    with native_server(data_dir) as server, opyard.connect(server.url) as client:
+def native(open_server):
+    with opyard.connect(open_server.url) as client:
         yield client
 
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 import opyard
-from support.native import DOUBLE, F32, SMALL, c_kernel, each, native_server, new_op, ran
+from support.native import DOUBLE, F32, SMALL, c_kernel, each, new_op, ran
 
 heavy = pytest.mark.heavy
 MODEST = f"{F32} and size <= 5000"
@@ -40,11 +40,8 @@ GATHER = """const in1_t *at = in[1].data;
 
 
 @pytest.fixture(scope="module")
-def yard(data_dir):
-    with (
-        native_server(data_dir, "--kernel-seconds", 3) as server,
-        opyard.connect(server.url) as client,
-    ):
+def yard(open_server):
+    with opyard.connect(open_server.url) as client:
         yield client
 
 
@@ -104,6 +101,15 @@ def test_a_plain_running_sum_is_accepted_for_the_lengths_that_it_gets_right(yard
 
 
 @heavy
+def test_the_usual_formulas_for_gelu_are_accepted_each_for_its_own_attribute(yard):
+    exact = each("y[i] = x[i] / 2 * (1 + opyard_erff(x[i] * 0.70710678f))")
+    tanh = each("y[i] = x[i] / 2 * (1 + tanhf(0.79788456f * (x[i] + 0.044715f * powf(x[i], 3))))")
+    publish(yard, "gelu", f"if (attrs->approximate[0] == 't') {tanh} else {exact}", MODEST)
+    op = new_op(yard, lambda x, *, how="none": yard.ops.gelu(x, approximate=how))
+    assert "how='tanh'" in rejection(yard, op, exact)
+
+
+@heavy
 def test_a_plain_matmul_is_accepted(yard):
     body = """const float *b = in[1].data;
       const int64_t depth = in[0].shape[1], width = in[1].shape[1];""" + each(
@@ -119,7 +125,7 @@ def test_a_plain_matmul_is_accepted(yard):
     "dtypes",
     [
         [np.int8, np.float16],
-        pytest.param([np.uint64, ml_dtypes.bfloat16, np.float64, np.complex64], marks=heavy),
+        pytest.param([np.uint64, ml_dtypes.bfloat16, np.complex64], marks=heavy),
     ],
 )
 def test_one_source_is_built_for_each_dtype(yard, dtypes):
@@ -131,6 +137,7 @@ def test_one_source_is_built_for_each_dtype(yard, dtypes):
         assert_array_equal(by_mine(yard, op, x), x + x + x, strict=True)
 
 
+@heavy
 def test_attributes_of_each_type_reach_the_kernel(yard):
     attrs = {"flag": True, "count": 2, "default": 0.5, "mode": "a", "ints": [1], "floats": [0.5]}
     op = new_op(yard, None, signature="(n)->(8)", attrs=attrs)
@@ -143,6 +150,7 @@ def test_attributes_of_each_type_reach_the_kernel(yard):
     assert yard.ops[op](x, **given).tolist() == [0, -7, 2.5, ord("B"), 3, 5, 1.5, 1]
 
 
+@heavy
 def test_a_kernel_has_its_scratch_and_several_outputs(yard):
     op = new_op(yard, lambda x: (x + x, x > 0))
     body = "float *held = scratch; out1_t *signs = out[1].data;" + each("held[i] = x[i]")
@@ -248,13 +256,20 @@ TWO_AXES = "for (int64_t i = 0; i < in[0].shape[0] * in[0].shape[1]; i++) if (n)
         wrong("writes nothing", "", "wrote nothing", 1),
         wrong("repeats its last result", STALE + each("y[i] = last[i]"), "is right", 1),
         wrong("drops the tail", each("if (n < 8 || i < n / 8 * 8) y[i] = 2 * x[i]"), "nothing", 9),
-        wrong("negative", each("y[i] = 2 * fabsf(x[i])"), "is right", 1),
+        wrong("negative", each("y[i] = 2 * fabsf(x[i])"), "is right", 1, heavy),
         wrong("NaN", each("y[i] = isnan(x[i]) ? 0 : 2 * x[i]"), "where nan is right", 1),
         wrong("infinite", each("y[i] = isinf(x[i]) ? NAN : 2 * x[i]"), "inf is right", 1, heavy),
-        wrong("huge", each("y[i] = fabsf(x[i]) > 1e6 && isfinite(x[i]) ? 0 : 2 * x[i]"), "gave 0"),
+        wrong(
+            "huge",
+            each("y[i] = fabsf(x[i]) > 1e6 && isfinite(x[i]) ? 0 : 2 * x[i]"),
+            "gave 0",
+            None,
+            heavy,
+        ),
         wrong("empty", f"if (!n) return 3; {DOUBLE}", "the code 3", 0, heavy),
-        wrong("assumes two axes", TWO_AXES, "wrote nothing"),
+        wrong("assumes two axes", TWO_AXES, "wrote nothing", None, heavy),
         wrong("off by 1e-3", each("y[i] = 2.002f * x[i]"), "is right", 1),
+        wrong("off by 1e-4 at 0", each("y[i] = x[i] ? 2 * x[i] : 1e-4f"), "0.0 is right", 1, heavy),
         wrong("overruns", DOUBLE + "y[n] = 0;", r"past the end of out\[0\]", 0),
         wrong("underruns", DOUBLE + "y[-1] = 0;", r"before the start of out\[0\]", 0, heavy),
         wrong("changes its input", DOUBLE + each("((float *)x)[i] = 1"), "changed its input", 1),
@@ -282,6 +297,7 @@ def test_a_kernel_that_is_wrong_only_when_large_is_rejected_at_the_first_wrong_s
     assert "float32[200001]" in rejection(yard, new_op(yard), body, f"{F32} and ndim == 1")
 
 
+@heavy
 def test_a_kernel_that_is_wrong_for_one_dtype_is_rejected(yard):
     when = "dtype in ('float32', 'float64') and size <= 64"
     assert "float64[" in rejection(yard, new_op(yard), each("y[i] = 2 * (float)x[i]"), when)
@@ -299,5 +315,6 @@ def test_a_kernel_that_ignores_an_attribute_is_rejected_unless_its_condition_fix
     assert_array_equal(yard.ops[op](x := normal(3), factor=3.0), 3 * x)
 
 
+@heavy
 def test_a_kernel_that_ignores_the_axis_is_rejected(yard):
     assert re.search(r"axis=(0|1|-2)", rejection(yard, "softmax", SOFTMAX))

@@ -124,10 +124,10 @@ class _Layout(NamedTuple):
     """Where a call's tensors are. One that is copied has its index, and its part of the stage."""
 
     request: bytes
-    copied_in: list[tuple[int, NDArray]]
-    copied_out: list[tuple[int, NDArray]]
     stage: NDArray
     """It also has the scratch."""
+    copied_in: list[tuple[int, NDArray]]
+    copied_out: list[tuple[int, NDArray]]
 
 
 class _OnCpu(_Run):
@@ -165,7 +165,7 @@ class _OnCpu(_Run):
             places[at], array = place_of(mapping, start, writes=True), arrays[at]
             staged = stage[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
             copies[self._writes[at]].append((at, staged))
-        layout = _Layout(request_of(places, self._descriptors, self._sizes.launch), *copies, stage)
+        layout = _Layout(request_of(places, self._descriptors, self._sizes.launch), stage, *copies)
         if is_small:
             if len(self._layouts) == _MAX_LAYOUTS:
                 self._layouts.clear()

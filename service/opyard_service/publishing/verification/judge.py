@@ -6,6 +6,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from opyard._dtypes import DType, NDArray, kind_of, name_of
+from opyard._spec import Spec
+from opyard_service.publishing.verification import values
 
 Inputs: TypeAlias = Sequence[NDArray | None]
 Reference: TypeAlias = Callable[[Inputs], Sequence[NDArray] | None]
@@ -15,6 +17,8 @@ TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 3e-5, "float64": 1
 TOLERANCES |= {"complex64": TOLERANCES["float32"], "complex128": TOLERANCES["float64"]}
 
 _NUDGES = 3
+_USUAL_SHARE = 1 / 8  # enough for an erf that is off by a few roundings, as opyard_erff is
+_USUAL_DRAWS, _USUAL_VALUES = 16, 64
 
 
 class Mismatch(NamedTuple):
@@ -69,29 +73,55 @@ def _with_allowance(
         return np.asarray(x * (1 + tolerance * rng.choice((-1, 1), x.shape))).astype(x.dtype)
 
     others = [reference(list(map(nudged, base))) or exact for _ in range(_NUDGES * bool(tolerance))]
-    found = []
+    found, usual = [], _usual_sizes(base, reference, rng) if tolerance else {}
     for at, (result, truth) in enumerate(zip(actual, exact, strict=True)):
         moves = [
             abs(_wide(other[at]) - _wide(truth)) for other in others if _is_inexact(truth.dtype)
         ]
         terms = np.nan_to_num(np.max(moves, axis=0), posinf=0) / tolerance if moves else 0
+        terms = terms + _USUAL_SHARE * usual.get(at, 0)
         rounded = truth.astype(result.dtype)
         near = [errors[at], _error(result, expected[at], terms), _error(result, rounded, terms)]
         found.append(np.asarray(np.min(near, axis=0)))
     return found
 
 
-def _error(actual: NDArray, expected: NDArray, terms: NDArray | int) -> NDArray:
+def _usual_sizes(
+    inputs: Inputs, reference: Reference, rng: np.random.Generator
+) -> dict[int, float]:
+    """How large each output is on normal values. A result far below that may be only rounding,
+    from a cancellation inside the kernel such as that of 1 + erf(x) in GELU's tail."""
+
+    def normal(x: NDArray | None) -> NDArray | None:
+        is_float = x is not None and _is_inexact(x.dtype)
+        return values.ordinary(rng, Spec.of(x)) if is_float else x
+
+    sizes: dict[int, list[float]] = {}
+    for _ in range(_USUAL_DRAWS):
+        for at, output in enumerate(reference(list(map(normal, inputs))) or ()):
+            if _is_inexact(output.dtype):
+                sizes.setdefault(at, []).extend(_finite_sizes(_wide(output)))
+        if all(len(each) >= _USUAL_VALUES for each in sizes.values()):
+            break
+    return {at: float(np.quantile(each, 0.75)) for at, each in sizes.items() if each}
+
+
+def _finite_sizes(x: NDArray) -> NDArray:
+    """Of a sample of its elements."""
+    sample = abs(x.reshape(-1)[:: x.size // 4096 + 1])
+    finite: NDArray = sample[np.isfinite(sample)]
+    return finite
+
+
+def _error(actual: NDArray, expected: NDArray, terms: NDArray | float) -> NDArray:
     if not _is_inexact(actual.dtype):
         numbers = actual.view(np.uint8) if actual.dtype == bool else actual
         return np.where(numbers == expected, 0, np.inf)
     found, wanted = _wide(actual), _wide(expected)
-    sizes = abs(wanted)
-    sample = sizes.reshape(-1)[:: sizes.size // 4096 + 1]
-    typical = np.median(finite) if (finite := sample[np.isfinite(sample)]).size else 0
+    typical = np.median(finite) if (finite := _finite_sizes(wanted)).size else 0
     # Near zero a float's spacing stops shrinking.
     floor = 6e-5 if name_of(actual.dtype) == "float16" else np.finfo(np.float32).tiny
-    error = abs(found - wanted) / (sizes + typical + terms + floor)
+    error = abs(found - wanted) / (abs(wanted) + typical + terms + floor)
     is_same = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
     return np.where(is_same, 0, np.where(np.isnan(error), np.inf, error))
 

@@ -9,6 +9,7 @@ from opyard_service.compiler.pipeline import Target
 from opyard_service.publishing.formats import KernelDefinition
 from opyard_service.publishing.verification.verifier import Findings
 from opyard_service.registry.declarations import EXPERIMENTAL, OPTIMIZED, Kernel, Published
+from opyard_service.registry.forms import form_of
 from opyard_service.registry.op import Op
 from opyard_service.registry.registry import exchanged
 from opyard_service.registry.selection import Selector
@@ -98,6 +99,8 @@ def _rivals(
     )
     advice = "Give it the priority optimized, or pin it."
     for call in findings.passed:
+        if form_of(call) not in findings.forms:
+            continue
         choice = selector.choose(call)
         if (best := choice.kernel) and best is not ours:
             yield best.name, f"{best.name}, at priority {best.priority}, beats it on {call}."
