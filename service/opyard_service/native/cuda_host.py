@@ -22,9 +22,11 @@ from opyard_service.native.worker import HEAD, REPLY
 _PLACE = struct.Struct("<4q")
 
 
-def serve(cubin: Path, server: socket.socket, memory: int, inputs: int, outputs: int) -> None:
+def serve(
+    cubin: Path, server: socket.socket, memory: int, gpu: int, inputs: int, outputs: int
+) -> None:
     threading.Thread(target=_exit_with, args=(server,), daemon=True).start()
-    cupy.cuda.runtime.setDevice(0)
+    cupy.cuda.runtime.setDevice(gpu)
     function = CudaFunction(cubin.read_bytes())
     requests, reply = server.makefile("rb"), (0, 0)
     while server.send(REPLY.pack(*reply)) and (head := requests.read(HEAD.size)):

@@ -58,15 +58,13 @@ class Sandbox:
 
     def start(self, code: Code, call: Call) -> Worker:
         """A new process for this kernel, built for the call's dtypes."""
-        header, toolchain, file = (
-            abi.header(call, code.language),
-            self.cpu.toolchain,
-            self.cpu.pool.file,
-        )
+        header = abi.header(call, code.language)
+        toolchain, file = self.cpu.toolchain, self.cpu.pool.file
         assert file is not None
         if code.language == "cuda":
-            cubin = build_cubin(code.source, header, self.cuda.gpus[0].compiler)
-            return Worker.on_gpu(cubin, file, len(call.inputs), len(call.outputs))
+            gpu = self.cuda.gpus[0]
+            cubin = build_cubin(code.source, header, gpu.compiler)
+            return Worker.on_gpu(cubin, file, gpu.index, len(call.inputs), len(call.outputs))
         assert toolchain is not None
         return Worker.on_cpu(build_worker(code.source, header, toolchain), file, self.cpu.threads)
 
@@ -85,7 +83,7 @@ def place_of(mapping: Mapping, offset: int, *, writes: bool) -> Place:
 
 
 class Uploaded:
-    """One version of a kernel. `on_crash` gets the reason, and takes it out of dispatch."""
+    """One version of a kernel. `on_crash` gets the reason, and must not wait."""
 
     def __init__(
         self, label: str, code: Code, sandbox: Sandbox, on_crash: Callable[[str], None]
@@ -201,7 +199,8 @@ class _OnGpu(_Run):
 
         from opyard_service.native.cuda_call import CudaFunction
 
-        kernel, gpu = self._kernel, self._sandbox.cuda.gpus[cupy.cuda.runtime.getDevice()]
+        kernel, index = self._kernel, cupy.cuda.runtime.getDevice()
+        gpu = next(each for each in self._sandbox.cuda.gpus if each.index == index)
         if (key := (gpu.index, self._header)) not in kernel.functions:
             cubin = build_cubin(self.source, self._header, gpu.compiler)
             kernel.functions[key] = CudaFunction(cubin)

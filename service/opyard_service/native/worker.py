@@ -58,11 +58,11 @@ class Worker:
         return cls([], executable, memory, [_PRIVATE_BYTES], environment)
 
     @classmethod
-    def on_gpu(cls, cubin: bytes, memory: int, inputs: int, outputs: int) -> "Worker":
+    def on_gpu(cls, cubin: bytes, memory: int, gpu: int, inputs: int, outputs: int) -> "Worker":
         # The server's own settings hold its secrets.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("OPYARD_")}
         interpreter = [sys.executable, "-P", "-m", f"{__package__}.cuda_host"]
-        return cls(interpreter, cubin, memory, [inputs, outputs], environment)
+        return cls(interpreter, cubin, memory, [gpu, inputs, outputs], environment)
 
     def __init__(
         self,

@@ -30,6 +30,7 @@ SERVER = "the server"
 """The author of a write that no token made."""
 
 _PENDING = "It is being verified on this machine."
+_LOOK_SECONDS = 0.25
 
 _log = logging.getLogger("opyard")
 
@@ -46,7 +47,9 @@ class Shelf:
         self._trouble: dict[int, str] = {}
         self._pending: queue.Queue[Record] = queue.Queue()
         self._progress = threading.Condition()
-        catalog.engine.is_worth_retrying = self._awaited
+        self._crashes: queue.SimpleQueue[tuple[Record, str]] = queue.SimpleQueue()
+        self._disabling = threading.Lock()
+        catalog.engine.keeper = self
         threading.Thread(target=self._verify_pending, name="opyard-verify", daemon=True).start()
 
     def kernel(self, record: Record) -> Kernel:
@@ -55,7 +58,7 @@ class Shelf:
         if at not in self._uploaded:
             label = f"{record.kernel}@{record.version} of {key}"
             self._uploaded[at] = Uploaded(
-                label, code, self.sandbox, lambda reason: self._disable(record, reason)
+                label, code, self.sandbox, lambda reason: self._crashes.put((record, reason))
             )
         why_not = record.disabled and f"It is disabled. {record.disabled}"
         why_not = why_not or self.sandbox.refusal(code.language) or self._trouble.get(at)
@@ -140,14 +143,19 @@ class Shelf:
         self._forms[record.revision] = findings.forms
         self.remember(record, findings.forms)
 
-    def _awaited(self, error: NoKernel) -> bool:
+    def awaited(self, error: NoKernel) -> bool:
         """A call that only a kernel still being verified can take waits for the next verdict."""
         if _PENDING not in str(error):
             return False
         with self._progress:
             if self._pending.unfinished_tasks:
-                self._progress.wait()
+                self._progress.wait(_LOOK_SECONDS)
         return True
+
+    def disable_crashed(self) -> None:
+        with self._disabling:
+            while not self._crashes.empty():
+                self._disable(*self._crashes.get())
 
     def _disable(self, record: Record, reason: str) -> None:
         _log.warning(

@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from opyard._cache import Cache
 from opyard._dtypes import NDArray
-from opyard._errors import InvalidValue, LimitExceeded, NoKernel, NotFound
+from opyard._errors import InvalidValue, KernelFailed, LimitExceeded, NoKernel, NotFound
 from opyard._graph import Graph
 from opyard._wire.literals import as_literal
 from opyard_service.compiler.pipeline import Target, compile_graph
@@ -61,13 +61,19 @@ class Loaded(NamedTuple):
     """Where its steps run."""
     weights: list[Tensor]
 
-    def run(self, inputs: list[Tensor], waiter: Waiter, profile: bool) -> "Result":
-        seconds = [0.0] * len(self.placed.plan.steps) if profile else None
-        return self.executable.run(inputs + self.weights, waiter, seconds), self, seconds
-
 
 Result: TypeAlias = tuple[Sequence[Any], Loaded, Seconds]
 """The outputs are arrays, or resident tensors if the target keeps them."""
+
+
+class Keeper(Protocol):
+    """Of the kernels that clients published."""
+
+    def awaited(self, error: NoKernel) -> bool:
+        """Wait a little for a kernel that could take the call. False, if none is to come."""
+
+    def disable_crashed(self) -> None:
+        """Called once a failed call has left its device, since this may wait for the store."""
 
 
 class Engine:
@@ -80,8 +86,7 @@ class Engine:
         self.host_pool = hardware.cpu.pool
         self.residents = Residents(lease_seconds)
         self.weights = Weights(store, self.host_pool)
-        self.is_worth_retrying: Callable[[NoKernel], bool] = lambda _: False
-        """It may first wait for a kernel that is about to be available."""
+        self.keeper: Keeper | None = None
         self.replays = Replays()
         self.plans: Cache[Hashable, Loaded] = Cache(MAX_CACHED_STEPS)
         self._graphs: Cache[str, Graph] = Cache(MAX_STORED_NODES)
@@ -133,13 +138,14 @@ class Engine:
             try:
                 loaded = self._load(work, target)
             except NoKernel as error:
-                if not self.is_worth_retrying(error):
+                if not (self.keeper and self.keeper.awaited(error)):
                     raise
+                waiter.check()
         if target.keep:
             loaded.quota.make_room(loaded.placed.plan.result_bytes)
         if waiter.deadline is not None:
             waiter.check()
-        return loaded.run(work.inputs.tensors, waiter, profile)
+        return self._run(loaded, work, waiter, profile)
 
     def evaluate(
         self, work: Work, target: Target, *, profile: bool = False, most_bytes: float = math.inf
@@ -148,7 +154,7 @@ class Engine:
         loaded = self._load(work, target)
         if loaded.placed.plan.peak_bytes > most_bytes:
             raise LimitExceeded(f"This needs more than {most_bytes:,} bytes.")
-        return loaded.run(work.inputs.tensors, Waiter(), profile)
+        return self._run(loaded, work, Waiter(), profile)
 
     def work_of(self, call: Call, arrays: Sequence[NDArray | None]) -> Work:
         """An array is None where the input is absent or header-only."""
@@ -172,6 +178,16 @@ class Engine:
             copied: Tensor = self._copied(tensor, Target(keep=True), waiter)
             return copied
         return self.hardware.choose(device, set()).upload(self.download(tensor, waiter))
+
+    def _run(self, loaded: Loaded, work: Work, waiter: Waiter, profile: bool) -> Result:
+        seconds = [0.0] * len(loaded.placed.plan.steps) if profile else None
+        try:
+            outputs = loaded.executable.run(work.inputs.tensors + loaded.weights, waiter, seconds)
+        except KernelFailed:
+            if self.keeper:
+                self.keeper.disable_crashed()
+            raise
+        return outputs, loaded, seconds
 
     def _copied(self, tensor: Tensor, target: Target, waiter: Waiter) -> Any:
         schema, inputs = (
