@@ -173,5 +173,5 @@ def to_problem(error: Error) -> dict[str, Any]:
 def from_problem(problem: Mapping[str, Any]) -> Error:
     code = problem["code"]
     error = _BY_CODE.get((code, problem.get("kind"))) or _BY_CODE.get((code, None), Error)
-    context = {key: problem[key] for key in ("node", "array", "graph") if key in problem}
+    context = {key: problem[key] for key in ("node", "array", "graph", "op") if key in problem}
     return error(problem["detail"], status=problem["status"], **context)

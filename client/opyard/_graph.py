@@ -54,6 +54,8 @@ class Graph:
     """Nodes in dependency order. Arguments and results are in the order of their nodes."""
 
     nodes: tuple[Node, ...]
+    assumes: Mapping[str, int] = field(default_factory=dict)
+    """The version that each of these ops must have. The body of an op assumes none."""
 
     @functools.cached_property
     def inputs(self) -> list[Node]:
@@ -95,7 +97,8 @@ class Graph:
             return {"complex": (value.real, value.imag)}
 
         calls = [(node.op, node.args, sorted(node.kwargs.items())) for node in self.nodes]
-        packed = msgpack.packb((FORMAT_VERSION, calls), default=nameless)
+        assumed = sorted(self.assumes.items())
+        packed = msgpack.packb((FORMAT_VERSION, calls, *assumed), default=nameless)
         return hashlib.sha256(packed).hexdigest(), len(packed)
 
 

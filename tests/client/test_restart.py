@@ -1,5 +1,6 @@
 """A client carries on when its server is killed and started again."""
 
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -97,3 +98,16 @@ def test_a_repeat_takes_no_channel_that_another_thread_has_just_put_back(data_di
         monkeypatch.setattr(stream, "close", close_as_a_call_ends)
         assert add(1, 2) == 3
         assert not late
+
+
+@pytest.mark.heavy
+def test_a_function_follows_an_op_that_another_store_gives_the_same_version(tmp_path):
+    with ServerProcess(tmp_path / "data") as server, opyard.connect(server.url) as yard:
+        op = yard.register_op("team.head", lambda x: x[:2])
+        mean = yard.using(fuse=False).jit(lambda x: op(x).sum() / op(x).shape[0])
+        assert mean(X) == X[:2].mean()
+        server.stop()
+        shutil.rmtree(tmp_path / "data")
+        server.start()
+        assert yard.register_op("team.head", lambda x: x[:4]).schema.version == 1
+        assert mean(X) == X[:4].mean()

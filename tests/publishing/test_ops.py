@@ -214,6 +214,72 @@ def test_versions_pins_and_rollback(author, other, name):
     assert f"{name}@1" not in other.ops
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "use"),
+    [
+        (lambda x: x[:2], lambda x: x[:3], lambda op, x: op(x) / op(x).shape[0]),
+        (lambda x: x > 0, lambda x: x + 1, lambda op, x: x.astype(op(x).dtype)),
+        (lambda x: (x, -x), lambda x: (x, -x, x + 1), lambda op, x: op(x)[-1]),
+        (lambda x: -x, lambda x: (x, -x), lambda op, x: op(x)[0]),
+    ],
+    ids=["shape", "dtype", "more-outputs", "a-tuple"],
+)
+def test_a_jit_function_is_traced_again_for_another_version(author, other, name, old, new, use):
+    author.register_op(name, old)
+    traces = []
+    function = other.jit(lambda x: traces.append(None) or use(other.ops[name], x))
+    assert_like(function(X), use(old, X))
+    author.register_op(name, new, replace=True)
+    assert_like(function(X), use(new, X))
+    author.rollback(name)
+    assert function.explain(X).steps
+    assert_like(function(X), use(old, X))
+    author.register_op(f"{name}b", new)
+    before = other.traffic.round_trips
+    assert_like(function(X), use(old, X))
+    assert (other.traffic.round_trips - before, len(traces)) == (1, 3)
+    author.remove_op(name)
+    with pytest.raises(opyard.NotFound, match="no op named"):
+        function(X)
+
+
+def test_a_jit_function_follows_an_op_that_it_only_infers(author, other, name):
+    function = other.jit(lambda x: x * other.infer(name, x).shape[0])
+    for rows in (2, 3):
+        author.register_op(name, lambda x, rows=rows: x[:rows], replace=True)
+        assert_like(function(X), X * rows)
+
+
+def test_a_jit_function_whose_op_is_replaced_during_every_trace_gives_up(author, other, name):
+    author.register_op(name, lambda x: -x)
+    steps = itertools.count()
+
+    def overtaken(x):
+        result = other.ops[name](x)
+        author.register_op(name, lambda x: x + next(steps), replace=True)
+        return result
+
+    with pytest.raises(opyard.Rejected, match=f"version 3 of {name}, which is now {name}@4"):
+        other.jit(overtaken)(X)
+
+
+def test_a_graph_is_refused_only_for_versions_that_it_assumes(author, web, name):
+    nodes = [
+        {"name": "f", "op": name, "args": [0]},
+        {"name": "y", "op": "output", "args": [{"ref": "f/out"}]},
+    ]
+    uploads = [{"nodes": nodes}, *({"nodes": nodes, "assumes": {name: n}} for n in (1, 2))]
+    paths = [f"/v1/graphs/{web.post('/v1/graphs', json=each).json()['id']}" for each in uploads]
+    for step, statuses in ((1, [200, 200, 409]), (2, [200, 409, 200])):
+        author.register_op(name, lambda x, step=step: x + step, replace=True)
+        for action in ("run", "infer", "explain"):
+            replies = [web.post(f"{path}/{action}", json={}) for path in paths]
+            assert [reply.status_code for reply in replies] == statuses
+            assert replies[statuses.index(409)].json()["op"] == name
+    for bad in ([name], {name: "1"}, {name: 2**64}, {"": 1}):
+        assert web.post("/v1/graphs", json={"nodes": nodes, "assumes": bad}).status_code == 422
+
+
 def test_a_rollback_that_is_sent_twice_goes_back_once(author, web, name):
     for step in (1, 2, 3):
         author.register_op(name, lambda x, step=step: x + step, replace=True)

@@ -132,6 +132,9 @@ class Client(Publishing):
 
     def infer(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
         """The Spec of a call's output, or a tuple of them. Arguments are arrays or Specs."""
+        trace = RECORDING.get()
+        if isinstance(trace, Trace) and trace.caller.connection is self._connection:
+            op = trace.schema(op).pinned_name  # the trace now relies on this version
         outputs = self._caller.ask("infer", op, args, kwargs)["outputs"]
         return self._caller.mirror.schema(op).packed([decode_spec(each) for each in outputs])
 

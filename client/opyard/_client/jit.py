@@ -14,7 +14,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import RECORDING
 from opyard._cache import Cache
 from opyard._client.calls import Caller, encode_header, encode_tensor, resident_of
-from opyard._client.program import RUN_TIME_NUMBERS, STATIC, Program
+from opyard._client.program import RUN_TIME_NUMBERS, STATIC, Outdated, Program
 from opyard._client.reports import Plan, decode_plan
 from opyard._client.trace import Answers, Trace
 from opyard._client.trees import Structure, flatten, paths
@@ -26,6 +26,7 @@ Out: TypeAlias = Literal["numpy", "resident"] | None
 MAX_TRACES = 128
 MAX_REMEMBERED_NODES = 20_000
 RETRACES_BEFORE_WARNING = 8
+_RETRACES_IN_A_CALL = 2  # an op may be replaced again while the function is traced
 
 
 class Jitted:
@@ -45,16 +46,7 @@ class Jitted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if RECORDING.get() is not None:
             return self._function(*args, **kwargs)
-        key, program, inputs = self._program(args, kwargs)
-        keep, tensors = self._keeps(inputs), [encode_tensor(each) for each in inputs]
-        try:
-            _, outputs = program.use(
-                lambda path: self._caller.run(path, {"args": tensors}, keep=keep)
-            )
-        except ArrayLost:
-            # It may be a captured array, and a new trace finds the one that is put in its place.
-            self._programs.discard(key)
-            raise
+        program, (_, outputs) = self._use(self._run, args, kwargs)
         return program.assemble(outputs)
 
     def __get__(self, instance: object, _: object = None) -> "Jitted":
@@ -70,32 +62,57 @@ class Jitted:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arguments, which may be arrays or Specs. Nothing runs."""
-        _, program, inputs = self._program(args, kwargs)
+        return decode_plan(self._use(self._explain, args, kwargs)[1])
+
+    def _run(self, program: Program, inputs: Sequence[Any]) -> Any:
+        keep, tensors = self._keeps(inputs), [encode_tensor(each) for each in inputs]
+        return program.use(lambda path: self._caller.run(path, {"args": tensors}, keep=keep))
+
+    def _explain(self, program: Program, inputs: Sequence[Any]) -> Any:
         body = {
             "args": [encode_header(each) for each in inputs],
-            "options": {**self._caller.options, "keep": self._keeps(inputs)},
+            "options": {**self._caller.question_options, "keep": self._keeps(inputs)},
         }
-        return decode_plan(
-            program.use(lambda path: self._caller.request(f"POST {path}/explain", dict(body)))
-        )
+        return program.use(lambda path: self._caller.request(f"POST {path}/explain", dict(body)))
 
     def _keeps(self, inputs: Sequence[Any]) -> bool:
         if self._out is None:
             return any(isinstance(each, Array) for each in inputs)
         return self._out == "resident"
 
-    def _program(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Hashable, Program, list[Any]]:
+    def _use(
+        self,
+        action: Callable[[Program, Sequence[Any]], Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> tuple[Program, Any]:
+        """The program for these arguments, and what `action` gives for it and its inputs."""
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
         key = (structure, *map(_key, leaves))
         program = self._programs.get(key)
         if program is None:
             self._count_retrace(self._named(args, kwargs))
-            trace = Trace(self._caller, self._answers)
-            program = self._programs.put(key, Program(trace, self._function, structure, leaves))
-        return key, program, [leaf for leaf in leaves if not isinstance(leaf, STATIC)]
+            program = self._programs.put(key, self._traced(structure, leaves))
+        inputs = [leaf for leaf in leaves if not isinstance(leaf, STATIC)]
+        retraces = _RETRACES_IN_A_CALL
+        while True:
+            try:
+                return program, action(program, inputs)
+            except ArrayLost:
+                # It may be a captured array, and a new trace finds the one that is in its place.
+                self._programs.discard(key)
+                raise
+            except Outdated as outdated:
+                self._programs.discard(key)
+                self._answers.clear()
+                if not retraces:
+                    raise outdated.refusal from None
+            program = self._programs.put(key, self._traced(structure, leaves))
+            retraces -= 1
+
+    def _traced(self, structure: Structure, leaves: list[Any]) -> Program:
+        return Program(Trace(self._caller, self._answers), self._function, structure, leaves)
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Hashable]:
         """Each leaf's key, under the name that the function's author knows it by."""

@@ -26,6 +26,13 @@ _RECOVERIES = 2  # a restart can cost both the graph and the captured arrays
 _COMPUTED = object()
 
 
+class Outdated(Exception):
+    """The server's ops may not be those that were traced. Nothing has run."""
+
+    def __init__(self, refusal: Error) -> None:
+        self.refusal = refusal
+
+
 class Program:
     def __init__(
         self, trace: Trace, function: Callable[..., Any], structure: Structure, leaves: list[Any]
@@ -73,12 +80,16 @@ class Program:
 
     def use(self, call: Callable[[str], Any]) -> Any:
         """Give `call` the graph's path. Whatever the server has lost of it is sent again."""
-        recoveries = _RECOVERIES
+        recoveries, was_sent = _RECOVERIES, self._sent is not None
         while True:
             path, snapshots = self._sent = self._sent or self._send()
             try:
                 return call(path)
             except Error as error:
+                # A server that restarted on another store may give the same versions to other ops.
+                may_differ = was_sent and "graph" in error.context and self._trace.assumes
+                if may_differ or "op" in error.context:
+                    raise Outdated(error) from None
                 lost_snapshot = error.context.get("array") in snapshots
                 if not recoveries or not (lost_snapshot or "graph" in error.context):
                     raise self._trace.locate(error, error.context.get("node")) from None
@@ -102,6 +113,9 @@ class Program:
             ref.node: held.id_on(device) if isinstance(held, Snapshot) else held.id
             for held, ref in captured.items()
         }
-        reply = self._trace.caller.request("POST /v1/graphs", encode_graph(self._trace.graph(ids)))
+        upload = encode_graph(self._trace.graph(ids))
+        if assumes := self._trace.assumes:
+            upload["assumes"] = assumes
+        reply = self._trace.caller.request("POST /v1/graphs", upload)
         snapshots = (ids[ref.node] for held, ref in captured.items() if isinstance(held, Snapshot))
         return f"/v1/graphs/{reply['id']}", frozenset(snapshots)

@@ -57,10 +57,21 @@ class Trace:
             )
         )
 
+    @property
+    def assumes(self) -> dict[str, int]:
+        """The version of each registered op whose parameters or outputs it has relied on."""
+        return {op: schema.version for op, schema in self._schemas.items() if schema.version}
+
+    def schema(self, op: str) -> Schema:
+        """The op as it was when this trace first met it."""
+        if op not in self._schemas:
+            self._schemas[op] = self.caller.mirror.current(op)
+        return self._schemas[op]
+
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if RECORDING.get() is not self:
             raise InvalidType(LEFT_ITS_TRACE)
-        schema = self._schemas[op] = self._schemas.get(op) or self.caller.mirror.current(op)
+        schema = self.schema(op)
         node = self._add(op, *schema.convert(args, kwargs, self._tensor, self.literal))
         self._lines[node.name] = users_line()
         self._pending.append(node)
@@ -127,7 +138,7 @@ class Trace:
         nodes = [
             Node(
                 names[node.name],
-                node.op,
+                self._schemas[node.op].pinned_name,
                 substitute(node.args, renamed),
                 {key: substitute(value, renamed) for key, value in node.kwargs.items()},
             )
@@ -135,7 +146,7 @@ class Trace:
         ]
         graph = Graph((*(Node(ref.node, INPUT) for ref in known.values()), *nodes))
         body = {"graph": encode_graph(graph), "args": [encode_spec(self._specs[r]) for r in known]}
-        question = msgpack.packb((body, [self._schemas[n.op].version for n in self._pending]))
+        question = msgpack.packb(body)
         answer = self._answers.get(question)
         if answer is None:
             answer = self._answers.put(question, self._ask(body, names), weight=len(nodes))

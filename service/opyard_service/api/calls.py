@@ -6,6 +6,7 @@ from typing import Any
 
 from opyard._dtypes import name_of
 from opyard._errors import Error, InvalidType
+from opyard._graph import Graph
 from opyard._wire.graphs import decode_graph
 from opyard._wire.tensors import encode_spec
 from opyard_service.api import replies
@@ -109,7 +110,7 @@ _add_routes(explain, replies.Plan, "read")
 def add_graph(context: Context, upload: GraphUpload) -> Reply:
     """Store a graph under its hash. The server may forget it, so be ready to send it again."""
     graph = decode_graph({"version": upload.version, "nodes": upload.nodes})
-    return {"id": context.engine.add_graph(graph)}
+    return {"id": context.engine.add_graph(Graph(graph.nodes, upload.assumes))}
 
 
 @routes.add("POST /v1/infer", GraphQuestion, replies.GraphInference)

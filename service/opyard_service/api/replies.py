@@ -17,6 +17,7 @@ class Problem(BaseModel):
     node: str | None = Field(None, description="The node of the graph at fault.")
     array: str | None = Field(None, description="The resident tensor that was lost.")
     graph: str | None = Field(None, description="The graph that must be sent again.")
+    op: str | None = Field(None, description="The op whose version is not what the graph assumes.")
 
 
 class Empty(BaseModel):

@@ -126,6 +126,10 @@ Nodes = Annotated[Any, _documented("In any order.", type="array", items=_NODE)]
 class GraphUpload(Envelope):
     version: int = FORMAT_VERSION
     nodes: Nodes
+    assumes: dict[Name, Annotated[int, Field(ge=1, lt=2**30)]] = Field(
+        default_factory=dict,
+        description="A version for each of these ops. Under any other, the graph is refused.",
+    )
 
 
 class GraphQuestion(Envelope):
