@@ -1,5 +1,6 @@
 """Ops that clients register with a body, against the same functions in NumPy."""
 
+import functools
 import inspect
 import itertools
 import pydoc
@@ -103,6 +104,27 @@ def test_parameters_with_defaults_are_typed_attributes(author, other, name):
         np.testing.assert_allclose(op(X, Y, **kwargs), blend(X, Y, **kwargs), 1e-5, 1e-6)
     with pytest.raises(TypeError, match="keep must be Int"):
         op(X, Y, keep=1.5)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x, axis=-1: x.sum(axis) if isinstance(axis, int) else x * 0,
+        lambda x, axis=-1: x.sum(axis if isinstance(axis, tuple) else (axis,)),
+        lambda x, by=2.0: x * by if np.isscalar(by) else x * 0,
+        lambda x, w=W: x @ w,
+        functools.partial(lambda x, w, by: x @ w * by, w=W, by=3.0),
+    ],
+)
+def test_a_body_sees_its_defaults_as_python_would(author, other, name, body):
+    author.register_op(name, body)
+    np.testing.assert_allclose(other.ops[name](X), body(X), 1e-5, 1e-6)
+
+
+def test_a_body_that_reads_an_output_which_an_input_lacks_is_refused(author, name):
+    nodes = [{"name": "v", "op": "input"}, {"name": "r", "op": "output", "args": [{"ref": "v/z"}]}]
+    reply = httpx.put(f"{author.url}/v1/ops/{name}", json={"body": {"nodes": nodes}})
+    assert "has no output 'z'" in reply.json()["detail"]
 
 
 def test_a_string_passes_through_and_an_annotation_makes_a_float(author, name):

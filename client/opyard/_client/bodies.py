@@ -1,6 +1,7 @@
 """Tracing a function once, for any shape, as the body of an op."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -27,8 +28,18 @@ _UNREAD = Spec((), bool)
 class Parameter(Number):
     """Stands for an attribute, whose value comes with each call."""
 
-    __slots__ = ()
+    __slots__ = ("_type",)
     __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, trace: Trace, name: str, default: Any) -> None:
+        super().__init__(trace, AttributeRef(name))
+        self._type = type(default)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A body's `isinstance(axis, int)` takes the branch that it would for any real value."""
+        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("opyard.")
+        return Parameter if is_ours or self._type not in (bool, int, float, str) else self._type
 
     def _stored(self, action: str, advice: str = "") -> NoReturn:
         raise InvalidType(
@@ -82,11 +93,13 @@ class Body:
         self._trace = trace = _Shapeless(caller, Cache(0))
         parameters = inspect.signature(function).parameters.values()
         inputs = [each for each in parameters if _is_input(each, attrs)]
-        defaults = {p.name: _default(p, attrs) for p in parameters if p not in inputs}
+        weights = {p.name: p.default for p in parameters if _is_weight(p, attrs)}
+        others = (p for p in parameters if not _is_input(p, attrs) and p.name not in weights)
+        defaults = {each.name: _default(each, attrs) for each in others}
         arrays = [
             Array(trace, trace.argument(_UNREAD), read_only=_INPUT_IS_READ_ONLY) for _ in inputs
         ]
-        given: dict[str, Any] = {name: Parameter(trace, AttributeRef(name)) for name in defaults}
+        given = weights | {name: Parameter(trace, name, value) for name, value in defaults.items()}
         given |= {each.name: array for each, array in zip(inputs, arrays, strict=True)}
         by_position = [given.pop(p.name) for p in parameters if p.kind == p.POSITIONAL_ONLY]
         token = RECORDING.set(trace)
@@ -116,6 +129,11 @@ def _is_input(parameter: inspect.Parameter, attrs: Mapping[str, Any]) -> bool:
     return is_positional and parameter.default is parameter.empty and parameter.name not in attrs
 
 
+def _is_weight(parameter: inspect.Parameter, attrs: Mapping[str, Any]) -> bool:
+    """As in `lambda x, w=W`, or what `functools.partial` makes of a keyword."""
+    return isinstance(parameter.default, np.ndarray | Symbol) and parameter.name not in attrs
+
+
 def _default(parameter: inspect.Parameter, attrs: Mapping[str, Any]) -> Any:
     default = attrs.get(parameter.name, parameter.default)
     if default is parameter.empty or default is None or isinstance(default, np.ndarray | Symbol):
@@ -129,8 +147,10 @@ def _default(parameter: inspect.Parameter, attrs: Mapping[str, Any]) -> Any:
 
 def _outputs(result: Any) -> Sequence[Any]:
     outputs = result if isinstance(result, tuple | list) else [result]
-    if not outputs or not all(isinstance(x, Symbol) or hasattr(x, "dtype") for x in outputs):
-        raise InvalidType(
-            f"The body of an op returns an array or a tuple of them, not a {type(result).__name__}."
-        )
+    for each in outputs or [result]:
+        if not (isinstance(each, Symbol) or hasattr(each, "dtype")):
+            raise InvalidType(
+                "The body of an op returns an array or one flat tuple of them, "
+                f"not a {type(each).__name__} in place of an array."
+            )
     return outputs
