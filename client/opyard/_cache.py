@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -39,6 +39,11 @@ class Cache(Generic[K, V]):
         with self._lock:
             if key in self._entries:
                 self._room += self._entries.pop(key)[1]
+
+    def discard_if(self, is_unwanted: Callable[[V], bool]) -> None:
+        with self._lock:
+            for key in [key for key, (value, _) in self._entries.items() if is_unwanted(value)]:
+                self.discard(key)
 
     def clear(self) -> None:
         with self._lock:

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import httpx
 import numpy as np
 import pytest
 
@@ -36,6 +37,15 @@ def test_every_op_has_a_plan_for_a_gpu_that_says_it_cannot_run(gpu):
     assert not plan.runnable
     assert "cannot run this plan. The server was started with --device cpu" in str(plan)
     assert not gpu.has_kernel("softmax", X)
+
+
+def test_over_rest_a_plan_for_a_missing_gpu_must_be_asked_for(served):
+    def explain(**options):
+        body = {"args": [[1.0]], "options": {"device": "cuda", **options}}
+        return httpx.post(f"{served.url}/v1/ops/exp/explain", json=body).json()
+
+    assert explain()["code"] == "no_kernel"
+    assert explain(suppose=True)["runnable"] is False
 
 
 def test_a_call_for_a_missing_gpu_names_the_reason_and_the_kernels(gpu):

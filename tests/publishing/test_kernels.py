@@ -139,3 +139,11 @@ def test_the_report_names_what_would_be_chosen_instead(native, op):
     assert shadowed_by("risky", "experimental") == ["experimental"]
     assert ran(native, op, X) == "high@1"
     assert ran(native.using(experimental=True), op, X) == "risky@1"
+
+
+@heavy
+def test_a_kernel_that_inherited_its_cases_is_the_same_after_others_bring_new_ones(native):
+    op = new_op(native, None, signature="(n)->(n)")
+    for name, cases in {"a": [((X,), 2 * X)], "b": [], "c": [((-X,), -2 * X)]}.items():
+        native.register_kernel(op, name, FIRST, when=SMALL, cases=cases)
+    assert native.register_kernel(op, "b", FIRST, when=SMALL).version == 1

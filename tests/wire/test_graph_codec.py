@@ -80,7 +80,7 @@ def test_inputs_keep_their_order_wherever_they_stand():
 @given(graphs())
 def test_the_hash_ignores_names_and_the_order_of_keywords(graph):
     def renamed(value):
-        return substitute(value, lambda ref: Ref(f"{ref.node}_", ref.output))
+        return substitute(value, lambda r: Ref(f"{r.node}_", r.output) if type(r) is Ref else r)
 
     nodes = (
         Node(

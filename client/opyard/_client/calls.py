@@ -125,8 +125,14 @@ class Caller:
         """Infer or explain a call. No tensor's data is sent."""
         schema = self.mirror.current(op)
         args, kwargs = schema.convert(args, kwargs, lambda x, _: encode_header(x), as_literal)
-        body = {"args": args, "kwargs": kwargs, "options": self.options}
+        body = {"args": args, "kwargs": kwargs, "options": self.question_options}
         return self.request(f"POST {op_path(op)}/{question}", body)
+
+    @property
+    def question_options(self) -> dict[str, Any]:
+        """A plan for a GPU can be read from a server that has none."""
+        is_for_gpu = self.options.get("device", "cpu") != "cpu"
+        return {**self.options, "suppose": True} if is_for_gpu else dict(self.options)
 
     def put(self, array: NDArray, device: str | None) -> Array:
         return self.store({**encode_spec(Spec.of(array)), "data": array, "device": device})

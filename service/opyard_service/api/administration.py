@@ -33,9 +33,8 @@ def list_tokens(context: Context, _: Message) -> Reply:
 @routes.add("POST /v1/tokens", TokenRequest, replies.NewToken, "admin")
 def create_token(context: Context, request: TokenRequest) -> Reply:
     """Make a token."""
-    author = context.caller.name
     secret = tokens.create_token(
-        context.catalog, author, request.name, request.scopes, request.namespaces
+        context.catalog, context.caller, request.name, request.scopes, request.namespaces
     )
     return {"name": request.name, "token": secret, "is_needed": bool(context.access.token_digest)}
 
@@ -43,7 +42,7 @@ def create_token(context: Context, request: TokenRequest) -> Reply:
 @routes.add("DELETE /v1/tokens/{name}", Message, replies.Empty, "admin")
 def revoke_token(context: Context, _: Message, name: str) -> Reply:
     """Revoke a token, and end its streams."""
-    tokens.revoke_token(context.catalog, context.caller.name, name)
+    tokens.revoke_token(context.catalog, context.caller, name)
     return {}
 
 
@@ -72,4 +71,4 @@ def import_registry(context: Context, request: Import) -> Reply:
     """Add an export's records, all or none."""
     records = [Record(**dict(each)) for each in request.records]
     arrays = [host_array(context, each) for each in request.arrays]
-    return {"added": import_records(context.catalog, context.caller.name, records, arrays)}
+    return {"added": import_records(context.catalog, context.caller, records, arrays)}

@@ -6,7 +6,7 @@ from opyard_service.api.requests import ArrayUpload, Message
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.api.tensors import host_array
 from opyard_service.publishing import arrays
-from opyard_service.publishing.catalog import chosen
+from opyard_service.publishing.versions import chosen
 
 routes = Routes()
 

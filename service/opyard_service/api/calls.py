@@ -57,7 +57,9 @@ def infer(context: Context, _: object, work: Work) -> Reply:
 
 def explain(context: Context, call: GraphCall, work: Work) -> Reply:
     """Its plan, with why each kernel won or lost. Nothing is compiled or run."""
-    plan, _, runnable = placed = context.engine.explain(work, _target(call.options or _DEFAULTS))
+    options = call.options or _DEFAULTS
+    placed = context.engine.explain(work, _target(options), suppose=options.suppose)
+    plan, _, runnable = placed
     steps = [
         {
             **_step(placed, step),

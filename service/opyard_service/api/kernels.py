@@ -12,8 +12,9 @@ from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.api.tensors import host_array
 from opyard_service.native.code import Code
 from opyard_service.publishing import formats, kernels
-from opyard_service.publishing.catalog import chosen
+from opyard_service.publishing.principals import Principal
 from opyard_service.publishing.verification import cases
+from opyard_service.publishing.versions import chosen
 from opyard_service.registry.declarations import PRIORITIES
 from opyard_service.registry.op import Op
 
@@ -89,7 +90,7 @@ def enable_kernel(context: Context, _: Envelope, op: str, name: str) -> Reply:
     return get_kernel(context, Message(), op, name)
 
 
-def _writable(context: Context, op: str) -> tuple[str, Op]:
+def _writable(context: Context, op: str) -> tuple[Principal, Op]:
     return context.writer_of(op), context.engine.registry.snapshot.op(op)
 
 

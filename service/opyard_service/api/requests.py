@@ -103,6 +103,7 @@ class Options(Message):
     )
     keep: bool = Field(default=False, description="The results stay resident.")
     profile: bool = Field(default=False, description="The reply lists its steps, with their times.")
+    suppose: bool = Field(default=False, description="Explain may plan for a GPU that is absent.")
 
 
 class GraphCall(Keeping):

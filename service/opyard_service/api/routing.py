@@ -31,10 +31,10 @@ class Context(NamedTuple):
     """Whether the caller has gone, so that its queued work can be dropped."""
     access: Access
 
-    def writer_of(self, name: str) -> str:
+    def writer_of(self, name: str) -> Principal:
         """The author of a write to `name`, if the caller may make one."""
         self.caller.require_name(name)
-        return self.caller.name
+        return self.caller
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ class Quota:
         self.limit, self.device = limit, device
         self.used = 0
         self.caches: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self.evict: Callable[[], None] = lambda: None
+        """Lets go of idle stored arrays. It takes other locks, so it is called without this one."""
         # A finaliser may run at any allocation, so this thread may already hold the lock.
         self.lock = threading.RLock()
 
@@ -29,27 +31,27 @@ class Quota:
             self.used += nbytes * fits
             return fits
 
-    def drop_constants(self) -> None:
-        """Constant buffers can be built again, so they give way to arrays."""
+    def reclaim(self, nbytes: float = math.inf) -> None:
+        """Constant buffers, and then stored arrays, can be had again, so they give way."""
         with self.lock:
             for storage in list(self.caches):
                 storage.drop_constants()
+        if self.used + nbytes > self.limit:
+            self.evict()
 
     def make_room(self, nbytes: int) -> None:
-        with self.lock:
-            if nbytes <= self.limit < self.used + nbytes:
-                self.drop_constants()
-            if self.used + nbytes > self.limit:
-                raise LimitExceeded(
-                    f"Keeping {nbytes:,} more bytes would pass the quota for resident arrays: "
-                    f"{self.used:,} of {self.limit:,} are in use on {self.device}. "
-                    "Free some, or raise the server's --resident-quota."
-                )
+        if nbytes <= self.limit < self.used + nbytes:
+            self.reclaim(nbytes)
+        if self.used + nbytes > self.limit:
+            raise LimitExceeded(
+                f"Keeping {nbytes:,} more bytes would pass the quota for resident arrays: "
+                f"{self.used:,} of {self.limit:,} are in use on {self.device}. "
+                "Free some, or raise the server's --resident-quota."
+            )
 
     def charge(self, nbytes: int) -> None:
-        with self.lock:
+        while not self.try_charge(nbytes):
             self.make_room(nbytes)
-            self.used += nbytes
 
     def release(self, nbytes: int) -> None:
         with self.lock:
@@ -101,7 +103,9 @@ class Tensor:
         self.storage = storage
         self.offset = offset
         """Bytes from the start of the storage."""
-        place = storage and (strides_of(array), storage.device, math.gcd(offset, VECTOR_BYTES))
+        place = (
+            (strides_of(array), storage.device, math.gcd(offset, VECTOR_BYTES)) if storage else None
+        )
         self.key = (array.shape, array.dtype, place)
         """All that a plan depends on, in a form that is quick to hash."""
         self._address = 0

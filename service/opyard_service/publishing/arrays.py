@@ -5,11 +5,14 @@ from opyard._errors import AlreadyExists, NotFound
 from opyard._spec import Spec
 from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog
+from opyard_service.publishing.principals import Principal
 from opyard_service.registry.definitions import check_name
 from opyard_service.store.session import Record, digest_of
 
 
-def store_array(catalog: Catalog, author: str, name: str, array: NDArray, *, replace: bool) -> None:
+def store_array(
+    catalog: Catalog, author: Principal, name: str, array: NDArray, *, replace: bool
+) -> None:
     check_name(name, "an array")
     digest = digest_of(array)
     definition = formats.encode_array(digest, Spec.of(array))
@@ -26,7 +29,7 @@ def store_array(catalog: Catalog, author: str, name: str, array: NDArray, *, rep
         writer.remove(old)
 
 
-def delete_array(catalog: Catalog, author: str, name: str) -> None:
+def delete_array(catalog: Catalog, author: Principal, name: str) -> None:
     with catalog.writing(author) as writer:
         if not (records := catalog.versions(name, "array")):
             raise NotFound(f"There is no stored array {name[:300]!r}.")

@@ -14,7 +14,7 @@ from opyard._errors import NotFound, Unavailable
 from opyard._spec import Spec
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.publishing import formats
-from opyard_service.publishing.principals import Principal, implied
+from opyard_service.publishing.principals import Principal, take_tokens
 from opyard_service.publishing.shelf import Shelf
 from opyard_service.registry.declarations import Current, Expander
 from opyard_service.registry.definitions import OpDefinition, define
@@ -22,8 +22,7 @@ from opyard_service.registry.op import Op
 from opyard_service.registry.registry import Publication
 from opyard_service.registry.snapshot import Snapshot
 from opyard_service.runtime.engine import Engine
-from opyard_service.runtime.residents import Owner
-from opyard_service.store.session import Event, Kind, Reader, Record, Store, Token, Writer
+from opyard_service.store.session import Event, Kind, Reader, Record, Store, Writer
 
 _FOLLOW_SECONDS = 0.2
 _HISTORY_LENGTH = 200
@@ -59,20 +58,25 @@ class Catalog:
         self._last: Event | None = None
         """The latest event that it has taken in."""
         self._lock = threading.RLock()
+        self._turn = threading.Lock()
+        """Writers queue here, where they hold no connection and keep no revocation out."""
         self._closed = threading.Event()
         self.refresh()
         threading.Thread(target=self._follow, name="opyard-follow", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
+        self.shelf.close()
         self.store.database.close()
 
     @contextlib.contextmanager
-    def writing(self, author: str) -> Iterator[Writer]:
+    def writing(self, author: Principal) -> Iterator[Writer]:
         """Within it, this catalog is the store's, and no other writer anywhere has a turn."""
-        with self._lock:
-            with self.store.writing(author) as writer:
-                self._catch_up(writer)
+        with self._turn:
+            with self.store.writing(author.name) as writer:
+                with self._lock:
+                    self._catch_up(writer)
+                author.require_live()
                 yield writer
             self.refresh()
 
@@ -145,7 +149,7 @@ class Catalog:
         names = names if is_sequel else names | set(self.records)
         records = reader.records(names)
         if not is_sequel or any(event.kind == "token" for event in events):
-            self._take_tokens(reader.tokens())
+            take_tokens(self.principals, reader.tokens())
         self._take_history(events, self._history if is_sequel else {})
         self._take(names, records)
         self._last = events[-1] if events else None
@@ -196,30 +200,6 @@ class Catalog:
                 # A plugin that was installed since may have taken the name.
                 if record.is_current and not self.is_built_in(name):
                     yield Current(defined.op)
-
-    def _take_tokens(self, tokens: list[Token]) -> None:
-        for token in tokens:
-            namespaces = None if token.namespaces is None else tuple(token.namespaces.split())
-            fresh = Principal(
-                Owner(token.digest, token.name), implied(token.scopes.split()), namespaces
-            )
-            self.principals.setdefault(bytes.fromhex(token.digest), fresh)
-        live = {token.digest for token in tokens if not token.revoked}
-        for principal in self.principals.values():
-            if principal.owner.id not in live:
-                principal.revoke()
-
-
-def chosen(records: Sequence[Record], spelled: str, what: str) -> Record:
-    """The version that `name@3` pins, or the current one for a bare name."""
-    name, is_pinned, number = spelled.partition("@")
-    for record in records:
-        if str(record.version) == number if is_pinned else record.is_current:
-            return record
-    known = ", ".join(str(record.version) for record in records)
-    if known:
-        raise NotFound(f"{name} has no version {number[:20]}, only {known}.")
-    raise NotFound(f"No client has registered {what} {name[:300]!r}.")
 
 
 def require_readable(store: Store) -> None:

@@ -35,6 +35,12 @@ class KernelDefinition:
     when: str
     priority: int
     cases: Sequence[StoredCase] = ()
+    inherits: bool = False
+    """Its author gave no cases, so these are another kernel's."""
+
+    def as_given(self) -> "KernelDefinition":
+        own = [] if self.inherits else list(self.cases)
+        return dataclasses.replace(self, cases=own, inherits=False)
 
 
 def encode_op(definition: OpDefinition) -> str:

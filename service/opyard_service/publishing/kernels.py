@@ -13,12 +13,13 @@ from opyard._schema import EXPANSION
 from opyard._spec import Spec
 from opyard._wire.literals import as_literal
 from opyard_service.publishing import formats
-from opyard_service.publishing.catalog import Catalog, chosen
+from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.formats import KernelDefinition, StoredCase
-from opyard_service.publishing.ops import earlier, removable
+from opyard_service.publishing.principals import Principal
 from opyard_service.publishing.verification.cases import Case
 from opyard_service.publishing.verification.report import Report, report_on
 from opyard_service.publishing.verification.verifier import verify
+from opyard_service.publishing.versions import chosen, earlier, removable
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.facts import facts_of, names_for
 from opyard_service.registry.op import Op
@@ -32,7 +33,7 @@ _NAME = re.compile(r"[A-Za-z_][\w.-]{0,63}", re.ASCII)
 
 def register_kernel(
     catalog: Catalog,
-    author: str,
+    author: Principal,
     op: Op,
     name: str,
     definition: KernelDefinition,
@@ -48,7 +49,8 @@ def register_kernel(
     when = check_kernel(catalog, op, name, definition)
     checks = cases or _inherited(catalog, op, when)
     arrays: dict[str, NDArray] = {}
-    stored = dataclasses.replace(definition, cases=[_stored(each, arrays) for each in checks])
+    kept = [_stored(each, arrays) for each in checks]
+    stored = dataclasses.replace(definition, cases=kept, inherits=bool(checks and not cases))
     text = formats.encode_kernel(stored, {digest: Spec.of(x) for digest, x in arrays.items()})
     record = Record(op.name, "kernel", name, 0, op.version or 0, text)
     if not dry_run:
@@ -104,24 +106,26 @@ def kernel_versions(catalog: Catalog, op: Op, spelled: str) -> list[Record]:
     return catalog.versions(op.name, "kernel", spelled.partition("@")[0], op.version or 0)
 
 
-def roll_back_kernel(catalog: Catalog, author: str, op: Op, name: str, to: int | None) -> None:
+def roll_back_kernel(
+    catalog: Catalog, author: Principal, op: Op, name: str, to: int | None
+) -> None:
     with catalog.writing(author) as writer:
         target = earlier(kernel_versions(catalog, op, name), name, to, _what(op))
         if not target.is_current:
             writer.make_current(target)
 
 
-def switch_kernel(catalog: Catalog, author: str, op: Op, spelled: str, *, on: bool) -> None:
+def switch_kernel(catalog: Catalog, author: Principal, op: Op, spelled: str, *, on: bool) -> None:
     with catalog.writing(author) as writer:
         record = chosen(kernel_versions(catalog, op, spelled), spelled, _what(op))
         if on:
             catalog.shelf.forgive(record)
         if on == bool(record.disabled):
-            writer.set_disabled(record, None if on else f"{author} disabled it.")
+            writer.set_disabled(record, None if on else f"{author.name} disabled it.")
     catalog.republish([op.name])
 
 
-def remove_kernel(catalog: Catalog, author: str, op: Op, spelled: str) -> None:
+def remove_kernel(catalog: Catalog, author: Principal, op: Op, spelled: str) -> None:
     with catalog.writing(author) as writer:
         writer.remove(removable(kernel_versions(catalog, op, spelled), spelled, _what(op)))
 
@@ -134,7 +138,7 @@ def _existing(catalog: Catalog, record: Record, *, replace: bool) -> Record | No
     """The current version, if this is the same kernel again."""
     versions = catalog.versions(record.name, "kernel", record.kernel, record.op_version)
     current = next((each for each in versions if each.is_current), None)
-    if current and current.definition == record.definition:
+    if current and _as_given(current) == _as_given(record):
         return current
     if current and not replace:
         raise AlreadyExists(
@@ -142,6 +146,11 @@ def _existing(catalog: Catalog, record: Record, *, replace: bool) -> Record | No
             "Pass replace=True to add a version."
         )
     return None
+
+
+def _as_given(record: Record) -> str:
+    """As text, in which a NaN equals itself."""
+    return formats.encode_kernel(formats.decode_kernel(record.definition).as_given(), {})
 
 
 def _inherited(catalog: Catalog, op: Op, when: Condition) -> list[Case]:

@@ -10,7 +10,8 @@ from opyard._spec import Spec
 from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog, Defined
 from opyard_service.publishing.kernels import check_kernel, require_native
-from opyard_service.publishing.ops import check_op
+from opyard_service.publishing.ops import check_op, require_room
+from opyard_service.publishing.principals import Principal
 from opyard_service.registry.definitions import check_name
 from opyard_service.store.session import Record, digest_of
 
@@ -28,7 +29,7 @@ def export_records(catalog: Catalog) -> tuple[list[Record], dict[str, Spec]]:
 
 
 def import_records(
-    catalog: Catalog, author: str, records: Sequence[Record], arrays: Sequence[NDArray]
+    catalog: Catalog, author: Principal, records: Sequence[Record], arrays: Sequence[NDArray]
 ) -> int:
     """All or none, with their version numbers. Gives how many were not here already.
 
@@ -45,14 +46,17 @@ def import_records(
                     raise InvalidValue("its name is damaged.")
                 if not writer.may_have(record):
                     raise AlreadyExists("this server has used that version for something else.")
-                if any(each[:5] == record[:5] for each in catalog.records.get(record.name, ())):
+                here = catalog.versions(record.name, record.kind, record.kernel, record.op_version)
+                if any(each.version == record.version for each in here):
                     continue
                 _check(catalog, record, known)
                 used = formats.arrays_of(record.definition)
                 for digest, spec in used.items():
                     if digest not in by_digest or Spec.of(by_digest[digest]) != spec:
                         raise InvalidValue(f"its array {digest[:12]} is missing or damaged.")
-                writer.add(record, {digest: by_digest[digest] for digest in used}, "imported")
+                is_outdated = any(r.is_current and r.version > record.version for r in here)
+                kept = record._replace(is_current=record.is_current and not is_outdated)
+                writer.add(kept, {digest: by_digest[digest] for digest in used}, "imported")
                 added += 1
     return added
 
@@ -60,8 +64,9 @@ def import_records(
 def _check_whole(records: Sequence[Record]) -> None:
     currents = Counter[tuple[object, ...]]()
     for record in records:
-        currents[(*record[:3], record.op_version)] += record.is_current
-    if len({record[:4] for record in records}) < len(records) or set(currents.values()) - {1}:
+        currents[record.name, record.kind, record.kernel, record.op_version] += record.is_current
+    versions = {(each.name, each.kind, each.kernel, each.version) for each in records}
+    if len(versions) < len(records) or set(currents.values()) - {1}:
         raise InvalidValue(
             "The export is damaged: each thing has one current version, and no twins."
         )
@@ -82,7 +87,8 @@ def _check(catalog: Catalog, record: Record, known: ChainMap[str, Defined]) -> N
             raise AlreadyExists("on this server, that name comes from a plugin.")
         definition = formats.decode_op(record.definition)
         known[record.op_key] = catalog.define(record, definition, known)
-        check_op(catalog, known[record.op_key], definition)
+        require_room(catalog)
+        check_op(known[record.op_key], definition)
     else:
         check_name(record.name, "an array")
         if len(formats.arrays_of(record.definition)) != 1 or not record.is_current:

@@ -9,14 +9,15 @@ from opyard._errors import (
     InvalidCall,
     InvalidValue,
     LimitExceeded,
-    NotFound,
     Rejected,
 )
 from opyard._graph import AttributeRef, Graph, Ref, substitute
 from opyard._spec import Spec
 from opyard._wire.graphs import MAX_NODES
 from opyard_service.publishing import formats
-from opyard_service.publishing.catalog import Catalog, Defined, chosen
+from opyard_service.publishing.catalog import Catalog, Defined
+from opyard_service.publishing.principals import Principal
+from opyard_service.publishing.versions import chosen, earlier, removable
 from opyard_service.registry.body import pinned
 from opyard_service.registry.definitions import OpDefinition, check_name
 from opyard_service.registry.gufunc import Gufunc
@@ -31,7 +32,7 @@ _LIKELY_DTYPES = ("float32", "int64", "bool", "complex64")
 
 def register_op(
     catalog: Catalog,
-    author: str,
+    author: Principal,
     name: str,
     definition: OpDefinition,
     captured: Mapping[str, NDArray],
@@ -42,18 +43,23 @@ def register_op(
     check_name(name, "an op")
     digests = {id: digest_of(array) for id, array in captured.items()}
     arrays = {digests[id]: array for id, array in captured.items()}
+    weights = {digest: Spec.of(array) for digest, array in arrays.items()}
+    if catalog.is_built_in(name):
+        raise AlreadyExists(f"{name} comes from a plugin, and cannot be replaced.")
+
+    def as_version(version: int) -> tuple[Defined, OpDefinition]:
+        body = definition.body and pinned(definition.body, _callees(catalog, definition), digests)
+        stored = dataclasses.replace(definition, body=body, weights=weights)
+        record = Record(name, "op", "", version, 0, formats.encode_op(stored))
+        return catalog.define(record, stored, catalog.defined), stored
+
+    # Checking a body may take seconds, which other writers should not have to wait for.
+    catalog.refresh()
+    draft, stored = as_version(1)
+    check_op(draft, stored)
     with catalog.writing(author) as writer:
-        if catalog.is_built_in(name):
-            raise AlreadyExists(f"{name} comes from a plugin, and cannot be replaced.")
-        versions = catalog.versions(name, "op")
-        if definition.body:
-            body = pinned(definition.body, _callees(catalog, definition), digests)
-            weights = {digest: Spec.of(array) for digest, array in arrays.items()}
-            definition = dataclasses.replace(definition, body=body, weights=weights)
-        version = writer.next_version(name, "op")
-        record = Record(name, "op", "", version, 0, formats.encode_op(definition))
-        defined = catalog.define(record, definition, catalog.defined)
-        if versions:
+        defined, stored = as_version(writer.next_version(name, "op"))
+        if versions := catalog.versions(name, "op"):
             current = chosen(versions, name, "the op")
             if _is_same(catalog.defined.get(current.op_key), defined):
                 return
@@ -62,13 +68,18 @@ def register_op(
                     f"{name} is already registered, by {current.author}, as something else. "
                     "Pass replace=True to add a version."
                 )
-        check_op(catalog, defined, definition)
-        writer.add(record, arrays)
+        require_room(catalog)
+        if defined.record.definition != draft.record.definition:  # an op that it calls has changed
+            check_op(defined, stored)
+        writer.add(defined.record, arrays)
 
 
-def check_op(catalog: Catalog, defined: Defined, definition: OpDefinition) -> None:
+def require_room(catalog: Catalog) -> None:
     if len(catalog.defined) >= MAX_OPS:
         raise LimitExceeded(f"A server holds at most {MAX_OPS:,} versions of registered ops.")
+
+
+def check_op(defined: Defined, definition: OpDefinition) -> None:
     if defined.depth > MAX_NESTING or defined.size > MAX_NODES:
         raise LimitExceeded(
             f"Registered ops call one another at most {MAX_NESTING} deep, "
@@ -79,7 +90,7 @@ def check_op(catalog: Catalog, defined: Defined, definition: OpDefinition) -> No
     op = defined.op
     if definition.signature and definition.body and op.sample_rule:
         dtypes = list(map(as_dtype, _LIKELY_DTYPES))
-        if not any(map(op.sample_rule, dtypes)):
+        if not any(sample for dtype in dtypes for sample in op.sample_rule(dtype)):
             specs = next(Gufunc.parse(definition.signature).guesses(dtypes[0]))
             try:
                 op.infer(*specs, **definition.attrs)
@@ -89,14 +100,14 @@ def check_op(catalog: Catalog, defined: Defined, definition: OpDefinition) -> No
                     raise error.within(f"On {', '.join(map(str, specs))}") from None
 
 
-def roll_back_op(catalog: Catalog, author: str, name: str, to: int | None) -> None:
+def roll_back_op(catalog: Catalog, author: Principal, name: str, to: int | None) -> None:
     with catalog.writing(author) as writer:
         target = earlier(catalog.versions(name, "op"), name, to, "the op")
         if not target.is_current:
             writer.make_current(target)
 
 
-def remove_op(catalog: Catalog, author: str, spelled: str) -> None:
+def remove_op(catalog: Catalog, author: Principal, spelled: str) -> None:
     """With its kernels. A bare name removes every version."""
     name = spelled.partition("@")[0]
     with catalog.writing(author) as writer:
@@ -112,25 +123,6 @@ def remove_op(catalog: Catalog, author: str, spelled: str) -> None:
         writer.remove([*kernels, *doomed])
 
 
-def earlier(versions: list[Record], name: str, to: int | None, what: str) -> Record:
-    """The version `to`, or else the one before the current."""
-    current = chosen(versions, name, what)
-    if to is not None:
-        return chosen(versions, f"{name}@{to}", what)
-    if older := [each for each in versions if each.version < current.version]:
-        return max(older, key=lambda each: each.version)
-    raise NotFound(f"{name} has no version before {current.version}.")
-
-
-def removable(versions: list[Record], spelled: str, what: str) -> list[Record]:
-    record = chosen(versions, spelled, what)
-    if "@" not in spelled or len(versions) == 1:
-        return versions
-    if record.is_current:
-        raise Rejected(f"{spelled} is the current version. Roll back first.", status=409)
-    return [record]
-
-
 def _callees(catalog: Catalog, definition: OpDefinition) -> dict[str, str]:
     """The version that each registered op in a body now means."""
     assert definition.body is not None
@@ -144,13 +136,17 @@ def _callees(catalog: Catalog, definition: OpDefinition) -> dict[str, str]:
 
 
 def _check_body(body: Graph, definition: OpDefinition) -> None:
+    calls = {node.name for node in body.calls}
+
     def check(ref: Ref | AttributeRef) -> None:
+        if isinstance(ref, Ref) and ref.node not in calls and ref != Ref(ref.node):
+            raise InvalidValue(f"{ref.node[:100]!r} has no output {str(ref.output)[:100]!r}.")
         if isinstance(ref, AttributeRef) and ref.name not in definition.attrs:
             raise InvalidValue(
                 f"The body reads the attribute {ref.name[:100]!r}, which attrs lacks."
             )
 
-    for node in body.calls:
+    for node in (*body.calls, *body.outputs):
         substitute([*node.args, *node.kwargs.values()], check)
     if any(node.args[0].output == "*" for node in body.outputs):
         raise InvalidValue("Each output of a body names one value.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from opyard._errors import Unauthorized
 from opyard_service.runtime.residents import Owner
+from opyard_service.store.session import Token
 
 SCOPES = ("read", "run", "write", "kernel", "admin")
 
@@ -31,11 +32,14 @@ class Principal:
 
     def require(self, scopes: frozenset[str]) -> None:
         """Any one of `scopes` will do."""
-        if self.is_revoked:
-            raise Unauthorized(f"The token {self.name} has been revoked.")
+        self.require_live()
         if scopes.isdisjoint(self.scopes):
             wanted = " or ".join(each for each in SCOPES if each in scopes)
             raise Unauthorized(f"The token {self.name} lacks the scope {wanted}.", status=403)
+
+    def require_live(self) -> None:
+        if self.is_revoked:
+            raise Unauthorized(f"The token {self.name} has been revoked.")
 
     def require_name(self, name: str) -> None:
         allowed = self.namespaces
@@ -56,6 +60,18 @@ def implied(scopes: Iterable[str]) -> frozenset[str]:
     """Every token may read, since a client starts by reading the catalog."""
     given = {*scopes, "read"}
     return frozenset(SCOPES if "admin" in given else given)
+
+
+def take_tokens(principals: dict[bytes, Principal], tokens: list[Token]) -> None:
+    """Bring `principals`, by digest, in step with all the tokens of a store."""
+    for token in tokens:
+        namespaces = None if token.namespaces is None else tuple(token.namespaces.split())
+        owner, scopes = Owner(token.digest, token.name), implied(token.scopes.split())
+        principals.setdefault(bytes.fromhex(token.digest), Principal(owner, scopes, namespaces))
+    live = {token.digest for token in tokens if not token.revoked}
+    for principal in principals.values():
+        if principal.owner.id not in live:
+            principal.revoke()
 
 
 def administrator(name: str) -> Principal:

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import opyard
-from opyard._errors import Error, NoKernel
+from opyard._errors import Error, Unavailable
 from opyard._wire.literals import decode_literal
 from opyard_service.native.sandbox import Sandbox, Uploaded
 from opyard_service.publishing import formats
 from opyard_service.publishing.formats import KernelDefinition
+from opyard_service.publishing.principals import administrator
 from opyard_service.publishing.verification.cases import Case, bound_case
 from opyard_service.publishing.verification.verifier import verify
 from opyard_service.registry.conditions import Condition
@@ -26,11 +27,11 @@ from opyard_service.store.session import Record
 if TYPE_CHECKING:
     from opyard_service.publishing.catalog import Catalog
 
-SERVER = "the server"
+SERVER = administrator("the server")
 """The author of a write that no token made."""
 
-_PENDING = "It is being verified on this machine."
 _LOOK_SECONDS = 0.25
+_RETRY_SECONDS = 10
 
 _log = logging.getLogger("opyard")
 
@@ -45,12 +46,18 @@ class Shelf:
         self._uploaded: dict[int, Uploaded] = {}
         self._forms: dict[int, frozenset[Form]] = {}
         self._trouble: dict[int, str] = {}
-        self._pending: queue.Queue[Record] = queue.Queue()
+        self._pending: set[int] = set()
+        self._queue: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
         self._progress = threading.Condition()
         self._crashes: queue.SimpleQueue[tuple[Record, str]] = queue.SimpleQueue()
         self._disabling = threading.Lock()
         catalog.engine.keeper = self
         threading.Thread(target=self._verify_pending, name="opyard-verify", daemon=True).start()
+
+    def close(self) -> None:
+        self._queue.put(None)
+        for uploaded in list(self._uploaded.values()):
+            uploaded.retire()
 
     def kernel(self, record: Record) -> Kernel:
         definition, at = formats.decode_kernel(record.definition), record.revision
@@ -62,9 +69,10 @@ class Shelf:
             )
         why_not = record.disabled and f"It is disabled. {record.disabled}"
         why_not = why_not or self.sandbox.refusal(code.language) or self._trouble.get(at)
-        if not why_not and at not in self._forms and not self._recall(record):
-            why_not = self._trouble[at] = _PENDING
-            self._pending.put(record)
+        is_pending = not why_not and at not in self._forms and not self._recall(record)
+        if is_pending and at not in self._pending:
+            self._pending.add(at)
+            self._queue.put(record)
         forms = self._forms.get(at, frozenset())
         return Kernel(
             op=key,
@@ -74,8 +82,8 @@ class Shelf:
             device=code.device,
             build=self._uploaded[at].plan,
             priority=definition.priority,
-            unavailable=why_not,
-            published=Published(record.version, at, record.is_current, forms),
+            unavailable="It is being verified on this machine." if is_pending else why_not,
+            published=Published(record.version, at, record.is_current, forms, is_pending),
         )
 
     def forget(self, records: Iterable[Record]) -> None:
@@ -87,8 +95,7 @@ class Shelf:
 
     def forgive(self, record: Record) -> None:
         """Let a kernel that crashed here, or that failed verification here, try again."""
-        if self._trouble.get(record.revision) != _PENDING:
-            self._trouble.pop(record.revision, None)
+        self._trouble.pop(record.revision, None)
 
     def remember(self, record: Record, forms: frozenset[Form]) -> None:
         """Keep a verdict for whenever this machine meets the record, after a restart too."""
@@ -122,35 +129,40 @@ class Shelf:
         return bool(verdict)
 
     def _verify_pending(self) -> None:
-        while record := self._pending.get():
+        while record := self._queue.get():
             try:
                 self._verify(record, formats.decode_kernel(record.definition))
-                self._trouble.pop(record.revision, None)
+            except Unavailable as error:
+                self._trouble[record.revision] = f"Its verification will be tried again. {error}"
+                retry = threading.Timer(_RETRY_SECONDS, self._retry, [record])
+                retry.daemon = True
+                retry.start()
             except Exception as error:  # one kernel's trouble must not stop the others
                 self._trouble[record.revision] = f"It failed verification on this machine. {error}"
                 _log.warning("warning: The kernel %s of %s: %s", record.kernel, record.name, error)
-            self._catalog.republish([record.name])
             with self._progress:
-                self._pending.task_done()
+                self._pending.discard(record.revision)
+                self._catalog.republish([record.name])
                 self._progress.notify_all()
+
+    def _retry(self, record: Record) -> None:
+        self.forgive(record)
+        self._catalog.republish([record.name])
 
     def _verify(self, record: Record, definition: KernelDefinition) -> None:
         engine = self._catalog.engine
         op = self._catalog.settled().op(record.op_key)
         when, cases = Condition(definition.when), self.cases(op, record)
+        trusts_others = not definition.as_given().cases
         with self.verifying:
-            findings = verify(op, definition.code, when, cases, not cases, engine, self.sandbox)
+            findings = verify(op, definition.code, when, cases, trusts_others, engine, self.sandbox)
         self._forms[record.revision] = findings.forms
         self.remember(record, findings.forms)
 
-    def awaited(self, error: NoKernel) -> bool:
-        """A call that only a kernel still being verified can take waits for the next verdict."""
-        if _PENDING not in str(error):
-            return False
+    def await_verdict(self) -> None:
         with self._progress:
-            if self._pending.unfinished_tasks:
+            if self._pending:
                 self._progress.wait(_LOOK_SECONDS)
-        return True
 
     def disable_crashed(self) -> None:
         with self._disabling:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from opyard._errors import AlreadyExists, InvalidValue, NotFound
 from opyard_service.publishing.catalog import Catalog
-from opyard_service.publishing.principals import SCOPES
+from opyard_service.publishing.principals import SCOPES, Principal
 from opyard_service.store.session import Token
 
 ADMIN, ANONYMOUS = "admin", "anonymous"
@@ -24,7 +24,7 @@ def digest_of(token: str) -> bytes:
 
 def create_token(
     catalog: Catalog,
-    author: str,
+    author: Principal,
     name: str,
     scopes: Sequence[str],
     namespaces: Sequence[str] | None,
@@ -51,7 +51,7 @@ def create_token(
     return secret
 
 
-def revoke_token(catalog: Catalog, author: str, name: str) -> None:
+def revoke_token(catalog: Catalog, author: Principal, name: str) -> None:
     if name == ADMIN:
         raise InvalidValue(
             "The admin token is not in the store. Change OPYARD_ADMIN_TOKEN, or delete "

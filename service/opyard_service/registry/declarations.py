@@ -81,6 +81,8 @@ class Published(NamedTuple):
     is_current: bool
     forms: frozenset[Form]
     """The only calls that it is given, which are those that verification saw it get right."""
+    is_pending: bool = False
+    """This machine has yet to verify it."""
 
 
 @dataclass(eq=False, kw_only=True)

@@ -17,6 +17,10 @@ from opyard_service.registry.program import Node
 from opyard_service.registry.snapshot import Snapshot
 
 
+class KernelPending(NoKernel):
+    """A kernel that is still being verified may be able to take the call."""
+
+
 class Verdict(NamedTuple):
     kernel: Kernel
     reason: str
@@ -84,7 +88,9 @@ class Selector:
             *(f"{kernel.name} ({kernel.device}): {why}" for kernel, why in choice.verdicts),
             *dict.fromkeys(note for note in notes if note.startswith(f"{call} ")),
         ]
-        raise NoKernel("\n  ".join(lines))
+        local = (kernel.published for kernel, _ in choice.verdicts if kernel.device == self.device)
+        is_pending = any(each and each.is_pending for each in local)
+        raise (KernelPending if is_pending else NoKernel)("\n  ".join(lines))
 
     def rank(self, op: Op, facts: Lookup) -> Choice:
         kernels = [

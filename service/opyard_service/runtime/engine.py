@@ -26,7 +26,7 @@ from opyard_service.registry.builder import Builder
 from opyard_service.registry.call import Call
 from opyard_service.registry.program import Program, Value
 from opyard_service.registry.registry import Registry
-from opyard_service.registry.selection import Selector
+from opyard_service.registry.selection import KernelPending, Selector
 from opyard_service.runtime.hardware import Hardware
 from opyard_service.runtime.plugins import load_plugins
 from opyard_service.runtime.replays import Replays
@@ -69,8 +69,8 @@ Result: TypeAlias = tuple[Sequence[Any], Loaded, Seconds]
 class Keeper(Protocol):
     """Of the kernels that clients published."""
 
-    def awaited(self, error: NoKernel) -> bool:
-        """Wait a little for a kernel that could take the call. False, if none is to come."""
+    def await_verdict(self) -> None:
+        """Wait a little for the verification of a kernel to end."""
 
     def disable_crashed(self) -> None:
         """Called once a failed call has left its device, since this may wait for the store."""
@@ -90,6 +90,8 @@ class Engine:
         self.replays = Replays()
         self.plans: Cache[Hashable, Loaded] = Cache(MAX_CACHED_STEPS)
         self._graphs: Cache[str, Graph] = Cache(MAX_STORED_NODES)
+        for device in hardware:
+            device.quota.evict = self._drop_weights
         self._closed = threading.Event()
         threading.Thread(target=self._tidy, name="opyard-tidy", daemon=True).start()
 
@@ -120,10 +122,10 @@ class Engine:
         selector = Selector(self.registry.snapshot, self.hardware.default.kind)
         return specialise(work.graph(), specs, selector, Builder(selector.snapshot))
 
-    def explain(self, work: Work, target: Target) -> Placed:
-        """Also for a GPU on a server that has none, whose plan can be read but not run."""
+    def explain(self, work: Work, target: Target, *, suppose: bool = False) -> Placed:
+        """`suppose` allows a GPU on a server that has none, whose plan can be read but not run."""
         absent = self.hardware.cuda.absent
-        if not (absent and target.device in ("cuda", "cuda:0")):
+        if not (suppose and absent and target.device in ("cuda", "cuda:0")):
             return self._placed(work.graph(), work, target)
         arguments = [each._replace(device=None) for each in work.inputs.arguments()]
         snapshot = self.registry.snapshot
@@ -137,9 +139,9 @@ class Engine:
         while loaded is None:
             try:
                 loaded = self._load(work, target)
-            except NoKernel as error:
-                if not (self.keeper and self.keeper.awaited(error)):
-                    raise
+            except KernelPending:
+                assert self.keeper is not None
+                self.keeper.await_verdict()
                 waiter.check()
         if target.keep:
             loaded.quota.make_room(loaded.placed.plan.result_bytes)
@@ -239,6 +241,11 @@ class Engine:
         weights = [self.weights.on(device, *each) for each in plan.weights.items()]
         loaded = Loaded(placed, device.load(plan), device.quota, devices, weights)
         return self.plans.put(key, loaded, weight=_weight(len(plan.steps), graph))
+
+    def _drop_weights(self) -> None:
+        """Calls in flight and handles keep theirs. The others are read again when needed."""
+        self.plans.discard_if(lambda loaded: bool(loaded.weights))
+        self.weights.expire(idle_seconds=0)
 
     def _tidy(self) -> None:
         while not self._closed.wait(_TIDY_SECONDS):

@@ -54,7 +54,7 @@ class Weights:
         for key in [key for key in list(self._recent) if key[0] in digests]:
             self._recent.pop(key, None)
 
-    def expire(self) -> None:
-        before = time.monotonic() - _IDLE_SECONDS
-        for key in [key for key, (_, used) in list(self._recent.items()) if used < before]:
+    def expire(self, idle_seconds: float = _IDLE_SECONDS) -> None:
+        before = time.monotonic() - idle_seconds
+        for key in [key for key, (_, used) in list(self._recent.items()) if used <= before]:
             self._recent.pop(key, None)

@@ -36,7 +36,7 @@ class CpuDevice:
     ) -> None:
         self.threads, self.cache = threads, cache
         self.quota = Quota(resident_quota, self.name)
-        self.pool = HostPool(memory_limit, reclaim=self.quota.drop_constants, shared=shares_memory)
+        self.pool = HostPool(memory_limit, reclaim=self.quota.reclaim, shared=shares_memory)
         self.queue = DeviceQueue()
         self.toolchain: Toolchain | None = None
         self.no_compiler: str | None = None

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from opyard._errors import KernelFailed
 from opyard_service.devices.cache import DiskCache
+from opyard_service.devices.environment import without_secrets
 
 # Never -ffast-math. With contraction on, sqrt(a*a - b*b) at a == b is NaN half the time.
 FLAGS = (
@@ -78,7 +79,12 @@ class Toolchain:
         command = [*self.command, *options, "-x", "c", "-", *libraries]
         try:
             done = subprocess.run(
-                command, input=source, capture_output=True, text=True, timeout=_COMPILE_SECONDS
+                command,
+                input=source,
+                capture_output=True,
+                text=True,
+                timeout=_COMPILE_SECONDS,
+                env=without_secrets(),
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise KernelFailed(f"The C compiler {command[0]} did not run: {error}") from None
