@@ -11,6 +11,8 @@ from opyard._client.connection import Connection
 from opyard._errors import NotFound
 from opyard._schema import Schema, decode_schema, unknown_op
 
+_LONGEST_NAME = 300
+
 
 class UnknownOp(NotFound, AttributeError, KeyError):
     """Also what `hasattr` and a mapping's users expect."""
@@ -121,10 +123,10 @@ class Ops:
         return op
 
     def __contains__(self, name: object) -> bool:
-        if isinstance(name, str) and "@" in name:
+        if isinstance(name, str) and len(name) <= _LONGEST_NAME:
             with contextlib.suppress(NotFound):
                 return bool(self._mirror.fetch(name))
-        return name in self._mirror.refreshed()
+        return False
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._mirror.refreshed())

@@ -1,5 +1,7 @@
 """Whether an op can run at all, for questions that name no shapes."""
 
+from dataclasses import dataclass, field
+
 from opyard._dtypes import as_dtype
 from opyard._errors import Error, InvalidType
 from opyard_service.compiler.lower import lower
@@ -11,25 +13,42 @@ from opyard_service.registry.examples import example_programs
 from opyard_service.registry.facts import facts_of, facts_of_dtype
 from opyard_service.registry.op import Op
 from opyard_service.registry.program import Program
-from opyard_service.registry.selection import Selector
-from opyard_service.registry.snapshot import Snapshot
+from opyard_service.registry.selection import Choice, Selector
+from opyard_service.registry.snapshot import Finding, Snapshot
 
 _LIKELIEST_FIRST = ("float32", "int64", "bool", "float64", "complex64")
 
 
+@dataclass
+class _NotingSelector(Selector):
+    consulted: set[str] = field(default_factory=set)
+    """The keys of the ops whose kernels it has ranked, on any device."""
+
+    def rank(self, op: Op, facts: Lookup) -> Choice:
+        self.consulted.add(op.key)
+        return super().rank(op, facts)
+
+
 def can_run(snapshot: Snapshot, op: Op, device: str, dtype: str | None) -> bool:
     """Whether some call could run: by a kernel of the op's own, or by what it is rewritten to."""
-    selector = Selector(snapshot, device)
     if op.cpu_only and device != "cpu":
         return False
     if dtype is None:
         if (op.key, device) not in snapshot.runnable:
-            snapshot.runnable[op.key, device] = _can_ever_run(op, selector)
+            snapshot.runnable[op.key, device] = _can_ever_run(op, Selector(snapshot, device))
         return snapshot.runnable[op.key, device]
+    if (key := (op.key, device, dtype)) not in snapshot.findings:
+        selector = _NotingSelector(snapshot, device, consulted={op.key})
+        answer = _can_run_on(op, dtype, selector)
+        snapshot.findings[key] = Finding(answer, frozenset(selector.consulted))
+    return snapshot.findings[key].can_run
+
+
+def _can_run_on(op: Op, dtype: str, selector: Selector) -> bool:
     try:
-        if selector.rank(op, _facts(snapshot, op, dtype)).kernel:
+        if selector.rank(op, _facts(selector.snapshot, op, dtype)).kernel:
             return True
-        examples = example_programs(snapshot, op, as_dtype(dtype))
+        examples = example_programs(selector.snapshot, op, as_dtype(dtype))
         return any(_runs(example, selector) for example in examples)
     except Error:
         return False

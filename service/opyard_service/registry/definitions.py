@@ -17,7 +17,7 @@ from opyard_service.registry.body import Body
 from opyard_service.registry.call import Call
 from opyard_service.registry.declarations import Expander, Function
 from opyard_service.registry.gufunc import Gufunc
-from opyard_service.registry.op import Op, Sample
+from opyard_service.registry.op import Op, Sample, Samples
 from opyard_service.registry.signatures import Parameter, Signature
 from opyard_service.registry.snapshot import Snapshot
 
@@ -79,7 +79,7 @@ def define(
         # In a body, a number stays a number, as it would in a call of the Python function.
         promote=(lambda call: [None] * len(call.inputs)) if body else _typed_inputs_stay,
     )
-    op.sample_rule = functools.cache(functools.partial(_samples, op, source.guesses))
+    op.sample_rule = _remembered(functools.partial(_samples, op, source.guesses))
     if gufunc:
         named = {each for core in gufunc.inputs for each in core if not each.isdigit()}
         op.dimensions = {n: lambda call, n=n: gufunc.lengths(call.given)[n] for n in named}
@@ -123,26 +123,44 @@ def _infer(gufunc: Gufunc | None, body: Body | None, /, *inputs: Spec, **attrs: 
     return found
 
 
+def _remembered(search: Callable[[DType], Iterator[Sample]]) -> Samples:
+    """Most questions need only the first sample, so the search goes on only for one that asks."""
+    first = functools.cache(lambda dtype: list(itertools.islice(search(dtype), 1)))
+    others = functools.cache(lambda dtype: list(itertools.islice(search(dtype), 1, _MOST_SAMPLES)))
+
+    def samples(dtype: DType) -> Iterator[Sample]:
+        if first(dtype):
+            yield from first(dtype)
+            yield from others(dtype)
+
+    return samples
+
+
 def _samples(
     op: Op, guesses: Callable[[DType], Iterator[list[Spec]]], dtype: DType
-) -> list[Sample]:
+) -> Iterator[Sample]:
     """The guesses that the op takes. Those of mixed dtypes count only if there are no others."""
-
-    def is_taken(specs: tuple[Spec, ...]) -> bool:
-        try:
-            return bool(op.infer(*specs, **{a.name: a.default for a in op.signature.attributes}))
-        except CALLER_ERRORS:
-            return False
-
-    distinct = dict.fromkeys(map(tuple, guesses(dtype)))
-    for _, group in itertools.groupby(sorted(distinct, key=_is_mixed), _is_mixed):
-        if taken := list(itertools.islice(filter(is_taken, group), _MOST_SAMPLES)):
-            return [Sample(specs, {}) for specs in taken]
-    return []
-
-
-def _is_mixed(specs: tuple[Spec, ...]) -> bool:
-    return len({spec.dtype for spec in specs}) > 1
+    attrs = {each.name: each.default for each in op.signature.attributes}
+    tried: set[tuple[Spec, ...]] = set()
+    refused: set[tuple[DType, ...]] = set()
+    has_found = False
+    for wants_mixed in (False, True):
+        for specs in map(tuple, guesses(dtype)):
+            dtypes = tuple(spec.dtype for spec in specs)
+            if (len(set(dtypes)) > 1) != wants_mixed or dtypes in refused or specs in tried:
+                continue
+            tried.add(specs)
+            try:
+                outputs = op.infer(*specs, **attrs)
+            except CALLER_ERRORS as error:
+                if isinstance(error, TypeError):  # no other shapes would mend it
+                    refused.add(dtypes)
+                continue
+            if outputs:
+                has_found = True
+                yield Sample(specs, {})
+        if has_found:
+            return
 
 
 def _typed_inputs_stay(call: Call) -> list[DType | None]:

@@ -27,12 +27,23 @@ Publication: typing.TypeAlias = Op | Current | Expander | Kernel
 
 
 def exchanged(base: Snapshot, old: Iterable[Publication], new: Iterable[Publication]) -> Snapshot:
-    draft = _Draft(base)
+    draft, changed = _Draft(base), set()
     for each in old:
         draft.withdraw(each)
+        changed.add(_op_key(each))
     for each in new:
         draft.publish(each)
+        changed.add(_op_key(each))
+    findings = base.findings.copy()  # readers may be adding to it
+    draft.snapshot.findings.update(
+        (key, found) for key, found in findings.items() if changed.isdisjoint(found.consulted)
+    )
     return draft.snapshot
+
+
+def _op_key(publication: Publication) -> str:
+    op = publication if isinstance(publication, Op) else publication.op
+    return op if isinstance(op, str) else op.key
 
 
 class Registry:

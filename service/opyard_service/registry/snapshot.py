@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from opyard._errors import NotFound
 from opyard._schema import unknown_op
@@ -13,6 +14,12 @@ from opyard_service.registry.declarations import (
     Stage,
 )
 from opyard_service.registry.op import Op
+
+
+class Finding(NamedTuple):
+    can_run: bool
+    consulted: frozenset[str]
+    """The keys of the ops on which it rests. It holds until one of them, or a kernel, changes."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class Snapshot:
     """By op and device."""
     runnable: dict[tuple[str, str], bool] = field(default_factory=dict)
     """Remembers whether an op can run at all on a kind of device."""
+    findings: dict[tuple[str, str, str], Finding] = field(default_factory=dict)
+    """The same by op, device and dtype. These outlive the snapshot, but not their op."""
 
     @property
     def public_ops(self) -> dict[str, Op]:
