@@ -42,7 +42,7 @@ def test_a_rejection_is_an_error_with_no_traceback(yard, tmp_path):
     (file := tmp_path / "bad.c").write_bytes(b"#include <opyard.h>\r\n\r\nint broken = ;\r\n")
     done = command(yard, "push", file, "--op", new_op(yard), "--when", SMALL)
     assert done.returncode == 1
-    assert done.stderr.startswith("error: The kernel does not compile:\nkernel.c:3:")
+    assert done.stderr.startswith(f"error: The kernel does not compile:\n{file}:3:")
 
 
 def test_cases_come_from_npz_files(yard, tmp_path):

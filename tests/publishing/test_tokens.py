@@ -282,6 +282,7 @@ def test_show_prints_who_wrote_and_when(url, admin):
         (bob["name"], "registered version 2"),
         ("admin", "rolled back to version 1"),
     ]
+    assert f"author: {ann['name']}, at " in printed
     (array,) = (each for each in admin("GET /v1/arrays")["arrays"] if each["name"] == "team.told")
     assert array["author"] == ann["name"]
     assert re.fullmatch(TIME, array["created"])

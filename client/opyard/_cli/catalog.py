@@ -53,6 +53,8 @@ def show(op: OpName, as_json: AsJson = False, url: Url = None, token: Token = No
     if schema.version:
         versions = ", ".join(str(each["version"]) for each in details["versions"])
         lines.append(f"version: {schema.version}, of {versions}")
+        shown = (each for each in details["versions"] if each["version"] == schema.version)
+        lines += [f"author: {each['author']}, at {each['created']}" for each in shown]
     print_lines("\n".join(lines))
     if kernels := details["kernels"]:
         columns = ("device", "priority", "available", "when")

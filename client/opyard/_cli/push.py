@@ -1,7 +1,10 @@
 """`opyard push`: publish a kernel from a file."""
 
+import contextlib
 import dataclasses
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,7 +14,7 @@ import typer
 from opyard._cli.options import AsJson, Token, Url
 from opyard._cli.text import print_lines
 from opyard._client.client import connect
-from opyard._errors import InvalidValue
+from opyard._errors import InvalidValue, Rejected
 from opyard._schema import Schema
 
 _LANGUAGES: dict[str, Literal["c", "cuda"]] = {".c": "c", ".cu": "cuda"}
@@ -46,7 +49,7 @@ def push(
         raise InvalidValue(f"{file} is neither a .c nor a .cu file.")
     # The compiler minds only the code, so a comment in another encoding does no harm.
     source = file.read_text(encoding="utf-8-sig", errors="replace")
-    with connect(url, token) as yard:
+    with connect(url, token) as yard, _naming(file):
         report = yard.register_kernel(
             op,
             name or file.stem,
@@ -63,6 +66,15 @@ def push(
             dry_run=dry_run,
         )
     print_lines(json.dumps(dataclasses.asdict(report), indent=2) if as_json else str(report))
+
+
+@contextlib.contextmanager
+def _naming(file: Path) -> Iterator[None]:
+    """The server compiles every source under one name. An editor needs the author's."""
+    try:
+        yield
+    except Rejected as error:
+        raise Rejected(re.sub(r"(?m)^kernel\.c(?=:)", lambda _: str(file), str(error))) from None
 
 
 def _case(schema: Schema, path: Path) -> tuple[dict[str, Any], tuple[Any, ...]]:
