@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from opyard._errors import KernelFailed, Rejected
 from opyard_service.devices.cpu.toolchain import Toolchain
+from opyard_service.devices.environment import without_secrets
 from opyard_service.native import abi
 from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Expression
@@ -94,6 +95,7 @@ def _compile(command: list[str], folder: str) -> None:
         subprocess.Popen(
             [*_LIMITED, *command],
             cwd=folder,
+            env=without_secrets(),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,7 +11,7 @@ import numpy as np
 
 from opyard._cache import Cache
 from opyard._dtypes import NDArray
-from opyard._errors import KernelFailed
+from opyard._errors import KernelFailed, Unavailable
 from opyard_service.codegen.geometry import round_up
 from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.cpu.memory import Mapping, mapping_of
@@ -37,6 +39,22 @@ class Sandbox:
         self.seconds = seconds
         """How long one call of a kernel may take."""
         self.workers: Cache[tuple[Uploaded, str], Worker] = Cache(MAX_WORKERS)
+        self._started: weakref.WeakSet[Worker] = weakref.WeakSet()
+        self._starting = threading.Lock()
+        self._is_closed = False
+
+    def close(self) -> None:
+        """End every kernel's process, and start no more."""
+        with self._starting:
+            self._is_closed = True
+            for worker in list(self._started):
+                worker.close()
+        self.workers.clear()
+
+    def require_open(self) -> None:
+        """A process that `close` ended must not be taken for a kernel that crashed."""
+        if self._is_closed:
+            raise Unavailable("The server is shutting down.")
 
     @property
     def is_allowed(self) -> bool:
@@ -58,6 +76,15 @@ class Sandbox:
 
     def start(self, code: Code, call: Call) -> Worker:
         """A new process for this kernel, built for the call's dtypes."""
+        worker = self._new_worker(code, call)
+        with self._starting:
+            self._started.add(worker)
+            if self._is_closed:
+                worker.close()
+        self.require_open()
+        return worker
+
+    def _new_worker(self, code: Code, call: Call) -> Worker:
         header = abi.header(call, code.language)
         toolchain, file = self.cpu.toolchain, self.cpu.pool.file
         assert file is not None
@@ -144,6 +171,7 @@ class _OnCpu(_Run):
         try:
             outcome = self._worker().call(layout.request, self._sandbox.seconds)
         except Crash as crash:
+            self._sandbox.require_open()
             raise self._kernel.crashed(str(crash), self._call) from None
         self._kernel.check(outcome.status)
         for at, staged in layout.copied_out:

@@ -20,6 +20,7 @@ from collections.abc import Iterable, Sequence
 from typing import BinaryIO, NamedTuple, TypeAlias
 
 from opyard._errors import KernelFailed
+from opyard_service.devices.environment import without_secrets
 
 Place: TypeAlias = tuple[int, int, int, bool]
 """A block's offset in the shared file and its size, an offset in it, and whether it is written."""
@@ -59,10 +60,8 @@ class Worker:
 
     @classmethod
     def on_gpu(cls, cubin: bytes, memory: int, gpu: int, inputs: int, outputs: int) -> "Worker":
-        # The server's own settings hold its secrets.
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("OPYARD_")}
         interpreter = [sys.executable, "-P", "-m", f"{__package__}.cuda_host"]
-        return cls(interpreter, cubin, memory, [gpu, inputs, outputs], environment)
+        return cls(interpreter, cubin, memory, [gpu, inputs, outputs], without_secrets())
 
     def __init__(
         self,

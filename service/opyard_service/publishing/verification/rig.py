@@ -71,6 +71,7 @@ class Rig:
             )
             outcomes = [worker.call(request, seconds) for _ in range(repeats)]
         except Crash as crash:
+            self._sandbox.require_open()
             raise Fault(str(crash).removeprefix("it ")) from None
         self.seconds = min(each.nanoseconds for each in outcomes) / 1e9
         if status := next((each.status for each in outcomes if each.status), 0):
@@ -88,6 +89,11 @@ class Rig:
                 raise Fault(f"changed its input {name}")
         written = zip(regions[len(inputs) :], call.outputs, strict=False)
         return [region.view(spec.dtype).reshape(spec.shape) for region, spec in written]
+
+    def poisoned(self, output: NDArray) -> NDArray:
+        """Which elements of an output of the last call hold that call's poison."""
+        is_poison = bytes_of(output).reshape(output.size, output.itemsize) == self.poison
+        return np.asarray(is_poison.all(axis=1)).reshape(output.shape)
 
     def _started(self, call: Call) -> Worker:
         header = abi.header(call, self._code.language)
