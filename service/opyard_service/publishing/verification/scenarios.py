@@ -1,8 +1,10 @@
 """Calls that cover what a kernel's condition admits: an op's samples, resized and varied."""
 
+import contextlib
+import itertools
 import math
 import random
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opyard._dtypes import NAMES, NDArray, as_dtype
@@ -12,7 +14,7 @@ from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.examples import program_of
 from opyard_service.registry.facts import facts_of, facts_of_dtype
-from opyard_service.registry.forms import Form, form_of
+from opyard_service.registry.forms import LONG, Form, form_of
 from opyard_service.registry.op import Op, Sample
 from opyard_service.registry.signatures import Parameter
 from opyard_service.registry.snapshot import Snapshot
@@ -23,7 +25,13 @@ MOST_ELEMENTS = 2**26
 
 _SHORT = (0, 1, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 31, 33)
 _LONG = (64, 67, 128, 129, 255, 256, 1000, 1024, 1031, 4096, 4099, 65_537, 2**20 + 7)
+_PAST_A_VECTOR = 9
 _DRAWS = 400
+_ENOUGH_ADMITTED = 100
+_MOST_SQUASHED = 120
+# Barely long, and long enough for rounding to add up. The second of each suits whole vectors.
+_LONG_TIERS = ((LONG + 3, 2**17), (2**20 + 7, 2**20))
+_LONG_BASES = 4
 _MOST_VARIADIC = 4
 _WORDS = ("none", "tanh", "left", "right")  # that built-in ops take, and so a body may
 
@@ -35,6 +43,8 @@ class Scenario(NamedTuple):
     template: Sample
     lengths: Mapping[int, int]
     """What each length in the template became."""
+    is_brief: bool = False
+    """It adds only a way of broadcasting, which one set of values will show."""
 
     @property
     def size(self) -> int:
@@ -49,16 +59,29 @@ class Scenarios:
         self._written = named
         self._named = [each for n in named for each in (n, n, n - 1, n + 1, 2 * n, 3 * n)]
 
-    def by_form(self) -> dict[Form, list[Scenario]]:
-        """Each list is smallest first, and each call in it has a trait that none before it has."""
+    def by_form(self, examples: Iterable[Call]) -> dict[Form, list[Scenario]]:
+        """Each list is smallest first, and each call in it has a trait that none before it has.
+
+        A client's op only guesses at its samples, so the author's `examples` are added to them.
+        """
         found: dict[Form, list[Scenario]] = {}
         seen: set[Hashable] = set()
+        given = {form_of(call): call for call in examples if self._op.version and call.given}
         for dtype in filter(self._may_admit, self._op.dtypes):
-            for scenario in self._drawn(dtype):
+            calls = [call for form, call in given.items() if form.dtypes[0] == dtype]
+            templates = self._templates(dtype) + [Sample(tuple(c.inputs), c.attrs) for c in calls]
+            drawn = self._drawn(templates)
+            # A condition may admit a call that broadcasts, and not the one that it is cut from.
+            drawn += self._squashed([(each.template, each.lengths) for each in _fullest(drawn)])
+            drawn += self._squashed([(each, _least_distinct(each)) for each in templates])
+            drawn += self._lengthened(_fullest(drawn))
+            for scenario in sorted(drawn, key=_smallness):
                 form = form_of(scenario.call).short
-                if not seen >= (traits := {(form, trait) for trait in _traits(scenario)}):
-                    seen |= traits
-                    found.setdefault(form, []).append(scenario)
+                traits = {(form, trait) for trait in _traits(scenario)}
+                patterns = {(form, each) for each in _broadcast_axes(scenario.call)}
+                if not seen >= traits | patterns:
+                    found.setdefault(form, []).append(scenario._replace(is_brief=seen >= traits))
+                    seen |= traits | patterns
         return found
 
     def admits(self, call: Call) -> bool:
@@ -74,26 +97,92 @@ class Scenarios:
             return None
         if not self.admits(node.call) or any(spec.weak for spec in node.call.given):
             return None
-        return Scenario(node.call, node.constants, template, lengths)
+        became = {n: lengths.get(n, n) for n in _lengths_in(template)}
+        return Scenario(node.call, node.constants, template, became)
 
     def _may_admit(self, dtype: str) -> bool:
         """Bodies are slow to sample, so a dtype that the condition rules out is not tried."""
         return self._condition.first_unmet(facts_of_dtype(dtype)) is None
 
-    def _drawn(self, dtype: str) -> list[Scenario]:
-        templates = list(self._op.sample_rule(as_dtype(dtype))) if self._op.sample_rule else []
+    def _templates(self, dtype: str) -> list[Sample]:
+        samples = list(self._op.sample_rule(as_dtype(dtype))) if self._op.sample_rule else []
+        if self._op.uses is None:
+            return samples
+        widened = {tuple(_specs(each)): each for each in map(self._widened, samples)}
+        return [*widened.values(), *(x for x in samples if tuple(_specs(x)) not in widened)]
+
+    def _widened(self, template: Sample) -> Sample:
+        """With no length of 1 that the op does not need. A body's samples are guesses, and most of
+        those that it takes are taken only because a 1 broadcasts."""
+        for at, axis, length in list(_axes(template)):
+            used = _lengths_in(template)
+            for other in (max(used, default=1) + 1, *used) if length == 1 else ():
+                with contextlib.suppress(*CALLER_ERRORS):
+                    wider = _with_length(template, at, axis, other)
+                    program_of(self._snapshot, self._op, wider)
+                    template = wider
+                    break
+        return template
+
+    def _drawn(self, templates: Sequence[Sample]) -> list[Scenario]:
         for budget in (USUAL_ELEMENTS, MOST_ELEMENTS):
             drawn = [self.resized(each, {}) for each in templates]
+            drawn += [self.resized(each, _least_distinct(each)) for each in templates]
+            drawn += [self.resized(each, _one_row(each)) for each in templates]
             for number in range(_DRAWS if templates else 0):
                 template = self._varied(templates[number % len(templates)])
                 drawn.append(self.resized(template, self._lengths(template, budget)))
             if found := [each for each in drawn if each and each.size <= 4 * budget]:
-                return sorted(found, key=lambda each: (each.size, sum(each.lengths.values())))
+                return found + self._redrawn(found, budget)
         return []
+
+    def _redrawn(self, found: Sequence[Scenario], budget: int) -> list[Scenario]:
+        """A condition that fixes ranks admits few draws, so those few are resized again."""
+        templates = itertools.cycle(each.template for each in _fullest(found))
+        more = itertools.islice(templates, max(_ENOUGH_ADMITTED - len(found), 0))
+        drawn = (self.resized(each, self._lengths(each, budget)) for each in more)
+        return [each for each in drawn if each and each.size <= 4 * budget]
+
+    def _squashed(self, bases: Sequence[tuple[Sample, Mapping[int, int]]]) -> list[Scenario]:
+        """The first call of each combination of ranks, with each axis of each input cut to 1 in
+        turn. Resizing keeps equal lengths equal, so it never makes an input broadcast."""
+        firsts: dict[tuple[int, ...], tuple[Sample, Mapping[int, int]]] = {}
+        for base in bases:
+            firsts.setdefault(tuple(spec.ndim for spec in _specs(base[0])), base)
+        tries = (
+            self.resized(_with_length(template, at, axis, 1), lengths)
+            for ranks, (template, lengths) in firsts.items()
+            for at, axis, length in _axes(template)
+            if length > 1 and len(ranks) > 1
+        )
+        return list(filter(None, itertools.islice(tries, _MOST_SQUASHED)))
+
+    def _lengthened(self, drawn: Sequence[Scenario]) -> list[Scenario]:
+        """The long calls that the draws missed. A kernel is given none unless it passed one."""
+        groups: dict[Form, list[Scenario]] = {}
+        for each in drawn:
+            if is_filled(each.call):
+                groups.setdefault(form_of(each.call).short, []).append(each)
+        found: list[Scenario] = []
+        for (form, group), tier in itertools.product(groups.items(), _LONG_TIERS):
+            tries = (
+                self.resized(each.template, {**each.lengths, length: long})
+                for long in tier
+                for each in group[:_LONG_BASES]
+                for length in each.lengths
+            )
+            fitting = (
+                each
+                for each in itertools.chain(sorted(group, key=_smallness), tries)
+                if each and form_of(each.call) == form.long and each.size <= 4 * USUAL_ELEMENTS
+                if min(tier) <= max(spec.size for spec in each.call.given) < 8 * min(tier)
+            )
+            found += itertools.islice(fitting, 1)
+        return found
 
     def _lengths(self, template: Sample, budget: int) -> dict[int, int]:
         """Equal lengths stay equal. Their product, which bounds the work, stays within budget."""
-        rng, old = self._rng, sorted({n for x in _specs(template) for n in x.shape if n > 1})
+        rng, old = self._rng, _lengths_in(template)
         if len(self._written) >= len(old) > 1 and rng.random() < 0.2:  # as in x.shape == (16, 48)
             start = rng.randint(0, len(self._written) - len(old))
             in_order = dict.fromkeys(n for x in _specs(template) for n in x.shape if n > 1)
@@ -148,6 +237,49 @@ class Scenarios:
         yield from (x for x in self._condition.constants if type(x) in kinds and x not in NAMES)
 
 
+def is_filled(call: Call) -> bool:
+    return all(spec.size for spec in (*call.given, call.out))
+
+
+def short_axes(call: Call) -> int:
+    """How many axes of the inputs are too short to show whether a kernel walks them."""
+    return sum(length < 2 for spec in call.given for length in spec.shape)
+
+
+def _smallness(scenario: Scenario) -> tuple[int, int]:
+    return scenario.size, sum(scenario.lengths.values())
+
+
+def _lengths_in(template: Sample) -> list[int]:
+    return sorted({n for spec in _specs(template) for n in spec.shape if n > 1})
+
+
+def _least_distinct(template: Sample) -> dict[int, int]:
+    return {length: least for least, length in enumerate(_lengths_in(template), 2)}
+
+
+def _one_row(template: Sample) -> dict[int, int]:
+    """Of one element more than a whole vector."""
+    *others, longest = _lengths_in(template) or [0]
+    return dict.fromkeys(others, 1) | ({longest: _PAST_A_VECTOR} if longest else {})
+
+
+def _fullest(scenarios: Iterable[Scenario]) -> list[Scenario]:
+    return sorted(scenarios, key=lambda each: (short_axes(each.call), each.size))
+
+
+def _axes(template: Sample) -> Iterator[tuple[int, int, int]]:
+    """The index of a tensor, one of its axes, and the length of that."""
+    for at, spec in enumerate(_specs(template)):
+        yield from ((at, axis, length) for axis, length in enumerate(spec.shape))
+
+
+def _with_length(template: Sample, at: int, axis: int, length: int) -> Sample:
+    shapes = [list(spec.shape) for spec in _specs(template)]
+    shapes[at][axis] = length
+    return _reshaped(template, lambda _: shapes.pop(0))
+
+
 def _specs(template: Sample) -> Iterator[Spec]:
     for each in (*template.args, *template.kwargs.values()):
         yield from (x for x in (each if isinstance(each, list) else [each]) if isinstance(x, Spec))
@@ -159,8 +291,8 @@ def _reshaped(template: Sample, change: Callable[[Shape], Sequence[int]]) -> Sam
             return Spec(change(x.shape), x.dtype)
         return list(map(reshape, x)) if isinstance(x, list) else x
 
-    kwargs = {name: reshape(value) for name, value in template.kwargs.items()}
-    return Sample(tuple(map(reshape, template.args)), kwargs)
+    args = tuple(map(reshape, template.args))
+    return Sample(args, {name: reshape(value) for name, value in template.kwargs.items()})
 
 
 def _reranked(template: Sample, more: int) -> Sample:
@@ -175,11 +307,23 @@ def _reranked(template: Sample, more: int) -> Sample:
     )
 
 
+def _broadcast_axes(call: Call) -> Iterator[Hashable]:
+    """For each input, which axes it lacks or has only once, of those that another has in full."""
+    form, cores = form_of(call), call.op.core_ranks or [0] * len(call.given)
+    if (form.broadcasts or form.stretches) and is_filled(call):
+        shapes = [x.shape[: x.ndim - core][::-1] for x, core in zip(call.given, cores, strict=True)]
+        axes = [each for each in itertools.zip_longest(*shapes, fillvalue=0) if max(each) > 1]
+        for at in range(len(shapes)):
+            yield "broadcast", at, tuple(min(lengths[at], 2) for lengths in axes)
+
+
 def _traits(scenario: Scenario) -> Iterator[Hashable]:
     call = scenario.call
     largest = max(spec.size for spec in (*call.given, *call.outputs))
     # An attribute shows its effect only on more than a few elements.
     yield from ((name, repr(value)) for name, value in call.attrs.items() if largest > 8)
+    yield "is long", form_of(call).is_long and is_filled(call)
+    yield "short axes", min(short_axes(call), 2)
     yield "size", (largest.bit_length() + 1) // 2, largest % 2
     for at, spec in enumerate(call.given):
         yield "rank", at, spec.ndim, largest > 8

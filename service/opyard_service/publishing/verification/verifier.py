@@ -5,8 +5,9 @@ import functools
 import math
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from http import HTTPStatus
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from opyard._errors import (
     LimitExceeded,
     NoKernel,
     Rejected,
+    Unavailable,
 )
 from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.support import can_run
@@ -28,7 +30,12 @@ from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.cases import Case, variations
 from opyard_service.publishing.verification.judge import Inputs, Mismatch, judge
 from opyard_service.publishing.verification.rig import Fault, Refusal, Rig
-from opyard_service.publishing.verification.scenarios import Scenario, Scenarios
+from opyard_service.publishing.verification.scenarios import (
+    Scenario,
+    Scenarios,
+    is_filled,
+    short_axes,
+)
 from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.forms import Form, form_of
@@ -41,6 +48,8 @@ _SLOW_SECONDS = 1.0  # after a trial that takes this long, no larger one is trie
 _EVERY_FILL_UP_TO = 2**15  # elements
 _REFERENCE_BYTES = 2**30
 _TIMINGS = 7
+_MOST_VALUES_NAMED = 8
+_UNWRITTEN = "wrote nothing, or copied what lies outside an input,"
 _DRIFT = 0.02  # the largest error that rounding in a long sum explains
 
 
@@ -75,6 +84,18 @@ class Failure(Exception):
         super().__init__(f"The kernel fails {self.summary}{''.join(shown)}")
 
 
+_Check: TypeAlias = Callable[[Scenario, values.Fill], None]
+"""Raises `Failure`."""
+
+
+class _NoReference(Exception):
+    """Nothing but the kernel itself takes the call."""
+
+
+class _Unaffordable(Exception):
+    """The trial does not fit in memory, or its reference failed."""
+
+
 def verify(
     op: Op,
     code: Code,
@@ -84,7 +105,8 @@ def verify(
     engine: Engine,
     sandbox: Sandbox,
 ) -> Findings:
-    """Raises `Rejected`, with the smallest input that was found to fail.
+    """Raises `Rejected`, with the smallest input that was found to fail, and `Unavailable` if the
+    server is too busy to reach a verdict.
 
     With `trusts_others`, published kernels serve where the op has no reference of its own.
     """
@@ -116,52 +138,82 @@ class _Verifier:
         self._deadline = time.monotonic() + TOTAL_SECONDS
         self._passed: dict[Form, list[tuple[Call, float]]] = {}
         self._largest: Trial | None = None
-        self._declined: dict[tuple[bool, ...], list[str]] = {}
-        self._drifting: set[Form] = set()
+        self._notes: dict[Hashable, dict[Form, str]] = {}
+        self._withheld: set[Form] = set()
+        self._obstacle: BaseException | None = None
+        self._unjudged: dict[Form, list[Scenario]] = {}
 
     def findings(self, cases: Sequence[Case]) -> Findings:
         for case in sorted(cases, key=lambda each: each.size):
             if not self._scenarios.admits(case.call):
                 raise Rejected(f"The condition does not admit the case {case.call}.")
             self._check(Trial(case.call, case.inputs), case.expected)
-        own_forms = set(self._passed)
-        by_form = self._scenarios.by_form() if self._references else {}
-        plain = {form.dtypes for form in by_form if not form.broadcasts}
-        for form, scenarios in sorted(by_form.items(), key=lambda each: _plainness(each[0])):
-            with self._attempt(form, optional=form.broadcasts and form.dtypes in plain):
-                self._check_scenarios(scenarios)
-        for form, derived in variations(cases, self._scenarios.admits).items():
-            if form in own_forms or form not in self._passed:
+        own_forms, varied = set(self._passed), variations(cases, self._scenarios.admits)
+        examples = [case.call for group in (*varied.values(), cases) for case in group]
+        by_form = self._scenarios.by_form(examples) if cases or self._references else {}
+        for form in sorted(by_form, key=_plainness):
+            with self._attempt(form, optional=_has_plainer(form, by_form)):
+                self._check_scenarios(by_form[form], self._check_values)
+        for form, derived in varied.items():
+            if form not in self._withheld and (form in own_forms or form not in self._passed):
                 with self._attempt(form, optional=form not in own_forms):
                     for case in derived:
                         self._check(Trial(case.call, case.inputs), case.expected)
+        judged = self._calls()
+        # A form on which the kernel had nothing to write shows nothing.
+        shown = {form_of(call).short for call in judged if call.out.size} or set(self._passed)
+        for form in sorted(shown & self._unjudged.keys(), key=_plainness):
+            with self._attempt(form, optional=bool(own_forms) and form not in own_forms):
+                self._check_scenarios(self._unjudged[form], self._check_conduct)
         if self._largest is None or not self._passed:
-            raise Rejected(
+            raise self._obstacle or Rejected(
                 f"Nothing can check this kernel: no call of {self._op.name} was found that meets "
                 f"{self._when.text!r} and that has a reference. Give cases=[(args, expected), ...]."
             )
-        results = [each for group in self._passed.values() for each in group]
-        calls, errors = zip(*results, strict=True)
-        seconds = self._best_seconds(self._largest)
-        forms = self._forms()
         notes = [
             first + f" The same goes for {len(others)} other sets of dtypes." * bool(others)
-            for first, *others in self._declined.values()
+            for first, *others in map(dict.values, self._notes.values())
         ]
-        return Findings(forms, max(errors), list(calls), self._largest, seconds, notes)
+        calls = self._calls()
+        long = {form for c in calls if (form := form_of(c)).is_long and is_filled(c)}
+        forms = frozenset(f for f in shown | long if f.short in shown - self._withheld)
+        if unjudged := [each.call for form in forms for each in self._unjudged.get(form, ())]:
+            notes.append(self._unjudged_note(judged, unjudged))
+        error = max(error for group in self._passed.values() for _, error in group)
+        seconds = self._best_seconds(self._largest)
+        return Findings(forms - self._withheld, error, calls, self._largest, seconds, notes)
 
-    def _forms(self) -> frozenset[Form]:
-        """A form on which the kernel had nothing to write shows nothing."""
-        shown = [form for form, seen in self._passed.items() if any(c.out.size for c, _ in seen)]
-        short = shown or list(self._passed)
-        return (
-            frozenset([*short, *(form._replace(is_long=True) for form in short)]) - self._drifting
+    def _calls(self) -> list[Call]:
+        return [call for group in self._passed.values() for call, _ in group]
+
+    def _unjudged_note(self, judged: Sequence[Call], unjudged: Sequence[Call]) -> str:
+        covered, tried = (
+            {f"{name}={value!r}" for call in calls for name, value in call.attrs.items()}
+            for calls in (judged, unjudged)
         )
+        missed = sorted(tried - covered)
+        named = missed[:_MOST_VALUES_NAMED] + ["..."] * (len(missed) > _MOST_VALUES_NAMED)
+        return (
+            "Its values were checked only on the cases"
+            + ", and on calls that a reference takes" * bool(self._references)
+            + ". Other calls were checked only for crashes, stray writes and unwritten outputs."
+            + f" No case covers other attribute values, such as {', '.join(named)}." * bool(named)
+        )
+
+    def _note(self, kind: str, form: Form, note: str) -> None:
+        """Forms that differ only in their dtypes share a note."""
+        self._notes.setdefault((kind, form[1:]), {}).setdefault(form, note)
 
     def _decline(self, form: Form, why: str) -> None:
-        self._declined.setdefault(form[1:], []).append(
-            f"It will not be given {form}, since it {why}"
-        )
+        self._withheld.add(form)
+        self._note("declined", form, f"It will not be given {form}, since it {why}")
+
+    def _leave_untried(self, call: Call, why: str) -> None:
+        why, form = f"was not tried on {call}. {why}", form_of(call)
+        if form.is_long:
+            self._decline(form, why)
+        else:
+            self._note("untried", form, f"It {why}")
 
     @contextlib.contextmanager
     def _attempt(self, form: Form, *, optional: bool) -> Iterator[None]:
@@ -178,27 +230,38 @@ class _Verifier:
             self._passed.pop(form, None)
             self._largest = largest
 
-    def _check_scenarios(self, scenarios: Sequence[Scenario]) -> None:
+    def _check_scenarios(self, scenarios: Sequence[Scenario], check: _Check) -> None:
         for number, scenario in enumerate(scenarios):
-            start, fills, form = time.monotonic(), values.FILLS, form_of(scenario.call)
-            if number and scenario.size > _EVERY_FILL_UP_TO:
-                # Rounding adds up only where the terms do not cancel.
-                drifting = [values.positive] * form.is_long
-                fills = (fills[0], *drifting, fills[1 + number % (len(fills) - 1)])
-            for fill in fills:
-                if form in self._drifting:
-                    break
-                try:
-                    self._check_scenario(scenario, fill)
-                except Failure as failure:
-                    if not failure.is_drift or form_of(scenarios[0].call).is_long:
-                        raise self._shrunk(scenario, fill, failure) from None
-                    self._drifting.add(form)
-                    self._decline(form, f"fails {failure.summary} Sum in double, or in blocks.")
-            if time.monotonic() - start > _SLOW_SECONDS * len(fills):
+            start, form = time.monotonic(), form_of(scenario.call)
+            if form in self._withheld:
+                continue
+            fills = _fills(scenario, number)
+            try:
+                for fill in fills:
+                    check(scenario, fill)
+            except _NoReference:
+                self._unjudged.setdefault(form.short, []).append(scenario)
+            except _Unaffordable as error:
+                self._obstacle = self._obstacle or error.__cause__
+                self._leave_untried(scenario.call, str(error))
+            except Failure as failure:
+                if not failure.is_drift or form_of(scenarios[0].call).is_long:
+                    raise self._shrunk(scenario, fill, failure, check) from None
+                self._decline(form, f"fails {failure.summary} Sum in double, or in blocks.")
+            if time.monotonic() - start > _SLOW_SECONDS * max(len(fills), 2):
+                self._give_up(scenarios[number + 1 :], form.short)
                 return
 
-    def _check_scenario(self, scenario: Scenario, fill: values.Fill) -> None:
+    def _give_up(self, rest: Sequence[Scenario], form: Form) -> None:
+        why = "Smaller trials were already slow."
+        if rest:
+            self._note("untried", form, f"It was not tried on {rest[0].call} or larger. {why}")
+        tried = (call for call, _ in self._passed.get(form, ()) if is_filled(call))
+        long = [each.call for each in rest if form_of(each.call).is_long]
+        if long and not any(form_of(call).is_long for call in tried):
+            self._leave_untried(long[0], why)
+
+    def _filled(self, scenario: Scenario, fill: values.Fill) -> Trial:
         call = scenario.call
         inputs = [
             None
@@ -208,13 +271,41 @@ class _Verifier:
             else fixed
             for at, (spec, fixed) in enumerate(zip(call.inputs, scenario.fixed, strict=True))
         ]
+        return Trial(call, inputs)
+
+    def _check_values(self, scenario: Scenario, fill: values.Fill) -> None:
+        if not self._references:
+            raise _NoReference
+        trial = self._filled(scenario, fill)
+        with _affording():
+            try:
+                expected = self._evaluated(*trial)
+            except InvalidIndex as error:
+                self._check_refusal(trial, error)
+            except InvalidCall:
+                return  # the op has no result for these values
+            else:
+                self._check(trial, expected, is_typical=fill is values.ordinary)
+
+    def _check_conduct(self, scenario: Scenario, fill: values.Fill) -> None:
+        """All that can be checked with no reference. The kernel may refuse the call with a code,
+        since only it knows which calls are valid."""
+        self._require_time()
+        trial = self._filled(scenario, fill)
         try:
-            expected = self._evaluated(call, inputs)
-        except InvalidIndex as error:
-            self._check_refusal(Trial(call, inputs), error)
+            with _affording():
+                masks = list(map(self._rig.poisoned, self._rig.run(*trial)))
+                if any(mask.any() for mask in masks):  # a right result may look like one poison
+                    again = map(self._rig.poisoned, self._rig.run(*trial))
+                    masks = [first & second for first, second in zip(masks, again, strict=True)]
+        except Refusal:
             return
-        if expected is not None:
-            self._check(Trial(call, inputs), expected, is_typical=fill is values.ordinary)
+        except Fault as fault:
+            raise Failure(trial, str(fault)) from None
+        for at, mask in enumerate(masks):
+            if mask.any():
+                raise Failure(trial, f"{_UNWRITTEN} at {list(_first(mask))} of out[{at}]")
+        self._record(trial, 0.0, is_typical=fill is values.ordinary)
 
     def _check_refusal(self, trial: Trial, error: InvalidIndex) -> None:
         """Otherwise any caller could make the kernel read outside its input."""
@@ -229,8 +320,7 @@ class _Verifier:
         raise Failure(trial, f"{did}, where it must fail with a code ({str(error).rstrip('.')})")
 
     def _check(self, trial: Trial, expected: Sequence[NDArray], *, is_typical: bool = True) -> None:
-        if time.monotonic() > self._deadline:
-            raise Rejected(f"Verifying the kernel took more than {TOTAL_SECONDS} s.")
+        self._require_time()
         call, inputs = trial
         try:
             actual = self._rig.run(call, inputs)
@@ -240,29 +330,39 @@ class _Verifier:
         error, mismatch = judge(actual, expected, inputs, reference, self._rng)
         if mismatch:
             raise Failure(trial, self._described(mismatch, actual, expected), error)
+        self._record(trial, error, is_typical=is_typical)
+
+    def _require_time(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise Rejected(f"Verifying the kernel took more than {TOTAL_SECONDS} s.")
+
+    def _record(self, trial: Trial, error: float, *, is_typical: bool) -> None:
+        call = trial.call
         self._passed.setdefault(form_of(call).short, []).append((call, error))
         if not self._largest or (is_typical and _weight(call) > _weight(self._largest.call)):
             self._largest = trial
 
     def _reference(self, call: Call, inputs: Inputs) -> Sequence[NDArray] | None:
-        with contextlib.suppress(InvalidIndex):
+        """For the judge, which is only stricter without one."""
+        with contextlib.suppress(InvalidCall, _NoReference, _Unaffordable):
             return self._evaluated(call, inputs)
         return None
 
-    def _evaluated(self, call: Call, inputs: Inputs) -> Sequence[NDArray] | None:
+    def _evaluated(self, call: Call, inputs: Inputs) -> Sequence[NDArray]:
         work = self._engine.work_of(call, inputs)
         for target in self._references:
             try:
-                return self._engine.evaluate(work, target, most_bytes=_REFERENCE_BYTES)[0]
+                with _affording():
+                    return self._engine.evaluate(work, target, most_bytes=_REFERENCE_BYTES)[0]
             except NoKernel:
                 continue
-            except InvalidIndex:
-                raise
-            except (InvalidCall, LimitExceeded, KernelFailed):
-                break
-        return None
+            except KernelFailed as error:
+                raise _Unaffordable(f"The reference failed. {error}") from error
+        raise _NoReference
 
-    def _shrunk(self, scenario: Scenario, fill: values.Fill, failure: Failure) -> Failure:
+    def _shrunk(
+        self, scenario: Scenario, fill: values.Fill, failure: Failure, check: _Check
+    ) -> Failure:
         """Bisect each length for the shortest that still fails. A hang is too slow to repeat."""
         lengths, form = dict(scenario.lengths), form_of(scenario.call).short
         for length in () if failure.is_hang else lengths:
@@ -272,7 +372,8 @@ class _Verifier:
                 smaller = self._scenarios.resized(scenario.template, lengths | {length: middle})
                 try:
                     if smaller and form_of(smaller.call).short == form:
-                        self._check_scenario(smaller, fill)
+                        with contextlib.suppress(_NoReference, _Unaffordable):
+                            check(smaller, fill)
                     passing = middle
                 except Failure as found:
                     lengths[length], failure = middle, found
@@ -282,12 +383,10 @@ class _Verifier:
         self, mismatch: Mismatch, actual: Sequence[NDArray], expected: Sequence[NDArray]
     ) -> str:
         at, wrong = mismatch
-        index = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+        index = _first(wrong)
         found = np.array(actual[at][index])
         is_poison = found.itemsize > 1 and (bytes_of(found) == self._rig.poison).all()
-        did = (
-            "wrote nothing, or copied what lies outside an input," if is_poison else f"gave {found}"
-        )
+        did = _UNWRITTEN if is_poison else f"gave {found}"
         return (
             f"{did} at {list(index)} of out[{at}], where {expected[at][index]} is right. "
             f"{wrong.sum():,} of {wrong.size:,} elements are wrong"
@@ -301,9 +400,49 @@ class _Verifier:
         return self._rig.seconds
 
 
+@contextlib.contextmanager
+def _affording() -> Iterator[None]:
+    """A verdict is kept, so a full queue, which will pass, must not shape it."""
+    try:
+        yield
+    except LimitExceeded as error:
+        if error.status == HTTPStatus.TOO_MANY_REQUESTS:
+            raise Unavailable(f"The server is too busy to verify a kernel. {error}") from error
+        raise _Unaffordable(str(error)) from error
+
+
+def _fills(scenario: Scenario, number: int) -> Sequence[values.Fill]:
+    first, *others = values.FILLS
+    if scenario.is_brief:
+        return [first]
+    if not number or scenario.size <= _EVERY_FILL_UP_TO:
+        return values.FILLS
+    # Rounding adds up only where the terms do not cancel.
+    drifting = [values.positive] * form_of(scenario.call).is_long
+    return [first, *drifting, others[number % len(others)]]
+
+
 def _plainness(form: Form) -> tuple[bool, ...]:
     """The forms that an author thought of come first, so that an error is about one of those."""
-    return form.broadcasts, form.has_loops, "float32" not in form.dtypes
+    return form.stretches, form.broadcasts, form.has_loops, "float32" not in form.dtypes
+
+
+def _has_plainer(form: Form, by_form: Mapping[Form, Sequence[Scenario]]) -> bool:
+    """Whether the condition admits calls that broadcast less, other than by having less in them."""
+
+    def fewest(each: Form) -> int:
+        return min(short_axes(scenario.call) for scenario in by_form[each])
+
+    return any(
+        (other.stretches, other.broadcasts) < (form.stretches, form.broadcasts)
+        and fewest(other) <= fewest(form)
+        for other in by_form
+        if other.dtypes == form.dtypes
+    )
+
+
+def _first(mask: NDArray) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
 
 
 def _weight(call: Call) -> tuple[int, ...]:
@@ -312,7 +451,7 @@ def _weight(call: Call) -> tuple[int, ...]:
     is_broad = all(min(spec.shape[-2:], default=1) >= 32 for spec in call.given[:1])
     return (
         all(sizes),
-        not form.broadcasts,
+        not (form.broadcasts or form.stretches),
         "float32" in form.dtypes,
         sum(sizes) * (1 + 7 * is_broad),
     )
