@@ -318,3 +318,32 @@ def test_a_kernel_that_ignores_an_attribute_is_rejected_unless_its_condition_fix
 @heavy
 def test_a_kernel_that_ignores_the_axis_is_rejected(yard):
     assert re.search(r"axis=(0|1|-2)", rejection(yard, "softmax", SOFTMAX))
+
+
+@heavy
+@pytest.mark.parametrize(
+    ("op", "loose", "right"),
+    [
+        ("log1p", "logf(1 + x[i])", "log1pf(x[i])"),
+        ("expm1", "expf(x[i]) - 1", "expm1f(x[i])"),
+        ("exp", "x[i] < -16 ? 0 : expf(x[i])", "opyard_expf(x[i])"),
+        ("round", "roundf(x[i])", "rintf(x[i])"),
+        ("sin", "fabsf(x[i]) < 1e-6 ? 0 : sinf(x[i])", "sinf(x[i])"),
+        ("erf", "1 - erfcf(x[i])", "opyard_erff(x[i])"),
+    ],
+)
+def test_a_built_in_function_must_be_right_on_small_values_and_ties(yard, op, loose, right):
+    assert "is right" in rejection(yard, op, each(f"y[i] = {loose}"), MODEST)
+    assert publish(yard, op, each(f"y[i] = {right}"), MODEST, dry_run=True).max_error < 3e-5
+
+
+def test_an_overrun_that_only_passes_poison_along_is_rejected(yard):
+    blocks = "for (int64_t i = 0; i < (n + 7) / 8 * 8; i++) y[i] = x[i] + 1;"
+    assert "past the end of out[0]" in rejection(yard, new_op(yard, lambda x: x + 1), blocks)
+
+
+@heavy
+def test_a_rejection_says_when_the_body_overflows(yard):
+    op = new_op(yard, lambda x: np.log(1 + np.exp(x)))
+    stable = each("y[i] = x[i] > 20 && x[i] < INFINITY ? x[i] : log1pf(expf(x[i]))")
+    assert "register a stable body" in rejection(yard, op, stable)

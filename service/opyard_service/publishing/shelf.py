@@ -56,8 +56,7 @@ class Shelf:
 
     def close(self) -> None:
         self._queue.put(None)
-        for uploaded in list(self._uploaded.values()):
-            uploaded.retire()
+        self.sandbox.close()
 
     def kernel(self, record: Record) -> Kernel:
         definition, at = formats.decode_kernel(record.definition), record.revision

@@ -17,6 +17,7 @@ TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 3e-5, "float64": 1
 TOLERANCES |= {"complex64": TOLERANCES["float32"], "complex128": TOLERANCES["float64"]}
 
 _NUDGES = 3
+_FLUSHED = 1e-33  # so that a subnormal float32 may come out as 0
 _USUAL_SHARE = 1 / 8  # enough for an erf that is off by a few roundings, as opyard_erff is
 _USUAL_DRAWS, _USUAL_VALUES = 16, 64
 
@@ -39,15 +40,21 @@ def judge(
     inputs: Inputs,
     reference: Reference | None,
     rng: np.random.Generator,
+    *,
+    is_strict: bool,
 ) -> Verdict:
     """Integers must be exact. A float may be off by the tolerance, relative to itself and its
     neighbours, plus what moving the inputs by that much does to it. That allows for cancellation.
+
+    If it `is_strict`, a small result gains nothing from larger ones beside it.
     """
     tolerance = max(TOLERANCES.get(name_of(each.dtype), 0) for each in (*actual, *expected))
     with np.errstate(all="ignore"):
-        errors = [_error(a, e, 0) for a, e in zip(actual, expected, strict=True)]
+        errors = [_error(a, e, 0, is_strict) for a, e in zip(actual, expected, strict=True)]
         if reference and max(each.max(initial=0) for each in errors) > tolerance:
-            errors = _with_allowance(errors, actual, expected, inputs, reference, tolerance, rng)
+            errors = _with_allowance(
+                errors, actual, expected, inputs, reference, tolerance, rng, is_strict
+            )
     wrong = [each > tolerance for each in errors]
     mismatch = next((Mismatch(at, mask) for at, mask in enumerate(wrong) if mask.any()), None)
     return Verdict(float(max(each.max(initial=0) for each in errors)), mismatch)
@@ -61,6 +68,7 @@ def _with_allowance(
     reference: Reference,
     tolerance: float,
     rng: np.random.Generator,
+    is_strict: bool,
 ) -> list[NDArray]:
     """The reference has rounding errors of its own, so being near the exact result will also do."""
     wide = [None if each is None else _wide(each) for each in inputs]
@@ -73,7 +81,7 @@ def _with_allowance(
         return np.asarray(x * (1 + tolerance * rng.choice((-1, 1), x.shape))).astype(x.dtype)
 
     others = [reference(list(map(nudged, base))) or exact for _ in range(_NUDGES * bool(tolerance))]
-    found, usual = [], _usual_sizes(base, reference, rng) if tolerance else {}
+    found, usual = [], _usual_sizes(base, reference, rng) if tolerance and not is_strict else {}
     for at, (result, truth) in enumerate(zip(actual, exact, strict=True)):
         moves = [
             abs(_wide(other[at]) - _wide(truth)) for other in others if _is_inexact(truth.dtype)
@@ -81,7 +89,7 @@ def _with_allowance(
         terms = np.nan_to_num(np.max(moves, axis=0), posinf=0) / tolerance if moves else 0
         terms = terms + _USUAL_SHARE * usual.get(at, 0)
         rounded = truth.astype(result.dtype)
-        near = [errors[at], _error(result, expected[at], terms), _error(result, rounded, terms)]
+        near = [errors[at], *(_error(result, x, terms, is_strict) for x in (expected[at], rounded))]
         found.append(np.asarray(np.min(near, axis=0)))
     return found
 
@@ -113,14 +121,14 @@ def _finite_sizes(x: NDArray) -> NDArray:
     return finite
 
 
-def _error(actual: NDArray, expected: NDArray, terms: NDArray | float) -> NDArray:
+def _error(actual: NDArray, expected: NDArray, terms: NDArray | float, is_strict: bool) -> NDArray:
     if not _is_inexact(actual.dtype):
         numbers = actual.view(np.uint8) if actual.dtype == bool else actual
         return np.where(numbers == expected, 0, np.inf)
     found, wanted = _wide(actual), _wide(expected)
-    typical = np.median(finite) if (finite := _finite_sizes(wanted)).size else 0
+    typical = 0 if is_strict or not (finite := _finite_sizes(wanted)).size else np.median(finite)
     # Near zero a float's spacing stops shrinking.
-    floor = 6e-5 if name_of(actual.dtype) == "float16" else np.finfo(np.float32).tiny
+    floor = 6e-5 if name_of(actual.dtype) == "float16" else _FLUSHED
     error = abs(found - wanted) / (abs(wanted) + typical + terms + floor)
     is_same = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
     return np.where(is_same, 0, np.where(np.isnan(error), np.inf, error))

@@ -19,6 +19,8 @@ CALL_SECONDS = 10.0
 _GUARD_BYTES = 4096
 # As floats, one is NaN and the other is huge. No right result is both.
 _POISONS = (0xFF, 0x7B)
+# Around outputs. A loop that overruns reads poison, and would often write the same poison back.
+_FENCE = 0xA5
 
 
 class Fault(Exception):
@@ -52,7 +54,11 @@ class Rig:
         *starts, end = itertools.accumulate(steps, initial=_GUARD_BYTES)
         memory = self._sandbox.shared(end)[:end]
         memory[:] = self.poison = next(self._poisons)
+        memory[starts[len(inputs)] - _GUARD_BYTES :] = _FENCE
+        guards = [self.poison if at < len(inputs) else _FENCE for at in range(len(starts))]
         regions = [memory[start:][:length] for start, length in zip(starts, lengths, strict=True)]
+        for region in regions[len(inputs) :]:
+            region[:] = self.poison
         for region, array in zip(regions, inputs, strict=False):
             region[:] = 0 if array is None else bytes_of(array)
 
@@ -77,12 +83,12 @@ class Rig:
         if status := next((each.status for each in outcomes if each.status), 0):
             raise Refusal(f"failed with the code {status}")
 
-        for name, start, length, following in zip(
-            names, starts, lengths, [*starts[1:], end], strict=True
+        for name, guard, start, length, following in zip(
+            names, guards, starts, lengths, [*starts[1:], end], strict=True
         ):
-            if (memory[start + length : following - _GUARD_BYTES] != self.poison).any():
+            if (memory[start + length : following - _GUARD_BYTES] != guard).any():
                 raise Fault(f"wrote past the end of {name}, which has {length:,} bytes")
-            if (memory[start - _GUARD_BYTES : start] != self.poison).any():
+            if (memory[start - _GUARD_BYTES : start] != guard).any():
                 raise Fault(f"wrote before the start of {name}")
         for name, region, array in zip(names, regions, inputs, strict=False):
             if array is not None and not np.array_equal(region, bytes_of(array)):

@@ -43,6 +43,16 @@ def huge(rng: np.random.Generator, spec: Spec) -> NDArray:
     return _scaled(rng, spec, 50 if name_of(spec.dtype) == "float16" else 1e10)
 
 
+def tiny(rng: np.random.Generator, spec: Spec) -> NDArray:
+    """Where log(1 + x) is not log1p(x)."""
+    return _scaled(rng, spec, 1e-3 if name_of(spec.dtype) == "float16" else 1e-7)
+
+
+def halves(rng: np.random.Generator, spec: Spec) -> NDArray:
+    """Ties, for rounding and for comparisons."""
+    return np.asarray(rng.integers(-8, 9, spec.shape) / 2).astype(spec.dtype)
+
+
 def _scaled(rng: np.random.Generator, spec: Spec, scale: float) -> NDArray:
     values = ordinary(rng, spec)
     return values if spec.dtype == bool else np.asarray(values * float(scale)).astype(spec.dtype)
@@ -73,3 +83,5 @@ FILLS: tuple[Fill, ...] = (
     zeros,
     *(_spiked(each) for each in (0.0, np.nan, np.inf, -np.inf)),
 )
+DELICATE_FILLS: tuple[Fill, ...] = (tiny, halves)
+"""For one function of floats. In a longer formula, a tie may fairly fall either way."""

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from opyard._dtypes import NDArray, bytes_of
+from opyard._dtypes import NDArray, bytes_of, kind_of
 from opyard._errors import (
     InvalidCall,
     InvalidIndex,
@@ -40,6 +40,7 @@ from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.forms import Form, form_of
 from opyard_service.registry.op import Op
+from opyard_service.registry.rules import Map
 from opyard_service.runtime.engine import Engine
 
 TOTAL_SECONDS = 600
@@ -327,7 +328,9 @@ class _Verifier:
         except Fault as fault:
             raise Failure(trial, str(fault)) from None
         reference = functools.partial(self._reference, call)
-        error, mismatch = judge(actual, expected, inputs, reference, self._rng)
+        error, mismatch = judge(
+            actual, expected, inputs, reference, self._rng, is_strict=_is_primitive(call)
+        )
         if mismatch:
             raise Failure(trial, self._described(mismatch, actual, expected), error)
         self._record(trial, error, is_typical=is_typical)
@@ -387,9 +390,20 @@ class _Verifier:
         found = np.array(actual[at][index])
         is_poison = found.itemsize > 1 and (bytes_of(found) == self._rig.poison).all()
         did = _UNWRITTEN if is_poison else f"gave {found}"
+        advice = ""
+        if (
+            self._op.uses is not None
+            and np.isfinite(found)
+            and not np.isfinite(expected[at][index])
+        ):
+            advice = ". If the op's body overflows here, register a stable body first"
+        elif self._op.version and self._op.uses is None and self._references:
+            advice = (
+                ", going by the op's earlier kernels or their cases. Give cases to overrule those"
+            )
         return (
             f"{did} at {list(index)} of out[{at}], where {expected[at][index]} is right. "
-            f"{wrong.sum():,} of {wrong.size:,} elements are wrong"
+            f"{wrong.sum():,} of {wrong.size:,} elements are wrong{advice}"
         )
 
     def _best_seconds(self, trial: Trial) -> float:
@@ -411,12 +425,20 @@ def _affording() -> Iterator[None]:
         raise _Unaffordable(str(error)) from error
 
 
+def _is_primitive(call: Call) -> bool:
+    """A built-in function of single elements, on whose smallest results other ops rely."""
+    return call.op.loop_rule is not None and isinstance(call.op.loop_rule(call), Map)
+
+
 def _fills(scenario: Scenario, number: int) -> Sequence[values.Fill]:
     first, *others = values.FILLS
     if scenario.is_brief:
         return [first]
     if not number or scenario.size <= _EVERY_FILL_UP_TO:
-        return values.FILLS
+        is_delicate = _is_primitive(scenario.call) and all(
+            kind_of(spec.dtype) == "f" for spec in scenario.call.given
+        )
+        return values.FILLS + values.DELICATE_FILLS * is_delicate
     # Rounding adds up only where the terms do not cancel.
     drifting = [values.positive] * form_of(scenario.call).is_long
     return [first, *drifting, others[number % len(others)]]
