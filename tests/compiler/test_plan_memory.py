@@ -20,8 +20,8 @@ def plan_of(data_dir):
     with server_thread(data_dir) as (url, engine), opyard.connect(url) as yard:
         explain, seen = engine.explain, []
 
-        def recorded(work, target):
-            seen.append(explain(work, target))
+        def recorded(work, target, **options):
+            seen.append(explain(work, target, **options))
             return seen[-1]
 
         def plan_of(graph, *, fuse, out):

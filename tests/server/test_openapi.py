@@ -14,7 +14,8 @@ from support.servers import server_thread
 LARGE = {"dtype": "float32", "shape": [512, 512]}
 FIRST = """
 int kernel(const Tensor *in, const Tensor *out, const Attrs *attrs, void *scratch) {
-  *(out0_t *)out->data = *(in0_t *)in->data;
+  for (int64_t row = 0; row < out->size; row++)
+    ((out0_t *)out->data)[row] = ((in0_t *)in->data)[row * in->shape[in->ndim - 1]];
   return 0;
 }
 """
@@ -87,7 +88,8 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
     call("POST /v1/ops/{op}/rollback", {"to": 1}, op="team.norm")
     kernel, named = "/v1/ops/{op}/kernels/{name}", {"op": "team.norm", "name": "first"}
     cases = [{"args": [tensor("int8", [7, 8], [2])], "expected": [7]}]
-    upload = {"source": FIRST, "when": "dtype == 'int8'", "scratch": "2 * n", "cases": cases}
+    when = "dtype == 'int8' and n > 0"
+    upload = {"source": FIRST, "when": when, "scratch": "2 * n", "cases": cases}
     call(f"PUT {kernel}", upload, **named)
     for action, body in (("disable", {}), ("enable", {}), ("rollback", {"to": 1})):
         call(f"POST {kernel}/{action}", body, **named)
