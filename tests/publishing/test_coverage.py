@@ -115,6 +115,14 @@ def test_the_note_on_cases_names_the_attribute_values_that_they_leave_out(yard):
     assert ran(yard, op, normal(200_000), at) == "mine@1"
 
 
+def test_a_kernel_of_a_built_in_op_with_a_0_d_sample_is_given_long_calls(yard):
+    body = "const float *z = in[1].data;" + each("y[i] = x[i] - z[i]")
+    publish(yard, "subtract", body, when=F32, priority="fallback")
+    a, b = normal(2, 2**18)
+    assert_array_equal(yard.using(kernel="mine").ops.subtract(a, b), a - b)
+    yard.remove_kernel("subtract", "mine")
+
+
 def test_a_kernel_that_got_through_no_long_call_is_given_none(yard):
     op, x = new_op(yard, None, signature="(n)->(n)"), normal(8)
     publish(yard, op, f"if (n > 99) return 1; {DOUBLE}", F32, cases=[((x,), 2 * x)])

@@ -161,7 +161,8 @@ class Scenarios:
         """The long calls that the draws missed. A kernel is given none unless it passed one."""
         groups: dict[Form, list[Scenario]] = {}
         for each in drawn:
-            if is_filled(each.call):
+            # A call on 0-d tensors has no length to stretch.
+            if is_filled(each.call) and each.lengths:
                 groups.setdefault(form_of(each.call).short, []).append(each)
         found: list[Scenario] = []
         for (form, group), tier in itertools.product(groups.items(), _LONG_TIERS):
