@@ -1,0 +1,149 @@
+"""Windows that slide over the spatial axes, which convolutions and pools share."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opyard._errors import InvalidValue, LimitExceeded
+from opyard._spec import Shape, Spec
+
+MAX_SPATIAL_AXES = 3
+MAX_EXTENT = 2**31 - 1
+"""Of a size, stride, dilation or padding, so that no product of two overflows."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """How windows slide along one axis of `length`, which is padded `before` and `after`."""
+
+    length: int
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+    ceil_mode: bool = False
+    """Count a last window that overhangs the padding, unless it starts past the data."""
+
+    @property
+    def span(self) -> int:
+        """From a window's first element to its last."""
+        return (self.size - 1) * self.dilation + 1
+
+    @property
+    def count(self) -> int:
+        """How many windows there are, which is the length of the output."""
+        room = self.before + self.length + self.after - self.span
+        if not self.ceil_mode:
+            return room // self.stride + 1
+        last = -(-room // self.stride)
+        return last + (last * self.stride < self.before + self.length)
+
+    @property
+    def reach(self) -> int:
+        """How much of the padded axis the windows cover."""
+        return (self.count - 1) * self.stride + self.span
+
+    def tap(self, index: int) -> slice:
+        """Element `index` of every window, as a slice of the padded axis."""
+        start = index * self.dilation
+        return slice(start, start + (self.count - 1) * self.stride + 1, self.stride)
+
+
+def spatial_shape(x: Spec) -> Shape:
+    """The lengths that follow the batch and the channels."""
+    if not 1 <= x.ndim - 2 <= MAX_SPATIAL_AXES:
+        raise InvalidValue(
+            f"x has the shape [batch, channels, ...] with 1 to {MAX_SPATIAL_AXES} spatial axes, "
+            f"not {x.shape}."
+        )
+    return x.shape[2:]
+
+
+def per_axis(name: str, values: Sequence[int], rank: int, *, least: int = 1) -> tuple[int, ...]:
+    """One integer stands for all `rank` spatial axes."""
+    if len(values) not in (1, rank):
+        raise InvalidValue(
+            f"{name} is one integer, or one for each of {rank} spatial axes, not {len(values)}."
+        )
+    if max(map(abs, values)) > MAX_EXTENT:
+        raise LimitExceeded(f"{name} is at most {MAX_EXTENT}.")
+    if min(values) < least:
+        raise InvalidValue(f"{name} is at least {least}, not {min(values)}.")
+    return tuple(values) * (rank // len(values))
+
+
+def padding_per_side(padding: Sequence[int], rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """What goes before each spatial axis, and what goes after."""
+    if len(padding) not in (1, rank, 2 * rank):
+        raise InvalidValue(
+            f"padding is one integer, one for each of {rank} spatial axes, or {2 * rank}: all the "
+            f"befores and then all the afters. It is not {len(padding)}."
+        )
+    before, after = (padding[:rank], padding[rank:] or padding)
+    return per_axis("padding", before, rank, least=0), per_axis("padding", after, rank, least=0)
+
+
+def windows_over(
+    lengths: Shape,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    *,
+    ceil_mode: bool = False,
+) -> tuple[Window, ...]:
+    """Checks an op's attributes, and gives the window of each spatial axis."""
+    rank = len(lengths)
+    columns = zip(
+        lengths,
+        per_axis("The kernel's size", kernel_size, rank),
+        per_axis("stride", stride, rank),
+        per_axis("dilation", dilation, rank),
+        *padding_per_side(padding, rank),
+        strict=True,
+    )
+    windows = tuple(Window(*column, ceil_mode) for column in columns)
+    for axis, window in enumerate(windows, 2):
+        if window.count < 1:
+            raise InvalidValue(
+                f"A window spans {window.span} along axis {axis}, whose length with its padding "
+                f"is only {window.before + window.length + window.after}."
+            )
+    return windows
+
+
+def padded(xp: Any, x: Any, windows: Sequence[Window], fill: Any = 0) -> Any:
+    """`x` with `fill` around its last axes, as far as the windows reach."""
+    if all(not w.before and w.reach <= w.length for w in windows):
+        return x
+    lengths = (max(w.reach, w.before + w.length) for w in windows)
+    whole = xp.full((*x.shape[: x.ndim - len(windows)], *lengths), fill, dtype=x.dtype)
+    whole[(..., *(slice(w.before, w.before + w.length) for w in windows))] = x
+    return whole
+
+
+def taps(windows: Sequence[Window]) -> Iterator[tuple[Any, ...]]:
+    """For each place in a window, in C order, the key that takes it from every window at once.
+
+    A key indexes the result of `padded`, and gives a view of the output's spatial shape.
+    """
+    along = ([w.tap(index) for index in range(w.size)] for w in windows)
+    return ((..., *key) for key in itertools.product(*along))
+
+
+def strided_windows(xp: Any, x: Any, windows: Sequence[Window], fill: Any = 0) -> Any:
+    """A view of the shape [..., *counts, *sizes]. `xp` is a reference kernel's namespace."""
+    x = padded(xp, x, windows, fill)
+    outer = x.ndim - len(windows)
+    steps = list(zip(windows, x.strides[outer:], strict=True))
+    return xp.lib.stride_tricks.as_strided(
+        x,
+        (*x.shape[:outer], *(w.count for w in windows), *(w.size for w in windows)),
+        (
+            *x.strides[:outer],
+            *(step * w.stride * (w.count > 1) for w, step in steps),
+            *(step * w.dilation * (w.size > 1) for w, step in steps),
+        ),
+    )
