@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
+from support import convolution_oracles as convolutions
 from support.devices import KIND
 from support.ops_values import (
     BFLOAT16,
@@ -298,6 +299,17 @@ ORACLES = {
     "rms_norm": Oracle(_of_floats(_rms_norm), 4, **_SUMS, **_NEURAL),
     "layer_norm": Oracle(_of_floats(_layer_norm), 4, scale=_layer_norm_terms, **_SUMS, **_NEURAL),
     "attention": Oracle(_of_floats(_attention), 4, scale=_attention_terms, **_SUMS, **_NEURAL),
+    "unfold": Oracle(convolutions.unfold, refuses="bc"),
+    "fold": Oracle(
+        convolutions.fold, 2, scale=_on_magnitudes(convolutions.fold), refuses="bc", **_SUMS
+    ),
+    **{
+        each.__name__: Oracle(each, 4, scale=_on_magnitudes(each), refuses="biuc", **_SUMS)
+        for each in (convolutions.conv, convolutions.conv_transpose)
+    },
+    "batch_norm": Oracle(
+        convolutions.batch_norm, 4, scale=convolutions.batch_norm_terms, refuses="biuc", **_SUMS
+    ),
 }
 
 # The CUDA programming guide bounds each function of its library. All others are within the above.
