@@ -7,7 +7,7 @@ the order in which the extensions appear.
 import functools
 import struct
 import sys
-from collections.abc import Callable, Generator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any, TypeAlias
 
 import msgpack
@@ -104,13 +104,18 @@ def decode(allocate: Allocator, limit: int = UNLIMITED) -> Generator[memoryview,
     except Error as error:
         tensors.clear()
         raise Refused(error, payload) from None
+    yield from filling(tensors)
+    return message
+
+
+def filling(tensors: Iterable[NDArray]) -> Iterator[memoryview]:
+    """The memory of each tensor in turn, for the caller to fill from the wire."""
     for array in tensors:
         if array.size:
             yield _memory(array)
             if array.dtype.kind == "b":
                 # Generated code takes a bool to be 0 or 1, and the wire may hold any byte.
                 np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
-    return message
 
 
 def unpack(data: bytes | bytearray, ext_hook: Callable[[int, bytes], Any] = msgpack.ExtType) -> Any:
@@ -167,11 +172,11 @@ def _read_description(code: int, description: bytes) -> tuple[Shape, DType, int]
     raise Malformed("A tensor in a frame is msgpack extension 1, holding [dtype, shape].")
 
 
-class Assembler:
-    """Decodes one frame from chunks of any size, as an HTTP body brings them."""
+class Filler:
+    """Fills the buffers that a decoder yields from chunks of any size, as HTTP brings them."""
 
-    def __init__(self, allocate: Allocator, limit: int = UNLIMITED) -> None:
-        self._decoder = decode(allocate, limit)
+    def __init__(self, decoder: Generator[memoryview, None, Any], what: str) -> None:
+        self._decoder, self._what = decoder, what
         self._wanted: memoryview | None = next(self._decoder)
         self._message: Any = None
 
@@ -184,7 +189,7 @@ class Assembler:
             if not self._wanted:
                 self._advance()
         if rest:
-            raise Malformed("The body goes on after its frame has ended.")
+            raise Malformed(f"The body goes on after its {self._what} has ended.")
 
     def _advance(self) -> None:
         try:
@@ -197,6 +202,13 @@ class Assembler:
     def finish(self) -> Any:
         if self._wanted is not None:
             raise Malformed(
-                f"The frame is truncated: {len(self._wanted)} or more bytes are missing."
+                f"The {self._what} is truncated: {len(self._wanted)} or more bytes are missing."
             )
         return self._message
+
+
+class Assembler(Filler):
+    """Decodes one frame."""
+
+    def __init__(self, allocate: Allocator, limit: int = UNLIMITED) -> None:
+        super().__init__(decode(allocate, limit), "frame")

@@ -1,7 +1,7 @@
 """What each route takes. A key that is not here is refused by name."""
 
 import reprlib
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 
@@ -237,6 +237,12 @@ class OpQuery(KernelQuery):
 M = TypeVar("M", bound=Message)
 
 
+def _message_in(annotation: Any) -> type[Message] | None:
+    if get_args(annotation):
+        return next(filter(None, map(_message_in, get_args(annotation))), None)
+    return annotation if isinstance(annotation, type) and issubclass(annotation, Message) else None
+
+
 def parse(model: type[M], body: Any) -> M:
     try:
         # model_validate spends as long on its own options as on a small request.
@@ -246,7 +252,10 @@ def parse(model: type[M], body: Any) -> M:
         first = error.errors(include_url=False)[0]
     place = ".".join(map(str, first["loc"]))[:200]
     if first["type"] in ("extra_forbidden", "invalid_key"):
-        within = Options if first["loc"][:-1] == ("options",) else model
+        within: type[Message] = model
+        for key in first["loc"][:-1]:
+            if field := within.model_fields.get(str(key)):
+                within = _message_in(field.annotation) or within
         known = ", ".join(within.model_fields) or "none"
         raise InvalidValue(f"The request has the unknown key {place!r}. The keys are: {known}.")
     if first["type"] == "missing":
