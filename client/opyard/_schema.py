@@ -19,12 +19,23 @@ EXPANSION = "expansion"
 @dataclass(frozen=True)
 class Operand:
     """An input or an output. Of a header-only input, only the spec is read. A host-memory input
-    stays on the CPU, whatever the device."""
+    stays on the CPU, whatever the device. The fields after those describe a model's tensors."""
 
     name: str
     arity: Arity = "single"
     header_only: bool = False
     host_memory: bool = False
+    dtype: str | None = None
+    shape: Sequence[int | str | None] | None = None
+    """Each length is fixed, named or free."""
+    alias: str | None = None
+    """The model's own name for it, where that is not an identifier. A call may use either."""
+    static: bool = False
+    """Its values decide a shape or a branch, so they are part of the plan."""
+
+    @property
+    def label(self) -> str:
+        return self.alias or self.name
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,12 @@ class Schema:
             return [f"{self.outputs[0].name}_{index}" for index in range(count)]
         return [output.name for output in self.outputs]
 
+    def output_labels(self, count: int) -> list[str]:
+        """As replies name them."""
+        if self.outputs[0].arity == "variadic":
+            return self.output_names(count)
+        return [output.label for output in self.outputs]
+
     def packed(self, outputs: Sequence[Any]) -> Any:
         """The outputs as a caller gets them: one alone, or a tuple."""
         alone = len(self.outputs) == 1 and self.outputs[0].arity == "single"
@@ -71,7 +88,8 @@ class Schema:
         tensor: Callable[[Any, Operand], Any],
         attribute: Callable[[Any], Any],
     ) -> tuple[list[Any], dict[str, Any]]:
-        """Pass each tensor of a call through `tensor`, and all else through `attribute`."""
+        """Pass each tensor of a call through `tensor`, and all else through `attribute`. Aliases
+        become names."""
 
         def one(value: Any, operand: Operand | None) -> Any:
             if operand is None or value is None:
@@ -86,8 +104,14 @@ class Schema:
         positional = [*map(one, args, inputs), *map(attribute, args[len(inputs) :])]
         if not kwargs:
             return positional, {}
-        by_name = {operand.name: operand for operand in inputs}
-        return positional, {name: one(value, by_name.get(name)) for name, value in kwargs.items()}
+        by_name = {key: operand for operand in inputs for key in (operand.name, operand.label)}
+        named: dict[str, Any] = {}
+        for key, value in kwargs.items():
+            operand = by_name.get(key)
+            if (name := operand.name if operand else key) in named:
+                raise InvalidType(f"{name} is given twice.")
+            named[name] = one(value, operand)
+        return positional, named
 
 
 def from_fields(record: type[Any], fields: Mapping[str, Any]) -> Any:

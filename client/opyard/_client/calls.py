@@ -124,7 +124,7 @@ class Caller:
     def ask(self, question: str, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Infer or explain a call. No tensor's data is sent."""
         schema = self.mirror.current(op)
-        args, kwargs = schema.convert(args, kwargs, lambda x, _: encode_header(x), as_literal)
+        args, kwargs = schema.convert(args, kwargs, encode_question, as_literal)
         body = {"args": args, "kwargs": kwargs, "options": self.question_options}
         return self.request(f"POST {op_path(op)}/{question}", body)
 
@@ -166,6 +166,11 @@ def encode_tensor(value: Any) -> Any:
     if isinstance(value, Symbol):
         return {"id": resident_of(value).id}
     return as_literal(value) if type(value) in PYTHON_NUMBERS else host_array(value)
+
+
+def encode_question(value: Any, operand: Operand) -> Any:
+    needs_data = operand.static and not isinstance(value, Spec)
+    return encode_tensor(value) if needs_data else encode_header(value)
 
 
 def encode_header(value: Any) -> Any:

@@ -54,6 +54,26 @@ class Publishing:
         self._caller.mirror.learn(name, self._caller.request(route, declaration))
         return self.ops[name]
 
+    def load_onnx(
+        self,
+        model: Any,
+        name: str,
+        *,
+        replace: bool = False,
+        progress: Callable[[int, int], None] = lambda sent, total: None,
+    ) -> OpFunction:
+        """Register an ONNX model, given by its path or as a `ModelProto`, with its weights.
+
+        A model that cannot run raises `Rejected`, with all the reasons. `progress` is told how
+        many bytes of the weights have been sent, and how many there are.
+        """
+        from opyard._client.models import send_model
+
+        route = f"PUT /v1/models/{path_part(name, 'a model')}"
+        reply = send_model(self._caller, route, model, replace=replace, progress=progress)
+        self._caller.mirror.learn(name, reply["op"])
+        return self.ops[name]
+
     def register_kernel(
         self,
         op: str,

@@ -16,7 +16,8 @@ from opyard_service.compiler.support import can_run, may_take
 from opyard_service.devices.device import Device
 from opyard_service.devices.queue import MAX_WAITERS
 from opyard_service.publishing.ops import MAX_OPS
-from opyard_service.registry.declarations import Adaptation, Expander, Function, Kernel
+from opyard_service.registry.declarations import Adaptation, Expander, Function, Import, Kernel
+from opyard_service.registry.imports import constant_inputs
 from opyard_service.registry.op import Op
 from opyard_service.registry.snapshot import Snapshot
 from opyard_service.store.session import Record
@@ -103,7 +104,8 @@ def list_functions(context: Context, _: Message) -> Reply:
     """Every overload, in the order in which they are tried."""
     everything = context.engine.registry.snapshot.functions.items()
     functions = sorted((name, overloads) for name, overloads in everything if "@" not in name)
-    return {"functions": [_function(each) for _, overloads in functions for each in overloads]}
+    listed = (each for _, overloads in functions for each in overloads)
+    return {"functions": [_function(f) for f in listed if not isinstance(f.declaration, Import)]}
 
 
 @routes.add("GET /v1/expanders", Message, replies.Expanders, follows_registry=True)
@@ -178,4 +180,7 @@ def _expander(expander: Expander) -> dict[str, Any]:
 
 def _adaptation(adaptation: Adaptation) -> dict[str, Any]:
     fields = ("op", "target", "device", "stage", "when", "constants")
-    return {field: getattr(adaptation, field) for field in fields}
+    described = {field: getattr(adaptation, field) for field in fields}
+    if isinstance(adaptation, Import):
+        described["constants"] = {name: name for name in constant_inputs(adaptation)}
+    return described

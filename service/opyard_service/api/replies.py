@@ -24,10 +24,6 @@ class Empty(BaseModel):
     pass
 
 
-class Health(BaseModel):
-    status: str
-
-
 class Memory(BaseModel):
     limit: int
     used: int
@@ -74,6 +70,10 @@ class Operand(BaseModel):
     arity: str
     header_only: bool
     host_memory: bool
+    dtype: str | None
+    shape: list[int | str | None] | None
+    alias: str | None
+    static: bool
 
 
 class Attribute(BaseModel):
@@ -141,6 +141,10 @@ class OpDetails(Op):
     overloads: list[Function]
     expander: Expander | None
     adaptations: list[Adaptation]
+
+
+class Model(BaseModel):
+    op: OpDetails | None
 
 
 class Functions(BaseModel):
@@ -226,6 +230,7 @@ class Step(BaseModel):
     inputs: list[str]
     outputs: list[str]
     seconds: float | None = None
+    batch_size: int | None = Field(None, description="The calls that shared this step's run.")
     candidates: list[Candidate] | None = None
     source: str | None = None
 
@@ -245,11 +250,18 @@ class GraphInference(Inference):
     nodes: dict[str, list[Spec]]
 
 
+class Batching(BaseModel):
+    max_size: int = Field(description="The most queued calls that run as one. 1 if none merge.")
+    node: str | None = Field(description="The node that prevents merging, if one does.")
+    note: str
+
+
 class Plan(BaseModel):
     steps: list[Step]
     notes: list[str]
     peak_bytes: int
     runnable: bool = Field(description="False for a GPU's plan on a server that has none.")
+    batching: Batching
 
 
 class Graph(BaseModel):

@@ -170,6 +170,17 @@ class OpDeclaration(Envelope):
     replace: bool = Field(default=False, description="Add a version, if the name is taken.")
 
 
+class ModelUpload(Envelope):
+    model: Annotated[
+        Any, _documented("The ONNX file: in base64, as a bin, or as a tensor of uint8.")
+    ]
+    tensors: dict[str, Argument] = Field(
+        default_factory=dict, description="For each external tensor, by its location."
+    )
+    replace: bool = Field(default=False, description="Add a version, if the name is taken.")
+    dry_run: bool = Field(default=False, description="Only check it. This needs no tensors.")
+
+
 class Rollback(Repeatable):
     to: int | None = Field(default=None, description="By default, the version before the current.")
 

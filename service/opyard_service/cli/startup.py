@@ -27,6 +27,7 @@ from opyard_service.devices.cpu import machine
 from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.cuda.backend import CudaBackend, missing_software
 from opyard_service.native.sandbox import Sandbox
+from opyard_service.onnx.table import IMPORTS
 from opyard_service.ops import BUILTINS
 from opyard_service.publishing.catalog import Catalog, require_readable
 from opyard_service.publishing.principals import Principal
@@ -108,7 +109,7 @@ def _remarks(engine: Engine, settings: Settings, *, quiet: bool) -> Iterator[str
 def build_catalog(settings: Settings, extra: Iterable[Declaration] = ()) -> Catalog:
     """Its engine has the built-in ops and `extra`, then the plugins, then what is stored."""
     store = open_store(settings)
-    hardware, declarations = build_hardware(settings), [*BUILTINS, *extra]
+    hardware, declarations = build_hardware(settings), [*BUILTINS, *IMPORTS, *extra]
     registry = Registry(hardware.kernels(declarations), declarations)
     engine = Engine(registry, hardware, store, lease_seconds=settings.lease_seconds)
     sandbox = Sandbox(hardware.cpu, hardware.cuda, seconds=settings.kernel_seconds)

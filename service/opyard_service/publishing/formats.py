@@ -18,6 +18,7 @@ from opyard._wire.literals import decode_literal, encode_complex
 from opyard._wire.tensors import decode_spec, encode_spec
 from opyard_service.native.code import Code
 from opyard_service.registry.definitions import OpDefinition
+from opyard_service.registry.interface import Interface
 
 FORMAT = 1
 
@@ -46,6 +47,8 @@ class KernelDefinition:
 def encode_op(definition: OpDefinition) -> str:
     fields = {key: getattr(definition, key) for key in ("signature", "inputs", "attrs", "doc")}
     body = definition.body and encode_graph(definition.body)
+    if definition.interface:
+        fields["interface"] = dataclasses.asdict(definition.interface)
     return _text({**fields, "body": body}, definition.weights)
 
 
@@ -59,6 +62,7 @@ def decode_op(text: str) -> OpDefinition:
         _checked(str, fields["doc"]),
         body and decode_graph(body),
         arrays_of(text),
+        _checked(Interface | None, fields.get("interface")),
     )
 
 

@@ -88,6 +88,8 @@ def check_op(defined: Defined, definition: OpDefinition) -> None:
     if definition.body:
         _check_body(definition.body, definition)
     op = defined.op
+    if definition.interface and (specs := definition.interface.only_call()) is not None:
+        op.infer(*specs)
     if definition.signature and definition.body and op.sample_rule:
         dtypes = list(map(as_dtype, _LIKELY_DTYPES))
         if not any(sample for dtype in dtypes for sample in op.sample_rule(dtype)):

@@ -10,10 +10,11 @@ from typing import Any
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, value_of
 from opyard._dtypes import BOOL, INT64, DType
+from opyard._errors import Error
 from opyard._graph import Graph, Node
 from opyard._spec import Shape, Spec
 from opyard_service.registry.builder import Builder
-from opyard_service.registry.program import Value
+from opyard_service.registry.program import Known, Value
 from opyard_service.registry.replay import replay
 from opyard_service.registry.snapshot import Snapshot
 
@@ -28,9 +29,11 @@ class Body:
     """By digest, which is the id of each variable."""
     scope: Snapshot
     """It holds the ops that the graph calls."""
+    is_model: bool = False
+    """Its author knows its nodes by name, so errors and plans use those names."""
 
     def infer(self, /, *inputs: Spec, **attrs: Any) -> list[Spec]:
-        values = [Value("input", spec) for spec in inputs]
+        values = [Value("input", x, x.constant if isinstance(x, Known) else None) for x in inputs]
         return [Spec.of(each.spec) for each in self._build(Builder(self.scope), values, attrs)]
 
     def body(self, /, *arrays: Array, **attrs: Any) -> list[Array]:
@@ -44,17 +47,26 @@ class Body:
     ) -> list[Value]:
         digests = (node.kwargs["id"] for node in self.graph.variables)
         weights = [builder.weight(digest, self.weights[digest]) for digest in digests]
-        results, was_folding = {node.args[0].node for node in self.graph.outputs}, builder.folding
+        results = {node.args[0].node for node in self.graph.outputs}
+        outer = builder.folding, builder.label
 
         def call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
             builder.folding = node.name not in results
             named = {name: _as_number(each) for name, each in kwargs.items()}
             return builder.call(node.op, _as_number(args), named)
 
+        def by_name(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
+            builder.folding, builder.label = True, node.name
+            try:
+                return builder.call(node.op, args, kwargs)
+            except Error as error:
+                raise error.within(f"Its node {node.name!r} ({node.op})") from None
+
         try:
-            return replay(self.graph, builder.snapshot, [*inputs, *weights], call, attrs)[0]
+            each = by_name if self.is_model else call
+            return replay(self.graph, builder.snapshot, [*inputs, *weights], each, attrs)[0]
         finally:
-            builder.folding = was_folding
+            builder.folding, builder.label = outer
 
     def guesses(self, dtype: DType) -> Iterator[list[Spec]]:
         """Inputs that the body may take, since it does not say. The plainest come first."""

@@ -12,16 +12,19 @@ from opyard._errors import (
     NUMPY_ERRORS,
     InvalidCall,
     InvalidType,
+    InvalidValue,
     LimitExceeded,
     Rejected,
     from_numpy,
 )
+from opyard._schema import Operand
 from opyard._spec import Spec
 from opyard._wire.tensors import from_numbers
+from opyard_service.registry import imports
 from opyard_service.registry.call import Call
-from opyard_service.registry.declarations import Function
+from opyard_service.registry.declarations import Function, Import
 from opyard_service.registry.op import Op
-from opyard_service.registry.program import Node, Value
+from opyard_service.registry.program import Known, Node, Value
 from opyard_service.registry.snapshot import Snapshot
 
 MAX_FOLDED_ELEMENTS = 64
@@ -36,6 +39,8 @@ class Builder:
         self.snapshot = snapshot
         self.nodes: list[Node] = []
         self.origin: str | None = None
+        self.label: str | None = None
+        """Names new values in place of `origin`, as the node of a model does."""
         self.folding = False
         """Whether to compute small nodes of constants now, in place of adding them."""
         self._calls: dict[tuple[Any, ...], Call] = {}
@@ -64,13 +69,27 @@ class Builder:
     def _call_afresh(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Sequence[Value]:
+        if isinstance(foreign := self.snapshot.overloads(name)[0].declaration, Import):
+            return self._imported(foreign, args, kwargs)
         function, bound = self._bind(name, args, kwargs)
         declared = function.declaration
+        assert not isinstance(declared, Import)
         inputs = (declared if isinstance(declared, Op) else function).signature.inputs
         tensors = [self._tensors(bound.pop(each.name), each.type) for each in inputs]
         if isinstance(declared, Op):
             return self.add(declared, declared.flatten(tensors), bound)
         return self.trace(declared, tensors, bound)
+
+    def _imported(
+        self, foreign: Import, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Sequence[Value]:
+        bound, count = imports.bind(foreign, args, kwargs)
+        for each in foreign.signature.inputs:
+            bound[each.name] = self._wrapped(self._tensors(bound[each.name], each.type))
+        outputs = self.trace(foreign.body, (), bound)
+        if len(outputs) < count:
+            raise InvalidValue(f"{foreign.op} has {len(outputs)} outputs here, not {count}.")
+        return outputs[:count]
 
     def add(self, op: Op, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> Sequence[Value]:
         """Add a node of `op`, after the casts that its promotion rule asks for."""
@@ -106,7 +125,10 @@ class Builder:
         finally:
             self._depth -= 1
             RECORDING.reset(token)
-        return [value_of(each) for each in ([result] if isinstance(result, Symbol) else result)]
+        outputs: list[Value] = self._unwrapped(
+            result if isinstance(result, list | tuple) else [result]
+        )
+        return outputs
 
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         named = {name: self._unwrapped(value) for name, value in kwargs.items()}
@@ -155,6 +177,8 @@ class Builder:
         key = (op, repr(attrs) if attrs else None, *known)
         if key not in self._calls:
             specs = [value.spec if value else None for value in inputs]
+            for at in op.static_inputs:
+                specs[at] = _known(inputs[at], op.schema.inputs[at])
             self._calls[key] = Call(op, specs, attrs, list(map(_scalar, inputs)))
         return self._calls[key]
 
@@ -180,7 +204,7 @@ class Builder:
         return [self.constant(a, weak=s.weak) for a, s in zip(arrays, call.outputs, strict=True)]
 
     def _name(self, op: Op) -> str:
-        base = self.origin or op.name
+        base = self.label or self.origin or op.name
         count = self._names.get(base, 0)
         self._names[base] = count + 1
         return f"{base}.{count}" if count else base
@@ -221,6 +245,15 @@ def _computed(call: Call, constants: Sequence[Value | None]) -> list[NDArray]:
     except NUMPY_ERRORS as error:
         raise from_numpy(error) from None
     return arrays
+
+
+def _known(value: Value | None, operand: Operand) -> Known:
+    if value is None or value.constant is None:
+        raise InvalidValue(
+            f"{operand.label} decides a shape or a branch, so it must be known when the call is "
+            "planned. Inside a jit function, give it as a list of numbers."
+        )
+    return Known(value.constant, weak=value.spec.weak)
 
 
 def _scalar(value: Value | None) -> Any:

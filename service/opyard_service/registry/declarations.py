@@ -12,11 +12,12 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
+from opyard._schema import EXPANSION
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.forms import Form
 from opyard_service.registry.launch import Launch, Site
 from opyard_service.registry.op import Op
-from opyard_service.registry.signatures import Signature
+from opyard_service.registry.signatures import Parameter, Signature
 
 F = TypeVar("F", bound=Callable[..., Any])
 Stage: TypeAlias = Literal["import", "select"]
@@ -58,6 +59,8 @@ class Kernel(Conditional):
     """Why it cannot run on this machine, if it cannot."""
     compiles: bool = False
     """Its first call waits for a compiler, so it does not serve as a reference."""
+    takes_epilogue: bool = False
+    """It also runs the elementwise ops that follow it, which it finds in `Call.epilogue`."""
     published: "Published | None" = None
 
     @property
@@ -105,13 +108,34 @@ class Adaptation(Conditional):
     needs_kernel: bool = False
 
 
+@dataclass(eq=False, kw_only=True)
+class Import(Adaptation):
+    """Adapts an op type of another system, which is no op of ours and so has no shape rule.
+
+    `body` is array code. Its positional parameters are the foreign node's inputs, and those that
+    are not tensors must be constants, which become typed attributes. It may also take the node's
+    `opset` and its count of `outputs`. `when` sees the attributes.
+    """
+
+    body: Callable[..., Any]
+    stage: Stage = "import"
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        return Signature.of(self.body, any_order=True)
+
+    @functools.cached_property
+    def inputs(self) -> Sequence[Parameter]:
+        return self.signature.parameters[: self.body.__code__.co_argcount]
+
+
 @dataclass(eq=False)
 class Function:
     """An overload of a name: array code, or a signature by which an op is called."""
 
     name: str
     origin: str
-    declaration: Callable[..., Any] | Op
+    declaration: Callable[..., Any] | Op | Import
     scalars: Sequence[str] = ()
     """The op's inputs that must be numbers here."""
 
@@ -122,6 +146,8 @@ class Function:
     @functools.cached_property
     def signature(self) -> Signature:
         declared = self.declaration
+        if isinstance(declared, Import):
+            return declared.signature
         if not isinstance(declared, Op):
             return Signature.of(declared)
         return Signature(
@@ -197,6 +223,16 @@ class Library(list[Declaration]):
     def adaptation(self, op: str, *, target: str, **options: Any) -> None:
         options = _sifted(Adaptation, options)
         self.append(Adaptation(op=op, target=target, origin=origin_of_caller(), **options))
+
+    def imports(self, op: str, *, target: str = EXPANSION, **options: Any) -> Callable[[F], F]:
+        """Decorates the array code for a foreign op type, such as "onnx.Relu"."""
+
+        def declare(body: F) -> F:
+            named = {"origin": origin_of(body), **_sifted(Import, options)}
+            self.append(Import(op=op, target=target, body=body, **named))
+            return body
+
+        return declare
 
 
 def _sifted(kind: type[Op | Conditional], options: dict[str, Any]) -> dict[str, Any]:

@@ -17,11 +17,13 @@ from opyard_service.registry.body import Body
 from opyard_service.registry.call import Call
 from opyard_service.registry.declarations import Expander, Function
 from opyard_service.registry.gufunc import Gufunc
+from opyard_service.registry.interface import Interface
 from opyard_service.registry.op import Op, Sample, Samples
 from opyard_service.registry.signatures import Parameter, Signature
 from opyard_service.registry.snapshot import Snapshot
 
 MAX_PARAMETERS = 64
+MAX_MODEL_TENSORS = 1024
 ORIGIN = "a client"
 
 _NAME = re.compile(r"[A-Za-z][\w-]{0,63}(\.[A-Za-z_][\w-]{0,63}){1,3}", re.ASCII)
@@ -37,6 +39,8 @@ class OpDefinition:
     doc: str = ""
     body: Graph | None = None
     weights: Mapping[str, Spec] = field(default_factory=dict)
+    interface: Interface | None = None
+    """Only a model has one."""
 
     @property
     def uses(self) -> list[str]:
@@ -57,14 +61,16 @@ def define(
     """`callees` are the ops that its body calls, beyond those of `base`."""
     check_name(name, "an op")
     gufunc = None if definition.signature is None else Gufunc.parse(definition.signature)
-    graph = definition.body
-    body = Body(graph, definition.weights, _scope(base, callees)) if graph else None
-    source = gufunc or body
+    graph, interface = definition.body, definition.interface
+    scope = _scope(base, callees)
+    body = Body(graph, definition.weights, scope, bool(interface)) if graph else None
+    source = interface or gufunc or body
     if source is None:
         raise InvalidValue("An op needs a body, a signature, or both.")
     inputs, outputs = _names(definition, gufunc)
-    if len(inputs) + len(definition.attrs) + len(outputs) > MAX_PARAMETERS:
-        raise LimitExceeded(f"An op has at most {MAX_PARAMETERS} inputs, outputs and attributes.")
+    most = MAX_MODEL_TENSORS if interface else MAX_PARAMETERS
+    if len(inputs) + len(definition.attrs) + len(outputs) > most:
+        raise LimitExceeded(f"An op has at most {most} inputs, outputs and attributes.")
     parameters = [Parameter(each, "Tensor") for each in inputs]
     parameters += [_attribute(key, default) for key, default in definition.attrs.items()]
     op = Op(
@@ -80,6 +86,9 @@ def define(
         promote=(lambda call: [None] * len(call.inputs)) if body else _typed_inputs_stay,
     )
     op.sample_rule = _remembered(functools.partial(_samples, op, source.guesses))
+    if interface:
+        op.infer, op.promote = interface.around(op.infer), interface.promote
+        op.described = {each.name: each for each in (*interface.inputs, *interface.outputs)}
     if gufunc:
         named = {each for core in gufunc.inputs for each in core if not each.isdigit()}
         op.dimensions = {n: lambda call, n=n: gufunc.lengths(call.given)[n] for n in named}
@@ -100,7 +109,8 @@ def _scope(base: Snapshot, callees: Iterable[Op]) -> Snapshot:
 def _names(
     definition: OpDefinition, gufunc: Gufunc | None
 ) -> tuple[Sequence[str], tuple[str, ...]]:
-    sides = {"signature": gufunc, "body": definition.body}
+    interface = definition.interface
+    sides = {"signature": gufunc or interface, "body": definition.body}
     counts = {what: (len(x.inputs), len(x.outputs)) for what, x in sides.items() if x}
     (what, (inputs, outputs)), *others = counts.items()
     if others and others[0][1] != (inputs, outputs):
@@ -110,6 +120,8 @@ def _names(
         )
     if definition.inputs is not None and len(definition.inputs) != inputs:
         raise InvalidValue(f"The {what} has {inputs} inputs, not {len(definition.inputs)}.")
+    if interface:
+        return [x.name for x in interface.inputs], tuple(x.name for x in interface.outputs)
     return definition.inputs or _numbered("x", inputs), _numbered("out", outputs)
 
 

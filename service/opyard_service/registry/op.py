@@ -70,6 +70,8 @@ class Op:
     """Of each input, if it has a gufunc signature. The axes before those are loop dimensions."""
     uses: Sequence[str] | None = None
     """The functions that its body calls, if it has one."""
+    described: Mapping[str, Operand] = field(default_factory=dict)
+    """By name, what a model declares of its inputs and outputs."""
     unknown_options: Sequence[str] = ()
     """Those that its declaration misspelled, for the registry to report."""
 
@@ -125,8 +127,8 @@ class Op:
         return Schema(
             name=self.name,
             doc=inspect.cleandoc(self.doc),
-            inputs=tuple(map(_operand, signature.inputs)),
-            outputs=tuple(Operand(name, arity) for name in self.outputs),
+            inputs=tuple(self.described.get(p.name) or _operand(p) for p in signature.inputs),
+            outputs=tuple(self.described.get(n) or Operand(n, arity) for n in self.outputs),
             attributes=tuple(map(_attribute, signature.attributes)),
             flags=tuple(flags),
             version=self.version,
@@ -144,6 +146,10 @@ class Op:
     @functools.cached_property
     def host_inputs(self) -> frozenset[int]:
         return frozenset(at for at, each in enumerate(self.schema.inputs) if each.host_memory)
+
+    @functools.cached_property
+    def static_inputs(self) -> frozenset[int]:
+        return frozenset(at for at, each in enumerate(self.schema.inputs) if each.static)
 
     def arrange(self, flat: Sequence[Any]) -> Sequence[Any]:
         """A node's inputs as positional arguments: those of a variadic input make one list."""

@@ -19,6 +19,16 @@ class Value:
     """In a plan for a GPU: it lies in the CPU's memory."""
 
 
+class Known(Spec):
+    """What a shape rule is given for a static input."""
+
+    __slots__ = ("constant",)
+
+    def __init__(self, constant: NDArray, *, weak: bool) -> None:
+        super().__init__(constant.shape, constant.dtype, weak=weak)
+        self.constant = constant
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     """Nodes and values are never changed, so passes share the ones that they leave alone."""

@@ -15,6 +15,7 @@ from opyard_service.registry.declarations import (
     Declaration,
     Expander,
     Function,
+    Import,
     Kernel,
     Stage,
 )
@@ -163,6 +164,12 @@ class _Draft:
             case Expander(op=op):
                 _require_free(self.expanders.get(op))
                 self.expanders[op] = declaration
+            case Import(op=op):
+                if unknown := declaration.condition.names - set(declaration.signature.names):
+                    raise Rejected(f"it has nothing named {min(unknown)!r}.")
+                _require_free(next(iter(self.functions.get(op, ())), None))
+                self.functions[op] = [Function(op, declaration.origin, declaration)]
+                self.adaptations[op, None] = declaration
             case Adaptation(op=op, device=device, stage=stage):
                 if stage not in typing.get_args(Stage):
                     raise Rejected(f"a stage is 'import' or 'select', not {stage!r}.")
@@ -219,7 +226,8 @@ class _Draft:
 
 def _conditionals(snapshot: Snapshot) -> list[Kernel | Expander | Adaptation]:
     kernels = (kernel for group in snapshot.kernels.values() for kernel in group)
-    return [*kernels, *snapshot.expanders.values(), *snapshot.adaptations.values()]
+    of_ours = (each for each in snapshot.adaptations.values() if not isinstance(each, Import))
+    return [*kernels, *snapshot.expanders.values(), *of_ours]
 
 
 def _require_free(taken_by: Declaration | None) -> None:

@@ -9,9 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias
 
+from opyard._array.array import Array
 from opyard._array.symbol import Symbol
 from opyard._dtypes import PYTHON_NUMBERS, DType, NDArray, Scalar, as_dtype
 from opyard._errors import Error, InvalidIndex, InvalidType, Rejected
+from opyard._graph import Graph
 from opyard._spec import Spec
 from opyard._wire.literals import NON_FINITE, decode_float
 from opyard_service.registry.program import Value
@@ -24,13 +26,16 @@ Axis: TypeAlias = Annotated[int, "Axis"]
 Axes: TypeAlias = Annotated[tuple[int, ...], "Axes"]
 Dims: TypeAlias = Annotated[tuple[int, ...], "Shape"]
 Ints: TypeAlias = Annotated[tuple[int, ...], "Ints"]
+Floats: TypeAlias = Annotated[tuple[float, ...], "Floats"]
+Numbers: TypeAlias = Annotated[tuple[Scalar, ...], "Scalars"]
+Strs: TypeAlias = Annotated[tuple[str, ...], "Strs"]
 Index: TypeAlias = Annotated[tuple[Any, ...], "Index"]
 Number: TypeAlias = Annotated[Scalar, "Scalar"]
 Internal: TypeAlias = Annotated[Any, "Internal"]
 """An attribute that only the compiler can give."""
 
 REQUIRED: Any = inspect.Parameter.empty
-TENSOR_TYPES = ("Tensor", "Tensors", "Header", "Host")
+TENSOR_TYPES = ("Tensor", "Tensors", "Header", "Host", "Known")
 
 
 def _exactly(*accepted: type) -> Callable[[Any], Any]:
@@ -80,6 +85,7 @@ _COERCIONS: dict[str, Callable[[Any], Any]] = {
     "Tensor": _tensor,
     "Header": _tensor,
     "Host": _tensor,
+    "Known": _tensor,
     "Tensors": lambda value: [_tensor(each) for each in _list(value)],
     "Bool": _exactly(bool),
     "Int": _int,
@@ -92,6 +98,9 @@ _COERCIONS: dict[str, Callable[[Any], Any]] = {
     "Axes": _int_or_ints,
     "Shape": _int_or_ints,
     "Floats": lambda value: tuple(map(decode_float, _list(value))),
+    "Scalars": lambda value: tuple(map(_scalar, _list(value))),
+    "Strs": lambda value: tuple(map(_exactly(str), _list(value))),
+    "Graph": _exactly(Graph),
     "Index": lambda value: tuple(map(_index_item, _list(value))),
     "Internal": _exactly(),
 }
@@ -99,6 +108,8 @@ _PLAIN_TYPES: dict[Any, str] = {
     Spec: "Tensor",
     NDArray: "Tensor",
     list[Spec]: "Tensors",
+    list[Array]: "Tensors",
+    Graph: "Graph",
     bool: "Bool",
     int: "Int",
     float: "Float",
@@ -137,10 +148,10 @@ class Signature:
     parameters: tuple[Parameter, ...]
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "Signature":
+    def of(cls, function: Callable[..., Any], *, any_order: bool = False) -> "Signature":
         parameters = inspect.signature(function, eval_str=True).parameters.values()
         signature = cls(tuple(map(_parameter, parameters)))
-        if signature.parameters != signature.inputs + signature.attributes:
+        if not any_order and signature.parameters != signature.inputs + signature.attributes:
             raise Rejected("Inputs come before attributes.")
         return signature
 

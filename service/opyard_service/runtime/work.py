@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opyard._errors import InvalidType
+from opyard._errors import InvalidType, InvalidValue
 from opyard._graph import INPUT, OUTPUT, Graph, Node, Ref
 from opyard._schema import Operand, Schema
 from opyard._spec import Spec
@@ -17,6 +17,7 @@ from opyard._wire.literals import checked_text, decode_literal
 from opyard._wire.tensors import TensorId, Weak, decode_tensor
 from opyard_service.compiler.plan import Argument
 from opyard_service.devices.storage import Tensor
+from opyard_service.registry.builder import MAX_FOLDED_ELEMENTS
 from opyard_service.registry.launch import contiguous_strides
 from opyard_service.registry.replay import EVERY_OUTPUT
 
@@ -83,16 +84,19 @@ class Work:
     def output_names(self, count: int) -> list[str]:
         # Graphs that differ only in names are one graph, so their results go by position.
         return (
-            self.schema.output_names(count) if self.schema else [f"out_{i}" for i in range(count)]
+            self.schema.output_labels(count) if self.schema else [f"out_{i}" for i in range(count)]
         )
 
 
 def op_work(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Inputs) -> Work:
-    """A graph of one node. Numbers stay in the node, and every other tensor is an input."""
+    """A graph of one node. Numbers and static inputs stay in the node, and every other tensor is
+    an input."""
 
-    def tensor(written: Any, _: Operand) -> Any:
+    def tensor(written: Any, operand: Operand) -> Any:
         if type(written) in _NUMBERS or (type(written) is dict and "complex" in written):
             return decode_literal(written)
+        if operand.static:
+            return _values(written, operand)
         inputs.add(written)
         return ...
 
@@ -113,6 +117,16 @@ def graph_work(graph: Graph, args: Sequence[Any], inputs: Inputs) -> Work:
 
 
 _NUMBERS = (bool, int, float, str)
+
+
+def _values(written: Any, operand: Operand) -> Any:
+    match decode_tensor(written, np.empty):
+        case Weak(array) | (np.ndarray() as array) if array.size <= MAX_FOLDED_ELEMENTS:
+            return array.tolist()
+    raise InvalidValue(
+        f"{operand.label} decides a shape or a branch, so the call must bring its values, "
+        f"of which there are at most {MAX_FOLDED_ELEMENTS}. It cannot be resident, or just a spec."
+    )
 
 
 def _one_node(schema: Schema, args: list[Any], kwargs: dict[str, Any], inputs: Inputs) -> Graph:
