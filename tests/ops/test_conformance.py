@@ -14,6 +14,8 @@ from support.oracles import ORACLES
 COMPILED = (LOOPS, PRODUCT, "fused")
 MIDDLE_WIDTHS = ("int16", "int32", "uint16", "uint32")
 IN_EVERY_LAYOUT = ("add", "less", "atan2", "abs", "exp")
+ALIKE_FOR_EVERY_DTYPE = ("max_pool", "avg_pool", "resize", "group_norm", "einsum", "quantize")
+"""Their samples differ in geometry, and the unfused way runs them all on every dtype."""
 
 
 def samples(name, dtype):
@@ -51,6 +53,8 @@ def samples_by(way, name, dtype):
     """
     is_shared = OPS[name].sample_rule in (unary_samples, binary_samples)
     if way in (LOOPS, "cupy") and is_shared and name not in IN_EVERY_LAYOUT:
+        return samples(name, dtype)[:1]
+    if way == "fused" and name in ALIKE_FOR_EVERY_DTYPE and dtype != np.float32:
         return samples(name, dtype)[:1]
     if way == "fused" and kind(dtype) in "biu":
         first = filled(samples(name, dtype)[0], ordinary)

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from support import convolution_oracles as convolutions
+from support import model_oracles as models
 from support.devices import KIND
 from support.ops_values import (
     BFLOAT16,
@@ -298,6 +299,36 @@ ORACLES = {
     ),
     "rms_norm": Oracle(_of_floats(_rms_norm), 4, **_SUMS, **_NEURAL),
     "layer_norm": Oracle(_of_floats(_layer_norm), 4, scale=_layer_norm_terms, **_SUMS, **_NEURAL),
+    "pad": Oracle(models.pad),
+    "max_pool": Oracle(models.max_pool, refuses="bc", signed_zeros=False),
+    "avg_pool": Oracle(
+        models.avg_pool, 3, scale=_on_magnitudes(models.avg_pool), **_SUMS, **_NEURAL
+    ),
+    **dict.fromkeys(
+        ["group_norm", "instance_norm"],
+        Oracle(_of_floats(models.group_norm), 4, scale=models.group_norm_terms, **_SUMS, **_NEURAL),
+    ),
+    # A weight is the fraction of a place, which is a double of up to 21 in the samples. An
+    # infinity times a weight of zero has no one right value.
+    "resize": Oracle(
+        models.resize,
+        ulps=2,
+        double_ulps=32,
+        scale=lambda x, *_, **__: np.abs(x).max(),
+        hard=ordinary,
+        signed_zeros=False,
+        refuses="c",
+    ),
+    "gather_nd": Oracle(models.gather_nd),
+    **{
+        scatter.__name__: Oracle(scatter, 0.5, 4, scale=models.scatter_terms(scatter), **_SUMS)
+        for scatter in (models.scatter_nd, models.scatter_along_axis)
+    },
+    "einsum": Oracle(
+        models.einsum, 4, scale=_on_magnitudes(models.einsum), hard=ordinary, signed_zeros=False
+    ),
+    "quantize": Oracle(models.quantize, widens=False, refuses="c"),
+    "dequantize": Oracle(models.dequantize, 1, refuses="bfc"),
     "attention": Oracle(_of_floats(_attention), 4, scale=_attention_terms, **_SUMS, **_NEURAL),
     "unfold": Oracle(convolutions.unfold, refuses="bc"),
     "fold": Oracle(

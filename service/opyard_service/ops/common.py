@@ -1,7 +1,7 @@
 """The library of built-in ops, and the rules that several families share."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._dtypes import FLOAT16, DType, kind_of, result_type, widened
+from opyard._errors import InvalidValue
 from opyard._spec import Spec, promotable
 from opyard_service.registry.call import Call
 from opyard_service.registry.declarations import Library
@@ -16,6 +17,7 @@ from opyard_service.registry.op import Sample, sample
 from opyard_service.registry.rules import AxisRule, broadcast_fates
 
 BUILTINS = Library()
+MAX_TABLE_LENGTH = 2048
 
 
 def common_dtype(call: Call) -> list[DType | None]:
@@ -44,6 +46,19 @@ def broadcast_axes(call: Call, linear: tuple[tuple[int, ...], ...] = ()) -> Axis
 def unary_samples(dtype: DType) -> Iterator[Sample]:
     for shape in ((5, 67), (), (0, 3)):
         yield sample(Spec(shape, dtype))
+
+
+def one_of(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InvalidValue(f"{name} is one of {', '.join(map(repr, choices))}, not {value[:40]!r}.")
+
+
+def positions(count: int) -> Any:
+    """0 to `count`, from which an expander computes tables in NumPy's spelling.
+
+    Short tables become constants. Long ones are computed by the plan, within its memory limit.
+    """
+    return np.arange(count) if count <= MAX_TABLE_LENGTH else xp.arange(count)
 
 
 def cast(x: Any, dtype: DType) -> Any:

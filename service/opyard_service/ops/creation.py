@@ -24,7 +24,7 @@ def _any_piece(_: object) -> AxisRule:
     return AxisRule((), sized_by="shape")
 
 
-def _fill_dtype(fill_value: Number, dtype: DType | None) -> DType:
+def fill_dtype(fill_value: Number, dtype: DType | None) -> DType:
     """Also raises what NumPy does for a value that the dtype cannot hold."""
     dtype = dtype or np.array(fill_value).dtype
     with np.errstate(all="ignore"):
@@ -35,7 +35,7 @@ def _fill_dtype(fill_value: Number, dtype: DType | None) -> DType:
 @BUILTINS.op(axis_rule=_any_piece)
 def full(shape: Dims, fill_value: Number, dtype: DType | None = None) -> Spec:
     """An array of one value, which also gives the dtype if none is given."""
-    return Spec(shape, _fill_dtype(fill_value, dtype))
+    return Spec(shape, fill_dtype(fill_value, dtype))
 
 
 @full.reference
@@ -52,7 +52,7 @@ def full_samples(dtype: DType) -> Iterator[Sample]:
 @BUILTINS.op(axis_rule=broadcast_axes)
 def full_like(x: Header, fill_value: Number, dtype: DType | None = None) -> Spec:
     """An array of one value, with the shape of `x` and by default its dtype."""
-    return Spec(x.shape, _fill_dtype(fill_value, dtype or x.dtype))
+    return Spec(x.shape, fill_dtype(fill_value, dtype or x.dtype))
 
 
 @BUILTINS.expander(full_like)
@@ -111,7 +111,7 @@ def arange(
     count = max(-((first - end) // stride) if is_whole else math.ceil((end - first) / stride), 0)
     dtype = dtype or (INT64 if is_whole else FLOAT64)
     for early in [first, first + stride][:count]:
-        _fill_dtype(early, dtype)
+        fill_dtype(early, dtype)
     return Spec((count,), dtype)
 
 

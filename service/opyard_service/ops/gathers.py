@@ -1,6 +1,7 @@
 """Taking and replacing elements by index."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._dtypes import INT64, DType, kind_of
 from opyard._errors import InvalidIndex, InvalidType, InvalidValue
-from opyard._spec import Spec
+from opyard._spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
@@ -22,6 +23,10 @@ def _table_and_indices(call: Call) -> list[DType]:
     # NumPy reads the empty list as floats.
     untyped = (indices.weak or not indices.size) and kind_of(indices.dtype) != "b"
     return [table.dtype, INT64 if untyped else indices.dtype]
+
+
+def table_indices_and_values(call: Call) -> list[DType]:
+    return [*_table_and_indices(call), call[0].dtype]
 
 
 def _require_integers(indices: Spec) -> None:
@@ -38,7 +43,7 @@ def _out_of_bounds(length: int) -> str:
     return f"An index is out of bounds for an axis of length {length}."
 
 
-def _checked(indices: Any, length: int) -> Any:
+def checked_indices(indices: Any, length: int) -> Any:
     """Not every array library checks indices, and NumPy wraps a huge uint64."""
     if indices.size and not -length <= int(indices.min()) <= int(indices.max()) < length:
         raise InvalidIndex(_out_of_bounds(length))
@@ -77,7 +82,7 @@ def take(x: Spec, indices: Spec, axis: Axis | None = None) -> Spec:
 
 @take.reference
 def take_reference(xp: Any, x: Any, indices: Any, *, out: Any, axis: int | None) -> None:
-    indices = _checked(indices, x.size if axis is None else x.shape[axis])
+    indices = checked_indices(indices, x.size if axis is None else x.shape[axis])
     if out.size:
         xp.take(x, indices, axis=axis, out=out, mode="wrap")
 
@@ -120,7 +125,7 @@ def take_along_axis(x: Spec, indices: Spec, axis: Axis = -1) -> Spec:
 
 @take_along_axis.reference
 def take_along_axis_reference(xp: Any, x: Any, indices: Any, *, out: Any, axis: int) -> None:
-    indices = _checked(indices, x.shape[axis])
+    indices = checked_indices(indices, x.shape[axis])
     if out.size:
         out[...] = xp.take_along_axis(x, indices, axis=axis)
 
@@ -138,7 +143,64 @@ def take_along_axis_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((5, 67), dtype), np.array([[4], [0], [-2]], np.int16), axis=0)
 
 
-@gather(promote=lambda call: [*_table_and_indices(call), call[0].dtype], loop_rule=None)
+def indexed_rank(x: Spec, indices: Spec, batch_dims: int = 0) -> int:
+    """How many axes of `x` the batch and the last axis of `indices` stand for."""
+    _require_integers(indices)
+    if not 0 <= batch_dims < indices.ndim:
+        raise InvalidValue(f"{indices} has no last axis after {batch_dims} batch axes.")
+    if x.shape[:batch_dims] != indices.shape[:batch_dims]:
+        raise InvalidValue(f"x and indices differ on their first {batch_dims} axes.")
+    if batch_dims + indices.shape[-1] > x.ndim:
+        raise InvalidIndex(f"x has too few axes for indices that name {indices.shape[-1]}.")
+    return batch_dims + indices.shape[-1]
+
+
+def row_numbers(xp: Any, indices: Any, lengths: Shape) -> Any:
+    """Which element of an array of the shape `lengths` each row of `indices` names, in C order."""
+    numbers = xp.zeros(indices.shape[:-1], INT64)
+    for axis, length in enumerate(lengths if numbers.size else ()):
+        numbers = numbers * length + checked_indices(indices[..., axis], length) % length
+    return numbers
+
+
+@gather(loop_rule=None)
+def gather_nd(x: Spec, indices: Spec, batch_dims: int = 0) -> Spec:
+    """The entries of `x` that the rows of `indices` name, each with an index for its first axes.
+
+    `x` and `indices` share their first `batch_dims` axes, which the rows then leave out.
+    """
+    rank = indexed_rank(x, indices, batch_dims)
+    return Spec(indices.shape[:-1] + x.shape[rank:], x.dtype)
+
+
+@gather_nd.reference
+def gather_nd_reference(xp: Any, x: Any, indices: Any, *, out: Any, batch_dims: int) -> None:
+    rank = batch_dims + indices.shape[-1]
+    batch, indexed = x.shape[:batch_dims], x.shape[batch_dims:rank]
+    rows = row_numbers(xp, indices, indexed)
+    if out.size:
+        firsts = xp.arange(math.prod(batch)) * math.prod(indexed)
+        rows = rows + firsts.reshape(batch + (1,) * (rows.ndim - batch_dims))
+        xp.take(x.reshape(-1, *x.shape[rank:]), xp.asarray(rows), axis=0, out=out, mode="wrap")
+
+
+@gather_nd.axes
+def gather_nd_axes(call: Call) -> AxisRule:
+    indices, batch = call[1], range(call.attrs["batch_dims"])
+    of_x = (*batch, *[MIXED] * indices.shape[-1], *range(indices.ndim - 1, call.out.ndim))
+    return AxisRule((of_x, (*range(indices.ndim - 1), MIXED)), linear=((0,),))
+
+
+@gather_nd.samples
+def gather_nd_samples(dtype: DType) -> Iterator[Sample]:
+    x = Spec((2, 3, 5), dtype)
+    yield sample(x, np.array([[[1, 0], [0, -1]], [[-2, 2], [1, 0]]]))
+    yield sample(x, np.array([[[2], [0]], [[1], [1]]], np.uint8), batch_dims=1)
+    yield sample(x, np.array([1, -1, 4], np.int32))
+    yield sample(x, np.zeros((0, 2), np.int64))
+
+
+@gather(promote=table_indices_and_values, loop_rule=None)
 def update_at(x: Spec, indices: Spec, values: Spec) -> Spec:
     """A copy of `x` after `x.flat[indices] = values`. Where an index repeats, the last one wins."""
     _require_integers(indices)
@@ -151,7 +213,7 @@ def update_at(x: Spec, indices: Spec, values: Spec) -> Spec:
 def update_at_reference(xp: Any, x: Any, indices: Any, values: Any, *, out: Any) -> None:
     out[...] = x
     if indices.size:
-        xp.put(out, _checked(indices, x.size), xp.broadcast_to(values, indices.shape))
+        xp.put(out, checked_indices(indices, x.size), xp.broadcast_to(values, indices.shape))
 
 
 @update_at.axes

@@ -2,7 +2,6 @@
 
 from opyard._array.functions import (
     creation,
-    einsum,
     elementwise,
     ordering,
     products,
@@ -14,7 +13,6 @@ from opyard._array.functions.table import call_function
 __all__ = [
     "call_function",
     "creation",
-    "einsum",
     "elementwise",
     "ordering",
     "products",

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from opyard._array.functions.table import FUNCTIONS, implements
-from opyard._array.symbol import as_array, xp
-from opyard._errors import InvalidValue
+from opyard._array.symbol import as_array, detached, xp
+from opyard._errors import InvalidType, InvalidValue
 
 
 @implements(np.tensordot)
@@ -32,6 +32,17 @@ def _dot(a: Any, b: Any) -> Any:
     if a.ndim == 0 or b.ndim == 0:
         return xp.multiply(a, b)
     return xp.matmul(a, b) if b.ndim <= 2 else _tensordot(a, b, (-1, -2))
+
+
+@implements(np.einsum)
+def _einsum(subscripts: Any, /, *operands: Any, optimize: Any = False) -> Any:
+    if not isinstance(subscripts, str):
+        raise InvalidType("numpy.einsum on an opyard.Array takes its subscripts as a string.")
+    result = xp.einsum(list(map(as_array, operands)), subscripts)
+    terms, arrow, output = subscripts.partition("->")
+    letters = list(filter(str.isalpha, terms))
+    sums_nothing = set(letters) <= set(output) if arrow else len(set(letters)) == len(letters)
+    return detached(result, "this einsum") if len(operands) == 1 and sums_nothing else result
 
 
 FUNCTIONS.update(

@@ -1,7 +1,7 @@
 """NumPy's functions that reshape, join, split and rearrange."""
 
 import functools
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -80,18 +80,18 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
     widths = np.broadcast_to(pad_width, (array.ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise InvalidValue(f"pad_width takes integers that are not negative, not {pad_width!r}.")
+    if np.isscalar(constant_values) or mode != "constant":
+        fill = np.asarray(constant_values).astype(array.dtype).item() if mode == "constant" else 0
+        return xp.pad(array, widths.ravel().tolist(), mode, fill)
+    # The op takes one number, known when it is planned.
     fills = np.broadcast_to(as_array(constant_values), (array.ndim, 2))
     array = xp.copy(array)
     for axis in np.flatnonzero(widths.any(axis=1)).tolist():
-        if mode == "constant":
-            first, last = (
-                np.full_like(array, fill, shape=(*array.shape[:axis], n, *array.shape[axis + 1 :]))
-                for n, fill in zip(widths[axis], fills[axis], strict=True)
-            )
-            array = xp.concat([first, array, last], axis=axis)
-        else:
-            sources = np.pad(np.arange(array.shape[axis]), widths[axis], cast(Any, mode))
-            array = xp.take(array, sources, axis=axis)
+        first, last = (
+            np.full_like(array, fill, shape=(*array.shape[:axis], n, *array.shape[axis + 1 :]))
+            for n, fill in zip(widths[axis], fills[axis], strict=True)
+        )
+        array = xp.concat([first, array, last], axis=axis)
     return array
 
 

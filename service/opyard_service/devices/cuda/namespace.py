@@ -134,6 +134,42 @@ def put(a: Any, indices: Any, values: Any) -> None:
     cupy.put(a, places, values.ravel()[last])
 
 
+def _with_at(function: Any, name: str, code: str) -> Any:
+    """Give a ufunc NumPy's `at`, for flat arrays. CuPy's is atomic, so its order is left to chance.
+
+    Here one thread takes all the values for a place, in their order. `code` combines `x` and `y`.
+    """
+    kernel = cupy.ElementwiseKernel(
+        "raw int64 places, raw T values",
+        "raw T totals",
+        f"""
+        const long long place = places[i];
+        if (i == 0 || places[i - 1] != place) {{
+          T x = totals[place];
+          for (ptrdiff_t at = i; at < _ind.size() && places[at] == place; at++) {{
+            const T y = values[at];
+            x = {code};
+          }}
+          totals[place] = x;
+        }}""",
+        f"opyard_{name}_at",
+    )
+
+    def at(totals: Any, places: Any, values: Any) -> None:
+        order = cupy.argsort(places)
+        kernel(places[order], values[order], totals, size=places.size)
+
+    ufunc: Any = functools.partial(function)
+    ufunc.at = at
+    return ufunc
+
+
+add = _with_at(cupy.add, "add", "x + y")
+multiply = _with_at(cupy.multiply, "multiply", "x * y")
+maximum = _with_at(maximum, "maximum", "x > y || x != x ? x : y")
+minimum = _with_at(minimum, "minimum", "x < y || x != x ? x : y")
+
+
 def _scan(scan: Any, x: Any, axis: int, dtype: Any = None) -> Any:
     """Given an axis, CuPy counts elements in 32 bits, so it gets a few rows at a time."""
     rows = cupy.moveaxis(x, axis, -1)

@@ -1,0 +1,181 @@
+"""Pools, which fold their windows one axis at a time."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from opyard._array.array import Array
+from opyard._array.symbol import xp
+from opyard._dtypes import FLOATS, INTEGERS, DType, kind_of
+from opyard._spec import Shape, Spec
+from opyard_service.ops.common import BUILTINS, common_float, in_wide_floats, positions
+from opyard_service.ops.windows import Window, spatial_shape, windows_over
+from opyard_service.registry.call import Call
+from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.rules import AxisRule, all_but
+from opyard_service.registry.signatures import Dims
+
+MAX_UNROLLED = 8
+"""The longest window whose elements get a node each. A longer one is folded by a reduction."""
+
+
+def along(axis: int, x: Array, table: Any) -> Any:
+    """`table`, made to broadcast with `x` so that its first axis lies along `axis`."""
+    return table.reshape(len(table), *[1] * (x.ndim - 1 - axis), *table.shape[1:])
+
+
+def taken_rows(x: Array, axis: int, places: Any) -> Any:
+    """Row `i` of `places` is taken from `axis`, and lies at `i` along a new last axis."""
+    return np.moveaxis(xp.take(x, places, axis=axis), axis + 1, -1)
+
+
+def window_places(window: Window) -> Any:
+    """Of each window's elements in the padded axis, in a row."""
+    starts = positions(window.count) * window.stride
+    return starts[:, None] + positions(window.size) * window.dilation
+
+
+def _folded(
+    x: Array,
+    windows: Sequence[Window],
+    first_axis: int,
+    pairwise: Callable[[Any, Any], Any],
+    reduction: Callable[..., Any],
+    fill: Any,
+) -> Any:
+    widths = [(0, 0)] * x.ndim
+    for axis, window in enumerate(windows, first_axis):
+        widths[axis] = (window.before, max(window.reach - window.before - window.length, 0))
+    if any(map(any, widths)):
+        x = xp.pad(x, [width for pair in widths for width in pair], constant_values=fill)
+    for axis, window in enumerate(windows, first_axis):
+        if window.size <= MAX_UNROLLED:
+            taps = (x[(*[slice(None)] * axis, window.tap(at))] for at in range(window.size))
+            x = functools.reduce(pairwise, taps)
+        else:
+            x = reduction(taken_rows(x, axis, window_places(window)), axis=-1)
+    return x
+
+
+def window_sums(x: Array, windows: Sequence[Window], first_axis: int = 2) -> Any:
+    """Of floats, over the axes from `first_axis` on, padded with zeros."""
+    return _folded(x, windows, first_axis, xp.add, xp.sum, 0.0)
+
+
+def _windows(
+    shape: Shape, kernel_size: Dims, stride: Dims | None, padding: Dims, dilation: Dims, ceil: bool
+) -> tuple[Window, ...]:
+    stride = kernel_size if stride is None else stride
+    return windows_over(shape, kernel_size, stride, padding, dilation, ceil_mode=ceil)
+
+
+def _pooled(x: Spec, *geometry: Any) -> Spec:
+    counts = (window.count for window in _windows(spatial_shape(x), *geometry))
+    return Spec((*x.shape[:2], *counts), x.dtype)
+
+
+def _batch_and_channels(call: Call, *, linear: bool) -> AxisRule:
+    return AxisRule((all_but(call[0], *range(2, call[0].ndim)),), linear=((0,),) * linear)
+
+
+def _samples(dtype: DType) -> Iterator[Sample]:
+    yield sample(Spec((2, 3, 19), dtype), 3, stride=2, padding=1)
+    image = Spec((2, 3, 8, 21), dtype)
+    yield sample(image, (3, 9), (2, 4), padding=(1, 0, 0, 3), dilation=(1, 2), ceil_mode=True)
+    yield sample(Spec((2, 2, 4, 5, 6), dtype), 2)
+    yield sample(Spec((0, 3, 4), dtype), 2)
+
+
+@BUILTINS.op(
+    dtypes=INTEGERS + FLOATS,
+    axis_rule=functools.partial(_batch_and_channels, linear=False),
+    sample_rule=_samples,
+)
+def max_pool(
+    x: Spec,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    padding: Dims = (0,),
+    dilation: Dims = (1,),
+    ceil_mode: bool = False,
+) -> Spec:
+    """The largest element of each window of `x`, which is [batch, channels, 1 to 3 more axes].
+
+    `stride` is `kernel_size` by default. `padding` may list all the befores and then all the
+    afters. NaN wins, and the padding is the lowest value of the dtype.
+    """
+    return _pooled(x, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+@BUILTINS.expander(max_pool)
+def max_pool_by_axes(
+    x: Array,
+    *,
+    kernel_size: Dims,
+    stride: Dims | None,
+    padding: Dims,
+    dilation: Dims,
+    ceil_mode: bool,
+) -> Any:
+    windows = _windows(x.shape[2:], kernel_size, stride, padding, dilation, ceil_mode)
+    lowest = -np.inf if kind_of(x.dtype) == "f" else np.iinfo(x.dtype).min
+    return _folded(x, windows, 2, xp.maximum, xp.max, lowest)
+
+
+@BUILTINS.op(
+    dtypes=FLOATS,
+    promote=common_float,
+    axis_rule=functools.partial(_batch_and_channels, linear=True),
+)
+def avg_pool(
+    x: Spec,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    padding: Dims = (0,),
+    dilation: Dims = (1,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Spec:
+    """The mean of each window, which slides as that of `max_pool` does.
+
+    The padding counts as zeros if `count_include_pad`. What `ceil_mode` adds to it never counts.
+    """
+    return _pooled(x, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+def _counted(window: Window, with_padding: bool) -> Any:
+    """How many of each window's elements count towards its mean."""
+    low, high = -window.before * with_padding, window.length + window.after * with_padding
+    starts = positions(window.count) * window.stride - window.before
+    first, stop = (
+        (-((starts - bound) // window.dilation)).clip(0, window.size) for bound in (low, high)
+    )
+    return stop - first
+
+
+@BUILTINS.expander(avg_pool)
+@in_wide_floats
+def avg_pool_by_axes(
+    x: Array,
+    *,
+    kernel_size: Dims,
+    stride: Dims | None,
+    padding: Dims,
+    dilation: Dims,
+    ceil_mode: bool,
+    count_include_pad: bool,
+) -> Any:
+    windows = _windows(x.shape[2:], kernel_size, stride, padding, dilation, ceil_mode)
+    counts = [
+        along(axis, x, _counted(window, count_include_pad).astype(x.dtype))
+        for axis, window in enumerate(windows, 2)
+    ]
+    return window_sums(x, windows) / functools.reduce(xp.multiply, counts)
+
+
+@avg_pool.samples
+def avg_pool_samples(dtype: DType) -> Iterator[Sample]:
+    yield from _samples(dtype)
+    yield sample(Spec((2, 3, 19), dtype), 3, stride=2, padding=1, count_include_pad=False)

@@ -1,0 +1,155 @@
+"""Writing elements by index, or combining them with those that are there."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from opyard._dtypes import DType, kind_of, widened
+from opyard._errors import InvalidType, InvalidValue
+from opyard._spec import Shape, Spec
+from opyard_service.ops.common import BUILTINS, one_of
+from opyard_service.ops.gathers import (
+    checked_indices,
+    indexed_rank,
+    row_numbers,
+    table_indices_and_values,
+    take_along_axis,
+)
+from opyard_service.ops.reductions import accumulator
+from opyard_service.registry.call import Call
+from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.rules import MIXED, AxisRule, Fate, broadcast_fates
+from opyard_service.registry.signatures import Axis
+
+_UFUNCS = {"add": "add", "multiply": "multiply", "max": "maximum", "min": "minimum"}
+
+scatter = functools.partial(
+    BUILTINS.op, promote=table_indices_and_values, non_contiguous=True, checks_indices=True
+)
+
+
+def _scattered(x: Spec, values: Spec, written: Shape, reduce: str | None) -> Spec:
+    if reduce is not None:
+        one_of("reduce", reduce, _UFUNCS)
+    if reduce in ("max", "min") and kind_of(x.dtype) == "c":
+        raise InvalidType(f"Complex numbers have no {reduce}.")
+    if np.broadcast_shapes(values.shape, written) != Spec(written, x.dtype).shape:
+        raise InvalidValue(f"Values of shape {values.shape} do not broadcast to {written}.")
+    return Spec.of(x)
+
+
+def _write(xp: Any, x: Any, places: Any, values: Any, out: Any, reduce: str | None) -> None:
+    """`places` are in the flattened `x`. Those that repeat are written in their order."""
+    values = xp.broadcast_to(values, places.shape)
+    if reduce is None:
+        out[...] = x
+        xp.put(out, places, values)
+        return
+    wide = widened(x.dtype) if reduce in ("max", "min") else accumulator(x.dtype)
+    totals = x.astype(wide, order="C")
+    getattr(xp, _UFUNCS[reduce]).at(totals.reshape(-1), places.ravel(), values.astype(wide).ravel())
+    xp.copyto(out, totals, casting="unsafe")
+
+
+def _linear(call: Call) -> tuple[tuple[int, ...], ...]:
+    return ((0, 2),) * (call.attrs["reduce"] in (None, "add"))
+
+
+@scatter()
+def scatter_nd(x: Spec, indices: Spec, values: Spec, reduce: str | None = None) -> Spec:
+    """A copy of `x` with `values` where `gather_nd` would read. The last of repeated indices wins.
+
+    With `reduce`, which is "add", "multiply", "max" or "min", all the values for a place are
+    combined in their order with what is there.
+    """
+    rank = indexed_rank(x, indices)
+    return _scattered(x, values, indices.shape[:-1] + x.shape[rank:], reduce)
+
+
+@scatter_nd.reference
+def scatter_nd_reference(
+    xp: Any, x: Any, indices: Any, values: Any, *, out: Any, reduce: str | None
+) -> None:
+    rank = indices.shape[-1]
+    rows, row = row_numbers(xp, indices, x.shape[:rank]), x.shape[rank:]
+    if not (rows.size and x.size):
+        out[...] = x
+        return
+    places = rows[..., None] * math.prod(row) + xp.arange(math.prod(row))
+    _write(xp, x, places.reshape(rows.shape + row), values, out, reduce)
+
+
+@scatter_nd.axes
+def scatter_nd_axes(call: Call) -> AxisRule:
+    x, indices, values = call.given
+    rank = indices.shape[-1]
+    of_values: list[Fate] = [
+        axis if axis >= rank and length == x.shape[axis] else MIXED
+        for axis, length in enumerate(values.shape, x.ndim - values.ndim)
+    ]
+    of_x: list[Fate] = [*[MIXED] * rank, *range(rank, x.ndim)]
+    return AxisRule((tuple(of_x), (MIXED,) * indices.ndim, tuple(of_values)), linear=_linear(call))
+
+
+def _reductions(dtype: DType) -> list[str | None]:
+    return [None, "add", "multiply", *["max", "min"] * (kind_of(dtype) != "c")]
+
+
+@scatter_nd.samples
+def scatter_nd_samples(dtype: DType) -> Iterator[Sample]:
+    x, indices = Spec((4, 3, 5), dtype), np.array([[[3, 0], [1, -1]], [[-1, 0], [3, -3]]])
+    for reduce in _reductions(dtype):
+        yield sample(x, indices, Spec((2, 2, 5), dtype), reduce)
+    yield sample(x, np.array([[2], [0]], np.uint8), Spec((3, 1), dtype))
+    yield sample(x, np.array([1, 2, -2], np.int32), 1, "add")
+    yield sample(x, np.zeros((0, 1), np.int64), 1)
+
+
+@scatter()
+def scatter_along_axis(
+    x: Spec, indices: Spec, values: Spec, axis: Axis = -1, reduce: str | None = None
+) -> Spec:
+    """A copy of `x` with `values` where `take_along_axis` would read. Repeated indices and
+    `reduce` are as for `scatter_nd`."""
+    written = take_along_axis.infer(x, indices, axis).shape
+    axis = normalize_axis_index(axis, x.ndim)
+    if any(written[at] != x.shape[at] for at in range(x.ndim) if at != axis):
+        raise InvalidValue("indices must broadcast to the shape of x on the other axes.")
+    return _scattered(x, values, written, reduce)
+
+
+@scatter_along_axis.reference
+def scatter_along_axis_reference(
+    xp: Any, x: Any, indices: Any, values: Any, *, out: Any, axis: int, reduce: str | None
+) -> None:
+    axis %= x.ndim
+    indices = checked_indices(indices, x.shape[axis])
+    if not (indices.size and x.size):
+        out[...] = x
+        return
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    outer = xp.arange(math.prod(before)).reshape(before + (1,) * (x.ndim - axis))
+    inner = xp.arange(math.prod(after)).reshape(after)
+    places = (outer * x.shape[axis] + indices % x.shape[axis]) * inner.size + inner
+    _write(xp, x, places, values, out, reduce)
+
+
+@scatter_along_axis.axes
+def scatter_along_axis_axes(call: Call) -> AxisRule:
+    axis = call.attrs["axis"] % call.out.ndim
+    fates = (broadcast_fates(spec, call.out.shape) for spec in call.given)
+    others = tuple(tuple(MIXED if fate == axis else fate for fate in each) for each in fates)
+    return AxisRule(others, linear=_linear(call))
+
+
+@scatter_along_axis.samples
+def scatter_along_axis_samples(dtype: DType) -> Iterator[Sample]:
+    x, indices = Spec((3, 5), dtype), np.array([[4, -1, 0, 4], [1, 2, 3, 0], [2, 2, -3, 1]])
+    for reduce in _reductions(dtype):
+        yield sample(x, indices, Spec((3, 4), dtype), reduce=reduce)
+    yield sample(x, np.array([[2], [0]], np.uint8), Spec((5,), dtype), axis=0)
+    yield sample(x, np.zeros((3, 0), np.int32), 1)
