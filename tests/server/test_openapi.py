@@ -6,6 +6,7 @@ import jsonschema
 import openapi_spec_validator
 import pytest
 
+from opyard_service.api.kserve import door as kserve
 from opyard_service.api.server import ROUTES
 from opyard_service.registry.declarations import Library
 from server.doors import JSON, graph_of, open_door, ref, tensor
@@ -52,7 +53,9 @@ def test_the_document_is_valid(document):
 
 def test_the_document_covers_every_route(document):
     others = {"GET /v1/stream", "GET /healthz", "GET /readyz"}
-    assert operations(document) == {f"{each.method} {each.path}" for each in ROUTES} | others
+    others |= {"GET /v2/health/live", "GET /v2/health/ready"}
+    routes = {f"{each.method} {each.path}" for each in (*ROUTES, *kserve.ROUTES)}
+    assert operations(document) == routes | others
 
 
 def test_real_requests_and_replies_of_every_route_conform(client, document):
@@ -124,6 +127,18 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
     call("DELETE /v1/leases/{id}", id="mine")
     call("GET /healthz")
     call("GET /readyz")
+
+    for path in ("", "/health/live", "/health/ready"):
+        call(f"GET /v2{path}")
+    call("POST /v2/repository/index", {"ready": False})
+    x = {"name": "x", "datatype": "FP32", "shape": [2], "data": [1, "NaN"]}
+    wanted = [{"name": "values"}, {"name": "indices", "parameters": {"classification": 1}}]
+    inference = {"id": "a", "inputs": [x], "outputs": wanted, "parameters": {"k": 2, "priority": 1}}
+    for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+        for tail in ("", "/ready", "/config"):
+            call(f"GET {model}{tail}", model="layer_norm", version=1)
+        call(f"POST {model}/infer", inference, model="topk", version=1)
+        call(f"POST {model}/infer", inference, "4XX", model="exp", version=1)
 
     assert "array" in call("GET /v1/tensors/{id}", expect="4XX", id=put["id"])
     assert "graph" in call("POST /v1/graphs/{id}/run", {}, "4XX", id="unknown")

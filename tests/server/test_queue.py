@@ -3,55 +3,16 @@
 import contextlib
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import opyard
 from opyard_service.devices import queue
-from opyard_service.registry.declarations import Library
-from server.doors import PATIENCE, array_of, eventually, open_door, refused, run
+from server.doors import PATIENCE, array_of, open_door, refused
+from server.gate import Gated
 from support.servers import server_thread
 
 GATE = "POST /v1/ops/test.gate/run"
-
-
-class Gated:
-    """A server whose op `test.gate` notes its argument, and returns once the gate is open."""
-
-    def __init__(self):
-        self.ran, self.open, self.library = [], threading.Event(), Library()
-
-        @self.library.op("test.gate")
-        def gate(x: opyard.Spec) -> opyard.Spec:
-            return opyard.Spec.of(x)
-
-        @gate.reference
-        def wait(xp, x, *, out):
-            self.ran.append(x.item())
-            assert self.open.wait(PATIENCE)
-            out[...] = x
-
-    def call(self, way, number, **body):
-        with open_door(way, self.url) as door:
-            return run(door, "test.gate", [number], **body)
-
-    def wait_for(self, waiters):
-        eventually(lambda: self.engine.hardware.cpu.queue.waiting == waiters)
-
-    @contextlib.contextmanager
-    def busy(self, way, **body):
-        """Holds the device with a call of 0. Gives a way to make more calls meanwhile."""
-        self.ran.clear()
-        self.open.clear()
-        with ThreadPoolExecutor(8) as pool:
-            self.first = pool.submit(self.call, way, 0, **body)
-            try:
-                eventually(lambda: self.ran == [0])
-                yield lambda number, **body: pool.submit(self.call, way, number, **body)
-            finally:
-                self.open.set()
-        self.first.result()
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +65,21 @@ def test_a_full_queue_says_to_come_back(gated, way, monkeypatch):
         assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
     gated.call(way, 4)
     assert sorted(gated.ran) == [0, 1, 2, 4]
+
+
+def test_calls_that_wait_to_merge_count_in_the_queue(gated, way, monkeypatch):
+    def negated(number):
+        with open_door(way, gated.url) as door:
+            return array_of(run(door, "negative", [number])).item()
+
+    monkeypatch.setattr(queue, "MAX_WAITERS", 2)
+    with ThreadPoolExecutor(2) as pool, gated.busy(way):
+        results = pool.map(negated, [1, 2])
+        gated.wait_for(2)
+        with refused(429, "already wait", opyard.LimitExceeded):
+            negated(3)
+    assert list(results) == [-1, -2]
+    gated.wait_for(0)
 
 
 def test_a_repeat_of_a_running_call_waits_for_its_answer(gated, way):

@@ -1,4 +1,4 @@
-"""Who may call. The stream bypasses HTTP middleware, so both doors ask this one function."""
+"""Who may call. The stream bypasses HTTP middleware, so every door asks this one function."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,13 @@ from opyard._wire.addresses import ip_address, is_loopback
 from opyard_service.publishing.principals import Principal, administrator
 from opyard_service.publishing.tokens import ADMIN, ANONYMOUS, digest_of
 
-OPEN_PATHS = ("/healthz", "/readyz")
+OPEN_PATHS: dict[str, dict[str, str | bool]] = {
+    "/healthz": {"status": "ok"},
+    "/readyz": {"status": "ok"},
+    "/v2/health/live": {"live": True},
+    "/v2/health/ready": {"ready": True},
+}
+"""The health routes, which anyone may call, and their answers."""
 
 _ADMIN, _ANONYMOUS = administrator(ADMIN), administrator(ANONYMOUS)
 _READ = frozenset({"read"})

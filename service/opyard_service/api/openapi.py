@@ -12,15 +12,23 @@ from opyard._wire.documents import JSON, MSGPACK
 from opyard_service.api import replies
 from opyard_service.api.access import OPEN_PATHS
 from opyard_service.api.bodies import PROBLEM
+from opyard_service.api.kserve import door as kserve
+from opyard_service.api.kserve.bodies import BINARY
+from opyard_service.api.kserve.messages import HEADER_LENGTH, Failure, InferenceRequest
 from opyard_service.api.routing import Route, Routes
 
 _FRAMES = {"schema": {"type": "string", "contentMediaType": frames.MEDIA_TYPE}}
+_BINARY = {"schema": {"type": "string", "contentMediaType": BINARY}}
+_JSON_LENGTH = {
+    "description": "The length of the JSON, if binary tensors follow it.",
+    "schema": {"type": "integer", "minimum": 1},
+}
 
 
 def document(routes: Routes, *, needs_token: bool) -> dict[str, Any]:
     models: set[type[BaseModel]] = {
         replies.Problem,
-        replies.Health,
+        Failure,
         *(m for r in routes for m in (r.takes, r.gives)),
     }
     found, definitions = models_json_schema(
@@ -28,27 +36,27 @@ def document(routes: Routes, *, needs_token: bool) -> dict[str, Any]:
         ref_template="#/components/schemas/{model}",
     )
     schemas = {model: schema for (model, _), schema in found.items()}
-    problem = {
-        "description": "An error.",
-        "content": {PROBLEM: {"schema": schemas[replies.Problem]}},
-    }
-    errors = {"4XX": problem, "5XX": problem}
+
+    def errors(path: str) -> dict[str, Any]:
+        media_type, model = (JSON, Failure) if kserve.serves(path) else (PROBLEM, replies.Problem)
+        error = {"description": "An error.", "content": {media_type: {"schema": schemas[model]}}}
+        return {"4XX": error, "5XX": error}
 
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         operation = _operation(route, schemas)
-        operation["responses"] |= errors
+        operation["responses"] |= errors(route.path)
         paths.setdefault(route.path, {})[route.method.lower()] = operation
-    upgraded = {"101": {"description": "From here on, each message is a frame."}, **errors}
+    upgraded = {"101": {"description": "From here on, each message is a frame."}}
+    upgraded |= errors("/v1/stream")
     summary = f"Upgrade a fresh connection to {frames.UPGRADE}."
     paths["/v1/stream"] = {
         "get": {"operationId": "stream", "summary": summary, "responses": upgraded}
     }
-    for path in OPEN_PATHS:
-        alive = {"description": "It is up.", "content": {JSON: {"schema": schemas[replies.Health]}}}
-        paths[path] = {
-            "get": {"operationId": path[1:], "security": [], "responses": {"200": alive}}
-        }
+    for path, answer in OPEN_PATHS.items():
+        alive = {"description": "It is up.", "content": {JSON: {"schema": {"const": answer}}}}
+        name = path.rpartition("/")[2]
+        paths[path] = {"get": {"operationId": name, "security": [], "responses": {"200": alive}}}
     return {
         "openapi": "3.1.0",
         "info": {"title": "opyard", "version": opyard.__version__},
@@ -62,8 +70,12 @@ def document(routes: Routes, *, needs_token: bool) -> dict[str, Any]:
 
 
 def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
+    is_kserve, has_binary = kserve.serves(route.path), route.takes is InferenceRequest
+
     def content(model: type[BaseModel]) -> dict[str, Any]:
         described = {"schema": schemas[model]}
+        if is_kserve:
+            return {JSON: described, BINARY: _BINARY} if has_binary else {JSON: described}
         return {JSON: described, MSGPACK: described, frames.MEDIA_TYPE: _FRAMES}
 
     parameters = [
@@ -73,7 +85,7 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
     operation: dict[str, Any] = {
         "operationId": route.handler.__name__,
         "summary": route.handler.__doc__,
-        "tags": [route.path.split("/")[2]],
+        "tags": ["kserve" if is_kserve else route.path.split("/")[2]],
         "parameters": parameters,
         "responses": {"200": {"description": "Done.", "content": content(route.gives)}},
     }
@@ -82,6 +94,9 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
     else:
         for name, schema in route.takes.model_json_schema()["properties"].items():
             parameters.append({"name": name, "in": "query", "schema": schema["anyOf"][0]})
+    if has_binary:
+        parameters.append({"name": HEADER_LENGTH, "in": "header", **_JSON_LENGTH})
+        operation["responses"]["200"]["headers"] = {HEADER_LENGTH: _JSON_LENGTH}
     if route.follows_registry:
         parameters.append({"name": "If-None-Match", "in": "header", "schema": {"type": "string"}})
         operation["responses"]["304"] = {"description": "The ETag still holds."}

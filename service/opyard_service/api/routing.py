@@ -18,7 +18,7 @@ from opyard_service.publishing.principals import Principal
 from opyard_service.runtime.engine import Engine
 
 Reply: TypeAlias = dict[str, Any]
-Handler = TypeVar("Handler", bound=Callable[..., Reply])
+Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 _log = logging.getLogger("opyard")
 

@@ -1,0 +1,147 @@
+"""The protocol's bodies: JSON, then any binary tensors, the whole perhaps compressed."""
+
+import itertools
+import re
+from collections.abc import Generator, Iterable, Mapping
+from http import HTTPStatus
+from typing import Any
+
+import numpy as np
+from starlette.responses import Response
+
+from opyard._dtypes import NDArray, bytes_of
+from opyard._errors import Error, InvalidValue, Malformed, to_problem
+from opyard._wire import frames
+from opyard._wire.channel import chunks
+from opyard._wire.documents import JSON, decode_json, encode_json
+from opyard._wire.frames import Buffer
+from opyard_service.api import bodies
+from opyard_service.api.bodies import MAX_JSON_BYTES, Bound, Dialect, Reader, Whole
+from opyard_service.api.kserve.compression import CODINGS, deflated, inflated
+from opyard_service.api.kserve.messages import HEADER_LENGTH, InferenceRequest, RequestInput
+from opyard_service.api.requests import parse
+from opyard_service.devices.cpu.memory import HostPool
+
+BINARY = "application/octet-stream"
+MAX_HELD_BYTES = 2**30
+
+_LIGHT_JSON_BYTES = 2**14
+_JSON = Bound(MAX_JSON_BYTES, "The JSON of a request", "Send tensors as binary data.")
+_HELD = Bound(
+    MAX_HELD_BYTES,
+    "A body that is compressed, or has much JSON,",
+    "Send every tensor as binary data, uncompressed.",
+)
+
+
+def _reader(headers: Mapping[str, str], pool: HostPool) -> Reader:
+    """Binary tensors go straight to their places, unless there is heavy work to do first. Such a
+    body is held as it came, to be read off the event loop."""
+    coding, length = bodies.coding(headers, CODINGS), bodies.length(headers)
+    json_bytes = _json_bytes(headers)
+    if json_bytes is None:
+        if coding:
+            return Whole(_HELD, length, lambda body: _inflate_json(body, coding))
+        return Whole(_JSON, length, decode_json)
+    if not coding and json_bytes <= _LIGHT_JSON_BYTES:
+        return _with_tensors(json_bytes, pool)
+
+    def read(body: bytearray) -> Any:
+        pieces = inflated(body, coding) if coding else [body]
+        return _read(_with_tensors(json_bytes, pool), pieces)
+
+    return Whole(_HELD, length, read)
+
+
+def _json_bytes(headers: Mapping[str, str]) -> int | None:
+    if (text := headers.get(HEADER_LENGTH)) is None:
+        return None
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise Malformed(f"{HEADER_LENGTH} is a number of bytes, not {text[:40]!r}.")
+    if not int(text):
+        raise Malformed(f"A request with no JSON is not offered, and {HEADER_LENGTH} is 0.")
+    _JSON.require(int(text))
+    return int(text)
+
+
+def _read(reader: Reader, pieces: Iterable[Any]) -> Any:
+    for piece in pieces:
+        reader.feed(piece)
+    return reader.finish()
+
+
+def _inflate_json(body: bytearray, coding: str) -> Any:
+    """Measured first, so that a small body which inflates past the limit costs no memory."""
+    for length in itertools.accumulate(map(len, inflated(body, coding))):
+        _JSON.require(length)
+    return _read(Whole(_JSON, 0, decode_json), inflated(body, coding))
+
+
+def _with_tensors(json_bytes: int, pool: HostPool) -> Reader:
+    return frames.Filler(_decode(json_bytes, pool), "request")
+
+
+def _decode(json_bytes: int, pool: HostPool) -> Generator[memoryview, None, Any]:
+    """Yields each buffer to fill, and returns the request with its binary tensors as `data`."""
+    text = pool.empty((json_bytes,), np.dtype(np.uint8))
+    yield text.data
+    document = decode_json(text.tobytes())
+    inputs = parse(InferenceRequest, document).inputs
+    binary = {at: each for at, each in enumerate(inputs) if _is_binary(each)}
+    pool.require(sum(each.spec.nbytes for each in binary.values()))
+    arrays = {at: pool.empty(each.spec.shape, each.spec.dtype) for at, each in binary.items()}
+    yield from frames.filling(arrays.values())
+    for at, array in arrays.items():
+        document["inputs"][at]["data"] = array
+    return document
+
+
+def _is_binary(tensor: RequestInput) -> bool:
+    if tensor.parameters is None or (size := tensor.parameters.binary_data_size) is None:
+        return False
+    with tensor.blamed():
+        if tensor.data is not None:
+            raise InvalidValue("It has both data and a binary_data_size.")
+        if size != (spec := tensor.spec).nbytes:
+            raise InvalidValue(f"{spec} takes {spec.nbytes} bytes, not {size}.")
+    return True
+
+
+def _respond(reply: Any, asked: Mapping[str, str], headers: Mapping[str, str]) -> Response:
+    """An output's `binary_data` goes after the JSON."""
+    if "model_version" not in reply:
+        # Triton's client can inflate only the reply to an inference.
+        return bodies.send(encode_json(reply), JSON, headers=headers)
+    tensors, headers = [], {**headers, "Vary": "Accept-Encoding"}
+    for output in reply["outputs"]:
+        if "binary_data" in output:
+            tensors.append(_bytes(output.pop("binary_data")))
+            output["parameters"] = {"binary_data_size": len(tensors[-1])}
+    pieces: Iterable[Buffer] = itertools.chain(encode_json(reply), tensors)
+    offers = bodies.offers(asked.get("accept-encoding", ""))
+    weights = {each: offers.get(each, 0) for each in (*CODINGS, "identity")}
+    coding = max(weights, key=weights.__getitem__)
+    if is_compressed := coding in CODINGS and weights[coding] > 0:
+        headers["Content-Encoding"], pieces = coding, deflated(chunks(pieces), coding)
+    if tensors:
+        # Encoding the JSON twice saves holding it, and it is short unless it has data too.
+        json_bytes = sum(map(len, encode_json(reply)))
+        headers[HEADER_LENGTH] = str(json_bytes)
+        if not is_compressed:
+            headers["Content-Length"] = str(json_bytes + sum(map(len, tensors)))
+    return bodies.send(pieces, BINARY if tensors else JSON, headers=headers)
+
+
+def _bytes(data: NDArray | list[str]) -> Buffer:
+    if isinstance(data, list):
+        return b"".join(len(each).to_bytes(4, "little") + each for each in map(str.encode, data))
+    return bytes_of(np.ascontiguousarray(data)).data
+
+
+def _refuse(error: Error, headers: Mapping[str, str]) -> Response:
+    # The protocol, like Triton, has 400 for any bad call.
+    status = 400 if error.status == HTTPStatus.UNPROCESSABLE_ENTITY else error.status
+    return bodies.send(encode_json({"error": to_problem(error)["detail"]}), JSON, status, headers)
+
+
+KSERVE = Dialect(_reader, _respond, _refuse)

@@ -1,0 +1,37 @@
+"""The gzip and deflate codings of HTTP, a piece at a time."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+
+from opyard._errors import Malformed
+from opyard._wire.frames import Buffer
+
+CODINGS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+
+_STEP = 2**14
+_PIECE = 2**20
+
+
+def inflated(body: bytes | bytearray, coding: str) -> Iterator[bytes]:
+    """In small pieces, so that a reader can refuse the whole before it exists."""
+    stream = zlib.decompressobj(CODINGS[coding])
+    for start in range(0, len(body), _STEP):
+        rest = bytes(body[start : start + _STEP])
+        while rest:
+            if stream.eof:  # gzip allows several members
+                stream = zlib.decompressobj(CODINGS[coding])
+            try:
+                piece = stream.decompress(rest, _PIECE)
+            except zlib.error as error:
+                raise Malformed(f"The body is not valid {coding}: {error}.") from None
+            yield piece
+            rest = stream.unused_data if stream.eof else stream.unconsumed_tail
+    if not stream.eof:
+        raise Malformed(f"The body is truncated: its {coding} stream does not end.")
+
+
+def deflated(pieces: Iterable[Buffer], coding: str) -> Iterator[bytes]:
+    # Harder work gains little on tensors.
+    stream = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=CODINGS[coding])
+    yield from map(stream.compress, pieces)
+    yield stream.flush()

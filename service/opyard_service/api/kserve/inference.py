@@ -1,0 +1,172 @@
+"""The route that runs a model, by putting its request in the terms of POST /v1/ops/{op}/run."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opyard._dtypes import NDArray, kind_of, name_of
+from opyard._errors import InvalidType, InvalidValue, LimitExceeded
+from opyard._schema import Operand, Schema
+from opyard._wire.documents import decode_json
+from opyard._wire.literals import decode_literal
+from opyard._wire.tensors import decode_tensor
+from opyard_service.api import calls
+from opyard_service.api.kserve.messages import (
+    DATATYPES,
+    HEADER_LENGTH,
+    NO_SHARED_MEMORY,
+    InferenceRequest,
+    InferenceResponse,
+    OutputParameters,
+    RequestInput,
+    RequestOutput,
+    RequestParameters,
+    TensorParameters,
+    blaming,
+)
+from opyard_service.api.kserve.models import model_route, version_of
+from opyard_service.api.routing import Context, Reply, Routes
+from opyard_service.registry.op import Op
+
+MAX_CLASSES = 2**20
+
+_RUN = next(route for route in calls.routes if route.path == "/v1/ops/{op}/run")
+_NO_PARAMETERS, _NO_OUTPUT_PARAMETERS = RequestParameters(), OutputParameters()
+
+routes = Routes()
+
+
+@model_route(routes, "POST /infer", InferenceRequest, InferenceResponse, "run")
+def model_infer(context: Context, request: InferenceRequest, op: Op) -> Reply:
+    """Run it."""
+    schema, parameters = op.schema, request.parameters or _NO_PARAMETERS
+    for tensor in (*request.inputs, *(request.outputs or ())):
+        _refuse_shared_memory(tensor.parameters)
+    options = {"timeout": parameters.timeout / 1e6} if parameters.timeout else None
+    arguments = _arguments(context, schema, request.inputs, parameters.model_extra or {})
+    arrays = _run(context, op.key, kwargs=arguments, options=options)
+
+    operands = {each.label: each for each in schema.outputs}
+    names = schema.output_labels(len(arrays))
+    results = dict(zip(names, arrays, strict=True))
+    outputs = []
+    for name, wishes in _wanted(schema, names, request.outputs).items():
+        with blaming("output", name):
+            if wishes.classification:
+                output = _classes(context, results[name], wishes.classification, operands.get(name))
+            else:
+                output = _tensor(results[name])
+        is_binary = wishes.binary_data
+        if parameters.binary_data_output if is_binary is None else is_binary:
+            output["binary_data"] = output.pop("data")
+        outputs.append({"name": name, **output})
+    return {
+        **({} if request.id is None else {"id": request.id}),
+        "model_name": schema.name,
+        "model_version": version_of(schema),
+        "outputs": outputs,
+    }
+
+
+def _run(context: Context, op: str, **call: Any) -> list[NDArray]:
+    return [output["data"] for output in _RUN.answer(context, call, {"op": op})["outputs"]]
+
+
+def _refuse_shared_memory(parameters: TensorParameters | None) -> None:
+    if parameters and parameters.model_fields_set & TensorParameters.model_fields.keys():
+        raise InvalidValue(NO_SHARED_MEMORY)
+
+
+def _arguments(
+    context: Context, schema: Schema, inputs: list[RequestInput], parameters: dict[str, Any]
+) -> dict[str, Any]:
+    """In one order whatever the request's, so that equal calls share a plan and a batch."""
+    given: dict[str, RequestInput] = {}
+    for each in inputs:
+        if given.setdefault(each.name, each) is not each:
+            raise InvalidValue(f"The input {each.name[:200]!r} is given twice.")
+    arguments: dict[str, Any] = {}
+    missing = []
+    for operand in schema.inputs:
+        if operand.arity == "variadic":
+            arrays: list[NDArray] = []
+            while member := given.pop(f"{operand.name}_{len(arrays)}", None):
+                arrays.append(_array(context, member, operand))
+            arguments[operand.name] = arrays
+        elif single := given.pop(operand.label, None):
+            arguments[operand.name] = _array(context, single, operand)
+        elif operand.arity == "single" and operand.name not in parameters:
+            missing.append(operand.label)
+    if given or missing:
+        fault = f"has no input {min(given)[:200]!r}" if given else f"needs {missing[0]!r}"
+        takes = ", ".join(map(_spelled, schema.inputs)) or "none"
+        raise InvalidValue(f"{schema.name} {fault}. Its inputs are: {takes}.")
+
+    texts = {each.name for each in schema.attributes if each.type.rstrip("?") == "Str"}
+    for name, value in sorted(parameters.items()):
+        with blaming("parameter", name):
+            if name in arguments:
+                raise InvalidValue("It is also given as an input.")
+            # Triton's clients promise to carry only numbers, booleans and strings.
+            is_list = isinstance(value, str) and value.lstrip()[:1] == "[" and name not in texts
+            arguments[name] = decode_json(value.encode(errors="replace")) if is_list else value
+            decode_literal(arguments[name])
+    return arguments
+
+
+def _spelled(operand: Operand) -> str:
+    if operand.arity == "variadic":
+        return f"{operand.name}_0, {operand.name}_1 and so on, with no gap"
+    return f"{operand.label} (optional)" if operand.arity == "optional" else operand.label
+
+
+def _array(context: Context, tensor: RequestInput, operand: Operand) -> NDArray:
+    with tensor.blamed():
+        spec = tensor.spec
+        is_binary = tensor.parameters and tensor.parameters.binary_data_size is not None
+        if is_binary and not isinstance(tensor.data, np.ndarray):
+            raise InvalidValue(f"It has a binary_data_size, but there is no {HEADER_LENGTH}.")
+        if tensor.data is None:
+            raise InvalidValue("It has neither data nor a binary_data_size.")
+        written = {"dtype": name_of(spec.dtype), "shape": tensor.shape, "data": tensor.data}
+        array = decode_tensor(written, context.engine.host_pool.empty)
+    assert isinstance(array, np.ndarray)
+    # Triton has no 0-d inputs, so its callers send a model's scalar as [1].
+    return array.reshape(()) if operand.shape == () and spec.shape == (1,) else array
+
+
+def _wanted(
+    schema: Schema, names: list[str], requested: list[RequestOutput] | None
+) -> dict[str, OutputParameters]:
+    wanted: dict[str, OutputParameters] = {}
+    for each in requested or ():
+        if each.name not in names:
+            raise InvalidValue(
+                f"{schema.name} has no output {each.name[:200]!r}, only {', '.join(names)[:1000]}."
+            )
+        if each.name in wanted:
+            raise InvalidValue(f"The output {each.name!r} is requested twice.")
+        wanted[each.name] = each.parameters or _NO_OUTPUT_PARAMETERS
+    return wanted or dict.fromkeys(names, _NO_OUTPUT_PARAMETERS)
+
+
+def _tensor(array: NDArray) -> Reply:
+    if (dtype := name_of(array.dtype)) not in DATATYPES:
+        raise InvalidType(f"It is {dtype}, for which the protocol has no datatype. Use /v1.")
+    return {"datatype": DATATYPES[dtype], "shape": array.shape, "data": array}
+
+
+def _classes(context: Context, scores: NDArray, count: int, operand: Operand | None) -> Reply:
+    """The largest values as "value:index". As on Triton, a first axis of any length is a batch."""
+    is_fixed = operand and operand.shape and isinstance(operand.shape[0], int)
+    batch = () if is_fixed or scores.ndim < 2 else scores.shape[:1]
+    rows = scores.reshape(*batch, math.prod(scores.shape[len(batch) :]))
+    count = min(count, rows.shape[-1])
+    if count * math.prod(batch) > MAX_CLASSES:
+        raise LimitExceeded(f"A classification has at most {MAX_CLASSES:,} entries.")
+    values, indices = _run(context, "topk", args=[rows, count])
+    style = "f" if kind_of(values.dtype) == "f" else "d"
+    pairs = zip(values.ravel().tolist(), indices.ravel().tolist(), strict=True)
+    texts = [f"{value:{style}}:{index}" for value, index in pairs]
+    return {"datatype": "BYTES", "shape": values.shape, "data": texts}

@@ -1,0 +1,48 @@
+"""A kernel that takes as long as a test wants."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import opyard
+from opyard_service.registry.declarations import Library
+from server.doors import PATIENCE, eventually, open_door, run
+
+
+class Gated:
+    """A server whose op `test.gate` notes its argument, and returns once the gate is open."""
+
+    def __init__(self, headers=None):
+        self.headers = headers
+        self.ran, self.open, self.library = [], threading.Event(), Library()
+
+        @self.library.op("test.gate")
+        def gate(x: opyard.Spec) -> opyard.Spec:
+            return opyard.Spec.of(x)
+
+        @gate.reference
+        def wait(xp, x, *, out):
+            self.ran.append(x.item())
+            assert self.open.wait(PATIENCE)
+            out[...] = x
+
+    def call(self, way, number, **body):
+        with open_door(way, self.url, self.headers) as door:
+            return run(door, "test.gate", [number], **body)
+
+    def wait_for(self, waiters):
+        eventually(lambda: self.engine.hardware.cpu.queue.waiting == waiters)
+
+    @contextlib.contextmanager
+    def busy(self, way, **body):
+        """Holds the device with a call of 0. Gives a way to make more calls meanwhile."""
+        self.ran.clear()
+        self.open.clear()
+        with ThreadPoolExecutor(8) as pool:
+            self.first = pool.submit(self.call, way, 0, **body)
+            try:
+                eventually(lambda: self.ran == [0])
+                yield lambda number, **body: pool.submit(self.call, way, number, **body)
+            finally:
+                self.open.set()
+        self.first.result()
