@@ -96,7 +96,10 @@ def test_with_too_old_a_driver_cuda_exits_with_one_line_of_advice(data_dir):
 
 def test_a_data_folder_that_cannot_be_written_costs_only_the_cache(data_dir, tmp_path, capfd):
     (tmp_path / "file").touch()  # even root can make nothing under it
-    environment = gpu_environment(data_dir) | {"HOME": str(tmp_path / "file")}
+    environment = gpu_environment(data_dir) | {
+        "HOME": str(tmp_path / "file"),
+        "OPYARD_DATABASE": "",
+    }
     with (
         ServerProcess(tmp_path / "file" / "data", env=environment) as server,
         opyard.connect(server.url) as yard,
