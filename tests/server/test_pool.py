@@ -1,9 +1,13 @@
 """What a GPU needs of the allocator that all devices share."""
 
 import itertools
+import os
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 from opyard_service.devices import pool as pools
+from opyard_service.devices.cpu.memory import HostPool
 from server.doors import PATIENCE
 
 
@@ -38,3 +42,18 @@ def test_the_pool_answers_while_the_system_takes_a_block_back(monkeypatch):
     pool.give_back(pool.take(64))
     pool.trim()
     assert in_time == [True]
+
+
+def test_threads_that_take_shared_blocks_at_once_never_shrink_the_file(monkeypatch):
+    delays, truncate = [0.05], os.ftruncate
+
+    def slowly_at_first(file, size):
+        time.sleep(delays.pop() if delays else 0)
+        truncate(file, size)
+
+    monkeypatch.setattr(os, "ftruncate", slowly_at_first)
+    pool = HostPool(2**20, reclaim=lambda: None, shared=True)
+    with ThreadPoolExecutor(4) as threads:
+        blocks = list(threads.map(pool.take, [2**16] * 4))
+    assert sorted(block.file_offset for block in blocks) == list(range(0, 2**18, 2**16))
+    assert os.fstat(pool.file).st_size == 2**18

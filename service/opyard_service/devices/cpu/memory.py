@@ -5,6 +5,7 @@ import ctypes
 import math
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Callable
 
@@ -47,12 +48,15 @@ class HostPool(Pool[Mapping]):
         self.file = os.memfd_create("opyard") if shared else None
         """The descriptor of a sparse file, in which each block has a place that no other had."""
         self._file_bytes = 0
+        self._growing = threading.Lock()
 
     def _map_shared(self, size: int) -> Mapping:
         assert self.file is not None
-        block, offset = _map(size), self._file_bytes
-        self._file_bytes += round_up(size, mmap.PAGESIZE)
-        os.ftruncate(self.file, self._file_bytes)
+        block = _map(size)
+        with self._growing:
+            offset = self._file_bytes
+            self._file_bytes += round_up(size, mmap.PAGESIZE)
+            os.ftruncate(self.file, self._file_bytes)
         # Python's own mapping of a file would hold a descriptor for each block.
         address = ctypes.addressof(ctypes.c_char.from_buffer(block))
         access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
