@@ -79,10 +79,11 @@ class Trial:
         return tried
 
     def check_kept(self, axis, length):
-        results = []
-        for part in self.parts(length):
+        results, units = [], math.gcd(length, self.call.out.shape[axis])
+        for unit in self.parts(units):
+            part = slice(unit.start * length // units, unit.stop * length // units)
             shape = list(self.call.out.shape)
-            shape[axis] = shape[axis] // length * (part.stop - part.start)
+            shape[axis] = shape[axis] // units * (unit.stop - unit.start)
             resized = {self.rule.sized_by: shape} if self.rule.sized_by else {}
             results.append(self.run(self.piece(axis, part), **resized))
         self.agree([np.concat(each, axis) for each in zip(*results, strict=True)], self.whole)

@@ -54,13 +54,13 @@ def reshape(x: NDArray, shape: Dims) -> NDArray | None:
 
 @reshape.axes
 def reshape_axes(call: Call) -> AxisRule:
-    """An axis is kept where each of its rows becomes whole rows of one axis of the result."""
+    """An axis is kept where equal parts of it become equal parts of one axis of the result."""
     old, new = call[0].shape, call.out.shape
     starts = {math.prod(new[:axis]): axis for axis, length in enumerate(new) if length > 1}
     fates: list[Fate] = []
     for axis, length in enumerate(old):
         target = starts.get(math.prod(old[:axis])) if length > 1 and call.out.size else None
-        fates.append(target if target is not None and new[target] % length == 0 else MIXED)
+        fates.append(target if target is not None and math.gcd(new[target], length) > 1 else MIXED)
     return _moved(fates, sized_by="shape")
 
 

@@ -23,7 +23,10 @@ Fate: TypeAlias = int | Summed | None
 
 @dataclass(frozen=True)
 class AxisRule:
-    """Cut every input axis that is kept as output axis `k`, and the results join along `k`."""
+    """Cut every input axis that is kept as output axis `k`, and the results join along `k`.
+
+    Where the two lengths differ, as in a reshape, a cut must fall between rows of both.
+    """
 
     inputs: tuple[tuple[Fate, ...], ...]
     """For each input, the fate of each axis. An absent input has none."""
