@@ -3,12 +3,13 @@
 import contextlib
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import opyard
 from opyard_service.devices import queue
-from server.doors import PATIENCE, array_of, open_door, refused
+from server.doors import PATIENCE, array_of, open_door, refused, run
 from server.gate import Gated
 from support.servers import server_thread
 

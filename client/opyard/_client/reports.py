@@ -76,12 +76,25 @@ class Step:
     source: str | None = field(default=None, repr=False)
     seconds: float | None = None
     kernel_version: int | None = None
+    batch_size: int = 1
+    """The calls that shared this launch, and its time."""
 
     def __str__(self) -> str:
         op = f"{self.op}[{', '.join(self.ops)}]" if len(self.ops) > 1 else self.op
         call = f"{op}({', '.join(self.inputs)}) -> {', '.join(self.outputs)}"
         took = "" if self.seconds is None else f" in {self.seconds * 1e3:.3f} ms"
-        return f"{call}  on {self.device} by {self.kernel}{took}"
+        shared = f" for {self.batch_size} calls" if self.batch_size > 1 else ""
+        return f"{call}  on {self.device} by {self.kernel}{took}{shared}"
+
+
+@dataclass(frozen=True)
+class Batching:
+    """Whether calls that wait for the device run as one."""
+
+    max_size: int = 1
+    node: str | None = None
+    """The node that prevents it, if one does."""
+    note: str = "This server merges no calls."
 
 
 @dataclass(frozen=True)
@@ -93,6 +106,7 @@ class Plan:
     peak_bytes: int
     runnable: bool = True
     """False for a GPU's plan on a server that has none."""
+    batching: Batching = Batching()
 
     def __str__(self) -> str:
         lines = []
@@ -102,7 +116,7 @@ class Plan:
                 f"     {'won ' if each.chosen else 'lost'} {each.kernel}: {each.reason}"
                 for each in step.candidates
             ]
-        lines += [f"note: {note}" for note in self.notes]
+        lines += [f"note: {note}" for note in (*self.notes, self.batching.note)]
         return "\n".join([*lines, f"peak memory: {self.peak_bytes:,} bytes"])
 
 
@@ -113,5 +127,7 @@ def decode_step(entry: Mapping[str, Any]) -> Step:
 
 
 def decode_plan(reply: Mapping[str, Any]) -> Plan:
-    plan: Plan = from_fields(Plan, {**reply, "steps": list(map(decode_step, reply["steps"]))})
+    steps = list(map(decode_step, reply["steps"]))
+    batching = from_fields(Batching, reply.get("batching", {}))
+    plan: Plan = from_fields(Plan, {**reply, "steps": steps, "batching": batching})
     return plan

@@ -13,14 +13,16 @@ from opyard_service.api import replies
 from opyard_service.api.requests import GraphCall, GraphQuestion, GraphUpload, OpCall, Options
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.api.tensors import kept
+from opyard_service.compiler.batch import Batching, batching_of
 from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.plan import Step
 from opyard_service.devices.queue import Waiter
 from opyard_service.registry.program import Value
-from opyard_service.runtime.engine import Placed
+from opyard_service.runtime.loaded import Placed
 from opyard_service.runtime.work import Inputs, Work, graph_work, op_work
 
 _DEFAULTS = Options()
+_OPTED_OUT = Batching("Calls never merge. The option batch is false.")
 
 routes = Routes()
 
@@ -29,8 +31,9 @@ def run(context: Context, call: GraphCall, work: Work) -> Reply:
     """Run it."""
     engine, options = context.engine, call.options or _DEFAULTS
     deadline = options.timeout and time.monotonic() + options.timeout
+    waiter = Waiter(deadline, context.has_left)
     outputs, loaded, seconds = engine.run(
-        work, _target(options), Waiter(deadline, context.has_left), profile=options.profile
+        work, _target(options), waiter, profile=options.profile, batch=options.batch
     )
     names = work.output_names(len(outputs))
     if options.keep:
@@ -45,7 +48,10 @@ def run(context: Context, call: GraphCall, work: Work) -> Reply:
     reply["devices"], reply["outputs"] = loaded.devices, results
     if seconds is not None:
         timed = zip(loaded.placed.plan.steps, seconds, strict=True)
-        reply["steps"] = [{**_step(loaded.placed, step), "seconds": took} for step, took in timed]
+        reply["steps"] = [
+            {**_step(loaded.placed, step), "seconds": took, "batch_size": loaded.batch_size}
+            for step, took in timed
+        ]
     return reply
 
 
@@ -71,11 +77,17 @@ def explain(context: Context, call: GraphCall, work: Work) -> Reply:
         }
         for step in plan.steps
     ]
+    batching = batching_of(plan) if options.batch else _OPTED_OUT
     return {
         "steps": steps,
         "notes": plan.notes,
         "peak_bytes": plan.peak_bytes,
         "runnable": runnable,
+        "batching": {
+            "max_size": max(batching.sizes, default=1),
+            "node": batching.node,
+            "note": batching.note,
+        },
     }
 
 
@@ -154,7 +166,8 @@ def _specs(values: dict[str, Value]) -> list[dict[str, Any]]:
 def _step(placed: Placed, step: Step) -> dict[str, Any]:
     node, kernel = step.node, step.choice.kernel
     assert kernel is not None
-    members = group.computing if (group := node.call.attrs.get("group")) else [node]
+    group = node.call.epilogue or node.call.attrs.get("group")
+    members = group.computing if group else [node]
     return {
         "op": node.call.op.name,
         "ops": [member.call.op.name for member in members],

@@ -34,6 +34,7 @@ class Memory(BaseModel):
 class Device(BaseModel):
     name: str
     threads: int
+    waiting: int = Field(description="The calls in its queue.")
     memory: Memory
     model: str | None = Field(None, description="Of a GPU, as are the keys that follow.")
     compute_capability: str | None = None

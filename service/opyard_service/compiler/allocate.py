@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from opyard._spec import Spec
 from opyard_service.codegen.geometry import round_up
-from opyard_service.compiler.plan import Place, Plan, Step
+from opyard_service.compiler.plan import Lowered, Place, Plan, Step
 from opyard_service.compiler.select import Selected, Selection
 from opyard_service.registry.launch import Strides, View
 from opyard_service.registry.program import Value
@@ -31,7 +31,7 @@ class _Block:
         return Place(self.slot, self.offset + offset, spec, strides)
 
 
-def allocate(selection: Selection) -> Plan:
+def allocate(selection: Selection, lowered: Lowered) -> Plan:
     steps, layout = selection.steps, selection.layout
     owners = {layout(v).owner: at for at, step in enumerate(steps) for v in step.node.reads}
     last_use = owners | {layout(value).owner: len(steps) for value in selection.outputs}
@@ -90,6 +90,7 @@ def allocate(selection: Selection) -> Plan:
         keep=selection.keep,
         result_bytes=result_bytes,
         notes=list(dict.fromkeys(selection.notes)),
+        lowered=lowered,
     )
 
 

@@ -9,7 +9,7 @@ from opyard_service.compiler.allocate import allocate
 from opyard_service.compiler.fuse import fuse
 from opyard_service.compiler.lower import lower
 from opyard_service.compiler.place import place
-from opyard_service.compiler.plan import Argument, Plan
+from opyard_service.compiler.plan import Argument, Lowered, Plan
 from opyard_service.compiler.select import select
 from opyard_service.compiler.simplify import simplify
 from opyard_service.compiler.specialise import specialise
@@ -60,9 +60,14 @@ def compile_graph(
     program = replace(program, inputs=[*program.inputs, *weights.values()])
     stored = (Argument(v.spec, contiguous_strides(v.spec), device) for v in weights.values())
     arguments = [*arguments, *stored]
-    if device != "cpu":
-        program = place(program, arguments, snapshot, keep=target.keep)
-    if target.fuse:
-        program = fuse(program, selector)
-    plan = allocate(select(program, arguments, selector, keep=target.keep))
+    plan = compile_lowered(Lowered(program, selector, target.fuse), arguments, keep=target.keep)
     return replace(plan, weights={digest: value.spec for digest, value in weights.items()})
+
+
+def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bool) -> Plan:
+    program, selector, fuses = lowered
+    if selector.device != "cpu":
+        program = place(program, arguments, selector.snapshot, keep=keep)
+    if fuses:
+        program = fuse(program, selector)
+    return allocate(select(program, arguments, selector, keep=keep), lowered.afresh())

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from opyard._dtypes import NDArray
 from opyard._spec import Spec
 from opyard_service.registry.launch import VECTOR_BYTES, Launch, Strides
-from opyard_service.registry.program import Node
-from opyard_service.registry.selection import Choice
+from opyard_service.registry.program import Node, Program
+from opyard_service.registry.selection import Choice, Selector
 
 
 class Argument(NamedTuple):
@@ -20,6 +20,18 @@ class Argument(NamedTuple):
     device: str | None = None
     """Where it is resident. None is a tensor that came with the request."""
     alignment: int = VECTOR_BYTES
+
+
+class Lowered(NamedTuple):
+    """What the passes from `place` on start from."""
+
+    program: Program
+    selector: Selector
+    fuse: bool
+
+    def afresh(self) -> "Lowered":
+        """With a selector that remembers no choices, so that a plan does not keep them alive."""
+        return self._replace(selector=replace(self.selector))
 
 
 class Place(NamedTuple):
@@ -61,6 +73,8 @@ class Plan:
     """The results stay resident."""
     result_bytes: int
     notes: Sequence[str]
+    lowered: Lowered
+    """From this, the plan for several calls at once is made."""
     weights: Mapping[str, Spec] = field(default_factory=dict)
     """The stored arrays that are its last arguments, by digest."""
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-from opyard._errors import LimitExceeded, Timeout, Unavailable
+from opyard._errors import Error, LimitExceeded, Timeout, Unavailable
 
 T = TypeVar("T")
 
 MAX_WAITERS = 256
-_LOOK_SECONDS = 0.25
+LOOK_SECONDS = 0.25
+"""How often a call that waits looks whether it should give up."""
 
 
 class Waiter(NamedTuple):
@@ -20,12 +21,24 @@ class Waiter(NamedTuple):
 
     deadline: float | None = None
     has_left: Callable[[], bool] = lambda: False
+    has_place: bool = False
+    """It already counts among the device's waiters."""
+    has_turn: bool = False
+
+    def refusal(self) -> Error | None:
+        if self.deadline is not None and time.monotonic() > self.deadline:
+            return Timeout("The call's timeout passed before its turn on the device came.")
+        if self.has_left():
+            return Unavailable("The caller left before its turn on the device came.")
+        return None
 
     def check(self) -> None:
-        if self.deadline is not None and time.monotonic() > self.deadline:
-            raise Timeout("The call's timeout passed before its turn on the device came.")
-        if self.has_left():
-            raise Unavailable("The caller left before its turn on the device came.")
+        if refusal := self.refusal():
+            raise refusal
+
+
+class NoRoom(LimitExceeded):
+    """A call would have to wait for memory, which it must not do in its turn."""
 
 
 class DeviceQueue:
@@ -36,27 +49,50 @@ class DeviceQueue:
         # Every thread that enters a parallel region gets a team of its own, so only this one does.
         self._launcher = ThreadPoolExecutor(1, thread_name_prefix="opyard-launch")
 
+    @property
+    def is_busy(self) -> bool:
+        return self._turn.locked() or self.waiting > 0
+
     def run(self, job: Callable[[], T], waiter: Waiter, *, parallel: bool) -> T:
         """A job with no parallel region runs on the caller's thread, which saves two wake-ups."""
-        if not self._turn.acquire(blocking=False):
+        if not (waiter.has_turn or self._turn.acquire(blocking=False)):
             self._wait(waiter)
         try:
             return self._launcher.submit(job).result() if parallel else job()
         finally:
+            if not waiter.has_turn:
+                self._turn.release()
+
+    @contextlib.contextmanager
+    def turn(self, waiter: Waiter) -> Iterator[Waiter]:
+        """For one who chooses a job once the turn has come. Gives the waiter to run it with."""
+        self._wait(waiter)
+        try:
+            yield waiter._replace(has_turn=True)
+        finally:
             self._turn.release()
 
-    def _wait(self, waiter: Waiter) -> None:
+    def enter(self) -> None:
+        """Count as a waiter until `leave`."""
         with self._counting:
             if self.waiting >= MAX_WAITERS:
                 detail = f"{MAX_WAITERS} calls already wait for this device."
                 raise LimitExceeded(detail, status=429)
             self.waiting += 1
+
+    def leave(self) -> None:
+        with self._counting:
+            self.waiting -= 1
+
+    def _wait(self, waiter: Waiter) -> None:
+        if not waiter.has_place:
+            self.enter()
         try:
-            while not self._turn.acquire(timeout=_LOOK_SECONDS):
+            while not self._turn.acquire(timeout=LOOK_SECONDS):
                 waiter.check()
         finally:
-            with self._counting:
-                self.waiting -= 1
+            if not waiter.has_place:
+                self.leave()
         try:
             waiter.check()
         except BaseException:
@@ -77,7 +113,9 @@ class Admission:
         """A call that is alone is always let in, to find out itself whether it fits."""
         with self._changed:
             while self._admitted and self._admitted + nbytes > self._room():
-                self._changed.wait(_LOOK_SECONDS)
+                if waiter.has_turn:  # which those who were admitted may be waiting for
+                    raise NoRoom("The device's memory is taken by other calls.")
+                self._changed.wait(LOOK_SECONDS)
                 waiter.check()
             self._admitted += nbytes
         try:

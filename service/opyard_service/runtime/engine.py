@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,18 +16,18 @@ from opyard._graph import Graph
 from opyard._wire.literals import as_literal
 from opyard_service.compiler.pipeline import Target, compile_graph
 from opyard_service.compiler.place import device_inputs
-from opyard_service.compiler.plan import Plan, Step
 from opyard_service.compiler.specialise import specialise
-from opyard_service.devices.device import Device, Executable
+from opyard_service.devices.device import Device
 from opyard_service.devices.queue import Waiter
-from opyard_service.devices.steps import Seconds
-from opyard_service.devices.storage import Quota, Tensor
+from opyard_service.devices.storage import Tensor
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.call import Call
 from opyard_service.registry.program import Program, Value
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import KernelPending, Selector
+from opyard_service.runtime.batcher import Batcher
 from opyard_service.runtime.hardware import Hardware
+from opyard_service.runtime.loaded import Loaded, Placed, Result
 from opyard_service.runtime.plugins import load_plugins
 from opyard_service.runtime.replays import Replays
 from opyard_service.runtime.residents import Owner, Residents
@@ -41,29 +41,6 @@ _PLAN_OVERHEAD = 8  # what a plan or a graph weighs beyond its steps or nodes
 _LITERAL_BYTES = 256  # of literals, which weigh as much as a step or a node
 _TIDY_SECONDS = 0.25
 _SERVER = Owner("", "the server")
-
-
-class Placed(NamedTuple):
-    plan: Plan
-    device: str
-    runnable: bool = True
-    """False for a plan that supposes a GPU which this server lacks."""
-
-    def device_of(self, step: Step) -> str:
-        return "cpu" if step.node.on_host else self.device
-
-
-class Loaded(NamedTuple):
-    placed: Placed
-    executable: Executable
-    quota: Quota
-    devices: list[str]
-    """Where its steps run."""
-    weights: list[Tensor]
-
-
-Result: TypeAlias = tuple[Sequence[Any], Loaded, Seconds]
-"""The outputs are arrays, or resident tensors if the target keeps them."""
 
 
 class Keeper(Protocol):
@@ -89,6 +66,7 @@ class Engine:
         self.keeper: Keeper | None = None
         self.replays = Replays()
         self.plans: Cache[Hashable, Loaded] = Cache(MAX_CACHED_STEPS)
+        self._batcher = Batcher(self.plans, self.host_pool.empty, self._disable_crashed)
         self._graphs: Cache[str, Graph] = Cache(MAX_STORED_NODES)
         for device in hardware:
             device.quota.evict = self._drop_weights
@@ -133,7 +111,16 @@ class Engine:
         notes = [*plan.notes, f"This server cannot run this plan. {absent}"]
         return Placed(dataclasses.replace(plan, notes=notes), "cuda:0", runnable=False)
 
-    def run(self, work: Work, target: Target, waiter: Waiter, *, profile: bool = False) -> Result:
+    def run(
+        self,
+        work: Work,
+        target: Target,
+        waiter: Waiter,
+        *,
+        profile: bool = False,
+        batch: bool = True,
+    ) -> Result:
+        """With `batch`, a call that must wait for its device may run as one with others."""
         key = (work.key, target, self.registry.snapshot.generation, *work.inputs.keys)
         loaded = self.plans.get(key)
         while loaded is None:
@@ -144,10 +131,16 @@ class Engine:
                 self.keeper.await_verdict()
                 waiter.check()
         if target.keep:
-            loaded.quota.make_room(loaded.placed.plan.result_bytes)
+            loaded.device.quota.make_room(loaded.placed.plan.result_bytes)
         if waiter.deadline is not None:
             waiter.check()
-        return self._run(loaded, work, waiter, profile)
+        try:
+            if batch and loaded.device.queue.is_busy:
+                return self._batcher.run(key, loaded, work.inputs.tensors, waiter, profile)
+            return loaded.run(work.inputs.tensors, waiter, profile)
+        except KernelFailed:
+            self._disable_crashed()
+            raise
 
     def evaluate(
         self, work: Work, target: Target, *, profile: bool = False, most_bytes: float = math.inf
@@ -156,7 +149,11 @@ class Engine:
         loaded = self._load(work, target)
         if loaded.placed.plan.peak_bytes > most_bytes:
             raise LimitExceeded(f"This needs more than {most_bytes:,} bytes.")
-        return self._run(loaded, work, Waiter(), profile)
+        try:
+            return loaded.run(work.inputs.tensors, Waiter(), profile)
+        except KernelFailed:
+            self._disable_crashed()
+            raise
 
     def work_of(self, call: Call, arrays: Sequence[NDArray | None]) -> Work:
         """An array is None where the input is absent or header-only."""
@@ -181,15 +178,9 @@ class Engine:
             return copied
         return self.hardware.choose(device, set()).upload(self.download(tensor, waiter))
 
-    def _run(self, loaded: Loaded, work: Work, waiter: Waiter, profile: bool) -> Result:
-        seconds = [0.0] * len(loaded.placed.plan.steps) if profile else None
-        try:
-            outputs = loaded.executable.run(work.inputs.tensors + loaded.weights, waiter, seconds)
-        except KernelFailed:
-            if self.keeper:
-                self.keeper.disable_crashed()
-            raise
-        return outputs, loaded, seconds
+    def _disable_crashed(self) -> None:
+        if self.keeper:
+            self.keeper.disable_crashed()
 
     def _copied(self, tensor: Tensor, target: Target, waiter: Waiter) -> Any:
         schema, inputs = (
@@ -237,10 +228,9 @@ class Engine:
             if tensor is NO_DATA and slot in plan.read_slots:
                 spec = plan.arguments[slot].spec
                 raise InvalidValue(f"The tensor {spec} lacks the key 'data', which a run needs.")
-        devices = sorted(set(map(placed.device_of, plan.steps))) or [device.name]
         weights = [self.weights.on(device, *each) for each in plan.weights.items()]
-        loaded = Loaded(placed, device.load(plan), device.quota, devices, weights)
-        return self.plans.put(key, loaded, weight=_weight(len(plan.steps), graph))
+        loaded = Loaded(placed, device.load(plan), device, weights, _weight(len(plan.steps), graph))
+        return self.plans.put(key, loaded, weight=loaded.cache_weight)
 
     def _drop_weights(self) -> None:
         """Calls in flight and handles keep theirs. The others are read again when needed."""

@@ -65,7 +65,7 @@ class CpuDevice:
         return CompilerReport("c", True, self.toolchain.description, self.toolchain.compiles)
 
     def describe(self) -> dict[str, Any]:
-        return {"threads": self.threads}
+        return {"threads": self.threads, "waiting": self.queue.waiting}
 
     def load(self, plan: Plan) -> "CpuExecutable":
         self.pool.require(plan.peak_bytes)

@@ -78,6 +78,7 @@ class CudaDevice:
         return {
             "threads": properties["multiProcessorCount"]
             * properties["maxThreadsPerMultiProcessor"],
+            "waiting": self.queue.waiting,
             "model": properties["name"].decode(),
             "compute_capability": f"{properties['major']}.{properties['minor']}",
             "total_memory": self._total,

@@ -1,0 +1,203 @@
+"""Calls that wait for a device with the same plan run as one, and are cut apart again."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opyard._cache import Cache
+from opyard._dtypes import NDArray
+from opyard._errors import Error, KernelFailed
+from opyard._wire.frames import Allocator
+from opyard_service.compiler.batch import Batching, batching_of, compile_merged
+from opyard_service.devices.queue import LOOK_SECONDS, NoRoom, Waiter
+from opyard_service.devices.storage import Tensor
+from opyard_service.runtime.loaded import Loaded, Result
+
+
+@dataclass(eq=False)
+class _Ticket:
+    inputs: list[Tensor]
+    waiter: Waiter
+    profile: bool
+    called: threading.Event = field(default_factory=threading.Event)
+    """Set once it heads its line, or once the run that took it is over."""
+    position: int | None = None
+    """In the run that took it."""
+    merged: Result | None = None
+    """Of that run, unless it failed."""
+
+
+class _Line(NamedTuple):
+    """Calls that could merge, in the order of their arrival."""
+
+    name: Hashable
+    key: Hashable
+    """Of their plan. With a size, it is the key of a merged plan."""
+    loaded: Loaded
+    batching: Batching
+    tickets: list[_Ticket]
+
+
+class Batcher:
+    """The head of each line waits for the device's turn, and then takes along those behind it.
+    Nobody waits for a line to grow."""
+
+    def __init__(
+        self, plans: Cache[Hashable, Loaded], allocate: Allocator, on_failure: Callable[[], None]
+    ) -> None:
+        """`on_failure` is called once a merged run whose kernel failed has left its device."""
+        self._plans, self._allocate, self._on_failure = plans, allocate, on_failure
+        self._lines: dict[Hashable, _Line] = {}
+        self._planning: set[Hashable] = set()
+        self._lock = threading.Lock()
+
+    def run(
+        self, key: Hashable, loaded: Loaded, inputs: list[Tensor], waiter: Waiter, profile: bool
+    ) -> Result:
+        """For a call that finds its device busy."""
+        batching = loaded.batching = loaded.batching or batching_of(loaded.placed.plan)
+        if not batching.sizes:
+            return loaded.run(inputs, waiter, profile)
+        shared = (inputs[at] for at in batching.shared)
+        name = (key, *(each if each.storage else each.array.tobytes() for each in shared))
+        ticket = _Ticket(inputs, waiter._replace(has_place=True), profile)
+        line = self._join(_Line(name, key, loaded, batching, []), ticket)
+        try:
+            # After a merged run that failed, each call runs alone, so only the one at fault fails.
+            return self._wait(line, ticket) or loaded.run(inputs, ticket.waiter, profile)
+        finally:
+            loaded.device.queue.leave()
+
+    def _join(self, empty: _Line, ticket: _Ticket) -> _Line:
+        """A call that makes its line long enough for a new size first plans for that size, in time
+        that it would spend waiting."""
+        planned: set[int] = set()
+        while True:
+            with self._lock:
+                line = self._lines.get(empty.name, empty)
+                size = next(iter(_sizes(line, len(line.tickets) + 1)), 0)
+                key = (line.key, size)
+                if not size or size in planned or self._plans.get(key) or key in self._planning:
+                    line.loaded.device.queue.enter()
+                    line.tickets.append(ticket)
+                    self._close_up(line)
+                    return line
+                self._planning.add(key)
+            try:
+                planned.add(size)
+                self._plan(line, size)
+            finally:
+                self._planning.remove(key)
+
+    def _plan(self, line: _Line, size: int) -> None:
+        loaded = line.loaded
+        try:
+            plan = compile_merged(loaded.placed.plan, line.batching, size)
+            executable = loaded.device.load(plan)
+        except Error:  # such as a limit on memory, which a lone call is within
+            loaded.failed_sizes.add(size)
+            return
+        placed = loaded.placed._replace(plan=plan)
+        merged = replace(loaded, placed=placed, executable=executable, batch_size=size)
+        self._plans.put((line.key, size), merged, weight=merged.cache_weight)
+
+    def _wait(self, line: _Line, ticket: _Ticket) -> Result | None:
+        try:
+            while not ticket.called.wait(LOOK_SECONDS):
+                if ticket.position is None:
+                    ticket.waiter.check()
+            if ticket.position is None and (own := self._lead(line, ticket)):
+                return own
+        finally:
+            if ticket.position is None:
+                with self._lock:
+                    if ticket in line.tickets:
+                        line.tickets.remove(ticket)
+                        self._close_up(line)
+        return self._share(line, ticket)
+
+    def _lead(self, line: _Line, head: _Ticket) -> Result | None:
+        """Gives a result if the head ran alone."""
+        batch = [head]
+        try:
+            with line.loaded.device.queue.turn(head.waiter) as in_turn:
+                loaded, batch = self._take(line)
+                if len(batch) == 1:
+                    return loaded.run(head.inputs, in_turn, head.profile)
+                profile = any(ticket.profile for ticket in batch)
+                merged = loaded.run(self._stacked(line, batch), in_turn, profile)
+            for ticket in batch:
+                ticket.merged = merged
+        except (Error, MemoryError) as error:
+            if len(batch) == 1 and not isinstance(error, NoRoom):
+                raise
+            if isinstance(error, KernelFailed):
+                self._on_failure()
+        finally:
+            for ticket in batch:
+                ticket.called.set()
+        return None
+
+    def _take(self, line: _Line) -> tuple[Loaded, list[_Ticket]]:
+        """The largest plan that is ready and that the line fills, and the calls for it."""
+        # Those that have left, or are late, stay behind and find that out themselves.
+        present = {ticket for ticket in line.tickets[1:] if not ticket.waiter.refusal()}
+        with self._lock:
+            ready = [line.tickets[0], *(ticket for ticket in line.tickets if ticket in present)]
+            plans = (self._plans.get((line.key, size)) for size in _sizes(line, len(ready)))
+            loaded = next(filter(None, plans), line.loaded)
+            batch = ready[: loaded.batch_size]
+            for position, ticket in enumerate(batch):
+                ticket.position = position
+                line.tickets.remove(ticket)
+            self._close_up(line)
+        return loaded, batch
+
+    def _close_up(self, line: _Line) -> None:
+        if line.tickets:
+            self._lines[line.name] = line
+            line.tickets[0].called.set()
+        else:
+            del self._lines[line.name]
+
+    def _stacked(self, line: _Line, batch: Sequence[_Ticket]) -> list[Tensor]:
+        inputs = list(batch[0].inputs)
+        for at in line.batching.stacked:
+            parts = [ticket.inputs[at].array for ticket in batch]
+            rows, *rest = parts[0].shape
+            joined = self._allocate((len(parts) * rows, *rest), parts[0].dtype)
+            inputs[at] = Tensor(np.concatenate(parts, out=joined))
+        return inputs
+
+    def _share(self, line: _Line, ticket: _Ticket) -> Result | None:
+        """A call's own part of each merged result. One that is kept gets memory of its own."""
+        if ticket.merged is None or ticket.position is None:
+            return None
+        outputs, merged, seconds = ticket.merged
+        parts: list[Any] = [
+            array if axis is None else _part(array, axis, ticket.position, merged.batch_size)
+            for array, axis in zip(outputs, line.batching.axes, strict=True)
+        ]
+        if line.loaded.placed.plan.keep:
+            parts = [merged.device.upload(self._copy(part)) for part in parts]
+        return parts, merged, seconds if ticket.profile else None
+
+    def _copy(self, array: NDArray) -> NDArray:
+        copy: NDArray = self._allocate(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+
+def _sizes(line: _Line, count: int) -> list[int]:
+    """Those that so many calls would fill, the largest first."""
+    failed = line.loaded.failed_sizes
+    return [size for size in line.batching.sizes[::-1] if size <= count and size not in failed]
+
+
+def _part(array: NDArray, axis: int, position: int, count: int) -> NDArray:
+    rows = array.shape[axis] // count
+    own = slice(position * rows, (position + 1) * rows)
+    return np.ascontiguousarray(array[(*[slice(None)] * axis, own)])

@@ -1,0 +1,51 @@
+"""A plan that has a device, and one that is ready to run there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from opyard_service.compiler.batch import Batching
+from opyard_service.compiler.plan import Plan, Step
+from opyard_service.devices.device import Device, Executable
+from opyard_service.devices.queue import Waiter
+from opyard_service.devices.steps import Seconds
+from opyard_service.devices.storage import Tensor
+
+
+class Placed(NamedTuple):
+    plan: Plan
+    device: str
+    runnable: bool = True
+    """False for a plan that supposes a GPU which this server lacks."""
+
+    def device_of(self, step: Step) -> str:
+        return "cpu" if step.node.on_host else self.device
+
+
+@dataclass(eq=False, slots=True)
+class Loaded:
+    placed: Placed
+    executable: Executable
+    device: Device
+    weights: list[Tensor]
+    cache_weight: int
+    batch_size: int = 1
+    """How many calls one run answers."""
+    batching: Batching | None = None
+    """Found when a call first has to wait."""
+    failed_sizes: set[int] = field(default_factory=set)
+    """The numbers of calls for which no merged plan could be made."""
+    devices: list[str] = field(init=False)
+    """Where its steps run."""
+
+    def __post_init__(self) -> None:
+        used = set(map(self.placed.device_of, self.placed.plan.steps))
+        self.devices = sorted(used) or [self.device.name]
+
+    def run(self, inputs: list[Tensor], waiter: Waiter, profile: bool) -> "Result":
+        seconds = [0.0] * len(self.placed.plan.steps) if profile else None
+        return self.executable.run(inputs + self.weights, waiter, seconds), self, seconds
+
+
+Result: TypeAlias = tuple[Sequence[Any], Loaded, Seconds]
+"""The outputs are arrays, or resident tensors if the target keeps them."""
