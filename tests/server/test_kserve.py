@@ -9,12 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
+import onnxruntime
 import pytest
 import scipy.special
 import tritonclient.http as triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from onnx import TensorProto, helper, numpy_helper
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import opyard
@@ -280,6 +282,65 @@ def test_a_registered_op_has_its_versions(own):
         assert_same(result.as_numpy("out"), X * factor)
     with refused(404, "no version '3', only 1, 2"):
         client.get_model_config("team.scale", "3", headers=bearer())
+
+
+@pytest.fixture(scope="module")
+def oracle(own):
+    """ONNX Runtime, on the model that the server has as team.classifier."""
+    nodes = [
+        helper.make_node("MatMul", ["input.1", "w"], ["h"]),
+        helper.make_node("Div", ["h", "temperature"], ["logits"]),
+        helper.make_node("Softmax", ["logits"], ["probs:0"]),
+        helper.make_node("ArgMax", ["logits"], ["class"], axis=1, keepdims=0),
+        helper.make_node("Relu", ["w"], ["fixed"]),
+    ]
+    tensor, real = helper.make_tensor_value_info, TensorProto.FLOAT
+    inputs = [tensor("input.1", real, ["batch", 5]), tensor("temperature", real, [])]
+    outputs = [
+        tensor("probs:0", real, ["batch", 3]),
+        tensor("class", TensorProto.INT64, ["batch"]),
+        tensor("fixed", real, [5, 3]),
+    ]
+    graph = helper.make_graph(nodes, "g", inputs, outputs, [numpy_helper.from_array(X.T, "w")])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    own.yard.load_onnx(model, name="team.classifier")
+    return onnxruntime.InferenceSession(model.SerializeToString())
+
+
+def test_a_model_has_its_own_names_datatypes_and_shapes(own, oracle):
+    assert own.client.is_model_ready("team.classifier", headers=bearer())
+    metadata = own.client.get_model_metadata("team.classifier", headers=bearer())
+    config = own.client.get_model_config("team.classifier", headers=bearer())
+    assert config["max_batch_size"] == 0
+    for side, tensors in (("input", oracle.get_inputs()), ("output", oracle.get_outputs())):
+        for true, told, set_up in zip(tensors, metadata[f"{side}s"], config[side], strict=True):
+            datatype = {"tensor(float)": "FP32", "tensor(int64)": "INT64"}[true.type]
+            shape = [-1 if length == "batch" else length for length in true.shape]
+            assert told == {"name": true.name, "datatype": datatype, "shape": shape}
+            assert (set_up["name"], set_up["dims"]) == (true.name, shape)
+            assert set_up["data_type"] == f"TYPE_{datatype}"
+
+
+@pytest.mark.parametrize(("rows", "scalar"), [(1, ()), (3, (1,))])
+def test_a_model_matches_onnx_runtime(own, oracle, rows, scalar):
+    feed = {"input.1": X[:rows], "temperature": np.array(2, np.float32)}
+    sent = tensors({**feed, "temperature": feed["temperature"].reshape(scalar)})
+    result = own.client.infer("team.classifier", sent, headers=bearer())
+    expected = oracle.run(None, feed)
+    for output, value in zip(oracle.get_outputs(), expected, strict=True):
+        np.testing.assert_allclose(result.as_numpy(output.name), value, rtol=1e-5, strict=True)
+
+    wanted = [triton.InferRequestedOutput(name, class_count=1) for name in ("probs:0", "fixed")]
+    result = own.client.infer("team.classifier", sent, outputs=wanted, headers=bearer())
+    assert [int(row[0].split(b":")[1]) for row in result.as_numpy("probs:0")] == [*expected[1]]
+    assert result.as_numpy("fixed").tolist() == [b"%f:%d" % (X.max(), X.T.argmax())]
+
+
+def test_a_model_refuses_other_tensors_by_their_own_names(own, oracle):
+    scalar = {"temperature": np.array(2, np.float32)}
+    for wrong in ({}, {"input.1": X.astype(np.int8)}, {"input.1": X.T}):
+        with refused(400, r"input\.1"):
+            own.client.infer("team.classifier", tensors(wrong | scalar), headers=bearer())
 
 
 def test_an_op_with_no_kernel_is_not_ready(own):

@@ -1,8 +1,10 @@
 """The OpenAPI document is valid, complete, and true of real replies."""
 
+import base64
 import re
 
 import jsonschema
+import onnx.parser
 import openapi_spec_validator
 import pytest
 
@@ -13,6 +15,7 @@ from server.doors import JSON, graph_of, open_door, ref, tensor
 from support.servers import server_thread
 
 LARGE = {"dtype": "float32", "shape": [512, 512]}
+MODEL = '<ir_version: 8, opset_import: ["": 17]> g (float[n] x) => (float[n] y) { y = Relu(x) }'
 FIRST = """
 int kernel(const Tensor *in, const Tensor *out, const Attrs *attrs, void *scratch) {
   for (int64_t row = 0; row < out->size; row++)
@@ -106,6 +109,9 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
     call(f"DELETE {kernel}", **named)
     call("DELETE /v1/ops/{op}", op="team.norm")
     call("DELETE /v1/arrays/{name}", name="team.a")
+    model = base64.b64encode(onnx.parser.parse_model(MODEL).SerializeToString()).decode()
+    for dry_run in (True, False):
+        call("PUT /v1/models/{op}", {"model": model, "dry_run": dry_run}, op="team.model")
     call("POST /v1/tokens", {"name": "ci", "scopes": ["run"]})
     call("DELETE /v1/tokens/{name}", name="ci")
     call("GET /v1/tokens")

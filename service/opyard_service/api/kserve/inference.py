@@ -133,7 +133,8 @@ def _array(context: Context, tensor: RequestInput, operand: Operand) -> NDArray:
         array = decode_tensor(written, context.engine.host_pool.empty)
     assert isinstance(array, np.ndarray)
     # Triton has no 0-d inputs, so its callers send a model's scalar as [1].
-    return array.reshape(()) if operand.shape == () and spec.shape == (1,) else array
+    is_scalar = operand.shape is not None and not operand.shape
+    return array.reshape(()) if is_scalar and spec.shape == (1,) else array
 
 
 def _wanted(
