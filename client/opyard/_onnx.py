@@ -66,7 +66,13 @@ def array_of(tensor: onnx.TensorProto) -> NDArray:
         raise InvalidValue(f"The tensor {tensor.name[:100]!r} is damaged: {error}") from None
 
 
-def tensors_in(holder: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
+def tensors_of(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from _tensors_in(model.graph)
+    for function in model.functions:
+        yield from _tensors_in(function)
+
+
+def _tensors_in(holder: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
     """Its initializers and its nodes' attributes, and those of the graphs inside it."""
     yield from getattr(holder, "initializer", ())
     defaults = getattr(holder, "attribute_proto", ())
@@ -74,4 +80,4 @@ def tensors_in(holder: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.Te
         if attribute.HasField("t"):
             yield attribute.t
         if attribute.HasField("g"):
-            yield from tensors_in(attribute.g)
+            yield from _tensors_in(attribute.g)

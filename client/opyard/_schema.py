@@ -34,6 +34,11 @@ class Operand:
     """Its values decide a shape or a branch, so they are part of the plan."""
 
     @property
+    def declaration(self) -> str:
+        lengths = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
+        return f"{self.label} as {self.dtype}[{','.join(map(str, lengths))}]"
+
+    @property
     def label(self) -> str:
         return self.alias or self.name
 

@@ -9,6 +9,7 @@ from opyard._cli.options import AsJson, Device, OpName, Token, Url
 from opyard._cli.text import print_lines, print_table
 from opyard._client.catalog import op_path
 from opyard._client.client import Client, connect
+from opyard._schema import Schema
 
 
 def ops(
@@ -44,6 +45,7 @@ def show(op: OpName, as_json: AsJson = False, url: Url = None, token: Token = No
         return
     lines = [each["declaration"] for each in details["overloads"]]
     lines += ["", schema.doc, "", f"outputs: {', '.join(each.name for each in schema.outputs)}"]
+    lines += declared_operands(schema)
     lines.append(f"runs on: {', '.join(details['devices']) or 'nothing'}")
     if schema.flags:
         lines.append(f"flags: {', '.join(schema.flags)}")
@@ -65,6 +67,12 @@ def show(op: OpName, as_json: AsJson = False, url: Url = None, token: Token = No
     if history := details.get("history"):
         print()
         print_table(("when", "who", "what"), ((e["at"], e["author"], _deed(e)) for e in history))
+
+
+def declared_operands(schema: Schema) -> list[str]:
+    """Only a model declares their dtypes and shapes."""
+    sides = (("takes", schema.inputs), ("gives", schema.outputs))
+    return [f"{verb} {each.declaration}" for verb, side in sides for each in side if each.dtype]
 
 
 def _pinned(kernel: dict[str, Any]) -> str:

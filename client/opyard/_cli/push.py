@@ -1,16 +1,17 @@
-"""`opyard push`: publish a kernel from a file."""
+"""`opyard push`: publish a kernel or a model from a file."""
 
 import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import typer
 
+from opyard._cli.catalog import declared_operands
 from opyard._cli.options import AsJson, Token, Url
 from opyard._cli.text import print_lines
 from opyard._client.client import connect
@@ -18,14 +19,19 @@ from opyard._errors import InvalidValue, Rejected
 from opyard._schema import Schema
 
 _LANGUAGES: dict[str, Literal["c", "cuda"]] = {".c": "c", ".cu": "cuda"}
+_FOR_MODELS = ("file", "name", "replace", "as_json", "url", "token")
 
 Size = Annotated[str | None, typer.Option(help="A number or an expression; CUDA may take three.")]
 
 
 def push(
-    file: Annotated[Path, typer.Argument(help="A kernel: a .c or a .cu file.")],
-    op: Annotated[str, typer.Option(help="The op that it computes.")],
-    name: Annotated[str | None, typer.Option(show_default="the file's")] = None,
+    context: typer.Context,
+    file: Annotated[Path, typer.Argument(help="A kernel (.c or .cu), or a model (.onnx).")],
+    op: Annotated[str | None, typer.Option(help="The op that a kernel computes.")] = None,
+    name: Annotated[
+        str | None,
+        typer.Option(help="A model's, such as team.minilm. A kernel's defaults to the file's."),
+    ] = None,
     when: Annotated[str, typer.Option(help="The calls that it takes.")] = "True",
     priority: Annotated[
         str, typer.Option(help="fallback, default, optimized, experimental, or a number.")
@@ -44,9 +50,22 @@ def push(
     url: Url = None,
     token: Token = None,
 ) -> None:
-    """Compile, verify, time and publish a kernel."""
+    """Compile, verify, time and publish a kernel, or register an ONNX model as an op."""
+    if file.suffix.lower() == ".onnx":
+        _refuse_kernel_options(context)
+        if name is None:
+            raise InvalidValue("A model needs a name, as in --name team.minilm.")
+        with connect(url, token) as yard, _progress_bar(file.name) as progress:
+            schema = yard.load_onnx(file, name, replace=replace, progress=progress).schema
+        lines = [f"Registered {schema.pinned_name}.", *declared_operands(schema)]
+        print_lines(
+            json.dumps(dataclasses.asdict(schema), indent=2) if as_json else "\n".join(lines)
+        )
+        return
     if (language := _LANGUAGES.get(file.suffix.lower())) is None:
-        raise InvalidValue(f"{file} is neither a .c nor a .cu file.")
+        raise InvalidValue(f"{file} is not a .c, a .cu or an .onnx file.")
+    if op is None:
+        raise InvalidValue("A kernel needs --op, the op that it computes.")
     # The compiler minds only the code, so a comment in another encoding does no harm.
     source = file.read_text(encoding="utf-8-sig", errors="replace")
     with connect(url, token) as yard, _naming(file):
@@ -66,6 +85,36 @@ def push(
             dry_run=dry_run,
         )
     print_lines(json.dumps(dataclasses.asdict(report), indent=2) if as_json else str(report))
+
+
+def _refuse_kernel_options(context: typer.Context) -> None:
+    for each in context.command.params:
+        if each.name not in _FOR_MODELS and context.params[str(each.name)] not in (
+            each.default,
+            (),
+        ):
+            raise InvalidValue(f"{each.opts[0]} is for kernels, and not for a model.")
+
+
+@contextlib.contextmanager
+def _progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(label, total=None)
+
+        def update(sent: int, total: int) -> None:
+            stage = "sending" if sent < total else "storing"
+            bar.update(task, completed=sent, total=total, description=f"{label}: {stage}")
+
+        yield update
 
 
 @contextlib.contextmanager

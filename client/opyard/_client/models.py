@@ -66,13 +66,9 @@ def _opened(source: Any) -> tuple[onnx.ModelProto, Path | None]:
 def _detach_large_tensors(model: onnx.ModelProto, folder: Path | None) -> dict[str, NDArray]:
     """Each is left with a key for its location. Small external tensors move into the model."""
     large: dict[str, NDArray] = {}
-    for tensor in (
-        t for holder in (model.graph, *model.functions) for t in _onnx.tensors_in(holder)
-    ):
-        is_large, is_external = (
-            math.prod(tensor.dims) > _MOST_INLINE_ELEMENTS,
-            _onnx.is_external(tensor),
-        )
+    for tensor in _onnx.tensors_of(model):
+        is_large = math.prod(tensor.dims) > _MOST_INLINE_ELEMENTS
+        is_external = _onnx.is_external(tensor)
         if _onnx.dtype_of(tensor.data_type) is None or not (is_large or is_external):
             continue
         array = _mapped(tensor, folder) if is_external else _onnx.array_of(tensor)

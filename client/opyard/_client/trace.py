@@ -17,7 +17,7 @@ from opyard._client.snapshots import Snapshot
 from opyard._dtypes import PYTHON_NUMBERS
 from opyard._errors import Error, InvalidType
 from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
-from opyard._schema import Schema
+from opyard._schema import Operand, Schema
 from opyard._spec import Spec
 from opyard._wire.graphs import encode_graph
 from opyard._wire.literals import as_literal
@@ -109,13 +109,15 @@ class Trace:
         self._specs[ref] = spec
         return ref
 
-    def _tensor(self, value: Any, _: object = None) -> Any:
+    def _tensor(self, value: Any, operand: Operand | None = None) -> Any:
         if isinstance(value, Symbol) and value._backend is self:
             return value_of(value)
         if type(value) in PYTHON_NUMBERS:
             return as_literal(value)
         if isinstance(value, list | tuple) and any(isinstance(each, Symbol) for each in value):
             raise InvalidType("A list of traced arrays is not an array. Join them with np.stack.")
+        if operand and operand.static and not isinstance(value, Symbol):
+            return as_literal(host_array(value).tolist())
         held = (
             resident_of(value)
             if isinstance(value, Symbol)

@@ -22,7 +22,7 @@ class Interface:
         for operand, spec in zip(self.inputs, call.given, strict=True):
             if not spec.weak and name_of(spec.dtype) != operand.dtype:
                 raise InvalidType(
-                    f"{call.op.name} takes {_declared(operand)}, not {spec}. Cast it with astype."
+                    f"{call.op.name} takes {operand.declaration}, not {spec}. Cast it with astype."
                 )
         return [as_dtype(operand.dtype) for operand in self.inputs]
 
@@ -32,11 +32,11 @@ class Interface:
         def checked(*inputs: Spec) -> list[Spec]:
             for operand, spec in zip(self.inputs, inputs, strict=True):
                 if not _fits(operand.shape, spec):
-                    raise InvalidValue(f"It takes {_declared(operand)}, not {spec}.")
+                    raise InvalidValue(f"It takes {operand.declaration}, not {spec}.")
             outputs = infer(*inputs)
             for operand, spec in zip(self.outputs, outputs, strict=True):
                 if operand.dtype not in (None, name_of(spec.dtype)):
-                    raise InvalidType(f"It declares {_declared(operand)}, and computes {spec}.")
+                    raise InvalidType(f"It declares {operand.declaration}, and computes {spec}.")
             return outputs
 
         return checked
@@ -67,8 +67,3 @@ def _fits(shape: Sequence[int | str | None] | None, spec: Spec) -> bool:
         return True
     pairs = zip(shape, spec.shape, strict=False)
     return len(shape) == spec.ndim and all(n == m for n, m in pairs if isinstance(n, int))
-
-
-def _declared(operand: Operand) -> str:
-    lengths = ["..."] if operand.shape is None else ["?" if n is None else n for n in operand.shape]
-    return f"{operand.label} as {operand.dtype}[{','.join(map(str, lengths))}]"
