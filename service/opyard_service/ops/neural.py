@@ -130,7 +130,15 @@ def log_softmax(x: Spec, axis: Axis = -1) -> Spec:
 @in_wide_floats
 def log_softmax_from_reductions(x: Array, *, axis: int) -> Any:
     shifted = _less_its_largest(x, axis)
-    return shifted - xp.log(xp.sum(xp.exp(shifted), axis=axis, keepdims=True))
+    return shifted - log_of_sum(shifted, axis)
+
+
+def log_of_sum(shifted: Array, axis: int | tuple[int, ...]) -> Any:
+    """Of the exponentials of rows whose largest is 0. Added to its 1, small terms would be lost."""
+    is_largest = shifted == 0
+    terms = xp.where(is_largest, 0, xp.exp(shifted)), xp.astype(is_largest, shifted.dtype)
+    rest, ones = (xp.sum(each, axis=axis, keepdims=True) for each in terms)
+    return xp.log1p(rest + (ones - 1))
 
 
 def _normalised(x: Spec, **parameters: Spec | None) -> Spec:

@@ -1,7 +1,7 @@
 """Building a program: binding overloads, promoting, inferring, and tracing array code."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,6 +48,7 @@ class Builder:
         self._constants: dict[tuple[Any, ...], Value] = {}
         self.weights: dict[str, Value] = {}
         """The stored arrays that the bodies of ops have brought in, by digest."""
+        self._makers: dict[Value, Node] = {}
         self._names: dict[str, int] = {}
         self._depth = self._values = 0
 
@@ -107,7 +108,8 @@ class Builder:
             raise LimitExceeded(f"A graph computes at most {MAX_VALUES:,} values, once expanded.")
         names = call.op.schema.output_names(len(specs))
         outputs = [Value(f"{name}/{n}", spec) for n, spec in zip(names, specs, strict=True)]
-        self.nodes.append(Node(self.origin, call, inputs, outputs))
+        self.nodes.append(node := Node(self.origin, call, inputs, outputs))
+        self._makers[outputs[0]] = node
         return outputs
 
     def trace(
@@ -192,7 +194,7 @@ class Builder:
         )
         op, attrs = self.snapshot.ops["fit" if must_fit else "astype"], {"dtype": dtype}
         if value.constant is not None:
-            return self.constant(_computed(self._call(op, [value], attrs), [value])[0])
+            return self.constant(self._call(op, [value], attrs).computed([value.constant])[0])
         return self.add(op, [value], attrs)[0]
 
     def _folded(self, call: Call, inputs: Sequence[Value | None]) -> list[Value] | None:
@@ -200,7 +202,7 @@ class Builder:
             return None
         if any(spec.size > MAX_FOLDED_ELEMENTS for spec in call.outputs):
             return None
-        arrays = _computed(call, inputs)
+        arrays = call.computed([value and value.constant for value in inputs])
         return [self.constant(a, weak=s.weak) for a, s in zip(arrays, call.outputs, strict=True)]
 
     def _name(self, op: Op) -> str:
@@ -236,17 +238,6 @@ def _pattern(arguments: Sequence[Any], tensors: dict[Value, int]) -> tuple[Hasha
     return tuple(pattern)
 
 
-def _computed(call: Call, constants: Sequence[Value | None]) -> list[NDArray]:
-    """The outputs of a call whose inputs are all known, by its reference kernel."""
-    arrays = [np.empty(spec.shape, spec.dtype) for spec in call.outputs]
-    try:
-        with np.errstate(all="ignore"):
-            call.reference(np)(*(value and value.constant for value in constants), *arrays)
-    except NUMPY_ERRORS as error:
-        raise from_numpy(error) from None
-    return arrays
-
-
 def _known(value: Value | None, operand: Operand) -> Known:
     if value is None or value.constant is None:
         raise InvalidValue(
@@ -260,6 +251,20 @@ def _scalar(value: Value | None) -> Any:
     if value is None or value.constant is None or value.spec.shape:
         return None
     return value.constant.item()
+
+
+class Maker(NamedTuple):
+    inputs: list[Any]
+    attrs: Mapping[str, Any]
+
+
+def maker_of(array: Symbol, op: str) -> Maker | None:
+    """For array code: the call that gave an array, if that was a call of `op`."""
+    builder = array._backend
+    assert isinstance(builder, Builder)
+    node = builder._makers.get(value_of(array))
+    is_it = node and node.call.op.key == op
+    return Maker(builder._wrapped(node.inputs), node.call.attrs) if node and is_it else None
 
 
 def constant_of(array: Symbol) -> Any:

@@ -4,8 +4,10 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from opyard._dtypes import COMPLEXES, DType, Scalar, name_of
-from opyard._errors import CALLER_ERRORS, InvalidType, from_numpy
+import numpy as np
+
+from opyard._dtypes import COMPLEXES, DType, NDArray, Scalar, name_of
+from opyard._errors import CALLER_ERRORS, NUMPY_ERRORS, InvalidType, from_numpy
 from opyard._spec import Spec
 from opyard_service.registry.rules import AxisRule, LoopRule
 
@@ -33,6 +35,9 @@ class Call:
         """The value of each input that is a constant number."""
         self.structure: Hashable | None = None
         """Set where distinct calls may still be the same work, as fused groups are."""
+        self.epilogue: Any = None
+        """A fused group that its kernel runs on the result. The node's inputs then go on with the
+        group's, and its outputs are the group's."""
         self._outputs: tuple[Spec, ...] = _NOT_YET
         self._dtypes: Sequence[DType | None] = _NOT_YET
         self._axes: AxisRule | None = _NOT_YET
@@ -92,6 +97,16 @@ class Call:
         """The reference kernel on the namespace `xp`."""
         assert self.op.reference_kernel is not None
         return self.bound(functools.partial(self.op.reference_kernel, xp))
+
+    def computed(self, inputs: Sequence[Any]) -> list[NDArray]:
+        """The outputs for arrays that are known when planning, by the reference kernel."""
+        arrays = [np.empty(spec.shape, spec.dtype) for spec in self.outputs]
+        try:
+            with np.errstate(all="ignore"):
+                self.reference(np)(*inputs, *arrays)
+        except NUMPY_ERRORS as error:
+            raise from_numpy(error) from None
+        return arrays
 
     def bound(self, kernel: Callable[..., Any]) -> Callable[..., None]:
         """A kernel in Python, made to take just the input arrays and then the output arrays."""

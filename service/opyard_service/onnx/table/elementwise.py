@@ -11,7 +11,7 @@ from opyard_service.onnx.table.common import Header, adapts
 from opyard_service.ops.common import cast, in_wide_floats
 
 _SAME_NAME = (
-    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log Log1p "
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log1p "
     "Reciprocal Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh"
 )
 _UNARY = {name: name.lower() for name in _SAME_NAME.split()} | {

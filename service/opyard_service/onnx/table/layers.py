@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT32, FLOAT64, DType, kind_of, widened
+from opyard._dtypes import FLOAT16, FLOAT32, FLOAT64, DType, kind_of, widened
 from opyard._errors import InvalidValue
 from opyard._schema import EXPANSION
 from opyard_service.onnx.table.common import adapts, on_axis
@@ -31,18 +32,26 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Any:
-    if (a.ndim, b.ndim) != (2, 2):
-        raise InvalidValue(f"It takes two matrices, not the shapes {a.shape} and {b.shape}.")
+    if b.ndim != 2:
+        raise InvalidValue(f"B must be a matrix, not of shape {b.shape}.")
 
     def scaled(x: Array, factor: float) -> Any:
         return x if factor == 1 else cast(x, _wide_float(x.dtype)) * factor
 
-    product = scaled((a.mT if transA else a) @ (b.mT if transB else b), alpha)
+    product = scaled((a.mT if transA and a.ndim > 1 else a) @ (b.mT if transB else b), alpha)
     return cast(product if c is None or not beta else product + scaled(c, beta), a.dtype)
 
 
 def _wide_float(dtype: DType) -> DType:
     return widened(dtype) if kind_of(dtype) == "f" else FLOAT64
+
+
+def _softmax(x: Array, axis: int) -> Any:
+    """In float16 the standard rounds after each step, which is followed if no sum can overflow."""
+    if x.dtype != FLOAT16 or not 0 < x.shape[axis] <= np.finfo(FLOAT16).max:
+        return xp.softmax(x, axis=axis)
+    weights = xp.exp(x - xp.max(x, axis=axis, keepdims=True))
+    return weights / xp.sum(weights, axis=axis, keepdims=True)
 
 
 def _hardmax(x: Array, axis: int) -> Any:
@@ -63,7 +72,7 @@ def _over_scores(op_type: str, function: Callable[..., Any], to: str) -> None:
         return function(rows, axis=axis).reshape(x.shape)
 
 
-_over_scores("Softmax", xp.softmax, "softmax")
+_over_scores("Softmax", _softmax, "softmax")
 _over_scores("LogSoftmax", xp.log_softmax, "log_softmax")
 _over_scores("Hardmax", _hardmax, EXPANSION)
 

@@ -13,6 +13,8 @@ from opyard._dtypes import FLOAT64, DType, kind_of, widened
 from opyard._schema import EXPANSION
 from opyard_service.onnx.table.common import adapts, along
 from opyard_service.ops.common import cast
+from opyard_service.ops.neural import log_of_sum
+from opyard_service.registry.builder import maker_of
 from opyard_service.registry.signatures import Ints
 
 
@@ -36,11 +38,11 @@ def _floats(x: Array) -> Any:
     return cast(x, widened(x.dtype) if kind_of(x.dtype) == "f" else FLOAT64)
 
 
-def _log_sum_exp(x: Array, *, axis: Ints, keepdims: bool) -> Any:
+def log_sum_exp(x: Array, *, axis: Ints, keepdims: bool) -> Any:
     x = _floats(x)
     largest = _extreme("max")(x, axis=axis, keepdims=True)
     shift = xp.where(xp.isfinite(largest), largest, 0)
-    result = xp.log(xp.sum(xp.exp(x - shift), axis=axis, keepdims=True)) + shift
+    result = log_of_sum(x - shift, axis) + shift
     return result if keepdims else xp.squeeze(result, axis)
 
 
@@ -64,10 +66,20 @@ _reduction("ReduceMean", xp.mean, "mean")
 _reduction("ReduceMax", _extreme("max"), "max")
 _reduction("ReduceMin", _extreme("min"), "min")
 _reduction("ReduceSumSquare", _sum_of_squares)
-_reduction("ReduceLogSumExp", _log_sum_exp)
+_reduction("ReduceLogSumExp", log_sum_exp)
 _reduction("ReduceL1", lambda x, **over: xp.sum(abs(x), **over))
 _reduction("ReduceL2", lambda x, **over: xp.sqrt(_sum_of_squares(_floats(x), **over)))
 _reduction("ReduceLogSum", lambda x, **over: xp.log(xp.sum(_floats(x), **over)))
+
+
+@adapts("Log", to="log")
+def log(x: Array) -> Any:
+    """A sum of exponentials, as in an inlined LogSoftmax, has a better logarithm than its own."""
+    total = maker_of(x, "sum")
+    if total and total.attrs["axis"] and (power := maker_of(total.inputs[0], "exp")):
+        over = {key: total.attrs[key] for key in ("axis", "keepdims")}
+        return cast(log_sum_exp(power.inputs[0], **over), x.dtype)
+    return xp.log(x)
 
 
 def _position(op_type: str, op: str) -> None:

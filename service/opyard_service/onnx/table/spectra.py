@@ -1,0 +1,102 @@
+"""Fourier transforms, as products with the transform's matrix. A last axis holds the real part,
+and the imaginary one if there is any."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from opyard._array.array import Array
+from opyard._array.symbol import xp
+from opyard._dtypes import FLOAT32, FLOAT64, DType
+from opyard._errors import InvalidValue
+from opyard_service.onnx.table.common import adapts
+from opyard_service.ops.common import cast
+
+MAX_LENGTH = 8192
+"""The matrix has the square of this many elements."""
+
+
+def _require_short(length: int) -> None:
+    if not 0 < length <= MAX_LENGTH:
+        raise InvalidValue(f"A transform's length is 1 to {MAX_LENGTH:,}, not {length:,}.")
+
+
+def _transformed(x: Array, length: int, *, inverse: bool, onesided: bool) -> Any:
+    """Along the last axis but one."""
+    _require_short(length)
+    if x.shape[-1] not in (1, 2):
+        raise InvalidValue(f"The last axis has the length 1 or 2, not {x.shape[-1]}.")
+    half, to_real = length // 2 + 1, inverse and onesided
+    wide = cast(x[..., : half if to_real else length, :], FLOAT64)
+    given = xp.arange(wide.shape[-2])[:, None]
+    turns = given * xp.arange(half if onesided and not inverse else length) % length
+    angles = xp.arange(length) * ((2 if inverse else -2) * math.pi / length)
+    cos, sin = xp.take(xp.cos(angles), turns), xp.take(xp.sin(angles), turns)
+    if to_real:  # each bin but the first and a middle one stands for its mirror image too
+        wide = wide * xp.where((given == 0) | (2 * given == length), 1.0, 2.0)
+    real, imaginary = wide[..., 0] @ cos, wide[..., 0] @ sin
+    if x.shape[-1] == 2:
+        real, imaginary = real - wide[..., 1] @ sin, imaginary + wide[..., 1] @ cos
+    parts = xp.stack([real] if to_real else [real, imaginary], axis=-1)
+    return cast(parts / length if inverse else parts, x.dtype)
+
+
+@adapts("DFT")
+def dft(
+    x: Array,
+    length: int | None = None,
+    axis: int | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+    opset: int,
+) -> Any:
+    axis = normalize_axis_index((-2 if opset >= 20 else 1) if axis is None else axis, x.ndim)
+    if axis == x.ndim - 1:
+        raise InvalidValue("The last axis holds the parts of a complex number, and no signal.")
+    if length is None:
+        length = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
+    rows = x.swapaxes(axis, -2)
+    result = _transformed(rows, length, inverse=bool(inverse), onesided=bool(onesided))
+    return result.swapaxes(axis, -2)
+
+
+@adapts("STFT")
+def stft(
+    signal: Array,
+    step: int,
+    window: Array | None = None,
+    length: int | None = None,
+    *,
+    onesided: int = 1,
+) -> Any:
+    length = length or (signal.shape[1] if window is None else window.shape[0])
+    if step < 1:
+        raise InvalidValue(f"The step between frames is {step}.")
+    starts = xp.arange(0, signal.shape[1] - length + 1, step)
+    frames = xp.take(signal, starts[:, None] + xp.arange(length), axis=1)
+    frames = frames if window is None else frames * window[:, None]
+    return _transformed(frames, length, inverse=False, onesided=bool(onesided))
+
+
+@adapts("MelWeightMatrix")
+def mel_weights(
+    bands: int,
+    length: int,
+    sample_rate: int,
+    lowest: float,
+    highest: float,
+    *,
+    output_datatype: DType = FLOAT32,
+) -> Any:
+    """A triangle for each band, between bins whose frequencies are evenly spaced in mels."""
+    _require_short(bands)
+    low, high = (2595 * math.log10(1 + hertz / 700) for hertz in (lowest, highest))
+    mels = np.linspace(low, high, bands + 2, endpoint=False)
+    edges = (length + 1) * 700 * (10 ** (mels / 2595) - 1) // sample_rate
+    left, peak, right = edges[:-2], edges[1:-1], edges[2:]
+    bins = xp.arange(length // 2 + 1)[:, None]
+    slopes = xp.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
+    return cast(xp.where(bins == peak, 1, xp.maximum(slopes, 0)), output_datatype)
