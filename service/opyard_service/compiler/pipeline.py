@@ -10,6 +10,7 @@ from opyard_service.compiler.fuse import fuse
 from opyard_service.compiler.lower import lower
 from opyard_service.compiler.place import place
 from opyard_service.compiler.plan import Argument, Lowered, Plan
+from opyard_service.compiler.precompute import precompute
 from opyard_service.compiler.select import select
 from opyard_service.compiler.simplify import simplify
 from opyard_service.compiler.specialise import specialise
@@ -17,6 +18,8 @@ from opyard_service.registry.builder import Builder
 from opyard_service.registry.launch import contiguous_strides
 from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
+
+_MOST_LONE_BODY_SIZE = 64
 
 
 class Target(NamedTuple):
@@ -48,20 +51,26 @@ def compile_graph(
         device,
         pin=target.kernel,
         experimental=target.experimental,
-        lone=target.kernel is None and (len(graph.calls) == 1 or not target.fuse),
+        lone=target.kernel is None and (_is_one_small_call(graph, snapshot) or not target.fuse),
         reference=target.reference,
         supposing=supposing,
     )
     builder = Builder(snapshot)
     program, _ = specialise(graph, [each.spec for each in arguments], selector, builder)
     program = simplify(lower(program, selector, builder))
-    read = {*program.outputs, *(value for node in program.nodes for value in node.reads)}
-    weights = {digest: value for digest, value in builder.weights.items() if value in read}
-    program = replace(program, inputs=[*program.inputs, *weights.values()])
-    stored = (Argument(v.spec, contiguous_strides(v.spec), device) for v in weights.values())
+    program, weights = precompute(program, builder.weights, selector)
+    stored = (Argument(each.spec, contiguous_strides(each.spec), device) for each in weights)
     arguments = [*arguments, *stored]
     plan = compile_lowered(Lowered(program, selector, target.fuse), arguments, keep=target.keep)
-    return replace(plan, weights={digest: value.spec for digest, value in weights.items()})
+    return replace(plan, weights=weights)
+
+
+def _is_one_small_call(graph: Graph, snapshot: Snapshot) -> bool:
+    """A model is one call too, but is as worth compiling as any function of many."""
+    if len(graph.calls) != 1:
+        return False
+    op = snapshot.ops.get(graph.calls[0].op)
+    return op is None or op.body_size <= _MOST_LONE_BODY_SIZE
 
 
 def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bool) -> Plan:

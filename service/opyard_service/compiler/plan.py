@@ -1,12 +1,13 @@
 """What compiling gives: steps, and the places in memory that they read and write."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from opyard._dtypes import NDArray
 from opyard._spec import Spec
+from opyard_service.compiler.precompute import Weight
 from opyard_service.registry.launch import VECTOR_BYTES, Launch, Strides
 from opyard_service.registry.program import Node, Program
 from opyard_service.registry.selection import Choice, Selector
@@ -75,8 +76,8 @@ class Plan:
     notes: Sequence[str]
     lowered: Lowered
     """From this, the plan for several calls at once is made."""
-    weights: Mapping[str, Spec] = field(default_factory=dict)
-    """The stored arrays that are its last arguments, by digest."""
+    weights: Sequence[Weight] = ()
+    """Its last arguments."""
 
     @functools.cached_property
     def read_slots(self) -> set[int]:

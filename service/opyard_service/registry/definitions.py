@@ -82,6 +82,7 @@ def define(
         declared_signature=Signature(tuple(parameters)),
         version=version,
         uses=definition.uses if body else None,
+        body_size=len(graph.calls) if graph else 0,
         # In a body, a number stays a number, as it would in a call of the Python function.
         promote=(lambda call: [None] * len(call.inputs)) if body else _typed_inputs_stay,
     )

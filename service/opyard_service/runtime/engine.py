@@ -16,6 +16,7 @@ from opyard._graph import Graph
 from opyard._wire.literals import as_literal
 from opyard_service.compiler.pipeline import Target, compile_graph
 from opyard_service.compiler.place import device_inputs
+from opyard_service.compiler.precompute import Weight
 from opyard_service.compiler.specialise import specialise
 from opyard_service.devices.device import Device
 from opyard_service.devices.queue import Waiter
@@ -82,7 +83,8 @@ class Engine:
     def find(self, owner: Owner, device: str | None, id: str) -> Tensor:
         """One of the owner's tensors. An id with a dot names a stored array, taken to `device`."""
         if "." in id:
-            return self.weights.on(self.hardware.choose(device, set()), *self.weights.look_up(id))
+            stored = Weight(*self.weights.look_up(id))
+            return self.weights.on(self.hardware.choose(device, set()), stored)
         return self.residents.get(id, owner)
 
     def add_graph(self, graph: Graph) -> str:
@@ -228,7 +230,7 @@ class Engine:
             if tensor is NO_DATA and slot in plan.read_slots:
                 spec = plan.arguments[slot].spec
                 raise InvalidValue(f"The tensor {spec} lacks the key 'data', which a run needs.")
-        weights = [self.weights.on(device, *each) for each in plan.weights.items()]
+        weights = [self.weights.on(device, each) for each in plan.weights]
         loaded = Loaded(placed, device.load(plan), device, weights, _weight(len(plan.steps), graph))
         return self.plans.put(key, loaded, weight=loaded.cache_weight)
 

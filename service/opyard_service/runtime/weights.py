@@ -8,6 +8,7 @@ from collections.abc import Collection
 from opyard._dtypes import NDArray
 from opyard._errors import NotFound
 from opyard._spec import Spec
+from opyard_service.compiler.precompute import Weight
 from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.device import Device
 from opyard_service.devices.storage import Tensor
@@ -33,13 +34,13 @@ class Weights:
             raise NotFound(f"There is no stored array {name[:300]!r}.")
         return found
 
-    def on(self, device: Device, digest: str, spec: Spec) -> Tensor:
-        key = (digest, device.name)
+    def on(self, device: Device, weight: Weight) -> Tensor:
+        key = (weight.digest, device.name)
         if (tensor := self._loaded.get(key)) is None:
             with self._loading:
                 if (tensor := self._loaded.get(key)) is None:
-                    device.quota.make_room(spec.nbytes)
-                    tensor = self._loaded[key] = device.upload(self.read(digest, spec))
+                    device.quota.make_room(weight.spec.nbytes)
+                    tensor = self._loaded[key] = device.upload(weight.array(self.read))
         self._recent[key] = (tensor, time.monotonic())
         return tensor
 
