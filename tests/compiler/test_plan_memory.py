@@ -89,9 +89,9 @@ class Memory:
 
 
 def by_reference(node, values):
-    if group := node.call.attrs.get("group"):
-        for member in reversed(group.members):
-            by_reference(member.node, values)
+    if group := node.call.epilogue or node.call.attrs.get("group"):
+        for inner in filter(None, [group.head, *(each.node for each in reversed(group.members))]):
+            by_reference(inner, values)
         return
     op, outs = node.call.op, [np.empty(v.spec.shape, v.spec.dtype) for v in node.outputs]
     inputs = op.arrange([values.get(value) for value in node.inputs])

@@ -12,6 +12,14 @@ INLINE float float_of(uint32_t x) { union { uint32_t u; float f; } pun = {.u = x
 /* The compiler takes seconds to untangle a long chain of `?:`, and no time over these masks. */
 INLINE uint32_t pick(int first, uint32_t a, uint32_t b) { return b ^ ((a ^ b) & -(uint32_t)first); }
 
+/* With `?:`, one maximum of another becomes branches, and its loop no longer vectorises. */
+INLINE float choosef(int first, float a, float b) { return float_of(pick(first, bits_of(a), bits_of(b))); }
+INLINE double choose(int first, double a, double b) {
+  union { double d; uint64_t u; } x = {a}, y = {b};
+  y.u ^= (x.u ^ y.u) & -(uint64_t)first;
+  return y.d;
+}
+
 /* For each 16-bit float: the nearest of its values, still as a float, and its bits to and fro. */
 INLINE float round_bfloat16(float x) {
   const uint32_t bits = bits_of(x), nearest_even = bits + 0x7fff + (bits >> 16 & 1);

@@ -7,16 +7,18 @@ from typing import NamedTuple
 from opyard._dtypes import FLOATS
 from opyard_service.codegen import scalars
 from opyard_service.codegen.geometry import ceil_div, flattened, round_up
-from opyard_service.codegen.nest import Compute, Fold, Geometry, Load, Lookup, Nest, Store
-from opyard_service.codegen.scalars import braced, indented
+from opyard_service.codegen.nest import SUMS, Compute, Fold, Geometry, Load, Lookup, Nest, Store
+from opyard_service.codegen.scalars import braced
 from opyard_service.codegen.schedule import Sweep, schedule
 
 PRELUDE = scalars.headers("cpu.h", "branchless.h", "scalar.h")
-_DRIVER = scalars.headers("nest.h")
+_TASKS = scalars.headers("nest.h", "tasks.h")
+_EPILOGUE = scalars.headers("nest.h", "epilogue.h")
 
 _BLOCK = 4096  # elements; a long sum stays accurate because each block starts from zero
 _ELEMENTS_PER_CLAIM = 16_384  # how much a thread takes from the queue at once
 _LINE_BYTES = 64
+_STOP = "const int64_t stop = least(start + BLOCK, g->length);"
 _WIDE_TYPES = ("double", "int64_t", "uint64_t")
 
 
@@ -53,13 +55,19 @@ class Rendered(NamedTuple):
 def render(nest: Nest, tensors: int) -> Rendered:
     """`tensors` counts the node's inputs and outputs, which the scratch follows in `data`."""
     renderer = _Renderer(nest)
+    if renderer.sums:
+        driver = [f"typedef {scalars.stored_type(renderer.sums.dtype)} Sum;", _EPILOGUE]
+        head = "run_span({}, int64_t row, int64_t start, int64_t stop, const Sum *sums)"
+    else:
+        driver, head = [_TASKS], "run_task({}, int64_t task, char *scratch)"
     source = [
         PRELUDE,
         f"enum {{ OPERANDS = {len(nest.operands)}, SCRATCH = {tensors}, BLOCK = {_BLOCK} }};\n",
-        _DRIVER,
-        "INLINE int run_task(char *const *data, const Geometry *g, int64_t task, char *scratch) {",
-        *indented(renderer.task()),
-        "}\n",
+        *driver,
+        *braced(
+            "INLINE int " + head.format("char *const *data, const Geometry *g"), renderer.task()
+        ),
+        "",
     ]
     return Rendered("\n".join(source), renderer.reduces, sum(renderer.kept.values()))
 
@@ -109,16 +117,25 @@ class _Renderer:
         self._nest = nest
         self._schedule = schedule(nest, keeps=(Compute, Lookup))
         self.reduces = nest.reduces
+        self.sums = next((each for each in nest.operands if each.tensor == SUMS), None)
         self.kept = {i: 8 if self._type(i) in _WIDE_TYPES else 4 for i in self._schedule.kept}
 
     def task(self) -> Iterator[str]:
         yield "int fault = 0;"
         yield "int64_t at[OPERANDS];"
-        row = "task" if self.reduces else "g->blocks > 1 ? task / g->blocks : task"
-        yield f"locate({row}, g->loops, g->row_depth, OPERANDS, at);"
+        if self.reduces:
+            yield "const int64_t row = task;"
+        elif not self.sums:
+            yield "const int64_t row = g->blocks > 1 ? task / g->blocks : task;"
+            yield "const int64_t start = g->blocks > 1 ? task % g->blocks * BLOCK : 0;"
+            yield _STOP
+        yield "locate(row, g->loops, g->row_depth, OPERANDS, at);"
         for index, operand in enumerate(self._nest.operands):
             ctype = scalars.stored_type(operand.dtype)
-            yield f"{ctype} *p{index} = ({ctype} *)data[{operand.tensor}] + at[{index}];"
+            if operand is self.sums:
+                yield f"const {ctype} *p{index} = sums;"
+            else:
+                yield f"{ctype} *p{index} = ({ctype} *)data[{operand.tensor}] + at[{index}];"
             if operand.access == "strided":
                 yield f"const int64_t step{index} = g->step[{index}];"
         for each in self._nest.statements:
@@ -154,21 +171,19 @@ class _Renderer:
             *map(self._store, sweep.stores),
         ]
         block = [
-            "const int64_t stop = least(start + BLOCK, g->length);",
             *(line for fold in folds.values() for line in fold.block_start),
             f"#pragma omp simd {' '.join(clauses)}".strip(),
             *braced("for (int64_t i = start; i < stop; i++)", body),
             *(line for fold in folds.values() for line in fold.block_end),
         ]
         if not self.reduces:
-            yield "const int64_t start = g->blocks > 1 ? task % g->blocks * BLOCK : 0;"
             yield from block
             return
         yield from (line for fold in folds.values() for line in fold.start)
         line = [
             "locate(line, line_loops(g), g->line_depth, OPERANDS, at);",
             "const int64_t done = line * g->length;",
-            *braced("for (int64_t start = 0; start < g->length; start += BLOCK)", block),
+            *braced("for (int64_t start = 0; start < g->length; start += BLOCK)", [_STOP, *block]),
         ]
         yield from braced("for (int64_t line = 0; line < g->lines; line++)", line)
         yield from (scalars.declare(i, statements[i].dtype, f.result) for i, f in folds.items())

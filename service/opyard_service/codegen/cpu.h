@@ -25,6 +25,7 @@ UNARY(VECTOR, asinh) UNARY(VECTOR, acosh) UNARY(VECTOR, atanh)
 int omp_get_thread_num(void);
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
 /* Where each operand is at step `index` of nested loops. A loop is its extent, and then a stride
    for each operand. */

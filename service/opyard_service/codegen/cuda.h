@@ -15,6 +15,8 @@ typedef unsigned long long uint64_t;
 
 INLINE uint32_t bits_of(float x) { return __float_as_uint(x); }
 INLINE float float_of(uint32_t x) { return __uint_as_float(x); }
+INLINE float choosef(int first, float a, float b) { return first ? a : b; }
+INLINE double choose(int first, double a, double b) { return first ? a : b; }
 INLINE float inline_expf(float x) { return expf(x); }
 INLINE float inline_erff(float x) { return erff(x); }
 

@@ -2,8 +2,10 @@
 
 A group grows backwards from its last node. Each axis of each value runs along one of the group's
 loops, which the ops' own axis rules say. The last loops may form a row, which reductions fold.
+A group with no row may be the epilogue of a kernel, which feeds it that kernel's results in order.
 """
 
+import itertools
 from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
@@ -33,29 +35,45 @@ class Group:
         self.members: list[Member] = []
         """From last to first."""
         self.outputs: list[Value] = []
+        self.head: Node | None = None
+        """The node whose epilogue it is."""
         # How members read each value. None is as a table, which must be in memory.
         self._reads: dict[Value, set[Loops | None]] = {}
-        counter = iter(range(len(shape)))
-        self._add(last, tuple(None if n == 1 else next(counter) for n in shape), stored=True)
+        self._add(last, in_order(last.outputs[0]), stored=True)
 
     @property
     def inputs(self) -> list[Value]:
-        return list(self._reads)
+        return [v for v in self._reads if not (self.head and v in self.head.outputs)]
 
     @property
     def computing(self) -> list[Node]:
-        """The members that are not views, from first to last."""
-        return [each.node for each in reversed(self.members) if each.node.call.loop]
+        """The head, and the members that are not views, from first to last."""
+        members = [each.node for each in reversed(self.members) if each.node.call.loop]
+        return [self.head, *members] if self.head else members
 
     def structure(self) -> Hashable:
         """Equal for groups that compute the same, from inputs to outputs in the same order."""
         values = [*self._reads, *(each.node.outputs[0] for each in self.members)]
         number = {value: index for index, value in enumerate(values)}.get
         members = [(m.node.call, m.loops, *map(number, m.node.reads)) for m in self.members]
-        return (*members, *map(number, self.outputs))
+        head = self.head and (self.head.call, number(self.head.outputs[0]))
+        return (head, *members, *map(number, self.outputs))
+
+    def follow(self, node: Node) -> bool:
+        """Become the epilogue of the producer of an input, if each element is read just once."""
+        (result,) = node.outputs
+        is_whole = [length for length in result.spec.shape if length != 1] == self.extents
+        is_free = self.head is None and self.row_start is None
+        if is_free and is_whole and self._reads[result] == {in_order(result)}:
+            self.head = node
+        return self.head is node
 
     def absorb(self, node: Node, *, stored: bool) -> bool:
         """Add the producer of an input, if it fits. `stored` says that others read it too."""
+        if self.head and (
+            node.outputs[0] in self.head.inputs or isinstance(node.call.loop, Reduce)
+        ):
+            return False
         ways = self._reads[node.outputs[0]]
         if len(ways) > 1 or len(self.members) >= MAX_MEMBERS or len(self._reads) >= MAX_VALUES:
             return False
@@ -104,6 +122,11 @@ class Group:
         self.members.append(Member(node, loops, input_loops))
         if stored:
             self.outputs.append(node.outputs[0])
+
+
+def in_order(value: Value) -> Loops:
+    counter = itertools.count()
+    return tuple(None if length == 1 else next(counter) for length in value.spec.shape)
 
 
 def _row(call: Call, rule: Reduce) -> list[int]:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from opyard._dtypes import name_of, widened
 from opyard._errors import InvalidIndex
 from opyard_service.codegen.geometry import Loop, coalesced
-from opyard_service.codegen.group import Group, Loops, Member
+from opyard_service.codegen.group import Group, Loops, Member, in_order
 from opyard_service.registry.launch import DataError, Site, Strides, contiguous_strides
 from opyard_service.registry.program import Value
 from opyard_service.registry.rules import Gather, Map, Reduce
@@ -18,10 +18,13 @@ from opyard_service.registry.rules import Gather, Map, Reduce
 Access: TypeAlias = Literal["uniform", "contiguous", "strided"]
 """How an operand moves along a row."""
 
+SUMS = -1
+"""In an epilogue, the tensor that stands for the kernel's results, before they are rounded."""
+
 
 class Operand(NamedTuple):
     tensor: int
-    """Its place among the node's inputs and then outputs."""
+    """Its place among the node's inputs and then outputs, or `SUMS`."""
     dtype: str
     access: Access
 
@@ -109,9 +112,12 @@ _COSTLY = 12
 
 
 def lower_to_loops(site: Site) -> Lowered:
-    """Of a fused node's group, or of any other node alone."""
-    group = site.node.call.attrs.get("group") or Group(site.node)
+    """Of a fused node's group, of a node's epilogue, or of any other node alone."""
+    call = site.node.call
+    group = call.epilogue or call.attrs.get("group") or Group(site.node)
     writer = _Writer(site, group)
+    if group.head:
+        writer.receive(group.head.outputs[0])
     for member in reversed(group.members):
         writer.add(member)
     return writer.finish()
@@ -132,6 +138,12 @@ class _Writer:
         self._looked_up: set[int] = set()
         self._faults: list[DataError] = []
         self._cost = 0
+
+    def receive(self, result: Value) -> None:
+        spec, loops = result.spec, in_order(result)
+        self._operands.append((SUMS, self._along_loops(contiguous_strides(spec), loops)))
+        sums = self._append(Load(self._dtype(SUMS), len(self._operands) - 1))
+        self._known[result, loops] = self._append(Compute(name_of(spec.dtype), "{0}", (sums,)))
 
     def add(self, member: Member) -> None:
         node, (out,) = member.node, member.node.outputs
@@ -193,7 +205,7 @@ class _Writer:
             (out - first, source)
             for out in walks
             for source in walks
-            if source < first <= out
+            if SUMS < source < first <= out
             and source not in self._looked_up
             and walks[source] == walks[out]
             and self._dtype(source) == self._dtype(out)
@@ -230,6 +242,8 @@ class _Writer:
         return along
 
     def _dtype(self, tensor: int) -> str:
+        if tensor == SUMS and self._group.head:
+            return name_of(widened(self._group.head.call.out.dtype))
         value = self._tensors[tensor]
         assert value is not None
         return name_of(value.spec.dtype)

@@ -1,5 +1,6 @@
-"""Gather elementwise chains, views, gathers and row reductions into fused nodes."""
+"""Gather elementwise chains, views, gathers and row reductions into fused nodes and epilogues."""
 
+import copy
 import math
 from collections import defaultdict
 
@@ -22,11 +23,16 @@ def fuse(program: Program, selector: Selector) -> Program:
     absorbed: set[Node] = set()
     for position, node in reversed(list(enumerate(program.nodes))):
         runs_at: float = position
-        call = node.call
-        if (call.loop or call.op.view) and not selector.at(node).choose(call).claims:
+        call, choice = node.call, selector.at(node).choose(node.call)
+        takes_epilogue = choice.kernel is not None and choice.kernel.takes_epilogue
+        if takes_epilogue or ((call.loop or call.op.view) and not choice.claims):
             readers = read_at[node.outputs[0]]
-            first = min(readers)
-            if first in groups and groups[first].absorb(node, stored=len(readers) > 1):
+            first, stored = min(readers), len(readers) > 1
+            if (group := groups.get(first)) and (
+                not stored and group.follow(node)
+                if takes_epilogue
+                else group.absorb(node, stored=stored)
+            ):
                 absorbed.add(node)
                 runs_at = first
             elif call.loop:
@@ -45,6 +51,10 @@ def fuse(program: Program, selector: Selector) -> Program:
 
 def _nodes_for(group: Group, selector: Selector) -> list[Node]:
     """The fused node, or the members as they were if no kernel would take it."""
+    if head := group.head:
+        call = copy.copy(head.call)
+        call.epilogue, call.structure = group, group.structure()
+        return [Node(head.origin, call, [*head.inputs, *group.inputs], group.outputs, head.on_host)]
     members = [member.node for member in reversed(group.members)]
     if len(group.computing) == 1:
         return members

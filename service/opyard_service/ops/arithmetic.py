@@ -83,13 +83,13 @@ elementwise(
     "maximum",
     "The larger of each pair. NaN wins.",
     np.maximum,
-    {"biu": "{0} > {1} ? {0} : {1}", "f": "({0} > {1}) | ({0} != {0}) ? {0} : {1}"},
+    {"biu": "{0} > {1} ? {0} : {1}", "f": "choose{f}(({0} > {1}) | ({0} != {0}), {0}, {1})"},
 )
 elementwise(
     "minimum",
     "The smaller of each pair. NaN wins.",
     np.minimum,
-    {"biu": "{0} < {1} ? {0} : {1}", "f": "({0} < {1}) | ({0} != {0}) ? {0} : {1}"},
+    {"biu": "{0} < {1} ? {0} : {1}", "f": "choose{f}(({0} < {1}) | ({0} != {0}), {0}, {1})"},
 )
 elementwise("floor", "Round down.", np.floor, {"biu": "{0}", "f": "floor{f}({0})"})
 elementwise("ceil", "Round up.", np.ceil, {"biu": "{0}", "f": "ceil{f}({0})"})

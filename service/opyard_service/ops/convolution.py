@@ -10,18 +10,17 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOATS, INTEGERS, DType, widened
+from opyard._dtypes import FLOAT64, FLOATS, INTEGERS, DType, kind_of, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS, cast, common_dtype, in_wide_floats
 from opyard_service.ops.windows import (
     MAX_SPATIAL_AXES,
     Window,
+    overlaps,
     padding_per_side,
     per_axis,
     spatial_shape,
-    strided_windows,
-    taps,
     windows_over,
 )
 from opyard_service.registry.call import Call
@@ -57,10 +56,11 @@ def unfold(
 
 @unfold.reference
 def unfold_reference(xp: Any, x: Any, *, out: Any, kernel_size: Dims, **attrs: Any) -> None:
-    rank = x.ndim - 2
-    view = strided_windows(xp, x, windows_of(x.shape[2:], kernel_size, attrs))
-    columns = view.transpose(0, 1, *range(2 + rank, view.ndim), *range(2, 2 + rank))
-    out.reshape(columns.shape)[...] = columns
+    windows = windows_of(x.shape[2:], kernel_size, attrs)
+    columns = out.reshape(*x.shape[:2], -1, *(w.count for w in windows))
+    columns[...] = 0
+    for index, (of_columns, of_x) in enumerate(overlaps(windows)):
+        columns[:, :, index][of_columns] = x[of_x]
 
 
 @unfold.samples
@@ -102,11 +102,10 @@ def fold_reference(
 ) -> None:
     windows = windows_of(output_size, kernel_size, attrs)
     columns = x.reshape(*out.shape[:2], -1, *(w.count for w in windows))
-    lengths = (w.before + w.length + w.after for w in windows)
-    total = xp.zeros((*out.shape[:2], *lengths), widened(x.dtype))
-    for index, key in enumerate(taps(windows)):
-        total[key] += columns[:, :, index].astype(total.dtype, copy=False)
-    out[...] = total[(..., *(slice(w.before, w.before + w.length) for w in windows))]
+    total = xp.zeros(out.shape, FLOAT64 if kind_of(x.dtype) == "f" else x.dtype)
+    for index, (of_columns, of_total) in enumerate(overlaps(windows)):
+        total[of_total] += columns[:, :, index][of_columns].astype(widened(x.dtype), copy=False)
+    xp.copyto(out, total, casting="unsafe")
 
 
 @fold.samples

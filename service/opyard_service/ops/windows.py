@@ -50,6 +50,16 @@ class Window:
         start = index * self.dilation
         return slice(start, start + (self.count - 1) * self.stride + 1, self.stride)
 
+    def overlap(self, index: int) -> tuple[slice, slice]:
+        """The windows whose element `index` is not padding, and where in the axis those lie."""
+        lead = index * self.dilation - self.before
+        first = max(-(lead // self.stride), 0)
+        stop = min(-((lead - self.length) // self.stride), self.count)
+        if first >= stop:
+            return slice(0), slice(0)
+        start = lead + first * self.stride
+        return slice(first, stop), slice(start, lead + (stop - 1) * self.stride + 1, self.stride)
+
 
 def spatial_shape(x: Spec) -> Shape:
     """The lengths that follow the batch and the channels."""
@@ -114,36 +124,9 @@ def windows_over(
     return windows
 
 
-def padded(xp: Any, x: Any, windows: Sequence[Window], fill: Any = 0) -> Any:
-    """`x` with `fill` around its last axes, as far as the windows reach."""
-    if all(not w.before and w.reach <= w.length for w in windows):
-        return x
-    lengths = (max(w.reach, w.before + w.length) for w in windows)
-    whole = xp.full((*x.shape[: x.ndim - len(windows)], *lengths), fill, dtype=x.dtype)
-    whole[(..., *(slice(w.before, w.before + w.length) for w in windows))] = x
-    return whole
-
-
-def taps(windows: Sequence[Window]) -> Iterator[tuple[Any, ...]]:
-    """For each place in a window, in C order, the key that takes it from every window at once.
-
-    A key indexes the result of `padded`, and gives a view of the output's spatial shape.
-    """
-    along = ([w.tap(index) for index in range(w.size)] for w in windows)
-    return ((..., *key) for key in itertools.product(*along))
-
-
-def strided_windows(xp: Any, x: Any, windows: Sequence[Window], fill: Any = 0) -> Any:
-    """A view of the shape [..., *counts, *sizes]. `xp` is a reference kernel's namespace."""
-    x = padded(xp, x, windows, fill)
-    outer = x.ndim - len(windows)
-    steps = list(zip(windows, x.strides[outer:], strict=True))
-    return xp.lib.stride_tricks.as_strided(
-        x,
-        (*x.shape[:outer], *(w.count for w in windows), *(w.size for w in windows)),
-        (
-            *x.strides[:outer],
-            *(step * w.stride * (w.count > 1) for w, step in steps),
-            *(step * w.dilation * (w.size > 1) for w, step in steps),
-        ),
-    )
+def overlaps(windows: Sequence[Window]) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
+    """For each place in a window, in C order, a key into the output and the key into the input that
+    it reads there. The padding is left out, so it takes no memory."""
+    for pairs in itertools.product(*(map(w.overlap, range(w.size)) for w in windows)):
+        of_output, of_input = zip(*pairs, strict=True)
+        yield (..., *of_output), (..., *of_input)

@@ -52,6 +52,8 @@ class Native(NamedTuple):
     """Roughly how many nanoseconds one thread would take."""
     threads: int
     """The most that it can use, and has scratch for."""
+    epilogue: str | None = None
+    """Another source. The address of its function `epilogue` replaces the first of `params`."""
 
 
 class Grid(NamedTuple):
@@ -113,4 +115,5 @@ class Launch:
 
     @property
     def source(self) -> str | None:
-        return getattr(self.run, "source", None)
+        parts = (getattr(self.run, name, None) for name in ("source", "epilogue"))
+        return "\n".join(filter(None, parts)) or None

@@ -7,14 +7,15 @@ import numpy as np
 
 from opyard_service.codegen.c import render
 from opyard_service.codegen.nest import lower_to_loops
-from opyard_service.devices.cpu import matmul
+from opyard_service.devices.cpu import conv, matmul
 from opyard_service.devices.views import view
-from opyard_service.registry.declarations import GENERATED, Declaration, Library
+from opyard_service.registry.declarations import GENERATED, OPTIMIZED, Declaration, Library
 from opyard_service.registry.launch import Launch, Native, Site
 from opyard_service.registry.op import Op
 
 # A small call by itself goes to NumPy, and waits for no compiler.
 _WORTH_COMPILING = "(size >= 65536 or not lone)"
+_WORTH_TILING = "(out.size * k >= 1048576 or not lone)"
 _ADDS_PER_NANOSECOND = 8
 _BYTES_PER_NANOSECOND = 16
 
@@ -27,12 +28,14 @@ def cpu_kernels(
     generated = functools.partial(
         on_cpu, priority=GENERATED, compiles=True, unavailable=no_compiler
     )
+    tiled = functools.partial(generated, takes_epilogue=True)
 
     def loops(site: Site) -> Launch:
         return _loops(site, threads)
 
     def packed(site: Site) -> Launch:
-        return matmul.packed_matmul(site, vector_bytes=vector_bytes, threads=threads)
+        build = conv.packed_conv if site.node.call.op.name == "conv" else matmul.packed_matmul
+        return build(site, vector_bytes=vector_bytes, threads=threads)
 
     for op in (each for each in declarations if isinstance(each, Op)):
         if op.view:
@@ -46,8 +49,10 @@ def cpu_kernels(
         if op.name == "fused":
             generated(op.name, when=_WORTH_COMPILING)(loops)
         if op.name == "matmul":
-            is_large = "(out.size * k >= 1048576 or not lone)"
-            generated(op.name, when=f"{matmul.WHEN} and {is_large}")(packed)
+            tiled(op.name, when=f"{matmul.WHEN} and {_WORTH_TILING}")(packed)
+        if op.name == "conv":
+            # At this priority the op is not expanded.
+            tiled(op.name, when=f"{conv.WHEN} and {_WORTH_TILING}", priority=OPTIMIZED)(packed)
     return library
 
 

@@ -1,9 +1,4 @@
-/* A register-tiled matrix product over packed columns. The including source defines the types
-   `stored` and `real`, LOAD and STORE between them, VECTOR_BYTES, and the tiling's constants. */
-
-typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
-
-enum { LANES = VECTOR_BYTES / sizeof(real), PANEL = VECTORS * LANES };
+/* A matrix product over packed columns. */
 
 typedef struct {
   int64_t batches, k, n, row_stride, column_stride, depth, loops[];
@@ -36,32 +31,22 @@ typedef struct {
   const real *left, *right;
   int64_t depth;
   real *partial; /* this tile's sum over the blocks of k so far */
-  int resumes, finishes;
+  int64_t pitch;
+  int resumes, stores;
   stored *out;
   int64_t out_stride, width;
 } Tile;
 
-static void __attribute__((noinline)) store_lanes(stored *out, const real *lanes, int64_t width) {
-  for (int64_t j = 0; j < width; j++) out[j] = STORE(lanes[j]);
-}
-
 INLINE void multiply_tile(const Tile *t, const int rows) {
   vector sums[ROWS][VECTORS] = {0};
-  const real *left = t->left;
-  const vector *right = (const vector *)t->right;
-#pragma GCC unroll 2
-  for (int64_t i = 0; i < t->depth; i++, left++, right += VECTORS) {
-    __builtin_prefetch(right + 32 * VECTORS);
-    for (int r = 0; r < rows; r++)
-      for (int v = 0; v < VECTORS; v++) sums[r][v] += left[r * PITCH] * right[v];
-  }
+  accumulate(sums, t->left, t->right, t->depth, PITCH, 1, rows, VECTORS);
 #pragma GCC unroll 8
   for (int r = 0; r < rows; r++) {
     union { vector vectors[VECTORS]; real lanes[PANEL]; } row;
-    vector *partial = (vector *)t->partial + r * VECTORS;
+    vector *partial = (vector *)(t->partial + r * t->pitch);
     for (int v = 0; v < VECTORS; v++) row.vectors[v] = t->resumes ? sums[r][v] + partial[v] : sums[r][v];
     stored *out = t->out + r * t->out_stride;
-    if (!t->finishes) {
+    if (!t->stores) {
       for (int v = 0; v < VECTORS; v++) partial[v] = row.vectors[v];
     } else if (sizeof(stored) == sizeof(real) && t->width == PANEL) {
       for (int v = 0; v < VECTORS; v++) ((vector *)out)[v] = row.vectors[v];
@@ -85,22 +70,14 @@ static void __attribute__((noinline)) multiply_rows(const Tile *t, int64_t rows)
 }
 
 typedef struct {
+  Ending ending;
   int64_t batches, m, k, n, row_stride, column_stride;
   int64_t height, span; /* the rows and columns of the result that one task makes */
-  int64_t scratch_bytes, depth, loops[];
+  int64_t pitch, scratch_bytes, depth, loops[];
 } Product;
 
-/* Moves partial sums into the totals that follow them, and before the last block moves them back. */
-static void carry(real *partial, int64_t count, int is_first, int is_last) {
-  double *total = (double *)(partial + count);
-  for (int64_t i = 0; i < count; i++) {
-    total[i] = (is_first ? 0 : total[i]) + partial[i];
-    partial[i] = is_last ? total[i] : 0;
-  }
-}
-
 /* A thread's scratch holds its rows of the left operand, and then its tiles' partial sums. */
-static void multiply_block(char *const *data, const Product *p, int64_t task, real *scratch) {
+static int multiply_block(char *const *data, const Product *p, int64_t task, real *scratch) {
   const int64_t across = (p->n + p->span - 1) / p->span, down = (p->m + p->height - 1) / p->height;
   const int64_t batch = task / across / down;
   const int64_t top = task / across % down * p->height, rows = least(p->height, p->m - top);
@@ -108,13 +85,13 @@ static void multiply_block(char *const *data, const Product *p, int64_t task, re
   int64_t at[2];
   locate(batch, p->loops, p->depth, 2, at);
   const stored *left = (const stored *)data[0] + at[0] + top * p->row_stride;
-  stored *out = (stored *)data[2] + (batch * p->m + top) * p->n;
+  const int64_t corner = (batch * p->m + top) * p->n;
   real *partial = scratch + p->height * PITCH;
 
   for (int64_t k = 0; k < p->k; k += DEPTH) {
     const int64_t depth = least(DEPTH, p->k - k);
     const int is_last = k + DEPTH >= p->k;
-    if (k >= CARRY && (k % CARRY == 0 || is_last)) carry(partial, p->height * p->span, k == CARRY, is_last);
+    carry(partial, p->height * p->pitch, k / DEPTH, is_last);
     for (int64_t r = 0; r < rows; r++) {
       const stored *from = left + r * p->row_stride + k * p->column_stride;
       real *to = scratch + r * PITCH;
@@ -129,12 +106,13 @@ static void multiply_block(char *const *data, const Product *p, int64_t task, re
       for (int64_t r = 0; r < rows; r += ROWS) {
         const Tile tile = {
             .left = scratch + r * PITCH,
-            .right = (const real *)data[4] + at[1] + column * p->k + k * PANEL,
+            .right = (const real *)data[p->ending.scratch + 1] + at[1] + column * p->k + k * PANEL,
             .depth = depth,
-            .partial = partial + (column - first) * p->height + r * PANEL,
+            .partial = partial + r * p->pitch + column - first,
+            .pitch = p->pitch,
             .resumes = k > 0,
-            .finishes = is_last,
-            .out = out + r * p->n + column,
+            .stores = is_last && !p->ending.epilogue,
+            .out = (stored *)data[p->ending.scratch - 1] + corner + r * p->n + column,
             .out_stride = p->n,
             .width = least(PANEL, p->n - column),
         };
@@ -142,13 +120,20 @@ static void multiply_block(char *const *data, const Product *p, int64_t task, re
       }
     }
   }
+  int fault = 0;
+  for (int64_t r = 0; r < rows && p->ending.epilogue; r++)
+    fault = most(fault, finish(data, &p->ending, corner + r * p->n + first, end - first, partial + r * p->pitch));
+  return fault;
 }
 
 int multiply(char *const *data, const int64_t *params, int threads) {
   const Product *p = (const Product *)params;
   const int64_t tasks = p->batches * ((p->m + p->height - 1) / p->height) * ((p->n + p->span - 1) / p->span);
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (int64_t task = 0; task < tasks; task++)
-    multiply_block(data, p, task, (real *)(data[3] + omp_get_thread_num() * p->scratch_bytes));
-  return 0;
+  int fault = 0;
+#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(max : fault)
+  for (int64_t task = 0; task < tasks; task++) {
+    char *scratch = data[p->ending.scratch] + omp_get_thread_num() * p->scratch_bytes;
+    fault = most(fault, multiply_block(data, p, task, (real *)scratch));
+  }
+  return fault;
 }

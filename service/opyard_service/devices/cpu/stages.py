@@ -47,7 +47,7 @@ class Stages:
         self._pool = pool
         natives = [native for index in indices for native in _natives(plan.steps[index])]
         self.parallel = sum(each.work for each in natives if each.threads > 1) >= _PARALLEL_PLAN
-        sources = [LAUNCHER, *(native.source for native in natives)]
+        sources = [LAUNCHER, *(s for each in natives for s in (each.source, each.epilogue) if s)]
         self._libraries = toolchain.load(sources) if toolchain and natives else {}
         self._kept: list[_Kept] = []
         self._stages: list[Stage] = []
@@ -96,16 +96,20 @@ class Stages:
         self._kept.append(_Kept(source, buffer, self._native_stage([build])))
         return [_NativeCall(index, native, [*pointers, (slot, 0)])]
 
+    def _function(self, source: str, name: str) -> int:
+        return ctypes.c_void_p.from_buffer(getattr(self._libraries[source], name)).value or 0
+
     def _native_stage(self, calls: list[_NativeCall]) -> Stage:
         used = {slot: at for at, slot in enumerate({s for call in calls for s, _ in call.pointers})}
         table = array.array("q")
         for _, native, pointers in calls:
-            kernel = getattr(self._libraries[native.source], native.entry)
+            address, params = self._function(native.source, native.entry), native.params
+            if native.epilogue:
+                params = (self._function(native.epilogue, "epilogue"), *params[1:])
             threads = native.threads if self.parallel and native.work >= _PARALLEL_STEP else 1
-            address = ctypes.c_void_p.from_buffer(kernel).value or 0
-            table.extend((address, threads, len(pointers), len(native.params)))
+            table.extend((address, threads, len(pointers), len(params)))
             table.extend(number for slot, offset in pointers for number in (used[slot], offset))
-            table.extend(native.params)
+            table.extend(params)
         launch, steps = self._libraries[LAUNCHER].launch, self._plan.steps
         launch.restype, launch.argtypes = ctypes.c_int64, [ctypes.c_int64] * 4
 

@@ -8,6 +8,7 @@ from opyard_service.codegen.cuda import render
 from opyard_service.codegen.nest import lower_to_loops
 from opyard_service.codegen.tiling import tile
 from opyard_service.devices.cuda import matmul
+from opyard_service.devices.cuda.patches import patches
 from opyard_service.devices.views import view
 from opyard_service.registry.declarations import FALLBACK, GENERATED, Declaration, Library
 from opyard_service.registry.launch import VECTOR_BYTES, Launch, Queued, Site
@@ -32,6 +33,8 @@ def cuda_kernels(declarations: Iterable[Declaration], *, unavailable: str | None
             # It keeps 10 bits of each factor, so it is below the reference: a call must pin it.
             when = f"dtype == 'float32' and {matmul.WHEN}"
             on_gpu(op.name, when=when, priority=FALLBACK)(matmul.tf32)
+        if op.name in ("unfold", "fold"):
+            generated(op.name)(patches)
         if op.name in ("to_host", "to_device"):
             on_gpu(op.name)(memcpy)
     return library

@@ -1,0 +1,51 @@
+/* The register tile that products and convolutions share, and the way out for its sums. The
+   including source defines the types `stored` and `real`, LOAD and STORE between them, the integer
+   `bits` that is as wide as `real`, VECTOR_BYTES, and the tiling's constants. */
+
+typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
+
+enum { LANES = VECTOR_BYTES / sizeof(real), PANEL = VECTORS * LANES };
+
+/* Adds to `sums` the product of a few rows, whose element [r][i] is left[r * pitch + i * step],
+   and a panel. All four last arguments must be constants, so that the sums stay in registers. */
+INLINE void accumulate(vector sums[ROWS][VECTORS], const real *left, const real *panel, int64_t depth,
+                       const int pitch, const int step, const int rows, const int vectors) {
+  const vector *right = (const vector *)panel;
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < depth; i++, left += step, right += VECTORS) {
+    /* Weights come from far away: a product's are its panels, and a convolution's its rows. */
+    __builtin_prefetch(step == 1 ? (const void *)(right + 32 * VECTORS) : left + 128 * step);
+    for (int r = 0; r < rows; r++)
+      for (int v = 0; v < vectors; v++) sums[r][v] += left[r * pitch] * right[v];
+  }
+}
+
+/* Before pass `pass`, from time to time, moves partial sums into the totals that follow them.
+   Before the last pass it moves them back. */
+static void carry(real *partial, int64_t count, int64_t pass, int is_last) {
+  if (pass < CARRY || (pass % CARRY && !is_last)) return;
+  double *total = (double *)(partial + count);
+  for (int64_t i = 0; i < count; i++) {
+    total[i] = (pass == CARRY ? 0 : total[i]) + partial[i];
+    partial[i] = is_last ? total[i] : 0;
+  }
+}
+
+static void __attribute__((noinline)) store_lanes(stored *out, const real *lanes, int64_t width) {
+  for (int64_t j = 0; j < width; j++) out[j] = STORE(lanes[j]);
+}
+
+typedef int Epilogue(char *const *data, const int64_t *params, int64_t at, int64_t count, const void *sums);
+
+/* What a kernel's parameters start with. */
+typedef struct {
+  int64_t epilogue, epilogue_params; /* its address or 0, and the index of its first parameter */
+  int64_t scratch;                   /* in `data`, after the outputs and before the constant buffer */
+} Ending;
+
+/* Takes `count` finished sums, from element `at` of the result on. Gives 0, or a fault. */
+INLINE int finish(char *const *data, const Ending *e, int64_t at, int64_t count, const real *sums) {
+  if (e->epilogue) return ((Epilogue *)e->epilogue)(data, (const int64_t *)e + e->epilogue_params, at, count, sums);
+  store_lanes((stored *)data[e->scratch - 1] + at, sums, count);
+  return 0;
+}

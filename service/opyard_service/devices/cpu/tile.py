@@ -1,0 +1,95 @@
+"""What the kernels that are built on `tile.h` share: their tiling, and how they end."""
+
+import functools
+from collections.abc import Sequence
+from importlib import resources
+from typing import NamedTuple
+
+from opyard._dtypes import as_dtype, widened
+from opyard_service.codegen import scalars
+from opyard_service.codegen.c import PRELUDE, render
+from opyard_service.codegen.geometry import ceil_div, round_up
+from opyard_service.codegen.nest import lower_to_loops
+from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site
+
+ROWS = 6  # of a tile, which is two or four vectors wide: that fills the registers
+PASSES_PER_CARRY = 32  # then partial sums move into doubles, so that a long k does not drift
+ROW_PADDING = 16  # elements between rows in scratch, so that they fall in different cache sets
+TASKS_PER_THREAD = 4
+
+_DEPTH_BYTES = 1536  # of k in one pass: a panel's part then stays in the L1 cache
+_MULADDS_PER_NANOSECOND = 30
+_ADDS_PER_NANOSECOND = 8
+_ENDING_WORDS = 3
+
+
+class Tiling(NamedTuple):
+    source: str
+    lanes: int
+    panel: int
+    """The columns of a tile."""
+    depth: int
+    """How much of k one pass takes."""
+    itemsize: int
+
+
+@functools.cache
+def tiling_of(file: str, dtype: str, vector_bytes: int) -> Tiling:
+    itemsize = widened(as_dtype(dtype)).itemsize
+    lanes, depth = vector_bytes // itemsize, _DEPTH_BYTES // itemsize
+    vectors = 4 if vector_bytes == 64 else 2
+    lines = [
+        # Here alone a multiply and an add may fuse, which no result's exactness depends on.
+        '#pragma GCC optimize("fp-contract=fast")',
+        "#pragma STDC FP_CONTRACT ON",
+        PRELUDE,
+        f"typedef {scalars.stored_type(dtype)} stored;",
+        f"typedef {scalars.value_type(dtype)} real;",
+        f"typedef int{8 * itemsize}_t bits;",
+        f"#define LOAD(x) {scalars.loaded(dtype, '(x)')}",
+        f"#define STORE(x) {scalars.stored(dtype, '(x)')}",
+        f"#define VECTOR_BYTES {vector_bytes}",
+        f"#define EVEN_LANES {', '.join(str(2 * lane) for lane in range(lanes))}",
+        f"#define LANE_BITS {', '.join(str(2**lane) for lane in range(lanes))}",
+        f"enum {{ VECTORS = {vectors}, ROWS = {ROWS}, DEPTH = {depth} }};",
+        f"enum {{ CARRY = {PASSES_PER_CARRY}, PITCH = DEPTH + {ROW_PADDING} }};\n",
+        *(resources.files(__package__).joinpath(name).read_text() for name in ("tile.h", file)),
+    ]
+    return Tiling("\n".join(lines), lanes, vectors * lanes, depth, itemsize)
+
+
+def even_part(length: int, most: int, unit: int = 1) -> int:
+    """A multiple of `unit` that cuts `length` into nearly equal parts of about `most` or less."""
+    return round_up(ceil_div(length, ceil_div(length, most)), unit)
+
+
+def tiled_launch(
+    site: Site,
+    tiling: Tiling,
+    entry: str,
+    params: Sequence[int],
+    *,
+    muladds: int,
+    threads: int,
+    scratch: int,
+    constant: ConstantBuffer,
+) -> Launch:
+    """`params` follow the `Ending` of tile.h, and `scratch` is a thread's.
+
+    An epilogue is a library of its own, so that all share one compile of the tile, and so that
+    its multiplies and adds never fuse.
+    """
+    node = site.node
+    tensors = len(node.inputs) + len(node.outputs)
+    params = (0, _ENDING_WORDS + len(params), tensors, *params)
+    native = Native(tiling.source, entry, params, muladds / _MULADDS_PER_NANOSECOND, threads)
+    if node.call.epilogue is None:
+        return Launch(native, threads * scratch, constant)
+    lowered = lower_to_loops(site)
+    rendered = render(lowered.nest, tensors)
+    native = native._replace(
+        params=(*params, *rendered.params(lowered.geometry)),
+        work=native.work + node.call.out.size * lowered.cost / _ADDS_PER_NANOSECOND,
+        epilogue=rendered.source,
+    )
+    return Launch(native, threads * scratch, constant, lowered.in_place, lowered.faults)
