@@ -72,7 +72,9 @@ def in_wide_floats(expander: Callable[..., Any]) -> Callable[..., Any]:
         return cast(value, widened(value.dtype)) if isinstance(value, Array) else value
 
     @functools.wraps(expander)
-    def wrapped(first: Any, *others: Any, **attributes: Any) -> Any:
-        return cast(expander(widen(first), *map(widen, others), **attributes), first.dtype)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        first, *_ = *args, *kwargs.values()
+        result = expander(*map(widen, args), **{name: widen(x) for name, x in kwargs.items()})
+        return cast(result, first.dtype)
 
     return wrapped

@@ -31,10 +31,17 @@ def taken_rows(x: Array, axis: int, places: Any) -> Any:
     return np.moveaxis(xp.take(x, places, axis=axis), axis + 1, -1)
 
 
-def window_places(window: Window) -> Any:
-    """Of each window's elements in the padded axis, in a row."""
-    starts = positions(window.count) * window.stride
-    return starts[:, None] + positions(window.size) * window.dilation
+def window_starts(window: Window) -> Any:
+    """Where each window begins in the axis. The padding before it has negative places."""
+    return positions(window.count) * window.stride - window.before
+
+
+def inner_taps(window: Window, *, with_padding: bool = False) -> tuple[Any, Any]:
+    """For each window, the range of its elements that lie in the axis: the starts and the stops."""
+    bounds = -window.before * with_padding, window.length + window.after * with_padding
+    starts = window_starts(window)
+    first, stop = ((-((starts - at) // window.dilation)).clip(0, window.size) for at in bounds)
+    return first, stop
 
 
 def _folded(
@@ -55,7 +62,9 @@ def _folded(
             taps = (x[(*[slice(None)] * axis, window.tap(at))] for at in range(window.size))
             x = functools.reduce(pairwise, taps)
         else:
-            x = reduction(taken_rows(x, axis, window_places(window)), axis=-1)
+            starts = positions(window.count) * window.stride
+            places = starts[:, None] + positions(window.size) * window.dilation
+            x = reduction(taken_rows(x, axis, places), axis=-1)
     return x
 
 
@@ -145,16 +154,6 @@ def avg_pool(
     return _pooled(x, kernel_size, stride, padding, dilation, ceil_mode)
 
 
-def _counted(window: Window, with_padding: bool) -> Any:
-    """How many of each window's elements count towards its mean."""
-    low, high = -window.before * with_padding, window.length + window.after * with_padding
-    starts = positions(window.count) * window.stride - window.before
-    first, stop = (
-        (-((starts - bound) // window.dilation)).clip(0, window.size) for bound in (low, high)
-    )
-    return stop - first
-
-
 @BUILTINS.expander(avg_pool)
 @in_wide_floats
 def avg_pool_by_axes(
@@ -168,9 +167,10 @@ def avg_pool_by_axes(
     count_include_pad: bool,
 ) -> Any:
     windows = _windows(x.shape[2:], kernel_size, stride, padding, dilation, ceil_mode)
+    ranges = (inner_taps(window, with_padding=count_include_pad) for window in windows)
     counts = [
-        along(axis, x, _counted(window, count_include_pad).astype(x.dtype))
-        for axis, window in enumerate(windows, 2)
+        along(axis, x, (stop - first).astype(x.dtype))
+        for axis, (first, stop) in enumerate(ranges, 2)
     ]
     return window_sums(x, windows) / functools.reduce(xp.multiply, counts)
 

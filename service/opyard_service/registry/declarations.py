@@ -126,7 +126,7 @@ class Import(Adaptation):
 
     @functools.cached_property
     def inputs(self) -> Sequence[Parameter]:
-        return self.signature.parameters[: self.body.__code__.co_argcount]
+        return self.signature.parameters[: inspect.unwrap(self.body).__code__.co_argcount]
 
 
 @dataclass(eq=False)

@@ -6,22 +6,34 @@ Stored models name these types and their attributes, so an entry may grow but no
 
 from opyard_service.onnx.table import (
     control,
+    convolution,
     creation,
     elementwise,
     indexing,
     layers,
+    norms,
+    padding,
+    pools,
+    recurrent,
     reductions,
     shapes,
+    spectra,
 )
 from opyard_service.onnx.table.common import IMPORTS
 
 __all__ = [
     "IMPORTS",
     "control",
+    "convolution",
     "creation",
     "elementwise",
     "indexing",
     "layers",
+    "norms",
+    "padding",
+    "pools",
+    "recurrent",
     "reductions",
     "shapes",
+    "spectra",
 ]
