@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,7 +68,7 @@ def interpolated(
 
 
 # Each divides last, so that a place which is a whole number or a half comes out as one.
-PLACES: dict[str, Callable[[Any, int, int], Any]] = {
+PLACES: dict[str, Callable[[Any, float, float], Any]] = {
     "half_pixel": lambda at, old, new: (at + 0.5) * old / new - 0.5,
     "align_corners": lambda at, old, new: at * float(old - 1) / max(new - 1, 1),
     "asymmetric": lambda at, old, new: at * float(old) / new,
@@ -111,7 +111,8 @@ def resize_by_axes(x: Array, *, size: Dims, mode: str, coordinates: str, antiali
     first, dtype = x.ndim - len(size), x.dtype
     if not math.prod(shape := (*x.shape[:first], *size)):
         return xp.zeros(shape, dtype)
-    for axis in resizing_order(x.shape, shape):
+    changed = [axis for axis in range(first, x.ndim) if shape[axis] != x.shape[axis]]
+    for axis in resizing_order(changed, x.shape, shape):
         old, new = x.shape[axis], shape[axis]
         places = PLACES[coordinates](positions(new), old, new)
         if mode == "nearest":
@@ -123,11 +124,10 @@ def resize_by_axes(x: Array, *, size: Dims, mode: str, coordinates: str, antiali
     return cast(x, dtype)
 
 
-def resizing_order(old: Dims, new: Dims) -> list[int]:
-    """The axes that change. Those that shrink come first, so that nothing between is larger than
-    both ends. Reading along the last axis is slowest, so that is done when there is least."""
-    shrinking = [axis for axis in range(len(old)) if new[axis] < old[axis]]
-    return shrinking + [axis for axis in reversed(range(len(old))) if new[axis] > old[axis]]
+def resizing_order(axes: Iterable[int], old: Dims, new: Dims) -> list[int]:
+    """Those that shrink come first, so that nothing between is larger than both ends. Reading along
+    the last axis is slowest, so that is done when there is least."""
+    return sorted(axes, key=lambda axis: (False, axis) if new[axis] < old[axis] else (True, -axis))
 
 
 @resize.axes

@@ -29,6 +29,11 @@ def gather_elements(data: Array, indices: Array, *, axis: int = 0) -> Any:
     return xp.take_along_axis(data[tuple(key)], indices, axis=axis)
 
 
+@adapts("GatherND", to="gather_nd")
+def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Any:
+    return xp.gather_nd(data, indices, batch_dims)
+
+
 @adapts("Trilu")
 def triangle(x: Array, k: Array | None = None, *, upper: int = 1) -> Any:
     rows, columns = x.shape[-2:]

@@ -42,6 +42,11 @@ def gemm(
     return cast(product if c is None or not beta else product + scaled(c, beta), a.dtype)
 
 
+@adapts("Einsum", to="einsum")
+def einsum(inputs: list[Array], *, equation: str) -> Any:
+    return xp.einsum(inputs, equation)
+
+
 def _wide_float(dtype: DType) -> DType:
     return widened(dtype) if kind_of(dtype) == "f" else FLOAT64
 

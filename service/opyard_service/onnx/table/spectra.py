@@ -1,5 +1,4 @@
-"""Fourier transforms, as products with the transform's matrix. A last axis holds the real part,
-and the imaginary one if there is any."""
+"""Spectra. The last axis of a signal holds the real part, and the imaginary one if there is any."""
 
 import math
 from typing import Any
@@ -9,38 +8,38 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT32, FLOAT64, DType
+from opyard._dtypes import FLOAT32, DType, widened
 from opyard._errors import InvalidValue
 from opyard_service.onnx.table.common import adapts
 from opyard_service.ops.common import cast
 
-MAX_LENGTH = 8192
-"""The matrix has the square of this many elements."""
-
-
-def _require_short(length: int) -> None:
-    if not 0 < length <= MAX_LENGTH:
-        raise InvalidValue(f"A transform's length is 1 to {MAX_LENGTH:,}, not {length:,}.")
+MAX_BANDS = 8192
 
 
 def _transformed(x: Array, length: int, *, inverse: bool, onesided: bool) -> Any:
     """Along the last axis but one."""
-    _require_short(length)
     if x.shape[-1] not in (1, 2):
         raise InvalidValue(f"The last axis has the length 1 or 2, not {x.shape[-1]}.")
-    half, to_real = length // 2 + 1, inverse and onesided
-    wide = cast(x[..., : half if to_real else length, :], FLOAT64)
-    given = xp.arange(wide.shape[-2])[:, None]
-    turns = given * xp.arange(half if onesided and not inverse else length) % length
-    angles = xp.arange(length) * ((2 if inverse else -2) * math.pi / length)
-    cos, sin = xp.take(xp.cos(angles), turns), xp.take(xp.sin(angles), turns)
-    if to_real:  # each bin but the first and a middle one stands for its mirror image too
-        wide = wide * xp.where((given == 0) | (2 * given == length), 1.0, 2.0)
-    real, imaginary = wide[..., 0] @ cos, wide[..., 0] @ sin
-    if x.shape[-1] == 2:
-        real, imaginary = real - wide[..., 1] @ sin, imaginary + wide[..., 1] @ cos
-    parts = xp.stack([real] if to_real else [real, imaginary], axis=-1)
-    return cast(parts / length if inverse else parts, x.dtype)
+    parts = cast(x, widened(x.dtype))
+    signal = parts[..., 0] + (parts[..., 1] * 1j if x.shape[-1] == 2 else 0j)
+    half = length // 2 + 1
+    if inverse and onesided:
+        bins = _cut_or_padded(signal, half)
+        mirrored = xp.conj(bins[..., length - half : 0 : -1])
+        whole = xp.dft(xp.concat([bins, mirrored], axis=-1), inverse=True)
+        return cast(xp.real(whole)[..., None], x.dtype)
+    bins = xp.dft(_cut_or_padded(signal, length), inverse=inverse)[
+        ..., : half if onesided else None
+    ]
+    return cast(xp.stack([xp.real(bins), xp.imag(bins)], axis=-1), x.dtype)
+
+
+def _cut_or_padded(x: Any, length: int) -> Any:
+    if length < 1:
+        raise InvalidValue(f"A transform cannot have the length {length}.")
+    if length <= x.shape[-1]:
+        return x[..., :length]
+    return xp.concat([x, xp.zeros((*x.shape[:-1], length - x.shape[-1]), dtype=x.dtype)], axis=-1)
 
 
 @adapts("DFT")
@@ -92,7 +91,8 @@ def mel_weights(
     output_datatype: DType = FLOAT32,
 ) -> Any:
     """A triangle for each band, between bins whose frequencies are evenly spaced in mels."""
-    _require_short(bands)
+    if not 0 < bands <= MAX_BANDS:
+        raise InvalidValue(f"There are 1 to {MAX_BANDS:,} bands, not {bands:,}.")
     low, high = (2595 * math.log10(1 + hertz / 700) for hertz in (lowest, highest))
     mels = np.linspace(low, high, bands + 2, endpoint=False)
     edges = (length + 1) * 700 * (10 ** (mels / 2595) - 1) // sample_rate

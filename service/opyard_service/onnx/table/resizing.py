@@ -1,0 +1,166 @@
+"""Resize, and Upsample, which it replaced."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from opyard._array.array import Array
+from opyard._array.symbol import xp
+from opyard._dtypes import FLOAT64, kind_of, widened
+from opyard._errors import InvalidValue
+from opyard._spec import Shape
+from opyard_service.onnx.table.common import adapts, on_axis, require_lengths
+from opyard_service.ops.common import cast, positions
+from opyard_service.ops.resizing import LINEAR, PLACES, cubic, interpolated, nearest, resizing_order
+from opyard_service.registry.signatures import Floats, Ints
+
+_MAX_DENOMINATOR = 1000
+_ROUNDINGS = {
+    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
+    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+_CROP = "tf_crop_and_resize"
+_CONVENTIONS = (
+    *PLACES,
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "tf_half_pixel_for_nn",
+    _CROP,
+)
+
+
+class _Axis(NamedTuple):
+    """How one axis is resized. `new` is `old * scale`, made whole."""
+
+    old: int
+    new: int
+    scale: Fraction
+    region: tuple[float, float] = (0, 1)
+
+    def places(self, convention: str) -> Any:
+        """Where the new elements lie in the old axis."""
+        at, (start, end) = positions(self.new), self.region
+        ratio = float(self.scale.denominator), float(self.scale.numerator)
+        match convention:
+            case "tf_crop_and_resize":
+                steps = at / (self.new - 1) if self.new > 1 else at + 0.5
+                return (start + steps * (end - start)) * (self.old - 1)
+            case "half_pixel_symmetric":
+                return (at - (self.new - 1) / 2) * ratio[0] / ratio[1] + (self.old - 1) / 2
+            case "pytorch_half_pixel":
+                return self.places("half_pixel") * (self.new > 1)
+            case "tf_half_pixel_for_nn":
+                return self.places("half_pixel") + 0.5
+            case "align_corners":
+                return PLACES[convention](at, self.old, self.new)
+        return PLACES[convention](at, *ratio)
+
+
+def _meant(scale: float) -> Fraction:
+    """The float32 0.7 is a little less than 7/10, and yet ten elements are to become seven."""
+    if not 0 < scale < math.inf:
+        raise InvalidValue(f"A scale is a positive number, not {scale}.")
+    simple = Fraction(scale).limit_denominator(_MAX_DENOMINATOR)
+    return simple if np.float32(float(simple)) == scale else Fraction(scale)
+
+
+def _by_scales(lengths: Shape, scales: Floats) -> list[_Axis]:
+    require_lengths(len(lengths), scales=scales)
+    pairs = zip(lengths, map(_meant, scales), strict=True)
+    return [_Axis(old, math.floor(old * scale), scale) for old, scale in pairs]
+
+
+def _by_sizes(lengths: Shape, sizes: Ints, policy: str) -> list[_Axis]:
+    require_lengths(len(lengths), sizes=sizes)
+    pairs = list(zip(lengths, sizes, strict=True))
+    if any(new < 0 or (new and not old) for old, new in pairs):
+        raise InvalidValue(f"The lengths {lengths} cannot be resized to {sizes}.")
+    scales = [Fraction(new, old or 1) for old, new in pairs]
+    if policy != "stretch":
+        scales = [min(scales) if policy == "not_larger" else max(scales)] * len(scales)
+    return [
+        _Axis(old, math.floor(old * scale + Fraction(1, 2)), scale)
+        for old, scale in zip(lengths, scales, strict=True)
+    ]
+
+
+def _cropped(changes: Sequence[_Axis], roi: Floats) -> list[_Axis]:
+    require_lengths(2 * len(changes), roi=roi)
+    regions = zip(roi, roi[len(changes) :], strict=False)
+    return [each._replace(region=region) for each, region in zip(changes, regions, strict=True)]
+
+
+@adapts(
+    "Resize",
+    when=f"mode in ('nearest', 'linear', 'cubic') and nearest_mode in {tuple(_ROUNDINGS)} "
+    f"and coordinate_transformation_mode in {_CONVENTIONS} "
+    "and keep_aspect_ratio_policy in ('stretch', 'not_larger', 'not_smaller')",
+)
+def resize(
+    x: Array,
+    roi: Floats = (),
+    scales: Floats = (),
+    sizes: Ints = (),
+    *,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    axes: Ints = (),
+    keep_aspect_ratio_policy: str = "stretch",
+    antialias: int = 0,
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    opset: int,
+) -> Any:
+    """Opset 10 has the scales in place of `roi`. It rounds up in an axis that shrinks."""
+    convention = coordinate_transformation_mode
+    if opset < 11:
+        scales, convention = roi, "asymmetric"
+    if bool(scales) == bool(sizes):
+        raise InvalidValue("It needs either scales or sizes.")
+    axes = normalize_axis_tuple(axes or range(x.ndim), x.ndim)
+    lengths, policy = tuple(x.shape[axis] for axis in axes), keep_aspect_ratio_policy
+    listed = _by_scales(lengths, scales) if scales else _by_sizes(lengths, sizes, policy)
+    listed = _cropped(listed, roi) if convention == _CROP and roi else listed
+    changes = {
+        axis: change
+        for axis, change in zip(axes, listed, strict=True)
+        if (change.scale, change.region) != (1, (0, 1))
+    }
+    shape = tuple(changes[axis].new if axis in changes else n for axis, n in enumerate(x.shape))
+    if not math.prod(shape):
+        return xp.zeros(shape, x.dtype)
+
+    wide = widened(x.dtype) if kind_of(x.dtype) == "f" else FLOAT64
+    y, outsides = x, []
+    for axis in resizing_order(changes, x.shape, shape):
+        change = changes[axis]
+        places = change.places(convention)
+        if mode == "nearest":
+            rounding = nearest_mode if opset >= 11 else "ceil" if change.scale < 1 else "floor"
+            y = nearest(y, axis, _ROUNDINGS[rounding](places))
+        else:
+            by = LINEAR if mode == "linear" else cubic(cubic_coeff_a)
+            stretch = max(float(1 / change.scale), 1) if antialias else 1
+            y = interpolated(
+                cast(y, wide), axis, places, by, stretch=stretch, repeats_edges=not exclude_outside
+            )
+        if convention == _CROP:
+            outsides.append(on_axis((places < 0) | (places > change.old - 1), axis, x.ndim))
+    for is_outside in outsides:
+        y = xp.where(is_outside, xp.astype(extrapolation_value, y.dtype), y)
+    if y.dtype != x.dtype and kind_of(x.dtype) in "iu":
+        y = xp.clip(xp.round(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    return cast(y, x.dtype)
+
+
+@adapts("Upsample", when="mode in ('nearest', 'linear')")
+def upsample(x: Array, scales: Floats, *, mode: str = "nearest") -> Any:
+    return resize(x, scales, mode=mode, opset=10)

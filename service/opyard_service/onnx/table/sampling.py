@@ -1,0 +1,149 @@
+"""Op types that read an image between its pixels, at places that are data."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from opyard._array.array import Array
+from opyard._array.symbol import xp
+from opyard._dtypes import FLOAT32, INT64, result_type
+from opyard._errors import InvalidValue
+from opyard._spec import Spec
+from opyard_service.onnx.table.common import adapts
+from opyard_service.ops.common import cast, in_wide_floats
+from opyard_service.ops.padding import mirrored
+from opyard_service.ops.resizing import LINEAR, Filter, cubic
+from opyard_service.ops.windows import spatial_shape
+
+_FILTERS = {
+    "nearest": None,
+    "linear": LINEAR,
+    "bilinear": LINEAR,
+    "cubic": cubic(-0.75),
+    "bicubic": cubic(-0.75),
+}
+_FARTHEST = 2.0**60
+"""A place within this fits an int64, and so do those around it."""
+
+
+class _Tap(NamedTuple):
+    """For each place that is sampled, one of the pixels around it along one axis."""
+
+    index: Any
+    weight: Any
+
+
+def _taps(places: Any, by: Filter | None) -> Iterator[_Tap]:
+    """With no filter, the nearest pixel has all the weight."""
+    places = xp.clip(places, -_FARTHEST, _FARTHEST)
+    if by is None:
+        yield _Tap(cast(xp.round(places), INT64), xp.ones((), "bool"))
+        return
+    below = xp.floor(places)
+    for offset in range(1 - by.radius, 1 + by.radius):
+        yield _Tap(cast(below, INT64) + offset, by.weight(abs(places - below - offset)))
+
+
+def _confined(tap: _Tap, length: int, padding_mode: str, align_corners: int) -> _Tap:
+    """The tap that stands for one which may lie outside its axis."""
+    if padding_mode == "reflection":
+        period, offset = (2 * length - 2, 0) if align_corners else (2 * length, 1)
+        return _Tap(xp.maximum(mirrored(tap.index, period, offset), 0), tap.weight)
+    index = xp.clip(tap.index, 0, length - 1)
+    return _Tap(index, tap.weight * (index == tap.index) if padding_mode == "zeros" else tap.weight)
+
+
+@adapts(
+    "GridSample",
+    when=f"mode in {tuple(_FILTERS)} and padding_mode in ('zeros', 'border', 'reflection')",
+)
+def grid_sample(
+    x: Array,
+    grid: Array,
+    *,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+    align_corners: int = 0,
+) -> Any:
+    """The last axis of `grid` has a coordinate from -1 to 1 for each axis, the last one's first."""
+    lengths = spatial_shape(Spec(x.shape, x.dtype))
+    if (grid.ndim, grid.shape[:1], grid.shape[-1:]) != (x.ndim, x.shape[:1], (len(lengths),)):
+        raise InvalidValue(f"A grid of shape {grid.shape} does not fit an X of shape {x.shape}.")
+    points = cast(grid, result_type(grid.dtype, FLOAT32))
+    points = points.reshape(len(x), 1, math.prod(grid.shape[1:-1]), len(lengths))
+    by_axis = []
+    for axis, length in enumerate(lengths):
+        doubled = points[..., -1 - axis] + 1
+        places = doubled / 2 * (length - 1) if align_corners else (doubled * length - 1) / 2
+        taps = _taps(places, _FILTERS[mode])
+        by_axis.append([_confined(tap, length, padding_mode, align_corners) for tap in taps])
+
+    pixels, terms = x.reshape(*x.shape[:2], math.prod(lengths)), []
+    for corner in itertools.product(*by_axis):
+        index, weight = corner[0]
+        for tap, length in zip(corner[1:], lengths[1:], strict=True):
+            index, weight = index * length + tap.index, weight * tap.weight
+        terms.append(_weighted(xp.take_along_axis(pixels, index, axis=-1), weight))
+    total = functools.reduce(xp.add, terms)
+    return cast(total, x.dtype).reshape(*x.shape[:2], *grid.shape[1:-1])
+
+
+def _weighted(pixels: Any, weight: Any) -> Any:
+    """A pixel of no weight is not seen, even if it is infinite."""
+    return xp.where(weight == 0, xp.zeros((), pixels.dtype), pixels) * weight
+
+
+@adapts(
+    "RoiAlign",
+    when="sampling_ratio > 0 and output_height > 0 and output_width > 0 and mode in ('avg', 'max') "
+    "and coordinate_transformation_mode in ('half_pixel', 'output_half_pixel')",
+)
+@in_wide_floats
+def roi_align(
+    x: Array,
+    rois: Array,
+    batch_indices: Array,
+    *,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    coordinate_transformation_mode: str = "half_pixel",
+    opset: int,
+) -> Any:
+    """With no `sampling_ratio`, the number of samples would depend on the data.
+
+    "max" takes the largest weighted corner of any sample, as the standard does.
+    """
+    if x.ndim != 4 or batch_indices.ndim != 1 or rois.shape != (len(batch_indices), 4):
+        raise InvalidValue(
+            "X, rois and batch_indices have the shapes [batch, channels, height, width], [n, 4] "
+            f"and [n], not {x.shape}, {rois.shape} and {batch_indices.shape}."
+        )
+    batch, channels, height, width = x.shape
+    is_centred = opset >= 16 and coordinate_transformation_mode == "half_pixel"
+    boxes = rois * spatial_scale - 0.5 * is_centred
+
+    def taps(start: Any, end: Any, bins: int, length: int) -> list[_Tap]:
+        """Of the shape [boxes, bins, samples]."""
+        extent = end - start if is_centred else xp.maximum(end - start, 1)
+        steps = (xp.arange(bins * sampling_ratio, dtype=x.dtype) + 0.5) / sampling_ratio
+        places = (start + steps * (extent / bins)).reshape(len(rois), bins, sampling_ratio)
+        is_near = (places >= -1) & (places <= length)
+        around = _taps(xp.clip(places, 0, length - 1), LINEAR)
+        return [_Tap(xp.clip(index, 0, length - 1), weight * is_near) for index, weight in around]
+
+    rows = taps(boxes[:, 1:2], boxes[:, 3:4], output_height, height)
+    columns = taps(boxes[:, 0:1], boxes[:, 2:3], output_width, width)
+    pixels = x.transpose(0, 2, 3, 1).reshape(batch * height * width, channels)
+    first_rows = xp.take(xp.arange(batch) * height, batch_indices)[:, None, None]
+    terms = []
+    for row, column in itertools.product(rows, columns):
+        index = ((first_rows + row.index) * width)[..., None, None] + column.index[:, None, None]
+        weight = row.weight[..., None, None] * column.weight[:, None, None]
+        terms.append(_weighted(xp.take(pixels, index, axis=0), weight[..., None]))
+    pairwise, reduction = (xp.add, xp.mean) if mode == "avg" else (xp.maximum, xp.max)
+    return reduction(functools.reduce(pairwise, terms), axis=(2, 4)).transpose(0, 3, 1, 2)
