@@ -28,8 +28,13 @@ def is_taken(name, dtype):
 
 def kernels_of(name):
     """Without the one that gives up precision, which has a test of its own."""
-    kernels = SNAPSHOT.kernels.get(name, ())
-    return [kernel.name for kernel in kernels if kernel.device == KIND and kernel.name != "tf32"]
+    kernels, device = SNAPSHOT.kernels.get(name, ()), "cpu" if OPS[name].cpu_only else KIND
+    return [kernel.name for kernel in kernels if kernel.device == device and kernel.name != "tf32"]
+
+
+def where_it_runs(yard, name):
+    """A pin holds for the casts around an op too, so those must be on its device."""
+    return yard.using(device="cpu") if OPS[name].cpu_only else yard
 
 
 def cases():
@@ -69,7 +74,7 @@ def spec_of(array):
 
 @pytest.mark.parametrize(("name", "way", "dtype"), list(cases()))
 def test_op_matches_its_oracle(yard, name, way, dtype):
-    oracle, checked = ORACLES[name], 0
+    oracle, checked, yard = ORACLES[name], 0, where_it_runs(yard, name)
     for number, sample in enumerate(samples_by(way, name, dtype)):
         for fill in oracle.fills(dtype):
             args, kwargs = filled(sample, fill, seed=number)
@@ -103,7 +108,8 @@ def test_samples_reach_every_kernel_and_expander(yard, name):
     assert [k.name for k in SNAPSHOT.kernels.get(name, ())] == [k.name for k in yard.kernels(name)]
     assert kernels_of(name) or name in SNAPSHOT.expanders
     for kernel in kernels_of(name):
-        steps = (step for plan in plans(yard.using(kernel=kernel)) for step in plan.steps)
+        pinned = where_it_runs(yard, name).using(kernel=kernel)
+        steps = (step for plan in plans(pinned) for step in plan.steps)
         assert (name, kernel) in ((step.op, step.kernel) for step in steps)
     if expander := SNAPSHOT.expanders.get(name):
         notes = (note for plan in plans(yard) for note in plan.notes)

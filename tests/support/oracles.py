@@ -114,6 +114,20 @@ def _on_magnitudes(function):
     return lambda *args, **kwargs: function(*mapped(lambda x: np.abs(1.0 * x), args), **kwargs)
 
 
+def _dft(x, axis=-1, inverse=False):
+    """By the definition, as a product with a matrix."""
+    n = x.shape[axis]
+    turns = np.outer(range(n), range(n)) % n / n
+    matrix = np.exp(2j * np.pi * turns) / n if inverse else np.exp(-2j * np.pi * turns)
+    is_single = kind(x.dtype) in "fc" and x.real.dtype.itemsize <= 4
+    result = np.moveaxis(np.moveaxis(x.astype(complex), axis, -1) @ matrix, -1, axis)
+    return result.astype(np.complex64 if is_single else complex)
+
+
+def _dft_scale(x, axis=-1, inverse=False):
+    return (np.mean if inverse else np.sum)(np.abs(1.0 * x), axis, keepdims=True)
+
+
 def _reciprocal(x):
     """NumPy leaves an integer's 1 / 0 to the hardware. Integer division by zero gives 0."""
     result = np.reciprocal(x)
@@ -287,6 +301,7 @@ ORACLES = {
     "cumulative_sum": Oracle(
         np.cumulative_sum, ulps=2, scale=_on_magnitudes(np.cumulative_sum), **_SUMS
     ),
+    "dft": Oracle(_dft, ulps=4, scale=_dft_scale, hard=ordinary, signed_zeros=False),
     "cumulative_prod": Oracle(np.cumulative_prod, ulps=1, **_SUMS),
     **_named("var std", ulps=8, **_SUMS),
     "vector_norm": Oracle(np.linalg.vector_norm, ulps=8, **_SUMS),

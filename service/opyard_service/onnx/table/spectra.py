@@ -42,7 +42,7 @@ def _cut_or_padded(x: Any, length: int) -> Any:
     return xp.concat([x, xp.zeros((*x.shape[:-1], length - x.shape[-1]), dtype=x.dtype)], axis=-1)
 
 
-@adapts("DFT")
+@adapts("DFT", to="dft")
 def dft(
     x: Array,
     length: int | None = None,
@@ -62,7 +62,7 @@ def dft(
     return result.swapaxes(axis, -2)
 
 
-@adapts("STFT")
+@adapts("STFT", to="dft")
 def stft(
     signal: Array,
     step: int,
