@@ -64,7 +64,7 @@ def precompute(
 
 def _is_worthwhile(node: Node, weights: Mapping[Value, Weight], selector: Selector) -> bool:
     known = [weights[value] for value in dict.fromkeys(node.reads) if value in weights]
-    if not known or any(v not in weights and v.constant is None for v in node.reads):
+    if not node.reads or any(v not in weights and v.constant is None for v in node.reads):
         return False
     given, made = (sum(v.spec.nbytes for v in side) for side in (node.reads, node.outputs))
     return (
