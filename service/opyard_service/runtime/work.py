@@ -100,6 +100,8 @@ def op_work(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], inpu
         inputs.add(written)
         return ...
 
+    if kwargs:
+        args, kwargs = _by_position(schema, args, kwargs)
     args, kwargs = schema.convert(args, kwargs, tensor, decode_literal)
     # An ellipsis, which no literal holds, marks each input. repr tells 1, 1.0 and True apart.
     key = (schema.pinned_name, repr(args), repr(kwargs) if kwargs else None)
@@ -117,6 +119,18 @@ def graph_work(graph: Graph, args: Sequence[Any], inputs: Inputs) -> Work:
 
 
 _NUMBERS = (bool, int, float, str)
+
+
+def _by_position(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """Calls that name their inputs then share a plan, and a batch, with those that do not."""
+    args, kwargs = list(args), dict(kwargs)
+    for operand in schema.inputs[len(args) :]:
+        if (name := operand.label if operand.label in kwargs else operand.name) not in kwargs:
+            break
+        args.append(kwargs.pop(name))
+    return args, kwargs
 
 
 def _values(written: Any, operand: Operand) -> Any:
