@@ -140,6 +140,17 @@ def test_calls_of_other_specs_stay_apart(queue):
     assert_equal_trees(values, [-x for x in xs])
 
 
+def test_large_calls_merge_if_they_share_far_more(queue):
+    w, xs = rows(4 * 2**10, 384, count=1)[0], rows(80, 4 * 2**10, count=2)
+    product = queue.yard.using(fuse=False).jit(np.matmul, out="numpy")
+    assert "too large" in product.explain(xs[0], queue.yard.put(w[:, :8])).batching.note
+    resident = queue.yard.put(w)
+    values, sizes = queue.together(product, [(x, resident) for x in xs])
+    resident.free()
+    assert sizes == [2, 2]
+    assert_array_equal(values, [x @ w for x in xs])
+
+
 def test_explain_says_what_else_keeps_calls_apart(queue):
     yard, x = queue.yard, rows(1, 4)[0]
     viewing = yard.jit(lambda x, w: (-x, w.T))

@@ -107,6 +107,7 @@ def test_a_kept_result_has_memory_of_its_own(queue):
 
 def test_the_quota_refuses_only_the_results_that_pass_it(queue):
     function = queue.yard.using(fuse=False).jit(np.negative, out="resident")
+    queue.yard.ops.negative(0)  # which carries the pending frees
     xs, memory = np.ones((4, 1, 2**15), np.float32), queue.device()["memory"]
     room = memory["resident_quota"] - memory["resident"]
     filling = queue.yard.put(np.zeros(room - xs.nbytes * 5 // 8, np.uint8))

@@ -14,7 +14,10 @@ SIZES = (2, 4, 8, 16, 32)
 """The numbers of calls that merge. Each needs a plan, so there are few."""
 
 MAX_CARRIED_BYTES = 2**20
-"""Of one call's sent arguments and results. Merging copies them, which larger calls don't repay."""
+"""Of one call's sent arguments and results. Merging copies them, which larger calls repay only
+if they share far more, since a merged run reads what is shared just once."""
+
+SHARED_BYTES_PER_CARRIED = 4
 
 MAX_MERGED_BYTES = {"cpu": 2**25, "cuda": 2**29}
 """Of a merged plan. A CPU is at full speed with far less work than a GPU."""
@@ -56,7 +59,9 @@ def batching_of(plan: Plan) -> Batching:
     sent_bytes = sum(arguments[at].spec.nbytes for at in sent)
     most_bytes = MAX_MERGED_BYTES[plan.lowered.selector.device]
     sizes = [size for size in SIZES if size * (sent_bytes + plan.peak_bytes) <= most_bytes]
-    if not sizes or sent_bytes + sum(out.spec.nbytes for out in plan.outputs) > MAX_CARRIED_BYTES:
+    carried = sent_bytes + sum(out.spec.nbytes for out in plan.outputs)
+    resident = sum(each.spec.nbytes for each in arguments if each.device)
+    if not sizes or carried > max(MAX_CARRIED_BYTES, resident // SHARED_BYTES_PER_CARRIED):
         return _never("They are too large to gain from it.")
 
     stacked = [at for at in sent if inputs[at] in with_rows]

@@ -53,7 +53,7 @@ class _Lowering:
         if on_host or (node.call.op.cpu_only and self._selector.device != "cpu"):
             node = replace(node, on_host=True)
         builder, selector = self._builder, self._selector.at(node)
-        builder.origin, builder.nodes = node.origin, []
+        builder.origin, builder.label, builder.nodes = node.origin, node.label, []
         is_forced = selector.pin == EXPANSION and node.call.op.key in selector.snapshot.expanders
         is_claimed = selector.choose(node.call).claims and not is_forced
         outputs = None if is_claimed else self._rewritten(node, selector)

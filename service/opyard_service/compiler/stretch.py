@@ -22,7 +22,7 @@ class Blocked(Rejected):
     """The axis does not pass through a node."""
 
     def __init__(self, node: Node, axes: Mapping[int, int], why: str) -> None:
-        self.node, self.name = node, node.outputs[0].name.rpartition("/")[0]
+        self.node, self.name = node, node.label or node.origin
         super().__init__(f"The node {self.name!r}, {node.call}, {why}.")
         self.axes = axes
         """The followed axis of each input that has it, by position."""

@@ -108,7 +108,7 @@ class Builder:
             raise LimitExceeded(f"A graph computes at most {MAX_VALUES:,} values, once expanded.")
         names = call.op.schema.output_names(len(specs))
         outputs = [Value(f"{name}/{n}", spec) for n, spec in zip(names, specs, strict=True)]
-        self.nodes.append(node := Node(self.origin, call, inputs, outputs))
+        self.nodes.append(node := Node(self.origin, call, inputs, outputs, label=self.label))
         self._makers[outputs[0]] = node
         return outputs
 

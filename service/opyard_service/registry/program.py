@@ -40,6 +40,8 @@ class Node:
     outputs: Sequence[Value]
     on_host: bool = False
     """In a plan for a GPU: it runs on the CPU."""
+    label: str | None = None
+    """The node of a model that this one comes from, if `origin` calls one."""
 
     @property
     def reads(self) -> Iterator[Value]:
@@ -54,7 +56,7 @@ class Node:
         if replacements.keys().isdisjoint(self.inputs):
             return self
         inputs = [value and replacements.get(value, value) for value in self.inputs]
-        return Node(self.origin, self.call, inputs, self.outputs, self.on_host)
+        return Node(self.origin, self.call, inputs, self.outputs, self.on_host, self.label)
 
 
 @dataclass(frozen=True)
