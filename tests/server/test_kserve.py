@@ -16,7 +16,7 @@ import tritonclient.http as triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper, parser
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import opyard
@@ -341,6 +341,51 @@ def test_a_model_refuses_other_tensors_by_their_own_names(own, oracle):
     for wrong in ({}, {"input.1": X.astype(np.int8)}, {"input.1": X.T}):
         with refused(400, r"input\.1"):
             own.client.infer("team.classifier", tensors(wrong | scalar), headers=bearer())
+
+
+def test_any_names_of_tensors_stay_apart(own):
+    names = ["a/b", "a_b", "a.b", "0", "lambda", "timeout", "größe [m]"]
+    results = [f"/{name}/Neg_output_0" for name in names]
+    nodes = [helper.make_node("Neg", [x], [y]) for x, y in zip(names, results, strict=True)]
+    inputs, outputs = (
+        [helper.make_tensor_value_info(name, TensorProto.INT64, [1]) for name in side]
+        for side in (names, [*results, "a_b"])
+    )
+    own.yard.load_onnx(
+        helper.make_model(helper.make_graph(nodes, "g", inputs, outputs)), name="team.names"
+    )
+    metadata = own.client.get_model_metadata("team.names", headers=bearer())
+    assert [each["name"] for each in metadata["inputs"]] == names
+    feed = {name: np.array([at]) for at, name in reversed([*enumerate(names)])}
+    result = own.client.infer("team.names", tensors(feed), headers=bearer())
+    assert [result.as_numpy(each.name).item() for each in outputs] == [0, -1, -2, -3, -4, -5, -6, 1]
+
+
+def test_an_input_may_decide_a_shape(own):
+    text = "(float[3, 5] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }"
+    model = parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g {text}')
+    own.yard.load_onnx(model, name="team.reshaper")
+    for shape, binary in (([5, 3], True), ([1, -1], False)):
+        sent = tensors({"x": X, "shape": np.array(shape)}, binary)
+        result = own.client.infer("team.reshaper", sent, headers=bearer())
+        assert_same(result.as_numpy("y"), X.reshape(shape))
+
+
+def test_a_namespace_may_be_left_out_while_the_name_is_unique(own):
+    def ran(model, version=""):
+        result = own.client.infer(model, tensors({"x": X}), version, headers=bearer())
+        return result.get_response()["model_name"]
+
+    for name in ("team.res-net_50", "team.negative"):
+        own.yard.register_op(name, lambda x: x + 1)
+    assert own.client.is_model_ready("res-net_50", headers=bearer())
+    assert (ran("res-net_50"), ran("res-net_50", "1")) == ("team.res-net_50",) * 2
+    assert ran("negative") == "negative"
+    with refused(404, "no op named 'net_50'"):
+        ran("net_50")
+    own.yard.register_op("other.res-net_50", lambda x: x + 2)
+    with refused(400, "could be other.res-net_50 or team.res-net_50"):
+        ran("res-net_50")
 
 
 def test_an_op_with_no_kernel_is_not_ready(own):

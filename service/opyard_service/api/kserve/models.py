@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 import opyard
-from opyard._errors import NoKernel, NotFound
+from opyard._errors import InvalidValue, NoKernel, NotFound
 from opyard._schema import Operand, Schema
 from opyard_service.api.kserve import messages
 from opyard_service.api.kserve.messages import DATATYPES, IndexRequest, Query
@@ -36,10 +36,10 @@ def model_route(
 
     def declare(action: ModelHandler) -> None:
         def current(context: Context, request: Message, model: str) -> Reply:
-            return action(context, request, context.engine.registry.snapshot.op(model))
+            return action(context, request, _named(context, model))
 
         def version(context: Context, request: Message, model: str, version: str) -> Reply:
-            known = _versions(context, context.engine.registry.snapshot.op(model))
+            known = _versions(context, _named(context, model))
             if version not in known:
                 raise NotFound(
                     f"{model} has no version {reprlib.repr(version)}, only {', '.join(known)}."
@@ -56,6 +56,18 @@ def model_route(
 
 def version_of(schema: Schema) -> str:
     return str(schema.version or 1)
+
+
+def _named(context: Context, model: str) -> Op:
+    """Triton has no namespaces, so its callers may leave one out."""
+    snapshot = context.engine.registry.snapshot
+    if model not in snapshot.ops:
+        ending = f".{model}"
+        names = [key for key, op in snapshot.ops.items() if key == op.name and key.endswith(ending)]
+        if len(names) > 1:
+            raise InvalidValue(f"{model} could be {' or '.join(sorted(names)[:8])}. Say which.")
+        model = next(iter(names), model)
+    return snapshot.op(model)
 
 
 def _versions(context: Context, op: Op) -> dict[str, Op]:
