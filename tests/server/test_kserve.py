@@ -554,6 +554,7 @@ def test_unknown_paths_and_methods(rest):
         ({"inputs": []}, "sum needs 'x'"),
         ({"inputs": [ONE, ONE]}, "'x' is given twice"),
         ({"inputs": [{**ONE, "name": "y"}]}, "no input 'y'. Its inputs are: x."),
+        ({"inputs": [{**ONE, "name": "x\u200b"}]}, r"no input 'x\u200b'"),
         ({"inputs": [{**ONE, "dtype": "a"}]}, "'inputs.0.dtype'. The keys are: name, datatype"),
         ({"inputs": [{**ONE, "datatype": "float32"}]}, "Use one of BOOL"),
         ({"inputs": [{**ONE, "shape": [-1]}]}, "'x': The shape (-1,) has a negative length"),

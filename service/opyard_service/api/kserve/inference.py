@@ -99,7 +99,7 @@ def _arguments(
         elif operand.arity == "single" and operand.name not in parameters:
             missing.append(operand.label)
     if given or missing:
-        fault = f"has no input {min(given)[:200]!r}" if given else f"needs {missing[0]!r}"
+        fault = f"has no input {min(given)[:200]!a}" if given else f"needs {missing[0]!r}"
         takes = ", ".join(map(_spelled, schema.inputs)) or "none"
         raise InvalidValue(f"{schema.name} {fault}. Its inputs are: {takes}.")
 
@@ -144,7 +144,7 @@ def _wanted(
     for each in requested or ():
         if each.name not in names:
             raise InvalidValue(
-                f"{schema.name} has no output {each.name[:200]!r}, only {', '.join(names)[:1000]}."
+                f"{schema.name} has no output {each.name[:200]!a}, only {', '.join(names)[:1000]}."
             )
         if each.name in wanted:
             raise InvalidValue(f"The output {each.name!r} is requested twice.")
