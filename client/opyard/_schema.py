@@ -26,7 +26,7 @@ class Operand:
     header_only: bool = False
     host_memory: bool = False
     dtype: str | None = None
-    shape: Sequence[int | str | None] | None = None
+    shape: tuple[int | str | None, ...] | None = None
     """Each length is fixed, named or free."""
     alias: str | None = None
     """The model's own name for it, where that is not an identifier. A call may use either."""
@@ -129,12 +129,17 @@ def decode_schema(entry: Mapping[str, Any]) -> Schema:
     return Schema(
         name=entry["name"],
         doc=entry["doc"],
-        inputs=tuple(from_fields(Operand, each) for each in entry["inputs"]),
-        outputs=tuple(from_fields(Operand, each) for each in entry["outputs"]),
+        inputs=tuple(map(_decode_operand, entry["inputs"])),
+        outputs=tuple(map(_decode_operand, entry["outputs"])),
         attributes=tuple(from_fields(Attribute, each) for each in entry["attributes"]),
         flags=tuple(entry["flags"]),
         version=entry.get("version"),
     )
+
+
+def _decode_operand(entry: Mapping[str, Any]) -> Any:
+    shape = entry.get("shape")
+    return from_fields(Operand, {**entry, "shape": None if shape is None else tuple(shape)})
 
 
 def unknown_op(name: object, known: Iterable[str]) -> str:

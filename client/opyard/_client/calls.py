@@ -13,12 +13,12 @@ from opyard._array.symbol import Symbol
 from opyard._client.catalog import Mirror, op_path
 from opyard._client.connection import Connection
 from opyard._client.reports import Step, decode_step
-from opyard._dtypes import PYTHON_NUMBERS, NDArray, as_ndarray
+from opyard._dtypes import PYTHON_NUMBERS, NDArray, as_dtype, as_ndarray
 from opyard._errors import NUMPY_ERRORS, ArrayLost, InvalidCall, InvalidType, from_numpy
 from opyard._schema import Operand, Schema
 from opyard._spec import Spec
 from opyard._wire.literals import as_literal
-from opyard._wire.tensors import decode_spec, encode_spec
+from opyard._wire.tensors import decode_spec, encode_spec, fitted
 
 RESIDENT_IS_READ_ONLY = (
     "A resident array cannot be written to. Write `a = a + b` for `a += b`, "
@@ -101,7 +101,8 @@ class Caller:
         def tensor(value: Any, operand: Operand) -> Any:
             nonlocal keep
             keep = keep or isinstance(value, Symbol)
-            return encode_header(value) if operand.header_only else encode_tensor(value)
+            encode = encode_header if operand.header_only else encode_tensor
+            return encode(as_declared(value, operand))
 
         args, kwargs = schema.convert(args, kwargs, tensor, as_literal)
         body = {"args": args, "kwargs": kwargs} if kwargs else {"args": args}
@@ -168,7 +169,15 @@ def encode_tensor(value: Any) -> Any:
     return as_literal(value) if type(value) in PYTHON_NUMBERS else host_array(value)
 
 
+def as_declared(value: Any, operand: Operand) -> Any:
+    """A list has no dtype of its own, so it takes the one that a model declares."""
+    if operand.dtype and isinstance(value, list | tuple):
+        return fitted(host_array(value), as_dtype(operand.dtype))
+    return value
+
+
 def encode_question(value: Any, operand: Operand) -> Any:
+    value = as_declared(value, operand)
     needs_data = operand.static and not isinstance(value, Spec)
     return encode_tensor(value) if needs_data else encode_header(value)
 

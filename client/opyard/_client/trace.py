@@ -12,7 +12,14 @@ import opyard
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, Symbol, value_of
 from opyard._cache import Cache
-from opyard._client.calls import LEFT_ITS_TRACE, Caller, Resident, host_array, resident_of
+from opyard._client.calls import (
+    LEFT_ITS_TRACE,
+    Caller,
+    Resident,
+    as_declared,
+    host_array,
+    resident_of,
+)
 from opyard._client.snapshots import Snapshot
 from opyard._dtypes import PYTHON_NUMBERS
 from opyard._errors import Error, InvalidType
@@ -116,6 +123,7 @@ class Trace:
             return as_literal(value)
         if isinstance(value, list | tuple) and any(isinstance(each, Symbol) for each in value):
             raise InvalidType("A list of traced arrays is not an array. Join them with np.stack.")
+        value = as_declared(value, operand) if operand else value
         if operand and operand.static and not isinstance(value, Symbol):
             return as_literal(host_array(value).tolist())
         held = (

@@ -19,7 +19,7 @@ from opyard_service.registry.launch import contiguous_strides
 from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
 
-_MOST_LONE_BODY_SIZE = 64
+_MOST_LONE_SIZE = 64
 
 
 class Target(NamedTuple):
@@ -70,7 +70,7 @@ def _is_one_small_call(graph: Graph, snapshot: Snapshot) -> bool:
     if len(graph.calls) != 1:
         return False
     op = snapshot.ops.get(graph.calls[0].op)
-    return op is None or op.body_size <= _MOST_LONE_BODY_SIZE
+    return op is None or op.size <= _MOST_LONE_SIZE
 
 
 def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bool) -> Plan:

@@ -38,8 +38,6 @@ class Defined(NamedTuple):
     record: Record
     depth: int
     """How deep its body nests registered ops."""
-    size: int
-    """How many calls its body comes to, with theirs."""
 
 
 class Catalog:
@@ -102,10 +100,8 @@ class Catalog:
         callees = [known[name] for name in definition.uses if "@" in name]
         ops = (each.op for each in callees)
         op, expander = define(record.name, record.version, definition, self._base, ops)
-        calls = definition.body.calls if definition.body else []
-        size = sum(known[node.op].size if node.op in known else 1 for node in calls)
         depth = max((each.depth for each in callees), default=0) + 1
-        return Defined(op, expander, record, depth, max(size, 1))
+        return Defined(op, expander, record, depth)
 
     def is_built_in(self, name: str) -> bool:
         return name in self._base.functions

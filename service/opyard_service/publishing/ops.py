@@ -80,7 +80,7 @@ def require_room(catalog: Catalog) -> None:
 
 
 def check_op(defined: Defined, definition: OpDefinition) -> None:
-    if defined.depth > MAX_NESTING or defined.size > MAX_NODES:
+    if defined.depth > MAX_NESTING or defined.op.size > MAX_NODES:
         raise LimitExceeded(
             f"Registered ops call one another at most {MAX_NESTING} deep, "
             f"and a body comes to at most {MAX_NODES:,} calls."

@@ -73,6 +73,7 @@ def define(
         raise LimitExceeded(f"An op has at most {most} inputs, outputs and attributes.")
     parameters = [Parameter(each, "Tensor") for each in inputs]
     parameters += [_attribute(key, default) for key, default in definition.attrs.items()]
+    calls = graph.calls if graph else []
     op = Op(
         name,
         functools.partial(_infer, gufunc, body),
@@ -82,7 +83,7 @@ def define(
         declared_signature=Signature(tuple(parameters)),
         version=version,
         uses=definition.uses if body else None,
-        body_size=len(graph.calls) if graph else 0,
+        size=max(sum(getattr(scope.ops.get(node.op), "size", 1) for node in calls), 1),
         # In a body, a number stays a number, as it would in a call of the Python function.
         promote=(lambda call: [None] * len(call.inputs)) if body else _typed_inputs_stay,
     )

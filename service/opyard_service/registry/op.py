@@ -70,8 +70,8 @@ class Op:
     """Of each input, if it has a gufunc signature. The axes before those are loop dimensions."""
     uses: Sequence[str] | None = None
     """The functions that its body calls, if it has one."""
-    body_size: int = 0
-    """How many calls that is."""
+    size: int = 1
+    """How many calls its body comes to, with those in its callees' bodies."""
     described: Mapping[str, Operand] = field(default_factory=dict)
     """By name, what a model declares of its inputs and outputs."""
     unknown_options: Sequence[str] = ()
