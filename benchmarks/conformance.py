@@ -121,7 +121,7 @@ def _reasons(detail: str) -> list[str]:
 
 
 def _unsupported(yard: opyard.Client) -> dict[str, list[str]]:
-    listing = yard._connection.query("/v1/adaptations")["adaptations"]
+    listing = yard._connection.query("/v1/adaptations", timeout=None, etag=None)["adaptations"]
     adapted, found = {each["op"] for each in listing}, collections.defaultdict(list)
     for schema in sorted(onnx.defs.get_all_schemas(), key=lambda each: (each.domain, each.name)):
         has_body = schema.has_function or schema.has_context_dependent_function

@@ -2,14 +2,16 @@
 
 import statistics
 import warnings
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import httpx
 import numpy as np
 
 import opyard
 from benchmarks.method import Bench, seconds
-from benchmarks.onnx_encoder import OnnxEncoder, pooled
+from benchmarks.onnx_encoder import OnnxEncoder, model_path, pooled
 from examples.embed_text import load_encoder
 
 SHAPES = ((1, 16), (8, 128))
@@ -50,16 +52,40 @@ def run(bench: Bench) -> None:
                 least_speedup=0.6,
             )
 
-        compiled, extra = _compiles(url), []
-        with warnings.catch_warnings(action="ignore"):  # that it is traced again and again
-            for length in NEW_LENGTHS:
-                call = partial(encoder, *_tokens(1, length))
-                extra.append(seconds(call) - statistics.median(seconds(call) for _ in range(3)))
-        name = f"MiniLM at {len(extra)} new lengths"
-        bench.record(f"{name}: extra time, median", 1e3 * statistics.median(extra), "ms", most=150)
-        bench.record(f"{name}: extra time, worst", 1e3 * max(extra), "ms")
-        bench.record(f"{name}: kernels compiled", _compiles(url) - compiled, "", most=0)
+        _new_lengths(bench, yard, "MiniLM", encoder)
+        _imported(bench, yard, encoder)
         _matmul_share(bench, yard)
+
+
+def _imported(bench: Bench, yard: opyard.Client, encoder: Callable[..., np.ndarray]) -> None:
+    model = yard.load_onnx(model_path(), "bench.minilm")
+
+    def states(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        return model(ids, mask, np.zeros_like(ids))
+
+    for batch, length in SHAPES:
+        ids, mask = _tokens(batch, length)
+        bench.compare(
+            f"MiniLM from ONNX, {batch} × {length} tokens",
+            "the encoder in examples/",
+            partial(states, ids, mask),
+            partial(encoder, ids, mask),
+            check=lambda ours, theirs, mask=mask: _check(mask, theirs, ours),
+            least_speedup=1 / 1.15,
+        )
+    _new_lengths(bench, yard, "MiniLM from ONNX", states)
+
+
+def _new_lengths(bench: Bench, yard: opyard.Client, label: str, model: Callable[..., Any]) -> None:
+    compiled, extra = _compiles(yard.url), []
+    with warnings.catch_warnings(action="ignore"):  # that it is traced again and again
+        for length in NEW_LENGTHS:
+            call = partial(model, *_tokens(1, length))
+            extra.append(seconds(call) - statistics.median(seconds(call) for _ in range(3)))
+    name = f"{label} at {len(extra)} new lengths"
+    bench.record(f"{name}: extra time, median", 1e3 * statistics.median(extra), "ms", most=150)
+    bench.record(f"{name}: extra time, worst", 1e3 * max(extra), "ms")
+    bench.record(f"{name}: kernels compiled", _compiles(yard.url) - compiled, "", most=0)
 
 
 def _matmul_share(bench: Bench, yard: opyard.Client) -> None:

@@ -74,3 +74,9 @@ library.adaptation("signal.moving_sum", target="signal.same", when="window == 1"
 def same(x: Spec, window: int = 1) -> Spec:
     """What a window of one comes to."""
     return x
+
+
+@library.imports("onnx.signal.Decibels", target="signal.decibels")
+def decibels_in_a_model(power: Array, *, reference: float = 1.0) -> Array:
+    """For nodes of the type Decibels, in the domain signal."""
+    return xp["signal.decibels"](power, reference)

@@ -35,9 +35,10 @@ def environment(data_dir):
 
 
 @pages_with("python")
-def test_python_examples_run(page, environment):
+def test_python_examples_run(page, environment, tmp_path):
     script = "\n".join(blocks(page, "python"))
-    subprocess.run([sys.executable, "-W", "error", "-c", script], env=environment, check=True)
+    command = [sys.executable, "-W", "error", "-c", script]
+    subprocess.run(command, env=environment, cwd=tmp_path, check=True)
 
 
 @pages_with("console")

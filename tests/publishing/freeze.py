@@ -14,7 +14,7 @@ from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
-from support.stores import add_kernels, command, fill, serving
+from support.stores import add_kernels, add_model, command, fill, serving
 
 
 def freeze(folder, scratch):
@@ -22,6 +22,7 @@ def freeze(folder, scratch):
     with serving(scratch, None, allow_native_kernels=True) as yard:
         fill(yard)
         add_kernels(yard)
+        add_model(yard)
         for name in ("ann", "gone"):
             with mock.patch("secrets.token_urlsafe", return_value=f"frozen-{name}"):
                 flags = ("--scope", "run,write", "--namespace", "team", "--url", yard.url)

@@ -14,7 +14,14 @@ from opyard._graph import FORMAT_VERSION
 from opyard_service.publishing import formats
 from opyard_service.store.database import REVISIONS
 from server.doors import refused
-from support.stores import X, assert_has_kernels, assert_is_filled, command, serving
+from support.stores import (
+    X,
+    assert_has_kernels,
+    assert_has_model,
+    assert_is_filled,
+    command,
+    serving,
+)
 
 FOLDERS = sorted(Path(__file__).with_name("frozen").iterdir())
 
@@ -28,6 +35,7 @@ def test_a_frozen_store_opens_whole(data_dir, folder, sqlite, tmp_path):
     with serving(data_dir, sqlite, allow_native_kernels=True, token="open-sesame") as yard:
         assert_is_filled(yard)
         assert_has_kernels(yard)
+        assert_has_model(yard)
         with refused(401, "revoked"):
             opyard.connect(yard.url, "opy_frozen-gone")
         with opyard.connect(yard.url, "opy_frozen-ann") as ann:
@@ -47,6 +55,7 @@ def test_a_frozen_export_is_imported_whole(data_dir, folder, sqlite, tmp_path):
         command("import", tmp_path / "export.zip", "--url", yard.url)
         assert_is_filled(yard)
         assert_has_kernels(yard)
+        assert_has_model(yard)
 
 
 def test_todays_formats_are_frozen():

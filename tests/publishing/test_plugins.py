@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import opyard
+from support.models import load, model
 from support.plugins import with_plugins
 from support.servers import ServerProcess
 
@@ -65,6 +66,12 @@ def crowded(data_dir, tmp_path_factory):
 
 def test_a_plugin_adds_ops_kernels_functions_expanders_and_adaptations(crowded):
     check_the_example(crowded)
+
+
+def test_a_plugin_adds_an_op_type_to_models(crowded):
+    proto = model("(float[n] x) => (float[n] y) { y = signal.Decibels<reference = 0.5>(x) }")
+    proto.opset_import.add(domain="signal", version=1)
+    np.testing.assert_allclose(load(crowded, proto)([5, 500]), [10, 30], rtol=1e-6)
 
 
 def test_a_plugin_may_call_the_ops_of_one_that_loads_later(crowded):

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 import opyard
 from opyard._cli.app import main
 from opyard._dtypes import NAMES, as_dtype
+from support.models import model
 from support.servers import server_thread
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -130,3 +131,19 @@ def assert_has_kernels(yard):
     assert [(step.kernel, step.kernel_version) for step in steps] == [("plain", 1)]
     assert yard.using(kernel="plain@2").ops["team.dot"](X[0], X[0]) == 5
     assert {k.name: k.available for k in yard.kernels("team.dot")} == {"plain": True, "off": False}
+
+
+def add_model(yard):
+    """It has a stored weight, a constant, a branch, and a name that is no identifier."""
+    text = """(float[n, 3] "x.1", bool negate) => (float[n, 24] y) <float half = {0.5}> {
+        product = MatMul("x.1", w)
+        y = If(negate) <then_branch = t () => (a) { a = Neg(product) },
+                        else_branch = e () => (b) { b = Mul(product, half) }>
+    }"""
+    yard.load_onnx(model(text, w=np.tile(W, 6)), "team.model")
+
+
+def assert_has_model(yard):
+    for negate, factor in ((True, -1), (False, 0.5)):
+        y = yard.ops["team.model"](**{"x.1": X}, negate=negate)
+        np.testing.assert_array_equal(y, X @ np.tile(W, 6) * factor, strict=True)

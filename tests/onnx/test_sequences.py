@@ -1,0 +1,71 @@
+"""Seeded random recurrent layers beside ONNX Runtime, and spectra beside NumPy."""
+
+import numpy as np
+import pytest
+
+from support.models import assert_matches, load
+from support.random_nodes import floats, ints, node, pick
+
+
+def recurrent(rng):
+    op_type, gates, functions = pick(rng, ("RNN", 1, 1), ("GRU", 3, 2), ("LSTM", 4, 3))
+    direction, ways = pick(rng, ("forward", 1), ("reverse", 1), ("bidirectional", 2))
+    steps, batch, size, width = ints(rng, 1, 4, 4)
+    shapes = [(steps, batch, size), (ways, gates * width, size), (ways, gates * width, width)]
+    optional = [
+        floats(rng, ways, 2 * gates * width),
+        rng.integers(1, steps + 1, batch, np.int32),
+        floats(rng, ways, batch, width),
+        *[floats(rng, ways, batch, width), floats(rng, ways, 3 * width)] * (op_type == "LSTM"),
+    ]
+    own = {"GRU": "linear_before_reset", "LSTM": "input_forget"}.get(op_type)
+    return node(
+        op_type,
+        pick(rng, 7, 14),
+        *(floats(rng, *shape) for shape in shapes),
+        *(pick(rng, None, each) for each in optional),
+        outputs=2 + (op_type == "LSTM"),
+        direction=direction,
+        hidden_size=width,
+        clip=pick(rng, None, 0.75),
+        activations=pick(rng, None, ["Softsign", "Tanh", "Sigmoid"][:functions] * ways),
+        **({own: pick(rng, 0, 1)} if own else {}),
+    )
+
+
+def test_recurrent_layers_match_onnx_runtime(yard):
+    for seed in range(30):
+        proto, feeds = recurrent(np.random.default_rng(seed))
+        assert_matches(load(yard.using(fuse=False), proto), proto, *feeds.values())
+
+
+def assert_has_parts(yard, drawn, expected):
+    parts = [expected.real, expected.imag] if np.iscomplexobj(expected) else [expected]
+    actual = load(yard, drawn.proto)(*drawn.feeds.values())
+    np.testing.assert_allclose(actual, np.stack(parts, -1), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("transform", "parts", "inverse", "onesided"),
+    [
+        (np.fft.fft, 2, 0, 0),
+        (np.fft.ifft, 2, 1, 0),
+        (np.fft.rfft, 1, 0, 1),
+        (np.fft.irfft, 2, 1, 1),
+    ],
+)
+def test_a_transform_cuts_or_pads_to_its_length(yard, transform, parts, inverse, onesided):
+    x = floats(np.random.default_rng(0), 2, 5, 6, parts)
+    signal = x @ [1, 1j] if parts == 2 else x[..., 0].astype(float)
+    for axis, length in ((1, None), (2, None), (1, 1), (2, 4), (1, 7), (2, 13)):
+        given = length and np.int64(length)
+        drawn = node("DFT", 17, x, given, axis=axis, inverse=inverse, onesided=onesided)
+        assert_has_parts(yard, drawn, transform(signal, length, axis))
+
+
+def test_a_short_time_transform_windows_each_frame(yard):
+    rng = np.random.default_rng(0)
+    signal, window = floats(rng, 2, 40, 1), floats(rng, 11)
+    frames = np.lib.stride_tricks.sliding_window_view(signal[..., 0].astype(float), 11, axis=1)
+    drawn = node("STFT", 17, signal, np.int64(3), window)
+    assert_has_parts(yard, drawn, np.fft.rfft(frames[:, ::3] * window))
