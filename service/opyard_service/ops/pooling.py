@@ -1,6 +1,7 @@
 """Pools, which fold their windows one axis at a time."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Dims
 
 MAX_UNROLLED = 8
-"""The longest window whose elements get a node each. A longer one is folded by a reduction."""
+"""The longest window whose elements get a node each."""
 
 
 def along(axis: int, x: Array, table: Any) -> Any:
@@ -44,12 +45,27 @@ def inner_taps(window: Window, *, with_padding: bool = False) -> tuple[Any, Any]
     return first, stop
 
 
+def _folded_along(axis: int, x: Any, window: Window, pairwise: Callable[[Any, Any], Any]) -> Any:
+    """Of an axis that has its padding. A long window is a window over the folds of short runs, so
+    time and memory grow only with the logarithm of its size."""
+    outer = [slice(None)] * axis
+    runs = window.size // MAX_UNROLLED if window.size > MAX_UNROLLED else 0
+    parts = [x[(*outer, window.tap(at))] for at in range(runs * MAX_UNROLLED, window.size)]
+    if runs:
+        gap = MAX_UNROLLED * window.dilation
+        step = math.gcd(window.stride, gap)
+        run = Window(x.shape[axis], MAX_UNROLLED, step, window.dilation)
+        for each in (run, Window(run.count, runs, window.stride // step, gap // step)):
+            x = _folded_along(axis, x, each, pairwise)
+        parts.append(x[(*outer, slice(window.count))])
+    return functools.reduce(pairwise, parts)
+
+
 def _folded(
     x: Array,
     windows: Sequence[Window],
     first_axis: int,
     pairwise: Callable[[Any, Any], Any],
-    reduction: Callable[..., Any],
     fill: Any,
 ) -> Any:
     widths = [(0, 0)] * x.ndim
@@ -58,19 +74,13 @@ def _folded(
     if any(map(any, widths)):
         x = xp.pad(x, [width for pair in widths for width in pair], constant_values=fill)
     for axis, window in enumerate(windows, first_axis):
-        if window.size <= MAX_UNROLLED:
-            taps = (x[(*[slice(None)] * axis, window.tap(at))] for at in range(window.size))
-            x = functools.reduce(pairwise, taps)
-        else:
-            starts = positions(window.count) * window.stride
-            places = starts[:, None] + positions(window.size) * window.dilation
-            x = reduction(taken_rows(x, axis, places), axis=-1)
+        x = _folded_along(axis, x, window, pairwise)
     return x
 
 
 def window_sums(x: Array, windows: Sequence[Window], first_axis: int = 2) -> Any:
     """Of floats, over the axes from `first_axis` on, padded with zeros."""
-    return _folded(x, windows, first_axis, xp.add, xp.sum, 0.0)
+    return _folded(x, windows, first_axis, xp.add, 0.0)
 
 
 def _windows(
@@ -130,7 +140,7 @@ def max_pool_by_axes(
 ) -> Any:
     windows = _windows(x.shape[2:], kernel_size, stride, padding, dilation, ceil_mode)
     lowest = -np.inf if kind_of(x.dtype) == "f" else np.iinfo(x.dtype).min
-    return _folded(x, windows, 2, xp.maximum, xp.max, lowest)
+    return _folded(x, windows, 2, xp.maximum, lowest)
 
 
 @BUILTINS.op(
