@@ -1,7 +1,7 @@
 """Resize, and Upsample, which it replaced."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from opyard_service.ops.resizing import LINEAR, PLACES, cubic, interpolated, nea
 from opyard_service.registry.signatures import Floats, Ints
 
 _MAX_DENOMINATOR = 1000
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Any], Any]] = {
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
     "round_prefer_ceil": lambda places: np.floor(places + 0.5),
     "floor": np.floor,
@@ -132,7 +132,7 @@ def resize(
     changes = {
         axis: change
         for axis, change in zip(axes, listed, strict=True)
-        if (change.scale, change.region) != (1, (0, 1))
+        if change.scale != 1 or change.region != (0, 1)
     }
     shape = tuple(changes[axis].new if axis in changes else n for axis, n in enumerate(x.shape))
     if not math.prod(shape):

@@ -4,12 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT64, INT64, kind_of
-from opyard._errors import InvalidValue
+from opyard._dtypes import FLOAT64, kind_of
+from opyard._errors import InvalidType, InvalidValue
 from opyard_service.onnx.table.common import adapts, along, on_axis
 from opyard_service.ops.common import cast
 
@@ -28,7 +29,9 @@ def _scattered(
     """A mean adds up shares, since the sum of the values themselves may overflow."""
     if reduction != "mean":
         return scatter(data, indices, updates, reduce=_OURS[reduction])
-    wide = FLOAT64 if kind_of(data.dtype) == "f" else "u8" if data.dtype == "u8" else INT64
+    if kind_of(data.dtype) not in "iuf":
+        raise InvalidType(f"A mean needs integers or floats, not {data.dtype}.")
+    wide = np.dtype(f"{kind_of(data.dtype)}8")
     counts = scatter(xp.ones(data.shape, wide), indices, 1, reduce="add")
 
     def total(part: Callable[[Any, Any], Any]) -> Any:
