@@ -5,6 +5,7 @@ The names below are the public surface. Modules that start with an underscore ma
 
 from opyard._array.array import Array
 from opyard._client.client import Client, connect
+from opyard._client.gradients import grad, value_and_grad
 from opyard._client.local import local
 from opyard._errors import (
     AlreadyExists,
@@ -41,5 +42,7 @@ __all__ = [
     "Unauthorized",
     "Unavailable",
     "connect",
+    "grad",
     "local",
+    "value_and_grad",
 ]

@@ -58,6 +58,13 @@ def test_random_views_and_writes_match_numpy(unfused):
             np.testing.assert_array_equal(ours, theirs, err_msg=f"seed {seed}", strict=True)
 
 
+def test_random_views_and_writes_of_resident_arrays_match_numpy(unfused):
+    for seed in range(40):
+        actual = views_and_writes(seed, unfused.put(X))
+        for ours, theirs in zip(actual, views_and_writes(seed, X), strict=True):
+            np.testing.assert_array_equal(ours.numpy(), theirs, err_msg=f"seed {seed}", strict=True)
+
+
 def test_views_and_writes_survive_fusion(yard, assert_same):
     assert_same(yard.jit(views_and_writes)(3, X), views_and_writes(3, X))
 
@@ -124,12 +131,14 @@ WRITES = [
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_a_write_to_a_resident_array_raises(unfused, write):
-    x = unfused.put(X)
+def test_a_write_to_a_resident_array_is_seen_under_its_id(unfused, rest, write):
+    x, expected = unfused.put(X), X.copy()
+    id, row = x.id, x[1]
     for attempt in (write, unfused.jit(write), unfused.jit(lambda _: write(x))):
-        with pytest.raises(opyard.InvalidCall, match="resident array cannot be written"):
-            attempt(x)
-    np.testing.assert_array_equal(x, X)
+        attempt(x)
+        write(expected)
+        np.testing.assert_array_equal(row, expected[1])
+        assert rest.get(f"/v1/tensors/{id}").json()["data"] == expected.ravel().tolist()
 
 
 @pytest.mark.parametrize("write", WRITES)

@@ -8,7 +8,7 @@ from opyard_service.ops.common import unary_samples
 from opyard_service.ops.elementwise import binary_samples
 from support.devices import KIND, LOOPS, PRODUCT
 from support.ops_values import DTYPES, filled, kind, ordinary, several
-from support.ops_ways import OPS, SNAPSHOT, run
+from support.ops_ways import OF_GRAPHS, OPS, SNAPSHOT, run
 from support.oracles import ORACLES
 
 COMPILED = (LOOPS, PRODUCT, "fused")
@@ -93,7 +93,7 @@ def test_op_matches_its_oracle(yard, name, way, dtype):
 
 def test_every_op_has_an_oracle_and_samples(yard):
     assert set(ORACLES) == set(OPS)
-    assert set(OPS) == {name for name in yard.ops if "." not in name}
+    assert set(OPS) | OF_GRAPHS == {name for name in yard.ops if "." not in name}
     assert [name for name, op in OPS.items() if op.sample_rule is None] == []
 
 

@@ -11,7 +11,9 @@ SNAPSHOT = Registry(
     cuda_kernels(BUILTINS, unavailable=None),
     BUILTINS,
 ).snapshot
-OPS = SNAPSHOT.public_ops
+OF_GRAPHS = {"assign", "gradient"}
+"""They are no functions of their inputs' values. tests/training has their tests."""
+OPS = {name: op for name, op in SNAPSHOT.public_ops.items() if name not in OF_GRAPHS}
 
 
 def traced(yard, function, *args, **kwargs):

@@ -7,7 +7,17 @@ import numpy as np
 
 from opyard._array.functions import call_function
 from opyard._array.indexing import get_item, set_item
-from opyard._array.symbol import Symbol, apply, is_view, spec_of, writable_root, write, xp
+from opyard._array.symbol import (
+    RECORDING,
+    Symbol,
+    apply,
+    is_view,
+    spec_of,
+    value_of,
+    writable_root,
+    write,
+    xp,
+)
 from opyard._array.ufuncs import call_ufunc, store
 from opyard._dtypes import PYTHON_NUMBERS, DType, NDArray
 from opyard._errors import InvalidType
@@ -44,7 +54,8 @@ def _operator(op: str, *, reflected: bool = False) -> Callable[..., Any]:
 def _in_place(op: str) -> Callable[..., Any]:
     def method(self: "Array", other: Any) -> Any:
         # Where we have a 0-d result, NumPy has a scalar, and `+=` on a scalar makes a new one.
-        if self._read_only is None and self.ndim == 0 and not is_view(self):
+        is_array = self._is_variable or self._backend is not (RECORDING.get() or self._backend)
+        if not is_array and self._read_only is None and self.ndim == 0 and not is_view(self):
             return NotImplemented
         writable_root(self)
         return store(apply(op, self, other), self, op)
@@ -120,13 +131,15 @@ class Array(Symbol):
     def free(self) -> None:
         """Give the memory back now, rather than when this object is collected."""
         self._stored("Freeing it").free()
+        self._view, self._read_only = None, "This array was freed."
 
     def _stored(self, action: str, advice: str = "Return it from the function first.") -> Stored:
         if not isinstance(self._value, Stored):
             raise InvalidType(
                 f"This array is being traced, so it has no data yet. {action} needs data. {advice}"
             )
-        return self._value
+        stored: Stored = value_of(self)
+        return stored
 
     def _number(self, action: str, advice: str) -> Any:
         return self._stored(action, advice).download()

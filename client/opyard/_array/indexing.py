@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 
 from opyard._array.lenses import Lens
-from opyard._array.symbol import RECORDING, Symbol, View, link, spec_of, writable_root, write, xp
+from opyard._array.symbol import (
+    RECORDING,
+    Symbol,
+    View,
+    create_beside,
+    link,
+    spec_of,
+    writable_root,
+    write,
+    xp,
+)
 from opyard._dtypes import INT64, NDArray, kind_of
 from opyard._errors import InvalidIndex
 
@@ -33,8 +43,9 @@ def _view_at_integers(x: NDArray, items: tuple[Any, ...]) -> Any:
 
 
 def _put_at(xp: Any, x: Any, value: Any, _: None, items: tuple[Any, ...]) -> Any:
-    targets = _taken(xp.arange(x.size).reshape(x.shape), items)
-    return xp.update_at(x, targets, xp.update_slice(xp.zeros(targets.shape, x.dtype), value, ()))
+    targets = _taken(create_beside(x, "arange", x.size).reshape(x.shape), items)
+    values = xp.update_slice(xp.zeros_like(targets, dtype=x.dtype), value, ())
+    return xp.update_at(x, targets, values)
 
 
 def _taken(x: Any, items: tuple[Any, ...]) -> Any:

@@ -4,8 +4,9 @@ Values never change. A write gives an array a new value, and passes it up throug
 the array was made by. Other views of the same base are taken again when they are next read.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -25,6 +26,9 @@ class Backend(Protocol):
         """Call an op, and give its output or a tuple of them."""
 
     def infer(self, value: Any) -> Spec: ...
+
+    def assign(self, root: "Symbol", new: "Symbol") -> None:
+        """Give an array that is no view the value of `new`."""
 
 
 RECORDING: ContextVar[Backend | None] = ContextVar("recording", default=None)
@@ -46,9 +50,27 @@ class View:
 
 
 class Symbol:
-    __slots__ = ("__weakref__", "_backend", "_read_only", "_seen", "_value", "_view", "_writes")
+    __slots__ = (
+        "__weakref__",
+        "_backend",
+        "_is_variable",
+        "_read_only",
+        "_seen",
+        "_value",
+        "_view",
+        "_writes",
+    )
 
-    def __init__(self, backend: Backend, value: Any, *, read_only: str | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        value: Any,
+        *,
+        read_only: str | None = None,
+        is_variable: bool = False,
+    ) -> None:
+        """A variable is an array even if it has no axes, where a result would be a scalar."""
+        self._is_variable = is_variable
         self._backend = backend
         self._value = value
         self._read_only = read_only
@@ -67,9 +89,21 @@ def value_of(symbol: Symbol) -> Any:
     if symbol._view is not None and symbol._seen != symbol._writes[0]:
         for each, view in _aliasing_views(symbol):
             if each._seen != each._writes[0]:
-                each._value = view.of(view.take, view.base)._value
-                each._seen = each._writes[0]
+                # A view of a resident array stays resident, even while a function is traced.
+                writes = each._writes[0]
+                with recording(RECORDING.get() if each._backend is RECORDING.get() else None):
+                    each._value = view.of(view.take, view.base)._value
+                each._seen = writes
     return symbol._value
+
+
+@contextlib.contextmanager
+def recording(backend: Backend | None) -> Iterator[None]:
+    token = RECORDING.set(backend)
+    try:
+        yield
+    finally:
+        RECORDING.reset(token)
 
 
 def spec_of(symbol: Symbol) -> Spec:
@@ -103,10 +137,15 @@ def with_lens(symbol: Symbol, lens: Lens) -> Symbol:
     return symbol
 
 
+def lineage(symbol: Symbol) -> tuple[Symbol, list[View]]:
+    """The array that a write to `symbol` ends in, and the views that lead from there."""
+    views = [view for _, view in _aliasing_views(symbol)]
+    return views[0].base if views else symbol, views
+
+
 def writable_root(symbol: Symbol) -> Symbol:
-    """The array that a write to `symbol` ends in. Raises if that is read-only."""
-    views = _aliasing_views(symbol)
-    root = views[0][1].base if views else symbol
+    """Raises if it is read-only."""
+    root, _ = lineage(symbol)
     if root._read_only is not None:
         raise InvalidValue(root._read_only)
     return root
@@ -117,7 +156,11 @@ def write(symbol: Symbol, new: Symbol) -> None:
     root = writable_root(symbol)
     for _, view in reversed(_aliasing_views(symbol)):
         new = view.lens.put(xp, view.base, new, view.output, *view.args, **view.kwargs)
-    root._value = value_of(new)
+    (RECORDING.get() or root._backend).assign(root, new)
+    outdate_views(root)
+
+
+def outdate_views(root: Symbol) -> None:
     root._writes[0] += 1
 
 
@@ -140,16 +183,18 @@ def _aliasing_views(symbol: Symbol) -> list[tuple[Symbol, View]]:
 
 
 def apply(op: str, /, *args: Any, **kwargs: Any) -> Any:
-    recording = RECORDING.get()
-    backend = recording or _backend_among([*args, *kwargs.values()])
+    backend = RECORDING.get() or _backend_among([*args, *kwargs.values()])
     if backend is None:
         raise InvalidType(f"{op} needs an opyard.Array among its arguments.")
+    return apply_on(backend, op, args, kwargs)
+
+
+def apply_on(backend: Backend, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     result = backend.emit(op, args, kwargs)
-    if recording and op in LENSES:
-        base = args[0] if args else kwargs.pop("x")
-        if isinstance(base, Symbol):
-            for index, each in enumerate(result) if isinstance(result, tuple) else [(None, result)]:
-                link(each, View(base, xp[op], LENSES[op], args[1:], kwargs, index))
+    if op in LENSES and isinstance(base := args[0] if args else kwargs["x"], Symbol):
+        attributes = {name: value for name, value in kwargs.items() if name != "x"}
+        for index, each in enumerate(result) if isinstance(result, tuple) else [(None, result)]:
+            link(each, View(base, xp[op], LENSES[op], args[1:], attributes, index))
     return result
 
 
@@ -157,6 +202,13 @@ def link(symbol: Symbol, view: View) -> None:
     """Record how `symbol` was just taken from its base, so that each sees the other's writes."""
     symbol._view, symbol._writes = view, view.base._writes
     symbol._seen = symbol._writes[0]
+
+
+def create_beside(x: Symbol, op: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call an op that takes no array, for a result that is where `x` is."""
+    if backend := RECORDING.get():
+        return backend.emit(op, args, kwargs)
+    return x._value.create_beside(op, args, kwargs)
 
 
 def _backend_among(values: Sequence[Any]) -> Backend | None:

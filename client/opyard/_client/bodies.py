@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opyard._array.array import Array, Number
-from opyard._array.symbol import RECORDING, Symbol, value_of
+from opyard._array.symbol import Symbol, recording, value_of
 from opyard._cache import Cache
 from opyard._client.calls import Caller
 from opyard._client.snapshots import Snapshot
@@ -67,6 +67,11 @@ class _Shapeless(Trace):
             "reshape(-1), @ and `a = a + b`; or take the length as an attribute; or use yard.jit."
         )
 
+    def assign(self, root: Symbol, new: Symbol) -> None:
+        if root._backend is not self:
+            raise InvalidType("The body of an op cannot write to an array that it captures.")
+        super().assign(root, new)
+
     def literal(self, value: Any) -> Any:
         if isinstance(value, Number) and value._backend is self:
             return value_of(value)
@@ -102,14 +107,11 @@ class Body:
         given = weights | {name: Parameter(trace, name, value) for name, value in defaults.items()}
         given |= {each.name: array for each, array in zip(inputs, arrays, strict=True)}
         by_position = [given.pop(p.name) for p in parameters if p.kind == p.POSITIONAL_ONLY]
-        token = RECORDING.set(trace)
-        try:
+        with recording(trace):
             result = function(*by_position, **given)
             for each in _outputs(result):
                 # A node must stand behind each output, even one that is just an attribute.
                 trace.result(+each if isinstance(each, Parameter) else each)
-        finally:
-            RECORDING.reset(token)
         ids = {
             ref.node: held.id_on("cpu") if isinstance(held, Snapshot) else held.id
             for held, ref in trace.captured.items()

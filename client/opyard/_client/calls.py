@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opyard._array.array import Array
-from opyard._array.symbol import Symbol
+from opyard._array.symbol import Symbol, value_of
 from opyard._client.catalog import Mirror, op_path
 from opyard._client.connection import Connection
 from opyard._client.reports import Step, decode_step
@@ -20,10 +20,6 @@ from opyard._spec import Spec
 from opyard._wire.literals import as_literal
 from opyard._wire.tensors import decode_spec, encode_spec, fitted
 
-RESIDENT_IS_READ_ONLY = (
-    "A resident array cannot be written to. Write `a = a + b` for `a += b`, "
-    "or change a copy inside a jit function."
-)
 LEFT_ITS_TRACE = (
     "This array belongs to the trace of a jit function, and was used outside that trace. "
     "Return it from the function instead."
@@ -49,6 +45,11 @@ class Resident:
 
     def moved(self, device: str) -> Array:
         return self._caller.store({"id": self.id, "device": device})
+
+    def create_beside(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        caller = self._caller
+        there = Caller(caller.connection, {**caller.options, "device": self.device}, caller)
+        return there.emit(op, args, kwargs, keep=True)
 
     def free(self) -> None:
         with contextlib.suppress(ArrayLost):
@@ -79,25 +80,26 @@ class Caller:
     def request(self, route: str, body: dict[str, Any], *, keeps: bool = False) -> Any:
         return self.connection.request(route, body, self.timeout, keeps=keeps)
 
-    def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def emit(
+        self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any], *, keep: bool = False
+    ) -> Any:
+        """The results stay resident with `keep`, or if an argument is."""
         schema = self.mirror.schema(op)
         try:
-            ran, outputs = self._call(op, schema, args, kwargs)
+            ran, outputs = self._call(op, schema, args, kwargs, keep)
         except InvalidCall:
             # Another version may have come, with other parameters.
             if not schema.version or self.mirror.fetch(op) == schema:
                 raise
-            return self.emit(op, args, kwargs)
+            return self.emit(op, args, kwargs, keep=keep)
         if schema.version and ran != schema.pinned_name:
             self.mirror.forget(op)
             schema = self.mirror.schema(ran)
         return schema.packed(outputs)
 
     def _call(
-        self, op: str, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, op: str, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], keep: bool
     ) -> tuple[str, list[Any]]:
-        keep = False
-
         def tensor(value: Any, operand: Operand) -> Any:
             nonlocal keep
             keep = keep or isinstance(value, Symbol)
@@ -111,12 +113,17 @@ class Caller:
     def infer(self, value: Resident) -> Spec:
         return value.spec
 
-    def run(self, path: str, body: dict[str, Any], *, keep: bool) -> tuple[str, list[Any]]:
+    def assign(self, root: Symbol, new: Symbol) -> None:
+        self.emit("assign", [root, new], {})
+
+    def run(
+        self, path: str, body: dict[str, Any], *, keep: bool, writes: bool = False
+    ) -> tuple[str, list[Any]]:
         """The version of the op that ran, if this is not a graph, and the outputs."""
         profiles = self.profiles.open
         if keep or profiles or self.options:
             body["options"] = {**self.options, "keep": keep, "profile": bool(profiles)}
-        reply = self.request(f"POST {path}/run", body, keeps=keep)
+        reply = self.request(f"POST {path}/run", body, keeps=keep or writes)
         for steps in profiles:
             steps.extend(map(decode_step, reply["steps"]))
         outputs = [self._array(each) if keep else each["data"] for each in reply["outputs"]]
@@ -139,17 +146,18 @@ class Caller:
         return self.store({**encode_spec(Spec.of(array)), "data": array, "device": device})
 
     def store(self, tensor: dict[str, Any]) -> Array:
-        return self._array(self.request("POST /v1/tensors", tensor, keeps=True))
+        return self._array(self.request("POST /v1/tensors", tensor, keeps=True), is_variable=True)
 
-    def _array(self, described: dict[str, Any]) -> Array:
+    def _array(self, described: dict[str, Any], *, is_variable: bool = False) -> Array:
         self.connection.lease.seconds = described["ttl"]  # a restarted server may have another
-        return Array(self.root, Resident(self.root, described), read_only=RESIDENT_IS_READ_ONLY)
+        return Array(self.root, Resident(self.root, described), is_variable=is_variable)
 
 
 def resident_of(array: Symbol) -> Resident:
     if not isinstance(array._value, Resident):
         raise InvalidType(LEFT_ITS_TRACE)
-    return array._value
+    resident: Resident = value_of(array)
+    return resident
 
 
 def host_array(value: Any) -> NDArray:

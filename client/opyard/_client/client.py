@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, overload
 
 from opyard._array.array import Array
-from opyard._array.symbol import RECORDING, apply
+from opyard._array.symbol import RECORDING, apply, apply_on
 from opyard._client.calls import Caller, host_array, resident_of
 from opyard._client.catalog import Ops, op_path
 from opyard._client.connection import Connection, Traffic, Transport
@@ -111,7 +111,9 @@ class Client(Publishing):
         """A stored array, whose memory all its readers share."""
         if "." not in routable(name, "an array"):
             raise NotFound(f"There is no stored array {name!r}. A name is like team.vectors.")
-        return self._caller.store({"id": name, "device": self._caller.options.get("device")})
+        array = self._caller.store({"id": name, "device": self._caller.options.get("device")})
+        array._read_only = f"The stored array {name} cannot be written to. Write to a copy."
+        return array
 
     def delete(self, name: str) -> None:
         """Delete a stored array. What `get` has already given stays, until it is freed."""
@@ -203,9 +205,11 @@ class Client(Publishing):
 
 def _call(caller: Caller, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """What `yard.ops` does: join the trace that this client is recording, or else run now."""
+    if op == "assign":
+        return _assign(*args, **kwargs)
     trace = RECORDING.get()
     if not (isinstance(trace, Trace) and trace.caller.connection is caller.connection):
-        return caller.emit(op, args, kwargs)
+        return apply_on(caller, op, args, kwargs)
     for name, value in caller.options.items():
         if name != "timeout" and trace.caller.options.get(name) != value:
             raise InvalidValue(
@@ -213,6 +217,14 @@ def _call(caller: Caller, op: str, args: Sequence[Any], kwargs: Mapping[str, Any
                 f"Apply it to the whole function: yard.using({name}={value!r}).jit(...)."
             )
     return apply(op, *args, **kwargs)
+
+
+def _assign(variable: Array, value: Any) -> Array:
+    """As an item assignment, so that the array's views see it."""
+    if not isinstance(variable, Array):
+        raise InvalidValue("assign writes only to a resident array.")
+    variable[...] = value
+    return variable
 
 
 def _checked(timeout: float | None) -> float | None:

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from opyard._array.array import Array
-from opyard._array.symbol import RECORDING
+from opyard._array.symbol import RECORDING, lineage, outdate_views
 from opyard._cache import Cache
 from opyard._client.calls import Caller, encode_header, encode_tensor, resident_of
 from opyard._client.program import RUN_TIME_NUMBERS, STATIC, Outdated, Program
@@ -64,20 +64,25 @@ class Jitted:
         """The plan for these arguments, which may be arrays or Specs. Nothing runs."""
         return decode_plan(self._use(self._explain, args, kwargs)[1])
 
-    def _run(self, program: Program, inputs: Sequence[Any]) -> Any:
-        keep, tensors = self._keeps(inputs), [encode_tensor(each) for each in inputs]
-        return program.use(lambda path: self._caller.run(path, {"args": tensors}, keep=keep))
+    def _run(self, program: Program, leaves: Sequence[Any]) -> Any:
+        tensors = list(map(encode_tensor, program.inputs(leaves)))
+        run = functools.partial(self._caller.run, keep=self._keeps(leaves), writes=program.writes)
+        try:
+            return program.use(lambda path: run(path, {"args": tensors}))
+        finally:  # a call that timed out may have written too
+            for root in program.targets(leaves) if program.writes else ():
+                outdate_views(root)
 
-    def _explain(self, program: Program, inputs: Sequence[Any]) -> Any:
+    def _explain(self, program: Program, leaves: Sequence[Any]) -> Any:
         body = {
-            "args": [encode_header(each) for each in inputs],
-            "options": {**self._caller.question_options, "keep": self._keeps(inputs)},
+            "args": list(map(encode_header, program.inputs(leaves))),
+            "options": {**self._caller.question_options, "keep": self._keeps(leaves)},
         }
         return program.use(lambda path: self._caller.request(f"POST {path}/explain", dict(body)))
 
-    def _keeps(self, inputs: Sequence[Any]) -> bool:
+    def _keeps(self, leaves: Sequence[Any]) -> bool:
         if self._out is None:
-            return any(isinstance(each, Array) for each in inputs)
+            return any(isinstance(each, Array) for each in leaves)
         return self._out == "resident"
 
     def _use(
@@ -86,33 +91,39 @@ class Jitted:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> tuple[Program, Any]:
-        """The program for these arguments, and what `action` gives for it and its inputs."""
+        """The program for these arguments, and what `action` gives for it and their leaves."""
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
         key = (structure, *map(_key, leaves))
-        program = self._programs.get(key)
-        if program is None:
+        if self._programs.get(key) is None:
             self._count_retrace(self._named(args, kwargs))
-            program = self._programs.put(key, self._traced(structure, leaves))
-        inputs = [leaf for leaf in leaves if not isinstance(leaf, STATIC)]
         retraces = _RETRACES_IN_A_CALL
         while True:
+            program, used = self._program(key, structure, leaves), key
+            if program.writes and (captured := program.entangled(leaves)):
+                used = (*key, *((at, _identity(leaves[at])) for at in captured))
+                program = self._program(used, structure, leaves, captured)
             try:
-                return program, action(program, inputs)
+                return program, action(program, leaves)
             except ArrayLost:
                 # It may be a captured array, and a new trace finds the one that is in its place.
-                self._programs.discard(key)
+                self._programs.discard(used)
                 raise
             except Outdated as outdated:
-                self._programs.discard(key)
+                self._programs.discard(used)
                 self._answers.clear()
                 if not retraces:
                     raise outdated.refusal from None
-            program = self._programs.put(key, self._traced(structure, leaves))
             retraces -= 1
 
-    def _traced(self, structure: Structure, leaves: list[Any]) -> Program:
-        return Program(Trace(self._caller, self._answers), self._function, structure, leaves)
+    def _program(
+        self, key: Hashable, structure: Structure, leaves: list[Any], captured: Sequence[int] = ()
+    ) -> Program:
+        if (program := self._programs.get(key)) is None:
+            trace = Trace(self._caller, self._answers)
+            program = Program(trace, self._function, structure, leaves, captured)
+            self._programs.put(key, program)
+        return program
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Hashable]:
         """Each leaf's key, under the name that the function's author knows it by."""
@@ -149,6 +160,12 @@ class Jitted:
                     "array, or pad to a few shapes.",
                     stacklevel=4,
                 )
+
+
+def _identity(array: Array) -> Hashable:
+    """Equal for the same view of the same resident array."""
+    root, views = lineage(array)
+    return resident_of(root), repr([(id(v.lens), v.args, v.kwargs, v.output) for v in views])
 
 
 def _key(leaf: Any) -> Any:

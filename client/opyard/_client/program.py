@@ -1,13 +1,14 @@
 """One trace of a function, as a graph that the server holds."""
 
-from collections.abc import Callable, Sequence
+import collections
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from opyard._array.array import Array, Number
-from opyard._array.symbol import RECORDING, Symbol
-from opyard._client.calls import RESIDENT_IS_READ_ONLY, Resident, host_array
+from opyard._array.symbol import Symbol, lineage, recording, writable_root
+from opyard._client.calls import Resident, host_array, resident_of
 from opyard._client.snapshots import Snapshot
 from opyard._client.trace import Trace
 from opyard._client.trees import Structure, flatten, unflatten
@@ -35,18 +36,30 @@ class Outdated(Exception):
 
 class Program:
     def __init__(
-        self, trace: Trace, function: Callable[..., Any], structure: Structure, leaves: list[Any]
+        self,
+        trace: Trace,
+        function: Callable[..., Any],
+        structure: Structure,
+        leaves: list[Any],
+        captured: Collection[int] = (),
     ) -> None:
+        """The leaves at `captured` are no inputs, and reach the function as they are."""
         self._trace = trace
         self._homes = [leaf.device for leaf in leaves if isinstance(leaf, Array)]
-        args, kwargs = unflatten(structure, (self._stand_in(leaf) for leaf in leaves))
-        token = RECORDING.set(trace)
-        try:
+        given = [each if at in captured else self._stand_in(each) for at, each in enumerate(leaves)]
+        self._inputs = [at for at, x in enumerate(leaves) if given[at] is not x]
+        variables = {at: given[at]._value for at in self._inputs if isinstance(leaves[at], Array)}
+        args, kwargs = unflatten(structure, iter(given))
+        with recording(trace):
             results: list[Any] = []
             self._structure = flatten(function(*args, **kwargs), results)
             self._results = [self._result(each) for each in results]
-        finally:
-            RECORDING.reset(token)
+        self._written = [at for at, ref in variables.items() if given[at]._value != ref]
+        for at in self._written:
+            trace.write_back(variables[at], given[at]._value)
+        for resident, (_, value) in trace.written.items():
+            trace.write_back(trace.captured[resident], value)
+        self.writes = bool(self._written or trace.written)
         self._sent: tuple[str, frozenset[str]] | None = None
 
     def _stand_in(self, leaf: Any) -> Any:
@@ -56,7 +69,7 @@ class Program:
         if type(leaf) in RUN_TIME_NUMBERS:
             return Number(trace, trace.argument(Spec((), type(leaf), weak=True)))
         if isinstance(leaf, Array):
-            return Array(trace, trace.argument(Spec.of(leaf)), read_only=RESIDENT_IS_READ_ONLY)
+            return Array(trace, trace.argument(Spec.of(leaf)), is_variable=True)
         spec = leaf if isinstance(leaf, Spec) else Spec.of(host_array(leaf))
         read_only = None if isinstance(leaf, np.generic) else _ARGUMENT_IS_READ_ONLY
         return Array(trace, trace.argument(spec), read_only=read_only)
@@ -71,6 +84,26 @@ class Program:
             )
         self._trace.result(leaf)
         return _COMPUTED
+
+    def inputs(self, leaves: Sequence[Any]) -> list[Any]:
+        return [leaves[at] for at in self._inputs]
+
+    def targets(self, leaves: Sequence[Any]) -> list[Symbol]:
+        """The arrays that a call's writes end in."""
+        captured = (root for root, _ in self._trace.written.values())
+        return [*(writable_root(leaves[at]) for at in self._written), *captured]
+
+    def entangled(self, leaves: Sequence[Any]) -> list[int]:
+        """The inputs that share memory with a write in a way that this trace did not see."""
+        arrays = (at for at in self._inputs if isinstance(leaves[at], Array))
+        roots = {at: lineage(leaves[at])[0] for at in arrays}
+        uses = collections.Counter([*map(resident_of, roots.values()), *self._trace.captured])
+        written = set(map(resident_of, self.targets(leaves)))
+        return [
+            at
+            for at, root in roots.items()
+            if (held := resident_of(root)) in written and (uses[held] > 1 or root is not leaves[at])
+        ]
 
     def assemble(self, outputs: Sequence[Any]) -> Any:
         """The function's result, given the graph's outputs."""

@@ -10,7 +10,7 @@ import numpy as np
 
 import opyard
 from opyard._array.array import Array
-from opyard._array.symbol import RECORDING, Symbol, value_of
+from opyard._array.symbol import RECORDING, Symbol, lineage, recording, value_of
 from opyard._cache import Cache
 from opyard._client.calls import (
     LEFT_ITS_TRACE,
@@ -42,10 +42,13 @@ class Trace:
     def __init__(self, caller: Caller, answers: Answers) -> None:
         self.caller = caller
         self.captured: dict[Resident | Snapshot, Ref] = {}
+        self.written: dict[Resident, tuple[Symbol, Ref]] = {}
+        """The captured arrays that it has written to, and their values since."""
         self._answers = answers
         self._nodes: list[Node] = []
         self._lines: dict[str, tuple[str, int]] = {}
         self._specs: dict[Ref, Spec] = {}
+        self._sources: set[Ref] = set()
         self._pending: list[Node] = []
         self._schemas: dict[str, Schema] = {}
 
@@ -93,6 +96,20 @@ class Trace:
             self._infer_pending()
         return self._specs[value]
 
+    def assign(self, root: Symbol, new: Symbol) -> None:
+        value = self._tensor(new)
+        if value in self._sources:  # which may be written to in its turn
+            value = self._tensor(self.emit("copy", [new], {}))
+        if root._backend is self:
+            root._value = value
+        else:
+            self._capture(resident := resident_of(root))
+            self.written[resident] = (root, value)
+
+    def write_back(self, variable: Ref, value: Ref) -> None:
+        """These nodes come last, so every other one reads a variable as the call found it."""
+        self._add("assign", [variable, value], {})
+
     def literal(self, value: Any) -> Any:
         return as_literal(value)
 
@@ -114,6 +131,7 @@ class Trace:
     def _source(self, op: str, spec: Spec) -> Ref:
         ref = Ref(self._add(op, (), {}).name)
         self._specs[ref] = spec
+        self._sources.add(ref)
         return ref
 
     def _tensor(self, value: Any, operand: Operand | None = None) -> Any:
@@ -126,11 +144,24 @@ class Trace:
         value = as_declared(value, operand) if operand else value
         if operand and operand.static and not isinstance(value, Symbol):
             return as_literal(host_array(value).tolist())
-        held = (
-            resident_of(value)
-            if isinstance(value, Symbol)
-            else Snapshot.of(self.caller, host_array(value))
-        )
+        if isinstance(value, Symbol):
+            return self._resident(value)
+        return self._capture(Snapshot.of(self.caller, host_array(value)))
+
+    def _resident(self, array: Symbol) -> Any:
+        """A view is taken anew in each call, since its base may have been written to by then."""
+        root, views = lineage(array)
+        if root._read_only is not None:
+            root, views = array, []
+        resident = resident_of(root)
+        ref = self.written[resident][1] if resident in self.written else self._capture(resident)
+        traced = Array(self, ref)
+        with recording(self):
+            for view in views:
+                traced = view.of(view.take, traced)
+        return value_of(traced)
+
+    def _capture(self, held: Resident | Snapshot) -> Ref:
         if held not in self.captured:
             self.captured[held] = self._source(VARIABLE, held.spec)
         return self.captured[held]

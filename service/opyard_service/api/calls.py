@@ -32,6 +32,8 @@ def run(context: Context, call: GraphCall, work: Work) -> Reply:
     engine, options = context.engine, call.options or _DEFAULTS
     deadline = options.timeout and time.monotonic() + options.timeout
     waiter = Waiter(deadline, context.has_left)
+    if call.request_id is not None and not call.is_replayable:
+        work.request = (context.caller.owner, call.lease, call.request_id, work.key)
     outputs, loaded, seconds = engine.run(
         work, _target(options), waiter, profile=options.profile, batch=options.batch
     )
@@ -57,7 +59,7 @@ def run(context: Context, call: GraphCall, work: Work) -> Reply:
 
 def infer(context: Context, _: object, work: Work) -> Reply:
     """The specs of its outputs."""
-    outputs = context.engine.infer(work)[0].outputs
+    outputs = context.engine.infer(work)[0].results
     return {"outputs": _specs(dict(zip(work.output_names(len(outputs)), outputs, strict=True)))}
 
 
@@ -136,7 +138,7 @@ def infer_nodes(context: Context, question: GraphQuestion) -> Reply:
 
     def answer() -> Reply:
         program, values = context.engine.infer(work)
-        outputs = dict(zip(work.output_names(len(program.outputs)), program.outputs, strict=True))
+        outputs = dict(zip(work.output_names(len(program.results)), program.results, strict=True))
         return {"outputs": _specs(outputs), "nodes": {n: _specs(v) for n, v in values.items()}}
 
     return _naming_nodes(answer)

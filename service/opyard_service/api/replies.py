@@ -71,6 +71,7 @@ class Operand(BaseModel):
     arity: str
     header_only: bool
     host_memory: bool
+    mutable: bool
     dtype: str | None
     shape: list[int | str | None] | None
     alias: str | None

@@ -64,7 +64,9 @@ class Route:
             owner = context.caller.owner
             key = (owner, body.get("lease"), request.request_id, self.path, *parameters.values())
             first: Reply = context.engine.replays.once(
-                key, lambda: self.handler(context, request, **parameters)
+                key,
+                lambda: self.handler(context, request, **parameters),
+                lambda reply: len(reply.get("outputs", ())),  # it describes each tensor it made
             )
             return first
         return self.handler(context, request, **parameters)

@@ -81,9 +81,7 @@ class _Lowering:
             refusal: str | None = f"it needs {unmet}."
         else:
             try:
-                outputs = self._builder.trace(
-                    expander.body, call.op.arrange(node.inputs), call.attrs
-                )
+                outputs = self._builder.expand(node) or ()
             except InvalidCall as error:
                 refusal = str(error)
             else:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from opyard._graph import Graph
 from opyard_service.compiler.allocate import allocate
+from opyard_service.compiler.differentiate import differentiate
 from opyard_service.compiler.fuse import fuse
 from opyard_service.compiler.lower import lower
 from opyard_service.compiler.place import place
@@ -57,12 +58,13 @@ def compile_graph(
     )
     builder = Builder(snapshot)
     program, _ = specialise(graph, [each.spec for each in arguments], selector, builder)
-    program = simplify(lower(program, selector, builder))
+    program = simplify(lower(differentiate(program, builder), selector, builder))
     program, weights = precompute(program, builder.weights, selector)
     stored = (Argument(each.spec, contiguous_strides(each.spec), device) for each in weights)
     arguments = [*arguments, *stored]
-    plan = compile_lowered(Lowered(program, selector, target.fuse), arguments, keep=target.keep)
-    return replace(plan, weights=weights)
+    keep = target.keep or bool(program.writes)
+    plan = compile_lowered(Lowered(program, selector, target.fuse), arguments, keep=keep)
+    return replace(plan, weights=weights, writes=program.writes)
 
 
 def _is_one_small_call(graph: Graph, snapshot: Snapshot) -> bool:

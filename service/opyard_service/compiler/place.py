@@ -27,7 +27,7 @@ def place(
         placing.get(value, False, None) if keep else placing.homes.get(value, value)
         for value in program.outputs
     ]
-    return Program(inputs, placing.nodes, results, program.notes)
+    return Program(inputs, placing.nodes, results, program.notes, program.writes)
 
 
 def device_inputs(program: Program) -> set[Value | None]:

@@ -78,6 +78,8 @@ class Plan:
     """From this, the plan for several calls at once is made."""
     weights: Sequence[Weight] = ()
     """Its last arguments."""
+    writes: Sequence[int] = ()
+    """The arguments whose new values are the last outputs. Such a plan keeps all its outputs."""
 
     @functools.cached_property
     def read_slots(self) -> set[int]:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opyard._errors import Error, Rejected
+from opyard._errors import Error, InvalidValue, Rejected
 from opyard._graph import Graph, Node
 from opyard._spec import Spec
 from opyard_service.compiler.adapt import adapted
 from opyard_service.registry.builder import Builder
+from opyard_service.registry.program import Node as BoundNode
 from opyard_service.registry.program import Program, Value
 from opyard_service.registry.replay import Named, replay
 from opyard_service.registry.selection import Selector
@@ -23,21 +24,49 @@ def specialise(
     inputs = [Value(f"{node.name}/out", spec) for node, spec in sources]
     results = {node.args[0].node for node in graph.outputs}
     notes: list[str] = []
+    variables = _Variables(inputs)
 
     def call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
         # A result is computed by a kernel even if it is known, as the caller asked.
         builder.origin, builder.folding = node.name, node.name not in results
         first = len(builder.nodes)
         try:
+            if variables.written:
+                args = variables.now(args)
+                kwargs = {name: variables.now(each) for name, each in kwargs.items()}
             made = builder.call(node.op, args, kwargs)
             is_new = len(builder.nodes) > first and builder.nodes[-1].outputs == made
+            if is_new:
+                variables.note(builder.nodes[-1])
             return import_last(builder, selector, notes) if is_new else made
         except Error as error:
             error.context["node"] = node.name
             raise
 
     outputs, values = replay(graph, selector.snapshot, inputs, call, {})
-    return Program(inputs, builder.nodes, outputs, notes), values
+    outputs = [*variables.now(outputs), *variables.written.values()]
+    writes = [inputs.index(each) for each in variables.written]
+    return Program(inputs, builder.nodes, outputs, notes, writes), values
+
+
+class _Variables:
+    """A write is a new value, which takes the input's place for the nodes that come after it."""
+
+    def __init__(self, inputs: Sequence[Value]) -> None:
+        self._behind = {each: each for each in inputs}
+        self.written: dict[Value, Value] = {}
+
+    def now(self, argument: Any) -> Any:
+        if isinstance(argument, list):
+            return list(map(self.now, argument))
+        return self.written.get(argument, argument) if isinstance(argument, Value) else argument
+
+    def note(self, node: BoundNode) -> None:
+        for at, new in zip(node.call.op.mutable_inputs, node.outputs, strict=False):
+            if (old := node.inputs[at]) is None or old not in self._behind:
+                raise InvalidValue(f"{node.call.op.name} writes only to a resident array.")
+            self._behind[new] = self._behind[old]
+            self.written[self._behind[new]] = new
 
 
 def _check_assumptions(graph: Graph, snapshot: Snapshot) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from opyard._dtypes import as_dtype
 from opyard._errors import Error, InvalidType
+from opyard_service.compiler.differentiate import differentiate
 from opyard_service.compiler.lower import lower
 from opyard_service.compiler.specialise import import_last
 from opyard_service.registry.builder import Builder
@@ -92,5 +93,6 @@ def _runs(example: Program, selector: Selector) -> bool:
     builder = Builder(selector.snapshot)
     builder.nodes += example.nodes
     outputs = import_last(builder, selector, [])
-    lowered = lower(Program(example.inputs, builder.nodes, outputs), selector, builder)
+    program = differentiate(Program(example.inputs, builder.nodes, outputs), builder)
+    lowered = lower(program, selector, builder)
     return all(selector.at(node).choose(node.call).kernel for node in lowered.nodes)

@@ -59,7 +59,10 @@ class Quota:
 
 
 class Storage:
-    """Resident memory. It lives, and counts against its quota, while any tensor views it."""
+    """Resident memory. It lives, and counts against its quota, while any tensor views it.
+
+    It never changes: a write makes a new storage, so what is built from this one stays right.
+    """
 
     _charged = 0
 
@@ -68,19 +71,16 @@ class Storage:
         quota.charge(array.nbytes)
         self._charged = array.nbytes
         self.memory = bytes_of(array)
-        self.version = 0
-        """Constant buffers are built for one version, and a write must make a new one."""
         self._constants: dict[Hashable, Tensor] = {}
 
     def constant(self, layout: Hashable, build: Callable[[], "Tensor"]) -> "Tensor":
         """The buffer for `layout`, shared by all plans. With the quota full, it is not kept."""
-        key = (self.version, layout)
-        tensor = self._constants.get(key)
+        tensor = self._constants.get(layout)
         if tensor is None:
             tensor = build()
             with self._quota.lock:
                 if self._quota.try_charge(tensor.array.nbytes):
-                    self._constants[key] = tensor
+                    self._constants[layout] = tensor
                     self._charged += tensor.array.nbytes
                     self._quota.caches.add(self)
         return tensor

@@ -27,6 +27,8 @@ def elementwise(
     costly: bool = False,
     faults: Mapping[str, Fault] | None = None,
     linear: tuple[tuple[int, ...], ...] = (),
+    gradient: Callable[..., Any] | None = None,
+    no_grad: bool = False,
     library: Library = BUILTINS,
 ) -> Op:
     """Declare an op that promotes as `ufunc` does, and by default computes what it does.
@@ -64,6 +66,8 @@ def elementwise(
         reference_kernel=kernel,
         axis_rule=functools.partial(broadcast_axes, linear=linear),
         loop_rule=loop,
+        gradient_rule=gradient,
+        no_grad=no_grad,
         sample_rule=unary_samples if ufunc.nin == 1 else binary_samples,
     )(unary if ufunc.nin == 1 else binary)
     if ufunc.nin == 2:

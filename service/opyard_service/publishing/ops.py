@@ -55,6 +55,9 @@ def register_op(
 
     # Checking a body may take seconds, which other writers should not have to wait for.
     catalog.refresh()
+    callees = filter(None, map(catalog.engine.registry.snapshot.ops.get, definition.uses))
+    if writer_op := next((each for each in callees if each.mutable_inputs), None):
+        raise InvalidValue(f"The body of an op cannot write to an array, as {writer_op.name} does.")
     draft, stored = as_version(1)
     check_op(draft, stored)
     with catalog.writing(author) as writer:

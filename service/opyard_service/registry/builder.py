@@ -132,6 +132,13 @@ class Builder:
         )
         return outputs
 
+    def expand(self, node: Node) -> Sequence[Value] | None:
+        """Add a node's expansion, whatever its expander's condition, and give its outputs."""
+        call, expander = node.call, self.snapshot.expanders.get(node.call.op.key)
+        if expander is None:
+            return None
+        return self.trace(expander.body, call.op.arrange(node.inputs), call.attrs)
+
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         named = {name: self._unwrapped(value) for name, value in kwargs.items()}
         arrays = [Array(self, value) for value in self.call(op, self._unwrapped(args), named)]
@@ -142,6 +149,9 @@ class Builder:
 
     def infer(self, value: Value) -> Spec:
         return value.spec
+
+    def assign(self, root: Symbol, new: Symbol) -> None:
+        root._value = value_of(new)
 
     def constant(self, array: NDArray, *, weak: bool = False) -> Value:
         key = (array.dtype, array.shape, array.tobytes(), weak)

@@ -30,6 +30,8 @@ def sample(*args: Any, **kwargs: Any) -> Sample:
     return Sample(args, kwargs)
 
 
+_FLAGS = ("non_contiguous", "view", "cpu_only", "no_grad")
+
 Samples: TypeAlias = Callable[[DType], Iterable[Sample]]
 
 
@@ -55,10 +57,14 @@ class Op:
     promote: Promote = own_dtypes
     dimensions: Mapping[str, Callable[[Call], int]] = field(default_factory=dict)
     """Named lengths for conditions to use."""
+    blas_work: Callable[[Call], int] | None = None
+    """Roughly how many multiplications its reference kernel gives BLAS or LAPACK at once."""
     non_contiguous: bool = False
     """Its kernels take strided inputs. For any other op, the plan copies them first."""
     cpu_only: bool = False
     """It runs on the CPU, and so does its expansion, whatever the call's device."""
+    no_grad: bool = False
+    """Gradients stop here. They also stop, with no flag, at any value that is not a float."""
     checks_indices: bool = False
     """Its kernels must see the inputs even when there is nothing to compute."""
     internal: bool = False
@@ -86,6 +92,12 @@ class Op:
     is_identity: Callable[[Call], bool] | None = None
     axis_rule: Callable[[Call], AxisRule] | None = None
     loop_rule: Callable[[Call], LoopRule | None] | None = None
+    gradient_rule: Callable[..., Any] | None = None
+    """Array code, `(g, out, *inputs, **attributes)`, where `g` is the gradient of `out`. With
+    several outputs, both are lists. It gives a tuple with each input's gradient, or the only one's.
+    That is None for an input that is not differentiable, and a list for a variadic one. The
+    compiler sums it over any axes along which the input was broadcast, and casts it. An op with no
+    rule is differentiated through its expansion."""
     sample_rule: Samples | None = None
 
     def reference(self, kernel: F) -> F:
@@ -98,6 +110,10 @@ class Op:
 
     def loop(self, rule: F) -> F:
         self.loop_rule = rule
+        return rule
+
+    def gradient(self, rule: F) -> F:
+        self.gradient_rule = rule
         return rule
 
     def samples(self, rule: F) -> F:
@@ -124,7 +140,7 @@ class Op:
             raise Rejected("An op has at least one output, and a variadic one stands alone.")
         if not self.dtypes or not set(self.dtypes) <= set(NAMES):
             raise Rejected(f"dtypes lists some of {', '.join(NAMES)}, not {self.dtypes!r}.")
-        flags = [flag for flag in ("non_contiguous", "view", "cpu_only") if getattr(self, flag)]
+        flags = [flag for flag in _FLAGS if getattr(self, flag)]
         arity: Arity = "variadic" if self.variadic_output else "single"
         return Schema(
             name=self.name,
@@ -148,6 +164,11 @@ class Op:
     @functools.cached_property
     def host_inputs(self) -> frozenset[int]:
         return frozenset(at for at, each in enumerate(self.schema.inputs) if each.host_memory)
+
+    @functools.cached_property
+    def mutable_inputs(self) -> Sequence[int]:
+        """The op's first outputs are their new values, in order."""
+        return [at for at, each in enumerate(self.schema.inputs) if each.mutable]
 
     @functools.cached_property
     def static_inputs(self) -> frozenset[int]:
@@ -174,7 +195,12 @@ def _check_names(names: list[str]) -> None:
 
 def _operand(parameter: Parameter) -> Operand:
     kind = parameter.type
-    operand = Operand(parameter.name, header_only=kind == "Header", host_memory=kind == "Host")
+    operand = Operand(
+        parameter.name,
+        header_only=kind == "Header",
+        host_memory=kind == "Host",
+        mutable=kind == "Mutable",
+    )
     if kind == "Tensors":
         return dataclasses.replace(operand, arity="variadic")
     return dataclasses.replace(operand, arity="optional") if parameter.optional else operand

@@ -1,7 +1,7 @@
 """A graph after binding: each node is a call of one op, and each value has a spec."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from opyard._dtypes import NDArray
 from opyard._spec import Spec
@@ -66,9 +66,16 @@ class Program:
     outputs: Sequence[Value]
     notes: Sequence[str] = field(default=())
     """What the passes decided, for `explain`."""
+    writes: Sequence[int] = ()
+    """The positions of the inputs whose new values are the last outputs."""
+
+    @property
+    def results(self) -> Sequence[Value]:
+        """The outputs that the caller gets."""
+        return self.outputs[: len(self.outputs) - len(self.writes)]
 
     def rebuilt(
         self, nodes: Sequence[Node], replacements: Mapping[Value, Value], notes: Sequence[str] = ()
     ) -> "Program":
         outputs = [replacements.get(value, value) for value in self.outputs]
-        return Program(self.inputs, nodes, outputs, (*self.notes, *notes))
+        return replace(self, nodes=nodes, outputs=outputs, notes=(*self.notes, *notes))

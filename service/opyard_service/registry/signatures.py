@@ -22,6 +22,8 @@ Header: TypeAlias = Annotated[Spec, "Header"]
 """An input of which only the spec is read."""
 Host: TypeAlias = Annotated[Spec, "Host"]
 """An input that its kernels read in the CPU's memory, whatever their device."""
+Mutable: TypeAlias = Annotated[Spec, "Mutable"]
+"""A resident input, which takes the op's output as its new value."""
 Axis: TypeAlias = Annotated[int, "Axis"]
 Axes: TypeAlias = Annotated[tuple[int, ...], "Axes"]
 Dims: TypeAlias = Annotated[tuple[int, ...], "Shape"]
@@ -35,7 +37,7 @@ Internal: TypeAlias = Annotated[Any, "Internal"]
 """An attribute that only the compiler can give."""
 
 REQUIRED: Any = inspect.Parameter.empty
-TENSOR_TYPES = ("Tensor", "Tensors", "Header", "Host", "Known")
+TENSOR_TYPES = ("Tensor", "Tensors", "Header", "Host", "Mutable", "Known")
 
 
 def _exactly(*accepted: type) -> Callable[[Any], Any]:
@@ -85,6 +87,7 @@ _COERCIONS: dict[str, Callable[[Any], Any]] = {
     "Tensor": _tensor,
     "Header": _tensor,
     "Host": _tensor,
+    "Mutable": _tensor,
     "Known": _tensor,
     "Tensors": lambda value: [_tensor(each) for each in _list(value)],
     "Bool": _exactly(bool),

@@ -11,7 +11,14 @@ import numpy as np
 
 from opyard._cache import Cache
 from opyard._dtypes import NDArray
-from opyard._errors import InvalidValue, KernelFailed, LimitExceeded, NoKernel, NotFound
+from opyard._errors import (
+    InvalidValue,
+    KernelFailed,
+    LimitExceeded,
+    NoKernel,
+    NotFound,
+    Unavailable,
+)
 from opyard._graph import Graph
 from opyard._wire.literals import as_literal
 from opyard_service.compiler.pipeline import Target, compile_graph
@@ -40,6 +47,7 @@ MAX_CACHED_STEPS = 20_000
 MAX_STORED_NODES = 200_000
 _PLAN_OVERHEAD = 8  # what a plan or a graph weighs beyond its steps or nodes
 _LITERAL_BYTES = 256  # of literals, which weigh as much as a step or a node
+_REPLAYED_BYTES = 2**15  # of results, which weigh as much as one remembered answer
 _TIDY_SECONDS = 0.25
 _SERVER = Owner("", "the server")
 
@@ -78,7 +86,8 @@ class Engine:
         self._closed.set()
 
     def inputs(self, owner: Owner, device: str | None = None) -> Inputs:
-        return Inputs(functools.partial(self.find, owner, device), self.host_pool.empty)
+        find = functools.partial(self.find, owner, device)
+        return Inputs(find, self.host_pool.empty, self.residents.swaps)
 
     def find(self, owner: Owner, device: str | None, id: str) -> Tensor:
         """One of the owner's tensors. An id with a dot names a stored array, taken to `device`."""
@@ -123,7 +132,24 @@ class Engine:
         batch: bool = True,
     ) -> Result:
         """With `batch`, a call that must wait for its device may run as one with others."""
-        key = (work.key, target, self.registry.snapshot.generation, *work.inputs.keys)
+        key, loaded = self._planned(work, target, waiter)
+        try:
+            if loaded.placed.plan.writes:
+                return self._write_once(work, loaded, target, waiter, profile)
+            if batch and loaded.device.queue.is_busy:
+                return self._batcher.run(key, loaded, work.inputs.tensors, waiter, profile)
+            return loaded.run(work.inputs.tensors, waiter, profile)
+        except KernelFailed:
+            self._disable_crashed()
+            raise
+
+    def _planned(self, work: Work, target: Target, waiter: Waiter) -> tuple[Hashable, Loaded]:
+        """The plan and its key, for inputs that have seen all of each call's writes or none."""
+        inputs = work.inputs
+        while (swaps := self.residents.swaps) != inputs.swaps or swaps % 2:
+            inputs.swaps = swaps
+            inputs.find_again()
+        key = (work.key, target, self.registry.snapshot.generation, *inputs.keys)
         loaded = self.plans.get(key)
         while loaded is None:
             try:
@@ -132,17 +158,39 @@ class Engine:
                 assert self.keeper is not None
                 self.keeper.await_verdict()
                 waiter.check()
-        if target.keep:
+        if loaded.placed.plan.keep:
             loaded.device.quota.make_room(loaded.placed.plan.result_bytes)
         if waiter.deadline is not None:
             waiter.check()
-        try:
-            if batch and loaded.device.queue.is_busy:
-                return self._batcher.run(key, loaded, work.inputs.tensors, waiter, profile)
-            return loaded.run(work.inputs.tensors, waiter, profile)
-        except KernelFailed:
-            self._disable_crashed()
-            raise
+        return key, loaded
+
+    def _write_once(
+        self, work: Work, loaded: Loaded, target: Target, waiter: Waiter, profile: bool
+    ) -> Result:
+        """Run a plan, and swap its last outputs in for its variables if all went well."""
+        ids = [work.inputs.ids.get(at, ".") for at in loaded.placed.plan.writes]
+        if any("." in id for id in ids):
+            raise InvalidValue("Only a resident array with no name can be written to.")
+        if len(set(ids)) < len(ids):
+            raise InvalidValue("The call writes to one array by way of two inputs.")
+
+        def write() -> Result:
+            with self.residents.writing(ids, waiter):
+                _, loaded = self._planned(work, target, waiter)
+                outputs, _, seconds = loaded.run(work.inputs.tensors, waiter, profile)
+                results = outputs[: -len(ids)]
+                if not target.keep:
+                    results = [self.download(each, waiter) for each in results]
+                if waiter.has_left():
+                    raise Unavailable("The caller left before its writes could be made.")
+                self.residents.swap(dict(zip(ids, outputs[-len(ids) :], strict=True)))
+            return results, loaded, seconds
+
+        def weigh(result: Result) -> int:
+            return sum(each.nbytes for each in result[0]) // _REPLAYED_BYTES
+
+        result: Result = self.replays.once(work.request, write, weigh) if work.request else write()
+        return result
 
     def evaluate(
         self, work: Work, target: Target, *, profile: bool = False, most_bytes: float = math.inf

@@ -20,12 +20,11 @@ class Replays:
     def __init__(self) -> None:
         self._attempts: Cache[Hashable, _Attempt] = Cache(MAX_REMEMBERED)
 
-    def once(self, key: Hashable, effect: Callable[[], Any]) -> Any:
+    def once(self, key: Hashable, effect: Callable[[], Any], weigh: Callable[[Any], int]) -> Any:
         """A repeat waits for the first attempt. If that failed, it had no effect to repeat."""
         attempt = self._attempts.setdefault(key, _Attempt())
         with attempt.lock:
             if attempt.answer is None:
                 attempt.answer = effect()
-                # An answer describes each tensor that it made.
-                self._attempts.put(key, attempt, weight=len(attempt.answer.get("outputs", ())) or 1)
+                self._attempts.put(key, attempt, weight=weigh(attempt.answer) or 1)
             return attempt.answer

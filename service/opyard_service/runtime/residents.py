@@ -1,15 +1,18 @@
 """Resident tensors, by id, and the leases that keep them."""
 
+import contextlib
 import itertools
 import math
 import secrets
 import threading
 import time
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from opyard._errors import ArrayLost, LimitExceeded, Unauthorized
+from opyard_service.devices.queue import LOOK_SECONDS, Waiter
 from opyard_service.devices.storage import Tensor
 
 MAX_TENSORS = 1_000_000
@@ -44,6 +47,9 @@ class Residents:
         self._leases: dict[tuple[Owner, str | int], _Lease] = {}
         self._unnamed = itertools.count()
         self._lock = threading.Lock()
+        self._writers = weakref.WeakValueDictionary[str, threading.Semaphore]()
+        self.swaps = 0
+        """Goes up before each call's writes, and again after them."""
 
     def add(
         self, tensors: Sequence[Tensor], owner: Owner, lease_id: str | None, ttl: float | None
@@ -66,6 +72,26 @@ class Residents:
             raise Unauthorized(f"The array {id[:40]!r} belongs to another token.", status=403)
         lease.renew()
         return tensor
+
+    @contextlib.contextmanager
+    def writing(self, ids: Iterable[str], waiter: Waiter) -> Iterator[None]:
+        """Calls that write to the same tensor take turns, so that no update is lost."""
+        with self._lock:
+            turns = [self._writers.setdefault(id, threading.Semaphore()) for id in sorted(ids)]
+        with contextlib.ExitStack() as taken:
+            for turn in turns:
+                while not turn.acquire(timeout=LOOK_SECONDS):
+                    waiter.check()
+                taken.callback(turn.release)
+            yield
+
+    def swap(self, tensors: Mapping[str, Tensor]) -> None:
+        """Give these ids new tensors, all or none. Calls in flight go on with the old ones."""
+        with self._lock:
+            entries = {id: (tensor, self._entry(id)[1]) for id, tensor in tensors.items()}
+            self.swaps += 1
+            self._tensors.update(entries)
+            self.swaps += 1
 
     def ttl(self, id: str) -> float:
         return _seconds_left(self._entry(id)[1])

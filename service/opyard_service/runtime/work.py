@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,15 +28,18 @@ NO_DATA = Tensor(np.empty(0))
 class Inputs:
     """A call's tensors."""
 
-    __slots__ = ("_allocate", "_find", "keys", "tensors")
+    __slots__ = ("_allocate", "_find", "ids", "keys", "swaps", "tensors")
 
-    def __init__(self, find: Callable[[str], Tensor], allocate: Allocator) -> None:
-        """`find` gives the resident tensor for an id."""
+    def __init__(self, find: Callable[[str], Tensor], allocate: Allocator, swaps: int = 0) -> None:
+        """`find` gives the resident tensor for an id, as of `Residents.swaps`."""
+        self.swaps = swaps
         self._find = find
         self._allocate = allocate
         self.tensors: list[Tensor] = []
         self.keys: list[Hashable] = []
         """What the plan depends on: a tensor's own key, its spec, or its weak spec in a tuple."""
+        self.ids: dict[int, str] = {}
+        """Of the resident ones, by position."""
 
     def add(self, written: Any) -> None:
         """Add a tensor, in any of the ways that a request may write one."""
@@ -46,6 +49,7 @@ class Inputs:
             key = (tensor := Tensor(decoded)).key
         elif type(decoded) is TensorId:
             key = (tensor := self._find(decoded.id)).key
+            self.ids[len(self.tensors)] = decoded.id
         elif type(decoded) is Weak:
             tensor = Tensor(decoded.array)
             key = (Spec(tensor.array.shape, tensor.array.dtype, weak=True),)
@@ -54,10 +58,17 @@ class Inputs:
         self.tensors.append(tensor)
         self.keys.append(key)
 
-    def add_residents(self, ids: Iterable[str]) -> None:
+    def add_residents(self, ids: Sequence[str]) -> None:
         tensors = list(map(self._find, ids))
+        self.ids.update(enumerate(ids, len(self.tensors)))
         self.tensors += tensors
         self.keys += [tensor.key for tensor in tensors]
+
+    def find_again(self) -> None:
+        """Another call may have written to a resident one since it was added."""
+        for at, id in self.ids.items():
+            self.tensors[at] = self._find(id)
+            self.keys[at] = self.tensors[at].key
 
     def arguments(self) -> list[Argument]:
         return list(map(_argument, self.tensors, self.keys))
@@ -80,6 +91,8 @@ class Work:
     inputs: Inputs
     schema: Schema | None = None
     """The op's, if the graph is a single call."""
+    request: Hashable = None
+    """Equal for a request that is sent again, which must not write twice."""
 
     def output_names(self, count: int) -> list[str]:
         # Graphs that differ only in names are one graph, so their results go by position.
@@ -114,7 +127,7 @@ def graph_work(graph: Graph, args: Sequence[Any], inputs: Inputs) -> Work:
     for written in args:
         is_complex = type(written) is dict and "complex" in written
         inputs.add(decode_literal(written) if is_complex else written)
-    inputs.add_residents(node.kwargs["id"] for node in graph.variables)
+    inputs.add_residents([node.kwargs["id"] for node in graph.variables])
     return Work(graph.digest, lambda: graph, inputs)
 
 

@@ -1,0 +1,97 @@
+"""`grad` and `value_and_grad`. The client only asks: the server's compiler differentiates."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opyard._array.array import Array
+from opyard._array.symbol import RECORDING, Symbol, xp
+from opyard._client.calls import Caller
+from opyard._client.jit import Jitted
+from opyard._client.trees import flatten, unflatten
+from opyard._errors import InvalidType, InvalidValue
+
+_IS_READ_ONLY = "An argument that is being differentiated cannot be written to. Write to a copy."
+
+
+def value_and_grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Make a function that gives the number that `function` does, and its gradients.
+
+    They are with respect to the positional arguments at `argnums`, and are nested as those are.
+    With `has_aux`, `function` gives a pair, of which the first is the number. Call the result
+    inside `jit`, or on resident arrays.
+    """
+    wanted = [argnums] if isinstance(argnums, int) else list(argnums)
+
+    @functools.wraps(function)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        if RECORDING.get() is None:
+            return Jitted(_caller_among((args, kwargs)), both, "resident")(*args, **kwargs)
+        positions = _positions(wanted, len(args))
+        leaves: list[Any] = []
+        structure = flatten([args[at] for at in positions], leaves)
+        sources = list(map(_watched, leaves))
+        watched = dict(zip(positions, unflatten(structure, iter(sources)), strict=True))
+        result = function(*(watched.get(at, each) for at, each in enumerate(args)), **kwargs)
+        asked = [each for each in sources if each is not None]
+        found = iter(xp.gradient(_number(result, has_aux), asked) if asked else ())
+        trees = unflatten(structure, (None if each is None else next(found) for each in sources))
+        return result, trees[0] if isinstance(argnums, int) else tuple(trees)
+
+    return both
+
+
+def grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+) -> Callable[..., Any]:
+    """As `value_and_grad`, without the number. With `has_aux`, it gives `(gradients, aux)`."""
+    both = value_and_grad(function, argnums, has_aux=has_aux)
+
+    @functools.wraps(function)
+    def gradients(*args: Any, **kwargs: Any) -> Any:
+        result, found = both(*args, **kwargs)
+        return (found, result[1]) if has_aux else found
+
+    return gradients
+
+
+def _positions(argnums: Sequence[int], count: int) -> list[int]:
+    positions = [at % count for at in argnums if -count <= at < count]
+    if len(set(positions)) != len(argnums):
+        raise InvalidValue(f"argnums is {argnums}, and there are {count} positional arguments.")
+    return positions
+
+
+def _watched(leaf: Any) -> Array | None:
+    if leaf is None:
+        return None
+    if not isinstance(leaf, Symbol | np.ndarray | np.generic | float):
+        raise InvalidType(f"A gradient is taken with respect to floats, not {leaf!r:.40}.")
+    source: Array = xp.watch(leaf)
+    source._read_only = _IS_READ_ONLY
+    return source
+
+
+def _number(result: Any, has_aux: bool) -> Any:
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise InvalidType("With has_aux=True, the function returns a pair: (number, anything).")
+    number = result[0] if has_aux else result
+    if not isinstance(number, Symbol | np.ndarray | np.generic | float):
+        raise InvalidType(
+            f"A gradient is taken of one number, not of a {type(number).__name__}. "
+            "To return more, pass has_aux=True."
+        )
+    return number
+
+
+def _caller_among(arguments: Any) -> Caller:
+    leaves: list[Any] = []
+    flatten(arguments, leaves)
+    for leaf in leaves:
+        if isinstance(leaf, Symbol) and isinstance(leaf._backend, Caller):
+            return leaf._backend
+    raise InvalidType("A gradient needs a server. Wrap it in yard.jit, or pass a resident array.")

@@ -1,0 +1,159 @@
+"""Replace each `gradient` node by its backward pass, from the ops' own rules."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from opyard._array.array import Array
+from opyard._array.symbol import xp
+from opyard._dtypes import kind_of
+from opyard._errors import Error, InvalidType, Rejected
+from opyard_service.ops.common import cast
+from opyard_service.ops.gradients import gradient
+from opyard_service.registry.builder import MAX_DEPTH, Builder
+from opyard_service.registry.op import Op
+from opyard_service.registry.program import Node, Program, Value
+
+
+def differentiate(program: Program, builder: Builder) -> Program:
+    """A backward pass is ordinary nodes, so a later `gradient` can go through it in turn."""
+    tape = _Tape(builder)
+    if not any(tape.is_or_holds_gradient(node.call.op) for node in program.nodes):
+        return program
+    builder.folding = False
+    tape.add(program.nodes)
+    return program.rebuilt(builder.nodes, tape.replacements)
+
+
+class _Tape:
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._holds_gradient: dict[Op, bool] = {gradient: True}
+        self._nodes: list[Node] = []
+        self.replacements: dict[Value, Value] = {}
+
+    def is_or_holds_gradient(self, op: Op) -> bool:
+        if op not in self._holds_gradient:
+            callees = filter(None, map(self._builder.snapshot.ops.get, op.uses or ()))
+            self._holds_gradient[op] = any(map(self.is_or_holds_gradient, callees))
+        return self._holds_gradient[op]
+
+    def add(self, nodes: Iterable[Node]) -> None:
+        """Leaves the builder with all the nodes so far."""
+        builder = self._builder
+        for original in nodes:
+            node, builder.nodes = original.rewired(self.replacements), self._nodes
+            if not self.is_or_holds_gradient(node.call.op):
+                self._nodes.append(node)
+                continue
+            if node.call.op is gradient:
+                outputs = _Backward(builder, node).gradients()
+            else:
+                builder.nodes = []
+                outputs = list(_expansion(builder, node) or ())
+                self.add(builder.nodes)
+            for old, new in zip(node.outputs, outputs, strict=True):
+                self.replacements[old] = self.replacements.get(new, new)
+        builder.nodes = self._nodes
+
+
+def _expansion(builder: Builder, node: Node) -> Sequence[Value] | None:
+    """If the op is expanded for the forward pass too, `simplify` merges the two."""
+    builder.origin, builder.label = node.origin, node.label
+    return builder.expand(node)
+
+
+class _Backward:
+    """The gradients that one node asks for. It reads the builder's nodes, and adds to them."""
+
+    def __init__(self, builder: Builder, node: Node) -> None:
+        self._builder, self._node = builder, node
+        self._result, *self._sources = node.reads
+        self._varying = set(self._sources)
+        self._gradients: dict[Value, Value] = {}
+
+    def gradients(self) -> list[Value]:
+        forward = list(self._builder.nodes)
+        self._builder.origin = self._node.origin
+        self._gradients[self._result] = self._traced(xp.ones_like, self._result)
+        self._pull(forward, depth=0)
+        self._builder.origin, self._builder.label = self._node.origin, None
+        return [self._gradient_of(each) for each in self._sources]
+
+    def _pull(self, nodes: Sequence[Node], depth: int) -> None:
+        path = []
+        for node in nodes:
+            if not node.call.op.no_grad and self._flowing(node):
+                self._varying.update(v for v in node.outputs if kind_of(v.spec.dtype) in "fc")
+                path.append(node)
+        for node in reversed(path):
+            if any(each in self._gradients and each in self._varying for each in node.outputs):
+                try:
+                    self._through(node, depth)
+                except Error as error:
+                    error.context.setdefault("node", node.origin or "")
+                    raise
+
+    def _flowing(self, node: Node) -> list[int]:
+        """The positions of the inputs that a gradient would flow to."""
+        headers = node.call.op.headers
+        return [at for at, v in enumerate(node.inputs) if v in self._varying and at not in headers]
+
+    def _through(self, node: Node, depth: int) -> None:
+        builder, op = self._builder, node.call.op
+        builder.origin, builder.label = node.origin, node.label
+        if any(kind_of(v.spec.dtype) == "c" for v in (*node.reads, *node.outputs)):
+            raise InvalidType(f"A gradient cannot pass through the complex numbers of {node.call}.")
+        if op.gradient_rule:
+            self._by_rule(node)
+            return
+        first = len(builder.nodes)
+        if depth == MAX_DEPTH or (outputs := _expansion(builder, node)) is None:
+            raise Rejected(
+                f"The op {op.name} has no gradient rule, and no expansion for {node.call}. "
+                "To treat its result as a constant, pass that through stop_gradient."
+            )
+        inner = builder.nodes[first:]
+        for own, expanded in zip(node.outputs, outputs, strict=True):
+            if own in self._gradients:
+                self._accumulate(expanded, self._gradients[own])
+        self._pull(inner, depth + 1)
+
+    def _by_rule(self, node: Node) -> None:
+        op, flowing = node.call.op, self._flowing(node)
+
+        def backward(given: list[Array], outputs: list[Array], inputs: list[Array]) -> list[Any]:
+            assert op.gradient_rule is not None
+            is_single = len(op.outputs) == 1 and not op.variadic_output
+            both = (given[0], outputs[0]) if is_single else (given, outputs)
+            found = op.gradient_rule(*both, *op.arrange(inputs), **node.call.attrs)
+            flat = op.flatten(found if isinstance(found, tuple) else (found,))
+            return [_summed_to(flat[at], inputs[at]) for at in flowing]
+
+        given = list(map(self._gradient_of, node.outputs))
+        parts = self._builder.trace(backward, [given, node.outputs, node.inputs], {})
+        for at, part in zip(flowing, parts, strict=True):
+            if part and (value := node.inputs[at]):
+                self._accumulate(value, part)
+
+    def _accumulate(self, value: Value, part: Value) -> None:
+        known = self._gradients.get(value)
+        self._gradients[value] = self._traced(xp.add, known, part) if known else part
+
+    def _gradient_of(self, value: Value) -> Value:
+        return self._gradients.get(value) or self._traced(xp.zeros_like, value)
+
+    def _traced(self, function: Any, *values: Value) -> Value:
+        return self._builder.trace(function, values, {})[0]
+
+
+def _summed_to(part: Any, x: Array) -> Any:
+    """An input's gradient, from what a rule gave for it as it was broadcast and promoted."""
+    if part is None:
+        return None
+    added = part.ndim - x.ndim
+    if added < 0:
+        return cast(xp.broadcast_to(part, x.shape), x.dtype)
+    if stretched := [at for at, n in enumerate(x.shape, added) if n == 1 != part.shape[at]]:
+        part = xp.sum(part, axis=stretched, keepdims=True)
+    part = xp.sum(part, axis=list(range(added))) if added else part
+    return cast(part if part.shape == x.shape else xp.broadcast_to(part, x.shape), x.dtype)

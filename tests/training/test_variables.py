@@ -1,0 +1,162 @@
+"""Writes to resident arrays inside `jit`, and by graphs that come over REST."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import opyard
+
+X = np.arange(6.0).reshape(2, 3)
+
+
+@pytest.fixture(scope="module")
+def plain(yard):
+    return yard.using(fuse=False)
+
+
+def test_a_step_updates_its_arguments_and_what_it_captures_in_one_round_trip(any_yard):
+    w, count = any_yard.put(X), any_yard.put(np.int64(0))
+
+    @any_yard.jit(out="numpy")
+    def step(w, rate):
+        nonlocal count
+        before = w.sum()
+        w -= rate * w
+        count += 1
+        return before, w.sum()
+
+    assert step(w, 0.5) == (15, 7.5)
+    trips = any_yard.traffic.round_trips
+    assert step(w, 0.5) == (7.5, 3.75)
+    assert any_yard.traffic.round_trips == trips + 1
+    np.testing.assert_array_equal(w, X / 4)
+    assert int(count) == 2
+
+
+def test_functions_that_captured_an_array_or_its_view_see_later_writes(plain):
+    w = plain.put(np.ones((40, 40), np.float32))
+    view, x = w.T[1:], np.ones((1, 40), np.float32)
+    read = plain.jit(lambda x: ((x @ w).max(), view.max()))
+    assert read(x) == (40, 1)
+    w *= 2
+    assert read(x) == (80, 2)
+
+
+def test_a_packed_copy_of_a_weight_does_not_outlive_a_write(yard):
+    w, x = yard.put(np.ones((256, 256), np.float32)), np.ones((64, 256), np.float32)
+    assert float((x @ w).max()) == 256
+    w[...] = 2
+    assert float((x @ w).max()) == 512
+
+
+def shift(a, b):
+    a += 1
+    total = b.sum()
+    b *= 2
+    return total
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda x: (x, x),
+        lambda x: (x[0], x[1]),
+        lambda x: (x.T, x[:, 1:]),
+        lambda x: (x[1], x.copy()),
+    ],
+    ids=["same", "apart", "overlapping", "one-view"],
+)
+def test_arguments_that_share_memory_behave_as_in_numpy(plain, views):
+    function = plain.jit(shift)
+    function(*map(plain.put, views(X)))  # a trace for arguments that share nothing comes first
+    x, expected = plain.put(X), X.copy()
+    for _ in range(2):
+        assert float(function(*views(x))) == shift(*views(expected))
+        np.testing.assert_array_equal(x, expected)
+
+
+def test_an_argument_that_is_also_captured_is_one_array(plain):
+    x, expected = plain.put(X), X.copy()
+    assert float(plain.jit(lambda a: shift(a, x))(x)) == shift(expected, expected)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_two_arrays_can_swap(plain):
+    @plain.jit
+    def swap(a, b):
+        a[...], b[...] = b.copy(), a.copy()
+
+    a, b = plain.put(X), plain.put(-X)
+    assert swap(a, b) is None
+    np.testing.assert_array_equal([a, b], [-X, X])
+
+
+def test_a_failed_call_leaves_every_array_as_it_was(yard):
+    @yard.jit
+    def step(a, b, index):
+        a += 1
+        b += a[index]
+
+    a, b = yard.put(X), yard.put(X)
+    with pytest.raises(IndexError):
+        step(a, b, np.array([0, 2]))
+    np.testing.assert_array_equal([a, b], [X, X])
+
+
+def test_calls_that_write_take_turns_and_readers_see_whole_calls(plain):
+    a, b = plain.put(np.zeros(3)), plain.put(np.zeros(3))
+
+    @plain.jit
+    def write():
+        a[...] += 1
+        b[...] -= 1
+
+    read = plain.jit(lambda: (a + b).any())
+    with ThreadPoolExecutor(8) as threads:
+        found = list(threads.map(lambda call: call(), [write, read] * 100))
+    assert not any(found)
+    assert a.numpy().tolist() == [100] * 3
+
+
+def test_a_result_with_no_axes_is_a_scalar_and_an_array_that_was_put_is_not(yard):
+    total = kept = yard.put(X).sum()
+    counter = alias = yard.put(np.array(1))
+    total += 1
+    counter += 1
+    assert (float(total), float(kept), int(alias)) == (16, 15, 2)
+
+
+def test_the_body_of_an_op_cannot_write(yard, rest):
+    w = yard.put(X)
+    with pytest.raises(opyard.InvalidCall, match="cannot write to an array that it captures"):
+        yard.register_op("variables.body", lambda x: w.__setitem__(..., x) or x)
+    nodes = [node("x", "input"), node("a", "assign", "x", "x"), node("y", "output", "a")]
+    refusal = rest.put("/v1/ops/variables.body", json={"body": {"nodes": nodes}})
+    assert "cannot write to an array, as assign does" in refusal.json()["detail"]
+
+
+def node(name, op, *args):
+    return {"name": name, "op": op, "args": [{"ref": f"{each}/out"} for each in args]}
+
+
+def test_a_graphs_write_is_ordered_against_its_readers_and_made_once(yard, rest):
+    nodes = [
+        node("w", "input"),
+        node("doubled", "add", "w", "w"),
+        node("before", "sum", "w"),
+        node("write", "assign", "w", "doubled"),
+        node("after", "sum", "w"),
+        *(node(f"{name}.result", "output", name) for name in ("before", "after")),
+    ]
+    path = f"/v1/graphs/{rest.post('/v1/graphs', json={'nodes': nodes}).json()['id']}/run"
+    w = yard.put(X)
+    for _ in range(2):
+        reply = rest.post(path, json={"args": [{"id": w.id}], "request_id": "variables"}).json()
+        assert [each["data"] for each in reply["outputs"]] == [[15], [30]]
+    np.testing.assert_array_equal(w, 2 * X)
+
+    yard.put(X, name="variables.named")
+    for given in ([1.0, 2.0], {"id": "variables.named"}):
+        refusal = rest.post(path, json={"args": [given]}).json()
+        assert refusal["detail"] == "Only a resident array with no name can be written to."
