@@ -1,6 +1,7 @@
 """`grad` and `value_and_grad`. The client only asks: the server's compiler differentiates."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +32,9 @@ def value_and_grad(
     def both(*args: Any, **kwargs: Any) -> Any:
         if RECORDING.get() is None:
             return Jitted(_caller_among((args, kwargs)), both, "resident")(*args, **kwargs)
+        if kwargs:  # argnums counts the parameters, however they are passed
+            bound = inspect.signature(function).bind(*args, **kwargs)
+            args, kwargs = bound.args, bound.kwargs
         positions = _positions(wanted, len(args))
         leaves: list[Any] = []
         structure = flatten([args[at] for at in positions], leaves)
