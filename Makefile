@@ -34,7 +34,7 @@ ifeq ($(TEST_DEVICE),cuda)
 	$(BIN)/opyard serve --device cuda --port 0 --exit-with-stdin </dev/null
 endif
 	TEST_DEVICE=$(TEST_DEVICE) $(PYTEST) -m "not cpu" \
-		tests/ops tests/compiler tests/cuda tests/project/test_encoder.py \
+		tests/ops tests/compiler tests/cuda tests/onnx tests/training tests/array_api tests/project/test_encoder.py \
 		$(patsubst %,tests/client/test_%.py,functions indexing operators views)
 
 lint: .venv/.dev
@@ -43,7 +43,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev $(if $(shell command -v nvidia-smi),.venv/.$(CUDA))
+bench: .venv/.bench $(if $(shell command -v nvidia-smi),.venv/.$(CUDA))
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Uses Docker if there is an engine. If not, it needs root, buildah, debootstrap and iproute2.
@@ -64,6 +64,10 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@ .venv/.plain
+
+.venv/.bench: .venv/.dev
+	$(BIN)/pip install -q -e ".[bench]"
+	touch $@
 
 # The two builds of CuPy have the same files, so one must go before the other comes.
 .venv/.cuda12 .venv/.cuda13: .venv/.%: .venv/.dev

@@ -10,7 +10,7 @@ from benchmarks.method import Bench
 from benchmarks.peak import PeakMeter
 from opyard_service.devices.cpu.machine import usable_cores
 
-SUITES = ("wire", "fused", "kernels", "encoder", "batching", "footprint", "gpu")
+SUITES = ("wire", "fused", "kernels", "encoder", "batching", "training", "footprint", "gpu")
 
 parser = argparse.ArgumentParser("python -m benchmarks", description="Time opyard and its peers.")
 parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES)

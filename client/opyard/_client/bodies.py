@@ -82,6 +82,8 @@ class _Shapeless(Trace):
         return as_literal(value)
 
     def variadic_outputs(self, node: Node) -> list[str]:
+        if node.op == "gradient":
+            return self.caller.mirror.schema(node.op).output_names(len(node.args[1]))
         sections = node.kwargs.get("sections", node.args[1] if len(node.args) > 1 else None)
         if node.op != "split" or not isinstance(sections, int | list):
             self.infer(node)
