@@ -5,6 +5,7 @@ from http import HTTPStatus
 from typing import Any, ClassVar, Self
 
 from numpy.exceptions import AxisError
+from numpy.linalg import LinAlgError
 
 
 class Error(Exception):
@@ -121,6 +122,10 @@ class InvalidIndex(InvalidCall, IndexError):
 
 class InvalidAxis(InvalidCall, ValueError, IndexError):
     kind = "axis"
+
+
+class InvalidMatrix(InvalidCall, LinAlgError):
+    kind = "matrix"
 
 
 class OutOfRange(InvalidCall, ValueError, OverflowError):

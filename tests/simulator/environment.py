@@ -16,7 +16,12 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 PACKAGE = HERE / "simulated_gpu"
 NATIVE = PACKAGE / "native"
-CUBLAS = "libcublas.so.13"
+# The version of each, CuPy's binding of it, and its status for what is not supported.
+LIBRARIES = {
+    "cublas": (13, "libs/cublas.*.so", 15),
+    "cusolver": (12, "libs/cusolver.*.so", 9),
+    "cufft": (12, "../../cupy/cuda/cufft.*.so", 16),
+}
 
 
 def simulated(cache_dir: str | Path, gpus: int = 1, memory: int = 2**31) -> dict[str, str]:
@@ -71,9 +76,10 @@ def _build(folder: Path, backends: Path) -> None:
     _link(folder / "executor.so", "", NATIVE / "executor.c", NATIVE / "arithmetic.c", "-lm")
     _link(folder / "libcuda.so.1", _stubs(_defined("driver.py"), 801), NATIVE / "driver.c")
 
-    wanted = _symbols(backends, "libs/cublas.*.so", r" U (cublas\w+)", "-D")
-    stubs = _stubs({*wanted, *_defined("cublas.py")}, 15)
-    _link(folder / CUBLAS, stubs, "-Wl,--default-symver")
+    for name, (version, binding, not_supported) in LIBRARIES.items():
+        wanted = _symbols(backends, binding, rf" U ({name}\w+)", "-D")
+        stubs = _stubs({*wanted, *_defined(f"{name}.py")}, not_supported)
+        _link(folder / f"lib{name}.so.{version}", stubs, "-Wl,--default-symver")
     _link(folder / "libcublasLt.so.13", "")
 
     # CuPy links the CUDA runtime statically, so its functions are found by their offsets.
@@ -83,7 +89,7 @@ def _build(folder: Path, backends: Path) -> None:
 
 
 def _defined(module: str) -> list[str]:
-    return re.findall(r"^def (cu\w+)", (PACKAGE / module).read_text(), re.MULTILINE)
+    return re.findall(r'^(?:def |    ")(cu\w+)', (PACKAGE / module).read_text(), re.MULTILINE)
 
 
 def _symbols(folder: Path, library: str, pattern: str, *options: str) -> list:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from support import convolution_oracles as convolutions
+from support import linalg_oracles as linalg
 from support import model_oracles as models
 from support.devices import KIND
 from support.ops_values import (
@@ -112,20 +113,6 @@ def _of_floats(formula):
 
 def _on_magnitudes(function):
     return lambda *args, **kwargs: function(*mapped(lambda x: np.abs(1.0 * x), args), **kwargs)
-
-
-def _dft(x, axis=-1, inverse=False):
-    """By the definition, as a product with a matrix."""
-    n = x.shape[axis]
-    turns = np.outer(range(n), range(n)) % n / n
-    matrix = np.exp(2j * np.pi * turns) / n if inverse else np.exp(-2j * np.pi * turns)
-    is_single = kind(x.dtype) in "fc" and x.real.dtype.itemsize <= 4
-    result = np.moveaxis(np.moveaxis(x.astype(complex), axis, -1) @ matrix, -1, axis)
-    return result.astype(np.complex64 if is_single else complex)
-
-
-def _dft_scale(x, axis=-1, inverse=False):
-    return (np.mean if inverse else np.sum)(np.abs(1.0 * x), axis, keepdims=True)
 
 
 def _reciprocal(x):
@@ -249,6 +236,7 @@ def _named(names, **options):
 
 
 _SUMS = {"hard": spiked, "signed_zeros": False}
+_TRANSFORMS = {"hard": ordinary, "signed_zeros": False}
 _NEURAL = {"refuses": "c"}
 
 ORACLES = {
@@ -301,7 +289,12 @@ ORACLES = {
     "cumulative_sum": Oracle(
         np.cumulative_sum, ulps=2, scale=_on_magnitudes(np.cumulative_sum), **_SUMS
     ),
-    "dft": Oracle(_dft, ulps=4, scale=_dft_scale, hard=ordinary, signed_zeros=False),
+    "fft": Oracle(linalg.fft, 4, scale=linalg.transform_terms, **_TRANSFORMS),
+    "rfft": Oracle(linalg.rfft, 4, scale=linalg.transform_terms, refuses="c", **_TRANSFORMS),
+    "ifft": Oracle(linalg.ifft, 4, scale=linalg.inverse_terms, **_TRANSFORMS),
+    "irfft": Oracle(linalg.irfft, 4, scale=linalg.inverse_terms, **_TRANSFORMS),
+    **linalg.MATRIX_ORACLES,
+    **dict.fromkeys(("watch", "stop_gradient"), Oracle(np.copy)),
     "cumulative_prod": Oracle(np.cumulative_prod, ulps=1, **_SUMS),
     **_named("var std", ulps=8, **_SUMS),
     "vector_norm": Oracle(np.linalg.vector_norm, ulps=8, **_SUMS),

@@ -1,46 +1,93 @@
-"""The discrete Fourier transform."""
+"""Discrete Fourier transforms along one axis."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from opyard._dtypes import COMPLEXES, FLOAT64, DType, as_dtype, kind_of, result_type
+from opyard._dtypes import COMPLEXES, FLOAT32, FLOAT64, DType, as_dtype, kind_of, result_type
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
-from opyard_service.ops.common import BUILTINS
+from opyard_service.ops.common import BUILTINS, one_of
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
 from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Axis
 
+_COMPLEX64 = as_dtype("complex64")
 
-def _to_complex(call: Call) -> list[DType | None]:
+
+def _at_least(least: DType, call: Call) -> list[DType | None]:
     """As NumPy's transforms promote."""
     dtype = call[0].dtype
-    return [result_type(dtype if kind_of(dtype) in "fc" else FLOAT64, as_dtype("complex64"))]
+    return [result_type(dtype if kind_of(dtype) in "fc" else FLOAT64, least)]
 
 
-@BUILTINS.op(dtypes=COMPLEXES, promote=_to_complex, non_contiguous=True, cpu_only=True)
-def dft(x: Spec, axis: Axis = -1, *, inverse: bool = False) -> Spec:
-    """The Fourier transform along `axis`. The inverse divides by the length."""
-    if not x.shape[normalize_axis_index(axis, x.ndim)]:
-        raise InvalidValue(f"The axis {axis} of {x} is empty.")
-    return Spec.of(x)
+def _points(x: Spec, n: int | None, axis: int, norm: str, *, halved: bool = False) -> int:
+    """The length of the signal, of whose spectrum `x` may be one half."""
+    one_of("norm", norm, ("backward", "ortho", "forward"))
+    length = x.shape[normalize_axis_index(axis, x.ndim)]
+    if n is None:
+        n = 2 * (length - 1) if halved else length
+    if n < 1:
+        raise InvalidValue(f"A transform has at least one point, not {n}.")
+    return n
 
 
-@dft.reference
-def dft_reference(xp: Any, x: Any, *, out: Any, axis: int, inverse: bool) -> None:
-    out[...] = (xp.fft.ifft if inverse else xp.fft.fft)(x, axis=axis)
+def _with_length(x: Spec, axis: int, length: int, dtype: DType) -> Spec:
+    shape = list(x.shape)
+    shape[axis] = length
+    return Spec(tuple(shape), dtype)
 
 
-@dft.axes
-def dft_axes(call: Call) -> AxisRule:
-    return AxisRule((all_but(call[0], call.attrs["axis"]),))
+def _whole(x: Spec, n: int | None = None, axis: Axis = -1, norm: str = "backward") -> Spec:
+    return _with_length(x, axis, _points(x, n, axis, norm), x.dtype)
 
 
-@dft.samples
-def dft_samples(dtype: DType) -> Iterator[Sample]:
+def _to_half(x: Spec, n: int | None = None, axis: Axis = -1, norm: str = "backward") -> Spec:
+    length = _points(x, n, axis, norm) // 2 + 1
+    return _with_length(x, axis, length, result_type(x.dtype, _COMPLEX64))
+
+
+def _from_half(x: Spec, n: int | None = None, axis: Axis = -1, norm: str = "backward") -> Spec:
+    length = _points(x, n, axis, norm, halved=True)
+    return _with_length(x, axis, length, np.finfo(x.dtype).dtype)
+
+
+def _reference(name: str, xp: Any, x: Any, *, out: Any, **attributes: Any) -> None:
+    if x.size:
+        getattr(xp.fft, name)(x, out=out, **attributes)
+    else:
+        out[...] = 0
+
+
+def _other_axes(call: Call) -> AxisRule:
+    return AxisRule((all_but(call[0], call.attrs["axis"]),), linear=((0,),))
+
+
+def _samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((5, 19), dtype))
-    yield sample(Spec((16, 3), dtype), axis=0, inverse=True)
+    yield sample(Spec((16, 3), dtype), n=11, axis=0, norm="ortho")
+    yield sample(Spec((2, 5, 3), dtype), n=12, axis=1, norm="forward")
     yield sample(Spec((0, 4), dtype))
+    yield sample(Spec((3, 0), dtype), n=2)
+
+
+for _name, _infer, _least, _doc in (
+    ("fft", _whole, _COMPLEX64, "The Fourier transform of x, cut or padded to `n` points."),
+    ("ifft", _whole, _COMPLEX64, "The inverse of fft."),
+    ("rfft", _to_half, FLOAT32, "The first n // 2 + 1 terms of the transform of a real x."),
+    ("irfft", _from_half, _COMPLEX64, "The real signal of `n` points whose rfft is x."),
+):
+    BUILTINS.op(
+        _name,
+        doc=_doc,
+        dtypes=("float32", "float64") if _least == FLOAT32 else COMPLEXES,
+        promote=functools.partial(_at_least, _least),
+        non_contiguous=True,
+        reference_kernel=functools.partial(_reference, _name),
+        axis_rule=_other_axes,
+        sample_rule=_samples,
+    )(_infer)

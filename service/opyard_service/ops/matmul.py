@@ -1,13 +1,16 @@
 """The matrix product."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from opyard._array.array import Array
+from opyard._array.symbol import xp
 from opyard._dtypes import DType, kind_of, widened
 from opyard._errors import InvalidValue
-from opyard._spec import Spec
+from opyard._spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS, common_dtype
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
@@ -19,6 +22,7 @@ _SUMMED_AT_ONCE = 2**12
 @BUILTINS.op(
     promote=common_dtype,
     non_contiguous=True,
+    blas_work=lambda call: math.prod(call[0].shape[-2:]) * math.prod(call[1].shape[1:][-1:]),
     dimensions={
         "m": lambda call: call[0].shape[-2] if call[0].ndim > 1 else 1,
         "k": lambda call: call[0].shape[-1],
@@ -60,6 +64,36 @@ def matmul_axes(call: Call) -> AxisRule:
     rows = (len(batch),) if x1.ndim > 1 else ()
     columns = (call.out.ndim - 1,) if x2.ndim > 1 else ()
     return AxisRule(((*of_x1, *rows, inner), (*of_x2, inner, *columns)), linear=((0,), (1,)))
+
+
+@matmul.gradient
+def matmul_gradient(g: Array, out: Array, x1: Array, x2: Array) -> Any:
+    left, right = x1, x2
+    if x2.ndim == 1:
+        right, g = x2[:, None], g[..., None]
+    if x1.ndim == 1:
+        left, g = x1[None], g[..., None, :]
+    of_x1 = _summed_products(g, right.mT, left.shape[:-2])
+    of_x2 = _summed_products(left.mT, g, right.shape[:-2])
+    return of_x1, of_x2[..., 0] if x2.ndim == 1 else of_x2
+
+
+def _summed_products(a: Any, b: Any, batch: Shape) -> Any:
+    """`a @ b`, summed down to the leading lengths `batch`. The axes to be summed join the inner
+    one, so that a shared weight's gradient is never held once for each sample."""
+    whole = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    rank = len(whole)
+    summed = [at for at, n in enumerate((1,) * (rank - len(batch)) + batch) if n != whole[at]]
+    if not summed:
+        return a @ b
+    kept = [at for at in range(rank) if at not in summed]
+
+    def merged(x: Any) -> Any:
+        x = x[(None,) * (rank + 2 - x.ndim)].transpose([*kept, *summed, rank, rank + 1])
+        inner = math.prod(x.shape[len(kept) : -1])
+        return x.reshape(*x.shape[: len(kept)], inner, x.shape[-1])
+
+    return xp.expand_dims(merged(a.mT).mT @ merged(b), summed)
 
 
 @matmul.samples

@@ -3,10 +3,12 @@
 It needs x86-64 Linux, gcc and `cupy-cuda13x`. Start a process with the variables from
 `environment.simulated`, and it sees cards of compute capability 9.0 with four multiprocessors.
 
-    attach        redirects the bindings' C functions to the four modules below
+    attach        redirects the bindings' C functions to the six modules below
     runtime       the CUDA runtime API
     driver        the CUDA driver API: modules and launches
     cublas        matrix products, by NumPy
+    cusolver      factorings in doubles, by SciPy's LAPACK
+    cufft         Fourier transforms, by NumPy
     thrust        sorts, by NumPy
     state         errors, the current device and the log
     memory        device and pinned memory
@@ -23,13 +25,15 @@ Where CUDA leaves a choice, the simulator takes the one that exposes a mistake:
   never reused, and the host crashes on them.
 - An access outside an allocation, to another card or off its alignment is a sticky error, as is
   a barrier or shuffle that a live thread cannot reach. The cause is printed to stderr.
+- Eigenvectors and singular vectors have other signs than LAPACK's.
 - A warp runs as far ahead as it can, and every second block runs its threads in reverse.
 
 Tests steer it by further variables:
 
     SIMULATED_GPU_LOG         A file that gains a JSON line for each call that matters. Every line
-                              has `pid`, `device` and `call`: launch, graph_launch, gemm, sort,
-                              copy, memset, malloc, free, pin, unpin, module, synchronize or error.
+                              has `pid`, `device` and `call`: launch, graph_launch, gemm, factor,
+                              fft, sort, copy, memset, malloc, free, pin, unpin, module,
+                              synchronize or error.
     SIMULATED_GPU_FAULT       A path. If the file exists, the next kernel to run removes it and
                               makes an illegal access.
     SIMULATED_GPU_HANG        A path. If the file exists, the next kernel to be launched removes it

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
-from . import cublas, driver, runtime, state, thrust
+from . import cublas, cufft, cusolver, driver, runtime, state, thrust
 from .memory import libc
 from .state import NATIVE, Code, Failure, Process, thread
 
@@ -20,6 +20,7 @@ JUMP = b"\x49\xbb%b\x41\xff\xe3"  # movabs r11, target; jmp r11
 RETURN_ZERO = b"\x31\xc0\xc3"  # xor eax, eax; ret
 WRITE_ZERO = b"\xc7\x07\0\0\0\0"  # mov dword [rdi], 0
 
+LIBRARIES = {"cublas": cublas, "cusolver": cusolver, "cufft": cufft}
 KEPT = {"cudaGetErrorName", "cudaGetErrorString", "cudaRuntimeGetVersion"}
 # These answer after a fault, and do not give the calling thread a context.
 WITHOUT_CONTEXT = {
@@ -41,7 +42,7 @@ def _call(name: str, function: Callable[..., None], arguments: Sequence[int]) ->
         is_fault = failure.code >= Code.ILLEGAL_ADDRESS and Process.devices
         if name != "cudaDriverGetVersion" and not (is_fault and name in WITHOUT_CONTEXT):
             raise
-    if name.startswith(("cuda", "cublas")) and name not in WITHOUT_CONTEXT:
+    if name.startswith(("cuda", *LIBRARIES)) and name not in WITHOUT_CONTEXT:
         thread.has_context = True
     function(*arguments)
 
@@ -64,9 +65,10 @@ def _status(name: str, function: Callable[..., None], *arguments: int) -> int:
         finally:
             if collecting:
                 gc.enable()
-    if name.startswith("cublas"):
-        own = code in (cublas.INVALID_VALUE, cublas.NOT_SUPPORTED)
-        return code if own else cublas.EXECUTION_FAILED
+    for prefix, library in LIBRARIES.items():
+        if name.startswith(prefix):
+            own = code in (library.INVALID_VALUE, library.NOT_SUPPORTED)
+            return code if own else library.EXECUTION_FAILED
     if name.startswith("cuda") and name != "cudaGetLastError" and code != Code.NOT_READY:
         thread.last_error = code
     if name in thrust.BY_SYMBOL:  # They return nothing, so the next call has to tell.
@@ -99,7 +101,8 @@ def _redirect_exports(library: ctypes.CDLL, functions: dict[str, Callable[..., N
 
 
 def _c_functions(module: ModuleType) -> dict[str, Callable[..., None]]:
-    return {name: value for name, value in vars(module).items() if name.startswith("cu")}
+    members = vars(module).items()
+    return {name: value for name, value in members if name.startswith("cu") and callable(value)}
 
 
 @atexit.register
@@ -115,8 +118,12 @@ def _attach_libraries_once() -> None:
     _redirect_exports(state.LIBCUDA, _c_functions(driver))
     # Whoever asks for these libraries by name from now on gets the ones that are loaded.
     ctypes.CDLL(str(NATIVE / "libcublasLt.so.13"))
-    library = ctypes.CDLL(str(NATIVE / "libcublas.so.13"))
-    _redirect_exports(library, _c_functions(cublas) | cublas.TYPED)
+    for name, functions in (
+        ("libcublas.so.13", _c_functions(cublas) | cublas.TYPED | cusolver.IN_CUBLAS),
+        ("libcusolver.so.12", _c_functions(cusolver) | cusolver.OTHERS),
+        ("libcufft.so.12", _c_functions(cufft)),
+    ):
+        _redirect_exports(ctypes.CDLL(str(NATIVE / name)), functions)
 
 
 def attach_libraries(module: ModuleType) -> None:

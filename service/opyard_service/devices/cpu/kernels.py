@@ -7,7 +7,7 @@ import numpy as np
 
 from opyard_service.codegen.c import render
 from opyard_service.codegen.nest import lower_to_loops
-from opyard_service.devices.cpu import conv, matmul
+from opyard_service.devices.cpu import blas, conv, matmul
 from opyard_service.devices.views import view
 from opyard_service.registry.declarations import GENERATED, OPTIMIZED, Declaration, Library
 from opyard_service.registry.launch import Launch, Native, Site
@@ -16,6 +16,8 @@ from opyard_service.registry.op import Op
 # A small call by itself goes to NumPy, and waits for no compiler.
 _WORTH_COMPILING = "(size >= 65536 or not lone)"
 _WORTH_TILING = "(out.size * k >= 1048576 or not lone)"
+# Packing would copy a whole table to read it a few times. For x.T @ x, BLAS does half the work.
+_WORTH_PACKING = "(k < 16384 or k < 16 * max(m, n) or not lone)"
 _ADDS_PER_NANOSECOND = 8
 _BYTES_PER_NANOSECOND = 16
 
@@ -29,6 +31,10 @@ def cpu_kernels(
         on_cpu, priority=GENERATED, compiles=True, unavailable=no_compiler
     )
     tiled = functools.partial(generated, takes_epilogue=True)
+
+    def numpy(site: Site) -> Launch:
+        call = site.node.call
+        return Launch(blas.with_threads(call.reference(np), call, threads))
 
     def loops(site: Site) -> Launch:
         return _loops(site, threads)
@@ -49,15 +55,11 @@ def cpu_kernels(
         if op.name == "fused":
             generated(op.name, when=_WORTH_COMPILING)(loops)
         if op.name == "matmul":
-            tiled(op.name, when=f"{matmul.WHEN} and {_WORTH_TILING}")(packed)
+            tiled(op.name, when=f"{matmul.WHEN} and {_WORTH_TILING} and {_WORTH_PACKING}")(packed)
         if op.name == "conv":
             # At this priority the op is not expanded.
             tiled(op.name, when=f"{conv.WHEN} and {_WORTH_TILING}", priority=OPTIMIZED)(packed)
     return library
-
-
-def numpy(site: Site) -> Launch:
-    return Launch(site.node.call.reference(np))
 
 
 def _loops(site: Site, threads: int) -> Launch:

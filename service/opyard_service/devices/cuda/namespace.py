@@ -9,6 +9,8 @@ import numpy as np
 from opyard._dtypes import FLOAT32, FLOAT64, DType, kind_of, name_of, widened
 from opyard_service.codegen.cuda import PRELUDE
 from opyard_service.codegen.scalars import headers
+from opyard_service.devices.cuda import fft as fft
+from opyard_service.devices.cuda import linalg as linalg
 
 SUMMED_AT_ONCE = 2**19
 """Of a long sum in doubles. Threads share it, and each part costs several launches."""

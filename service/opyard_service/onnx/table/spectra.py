@@ -21,28 +21,15 @@ def _transformed(x: Array, length: int, *, inverse: bool, onesided: bool) -> Any
     if x.shape[-1] not in (1, 2):
         raise InvalidValue(f"The last axis has the length 1 or 2, not {x.shape[-1]}.")
     parts = cast(x, widened(x.dtype))
-    signal = parts[..., 0] + (parts[..., 1] * 1j if x.shape[-1] == 2 else 0j)
-    half = length // 2 + 1
+    signal = parts[..., 0] + parts[..., 1] * 1j if x.shape[-1] == 2 else parts[..., 0]
     if inverse and onesided:
-        bins = _cut_or_padded(signal, half)
-        mirrored = xp.conj(bins[..., length - half : 0 : -1])
-        whole = xp.dft(xp.concat([bins, mirrored], axis=-1), inverse=True)
-        return cast(xp.real(whole)[..., None], x.dtype)
-    bins = xp.dft(_cut_or_padded(signal, length), inverse=inverse)[
-        ..., : half if onesided else None
-    ]
+        return cast(xp.irfft(signal, length)[..., None], x.dtype)
+    bins = (xp.ifft if inverse else xp.fft)(signal, length)
+    bins = bins[..., : length // 2 + 1] if onesided else bins
     return cast(xp.stack([xp.real(bins), xp.imag(bins)], axis=-1), x.dtype)
 
 
-def _cut_or_padded(x: Any, length: int) -> Any:
-    if length < 1:
-        raise InvalidValue(f"A transform cannot have the length {length}.")
-    if length <= x.shape[-1]:
-        return x[..., :length]
-    return xp.concat([x, xp.zeros((*x.shape[:-1], length - x.shape[-1]), dtype=x.dtype)], axis=-1)
-
-
-@adapts("DFT", to="dft")
+@adapts("DFT", to="fft")
 def dft(
     x: Array,
     length: int | None = None,
@@ -62,7 +49,7 @@ def dft(
     return result.swapaxes(axis, -2)
 
 
-@adapts("STFT", to="dft")
+@adapts("STFT", to="fft")
 def stft(
     signal: Array,
     step: int,

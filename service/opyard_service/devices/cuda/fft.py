@@ -1,0 +1,30 @@
+"""The `fft` of the GPU's namespace: CuPy's, mended where it differs from NumPy's."""
+
+import functools
+from typing import Any
+
+import cupy
+
+
+def _transform(name: str, x: Any, *, out: Any, **options: Any) -> None:
+    # A plan that is kept would hold its work area, which nothing could then reclaim.
+    cupy.fft.config.get_plan_cache().set_size(0)
+    out[...] = getattr(cupy.fft, name)(x, **options)
+
+
+fft = functools.partial(_transform, "fft")
+ifft = functools.partial(_transform, "ifft")
+
+
+def rfft(x: Any, **options: Any) -> None:
+    """cuFFT reads real numbers in aligned pairs, and a view may start at any of them."""
+    _transform("rfft", x.copy() if x.data.ptr % (2 * x.itemsize) else x, **options)
+
+
+def irfft(x: Any, *, out: Any, axis: int, **options: Any) -> None:
+    """A term that is its own mirror image must be real. NumPy ignores its imaginary part."""
+    terms, points = x.swapaxes(axis, -1).copy(), out.shape[axis]
+    terms.imag[..., 0] = 0
+    if points % 2 == 0:
+        terms.imag[..., points // 2 :] = 0
+    _transform("irfft", terms, out=out.swapaxes(axis, -1), **options)

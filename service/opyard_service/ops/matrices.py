@@ -1,0 +1,98 @@
+"""What the ops on stacks of matrices share. As in NumPy, they work in doubles."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from opyard._dtypes import COMPLEXES, FLOAT64, DType, NDArray, kind_of, result_type
+from opyard._errors import InvalidMatrix
+from opyard._spec import Shape, Spec
+from opyard_service.ops.common import BUILTINS
+from opyard_service.registry.call import Call
+from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.rules import AxisRule, all_but
+
+
+def _to_inexact(call: Call) -> list[DType | None]:
+    dtypes = [x.dtype if kind_of(x.dtype) in "fc" else FLOAT64 for x in call.given]
+    return [result_type(*dtypes)] * len(dtypes)
+
+
+def _work(call: Call) -> int:
+    """That on one matrix, since LAPACK takes a stack in turn."""
+    return min(call[0].shape[-2:]) * max(math.prod(x.shape[-2:]) for x in call.given)
+
+
+def _stack_axes(call: Call) -> AxisRule:
+    return AxisRule((all_but(call[0], -2, -1),))
+
+
+matrix_op = functools.partial(
+    BUILTINS.op,
+    dtypes=("float32", "float64", *COMPLEXES),
+    promote=_to_inexact,
+    non_contiguous=True,
+    blas_work=_work,
+    axis_rule=_stack_axes,
+)
+
+
+def matrices(x: Spec) -> tuple[Shape, int, int]:
+    """The shape of the stack, and the rows and columns of each matrix."""
+    if x.ndim < 2:
+        raise InvalidMatrix(f"A matrix has two axes, and this array has {x.ndim}.")
+    return x.shape[:-2], x.shape[-2], x.shape[-1]
+
+
+def square_matrices(x: Spec) -> tuple[Shape, int]:
+    stack, rows, columns = matrices(x)
+    if rows != columns:
+        raise InvalidMatrix(f"The matrix must be square, not {rows} by {columns}.")
+    return stack, rows
+
+
+def real_dtype(x: Spec) -> DType:
+    return np.finfo(x.dtype).dtype
+
+
+@contextlib.contextmanager
+def fails_as(cause: str) -> Iterator[None]:
+    """LAPACK and cuSOLVER word the same failure differently."""
+    try:
+        yield
+    except np.linalg.LinAlgError:
+        raise InvalidMatrix(cause) from None
+
+
+def deliver(results: Sequence[Any], out: Sequence[Any]) -> None:
+    for result, target in zip(results, out, strict=True):
+        target[...] = result
+
+
+def definite(shape: Shape, dtype: DType) -> NDArray:
+    """For samples: Hermitian matrices whose diagonals dominate, in any dtype."""
+    real, imaginary = np.random.default_rng(0).integers(0, 3, (2, *shape))
+    below = np.tril(real + 1j * imaginary if kind_of(dtype) == "c" else real, -1)
+    below *= kind_of(dtype) != "b"
+    diagonal = np.diag(np.arange(4 * shape[-1], 5 * shape[-1]))
+    return np.asarray(below + below.mT.conj() + diagonal).astype(dtype)
+
+
+def invertible(shape: Shape, dtype: DType) -> NDArray:
+    """For samples: matrices that are well conditioned, and whose rows need exchanging."""
+    return np.roll(definite(shape, dtype), 1, axis=-2)
+
+
+SQUARE_SHAPES = ((6, 6), (2, 3, 4, 4), (1, 1), (2, 0, 0), (0, 3, 3))
+
+
+def definite_samples(dtype: DType) -> Iterator[Sample]:
+    return (sample(definite(shape, dtype)) for shape in SQUARE_SHAPES)
+
+
+def invertible_samples(dtype: DType) -> Iterator[Sample]:
+    return (sample(invertible(shape, dtype)) for shape in SQUARE_SHAPES)
