@@ -7,6 +7,7 @@ import numpy as np
 
 from opyard._array.functions import call_function
 from opyard._array.indexing import get_item, set_item
+from opyard._array.namespace.module import REVISIONS, TRACED
 from opyard._array.symbol import (
     RECORDING,
     Symbol,
@@ -20,7 +21,7 @@ from opyard._array.symbol import (
 )
 from opyard._array.ufuncs import call_ufunc, store
 from opyard._dtypes import PYTHON_NUMBERS, DType, NDArray
-from opyard._errors import InvalidType
+from opyard._errors import InvalidType, InvalidValue
 from opyard._spec import Shape
 
 
@@ -116,17 +117,19 @@ class Array(Symbol):
 
     @property
     def device(self) -> str:
-        return self._stored("Reading its device").device
+        """Such as "cpu" or "cuda:0". That of an array with no data yet is "traced"."""
+        return self._value.device if isinstance(self._value, Stored) else TRACED
 
     def numpy(self) -> NDArray:
         """Download a copy."""
         return self._stored("Converting it to NumPy").download()
 
-    def to_device(self, device: str) -> "Array":
+    def to_device(self, device: str, *, stream: None = None) -> "Array":
         """This array on `device`: itself, if that is where it is."""
-        stored = self._stored("Moving it")
-        is_there = device in (stored.device, stored.device.partition(":")[0])
-        return self if is_there else stored.moved(device)
+        if stream is not None:
+            raise InvalidValue("The server orders its own work, so to_device takes no stream.")
+        is_there = device in (self.device, self.device.partition(":")[0], TRACED)
+        return self if is_there else self._stored("Moving it").moved(device)
 
     def free(self) -> None:
         """Give the memory back now, rather than when this object is collected."""
@@ -152,6 +155,31 @@ class Array(Symbol):
             "it with np.zeros_like(x) or yard.ops.zeros."
         )
         return np.asarray(self._stored("Converting it to NumPy", advice).download(), dtype)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *REVISIONS):
+            raise InvalidValue(f"api_version is one of {REVISIONS}, not {api_version!r}.")
+        return self._backend.namespace
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Download a copy, for another library's `from_dlpack`."""
+        if copy is False:
+            raise BufferError("The data is on the server, and copy=False forbids a download.")
+        return self.numpy().__dlpack__(
+            stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        """This process's CPU, since that is where `__dlpack__` puts the data."""
+        return _DLPACK_CPU, 0
 
     def __bool__(self) -> bool:
         advice = "Use np.where for a choice that depends on data, or pass a bool or an int."
@@ -298,4 +326,5 @@ class _MissingMethod(InvalidType, AttributeError):
     """A `TypeError` like that for any function we lack, which `hasattr` also understands."""
 
 
+_DLPACK_CPU = 1
 _KEEP_AN_ARRAY = "Keep it as an array (np.sqrt, not math.sqrt), or return it from the function."

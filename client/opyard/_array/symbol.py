@@ -22,6 +22,10 @@ from opyard._spec import Spec, promotable
 class Backend(Protocol):
     """What an `Array` talks to: a connection, a trace, or the server's program builder."""
 
+    @property
+    def namespace(self) -> Any:
+        """The Array API namespace of its arrays."""
+
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Call an op, and give its output or a tuple of them."""
 

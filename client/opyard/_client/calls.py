@@ -1,6 +1,7 @@
 """Calls that run now, and the resident arrays that they leave on the server."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from opyard._array.array import Array
+from opyard._array.namespace import Namespace
 from opyard._array.symbol import Symbol, value_of
 from opyard._client.catalog import Mirror, op_path
 from opyard._client.connection import Connection
@@ -77,6 +79,19 @@ class Caller:
             root.snapshots if root else weakref.WeakValueDictionary()
         )
 
+    @functools.cached_property
+    def namespace(self) -> Namespace:
+        return Namespace(self)
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return self.connection.devices
+
+    @property
+    def default_device(self) -> str:
+        asked = self.options.get("device", self.connection.default_device)
+        return next((name for name in self.devices if name.partition(":")[0] == asked), asked)
+
     def request(self, route: str, body: dict[str, Any], *, keeps: bool = False) -> Any:
         return self.connection.request(route, body, self.timeout, keeps=keeps)
 
@@ -141,6 +156,13 @@ class Caller:
         """A plan for a GPU can be read from a server that has none."""
         is_for_gpu = self.options.get("device", "cpu") != "cpu"
         return {**self.options, "suppose": True} if is_for_gpu else dict(self.options)
+
+    def create(self, op: str, args: Sequence[Any], device: str) -> Array:
+        """Call an op that takes no tensors, for a resident array."""
+        there = Caller(self.connection, {**self.options, "device": device}, self.root)
+        array: Array = there.emit(op, args, {}, keep=True)
+        array._is_variable = True
+        return array
 
     def put(self, array: NDArray, device: str | None) -> Array:
         return self.store({**encode_spec(Spec.of(array)), "data": array, "device": device})

@@ -56,6 +56,11 @@ class Client(Publishing):
         self.ops = Ops(caller.mirror, functools.partial(_call, caller))
 
     @property
+    def xp(self) -> Any:
+        """The Array API namespace, whose new arrays are resident on this view's device."""
+        return self._caller.namespace
+
+    @property
     def url(self) -> str:
         return self._connection.url
 

@@ -62,6 +62,8 @@ class Connection:
                 with contextlib.suppress(*tolerated):
                     self._transport = self._attempt(lambda end: Stream(self._http, end), timeout)
             on_failure.pop_all()
+        self.devices: tuple[str, ...] = tuple(each["name"] for each in server["devices"])
+        self.default_device: str = server["default_device"]
         self.lease = Lease(server["limits"]["lease_seconds"], self._renew)
         _CONNECTIONS.add(self)
 

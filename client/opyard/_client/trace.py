@@ -41,6 +41,7 @@ class Trace:
 
     def __init__(self, caller: Caller, answers: Answers) -> None:
         self.caller = caller
+        self.namespace = caller.root.namespace
         self.captured: dict[Resident | Snapshot, Ref] = {}
         self.written: dict[Resident, tuple[Symbol, Ref]] = {}
         """The captured arrays that it has written to, and their values since."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opyard._array.array import Array
+from opyard._array.namespace import Namespace
 from opyard._array.symbol import RECORDING, Symbol, value_of
 from opyard._dtypes import DType, NDArray, kind_of
 from opyard._errors import (
@@ -34,6 +35,8 @@ MAX_VALUES = 500_000
 
 class Builder:
     """Appends nodes to `nodes`. It is also the backend of the arrays that an expander sees."""
+
+    namespace = Namespace()
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot

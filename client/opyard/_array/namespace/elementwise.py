@@ -1,0 +1,61 @@
+"""Functions of single elements. Most are the op of the same name."""
+
+from typing import Any
+
+import numpy as np
+
+from opyard._array.namespace.dtypes import converted
+from opyard._array.namespace.tables import MAIN
+from opyard._array.symbol import Symbol, apply, detached, xp
+from opyard._dtypes import kind_of
+
+_UNARY = """
+    abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp expm1 floor isfinite
+    isinf isnan log log1p log2 log10 logical_not negative positive reciprocal round sign signbit
+    sin sinh sqrt square tan tanh trunc
+"""
+_BINARY = """
+    add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign
+    divide equal floor_divide greater greater_equal hypot less less_equal logaddexp logical_and
+    logical_or logical_xor maximum minimum multiply nextafter not_equal pow remainder subtract
+"""
+
+
+def _declare(op: str, *, is_unary: bool) -> None:
+    def unary(x: Any, /) -> Any:
+        return apply(op, x)
+
+    def binary(x1: Any, x2: Any, /) -> Any:
+        return apply(op, x1, x2)
+
+    function: Any = unary if is_unary else binary
+    function.__name__, function.__doc__ = op, f"The op `{op}`, element by element."
+    MAIN.function(function)
+
+
+for _op in _UNARY.split():
+    _declare(_op, is_unary=True)
+for _op in _BINARY.split():
+    _declare(_op, is_unary=False)
+
+
+@MAIN.function
+def real(x: Any, /) -> Any:
+    """The real part, which for real numbers is `x` itself."""
+    return detached(xp.real(x), ".real") if kind_of(x.dtype) == "c" else x
+
+
+@MAIN.function
+def imag(x: Any, /) -> Any:
+    """The imaginary part."""
+    return detached(xp.imag(x), ".imag")
+
+
+@MAIN.function
+def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
+    """Keep `x` between `min` and `max`. A bound of its own kind does not widen it."""
+    result = xp.clip(x, min, max)
+    if not any(isinstance(bound, Symbol | np.ndarray | np.generic) for bound in (min, max)):
+        return result
+    is_same_kind = (kind_of(x.dtype) == "f") == (kind_of(result.dtype) == "f")
+    return converted(result, x.dtype, None, copy=None) if is_same_kind else result
