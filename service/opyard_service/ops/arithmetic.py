@@ -16,6 +16,8 @@ from opyard_service.ops.common import (
     broadcast_axes,
     common_dtype,
     in_wide_floats,
+    on_wide_floats,
+    passed_on,
 )
 from opyard_service.ops.elementwise import binary_samples, elementwise
 from opyard_service.registry.builder import constant_of
@@ -26,14 +28,67 @@ from opyard_service.registry.signatures import Number
 
 JOINTLY, EACH, ITSELF = ((0, 1),), ((0,), (1,)), ((0,),)
 
-elementwise("add", "x1 + x2.", np.add, {"iuf": "{0} + {1}", "b": "{0} | {1}"}, linear=JOINTLY)
-elementwise("subtract", "x1 - x2.", np.subtract, {"iuf": "{0} - {1}"}, linear=JOINTLY)
-elementwise("multiply", "x1 * x2.", np.multiply, {"biuf": "{0} * {1}"}, linear=EACH)
-elementwise("divide", "x1 / x2, as floats.", np.divide, {"f": "{0} / {1}"}, linear=ITSELF)
-elementwise("negative", "-x.", np.negative, {"iuf": "-{0}"}, linear=ITSELF)
-elementwise("positive", "+x.", np.positive, {"iuf": "{0}"}, linear=ITSELF)
-elementwise("square", "x * x.", np.square, {"iuf": "{0} * {0}"})
-elementwise("conj", "The complex conjugate.", np.conjugate, {"iuf": "{0}"}, linear=ITSELF)
+
+def _to_the_winner(g: Array, is_tie: Any, *losers: Any) -> tuple[Any, ...]:
+    share = xp.where(is_tie, g / 2, g)
+    return tuple(xp.where(has_lost, 0, share) for has_lost in losers)
+
+
+def _flat_for_reals(g: Array, out: Array, x: Array) -> None:
+    """With `no_grad`, the gradient of a complex input would be taken for zero, and not refused."""
+
+
+elementwise(
+    "add",
+    "x1 + x2.",
+    np.add,
+    {"iuf": "{0} + {1}", "b": "{0} | {1}"},
+    linear=JOINTLY,
+    gradient=lambda g, *_: (g, g),
+)
+elementwise(
+    "subtract",
+    "x1 - x2.",
+    np.subtract,
+    {"iuf": "{0} - {1}"},
+    linear=JOINTLY,
+    gradient=lambda g, *_: (g, -g),
+)
+elementwise(
+    "multiply",
+    "x1 * x2.",
+    np.multiply,
+    {"biuf": "{0} * {1}"},
+    linear=EACH,
+    gradient=on_wide_floats(lambda g, out, x1, x2: (g * x2, g * x1)),
+)
+elementwise(
+    "divide",
+    "x1 / x2, as floats.",
+    np.divide,
+    {"f": "{0} / {1}"},
+    linear=ITSELF,
+    gradient=on_wide_floats(lambda g, out, x1, x2: (g / x2, -g * (x1 / x2 / x2))),
+)
+elementwise(
+    "negative", "-x.", np.negative, {"iuf": "-{0}"}, linear=ITSELF, gradient=lambda g, *_: -g
+)
+elementwise("positive", "+x.", np.positive, {"iuf": "{0}"}, linear=ITSELF, gradient=passed_on)
+elementwise(
+    "square",
+    "x * x.",
+    np.square,
+    {"iuf": "{0} * {0}"},
+    gradient=on_wide_floats(lambda g, out, x: g * (2 * x)),
+)
+elementwise(
+    "conj",
+    "The complex conjugate.",
+    np.conjugate,
+    {"iuf": "{0}"},
+    linear=ITSELF,
+    gradient=passed_on,
+)
 elementwise(
     "reciprocal",
     "1 / x. Of an integer, the quotient rounded toward zero, and 0 for 0.",
@@ -42,6 +97,7 @@ elementwise(
     reference=lambda xp, x: (
         xp.reciprocal(x) if x.dtype.kind in "fc" else xp.where(abs(x) == 1, x, 0)
     ),
+    gradient=on_wide_floats(lambda g, out, x: -g / x / x),
 )
 elementwise(
     "floor_divide",
@@ -54,6 +110,7 @@ elementwise(
         "f": "floor_divide{f}({0}, {1})",
     },
     costly=True,
+    no_grad=True,
 )
 elementwise(
     "remainder",
@@ -65,35 +122,48 @@ elementwise(
         "f": "floor_remainder{f}({0}, {1})",
     },
     costly=True,
+    gradient=on_wide_floats(lambda g, out, x1, x2: (g, -g * (x1 // x2))),
 )
 elementwise(
     "abs",
     "The magnitude.",
     np.absolute,
     {"bu": "{0}", "i": "{0} < 0 ? -{0} : {0}", "f": "fabs{f}({0})"},
+    gradient=lambda g, out, x: g * xp.sign(x),
 )
 elementwise(
     "sign",
     "-1, 0 or 1. NaN stays NaN.",
     np.sign,
     {"iu": "({0} > 0) - ({0} < 0)", "f": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}"},
+    gradient=_flat_for_reals,
 )
-elementwise("copysign", "x1 with the sign of x2.", np.copysign, {"f": "copysign{f}({0}, {1})"})
+elementwise(
+    "copysign",
+    "x1 with the sign of x2.",
+    np.copysign,
+    {"f": "copysign{f}({0}, {1})"},
+    gradient=lambda g, out, x1, x2: (g * (xp.sign(x1) * xp.sign(out)), None),
+)
 elementwise(
     "maximum",
     "The larger of each pair. NaN wins.",
     np.maximum,
     {"biu": "{0} > {1} ? {0} : {1}", "f": "choose{f}(({0} > {1}) | ({0} != {0}), {0}, {1})"},
+    gradient=lambda g, out, x1, x2: _to_the_winner(g, x1 == x2, x1 < x2, x2 < x1),
 )
 elementwise(
     "minimum",
     "The smaller of each pair. NaN wins.",
     np.minimum,
     {"biu": "{0} < {1} ? {0} : {1}", "f": "choose{f}(({0} < {1}) | ({0} != {0}), {0}, {1})"},
+    gradient=lambda g, out, x1, x2: _to_the_winner(g, x1 == x2, x1 > x2, x2 > x1),
 )
-elementwise("floor", "Round down.", np.floor, {"biu": "{0}", "f": "floor{f}({0})"})
-elementwise("ceil", "Round up.", np.ceil, {"biu": "{0}", "f": "ceil{f}({0})"})
-elementwise("trunc", "Round toward zero.", np.trunc, {"biu": "{0}", "f": "trunc{f}({0})"})
+elementwise("floor", "Round down.", np.floor, {"biu": "{0}", "f": "floor{f}({0})"}, no_grad=True)
+elementwise("ceil", "Round up.", np.ceil, {"biu": "{0}", "f": "ceil{f}({0})"}, no_grad=True)
+elementwise(
+    "trunc", "Round toward zero.", np.trunc, {"biu": "{0}", "f": "trunc{f}({0})"}, no_grad=True
+)
 elementwise(
     "round",
     "Round to the nearest integer, and a half to the even one.",
@@ -101,13 +171,24 @@ elementwise(
     {"iu": "{0}", "f": "rint{f}({0})"},
     reference=lambda xp, x: xp.round(x),
     promote=lambda call: [FLOAT16 if kind_of(call[0].dtype) == "b" else call[0].dtype],
+    no_grad=True,
 )
 # The parts of a complex number have the dtype of its magnitude.
 elementwise(
-    "real", "The real part.", np.absolute, {"biuf": "{0}"}, reference=lambda xp, x: xp.real(x)
+    "real",
+    "The real part.",
+    np.absolute,
+    {"biuf": "{0}"},
+    reference=lambda xp, x: xp.real(x),
+    gradient=passed_on,
 )
 elementwise(
-    "imag", "The imaginary part.", np.absolute, {"biuf": "0"}, reference=lambda xp, x: xp.imag(x)
+    "imag",
+    "The imaginary part.",
+    np.absolute,
+    {"biuf": "0"},
+    reference=lambda xp, x: xp.imag(x),
+    gradient=_flat_for_reals,
 )
 
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
@@ -162,6 +243,22 @@ def pow_by_a_simple_constant(x1: Array, x2: Array) -> Any:
     return raised(x1)
 
 
+@power.gradient
+def pow_gradient(g: Array, out: Array, x1: Array, x2: Array) -> Any:
+    exponent = constant_of(x2)
+
+    @on_wide_floats
+    def both(g: Array, out: Array, x1: Array, x2: Array) -> Any:
+        if exponent is not None:
+            return (g * (exponent * x1 ** (exponent - 1)) if exponent else None), None
+        # 0 ** x2 and x1 ** 0 are flat, where the formulas would give 0 times an infinity.
+        lowered = xp.where((x1 == 0) & (x2 == 0), 1, x2 - 1)
+        base = xp.where((x1 == 0) & (x2 >= 0), 1, x1)
+        return g * (x2 * x1**lowered), g * (out * xp.log(base))
+
+    return both(g, out, x1, x2)
+
+
 @power.samples
 def pow_samples(dtype: DType) -> Iterator[Sample]:
     if kind_of(dtype) == "i":
@@ -192,6 +289,18 @@ def clip_to_numbers(x: Array, min: Number | None = None, max: Number | None = No
 def clip_by_extremes(x: Array, min: Array | None, max: Array | None) -> Any:
     raised = xp.copy(x) if min is None else xp.maximum(x, min)
     return raised if max is None else xp.minimum(raised, max)
+
+
+@clip.gradient
+def clip_gradient(g: Array, out: Array, x: Array, min: Array | None, max: Array | None) -> Any:
+    """An element that is at a bound keeps its whole gradient."""
+    of_min = of_max = None
+    if max is not None:
+        raised = x if min is None else xp.maximum(x, min)
+        g, of_max = xp.where(raised <= max, g, 0), xp.where(raised > max, g, 0)
+    if min is not None:
+        g, of_min = xp.where(x >= min, g, 0), xp.where(x < min, g, 0)
+    return g, of_min, of_max
 
 
 @clip.samples

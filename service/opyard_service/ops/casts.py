@@ -9,7 +9,7 @@ import numpy as np
 from opyard._dtypes import FLOAT64, HALVES, DType, as_dtype, kind_of, name_of, widened
 from opyard._spec import Spec
 from opyard._wire.tensors import fitted
-from opyard_service.ops.common import BUILTINS, broadcast_axes, unary_samples
+from opyard_service.ops.common import BUILTINS, broadcast_axes, passed_on, unary_samples
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
 from opyard_service.registry.rules import Map
@@ -28,6 +28,7 @@ _AS_IT_IS: dict[str, Any] = {
     "reference_kernel": _assign,
     "axis_rule": functools.partial(broadcast_axes, linear=((0,),)),
     "loop_rule": lambda _: Map("{0}"),
+    "gradient_rule": passed_on,
     "sample_rule": unary_samples,
 }
 
@@ -48,6 +49,7 @@ def as_weak(x: Spec) -> Spec:
     promote=_uncast,
     non_contiguous=True,
     axis_rule=broadcast_axes,
+    gradient_rule=passed_on,
     is_identity=lambda call: call[0].dtype == call.out.dtype,
 )
 def astype(x: Spec, dtype: DType) -> Spec:
@@ -108,7 +110,12 @@ def astype_samples(dtype: DType) -> Iterator[Sample]:
 
 # Weak numbers come with the request, so they are checked before they go to a GPU.
 @BUILTINS.op(
-    internal=True, cpu_only=True, promote=_uncast, non_contiguous=True, axis_rule=broadcast_axes
+    internal=True,
+    cpu_only=True,
+    promote=_uncast,
+    non_contiguous=True,
+    axis_rule=broadcast_axes,
+    gradient_rule=passed_on,
 )
 def fit(x: Spec, dtype: DType) -> Spec:
     """Give weak numbers a dtype. A value that it cannot hold is an error."""

@@ -65,16 +65,30 @@ def cast(x: Any, dtype: DType) -> Any:
     return x if x.dtype == dtype else xp.astype(x, dtype)
 
 
-def in_wide_floats(expander: Callable[..., Any]) -> Callable[..., Any]:
-    """Run an expander on 16-bit floats in float32, and round only its result."""
+def on_wide_floats(code: Callable[..., Any]) -> Callable[..., Any]:
+    """Give array code its 16-bit floats in float32."""
 
     def widen(value: Any) -> Any:
         return cast(value, widened(value.dtype)) if isinstance(value, Array) else value
 
+    @functools.wraps(code)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return code(*map(widen, args), **{name: widen(x) for name, x in kwargs.items()})
+
+    return wrapped
+
+
+def in_wide_floats(expander: Callable[..., Any]) -> Callable[..., Any]:
+    """Run an expander on 16-bit floats in float32, and round only its result."""
+
     @functools.wraps(expander)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         first, *_ = *args, *kwargs.values()
-        result = expander(*map(widen, args), **{name: widen(x) for name, x in kwargs.items()})
-        return cast(result, first.dtype)
+        return cast(on_wide_floats(expander)(*args, **kwargs), first.dtype)
 
     return wrapped
+
+
+def passed_on(g: Array, *_: Any, **__: Any) -> Any:
+    """The gradient rule of an op that only copies, casts or broadcasts its input."""
+    return g

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from opyard._array.array import Array
+from opyard._array.symbol import xp
 from opyard._dtypes import INT64, DType, kind_of
 from opyard._errors import InvalidIndex, InvalidType, InvalidValue
 from opyard._spec import Shape, Spec
@@ -18,7 +20,7 @@ from opyard_service.registry.rules import MIXED, AxisRule, Fate, Gather, broadca
 from opyard_service.registry.signatures import Axis
 
 
-def _table_and_indices(call: Call) -> list[DType]:
+def table_and_indices(call: Call) -> list[DType]:
     table, indices = call.given[:2]
     # NumPy reads the empty list as floats.
     untyped = (indices.weak or not indices.size) and kind_of(indices.dtype) != "b"
@@ -26,7 +28,7 @@ def _table_and_indices(call: Call) -> list[DType]:
 
 
 def table_indices_and_values(call: Call) -> list[DType]:
-    return [*_table_and_indices(call), call[0].dtype]
+    return [*table_and_indices(call), call[0].dtype]
 
 
 def _require_integers(indices: Spec) -> None:
@@ -60,7 +62,7 @@ def _gather_loop(call: Call) -> Gather | None:
 
 gather = functools.partial(
     BUILTINS.op,
-    promote=_table_and_indices,
+    promote=table_and_indices,
     non_contiguous=True,
     checks_indices=True,
     loop_rule=_gather_loop,
@@ -95,6 +97,23 @@ def take_axes(call: Call) -> AxisRule:
     axis = call.attrs["axis"] % x.ndim
     of_x: tuple[Fate, ...] = (*range(axis), MIXED, *range(axis + indices.ndim, call.out.ndim))
     return AxisRule((of_x, tuple(range(axis, axis + indices.ndim))), linear=((0,),))
+
+
+@take.gradient
+def take_gradient(g: Array, out: Array, x: Array, indices: Array, *, axis: int | None) -> Any:
+    shape = (x.size,) if axis is None else x.shape
+    axis = (axis or 0) % len(shape)
+    return _untaken(g, indices[(None,) * axis], shape, axis).reshape(x.shape), None
+
+
+def _untaken(g: Any, indices: Any, shape: Shape, axis: int) -> Any:
+    """The gradient of a table whose `axis` was replaced by the axes of `indices` from there on."""
+    if indices.ndim == axis:
+        g, indices = xp.expand_dims(g, axis), indices[..., None]
+    before, rest = shape[:axis], shape[axis:]
+    spread = (*before, *[1] * (indices.ndim - axis - 1), *rest)
+    places = indices[(..., *[None] * (len(rest) - 1))]
+    return xp.sum_by_index(g, places, spread, axis=indices.ndim - 1)
 
 
 @take.samples
@@ -137,10 +156,16 @@ def take_along_axis_axes(call: Call) -> AxisRule:
     return AxisRule(((*of_x[:axis], MIXED, *of_x[axis + 1 :]), of_indices), linear=((0,),))
 
 
+@take_along_axis.gradient
+def take_along_axis_gradient(g: Array, out: Array, x: Array, indices: Array, *, axis: int) -> Any:
+    return xp.sum_by_index(g, indices, x.shape, axis=axis), None
+
+
 @take_along_axis.samples
 def take_along_axis_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((5, 67), dtype), np.arange(-60, 65).reshape(5, 25))
     yield sample(Spec((5, 67), dtype), np.array([[4], [0], [-2]], np.int16), axis=0)
+    yield sample(Spec((2, 1, 5), dtype), np.array([[[4, 4], [0, -1], [1, 0]]]))
 
 
 def indexed_rank(x: Spec, indices: Spec, batch_dims: int = 0) -> int:
@@ -191,6 +216,20 @@ def gather_nd_axes(call: Call) -> AxisRule:
     return AxisRule((of_x, (*range(indices.ndim - 1), MIXED)), linear=((0,),))
 
 
+@gather_nd.gradient
+def gather_nd_gradient(g: Array, out: Array, x: Array, indices: Array, *, batch_dims: int) -> Any:
+    rank = batch_dims + indices.shape[-1]
+    indexed = x.shape[batch_dims:rank]
+    rows = xp.gather_nd(numbered(indexed), indices)
+    shape = (*x.shape[:batch_dims], math.prod(indexed), *x.shape[rank:])
+    return _untaken(g, rows, shape, batch_dims).reshape(x.shape), None
+
+
+def numbered(shape: Shape) -> Any:
+    """Each element's place in C order."""
+    return xp.reshape(xp.arange(math.prod(shape)), shape)
+
+
 @gather_nd.samples
 def gather_nd_samples(dtype: DType) -> Iterator[Sample]:
     x = Spec((2, 3, 5), dtype)
@@ -219,6 +258,13 @@ def update_at_reference(xp: Any, x: Any, indices: Any, values: Any, *, out: Any)
 @update_at.axes
 def update_at_axes(call: Call) -> AxisRule:
     return AxisRule(tuple((MIXED,) * spec.ndim for spec in call.given), linear=((0, 2),))
+
+
+@update_at.gradient
+def update_at_gradient(g: Array, out: Array, x: Array, indices: Array, values: Array) -> Any:
+    turns = numbered(indices.shape)
+    last = xp.take(xp.update_at(xp.zeros_like(x, INT64), indices, turns), indices)
+    return xp.update_at(g, indices, 0), None, xp.where(turns == last, xp.take(g, indices), 0)
 
 
 @update_at.samples

@@ -1,5 +1,6 @@
 """Joining tensors, cutting them apart, and replacing a part."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -28,6 +29,10 @@ def _first(arrays: list[Spec]) -> Spec:
     return arrays[0]
 
 
+def _along(axis: int, part: slice) -> Index:
+    return (*[slice(None)] * axis, part)
+
+
 def _all_inputs(call: Call) -> tuple[tuple[int, ...], ...]:
     return (tuple(range(len(call.inputs))),)
 
@@ -53,6 +58,12 @@ def concat_reference(xp: Any, arrays: list[Any], *, out: Any, axis: int) -> None
 def concat_axes(call: Call) -> AxisRule:
     fates = all_but(call.out, call.attrs["axis"])
     return AxisRule((fates,) * len(call.inputs), linear=_all_inputs(call))
+
+
+@concat.gradient
+def concat_gradient(g: Array, out: Array, arrays: list[Array], *, axis: int) -> Any:
+    ends = itertools.accumulate(x.shape[axis] for x in arrays)
+    return [g[_along(axis % g.ndim, slice(*part))] for part in itertools.pairwise((0, *ends))]
 
 
 @concat.samples
@@ -121,7 +132,7 @@ def split_evenly(x: Array, sections: int, axis: Axis = 0) -> Any:
 
 @BUILTINS.expander(split)
 def split_by_slices(x: Array, *, sections: Ints, axis: int) -> list[Array]:
-    return [x[(*[slice(None)] * (axis % x.ndim), part)] for part in _parts(sections)]
+    return [x[_along(axis % x.ndim, part)] for part in _parts(sections)]
 
 
 @split.axes
@@ -129,10 +140,21 @@ def split_axes(call: Call) -> AxisRule:
     return AxisRule((all_but(call[0], call.attrs["axis"]),), linear=((0,),))
 
 
+@split.gradient
+def split_gradient(g: list[Array], out: list[Array], x: Array, *, sections: Ints, axis: int) -> Any:
+    if sum(each.size for each in g) == x.size:
+        return xp.concat(g, axis=axis)
+    # Positions that go backwards make parts that overlap.
+    keys = (_along(axis % x.ndim, part) for part in _parts(sections))
+    placed = (xp.update_slice(xp.zeros_like(x), *each) for each in zip(g, keys, strict=True))
+    return functools.reduce(xp.add, placed)
+
+
 @split.samples
 def split_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((4, 6), dtype), [1, 4, 9], axis=-1)
     yield sample(Spec((4, 6), dtype), 2)
+    yield sample(Spec((4, 6), dtype), [3, 1])
 
 
 @BUILTINS.op(promote=lambda call: [call[0].dtype] * 2, non_contiguous=True)
@@ -165,6 +187,12 @@ def update_slice_axes(call: Call) -> AxisRule:
     ]
     of_x = tuple(axis if axis in whole.values() else MIXED for axis in range(x.ndim))
     return AxisRule((of_x, tuple(of_values)), linear=_all_inputs(call))
+
+
+@update_slice.gradient
+def update_slice_gradient(g: Array, out: Array, x: Array, values: Array, *, key: Index) -> Any:
+    region = xp.slice(g, key)
+    return xp.update_slice(g, 0, key), region[(None,) * (values.ndim - region.ndim)]
 
 
 @update_slice.samples

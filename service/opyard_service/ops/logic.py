@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from opyard._array.array import Array
+from opyard._array.symbol import xp
 from opyard._dtypes import BOOL, DType, kind_of, result_type
 from opyard._spec import Spec, promotable
 from opyard_service.ops.common import BUILTINS, broadcast, broadcast_axes
@@ -105,6 +107,11 @@ def where(condition: Spec, x1: Spec, x2: Spec) -> Spec:
 @where.reference
 def where_reference(xp: Any, condition: Any, x1: Any, x2: Any, *, out: Any) -> None:
     out[...] = xp.where(condition, x1, x2)
+
+
+@where.gradient
+def where_gradient(g: Array, out: Array, condition: Array, x1: Array, x2: Array) -> Any:
+    return None, xp.where(condition, g, 0), xp.where(condition, 0, g)
 
 
 @where.samples

@@ -1,42 +1,92 @@
 """Roots, exponentials, logarithms, trigonometry and the error function."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from opyard._array.array import Array
+from opyard._array.symbol import xp
 from opyard._dtypes import FLOAT64, FLOATS
+from opyard_service.ops.common import on_wide_floats
 from opyard_service.ops.elementwise import elementwise
 
+_LN_2, _LN_10 = math.log(2), math.log(10)
+
+
+def _by_slopes(slopes: Callable[..., Any]) -> Callable[..., Any]:
+    """The gradient rule, from the derivatives as a function of the result `y` and the inputs."""
+
+    @on_wide_floats
+    def rule(g: Array, y: Array, *inputs: Array) -> Any:
+        found = slopes(y, *inputs)
+        return tuple(g * each for each in found) if isinstance(found, tuple) else g * found
+
+    return rule
+
+
+def _one_less_square(x: Array) -> Any:
+    """Accurate near 1."""
+    return (1 - x) * (1 + x)
+
+
+def _over_radius(radius: Any, *lengths: Any) -> tuple[Any, ...]:
+    """Zeros at the origin."""
+    return tuple(each / xp.where(radius == 0, math.inf, radius) for each in lengths)
+
+
+def _atan2_slopes(y: Array, x1: Array, x2: Array) -> tuple[Any, ...]:
+    radius = xp.hypot(x1, x2)
+    return _over_radius(radius, *_over_radius(radius, x2, -x1))
+
+
+def _erf_slope(y: Array, x: Array) -> Any:
+    return 2 / math.sqrt(math.pi) * xp.exp(-x * x)
+
+
 # Each of these is the C library's function of the same name.
-for _name, _ufunc, _doc in (
-    ("sqrt", np.sqrt, "The square root."),
-    ("cbrt", np.cbrt, "The cube root."),
-    ("exp2", np.exp2, "2 to the power x."),
-    ("expm1", np.expm1, "exp(x) - 1, accurate near zero."),
-    ("log", np.log, "The natural logarithm."),
-    ("log2", np.log2, "The logarithm to base 2."),
-    ("log10", np.log10, "The logarithm to base 10."),
-    ("log1p", np.log1p, "log(1 + x), accurate near zero."),
-    ("sin", np.sin, "The sine."),
-    ("cos", np.cos, "The cosine."),
-    ("tan", np.tan, "The tangent."),
-    ("asin", np.arcsin, "The inverse sine."),
-    ("acos", np.arccos, "The inverse cosine."),
-    ("atan", np.arctan, "The inverse tangent."),
-    ("sinh", np.sinh, "The hyperbolic sine."),
-    ("cosh", np.cosh, "The hyperbolic cosine."),
-    ("tanh", np.tanh, "The hyperbolic tangent."),
-    ("asinh", np.arcsinh, "The inverse hyperbolic sine."),
-    ("acosh", np.arccosh, "The inverse hyperbolic cosine."),
-    ("atanh", np.arctanh, "The inverse hyperbolic tangent."),
-    ("atan2", np.arctan2, "The angle of the point (x2, x1)."),
-    ("hypot", np.hypot, "sqrt(x1**2 + x2**2), without overflow."),
+for _name, _ufunc, _doc, _slopes in (
+    ("sqrt", np.sqrt, "The square root.", lambda y, x: 0.5 / y),
+    ("cbrt", np.cbrt, "The cube root.", lambda y, x: 1 / (3 * y * y)),
+    ("exp2", np.exp2, "2 to the power x.", lambda y, x: y * _LN_2),
+    ("expm1", np.expm1, "exp(x) - 1, accurate near zero.", lambda y, x: xp.exp(x)),
+    ("log", np.log, "The natural logarithm.", lambda y, x: 1 / x),
+    ("log2", np.log2, "The logarithm to base 2.", lambda y, x: 1 / _LN_2 / x),
+    ("log10", np.log10, "The logarithm to base 10.", lambda y, x: 1 / _LN_10 / x),
+    ("log1p", np.log1p, "log(1 + x), accurate near zero.", lambda y, x: 1 / (1 + x)),
+    ("sin", np.sin, "The sine.", lambda y, x: xp.cos(x)),
+    ("cos", np.cos, "The cosine.", lambda y, x: -xp.sin(x)),
+    ("tan", np.tan, "The tangent.", lambda y, x: 1 + y * y),
+    ("asin", np.arcsin, "The inverse sine.", lambda y, x: xp.rsqrt(_one_less_square(x))),
+    ("acos", np.arccos, "The inverse cosine.", lambda y, x: -xp.rsqrt(_one_less_square(x))),
+    ("atan", np.arctan, "The inverse tangent.", lambda y, x: 1 / (1 + x * x)),
+    ("sinh", np.sinh, "The hyperbolic sine.", lambda y, x: xp.cosh(x)),
+    ("cosh", np.cosh, "The hyperbolic cosine.", lambda y, x: xp.sinh(x)),
+    ("tanh", np.tanh, "The hyperbolic tangent.", lambda y, x: _one_less_square(y)),
+    ("asinh", np.arcsinh, "The inverse hyperbolic sine.", lambda y, x: 1 / xp.hypot(x, 1)),
+    (
+        "acosh",
+        np.arccosh,
+        "The inverse hyperbolic cosine.",
+        lambda y, x: xp.rsqrt(x - 1) * xp.rsqrt(x + 1),
+    ),
+    ("atanh", np.arctanh, "The inverse hyperbolic tangent.", lambda y, x: 1 / _one_less_square(x)),
+    ("atan2", np.arctan2, "The angle of the point (x2, x1).", _atan2_slopes),
+    ("hypot", np.hypot, "sqrt(x1**2 + x2**2), without overflow.", _over_radius),
 ):
     _arguments = "{0}" if _ufunc.nin == 1 else "{0}, {1}"
-    elementwise(_name, _doc, _ufunc, {"f": f"{_name}{{f}}({_arguments})"}, costly=True)
+    _code = {"f": f"{_name}{{f}}({_arguments})"}
+    elementwise(_name, _doc, _ufunc, _code, costly=True, gradient=_by_slopes(_slopes))
 
-elementwise("exp", "e to the power x.", np.exp, {"f": "inline_exp{f}({0})"}, costly=True)
+elementwise(
+    "exp",
+    "e to the power x.",
+    np.exp,
+    {"f": "inline_exp{f}({0})"},
+    costly=True,
+    gradient=lambda g, out, x: g * out,
+)
 elementwise(
     "logaddexp",
     "log(exp(x1) + exp(x2)), without overflow.",
@@ -47,6 +97,7 @@ elementwise(
         " + log1p{f}(inline_exp{f}({0} == {1} ? 0 : -fabs{f}({0} - {1})))"
     },
     costly=True,
+    gradient=_by_slopes(lambda y, x1, x2: (xp.sigmoid(x1 - x2), xp.sigmoid(x2 - x1))),
 )
 elementwise(
     "rsqrt",
@@ -55,6 +106,7 @@ elementwise(
     {"f": "1 / sqrt{f}({0})"},
     reference=lambda xp, x: 1 / xp.sqrt(x),
     costly=True,
+    gradient=_by_slopes(lambda y, x: -0.5 * y * y * y),
 )
 
 
@@ -82,6 +134,7 @@ elementwise(
     reference=lambda xp, x: _special(xp).erf(x),
     dtypes=FLOATS,
     costly=True,
+    gradient=_by_slopes(_erf_slope),
 )
 elementwise(
     "erfc",
@@ -91,4 +144,5 @@ elementwise(
     reference=_erfc,
     dtypes=FLOATS,
     costly=True,
+    gradient=_by_slopes(lambda y, x: -_erf_slope(y, x)),
 )

@@ -17,12 +17,15 @@ from opyard_service.ops.common import (
     broadcast_axes,
     common_float,
     in_wide_floats,
+    on_wide_floats,
     unary_samples,
 )
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, all_but
 from opyard_service.registry.signatures import Axis
+
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
 
 of_floats = functools.partial(BUILTINS.op, dtypes=FLOATS, promote=common_float)
 activation = functools.partial(of_floats, axis_rule=broadcast_axes, sample_rule=unary_samples)
@@ -40,6 +43,12 @@ def sigmoid_from_exp(x: Array) -> Any:
     return 1 / (1 + xp.exp(-x))
 
 
+@sigmoid.gradient
+@on_wide_floats
+def sigmoid_gradient(g: Array, out: Array, x: Array) -> Any:
+    return g * (out * (1 - out))
+
+
 @activation()
 def silu(x: Spec) -> Spec:
     """x * sigmoid(x)."""
@@ -52,6 +61,18 @@ def silu_from_exp(x: Array) -> Any:
     return x / (1 + xp.exp(-x))
 
 
+def _gated_slope(x: Array, gate: Any, gate_slope: Any) -> Any:
+    """Of x * sigmoid(gate). That of the expansion is NaN where the exponential overflows."""
+    opened = xp.sigmoid(gate)
+    return opened + x * (opened * (1 - opened)) * gate_slope
+
+
+@silu.gradient
+@on_wide_floats
+def silu_gradient(g: Array, out: Array, x: Array) -> Any:
+    return g * _gated_slope(x, x, 1)
+
+
 @BUILTINS.op(dtypes=INTEGERS + FLOATS, axis_rule=broadcast_axes, sample_rule=unary_samples)
 def relu(x: Spec) -> Spec:
     """max(x, 0)."""
@@ -61,6 +82,11 @@ def relu(x: Spec) -> Spec:
 @BUILTINS.expander(relu)
 def relu_from_maximum(x: Array) -> Any:
     return xp.maximum(x, 0)
+
+
+@relu.gradient
+def relu_gradient(g: Array, out: Array, x: Array) -> Any:
+    return xp.where(out <= 0, 0, g)
 
 
 @activation()
@@ -76,8 +102,18 @@ def gelu(x: Spec, approximate: str = "none") -> Spec:
 def gelu_from_erf(x: Array, *, approximate: str) -> Any:
     if approximate == "tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), which is faster, and accurate in the left tail.
-        return x / (1 + xp.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * (x * x * x))))
+        return x / (1 + xp.exp(-_GELU_SCALE * (x + _GELU_CUBIC * (x * x * x))))
     return 0.5 * x * (1 + xp.erf(x * math.sqrt(0.5)))
+
+
+@gelu.gradient
+@on_wide_floats
+def gelu_gradient(g: Array, out: Array, x: Array, *, approximate: str) -> Any:
+    if approximate == "tanh":
+        bend = _GELU_CUBIC * (x * x)
+        return g * _gated_slope(x, _GELU_SCALE * x * (1 + bend), _GELU_SCALE * (1 + 3 * bend))
+    density = xp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+    return g * (0.5 * (1 + xp.erf(x * math.sqrt(0.5))) + x * density)
 
 
 @gelu.samples
@@ -119,6 +155,12 @@ def softmax_from_reductions(x: Array, *, axis: int) -> Any:
     return weights * (1 / xp.sum(weights, axis=axis, keepdims=True))
 
 
+@softmax.gradient
+@on_wide_floats
+def softmax_gradient(g: Array, out: Array, x: Array, *, axis: int) -> Any:
+    return out * (g - xp.sum(g * out, axis=axis, keepdims=True))
+
+
 @of_scores()
 def log_softmax(x: Spec, axis: Axis = -1) -> Spec:
     """The logarithm of `softmax`, accurate where that is tiny."""
@@ -131,6 +173,12 @@ def log_softmax(x: Spec, axis: Axis = -1) -> Spec:
 def log_softmax_from_reductions(x: Array, *, axis: int) -> Any:
     shifted = _less_its_largest(x, axis)
     return shifted - log_of_sum(shifted, axis)
+
+
+@log_softmax.gradient
+@on_wide_floats
+def log_softmax_gradient(g: Array, out: Array, x: Array, *, axis: int) -> Any:
+    return g - xp.exp(out) * xp.sum(g, axis=axis, keepdims=True)
 
 
 def log_of_sum(shifted: Array, axis: int | tuple[int, ...]) -> Any:

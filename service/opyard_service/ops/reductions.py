@@ -9,10 +9,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from opyard._array.array import Array
+from opyard._array.symbol import xp
 from opyard._dtypes import BOOL, FLOAT64, INT64, DType, kind_of, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Shape, Spec
-from opyard_service.ops.common import BUILTINS
+from opyard_service.ops.common import BUILTINS, cast, on_wide_floats
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Op, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Reduce, Summed
@@ -157,15 +158,52 @@ def _truth(x: Spec, axis: Axes | None = None, keepdims: bool = False) -> Spec:
     return Spec(reduced_shape(x, axis, keepdims), BOOL)
 
 
+def with_reduced_axes(result: Any, x: Array, axis: Axes | None, keepdims: bool) -> Any:
+    """What has the shape of a reduction of `x`, made to broadcast with `x`."""
+    return result if keepdims else xp.expand_dims(result, _reduced_axes(x.ndim, axis))
+
+
+def _sum_gradient(g: Array, out: Array, x: Array, *, dtype: DType | None, **over: Any) -> Any:
+    return with_reduced_axes(g, x, **over)
+
+
+@on_wide_floats
+def _prod_gradient(g: Array, out: Array, x: Array, *, dtype: DType | None, **over: Any) -> Any:
+    """Each element's is the product of the others, found without dividing, since it may be 0."""
+    g = with_reduced_axes(g, x, **over)
+    axes = _reduced_axes(x.ndim, over["axis"])
+    for axis in axes:
+        backwards = np.flip(products_before(np.flip(x, axis), axis), axis)
+        g = g * (products_before(x, axis) * backwards)
+        x = xp.prod(x, axis=axis, keepdims=True)
+    return g
+
+
+def products_before(x: Any, axis: int) -> Any:
+    """For each element, the product of those before it along `axis`."""
+    outer = [slice(None)] * axis
+    first, earlier = x[(*outer, slice(1))], x[(*outer, slice(-1))]
+    return xp.concat([xp.ones_like(first), xp.cumulative_prod(earlier, axis=axis)], axis=axis)
+
+
+def _extreme_gradient(g: Array, out: Array, x: Array, **over: Any) -> Any:
+    """Elements that tie share it equally."""
+    is_extreme = cast(x == with_reduced_axes(out, x, **over), widened(x.dtype))
+    count = xp.sum(is_extreme, axis=over["axis"], keepdims=True)
+    return is_extreme * (with_reduced_axes(g, x, **over) / count)
+
+
 _ACCUMULATING: dict[str, Any] = {"promote": to_requested_dtype}
 _OF_BOOLS: dict[str, Any] = {"promote": lambda _: [BOOL]}
+_ADDING = {**_ACCUMULATING, "fold": "sum", "linear": True, "gradient_rule": _sum_gradient}
+_EXTREME: dict[str, Any] = {"gradient_rule": _extreme_gradient}
 _ONE_AXIS: dict[str, Any] = {"sample_rule": samples_with_one_axis}
 
 for _name, _infer, _doc, _rules in (
-    ("sum", _accumulated, "The sum.", {**_ACCUMULATING, "fold": "sum", "linear": True}),
-    ("prod", _accumulated, "The product.", _ACCUMULATING),
-    ("max", extreme, "The largest element. NaN wins.", {"fold": "max"}),
-    ("min", extreme, "The smallest element. NaN wins.", {"fold": "min"}),
+    ("sum", _accumulated, "The sum.", _ADDING),
+    ("prod", _accumulated, "The product.", {**_ACCUMULATING, "gradient_rule": _prod_gradient}),
+    ("max", extreme, "The largest element. NaN wins.", {**_EXTREME, "fold": "max"}),
+    ("min", extreme, "The smallest element. NaN wins.", {**_EXTREME, "fold": "min"}),
     ("argmax", _position, "The index of the first largest element. NaN wins.", _ONE_AXIS),
     ("argmin", _position, "The index of the first smallest element. NaN wins.", _ONE_AXIS),
     ("any", _truth, "Whether any element is nonzero.", {**_OF_BOOLS, "fold": "any"}),

@@ -2,28 +2,32 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from opyard._dtypes import DType, kind_of, widened
+from opyard._array.array import Array
+from opyard._array.symbol import xp
+from opyard._dtypes import FLOATS, INT64, DType, kind_of, widened
 from opyard._errors import InvalidType, InvalidValue
 from opyard._spec import Shape, Spec
-from opyard_service.ops.common import BUILTINS, one_of
+from opyard_service.ops.common import BUILTINS, cast, on_wide_floats, one_of
 from opyard_service.ops.gathers import (
     checked_indices,
     indexed_rank,
+    numbered,
     row_numbers,
+    table_and_indices,
     table_indices_and_values,
     take_along_axis,
 )
 from opyard_service.ops.reductions import accumulator
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, Fate, broadcast_fates
-from opyard_service.registry.signatures import Axis
+from opyard_service.registry.rules import MIXED, AxisRule, Fate, Summed, broadcast_fates
+from opyard_service.registry.signatures import Axis, Dims
 
 _UFUNCS = {"add": "add", "multiply": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -57,6 +61,41 @@ def _write(xp: Any, x: Any, places: Any, values: Any, out: Any, reduce: str | No
 
 def _linear(call: Call) -> tuple[tuple[int, ...], ...]:
     return ((0, 2),) * (call.attrs["reduce"] in (None, "add"))
+
+
+@on_wide_floats
+def _gradient(
+    g: Array,
+    x: Array,
+    values: Array,
+    turns: Array,
+    write: Callable[..., Any],
+    read: Callable[..., Any],
+    reduce: str | None,
+) -> Any:
+    """Of a scatter, `write(x, values, reduce)`. `read` is the gather from the same places, and
+    `turns` tells apart the values that may meet in one."""
+    if reduce == "add":
+        return g, None, read(g)
+    if reduce is None:
+        is_last = turns == read(write(xp.zeros_like(x, INT64), turns, None))
+        return write(g, 0, None), None, xp.where(is_last, read(g), 0)
+    if reduce != "multiply":
+        out = write(x, values, reduce)
+        x_wins, value_wins = cast(x == out, g.dtype), cast(values == read(out), g.dtype)
+        share = g / write(x_wins, value_wins, "add")
+        return x_wins * share, None, value_wins * read(share)
+    # A zero cannot be divided out of a product, so the zeros are kept apart. Where there is just
+    # one among the other factors, their sum is that factor, whose own gradient still matters.
+    is_zero = values == 0
+    factors, zeros = xp.where(is_zero, 1, values), xp.where(is_zero, values, 0)
+    count, total = (
+        read(write(xp.zeros_like(x), each, "add")) - each
+        for each in (cast(is_zero, g.dtype), zeros)
+    )
+    other_zeros = xp.where(count == 0, 1, xp.where(count == 1, total, 0))
+    others = read(write(x, factors, reduce)) / factors * other_zeros
+    return write(g, values, reduce), None, read(g) * others
 
 
 @scatter()
@@ -95,6 +134,22 @@ def scatter_nd_axes(call: Call) -> AxisRule:
     return AxisRule((tuple(of_x), (MIXED,) * indices.ndim, tuple(of_values)), linear=_linear(call))
 
 
+@scatter_nd.gradient
+def scatter_nd_gradient(
+    g: Array, out: Array, x: Array, indices: Array, values: Array, *, reduce: str | None
+) -> Any:
+    turns = numbered((*indices.shape[:-1], *[1] * (x.ndim - indices.shape[-1])))
+    return _gradient(
+        g,
+        x,
+        values,
+        turns,
+        lambda x, values, reduce: xp.scatter_nd(x, indices, values, reduce),
+        lambda x: xp.gather_nd(x, indices),
+        reduce,
+    )
+
+
 def _reductions(dtype: DType) -> list[str | None]:
     return [None, "add", "multiply", *["max", "min"] * (kind_of(dtype) != "c")]
 
@@ -131,11 +186,15 @@ def scatter_along_axis_reference(
     if not (indices.size and x.size):
         out[...] = x
         return
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    outer = xp.arange(math.prod(before)).reshape(before + (1,) * (x.ndim - axis))
+    _write(xp, x, _places_along(xp, x.shape, indices, axis), values, out, reduce)
+
+
+def _places_along(xp: Any, shape: Shape, indices: Any, axis: int) -> Any:
+    """Where `take_along_axis` would read, in a flattened array of `shape`."""
+    before, after = shape[:axis], shape[axis + 1 :]
+    outer = xp.arange(math.prod(before)).reshape(before + (1,) * (len(shape) - axis))
     inner = xp.arange(math.prod(after)).reshape(after)
-    places = (outer * x.shape[axis] + indices % x.shape[axis]) * inner.size + inner
-    _write(xp, x, places, values, out, reduce)
+    return (outer * shape[axis] + indices % shape[axis]) * inner.size + inner
 
 
 @scatter_along_axis.axes
@@ -146,6 +205,22 @@ def scatter_along_axis_axes(call: Call) -> AxisRule:
     return AxisRule(others, linear=_linear(call))
 
 
+@scatter_along_axis.gradient
+def scatter_along_axis_gradient(
+    g: Array, out: Array, x: Array, indices: Array, values: Array, *, axis: int, reduce: str | None
+) -> Any:
+    turns = numbered((indices.shape[axis], *[1] * (x.ndim - 1 - axis % x.ndim)))
+    return _gradient(
+        g,
+        x,
+        values,
+        turns,
+        lambda x, values, reduce: xp.scatter_along_axis(x, indices, values, axis, reduce),
+        lambda x: xp.take_along_axis(x, indices, axis),
+        reduce,
+    )
+
+
 @scatter_along_axis.samples
 def scatter_along_axis_samples(dtype: DType) -> Iterator[Sample]:
     x, indices = Spec((3, 5), dtype), np.array([[4, -1, 0, 4], [1, 2, 3, 0], [2, 2, -3, 1]])
@@ -153,3 +228,56 @@ def scatter_along_axis_samples(dtype: DType) -> Iterator[Sample]:
         yield sample(x, indices, Spec((3, 4), dtype), reduce=reduce)
     yield sample(x, np.array([[2], [0]], np.uint8), Spec((5,), dtype), axis=0)
     yield sample(x, np.zeros((3, 0), np.int32), 1)
+
+
+@scatter(dtypes=FLOATS, promote=table_and_indices)
+def sum_by_index(values: Spec, indices: Spec, shape: Dims, axis: Axis = -1) -> Spec:
+    """Zeros of `shape`, to which each of `values` is added where `take_along_axis` would read it.
+
+    This is the gradient of a gather.
+    """
+    totals = Spec(shape, values.dtype)
+    taken = take_along_axis.infer(totals, indices, axis).shape
+    if values.shape != taken:
+        raise InvalidValue(f"values must have the shape {taken}, not {values.shape}.")
+    return totals
+
+
+@sum_by_index.reference
+def sum_by_index_reference(
+    xp: Any, values: Any, indices: Any, *, out: Any, shape: Dims, axis: int
+) -> None:
+    indices = checked_indices(indices, out.shape[axis])
+    out[...] = 0
+    if values.size:
+        _write(xp, out, _places_along(xp, out.shape, indices, axis % out.ndim), values, out, "add")
+
+
+@sum_by_index.axes
+def sum_by_index_axes(call: Call) -> AxisRule:
+    values, axis = call[0], call.attrs["axis"] % call.out.ndim
+
+    of_values = tuple(
+        at if at != axis and call.out.shape[at] == length else Summed(at)
+        for at, length in enumerate(values.shape)
+    )
+    of_indices = tuple(
+        MIXED if length != values.shape[at] else of_values[at]
+        for at, length in enumerate(call[1].shape)
+    )
+    return AxisRule((of_values, of_indices), sized_by="shape", linear=((0,),))
+
+
+@sum_by_index.gradient
+def sum_by_index_gradient(
+    g: Array, out: Array, values: Array, indices: Array, *, shape: Dims, axis: int
+) -> Any:
+    return xp.take_along_axis(g, indices, axis), None
+
+
+@sum_by_index.samples
+def sum_by_index_samples(dtype: DType) -> Iterator[Sample]:
+    indices = np.array([[4, -1, 0, 4], [1, 2, 3, 0], [2, 2, -3, 1]])
+    yield sample(Spec((3, 4), dtype), indices, (3, 5))
+    yield sample(Spec((3, 4, 6), dtype), indices[..., None], (1, 5, 6), axis=1)
+    yield sample(Spec((3, 0), dtype), np.zeros((1, 0), np.uint8), (3, 2))

@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from opyard._array.array import Array
+from opyard._array.symbol import xp
 from opyard._dtypes import DType, NDArray
 from opyard._errors import InvalidValue
 from opyard._spec import Spec, as_shape
-from opyard_service.ops.common import BUILTINS
+from opyard_service.ops.common import BUILTINS, passed_on
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Op, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, broadcast_fates
 from opyard_service.registry.signatures import Axes, Dims, Index
 
 
-def view(name: str | None = None) -> Callable[[Callable[..., Any]], Op]:
+def view(name: str | None = None, **rules: Any) -> Callable[[Callable[..., Any]], Op]:
     """The view family. The function also gives the shape, from an array with no memory."""
 
     def declare(numpy_view: Callable[..., Any]) -> Op:
@@ -29,9 +31,9 @@ def view(name: str | None = None) -> Callable[[Callable[..., Any]], Op]:
         def reference(xp: Any, x: Any, *, out: Any, **attributes: Any) -> None:
             out[...] = numpy_view(x.copy(), **attributes)
 
-        return BUILTINS.op(name, view=numpy_view, reference_kernel=reference, non_contiguous=True)(
-            infer
-        )
+        return BUILTINS.op(
+            name, view=numpy_view, reference_kernel=reference, non_contiguous=True, **rules
+        )(infer)
 
     return declare
 
@@ -40,7 +42,11 @@ def _moved(fates: list[Fate] | tuple[Fate, ...], sized_by: str | None = None) ->
     return AxisRule((tuple(fates),), sized_by, linear=((0,),))
 
 
-@view()
+def _in_the_old_shape(g: Array, out: Array, x: Array, **_: Any) -> Any:
+    return xp.reshape(g, x.shape)
+
+
+@view(gradient_rule=_in_the_old_shape)
 def reshape(x: NDArray, shape: Dims) -> NDArray | None:
     """The same elements, in C order, in another shape. One length may be -1."""
     if min(shape, default=0) < -1:
@@ -78,11 +84,19 @@ def permute_dims(x: NDArray, axes: Axes | None = None) -> NDArray:
     return x.transpose(axes)
 
 
+def _new_places(ndim: int, axes: Axes | None) -> list[int]:
+    order = tuple(range(ndim))[::-1] if axes is None else normalize_axis_tuple(axes, ndim)
+    return [order.index(axis) for axis in range(ndim)]
+
+
 @permute_dims.axes
 def permute_dims_axes(call: Call) -> AxisRule:
-    ndim, axes = call[0].ndim, call.attrs["axes"]
-    order = tuple(range(ndim))[::-1] if axes is None else normalize_axis_tuple(axes, ndim)
-    return _moved([order.index(axis) for axis in range(ndim)])
+    return _moved(tuple(_new_places(call[0].ndim, call.attrs["axes"])))
+
+
+@permute_dims.gradient
+def permute_dims_gradient(g: Array, out: Array, x: Array, *, axes: Axes | None) -> Any:
+    return xp.permute_dims(g, _new_places(x.ndim, axes))
 
 
 @permute_dims.samples
@@ -92,7 +106,7 @@ def permute_dims_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((0, 3), dtype), (1, 0))
 
 
-@view()
+@view(gradient_rule=lambda g, *_: g.mT)
 def matrix_transpose(x: NDArray) -> NDArray:
     """Swap the last two axes."""
     return x.mT
@@ -109,7 +123,7 @@ def matrix_transpose_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((3, 4, 6), dtype))
 
 
-@view()
+@view(gradient_rule=passed_on)
 def broadcast_to(x: NDArray, shape: Dims) -> NDArray:
     """Repeat `x` along new leading axes, and along its axes of length 1."""
     try:
@@ -129,7 +143,7 @@ def broadcast_to_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((), dtype), (0, 2))
 
 
-@view()
+@view(gradient_rule=lambda g, out, x, axis: xp.squeeze(g, axis))
 def expand_dims(x: NDArray, axis: Axes = 0) -> NDArray:  # type: ignore[assignment]
     """Insert axes of length 1."""
     return np.expand_dims(x, axis)
@@ -147,7 +161,7 @@ def expand_dims_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((3, 4), dtype), axis=(1, -1))
 
 
-@view()
+@view(gradient_rule=_in_the_old_shape)
 def squeeze(x: NDArray, axis: Axes | None = None) -> NDArray:
     """Remove axes of length 1: those given, or else all."""
     return x.squeeze(axis)
@@ -196,6 +210,13 @@ def sliced_fates(ndim: int, key: Index) -> list[Fate]:
 @slice_.axes
 def slice_axes(call: Call) -> AxisRule:
     return _moved(sliced_fates(call[0].ndim, call.attrs["key"]))
+
+
+@slice_.gradient
+def slice_gradient(g: Array, out: Array, x: Array, *, key: Index) -> Any:
+    if g.size == x.size and all(getattr(item, "step", None) is None for item in key):
+        return xp.reshape(g, x.shape)
+    return xp.update_slice(xp.zeros_like(x), g, key)
 
 
 @slice_.samples
