@@ -154,6 +154,15 @@ def scatter_along_axis(x, indices, values, axis=-1, reduce=None):
     return x
 
 
+def sum_by_index(values, indices, shape, axis=-1):
+    totals, indices = np.zeros(shape, values.dtype), np.broadcast_to(indices, values.shape)
+    for at in np.ndindex(values.shape):
+        place = [0 if length == 1 else index for index, length in zip(at, shape, strict=True)]
+        place[axis] = int(indices[at])
+        totals[*place] += values[at]
+    return totals
+
+
 def scatter_terms(scatter):
     return lambda x, indices, values, *args, **options: scatter(
         np.abs(x), indices, np.abs(values), *args, **options

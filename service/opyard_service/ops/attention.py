@@ -11,7 +11,7 @@ from opyard._array.symbol import xp
 from opyard._dtypes import BOOL, FLOATS, DType, kind_of, result_type, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Spec, promotable
-from opyard_service.ops.common import BUILTINS, as_float, in_wide_floats
+from opyard_service.ops.common import BUILTINS, as_float, in_wide_floats, on_wide_floats
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, broadcast_fates
@@ -55,18 +55,45 @@ def attention(
 def attention_from_matmuls(
     q: Array, k: Array, v: Array, mask: Array | None, *, causal: bool, scale: float | None
 ) -> Any:
-    scores = (q @ k.mT) * (1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale)
+    return _weights(q, k, mask, causal, scale) @ v
+
+
+def _scale(q: Array, given: float | None) -> float:
+    return 1 / math.sqrt(max(q.shape[-1], 1)) if given is None else given
+
+
+def _weights(q: Array, k: Array, mask: Array | None, causal: bool, scale: float | None) -> Any:
+    scores = (q @ k.mT) * _scale(q, scale)
     if causal:
         queries, keys = (xp.arange(length) for length in scores.shape[-2:])
         scores = xp.where(keys <= queries[:, None], scores, -math.inf)
     if not scores.size:
-        return scores @ v
+        return scores
     if mask is not None:
         scores = xp.where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask
     largest = xp.max(scores, axis=-1, keepdims=True)
     sees_nothing = largest == -math.inf
     weights = xp.exp(scores - xp.where(sees_nothing, 0, largest))
-    return (weights * xp.where(sees_nothing, 0, 1 / xp.sum(weights, axis=-1, keepdims=True))) @ v
+    return weights * (1 / xp.where(sees_nothing, 1, xp.sum(weights, axis=-1, keepdims=True)))
+
+
+@attention.gradient
+@on_wide_floats
+def attention_gradient(
+    g: Array,
+    out: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    *,
+    causal: bool,
+    scale: float | None,
+) -> Any:
+    weights, of_weights = _weights(q, k, mask, causal, scale), g @ v.mT
+    of_scores = weights * (of_weights - xp.sum(weights * of_weights, axis=-1, keepdims=True))
+    of_q, of_k = (each * _scale(q, scale) for each in (of_scores @ k, of_scores.mT @ q))
+    return of_q, of_k, weights.mT @ g, of_scores
 
 
 @attention.axes

@@ -63,6 +63,11 @@ def unfold_reference(xp: Any, x: Any, *, out: Any, kernel_size: Dims, **attrs: A
         columns[:, :, index][of_columns] = x[of_x]
 
 
+@unfold.gradient
+def unfold_gradient(g: Array, out: Array, x: Array, **attrs: Any) -> Any:
+    return xp.fold(g, x.shape[2:], **attrs)
+
+
 @unfold.samples
 def unfold_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((2, 3, 6, 7), dtype), (2, 3), padding=(1, 0, 0, 2), stride=(1, 2))
@@ -106,6 +111,11 @@ def fold_reference(
     for index, (of_columns, of_total) in enumerate(overlaps(windows)):
         total[of_total] += columns[:, :, index][of_columns].astype(widened(x.dtype), copy=False)
     xp.copyto(out, total, casting="unsafe")
+
+
+@fold.gradient
+def fold_gradient(g: Array, out: Array, x: Array, *, output_size: Dims, **attrs: Any) -> Any:
+    return xp.unfold(g, **attrs)
 
 
 @fold.samples

@@ -103,10 +103,10 @@ def take_axes(call: Call) -> AxisRule:
 def take_gradient(g: Array, out: Array, x: Array, indices: Array, *, axis: int | None) -> Any:
     shape = (x.size,) if axis is None else x.shape
     axis = (axis or 0) % len(shape)
-    return _untaken(g, indices[(None,) * axis], shape, axis).reshape(x.shape), None
+    return untaken(g, indices[(None,) * axis], shape, axis).reshape(x.shape), None
 
 
-def _untaken(g: Any, indices: Any, shape: Shape, axis: int) -> Any:
+def untaken(g: Any, indices: Any, shape: Shape, axis: int) -> Any:
     """The gradient of a table whose `axis` was replaced by the axes of `indices` from there on."""
     if indices.ndim == axis:
         g, indices = xp.expand_dims(g, axis), indices[..., None]
@@ -222,7 +222,7 @@ def gather_nd_gradient(g: Array, out: Array, x: Array, indices: Array, *, batch_
     indexed = x.shape[batch_dims:rank]
     rows = xp.gather_nd(numbered(indexed), indices)
     shape = (*x.shape[:batch_dims], math.prod(indexed), *x.shape[rank:])
-    return _untaken(g, rows, shape, batch_dims).reshape(x.shape), None
+    return untaken(g, rows, shape, batch_dims).reshape(x.shape), None
 
 
 def numbered(shape: Shape) -> Any:

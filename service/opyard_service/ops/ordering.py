@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from opyard._array.array import Array
+from opyard._array.symbol import xp
 from opyard._dtypes import INT64, REALS, DType, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
@@ -46,6 +48,11 @@ def sort(x: Spec, axis: Axis = -1, descending: bool = False, stable: bool = True
 def sort_reference(xp: Any, x: Any, *, out: Any, axis: int, descending: bool, stable: bool) -> None:
     ascending = xp.sort(x.astype(widened(x.dtype), copy=False), axis=axis)
     out[...] = xp.flip(ascending, axis) if descending else ascending
+
+
+@sort.gradient
+def sort_gradient(g: Array, out: Array, x: Array, *, axis: int, **order: Any) -> Any:
+    return xp.scatter_along_axis(xp.zeros_like(x), xp.argsort(x, axis, **order), g, axis)
 
 
 @BUILTINS.op(axis_rule=_other_axes, sample_rule=_sort_samples)
@@ -94,6 +101,11 @@ def topk_reference(xp: Any, x: Any, *, out: Any, k: int, axis: int, largest: boo
     order = _order(xp, xp.take_along_axis(rows, positions, -1), -1, descending=largest)
     indices[...] = xp.take_along_axis(positions, order, -1)
     values[...] = xp.take_along_axis(rows, indices, -1)
+
+
+@topk.gradient
+def topk_gradient(g: list[Array], out: list[Array], x: Array, *, axis: int, **_: Any) -> Any:
+    return xp.scatter_along_axis(xp.zeros_like(x), out[1], g[0], axis)
 
 
 @topk.samples

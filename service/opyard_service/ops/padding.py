@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import DType, kind_of
+from opyard._array.array import Array
+from opyard._dtypes import DType, kind_of, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
-from opyard_service.ops.common import BUILTINS, one_of
+from opyard_service.ops.common import BUILTINS, cast, one_of, positions
 from opyard_service.ops.creation import fill_dtype
+from opyard_service.ops.gathers import untaken
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
 from opyard_service.registry.rules import AxisRule, all_but
@@ -82,6 +84,21 @@ def pad_axes(call: Call) -> AxisRule:
     fates = all_but(call[0], *(axis for axis, pair in enumerate(sides) if any(pair)))
     is_linear = call.attrs["mode"] != "constant" or call.attrs["constant_values"] == 0
     return AxisRule((fates,), linear=((0,),) * is_linear)
+
+
+@pad.gradient
+def pad_gradient(g: Array, out: Array, x: Array, *, pad_width: Dims, mode: str, **_: Any) -> Any:
+    sides = _sides(pad_width, x.ndim)
+    if mode == "constant":
+        return g[tuple(slice(at, at + n) for (at, _), n in zip(sides, x.shape, strict=True))]
+    g = cast(g, widened(g.dtype))
+    for axis, (before, after) in enumerate(sides):
+        if before or after:
+            sources = _SOURCES[mode](positions(g.shape[axis]) - before, x.shape[axis])
+            g = untaken(
+                g, sources[(None,) * axis], (*x.shape[: axis + 1], *g.shape[axis + 1 :]), axis
+            )
+    return g
 
 
 @pad.samples

@@ -12,6 +12,7 @@ from opyard._array.symbol import xp
 from opyard._dtypes import FLOATS, INTEGERS, DType, kind_of
 from opyard._spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS, common_float, in_wide_floats, positions
+from opyard_service.ops.gathers import numbered
 from opyard_service.ops.windows import Window, spatial_shape, windows_over
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
@@ -141,6 +142,33 @@ def max_pool_by_axes(
     windows = _windows(x.shape[2:], kernel_size, stride, padding, dilation, ceil_mode)
     lowest = -np.inf if kind_of(x.dtype) == "f" else np.iinfo(x.dtype).min
     return _folded(x, windows, 2, xp.maximum, lowest)
+
+
+def at_maxima(x: Any, numbers: Any, windows: Sequence[Window]) -> Any:
+    """The element of `numbers` that lies where each window of `x` first has its maximum."""
+    for axis, window in reversed(list(enumerate(windows, 2))):
+        # A tap in the padding reads the window's nearest element again, so it never wins.
+        first, stop = inner_taps(window)
+        taps = xp.minimum(xp.maximum(xp.arange(window.size), first[:, None]), stop[:, None] - 1)
+        places = xp.clip(
+            taps * window.dilation + window_starts(window)[:, None], 0, window.length - 1
+        )
+        rows = [taken_rows(each, axis, places) for each in (x, numbers)]
+        best = xp.argmax(rows[0], axis=-1, keepdims=True)
+        x, numbers = (xp.take_along_axis(each, best, axis=-1)[..., 0] for each in rows)
+    return numbers
+
+
+@max_pool.gradient
+def max_pool_gradient(g: Array, out: Array, x: Array, *, ceil_mode: bool, **geometry: Any) -> Any:
+    """It goes to the first of a window's largest elements."""
+    if not x.size:
+        return None
+    windows = _windows(x.shape[2:], **geometry, ceil=ceil_mode)
+    places = at_maxima(x, numbered((1, 1, *x.shape[2:])), windows)
+    g = xp.where(out == -np.inf, 0, g)  # a window may hold nothing but padding
+    rows = [each.reshape(*x.shape[:2], math.prod(g.shape[2:])) for each in (g, places)]
+    return xp.sum_by_index(*rows, (*x.shape[:2], math.prod(x.shape[2:]))).reshape(x.shape)
 
 
 @BUILTINS.op(

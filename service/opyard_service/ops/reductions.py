@@ -186,7 +186,7 @@ def products_before(x: Any, axis: int) -> Any:
     return xp.concat([xp.ones_like(first), xp.cumulative_prod(earlier, axis=axis)], axis=axis)
 
 
-def _extreme_gradient(g: Array, out: Array, x: Array, **over: Any) -> Any:
+def extreme_gradient(g: Array, out: Array, x: Array, **over: Any) -> Any:
     """Elements that tie share it equally."""
     is_extreme = cast(x == with_reduced_axes(out, x, **over), widened(x.dtype))
     count = xp.sum(is_extreme, axis=over["axis"], keepdims=True)
@@ -196,7 +196,7 @@ def _extreme_gradient(g: Array, out: Array, x: Array, **over: Any) -> Any:
 _ACCUMULATING: dict[str, Any] = {"promote": to_requested_dtype}
 _OF_BOOLS: dict[str, Any] = {"promote": lambda _: [BOOL]}
 _ADDING = {**_ACCUMULATING, "fold": "sum", "linear": True, "gradient_rule": _sum_gradient}
-_EXTREME: dict[str, Any] = {"gradient_rule": _extreme_gradient}
+_EXTREME: dict[str, Any] = {"gradient_rule": extreme_gradient}
 _ONE_AXIS: dict[str, Any] = {"sample_rule": samples_with_one_axis}
 
 for _name, _infer, _doc, _rules in (

@@ -4,13 +4,21 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from opyard._array.array import Array
+from opyard._array.symbol import xp
 from opyard._dtypes import DType
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
-from opyard_service.ops.common import BUILTINS
-from opyard_service.ops.reductions import accumulator, to_requested_dtype, total_dtype
+from opyard_service.ops.common import BUILTINS, on_wide_floats
+from opyard_service.ops.reductions import (
+    accumulator,
+    products_before,
+    to_requested_dtype,
+    total_dtype,
+)
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
 from opyard_service.registry.rules import AxisRule, all_but
@@ -39,9 +47,41 @@ def _samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((3, 0), dtype), axis=1)
 
 
-for _name, _numpy, _doc in (
-    ("cumulative_sum", "cumsum", "The running sum along `axis`."),
-    ("cumulative_prod", "cumprod", "The running product along `axis`."),
+def _sum_gradient(g: Array, out: Array, x: Array, *, axis: int | None, **_: Any) -> Any:
+    return np.flip(xp.cumulative_sum(np.flip(g, axis), axis=axis), axis)
+
+
+@on_wide_floats
+def _prod_gradient(g: Any, out: Any, x: Any, *, axis: int | None, **_: Any) -> Any:
+    """It does not divide by `x`, which may hold zeros."""
+    g, x = (np.moveaxis(each, axis or 0, -1) for each in (g, x))
+    later = _nested_sums(g, x[..., 1:])
+    return np.moveaxis(products_before(x, x.ndim - 1) * later, -1, axis or 0)
+
+
+def _nested_sums(a: Any, b: Any) -> Any:
+    """s[i] = a[i] + b[i] * s[i + 1] along the last axis, and the last s is the last a.
+
+    The even places are the same problem at half the length, and the odd ones follow from them.
+    """
+    *rows, length = a.shape
+    if length <= 1:
+        return a
+    half = length - length // 2
+
+    def filled(x: Any) -> Any:
+        missing = half - x.shape[-1]
+        return xp.pad(x, [*[0, 0] * len(rows), 0, missing]) if missing else x
+
+    a_even, a_odd, b_even, b_odd = (filled(each[..., at::2]) for each in (a, b) for at in (0, 1))
+    even = _nested_sums(a_even + b_even * a_odd, b_even * b_odd)
+    odd = a_odd + b_odd * filled(even[..., 1:])
+    return xp.stack([even, odd], axis=-1).reshape(*rows, 2 * half)[..., :length]
+
+
+for _name, _numpy, _doc, _gradient in (
+    ("cumulative_sum", "cumsum", "The running sum along `axis`.", _sum_gradient),
+    ("cumulative_prod", "cumprod", "The running product along `axis`.", _prod_gradient),
 ):
     BUILTINS.op(
         _name,
@@ -50,5 +90,6 @@ for _name, _numpy, _doc in (
         non_contiguous=True,
         reference_kernel=functools.partial(_reference, _numpy),
         axis_rule=_other_axes,
+        gradient_rule=_gradient,
         sample_rule=_samples,
     )(_scanned)

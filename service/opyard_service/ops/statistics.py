@@ -10,14 +10,16 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._dtypes import FLOAT64, DType, kind_of, widened
 from opyard._spec import Spec
-from opyard_service.ops.common import BUILTINS, cast
+from opyard_service.ops.common import BUILTINS, cast, on_wide_floats
 from opyard_service.ops.reductions import (
     extreme,
+    extreme_gradient,
     reduced_count,
     reduced_shape,
     reduction,
     samples_with_one_axis,
     samples_with_several_axes,
+    with_reduced_axes,
 )
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
@@ -77,6 +79,16 @@ def std_in_two_passes(x: Array, **attributes: Any) -> Any:
     return cast(xp.sqrt(_wide_variance(x, **attributes)), _spread(Spec.of(x)).dtype)
 
 
+@std.gradient
+@on_wide_floats
+def std_gradient(g: Array, out: Array, x: Array, *, correction: float, **over: Any) -> Any:
+    """Zero where the elements are all equal."""
+    freedom = max(reduced_count(x, over["axis"]) - correction, 0.0)
+    share = xp.where(out == 0, 0, g / (xp.where(out == 0, 1, out) * freedom))
+    centred = x - xp.mean(x, axis=over["axis"], keepdims=True)
+    return centred * with_reduced_axes(share, x, **over)
+
+
 @reduction(promote=_to_inexact)
 def vector_norm(
     x: Spec, axis: Axes | None = None, keepdims: bool = False, ord: float = 2.0
@@ -97,6 +109,21 @@ def vector_norm_from_sum(x: Array, *, ord: float, **over: Any) -> Any:
     else:
         norm = xp.sum(size**ord, **over) ** (1 / ord)
     return cast(norm, _spread(Spec.of(x)).dtype)
+
+
+@vector_norm.gradient
+@on_wide_floats
+def vector_norm_gradient(g: Array, out: Array, x: Array, *, ord: float, **over: Any) -> Any:
+    """Zero for an element that is zero, and wherever the norm is."""
+    if ord == 0:
+        return None
+    if math.isinf(ord):
+        return extreme_gradient(g, out, abs(x), **over) * xp.sign(x)
+    g, norm = (with_reduced_axes(each, x, **over) for each in (g, out))
+    ratios = x / xp.where(norm == 0, math.inf, norm)
+    if ord in (1, 2):
+        return g * (xp.sign(x) if ord == 1 else ratios)
+    return g * (xp.sign(ratios) * abs(xp.where(ratios == 0, 1, ratios)) ** (ord - 1))
 
 
 @vector_norm.samples

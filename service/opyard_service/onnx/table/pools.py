@@ -1,7 +1,7 @@
 """Pools over the axes that follow the batch and the channels."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from opyard._array.array import Array
@@ -10,8 +10,8 @@ from opyard._errors import InvalidValue
 from opyard_service.onnx.table.common import adapts, require_lengths
 from opyard_service.onnx.table.windows import AUTO_PADS, padding_for
 from opyard_service.ops.common import in_wide_floats
-from opyard_service.ops.pooling import inner_taps, taken_rows, window_starts, window_sums
-from opyard_service.ops.windows import Window, padding_per_side, per_axis, windows_over
+from opyard_service.ops.pooling import at_maxima, window_sums
+from opyard_service.ops.windows import padding_per_side, per_axis, windows_over
 from opyard_service.registry.signatures import Ints
 
 
@@ -47,22 +47,7 @@ def max_pool(
         backwards = (0, 1, *range(x.ndim - 1, 1, -1))
         numbers = numbers.reshape([x.shape[axis] for axis in backwards]).transpose(backwards)
     windows = windows_over(x.shape[2:], *geometry, ceil_mode=bool(ceil_mode))
-    return largest, _at_maxima(x, numbers, windows)
-
-
-def _at_maxima(x: Any, numbers: Any, windows: Sequence[Window]) -> Any:
-    """The element of `numbers` that lies where each window of `x` first has its maximum."""
-    for axis, window in reversed(list(enumerate(windows, 2))):
-        # A tap in the padding reads the window's nearest element again, so it never wins.
-        first, stop = inner_taps(window)
-        taps = xp.minimum(xp.maximum(xp.arange(window.size), first[:, None]), stop[:, None] - 1)
-        places = xp.clip(
-            taps * window.dilation + window_starts(window)[:, None], 0, window.length - 1
-        )
-        rows = [taken_rows(each, axis, places) for each in (x, numbers)]
-        best = xp.argmax(rows[0], axis=-1, keepdims=True)
-        x, numbers = (xp.take_along_axis(each, best, axis=-1)[..., 0] for each in rows)
-    return numbers
+    return largest, at_maxima(x, numbers, windows)
 
 
 @adapts("MaxUnpool", to="update_at")
