@@ -84,13 +84,55 @@ def test_masks_of_several_axes_and_empty_lists_select(run, assert_same):
     assert_same(run(function, X), function(X))
 
 
-def test_a_resident_mask_selects(yard, assert_same):
-    x = yard.put(X)
-    assert_same(x[x % 7 == 0].numpy(), X[X % 7 == 0])
-    assert_same(x[:, x[0, :, 0, 0] > 0].numpy(), X[:, 1:])
+MASKED = [
+    lambda x: x % 7 == 0,
+    lambda x: x > 999,
+    lambda x: (..., x[0, 0] % 3 == 0),
+    lambda x: (1, x[0, ..., 0] > 20, slice(None, None, -2)),
+    lambda x: (x[:, 0, 0, 0] > 0, slice(1, None), None, x[0, 0, :, 0] > 4),
+    lambda x: (np.array([True, False]), x[0, :, :, 0] % 2 == 0),
+    lambda x: x[0, 0, 0, 1] > 0,
+    lambda x: (0, x[0, 0, 0, 1] < 0, ...),
+    lambda x: True,
+    lambda x: (slice(None), False, 1),
+    lambda x: (True, ..., [0, 3], np.True_),
+]
 
 
-def test_a_traced_mask_assigns_a_scalar_but_cannot_select(unfused, assert_same):
+@pytest.mark.parametrize("key", MASKED)
+def test_masks_select_and_assign_as_in_numpy(run, assert_same, key):
+    shape = X[key(X)].shape
+    values = -np.arange(np.prod(shape)).reshape(shape)
+
+    def assigned(value):
+        def function(x, values):
+            y = x.copy()
+            y[key(x)] = value(x, values)
+            return y
+
+        return function
+
+    assert_same(run(lambda x: x[key(x)], X), X[key(X)])
+    for value in (
+        lambda x, values: -1,
+        lambda x, values: values,
+        lambda x, values: values[:1],
+        lambda x, values: x[key(x)] * 2,
+    ):
+        assert_same(run(assigned(value), X, values), assigned(value)(X, values))
+
+
+def test_a_mask_takes_as_many_values_as_it_selects(run):
+    def assign(x):
+        x = x.copy()
+        x[x < 3] = [1, 2]
+        return x
+
+    with pytest.raises(ValueError, match="There are 3 true or nonzero elements, and 2"):
+        run(assign, X)
+
+
+def test_a_traced_mask_assigns_a_scalar_in_one_segment(unfused, assert_same):
     def clear(x):
         x = x.copy()
         x[x % 2 == 0] = -1
@@ -98,8 +140,7 @@ def test_a_traced_mask_assigns_a_scalar_but_cannot_select(unfused, assert_same):
         return x
 
     assert_same(unfused.jit(clear)(X), clear(X))
-    with pytest.raises(TypeError, match=r"np\.where"):
-        unfused.jit(lambda x: x[x > 0])(X)
+    assert not any("depends on data" in note for note in unfused.jit(clear).explain(X).notes)
 
 
 def test_a_captured_array_takes_traced_indices(unfused, assert_same):

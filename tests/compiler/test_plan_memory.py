@@ -18,7 +18,7 @@ UNWRITTEN, GIVEN, SCRATCH = 0, 1, 2
 def plan_of(data_dir):
     """The server's own plan for a graph, and the arrays that it would run on."""
     with server_thread(data_dir) as (url, engine), opyard.connect(url) as yard:
-        explain, seen = engine.explain, []
+        explain, seen = engine.planner.explain, []
 
         def recorded(work, target, **options):
             seen.append(explain(work, target, **options))
@@ -28,7 +28,7 @@ def plan_of(data_dir):
             yard.using(fuse=fuse).jit(graph.function, out=out).explain(*graph.placed(yard))
             return seen[-1].plan
 
-        engine.explain = recorded
+        engine.planner.explain = recorded
         yield plan_of
 
 

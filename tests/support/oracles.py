@@ -11,6 +11,8 @@ from scipy import special
 from support import convolution_oracles as convolutions
 from support import linalg_oracles as linalg
 from support import model_oracles as models
+from support import random_oracles as draws
+from support import selection_oracles as selections
 from support.devices import KIND
 from support.ops_values import (
     BFLOAT16,
@@ -250,6 +252,7 @@ ORACLES = {
     **_named("reshape permute_dims matrix_transpose broadcast_to squeeze copy"),
     **_named("concat stack split take take_along_axis argmax argmin any all"),
     **_named("zeros ones full arange zeros_like ones_like full_like", widens=False),
+    **_named("nextafter", widens=False),
     # Which of two equal zeros is the larger is left open.
     **_named("maximum minimum max min", signed_zeros=False),
     "clip": Oracle(
@@ -268,6 +271,8 @@ ORACLES = {
     "slice": Oracle(lambda x, key: x[key]),
     "update_slice": Oracle(_update_slice),
     "update_at": Oracle(_update_at),
+    "nonzero": Oracle(selections.nonzero),
+    "unique_all": Oracle(selections.unique_all),
     "searchsorted": Oracle(np.searchsorted, refuses="c"),
     # A quotient too large to hold a fraction is rounded twice.
     "floor_divide": Oracle(np.floor_divide, ulps=2),
@@ -332,12 +337,24 @@ ORACLES = {
         scatter.__name__: Oracle(scatter, 0.5, 4, scale=models.scatter_terms(scatter), **_SUMS)
         for scatter in (models.scatter_nd, models.scatter_along_axis)
     },
+    "sum_by_index": Oracle(
+        models.sum_by_index,
+        ulps=0.5,
+        double_ulps=4,
+        scale=lambda values, *args, **kwargs: models.sum_by_index(abs(values), *args, **kwargs),
+        refuses="biuc",
+        **_SUMS,
+    ),
     "einsum": Oracle(
         models.einsum, 4, scale=_on_magnitudes(models.einsum), hard=ordinary, signed_zeros=False
     ),
     "quantize": Oracle(models.quantize, widens=False, refuses="c"),
     "dequantize": Oracle(models.dequantize, 1, refuses="bfc"),
     "attention": Oracle(_of_floats(_attention), 4, scale=_attention_terms, **_SUMS, **_NEURAL),
+    "threefry": Oracle(draws.threefry, widens=False),
+    "random_uniform": Oracle(draws.random_uniform, widens=False),
+    "random_normal": Oracle(draws.random_normal, 1, double_ulps=8, widens=False),
+    "random_integers": Oracle(draws.random_integers, widens=False),
     "unfold": Oracle(convolutions.unfold, refuses="bc"),
     "fold": Oracle(
         convolutions.fold, 2, scale=_on_magnitudes(convolutions.fold), refuses="bc", **_SUMS

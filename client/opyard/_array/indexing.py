@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,15 +11,16 @@ from opyard._array.symbol import (
     RECORDING,
     Symbol,
     View,
-    create_beside,
+    as_array,
     link,
     spec_of,
     writable_root,
     write,
     xp,
 )
-from opyard._dtypes import INT64, NDArray, kind_of
+from opyard._dtypes import BOOL, INT64, NDArray
 from opyard._errors import InvalidIndex
+from opyard._spec import Shape, lengths_of
 
 _EVERYTHING = slice(None)
 
@@ -34,37 +35,13 @@ def get_item(x: Any, key: Any) -> Any:
     return result
 
 
-def _view_at_integers(x: NDArray, items: tuple[Any, ...]) -> Any:
-    """A traced index of no axes stands for an integer, with which NumPy takes a view."""
-    arrays = [item for item in items if _is_array(item)]
-    if not all(isinstance(item, Symbol) and spec_of(item).ndim == 0 for item in arrays):
-        return None
-    return x[tuple(0 if _is_array(item) else item for item in items)]
-
-
-def _put_at(xp: Any, x: Any, value: Any, _: None, items: tuple[Any, ...]) -> Any:
-    targets = _taken(create_beside(x, "arange", x.size).reshape(x.shape), items)
-    values = xp.update_slice(xp.zeros_like(targets, dtype=x.dtype), value, ())
-    return xp.update_at(x, targets, values)
-
-
-def _taken(x: Any, items: tuple[Any, ...]) -> Any:
-    if len(items) == 1 and not isinstance(items[0], np.ndarray):
-        return xp.take(x, items[0], axis=0)
-    return _gather(x, _spelled_out(items, x.ndim))
-
-
 def set_item(x: Any, key: Any, value: Any) -> None:
     writable_root(x)
     items = _items(key)
     if not any(map(_is_array, items)):
         write(x, xp.update_slice(x, value, items))
-    elif len(items) == 1 and kind_of(items[0].dtype) == "b" and np.ndim(value) == 0:
-        mask = items[0]
-        if mask.shape != x.shape[: mask.ndim]:
-            raise InvalidIndex(f"A mask of shape {mask.shape} does not match the shape {x.shape}.")
-        filled = xp.update_slice(x, value, ())
-        write(x, xp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), filled, x))
+    elif len(items) == 1 and _is_mask(items[0]):
+        write(x, _put_where(x, items[0], value))
     else:
         write(x, _put_at(xp, x, value, None, items))
 
@@ -73,33 +50,99 @@ def _is_array(item: Any) -> bool:
     return isinstance(item, Symbol | np.ndarray)
 
 
+def _is_mask(item: Any) -> bool:
+    return _is_array(item) and item.dtype == BOOL
+
+
+def _lengths(array: Any) -> tuple[int | None, ...]:
+    return lengths_of(spec_of(array)) if isinstance(array, Symbol) else np.shape(array)
+
+
 def _items(key: Any) -> tuple[Any, ...]:
     return tuple(map(_item, key if isinstance(key, tuple) else (key,)))
 
 
 def _item(item: Any) -> Any:
-    if isinstance(item, Symbol) and RECORDING.get() is None and spec_of(item).dtype == bool:
-        return np.asarray(item)  # the result's shape depends on the mask's data
     if item is None or item is Ellipsis or isinstance(item, slice | Symbol):
         return item
-    if isinstance(item, list | tuple | range | np.ndarray):
+    if isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
         array = np.asarray(item)
         return array if array.size or array.dtype == bool else array.astype(INT64)
-    if isinstance(item, bool | np.bool_) or not hasattr(item, "__index__"):
+    if not hasattr(item, "__index__"):
         raise InvalidIndex(
             f"A {type(item).__name__} is not an index. "
-            "Use integers, slices, ..., None, or arrays of integers."
+            "Use integers, slices, ..., None, masks, or arrays of integers."
         )
     return operator.index(item)
 
 
+def _view_at_integers(x: NDArray, items: tuple[Any, ...]) -> Any:
+    """A traced index of no axes stands for an integer, with which NumPy takes a view."""
+    arrays = [item for item in items if _is_array(item)]
+    if any(isinstance(item, np.ndarray) or item.ndim or _is_mask(item) for item in arrays):
+        return None
+    return x[tuple(0 if _is_array(item) else item for item in items)]
+
+
+class _Key(NamedTuple):
+    """An advanced index: reshape to `shape`, slice by `basic`, and then take at `indices`."""
+
+    shape: Shape
+    """The axes under a mask are one, and each None and 0-d mask has a new one."""
+    basic: list[slice]
+    indices: dict[int, Any]
+    """By axis."""
+    unchecked: set[int]
+    """The axes whose indices are the caller's, and so may be negative or out of bounds."""
+    first: int
+    """Where the indices' axes go among the others."""
+
+    @property
+    def others(self) -> list[int]:
+        return [axis for axis in range(len(self.shape)) if axis not in self.indices]
+
+    def offsets(self, x: Any, strides: dict[int, int]) -> Any:
+        """The sum of the indices, each times the stride of its axis."""
+        lengths = [_lengths(index) for index in self.indices.values()]
+        try:
+            np.broadcast_shapes(*([1 if n is None else n for n in each] for each in lengths))
+        except ValueError:
+            raise InvalidIndex(f"Indices of the shapes {lengths} do not broadcast.") from None
+        terms = []
+        for axis, index in self.indices.items():
+            positions = _positions(x, index, self.shape[axis]) if axis in self.unchecked else index
+            terms.append(positions if strides[axis] == 1 else positions * strides[axis])
+        return sum(terms[1:], terms[0])
+
+
+def _parsed(x: Any, items: tuple[Any, ...], count: int | None = None) -> _Key:
+    """`count` is how many elements a mask must select, if that is known."""
+    left, spelled = list(x.shape), _spelled_out(items, x.ndim)
+    shape: list[int] = []
+    basic: list[slice] = []
+    indices, unchecked = {}, set()
+    for item in (item for item in spelled if item is not Ellipsis):
+        covered, left = tuple(left[: _axes_under(item)]), left[_axes_under(item) :]
+        if _is_mask(item):
+            _require_fit(item, covered)
+            indices[len(shape)] = _selected(item, count)
+        elif _is_array(item) or isinstance(item, int):
+            indices[len(shape)] = item
+            unchecked.add(len(shape))
+        shape.append(math.prod(covered))
+        basic.append(item if isinstance(item, slice) else _EVERYTHING)
+    advanced = [at for at, item in enumerate(spelled) if _is_array(item) or isinstance(item, int)]
+    are_adjacent = advanced[-1] - advanced[0] + 1 == len(advanced)
+    return _Key(tuple(shape), basic, indices, unchecked, min(indices) if are_adjacent else 0)
+
+
+def _axes_under(item: Any) -> int:
+    return int(item.ndim if _is_mask(item) else item is not None and item is not Ellipsis)
+
+
 def _spelled_out(items: tuple[Any, ...], ndim: int) -> list[Any]:
     """The key with an item for every axis. Its ellipsis stays, since it separates index arrays."""
-    is_mask = [isinstance(item, np.ndarray) and item.dtype == bool for item in items]
-    used = sum(
-        item.ndim if mask else item is not None and item is not Ellipsis
-        for item, mask in zip(items, is_mask, strict=True)
-    )
+    used = sum(map(_axes_under, items))
     ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
     if used > ndim:
         raise InvalidIndex(f"Too many indices: the array has {ndim} axes, and {used} were indexed.")
@@ -109,54 +152,90 @@ def _spelled_out(items: tuple[Any, ...], ndim: int) -> list[Any]:
     return [*items[:at], *[_EVERYTHING] * (ndim - used), *items[at:]]
 
 
-def _gather(x: Any, items: list[Any]) -> Any:
-    """NumPy's advanced indexing: slice first, then take from the indexed axes."""
-    basic: list[Any] = []
-    indices: dict[int, Any] = {}
-    for item in items:
-        if isinstance(item, np.ndarray) and item.dtype == bool:
-            axis = sum(each is not None for each in basic)
-            if item.shape != x.shape[axis : axis + item.ndim]:
-                raise InvalidIndex(f"A mask of shape {item.shape} does not match {x.shape}.")
-            arrays = list(item.nonzero())
-        else:
-            arrays = [item] if _is_array(item) or isinstance(item, int) else []
-        for array in arrays:
-            indices[len(basic)] = array
-            basic.append(_EVERYTHING)
-        if not arrays and item is not Ellipsis:
-            basic.append(item)
-    if any(item != _EVERYTHING for item in basic):
-        x = xp.slice(x, basic)
-    axes = list(indices)
-    if len(axes) == 1:
-        return xp.take(x, indices[axes[0]], axis=axes[0])
-
-    advanced = [at for at, item in enumerate(items) if _is_array(item) or isinstance(item, int)]
-    adjacent = advanced[-1] - advanced[0] + 1 == len(advanced)
-    shape, first = spec_of(x).shape, axes[0] if adjacent else 0
-    others = [axis for axis in range(len(shape)) if axis not in indices]
-    lengths = [shape[axis] for axis in others]
-    table = xp.reshape(
-        xp.permute_dims(x, [*others[:first], *axes, *others[first:]]),
-        [*lengths[:first], math.prod(shape[axis] for axis in axes), *lengths[first:]],
-    )
-    shapes = [np.shape(index) for index in indices.values()]
-    try:
-        np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise InvalidIndex(f"Indices of the shapes {shapes} do not broadcast together.") from None
-    flat = 0
-    for axis in axes:
-        flat = flat * shape[axis] + _positions(indices[axis], shape[axis])
-    return xp.take(table, flat, axis=first)
+def _require_fit(mask: Any, shape: Shape) -> None:
+    if mask.shape != shape:
+        raise InvalidIndex(f"A mask of shape {mask.shape} does not match the axes {shape}.")
 
 
-def _positions(index: Any, length: int) -> Any:
-    """Taking from a range checks an index against its own axis, and wraps negative ones."""
+def _selected(mask: Any, count: int | None) -> Any:
+    if isinstance(mask, np.ndarray):
+        return np.flatnonzero(mask)
+    return xp.nonzero(mask if mask.ndim == 1 else xp.reshape(mask, mask.size), count)[0]
+
+
+def _range_beside(x: Any, *bounds: int) -> Any:
+    return x.__array_namespace__().arange(*bounds, device=x.device)
+
+
+def _positions(x: Any, index: Any, length: int) -> Any:
+    """Check an index against its own axis, and wrap negative ones."""
     if isinstance(index, Symbol):
-        return xp.take(np.arange(length), index)
-    try:
-        return np.arange(length)[index]
-    except IndexError:
-        raise InvalidIndex(f"{index} does not index an axis of length {length}.") from None
+        return xp.take(_range_beside(x, length), index)
+    index = np.asarray(index)
+    if index.dtype.kind not in "iu" or not np.all((-length <= index) & (index < length)):
+        raise InvalidIndex(f"{index} does not index an axis of length {length}.")
+    return index.astype(INT64) % max(length, 1)
+
+
+def _taken(x: Any, items: tuple[Any, ...]) -> Any:
+    """NumPy's advanced indexing: slice first, then take from the indexed axes."""
+    if len(items) == 1 and isinstance(items[0], Symbol) and not _is_mask(items[0]):
+        return xp.take(x, items[0], axis=0)
+    key = _parsed(x, items)
+    table = x if key.shape == x.shape else xp.reshape(x, key.shape)
+    if any(item != _EVERYTHING for item in key.basic):
+        table = xp.slice(table, key.basic)
+    axes, others, first = list(key.indices), key.others, key.first
+    if len(axes) == 1:
+        return xp.take(table, key.indices[axes[0]], axis=axes[0])
+    lengths = [len(range(key.shape[axis])[key.basic[axis]]) for axis in others]
+    indexed = [key.shape[axis] for axis in axes]
+    table = xp.reshape(
+        xp.permute_dims(table, [*others[:first], *axes, *others[first:]]),
+        [*lengths[:first], math.prod(indexed), *lengths[first:]],
+    )
+    offsets = key.offsets(x, dict(zip(axes, _strides(indexed), strict=True)))
+    return xp.take(table, offsets, axis=first)
+
+
+def _strides(shape: Any) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _put_where(x: Any, mask: Any, value: Any) -> Any:
+    """The shapes stay fixed, unless the value's own depends on data."""
+    _require_fit(mask, x.shape[: mask.ndim])
+    lengths, rest = _lengths(value), x.ndim - mask.ndim
+    if len(lengths) > rest:
+        count = lengths[-rest - 1]
+        return _put_at(xp, x, value, None, (mask,), None if count == 1 else count)
+    filled = xp.update_slice(x, value, ())
+    return xp.where(mask[(..., *[None] * rest)] if rest else mask, filled, x)
+
+
+def _put_at(
+    xp: Any, x: Any, value: Any, _: None, items: tuple[Any, ...], count: int | None = None
+) -> Any:
+    targets = _targets(x, _parsed(x, items, count))
+    # Assigning into a slice casts and broadcasts as NumPy does.
+    if _lengths(value) and isinstance(targets, Symbol):
+        blank = xp.zeros_like(targets, dtype=x.dtype)
+    else:
+        shape = np.shape(targets) if _lengths(value) else ()
+        blank = x.__array_namespace__().zeros(shape, dtype=x.dtype, device=x.device)
+    return xp.update_at(x, targets, xp.update_slice(blank, value, ()))
+
+
+def _targets(x: Any, key: _Key) -> Any:
+    """Where each element of `x[key]` is in the flattened `x`."""
+    if len(key.shape) == 1:
+        return key.indices[0]
+    strides, others = dict(enumerate(_strides(key.shape))), key.others
+    offsets = as_array(key.offsets(x, strides))
+    targets = offsets[(..., *[None] * (len(others) - key.first))]
+    for at, axis in enumerate(others):
+        taken = range(key.shape[axis])[key.basic[axis]]
+        bounds = (each * (strides[axis] or 1) for each in (taken.start, taken.stop, taken.step))
+        after = len(others) - at - 1 + (offsets.ndim if at < key.first else 0)
+        targets = targets + _range_beside(x, *bounds)[(..., *[None] * after)]
+    return targets

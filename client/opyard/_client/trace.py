@@ -25,7 +25,7 @@ from opyard._dtypes import PYTHON_NUMBERS
 from opyard._errors import Error, InvalidType
 from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
 from opyard._schema import Operand, Schema
-from opyard._spec import Spec
+from opyard._spec import OpenSpec, Spec
 from opyard._wire.graphs import encode_graph
 from opyard._wire.literals import as_literal
 from opyard._wire.tensors import decode_spec, encode_spec
@@ -195,7 +195,12 @@ class Trace:
         found = {name: answer[alias] for name, alias in names.items()}
         for name, outputs in found.items():
             self._specs.update({Ref(name, output): spec for output, spec in outputs.items()})
-        self._pending = []
+        # An open spec cannot be an input of the next question, so its node is asked about again.
+        self._pending = [
+            node
+            for node in self._pending
+            if any(isinstance(spec, OpenSpec) for spec in found[node.name].values())
+        ]
         return found
 
     def _ask(self, body: dict[str, Any], names: dict[str, str]) -> dict[str, dict[str, Spec]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from opyard._dtypes import DType, NDArray, as_dtype, bytes_of, kind_of, name_of
 from opyard._errors import InvalidType, InvalidValue, OutOfRange
-from opyard._spec import Shape, Spec, as_shape
+from opyard._spec import OpenSpec, Shape, Spec, as_shape, lengths_of
 from opyard._wire.frames import Allocator
 from opyard._wire.literals import NON_FINITE, decode_float, require_keys
 
@@ -30,11 +30,13 @@ class Weak:
 
 
 def encode_spec(spec: Spec) -> dict[str, Any]:
-    described = {"dtype": name_of(spec.dtype), "shape": spec.shape}
+    described = {"dtype": name_of(spec.dtype), "shape": lengths_of(spec)}
     return {**described, "weak": True} if spec.weak else described
 
 
 def decode_spec(described: dict[str, Any]) -> Spec:
+    if None in described["shape"]:
+        return OpenSpec(described["shape"], described["dtype"])
     return Spec(described["shape"], described["dtype"], weak=described.get("weak", False))
 
 

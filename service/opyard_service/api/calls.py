@@ -7,6 +7,7 @@ from typing import Any
 from opyard._dtypes import name_of
 from opyard._errors import Error, InvalidType
 from opyard._graph import Graph
+from opyard._spec import Spec
 from opyard._wire.graphs import decode_graph
 from opyard._wire.tensors import encode_spec
 from opyard_service.api import replies
@@ -17,7 +18,6 @@ from opyard_service.compiler.batch import Batching, batching_of
 from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.plan import Step
 from opyard_service.devices.queue import Waiter
-from opyard_service.registry.program import Value
 from opyard_service.runtime.loaded import Placed
 from opyard_service.runtime.work import Inputs, Work, graph_work, op_work
 
@@ -59,14 +59,14 @@ def run(context: Context, call: GraphCall, work: Work) -> Reply:
 
 def infer(context: Context, _: object, work: Work) -> Reply:
     """The specs of its outputs."""
-    outputs = context.engine.infer(work)[0].results
+    outputs = context.engine.planner.infer(work).results
     return {"outputs": _specs(dict(zip(work.output_names(len(outputs)), outputs, strict=True)))}
 
 
 def explain(context: Context, call: GraphCall, work: Work) -> Reply:
     """Its plan, with why each kernel won or lost. Nothing is compiled or run."""
     options = call.options or _DEFAULTS
-    placed = context.engine.explain(work, _target(options), suppose=options.suppose)
+    placed = context.engine.planner.explain(work, _target(options), suppose=options.suppose)
     plan, _, runnable = placed
     steps = [
         {
@@ -108,7 +108,7 @@ def _add_routes(
     def on_graph(context: Context, call: GraphCall, id: str) -> Reply:
         if call.kwargs:
             raise InvalidType("A graph takes no kwargs. Give args in the order of its input nodes.")
-        work = graph_work(context.engine.graph(id), call.args, _inputs(context, call))
+        work = graph_work(context.engine.planner.graph(id), call.args, _inputs(context, call))
         return _naming_nodes(lambda: action(context, call, work))
 
     for handler, subject in ((on_op, "op"), (on_graph, "graph")):
@@ -126,7 +126,7 @@ _add_routes(explain, replies.Plan, "read")
 def add_graph(context: Context, upload: GraphUpload) -> Reply:
     """Store a graph under its hash. The server may forget it, so be ready to send it again."""
     graph = decode_graph({"version": upload.version, "nodes": upload.nodes})
-    return {"id": context.engine.add_graph(Graph(graph.nodes, upload.assumes))}
+    return {"id": context.engine.planner.add_graph(Graph(graph.nodes, upload.assumes))}
 
 
 @routes.add("POST /v1/infer", GraphQuestion, replies.GraphInference)
@@ -137,9 +137,9 @@ def infer_nodes(context: Context, question: GraphQuestion) -> Reply:
     )
 
     def answer() -> Reply:
-        program, values = context.engine.infer(work)
-        outputs = dict(zip(work.output_names(len(program.results)), program.results, strict=True))
-        return {"outputs": _specs(outputs), "nodes": {n: _specs(v) for n, v in values.items()}}
+        _, results, nodes = context.engine.planner.infer(work)
+        outputs = dict(zip(work.output_names(len(results)), results, strict=True))
+        return {"outputs": _specs(outputs), "nodes": {n: _specs(v) for n, v in nodes.items()}}
 
     return _naming_nodes(answer)
 
@@ -161,8 +161,8 @@ def _target(options: Options) -> Target:
     return Target(options.device, options.kernel, options.fuse, options.experimental, options.keep)
 
 
-def _specs(values: dict[str, Value]) -> list[dict[str, Any]]:
-    return [{"name": name, **encode_spec(value.spec)} for name, value in values.items()]
+def _specs(specs: dict[str, Spec]) -> list[dict[str, Any]]:
+    return [{"name": name, **encode_spec(spec)} for name, spec in specs.items()]
 
 
 def _step(placed: Placed, step: Step) -> dict[str, Any]:

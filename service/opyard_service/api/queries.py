@@ -50,7 +50,7 @@ def describe_server(context: Context, _: Message) -> Reply:
         "plugins": [plugin._asdict() for plugin in engine.plugins],
         "native_kernels": context.catalog.shelf.sandbox.is_allowed,
         "limits": limits,
-        "cached_plans": len(engine.plans),
+        "cached_plans": len(engine.planner.plans),
     }
 
 

@@ -72,6 +72,7 @@ class Operand(BaseModel):
     header_only: bool
     host_memory: bool
     mutable: bool
+    no_grad: bool
     dtype: str | None
     shape: list[int | str | None] | None
     alias: str | None
@@ -244,12 +245,19 @@ class Result(BaseModel):
     steps: list[Step] | None = None
 
 
+class Inferred(BaseModel):
+    name: str
+    dtype: str
+    shape: list[int | None] = Field(description="A length that depends on data is null.")
+    weak: bool = False
+
+
 class Inference(BaseModel):
-    outputs: list[Spec]
+    outputs: list[Inferred]
 
 
 class GraphInference(Inference):
-    nodes: dict[str, list[Spec]]
+    nodes: dict[str, list[Inferred]]
 
 
 class Batching(BaseModel):

@@ -43,6 +43,8 @@ class Batching(NamedTuple):
 def batching_of(plan: Plan) -> Batching:
     if plan.writes:
         return _never("They write to a resident array.")
+    if plan.measures:
+        return _never("A shape depends on their data.")
     arguments, inputs = plan.arguments, plan.lowered.program.inputs
     read = sorted(at for at in plan.read_slots if at < len(arguments) - len(plan.weights))
     sent = [at for at in read if not arguments[at].device]

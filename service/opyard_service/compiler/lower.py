@@ -22,7 +22,7 @@ def lower(program: Program, selector: Selector, builder: Builder) -> Program:
             error.context.setdefault("node", node.origin or "")
             raise
     is_pinned = any(selector.choose(node.call).pinned for node in lowering.nodes)
-    if selector.pin not in (None, EXPANSION) and not is_pinned:
+    if selector.pin not in (None, EXPANSION) and not (is_pinned or program.measures):
         kernels = (selector.snapshot.kernels.get(n.call.op.key, ()) for n in lowering.nodes)
         known = (
             ", ".join(sorted({kernel.pinned_name for group in kernels for kernel in group}))

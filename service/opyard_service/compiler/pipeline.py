@@ -6,15 +6,14 @@ from typing import NamedTuple
 
 from opyard._graph import Graph
 from opyard_service.compiler.allocate import allocate
-from opyard_service.compiler.differentiate import differentiate
 from opyard_service.compiler.fuse import fuse
 from opyard_service.compiler.lower import lower
 from opyard_service.compiler.place import place
 from opyard_service.compiler.plan import Argument, Lowered, Plan
 from opyard_service.compiler.precompute import precompute
+from opyard_service.compiler.segments import segment
 from opyard_service.compiler.select import select
 from opyard_service.compiler.simplify import simplify
-from opyard_service.compiler.specialise import specialise
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.launch import contiguous_strides
 from opyard_service.registry.selection import Selector
@@ -43,10 +42,12 @@ def compile_graph(
     target: Target,
     device: str,
     *,
+    lengths: Sequence[int] = (),
     supposing: bool = False,
 ) -> Plan:
     """`arguments` describes the graph's inputs, and then its variables. `device` is a kind of
-    device, and with `supposing` one that this machine need not have."""
+    device, and with `supposing` one that this machine need not have. For a later segment,
+    `lengths` are those measured so far, and the arguments go on with what was carried."""
     selector = Selector(
         snapshot,
         device,
@@ -57,14 +58,14 @@ def compile_graph(
         supposing=supposing,
     )
     builder = Builder(snapshot)
-    program, _ = specialise(graph, [each.spec for each in arguments], selector, builder)
-    program = simplify(lower(differentiate(program, builder), selector, builder))
+    program = segment(graph, [each.spec for each in arguments], lengths, selector, builder)
+    program = simplify(lower(program, selector, builder))
     program, weights = precompute(program, builder.weights, selector)
     stored = (Argument(each.spec, contiguous_strides(each.spec), device) for each in weights)
     arguments = [*arguments, *stored]
-    keep = target.keep or bool(program.writes)
+    keep = len(program.outputs) > 1 if program.measures else target.keep or bool(program.writes)
     plan = compile_lowered(Lowered(program, selector, target.fuse), arguments, keep=keep)
-    return replace(plan, weights=weights, writes=program.writes)
+    return replace(plan, weights=weights, writes=program.writes, measures=program.measures)
 
 
 def _is_one_small_call(graph: Graph, snapshot: Snapshot) -> bool:

@@ -80,6 +80,8 @@ class Plan:
     """Its last arguments."""
     writes: Sequence[int] = ()
     """The arguments whose new values are the last outputs. Such a plan keeps all its outputs."""
+    measures: bool = False
+    """It is a segment, whose first output is a length. If there are others, it keeps them all."""
 
     @functools.cached_property
     def read_slots(self) -> set[int]:

@@ -15,13 +15,22 @@ from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
 
 
+def sources(graph: Graph, specs: Sequence[Spec]) -> list[Value]:
+    """The graph's inputs and variables, which the first of `specs` describe."""
+    nodes = [*graph.inputs, *graph.variables]
+    return [Value(f"{node.name}/out", spec) for node, spec in zip(nodes, specs, strict=False)]
+
+
 def specialise(
-    graph: Graph, specs: Sequence[Spec], selector: Selector, builder: Builder
+    graph: Graph,
+    inputs: Sequence[Value],
+    selector: Selector,
+    builder: Builder,
+    so_far: dict[str, Sequence[Value]],
 ) -> tuple[Program, Named]:
-    """The typed program, and the values of each of the graph's nodes."""
+    """The typed program, and the values of each of the graph's nodes. `so_far` gains those of each
+    call as it is made."""
     _check_assumptions(graph, selector.snapshot)
-    sources = zip([*graph.inputs, *graph.variables], specs, strict=True)
-    inputs = [Value(f"{node.name}/out", spec) for node, spec in sources]
     results = {node.args[0].node for node in graph.outputs}
     notes: list[str] = []
     variables = _Variables(inputs)
@@ -38,7 +47,8 @@ def specialise(
             is_new = len(builder.nodes) > first and builder.nodes[-1].outputs == made
             if is_new:
                 variables.note(builder.nodes[-1])
-            return import_last(builder, selector, notes) if is_new else made
+            so_far[node.name] = import_last(builder, selector, notes) if is_new else made
+            return so_far[node.name]
         except Error as error:
             error.context["node"] = node.name
             raise

@@ -114,7 +114,7 @@ class Catalog:
             new = [each for name in names for each in self._published.get(name, ())]
             if old or new:
                 self.engine.registry.exchange(old, new)
-                self.engine.plans.clear()
+                self.engine.planner.forget_plans()
 
     def settled(self) -> Snapshot:
         """The registry, once any change that is under way has reached it."""

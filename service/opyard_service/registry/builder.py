@@ -46,6 +46,8 @@ class Builder:
         """Names new values in place of `origin`, as the node of a model does."""
         self.folding = False
         """Whether to compute small nodes of constants now, in place of adding them."""
+        self.length_of: Callable[[Op, Value, Sequence[Value]], int] | None = None
+        """Gives the value of an op's measure, from which it reads these inputs."""
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._precedents: dict[Hashable, tuple[Node, dict[Value, int]]] = {}
         self._constants: dict[tuple[Any, ...], Value] = {}
@@ -97,12 +99,27 @@ class Builder:
 
     def add(self, op: Op, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> Sequence[Value]:
         """Add a node of `op`, after the casts that its promotion rule asks for."""
+        if op.measure_rule and attrs["size"] is None:
+            attrs = {**attrs, "size": self._measured(op, inputs, attrs)}
         call = self._call(op, inputs, attrs)
         dtypes = call.promoted_dtypes
         promoted = [v and self._cast(v, dtype) for v, dtype in zip(inputs, dtypes, strict=True)]
         if promoted != inputs:
             call = self._call(op, promoted, attrs)
         return (self.folding and self._folded(call, promoted)) or self._append(call, promoted)
+
+    def _measured(self, op: Op, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> int:
+        assert op.measure_rule is not None
+        others = {name: value for name, value in attrs.items() if name != "size"}
+        (measure,) = self.trace(op.measure_rule, op.arrange(inputs), others)
+        if measure.constant is not None:
+            return int(measure.constant)
+        if self.length_of is None:
+            raise InvalidValue(
+                f"The shape of {op.name} depends on data, which the shapes inside an op cannot. "
+                "Give it a size, or use np.where."
+            )
+        return self.length_of(op, measure, list(filter(None, inputs)))
 
     def _append(self, call: Call, inputs: Sequence[Value | None]) -> Sequence[Value]:
         name, specs = self._name(call.op), call.outputs

@@ -30,7 +30,7 @@ def sample(*args: Any, **kwargs: Any) -> Sample:
     return Sample(args, kwargs)
 
 
-_FLAGS = ("non_contiguous", "view", "cpu_only", "no_grad")
+_FLAGS = ("non_contiguous", "view", "cpu_only", "no_grad", "data_dependent")
 
 Samples: TypeAlias = Callable[[DType], Iterable[Sample]]
 
@@ -98,6 +98,10 @@ class Op:
     That is None for an input that is not differentiable, and a list for a variadic one. The
     compiler sums it over any axes along which the input was broadcast, and casts it. An op with no
     rule is differentiated through its expansion."""
+    measure_rule: Callable[..., Any] | None = None
+    """For an op whose outputs have a length that depends on data: array code, `(*inputs,
+    **attributes)`, that gives that length. It fills in the attribute `size` where a call leaves
+    that out, so no other rule meets an open length."""
     sample_rule: Samples | None = None
 
     def reference(self, kernel: F) -> F:
@@ -116,9 +120,17 @@ class Op:
         self.gradient_rule = rule
         return rule
 
+    def measure(self, rule: F) -> F:
+        self.measure_rule = rule
+        return rule
+
     def samples(self, rule: F) -> F:
         self.sample_rule = rule
         return rule
+
+    @property
+    def data_dependent(self) -> bool:
+        return self.measure_rule is not None
 
     @functools.cached_property
     def key(self) -> str:
@@ -162,6 +174,10 @@ class Op:
         return frozenset(at for at, each in enumerate(self.schema.inputs) if each.header_only)
 
     @functools.cached_property
+    def no_grad_inputs(self) -> frozenset[int]:
+        return self.headers | {at for at, each in enumerate(self.schema.inputs) if each.no_grad}
+
+    @functools.cached_property
     def host_inputs(self) -> frozenset[int]:
         return frozenset(at for at, each in enumerate(self.schema.inputs) if each.host_memory)
 
@@ -200,6 +216,7 @@ def _operand(parameter: Parameter) -> Operand:
         header_only=kind == "Header",
         host_memory=kind == "Host",
         mutable=kind == "Mutable",
+        no_grad=kind == "NoGrad",
     )
     if kind == "Tensors":
         return dataclasses.replace(operand, arity="variadic")

@@ -68,6 +68,8 @@ class Program:
     """What the passes decided, for `explain`."""
     writes: Sequence[int] = ()
     """The positions of the inputs whose new values are the last outputs."""
+    measures: bool = False
+    """It is a segment: its first output is a length, and the others are for later segments."""
 
     @property
     def results(self) -> Sequence[Value]:

@@ -1,6 +1,5 @@
 """The one path that every call takes: graph, plan, device."""
 
-import dataclasses
 import functools
 import math
 import threading
@@ -9,44 +8,34 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from opyard._cache import Cache
 from opyard._dtypes import NDArray
 from opyard._errors import (
     InvalidValue,
     KernelFailed,
     LimitExceeded,
-    NoKernel,
-    NotFound,
     Unavailable,
 )
-from opyard._graph import Graph
 from opyard._wire.literals import as_literal
-from opyard_service.compiler.pipeline import Target, compile_graph
-from opyard_service.compiler.place import device_inputs
+from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.precompute import Weight
-from opyard_service.compiler.specialise import specialise
 from opyard_service.devices.device import Device
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.storage import Tensor
-from opyard_service.registry.builder import Builder
 from opyard_service.registry.call import Call
-from opyard_service.registry.program import Program, Value
 from opyard_service.registry.registry import Registry
-from opyard_service.registry.selection import KernelPending, Selector
+from opyard_service.registry.selection import KernelPending
 from opyard_service.runtime.batcher import Batcher
 from opyard_service.runtime.hardware import Hardware
-from opyard_service.runtime.loaded import Loaded, Placed, Result
+from opyard_service.runtime.loaded import Loaded, Result
+from opyard_service.runtime.planner import Planner
 from opyard_service.runtime.plugins import load_plugins
 from opyard_service.runtime.replays import Replays
 from opyard_service.runtime.residents import Owner, Residents
+from opyard_service.runtime.segments import LastSegment, last_segment
 from opyard_service.runtime.weights import Weights
-from opyard_service.runtime.work import NO_DATA, Inputs, Work, op_work
+from opyard_service.runtime.work import Inputs, Work, op_work
 from opyard_service.store.session import Store
 
-MAX_CACHED_STEPS = 20_000
-MAX_STORED_NODES = 200_000
-_PLAN_OVERHEAD = 8  # what a plan or a graph weighs beyond its steps or nodes
-_LITERAL_BYTES = 256  # of literals, which weigh as much as a step or a node
 _REPLAYED_BYTES = 2**15  # of results, which weigh as much as one remembered answer
 _TIDY_SECONDS = 0.25
 _SERVER = Owner("", "the server")
@@ -74,11 +63,10 @@ class Engine:
         self.weights = Weights(store, self.host_pool)
         self.keeper: Keeper | None = None
         self.replays = Replays()
-        self.plans: Cache[Hashable, Loaded] = Cache(MAX_CACHED_STEPS)
-        self._batcher = Batcher(self.plans, self.host_pool.empty, self._disable_crashed)
-        self._graphs: Cache[str, Graph] = Cache(MAX_STORED_NODES)
+        self.planner = Planner(registry, hardware, self.weights)
+        self._batcher = Batcher(self.planner.plans, self.host_pool.empty, self._disable_crashed)
         for device in hardware:
-            device.quota.evict = self._drop_weights
+            device.quota.evict = self.planner.drop_weights
         self._closed = threading.Event()
         threading.Thread(target=self._tidy, name="opyard-tidy", daemon=True).start()
 
@@ -96,32 +84,6 @@ class Engine:
             return self.weights.on(self.hardware.choose(device, set()), stored)
         return self.residents.get(id, owner)
 
-    def add_graph(self, graph: Graph) -> str:
-        self._graphs.put(graph.digest, graph, weight=_weight(len(graph.nodes), graph))
-        return graph.digest
-
-    def graph(self, id: str) -> Graph:
-        graph = self._graphs.get(id)
-        if graph is None:
-            raise NotFound(f"There is no graph {id[:64]!r}. POST it to /v1/graphs.", graph=id[:64])
-        return graph
-
-    def infer(self, work: Work) -> tuple[Program, dict[str, dict[str, Value]]]:
-        specs = [argument.spec for argument in work.inputs.arguments()]
-        selector = Selector(self.registry.snapshot, self.hardware.default.kind)
-        return specialise(work.graph(), specs, selector, Builder(selector.snapshot))
-
-    def explain(self, work: Work, target: Target, *, suppose: bool = False) -> Placed:
-        """`suppose` allows a GPU on a server that has none, whose plan can be read but not run."""
-        absent = self.hardware.cuda.absent
-        if not (suppose and absent and target.device in ("cuda", "cuda:0")):
-            return self._placed(work.graph(), work, target)
-        arguments = [each._replace(device=None) for each in work.inputs.arguments()]
-        snapshot = self.registry.snapshot
-        plan = compile_graph(work.graph(), arguments, snapshot, target, "cuda", supposing=True)
-        notes = [*plan.notes, f"This server cannot run this plan. {absent}"]
-        return Placed(dataclasses.replace(plan, notes=notes), "cuda:0", runnable=False)
-
     def run(
         self,
         work: Work,
@@ -133,9 +95,13 @@ class Engine:
     ) -> Result:
         """With `batch`, a call that must wait for its device may run as one with others."""
         key, loaded = self._planned(work, target, waiter)
+        plan = loaded.placed.plan
         try:
-            if loaded.placed.plan.writes:
-                return self._write_once(work, loaded, target, waiter, profile)
+            if plan.measures or plan.writes:
+                last = self._last_segment(work, loaded, target, waiter, profile)
+                if last.loaded.placed.plan.writes:
+                    return self._write_once(work, last, target, waiter, profile)
+                return last.run(waiter, profile)
             if batch and loaded.device.queue.is_busy:
                 return self._batcher.run(key, loaded, work.inputs.tensors, waiter, profile)
             return loaded.run(work.inputs.tensors, waiter, profile)
@@ -146,14 +112,14 @@ class Engine:
     def _planned(self, work: Work, target: Target, waiter: Waiter) -> tuple[Hashable, Loaded]:
         """The plan and its key, for inputs that have seen all of each call's writes or none."""
         inputs = work.inputs
-        while (swaps := self.residents.swaps) != inputs.swaps or swaps % 2:
+        # A later segment goes on with the inputs that the first one had.
+        while not work.lengths and ((swaps := self.residents.swaps) != inputs.swaps or swaps % 2):
             inputs.swaps = swaps
             inputs.find_again()
-        key = (work.key, target, self.registry.snapshot.generation, *inputs.keys)
-        loaded = self.plans.get(key)
-        while loaded is None:
+        while True:
             try:
-                loaded = self._load(work, target)
+                key, loaded = self.planner.load(work, target)
+                break
             except KernelPending:
                 assert self.keeper is not None
                 self.keeper.await_verdict()
@@ -164,11 +130,19 @@ class Engine:
             waiter.check()
         return key, loaded
 
+    def _last_segment(
+        self, work: Work, first: Loaded, target: Target, waiter: Waiter, profile: bool
+    ) -> LastSegment:
+        def load(later: Work) -> Loaded:
+            return self._planned(later, target, waiter)[1]
+
+        return last_segment(work, first, load, waiter, profile)
+
     def _write_once(
-        self, work: Work, loaded: Loaded, target: Target, waiter: Waiter, profile: bool
+        self, work: Work, last: LastSegment, target: Target, waiter: Waiter, profile: bool
     ) -> Result:
         """Run a plan, and swap its last outputs in for its variables if all went well."""
-        ids = [work.inputs.ids.get(at, ".") for at in loaded.placed.plan.writes]
+        ids = [work.inputs.ids.get(at, ".") for at in last.loaded.placed.plan.writes]
         if any("." in id for id in ids):
             raise InvalidValue("Only a resident array with no name can be written to.")
         if len(set(ids)) < len(ids):
@@ -176,8 +150,13 @@ class Engine:
 
         def write() -> Result:
             with self.residents.writing(ids, waiter):
-                _, loaded = self._planned(work, target, waiter)
-                outputs, _, seconds = loaded.run(work.inputs.tensors, waiter, profile)
+                before = list(work.inputs.tensors)
+                _, first = self._planned(work, target, waiter)
+                is_current = work.inputs.tensors == before
+                now = (
+                    last if is_current else self._last_segment(work, first, target, waiter, profile)
+                )
+                outputs, loaded, seconds = now.run(waiter, profile)
                 results = outputs[: -len(ids)]
                 if not target.keep:
                     results = [self.download(each, waiter) for each in results]
@@ -196,11 +175,15 @@ class Engine:
         self, work: Work, target: Target, *, profile: bool = False, most_bytes: float = math.inf
     ) -> Result:
         """Like `run`, for the server's own use. It waits for no kernel to be verified."""
-        loaded = self._load(work, target)
-        if loaded.placed.plan.peak_bytes > most_bytes:
-            raise LimitExceeded(f"This needs more than {most_bytes:,} bytes.")
+
+        def load(work: Work) -> Loaded:
+            _, loaded = self.planner.load(work, target)
+            if loaded.placed.plan.peak_bytes > most_bytes:
+                raise LimitExceeded(f"This needs more than {most_bytes:,} bytes.")
+            return loaded
+
         try:
-            return loaded.run(work.inputs.tensors, Waiter(), profile)
+            return last_segment(work, load(work), load, Waiter(), profile).run(Waiter(), profile)
         except KernelFailed:
             self._disable_crashed()
             raise
@@ -243,58 +226,9 @@ class Engine:
         assert tensor.storage is not None
         return self.hardware.matching(tensor.storage.device)[0]
 
-    def _placed(self, graph: Graph, work: Work, target: Target) -> Placed:
-        arguments, snapshot = work.inputs.arguments(), self.registry.snapshot
-        try:
-            device = self.hardware.choose(target.device, self._homes(work, target))
-        except NoKernel as missing:
-            # The compiler's own refusal lists each kernel, and why it cannot run.
-            kind = str(target.device).partition(":")[0]
-            try:
-                compile_graph(graph, arguments, snapshot, target, kind)
-            except NoKernel as error:
-                raise NoKernel(f"{missing} {error}") from None
-            raise
-        return Placed(compile_graph(graph, arguments, snapshot, target, device.kind), device.name)
-
-    def _homes(self, work: Work, target: Target) -> set[str]:
-        """Where the resident inputs are, but for those on the CPU that only the CPU will read."""
-        devices = [argument.device for argument in work.inputs.arguments()]
-        if "cpu" in devices and self.hardware.cuda.gpus and target.device != "cpu":
-            program = self.infer(work)[0]
-            deciding = device_inputs(program)
-            pairs = zip(devices, program.inputs, strict=True)
-            devices = [device for device, value in pairs if device != "cpu" or value in deciding]
-        return set(filter(None, devices))
-
-    def _load(self, work: Work, target: Target) -> Loaded:
-        key = (work.key, target, self.registry.snapshot.generation, *work.inputs.keys)
-        if loaded := self.plans.get(key):
-            return loaded
-        graph = work.graph()
-        placed = self._placed(graph, work, target)
-        plan, (device,) = placed.plan, self.hardware.matching(placed.device)
-        for slot, tensor in enumerate(work.inputs.tensors):
-            if tensor is NO_DATA and slot in plan.read_slots:
-                spec = plan.arguments[slot].spec
-                raise InvalidValue(f"The tensor {spec} lacks the key 'data', which a run needs.")
-        weights = [self.weights.on(device, each) for each in plan.weights]
-        loaded = Loaded(placed, device.load(plan), device, weights, _weight(len(plan.steps), graph))
-        return self.plans.put(key, loaded, weight=loaded.cache_weight)
-
-    def _drop_weights(self) -> None:
-        """Calls in flight and handles keep theirs. The others are read again when needed."""
-        self.plans.discard_if(lambda loaded: bool(loaded.weights))
-        self.weights.expire(idle_seconds=0)
-
     def _tidy(self) -> None:
         while not self._closed.wait(_TIDY_SECONDS):
             self.residents.expire()
             self.weights.expire()
             for device in self.hardware:
                 device.pool.trim()
-
-
-def _weight(parts: int, graph: Graph) -> int:
-    """Of a graph or its plan, in a cache."""
-    return parts + graph.nbytes // _LITERAL_BYTES + _PLAN_OVERHEAD

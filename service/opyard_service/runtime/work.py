@@ -1,5 +1,6 @@
 """What a caller asks to have computed: a graph, and the tensors to give it."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -64,6 +65,13 @@ class Inputs:
         self.tensors += tensors
         self.keys += [tensor.key for tensor in tensors]
 
+    def extended(self, tensors: Sequence[Tensor]) -> "Inputs":
+        """A copy, with resident tensors that have no ids after its own."""
+        longer = copy.copy(self)
+        longer.tensors = [*self.tensors, *tensors]
+        longer.keys = [*self.keys, *(tensor.key for tensor in tensors)]
+        return longer
+
     def find_again(self) -> None:
         """Another call may have written to a resident one since it was added."""
         for at, id in self.ids.items():
@@ -93,6 +101,10 @@ class Work:
     """The op's, if the graph is a single call."""
     request: Hashable = None
     """Equal for a request that is sent again, which must not write twice."""
+    lengths: tuple[int, ...] = ()
+    """For a later segment: what those before it measured."""
+    device: str | None = None
+    """For a later segment: where those before it ran."""
 
     def output_names(self, count: int) -> list[str]:
         # Graphs that differ only in names are one graph, so their results go by position.

@@ -3,9 +3,12 @@
 from opyard._array.functions import (
     creation,
     elementwise,
+    fourier,
+    linalg,
     ordering,
     products,
     reductions,
+    selections,
     shapes,
 )
 from opyard._array.functions.table import call_function
@@ -14,8 +17,11 @@ __all__ = [
     "call_function",
     "creation",
     "elementwise",
+    "fourier",
+    "linalg",
     "ordering",
     "products",
     "reductions",
+    "selections",
     "shapes",
 ]

@@ -1,20 +1,20 @@
 """NumPy's functions of single elements that are not ufuncs."""
 
-import functools
 import math
 from typing import Any
 
 import numpy as np
 
 from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
-from opyard._array.symbol import as_array, detached, xp
-from opyard._dtypes import as_dtype, kind_of
+from opyard._array.namespace import dtypes, elementwise
+from opyard._array.symbol import as_array, xp
+from opyard._dtypes import kind_of
 from opyard._errors import InvalidType
 
 
 @implements(np.where)
-def _where(condition: Any, x: Any, y: Any, /) -> Any:
-    return xp.where(condition, x, y)
+def _where(condition: Any, /, *choices: Any) -> Any:
+    return xp.where(condition, *choices) if choices else xp.nonzero(condition)
 
 
 @implements(np.clip)
@@ -61,8 +61,7 @@ def _nan_to_num(
         raise InvalidType("numpy.nan_to_num is not supported on a complex opyard.Array.")
     if kind_of(x.dtype) != "f":
         return xp.copy(x)
-    # np.finfo does not know bfloat16.
-    largest = float(np.nextafter(np.array(math.inf, x.dtype), np.zeros((), x.dtype)))
+    largest = dtypes.finfo(x).max
     result = xp.where(xp.isnan(x), nan, x)
     result = xp.where(x == math.inf, largest if posinf is None else posinf, result)
     return xp.astype(
@@ -70,21 +69,11 @@ def _nan_to_num(
     )
 
 
-def _part(op: str, val: Any) -> Any:
-    if op == "real" and kind_of(val.dtype) != "c":
-        return val
-    return detached(xp[op](val), f".{op}")
-
-
-@implements(np.astype)
-def _astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
-    return x if not copy and x.dtype == as_dtype(dtype) else xp.astype(x, dtype)
-
-
 FUNCTIONS.update(
     {
-        np.real: functools.partial(_part, "real"),
-        np.imag: functools.partial(_part, "imag"),
+        np.astype: dtypes.astype,
+        np.real: lambda val: elementwise.real(val),
+        np.imag: lambda val: elementwise.imag(val),
         np.iscomplexobj: lambda x: kind_of(x.dtype) == "c",
         np.isrealobj: lambda x: kind_of(x.dtype) != "c",
     }

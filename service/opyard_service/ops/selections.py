@@ -1,0 +1,108 @@
+"""Ops whose outputs have a length that depends on data."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opyard._array.array import Array
+from opyard._array.symbol import xp
+from opyard._dtypes import BOOL, INT64, DType, widened
+from opyard._errors import InvalidValue
+from opyard._spec import Spec
+from opyard_service.ops.common import BUILTINS
+from opyard_service.registry.op import Sample, sample
+
+
+def _vector(size: int | None, dtype: DType = INT64) -> Spec:
+    assert size is not None  # it has been measured
+    return Spec((size,), dtype)
+
+
+def _require_count(found: int, size: int, what: str) -> None:
+    if found != size:
+        raise InvalidValue(f"There are {found:,} {what}, and {size:,} were expected.")
+
+
+@BUILTINS.op(variadic_output=True, non_contiguous=True, checks_indices=True)
+def nonzero(x: Spec, size: int | None = None) -> list[Spec]:
+    """The indices of the elements that are not zero, in C order, as one vector for each axis.
+
+    Their number depends on data. With `size` it is known, and any other number is an error.
+    """
+    if not x.shape:
+        raise InvalidValue("A 0-d array has no indices. Give it an axis first.")
+    return [_vector(size)] * x.ndim
+
+
+@nonzero.measure
+def count_nonzero(x: Array) -> Any:
+    return xp.sum(xp.astype(x, BOOL))
+
+
+@nonzero.reference
+def nonzero_reference(xp: Any, x: Any, *, out: Any, size: int) -> None:
+    found = xp.nonzero(x if x.dtype == BOOL else x != 0) if x.size else [[]] * x.ndim
+    _require_count(len(found[0]), size, "true or nonzero elements")
+    for indices, values in zip(out if size else (), found, strict=False):
+        indices[...] = values
+
+
+_REPEATS = np.array([[3, 0, 1, 3, 7], [0, 0, 7, 3, 100]])
+
+
+@nonzero.samples
+def nonzero_samples(dtype: DType) -> Iterator[Sample]:
+    yield sample(_REPEATS.astype(dtype), size=7)
+    yield sample(np.zeros(5, dtype), size=0)
+    yield sample(Spec((3, 0), dtype), size=0)
+
+
+def _differs_from_last(ordered: Any, equal_nan: bool) -> Any:
+    """For all but the first of a sorted vector, which has its NaNs at the end."""
+    last, this = ordered[:-1], ordered[1:]
+    return (this != last) & (last == last) if equal_nan else this != last
+
+
+@BUILTINS.op(
+    outputs=("values", "indices", "inverse_indices", "counts"), no_grad=True, checks_indices=True
+)
+def unique_all(x: Spec, size: int | None = None, equal_nan: bool = False) -> list[Spec]:
+    """The distinct values in order, where each first is in the flattened `x`, which of them each
+    element is, and how often each occurs. NaNs are distinct, unless `equal_nan`.
+
+    Their number depends on data. With `size` it is known, and any other number is an error.
+    """
+    return [_vector(size, x.dtype), _vector(size), Spec(x.shape, INT64), _vector(size)]
+
+
+@unique_all.measure
+def count_unique(x: Array, *, equal_nan: bool) -> Any:
+    ordered = xp.sort(xp.reshape(x, x.size))
+    return xp.sum(_differs_from_last(ordered, equal_nan)) + min(x.size, 1)
+
+
+@unique_all.reference
+def unique_all_reference(xp: Any, x: Any, *, out: Any, size: int, equal_nan: bool) -> None:
+    if not x.size:
+        _require_count(0, size, "distinct values")
+        return
+    values, indices, inverse_indices, counts = out
+    flat = x.reshape(-1).astype(widened(x.dtype), copy=False)
+    order = xp.argsort(flat, stable=True)
+    is_first = xp.ones(x.size, BOOL)
+    is_first[1:] = _differs_from_last(flat[order], equal_nan)
+    (starts,) = xp.nonzero(is_first)
+    _require_count(len(starts), size, "distinct values")
+    indices[...] = order[starts]
+    values[...] = flat[indices]
+    inverse_indices.reshape(-1)[order] = xp.cumsum(is_first, axis=0, dtype=INT64) - 1
+    counts[:-1], counts[-1:] = starts[1:], x.size
+    counts -= starts
+
+
+@unique_all.samples
+def unique_all_samples(dtype: DType) -> Iterator[Sample]:
+    yield sample(_REPEATS.astype(dtype), size=2 if dtype == BOOL else 5)
+    yield sample(Spec((), dtype), size=1)
+    yield sample(Spec((3, 0), dtype), size=0)

@@ -1,0 +1,121 @@
+"""From work to a plan that is loaded on a device, by way of the caches."""
+
+import dataclasses
+from collections.abc import Hashable
+
+from opyard._cache import Cache
+from opyard._errors import (
+    InvalidValue,
+    NoKernel,
+    NotFound,
+)
+from opyard._graph import Graph
+from opyard_service.compiler.infer import Inferred, infer
+from opyard_service.compiler.pipeline import Target, compile_graph
+from opyard_service.compiler.place import device_inputs
+from opyard_service.registry.registry import Registry
+from opyard_service.registry.selection import Selector
+from opyard_service.runtime.hardware import Hardware
+from opyard_service.runtime.loaded import Loaded, Placed
+from opyard_service.runtime.weights import Weights
+from opyard_service.runtime.work import NO_DATA, Work
+
+MAX_CACHED_STEPS = 20_000
+MAX_CACHED_LATER_STEPS = 4_000
+"""Of segments that are planned for one measured length, which may never come again."""
+MAX_STORED_NODES = 200_000
+_PLAN_OVERHEAD = 8  # what a plan or a graph weighs beyond its steps or nodes
+_LITERAL_BYTES = 256  # of literals, which weigh as much as a step or a node
+
+
+class Planner:
+    def __init__(self, registry: Registry, hardware: Hardware, weights: Weights) -> None:
+        self._registry, self._hardware, self._weights = registry, hardware, weights
+        self.plans: Cache[Hashable, Loaded] = Cache(MAX_CACHED_STEPS)
+        self._later_plans: Cache[Hashable, Loaded] = Cache(MAX_CACHED_LATER_STEPS)
+        self._graphs: Cache[str, Graph] = Cache(MAX_STORED_NODES)
+
+    def add_graph(self, graph: Graph) -> str:
+        self._graphs.put(graph.digest, graph, weight=_weight(len(graph.nodes), graph))
+        return graph.digest
+
+    def graph(self, id: str) -> Graph:
+        graph = self._graphs.get(id)
+        if graph is None:
+            raise NotFound(f"There is no graph {id[:64]!r}. POST it to /v1/graphs.", graph=id[:64])
+        return graph
+
+    def infer(self, work: Work) -> Inferred:
+        specs = [argument.spec for argument in work.inputs.arguments()]
+        selector = Selector(self._registry.snapshot, self._hardware.default.kind)
+        return infer(work.graph(), specs, selector)
+
+    def explain(self, work: Work, target: Target, *, suppose: bool = False) -> Placed:
+        """`suppose` allows a GPU on a server that has none, whose plan can be read but not run."""
+        absent = self._hardware.cuda.absent
+        if not (suppose and absent and target.device in ("cuda", "cuda:0")):
+            return self._placed(work.graph(), work, target)
+        arguments = [each._replace(device=None) for each in work.inputs.arguments()]
+        snapshot = self._registry.snapshot
+        plan = compile_graph(work.graph(), arguments, snapshot, target, "cuda", supposing=True)
+        notes = [*plan.notes, f"This server cannot run this plan. {absent}"]
+        return Placed(dataclasses.replace(plan, notes=notes), "cuda:0", runnable=False)
+
+    def load(self, work: Work, target: Target) -> tuple[Hashable, Loaded]:
+        """The plan, and its key."""
+        key = (work.key, target, self._registry.snapshot.generation, *work.inputs.keys)
+        plans = self._later_plans if work.lengths else self.plans
+        if loaded := plans.get(key):
+            return key, loaded
+        graph = work.graph()
+        placed = self._placed(graph, work, target)
+        plan, (device,) = placed.plan, self._hardware.matching(placed.device)
+        for slot, tensor in enumerate(work.inputs.tensors):
+            if tensor is NO_DATA and slot in plan.read_slots:
+                spec = plan.arguments[slot].spec
+                raise InvalidValue(f"The tensor {spec} lacks the key 'data', which a run needs.")
+        weights = [self._weights.on(device, each) for each in plan.weights]
+        loaded = Loaded(placed, device.load(plan), device, weights, _weight(len(plan.steps), graph))
+        return key, plans.put(key, loaded, weight=loaded.cache_weight)
+
+    def forget_plans(self) -> None:
+        self.plans.clear()
+        self._later_plans.clear()
+
+    def drop_weights(self) -> None:
+        """Calls in flight and handles keep theirs. The others are read again when needed."""
+        for plans in (self.plans, self._later_plans):
+            plans.discard_if(lambda loaded: bool(loaded.weights))
+        self._weights.expire(idle_seconds=0)
+
+    def _placed(self, graph: Graph, work: Work, target: Target) -> Placed:
+        arguments, snapshot = work.inputs.arguments(), self._registry.snapshot
+        try:
+            device = self._hardware.choose(work.device or target.device, self._homes(work, target))
+        except NoKernel as missing:
+            # The compiler's own refusal lists each kernel, and why it cannot run.
+            kind = str(target.device).partition(":")[0]
+            try:
+                compile_graph(graph, arguments, snapshot, target, kind)
+            except NoKernel as error:
+                raise NoKernel(f"{missing} {error}") from None
+            raise
+        plan = compile_graph(graph, arguments, snapshot, target, device.kind, lengths=work.lengths)
+        return Placed(plan, device.name)
+
+    def _homes(self, work: Work, target: Target) -> set[str]:
+        """Where the resident inputs are, but for those on the CPU that only the CPU will read."""
+        if work.device:
+            return set()
+        devices = [argument.device for argument in work.inputs.arguments()]
+        if "cpu" in devices and self._hardware.cuda.gpus and target.device != "cpu":
+            program = self.infer(work).program
+            deciding = device_inputs(program)
+            pairs = zip(devices, program.inputs, strict=True)
+            devices = [device for device, value in pairs if device != "cpu" or value in deciding]
+        return set(filter(None, devices))
+
+
+def _weight(parts: int, graph: Graph) -> int:
+    """Of a graph or its plan, in a cache."""
+    return parts + graph.nbytes // _LITERAL_BYTES + _PLAN_OVERHEAD
