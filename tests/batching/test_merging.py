@@ -201,3 +201,12 @@ def test_merged_random_graphs_give_each_call_its_own_result(queue):
 def test_merged_random_graphs_do_so_when_fused(queue):
     sizes = [check_random_graph(queue, seed, fuse=True) for seed in range(200, 260)]
     assert sizes.count(4) >= 8
+
+
+def test_a_caller_gets_the_same_random_numbers_in_a_batch_as_alone(queue):
+    yard = queue.yard.using(fuse=False)
+    noisy = yard.jit(lambda x, seed: x + yard.ops.random_uniform(seed, x.shape, x.dtype))
+    calls = list(zip(rows(3, 4), np.array([7, 7, 8, 8]), strict=True))
+    values, sizes = queue.together(noisy, calls)
+    assert sizes == [2] * 4
+    assert_equal_trees(values, [noisy(*args) for args in calls])

@@ -121,7 +121,8 @@ def test_every_built_in_op_has_an_axis_rule():
 def test_pieces_rejoin_to_the_whole(yard, name):
     dtype = np.dtype("float64" if yard.has_kernel(name, dtype="float64") else "int64")
     tried = sum(Trial(yard, name, *sample).check() for sample in OPS[name].sample_rule(dtype))
-    assert tried or name in ("arange", "update_at"), "a rule that allows no cut proves nothing"
+    by_position = name in ("arange", "update_at") or name.startswith("random_")
+    assert tried or by_position, "a rule that allows no cut proves nothing"
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "complex128"])

@@ -14,6 +14,20 @@ INLINE uint64_t integer_power(uint64_t base, uint64_t exponent) {
   return power;
 }
 
+/* Threefry-2x32, with 20 rounds. They are written out, so that a loop around them vectorises. */
+#define MIX(bits) a += b, b = (b << bits | b >> (32 - bits)) ^ a
+INLINE uint64_t threefry(uint64_t key, uint64_t counter) {
+  const uint32_t k0 = key >> 32, k1 = key, k2 = k0 ^ k1 ^ 0x1bd11bda;
+  uint32_t a = (uint32_t)(counter >> 32) + k0, b = (uint32_t)counter + k1;
+  MIX(13), MIX(15), MIX(26), MIX(6), a += k1, b += k2 + 1;
+  MIX(17), MIX(29), MIX(16), MIX(24), a += k2, b += k0 + 2;
+  MIX(13), MIX(15), MIX(26), MIX(6), a += k0, b += k1 + 3;
+  MIX(17), MIX(29), MIX(16), MIX(24), a += k1, b += k2 + 4;
+  MIX(13), MIX(15), MIX(26), MIX(6), a += k2, b += k0 + 5;
+  return (uint64_t)a << 32 | b;
+}
+#undef MIX
+
 /* NumPy's power by a scalar, which for 0.5 is a square root. The two differ at -0 and -inf. A call
    under a condition would not vectorise, so those are mended around it. */
 #define SCALAR_POWER(real, f)                                                          \
