@@ -74,6 +74,12 @@ EXPRESSIONS = """
     np.zeros_like(x), np.ones_like(n, dtype=bool), np.full_like(n, 2.5), np.empty_like(n).shape
     np.zeros_like(x, shape=(2, 5)), np.full_like(x, n[0]), np.full_like(x, np.float64(1.5))
     np.full_like(n, [1, 2, 3, 4]), np.ones_like(x.sum(), shape=3)
+    np.cumulative_sum(n, axis=1, include_initial=True), np.cumulative_prod(x[0, 0], dtype=float)
+    np.diff(n, prepend=0), np.diff(x, 2, 1, append=X)
+    np.searchsorted(n[0], n, sorter=N[0].argsort())
+    np.isin(n, [1, 7, 19]), np.isin(N, n[0], invert=True), np.isin(x + 1j, x[0] + 1j), np.isin(n, 3)
+    np.meshgrid(n[0], x[0, 0, :2], [1, 2, 3]), np.meshgrid(n[0], n[1], indexing="ij")
+    np.bincount(N[0] % 5, x[0, 0]), np.bincount(N[0] % 3, n[0], minlength=9)
     np.stack([x.sum(), 1.0]), np.tril(n[0]), np.triu(n[0], 1)
     x.sum(1), x.prod(), x.mean(axis=(0, 1)), x.var(0), x.std(ddof=1), x.max(-1), x.min()
     x.argmax(0), x.argmin(), x.argsort(), n.any(), n.all(0), x.clip(0), x.round(1), x.dot(n.T)

@@ -208,13 +208,6 @@ def link(symbol: Symbol, view: View) -> None:
     symbol._seen = symbol._writes[0]
 
 
-def create_beside(x: Symbol, op: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Call an op that takes no array, for a result that is where `x` is."""
-    if backend := RECORDING.get():
-        return backend.emit(op, args, kwargs)
-    return x._value.create_beside(op, args, kwargs)
-
-
 def _backend_among(values: Sequence[Any]) -> Backend | None:
     for value in values:
         if isinstance(value, Symbol):

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from opyard._array.namespace.products import vecdot
 from opyard._array.symbol import Symbol, as_array, promotable_of, spec_of, writable_root, write, xp
 from opyard._dtypes import FLOAT16, FLOAT32, DType, as_dtype, name_of, resolve, result_type, widened
 from opyard._errors import InvalidType, InvalidValue, from_numpy
 
 _SAME_NAME = """
     add subtract multiply divide floor_divide remainder negative positive sign signbit copysign
-    square sqrt cbrt reciprocal exp exp2 expm1 log log2 log10 log1p logaddexp hypot
+    square sqrt cbrt reciprocal exp exp2 expm1 log log2 log10 log1p logaddexp hypot nextafter
     sin cos tan sinh cosh tanh floor ceil trunc isnan isinf isfinite maximum minimum matmul
     equal not_equal less less_equal greater greater_equal
     logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor erf erfc
@@ -34,12 +35,6 @@ def _as_float(x: Any) -> Any:
     return xp.astype(x, result_type(x.dtype, FLOAT16) if x.dtype.kind in "biu" else x.dtype)
 
 
-def _vecdot(a: Any, b: Any) -> Any:
-    a, b = as_array(a), as_array(b)
-    a = a.conj() if a.dtype.kind == "c" else a
-    return xp.matmul(a[..., None, :], b[..., None])[..., 0, 0]
-
-
 _UFUNCS: dict[str, Callable[..., Any]] = {
     **{name: xp[name] for name in _SAME_NAME.split()},
     **{name: xp[op] for name, op in _RENAMED.items()},
@@ -47,7 +42,7 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "fabs": lambda x: xp.abs(_as_float(x)),
     "deg2rad": lambda x: _as_float(x) * (math.pi / 180),
     "rad2deg": lambda x: _as_float(x) * (180 / math.pi),
-    "vecdot": _vecdot,
+    "vecdot": vecdot,
     "divmod": lambda a, b: (xp.floor_divide(a, b), xp.remainder(a, b)),
     "fmax": lambda a, b: xp.where(xp.isnan(a), b, xp.where(xp.isnan(b), a, xp.maximum(a, b))),
     "fmin": lambda a, b: xp.where(xp.isnan(a), b, xp.where(xp.isnan(b), a, xp.minimum(a, b))),

@@ -48,11 +48,6 @@ class Resident:
     def moved(self, device: str) -> Array:
         return self._caller.store({"id": self.id, "device": device})
 
-    def create_beside(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        caller = self._caller
-        there = Caller(caller.connection, {**caller.options, "device": self.device}, caller)
-        return there.emit(op, args, kwargs, keep=True)
-
     def free(self) -> None:
         with contextlib.suppress(ArrayLost):
             self._caller.request(f"DELETE /v1/tensors/{self.id}", {})

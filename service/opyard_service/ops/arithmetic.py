@@ -145,6 +145,21 @@ elementwise(
     {"f": "copysign{f}({0}, {1})"},
     gradient=lambda g, out, x1, x2: (g * (xp.sign(x1) * xp.sign(out)), None),
 )
+nextafter = elementwise(
+    "nextafter",
+    "The float next to x1, on the side of x2.",
+    np.nextafter,
+    {},
+    gradient=lambda g, out, x1, x2: (g, None),
+)
+
+
+@nextafter.reference
+def nextafter_reference(xp: Any, x1: Any, x2: Any, *, out: Any) -> None:
+    """A 16-bit float is not widened, since its neighbour is no neighbour in float32."""
+    xp.nextafter(x1, x2, out=out)
+
+
 elementwise(
     "maximum",
     "The larger of each pair. NaN wins.",

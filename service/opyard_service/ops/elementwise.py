@@ -65,7 +65,7 @@ def elementwise(
         non_contiguous=True,
         reference_kernel=kernel,
         axis_rule=functools.partial(broadcast_axes, linear=linear),
-        loop_rule=loop,
+        loop_rule=loop if code else None,
         gradient_rule=gradient,
         no_grad=no_grad,
         sample_rule=unary_samples if ufunc.nin == 1 else binary_samples,

@@ -6,29 +6,28 @@ from typing import Any
 import numpy as np
 
 from opyard._array.functions.table import FUNCTIONS, implements
-from opyard._array.symbol import promotable_of, xp
-from opyard._dtypes import result_type
+from opyard._array.namespace import creation, dtypes
+from opyard._array.symbol import Symbol, xp
 
 
 @implements(np.full_like)
-def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
-    if shape is None and isinstance(fill_value, int | float | complex):
-        return xp.full_like(a, fill_value, dtype=dtype)
-    dtype = a.dtype if dtype is None else dtype
-    # Starting from `a` keeps the result where `a` is, whatever the fill value.
-    zero = xp.astype(xp.any(a[None][:0]), dtype)
-    return xp.update_slice(
-        xp.broadcast_to(zero, a.shape if shape is None else shape), fill_value, ()
-    )
+def _full_like(
+    a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None, device: str | None = None
+) -> Any:
+    return creation.full_beside(a, shape, fill_value, dtype, device)
 
 
-def _filled_like(fill: int, a: Any, dtype: Any = None, *, shape: Any = None) -> Any:
-    return _full_like(a, fill, dtype, shape=shape)
+def _filled_like(
+    fill: int, a: Any, dtype: Any = None, *, shape: Any = None, device: str | None = None
+) -> Any:
+    return creation.full_beside(a, shape, fill, dtype, device)
 
 
-@implements(np.result_type)
-def _result_type(*operands: Any) -> Any:
-    return result_type(*map(promotable_of, operands))
+@implements(np.meshgrid)
+def _meshgrid(*xi: Any, indexing: str = "xy") -> Any:
+    beside: Any = next(x for x in xi if isinstance(x, Symbol))
+    asarray = functools.partial(beside.__array_namespace__().asarray, device=beside.device)
+    return creation.meshgrid(*map(asarray, xi), indexing=indexing)
 
 
 FUNCTIONS.update(
@@ -37,5 +36,8 @@ FUNCTIONS.update(
         np.zeros_like: functools.partial(_filled_like, 0),
         np.empty_like: functools.partial(_filled_like, 0),
         np.ones_like: functools.partial(_filled_like, 1),
+        np.tril: lambda m, k=0: creation.tril(m, k=k),
+        np.triu: lambda m, k=0: creation.triu(m, k=k),
+        np.result_type: dtypes.result_type,
     }
 )

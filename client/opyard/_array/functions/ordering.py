@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opyard._array.functions.table import FUNCTIONS, implements
+from opyard._array.namespace import searching, sets
 from opyard._array.symbol import as_array, xp
 from opyard._errors import InvalidValue
 
@@ -31,10 +32,21 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     return xp.take_along_axis(arr, indices, axis=axis)
 
 
+@implements(np.searchsorted)
+def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
+    return searching.searchsorted(as_array(a), as_array(v), side=side, sorter=sorter)
+
+
+@implements(np.isin)
+def _isin(
+    element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
+) -> Any:
+    return sets.isin(as_array(element), as_array(test_elements), invert=invert)
+
+
 FUNCTIONS.update(
     {
         np.take: lambda a, indices, axis=None: xp.take(a, indices, axis=axis),
-        np.searchsorted: lambda a, v, side="left": xp.searchsorted(as_array(a), as_array(v), side),
         np.sort: functools.partial(_ordering, "sort"),
         np.argsort: functools.partial(_ordering, "argsort"),
         np.partition: functools.partial(_partitioning, "sort"),

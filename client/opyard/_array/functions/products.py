@@ -1,29 +1,18 @@
 """NumPy's functions that multiply and sum over axes."""
 
-import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from opyard._array.functions.table import FUNCTIONS, implements
+from opyard._array.namespace import products
 from opyard._array.symbol import as_array, detached, xp
-from opyard._errors import InvalidType, InvalidValue
+from opyard._errors import InvalidType
 
 
 @implements(np.tensordot)
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
-    a, b = as_array(a), as_array(b)
-    pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
-    of_a, of_b = normalize_axis_tuple(pairs[0], a.ndim), normalize_axis_tuple(pairs[1], b.ndim)
-    summed = [a.shape[axis] for axis in of_a]
-    if summed != [b.shape[axis] for axis in of_b]:
-        raise InvalidValue(f"The shapes {a.shape} and {b.shape} differ on the summed axes.")
-    rows = {axis: n for axis, n in enumerate(a.shape) if axis not in of_a}
-    columns = {axis: n for axis, n in enumerate(b.shape) if axis not in of_b}
-    left = a.transpose([*rows, *of_a]).reshape(math.prod(rows.values()), math.prod(summed))
-    right = b.transpose([*of_b, *columns]).reshape(math.prod(summed), math.prod(columns.values()))
-    return xp.matmul(left, right).reshape([*rows.values(), *columns.values()])
+    return products.tensordot(a, b, axes=axes)
 
 
 @implements(np.dot)

@@ -1,16 +1,16 @@
 """NumPy's functions that reduce along axes."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
+from opyard._array.namespace import searching, statistics
 from opyard._array.symbol import as_array, xp
 from opyard._dtypes import FLOAT64, as_dtype, kind_of, result_type, widened
-from opyard._errors import InvalidType, InvalidValue
+from opyard._errors import InvalidValue
 
 
 def _accumulating(
@@ -67,22 +67,7 @@ FUNCTIONS[np.amax], FUNCTIONS[np.amin] = FUNCTIONS[np.max], FUNCTIONS[np.min]
 
 @implements(np.count_nonzero)
 def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return xp.sum(a != 0, axis=axis, keepdims=keepdims)
-
-
-@implements(np.linalg.norm)
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    of_vectors = ord is not None and (x.ndim if axis is None else np.size(axis)) == 1
-    if ord is None or (ord == "fro" and not of_vectors):
-        return _vector_norm(x, axis=axis, keepdims=keepdims)
-    if not of_vectors or isinstance(ord, str):
-        raise InvalidType(f"numpy.linalg.norm(ord={ord!r}) is not supported for these axes.")
-    return _vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
-
-
-@implements(np.linalg.vector_norm)
-def _vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
-    return xp.vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
+    return searching.count_nonzero(a, axis=axis, keepdims=keepdims)
 
 
 @implements(np.ptp)
@@ -120,13 +105,12 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
 
 @implements(np.median)
 def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
-    kept = [at for at in range(a.ndim) if at not in axes]
-    count = math.prod(a.shape[at] for at in axes)
-    rows = xp.sort(a.transpose([*kept, *axes]).reshape([*(a.shape[at] for at in kept), count]))
-    median = xp.mean(rows[..., (count - 1) // 2 : count // 2 + 1], axis=-1)
-    median = xp.where(xp.any(xp.isnan(rows[..., -1:]), axis=-1), math.nan, median)  # NaN sorts last
-    return xp.expand_dims(median, axes) if keepdims else median
+    return statistics.median(a, axis, keepdims=keepdims)
+
+
+@implements(np.diff)
+def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    return statistics.diff(a, axis=axis, n=n, prepend=prepend, append=append)
 
 
 def _running(op: str, a: Any, axis: int | None = None, dtype: Any = None) -> Any:
@@ -135,3 +119,6 @@ def _running(op: str, a: Any, axis: int | None = None, dtype: Any = None) -> Any
 
 FUNCTIONS[np.cumsum] = functools.partial(_running, "cumulative_sum")
 FUNCTIONS[np.cumprod] = functools.partial(_running, "cumulative_prod")
+FUNCTIONS[np.cumulative_sum] = statistics.cumulative_sum
+FUNCTIONS[np.cumulative_prod] = statistics.cumulative_prod
+FUNCTIONS[np.bincount] = statistics.bincount

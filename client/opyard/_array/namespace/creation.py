@@ -45,11 +45,12 @@ def _optional(dtype: Any) -> Any:
 
 
 def _first_array(nested: Any) -> Any:
-    for each in nested if isinstance(nested, list | tuple) else ():
-        if type(each) not in PYTHON_NUMBERS:
-            if (found := each if isinstance(each, Symbol) else _first_array(each)) is not None:
-                return found
-    return None
+    """Of lists in lists. NumPy would download each Array that it found there."""
+    if not isinstance(nested, list | tuple):
+        return None
+    others = (each for each in nested if type(each) not in PYTHON_NUMBERS)
+    found = (each if isinstance(each, Symbol) else _first_array(each) for each in others)
+    return next((each for each in found if each is not None), None)
 
 
 @MAIN.method

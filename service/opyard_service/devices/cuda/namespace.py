@@ -115,6 +115,26 @@ def copyto(dst: Any, src: Any, casting: str = "unsafe") -> None:
     dst[...] = src != 0 if src.dtype.kind == "c" and dst.dtype.kind == "b" else src
 
 
+_next_bits = _kernel(
+    "next_bits",
+    "float32 x, float32 y, int16 bits",
+    "x != x || y != y ? 0x7fff : x == y ? bits"
+    " : x == 0 ? (y < 0 ? -0x7fff : 1) : bits + ((x < y) == (x > 0) ? 1 : -1)",
+    "int16",
+)
+
+
+def nextafter(x1: Any, x2: Any, out: Any) -> None:
+    """CuPy steps wrongly between 16-bit floats."""
+    if out.itemsize > 2:
+        cupy.nextafter(x1, x2, out=out)
+        return
+    bits = x1.view(np.int16)
+    if name_of(out.dtype) == "bfloat16":  # which, unlike float16, takes the sign of an equal x2
+        bits = cupy.where(x1.astype(FLOAT32) == x2.astype(FLOAT32), x2.view(np.int16), bits)
+    _next_bits(x1.astype(FLOAT32), x2.astype(FLOAT32), bits, out.view(np.int16))
+
+
 def matmul(x1: Any, x2: Any, out: Any = None, casting: str = "unsafe") -> Any:
     """In doubles, since cuBLAS may add every term to one running sum."""
     dtype = cupy.result_type(x1, x2)
