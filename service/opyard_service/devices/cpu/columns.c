@@ -1,0 +1,33 @@
+/* The sums down a float32 matrix's columns, in doubles. */
+
+typedef struct {
+  int64_t rows, columns, row_stride, column_stride;
+  int64_t height, span; /* the rows and columns that one task sums */
+} Table;
+
+/* The scratch holds a row of sums for each band of `height` rows. */
+int kernel(char *const *data, const int64_t *params, int threads) {
+  const Table t = *(const Table *)params;
+  const int64_t bands = (t.rows + t.height - 1) / t.height, across = (t.columns + t.span - 1) / t.span;
+  double *const partial = (double *)data[2];
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+  for (int64_t task = 0; task < bands * across; task++) {
+    const int64_t band = task / across, first = task % across * t.span;
+    const int64_t width = least(t.span, t.columns - first);
+    double *restrict sums = partial + band * t.columns + first;
+    for (int64_t j = 0; j < width; j++) sums[j] = 0;
+    for (int64_t i = band * t.height; i < least((band + 1) * t.height, t.rows); i++) {
+      const float *row = (const float *)data[0] + i * t.row_stride + first * t.column_stride;
+      if (t.column_stride == 1) {
+#pragma omp simd
+        for (int64_t j = 0; j < width; j++) sums[j] += row[j];
+      } else {
+        for (int64_t j = 0; j < width; j++) sums[j] += row[j * t.column_stride];
+      }
+    }
+  }
+  for (int64_t band = 1; band < bands; band++)
+    for (int64_t j = 0; j < t.columns; j++) partial[j] += partial[band * t.columns + j];
+  for (int64_t j = 0; j < t.columns; j++) ((float *)data[1])[j] = partial[j];
+  return 0;
+}
