@@ -50,7 +50,7 @@ def run(bench: Bench) -> None:
             bench.compare(
                 f"{label}, {SHAPE[0]} × {SHAPE[1]}",
                 "NumPy",
-                partial(yard.jit(function), *resident[:count]),
+                partial(yard.using(wait=True).jit(function), *resident[:count]),
                 partial(function, *arrays[:count]),
                 check=_check,
                 least_speedup=4,

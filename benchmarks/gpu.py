@@ -49,7 +49,7 @@ def run(bench: Bench) -> None:
         bench.gpu = (
             f"{card['model']}, {card['total_memory'] / 2**30:.0f} GiB; {', '.join(software)}."
         )
-        suite = _Suite(bench, yard, cupy, torch_peer)
+        suite = _Suite(bench, yard.using(wait=True), cupy, torch_peer)
         for dtype in (np.float32, bfloat16):
             suite.fused(np.dtype(dtype))
         for dtype in (np.float32, np.float16, bfloat16):

@@ -36,7 +36,7 @@ def run(bench: Bench) -> None:
         opyard.connect(url) as yard,
     ):
         yard.register_kernel("add", "pushed", ADD, when="dtype == 'float32'", priority="fallback")
-        adds = [yard.using(kernel=name).ops.add for name in ("pushed", "loops")]
+        adds = [yard.using(kernel=name, wait=True).ops.add for name in ("pushed", "loops")]
         for label, size in SIZES.items():
             a, b = np.random.default_rng(0).standard_normal((2, size), dtype=np.float32)
             resident = yard.put(a), yard.put(b)

@@ -33,6 +33,7 @@ class Stored(Protocol):
     device: str
 
     def download(self) -> NDArray: ...
+    def wait(self) -> None: ...
     def moved(self, device: str) -> "Array": ...
     def free(self) -> None: ...
 
@@ -130,6 +131,11 @@ class Array(Symbol):
             raise InvalidValue("The server orders its own work, so to_device takes no stream.")
         is_there = device in (self.device, self.device.partition(":")[0], TRACED)
         return self if is_there else self._stored("Moving it").moved(device)
+
+    def wait(self) -> "Array":
+        """This array, once the kernels that compute it have run. Any use of it waits too."""
+        self._stored("Waiting for it").wait()
+        return self
 
     def free(self) -> None:
         """Give the memory back now, rather than when this object is collected."""

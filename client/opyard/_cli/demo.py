@@ -34,7 +34,7 @@ def demo() -> None:
 
         gate, up = np.random.default_rng(0).standard_normal((2, *_SHAPE), dtype=np.float32)
         resident = yard.put(gate), yard.put(up)
-        fused = yard.jit(gated_norm)
+        fused = yard.using(wait=True).jit(gated_norm)
         print("\nA NumPy function (SwiGLU, then an RMS norm) under yard.jit:")
         for step in fused.explain(*resident).steps:
             print(f"  {step}")

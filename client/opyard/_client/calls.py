@@ -37,6 +37,7 @@ class Resident:
         self._caller = caller
         self._collected = caller.connection.lease.collected
         self.spec = decode_spec(described)
+        self._is_pending = "pending" in described
 
     def __del__(self) -> None:
         self._collected.append(self.id)
@@ -44,6 +45,11 @@ class Resident:
     def download(self) -> NDArray:
         data: NDArray = self._caller.request(f"GET /v1/tensors/{self.id}", {})["data"]
         return data
+
+    def wait(self) -> None:
+        if self._is_pending:
+            self._caller.request(f"POST /v1/tensors/{self.id}/wait", {})
+            self._is_pending = False
 
     def moved(self, device: str) -> Array:
         return self._caller.store({"id": self.id, "device": device})
@@ -132,7 +138,9 @@ class Caller:
         """The version of the op that ran, if this is not a graph, and the outputs."""
         profiles = self.profiles.open
         if keep or profiles or self.options:
-            body["options"] = {**self.options, "keep": keep, "profile": bool(profiles)}
+            body["options"] = {"wait": False, **self.options, "keep": keep}
+            if profiles:
+                body["options"]["profile"] = True
         reply = self.request(f"POST {path}/run", body, keeps=keep or writes)
         for steps in profiles:
             steps.extend(map(decode_step, reply["steps"]))

@@ -216,6 +216,7 @@ class Output(Spec):
     id: str | None = None
     device: str | None = None
     ttl: float | None = None
+    pending: bool = Field(False, description="Its kernels may not have run yet.")
 
 
 class Candidate(BaseModel):
@@ -284,6 +285,7 @@ class Resident(BaseModel):
     shape: list[int]
     device: str
     ttl: float
+    pending: bool = Field(False, description="Its kernels may not have run yet.")
 
 
 class OwnedResident(Resident):

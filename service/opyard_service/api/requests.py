@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSche
 from opyard._dtypes import NAMES
 from opyard._errors import InvalidValue
 from opyard._graph import FORMAT_VERSION
+from opyard_service.compiler.micro_batch import MAX_MICRO_BATCHES
 
 MAX_TTL_SECONDS = 30 * 86_400
 MAX_SOURCE_LENGTH = 2**20
@@ -102,8 +103,17 @@ class Options(Message):
         default=None, gt=0, description="Seconds, after which it won't start."
     )
     keep: bool = Field(default=False, description="The results stay resident.")
+    wait: bool = Field(
+        default=True, description="With keep, false allows a reply before the kernels have run."
+    )
     profile: bool = Field(default=False, description="The reply lists its steps, with their times.")
     suppose: bool = Field(default=False, description="Explain may plan for a GPU that is absent.")
+    micro_batches: int = Field(
+        default=1, ge=1, le=MAX_MICRO_BATCHES, description="The batch runs in this many pieces."
+    )
+    batch_inputs: list[int] = Field(
+        default_factory=list, description="The positions of the tensors whose axis 0 is the batch."
+    )
 
 
 class GraphCall(Keeping):
@@ -167,6 +177,7 @@ class OpDeclaration(Envelope):
     inputs: list[Name] | None = None
     attrs: dict[Name, Any] = Field(default_factory=dict, description="Names and their defaults.")
     doc: str = Field(default="", max_length=16_384)
+    no_grad: bool = Field(default=False, description="Gradients treat its results as constants.")
     replace: bool = Field(default=False, description="Add a version, if the name is taken.")
 
 

@@ -75,6 +75,13 @@ def get_tensor(context: Context, _: Message, id: str) -> Reply:
     return {**_describe(id, tensor, residents.ttl(id)), "data": data}
 
 
+@routes.add("POST /v1/tensors/{id}/wait", Envelope, replies.Empty, "run")
+def wait_for_tensor(context: Context, _: Envelope, id: str) -> Reply:
+    """Reply once a pending tensor is computed, or with the error of the call that made it."""
+    context.engine.residents.get(id, context.caller.owner).wait(Waiter(None, context.has_left))
+    return {}
+
+
 @routes.add("DELETE /v1/tensors/{id}", Message, replies.Empty)
 def free_tensor(context: Context, _: Message, id: str) -> Reply:
     """Free a resident tensor."""
@@ -100,10 +107,11 @@ def end_lease(context: Context, _: Message, id: str) -> Reply:
 def _describe(id: str, tensor: Tensor, ttl: float) -> dict[str, Any]:
     assert tensor.storage is not None
     array, device = tensor.array, tensor.storage.device
-    return {
+    described = {
         "id": id,
         "dtype": name_of(array.dtype),
         "shape": array.shape,
         "device": device,
         "ttl": ttl,
     }
+    return {**described, "pending": True} if tensor.is_pending else described

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-from opyard._errors import Error, LimitExceeded, Timeout, Unavailable
+from opyard._errors import Error, KernelFailed, LimitExceeded, Timeout, Unavailable
 
 T = TypeVar("T")
 
@@ -24,6 +24,8 @@ class Waiter(NamedTuple):
     has_place: bool = False
     """It already counts among the device's waiters."""
     has_turn: bool = False
+    wants_early_reply: bool = False
+    """It would rather have results that stay resident before their kernels have run."""
 
     def refusal(self) -> Error | None:
         if self.deadline is not None and time.monotonic() > self.deadline:
@@ -41,8 +43,25 @@ class NoRoom(LimitExceeded):
     """A call would have to wait for memory, which it must not do in its turn."""
 
 
+class Completion:
+    """The end of a run whose caller has had its reply."""
+
+    def __init__(self) -> None:
+        self.reached = threading.Event()
+        self.failure: str | None = None
+
+    def wait(self, waiter: Waiter) -> None:
+        while not self.reached.wait(LOOK_SECONDS):
+            waiter.check()
+        if self.failure is not None:
+            raise KernelFailed(
+                f"The call that made an array failed after its reply: {self.failure}"
+            )
+
+
 class DeviceQueue:
     def __init__(self) -> None:
+        self._unattended: Completion | None = None
         self._turn = threading.Lock()
         self._counting = threading.Lock()
         self.waiting = 0
@@ -62,6 +81,37 @@ class DeviceQueue:
         finally:
             if not waiter.has_turn:
                 self._turn.release()
+
+    def start(
+        self, prepare: Callable[[], tuple[T, Callable[[], None]]], waiter: Waiter, *, parallel: bool
+    ) -> tuple[T, Completion]:
+        """In its turn, `prepare` takes all the memory that a job needs, and gives the results and
+        the rest of the job. That keeps the turn after this returns, so at most one runs so."""
+        if not self._turn.acquire(blocking=False):
+            self._wait(waiter)
+        try:
+            results, rest = self.run(prepare, waiter._replace(has_turn=True), parallel=parallel)
+            completion = Completion()
+            self._launcher.submit(self._finish, [rest], completion)
+        except BaseException:
+            self._turn.release()
+            raise
+        self._unattended = completion
+        return results, completion
+
+    def _finish(self, rest: list[Callable[[], None]], completion: Completion) -> None:
+        try:
+            rest.pop()()  # and so its memory is let go before anyone is woken
+        except Exception as error:
+            completion.failure = str(error) if isinstance(error, Error) else repr(error)
+        finally:
+            self._turn.release()
+            completion.reached.set()
+
+    def settle(self) -> None:
+        """Wait for the job that nobody waits for, which may hold memory that was freed."""
+        if self._unattended is not None:
+            self._unattended.reached.wait()
 
     @contextlib.contextmanager
     def turn(self, waiter: Waiter) -> Iterator[Waiter]:

@@ -9,6 +9,7 @@ import numpy as np
 from opyard._errors import Error, KernelFailed, LimitExceeded
 from opyard._spec import Spec
 from opyard_service.compiler.plan import Place, Plan, Step
+from opyard_service.devices.queue import Completion
 from opyard_service.devices.storage import Quota, Storage, Tensor
 from opyard_service.registry.launch import contiguous_strides
 
@@ -52,6 +53,18 @@ def kept_results(plan: Plan, slots: Slots, arrays: list[Any], quota: Quota) -> l
         owner = slots[place.slot]
         storage = owner.storage or Storage(owner.array, quota)
         tensors.append(type(owner)(array, storage, owner.offset + place.offset))
+    return tensors
+
+
+def can_reply_early(plan: Plan) -> bool:
+    """Whether its results stay resident, and its steps can neither fail on data nor allocate."""
+    is_last = plan.keep and not (plan.writes or plan.measures)
+    return is_last and not any(callable(s.launch.run) or s.launch.faults for s in plan.steps)
+
+
+def promised(tensors: list[Tensor], completion: Completion) -> list[Tensor]:
+    for tensor in tensors:
+        tensor.completion = completion
     return tensors
 
 

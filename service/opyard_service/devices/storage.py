@@ -10,14 +10,16 @@ import numpy as np
 from opyard._dtypes import NDArray, bytes_of
 from opyard._errors import LimitExceeded
 from opyard._spec import Spec
+from opyard_service.devices.queue import Completion, Waiter
 from opyard_service.registry.launch import VECTOR_BYTES, Strides, strides_of
 
 
 class Quota:
     """The bytes that may stay resident on a device, constant buffers included."""
 
-    def __init__(self, limit: int, device: str) -> None:
-        self.limit, self.device = limit, device
+    def __init__(self, limit: int, device: str, settle: Callable[[], None]) -> None:
+        """`settle` waits for any run that has been replied to, and still holds its inputs."""
+        self.limit, self.device, self._settle = limit, device, settle
         self.used = 0
         self.caches: weakref.WeakSet[Storage] = weakref.WeakSet()
         self.evict: Callable[[], None] = lambda: None
@@ -33,6 +35,7 @@ class Quota:
 
     def reclaim(self, nbytes: float = math.inf) -> None:
         """Constant buffers, and then stored arrays, can be had again, so they give way."""
+        self._settle()
         with self.lock:
             for storage in list(self.caches):
                 storage.drop_constants()
@@ -96,7 +99,7 @@ class Storage:
 class Tensor:
     """An array in the server. Only a resident one has a storage, and only that may be strided."""
 
-    __slots__ = ("__weakref__", "_address", "array", "key", "offset", "storage")
+    __slots__ = ("__weakref__", "_address", "array", "completion", "key", "offset", "storage")
 
     def __init__(self, array: NDArray, storage: Storage | None = None, offset: int = 0) -> None:
         self.array = array
@@ -108,12 +111,25 @@ class Tensor:
         )
         self.key = (array.shape, array.dtype, place)
         """All that a plan depends on, in a form that is quick to hash."""
+        self.completion: Completion | None = None
+        """Of the run that computes it, if that had not ended when it was made."""
         self._address = 0
 
     @property
     def address(self) -> int:
         self._address = self._address or self.array.ctypes.data
         return self._address
+
+    @property
+    def is_pending(self) -> bool:
+        """It is not known to have been computed."""
+        run = self.completion
+        return run is not None and not (run.reached.is_set() and run.failure is None)
+
+    def wait(self, waiter: Waiter) -> None:
+        """Until its data may be read. Raises if the run that should have computed it failed."""
+        if self.completion is not None:
+            self.completion.wait(waiter)
 
     def view(self, offset: int, spec: Spec, strides: Strides) -> NDArray:
         memory = self.storage.memory if self.storage else bytes_of(self.array)

@@ -1,5 +1,6 @@
 """Ops whose outputs have a length that depends on data."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,9 @@ from opyard._dtypes import BOOL, INT64, DType, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
 from opyard_service.ops.common import BUILTINS
+from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.rules import MIXED, AxisRule
 
 
 def _vector(size: int | None, dtype: DType = INT64) -> Spec:
@@ -24,7 +27,14 @@ def _require_count(found: int, size: int, what: str) -> None:
         raise InvalidValue(f"There are {found:,} {what}, and {size:,} were expected.")
 
 
-@BUILTINS.op(variadic_output=True, non_contiguous=True, checks_indices=True)
+def _all_mixed(call: Call) -> AxisRule:
+    return AxisRule(((MIXED,) * call[0].ndim,))
+
+
+selection = functools.partial(BUILTINS.op, axis_rule=_all_mixed, checks_indices=True)
+
+
+@selection(variadic_output=True, non_contiguous=True)
 def nonzero(x: Spec, size: int | None = None) -> list[Spec]:
     """The indices of the elements that are not zero, in C order, as one vector for each axis.
 
@@ -64,9 +74,7 @@ def _differs_from_last(ordered: Any, equal_nan: bool) -> Any:
     return (this != last) & (last == last) if equal_nan else this != last
 
 
-@BUILTINS.op(
-    outputs=("values", "indices", "inverse_indices", "counts"), no_grad=True, checks_indices=True
-)
+@selection(outputs=("values", "indices", "inverse_indices", "counts"))
 def unique_all(x: Spec, size: int | None = None, equal_nan: bool = False) -> list[Spec]:
     """The distinct values in order, where each first is in the flattened `x`, which of them each
     element is, and how often each occurs. NaNs are distinct, unless `equal_nan`.

@@ -110,7 +110,8 @@ class Engine:
             raise
 
     def _planned(self, work: Work, target: Target, waiter: Waiter) -> tuple[Hashable, Loaded]:
-        """The plan and its key, for inputs that have seen all of each call's writes or none."""
+        """The plan and its key, for inputs that are computed, and have seen all of each call's
+        writes or none."""
         inputs = work.inputs
         # A later segment goes on with the inputs that the first one had.
         while not work.lengths and ((swaps := self.residents.swaps) != inputs.swaps or swaps % 2):
@@ -124,6 +125,8 @@ class Engine:
                 assert self.keeper is not None
                 self.keeper.await_verdict()
                 waiter.check()
+        for at in inputs.ids:
+            inputs.tensors[at].wait(waiter)
         if loaded.placed.plan.keep:
             loaded.device.quota.make_room(loaded.placed.plan.result_bytes)
         if waiter.deadline is not None:
@@ -199,6 +202,7 @@ class Engine:
 
     def download(self, tensor: Tensor, waiter: Waiter) -> NDArray:
         """A resident tensor as a contiguous array, which may be its own memory."""
+        tensor.wait(waiter)
         if not tensor.array.flags.c_contiguous:
             array: NDArray = self._copied(tensor, Target(), waiter)
             return array

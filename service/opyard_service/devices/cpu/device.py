@@ -1,7 +1,7 @@
 """The CPU as a device."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import threadpoolctl
@@ -16,9 +16,20 @@ from opyard_service.devices.cpu.stages import LAUNCHER, Stages
 from opyard_service.devices.cpu.toolchain import Toolchain
 from opyard_service.devices.device import CompilerReport
 from opyard_service.devices.queue import DeviceQueue, Waiter
-from opyard_service.devices.steps import Seconds, Slots, constants_of, kept_results, reader
+from opyard_service.devices.steps import (
+    Seconds,
+    Slots,
+    can_reply_early,
+    constants_of,
+    kept_results,
+    promised,
+    reader,
+)
 from opyard_service.devices.storage import Quota, Storage, Tensor
 from opyard_service.registry.declarations import Declaration, Library
+
+_LONG_NANOSECONDS = 500_000
+"""A shorter plan gains less from an early reply than it pays for the threads' wake-ups."""
 
 
 class CpuDevice:
@@ -35,9 +46,9 @@ class CpuDevice:
         shares_memory: bool,
     ) -> None:
         self.threads, self.cache = threads, cache
-        self.quota = Quota(resident_quota, self.name)
-        self.pool = HostPool(memory_limit, reclaim=self.quota.reclaim, shared=shares_memory)
         self.queue = DeviceQueue()
+        self.quota = Quota(resident_quota, self.name, self.queue.settle)
+        self.pool = HostPool(memory_limit, reclaim=self.quota.reclaim, shared=shares_memory)
         self.toolchain: Toolchain | None = None
         self.no_compiler: str | None = None
         # By default idle workers spin for milliseconds, on cores that the reply needs.
@@ -92,16 +103,36 @@ class CpuExecutable:
         self._buffers = [(spec.shape, spec.dtype) for spec in plan.buffers]
         self._stages = device.stages(plan, range(len(plan.steps)))
         self._outputs = [reader(plan, place) for place in plan.outputs]
+        self._replies_early = self._stages.nanoseconds >= _LONG_NANOSECONDS and can_reply_early(
+            plan
+        )
 
     def run(self, inputs: Sequence[Tensor], waiter: Waiter, seconds: Seconds) -> Sequence[Any]:
+        if self._replies_early and waiter.wants_early_reply and not waiter.has_turn:
+            return self._start(inputs, waiter)
         device, stages = self._device, self._stages
 
         def job() -> Slots:
-            empty = device.pool.empty
-            slots = [*inputs, *self._constants, *[Tensor(empty(*each)) for each in self._buffers]]
+            slots = self._slots(inputs)
             stages.run(slots, seconds)
             return slots
 
         slots = device.queue.run(job, waiter, parallel=stages.parallel)
         arrays = [read(slots) for read in self._outputs]
         return kept_results(self._plan, slots, arrays, device.quota) if self._plan.keep else arrays
+
+    def _slots(self, inputs: Sequence[Tensor]) -> Slots:
+        empty = self._device.pool.empty
+        return [*inputs, *self._constants, *[Tensor(empty(*each)) for each in self._buffers]]
+
+    def _start(self, inputs: Sequence[Tensor], waiter: Waiter) -> list[Tensor]:
+        device, stages = self._device, self._stages
+
+        def prepare() -> tuple[list[Tensor], Callable[[], None]]:
+            slots = self._slots(inputs)
+            arrays = [read(slots) for read in self._outputs]
+            results = kept_results(self._plan, slots, arrays, device.quota)
+            stages.add_constant_buffers(slots, None)
+            return results, lambda: stages.compute(slots, None)
+
+        return promised(*device.queue.start(prepare, waiter, parallel=stages.has_constant_buffers))

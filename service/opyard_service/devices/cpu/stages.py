@@ -47,6 +47,8 @@ class Stages:
         self._pool = pool
         natives = [native for index in indices for native in _natives(plan.steps[index])]
         self.parallel = sum(each.work for each in natives if each.threads > 1) >= _PARALLEL_PLAN
+        self.nanoseconds = sum(each.work / max(each.threads, 1) for each in natives)
+        """Roughly, of its native steps."""
         sources = [LAUNCHER, *(s for each in natives for s in (each.source, each.epilogue) if s)]
         self._libraries = toolchain.load(sources) if toolchain and natives else {}
         self._kept: list[_Kept] = []
@@ -62,9 +64,20 @@ class Stages:
             if calls:
                 self._stages.append(self._native_stage(calls))
 
-    def run(self, slots: Slots, seconds: Seconds) -> None:
+    @property
+    def has_constant_buffers(self) -> bool:
+        return bool(self._kept)
+
+    def add_constant_buffers(self, slots: Slots, seconds: Seconds) -> None:
         for kept in self._kept:
             slots.append(self._constant_buffer(kept, slots, seconds))
+
+    def run(self, slots: Slots, seconds: Seconds) -> None:
+        if self._kept:
+            self.add_constant_buffers(slots, seconds)
+        self.compute(slots, seconds)
+
+    def compute(self, slots: Slots, seconds: Seconds) -> None:
         for stage in self._stages:
             stage(slots, seconds)
 

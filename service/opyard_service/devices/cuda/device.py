@@ -57,9 +57,9 @@ class CudaDevice:
         free, self._total = runtime.memGetInfo()
         limit = free * 9 // 10 if memory_limit is None else memory_limit
         quota = limit * 9 // 10 if resident_quota is None else resident_quota
-        self.quota = Quota(quota, self.name)
-        self.pool = DevicePool(limit, index, reclaim=self.quota.reclaim)
         self.queue = DeviceQueue()
+        self.quota = Quota(quota, self.name, self.queue.settle)
+        self.pool = DevicePool(limit, index, reclaim=self.quota.reclaim)
         # The pool rounds sizes up by as much as an eighth.
         self.admission = Admission(lambda: (limit - self.quota.used) * 8 // 9)
         self.graph_launches = 0

@@ -1,7 +1,7 @@
 """A plan made ready to run on a GPU."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cupy.cuda import runtime
@@ -14,8 +14,10 @@ from opyard_service.devices.steps import (
     Seconds,
     Slots,
     Stage,
+    can_reply_early,
     constants_of,
     kept_results,
+    promised,
     python_stage,
     reader,
 )
@@ -24,6 +26,10 @@ from opyard_service.registry.launch import Grid, View
 
 if TYPE_CHECKING:
     from opyard_service.devices.cuda.device import CudaDevice
+
+# Each keeps a large GPU busy for about 0.1 ms, which is what an early reply costs in wake-ups.
+_LONG_BYTES = 2**28
+_LONG_PRODUCTS = 2**32
 
 
 class CudaExecutable:
@@ -62,6 +68,9 @@ class CudaExecutable:
         self._on_one_thread = any(_kind(plan.steps[at]) == "cupy" for at in work)
         self._outputs = [reader(plan, place) for place in plan.outputs]
         self._downloaded = [at for at, out in enumerate(plan.outputs) if out.slot not in on_host]
+        is_on_gpu = all(_kind(step) == "launches" for step in plan.steps)
+        is_long = sum(_length(plan.steps[at]) for at in work) >= 1
+        self._replies_early = is_on_gpu and is_long and can_reply_early(plan)
 
     def run(self, inputs: Sequence[Tensor], waiter: Waiter, seconds: Seconds) -> Sequence[Any]:
         with self._gpu.admission.of(self._nbytes, waiter):
@@ -73,6 +82,8 @@ class CudaExecutable:
             copies = gpu.copies_in([slots[slot].array for slot in self._uploaded])
             for slot, copy in zip(self._uploaded, copies, strict=True):
                 slots[slot] = copy
+            if self._replies_early and waiter.wants_early_reply and not waiter.has_turn:
+                return self._start(slots, waiter)
             gpu.queue.run(
                 lambda: self._compute(slots, seconds), waiter, parallel=self._on_one_thread
             )
@@ -84,18 +95,34 @@ class CudaExecutable:
                 arrays[at] = result
             return arrays
 
+    def _start(self, slots: Slots, waiter: Waiter) -> list[Tensor]:
+        def rest() -> None:
+            with self._gpu.current():
+                for stage in self._stages:
+                    stage(slots, None)
+
+        def prepare() -> tuple[list[Tensor], Callable[[], None]]:
+            slots.extend(self._fresh_buffers())
+            arrays = [read(slots) for read in self._outputs]
+            return kept_results(self._plan, slots, arrays, self._gpu.quota), rest
+
+        return promised(*self._gpu.queue.start(prepare, waiter, parallel=False))
+
     def _compute(self, slots: Slots, seconds: Seconds) -> None:
-        gpu = self._gpu
         if self._on_one_thread:
-            runtime.setDevice(gpu.index)
-        slots += [
+            runtime.setDevice(self._gpu.index)
+        slots += self._fresh_buffers()
+        for stage in self._stages:
+            stage(slots, seconds)
+
+    def _fresh_buffers(self) -> Slots:
+        gpu = self._gpu
+        return [
             Tensor(gpu.host.pool.empty(spec.shape, spec.dtype))
             if on_host
             else CudaTensor(gpu.pool.empty(spec.shape, spec.dtype))
             for spec, on_host in self._buffers
         ]
-        for stage in self._stages:
-            stage(slots, seconds)
 
     def _host_stage(self, indices: list[int]) -> Stage:
         host = self._gpu.host
@@ -112,6 +139,13 @@ class CudaExecutable:
             index,
             lambda *arrays: Temporaries(gpu.pool, gpu.stream).run(kernel, *arrays),
         )
+
+
+def _length(step: Step) -> float:
+    """As a share of a long plan's."""
+    call, moved = step.node.call, (*step.node.reads, *step.node.outputs)
+    products = call.out.size * call[0].shape[-1] if call.op.name == "matmul" else 0
+    return max(sum(value.spec.nbytes for value in moved) / _LONG_BYTES, products / _LONG_PRODUCTS)
 
 
 def _kind(step: Step) -> str:
