@@ -20,13 +20,14 @@ EXPANSION = "expansion"
 class Operand:
     """An input or an output. Of a header-only input, only the spec is read. A host-memory input
     stays on the CPU, whatever the device. A mutable one is a resident array that the call writes
-    to. The fields after those describe a model's tensors."""
+    to. Gradients stop at a `no_grad` one. The fields after those describe a model's tensors."""
 
     name: str
     arity: Arity = "single"
     header_only: bool = False
     host_memory: bool = False
     mutable: bool = False
+    no_grad: bool = False
     dtype: str | None = None
     shape: tuple[int | str | None, ...] | None = None
     """Each length is fixed, named or free."""

@@ -33,6 +33,13 @@ def by_slices(xp, x, *, out, window):
     out[...] = xp.sum(xp.stack([x[..., at : at + out.shape[-1]] for at in range(window)]), axis=0)
 
 
+@moving_sum.gradient
+def moving_sum_gradient(g, out, x, *, window):
+    """Each element gets the gradients of the windows that hold it."""
+    padded = xp.pad(g, [0, 0] * (g.ndim - 1) + [window - 1] * 2)
+    return xp["signal.moving_sum"](padded, window=window)
+
+
 @moving_sum.samples
 def moving_sum_samples(dtype):
     yield sample(Spec((4, 9), dtype), window=2)
@@ -70,7 +77,11 @@ def relative_to(power: Array, reference: Number) -> Array:
 library.adaptation("signal.moving_sum", target="signal.same", when="window == 1")
 
 
-@library.op("signal.same", reference_kernel=lambda xp, x, *, out, window: xp.copyto(out, x))
+@library.op(
+    "signal.same",
+    reference_kernel=lambda xp, x, *, out, window: xp.copyto(out, x),
+    gradient_rule=lambda g, out, x, *, window: g,
+)
 def same(x: Spec, window: int = 1) -> Spec:
     """What a window of one comes to."""
     return x

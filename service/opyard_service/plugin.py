@@ -12,6 +12,7 @@ from opyard_service.ops.common import (
     common_dtype,
     common_float,
     in_wide_floats,
+    on_wide_floats,
     unary_samples,
 )
 from opyard_service.ops.elementwise import elementwise
@@ -24,7 +25,7 @@ from opyard_service.registry.declarations import (
 )
 from opyard_service.registry.op import sample
 from opyard_service.registry.rules import MIXED, AxisRule, Summed, all_but
-from opyard_service.registry.signatures import Axes, Axis, Dims, Header, Host, Ints, Number
+from opyard_service.registry.signatures import Axes, Axis, Dims, Header, Host, Ints, NoGrad, Number
 
 __all__ = [
     "COMPLEXES",
@@ -45,6 +46,7 @@ __all__ = [
     "Host",
     "Ints",
     "Library",
+    "NoGrad",
     "Number",
     "Spec",
     "Summed",
@@ -54,6 +56,7 @@ __all__ = [
     "common_float",
     "elementwise",
     "in_wide_floats",
+    "on_wide_floats",
     "sample",
     "unary_samples",
     "xp",

@@ -27,6 +27,14 @@ MODULES = {
     "a_user": HEAD + "@library.op('user.level', sample_rule=unary_samples, dtypes=FLOATS)\n"
     "def level(x: Spec): return x\n"
     "@library.expander(level)\ndef by_decibels(x): return xp['signal.decibels'](x * x)",
+    "scaling": HEAD + "import numpy as np\n"
+    "@library.op('scaling.by', dtypes=FLOATS, sample_rule=lambda t: [sample(Spec((), t), 2.0)],\n"
+    "            promote=common_float)\n"
+    "def by(x: Spec, factor: NoGrad): return x\n"
+    "@library.expander(by, when='ndim <= 1')\ndef product(x, factor): return x * factor\n"
+    "@by.reference\ndef whole(xp, x, factor, *, out): out[...] = x * factor\n"
+    "elementwise('scaling.short', 'x1 + x2.', np.add, {}, library=library,\n"
+    "            gradient=lambda g, *_: g)",
     "one_line": HEAD + "import numpy as np\n"
     "elementwise('tiny.twice', '2x.', np.positive, {'f': '2 * {0}'}, library=library,\n"
     "            reference=lambda xp, x: 2 * x)",
@@ -86,6 +94,33 @@ def test_an_elementwise_op_of_a_plugin_fuses_on_both_devices(crowded):
         (step,) = crowded.using(device=device).jit(function).explain(X).steps
         assert step.ops == ["tiny.twice", "add"]
     np.testing.assert_array_equal(crowded.jit(function)(X), 2 * X + 1)
+
+
+def gradients(yard, op, *inputs, **attributes):
+    def total(inputs):
+        return yard.ops[op](*inputs, **attributes).sum()
+
+    return yard.using(fuse=False).jit(opyard.grad(total))(inputs)
+
+
+def test_the_ops_of_a_plugin_have_gradients_by_their_rules_and_their_expanders(crowded):
+    for window in (1, 3):
+        windows_holding = np.convolve(np.ones(41 - window), np.ones(window))
+        (found,) = gradients(crowded, "signal.moving_sum", X, window=window)
+        np.testing.assert_array_equal(found, np.broadcast_to(windows_holding, X.shape))
+    np.testing.assert_allclose(gradients(crowded, "signal.decibels", X)[0], 10 / np.log(10) / X)
+
+
+def test_gradients_stop_at_an_input_that_is_declared_no_grad(crowded):
+    assert [each.no_grad for each in crowded.ops["scaling.by"].schema.inputs] == [False, True]
+    np.testing.assert_array_equal(gradients(crowded, "scaling.by", *X[:2]), [X[1], 0 * X[1]])
+
+
+def test_a_gradient_is_not_taken_from_an_expander_or_a_rule_that_does_not_fit(crowded):
+    with pytest.raises(opyard.Rejected, match=r"scaling\.by has no gradient rule"):
+        gradients(crowded, "scaling.by", X, X)
+    with pytest.raises(opyard.Rejected, match=r"scaling\.short must give one for each input"):
+        gradients(crowded, "scaling.short", X, X)
 
 
 def test_each_broken_plugin_is_reported_and_leaves_nothing(crowded):

@@ -30,6 +30,7 @@ class Publishing:
         inputs: Sequence[str] | None = None,
         attrs: Mapping[str, Any] | None = None,
         doc: str = "",
+        no_grad: bool = False,
         replace: bool = False,
     ) -> OpFunction:
         """Add an op named `namespace.name` to the server's catalog, for everyone, for good.
@@ -37,6 +38,7 @@ class Publishing:
         `body` is a NumPy function, which is traced once and so cannot read shapes. Its parameters
         with defaults are attributes. `signature` is a NumPy gufunc signature. Each attribute takes
         the type of its default. `replace` adds a version if the name stands for something else.
+        With `no_grad`, gradients treat its results as constants.
         """
         if body is not None and not callable(body):
             raise InvalidType(f"A body is a function, not a {type(body).__name__}.")
@@ -47,6 +49,7 @@ class Publishing:
             "signature": signature,
             "inputs": inputs,
             "doc": doc or None,
+            "no_grad": no_grad or None,
             "replace": replace or None,
         }
         declaration: dict[str, Any] = dict(traced.declaration) if traced else {"attrs": literals}

@@ -29,7 +29,9 @@ def register_op(context: Context, declaration: OpDeclaration, op: str) -> Reply:
     ids = {node.kwargs["id"] for node in body.variables} if body else ()
     captured = {id: host_array(context, {"id": id}) for id in ids}
     doc = checked_text(declaration.doc)
-    definition = OpDefinition(declaration.signature, declaration.inputs, attrs, doc, body)
+    definition = OpDefinition(
+        declaration.signature, declaration.inputs, attrs, doc, body, no_grad=declaration.no_grad
+    )
     ops.register_op(context.catalog, author, op, definition, captured, replace=declaration.replace)
     return describe_op(context, Message(), op)
 

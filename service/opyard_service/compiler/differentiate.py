@@ -1,17 +1,22 @@
 """Replace each `gradient` node by its backward pass, from the ops' own rules."""
 
+import operator
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._dtypes import kind_of
 from opyard._errors import Error, InvalidType, Rejected
-from opyard_service.ops.common import cast
+from opyard_service.ops.common import cast, on_wide_floats
 from opyard_service.ops.gradients import gradient
 from opyard_service.registry.builder import MAX_DEPTH, Builder
+from opyard_service.registry.facts import facts_of
 from opyard_service.registry.op import Op
 from opyard_service.registry.program import Node, Program, Value
+
+_add = on_wide_floats(operator.add)
 
 
 def differentiate(program: Program, builder: Builder) -> Program:
@@ -50,14 +55,23 @@ class _Tape:
             else:
                 builder.nodes = []
                 outputs = list(_expansion(builder, node) or ())
+                if node.call.op.no_grad:
+                    outputs = [_stopped(builder, each) for each in outputs]
                 self.add(builder.nodes)
             for old, new in zip(node.outputs, outputs, strict=True):
                 self.replacements[old] = self.replacements.get(new, new)
         builder.nodes = self._nodes
 
 
+def _stopped(builder: Builder, value: Value) -> Value:
+    return builder.trace(xp.stop_gradient, [value], {})[0]
+
+
 def _expansion(builder: Builder, node: Node) -> Sequence[Value] | None:
     """If the op is expanded for the forward pass too, `simplify` merges the two."""
+    expander = builder.snapshot.expanders.get(node.call.op.key)
+    if expander is None or expander.condition.first_unmet(facts_of(node.call)):
+        return None
     builder.origin, builder.label = node.origin, node.label
     return builder.expand(node)
 
@@ -95,8 +109,8 @@ class _Backward:
 
     def _flowing(self, node: Node) -> list[int]:
         """The positions of the inputs that a gradient would flow to."""
-        headers = node.call.op.headers
-        return [at for at, v in enumerate(node.inputs) if v in self._varying and at not in headers]
+        stops = node.call.op.no_grad_inputs
+        return [at for at, v in enumerate(node.inputs) if v in self._varying and at not in stops]
 
     def _through(self, node: Node, depth: int) -> None:
         builder, op = self._builder, node.call.op
@@ -105,9 +119,18 @@ class _Backward:
             raise InvalidType(f"A gradient cannot pass through the complex numbers of {node.call}.")
         if op.gradient_rule:
             self._by_rule(node)
-            return
+        else:
+            self._by_expansion(node, depth)
+
+    def _by_expansion(self, node: Node, depth: int) -> None:
+        builder, op = self._builder, node.call.op
         first = len(builder.nodes)
-        if depth == MAX_DEPTH or (outputs := _expansion(builder, node)) is None:
+        inputs = [
+            value and _stopped(builder, value) if at in op.no_grad_inputs else value
+            for at, value in enumerate(node.inputs)
+        ]
+        outputs = depth < MAX_DEPTH and _expansion(builder, replace(node, inputs=inputs))
+        if not outputs:
             raise Rejected(
                 f"The op {op.name} has no gradient rule, and no expansion for {node.call}. "
                 "To treat its result as a constant, pass that through stop_gradient."
@@ -126,7 +149,10 @@ class _Backward:
             is_single = len(op.outputs) == 1 and not op.variadic_output
             both = (given[0], outputs[0]) if is_single else (given, outputs)
             found = op.gradient_rule(*both, *op.arrange(inputs), **node.call.attrs)
-            flat = op.flatten(found if isinstance(found, tuple) else (found,))
+            found = found if isinstance(found, tuple) else (found,)
+            if len(found) != len(op.schema.inputs):
+                raise Rejected(f"The gradient rule of {op.name} must give one for each input.")
+            flat = op.flatten(found)
             return [_summed_to(flat[at], inputs[at]) for at in flowing]
 
         given = list(map(self._gradient_of, node.outputs))
@@ -136,11 +162,14 @@ class _Backward:
                 self._accumulate(value, part)
 
     def _accumulate(self, value: Value, part: Value) -> None:
+        """A total of several 16-bit parts stays in float32 until it is read."""
         known = self._gradients.get(value)
-        self._gradients[value] = self._traced(xp.add, known, part) if known else part
+        self._gradients[value] = self._traced(_add, known, part) if known else part
 
     def _gradient_of(self, value: Value) -> Value:
-        return self._gradients.get(value) or self._traced(xp.zeros_like, value)
+        if total := self._gradients.get(value):
+            return self._traced(lambda total: cast(total, value.spec.dtype), total)
+        return self._traced(xp.zeros_like, value)
 
     def _traced(self, function: Any, *values: Value) -> Value:
         return self._builder.trace(function, values, {})[0]
@@ -150,10 +179,12 @@ def _summed_to(part: Any, x: Array) -> Any:
     """An input's gradient, from what a rule gave for it as it was broadcast and promoted."""
     if part is None:
         return None
-    added = part.ndim - x.ndim
-    if added < 0:
-        return cast(xp.broadcast_to(part, x.shape), x.dtype)
-    if stretched := [at for at, n in enumerate(x.shape, added) if n == 1 != part.shape[at]]:
-        part = xp.sum(part, axis=stretched, keepdims=True)
-    part = xp.sum(part, axis=list(range(added))) if added else part
-    return cast(part if part.shape == x.shape else xp.broadcast_to(part, x.shape), x.dtype)
+    added = list(range(part.ndim - x.ndim))
+    shared = range(-min(part.ndim, x.ndim), 0)
+    if stretched := [at for at in shared if x.shape[at] == 1 != part.shape[at]]:
+        part = xp.sum(part, axis=added + stretched, keepdims=True)
+        part = xp.squeeze(part, added) if added else part
+    elif added:
+        part = xp.sum(part, axis=added)
+    part = cast(part, x.dtype)
+    return part if part.shape == x.shape else xp.broadcast_to(part, x.shape)

@@ -49,6 +49,8 @@ def encode_op(definition: OpDefinition) -> str:
     body = definition.body and encode_graph(definition.body)
     if definition.interface:
         fields["interface"] = dataclasses.asdict(definition.interface)
+    if definition.no_grad:
+        fields["no_grad"] = True
     return _text({**fields, "body": body}, definition.weights)
 
 
@@ -63,6 +65,7 @@ def decode_op(text: str) -> OpDefinition:
         body and decode_graph(body),
         arrays_of(text),
         _checked(Interface | None, fields.get("interface")),
+        _checked(bool, fields.get("no_grad", False)),
     )
 
 

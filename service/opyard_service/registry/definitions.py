@@ -41,6 +41,7 @@ class OpDefinition:
     weights: Mapping[str, Spec] = field(default_factory=dict)
     interface: Interface | None = None
     """Only a model has one."""
+    no_grad: bool = False
 
     @property
     def uses(self) -> list[str]:
@@ -80,6 +81,7 @@ def define(
         origin=ORIGIN,
         doc=definition.doc,
         outputs=outputs,
+        no_grad=definition.no_grad,
         declared_signature=Signature(tuple(parameters)),
         version=version,
         uses=definition.uses if body else None,

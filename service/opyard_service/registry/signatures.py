@@ -24,6 +24,8 @@ Host: TypeAlias = Annotated[Spec, "Host"]
 """An input that its kernels read in the CPU's memory, whatever their device."""
 Mutable: TypeAlias = Annotated[Spec, "Mutable"]
 """A resident input, which takes the op's output as its new value."""
+NoGrad: TypeAlias = Annotated[Spec, "NoGrad"]
+"""An input that gradients treat as a constant."""
 Axis: TypeAlias = Annotated[int, "Axis"]
 Axes: TypeAlias = Annotated[tuple[int, ...], "Axes"]
 Dims: TypeAlias = Annotated[tuple[int, ...], "Shape"]
@@ -37,7 +39,7 @@ Internal: TypeAlias = Annotated[Any, "Internal"]
 """An attribute that only the compiler can give."""
 
 REQUIRED: Any = inspect.Parameter.empty
-TENSOR_TYPES = ("Tensor", "Tensors", "Header", "Host", "Mutable", "Known")
+TENSOR_TYPES = ("Tensor", "Tensors", "Header", "Host", "Mutable", "NoGrad", "Known")
 
 
 def _exactly(*accepted: type) -> Callable[[Any], Any]:
@@ -88,6 +90,7 @@ _COERCIONS: dict[str, Callable[[Any], Any]] = {
     "Header": _tensor,
     "Host": _tensor,
     "Mutable": _tensor,
+    "NoGrad": _tensor,
     "Known": _tensor,
     "Tensors": lambda value: [_tensor(each) for each in _list(value)],
     "Bool": _exactly(bool),
