@@ -39,7 +39,7 @@ def threefry(key, counter):
 
 def _bits(seed, shape, stream):
     key = threefry_block(_integers(np.asarray(seed)).item(), stream)
-    return [threefry_block(key, at) for at in range(np.prod(shape, dtype=int))]
+    return [threefry_block(key, key + at) for at in range(np.prod(shape, dtype=int))]
 
 
 def random_uniform(seed, shape, dtype="float64", stream=0):

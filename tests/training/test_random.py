@@ -81,8 +81,8 @@ def test_dropout_is_fused_and_its_gradient_has_the_same_mask(yard):
     x, gradient = np.ones((40, 64), np.float32), yard.jit(opyard.grad(loss))
     kept = oracle.random_uniform(5, x.shape, x.dtype) >= 0.25
     np.testing.assert_array_equal(gradient(x, np.int64(5)), kept)
-    large = opyard.Spec((1000, 1000), "float32")
-    assert yard.jit(loss).explain(large, np.int64(5)).peak_bytes < large.nbytes // 10
+    large, twice = opyard.Spec((1000, 1000), "float32"), yard.jit(lambda x: loss(x, 1) + loss(x, 2))
+    assert twice.explain(large).peak_bytes < large.nbytes // 10
 
 
 def test_a_new_seed_costs_no_new_trace(plain):

@@ -181,6 +181,8 @@ def _taken(x: Any, items: tuple[Any, ...]) -> Any:
     """NumPy's advanced indexing: slice first, then take from the indexed axes."""
     if len(items) == 1 and isinstance(items[0], Symbol) and not _is_mask(items[0]):
         return xp.take(x, items[0], axis=0)
+    if _picks_one_of_each_row(x, items):
+        return xp.take_along_axis(x, items[-1][..., None], axis=-1)[..., 0]
     key = _parsed(x, items)
     table = x if key.shape == x.shape else xp.reshape(x, key.shape)
     if any(item != _EVERYTHING for item in key.basic):
@@ -196,6 +198,21 @@ def _taken(x: Any, items: tuple[Any, ...]) -> Any:
     )
     offsets = key.offsets(x, dict(zip(axes, _strides(indexed), strict=True)))
     return xp.take(table, offsets, axis=first)
+
+
+def _picks_one_of_each_row(x: Any, items: tuple[Any, ...]) -> bool:
+    """As in `x[np.arange(n), y]`. Flattening `x` would hide that its rows stay apart."""
+    *grid, picks = items
+    rows = _lengths(x)[:-1]
+    if not (grid and _is_array(picks) and not _is_mask(picks)) or _lengths(picks) != rows:
+        return False
+    return len(grid) == len(rows) and all(
+        isinstance(item, np.ndarray)
+        and item.dtype.kind in "iu"
+        and (1,) * (len(rows) - item.ndim) + item.shape == counting.shape
+        and np.all(item == counting)
+        for item, counting in zip(grid, np.indices(x.shape[:-1], sparse=True), strict=True)
+    )
 
 
 def _strides(shape: Any) -> list[int]:

@@ -13,6 +13,7 @@ from opyard._client.calls import Caller, host_array, resident_of
 from opyard._client.catalog import Ops, op_path
 from opyard._client.connection import Connection, Traffic, Transport
 from opyard._client.jit import Jitted, Out
+from opyard._client.micro_batches import BatchArgs, MicroBatches
 from opyard._client.publishing import Publishing, path_part, routable
 from opyard._client.reports import KernelInfo, Plan, Step, decode_plan
 from opyard._client.trace import Trace
@@ -82,6 +83,7 @@ class Client(Publishing):
         batch: bool | None = None,
         experimental: bool | None = None,
         timeout: float | None = None,
+        wait: bool | None = None,
     ) -> "Client":
         """A view of this client whose calls have these options."""
         given = {
@@ -91,6 +93,7 @@ class Client(Publishing):
             "batch": batch,
             "experimental": experimental,
             "timeout": _checked(timeout),
+            "wait": wait,
         }
         options = self._caller.options | {k: v for k, v in given.items() if v is not None}
         return Client(Caller(self._connection, options, self._caller.root))
@@ -125,17 +128,36 @@ class Client(Publishing):
         self._caller.request(f"DELETE /v1/arrays/{path_part(name, 'an array')}", {})
 
     @overload
-    def jit(self, function: Callable[..., Any], /, *, out: Out = None) -> Jitted: ...
+    def jit(
+        self,
+        function: Callable[..., Any],
+        /,
+        *,
+        out: Out = None,
+        micro_batches: int = 1,
+        batch_args: BatchArgs = (),
+    ) -> Jitted: ...
     @overload
-    def jit(self, /, *, out: Out = None) -> Callable[[Callable[..., Any]], Jitted]: ...
-    def jit(self, function: Callable[..., Any] | None = None, /, *, out: Out = None) -> Any:
+    def jit(
+        self, /, *, out: Out = None, micro_batches: int = 1, batch_args: BatchArgs = ()
+    ) -> Callable[[Callable[..., Any]], Jitted]: ...
+    def jit(
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        *,
+        out: Out = None,
+        micro_batches: int = 1,
+        batch_args: BatchArgs = (),
+    ) -> Any:
         """Make a NumPy function run on the server, in one round trip a call.
 
-        Results stay resident if an argument is, unless `out` is "numpy" or "resident".
+        Results stay resident if an argument is, unless `out` is "numpy" or "resident". To save
+        memory, the arguments at `batch_args` can be cut along axis 0 into `micro_batches` pieces.
         """
-        if function is None:
-            return functools.partial(self.jit, out=out)
-        return Jitted(self._caller, function, out)
+        cut = None if micro_batches == 1 else MicroBatches(micro_batches, batch_args)
+        jitted = functools.partial(Jitted, self._caller, out=out, micro_batches=cut)
+        return jitted if function is None else jitted(function)
 
     def infer(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
         """The Spec of a call's output, or a tuple of them. Arguments are arrays or Specs."""
@@ -216,7 +238,7 @@ def _call(caller: Caller, op: str, args: Sequence[Any], kwargs: Mapping[str, Any
     if not (isinstance(trace, Trace) and trace.caller.connection is caller.connection):
         return apply_on(caller, op, args, kwargs)
     for name, value in caller.options.items():
-        if name != "timeout" and trace.caller.options.get(name) != value:
+        if name not in ("timeout", "wait") and trace.caller.options.get(name) != value:
             raise InvalidValue(
                 f"{name}={value!r} cannot apply to one op inside a jit function. "
                 f"Apply it to the whole function: yard.using({name}={value!r}).jit(...)."

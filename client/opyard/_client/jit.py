@@ -14,6 +14,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, lineage, outdate_views
 from opyard._cache import Cache
 from opyard._client.calls import Caller, encode_header, encode_tensor, resident_of
+from opyard._client.micro_batches import MicroBatches
 from opyard._client.program import RUN_TIME_NUMBERS, STATIC, Outdated, Program
 from opyard._client.reports import Plan, decode_plan
 from opyard._client.trace import Answers, Trace
@@ -30,13 +31,20 @@ _RETRACES_IN_A_CALL = 2  # an op may be replaced again while the function is tra
 
 
 class Jitted:
-    def __init__(self, caller: Caller, function: Callable[..., Any], out: Out) -> None:
+    def __init__(
+        self,
+        caller: Caller,
+        function: Callable[..., Any],
+        out: Out,
+        micro_batches: MicroBatches | None = None,
+    ) -> None:
         if out not in (None, "numpy", "resident"):
             raise InvalidValue(f"out is 'numpy', 'resident' or None, not {out!r}.")
         functools.update_wrapper(self, function, updated=())
         self._caller = caller
         self._function = function
         self._out = out
+        self._micro_batches = micro_batches
         self._programs: Cache[Hashable, Program] = Cache(MAX_TRACES)
         self._answers: Answers = Cache(MAX_REMEMBERED_NODES)
         self._last_traced: dict[str, Hashable] | None = None
@@ -53,7 +61,8 @@ class Jitted:
         """As a method, it captures its object, and each object has its own traces."""
         if instance is None:
             return self
-        bound = Jitted(self._caller, types.MethodType(self._function, instance), self._out)
+        method = types.MethodType(self._function, instance)
+        bound = Jitted(self._caller, method, self._out, self._micro_batches)
         vars(instance)[self._attribute] = bound
         return bound
 
@@ -64,19 +73,19 @@ class Jitted:
         """The plan for these arguments, which may be arrays or Specs. Nothing runs."""
         return decode_plan(self._use(self._explain, args, kwargs)[1])
 
-    def _run(self, program: Program, leaves: Sequence[Any]) -> Any:
+    def _run(self, caller: Caller, program: Program, leaves: Sequence[Any]) -> Any:
         tensors = list(map(encode_tensor, program.inputs(leaves)))
-        run = functools.partial(self._caller.run, keep=self._keeps(leaves), writes=program.writes)
+        run = functools.partial(caller.run, keep=self._keeps(leaves), writes=program.writes)
         try:
             return program.use(lambda path: run(path, {"args": tensors}))
         finally:  # a call that timed out may have written too
             for root in program.targets(leaves) if program.writes else ():
                 outdate_views(root)
 
-    def _explain(self, program: Program, leaves: Sequence[Any]) -> Any:
+    def _explain(self, caller: Caller, program: Program, leaves: Sequence[Any]) -> Any:
         body = {
             "args": list(map(encode_header, program.inputs(leaves))),
-            "options": {**self._caller.question_options, "keep": self._keeps(leaves)},
+            "options": {**caller.question_options, "keep": self._keeps(leaves)},
         }
         return program.use(lambda path: self._caller.request(f"POST {path}/explain", dict(body)))
 
@@ -87,7 +96,7 @@ class Jitted:
 
     def _use(
         self,
-        action: Callable[[Program, Sequence[Any]], Any],
+        action: Callable[[Caller, Program, Sequence[Any]], Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> tuple[Program, Any]:
@@ -104,7 +113,7 @@ class Jitted:
                 used = (*key, *((at, _identity(leaves[at])) for at in captured))
                 program = self._program(used, structure, leaves, captured)
             try:
-                return program, action(program, leaves)
+                return program, action(self._caller_for(program, args, kwargs), program, leaves)
             except ArrayLost:
                 # It may be a captured array, and a new trace finds the one that is in its place.
                 self._programs.discard(used)
@@ -115,6 +124,15 @@ class Jitted:
                 if not retraces:
                     raise outdated.refusal from None
             retraces -= 1
+
+    def _caller_for(
+        self, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Caller:
+        caller = self._caller
+        if self._micro_batches is None:
+            return caller
+        options = self._micro_batches.options(self._function, args, kwargs, program.input_leaves)
+        return Caller(caller.connection, caller.options | options, caller.root)
 
     def _program(
         self, key: Hashable, structure: Structure, leaves: list[Any], captured: Sequence[int] = ()

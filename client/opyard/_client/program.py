@@ -47,8 +47,9 @@ class Program:
         self._trace = trace
         self._homes = [leaf.device for leaf in leaves if isinstance(leaf, Array)]
         given = [each if at in captured else self._stand_in(each) for at, each in enumerate(leaves)]
-        self._inputs = [at for at, x in enumerate(leaves) if given[at] is not x]
-        variables = {at: given[at]._value for at in self._inputs if isinstance(leaves[at], Array)}
+        self.input_leaves = [at for at, x in enumerate(leaves) if given[at] is not x]
+        arrays = (at for at in self.input_leaves if isinstance(leaves[at], Array))
+        variables = {at: given[at]._value for at in arrays}
         args, kwargs = unflatten(structure, iter(given))
         with recording(trace):
             results: list[Any] = []
@@ -86,7 +87,7 @@ class Program:
         return _COMPUTED
 
     def inputs(self, leaves: Sequence[Any]) -> list[Any]:
-        return [leaves[at] for at in self._inputs]
+        return [leaves[at] for at in self.input_leaves]
 
     def targets(self, leaves: Sequence[Any]) -> list[Symbol]:
         """The arrays that a call's writes end in."""
@@ -95,7 +96,7 @@ class Program:
 
     def entangled(self, leaves: Sequence[Any]) -> list[int]:
         """The inputs that share memory with a write in a way that this trace did not see."""
-        arrays = (at for at in self._inputs if isinstance(leaves[at], Array))
+        arrays = (at for at in self.input_leaves if isinstance(leaves[at], Array))
         roots = {at: lineage(leaves[at])[0] for at in arrays}
         uses = collections.Counter([*map(resident_of, roots.values()), *self._trace.captured])
         written = set(map(resident_of, self.targets(leaves)))

@@ -15,6 +15,7 @@ from opyard_service.api.requests import GraphCall, GraphQuestion, GraphUpload, O
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.api.tensors import kept
 from opyard_service.compiler.batch import Batching, batching_of
+from opyard_service.compiler.micro_batch import MicroBatches
 from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.plan import Step
 from opyard_service.devices.queue import Waiter
@@ -31,7 +32,8 @@ def run(context: Context, call: GraphCall, work: Work) -> Reply:
     """Run it."""
     engine, options = context.engine, call.options or _DEFAULTS
     deadline = options.timeout and time.monotonic() + options.timeout
-    waiter = Waiter(deadline, context.has_left)
+    is_early = not (options.wait or deadline or options.profile)
+    waiter = Waiter(deadline, context.has_left, wants_early_reply=is_early)
     if call.request_id is not None and not call.is_replayable:
         work.request = (context.caller.owner, call.lease, call.request_id, work.key)
     outputs, loaded, seconds = engine.run(
@@ -158,7 +160,13 @@ def _inputs(context: Context, call: GraphCall) -> Inputs:
 
 
 def _target(options: Options) -> Target:
-    return Target(options.device, options.kernel, options.fuse, options.experimental, options.keep)
+    target = Target(
+        options.device, options.kernel, options.fuse, options.experimental, options.keep
+    )
+    if options.micro_batches == 1:
+        return target
+    cut = MicroBatches(options.micro_batches, tuple(options.batch_inputs))
+    return target._replace(micro_batches=cut)
 
 
 def _specs(specs: dict[str, Spec]) -> list[dict[str, Any]]:

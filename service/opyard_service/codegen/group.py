@@ -30,6 +30,7 @@ class Group:
     def __init__(self, last: Node) -> None:
         shape = last.outputs[0].spec.shape
         self.extents = [length for length in shape if length != 1]
+        self.tick = last.tick
         self.row_start: int | None = None
         """The first loop of the row, once there is a reduction."""
         self.members: list[Member] = []

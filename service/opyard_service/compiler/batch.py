@@ -45,6 +45,8 @@ def batching_of(plan: Plan) -> Batching:
         return _never("They write to a resident array.")
     if plan.measures:
         return _never("A shape depends on their data.")
+    if any(node.tick is not None for node in plan.lowered.program.nodes):
+        return _never("They run in micro-batches.")
     arguments, inputs = plan.arguments, plan.lowered.program.inputs
     read = sorted(at for at in plan.read_slots if at < len(arguments) - len(plan.weights))
     sent = [at for at in read if not arguments[at].device]

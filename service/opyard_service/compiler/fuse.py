@@ -14,7 +14,7 @@ def fuse(program: Program, selector: Selector) -> Program:
     """Walk backwards, and offer each node to the group that reads it first.
 
     A group runs where its last node stood. Every other reader of a member then runs after it, so
-    no grouping can make a cycle.
+    no grouping can make a cycle. None spans micro-batches, whose memory would then add up.
     """
     read_at: defaultdict[Value, set[float]] = defaultdict(set)
     for value in program.outputs:
@@ -28,7 +28,8 @@ def fuse(program: Program, selector: Selector) -> Program:
         if takes_epilogue or ((call.loop or call.op.view) and not choice.claims):
             readers = read_at[node.outputs[0]]
             first, stored = min(readers), len(readers) > 1
-            if (group := groups.get(first)) and (
+            group = groups.get(first)
+            if (group and group.tick == node.tick) and (
                 not stored and group.follow(node)
                 if takes_epilogue
                 else group.absorb(node, stored=stored)

@@ -8,6 +8,7 @@ from opyard._graph import Graph
 from opyard_service.compiler.allocate import allocate
 from opyard_service.compiler.fuse import fuse
 from opyard_service.compiler.lower import lower
+from opyard_service.compiler.micro_batch import MicroBatches, micro_batch
 from opyard_service.compiler.place import place
 from opyard_service.compiler.plan import Argument, Lowered, Plan
 from opyard_service.compiler.precompute import precompute
@@ -33,6 +34,7 @@ class Target(NamedTuple):
     keep: bool = False
     reference: bool = False
     """Use only the kernels against which others are verified."""
+    micro_batches: MicroBatches | None = None
 
 
 def compile_graph(
@@ -60,6 +62,9 @@ def compile_graph(
     builder = Builder(snapshot)
     program = segment(graph, [each.spec for each in arguments], lengths, selector, builder)
     program = simplify(lower(program, selector, builder))
+    if target.micro_batches:
+        # A kernel that claimed a node may decline its pieces, which then need expanding.
+        program = lower(micro_batch(program, target.micro_batches, snapshot), selector, builder)
     program, weights = precompute(program, builder.weights, selector)
     stored = (Argument(each.spec, contiguous_strides(each.spec), device) for each in weights)
     arguments = [*arguments, *stored]

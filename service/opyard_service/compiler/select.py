@@ -119,8 +119,9 @@ class _Selecting:
             owner, offset, _ = selection.layout(next(node.reads))
             view = Layout(owner, offset + launch.run.offset, launch.run.strides)
             selection.layouts[node.outputs[0]] = view
-            # A view is no work, so it is listed as a step only where it is the result.
-            if node.outputs[0] not in self._results:
+            # A view is no work, so it is listed as a step only where it is the result, or enters
+            # a micro-batch.
+            if node.outputs[0] not in self._results and not node.call.op.internal:
                 return
         selection.steps.append(Selected(node, choice, launch))
 

@@ -1,12 +1,13 @@
 """Merge duplicate nodes, and drop those that do nothing or that nothing reads."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from opyard_service.registry.program import Node, Program, Value
 
 
 def simplify(program: Program) -> Program:
-    return _drop_dead_nodes(_merge_duplicates(program))
+    merged = _merge_duplicates(program)
+    return merged.rebuilt(needed_for(merged.outputs, merged.nodes), {})
 
 
 def _merge_duplicates(program: Program) -> Program:
@@ -28,12 +29,13 @@ def _merge_duplicates(program: Program) -> Program:
     return program.rebuilt(kept, replacements)
 
 
-def _drop_dead_nodes(program: Program) -> Program:
-    needed: set[Value | None] = set(program.outputs)
+def needed_for(values: Iterable[Value], nodes: Sequence[Node]) -> list[Node]:
+    """Those of `nodes` from which the values are computed, in order."""
+    needed: set[Value | None] = set(values)
     kept: list[Node] = []
     # Nodes are in dependency order, so a backward walk meets each reader before its producer.
-    for node in reversed(program.nodes):
+    for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)
             kept.append(node)
-    return program.rebuilt(kept[::-1], {})
+    return kept[::-1]

@@ -106,7 +106,8 @@ class _Stretching:
                 outputs = tuple(self._scaled(spec, axis) for spec in call.outputs)
                 attrs = call.attrs | ({sized_by: outputs[0].shape} if sized_by else {})
                 longer = Call(call.op, inputs, attrs, call.scalars)
-                if longer.outputs == outputs and _kept_as(longer, axis) == wanted:
+                rule = longer.axes if longer.outputs == outputs else None
+                if rule and set(rule.having(axis)) == wanted:
                     return _Passage(longer, axes, axis)
         return None
 
@@ -130,16 +131,6 @@ class _Stretching:
         return Spec(shape, spec.dtype, weak=spec.weak)
 
 
-def _kept_as(call: Call, output_axis: int) -> set[tuple[int, int]]:
-    """The inputs' positions and axes."""
-    return {
-        (at, axis)
-        for at, fates in enumerate(call.axes.inputs if call.axes else ())
-        for axis, fate in enumerate(fates)
-        if fate == output_axis
-    }
-
-
 def _companions(call: Call, axes: Mapping[int, int]) -> dict[int, int]:
     """The axes of shared inputs that run beside the followed one, as a table of positions does.
 
@@ -148,5 +139,5 @@ def _companions(call: Call, axes: Mapping[int, int]) -> dict[int, int]:
     assert call.axes is not None
     first, axis = next(iter(axes.items()))
     fate = call.axes.inputs[first][axis]
-    beside = _kept_as(call, fate) if isinstance(fate, int) else ()
+    beside = call.axes.having(fate) if isinstance(fate, int) else ()
     return {at: axis for at, axis in beside if at not in axes and call[at].size <= call.out.size}

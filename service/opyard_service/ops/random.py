@@ -80,7 +80,8 @@ def _float(dtype: DType | None) -> DType:
 
 
 def _bits(seed: Array, shape: Shape, stream: int) -> Any:
-    """The positions are a sum of one table for each axis, so fused code keeps none in memory."""
+    """The counters are a sum of one table for each axis, so fused code keeps none in memory. They
+    start from the key, or draws of one shape would share them, and so store them."""
     if not math.prod(shape):
         return xp.zeros(shape, _UINT64)
     tables = [
@@ -89,8 +90,8 @@ def _bits(seed: Array, shape: Shape, stream: int) -> Any:
         )
         for axis, length in enumerate(shape)
     ]
-    counter = functools.reduce(xp.add, tables) if tables else 0
-    return xp.threefry(xp.threefry(seed, np.uint64(stream)), counter)
+    key = xp.threefry(seed, np.uint64(stream))
+    return xp.threefry(key, functools.reduce(xp.add, tables, key))
 
 
 def _fractions(bits: Any, dtype: DType) -> Any:

@@ -42,6 +42,8 @@ class Node:
     """In a plan for a GPU: it runs on the CPU."""
     label: str | None = None
     """The node of a model that this one comes from, if `origin` calls one."""
+    tick: int | None = None
+    """The micro-batch that it runs for, if it runs for just one."""
 
     @property
     def reads(self) -> Iterator[Value]:
@@ -56,7 +58,9 @@ class Node:
         if replacements.keys().isdisjoint(self.inputs):
             return self
         inputs = [value and replacements.get(value, value) for value in self.inputs]
-        return Node(self.origin, self.call, inputs, self.outputs, self.on_host, self.label)
+        return Node(
+            self.origin, self.call, inputs, self.outputs, self.on_host, self.label, self.tick
+        )
 
 
 @dataclass(frozen=True)

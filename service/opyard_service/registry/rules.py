@@ -35,6 +35,11 @@ class AxisRule:
     linear: tuple[tuple[int, ...], ...] = ()
     """Groups of inputs in which the op is linear while the others stay fixed."""
 
+    def having(self, fate: Fate) -> list[tuple[int, int]]:
+        """The positions of the inputs that have an axis with this fate, each with that axis."""
+        axes = ((at, *each) for at, fates in enumerate(self.inputs) for each in enumerate(fates))
+        return [(at, axis) for at, axis, its in axes if its == fate]
+
 
 def broadcast_fates(spec: Spec | None, shape: tuple[int, ...]) -> tuple[Fate, ...]:
     """The fates of an input that NumPy broadcasts to `shape`."""

@@ -1,0 +1,49 @@
+"""The ops that change how often a value is produced: once a call, or once for each micro-batch."""
+
+from typing import Any
+
+from opyard._dtypes import NDArray
+from opyard._spec import Spec
+from opyard_service.ops.common import BUILTINS, broadcast_axes
+from opyard_service.ops.joins import concat
+from opyard_service.ops.views import view
+from opyard_service.registry.call import Call
+from opyard_service.registry.rules import LoopRule
+from opyard_service.registry.signatures import Axis, Internal
+
+
+@view(internal=True)
+def unpack(x: NDArray, axis: Axis, start: int, stop: int) -> NDArray:
+    """One micro-batch's part of `x`."""
+    return x[(*[slice(None)] * axis, slice(start, stop))]
+
+
+@view(internal=True)
+def repeat(x: NDArray) -> NDArray:
+    """All of `x`, for each micro-batch."""
+    return x
+
+
+pack = BUILTINS.op(
+    "pack",
+    doc="The micro-batches' parts, joined.",
+    internal=True,
+    non_contiguous=True,
+    reference_kernel=concat.reference_kernel,
+)(concat.infer)
+
+
+@BUILTINS.op(internal=True, non_contiguous=True, axis_rule=broadcast_axes)
+def acc(total: Spec, part: Spec, by: Internal) -> Spec:
+    """The total so far and one more micro-batch's part, combined by the elementwise op `by`."""
+    return total
+
+
+@acc.reference
+def acc_reference(xp: Any, total: Any, part: Any, *, out: Any, by: Any) -> None:
+    by.reference_kernel(xp, total, part, out=out)
+
+
+@acc.loop
+def acc_loop(call: Call) -> LoopRule | None:
+    return Call(call.attrs["by"], call.inputs, {}).loop
