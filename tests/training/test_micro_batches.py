@@ -132,6 +132,13 @@ def with_dropout(ops, weights, x):
     return ((x @ weights[0] * kept + ops.random_normal(3, x.shape, stream=1)) ** 2).mean()
 
 
+def recurrent(ops, weights, x):
+    state = np.zeros_like(x[:, 0])
+    for step in range(x.shape[1]):
+        state = np.tanh(x[:, step] + state @ weights[0].T)
+    return (state**2).mean() + 0.1 * (weights[0] ** 2).sum()
+
+
 def penalised_gradient(ops, weights, x):
     return (opyard.grad(lambda x: np.tanh(x @ weights[0]).sum())(x) ** 2).mean()
 
@@ -144,7 +151,7 @@ def penalised_gradient(ops, weights, x):
         (convolutions, [(3, 2, 3, 3), (3,), (12, 1)], RNG.standard_normal((ROWS, 2, 4, 4))),
         *[
             (each, [(4, 4)], RNG.standard_normal((ROWS, 5, 4)))
-            for each in (time_major, with_dropout, penalised_gradient)
+            for each in (time_major, with_dropout, recurrent, penalised_gradient)
         ],
     ],
     ids=lambda each: getattr(each, "__name__", ""),
@@ -153,6 +160,12 @@ def test_a_model_has_the_gradients_of_its_whole_batch(plain, loss, shapes, x, pi
     function = opyard.value_and_grad(lambda weights, x: loss(plain.ops, weights, x))
     weights = [np.random.default_rng(1).standard_normal(shape) for shape in shapes]
     assert_close(cut(plain, function, pieces, 1)(weights, x), plain.jit(function)(weights, x))
+
+
+def test_a_weight_that_is_used_many_times_has_one_total(plain):
+    gradient = opyard.grad(lambda weights, x: recurrent(plain.ops, weights, x))
+    plan = cut(plain, gradient, 3, 1).explain([np.eye(4)], Spec((ROWS, 20, 4), "float64"))
+    assert ops_of(plan).count("acc") == 2
 
 
 @pytest.mark.parametrize("mask", [Y > 0, 0.5 * Y], ids=["bools", "weights"])
@@ -168,6 +181,7 @@ KEPT_APART = {
     "metrics": lambda x: [x.max(), x.min(axis=0), (x > 1).any(axis=0), (x > -9).all()],
     "a count": lambda x: (x.argmax(axis=1) == Y).sum(),
     "what follows a sum": lambda x: np.sqrt((x * x).mean(axis=0)) / np.abs(x).max(),
+    "sums added up": lambda x: [a := X[0] + x.sum(axis=0), 1 + a + (x * x).sum(axis=0)[None] + a],
     "products over rows": lambda x: [x.T @ x, np.einsum("ij,ik,i->jk", x, x, 1.0 * Y)],
     "the batch moved": lambda x: [x.T, x, np.stack([x, -x]), x.T.reshape(-1), x.reshape(-1, 2)],
     "values beside the rows": lambda x: x + np.ones_like(x) * np.arange(ROWS)[:, None],

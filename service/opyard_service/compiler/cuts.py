@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from opyard._errors import Error
@@ -33,6 +33,9 @@ class Passage(NamedTuple):
     output: Cut | None
     combined_by: str = "add"
     """Where the output has no rows, the elementwise op that makes it from the pieces' outputs."""
+    partials: Sequence[int] = ()
+    """The inputs that are sums over the rows, of which each piece brings its share. Any other is
+    added by the first piece alone."""
 
 
 class Cutter:
@@ -71,7 +74,15 @@ class Cutter:
         is_even = not call.given or call.op.view
         return self._passage(call, inputs, output) if inputs or is_even else None
 
-    def piece(self, spec: Spec, cut: Cut, size: int) -> Spec:
+    def of_partials(self, call: Call, partials: Sequence[int]) -> Passage | None:
+        """Parts of sums are added within each piece. So a weight that is used many times, as in a
+        recurrent network, has one total and not one for each use."""
+        adds = call.op.key == "add" and call[0] == call[1]
+        if not (partials and (adds or call.op.view)):
+            return None
+        return Passage(dict.fromkeys(self._sizes, call), {}, None, partials=partials)
+
+    def _piece(self, spec: Spec, cut: Cut, size: int) -> Spec:
         shape = list(spec.shape)
         shape[cut.axis] = shape[cut.axis] // self._rows * size
         return Spec(shape, spec.dtype, weak=spec.weak)
@@ -85,10 +96,10 @@ class Cutter:
         calls = {}
         for size in self._sizes:
             specs = [
-                self.piece(call[at], inputs[at], size) if at in inputs else spec
+                self._piece(call[at], inputs[at], size) if at in inputs else spec
                 for at, spec in enumerate(call.inputs)
             ]
-            outputs = tuple(self.piece(x, output, size) if output else x for x in call.outputs)
+            outputs = tuple(self._piece(x, output, size) if output else x for x in call.outputs)
             with contextlib.suppress(Error):
                 if (smaller := self._resized(call, specs, outputs[0].shape)).outputs == outputs:
                     calls[size] = smaller

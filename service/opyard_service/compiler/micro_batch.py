@@ -91,7 +91,8 @@ class _Loop:
         self._tick: int | None = None
         self._origin: str | None = None
         self._span = range(0)
-        self._pieces: dict[tuple[Value, Cut], Value] = {}
+        self._pieces: dict[tuple[Value, Cut | None], Value] = {}
+        """This piece's rows of a value, or with no cut its share of a total."""
 
     def add_piece(self, start: int, stop: int) -> None:
         self._tick, self._span, self._pieces = next(self._ticks), range(start, stop), {}
@@ -111,25 +112,28 @@ class _Loop:
 
     def _add_node(self, node: Node, passage: Passage) -> None:
         self._origin, call = node.origin, passage.calls[len(self._span)]
-        inputs = [
-            value and self._entered(value, passage.inputs.get(at))
-            for at, value in enumerate(node.inputs)
-        ]
+        if self._tick and 0 < len(passage.partials) < len(node.inputs):
+            (partial,) = (value for at, value in enumerate(node.reads) if at in passage.partials)
+            self._pieces[node.outputs[0], None] = self._pieces[partial, None]
+            return
+        inputs = [v and self._input(v, passage, at) for at, v in enumerate(node.inputs)]
         pairs = zip(node.outputs, call.outputs, strict=True)
         outputs = [Value(f"{whole.name}[{self._tick}]", spec) for whole, spec in pairs]
         self.nodes.append(replace(node, call=call, inputs=inputs, outputs=outputs, tick=self._tick))
         for whole, part in zip(node.outputs, outputs, strict=True):
-            if passage.output is None:
-                self._accumulate(whole, part, passage.combined_by)
-                continue
             self._pieces[whole, passage.output] = part
-            if whole in self._parts:
+            # What has just one partial input is computed again from that input's total.
+            if passage.output is None and len(passage.partials) != 1:
+                self._accumulate(whole, part, passage.combined_by)
+            elif whole in self._parts:
                 # A view would keep all that it is a view of, until the last piece is done.
                 kept = self._add("copy", f"{part.name}.copy", [part]) if call.op.view else part
                 self._parts[whole].append(kept)
 
-    def _entered(self, value: Value, cut: Cut | None) -> Value:
-        if cut is None:
+    def _input(self, value: Value, passage: Passage, at: int) -> Value:
+        if at in passage.partials:
+            return self._pieces[value, None]
+        if (cut := passage.inputs.get(at)) is None:
             if value.constant is None and value not in self._repeated:
                 self._repeated[value] = self._add("repeat", f"{value.name}[:]", [value])
             return self._repeated.get(value, value)

@@ -36,24 +36,36 @@ class _Walk:
         self.passages: dict[Node, Passage] = {}
         self._late: dict[Value, Node] = {}
         """With the node that makes each."""
+        self._partials: set[Value] = set()
+        """The late values that are sums of one part from each micro-batch."""
         self._labels = {x for x in batch if x is not batch[0] or kind_of(x.spec.dtype) in "biu"}
         """Labels, masks and what comes from them alone: values that are cheap to hold whole."""
 
     def add(self, node: Node) -> None:
         given = {at: self.cuts[v] for at, v in enumerate(node.inputs) if v and v in self.cuts}
         late = [value for value in node.reads if value in self._late]
-        if not given:
-            self._late.update(dict.fromkeys(node.outputs if late else (), node))
-            return
-        self._make_early(late)
+        if given:
+            self._make_early(late)
+            self._add_with_rows(node, given)
+        elif late:
+            partials = [at for at, value in enumerate(node.inputs) if value in self._partials]
+            in_time = self._partials.issuperset(late)
+            self._add_late(node, self._cutter.of_partials(node.call, partials) if in_time else None)
+
+    def _add_late(self, node: Node, passage: Passage | None) -> None:
+        self._late.update(dict.fromkeys(node.outputs, node))
+        if passage:
+            self.passages[node] = passage
+            self._partials.update(node.outputs if passage.combined_by == "add" else ())
+
+    def _add_with_rows(self, node: Node, given: Mapping[int, Cut]) -> None:
         passage = self._cutter.forwards(node.call, given)
         if passage is None:
-            why = "mixes the batch's rows" if node.call.axes else "has no axis rule"
-            raise _refusal(node, why)
-        self.passages[node] = passage
+            raise _refusal(node, "mixes the batch's rows" if node.call.axes else "has no axis rule")
         if passage.output is None:
-            self._late.update(dict.fromkeys(node.outputs, node))
+            self._add_late(node, passage)
             return
+        self.passages[node] = passage
         self.cuts.update(dict.fromkeys(node.outputs, passage.output))
         grows = all(value.spec.size < node.call.out.size for value in node.reads)
         if self._reads_only_labels(node) and not grows:
@@ -65,11 +77,9 @@ class _Walk:
         while values:
             if (node := self._late.pop(values.pop(), None)) is None:
                 continue
-            if node not in self.passages:
+            if self.cuts.keys().isdisjoint(node.reads):
                 values += node.reads
-            elif node.call.out.size == 1 and self._reads_only_labels(node):
-                del self.passages[node]
-            else:
+            elif node.call.out.size != 1 or not self._reads_only_labels(node):
                 raise _refusal(node, "mixes the batch's rows, and rows then depend on its result")
 
     def _reads_only_labels(self, node: Node) -> bool:

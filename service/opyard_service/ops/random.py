@@ -22,7 +22,7 @@ from opyard_service.registry.signatures import Dims
 STREAMS = 2**63
 """A draw that needs more than 64 bits takes the rest from its stream plus this."""
 
-_UINT32, _UINT64 = np.dtype("uint32"), np.dtype("uint64")
+_INT32, _UINT32, _UINT64 = map(np.dtype, ("int32", "uint32", "uint64"))
 _LOW_WORD = 2**32 - 1
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA
@@ -97,7 +97,7 @@ def _bits(seed: Array, shape: Shape, stream: int) -> Any:
 def _fractions(bits: Any, dtype: DType) -> Any:
     """As many leading bits as the dtype holds exactly, so that none rounds up to 1."""
     kept = _PRECISION[name_of(dtype)]
-    whole, wide = (INT64, FLOAT64) if dtype == FLOAT64 else (np.int32, FLOAT32)
+    whole, wide = (INT64, FLOAT64) if dtype == FLOAT64 else (_INT32, FLOAT32)
     return cast(cast(cast(bits >> 64 - kept, whole), wide) * 2.0**-kept, dtype)
 
 
