@@ -274,3 +274,34 @@ def test_planning_ten_times_the_layers_is_at_most_twelve_times_the_work(data_dir
     finally:
         threading.setprofile(None)
     assert 5 * small < large <= 12 * small
+
+
+ROW_BY_ROW = {
+    "take": lambda f, h, w, ids: f.take(w, ids, axis=1).swapaxes(0, 1),
+    "take_along_axis": lambda f, h, w, ids: f.take_along_axis(w[None], ids) + f.sort(h),
+    "gather_nd": lambda f, h, w, ids: f.gather_nd(h, ids[..., :1], batch_dims=1),
+    "scatter": lambda f, h, w, ids: f.scatter_along_axis(h, ids, h * h),
+    "pools": lambda f, h, w, ids: f.max_pool(f.avg_pool(h, 2, padding=1), 2),
+    "pad": lambda f, h, w, ids: f.pad(h, (0, 0, 1, 1, 2, 0), "reflect"),
+    "products": lambda f, h, w, ids: h.cumprod(1).cumsum(2).prod(1),
+}
+
+
+@pytest.mark.parametrize("name", ROW_BY_ROW)
+def test_a_backward_pass_keeps_rows_apart_where_the_forward_one_does(plain, name):
+    def step(x, ids, w):
+        return grad(lambda w: np.mean(ROW_BY_ROW[name](plain.ops, x @ w, w, ids) ** 2))(w)
+
+    rng = np.random.default_rng(0)
+    args = rng.random((6, 4, 4)), rng.integers(0, 4, (6, 4, 4)), rng.random((4, 4))
+    cut = plain.jit(step, micro_batches=2, batch_args=(0, 1))
+    assert_allclose(cut(*args), plain.jit(step)(*args), 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("node", "x", "expected"),
+    [("Elu(x)", [-1000, 1000], [0, 1]), ("ReduceL2(x)", [0, 0], [0, 0])],
+)
+def test_the_gradient_of_a_model_is_finite_at_extremes(plain, node, x, expected):
+    op = load(plain, model(f"(float[2] x) => (y) {{ y = {node} }}"))
+    assert_array_equal(gradient_of_sum(plain, op, np.float32(x))[0], expected)

@@ -90,7 +90,7 @@ def pad_axes(call: Call) -> AxisRule:
 def pad_gradient(g: Array, out: Array, x: Array, *, pad_width: Dims, mode: str, **_: Any) -> Any:
     sides = _sides(pad_width, x.ndim)
     if mode == "constant":
-        return g[tuple(slice(at, at + n) for (at, _), n in zip(sides, x.shape, strict=True))]
+        return g[tuple(slice(before or None, -after or None) for before, after in sides)]
     g = cast(g, widened(g.dtype))
     for axis, (before, after) in enumerate(sides):
         if before or after:

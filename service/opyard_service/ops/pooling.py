@@ -147,16 +147,31 @@ def max_pool_by_axes(
 def at_maxima(x: Any, numbers: Any, windows: Sequence[Window]) -> Any:
     """The element of `numbers` that lies where each window of `x` first has its maximum."""
     for axis, window in reversed(list(enumerate(windows, 2))):
-        # A tap in the padding reads the window's nearest element again, so it never wins.
-        first, stop = inner_taps(window)
-        taps = xp.minimum(xp.maximum(xp.arange(window.size), first[:, None]), stop[:, None] - 1)
-        places = xp.clip(
-            taps * window.dilation + window_starts(window)[:, None], 0, window.length - 1
+        is_plain = (
+            window.size <= MAX_UNROLLED and not window.before and window.reach <= window.length
         )
-        rows = [taken_rows(each, axis, places) for each in (x, numbers)]
-        best = xp.argmax(rows[0], axis=-1, keepdims=True)
-        x, numbers = (xp.take_along_axis(each, best, axis=-1)[..., 0] for each in rows)
+        x, numbers = (_by_slices if is_plain else _by_rows)(x, numbers, axis, window)
     return numbers
+
+
+def _by_slices(x: Any, numbers: Any, axis: int, window: Window) -> list[Any]:
+    """For short windows that meet no padding. This fuses, and is several times as fast."""
+    keys = ((*[slice(None)] * axis, window.tap(at)) for at in range(window.size))
+    best, *later = ([x[key], numbers[key]] for key in keys)
+    for tap in later:
+        stays = (tap[0] <= best[0]) | xp.isnan(best[0])
+        best = [xp.where(stays, *pair) for pair in zip(best, tap, strict=True)]
+    return best
+
+
+def _by_rows(x: Any, numbers: Any, axis: int, window: Window) -> list[Any]:
+    # A tap in the padding reads the window's nearest element again, so it never wins.
+    first, stop = inner_taps(window)
+    taps = xp.minimum(xp.maximum(xp.arange(window.size), first[:, None]), stop[:, None] - 1)
+    places = xp.clip(taps * window.dilation + window_starts(window)[:, None], 0, window.length - 1)
+    rows = [taken_rows(each, axis, places) for each in (x, numbers)]
+    best = xp.argmax(rows[0], axis=-1, keepdims=True)
+    return [xp.take_along_axis(each, best, axis=-1)[..., 0] for each in rows]
 
 
 @max_pool.gradient

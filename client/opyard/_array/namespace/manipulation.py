@@ -41,7 +41,7 @@ def moveaxis(x: Any, source: Any, destination: Any, /) -> Any:
 
 
 @MAIN.function
-def expand_dims(x: Any, /, axis: Any = 0) -> Any:
+def expand_dims(x: Any, /, axis: Any) -> Any:
     """A view with new axes of length 1."""
     return xp.expand_dims(x, axis)
 
@@ -56,7 +56,7 @@ def squeeze(x: Any, /, axis: Any) -> Any:
 def flip(x: Any, /, *, axis: Any = None) -> Any:
     """A view that is reversed along these axes, or along all."""
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
-    return x[tuple(slice(None, None, -1 if each in axes else 1) for each in range(x.ndim))]
+    return x[tuple(slice(None, None, -1 if each in axes else None) for each in range(x.ndim))]
 
 
 @MAIN.function

@@ -155,7 +155,8 @@ def softplus(x: Array) -> Any:
 
 @in_wide_floats
 def _exponential_below_zero(x: Array, alpha: float, width: float = 1, scale: float = 1) -> Any:
-    return scale * xp.where(x < 0, alpha * xp.expm1(x / width), x)
+    """An overflow in the branch that is not taken would make the gradient NaN."""
+    return scale * xp.where(x < 0, alpha * xp.expm1(xp.minimum(x, 0) / width), x)
 
 
 @adapts("Elu")

@@ -22,7 +22,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
     "sigmoid": (xp.sigmoid, ()),
     "softsign": (lambda x: x / (1 + abs(x)), ()),
     "softplus": (lambda x: xp.logaddexp(x, 0), ()),
-    "elu": (lambda x, a: xp.where(x < 0, a * xp.expm1(x), x), (1.0,)),
+    "elu": (lambda x, a: xp.where(x < 0, a * xp.expm1(xp.minimum(x, 0)), x), (1.0,)),
     "leakyrelu": (lambda x, a: xp.where(x < 0, a * x, x), (0.01,)),
     "thresholdedrelu": (lambda x, a: xp.where(x > a, x, 0), (1.0,)),
     "affine": (lambda x, a, b: a * x + b, (1.0, 0.0)),

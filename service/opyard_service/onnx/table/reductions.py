@@ -68,7 +68,7 @@ _reduction("ReduceMin", _extreme("min"), "min")
 _reduction("ReduceSumSquare", _sum_of_squares)
 _reduction("ReduceLogSumExp", log_sum_exp)
 _reduction("ReduceL1", lambda x, **over: xp.sum(abs(x), **over))
-_reduction("ReduceL2", lambda x, **over: xp.sqrt(_sum_of_squares(_floats(x), **over)))
+_reduction("ReduceL2", lambda x, **over: xp.vector_norm(_floats(x), **over))
 _reduction("ReduceLogSum", lambda x, **over: xp.log(xp.sum(_floats(x), **over)))
 
 
