@@ -179,3 +179,13 @@ def test_a_bad_key_is_an_index_error(run, key):
 def test_an_index_past_its_own_axis_is_an_error_though_the_flat_position_exists(run):
     with pytest.raises(IndexError):
         run(lambda x, i: x[0 * i, i], X, np.array([3]))
+
+
+def test_picking_one_of_each_row_wraps_and_checks_its_indices(yard):
+    x, picks = np.arange(12.0).reshape(4, 3), np.array([2, -1, 0, -3])
+    resident = yard.put(x)
+    for rows in (np.arange(4), np.arange(4)[::-1], np.arange(4)[:, None]):
+        for given in (picks, yard.put(picks)):
+            np.testing.assert_array_equal(resident[rows, given].numpy(), x[rows, picks])
+    with pytest.raises(IndexError):
+        resident[np.arange(4), picks + 1]

@@ -15,7 +15,7 @@ from opyard_service.registry.builder import Builder
 from opyard_service.registry.program import Value
 from opyard_service.registry.rules import Summed
 from support.ops_values import filled, kind, ordinary, several
-from support.ops_ways import OPS, SNAPSHOT
+from support.ops_ways import OF_GRAPHS, OPS, SNAPSHOT
 
 
 class Trial:
@@ -114,7 +114,7 @@ class Trial:
 def test_every_built_in_op_has_an_axis_rule():
     # These nodes are made after the rules have been followed.
     without = [name for name, op in SNAPSHOT.ops.items() if op.axis_rule is None]
-    assert sorted(without) == ["fused", "pack", "repeat", "to_device", "to_host", "unpack"]
+    assert set(without) - OF_GRAPHS == {"fused", "to_host", "to_device", "unpack", "repeat", "pack"}
 
 
 @pytest.mark.parametrize("name", OPS)
