@@ -264,8 +264,10 @@ def pow_gradient(g: Array, out: Array, x1: Array, x2: Array) -> Any:
 
     @on_wide_floats
     def both(g: Array, out: Array, x1: Array, x2: Array) -> Any:
+        if exponent in (0, 1):
+            return g if exponent else None, None
         if exponent is not None:
-            return (g * (exponent * x1 ** (exponent - 1)) if exponent else None), None
+            return g * (exponent * (x1 if exponent == 2 else x1 ** (exponent - 1))), None
         # 0 ** x2 and x1 ** 0 are flat, where the formulas would give 0 times an infinity.
         lowered = xp.where((x1 == 0) & (x2 == 0), 1, x2 - 1)
         base = xp.where((x1 == 0) & (x2 >= 0), 1, x1)
