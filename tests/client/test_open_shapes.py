@@ -80,6 +80,27 @@ def test_a_traced_function_cannot_read_such_a_shape(unfused, function):
         unfused.jit(function)(X)
 
 
+def test_numbers_views_and_pins_hold_across_segments(yard, unfused, assert_same):
+    def function(x, rate):
+        half, flipped = rate / 2, x.T[::-1]
+        return flipped[flipped > 0] * half, flipped, x[0] * half
+
+    x = X.astype(np.float32)
+    assert_same(unfused.jit(function)(x, 3.0), function(x, 3.0))
+    pinned = yard.using(kernel=yard.kernels("nonzero", device=yard.put(x).device)[0].name)
+    assert_same(pinned.ops.nonzero(x > 0), np.nonzero(x > 0))
+
+
+def test_an_ops_body_and_micro_batches_refuse_such_a_shape(unfused):
+    def total(x):
+        return x[x > 0].sum()
+
+    with pytest.raises(opyard.Rejected, match="depends on data"):
+        unfused.jit(total, micro_batches=3, batch_args=(0,))(X)
+    with pytest.raises(opyard.Error, match="depends on data"):
+        unfused.register_op("open.count", body=lambda x: unfused.ops.unique_all(x)[0])(X)
+
+
 def test_each_node_runs_once_and_a_profile_has_every_segment(unfused):
     with unfused.profile() as steps:
         unfused.jit(lambda x: (y := np.exp(x))[y > 1].sum() + y)(X)

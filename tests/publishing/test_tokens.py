@@ -34,10 +34,12 @@ ALLOWS = {
     "run": {
         *("POST /v1/ops/{op}/run", "POST /v1/graphs/{id}/run"),
         *("POST /v1/tensors", "GET /v1/tensors/{id}", "GET /v1/arrays/{name}"),
+        "POST /v1/tensors/{id}/wait",
     },
     "write": {
         *("PUT /v1/ops/{op}", "DELETE /v1/ops/{op}", "POST /v1/ops/{op}/rollback"),
         *("PUT /v1/arrays/{name}", "DELETE /v1/arrays/{name}", "POST /v1/tensors"),
+        "PUT /v1/models/{op}",
     },
     "kernel": {
         *(f"PUT {KERNEL}", f"DELETE {KERNEL}"),
@@ -124,7 +126,8 @@ def test_a_scope_allows_its_routes_and_no_others(enter, scope):
 def test_every_write_keeps_to_the_tokens_namespaces(enter):
     door = enter("write", "kernel", namespaces=["team", "lab.ann"])
     for route in WRITES:
-        body = {"source": ""} if route == f"PUT {KERNEL}" else {}
+        required = {f"PUT {KERNEL}": {"source": ""}, "PUT /v1/models/{op}": {"model": ""}}
+        body = required.get(route, {})
         for name in ("team.x", "team.a.b", "team.x@1", "lab.ann.x"):
             assert refusal(door, route, name, **body) == "", (route, name)
         for name in ("add", "team", "team2.x", "Team.x", "lab.x", "lab.ann", "other.team.x"):
@@ -204,6 +207,7 @@ def test_no_token_can_read_anothers_array(enter, scopes):
     run(ann, "abs", theirs)
     requests = [
         (f"GET /v1/tensors/{id}", {}),
+        (f"POST /v1/tensors/{id}/wait", {}),
         ("POST /v1/tensors", theirs),
         ("PUT /v1/arrays/team.copy", theirs),
         ("PUT /v1/ops/team.captures", {"body": {"nodes": nodes}}),

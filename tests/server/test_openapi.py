@@ -119,6 +119,7 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
     put = call("POST /v1/tensors", {**tensor("complex64", [[1, "NaN"]], [1]), "lease": "mine"})
     call("GET /v1/tensors")
     call("GET /v1/tensors/{id}", id=put["id"])
+    call("POST /v1/tensors/{id}/wait", {}, id=put["id"])
     nodes = graph_of("exp", ref("x"))
     graph = call("POST /v1/graphs", {"nodes": nodes})["id"]
     call("POST /v1/infer", {"graph": {"nodes": nodes}, "args": [1.5]})
