@@ -10,7 +10,17 @@ from benchmarks.method import Bench
 from benchmarks.peak import PeakMeter
 from opyard_service.devices.cpu.machine import usable_cores
 
-SUITES = ("wire", "fused", "kernels", "encoder", "batching", "training", "footprint", "gpu")
+SUITES = (
+    "wire",
+    "fused",
+    "kernels",
+    "encoder",
+    "batching",
+    "training",
+    "estimators",
+    "footprint",
+    "gpu",
+)
 
 parser = argparse.ArgumentParser("python -m benchmarks", description="Time opyard and its peers.")
 parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES)
@@ -19,6 +29,7 @@ args = parser.parse_args()
 
 for name in [name for name in os.environ if name.startswith("OPYARD_")]:
     del os.environ[name]
+os.environ["SCIPY_ARRAY_API"] = "1"  # for scikit-learn, before any suite imports SciPy
 
 with tempfile.TemporaryDirectory() as folder:
     bench = Bench(Path(folder), PeakMeter(Path(folder), usable_cores()))

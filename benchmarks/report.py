@@ -66,8 +66,8 @@ def _machine(bench: Bench) -> str:
 
 
 def _comparison_row(row: Comparison) -> tuple[str, ...]:
-    # Against the floor, the question is how much slower we are.
-    if row.peer == "a bare socket":
+    # Against a floor, the question is how much slower we are.
+    if row.peer in ("a bare socket", "scikit-learn on NumPy"):
         ratio, target = f"{1 / row.speedup:.2f}× its time", f"≤ {1 / row.least_speedup:g}"
     else:
         ratio, target = f"{row.speedup:.2f}× its speed", f"≥ {row.least_speedup:g}"

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opyard
-from support.ops_values import mapped, ordinary, several
+from opyard_service.ops.tall import tall_svd
+from support.ops_values import mapped, ordinary, several, wide
 
 INEXACT = ["float32", "float64", "complex64", "complex128"]
 MATRIX_ORDERS = ["fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf]
@@ -247,6 +248,38 @@ def test_large_matrices_take_the_routines_for_them(yard):
         return [*la.slogdet(x), la.solve(x, x[0]), la.pinv(stack[:, :, :9]), la.svdvals(stack)]
 
     assert_agree(function(yard.put(x), yard.put(stack)), function(x, stack))
+
+
+def tall_table(dtype, condition, scale=1.0):
+    rng = np.random.default_rng(0)
+    left, right = (la.qr(rng.standard_normal(shape)).Q for shape in ((9000, 30), (30, 30)))
+    return (left * np.geomspace(scale, scale / condition, 30) @ right).astype(dtype)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("dtype", "condition", "scale"),
+    [
+        *(("float64", condition, 1) for condition in (1, 10, 1e6, 1e9, 1e20)),
+        *(("float32", condition, 1) for condition in (10, 1e6, 1e20)),
+        *(("float64", 10, scale) for scale in (1e-160, 1e200)),
+    ],
+)
+def test_the_svd_of_a_tall_table_loses_no_digits(yard, dtype, condition, scale):
+    x = tall_table(dtype, condition, scale)
+    u, values, vh = (wide(each.numpy()) for each in la.svd(yard.put(x), full_matrices=False))
+    allowed = 32 * np.finfo(dtype).eps
+    np.testing.assert_allclose(values, la.svdvals(wide(x)), rtol=0, atol=allowed * scale)
+    np.testing.assert_allclose(u * values @ vh, x, rtol=0, atol=allowed * scale)
+    np.testing.assert_allclose([u.T @ u, vh @ vh.T], [np.eye(30)] * 2, rtol=0, atol=allowed)
+
+
+def test_the_svd_of_a_tall_table_has_numpys_signs():
+    x = tall_table("float64", 10)
+    found = np.empty_like(x), np.empty(30), np.empty((30, 30))
+    assert tall_svd(np, x, found)
+    for ours, theirs in zip(found, la.svd(x, full_matrices=False), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-12)
 
 
 def test_the_gradient_of_eigenvalues_exists_where_they_are_equal(yard):

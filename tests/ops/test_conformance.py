@@ -11,7 +11,8 @@ from support.ops_values import DTYPES, filled, kind, ordinary, several
 from support.ops_ways import OF_GRAPHS, OPS, SNAPSHOT, run
 from support.oracles import ORACLES
 
-COMPILED = (LOOPS, PRODUCT, "fused")
+GENERATED = (LOOPS, PRODUCT, "columns")
+COMPILED = (*GENERATED, "fused")
 MIDDLE_WIDTHS = ("int16", "int32", "uint16", "uint32")
 IN_EVERY_LAYOUT = ("add", "less", "atan2", "abs", "exp")
 ALIKE_FOR_EVERY_DTYPE = ("max_pool", "avg_pool", "resize", "group_norm", "einsum", "quantize")
@@ -43,7 +44,7 @@ def cases():
         taken = [dtype for dtype in DTYPES if is_taken(name, dtype)]
         quick = np.dtype("float32" if np.float32 in taken else "int32")
         for way in kernels_of(name) + ["fused", "unfused"] * (name in SNAPSHOT.expanders):
-            for dtype in taken:
+            for dtype in [quick] if way == "columns" else taken:
                 if kind(dtype) in {"packed": "f", "cublas": "fc", LOOPS: "biuf"}.get(way, "biufc"):
                     is_heavy = dtype != quick if way in COMPILED else dtype.name in MIDDLE_WIDTHS
                     marks = [pytest.mark.heavy] * is_heavy
@@ -81,7 +82,7 @@ def test_op_matches_its_oracle(yard, name, way, dtype):
             try:
                 actual = run(yard, way, name, *args, **kwargs)
             except opyard.NoKernel:
-                assert way in (LOOPS, PRODUCT), "only generated kernels may decline a call"
+                assert way in GENERATED, "only generated kernels may decline a call"
                 break
             oracle.check(actual, args, kwargs, note=f"sample {number}, {fill.__name__} values:")
             checked += 1

@@ -64,7 +64,7 @@ def _split_and_scored(x, y):
 
 
 def _mixture(covariance_type):
-    options = {"init_params": "random", "max_iter": 3, "random_state": 0}
+    options = {"init_params": "random", "max_iter": 2, "random_state": 0}
     return _fitted(mixture.GaussianMixture(3, covariance_type=covariance_type, **options))
 
 

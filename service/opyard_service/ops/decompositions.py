@@ -22,6 +22,7 @@ from opyard_service.ops.matrices import (
     real_dtype,
     square_matrices,
 )
+from opyard_service.ops.tall import tall_svd
 from opyard_service.registry.op import Sample, sample
 
 
@@ -121,8 +122,9 @@ def svd(x: Spec, *, full_matrices: bool = True) -> tuple[Spec, Spec, Spec]:
 
 @svd.reference
 def svd_reference(xp: Any, x: Any, *, out: Any, full_matrices: bool) -> None:
-    with _converging(xp, x, "SVD"):
-        deliver(xp.linalg.svd(x, full_matrices=full_matrices), out)
+    if full_matrices or not tall_svd(xp, x, out):
+        with _converging(xp, x, "SVD"):
+            deliver(xp.linalg.svd(x, full_matrices=full_matrices), out)
 
 
 @svd.gradient

@@ -86,6 +86,11 @@ def samples_with_several_axes(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((3, 4, 19), dtype), axis=(0, -1))
 
 
+def _sum_samples(dtype: DType) -> Iterator[Sample]:
+    yield from samples_with_several_axes(dtype)
+    yield sample(Spec((7, 19), dtype), axis=0)
+
+
 def reduction(
     *, fold: str | None = None, linear: bool = False, **rules: Any
 ) -> Callable[[Callable[..., Any]], Op]:
@@ -200,7 +205,7 @@ _EXTREME: dict[str, Any] = {"gradient_rule": extreme_gradient}
 _ONE_AXIS: dict[str, Any] = {"sample_rule": samples_with_one_axis}
 
 for _name, _infer, _doc, _rules in (
-    ("sum", _accumulated, "The sum.", _ADDING),
+    ("sum", _accumulated, "The sum.", {**_ADDING, "sample_rule": _sum_samples}),
     ("prod", _accumulated, "The product.", {**_ACCUMULATING, "gradient_rule": _prod_gradient}),
     ("max", extreme, "The largest element. NaN wins.", {**_EXTREME, "fold": "max"}),
     ("min", extreme, "The smallest element. NaN wins.", {**_EXTREME, "fold": "min"}),

@@ -141,12 +141,8 @@ for _module, _names in (
     (products, "matmul matrix_transpose tensordot vecdot"),
 ):
     FUNCTIONS.update({getattr(np.linalg, name): getattr(_module, name) for name in _names.split()})
-FUNCTIONS.update(
-    {
-        np.linalg.eigh: lambda a, UPLO="L": linalg.eigh(_as_lower(a, UPLO)),
-        np.linalg.eigvalsh: lambda a, UPLO="L": linalg.eigvalsh(_as_lower(a, UPLO)),
-        np.linalg.matrix_power: lambda a, n: linalg.matrix_power(a, n),
-        np.linalg.solve: lambda a, b: linalg.solve(a, b),
-        np.cross: lambda a, b, axis=-1: linalg.cross(a, b, axis=axis),
-    }
-)
+FUNCTIONS[np.linalg.eigh] = lambda a, UPLO="L": linalg.eigh(_as_lower(a, UPLO))
+FUNCTIONS[np.linalg.eigvalsh] = lambda a, UPLO="L": linalg.eigvalsh(_as_lower(a, UPLO))
+FUNCTIONS[np.linalg.matrix_power] = lambda a, n: linalg.matrix_power(a, n)
+FUNCTIONS[np.linalg.solve] = lambda a, b: linalg.solve(a, b)
+FUNCTIONS[np.cross] = lambda a, b, axis=-1: linalg.cross(a, b, axis=axis)

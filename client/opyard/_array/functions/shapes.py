@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
 from opyard._array.lenses import RAVEL
 from opyard._array.namespace import manipulation
-from opyard._array.symbol import as_array, detached, with_lens, xp
+from opyard._array.symbol import Symbol, as_array, detached, lineage, with_lens, xp
 from opyard._errors import InvalidType, InvalidValue
 
 
@@ -98,6 +98,11 @@ def _diag(v: Any, k: int = 0) -> Any:
     row = _pad(v, (max(k, 0), max(-k, 0)))
     diagonal = v.__array_namespace__().eye(len(row), k=k, dtype=bool, device=v.device)
     return xp.where(diagonal, row, False)
+
+
+@implements(np.may_share_memory)
+def _may_share_memory(a: Any, b: Any, /) -> bool:
+    return isinstance(a, Symbol) and isinstance(b, Symbol) and lineage(a)[0] is lineage(b)[0]
 
 
 FUNCTIONS.update(

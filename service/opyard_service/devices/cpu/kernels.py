@@ -8,6 +8,7 @@ import numpy as np
 from opyard_service.codegen.c import render
 from opyard_service.codegen.nest import lower_to_loops
 from opyard_service.devices.cpu import blas, conv, matmul
+from opyard_service.devices.cpu.columns import OF_COLUMNS, column_sums
 from opyard_service.devices.views import view
 from opyard_service.registry.declarations import GENERATED, OPTIMIZED, Declaration, Library
 from opyard_service.registry.launch import Launch, Native, Site
@@ -16,8 +17,8 @@ from opyard_service.registry.op import Op
 # A small call by itself goes to NumPy, and waits for no compiler.
 _WORTH_COMPILING = "(size >= 65536 or not lone)"
 _WORTH_TILING = "(out.size * k >= 1048576 or not lone)"
-# Packing would copy a whole table to read it a few times. For x.T @ x, BLAS does half the work.
-_WORTH_PACKING = "(k < 16384 or k < 16 * max(m, n) or not lone)"
+# Packing would copy a long table to read it a few times. For x.T @ x, BLAS does half the work.
+_WORTH_PACKING = "((k < 16384 or k < 16 * max(m, n)) and (m < 16384 or n > 16) or not lone)"
 _ADDS_PER_NANOSECOND = 8
 _BYTES_PER_NANOSECOND = 16
 
@@ -39,6 +40,9 @@ def cpu_kernels(
     def loops(site: Site) -> Launch:
         return _loops(site, threads)
 
+    def columns(site: Site) -> Launch:
+        return column_sums(site, threads=threads)
+
     def packed(site: Site) -> Launch:
         build = conv.packed_conv if site.node.call.op.name == "conv" else matmul.packed_matmul
         return build(site, vector_bytes=vector_bytes, threads=threads)
@@ -54,6 +58,8 @@ def cpu_kernels(
             )
         if op.name == "fused":
             generated(op.name, when=_WORTH_COMPILING)(loops)
+        if op.name == "sum":
+            generated(op.name, when=f"{OF_COLUMNS} and {_WORTH_COMPILING}")(columns)
         if op.name == "matmul":
             tiled(op.name, when=f"{matmul.WHEN} and {_WORTH_TILING} and {_WORTH_PACKING}")(packed)
         if op.name == "conv":
