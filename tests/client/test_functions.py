@@ -78,6 +78,7 @@ EXPRESSIONS = """
     np.diff(n, prepend=0), np.diff(x, 2, 1, append=X)
     np.searchsorted(n[0], n, sorter=N[0].argsort())
     np.isin(n, [1, 7, 19]), np.isin(N, n[0], invert=True), np.isin(x + 1j, x[0] + 1j), np.isin(n, 3)
+    np.isin(x * GAPS, x[0] * GAPS), np.isin(n.astype(np.uint64) + 2**62, N + np.int64(2**62))
     np.meshgrid(n[0], x[0, 0, :2], [1, 2, 3]), np.meshgrid(n[0], n[1], indexing="ij")
     np.bincount(N[0] % 5, x[0, 0]), np.bincount(N[0] % 3, n[0], minlength=9)
     np.stack([x.sum(), 1.0]), np.tril(n[0]), np.triu(n[0], 1)

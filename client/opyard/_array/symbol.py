@@ -130,6 +130,12 @@ def detached(symbol: Symbol, name: str) -> Any:
     return symbol
 
 
+def as_variable(symbol: Symbol) -> Any:
+    """For a new array that `+=` must change even if it has no axes."""
+    symbol._is_variable = True
+    return symbol
+
+
 def is_view(symbol: Symbol) -> bool:
     return bool(_aliasing_views(symbol))
 

@@ -160,12 +160,10 @@ class Caller:
         is_for_gpu = self.options.get("device", "cpu") != "cpu"
         return {**self.options, "suppose": True} if is_for_gpu else dict(self.options)
 
-    def create(self, op: str, args: Sequence[Any], device: str) -> Array:
+    def create(self, op: str, args: Sequence[Any], device: str) -> Any:
         """Call an op that takes no tensors, for a resident array."""
         there = Caller(self.connection, {**self.options, "device": device}, self.root)
-        array: Array = there.emit(op, args, {}, keep=True)
-        array._is_variable = True
-        return array
+        return there.emit(op, args, {}, keep=True)
 
     def put(self, array: NDArray, device: str | None) -> Array:
         return self.store({**encode_spec(Spec.of(array)), "data": array, "device": device})

@@ -9,7 +9,7 @@ from opyard._array.namespace.dtypes import converted, result_type
 from opyard._array.namespace.manipulation import broadcast_arrays
 from opyard._array.namespace.module import Namespace
 from opyard._array.namespace.tables import MAIN
-from opyard._array.symbol import Symbol, spec_of, xp
+from opyard._array.symbol import Symbol, as_variable, spec_of, xp
 from opyard._dtypes import FLOAT64, PYTHON_NUMBERS, as_dtype, as_ndarray, kind_of
 from opyard._errors import InvalidValue
 
@@ -29,8 +29,9 @@ def asarray(
     """An Array of `obj`. Anything but an Array of this client is copied."""
     if isinstance(obj, Symbol) and obj._backend.namespace == namespace:
         if spec_of(obj).weak:
-            return converted(obj, dtype or spec_of(obj).dtype, device, copy=None)
-        return converted(obj, dtype, device, copy=copy)
+            dtype, copy = dtype or spec_of(obj).dtype, True
+        result = converted(obj, dtype, device, copy=copy)
+        return result if result is obj else as_variable(result)
     if copy is False:
         raise InvalidValue("Data that is not on the server is copied, which copy=False forbids.")
     if (first := _first_array(obj)) is not None:
@@ -73,7 +74,7 @@ def full(
     if type(fill_value) in PYTHON_NUMBERS:
         return namespace._create("full", shape, fill_value, dtype, device=device)
     fill = asarray(namespace, fill_value, dtype=dtype, device=device)
-    return xp.copy(xp.broadcast_to(fill, shape))
+    return as_variable(xp.copy(xp.broadcast_to(fill, shape)))
 
 
 @MAIN.method
@@ -97,7 +98,7 @@ def empty(namespace: Namespace, shape: Any, *, dtype: Any = None, device: Device
 def full_beside(x: Any, shape: Any, fill_value: Any, dtype: Any, device: Device = None) -> Any:
     """`full`, which takes from `x` whatever is None."""
     if shape is None and device is None and type(fill_value) in PYTHON_NUMBERS:
-        return xp.full_like(x, fill_value, dtype=dtype)
+        return as_variable(xp.full_like(x, fill_value, dtype=dtype))
     shape, dtype = x.shape if shape is None else shape, x.dtype if dtype is None else dtype
     return full(x.__array_namespace__(), shape, fill_value, dtype=dtype, device=device or x.device)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from opyard import _dtypes
 from opyard._array.namespace.tables import MAIN
-from opyard._array.symbol import Symbol, promotable_of, spec_of, xp
+from opyard._array.symbol import promotable_of, xp
 from opyard._dtypes import DType, as_dtype, kind_of, name_of
 from opyard._errors import InvalidType, InvalidValue
 
@@ -44,13 +44,13 @@ class IntegerInfo(NamedTuple):
 
 
 def _dtype_of(value: Any) -> DType:
-    return as_dtype(value.dtype if isinstance(value, Symbol | np.ndarray | np.generic) else value)  # type: ignore[union-attr]
+    return as_dtype(value if isinstance(value, type) else getattr(value, "dtype", value))
 
 
 def converted(x: Any, dtype: Any, device: str | None, *, copy: bool | None) -> Any:
     """`x` in `dtype` and on `device`. A `copy` of None copies only if that is needed."""
     result = x if device is None else x.to_device(device)
-    if dtype is not None and (copy or spec_of(x).weak or x.dtype != as_dtype(dtype)):
+    if dtype is not None and (copy or x.dtype != as_dtype(dtype)):
         result = xp.astype(result, dtype)
     if copy is False and result is not x:
         raise InvalidValue("Another dtype or device needs a copy, which copy=False forbids.")

@@ -1,5 +1,6 @@
 """Functions of single elements. Most are the op of the same name."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from opyard._dtypes import kind_of
 
 _UNARY = """
     abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp expm1 floor isfinite
-    isinf isnan log log1p log2 log10 logical_not negative positive reciprocal round sign signbit
+    isinf isnan log log1p log2 log10 logical_not negative positive reciprocal round signbit
     sin sinh sqrt square tan tanh trunc
 """
 _BINARY = """
@@ -37,6 +38,14 @@ for _op in _UNARY.split():
     _declare(_op, is_unary=True)
 for _op in _BINARY.split():
     _declare(_op, is_unary=False)
+
+
+@MAIN.function
+def sign(x: Any, /) -> Any:
+    """-1, 0 or 1, or x / abs(x). Unlike in NumPy, a complex infinity has no direction."""
+    if kind_of(x.dtype) != "c":
+        return xp.sign(x)
+    return xp.where(xp.isfinite(x), xp.sign(x), complex(math.nan, math.nan))
 
 
 @MAIN.function

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 from opyard._array.namespace.tables import FFT, LINALG, MAIN
-from opyard._array.symbol import RECORDING, apply
+from opyard._array.symbol import RECORDING, apply, as_variable
 from opyard._dtypes import NAMES, NDArray, as_dtype
 
 REVISIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -61,12 +61,12 @@ class Namespace(types.ModuleType):
     def _create(self, op: str, *args: Any, device: str | None) -> Any:
         """Call an op that takes no tensors."""
         if self._home is None or RECORDING.get() is not None:
-            return apply(op, *args)
-        return self._home.create(op, args, device or self._home.default_device)
+            return as_variable(apply(op, *args))
+        return as_variable(self._home.create(op, args, device or self._home.default_device))
 
     def _put(self, array: NDArray, device: str | None) -> Any:
         if self._home is None or RECORDING.get() is not None:
-            return apply("copy", array)
+            return as_variable(apply("copy", array))
         return self._home.put(array, device or self._home.default_device)
 
 

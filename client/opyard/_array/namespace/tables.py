@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from opyard._errors import NUMPY_ERRORS, Error, from_numpy
+from opyard._errors import NUMPY_ERRORS, Error, InvalidType, from_numpy
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -41,6 +41,13 @@ def _add(entries: dict[str, Callable[..., Any]], function: Callable[..., Any]) -
             raise
         except NUMPY_ERRORS as error:
             raise from_numpy(error) from error
+        except AttributeError as error:
+            if not isinstance(error.obj, int | float | complex | list | tuple):
+                raise
+            raise InvalidType(
+                f"{public.__name__} takes an opyard.Array, not a {type(error.obj).__name__}. "
+                "Make one with asarray."
+            ) from error
 
     public.__name__ = public.__qualname__ = re.sub("(?<!_)_$", "", function.__name__)
     entries[public.__name__] = public
