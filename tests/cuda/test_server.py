@@ -391,3 +391,13 @@ def test_calls_that_each_fit_wait_for_room_in_place_of_failing(gpu):
     first = gpu.jit(lambda x: x[:, :1] + 1)
     with ThreadPoolExecutor(6) as threads:
         assert [each.sum() for each in threads.map(first, [x] * 6)] == [16] * 6
+
+
+def test_matrices_and_transforms_go_to_the_cards_libraries(twins, logged):
+    x = np.array([[2.0, 1.0], [7.0, 4.0]])
+    assert_allclose(twins.ops.solve(x, x[0]), np.linalg.solve(x, x[0]))
+    assert_allclose(twins.ops.irfft(x + 1j, norm="forward"), np.fft.irfft(x + 1j, norm="forward"))
+    assert [each["routine"] for each in logged("factor")] == ["getrf", "getrs"]
+    assert len(logged("fft")) == 1
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
+        twins.ops.solve(np.ones((2, 2)), x[0])
