@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opyard._errors import InvalidValue, LimitExceeded
@@ -114,7 +114,7 @@ def windows_over(
         *padding_per_side(padding, rank),
         strict=True,
     )
-    windows = tuple(Window(*column, ceil_mode) for column in columns)
+    windows = tuple(replace(Window(*column), ceil_mode=ceil_mode) for column in columns)
     for axis, window in enumerate(windows, 2):
         if window.count < 1:
             raise InvalidValue(
