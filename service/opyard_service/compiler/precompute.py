@@ -1,4 +1,4 @@
-"""Take out of a program whatever depends only on stored weights, to be computed once."""
+"""Take out of a program whatever depends only on a model's weights, to be computed once."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -63,8 +63,9 @@ def precompute(
 
 
 def _is_worthwhile(node: Node, weights: Mapping[Value, Weight], selector: Selector) -> bool:
+    """Only in a model. The constants of another op are often its caller's, and change."""
     known = [weights[value] for value in dict.fromkeys(node.reads) if value in weights]
-    if not node.reads or any(v not in weights and v.constant is None for v in node.reads):
+    if node.label is None or any(v not in weights and v.constant is None for v in node.reads):
         return False
     given, made = (sum(v.spec.nbytes for v in side) for side in (node.reads, node.outputs))
     return (

@@ -41,7 +41,8 @@ class Weights:
                 if (tensor := self._loaded.get(key)) is None:
                     device.quota.make_room(weight.spec.nbytes)
                     tensor = self._loaded[key] = device.upload(weight.array(self.read))
-        self._recent[key] = (tensor, time.monotonic())
+        if weight.node is None:  # one that was computed goes with the last plan that reads it
+            self._recent[key] = (tensor, time.monotonic())
         return tensor
 
     def read(self, digest: str, spec: Spec) -> NDArray:
