@@ -13,8 +13,10 @@ except ImportError as error:
         'Install "opyard[onnx]", or for a client alone "opyard-client[onnx]".'
     ) from None
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
+MOST_INLINE_ELEMENTS = 4096
+"""A larger tensor travels apart from its model, and so cannot decide a shape."""
 _LFS_POINTER = b"version https://git-lfs"
 _SPELLINGS = {"FLOAT": "float32", "DOUBLE": "float64"}
 
@@ -36,7 +38,24 @@ def parse_model(data: bytes, what: str) -> onnx.ModelProto:
     # A file that was cut between two fields still parses. The opsets come after the graph.
     if not (model.HasField("graph") and model.opset_import):
         raise InvalidValue(f"{what} is truncated, or is not an ONNX model ({len(data):,} bytes).")
+    _mend_text(model)
     return model
+
+
+def _mend_text(message: Message) -> None:
+    """Protobuf gives bytes for text that is not UTF-8, such as a name in a Windows code page."""
+    for field, value in message.ListFields():
+        if field.type == field.TYPE_MESSAGE:
+            for each in [value] if isinstance(value, Message) else value:
+                _mend_text(each)
+        elif field.type == field.TYPE_STRING and isinstance(value, bytes):
+            setattr(message, field.name, _text(value))
+        elif field.type == field.TYPE_STRING and not isinstance(value, str):
+            value[:] = list(map(_text, value))
+
+
+def _text(value: str | bytes) -> str:
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
 
 
 def type_name(code: int) -> str:

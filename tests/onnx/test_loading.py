@@ -116,6 +116,15 @@ def test_the_server_takes_a_model_as_json_and_opens_no_path(yard, rest, tmp_path
     assert_matches(yard.ops["loading.json"], layer(), X)
 
 
+def test_names_need_not_be_utf_8(yard, rest):
+    proto = model("(float[n] QQx) => (QQy) { QQt = Neg(QQx) QQy = Add(QQt, QQw) }", QQw=normal(80))
+    proto.doc_string = proto.graph.node[0].name = "QQ"
+    data = proto.SerializeToString().replace(b"QQ", "层".encode("gbk"))
+    body = {"model": base64.b64encode(data).decode()}
+    assert rest.put("/v1/models/loading.gbk", json=body).is_success
+    assert_matches(yard.ops["loading.gbk"], proto, X[0])
+
+
 def test_a_model_has_versions_like_any_op(yard):
     assert yard.load_onnx(layer(), "loading.versions").schema.version == 1
     assert yard.load_onnx(layer(), "loading.versions").schema.version == 1
@@ -141,7 +150,9 @@ def test_a_model_outlives_its_server_and_moves_to_another(data_dir, tmp_path):
 
 def test_push_registers_a_model_and_says_what_it_takes(yard, tmp_path):
     path = with_external_data(tmp_path)
-    assert push(yard, path, "--name", "loading.pushed").stdout.splitlines() == [
+    done = push(yard, path, "--name", "loading.pushed")
+    assert done.stderr == ""
+    assert done.stdout.splitlines() == [
         "Registered loading.pushed@1.",
         "takes x as float32[batch,80]",
         "gives y as float32[batch,70]",
@@ -157,6 +168,13 @@ def test_push_registers_a_model_and_says_what_it_takes(yard, tmp_path):
 def test_push_says_which_flag_is_wrong(yard, tmp_path, flags, message):
     with pytest.raises(SystemExit, match=message):
         command("push", saved(tmp_path), *flags, "--url", yard.url)
+
+
+def test_weights_over_the_quota_are_refused_with_their_size(data_dir):
+    with ServerProcess(data_dir, "--resident-quota", "20KB") as server:
+        refusal = pytest.raises(opyard.LimitExceeded, match=r"has 22,400 bytes of weights.*quota")
+        with opyard.connect(server.url) as yard, refusal:
+            load(yard, layer())
 
 
 @pytest.mark.heavy

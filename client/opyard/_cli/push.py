@@ -107,7 +107,9 @@ def _progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         progress.DownloadColumn(),
         progress.TimeElapsedColumn(),
     )
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+    console = Console(stderr=True)
+    is_hidden = not console.is_interactive  # or it would leave an empty line in a log
+    with progress.Progress(*columns, console=console, transient=True, disable=is_hidden) as bar:
         task = bar.add_task(label, total=None)
 
         def update(sent: int, total: int) -> None:

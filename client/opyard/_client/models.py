@@ -11,10 +11,9 @@ import numpy as np
 from opyard import _onnx
 from opyard._client.calls import Caller
 from opyard._dtypes import NDArray, bytes_of
-from opyard._errors import InvalidType, InvalidValue
+from opyard._errors import InvalidType, InvalidValue, LimitExceeded
 from opyard._onnx import onnx
 
-_MOST_INLINE_ELEMENTS = 4096
 _MOST_FILE_BYTES = 2**31 - 1  # protobuf's limit
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
@@ -37,7 +36,10 @@ def send_model(
     try:
         for key, array in large.items():
             progress(sent, total)
-            held[key] = caller.put(array, "cpu")
+            try:
+                held[key] = caller.put(array, "cpu")
+            except LimitExceeded as error:
+                raise error.within(f"The model has {total:,} bytes of weights") from None
             sent += array.nbytes
         progress(sent, total)
         ids = {key: {"id": each.id} for key, each in held.items()}
@@ -67,7 +69,7 @@ def _detach_large_tensors(model: onnx.ModelProto, folder: Path | None) -> dict[s
     """Each is left with a key for its location. Small external tensors move into the model."""
     large: dict[str, NDArray] = {}
     for tensor in _onnx.tensors_of(model):
-        is_large = math.prod(tensor.dims) > _MOST_INLINE_ELEMENTS
+        is_large = math.prod(tensor.dims) > _onnx.MOST_INLINE_ELEMENTS
         is_external = _onnx.is_external(tensor)
         if _onnx.dtype_of(tensor.data_type) is None or not (is_large or is_external):
             continue
