@@ -48,6 +48,62 @@ def test_shape_arithmetic_folds_away_at_every_size(yard):
     assert ops_of(yard, op, opyard.Spec((2, 7, 12), "float32")) == ["maximum"]
 
 
+def test_a_shape_may_come_by_way_of_large_tensors(yard):
+    text = """(float[n] x) => (a, b) <int64 zero = {0}, int64 one = {1}, int64[1] start = {0}> {
+        n = Size(x)
+        positions = Range(zero, n, one)
+        last = ReduceMax(positions)
+        middle = ReduceMean(positions)
+        a = Slice(x, start, last)
+        b = Slice(x, start, middle)
+    }"""
+    op = load(yard, proto := model(text))
+    for length in (5, 101, 3001):
+        assert_matches(op, proto, normal(length))
+    with pytest.raises(opyard.LimitExceeded, match="Shapes are computed from at most"):
+        yard.infer(op.schema.name, opyard.Spec((2**30,), "float32"))
+
+
+def test_a_weight_may_decide_a_shape_unless_it_is_large(yard):
+    text = """(float[n] x) => (y, z) <int64[1] start = {0}> {
+        n = Shape(x)
+        end = Gather(table, n)
+        y = Slice(x, start, end)
+        first = Cast<to = 7>(x)
+        z = Gather(table, first)
+    }"""
+    proto = model(text, table=np.arange(4096) // 2)
+    assert_matches(load(yard, proto), proto, 100 * normal(90))
+    with pytest.raises(opyard.Rejected, match="its ends depends on the data in the weight table"):
+        load(yard, model(text, table=np.arange(4097) // 2))
+
+
+@pytest.mark.parametrize("text", [HEADS, BY_LENGTH.replace("Neg(x)", "Neg(v)")])
+def test_nodes_may_come_in_any_order(yard, text):
+    proto = model(text.replace("> {\n", "> { v = Abs(x)\n", 1), w=normal(1))
+    shuffled = helper.make_model(proto.graph, opset_imports=proto.opset_import)
+    shuffled.graph.node.reverse()
+    assert_matches(load(yard, shuffled), proto, normal(2, 7, 12) if text == HEADS else normal(2))
+
+
+def test_nodes_that_feed_no_output_are_ignored(yard):
+    text = "(float[n] x) => (y) { y = Neg(x) found = NonZero(y) z = Reshape(x, found) }"
+    assert load(yard, model(text))([1, 2]).tolist() == [-1, -2]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("(y) { t = Neg(x) y = Abs(t) t = Exp(x) }", "Two of the model's nodes produce 't'"),
+        ("(y) { t = Neg(y) y = Abs(t) }", "before any node produces it"),
+        ("() { y = Neg(x) }", "has no outputs"),
+    ],
+)
+def test_a_graph_that_is_badly_wired_is_called_so(yard, text, message):
+    with pytest.raises(opyard.InvalidCall, match=message):
+        load(yard, model(f"(float[n] x) => {text}"))
+
+
 def test_an_if_takes_the_branch_that_shapes_decide(yard):
     op = load(yard, proto := model(BY_LENGTH, w=normal(1)))
     for length in (2, 5):
@@ -94,6 +150,13 @@ def test_an_op_type_with_no_adaptation_runs_by_the_standards_body(yard, rest):
 def test_an_old_opset_keeps_its_own_meaning(yard, opset, nodes):
     proto = model(f"(float[2, 3, 4] x) => (y) {{ {nodes} }}", opset, c=normal(6))
     assert_matches(load(yard, proto), proto, normal(2, 3, 4))
+
+
+@pytest.mark.parametrize("end", [-(2**63), 1, 9, 2**31 - 1, 2**63 - 1])
+def test_a_backward_slice_ends_where_onnx_runtime_ends_it(yard, end):
+    text = "(float[n] x) => (y) <int64[1] back = {-1}> { y = Slice(x, back, end, back, back) }"
+    proto = model(text, end=np.array([end]))
+    assert_matches(load(yard, proto), proto, normal(5))
 
 
 def test_integer_division_truncates(yard):

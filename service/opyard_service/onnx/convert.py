@@ -12,13 +12,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from opyard import _onnx
-from opyard._dtypes import NDArray
+from opyard._dtypes import NDArray, name_of
 from opyard._errors import InvalidCall, InvalidValue, LimitExceeded, Rejected
 from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
 from opyard._onnx import onnx
 from opyard._spec import Spec
 from opyard._wire.graphs import MAX_GRAPH_NESTING, MAX_NODES
 from opyard_service.onnx import standard
+from opyard_service.onnx.order import needed_nodes
 from opyard_service.onnx.ports import interface_of
 from opyard_service.onnx.standard import Typed
 from opyard_service.onnx.statics import static_sources
@@ -56,6 +57,8 @@ class Converted(NamedTuple):
 
 def convert(model: onnx.ModelProto, snapshot: Snapshot) -> Converted:
     """Raises `Rejected`, with every reason at once, for a model that cannot run."""
+    if not model.graph.output:
+        raise InvalidValue("The model has no outputs.")
     conversion = _Conversion(model, snapshot)
     graph, scope = model.graph, _Scope(ChainMap(), standard.opsets(model.opset_import))
     # Old exporters list the weights among the inputs.
@@ -65,22 +68,26 @@ def convert(model: onnx.ModelProto, snapshot: Snapshot) -> Converted:
     for each, node in zip(declared, inputs, strict=True):
         scope.values[each.name] = _Value(Ref(node.name), Typed(each.type))
     nodes = conversion.branch(graph, scope)[0]
-    body = Graph((*inputs, *conversion.sources, *nodes))
     interface = interface_of(declared, graph.output, conversion.refuse)
     conversion.raise_refusals()
 
-    deciders = static_sources(body, snapshot)
+    deciders = static_sources(Graph((*inputs, *conversion.sources.values(), *nodes)), snapshot)
     operands = list(interface.inputs)
     for at, (node, operand) in enumerate(zip(inputs, interface.inputs, strict=True)):
         if node.name in deciders and len(operand.shape or ()) < 2:
             operands[at] = replace(operand, static=True)
         elif node.name in deciders:
             conversion.refuse(f"{deciders[node.name]} depends on the data in {operand.label}")
-    for node in (each for each in body.variables if each.name in deciders):
-        conversion.refuse(f"{deciders[node.name]} depends on the data in the weight {node.name}")
+    for name in deciders.keys() & conversion.weights.keys():
+        data = conversion.weights.pop(name)
+        if isinstance(data, onnx.TensorProto) or data.size > _onnx.MOST_INLINE_ELEMENTS:
+            conversion.refuse(f"{deciders[name]} depends on the data in the weight {name}")
+        else:
+            conversion.sources[name] = _constant(name, data)
     conversion.raise_refusals()
 
     doc = (model.doc_string or graph.doc_string or "An ONNX model.")[:_MOST_DOC_LENGTH]
+    body = Graph((*inputs, *conversion.sources.values(), *nodes))
     interface = replace(interface, inputs=tuple(operands))
     return Converted(OpDefinition(doc=doc, body=body, interface=interface), conversion.weights)
 
@@ -118,7 +125,7 @@ class _Conversion:
         self._counts: dict[str, int] = {}
         self._visits = itertools.count()
         self._refusals: dict[str, None] = {}
-        self.sources: list[Node] = []
+        self.sources: dict[str, Node] = {}
         """Constants and weights, which belong to the outermost graph."""
         self.weights: dict[str, NDArray | onnx.TensorProto] = {}
 
@@ -145,7 +152,7 @@ class _Conversion:
             self.refuse("sparse initializers")
             scope.values.update({x.values.name: _Value(_NOWHERE) for x in graph.sparse_initializer})
         scope.values.update({tensor.name: _stored(tensor) for tensor in graph.initializer})
-        nodes = self._nodes(graph.node, scope)
+        nodes = self._nodes(needed_nodes(graph), scope)
         results = [scope[each.name] for each in graph.output]
         nodes += [Node(self.fresh("output"), OUTPUT, [self._ref(each)]) for each in results]
         return nodes, results
@@ -290,13 +297,15 @@ class _Conversion:
         data = tensor if _onnx.is_external(tensor) else _onnx.array_of(tensor)
         if isinstance(data, onnx.TensorProto) or data.size > MAX_FOLDED_ELEMENTS:
             self.weights[name] = data
-            self.sources.append(Node(name, VARIABLE, kwargs={"id": name}))
+            self.sources[name] = Node(name, VARIABLE, kwargs={"id": name})
         else:
-            spec = {"dtype": _onnx.type_name(tensor.data_type), "shape": list(data.shape)}
-            self.sources.append(
-                Node(name, "onnx.Constant", (), {**spec, "values": data.ravel().tolist()})
-            )
+            self.sources[name] = _constant(name, data)
         return Ref(name)
+
+
+def _constant(name: str, data: NDArray) -> Node:
+    spec = {"dtype": name_of(data.dtype), "shape": list(data.shape)}
+    return Node(name, "onnx.Constant", (), {**spec, "values": data.ravel().tolist()})
 
 
 def _stored(tensor: onnx.TensorProto) -> _Value:

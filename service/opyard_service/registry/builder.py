@@ -1,5 +1,6 @@
 """Building a program: binding overloads, promoting, inferring, and tracing array code."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ from opyard._wire.tensors import from_numbers
 from opyard_service.registry import imports
 from opyard_service.registry.call import Call
 from opyard_service.registry.declarations import Function, Import
+from opyard_service.registry.evaluation import Evaluator
+from opyard_service.registry.facts import facts_of
 from opyard_service.registry.op import Op
 from opyard_service.registry.program import Known, Node, Value
 from opyard_service.registry.snapshot import Snapshot
@@ -49,8 +52,9 @@ class Builder:
         self.weights: dict[str, Value] = {}
         """The stored arrays that the bodies of ops have brought in, by digest."""
         self._makers: dict[Value, Node] = {}
+        self._evaluator = Evaluator(self._makers, functools.partial(_by_expansion, snapshot))
         self._names: dict[str, int] = {}
-        self._depth = self._values = 0
+        self._depth = self._values = self._evaluations = 0
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Value]:
         """Call a function. Tensors are Values or Python numbers."""
@@ -61,9 +65,11 @@ class Builder:
             node, theirs = precedent
             ours = dict(zip(theirs, given, strict=True))
             return self._append(node.call, [v and ours.get(v, v) for v in node.inputs])
-        count = len(self.nodes)
+        count, evaluations = len(self.nodes), self._evaluations
         outputs = self._call_afresh(name, args, kwargs)
-        if len(self.nodes) == count + 1 and self.nodes[-1].outputs == outputs:
+        is_one_node = len(self.nodes) == count + 1 and self.nodes[-1].outputs == outputs
+        # The key has only the spec of a value that was evaluated, so another may differ.
+        if is_one_node and self._evaluations == evaluations:
             self._precedents[key] = (self.nodes[-1], given)
         return outputs
 
@@ -84,7 +90,7 @@ class Builder:
     def _imported(
         self, foreign: Import, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Sequence[Value]:
-        bound, count = imports.bind(foreign, args, kwargs)
+        bound, count = imports.bind(foreign, args, kwargs, self._evaluated)
         for each in foreign.signature.inputs:
             bound[each.name] = self._wrapped(self._tensors(bound[each.name], each.type))
         outputs = self.trace(foreign.body, (), bound)
@@ -109,7 +115,7 @@ class Builder:
         names = call.op.schema.output_names(len(specs))
         outputs = [Value(f"{name}/{n}", spec) for n, spec in zip(names, specs, strict=True)]
         self.nodes.append(node := Node(self.origin, call, inputs, outputs, label=self.label))
-        self._makers[outputs[0]] = node
+        self._makers.update(dict.fromkeys(outputs, node))
         return outputs
 
     def trace(
@@ -205,6 +211,12 @@ class Builder:
         arrays = call.computed([value and value.constant for value in inputs])
         return [self.constant(a, weak=s.weak) for a, s in zip(arrays, call.outputs, strict=True)]
 
+    def _evaluated(self, value: Value) -> Value:
+        if value.constant is not None or (array := self._evaluator.array(value)) is None:
+            return value
+        self._evaluations += 1
+        return self.constant(array)
+
     def _name(self, op: Op) -> str:
         base = self.label or self.origin or op.name
         count = self._names.get(base, 0)
@@ -224,6 +236,17 @@ class Builder:
         if isinstance(value, np.ndarray | np.generic):
             return self.constant(np.array(value))
         return value
+
+
+def _by_expansion(snapshot: Snapshot, call: Call, arrays: Sequence[Any]) -> list[NDArray] | None:
+    expander = snapshot.expanders.get(call.op.key)
+    if expander is None or expander.condition.first_unmet(facts_of(call)):
+        return None
+    builder = Builder(snapshot)
+    inputs = [None if each is None else builder.constant(each) for each in arrays]
+    outputs = builder.trace(expander.body, call.op.arrange(inputs), call.attrs)
+    found = [x for each in outputs if (x := builder._evaluated(each).constant) is not None]
+    return found if len(found) == len(outputs) else None
 
 
 def _pattern(arguments: Sequence[Any], tensors: dict[Value, int]) -> tuple[Hashable, ...]:

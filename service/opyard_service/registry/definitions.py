@@ -105,7 +105,11 @@ def define(
 def _scope(base: Snapshot, callees: Iterable[Op]) -> Snapshot:
     ops = {op.key: op for op in callees}
     functions: Any = {key: [Function(key, op.origin, op)] for key, op in ops.items()}
-    return Snapshot(ops=ChainMap(ops, base.ops), functions=ChainMap(functions, base.functions))  # type: ignore[arg-type]
+    return Snapshot(
+        ops=ChainMap(ops, base.ops),  # type: ignore[arg-type]
+        functions=ChainMap(functions, base.functions),  # type: ignore[arg-type]
+        expanders=base.expanders,
+    )
 
 
 def _names(

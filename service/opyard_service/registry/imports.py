@@ -1,7 +1,7 @@
 """Binding a foreign node to the adaptation that imports it."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opyard._errors import InvalidType, InvalidValue
@@ -51,9 +51,15 @@ def check_attributes(foreign: Import, kwargs: Mapping[str, Any]) -> None:
 
 
 def bind(
-    foreign: Import, args: Sequence[Any], kwargs: Mapping[str, Any]
+    foreign: Import,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    evaluated: Callable[[Value], Value],
 ) -> tuple[dict[str, Any], int]:
-    """The value of each parameter, and how many outputs the node has."""
+    """The value of each parameter, and how many outputs the node has.
+
+    `evaluated` makes a constant of a value, if it can.
+    """
     check_attributes(foreign, kwargs)
     count = Parameter(OUTPUTS, "Int").coerce(kwargs.get(OUTPUTS, 1))
     given = {k: v for k, v in {**kwargs, OUTPUTS: count}.items() if k in foreign.signature.names}
@@ -63,7 +69,7 @@ def bind(
         if parameter.type == "Tensors":
             given[parameter.name].append(value)
         elif isinstance(value, Value) and parameter.name in constants:
-            given[parameter.name] = _as_constant(value, parameter)
+            given[parameter.name] = _as_constant(evaluated(value), parameter)
         elif value is not None:
             given[parameter.name] = value
     return foreign.signature.bind((), given), count

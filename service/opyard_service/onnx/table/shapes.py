@@ -14,6 +14,9 @@ from opyard_service.onnx.table.common import adapts, along, require_lengths
 from opyard_service.ops.joins import MAX_PARTS
 from opyard_service.registry.signatures import Ints
 
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+"""As in ONNX Runtime, these mean "to the end" even for a slice that goes backwards."""
+
 
 @adapts("Reshape", to="reshape")
 def reshape(data: Array, shape: Ints, *, allowzero: int = 0) -> Any:
@@ -91,7 +94,7 @@ def slice_(
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         length = data.shape[normalize_axis_index(axis, data.ndim)]
         # Going backwards from before the first element, Python takes nothing and ONNX takes that.
-        part = slice(max(start, -length), end, step)
+        part = slice(max(start, -length), None if step < 0 and end in _OPEN_ENDS else end, step)
         if range(length)[part] != range(length):
             key[axis] = part
     return data[tuple(key)]
