@@ -32,6 +32,10 @@ def _default_client() -> opyard.Client:
     return stack.enter_context(opyard.connect() if os.environ.get("OPYARD_URL") else opyard.local())
 
 
+def _device(name: str) -> str:
+    return "cpu" if name.lower() == "cpu:0" else name.lower()
+
+
 def _remove(client: opyard.Client, name: str) -> None:
     with contextlib.suppress(opyard.Error):  # the server may have gone first
         client.remove_op(name)
@@ -42,7 +46,7 @@ class Prepared(base.BackendRep):
         name = f"{_NAMESPACE}.m{uuid.uuid4().hex}"
         self._op = client.load_onnx(model, name)
         self.close = weakref.finalize(self, _remove, client, name)
-        self._outputs = base.namedtupledict("Outputs", [each.name for each in model.graph.output])
+        self._outputs = base.namedtupledict("Outputs", [x.label for x in self._op.schema.outputs])
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         """`inputs` is a list in the model's order, a dict by name, or one array."""
@@ -58,20 +62,20 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str, client: opyard.Client | None = None) -> bool:
-        return (client or _default_client()).has_kernel("add", device=device.lower())
+        return (client or _default_client()).has_kernel("add", device=_device(device))
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         try:
             cls.prepare(model, device, **kwargs).close()
-        except (opyard.Rejected, opyard.InvalidCall):
+        except (opyard.Rejected, opyard.InvalidCall, opyard.LimitExceeded):
             return False
         return cls.supports_device(device, kwargs.get("client"))
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
         client = kwargs.get("client") or _default_client()
-        return Prepared(client.using(device=device.lower()), model)
+        return Prepared(client.using(device=_device(device)), model)
 
     @classmethod
     def run_model(
@@ -91,6 +95,8 @@ class Backend(base.Backend):
     ) -> tuple[Any, ...]:
         """`opset_version` defaults to the newest."""
         helper, names = onnx.helper, list(filter(None, node.input))
+        if not isinstance(inputs, Mapping) and len(inputs) != len(names):
+            raise opyard.InvalidCall(f"The node has {len(names)} inputs, not {len(inputs)}.")
         arrays = dict(inputs if isinstance(inputs, Mapping) else zip(names, inputs, strict=True))
         declared = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)

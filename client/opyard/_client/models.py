@@ -54,8 +54,12 @@ def _opened(source: Any) -> tuple[onnx.ModelProto, Path | None]:
         model = onnx.ModelProto()
         model.CopyFrom(source)
         return model, None
+    if isinstance(source, bytes):
+        return _onnx.parse_model(source, "The model"), None
     if not isinstance(source, str | os.PathLike):
-        raise InvalidType(f"A model is a path or a ModelProto, not a {type(source).__name__}.")
+        raise InvalidType(
+            f"A model is a path, bytes or a ModelProto, not a {type(source).__name__}."
+        )
     path = Path(source).expanduser()
     if path.stat().st_size > _MOST_FILE_BYTES:
         raise InvalidValue(

@@ -62,7 +62,7 @@ class Publishing:
         replace: bool = False,
         progress: Callable[[int, int], None] = lambda sent, total: None,
     ) -> OpFunction:
-        """Register an ONNX model, given by its path or as a `ModelProto`, with its weights.
+        """Register an ONNX model, given as a path, bytes or a `ModelProto`, with its weights.
 
         A model that cannot run raises `Rejected`, with all the reasons. `progress` is told how
         many bytes of the weights have been sent, and how many there are.
