@@ -20,6 +20,7 @@ ADMIN = "open-sesame"
 NAMES = (f"user{number}" for number in itertools.count())
 TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ"
 KERNEL = "/v1/ops/{op}/kernels/{name}"
+MODEL = "/v1/models/{op}"
 
 # What each scope lets a token call, beyond what `read` does. `admin` may call everything.
 ALLOWS = {
@@ -38,6 +39,7 @@ ALLOWS = {
     "write": {
         *("PUT /v1/ops/{op}", "DELETE /v1/ops/{op}", "POST /v1/ops/{op}/rollback"),
         *("PUT /v1/arrays/{name}", "DELETE /v1/arrays/{name}", "POST /v1/tensors"),
+        f"PUT {MODEL}",
     },
     "kernel": {
         *(f"PUT {KERNEL}", f"DELETE {KERNEL}"),
@@ -124,7 +126,7 @@ def test_a_scope_allows_its_routes_and_no_others(enter, scope):
 def test_every_write_keeps_to_the_tokens_namespaces(enter):
     door = enter("write", "kernel", namespaces=["team", "lab.ann"])
     for route in WRITES:
-        body = {"source": ""} if route == f"PUT {KERNEL}" else {}
+        body = {f"PUT {KERNEL}": {"source": ""}, f"PUT {MODEL}": {"model": ""}}.get(route, {})
         for name in ("team.x", "team.a.b", "team.x@1", "lab.ann.x"):
             assert refusal(door, route, name, **body) == "", (route, name)
         for name in ("add", "team", "team2.x", "Team.x", "lab.x", "lab.ann", "other.team.x"):
