@@ -37,6 +37,7 @@ def output_of(server):
 
 
 def test_ops_lists_the_catalog(output_of, yard):
+    yard.register_op(f"commands.{'long' * 9}", lambda x: -x)
     assert set(yard.ops) <= set(re.findall(r"^\S+", output_of("ops"), re.MULTILINE))
     found = json.loads(output_of("ops", "bitwise_and", "--json"))
     assert [op["name"] for op in found["ops"]] == ["bitwise_and"]

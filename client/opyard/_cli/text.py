@@ -15,6 +15,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     table = Table(*header, box=None, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
+    table.columns[0].no_wrap = True  # it has the names, which people copy
     for row in rows:
         table.add_row(*(_printable(str(cell)) for cell in row))
     Console(markup=False, emoji=False, highlight=False).print(table)
