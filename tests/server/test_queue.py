@@ -9,7 +9,8 @@ import pytest
 
 import opyard
 from opyard_service.devices import queue
-from server.doors import PATIENCE, array_of, open_door, refused, run
+from opyard_service.runtime.engine import MAX_CACHED_STEPS
+from server.doors import PATIENCE, array_of, open_door, refused, run, tensor
 from server.gate import Gated
 from support.servers import server_thread
 
@@ -148,3 +149,22 @@ def test_a_caller_that_times_out_leaves_no_array_behind(gated):
         gated.open.set()
         yard.ops.add(1, 2)  # waits its turn behind the abandoned call
         assert len(gated.engine.residents.listing(None)) == before
+
+
+def test_a_plan_that_takes_half_the_cache_keeps_its_merged_plans(gated, monkeypatch):
+    def batch_sizes():
+        with ThreadPoolExecutor(4) as threads, gated.busy("json"):
+            replies = threads.map(negative, range(4))
+            gated.wait_for(4)
+        return [step["batch_size"] for reply in replies for step in reply["steps"]]
+
+    def negative(number):
+        with open_door("json", gated.url) as door:
+            args = [tensor("int8", [number])]
+            return door("POST /v1/ops/negative/run", args=args, options={"profile": True})
+
+    put, half, loads = gated.engine.plans.put, MAX_CACHED_STEPS // 2, []
+    monkeypatch.setattr(gated.engine.plans, "put", lambda *entry, weight: put(*entry, weight=half))
+    assert batch_sizes() == [4] * 4
+    monkeypatch.setattr(gated.engine.hardware.cpu, "load", loads.append)
+    assert (batch_sizes(), loads) == ([4] * 4, [])

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opyard._cache import Cache
 from opyard._dtypes import NDArray
 from opyard._errors import Error, KernelFailed
 from opyard._wire.frames import Allocator
@@ -34,8 +33,6 @@ class _Line(NamedTuple):
     """Calls that could merge, in the order of their arrival."""
 
     name: Hashable
-    key: Hashable
-    """Of their plan. With a size, it is the key of a merged plan."""
     loaded: Loaded
     batching: Batching
     tickets: list[_Ticket]
@@ -45,13 +42,10 @@ class Batcher:
     """The head of each line waits for the device's turn, and then takes along those behind it.
     Nobody waits for a line to grow."""
 
-    def __init__(
-        self, plans: Cache[Hashable, Loaded], allocate: Allocator, on_failure: Callable[[], None]
-    ) -> None:
+    def __init__(self, allocate: Allocator, on_failure: Callable[[], None]) -> None:
         """`on_failure` is called once a merged run whose kernel failed has left its device."""
-        self._plans, self._allocate, self._on_failure = plans, allocate, on_failure
+        self._allocate, self._on_failure = allocate, on_failure
         self._lines: dict[Hashable, _Line] = {}
-        self._planning: set[Hashable] = set()
         self._lock = threading.Lock()
 
     def run(
@@ -64,7 +58,7 @@ class Batcher:
         shared = (inputs[at] for at in batching.shared)
         name = (key, *(each if each.storage else each.array.tobytes() for each in shared))
         ticket = _Ticket(inputs, waiter._replace(has_place=True), profile)
-        line = self._join(_Line(name, key, loaded, batching, []), ticket)
+        line = self._join(_Line(name, loaded, batching, []), ticket)
         try:
             # After a merged run that failed, each call runs alone, so only the one at fault fails.
             return self._wait(line, ticket) or loaded.run(inputs, ticket.waiter, profile)
@@ -74,35 +68,17 @@ class Batcher:
     def _join(self, empty: _Line, ticket: _Ticket) -> _Line:
         """A call that makes its line long enough for a new size first plans for that size, in time
         that it would spend waiting."""
-        planned: set[int] = set()
         while True:
             with self._lock:
                 line = self._lines.get(empty.name, empty)
                 size = next(iter(_sizes(line, len(line.tickets) + 1)), 0)
-                key = (line.key, size)
-                if not size or size in planned or self._plans.get(key) or key in self._planning:
+                if not size or size in line.loaded.merged:
                     line.loaded.device.queue.enter()
                     line.tickets.append(ticket)
                     self._close_up(line)
                     return line
-                self._planning.add(key)
-            try:
-                planned.add(size)
-                self._plan(line, size)
-            finally:
-                self._planning.remove(key)
-
-    def _plan(self, line: _Line, size: int) -> None:
-        loaded = line.loaded
-        try:
-            plan = compile_merged(loaded.placed.plan, line.batching, size)
-            executable = loaded.device.load(plan)
-        except Error:  # such as a limit on memory, which a lone call is within
-            loaded.failed_sizes.add(size)
-            return
-        placed = loaded.placed._replace(plan=plan)
-        merged = replace(loaded, placed=placed, executable=executable, batch_size=size)
-        self._plans.put((line.key, size), merged, weight=merged.cache_weight)
+                line.loaded.merged[size] = None
+            line.loaded.merged[size] = _merged(line, size)
 
     def _wait(self, line: _Line, ticket: _Ticket) -> Result | None:
         try:
@@ -147,7 +123,7 @@ class Batcher:
         present = {ticket for ticket in line.tickets[1:] if not ticket.waiter.refusal()}
         with self._lock:
             ready = [line.tickets[0], *(ticket for ticket in line.tickets if ticket in present)]
-            plans = (self._plans.get((line.key, size)) for size in _sizes(line, len(ready)))
+            plans = map(line.loaded.merged.get, _sizes(line, len(ready)))
             loaded = next(filter(None, plans), line.loaded)
             batch = ready[: loaded.batch_size]
             for position, ticket in enumerate(batch):
@@ -191,10 +167,20 @@ class Batcher:
         return copy
 
 
+def _merged(line: _Line, size: int) -> Loaded | None:
+    loaded = line.loaded
+    try:
+        plan = compile_merged(loaded.placed.plan, line.batching, size)
+        executable = loaded.device.load(plan)
+    except (Error, MemoryError):  # such as a limit on memory, which a lone call is within
+        return None
+    placed = loaded.placed._replace(plan=plan)
+    return replace(loaded, placed=placed, executable=executable, batch_size=size, merged={})
+
+
 def _sizes(line: _Line, count: int) -> list[int]:
     """Those that so many calls would fill, the largest first."""
-    failed = line.loaded.failed_sizes
-    return [size for size in line.batching.sizes[::-1] if size <= count and size not in failed]
+    return [size for size in line.batching.sizes[::-1] if size <= count]
 
 
 def _part(array: NDArray, axis: int, position: int, count: int) -> NDArray:

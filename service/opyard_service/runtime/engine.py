@@ -67,7 +67,7 @@ class Engine:
         self.keeper: Keeper | None = None
         self.replays = Replays()
         self.plans: Cache[Hashable, Loaded] = Cache(MAX_CACHED_STEPS)
-        self._batcher = Batcher(self.plans, self.host_pool.empty, self._disable_crashed)
+        self._batcher = Batcher(self.host_pool.empty, self._disable_crashed)
         self._graphs: Cache[str, Graph] = Cache(MAX_STORED_NODES)
         for device in hardware:
             device.quota.evict = self._drop_weights

@@ -33,8 +33,9 @@ class Loaded:
     """How many calls one run answers."""
     batching: Batching | None = None
     """Found when a call first has to wait."""
-    failed_sizes: set[int] = field(default_factory=set)
-    """The numbers of calls for which no merged plan could be made."""
+    merged: dict[int, "Loaded | None"] = field(default_factory=dict)
+    """By number of calls. None is a plan that is being made, or that could not be. In the cache,
+    the plans of one large graph would push each other out."""
     devices: list[str] = field(init=False)
     """Where its steps run."""
 
