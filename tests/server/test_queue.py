@@ -3,13 +3,16 @@
 import contextlib
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 import opyard
+from opyard_service.compiler.pipeline import Target
 from opyard_service.devices import queue
 from opyard_service.runtime.engine import MAX_CACHED_STEPS
+from opyard_service.runtime.residents import Owner
+from opyard_service.runtime.work import op_work
 from server.doors import PATIENCE, array_of, open_door, refused, run, tensor
 from server.gate import Gated
 from support.servers import server_thread
@@ -168,3 +171,31 @@ def test_a_plan_that_takes_half_the_cache_keeps_its_merged_plans(gated, monkeypa
     assert batch_sizes() == [4] * 4
     monkeypatch.setattr(gated.engine.hardware.cpu, "load", loads.append)
     assert (batch_sizes(), loads) == ([4] * 4, [])
+
+
+def test_a_call_does_not_end_while_the_head_of_its_line_looks_at_its_connection(gated):
+    engine, is_looked_at, had_ended = gated.engine, threading.Event(), []
+
+    def negative(has_left):
+        schema, inputs = (
+            engine.registry.snapshot.op("negative").schema,
+            engine.inputs(Owner("", "")),
+        )
+        work = op_work(schema, [tensor("int16", [1])], {}, inputs)
+        return engine.run(work, Target(), queue.Waiter(None, has_left))[0][0].tolist()
+
+    def leaves_when_looked_at():
+        if threading.current_thread().name.startswith("head"):
+            is_looked_at.set()
+            had_ended.extend(wait([leaver], timeout=2 * queue.LOOK_SECONDS).done)
+        return is_looked_at.is_set()
+
+    with ThreadPoolExecutor(1, "head") as first, ThreadPoolExecutor(1) as second:
+        with gated.busy("json"):
+            head = first.submit(negative, lambda: False)
+            gated.wait_for(1)
+            leaver = second.submit(negative, leaves_when_looked_at)
+            gated.wait_for(2)
+        assert head.result() == [-1]
+    assert isinstance(leaver.exception(), opyard.Unavailable)
+    assert not had_ended

@@ -119,10 +119,11 @@ class Batcher:
 
     def _take(self, line: _Line) -> tuple[Loaded, list[_Ticket]]:
         """The largest plan that is ready and that the line fills, and the calls for it."""
-        # Those that have left, or are late, stay behind and find that out themselves.
-        present = {ticket for ticket in line.tickets[1:] if not ticket.waiter.refusal()}
         with self._lock:
-            ready = [line.tickets[0], *(ticket for ticket in line.tickets if ticket in present)]
+            # Those that have left, or are late, stay behind and find that out themselves. Asking
+            # looks at a caller's connection, which is idle only while the lock keeps it in line.
+            head, *behind = line.tickets
+            ready = [head, *(ticket for ticket in behind if not ticket.waiter.refusal())]
             plans = map(line.loaded.merged.get, _sizes(line, len(ready)))
             loaded = next(filter(None, plans), line.loaded)
             batch = ready[: loaded.batch_size]
