@@ -13,6 +13,7 @@ int kernel(const Tensor *in, const Tensor *out, const Attrs *attrs, void *scratc
     const in0_t *x = in[0].data;
     for (int64_t i = 0; i < in[0].size; i++) {
         if (x[i] == -12345) return 7;
+        if (x[i] == -54321 && in[0].size == 16) __builtin_trap();
         ((out0_t *)out[0].data)[i] = 2 * x[i];
     }
     return 0;
@@ -42,3 +43,11 @@ def test_a_kernel_that_fails_on_one_call_serves_the_others(queue, double):
     bad, *others = queue.futures(double, zip([np.full_like(X[0], -12345), *X[1:]]))
     assert isinstance(bad.exception(), opyard.KernelFailed)
     assert_array_equal([each.result().value for each in others], 2 * X[1:])
+
+
+def test_a_kernel_that_dies_only_on_a_batch_is_not_disabled(queue, double):
+    xs = np.full_like(X, -54321)
+    values, sizes = queue.together(double, zip(xs))
+    assert sizes == [1] * 4
+    assert_array_equal(values, 2 * xs)
+    assert_array_equal(double(X[0]), 2 * X[0])

@@ -1,6 +1,7 @@
 """Prove that calls of a plan can run as one, and compile the plan that does so."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from opyard._errors import Error, Rejected
@@ -81,7 +82,8 @@ def compile_merged(plan: Plan, batching: Batching, size: int) -> Plan:
     for at in batching.stacked:
         spec = merged.inputs[at].spec
         arguments[at] = Argument(spec, contiguous_strides(spec))
-    return compile_lowered(lowered._replace(program=merged), arguments, keep=False)
+    lowered = lowered._replace(program=merged, selector=replace(selector, is_merged=True))
+    return compile_lowered(lowered, arguments, keep=False)
 
 
 def _widest(plan: Plan, stacked: set[Value]) -> tuple[set[Value], Stretched]:

@@ -154,7 +154,8 @@ class _Selecting:
         alignments = tuple([selection.alignment(value) if value else 0 for value in inputs])
         repeats = map({value: index for index, value in enumerate(inputs)}.get, inputs)
         key = (kernel, node.call.structure or node.call, strides, alignments, *repeats)
-        launch = self._launches.get(key) or kernel.build(Site(node, strides, alignments))
+        site = Site(node, strides, alignments, self._selector.is_merged)
+        launch = self._launches.get(key) or kernel.build(site)
         if launch and not launch.faults:
             self._launches[key] = launch
         return launch

@@ -121,7 +121,7 @@ class Uploaded:
         self.functions: dict[tuple[int, str], CudaFunction] = {}
 
     def plan(self, site: Site) -> Launch:
-        return Launch((_OnGpu if self.code.language == "cuda" else _OnCpu)(self, site.node.call))
+        return Launch((_OnGpu if self.code.language == "cuda" else _OnCpu)(self, site))
 
     def retire(self) -> None:
         self.is_retired = True
@@ -138,7 +138,8 @@ class Uploaded:
 
 
 class _Run:
-    def __init__(self, kernel: Uploaded, call: Call) -> None:
+    def __init__(self, kernel: Uploaded, site: Site) -> None:
+        call = site.node.call
         self.source = kernel.code.source
         self._kernel, self._call, self._sandbox = kernel, call, kernel.sandbox
         self._header = abi.header(call, kernel.code.language)
@@ -158,8 +159,9 @@ class _Layout(NamedTuple):
 class _OnCpu(_Run):
     """A large tensor lies in the shared file already. Others are copied there, and back."""
 
-    def __init__(self, kernel: Uploaded, call: Call) -> None:
-        super().__init__(kernel, call)
+    def __init__(self, kernel: Uploaded, site: Site) -> None:
+        super().__init__(kernel, site)
+        call, self._is_merged = self._call, site.is_merged
         self._layouts: dict[tuple[Place | None, ...], _Layout] = {}
         self._writes = [False] * len(call.inputs) + [True] * len(call.outputs)
 
@@ -172,6 +174,8 @@ class _OnCpu(_Run):
             outcome = self._worker().call(layout.request, self._sandbox.seconds)
         except Crash as crash:
             self._sandbox.require_open()
+            if self._is_merged:  # whose calls may each be within the limit on time
+                raise
             raise self._kernel.crashed(str(crash), self._call) from None
         self._kernel.check(outcome.status)
         for at, staged in layout.copied_out:

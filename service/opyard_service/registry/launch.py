@@ -36,6 +36,8 @@ class Site(NamedTuple):
     strides: Sequence[Strides]
     alignments: Sequence[int]
     """The largest power of two, up to `VECTOR_BYTES`, that divides each input's address."""
+    is_merged: bool = False
+    """It serves several calls at once, which each run alone if it fails."""
 
 
 class Native(NamedTuple):

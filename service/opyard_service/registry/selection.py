@@ -52,6 +52,8 @@ class Selector:
     """Choose only kernels that are trusted, and that need no compile."""
     supposing: bool = False
     """Choose as if this machine had the device, whose kernels are unavailable."""
+    is_merged: bool = False
+    """The plan is for several calls at once."""
 
     def __post_init__(self) -> None:
         self._choices: dict[Hashable, Choice] = {}
