@@ -152,6 +152,14 @@ def test_wide_padding_and_spacing_take_no_memory(yard, tuned):
         assert_close(actual, x, FLOAT32)
 
 
+def test_a_window_may_be_far_longer_than_its_axis(yard):
+    (x,), size = whole_numbers((1, 1, 3)), 2**22 + 1 if KIND == "cpu" else 65
+    columns = yard.ops.unfold(x, size, padding=size // 2)
+    padded = np.pad(x.ravel(), size // 2)
+    assert np.array_equal(columns[0], np.lib.stride_tricks.sliding_window_view(padded, 3))
+    assert_close(yard.ops.fold(columns, 3, size, padding=size // 2), 3 * x, FLOAT32)
+
+
 def test_one_resident_weight_serves_any_geometry(yard, tuned):
     x, weight = whole_numbers((1, 8, 9, 9), (8, 4, 3, 3))
     resident = yard.put(weight)

@@ -57,10 +57,9 @@ def unfold(
 @unfold.reference
 def unfold_reference(xp: Any, x: Any, *, out: Any, kernel_size: Dims, **attrs: Any) -> None:
     windows = windows_of(x.shape[2:], kernel_size, attrs)
-    columns = out.reshape(*x.shape[:2], -1, *(w.count for w in windows))
-    columns[...] = 0
-    for index, (of_columns, of_x) in enumerate(overlaps(windows)):
-        columns[:, :, index][of_columns] = x[of_x]
+    out[...] = 0
+    for part, of_x in overlaps(out, windows):
+        part[...] = x[of_x]
 
 
 @unfold.samples
@@ -101,10 +100,9 @@ def fold_reference(
     xp: Any, x: Any, *, out: Any, output_size: Dims, kernel_size: Dims, **attrs: Any
 ) -> None:
     windows = windows_of(output_size, kernel_size, attrs)
-    columns = x.reshape(*out.shape[:2], -1, *(w.count for w in windows))
     total = xp.zeros(out.shape, FLOAT64 if kind_of(x.dtype) == "f" else x.dtype)
-    for index, (of_columns, of_total) in enumerate(overlaps(windows)):
-        total[of_total] += columns[:, :, index][of_columns].astype(widened(x.dtype), copy=False)
+    for part, of_total in overlaps(x, windows):
+        total[of_total] += part.astype(widened(x.dtype), copy=False)
     xp.copyto(out, total, casting="unsafe")
 
 

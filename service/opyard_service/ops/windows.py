@@ -50,6 +50,12 @@ class Window:
         start = index * self.dilation
         return slice(start, start + (self.count - 1) * self.stride + 1, self.stride)
 
+    @property
+    def transposed(self) -> "Window":
+        """Its window `i` holds element `i` of each of these windows."""
+        after = self.reach - self.before - self.length
+        return Window(self.length, self.count, self.dilation, self.stride, self.before, after)
+
     def overlap(self, index: int) -> tuple[slice, slice]:
         """The windows whose element `index` is not padding, and where in the axis those lie."""
         lead = index * self.dilation - self.before
@@ -124,9 +130,21 @@ def windows_over(
     return windows
 
 
-def overlaps(windows: Sequence[Window]) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
-    """For each place in a window, in C order, a key into the output and the key into the input that
-    it reads there. The padding is left out, so it takes no memory."""
-    for pairs in itertools.product(*(map(w.overlap, range(w.size)) for w in windows)):
-        of_output, of_input = zip(*pairs, strict=True)
-        yield (..., *of_output), (..., *of_input)
+def overlaps(columns: Any, windows: Sequence[Window]) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Views that cover [batch, rows, windows] but for its padding, each with the key of the
+    distinct elements of the image that it holds."""
+    rank, sizes = len(windows), [w.size for w in windows]
+    columns = columns.reshape(len(columns), -1, *sizes, *(w.count for w in windows))
+    pairs = columns.transpose(0, 1, *(at for a in range(2, 2 + rank) for at in (a, a + rank)))
+    for parts in itertools.product(*map(_lines, windows)):
+        of_pairs, of_image = zip(*parts, strict=True)
+        yield pairs[(..., *itertools.chain(*of_pairs))], (..., *of_image)
+
+
+def _lines(window: Window) -> Iterator[tuple[tuple[int | slice, int | slice], slice]]:
+    """The rows of the table [size, count], or its columns if those are fewer."""
+    by_rows = window.size <= window.count
+    walked = window if by_rows else window.transposed
+    for index in range(walked.size):
+        inner, of_axis = walked.overlap(index)
+        yield (index, inner) if by_rows else (inner, index), of_axis
