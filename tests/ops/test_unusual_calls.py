@@ -164,3 +164,9 @@ def test_a_bfloat16_tensor_is_made_with_its_values_rounded(yard):
     assert_same(yard.ops.full((2,), 1.005859375, BFLOAT16), np.full(2, 1.0078125, BFLOAT16))
     assert_same(yard.ops.full((), 1 + 2**-8 + 2**-40, BFLOAT16), np.array(1.0078125, BFLOAT16))
     assert_same(yard.ops.arange(254, 262, 1, BFLOAT16), np.arange(254, 262).astype(BFLOAT16))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
+@pytest.mark.parametrize(("x", "scale", "level"), [(1000, 0.1, 10_000), (2**-14, 2**-27, 2**13)])
+def test_a_scale_that_is_a_number_is_not_rounded_to_16_bits(yard, dtype, x, scale, level):
+    assert yard.ops.quantize(np.array([x], dtype), scale, dtype="int16").tolist() == [level]

@@ -171,6 +171,7 @@ def quantize(x, scale, zero_point=0, dtype=None, axis=-1, block_size=None):
     limits = np.iinfo(dtype or getattr(zero_point, "dtype", np.uint8))
     floats = x.dtype if x.dtype in HALVES else np.result_type(np.float16, x)
     working = np.promote_types(floats, np.float32)
+    floats = working if isinstance(scale, float) else floats
     scale, zero_point = (_unblocked(each, x, axis, block_size) for each in (scale, zero_point))
     quotient = x.astype(working) / rounded(scale, floats).astype(working)
     levels = np.rint(quotient).astype(np.float64) + zero_point

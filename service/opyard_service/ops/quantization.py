@@ -64,12 +64,13 @@ def unblocked(parameter: Array, x: Array, axis: int, block_size: int | None) -> 
 def _floats_and_level(call: Call) -> list[DType | None]:
     zero_point = call.inputs[2]
     floats = as_float(result_type(promotable(call[0]), promotable(call[1])))
+    scale = widened(floats) if call[1].weak else floats  # as `dequantize` reads a number
     if zero_point is None:
-        return [floats, floats, None]
+        return [floats, scale, None]
     if kind_of(zero_point.dtype) not in "iu":
         raise InvalidType(f"zero_point is an integer, not {zero_point}.")
     level = call.attrs["dtype"] or _UINT8
-    return [floats, floats, level if zero_point.weak else zero_point.dtype]
+    return [floats, scale, level if zero_point.weak else zero_point.dtype]
 
 
 @BUILTINS.op(dtypes=FLOATS, promote=_floats_and_level, axis_rule=_axes)
