@@ -92,7 +92,8 @@ def resize(
 
     `mode` is "nearest", "linear" or "cubic". `coordinates` says what stays in place: the outer
     edges ("half_pixel"), the centres of the end elements ("align_corners"), or the first element,
-    with "nearest" rounding down ("asymmetric"). `antialias` filters as Pillow does.
+    with "nearest" rounding down ("asymmetric"). `antialias` filters as Pillow does. With
+    "align_corners" it keeps the corners aligned, as in ONNX, where PyTorch lets them drift.
     """
     one_of("mode", mode, ("nearest", "linear", "cubic"))
     one_of("coordinates", coordinates, PLACES)
