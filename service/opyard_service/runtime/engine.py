@@ -64,7 +64,7 @@ class Engine:
         self.keeper: Keeper | None = None
         self.replays = Replays()
         self.planner = Planner(registry, hardware, self.weights)
-        self._batcher = Batcher(self.planner.plans, self.host_pool.empty, self._disable_crashed)
+        self._batcher = Batcher(self.host_pool.empty, self._disable_crashed)
         for device in hardware:
             device.quota.evict = self.planner.drop_weights
         self._closed = threading.Event()
