@@ -185,9 +185,11 @@ def total_dtype(d, x):
 
 
 def scan(d):
-    x = d.summable(NUMERIC, d.shape(1))
+    """The reference multiplies by its initial 1, which gives a complex infinity a NaN part."""
+    x = d.choice(d.summable(REAL, d.shape(1)), d.array(NUMERIC, d.shape(1), [ordinary]))
     axis = d.choice(None, -1) if x.ndim == 1 else d.axis(x.ndim)
-    return call(x, axis=axis, **d.some(dtype=total_dtype(d, x), include_initial=d.bool()))
+    dtype = np.result_type(x, d.relative(x.dtype, REAL + x.dtype.kind))
+    return call(x, axis=axis, **d.some(dtype=dtype, include_initial=d.bool()))
 
 
 def position(d):
@@ -522,7 +524,7 @@ CALLS["iinfo"] = lambda d: call(d.choice(d.dtype(INTEGER), d.array(INTEGER)))
 
 
 def mask_of(d, x):
-    return d.array("b", x.shape[: d.int(0, x.ndim)])
+    return d.array("b", tuple(d.choice(0, n, n, n, n) for n in x.shape[: d.int(0, x.ndim)]))
 
 
 @draws("__getitem__")

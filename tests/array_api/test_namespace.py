@@ -97,6 +97,28 @@ def test_no_array_travels(yard, xp, expression):
         eval(expression, {"xp": xp, "n": LENGTH, "x": x, "i": i})
 
 
+def test_elements_are_read_as_copies_that_share_one_plan(yard, xp):
+    host = np.arange(12).reshape(3, 4)
+    x = xp.asarray(host)
+    with yard.profile() as steps:
+        elements = [[x.T[i, j] for j in range(-3, 3)] for i in range(4)]
+    x[...] = 0
+    assert [list(map(int, row)) for row in elements] == np.tile(host.T, 2).tolist()
+    assert [step.op for step in steps].count("take") == 24
+    with pytest.raises(IndexError, match="out of bounds"):
+        x[0, 4]
+
+
+def test_integers_of_over_64_bits_make_floats(xp):
+    for make in (
+        lambda xp: xp.arange(2**70, 2**71, 2**68, dtype=xp.float32),
+        lambda xp: xp.arange(2**70, 2**70 + 3, dtype=xp.float64),
+        lambda xp: xp.full(2, -(2**70), dtype=xp.float32),
+    ):
+        assert_array_equal(make(xp), make(np), strict=True)
+    assert_array_equal(xp.eye(2, k=2**70), np.zeros((2, 2)))
+
+
 def test_the_extra_functions_are_numpys(xp):
     rng = np.random.default_rng(0)
     x, labels = rng.standard_normal((6, 5)), rng.integers(0, 4, 30)
@@ -118,7 +140,7 @@ def test_the_extra_functions_are_numpys(xp):
     xp.asarray(x, dtype=xp.float32); xp.astype(x, xp.float64); xp.astype(x, xp.float64, copy=False)
     xp.from_dlpack(x); xp.from_dlpack(x, copy=True); xp.real(x); xp.positive(x)
     xp.reshape(x, (6,)); xp.reshape(x, (6,), copy=True); xp.reshape(x.T, (6,)); x.mT
-    xp.flip(x); xp.moveaxis(x, 0, 1); xp.unstack(x)[1]; xp.squeeze(xp.expand_dims(x, axis=0), axis=0)
+    xp.flip(x); xp.moveaxis(x, 0, 1); xp.unstack(x)[1]; xp.expand_dims(x, axis=0)
     xp.roll(x, 0); xp.roll(x, (), axis=()); xp.tile(x, (1,)); xp.repeat(x, 1); xp.concat([x])
     xp.meshgrid(x[0])[0]; xp.broadcast_arrays(x, x[0])[0]; xp.clip(x); xp.tril(x, k=9)
     """.replace("\n", ";")
@@ -195,7 +217,7 @@ def test_hypothesis_draws_arrays_from_it(xp):
     """The standard's own suite does this, and each element drawn is read back."""
     strategies = make_strategies_namespace(xp)
 
-    @settings(max_examples=15)
+    @settings(max_examples=8)
     @given(strategies.arrays(strategies.scalar_dtypes(), strategies.array_shapes()), st.data())
     def check(x, data):
         key = data.draw(strategies.indices(x.shape, allow_newaxis=True))

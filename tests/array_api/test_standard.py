@@ -39,9 +39,14 @@ METHODS = [
     if inspect.isfunction(member) and name.startswith("__") and name not in vars(object)
     if name not in ("__array__", "__buffer__")
 ] + ["__eq__", "__ne__", "__gt__", "__ge__", "__lt__", "__le__", "to_device"]
-PROTOCOLS = """
-    __array_namespace_info__ __array_namespace__ __dlpack__ __dlpack_device__ __iter__ to_device
-""".split()
+PROTOCOLS = [
+    "__array_namespace_info__",
+    "__array_namespace__",
+    "__dlpack__",
+    "__dlpack_device__",
+    "__iter__",
+    "to_device",
+]
 NEED_DATA = ["__bool__", "__complex__", "__float__", "__int__", "__index__", "repeat"]
 NO_ARRAYS = ["broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type"]
 # These may round differently. In the second kind, terms of about 1 cancel.

@@ -20,6 +20,17 @@ EXPRESSIONS = """
     np.mean(x), np.mean(n, 1), np.mean(x, 0, np.float64), np.mean(n, dtype=np.float32)
     np.var(x, 1), np.var(n, ddof=1), np.std(x, -1, keepdims=True), np.std(x, correction=1)
     np.max(x), np.amax(n, 0), np.min(x, (1, 2)), np.amin(x, 1, keepdims=True), np.ptp(n, 1)
+    np.linalg.solve(n[:, 1:], n), np.linalg.inv(n[:, 1:]), np.linalg.det(x[..., 1:])
+    np.linalg.slogdet(n[:, 1:]).sign, np.linalg.cholesky(n @ n.T), abs(np.linalg.qr(n).R)
+    np.linalg.svd(x).S, np.linalg.svdvals(n), np.linalg.pinv(n), np.linalg.matrix_rank(x)
+    np.linalg.eigh(n @ n.T)[0], np.linalg.eigvalsh(n @ n.T), np.linalg.matrix_power(n[:, 1:], 2)
+    abs(np.linalg.eig(n[:, 1:])[0]).max(), abs(np.linalg.eigvals(n[:, 1:])).min()
+    np.linalg.lstsq(n, n[:, 0])[0], np.linalg.cond(n), np.linalg.matrix_norm(x, ord=1)
+    np.linalg.cross(n[0, 1:], n.T), np.linalg.multi_dot([n, n.T, n]), np.linalg.matmul(x, n.T)
+    np.fft.fft(n), np.fft.ifft(n), np.fft.rfft(n), np.fft.irfft(n), np.fft.hfft(n), np.fft.ihfft(n)
+    np.fft.fft2(n), np.fft.ifft2(n), np.fft.rfft2(n), np.fft.irfft2(n), np.fft.fftshift(x)
+    np.fft.fftn(n), np.fft.ifftn(n), np.fft.rfftn(n), np.fft.irfftn(n), np.fft.ifftshift(x)
+    np.asarray([np.may_share_memory(x, each) for each in (x.T, n, x.copy(), GAPS)]) * n
     np.argmax(x), np.argmax(n, 1), np.argmin(x, axis=1, keepdims=True)
     np.any(n > 18), np.any(n, 0), np.all(x > -1, axis=-1, keepdims=True)
     np.nansum(x * GAPS[[0, 3, 3, 3]], 2), np.nanmean(x * GAPS[[0, 3, 3, 3]], 2), np.nanmean(n)
@@ -147,7 +158,7 @@ def test_a_mistake_raises_what_numpy_raises(run, expression):
 @pytest.mark.parametrize(
     ("expression", "name"),
     [
-        ("np.linalg.svd(x)", "numpy.linalg.svd"),
+        ("np.linalg.tensorinv(x)", "numpy.linalg.tensorinv"),
         ("np.unique(x)", "numpy.unique"),
         ("np.gcd(n, n)", "gcd"),
         ("np.add.at(x, 0, 1)", "add.at"),
@@ -159,7 +170,6 @@ def test_a_mistake_raises_what_numpy_raises(run, expression):
         ("x.reshape(-1, order='F')", "order"),
         ("np.where(x > 0)", "numpy.where"),
         ("np.pad(x, 1, 'mean')", "mean"),
-        ("np.linalg.norm(n, 2)", "ord=2"),
     ],
 )
 def test_what_is_unsupported_raises_a_type_error_that_names_it(run, expression, name):

@@ -23,10 +23,13 @@ from opyard._errors import InvalidIndex
 from opyard._spec import Shape, lengths_of
 
 _EVERYTHING = slice(None)
+_FLATTENED_FOR_NOTHING = 4096  # elements; a longer view would cost more to copy than to plan for
 
 
 def get_item(x: Any, key: Any) -> Any:
     items = _items(key)
+    if (offset := _offset_of_element(x, items)) is not None:
+        return xp.take(x, np.array(offset))
     if not any(map(_is_array, items)):
         return xp.slice(x, items)
     result = _taken(x, items)
@@ -44,6 +47,20 @@ def set_item(x: Any, key: Any, value: Any) -> None:
         write(x, _put_where(x, items[0], value))
     else:
         write(x, _put_at(xp, x, value, None, items))
+
+
+def _offset_of_element(x: Any, items: tuple[Any, ...]) -> int | None:
+    """Taking an element by its offset reuses one plan, where each slice would need its own."""
+    if RECORDING.get() is not None or any(type(item) is not int for item in items):
+        return None
+    if len(items) != x.ndim or (x._view is not None and x.size > _FLATTENED_FOR_NOTHING):
+        return None
+    offset = 0
+    for index, length in zip(items, x.shape, strict=True):
+        if not -length <= index < length:
+            return None
+        offset = offset * length + index % length
+    return offset
 
 
 def _is_array(item: Any) -> bool:
@@ -153,7 +170,9 @@ def _spelled_out(items: tuple[Any, ...], ndim: int) -> list[Any]:
 
 
 def _require_fit(mask: Any, shape: Shape) -> None:
-    if mask.shape != shape:
+    """As in NumPy, a mask's axis of length zero fits any axis."""
+    pairs = zip(mask.shape, shape, strict=False)
+    if mask.ndim != len(shape) or any(ours not in (0, theirs) for ours, theirs in pairs):
         raise InvalidIndex(f"A mask of shape {mask.shape} does not match the axes {shape}.")
 
 
@@ -223,6 +242,8 @@ def _put_where(x: Any, mask: Any, value: Any) -> Any:
     """The shapes stay fixed, unless the value's own depends on data."""
     _require_fit(mask, x.shape[: mask.ndim])
     lengths, rest = _lengths(value), x.ndim - mask.ndim
+    if mask.shape != x.shape[: mask.ndim]:
+        return _put_at(xp, x, value, None, (mask,))
     if len(lengths) > rest:
         count = lengths[-rest - 1]
         return _put_at(xp, x, value, None, (mask,), None if count == 1 else count)

@@ -1,5 +1,6 @@
 """Functions that make arrays. Only `asarray` and `from_dlpack` upload anything."""
 
+import math
 import operator
 from typing import Any
 
@@ -66,12 +67,17 @@ def from_dlpack(
     return asarray(namespace, x, device=device, copy=copy)
 
 
+def _is_huge(number: Any) -> bool:
+    """No call can carry such an integer, though a float dtype may hold it."""
+    return type(number) is int and not -(2**63) <= number < 2**64
+
+
 @MAIN.method
 def full(
     namespace: Namespace, shape: Any, fill_value: Any, *, dtype: Any = None, device: Device = None
 ) -> Any:
     """An array of one value, which also gives the dtype if none is given."""
-    if type(fill_value) in PYTHON_NUMBERS:
+    if type(fill_value) in PYTHON_NUMBERS and not _is_huge(fill_value):
         return namespace._create("full", shape, fill_value, dtype, device=device)
     fill = asarray(namespace, fill_value, dtype=dtype, device=device)
     return as_variable(xp.copy(xp.broadcast_to(fill, shape)))
@@ -139,6 +145,10 @@ def arange(
     device: Device = None,
 ) -> Any:
     """From `start` up to `stop` in steps of `step`. Given one number, from 0 up to it."""
+    if any(map(_is_huge, (start, stop, step))) and dtype and kind_of(as_dtype(dtype)) in "fc":
+        first, end = (0, start) if stop is None else (start, stop)
+        counts = arange(namespace, math.ceil((end - first) / step), dtype=FLOAT64, device=device)
+        return xp.astype(counts * float(step) + float(first), dtype)
     return namespace._create("arange", start, stop, step, dtype, device=device)
 
 

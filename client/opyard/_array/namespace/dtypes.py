@@ -6,7 +6,7 @@ import numpy as np
 
 from opyard import _dtypes
 from opyard._array.namespace.tables import MAIN
-from opyard._array.symbol import promotable_of, xp
+from opyard._array.symbol import RECORDING, promotable_of, xp
 from opyard._dtypes import DType, as_dtype, kind_of, name_of
 from opyard._errors import InvalidType, InvalidValue
 
@@ -49,7 +49,8 @@ def _dtype_of(value: Any) -> DType:
 
 def converted(x: Any, dtype: Any, device: str | None, *, copy: bool | None) -> Any:
     """`x` in `dtype` and on `device`. A `copy` of None copies only if that is needed."""
-    result = x if device is None else x.to_device(device)
+    # All of a traced function runs on one device.
+    result = x if device is None or RECORDING.get() else x.to_device(device)
     if dtype is not None and (copy or x.dtype != as_dtype(dtype)):
         result = xp.astype(result, dtype)
     if copy is False and result is not x:
@@ -100,7 +101,7 @@ def finfo(type: Any, /) -> FloatInfo:
     if name_of(dtype) == "bfloat16":
         import ml_dtypes
 
-        info: Any = ml_dtypes.finfo(dtype)
+        info: Any = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     else:
         info = np.finfo(dtype)
     eps, largest, tiny = map(float, (info.eps, info.max, info.smallest_normal))

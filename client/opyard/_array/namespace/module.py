@@ -37,7 +37,7 @@ class Namespace(types.ModuleType):
         super().__init__("opyard.xp", "The Python Array API standard, on an opyard server.")
         self._home = home
         self._owner = home and home.connection
-        members = {
+        members: dict[str, Any] = {
             **_CONSTANTS,
             **{name: as_dtype(name) for name in NAMES if name != _ON_FIRST_USE},
             **MAIN.members(self),
