@@ -90,6 +90,9 @@ EXPRESSIONS = """
     np.searchsorted(n[0], n, sorter=N[0].argsort())
     np.isin(n, [1, 7, 19]), np.isin(N, n[0], invert=True), np.isin(x + 1j, x[0] + 1j), np.isin(n, 3)
     np.isin(x * GAPS, x[0] * GAPS), np.isin(n.astype(np.uint64) + 2**62, N + np.int64(2**62))
+    np.nonzero(x > 0), np.flatnonzero(n % 2), np.argwhere(n > 3), (n % 2).nonzero()
+    *np.unique_all(n), *np.unique_counts(n), *np.unique_inverse(n), np.sort(np.unique_values(n))
+    np.unique(n), np.linalg.vecdot(x, n), np.linalg.vecdot(x + 1j, n, axis=-2)
     np.meshgrid(n[0], x[0, 0, :2], [1, 2, 3]), np.meshgrid(n[0], n[1], indexing="ij")
     np.bincount(N[0] % 5, x[0, 0]), np.bincount(N[0] % 3, n[0], minlength=9)
     np.stack([x.sum(), 1.0]), np.tril(n[0]), np.triu(n[0], 1)
@@ -159,7 +162,7 @@ def test_a_mistake_raises_what_numpy_raises(run, expression):
     ("expression", "name"),
     [
         ("np.linalg.tensorinv(x)", "numpy.linalg.tensorinv"),
-        ("np.unique(x)", "numpy.unique"),
+        ("np.unique(x, axis=1)", "numpy.unique"),
         ("np.gcd(n, n)", "gcd"),
         ("np.add.at(x, 0, 1)", "add.at"),
         ("x.tobytes()", "tobytes"),

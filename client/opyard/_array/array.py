@@ -293,7 +293,7 @@ class Array(Symbol):
     any, all, clip, round = _method(np.any), _method(np.all), _method(np.clip), _method(np.round)
     astype, copy, dot = _method(np.astype), _method(np.copy), _method(np.dot)
     ravel, squeeze, swapaxes = _method(np.ravel), _method(np.squeeze), _method(np.swapaxes)
-    take, repeat = _method(np.take), _method(np.repeat)
+    take, repeat, nonzero = _method(np.take), _method(np.repeat), _method(np.nonzero)
     cumsum, cumprod = _method(np.cumsum), _method(np.cumprod)
     diagonal, trace = _method(np.diagonal), _method(np.trace)
     argpartition, searchsorted = _method(np.argpartition), _method(np.searchsorted)

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from opyard._array.functions.table import implements, only_defaults
+from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
+from opyard._array.namespace import sets
 from opyard._array.symbol import xp
 
 
@@ -41,3 +42,13 @@ def _unique(
     asked = zip(others, (return_index, return_inverse, return_counts), strict=True)
     extras = [each for each, is_asked in asked if is_asked]
     return (values, *extras) if extras else values
+
+
+FUNCTIONS.update(
+    {
+        np.unique_all: sets.unique_all,
+        np.unique_counts: sets.unique_counts,
+        np.unique_inverse: sets.unique_inverse,
+        np.unique_values: sets.unique_values,
+    }
+)
