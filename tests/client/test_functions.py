@@ -92,7 +92,7 @@ EXPRESSIONS = """
     np.isin(x * GAPS, x[0] * GAPS), np.isin(n.astype(np.uint64) + 2**62, N + np.int64(2**62))
     np.nonzero(x > 0), np.flatnonzero(n % 2), np.argwhere(n > 3), (n % 2).nonzero()
     *np.unique_all(n), *np.unique_counts(n), *np.unique_inverse(n), np.sort(np.unique_values(n))
-    np.unique(n), np.linalg.vecdot(x, n), np.linalg.vecdot(x + 1j, n, axis=-2)
+    np.where(x > 0), np.unique(n), np.linalg.vecdot(x, n), np.linalg.vecdot(x + 1j, n, axis=-2)
     np.meshgrid(n[0], x[0, 0, :2], [1, 2, 3]), np.meshgrid(n[0], n[1], indexing="ij")
     np.bincount(N[0] % 5, x[0, 0]), np.bincount(N[0] % 3, n[0], minlength=9)
     np.stack([x.sum(), 1.0]), np.tril(n[0]), np.triu(n[0], 1)
@@ -171,7 +171,6 @@ def test_a_mistake_raises_what_numpy_raises(run, expression):
         ("np.exp(x, where=x > 0, out=None)", "where"),
         ("np.divmod(x, 2, out=(x, x))", "out"),
         ("x.reshape(-1, order='F')", "order"),
-        ("np.where(x > 0)", "numpy.where"),
         ("np.pad(x, 1, 'mean')", "mean"),
     ],
 )
