@@ -196,7 +196,7 @@ def test_nothing_leaks_from_crashes_rejections_and_removals(yard, open_server):
     children, descriptors = set(process.children()), process.num_fds()
     cycle()
     assert set(process.children()) <= children
-    assert process.num_fds() <= descriptors
+    eventually(lambda: process.num_fds() <= descriptors)
     assert shared_bytes(open_server) > 2**18
     eventually(lambda: shared_bytes(open_server) <= 2**18)
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._dtypes import kind_of
@@ -88,7 +90,7 @@ class _Backward:
     def gradients(self) -> list[Value]:
         forward = list(self._builder.nodes)
         self._builder.origin = self._node.origin
-        self._gradients[self._result] = self._traced(xp.ones_like, self._result)
+        self._gradients[self._result] = self._builder.constant(np.ones((), self._result.spec.dtype))
         self._pull(forward, depth=0)
         self._builder.origin, self._builder.label = self._node.origin, None
         return [self._gradient_of(each) for each in self._sources]

@@ -13,7 +13,7 @@ from opyard._array.symbol import xp
 from opyard._dtypes import INT64, DType, kind_of
 from opyard._errors import InvalidIndex, InvalidType, InvalidValue
 from opyard._spec import Shape, Spec
-from opyard_service.ops.common import BUILTINS
+from opyard_service.ops.common import BUILTINS, positions
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Gather, broadcast_fates
@@ -158,7 +158,12 @@ def take_along_axis_axes(call: Call) -> AxisRule:
 
 @take_along_axis.gradient
 def take_along_axis_gradient(g: Array, out: Array, x: Array, indices: Array, *, axis: int) -> Any:
-    return xp.sum_by_index(g, indices, x.shape, axis=axis), None
+    if indices.shape[axis] != 1 or out.size > math.prod(x.shape) // max(x.shape[axis], 1):
+        return xp.sum_by_index(g, indices, x.shape, axis=axis), None
+    # One element of each row, as a loss takes, needs no scatter, and so fuses.
+    places = positions(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    places = places[(None,) * (axis % x.ndim)]
+    return xp.where(xp.take_along_axis(places, indices, axis) == places, g, 0), None
 
 
 @take_along_axis.samples

@@ -28,7 +28,6 @@ class Loaded:
     executable: Executable
     device: Device
     weights: list[Tensor]
-    cache_weight: int
     batch_size: int = 1
     """How many calls one run answers."""
     batching: Batching | None = None

@@ -75,8 +75,8 @@ class Planner:
                 spec = plan.arguments[slot].spec
                 raise InvalidValue(f"The tensor {spec} lacks the key 'data', which a run needs.")
         weights = [self._weights.on(device, each) for each in plan.weights]
-        loaded = Loaded(placed, device.load(plan), device, weights, _weight(len(plan.steps), graph))
-        return key, plans.put(key, loaded, weight=loaded.cache_weight)
+        loaded = Loaded(placed, device.load(plan), device, weights)
+        return key, plans.put(key, loaded, weight=_weight(len(plan.steps), graph))
 
     def forget_plans(self) -> None:
         self.plans.clear()
