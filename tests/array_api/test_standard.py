@@ -22,6 +22,7 @@ from array_api.calls import (
     kinds_by_name,
     special_values,
 )
+from support.devices import KIND
 from support.ops_values import assert_close, leaves, mapped
 
 EXAMPLES = int(os.environ.get("TEST_EXAMPLES", 4))
@@ -106,6 +107,16 @@ def plain(value):
     return STRICT_DTYPES[value] if isinstance(value, type(strict.bool)) else value
 
 
+def beside_infinities(ours, theirs):
+    """Where two complex numbers have the same infinite part, the other part is still compared."""
+    if ours.dtype.kind == "c" and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype):
+        ours, theirs = ours.copy(), theirs.copy()
+        for mine, other in ((ours.real, theirs.real), (ours.imag, theirs.imag)):
+            same = np.isinf(mine) & (mine == other)
+            mine[same] = other[same] = 0
+    return ours, theirs
+
+
 def assert_agree(name, ours, theirs, note):
     assert type(ours) is type(theirs), note
     if isinstance(theirs, dict):
@@ -123,7 +134,9 @@ def assert_agree(name, ours, theirs, note):
     else:
         ulps = 8 if is_among(ROUNDED, name) else 0
         zeros = not is_among(UNSIGNED_ZEROS, name) and not name.startswith("unique")
-        assert_close(ours, theirs, theirs.dtype, ulps=ulps, signed_zeros=zeros, note=note)
+        overflows = KIND == "cuda" and name == "hypot"  # within CUDA's bound, at the largest float
+        bounds = {"ulps": ulps, "signed_zeros": zeros, "may_overflow": overflows}
+        assert_close(*beside_infinities(ours, theirs), theirs.dtype, note=note, **bounds)
 
 
 def expected(name, call):

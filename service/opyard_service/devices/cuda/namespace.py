@@ -25,8 +25,8 @@ namespace opyard {{
 }}
 """
 # CuPy builds these from several real functions, whose errors in float32 add up.
-_IN_DOUBLES = ["exp", "log", "log2", "log10", "log1p", "sqrt", "sin", "cos", "tan", "sinh", "cosh"]
-_IN_DOUBLES += ["tanh", "arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"]
+_IN_DOUBLES = ["exp", "sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh"]
+_IN_DOUBLES += ["arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"]
 
 
 def __getattr__(name: str) -> Any:
@@ -98,6 +98,12 @@ less, less_equal, greater, greater_equal = (
 )
 exp2 = _ufunc("exp2", "T x", f="exp2(x)", c="T(pow(2.0, complex<double>(x)))")
 expm1 = _ufunc("expm1", "T x", c="T(opyard::complex_expm1(x))")
+log = _ufunc("log", "T x", c="T(opyard::natural_log(x))")
+log2 = _ufunc("log2", "T x", c="T(opyard::complex_log(x, 2))")
+log10 = _ufunc("log10", "T x", c="T(opyard::complex_log(x, 10))")
+log1p = _ufunc(
+    "log1p", "T x", c="T(opyard::natural_log(complex<double>(1.0 + x.real(), x.imag())))"
+)
 erf = _ufunc("erf", "T x", f="erf(x)")
 erfc = _ufunc("erfc", "T x", f="erfc(x)")
 
