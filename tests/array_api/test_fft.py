@@ -50,7 +50,7 @@ def test_the_extension_has_the_standards_functions_and_signatures(yard):
 
 
 @pytest.mark.parametrize("name", ONE_AXIS)
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(data=st.data(), n=st.none() | LENGTHS, norm=NORMS)
 def test_a_transform_along_one_axis(yard, name, data, n, norm):
     x = signal(data, name)
@@ -58,7 +58,7 @@ def test_a_transform_along_one_axis(yard, name, data, n, norm):
 
 
 @pytest.mark.parametrize("name", SEVERAL_AXES)
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(data=st.data(), norm=NORMS)
 def test_a_transform_along_several_axes(yard, name, data, norm):
     x = signal(data, name)

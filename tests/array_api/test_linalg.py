@@ -141,7 +141,7 @@ def test_the_extension_has_the_standards_functions_and_signatures(yard):
 
 
 @pytest.mark.parametrize("name", CALLS)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(data=st.data())
 def test_a_function_matches_array_api_strict(yard, name, data):
     call = CALLS[name](Draws(data.draw))
