@@ -76,6 +76,118 @@ def test_arguments_that_share_memory_behave_as_in_numpy(plain, views):
         np.testing.assert_array_equal(x, expected)
 
 
+def test_views_of_other_arrays_reuse_a_trace_which_keeps_none_alive(plain, rest):
+    traces = []
+    function = plain.jit(lambda a, b: traces.append(a.shape) or shift(a, b))
+    for _ in range(3):
+        x, expected = plain.put(X), X.copy()
+        assert float(function(x[1], x[:, 0])) == shift(expected[1], expected[:, 0])
+        np.testing.assert_array_equal(x, expected)
+        id = x.id
+        del x
+        plain.ops.add(X, 1)  # which carries the frees
+        assert rest.get(f"/v1/tensors/{id}").status_code != 200
+    assert len(traces) == 2
+
+
+def test_a_reshape_that_copies_does_not_keep_its_source_alive(plain, rest):
+    for flattened in (lambda x: x.T.reshape(-1), lambda x: x[0, ::2].ravel()):
+        x = plain.put(X)
+        id, copy = x.id, flattened(x)
+        del x
+        np.testing.assert_array_equal(copy + 1, flattened(X) + 1)
+        assert rest.get(f"/v1/tensors/{id}").status_code != 200
+
+
+def read_only_views(z):
+    views = [z.real, z.imag, z.diagonal(1), np.einsum("ij->ji", z), z.imag.T.diagonal()]
+    z *= 1 + 2j
+    return [each * 1 for each in views]
+
+
+def masked_updates(x):
+    x[x > 3] *= 2
+    picked = x[x > 0]
+    x += 1
+    picked -= 3
+    return [picked]
+
+
+@pytest.mark.parametrize("function", [read_only_views, masked_updates])
+def test_what_was_taken_before_a_write_is_as_in_numpy(plain, function):
+    given = X * 1j if function is read_only_views else X
+    for run in (function, plain.jit(function)):
+        x, expected = plain.put(given), given.copy()
+        for ours, theirs in zip(run(x), function(expected), strict=True):
+            np.testing.assert_array_equal(ours, theirs)
+        np.testing.assert_array_equal(x, expected)
+
+
+def test_a_view_stays_where_it_is_when_its_index_is_written_to(plain):
+    @plain.jit
+    def row_before(x, at):
+        row = x[at]
+        at += 1
+        x += 10
+        return row
+
+    x, at = plain.put(X), plain.put(np.array(0))
+    rest_of_rows = x[at:]
+    np.testing.assert_array_equal(row_before(x, at), X[0] + 10)
+    np.testing.assert_array_equal(rest_of_rows, X + 10)
+
+
+def test_threads_that_write_to_different_elements_lose_nothing(plain):
+    x = plain.put(np.zeros((4, 2)))
+
+    @plain.jit
+    def in_one_call():
+        x[0] += 1
+
+    def count(row):
+        for _ in range(10):
+            if row:
+                x[row] += 1
+            else:
+                in_one_call()
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(count, range(4)))
+    assert x.tolist() == [[10, 10]] * 4
+
+
+@pytest.mark.parametrize("reads_first", [True, False])
+def test_a_function_cannot_read_into_python_what_it_writes_to(plain, reads_first):
+    count = plain.put(np.array(1))
+
+    def step(x):
+        before = int(count) if reads_first else 0
+        count[...] += 1
+        return x * (before or float(count))
+
+    with pytest.raises(TypeError, match="both writes to a resident array and reads it"):
+        plain.jit(step)(X)
+    assert int(count) == 1
+
+
+def test_a_function_that_wrote_to_a_freed_array_traces_again(plain):
+    state = {"w": plain.put(X)}
+    step = plain.jit(lambda: state["w"].fill(7))
+    step()
+    state["w"].free()
+    state["w"] = plain.put(X)
+    with pytest.raises(opyard.ArrayLost):
+        step()
+    step()
+    assert state["w"].tolist() == [[7] * 3] * 2
+
+
+def test_specs_stand_for_arrays_that_are_written_to(plain):
+    function, spec = plain.jit(shift), opyard.Spec.of(X)
+    plans = function.explain(spec, spec), function.explain(plain.put(X), plain.put(X))
+    assert [step.op for step in plans[0].steps] == [step.op for step in plans[1].steps]
+
+
 def test_an_argument_that_is_also_captured_is_one_array(plain):
     x, expected = plain.put(X), X.copy()
     assert float(plain.jit(lambda a: shift(a, x))(x)) == shift(expected, expected)

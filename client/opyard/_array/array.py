@@ -1,7 +1,7 @@
 """`Array`: NumPy's operators, methods and protocols over a `Symbol`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +10,15 @@ from opyard._array.indexing import get_item, set_item
 from opyard._array.namespace.module import REVISIONS, TRACED
 from opyard._array.symbol import (
     RECORDING,
+    Stored,
     Symbol,
     apply,
     is_view,
+    lineage,
     spec_of,
     value_of,
-    writable_root,
     write,
+    writing,
     xp,
 )
 from opyard._array.ufuncs import call_ufunc, store
@@ -24,18 +26,7 @@ from opyard._dtypes import PYTHON_NUMBERS, DType, NDArray
 from opyard._errors import InvalidType, InvalidValue
 from opyard._spec import Shape
 
-
-@runtime_checkable
-class Stored(Protocol):
-    """The value of an array that has data, as opposed to one that is being traced."""
-
-    id: str
-    device: str
-
-    def download(self) -> NDArray: ...
-    def wait(self) -> None: ...
-    def moved(self, device: str) -> "Array": ...
-    def free(self) -> None: ...
+_RETURN_IT = "Return it from the function first."
 
 
 def _operator(op: str, *, reflected: bool = False) -> Callable[..., Any]:
@@ -59,8 +50,8 @@ def _in_place(op: str) -> Callable[..., Any]:
         is_array = self._is_variable or self._backend is not (RECORDING.get() or self._backend)
         if not is_array and self._read_only is None and self.ndim == 0 and not is_view(self):
             return NotImplemented
-        writable_root(self)
-        return store(apply(op, self, other), self, op)
+        with writing(self):
+            return store(apply(op, self, other), self, op)
 
     return method
 
@@ -123,7 +114,7 @@ class Array(Symbol):
 
     def numpy(self) -> NDArray:
         """Download a copy."""
-        return self._stored("Converting it to NumPy").download()
+        return self._download("Converting it to NumPy")
 
     def to_device(self, device: str, *, stream: None = None) -> "Array":
         """This array on `device`: itself, if that is where it is."""
@@ -142,7 +133,7 @@ class Array(Symbol):
         self._stored("Freeing it").free()
         self._view, self._read_only = None, "This array was freed."
 
-    def _stored(self, action: str, advice: str = "Return it from the function first.") -> Stored:
+    def _stored(self, action: str, advice: str = _RETURN_IT) -> Stored:
         if not isinstance(self._value, Stored):
             raise InvalidType(
                 f"This array is being traced, so it has no data yet. {action} needs data. {advice}"
@@ -150,8 +141,11 @@ class Array(Symbol):
         stored: Stored = value_of(self)
         return stored
 
-    def _number(self, action: str, advice: str) -> Any:
-        return self._stored(action, advice).download()
+    def _download(self, action: str, advice: str = _RETURN_IT) -> NDArray:
+        stored = self._stored(action, advice)
+        if (trace := RECORDING.get()) is not None:
+            trace.note_download(lineage(self)[0])
+        return stored.download()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         advice = (
@@ -160,7 +154,7 @@ class Array(Symbol):
             "or make the table resident with yard.put. To fill an array with traced values, make "
             "it with np.zeros_like(x) or yard.ops.zeros."
         )
-        return np.asarray(self._stored("Converting it to NumPy", advice).download(), dtype)
+        return np.asarray(self._download("Converting it to NumPy", advice), dtype)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version not in (None, *REVISIONS):
@@ -189,35 +183,35 @@ class Array(Symbol):
 
     def __bool__(self) -> bool:
         advice = "Use np.where for a choice that depends on data, or pass a bool or an int."
-        return bool(self._number("Branching on it", advice))
+        return bool(self._download("Branching on it", advice))
 
     def __float__(self) -> float:
-        return float(self._number("float()", _KEEP_AN_ARRAY).item())
+        return float(self._download("float()", _KEEP_AN_ARRAY).item())
 
     def __int__(self) -> int:
-        return int(self._number("int()", _KEEP_AN_ARRAY).item())
+        return int(self._download("int()", _KEEP_AN_ARRAY).item())
 
     def __complex__(self) -> complex:
-        return complex(self._number("complex()", _KEEP_AN_ARRAY).item())
+        return complex(self._download("complex()", _KEEP_AN_ARRAY).item())
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self._number("round()", _KEEP_AN_ARRAY).item(), digits)
+        return round(self._download("round()", _KEEP_AN_ARRAY).item(), digits)
 
     def __index__(self) -> int:
         advice = (
             "Attributes, shapes and slice bounds must be known when tracing, so pass an int or "
             "capture the value. For table[ids] with a NumPy table, use yard.ops.take or yard.put."
         )
-        stored = self._stored("Using it as a Python value", advice)
+        self._stored(action := "Using it as a Python value", advice)
         if self.ndim or self.dtype.kind not in "iu":
             raise InvalidType(f"Only a 0-d integer array is an index, not {spec_of(self)}.")
-        return int(stored.download())
+        return int(self._download(action))
 
     def item(self, *index: Any) -> Any:
-        return self._number("item()", _KEEP_AN_ARRAY).item(*index)
+        return self._download("item()", _KEEP_AN_ARRAY).item(*index)
 
     def tolist(self) -> Any:
-        return self._number("tolist()", _KEEP_AN_ARRAY).tolist()
+        return self._download("tolist()", _KEEP_AN_ARRAY).tolist()
 
     def __repr__(self) -> str:
         if isinstance(self._value, Stored):
@@ -225,7 +219,7 @@ class Array(Symbol):
         return f"Array({spec_of(self)}, traced)"
 
     def __format__(self, spec: str) -> str:
-        return format(self._number("Formatting it", _KEEP_AN_ARRAY), spec) if spec else repr(self)
+        return format(self._download("Formatting it", _KEEP_AN_ARRAY), spec) if spec else repr(self)
 
     def __copy__(self, _: object = None) -> Any:
         return xp.copy(self)
@@ -310,7 +304,7 @@ class Array(Symbol):
         return xp.reshape(xp.copy(self), -1)
 
     def conj(self) -> Any:
-        return xp.conj(self)
+        return xp.conj(self) if self.dtype.kind == "c" else self
 
     conjugate = conj
 
@@ -318,8 +312,8 @@ class Array(Symbol):
         self[...] = value
 
     def sort(self, axis: int = -1, kind: str | None = None) -> None:
-        writable_root(self)
-        write(self, xp.sort(self, axis=axis))
+        with writing(self):
+            write(self, xp.sort(self, axis=axis))
 
 
 class Number(Array):

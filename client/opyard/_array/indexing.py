@@ -14,8 +14,9 @@ from opyard._array.symbol import (
     as_array,
     link,
     spec_of,
-    writable_root,
+    value_of,
     write,
+    writing,
     xp,
 )
 from opyard._dtypes import BOOL, INT64, NDArray
@@ -33,20 +34,22 @@ def get_item(x: Any, key: Any) -> Any:
     if not any(map(_is_array, items)):
         return xp.slice(x, items)
     result = _taken(x, items)
-    if RECORDING.get() is not None:
-        link(result, View(x, _taken, Lens(_view_at_integers, _put_at), (items,), {}, None))
+    if RECORDING.get() is not None and _are_integers(items):
+        # The index may be written to later, which must not move the view.
+        fixed = tuple(xp.copy(item) if _is_array(item) else item for item in items)
+        link(result, View(x, _taken, Lens(_view_at_integers, _put_at), (fixed,), {}, None))
     return result
 
 
 def set_item(x: Any, key: Any, value: Any) -> None:
-    writable_root(x)
-    items = _items(key)
-    if not any(map(_is_array, items)):
-        write(x, xp.update_slice(x, value, items))
-    elif len(items) == 1 and _is_mask(items[0]):
-        write(x, _put_where(x, items[0], value))
-    else:
-        write(x, _put_at(xp, x, value, None, items))
+    with writing(x):
+        items = _items(key)
+        if not any(map(_is_array, items)):
+            write(x, xp.update_slice(x, value, items))
+        elif len(items) == 1 and _is_mask(items[0]):
+            write(x, _put_where(x, items[0], value))
+        else:
+            write(x, _put_at(xp, x, value, None, items))
 
 
 def _offset_of_element(x: Any, items: tuple[Any, ...]) -> int | None:
@@ -80,8 +83,11 @@ def _items(key: Any) -> tuple[Any, ...]:
 
 
 def _item(item: Any) -> Any:
-    if item is None or item is Ellipsis or isinstance(item, slice | Symbol):
+    if item is None or item is Ellipsis or isinstance(item, Symbol):
         return item
+    if isinstance(item, slice):  # a view is taken again later, when an array may have changed
+        bounds: Any = (item.start, item.stop, item.step)
+        return slice(*(operator.index(each) if _is_array(each) else each for each in bounds))
     if isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
         array = np.asarray(item)
         return array if array.size or array.dtype == bool else array.astype(INT64)
@@ -93,11 +99,13 @@ def _item(item: Any) -> Any:
     return operator.index(item)
 
 
-def _view_at_integers(x: NDArray, items: tuple[Any, ...]) -> Any:
+def _are_integers(items: tuple[Any, ...]) -> bool:
     """A traced index of no axes stands for an integer, with which NumPy takes a view."""
-    arrays = [item for item in items if _is_array(item)]
-    if any(isinstance(item, np.ndarray) or item.ndim or _is_mask(item) for item in arrays):
-        return None
+    arrays = filter(_is_array, items)
+    return not any(isinstance(item, np.ndarray) or item.ndim or _is_mask(item) for item in arrays)
+
+
+def _view_at_integers(x: NDArray, items: tuple[Any, ...]) -> Any:
     return x[tuple(0 if _is_array(item) else item for item in items)]
 
 
@@ -225,13 +233,19 @@ def _picks_one_of_each_row(x: Any, items: tuple[Any, ...]) -> bool:
     rows = _lengths(x)[:-1]
     if not (grid and _is_array(picks) and not _is_mask(picks)) or _lengths(picks) != rows:
         return False
-    return len(grid) == len(rows) and all(
-        isinstance(item, np.ndarray)
-        and item.dtype.kind in "iu"
-        and (1,) * (len(rows) - item.ndim) + item.shape == counting.shape
-        and np.all(item == counting)
-        for item, counting in zip(grid, np.indices(x.shape[:-1], sparse=True), strict=True)
-    )
+    return len(grid) == len(rows) and all(map(_counts, grid, np.indices(x.shape[:-1], sparse=True)))
+
+
+def _counts(item: Any, counting: NDArray) -> bool:
+    if not _is_array(item) or item.dtype.kind not in "iu":
+        return False
+    if (1,) * (counting.ndim - item.ndim) + _lengths(item) != counting.shape:
+        return False
+    if isinstance(item, np.ndarray):
+        return bool(np.all(item == counting))
+    trace = RECORDING.get()
+    is_wide = np.iinfo(item.dtype).max >= counting.size
+    return trace is not None and is_wide and trace.is_range(value_of(item))
 
 
 def _strides(shape: Any) -> list[int]:

@@ -46,7 +46,16 @@ def _refuse(*_: Any, **__: Any) -> Any:
     raise InvalidValue("The result of broadcast_to is read-only, as in NumPy. Copy it first.")
 
 
+def _has_no_way_back(*_: Any, **__: Any) -> Any:
+    raise InvalidValue("A write to this view would not reach its opyard.Array. Copy it first.")
+
+
+ONE_WAY = Lens(lambda x, *_: x, _has_no_way_back)
+"""Of a view that sees its base's writes, but takes none."""
+
 LENSES = {
+    "real": ONE_WAY,
+    "imag": ONE_WAY,
     "slice": Lens(lambda x, key: x[tuple(key)], _put_slice),
     "permute_dims": Lens(np.transpose, _put_permuted),
     "matrix_transpose": Lens(np.matrix_transpose, lambda xp, _, new, __: xp.matrix_transpose(new)),

@@ -6,16 +6,17 @@ the array was made by. Other views of the same base are taken again when they ar
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from opyard._array.lenses import LENSES, Lens
+from opyard._array.lenses import LENSES, ONE_WAY, Lens
 from opyard._dtypes import NDArray, Promotable
-from opyard._errors import InvalidType, InvalidValue
+from opyard._errors import InvalidType, InvalidValue, Timeout
 from opyard._spec import Spec, promotable
 
 
@@ -35,7 +36,30 @@ class Backend(Protocol):
         """Give an array that is no view the value of `new`."""
 
 
-RECORDING: ContextVar[Backend | None] = ContextVar("recording", default=None)
+class Recorder(Backend, Protocol):
+    """The backend of a function that is being traced."""
+
+    def note_download(self, root: "Symbol") -> None:
+        """The function reads a resident array into Python, which later calls will not do."""
+
+    def is_range(self, value: Any) -> bool:
+        """Whether it is known to count up from 0 in ones."""
+
+
+@runtime_checkable
+class Stored(Protocol):
+    """The value of an array that has data, as opposed to one that is being traced."""
+
+    id: str
+    device: str
+
+    def download(self) -> NDArray: ...
+    def wait(self) -> None: ...
+    def moved(self, device: str) -> Any: ...
+    def free(self) -> None: ...
+
+
+RECORDING: ContextVar[Recorder | None] = ContextVar("recording", default=None)
 """The backend that is tracing in this thread. It takes every call, whatever the arguments."""
 
 
@@ -53,16 +77,24 @@ class View:
         return result if self.output is None else result[self.output]
 
 
+@dataclass(slots=True)
+class _Family:
+    """What a base and all its views share."""
+
+    writes: int = 0
+    turn: Any = field(default_factory=threading.RLock)
+
+
 class Symbol:
     __slots__ = (
         "__weakref__",
         "_backend",
+        "_family",
         "_is_variable",
         "_read_only",
         "_seen",
         "_value",
         "_view",
-        "_writes",
     )
 
     def __init__(
@@ -79,7 +111,7 @@ class Symbol:
         self._value = value
         self._read_only = read_only
         self._view: View | None = None
-        self._writes = [0]  # shared by a base and all its views
+        self._family = _Family()
         self._seen = 0
 
 
@@ -90,11 +122,11 @@ def as_array(value: Any) -> Any:
 
 def value_of(symbol: Symbol) -> Any:
     """The backend's handle for what `symbol` holds now."""
-    if symbol._view is not None and symbol._seen != symbol._writes[0]:
+    if symbol._view is not None and symbol._seen != symbol._family.writes:
         for each, view in _aliasing_views(symbol):
-            if each._seen != each._writes[0]:
+            if each._seen != each._family.writes:
                 # A view of a resident array stays resident, even while a function is traced.
-                writes = each._writes[0]
+                writes = each._family.writes
                 with recording(RECORDING.get() if each._backend is RECORDING.get() else None):
                     each._value = view.of(view.take, view.base)._value
                 each._seen = writes
@@ -102,7 +134,7 @@ def value_of(symbol: Symbol) -> Any:
 
 
 @contextlib.contextmanager
-def recording(backend: Backend | None) -> Iterator[None]:
+def recording(backend: Recorder | None) -> Iterator[None]:
     token = RECORDING.set(backend)
     try:
         yield
@@ -124,10 +156,17 @@ def promotable_of(operand: Any) -> Promotable:
 
 
 def detached(symbol: Symbol, name: str) -> Any:
-    """Where NumPy gives a view and we give a copy, a write must raise rather than be lost."""
-    symbol._view = None
+    """For a view that follows its base, but has no way back. A write raises, and is not lost."""
     symbol._read_only = f"A write to {name} would not reach its opyard.Array. Copy it first."
     return symbol
+
+
+def following(name: str, take: Callable[..., Any], base: Any, *args: Any) -> Any:
+    """`take(base, *args)`, where NumPy gives a view and we compute a copy, anew after a write."""
+    result = take(base, *args)
+    if isinstance(base, Symbol):
+        link(result, View(base, take, ONE_WAY, args, {}, None))
+    return detached(result, name)
 
 
 def as_variable(symbol: Symbol) -> Any:
@@ -144,6 +183,7 @@ def with_lens(symbol: Symbol, lens: Lens) -> Symbol:
     """For a function that copies in other cases than the op that it is spelled with."""
     if symbol._view is not None:
         symbol._view = replace(symbol._view, lens=lens)
+        _let_go_if_copied(symbol)
     return symbol
 
 
@@ -155,23 +195,44 @@ def lineage(symbol: Symbol) -> tuple[Symbol, list[View]]:
 
 def writable_root(symbol: Symbol) -> Symbol:
     """Raises if it is read-only."""
-    root, _ = lineage(symbol)
-    if root._read_only is not None:
-        raise InvalidValue(root._read_only)
+    views = _aliasing_views(symbol)
+    root = views[0][1].base if views else symbol
+    for each in (root, *(each for each, _ in views)):
+        if each._read_only is not None:
+            raise InvalidValue(each._read_only)
     return root
+
+
+def writing(symbol: Symbol) -> contextlib.AbstractContextManager[Any]:
+    """A lock to hold throughout a write, which reads the whole base before it replaces it."""
+    return writable_root(symbol)._family.turn
+
+
+@contextlib.contextmanager
+def writing_all(roots: Sequence[Symbol], timeout: float | None) -> Iterator[None]:
+    """For a call that writes on the server. It may have done so even if it timed out."""
+    with contextlib.ExitStack() as stack:
+        for turn in sorted((root._family.turn for root in roots), key=id):
+            if not turn.acquire(timeout=timeout or -1):
+                raise Timeout(f"Another thread was writing to the array for {timeout:g} s.")
+            stack.callback(turn.release)
+        try:
+            yield
+        finally:
+            for root in roots:
+                root._family.writes += 1
 
 
 def write(symbol: Symbol, new: Symbol) -> None:
     """Give `symbol` the value of `new`, which has its spec, and let its bases see the change."""
-    root = writable_root(symbol)
-    for _, view in reversed(_aliasing_views(symbol)):
-        new = view.lens.put(xp, view.base, new, view.output, *view.args, **view.kwargs)
-    (RECORDING.get() or root._backend).assign(root, new)
-    outdate_views(root)
-
-
-def outdate_views(root: Symbol) -> None:
-    root._writes[0] += 1
+    with writing(symbol):
+        root, views = lineage(symbol)
+        for view in reversed(views):
+            new = view.lens.put(xp, view.base, new, view.output, *view.args, **view.kwargs)
+        try:
+            (RECORDING.get() or root._backend).assign(root, new)
+        finally:  # a call that timed out may have written too
+            root._family.writes += 1
 
 
 def _aliasing_views(symbol: Symbol) -> list[tuple[Symbol, View]]:
@@ -180,16 +241,28 @@ def _aliasing_views(symbol: Symbol) -> list[tuple[Symbol, View]]:
     while symbol._view is not None:
         chain.append((symbol, symbol._view))
         symbol = symbol._view.base
-    # NumPy itself decides, on an array whose pages are never touched.
-    ghost: NDArray = np.empty(spec_of(symbol).shape if chain else (), bool)
+    ghost: NDArray | None = None
     views: list[tuple[Symbol, View]] = []
     for each, view in reversed(chain):
-        ghost = view.of(view.lens.numpy_view, ghost)
+        if view.lens is ONE_WAY:
+            views.append((each, view))
+            ghost = None
+            continue
+        # NumPy itself decides, on an array whose pages are never touched.
+        base = np.empty(spec_of(view.base).shape, bool) if ghost is None else ghost
+        ghost = view.of(view.lens.numpy_view, base)
         if isinstance(ghost, np.ndarray):
             views.append((each, view))
         else:
-            each._view, views, ghost = None, [], np.empty(spec_of(each).shape, bool)
+            each._view, views, ghost = None, [], None
     return views
+
+
+def retaken(views: Sequence[View], base: Any) -> Any:
+    """The same view of another array."""
+    for view in views:
+        base = view.of(view.take, base)
+    return base
 
 
 def apply(op: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -210,8 +283,16 @@ def apply_on(backend: Backend, op: str, args: Sequence[Any], kwargs: Mapping[str
 
 def link(symbol: Symbol, view: View) -> None:
     """Record how `symbol` was just taken from its base, so that each sees the other's writes."""
-    symbol._view, symbol._writes = view, view.base._writes
-    symbol._seen = symbol._writes[0]
+    symbol._view, symbol._family = view, view.base._family
+    symbol._seen = symbol._family.writes
+    if view.lens is LENSES["reshape"]:
+        _let_go_if_copied(symbol)
+
+
+def _let_go_if_copied(symbol: Symbol) -> None:
+    """A resident copy must not keep its source on the server. Only a view's reshape is one."""
+    if symbol._view and symbol._view.base._view and isinstance(symbol._value, Stored):
+        _aliasing_views(symbol)
 
 
 def _backend_among(values: Sequence[Any]) -> Backend | None:

@@ -1,5 +1,6 @@
 """NumPy's and SciPy's ufuncs, spelled with ops."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from opyard._array.namespace.products import vecdot
-from opyard._array.symbol import Symbol, as_array, promotable_of, spec_of, writable_root, write, xp
+from opyard._array.symbol import Symbol, as_array, promotable_of, spec_of, write, writing, xp
 from opyard._dtypes import FLOAT16, FLOAT32, DType, as_dtype, name_of, resolve, result_type, widened
 from opyard._errors import InvalidType, InvalidValue, from_numpy
+from opyard._spec import OpenSpec
 
 _SAME_NAME = """
     add subtract multiply divide floor_divide remainder negative positive sign signbit copysign
@@ -59,6 +61,12 @@ _REDUCTIONS = {
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], **kwargs: Any) -> Any:
+    out, *_ = kwargs.get("out", (None,))
+    with writing(out) if isinstance(out, Symbol) else contextlib.nullcontext():
+        return _call(ufunc, method, inputs, kwargs)
+
+
+def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = ufunc.__name__
     out, *others = kwargs.pop("out", (None,))
     if others:
@@ -109,7 +117,6 @@ def store(result: Symbol, out: Any, name: str, where: Any = True) -> Any:
             f"The result of {name} on an opyard.Array cannot be written to a NumPy array. "
             "Write `a = a + b` for `a += b`, or make `a` with np.zeros_like of an Array."
         )
-    writable_root(out)
     source, target = spec_of(result), spec_of(out)
     kinds = (widened(source.dtype), FLOAT32 if widened(target.dtype) == FLOAT32 else target.dtype)
     if not np.can_cast(*kinds, casting="same_kind"):
@@ -119,7 +126,9 @@ def store(result: Symbol, out: Any, name: str, where: Any = True) -> Any:
         )
     if source.ndim > target.ndim:
         raise InvalidValue(f"The result of {name}, {source}, does not fit in {target}.")
-    if source.shape != target.shape:
+    if isinstance(target, OpenSpec):  # the lengths are compared once they are known
+        result = xp.update_slice(out, result, ())
+    elif source.shape != target.shape:
         result = xp.broadcast_to(result, target.shape)
     if source.dtype != target.dtype:
         result = xp.astype(result, target.dtype)

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from opyard._array.array import Array
-from opyard._array.symbol import RECORDING, lineage, outdate_views
+from opyard._array.symbol import RECORDING, lineage, writing_all
 from opyard._cache import Cache
 from opyard._client.calls import Caller, encode_header, encode_tensor, resident_of
 from opyard._client.micro_batches import MicroBatches
@@ -74,13 +74,15 @@ class Jitted:
         return decode_plan(self._use(self._explain, args, kwargs)[1])
 
     def _run(self, caller: Caller, program: Program, leaves: Sequence[Any]) -> Any:
-        tensors = list(map(encode_tensor, program.inputs(leaves)))
-        run = functools.partial(caller.run, keep=self._keeps(leaves), writes=program.writes)
-        try:
+        def call() -> Any:
+            tensors = list(map(encode_tensor, program.inputs(leaves)))
+            run = functools.partial(caller.run, keep=self._keeps(leaves), writes=program.writes)
             return program.use(lambda path: run(path, {"args": tensors}))
-        finally:  # a call that timed out may have written too
-            for root in program.targets(leaves) if program.writes else ():
-                outdate_views(root)
+
+        if not program.writes:
+            return call()
+        with writing_all(program.targets(leaves), caller.timeout):
+            return call()
 
     def _explain(self, caller: Caller, program: Program, leaves: Sequence[Any]) -> Any:
         body = {
@@ -108,12 +110,9 @@ class Jitted:
             self._count_retrace(self._named(args, kwargs))
         retraces = _RETRACES_IN_A_CALL
         while True:
-            program, used = self._program(key, structure, leaves), key
-            if program.writes and (captured := program.entangled(leaves)):
-                used = (*key, *((at, _identity(leaves[at])) for at in captured))
-                program = self._program(used, structure, leaves, captured)
+            program, used, given = self._untangled(key, structure, leaves)
             try:
-                return program, action(self._caller_for(program, args, kwargs), program, leaves)
+                return program, action(self._caller_for(program, args, kwargs), program, given)
             except ArrayLost:
                 # It may be a captured array, and a new trace finds the one that is in its place.
                 self._programs.discard(used)
@@ -134,12 +133,39 @@ class Jitted:
         options = self._micro_batches.options(self._function, args, kwargs, program.input_leaves)
         return Caller(caller.connection, caller.options | options, caller.root)
 
+    def _untangled(
+        self, key: tuple[Any, ...], structure: Structure, leaves: list[Any]
+    ) -> tuple[Program, Hashable, list[Any]]:
+        """The program, its key and its leaves. Arguments that share memory with a write are traced
+        as views of their bases, which become further leaves unless the function captures them."""
+        bases: dict[int, int | None] = {}
+        program = self._program(key, structure, leaves, bases)
+        while program.writes and (entangled := program.entangled(leaves)):
+            leaves, added = list(leaves), dict[int, int]()
+            for at in entangled:
+                root, views = lineage(leaves[at])
+                if program.captures(root):
+                    bases[at], base = None, resident_of(root)
+                else:
+                    if id(root) not in added:
+                        added[id(root)] = len(leaves)
+                        leaves.append(root)
+                    bases[at], base = added[id(root)], _key(root)
+                route = repr([(v.take, v.lens, v.args, v.kwargs, v.output) for v in views])
+                key = (*key, (at, bases[at], base, route))
+            program = self._program(key, structure, leaves, bases)
+        return program, key, leaves
+
     def _program(
-        self, key: Hashable, structure: Structure, leaves: list[Any], captured: Sequence[int] = ()
+        self,
+        key: Hashable,
+        structure: Structure,
+        leaves: list[Any],
+        bases: Mapping[int, int | None],
     ) -> Program:
         if (program := self._programs.get(key)) is None:
             trace = Trace(self._caller, self._answers)
-            program = Program(trace, self._function, structure, leaves, captured)
+            program = Program(trace, self._function, structure, leaves, bases)
             self._programs.put(key, program)
         return program
 
@@ -178,12 +204,6 @@ class Jitted:
                     "array, or pad to a few shapes.",
                     stacklevel=4,
                 )
-
-
-def _identity(array: Array) -> Hashable:
-    """Equal for the same view of the same resident array."""
-    root, views = lineage(array)
-    return resident_of(root), repr([(id(v.lens), v.args, v.kwargs, v.output) for v in views])
 
 
 def _key(leaf: Any) -> Any:

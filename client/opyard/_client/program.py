@@ -1,13 +1,13 @@
 """One trace of a function, as a graph that the server holds."""
 
 import collections
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from opyard._array.array import Array, Number
-from opyard._array.symbol import Symbol, lineage, recording, writable_root
+from opyard._array.symbol import Symbol, lineage, recording, retaken, writable_root
 from opyard._client.calls import Resident, host_array, resident_of
 from opyard._client.snapshots import Snapshot
 from opyard._client.trace import Trace
@@ -41,17 +41,21 @@ class Program:
         function: Callable[..., Any],
         structure: Structure,
         leaves: list[Any],
-        captured: Collection[int] = (),
+        bases: Mapping[int, int | None],
     ) -> None:
-        """The leaves at `captured` are no inputs, and reach the function as they are."""
+        """The leaves that `bases` lists are no inputs. Each is traced as a view of a later leaf,
+        or with None reaches the function as it is."""
         self._trace = trace
         self._homes = [leaf.device for leaf in leaves if isinstance(leaf, Array)]
-        given = [each if at in captured else self._stand_in(each) for at, each in enumerate(leaves)]
+        given = [each if at in bases else self._stand_in(each) for at, each in enumerate(leaves)]
         self.input_leaves = [at for at, x in enumerate(leaves) if given[at] is not x]
-        arrays = (at for at in self.input_leaves if isinstance(leaves[at], Array))
+        arrays = (at for at in self.input_leaves if isinstance(leaves[at], Array | Spec))
         variables = {at: given[at]._value for at in arrays}
-        args, kwargs = unflatten(structure, iter(given))
         with recording(trace):
+            for at in sorted(bases, reverse=True):
+                if (base := bases[at]) is not None:
+                    given[at] = retaken(lineage(leaves[at])[1], given[base])
+            args, kwargs = unflatten(structure, iter(given))
             results: list[Any] = []
             self._structure = flatten(function(*args, **kwargs), results)
             self._results = [self._result(each) for each in results]
@@ -69,11 +73,11 @@ class Program:
             return leaf
         if type(leaf) in RUN_TIME_NUMBERS:
             return Number(trace, trace.argument(Spec((), type(leaf), weak=True)))
-        if isinstance(leaf, Array):
-            return Array(trace, trace.argument(Spec.of(leaf)), is_variable=True)
-        spec = leaf if isinstance(leaf, Spec) else Spec.of(host_array(leaf))
+        if isinstance(leaf, Array | Spec):
+            spec = leaf if isinstance(leaf, Spec) else Spec.of(leaf)
+            return Array(trace, trace.argument(spec), is_variable=True)
         read_only = None if isinstance(leaf, np.generic) else _ARGUMENT_IS_READ_ONLY
-        return Array(trace, trace.argument(spec), read_only=read_only)
+        return Array(trace, trace.argument(Spec.of(host_array(leaf))), read_only=read_only)
 
     def _result(self, leaf: Any) -> Any:
         if isinstance(leaf, STATIC) or type(leaf) in RUN_TIME_NUMBERS:
@@ -92,7 +96,11 @@ class Program:
     def targets(self, leaves: Sequence[Any]) -> list[Symbol]:
         """The arrays that a call's writes end in."""
         captured = (root for root, _ in self._trace.written.values())
-        return [*(writable_root(leaves[at]) for at in self._written), *captured]
+        given = (leaves[at] for at in self._written if isinstance(leaves[at], Array))
+        return [*map(writable_root, given), *captured]
+
+    def captures(self, root: Symbol) -> bool:
+        return resident_of(root) in self._trace.captured
 
     def entangled(self, leaves: Sequence[Any]) -> list[int]:
         """The inputs that share memory with a write in a way that this trace did not see."""

@@ -10,7 +10,7 @@ import numpy as np
 
 import opyard
 from opyard._array.array import Array
-from opyard._array.symbol import RECORDING, Symbol, lineage, recording, value_of
+from opyard._array.symbol import RECORDING, Symbol, lineage, recording, retaken, value_of
 from opyard._cache import Cache
 from opyard._client.calls import (
     LEFT_ITS_TRACE,
@@ -45,6 +45,7 @@ class Trace:
         self.captured: dict[Resident | Snapshot, Ref] = {}
         self.written: dict[Resident, tuple[Symbol, Ref]] = {}
         """The captured arrays that it has written to, and their values since."""
+        self._downloaded: set[Resident] = set()
         self._answers = answers
         self._nodes: list[Node] = []
         self._lines: dict[str, tuple[str, int]] = {}
@@ -106,6 +107,18 @@ class Trace:
         else:
             self._capture(resident := resident_of(root))
             self.written[resident] = (root, value)
+            self._require_unread(resident)
+
+    def note_download(self, root: Symbol) -> None:
+        self._downloaded.add(resident := resident_of(root))
+        self._require_unread(resident)
+
+    def is_range(self, value: Any) -> bool:
+        node = self._nodes[int(value.node[1:])] if isinstance(value, Ref) else None
+        if node is None or node.op != "arange":
+            return False
+        given = dict(zip(("start", "stop", "step"), node.args, strict=False), **node.kwargs)
+        return given.get("step", 1) == 1 and (given.get("stop") is None or given["start"] == 0)
 
     def write_back(self, variable: Ref, value: Ref) -> None:
         """These nodes come last, so every other one reads a variable as the call found it."""
@@ -124,6 +137,14 @@ class Trace:
             error.detail = error.detail.removeprefix(f"Node {error.context.pop('node')!r}: ")
             error.within(f"{file}:{line}")
         return error
+
+    def _require_unread(self, resident: Resident) -> None:
+        if resident in self._downloaded and resident in self.written:
+            raise InvalidType(
+                "This function both writes to a resident array and reads it into Python, as "
+                "float() or `if` does. That reading would be made once, and then be out of date. "
+                "Keep it as an array (np.where, not `if`), or return it from the function."
+            )
 
     def _add(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
         self._nodes.append(node := Node(f"n{len(self._nodes)}", op, args, kwargs))
@@ -156,11 +177,8 @@ class Trace:
             root, views = array, []
         resident = resident_of(root)
         ref = self.written[resident][1] if resident in self.written else self._capture(resident)
-        traced = Array(self, ref)
         with recording(self):
-            for view in views:
-                traced = view.of(view.take, traced)
-        return value_of(traced)
+            return value_of(retaken(views, Array(self, ref)))
 
     def _capture(self, held: Resident | Snapshot) -> Ref:
         if held not in self.captured:

@@ -6,7 +6,7 @@ import numpy as np
 
 from opyard._array.functions.table import FUNCTIONS, implements
 from opyard._array.namespace import products
-from opyard._array.symbol import as_array, detached, xp
+from opyard._array.symbol import as_array, following, xp
 from opyard._errors import InvalidType
 
 
@@ -27,11 +27,17 @@ def _dot(a: Any, b: Any) -> Any:
 def _einsum(subscripts: Any, /, *operands: Any, optimize: Any = False) -> Any:
     if not isinstance(subscripts, str):
         raise InvalidType("numpy.einsum on an opyard.Array takes its subscripts as a string.")
-    result = xp.einsum(list(map(as_array, operands)), subscripts)
     terms, arrow, output = subscripts.partition("->")
     letters = list(filter(str.isalpha, terms))
     sums_nothing = set(letters) <= set(output) if arrow else len(set(letters)) == len(letters)
-    return detached(result, "this einsum") if len(operands) == 1 and sums_nothing else result
+    arrays = list(map(as_array, operands))
+    if len(arrays) == 1 and sums_nothing:
+        return following("this einsum", _rearranged, arrays[0], subscripts)
+    return xp.einsum(arrays, subscripts)
+
+
+def _rearranged(a: Any, subscripts: str) -> Any:
+    return xp.einsum([a], subscripts)
 
 
 FUNCTIONS.update(

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
 from opyard._array.lenses import RAVEL
 from opyard._array.namespace import manipulation
-from opyard._array.symbol import Symbol, as_array, detached, lineage, with_lens, xp
+from opyard._array.symbol import Symbol, as_array, following, lineage, with_lens, xp
 from opyard._errors import InvalidType, InvalidValue
 
 
@@ -80,8 +80,12 @@ def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
 @implements(np.diagonal)
 def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     a = manipulation.moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    return following("a diagonal", _main_diagonal, a)
+
+
+def _main_diagonal(a: Any) -> Any:
     positions = np.arange(min(a.shape[-2:]))
-    return detached(a[..., positions, positions], "a diagonal")
+    return a[..., positions, positions]
 
 
 @implements(np.trace)
