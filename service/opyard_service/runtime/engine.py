@@ -9,12 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from opyard._dtypes import NDArray
-from opyard._errors import (
-    InvalidValue,
-    KernelFailed,
-    LimitExceeded,
-    Unavailable,
-)
+from opyard._errors import KernelFailed, LimitExceeded
 from opyard._wire.literals import as_literal
 from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.precompute import Weight
@@ -34,9 +29,9 @@ from opyard_service.runtime.residents import Owner, Residents
 from opyard_service.runtime.segments import LastSegment, last_segment
 from opyard_service.runtime.weights import Weights
 from opyard_service.runtime.work import Inputs, Work, op_work
+from opyard_service.runtime.writes import Writes
 from opyard_service.store.session import Store
 
-_REPLAYED_BYTES = 2**15  # of results, which weigh as much as one remembered answer
 _TIDY_SECONDS = 0.25
 _SERVER = Owner("", "the server")
 
@@ -63,6 +58,7 @@ class Engine:
         self.weights = Weights(store, self.host_pool)
         self.keeper: Keeper | None = None
         self.replays = Replays()
+        self._writes = Writes(self.residents, self.replays)
         self.planner = Planner(registry, hardware, self.weights)
         self._batcher = Batcher(self.host_pool.empty, self._disable_crashed)
         for device in hardware:
@@ -100,7 +96,7 @@ class Engine:
             if plan.measures or plan.writes:
                 last = self._last_segment(work, loaded, target, waiter, profile)
                 if last.loaded.placed.plan.writes:
-                    return self._write_once(work, last, target, waiter, profile)
+                    return self._write(work, last, target, waiter, profile)
                 return last.run(waiter, profile)
             if batch and loaded.device.queue.is_busy:
                 return self._batcher.run(key, loaded, work.inputs.tensors, waiter, profile)
@@ -141,38 +137,24 @@ class Engine:
 
         return last_segment(work, first, load, waiter, profile)
 
-    def _write_once(
+    def _write(
         self, work: Work, last: LastSegment, target: Target, waiter: Waiter, profile: bool
     ) -> Result:
-        """Run a plan, and swap its last outputs in for its variables if all went well."""
-        ids = [work.inputs.ids.get(at, ".") for at in last.loaded.placed.plan.writes]
-        if any("." in id for id in ids):
-            raise InvalidValue("Only a resident array with no name can be written to.")
-        if len(set(ids)) < len(ids):
-            raise InvalidValue("The call writes to one array by way of two inputs.")
+        written = last.loaded.placed.plan.writes
 
-        def write() -> Result:
-            with self.residents.writing(ids, waiter):
-                before = list(work.inputs.tensors)
-                _, first = self._planned(work, target, waiter)
-                is_current = work.inputs.tensors == before
-                now = (
-                    last if is_current else self._last_segment(work, first, target, waiter, profile)
-                )
-                outputs, loaded, seconds = now.run(waiter, profile)
-                results = outputs[: -len(ids)]
-                if not target.keep:
-                    results = [self.download(each, waiter) for each in results]
-                if waiter.has_left():
-                    raise Unavailable("The caller left before its writes could be made.")
-                self.residents.swap(dict(zip(ids, outputs[-len(ids) :], strict=True)))
-            return results, loaded, seconds
+        def run() -> Result:
+            """Another call may have written to the inputs while this one waited for its turn."""
+            before = list(work.inputs.tensors)
+            _, first = self._planned(work, target, waiter)
+            is_current = work.inputs.tensors == before
+            now = last if is_current else self._last_segment(work, first, target, waiter, profile)
+            outputs, loaded, seconds = now.run(waiter, profile)
+            results, values = outputs[: -len(written)], outputs[-len(written) :]
+            if not target.keep:
+                results = [self.download(each, waiter) for each in results]
+            return [*results, *values], loaded, seconds
 
-        def weigh(result: Result) -> int:
-            return sum(each.nbytes for each in result[0]) // _REPLAYED_BYTES
-
-        result: Result = self.replays.once(work.request, write, weigh) if work.request else write()
-        return result
+        return self._writes.make(work, written, run, waiter)
 
     def evaluate(
         self, work: Work, target: Target, *, profile: bool = False, most_bytes: float = math.inf
