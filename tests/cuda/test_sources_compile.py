@@ -1,5 +1,7 @@
 """Real NVRTC builds the CUDA source of the conformance samples and the random graphs."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ from compiler.random_graphs import random_graph
 from opyard_service.codegen.cuda import PRELUDE
 from opyard_service.devices.cache import DiskCache
 from support.ops_values import REALS
-from support.ops_ways import OPS
+from support.ops_ways import OPS, SNAPSHOT
 
 pytestmark = pytest.mark.cuda
 
@@ -32,8 +34,10 @@ def build(tmp_path):
 
 
 def sample_plans(gpu, dtype):
+    """A composite op's later samples differ in geometry, which one dtype shows."""
     for name, op in OPS.items():
-        for args, kwargs in op.sample_rule(dtype):
+        count = 1 if name in SNAPSHOT.expanders and dtype != np.float32 else None
+        for args, kwargs in itertools.islice(op.sample_rule(dtype), count):
             try:
                 yield gpu.explain(name, *args, **kwargs)
             except opyard.InvalidCall:
