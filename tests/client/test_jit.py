@@ -207,6 +207,19 @@ def test_explain_gives_the_plan_without_running_it(yard, unfused):
     assert "sqrt" in [step.op for step in unfused.jit(layer).explain(X, X.T).steps]
 
 
+def test_a_deep_plan_is_explained_without_repeating_each_layers_source(yard):
+    @yard.jit
+    def deep(x, w):
+        for _ in range(300):
+            x = np.tanh(x @ w)
+        return x
+
+    spec, before = opyard.Spec((64, 64), "float32"), yard.traffic.bytes_received
+    sources = [step.source for step in deep.explain(spec, spec).steps]
+    assert all(sources)
+    assert yard.traffic.bytes_received - before < sum(map(len, sources))
+
+
 def test_a_profile_shows_the_steps_that_explain_promised(unfused):
     function = unfused.jit(layer)
     with unfused.profile() as steps:

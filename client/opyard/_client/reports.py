@@ -127,7 +127,10 @@ def decode_step(entry: Mapping[str, Any]) -> Step:
 
 
 def decode_plan(reply: Mapping[str, Any]) -> Plan:
-    steps = list(map(decode_step, reply["steps"]))
+    steps: list[Step] = []
+    for entry in reply["steps"]:
+        at = entry.get("same_source_as")
+        steps.append(decode_step(entry if at is None else {**entry, "source": steps[at].source}))
     batching = from_fields(Batching, reply.get("batching", {}))
     plan: Plan = from_fields(Plan, {**reply, "steps": steps, "batching": batching})
     return plan

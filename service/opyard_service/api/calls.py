@@ -1,7 +1,7 @@
 """Routes that run, infer and explain ops and graphs."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from opyard._dtypes import name_of
@@ -23,6 +23,7 @@ from opyard_service.runtime.loaded import Placed
 from opyard_service.runtime.work import Inputs, Work, graph_work, op_work
 
 _DEFAULTS = Options()
+_REPEATED_SOURCES = 2**22  # characters
 _OPTED_OUT = Batching("Calls never merge. The option batch is false.")
 
 routes = Routes()
@@ -77,9 +78,9 @@ def explain(context: Context, call: GraphCall, work: Work) -> Reply:
                 {"kernel": kernel.name, "chosen": kernel is step.choice.kernel, "reason": reason}
                 for kernel, reason in step.choice.verdicts
             ],
-            "source": step.launch.source,
+            **source,
         }
-        for step in plan.steps
+        for step, source in zip(plan.steps, _sources(plan.steps), strict=True)
     ]
     batching = batching_of(plan) if options.batch else _OPTED_OUT
     return {
@@ -167,6 +168,19 @@ def _target(options: Options) -> Target:
         return target
     cut = MicroBatches(options.micro_batches, tuple(options.batch_inputs))
     return target._replace(micro_batches=cut)
+
+
+def _sources(steps: Sequence[Step]) -> Iterator[Reply]:
+    """The layers of a deep model run the same code, which a long reply does not repeat."""
+    first: dict[str, int] = {}
+    length = 0
+    for at, step in enumerate(steps):
+        source = step.launch.source
+        if source and first.setdefault(source, at) < at and length > _REPEATED_SOURCES:
+            yield {"source": None, "same_source_as": first[source]}
+        else:
+            length += len(source or "")
+            yield {"source": source}
 
 
 def _specs(specs: dict[str, Spec]) -> list[dict[str, Any]]:

@@ -237,6 +237,9 @@ class Step(BaseModel):
     batch_size: int | None = Field(None, description="The calls that shared this step's run.")
     candidates: list[Candidate] | None = None
     source: str | None = None
+    same_source_as: int | None = Field(
+        None, description="In a very long plan, the index of the step that has this one's source."
+    )
 
 
 class Result(BaseModel):
