@@ -185,6 +185,7 @@ KEPT_APART = {
     "products over rows": lambda x: [x.T @ x, np.einsum("ij,ik,i->jk", x, x, 1.0 * Y)],
     "the batch moved": lambda x: [x.T, x, np.stack([x, -x]), x.T.reshape(-1), x.reshape(-1, 2)],
     "values beside the rows": lambda x: x + np.ones_like(x) * np.arange(ROWS)[:, None],
+    "picks by a traced range": lambda x: x[x.__array_namespace__().arange(ROWS), Y % 4],
     "no use of the rows": lambda x: np.zeros_like(x).sum(axis=0),
 }
 
@@ -205,6 +206,7 @@ MIXING = [
     ("cumulative_sum", lambda x: np.cumsum(x, axis=0)),
     ("slice", lambda x: x[1:]),
     ("take", lambda x: x[Y]),
+    ("take", lambda x: x[x.__array_namespace__().arange(ROWS - 1, -1, -1), Y % 4]),
     ("reshape", lambda x: x.reshape(4, ROWS)),
     ("argmax", lambda x: x.argmax(axis=0)),
 ]

@@ -12,6 +12,7 @@ from opyard._array.symbol import (
     RECORDING,
     Stored,
     Symbol,
+    Tracer,
     apply,
     is_view,
     lineage,
@@ -143,7 +144,7 @@ class Array(Symbol):
 
     def _download(self, action: str, advice: str = _RETURN_IT) -> NDArray:
         stored = self._stored(action, advice)
-        if (trace := RECORDING.get()) is not None:
+        if (trace := RECORDING.get()) and isinstance(trace, Tracer):
             trace.note_download(lineage(self)[0])
         return stored.download()
 

@@ -10,6 +10,7 @@ from opyard._array.lenses import Lens
 from opyard._array.symbol import (
     RECORDING,
     Symbol,
+    Tracer,
     View,
     as_array,
     link,
@@ -245,7 +246,7 @@ def _counts(item: Any, counting: NDArray) -> bool:
         return bool(np.all(item == counting))
     trace = RECORDING.get()
     is_wide = np.iinfo(item.dtype).max >= counting.size
-    return trace is not None and is_wide and trace.is_range(value_of(item))
+    return isinstance(trace, Tracer) and is_wide and trace.is_range(value_of(item))
 
 
 def _strides(shape: Any) -> list[int]:

@@ -36,8 +36,9 @@ class Backend(Protocol):
         """Give an array that is no view the value of `new`."""
 
 
-class Recorder(Backend, Protocol):
-    """The backend of a function that is being traced."""
+@runtime_checkable
+class Tracer(Protocol):
+    """What the backend of a client's function can do besides."""
 
     def note_download(self, root: "Symbol") -> None:
         """The function reads a resident array into Python, which later calls will not do."""
@@ -59,7 +60,7 @@ class Stored(Protocol):
     def free(self) -> None: ...
 
 
-RECORDING: ContextVar[Recorder | None] = ContextVar("recording", default=None)
+RECORDING: ContextVar[Backend | None] = ContextVar("recording", default=None)
 """The backend that is tracing in this thread. It takes every call, whatever the arguments."""
 
 
@@ -82,7 +83,7 @@ class _Family:
     """What a base and all its views share."""
 
     writes: int = 0
-    turn: Any = field(default_factory=threading.RLock)
+    turn: "threading.RLock" = field(default_factory=threading.RLock)
 
 
 class Symbol:
@@ -134,7 +135,7 @@ def value_of(symbol: Symbol) -> Any:
 
 
 @contextlib.contextmanager
-def recording(backend: Recorder | None) -> Iterator[None]:
+def recording(backend: Backend | None) -> Iterator[None]:
     token = RECORDING.set(backend)
     try:
         yield
@@ -203,7 +204,7 @@ def writable_root(symbol: Symbol) -> Symbol:
     return root
 
 
-def writing(symbol: Symbol) -> contextlib.AbstractContextManager[Any]:
+def writing(symbol: Symbol) -> contextlib.AbstractContextManager[bool]:
     """A lock to hold throughout a write, which reads the whole base before it replaces it."""
     return writable_root(symbol)._family.turn
 
