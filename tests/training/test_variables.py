@@ -1,5 +1,6 @@
 """Writes to resident arrays inside `jit`, and by graphs that come over REST."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -93,9 +94,9 @@ def test_views_of_other_arrays_reuse_a_trace_which_keeps_none_alive(plain, rest)
 def test_a_reshape_that_copies_does_not_keep_its_source_alive(plain, rest):
     for flattened in (lambda x: x.T.reshape(-1), lambda x: x[0, ::2].ravel()):
         x = plain.put(X)
-        id, copy = x.id, flattened(x)
+        id, flat = x.id, flattened(x)
         del x
-        np.testing.assert_array_equal(copy + 1, flattened(X) + 1)
+        np.testing.assert_array_equal(flat + 1, flattened(X) + 1)
         assert rest.get(f"/v1/tensors/{id}").status_code != 200
 
 
@@ -121,6 +122,11 @@ def test_what_was_taken_before_a_write_is_as_in_numpy(plain, function):
         for ours, theirs in zip(run(x), function(expected), strict=True):
             np.testing.assert_array_equal(ours, theirs)
         np.testing.assert_array_equal(x, expected)
+
+
+def test_a_diagonal_that_is_an_argument_sees_a_write_to_another(plain):
+    x = plain.put(X)
+    assert float(plain.jit(lambda a, b: a.fill(2) or b.sum())(x, x.diagonal())) == 4
 
 
 def test_a_view_stays_where_it_is_when_its_index_is_written_to(plain):
@@ -237,6 +243,13 @@ def test_a_result_with_no_axes_is_a_scalar_and_an_array_that_was_put_is_not(yard
     total += 1
     counter += 1
     assert (float(total), float(kept), int(alias)) == (16, 15, 2)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, np.copy, lambda x: x.astype(np.float32)])
+def test_the_copy_of_an_array_with_no_axes_takes_writes(plain, copied):
+    bias = alias = copied(plain.put(np.array(1.0)))
+    alias -= 3
+    assert float(bias) == -2
 
 
 def test_the_body_of_an_op_cannot_write(yard, rest):

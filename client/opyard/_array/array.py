@@ -223,7 +223,7 @@ class Array(Symbol):
         return format(self._download("Formatting it", _KEEP_AN_ARRAY), spec) if spec else repr(self)
 
     def __copy__(self, _: object = None) -> Any:
-        return xp.copy(self)
+        return self.copy()
 
     __deepcopy__ = __copy__
 

@@ -166,7 +166,8 @@ def following(name: str, take: Callable[..., Any], base: Any, *args: Any) -> Any
     """`take(base, *args)`, where NumPy gives a view and we compute a copy, anew after a write."""
     result = take(base, *args)
     if isinstance(base, Symbol):
-        link(result, View(base, take, ONE_WAY, args, {}, None))
+        again = functools.partial(following, name, take)
+        link(result, View(base, again, ONE_WAY, args, {}, None))
     return detached(result, name)
 
 
@@ -174,6 +175,12 @@ def as_variable(symbol: Symbol) -> Any:
     """For a new array that `+=` must change even if it has no axes."""
     symbol._is_variable = True
     return symbol
+
+
+def copied_from(source: Any, copy: Symbol) -> Any:
+    """With no axes, the copy of an array is an array, and that of a scalar is a scalar."""
+    is_variable = isinstance(source, Symbol) and source._is_variable
+    return as_variable(copy) if is_variable else copy
 
 
 def is_view(symbol: Symbol) -> bool:

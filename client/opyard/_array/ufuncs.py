@@ -61,16 +61,15 @@ _REDUCTIONS = {
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], **kwargs: Any) -> Any:
-    out, *_ = kwargs.get("out", (None,))
-    with writing(out) if isinstance(out, Symbol) else contextlib.nullcontext():
-        return _call(ufunc, method, inputs, kwargs)
-
-
-def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name = ufunc.__name__
     out, *others = kwargs.pop("out", (None,))
     if others:
-        raise InvalidType(f"{name}(out=...) is not supported on an opyard.Array.")
+        raise InvalidType(f"{ufunc.__name__}(out=...) is not supported on an opyard.Array.")
+    with writing(out) if isinstance(out, Symbol) else contextlib.nullcontext():
+        return _call(ufunc, method, inputs, out, **kwargs)
+
+
+def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], out: Any, **kwargs: Any) -> Any:
+    name = ufunc.__name__
     # With no `out`, NumPy leaves the elements that `where` skips undefined.
     where = kwargs.pop("where", True) if method == "__call__" and out is not None else True
     if method == "reduce" and name in _REDUCTIONS:

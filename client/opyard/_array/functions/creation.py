@@ -7,7 +7,7 @@ import numpy as np
 
 from opyard._array.functions.table import FUNCTIONS, implements
 from opyard._array.namespace import creation, dtypes
-from opyard._array.symbol import Symbol, xp
+from opyard._array.symbol import Symbol, copied_from, xp
 
 
 @implements(np.full_like)
@@ -32,7 +32,7 @@ def _meshgrid(*xi: Any, indexing: str = "xy") -> Any:
 
 FUNCTIONS.update(
     {
-        np.copy: lambda a: xp.copy(a),
+        np.copy: lambda a: copied_from(a, xp.copy(a)),
         np.zeros_like: functools.partial(_filled_like, 0),
         np.empty_like: functools.partial(_filled_like, 0),
         np.ones_like: functools.partial(_filled_like, 1),

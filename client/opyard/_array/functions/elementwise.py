@@ -1,5 +1,6 @@
 """NumPy's functions of single elements that are not ufuncs."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
 from opyard._array.namespace import dtypes, elementwise
-from opyard._array.symbol import as_array, xp
+from opyard._array.symbol import as_array, copied_from, xp
 from opyard._dtypes import kind_of
 from opyard._errors import InvalidType
 
@@ -69,9 +70,14 @@ def _nan_to_num(
     )
 
 
+@functools.wraps(dtypes.astype)
+def _astype(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return copied_from(x, dtypes.astype(x, *args, **kwargs))
+
+
 FUNCTIONS.update(
     {
-        np.astype: dtypes.astype,
+        np.astype: _astype,
         np.real: lambda val: elementwise.real(val),
         np.imag: lambda val: elementwise.imag(val),
         np.iscomplexobj: lambda x: kind_of(x.dtype) == "c",
