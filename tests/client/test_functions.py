@@ -20,6 +20,17 @@ EXPRESSIONS = """
     np.mean(x), np.mean(n, 1), np.mean(x, 0, np.float64), np.mean(n, dtype=np.float32)
     np.var(x, 1), np.var(n, ddof=1), np.std(x, -1, keepdims=True), np.std(x, correction=1)
     np.max(x), np.amax(n, 0), np.min(x, (1, 2)), np.amin(x, 1, keepdims=True), np.ptp(n, 1)
+    np.linalg.solve(n[:, 1:], n), np.linalg.inv(n[:, 1:]), np.linalg.det(x[..., 1:])
+    np.linalg.slogdet(n[:, 1:]).sign, np.linalg.cholesky(n @ n.T), abs(np.linalg.qr(n).R)
+    np.linalg.svd(x).S, np.linalg.svdvals(n), np.linalg.pinv(n), np.linalg.matrix_rank(x)
+    np.linalg.eigh(n @ n.T)[0], np.linalg.eigvalsh(n @ n.T), np.linalg.matrix_power(n[:, 1:], 2)
+    abs(np.linalg.eig(n[:, 1:])[0]).max(), abs(np.linalg.eigvals(n[:, 1:])).min()
+    np.linalg.lstsq(n, n[:, 0])[0], np.linalg.cond(n), np.linalg.matrix_norm(x, ord=1)
+    np.linalg.cross(n[0, 1:], n.T), np.linalg.multi_dot([n, n.T, n]), np.linalg.matmul(x, n.T)
+    np.fft.fft(n), np.fft.ifft(n), np.fft.rfft(n), np.fft.irfft(n), np.fft.hfft(n), np.fft.ihfft(n)
+    np.fft.fft2(n), np.fft.ifft2(n), np.fft.rfft2(n), np.fft.irfft2(n), np.fft.fftshift(x)
+    np.fft.fftn(n), np.fft.ifftn(n), np.fft.rfftn(n), np.fft.irfftn(n), np.fft.ifftshift(x)
+    np.asarray([np.may_share_memory(x, each) for each in (x.T, n, x.copy(), GAPS)]) * n
     np.argmax(x), np.argmax(n, 1), np.argmin(x, axis=1, keepdims=True)
     np.any(n > 18), np.any(n, 0), np.all(x > -1, axis=-1, keepdims=True)
     np.nansum(x * GAPS[[0, 3, 3, 3]], 2), np.nanmean(x * GAPS[[0, 3, 3, 3]], 2), np.nanmean(n)
@@ -74,6 +85,16 @@ EXPRESSIONS = """
     np.zeros_like(x), np.ones_like(n, dtype=bool), np.full_like(n, 2.5), np.empty_like(n).shape
     np.zeros_like(x, shape=(2, 5)), np.full_like(x, n[0]), np.full_like(x, np.float64(1.5))
     np.full_like(n, [1, 2, 3, 4]), np.ones_like(x.sum(), shape=3)
+    np.cumulative_sum(n, axis=1, include_initial=True), np.cumulative_prod(x[0, 0], dtype=float)
+    np.diff(n, prepend=0), np.diff(x, 2, 1, append=X)
+    np.searchsorted(n[0], n, sorter=N[0].argsort())
+    np.isin(n, [1, 7, 19]), np.isin(N, n[0], invert=True), np.isin(x + 1j, x[0] + 1j), np.isin(n, 3)
+    np.isin(x * GAPS, x[0] * GAPS), np.isin(n.astype(np.uint64) + 2**62, N + np.int64(2**62))
+    np.nonzero(x > 0), np.flatnonzero(n % 2), np.argwhere(n > 3), (n % 2).nonzero()
+    *np.unique_all(n), *np.unique_counts(n), *np.unique_inverse(n), np.sort(np.unique_values(n))
+    np.where(x > 0), np.unique(n), np.linalg.vecdot(x, n), np.linalg.vecdot(x + 1j, n, axis=-2)
+    np.meshgrid(n[0], x[0, 0, :2], [1, 2, 3]), np.meshgrid(n[0], n[1], indexing="ij")
+    np.bincount(N[0] % 5, x[0, 0]), np.bincount(N[0] % 3, n[0], minlength=9)
     np.stack([x.sum(), 1.0]), np.tril(n[0]), np.triu(n[0], 1)
     x.sum(1), x.prod(), x.mean(axis=(0, 1)), x.var(0), x.std(ddof=1), x.max(-1), x.min()
     x.argmax(0), x.argmin(), x.argsort(), n.any(), n.all(0), x.clip(0), x.round(1), x.dot(n.T)
@@ -140,8 +161,8 @@ def test_a_mistake_raises_what_numpy_raises(run, expression):
 @pytest.mark.parametrize(
     ("expression", "name"),
     [
-        ("np.linalg.svd(x)", "numpy.linalg.svd"),
-        ("np.unique(x)", "numpy.unique"),
+        ("np.linalg.tensorinv(x)", "numpy.linalg.tensorinv"),
+        ("np.unique(x, axis=1)", "numpy.unique"),
         ("np.gcd(n, n)", "gcd"),
         ("np.add.at(x, 0, 1)", "add.at"),
         ("x.tobytes()", "tobytes"),
@@ -150,9 +171,7 @@ def test_a_mistake_raises_what_numpy_raises(run, expression):
         ("np.exp(x, where=x > 0, out=None)", "where"),
         ("np.divmod(x, 2, out=(x, x))", "out"),
         ("x.reshape(-1, order='F')", "order"),
-        ("np.where(x > 0)", "numpy.where"),
         ("np.pad(x, 1, 'mean')", "mean"),
-        ("np.linalg.norm(n, 2)", "ord=2"),
     ],
 )
 def test_what_is_unsupported_raises_a_type_error_that_names_it(run, expression, name):

@@ -15,7 +15,7 @@ from opyard_service.registry.builder import Builder
 from opyard_service.registry.program import Value
 from opyard_service.registry.rules import Summed
 from support.ops_values import filled, kind, ordinary, several
-from support.ops_ways import OPS, SNAPSHOT
+from support.ops_ways import OF_GRAPHS, OPS, SNAPSHOT
 
 
 class Trial:
@@ -79,10 +79,11 @@ class Trial:
         return tried
 
     def check_kept(self, axis, length):
-        results = []
-        for part in self.parts(length):
+        results, units = [], math.gcd(length, self.call.out.shape[axis])
+        for unit in self.parts(units):
+            part = slice(unit.start * length // units, unit.stop * length // units)
             shape = list(self.call.out.shape)
-            shape[axis] = shape[axis] // length * (part.stop - part.start)
+            shape[axis] = shape[axis] // units * (unit.stop - unit.start)
             resized = {self.rule.sized_by: shape} if self.rule.sized_by else {}
             results.append(self.run(self.piece(axis, part), **resized))
         self.agree([np.concat(each, axis) for each in zip(*results, strict=True)], self.whole)
@@ -113,14 +114,16 @@ class Trial:
 def test_every_built_in_op_has_an_axis_rule():
     # These nodes are made after the rules have been followed.
     without = [name for name, op in SNAPSHOT.ops.items() if op.axis_rule is None]
-    assert without == ["fused", "to_host", "to_device"]
+    assert set(without) - OF_GRAPHS == {"fused", "to_host", "to_device", "unpack", "repeat", "pack"}
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_pieces_rejoin_to_the_whole(yard, name):
     dtype = np.dtype("float64" if yard.has_kernel(name, dtype="float64") else "int64")
     tried = sum(Trial(yard, name, *sample).check() for sample in OPS[name].sample_rule(dtype))
-    assert tried or name in ("arange", "update_at"), "a rule that allows no cut proves nothing"
+    by_position = name in ("arange", "update_at") or name.startswith("random_")
+    by_position |= OPS[name].data_dependent
+    assert tried or by_position, "a rule that allows no cut proves nothing"
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "complex128"])

@@ -8,12 +8,15 @@ from opyard_service.ops.common import unary_samples
 from opyard_service.ops.elementwise import binary_samples
 from support.devices import KIND, LOOPS, PRODUCT
 from support.ops_values import DTYPES, filled, kind, ordinary, several
-from support.ops_ways import OPS, SNAPSHOT, run
+from support.ops_ways import OF_GRAPHS, OPS, SNAPSHOT, run
 from support.oracles import ORACLES
 
-COMPILED = (LOOPS, PRODUCT, "fused")
+GENERATED = (LOOPS, PRODUCT, "columns")
+COMPILED = (*GENERATED, "fused")
 MIDDLE_WIDTHS = ("int16", "int32", "uint16", "uint32")
 IN_EVERY_LAYOUT = ("add", "less", "atan2", "abs", "exp")
+ALIKE_FOR_EVERY_DTYPE = ("max_pool", "avg_pool", "resize", "group_norm", "einsum", "quantize")
+"""Their samples differ in geometry, and the unfused way runs them all on every dtype."""
 
 
 def samples(name, dtype):
@@ -26,8 +29,13 @@ def is_taken(name, dtype):
 
 def kernels_of(name):
     """Without the one that gives up precision, which has a test of its own."""
-    kernels = SNAPSHOT.kernels.get(name, ())
-    return [kernel.name for kernel in kernels if kernel.device == KIND and kernel.name != "tf32"]
+    kernels, device = SNAPSHOT.kernels.get(name, ()), "cpu" if OPS[name].cpu_only else KIND
+    return [kernel.name for kernel in kernels if kernel.device == device and kernel.name != "tf32"]
+
+
+def where_it_runs(yard, name):
+    """A pin holds for the casts around an op too, so those must be on its device."""
+    return yard.using(device="cpu") if OPS[name].cpu_only else yard
 
 
 def cases():
@@ -36,7 +44,7 @@ def cases():
         taken = [dtype for dtype in DTYPES if is_taken(name, dtype)]
         quick = np.dtype("float32" if np.float32 in taken else "int32")
         for way in kernels_of(name) + ["fused", "unfused"] * (name in SNAPSHOT.expanders):
-            for dtype in taken:
+            for dtype in [quick] if way == "columns" else taken:
                 if kind(dtype) in {"packed": "f", "cublas": "fc", LOOPS: "biuf"}.get(way, "biufc"):
                     is_heavy = dtype != quick if way in COMPILED else dtype.name in MIDDLE_WIDTHS
                     marks = [pytest.mark.heavy] * is_heavy
@@ -52,6 +60,8 @@ def samples_by(way, name, dtype):
     is_shared = OPS[name].sample_rule in (unary_samples, binary_samples)
     if way in (LOOPS, "cupy") and is_shared and name not in IN_EVERY_LAYOUT:
         return samples(name, dtype)[:1]
+    if way == "fused" and name in ALIKE_FOR_EVERY_DTYPE and dtype != np.float32:
+        return samples(name, dtype)[:1]
     if way == "fused" and kind(dtype) in "biu":
         first = filled(samples(name, dtype)[0], ordinary)
         if kind(ORACLES[name].dtypes(*first)[0]) == "f":
@@ -65,14 +75,14 @@ def spec_of(array):
 
 @pytest.mark.parametrize(("name", "way", "dtype"), list(cases()))
 def test_op_matches_its_oracle(yard, name, way, dtype):
-    oracle, checked = ORACLES[name], 0
+    oracle, checked, yard = ORACLES[name], 0, where_it_runs(yard, name)
     for number, sample in enumerate(samples_by(way, name, dtype)):
         for fill in oracle.fills(dtype):
             args, kwargs = filled(sample, fill, seed=number)
             try:
                 actual = run(yard, way, name, *args, **kwargs)
             except opyard.NoKernel:
-                assert way in (LOOPS, PRODUCT), "only generated kernels may decline a call"
+                assert way in GENERATED, "only generated kernels may decline a call"
                 break
             oracle.check(actual, args, kwargs, note=f"sample {number}, {fill.__name__} values:")
             checked += 1
@@ -84,7 +94,7 @@ def test_op_matches_its_oracle(yard, name, way, dtype):
 
 def test_every_op_has_an_oracle_and_samples(yard):
     assert set(ORACLES) == set(OPS)
-    assert set(OPS) == {name for name in yard.ops if "." not in name}
+    assert set(OPS) | OF_GRAPHS == {name for name in yard.ops if "." not in name}
     assert [name for name, op in OPS.items() if op.sample_rule is None] == []
 
 
@@ -99,7 +109,8 @@ def test_samples_reach_every_kernel_and_expander(yard, name):
     assert [k.name for k in SNAPSHOT.kernels.get(name, ())] == [k.name for k in yard.kernels(name)]
     assert kernels_of(name) or name in SNAPSHOT.expanders
     for kernel in kernels_of(name):
-        steps = (step for plan in plans(yard.using(kernel=kernel)) for step in plan.steps)
+        pinned = where_it_runs(yard, name).using(kernel=kernel)
+        steps = (step for plan in plans(pinned) for step in plan.steps)
         assert (name, kernel) in ((step.op, step.kernel) for step in steps)
     if expander := SNAPSHOT.expanders.get(name):
         notes = (note for plan in plans(yard) for note in plan.notes)

@@ -1,17 +1,21 @@
 """The OpenAPI document is valid, complete, and true of real replies."""
 
+import base64
 import re
 
 import jsonschema
+import onnx.parser
 import openapi_spec_validator
 import pytest
 
+from opyard_service.api.kserve import door as kserve
 from opyard_service.api.server import ROUTES
 from opyard_service.registry.declarations import Library
 from server.doors import JSON, graph_of, open_door, ref, tensor
 from support.servers import server_thread
 
 LARGE = {"dtype": "float32", "shape": [512, 512]}
+MODEL = '<ir_version: 8, opset_import: ["": 17]> g (float[n] x) => (float[n] y) { y = Relu(x) }'
 FIRST = """
 int kernel(const Tensor *in, const Tensor *out, const Attrs *attrs, void *scratch) {
   for (int64_t row = 0; row < out->size; row++)
@@ -52,7 +56,9 @@ def test_the_document_is_valid(document):
 
 def test_the_document_covers_every_route(document):
     others = {"GET /v1/stream", "GET /healthz", "GET /readyz"}
-    assert operations(document) == {f"{each.method} {each.path}" for each in ROUTES} | others
+    others |= {"GET /v2/health/live", "GET /v2/health/ready"}
+    routes = {f"{each.method} {each.path}" for each in (*ROUTES, *kserve.ROUTES)}
+    assert operations(document) == routes | others
 
 
 def test_real_requests_and_replies_of_every_route_conform(client, document):
@@ -103,6 +109,9 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
     call(f"DELETE {kernel}", **named)
     call("DELETE /v1/ops/{op}", op="team.norm")
     call("DELETE /v1/arrays/{name}", name="team.a")
+    model = base64.b64encode(onnx.parser.parse_model(MODEL).SerializeToString()).decode()
+    for dry_run in (True, False):
+        call("PUT /v1/models/{op}", {"model": model, "dry_run": dry_run}, op="team.model")
     call("POST /v1/tokens", {"name": "ci", "scopes": ["run"]})
     call("DELETE /v1/tokens/{name}", name="ci")
     call("GET /v1/tokens")
@@ -110,6 +119,7 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
     put = call("POST /v1/tensors", {**tensor("complex64", [[1, "NaN"]], [1]), "lease": "mine"})
     call("GET /v1/tensors")
     call("GET /v1/tensors/{id}", id=put["id"])
+    call("POST /v1/tensors/{id}/wait", {}, id=put["id"])
     nodes = graph_of("exp", ref("x"))
     graph = call("POST /v1/graphs", {"nodes": nodes})["id"]
     call("POST /v1/infer", {"graph": {"nodes": nodes}, "args": [1.5]})
@@ -124,6 +134,18 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
     call("DELETE /v1/leases/{id}", id="mine")
     call("GET /healthz")
     call("GET /readyz")
+
+    for path in ("", "/health/live", "/health/ready"):
+        call(f"GET /v2{path}")
+    call("POST /v2/repository/index", {"ready": False})
+    x = {"name": "x", "datatype": "FP32", "shape": [2], "data": [1, "NaN"]}
+    wanted = [{"name": "values"}, {"name": "indices", "parameters": {"classification": 1}}]
+    inference = {"id": "a", "inputs": [x], "outputs": wanted, "parameters": {"k": 2, "priority": 1}}
+    for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+        for tail in ("", "/ready", "/config"):
+            call(f"GET {model}{tail}", model="layer_norm", version=1)
+        call(f"POST {model}/infer", inference, model="topk", version=1)
+        call(f"POST {model}/infer", inference, "4XX", model="exp", version=1)
 
     assert "array" in call("GET /v1/tensors/{id}", expect="4XX", id=put["id"])
     assert "graph" in call("POST /v1/graphs/{id}/run", {}, "4XX", id="unknown")

@@ -8,6 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
+from support import convolution_oracles as convolutions
+from support import linalg_oracles as linalg
+from support import model_oracles as models
+from support import random_oracles as draws
+from support import selection_oracles as selections
 from support.devices import KIND
 from support.ops_values import (
     BFLOAT16,
@@ -233,6 +238,7 @@ def _named(names, **options):
 
 
 _SUMS = {"hard": spiked, "signed_zeros": False}
+_TRANSFORMS = {"hard": ordinary, "signed_zeros": False}
 _NEURAL = {"refuses": "c"}
 
 ORACLES = {
@@ -246,6 +252,7 @@ ORACLES = {
     **_named("reshape permute_dims matrix_transpose broadcast_to squeeze copy"),
     **_named("concat stack split take take_along_axis argmax argmin any all"),
     **_named("zeros ones full arange zeros_like ones_like full_like", widens=False),
+    **_named("nextafter", widens=False),
     # Which of two equal zeros is the larger is left open.
     **_named("maximum minimum max min", signed_zeros=False),
     "clip": Oracle(
@@ -264,6 +271,8 @@ ORACLES = {
     "slice": Oracle(lambda x, key: x[key]),
     "update_slice": Oracle(_update_slice),
     "update_at": Oracle(_update_at),
+    "nonzero": Oracle(selections.nonzero),
+    "unique_all": Oracle(selections.unique_all),
     "searchsorted": Oracle(np.searchsorted, refuses="c"),
     # A quotient too large to hold a fraction is rounded twice.
     "floor_divide": Oracle(np.floor_divide, ulps=2),
@@ -285,6 +294,12 @@ ORACLES = {
     "cumulative_sum": Oracle(
         np.cumulative_sum, ulps=2, scale=_on_magnitudes(np.cumulative_sum), **_SUMS
     ),
+    "fft": Oracle(linalg.fft, 4, scale=linalg.transform_terms, **_TRANSFORMS),
+    "rfft": Oracle(linalg.rfft, 4, scale=linalg.transform_terms, refuses="c", **_TRANSFORMS),
+    "ifft": Oracle(linalg.ifft, 4, scale=linalg.inverse_terms, **_TRANSFORMS),
+    "irfft": Oracle(linalg.irfft, 4, scale=linalg.inverse_terms, **_TRANSFORMS),
+    **linalg.MATRIX_ORACLES,
+    **dict.fromkeys(("watch", "stop_gradient"), Oracle(np.copy)),
     "cumulative_prod": Oracle(np.cumulative_prod, ulps=1, **_SUMS),
     **_named("var std", ulps=8, **_SUMS),
     "vector_norm": Oracle(np.linalg.vector_norm, ulps=8, **_SUMS),
@@ -297,7 +312,60 @@ ORACLES = {
     ),
     "rms_norm": Oracle(_of_floats(_rms_norm), 4, **_SUMS, **_NEURAL),
     "layer_norm": Oracle(_of_floats(_layer_norm), 4, scale=_layer_norm_terms, **_SUMS, **_NEURAL),
+    "pad": Oracle(models.pad),
+    "max_pool": Oracle(models.max_pool, refuses="bc", signed_zeros=False),
+    "avg_pool": Oracle(
+        models.avg_pool, 3, scale=_on_magnitudes(models.avg_pool), **_SUMS, **_NEURAL
+    ),
+    **dict.fromkeys(
+        ["group_norm", "instance_norm"],
+        Oracle(_of_floats(models.group_norm), 4, scale=models.group_norm_terms, **_SUMS, **_NEURAL),
+    ),
+    # A weight is the fraction of a place, which is a double of up to 21 in the samples. An
+    # infinity times a weight of zero has no one right value.
+    "resize": Oracle(
+        models.resize,
+        ulps=2,
+        double_ulps=32,
+        scale=lambda x, *_, **__: np.abs(x).max(),
+        hard=ordinary,
+        signed_zeros=False,
+        refuses="c",
+    ),
+    "gather_nd": Oracle(models.gather_nd),
+    **{
+        scatter.__name__: Oracle(scatter, 0.5, 4, scale=models.scatter_terms(scatter), **_SUMS)
+        for scatter in (models.scatter_nd, models.scatter_along_axis)
+    },
+    "sum_by_index": Oracle(
+        models.sum_by_index,
+        ulps=0.5,
+        double_ulps=4,
+        scale=lambda values, *args, **kwargs: models.sum_by_index(abs(values), *args, **kwargs),
+        refuses="biuc",
+        **_SUMS,
+    ),
+    "einsum": Oracle(
+        models.einsum, 4, scale=_on_magnitudes(models.einsum), hard=ordinary, signed_zeros=False
+    ),
+    "quantize": Oracle(models.quantize, widens=False, refuses="c"),
+    "dequantize": Oracle(models.dequantize, 1, refuses="bfc"),
     "attention": Oracle(_of_floats(_attention), 4, scale=_attention_terms, **_SUMS, **_NEURAL),
+    "threefry": Oracle(draws.threefry, widens=False),
+    "random_uniform": Oracle(draws.random_uniform, widens=False),
+    "random_normal": Oracle(draws.random_normal, 1, double_ulps=8, widens=False),
+    "random_integers": Oracle(draws.random_integers, widens=False),
+    "unfold": Oracle(convolutions.unfold, refuses="bc"),
+    "fold": Oracle(
+        convolutions.fold, 2, scale=_on_magnitudes(convolutions.fold), refuses="bc", **_SUMS
+    ),
+    **{
+        each.__name__: Oracle(each, 4, scale=_on_magnitudes(each), refuses="biuc", **_SUMS)
+        for each in (convolutions.conv, convolutions.conv_transpose)
+    },
+    "batch_norm": Oracle(
+        convolutions.batch_norm, 4, scale=convolutions.batch_norm_terms, refuses="biuc", **_SUMS
+    ),
 }
 
 # The CUDA programming guide bounds each function of its library. All others are within the above.

@@ -1,29 +1,33 @@
 """`Array`: NumPy's operators, methods and protocols over a `Symbol`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
 from opyard._array.functions import call_function
 from opyard._array.indexing import get_item, set_item
-from opyard._array.symbol import Symbol, apply, is_view, spec_of, writable_root, write, xp
+from opyard._array.namespace.module import REVISIONS, TRACED
+from opyard._array.symbol import (
+    RECORDING,
+    Stored,
+    Symbol,
+    Tracer,
+    apply,
+    is_view,
+    lineage,
+    spec_of,
+    value_of,
+    write,
+    writing,
+    xp,
+)
 from opyard._array.ufuncs import call_ufunc, store
 from opyard._dtypes import PYTHON_NUMBERS, DType, NDArray
-from opyard._errors import InvalidType
+from opyard._errors import InvalidType, InvalidValue
 from opyard._spec import Shape
 
-
-@runtime_checkable
-class Stored(Protocol):
-    """The value of an array that has data, as opposed to one that is being traced."""
-
-    id: str
-    device: str
-
-    def download(self) -> NDArray: ...
-    def moved(self, device: str) -> "Array": ...
-    def free(self) -> None: ...
+_RETURN_IT = "Return it from the function first."
 
 
 def _operator(op: str, *, reflected: bool = False) -> Callable[..., Any]:
@@ -44,10 +48,11 @@ def _operator(op: str, *, reflected: bool = False) -> Callable[..., Any]:
 def _in_place(op: str) -> Callable[..., Any]:
     def method(self: "Array", other: Any) -> Any:
         # Where we have a 0-d result, NumPy has a scalar, and `+=` on a scalar makes a new one.
-        if self._read_only is None and self.ndim == 0 and not is_view(self):
+        is_array = self._is_variable or self._backend is not (RECORDING.get() or self._backend)
+        if not is_array and self._read_only is None and self.ndim == 0 and not is_view(self):
             return NotImplemented
-        writable_root(self)
-        return store(apply(op, self, other), self, op)
+        with writing(self):
+            return store(apply(op, self, other), self, op)
 
     return method
 
@@ -105,31 +110,43 @@ class Array(Symbol):
 
     @property
     def device(self) -> str:
-        return self._stored("Reading its device").device
+        """Such as "cpu" or "cuda:0". That of an array with no data yet is "traced"."""
+        return self._value.device if isinstance(self._value, Stored) else TRACED
 
     def numpy(self) -> NDArray:
         """Download a copy."""
-        return self._stored("Converting it to NumPy").download()
+        return self._download("Converting it to NumPy")
 
-    def to_device(self, device: str) -> "Array":
+    def to_device(self, device: str, *, stream: None = None) -> "Array":
         """This array on `device`: itself, if that is where it is."""
-        stored = self._stored("Moving it")
-        is_there = device in (stored.device, stored.device.partition(":")[0])
-        return self if is_there else stored.moved(device)
+        if stream is not None:
+            raise InvalidValue("The server orders its own work, so to_device takes no stream.")
+        is_there = device in (self.device, self.device.partition(":")[0], TRACED)
+        return self if is_there else self._stored("Moving it").moved(device)
+
+    def wait(self) -> "Array":
+        """This array, once the kernels that compute it have run. Any use of it waits too."""
+        self._stored("Waiting for it").wait()
+        return self
 
     def free(self) -> None:
         """Give the memory back now, rather than when this object is collected."""
         self._stored("Freeing it").free()
+        self._view, self._read_only = None, "This array was freed."
 
-    def _stored(self, action: str, advice: str = "Return it from the function first.") -> Stored:
+    def _stored(self, action: str, advice: str = _RETURN_IT) -> Stored:
         if not isinstance(self._value, Stored):
             raise InvalidType(
                 f"This array is being traced, so it has no data yet. {action} needs data. {advice}"
             )
-        return self._value
+        stored: Stored = value_of(self)
+        return stored
 
-    def _number(self, action: str, advice: str) -> Any:
-        return self._stored(action, advice).download()
+    def _download(self, action: str, advice: str = _RETURN_IT) -> NDArray:
+        stored = self._stored(action, advice)
+        if (trace := RECORDING.get()) and isinstance(trace, Tracer):
+            trace.note_download(lineage(self)[0])
+        return stored.download()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         advice = (
@@ -138,39 +155,64 @@ class Array(Symbol):
             "or make the table resident with yard.put. To fill an array with traced values, make "
             "it with np.zeros_like(x) or yard.ops.zeros."
         )
-        return np.asarray(self._stored("Converting it to NumPy", advice).download(), dtype)
+        return np.asarray(self._download("Converting it to NumPy", advice), dtype)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *REVISIONS):
+            raise InvalidValue(f"api_version is one of {REVISIONS}, not {api_version!r}.")
+        return self._backend.namespace
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Download a copy, for another library's `from_dlpack`."""
+        if copy is False:
+            raise BufferError("The data is on the server, and copy=False forbids a download.")
+        return self.numpy().__dlpack__(
+            stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        """This process's CPU, since that is where `__dlpack__` puts the data."""
+        return _DLPACK_CPU, 0
 
     def __bool__(self) -> bool:
         advice = "Use np.where for a choice that depends on data, or pass a bool or an int."
-        return bool(self._number("Branching on it", advice))
+        return bool(self._download("Branching on it", advice))
 
     def __float__(self) -> float:
-        return float(self._number("float()", _KEEP_AN_ARRAY).item())
+        return float(self._download("float()", _KEEP_AN_ARRAY).item())
 
     def __int__(self) -> int:
-        return int(self._number("int()", _KEEP_AN_ARRAY).item())
+        return int(self._download("int()", _KEEP_AN_ARRAY).item())
 
     def __complex__(self) -> complex:
-        return complex(self._number("complex()", _KEEP_AN_ARRAY).item())
+        return complex(self._download("complex()", _KEEP_AN_ARRAY).item())
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self._number("round()", _KEEP_AN_ARRAY).item(), digits)
+        return round(self._download("round()", _KEEP_AN_ARRAY).item(), digits)
 
     def __index__(self) -> int:
         advice = (
             "Attributes, shapes and slice bounds must be known when tracing, so pass an int or "
             "capture the value. For table[ids] with a NumPy table, use yard.ops.take or yard.put."
         )
-        stored = self._stored("Using it as a Python value", advice)
+        self._stored(action := "Using it as a Python value", advice)
         if self.ndim or self.dtype.kind not in "iu":
             raise InvalidType(f"Only a 0-d integer array is an index, not {spec_of(self)}.")
-        return int(stored.download())
+        return int(self._download(action))
 
     def item(self, *index: Any) -> Any:
-        return self._number("item()", _KEEP_AN_ARRAY).item(*index)
+        return self._download("item()", _KEEP_AN_ARRAY).item(*index)
 
     def tolist(self) -> Any:
-        return self._number("tolist()", _KEEP_AN_ARRAY).tolist()
+        return self._download("tolist()", _KEEP_AN_ARRAY).tolist()
 
     def __repr__(self) -> str:
         if isinstance(self._value, Stored):
@@ -178,10 +220,10 @@ class Array(Symbol):
         return f"Array({spec_of(self)}, traced)"
 
     def __format__(self, spec: str) -> str:
-        return format(self._number("Formatting it", _KEEP_AN_ARRAY), spec) if spec else repr(self)
+        return format(self._download("Formatting it", _KEEP_AN_ARRAY), spec) if spec else repr(self)
 
     def __copy__(self, _: object = None) -> Any:
-        return xp.copy(self)
+        return self.copy()
 
     __deepcopy__ = __copy__
 
@@ -246,7 +288,7 @@ class Array(Symbol):
     any, all, clip, round = _method(np.any), _method(np.all), _method(np.clip), _method(np.round)
     astype, copy, dot = _method(np.astype), _method(np.copy), _method(np.dot)
     ravel, squeeze, swapaxes = _method(np.ravel), _method(np.squeeze), _method(np.swapaxes)
-    take, repeat = _method(np.take), _method(np.repeat)
+    take, repeat, nonzero = _method(np.take), _method(np.repeat), _method(np.nonzero)
     cumsum, cumprod = _method(np.cumsum), _method(np.cumprod)
     diagonal, trace = _method(np.diagonal), _method(np.trace)
     argpartition, searchsorted = _method(np.argpartition), _method(np.searchsorted)
@@ -263,7 +305,7 @@ class Array(Symbol):
         return xp.reshape(xp.copy(self), -1)
 
     def conj(self) -> Any:
-        return xp.conj(self)
+        return xp.conj(self) if self.dtype.kind == "c" else self
 
     conjugate = conj
 
@@ -271,8 +313,8 @@ class Array(Symbol):
         self[...] = value
 
     def sort(self, axis: int = -1, kind: str | None = None) -> None:
-        writable_root(self)
-        write(self, xp.sort(self, axis=axis))
+        with writing(self):
+            write(self, xp.sort(self, axis=axis))
 
 
 class Number(Array):
@@ -285,4 +327,5 @@ class _MissingMethod(InvalidType, AttributeError):
     """A `TypeError` like that for any function we lack, which `hasattr` also understands."""
 
 
+_DLPACK_CPU = 1
 _KEEP_AN_ARRAY = "Keep it as an array (np.sqrt, not math.sqrt), or return it from the function."

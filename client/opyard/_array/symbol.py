@@ -4,27 +4,60 @@ Values never change. A write gives an array a new value, and passes it up throug
 the array was made by. Other views of the same base are taken again when they are next read.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from opyard._array.lenses import LENSES, Lens
+from opyard._array.lenses import LENSES, ONE_WAY, Lens
 from opyard._dtypes import NDArray, Promotable
-from opyard._errors import InvalidType, InvalidValue
+from opyard._errors import InvalidType, InvalidValue, Timeout
 from opyard._spec import Spec, promotable
 
 
 class Backend(Protocol):
     """What an `Array` talks to: a connection, a trace, or the server's program builder."""
 
+    @property
+    def namespace(self) -> Any:
+        """The Array API namespace of its arrays."""
+
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Call an op, and give its output or a tuple of them."""
 
     def infer(self, value: Any) -> Spec: ...
+
+    def assign(self, root: "Symbol", new: "Symbol") -> None:
+        """Give an array that is no view the value of `new`."""
+
+
+@runtime_checkable
+class Tracer(Protocol):
+    """What the backend of a client's function can do besides."""
+
+    def note_download(self, root: "Symbol") -> None:
+        """The function reads a resident array into Python, which later calls will not do."""
+
+    def is_range(self, value: Any) -> bool:
+        """Whether it is known to count up from 0 in ones."""
+
+
+@runtime_checkable
+class Stored(Protocol):
+    """The value of an array that has data, as opposed to one that is being traced."""
+
+    id: str
+    device: str
+
+    def download(self) -> NDArray: ...
+    def wait(self) -> None: ...
+    def moved(self, device: str) -> Any: ...
+    def free(self) -> None: ...
 
 
 RECORDING: ContextVar[Backend | None] = ContextVar("recording", default=None)
@@ -45,15 +78,41 @@ class View:
         return result if self.output is None else result[self.output]
 
 
-class Symbol:
-    __slots__ = ("__weakref__", "_backend", "_read_only", "_seen", "_value", "_view", "_writes")
+@dataclass(slots=True)
+class _Family:
+    """What a base and all its views share."""
 
-    def __init__(self, backend: Backend, value: Any, *, read_only: str | None = None) -> None:
+    writes: int = 0
+    turn: "threading.RLock" = field(default_factory=threading.RLock)
+
+
+class Symbol:
+    __slots__ = (
+        "__weakref__",
+        "_backend",
+        "_family",
+        "_is_variable",
+        "_read_only",
+        "_seen",
+        "_value",
+        "_view",
+    )
+
+    def __init__(
+        self,
+        backend: Backend,
+        value: Any,
+        *,
+        read_only: str | None = None,
+        is_variable: bool = False,
+    ) -> None:
+        """A variable is an array even if it has no axes, where a result would be a scalar."""
+        self._is_variable = is_variable
         self._backend = backend
         self._value = value
         self._read_only = read_only
         self._view: View | None = None
-        self._writes = [0]  # shared by a base and all its views
+        self._family = _Family()
         self._seen = 0
 
 
@@ -64,12 +123,24 @@ def as_array(value: Any) -> Any:
 
 def value_of(symbol: Symbol) -> Any:
     """The backend's handle for what `symbol` holds now."""
-    if symbol._view is not None and symbol._seen != symbol._writes[0]:
+    if symbol._view is not None and symbol._seen != symbol._family.writes:
         for each, view in _aliasing_views(symbol):
-            if each._seen != each._writes[0]:
-                each._value = view.of(view.take, view.base)._value
-                each._seen = each._writes[0]
+            if each._seen != each._family.writes:
+                # A view of a resident array stays resident, even while a function is traced.
+                writes = each._family.writes
+                with recording(RECORDING.get() if each._backend is RECORDING.get() else None):
+                    each._value = view.of(view.take, view.base)._value
+                each._seen = writes
     return symbol._value
+
+
+@contextlib.contextmanager
+def recording(backend: Backend | None) -> Iterator[None]:
+    token = RECORDING.set(backend)
+    try:
+        yield
+    finally:
+        RECORDING.reset(token)
 
 
 def spec_of(symbol: Symbol) -> Spec:
@@ -86,10 +157,30 @@ def promotable_of(operand: Any) -> Promotable:
 
 
 def detached(symbol: Symbol, name: str) -> Any:
-    """Where NumPy gives a view and we give a copy, a write must raise rather than be lost."""
-    symbol._view = None
+    """For a view that follows its base, but has no way back. A write raises, and is not lost."""
     symbol._read_only = f"A write to {name} would not reach its opyard.Array. Copy it first."
     return symbol
+
+
+def following(name: str, take: Callable[..., Any], base: Any, *args: Any) -> Any:
+    """`take(base, *args)`, where NumPy gives a view and we compute a copy, anew after a write."""
+    result = take(base, *args)
+    if isinstance(base, Symbol):
+        again = functools.partial(following, name, take)
+        link(result, View(base, again, ONE_WAY, args, {}, None))
+    return detached(result, name)
+
+
+def as_variable(symbol: Symbol) -> Any:
+    """For a new array that `+=` must change even if it has no axes."""
+    symbol._is_variable = True
+    return symbol
+
+
+def copied_from(source: Any, copy: Symbol) -> Any:
+    """With no axes, the copy of an array is an array, and that of a scalar is a scalar."""
+    is_variable = isinstance(source, Symbol) and source._is_variable
+    return as_variable(copy) if is_variable else copy
 
 
 def is_view(symbol: Symbol) -> bool:
@@ -100,25 +191,56 @@ def with_lens(symbol: Symbol, lens: Lens) -> Symbol:
     """For a function that copies in other cases than the op that it is spelled with."""
     if symbol._view is not None:
         symbol._view = replace(symbol._view, lens=lens)
+        _let_go_if_copied(symbol)
     return symbol
 
 
+def lineage(symbol: Symbol) -> tuple[Symbol, list[View]]:
+    """The array that a write to `symbol` ends in, and the views that lead from there."""
+    views = [view for _, view in _aliasing_views(symbol)]
+    return views[0].base if views else symbol, views
+
+
 def writable_root(symbol: Symbol) -> Symbol:
-    """The array that a write to `symbol` ends in. Raises if that is read-only."""
+    """Raises if it is read-only."""
     views = _aliasing_views(symbol)
     root = views[0][1].base if views else symbol
-    if root._read_only is not None:
-        raise InvalidValue(root._read_only)
+    for each in (root, *(each for each, _ in views)):
+        if each._read_only is not None:
+            raise InvalidValue(each._read_only)
     return root
+
+
+def writing(symbol: Symbol) -> contextlib.AbstractContextManager[bool]:
+    """A lock to hold throughout a write, which reads the whole base before it replaces it."""
+    return writable_root(symbol)._family.turn
+
+
+@contextlib.contextmanager
+def writing_all(roots: Sequence[Symbol], timeout: float | None) -> Iterator[None]:
+    """For a call that writes on the server. It may have done so even if it timed out."""
+    with contextlib.ExitStack() as stack:
+        for turn in sorted((root._family.turn for root in roots), key=id):
+            if not turn.acquire(timeout=timeout or -1):
+                raise Timeout(f"Another thread was writing to the array for {timeout:g} s.")
+            stack.callback(turn.release)
+        try:
+            yield
+        finally:
+            for root in roots:
+                root._family.writes += 1
 
 
 def write(symbol: Symbol, new: Symbol) -> None:
     """Give `symbol` the value of `new`, which has its spec, and let its bases see the change."""
-    root = writable_root(symbol)
-    for _, view in reversed(_aliasing_views(symbol)):
-        new = view.lens.put(xp, view.base, new, view.output, *view.args, **view.kwargs)
-    root._value = value_of(new)
-    root._writes[0] += 1
+    with writing(symbol):
+        root, views = lineage(symbol)
+        for view in reversed(views):
+            new = view.lens.put(xp, view.base, new, view.output, *view.args, **view.kwargs)
+        try:
+            (RECORDING.get() or root._backend).assign(root, new)
+        finally:  # a call that timed out may have written too
+            root._family.writes += 1
 
 
 def _aliasing_views(symbol: Symbol) -> list[tuple[Symbol, View]]:
@@ -127,36 +249,58 @@ def _aliasing_views(symbol: Symbol) -> list[tuple[Symbol, View]]:
     while symbol._view is not None:
         chain.append((symbol, symbol._view))
         symbol = symbol._view.base
-    # NumPy itself decides, on an array whose pages are never touched.
-    ghost: NDArray = np.empty(spec_of(symbol).shape if chain else (), bool)
+    ghost: NDArray | None = None
     views: list[tuple[Symbol, View]] = []
     for each, view in reversed(chain):
-        ghost = view.of(view.lens.numpy_view, ghost)
+        if view.lens is ONE_WAY:
+            views.append((each, view))
+            ghost = None
+            continue
+        # NumPy itself decides, on an array whose pages are never touched.
+        base = np.empty(spec_of(view.base).shape, bool) if ghost is None else ghost
+        ghost = view.of(view.lens.numpy_view, base)
         if isinstance(ghost, np.ndarray):
             views.append((each, view))
         else:
-            each._view, views, ghost = None, [], np.empty(spec_of(each).shape, bool)
+            each._view, views, ghost = None, [], None
     return views
 
 
+def retaken(views: Sequence[View], base: Any) -> Any:
+    """The same view of another array."""
+    for view in views:
+        base = view.of(view.take, base)
+    return base
+
+
 def apply(op: str, /, *args: Any, **kwargs: Any) -> Any:
-    recording = RECORDING.get()
-    backend = recording or _backend_among([*args, *kwargs.values()])
+    backend = RECORDING.get() or _backend_among([*args, *kwargs.values()])
     if backend is None:
         raise InvalidType(f"{op} needs an opyard.Array among its arguments.")
+    return apply_on(backend, op, args, kwargs)
+
+
+def apply_on(backend: Backend, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     result = backend.emit(op, args, kwargs)
-    if recording and op in LENSES:
-        base = args[0] if args else kwargs.pop("x")
-        if isinstance(base, Symbol):
-            for index, each in enumerate(result) if isinstance(result, tuple) else [(None, result)]:
-                link(each, View(base, xp[op], LENSES[op], args[1:], kwargs, index))
+    if op in LENSES and isinstance(base := args[0] if args else kwargs["x"], Symbol):
+        attributes = {name: value for name, value in kwargs.items() if name != "x"}
+        for index, each in enumerate(result) if isinstance(result, tuple) else [(None, result)]:
+            link(each, View(base, xp[op], LENSES[op], args[1:], attributes, index))
     return result
 
 
 def link(symbol: Symbol, view: View) -> None:
     """Record how `symbol` was just taken from its base, so that each sees the other's writes."""
-    symbol._view, symbol._writes = view, view.base._writes
-    symbol._seen = symbol._writes[0]
+    symbol._view, symbol._family = view, view.base._family
+    symbol._seen = symbol._family.writes
+    if view.lens is LENSES["reshape"]:
+        _let_go_if_copied(symbol)
+
+
+def _let_go_if_copied(symbol: Symbol) -> None:
+    """A resident copy must not keep its source on the server. Only a view's reshape is one."""
+    if symbol._view and symbol._view.base._view and isinstance(symbol._value, Stored):
+        _aliasing_views(symbol)
 
 
 def _backend_among(values: Sequence[Any]) -> Backend | None:

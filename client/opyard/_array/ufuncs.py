@@ -1,18 +1,21 @@
 """NumPy's and SciPy's ufuncs, spelled with ops."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from opyard._array.symbol import Symbol, as_array, promotable_of, spec_of, writable_root, write, xp
+from opyard._array.namespace.products import vecdot
+from opyard._array.symbol import Symbol, as_array, promotable_of, spec_of, write, writing, xp
 from opyard._dtypes import FLOAT16, FLOAT32, DType, as_dtype, name_of, resolve, result_type, widened
 from opyard._errors import InvalidType, InvalidValue, from_numpy
+from opyard._spec import OpenSpec
 
 _SAME_NAME = """
     add subtract multiply divide floor_divide remainder negative positive sign signbit copysign
-    square sqrt cbrt reciprocal exp exp2 expm1 log log2 log10 log1p logaddexp hypot
+    square sqrt cbrt reciprocal exp exp2 expm1 log log2 log10 log1p logaddexp hypot nextafter
     sin cos tan sinh cosh tanh floor ceil trunc isnan isinf isfinite maximum minimum matmul
     equal not_equal less less_equal greater greater_equal
     logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor erf erfc
@@ -34,12 +37,6 @@ def _as_float(x: Any) -> Any:
     return xp.astype(x, result_type(x.dtype, FLOAT16) if x.dtype.kind in "biu" else x.dtype)
 
 
-def _vecdot(a: Any, b: Any) -> Any:
-    a, b = as_array(a), as_array(b)
-    a = a.conj() if a.dtype.kind == "c" else a
-    return xp.matmul(a[..., None, :], b[..., None])[..., 0, 0]
-
-
 _UFUNCS: dict[str, Callable[..., Any]] = {
     **{name: xp[name] for name in _SAME_NAME.split()},
     **{name: xp[op] for name, op in _RENAMED.items()},
@@ -47,7 +44,7 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "fabs": lambda x: xp.abs(_as_float(x)),
     "deg2rad": lambda x: _as_float(x) * (math.pi / 180),
     "rad2deg": lambda x: _as_float(x) * (180 / math.pi),
-    "vecdot": _vecdot,
+    "vecdot": vecdot,
     "divmod": lambda a, b: (xp.floor_divide(a, b), xp.remainder(a, b)),
     "fmax": lambda a, b: xp.where(xp.isnan(a), b, xp.where(xp.isnan(b), a, xp.maximum(a, b))),
     "fmin": lambda a, b: xp.where(xp.isnan(a), b, xp.where(xp.isnan(b), a, xp.minimum(a, b))),
@@ -64,10 +61,15 @@ _REDUCTIONS = {
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], **kwargs: Any) -> Any:
-    name = ufunc.__name__
     out, *others = kwargs.pop("out", (None,))
     if others:
-        raise InvalidType(f"{name}(out=...) is not supported on an opyard.Array.")
+        raise InvalidType(f"{ufunc.__name__}(out=...) is not supported on an opyard.Array.")
+    with writing(out) if isinstance(out, Symbol) else contextlib.nullcontext():
+        return _call(ufunc, method, inputs, out, **kwargs)
+
+
+def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], out: Any, **kwargs: Any) -> Any:
+    name = ufunc.__name__
     # With no `out`, NumPy leaves the elements that `where` skips undefined.
     where = kwargs.pop("where", True) if method == "__call__" and out is not None else True
     if method == "reduce" and name in _REDUCTIONS:
@@ -114,7 +116,6 @@ def store(result: Symbol, out: Any, name: str, where: Any = True) -> Any:
             f"The result of {name} on an opyard.Array cannot be written to a NumPy array. "
             "Write `a = a + b` for `a += b`, or make `a` with np.zeros_like of an Array."
         )
-    writable_root(out)
     source, target = spec_of(result), spec_of(out)
     kinds = (widened(source.dtype), FLOAT32 if widened(target.dtype) == FLOAT32 else target.dtype)
     if not np.can_cast(*kinds, casting="same_kind"):
@@ -124,7 +125,9 @@ def store(result: Symbol, out: Any, name: str, where: Any = True) -> Any:
         )
     if source.ndim > target.ndim:
         raise InvalidValue(f"The result of {name}, {source}, does not fit in {target}.")
-    if source.shape != target.shape:
+    if isinstance(target, OpenSpec):  # the lengths are compared once they are known
+        result = xp.update_slice(out, result, ())
+    elif source.shape != target.shape:
         result = xp.broadcast_to(result, target.shape)
     if source.dtype != target.dtype:
         result = xp.astype(result, target.dtype)

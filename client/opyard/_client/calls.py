@@ -1,6 +1,7 @@
 """Calls that run now, and the resident arrays that they leave on the server."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -9,21 +10,18 @@ from typing import Any
 import numpy as np
 
 from opyard._array.array import Array
-from opyard._array.symbol import Symbol
+from opyard._array.namespace import Namespace
+from opyard._array.symbol import Symbol, value_of
 from opyard._client.catalog import Mirror, op_path
 from opyard._client.connection import Connection
 from opyard._client.reports import Step, decode_step
-from opyard._dtypes import PYTHON_NUMBERS, NDArray, as_ndarray
+from opyard._dtypes import PYTHON_NUMBERS, NDArray, as_dtype, as_ndarray
 from opyard._errors import NUMPY_ERRORS, ArrayLost, InvalidCall, InvalidType, from_numpy
 from opyard._schema import Operand, Schema
 from opyard._spec import Spec
 from opyard._wire.literals import as_literal
-from opyard._wire.tensors import decode_spec, encode_spec
+from opyard._wire.tensors import decode_spec, encode_spec, fitted
 
-RESIDENT_IS_READ_ONLY = (
-    "A resident array cannot be written to. Write `a = a + b` for `a += b`, "
-    "or change a copy inside a jit function."
-)
 LEFT_ITS_TRACE = (
     "This array belongs to the trace of a jit function, and was used outside that trace. "
     "Return it from the function instead."
@@ -39,6 +37,7 @@ class Resident:
         self._caller = caller
         self._collected = caller.connection.lease.collected
         self.spec = decode_spec(described)
+        self._is_pending = "pending" in described
 
     def __del__(self) -> None:
         self._collected.append(self.id)
@@ -46,6 +45,11 @@ class Resident:
     def download(self) -> NDArray:
         data: NDArray = self._caller.request(f"GET /v1/tensors/{self.id}", {})["data"]
         return data
+
+    def wait(self) -> None:
+        if self._is_pending:
+            self._caller.request(f"POST /v1/tensors/{self.id}/wait", {})
+            self._is_pending = False
 
     def moved(self, device: str) -> Array:
         return self._caller.store({"id": self.id, "device": device})
@@ -76,32 +80,47 @@ class Caller:
             root.snapshots if root else weakref.WeakValueDictionary()
         )
 
+    @functools.cached_property
+    def namespace(self) -> Namespace:
+        return Namespace(self)
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return self.connection.devices
+
+    @property
+    def default_device(self) -> str:
+        asked = self.options.get("device", self.connection.default_device)
+        return next((name for name in self.devices if name.partition(":")[0] == asked), asked)
+
     def request(self, route: str, body: dict[str, Any], *, keeps: bool = False) -> Any:
         return self.connection.request(route, body, self.timeout, keeps=keeps)
 
-    def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def emit(
+        self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any], *, keep: bool = False
+    ) -> Any:
+        """The results stay resident with `keep`, or if an argument is."""
         schema = self.mirror.schema(op)
         try:
-            ran, outputs = self._call(op, schema, args, kwargs)
+            ran, outputs = self._call(op, schema, args, kwargs, keep)
         except InvalidCall:
             # Another version may have come, with other parameters.
             if not schema.version or self.mirror.fetch(op) == schema:
                 raise
-            return self.emit(op, args, kwargs)
+            return self.emit(op, args, kwargs, keep=keep)
         if schema.version and ran != schema.pinned_name:
             self.mirror.forget(op)
             schema = self.mirror.schema(ran)
         return schema.packed(outputs)
 
     def _call(
-        self, op: str, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, op: str, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], keep: bool
     ) -> tuple[str, list[Any]]:
-        keep = False
-
         def tensor(value: Any, operand: Operand) -> Any:
             nonlocal keep
             keep = keep or isinstance(value, Symbol)
-            return encode_header(value) if operand.header_only else encode_tensor(value)
+            encode = encode_header if operand.header_only else encode_tensor
+            return encode(as_declared(value, operand))
 
         args, kwargs = schema.convert(args, kwargs, tensor, as_literal)
         body = {"args": args, "kwargs": kwargs} if kwargs else {"args": args}
@@ -110,12 +129,19 @@ class Caller:
     def infer(self, value: Resident) -> Spec:
         return value.spec
 
-    def run(self, path: str, body: dict[str, Any], *, keep: bool) -> tuple[str, list[Any]]:
+    def assign(self, root: Symbol, new: Symbol) -> None:
+        self.emit("assign", [root, new], {})
+
+    def run(
+        self, path: str, body: dict[str, Any], *, keep: bool, writes: bool = False
+    ) -> tuple[str, list[Any]]:
         """The version of the op that ran, if this is not a graph, and the outputs."""
         profiles = self.profiles.open
         if keep or profiles or self.options:
-            body["options"] = {**self.options, "keep": keep, "profile": bool(profiles)}
-        reply = self.request(f"POST {path}/run", body, keeps=keep)
+            body["options"] = {"wait": False, **self.options, "keep": keep}
+            if profiles:
+                body["options"]["profile"] = True
+        reply = self.request(f"POST {path}/run", body, keeps=keep or writes)
         for steps in profiles:
             steps.extend(map(decode_step, reply["steps"]))
         outputs = [self._array(each) if keep else each["data"] for each in reply["outputs"]]
@@ -124,7 +150,7 @@ class Caller:
     def ask(self, question: str, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Infer or explain a call. No tensor's data is sent."""
         schema = self.mirror.current(op)
-        args, kwargs = schema.convert(args, kwargs, lambda x, _: encode_header(x), as_literal)
+        args, kwargs = schema.convert(args, kwargs, encode_question, as_literal)
         body = {"args": args, "kwargs": kwargs, "options": self.question_options}
         return self.request(f"POST {op_path(op)}/{question}", body)
 
@@ -134,21 +160,27 @@ class Caller:
         is_for_gpu = self.options.get("device", "cpu") != "cpu"
         return {**self.options, "suppose": True} if is_for_gpu else dict(self.options)
 
+    def create(self, op: str, args: Sequence[Any], device: str) -> Any:
+        """Call an op that takes no tensors, for a resident array."""
+        there = Caller(self.connection, {**self.options, "device": device}, self.root)
+        return there.emit(op, args, {}, keep=True)
+
     def put(self, array: NDArray, device: str | None) -> Array:
         return self.store({**encode_spec(Spec.of(array)), "data": array, "device": device})
 
     def store(self, tensor: dict[str, Any]) -> Array:
-        return self._array(self.request("POST /v1/tensors", tensor, keeps=True))
+        return self._array(self.request("POST /v1/tensors", tensor, keeps=True), is_variable=True)
 
-    def _array(self, described: dict[str, Any]) -> Array:
+    def _array(self, described: dict[str, Any], *, is_variable: bool = False) -> Array:
         self.connection.lease.seconds = described["ttl"]  # a restarted server may have another
-        return Array(self.root, Resident(self.root, described), read_only=RESIDENT_IS_READ_ONLY)
+        return Array(self.root, Resident(self.root, described), is_variable=is_variable)
 
 
 def resident_of(array: Symbol) -> Resident:
     if not isinstance(array._value, Resident):
         raise InvalidType(LEFT_ITS_TRACE)
-    return array._value
+    resident: Resident = value_of(array)
+    return resident
 
 
 def host_array(value: Any) -> NDArray:
@@ -166,6 +198,19 @@ def encode_tensor(value: Any) -> Any:
     if isinstance(value, Symbol):
         return {"id": resident_of(value).id}
     return as_literal(value) if type(value) in PYTHON_NUMBERS else host_array(value)
+
+
+def as_declared(value: Any, operand: Operand) -> Any:
+    """A list has no dtype of its own, so it takes the one that a model declares."""
+    if operand.dtype and isinstance(value, list | tuple):
+        return fitted(host_array(value), as_dtype(operand.dtype))
+    return value
+
+
+def encode_question(value: Any, operand: Operand) -> Any:
+    value = as_declared(value, operand)
+    needs_data = operand.static and not isinstance(value, Spec)
+    return encode_tensor(value) if needs_data else encode_header(value)
 
 
 def encode_header(value: Any) -> Any:

@@ -11,9 +11,10 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from opyard._array.array import Array
-from opyard._array.symbol import RECORDING
+from opyard._array.symbol import RECORDING, lineage, writing_all
 from opyard._cache import Cache
 from opyard._client.calls import Caller, encode_header, encode_tensor, resident_of
+from opyard._client.micro_batches import MicroBatches
 from opyard._client.program import RUN_TIME_NUMBERS, STATIC, Outdated, Program
 from opyard._client.reports import Plan, decode_plan
 from opyard._client.trace import Answers, Trace
@@ -30,13 +31,20 @@ _RETRACES_IN_A_CALL = 2  # an op may be replaced again while the function is tra
 
 
 class Jitted:
-    def __init__(self, caller: Caller, function: Callable[..., Any], out: Out) -> None:
+    def __init__(
+        self,
+        caller: Caller,
+        function: Callable[..., Any],
+        out: Out,
+        micro_batches: MicroBatches | None = None,
+    ) -> None:
         if out not in (None, "numpy", "resident"):
             raise InvalidValue(f"out is 'numpy', 'resident' or None, not {out!r}.")
         functools.update_wrapper(self, function, updated=())
         self._caller = caller
         self._function = function
         self._out = out
+        self._micro_batches = micro_batches
         self._programs: Cache[Hashable, Program] = Cache(MAX_TRACES)
         self._answers: Answers = Cache(MAX_REMEMBERED_NODES)
         self._last_traced: dict[str, Hashable] | None = None
@@ -53,7 +61,8 @@ class Jitted:
         """As a method, it captures its object, and each object has its own traces."""
         if instance is None:
             return self
-        bound = Jitted(self._caller, types.MethodType(self._function, instance), self._out)
+        method = types.MethodType(self._function, instance)
+        bound = Jitted(self._caller, method, self._out, self._micro_batches)
         vars(instance)[self._attribute] = bound
         return bound
 
@@ -64,55 +73,101 @@ class Jitted:
         """The plan for these arguments, which may be arrays or Specs. Nothing runs."""
         return decode_plan(self._use(self._explain, args, kwargs)[1])
 
-    def _run(self, program: Program, inputs: Sequence[Any]) -> Any:
-        keep, tensors = self._keeps(inputs), [encode_tensor(each) for each in inputs]
-        return program.use(lambda path: self._caller.run(path, {"args": tensors}, keep=keep))
+    def _run(self, caller: Caller, program: Program, leaves: Sequence[Any]) -> Any:
+        def call() -> Any:
+            tensors = list(map(encode_tensor, program.inputs(leaves)))
+            run = functools.partial(caller.run, keep=self._keeps(leaves), writes=program.writes)
+            return program.use(lambda path: run(path, {"args": tensors}))
 
-    def _explain(self, program: Program, inputs: Sequence[Any]) -> Any:
+        if not program.writes:
+            return call()
+        with writing_all(program.targets(leaves), caller.timeout):
+            return call()
+
+    def _explain(self, caller: Caller, program: Program, leaves: Sequence[Any]) -> Any:
         body = {
-            "args": [encode_header(each) for each in inputs],
-            "options": {**self._caller.question_options, "keep": self._keeps(inputs)},
+            "args": list(map(encode_header, program.inputs(leaves))),
+            "options": {**caller.question_options, "keep": self._keeps(leaves)},
         }
         return program.use(lambda path: self._caller.request(f"POST {path}/explain", dict(body)))
 
-    def _keeps(self, inputs: Sequence[Any]) -> bool:
+    def _keeps(self, leaves: Sequence[Any]) -> bool:
         if self._out is None:
-            return any(isinstance(each, Array) for each in inputs)
+            return any(isinstance(each, Array) for each in leaves)
         return self._out == "resident"
 
     def _use(
         self,
-        action: Callable[[Program, Sequence[Any]], Any],
+        action: Callable[[Caller, Program, Sequence[Any]], Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> tuple[Program, Any]:
-        """The program for these arguments, and what `action` gives for it and its inputs."""
+        """The program for these arguments, and what `action` gives for it and their leaves."""
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
         key = (structure, *map(_key, leaves))
-        program = self._programs.get(key)
-        if program is None:
+        if self._programs.get(key) is None:
             self._count_retrace(self._named(args, kwargs))
-            program = self._programs.put(key, self._traced(structure, leaves))
-        inputs = [leaf for leaf in leaves if not isinstance(leaf, STATIC)]
         retraces = _RETRACES_IN_A_CALL
         while True:
+            program, used, given = self._untangled(key, structure, leaves)
             try:
-                return program, action(program, inputs)
+                return program, action(self._caller_for(program, args, kwargs), program, given)
             except ArrayLost:
                 # It may be a captured array, and a new trace finds the one that is in its place.
-                self._programs.discard(key)
+                self._programs.discard(used)
                 raise
             except Outdated as outdated:
-                self._programs.discard(key)
+                self._programs.discard(used)
                 self._answers.clear()
                 if not retraces:
                     raise outdated.refusal from None
-            program = self._programs.put(key, self._traced(structure, leaves))
             retraces -= 1
 
-    def _traced(self, structure: Structure, leaves: list[Any]) -> Program:
-        return Program(Trace(self._caller, self._answers), self._function, structure, leaves)
+    def _caller_for(
+        self, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Caller:
+        caller = self._caller
+        if self._micro_batches is None:
+            return caller
+        options = self._micro_batches.options(self._function, args, kwargs, program.input_leaves)
+        return Caller(caller.connection, caller.options | options, caller.root)
+
+    def _untangled(
+        self, key: tuple[Any, ...], structure: Structure, leaves: list[Any]
+    ) -> tuple[Program, Hashable, list[Any]]:
+        """The program, its key and its leaves. Arguments that share memory with a write are traced
+        as views of their bases, which become further leaves unless the function captures them."""
+        bases: dict[int, int | None] = {}
+        program = self._program(key, structure, leaves, bases)
+        while program.writes and (entangled := program.entangled(leaves)):
+            leaves, added = list(leaves), dict[int, int]()
+            for at in entangled:
+                root, views = lineage(leaves[at])
+                if program.captures(root):
+                    bases[at], base = None, resident_of(root)
+                else:
+                    if id(root) not in added:
+                        added[id(root)] = len(leaves)
+                        leaves.append(root)
+                    bases[at], base = added[id(root)], _key(root)
+                route = repr([(v.take, v.lens, v.args, v.kwargs, v.output) for v in views])
+                key = (*key, (at, bases[at], base, route))
+            program = self._program(key, structure, leaves, bases)
+        return program, key, leaves
+
+    def _program(
+        self,
+        key: Hashable,
+        structure: Structure,
+        leaves: list[Any],
+        bases: Mapping[int, int | None],
+    ) -> Program:
+        if (program := self._programs.get(key)) is None:
+            trace = Trace(self._caller, self._answers)
+            program = Program(trace, self._function, structure, leaves, bases)
+            self._programs.put(key, program)
+        return program
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Hashable]:
         """Each leaf's key, under the name that the function's author knows it by."""

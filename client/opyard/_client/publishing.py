@@ -30,6 +30,7 @@ class Publishing:
         inputs: Sequence[str] | None = None,
         attrs: Mapping[str, Any] | None = None,
         doc: str = "",
+        no_grad: bool = False,
         replace: bool = False,
     ) -> OpFunction:
         """Add an op named `namespace.name` to the server's catalog, for everyone, for good.
@@ -37,6 +38,7 @@ class Publishing:
         `body` is a NumPy function, which is traced once and so cannot read shapes. Its parameters
         with defaults are attributes. `signature` is a NumPy gufunc signature. Each attribute takes
         the type of its default. `replace` adds a version if the name stands for something else.
+        With `no_grad`, gradients treat its results as constants.
         """
         if body is not None and not callable(body):
             raise InvalidType(f"A body is a function, not a {type(body).__name__}.")
@@ -47,11 +49,32 @@ class Publishing:
             "signature": signature,
             "inputs": inputs,
             "doc": doc or None,
+            "no_grad": no_grad or None,
             "replace": replace or None,
         }
         declaration: dict[str, Any] = dict(traced.declaration) if traced else {"attrs": literals}
         declaration |= {key: value for key, value in given.items() if value is not None}
         self._caller.mirror.learn(name, self._caller.request(route, declaration))
+        return self.ops[name]
+
+    def load_onnx(
+        self,
+        model: Any,
+        name: str,
+        *,
+        replace: bool = False,
+        progress: Callable[[int, int], None] = lambda sent, total: None,
+    ) -> OpFunction:
+        """Register an ONNX model, given as a path, bytes or a `ModelProto`, with its weights.
+
+        A model that cannot run raises `Rejected`, with all the reasons. `progress` is told how
+        many bytes of the weights have been sent, and how many there are.
+        """
+        from opyard._client.models import send_model
+
+        route = f"PUT /v1/models/{path_part(name, 'a model')}"
+        reply = send_model(self._caller, route, model, replace=replace, progress=progress)
+        self._caller.mirror.learn(name, reply["op"])
         return self.ops[name]
 
     def register_kernel(

@@ -10,15 +10,22 @@ import numpy as np
 
 import opyard
 from opyard._array.array import Array
-from opyard._array.symbol import RECORDING, Symbol, value_of
+from opyard._array.symbol import RECORDING, Symbol, lineage, recording, retaken, value_of
 from opyard._cache import Cache
-from opyard._client.calls import LEFT_ITS_TRACE, Caller, Resident, host_array, resident_of
+from opyard._client.calls import (
+    LEFT_ITS_TRACE,
+    Caller,
+    Resident,
+    as_declared,
+    host_array,
+    resident_of,
+)
 from opyard._client.snapshots import Snapshot
 from opyard._dtypes import PYTHON_NUMBERS
 from opyard._errors import Error, InvalidType
 from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
-from opyard._schema import Schema
-from opyard._spec import Spec
+from opyard._schema import Operand, Schema
+from opyard._spec import OpenSpec, Spec
 from opyard._wire.graphs import encode_graph
 from opyard._wire.literals import as_literal
 from opyard._wire.tensors import decode_spec, encode_spec
@@ -34,11 +41,16 @@ class Trace:
 
     def __init__(self, caller: Caller, answers: Answers) -> None:
         self.caller = caller
+        self.namespace = caller.root.namespace
         self.captured: dict[Resident | Snapshot, Ref] = {}
+        self.written: dict[Resident, tuple[Symbol, Ref]] = {}
+        """The captured arrays that it has written to, and their values since."""
+        self._downloaded: set[Resident] = set()
         self._answers = answers
         self._nodes: list[Node] = []
         self._lines: dict[str, tuple[str, int]] = {}
         self._specs: dict[Ref, Spec] = {}
+        self._sources: set[Ref] = set()
         self._pending: list[Node] = []
         self._schemas: dict[str, Schema] = {}
 
@@ -86,6 +98,32 @@ class Trace:
             self._infer_pending()
         return self._specs[value]
 
+    def assign(self, root: Symbol, new: Symbol) -> None:
+        value = self._tensor(new)
+        if value in self._sources:  # which may be written to in its turn
+            value = self._tensor(self.emit("copy", [new], {}))
+        if root._backend is self:
+            root._value = value
+        else:
+            self._capture(resident := resident_of(root))
+            self.written[resident] = (root, value)
+            self._require_unread(resident)
+
+    def note_download(self, root: Symbol) -> None:
+        self._downloaded.add(resident := resident_of(root))
+        self._require_unread(resident)
+
+    def is_range(self, value: Any) -> bool:
+        node = self._nodes[int(value.node[1:])] if isinstance(value, Ref) else None
+        if node is None or node.op != "arange":
+            return False
+        given = dict(zip(("start", "stop", "step"), node.args, strict=False), **node.kwargs)
+        return given.get("step", 1) == 1 and (given.get("stop") is None or given["start"] == 0)
+
+    def write_back(self, variable: Ref, value: Ref) -> None:
+        """These nodes come last, so every other one reads a variable as the call found it."""
+        self._add("assign", [variable, value], {})
+
     def literal(self, value: Any) -> Any:
         return as_literal(value)
 
@@ -100,6 +138,14 @@ class Trace:
             error.within(f"{file}:{line}")
         return error
 
+    def _require_unread(self, resident: Resident) -> None:
+        if resident in self._downloaded and resident in self.written:
+            raise InvalidType(
+                "This function both writes to a resident array and reads it into Python, as "
+                "float() or `if` does. That reading would be made once, and then be out of date. "
+                "Keep it as an array (np.where, not `if`), or return it from the function."
+            )
+
     def _add(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
         self._nodes.append(node := Node(f"n{len(self._nodes)}", op, args, kwargs))
         return node
@@ -107,20 +153,34 @@ class Trace:
     def _source(self, op: str, spec: Spec) -> Ref:
         ref = Ref(self._add(op, (), {}).name)
         self._specs[ref] = spec
+        self._sources.add(ref)
         return ref
 
-    def _tensor(self, value: Any, _: object = None) -> Any:
+    def _tensor(self, value: Any, operand: Operand | None = None) -> Any:
         if isinstance(value, Symbol) and value._backend is self:
             return value_of(value)
         if type(value) in PYTHON_NUMBERS:
             return as_literal(value)
         if isinstance(value, list | tuple) and any(isinstance(each, Symbol) for each in value):
             raise InvalidType("A list of traced arrays is not an array. Join them with np.stack.")
-        held = (
-            resident_of(value)
-            if isinstance(value, Symbol)
-            else Snapshot.of(self.caller, host_array(value))
-        )
+        value = as_declared(value, operand) if operand else value
+        if operand and operand.static and not isinstance(value, Symbol):
+            return as_literal(host_array(value).tolist())
+        if isinstance(value, Symbol):
+            return self._resident(value)
+        return self._capture(Snapshot.of(self.caller, host_array(value)))
+
+    def _resident(self, array: Symbol) -> Any:
+        """A view is taken anew in each call, since its base may have been written to by then."""
+        root, views = lineage(array)
+        if root._read_only is not None:
+            root, views = array, []
+        resident = resident_of(root)
+        ref = self.written[resident][1] if resident in self.written else self._capture(resident)
+        with recording(self):
+            return value_of(retaken(views, Array(self, ref)))
+
+    def _capture(self, held: Resident | Snapshot) -> Ref:
         if held not in self.captured:
             self.captured[held] = self._source(VARIABLE, held.spec)
         return self.captured[held]
@@ -153,7 +213,12 @@ class Trace:
         found = {name: answer[alias] for name, alias in names.items()}
         for name, outputs in found.items():
             self._specs.update({Ref(name, output): spec for output, spec in outputs.items()})
-        self._pending = []
+        # An open spec cannot be an input of the next question, so its node is asked about again.
+        self._pending = [
+            node
+            for node in self._pending
+            if any(isinstance(spec, OpenSpec) for spec in found[node.name].values())
+        ]
         return found
 
     def _ask(self, body: dict[str, Any], names: dict[str, str]) -> dict[str, dict[str, Spec]]:

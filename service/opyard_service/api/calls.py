@@ -1,26 +1,30 @@
 """Routes that run, infer and explain ops and graphs."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from opyard._dtypes import name_of
 from opyard._errors import Error, InvalidType
 from opyard._graph import Graph
+from opyard._spec import Spec
 from opyard._wire.graphs import decode_graph
 from opyard._wire.tensors import encode_spec
 from opyard_service.api import replies
 from opyard_service.api.requests import GraphCall, GraphQuestion, GraphUpload, OpCall, Options
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.api.tensors import kept
+from opyard_service.compiler.batch import Batching, batching_of
+from opyard_service.compiler.micro_batch import MicroBatches
 from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.plan import Step
 from opyard_service.devices.queue import Waiter
-from opyard_service.registry.program import Value
-from opyard_service.runtime.engine import Placed
+from opyard_service.runtime.loaded import Placed
 from opyard_service.runtime.work import Inputs, Work, graph_work, op_work
 
 _DEFAULTS = Options()
+_REPEATED_SOURCES = 2**22  # characters
+_OPTED_OUT = Batching("Calls never merge. The option batch is false.")
 
 routes = Routes()
 
@@ -29,8 +33,12 @@ def run(context: Context, call: GraphCall, work: Work) -> Reply:
     """Run it."""
     engine, options = context.engine, call.options or _DEFAULTS
     deadline = options.timeout and time.monotonic() + options.timeout
+    is_early = not (options.wait or deadline or options.profile)
+    waiter = Waiter(deadline, context.has_left, wants_early_reply=is_early)
+    if call.request_id is not None and not call.is_replayable:
+        work.request = (context.caller.owner, call.lease, call.request_id, work.key)
     outputs, loaded, seconds = engine.run(
-        work, _target(options), Waiter(deadline, context.has_left), profile=options.profile
+        work, _target(options), waiter, profile=options.profile, batch=options.batch
     )
     names = work.output_names(len(outputs))
     if options.keep:
@@ -45,20 +53,23 @@ def run(context: Context, call: GraphCall, work: Work) -> Reply:
     reply["devices"], reply["outputs"] = loaded.devices, results
     if seconds is not None:
         timed = zip(loaded.placed.plan.steps, seconds, strict=True)
-        reply["steps"] = [{**_step(loaded.placed, step), "seconds": took} for step, took in timed]
+        reply["steps"] = [
+            {**_step(loaded.placed, step), "seconds": took, "batch_size": loaded.batch_size}
+            for step, took in timed
+        ]
     return reply
 
 
 def infer(context: Context, _: object, work: Work) -> Reply:
     """The specs of its outputs."""
-    outputs = context.engine.infer(work)[0].outputs
+    outputs = context.engine.planner.infer(work).results
     return {"outputs": _specs(dict(zip(work.output_names(len(outputs)), outputs, strict=True)))}
 
 
 def explain(context: Context, call: GraphCall, work: Work) -> Reply:
     """Its plan, with why each kernel won or lost. Nothing is compiled or run."""
     options = call.options or _DEFAULTS
-    placed = context.engine.explain(work, _target(options), suppose=options.suppose)
+    placed = context.engine.planner.explain(work, _target(options), suppose=options.suppose)
     plan, _, runnable = placed
     steps = [
         {
@@ -67,15 +78,21 @@ def explain(context: Context, call: GraphCall, work: Work) -> Reply:
                 {"kernel": kernel.name, "chosen": kernel is step.choice.kernel, "reason": reason}
                 for kernel, reason in step.choice.verdicts
             ],
-            "source": step.launch.source,
+            **source,
         }
-        for step in plan.steps
+        for step, source in zip(plan.steps, _sources(plan.steps), strict=True)
     ]
+    batching = batching_of(plan) if options.batch else _OPTED_OUT
     return {
         "steps": steps,
         "notes": plan.notes,
         "peak_bytes": plan.peak_bytes,
         "runnable": runnable,
+        "batching": {
+            "max_size": max(batching.sizes, default=1),
+            "node": batching.node,
+            "note": batching.note,
+        },
     }
 
 
@@ -94,7 +111,7 @@ def _add_routes(
     def on_graph(context: Context, call: GraphCall, id: str) -> Reply:
         if call.kwargs:
             raise InvalidType("A graph takes no kwargs. Give args in the order of its input nodes.")
-        work = graph_work(context.engine.graph(id), call.args, _inputs(context, call))
+        work = graph_work(context.engine.planner.graph(id), call.args, _inputs(context, call))
         return _naming_nodes(lambda: action(context, call, work))
 
     for handler, subject in ((on_op, "op"), (on_graph, "graph")):
@@ -112,7 +129,7 @@ _add_routes(explain, replies.Plan, "read")
 def add_graph(context: Context, upload: GraphUpload) -> Reply:
     """Store a graph under its hash. The server may forget it, so be ready to send it again."""
     graph = decode_graph({"version": upload.version, "nodes": upload.nodes})
-    return {"id": context.engine.add_graph(Graph(graph.nodes, upload.assumes))}
+    return {"id": context.engine.planner.add_graph(Graph(graph.nodes, upload.assumes))}
 
 
 @routes.add("POST /v1/infer", GraphQuestion, replies.GraphInference)
@@ -123,9 +140,9 @@ def infer_nodes(context: Context, question: GraphQuestion) -> Reply:
     )
 
     def answer() -> Reply:
-        program, values = context.engine.infer(work)
-        outputs = dict(zip(work.output_names(len(program.outputs)), program.outputs, strict=True))
-        return {"outputs": _specs(outputs), "nodes": {n: _specs(v) for n, v in values.items()}}
+        _, results, nodes = context.engine.planner.infer(work)
+        outputs = dict(zip(work.output_names(len(results)), results, strict=True))
+        return {"outputs": _specs(outputs), "nodes": {n: _specs(v) for n, v in nodes.items()}}
 
     return _naming_nodes(answer)
 
@@ -144,17 +161,37 @@ def _inputs(context: Context, call: GraphCall) -> Inputs:
 
 
 def _target(options: Options) -> Target:
-    return Target(options.device, options.kernel, options.fuse, options.experimental, options.keep)
+    target = Target(
+        options.device, options.kernel, options.fuse, options.experimental, options.keep
+    )
+    if options.micro_batches == 1:
+        return target
+    cut = MicroBatches(options.micro_batches, tuple(options.batch_inputs))
+    return target._replace(micro_batches=cut)
 
 
-def _specs(values: dict[str, Value]) -> list[dict[str, Any]]:
-    return [{"name": name, **encode_spec(value.spec)} for name, value in values.items()]
+def _sources(steps: Sequence[Step]) -> Iterator[Reply]:
+    """The layers of a deep model run the same code, which a long reply does not repeat."""
+    first: dict[str, int] = {}
+    length = 0
+    for at, step in enumerate(steps):
+        source = step.launch.source
+        if source and first.setdefault(source, at) < at and length > _REPEATED_SOURCES:
+            yield {"source": None, "same_source_as": first[source]}
+        else:
+            length += len(source or "")
+            yield {"source": source}
+
+
+def _specs(specs: dict[str, Spec]) -> list[dict[str, Any]]:
+    return [{"name": name, **encode_spec(spec)} for name, spec in specs.items()]
 
 
 def _step(placed: Placed, step: Step) -> dict[str, Any]:
     node, kernel = step.node, step.choice.kernel
     assert kernel is not None
-    members = group.computing if (group := node.call.attrs.get("group")) else [node]
+    group = node.call.epilogue or node.call.attrs.get("group")
+    members = group.computing if group else [node]
     return {
         "op": node.call.op.name,
         "ops": [member.call.op.name for member in members],

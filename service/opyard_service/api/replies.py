@@ -24,10 +24,6 @@ class Empty(BaseModel):
     pass
 
 
-class Health(BaseModel):
-    status: str
-
-
 class Memory(BaseModel):
     limit: int
     used: int
@@ -38,6 +34,7 @@ class Memory(BaseModel):
 class Device(BaseModel):
     name: str
     threads: int
+    waiting: int = Field(description="The calls in its queue.")
     memory: Memory
     model: str | None = Field(None, description="Of a GPU, as are the keys that follow.")
     compute_capability: str | None = None
@@ -74,6 +71,12 @@ class Operand(BaseModel):
     arity: str
     header_only: bool
     host_memory: bool
+    mutable: bool
+    no_grad: bool
+    dtype: str | None
+    shape: list[int | str | None] | None
+    alias: str | None
+    static: bool
 
 
 class Attribute(BaseModel):
@@ -143,6 +146,10 @@ class OpDetails(Op):
     adaptations: list[Adaptation]
 
 
+class Model(BaseModel):
+    op: OpDetails | None
+
+
 class Functions(BaseModel):
     functions: list[Function]
 
@@ -209,6 +216,7 @@ class Output(Spec):
     id: str | None = None
     device: str | None = None
     ttl: float | None = None
+    pending: bool = Field(False, description="Its kernels may not have run yet.")
 
 
 class Candidate(BaseModel):
@@ -226,8 +234,12 @@ class Step(BaseModel):
     inputs: list[str]
     outputs: list[str]
     seconds: float | None = None
+    batch_size: int | None = Field(None, description="The calls that shared this step's run.")
     candidates: list[Candidate] | None = None
     source: str | None = None
+    same_source_as: int | None = Field(
+        None, description="In a very long plan, the index of the step that has this one's source."
+    )
 
 
 class Result(BaseModel):
@@ -237,12 +249,25 @@ class Result(BaseModel):
     steps: list[Step] | None = None
 
 
+class Inferred(BaseModel):
+    name: str
+    dtype: str
+    shape: list[int | None] = Field(description="A length that depends on data is null.")
+    weak: bool = False
+
+
 class Inference(BaseModel):
-    outputs: list[Spec]
+    outputs: list[Inferred]
 
 
 class GraphInference(Inference):
-    nodes: dict[str, list[Spec]]
+    nodes: dict[str, list[Inferred]]
+
+
+class Batching(BaseModel):
+    max_size: int = Field(description="The most queued calls that run as one. 1 if none merge.")
+    node: str | None = Field(description="The node that prevents merging, if one does.")
+    note: str
 
 
 class Plan(BaseModel):
@@ -250,6 +275,7 @@ class Plan(BaseModel):
     notes: list[str]
     peak_bytes: int
     runnable: bool = Field(description="False for a GPU's plan on a server that has none.")
+    batching: Batching
 
 
 class Graph(BaseModel):
@@ -262,6 +288,7 @@ class Resident(BaseModel):
     shape: list[int]
     device: str
     ttl: float
+    pending: bool = Field(False, description="Its kernels may not have run yet.")
 
 
 class OwnedResident(Resident):

@@ -1,13 +1,14 @@
 """What each route takes. A key that is not here is refused by name."""
 
 import reprlib
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 
 from opyard._dtypes import NAMES
 from opyard._errors import InvalidValue
 from opyard._graph import FORMAT_VERSION
+from opyard_service.compiler.micro_batch import MAX_MICRO_BATCHES
 
 MAX_TTL_SECONDS = 30 * 86_400
 MAX_SOURCE_LENGTH = 2**20
@@ -102,8 +103,17 @@ class Options(Message):
         default=None, gt=0, description="Seconds, after which it won't start."
     )
     keep: bool = Field(default=False, description="The results stay resident.")
+    wait: bool = Field(
+        default=True, description="With keep, false allows a reply before the kernels have run."
+    )
     profile: bool = Field(default=False, description="The reply lists its steps, with their times.")
     suppose: bool = Field(default=False, description="Explain may plan for a GPU that is absent.")
+    micro_batches: int = Field(
+        default=1, ge=1, le=MAX_MICRO_BATCHES, description="The batch runs in this many pieces."
+    )
+    batch_inputs: list[int] = Field(
+        default_factory=list, description="The positions of the tensors whose axis 0 is the batch."
+    )
 
 
 class GraphCall(Keeping):
@@ -167,7 +177,19 @@ class OpDeclaration(Envelope):
     inputs: list[Name] | None = None
     attrs: dict[Name, Any] = Field(default_factory=dict, description="Names and their defaults.")
     doc: str = Field(default="", max_length=16_384)
+    no_grad: bool = Field(default=False, description="Gradients treat its results as constants.")
     replace: bool = Field(default=False, description="Add a version, if the name is taken.")
+
+
+class ModelUpload(Envelope):
+    model: Annotated[
+        Any, _documented("The ONNX file: in base64, as a bin, or as a tensor of uint8.")
+    ]
+    tensors: dict[str, Argument] = Field(
+        default_factory=dict, description="For each external tensor, by its location."
+    )
+    replace: bool = Field(default=False, description="Add a version, if the name is taken.")
+    dry_run: bool = Field(default=False, description="Only check it. This needs no tensors.")
 
 
 class Rollback(Repeatable):
@@ -237,6 +259,12 @@ class OpQuery(KernelQuery):
 M = TypeVar("M", bound=Message)
 
 
+def _message_in(annotation: Any) -> type[Message] | None:
+    if get_args(annotation):
+        return next(filter(None, map(_message_in, get_args(annotation))), None)
+    return annotation if isinstance(annotation, type) and issubclass(annotation, Message) else None
+
+
 def parse(model: type[M], body: Any) -> M:
     try:
         # model_validate spends as long on its own options as on a small request.
@@ -246,7 +274,10 @@ def parse(model: type[M], body: Any) -> M:
         first = error.errors(include_url=False)[0]
     place = ".".join(map(str, first["loc"]))[:200]
     if first["type"] in ("extra_forbidden", "invalid_key"):
-        within = Options if first["loc"][:-1] == ("options",) else model
+        within: type[Message] = model
+        for key in first["loc"][:-1]:
+            if field := within.model_fields.get(str(key)):
+                within = _message_in(field.annotation) or within
         known = ", ".join(within.model_fields) or "none"
         raise InvalidValue(f"The request has the unknown key {place!r}. The keys are: {known}.")
     if first["type"] == "missing":

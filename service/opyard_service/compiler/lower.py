@@ -22,7 +22,7 @@ def lower(program: Program, selector: Selector, builder: Builder) -> Program:
             error.context.setdefault("node", node.origin or "")
             raise
     is_pinned = any(selector.choose(node.call).pinned for node in lowering.nodes)
-    if selector.pin not in (None, EXPANSION) and not is_pinned:
+    if selector.pin not in (None, EXPANSION) and not (is_pinned or program.measures):
         kernels = (selector.snapshot.kernels.get(n.call.op.key, ()) for n in lowering.nodes)
         known = (
             ", ".join(sorted({kernel.pinned_name for group in kernels for kernel in group}))
@@ -53,7 +53,7 @@ class _Lowering:
         if on_host or (node.call.op.cpu_only and self._selector.device != "cpu"):
             node = replace(node, on_host=True)
         builder, selector = self._builder, self._selector.at(node)
-        builder.origin, builder.nodes = node.origin, []
+        builder.origin, builder.label, builder.nodes = node.origin, node.label, []
         is_forced = selector.pin == EXPANSION and node.call.op.key in selector.snapshot.expanders
         is_claimed = selector.choose(node.call).claims and not is_forced
         outputs = None if is_claimed else self._rewritten(node, selector)
@@ -81,9 +81,7 @@ class _Lowering:
             refusal: str | None = f"it needs {unmet}."
         else:
             try:
-                outputs = self._builder.trace(
-                    expander.body, call.op.arrange(node.inputs), call.attrs
-                )
+                outputs = self._builder.expand(node) or ()
             except InvalidCall as error:
                 refusal = str(error)
             else:

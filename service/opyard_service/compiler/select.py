@@ -119,8 +119,9 @@ class _Selecting:
             owner, offset, _ = selection.layout(next(node.reads))
             view = Layout(owner, offset + launch.run.offset, launch.run.strides)
             selection.layouts[node.outputs[0]] = view
-            # A view is no work, so it is listed as a step only where it is the result.
-            if node.outputs[0] not in self._results:
+            # A view is no work, so it is listed as a step only where it is the result, or enters
+            # a micro-batch.
+            if node.outputs[0] not in self._results and not node.call.op.internal:
                 return
         selection.steps.append(Selected(node, choice, launch))
 
@@ -154,7 +155,8 @@ class _Selecting:
         alignments = tuple([selection.alignment(value) if value else 0 for value in inputs])
         repeats = map({value: index for index, value in enumerate(inputs)}.get, inputs)
         key = (kernel, node.call.structure or node.call, strides, alignments, *repeats)
-        launch = self._launches.get(key) or kernel.build(Site(node, strides, alignments))
+        site = Site(node, strides, alignments, self._selector.is_merged)
+        launch = self._launches.get(key) or kernel.build(site)
         if launch and not launch.faults:
             self._launches[key] = launch
         return launch

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-from opyard._errors import LimitExceeded, Timeout, Unavailable
+from opyard._errors import Error, KernelFailed, LimitExceeded, Timeout, Unavailable
 
 T = TypeVar("T")
 
 MAX_WAITERS = 256
-_LOOK_SECONDS = 0.25
+LOOK_SECONDS = 0.25
+"""How often a call that waits looks whether it should give up."""
 
 
 class Waiter(NamedTuple):
@@ -20,43 +21,128 @@ class Waiter(NamedTuple):
 
     deadline: float | None = None
     has_left: Callable[[], bool] = lambda: False
+    has_place: bool = False
+    """It already counts among the device's waiters."""
+    has_turn: bool = False
+    wants_early_reply: bool = False
+    """It would rather have results that stay resident before their kernels have run."""
+
+    def refusal(self) -> Error | None:
+        if self.deadline is not None and time.monotonic() > self.deadline:
+            return Timeout("The call's timeout passed before its turn on the device came.")
+        if self.has_left():
+            return Unavailable("The caller left before its turn on the device came.")
+        return None
 
     def check(self) -> None:
-        if self.deadline is not None and time.monotonic() > self.deadline:
-            raise Timeout("The call's timeout passed before its turn on the device came.")
-        if self.has_left():
-            raise Unavailable("The caller left before its turn on the device came.")
+        if refusal := self.refusal():
+            raise refusal
+
+
+class NoRoom(LimitExceeded):
+    """A call would have to wait for memory, which it must not do in its turn."""
+
+
+class Completion:
+    """The end of a run whose caller has had its reply."""
+
+    def __init__(self) -> None:
+        self.reached = threading.Event()
+        self.failure: str | None = None
+
+    def wait(self, waiter: Waiter) -> None:
+        while not self.reached.wait(LOOK_SECONDS):
+            waiter.check()
+        if self.failure is not None:
+            raise KernelFailed(
+                f"The call that made an array failed after its reply: {self.failure}"
+            )
 
 
 class DeviceQueue:
     def __init__(self) -> None:
+        self._unattended: Completion | None = None
         self._turn = threading.Lock()
         self._counting = threading.Lock()
         self.waiting = 0
         # Every thread that enters a parallel region gets a team of its own, so only this one does.
         self._launcher = ThreadPoolExecutor(1, thread_name_prefix="opyard-launch")
 
+    @property
+    def is_busy(self) -> bool:
+        return self._turn.locked() or self.waiting > 0
+
     def run(self, job: Callable[[], T], waiter: Waiter, *, parallel: bool) -> T:
         """A job with no parallel region runs on the caller's thread, which saves two wake-ups."""
-        if not self._turn.acquire(blocking=False):
+        if not (waiter.has_turn or self._turn.acquire(blocking=False)):
             self._wait(waiter)
         try:
             return self._launcher.submit(job).result() if parallel else job()
         finally:
+            if not waiter.has_turn:
+                self._turn.release()
+
+    def start(
+        self, prepare: Callable[[], tuple[T, Callable[[], None]]], waiter: Waiter, *, parallel: bool
+    ) -> tuple[T, Completion]:
+        """In its turn, `prepare` takes all the memory that a job needs, and gives the results and
+        the rest of the job. That keeps the turn after this returns, so at most one runs so."""
+        if not self._turn.acquire(blocking=False):
+            self._wait(waiter)
+        try:
+            results, rest = self.run(prepare, waiter._replace(has_turn=True), parallel=parallel)
+            completion = Completion()
+            self._launcher.submit(self._finish, [rest], completion)
+        except BaseException:
+            self._turn.release()
+            raise
+        self._unattended = completion
+        return results, completion
+
+    def _finish(self, rest: list[Callable[[], None]], completion: Completion) -> None:
+        try:
+            rest.pop()()  # and so its memory is let go before anyone is woken
+        except Exception as error:
+            completion.failure = str(error) if isinstance(error, Error) else repr(error)
+        finally:
+            self._turn.release()
+            completion.reached.set()
+
+    def settle(self) -> None:
+        """Wait for the job that nobody waits for, which may hold memory that was freed."""
+        if self._unattended is not None:
+            self._unattended.reached.wait()
+
+    @contextlib.contextmanager
+    def turn(self, waiter: Waiter) -> Iterator[Waiter]:
+        """For one who chooses a job once the turn has come. Gives the waiter to run it with."""
+        self._wait(waiter)
+        try:
+            yield waiter._replace(has_turn=True)
+        finally:
             self._turn.release()
 
-    def _wait(self, waiter: Waiter) -> None:
+    def enter(self) -> None:
+        """Count as a waiter until `leave`."""
         with self._counting:
             if self.waiting >= MAX_WAITERS:
                 detail = f"{MAX_WAITERS} calls already wait for this device."
                 raise LimitExceeded(detail, status=429)
             self.waiting += 1
+
+    def leave(self) -> None:
+        with self._counting:
+            self.waiting -= 1
+
+    def _wait(self, waiter: Waiter) -> None:
+        if not waiter.has_place:
+            self.enter()
         try:
-            while not self._turn.acquire(timeout=_LOOK_SECONDS):
+            while not self._turn.acquire(timeout=LOOK_SECONDS):
                 waiter.check()
         finally:
-            with self._counting:
-                self.waiting -= 1
+            if not waiter.has_place:
+                self.leave()
         try:
             waiter.check()
         except BaseException:
@@ -77,7 +163,9 @@ class Admission:
         """A call that is alone is always let in, to find out itself whether it fits."""
         with self._changed:
             while self._admitted and self._admitted + nbytes > self._room():
-                self._changed.wait(_LOOK_SECONDS)
+                if waiter.has_turn:  # which those who were admitted may be waiting for
+                    raise NoRoom("The device's memory is taken by other calls.")
+                self._changed.wait(LOOK_SECONDS)
                 waiter.check()
             self._admitted += nbytes
         try:

@@ -1,27 +1,34 @@
 """Taking and replacing elements by index."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from opyard._array.array import Array
+from opyard._array.symbol import xp
 from opyard._dtypes import INT64, DType, kind_of
 from opyard._errors import InvalidIndex, InvalidType, InvalidValue
-from opyard._spec import Spec
-from opyard_service.ops.common import BUILTINS
+from opyard._spec import Shape, Spec
+from opyard_service.ops.common import BUILTINS, positions
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Gather, broadcast_fates
 from opyard_service.registry.signatures import Axis
 
 
-def _table_and_indices(call: Call) -> list[DType]:
+def table_and_indices(call: Call) -> list[DType]:
     table, indices = call.given[:2]
     # NumPy reads the empty list as floats.
     untyped = (indices.weak or not indices.size) and kind_of(indices.dtype) != "b"
     return [table.dtype, INT64 if untyped else indices.dtype]
+
+
+def table_indices_and_values(call: Call) -> list[DType]:
+    return [*table_and_indices(call), call[0].dtype]
 
 
 def _require_integers(indices: Spec) -> None:
@@ -38,7 +45,7 @@ def _out_of_bounds(length: int) -> str:
     return f"An index is out of bounds for an axis of length {length}."
 
 
-def _checked(indices: Any, length: int) -> Any:
+def checked_indices(indices: Any, length: int) -> Any:
     """Not every array library checks indices, and NumPy wraps a huge uint64."""
     if indices.size and not -length <= int(indices.min()) <= int(indices.max()) < length:
         raise InvalidIndex(_out_of_bounds(length))
@@ -55,7 +62,7 @@ def _gather_loop(call: Call) -> Gather | None:
 
 gather = functools.partial(
     BUILTINS.op,
-    promote=_table_and_indices,
+    promote=table_and_indices,
     non_contiguous=True,
     checks_indices=True,
     loop_rule=_gather_loop,
@@ -77,7 +84,7 @@ def take(x: Spec, indices: Spec, axis: Axis | None = None) -> Spec:
 
 @take.reference
 def take_reference(xp: Any, x: Any, indices: Any, *, out: Any, axis: int | None) -> None:
-    indices = _checked(indices, x.size if axis is None else x.shape[axis])
+    indices = checked_indices(indices, x.size if axis is None else x.shape[axis])
     if out.size:
         xp.take(x, indices, axis=axis, out=out, mode="wrap")
 
@@ -90,6 +97,23 @@ def take_axes(call: Call) -> AxisRule:
     axis = call.attrs["axis"] % x.ndim
     of_x: tuple[Fate, ...] = (*range(axis), MIXED, *range(axis + indices.ndim, call.out.ndim))
     return AxisRule((of_x, tuple(range(axis, axis + indices.ndim))), linear=((0,),))
+
+
+@take.gradient
+def take_gradient(g: Array, out: Array, x: Array, indices: Array, *, axis: int | None) -> Any:
+    shape = (x.size,) if axis is None else x.shape
+    axis = (axis or 0) % len(shape)
+    return untaken(g, indices[(None,) * axis], shape, axis).reshape(x.shape), None
+
+
+def untaken(g: Any, indices: Any, shape: Shape, axis: int) -> Any:
+    """The gradient of a table whose `axis` was replaced by the axes of `indices` from there on."""
+    if indices.ndim == axis:
+        g, indices = xp.expand_dims(g, axis), indices[..., None]
+    before, rest = shape[:axis], shape[axis:]
+    spread = (*before, *[1] * (indices.ndim - axis - 1), *rest)
+    places = indices[(..., *[None] * (len(rest) - 1))]
+    return xp.sum_by_index(g, places, spread, axis=indices.ndim - 1)
 
 
 @take.samples
@@ -120,7 +144,7 @@ def take_along_axis(x: Spec, indices: Spec, axis: Axis = -1) -> Spec:
 
 @take_along_axis.reference
 def take_along_axis_reference(xp: Any, x: Any, indices: Any, *, out: Any, axis: int) -> None:
-    indices = _checked(indices, x.shape[axis])
+    indices = checked_indices(indices, x.shape[axis])
     if out.size:
         out[...] = xp.take_along_axis(x, indices, axis=axis)
 
@@ -132,13 +156,95 @@ def take_along_axis_axes(call: Call) -> AxisRule:
     return AxisRule(((*of_x[:axis], MIXED, *of_x[axis + 1 :]), of_indices), linear=((0,),))
 
 
+@take_along_axis.gradient
+def take_along_axis_gradient(g: Array, out: Array, x: Array, indices: Array, *, axis: int) -> Any:
+    if indices.shape[axis] != 1 or out.size > math.prod(x.shape) // max(x.shape[axis], 1):
+        return xp.sum_by_index(g, indices, x.shape, axis=axis), None
+    # One element of each row, as a loss takes, needs no scatter, and so fuses.
+    places = positions(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    places = places[(None,) * (axis % x.ndim)]
+    return xp.where(xp.take_along_axis(places, indices, axis) == places, g, 0), None
+
+
 @take_along_axis.samples
 def take_along_axis_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((5, 67), dtype), np.arange(-60, 65).reshape(5, 25))
     yield sample(Spec((5, 67), dtype), np.array([[4], [0], [-2]], np.int16), axis=0)
+    yield sample(Spec((2, 1, 5), dtype), np.array([[[4, 4], [0, -1], [1, 0]]]))
 
 
-@gather(promote=lambda call: [*_table_and_indices(call), call[0].dtype], loop_rule=None)
+def indexed_rank(x: Spec, indices: Spec, batch_dims: int = 0) -> int:
+    """How many axes of `x` the batch and the last axis of `indices` stand for."""
+    _require_integers(indices)
+    if not 0 <= batch_dims < indices.ndim:
+        raise InvalidValue(f"{indices} has no last axis after {batch_dims} batch axes.")
+    if x.shape[:batch_dims] != indices.shape[:batch_dims]:
+        raise InvalidValue(f"x and indices differ on their first {batch_dims} axes.")
+    if batch_dims + indices.shape[-1] > x.ndim:
+        raise InvalidIndex(f"x has too few axes for indices that name {indices.shape[-1]}.")
+    return batch_dims + indices.shape[-1]
+
+
+def row_numbers(xp: Any, indices: Any, lengths: Shape) -> Any:
+    """Which element of an array of the shape `lengths` each row of `indices` names, in C order."""
+    numbers = xp.zeros(indices.shape[:-1], INT64)
+    for axis, length in enumerate(lengths if numbers.size else ()):
+        numbers = numbers * length + checked_indices(indices[..., axis], length) % length
+    return numbers
+
+
+@gather(loop_rule=None)
+def gather_nd(x: Spec, indices: Spec, batch_dims: int = 0) -> Spec:
+    """The entries of `x` that the rows of `indices` name, each with an index for its first axes.
+
+    `x` and `indices` share their first `batch_dims` axes, which the rows then leave out.
+    """
+    rank = indexed_rank(x, indices, batch_dims)
+    return Spec(indices.shape[:-1] + x.shape[rank:], x.dtype)
+
+
+@gather_nd.reference
+def gather_nd_reference(xp: Any, x: Any, indices: Any, *, out: Any, batch_dims: int) -> None:
+    rank = batch_dims + indices.shape[-1]
+    batch, indexed = x.shape[:batch_dims], x.shape[batch_dims:rank]
+    rows = row_numbers(xp, indices, indexed)
+    if out.size:
+        firsts = xp.arange(math.prod(batch)) * math.prod(indexed)
+        rows = rows + firsts.reshape(batch + (1,) * (rows.ndim - batch_dims))
+        xp.take(x.reshape(-1, *x.shape[rank:]), xp.asarray(rows), axis=0, out=out, mode="wrap")
+
+
+@gather_nd.axes
+def gather_nd_axes(call: Call) -> AxisRule:
+    indices, batch = call[1], range(call.attrs["batch_dims"])
+    of_x = (*batch, *[MIXED] * indices.shape[-1], *range(indices.ndim - 1, call.out.ndim))
+    return AxisRule((of_x, (*range(indices.ndim - 1), MIXED)), linear=((0,),))
+
+
+@gather_nd.gradient
+def gather_nd_gradient(g: Array, out: Array, x: Array, indices: Array, *, batch_dims: int) -> Any:
+    rank = batch_dims + indices.shape[-1]
+    indexed = x.shape[batch_dims:rank]
+    rows = xp.gather_nd(numbered(indexed), indices)
+    shape = (*x.shape[:batch_dims], math.prod(indexed), *x.shape[rank:])
+    return untaken(g, rows, shape, batch_dims).reshape(x.shape), None
+
+
+def numbered(shape: Shape) -> Any:
+    """Each element's place in C order."""
+    return xp.reshape(xp.arange(math.prod(shape)), shape)
+
+
+@gather_nd.samples
+def gather_nd_samples(dtype: DType) -> Iterator[Sample]:
+    x = Spec((2, 3, 5), dtype)
+    yield sample(x, np.array([[[1, 0], [0, -1]], [[-2, 2], [1, 0]]]))
+    yield sample(x, np.array([[[2], [0]], [[1], [1]]], np.uint8), batch_dims=1)
+    yield sample(x, np.array([1, -1, 4], np.int32))
+    yield sample(x, np.zeros((0, 2), np.int64))
+
+
+@gather(promote=table_indices_and_values, loop_rule=None)
 def update_at(x: Spec, indices: Spec, values: Spec) -> Spec:
     """A copy of `x` after `x.flat[indices] = values`. Where an index repeats, the last one wins."""
     _require_integers(indices)
@@ -151,12 +257,19 @@ def update_at(x: Spec, indices: Spec, values: Spec) -> Spec:
 def update_at_reference(xp: Any, x: Any, indices: Any, values: Any, *, out: Any) -> None:
     out[...] = x
     if indices.size:
-        xp.put(out, _checked(indices, x.size), xp.broadcast_to(values, indices.shape))
+        xp.put(out, checked_indices(indices, x.size), xp.broadcast_to(values, indices.shape))
 
 
 @update_at.axes
 def update_at_axes(call: Call) -> AxisRule:
     return AxisRule(tuple((MIXED,) * spec.ndim for spec in call.given), linear=((0, 2),))
+
+
+@update_at.gradient
+def update_at_gradient(g: Array, out: Array, x: Array, indices: Array, values: Array) -> Any:
+    turns = numbered(indices.shape)
+    last = xp.take(xp.update_at(xp.zeros_like(x, INT64), indices, turns), indices)
+    return xp.update_at(g, indices, 0), None, xp.where(turns == last, xp.take(g, indices), 0)
 
 
 @update_at.samples

@@ -55,6 +55,9 @@ def register_op(
 
     # Checking a body may take seconds, which other writers should not have to wait for.
     catalog.refresh()
+    callees = filter(None, map(catalog.engine.registry.snapshot.ops.get, definition.uses))
+    if writer_op := next((each for each in callees if each.mutable_inputs), None):
+        raise InvalidValue(f"The body of an op cannot write to an array, as {writer_op.name} does.")
     draft, stored = as_version(1)
     check_op(draft, stored)
     with catalog.writing(author) as writer:
@@ -80,7 +83,7 @@ def require_room(catalog: Catalog) -> None:
 
 
 def check_op(defined: Defined, definition: OpDefinition) -> None:
-    if defined.depth > MAX_NESTING or defined.size > MAX_NODES:
+    if defined.depth > MAX_NESTING or defined.op.size > MAX_NODES:
         raise LimitExceeded(
             f"Registered ops call one another at most {MAX_NESTING} deep, "
             f"and a body comes to at most {MAX_NODES:,} calls."
@@ -88,6 +91,8 @@ def check_op(defined: Defined, definition: OpDefinition) -> None:
     if definition.body:
         _check_body(definition.body, definition)
     op = defined.op
+    if definition.interface and (specs := definition.interface.only_call()) is not None:
+        op.infer(*specs)
     if definition.signature and definition.body and op.sample_rule:
         dtypes = list(map(as_dtype, _LIKELY_DTYPES))
         if not any(sample for dtype in dtypes for sample in op.sample_rule(dtype)):

@@ -1,27 +1,34 @@
 """Building a program: binding overloads, promoting, inferring, and tracing array code."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opyard._array.array import Array
+from opyard._array.namespace import Namespace
 from opyard._array.symbol import RECORDING, Symbol, value_of
 from opyard._dtypes import DType, NDArray, kind_of
 from opyard._errors import (
     NUMPY_ERRORS,
     InvalidCall,
     InvalidType,
+    InvalidValue,
     LimitExceeded,
     Rejected,
     from_numpy,
 )
+from opyard._schema import Operand
 from opyard._spec import Spec
 from opyard._wire.tensors import from_numbers
+from opyard_service.registry import imports
 from opyard_service.registry.call import Call
-from opyard_service.registry.declarations import Function
+from opyard_service.registry.declarations import Function, Import
+from opyard_service.registry.evaluation import Evaluator
+from opyard_service.registry.facts import facts_of
 from opyard_service.registry.op import Op
-from opyard_service.registry.program import Node, Value
+from opyard_service.registry.program import Known, Node, Value
 from opyard_service.registry.snapshot import Snapshot
 
 MAX_FOLDED_ELEMENTS = 64
@@ -32,19 +39,27 @@ MAX_VALUES = 500_000
 class Builder:
     """Appends nodes to `nodes`. It is also the backend of the arrays that an expander sees."""
 
+    namespace = Namespace()
+
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.nodes: list[Node] = []
         self.origin: str | None = None
+        self.label: str | None = None
+        """Names new values in place of `origin`, as the node of a model does."""
         self.folding = False
         """Whether to compute small nodes of constants now, in place of adding them."""
+        self.length_of: Callable[[Op, Value, Sequence[Value]], int] | None = None
+        """Gives the value of an op's measure, from which it reads these inputs."""
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._precedents: dict[Hashable, tuple[Node, dict[Value, int]]] = {}
         self._constants: dict[tuple[Any, ...], Value] = {}
         self.weights: dict[str, Value] = {}
         """The stored arrays that the bodies of ops have brought in, by digest."""
+        self._makers: dict[Value, Node] = {}
+        self._evaluator = Evaluator(self._makers, functools.partial(_by_expansion, snapshot))
         self._names: dict[str, int] = {}
-        self._depth = self._values = 0
+        self._depth = self._values = self._evaluations = 0
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Value]:
         """Call a function. Tensors are Values or Python numbers."""
@@ -55,31 +70,62 @@ class Builder:
             node, theirs = precedent
             ours = dict(zip(theirs, given, strict=True))
             return self._append(node.call, [v and ours.get(v, v) for v in node.inputs])
-        count = len(self.nodes)
+        count, evaluations = len(self.nodes), self._evaluations
         outputs = self._call_afresh(name, args, kwargs)
-        if len(self.nodes) == count + 1 and self.nodes[-1].outputs == outputs:
+        is_one_node = len(self.nodes) == count + 1 and self.nodes[-1].outputs == outputs
+        # The key has only the spec of a value that was evaluated, so another may differ.
+        if is_one_node and self._evaluations == evaluations:
             self._precedents[key] = (self.nodes[-1], given)
         return outputs
 
     def _call_afresh(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Sequence[Value]:
+        if isinstance(foreign := self.snapshot.overloads(name)[0].declaration, Import):
+            return self._imported(foreign, args, kwargs)
         function, bound = self._bind(name, args, kwargs)
         declared = function.declaration
+        assert not isinstance(declared, Import)
         inputs = (declared if isinstance(declared, Op) else function).signature.inputs
         tensors = [self._tensors(bound.pop(each.name), each.type) for each in inputs]
         if isinstance(declared, Op):
             return self.add(declared, declared.flatten(tensors), bound)
         return self.trace(declared, tensors, bound)
 
+    def _imported(
+        self, foreign: Import, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Sequence[Value]:
+        bound, count = imports.bind(foreign, args, kwargs, self._evaluated)
+        for each in foreign.signature.inputs:
+            bound[each.name] = self._wrapped(self._tensors(bound[each.name], each.type))
+        outputs = self.trace(foreign.body, (), bound)
+        if len(outputs) < count:
+            raise InvalidValue(f"{foreign.op} has {len(outputs)} outputs here, not {count}.")
+        return outputs[:count]
+
     def add(self, op: Op, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> Sequence[Value]:
         """Add a node of `op`, after the casts that its promotion rule asks for."""
+        if op.measure_rule and attrs["size"] is None:
+            attrs = {**attrs, "size": self._measured(op, inputs, attrs)}
         call = self._call(op, inputs, attrs)
         dtypes = call.promoted_dtypes
         promoted = [v and self._cast(v, dtype) for v, dtype in zip(inputs, dtypes, strict=True)]
         if promoted != inputs:
             call = self._call(op, promoted, attrs)
         return (self.folding and self._folded(call, promoted)) or self._append(call, promoted)
+
+    def _measured(self, op: Op, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> int:
+        assert op.measure_rule is not None
+        others = {name: value for name, value in attrs.items() if name != "size"}
+        (measure,) = self.trace(op.measure_rule, op.arrange(inputs), others)
+        if measure.constant is not None:
+            return int(measure.constant)
+        if self.length_of is None:
+            raise InvalidValue(
+                f"The shape of {op.name} depends on data, which the shapes inside an op cannot. "
+                "Give it a size, or use np.where."
+            )
+        return self.length_of(op, measure, list(filter(None, inputs)))
 
     def _append(self, call: Call, inputs: Sequence[Value | None]) -> Sequence[Value]:
         name, specs = self._name(call.op), call.outputs
@@ -88,7 +134,8 @@ class Builder:
             raise LimitExceeded(f"A graph computes at most {MAX_VALUES:,} values, once expanded.")
         names = call.op.schema.output_names(len(specs))
         outputs = [Value(f"{name}/{n}", spec) for n, spec in zip(names, specs, strict=True)]
-        self.nodes.append(Node(self.origin, call, inputs, outputs))
+        self.nodes.append(node := Node(self.origin, call, inputs, outputs, label=self.label))
+        self._makers.update(dict.fromkeys(outputs, node))
         return outputs
 
     def trace(
@@ -106,7 +153,17 @@ class Builder:
         finally:
             self._depth -= 1
             RECORDING.reset(token)
-        return [value_of(each) for each in ([result] if isinstance(result, Symbol) else result)]
+        outputs: list[Value] = self._unwrapped(
+            result if isinstance(result, list | tuple) else [result]
+        )
+        return outputs
+
+    def expand(self, node: Node) -> Sequence[Value] | None:
+        """Add a node's expansion, whatever its expander's condition, and give its outputs."""
+        call, expander = node.call, self.snapshot.expanders.get(node.call.op.key)
+        if expander is None:
+            return None
+        return self.trace(expander.body, call.op.arrange(node.inputs), call.attrs)
 
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         named = {name: self._unwrapped(value) for name, value in kwargs.items()}
@@ -118,6 +175,9 @@ class Builder:
 
     def infer(self, value: Value) -> Spec:
         return value.spec
+
+    def assign(self, root: Symbol, new: Symbol) -> None:
+        root._value = value_of(new)
 
     def constant(self, array: NDArray, *, weak: bool = False) -> Value:
         key = (array.dtype, array.shape, array.tobytes(), weak)
@@ -155,6 +215,8 @@ class Builder:
         key = (op, repr(attrs) if attrs else None, *known)
         if key not in self._calls:
             specs = [value.spec if value else None for value in inputs]
+            for at in op.static_inputs:
+                specs[at] = _known(inputs[at], op.schema.inputs[at])
             self._calls[key] = Call(op, specs, attrs, list(map(_scalar, inputs)))
         return self._calls[key]
 
@@ -168,7 +230,7 @@ class Builder:
         )
         op, attrs = self.snapshot.ops["fit" if must_fit else "astype"], {"dtype": dtype}
         if value.constant is not None:
-            return self.constant(_computed(self._call(op, [value], attrs), [value])[0])
+            return self.constant(self._call(op, [value], attrs).computed([value.constant])[0])
         return self.add(op, [value], attrs)[0]
 
     def _folded(self, call: Call, inputs: Sequence[Value | None]) -> list[Value] | None:
@@ -176,11 +238,17 @@ class Builder:
             return None
         if any(spec.size > MAX_FOLDED_ELEMENTS for spec in call.outputs):
             return None
-        arrays = _computed(call, inputs)
+        arrays = call.computed([value and value.constant for value in inputs])
         return [self.constant(a, weak=s.weak) for a, s in zip(arrays, call.outputs, strict=True)]
 
+    def _evaluated(self, value: Value) -> Value:
+        if value.constant is not None or (array := self._evaluator.array(value)) is None:
+            return value
+        self._evaluations += 1
+        return self.constant(array)
+
     def _name(self, op: Op) -> str:
-        base = self.origin or op.name
+        base = self.label or self.origin or op.name
         count = self._names.get(base, 0)
         self._names[base] = count + 1
         return f"{base}.{count}" if count else base
@@ -200,6 +268,17 @@ class Builder:
         return value
 
 
+def _by_expansion(snapshot: Snapshot, call: Call, arrays: Sequence[Any]) -> list[NDArray] | None:
+    expander = snapshot.expanders.get(call.op.key)
+    if expander is None or expander.condition.first_unmet(facts_of(call)):
+        return None
+    builder = Builder(snapshot)
+    inputs = [None if each is None else builder.constant(each) for each in arrays]
+    outputs = builder.trace(expander.body, call.op.arrange(inputs), call.attrs)
+    found = [x for each in outputs if (x := builder._evaluated(each).constant) is not None]
+    return found if len(found) == len(outputs) else None
+
+
 def _pattern(arguments: Sequence[Any], tensors: dict[Value, int]) -> tuple[Hashable, ...]:
     """All that binding sees of some arguments. Their tensors are numbered in `tensors`."""
     pattern: list[Hashable] = []
@@ -212,21 +291,33 @@ def _pattern(arguments: Sequence[Any], tensors: dict[Value, int]) -> tuple[Hasha
     return tuple(pattern)
 
 
-def _computed(call: Call, constants: Sequence[Value | None]) -> list[NDArray]:
-    """The outputs of a call whose inputs are all known, by its reference kernel."""
-    arrays = [np.empty(spec.shape, spec.dtype) for spec in call.outputs]
-    try:
-        with np.errstate(all="ignore"):
-            call.reference(np)(*(value and value.constant for value in constants), *arrays)
-    except NUMPY_ERRORS as error:
-        raise from_numpy(error) from None
-    return arrays
+def _known(value: Value | None, operand: Operand) -> Known:
+    if value is None or value.constant is None:
+        raise InvalidValue(
+            f"{operand.label} decides a shape or a branch, so it must be known when the call is "
+            "planned. Inside a jit function, give it as a list of numbers."
+        )
+    return Known(value.constant, weak=value.spec.weak)
 
 
 def _scalar(value: Value | None) -> Any:
     if value is None or value.constant is None or value.spec.shape:
         return None
     return value.constant.item()
+
+
+class Maker(NamedTuple):
+    inputs: list[Any]
+    attrs: Mapping[str, Any]
+
+
+def maker_of(array: Symbol, op: str) -> Maker | None:
+    """For array code: the call that gave an array, if that was a call of `op`."""
+    builder = array._backend
+    assert isinstance(builder, Builder)
+    node = builder._makers.get(value_of(array))
+    is_it = node and node.call.op.key == op
+    return Maker(builder._wrapped(node.inputs), node.call.attrs) if node and is_it else None
 
 
 def constant_of(array: Symbol) -> Any:

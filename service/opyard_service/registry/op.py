@@ -30,6 +30,8 @@ def sample(*args: Any, **kwargs: Any) -> Sample:
     return Sample(args, kwargs)
 
 
+_FLAGS = ("non_contiguous", "view", "cpu_only", "no_grad", "data_dependent")
+
 Samples: TypeAlias = Callable[[DType], Iterable[Sample]]
 
 
@@ -55,10 +57,14 @@ class Op:
     promote: Promote = own_dtypes
     dimensions: Mapping[str, Callable[[Call], int]] = field(default_factory=dict)
     """Named lengths for conditions to use."""
+    blas_work: Callable[[Call], int] | None = None
+    """Roughly how many multiplications its reference kernel gives BLAS or LAPACK at once."""
     non_contiguous: bool = False
     """Its kernels take strided inputs. For any other op, the plan copies them first."""
     cpu_only: bool = False
     """It runs on the CPU, and so does its expansion, whatever the call's device."""
+    no_grad: bool = False
+    """Gradients stop here. They also stop, with no flag, at any value that is not a float."""
     checks_indices: bool = False
     """Its kernels must see the inputs even when there is nothing to compute."""
     internal: bool = False
@@ -70,6 +76,10 @@ class Op:
     """Of each input, if it has a gufunc signature. The axes before those are loop dimensions."""
     uses: Sequence[str] | None = None
     """The functions that its body calls, if it has one."""
+    size: int = 1
+    """How many calls its body comes to, with those in its callees' bodies."""
+    described: Mapping[str, Operand] = field(default_factory=dict)
+    """By name, what a model declares of its inputs and outputs."""
     unknown_options: Sequence[str] = ()
     """Those that its declaration misspelled, for the registry to report."""
 
@@ -82,6 +92,16 @@ class Op:
     is_identity: Callable[[Call], bool] | None = None
     axis_rule: Callable[[Call], AxisRule] | None = None
     loop_rule: Callable[[Call], LoopRule | None] | None = None
+    gradient_rule: Callable[..., Any] | None = None
+    """Array code, `(g, out, *inputs, **attributes)`, where `g` is the gradient of `out`. With
+    several outputs, both are lists. It gives a tuple with each input's gradient, or the only one's.
+    That is None for an input that is not differentiable, and a list for a variadic one. The
+    compiler sums it over any axes along which the input was broadcast, and casts it. An op with no
+    rule is differentiated through its expansion."""
+    measure_rule: Callable[..., Any] | None = None
+    """For an op whose outputs have a length that depends on data: array code, `(*inputs,
+    **attributes)`, that gives that length. It fills in the attribute `size` where a call leaves
+    that out, so no other rule meets an open length."""
     sample_rule: Samples | None = None
 
     def reference(self, kernel: F) -> F:
@@ -96,9 +116,21 @@ class Op:
         self.loop_rule = rule
         return rule
 
+    def gradient(self, rule: F) -> F:
+        self.gradient_rule = rule
+        return rule
+
+    def measure(self, rule: F) -> F:
+        self.measure_rule = rule
+        return rule
+
     def samples(self, rule: F) -> F:
         self.sample_rule = rule
         return rule
+
+    @property
+    def data_dependent(self) -> bool:
+        return self.measure_rule is not None
 
     @functools.cached_property
     def key(self) -> str:
@@ -120,13 +152,13 @@ class Op:
             raise Rejected("An op has at least one output, and a variadic one stands alone.")
         if not self.dtypes or not set(self.dtypes) <= set(NAMES):
             raise Rejected(f"dtypes lists some of {', '.join(NAMES)}, not {self.dtypes!r}.")
-        flags = [flag for flag in ("non_contiguous", "view", "cpu_only") if getattr(self, flag)]
+        flags = [flag for flag in _FLAGS if getattr(self, flag)]
         arity: Arity = "variadic" if self.variadic_output else "single"
         return Schema(
             name=self.name,
             doc=inspect.cleandoc(self.doc),
-            inputs=tuple(map(_operand, signature.inputs)),
-            outputs=tuple(Operand(name, arity) for name in self.outputs),
+            inputs=tuple(self.described.get(p.name) or _operand(p) for p in signature.inputs),
+            outputs=tuple(self.described.get(n) or Operand(n, arity) for n in self.outputs),
             attributes=tuple(map(_attribute, signature.attributes)),
             flags=tuple(flags),
             version=self.version,
@@ -142,8 +174,21 @@ class Op:
         return frozenset(at for at, each in enumerate(self.schema.inputs) if each.header_only)
 
     @functools.cached_property
+    def no_grad_inputs(self) -> frozenset[int]:
+        return self.headers | {at for at, each in enumerate(self.schema.inputs) if each.no_grad}
+
+    @functools.cached_property
     def host_inputs(self) -> frozenset[int]:
         return frozenset(at for at, each in enumerate(self.schema.inputs) if each.host_memory)
+
+    @functools.cached_property
+    def mutable_inputs(self) -> Sequence[int]:
+        """The op's first outputs are their new values, in order."""
+        return [at for at, each in enumerate(self.schema.inputs) if each.mutable]
+
+    @functools.cached_property
+    def static_inputs(self) -> frozenset[int]:
+        return frozenset(at for at, each in enumerate(self.schema.inputs) if each.static)
 
     def arrange(self, flat: Sequence[Any]) -> Sequence[Any]:
         """A node's inputs as positional arguments: those of a variadic input make one list."""
@@ -166,7 +211,13 @@ def _check_names(names: list[str]) -> None:
 
 def _operand(parameter: Parameter) -> Operand:
     kind = parameter.type
-    operand = Operand(parameter.name, header_only=kind == "Header", host_memory=kind == "Host")
+    operand = Operand(
+        parameter.name,
+        header_only=kind == "Header",
+        host_memory=kind == "Host",
+        mutable=kind == "Mutable",
+        no_grad=kind == "NoGrad",
+    )
     if kind == "Tensors":
         return dataclasses.replace(operand, arity="variadic")
     return dataclasses.replace(operand, arity="optional") if parameter.optional else operand

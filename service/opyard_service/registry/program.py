@@ -1,7 +1,7 @@
 """A graph after binding: each node is a call of one op, and each value has a spec."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from opyard._dtypes import NDArray
 from opyard._spec import Spec
@@ -19,6 +19,16 @@ class Value:
     """In a plan for a GPU: it lies in the CPU's memory."""
 
 
+class Known(Spec):
+    """What a shape rule is given for a static input."""
+
+    __slots__ = ("constant",)
+
+    def __init__(self, constant: NDArray, *, weak: bool) -> None:
+        super().__init__(constant.shape, constant.dtype, weak=weak)
+        self.constant = constant
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     """Nodes and values are never changed, so passes share the ones that they leave alone."""
@@ -30,6 +40,10 @@ class Node:
     outputs: Sequence[Value]
     on_host: bool = False
     """In a plan for a GPU: it runs on the CPU."""
+    label: str | None = None
+    """The node of a model that this one comes from, if `origin` calls one."""
+    tick: int | None = None
+    """The micro-batch that it runs for, if it runs for just one."""
 
     @property
     def reads(self) -> Iterator[Value]:
@@ -44,7 +58,9 @@ class Node:
         if replacements.keys().isdisjoint(self.inputs):
             return self
         inputs = [value and replacements.get(value, value) for value in self.inputs]
-        return Node(self.origin, self.call, inputs, self.outputs, self.on_host)
+        return Node(
+            self.origin, self.call, inputs, self.outputs, self.on_host, self.label, self.tick
+        )
 
 
 @dataclass(frozen=True)
@@ -54,9 +70,18 @@ class Program:
     outputs: Sequence[Value]
     notes: Sequence[str] = field(default=())
     """What the passes decided, for `explain`."""
+    writes: Sequence[int] = ()
+    """The positions of the inputs whose new values are the last outputs."""
+    measures: bool = False
+    """It is a segment: its first output is a length, and the others are for later segments."""
+
+    @property
+    def results(self) -> Sequence[Value]:
+        """The outputs that the caller gets."""
+        return self.outputs[: len(self.outputs) - len(self.writes)]
 
     def rebuilt(
         self, nodes: Sequence[Node], replacements: Mapping[Value, Value], notes: Sequence[str] = ()
     ) -> "Program":
         outputs = [replacements.get(value, value) for value in self.outputs]
-        return Program(self.inputs, nodes, outputs, (*self.notes, *notes))
+        return replace(self, nodes=nodes, outputs=outputs, notes=(*self.notes, *notes))

@@ -23,7 +23,10 @@ Fate: TypeAlias = int | Summed | None
 
 @dataclass(frozen=True)
 class AxisRule:
-    """Cut every input axis that is kept as output axis `k`, and the results join along `k`."""
+    """Cut every input axis that is kept as output axis `k`, and the results join along `k`.
+
+    Where the two lengths differ, as in a reshape, a cut must fall between rows of both.
+    """
 
     inputs: tuple[tuple[Fate, ...], ...]
     """For each input, the fate of each axis. An absent input has none."""
@@ -31,6 +34,11 @@ class AxisRule:
     """The attribute that lists the output's lengths, and so must change with a cut."""
     linear: tuple[tuple[int, ...], ...] = ()
     """Groups of inputs in which the op is linear while the others stay fixed."""
+
+    def having(self, fate: Fate) -> list[tuple[int, int]]:
+        """The positions of the inputs that have an axis with this fate, each with that axis."""
+        axes = ((at, *each) for at, fates in enumerate(self.inputs) for each in enumerate(fates))
+        return [(at, axis) for at, axis, its in axes if its == fate]
 
 
 def broadcast_fates(spec: Spec | None, shape: tuple[int, ...]) -> tuple[Fate, ...]:

@@ -1,69 +1,39 @@
 """The one path that every call takes: graph, plan, device."""
 
-import dataclasses
 import functools
 import math
 import threading
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 
-from opyard._cache import Cache
 from opyard._dtypes import NDArray
-from opyard._errors import InvalidValue, KernelFailed, LimitExceeded, NoKernel, NotFound
-from opyard._graph import Graph
+from opyard._errors import KernelFailed, LimitExceeded
 from opyard._wire.literals import as_literal
-from opyard_service.compiler.pipeline import Target, compile_graph
-from opyard_service.compiler.place import device_inputs
-from opyard_service.compiler.plan import Plan, Step
-from opyard_service.compiler.specialise import specialise
-from opyard_service.devices.device import Device, Executable
+from opyard_service.compiler.pipeline import Target
+from opyard_service.compiler.precompute import Weight
+from opyard_service.devices.device import Device
 from opyard_service.devices.queue import Waiter
-from opyard_service.devices.steps import Seconds
-from opyard_service.devices.storage import Quota, Tensor
-from opyard_service.registry.builder import Builder
+from opyard_service.devices.storage import Tensor
 from opyard_service.registry.call import Call
-from opyard_service.registry.program import Program, Value
 from opyard_service.registry.registry import Registry
-from opyard_service.registry.selection import KernelPending, Selector
+from opyard_service.registry.selection import KernelPending
+from opyard_service.runtime.batcher import Batcher
 from opyard_service.runtime.hardware import Hardware
+from opyard_service.runtime.loaded import Loaded, Result
+from opyard_service.runtime.planner import Planner
 from opyard_service.runtime.plugins import load_plugins
 from opyard_service.runtime.replays import Replays
 from opyard_service.runtime.residents import Owner, Residents
+from opyard_service.runtime.segments import LastSegment, last_segment
 from opyard_service.runtime.weights import Weights
-from opyard_service.runtime.work import NO_DATA, Inputs, Work, op_work
+from opyard_service.runtime.work import Inputs, Work, op_work
+from opyard_service.runtime.writes import Writes
 from opyard_service.store.session import Store
 
-MAX_CACHED_STEPS = 20_000
-MAX_STORED_NODES = 200_000
-_PLAN_OVERHEAD = 8  # what a plan or a graph weighs beyond its steps or nodes
-_LITERAL_BYTES = 256  # of literals, which weigh as much as a step or a node
 _TIDY_SECONDS = 0.25
 _SERVER = Owner("", "the server")
-
-
-class Placed(NamedTuple):
-    plan: Plan
-    device: str
-    runnable: bool = True
-    """False for a plan that supposes a GPU which this server lacks."""
-
-    def device_of(self, step: Step) -> str:
-        return "cpu" if step.node.on_host else self.device
-
-
-class Loaded(NamedTuple):
-    placed: Placed
-    executable: Executable
-    quota: Quota
-    devices: list[str]
-    """Where its steps run."""
-    weights: list[Tensor]
-
-
-Result: TypeAlias = tuple[Sequence[Any], Loaded, Seconds]
-"""The outputs are arrays, or resident tensors if the target keeps them."""
 
 
 class Keeper(Protocol):
@@ -88,10 +58,11 @@ class Engine:
         self.weights = Weights(store, self.host_pool)
         self.keeper: Keeper | None = None
         self.replays = Replays()
-        self.plans: Cache[Hashable, Loaded] = Cache(MAX_CACHED_STEPS)
-        self._graphs: Cache[str, Graph] = Cache(MAX_STORED_NODES)
+        self._writes = Writes(self.residents, self.replays)
+        self.planner = Planner(registry, hardware, self.weights)
+        self._batcher = Batcher(self.host_pool.empty, self._disable_crashed)
         for device in hardware:
-            device.quota.evict = self._drop_weights
+            device.quota.evict = self.planner.drop_weights
         self._closed = threading.Event()
         threading.Thread(target=self._tidy, name="opyard-tidy", daemon=True).start()
 
@@ -99,64 +70,108 @@ class Engine:
         self._closed.set()
 
     def inputs(self, owner: Owner, device: str | None = None) -> Inputs:
-        return Inputs(functools.partial(self.find, owner, device), self.host_pool.empty)
+        find = functools.partial(self.find, owner, device)
+        return Inputs(find, self.host_pool.empty, self.residents.swaps)
 
     def find(self, owner: Owner, device: str | None, id: str) -> Tensor:
         """One of the owner's tensors. An id with a dot names a stored array, taken to `device`."""
         if "." in id:
-            return self.weights.on(self.hardware.choose(device, set()), *self.weights.look_up(id))
+            stored = Weight(*self.weights.look_up(id))
+            return self.weights.on(self.hardware.choose(device, set()), stored)
         return self.residents.get(id, owner)
 
-    def add_graph(self, graph: Graph) -> str:
-        self._graphs.put(graph.digest, graph, weight=_weight(len(graph.nodes), graph))
-        return graph.digest
+    def run(
+        self,
+        work: Work,
+        target: Target,
+        waiter: Waiter,
+        *,
+        profile: bool = False,
+        batch: bool = True,
+    ) -> Result:
+        """With `batch`, a call that must wait for its device may run as one with others."""
+        key, loaded = self._planned(work, target, waiter)
+        plan = loaded.placed.plan
+        try:
+            if plan.measures or plan.writes:
+                last = self._last_segment(work, loaded, target, waiter, profile)
+                if last.loaded.placed.plan.writes:
+                    return self._write(work, last, target, waiter, profile)
+                return last.run(waiter, profile)
+            if batch and loaded.device.queue.is_busy:
+                return self._batcher.run(key, loaded, work.inputs.tensors, waiter, profile)
+            return loaded.run(work.inputs.tensors, waiter, profile)
+        except KernelFailed:
+            self._disable_crashed()
+            raise
 
-    def graph(self, id: str) -> Graph:
-        graph = self._graphs.get(id)
-        if graph is None:
-            raise NotFound(f"There is no graph {id[:64]!r}. POST it to /v1/graphs.", graph=id[:64])
-        return graph
-
-    def infer(self, work: Work) -> tuple[Program, dict[str, dict[str, Value]]]:
-        specs = [argument.spec for argument in work.inputs.arguments()]
-        selector = Selector(self.registry.snapshot, self.hardware.default.kind)
-        return specialise(work.graph(), specs, selector, Builder(selector.snapshot))
-
-    def explain(self, work: Work, target: Target, *, suppose: bool = False) -> Placed:
-        """`suppose` allows a GPU on a server that has none, whose plan can be read but not run."""
-        absent = self.hardware.cuda.absent
-        if not (suppose and absent and target.device in ("cuda", "cuda:0")):
-            return self._placed(work.graph(), work, target)
-        arguments = [each._replace(device=None) for each in work.inputs.arguments()]
-        snapshot = self.registry.snapshot
-        plan = compile_graph(work.graph(), arguments, snapshot, target, "cuda", supposing=True)
-        notes = [*plan.notes, f"This server cannot run this plan. {absent}"]
-        return Placed(dataclasses.replace(plan, notes=notes), "cuda:0", runnable=False)
-
-    def run(self, work: Work, target: Target, waiter: Waiter, *, profile: bool = False) -> Result:
-        key = (work.key, target, self.registry.snapshot.generation, *work.inputs.keys)
-        loaded = self.plans.get(key)
-        while loaded is None:
+    def _planned(self, work: Work, target: Target, waiter: Waiter) -> tuple[Hashable, Loaded]:
+        """The plan and its key, for inputs that are computed, and have seen all of each call's
+        writes or none."""
+        inputs = work.inputs
+        # A later segment goes on with the inputs that the first one had.
+        while not work.lengths and ((swaps := self.residents.swaps) != inputs.swaps or swaps % 2):
+            inputs.swaps = swaps
+            inputs.find_again()
+        while True:
             try:
-                loaded = self._load(work, target)
+                key, loaded = self.planner.load(work, target)
+                break
             except KernelPending:
                 assert self.keeper is not None
                 self.keeper.await_verdict()
                 waiter.check()
-        if target.keep:
-            loaded.quota.make_room(loaded.placed.plan.result_bytes)
+        for at in inputs.ids:
+            inputs.tensors[at].wait(waiter)
+        if loaded.placed.plan.keep:
+            loaded.device.quota.make_room(loaded.placed.plan.result_bytes)
         if waiter.deadline is not None:
             waiter.check()
-        return self._run(loaded, work, waiter, profile)
+        return key, loaded
+
+    def _last_segment(
+        self, work: Work, first: Loaded, target: Target, waiter: Waiter, profile: bool
+    ) -> LastSegment:
+        def load(later: Work) -> Loaded:
+            return self._planned(later, target, waiter)[1]
+
+        return last_segment(work, first, load, waiter, profile)
+
+    def _write(
+        self, work: Work, last: LastSegment, target: Target, waiter: Waiter, profile: bool
+    ) -> Result:
+        written = last.loaded.placed.plan.writes
+
+        def run() -> Result:
+            """Another call may have written to the inputs while this one waited for its turn."""
+            before = list(work.inputs.tensors)
+            _, first = self._planned(work, target, waiter)
+            is_current = work.inputs.tensors == before
+            now = last if is_current else self._last_segment(work, first, target, waiter, profile)
+            outputs, loaded, seconds = now.run(waiter, profile)
+            results, values = outputs[: -len(written)], outputs[-len(written) :]
+            if not target.keep:
+                results = [self.download(each, waiter) for each in results]
+            return [*results, *values], loaded, seconds
+
+        return self._writes.make(work, written, run, waiter)
 
     def evaluate(
         self, work: Work, target: Target, *, profile: bool = False, most_bytes: float = math.inf
     ) -> Result:
         """Like `run`, for the server's own use. It waits for no kernel to be verified."""
-        loaded = self._load(work, target)
-        if loaded.placed.plan.peak_bytes > most_bytes:
-            raise LimitExceeded(f"This needs more than {most_bytes:,} bytes.")
-        return self._run(loaded, work, Waiter(), profile)
+
+        def load(work: Work) -> Loaded:
+            _, loaded = self.planner.load(work, target)
+            if loaded.placed.plan.peak_bytes > most_bytes:
+                raise LimitExceeded(f"This needs more than {most_bytes:,} bytes.")
+            return loaded
+
+        try:
+            return last_segment(work, load(work), load, Waiter(), profile).run(Waiter(), profile)
+        except KernelFailed:
+            self._disable_crashed()
+            raise
 
     def work_of(self, call: Call, arrays: Sequence[NDArray | None]) -> Work:
         """An array is None where the input is absent or header-only."""
@@ -169,6 +184,7 @@ class Engine:
 
     def download(self, tensor: Tensor, waiter: Waiter) -> NDArray:
         """A resident tensor as a contiguous array, which may be its own memory."""
+        tensor.wait(waiter)
         if not tensor.array.flags.c_contiguous:
             array: NDArray = self._copied(tensor, Target(), waiter)
             return array
@@ -181,15 +197,9 @@ class Engine:
             return copied
         return self.hardware.choose(device, set()).upload(self.download(tensor, waiter))
 
-    def _run(self, loaded: Loaded, work: Work, waiter: Waiter, profile: bool) -> Result:
-        seconds = [0.0] * len(loaded.placed.plan.steps) if profile else None
-        try:
-            outputs = loaded.executable.run(work.inputs.tensors + loaded.weights, waiter, seconds)
-        except KernelFailed:
-            if self.keeper:
-                self.keeper.disable_crashed()
-            raise
-        return outputs, loaded, seconds
+    def _disable_crashed(self) -> None:
+        if self.keeper:
+            self.keeper.disable_crashed()
 
     def _copied(self, tensor: Tensor, target: Target, waiter: Waiter) -> Any:
         schema, inputs = (
@@ -202,59 +212,9 @@ class Engine:
         assert tensor.storage is not None
         return self.hardware.matching(tensor.storage.device)[0]
 
-    def _placed(self, graph: Graph, work: Work, target: Target) -> Placed:
-        arguments, snapshot = work.inputs.arguments(), self.registry.snapshot
-        try:
-            device = self.hardware.choose(target.device, self._homes(work, target))
-        except NoKernel as missing:
-            # The compiler's own refusal lists each kernel, and why it cannot run.
-            kind = str(target.device).partition(":")[0]
-            try:
-                compile_graph(graph, arguments, snapshot, target, kind)
-            except NoKernel as error:
-                raise NoKernel(f"{missing} {error}") from None
-            raise
-        return Placed(compile_graph(graph, arguments, snapshot, target, device.kind), device.name)
-
-    def _homes(self, work: Work, target: Target) -> set[str]:
-        """Where the resident inputs are, but for those on the CPU that only the CPU will read."""
-        devices = [argument.device for argument in work.inputs.arguments()]
-        if "cpu" in devices and self.hardware.cuda.gpus and target.device != "cpu":
-            program = self.infer(work)[0]
-            deciding = device_inputs(program)
-            pairs = zip(devices, program.inputs, strict=True)
-            devices = [device for device, value in pairs if device != "cpu" or value in deciding]
-        return set(filter(None, devices))
-
-    def _load(self, work: Work, target: Target) -> Loaded:
-        key = (work.key, target, self.registry.snapshot.generation, *work.inputs.keys)
-        if loaded := self.plans.get(key):
-            return loaded
-        graph = work.graph()
-        placed = self._placed(graph, work, target)
-        plan, (device,) = placed.plan, self.hardware.matching(placed.device)
-        for slot, tensor in enumerate(work.inputs.tensors):
-            if tensor is NO_DATA and slot in plan.read_slots:
-                spec = plan.arguments[slot].spec
-                raise InvalidValue(f"The tensor {spec} lacks the key 'data', which a run needs.")
-        devices = sorted(set(map(placed.device_of, plan.steps))) or [device.name]
-        weights = [self.weights.on(device, *each) for each in plan.weights.items()]
-        loaded = Loaded(placed, device.load(plan), device.quota, devices, weights)
-        return self.plans.put(key, loaded, weight=_weight(len(plan.steps), graph))
-
-    def _drop_weights(self) -> None:
-        """Calls in flight and handles keep theirs. The others are read again when needed."""
-        self.plans.discard_if(lambda loaded: bool(loaded.weights))
-        self.weights.expire(idle_seconds=0)
-
     def _tidy(self) -> None:
         while not self._closed.wait(_TIDY_SECONDS):
             self.residents.expire()
             self.weights.expire()
             for device in self.hardware:
                 device.pool.trim()
-
-
-def _weight(parts: int, graph: Graph) -> int:
-    """Of a graph or its plan, in a cache."""
-    return parts + graph.nbytes // _LITERAL_BYTES + _PLAN_OVERHEAD

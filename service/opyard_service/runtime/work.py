@@ -1,14 +1,15 @@
 """What a caller asks to have computed: a graph, and the tensors to give it."""
 
+import copy
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from opyard._errors import InvalidType
+from opyard._errors import InvalidType, InvalidValue
 from opyard._graph import INPUT, OUTPUT, Graph, Node, Ref
 from opyard._schema import Operand, Schema
 from opyard._spec import Spec
@@ -17,6 +18,7 @@ from opyard._wire.literals import checked_text, decode_literal
 from opyard._wire.tensors import TensorId, Weak, decode_tensor
 from opyard_service.compiler.plan import Argument
 from opyard_service.devices.storage import Tensor
+from opyard_service.registry.builder import MAX_FOLDED_ELEMENTS
 from opyard_service.registry.launch import contiguous_strides
 from opyard_service.registry.replay import EVERY_OUTPUT
 
@@ -27,15 +29,18 @@ NO_DATA = Tensor(np.empty(0))
 class Inputs:
     """A call's tensors."""
 
-    __slots__ = ("_allocate", "_find", "keys", "tensors")
+    __slots__ = ("_allocate", "_find", "ids", "keys", "swaps", "tensors")
 
-    def __init__(self, find: Callable[[str], Tensor], allocate: Allocator) -> None:
-        """`find` gives the resident tensor for an id."""
+    def __init__(self, find: Callable[[str], Tensor], allocate: Allocator, swaps: int = 0) -> None:
+        """`find` gives the resident tensor for an id, as of `Residents.swaps`."""
+        self.swaps = swaps
         self._find = find
         self._allocate = allocate
         self.tensors: list[Tensor] = []
         self.keys: list[Hashable] = []
         """What the plan depends on: a tensor's own key, its spec, or its weak spec in a tuple."""
+        self.ids: dict[int, str] = {}
+        """Of the resident ones, by position."""
 
     def add(self, written: Any) -> None:
         """Add a tensor, in any of the ways that a request may write one."""
@@ -45,6 +50,7 @@ class Inputs:
             key = (tensor := Tensor(decoded)).key
         elif type(decoded) is TensorId:
             key = (tensor := self._find(decoded.id)).key
+            self.ids[len(self.tensors)] = decoded.id
         elif type(decoded) is Weak:
             tensor = Tensor(decoded.array)
             key = (Spec(tensor.array.shape, tensor.array.dtype, weak=True),)
@@ -53,10 +59,24 @@ class Inputs:
         self.tensors.append(tensor)
         self.keys.append(key)
 
-    def add_residents(self, ids: Iterable[str]) -> None:
+    def add_residents(self, ids: Sequence[str]) -> None:
         tensors = list(map(self._find, ids))
+        self.ids.update(enumerate(ids, len(self.tensors)))
         self.tensors += tensors
         self.keys += [tensor.key for tensor in tensors]
+
+    def extended(self, tensors: Sequence[Tensor]) -> "Inputs":
+        """A copy, with resident tensors that have no ids after its own."""
+        longer = copy.copy(self)
+        longer.tensors = [*self.tensors, *tensors]
+        longer.keys = [*self.keys, *(tensor.key for tensor in tensors)]
+        return longer
+
+    def find_again(self) -> None:
+        """Another call may have written to a resident one since it was added."""
+        for at, id in self.ids.items():
+            self.tensors[at] = self._find(id)
+            self.keys[at] = self.tensors[at].key
 
     def arguments(self) -> list[Argument]:
         return list(map(_argument, self.tensors, self.keys))
@@ -79,23 +99,34 @@ class Work:
     inputs: Inputs
     schema: Schema | None = None
     """The op's, if the graph is a single call."""
+    request: Hashable = None
+    """Equal for a request that is sent again, which must not write twice."""
+    lengths: tuple[int, ...] = ()
+    """For a later segment: what those before it measured."""
+    device: str | None = None
+    """For a later segment: where those before it ran."""
 
     def output_names(self, count: int) -> list[str]:
         # Graphs that differ only in names are one graph, so their results go by position.
         return (
-            self.schema.output_names(count) if self.schema else [f"out_{i}" for i in range(count)]
+            self.schema.output_labels(count) if self.schema else [f"out_{i}" for i in range(count)]
         )
 
 
 def op_work(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Inputs) -> Work:
-    """A graph of one node. Numbers stay in the node, and every other tensor is an input."""
+    """A graph of one node. Numbers and static inputs stay in the node, and every other tensor is
+    an input."""
 
-    def tensor(written: Any, _: Operand) -> Any:
+    def tensor(written: Any, operand: Operand) -> Any:
         if type(written) in _NUMBERS or (type(written) is dict and "complex" in written):
             return decode_literal(written)
+        if operand.static:
+            return _values(written, operand)
         inputs.add(written)
         return ...
 
+    if kwargs:
+        args, kwargs = _by_position(schema, args, kwargs)
     args, kwargs = schema.convert(args, kwargs, tensor, decode_literal)
     # An ellipsis, which no literal holds, marks each input. repr tells 1, 1.0 and True apart.
     key = (schema.pinned_name, repr(args), repr(kwargs) if kwargs else None)
@@ -108,11 +139,33 @@ def graph_work(graph: Graph, args: Sequence[Any], inputs: Inputs) -> Work:
     for written in args:
         is_complex = type(written) is dict and "complex" in written
         inputs.add(decode_literal(written) if is_complex else written)
-    inputs.add_residents(node.kwargs["id"] for node in graph.variables)
+    inputs.add_residents([node.kwargs["id"] for node in graph.variables])
     return Work(graph.digest, lambda: graph, inputs)
 
 
 _NUMBERS = (bool, int, float, str)
+
+
+def _by_position(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """Calls that name their inputs then share a plan, and a batch, with those that do not."""
+    args, kwargs = list(args), dict(kwargs)
+    for operand in schema.inputs[len(args) :]:
+        if (name := operand.label if operand.label in kwargs else operand.name) not in kwargs:
+            break
+        args.append(kwargs.pop(name))
+    return args, kwargs
+
+
+def _values(written: Any, operand: Operand) -> Any:
+    match decode_tensor(written, np.empty):
+        case Weak(array) | (np.ndarray() as array) if array.size <= MAX_FOLDED_ELEMENTS:
+            return array.tolist()
+    raise InvalidValue(
+        f"{operand.label} decides a shape or a branch, so the call must bring its values, "
+        f"of which there are at most {MAX_FOLDED_ELEMENTS}. It cannot be resident, or just a spec."
+    )
 
 
 def _one_node(schema: Schema, args: list[Any], kwargs: dict[str, Any], inputs: Inputs) -> Graph:

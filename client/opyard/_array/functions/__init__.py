@@ -2,11 +2,13 @@
 
 from opyard._array.functions import (
     creation,
-    einsum,
     elementwise,
+    fourier,
+    linalg,
     ordering,
     products,
     reductions,
+    selections,
     shapes,
 )
 from opyard._array.functions.table import call_function
@@ -14,10 +16,12 @@ from opyard._array.functions.table import call_function
 __all__ = [
     "call_function",
     "creation",
-    "einsum",
     "elementwise",
+    "fourier",
+    "linalg",
     "ordering",
     "products",
     "reductions",
+    "selections",
     "shapes",
 ]

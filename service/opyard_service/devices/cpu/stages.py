@@ -47,7 +47,9 @@ class Stages:
         self._pool = pool
         natives = [native for index in indices for native in _natives(plan.steps[index])]
         self.parallel = sum(each.work for each in natives if each.threads > 1) >= _PARALLEL_PLAN
-        sources = [LAUNCHER, *(native.source for native in natives)]
+        self.nanoseconds = sum(each.work / max(each.threads, 1) for each in natives)
+        """Roughly, of its native steps."""
+        sources = [LAUNCHER, *(s for each in natives for s in (each.source, each.epilogue) if s)]
         self._libraries = toolchain.load(sources) if toolchain and natives else {}
         self._kept: list[_Kept] = []
         self._stages: list[Stage] = []
@@ -62,9 +64,20 @@ class Stages:
             if calls:
                 self._stages.append(self._native_stage(calls))
 
-    def run(self, slots: Slots, seconds: Seconds) -> None:
+    @property
+    def has_constant_buffers(self) -> bool:
+        return bool(self._kept)
+
+    def add_constant_buffers(self, slots: Slots, seconds: Seconds) -> None:
         for kept in self._kept:
             slots.append(self._constant_buffer(kept, slots, seconds))
+
+    def run(self, slots: Slots, seconds: Seconds) -> None:
+        if self._kept:
+            self.add_constant_buffers(slots, seconds)
+        self.compute(slots, seconds)
+
+    def compute(self, slots: Slots, seconds: Seconds) -> None:
         for stage in self._stages:
             stage(slots, seconds)
 
@@ -96,16 +109,20 @@ class Stages:
         self._kept.append(_Kept(source, buffer, self._native_stage([build])))
         return [_NativeCall(index, native, [*pointers, (slot, 0)])]
 
+    def _function(self, source: str, name: str) -> int:
+        return ctypes.c_void_p.from_buffer(getattr(self._libraries[source], name)).value or 0
+
     def _native_stage(self, calls: list[_NativeCall]) -> Stage:
         used = {slot: at for at, slot in enumerate({s for call in calls for s, _ in call.pointers})}
         table = array.array("q")
         for _, native, pointers in calls:
-            kernel = getattr(self._libraries[native.source], native.entry)
+            address, params = self._function(native.source, native.entry), native.params
+            if native.epilogue:
+                params = (self._function(native.epilogue, "epilogue"), *params[1:])
             threads = native.threads if self.parallel and native.work >= _PARALLEL_STEP else 1
-            address = ctypes.c_void_p.from_buffer(kernel).value or 0
-            table.extend((address, threads, len(pointers), len(native.params)))
+            table.extend((address, threads, len(pointers), len(params)))
             table.extend(number for slot, offset in pointers for number in (used[slot], offset))
-            table.extend(native.params)
+            table.extend(params)
         launch, steps = self._libraries[LAUNCHER].launch, self._plan.steps
         launch.restype, launch.argtypes = ctypes.c_int64, [ctypes.c_int64] * 4
 

@@ -9,6 +9,8 @@ import numpy as np
 from opyard._dtypes import FLOAT32, FLOAT64, DType, kind_of, name_of, widened
 from opyard_service.codegen.cuda import PRELUDE
 from opyard_service.codegen.scalars import headers
+from opyard_service.devices.cuda import fft as fft
+from opyard_service.devices.cuda import linalg as linalg
 
 SUMMED_AT_ONCE = 2**19
 """Of a long sum in doubles. Threads share it, and each part costs several launches."""
@@ -23,8 +25,8 @@ namespace opyard {{
 }}
 """
 # CuPy builds these from several real functions, whose errors in float32 add up.
-_IN_DOUBLES = ["exp", "log", "log2", "log10", "log1p", "sqrt", "sin", "cos", "tan", "sinh", "cosh"]
-_IN_DOUBLES += ["tanh", "arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"]
+_IN_DOUBLES = ["exp", "sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh"]
+_IN_DOUBLES += ["arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"]
 
 
 def __getattr__(name: str) -> Any:
@@ -96,6 +98,12 @@ less, less_equal, greater, greater_equal = (
 )
 exp2 = _ufunc("exp2", "T x", f="exp2(x)", c="T(pow(2.0, complex<double>(x)))")
 expm1 = _ufunc("expm1", "T x", c="T(opyard::complex_expm1(x))")
+log = _ufunc("log", "T x", c="T(opyard::natural_log(x))")
+log2 = _ufunc("log2", "T x", c="T(opyard::complex_log(x, 2))")
+log10 = _ufunc("log10", "T x", c="T(opyard::complex_log(x, 10))")
+log1p = _ufunc(
+    "log1p", "T x", c="T(opyard::natural_log(complex<double>(1.0 + x.real(), x.imag())))"
+)
 erf = _ufunc("erf", "T x", f="erf(x)")
 erfc = _ufunc("erfc", "T x", f="erfc(x)")
 
@@ -111,6 +119,26 @@ def copyto(dst: Any, src: Any, casting: str = "unsafe") -> None:
     if name_of(dst.dtype) == "bfloat16" and src.itemsize >= 4 and src.dtype != FLOAT32:
         src = (_float_to_odd if src.dtype.kind == "f" else _integer_to_odd)(src)
     dst[...] = src != 0 if src.dtype.kind == "c" and dst.dtype.kind == "b" else src
+
+
+_next_bits = _kernel(
+    "next_bits",
+    "float32 x, float32 y, int16 bits",
+    "x != x || y != y ? 0x7fff : x == y ? bits"
+    " : x == 0 ? (y < 0 ? -0x7fff : 1) : bits + ((x < y) == (x > 0) ? 1 : -1)",
+    "int16",
+)
+
+
+def nextafter(x1: Any, x2: Any, out: Any) -> None:
+    """CuPy steps wrongly between 16-bit floats."""
+    if out.itemsize > 2:
+        cupy.nextafter(x1, x2, out=out)
+        return
+    bits = x1.view(np.int16)
+    if name_of(out.dtype) == "bfloat16":  # which, unlike float16, takes the sign of an equal x2
+        bits = cupy.where(x1.astype(FLOAT32) == x2.astype(FLOAT32), x2.view(np.int16), bits)
+    _next_bits(x1.astype(FLOAT32), x2.astype(FLOAT32), bits, out.view(np.int16))
 
 
 def matmul(x1: Any, x2: Any, out: Any = None, casting: str = "unsafe") -> Any:
@@ -132,6 +160,42 @@ def put(a: Any, indices: Any, values: Any) -> None:
     order = cupy.argsort(places)
     last = order[cupy.searchsorted(places[order], places, "right") - 1]
     cupy.put(a, places, values.ravel()[last])
+
+
+def _with_at(function: Any, name: str, code: str) -> Any:
+    """Give a ufunc NumPy's `at`, for flat arrays. CuPy's is atomic, so its order is left to chance.
+
+    Here one thread takes all the values for a place, in their order. `code` combines `x` and `y`.
+    """
+    kernel = cupy.ElementwiseKernel(
+        "raw int64 places, raw T values",
+        "raw T totals",
+        f"""
+        const long long place = places[i];
+        if (i == 0 || places[i - 1] != place) {{
+          T x = totals[place];
+          for (ptrdiff_t at = i; at < _ind.size() && places[at] == place; at++) {{
+            const T y = values[at];
+            x = {code};
+          }}
+          totals[place] = x;
+        }}""",
+        f"opyard_{name}_at",
+    )
+
+    def at(totals: Any, places: Any, values: Any) -> None:
+        order = cupy.argsort(places)
+        kernel(places[order], values[order], totals, size=places.size)
+
+    ufunc: Any = functools.partial(function)
+    ufunc.at = at
+    return ufunc
+
+
+add = _with_at(cupy.add, "add", "x + y")
+multiply = _with_at(cupy.multiply, "multiply", "x * y")
+maximum = _with_at(maximum, "maximum", "x > y || x != x ? x : y")
+minimum = _with_at(minimum, "minimum", "x < y || x != x ? x : y")
 
 
 def _scan(scan: Any, x: Any, axis: int, dtype: Any = None) -> Any:
