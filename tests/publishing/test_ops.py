@@ -95,6 +95,19 @@ def test_a_body_computes_what_numpy_does_for_any_shape(author, other, name, body
     assert_like(other.ops[name](*args, **kwargs), body(*args, **kwargs))
 
 
+def test_a_body_that_indexes_refuses_a_mask_and_loses_no_write(author, other, name):
+    def clear_row(x, row=0):
+        y = x * 2
+        y[row][...] = 0
+        return y
+
+    with pytest.raises(TypeError, match="reads a shape"):
+        author.register_op(name, clear_row)
+    author.register_op(name, lambda x, ids: x[ids])
+    with pytest.raises(TypeError, match="bool"):
+        other.ops[name](X, X[:, 0] > 0)
+
+
 def test_parameters_with_defaults_are_typed_attributes(author, other, name):
     author.register_op(name, blend)
     op = other.ops[name]

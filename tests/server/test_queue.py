@@ -10,7 +10,7 @@ import pytest
 import opyard
 from opyard_service.compiler.pipeline import Target
 from opyard_service.devices import queue
-from opyard_service.runtime.engine import MAX_CACHED_STEPS
+from opyard_service.runtime.planner import MAX_CACHED_STEPS
 from opyard_service.runtime.residents import Owner
 from opyard_service.runtime.work import op_work
 from server.doors import PATIENCE, array_of, open_door, refused, run, tensor
@@ -166,8 +166,9 @@ def test_a_plan_that_takes_half_the_cache_keeps_its_merged_plans(gated, monkeypa
             args = [tensor("int8", [number])]
             return door("POST /v1/ops/negative/run", args=args, options={"profile": True})
 
-    put, half, loads = gated.engine.plans.put, MAX_CACHED_STEPS // 2, []
-    monkeypatch.setattr(gated.engine.plans, "put", lambda *entry, weight: put(*entry, weight=half))
+    plans = gated.engine.planner.plans
+    put, half, loads = plans.put, MAX_CACHED_STEPS // 2, []
+    monkeypatch.setattr(plans, "put", lambda *entry, weight: put(*entry, weight=half))
     assert batch_sizes() == [4] * 4
     monkeypatch.setattr(gated.engine.hardware.cpu, "load", loads.append)
     assert (batch_sizes(), loads) == ([4] * 4, [])

@@ -9,6 +9,7 @@ import numpy as np
 from opyard._array.lenses import Lens
 from opyard._array.symbol import (
     RECORDING,
+    Stored,
     Symbol,
     Tracer,
     View,
@@ -72,7 +73,13 @@ def _is_array(item: Any) -> bool:
 
 
 def _is_mask(item: Any) -> bool:
-    return _is_array(item) and item.dtype == BOOL
+    """An index of unknown dtype counts as integers, and `take` refuses a call where it isn't."""
+    return _is_array(item) and _has_spec(item) and item.dtype == BOOL
+
+
+def _has_spec(array: Any) -> bool:
+    trace = RECORDING.get() if isinstance(array, Symbol) else None
+    return trace is None or not isinstance(trace, Tracer) or trace.has_specs
 
 
 def _lengths(array: Any) -> tuple[int | None, ...]:
@@ -86,9 +93,8 @@ def _items(key: Any) -> tuple[Any, ...]:
 def _item(item: Any) -> Any:
     if item is None or item is Ellipsis or isinstance(item, Symbol):
         return item
-    if isinstance(item, slice):  # a view is taken again later, when an array may have changed
-        bounds: Any = (item.start, item.stop, item.step)
-        return slice(*(operator.index(each) if _is_array(each) else each for each in bounds))
+    if isinstance(item, slice):
+        return slice(*map(_bound, (item.start, item.stop, item.step)))
     if isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
         array = np.asarray(item)
         return array if array.size or array.dtype == bool else array.astype(INT64)
@@ -100,9 +106,15 @@ def _item(item: Any) -> Any:
     return operator.index(item)
 
 
+def _bound(bound: Any) -> Any:
+    """An array's value is read now, since a view is taken again later, when it may have changed."""
+    is_traced = isinstance(bound, Symbol) and not isinstance(value_of(bound), Stored)
+    return operator.index(bound) if _is_array(bound) and not is_traced else bound
+
+
 def _are_integers(items: tuple[Any, ...]) -> bool:
     """A traced index of no axes stands for an integer, with which NumPy takes a view."""
-    arrays = filter(_is_array, items)
+    arrays = filter(_has_spec, filter(_is_array, items))
     return not any(isinstance(item, np.ndarray) or item.ndim or _is_mask(item) for item in arrays)
 
 

@@ -40,6 +40,9 @@ class Backend(Protocol):
 class Tracer(Protocol):
     """What the backend of a client's function can do besides."""
 
+    has_specs: bool
+    """False in the body of an op, which is traced once for any shape and dtype."""
+
     def note_download(self, root: "Symbol") -> None:
         """The function reads a resident array into Python, which later calls will not do."""
 

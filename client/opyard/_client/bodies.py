@@ -59,6 +59,8 @@ class Parameter(Number):
 
 
 class _Shapeless(Trace):
+    has_specs = False
+
     def infer(self, value: Any) -> NoReturn:
         raise InvalidType(
             "{}:{}: ".format(*users_line())

@@ -39,6 +39,8 @@ _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package 
 class Trace:
     """The backend of traced arrays. A value is a `Ref`, and nodes are named by position."""
 
+    has_specs = True
+
     def __init__(self, caller: Caller, answers: Answers) -> None:
         self.caller = caller
         self.namespace = caller.root.namespace
