@@ -1,5 +1,6 @@
 """Unmodified scikit-learn and SciPy give NumPy's results, and the data stays on the server."""
 
+import functools
 import multiprocessing
 import re
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import special
 
 from support import estimators
 
@@ -20,15 +22,18 @@ QUICK = (
 
 
 @pytest.fixture(scope="module")
-def compare(server):
+def with_scipy_array_api(server):
     with (
         pytest.MonkeyPatch.context() as patch,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
     ):
         patch.setenv("SCIPY_ARRAY_API", "1")
-        yield lambda *args, **options: pool.submit(
-            estimators.compare, server.url, *args, **options
-        ).result()
+        yield lambda use, *args, **options: pool.submit(use, server.url, *args, **options).result()
+
+
+@pytest.fixture
+def compare(with_scipy_array_api):
+    return functools.partial(with_scipy_array_api, estimators.compare)
 
 
 @pytest.mark.parametrize(
@@ -44,6 +49,13 @@ def test_it_matches_numpy_without_downloading_the_data(compare, name):
         )
     assert outcome.on_host == []
     assert outcome.share_received < 0.5
+
+
+@pytest.mark.parametrize("name", estimators.UFUNCS)
+def test_scipys_ufuncs_are_still_traced(with_scipy_array_api, name):
+    x = np.linspace(-4, 4, 33)
+    found = with_scipy_array_api(estimators.traced, name, x)
+    np.testing.assert_allclose(found, getattr(special, name)(x), 1e-12, strict=True)
 
 
 def test_without_dispatch_the_traffic_shows_a_download(compare):

@@ -26,6 +26,7 @@ from sklearn import (
 import opyard
 
 METHODS = ("transform", "predict", "predict_proba", "score")
+UFUNCS = ("erf", "erfc", "expit")
 
 
 class Outcome(NamedTuple):
@@ -98,7 +99,13 @@ USES = {
     "Pipeline": _fitted(pipeline.make_pipeline(*_SCALED_RIDGE)),
     "train_test_split": _split_and_scored,
     "softmax": _called(special.softmax, axis=1),
+    **{name: _called(getattr(special, name)) for name in UFUNCS},
 }
+
+
+def traced(url: str, name: str, x: np.ndarray) -> np.ndarray:
+    with opyard.connect(url) as yard:
+        return np.asarray(yard.jit(lambda x: getattr(special, name)(x))(x))
 
 
 def compare(url: str, name: str, *, dispatch: bool = True) -> Outcome:

@@ -14,6 +14,7 @@ from opyard._array.namespace import (
     products,
     searching,
     sets,
+    special,
     statistics,
 )
 from opyard._array.namespace.module import Namespace
@@ -30,5 +31,6 @@ __all__ = [
     "products",
     "searching",
     "sets",
+    "special",
     "statistics",
 ]

@@ -5,7 +5,7 @@ import types
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
-from opyard._array.namespace.tables import FFT, LINALG, MAIN
+from opyard._array.namespace.tables import FFT, LINALG, MAIN, SPECIAL
 from opyard._array.symbol import RECORDING, apply, as_variable
 from opyard._dtypes import NAMES, NDArray, as_dtype
 
@@ -43,7 +43,7 @@ class Namespace(types.ModuleType):
             **MAIN.members(self),
             "__array_api_version__": REVISIONS[-1],
         }
-        for name, table in (("linalg", LINALG), ("fft", FFT)):
+        for name, table in (("linalg", LINALG), ("fft", FFT), ("special", SPECIAL)):
             members[name] = _filled(types.ModuleType(f"opyard.xp.{name}"), table.members(self))
         _filled(self, members)
 

@@ -53,4 +53,4 @@ def _add(entries: dict[str, Callable[..., Any]], function: Callable[..., Any]) -
     entries[public.__name__] = public
 
 
-MAIN, LINALG, FFT = Table(), Table(), Table()
+MAIN, LINALG, FFT, SPECIAL = Table(), Table(), Table(), Table()
