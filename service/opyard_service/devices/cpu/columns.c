@@ -1,4 +1,4 @@
-/* The sums down a float32 matrix's columns, in doubles. */
+/* The sums down a matrix's columns, in doubles. The including source defines `stored`. */
 
 typedef struct {
   int64_t rows, columns, row_stride, column_stride;
@@ -17,7 +17,7 @@ int kernel(char *const *data, const int64_t *params, int threads) {
     double *restrict sums = partial + band * t.columns + first;
     for (int64_t j = 0; j < width; j++) sums[j] = 0;
     for (int64_t i = band * t.height; i < least((band + 1) * t.height, t.rows); i++) {
-      const float *row = (const float *)data[0] + i * t.row_stride + first * t.column_stride;
+      const stored *row = (const stored *)data[0] + i * t.row_stride + first * t.column_stride;
       if (t.column_stride == 1) {
 #pragma omp simd
         for (int64_t j = 0; j < width; j++) sums[j] += row[j];
@@ -28,6 +28,6 @@ int kernel(char *const *data, const int64_t *params, int threads) {
   }
   for (int64_t band = 1; band < bands; band++)
     for (int64_t j = 0; j < t.columns; j++) partial[j] += partial[band * t.columns + j];
-  for (int64_t j = 0; j < t.columns; j++) ((float *)data[1])[j] = partial[j];
+  for (int64_t j = 0; j < t.columns; j++) ((stored *)data[1])[j] = partial[j];
   return 0;
 }

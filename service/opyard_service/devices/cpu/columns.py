@@ -1,14 +1,19 @@
-"""Sums down a table's columns, for which NumPy would first cast float32 through a buffer."""
+"""Sums down a table's columns, for which NumPy has one thread, and casts through a buffer."""
 
 from importlib import resources
 
+from opyard._dtypes import name_of
+from opyard_service.codegen import scalars
 from opyard_service.codegen.c import PRELUDE
 from opyard_service.codegen.geometry import ceil_div
 from opyard_service.registry.launch import Launch, Native, Site
 
-OF_COLUMNS = "x.dtype == out.dtype == 'float32' and ndim == 2 and axis == -2 and x.size > 0"
+OF_COLUMNS = (
+    "x.dtype == out.dtype and dtype in ('float32', 'float64') "
+    "and ndim == 2 and axis == -2 and x.size > 0"
+)
 
-_SOURCE = PRELUDE + resources.files(__package__).joinpath("columns.c").read_text()
+_SOURCE = resources.files(__package__).joinpath("columns.c").read_text()
 _LEAST_ROWS, _MOST_BANDS = 256, 64
 _SPAN = 2048  # columns, whose sums stay in the L1 cache
 _STRIDED_SPAN = 8  # each of which is a stream of its own
@@ -19,5 +24,7 @@ def column_sums(site: Site, *, threads: int) -> Launch:
     (rows, columns), strides = site.node.call[0].shape, site.strides[0]
     height = max(ceil_div(rows, _MOST_BANDS), _LEAST_ROWS)
     params = (rows, columns, *strides, height, _SPAN if strides[1] == 1 else _STRIDED_SPAN)
-    native = Native(_SOURCE, "kernel", params, rows * columns / _ADDS_PER_NANOSECOND, threads)
+    stored = scalars.stored_type(name_of(site.node.call.out.dtype))
+    source = f"{PRELUDE}typedef {stored} stored;\n{_SOURCE}"
+    native = Native(source, "kernel", params, rows * columns / _ADDS_PER_NANOSECOND, threads)
     return Launch(native, scratch=8 * ceil_div(rows, height) * columns)

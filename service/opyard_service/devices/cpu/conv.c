@@ -190,7 +190,7 @@ typedef struct {
 
 INLINE void multiply_tile(const Tile *t, const int rows, const int vectors) {
   vector sums[ROWS][VECTORS] = {0};
-  accumulate(sums, t->filters, t->panel, t->depth, 1, ROWS, rows, vectors);
+  accumulate(sums, t->filters, t->panel, t->depth, 1, ROWS, rows, vectors, VECTORS);
   const real *bias = t->bias;
   real *to = t->sums;
   const int64_t pitch = t->pitch;

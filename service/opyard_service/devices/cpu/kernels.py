@@ -7,7 +7,7 @@ import numpy as np
 
 from opyard_service.codegen.c import render
 from opyard_service.codegen.nest import lower_to_loops
-from opyard_service.devices.cpu import blas, conv, matmul
+from opyard_service.devices.cpu import blas, conv, deep, matmul
 from opyard_service.devices.cpu.columns import OF_COLUMNS, column_sums
 from opyard_service.devices.views import view
 from opyard_service.registry.declarations import GENERATED, OPTIMIZED, Declaration, Library
@@ -17,8 +17,9 @@ from opyard_service.registry.op import Op
 # A small call by itself goes to NumPy, and waits for no compiler.
 _WORTH_COMPILING = "(size >= 65536 or not lone)"
 _WORTH_TILING = "(out.size * k >= 1048576 or not lone)"
-# Packing would copy a long table to read it a few times. For x.T @ x, BLAS does half the work.
-_WORTH_PACKING = "((k < 16384 or k < 16 * max(m, n)) and (m < 16384 or n > 16) or not lone)"
+# Packing all of a long table would copy it to read it a few times.
+_IS_NO_TABLE = "(k < 16384 or k < 16 * max(m, n)) and (m < 16384 or n > 16)"
+_WORTH_PACKING = f"({_IS_NO_TABLE} or {deep.WHEN} or not lone)"
 _ADDS_PER_NANOSECOND = 8
 _BYTES_PER_NANOSECOND = 16
 

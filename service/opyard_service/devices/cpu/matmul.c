@@ -1,5 +1,8 @@
 /* A matrix product over packed columns. */
 
+/* A matrix that is one vector wide or less has a panel of that width. */
+INLINE int is_narrow(int64_t n) { return n <= LANES; }
+
 typedef struct {
   int64_t batches, k, n, row_stride, column_stride, depth, loops[];
 } Packing;
@@ -12,16 +15,11 @@ int pack(char *const *data, const int64_t *params, int threads) {
   for (int64_t task = 0; task < p->batches * panels; task++) {
     int64_t at;
     locate(task / panels, p->loops, p->depth, 1, &at);
-    const int64_t first = task % panels * PANEL, width = least(PANEL, p->n - first);
+    const int64_t first = task % panels * PANEL;
     const stored *from = (const stored *)data[0] + at + first * p->column_stride;
-    real *to = (real *)data[1] + task * p->k * PANEL;
-    for (int64_t i = 0; i < p->k; i++, from += p->row_stride, to += PANEL) {
-      if (width == PANEL && p->column_stride == 1) {
-#pragma omp simd
-        for (int j = 0; j < PANEL; j++) to[j] = LOAD(from[j]);
-      } else {
-        for (int j = 0; j < PANEL; j++) to[j] = j < width ? LOAD(from[j * p->column_stride]) : 0;
-      }
+    for (int64_t i = 0; i < p->k; i++, from += p->row_stride) {
+      if (is_narrow(p->n)) pack_line((real *)data[1] + (task * p->k + i) * LANES, from, p->column_stride, p->n, LANES);
+      else pack_line((real *)data[1] + (task * p->k + i) * PANEL, from, p->column_stride, p->n - first, PANEL);
     }
   }
   return 0;
@@ -37,19 +35,19 @@ typedef struct {
   int64_t out_stride, width;
 } Tile;
 
-INLINE void multiply_tile(const Tile *t, const int rows) {
+INLINE void multiply_tile(const Tile *t, const int rows, const int vectors) {
   vector sums[ROWS][VECTORS] = {0};
-  accumulate(sums, t->left, t->right, t->depth, PITCH, 1, rows, VECTORS);
+  accumulate(sums, t->left, t->right, t->depth, PITCH, 1, rows, vectors, vectors);
 #pragma GCC unroll 8
   for (int r = 0; r < rows; r++) {
     union { vector vectors[VECTORS]; real lanes[PANEL]; } row;
     vector *partial = (vector *)(t->partial + r * t->pitch);
-    for (int v = 0; v < VECTORS; v++) row.vectors[v] = t->resumes ? sums[r][v] + partial[v] : sums[r][v];
+    for (int v = 0; v < vectors; v++) row.vectors[v] = t->resumes ? sums[r][v] + partial[v] : sums[r][v];
     stored *out = t->out + r * t->out_stride;
     if (!t->stores) {
-      for (int v = 0; v < VECTORS; v++) partial[v] = row.vectors[v];
-    } else if (sizeof(stored) == sizeof(real) && t->width == PANEL) {
-      for (int v = 0; v < VECTORS; v++) ((vector *)out)[v] = row.vectors[v];
+      for (int v = 0; v < vectors; v++) partial[v] = row.vectors[v];
+    } else if (sizeof(stored) == sizeof(real) && t->width == vectors * LANES) {
+      for (int v = 0; v < vectors; v++) ((vector *)out)[v] = row.vectors[v];
     } else {
       store_lanes(out, row.lanes, t->width);
     }
@@ -57,16 +55,34 @@ INLINE void multiply_tile(const Tile *t, const int rows) {
 }
 
 /* Each count of rows gets code of its own, so that all its sums stay in registers. */
-static void __attribute__((noinline)) multiply_rows(const Tile *t, int64_t rows) {
+INLINE void multiply_rows(const Tile *t, int64_t rows, const int vectors) {
   _Static_assert(ROWS == 6, "one case for each count of rows");
   switch (rows) {
-    case 1: multiply_tile(t, 1); break;
-    case 2: multiply_tile(t, 2); break;
-    case 3: multiply_tile(t, 3); break;
-    case 4: multiply_tile(t, 4); break;
-    case 5: multiply_tile(t, 5); break;
-    default: multiply_tile(t, 6);
+    case 1: multiply_tile(t, 1, vectors); break;
+    case 2: multiply_tile(t, 2, vectors); break;
+    case 3: multiply_tile(t, 3, vectors); break;
+    case 4: multiply_tile(t, 4, vectors); break;
+    case 5: multiply_tile(t, 5, vectors); break;
+    default: multiply_tile(t, 6, vectors);
   }
+}
+
+static void __attribute__((noinline)) multiply_wide(const Tile *t, int64_t rows) { multiply_rows(t, rows, VECTORS); }
+static void __attribute__((noinline)) multiply_narrow(const Tile *t, int64_t rows) { multiply_rows(t, rows, 1); }
+
+/* Reads along whichever axis is contiguous. */
+INLINE void copy_left(real *to, const stored *from, int64_t rows, int64_t depth, int64_t row_stride, int64_t column_stride) {
+  if (column_stride == 1) {
+    for (int64_t r = 0; r < rows; r++)
+#pragma omp simd
+      for (int64_t i = 0; i < depth; i++) to[r * PITCH + i] = LOAD(from[r * row_stride + i]);
+    return;
+  }
+  /* So few columns at a time that their lines stay in the cache, even if they share a set. */
+  for (int64_t first = 0; first < depth; first += 8)
+    for (int64_t r = 0; r < rows; r++)
+#pragma GCC unroll 8
+      for (int64_t i = first; i < least(first + 8, depth); i++) to[r * PITCH + i] = LOAD(from[r * row_stride + i * column_stride]);
 }
 
 typedef struct {
@@ -92,21 +108,12 @@ static int multiply_block(char *const *data, const Product *p, int64_t task, rea
     const int64_t depth = least(DEPTH, p->k - k);
     const int is_last = k + DEPTH >= p->k;
     carry(partial, p->height * p->pitch, k / DEPTH, is_last);
-    for (int64_t r = 0; r < rows; r++) {
-      const stored *from = left + r * p->row_stride + k * p->column_stride;
-      real *to = scratch + r * PITCH;
-      if (p->column_stride == 1) {
-#pragma omp simd
-        for (int64_t i = 0; i < depth; i++) to[i] = LOAD(from[i]);
-      } else {
-        for (int64_t i = 0; i < depth; i++) to[i] = LOAD(from[i * p->column_stride]);
-      }
-    }
+    copy_left(scratch, left + k * p->column_stride, rows, depth, p->row_stride, p->column_stride);
     for (int64_t column = first; column < end; column += PANEL) {
       for (int64_t r = 0; r < rows; r += ROWS) {
         const Tile tile = {
             .left = scratch + r * PITCH,
-            .right = (const real *)data[p->ending.scratch + 1] + at[1] + column * p->k + k * PANEL,
+            .right = (const real *)data[p->ending.scratch + 1] + at[1] + column * p->k + k * (is_narrow(p->n) ? LANES : PANEL),
             .depth = depth,
             .partial = partial + r * p->pitch + column - first,
             .pitch = p->pitch,
@@ -116,12 +123,17 @@ static int multiply_block(char *const *data, const Product *p, int64_t task, rea
             .out_stride = p->n,
             .width = least(PANEL, p->n - column),
         };
-        multiply_rows(&tile, rows - r);
+        (is_narrow(p->n) ? multiply_narrow : multiply_wide)(&tile, rows - r);
       }
     }
   }
+  if (!p->ending.epilogue) return 0;
+  if (is_narrow(p->n)) { /* end to end, short rows fill the epilogue's vectors */
+    for (int64_t r = 0; r < rows; r++) *(vector *)(scratch + r * p->n) = *(vector *)(partial + r * p->pitch);
+    return finish(data, &p->ending, corner, rows * p->n, scratch);
+  }
   int fault = 0;
-  for (int64_t r = 0; r < rows && p->ending.epilogue; r++)
+  for (int64_t r = 0; r < rows; r++)
     fault = most(fault, finish(data, &p->ending, corner + r * p->n + first, end - first, partial + r * p->pitch));
   return fault;
 }

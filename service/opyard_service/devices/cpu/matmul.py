@@ -13,6 +13,7 @@ from opyard_service.codegen.geometry import (
     round_up,
     stacked,
 )
+from opyard_service.devices.cpu.deep import deep_matmul, is_deep
 from opyard_service.devices.cpu.tile import (
     PASSES_PER_CARRY,
     ROW_PADDING,
@@ -34,8 +35,12 @@ _MOST_COLUMNS = 384
 
 def packed_matmul(site: Site, *, vector_bytes: int, threads: int) -> Launch:
     call = site.node.call
+    if is_deep(call):
+        return deep_matmul(site, vector_bytes=vector_bytes, threads=threads)
     (a, b), (a_strides, b_strides) = call.given, site.strides[:2]
     tiling = tiling_of("matmul.c", name_of(call.out.dtype), vector_bytes)
+    if b.shape[-1] <= tiling.lanes:
+        tiling = tiling._replace(panel=tiling.lanes)
     batch = call.out.shape[: -2 if a.ndim > 1 else -1]
     packed, of_packed = _packed(b, b_strides, batch, tiling, threads)
     of_a = batch_strides(a_strides, len(batch))

@@ -7,17 +7,29 @@ typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(rea
 enum { LANES = VECTOR_BYTES / sizeof(real), PANEL = VECTORS * LANES };
 
 /* Adds to `sums` the product of a few rows, whose element [r][i] is left[r * pitch + i * step],
-   and a panel. All four last arguments must be constants, so that the sums stay in registers. */
+   and the first `vectors` of a panel that is `across` vectors wide. All five last arguments must be
+   constants, so that the sums stay in registers. */
 INLINE void accumulate(vector sums[ROWS][VECTORS], const real *left, const real *panel, int64_t depth,
-                       const int pitch, const int step, const int rows, const int vectors) {
+                       const int pitch, const int step, const int rows, const int vectors, const int across) {
   const vector *right = (const vector *)panel;
 #pragma GCC unroll 2
-  for (int64_t i = 0; i < depth; i++, left += step, right += VECTORS) {
+  for (int64_t i = 0; i < depth; i++, left += step, right += across) {
     /* Weights come from far away: a product's are its panels, and a convolution's its rows. */
-    __builtin_prefetch(step == 1 ? (const void *)(right + 32 * VECTORS) : left + 128 * step);
+    __builtin_prefetch(step == 1 ? (const void *)(right + 32 * across) : left + 128 * step);
     for (int r = 0; r < rows; r++)
       for (int v = 0; v < vectors; v++) sums[r][v] += left[r * pitch] * right[v];
   }
+}
+
+/* One line of a panel that is `panel` wide, padded by zeros if only `width` elements are left. */
+INLINE void pack_line(real *to, const stored *from, int64_t stride, int64_t width, const int panel) {
+  if (width >= panel && stride == 1) {
+#pragma omp simd
+    for (int j = 0; j < panel; j++) to[j] = LOAD(from[j]);
+    return;
+  }
+  for (int v = 0; v < panel / LANES; v++) ((vector *)to)[v] = (vector){0};
+  for (int j = 0; j < least(width, panel); j++) to[j] = LOAD(from[j * stride]);
 }
 
 /* Before pass `pass`, from time to time, moves partial sums into the totals that follow them.

@@ -72,7 +72,7 @@ def tiled_launch(
     muladds: int,
     threads: int,
     scratch: int,
-    constant: ConstantBuffer,
+    constant: ConstantBuffer | None = None,
 ) -> Launch:
     """`params` follow the `Ending` of tile.h, and `scratch` is a thread's.
 

@@ -1,0 +1,39 @@
+"""The packed matmul's way with a long summed axis: how it is cut into bands for `deep.c`."""
+
+from opyard._dtypes import name_of
+from opyard_service.codegen.geometry import round_up
+from opyard_service.devices.cpu.tile import tiled_launch, tiling_of
+from opyard_service.registry.call import Call
+from opyard_service.registry.launch import Launch, Site
+
+_LEAST_DEPTH = 16_384
+# Under this a panel is mostly padding, and over it a band's sums leave the L2 cache.
+_LEAST_SIDE, _MOST_SIDE = 32, 512
+_SLICE_BYTES = 32_768  # of one panel, which then stays in the L1 cache
+
+WHEN = (
+    f"x1.ndim == x2.ndim == 2 and k >= {_LEAST_DEPTH} "
+    f"and {_LEAST_SIDE} <= min(m, n) and max(m, n) <= {_MOST_SIDE}"
+)
+
+
+def is_deep(call: Call) -> bool:
+    """`WHEN`, for a call."""
+    a, b = call.given
+    has_sides = all(_LEAST_SIDE <= length <= _MOST_SIDE for length in call.out.shape)
+    return a.ndim == b.ndim == 2 and a.shape[1] >= _LEAST_DEPTH and has_sides
+
+
+def deep_matmul(site: Site, *, vector_bytes: int, threads: int) -> Launch:
+    call = site.node.call
+    (m, k), n = call[0].shape, call.out.shape[1]
+    (row_stride, left_step), (right_step, column_stride) = site.strides[:2]
+    tiling = tiling_of("deep.c", name_of(call.out.dtype), vector_bytes)
+    depth = min(_SLICE_BYTES // (tiling.panel * tiling.itemsize), tiling.depth)
+    rows, columns = round_up(m, tiling.panel), round_up(n, tiling.panel)
+    scratch = rows * columns * (tiling.itemsize + 8) + (rows + columns) * depth * tiling.itemsize
+    product = (k, depth, threads, scratch, m, row_stride, left_step, n, column_stride, right_step)
+    muladds = rows * k * columns
+    return tiled_launch(
+        site, tiling, "multiply", product, muladds=muladds, threads=threads, scratch=scratch
+    )
