@@ -66,6 +66,10 @@ class Graph:
         return [node for node in self.nodes if node.op == VARIABLE]
 
     @functools.cached_property
+    def variable_ids(self) -> list[str]:
+        return [node.kwargs["id"] for node in self.variables]
+
+    @functools.cached_property
     def outputs(self) -> list[Node]:
         return [node for node in self.nodes if node.op == OUTPUT]
 

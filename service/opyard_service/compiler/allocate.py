@@ -39,6 +39,7 @@ def allocate(selection: Selection, lowered: Lowered) -> Plan:
     given = [*selection.arguments, *constants]
     blocks = {value: _Block(0, 0, 0, value.on_host, slot) for slot, value in enumerate(given)}
 
+    written = {given[at] for at in lowered.program.writes}
     extras: list[tuple[_Block | None, _Block | None]] = []
     for at, step in enumerate(steps):
         if not isinstance(step.launch.run, View):
@@ -47,7 +48,7 @@ def allocate(selection: Selection, lowered: Lowered) -> Plan:
                 fresh = _Block(value.spec.nbytes, at, at, value.on_host)
                 block = blocks[value] = reused.get(index, fresh)
                 block.last = last_use.get(value, at)
-        sizes = (step.launch.scratch, _transient_bytes(step, selection))
+        sizes = (step.launch.scratch, _transient_bytes(step, selection, written))
         scratch, constant = (_Block(n, at, at, step.node.on_host) if n else None for n in sizes)
         extras.append((scratch, constant))
 
@@ -94,11 +95,13 @@ def allocate(selection: Selection, lowered: Lowered) -> Plan:
     )
 
 
-def _transient_bytes(step: Selected, selection: Selection) -> int:
+def _transient_bytes(step: Selected, selection: Selection, written: set[Value]) -> int:
+    """A constant buffer stays with a resident source, unless this plan replaces that."""
     constant = step.launch.constant
     if constant is None or (source := step.node.inputs[constant.input]) is None:
         return 0
-    argument = selection.arguments.get(selection.layout(source).owner)
+    owner = selection.layout(source).owner
+    argument = None if owner in written else selection.arguments.get(owner)
     return 0 if argument and argument.device and not step.node.on_host else constant.nbytes
 
 

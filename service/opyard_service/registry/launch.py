@@ -1,11 +1,12 @@
 """What a kernel is asked to run, and what it answers. Both are known without any data."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from opyard._errors import InvalidCall
-from opyard._spec import Spec
+from opyard._spec import Shape, Spec
 from opyard_service.registry.program import Node
 
 Strides: TypeAlias = tuple[int, ...]
@@ -25,8 +26,13 @@ def contiguous_strides(spec: Spec) -> Strides:
 
 
 def strides_of(array: Any) -> Strides:
-    pairs = zip(array.shape, array.strides, strict=True)
-    return tuple(step // array.itemsize if n > 1 and array.size else 0 for n, step in pairs)
+    return _in_elements(array.shape, array.strides, array.itemsize)
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_elements(shape: Shape, steps: Strides, itemsize: int) -> Strides:
+    pairs = zip(shape, steps, strict=True)
+    return tuple(step // itemsize if n > 1 and all(shape) else 0 for n, step in pairs)
 
 
 class Site(NamedTuple):

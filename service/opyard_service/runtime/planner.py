@@ -63,7 +63,8 @@ class Planner:
 
     def load(self, work: Work, target: Target) -> tuple[Hashable, Loaded]:
         """The plan, and its key."""
-        key = (work.key, target, self._registry.snapshot.generation, *work.inputs.keys)
+        parts = (work.key, target, self._registry.snapshot.generation, *work.inputs.keys)
+        key = frozenset([parts])  # which remembers its hash, over what may be hundreds of weights
         plans = self._later_plans if work.lengths else self.plans
         if loaded := plans.get(key):
             return key, loaded

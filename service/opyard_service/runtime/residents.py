@@ -6,7 +6,6 @@ import math
 import secrets
 import threading
 import time
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -47,7 +46,8 @@ class Residents:
         self._leases: dict[tuple[Owner, str | int], _Lease] = {}
         self._unnamed = itertools.count()
         self._lock = threading.Lock()
-        self._writers = weakref.WeakValueDictionary[str, threading.Semaphore]()
+        self._being_written: set[str] = set()
+        self._write_ended = threading.Condition()
         self.swaps = 0
         """Goes up before each call's writes, and again after them."""
 
@@ -74,16 +74,19 @@ class Residents:
         return tensor
 
     @contextlib.contextmanager
-    def writing(self, ids: Iterable[str], waiter: Waiter) -> Iterator[None]:
+    def writing(self, ids: Sequence[str], waiter: Waiter) -> Iterator[None]:
         """Calls that write to the same tensor take turns, so that no update is lost."""
-        with self._lock:
-            turns = [self._writers.setdefault(id, threading.Semaphore()) for id in sorted(ids)]
-        with contextlib.ExitStack() as taken:
-            for turn in turns:
-                while not turn.acquire(timeout=LOOK_SECONDS):
-                    waiter.check()
-                taken.callback(turn.release)
+        with self._write_ended:
+            while not self._being_written.isdisjoint(ids):
+                self._write_ended.wait(LOOK_SECONDS)
+                waiter.check()
+            self._being_written.update(ids)
+        try:
             yield
+        finally:
+            with self._write_ended:
+                self._being_written.difference_update(ids)
+                self._write_ended.notify_all()
 
     def swap(self, tensors: Mapping[str, Tensor]) -> None:
         """Give these ids new tensors, all or none. Calls in flight go on with the old ones."""

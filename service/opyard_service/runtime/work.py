@@ -139,7 +139,7 @@ def graph_work(graph: Graph, args: Sequence[Any], inputs: Inputs) -> Work:
     for written in args:
         is_complex = type(written) is dict and "complex" in written
         inputs.add(decode_literal(written) if is_complex else written)
-    inputs.add_residents([node.kwargs["id"] for node in graph.variables])
+    inputs.add_residents(graph.variable_ids)
     return Work(graph.digest, lambda: graph, inputs)
 
 

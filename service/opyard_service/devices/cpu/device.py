@@ -15,6 +15,7 @@ from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.cpu.stages import LAUNCHER, Stages
 from opyard_service.devices.cpu.toolchain import Toolchain
 from opyard_service.devices.device import CompilerReport
+from opyard_service.devices.environment import SPIN_COUNT
 from opyard_service.devices.queue import DeviceQueue, Waiter
 from opyard_service.devices.steps import (
     Seconds,
@@ -51,8 +52,7 @@ class CpuDevice:
         self.pool = HostPool(memory_limit, reclaim=self.quota.reclaim, shared=shares_memory)
         self.toolchain: Toolchain | None = None
         self.no_compiler: str | None = None
-        # By default idle workers spin for milliseconds, on cores that the reply needs.
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("GOMP_SPINCOUNT", SPIN_COUNT)
         try:
             toolchain = Toolchain(compiler, cache, jobs=threads)
             toolchain.load([LAUNCHER])

@@ -18,9 +18,8 @@ from opyard_service.registry.launch import ConstantBuffer, Native
 
 LAUNCHER = resources.files(__package__).joinpath("launcher.c").read_text()
 
-# Nanoseconds of work. A plan needs enough to pay for waking the launch thread and its team.
-_PARALLEL_PLAN = 250_000
-_PARALLEL_STEP = 8_000
+_WAKING_NANOSECONDS = 350_000  # the launch thread and its team, and then the caller's thread
+_PARALLEL_STEP = 8_000  # nanoseconds of work
 
 
 class _NativeCall(NamedTuple):
@@ -46,9 +45,9 @@ class Stages:
         self._plan = plan
         self._pool = pool
         natives = [native for index in indices for native in _natives(plan.steps[index])]
-        self.parallel = sum(each.work for each in natives if each.threads > 1) >= _PARALLEL_PLAN
         self.nanoseconds = sum(each.work / max(each.threads, 1) for each in natives)
         """Roughly, of its native steps."""
+        self.parallel = sum(each.work for each in natives) - self.nanoseconds >= _WAKING_NANOSECONDS
         sources = [LAUNCHER, *(s for each in natives for s in (each.source, each.epilogue) if s)]
         self._libraries = toolchain.load(sources) if toolchain and natives else {}
         self._kept: list[_Kept] = []
