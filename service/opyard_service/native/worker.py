@@ -10,11 +10,13 @@ import array
 import contextlib
 import math
 import os
+import select
 import signal
 import socket
 import struct
 import subprocess
 import sys
+import time
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import BinaryIO, NamedTuple, TypeAlias
@@ -31,6 +33,7 @@ REPLY = struct.Struct("<2q")
 
 _LONGEST_REPLY = 1024
 _START_SECONDS = 120
+_AWAKE_SECONDS = 300e-6
 _SIGNALS = {each.value: each.name for each in signal.Signals}
 _FOREVER = 1e9  # seconds
 _PRIVATE_BYTES = 2**31  # for a C kernel's own heap and stacks
@@ -87,6 +90,8 @@ class Worker:
         except OSError as error:
             raise KernelFailed(f"A kernel's process did not start: {error}") from None
         self.close = weakref.finalize(self, _end, self._process, self._socket)
+        self._poll, self._was_short = select.poll(), False
+        self._poll.register(self._socket, select.POLLIN)
         self._wait_at_most(_START_SECONDS)
         self._reply()
 
@@ -99,7 +104,13 @@ class Worker:
             self._wait_at_most(seconds)
         with contextlib.suppress(ConnectionError):
             self._socket.sendall(request)
-        return self._reply()
+        # A core that goes idle takes longer to wake than a short kernel takes to run.
+        end = time.perf_counter() + _AWAKE_SECONDS * self._was_short
+        while time.perf_counter() < end and not self._poll.poll(0):
+            os.sched_yield()
+        outcome = self._reply()
+        self._was_short = outcome.nanoseconds < _AWAKE_SECONDS * 1e9 / 2
+        return outcome
 
     def _wait_at_most(self, seconds: float) -> None:
         """Python's own timeout would cost a poll before each send and each receive."""
