@@ -15,7 +15,8 @@ INLINE void accumulate(vector sums[ROWS][VECTORS], const real *left, const real 
 #pragma GCC unroll 2
   for (int64_t i = 0; i < depth; i++, left += step, right += across) {
     /* Weights come from far away: a product's are its panels, and a convolution's its rows. */
-    __builtin_prefetch(step == 1 ? (const void *)(right + 32 * across) : left + 128 * step);
+    if (step > 1) __builtin_prefetch(left + 128 * step);
+    else for (int line = 0; line < across * VECTOR_BYTES; line += 64) __builtin_prefetch((const char *)(right + 32 * across) + line);
     for (int r = 0; r < rows; r++)
       for (int v = 0; v < vectors; v++) sums[r][v] += left[r * pitch] * right[v];
   }
