@@ -70,7 +70,7 @@ def _comparison_row(row: Comparison) -> tuple[str, ...]:
     if row.peer in ("a bare socket", "scikit-learn on NumPy"):
         ratio, target = f"{1 / row.speedup:.2f}× its time", f"≤ {1 / row.least_speedup:g}"
     else:
-        ratio, target = f"{row.speedup:.2f}× its speed", f"≥ {row.least_speedup:g}"
+        ratio, target = f"{row.speedup:.2f}× its speed", f"≥ {row.least_speedup:.3g}"
     times = (_spread(row.ours), _spread(row.theirs), _digits(1e3 * row.ours.first))
     return (row.workload, row.peer, *times, ratio, _verdict(target, row.met))
 
