@@ -5,6 +5,22 @@ typedef struct {
   int64_t height, span; /* the rows and columns that one task sums */
 } Table;
 
+enum { BLOCK = 256 }; /* rows; a long sum stays accurate because each block starts from zero */
+
+static void add_block(double *restrict sums, const stored *row, int64_t rows, int64_t width, const Table *t) {
+  double block[width];
+  for (int64_t j = 0; j < width; j++) block[j] = 0;
+  for (int64_t i = 0; i < rows; i++, row += t->row_stride) {
+    if (t->column_stride == 1) {
+#pragma omp simd
+      for (int64_t j = 0; j < width; j++) block[j] += row[j];
+    } else {
+      for (int64_t j = 0; j < width; j++) block[j] += row[j * t->column_stride];
+    }
+  }
+  for (int64_t j = 0; j < width; j++) sums[j] += block[j];
+}
+
 /* The scratch holds a row of sums for each band of `height` rows. */
 int kernel(char *const *data, const int64_t *params, int threads) {
   const Table t = *(const Table *)params;
@@ -16,15 +32,9 @@ int kernel(char *const *data, const int64_t *params, int threads) {
     const int64_t width = least(t.span, t.columns - first);
     double *restrict sums = partial + band * t.columns + first;
     for (int64_t j = 0; j < width; j++) sums[j] = 0;
-    for (int64_t i = band * t.height; i < least((band + 1) * t.height, t.rows); i++) {
-      const stored *row = (const stored *)data[0] + i * t.row_stride + first * t.column_stride;
-      if (t.column_stride == 1) {
-#pragma omp simd
-        for (int64_t j = 0; j < width; j++) sums[j] += row[j];
-      } else {
-        for (int64_t j = 0; j < width; j++) sums[j] += row[j * t.column_stride];
-      }
-    }
+    const stored *corner = (const stored *)data[0] + first * t.column_stride;
+    for (int64_t top = band * t.height, end = least(top + t.height, t.rows); top < end; top += BLOCK)
+      add_block(sums, corner + top * t.row_stride, least(BLOCK, end - top), width, &t);
   }
   for (int64_t band = 1; band < bands; band++)
     for (int64_t j = 0; j < t.columns; j++) partial[j] += partial[band * t.columns + j];
