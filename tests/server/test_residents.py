@@ -1,15 +1,19 @@
 """Resident memory: leases, the quota, shared storage and repeated requests."""
 
 import gc
+import queue
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import opyard
+from opyard_service.devices.queue import Waiter
 from opyard_service.registry.declarations import Library
+from opyard_service.runtime.residents import Residents
 from server.doors import array_of, eventually, memory, open_door, refused, run
 from support.servers import server_thread
 
@@ -201,3 +205,17 @@ def test_a_failed_request_may_be_repeated(stream):
         put(stream, [1], request_id="again")
     free(stream, filler)
     assert {put(stream, [1], request_id="again")["id"]} == ids(stream)
+
+
+def test_a_writer_of_two_arrays_is_not_passed_by_later_writers_of_one():
+    residents, order, waiting = Residents(60), [], queue.SimpleQueue()
+
+    def write(ids):
+        with residents.writing(ids, Waiter(has_left=lambda: waiting.put(ids))):
+            order.append(ids)
+
+    with ThreadPoolExecutor(2) as threads, residents.writing(["a"], Waiter()):
+        for ids in (["a", "b"], ["b"]):
+            threads.submit(write, ids)
+            assert ids in (waiting.get(timeout=10) for _ in range(20))
+    assert order == [["a", "b"], ["b"]]

@@ -46,7 +46,8 @@ class Residents:
         self._leases: dict[tuple[Owner, str | int], _Lease] = {}
         self._unnamed = itertools.count()
         self._lock = threading.Lock()
-        self._being_written: set[str] = set()
+        self._writers: dict[object, set[str]] = {}
+        """The ids that each call writes to, or waits to, in the order of their arrival."""
         self._write_ended = threading.Condition()
         self.swaps = 0
         """Goes up before each call's writes, and again after them."""
@@ -76,16 +77,18 @@ class Residents:
     @contextlib.contextmanager
     def writing(self, ids: Sequence[str], waiter: Waiter) -> Iterator[None]:
         """Calls that write to the same tensor take turns, so that no update is lost."""
-        with self._write_ended:
-            while not self._being_written.isdisjoint(ids):
-                self._write_ended.wait(LOOK_SECONDS)
-                waiter.check()
-            self._being_written.update(ids)
+        place = object()
         try:
+            with self._write_ended:
+                ahead = [at for at, theirs in self._writers.items() if not theirs.isdisjoint(ids)]
+                self._writers[place] = set(ids)
+                while any(at in self._writers for at in ahead):
+                    self._write_ended.wait(LOOK_SECONDS)
+                    waiter.check()
             yield
         finally:
             with self._write_ended:
-                self._being_written.difference_update(ids)
+                self._writers.pop(place, None)
                 self._write_ended.notify_all()
 
     def swap(self, tensors: Mapping[str, Tensor]) -> None:
