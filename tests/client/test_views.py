@@ -187,3 +187,69 @@ def test_a_traced_integer_takes_a_view_as_an_integer_does(yard):
     x = np.array([[1.0, 0, 0], [7, 0, 0], [3, 0, 0]])
     for actual, expected in zip(yard.using(fuse=False).jit(function)(x), function(x), strict=True):
         np.testing.assert_array_equal(actual, expected)
+
+
+def through_a_scalar_index(x, k):
+    x[x[:, 0].argmax()][1] = 99
+    row = x[k + 0]
+    row *= 2
+    x[0] += 1
+    return x, row
+
+
+def through_an_array_index(x, k):
+    x[k][0] = 100
+    return x, k
+
+
+def with_lists_and_numbers(x, k):
+    wide, small = x.astype("uint64"), x.astype("int8")
+    wide[0] = [0xCBF29CE484222325, 2**64 - 1, 1]
+    x[0] = [2**53 + 1, 1.0, 2]
+    small[0], small[small > 6] = 2.7, -0.5
+    return x, wide, small
+
+
+def through_copies_of_no_axes(x, k):
+    xp = k.__array_namespace__()
+    copies = xp.astype(k, xp.float32), xp.reshape(k, (), copy=True)
+    for each in copies:
+        each += 1
+    return copies
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        through_a_scalar_index,
+        through_an_array_index,
+        with_lists_and_numbers,
+        through_copies_of_no_axes,
+    ],
+)
+def test_a_write_is_numpys_both_eagerly_and_traced(unfused, write):
+    def arguments():
+        return np.arange(9).reshape(3, 3), np.array(1)
+
+    for attempt in (write, unfused.jit(write)):
+        results = attempt(*map(unfused.put, arguments()))
+        for ours, theirs in zip(results, write(*arguments()), strict=True):
+            np.testing.assert_array_equal(ours.numpy(), theirs, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("write", "error"),
+    [
+        (lambda x: x.__setitem__(0, [-1, 2, 3]), OverflowError),
+        (lambda x: x.__setitem__(0, [np.nan, 2, 3]), ValueError),
+        (lambda x: x.astype(float).fill(1j), TypeError),
+        (lambda x: x.__imatmul__(x[0]), ValueError),
+        (lambda x: x.__imatmul__(x[:, :1]), ValueError),
+        (lambda x: np.add.reduce(x[0], out=x[1]), ValueError),
+    ],
+)
+def test_a_write_that_numpy_refuses_is_refused(unfused, write, error):
+    x = np.ones((3, 3), np.uint8)
+    for attempt, array in (write, x), (write, unfused.put(x)), (unfused.jit(write), unfused.put(x)):
+        with pytest.raises(error):
+            attempt(array)

@@ -130,16 +130,16 @@ def test_a_diagonal_that_is_an_argument_sees_a_write_to_another(plain):
 
 
 def test_a_view_stays_where_it_is_when_its_index_is_written_to(plain):
-    @plain.jit
-    def row_before(x, at):
-        row = x[at]
+    def rows_before(x, at):
+        view, copy = x[at.sum()], x[at]
         at += 1
         x += 10
-        return row
+        return view, copy
 
     x, at = plain.put(X), plain.put(np.array(0))
     rest_of_rows = x[at:]
-    np.testing.assert_array_equal(row_before(x, at), X[0] + 10)
+    found = [each.numpy() for each in plain.jit(rows_before)(x, at)]
+    np.testing.assert_array_equal(found, rows_before(X.copy(), np.array(0)))
     np.testing.assert_array_equal(rest_of_rows, X + 10)
 
 

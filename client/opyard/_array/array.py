@@ -14,7 +14,8 @@ from opyard._array.symbol import (
     Symbol,
     Tracer,
     apply,
-    is_view,
+    is_number,
+    is_scalar,
     lineage,
     spec_of,
     value_of,
@@ -23,7 +24,7 @@ from opyard._array.symbol import (
     xp,
 )
 from opyard._array.ufuncs import call_ufunc, store
-from opyard._dtypes import PYTHON_NUMBERS, DType, NDArray
+from opyard._dtypes import DType, NDArray
 from opyard._errors import InvalidType, InvalidValue
 from opyard._spec import Shape
 
@@ -37,7 +38,7 @@ def _operator(op: str, *, reflected: bool = False) -> Callable[..., Any]:
         operands = (*others, self) if reflected else (self, *others)
         result = apply(op, *operands)
         # Python's operators on Python numbers give a Python number, which widens nothing.
-        if all(isinstance(each, Number) or type(each) in PYTHON_NUMBERS for each in operands):
+        if all(map(is_number, operands)):
             weak = xp.as_weak(result)
             return Number(weak._backend, weak._value)
         return result
@@ -47,10 +48,9 @@ def _operator(op: str, *, reflected: bool = False) -> Callable[..., Any]:
 
 def _in_place(op: str) -> Callable[..., Any]:
     def method(self: "Array", other: Any) -> Any:
-        # Where we have a 0-d result, NumPy has a scalar, and `+=` on a scalar makes a new one.
-        is_array = self._is_variable or self._backend is not (RECORDING.get() or self._backend)
-        if not is_array and self._read_only is None and self.ndim == 0 and not is_view(self):
-            return NotImplemented
+        is_captured = self._backend is not (RECORDING.get() or self._backend)
+        if not is_captured and is_scalar(self):
+            return NotImplemented  # so `+=` makes a new one
         with writing(self):
             return store(apply(op, self, other), self, op)
 
@@ -321,6 +321,7 @@ class Number(Array):
     """A Python float that a traced function gets at run time."""
 
     __slots__ = ()
+    _is_number = True
 
 
 class _MissingMethod(InvalidType, AttributeError):

@@ -14,6 +14,7 @@ from opyard._array.symbol import (
     Tracer,
     View,
     as_array,
+    is_scalar,
     link,
     spec_of,
     value_of,
@@ -21,8 +22,8 @@ from opyard._array.symbol import (
     writing,
     xp,
 )
-from opyard._dtypes import BOOL, INT64, NDArray
-from opyard._errors import InvalidIndex
+from opyard._dtypes import BOOL, INT64, NDArray, kind_of
+from opyard._errors import NUMPY_ERRORS, InvalidIndex, from_numpy
 from opyard._spec import Shape, lengths_of
 
 _EVERYTHING = slice(None)
@@ -36,7 +37,7 @@ def get_item(x: Any, key: Any) -> Any:
     if not any(map(_is_array, items)):
         return xp.slice(x, items)
     result = _taken(x, items)
-    if RECORDING.get() is not None and _are_integers(items):
+    if _takes_a_view(x, items):
         # The index may be written to later, which must not move the view.
         fixed = tuple(xp.copy(item) if _is_array(item) else item for item in items)
         link(result, View(x, _taken, Lens(_view_at_integers, _put_at), (fixed,), {}, None))
@@ -45,13 +46,27 @@ def get_item(x: Any, key: Any) -> Any:
 
 def set_item(x: Any, key: Any, value: Any) -> None:
     with writing(x):
-        items = _items(key)
+        items, value = _items(key), _assignable(x, value)
         if not any(map(_is_array, items)):
             write(x, xp.update_slice(x, value, items))
         elif len(items) == 1 and _is_mask(items[0]):
             write(x, _put_where(x, items[0], value))
         else:
             write(x, _put_at(xp, x, value, None, items))
+
+
+def _assignable(x: Any, value: Any) -> Any:
+    """As NumPy converts Python's own values: straight to the dtype of `x`, or with an error."""
+    is_inexact = type(value) in (float, complex)
+    if not (is_inexact or isinstance(value, list | tuple | range)) or not _has_spec(x):
+        return value
+    if is_inexact and kind_of(x.dtype) in ("fc" if type(value) is float else "c"):
+        return value
+    try:
+        array = np.asarray(value, x.dtype)
+    except NUMPY_ERRORS as error:
+        raise from_numpy(error) from None
+    return array.item() if is_inexact else array
 
 
 def _offset_of_element(x: Any, items: tuple[Any, ...]) -> int | None:
@@ -112,10 +127,15 @@ def _bound(bound: Any) -> Any:
     return operator.index(bound) if _is_array(bound) and not is_traced else bound
 
 
-def _are_integers(items: tuple[Any, ...]) -> bool:
-    """A traced index of no axes stands for an integer, with which NumPy takes a view."""
-    arrays = filter(_has_spec, filter(_is_array, items))
-    return not any(isinstance(item, np.ndarray) or item.ndim or _is_mask(item) for item in arrays)
+def _takes_a_view(x: Any, items: tuple[Any, ...]) -> bool:
+    """A result of no axes is to NumPy an integer, with which it takes a view or an element."""
+    arrays = [item for item in items if _is_array(item)]
+    if any(isinstance(item, np.ndarray) or _is_mask(item) for item in arrays):
+        return False
+    if not _has_spec(x):
+        return True  # it may, and so a write is refused
+    is_element = len(items) == x.ndim and all(_is_array(i) or isinstance(i, int) for i in items)
+    return all(map(is_scalar, arrays)) and not is_element
 
 
 def _view_at_integers(x: NDArray, items: tuple[Any, ...]) -> Any:

@@ -15,7 +15,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from opyard._array.lenses import LENSES, ONE_WAY, Lens
-from opyard._dtypes import NDArray, Promotable
+from opyard._dtypes import PYTHON_NUMBERS, NDArray, Promotable
 from opyard._errors import InvalidType, InvalidValue, Timeout
 from opyard._spec import Spec, promotable
 
@@ -100,6 +100,7 @@ class Symbol:
         "_value",
         "_view",
     )
+    _is_number = False
 
     def __init__(
         self,
@@ -121,7 +122,20 @@ class Symbol:
 
 def as_array(value: Any) -> Any:
     """Like `np.asarray`, but an `Array` stays as it is."""
-    return value if isinstance(value, Symbol) else np.asarray(value)
+    if not isinstance(value, Symbol):
+        return np.asarray(value)
+    return xp.copy(value) if value._is_number else value
+
+
+def is_number(value: Any) -> bool:
+    """A Python number, or what stands for one in a trace."""
+    return type(value) in PYTHON_NUMBERS or (isinstance(value, Symbol) and value._is_number)
+
+
+def is_scalar(symbol: Symbol) -> bool:
+    """Where we have a result of no axes, NumPy has a scalar."""
+    is_result = not symbol._is_variable and symbol._read_only is None
+    return is_result and spec_of(symbol).ndim == 0 and not is_view(symbol)
 
 
 def value_of(symbol: Symbol) -> Any:

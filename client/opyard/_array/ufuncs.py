@@ -11,7 +11,7 @@ from opyard._array.namespace.products import vecdot
 from opyard._array.symbol import Symbol, as_array, promotable_of, spec_of, write, writing, xp
 from opyard._dtypes import FLOAT16, FLOAT32, DType, as_dtype, name_of, resolve, result_type, widened
 from opyard._errors import InvalidType, InvalidValue, from_numpy
-from opyard._spec import OpenSpec
+from opyard._spec import OpenSpec, lengths_of
 
 _SAME_NAME = """
     add subtract multiply divide floor_divide remainder negative positive sign signbit copysign
@@ -46,8 +46,8 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "rad2deg": lambda x: _as_float(x) * (180 / math.pi),
     "vecdot": vecdot,
     "divmod": lambda a, b: (xp.floor_divide(a, b), xp.remainder(a, b)),
-    "fmax": lambda a, b: xp.where(xp.isnan(a), b, xp.where(xp.isnan(b), a, xp.maximum(a, b))),
-    "fmin": lambda a, b: xp.where(xp.isnan(a), b, xp.where(xp.isnan(b), a, xp.minimum(a, b))),
+    "fmax": lambda a, b: xp.where(np.isnan(a), b, xp.where(np.isnan(b), a, xp.maximum(a, b))),
+    "fmin": lambda a, b: xp.where(np.isnan(a), b, xp.where(np.isnan(b), a, xp.minimum(a, b))),
 }
 _UFUNCS |= {"radians": _UFUNCS["deg2rad"], "degrees": _UFUNCS["rad2deg"]}
 _REDUCTIONS = {
@@ -58,6 +58,7 @@ _REDUCTIONS = {
     "logical_and": "all",
     "logical_or": "any",
 }
+_NEVER_BROADCAST = {"matmul", "vecdot", *_REDUCTIONS.values()}
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], **kwargs: Any) -> Any:
@@ -74,7 +75,7 @@ def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], out: Any, **kwa
     where = kwargs.pop("where", True) if method == "__call__" and out is not None else True
     if method == "reduce" and name in _REDUCTIONS:
         options = {key: value for key, value in kwargs.items() if key != "dtype" or value}
-        result = xp[_REDUCTIONS[name]](*inputs, **{"axis": 0, **options})
+        result = xp[name := _REDUCTIONS[name]](*inputs, **{"axis": 0, **options})
     elif method not in ("__call__", "outer") or name not in _UFUNCS:
         spelled = name if method == "__call__" else f"{name}.{method}"
         raise InvalidType(f"The ufunc {spelled} is not supported on an opyard.Array.")
@@ -123,7 +124,8 @@ def store(result: Symbol, out: Any, name: str, where: Any = True) -> Any:
             f"The {name_of(source.dtype)} result of {name} cannot be written to "
             f"{name_of(target.dtype)}. Cast it with astype."
         )
-    if source.ndim > target.ndim:
+    is_misshapen = name in _NEVER_BROADCAST and lengths_of(source) != lengths_of(target)
+    if source.ndim > target.ndim or is_misshapen:
         raise InvalidValue(f"The result of {name}, {source}, does not fit in {target}.")
     if isinstance(target, OpenSpec):  # the lengths are compared once they are known
         result = xp.update_slice(out, result, ())

@@ -33,10 +33,7 @@ def table_indices_and_values(call: Call) -> list[DType]:
 
 def _require_integers(indices: Spec) -> None:
     if kind_of(indices.dtype) == "b":
-        raise InvalidType(
-            "An Array of bools cannot select elements, since the result's shape would depend on "
-            "its data. Use np.where."
-        )
+        raise InvalidType("Indices are integers, not bools. For a mask, use nonzero or np.where.")
     if kind_of(indices.dtype) not in "iu":
         raise InvalidIndex(f"Indices must be integers, not {indices}.")
 

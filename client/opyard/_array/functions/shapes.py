@@ -113,7 +113,7 @@ FUNCTIONS.update(
     {
         np.shape: lambda a: a.shape,
         np.ndim: lambda a: a.ndim,
-        np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
+        np.size: lambda a, axis=None: np.size(np.broadcast_to(False, a.shape), axis),
         np.ravel: lambda a: with_lens(xp.reshape(a, -1), RAVEL),
         np.transpose: lambda a, axes=None: xp.permute_dims(a, axes),
         np.matrix_transpose: lambda x: xp.matrix_transpose(x),

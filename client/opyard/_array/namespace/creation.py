@@ -167,6 +167,8 @@ def linspace(
     """`num` evenly spaced numbers from `start` to `stop`, computed in double precision."""
     if operator.index(num) < 0:
         raise InvalidValue(f"num must not be negative, and is {num}.")
+    if np.ndim(start) or np.ndim(stop):
+        raise InvalidValue("The start and the stop of linspace are numbers, or arrays of no axes.")
     wide, steps = result_type(start, stop, FLOAT64), max(num - bool(endpoint), 1)
     start, stop = (x.astype(wide) if hasattr(x, "astype") else x * 1.0 for x in (start, stop))
     values = arange(namespace, num, dtype=wide, device=device) * ((stop - start) / steps) + start

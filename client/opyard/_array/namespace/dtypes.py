@@ -6,7 +6,7 @@ import numpy as np
 
 from opyard import _dtypes
 from opyard._array.namespace.tables import MAIN
-from opyard._array.symbol import RECORDING, promotable_of, xp
+from opyard._array.symbol import RECORDING, copied_from, promotable_of, xp
 from opyard._dtypes import DType, as_dtype, kind_of, name_of
 from opyard._errors import InvalidType, InvalidValue
 
@@ -61,7 +61,7 @@ def converted(x: Any, dtype: Any, device: str | None, *, copy: bool | None) -> A
 @MAIN.function
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Any:
     """Cast `x`. With `copy=False`, it is given back if nothing needs to change."""
-    return converted(x, as_dtype(dtype), device, copy=copy or None)
+    return copied_from(x, converted(x, as_dtype(dtype), device, copy=copy or None))
 
 
 @MAIN.function

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opyard._array.namespace.tables import MAIN
-from opyard._array.symbol import Symbol, as_array, is_view, xp
+from opyard._array.symbol import Symbol, as_array, as_variable, is_view, xp
 from opyard._dtypes import INT64, kind_of
 from opyard._errors import InvalidType, InvalidValue
 from opyard._spec import Shape
@@ -20,7 +20,7 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Any:
     result = xp.reshape(x, shape)
     if copy is False and not is_view(result):
         raise InvalidValue(f"The shape {shape} needs a copy here, which copy=False forbids.")
-    return xp.copy(result) if copy else result
+    return as_variable(xp.copy(result)) if copy else result
 
 
 @MAIN.function

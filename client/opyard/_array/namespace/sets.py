@@ -6,8 +6,8 @@ import numpy as np
 
 from opyard._array.namespace.dtypes import result_type
 from opyard._array.namespace.tables import MAIN
-from opyard._array.symbol import as_array, xp
-from opyard._dtypes import PYTHON_NUMBERS, kind_of
+from opyard._array.symbol import as_array, is_number, xp
+from opyard._dtypes import kind_of
 
 
 class UniqueAll(NamedTuple):
@@ -56,9 +56,9 @@ def unique_values(x: Any, /) -> Any:
 @MAIN.function
 def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Any:
     """Whether each element of `x1` is among those of `x2`."""
-    if type(x2) in PYTHON_NUMBERS:
+    if is_number(x2):
         found = xp.equal(x1, x2)
-    elif type(x1) in PYTHON_NUMBERS:
+    elif is_number(x1):
         found = xp.any(xp.equal(x1, x2))
     else:
         found = _among(as_array(x1), np.ravel(x2))
