@@ -134,8 +134,9 @@ def _takes_a_view(x: Any, items: tuple[Any, ...]) -> bool:
         return False
     if not _has_spec(x):
         return True  # it may, and so a write is refused
-    is_element = len(items) == x.ndim and all(_is_array(i) or isinstance(i, int) for i in items)
-    return all(map(is_scalar, arrays)) and not is_element
+    if not all(map(is_scalar, arrays)):
+        return False
+    return len(items) != x.ndim or not all(_is_array(i) or isinstance(i, int) for i in items)
 
 
 def _view_at_integers(x: NDArray, items: tuple[Any, ...]) -> Any:
