@@ -210,6 +210,10 @@ def with_lists_and_numbers(x, k):
     return x, wide, small
 
 
+def into_a_batch_of_products(x, k):
+    return (np.matmul(x, x, out=np.stack([x, x])),)
+
+
 def through_copies_of_no_axes(x, k):
     xp = k.__array_namespace__()
     copies = xp.astype(k, xp.float32), xp.reshape(k, (), copy=True)
@@ -225,6 +229,7 @@ def through_copies_of_no_axes(x, k):
         through_an_array_index,
         with_lists_and_numbers,
         through_copies_of_no_axes,
+        into_a_batch_of_products,
     ],
 )
 def test_a_write_is_numpys_both_eagerly_and_traced(unfused, write):
@@ -245,6 +250,7 @@ def test_a_write_is_numpys_both_eagerly_and_traced(unfused, write):
         (lambda x: x.astype(float).fill(1j), TypeError),
         (lambda x: x.__imatmul__(x[0]), ValueError),
         (lambda x: x.__imatmul__(x[:, :1]), ValueError),
+        (lambda x: np.matmul(x, x[:, :1], out=x), ValueError),
         (lambda x: np.add.reduce(x[0], out=x[1]), ValueError),
     ],
 )

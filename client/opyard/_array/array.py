@@ -52,7 +52,7 @@ def _in_place(op: str) -> Callable[..., Any]:
         if not is_captured and is_scalar(self):
             return NotImplemented  # so `+=` makes a new one
         with writing(self):
-            return store(apply(op, self, other), self, op)
+            return store(apply(op, self, other), self, op, fixed_axes=None if op == "matmul" else 0)
 
     return method
 

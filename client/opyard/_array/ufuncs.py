@@ -58,7 +58,6 @@ _REDUCTIONS = {
     "logical_and": "all",
     "logical_or": "any",
 }
-_NEVER_BROADCAST = {"matmul", "vecdot", *_REDUCTIONS.values()}
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], **kwargs: Any) -> Any:
@@ -75,7 +74,7 @@ def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], out: Any, **kwa
     where = kwargs.pop("where", True) if method == "__call__" and out is not None else True
     if method == "reduce" and name in _REDUCTIONS:
         options = {key: value for key, value in kwargs.items() if key != "dtype" or value}
-        result = xp[name := _REDUCTIONS[name]](*inputs, **{"axis": 0, **options})
+        result = xp[_REDUCTIONS[name]](*inputs, **{"axis": 0, **options})
     elif method not in ("__call__", "outer") or name not in _UFUNCS:
         spelled = name if method == "__call__" else f"{name}.{method}"
         raise InvalidType(f"The ufunc {spelled} is not supported on an opyard.Array.")
@@ -89,7 +88,10 @@ def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], out: Any, **kwa
         if (dtype := kwargs.get("dtype")) is not None:
             operands = _cast_to_give(as_dtype(dtype), ufunc, operands)
         result = _UFUNCS[name](*operands)
-    return result if out is None else store(result, out, name, where)
+    if out is None:
+        return result
+    core_axes = sum(np.ndim(each) > 1 for each in inputs) if name == "matmul" else 0
+    return store(result, out, name, where, fixed_axes=None if method == "reduce" else core_axes)
 
 
 def _cast_to_give(result: DType, ufunc: np.ufunc, operands: list[Any]) -> list[Any]:
@@ -110,8 +112,9 @@ def _cast_to_give(result: DType, ufunc: np.ufunc, operands: list[Any]) -> list[A
     ]
 
 
-def store(result: Symbol, out: Any, name: str, where: Any = True) -> Any:
-    """Write a result to `out`, under NumPy's rules for `out=` and `+=`."""
+def store(result: Symbol, out: Any, name: str, where: Any = True, *, fixed_axes: int | None) -> Any:
+    """Write a result to `out`, under NumPy's rules for `out=` and `+=`. Its last `fixed_axes` do
+    not broadcast, and with None no axis does."""
     if not isinstance(out, Symbol):
         raise InvalidType(
             f"The result of {name} on an opyard.Array cannot be written to a NumPy array. "
@@ -124,8 +127,8 @@ def store(result: Symbol, out: Any, name: str, where: Any = True) -> Any:
             f"The {name_of(source.dtype)} result of {name} cannot be written to "
             f"{name_of(target.dtype)}. Cast it with astype."
         )
-    is_misshapen = name in _NEVER_BROADCAST and lengths_of(source) != lengths_of(target)
-    if source.ndim > target.ndim or is_misshapen:
+    ours, theirs = (lengths_of(each)[::-1][:fixed_axes] for each in (source, target))
+    if source.ndim > target.ndim or ours != theirs:
         raise InvalidValue(f"The result of {name}, {source}, does not fit in {target}.")
     if isinstance(target, OpenSpec):  # the lengths are compared once they are known
         result = xp.update_slice(out, result, ())
