@@ -17,7 +17,7 @@ HELD = """
 #include <stdint.h>
 #include <string.h>
 #include <unistd.h>
-int kernel(char *const *data, const int64_t *params, int threads) {
+int kernel(char *const *data, const int64_t *params, void *crew) {
   volatile int *gate = (volatile int *)params[0];
   while (!*gate) usleep(1000);
   memcpy(data[1], data[0], params[1]);

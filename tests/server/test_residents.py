@@ -13,7 +13,9 @@ from numpy.testing import assert_array_equal
 import opyard
 from opyard_service.devices.queue import Waiter
 from opyard_service.registry.declarations import Library
+from opyard_service.runtime.replays import Replays
 from opyard_service.runtime.residents import Residents
+from opyard_service.runtime.writes import Writes
 from server.doors import array_of, eventually, memory, open_door, refused, run
 from support.servers import server_thread
 
@@ -208,13 +210,13 @@ def test_a_failed_request_may_be_repeated(stream):
 
 
 def test_a_writer_of_two_arrays_is_not_passed_by_later_writers_of_one():
-    residents, order, waiting = Residents(60), [], queue.SimpleQueue()
+    writes, order, waiting = Writes(Residents(60), Replays()), [], queue.SimpleQueue()
 
     def write(ids):
-        with residents.writing(ids, Waiter(has_left=lambda: waiting.put(ids))):
+        with writes.turn(ids, Waiter(has_left=lambda: waiting.put(ids))):
             order.append(ids)
 
-    with ThreadPoolExecutor(2) as threads, residents.writing(["a"], Waiter()):
+    with ThreadPoolExecutor(2) as threads, writes.turn(["a"], Waiter()):
         for ids in (["a", "b"], ["b"]):
             threads.submit(write, ids)
             assert ids in (waiting.get(timeout=10) for _ in range(20))

@@ -236,16 +236,17 @@ def writing(symbol: Symbol) -> contextlib.AbstractContextManager[bool]:
 @contextlib.contextmanager
 def writing_all(roots: Sequence[Symbol], timeout: float | None) -> Iterator[None]:
     """For a call that writes on the server. It may have done so even if it timed out."""
-    with contextlib.ExitStack() as stack:
-        for turn in sorted((root._family.turn for root in roots), key=id):
-            if not turn.acquire(timeout=timeout or -1):
+    held: list[_Family] = []
+    try:
+        for family in sorted([root._family for root in roots], key=id):
+            if not family.turn.acquire(True, timeout or -1):
                 raise Timeout(f"Another thread was writing to the array for {timeout:g} s.")
-            stack.callback(turn.release)
-        try:
-            yield
-        finally:
-            for root in roots:
-                root._family.writes += 1
+            held.append(family)
+        yield
+    finally:
+        for family in held:
+            family.writes += 1
+            family.turn.release()
 
 
 def write(symbol: Symbol, new: Symbol) -> None:

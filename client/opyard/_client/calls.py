@@ -137,7 +137,7 @@ class Caller:
     ) -> tuple[str, list[Any]]:
         """The version of the op that ran, if this is not a graph, and the outputs."""
         profiles = self.profiles.open
-        if keep or profiles or self.options:
+        if keep or writes or profiles or self.options:
             body["options"] = {"wait": False, **self.options, "keep": keep}
             if profiles:
                 body["options"]["profile"] = True

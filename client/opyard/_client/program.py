@@ -64,6 +64,7 @@ class Program:
             trace.write_back(variables[at], given[at]._value)
         for resident, (_, value) in trace.written.items():
             trace.write_back(trace.captured[resident], value)
+        self._captured_targets = [root for root, _ in trace.written.values()]
         self.writes = bool(self._written or trace.written)
         self._sent: tuple[str, frozenset[str]] | None = None
 
@@ -95,16 +96,16 @@ class Program:
 
     def targets(self, leaves: Sequence[Any]) -> list[Symbol]:
         """The arrays that a call's writes end in."""
-        captured = (root for root, _ in self._trace.written.values())
-        given = (leaves[at] for at in self._written if isinstance(leaves[at], Array))
-        return [*map(writable_root, given), *captured]
+        given = [leaves[at] for at in self._written if isinstance(leaves[at], Array)]
+        return [*map(writable_root, given), *self._captured_targets]
 
     def captures(self, root: Symbol) -> bool:
         return resident_of(root) in self._trace.captured
 
     def entangled(self, leaves: Sequence[Any]) -> list[int]:
         """The inputs that share memory with a write in a way that this trace did not see."""
-        arrays = (at for at in self.input_leaves if isinstance(leaves[at], Array))
+        if not (arrays := [at for at in self.input_leaves if isinstance(leaves[at], Array)]):
+            return []
         roots = {at: lineage(leaves[at])[0] for at in arrays}
         uses = collections.Counter([*map(resident_of, roots.values()), *self._trace.captured])
         written = set(map(resident_of, self.targets(leaves)))

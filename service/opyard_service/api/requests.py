@@ -104,7 +104,7 @@ class Options(Message):
     )
     keep: bool = Field(default=False, description="The results stay resident.")
     wait: bool = Field(
-        default=True, description="With keep, false allows a reply before the kernels have run."
+        default=True, description="False allows a reply before resident results are computed."
     )
     profile: bool = Field(default=False, description="The reply lists its steps, with their times.")
     suppose: bool = Field(default=False, description="Explain may plan for a GPU that is absent.")

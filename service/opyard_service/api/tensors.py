@@ -30,7 +30,7 @@ def host_array(context: Context, written: Any) -> NDArray:
     """The data of a tensor that came with the request, or that is resident."""
     if not isinstance(given := given_tensor(context, written), TensorId):
         return given
-    tensor = context.engine.find(context.caller.owner, "cpu", given.id)
+    (tensor,) = context.engine.find(context.caller.owner, "cpu", [given.id])
     return context.engine.download(tensor, Waiter(None, context.has_left))
 
 
@@ -60,7 +60,7 @@ def put_tensor(context: Context, upload: TensorUpload) -> Reply:
     if not isinstance(given, TensorId):
         tensor = engine.hardware.choose(upload.device, set()).upload(given)
     else:
-        tensor = engine.find(context.caller.owner, upload.device, given.id)
+        (tensor,) = engine.find(context.caller.owner, upload.device, [given.id])
         if "." not in given.id:
             tensor = engine.copy(tensor, upload.device, Waiter(None, context.has_left))
     return kept(context, upload, [tensor])[0]

@@ -22,8 +22,6 @@ UNARY(VECTOR, asin) UNARY(VECTOR, acos) UNARY(VECTOR, atan)
 UNARY(VECTOR, sinh) UNARY(VECTOR, cosh) UNARY(VECTOR, tanh)
 UNARY(VECTOR, asinh) UNARY(VECTOR, acosh) UNARY(VECTOR, atanh)
 
-int omp_get_thread_num(void);
-
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 

@@ -2,14 +2,16 @@
 
 INLINE int run_task(char *const *data, const Geometry *g, int64_t task, char *scratch);
 
-int kernel(char *const *data, const int64_t *params, int threads) {
+static int run_grain(char *const *data, const int64_t *params, int64_t grain, int thread) {
   const Geometry *g = (const Geometry *)params;
+  char *scratch = data[SCRATCH] + thread * g->scratch_bytes;
   int fault = 0;
-#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(max : fault)
-  for (int64_t first = 0; first < g->tasks; first += g->grain) {
-    char *scratch = data[SCRATCH] + omp_get_thread_num() * g->scratch_bytes;
-    for (int64_t task = first; task < least(first + g->grain, g->tasks); task++)
-      fault = most(fault, run_task(data, g, task, scratch));
-  }
+  for (int64_t task = grain * g->grain; task < least((grain + 1) * g->grain, g->tasks); task++)
+    fault = most(fault, run_task(data, g, task, scratch));
   return fault;
+}
+
+int kernel(char *const *data, const int64_t *params, Crew *crew) {
+  const Geometry *g = (const Geometry *)params;
+  return crew->share(crew, run_grain, data, params, (g->tasks + g->grain - 1) / g->grain);
 }

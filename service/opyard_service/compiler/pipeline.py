@@ -70,7 +70,10 @@ def compile_graph(
     arguments = [*arguments, *stored]
     keep = len(program.outputs) > 1 if program.measures else target.keep or bool(program.writes)
     plan = compile_lowered(Lowered(program, selector, target.fuse), arguments, keep=keep)
-    return replace(plan, weights=weights, writes=program.writes, measures=program.measures)
+    sent = len(program.results) if program.writes and not target.keep else 0
+    return replace(
+        plan, weights=weights, writes=program.writes, sent=sent, measures=program.measures
+    )
 
 
 def _is_one_small_call(graph: Graph, snapshot: Snapshot) -> bool:

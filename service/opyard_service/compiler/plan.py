@@ -80,6 +80,8 @@ class Plan:
     """Its last arguments."""
     writes: Sequence[int] = ()
     """The arguments whose new values are the last outputs. Such a plan keeps all its outputs."""
+    sent: int = 0
+    """How many of its first outputs go with the reply, although it keeps them as it writes."""
     measures: bool = False
     """It is a segment, whose first output is a length. If there are others, it keeps them all."""
 

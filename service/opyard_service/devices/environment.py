@@ -2,9 +2,6 @@
 
 import os
 
-SPIN_COUNT = "3000"
-"""For GOMP_SPINCOUNT. By default idle workers spin for milliseconds, on cores a reply needs."""
-
 _SECRET = ("OPYARD_", "PGPASSWORD")
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sized
 from typing import Generic, TypeVar
 
 from opyard._errors import LimitExceeded
-from opyard_service.codegen.geometry import round_up
 
 Block = TypeVar("Block", bound=Sized)
 
@@ -56,11 +55,12 @@ class Pool(Generic[Block]):
         self._shrink(before=time.monotonic() - _IDLE_SECONDS)
 
     def take(self, nbytes: int) -> Block:
-        self.require(nbytes)
-        if self.used + nbytes > self.limit:
-            self._reclaim()
+        if self._live + nbytes > self.limit:
+            self.require(nbytes)
+            if self.used + nbytes > self.limit:
+                self._reclaim()
         # Eight sizes for each power of two, so that shapes that are nearly equal share blocks.
-        size = round_up(nbytes, 1 << max(nbytes.bit_length() - 4, 0))
+        size = nbytes + -nbytes % (1 << max(nbytes.bit_length() - 4, 0))
         with self._lock:
             self._collect()
             if self._live + nbytes > self.limit:

@@ -1,4 +1,4 @@
-"""A device's queue: a lock with a bounded number of waiters, and one thread for parallel work."""
+"""A device's queue: a lock with a bounded number of waiters, and a thread of its own."""
 
 import contextlib
 import threading
@@ -44,14 +44,34 @@ class NoRoom(LimitExceeded):
 
 
 class Completion:
-    """The end of a run whose caller has had its reply."""
+    """The end of a run whose caller has had its reply. It has the device's turn until then."""
 
-    def __init__(self) -> None:
+    def __init__(self, rest: Callable[[], None], turn: threading.Lock, *, is_brief: bool) -> None:
+        """No thread attends a brief run. Whoever next needs it, or its device, ends it."""
+        self._rest, self._turn, self.is_brief = [rest], turn, is_brief
         self.reached = threading.Event()
         self.failure: str | None = None
 
+    def end(self) -> None:
+        """Returns at once if another thread has done so, or is doing so."""
+        try:
+            rest = self._rest.pop()
+        except IndexError:
+            return
+        try:
+            rest()
+        except Exception as error:
+            self.failure = str(error) if isinstance(error, Error) else repr(error)
+        finally:
+            del rest  # and so its memory is let go before anyone is woken
+            self.is_brief = False
+            self._turn.release()
+            self.reached.set()
+
     def wait(self, waiter: Waiter) -> None:
-        while not self.reached.wait(LOOK_SECONDS):
+        if self.is_brief:
+            self.end()
+        while not (self.reached.is_set() or self.reached.wait(LOOK_SECONDS)):
             waiter.check()
         if self.failure is not None:
             raise KernelFailed(
@@ -65,53 +85,55 @@ class DeviceQueue:
         self._turn = threading.Lock()
         self._counting = threading.Lock()
         self.waiting = 0
-        # Every thread that enters a parallel region gets a team of its own, so only this one does.
         self._launcher = ThreadPoolExecutor(1, thread_name_prefix="opyard-launch")
 
     @property
     def is_busy(self) -> bool:
         return self._turn.locked() or self.waiting > 0
 
-    def run(self, job: Callable[[], T], waiter: Waiter, *, parallel: bool) -> T:
-        """A job with no parallel region runs on the caller's thread, which saves two wake-ups."""
+    def run(self, job: Callable[[], T], waiter: Waiter, *, on_own_thread: bool = False) -> T:
+        """By default a job runs on the caller's thread, which saves two wake-ups."""
         if not (waiter.has_turn or self._turn.acquire(blocking=False)):
             self._wait(waiter)
         try:
-            return self._launcher.submit(job).result() if parallel else job()
+            return self._launcher.submit(job).result() if on_own_thread else job()
         finally:
             if not waiter.has_turn:
                 self._turn.release()
 
     def start(
-        self, prepare: Callable[[], tuple[T, Callable[[], None]]], waiter: Waiter, *, parallel: bool
+        self,
+        prepare: Callable[[], tuple[T, Callable[[], None]]],
+        waiter: Waiter,
+        *,
+        is_brief: bool = False,
     ) -> tuple[T, Completion]:
         """In its turn, `prepare` takes all the memory that a job needs, and gives the results and
         the rest of the job. That keeps the turn after this returns, so at most one runs so."""
         if not self._turn.acquire(blocking=False):
             self._wait(waiter)
         try:
-            results, rest = self.run(prepare, waiter._replace(has_turn=True), parallel=parallel)
-            completion = Completion()
-            self._launcher.submit(self._finish, [rest], completion)
+            results, rest = prepare()
         except BaseException:
             self._turn.release()
             raise
-        self._unattended = completion
+        self._unattended = completion = Completion(rest, self._turn, is_brief=is_brief)
+        del rest
+        # Those who already wait have looked for a brief run, and will not look again.
+        if self.waiting or not is_brief:
+            self._launcher.submit(completion.end)
         return results, completion
 
-    def _finish(self, rest: list[Callable[[], None]], completion: Completion) -> None:
-        try:
-            rest.pop()()  # and so its memory is let go before anyone is woken
-        except Exception as error:
-            completion.failure = str(error) if isinstance(error, Error) else repr(error)
-        finally:
-            self._turn.release()
-            completion.reached.set()
+    def end_brief_run(self) -> None:
+        if (run := self._unattended) and run.is_brief:
+            run.end()
 
     def settle(self) -> None:
         """Wait for the job that nobody waits for, which may hold memory that was freed."""
-        if self._unattended is not None:
-            self._unattended.reached.wait()
+        if run := self._unattended:
+            if run.is_brief:
+                run.end()
+            run.reached.wait()
 
     @contextlib.contextmanager
     def turn(self, waiter: Waiter) -> Iterator[Waiter]:
@@ -138,6 +160,7 @@ class DeviceQueue:
         if not waiter.has_place:
             self.enter()
         try:
+            self.end_brief_run()
             while not self._turn.acquire(timeout=LOOK_SECONDS):
                 waiter.check()
         finally:

@@ -56,14 +56,21 @@ def kept_results(plan: Plan, slots: Slots, arrays: list[Any], quota: Quota) -> l
     return tensors
 
 
-def can_reply_early(plan: Plan) -> bool:
-    """Whether its results stay resident, and its steps can neither fail on data nor allocate."""
-    is_last = plan.keep and not (plan.writes or plan.measures)
-    return is_last and not any(callable(s.launch.run) or s.launch.faults for s in plan.steps)
+def steps_before_reply(plan: Plan) -> int:
+    """Those after them can neither fail on data nor allocate, and give nothing that is sent."""
+    if plan.measures or not plan.keep:
+        return len(plan.steps)
+    sent = {place.slot for place in plan.outputs[: plan.sent]}
+    for count in range(len(plan.steps), 0, -1):
+        step = plan.steps[count - 1]
+        is_sent = any(place.slot in sent for place in step.outputs)
+        if is_sent or step.launch.faults or callable(step.launch.run):
+            return count
+    return 0
 
 
-def promised(tensors: list[Tensor], completion: Completion) -> list[Tensor]:
-    for tensor in tensors:
+def promised(plan: Plan, tensors: list[Tensor], completion: Completion) -> list[Tensor]:
+    for tensor in tensors[plan.sent :]:
         tensor.completion = completion
     return tensors
 

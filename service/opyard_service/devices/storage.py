@@ -1,5 +1,6 @@
 """Tensors at run time, and the storage that keeps resident ones alive."""
 
+import ctypes
 import math
 import threading
 import weakref
@@ -12,6 +13,10 @@ from opyard._errors import LimitExceeded
 from opyard._spec import Spec
 from opyard_service.devices.queue import Completion, Waiter
 from opyard_service.registry.launch import VECTOR_BYTES, Strides, strides_of
+
+# In NumPy's C API, an array's first field is its data's address. `array.ctypes` is far slower.
+_DATA_FIELD = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
 
 
 class Quota:
@@ -52,10 +57,6 @@ class Quota:
                 "Free some, or raise the server's --resident-quota."
             )
 
-    def charge(self, nbytes: int) -> None:
-        while not self.try_charge(nbytes):
-            self.make_room(nbytes)
-
     def release(self, nbytes: int) -> None:
         with self.lock:
             self.used -= nbytes
@@ -71,9 +72,10 @@ class Storage:
 
     def __init__(self, array: NDArray, quota: Quota) -> None:
         self._quota, self.device = quota, quota.device
-        quota.charge(array.nbytes)
+        while not quota.try_charge(array.nbytes):
+            quota.make_room(array.nbytes)
         self._charged = array.nbytes
-        self.memory = bytes_of(array)
+        self.whole = array
         self._constants: dict[Hashable, Tensor] = {}
 
     def constant(self, layout: Hashable, build: Callable[[], "Tensor"]) -> "Tensor":
@@ -89,8 +91,8 @@ class Storage:
         return tensor
 
     def drop_constants(self) -> None:
-        self._quota.release(self._charged - self.memory.nbytes)
-        self._charged, self._constants = self.memory.nbytes, {}
+        self._quota.release(self._charged - self.whole.nbytes)
+        self._charged, self._constants = self.whole.nbytes, {}
 
     def __del__(self) -> None:
         self._quota.release(self._charged)
@@ -99,7 +101,7 @@ class Storage:
 class Tensor:
     """An array in the server. Only a resident one has a storage, and only that may be strided."""
 
-    __slots__ = ("__weakref__", "_address", "array", "completion", "key", "offset", "storage")
+    __slots__ = ("__weakref__", "array", "completion", "key", "offset", "storage")
 
     def __init__(self, array: NDArray, storage: Storage | None = None, offset: int = 0) -> None:
         self.array = array
@@ -113,12 +115,10 @@ class Tensor:
         """All that a plan depends on, in a form that is quick to hash."""
         self.completion: Completion | None = None
         """Of the run that computes it, if that had not ended when it was made."""
-        self._address = 0
 
     @property
     def address(self) -> int:
-        self._address = self._address or self.array.ctypes.data
-        return self._address
+        return _word_at(id(self.array) + _DATA_FIELD).value
 
     @property
     def is_pending(self) -> bool:
@@ -132,7 +132,7 @@ class Tensor:
             self.completion.wait(waiter)
 
     def view(self, offset: int, spec: Spec, strides: Strides) -> NDArray:
-        memory = self.storage.memory if self.storage else bytes_of(self.array)
+        memory = bytes_of(self.storage.whole if self.storage else self.array)
         if not spec.size:
             return np.empty(spec.shape, spec.dtype)
         steps = [stride * spec.dtype.itemsize for stride in strides]

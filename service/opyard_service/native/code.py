@@ -83,7 +83,7 @@ def build_worker(source: str, header: str, toolchain: Toolchain) -> bytes:
         with tempfile.TemporaryDirectory(prefix="opyard-") as folder:
             for name, text in {"kernel.c": source, "opyard.h": header, "host.c": _HOST}.items():
                 Path(folder, name).write_text(text, encoding="utf-8")
-            options = ["-I.", "-include", "opyard.h", "-fmax-errors=10", "-o", "worker"]
+            options = ["-fopenmp", "-I.", "-include", "opyard.h", "-fmax-errors=10", "-o", "worker"]
             _compile([*toolchain.command, *options, "kernel.c", "host.c", "-lm"], folder)
             toolchain.cache.write(path, executable := Path(folder, "worker").read_bytes())
     return executable

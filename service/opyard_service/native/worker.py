@@ -22,7 +22,7 @@ from collections.abc import Iterable, Sequence
 from typing import BinaryIO, NamedTuple, TypeAlias
 
 from opyard._errors import KernelFailed
-from opyard_service.devices.environment import SPIN_COUNT, without_secrets
+from opyard_service.devices.environment import without_secrets
 
 Place: TypeAlias = tuple[int, int, int, bool]
 """A block's offset in the shared file and its size, an offset in it, and whether it is written."""
@@ -31,6 +31,7 @@ ABSENT: Place = (0, 0, 0, False)
 HEAD = struct.Struct("<8q")
 REPLY = struct.Struct("<2q")
 
+_SPIN_COUNT = "3000"  # by default idle threads spin for milliseconds, on cores a reply needs
 _LONGEST_REPLY = 1024
 _START_SECONDS = 120
 _AWAKE_SECONDS = 300e-6
@@ -58,7 +59,7 @@ class Worker:
     def on_cpu(cls, executable: bytes, memory: int, threads: int) -> "Worker":
         """`memory` is the descriptor of the shared file."""
         environment = {key: value for key, value in os.environ.items() if key == "LD_LIBRARY_PATH"}
-        environment |= {"OMP_NUM_THREADS": str(threads), "GOMP_SPINCOUNT": SPIN_COUNT}
+        environment |= {"OMP_NUM_THREADS": str(threads), "GOMP_SPINCOUNT": _SPIN_COUNT}
         return cls([], executable, memory, [_PRIVATE_BYTES], environment)
 
     @classmethod

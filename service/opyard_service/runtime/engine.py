@@ -73,12 +73,14 @@ class Engine:
         find = functools.partial(self.find, owner, device)
         return Inputs(find, self.host_pool.empty, self.residents.swaps)
 
-    def find(self, owner: Owner, device: str | None, id: str) -> Tensor:
-        """One of the owner's tensors. An id with a dot names a stored array, taken to `device`."""
-        if "." in id:
-            stored = Weight(*self.weights.look_up(id))
-            return self.weights.on(self.hardware.choose(device, set()), stored)
-        return self.residents.get(id, owner)
+    def find(self, owner: Owner, device: str | None, ids: Sequence[str]) -> list[Tensor]:
+        """Some of the owner's tensors. An id with a dot names a stored array, taken to `device`."""
+        if "." not in "".join(ids):
+            return self.residents.get_all(ids, owner)
+        if len(ids) > 1:
+            return [self.find(owner, device, [id])[0] for id in ids]
+        stored = Weight(*self.weights.look_up(ids[0]))
+        return [self.weights.on(self.hardware.choose(device, set()), stored)]
 
     def run(
         self,
@@ -121,8 +123,10 @@ class Engine:
                 assert self.keeper is not None
                 self.keeper.await_verdict()
                 waiter.check()
-        for at in inputs.ids:
-            inputs.tensors[at].wait(waiter)
+        for tensor in inputs.tensors:
+            if tensor.completion:
+                tensor.completion.wait(waiter)
+        loaded.device.queue.end_brief_run()
         if loaded.placed.plan.keep:
             loaded.device.quota.make_room(loaded.placed.plan.result_bytes)
         if waiter.deadline is not None:
@@ -144,10 +148,12 @@ class Engine:
 
         def run() -> Result:
             """Another call may have written to the inputs while this one waited for its turn."""
-            before = list(work.inputs.tensors)
-            _, first = self._planned(work, target, waiter)
-            is_current = work.inputs.tensors == before
-            now = last if is_current else self._last_segment(work, first, target, waiter, profile)
+            now = last
+            if work.inputs.swaps != self.residents.swaps:
+                before = list(work.inputs.tensors)
+                _, first = self._planned(work, target, waiter)
+                if work.inputs.tensors != before:
+                    now = self._last_segment(work, first, target, waiter, profile)
             outputs, loaded, seconds = now.run(waiter, profile)
             results, values = outputs[: -len(written)], outputs[-len(written) :]
             if not target.keep:
@@ -204,17 +210,18 @@ class Engine:
     def _copied(self, tensor: Tensor, target: Target, waiter: Waiter) -> Any:
         schema, inputs = (
             self.registry.snapshot.op("copy").schema,
-            Inputs(lambda _: tensor, np.empty),
+            Inputs(lambda _: [tensor], np.empty),
         )
         return self.run(op_work(schema, [{"id": ""}], {}, inputs), target, waiter)[0][0]
 
     def _home(self, tensor: Tensor) -> Device:
         assert tensor.storage is not None
-        return self.hardware.matching(tensor.storage.device)[0]
+        return self.hardware.named[tensor.storage.device]
 
     def _tidy(self) -> None:
         while not self._closed.wait(_TIDY_SECONDS):
             self.residents.expire()
             self.weights.expire()
             for device in self.hardware:
+                device.queue.end_brief_run()
                 device.pool.trim()

@@ -13,6 +13,7 @@ class Hardware:
     def __init__(self, cpu: CpuDevice, cuda: CudaBackend) -> None:
         self.cpu, self.cuda = cpu, cuda
         self.default: Device = cuda.gpus[0] if cuda.gpus else cpu
+        self.named = {device.name: device for device in self}
 
     def __iter__(self) -> Iterator[Device]:
         return iter([self.cpu, *self.cuda.gpus])

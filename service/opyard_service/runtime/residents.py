@@ -1,17 +1,15 @@
 """Resident tensors, by id, and the leases that keep them."""
 
-import contextlib
 import itertools
 import math
 import secrets
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from opyard._errors import ArrayLost, LimitExceeded, Unauthorized
-from opyard_service.devices.queue import LOOK_SECONDS, Waiter
 from opyard_service.devices.storage import Tensor
 
 MAX_TENSORS = 1_000_000
@@ -33,6 +31,19 @@ class _Lease:
         self.expires = time.monotonic() + self.seconds
 
 
+class _Table(dict[str, tuple[Tensor, _Lease]]):
+    def __init__(self, boot_id: str) -> None:
+        self._boot_id = boot_id
+
+    def __missing__(self, id: str) -> NoReturn:
+        why = (
+            "it was freed, or its lease ended"
+            if id.startswith(self._boot_id)
+            else "it was made before this server restarted, or on another server"
+        )
+        raise ArrayLost(f"The array {id[:40]!r} is lost: {why}. Put it again.", array=id[:40])
+
+
 class Residents:
     """Using a tensor renews its lease. One that comes with no lease gets its own.
 
@@ -42,13 +53,10 @@ class Residents:
     def __init__(self, lease_seconds: float) -> None:
         self.lease_seconds = lease_seconds
         self.boot_id = secrets.token_hex(4)
-        self._tensors: dict[str, tuple[Tensor, _Lease]] = {}
+        self._tensors = _Table(self.boot_id)
         self._leases: dict[tuple[Owner, str | int], _Lease] = {}
         self._unnamed = itertools.count()
         self._lock = threading.Lock()
-        self._writers: dict[object, set[str]] = {}
-        """The ids that each call writes to, or waits to, in the order of their arrival."""
-        self._write_ended = threading.Condition()
         self.swaps = 0
         """Goes up before each call's writes, and again after them."""
 
@@ -68,39 +76,30 @@ class Residents:
         return ids
 
     def get(self, id: str, owner: Owner | None) -> Tensor:
-        tensor, lease = self._entry(id)
-        if owner and owner != lease.owner:
-            raise Unauthorized(f"The array {id[:40]!r} belongs to another token.", status=403)
-        lease.renew()
-        return tensor
+        return self.get_all([id], owner)[0]
 
-    @contextlib.contextmanager
-    def writing(self, ids: Sequence[str], waiter: Waiter) -> Iterator[None]:
-        """Calls that write to the same tensor take turns, so that no update is lost."""
-        place = object()
-        try:
-            with self._write_ended:
-                ahead = [at for at, theirs in self._writers.items() if not theirs.isdisjoint(ids)]
-                self._writers[place] = set(ids)
-                while any(at in self._writers for at in ahead):
-                    self._write_ended.wait(LOOK_SECONDS)
-                    waiter.check()
-            yield
-        finally:
-            with self._write_ended:
-                self._writers.pop(place, None)
-                self._write_ended.notify_all()
+    def get_all(self, ids: Sequence[str], owner: Owner | None) -> list[Tensor]:
+        tensors, renewed = [], None
+        for id in ids:
+            tensor, lease = self._tensors[id]
+            if lease is not renewed:
+                if owner and owner != lease.owner:
+                    detail = f"The array {id[:40]!r} belongs to another token."
+                    raise Unauthorized(detail, status=403)
+                (renewed := lease).renew()
+            tensors.append(tensor)
+        return tensors
 
     def swap(self, tensors: Mapping[str, Tensor]) -> None:
         """Give these ids new tensors, all or none. Calls in flight go on with the old ones."""
         with self._lock:
-            entries = {id: (tensor, self._entry(id)[1]) for id, tensor in tensors.items()}
+            entries = {id: (tensor, self._tensors[id][1]) for id, tensor in tensors.items()}
             self.swaps += 1
             self._tensors.update(entries)
             self.swaps += 1
 
     def ttl(self, id: str) -> float:
-        return _seconds_left(self._entry(id)[1])
+        return _seconds_left(self._tensors[id][1])
 
     def listing(self, owner: Owner | None) -> list[tuple[str, Tensor, float, Owner]]:
         with self._lock:
@@ -136,17 +135,6 @@ class Residents:
         if lease := self._leases.pop(key, None):
             for id in lease.ids:
                 del self._tensors[id]
-
-    def _entry(self, id: str) -> tuple[Tensor, _Lease]:
-        entry = self._tensors.get(id)
-        if entry is None:
-            why = (
-                "it was freed, or its lease ended"
-                if id.startswith(self.boot_id)
-                else "it was made before this server restarted, or on another server"
-            )
-            raise ArrayLost(f"The array {id[:40]!r} is lost: {why}. Put it again.", array=id[:40])
-        return entry
 
 
 def _seconds_left(lease: _Lease) -> float:

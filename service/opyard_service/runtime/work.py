@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from opyard_service.registry.builder import MAX_FOLDED_ELEMENTS
 from opyard_service.registry.launch import contiguous_strides
 from opyard_service.registry.replay import EVERY_OUTPUT
 
+Finder: TypeAlias = Callable[[Sequence[str]], list[Tensor]]
+
 NO_DATA = Tensor(np.empty(0))
 """Stands in the slot of a tensor that came as a spec."""
 
@@ -31,8 +33,8 @@ class Inputs:
 
     __slots__ = ("_allocate", "_find", "ids", "keys", "swaps", "tensors")
 
-    def __init__(self, find: Callable[[str], Tensor], allocate: Allocator, swaps: int = 0) -> None:
-        """`find` gives the resident tensor for an id, as of `Residents.swaps`."""
+    def __init__(self, find: Finder, allocate: Allocator, swaps: int = 0) -> None:
+        """`find` gives the resident tensors for some ids, as of `Residents.swaps`."""
         self.swaps = swaps
         self._find = find
         self._allocate = allocate
@@ -49,7 +51,7 @@ class Inputs:
         if type(decoded) is np.ndarray:
             key = (tensor := Tensor(decoded)).key
         elif type(decoded) is TensorId:
-            key = (tensor := self._find(decoded.id)).key
+            key = (tensor := self._find([decoded.id])[0]).key
             self.ids[len(self.tensors)] = decoded.id
         elif type(decoded) is Weak:
             tensor = Tensor(decoded.array)
@@ -60,7 +62,7 @@ class Inputs:
         self.keys.append(key)
 
     def add_residents(self, ids: Sequence[str]) -> None:
-        tensors = list(map(self._find, ids))
+        tensors = self._find(ids)
         self.ids.update(enumerate(ids, len(self.tensors)))
         self.tensors += tensors
         self.keys += [tensor.key for tensor in tensors]
@@ -74,9 +76,8 @@ class Inputs:
 
     def find_again(self) -> None:
         """Another call may have written to a resident one since it was added."""
-        for at, id in self.ids.items():
-            self.tensors[at] = self._find(id)
-            self.keys[at] = self.tensors[at].key
+        for at, tensor in zip(self.ids, self._find(list(self.ids.values())), strict=True):
+            self.tensors[at], self.keys[at] = tensor, tensor.key
 
     def arguments(self) -> list[Argument]:
         return list(map(_argument, self.tensors, self.keys))

@@ -1,9 +1,11 @@
 """Calls that write to resident arrays: in turn, all or nothing, and once however often sent."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
 
 from opyard._errors import InvalidValue, Unavailable
-from opyard_service.devices.queue import Waiter
+from opyard_service.devices.queue import LOOK_SECONDS, Waiter
 from opyard_service.runtime.loaded import Result
 from opyard_service.runtime.replays import Replays
 from opyard_service.runtime.residents import Residents
@@ -16,19 +18,22 @@ class Writes:
     def __init__(self, residents: Residents, replays: Replays) -> None:
         self._residents = residents
         self._replays = replays
+        self._writers: dict[threading.Lock, set[str]] = {}
+        """The ids that each call writes to, or waits to, under a lock that it holds meanwhile."""
+        self._arriving = threading.Lock()
 
     def make(
         self, work: Work, positions: Sequence[int], run: Callable[[], Result], waiter: Waiter
     ) -> Result:
         """`run` is called in turn. Its last outputs replace the inputs at `positions`."""
         ids = [work.inputs.ids.get(at, ".") for at in positions]
-        if any("." in id for id in ids):
+        if "." in "".join(ids):
             raise InvalidValue("Only a resident array with no name can be written to.")
         if len(set(ids)) < len(ids):
             raise InvalidValue("The call writes to one array by way of two inputs.")
 
         def write() -> Result:
-            with self._residents.writing(ids, waiter):
+            with self.turn(ids, waiter):
                 outputs, loaded, seconds = run()
                 if waiter.has_left():
                     raise Unavailable("The caller left before its writes could be made.")
@@ -39,6 +44,24 @@ class Writes:
             self._replays.once(work.request, write, _weight) if work.request else write()
         )
         return result
+
+    @contextlib.contextmanager
+    def turn(self, ids: Sequence[str], waiter: Waiter) -> Iterator[None]:
+        """Calls that write to the same tensor go in the order of their arrival."""
+        with (place := threading.Lock()):
+            with self._arriving:
+                ahead = [at for at, theirs in self._writers.items() if not theirs.isdisjoint(ids)]
+                self._writers[place] = set(ids)
+            try:
+                for other in ahead:
+                    while not other.acquire(timeout=LOOK_SECONDS):
+                        waiter.check()
+                    other.release()
+                    waiter.check()
+                yield
+            finally:
+                with self._arriving:
+                    del self._writers[place]
 
 
 def _weight(result: Result) -> int:

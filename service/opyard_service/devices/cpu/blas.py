@@ -1,4 +1,4 @@
-"""BLAS has one thread, since its workers and OpenMP's spin against each other. A step that keeps
+"""BLAS has one thread, since its workers and ours spin against each other. A step that keeps
 it busy for long enough gets the device's threads."""
 
 import functools

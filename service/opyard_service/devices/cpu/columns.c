@@ -22,20 +22,23 @@ static void add_block(double *restrict sums, const stored *row, int64_t rows, in
 }
 
 /* The scratch holds a row of sums for each band of `height` rows. */
-int kernel(char *const *data, const int64_t *params, int threads) {
+static int add_band(char *const *data, const int64_t *params, int64_t task, int thread) {
   const Table t = *(const Table *)params;
-  const int64_t bands = (t.rows + t.height - 1) / t.height, across = (t.columns + t.span - 1) / t.span;
+  const int64_t across = (t.columns + t.span - 1) / t.span, band = task / across, first = task % across * t.span;
+  const int64_t width = least(t.span, t.columns - first);
+  double *restrict sums = (double *)data[2] + band * t.columns + first;
+  for (int64_t j = 0; j < width; j++) sums[j] = 0;
+  const stored *corner = (const stored *)data[0] + first * t.column_stride;
+  for (int64_t top = band * t.height, end = least(top + t.height, t.rows); top < end; top += BLOCK)
+    add_block(sums, corner + top * t.row_stride, least(BLOCK, end - top), width, &t);
+  return 0;
+}
+
+int kernel(char *const *data, const int64_t *params, Crew *crew) {
+  const Table t = *(const Table *)params;
+  const int64_t bands = (t.rows + t.height - 1) / t.height;
   double *const partial = (double *)data[2];
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (int64_t task = 0; task < bands * across; task++) {
-    const int64_t band = task / across, first = task % across * t.span;
-    const int64_t width = least(t.span, t.columns - first);
-    double *restrict sums = partial + band * t.columns + first;
-    for (int64_t j = 0; j < width; j++) sums[j] = 0;
-    const stored *corner = (const stored *)data[0] + first * t.column_stride;
-    for (int64_t top = band * t.height, end = least(top + t.height, t.rows); top < end; top += BLOCK)
-      add_block(sums, corner + top * t.row_stride, least(BLOCK, end - top), width, &t);
-  }
+  crew->share(crew, add_band, data, params, bands * ((t.columns + t.span - 1) / t.span));
   for (int64_t band = 1; band < bands; band++)
     for (int64_t j = 0; j < t.columns; j++) partial[j] += partial[band * t.columns + j];
   for (int64_t j = 0; j < t.columns; j++) ((stored *)data[1])[j] = partial[j];

@@ -15,31 +15,33 @@ typedef struct {
 } Filters;
 
 /* Lays the filters out as [group][pass][tile of rows][channel][tap][ROWS], padded by zeros. */
-int pack(char *const *data, const int64_t *params, int threads) {
+static int pack_tile(char *const *data, const int64_t *params, int64_t task, int thread) {
   const Filters *f = (const Filters *)params;
   const int64_t tiles = (f->rows + ROWS - 1) / ROWS;
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (int64_t task = 0; task < f->groups * tiles; task++) {
-    const int64_t group = task / tiles, top = task % tiles * ROWS, rows = least(ROWS, f->rows - top);
-    const stored *filters = (const stored *)data[0] + (group * f->rows + top) * f->row_step;
-    real *pass = (real *)data[1] + group * tiles * ROWS * f->channels * f->taps;
-    for (int64_t tap = 0; tap < f->taps; tap += f->pass_taps) {
-      const int64_t taps = least(f->pass_taps, f->taps - tap);
-      for (int64_t channel = 0; channel < f->channels; channel += f->pass_channels) {
-        const int64_t channels = least(f->pass_channels, f->channels - channel);
-        for (int64_t t = 0; t < taps; t++) {
-          const stored *from = filters + channel * f->channel_step;
-          for (int64_t a = AXES, rest = tap + t; a--; rest /= f->axes[a].size)
-            from += rest % f->axes[a].size * f->axes[a].weight_step;
-          real *to = pass + top * channels * taps + t * ROWS;
-          for (int64_t c = 0; c < channels; c++, from += f->channel_step, to += taps * ROWS)
-            for (int r = 0; r < ROWS; r++) to[r] = r < rows ? LOAD(from[r * f->row_step]) : 0;
-        }
-        pass += tiles * ROWS * channels * taps;
+  const int64_t group = task / tiles, top = task % tiles * ROWS, rows = least(ROWS, f->rows - top);
+  const stored *filters = (const stored *)data[0] + (group * f->rows + top) * f->row_step;
+  real *pass = (real *)data[1] + group * tiles * ROWS * f->channels * f->taps;
+  for (int64_t tap = 0; tap < f->taps; tap += f->pass_taps) {
+    const int64_t taps = least(f->pass_taps, f->taps - tap);
+    for (int64_t channel = 0; channel < f->channels; channel += f->pass_channels) {
+      const int64_t channels = least(f->pass_channels, f->channels - channel);
+      for (int64_t t = 0; t < taps; t++) {
+        const stored *from = filters + channel * f->channel_step;
+        for (int64_t a = AXES, rest = tap + t; a--; rest /= f->axes[a].size)
+          from += rest % f->axes[a].size * f->axes[a].weight_step;
+        real *to = pass + top * channels * taps + t * ROWS;
+        for (int64_t c = 0; c < channels; c++, from += f->channel_step, to += taps * ROWS)
+          for (int r = 0; r < ROWS; r++) to[r] = r < rows ? LOAD(from[r * f->row_step]) : 0;
       }
+      pass += tiles * ROWS * channels * taps;
     }
   }
   return 0;
+}
+
+int pack(char *const *data, const int64_t *params, Crew *crew) {
+  const Filters *f = (const Filters *)params;
+  return crew->share(crew, pack_tile, data, params, f->groups * ((f->rows + ROWS - 1) / ROWS));
 }
 
 typedef struct {
@@ -190,7 +192,7 @@ typedef struct {
 
 INLINE void multiply_tile(const Tile *t, const int rows, const int vectors) {
   vector sums[ROWS][VECTORS] = {0};
-  accumulate(sums, t->filters, t->panel, t->depth, 1, ROWS, rows, vectors, VECTORS);
+  accumulate(sums, t->filters, t->panel, (Ahead){}, t->depth, 1, ROWS, rows, vectors, VECTORS);
   const real *bias = t->bias;
   real *to = t->sums;
   const int64_t pitch = t->pitch;
@@ -285,26 +287,29 @@ static int convolve_block(char *const *data, const Convolution *p, const Block *
   return fault;
 }
 
-int convolve(char *const *data, const int64_t *params, int threads) {
+INLINE int64_t tasks_across(const Convolution *p) { return (p->columns + p->span - 1) / p->span; }
+INLINE int64_t tasks_down(const Convolution *p) { return (p->filters.rows + p->height - 1) / p->height; }
+
+static int convolve_task(char *const *data, const int64_t *params, int64_t task, int thread) {
   const Convolution *p = (const Convolution *)params;
   const Filters *f = &p->filters;
-  const int64_t across = (p->columns + p->span - 1) / p->span, down = (f->rows + p->height - 1) / p->height;
-  const int64_t tasks = across * down * ((f->groups + p->task_groups - 1) / p->task_groups);
-  int fault = 0;
-#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(max : fault)
-  for (int64_t task = 0; task < tasks; task++) {
-    const int64_t first = task % across * p->span, top = task / across % down * p->height;
-    const int64_t group = task / across / down * p->task_groups;
-    const Block block = {
-        .first = first,
-        .width = least(p->span, p->columns - first),
-        .top = top,
-        .bottom = least(top + p->height, f->rows),
-        .image = first / p->positions,
-        .position = first % p->positions,
-    };
-    char *scratch = data[p->ending.scratch] + omp_get_thread_num() * p->scratch_bytes;
-    fault = most(fault, convolve_block(data, p, &block, group, least(group + p->task_groups, f->groups), scratch));
-  }
-  return fault;
+  const int64_t across = tasks_across(p), down = tasks_down(p);
+  const int64_t first = task % across * p->span, top = task / across % down * p->height;
+  const int64_t group = task / across / down * p->task_groups;
+  const Block block = {
+      .first = first,
+      .width = least(p->span, p->columns - first),
+      .top = top,
+      .bottom = least(top + p->height, f->rows),
+      .image = first / p->positions,
+      .position = first % p->positions,
+  };
+  char *scratch = data[p->ending.scratch] + thread * p->scratch_bytes;
+  return convolve_block(data, p, &block, group, least(group + p->task_groups, f->groups), scratch);
+}
+
+int convolve(char *const *data, const int64_t *params, Crew *crew) {
+  const Convolution *p = (const Convolution *)params;
+  const int64_t groups = (p->filters.groups + p->task_groups - 1) / p->task_groups;
+  return crew->share(crew, convolve_task, data, params, tasks_across(p) * tasks_down(p) * groups);
 }

@@ -23,14 +23,22 @@ static void pack(real *to, const stored *from, const Side *s, int64_t depth) {
 
 INLINE void add_tile(real *partial, int64_t pitch, const real *left, const real *right, int64_t depth, const int rows) {
   vector sums[ROWS][VECTORS] = {0};
-  accumulate(sums, left, right, depth, 1, PANEL, rows, VECTORS, VECTORS);
+  accumulate(sums, left, right, (Ahead){}, depth, 1, PANEL, rows, VECTORS, VECTORS);
 #pragma GCC unroll 8
   for (int r = 0; r < rows; r++)
     for (int v = 0; v < VECTORS; v++) ((vector *)(partial + r * pitch))[v] += sums[r][v];
 }
 
+/* Then the panels below the diagonal are left out. */
+INLINE int is_gram(char *const *data, const Product *p) {
+  const Side a = p->left, b = p->right;
+  return data[0] == data[1] && a.length == b.length && a.stride == b.stride && a.step == b.step;
+}
+
 /* A band's scratch holds its partial sums, their totals in doubles, and then its two slices. */
-static void sum_band(char *const *data, const Product *p, int64_t band, int is_symmetric) {
+static int sum_band(char *const *data, const int64_t *params, int64_t band, int thread) {
+  const Product *p = (const Product *)params;
+  const int is_symmetric = is_gram(data, p);
   const int64_t m = padded(&p->left), n = padded(&p->right);
   const int64_t start = p->k * band / p->bands, end = p->k * (band + 1) / p->bands;
   real *partial = (real *)(data[p->ending.scratch] + band * p->scratch_bytes);
@@ -52,30 +60,26 @@ static void sum_band(char *const *data, const Product *p, int64_t band, int is_s
       }
     }
   }
+  return 0;
 }
 
-int multiply(char *const *data, const int64_t *params, int threads) {
+static int sum_row(char *const *data, const int64_t *params, int64_t i, int thread) {
   const Product *p = (const Product *)params;
-  const Side a = p->left, b = p->right;
-  /* Then the panels below the diagonal are left out. */
-  const int is_symmetric = data[0] == data[1] && a.length == b.length && a.stride == b.stride && a.step == b.step;
-  int fault = 0;
-#pragma omp parallel num_threads(threads) reduction(max : fault)
-  {
-#pragma omp for schedule(dynamic)
-    for (int64_t band = 0; band < p->bands; band++) sum_band(data, p, band, is_symmetric);
-#pragma omp for
-    for (int64_t i = 0; i < a.length; i++) {
-      real sums[b.length];
-      for (int64_t j = 0; j < b.length; j++) {
-        const int64_t at = is_symmetric && j < i ? j * padded(&b) + i : i * padded(&b) + j;
-        double total = 0;
-        for (int64_t band = 0; band < p->bands; band++)
-          total += ((const real *)(data[p->ending.scratch] + band * p->scratch_bytes))[at];
-        sums[j] = total;
-      }
-      fault = most(fault, finish(data, &p->ending, i * b.length, b.length, sums));
-    }
+  const int64_t n = p->right.length, pitch = padded(&p->right);
+  const int is_symmetric = is_gram(data, p);
+  real sums[n];
+  for (int64_t j = 0; j < n; j++) {
+    const int64_t at = is_symmetric && j < i ? j * pitch + i : i * pitch + j;
+    double total = 0;
+    for (int64_t band = 0; band < p->bands; band++)
+      total += ((const real *)(data[p->ending.scratch] + band * p->scratch_bytes))[at];
+    sums[j] = total;
   }
-  return fault;
+  return finish(data, &p->ending, i * n, n, sums);
+}
+
+int multiply(char *const *data, const int64_t *params, Crew *crew) {
+  const Product *p = (const Product *)params;
+  crew->share(crew, sum_band, data, params, p->bands);
+  return crew->share(crew, sum_row, data, params, p->left.length);
 }

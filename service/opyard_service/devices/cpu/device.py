@@ -1,6 +1,6 @@
 """The CPU as a device."""
 
-import os
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,25 +12,27 @@ from opyard_service.compiler.plan import Plan
 from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.cpu.kernels import cpu_kernels
 from opyard_service.devices.cpu.memory import HostPool
-from opyard_service.devices.cpu.stages import LAUNCHER, Stages
+from opyard_service.devices.cpu.stages import Stages
+from opyard_service.devices.cpu.team import Team
 from opyard_service.devices.cpu.toolchain import Toolchain
 from opyard_service.devices.device import CompilerReport
-from opyard_service.devices.environment import SPIN_COUNT
 from opyard_service.devices.queue import DeviceQueue, Waiter
 from opyard_service.devices.steps import (
     Seconds,
     Slots,
-    can_reply_early,
     constants_of,
     kept_results,
     promised,
     reader,
+    steps_before_reply,
 )
 from opyard_service.devices.storage import Quota, Storage, Tensor
 from opyard_service.registry.declarations import Declaration, Library
 
-_LONG_NANOSECONDS = 500_000
-"""A shorter plan gains less from an early reply than it pays for the threads' wake-ups."""
+_LEAST_TAIL_NANOSECONDS = 60_000
+"""Shorter steps gain less behind a reply than it costs to hand them over."""
+_BRIEF_NANOSECONDS = 500_000
+"""About a round trip, after which a client's next call comes to end them."""
 
 
 class CpuDevice:
@@ -51,15 +53,15 @@ class CpuDevice:
         self.quota = Quota(resident_quota, self.name, self.queue.settle)
         self.pool = HostPool(memory_limit, reclaim=self.quota.reclaim, shared=shares_memory)
         self.toolchain: Toolchain | None = None
+        self._team: Team | None = None
         self.no_compiler: str | None = None
-        os.environ.setdefault("GOMP_SPINCOUNT", SPIN_COUNT)
         try:
             toolchain = Toolchain(compiler, cache, jobs=threads)
-            toolchain.load([LAUNCHER])
+            self._team = Team(toolchain, threads)
             self.toolchain = toolchain
         except KernelFailed as error:
             self.no_compiler = str(error).strip()
-        # Two pools spin against each other, so BLAS has threads only where OpenMP has no work.
+        # Two pools spin against each other, so BLAS has threads only where the team has no work.
         threadpoolctl.threadpool_limits(1 if self.toolchain else threads, user_api="blas")
 
     def kernels(self, declarations: Iterable[Declaration]) -> Library:
@@ -86,7 +88,7 @@ class CpuDevice:
         # A broadcast takes no memory, until a NumPy routine makes a copy of it to work on.
         for step in (plan.steps[at] for at in indices if callable(plan.steps[at].launch.run)):
             self.pool.require(max((place.spec.nbytes for place in step.inputs if place), default=0))
-        return Stages(plan, indices, self.pool, self.toolchain)
+        return Stages(plan, indices, self.pool, self._team)
 
     def upload(self, array: NDArray) -> Tensor:
         return Tensor(array, Storage(array, self.quota))
@@ -103,9 +105,10 @@ class CpuExecutable:
         self._buffers = [(spec.shape, spec.dtype) for spec in plan.buffers]
         self._stages = device.stages(plan, range(len(plan.steps)))
         self._outputs = [reader(plan, place) for place in plan.outputs]
-        self._replies_early = self._stages.nanoseconds >= _LONG_NANOSECONDS and can_reply_early(
-            plan
-        )
+        # A write's caller gains no more than a round trip, since its next call reads what it wrote.
+        longest = _BRIEF_NANOSECONDS if plan.writes else math.inf
+        self._tail = self._stages.tail(steps_before_reply(plan), longest)
+        self._replies_early = self._tail.nanoseconds >= _LEAST_TAIL_NANOSECONDS
 
     def run(self, inputs: Sequence[Tensor], waiter: Waiter, seconds: Seconds) -> Sequence[Any]:
         if self._replies_early and waiter.wants_early_reply and not waiter.has_turn:
@@ -117,7 +120,7 @@ class CpuExecutable:
             stages.run(slots, seconds)
             return slots
 
-        slots = device.queue.run(job, waiter, parallel=stages.parallel)
+        slots = device.queue.run(job, waiter)
         arrays = [read(slots) for read in self._outputs]
         return kept_results(self._plan, slots, arrays, device.quota) if self._plan.keep else arrays
 
@@ -126,13 +129,12 @@ class CpuExecutable:
         return [*inputs, *self._constants, *[Tensor(empty(*each)) for each in self._buffers]]
 
     def _start(self, inputs: Sequence[Tensor], waiter: Waiter) -> list[Tensor]:
-        device, stages = self._device, self._stages
+        plan, device, stages, tail = self._plan, self._device, self._stages, self._tail
 
         def prepare() -> tuple[list[Tensor], Callable[[], None]]:
             slots = self._slots(inputs)
             arrays = [read(slots) for read in self._outputs]
-            results = kept_results(self._plan, slots, arrays, device.quota)
-            stages.add_constant_buffers(slots, None)
-            return results, lambda: stages.compute(slots, None)
+            return kept_results(plan, slots, arrays, device.quota), stages.start(slots, tail)
 
-        return promised(*device.queue.start(prepare, waiter, parallel=stages.has_constant_buffers))
+        is_brief = tail.nanoseconds <= _BRIEF_NANOSECONDS
+        return promised(plan, *device.queue.start(prepare, waiter, is_brief=is_brief))

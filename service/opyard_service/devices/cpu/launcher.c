@@ -1,22 +1,194 @@
-/* Runs a plan's consecutive native steps in one call, with no return to Python between them. */
-#include <omp.h>
-#include <stdint.h>
+/* Runs a plan's consecutive native steps in one call, with no return to Python between them.
 
-typedef int Kernel(char *const *data, const int64_t *params, int threads);
+   The calling thread works on each step itself, and helpers join it if they are awake in time. So
+   no step waits for a helper to wake, or to get a core back from Python, unless it holds a task.
+   The last steps can be left behind for a helper to lead, while the calling thread replies. */
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#define LINE __attribute__((aligned(64)))
+
+/* How long a helper looks for work before it sleeps: long enough for a client's next call. */
+static const double LINGER_SECONDS = 1e-3;
+enum { OPEN = 1 << 30, LOOKS_PER_YIELD = 16, NOBODY = -1, NOT_NEEDED = -2 };
 
 /* A step in `table` is its kernel, its threads, the counts of its pointers and of its parameters,
-   a slot and a byte offset for each pointer, and the parameters. The result is 0, or the failed
-   step's index in the upper half and its fault in the lower. */
-int64_t launch(const int64_t *table, int64_t steps, char *const *slots, double *seconds) {
-  for (int64_t step = 0; step < steps; step++) {
-    const int64_t pointers = table[2], *places = table + 4, *params = places + 2 * pointers;
+   a slot and a byte offset for each pointer, and the parameters. */
+typedef struct {
+  const int64_t *table;
+  char *const *slots;
+  int64_t next, count;
+} Steps;
+
+/* Each thread starts on a share of its own, and so finds the same data in its cache as last time. */
+typedef struct { _Atomic int64_t next LINE; int64_t end; } Share;
+
+typedef struct {
+  Crew crew;
+  int size, threads; /* with the caller's: the most, and for the current step */
+  int is_hired;
+  _Atomic int arrived;
+  Task *task;
+  char *const *data;
+  const int64_t *params;
+  _Atomic int inside LINE, fault; /* how many helpers are in the job, and OPEN while more may join */
+  _Atomic int job LINE, sleepers, leader;
+  Steps behind;
+  int64_t status;
+  Share shares[];
+} Team;
+
+static double now(void) {
+  struct timespec t;
+  clock_gettime(CLOCK_MONOTONIC, &t);
+  return t.tv_sec + t.tv_nsec * 1e-9;
+}
+
+/* Whoever else wants this core gets it. */
+static void idle(unsigned looks) {
+  if (looks % LOOKS_PER_YIELD == 0) sched_yield();
+#if defined __x86_64__
+  __builtin_ia32_pause();
+#endif
+}
+
+static void work(Team *t, int thread) {
+  for (int turn = 0; turn < t->threads; turn++) {
+    Share *share = &t->shares[(thread + turn) % t->threads];
+    for (int64_t task; share->next < share->end && (task = share->next++) < share->end;) {
+      const int fault = t->task(t->data, t->params, task, thread);
+      for (int worst = t->fault; fault > worst && !atomic_compare_exchange_weak(&t->fault, &worst, fault);) {}
+    }
+  }
+}
+
+static int next_job(Team *t, int last) {
+  const double start = now();
+  for (unsigned looks = 1; t->job == last; looks++) {
+    idle(looks);
+    if (looks % LOOKS_PER_YIELD || now() - start < LINGER_SECONDS) continue;
+    t->sleepers++;
+    syscall(SYS_futex, &t->job, FUTEX_WAIT_PRIVATE, last, NULL, NULL, 0);
+    t->sleepers--;
+  }
+  return t->job;
+}
+
+static void join(Team *t, int thread) {
+  int inside = t->inside;
+  while (inside & OPEN && !atomic_compare_exchange_weak(&t->inside, &inside, inside + 1)) {}
+  if (!(inside & OPEN)) return;
+  if (thread < t->threads) work(t, thread);
+  t->inside--;
+}
+
+static void announce(Team *t);
+static int64_t run(Team *t, Steps *steps, int64_t end, double *seconds);
+
+/* Runs the steps that were left behind, if there are any and no other thread has taken them. */
+static void lead(Team *t, int thread) {
+  int nobody = NOBODY;
+  if (t->leader != NOBODY || !atomic_compare_exchange_strong(&t->leader, &nobody, thread)) return;
+  t->status = run(t, &t->behind, t->behind.count, NULL);
+  t->leader = NOT_NEEDED;
+  announce(t);
+}
+
+static void *help(void *team) {
+  Team *t = team;
+  const int thread = ++t->arrived;
+  for (int job = 0;;) {
+    job = next_job(t, job);
+    lead(t, thread);
+    join(t, thread);
+  }
+  return NULL;
+}
+
+/* Helpers start when they are first wanted. If the system refuses one, the others do its share. */
+static void hire(Team *t) {
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  t->is_hired = 1;
+  pthread_t helper;
+  for (int i = 1; i < most(t->size, 2); i++)
+    if (!pthread_create(&helper, NULL, help, t)) pthread_detach(helper);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static void announce(Team *t) {
+  if (!t->is_hired) hire(t);
+  t->job++;
+  if (t->sleepers) syscall(SYS_futex, &t->job, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL, NULL, 0);
+}
+
+static int share(Crew *crew, Task *task, char *const *data, const int64_t *params, int64_t count) {
+  Team *t = (Team *)crew;
+  if (t->threads == 1 || count == 1) {
+    int fault = 0;
+    for (int64_t each = 0; each < count; each++) fault = most(fault, task(data, params, each, 0));
+    return fault;
+  }
+  t->task = task, t->data = data, t->params = params, t->fault = 0;
+  for (int i = 0; i < t->threads; i++) {
+    t->shares[i].next = count * i / t->threads;
+    t->shares[i].end = count * (i + 1) / t->threads;
+  }
+  t->inside = OPEN;
+  announce(t);
+  work(t, 0);
+  t->inside -= OPEN;
+  for (unsigned looks = 1; t->inside; looks++) idle(looks);
+  return t->fault;
+}
+
+/* It lasts as long as the process, and serves one `launch` at a time. */
+Team *new_team(int size) {
+  Team *t = aligned_alloc(_Alignof(Team), sizeof(Team) + size * sizeof(Share));
+  if (t) *t = (Team){.crew = {share}, .size = size, .leader = NOT_NEEDED};
+  return t;
+}
+
+typedef int Kernel(char *const *data, const int64_t *params, Crew *crew);
+
+static int64_t run(Team *t, Steps *steps, int64_t end, double *seconds) {
+  for (; steps->next < end; steps->next++) {
+    const int64_t *step = steps->table, pointers = step[2], *places = step + 4, *params = places + 2 * pointers;
     char *data[pointers];
-    for (int64_t i = 0; i < pointers; i++) data[i] = slots[places[2 * i]] + places[2 * i + 1];
-    const double start = seconds ? omp_get_wtime() : 0;
-    const int fault = ((Kernel *)table[0])(data, params, table[1]);
-    if (seconds) seconds[step] = omp_get_wtime() - start;
-    if (fault) return step << 32 | fault;
-    table = params + table[3];
+    for (int64_t i = 0; i < pointers; i++) data[i] = steps->slots[places[2 * i]] + places[2 * i + 1];
+    const double start = seconds ? now() : 0;
+    t->threads = least(step[1], t->size);
+    const int fault = ((Kernel *)step[0])(data, params, &t->crew);
+    if (seconds) seconds[steps->next] = now() - start;
+    if (fault) return steps->next << 32 | fault;
+    steps->table = params + step[3];
   }
   return 0;
+}
+
+/* Returns once all but the last `behind` steps have run. If there are such, `finish` must follow.
+   The result is 0, or the failed step's index in the upper half and its fault in the lower. */
+int64_t launch(Team *t, const int64_t *table, int64_t count, int64_t behind, char *const *slots, double *seconds) {
+  Steps steps = {table, slots, 0, count};
+  const int64_t status = run(t, &steps, count - behind, seconds);
+  if (status || !behind) return status;
+  t->behind = steps;
+  t->leader = NOBODY;
+  announce(t);
+  return 0;
+}
+
+/* The helper that leads is thread 0 meanwhile, so the caller works under that helper's number. */
+int64_t finish(Team *t) {
+  lead(t, 0);
+  for (int job = t->job, leader; (leader = t->leader) != NOT_NEEDED; job = next_job(t, job)) join(t, leader);
+  return t->status;
 }

@@ -8,25 +8,27 @@ typedef struct {
 } Packing;
 
 /* Lays the right operand out as [batch][panel][k][PANEL], with the last panel padded by zeros. */
-int pack(char *const *data, const int64_t *params, int threads) {
+static int pack_panel(char *const *data, const int64_t *params, int64_t task, int thread) {
   const Packing *p = (const Packing *)params;
-  const int64_t panels = (p->n + PANEL - 1) / PANEL;
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (int64_t task = 0; task < p->batches * panels; task++) {
-    int64_t at;
-    locate(task / panels, p->loops, p->depth, 1, &at);
-    const int64_t first = task % panels * PANEL;
-    const stored *from = (const stored *)data[0] + at + first * p->column_stride;
-    for (int64_t i = 0; i < p->k; i++, from += p->row_stride) {
-      if (is_narrow(p->n)) pack_line((real *)data[1] + (task * p->k + i) * LANES, from, p->column_stride, p->n, LANES);
-      else pack_line((real *)data[1] + (task * p->k + i) * PANEL, from, p->column_stride, p->n - first, PANEL);
-    }
+  const int64_t panels = (p->n + PANEL - 1) / PANEL, first = task % panels * PANEL;
+  int64_t at;
+  locate(task / panels, p->loops, p->depth, 1, &at);
+  const stored *from = (const stored *)data[0] + at + first * p->column_stride;
+  for (int64_t i = 0; i < p->k; i++, from += p->row_stride) {
+    if (is_narrow(p->n)) pack_line((real *)data[1] + (task * p->k + i) * LANES, from, p->column_stride, p->n, LANES);
+    else pack_line((real *)data[1] + (task * p->k + i) * PANEL, from, p->column_stride, p->n - first, PANEL);
   }
   return 0;
 }
 
+int pack(char *const *data, const int64_t *params, Crew *crew) {
+  const Packing *p = (const Packing *)params;
+  return crew->share(crew, pack_panel, data, params, p->batches * ((p->n + PANEL - 1) / PANEL));
+}
+
 typedef struct {
   const real *left, *right;
+  Ahead ahead;
   int64_t depth;
   real *partial; /* this tile's sum over the blocks of k so far */
   int64_t pitch;
@@ -37,7 +39,7 @@ typedef struct {
 
 INLINE void multiply_tile(const Tile *t, const int rows, const int vectors) {
   vector sums[ROWS][VECTORS] = {0};
-  accumulate(sums, t->left, t->right, t->depth, PITCH, 1, rows, vectors, vectors);
+  accumulate(sums, t->left, t->right, t->ahead, t->depth, PITCH, 1, rows, vectors, vectors);
 #pragma GCC unroll 8
   for (int r = 0; r < rows; r++) {
     union { vector vectors[VECTORS]; real lanes[PANEL]; } row;
@@ -93,7 +95,9 @@ typedef struct {
 } Product;
 
 /* A thread's scratch holds its rows of the left operand, and then its tiles' partial sums. */
-static int multiply_block(char *const *data, const Product *p, int64_t task, real *scratch) {
+static int multiply_block(char *const *data, const int64_t *params, int64_t task, int thread) {
+  const Product *p = (const Product *)params;
+  real *scratch = (real *)(data[p->ending.scratch] + thread * p->scratch_bytes);
   const int64_t across = (p->n + p->span - 1) / p->span, down = (p->m + p->height - 1) / p->height;
   const int64_t batch = task / across / down;
   const int64_t top = task / across % down * p->height, rows = least(p->height, p->m - top);
@@ -101,6 +105,7 @@ static int multiply_block(char *const *data, const Product *p, int64_t task, rea
   int64_t at[2];
   locate(batch, p->loops, p->depth, 2, at);
   const stored *left = (const stored *)data[0] + at[0] + top * p->row_stride;
+  const real *panels = (const real *)data[p->ending.scratch + 1] + at[1];
   const int64_t corner = (batch * p->m + top) * p->n;
   real *partial = scratch + p->height * PITCH;
 
@@ -109,11 +114,18 @@ static int multiply_block(char *const *data, const Product *p, int64_t task, rea
     const int is_last = k + DEPTH >= p->k;
     carry(partial, p->height * p->pitch, k / DEPTH, is_last);
     copy_left(scratch, left + k * p->column_stride, rows, depth, p->row_stride, p->column_stride);
+    /* Each tile fetches its part of the panel that comes next. */
+    const int64_t wide = is_narrow(p->n) ? LANES : PANEL, pace = wide * sizeof(real) / ((rows + ROWS - 1) / ROWS);
     for (int64_t column = first; column < end; column += PANEL) {
+      const real *right = panels + column * p->k + k * wide;
+      const real *next = column + PANEL < end ? right + PANEL * p->k
+                         : is_last            ? right + depth * wide
+                                              : panels + first * p->k + (k + DEPTH) * wide;
       for (int64_t r = 0; r < rows; r += ROWS) {
         const Tile tile = {
             .left = scratch + r * PITCH,
-            .right = (const real *)data[p->ending.scratch + 1] + at[1] + column * p->k + k * (is_narrow(p->n) ? LANES : PANEL),
+            .right = right,
+            .ahead = {(const char *)next + r / ROWS * pace * depth, pace},
             .depth = depth,
             .partial = partial + r * p->pitch + column - first,
             .pitch = p->pitch,
@@ -138,14 +150,8 @@ static int multiply_block(char *const *data, const Product *p, int64_t task, rea
   return fault;
 }
 
-int multiply(char *const *data, const int64_t *params, int threads) {
+int multiply(char *const *data, const int64_t *params, Crew *crew) {
   const Product *p = (const Product *)params;
   const int64_t tasks = p->batches * ((p->m + p->height - 1) / p->height) * ((p->n + p->span - 1) / p->span);
-  int fault = 0;
-#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(max : fault)
-  for (int64_t task = 0; task < tasks; task++) {
-    char *scratch = data[p->ending.scratch] + omp_get_thread_num() * p->scratch_bytes;
-    fault = most(fault, multiply_block(data, p, task, (real *)scratch));
-  }
-  return fault;
+  return crew->share(crew, multiply_block, data, params, tasks);
 }

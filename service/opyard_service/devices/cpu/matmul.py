@@ -30,6 +30,7 @@ from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site,
 WHEN = "dtype in floats and n >= 4 and k > 0 and out.size > 0"
 
 _MOST_ROWS = 96  # of a task, whose left operand and partial sums stay in the L2 cache
+_LEAST_ROWS = 16
 _MOST_COLUMNS = 384
 
 
@@ -51,9 +52,7 @@ def packed_matmul(site: Site, *, vector_bytes: int, threads: int) -> Launch:
     loops, m, row_stride = stacked(loops, m, row_stride)
     batches = math.prod(loop.extent for loop in loops)
 
-    height = even_part(m, _MOST_ROWS, ROWS)
-    wanted = ceil_div(threads * TASKS_PER_THREAD, batches * ceil_div(m, height))
-    span = even_part(n, min(_MOST_COLUMNS, ceil_div(n, wanted)), tiling.panel)
+    height, span = _block(batches, m, n, tiling.panel, threads)
     pitch, holds_sums = span + ROW_PADDING, k > tiling.depth or call.epilogue is not None
     scratch = height * (tiling.depth + ROW_PADDING + pitch * holds_sums) * tiling.itemsize
     scratch += height * pitch * 8 * (k > tiling.depth * PASSES_PER_CARRY)
@@ -69,6 +68,18 @@ def packed_matmul(site: Site, *, vector_bytes: int, threads: int) -> Launch:
         scratch=scratch,
         constant=packed,
     )
+
+
+def _block(batches: int, m: int, n: int, panel: int, threads: int) -> tuple[int, int]:
+    """A task's rows and columns. Threads that can keep to their own rows do, since the last step
+    left those in their caches. With too few rows they take columns, and with too few of both, rows."""
+    down, team = ceil_div(m, _MOST_ROWS), ceil_div(threads, batches)
+    if down >= team:
+        return round_up(ceil_div(m, round_up(down, team)), ROWS), even_part(n, _MOST_COLUMNS, panel)
+    wanted = team * TASKS_PER_THREAD
+    span = even_part(n, min(_MOST_COLUMNS, ceil_div(n * down, wanted)), panel)
+    down = max(down, min(ceil_div(wanted, ceil_div(n, span)), m // _LEAST_ROWS))
+    return round_up(ceil_div(m, down), ROWS), span
 
 
 def _packed(

@@ -28,6 +28,8 @@ _mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.
 class Mapping(mmap.mmap):
     address = file_offset = 0
     """Set if it is part of a file that other processes can map."""
+    user: object = None
+    """A weak reference to the array that has it, which gives it back."""
     unpin: Callable[[], None] | None = None
     """Set once a GPU has locked these pages. They stay locked for the pool's later users."""
 
@@ -71,9 +73,9 @@ class HostPool(Pool[Mapping]):
         if nbytes < _SMALLEST:
             return np.empty(shape, dtype)
         block = self.take(nbytes)
-        owner = np.frombuffer(block, np.uint8, nbytes)
-        weakref.finalize(owner, self.give_back, block).atexit = False
-        return owner.view(dtype).reshape(shape)
+        owner: NDArray = np.ndarray(shape, dtype, block)
+        block.user = weakref.ref(owner, lambda _: self.give_back(block))
+        return owner
 
 
 def mapping_of(array: NDArray) -> Mapping | None:

@@ -6,10 +6,13 @@ typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(rea
 
 enum { LANES = VECTOR_BYTES / sizeof(real), PANEL = VECTORS * LANES };
 
+/* Memory to bring into the L2 cache, `pace` bytes for each step of a tile. */
+typedef struct { const char *from; int64_t pace; } Ahead;
+
 /* Adds to `sums` the product of a few rows, whose element [r][i] is left[r * pitch + i * step],
    and the first `vectors` of a panel that is `across` vectors wide. All five last arguments must be
    constants, so that the sums stay in registers. */
-INLINE void accumulate(vector sums[ROWS][VECTORS], const real *left, const real *panel, int64_t depth,
+INLINE void accumulate(vector sums[ROWS][VECTORS], const real *left, const real *panel, Ahead ahead, int64_t depth,
                        const int pitch, const int step, const int rows, const int vectors, const int across) {
   const vector *right = (const vector *)panel;
 #pragma GCC unroll 2
@@ -17,6 +20,7 @@ INLINE void accumulate(vector sums[ROWS][VECTORS], const real *left, const real 
     /* Weights come from far away: a product's are its panels, and a convolution's its rows. */
     if (step > 1) __builtin_prefetch(left + 128 * step);
     else for (int line = 0; line < across * VECTOR_BYTES; line += 64) __builtin_prefetch((const char *)(right + 32 * across) + line);
+    __builtin_prefetch(ahead.from + i * ahead.pace, 0, 2);
     for (int r = 0; r < rows; r++)
       for (int v = 0; v < vectors; v++) sums[r][v] += left[r * pitch] * right[v];
   }

@@ -17,7 +17,7 @@ PASSES_PER_CARRY = 32  # then partial sums move into doubles, so that a long k d
 ROW_PADDING = 16  # elements between rows in scratch, so that they fall in different cache sets
 TASKS_PER_THREAD = 4
 
-_DEPTH_BYTES = 1536  # of k in one pass: a panel's part then stays in the L1 cache
+_DEPTH_BYTES = 1536  # of k in one pass: a panel's part then stays in the cache
 _MULADDS_PER_NANOSECOND = 30
 _ADDS_PER_NANOSECOND = 8
 _ENDING_WORDS = 3

@@ -15,7 +15,7 @@ from opyard_service.devices.environment import without_secrets
 
 # Never -ffast-math. With contraction on, sqrt(a*a - b*b) at a == b is NaN half the time.
 FLAGS = (
-    *("-std=gnu11", "-O3", "-march=native", "-fopenmp", "-fPIC", "-pipe"),
+    *("-std=gnu11", "-O3", "-march=native", "-fopenmp-simd", "-pthread", "-fPIC", "-pipe"),
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fwrapv"),
     "-Werror=implicit-function-declaration",
 )

@@ -14,12 +14,12 @@ from opyard_service.devices.steps import (
     Seconds,
     Slots,
     Stage,
-    can_reply_early,
     constants_of,
     kept_results,
     promised,
     python_stage,
     reader,
+    steps_before_reply,
 )
 from opyard_service.devices.storage import Tensor
 from opyard_service.registry.launch import Grid, View
@@ -70,7 +70,9 @@ class CudaExecutable:
         self._downloaded = [at for at, out in enumerate(plan.outputs) if out.slot not in on_host]
         is_on_gpu = all(_kind(step) == "launches" for step in plan.steps)
         is_long = sum(_length(plan.steps[at]) for at in work) >= 1
-        self._replies_early = is_on_gpu and is_long and can_reply_early(plan)
+        # A card can fail at any step, and a write would then have lost the old values.
+        is_safe = not (plan.writes or steps_before_reply(plan))
+        self._replies_early = is_on_gpu and is_long and is_safe
 
     def run(self, inputs: Sequence[Tensor], waiter: Waiter, seconds: Seconds) -> Sequence[Any]:
         with self._gpu.admission.of(self._nbytes, waiter):
@@ -85,7 +87,7 @@ class CudaExecutable:
             if self._replies_early and waiter.wants_early_reply and not waiter.has_turn:
                 return self._start(slots, waiter)
             gpu.queue.run(
-                lambda: self._compute(slots, seconds), waiter, parallel=self._on_one_thread
+                lambda: self._compute(slots, seconds), waiter, on_own_thread=self._on_one_thread
             )
             arrays = [read(slots) for read in self._outputs]
             if self._plan.keep:
@@ -106,7 +108,7 @@ class CudaExecutable:
             arrays = [read(slots) for read in self._outputs]
             return kept_results(self._plan, slots, arrays, self._gpu.quota), rest
 
-        return promised(*self._gpu.queue.start(prepare, waiter, parallel=False))
+        return promised(self._plan, *self._gpu.queue.start(prepare, waiter))
 
     def _compute(self, slots: Slots, seconds: Seconds) -> None:
         if self._on_one_thread:
@@ -127,9 +129,7 @@ class CudaExecutable:
     def _host_stage(self, indices: list[int]) -> Stage:
         host = self._gpu.host
         stages = host.stages(self._plan, indices)
-        return lambda slots, seconds: host.queue.run(
-            lambda: stages.run(slots, seconds), Waiter(), parallel=stages.parallel
-        )
+        return lambda slots, seconds: host.queue.run(lambda: stages.run(slots, seconds), Waiter())
 
     def _cupy_stage(self, index: int) -> Stage:
         gpu, kernel = self._gpu, self._plan.steps[index].launch.run
