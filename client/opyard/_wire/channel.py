@@ -1,8 +1,10 @@
 """Frames over a connected socket, for both ends of the stream."""
 
 import contextlib
+import ctypes
+import errno
+import functools
 import io
-import select
 import socket
 import time
 from collections.abc import Iterable, Iterator
@@ -26,6 +28,14 @@ SOCKET_OPTIONS = [
         if hasattr(socket, k)
     ),
 ]
+
+_PEEKED = ctypes.create_string_buffer(1)
+
+
+@functools.cache
+def _libc() -> ctypes.PyDLL:
+    """Its calls keep the GIL, which the head of a batch must not wait to win back."""
+    return ctypes.PyDLL(None, use_errno=True)
 
 
 class Channel:
@@ -96,12 +106,9 @@ class Channel:
 
     def peer_left(self) -> bool:
         """Whether the other end has closed. Does not wait."""
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
-        try:
-            return bool(poll.poll(0)) and not self._socket.recv(1, socket.MSG_PEEK)
-        except OSError:
-            return True
+        flags = socket.MSG_PEEK | socket.MSG_DONTWAIT
+        count = _libc().recv(self._socket.fileno(), _PEEKED, 1, flags)
+        return not count or (count < 0 and ctypes.get_errno() != errno.EAGAIN)
 
     def stop_receiving(self) -> None:
         """From any thread. A reply that is being made can still be sent."""

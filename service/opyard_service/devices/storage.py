@@ -1,18 +1,20 @@
 """Tensors at run time, and the storage that keeps resident ones alive."""
 
 import ctypes
+import functools
 import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import NDArray, bytes_of
+from opyard._dtypes import DType, NDArray, bytes_of
 from opyard._errors import LimitExceeded
-from opyard._spec import Spec
+from opyard._spec import Shape, Spec
 from opyard_service.devices.queue import Completion, Waiter
-from opyard_service.registry.launch import VECTOR_BYTES, Strides, strides_of
+from opyard_service.registry.launch import VECTOR_BYTES, Strides, in_elements
 
 # In NumPy's C API, an array's first field is its data's address. `array.ctypes` is far slower.
 _DATA_FIELD = object.__basicsize__
@@ -98,6 +100,14 @@ class Storage:
         self._quota.release(self._charged)
 
 
+@functools.lru_cache(maxsize=4096)
+def _key(shape: Shape, dtype: DType, place: tuple[Strides, str, int] | None) -> frozenset[Any]:
+    """Alike tensors share one, which remembers its hash."""
+    if place:
+        place = (in_elements(shape, place[0], dtype.itemsize), *place[1:])
+    return frozenset([(shape, dtype, place)])
+
+
 class Tensor:
     """An array in the server. Only a resident one has a storage, and only that may be strided."""
 
@@ -108,10 +118,8 @@ class Tensor:
         self.storage = storage
         self.offset = offset
         """Bytes from the start of the storage."""
-        place = (
-            (strides_of(array), storage.device, math.gcd(offset, VECTOR_BYTES)) if storage else None
-        )
-        self.key = (array.shape, array.dtype, place)
+        place = storage and (array.strides, storage.device, math.gcd(offset, VECTOR_BYTES))
+        self.key = _key(array.shape, array.dtype, place)
         """All that a plan depends on, in a form that is quick to hash."""
         self.completion: Completion | None = None
         """Of the run that computes it, if that had not ended when it was made."""

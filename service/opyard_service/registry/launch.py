@@ -1,6 +1,5 @@
 """What a kernel is asked to run, and what it answers. Both are known without any data."""
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -26,11 +25,10 @@ def contiguous_strides(spec: Spec) -> Strides:
 
 
 def strides_of(array: Any) -> Strides:
-    return _in_elements(array.shape, array.strides, array.itemsize)
+    return in_elements(array.shape, array.strides, array.itemsize)
 
 
-@functools.lru_cache(maxsize=1024)
-def _in_elements(shape: Shape, steps: Strides, itemsize: int) -> Strides:
+def in_elements(shape: Shape, steps: Strides, itemsize: int) -> Strides:
     pairs = zip(shape, steps, strict=True)
     return tuple(step // itemsize if n > 1 and all(shape) else 0 for n, step in pairs)
 

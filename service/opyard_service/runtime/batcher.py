@@ -1,5 +1,6 @@
 """Calls that wait for a device with the same plan run as one, and are cut apart again."""
 
+import queue
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,12 +22,20 @@ class _Ticket:
     inputs: list[Tensor]
     waiter: Waiter
     profile: bool
-    called: threading.Event = field(default_factory=threading.Event)
-    """Set once it heads its line, or once the run that took it is over."""
+    calls: queue.SimpleQueue[None] = field(default_factory=queue.SimpleQueue)
+    """It is called once it heads its line, or once the run that took it is over."""
     position: int | None = None
     """In the run that took it."""
     merged: Result | None = None
     """Of that run, unless it failed."""
+
+    def wait(self) -> None:
+        while True:
+            try:
+                return self.calls.get(timeout=LOOK_SECONDS)
+            except queue.Empty:
+                if self.position is None:
+                    self.waiter.check()
 
 
 class _Line(NamedTuple):
@@ -55,8 +64,8 @@ class Batcher:
         batching = loaded.batching = loaded.batching or batching_of(loaded.placed.plan)
         if not batching.sizes:
             return loaded.run(inputs, waiter, profile)
-        shared = (inputs[at] for at in batching.shared)
-        name = (key, *(each if each.storage else each.array.tobytes() for each in shared))
+        shared = [x if (x := inputs[at]).storage else x.array.tobytes() for at in batching.shared]
+        name = frozenset([(key, *shared)])  # which remembers its hash
         ticket = _Ticket(inputs, waiter._replace(has_place=True), profile)
         line = self._join(_Line(name, loaded, batching, []), ticket)
         try:
@@ -82,9 +91,7 @@ class Batcher:
 
     def _wait(self, line: _Line, ticket: _Ticket) -> Result | None:
         try:
-            while not ticket.called.wait(LOOK_SECONDS):
-                if ticket.position is None:
-                    ticket.waiter.check()
+            ticket.wait()
             if ticket.position is None and (own := self._lead(line, ticket)):
                 return own
         finally:
@@ -114,7 +121,7 @@ class Batcher:
                 self._on_failure()
         finally:
             for ticket in batch:
-                ticket.called.set()
+                ticket.calls.put(None)
         return None
 
     def _take(self, line: _Line) -> tuple[Loaded, list[_Ticket]]:
@@ -136,7 +143,7 @@ class Batcher:
     def _close_up(self, line: _Line) -> None:
         if line.tickets:
             self._lines[line.name] = line
-            line.tickets[0].called.set()
+            line.tickets[0].calls.put(None)
         else:
             del self._lines[line.name]
 

@@ -87,7 +87,7 @@ def _argument(tensor: Tensor, key: Hashable) -> Argument:
     match key:
         case (Spec() as spec) | (Spec() as spec,):
             return Argument(spec, contiguous_strides(spec))
-    shape, dtype, place = tensor.key
+    ((shape, dtype, place),) = tensor.key
     spec = Spec(shape, dtype)
     return Argument(spec, *place) if place else Argument(spec, contiguous_strides(spec))
 

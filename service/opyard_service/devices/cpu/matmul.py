@@ -72,7 +72,7 @@ def packed_matmul(site: Site, *, vector_bytes: int, threads: int) -> Launch:
 
 def _block(batches: int, m: int, n: int, panel: int, threads: int) -> tuple[int, int]:
     """A task's rows and columns. Threads that can keep to their own rows do, since the last step
-    left those in their caches. With too few rows they take columns, and with too few of both, rows."""
+    left those in their caches. With too few rows, they take columns first."""
     down, team = ceil_div(m, _MOST_ROWS), ceil_div(threads, batches)
     if down >= team:
         return round_up(ceil_div(m, round_up(down, team)), ROWS), even_part(n, _MOST_COLUMNS, panel)
