@@ -157,8 +157,7 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
 
 
 def test_the_docs_page_loads_no_outside_asset(client):
-    page = client.get("/", follow_redirects=True)
-    assert page.url.path == "/docs"
+    page = client.get("/docs")
     assert not re.search(r"""https?:|["']//""", page.text)
     assets = re.findall(r'(?:src|href)="([^"]+)"', page.text)
     assert len(assets) >= 2

@@ -10,7 +10,7 @@ from fastapi_offline import FastAPIOffline
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -21,6 +21,7 @@ from opyard_service.api.access import OPEN_PATHS, Access
 from opyard_service.api.kserve import door as kserve
 from opyard_service.api.kserve.bodies import KSERVE
 from opyard_service.api.routing import Context, Route, Routes, as_error
+from opyard_service.api.web import files as page
 from opyard_service.devices.queue import MAX_WAITERS
 from opyard_service.publishing.catalog import Catalog
 
@@ -52,7 +53,8 @@ def create_app(catalog: Catalog, routes: Routes, access: Access) -> FastAPI:
         app.add_route(route.path, _endpoint(route, catalog, access, threads), [route.method])
     for path in OPEN_PATHS:
         app.add_route(path, _health)
-    app.add_route("/", _home)
+    for path in page.PATHS:
+        app.add_route(path, page.serve)
     app.add_route("/v1/stream", _not_upgraded)
     return app
 
@@ -127,10 +129,6 @@ async def _not_offered(reason: str, request: Request) -> Response:
     return _refusal(request.scope, NotFound(reason))
 
 
-async def _home(_: Request) -> Response:
-    return RedirectResponse("docs")
-
-
 async def _not_upgraded(request: Request) -> Response:
     detail = (
         f"The stream needs `Connection: Upgrade` and `Upgrade: {UPGRADE}`, "
@@ -160,7 +158,7 @@ class _Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
         try:
-            if scope["path"] not in OPEN_PATHS:
+            if scope["path"] not in OPEN_PATHS and scope["path"] not in page.PATHS:
                 scope["caller"] = self._access.check(Headers(scope=scope))
         except Error as error:
             answer = _refusal(scope, error)

@@ -7,14 +7,24 @@ from collections.abc import Callable
 
 import uvicorn
 
-from opyard_service.api import administration, arrays, calls, kernels, models, ops, queries, tensors
+from opyard_service.api import (
+    administration,
+    arrays,
+    calls,
+    kernels,
+    models,
+    ops,
+    queries,
+    survey,
+    tensors,
+)
 from opyard_service.api.access import Access
 from opyard_service.api.http import create_app
 from opyard_service.api.routing import Routes
 from opyard_service.api.stream import Streams
 from opyard_service.publishing.catalog import Catalog
 
-_TABLES = (queries, calls, tensors, ops, models, kernels, arrays, administration)
+_TABLES = (queries, calls, tensors, ops, models, kernels, arrays, administration, survey)
 ROUTES = Routes(route for table in _TABLES for route in table.routes)
 
 # Far longer than any client keeps an idle connection, so that the two never race to close it.

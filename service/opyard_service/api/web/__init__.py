@@ -1,0 +1,1 @@
+"""The web page: static files, which call the REST API as any client does."""
