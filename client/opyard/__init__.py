@@ -7,6 +7,7 @@ from opyard._array.array import Array
 from opyard._client.client import Client, connect
 from opyard._client.gradients import grad, value_and_grad
 from opyard._client.local import local
+from opyard._client.per_shard import per_shard
 from opyard._errors import (
     AlreadyExists,
     ArrayLost,
@@ -44,5 +45,6 @@ __all__ = [
     "connect",
     "grad",
     "local",
+    "per_shard",
     "value_and_grad",
 ]

@@ -1,5 +1,6 @@
 """What is known of a tensor without its data."""
 
+import functools
 import math
 import operator
 import re
@@ -53,6 +54,10 @@ class Spec:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A dtype's hash differs from one process to the next."""
+        return functools.partial(Spec, weak=self.weak), (self.shape, self.dtype)
 
     def __repr__(self) -> str:
         return f"Spec({self.shape}, {name_of(self.dtype)!r}{', weak=True' if self.weak else ''})"

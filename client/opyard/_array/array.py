@@ -26,6 +26,7 @@ from opyard._array.symbol import (
 from opyard._array.ufuncs import call_ufunc, store
 from opyard._dtypes import DType, NDArray
 from opyard._errors import InvalidType, InvalidValue
+from opyard._sbp import Sharding, checked_placement
 from opyard._spec import Shape
 
 _RETURN_IT = "Return it from the function first."
@@ -110,8 +111,36 @@ class Array(Symbol):
 
     @property
     def device(self) -> str:
-        """Such as "cpu" or "cuda:0". That of an array with no data yet is "traced"."""
+        """Such as "cpu", "cuda:0" or "cluster". That of an array with no data yet is "traced"."""
         return self._value.device if isinstance(self._value, Stored) else TRACED
+
+    @property
+    def sbp(self) -> str | None:
+        """On a cluster: "S(axis)" if it is split, "B" if broadcast, or "P" for partial sums."""
+        return self._sharding and str(self._sharding.sbp)
+
+    @property
+    def placement(self) -> tuple[int, ...] | None:
+        """On a cluster, the ids of the workers that hold its shards."""
+        return self._sharding and self._sharding.placement
+
+    @property
+    def shard_shapes(self) -> list[Shape]:
+        """The shape on each of those workers. An array that is not sharded is one shard."""
+        if self._sharding is None:
+            return [self.shape]
+        return self._sharding.sbp.shapes(self.shape, len(self._sharding.placement))
+
+    @property
+    def _sharding(self) -> Sharding | None:
+        return value_of(self).sharding if isinstance(self._value, Stored) else None
+
+    def to_sbp(self, sbp: str, placement: Sequence[int] | None = None) -> Any:
+        """A copy that lies so on the cluster, by default on the same workers."""
+        workers = None if placement is None else checked_placement(placement)
+        if RECORDING.get() is None:
+            return self._stored("Sharding it").resharded(sbp, workers)
+        return xp.to_sbp(self, sbp, workers)
 
     def numpy(self) -> NDArray:
         """Download a copy."""

@@ -17,6 +17,7 @@ import numpy as np
 from opyard._array.lenses import LENSES, ONE_WAY, Lens
 from opyard._dtypes import PYTHON_NUMBERS, NDArray, Promotable
 from opyard._errors import InvalidType, InvalidValue, Timeout
+from opyard._sbp import Sharding
 from opyard._spec import Spec, promotable
 
 
@@ -56,10 +57,12 @@ class Stored(Protocol):
 
     id: str
     device: str
+    sharding: Sharding | None
 
     def download(self) -> NDArray: ...
     def wait(self) -> None: ...
     def moved(self, device: str) -> Any: ...
+    def resharded(self, sbp: str, placement: Sequence[int] | None) -> Any: ...
     def free(self) -> None: ...
 
 

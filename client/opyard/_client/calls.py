@@ -17,6 +17,7 @@ from opyard._client.connection import Connection
 from opyard._client.reports import Step, decode_step
 from opyard._dtypes import PYTHON_NUMBERS, NDArray, as_dtype, as_ndarray
 from opyard._errors import NUMPY_ERRORS, ArrayLost, InvalidCall, InvalidType, from_numpy
+from opyard._sbp import CLUSTER, Sharding, parse_sbp
 from opyard._schema import Operand, Schema
 from opyard._spec import Spec
 from opyard._wire.literals import as_literal
@@ -34,29 +35,45 @@ class Resident:
     def __init__(self, caller: "Caller", described: dict[str, Any]) -> None:
         self.id: str = described["id"]
         self.device: str = described["device"]
-        self._caller = caller
+        self.caller = caller
         self._collected = caller.connection.lease.collected
         self.spec = decode_spec(described)
         self._is_pending = "pending" in described
+        self.sharding: Sharding | None = None
+        if "sbp" in described:
+            sbp = parse_sbp(described["sbp"], self.spec.ndim)
+            self.sharding = Sharding(sbp, tuple(described["placement"]))
 
     def __del__(self) -> None:
         self._collected.append(self.id)
 
     def download(self) -> NDArray:
-        data: NDArray = self._caller.request(f"GET /v1/tensors/{self.id}", {})["data"]
+        route = f"GET /v1/tensors/{self.id}"
+        if self.sharding is None or self.sharding.sbp.kind != "S":
+            data: NDArray = self.caller.request(route, {})["data"]
+            return data
+        sbp, placement = self.sharding
+        data = np.empty(self.spec.shape, self.spec.dtype)
+        for index, key in enumerate(sbp.keys(data.shape, len(placement))):
+            data[key] = self.caller.request(f"{route}/shards/{index}", {})["data"]
         return data
 
     def wait(self) -> None:
         if self._is_pending:
-            self._caller.request(f"POST /v1/tensors/{self.id}/wait", {})
+            self.caller.request(f"POST /v1/tensors/{self.id}/wait", {})
             self._is_pending = False
 
     def moved(self, device: str) -> Array:
-        return self._caller.store({"id": self.id, "device": device})
+        return self.caller.store({"id": self.id, "device": device})
+
+    def resharded(self, sbp: str, placement: Sequence[int] | None) -> Any:
+        there = self.caller.using(device=CLUSTER)
+        arguments = {"args": [{"id": self.id}, sbp, placement]}
+        return there.run(op_path("to_sbp"), arguments, keep=True)[1][0]
 
     def free(self) -> None:
         with contextlib.suppress(ArrayLost):
-            self._caller.request(f"DELETE /v1/tensors/{self.id}", {})
+            self.caller.request(f"DELETE /v1/tensors/{self.id}", {})
 
 
 class _Profiles(threading.local):
@@ -79,6 +96,9 @@ class Caller:
         self.snapshots: weakref.WeakValueDictionary[Any, Any] = (
             root.snapshots if root else weakref.WeakValueDictionary()
         )
+
+    def using(self, **options: Any) -> "Caller":
+        return Caller(self.connection, self.options | options, self.root)
 
     @functools.cached_property
     def namespace(self) -> Namespace:
@@ -162,11 +182,27 @@ class Caller:
 
     def create(self, op: str, args: Sequence[Any], device: str) -> Any:
         """Call an op that takes no tensors, for a resident array."""
-        there = Caller(self.connection, {**self.options, "device": device}, self.root)
-        return there.emit(op, args, {}, keep=True)
+        return self.using(device=device).emit(op, args, {}, keep=True)
 
     def put(self, array: NDArray, device: str | None) -> Array:
+        if device == CLUSTER:
+            return self._put_sharded(array)
         return self.store({**encode_spec(Spec.of(array)), "data": array, "device": device})
+
+    def _put_sharded(self, array: NDArray) -> Array:
+        """A split array goes a shard at a time, so that nothing on the way holds all of it."""
+        sbp = parse_sbp(self.options.get("sbp", "B"), array.ndim)
+        placement = self.options.get("placement")
+        if sbp.kind == "S" and placement is None:
+            server = self.connection.query("/v1/server", timeout=self.timeout)
+            placement = [each["id"] for each in server.get("workers", ())] or None
+        if sbp.kind != "S" or placement is None:
+            return self.store({"data": array, "sbp": str(sbp), "placement": placement})
+        shards = [
+            self.store({"data": array[key], "sbp": "B", "placement": [worker]})
+            for key, worker in zip(sbp.keys(array.shape, len(placement)), placement, strict=True)
+        ]
+        return self.store({"shards": [each.id for each in shards], "sbp": str(sbp)})
 
     def store(self, tensor: dict[str, Any]) -> Array:
         return self._array(self.request("POST /v1/tensors", tensor, keeps=True), is_variable=True)

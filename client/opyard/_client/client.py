@@ -20,6 +20,7 @@ from opyard._client.trace import Trace
 from opyard._client.transports import Verify
 from opyard._dtypes import as_dtype, name_of
 from opyard._errors import InvalidCall, InvalidValue, NoKernel, NotFound
+from opyard._sbp import CLUSTER, checked_placement
 from opyard._schema import from_fields
 from opyard._wire.tensors import decode_spec
 
@@ -84,10 +85,17 @@ class Client(Publishing):
         experimental: bool | None = None,
         timeout: float | None = None,
         wait: bool | None = None,
+        sbp: str | None = None,
+        placement: Sequence[int] | None = None,
     ) -> "Client":
-        """A view of this client whose calls have these options."""
+        """A view of this client whose calls have these options.
+
+        With `sbp` or `placement` they run on the cluster, and their results lie so.
+        """
         given = {
-            "device": device,
+            "device": device or (None if sbp is None and placement is None else CLUSTER),
+            "sbp": sbp,
+            "placement": None if placement is None else checked_placement(placement),
             "kernel": kernel,
             "fuse": fuse,
             "batch": batch,
@@ -95,22 +103,42 @@ class Client(Publishing):
             "timeout": _checked(timeout),
             "wait": wait,
         }
-        options = self._caller.options | {k: v for k, v in given.items() if v is not None}
-        return Client(Caller(self._connection, options, self._caller.root))
+        return Client(self._caller.using(**{k: v for k, v in given.items() if v is not None}))
 
-    def put(self, array: Any, *, name: str | None = None, replace: bool = False) -> Array:
+    def put(
+        self,
+        array: Any,
+        *,
+        name: str | None = None,
+        replace: bool = False,
+        sbp: str | None = None,
+        placement: Sequence[int] | None = None,
+    ) -> Array:
         """Upload an array, to stay on the server until it is freed or collected.
 
         An `Array` is copied there. With a `name` like "team.vectors", it is stored for everyone
         to `get`, until it is deleted. `replace` lets it take the place of another.
+
+        With `sbp`, "S(axis)" or "B", it is split among the cluster's workers or given to each.
+        `placement` lists their ids, and by default has them all.
         """
+        if sbp is not None or placement is not None:
+            if name is not None:
+                raise InvalidValue("A stored array is not sharded. Get it, and call to_sbp.")
+            return self.using(sbp=sbp, placement=placement).put(array)
         if name is not None:
             is_resident = isinstance(array, Array)
             upload = {"id": array.id} if is_resident else {"data": host_array(array)}
             route = f"PUT /v1/arrays/{path_part(name, 'an array')}"
             self._caller.request(route, {**upload, "replace": replace})
             return self.get(name)
-        device = self._caller.options.get("device")
+        options = self._caller.options
+        device = options.get("device")
+        if isinstance(array, Array) and device == CLUSTER:
+            copy: Array = array.to_sbp(
+                options.get("sbp", array.sbp or "B"), options.get("placement")
+            )
+            return copy
         if isinstance(array, Array):
             return resident_of(array).moved(device or array.device)
         return self._caller.put(host_array(array), device)

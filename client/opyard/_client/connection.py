@@ -14,6 +14,7 @@ import httpx
 from opyard._client.lease import Lease
 from opyard._client.transports import Dropped, Exchange, Http, Stream, Verify
 from opyard._errors import Error, InvalidValue, Timeout, Unauthorized, Unavailable
+from opyard._sbp import CLUSTER
 
 Transport: TypeAlias = Literal["auto", "stream", "http"]
 
@@ -63,6 +64,7 @@ class Connection:
                     self._transport = self._attempt(lambda end: Stream(self._http, end), timeout)
             on_failure.pop_all()
         self.devices: tuple[str, ...] = tuple(each["name"] for each in server["devices"])
+        self.devices += (CLUSTER,) * bool(server.get("cluster"))
         self.default_device: str = server["default_device"]
         self.lease = Lease(server["limits"]["lease_seconds"], self._renew)
         _CONNECTIONS.add(self)

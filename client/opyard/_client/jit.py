@@ -131,7 +131,7 @@ class Jitted:
         if self._micro_batches is None:
             return caller
         options = self._micro_batches.options(self._function, args, kwargs, program.input_leaves)
-        return Caller(caller.connection, caller.options | options, caller.root)
+        return caller.using(**options)
 
     def _untangled(
         self, key: tuple[Any, ...], structure: Structure, leaves: list[Any]
@@ -210,8 +210,8 @@ def _key(leaf: Any) -> Any:
     """What a trace depends on. None, for a leaf that cannot be an argument."""
     if isinstance(leaf, np.ndarray | np.generic | Array | Spec):
         # The type decides whether the function may write to the argument.
-        device = resident_of(leaf).device if isinstance(leaf, Array) else None
-        return type(leaf), leaf.shape, leaf.dtype, device
+        held = resident_of(leaf) if isinstance(leaf, Array) else None
+        return type(leaf), leaf.shape, leaf.dtype, held and (held.sharding or held.device)
     if type(leaf) in RUN_TIME_NUMBERS:
         return type(leaf)
     return (type(leaf), leaf) if isinstance(leaf, STATIC) else None

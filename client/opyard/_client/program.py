@@ -13,6 +13,7 @@ from opyard._client.snapshots import Snapshot
 from opyard._client.trace import Trace
 from opyard._client.trees import Structure, flatten, unflatten
 from opyard._errors import Error, InvalidType
+from opyard._sbp import CLUSTER
 from opyard._spec import Spec
 from opyard._wire.graphs import encode_graph
 
@@ -76,7 +77,8 @@ class Program:
             return Number(trace, trace.argument(Spec((), type(leaf), weak=True)))
         if isinstance(leaf, Array | Spec):
             spec = leaf if isinstance(leaf, Spec) else Spec.of(leaf)
-            return Array(trace, trace.argument(spec), is_variable=True)
+            sharding = resident_of(leaf).sharding if isinstance(leaf, Array) else None
+            return Array(trace, trace.argument(spec, sharding), is_variable=True)
         read_only = None if isinstance(leaf, np.generic) else _ARGUMENT_IS_READ_ONLY
         return Array(trace, trace.argument(Spec.of(host_array(leaf))), read_only=read_only)
 
@@ -148,6 +150,8 @@ class Program:
         # An array on the CPU may be a host-memory input of a call that runs elsewhere.
         homes = sorted([*self._homes, *captured], key=lambda name: name == "cpu")
         asked: str | None = self._trace.caller.options.get("device")
+        if CLUSTER in (asked, *homes):
+            return "cpu"  # from where the server gives each worker what it needs
         return next((home for home in homes if home.startswith(asked or "")), asked)
 
     def _send(self) -> tuple[str, frozenset[str]]:

@@ -78,13 +78,19 @@ class Step:
     kernel_version: int | None = None
     batch_size: int = 1
     """The calls that shared this launch, and its time."""
+    workers: Sequence[int] = ()
+    """On a cluster, those that run it. Its shapes and its time are those of the first."""
+    bytes_moved: int = 0
+    """From worker to worker, if its op is "boxing"."""
 
     def __str__(self) -> str:
         op = f"{self.op}[{', '.join(self.ops)}]" if len(self.ops) > 1 else self.op
         call = f"{op}({', '.join(self.inputs)}) -> {', '.join(self.outputs)}"
         took = "" if self.seconds is None else f" in {self.seconds * 1e3:.3f} ms"
         shared = f" for {self.batch_size} calls" if self.batch_size > 1 else ""
-        return f"{call}  on {self.device} by {self.kernel}{took}{shared}"
+        where = f"workers {list(self.workers)}" if self.workers else self.device
+        moved = f", moving {self.bytes_moved:,} bytes" if self.op == "boxing" else ""
+        return f"{call}  on {where} by {self.kernel}{took}{shared}{moved}"
 
 
 @dataclass(frozen=True)
@@ -107,6 +113,15 @@ class Plan:
     runnable: bool = True
     """False for a GPU's plan on a server that has none."""
     batching: Batching = Batching()
+    sbp: Mapping[str, str] = field(default_factory=dict)
+    """On a cluster, of each value by its name."""
+    tasks: int = 0
+    """On a cluster, how many runs of steps the workers make between them."""
+
+    @property
+    def bytes_moved(self) -> int:
+        """From worker to worker."""
+        return sum(step.bytes_moved for step in self.steps)
 
     def __str__(self) -> str:
         lines = []
@@ -117,6 +132,9 @@ class Plan:
                 for each in step.candidates
             ]
         lines += [f"note: {note}" for note in (*self.notes, self.batching.note)]
+        if self.sbp:
+            lines.append("sbp: " + ", ".join(f"{name} {sbp}" for name, sbp in self.sbp.items()))
+            lines.append(f"moved between workers: {self.bytes_moved:,} bytes")
         return "\n".join([*lines, f"peak memory: {self.peak_bytes:,} bytes"])
 
 

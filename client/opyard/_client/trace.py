@@ -24,6 +24,7 @@ from opyard._client.snapshots import Snapshot
 from opyard._dtypes import PYTHON_NUMBERS
 from opyard._errors import Error, InvalidType
 from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
+from opyard._sbp import Sharding, parse_sbp
 from opyard._schema import Operand, Schema
 from opyard._spec import OpenSpec, Spec
 from opyard._wire.graphs import encode_graph
@@ -47,6 +48,8 @@ class Trace:
         self.captured: dict[Resident | Snapshot, Ref] = {}
         self.written: dict[Resident, tuple[Symbol, Ref]] = {}
         """The captured arrays that it has written to, and their values since."""
+        self.shardings: dict[Ref, Sharding] = {}
+        """Of the arguments and captured arrays that are on a cluster."""
         self._downloaded: set[Resident] = set()
         self._answers = answers
         self._nodes: list[Node] = []
@@ -56,8 +59,21 @@ class Trace:
         self._pending: list[Node] = []
         self._schemas: dict[str, Schema] = {}
 
-    def argument(self, spec: Spec) -> Ref:
-        return self._source(INPUT, spec)
+    def argument(self, spec: Spec, sharding: Sharding | None = None) -> Ref:
+        return self._source(INPUT, spec, sharding)
+
+    def sharding(self, array: Array) -> Sharding | None:
+        """It is known for an argument, a captured array, and what `to_sbp` gives."""
+        if array._backend is not self:
+            return resident_of(array).sharding
+        ref = value_of(array)
+        node = self._nodes[int(ref.node[1:])]
+        given = dict(zip(("x", "sbp", "placement"), node.args, strict=False), **node.kwargs)
+        if node.op != "to_sbp" or not given.get("sbp"):
+            return self.shardings.get(ref)
+        beside = self.shardings.get(given["x"]) or next(iter(self.shardings.values()), None)
+        placement = given.get("placement") or (beside and beside.placement)
+        return placement and Sharding(parse_sbp(given["sbp"], array.ndim), tuple(placement))
 
     def result(self, array: Any) -> None:
         self._add(OUTPUT, [self._tensor(array)], {})
@@ -152,10 +168,12 @@ class Trace:
         self._nodes.append(node := Node(f"n{len(self._nodes)}", op, args, kwargs))
         return node
 
-    def _source(self, op: str, spec: Spec) -> Ref:
+    def _source(self, op: str, spec: Spec, sharding: Sharding | None) -> Ref:
         ref = Ref(self._add(op, (), {}).name)
         self._specs[ref] = spec
         self._sources.add(ref)
+        if sharding:
+            self.shardings[ref] = sharding
         return ref
 
     def _tensor(self, value: Any, operand: Operand | None = None) -> Any:
@@ -184,7 +202,8 @@ class Trace:
 
     def _capture(self, held: Resident | Snapshot) -> Ref:
         if held not in self.captured:
-            self.captured[held] = self._source(VARIABLE, held.spec)
+            sharding = held.sharding if isinstance(held, Resident) else None
+            self.captured[held] = self._source(VARIABLE, held.spec, sharding)
         return self.captured[held]
 
     def _infer_pending(self) -> dict[str, dict[str, Spec]]:

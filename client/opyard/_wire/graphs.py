@@ -9,13 +9,24 @@ from collections.abc import Callable
 from typing import Any
 
 from opyard._errors import Error, InvalidType, InvalidValue, LimitExceeded
-from opyard._graph import FORMAT_VERSION, INPUT, OUTPUT, VARIABLE, AttributeRef, Graph, Node, Ref
+from opyard._graph import (
+    FORMAT_VERSION,
+    INPUT,
+    OUTPUT,
+    VARIABLE,
+    AttributeRef,
+    Graph,
+    Node,
+    Ref,
+    substitute,
+)
 from opyard._wire.literals import checked_text, decode_literal, encode_complex, require_keys
 
 MAX_NODES = 100_000
 MAX_GRAPH_NESTING = 8
 
 _NAME = re.compile(r"[\w.:-]{1,128}")
+_HINTED = re.compile(r"(?P<output>\w+)(?::(?P<sbp>[^|]{1,8})|\|disable-boxing)")
 
 
 def encode_graph(graph: Graph) -> dict[str, Any]:
@@ -58,7 +69,26 @@ def decode_graph(document: Any, depth: int = 0) -> Graph:
     if depth > MAX_GRAPH_NESTING:
         raise LimitExceeded(f"Graphs nest at most {MAX_GRAPH_NESTING} deep.")
     reference = functools.partial(_decode_reference, depth)
-    return Graph(_in_order([_decode_node(each, reference) for each in document["nodes"]]))
+    nodes = (_decode_node(each, reference) for each in document["nodes"])
+    return Graph(_in_order([each for node in nodes for each in _without_hints(node)]))
+
+
+def _without_hints(node: Node) -> list[Node]:
+    """A hint on a reference becomes a node of its own, just before its reader."""
+    hints: list[Node] = []
+
+    def plain(ref: Ref | AttributeRef) -> Ref | AttributeRef:
+        if not (isinstance(ref, Ref) and (match := _HINTED.fullmatch(ref.output))):
+            return ref
+        name, given = f"{node.name[-100:]}:hint{len(hints)}", Ref(ref.node, match["output"])
+        hints.append(Node(name, "to_sbp", [given], {"sbp": match["sbp"], "fixed": True}))
+        return Ref(name)
+
+    if not any(_HINTED.fullmatch(ref.output) for ref in node.refs()):
+        return [node]
+    args = substitute(node.args, plain)
+    kwargs = {key: substitute(value, plain) for key, value in node.kwargs.items()}
+    return [*hints, Node(node.name, node.op, args, kwargs)]
 
 
 def _decode_reference(depth: int, value: dict[Any, Any]) -> Ref | AttributeRef | Graph:

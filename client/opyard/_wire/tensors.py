@@ -76,7 +76,7 @@ def decode_tensor(value: Any, allocate: Allocator) -> NDArray | Weak | TensorId 
     return Weak(array) if weak else array
 
 
-_DESCRIPTION = {"name", "dtype", "shape", "device", "ttl"}
+_DESCRIPTION = {"name", "dtype", "shape", "device", "ttl", "sbp", "placement"}
 _LISTS = {list, tuple}
 
 

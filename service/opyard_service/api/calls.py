@@ -1,30 +1,26 @@
 """Routes that run, infer and explain ops and graphs."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from opyard._dtypes import name_of
 from opyard._errors import Error, InvalidType
 from opyard._graph import Graph
+from opyard._sbp import CLUSTER, checked_placement
 from opyard._spec import Spec
 from opyard._wire.graphs import decode_graph
 from opyard._wire.tensors import encode_spec
-from opyard_service.api import replies
+from opyard_service.api import plans, replies
 from opyard_service.api.requests import GraphCall, GraphQuestion, GraphUpload, OpCall, Options
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.api.tensors import kept
-from opyard_service.compiler.batch import Batching, batching_of
 from opyard_service.compiler.micro_batch import MicroBatches
 from opyard_service.compiler.pipeline import Target
-from opyard_service.compiler.plan import Step
 from opyard_service.devices.queue import Waiter
-from opyard_service.runtime.loaded import Placed
 from opyard_service.runtime.work import Inputs, Work, graph_work, op_work
 
 _DEFAULTS = Options()
-_REPEATED_SOURCES = 2**22  # characters
-_OPTED_OUT = Batching("Calls never merge. The option batch is false.")
 
 routes = Routes()
 
@@ -52,11 +48,7 @@ def run(context: Context, call: GraphCall, work: Work) -> Reply:
     reply: Reply = {"op": work.schema.pinned_name} if work.schema else {}
     reply["devices"], reply["outputs"] = loaded.devices, results
     if seconds is not None:
-        timed = zip(loaded.placed.plan.steps, seconds, strict=True)
-        reply["steps"] = [
-            {**_step(loaded.placed, step), "seconds": took, "batch_size": loaded.batch_size}
-            for step, took in timed
-        ]
+        reply["steps"] = plans.profiled(loaded, seconds)
     return reply
 
 
@@ -70,30 +62,7 @@ def explain(context: Context, call: GraphCall, work: Work) -> Reply:
     """Its plan, with why each kernel won or lost. Nothing is compiled or run."""
     options = call.options or _DEFAULTS
     placed = context.engine.planner.explain(work, _target(options), suppose=options.suppose)
-    plan, _, runnable = placed
-    steps = [
-        {
-            **_step(placed, step),
-            "candidates": [
-                {"kernel": kernel.name, "chosen": kernel is step.choice.kernel, "reason": reason}
-                for kernel, reason in step.choice.verdicts
-            ],
-            **source,
-        }
-        for step, source in zip(plan.steps, _sources(plan.steps), strict=True)
-    ]
-    batching = batching_of(plan) if options.batch else _OPTED_OUT
-    return {
-        "steps": steps,
-        "notes": plan.notes,
-        "peak_bytes": plan.peak_bytes,
-        "runnable": runnable,
-        "batching": {
-            "max_size": max(batching.sizes, default=1),
-            "node": batching.node,
-            "note": batching.note,
-        },
-    }
+    return plans.explained(placed, batch=options.batch)
 
 
 def _add_routes(
@@ -164,40 +133,16 @@ def _target(options: Options) -> Target:
     target = Target(
         options.device, options.kernel, options.fuse, options.experimental, options.keep
     )
+    if options.sbp is not None or options.placement is not None:
+        placement = None if options.placement is None else checked_placement(options.placement)
+        target = target._replace(
+            device=options.device or CLUSTER, sbp=options.sbp, placement=placement
+        )
     if options.micro_batches == 1:
         return target
     cut = MicroBatches(options.micro_batches, tuple(options.batch_inputs))
     return target._replace(micro_batches=cut)
 
 
-def _sources(steps: Sequence[Step]) -> Iterator[Reply]:
-    """The layers of a deep model run the same code, which a long reply does not repeat."""
-    first: dict[str, int] = {}
-    length = 0
-    for at, step in enumerate(steps):
-        source = step.launch.source
-        if source and first.setdefault(source, at) < at and length > _REPEATED_SOURCES:
-            yield {"source": None, "same_source_as": first[source]}
-        else:
-            length += len(source or "")
-            yield {"source": source}
-
-
 def _specs(specs: dict[str, Spec]) -> list[dict[str, Any]]:
     return [{"name": name, **encode_spec(spec)} for name, spec in specs.items()]
-
-
-def _step(placed: Placed, step: Step) -> dict[str, Any]:
-    node, kernel = step.node, step.choice.kernel
-    assert kernel is not None
-    group = node.call.epilogue or node.call.attrs.get("group")
-    members = group.computing if group else [node]
-    return {
-        "op": node.call.op.name,
-        "ops": [member.call.op.name for member in members],
-        "kernel": kernel.name,
-        "kernel_version": kernel.published and kernel.published.version,
-        "device": placed.device_of(step),
-        "inputs": [v.name if v.constant is not None else f"{v.name}: {v.spec}" for v in node.reads],
-        "outputs": [f"{value.name}: {value.spec}" for value in node.outputs],
-    }

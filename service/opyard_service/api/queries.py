@@ -51,6 +51,7 @@ def describe_server(context: Context, _: Message) -> Reply:
         "native_kernels": context.catalog.shelf.sandbox.is_allowed,
         "limits": limits,
         "cached_plans": len(engine.planner.plans),
+        **(hardware.cluster.describe() if hardware.cluster else {}),
     }
 
 

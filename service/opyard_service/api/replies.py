@@ -54,6 +54,20 @@ class Plugin(BaseModel):
     error: str | None = Field(description="Why it was left out, if it was.")
 
 
+class Worker(BaseModel):
+    id: int
+    address: str
+    pid: int
+    device: str
+    threads: int
+    memory_limit: int
+
+
+class Cluster(BaseModel):
+    scheduler: str
+    refused: dict[str, str] = Field(description="By address, why each unused worker is.")
+
+
 class Server(BaseModel):
     version: str
     boot_id: str
@@ -64,6 +78,8 @@ class Server(BaseModel):
     native_kernels: bool
     limits: dict[str, float]
     cached_plans: int
+    cluster: Cluster | None = None
+    workers: list[Worker] = Field(default_factory=list)
 
 
 class Operand(BaseModel):
@@ -216,6 +232,8 @@ class Output(Spec):
     id: str | None = None
     device: str | None = None
     ttl: float | None = None
+    sbp: str | None = None
+    placement: list[int] | None = None
     pending: bool = Field(False, description="Its kernels may not have run yet.")
 
 
@@ -235,6 +253,8 @@ class Step(BaseModel):
     outputs: list[str]
     seconds: float | None = None
     batch_size: int | None = Field(None, description="The calls that shared this step's run.")
+    workers: list[int] | None = Field(None, description="On a cluster, those that run it.")
+    bytes_moved: int | None = Field(None, description="Of a step whose op is boxing.")
     candidates: list[Candidate] | None = None
     source: str | None = None
     same_source_as: int | None = Field(
@@ -276,6 +296,8 @@ class Plan(BaseModel):
     peak_bytes: int
     runnable: bool = Field(description="False for a GPU's plan on a server that has none.")
     batching: Batching
+    sbp: dict[str, str] | None = Field(None, description="On a cluster, of each value.")
+    tasks: int | None = Field(None, description="On a cluster, how many the workers run in all.")
 
 
 class Graph(BaseModel):
@@ -288,6 +310,8 @@ class Resident(BaseModel):
     shape: list[int]
     device: str
     ttl: float
+    sbp: str | None = Field(None, description="Of one on the cluster, as is `placement`.")
+    placement: list[int] | None = None
     pending: bool = Field(False, description="Its kernels may not have run yet.")
 
 

@@ -56,6 +56,8 @@ Name = Annotated[str, Field(min_length=1, max_length=256)]
 Priority = Literal["fallback", "default", "optimized", "experimental"]
 Printable = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
 Device = Annotated[Name, Field(examples=["cpu", "cuda:0"])]
+Sbp = Annotated[str, Field(max_length=16, examples=["S(0)", "B"])]
+Placement = Annotated[list[int], Field(max_length=4096, description="Some workers' ids.")]
 
 
 class Message(BaseModel):
@@ -114,6 +116,8 @@ class Options(Message):
     batch_inputs: list[int] = Field(
         default_factory=list, description="The positions of the tensors whose axis 0 is the batch."
     )
+    sbp: Sbp | None = Field(default=None, description="How the results lie on the cluster.")
+    placement: Placement | None = None
 
 
 class GraphCall(Keeping):
@@ -165,6 +169,13 @@ class GivenTensor(Message):
 
 class TensorUpload(GivenTensor, Keeping):
     device: Device | None = None
+    sbp: Sbp | None = Field(default=None, description="Puts it on the cluster.")
+    placement: Placement | None = None
+    shards: list[Name] | None = Field(
+        default=None,
+        max_length=4096,
+        description="In place of data: the ids of its shards, each of which is on one worker.",
+    )
 
 
 class ArrayUpload(GivenTensor, Envelope):

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from opyard._dtypes import NDArray, name_of
-from opyard._errors import InvalidValue, Unavailable
+from opyard._errors import InvalidValue, NotFound, Unavailable
+from opyard._sbp import parse_sbp
 from opyard._spec import Spec
-from opyard._wire.tensors import TensorId, Weak, decode_tensor
+from opyard._wire.tensors import TensorId, Weak, decode_tensor, encode_spec
 from opyard_service.api import replies
 from opyard_service.api.requests import Envelope, Keeping, Message, TensorUpload
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.storage import Tensor
+from opyard_service.runtime.cluster import ShardedTensor
 
 _KEEPERS = "run write"  # an op's captured arrays come as resident tensors
 
@@ -56,8 +58,13 @@ def list_tensors(context: Context, _: Message) -> Reply:
 def put_tensor(context: Context, upload: TensorUpload) -> Reply:
     """Make a tensor resident. A stored array is shared, and any other resident one is copied."""
     engine = context.engine
-    given = given_tensor(context, upload.written)
-    if not isinstance(given, TensorId):
+    if upload.shards is not None:
+        shards = engine.residents.get_all(upload.shards, context.caller.owner)
+        tensor = engine.hardware.require_cluster().join(shards, upload.sbp or "S(0)")
+    elif upload.sbp is not None or upload.placement is not None:
+        cluster, array = engine.hardware.require_cluster(), host_array(context, upload.written)
+        tensor = cluster.put(array, parse_sbp(upload.sbp or "B", array.ndim), upload.placement)
+    elif not isinstance(given := given_tensor(context, upload.written), TensorId):
         tensor = engine.hardware.choose(upload.device, set()).upload(given)
     else:
         (tensor,) = engine.find(context.caller.owner, upload.device, [given.id])
@@ -73,6 +80,17 @@ def get_tensor(context: Context, _: Message, id: str) -> Reply:
     tensor = residents.get(id, context.caller.owner)
     data = context.engine.download(tensor, Waiter(None, context.has_left))
     return {**_describe(id, tensor, residents.ttl(id)), "data": data}
+
+
+@routes.add("GET /v1/tensors/{id}/shards/{index}", Message, replies.Data, "run")
+def get_shard(context: Context, _: Message, id: str, index: str) -> Reply:
+    """Download one shard of a tensor on the cluster."""
+    tensor = context.engine.residents.get(id, context.caller.owner)
+    if not isinstance(tensor, ShardedTensor) or index not in map(str, range(len(tensor.shards))):
+        raise NotFound(f"The array {id!r} has no shard {index[:20]!r}.")
+    cluster = context.engine.hardware.require_cluster()
+    data = cluster.download_shard(tensor, int(index), Waiter(None, context.has_left))
+    return {**encode_spec(Spec.of(data)), "data": data}
 
 
 @routes.add("POST /v1/tensors/{id}/wait", Envelope, replies.Empty, "run")
@@ -114,4 +132,6 @@ def _describe(id: str, tensor: Tensor, ttl: float) -> dict[str, Any]:
         "device": device,
         "ttl": ttl,
     }
+    if isinstance(tensor, ShardedTensor):
+        described |= {"sbp": str(tensor.sharding.sbp), "placement": tensor.sharding.placement}
     return {**described, "pending": True} if tensor.is_pending else described

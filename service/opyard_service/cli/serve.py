@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from opyard._errors import InvalidValue
-from opyard_service.cli.settings import DEFAULT_PORT, Settings
+from opyard_service.cli.settings import DEFAULT_PORT, Settings, data_folder
 
 
 class DeviceChoice(enum.StrEnum):
@@ -90,6 +90,12 @@ def serve(
     lease_seconds: Annotated[
         float, _flag("LEASE_SECONDS", "How long a silent client's arrays stay.", min=0.1, max=1e7)
     ] = 600,
+    cluster: Annotated[
+        str | None, _flag("CLUSTER", "local:N starts workers. tcp://… or tls://… joins Dask's.")
+    ] = None,
+    worker_memory_limit: Annotated[
+        int | None, _size_flag("WORKER_MEMORY_LIMIT", "For each local worker.", "an equal share")
+    ] = None,
     exit_with_stdin: Annotated[bool, typer.Option(hidden=True)] = False,
     private: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
@@ -103,7 +109,7 @@ def serve(
     settings = Settings(
         host=host.strip("[]"),
         port=port,
-        data_dir=_folder(data_dir),
+        data_dir=data_folder(data_dir),
         database=database,
         allow_native_kernels=allow_native_kernels,
         kernel_seconds=kernel_seconds,
@@ -117,6 +123,8 @@ def serve(
         gpu_memory_limit=gpu_memory_limit,
         resident_quota=resident_quota,
         lease_seconds=lease_seconds,
+        cluster=cluster,
+        worker_memory_limit=worker_memory_limit,
     )
     run_server(settings, exit_with_stdin=exit_with_stdin, private=private)
 
@@ -125,15 +133,9 @@ def migrate(data_dir: DataDir = None, database: Database = None) -> None:
     """Bring a store's schema up to date. A server does this itself for SQLite."""
     from opyard_service.store.database import Database
 
-    store = Database(Settings(data_dir=_folder(data_dir), database=database).store)
+    store = Database(Settings(data_dir=data_folder(data_dir), database=database).store)
     with contextlib.closing(store):
         print(store.prepare(migrate=True) or f"The store at {store.name} is up to date.")
-
-
-def _folder(data_dir: Path | None) -> Path:
-    import platformdirs
-
-    return (data_dir or platformdirs.user_data_path("opyard")).expanduser().absolute()
 
 
 def _configured_token() -> str | None:

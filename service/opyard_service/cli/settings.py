@@ -7,6 +7,12 @@ DEFAULT_PORT = 8470
 DATABASE_FILE = "registry.db"
 
 
+def data_folder(given: str | Path | None) -> Path:
+    import platformdirs
+
+    return Path(given or platformdirs.user_data_path("opyard")).expanduser().absolute()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """None asks for a value that suits the machine."""
@@ -28,6 +34,8 @@ class Settings:
     gpu_memory_limit: int | None = None
     resident_quota: int | None = None
     lease_seconds: float = 600
+    cluster: str | None = None
+    worker_memory_limit: int | None = None
 
     @property
     def store(self) -> str | Path:

@@ -11,7 +11,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,24 +20,14 @@ from opyard._errors import InvalidValue, Unavailable
 from opyard._wire.addresses import is_loopback
 from opyard_service.api.access import Access
 from opyard_service.api.server import Server
+from opyard_service.cli.assembly import build_catalog, join_cluster
 from opyard_service.cli.settings import DATABASE_FILE, Settings
 from opyard_service.cli.supervisor import REPLACE_ME, STOPS, supervise
-from opyard_service.devices.cache import DiskCache
-from opyard_service.devices.cpu import machine
-from opyard_service.devices.cpu.device import CpuDevice
-from opyard_service.devices.cuda.backend import CudaBackend, missing_software
-from opyard_service.native.sandbox import Sandbox
-from opyard_service.onnx.table import IMPORTS
-from opyard_service.ops import BUILTINS
-from opyard_service.publishing.catalog import Catalog, require_readable
+from opyard_service.devices.cuda.backend import missing_software
 from opyard_service.publishing.principals import Principal
 from opyard_service.publishing.tokens import digest_of
-from opyard_service.registry.declarations import Declaration
-from opyard_service.registry.registry import Registry
 from opyard_service.runtime.engine import Engine
-from opyard_service.runtime.hardware import Hardware
 from opyard_service.store.database import Database
-from opyard_service.store.session import Store
 
 TOKEN_FILE = "admin-token.sha256"
 _BACKLOG = 2048
@@ -55,6 +45,7 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> N
         may_use_gpu = settings.device != "cpu" and not missing_software()
         tell_supervisor = supervise() if may_use_gpu else lambda: None
         catalog = build_catalog(settings)
+        temporary.enter_context(join_cluster(settings, catalog))
         for remark in _remarks(catalog.engine, settings, quiet=private and not may_use_gpu):
             print(remark, file=sys.stderr)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
@@ -104,46 +95,6 @@ def _remarks(engine: Engine, settings: Settings, *, quiet: bool) -> Iterator[str
         yield f"warning: Nothing will be fused, and NumPy will serve. {cpu.no_compiler}"
     if settings.device == "auto" and cuda.absent and not quiet:
         yield f"note: Running on the CPU, with no GPU. {cuda.absent}"
-
-
-def build_catalog(settings: Settings, extra: Iterable[Declaration] = ()) -> Catalog:
-    """Its engine has the built-in ops and `extra`, then the plugins, then what is stored."""
-    store = open_store(settings)
-    hardware, declarations = build_hardware(settings), [*BUILTINS, *IMPORTS, *extra]
-    registry = Registry(hardware.kernels(declarations), declarations)
-    engine = Engine(registry, hardware, store, lease_seconds=settings.lease_seconds)
-    sandbox = Sandbox(hardware.cpu, hardware.cuda, seconds=settings.kernel_seconds)
-    return Catalog(engine, store, sandbox)
-
-
-def open_store(settings: Settings) -> Store:
-    store = Store(Database(settings.store))
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(store.database.close)
-        if migrated := store.database.prepare(migrate=False):
-            print(f"note: {migrated}", file=sys.stderr)
-        require_readable(store)
-        on_failure.pop_all()
-    return store
-
-
-def build_hardware(settings: Settings) -> Hardware:
-    memory_limit, quota = settings.memory_limit, settings.resident_quota
-    memory_limit = machine.usable_memory() * 3 // 4 if memory_limit is None else memory_limit
-    cpu = CpuDevice(
-        compiler=settings.compiler,
-        cache=DiskCache(settings.data_dir / "kernels"),
-        threads=settings.threads or machine.usable_cores(),
-        memory_limit=memory_limit,
-        resident_quota=memory_limit * 2 // 3 if quota is None else quota,
-        shares_memory=settings.allow_native_kernels,
-    )
-    if settings.device == "cpu":
-        return Hardware(cpu, CudaBackend("The server was started with --device cpu."))
-    cuda = CudaBackend.start(cpu, memory_limit=settings.gpu_memory_limit, resident_quota=quota)
-    if settings.device == "cuda" and cuda.absent:
-        raise Unavailable(f"--device cuda needs a GPU. {cuda.absent}")
-    return Hardware(cpu, cuda)
 
 
 def build_access(settings: Settings, principals: Mapping[bytes, Principal]) -> Access:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from opyard._errors import Error, Rejected
 from opyard_service.compiler.pipeline import compile_lowered
 from opyard_service.compiler.plan import Argument, Plan
+from opyard_service.compiler.shard.plan import ShardedPlan
 from opyard_service.compiler.stretch import Blocked, Stretched, stretch
 from opyard_service.registry.launch import contiguous_strides
 from opyard_service.registry.program import Program, Value
@@ -42,6 +43,8 @@ class Batching(NamedTuple):
 
 
 def batching_of(plan: Plan) -> Batching:
+    if isinstance(plan, ShardedPlan):
+        return _never("They run on the cluster.")
     if plan.writes:
         return _never("They write to a resident array.")
     if plan.measures:

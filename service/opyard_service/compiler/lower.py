@@ -6,30 +6,37 @@ from dataclasses import replace
 from opyard._errors import Error, InvalidCall, NotFound, Rejected
 from opyard._schema import EXPANSION
 from opyard_service.compiler.adapt import adapted, spec_mismatch
+from opyard_service.compiler.shard.composed import can_be_split
 from opyard_service.registry.builder import MAX_DEPTH, Builder
 from opyard_service.registry.program import Node, Program, Value
 from opyard_service.registry.selection import Selector
 
 
-def lower(program: Program, selector: Selector, builder: Builder) -> Program:
-    """`builder` made `program`, so new nodes get fresh names and can merge with equal old ones."""
+def lower(
+    program: Program, selector: Selector, builder: Builder, *, shards: bool = False
+) -> Program:
+    """`builder` made `program`, so new nodes get fresh names and can merge with equal old ones.
+    With `shards`, the program goes on to the shard pass."""
     builder.folding = False
-    lowering = _Lowering(selector, builder)
+    lowering = _Lowering(selector, builder, shards)
     for node in program.nodes:
         try:
             lowering.visit(node, depth=0)
         except Error as error:
             error.context.setdefault("node", node.origin or "")
             raise
-    is_pinned = any(selector.choose(node.call).pinned for node in lowering.nodes)
+    return program.rebuilt(lowering.nodes, lowering.replacements, lowering.notes)
+
+
+def require_pin_used(program: Program, selector: Selector) -> None:
+    is_pinned = any(selector.choose(node.call).pinned for node in program.nodes)
     if selector.pin not in (None, EXPANSION) and not (is_pinned or program.measures):
-        kernels = (selector.snapshot.kernels.get(n.call.op.key, ()) for n in lowering.nodes)
+        kernels = (selector.snapshot.kernels.get(n.call.op.key, ()) for n in program.nodes)
         known = (
             ", ".join(sorted({kernel.pinned_name for group in kernels for kernel in group}))
             or "none"
         )
         raise NotFound(f"No op in this call has a kernel {selector.pin!r}. They have: {known}.")
-    return program.rebuilt(lowering.nodes, lowering.replacements, lowering.notes)
 
 
 def _without_headers(node: Node) -> Node:
@@ -41,7 +48,8 @@ def _without_headers(node: Node) -> Node:
 
 
 class _Lowering:
-    def __init__(self, selector: Selector, builder: Builder) -> None:
+    def __init__(self, selector: Selector, builder: Builder, shards: bool) -> None:
+        self._shards = shards
         self._selector = selector
         self._builder = builder
         self.nodes: list[Node] = []
@@ -55,7 +63,11 @@ class _Lowering:
         builder, selector = self._builder, self._selector.at(node)
         builder.origin, builder.label, builder.nodes = node.origin, node.label, []
         is_forced = selector.pin == EXPANSION and node.call.op.key in selector.snapshot.expanders
-        is_claimed = selector.choose(node.call).claims and not is_forced
+        choice = selector.choose(node.call)
+        is_claimed = choice.claims and not is_forced
+        if self._shards:
+            is_claimed = is_claimed and (can_be_split(node, selector.snapshot) or choice.pinned)
+            is_claimed = is_claimed or node.call.op.steers_sharding
         outputs = None if is_claimed else self._rewritten(node, selector)
         if outputs is None:
             self.nodes.append(_without_headers(node))

@@ -1,19 +1,22 @@
 """The passes, in order."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from opyard._graph import Graph
 from opyard_service.compiler.allocate import allocate
 from opyard_service.compiler.fuse import fuse
-from opyard_service.compiler.lower import lower
+from opyard_service.compiler.lower import lower, require_pin_used
 from opyard_service.compiler.micro_batch import MicroBatches, micro_batch
 from opyard_service.compiler.place import place
 from opyard_service.compiler.plan import Argument, Lowered, Plan
 from opyard_service.compiler.precompute import precompute
 from opyard_service.compiler.segments import segment
 from opyard_service.compiler.select import select
+from opyard_service.compiler.shard.plan import Task
+from opyard_service.compiler.shard.shard import Asked, shard
 from opyard_service.compiler.simplify import simplify
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.launch import contiguous_strides
@@ -35,6 +38,9 @@ class Target(NamedTuple):
     reference: bool = False
     """Use only the kernels against which others are verified."""
     micro_batches: MicroBatches | None = None
+    sbp: str | None = None
+    placement: tuple[int, ...] | None = None
+    """These two are of the results, on a cluster."""
 
 
 def compile_graph(
@@ -46,10 +52,12 @@ def compile_graph(
     *,
     lengths: Sequence[int] = (),
     supposing: bool = False,
+    workers: Mapping[int, str] | None = None,
 ) -> Plan:
     """`arguments` describes the graph's inputs, and then its variables. `device` is a kind of
     device, and with `supposing` one that this machine need not have. For a later segment,
-    `lengths` are those measured so far, and the arguments go on with what was carried."""
+    `lengths` are those measured so far, and the arguments go on with what was carried.
+    `workers` makes it a plan for a cluster, and has the kind of each one's device."""
     selector = Selector(
         snapshot,
         device,
@@ -61,19 +69,46 @@ def compile_graph(
     )
     builder = Builder(snapshot)
     program = segment(graph, [each.spec for each in arguments], lengths, selector, builder)
-    program = simplify(lower(program, selector, builder))
+    lowered = functools.partial(
+        lower, selector=selector, builder=builder, shards=workers is not None
+    )
+    program = lowered(program)
+    require_pin_used(program, selector)
+    program = simplify(program)
     if target.micro_batches:
         # A kernel that claimed a node may decline its pieces, which then need expanding.
-        program = lower(micro_batch(program, target.micro_batches, snapshot), selector, builder)
+        program = lowered(micro_batch(program, target.micro_batches, snapshot))
     program, weights = precompute(program, builder.weights, selector)
     stored = (Argument(each.spec, contiguous_strides(each.spec), device) for each in weights)
     arguments = [*arguments, *stored]
     keep = len(program.outputs) > 1 if program.measures else target.keep or bool(program.writes)
-    plan = compile_lowered(Lowered(program, selector, target.fuse), arguments, keep=keep)
+    whole = Lowered(program, selector, target.fuse)
+    if workers is None:
+        plan = compile_lowered(whole, arguments, keep=keep)
+    else:
+        asked = Asked(target.sbp, target.placement, target.keep)
+        supposed = functools.partial(_supposed, whole, workers)
+        plan = replace(shard(whole, arguments, asked, list(workers), supposed), keep=keep)
     sent = len(program.results) if program.writes and not target.keep else 0
     return replace(
         plan, weights=weights, writes=program.writes, sent=sent, measures=program.measures
     )
+
+
+def compile_task(lowered: Lowered, arguments: Sequence[Argument]) -> Plan:
+    """A kernel that claimed a node may decline its shards, which then need expanding."""
+    program, selector, _ = lowered
+    program = simplify(lower(program, selector, Builder(selector.snapshot)))
+    return compile_lowered(lowered._replace(program=program), arguments, keep=True)
+
+
+def _supposed(whole: Lowered, workers: Mapping[int, str], task: Task) -> Plan:
+    """The plan that the task's worker will make, if its shards are contiguous."""
+    kind = workers.get(task.worker, whole.selector.device)
+    selector = replace(whole.selector, device=kind, supposing=kind != "cpu")
+    specs = (value.spec for value in task.program.inputs)
+    arguments = [Argument(spec, contiguous_strides(spec), kind) for spec in specs]
+    return compile_task(Lowered(task.program, selector, whole.fuse), arguments)
 
 
 def _is_one_small_call(graph: Graph, snapshot: Snapshot) -> bool:

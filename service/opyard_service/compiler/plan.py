@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from opyard._dtypes import NDArray
+from opyard._sbp import Sharding
 from opyard._spec import Spec
 from opyard_service.compiler.precompute import Weight
 from opyard_service.registry.launch import VECTOR_BYTES, Launch, Strides
@@ -21,6 +22,7 @@ class Argument(NamedTuple):
     device: str | None = None
     """Where it is resident. None is a tensor that came with the request."""
     alignment: int = VECTOR_BYTES
+    sharding: Sharding | None = None
 
 
 class Lowered(NamedTuple):
@@ -98,3 +100,7 @@ class Plan:
     @property
     def peak_bytes(self) -> int:
         return sum(spec.nbytes for spec in self.buffers)
+
+    def after(self, earlier: Sequence["Plan"]) -> "Plan":
+        """For a report of the last segment: with the steps of the earlier ones before its own."""
+        return replace(self, steps=[step for plan in (*earlier, self) for step in plan.steps])

@@ -111,7 +111,7 @@ def _key(shape: Shape, dtype: DType, place: tuple[Strides, str, int] | None) -> 
 class Tensor:
     """An array in the server. Only a resident one has a storage, and only that may be strided."""
 
-    __slots__ = ("__weakref__", "array", "completion", "key", "offset", "storage")
+    __slots__ = ("__weakref__", "array", "completion", "key", "name", "offset", "storage")
 
     def __init__(self, array: NDArray, storage: Storage | None = None, offset: int = 0) -> None:
         self.array = array
@@ -123,6 +123,8 @@ class Tensor:
         """All that a plan depends on, in a form that is quick to hash."""
         self.completion: Completion | None = None
         """Of the run that computes it, if that had not ended when it was made."""
+        self.name = ""
+        """Its id, once it has one."""
 
     @property
     def address(self) -> int:
@@ -133,6 +135,11 @@ class Tensor:
         """It is not known to have been computed."""
         run = self.completion
         return run is not None and not (run.reached.is_set() and run.failure is None)
+
+    @property
+    def is_plain(self) -> bool:
+        """Its device can download it with no work."""
+        return bool(self.array.flags.c_contiguous)
 
     def wait(self, waiter: Waiter) -> None:
         """Until its data may be read. Raises if the run that should have computed it failed."""

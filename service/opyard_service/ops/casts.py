@@ -23,7 +23,7 @@ def _assign(xp: Any, x: Any, *, out: Any) -> None:
     out[...] = x
 
 
-_AS_IT_IS: dict[str, Any] = {
+AS_IT_IS: dict[str, Any] = {
     "non_contiguous": True,
     "reference_kernel": _assign,
     "axis_rule": functools.partial(broadcast_axes, linear=((0,),)),
@@ -33,13 +33,13 @@ _AS_IT_IS: dict[str, Any] = {
 }
 
 
-@BUILTINS.op(**_AS_IT_IS)
+@BUILTINS.op(**AS_IT_IS)
 def copy(x: Spec) -> Spec:
     """A contiguous copy."""
     return Spec.of(x)
 
 
-@BUILTINS.op(**_AS_IT_IS, is_identity=lambda _: True)
+@BUILTINS.op(**AS_IT_IS, is_identity=lambda _: True)
 def as_weak(x: Spec) -> Spec:
     """The same values, which from here on promote as a Python number does."""
     return Spec(x.shape, x.dtype, weak=True)

@@ -13,6 +13,7 @@ from opyard._dtypes import FLOAT64, INT64, DType, kind_of, widened
 from opyard._errors import InvalidType, InvalidValue
 from opyard._spec import Spec
 from opyard_service.ops.common import BUILTINS, broadcast_axes, unary_samples
+from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
 from opyard_service.registry.rules import AxisRule
 from opyard_service.registry.signatures import Dims, Header, Number
@@ -116,15 +117,31 @@ def arange(
 
 
 @arange.reference
-def arange_reference(xp: Any, *, out: Any, start: Any, stop: Any, step: Any, **_: Any) -> None:
+def arange_reference(
+    xp: Any, *, out: Any, start: Any, stop: Any, step: Any, skipped: int = 0, **_: Any
+) -> None:
     first = 0 if stop is None else start
     # As in NumPy, the first two values, in the result's dtype, fix all the rest.
     wide = out.dtype if kind_of(out.dtype) in "iu" else FLOAT64
-    ends = xp.asarray([first, first + step if out.size > 1 else first], wide)
+    ends = xp.asarray([first, first + step if skipped + out.size > 1 else first], wide)
     for at in range(0, out.size, _MADE_AT_ONCE):
-        counts = xp.arange(at, min(at + _MADE_AT_ONCE, out.size)).astype(wide)
+        counts = (xp.arange(at, min(at + _MADE_AT_ONCE, out.size)) + skipped).astype(wide)
         values = counts * (ends[1:] - ends[:1]) + ends[:1]
         xp.copyto(out[at : at + _MADE_AT_ONCE], values, casting="unsafe")
+
+
+@BUILTINS.op(internal=True, reference_kernel=arange_reference)
+def arange_part(
+    start: Number, stop: Number | None, step: Number, dtype: DType, skipped: int, size: int
+) -> Spec:
+    """`size` of arange's numbers, after the first `skipped`."""
+    return Spec((size,), dtype)
+
+
+@arange.part
+def arange_rows(call: Call, _: int, rows: range) -> Call:
+    own = {"dtype": call.out.dtype, "skipped": rows.start, "size": len(rows)}
+    return Call(arange_part, [], call.attrs | own)
 
 
 @arange.samples

@@ -8,17 +8,25 @@ from opyard_service.ops.common import BUILTINS, broadcast_axes
 from opyard_service.ops.joins import concat
 from opyard_service.ops.views import view
 from opyard_service.registry.call import Call
-from opyard_service.registry.rules import LoopRule
+from opyard_service.registry.rules import AxisRule, LoopRule, all_but
 from opyard_service.registry.signatures import Axis, Internal
 
 
-@view(internal=True)
+def _other_axes(call: Call) -> AxisRule:
+    return AxisRule((all_but(call[0], call.attrs["axis"]),))
+
+
+def _summed_if_added(call: Call) -> AxisRule:
+    return broadcast_axes(call, linear=((0, 1),) if call.attrs["by"].key == "add" else ())
+
+
+@view(internal=True, axis_rule=_other_axes)
 def unpack(x: NDArray, axis: Axis, start: int, stop: int) -> NDArray:
     """One micro-batch's part of `x`."""
     return x[(*[slice(None)] * axis, slice(start, stop))]
 
 
-@view(internal=True)
+@view(internal=True, axis_rule=broadcast_axes)
 def repeat(x: NDArray) -> NDArray:
     """All of `x`, for each micro-batch."""
     return x
@@ -29,11 +37,12 @@ pack = BUILTINS.op(
     doc="The micro-batches' parts, joined.",
     internal=True,
     non_contiguous=True,
+    axis_rule=concat.axis_rule,
     reference_kernel=concat.reference_kernel,
 )(concat.infer)
 
 
-@BUILTINS.op(internal=True, non_contiguous=True, axis_rule=broadcast_axes)
+@BUILTINS.op(internal=True, non_contiguous=True, axis_rule=_summed_if_added)
 def acc(total: Spec, part: Spec, by: Internal) -> Spec:
     """The total so far and one more micro-batch's part, combined by the elementwise op `by`."""
     return total

@@ -1,6 +1,7 @@
 """Stored kernels on this machine: each is verified here before it is given any call."""
 
 import contextlib
+import functools
 import json
 import logging
 import queue
@@ -36,6 +37,27 @@ _RETRY_SECONDS = 10
 _log = logging.getLogger("opyard")
 
 
+def label_of(record: Record) -> str:
+    return f"{record.kernel}@{record.version} of {record.op_key}"
+
+
+def kernel_of(
+    record: Record, uploaded: Uploaded, published: Published, unavailable: str | None
+) -> Kernel:
+    definition = formats.decode_kernel(record.definition)
+    return Kernel(
+        op=record.op_key,
+        origin=record.author,
+        when=definition.when,
+        name=record.kernel,
+        device=definition.code.device,
+        build=uploaded.plan,
+        priority=definition.priority,
+        unavailable=unavailable,
+        published=published,
+    )
+
+
 class Shelf:
     """What it holds is by each record's revision."""
 
@@ -59,12 +81,10 @@ class Shelf:
         self.sandbox.close()
 
     def kernel(self, record: Record) -> Kernel:
-        definition, at = formats.decode_kernel(record.definition), record.revision
-        code, key = definition.code, record.op_key
+        code, at = formats.decode_kernel(record.definition).code, record.revision
         if at not in self._uploaded:
-            label = f"{record.kernel}@{record.version} of {key}"
             self._uploaded[at] = Uploaded(
-                label, code, self.sandbox, lambda reason: self._crashes.put((record, reason))
+                label_of(record), code, self.sandbox, functools.partial(self.note_crash, record)
             )
         why_not = record.disabled and f"It is disabled. {record.disabled}"
         why_not = why_not or self.sandbox.refusal(code.language) or self._trouble.get(at)
@@ -73,17 +93,13 @@ class Shelf:
             self._pending.add(at)
             self._queue.put(record)
         forms = self._forms.get(at, frozenset())
-        return Kernel(
-            op=key,
-            origin=record.author,
-            when=definition.when,
-            name=record.kernel,
-            device=code.device,
-            build=self._uploaded[at].plan,
-            priority=definition.priority,
-            unavailable="It is being verified on this machine." if is_pending else why_not,
-            published=Published(record.version, at, record.is_current, forms, is_pending),
-        )
+        published = Published(record.version, at, record.is_current, forms, is_pending)
+        why_not = "It is being verified on this machine." if is_pending else why_not
+        return kernel_of(record, self._uploaded[at], published, why_not)
+
+    def note_crash(self, record: Record, reason: str) -> None:
+        """`disable_crashed` then disables it."""
+        self._crashes.put((record, reason))
 
     def forget(self, records: Iterable[Record]) -> None:
         for at in (record.revision for record in records):

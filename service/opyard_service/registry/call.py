@@ -84,6 +84,10 @@ class Call:
             self._axes = self.op.axis_rule and self.op.axis_rule(self)
         return self._axes
 
+    @axes.setter
+    def axes(self, rule: AxisRule) -> None:
+        self._axes = rule
+
     @property
     def loop(self) -> LoopRule | None:
         """The scalar code. Loops have no complex numbers, and leave empty tensors alone."""
@@ -124,6 +128,9 @@ class Call:
     def unsupported(self, advice: str) -> InvalidType:
         dtypes = " with ".join(dict.fromkeys(name_of(spec.dtype) for spec in self.given))
         return InvalidType(f"{self.op.name} does not take {dtypes}, on cpu or cuda. {advice}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Call, (self.op, self.inputs, self.attrs, self.scalars)
 
     def __str__(self) -> str:
         shown = [str(spec) for spec in self.given[:8]] + ["..."] * (len(self.given) > 8)

@@ -67,6 +67,12 @@ class Op:
     """Gradients stop here. They also stop, with no flag, at any value that is not a float."""
     checks_indices: bool = False
     """Its kernels must see the inputs even when there is nothing to compute."""
+    steers_sharding: bool = False
+    """The shard pass reads it itself, so on a cluster it is not expanded."""
+    shares_boxing: bool = True
+    """False gives its inputs conversions of their own, which then go as soon as it has run."""
+    buffers: int | None = None
+    """The most micro-batches for which its outputs may be in flight on a cluster."""
     internal: bool = False
     """Only the compiler calls it, so it is in no listing."""
     declared_signature: Signature | None = None
@@ -102,6 +108,9 @@ class Op:
     """For an op whose outputs have a length that depends on data: array code, `(*inputs,
     **attributes)`, that gives that length. It fills in the attribute `size` where a call leaves
     that out, so no other rule meets an open length."""
+    part_rule: Callable[[Call, int, range], Call] | None = None
+    """For an op that makes an axis from no input, and differs along it: given the axis and some of
+    its rows, the call that makes just those."""
     sample_rule: Samples | None = None
 
     def reference(self, kernel: F) -> F:
@@ -122,6 +131,10 @@ class Op:
 
     def measure(self, rule: F) -> F:
         self.measure_rule = rule
+        return rule
+
+    def part(self, rule: F) -> F:
+        self.part_rule = rule
         return rule
 
     def samples(self, rule: F) -> F:

@@ -191,14 +191,14 @@ class Engine:
     def download(self, tensor: Tensor, waiter: Waiter) -> NDArray:
         """A resident tensor as a contiguous array, which may be its own memory."""
         tensor.wait(waiter)
-        if not tensor.array.flags.c_contiguous:
+        if not tensor.is_plain:
             array: NDArray = self._copied(tensor, Target(), waiter)
             return array
         return self._home(tensor).download(tensor)
 
     def copy(self, tensor: Tensor, device: str | None, waiter: Waiter) -> Tensor:
         """A resident tensor's copy on `device`, which by default is where the tensor is."""
-        if self._home(tensor) in self.hardware.matching(device):
+        if device is None or self._home(tensor) in self.hardware.matching(device):
             copied: Tensor = self._copied(tensor, Target(keep=True), waiter)
             return copied
         return self.hardware.choose(device, set()).upload(self.download(tensor, waiter))
@@ -216,7 +216,7 @@ class Engine:
 
     def _home(self, tensor: Tensor) -> Device:
         assert tensor.storage is not None
-        return self.hardware.named[tensor.storage.device]
+        return self.hardware.matching(tensor.storage.device)[0]
 
     def _tidy(self) -> None:
         while not self._closed.wait(_TIDY_SECONDS):

@@ -3,35 +3,48 @@
 from collections.abc import Iterable, Iterator
 
 from opyard._errors import InvalidValue, NoKernel
+from opyard._sbp import CLUSTER
 from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.cuda.backend import CudaBackend
 from opyard_service.devices.device import Device
 from opyard_service.registry.declarations import Declaration
+from opyard_service.runtime.cluster import Cluster
 
 
 class Hardware:
     def __init__(self, cpu: CpuDevice, cuda: CudaBackend) -> None:
         self.cpu, self.cuda = cpu, cuda
         self.default: Device = cuda.gpus[0] if cuda.gpus else cpu
-        self.named = {device.name: device for device in self}
+        self.cluster: Cluster | None = None
 
     def __iter__(self) -> Iterator[Device]:
+        """This machine's own."""
         return iter([self.cpu, *self.cuda.gpus])
 
     def kernels(self, declarations: Iterable[Declaration]) -> list[Declaration]:
         """Those that each op's own rules give it."""
         return [*self.cpu.kernels(declarations), *self.cuda.kernels(declarations)]
 
+    def require_cluster(self) -> Cluster:
+        self.choose(CLUSTER, set())
+        assert self.cluster is not None
+        return self.cluster
+
     def matching(self, name: str | None) -> list[Device]:
         """A kind, such as "cuda", names every device of that kind."""
+        if name == CLUSTER:
+            return [self.cluster] if self.cluster else []
         return [device for device in self if name in (None, device.name, device.kind)]
 
     def choose(self, name: str | None, homes: set[str]) -> Device:
         """The device of a call that asks for `name`, with resident inputs on `homes`."""
+        if CLUSTER in (name, *homes):  # which takes what it needs from the server's memory
+            name, homes = name or CLUSTER, homes - {"cpu"}
         matches = self.matching(name)
         if not matches:
             names = ", ".join(device.name for device in self)
             why = self.cuda.absent if name and name.startswith("cuda") else None
+            why = "Start it with --cluster." if name == CLUSTER else why
             raise NoKernel(f"This server has no device {name!r}, only {names}. {why or ''}".strip())
         if not homes:
             return matches[0] if name else self.default

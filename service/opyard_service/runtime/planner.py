@@ -10,11 +10,13 @@ from opyard._errors import (
     NotFound,
 )
 from opyard._graph import Graph
+from opyard._sbp import CLUSTER
 from opyard_service.compiler.infer import Inferred, infer
 from opyard_service.compiler.pipeline import Target, compile_graph
 from opyard_service.compiler.place import device_inputs
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import Selector
+from opyard_service.registry.snapshot import Snapshot
 from opyard_service.runtime.hardware import Hardware
 from opyard_service.runtime.loaded import Loaded, Placed
 from opyard_service.runtime.weights import Weights
@@ -75,7 +77,8 @@ class Planner:
             if tensor is NO_DATA and slot in plan.read_slots:
                 spec = plan.arguments[slot].spec
                 raise InvalidValue(f"The tensor {spec} lacks the key 'data', which a run needs.")
-        weights = [self._weights.on(device, each) for each in plan.weights]
+        home = self._hardware.cpu if device.name == CLUSTER else device
+        weights = [self._weights.on(home, each) for each in plan.weights]
         loaded = Loaded(placed, device.load(plan), device, weights)
         return key, plans.put(key, loaded, weight=_weight(len(plan.steps), graph))
 
@@ -91,9 +94,14 @@ class Planner:
 
     def _placed(self, graph: Graph, work: Work, target: Target) -> Placed:
         arguments, snapshot = work.inputs.arguments(), self._registry.snapshot
+        asked = work.device or target.device
+        if self._hardware.cluster and not asked and _steers_sharding(graph, snapshot):
+            asked = CLUSTER
         try:
-            device = self._hardware.choose(work.device or target.device, self._homes(work, target))
+            device = self._hardware.choose(asked, self._homes(work, target))
         except NoKernel as missing:
+            if asked == CLUSTER:
+                raise
             # The compiler's own refusal lists each kernel, and why it cannot run.
             kind = str(target.device).partition(":")[0]
             try:
@@ -101,7 +109,17 @@ class Planner:
             except NoKernel as error:
                 raise NoKernel(f"{missing} {error}") from None
             raise
-        plan = compile_graph(graph, arguments, snapshot, target, device.kind, lengths=work.lengths)
+        workers = self._hardware.require_cluster().kinds if device.name == CLUSTER else None
+        plan = compile_graph(
+            graph,
+            arguments,
+            snapshot,
+            target,
+            device.kind,
+            lengths=work.lengths,
+            supposing=workers is not None and device.kind != self._hardware.default.kind == "cpu",
+            workers=workers,
+        )
         return Placed(plan, device.name)
 
     def _homes(self, work: Work, target: Target) -> set[str]:
@@ -115,6 +133,11 @@ class Planner:
             pairs = zip(devices, program.inputs, strict=True)
             devices = [device for device, value in pairs if device != "cpu" or value in deciding]
         return set(filter(None, devices))
+
+
+def _steers_sharding(graph: Graph, snapshot: Snapshot) -> bool:
+    ops = (snapshot.ops.get(node.op) for node in graph.calls)
+    return any(op and op.steers_sharding for op in ops)
 
 
 def _weight(parts: int, graph: Graph) -> int:

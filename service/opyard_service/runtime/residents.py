@@ -72,7 +72,7 @@ class Residents:
                 lease = self._leases.setdefault((owner, lease_id or next(self._unnamed)), fresh)
                 lease.renew()
                 lease.ids.add(id)
-                self._tensors[id] = (tensor, lease)
+                self._tensors[id], tensor.name = (tensor, lease), id
         return ids
 
     def get(self, id: str, owner: Owner | None) -> Tensor:
@@ -94,6 +94,8 @@ class Residents:
         """Give these ids new tensors, all or none. Calls in flight go on with the old ones."""
         with self._lock:
             entries = {id: (tensor, self._tensors[id][1]) for id, tensor in tensors.items()}
+            for id, tensor in tensors.items():
+                tensor.name = id
             self.swaps += 1
             self._tensors.update(entries)
             self.swaps += 1

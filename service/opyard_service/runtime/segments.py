@@ -21,8 +21,8 @@ class LastSegment(NamedTuple):
         if not self.earlier:
             return result
         runs, placed = [*self.earlier, result], self.loaded.placed
-        steps = [step for _, loaded, _ in runs for step in loaded.placed.plan.steps]
-        whole = replace(self.loaded, placed=placed._replace(plan=replace(placed.plan, steps=steps)))
+        plan = placed.plan.after([loaded.placed.plan for _, loaded, _ in self.earlier])
+        whole = replace(self.loaded, placed=placed._replace(plan=plan))
         seconds = [each for _, _, timed in runs for each in timed or ()]
         return result[0], whole, seconds if profile else None
 

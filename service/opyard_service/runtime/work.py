@@ -80,10 +80,10 @@ class Inputs:
             self.tensors[at], self.keys[at] = tensor, tensor.key
 
     def arguments(self) -> list[Argument]:
-        return list(map(_argument, self.tensors, self.keys))
+        return list(map(argument_of, self.tensors, self.keys))
 
 
-def _argument(tensor: Tensor, key: Hashable) -> Argument:
+def argument_of(tensor: Tensor, key: Hashable) -> Argument:
     match key:
         case (Spec() as spec) | (Spec() as spec,):
             return Argument(spec, contiguous_strides(spec))

@@ -1,0 +1,72 @@
+"""The mirrored view, in which each worker treats its shard as a whole array."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opyard._array.array import Array
+from opyard._array.symbol import RECORDING, value_of, xp
+from opyard._client.jit import Jitted
+from opyard._client.trace import Trace
+from opyard._client.trees import flatten, unflatten
+from opyard._errors import InvalidValue
+from opyard._sbp import Sharding, parse_sbp, split
+
+
+def per_shard(function: Callable[..., Any], *, sbp: str | None = None) -> Callable[..., Any]:
+    """Gives a function that calls `function` on each worker, with that worker's shards.
+
+    The workers' results are the shards of its result, which is split as the first argument is.
+    With too few axes for that, they are stacked. `sbp` may name another axis, or "P" to add them.
+    """
+
+    @functools.wraps(function)
+    def mirrored(*args: Any, **kwargs: Any) -> Any:
+        leaves: list[Any] = []
+        structure = flatten((args, kwargs), leaves)
+        arrays = [each for each in leaves if isinstance(each, Array)]
+        if (trace := RECORDING.get()) is None and any(each.sbp for each in arrays):
+            return Jitted(value_of(arrays[0]).caller, mirrored, "resident")(*args, **kwargs)
+        if not (isinstance(trace, Trace) and (cut := _cut(trace, leaves))):
+            return function(*args, **kwargs)
+        first = next(iter(cut.values()))
+        results: list[list[Any]] = [[] for _ in first.placement]
+        for index, own in enumerate(results):
+            given = (
+                xp.shard_of(each, str(cut[at].sbp), first.placement, index) if at in cut else each
+                for at, each in enumerate(leaves)
+            )
+            args, kwargs = unflatten(structure, given)
+            nesting = flatten(function(*args, **kwargs), own)
+        return unflatten(
+            nesting, (_joined(each, first, sbp) for each in zip(*results, strict=True))
+        )
+
+    return mirrored
+
+
+def _cut(trace: Trace, leaves: Sequence[Any]) -> dict[int, Sharding]:
+    """By position, the arguments that differ from worker to worker."""
+    known = {at: trace.sharding(x) for at, x in enumerate(leaves) if isinstance(x, Array)}
+    if trace.shardings and not any(known.values()):
+        raise InvalidValue(
+            "Inside jit, the plan decides how a computed array is sharded. "
+            "Settle that with to_sbp before per_shard."
+        )
+    cut = {at: each for at, each in known.items() if each and each.sbp.kind != "B"}
+    if len({each.placement for each in cut.values()}) > 1:
+        listed = " and ".join(dict.fromkeys(map(str, cut.values())))
+        raise InvalidValue(f"per_shard needs its arguments on the same workers, unlike {listed}.")
+    return cut
+
+
+def _joined(parts: Sequence[Any], given: Sharding, asked: str | None) -> Any:
+    if not all(isinstance(each, Array) for each in parts):
+        raise InvalidValue(f"A function under per_shard returns arrays, not {parts[0]!r}.")
+    if asked is not None:
+        sbp = parse_sbp(asked, parts[0].ndim)
+    elif given.sbp.kind == "S" and given.sbp.axis < parts[0].ndim:
+        sbp = given.sbp
+    else:
+        parts, sbp = [each[None] for each in parts], split(0)
+    return xp.join_shards(list(parts), str(sbp), given.placement)

@@ -1,0 +1,66 @@
+"""A shard as Dask holds it, and moves it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opyard._dtypes import NDArray, bytes_of
+from opyard_service.devices.device import Device
+from opyard_service.devices.storage import Tensor
+
+_NOTHING = np.empty(0)
+
+
+class Shard:
+    """It stays on its worker's device, with whatever kernels have built from it. It becomes a
+    NumPy array only to travel, or for Dask to spill it."""
+
+    def __init__(self, array: NDArray, nbytes: int | None = None) -> None:
+        self._array = array
+        self._resident: tuple[Tensor, Device] | None = None
+        self._nbytes = array.nbytes if nbytes is None else nbytes
+
+    @classmethod
+    def of(cls, tensor: Tensor, device: Device, *, is_view: bool) -> "Shard":
+        shard = cls(_NOTHING, 0 if is_view else tensor.array.nbytes)
+        shard._resident = tensor, device
+        return shard
+
+    def on(self, device: Device) -> Tensor:
+        array = self._array
+        if self._resident is None:
+            self._resident = device.upload(np.require(array, requirements="CA")), device
+            self._array = _NOTHING
+        return self._resident[0]
+
+    def numpy(self) -> NDArray:
+        array = self._array
+        if self._resident is None:
+            return np.require(array, requirements="C")
+        tensor, device = self._resident
+        if tensor.is_plain:
+            return device.download(tensor)
+        assert tensor.storage is not None
+        whole, view = device.download(Tensor(tensor.storage.whole)), tensor.array
+        memory = bytes_of(whole)
+        return np.ndarray(view.shape, view.dtype, memory.data, tensor.offset, view.strides).copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shard, (self.numpy(),)
+
+    def __sizeof__(self) -> int:
+        return self._nbytes
+
+
+@dataclass(eq=False, repr=False)
+class Bundle:
+    """What a Dask future holds."""
+
+    shards: Sequence[Shard]
+    seconds: Mapping[str, float] | None = None
+    """Of each step of the task that made it, by the name of the step's first output."""
+
+    def __sizeof__(self) -> int:
+        return sum(shard.__sizeof__() for shard in self.shards)

@@ -1,0 +1,156 @@
+"""What runs inside a Dask worker: an engine of its own, and the functions that tasks call."""
+
+import os
+import pickle
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import distributed
+
+from opyard._cache import Cache
+from opyard._errors import KernelFailed, LimitExceeded
+from opyard_service.cluster.orders import Entry, Order, fingerprint
+from opyard_service.cluster.shards import Bundle, Shard
+from opyard_service.compiler.pipeline import compile_task
+from opyard_service.compiler.plan import Plan
+from opyard_service.devices.device import Device, Executable
+from opyard_service.devices.queue import Waiter
+from opyard_service.devices.storage import Tensor
+from opyard_service.native.sandbox import Sandbox, Uploaded
+from opyard_service.publishing import formats
+from opyard_service.publishing.shelf import kernel_of, label_of
+from opyard_service.registry.definitions import define
+from opyard_service.registry.op import Op
+from opyard_service.registry.registry import Publication, Registry, exchanged
+from opyard_service.registry.snapshot import Snapshot
+from opyard_service.runtime.hardware import Hardware
+from opyard_service.runtime.planner import MAX_CACHED_STEPS
+from opyard_service.runtime.plugins import load_plugins
+from opyard_service.runtime.work import argument_of
+from opyard_service.store.session import Record
+
+Build: TypeAlias = Callable[[int, int | None], tuple[Hardware, Registry, Sandbox]]
+"""Takes the worker's threads, and its memory limit if it has one."""
+
+_TIDY_SECONDS = 1
+_MOST_KERNELS = 256
+_PLAN_OVERHEAD = 8
+
+
+class Hello(NamedTuple):
+    kind: str
+    fingerprint: str
+    description: dict[str, Any]
+
+
+class Crashed(KernelFailed):
+    """A published kernel did, and the server should disable it."""
+
+    def __init__(self, detail: str, crashes: Sequence[tuple[Record, str]] = ()) -> None:
+        super().__init__(detail)
+        self.crashes = crashes
+
+
+class _Engine:
+    def __init__(self, build: Build, number: int) -> None:
+        worker = distributed.get_worker()
+        threads = worker.state.nthreads
+        self._hardware, registry, self._sandbox = build(threads, worker.memory_manager.memory_limit)
+        load_plugins(registry, self._hardware)
+        gpus = self._hardware.cuda.gpus
+        self.device: Device = gpus[number % len(gpus)] if gpus else self._hardware.cpu
+        self._hardware.cuda.on_loss = lambda: os._exit(os.EX_TEMPFAIL)  # its nanny starts another
+        self._base = registry.snapshot
+        self._plans: Cache[Hashable, tuple[Plan, Executable]] = Cache(MAX_CACHED_STEPS)
+        self._uploaded: Cache[tuple[int, str], Uploaded] = Cache(_MOST_KERNELS)
+        self._crashes: list[tuple[Record, str]] = []
+        description = {"pid": os.getpid(), "device": self.device.name, "threads": threads}
+        description["memory_limit"] = self.device.pool.limit
+        self.hello = Hello(self.device.kind, fingerprint(self._base), description)
+        threading.Thread(target=self._tidy, name="opyard-tidy", daemon=True).start()
+
+    def run(self, order: bytes, shards: Sequence[Shard], profile: bool) -> Bundle:
+        inputs = [shard.on(self.device) for shard in shards]
+        plan, executable = self._loaded(order, inputs)
+        seconds = [0.0] * len(plan.steps) if profile else None
+        try:
+            outputs = executable.run(inputs, Waiter(), seconds)
+        except KernelFailed as error:
+            crashes, self._crashes[:] = list(self._crashes), []
+            raise Crashed(error.detail, crashes) from None
+        given = {tensor.storage for tensor in inputs}
+        names = (step.node.outputs[0].name for step in plan.steps)
+        return Bundle(
+            [Shard.of(each, self.device, is_view=each.storage in given) for each in outputs],
+            dict(zip(names, seconds or (), strict=False)),
+        )
+
+    def _loaded(self, pickled: bytes, inputs: Sequence[Tensor]) -> tuple[Plan, Executable]:
+        key = (pickled, *(tensor.key for tensor in inputs))
+        if found := self._plans.get(key):
+            return found
+        order: Order = pickle.loads(pickled)
+        lowered = order.lowered(self._with(order.entries), self.device.kind)
+        plan = compile_task(lowered, [argument_of(tensor, tensor.key) for tensor in inputs])
+        weight = len(plan.steps) + _PLAN_OVERHEAD
+        return self._plans.put(key, (plan, self.device.load(plan)), weight=weight)
+
+    def _with(self, entries: Sequence[Entry]) -> Snapshot:
+        ops: dict[str, Op] = {}
+        new: list[Publication | None] = []
+        for record, published in entries:
+            if published:
+                new.append(kernel_of(record, self._upload(record), published, None))
+                continue
+            definition = formats.decode_op(record.definition)
+            callees = [ops[name] for name in definition.uses if "@" in name]
+            op, expander = define(record.name, record.version, definition, self._base, callees)
+            new += [ops.setdefault(op.key, op), expander]
+        return exchanged(self._base, (), filter(None, new)) if new else self._base
+
+    def _upload(self, record: Record) -> Uploaded:
+        code = formats.decode_kernel(record.definition).code
+        fresh = Uploaded(
+            label_of(record), code, self._sandbox, lambda why: self._crashes.append((record, why))
+        )
+        return self._uploaded.setdefault((record.revision, record.definition), fresh)
+
+    def _tidy(self) -> None:
+        while True:
+            time.sleep(_TIDY_SECONDS)
+            for device in self._hardware:
+                device.pool.trim()
+
+
+_engines: dict[bytes, _Engine] = {}
+"""By their pickled `Build`, which each task carries. Servers with the same settings share one."""
+_starting = threading.Lock()
+
+
+def _engine(build: bytes, number: int) -> _Engine:
+    with _starting:
+        if build not in _engines:
+            _engines[build] = _Engine(pickle.loads(build), number)
+        return _engines[build]
+
+
+def greet(build: bytes, number: int) -> Hello:
+    return _engine(build, number).hello
+
+
+def run_task(
+    build: bytes, number: int, order: bytes, places: bytes, profile: bool, *given: Any
+) -> Bundle:
+    """`places` has each input's position in `given`, and its position among those shards."""
+    shards = [given[at].shards[position] for at, position in pickle.loads(places)]
+    try:
+        return _engine(build, number).run(order, shards, profile)
+    except (LimitExceeded, MemoryError) as error:
+        raise LimitExceeded(f"Worker {number} is out of memory. {error}") from None
+
+
+def pick(bundle: Bundle, *positions: int) -> Bundle:
+    """Dask moves and frees a task's whole result, so each reader takes just its own part of it."""
+    return Bundle([bundle.shards[at] for at in positions], bundle.seconds)

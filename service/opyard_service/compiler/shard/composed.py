@@ -1,0 +1,50 @@
+"""Which nodes stay whole on a cluster, where an op with no axis rule would run broadcast."""
+
+from opyard._errors import Error
+from opyard_service.registry.builder import Builder
+from opyard_service.registry.program import Node, Value
+from opyard_service.registry.rules import MIXED, AxisRule, Fate
+from opyard_service.registry.snapshot import Snapshot
+
+
+def can_be_split(node: Node, snapshot: Snapshot) -> bool:
+    """For a node that a kernel claims. With no rule of its own, its call gets one from its
+    expansion, if some axis passes through all of that."""
+    call = node.call
+    if call.axes is not None:
+        return True
+    builder = Builder(snapshot)
+    inputs = [spec and Value("", spec) for spec in call.inputs]
+    try:
+        outputs = builder.expand(Node(None, call, inputs, node.outputs))
+    except Error:
+        return False
+    fates: list[list[Fate]] = [[MIXED] * (spec.ndim if spec else 0) for spec in call.inputs]
+    for axis in range(min(spec.ndim for spec in call.outputs) if outputs else 0):
+        cuts = _cuts(builder.nodes, dict.fromkeys(outputs or (), axis)) or {}
+        for own, value in zip(fates, inputs, strict=True):
+            if value and (cut := cuts.get(value)) is not None:
+                own[cut] = axis
+    if all(fate is MIXED for own in fates for fate in own):
+        return False
+    call.axes = AxisRule(tuple(map(tuple, fates)))
+    return True
+
+
+def _cuts(nodes: list[Node], outputs: dict[Value, int]) -> dict[Value, int | None] | None:
+    """Where each value must be cut, for the outputs to be. None is a value that is needed whole."""
+    cuts: dict[Value, int | None] = dict(outputs)
+    for node in reversed(nodes):
+        wanted = {cuts[value] for value in node.outputs if value in cuts}
+        if len(wanted) > 1:
+            return None
+        for axis in wanted:
+            rule = node.call.axes
+            having = dict(rule.having(axis)) if rule and axis is not None else {}
+            if axis is not None and not (having and rule and not rule.sized_by):
+                return None
+            for at, value in enumerate(node.inputs):
+                if value and cuts.setdefault(value, having.get(at)) != having.get(at):
+                    return None
+    is_baked = any(value.constant is not None and cut is not None for value, cut in cuts.items())
+    return None if is_baked else cuts

@@ -1,0 +1,55 @@
+"""The ways in which each node may run, once its workers are known."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from opyard._sbp import BROADCAST, PARTIAL, Sbp, Sharding, parse_sbp, split
+from opyard._spec import Spec
+from opyard_service.compiler.shard.placing import Placement
+from opyard_service.compiler.shard.signatures import signatures
+from opyard_service.registry.call import Call
+
+
+class Way(NamedTuple):
+    inputs: Sequence[Sharding]
+    output: Sharding
+    calls: Sequence[Call] = ()
+    """For each worker. An op that steers sharding has none, since it only passes shards on."""
+
+
+def any_sharding(spec: Spec, placement: Placement, *, partial: bool) -> list[Sharding]:
+    sbps = [BROADCAST, *map(split, range(spec.ndim)), *[PARTIAL] * partial]
+    return [Sharding(sbp, placement) for sbp in sbps]
+
+
+class Ways:
+    def __init__(self) -> None:
+        self._found: dict[Hashable, list[Way]] = {}
+
+    def of(self, call: Call, placement: Placement) -> list[Way]:
+        if (key := (call, placement)) not in self._found:
+            find = _steered if call.op.steers_sharding else _signed
+            self._found[key] = find(call, placement)
+        return self._found[key]
+
+
+def _signed(call: Call, placement: Placement) -> list[Way]:
+    def there(sbp: Sbp) -> Sharding:
+        return Sharding(sbp, placement)
+
+    found = signatures(call, len(placement))
+    return [Way(list(map(there, inputs)), there(output), calls) for inputs, output, calls in found]
+
+
+def _steered(call: Call, placement: Placement) -> list[Way]:
+    if call.attrs["sbp"] is None:
+        return [Way([each], each) for each in any_sharding(call.out, placement, partial=True)]
+    asked = Sharding(parse_sbp(call.attrs["sbp"], call.out.ndim), placement)
+    match call.op.key:
+        case "shard_of":
+            return [
+                Way([Sharding(asked.sbp, call.attrs["placement"])], Sharding(BROADCAST, placement))
+            ]
+        case "join_shards":
+            return [Way([Sharding(BROADCAST, (worker,)) for worker in placement], asked)]
+    return [Way([asked], asked)]
