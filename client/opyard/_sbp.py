@@ -4,7 +4,7 @@ import itertools
 import re
 import reprlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_index
 
@@ -28,12 +28,12 @@ class Sbp(NamedTuple):
             return f"S({self.axis})"
         return self.kind if self.by == "add" else f"P({self.by})"
 
-    def keys(self, shape: Shape, count: int) -> list[tuple[slice, ...]]:
-        """The index of each worker's shard in the whole."""
+    def cut(self, whole: Any, count: int) -> list[Any]:
+        """Each worker's shard, as a view of an array of any kind."""
         if self.kind != "S":
-            return [()] * count
+            return [whole] * count
         before = [slice(None)] * self.axis
-        return [(*before, slice(s.start, s.stop)) for s in spans(shape[self.axis], count)]
+        return [whole[*before, s.start : s.stop] for s in spans(whole.shape[self.axis], count)]
 
     def shapes(self, shape: Shape, count: int) -> list[Shape]:
         if self.kind != "S":

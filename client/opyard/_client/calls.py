@@ -54,8 +54,8 @@ class Resident:
             return data
         sbp, placement = self.sharding
         data = np.empty(self.spec.shape, self.spec.dtype)
-        for index, key in enumerate(sbp.keys(data.shape, len(placement))):
-            data[key] = self.caller.request(f"{route}/shards/{index}", {})["data"]
+        for index, shard in enumerate(sbp.cut(data, len(placement))):
+            shard[...] = self.caller.request(f"{route}/shards/{index}", {})["data"]
         return data
 
     def wait(self) -> None:
@@ -199,8 +199,8 @@ class Caller:
         if sbp.kind != "S" or placement is None:
             return self.store({"data": array, "sbp": str(sbp), "placement": placement})
         shards = [
-            self.store({"data": array[key], "sbp": "B", "placement": [worker]})
-            for key, worker in zip(sbp.keys(array.shape, len(placement)), placement, strict=True)
+            self.store({"data": shard, "sbp": "B", "placement": [worker]})
+            for shard, worker in zip(sbp.cut(array, len(placement)), placement, strict=True)
         ]
         return self.store({"shards": [each.id for each in shards], "sbp": str(sbp)})
 

@@ -73,7 +73,9 @@ class Trace:
             return self.shardings.get(ref)
         beside = self.shardings.get(given["x"]) or next(iter(self.shardings.values()), None)
         placement = given.get("placement") or (beside and beside.placement)
-        return placement and Sharding(parse_sbp(given["sbp"], array.ndim), tuple(placement))
+        if not placement:
+            return None
+        return Sharding(parse_sbp(given["sbp"], array.ndim), tuple(placement))
 
     def result(self, array: Any) -> None:
         self._add(OUTPUT, [self._tensor(array)], {})

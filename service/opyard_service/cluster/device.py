@@ -90,8 +90,8 @@ class DaskCluster:
             raise InvalidValue(f"The cluster has no worker {unknown[0]}, only {known}.")
         with self.futures.reading([]):
             workers = list(map(self.futures.worker, ids))
-            pairs = zip(sbp.keys(array.shape, len(ids)), workers, strict=True)
-            shards = [self.futures.scatter(array[(*key, ...)], at, _PATIENT) for key, at in pairs]
+            pairs = zip(sbp.cut(array, len(ids)), workers, strict=True)
+            shards = [self.futures.scatter(shard, worker, _PATIENT) for shard, worker in pairs]
         return ShardedTensor(Spec.of(array), Sharding(sbp, ids), shards, self.quota)
 
     def join(self, shards: Sequence[Tensor], sbp: str) -> Tensor:
@@ -118,8 +118,8 @@ class DaskCluster:
         if sbp.kind == "B":
             return self.download_shard(tensor, 0, waiter)
         whole = self.pool.empty(shape, tensor.array.dtype)
-        for index, key in enumerate(sbp.keys(shape, len(tensor.shards))):
-            whole[key] = self.download_shard(tensor, index, waiter)
+        for index, part in enumerate(sbp.cut(whole, len(tensor.shards))):
+            part[...] = self.download_shard(tensor, index, waiter)
         return whole
 
     def download_shard(self, tensor: ShardedTensor, index: int, waiter: Waiter) -> NDArray:

@@ -1,4 +1,4 @@
-"""A sharded plan as Dask tasks: one for each of its own, and one for each part that leaves those."""
+"""A sharded plan as Dask tasks: one for each of its own, and one for each part that leaves."""
 
 import pickle
 from collections import defaultdict

@@ -57,8 +57,8 @@ class Futures:
         assert worker.hello is not None
         if array.nbytes > (limit := worker.hello.description["memory_limit"]):
             raise LimitExceeded(
-                f"A shard of {array.nbytes:,} bytes is past worker {worker.id}'s limit of {limit:,}. "
-                "Split the array among more workers."
+                f"A shard of {array.nbytes:,} bytes is past worker {worker.id}'s limit of "
+                f"{limit:,}. Split the array among more workers."
             )
         client, bundles = self._scheduler.client, [Bundle([Shard(array)])]
         (future,) = self._outcome(
@@ -107,7 +107,7 @@ class Futures:
                 )
                 tensor.shards[feed.shard] = Held(worker, copy)
             return tensor.shards[feed.shard].future
-        array = tensor.array[(*feed.sbp.keys(tensor.array.shape, feed.count)[feed.shard], ...)]
+        array = feed.sbp.cut(tensor.array, feed.among)[feed.shard]
         if array.nbytes <= _INLINE_BYTES:
             return Bundle([Shard(np.array(array, order="C"))])
         copies = self._copies.setdefault(tensor.storage, {}) if tensor.storage else {}

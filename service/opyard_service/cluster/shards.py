@@ -31,7 +31,7 @@ class Shard:
     def on(self, device: Device) -> Tensor:
         array = self._array
         if self._resident is None:
-            self._resident = device.upload(np.require(array, requirements="CA")), device
+            self._resident = device.upload(np.require(array, requirements=["C", "A"])), device
             self._array = _NOTHING
         return self._resident[0]
 

@@ -51,7 +51,7 @@ def shard_by_slicing(x: Array, *, sbp: str, placement: Ints, index: int) -> Any:
     parsed = parse_sbp(sbp, x.ndim)
     if parsed.kind == "P":
         return xp.zeros_like(x) if index else xp.copy(x)
-    return xp.copy(x[parsed.keys(x.shape, len(placement))[index]])
+    return xp.copy(parsed.cut(x, len(placement))[index])
 
 
 @shard_of.samples

@@ -14,7 +14,7 @@ def can_be_split(node: Node, snapshot: Snapshot) -> bool:
     if call.axes is not None:
         return True
     builder = Builder(snapshot)
-    inputs = [spec and Value("", spec) for spec in call.inputs]
+    inputs = [Value("", spec) if spec else None for spec in call.inputs]
     try:
         outputs = builder.expand(Node(None, call, inputs, node.outputs))
     except Error:

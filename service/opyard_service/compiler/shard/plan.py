@@ -60,7 +60,7 @@ class ShardedPlan(Plan):
     most_bytes: int
 
     @property
-    def read_slots(self) -> set[int]:  # type: ignore[override]
+    def read_slots(self) -> set[int]:
         feeds = (each for task in self.tasks for each in task.inputs if isinstance(each, Feed))
         return {feed.argument for feed in feeds}
 

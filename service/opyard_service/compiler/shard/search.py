@@ -55,7 +55,7 @@ def search(
     """`fixed` values are never converted. One that is neither given nor made is the server's."""
     last_read = {value: at for at, each in enumerate(choices) for value in each.inputs}
     width = max(_NARROWEST, min(_WIDEST, _STATES // max(len(choices), 1)))
-    first = {value: (sharding,) for value, sharding in given.items()}
+    first: Lying = {value: (sharding,) for value, sharding in given.items()}
     states: list[tuple[_Path, Lying]] = [(_Path(0, 0, None, None), {})]
     for at, choice in enumerate(choices):
         found = [

@@ -36,7 +36,7 @@ class Feed(NamedTuple):
 
     argument: int
     sbp: Sbp
-    count: int
+    among: int
     shard: int
 
 
@@ -87,13 +87,13 @@ class Writer:
         made = []
         for at, (worker, call) in enumerate(zip(way.output.placement, way.calls, strict=True)):
             own = [
-                shards and self._cast(shards[at], call[position].dtype, worker)
+                self._cast(shards[at], call[position].dtype, worker) if shards else None
                 for position, shards in enumerate(inputs)
             ]
             made.append(
                 [replace(v, spec=s) for v, s in zip(node.outputs, call.outputs, strict=True)]
             )
-            self._emit(replace(node, call=call, inputs=own or [], outputs=made[-1]), worker)
+            self._emit(replace(node, call=call, inputs=own, outputs=made[-1]), worker)
         for value, shards in zip(node.outputs, zip(*made, strict=True), strict=True):
             self._shards[value] = {way.output: list(shards)}
 
@@ -110,7 +110,8 @@ class Writer:
         )
         if goal not in held:
             source = cheapest_source(value, list(held), goal)
-            assert source and (found := boxing.route(value.spec, source, goal))
+            found = source and boxing.route(value.spec, source, goal)
+            assert source and found
             shards = held[source]
             for start, end in itertools.pairwise([source, *found.stops]):
                 shards = self._boxed(
@@ -158,8 +159,7 @@ class Writer:
             if value.constant is None:
                 shards = self._fed(value, goal)
             else:
-                keys = goal.sbp.keys(value.spec.shape, len(goal.placement))
-                parts = (value.constant[key] if key else value.constant for key in keys)
+                parts = goal.sbp.cut(value.constant, len(goal.placement))
                 shards = [
                     Value(value.name, Spec(x.shape, x.dtype, weak=value.spec.weak), x)
                     for x in parts
