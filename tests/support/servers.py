@@ -9,8 +9,9 @@ import threading
 import uuid
 
 from opyard_service.api.server import Server
+from opyard_service.cli.assembly import build_catalog
 from opyard_service.cli.settings import Settings
-from opyard_service.cli.startup import build_access, build_catalog, listen
+from opyard_service.cli.startup import build_access, listen
 
 READY = "opyard ready on "
 START_SECONDS = 60

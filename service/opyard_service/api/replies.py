@@ -76,7 +76,7 @@ class Server(BaseModel):
     compilers: list[Compiler]
     plugins: list[Plugin]
     native_kernels: bool
-    limits: dict[str, float]
+    limits: dict[str, float | None]
     cached_plans: int
     cluster: Cluster | None = None
     workers: list[Worker] = Field(default_factory=list)

@@ -29,7 +29,9 @@ def build_catalog(settings: Settings, extra: Iterable[Declaration] = ()) -> Cata
     store = open_store(settings)
     hardware = build_hardware(settings)
     registry = build_registry(hardware, extra)
-    engine = Engine(registry, hardware, store, lease_seconds=settings.lease_seconds)
+    engine = Engine(
+        registry, hardware, store, settings.bounds, lease_seconds=settings.lease_seconds
+    )
     sandbox = Sandbox(hardware.cpu, hardware.cuda, seconds=settings.kernel_seconds)
     return Catalog(engine, store, sandbox)
 

@@ -9,7 +9,10 @@ from typing import Annotated, Any
 import typer
 
 from opyard._errors import InvalidValue
+from opyard._limits import Limits
+from opyard_service.cli.flags import flag, from_flags, size_flag, with_flags_for
 from opyard_service.cli.settings import DEFAULT_PORT, Settings, data_folder
+from opyard_service.runtime.bounds import Bounds
 
 
 class DeviceChoice(enum.StrEnum):
@@ -18,39 +21,21 @@ class DeviceChoice(enum.StrEnum):
     CUDA = "cuda"
 
 
-def _size(text: str) -> int:
-    from pydantic import ByteSize, TypeAdapter, ValidationError
-
-    try:
-        return int(TypeAdapter(ByteSize).validate_python(text))
-    except ValidationError:
-        raise typer.BadParameter(f"{text!r} is not a size such as 512MB or 8GiB.") from None
-
-
-def _flag(variable: str, help: str, **options: Any) -> Any:
-    return typer.Option(envvar=f"OPYARD_{variable}", help=help, **options)
-
-
-def _size_flag(variable: str, help: str, default: str) -> Any:
-    return _flag(variable, help, parser=_size, metavar="SIZE", show_default=default)
-
-
 DataDir = Annotated[
     Path | None,
-    _flag("DATA_DIR", "Holds the store and compiled kernels.", show_default="the user's"),
+    flag("DATA_DIR", "Holds the store and compiled kernels.", show_default="the user's"),
 ]
 Database = Annotated[
     str | None,
-    _flag("DATABASE", "Such as postgresql://user@host/name.", metavar="URL", show_default="SQLite"),
+    flag("DATABASE", "Such as postgresql://user@host/name.", metavar="URL", show_default="SQLite"),
 ]
 
 
+@with_flags_for(Limits, Bounds)
 def serve(
-    host: Annotated[str, _flag("HOST", "The address to bind.")] = "127.0.0.1",
+    host: Annotated[str, flag("HOST", "The address to bind.")] = "127.0.0.1",
     # Kubernetes sets OPYARD_PORT itself, for a service named opyard.
-    port: Annotated[
-        int, _flag("HTTP_PORT", "0 picks a free one.", min=0, max=65535)
-    ] = DEFAULT_PORT,
+    port: Annotated[int, flag("HTTP_PORT", "0 picks a free one.", min=0, max=65535)] = DEFAULT_PORT,
     data_dir: DataDir = None,
     database: Database = None,
     allow_native_kernels: Annotated[
@@ -62,42 +47,51 @@ def serve(
         ),
     ] = False,
     kernel_seconds: Annotated[
-        float, _flag("KERNEL_SECONDS", "After this, a client's kernel has hung.", min=0.1, max=1e6)
+        float, flag("KERNEL_SECONDS", "After this, a client's kernel has hung.", min=0.1, max=1e6)
     ] = 30,
     device: Annotated[
-        DeviceChoice, _flag("DEVICE", "auto takes the GPUs, if there are any.")
+        DeviceChoice, flag("DEVICE", "auto takes the GPUs, if there are any.")
     ] = DeviceChoice.AUTO,
     no_auth: Annotated[
         bool, typer.Option("--no-auth", envvar="OPYARD_NO_AUTH", help="Ask for no token anywhere.")
     ] = False,
     allow_host: Annotated[
-        list[str] | None, _flag("ALLOW_HOST", "With no token, another name for this server.")
+        list[str] | None, flag("ALLOW_HOST", "With no token, another name for this server.")
     ] = None,
     threads: Annotated[
-        int | None, _flag("THREADS", "For kernels.", min=1, max=1024, show_default="usable cores")
+        int | None, flag("THREADS", "For kernels.", min=1, max=1024, show_default="usable cores")
     ] = None,
     memory_limit: Annotated[
         int | None,
-        _size_flag("MEMORY_LIMIT", "For all tensors on the CPU.", "3/4 of usable memory"),
+        size_flag(
+            "MEMORY_LIMIT", "For all tensors on the CPU.", show_default="3/4 of usable memory"
+        ),
     ] = None,
     gpu_memory_limit: Annotated[
-        int | None, _size_flag("GPU_MEMORY_LIMIT", "For those on each GPU.", "9/10 of what is free")
+        int | None,
+        size_flag(
+            "GPU_MEMORY_LIMIT", "For those on each GPU.", show_default="9/10 of what is free"
+        ),
     ] = None,
     resident_quota: Annotated[
         int | None,
-        _size_flag("RESIDENT_QUOTA", "For resident ones, on each device.", "most of its limit"),
+        size_flag(
+            "RESIDENT_QUOTA", "For resident ones, on each device.", show_default="most of its limit"
+        ),
     ] = None,
     lease_seconds: Annotated[
-        float, _flag("LEASE_SECONDS", "How long a silent client's arrays stay.", min=0.1, max=1e7)
+        float, flag("LEASE_SECONDS", "How long a silent client's arrays stay.", min=0.1, max=1e7)
     ] = 600,
     cluster: Annotated[
-        str | None, _flag("CLUSTER", "local:N starts workers. tcp://… or tls://… joins Dask's.")
+        str | None, flag("CLUSTER", "local:N starts workers. tcp://… or tls://… joins Dask's.")
     ] = None,
     worker_memory_limit: Annotated[
-        int | None, _size_flag("WORKER_MEMORY_LIMIT", "For each local worker.", "an equal share")
+        int | None,
+        size_flag("WORKER_MEMORY_LIMIT", "For each local worker.", show_default="an equal share"),
     ] = None,
     exit_with_stdin: Annotated[bool, typer.Option(hidden=True)] = False,
     private: Annotated[bool, typer.Option(hidden=True)] = False,
+    **limits: Any,
 ) -> None:
     """Serve ops and kernels.
 
@@ -125,6 +119,8 @@ def serve(
         lease_seconds=lease_seconds,
         cluster=cluster,
         worker_memory_limit=worker_memory_limit,
+        limits=from_flags(Limits, limits),
+        bounds=from_flags(Bounds, limits),
     )
     run_server(settings, exit_with_stdin=exit_with_stdin, private=private)
 

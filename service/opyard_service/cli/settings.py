@@ -1,7 +1,10 @@
 """What an operator may set."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from opyard._limits import Limits
+from opyard_service.runtime.bounds import Bounds
 
 DEFAULT_PORT = 8470
 DATABASE_FILE = "registry.db"
@@ -36,6 +39,8 @@ class Settings:
     lease_seconds: float = 600
     cluster: str | None = None
     worker_memory_limit: int | None = None
+    limits: Limits = field(default_factory=Limits)
+    bounds: Bounds = field(default_factory=Bounds)
 
     @property
     def store(self) -> str | Path:

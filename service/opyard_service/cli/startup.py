@@ -17,6 +17,7 @@ from typing import NoReturn
 
 from opyard._client.local import READY
 from opyard._errors import InvalidValue, Unavailable
+from opyard._limits import LIMITS
 from opyard._wire.addresses import is_loopback
 from opyard_service.api.access import Access
 from opyard_service.api.server import Server
@@ -38,6 +39,7 @@ _COLLECTION_THRESHOLDS = (10_000, 1, 500)
 
 def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> NoReturn:
     """A private server's store goes with it."""
+    LIMITS.adopt(settings.limits)
     with listen(settings) as listener, contextlib.ExitStack() as temporary:
         if private or not _can_store(settings):
             folder = temporary.enter_context(tempfile.TemporaryDirectory(prefix="opyard-"))

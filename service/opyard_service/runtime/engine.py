@@ -20,6 +20,7 @@ from opyard_service.registry.call import Call
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import KernelPending
 from opyard_service.runtime.batcher import Batcher
+from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.hardware import Hardware
 from opyard_service.runtime.loaded import Loaded, Result
 from opyard_service.runtime.planner import Planner
@@ -48,10 +49,17 @@ class Keeper(Protocol):
 
 class Engine:
     def __init__(
-        self, registry: Registry, hardware: Hardware, store: Store, *, lease_seconds: float
+        self,
+        registry: Registry,
+        hardware: Hardware,
+        store: Store,
+        bounds: Bounds,
+        *,
+        lease_seconds: float,
     ) -> None:
         self.registry = registry
         self.hardware = hardware
+        self.bounds = bounds
         self.plugins = load_plugins(registry, hardware)
         self.host_pool = hardware.cpu.pool
         self.residents = Residents(lease_seconds)
