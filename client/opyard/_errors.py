@@ -14,6 +14,10 @@ class Error(Exception):
     code: ClassVar[str] = "error"
     kind: ClassVar[str | None] = None
     status: int = 500
+    request_id: str | None = None
+    """Names the request in the server's log. None, if the error arose in the client."""
+    retry_after: float | None = None
+    """Of a 429 or a 503 that came as a reply: the least seconds to wait, which may be 0."""
 
     def __init__(self, detail: str, *, status: int | None = None, **context: str) -> None:
         super().__init__(detail)
@@ -179,4 +183,6 @@ def from_problem(problem: Mapping[str, Any]) -> Error:
     code = problem["code"]
     error = _BY_CODE.get((code, problem.get("kind"))) or _BY_CODE.get((code, None), Error)
     context = {key: problem[key] for key in ("node", "array", "graph", "op") if key in problem}
-    return error(problem["detail"], status=problem["status"], **context)
+    found = error(problem["detail"], status=problem["status"], **context)
+    found.request_id = problem.get("request_id")
+    return found

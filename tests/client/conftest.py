@@ -4,6 +4,27 @@ import numpy as np
 import pytest
 
 import opyard
+from client.proxies import proxy_to
+from server.gate import Gated
+from support.servers import server_thread
+
+
+@pytest.fixture
+def proxy(server):
+    with proxy_to(server.port) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="session")
+def gated(data_dir):
+    gated = Gated()
+    with server_thread(data_dir, gated.library) as (gated.url, gated.engine):
+        yield gated
+
+
+@pytest.fixture(params=["stream", "http"])
+def transport(request):
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import httpx
+import numpy as np
 import psutil
 import pytest
 
@@ -49,6 +50,16 @@ def test_a_local_server_ends_when_its_parent_is_killed(wait_until):
         (server,) = psutil.Process(parent.pid).children()
         parent.kill()
     wait_until(lambda: is_gone(server))
+
+
+@pytest.mark.heavy
+def test_a_local_server_may_have_a_cluster():
+    x = np.arange(12.0).reshape(4, 3)
+    with opyard.local(cluster="local:2") as yard:
+        split = yard.put(x, sbp="S(0)")
+        assert (split.placement, split.shard_shapes) == ((0, 1), [(2, 3), (2, 3)])
+        assert (split + 1).tolist() == (x + 1).tolist()
+        assert opyard.per_shard(np.sum)(split).tolist() == [15, 51]
 
 
 def test_a_local_server_that_cannot_start_is_unavailable(monkeypatch):

@@ -1,71 +1,19 @@
 """How a client reaches its server, seen from a proxy in between."""
 
-import contextlib
-import multiprocessing
-import select
 import socket
-import socketserver
 import ssl
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 import trustme
 
 import opyard
+from client.proxies import answer
 from support.servers import server_thread
 
 X = np.arange(6.0)
-
-
-class Proxy(socketserver.ThreadingTCPServer):
-    """Passes bytes to a server. `intercept(data)` may give an answer in the server's place."""
-
-    daemon_threads = True
-
-    def __init__(self, port):
-        super().__init__(("127.0.0.1", 0), None)
-        self.url = f"http://127.0.0.1:{self.server_address[1]}"
-        self.port = port
-        self.sent = bytearray()
-        self.secured = lambda client: client
-        self.intercept = lambda data: None
-        self.edit_request = self.edit_reply = lambda data: data
-
-    def finish_request(self, client, _):
-        with socket.create_connection(("127.0.0.1", self.port)) as server:
-            for each in (client, server):
-                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            with contextlib.suppress(OSError), self.secured(client) as client:
-                while self._pass_one(client, server):
-                    pass
-
-    def _pass_one(self, client, server):
-        source = select.select([client, server], [], [])[0][0]
-        if not (data := source.recv(2**20)):
-            return False
-        if source is server:
-            client.sendall(self.edit_reply(data))
-        elif (answer := self.intercept(data)) is not None:
-            client.sendall(answer)
-            return False
-        else:
-            self.sent += data
-            server.sendall(self.edit_request(data))
-        return True
-
-
-@pytest.fixture
-def proxy(server):
-    with Proxy(server.port) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
-        yield proxy
-        proxy.shutdown()
-
-
-def answer(status, body=b"", content_type="text/html"):
-    head = f"HTTP/1.1 {status} Proxy\r\nContent-Type: {content_type}\r\nConnection: close\r\n"
-    return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 
 def assert_calls_work(yard):
@@ -115,8 +63,10 @@ def test_tls_goes_by_http_and_checks_the_certificate(proxy):
     url = proxy.url.replace("http:", "https:")
     with pytest.raises(opyard.Unavailable, match="certificate"):
         opyard.connect(url)
+    with pytest.raises(opyard.InvalidCall, match=r"absent\.pem"):
+        opyard.connect(url, verify="absent.pem")
     with authority.cert_pem.tempfile() as trusted:
-        for verify in (trusted, ssl.create_default_context(cafile=trusted), False):
+        for verify in (trusted, Path(trusted), ssl.create_default_context(cafile=trusted), False):
             with opyard.connect(url, verify=verify) as yard:
                 assert_calls_work(yard)
                 assert yard.transport == "http"
@@ -178,7 +128,14 @@ def test_a_port_where_nothing_listens_is_unavailable():
 
 
 @pytest.mark.parametrize(
-    "options", [{"transport": "ws"}, {"timeout": 0}, {"timeout": "1"}, {"token": "a\nb"}]
+    "options",
+    [
+        {"transport": "ws"},
+        {"timeout": 0},
+        {"timeout": "1"},
+        {"token": "a\nb"},
+        {"retry_seconds": -1},
+    ],
 )
 def test_bad_options_are_refused(server, options):
     with pytest.raises(opyard.InvalidCall, match=next(iter(options))):
@@ -205,19 +162,3 @@ def test_a_closed_client_says_so(server):
     for call in (array.numpy, lambda: yard.ops.exp(X)):
         with pytest.raises(opyard.Unavailable, match="closed"):
             call()
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("transport", ["stream", "http"])
-def test_a_forked_child_shares_neither_sockets_nor_the_lease(server, transport):
-    def in_child():
-        with yard:
-            assert (parents + yard.put(X)).tolist() == (2 * X).tolist()
-
-    with opyard.connect(server.url, transport=transport) as yard:
-        parents = yard.put(X)
-        child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
-        child.start()
-        child.join(30)
-        assert child.exitcode == 0
-        assert (yard.put(X + 1) - parents).tolist() == [1] * 6

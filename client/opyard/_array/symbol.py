@@ -6,10 +6,9 @@ the array was made by. Other views of the same base are taken again when they ar
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -17,6 +16,7 @@ import numpy as np
 from opyard._array.lenses import LENSES, ONE_WAY, Lens
 from opyard._dtypes import PYTHON_NUMBERS, NDArray, Promotable
 from opyard._errors import InvalidType, InvalidValue, Timeout
+from opyard._locks import Lock, Locks
 from opyard._sbp import Sharding
 from opyard._spec import Spec, promotable
 
@@ -88,8 +88,8 @@ class View:
 class _Family:
     """What a base and all its views share."""
 
+    turns: Locks
     writes: int = 0
-    turn: "threading.RLock" = field(default_factory=threading.RLock)
 
 
 class Symbol:
@@ -104,6 +104,7 @@ class Symbol:
         "_view",
     )
     _is_number = False
+    _locks = Locks
 
     def __init__(
         self,
@@ -119,7 +120,7 @@ class Symbol:
         self._value = value
         self._read_only = read_only
         self._view: View | None = None
-        self._family = _Family()
+        self._family = _Family(self._locks())
         self._seen = 0
 
 
@@ -231,9 +232,9 @@ def writable_root(symbol: Symbol) -> Symbol:
     return root
 
 
-def writing(symbol: Symbol) -> contextlib.AbstractContextManager[bool]:
+def writing(symbol: Symbol) -> Lock:
     """A lock to hold throughout a write, which reads the whole base before it replaces it."""
-    return writable_root(symbol)._family.turn
+    return writable_root(symbol)._family.turns.own
 
 
 @contextlib.contextmanager
@@ -242,14 +243,14 @@ def writing_all(roots: Sequence[Symbol], timeout: float | None) -> Iterator[None
     held: list[_Family] = []
     try:
         for family in sorted([root._family for root in roots], key=id):
-            if not family.turn.acquire(True, timeout or -1):
-                raise Timeout(f"Another thread was writing to the array for {timeout:g} s.")
+            if not family.turns.own.acquire(True, timeout or -1):
+                raise Timeout(f"Another call was writing to the array for {timeout:g} s.")
             held.append(family)
         yield
     finally:
         for family in held:
             family.writes += 1
-            family.turn.release()
+            family.turns.own.release()
 
 
 def write(symbol: Symbol, new: Symbol) -> None:

@@ -72,6 +72,8 @@ class Resident:
         return there.run(op_path("to_sbp"), arguments, keep=True)[1][0]
 
     def free(self) -> None:
+        if self._collected is not self.caller.connection.lease.collected:
+            return  # this is a forked child, and the array is its parent's
         with contextlib.suppress(ArrayLost):
             self.caller.request(f"DELETE /v1/tensors/{self.id}", {})
 
@@ -82,6 +84,8 @@ class _Profiles(threading.local):
 
 class Caller:
     """Sends calls with one set of options. It is the backend of resident arrays."""
+
+    array_type = Array
 
     def __init__(
         self, connection: Connection, options: dict[str, Any], root: "Caller | None" = None
@@ -98,7 +102,7 @@ class Caller:
         )
 
     def using(self, **options: Any) -> "Caller":
-        return Caller(self.connection, self.options | options, self.root)
+        return type(self)(self.connection, self.options | options, self.root)
 
     @functools.cached_property
     def namespace(self) -> Namespace:
@@ -209,7 +213,7 @@ class Caller:
 
     def _array(self, described: dict[str, Any], *, is_variable: bool = False) -> Array:
         self.connection.lease.seconds = described["ttl"]  # a restarted server may have another
-        return Array(self.root, Resident(self.root, described), is_variable=is_variable)
+        return self.array_type(self.root, Resident(self.root, described), is_variable=is_variable)
 
 
 def resident_of(array: Symbol) -> Resident:

@@ -51,7 +51,9 @@ class Mirror:
             return self.learn(name, self._connection.query(op_path(name), timeout=self._timeout))
         except NotFound as error:
             self.forget(name)
-            raise UnknownOp(error.detail) from None
+            unknown = UnknownOp(error.detail)
+            unknown.request_id = error.request_id
+            raise unknown from None
 
     def learn(self, name: str, entry: Mapping[str, Any]) -> Schema:
         schema = self._schemas[name] = decode_schema(entry)

@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, overload
 
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, apply, apply_on
+from opyard._client.backoff import RETRY_SECONDS
 from opyard._client.calls import Caller, host_array, resident_of
 from opyard._client.catalog import Ops, op_path
 from opyard._client.connection import Connection, Traffic, Transport
@@ -24,8 +24,6 @@ from opyard._sbp import CLUSTER, checked_placement
 from opyard._schema import from_fields
 from opyard._wire.tensors import decode_spec
 
-DEFAULT_URL = "http://127.0.0.1:8470"
-
 
 def connect(
     url: str | None = None,
@@ -33,18 +31,22 @@ def connect(
     timeout: float | None = None,
     transport: Transport = "auto",
     verify: Verify = True,
+    *,
+    retry_seconds: float = RETRY_SECONDS,
 ) -> "Client":
     """Connect to a server, and mirror its catalog.
 
     `url` defaults to OPYARD_URL, else to this machine's port 8470, and `token` to OPYARD_TOKEN.
     `timeout` is in seconds, for a whole call. `verify` is a bool, an `ssl.SSLContext` or a CA file.
+    A request that a busy server refuses is sent again, for up to `retry_seconds`.
     """
     connection = Connection(
-        url or os.environ.get("OPYARD_URL") or DEFAULT_URL,
-        token=(token or os.environ.get("OPYARD_TOKEN", "")).strip() or None,
+        url,
+        token=token,
         timeout=_checked(timeout),
         transport=transport,
         verify=verify,
+        retry_seconds=retry_seconds,
     )
     return Client(Caller(connection, {} if timeout is None else {"timeout": timeout}))
 

@@ -1,6 +1,7 @@
 """What all views of a client share: its transport, its lease and its counters."""
 
 import contextlib
+import functools
 import itertools
 import os
 import threading
@@ -11,13 +12,17 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import httpx
 
+from opyard._client.backoff import Backoff
 from opyard._client.lease import Lease
 from opyard._client.transports import Dropped, Exchange, Http, Stream, Verify
-from opyard._errors import Error, InvalidValue, Timeout, Unauthorized, Unavailable
+from opyard._errors import Error, InvalidValue, LimitExceeded, Timeout, Unauthorized, Unavailable
 from opyard._sbp import CLUSTER
 
 Transport: TypeAlias = Literal["auto", "stream", "http"]
+Attempt: TypeAlias = Callable[[float | None], Exchange]
+"""Sends a request once, given its deadline."""
 
+DEFAULT_URL = "http://127.0.0.1:8470"
 _HOUSEKEEPING_SECONDS = 5.0
 
 
@@ -30,27 +35,34 @@ class Traffic(NamedTuple):
 
 
 class Connection:
+    """Everything above this does no I/O, and so serves a client that blocks and one that awaits."""
+
     def __init__(
         self,
-        url: str,
+        url: str | None,
         *,
         token: str | None,
         timeout: float | None,
         transport: Transport,
         verify: Verify,
+        retry_seconds: float,
     ) -> None:
+        token = (token or os.environ.get("OPYARD_TOKEN", "")).strip() or None
         if transport not in ("auto", "stream", "http"):
             raise InvalidValue(f"transport is 'auto', 'stream' or 'http', not {transport!r}.")
         if token is not None and not (token.isascii() and token.isprintable()):
             raise InvalidValue("A token is printable ASCII.")
-        address = _parsed(url)
+        if not (isinstance(retry_seconds, int | float) and retry_seconds >= 0):
+            raise InvalidValue(f"retry_seconds is a number from 0 up, not {retry_seconds!r}.")
+        address = _parsed(url or os.environ.get("OPYARD_URL") or DEFAULT_URL)
         self.url = str(address).rstrip("/")
+        self._retry_seconds = retry_seconds
         self._counting = threading.Lock()
         self._round_trips = self._sent = self._received = 0
         self._request_ids = itertools.count()
         self._closed = False
         self.on_close = contextlib.ExitStack()
-        self._http = Http(address, token, verify)
+        self._http, stream = self._transports(address, token, verify)
         self._transport: Http | Stream = self._http
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._http.close)
@@ -58,16 +70,28 @@ class Connection:
             if "lease_seconds" not in server.get("limits", ()):
                 raise Unavailable(f"{self.url} answers, but not as an opyard server does.")
             if transport != "http":
-                # The server has just answered, so a refusal comes from something on the way.
-                tolerated = [Unavailable, Unauthorized] if transport == "auto" else []
+                # The server has just answered, so it is only the stream that is refused.
+                tolerated = (Unavailable, Unauthorized, LimitExceeded) * (transport == "auto")
                 with contextlib.suppress(*tolerated):
-                    self._transport = self._attempt(lambda end: Stream(self._http, end), timeout)
+                    self._transport = self._answer(stream.open, timeout)
             on_failure.pop_all()
         self.devices: tuple[str, ...] = tuple(each["name"] for each in server["devices"])
         self.devices += (CLUSTER,) * bool(server.get("cluster"))
         self.default_device: str = server["default_device"]
         self.lease = Lease(server["limits"]["lease_seconds"], self._renew)
         _CONNECTIONS.add(self)
+
+    def _transports(self, url: httpx.URL, token: str | None, verify: Verify) -> tuple[Http, Stream]:
+        http = Http(url, token, verify)
+        return http, Stream(http)
+
+    def _sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    @property
+    def _renewals(self) -> Http | Stream:
+        """What the lease's thread sends by."""
+        return self._transport
 
     @property
     def transport(self) -> Transport:
@@ -90,10 +114,7 @@ class Connection:
         if lease.collected and route.startswith("POST"):
             body["free"] = lease.take_collected()
         try:
-            exchange = self._attempt(
-                lambda end: self._transport.exchange(route, body, end), timeout
-            )
-            return self._counted(exchange)
+            return self._answer(lambda end: self._transport.exchange(route, body, end), timeout)
         except BaseException:
             lease.collected.extend(body.get("free", ()))
             raise
@@ -102,13 +123,33 @@ class Connection:
         self, path: str, *, timeout: float | None, etag: str | None = None, **params: str | None
     ) -> Any:
         given = {name: value for name, value in params.items() if value is not None}
-        exchange = self._attempt(lambda end: self._http.query(path, given, etag, end), timeout)
-        return self._counted(exchange)
+        return self._answer(lambda end: self._http.query(path, given, etag, end), timeout)
 
-    def _attempt(self, exchange: Callable[[float | None], Any], timeout: float | None) -> Any:
+    def _answer(self, exchange: Attempt, timeout: float | None) -> Any:
+        """The reply, after as many attempts as a busy server asks for and there is time for."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        backoff: Backoff | None = None
+        while True:
+            try:
+                reply, sent, received = self._attempt(exchange, timeout, deadline)
+                with self._counting:
+                    self._round_trips += 1
+                    self._sent += sent
+                    self._received += received
+                if isinstance(reply, Error):
+                    raise reply
+                return reply
+            except Error as error:
+                backoff = backoff or Backoff(self._retry_seconds, deadline)
+                if (pause := backoff.after(error)) is None:
+                    raise
+            self._sleep(pause)
+
+    def _attempt(
+        self, exchange: Attempt, timeout: float | None, deadline: float | None
+    ) -> Exchange:
         if self._closed:
             raise Unavailable("This client is closed.")
-        deadline = None if timeout is None else time.monotonic() + timeout
         try:
             try:
                 return exchange(deadline)
@@ -127,23 +168,19 @@ class Connection:
                 "Start one with `opyard serve`, or check the URL."
             ) from None
 
-    def _counted(self, exchange: Exchange) -> Any:
-        reply, sent, received = exchange
-        with self._counting:
-            self._round_trips += 1
-            self._sent += sent
-            self._received += received
-        if isinstance(reply, Error):
+    def _on_lease(self, transport: Http | Stream, method: str, body: Mapping[str, Any]) -> None:
+        """Raises only what a later attempt may get past."""
+        exchange = functools.partial(
+            transport.exchange, f"{method} /v1/leases/{self.lease.id}", body
+        )
+        deadline = time.monotonic() + _HOUSEKEEPING_SECONDS
+        reply = self._attempt(exchange, _HOUSEKEEPING_SECONDS, deadline).reply
+        if isinstance(reply, Error) and reply.retry_after is not None:
             raise reply
-        return reply
-
-    def _on_lease(self, method: str, body: Mapping[str, Any]) -> None:
-        route = f"{method} /v1/leases/{self.lease.id}"
-        self._attempt(lambda end: self._transport.exchange(route, body, end), _HOUSEKEEPING_SECONDS)
 
     def _renew(self, collected: list[str]) -> None:
         try:
-            self._on_lease("POST", {"free": collected})
+            self._on_lease(self._renewals, "POST", {"free": collected})
         except Error:
             self.lease.collected.extend(collected)
             raise
@@ -151,19 +188,22 @@ class Connection:
     def close(self) -> None:
         with self.on_close:
             self.lease.ended.set()
-            if self.lease.in_use:
-                # If the server is out of reach, the lease runs out by itself.
-                with contextlib.suppress(Error):
-                    self._on_lease("DELETE", {})
-            self._closed = True
-            self._transport.close()
-            self._http.close()
+            try:
+                if self.lease.in_use:
+                    # If the server is out of reach, the lease runs out by itself.
+                    with contextlib.suppress(Error):
+                        self._on_lease(self._transport, "DELETE", {})
+            finally:
+                self._closed = True
+                self._transport.close()
+                self._http.close()
 
     def leave_to_parent(self) -> None:
         """In a forked child: the sockets, the lease and a local server stay the parent's."""
         self._counting, self.on_close = threading.Lock(), contextlib.ExitStack()
         self.lease = Lease(self.lease.seconds, self._renew)
-        self._transport.forget_sockets()
+        if not self._closed:
+            self._transport.forget_sockets()
 
 
 _CONNECTIONS: weakref.WeakSet[Connection] = weakref.WeakSet()

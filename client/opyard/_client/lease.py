@@ -50,8 +50,10 @@ class Lease:
             if (renew := self._renew()) is None:
                 return
             if self.collected or time.monotonic() - renewed > self.seconds / _RENEWALS_PER_LEASE:
-                # The next tick tries again, and the user's next call reports what is wrong.
-                with contextlib.suppress(Error):
+                try:
                     renew(self.take_collected())
                     renewed = time.monotonic()
+                except Error as error:
+                    # The next tick tries again, and the user's next call reports what is wrong.
+                    self.ended.wait(min(error.retry_after or 0, self.seconds / _RENEWALS_PER_LEASE))
             del renew

@@ -6,6 +6,7 @@ import os
 import secrets
 import subprocess
 import sys
+import weakref
 
 from opyard._client.client import Client, connect
 from opyard._client.connection import Transport
@@ -14,6 +15,7 @@ from opyard._errors import Unavailable
 READY = "opyard ready on "
 _EXIT_SECONDS = 5.0
 _ACCESS_SETTINGS = ("OPYARD_NO_AUTH", "OPYARD_ADMIN_TOKEN_FILE")
+_SERVERS: "weakref.WeakSet[subprocess.Popen[str]]" = weakref.WeakSet()
 
 
 def local(
@@ -21,10 +23,11 @@ def local(
     timeout: float | None = None,
     transport: Transport = "auto",
     allow_native_kernels: bool = False,
+    cluster: str | None = None,
 ) -> Client:
     """Start a server for this client alone. It ends with the client, or with this process.
 
-    What is registered on it goes with it.
+    What is registered on it goes with it. `cluster` is as for `opyard serve`, such as "local:2".
     """
     if importlib.util.find_spec("opyard_service") is None:
         raise Unavailable("local() needs the server. Install opyard in place of opyard-client.")
@@ -33,6 +36,7 @@ def local(
     environment = {key: value for key, value in os.environ.items() if key not in _ACCESS_SETTINGS}
     arguments = ["serve", "--host", "127.0.0.1", "--port", "0", "--exit-with-stdin", "--private"]
     arguments += ["--allow-native-kernels"] * allow_native_kernels
+    arguments += [] if cluster is None else [f"--cluster={cluster}"]
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", "opyard_service", *arguments],
         stdin=subprocess.PIPE,
@@ -41,6 +45,7 @@ def local(
         env=environment | {"OPYARD_ADMIN_TOKEN": token},
         start_new_session=True,  # Ctrl-C in a terminal interrupts a call, not the server
     )
+    _SERVERS.add(child)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(_stop, child)
         assert child.stdout is not None
@@ -58,3 +63,15 @@ def _stop(child: "subprocess.Popen[str]") -> None:
     except subprocess.TimeoutExpired:
         child.kill()
         child.communicate()
+
+
+def _leave_to_parent() -> None:
+    """A server ends when its input does, which a forked child would hold open."""
+    for server in _SERVERS:
+        for pipe in filter(None, (server.stdin, server.stdout)):
+            pipe.close()
+        server.poll()  # which finds that it is no child of this process
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_parent)

@@ -1,7 +1,6 @@
 """NumPy arrays that a traced function captured."""
 
 import hashlib
-import threading
 
 import numpy as np
 
@@ -20,7 +19,7 @@ class Snapshot:
         self._caller = caller
         self._array = array.copy()
         self._residents: dict[str | None, Array] = {}
-        self._lock = threading.Lock()
+        self._locks = caller.array_type._locks()
 
     @staticmethod
     def of(caller: Caller, array: NDArray) -> "Snapshot":
@@ -34,7 +33,7 @@ class Snapshot:
 
     def id_on(self, device: str | None) -> str:
         """None is the server's default device."""
-        with self._lock:
+        with self._locks.own:
             if device not in self._residents:
                 self._residents[device] = self._uploaded(device)
             return self._residents[device].id
@@ -51,5 +50,5 @@ class Snapshot:
 
     def lost(self, ids: frozenset[str]) -> None:
         """For each upload among `ids`, the next use makes a new one."""
-        with self._lock:
+        with self._locks.own:
             self._residents = {k: v for k, v in self._residents.items() if v.id not in ids}

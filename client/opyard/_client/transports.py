@@ -1,6 +1,9 @@
 """The two ways to carry a message to a route: the stream, and plain HTTP."""
 
 import contextlib
+import email.utils
+import os
+import socket
 import ssl
 import time
 import urllib.request
@@ -10,14 +13,29 @@ from typing import Any, NamedTuple, TypeAlias
 import httpx
 import numpy as np
 
-from opyard._errors import Error, LimitExceeded, Unauthorized, Unavailable, from_problem
+from opyard._client.backoff import REFUSALS
+from opyard._errors import (
+    Error,
+    InvalidValue,
+    LimitExceeded,
+    Unauthorized,
+    Unavailable,
+    from_problem,
+)
 from opyard._wire import frames
 from opyard._wire.addresses import is_loopback
 from opyard._wire.channel import SOCKET_OPTIONS, Channel, chunks
 
 CONNECT_SECONDS = 10.0
+_FOREIGN: dict[int, type[Error]] = {
+    401: Unauthorized,
+    403: Unauthorized,
+    413: LimitExceeded,
+    429: LimitExceeded,
+}
+"""For an answer that is no problem document, and so comes from something on the way."""
 
-Verify: TypeAlias = bool | str | ssl.SSLContext
+Verify: TypeAlias = bool | str | os.PathLike[str] | ssl.SSLContext
 
 
 class Exchange(NamedTuple):
@@ -35,9 +53,8 @@ class Http:
     """Raises `OSError` for a lost connection, and `TimeoutError` once a deadline has passed."""
 
     def __init__(self, url: httpx.URL, token: str | None, verify: Verify) -> None:
-        context = ssl.create_default_context(cafile=verify) if isinstance(verify, str) else verify
         # Loading certificates is slow, and plain HTTP has no use for them.
-        self._verify = context if url.scheme == "https" else False
+        self._verify = tls_context(verify if url.scheme == "https" else False)
         self._url = url
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._by_proxy = _goes_by_proxy(url)
@@ -99,6 +116,9 @@ class Http:
         return Exchange(reply, 0, len(response.content))
 
     def upgrade(self, deadline: float | None) -> Channel:
+        return Channel(self._upgraded(deadline))
+
+    def _upgraded(self, deadline: float | None) -> socket.socket:
         if self._url.scheme != "http":
             raise Unavailable("The stream does not run over TLS. Use transport='http'.")
         headers = {"Connection": "Upgrade", "Upgrade": frames.UPGRADE}
@@ -109,9 +129,10 @@ class Http:
             ) as response,
         ):
             if response.status_code == httpx.codes.SWITCHING_PROTOCOLS:
-                return Channel(response.extensions["network_stream"].get_extra_info("socket").dup())
+                held: socket.socket = response.extensions["network_stream"].get_extra_info("socket")
+                return held.dup()
             error = _error_in(response)
-        if isinstance(error, Unauthorized):
+        if isinstance(error, Unauthorized) or error.retry_after is not None:
             raise error
         raise Unavailable(f"The server did not upgrade to the stream. {error}")
 
@@ -123,9 +144,14 @@ class Http:
 class Stream:
     """One channel for each call in flight, kept for the next call."""
 
-    def __init__(self, http: Http, deadline: float | None) -> None:
+    def __init__(self, http: Http) -> None:
         self._http = http
-        self._idle = [http.upgrade(deadline)]
+        self._idle: list[Channel] = []
+
+    def open(self, deadline: float | None) -> Exchange:
+        """Make a channel ahead of the first call. The reply is this stream."""
+        self._idle.append(self._http.upgrade(deadline))
+        return Exchange(self, 0, 0)
 
     def exchange(self, route: str, body: Mapping[str, Any], deadline: float | None) -> Exchange:
         buffers, sent = frames.encode({"route": route, **body})
@@ -153,7 +179,7 @@ class Stream:
             channel.close()
             raise
         self._idle.append(channel)
-        return Exchange(from_problem(reply["error"]) if "error" in reply else reply, sent, received)
+        return Exchange(_error_of(reply["error"]) if "error" in reply else reply, sent, received)
 
     def forget_sockets(self) -> None:
         self._http.forget_sockets()
@@ -163,6 +189,18 @@ class Stream:
         with contextlib.suppress(IndexError):
             while True:
                 self._idle.pop().close()
+
+
+def tls_context(verify: Verify) -> ssl.SSLContext:
+    if isinstance(verify, bool | ssl.SSLContext):
+        return httpx.create_ssl_context(verify)
+    try:
+        return ssl.create_default_context(cafile=verify)
+    except (OSError, TypeError) as error:
+        raise InvalidValue(
+            f"verify is a bool, an ssl.SSLContext or a file of CA certificates, "
+            f"and {verify!r} is none of them: {error}."
+        ) from None
 
 
 def _goes_by_proxy(url: httpx.URL) -> bool:
@@ -212,14 +250,34 @@ def _document(response: httpx.Response, media_type: str) -> dict[str, Any]:
     return {}
 
 
+def _error_of(problem: Mapping[str, Any]) -> Error:
+    error = from_problem(problem)
+    if error.status in REFUSALS:
+        error.retry_after = 0.0
+    return error
+
+
 def _error_in(response: httpx.Response) -> Error:
     response.read()
     problem = _document(response, "application/problem+json")
     if {"code", "detail", "status"} <= problem.keys():
-        return from_problem(problem)
-    errors: dict[int, type[Error]] = {401: Unauthorized, 403: Unauthorized, 413: LimitExceeded}
-    error = errors.get(response.status_code, Unavailable)
-    return error(
-        f"{response.url} answered {response.status_code} {response.reason_phrase}, "
-        "and not as an opyard server does. Check the URL, and any proxy on the way."
-    )
+        error = from_problem(problem)
+    else:
+        error = _FOREIGN.get(response.status_code, Unavailable)(
+            f"{response.url} answered {response.status_code} {response.reason_phrase}, "
+            "and not as an opyard server does. Check the URL, and any proxy on the way."
+        )
+    if response.status_code in REFUSALS:
+        error.status, error.retry_after = response.status_code, _retry_after(response)
+    return error
+
+
+def _retry_after(response: httpx.Response) -> float:
+    """The header holds seconds or a date. Anything else asks for no particular wait."""
+    header = response.headers.get("Retry-After", "").strip()
+    if header.isdecimal():
+        return float(header)
+    with contextlib.suppress(ValueError, OverflowError):
+        if date := email.utils.parsedate_tz(header):
+            return max(email.utils.mktime_tz(date) - time.time(), 0.0)
+    return 0.0
