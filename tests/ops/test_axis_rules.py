@@ -10,40 +10,13 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from opyard import Spec
-from opyard._wire.literals import as_literal
-from opyard_service.registry.builder import Builder
-from opyard_service.registry.program import Value
 from opyard_service.registry.rules import Summed
-from support.ops_values import filled, kind, ordinary, several
+from support.bound_calls import BoundCall
+from support.ops_values import kind, ordinary
 from support.ops_ways import OF_GRAPHS, OPS, SNAPSHOT
 
 
-class Trial:
-    """A call as the op's rules see it: bound, promoted, and with data for each input."""
-
-    def __init__(self, yard, name, args, kwargs):
-        self.rng = np.random.default_rng(0)
-        data, builder = {}, Builder(SNAPSHOT)
-
-        def tensor(given, _):
-            if not isinstance(given, np.ndarray):
-                return given
-            data[value := Value(f"in{len(data)}/out", Spec.of(given))] = given
-            return value
-
-        builder.call(
-            name, *OPS[name].schema.convert(*filled((args, kwargs), ordinary), tensor, as_literal)
-        )
-        *casts, node = builder.nodes
-        for cast in casts:
-            data[cast.outputs[0]] = data[cast.inputs[0]].astype(cast.call.out.dtype)
-        self.function, self.call, self.rule = yard.ops[name], node.call, node.call.axes
-        self.inputs = [value and data.get(value, value.constant) for value in node.inputs]
-        self.whole = self.run(self.inputs)
-
-    def run(self, inputs, **changed):
-        return several(self.function(*self.call.op.arrange(inputs), **self.call.attrs | changed))
-
+class Trial(BoundCall):
     def lengths(self, fate):
         # Summed is a tuple, so it equals no axis.
         pairs = zip(self.inputs, self.rule.inputs, strict=True)
@@ -114,7 +87,7 @@ class Trial:
 def test_every_built_in_op_has_an_axis_rule():
     # These nodes are made after the rules have been followed.
     without = [name for name, op in SNAPSHOT.ops.items() if op.axis_rule is None]
-    assert set(without) - OF_GRAPHS == {"fused", "to_host", "to_device", "unpack", "repeat", "pack"}
+    assert set(without) - OF_GRAPHS == {"fused", "to_host", "to_device", "arange_part"}
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -79,7 +79,7 @@ def test_the_table_of_settings_has_every_flag_and_variable():
     )
     settings = set(re.findall(r"--[a-z][a-z-]+|OPYARD_[A-Z_]+", usage)) - {"--help"}
     assert "--port" in settings
-    page = (ROOT / "docs/server.md").read_text()
+    page = (ROOT / "docs/server.md").read_text() + (ROOT / "docs/limits.md").read_text()
     assert [each for each in settings if f"`{each}`" not in page] == []
 
 

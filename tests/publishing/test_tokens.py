@@ -35,7 +35,7 @@ ALLOWS = {
     "run": {
         *("POST /v1/ops/{op}/run", "POST /v1/graphs/{id}/run"),
         *("POST /v1/tensors", "GET /v1/tensors/{id}", "GET /v1/arrays/{name}"),
-        "POST /v1/tensors/{id}/wait",
+        *("POST /v1/tensors/{id}/wait", "GET /v1/tensors/{id}/shards/{index}"),
     },
     "write": {
         *("PUT /v1/ops/{op}", "DELETE /v1/ops/{op}", "POST /v1/ops/{op}/rollback"),

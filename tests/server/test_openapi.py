@@ -120,6 +120,7 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
     call("GET /v1/tensors")
     call("GET /v1/tensors/{id}", id=put["id"])
     call("POST /v1/tensors/{id}/wait", {}, id=put["id"])
+    call("GET /v1/tensors/{id}/shards/{index}", expect="4XX", id=put["id"], index=0)
     nodes = graph_of("exp", ref("x"))
     graph = call("POST /v1/graphs", {"nodes": nodes})["id"]
     call("POST /v1/infer", {"graph": {"nodes": nodes}, "args": [1.5]})

@@ -88,7 +88,7 @@ class _Engine:
         )
 
     def _loaded(self, pickled: bytes, inputs: Sequence[Tensor]) -> tuple[Plan, Executable]:
-        key: Hashable = (pickled, *(tensor.key for tensor in inputs))
+        key = (pickled, tuple(tensor.key for tensor in inputs))
         if found := self._plans.get(key):
             return found
         order: Order = pickle.loads(pickled)

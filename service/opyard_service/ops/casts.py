@@ -19,7 +19,7 @@ def _uncast(_: Call) -> list[None]:
     return [None]
 
 
-def _assign(xp: Any, x: Any, *, out: Any) -> None:
+def _assign(xp: Any, x: Any, *, out: Any, **_: Any) -> None:
     out[...] = x
 
 

@@ -13,7 +13,9 @@ from opyard._spec import Spec
 from opyard_service.ops.casts import AS_IT_IS
 from opyard_service.ops.common import BUILTINS, common_dtype
 from opyard_service.ops.joins import concat
+from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Ints
 
 
@@ -30,6 +32,12 @@ def to_sbp(
     return x
 
 
+@to_sbp.samples
+def to_sbp_samples(dtype: DType) -> Iterator[Sample]:
+    yield sample(Spec((5, 67), dtype), "S(1)", (1, 0))
+    yield sample(Spec((), dtype), "B")
+
+
 def _differing(sbp: str, x: Spec) -> Sbp:
     parsed = parse_sbp(sbp, x.ndim)
     if parsed.kind == "B" or (parsed.kind == "P" and kind_of(x.dtype) == "b"):
@@ -37,7 +45,13 @@ def _differing(sbp: str, x: Spec) -> Sbp:
     return parsed
 
 
-@BUILTINS.op(steers_sharding=True)
+def _other_axes(call: Call) -> AxisRule:
+    sbp = parse_sbp(call.attrs["sbp"], call.out.ndim)
+    mixed = [sbp.axis] if sbp.kind == "S" else []
+    return AxisRule(tuple(all_but(shard, *mixed) for shard in call.given))
+
+
+@BUILTINS.op(axis_rule=_other_axes, steers_sharding=True)
 def shard_of(x: Spec, sbp: str, placement: Ints, index: int) -> Spec:
     """The shard of worker `placement[index]`, when `x` lies as `sbp` says."""
     if not 0 <= index < len(checked_placement(placement)):
@@ -59,7 +73,7 @@ def shard_of_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((3, 5), dtype), "S(1)", (0, 1), 1)
 
 
-@BUILTINS.op(promote=common_dtype, steers_sharding=True)
+@BUILTINS.op(promote=common_dtype, axis_rule=_other_axes, steers_sharding=True)
 def join_shards(shards: list[Spec], sbp: str, placement: Ints) -> Spec:
     """The array that has these shards, one on each worker of `placement`."""
     if len(shards) != len(checked_placement(placement)):

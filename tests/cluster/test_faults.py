@@ -1,0 +1,192 @@
+"""Workers that die, memory that runs out, and schedulers that others started."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import distributed
+import numpy as np
+import psutil
+import pytest
+import trustme
+from numpy.testing import assert_allclose, assert_array_equal
+
+import opyard
+from server.doors import eventually
+from support.clusters import described, local_cluster, normal, plugin_environment
+from support.servers import ServerProcess
+
+pytestmark = pytest.mark.heavy
+
+WORKER_LIMIT = 2**29
+X = normal(9, 4)
+
+
+@pytest.fixture(scope="module")
+def server(data_dir, clean_environment, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plugins")
+    with local_cluster(data_dir, folder, 3, "--worker-memory-limit", WORKER_LIMIT) as process:
+        yield process
+
+
+@pytest.fixture(scope="module")
+def yard(server):
+    with opyard.connect(server.url, timeout=120) as client:
+        yield client
+
+
+@contextlib.contextmanager
+def scheduler_of(server):
+    with distributed.Client(described(server)["cluster"]["scheduler"]) as client:
+        yield client
+
+
+def pids(server):
+    return {worker["id"]: worker["pid"] for worker in described(server)["workers"]}
+
+
+def peak_bytes(pid):
+    with open(f"/proc/{pid}/status") as status:
+        return 1024 * next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+
+
+def test_a_gram_matrix_of_more_than_any_worker_may_hold(server, yard, tmp_path):
+    block = normal(1024, 64).astype(np.float32)
+    table = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (2100 * 1024, 64))
+    table.reshape(2100, 1024, 64)[:] = block
+    assert table.nbytes > WORKER_LIMIT
+    with pytest.raises(opyard.LimitExceeded, match="Split the array among more workers"):
+        yard.using(device="cluster").xp.ones(table.shape, dtype=np.float32).to_sbp("B")
+    a = yard.put(table, sbp="S(0)")
+    gram = yard.jit(lambda x: x.T @ x, out="numpy")(a)
+    wide = block.astype(np.float64)
+    assert_allclose(gram, 2100 * wide.T @ wide, atol=1e-5 * len(table))
+    assert max(map(peak_bytes, [server.process.pid, *pids(server).values()])) < table.nbytes
+
+
+def test_boxing_does_not_pass_through_the_server(server, yard):
+    a = yard.using(sbp="S(0)").xp.ones((3000, 3000))
+    process = psutil.Process(server.process.pid)
+    with scheduler_of(server) as client:
+
+        def received():
+            totals = client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total)
+            return sum(totals.values()), process.memory_info().rss
+
+        before = received()
+        b = a.to_sbp("S(1)")
+        sent, growth = np.subtract(received(), before)
+    assert sent == pytest.approx(a.size * 8 * 2 / 3, rel=0.01)
+    assert growth < sent / 10
+    assert float(b.sum()) == a.size
+
+
+def test_dask_forgets_what_is_freed_and_the_history_of_a_loop(server, yard):
+    with scheduler_of(server) as client:
+
+        def tasks():
+            return client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+
+        a = yard.put(X, sbp="S(0)")
+        for _ in range(40):
+            a += 1
+        assert_allclose(a.numpy(), X + 40)
+        eventually(lambda: tasks() < 3 * 12)
+        a.free()
+        eventually(lambda: tasks() == 3)  # each worker's greeting
+
+
+def test_every_port_is_on_loopback(server):
+    process = psutil.Process(server.process.pid)
+    sockets = [s for each in (process, *process.children(True)) for s in each.net_connections()]
+    assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+
+
+def test_a_worker_that_dies_in_a_call_fails_it_by_name_and_is_replaced(server, yard, tmp_path):
+    split, copies = yard.put(X, sbp="S(0)"), yard.put(X, sbp="B")
+    elsewhere, made = yard.put(X, sbp="S(0)", placement=[0, 2]), split + 1
+    victim = pids(server)[1]
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(yard.ops["test.gate"], split, str(tmp_path))
+        eventually((tmp_path / str(victim)).exists)
+        os.kill(victim, signal.SIGKILL)
+        with pytest.raises(opyard.Unavailable, match=split.id):
+            call.result()
+    (tmp_path / "open").touch()
+
+    for lost in (split, made):
+        for use in (lost.numpy, lost.sum):
+            with pytest.raises(opyard.Unavailable, match=f"{lost.id}.* is lost"):
+                use()
+    assert_array_equal(copies.numpy(), X)
+    assert_array_equal((elsewhere * 2).numpy(), X * 2)
+
+    eventually(lambda: pids(server).get(1, victim) != victim)
+    assert_allclose((copies.T @ yard.put(X, sbp="S(0)")).numpy(), X.T @ X)
+    assert_array_equal(copies.to_sbp("S(0)").numpy(), X)
+
+
+def test_a_deadline_ends_the_wait_for_a_worker(server, yard, tmp_path):
+    a = yard.put(X, sbp="S(0)")
+    with pytest.raises(opyard.Timeout):
+        yard.using(timeout=0.5).ops["test.gate"](a, str(tmp_path))
+    (tmp_path / "open").touch()
+    assert_array_equal((-a).numpy(), -X)
+
+
+def test_workers_end_with_a_server_that_is_killed(server):
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    server.stop()
+    eventually(lambda: not any(map(is_alive, children)))
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
+@contextlib.contextmanager
+def dask(environment, *arguments):
+    command = [sys.executable, "-m", "dask", *map(str, arguments), "--no-dashboard"]
+    addresses = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
+    with subprocess.Popen([*command, *addresses], env=environment) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def tls_settings(folder):
+    authority, files = trustme.CA(), {name: folder / f"{name}.pem" for name in ("ca", "cert")}
+    authority.cert_pem.write_to_path(files["ca"])
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(files["cert"])
+    roles = ("SCHEDULER", "WORKER", "CLIENT")
+    settings = {"CA_FILE": files["ca"], **{f"{role}__CERT": files["cert"] for role in roles}}
+    return {f"DASK_DISTRIBUTED__COMM__TLS__{key}": str(path) for key, path in settings.items()}
+
+
+@pytest.mark.parametrize("protocol", ["tcp", "tls"])
+def test_a_server_joins_a_scheduler_and_refuses_a_worker_that_differs(data_dir, tmp_path, protocol):
+    settings = tls_settings(tmp_path) if protocol == "tls" else {}
+    environment, file = plugin_environment(tmp_path) | settings, tmp_path / "scheduler.json"
+    options = ("--protocol", protocol, "--scheduler-file", file)
+    worker = ("worker", *options, "--nthreads", 1, "--no-nanny")
+    with contextlib.ExitStack() as running:
+        running.enter_context(dask(environment, "scheduler", *options, "--port", 0))
+        running.enter_context(dask(environment, *worker))
+        if protocol == "tcp":
+            running.enter_context(dask(os.environ, *worker))
+        eventually(lambda: file.exists() and file.read_text().endswith("}"))
+        address = json.loads(file.read_text())["address"]
+        assert address.startswith(f"{protocol}://127.0.0.1:")
+        server = running.enter_context(ServerProcess(data_dir, "--cluster", address, env=environment))
+        eventually(lambda: len(described(server)["workers"]) == 1)
+        if protocol == "tcp":
+            eventually(lambda: described(server)["cluster"]["refused"])
+            assert "its plugins" in str(described(server)["cluster"]["refused"])
+        with opyard.connect(server.url) as yard:
+            assert_allclose(yard.put(X, sbp="S(0)").sum(axis=0).numpy(), X.sum(axis=0))
