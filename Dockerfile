@@ -26,14 +26,14 @@ ARG CUDA_EXTRA=cuda13
 RUN --mount=type=cache,target=/root/.cache/pip \
     --mount=type=secret,id=pip-conf --mount=type=secret,id=ca-bundle \
     case "${CUDA_EXTRA}" in \
-        cuda12 | cuda13) sh install.sh ".[onnx,postgres,${CUDA_EXTRA}]" ;; \
+        cuda12 | cuda13) sh install.sh ".[cluster,onnx,postgres,${CUDA_EXTRA}]" ;; \
         *) echo "CUDA_EXTRA must be cuda12 or cuda13." >&2; exit 1 ;; \
     esac
 
 FROM builder AS cpu-packages
 RUN --mount=type=cache,target=/root/.cache/pip \
     --mount=type=secret,id=pip-conf --mount=type=secret,id=ca-bundle \
-    sh install.sh ".[onnx,postgres]"
+    sh install.sh ".[cluster,onnx,postgres]"
 
 FROM python AS server
 LABEL org.opencontainers.image.title="opyard" \

@@ -2,6 +2,7 @@
 # docker compose up opyard-gpu        the GPU server, on 127.0.0.1:8471
 # docker compose --profile gpu up     both
 # docker compose up opyard-postgres   a server on PostgreSQL, on 127.0.0.1:8472. Set POSTGRES_PASSWORD.
+# docker compose up opyard-cluster    a server with two Dask workers, on 127.0.0.1:8473
 #
 # Each has its own volume, and prints its own token at its first start. Set OPYARD_ADMIN_TOKEN to
 # choose one for all.
@@ -18,6 +19,26 @@ x-server: &server
     - ALL
   security_opt:
     - no-new-privileges:true
+
+x-cluster: &cluster
+  <<: *server
+  profiles: [cluster]
+  image: opyard:cluster
+  pull_policy: build
+  build:
+    context: .
+    target: cpu
+
+# Whoever reaches a Dask port can run code there, so only the server shares their network.
+x-dask: &dask
+  <<: *cluster
+  entrypoint: [tini, -s, --, dask]
+  environment:
+    - DASK_DISTRIBUTED__WORKER__MEMORY__PAUSE=false
+    - DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL=30s
+  healthcheck:
+    disable: true
+  networks: [dask]
 
 services:
   opyard:
@@ -92,12 +113,46 @@ services:
     volumes:
       - postgres-data:/var/lib/postgresql/data
 
+  opyard-cluster:
+    <<: *cluster
+    environment:
+      - OPYARD_ADMIN_TOKEN
+      - OPYARD_CLUSTER=tcp://scheduler:8786
+    depends_on: [scheduler, worker]
+    networks: [default, dask]
+    ports:
+      - 127.0.0.1:${OPYARD_CLUSTER_PORT:-8473}:8470
+    volumes:
+      - cluster-data:/data
+
+  scheduler:
+    <<: *dask
+    command: [scheduler, --port=8786, --no-dashboard]
+
+  worker:
+    <<: *dask
+    command:
+      - worker
+      - tcp://scheduler:8786
+      - --no-dashboard
+      - --nthreads=${OPYARD_WORKER_THREADS:-1}
+      - --memory-limit=${OPYARD_WORKER_MEMORY:-auto}
+      - --local-directory=/data
+    deploy:
+      replicas: ${OPYARD_WORKERS:-2}
+    volumes:
+      - worker-data:/data
+
 networks:
+  dask:
+    internal: true
   database:
     internal: true
 
 volumes:
+  cluster-data:
   data:
   gpu-data:
   replica-data:
   postgres-data:
+  worker-data:

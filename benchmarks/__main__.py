@@ -18,6 +18,7 @@ SUITES = (
     "batching",
     "training",
     "estimators",
+    "cluster",
     "footprint",
     "gpu",
 )

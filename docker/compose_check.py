@@ -34,18 +34,32 @@ def check_postgres() -> None:
     assert database["healthcheck"] and database["volumes"]
 
 
+def check_cluster() -> None:
+    found = services("--profile=cluster")
+    server, scheduler, worker = (found[each] for each in ("opyard-cluster", "scheduler", "worker"))
+    for each in (scheduler, worker):
+        assert "ports" not in each, "Dask's ports must not be published."
+        assert list(each["networks"]) == ["dask"], "Only the server may reach Dask."
+        assert each["image"] == server["image"], "A worker of another version is refused."
+    assert "dask" in server["networks"] and "dask" not in found["opyard"]["networks"]
+    address = server["environment"]["OPYARD_CLUSTER"]
+    assert address in worker["command"]
+    assert f"--port={urlsplit(address).port}" in scheduler["command"]
+
+
 def main() -> None:
-    plain, every = services(), services("--profile=gpu", "--profile=postgres")
+    plain, every = services(), services("--profile=*")
     assert list(plain) == ["opyard"]
     assert not any(map(reserves_gpus, plain.values())), "A plain `up` must need no GPU."
     assert reserves_gpus(every["opyard-gpu"])
     check_postgres()
+    check_cluster()
 
     ports = [port for service in every.values() for port in service.get("ports", ())]
     assert {port.get("host_ip") for port in ports} == {"127.0.0.1"}, ports
     assert len({port["published"] for port in ports}) == len(ports), ports
-    volumes = {service["volumes"][0]["source"] for service in every.values()}
-    assert len(volumes) == len(every), "On one volume, only one server would print the token."
+    volumes = [each["source"] for service in every.values() for each in service.get("volumes", ())]
+    assert len({*volumes}) == len(volumes), "On one volume, only one server would print the token."
     print(f"The compose file is valid: {', '.join(every)}.")
 
 

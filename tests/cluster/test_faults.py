@@ -183,7 +183,9 @@ def test_a_server_joins_a_scheduler_and_refuses_a_worker_that_differs(data_dir, 
         eventually(lambda: file.exists() and file.read_text().endswith("}"))
         address = json.loads(file.read_text())["address"]
         assert address.startswith(f"{protocol}://127.0.0.1:")
-        server = running.enter_context(ServerProcess(data_dir, "--cluster", address, env=environment))
+        server = running.enter_context(
+            ServerProcess(data_dir, "--cluster", address, env=environment)
+        )
         eventually(lambda: len(described(server)["workers"]) == 1)
         if protocol == "tcp":
             eventually(lambda: described(server)["cluster"]["refused"])

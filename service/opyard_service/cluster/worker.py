@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import distributed
 
 from opyard._cache import Cache
-from opyard._errors import KernelFailed, LimitExceeded
+from opyard._errors import Error, KernelFailed, LimitExceeded
 from opyard_service.cluster.orders import Entry, Order, fingerprint
 from opyard_service.cluster.shards import Bundle, Shard
 from opyard_service.compiler.pipeline import compile_task
@@ -149,6 +149,8 @@ def run_task(
         return _engine(build, number).run(order, shards, profile)
     except (LimitExceeded, MemoryError) as error:
         raise LimitExceeded(f"Worker {number} is out of memory. {error}") from None
+    except Error as error:
+        raise error from None  # Dask would pickle its causes, which may hold a kernel's arrays
 
 
 def pick(bundle: Bundle, *positions: int) -> Bundle:
