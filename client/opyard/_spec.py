@@ -13,7 +13,7 @@ from opyard._errors import InvalidType, InvalidValue, LimitExceeded
 
 Shape: TypeAlias = tuple[int, ...]
 
-MAX_RANK = 32
+MAX_RANK = 32  # NumPy broadcasts no more, and a native kernel's Tensor has room for no more
 MAX_ELEMENTS = 2**58  # 16 bytes each still fit a signed 64-bit count
 
 _WEAK_TYPES: dict[str, Promotable] = {"i": int, "u": int, "f": float, "c": complex}

@@ -20,7 +20,7 @@ from onnx import TensorProto, helper, numpy_helper, parser
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import opyard
-from opyard_service.api.bodies import MAX_JSON_BYTES
+from opyard._limits import LIMITS
 from server.doors import connect, eventually, head, open_door, read_response
 from server.gate import Gated
 from support.servers import server_thread
@@ -464,7 +464,7 @@ def test_a_size_past_a_limit_is_refused_before_its_bytes_come(own):
 
     assert "--memory-limit" in answer(**binary_request(2**27))
     assert "binary data" in answer({})
-    assert "binary data" in answer({LENGTH: MAX_JSON_BYTES + 1})
+    assert "binary data" in answer({LENGTH: LIMITS.json_bytes + 1})
     assert "uncompressed" in answer({"Content-Encoding": "gzip"})
 
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from opyard._errors import LimitExceeded
 from opyard._graph import INPUT, OUTPUT, AttributeRef, Graph, Node, Ref, substitute
+from opyard._limits import LIMITS, WIDEST
 from opyard._wire import frames
 from opyard._wire.documents import decode_json
-from opyard._wire.graphs import MAX_GRAPH_NESTING, decode_graph, encode_graph
-from opyard._wire.literals import MAX_NESTING
+from opyard._wire.graphs import decode_graph, encode_graph
 
 CODECS = {
     "json": lambda document: decode_json(json.dumps(document).encode()),
@@ -120,12 +120,13 @@ def test_the_hash_tells_different_calls_apart():
         assert len(digests) == len(different)
 
 
-def test_graphs_nest_up_to_their_limit():
+@pytest.mark.parametrize("limits", [LIMITS, WIDEST])
+def test_graphs_nest_up_to_their_limit(limits):
     graph = calling()
-    for _ in range(MAX_GRAPH_NESTING):
-        for _ in range(MAX_NESTING - 1):
+    for _ in range(limits.graph_nesting):
+        for _ in range(limits.list_nesting - 1):
             graph = [graph]
         graph = calling(graph)
-    assert decode_graph(encode_graph(graph)).digest == graph.digest
+    assert decode_graph(encode_graph(graph), limits).digest == graph.digest
     with pytest.raises(LimitExceeded, match="nest at most"):
-        decode_graph(encode_graph(calling(graph)))
+        decode_graph(encode_graph(calling(graph)), limits)

@@ -11,22 +11,21 @@ import numpy as np
 
 from opyard._dtypes import bytes_of
 from opyard._errors import LimitExceeded, Malformed, OutOfRange
+from opyard._limits import LIMITS, exceeded
 from opyard._wire.frames import MEDIA_TYPE, Buffer
 from opyard._wire.tensors import to_number, to_numbers
 
 JSON, MSGPACK = "application/json", "application/msgpack"
 MAX_BIN_BYTES = 2**32 - 1
-MAX_JSON_CONTAINERS = 2**21
 _JSON_PIECE = 2**15  # elements
 _LARGE_EXPONENT = re.compile(rb"[eE]\+?\d{3}")
 
 
 def decode_json(body: bytes | bytearray) -> Any:
     # Three bytes of JSON can become a list of some sixty, so bytes alone are no limit.
-    if body.count(b"[") + body.count(b"{") > MAX_JSON_CONTAINERS:
-        raise LimitExceeded(
-            f"A JSON body has at most {MAX_JSON_CONTAINERS:,} lists and objects. Write data flat."
-        )
+    if body.count(b"[") + body.count(b"{") > (most := LIMITS.json_containers):
+        detail = f"A JSON body has at most {most:,} lists and objects. Write data flat."
+        raise exceeded("json_containers", detail)
     # Checking each float is slow, and only one with a large exponent can overflow.
     parse_float = _finite_float if _LARGE_EXPONENT.search(body) else None
     try:

@@ -7,7 +7,7 @@ the order in which the extensions appear.
 import functools
 import struct
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import msgpack
@@ -15,7 +15,9 @@ import numpy as np
 
 from opyard._dtypes import DType, NDArray, bytes_of, name_of
 from opyard._errors import Error, LimitExceeded, Malformed
+from opyard._limits import LIMITS, WIDEST, Limits, exceeded, require_rank
 from opyard._spec import Shape, Spec
+from opyard._wire.census import holds_more_than
 from opyard._wire.literals import encode_complex
 
 MEDIA_TYPE = "application/vnd.opyard.frames"
@@ -23,16 +25,14 @@ UPGRADE = "opyard-frames/1"
 MAGIC = b"OPY1"
 PREFIX = struct.Struct("<4sIQ")  # magic, header bytes, tensor bytes
 TENSOR_EXTENSION = 1
-MAX_HEADER_BYTES = 32 * 2**20
-MAX_LIST_LENGTH = 2**20
 MAX_MAP_LENGTH = 2**17
-MAX_ITEMS = 2**23
-_ITEMS_PER_CONTAINER = 8
 UNLIMITED = sys.maxsize
 
 Allocator: TypeAlias = Callable[[Shape, DType], NDArray]
 Buffer: TypeAlias = bytes | memoryview
 
+_MSGPACK_DEPTH = 1024  # of the library's parser
+_AS_BYTES = "Send tensors as bytes."
 _UNWORDED = {msgpack.FormatError: "a byte is not valid", msgpack.StackError: "it nests too deep"}
 
 
@@ -67,18 +67,23 @@ def encode(message: Any) -> tuple[list[Buffer], int]:
 def decode(allocate: Allocator, limit: int = UNLIMITED) -> Generator[memoryview, None, Any]:
     """Read one frame: yields each buffer for the caller to fill, and returns the message.
 
-    `limit` is on the bytes of all its tensors, since an allocator sees only one at a time.
+    `limit` is on the bytes of all its tensors, since an allocator sees only one at a time. A frame
+    with none is a reply, and may be as large in every way as its server saw fit.
     """
+    limits = WIDEST if limit == UNLIMITED else LIMITS
     prefix = bytearray(PREFIX.size)
     yield memoryview(prefix)
     magic, header_bytes, payload = PREFIX.unpack(prefix)
     if magic != MAGIC:
         raise Malformed(f"A frame starts with {MAGIC!r}, not {magic!r}.")
-    if header_bytes > MAX_HEADER_BYTES:
-        error = LimitExceeded(f"A frame's header has at most {MAX_HEADER_BYTES} bytes.")
-        raise Refused(error, header_bytes + payload)
+    if header_bytes > limits.frame_header_bytes:
+        detail = f"A frame's header has at most {limits.frame_header_bytes:,} bytes."
+        raise Refused(exceeded("frame_header_bytes", detail), header_bytes + payload)
     if payload > limit:
-        detail = f"The tensors need {payload:,} bytes of memory, and the limit is {limit:,}."
+        detail = (
+            f"The tensors need {payload:,} bytes of memory, "
+            f"and the server's --memory-limit is {limit:,}."
+        )
         raise Refused(LimitExceeded(detail), header_bytes + payload)
     header = bytearray(header_bytes)
     yield memoryview(header)
@@ -89,6 +94,8 @@ def decode(allocate: Allocator, limit: int = UNLIMITED) -> Generator[memoryview,
     def tensor(code: int, description: bytes) -> NDArray:
         nonlocal unclaimed
         shape, dtype, nbytes = _read_description(code, description)
+        if len(shape) > limits.rank:  # which spares each tensor a call
+            require_rank(len(shape), limits)
         unclaimed -= nbytes
         if unclaimed < 0:
             raise Malformed(
@@ -98,7 +105,7 @@ def decode(allocate: Allocator, limit: int = UNLIMITED) -> Generator[memoryview,
         return tensors[-1]
 
     try:
-        message = unpack(header, ext_hook=tensor)
+        message = unpack(header, tensor, limits)
         if unclaimed:
             raise Malformed(f"The frame has {unclaimed} more bytes than its tensors' shapes take.")
     except Error as error:
@@ -118,40 +125,34 @@ def filling(tensors: Iterable[NDArray]) -> Iterator[memoryview]:
                 np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
 
 
-def unpack(data: bytes | bytearray, ext_hook: Callable[[int, bytes], Any] = msgpack.ExtType) -> Any:
+def unpack(
+    data: bytes | bytearray,
+    ext_hook: Callable[[int, bytes], Any] = msgpack.ExtType,
+    limits: Limits = LIMITS,
+) -> Any:
     """Parse msgpack, with limits, since a short header can claim a huge length."""
-    # Counting costs a call for each list and map, and a short message cannot hold many.
-    count = _item_counter() if len(data) > MAX_ITEMS // _ITEMS_PER_CONTAINER else None
+    size, most = len(data), limits.msgpack_items
+    # A short message cannot claim many, even if each list that is open claims its whole length.
+    if size * _MSGPACK_DEPTH > most and holds_more_than(most, data):
+        detail = f"The message holds too many lists and items: over {most:,}. {_AS_BYTES}"
+        raise exceeded("msgpack_items", detail)
     try:
         return msgpack.unpackb(
             data,
             ext_hook=ext_hook,
-            list_hook=count,
-            object_hook=count,
-            max_array_len=min(len(data), MAX_LIST_LENGTH),
-            max_map_len=min(len(data), MAX_MAP_LENGTH),
+            max_array_len=min(size, limits.msgpack_list_length),
+            max_map_len=min(size, MAX_MAP_LENGTH),
         )
     except Error:
         raise
+    except MemoryError:  # which would end a stream without a word
+        raise LimitExceeded("The message's lists need more memory than there is.") from None
     except (ValueError, TypeError) as error:
+        if f"max_array_len({limits.msgpack_list_length})" in str(error):
+            detail = f"A list has at most {limits.msgpack_list_length:,} items. {_AS_BYTES}"
+            raise exceeded("msgpack_list_length", detail) from None
         reason = _UNWORDED.get(type(error), error)
         raise Malformed(f"The msgpack does not parse: {reason}.") from None
-
-
-def _item_counter() -> Callable[[Sized], Sized]:
-    """One byte of msgpack can become a list of some sixty, so bytes alone are no limit."""
-    left = MAX_ITEMS
-
-    def count(container: Sized) -> Sized:
-        nonlocal left
-        left -= len(container) + _ITEMS_PER_CONTAINER
-        if left < 0:
-            raise LimitExceeded(
-                "The message holds too many lists and items. Send tensors as bytes."
-            )
-        return container
-
-    return count
 
 
 def _memory(array: NDArray) -> memoryview:

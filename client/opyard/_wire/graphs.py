@@ -5,10 +5,9 @@ import graphlib
 import heapq
 import re
 import reprlib
-from collections.abc import Callable
 from typing import Any
 
-from opyard._errors import Error, InvalidType, InvalidValue, LimitExceeded
+from opyard._errors import Error, InvalidType, InvalidValue
 from opyard._graph import (
     FORMAT_VERSION,
     INPUT,
@@ -20,12 +19,10 @@ from opyard._graph import (
     Ref,
     substitute,
 )
+from opyard._limits import LIMITS, Limits, exceeded, set_by
 from opyard._wire.literals import checked_text, decode_literal, encode_complex, require_keys
 
-MAX_NODES = 100_000
-MAX_GRAPH_NESTING = 8
-
-_NAME = re.compile(r"[\w.:-]{1,128}")
+_NAME = re.compile(r"[\w.:-]+")
 _HINTED = re.compile(r"(?P<output>\w+)(?::(?P<sbp>[^|]{1,8})|\|disable-boxing)")
 
 
@@ -46,7 +43,10 @@ def _encode(value: Any) -> Any:
     if isinstance(value, Ref):
         return {"ref": str(value)}
     if isinstance(value, list | tuple):
-        return [_encode(each) for each in value]
+        items = []
+        for each in value:  # a comprehension would take twice the stack
+            items.append(_encode(each))
+        return items
     if isinstance(value, AttributeRef):
         return {"attribute": value.name}
     if isinstance(value, Graph):
@@ -54,7 +54,7 @@ def _encode(value: Any) -> Any:
     return encode_complex(value) if isinstance(value, complex) else value
 
 
-def decode_graph(document: Any, depth: int = 0) -> Graph:
+def decode_graph(document: Any, limits: Limits = LIMITS, depth: int = 0) -> Graph:
     """Check a graph's structure, and put its nodes in dependency order."""
     require_keys("A graph", document, {"nodes"}, {"version"})
     if (version := document.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
@@ -64,12 +64,11 @@ def decode_graph(document: Any, depth: int = 0) -> Graph:
         )
     if not isinstance(document["nodes"], list):
         raise InvalidType("A graph's nodes must be a list.")
-    if len(document["nodes"]) > MAX_NODES:
-        raise LimitExceeded(f"A graph has at most {MAX_NODES} nodes.")
-    if depth > MAX_GRAPH_NESTING:
-        raise LimitExceeded(f"Graphs nest at most {MAX_GRAPH_NESTING} deep.")
-    reference = functools.partial(_decode_reference, depth)
-    nodes = (_decode_node(each, reference) for each in document["nodes"])
+    if len(document["nodes"]) > limits.graph_nodes:
+        raise exceeded("graph_nodes", f"A graph has at most {limits.graph_nodes:,} nodes.")
+    if depth > limits.graph_nesting:
+        raise exceeded("graph_nesting", f"Graphs nest at most {limits.graph_nesting} deep.")
+    nodes = (_decode_node(each, limits, depth) for each in document["nodes"])
     return Graph(_in_order([each for node in nodes for each in _without_hints(node)]))
 
 
@@ -91,33 +90,39 @@ def _without_hints(node: Node) -> list[Node]:
     return [*hints, Node(node.name, node.op, args, kwargs)]
 
 
-def _decode_reference(depth: int, value: dict[Any, Any]) -> Ref | AttributeRef | Graph:
+def _decode_reference(
+    limits: Limits, depth: int, value: dict[Any, Any]
+) -> Ref | AttributeRef | Graph:
     match list(value.items()):
         case [("ref", str(text))] if text.count("/") == 1:
             return Ref(*checked_text(text).split("/"))
         case [("attribute", str(name))]:
             return AttributeRef(checked_text(name))
         case [("graph", graph)]:
-            return decode_graph(graph, depth + 1)
+            return decode_graph(graph, limits, depth + 1)
     raise InvalidValue(f'{reprlib.repr(value)} is not a reference like {{"ref": "node/out"}}.')
 
 
-def _decode_node(entry: Any, reference: Callable[[dict[Any, Any]], Any]) -> Node:
+def _decode_node(entry: Any, limits: Limits, depth: int) -> Node:
     require_keys("A node", entry, {"name", "op"}, {"args", "kwargs"})
     name, op = entry["name"], entry["op"]
     args, kwargs = entry.get("args", []), entry.get("kwargs", {})
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise InvalidValue(f"{reprlib.repr(name)} cannot name a node. Use letters, digits and _.:-")
+    if len(name) > limits.node_name_length:
         raise InvalidValue(
-            f"{reprlib.repr(name)} cannot name a node. Use up to 128 letters, digits and _.:-"
+            f"{reprlib.repr(name)} cannot name a node, since it has over "
+            f"{limits.node_name_length} characters. {set_by('node_name_length')}"
         )
+    reference = functools.partial(_decode_reference, limits, depth)
     try:
         if not (isinstance(op, str) and isinstance(args, list) and isinstance(kwargs, dict)):
             raise InvalidType("op must be a string, args a list and kwargs an object.")
         named = {
-            checked_text(str(key)): decode_literal(value, reference)
+            checked_text(str(key)): decode_literal(value, reference, limits)
             for key, value in kwargs.items()
         }
-        node = Node(name, checked_text(op), decode_literal(args, reference), named)
+        node = Node(name, checked_text(op), decode_literal(args, reference, limits), named)
         if op in (INPUT, VARIABLE, OUTPUT):
             _check_interface(node)
     except Error as error:

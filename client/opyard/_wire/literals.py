@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from opyard._dtypes import as_dtype, name_of
-from opyard._errors import InvalidType, InvalidValue, LimitExceeded, OutOfRange
+from opyard._errors import InvalidType, InvalidValue, OutOfRange
+from opyard._limits import LIMITS, Limits, exceeded
 
-MAX_NESTING = 40
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
@@ -40,7 +40,10 @@ def encode_complex(value: complex) -> dict[str, list[float]]:
 
 
 def decode_literal(
-    value: Any, other: Callable[[dict[Any, Any]], Any] | None = None, depth: int = 0
+    value: Any,
+    other: Callable[[dict[Any, Any]], Any] | None = None,
+    limits: Limits = LIMITS,
+    depth: int = 0,
 ) -> Any:
     """Check a literal from the wire. `other` decodes the objects that are not complex numbers."""
     if isinstance(value, dict) and other is not None and "complex" not in value:
@@ -50,9 +53,12 @@ def decode_literal(
     if value is None or isinstance(value, int | float):
         return as_literal(value)
     if isinstance(value, list):
-        if depth == MAX_NESTING:
-            raise LimitExceeded(f"Lists nest at most {MAX_NESTING} deep.")
-        return [decode_literal(each, other, depth + 1) for each in value]
+        if depth == limits.list_nesting:
+            raise exceeded("list_nesting", f"Lists nest at most {depth} deep.")
+        items = []
+        for each in value:  # a comprehension would take twice the stack
+            items.append(decode_literal(each, other, limits, depth + 1))
+        return items
     if isinstance(value, dict) and value.keys() == {"complex"}:
         match value["complex"]:
             case [real, imag]:

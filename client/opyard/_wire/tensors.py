@@ -10,6 +10,7 @@ import numpy as np
 
 from opyard._dtypes import DType, NDArray, as_dtype, bytes_of, kind_of, name_of
 from opyard._errors import InvalidType, InvalidValue, OutOfRange
+from opyard._limits import require_rank
 from opyard._spec import OpenSpec, Shape, Spec, as_shape, lengths_of
 from opyard._wire.frames import Allocator
 from opyard._wire.literals import NON_FINITE, decode_float, require_keys
@@ -45,7 +46,8 @@ def decode_tensor(value: Any, allocate: Allocator) -> NDArray | Weak | TensorId 
     if isinstance(value, np.ndarray):
         return value
     if not isinstance(value, dict):
-        return Weak(from_numbers(value))
+        require_rank((array := from_numbers(value)).ndim)
+        return Weak(array)
     if "id" in value:
         # A reply's description of a resident tensor can be sent back as it is.
         require_keys("A resident tensor", value, {"id"}, _DESCRIPTION)
@@ -62,6 +64,7 @@ def decode_tensor(value: Any, allocate: Allocator) -> NDArray | Weak | TensorId 
         raise InvalidType(f"A tensor's weak is true or false, not {reprlib.repr(weak)}.")
     if shape is None and not isinstance(data, list | int | float | str):
         raise InvalidValue("A tensor lacks the key 'shape'.")
+    require_rank(len(shape or ()))
     if "data" not in value:
         return Spec(shape or (), dtype, weak=weak)
     spec = None if shape is None else Spec(shape, dtype)
@@ -73,6 +76,7 @@ def decode_tensor(value: Any, allocate: Allocator) -> NDArray | Weak | TensorId 
         array = data
     else:
         array = _shaped(_typed(data, dtype), spec)
+        require_rank(array.ndim)
     return Weak(array) if weak else array
 
 
@@ -99,7 +103,8 @@ def _from_msgpack_numpy(value: dict[Any, Any], allocate: Allocator) -> NDArray:
     written = written.decode(errors="replace") if isinstance(written, bytes) else written
     if not isinstance(value[b"data"], bytes):
         raise InvalidType("A msgpack-numpy array's data must be a bin.")
-    array = _from_bytes(value[b"data"], Spec(value.get(b"shape", ()), written), allocate)
+    require_rank((spec := Spec(value.get(b"shape", ()), written)).ndim)
+    array = _from_bytes(value[b"data"], spec, allocate)
     return array if np.dtype(written).isnative else array.byteswap(inplace=True)
 
 

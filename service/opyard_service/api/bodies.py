@@ -7,14 +7,13 @@ from typing import Any, NamedTuple, Protocol
 
 from starlette.responses import Response, StreamingResponse
 
-from opyard._errors import Error, LimitExceeded, Malformed, to_problem
+from opyard._errors import Error, Malformed, to_problem
+from opyard._limits import LIMITS, exceeded
 from opyard._wire import frames
 from opyard._wire.channel import chunks
 from opyard._wire.documents import JSON, MSGPACK, decode_json, encode_json, encode_msgpack
 from opyard_service.devices.cpu.memory import HostPool
 
-MAX_JSON_BYTES = 2**27
-MAX_MSGPACK_BYTES = 2**30
 PROBLEM = "application/problem+json"
 FORMATS = (JSON, MSGPACK, frames.MEDIA_TYPE)
 
@@ -42,13 +41,14 @@ class Dialect(NamedTuple):
 
 
 class Bound(NamedTuple):
-    limit: int
+    limit: str
+    """A field of `Limits`."""
     what: str
     advice: str
 
     def require(self, length: int) -> None:
-        if length > self.limit:
-            raise LimitExceeded(f"{self.what} has at most {self.limit:,} bytes. {self.advice}")
+        if length > (most := getattr(LIMITS, self.limit)):
+            raise exceeded(self.limit, f"{self.what} has at most {most:,} bytes. {self.advice}")
 
 
 class Whole:
@@ -123,7 +123,7 @@ def _reader(headers: Mapping[str, str], pool: HostPool) -> Reader:
     if media_type == frames.MEDIA_TYPE:
         return frames.Assembler(pool.empty, pool.limit)
     limit, parse = (
-        (MAX_JSON_BYTES, decode_json) if media_type == JSON else (MAX_MSGPACK_BYTES, frames.unpack)
+        ("json_bytes", decode_json) if media_type == JSON else ("msgpack_bytes", frames.unpack)
     )
     bound = Bound(limit, f"A body in {media_type}", f"Send {frames.MEDIA_TYPE}.")
     return Whole(bound, length(headers), parse)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from opyard._errors import Error, InvalidValue, NotFound
+from opyard._limits import LIMITS, exceeded
 from opyard._wire.literals import checked_text, decode_literal
 from opyard_service.api import replies
 from opyard_service.api.queries import describe_kernel, version_of
@@ -43,6 +44,10 @@ def get_kernel(context: Context, _: Message, op: str, name: str) -> Reply:
 def register_kernel(context: Context, upload: KernelUpload, op: str, name: str) -> Reply:
     """Compile, verify, time and publish a kernel. One that fails registers nothing."""
     author, found = _writable(context, op)
+    if len(upload.source) > (most := LIMITS.source_length):
+        raise exceeded("source_length", f"A kernel's source has at most {most:,} characters.")
+    if len(upload.cases) > (most := LIMITS.kernel_cases):
+        raise exceeded("kernel_cases", f"A kernel comes with at most {most:,} cases.")
     if upload.language == "c" and (upload.grid, upload.block, upload.shared) != (None,) * 3:
         raise InvalidValue("grid, block and shared are for CUDA kernels.")
     sizes = {key: getattr(upload, key) for key in ("scratch", "grid", "block", "shared")}

@@ -6,11 +6,7 @@ from typing import Any
 import opyard
 from opyard._dtypes import as_dtype, name_of
 from opyard._limits import LIMITS
-from opyard._spec import MAX_RANK
-from opyard._wire.frames import MAX_HEADER_BYTES
-from opyard._wire.graphs import MAX_NODES
 from opyard_service.api import replies
-from opyard_service.api.bodies import MAX_MSGPACK_BYTES
 from opyard_service.api.requests import KernelQuery, Message, OpQuery
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.compiler.support import can_run, may_take
@@ -34,10 +30,6 @@ def describe_server(context: Context, _: Message) -> Reply:
         "lease_seconds": engine.residents.lease_seconds,
         **vars(LIMITS),
         **vars(engine.bounds),
-        "msgpack_bytes": MAX_MSGPACK_BYTES,
-        "frame_header_bytes": MAX_HEADER_BYTES,
-        "rank": MAX_RANK,
-        "graph_nodes": MAX_NODES,
         "ops": MAX_OPS,
         "kernel_seconds": context.catalog.shelf.sandbox.seconds,
     }

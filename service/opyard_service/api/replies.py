@@ -18,6 +18,7 @@ class Problem(BaseModel):
     array: str | None = Field(None, description="The resident tensor that was lost.")
     graph: str | None = Field(None, description="The graph that must be sent again.")
     op: str | None = Field(None, description="The op whose version is not what the graph assumes.")
+    request_id: str | None = Field(None, description="Finds the request in the server's log.")
 
 
 class Empty(BaseModel):

@@ -11,8 +11,6 @@ from opyard._graph import FORMAT_VERSION
 from opyard_service.compiler.micro_batch import MAX_MICRO_BATCHES
 
 MAX_TTL_SECONDS = 30 * 86_400
-MAX_SOURCE_LENGTH = 2**20
-MAX_CASES = 256
 
 
 def _documented(description: str, **schema: Any) -> Any:
@@ -219,7 +217,7 @@ Counts = Count | Annotated[list[Count], Field(min_length=1, max_length=3)]
 
 
 class KernelUpload(Envelope):
-    source: str = Field(max_length=MAX_SOURCE_LENGTH)
+    source: str
     language: Literal["c", "cuda"] = "c"
     when: str = Field(default="True", examples=["dtype == 'float32'"])
     priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] | Priority = "optimized"
@@ -227,7 +225,7 @@ class KernelUpload(Envelope):
     grid: Counts | None = None
     block: Counts | None = None
     shared: Count | None = Field(default=None, description="In bytes, for each block.")
-    cases: list[Case] = Field(default_factory=list, max_length=MAX_CASES)
+    cases: list[Case] = Field(default_factory=list)
     replace: bool = Field(default=False, description="Add a version, if the name is taken.")
     dry_run: bool = Field(default=False, description="Verify and time it, and publish nothing.")
 

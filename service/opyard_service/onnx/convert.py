@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from opyard import _onnx
 from opyard._dtypes import NDArray, name_of
-from opyard._errors import InvalidCall, InvalidValue, LimitExceeded, Rejected
+from opyard._errors import InvalidCall, InvalidValue, Rejected
 from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
+from opyard._limits import LIMITS, exceeded, set_by
 from opyard._onnx import onnx
 from opyard._spec import Spec
-from opyard._wire.graphs import MAX_GRAPH_NESTING, MAX_NODES
 from opyard_service.onnx import standard
 from opyard_service.onnx.order import needed_nodes
 from opyard_service.onnx.ports import interface_of
@@ -29,7 +29,6 @@ from opyard_service.registry.declarations import Import
 from opyard_service.registry.definitions import OpDefinition
 from opyard_service.registry.snapshot import Snapshot
 
-MAX_FUNCTION_NESTING = 32
 _MOST_DOC_LENGTH = 16_384
 _NOWHERE = Ref("")
 """The output of a node that is refused."""
@@ -160,10 +159,9 @@ class _Conversion:
     def _nodes(self, protos: Iterable[onnx.NodeProto], scope: _Scope) -> list[Node]:
         nodes: list[Node] = []
         for proto in protos:
-            if next(self._visits) == MAX_NODES:
-                raise LimitExceeded(
-                    f"A model has at most {MAX_NODES:,} nodes, with its functions'."
-                )
+            if next(self._visits) == (most := LIMITS.graph_nodes):
+                detail = f"A model has at most {most:,} nodes, with its functions'."
+                raise exceeded("graph_nodes", detail)
             node = standard.resolved(proto, scope.attributes)
             outputs = self._node(node, scope, nodes) or [_Value(_NOWHERE) for _ in node.output]
             scope.values.update({n: x for n, x in zip(node.output, outputs, strict=False) if n})
@@ -238,10 +236,11 @@ class _Conversion:
         outer: _Scope,
         nodes: list[Node],
     ) -> list[_Value]:
-        if outer.calls == MAX_FUNCTION_NESTING:
-            raise LimitExceeded(
-                f"Functions call one another at most {MAX_FUNCTION_NESTING} deep, "
-                f"and {function.name[:100]} is deeper, or calls itself."
+        if outer.calls == LIMITS.function_nesting:
+            raise exceeded(
+                "function_nesting",
+                f"Functions call one another at most {outer.calls} deep, "
+                f"and {function.name[:100]} is deeper, or calls itself.",
             )
         given = {name: x for name, x in zip(function.input, inputs, strict=False) if x}
         scope = replace(
@@ -267,8 +266,8 @@ class _Conversion:
         graphs = {each.name: each.g for each in node.attribute}
         if graphs.keys() != {"then_branch", "else_branch"} or len(inputs) != 1 or not inputs[0]:
             raise InvalidValue(f"The If {name[:100]!r} needs a condition and two branches.")
-        if scope.branches == MAX_GRAPH_NESTING:
-            return self._refused(f"If, nested more than {MAX_GRAPH_NESTING} deep")
+        if scope.branches == (most := LIMITS.graph_nesting):
+            return self._refused(f"If, nested more than {most} deep. {set_by('graph_nesting')}")
         branches: dict[str, list[Node]] = {}
         for key, graph in sorted(graphs.items()):
             inner = replace(scope, values=scope.values.new_child(), branches=scope.branches + 1)

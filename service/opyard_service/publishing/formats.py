@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from opyard._errors import InvalidValue
 from opyard._graph import FORMAT_VERSION
+from opyard._limits import WIDEST
 from opyard._spec import Spec
 from opyard._wire.graphs import decode_graph, encode_graph
 from opyard._wire.literals import decode_literal, encode_complex
@@ -56,13 +57,14 @@ def encode_op(definition: OpDefinition) -> str:
 
 def decode_op(text: str) -> OpDefinition:
     fields = _fields(text)
-    body, attrs = fields["body"], {k: decode_literal(v) for k, v in fields["attrs"].items()}
+    body = fields["body"]
+    attrs = {name: decode_literal(each, limits=WIDEST) for name, each in fields["attrs"].items()}
     return OpDefinition(
         _checked(str | None, fields["signature"]),
         _checked(list[str] | None, fields["inputs"]),
         attrs,
         _checked(str, fields["doc"]),
-        body and decode_graph(body),
+        body and decode_graph(body, WIDEST),
         arrays_of(text),
         _checked(Interface | None, fields.get("interface")),
         _checked(bool, fields.get("no_grad", False)),

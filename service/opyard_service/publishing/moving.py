@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from opyard._dtypes import NDArray
 from opyard._errors import AlreadyExists, Error, InvalidValue
+from opyard._limits import WIDEST
 from opyard._spec import Spec
 from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog, Defined
@@ -90,7 +91,7 @@ def _check(catalog: Catalog, record: Record, known: ChainMap[str, Defined]) -> N
         require_room(catalog)
         check_op(known[record.op_key], definition)
     else:
-        check_name(record.name, "an array")
+        check_name(record.name, "an array", WIDEST)
         if len(formats.arrays_of(record.definition)) != 1 or not record.is_current:
             raise InvalidValue("it is not one array.")
         if catalog.versions(record.name, "array"):

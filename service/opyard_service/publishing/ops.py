@@ -12,8 +12,8 @@ from opyard._errors import (
     Rejected,
 )
 from opyard._graph import AttributeRef, Graph, Ref, substitute
+from opyard._limits import LIMITS, exceeded
 from opyard._spec import Spec
-from opyard._wire.graphs import MAX_NODES
 from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog, Defined
 from opyard_service.publishing.principals import Principal
@@ -83,11 +83,10 @@ def require_room(catalog: Catalog) -> None:
 
 
 def check_op(defined: Defined, definition: OpDefinition) -> None:
-    if defined.depth > MAX_NESTING or defined.op.size > MAX_NODES:
-        raise LimitExceeded(
-            f"Registered ops call one another at most {MAX_NESTING} deep, "
-            f"and a body comes to at most {MAX_NODES:,} calls."
-        )
+    if defined.depth > MAX_NESTING:
+        raise LimitExceeded(f"Registered ops call one another at most {MAX_NESTING} deep.")
+    if defined.op.size > (most := LIMITS.graph_nodes):
+        raise exceeded("graph_nodes", f"A body comes to at most {most:,} calls, with its callees'.")
     if definition.body:
         _check_body(definition.body, definition)
     op = defined.op

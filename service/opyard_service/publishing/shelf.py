@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import opyard
 from opyard._errors import Error, Unavailable
+from opyard._limits import WIDEST
 from opyard._wire.literals import decode_literal
 from opyard_service.native.sandbox import Sandbox, Uploaded
 from opyard_service.publishing import formats
@@ -124,7 +125,7 @@ class Shelf:
                 engine.registry.snapshot,
                 op,
                 op.arrange([digest and arrays[digest] for digest in case.inputs]),
-                {name: decode_literal(value) for name, value in case.attrs.items()},
+                {name: decode_literal(value, limits=WIDEST) for name, value in case.attrs.items()},
                 [arrays[digest] for digest in case.expected],
             )
             for case in formats.decode_kernel(record.definition).cases

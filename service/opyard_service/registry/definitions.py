@@ -12,6 +12,7 @@ from typing import Any
 from opyard._dtypes import DType, result_type
 from opyard._errors import CALLER_ERRORS, InvalidValue, LimitExceeded, Rejected
 from opyard._graph import Graph
+from opyard._limits import LIMITS, WIDEST, Limits, set_by
 from opyard._spec import Spec, promotable
 from opyard_service.registry.body import Body
 from opyard_service.registry.call import Call
@@ -24,9 +25,10 @@ from opyard_service.registry.snapshot import Snapshot
 
 MAX_PARAMETERS = 64
 MAX_MODEL_TENSORS = 1024
+MAX_NAME_LENGTH = 259  # in all, so that with a version it fits a route and an id
 ORIGIN = "a client"
 
-_NAME = re.compile(r"[A-Za-z][\w-]{0,63}(\.[A-Za-z_][\w-]{0,63}){1,3}", re.ASCII)
+_NAME = re.compile(r"[A-Za-z][\w-]*(\.[A-Za-z_][\w-]*){1,3}", re.ASCII)
 _ATTRIBUTE_TYPES = {bool: "Bool", int: "Int", float: "Float", str: "Str"}
 _MOST_SAMPLES = 24
 
@@ -48,11 +50,16 @@ class OpDefinition:
         return sorted({node.op.partition("(")[0] for node in self.body.calls}) if self.body else []
 
 
-def check_name(name: str, what: str) -> None:
-    if not _NAME.fullmatch(name):
+def check_name(name: str, what: str, limits: Limits = LIMITS) -> None:
+    if len(name) > MAX_NAME_LENGTH or not _NAME.fullmatch(name):
         raise InvalidValue(
             f"{reprlib.repr(name)} cannot name {what}. Write namespace.name, such as team.dist, "
-            "in letters, digits, _ and -."
+            f"in up to {MAX_NAME_LENGTH} letters, digits, _ and -."
+        )
+    if max(map(len, name.split("."))) > limits.name_length:
+        raise InvalidValue(
+            f"{reprlib.repr(name)} cannot name {what}, since a part has over "
+            f"{limits.name_length} characters. {set_by('name_length')}"
         )
 
 
@@ -60,7 +67,7 @@ def define(
     name: str, version: int, definition: OpDefinition, base: Snapshot, callees: Iterable[Op]
 ) -> tuple[Op, Expander | None]:
     """`callees` are the ops that its body calls, beyond those of `base`."""
-    check_name(name, "an op")
+    check_name(name, "an op", WIDEST)
     gufunc = None if definition.signature is None else Gufunc.parse(definition.signature)
     graph, interface = definition.body, definition.interface
     scope = _scope(base, callees)

@@ -16,19 +16,18 @@ from opyard._wire.channel import chunks
 from opyard._wire.documents import JSON, decode_json, encode_json
 from opyard._wire.frames import Buffer
 from opyard_service.api import bodies
-from opyard_service.api.bodies import MAX_JSON_BYTES, Bound, Dialect, Reader, Whole
+from opyard_service.api.bodies import Bound, Dialect, Reader, Whole
 from opyard_service.api.kserve.compression import CODINGS, deflated, inflated
 from opyard_service.api.kserve.messages import HEADER_LENGTH, InferenceRequest, RequestInput
 from opyard_service.api.requests import parse
 from opyard_service.devices.cpu.memory import HostPool
 
 BINARY = "application/octet-stream"
-MAX_HELD_BYTES = 2**30
 
 _LIGHT_JSON_BYTES = 2**14
-_JSON = Bound(MAX_JSON_BYTES, "The JSON of a request", "Send tensors as binary data.")
+_JSON = Bound("json_bytes", "The JSON of a request", "Send tensors as binary data.")
 _HELD = Bound(
-    MAX_HELD_BYTES,
+    "kserve_bytes",
     "A body that is compressed, or has much JSON,",
     "Send every tensor as binary data, uncompressed.",
 )

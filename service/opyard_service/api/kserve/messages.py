@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel, WithJsonSchema
 
 from opyard._dtypes import REALS
 from opyard._errors import Error, InvalidType
+from opyard._limits import require_rank
 from opyard._spec import Spec
 from opyard_service.api.requests import Message
 
@@ -74,6 +75,7 @@ class RequestInput(Message):
                 f"The datatype {reprlib.repr(self.datatype)} is not offered. "
                 f"Use one of {', '.join(_DTYPES)}."
             )
+        require_rank(len(self.shape))
         return Spec(self.shape, _DTYPES[self.datatype])
 
     def blamed(self) -> contextlib.AbstractContextManager[None]:

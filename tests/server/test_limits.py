@@ -1,0 +1,413 @@
+"""Each limit is a flag, takes what is at its edge, and refuses what is past it at little cost."""
+
+import base64
+import contextlib
+import dataclasses
+import gzip
+import itertools
+import json
+import resource
+from pathlib import Path
+
+import msgpack
+import numpy as np
+import onnx.parser
+import psutil
+import pytest
+
+import opyard
+from opyard._limits import LIMITS, WIDEST, Limits
+from opyard._wire import frames
+from server.doors import (
+    FRAMES,
+    JSON,
+    MSGPACK,
+    answer_in,
+    array_of,
+    graph_of,
+    open_door,
+    ref,
+    refused,
+    run,
+    tensor,
+)
+from support.native import DOUBLE, SMALL, c_kernel
+from support.servers import ServerProcess, fresh_database
+
+pytestmark = pytest.mark.heavy
+
+MIB = 2**20
+HEADROOM = 128 * MIB
+DEFAULTS = Limits()
+LOW = Limits(
+    json_bytes=5000,
+    json_containers=200,
+    msgpack_bytes=6000,
+    msgpack_list_length=300,
+    msgpack_items=1000,
+    frame_header_bytes=7000,
+    kserve_bytes=8000,
+    rank=3,
+    graph_nodes=10,
+    graph_nesting=2,
+    list_nesting=5,
+    function_nesting=4,
+    name_length=12,
+    node_name_length=20,
+    source_length=400,
+    kernel_cases=6,
+)
+ADD, GRAPHS, INFER = "POST /v1/ops/add/run", "POST /v1/graphs", "/v2/models/copy/infer"
+DOORS = ("json", "msgpack", "frames", "stream")
+ONE = {"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}
+LENGTH = "Inference-Header-Content-Length"
+LONG_LIST = b"\xdd" + (2**20).to_bytes(4, "big")
+CLAIMS = b"\xdc\xff\xff" * 1000
+"""The library makes room for each list as soon as it reads the length."""
+
+_numbers = itertools.count()
+
+
+def flag(name):
+    return f"--max-{name.replace('_', '-')}"
+
+
+def flags_of(limits):
+    return [f"{flag(name)}={value}" for name, value in vars(limits).items()]
+
+
+@contextlib.contextmanager
+def capped_server(data_dir, limits):
+    """Its address space may grow by `HEADROOM` and no more."""
+    flags = ["--threads=1", *flags_of(limits)]
+    # Each further arena of malloc's would reserve 64 MiB.
+    with ServerProcess(data_dir, *flags, env={"MALLOC_ARENA_MAX": "1", "CC": "false"}) as it:
+        most = psutil.Process(it.process.pid).memory_info().vms + HEADROOM
+        resource.prlimit(it.process.pid, resource.RLIMIT_AS, (most, resource.RLIM_INFINITY))
+        yield it
+
+
+@pytest.fixture(scope="module")
+def low(data_dir):
+    with capped_server(data_dir, LOW) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def usual(data_dir):
+    with capped_server(data_dir, DEFAULTS) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def reaching(cause):
+    """The request passes the limits, and fails on a check that comes after them."""
+    with pytest.raises(opyard.Error) as caught:
+        yield
+    if cause not in caught.value.detail:
+        raise caught.value
+
+
+def nested(value, depth):
+    return nested([value], depth - 1) if depth else value
+
+
+def json_of(length, **document):
+    return json.dumps(document or {"args": [1, 2]}).encode().ljust(length)
+
+
+def msgpack_of(length, door):
+    """A call that frees an id of whatever length is needed."""
+    call = {"args": [1, 2], **({"route": ADD} if door.way == "stream" else {})}
+    packed = msgpack.packb({**call, "free": ["x" * 256]})
+    return msgpack.packb({**call, "free": ["x" * (256 + length - len(packed))]})
+
+
+def send_packed(door, packed):
+    prefix = frames.PREFIX.pack(frames.MAGIC, len(packed), 0)
+    return door.raw(packed if door.way == "msgpack" else prefix + packed)
+
+
+def send_items(door, count):
+    """The message, its args and the four rows count 8 each beyond their lengths."""
+    rest = count - 8 * 6 - (door.way == "stream") - 1 - 4
+    rows = [[1] * (rest // 4 + (at < rest % 4)) for at in range(4)]
+    with reaching("takes 2 arguments"):
+        door(ADD, args=rows)
+
+
+def kserve(door, content, **headers):
+    response = door.client.post(INFER, content=content, headers=headers)
+    if not response.is_success:
+        raise opyard.Error(response.json()["error"], status=response.status_code)
+
+
+def gzipped(door, content, **headers):
+    kserve(door, gzip.compress(content, 1), **{"Content-Encoding": "gzip"}, **headers)
+
+
+def send_held(door, length):
+    """A gzip member that is stored, and so is 23 bytes longer than what it holds."""
+    binary = {"name": "x", "datatype": "UINT8", "shape": [length - 1023]}
+    text = json_of(1000, inputs=[{**binary, "parameters": {"binary_data_size": length - 1023}}])
+    body = gzip.compress(text + bytes(length - 1023), 0)
+    assert len(body) == length
+    kserve(door, iter([body]), **{"Content-Encoding": "gzip", LENGTH: "1000"})
+
+
+def inputs(count):
+    return [{"name": f"x{at}", "op": "input"} for at in range(count)]
+
+
+def graphs_within(depth, lists=0):
+    inner = [nested({"graph": {"nodes": graphs_within(depth - 1, lists)}}, lists)] if depth else []
+    return graph_of("negative", *inner or [ref("x")])
+
+
+def load(door, body, functions=""):
+    head = (
+        '<ir_version: 8, opset_import: ["": 17, "own": 1]> g (float[n] x, bool c) => (float[n] y)'
+    )
+    model = onnx.parser.parse_model(f"{head} {{ {body} }} {functions}").SerializeToString()
+    door("PUT /v1/models/team.model", model=base64.b64encode(model).decode(), dry_run=True)
+
+
+def chain(count):
+    names = ["x", *(f"t{at}" for at in range(count - 1)), "y"]
+    return " ".join(f"{out} = Relu({given})" for given, out in itertools.pairwise(names))
+
+
+def ifs(depth, out="y"):
+    if not depth:
+        return f"{out} = Relu(x)"
+    then = f"a{depth} () => (float[n] a{depth}) {{ {ifs(depth - 1, f'a{depth}')} }}"
+    other = f"b{depth} () => (float[n] b{depth}) {{ b{depth} = Neg(x) }}"
+    return f"{out} = If <then_branch = {then}, else_branch = {other}> (c)"
+
+
+def load_functions(door, depth):
+    head = '<domain: "own", opset_import: ["": 17, "own": 1]>'
+    callees = ["Relu", *(f"own.F{at}" for at in range(depth))]
+    texts = (f"{head} F{at} (x) => (y) {{ y = {callees[at]}(x) }}" for at in range(depth))
+    load(door, f"y = {callees[-1]}(x)", " ".join(texts))
+
+
+def send_kernel(door, **upload):
+    with reaching("--allow-native-kernels"):
+        door("PUT /v1/ops/negative/kernels/mine", **{"source": "", **upload})
+
+
+def register_calls(door, count):
+    """Neither body is near the limit by itself."""
+    for name, ops in (("five", ["exp"] * 5), (f"n{count}", ["team.five", *["exp"] * (count - 5)])):
+        reads = ["x", *(f"t{at}" for at in range(len(ops)))]
+        calls = [
+            {"name": f"t{at}", "op": op, "args": [ref(reads[at])]} for at, op in enumerate(ops)
+        ]
+        first, _, last = graph_of("f")
+        body = {"nodes": [first, *calls, {**last, "args": [ref(reads[-1])]}]}
+        door(f"PUT /v1/ops/team.{name}", body=body)
+
+
+def name_of(length):
+    return f"team.{f'n{next(_numbers)}':x<{length}}"
+
+
+# Each sends something of the size `n`, through each of some doors.
+EDGES = [
+    ("json_bytes", ["json"], lambda door, n: door.raw(json_of(n))),
+    ("json_bytes", ["json"], lambda door, n: door.raw(iter([json_of(n - 1), b" "]))),
+    ("json_bytes", ["json"], lambda door, n: kserve(door, json_of(n, inputs=[ONE]))),
+    ("json_bytes", ["json"], lambda door, n: gzipped(door, json_of(n, inputs=[ONE]))),
+    (
+        "json_bytes",
+        ["json"],
+        lambda door, n: gzipped(door, json_of(n, inputs=[ONE]), **{LENGTH: str(n)}),
+    ),
+    ("json_containers", ["json"], lambda door, n: run(door, "copy", [[]] * (n - 3))),
+    ("msgpack_bytes", ["msgpack"], lambda door, n: send_packed(door, msgpack_of(n, door))),
+    ("msgpack_list_length", DOORS[1:], lambda door, n: run(door, "copy", [0] * n)),
+    ("msgpack_items", DOORS[1:], send_items),
+    ("frame_header_bytes", DOORS[2:], lambda door, n: send_packed(door, msgpack_of(n, door))),
+    ("kserve_bytes", ["json"], send_held),
+    ("rank", DOORS, lambda door, n: run(door, "copy", nested(1, n))),
+    ("rank", DOORS, lambda door, n: run(door, "copy", tensor("int8", [1], [1] * n))),
+    ("rank", ["json"], lambda door, n: run(door, "copy", {"dtype": "int8", "data": nested(1, n)})),
+    ("rank", DOORS[2:], lambda door, n: run(door, "copy", np.ones([1] * n))),
+    (
+        "rank",
+        ["msgpack"],
+        lambda door, n: run(
+            door, "copy", {b"nd": True, b"type": "u1", b"shape": [1] * n, b"data": b"1"}
+        ),
+    ),
+    ("rank", ["json"], lambda door, n: kserve(door, json_of(0, inputs=[ONE | {"shape": [1] * n}]))),
+    ("graph_nodes", DOORS, lambda door, n: door(GRAPHS, nodes=inputs(n))),
+    ("graph_nodes", ["json"], register_calls),
+    ("graph_nesting", DOORS, lambda door, n: door(GRAPHS, nodes=graphs_within(n))),
+    ("list_nesting", DOORS, lambda door, n: door(GRAPHS, nodes=graph_of("f", key=nested(1, n)))),
+    (
+        "name_length",
+        ["json"],
+        lambda door, n: door(f"PUT /v1/ops/{name_of(n)}", signature="()->()"),
+    ),
+    ("name_length", ["stream"], lambda door, n: door(f"PUT /v1/arrays/{name_of(n)}", data=[1])),
+    (
+        "node_name_length",
+        DOORS,
+        lambda door, n: door(GRAPHS, nodes=[{"name": "x" * n, "op": "input"}]),
+    ),
+    ("source_length", ["stream"], lambda door, n: send_kernel(door, source="é" * n)),
+    ("kernel_cases", ["json"], lambda door, n: send_kernel(door, cases=[case(1)] * n)),
+    ("graph_nodes", ["json"], lambda door, n: load(door, chain(n))),
+    ("graph_nesting", ["json"], lambda door, n: load(door, ifs(n))),
+    ("function_nesting", ["json"], load_functions),
+]
+
+
+def case(x):
+    return {"args": [[x]], "expected": [[-x]]}
+
+
+@contextlib.contextmanager
+def door_to(server, way):
+    with open_door(way, server.url) as door:
+        door.way = way
+        yield door
+        assert array_of(run(door, "add", 1, 2)) == 3
+
+
+def test_every_limit_is_listed_documented_and_tried(low):
+    with door_to(low, "json") as door:
+        assert vars(LOW).items() <= door("GET /v1/server")["limits"].items()
+    assert {name for name, *_ in EDGES} == vars(DEFAULTS).keys()
+    page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    for name, value in vars(DEFAULTS).items():
+        shown = f"{value // MIB:,} MiB" if name.endswith("bytes") else f"{value:,}"
+        assert f"| `{flag(name)}` | `OPYARD_MAX_{name.upper()}` | {shown} |" in page
+
+
+def test_the_cap_is_real(low):
+    with door_to(low, "json") as door, refused(413, "The system would not give them"):
+        run(door, "zeros", [HEADROOM], "int8")
+
+
+@pytest.mark.parametrize(
+    ("name", "way", "send"),
+    [(name, way, send) for name, ways, send in EDGES for way in ways],
+)
+def test_a_limit_takes_its_edge_and_refuses_one_more_by_its_flag(low, name, way, send):
+    with door_to(low, way) as door:
+        send(door, getattr(LOW, name))
+        with pytest.raises(opyard.Error, match=f"{flag(name)} sets this limit"):
+            send(door, getattr(LOW, name) + 1)
+
+
+def zeros(length):
+    return itertools.chain(itertools.repeat(bytes(MIB), length // MIB), [bytes(length % MIB)])
+
+
+def post(door, media_type, length, pieces):
+    headers = {"Content-Type": media_type, "Content-Length": str(length)}
+    answer_in(door.client.post("/v1/ops/add/run", content=pieces, headers=headers))
+
+
+def send_header(door, length):
+    pieces = itertools.chain([frames.PREFIX.pack(frames.MAGIC, length, 0)], zeros(length))
+    if door.way == "stream":
+        door.raw(b"".join(pieces))
+    post(door, FRAMES, frames.PREFIX.size + length, pieces)
+
+
+def send_inflating(door, length):
+    body = gzip.compress(bytes(MIB)) * (length // MIB) + gzip.compress(bytes(length % MIB))
+    kserve(door, body, **{"Content-Encoding": "gzip"})
+
+
+def send_open_lists(door, count):
+    """Each is the last item of the one before, so none ends until all have been read."""
+    send_packed(door, (LONG_LIST + b"\xe0" * (2**20 - 1)) * (count // 2**20 + 1) + b"\0")
+
+
+def peak_bytes(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+
+@pytest.mark.parametrize(
+    ("name", "way", "send"),
+    [
+        ("json_bytes", "json", lambda door, n: post(door, JSON, n, zeros(n))),
+        ("json_bytes", "json", send_inflating),
+        ("json_bytes", "json", lambda door, n: send_inflating(door, 64 * n)),
+        ("json_containers", "json", lambda door, n: door.raw(b"[" + b"[]," * (n - 2) + b"[]]")),
+        ("msgpack_bytes", "json", lambda door, n: post(door, MSGPACK, n, zeros(n))),
+        ("msgpack_list_length", "stream", lambda door, n: run(door, "copy", [0] * n)),
+        ("msgpack_items", "stream", send_open_lists),
+        ("msgpack_items", "msgpack", lambda door, n: send_packed(door, CLAIMS.ljust(2**16, b"0"))),
+        ("frame_header_bytes", "frames", send_header),
+        ("frame_header_bytes", "stream", send_header),
+        (
+            "kserve_bytes",
+            "json",
+            lambda door, n: kserve(
+                door, zeros(n), **{"Content-Encoding": "gzip", "Content-Length": str(n)}
+            ),
+        ),
+        ("graph_nodes", "stream", lambda door, n: door(GRAPHS, nodes=[0] * n)),
+        ("source_length", "json", lambda door, n: send_kernel(door, source=" " * n)),
+    ],
+)
+def test_what_is_past_a_default_is_refused_before_memory_is_spent(usual, name, way, send):
+    with door_to(usual, way) as door:
+        before = peak_bytes(usual)
+        with pytest.raises(opyard.Error, match=f"{flag(name)} sets this limit"):
+            send(door, getattr(DEFAULTS, name) + 1)
+        assert peak_bytes(usual) - before < 24 * MIB
+
+
+@pytest.mark.parametrize("way", DOORS[2:])
+def test_what_is_within_the_limits_but_not_the_cap_is_refused_too(usual, way):
+    """Each -32 becomes an object of 32 bytes."""
+    with door_to(usual, way) as door, refused(413, "more memory than there is"):
+        send_packed(door, b"\x96" + (LONG_LIST + b"\xe0" * 2**20) * 6)
+
+
+def test_what_raised_limits_took_reaches_a_client_and_outlives_them(data_dir, monkeypatch):
+    high = dataclasses.replace(
+        DEFAULTS,
+        msgpack_list_length=2**21,
+        graph_nesting=WIDEST.graph_nesting,
+        name_length=250,
+        node_name_length=1000,
+        source_length=2**21,
+    )
+    store = {"OPYARD_DATABASE": fresh_database(data_dir)}
+
+    def serving(limits):
+        return ServerProcess(data_dir, "--allow-native-kernels", *flags_of(limits), env=store)
+
+    # The client's process has limits too, which must play no part.
+    for name, value in vars(LOW).items():
+        monkeypatch.setattr(LIMITS, name, value)
+    op, array = name_of(high.name_length), name_of(high.name_length)
+    source = c_kernel(DOUBLE, before=" " * DEFAULTS.source_length)
+    x, cube = np.arange(3, dtype=np.float32), np.ones((1, 2, 3, 4, 5))
+    with serving(high) as server, opyard.connect(server.url) as yard, door_to(server, "json") as by:
+        yard.register_op(op, lambda x: x + x)
+        yard.register_op("team.long", lambda x: sum([x] * 2 * LOW.graph_nodes))
+        yard.register_kernel(op, "mine", source, when=SMALL, cases=[((x,), 2 * x)] * 7)
+        yard.put(cube, name=array)
+        assert yard.jit(lambda x: sum([x] * 400))(cube).min() == 400
+        with door_to(server, "stream") as door:
+            many = DEFAULTS.msgpack_list_length + 1
+            assert run(door, "copy", [0] * many)["shape"] == [many]
+        deepest = graphs_within(high.graph_nesting, high.list_nesting - 1)
+        with refused(422, "is not a number"):
+            by("POST /v1/infer", graph={"nodes": deepest}, args=[1])
+    with serving(LOW) as server, opyard.connect(server.url) as yard:
+        assert yard.using(kernel="mine").ops[op](x).tolist() == [0, 2, 4]
+        assert yard.ops["team.long"](x).tolist() == (2 * LOW.graph_nodes * x).tolist()
+        assert (yard.get(array) + 1).numpy().tolist() == (cube + 1).tolist()
+        with door_to(server, "stream") as door:
+            assert door(f"GET /v1/ops/{op}/kernels/mine")["source"] == source
