@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opyard._dlpack import imported
 from opyard._errors import InvalidType
 
 DType: TypeAlias = np.dtype[Any]
@@ -97,7 +98,7 @@ def as_ndarray(value: Any) -> NDArray:
     """`value` as a plain NumPy array of a supported dtype."""
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise InvalidType("A masked array is not supported. Pass x.filled(value) instead.")
-    array = np.asarray(value)
+    array = np.asarray(imported(value))
     return array.astype(as_dtype(array.dtype), copy=False)
 
 

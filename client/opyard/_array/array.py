@@ -24,6 +24,7 @@ from opyard._array.symbol import (
     xp,
 )
 from opyard._array.ufuncs import call_ufunc, store
+from opyard._dlpack import CPU, exported
 from opyard._dtypes import DType, NDArray
 from opyard._errors import InvalidType, InvalidValue
 from opyard._sbp import Sharding, checked_placement
@@ -203,13 +204,17 @@ class Array(Symbol):
         """Download a copy, for another library's `from_dlpack`."""
         if copy is False:
             raise BufferError("The data is on the server, and copy=False forbids a download.")
-        return self.numpy().__dlpack__(
-            stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        return exported(
+            self._download("Exporting it"),
+            stream=stream,
+            max_version=max_version,
+            dl_device=dl_device,
+            copy=copy,
         )
 
     def __dlpack_device__(self, /) -> tuple[int, int]:
         """This process's CPU, since that is where `__dlpack__` puts the data."""
-        return _DLPACK_CPU, 0
+        return CPU, 0
 
     def __bool__(self) -> bool:
         advice = "Use np.where for a choice that depends on data, or pass a bool or an int."
@@ -357,5 +362,4 @@ class _MissingMethod(InvalidType, AttributeError):
     """A `TypeError` like that for any function we lack, which `hasattr` also understands."""
 
 
-_DLPACK_CPU = 1
 _KEEP_AN_ARRAY = "Keep it as an array (np.sqrt, not math.sqrt), or return it from the function."

@@ -22,6 +22,7 @@ from opyard._array.symbol import (
     writing,
     xp,
 )
+from opyard._dlpack import imported
 from opyard._dtypes import BOOL, INT64, NDArray, kind_of
 from opyard._errors import NUMPY_ERRORS, InvalidIndex, from_numpy
 from opyard._spec import Shape, lengths_of
@@ -46,7 +47,7 @@ def get_item(x: Any, key: Any) -> Any:
 
 def set_item(x: Any, key: Any, value: Any) -> None:
     with writing(x):
-        items, value = _items(key), _assignable(x, value)
+        items, value = _items(key), _assignable(x, imported(value))
         if not any(map(_is_array, items)):
             write(x, xp.update_slice(x, value, items))
         elif len(items) == 1 and _is_mask(items[0]):
@@ -110,7 +111,7 @@ def _item(item: Any) -> Any:
         return item
     if isinstance(item, slice):
         return slice(*map(_bound, (item.start, item.stop, item.step)))
-    if isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
+    if isinstance(item := imported(item), list | tuple | range | np.ndarray | bool | np.bool_):
         array = np.asarray(item)
         return array if array.size or array.dtype == bool else array.astype(INT64)
     if not hasattr(item, "__index__"):

@@ -14,6 +14,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from opyard._array.lenses import LENSES, ONE_WAY, Lens
+from opyard._dlpack import imported
 from opyard._dtypes import PYTHON_NUMBERS, NDArray, Promotable
 from opyard._errors import InvalidType, InvalidValue, Timeout
 from opyard._locks import Lock, Locks
@@ -127,7 +128,7 @@ class Symbol:
 def as_array(value: Any) -> Any:
     """Like `np.asarray`, but an `Array` stays as it is."""
     if not isinstance(value, Symbol):
-        return np.asarray(value)
+        return np.asarray(imported(value))
     return xp.copy(value) if value._is_number else value
 
 
@@ -174,6 +175,7 @@ def promotable_of(operand: Any) -> Promotable:
         return promotable(spec_of(operand))
     if type(operand) in (int, float, complex):
         return type(operand)
+    operand = imported(operand)
     return np.result_type(np.asarray(operand) if isinstance(operand, list | tuple) else operand)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from opyard._array.namespace.products import vecdot
 from opyard._array.symbol import Symbol, as_array, promotable_of, spec_of, write, writing, xp
+from opyard._dlpack import imported
 from opyard._dtypes import FLOAT16, FLOAT32, DType, as_dtype, name_of, resolve, result_type, widened
 from opyard._errors import InvalidType, InvalidValue, from_numpy
 from opyard._spec import OpenSpec, lengths_of
@@ -65,7 +66,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], **kwargs: 
     if others:
         raise InvalidType(f"{ufunc.__name__}(out=...) is not supported on an opyard.Array.")
     with writing(out) if isinstance(out, Symbol) else contextlib.nullcontext():
-        return _call(ufunc, method, inputs, out, **kwargs)
+        return _call(ufunc, method, tuple(map(imported, inputs)), out, **kwargs)
 
 
 def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], out: Any, **kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ from opyard._cache import Cache
 from opyard._client.calls import Caller
 from opyard._client.snapshots import Snapshot
 from opyard._client.trace import Trace, users_line
+from opyard._dlpack import is_foreign
 from opyard._errors import InvalidType
 from opyard._graph import AttributeRef, Node
 from opyard._spec import Spec
@@ -137,7 +138,8 @@ def _is_input(parameter: inspect.Parameter, attrs: Mapping[str, Any]) -> bool:
 
 def _is_weight(parameter: inspect.Parameter, attrs: Mapping[str, Any]) -> bool:
     """As in `lambda x, w=W`, or what `functools.partial` makes of a keyword."""
-    return isinstance(parameter.default, np.ndarray | Symbol) and parameter.name not in attrs
+    is_array = isinstance(parameter.default, np.ndarray | Symbol) or is_foreign(parameter.default)
+    return is_array and parameter.name not in attrs
 
 
 def _default(parameter: inspect.Parameter, attrs: Mapping[str, Any]) -> Any:

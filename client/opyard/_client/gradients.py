@@ -12,6 +12,7 @@ from opyard._array.symbol import RECORDING, Symbol, xp
 from opyard._client.calls import Caller
 from opyard._client.jit import Jitted
 from opyard._client.trees import flatten, unflatten
+from opyard._dlpack import imported
 from opyard._errors import InvalidType, InvalidValue
 
 _IS_READ_ONLY = "An argument that is being differentiated cannot be written to. Write to a copy."
@@ -38,7 +39,7 @@ def value_and_grad(
         positions = _positions(wanted, len(args))
         leaves: list[Any] = []
         structure = flatten([args[at] for at in positions], leaves)
-        sources = list(map(_watched, leaves))
+        sources = [_watched(imported(each)) for each in leaves]
         watched = dict(zip(positions, unflatten(structure, iter(sources)), strict=True))
         result = function(*(watched.get(at, each) for at, each in enumerate(args)), **kwargs)
         asked = [each for each in sources if each is not None]

@@ -18,7 +18,8 @@ from opyard._client.micro_batches import MicroBatches
 from opyard._client.program import RUN_TIME_NUMBERS, STATIC, Outdated, Program
 from opyard._client.reports import Plan, decode_plan
 from opyard._client.trace import Answers, Trace
-from opyard._client.trees import Structure, flatten, paths
+from opyard._client.trees import Structure, flatten, paths, unflatten
+from opyard._dlpack import imported, is_foreign
 from opyard._errors import ArrayLost, InvalidType, InvalidValue
 from opyard._spec import Spec
 
@@ -62,7 +63,7 @@ class Jitted:
         if instance is None:
             return self
         method = types.MethodType(self._function, instance)
-        bound = Jitted(self._caller, method, self._out, self._micro_batches)
+        bound = type(self)(self._caller, method, self._out, self._micro_batches)
         vars(instance)[self._attribute] = bound
         return bound
 
@@ -107,6 +108,9 @@ class Jitted:
         structure = flatten((args, kwargs), leaves)
         key = (structure, *map(_key, leaves))
         if self._programs.get(key) is None:
+            # No key with a foreign tensor is ever kept, so NumPy's callers never come here for one.
+            if any(map(is_foreign, leaves)):
+                return self._use(action, *unflatten(structure, map(imported, leaves)))
             self._count_retrace(self._named(args, kwargs))
         retraces = _RETRACES_IN_A_CALL
         while True:

@@ -12,6 +12,7 @@ from opyard._client.calls import Resident, host_array, resident_of
 from opyard._client.snapshots import Snapshot
 from opyard._client.trace import Trace
 from opyard._client.trees import Structure, flatten, unflatten
+from opyard._dlpack import imported
 from opyard._errors import Error, InvalidType
 from opyard._sbp import CLUSTER
 from opyard._spec import Spec
@@ -59,7 +60,7 @@ class Program:
             args, kwargs = unflatten(structure, iter(given))
             results: list[Any] = []
             self._structure = flatten(function(*args, **kwargs), results)
-            self._results = [self._result(each) for each in results]
+            self._results = [self._result(imported(each)) for each in results]
         self._written = [at for at, ref in variables.items() if given[at]._value != ref]
         for at in self._written:
             trace.write_back(variables[at], given[at]._value)

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from opyard._dlpack import imported_all
 from opyard._errors import NUMPY_ERRORS, InvalidType, from_numpy
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -17,6 +18,7 @@ def call_function(
     name = f"{function.__module__}.{function.__name__}"
     if function not in FUNCTIONS:
         raise InvalidType(f"{name} is not supported on an opyard.Array.")
+    args, kwargs = imported_all(args, kwargs)
     try:
         return FUNCTIONS[function](*args, **kwargs)
     except NUMPY_ERRORS as error:

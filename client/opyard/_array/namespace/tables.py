@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from opyard._dlpack import imported_all
 from opyard._errors import NUMPY_ERRORS, Error, InvalidType, from_numpy
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,6 +36,7 @@ class Table:
 def _add(entries: dict[str, Callable[..., Any]], function: Callable[..., Any]) -> None:
     @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = imported_all(args, kwargs)
         try:
             return function(*args, **kwargs)
         except Error:
