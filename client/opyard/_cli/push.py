@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -55,8 +55,8 @@ def push(
         _refuse_kernel_options(context)
         if name is None:
             raise InvalidValue("A model needs a name, as in --name team.minilm.")
-        with connect(url, token) as yard, _progress_bar(file.name) as progress:
-            schema = yard.load_onnx(file, name, replace=replace, progress=progress).schema
+        with connect(url, token) as yard:
+            schema = yard.load_onnx(file, name, replace=replace).schema
         lines = [f"Registered {schema.pinned_name}.", *declared_operands(schema)]
         print_lines(
             json.dumps(dataclasses.asdict(schema), indent=2) if as_json else "\n".join(lines)
@@ -94,29 +94,6 @@ def _refuse_kernel_options(context: typer.Context) -> None:
             (),
         ):
             raise InvalidValue(f"{each.opts[0]} is for kernels, and not for a model.")
-
-
-@contextlib.contextmanager
-def _progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    from rich import progress
-    from rich.console import Console
-
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    console = Console(stderr=True)
-    is_hidden = not console.is_interactive  # or it would leave an empty line in a log
-    with progress.Progress(*columns, console=console, transient=True, disable=is_hidden) as bar:
-        task = bar.add_task(label, total=None)
-
-        def update(sent: int, total: int) -> None:
-            stage = "sending" if sent < total else "storing"
-            bar.update(task, completed=sent, total=total, description=f"{label}: {stage}")
-
-        yield update
 
 
 @contextlib.contextmanager

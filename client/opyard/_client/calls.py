@@ -14,6 +14,7 @@ from opyard._array.namespace import Namespace
 from opyard._array.symbol import Symbol, value_of
 from opyard._client.catalog import Mirror, op_path
 from opyard._client.connection import Connection
+from opyard._client.progress import whole
 from opyard._client.reports import Step, decode_step
 from opyard._dtypes import PYTHON_NUMBERS, NDArray, as_dtype, as_ndarray
 from opyard._errors import NUMPY_ERRORS, ArrayLost, InvalidCall, InvalidType, from_numpy
@@ -54,8 +55,9 @@ class Resident:
             return data
         sbp, placement = self.sharding
         data = np.empty(self.spec.shape, self.spec.dtype)
-        for index, shard in enumerate(sbp.cut(data, len(placement))):
-            shard[...] = self.caller.request(f"{route}/shards/{index}", {})["data"]
+        with whole("receiving", data.nbytes):
+            for index, shard in enumerate(sbp.cut(data, len(placement))):
+                shard[...] = self.caller.request(f"{route}/shards/{index}", {})["data"]
         return data
 
     def wait(self) -> None:
@@ -202,10 +204,11 @@ class Caller:
             placement = [each["id"] for each in server.get("workers", ())] or None
         if sbp.kind != "S" or placement is None:
             return self.store({"data": array, "sbp": str(sbp), "placement": placement})
-        shards = [
-            self.store({"data": shard, "sbp": "B", "placement": [worker]})
-            for shard, worker in zip(sbp.cut(array, len(placement)), placement, strict=True)
-        ]
+        with whole("sending", array.nbytes):
+            shards = [
+                self.store({"data": shard, "sbp": "B", "placement": [worker]})
+                for shard, worker in zip(sbp.cut(array, len(placement)), placement, strict=True)
+            ]
         return self.store({"shards": [each.id for each in shards], "sbp": str(sbp)})
 
     def store(self, tensor: dict[str, Any]) -> Array:

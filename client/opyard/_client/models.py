@@ -10,6 +10,7 @@ import numpy as np
 
 from opyard import _onnx
 from opyard._client.calls import Caller
+from opyard._client.progress import whole
 from opyard._dtypes import NDArray, bytes_of
 from opyard._errors import InvalidType, InvalidValue, LimitExceeded
 from opyard._onnx import onnx
@@ -24,7 +25,7 @@ def send_model(
     source: Any,
     *,
     replace: bool,
-    progress: Callable[[int, int], None],
+    progress: Callable[[int, int], None] | None,
 ) -> Any:
     model, folder = _opened(source)
     large = _detach_large_tensors(model, folder)
@@ -34,14 +35,16 @@ def send_model(
         caller.request(route, {**request, "dry_run": True})
     held = {}
     try:
-        for key, array in large.items():
-            progress(sent, total)
-            try:
-                held[key] = caller.put(array, "cpu")
-            except LimitExceeded as error:
-                raise error.within(f"The model has {total:,} bytes of weights") from None
-            sent += array.nbytes
-        progress(sent, total)
+        with whole("sending", total, is_shown=progress is None) as meter:
+            tell = progress or (lambda sent, _: meter.reach(sent))
+            for key, array in large.items():
+                tell(sent, total)
+                try:
+                    held[key] = caller.put(array, "cpu")
+                except LimitExceeded as error:
+                    raise error.within(f"The model has {total:,} bytes of weights") from None
+                sent += array.nbytes
+            tell(sent, total)
         ids = {key: {"id": each.id} for key, each in held.items()}
         return caller.request(route, {**request, "tensors": ids})
     finally:

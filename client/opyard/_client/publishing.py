@@ -63,12 +63,12 @@ class Publishing:
         name: str,
         *,
         replace: bool = False,
-        progress: Callable[[int, int], None] = lambda sent, total: None,
+        progress: Callable[[int, int], None] | None = None,
     ) -> OpFunction:
         """Register an ONNX model, given as a path, bytes or a `ModelProto`, with its weights.
 
         A model that cannot run raises `Rejected`, with all the reasons. `progress` is told how
-        many bytes of the weights have been sent, and how many there are.
+        many bytes of the weights have been sent, and how many there are, in place of the bar.
         """
         from opyard._client.models import send_model
 

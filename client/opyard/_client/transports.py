@@ -2,6 +2,7 @@
 
 import contextlib
 import email.utils
+import itertools
 import os
 import socket
 import ssl
@@ -14,6 +15,7 @@ import httpx
 import numpy as np
 
 from opyard._client.backoff import REFUSALS
+from opyard._client.progress import LONG_BYTES, MeteredSocket, is_watched, measured
 from opyard._errors import (
     Error,
     InvalidValue,
@@ -27,6 +29,7 @@ from opyard._wire.addresses import is_loopback
 from opyard._wire.channel import SOCKET_OPTIONS, Channel, chunks
 
 CONNECT_SECONDS = 10.0
+_PIECE = 2**19
 _FOREIGN: dict[int, type[Error]] = {
     401: Unauthorized,
     403: Unauthorized,
@@ -53,8 +56,7 @@ class Http:
     """Raises `OSError` for a lost connection, and `TimeoutError` once a deadline has passed."""
 
     def __init__(self, url: httpx.URL, token: str | None, verify: Verify) -> None:
-        # Loading certificates is slow, and plain HTTP has no use for them.
-        self._verify = tls_context(verify if url.scheme == "https" else False)
+        self._verify = tls_context(url, verify)
         self._url = url
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._by_proxy = _goes_by_proxy(url)
@@ -62,9 +64,12 @@ class Http:
 
     def forget_sockets(self) -> None:
         """Use new connections from here on, and say nothing on the old ones."""
-        self._client = self._open(keep=32)
+        self._client = self._open_for_calls()
         # Only a connection's first request can upgrade it, so these are never kept.
         self._upgrades = self._open(keep=0)
+
+    def _open_for_calls(self) -> httpx.Client:
+        return self._open(keep=32)
 
     def _open(self, *, keep: int) -> httpx.Client:
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=keep)
@@ -85,19 +90,18 @@ class Http:
         buffers, sent = frames.encode(body) if method in ("POST", "PUT") else ([], 0)
         if sent:
             headers |= {"Content-Type": frames.MEDIA_TYPE, "Content-Length": str(sent)}
-        content = _until(deadline, chunks(buffers)) if sent else None
-        with (
-            _translated(),
-            self._client.stream(
-                method, path, headers=headers, content=content, timeout=_timeout(deadline)
-            ) as response,
-        ):
+        with _translated(), contextlib.ExitStack() as responding:
+            with measured("sending", sent) as meter:
+                content = _until(deadline, meter.counting(chunks(buffers))) if sent else None
+                response = responding.enter_context(
+                    self._client.stream(
+                        method, path, headers=headers, content=content, timeout=_timeout(deadline)
+                    )
+                )
             if _media_type(response) != frames.MEDIA_TYPE:
                 return Exchange(_error_in(response), sent, len(response.content))
-            assembler = frames.Assembler(np.empty)
-            for chunk in _until(deadline, response.iter_bytes()):
-                assembler.feed(chunk)
-            return Exchange(assembler.finish(), sent, response.num_bytes_downloaded)
+            reply = _assembled(_until(deadline, response.iter_bytes()))
+            return Exchange(reply, sent, response.num_bytes_downloaded)
 
     def query(
         self, path: str, params: Mapping[str, str], etag: str | None, deadline: float | None
@@ -116,7 +120,7 @@ class Http:
         return Exchange(reply, 0, len(response.content))
 
     def upgrade(self, deadline: float | None) -> Channel:
-        return Channel(self._upgraded(deadline))
+        return Channel(MeteredSocket(self._upgraded(deadline)))
 
     def _upgraded(self, deadline: float | None) -> socket.socket:
         if self._url.scheme != "http":
@@ -172,7 +176,10 @@ class Stream:
     ) -> Exchange:
         try:
             channel.set_deadline(deadline)
-            channel.send(buffers, sent)
+            if sent >= LONG_BYTES and is_watched():
+                _send_in_pieces(channel, buffers, sent)
+            else:
+                channel.send(buffers, sent)
             reply, received = channel.receive(np.empty)
         except BaseException:
             # Half a message may be on the wire, so the channel cannot carry another.
@@ -191,7 +198,28 @@ class Stream:
                 self._idle.pop().close()
 
 
-def tls_context(verify: Verify) -> ssl.SSLContext:
+def _send_in_pieces(channel: Channel, buffers: list[frames.Buffer], total: int) -> None:
+    """One send would return only at the end, with nothing to show meanwhile."""
+    views = (memoryview(each) for each in buffers)
+    pieces = (each[at : at + _PIECE] for each in views for at in range(0, len(each), _PIECE))
+    with measured("sending", total) as meter:
+        for piece in meter.counting(pieces):
+            channel.send([piece], len(piece))
+
+
+def _assembled(pieces: Iterator[bytes]) -> Any:
+    """A long reply has no Content-Length, but its frame starts with its lengths."""
+    assembler, first = frames.Assembler(np.empty), next(pieces, b"")
+    lengths = frames.PREFIX.unpack_from(first)[1:] if len(first) >= frames.PREFIX.size else ()
+    with measured("receiving", sum(lengths)) as meter:
+        for piece in meter.counting(itertools.chain([first], pieces)):
+            assembler.feed(piece)
+    return assembler.finish()
+
+
+def tls_context(url: httpx.URL, verify: Verify) -> ssl.SSLContext:
+    # Loading certificates is slow, and plain HTTP has no use for them.
+    verify = verify if url.scheme == "https" else False
     if isinstance(verify, bool | ssl.SSLContext):
         return httpx.create_ssl_context(verify)
     try:
