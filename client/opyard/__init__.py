@@ -3,6 +3,8 @@
 The names below are the public surface. Modules that start with an underscore may change.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from opyard._array.array import Array
 from opyard._client.client import Client, connect
 from opyard._client.gradients import grad, value_and_grad
@@ -24,12 +26,16 @@ from opyard._errors import (
 )
 from opyard._spec import Spec
 
+if TYPE_CHECKING:
+    from opyard._client.async_client import AsyncClient
+
 __version__ = "0.1.0"
 
 __all__ = [
     "AlreadyExists",
     "Array",
     "ArrayLost",
+    "AsyncClient",
     "Client",
     "Error",
     "InvalidCall",
@@ -48,3 +54,16 @@ __all__ = [
     "per_shard",
     "value_and_grad",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """A program that awaits nothing does not pay for importing asyncio and greenlet."""
+    if name != "AsyncClient":
+        raise AttributeError(f"module 'opyard' has no attribute {name!r}")
+    from opyard._client.async_client import AsyncClient
+
+    return AsyncClient
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

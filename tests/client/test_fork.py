@@ -1,5 +1,6 @@
 """A client that a forked child inherits."""
 
+import asyncio
 import gc
 import multiprocessing
 import threading
@@ -42,6 +43,23 @@ def test_a_child_has_its_own_sockets_and_lease_and_frees_nothing_of_its_parent(
         parents = [yard.put(X), yard.put(X + 1)]
         in_a_child(child)
         assert (parents[1] - parents[0]).tolist() == [1] * 6
+
+
+def test_a_child_awaits_on_a_loop_of_its_own(server, transport):
+    async def doubled():
+        assert await (await yard.ops.add(array, array)).tolist() == (2 * X).tolist()
+
+    async def child():
+        async with yard:
+            await doubled()
+
+    yard = opyard.AsyncClient(server.url, transport=transport)
+    with asyncio.Runner() as parent:
+        parent.run(yard.__aenter__())
+        array = parent.run(yard.put(X))
+        in_a_child(lambda: asyncio.run(child()))
+        parent.run(doubled())
+        parent.run(yard.close())
 
 
 def test_a_child_waits_for_no_lock_that_a_thread_of_its_parent_held(proxy):

@@ -23,6 +23,7 @@ def test_importing_the_client_loads_nothing_heavy():
     script = "import opyard, sys; print(*{name.partition('.')[0] for name in sys.modules})"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     heavy = {"opyard_service", "fastapi", "uvicorn", "pydantic", "scipy", "ml_dtypes", "typer"}
+    heavy |= {"asyncio", "anyio", "greenlet", "torch", "jax"}
     assert "numpy" in loaded
     assert not heavy & set(loaded)
 

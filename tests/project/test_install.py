@@ -8,12 +8,30 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+ALONE = """
+import asyncio, sys, ml_dtypes, numpy as np, opyard
+
+x = np.arange(3, dtype=ml_dtypes.bfloat16)
+
+async def awaiting(transport):
+    async with opyard.AsyncClient(sys.argv[1], transport=transport) as yard:
+        return await (await yard.jit(np.negative)(await yard.put(x + 1))).tolist()
+
+for transport in ("stream", "http"):
+    with opyard.connect(sys.argv[1], transport=transport) as yard:
+        print(yard.jit(np.square)(yard.put(x)).tolist(), asyncio.run(awaiting(transport)))
+try:
+    opyard.local()
+except opyard.Unavailable as error:
+    print(error)
+"""
 
 pytestmark = pytest.mark.heavy
 
 
 def output_of(*command, cwd):
     environment = {**os.environ, "OPYARD_DATA_DIR": str(cwd / "data")}
+    environment.pop("PYTHONPATH", None)
     return subprocess.check_output(list(map(str, command)), cwd=cwd, env=environment, text=True)
 
 
@@ -47,6 +65,11 @@ def test_an_install_from_git_runs_the_demo(tmp_path):
 
 def test_the_client_alone_calls_a_server(server, tmp_path):
     command = installed(ROOT / "client", tmp_path)
-    assert not list(tmp_path.glob("venv/lib/*/site-packages/fastapi"))
+    packages = {path.name for path in tmp_path.glob("venv/lib/*/site-packages/*")}
+    assert packages & {"opyard", "opyard_service", "fastapi", "scipy", "uvicorn"} == {"opyard"}
+    script = output_of("venv/bin/python", "-W", "error", "-c", ALONE, server.url, cwd=tmp_path)
+    *results, refusal = script.splitlines()
+    assert results == ["[0.0, 1.0, 4.0] [-1.0, -2.0, -3.0]"] * 2
+    assert "local() needs the server" in refusal
     printed = output_of(command, "run", "add", "[1, 2]", "3", "--url", server.url, cwd=tmp_path)
     assert "[4 5]" in printed

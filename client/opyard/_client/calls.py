@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -80,8 +80,8 @@ class Resident:
             self.caller.request(f"DELETE /v1/tensors/{self.id}", {})
 
 
-class _Profiles(threading.local):
-    open: tuple[list[Step], ...] = ()
+Profiles: TypeAlias = ContextVar[tuple[list[Step], ...]]
+"""Those that are open in this thread or task."""
 
 
 class Caller:
@@ -98,7 +98,7 @@ class Caller:
         # An array outlives the view that made it, so its own calls use the client's options.
         self.root: Caller = root or self
         self.mirror: Mirror = root.mirror if root else Mirror(connection, self.timeout)
-        self.profiles: _Profiles = root.profiles if root else _Profiles()
+        self.profiles: Profiles = root.profiles if root else ContextVar("profiles", default=())
         self.snapshots: weakref.WeakValueDictionary[Any, Any] = (
             root.snapshots if root else weakref.WeakValueDictionary()
         )
@@ -162,7 +162,7 @@ class Caller:
         self, path: str, body: dict[str, Any], *, keep: bool, writes: bool = False
     ) -> tuple[str, list[Any]]:
         """The version of the op that ran, if this is not a graph, and the outputs."""
-        profiles = self.profiles.open
+        profiles = self.profiles.get()
         if keep or writes or profiles or self.options:
             body["options"] = {"wait": False, **self.options, "keep": keep}
             if profiles:

@@ -25,19 +25,25 @@ class Mirror:
         self._connection = connection
         self._timeout = timeout
         self._etag: str | None = None
-        self._listed: dict[str, Schema] = {}
+        self.listed: dict[str, Schema] = {}
         self._schemas: dict[str, Schema] = {}
         self.refreshed()
 
     def refreshed(self) -> Mapping[str, Schema]:
         listing = self._connection.query("/v1/ops", etag=self._etag, timeout=self._timeout)
         if listing is not None:
-            self._listed = {entry["name"]: decode_schema(entry) for entry in listing["ops"]}
-            self._schemas, self._etag = dict(self._listed), listing["etag"]
-        return self._listed
+            self.listed = {entry["name"]: decode_schema(entry) for entry in listing["ops"]}
+            self._schemas, self._etag = dict(self.listed), listing["etag"]
+        return self.listed
 
     def schema(self, name: str) -> Schema:
         return self._schemas.get(name) or self.fetch(name)
+
+    def last_seen(self, name: str) -> Schema:
+        """With no round trip."""
+        if schema := self._schemas.get(name) or self.listed.get(name):
+            return schema
+        raise UnknownOp(unknown_op(name, self.listed))
 
     def current(self, name: str) -> Schema:
         """As it is now, which for a registered op takes a round trip."""
@@ -47,7 +53,7 @@ class Mirror:
     def fetch(self, name: str) -> Schema:
         try:
             if not is_routable(name):
-                raise NotFound(unknown_op(name, self._listed))
+                raise NotFound(unknown_op(name, self.listed))
             return self.learn(name, self._connection.query(op_path(name), timeout=self._timeout))
         except NotFound as error:
             self.forget(name)
@@ -79,10 +85,10 @@ Call: TypeAlias = Callable[[str, Sequence[Any], Mapping[str, Any]], Any]
 
 
 class OpFunction:
-    def __init__(self, name: str, mirror: Mirror, call: Call) -> None:
+    def __init__(self, name: str, find: Callable[[str], Schema], call: Call) -> None:
         self.__name__ = self.__qualname__ = name
         self.__module__ = "opyard"
-        self._mirror, self._call = mirror, call
+        self._find, self._call = find, call
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(self.__name__, args, kwargs)
@@ -93,7 +99,7 @@ class OpFunction:
 
     @property
     def schema(self) -> Schema:
-        return self._mirror.current(self.__name__)
+        return self._find(self.__name__)
 
     @property
     def __doc__(self) -> str:  # type: ignore[override]
@@ -116,7 +122,7 @@ class Ops:
 
     def __getitem__(self, name: str) -> OpFunction:
         self._mirror.schema(name)
-        return OpFunction(name, self._mirror, self._call)
+        return OpFunction(name, self._mirror.current, self._call)
 
     def __getattr__(self, name: str) -> OpFunction:
         if name.startswith("_"):

@@ -10,7 +10,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, apply, apply_on
 from opyard._client.backoff import RETRY_SECONDS
 from opyard._client.calls import Caller, host_array, resident_of
-from opyard._client.catalog import Ops, op_path
+from opyard._client.catalog import Call, Mirror, Ops, op_path
 from opyard._client.connection import Connection, Traffic, Transport
 from opyard._client.jit import Jitted, Out
 from opyard._client.micro_batches import BatchArgs, MicroBatches
@@ -43,21 +43,35 @@ def connect(
     connection = Connection(
         url,
         token=token,
-        timeout=_checked(timeout),
+        timeout=checked_timeout(timeout),
         transport=transport,
         verify=verify,
         retry_seconds=retry_seconds,
     )
-    return Client(Caller(connection, {} if timeout is None else {"timeout": timeout}))
+    return Client._on(connection, Caller, timeout)
 
 
 class Client(Publishing):
     """A connection to a server. Threads may share it. Closing it frees its arrays."""
 
+    _jitted = Jitted
+
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
         self._connection = caller.connection
-        self.ops = Ops(caller.mirror, functools.partial(_call, caller))
+        self.ops = self._ops(caller.mirror, functools.partial(_call, caller))
+
+    @classmethod
+    def _on(cls, connection: Connection, caller: type[Caller], timeout: float | None) -> Self:
+        """The client takes the connection over, and closes it if the catalog cannot be read."""
+        try:
+            return cls(caller(connection, {} if timeout is None else {"timeout": timeout}))
+        except BaseException:
+            connection.close()
+            raise
+
+    def _ops(self, mirror: Mirror, call: Call) -> Ops:
+        return Ops(mirror, call)
 
     @property
     def xp(self) -> Any:
@@ -102,10 +116,10 @@ class Client(Publishing):
             "fuse": fuse,
             "batch": batch,
             "experimental": experimental,
-            "timeout": _checked(timeout),
+            "timeout": checked_timeout(timeout),
             "wait": wait,
         }
-        return Client(self._caller.using(**{k: v for k, v in given.items() if v is not None}))
+        return type(self)(self._caller.using(**{k: v for k, v in given.items() if v is not None}))
 
     def put(
         self,
@@ -186,7 +200,7 @@ class Client(Publishing):
         memory, the arguments at `batch_args` can be cut along axis 0 into `micro_batches` pieces.
         """
         cut = None if micro_batches == 1 else MicroBatches(micro_batches, batch_args)
-        jitted = functools.partial(Jitted, self._caller, out=out, micro_batches=cut)
+        jitted = functools.partial(self._jitted, self._caller, out=out, micro_batches=cut)
         return jitted if function is None else jitted(function)
 
     def infer(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -240,11 +254,11 @@ class Client(Publishing):
     def profile(self) -> Iterator[list[Step]]:
         """Collect the steps that this thread's calls run, each with its time."""
         profiles, steps = self._caller.profiles, list[Step]()
-        outer, profiles.open = profiles.open, (*profiles.open, steps)
+        token = profiles.set((*profiles.get(), steps))
         try:
             yield steps
         finally:
-            profiles.open = outer
+            profiles.reset(token)
 
     def close(self) -> None:
         self._connection.close()
@@ -284,7 +298,7 @@ def _assign(variable: Array, value: Any) -> Array:
     return variable
 
 
-def _checked(timeout: float | None) -> float | None:
+def checked_timeout(timeout: float | None) -> float | None:
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise InvalidValue(f"timeout is a positive number of seconds or None, not {timeout!r}.")
     return timeout

@@ -1,0 +1,109 @@
+"""Running code that was written to block on an event loop, without blocking the loop.
+
+The code runs in a greenlet. Where it would block, it hands an awaitable to the task that started
+it, and goes on with the outcome. So it needs no twin written with `await`, which a user's traced
+function could not have, and the blocking client pays nothing.
+"""
+
+import asyncio
+import contextvars
+import functools
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
+
+from greenlet import getcurrent, greenlet
+
+from opyard._errors import InvalidType
+from opyard._locks import Lock, Locks
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_WOULD_BLOCK = (
+    "This needs the server, and with an AsyncClient only what is awaited may reach it. "
+    "Put operators, indexing and NumPy's functions in a jit function, or write "
+    "`await yard.ops.add(a, b)` for `a + b`, and `await a.numpy()` to read an array."
+)
+
+
+class _Call(greenlet):
+    """Told apart from the greenlets of other libraries."""
+
+
+def awaitable(function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Within another such call, as in a traced function, it gives its result at once."""
+
+    @functools.wraps(function)
+    def start(*args: P.args, **kwargs: P.kwargs) -> Any:
+        if isinstance(getcurrent(), _Call):
+            return function(*args, **kwargs)
+        call: Any = _run(functools.partial(function, *args, **kwargs))
+        call.__qualname__ = start.__qualname__  # for the warning that it was never awaited
+        return call
+
+    return start
+
+
+async def _run(function: Callable[[], Any]) -> Any:
+    call = _Call(function)
+    call.gr_context = contextvars.copy_context()
+    given = call.switch()
+    while not call.dead:
+        try:
+            outcome = await given()
+        except BaseException as error:  # a cancellation too, so the call closes its connection
+            given = call.throw(error)
+        else:
+            given = call.switch(outcome)
+    return given
+
+
+def wait(begin: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """`await begin(*args, **kwargs)`, for code that runs under `awaitable`."""
+    if not isinstance(call := getcurrent(), _Call):
+        raise InvalidType(_WOULD_BLOCK)
+    assert call.parent is not None
+    outcome: T = call.parent.switch(functools.partial(begin, *args, **kwargs))
+    return outcome
+
+
+class _TaskLock:
+    """A thread's lock would let in every task of that thread."""
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+        self._holder: object = None
+        self._depth = 0
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        if self._holder is not getcurrent():
+            try:
+                wait(self._take, None if timeout < 0 else timeout)
+            except TimeoutError:
+                return False
+            self._holder = getcurrent()
+        self._depth += 1
+        return True
+
+    async def _take(self, timeout: float | None) -> None:
+        async with asyncio.timeout(timeout):
+            await self._lock.acquire()
+
+    def release(self) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._holder = None
+            self._lock.release()
+
+    def __enter__(self) -> bool:
+        return self.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+class TaskLocks(Locks):
+    __slots__ = ()
+
+    def _new(self) -> Lock:
+        return _TaskLock()
