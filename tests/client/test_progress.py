@@ -9,6 +9,8 @@ import sys
 import threading
 import time
 
+import numpy as np
+import onnx
 import pytest
 
 pytestmark = pytest.mark.heavy
@@ -82,6 +84,21 @@ def test_a_slow_transfer_shows_a_bar_and_takes_it_away(stalling):
             assert counts and 0 < float(counts[0]) < 32, (way, screen)
         assert screen.count(HIDE_CURSOR) == screen.count(SHOW_CURSOR) == 2
         assert screen.endswith(ERASE_LINE)
+
+
+def test_a_models_weights_share_one_bar(stalling, proxy, yard, tmp_path):
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 20]>'
+        "total (double[1] x) => (double[1000000] y) { y = Sum(x, a, b, c, d) }"
+    )
+    for at, name in enumerate("abcd"):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(10**6, at + 0.5), name))
+    onnx.save(model, path := tmp_path / "total.onnx")
+    push = [sys.executable, "-m", "opyard", "push", path, "--name", "progress.total"]
+    screen = on_a_terminal([*push, "--url", proxy.url])
+    yard.remove_op("progress.total")
+    assert set(re.findall(r"opyard: sending[^\r]*?/([\d.]+) MB", screen)) == {"32.0"}
+    assert screen.count(HIDE_CURSOR) == screen.count(SHOW_CURSOR) == 1
 
 
 def test_no_bar_goes_to_a_pipe_or_to_a_user_who_wants_none(stalling):
