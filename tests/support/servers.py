@@ -12,6 +12,7 @@ from opyard_service.api.server import Server
 from opyard_service.cli.assembly import build_catalog
 from opyard_service.cli.settings import Settings
 from opyard_service.cli.startup import build_access, listen
+from opyard_service.cli.tls import server_context
 
 READY = "opyard ready on "
 START_SECONDS = 60
@@ -28,11 +29,12 @@ class ServerProcess:
     With OPYARD_DATABASE empty in `env`, it uses the data folder's own store.
     """
 
-    def __init__(self, data_dir, *flags, env=None):
+    def __init__(self, data_dir, *flags, env=None, stderr=None):
         self._command = [sys.executable, "-m", "opyard_service", "serve", "--exit-with-stdin"]
         self._command += ["--data-dir", str(data_dir), *map(str, flags)]
         own_store = {"OPYARD_DATABASE": fresh_database(data_dir)}
         self._env = {**os.environ, **own_store, **(env or {})}
+        self._stderr = stderr
         self.port = 0
 
     def start(self):
@@ -41,6 +43,7 @@ class ServerProcess:
             [*self._command, "--port", str(self.port)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=self._stderr,
             text=True,
             env=self._env,
         )
@@ -73,8 +76,9 @@ def server_thread(data_dir, extra=(), **settings):
     settings = Settings(data_dir=data_dir, **settings)
     catalog, ready = build_catalog(settings, extra), threading.Event()
     with listen(settings) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server = Server(catalog, build_access(settings, catalog.principals), ready.set)
+        tls = server_context(settings.tls_cert, settings.tls_key)
+        url = f"{'https' if tls else 'http'}://127.0.0.1:{listener.getsockname()[1]}"
+        server = Server(catalog, build_access(settings, catalog.principals), ready.set, tls)
         thread = threading.Thread(target=server.run, args=([listener.dup()],), daemon=True)
         thread.start()
         assert ready.wait(START_SECONDS), "the server did not start"

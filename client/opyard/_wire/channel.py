@@ -6,9 +6,10 @@ import errno
 import functools
 import io
 import socket
+import struct
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from opyard._wire import frames
 from opyard._wire.frames import Allocator, Buffer
@@ -29,6 +30,8 @@ SOCKET_OPTIONS = [
     ),
 ]
 
+Wait: TypeAlias = Literal["idle", "receiving", "sending"]
+
 _PEEKED = ctypes.create_string_buffer(1)
 
 
@@ -48,6 +51,19 @@ class Channel:
         self._socket = connection
         self._ahead = io.BytesIO(received)
         self._deadline: float | None = None
+        self.received, self.sent = len(received), 0
+        self._ended = 0  # where the last message that was read or skipped ends
+        self._blocked: Wait | None = None
+
+    def waiting(self) -> Wait | None:
+        """From any thread: what this end now waits for, if it waits for the other."""
+        blocked = self._blocked
+        return "idle" if blocked == "receiving" and self.received == self._ended else blocked
+
+    def count_sent_every(self, seconds: float) -> None:
+        """Keep `sent` current during a long send, which would otherwise be one system call."""
+        interval = struct.pack("ll", *divmod(round(seconds * 1e6), 10**6))
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, interval)
 
     def set_deadline(self, deadline: float | None) -> None:
         if deadline is None and self._deadline is not None:
@@ -58,13 +74,18 @@ class Channel:
         self._socket.settimeout(max(deadline - time.monotonic(), 1e-6))
 
     def send(self, buffers: list[Buffer], total: int) -> None:
-        first = 0
+        first, self._blocked = 0, "sending"
         while True:
             if self._deadline is not None:
                 self._arm(self._deadline)
-            sent = self._socket.sendmsg(buffers[first : first + _MAX_BUFFERS])
+            try:
+                sent = self._socket.sendmsg(buffers[first : first + _MAX_BUFFERS])
+            except BlockingIOError:  # nothing went in a whole interval of count_sent_every
+                continue
+            self.sent += sent
             total -= sent
             if not total:
+                self._blocked = None
                 return
             while sent >= len(buffers[first]):
                 sent -= len(buffers[first])
@@ -82,23 +103,30 @@ class Channel:
                     self._fill(target[count:])
         except StopIteration as finished:
             return finished.value, total
+        finally:
+            self._ended += total
 
     def _fill(self, target: memoryview) -> None:
         """From the socket, once what was read ahead is used up."""
+        self._blocked = "receiving"
         while target:
             if self._deadline is not None:
                 self._arm(self._deadline)
             # One read brings a whole small message. A large tensor goes straight to its place.
             if len(target) < _READ_AHEAD:
-                self._ahead = io.BytesIO(self._socket.recv(_READ_AHEAD))
+                self._ahead = io.BytesIO(data := self._socket.recv(_READ_AHEAD))
+                self.received += len(data)
                 count = self._ahead.readinto(target)
             else:
                 count = self._socket.recv_into(target)
+                self.received += count
             if not count:
                 raise ConnectionResetError("the connection was closed")
             target = target[count:]
+        self._blocked = None
 
     def skip(self, count: int) -> None:
+        self._ended += count  # first, or a peer that sends none of them would seem idle
         sink = memoryview(bytearray(min(count, _HTTP_CHUNK)))
         for start in range(0, count, _HTTP_CHUNK):
             part = sink[: count - start]
@@ -115,9 +143,13 @@ class Channel:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RD)
 
-    def close(self) -> None:
+    def hang_up(self) -> None:
+        """From any thread. A send or a receive that waits then fails."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
         self._socket.close()
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from starlette.responses import Response, StreamingResponse
 
-from opyard._errors import Error, Malformed, to_problem
+from opyard._errors import Malformed
 from opyard._limits import LIMITS, exceeded
 from opyard._wire import frames
 from opyard._wire.channel import chunks
@@ -36,7 +36,7 @@ class Dialect(NamedTuple):
     """From the request's headers."""
     respond: Callable[[Any, Mapping[str, str], Mapping[str, str]], Response]
     """From a reply, the request's headers, and headers to add."""
-    refuse: Callable[[Error, Mapping[str, str]], Response]
+    refuse: Callable[[Mapping[str, Any], Mapping[str, str]], Response]
     """From an error, and headers to add."""
 
 
@@ -139,8 +139,8 @@ def _respond(reply: Any, asked: Mapping[str, str], headers: Mapping[str, str]) -
     return send(pieces, media_type, headers={"Vary": "Accept", **headers})
 
 
-def _refuse(error: Error, headers: Mapping[str, str]) -> Response:
-    return send(encode_json(to_problem(error)), PROBLEM, error.status, headers)
+def _refuse(problem: Mapping[str, Any], headers: Mapping[str, str]) -> Response:
+    return send(encode_json(problem), PROBLEM, problem["status"], headers)
 
 
 NATIVE = Dialect(_reader, _respond, _refuse)

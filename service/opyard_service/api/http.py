@@ -5,35 +5,39 @@ import functools
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
+from prometheus_client import generate_latest
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Match
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from opyard._errors import Error, InvalidCall, Malformed, NotFound
 from opyard._wire.frames import UPGRADE
-from opyard_service.api import bodies, openapi
+from opyard_service.api import bodies, metrics, openapi
 from opyard_service.api.access import OPEN_PATHS, Access
+from opyard_service.api.connections import Connections
+from opyard_service.api.door import advice_for
+from opyard_service.api.door_metrics import DoorCounts
+from opyard_service.api.exchange import watched
+from opyard_service.api.journal import Entry, Journal
 from opyard_service.api.kserve import door as kserve
 from opyard_service.api.kserve.bodies import KSERVE
-from opyard_service.api.routing import Context, Route, Routes, as_error
+from opyard_service.api.routing import Context, Route, Routes
 from opyard_service.api.web import files as page
-from opyard_service.devices.queue import MAX_WAITERS
 from opyard_service.publishing.catalog import Catalog
+from opyard_service.runtime.engine import Engine
 
-_THREADS = MAX_WAITERS + 64  # so that queries are answered while the device's queue is full
-_ADVICE = {
-    401: {"WWW-Authenticate": "Bearer"},
-    429: {"Retry-After": "1"},
-    503: {"Retry-After": "1"},
-}
+_QUERY_THREADS = 64  # so that queries are answered while the devices' queues are full
+_METRICS = "/metrics"
+_READINESS = ("/readyz", "/v2/health/ready")
 
 
-def create_app(catalog: Catalog, routes: Routes, access: Access) -> FastAPI:
+def create_app(
+    catalog: Catalog, routes: Routes, access: Access, connections: Connections, journal: Journal
+) -> ASGIApp:
     app = FastAPIOffline(
         title="opyard",
         redoc_url=None,
@@ -44,9 +48,11 @@ def create_app(catalog: Catalog, routes: Routes, access: Access) -> FastAPI:
     routes = Routes([*routes, *kserve.ROUTES])
     describe = functools.partial(openapi.document, routes, needs_token=bool(access.token_digest))
     app.openapi = functools.cache(describe)  # type: ignore[method-assign]
-    app.add_middleware(_Guard, access=access)
+    app.add_middleware(_Guard, access=access, connections=connections)
     app.add_exception_handler(HTTPException, _no_such_route)
-    threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="opyard-http")
+    engine = catalog.engine
+    waiters = engine.bounds.queued_calls * len(list(engine.hardware))
+    threads = ThreadPoolExecutor(waiters + _QUERY_THREADS, thread_name_prefix="opyard-http")
     for path, reason in kserve.NOT_OFFERED.items():
         app.add_route(path, functools.partial(_not_offered, reason), ["GET", "POST"])
     for route in routes:
@@ -55,8 +61,9 @@ def create_app(catalog: Catalog, routes: Routes, access: Access) -> FastAPI:
         app.add_route(path, _health)
     for path in page.PATHS:
         app.add_route(path, page.serve)
+    app.add_route(_METRICS, functools.partial(_metrics, engine, DoorCounts(connections, journal)))
     app.add_route("/v1/stream", _not_upgraded)
-    return app
+    return watched(app, journal)
 
 
 def _endpoint(
@@ -65,7 +72,8 @@ def _endpoint(
     engine, dialect = catalog.engine, _dialect(route.path)
 
     async def answer(request: Request) -> Response:
-        caller = request.scope["caller"]
+        entry = request.scope["entry"]
+        entry.route, entry.parameters, caller = route, request.path_params, entry.caller
         caller.require(route.scopes)  # before any memory is spent on the body
         headers = {}
         if route.follows_registry:
@@ -102,7 +110,7 @@ def _endpoint(
         except ClientDisconnect:
             return _refusal(request.scope, Malformed("The body is truncated."))
         except Exception as error:
-            return _refusal(request.scope, as_error(error))
+            return _refusal(request.scope, error)
 
     return endpoint
 
@@ -111,9 +119,10 @@ def _dialect(path: str) -> bodies.Dialect:
     return KSERVE if kserve.serves(path) else bodies.NATIVE
 
 
-def _refusal(scope: Scope, error: Error, headers: Mapping[str, str] | None = None) -> Response:
-    advice = _ADVICE.get(error.status, {})
-    return _dialect(scope["path"]).refuse(error, {**advice, **(headers or {})})
+def _refusal(scope: Scope, cause: Exception, headers: Mapping[str, str] | None = None) -> Response:
+    entry: Entry = scope["entry"]
+    problem = entry.fail(cause)
+    return _dialect(scope["path"]).refuse(problem, {**advice_for(entry.status), **(headers or {})})
 
 
 async def _disconnect(request: Request) -> None:
@@ -125,6 +134,12 @@ async def _health(request: Request) -> Response:
     return JSONResponse(OPEN_PATHS[request.scope["path"]])
 
 
+def _metrics(engine: Engine, doors: DoorCounts, request: Request) -> Response:
+    """Every token has the scope `read`, so the guard's check is all that this needs."""
+    text = metrics.exposition(engine) + generate_latest(doors)
+    return Response(text, media_type=metrics.MEDIA_TYPE)
+
+
 async def _not_offered(reason: str, request: Request) -> Response:
     return _refusal(request.scope, NotFound(reason))
 
@@ -134,6 +149,8 @@ async def _not_upgraded(request: Request) -> Response:
         f"The stream needs `Connection: Upgrade` and `Upgrade: {UPGRADE}`, "
         "as the first request of a fresh connection."
     )
+    if request.scope["scheme"] == "https":
+        detail = "The stream does not run over TLS. Every route takes frames over HTTP."
     return _refusal(request.scope, InvalidCall(detail, status=400))
 
 
@@ -151,15 +168,40 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
 
 
 class _Guard:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    """Lets a request in, if there is room for its connection and its caller may call."""
+
+    def __init__(self, app: ASGIApp, access: Access, connections: Connections) -> None:
         self._app = app
         self._access = access
+        self._connections = connections
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._app
+        path, door, connections = scope["path"], scope["state"]["door"], self._connections
+        has_room = connections.has_room_for(door)
+        if not has_room:
+            send = functools.partial(_send_and_close, send)
         try:
-            if scope["path"] not in OPEN_PATHS and scope["path"] not in page.PATHS:
-                scope["caller"] = self._access.check(Headers(scope=scope))
+            is_probe = path in OPEN_PATHS or path == _METRICS
+            if not (has_room or is_probe) or (connections.is_draining and path in _READINESS):
+                connections.require_room_for(door)
+            if path not in OPEN_PATHS and path not in page.PATHS:
+                scope["entry"].caller = self._access.check(Headers(scope=scope))
         except Error as error:
-            answer = _refusal(scope, error)
+            answer: ASGIApp = _refusal(scope, error)
+        else:
+            answer = self._call
         await answer(scope, receive, send)
+
+    async def _call(self, scope: Scope, receive: Receive, send: Send) -> None:
+        door = scope["state"]["door"]
+        door.open_calls += 1
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            door.open_calls -= 1
+
+
+async def _send_and_close(send: Send, message: Message) -> None:
+    if message["type"] == "http.response.start":
+        message = {**message, "headers": [*message["headers"], (b"connection", b"close")]}
+    await send(message)

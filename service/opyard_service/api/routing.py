@@ -1,7 +1,6 @@
 """The table of routes that both doors serve, and what a handler is given."""
 
 import functools
-import logging
 import urllib.parse
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from pydantic import BaseModel
 from starlette.routing import compile_path
 
-from opyard._errors import Error, LimitExceeded, NotFound
+from opyard._errors import NotFound
 from opyard_service.api.access import Access
 from opyard_service.api.requests import Envelope, Message, Repeatable, parse
 from opyard_service.publishing.catalog import Catalog
@@ -19,8 +18,6 @@ from opyard_service.runtime.engine import Engine
 
 Reply: TypeAlias = dict[str, Any]
 Handler = TypeVar("Handler", bound=Callable[..., Any])
-
-_log = logging.getLogger("opyard")
 
 
 class Context(NamedTuple):
@@ -103,15 +100,3 @@ class Routes(list[Route]):
             raise NotFound(f"There is no route {text[:200]!r}.")
 
         return find
-
-
-def as_error(error: Exception) -> Error:
-    """What to tell a caller. Anything but an `Error` is our own fault, and is logged."""
-    if isinstance(error, Error):
-        # These hold the call's tensors, often in a cycle, and an idle server collects none.
-        error.__cause__ = error.__context__ = None
-        return error.with_traceback(None)
-    if isinstance(error, MemoryError):
-        return LimitExceeded(f"The server ran out of memory. {error}")
-    _log.error("A request failed", exc_info=error)
-    return Error(f"The server failed with {type(error).__name__}. Its log has the details.")

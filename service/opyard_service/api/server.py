@@ -1,7 +1,10 @@
 """Both doors on one port."""
 
 import asyncio
+import functools
+import logging
 import socket
+import ssl
 import time
 from collections.abc import Callable
 
@@ -19,7 +22,10 @@ from opyard_service.api import (
     tensors,
 )
 from opyard_service.api.access import Access
+from opyard_service.api.connections import Connections, Peer
+from opyard_service.api.door import Door
 from opyard_service.api.http import create_app
+from opyard_service.api.journal import Journal
 from opyard_service.api.routing import Routes
 from opyard_service.api.stream import Streams
 from opyard_service.publishing.catalog import Catalog
@@ -27,44 +33,89 @@ from opyard_service.publishing.catalog import Catalog
 _TABLES = (queries, calls, tensors, ops, models, kernels, arrays, administration, survey)
 ROUTES = Routes(route for table in _TABLES for route in table.routes)
 
-# Far longer than any client keeps an idle connection, so that the two never race to close it.
-_KEEP_ALIVE_SECONDS = 600
-_SHUTDOWN_SECONDS = 5
+_LOOK_SECONDS = 0.01
+_NEVER = 10**6
+"""For uvicorn's timer of idle connections, since `Connections` times those of both doors."""
+
+_log = logging.getLogger("opyard")
 
 
 class Server(uvicorn.Server):
     """`run(sockets=[listener])` serves until a signal, or until `should_exit` is set."""
 
-    def __init__(self, catalog: Catalog, access: Access, on_ready: Callable[[], None]) -> None:
-        self._streams = Streams(catalog, ROUTES, access)
+    def __init__(
+        self,
+        catalog: Catalog,
+        access: Access,
+        on_ready: Callable[[], None],
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        self._bounds = catalog.engine.bounds
+        self._connections = connections = Connections(self._bounds)
+        journal = Journal(catalog.engine.registry)
         config = uvicorn.Config(
-            create_app(catalog, ROUTES, access),
-            http=self._streams.protocol(),
+            create_app(catalog, ROUTES, access, connections, journal),
+            interface="asgi3",
             loop="uvloop",
             ws="none",
             lifespan="off",
-            log_level="warning",
+            log_config=None,
+            log_level="error",  # its warnings are about what callers send, and any caller can
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+            timeout_keep_alive=_NEVER,
         )
         super().__init__(config)
-        self._on_ready = on_ready
+        streams = Streams(catalog, ROUTES, access, connections, journal)
+        self._new_door = functools.partial(
+            Door, connections, journal, streams, config=config, server_state=self.server_state
+        )
+        self._tls, self._on_ready = tls, on_ready
         self.is_retired = False
         catalog.engine.hardware.cuda.on_loss = self.retire
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        # uvicorn's own listeners would give a TLS handshake a fixed minute.
+        await super().startup([])
         self._loop = asyncio.get_running_loop()
+        patience = self._bounds.stall_seconds if self._tls else None
+        for listener in sockets or ():
+            server = await self._loop.create_server(
+                self._new_door,
+                sock=listener,
+                backlog=self.config.backlog,
+                ssl=self._tls,
+                ssl_handshake_timeout=patience,
+                ssl_shutdown_timeout=patience,
+            )
+            self.servers.append(server)
+        self._watching = asyncio.create_task(self._connections.watch())
         self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        deadline = time.monotonic() + _SHUTDOWN_SECONDS
-        self._streams.closing = True
-        await super().shutdown(sockets)
-        while self._streams.busy and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
+        """The port stays open meanwhile, to say that the server is not ready."""
+        connections = self._connections
+        connections.is_draining = not self.is_retired
+        if running := [peer for peer in connections.peers() if peer.finish()]:
+            await self._drain(running)
+        connections.is_closed = True
+        for server in self.servers:
+            server.close()
+        for peer in connections.peers():
+            peer.drop()
+        await asyncio.sleep(_LOOK_SECONDS)  # in which the loop tells those that they are closed
+
+    async def _drain(self, running: list[Peer]) -> None:
+        _log.info("Stopping once the running calls end.", extra={"fields": {"calls": len(running)}})
+        deadline = time.monotonic() + self._bounds.drain_seconds
+        while running and not self.force_exit and time.monotonic() < deadline:
+            await asyncio.sleep(_LOOK_SECONDS)
+            still_open = set(self._connections.peers())
+            running = [peer for peer in running if peer in still_open and not peer.has_left()]
+        if running:
+            _log.warning(
+                "Calls were cut off by the stop.", extra={"fields": {"calls": len(running)}}
+            )
 
     def retire(self) -> None:
         """From a request's thread: once this returns, any new request is left for a successor."""
@@ -73,7 +124,7 @@ class Server(uvicorn.Server):
             for listener in self.servers:
                 listener.close()
             # Only now, or a caller that is turned away could connect to this process again.
-            self._streams.closing = True
+            self._connections.is_closed = True
             for connection in list(self.server_state.connections):
                 connection.shutdown()
             self.should_exit = True

@@ -1,138 +1,163 @@
 """The stream door: after an HTTP upgrade, a thread of its own serves a connection's frames."""
 
-import asyncio
 import contextlib
-import os
 import socket
 import threading
+import time
+from collections.abc import Mapping
 from typing import Any
 
-from uvicorn.protocols.http.h11_impl import H11Protocol
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
-from opyard._errors import Error, InvalidValue, Malformed, to_problem
+from opyard._errors import Error, InvalidValue, Malformed
 from opyard._wire import frames
-from opyard._wire.channel import Channel
+from opyard._wire.channel import Channel, Wait
 from opyard_service.api.access import Access
-from opyard_service.api.routing import Context, Reply, Routes, as_error
+from opyard_service.api.connections import Connections, Peer
+from opyard_service.api.journal import Entry, Journal, offered_id
+from opyard_service.api.routing import Context, Route, Routes
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.principals import Principal
 
-_PATH = "/v1/stream"
-_REQUEST_LINE = f"GET {_PATH} ".encode()
-_MAX_HEAD_BYTES = 16_384
 _MAX_ROUTE_LENGTH = 1024
 _SWITCHED = (
-    f"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: {frames.UPGRADE}\r\n\r\n"
-).encode()
+    "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\n"
+    f"Upgrade: {frames.UPGRADE}\r\nX-Request-Id: {{id}}\r\n\r\n"
+)
+
+
+class _Stream(Peer):
+    door = "stream"
+
+    def __init__(self, id: str, address: str, channel: Channel, context: Context) -> None:
+        super().__init__(id, address)
+        self.channel, self.context = channel, context
+        self.is_answering = False
+
+    def traffic(self) -> tuple[int, int]:
+        return self.channel.received, self.channel.sent
+
+    def waiting(self) -> Wait | None:
+        return self.channel.waiting()
+
+    def finish(self) -> bool:
+        return self.is_answering
+
+    def drop(self) -> None:
+        if self.channel.waiting() == "idle":
+            self.channel.stop_receiving()  # a message that comes just now still gets its reply
+        else:
+            self.channel.hang_up()
+
+    def has_left(self) -> bool:
+        return self.channel.peer_left()
 
 
 class Streams:
-    def __init__(self, catalog: Catalog, routes: Routes, access: Access) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        routes: Routes,
+        access: Access,
+        connections: Connections,
+        journal: Journal,
+    ) -> None:
         self._catalog = catalog
         self._pool = catalog.engine.host_pool
         self._find = routes.finder()
         self._access = access
-        self.closing = False
-        """From then on, a new message gets no answer, and its sender tries another connection."""
-        self.busy: set[Channel] = set()
+        self._connections = connections
+        self._journal = journal
 
-    def protocol(self) -> type[asyncio.Protocol]:
-        """The class for uvicorn to give each new connection to."""
-        return type("Door", (_Door,), {"streams": self})
-
-    def caller_of(self, head: bytes) -> Principal | None:
+    def caller_of(self, headers: Mapping[str, str]) -> Principal | None:
         """None, if this is no upgrade that may be made."""
-        fields = (line.partition(":") for line in head.decode("latin-1").split("\r\n")[1:])
-        headers = {name.lower(): value.strip() for name, _, value in fields}
         try:
             caller = self._access.check(headers)
         except Error:
-            return None  # HTTP's own check then refuses it, with the reason
+            return None
         return caller if headers.get("upgrade", "").lower() == frames.UPGRADE else None
 
-    def serve(self, connection: socket.socket, received: bytes, caller: Principal) -> None:
-        with connection, contextlib.suppress(OSError):
-            channel = Channel(connection, received)
-            catalog = self._catalog
+    def take_over(
+        self,
+        peer: Peer,
+        connection: socket.socket,
+        received: bytes,
+        caller: Principal,
+        headers: Mapping[str, str],
+    ) -> None:
+        """The stream takes the connection, and `peer`'s place among those that are open."""
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(connection)
+            channel, catalog = Channel(connection, received), self._catalog
+            channel.count_sent_every(self._connections.tick)
             context = Context(catalog.engine, catalog, caller, channel.peer_left, self._access)
+            stream = _Stream(offered_id(headers) or peer.id, peer.address, channel, context)
+            self._connections.replace(peer, stream)
+            on_failure.callback(self._connections.remove, stream)
+            arguments = (stream, connection)
+            threading.Thread(None, self._serve, "opyard-stream", arguments, daemon=True).start()
+            on_failure.pop_all()
+
+    def _serve(self, stream: _Stream, connection: socket.socket) -> None:
+        channel, caller = stream.channel, stream.context.caller
+        with connection, contextlib.suppress(OSError):
             caller.streams.add(channel.stop_receiving)
             try:
-                channel.send([_SWITCHED], len(_SWITCHED))
-                while not caller.is_revoked and self._exchange(channel, context):
+                switched = _SWITCHED.format(id=stream.id).encode()
+                channel.send([switched], len(switched))
+                while not caller.is_revoked and self._exchange(stream):
                     pass
             finally:
+                self._connections.remove(stream)
                 caller.streams.remove(channel.stop_receiving)
 
-    def _exchange(self, channel: Channel, context: Context) -> bool:
+    def _exchange(self, stream: _Stream) -> bool:
         """Answer one message. Its tensors are let go on return, before the wait for the next."""
+        channel, connections = stream.channel, self._connections
+        stream.requests += 1
         try:
             message, _ = channel.receive(self._pool.empty, self._pool.limit)
         except frames.Refused as refused:
-            channel.send(*frames.encode({"error": to_problem(refused.error)}))
+            channel.send(*self._failure(_entry(stream), refused.error))
             channel.skip(refused.unread)
-            return True
+            return not connections.is_draining
         except Malformed as error:
             # With no frame boundary to go on from, the connection is of no more use.
-            channel.send(*frames.encode({"error": to_problem(error)}))
+            channel.send(*self._failure(_entry(stream), error))
             return False
-        self.busy.add(channel)
-        try:
-            if not self.closing:
-                channel.send(*self._reply(context, message))
-        finally:
-            self.busy.remove(channel)
-        return not self.closing
+        # Set before the flags are read, and a stop sets those before it reads this.
+        stream.is_answering = True
+        if connections.is_closed:
+            return False
+        channel.send(*self._reply(stream, message))
+        stream.is_answering = False
+        return not (connections.is_draining or connections.is_closed)
 
-    def _reply(self, context: Context, message: Any) -> tuple[list[frames.Buffer], int]:
+    def _reply(self, stream: _Stream, message: Any) -> tuple[list[frames.Buffer], int]:
+        """A call that succeeds makes no `Entry` and reads no clock, unless it is to be logged."""
+        started = time.monotonic() if self._journal.logs_every_request else None
+        found = None
         try:
-            return frames.encode(self._answer(context, message))
+            text = message.pop("route", None) if isinstance(message, dict) else None
+            if not isinstance(text, str):
+                raise InvalidValue(
+                    'A message is a map with a "route", such as "POST /v1/ops/add/run".'
+                )
+            route, parameters = found = self._find(text[:_MAX_ROUTE_LENGTH])
+            if self._connections.is_draining:
+                self._connections.require_room_for(stream)
+            reply = frames.encode(route.answer(stream.context, message, parameters))
         except Exception as error:
-            return frames.encode({"error": to_problem(as_error(error))})
+            return self._failure(_entry(stream, started, found), error)
+        if started:
+            self._journal.record(_entry(stream, started, found))
+        return reply
 
-    def _answer(self, context: Context, message: Any) -> Reply:
-        text = message.pop("route", None) if isinstance(message, dict) else None
-        if not isinstance(text, str):
-            raise InvalidValue('A message is a map with a "route", such as "POST /v1/ops/add/run".')
-        route, parameters = self._find(text[:_MAX_ROUTE_LENGTH])
-        return route.answer(context, message, parameters)
+    def _failure(self, entry: Entry, error: Exception) -> tuple[list[frames.Buffer], int]:
+        problem = entry.fail(error)
+        self._journal.record(entry)
+        return frames.encode({"error": problem})
 
 
-class _Door(asyncio.Protocol):
-    """Reads a connection's first request line, and hands it to the stream or to uvicorn."""
-
-    streams: Streams
-
-    def __init__(self, **for_uvicorn: Any) -> None:
-        self._for_uvicorn = for_uvicorn
-        self._received = b""
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport: Any = transport
-
-    def data_received(self, data: bytes) -> None:
-        self._received += data
-        if _REQUEST_LINE.startswith(self._received[: len(_REQUEST_LINE)]):
-            head, ended, rest = self._received.partition(b"\r\n\r\n")
-            if not ended and len(head) < _MAX_HEAD_BYTES:
-                return
-            if ended and (caller := self.streams.caller_of(head)):
-                self._upgrade(rest, caller)
-                return
-        # httptools drops the body of a request that offers HTTP/2, as Java's client always does.
-        offers_h2c = b"\nupgrade: h2c" in self._received[:_MAX_HEAD_BYTES].lower()
-        http = (H11Protocol if offers_h2c else HttpToolsProtocol)(**self._for_uvicorn)
-        self._transport.set_protocol(http)
-        http.connection_made(self._transport)
-        http.data_received(self._received)
-
-    def _upgrade(self, received: bytes, caller: Principal) -> None:
-        # The event loop closes its own descriptor, and the connection lives on in this one.
-        connection = socket.socket(fileno=os.dup(self._transport.get_extra_info("socket").fileno()))
-        self._transport.abort()
-        threading.Thread(
-            target=self.streams.serve,
-            args=(connection, received, caller),
-            name="opyard-stream",
-            daemon=True,
-        ).start()
+def _entry(
+    stream: _Stream, started: float | None = None, found: tuple[Route, dict[str, str]] | None = None
+) -> Entry:
+    return Entry(stream.request_id, stream, started, stream.context.caller, *(found or ()))

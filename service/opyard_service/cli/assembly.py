@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import logging
 import os
-import sys
 from collections.abc import Iterable
 
 from opyard._errors import Unavailable
@@ -41,7 +41,7 @@ def open_store(settings: Settings) -> Store:
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(store.database.close)
         if migrated := store.database.prepare(migrate=False):
-            print(f"note: {migrated}", file=sys.stderr)
+            logging.getLogger("opyard").warning("%s", migrated)
         require_readable(store)
         on_failure.pop_all()
     return store

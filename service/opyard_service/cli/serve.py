@@ -21,6 +21,13 @@ class DeviceChoice(enum.StrEnum):
     CUDA = "cuda"
 
 
+class LogLevel(enum.StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
 DataDir = Annotated[
     Path | None,
     flag("DATA_DIR", "Holds the store and compiled kernels.", show_default="the user's"),
@@ -57,6 +64,15 @@ def serve(
     ] = False,
     allow_host: Annotated[
         list[str] | None, flag("ALLOW_HOST", "With no token, another name for this server.")
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, flag("TLS_CERT", "Serve HTTPS, with this certificate chain in PEM.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, flag("TLS_KEY", "Its private key.", show_default="in the certificate's file")
+    ] = None,
+    log_level: Annotated[
+        LogLevel | None, flag("LOG_LEVEL", "debug logs every request.", show_default="info")
     ] = None,
     threads: Annotated[
         int | None, flag("THREADS", "For kernels.", min=1, max=1024, show_default="usable cores")
@@ -111,6 +127,9 @@ def serve(
         token=_configured_token(),
         no_auth=no_auth,
         allowed_hosts=tuple(name for each in allow_host or () for name in each.split(",")),
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        log_level=log_level,
         compiler=os.environ.get("CC") or "cc",
         threads=threads,
         memory_limit=memory_limit,

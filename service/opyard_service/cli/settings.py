@@ -31,6 +31,9 @@ class Settings:
     token: str | None = None
     no_auth: bool = False
     allowed_hosts: tuple[str, ...] = ()
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    log_level: str | None = None
     compiler: str = "cc"
     threads: int | None = None
     memory_limit: int | None = None

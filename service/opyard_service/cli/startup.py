@@ -4,14 +4,16 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import logging
 import os
+import resource
 import secrets
 import signal
 import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,11 +21,15 @@ from opyard._client.local import READY
 from opyard._errors import InvalidValue, Unavailable
 from opyard._limits import LIMITS
 from opyard._wire.addresses import is_loopback
+from opyard._wire.channel import SOCKET_OPTIONS
 from opyard_service.api.access import Access
+from opyard_service.api.connections import SPARE_CONNECTIONS
 from opyard_service.api.server import Server
 from opyard_service.cli.assembly import build_catalog, join_cluster
+from opyard_service.cli.logs import start_logging
 from opyard_service.cli.settings import DATABASE_FILE, Settings
 from opyard_service.cli.supervisor import REPLACE_ME, STOPS, supervise
+from opyard_service.cli.tls import server_context
 from opyard_service.devices.cuda.backend import missing_software
 from opyard_service.publishing.principals import Principal
 from opyard_service.publishing.tokens import digest_of
@@ -35,11 +41,21 @@ _BACKLOG = 2048
 # Plans are many objects that last, and that need no collector to go. At the default rates, a third
 # of planning's time is collections.
 _COLLECTION_THRESHOLDS = (10_000, 1, 500)
+_OTHER_DESCRIPTORS = 1024  # for the store, compilers, kernel processes and shared memory
+_PRIVATE_DRAIN_SECONDS = 3.0  # `local()` kills its server 5 s after telling it to stop
+
+_log = logging.getLogger("opyard")
 
 
 def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> NoReturn:
     """A private server's store goes with it."""
     LIMITS.adopt(settings.limits)
+    start_logging(settings.log_level or ("warning" if private else "info"))
+    tls = server_context(settings.tls_cert, settings.tls_key)
+    _allow_descriptors(settings.bounds.connections)
+    if private:
+        bounds = dataclasses.replace(settings.bounds, drain_seconds=_PRIVATE_DRAIN_SECONDS)
+        settings = dataclasses.replace(settings, bounds=bounds)
     with listen(settings) as listener, contextlib.ExitStack() as temporary:
         if private or not _can_store(settings):
             folder = temporary.enter_context(tempfile.TemporaryDirectory(prefix="opyard-"))
@@ -48,16 +64,15 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> N
         tell_supervisor = supervise() if may_use_gpu else lambda: None
         catalog = build_catalog(settings)
         temporary.enter_context(join_cluster(settings, catalog))
-        for remark in _remarks(catalog.engine, settings, quiet=private and not may_use_gpu):
-            print(remark, file=sys.stderr)
+        _remark_on(catalog.engine, settings, is_gpu_expected=may_use_gpu)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        url = f"http://{host}:{listener.getsockname()[1]}"
+        url = f"{'https' if tls else 'http'}://{host}:{listener.getsockname()[1]}"
 
         def announce() -> None:
             tell_supervisor()
             print(READY + url, flush=True)
 
-        server = Server(catalog, build_access(settings, catalog.principals), announce)
+        server = Server(catalog, build_access(settings, catalog.principals), announce, tls)
         if exit_with_stdin:
             threading.Thread(target=_stop_at_end_of_input, args=(server,), daemon=True).start()
         # Once it has stopped, uvicorn raises its signal again, and these then make that harmless.
@@ -82,21 +97,34 @@ def _can_store(settings: Settings) -> bool:
             Database(settings.store).close()
     except OSError as error:
         advice = "Choose another --data-dir, or what is registered will not outlive this server."
-        print(f"warning: There can be no store: {error}. {advice}", file=sys.stderr)
+        _log.warning("There can be no store: %s. %s", error, advice)
         return False
     return True
 
 
-def _remarks(engine: Engine, settings: Settings, *, quiet: bool) -> Iterator[str]:
+def _allow_descriptors(connections: int) -> None:
+    """The usual soft limit, 1,024, would be met before the bound on connections is."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = connections + SPARE_CONNECTIONS + _OTHER_DESCRIPTORS
+    if soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard), hard))
+    if hard < wanted:
+        advice = f"Raise `ulimit -n` to {wanted}, or lower --max-connections."
+        _log.warning("Only %d files may be open at once. %s", hard, advice)
+
+
+def _remark_on(engine: Engine, settings: Settings, *, is_gpu_expected: bool) -> None:
     cpu, cuda = engine.hardware.cpu, engine.hardware.cuda
     for name, error in engine.plugins:
         if error:
-            yield f"warning: The plugin {name} is broken, and was left out. {error}"
-    yield from (f"warning: {orphan}" for orphan in engine.registry.orphans())
+            _log.warning("The plugin %s is broken, and was left out. %s", name, error)
+    for orphan in engine.registry.orphans():
+        _log.warning("%s", orphan)
     if cpu.no_compiler:
-        yield f"warning: Nothing will be fused, and NumPy will serve. {cpu.no_compiler}"
-    if settings.device == "auto" and cuda.absent and not quiet:
-        yield f"note: Running on the CPU, with no GPU. {cuda.absent}"
+        _log.warning("Nothing will be fused, and NumPy will serve. %s", cpu.no_compiler)
+    if settings.device == "auto" and cuda.absent:
+        level = logging.WARNING if is_gpu_expected else logging.INFO
+        _log.log(level, "Running on the CPU, with no GPU. %s", cuda.absent)
 
 
 def build_access(settings: Settings, principals: Mapping[bytes, Principal]) -> Access:
@@ -136,12 +164,16 @@ def _stored_token_digest(settings: Settings) -> bytes:
 def listen(settings: Settings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
+        address = (settings.host, settings.port)
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except OSError as error:
         raise Unavailable(
             f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}. "
             "Choose another --port or --host."
         ) from None
+    for option in SOCKET_OPTIONS:  # which its connections inherit
+        listener.setsockopt(*option)
+    return listener
 
 
 def _stop_at_end_of_input(server: Server) -> None:

@@ -1,6 +1,7 @@
 """Replacing a server whose GPU is lost. Only a new process can use CUDA again after that."""
 
 import ctypes
+import logging
 import mmap
 import os
 import signal
@@ -38,7 +39,7 @@ def supervise() -> Callable[[], None]:
         if status != REPLACE_ME and not (status < 0 and was_ready[0]):
             sys.exit(status if status >= 0 else 128 - status)
         why = f"died of {signal.Signals(-status).name}" if status < 0 else "lost its GPU"
-        print(f"warning: The serving process {why}. Starting another.", file=sys.stderr)
+        logging.getLogger("opyard").warning("The serving process %s. Starting another.", why)
 
 
 def _wait(child: int) -> tuple[int, bool]:

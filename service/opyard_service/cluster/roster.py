@@ -102,7 +102,7 @@ class Roster:
         except Exception as error:  # whatever a worker's broken install raises
             self.refused[worker.address] = why = f"{type(error).__name__}: {error}"
             del self._known[worker.address]
-            _log.warning("warning: The worker at %s is not used. %s", worker.address, why)
+            _log.warning("The worker at %s is not used. %s", worker.address, why)
 
     def _await_first(self) -> None:
         """Those that the scheduler has at the start, so that the first array is split among all."""
@@ -121,4 +121,4 @@ class Roster:
                 if self._scheduler.client.status == "closed" and not self._closed.is_set():
                     self._scheduler.reconnect()
             except Exception as error:  # were this thread to end, no loss would be noticed
-                _log.warning("warning: %s", error)
+                _log.warning("%s", error)

@@ -41,4 +41,4 @@ class DiskCache:
     def warn(self, error: OSError) -> None:
         if not self._has_warned:
             self._has_warned = True
-            _log.warning("warning: Kernels are not cached: %s. Choose another --data-dir.", error)
+            _log.warning("Kernels are not cached: %s. Choose another --data-dir.", error)

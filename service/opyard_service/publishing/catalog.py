@@ -127,11 +127,11 @@ class Catalog:
             try:
                 self.refresh()
                 if is_failing:
-                    _log.warning("note: The store at %s is back.", self.store.database.name)
+                    _log.warning("The store at %s is back.", self.store.database.name)
                 is_failing = False
             except Exception as error:  # were this thread to end, no revocation would arrive
                 if not is_failing:
-                    _log.warning("warning: %s Serving what it held when last read.", error)
+                    _log.warning("%s Serving what it held when last read.", error)
                 is_failing = True
 
     def _catch_up(self, reader: Reader) -> None:
@@ -220,7 +220,7 @@ def _skipped_if_broken(record: Record) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # whatever a damaged definition makes its reader raise
-        _log.warning("warning: The stored %s was left out: %s", record.label, error)
+        _log.warning("The stored %s was left out: %s", record.label, error)
 
 
 def _arrays_if_readable(record: Record) -> dict[str, Spec]:

@@ -155,7 +155,7 @@ class Shelf:
                 retry.start()
             except Exception as error:  # one kernel's trouble must not stop the others
                 self._trouble[record.revision] = f"It failed verification on this machine. {error}"
-                _log.warning("warning: The kernel %s of %s: %s", record.kernel, record.name, error)
+                _log.warning("The kernel %s of %s: %s", record.kernel, record.name, error)
             with self._progress:
                 self._pending.discard(record.revision)
                 self._catalog.republish([record.name])
@@ -186,9 +186,7 @@ class Shelf:
                 self._disable(*self._crashes.get())
 
     def _disable(self, record: Record, reason: str) -> None:
-        _log.warning(
-            "warning: Disabling the kernel %s of %s. %s", record.kernel, record.name, reason
-        )
+        _log.warning("Disabling the kernel %s of %s. %s", record.kernel, record.name, reason)
         # With the store out of reach, it is disabled on this server alone.
         self._trouble[record.revision] = f"It is disabled. {reason}"
         with contextlib.suppress(Error):

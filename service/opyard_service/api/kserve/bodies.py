@@ -10,7 +10,7 @@ import numpy as np
 from starlette.responses import Response
 
 from opyard._dtypes import NDArray, bytes_of
-from opyard._errors import Error, InvalidValue, Malformed, to_problem
+from opyard._errors import InvalidValue, Malformed
 from opyard._wire import frames
 from opyard._wire.channel import chunks
 from opyard._wire.documents import JSON, decode_json, encode_json
@@ -137,10 +137,10 @@ def _bytes(data: NDArray | list[str]) -> Buffer:
     return bytes_of(np.ascontiguousarray(data)).data
 
 
-def _refuse(error: Error, headers: Mapping[str, str]) -> Response:
+def _refuse(problem: Mapping[str, Any], headers: Mapping[str, str]) -> Response:
     # The protocol, like Triton, has 400 for any bad call.
-    status = 400 if error.status == HTTPStatus.UNPROCESSABLE_ENTITY else error.status
-    return bodies.send(encode_json({"error": to_problem(error)["detail"]}), JSON, status, headers)
+    status = 400 if problem["status"] == HTTPStatus.UNPROCESSABLE_ENTITY else problem["status"]
+    return bodies.send(encode_json({"error": problem["detail"]}), JSON, status, headers)
 
 
 KSERVE = Dialect(_reader, _respond, _refuse)

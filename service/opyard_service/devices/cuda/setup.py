@@ -47,7 +47,7 @@ def open_gpus(
     if not gpus:
         raise failures[0]
     for index, failure in failures.items():
-        logging.getLogger("opyard").warning("warning: cuda:%d is left out: %s", index, failure)
+        logging.getLogger("opyard").warning("cuda:%d is left out: %s", index, failure)
     return gpus
 
 
