@@ -16,12 +16,15 @@ class Cache(Generic[K, V]):
         self._room = capacity
         self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
         self._lock = threading.RLock()
+        self.hits = self.misses = 0
 
     def get(self, key: K) -> V | None:
         with self._lock:
             entry = self._entries.get(key)
             if entry is None:
+                self.misses += 1
                 return None
+            self.hits += 1
             self._entries.move_to_end(key)
             return entry[0]
 
@@ -53,6 +56,9 @@ class Cache(Generic[K, V]):
     def setdefault(self, key: K, value: V) -> V:
         with self._lock:
             return self.get(key) or self.put(key, value)
+
+    def __contains__(self, key: K) -> bool:
+        return key in self._entries
 
     def __len__(self) -> int:
         return len(self._entries)

@@ -20,6 +20,6 @@ def queue(request, data_dir, tmp_path_factory):
     flags = ["--resident-quota", "64MiB", "--allow-native-kernels"]
     with (
         serving(data_dir, folder, environment, *flags) as server,
-        opyard.connect(server.url) as yard,
+        opyard.connect(server.url, retry_seconds=0) as yard,
     ):
         yield Queue(yard, folder)

@@ -286,7 +286,8 @@ def test_copies_go_on_while_another_call_has_the_gpu(twins, logged, tmp_path):
         assert not waiting.done()
     assert_array_equal(waiting.result(), -x)
     download = logged("copy", source="device", bytes=MIB)[-1]
-    assert len({upload["stream"], download["stream"], logged("launch")[-1]["stream"]}) == 3
+    launch = (logged("launch") or logged("graph_launch"))[-1]  # an earlier call may have a graph
+    assert len({upload["stream"], download["stream"], launch["stream"]}) == 3
 
 
 def test_many_threads_each_get_their_own_results(gpu):

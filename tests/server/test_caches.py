@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opyard
-from opyard_service.runtime import planner
+from opyard_service.runtime.bounds import Bounds
 from server.doors import graph_of, open_door, ref, refused, run
 from support.servers import ServerProcess, server_thread
 
@@ -89,10 +89,9 @@ def test_a_compiler_that_does_not_work_is_no_compiler(tmp_path, command):
 
 
 @pytest.fixture
-def cramped(data_dir, monkeypatch):
-    monkeypatch.setattr(planner, "MAX_CACHED_STEPS", 200)
-    monkeypatch.setattr(planner, "MAX_STORED_NODES", 200)
-    with server_thread(data_dir) as (url, _), open_door("stream", url) as door:
+def cramped(data_dir):
+    bounds = Bounds(cached_steps=200, cached_nodes=200)
+    with server_thread(data_dir, bounds=bounds) as (url, _), open_door("stream", url) as door:
         yield door
 
 

@@ -65,7 +65,7 @@ def held(data_dir):
 
 @pytest.fixture
 def client(held):
-    with opyard.connect(held.url) as client:
+    with opyard.connect(held.url, retry_seconds=0) as client:
         yield client.using(fuse=False)
     held.engine.hardware.cpu.queue.settle()
     held.gate.value = OPEN
@@ -152,7 +152,7 @@ def test_the_quota_counts_a_pending_result_and_waits_for_a_freed_input(held, cli
         x.free()
         another = later(client.put, X)
     np.testing.assert_array_equal(y.numpy(), X)
-    with refused(413, "quota"):
+    with refused(429, "quota"):
         client.ops["test.held"](another.result())
 
 

@@ -10,7 +10,6 @@ import pytest
 import opyard
 from opyard_service.compiler.pipeline import Target
 from opyard_service.devices import queue
-from opyard_service.runtime.planner import MAX_CACHED_STEPS
 from opyard_service.runtime.residents import Owner
 from opyard_service.runtime.work import op_work
 from server.doors import PATIENCE, array_of, open_door, refused, run, tensor
@@ -60,7 +59,7 @@ def test_a_call_whose_timeout_passes_in_the_queue_never_runs(gated, way):
 
 
 def test_a_full_queue_says_to_come_back(gated, way, monkeypatch):
-    monkeypatch.setattr(queue, "MAX_WAITERS", 2)
+    monkeypatch.setattr(gated.engine.hardware.cpu.queue.places, "capacity", 2)
     with gated.busy(way) as later, open_door("json", gated.url) as door:
         later(1), later(2)
         gated.wait_for(2)
@@ -77,7 +76,7 @@ def test_calls_that_wait_to_merge_count_in_the_queue(gated, way, monkeypatch):
         with open_door(way, gated.url) as door:
             return array_of(run(door, "negative", [number])).item()
 
-    monkeypatch.setattr(queue, "MAX_WAITERS", 2)
+    monkeypatch.setattr(gated.engine.hardware.cpu.queue.places, "capacity", 2)
     with ThreadPoolExecutor(2) as pool, gated.busy(way):
         results = pool.map(negated, [1, 2])
         gated.wait_for(2)
@@ -167,7 +166,7 @@ def test_a_plan_that_takes_half_the_cache_keeps_its_merged_plans(gated, monkeypa
             return door("POST /v1/ops/negative/run", args=args, options={"profile": True})
 
     plans = gated.engine.planner.plans
-    put, half, loads = plans.put, MAX_CACHED_STEPS // 2, []
+    put, half, loads = plans.put, gated.engine.bounds.cached_steps // 2, []
     monkeypatch.setattr(plans, "put", lambda *entry, weight: put(*entry, weight=half))
     assert batch_sizes() == [4] * 4
     monkeypatch.setattr(gated.engine.hardware.cpu, "load", loads.append)

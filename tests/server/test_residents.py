@@ -11,8 +11,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opyard
-from opyard_service.devices.queue import Waiter
+from opyard_service.devices.queue import DeviceQueue, Waiter
 from opyard_service.registry.declarations import Library
+from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.replays import Replays
 from opyard_service.runtime.residents import Residents
 from opyard_service.runtime.writes import Writes
@@ -117,9 +118,9 @@ def test_ending_a_lease_frees_only_its_tensors(stream):
 def test_the_quota_stops_at_its_edge(stream):
     big = put(stream, np.zeros(QUOTA - 1, "int8"))
     put(stream, np.zeros(1, "int8"))
-    with refused(413, "quota", opyard.LimitExceeded):
+    with refused(429, "quota", opyard.LimitExceeded):
         put(stream, np.zeros(1, "int8"))
-    with refused(413, "quota", opyard.LimitExceeded):
+    with refused(429, "quota", opyard.LimitExceeded):
         run(stream, "negative", big, options=KEEP)
     assert run(stream, "negative", big)["shape"] == [QUOTA - 1]
     put(stream, WEIGHTS, free=[big["id"]])
@@ -203,20 +204,21 @@ def test_a_repeated_request_has_one_effect_through_either_door(served, stream):
 
 def test_a_failed_request_may_be_repeated(stream):
     filler = put(stream, np.zeros(QUOTA, "int8"))
-    with refused(413, "quota"):
+    with refused(429, "quota"):
         put(stream, [1], request_id="again")
     free(stream, filler)
     assert {put(stream, [1], request_id="again")["id"]} == ids(stream)
 
 
 def test_a_writer_of_two_arrays_is_not_passed_by_later_writers_of_one():
-    writes, order, waiting = Writes(Residents(60), Replays()), [], queue.SimpleQueue()
+    writes, places = Writes(Residents(60, Bounds()), Replays(8)), DeviceQueue().places
+    order, waiting = [], queue.SimpleQueue()
 
     def write(ids):
-        with writes.turn(ids, Waiter(has_left=lambda: waiting.put(ids))):
+        with writes.turn(ids, Waiter(has_left=lambda: waiting.put(ids)), places):
             order.append(ids)
 
-    with ThreadPoolExecutor(2) as threads, writes.turn(["a"], Waiter()):
+    with ThreadPoolExecutor(2) as threads, writes.turn(["a"], Waiter(), places):
         for ids in (["a", "b"], ["b"]):
             threads.submit(write, ids)
             assert ids in (waiting.get(timeout=10) for _ in range(20))

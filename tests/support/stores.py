@@ -34,7 +34,7 @@ def serving(data_dir, database, **settings):
     """A client of a server on this store."""
     with (
         server_thread(data_dir, database=database, **settings) as (url, _),
-        opyard.connect(url, settings.get("token")) as yard,
+        opyard.connect(url, settings.get("token"), retry_seconds=0) as yard,
     ):
         yield yard
 

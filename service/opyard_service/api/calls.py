@@ -1,5 +1,6 @@
 """Routes that run, infer and explain ops and graphs."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +18,9 @@ from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.api.tensors import kept
 from opyard_service.compiler.micro_batch import MicroBatches
 from opyard_service.compiler.pipeline import Target
+from opyard_service.devices.meters import OTHER
 from opyard_service.devices.queue import Waiter
-from opyard_service.runtime.work import Inputs, Work, graph_work, op_work
+from opyard_service.runtime.work import GRAPH, Inputs, Work, graph_work, op_work
 
 _DEFAULTS = Options()
 
@@ -30,15 +32,16 @@ def run(context: Context, call: GraphCall, work: Work) -> Reply:
     engine, options = context.engine, call.options or _DEFAULTS
     deadline = options.timeout and time.monotonic() + options.timeout
     is_early = not (options.wait or deadline or options.profile)
-    waiter = Waiter(deadline, context.has_left, wants_early_reply=is_early)
+    owner, has_left = context.caller.owner, context.has_left
+    waiter = Waiter(deadline, has_left, owner, call.lease or has_left, is_early)
     if call.request_id is not None and not call.is_replayable:
-        work.request = (context.caller.owner, call.lease, call.request_id, work.key)
+        work.request = (owner, call.lease, call.request_id, work.key)
     outputs, loaded, seconds = engine.run(
         work, _target(options), waiter, profile=options.profile, batch=options.batch
     )
     names = work.output_names(len(outputs))
     if options.keep:
-        described = kept(context, call, outputs)
+        described = kept(context, call, outputs, has_written=bool(loaded.placed.plan.writes))
         results = [{"name": name, **each} for name, each in zip(names, described, strict=True)]
     else:
         results = [
@@ -69,19 +72,33 @@ def _add_routes(
     action: Callable[[Context, GraphCall, Work], Reply], gives: type[Any], scope: str
 ) -> None:
     def on_op(context: Context, call: OpCall, op: str) -> Reply:
-        schema = context.engine.registry.snapshot.op(op).schema
+        schema = work = None
         try:
+            schema = context.engine.registry.snapshot.op(op).schema
             work = op_work(schema, call.args, call.kwargs or {}, _inputs(context, call))
             return action(context, call, work)
-        except Error as error:
-            error.context.pop("node", None)  # the caller sent no graph
+        except Exception as error:
+            count(context, schema.name if schema else OTHER, work, error)
+            if isinstance(error, Error):
+                error.context.pop("node", None)  # the caller sent no graph
             raise
 
     def on_graph(context: Context, call: GraphCall, id: str) -> Reply:
         if call.kwargs:
             raise InvalidType("A graph takes no kwargs. Give args in the order of its input nodes.")
-        work = graph_work(context.engine.planner.graph(id), call.args, _inputs(context, call))
-        return _naming_nodes(lambda: action(context, call, work))
+        work = None
+        try:
+            work = graph_work(context.engine.planner.graph(id), call.args, _inputs(context, call))
+            return _naming_nodes(functools.partial(action, context, call, work))
+        except Exception as error:
+            count(context, GRAPH, work, error)
+            raise
+
+    def count(context: Context, op: str, work: Work | None, error: Exception) -> None:
+        if action is run:
+            device = work.planned_for if work else ""
+            codes = context.engine.failures.of((op,), device, is_built_in="." not in op)
+            codes[error.code if isinstance(error, Error) else Error.code] += 1
 
     for handler, subject in ((on_op, "op"), (on_graph, "graph")):
         handler.__name__, handler.__doc__ = f"{action.__name__}_{subject}", action.__doc__

@@ -63,6 +63,7 @@ def register_kernel(context: Context, upload: KernelUpload, op: str, name: str) 
         [_case(context, found, number, each) for number, each in enumerate(upload.cases, 1)],
         replace=upload.replace,
         dry_run=upload.dry_run,
+        has_left=context.has_left,
     )
     return report._asdict()
 

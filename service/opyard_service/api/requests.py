@@ -100,7 +100,7 @@ class Options(Message):
     batch: bool = Field(default=True, description="False forbids merging this call with another.")
     experimental: bool = False
     timeout: float | None = Field(
-        default=None, gt=0, description="Seconds, after which it won't start."
+        default=None, gt=0, description="Seconds, after which it is stopped between steps."
     )
     keep: bool = Field(default=False, description="The results stay resident.")
     wait: bool = Field(

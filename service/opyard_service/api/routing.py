@@ -12,6 +12,7 @@ from starlette.routing import compile_path
 from opyard._errors import NotFound
 from opyard_service.api.access import Access
 from opyard_service.api.requests import Envelope, Message, Repeatable, parse
+from opyard_service.devices.queue import Waiter
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.principals import Principal
 from opyard_service.runtime.engine import Engine
@@ -64,6 +65,7 @@ class Route:
                 key,
                 lambda: self.handler(context, request, **parameters),
                 lambda reply: len(reply.get("outputs", ())),  # it describes each tensor it made
+                Waiter(has_left=context.has_left),
             )
             return first
         return self.handler(context, request, **parameters)

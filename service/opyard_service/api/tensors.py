@@ -33,16 +33,19 @@ def host_array(context: Context, written: Any) -> NDArray:
     if not isinstance(given := given_tensor(context, written), TensorId):
         return given
     (tensor,) = context.engine.find(context.caller.owner, "cpu", [given.id])
-    return context.engine.download(tensor, Waiter(None, context.has_left))
+    return context.engine.download(tensor, _waiter(context))
 
 
-def kept(context: Context, request: Keeping, tensors: Sequence[Tensor]) -> list[dict[str, Any]]:
-    """Give tensors ids under the request's lease, and describe them."""
+def kept(
+    context: Context, request: Keeping, tensors: Sequence[Tensor], *, has_written: bool = False
+) -> list[dict[str, Any]]:
+    """Give tensors ids under the request's lease, and describe them. A call that `has_written`
+    must not fail any more, or its repeat would write again."""
     # A caller that gave up would never learn the ids, and its live lease would keep the tensors.
-    if context.has_left():
+    if not has_written and context.has_left():
         raise Unavailable("The caller left before its results could be kept.")
-    residents = context.engine.residents
-    ids = residents.add(tensors, context.caller.owner, request.lease, request.ttl)
+    residents, owner = context.engine.residents, context.caller.owner
+    ids = residents.add(tensors, owner, request.lease, request.ttl, had_room=has_written)
     ttl = residents.lease_seconds if request.lease else request.ttl or residents.lease_seconds
     return [_describe(id, tensor, ttl) for id, tensor in zip(ids, tensors, strict=True)]
 
@@ -63,13 +66,17 @@ def put_tensor(context: Context, upload: TensorUpload) -> Reply:
         tensor = engine.hardware.require_cluster().join(shards, upload.sbp or "S(0)")
     elif upload.sbp is not None or upload.placement is not None:
         cluster, array = engine.hardware.require_cluster(), host_array(context, upload.written)
+        engine.residents.require_room(context.caller.owner, array.nbytes)
         tensor = cluster.put(array, parse_sbp(upload.sbp or "B", array.ndim), upload.placement)
+        engine.transfers[cluster.name, "in"] += array.nbytes
     elif not isinstance(given := given_tensor(context, upload.written), TensorId):
-        tensor = engine.hardware.choose(upload.device, set()).upload(given)
+        device = engine.hardware.choose(upload.device, set())
+        tensor = device.upload(given)
+        engine.transfers[device.name, "in"] += given.nbytes
     else:
         (tensor,) = engine.find(context.caller.owner, upload.device, [given.id])
         if "." not in given.id:
-            tensor = engine.copy(tensor, upload.device, Waiter(None, context.has_left))
+            tensor = engine.copy(tensor, upload.device, _waiter(context))
     return kept(context, upload, [tensor])[0]
 
 
@@ -78,8 +85,10 @@ def get_tensor(context: Context, _: Message, id: str) -> Reply:
     """Download a resident tensor."""
     residents = context.engine.residents
     tensor = residents.get(id, context.caller.owner)
-    data = context.engine.download(tensor, Waiter(None, context.has_left))
-    return {**_describe(id, tensor, residents.ttl(id)), "data": data}
+    data = context.engine.download(tensor, _waiter(context))
+    described = _describe(id, tensor, residents.ttl(id))
+    context.engine.transfers[described["device"], "out"] += data.nbytes
+    return {**described, "data": data}
 
 
 @routes.add("GET /v1/tensors/{id}/shards/{index}", Message, replies.Data, "run")
@@ -89,14 +98,14 @@ def get_shard(context: Context, _: Message, id: str, index: str) -> Reply:
     if not isinstance(tensor, ShardedTensor) or index not in map(str, range(len(tensor.shards))):
         raise NotFound(f"The array {id!r} has no shard {index[:20]!r}.")
     cluster = context.engine.hardware.require_cluster()
-    data = cluster.download_shard(tensor, int(index), Waiter(None, context.has_left))
+    data = cluster.download_shard(tensor, int(index), _waiter(context))
     return {**encode_spec(Spec.of(data)), "data": data}
 
 
 @routes.add("POST /v1/tensors/{id}/wait", Envelope, replies.Empty, "run")
 def wait_for_tensor(context: Context, _: Envelope, id: str) -> Reply:
     """Reply once a pending tensor is computed, or with the error of the call that made it."""
-    context.engine.residents.get(id, context.caller.owner).wait(Waiter(None, context.has_left))
+    context.engine.residents.get(id, context.caller.owner).wait(_waiter(context))
     return {}
 
 
@@ -119,7 +128,12 @@ def renew_lease(context: Context, _: Envelope, id: str) -> Reply:
 def end_lease(context: Context, _: Message, id: str) -> Reply:
     """End a lease, and free its tensors."""
     context.engine.residents.end(context.caller.owner, id)
+    context.engine.replays.forget(context.caller.owner, id)
     return {}
+
+
+def _waiter(context: Context) -> Waiter:
+    return Waiter(None, context.has_left, context.caller.owner, context.has_left)
 
 
 def _describe(id: str, tensor: Tensor, ttl: float) -> dict[str, Any]:

@@ -50,13 +50,17 @@ def open_store(settings: Settings) -> Store:
 def build_hardware(settings: Settings) -> Hardware:
     memory_limit, quota = settings.memory_limit, settings.resident_quota
     memory_limit = machine.usable_memory() * 3 // 4 if memory_limit is None else memory_limit
+    bounds = settings.bounds
     cpu = CpuDevice(
         compiler=settings.compiler,
-        cache=DiskCache(settings.data_dir / "kernels"),
+        cache=DiskCache(settings.data_dir / "kernels", bounds.disk_cache_bytes),
         threads=settings.threads or machine.usable_cores(),
         memory_limit=memory_limit,
         resident_quota=memory_limit * 2 // 3 if quota is None else quota,
         shares_memory=settings.allow_native_kernels,
+        queued_calls=bounds.queued_calls,
+        compiles=bounds.compiles,
+        loaded_kernels=bounds.loaded_kernels,
     )
     if settings.device == "cpu":
         return Hardware(cpu, CudaBackend("The server was started with --device cpu."))

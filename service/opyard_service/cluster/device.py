@@ -37,7 +37,7 @@ class DaskCluster:
         self.catalog, self.build = catalog, pickle.dumps(build)
         self.host, self.pool = engine.hardware.cpu, engine.host_pool
         self.kind = "cpu"
-        self.queue = DeviceQueue()
+        self.queue = DeviceQueue(engine.bounds.queued_calls)
         self.quota = Quota(sys.maxsize, self.name, self.queue.settle)
         with contextlib.ExitStack() as on_failure:
             self._scheduler = Scheduler(address, local)

@@ -32,16 +32,13 @@ class ClusterExecutable:
 
     def run(self, inputs: Sequence[Tensor], waiter: Waiter, seconds: Seconds) -> Sequence[Any]:
         cluster, read = self._cluster, [inputs[at] for at in self._plan.read_slots]
-        cluster.queue.enter()
         try:
-            with self._futures.reading(read):
+            with cluster.queue.places.of(waiter), self._futures.reading(read):
                 return self._run(inputs, read, waiter, seconds)
         except Crashed as crashed:
             for record, reason in crashed.crashes:
                 cluster.catalog.shelf.note_crash(record, reason)
             raise
-        finally:
-            cluster.queue.leave()
 
     def _run(
         self, inputs: Sequence[Tensor], read: Sequence[Tensor], waiter: Waiter, seconds: Seconds

@@ -1,42 +1,65 @@
-"""A device's queue: a lock with a bounded number of waiters, and a thread of its own."""
+"""A device's queue: one turn, which waiting calls get in a fair order, and a thread of its own."""
 
 import contextlib
+import functools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 from opyard._errors import Error, KernelFailed, LimitExceeded, Timeout, Unavailable
+from opyard_service.devices.fairness import Places, Shares
+from opyard_service.devices.meters import PlanMeter
 
 T = TypeVar("T")
 
 MAX_WAITERS = 256
 LOOK_SECONDS = 0.25
 """How often a call that waits looks whether it should give up."""
+SLICE_SECONDS = 0.05
+"""How long a plan runs before it looks, at the end of a step."""
+
+_UNCOUNTED = PlanMeter()
 
 
-class Waiter(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Waiter:
     """Whoever waits for a call's result."""
 
     deadline: float | None = None
     has_left: Callable[[], bool] = lambda: False
-    has_place: bool = False
-    """It already counts among the device's waiters."""
-    has_turn: bool = False
+    owner: Hashable = None
+    client: Hashable = None
+    """One of the owner's: a lease, or a connection."""
     wants_early_reply: bool = False
     """It would rather have results that stay resident before their kernels have run."""
-
-    def refusal(self) -> Error | None:
-        if self.deadline is not None and time.monotonic() > self.deadline:
-            return Timeout("The call's timeout passed before its turn on the device came.")
-        if self.has_left():
-            return Unavailable("The caller left before its turn on the device came.")
-        return None
+    has_turn: bool = False
+    meter: PlanMeter = _UNCOUNTED
+    next_look: float = 0.0
+    pushed_out: str | None = None
+    """Why it has lost its place among those who wait."""
 
     def check(self) -> None:
-        if refusal := self.refusal():
-            raise refusal
+        if self.deadline is not None and time.monotonic() > self.deadline:
+            raise Timeout("The call's timeout passed, so it was stopped, and had no effect.")
+        if self.has_left():
+            raise Unavailable("The caller left, so its call was stopped, and had no effect.")
+        if self.pushed_out and not self.has_turn:
+            raise LimitExceeded(self.pushed_out, status=429)
+
+    def has_given_up(self) -> bool:
+        try:
+            self.check()
+        except Error:
+            return True
+        return False
+
+    def look(self) -> None:
+        """Between steps, once `next_look` has passed."""
+        self.next_look = time.monotonic() + SLICE_SECONDS
+        self.check()
 
 
 class NoRoom(LimitExceeded):
@@ -46,9 +69,11 @@ class NoRoom(LimitExceeded):
 class Completion:
     """The end of a run whose caller has had its reply. It has the device's turn until then."""
 
-    def __init__(self, rest: Callable[[], None], turn: threading.Lock, *, is_brief: bool) -> None:
+    def __init__(
+        self, rest: Callable[[], None], end_turn: Callable[[], None], *, is_brief: bool
+    ) -> None:
         """No thread attends a brief run. Whoever next needs it, or its device, ends it."""
-        self._rest, self._turn, self.is_brief = [rest], turn, is_brief
+        self._rest, self._end_turn, self.is_brief = [rest], end_turn, is_brief
         self.reached = threading.Event()
         self.failure: str | None = None
 
@@ -65,7 +90,7 @@ class Completion:
         finally:
             del rest  # and so its memory is let go before anyone is woken
             self.is_brief = False
-            self._turn.release()
+            self._end_turn()
             self.reached.set()
 
     def wait(self, waiter: Waiter) -> None:
@@ -80,26 +105,34 @@ class Completion:
 
 
 class DeviceQueue:
-    def __init__(self) -> None:
+    def __init__(self, capacity: int = MAX_WAITERS) -> None:
+        self.places = Places(capacity, "this device", "--max-queued-calls")
         self._unattended: Completion | None = None
         self._turn = threading.Lock()
-        self._counting = threading.Lock()
-        self.waiting = 0
+        """While any call is in line, it stays locked, and passes from one to the next."""
+        self._line: dict[Waiter, threading.Lock] = {}
+        """Each waits for its lock to be released."""
+        self._shares: Shares | None = None
+        self._lock = threading.Lock()
         self._launcher = ThreadPoolExecutor(1, thread_name_prefix="opyard-launch")
 
     @property
+    def waiting(self) -> int:
+        return len(self.places.taken)
+
+    @property
     def is_busy(self) -> bool:
-        return self._turn.locked() or self.waiting > 0
+        return self._turn.locked() or bool(self.places.taken)
 
     def run(self, job: Callable[[], T], waiter: Waiter, *, on_own_thread: bool = False) -> T:
         """By default a job runs on the caller's thread, which saves two wake-ups."""
-        if not (waiter.has_turn or self._turn.acquire(blocking=False)):
-            self._wait(waiter)
+        if waiter.has_turn:
+            return self._launcher.submit(job).result() if on_own_thread else job()
+        start = self._begin_turn(waiter)
         try:
             return self._launcher.submit(job).result() if on_own_thread else job()
         finally:
-            if not waiter.has_turn:
-                self._turn.release()
+            self._end_turn(waiter, start)
 
     def start(
         self,
@@ -110,14 +143,16 @@ class DeviceQueue:
     ) -> tuple[T, Completion]:
         """In its turn, `prepare` takes all the memory that a job needs, and gives the results and
         the rest of the job. That keeps the turn after this returns, so at most one runs so."""
-        if not self._turn.acquire(blocking=False):
-            self._wait(waiter)
+        start = self._begin_turn(waiter)
         try:
             results, rest = prepare()
         except BaseException:
-            self._turn.release()
+            self._end_turn(waiter, start)
             raise
-        self._unattended = completion = Completion(rest, self._turn, is_brief=is_brief)
+        # A brief run keeps its turn long after its work is done, which is not its caller's fault.
+        until = time.monotonic() if is_brief else None
+        end_turn = functools.partial(self._end_turn, waiter, start, until)
+        self._unattended = completion = Completion(rest, end_turn, is_brief=is_brief)
         del rest
         # Those who already wait have looked for a brief run, and will not look again.
         if self.waiting or not is_brief:
@@ -136,48 +171,64 @@ class DeviceQueue:
             run.reached.wait()
 
     @contextlib.contextmanager
-    def turn(self, waiter: Waiter) -> Iterator[Waiter]:
-        """For one who chooses a job once the turn has come. Gives the waiter to run it with."""
-        self._wait(waiter)
+    def turn(self, waiter: Waiter) -> Iterator[None]:
+        """For one who chooses a job once the turn has come."""
+        start = self._begin_turn(waiter)
         try:
-            yield waiter._replace(has_turn=True)
+            waiter.has_turn = True
+            waiter.check()
+            yield
         finally:
+            waiter.has_turn = False
+            self._end_turn(waiter, start)
+
+    def _begin_turn(self, waiter: Waiter) -> float:
+        if not self._turn.acquire(False):
+            self._wait(waiter)
+        start = time.monotonic()
+        waiter.next_look = start + SLICE_SECONDS
+        return start
+
+    def _end_turn(self, waiter: Waiter, start: float, until: float | None = None) -> None:
+        seconds = waiter.meter.last_turn = (until or time.monotonic()) - start
+        waiter.meter.total.compute_seconds += seconds
+        with self._lock:
+            self._pass_on(waiter, seconds)
+
+    def _pass_on(self, waiter: Waiter, seconds: float) -> None:
+        if self._line:
+            self._shares = self._shares or Shares()
+            self._line.pop(self._shares.after(waiter, seconds, self._line)).release()
+        else:
+            self._shares = None
             self._turn.release()
-
-    def enter(self) -> None:
-        """Count as a waiter until `leave`."""
-        with self._counting:
-            if self.waiting >= MAX_WAITERS:
-                detail = f"{MAX_WAITERS} calls already wait for this device."
-                raise LimitExceeded(detail, status=429)
-            self.waiting += 1
-
-    def leave(self) -> None:
-        with self._counting:
-            self.waiting -= 1
 
     def _wait(self, waiter: Waiter) -> None:
-        if not waiter.has_place:
-            self.enter()
-        try:
+        arrival, called = time.monotonic(), threading.Lock()
+        with self.places.of(waiter):
             self.end_brief_run()
-            while not self._turn.acquire(timeout=LOOK_SECONDS):
+            with self._lock:
+                if not self._turn.acquire(blocking=False):
+                    called.acquire()
+                    self._line[waiter] = called
+            try:
+                while not called.acquire(timeout=LOOK_SECONDS):
+                    waiter.check()
                 waiter.check()
-        finally:
-            if not waiter.has_place:
-                self.leave()
-        try:
-            waiter.check()
-        except BaseException:
-            self._turn.release()
-            raise
+            except BaseException:
+                with self._lock:
+                    if self._line.pop(waiter, None) is None:
+                        self._pass_on(waiter, 0)
+                raise
+            finally:
+                waiter.meter.total.queue_seconds += time.monotonic() - arrival
 
 
 class Admission:
     """Calls that wait for a turn hold their uploads, so only those that fit go ahead."""
 
-    def __init__(self, room: Callable[[], int]) -> None:
-        self._room = room
+    def __init__(self, room: Callable[[], int], places: Places) -> None:
+        self._room, self._places = room, places
         self._admitted = 0
         self._changed = threading.Condition()
 
@@ -185,11 +236,13 @@ class Admission:
     def of(self, nbytes: int, waiter: Waiter) -> Iterator[None]:
         """A call that is alone is always let in, to find out itself whether it fits."""
         with self._changed:
-            while self._admitted and self._admitted + nbytes > self._room():
+            if self._is_full(nbytes):
                 if waiter.has_turn:  # which those who were admitted may be waiting for
                     raise NoRoom("The device's memory is taken by other calls.")
-                self._changed.wait(LOOK_SECONDS)
-                waiter.check()
+                with self._places.of(waiter):
+                    while self._is_full(nbytes):
+                        self._changed.wait(LOOK_SECONDS)
+                        waiter.check()
             self._admitted += nbytes
         try:
             yield
@@ -197,3 +250,6 @@ class Admission:
             with self._changed:
                 self._admitted -= nbytes
                 self._changed.notify_all()
+
+    def _is_full(self, nbytes: int) -> bool:
+        return self._admitted > 0 and self._admitted + nbytes > self._room()

@@ -1,7 +1,8 @@
 """What running a plan takes on any device: its slots, and the steps that are Python code."""
 
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,16 +10,25 @@ import numpy as np
 from opyard._errors import Error, KernelFailed, LimitExceeded
 from opyard._spec import Spec
 from opyard_service.compiler.plan import Place, Plan, Step
-from opyard_service.devices.queue import Completion
+from opyard_service.devices.meters import FAILURES, RUNS, SECONDS, KernelMeters
+from opyard_service.devices.queue import Completion, Waiter
 from opyard_service.devices.storage import Quota, Storage, Tensor
 from opyard_service.registry.launch import contiguous_strides
 
 Slots: TypeAlias = list[Tensor]
 Seconds: TypeAlias = list[float] | None
 """Where each step's time is added, if the call is profiled."""
-Stage: TypeAlias = Callable[[Slots, Seconds], None]
+Stage: TypeAlias = Callable[[Slots, Seconds, Waiter], None]
+"""One that has several steps looks at the waiter between them."""
 Pointer: TypeAlias = tuple[int, int]
 """A slot, and an offset in bytes."""
+
+
+def run_stages(stages: Iterable[Stage], slots: Slots, seconds: Seconds, waiter: Waiter) -> None:
+    for stage in stages:
+        if time.monotonic() > waiter.next_look:
+            waiter.look()
+        stage(slots, seconds, waiter)
 
 
 def pointer(place: Place | None) -> Pointer:
@@ -75,21 +85,33 @@ def promised(plan: Plan, tensors: list[Tensor], completion: Completion) -> list[
     return tensors
 
 
-def python_stage(plan: Plan, index: int, kernel: Callable[..., Any]) -> Stage:
+def readers_of(results: Iterable[Tensor]) -> Waiter:
+    """Who waits for a run whose caller has had its reply. They have left once no result is kept."""
+    kept = list(map(weakref.ref, results))
+    return Waiter(has_left=lambda: all(each() is None for each in kept))
+
+
+def python_stage(plan: Plan, index: int, kernel: Callable[..., Any], meters: KernelMeters) -> Stage:
     step = plan.steps[index]
+    meter = meters.of_step(step)
     # A header-only input has no place, and the kernel gets its spec.
     inputs = [p or spec for p, spec in zip(step.inputs, step.node.call.inputs, strict=True)]
     readers = [reader(plan, place) for place in (*inputs, *step.outputs)]
     quiet = np.errstate(all="ignore")(kernel)
 
-    def stage(slots: Slots, seconds: Seconds) -> None:
+    def stage(slots: Slots, seconds: Seconds, _: Waiter) -> None:
         start = time.perf_counter()
         try:
             quiet(*[read(slots) for read in readers])
         except Exception as error:
+            meter[FAILURES] += 1
             raise _blamed(error, step) from error
+        finally:
+            took = time.perf_counter() - start
+            meter[RUNS] += 1
+            meter[SECONDS] += took
         if seconds is not None:
-            seconds[index] += time.perf_counter() - start
+            seconds[index] += took
 
     return stage
 

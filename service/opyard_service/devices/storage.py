@@ -56,7 +56,8 @@ class Quota:
             raise LimitExceeded(
                 f"Keeping {nbytes:,} more bytes would pass the quota for resident arrays: "
                 f"{self.used:,} of {self.limit:,} are in use on {self.device}. "
-                "Free some, or raise the server's --resident-quota."
+                "Free some, or raise the server's --resident-quota.",
+                status=429 if nbytes <= self.limit else None,
             )
 
     def release(self, nbytes: int) -> None:
@@ -76,7 +77,7 @@ class Storage:
         self._quota, self.device = quota, quota.device
         while not quota.try_charge(array.nbytes):
             quota.make_room(array.nbytes)
-        self._charged = array.nbytes
+        self._charged = self.nbytes = array.nbytes
         self.whole = array
         self._constants: dict[Hashable, Tensor] = {}
 
@@ -93,8 +94,8 @@ class Storage:
         return tensor
 
     def drop_constants(self) -> None:
-        self._quota.release(self._charged - self.whole.nbytes)
-        self._charged, self._constants = self.whole.nbytes, {}
+        self._quota.release(self._charged - self.nbytes)
+        self._charged, self._constants = self.nbytes, {}
 
     def __del__(self) -> None:
         self._quota.release(self._charged)

@@ -7,7 +7,6 @@ import math
 import os
 import signal
 import subprocess
-import tempfile
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from opyard._errors import KernelFailed, Rejected
 from opyard_service.devices.cpu.toolchain import Toolchain
 from opyard_service.devices.environment import without_secrets
+from opyard_service.devices.scratch import scratch_folder
 from opyard_service.native import abi
 from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Expression
@@ -80,7 +80,7 @@ def build_worker(source: str, header: str, toolchain: Toolchain) -> bytes:
     """The executable of a process that runs this C kernel. A compile error is `Rejected`."""
     path = toolchain.cache.path("\n".join([toolchain.identity, _HOST, header, source]), ".worker")
     if (executable := toolchain.cache.read(path)) is None:
-        with tempfile.TemporaryDirectory(prefix="opyard-") as folder:
+        with scratch_folder() as folder:
             for name, text in {"kernel.c": source, "opyard.h": header, "host.c": _HOST}.items():
                 Path(folder, name).write_text(text, encoding="utf-8")
             options = ["-fopenmp", "-I.", "-include", "opyard.h", "-fmax-errors=10", "-o", "worker"]
@@ -95,7 +95,7 @@ def _compile(command: list[str], folder: str) -> None:
         subprocess.Popen(
             [*_LIMITED, *command],
             cwd=folder,
-            env=without_secrets(),
+            env=without_secrets() | {"TMPDIR": folder},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

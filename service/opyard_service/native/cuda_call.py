@@ -9,6 +9,7 @@ import cupy
 import numpy as np
 from cupy.cuda import driver, runtime
 
+from opyard_service.devices.cuda.memory import Module
 from opyard_service.native.abi import TENSOR
 
 _BUSY_SECONDS = 0.002  # before the wait for a kernel starts to sleep
@@ -20,11 +21,11 @@ class CudaFunction:
     """Loaded on the current GPU."""
 
     def __init__(self, cubin: bytes) -> None:
-        module = driver.moduleLoadData(cubin)
-        self._function = driver.moduleGetFunction(module, "kernel")
+        self._module = Module(cubin)
+        self._function = self._module.kernel
         # A stream of its own, which nothing else would wait for if the kernel hung.
         self._stream = cupy.cuda.Stream(non_blocking=True)
-        self._status = driver.moduleGetGlobal(module, "opyard_status")
+        self._status = driver.moduleGetGlobal(self._module.handle, "opyard_status")
 
     def call(
         self,

@@ -76,7 +76,11 @@ class Catalog:
                     self._catch_up(writer)
                 author.require_live()
                 yield writer
-            self.refresh()
+            try:
+                self.refresh()
+            except Unavailable as error:  # as a 503, it would make the caller write again
+                detail = f"The write was made, and shows once the store can be read. {error}"
+                raise Unavailable(detail, status=500) from None
 
     def refresh(self) -> None:
         with self._lock, self.store.reading() as reader:

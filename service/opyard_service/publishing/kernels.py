@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from opyard._errors import AlreadyExists, InvalidValue, LimitExceeded, Rejected,
 from opyard._schema import EXPANSION
 from opyard._spec import Spec
 from opyard._wire.literals import as_literal
+from opyard_service.devices.queue import Waiter
 from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.formats import KernelDefinition, StoredCase
@@ -41,6 +42,7 @@ def register_kernel(
     *,
     replace: bool,
     dry_run: bool,
+    has_left: Callable[[], bool],
 ) -> Report:
     shelf, engine = catalog.shelf, catalog.engine
     require_native(catalog)
@@ -56,7 +58,7 @@ def register_kernel(
     if not dry_run:
         _existing(catalog, record, replace=replace)
 
-    with shelf.verifying:
+    with shelf.verifying(Waiter(has_left=has_left, owner=author.owner)):
         findings = verify(op, definition.code, when, checks, not cases, engine, shelf.sandbox)
         report = report_on(findings, op, name, definition, engine)
     if dry_run:

@@ -6,14 +6,16 @@ import json
 import logging
 import queue
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import opyard
-from opyard._errors import Error, Unavailable
+from opyard._errors import Error
 from opyard._limits import WIDEST
 from opyard._wire.literals import decode_literal
+from opyard_service.devices.fairness import Places
+from opyard_service.devices.queue import LOOK_SECONDS, Waiter
 from opyard_service.native.sandbox import Sandbox, Uploaded
 from opyard_service.publishing import formats
 from opyard_service.publishing.formats import KernelDefinition
@@ -64,8 +66,9 @@ class Shelf:
 
     def __init__(self, catalog: "Catalog", sandbox: Sandbox) -> None:
         self._catalog, self.sandbox = catalog, sandbox
-        self.verifying = threading.Lock()
-        """One kernel at a time, which bounds the memory that verification takes."""
+        self._verifying = threading.Lock()
+        most = catalog.engine.bounds.compiling_calls
+        self.places = Places(most, "a kernel's verification", "--max-compiling-calls")
         self._uploaded: dict[int, Uploaded] = {}
         self._forms: dict[int, frozenset[Form]] = {}
         self._trouble: dict[int, str] = {}
@@ -97,6 +100,17 @@ class Shelf:
         published = Published(record.version, at, record.is_current, forms, is_pending)
         why_not = "It is being verified on this machine." if is_pending else why_not
         return kernel_of(record, self._uploaded[at], published, why_not)
+
+    @contextlib.contextmanager
+    def verifying(self, waiter: Waiter) -> Iterator[None]:
+        """One kernel at a time, which bounds the memory that verification takes."""
+        with self.places.of(waiter):
+            while not self._verifying.acquire(timeout=LOOK_SECONDS):
+                waiter.check()
+        try:
+            yield
+        finally:
+            self._verifying.release()
 
     def note_crash(self, record: Record, reason: str) -> None:
         """`disable_crashed` then disables it."""
@@ -148,18 +162,22 @@ class Shelf:
         while record := self._queue.get():
             try:
                 self._verify(record, formats.decode_kernel(record.definition))
-            except Unavailable as error:
-                self._trouble[record.revision] = f"Its verification will be tried again. {error}"
-                retry = threading.Timer(_RETRY_SECONDS, self._retry, [record])
-                retry.daemon = True
-                retry.start()
             except Exception as error:  # one kernel's trouble must not stop the others
-                self._trouble[record.revision] = f"It failed verification on this machine. {error}"
-                _log.warning("The kernel %s of %s: %s", record.kernel, record.name, error)
+                self._note_trouble(record, error)
             with self._progress:
                 self._pending.discard(record.revision)
                 self._catalog.republish([record.name])
                 self._progress.notify_all()
+
+    def _note_trouble(self, record: Record, error: Exception) -> None:
+        if isinstance(error, Error) and error.status in (429, 503):  # no fault of the kernel's
+            self._trouble[record.revision] = f"Its verification will be tried again. {error}"
+            retry = threading.Timer(_RETRY_SECONDS, self._retry, [record])
+            retry.daemon = True
+            retry.start()
+        else:
+            self._trouble[record.revision] = f"It failed verification on this machine. {error}"
+            _log.warning("The kernel %s of %s: %s", record.kernel, record.name, error)
 
     def _retry(self, record: Record) -> None:
         self.forgive(record)
@@ -170,7 +188,7 @@ class Shelf:
         op = self._catalog.settled().op(record.op_key)
         when, cases = Condition(definition.when), self.cases(op, record)
         trusts_others = not definition.as_given().cases
-        with self.verifying:
+        with self._verifying:
             findings = verify(op, definition.code, when, cases, trusts_others, engine, self.sandbox)
         self._forms[record.revision] = findings.forms
         self.remember(record, findings.forms)

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -28,6 +29,10 @@ class _Ticket:
     """In the run that took it."""
     merged: Result | None = None
     """Of that run, unless it failed."""
+    arrival: float = field(default_factory=time.monotonic)
+
+    def count_wait(self) -> None:
+        self.waiter.meter.total.queue_seconds += time.monotonic() - self.arrival
 
     def wait(self) -> None:
         while True:
@@ -66,13 +71,16 @@ class Batcher:
             return loaded.run(inputs, waiter, profile)
         shared = [x if (x := inputs[at]).storage else x.array.tobytes() for at in batching.shared]
         name = frozenset([(key, *shared)])  # which remembers its hash
-        ticket = _Ticket(inputs, waiter._replace(has_place=True), profile)
+        ticket = _Ticket(inputs, waiter, profile)
         line = self._join(_Line(name, loaded, batching, []), ticket)
         try:
+            if result := self._wait(line, ticket):
+                return result
             # After a merged run that failed, each call runs alone, so only the one at fault fails.
-            return self._wait(line, ticket) or loaded.run(inputs, ticket.waiter, profile)
+            waiter.check()
+            return loaded.run(inputs, waiter, profile)
         finally:
-            loaded.device.queue.leave()
+            loaded.device.queue.places.leave(waiter)
 
     def _join(self, empty: _Line, ticket: _Ticket) -> _Line:
         """A call that makes its line long enough for a new size first plans for that size, in time
@@ -82,7 +90,7 @@ class Batcher:
                 line = self._lines.get(empty.name, empty)
                 size = next(iter(_sizes(line, len(line.tickets) + 1)), 0)
                 if not size or size in line.loaded.merged:
-                    line.loaded.device.queue.enter()
+                    line.loaded.device.queue.places.enter(ticket.waiter)
                     line.tickets.append(ticket)
                     self._close_up(line)
                     return line
@@ -92,8 +100,10 @@ class Batcher:
     def _wait(self, line: _Line, ticket: _Ticket) -> Result | None:
         try:
             ticket.wait()
-            if ticket.position is None and (own := self._lead(line, ticket)):
-                return own
+            if ticket.position is None:
+                ticket.count_wait()
+                if own := self._lead(line, ticket):
+                    return own
         finally:
             if ticket.position is None:
                 with self._lock:
@@ -106,12 +116,12 @@ class Batcher:
         """Gives a result if the head ran alone."""
         batch = [head]
         try:
-            with line.loaded.device.queue.turn(head.waiter) as in_turn:
+            with line.loaded.device.queue.turn(head.waiter):
                 loaded, batch = self._take(line)
                 if len(batch) == 1:
-                    return loaded.run(head.inputs, in_turn, head.profile)
+                    return loaded.run(head.inputs, head.waiter, head.profile)
                 profile = any(ticket.profile for ticket in batch)
-                merged = loaded.run(self._stacked(line, batch), in_turn, profile)
+                merged = loaded.run(self._stacked(line, batch), _all_of(batch), profile)
             for ticket in batch:
                 ticket.merged = merged
         except (Error, MemoryError) as error:
@@ -130,13 +140,15 @@ class Batcher:
             # Those that have left, or are late, stay behind and find that out themselves. Asking
             # looks at a caller's connection, which is idle only while the lock keeps it in line.
             head, *behind = line.tickets
-            ready = [head, *(ticket for ticket in behind if not ticket.waiter.refusal())]
+            ready = [head, *(ticket for ticket in behind if not ticket.waiter.has_given_up())]
             plans = map(line.loaded.merged.get, _sizes(line, len(ready)))
             loaded = next(filter(None, plans), line.loaded)
             batch = ready[: loaded.batch_size]
             for position, ticket in enumerate(batch):
                 ticket.position = position
                 line.tickets.remove(ticket)
+                if position:
+                    ticket.count_wait()
             self._close_up(line)
         return loaded, batch
 
@@ -173,6 +185,18 @@ class Batcher:
         copy: NDArray = self._allocate(array.shape, array.dtype)
         copy[...] = array
         return copy
+
+
+def _all_of(batch: Sequence[_Ticket]) -> Waiter:
+    """A merged run stops only once none of its calls is wanted."""
+    head = batch[0].waiter
+    return Waiter(
+        has_left=lambda: all(ticket.waiter.has_given_up() for ticket in batch),
+        owner=head.owner,
+        client=head.client,
+        has_turn=True,
+        next_look=head.next_look,
+    )
 
 
 def _merged(line: _Line, size: int) -> Loaded | None:

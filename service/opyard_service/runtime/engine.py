@@ -1,8 +1,10 @@
 """The one path that every call takes: graph, plan, device."""
 
+import collections
 import functools
 import math
 import threading
+import time
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
@@ -14,6 +16,7 @@ from opyard._wire.literals import as_literal
 from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.precompute import Weight
 from opyard_service.devices.device import Device
+from opyard_service.devices.meters import Series
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.storage import Tensor
 from opyard_service.registry.call import Call
@@ -62,12 +65,16 @@ class Engine:
         self.bounds = bounds
         self.plugins = load_plugins(registry, hardware)
         self.host_pool = hardware.cpu.pool
-        self.residents = Residents(lease_seconds)
+        self.residents = Residents(lease_seconds, bounds)
         self.weights = Weights(store, self.host_pool)
         self.keeper: Keeper | None = None
-        self.replays = Replays()
+        self.replays = Replays(bounds.remembered_answers)
         self._writes = Writes(self.residents, self.replays)
-        self.planner = Planner(registry, hardware, self.weights)
+        self.planner = Planner(registry, hardware, self.weights, bounds)
+        self.failures = Series(collections.Counter[str])
+        """Of calls, by op and device, and then by the error's code."""
+        self.transfers = collections.Counter[tuple[str, str]]()
+        """The bytes of resident tensors that were put or downloaded, by device and direction."""
         self._batcher = Batcher(self.host_pool.empty, self._disable_crashed)
         for device in hardware:
             device.quota.evict = self.planner.drop_weights
@@ -100,20 +107,29 @@ class Engine:
         batch: bool = True,
     ) -> Result:
         """With `batch`, a call that must wait for its device may run as one with others."""
+        start = time.monotonic()
         key, loaded = self._planned(work, target, waiter)
         plan = loaded.placed.plan
         try:
             if plan.measures or plan.writes:
-                last = self._last_segment(work, loaded, target, waiter, profile)
-                if last.loaded.placed.plan.writes:
-                    return self._write(work, last, target, waiter, profile)
-                return last.run(waiter, profile)
-            if batch and loaded.device.queue.is_busy:
-                return self._batcher.run(key, loaded, work.inputs.tensors, waiter, profile)
-            return loaded.run(work.inputs.tensors, waiter, profile)
+                result = self._run_in_parts(work, loaded, target, waiter, profile)
+            elif batch and loaded.device.queue.is_busy:
+                result = self._batcher.run(key, loaded, work.inputs.tensors, waiter, profile)
+            else:
+                result = loaded.run(work.inputs.tensors, waiter, profile)
         except KernelFailed:
             self._disable_crashed()
             raise
+        waiter.meter.count(time.monotonic() - start)
+        return result
+
+    def _run_in_parts(
+        self, work: Work, first: Loaded, target: Target, waiter: Waiter, profile: bool
+    ) -> Result:
+        last = self._last_segment(work, first, target, waiter, profile)
+        if last.loaded.placed.plan.writes:
+            return self._write(work, last, target, waiter, profile)
+        return last.run(waiter, profile)
 
     def _planned(self, work: Work, target: Target, waiter: Waiter) -> tuple[Hashable, Loaded]:
         """The plan and its key, for inputs that are computed, and have seen all of each call's
@@ -125,18 +141,21 @@ class Engine:
             inputs.find_again()
         while True:
             try:
-                key, loaded = self.planner.load(work, target)
+                key, loaded = self.planner.load(work, target, waiter)
                 break
             except KernelPending:
                 assert self.keeper is not None
                 self.keeper.await_verdict()
                 waiter.check()
+        waiter.meter, work.planned_for = loaded.meter, loaded.device.name
         for tensor in inputs.tensors:
             if tensor.completion:
                 tensor.completion.wait(waiter)
         loaded.device.queue.end_brief_run()
-        if loaded.placed.plan.keep:
-            loaded.device.quota.make_room(loaded.placed.plan.result_bytes)
+        if (plan := loaded.placed.plan).keep:
+            loaded.device.quota.make_room(plan.result_bytes)
+            if isinstance(waiter.owner, Owner) and not (plan.writes or plan.measures):
+                self.residents.require_room(waiter.owner, plan.result_bytes)
         if waiter.deadline is not None:
             waiter.check()
         return key, loaded
@@ -168,7 +187,7 @@ class Engine:
                 results = [self.download(each, waiter) for each in results]
             return [*results, *values], loaded, seconds
 
-        return self._writes.make(work, written, run, waiter)
+        return self._writes.make(work, written, run, waiter, last.loaded.device.queue.places)
 
     def evaluate(
         self, work: Work, target: Target, *, profile: bool = False, most_bytes: float = math.inf
@@ -176,7 +195,7 @@ class Engine:
         """Like `run`, for the server's own use. It waits for no kernel to be verified."""
 
         def load(work: Work) -> Loaded:
-            _, loaded = self.planner.load(work, target)
+            _, loaded = self.planner.load(work, target, Waiter())
             if loaded.placed.plan.peak_bytes > most_bytes:
                 raise LimitExceeded(f"This needs more than {most_bytes:,} bytes.")
             return loaded
@@ -220,7 +239,8 @@ class Engine:
             self.registry.snapshot.op("copy").schema,
             Inputs(lambda _: [tensor], np.empty),
         )
-        return self.run(op_work(schema, [{"id": ""}], {}, inputs), target, waiter)[0][0]
+        own = Waiter(waiter.deadline, waiter.has_left, waiter.owner, waiter.client)
+        return self.run(op_work(schema, [{"id": ""}], {}, inputs), target, own)[0][0]
 
     def _home(self, tensor: Tensor) -> Device:
         assert tensor.storage is not None

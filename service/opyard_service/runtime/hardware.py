@@ -1,9 +1,11 @@
 """A server's devices, and which of them a name or a call means."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from opyard._errors import InvalidValue, NoKernel
 from opyard._sbp import CLUSTER
+from opyard_service.devices.compiles import Compiles
 from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.cuda.backend import CudaBackend
 from opyard_service.devices.device import Device
@@ -24,6 +26,11 @@ class Hardware:
     def kernels(self, declarations: Iterable[Declaration]) -> list[Declaration]:
         """Those that each op's own rules give it."""
         return [*self.cpu.kernels(declarations), *self.cuda.kernels(declarations)]
+
+    def compiles(self) -> dict[str, Compiles[Any]]:
+        """By the name of each device that has a compiler."""
+        on_cpu = {self.cpu.name: self.cpu.toolchain.kernels} if self.cpu.toolchain else {}
+        return {**on_cpu, **{gpu.name: gpu.kernels for gpu in self.cuda.gpus}}
 
     def require_cluster(self) -> Cluster:
         self.choose(CLUSTER, set())

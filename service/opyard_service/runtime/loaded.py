@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from opyard_service.compiler.batch import Batching
 from opyard_service.compiler.plan import Plan, Step
 from opyard_service.devices.device import Device, Executable
+from opyard_service.devices.meters import PlanMeter
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.steps import Seconds
 from opyard_service.devices.storage import Tensor
@@ -28,6 +29,7 @@ class Loaded:
     executable: Executable
     device: Device
     weights: list[Tensor]
+    meter: PlanMeter
     batch_size: int = 1
     """How many calls one run answers."""
     batching: Batching | None = None

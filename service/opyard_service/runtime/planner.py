@@ -1,7 +1,7 @@
 """From work to a plan that is loaded on a device, by way of the caches."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from opyard._cache import Cache
 from opyard._errors import (
@@ -14,35 +14,46 @@ from opyard._sbp import CLUSTER
 from opyard_service.compiler.infer import Inferred, infer
 from opyard_service.compiler.pipeline import Target, compile_graph
 from opyard_service.compiler.place import device_inputs
+from opyard_service.compiler.plan import Plan
+from opyard_service.devices.compiles import LOADING_FOR
+from opyard_service.devices.fairness import Places
+from opyard_service.devices.meters import CallMeter, PlanMeter, Series
+from opyard_service.devices.queue import Waiter
+from opyard_service.registry.launch import Grid, Native
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
+from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.hardware import Hardware
 from opyard_service.runtime.loaded import Loaded, Placed
 from opyard_service.runtime.weights import Weights
 from opyard_service.runtime.work import NO_DATA, Work
 
-MAX_CACHED_STEPS = 20_000
-MAX_CACHED_LATER_STEPS = 4_000
-"""Of segments that are planned for one measured length, which may never come again."""
-MAX_STORED_NODES = 200_000
+MAX_CACHED_STEPS = Bounds.cached_steps
+_LATER_SHARE = 5
+"""Segments that are planned for one measured length, which may never come again, get a fifth."""
 _PLAN_OVERHEAD = 8  # what a plan or a graph weighs beyond its steps or nodes
 _LITERAL_BYTES = 256  # of literals, which weigh as much as a step or a node
 
 
 class Planner:
-    def __init__(self, registry: Registry, hardware: Hardware, weights: Weights) -> None:
+    def __init__(
+        self, registry: Registry, hardware: Hardware, weights: Weights, bounds: Bounds
+    ) -> None:
         self._registry, self._hardware, self._weights = registry, hardware, weights
-        self.plans: Cache[Hashable, Loaded] = Cache(MAX_CACHED_STEPS)
-        self._later_plans: Cache[Hashable, Loaded] = Cache(MAX_CACHED_LATER_STEPS)
-        self._graphs: Cache[str, Graph] = Cache(MAX_STORED_NODES)
+        self.plans: Cache[Hashable, Loaded] = Cache(bounds.cached_steps)
+        self._later_plans: Cache[Hashable, Loaded] = Cache(bounds.cached_steps // _LATER_SHARE)
+        self.graphs: Cache[str, Graph] = Cache(bounds.cached_nodes)
+        self.places = Places(bounds.compiling_calls, "the compiler", "--max-compiling-calls")
+        self.meters = Series(CallMeter)
+        """By op and device."""
 
     def add_graph(self, graph: Graph) -> str:
-        self._graphs.put(graph.digest, graph, weight=_weight(len(graph.nodes), graph))
+        self.graphs.put(graph.digest, graph, weight=_weight(len(graph.nodes), graph))
         return graph.digest
 
     def graph(self, id: str) -> Graph:
-        graph = self._graphs.get(id)
+        graph = self.graphs.get(id)
         if graph is None:
             raise NotFound(f"There is no graph {id[:64]!r}. POST it to /v1/graphs.", graph=id[:64])
         return graph
@@ -63,14 +74,23 @@ class Planner:
         notes = [*plan.notes, f"This server cannot run this plan. {absent}"]
         return Placed(dataclasses.replace(plan, notes=notes), "cuda:0", runnable=False)
 
-    def load(self, work: Work, target: Target) -> tuple[Hashable, Loaded]:
+    def load(self, work: Work, target: Target, waiter: Waiter) -> tuple[Hashable, Loaded]:
         """The plan, and its key."""
         parts = (work.key, target, self._registry.snapshot.generation, *work.inputs.keys)
         key = frozenset([parts])  # which remembers its hash, over what may be hundreds of weights
         plans = self._later_plans if work.lengths else self.plans
         if loaded := plans.get(key):
             return key, loaded
-        graph = work.graph()
+        graph, loading_for = work.graph(), LOADING_FOR.set(waiter)
+        try:
+            with self.places.of(waiter):
+                loaded = self._loaded(graph, work, target)
+        finally:
+            LOADING_FOR.reset(loading_for)
+        self._unload_kernels()
+        return key, plans.put(key, loaded, weight=_weight(len(loaded.placed.plan.steps), graph))
+
+    def _loaded(self, graph: Graph, work: Work, target: Target) -> Loaded:
         placed = self._placed(graph, work, target)
         plan, (device,) = placed.plan, self._hardware.matching(placed.device)
         for slot, tensor in enumerate(work.inputs.tensors):
@@ -79,8 +99,22 @@ class Planner:
                 raise InvalidValue(f"The tensor {spec} lacks the key 'data', which a run needs.")
         home = self._hardware.cpu if device.name == CLUSTER else device
         weights = [self._weights.on(home, each) for each in plan.weights]
-        loaded = Loaded(placed, device.load(plan), device, weights)
-        return key, plans.put(key, loaded, weight=_weight(len(plan.steps), graph))
+        total = self.meters.of((work.label,), device.name, is_built_in="." not in work.label)
+        return Loaded(placed, device.load(plan), device, weights, _meter(plan, total))
+
+    def _unload_kernels(self) -> None:
+        """A plan keeps its kernels loaded, so past the bound it goes with the least recent ones."""
+        compiles = self._hardware.compiles()
+        if all(len(each.loaded) <= each.most_loaded for each in compiles.values()):
+            return
+
+        def is_stale(loaded: Loaded) -> bool:
+            placed = (each.placed for each in (loaded, *list(loaded.merged.values())) if each)
+            used = (each for one in placed for each in _sources(one) if each[0] in compiles)
+            return any(source not in compiles[device].recent for device, source in used)
+
+        for plans in (self.plans, self._later_plans):
+            plans.discard_if(is_stale)
 
     def forget_plans(self) -> None:
         self.plans.clear()
@@ -138,6 +172,25 @@ class Planner:
 def _steers_sharding(graph: Graph, snapshot: Snapshot) -> bool:
     ops = (snapshot.ops.get(node.op) for node in graph.calls)
     return any(op and op.steers_sharding for op in ops)
+
+
+def _sources(placed: Placed) -> Iterator[tuple[str, str]]:
+    """Of its generated kernels, each after its device."""
+    for step in placed.plan.steps:
+        for run in (step.launch.run, step.launch.constant and step.launch.constant.build):
+            if isinstance(run, Native | Grid):
+                sources = (run.source, run.epilogue if isinstance(run, Native) else None)
+                yield from ((placed.device_of(step), each) for each in sources if each)
+
+
+def _meter(plan: Plan, total: CallMeter) -> PlanMeter:
+    brought = (plan.arguments[at] for at in plan.read_slots if at < len(plan.arguments))
+    sent = plan.outputs[: plan.sent] if plan.keep else plan.outputs
+    return PlanMeter(
+        total,
+        bytes_in=sum(each.spec.nbytes for each in brought if not each.device),
+        bytes_out=sum(each.spec.nbytes for each in sent),
+    )
 
 
 def _weight(parts: int, graph: Graph) -> int:

@@ -1,5 +1,6 @@
 """Resident tensors, by id, and the leases that keep them."""
 
+import collections
 import itertools
 import math
 import secrets
@@ -10,9 +11,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
 from opyard._errors import ArrayLost, LimitExceeded, Unauthorized
-from opyard_service.devices.storage import Tensor
-
-MAX_TENSORS = 1_000_000
+from opyard_service.devices.storage import Storage, Tensor
+from opyard_service.runtime.bounds import Bounds
 
 
 class Owner(NamedTuple):
@@ -29,6 +29,30 @@ class _Lease:
 
     def renew(self) -> None:
         self.expires = time.monotonic() + self.seconds
+
+
+class _Holdings:
+    """What one owner's tensors keep alive. Views of one storage count it once, and whole."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._views = collections.Counter[Storage]()
+
+    def add(self, tensors: Iterable[Tensor]) -> None:
+        for storage in filter(None, [tensor.storage for tensor in tensors]):
+            views = self._views[storage] = self._views.get(storage, 0) + 1
+            if views == 1:
+                self.nbytes += storage.nbytes
+
+    def remove(self, tensors: Iterable[Tensor]) -> None:
+        for storage in filter(None, [tensor.storage for tensor in tensors]):
+            if views := self._views.pop(storage) - 1:
+                self._views[storage] = views
+            else:
+                self.nbytes -= storage.nbytes
+
+    def __len__(self) -> int:
+        return len(self._views)
 
 
 class _Table(dict[str, tuple[Tensor, _Lease]]):
@@ -50,8 +74,9 @@ class Residents:
     Only its owner may use a tensor. Where a method takes None for the owner, that is an admin.
     """
 
-    def __init__(self, lease_seconds: float) -> None:
-        self.lease_seconds = lease_seconds
+    def __init__(self, lease_seconds: float, bounds: Bounds) -> None:
+        self.lease_seconds, self._bounds = lease_seconds, bounds
+        self._holdings = collections.defaultdict[Owner, _Holdings](_Holdings)
         self.boot_id = secrets.token_hex(4)
         self._tensors = _Table(self.boot_id)
         self._leases: dict[tuple[Owner, str | int], _Lease] = {}
@@ -60,13 +85,31 @@ class Residents:
         self.swaps = 0
         """Goes up before each call's writes, and again after them."""
 
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def require_room(self, owner: Owner, nbytes: int) -> None:
+        """Before work is spent on tensors that `add` would refuse."""
+        holdings = self._holdings.get(owner)
+        self._require_bytes(owner, holdings.nbytes if holdings else 0, nbytes)
+
     def add(
-        self, tensors: Sequence[Tensor], owner: Owner, lease_id: str | None, ttl: float | None
+        self,
+        tensors: Sequence[Tensor],
+        owner: Owner,
+        lease_id: str | None,
+        ttl: float | None,
+        *,
+        had_room: bool = False,
     ) -> list[str]:
+        """`had_room` is for those that `swap` has found room for, which must not be refused."""
         ids = [f"{self.boot_id}-{secrets.token_hex(8)}" for _ in tensors]
         with self._lock:
-            if len(self._tensors) + len(ids) > MAX_TENSORS:
-                raise LimitExceeded(f"At most {MAX_TENSORS:,} tensors may be resident.")
+            if had_room:
+                self._holdings[owner].add(tensors)
+            else:
+                self._require_ids(len(ids))
+                self._exchange(owner, (), tensors)
             for id, tensor in zip(ids, tensors, strict=True):
                 fresh = _Lease(owner, self.lease_seconds if lease_id else ttl or self.lease_seconds)
                 lease = self._leases.setdefault((owner, lease_id or next(self._unnamed)), fresh)
@@ -90,10 +133,16 @@ class Residents:
             tensors.append(tensor)
         return tensors
 
-    def swap(self, tensors: Mapping[str, Tensor]) -> None:
-        """Give these ids new tensors, all or none. Calls in flight go on with the old ones."""
+    def swap(self, tensors: Mapping[str, Tensor], coming: Sequence[Tensor] = ()) -> None:
+        """Give these ids of one owner new tensors, all or none, if there is also room for those
+        that are `coming`. Calls in flight go on with the old ones."""
         with self._lock:
-            entries = {id: (tensor, self._tensors[id][1]) for id, tensor in tensors.items()}
+            old = [self._tensors[id] for id in tensors]
+            entries = {id: (new, at[1]) for (id, new), at in zip(tensors.items(), old, strict=True)}
+            owner = old[0][1].owner
+            self._require_ids(len(coming))
+            self._exchange(owner, [tensor for tensor, _ in old], [*tensors.values(), *coming])
+            self._holdings[owner].remove(coming)
             for id, tensor in tensors.items():
                 tensor.name = id
             self.swaps += 1
@@ -117,6 +166,12 @@ class Residents:
             for id in ids:
                 if (entry := self._tensors.get(id)) and owner in (None, entry[1].owner):
                     self._tensors.pop(id)[1].ids.discard(id)
+                    self._holdings[entry[1].owner].remove(entry[:1])
+
+    def most_held(self) -> int:
+        """The bytes of the owner who has the most."""
+        with self._lock:
+            return max((each.nbytes for each in self._holdings.values()), default=0)
 
     def renew(self, owner: Owner, lease_id: str) -> None:
         if lease := self._leases.get((owner, lease_id)):
@@ -132,11 +187,41 @@ class Residents:
             over = [key for key, each in self._leases.items() if each.expires < now or not each.ids]
             for key in over:
                 self._end(key)
+            for owner in [owner for owner, holdings in self._holdings.items() if not holdings]:
+                del self._holdings[owner]
 
     def _end(self, key: tuple[Owner, str | int]) -> None:
         if lease := self._leases.pop(key, None):
-            for id in lease.ids:
-                del self._tensors[id]
+            self._holdings[lease.owner].remove(self._tensors.pop(id)[0] for id in lease.ids)
+
+    def _exchange(self, owner: Owner, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
+        holdings = self._holdings[owner]
+        before = holdings.nbytes
+        holdings.add(new)
+        holdings.remove(old)
+        try:
+            self._require_bytes(owner, before, holdings.nbytes - before)
+        except LimitExceeded:
+            holdings.add(old)
+            holdings.remove(new)
+            raise
+
+    def _require_ids(self, count: int) -> None:
+        if count and len(self._tensors) + count > (most := self._bounds.resident_arrays):
+            raise LimitExceeded(
+                f"At most {most:,} tensors may be resident. "
+                "Free some, or raise the server's --max-resident-arrays.",
+                status=429 if count <= most else None,
+            )
+
+    def _require_bytes(self, owner: Owner, held: int, more: int) -> None:
+        if more > 0 and held + more > (most := self._bounds.token_resident_bytes):
+            raise LimitExceeded(
+                f"Keeping {more:,} more bytes would pass the bound for one token: {owner.name} "
+                f"holds {held:,} of {most:,}. "
+                "Free some, or raise the server's --max-token-resident-bytes.",
+                status=429 if more <= most else None,
+            )
 
 
 def _seconds_left(lease: _Lease) -> float:

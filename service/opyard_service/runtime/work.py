@@ -24,6 +24,7 @@ from opyard_service.registry.replay import EVERY_OUTPUT
 
 Finder: TypeAlias = Callable[[Sequence[str]], list[Tensor]]
 
+GRAPH = "graph"
 NO_DATA = Tensor(np.empty(0))
 """Stands in the slot of a tensor that came as a spec."""
 
@@ -100,12 +101,19 @@ class Work:
     inputs: Inputs
     schema: Schema | None = None
     """The op's, if the graph is a single call."""
-    request: Hashable = None
+    request: tuple[Hashable, ...] | None = None
     """Equal for a request that is sent again, which must not write twice."""
     lengths: tuple[int, ...] = ()
     """For a later segment: what those before it measured."""
     device: str | None = None
     """For a later segment: where those before it ran."""
+    planned_for: str = ""
+    """The device of its plan, once it has one."""
+
+    @property
+    def label(self) -> str:
+        """In the metrics."""
+        return self.schema.name if self.schema else GRAPH
 
     def output_names(self, count: int) -> list[str]:
         # Graphs that differ only in names are one graph, so their results go by position.

@@ -5,7 +5,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from opyard._errors import InvalidValue, Unavailable
+from opyard_service.devices.fairness import Places
 from opyard_service.devices.queue import LOOK_SECONDS, Waiter
+from opyard_service.devices.storage import Tensor
 from opyard_service.runtime.loaded import Result
 from opyard_service.runtime.replays import Replays
 from opyard_service.runtime.residents import Residents
@@ -23,7 +25,12 @@ class Writes:
         self._arriving = threading.Lock()
 
     def make(
-        self, work: Work, positions: Sequence[int], run: Callable[[], Result], waiter: Waiter
+        self,
+        work: Work,
+        positions: Sequence[int],
+        run: Callable[[], Result],
+        waiter: Waiter,
+        places: Places,
     ) -> Result:
         """`run` is called in turn. Its last outputs replace the inputs at `positions`."""
         ids = [work.inputs.ids.get(at, ".") for at in positions]
@@ -33,35 +40,44 @@ class Writes:
             raise InvalidValue("The call writes to one array by way of two inputs.")
 
         def write() -> Result:
-            with self.turn(ids, waiter):
+            with self.turn(ids, waiter, places):
                 outputs, loaded, seconds = run()
                 if waiter.has_left():
                     raise Unavailable("The caller left before its writes could be made.")
-                self._residents.swap(dict(zip(ids, outputs[-len(ids) :], strict=True)))
-            return outputs[: -len(ids)], loaded, seconds
+                results, values = outputs[: -len(ids)], outputs[-len(ids) :]
+                kept = [each for each in results if isinstance(each, Tensor)]
+                self._residents.swap(dict(zip(ids, values, strict=True)), kept)
+            return results, loaded, seconds
 
         result: Result = (
-            self._replays.once(work.request, write, _weight) if work.request else write()
+            self._replays.once(work.request, write, _weight, waiter) if work.request else write()
         )
         return result
 
     @contextlib.contextmanager
-    def turn(self, ids: Sequence[str], waiter: Waiter) -> Iterator[None]:
-        """Calls that write to the same tensor go in the order of their arrival."""
+    def turn(self, ids: Sequence[str], waiter: Waiter, places: Places) -> Iterator[None]:
+        """Calls that write to the same tensor go in the order of their arrival. One that must
+        wait for another counts among `places`."""
         with (place := threading.Lock()):
             with self._arriving:
                 ahead = [at for at, theirs in self._writers.items() if not theirs.isdisjoint(ids)]
                 self._writers[place] = set(ids)
             try:
-                for other in ahead:
-                    while not other.acquire(timeout=LOOK_SECONDS):
-                        waiter.check()
-                    other.release()
-                    waiter.check()
+                if ahead:
+                    with places.of(waiter):
+                        _wait_for(ahead, waiter)
                 yield
             finally:
                 with self._arriving:
                     del self._writers[place]
+
+
+def _wait_for(locks: Sequence[threading.Lock], waiter: Waiter) -> None:
+    for lock in locks:
+        while not lock.acquire(timeout=LOOK_SECONDS):
+            waiter.check()
+        lock.release()
+        waiter.check()
 
 
 def _weight(result: Result) -> int:

@@ -16,6 +16,7 @@ from opyard_service.devices.cpu.stages import Stages
 from opyard_service.devices.cpu.team import Team
 from opyard_service.devices.cpu.toolchain import Toolchain
 from opyard_service.devices.device import CompilerReport
+from opyard_service.devices.meters import KernelMeters
 from opyard_service.devices.queue import DeviceQueue, Waiter
 from opyard_service.devices.steps import (
     Seconds,
@@ -24,6 +25,7 @@ from opyard_service.devices.steps import (
     kept_results,
     promised,
     reader,
+    readers_of,
     steps_before_reply,
 )
 from opyard_service.devices.storage import Quota, Storage, Tensor
@@ -47,16 +49,22 @@ class CpuDevice:
         memory_limit: int,
         resident_quota: int,
         shares_memory: bool,
+        queued_calls: int,
+        compiles: int,
+        loaded_kernels: int,
     ) -> None:
+        """The last three are bounds, which hold for each GPU too."""
         self.threads, self.cache = threads, cache
-        self.queue = DeviceQueue()
+        self.jobs, self.loaded_kernels = min(threads, compiles), loaded_kernels
+        self.queue = DeviceQueue(queued_calls)
+        self.meters = KernelMeters()
         self.quota = Quota(resident_quota, self.name, self.queue.settle)
         self.pool = HostPool(memory_limit, reclaim=self.quota.reclaim, shared=shares_memory)
         self.toolchain: Toolchain | None = None
         self._team: Team | None = None
         self.no_compiler: str | None = None
         try:
-            toolchain = Toolchain(compiler, cache, jobs=threads)
+            toolchain = Toolchain(compiler, cache, jobs=self.jobs, most_loaded=loaded_kernels)
             self._team = Team(toolchain, threads)
             self.toolchain = toolchain
         except KernelFailed as error:
@@ -88,7 +96,7 @@ class CpuDevice:
         # A broadcast takes no memory, until a NumPy routine makes a copy of it to work on.
         for step in (plan.steps[at] for at in indices if callable(plan.steps[at].launch.run)):
             self.pool.require(max((place.spec.nbytes for place in step.inputs if place), default=0))
-        return Stages(plan, indices, self.pool, self._team)
+        return Stages(plan, indices, self.pool, self._team, self.meters)
 
     def upload(self, array: NDArray) -> Tensor:
         return Tensor(array, Storage(array, self.quota))
@@ -117,7 +125,7 @@ class CpuExecutable:
 
         def job() -> Slots:
             slots = self._slots(inputs)
-            stages.run(slots, seconds)
+            stages.run(slots, seconds, waiter)
             return slots
 
         slots = device.queue.run(job, waiter)
@@ -134,7 +142,8 @@ class CpuExecutable:
         def prepare() -> tuple[list[Tensor], Callable[[], None]]:
             slots = self._slots(inputs)
             arrays = [read(slots) for read in self._outputs]
-            return kept_results(plan, slots, arrays, device.quota), stages.start(slots, tail)
+            results = kept_results(plan, slots, arrays, device.quota)
+            return results, stages.start(slots, tail, waiter, readers_of(results))
 
         is_brief = tail.nanoseconds <= _BRIEF_NANOSECONDS
         return promised(plan, *device.queue.start(prepare, waiter, is_brief=is_brief))

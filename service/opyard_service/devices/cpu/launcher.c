@@ -2,7 +2,8 @@
 
    The calling thread works on each step itself, and helpers join it if they are awake in time. So
    no step waits for a helper to wake, or to get a core back from Python, unless it holds a task.
-   The last steps can be left behind for a helper to lead, while the calling thread replies. */
+   The last steps can be left behind for a helper to lead, while the calling thread replies.
+   A long run pauses between steps, so that Python can look whether anyone still wants it. */
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
@@ -19,8 +20,9 @@
 static const double LINGER_SECONDS = 1e-3;
 enum { OPEN = 1 << 30, LOOKS_PER_YIELD = 16, NOBODY = -1, NOT_NEEDED = -2 };
 
-/* A step in `table` is its kernel, its threads, the counts of its pointers and of its parameters,
-   a slot and a byte offset for each pointer, and the parameters. */
+/* A step in `table` is its kernel, its meter, its threads, the counts of its pointers and of its
+   parameters, a slot and a byte offset for each pointer, and the parameters. */
+typedef struct { double runs, seconds, failures; } Meter;
 typedef struct {
   const int64_t *table;
   char *const *slots;
@@ -34,6 +36,7 @@ typedef struct {
   Crew crew;
   int size, threads; /* with the caller's: the most, and for the current step */
   int is_hired;
+  double slice; /* the seconds after which a run pauses */
   _Atomic int arrived;
   Task *task;
   char *const *data;
@@ -151,31 +154,36 @@ static int share(Crew *crew, Task *task, char *const *data, const int64_t *param
 }
 
 /* It lasts as long as the process, and serves one `launch` at a time. */
-Team *new_team(int size) {
+Team *new_team(int size, int64_t nanoseconds) {
   Team *t = aligned_alloc(_Alignof(Team), sizeof(Team) + size * sizeof(Share));
-  if (t) *t = (Team){.crew = {share}, .size = size, .leader = NOT_NEEDED};
+  if (t) *t = (Team){.crew = {share}, .size = size, .slice = nanoseconds * 1e-9, .leader = NOT_NEEDED};
   return t;
 }
 
 typedef int Kernel(char *const *data, const int64_t *params, Crew *crew);
 
 static int64_t run(Team *t, Steps *steps, int64_t end, double *seconds) {
-  for (; steps->next < end; steps->next++) {
-    const int64_t *step = steps->table, pointers = step[2], *places = step + 4, *params = places + 2 * pointers;
+  for (double start = now(), pause = start + t->slice; steps->next < end; steps->next++) {
+    if (start > pause) return steps->next << 32;
+    const int64_t *step = steps->table, pointers = step[3], *places = step + 5, *params = places + 2 * pointers;
     char *data[pointers];
     for (int64_t i = 0; i < pointers; i++) data[i] = steps->slots[places[2 * i]] + places[2 * i + 1];
-    const double start = seconds ? now() : 0;
-    t->threads = least(step[1], t->size);
+    t->threads = least(step[2], t->size);
     const int fault = ((Kernel *)step[0])(data, params, &t->crew);
-    if (seconds) seconds[steps->next] = now() - start;
+    const double took = now() - start;
+    Meter *meter = (Meter *)step[1];
+    meter->runs++, meter->seconds += took, meter->failures += fault != 0;
+    if (seconds) seconds[steps->next] = took;
     if (fault) return steps->next << 32 | fault;
-    steps->table = params + step[3];
+    steps->table = params + step[4];
+    start += took;
   }
   return 0;
 }
 
 /* Returns once all but the last `behind` steps have run. If there are such, `finish` must follow.
-   The result is 0, or the failed step's index in the upper half and its fault in the lower. */
+   The result is 0, or the failed step's index in the upper half and its fault in the lower.
+   An index with no fault is a pause before that step, and then no `finish` follows. */
 int64_t launch(Team *t, const int64_t *table, int64_t count, int64_t behind, char *const *slots, double *seconds) {
   Steps steps = {table, slots, 0, count};
   const int64_t status = run(t, &steps, count - behind, seconds);

@@ -10,7 +10,17 @@ from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.cpu.table import NativeCall, Table
 from opyard_service.devices.cpu.team import Team
-from opyard_service.devices.steps import Pointer, Seconds, Slots, Stage, pointer, python_stage
+from opyard_service.devices.meters import KernelMeters
+from opyard_service.devices.queue import Waiter
+from opyard_service.devices.steps import (
+    Pointer,
+    Seconds,
+    Slots,
+    Stage,
+    pointer,
+    python_stage,
+    run_stages,
+)
 from opyard_service.devices.storage import Tensor
 from opyard_service.registry.launch import ConstantBuffer, Native
 
@@ -37,16 +47,22 @@ class Stages:
     """Consecutive steps of a plan."""
 
     def __init__(
-        self, plan: Plan, indices: Sequence[int], pool: HostPool, team: Team | None
+        self,
+        plan: Plan,
+        indices: Sequence[int],
+        pool: HostPool,
+        team: Team | None,
+        meters: KernelMeters,
     ) -> None:
         self._plan = plan
-        self._pool = pool
+        self._pool, self._meters = pool, meters
         natives = [native for index in indices for native in _natives(plan.steps[index])]
         saved = sum(each.work - each.work / max(each.threads, 1) for each in natives)
         self._parallel = saved >= _WAKING_NANOSECONDS
         self._team = team
-        if team:  # all at once, so that they compile side by side
-            team.toolchain.load(s for each in natives for s in (each.source, each.epilogue) if s)
+        # All at once, so that they compile side by side.
+        sources = (s for each in natives for s in (each.source, each.epilogue) if s)
+        self._libraries = team.toolchain.load(sources) if team else {}
         self._kept: list[_Kept] = []
         self._stages: list[Stage] = []
         runs = {index: plan.steps[index].launch.run for index in indices}
@@ -56,15 +72,14 @@ class Stages:
                 if isinstance(run, Native):
                     calls += self._native_calls(index, run)
                 elif callable(run):
-                    self._stages.append(python_stage(plan, index, run))
+                    self._stages.append(python_stage(plan, index, run, meters))
             if calls:
                 self._stages.append(self._table(calls))
 
-    def run(self, slots: Slots, seconds: Seconds) -> None:
+    def run(self, slots: Slots, seconds: Seconds, waiter: Waiter) -> None:
         for kept in self._kept:
-            slots.append(self._constant_buffer(kept, slots, seconds))
-        for stage in self._stages:
-            stage(slots, seconds)
+            slots.append(self._constant_buffer(kept, slots, seconds, waiter))
+        run_stages(self._stages, slots, seconds, waiter)
 
     def tail(self, first_step: int, most_nanoseconds: float) -> Tail:
         """The longest within these bounds."""
@@ -77,23 +92,26 @@ class Stages:
             tail = longer
         return tail
 
-    def start(self, slots: Slots, tail: Tail) -> Callable[[], None]:
+    def start(
+        self, slots: Slots, tail: Tail, waiter: Waiter, readers: Waiter
+    ) -> Callable[[], None]:
         """Like `run`, but leaves the tail running. The result ends it, and must be called."""
         *first, last = self._stages
         for kept in self._kept:
-            slots.append(self._constant_buffer(kept, slots, None))
-        for stage in first:
-            stage(slots, None)
+            slots.append(self._constant_buffer(kept, slots, None, waiter))
+        run_stages(first, slots, None, waiter)
         assert isinstance(last, Table)
-        return last.start(slots, tail.calls)
+        return last.start(slots, tail.calls, waiter, readers)
 
-    def _constant_buffer(self, kept: _Kept, slots: Slots, seconds: Seconds) -> Tensor:
+    def _constant_buffer(
+        self, kept: _Kept, slots: Slots, seconds: Seconds, waiter: Waiter
+    ) -> Tensor:
         source = slots[kept.source.slot]
         assert source.storage is not None
 
         def build() -> Tensor:
             built = Tensor(self._pool.empty((kept.buffer.nbytes,), np.dtype(np.uint8)))
-            kept.build([source, built], seconds)
+            run_stages([kept.build], [source, built], seconds, waiter)
             return built
 
         return source.storage.constant(
@@ -117,11 +135,13 @@ class Stages:
 
     def _call(self, index: int, native: Native, pointers: list[Pointer]) -> NativeCall:
         is_shared = self._parallel and native.work >= _PARALLEL_STEP
-        return NativeCall(index, native, pointers, max(native.threads, 1) if is_shared else 1)
+        step, threads = self._plan.steps[index], max(native.threads, 1) if is_shared else 1
+        meter = self._meters.of_step(step, "" if native is step.launch.run else ":constant")
+        return NativeCall(index, native, pointers, threads, meter)
 
     def _table(self, calls: list[NativeCall]) -> Table:
         assert self._team is not None
-        return Table(self._plan, calls, self._team)
+        return Table(self._plan, calls, self._team, self._libraries)
 
 
 def _natives(step: Step) -> list[Native]:

@@ -1,11 +1,13 @@
 """Consecutive native steps, as the table that `launcher.c` runs in one call."""
 
 import array
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.cpu.team import Team
+from opyard_service.devices.queue import Waiter
 from opyard_service.devices.steps import Pointer, Seconds, Slots
 from opyard_service.registry.launch import Native
 
@@ -15,50 +17,85 @@ class NativeCall(NamedTuple):
     native: Native
     pointers: list[Pointer]
     threads: int
+    meter: "array.array[float]"
 
 
 class Table:
-    def __init__(self, plan: Plan, calls: Sequence[NativeCall], team: Team) -> None:
-        self._plan, self._team, self.calls = plan, team, calls
+    def __init__(
+        self,
+        plan: Plan,
+        calls: Sequence[NativeCall],
+        team: Team,
+        libraries: Mapping[str, ctypes.CDLL],
+    ) -> None:
+        """It keeps `libraries`, which has each call's sources, loaded."""
+        self._plan, self._team, self.calls, self._libraries = plan, team, calls, libraries
         self._used = list({slot for call in calls for slot, _ in call.pointers})
         numbers = {slot: at for at, slot in enumerate(self._used)}
         self._words = words = array.array("q")
-        for _, native, pointers, threads in calls:
-            address, params = team.function(native.source, native.entry), native.params
+        offsets = []
+        for _, native, pointers, threads, meter in calls:
+            offsets.append(len(words) * words.itemsize)
+            address, params = self._address(native.source, native.entry), native.params
             if native.epilogue:
-                params = (team.function(native.epilogue, "epilogue"), *params[1:])
-            words.extend((address, threads, len(pointers), len(params)))
+                params = (self._address(native.epilogue, "epilogue"), *params[1:])
+            words.extend((address, meter.buffer_info()[0], threads, len(pointers), len(params)))
             words.extend(word for slot, offset in pointers for word in (numbers[slot], offset))
             words.extend(params)
+        self._starts = [words.buffer_info()[0] + offset for offset in offsets]
 
-    def __call__(self, slots: Slots, seconds: Seconds) -> None:
+    def __call__(self, slots: Slots, seconds: Seconds, waiter: Waiter) -> None:
+        addresses = array.array("q", [slots[slot].address for slot in self._used])
         if seconds is None:
-            self._launch(slots, 0, 0)
+            self._launch(addresses, waiter)
             return
         times = array.array("d", bytes(8 * len(self.calls)))
-        self._launch(slots, 0, times.buffer_info()[0])
+        self._launch(addresses, waiter, times=times.buffer_info()[0])
         for call, took in zip(self.calls, times, strict=True):
             seconds[call.step] += took
 
-    def start(self, slots: Slots, behind: int) -> Callable[[], None]:
-        """Leave the last `behind` calls running. The result ends them, and must be called."""
-        held = [slots, self._launch(slots, behind, 0)]
+    def start(
+        self, slots: Slots, behind: int, waiter: Waiter, readers: Waiter
+    ) -> Callable[[], None]:
+        """Leave the last `behind` calls running, for `readers`. The result ends them, and must be
+        called."""
+        addresses = array.array("q", [slots[slot].address for slot in self._used])
+        first, held = self._launch(addresses, waiter, behind=behind), [slots]
 
         def finish() -> None:
-            status = self._team.finish()
-            held.clear()
-            if status:
-                raise self._fault(status)
+            try:
+                if status := self._team.finish():
+                    self._launch(addresses, readers, first=self._resumed(first, status, readers))
+            finally:
+                held.clear()
 
         return finish
 
-    def _launch(self, slots: Slots, behind: int, times: int) -> "array.array[Any]":
-        addresses = array.array("q", [slots[slot].address for slot in self._used])
-        words, places = self._words.buffer_info()[0], addresses.buffer_info()[0]
-        if status := self._team.launch(words, len(self.calls), behind, places, times):
-            raise self._fault(status)
-        return addresses
+    def _launch(
+        self,
+        addresses: "array.array[int]",
+        waiter: Waiter,
+        first: int = 0,
+        behind: int = 0,
+        times: int = 0,
+    ) -> int:
+        """Gives the call at which it last went on."""
+        places, count = addresses.buffer_info()[0], len(self.calls)
+        while status := self._team.launch(
+            self._starts[first], count - first, behind, places, times and times + 8 * first
+        ):
+            first = self._resumed(first, status, waiter)
+        return first
 
-    def _fault(self, status: int) -> Exception:
-        index, fault = divmod(status, 2**32)
-        return self._plan.steps[self.calls[index].step].launch.faults[fault - 1].raised()
+    def _resumed(self, first: int, status: int, waiter: Waiter) -> int:
+        """The call with which to go on, if a launch from `first` has only paused."""
+        done, fault = divmod(status, 2**32)
+        if fault:
+            raise self._plan.steps[self.calls[first + done].step].launch.faults[fault - 1].raised()
+        waiter.look()
+        return first + done
+
+    def _address(self, source: str, name: str) -> int:
+        # As an attribute, the function and its library would keep each other loaded.
+        function = self._libraries[source][name]
+        return ctypes.c_void_p.from_buffer(function).value or 0

@@ -6,10 +6,13 @@ from importlib import resources
 
 from opyard_service.codegen import scalars
 from opyard_service.devices.cpu.toolchain import Toolchain
+from opyard_service.devices.queue import SLICE_SECONDS
 
 _SOURCE = scalars.headers("cpu.h", "crew.h") + (
     resources.files(__package__).joinpath("launcher.c").read_text()
 )
+_LAUNCHERS: list[ctypes.CDLL] = []
+"""Their helpers never end, so they must stay loaded."""
 
 
 class Team:
@@ -17,14 +20,10 @@ class Team:
 
     def __init__(self, toolchain: Toolchain, threads: int) -> None:
         self.toolchain = toolchain
-        library = toolchain.load([_SOURCE])[_SOURCE]
-        for function, count in ((library.new_team, 1), (library.launch, 6), (library.finish, 1)):
+        library = toolchain.kernels.load_apart(_SOURCE)
+        _LAUNCHERS.append(library)
+        for function, count in ((library.new_team, 2), (library.launch, 6), (library.finish, 1)):
             function.restype, function.argtypes = ctypes.c_int64, [ctypes.c_int64] * count
-        team = library.new_team(threads)
+        team = library.new_team(threads, round(SLICE_SECONDS * 1e9))
         self.launch = functools.partial(library.launch, team)
         self.finish = functools.partial(library.finish, team)
-
-    def function(self, source: str, name: str) -> int:
-        """Its address."""
-        library = self.toolchain.load([source])[source]
-        return ctypes.c_void_p.from_buffer(getattr(library, name)).value or 0

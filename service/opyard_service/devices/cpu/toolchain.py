@@ -1,17 +1,20 @@
 """The system's C compiler, with a cache of what it built on disk."""
 
+import _ctypes
 import ctypes
+import os
 import shlex
 import subprocess
-import tempfile
 import threading
+import weakref
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from opyard._errors import KernelFailed
 from opyard_service.devices.cache import DiskCache
+from opyard_service.devices.compiles import MAX_LOADED_KERNELS, Compiles
 from opyard_service.devices.environment import without_secrets
+from opyard_service.devices.scratch import scratch_folder
 
 # Never -ffast-math. With contraction on, sqrt(a*a - b*b) at a == b is NaN half the time.
 FLAGS = (
@@ -26,15 +29,15 @@ _VECTOR_BYTES = {"__AVX512F__": 64, "__AVX__": 32}
 class Toolchain:
     """Raises `KernelFailed` if `compiler` does not run."""
 
-    def __init__(self, compiler: str, cache: DiskCache, *, jobs: int) -> None:
+    def __init__(
+        self, compiler: str, cache: DiskCache, *, jobs: int, most_loaded: int = MAX_LOADED_KERNELS
+    ) -> None:
         try:
             self.command = [*shlex.split(compiler), *FLAGS]
         except ValueError as error:
             raise KernelFailed(f"The C compiler {compiler!r} is not a command: {error}.") from None
         self.cache = cache
-        self._jobs = jobs
-        self._loaded: dict[str, ctypes.CDLL] = {}
-        self._building = threading.Lock()
+        self.kernels = Compiles(self._recall, self._build, jobs=jobs, most_loaded=most_loaded)
         self._counting = threading.Lock()
         self.compiles = 0
         # The predefined macros name the compiler, its C library, and every feature of this CPU.
@@ -45,37 +48,40 @@ class Toolchain:
         self.vector_bytes = next((n for macro, n in _VECTOR_BYTES.items() if macro in values), 16)
 
     def load(self, sources: Iterable[str]) -> dict[str, ctypes.CDLL]:
-        """The library for each source. Those that no cache holds are compiled side by side."""
-        wanted = set(sources)
-        if not wanted <= self._loaded.keys():
-            with self._building, ThreadPoolExecutor(self._jobs) as pool:
-                missing = sorted(wanted - self._loaded.keys(), key=len, reverse=True)
-                self._loaded.update(zip(missing, pool.map(self._open, missing), strict=True))
-        return {source: self._loaded[source] for source in wanted}
+        """The library for each source, which stays loaded while anything holds it."""
+        return self.kernels.load(sources)
 
-    def _open(self, source: str) -> ctypes.CDLL:
-        path = self.cache.path(self.identity + source, ".so")
-        if cached := self._cached(path):
-            return cached
+    def _path(self, source: str) -> Path:
+        return self.cache.path(self.identity + source, ".so")
+
+    def _recall(self, source: str) -> ctypes.CDLL | None:
+        path = self._path(source)
+        return self._opened(path) if self.cache.read(path) else None
+
+    def _opened(self, path: Path) -> ctypes.CDLL | None:
         try:
-            with tempfile.TemporaryDirectory(prefix="opyard-") as folder:
+            return _library(path)
+        except OSError as error:  # as from a folder that is mounted noexec
+            if path.exists():  # or else another process has just trimmed it
+                self.cache.warn(error)
+            return None
+
+    def _build(self, source: str) -> ctypes.CDLL:
+        path = self._path(source)
+        try:
+            with scratch_folder() as folder:
                 built = Path(folder, path.name)
-                self._run(["-shared", "-o", str(built)], source, libraries=["-lm"])
+                self._run(["-shared", "-o", str(built)], source, ["-lm"], TMPDIR=folder)
                 with self._counting:
                     self.compiles += 1
-                self.cache.write(path, built.read_bytes())
-                return self._cached(path) or ctypes.CDLL(str(built))
+                is_cached = self.cache.write(path, built.read_bytes())
+                return (is_cached and self._opened(path)) or _from_memory(built)
         except OSError as error:
             raise KernelFailed(f"A kernel could not be built or loaded: {error}") from None
 
-    def _cached(self, path: Path) -> ctypes.CDLL | None:
-        try:
-            return ctypes.CDLL(str(path)) if self.cache.read(path) else None
-        except OSError as error:  # as from a folder that is mounted noexec
-            self.cache.warn(error)
-            return None
-
-    def _run(self, options: list[str], source: str, libraries: Iterable[str] = ()) -> str:
+    def _run(
+        self, options: list[str], source: str, libraries: Iterable[str] = (), **environment: str
+    ) -> str:
         command = [*self.command, *options, "-x", "c", "-", *libraries]
         try:
             done = subprocess.run(
@@ -84,10 +90,26 @@ class Toolchain:
                 capture_output=True,
                 text=True,
                 timeout=_COMPILE_SECONDS,
-                env=without_secrets(),
+                env=without_secrets() | environment,
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise KernelFailed(f"The C compiler {command[0]} did not run: {error}") from None
         if done.returncode:
             raise KernelFailed(f"The C compiler {command[0]} failed: {done.stderr[-2000:]}")
         return done.stdout
+
+
+def _library(path: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+    return library
+
+
+def _from_memory(built: Path) -> ctypes.CDLL:
+    """Its folder may not allow execution. The loader takes a name that it has seen for the same
+    library, and descriptors are used again, so the copy goes by the built file's own name."""
+    with open(os.memfd_create("opyard-kernel"), "wb", buffering=0) as copy:
+        copy.write(built.read_bytes())
+        built.unlink()
+        built.symlink_to(f"/proc/self/fd/{copy.fileno()}")
+        return _library(built)

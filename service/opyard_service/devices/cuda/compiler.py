@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from pathlib import Path
 
 from cupy.cuda import nvrtc
 
@@ -34,13 +35,19 @@ class Compiler:
     def build(self, source: str, headers: Mapping[str, str] | None = None) -> bytes:
         """`headers` has the text of each file that the source may include."""
         headers = headers or {}
-        identity = [self.description, *self._options, *headers.values(), source]
-        path = self._cache.path("\n".join(identity), ".cubin")
+        path = self._path(source, headers)
         if (binary := self._cache.read(path)) is None:
             self._cache.write(path, binary := self._compile(source, headers))
             with self._counting:
                 self.compiles += 1
         return binary
+
+    def recall(self, source: str) -> bytes | None:
+        return self._cache.read(self._path(source, {}))
+
+    def _path(self, source: str, headers: Mapping[str, str]) -> Path:
+        identity = [self.description, *self._options, *headers.values(), source]
+        return self._cache.path("\n".join(identity), ".cubin")
 
     def _compile(self, source: str, headers: Mapping[str, str]) -> bytes:
         texts, names = ([each.encode() for each in part] for part in (headers.values(), headers))

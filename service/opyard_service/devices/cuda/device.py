@@ -3,9 +3,7 @@
 import contextlib
 import ctypes
 import functools
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cupy
@@ -14,11 +12,13 @@ from cupy.cuda import driver, runtime
 from opyard._dtypes import NDArray
 from opyard._errors import Error, KernelFailed
 from opyard_service.compiler.plan import Plan
+from opyard_service.devices.compiles import Compiles
 from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.cuda.blas import WORKSPACE_BYTES, Blas
 from opyard_service.devices.cuda.compiler import Compiler
 from opyard_service.devices.cuda.executable import CudaExecutable
-from opyard_service.devices.cuda.memory import Allocation, CudaTensor, DevicePool, pin
+from opyard_service.devices.cuda.memory import Allocation, CudaTensor, DevicePool, Module, pin
+from opyard_service.devices.meters import KernelMeters
 from opyard_service.devices.queue import Admission, DeviceQueue
 from opyard_service.devices.storage import Quota, Storage, Tensor
 from opyard_service.registry.builder import MAX_VALUES
@@ -57,17 +57,19 @@ class CudaDevice:
         free, self._total = runtime.memGetInfo()
         limit = free * 9 // 10 if memory_limit is None else memory_limit
         quota = limit * 9 // 10 if resident_quota is None else resident_quota
-        self.queue = DeviceQueue()
+        self.queue = DeviceQueue(host.queue.places.capacity)
+        self.meters = KernelMeters()
         self.quota = Quota(quota, self.name, self.queue.settle)
         self.pool = DevicePool(limit, index, reclaim=self.quota.reclaim)
         # The pool rounds sizes up by as much as an eighth.
-        self.admission = Admission(lambda: (limit - self.quota.used) * 8 // 9)
+        self.admission = Admission(lambda: (limit - self.quota.used) * 8 // 9, self.queue.places)
         self.graph_launches = 0
         self.is_hung = False
         """Nothing but the end of this process stops a running kernel."""
-        self._functions: dict[str, int] = {}
-        self._building = threading.Lock()
-        self._pause = self.functions([_PAUSE])[_PAUSE]  # which also shows that kernels load
+        self.kernels = Compiles(
+            self._recall, self._build, jobs=host.jobs, most_loaded=host.loaded_kernels
+        )
+        self._pause = self.kernels.load_apart(_PAUSE)  # which also shows that kernels load
 
     @functools.cached_property
     def blas(self) -> Blas:
@@ -118,24 +120,20 @@ class CudaDevice:
 
     def pause(self) -> None:
         """Keep the stream busy for about 0.1 ms, while more work is put on it."""
-        driver.launchKernel(self._pause, 1, 1, 1, 1, 1, 1, 0, self.stream.ptr, 0, 0)
+        driver.launchKernel(self._pause.kernel, 1, 1, 1, 1, 1, 1, 0, self.stream.ptr, 0, 0)
 
     @staticmethod
     def copy(target: int, source: int, nbytes: int, stream: Any) -> None:
         if nbytes:
             runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
 
-    def functions(self, sources: Iterable[str]) -> dict[str, int]:
-        """Each source's `kernel`. Those that no cache holds are compiled side by side."""
-        wanted = set(sources)
-        if not wanted <= self._functions.keys():
-            with self._building, ThreadPoolExecutor(self.host.threads) as pool:
-                missing = list(wanted - self._functions.keys())
-                binaries = pool.map(self.compiler.build, missing)
-                for source, binary in zip(missing, binaries, strict=True):
-                    module = driver.moduleLoadData(binary)
-                    self._functions[source] = driver.moduleGetFunction(module, "kernel")
-        return {source: self._functions[source] for source in wanted}
+    def _recall(self, source: str) -> Module | None:
+        binary = self.compiler.recall(source)
+        return None if binary is None else Module(binary)
+
+    def _build(self, source: str) -> Module:
+        runtime.setDevice(self.index)
+        return Module(self.compiler.build(source))
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

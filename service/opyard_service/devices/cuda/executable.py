@@ -1,13 +1,14 @@
 """A plan made ready to run on a GPU."""
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cupy.cuda import runtime
 
 from opyard_service.compiler.plan import Plan, Step
-from opyard_service.devices.cuda.launches import Launches
+from opyard_service.devices.cuda.launches import Launches, length_of
 from opyard_service.devices.cuda.memory import CudaTensor, Temporaries
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.steps import (
@@ -19,6 +20,8 @@ from opyard_service.devices.steps import (
     promised,
     python_stage,
     reader,
+    readers_of,
+    run_stages,
     steps_before_reply,
 )
 from opyard_service.devices.storage import Tensor
@@ -27,9 +30,8 @@ from opyard_service.registry.launch import Grid, View
 if TYPE_CHECKING:
     from opyard_service.devices.cuda.device import CudaDevice
 
-# Each keeps a large GPU busy for about 0.1 ms, which is what an early reply costs in wake-ups.
-_LONG_BYTES = 2**28
-_LONG_PRODUCTS = 2**32
+SLICE_LENGTH = 200
+"""Nothing stops a CUDA graph, so one ends with the step that brings it to about 20 ms."""
 
 
 class CudaExecutable:
@@ -54,7 +56,8 @@ class CudaExecutable:
             each if slot in on_host else gpu.copies_in([each.array])[0]
             for slot, each in enumerate(constants_of(plan), len(plan.arguments))
         ]
-        gpu.functions(run.source for s in plan.steps if isinstance(run := s.launch.run, Grid))
+        runs = (step.launch.run for step in plan.steps)
+        modules = gpu.kernels.load(run.source for run in runs if isinstance(run, Grid))
         work = [at for at, step in enumerate(plan.steps) if not isinstance(step.launch.run, View)]
         self._stages: list[Stage] = []
         for kind, group in itertools.groupby(work, lambda at: _kind(plan.steps[at])):
@@ -63,13 +66,13 @@ class CudaExecutable:
             elif kind == "host":
                 self._stages.append(self._host_stage(list(group)))
             else:
-                self._stages.append(Launches(plan, list(group), gpu).run)
+                self._stages += (Launches(plan, s, gpu, modules).run for s in _slices(plan, group))
         # CuPy keeps a cuBLAS handle for each thread, with megabytes that no limit would count.
         self._on_one_thread = any(_kind(plan.steps[at]) == "cupy" for at in work)
         self._outputs = [reader(plan, place) for place in plan.outputs]
         self._downloaded = [at for at, out in enumerate(plan.outputs) if out.slot not in on_host]
         is_on_gpu = all(_kind(step) == "launches" for step in plan.steps)
-        is_long = sum(_length(plan.steps[at]) for at in work) >= 1
+        is_long = sum(length_of(plan.steps[at]) for at in work) >= 1
         # A card can fail at any step, and a write would then have lost the old values.
         is_safe = not (plan.writes or steps_before_reply(plan))
         self._replies_early = is_on_gpu and is_long and is_safe
@@ -87,7 +90,9 @@ class CudaExecutable:
             if self._replies_early and waiter.wants_early_reply and not waiter.has_turn:
                 return self._start(slots, waiter)
             gpu.queue.run(
-                lambda: self._compute(slots, seconds), waiter, on_own_thread=self._on_one_thread
+                lambda: self._compute(slots, seconds, waiter),
+                waiter,
+                on_own_thread=self._on_one_thread,
             )
             arrays = [read(slots) for read in self._outputs]
             if self._plan.keep:
@@ -98,24 +103,23 @@ class CudaExecutable:
             return arrays
 
     def _start(self, slots: Slots, waiter: Waiter) -> list[Tensor]:
-        def rest() -> None:
+        def rest(readers: Waiter) -> None:
             with self._gpu.current():
-                for stage in self._stages:
-                    stage(slots, None)
+                run_stages(self._stages, slots, None, readers)
 
         def prepare() -> tuple[list[Tensor], Callable[[], None]]:
             slots.extend(self._fresh_buffers())
             arrays = [read(slots) for read in self._outputs]
-            return kept_results(self._plan, slots, arrays, self._gpu.quota), rest
+            results = kept_results(self._plan, slots, arrays, self._gpu.quota)
+            return results, functools.partial(rest, readers_of(results))
 
         return promised(self._plan, *self._gpu.queue.start(prepare, waiter))
 
-    def _compute(self, slots: Slots, seconds: Seconds) -> None:
+    def _compute(self, slots: Slots, seconds: Seconds, waiter: Waiter) -> None:
         if self._on_one_thread:
             runtime.setDevice(self._gpu.index)
         slots += self._fresh_buffers()
-        for stage in self._stages:
-            stage(slots, seconds)
+        run_stages(self._stages, slots, seconds, waiter)
 
     def _fresh_buffers(self) -> Slots:
         gpu = self._gpu
@@ -129,7 +133,12 @@ class CudaExecutable:
     def _host_stage(self, indices: list[int]) -> Stage:
         host = self._gpu.host
         stages = host.stages(self._plan, indices)
-        return lambda slots, seconds: host.queue.run(lambda: stages.run(slots, seconds), Waiter())
+
+        def stage(slots: Slots, seconds: Seconds, waiter: Waiter) -> None:
+            guest = Waiter(waiter.deadline, waiter.has_left, waiter.owner, waiter.client)
+            host.queue.run(lambda: stages.run(slots, seconds, guest), guest)
+
+        return stage
 
     def _cupy_stage(self, index: int) -> Stage:
         gpu, kernel = self._gpu, self._plan.steps[index].launch.run
@@ -138,14 +147,20 @@ class CudaExecutable:
             self._plan,
             index,
             lambda *arrays: Temporaries(gpu.pool, gpu.stream).run(kernel, *arrays),
+            gpu.meters,
         )
 
 
-def _length(step: Step) -> float:
-    """As a share of a long plan's."""
-    call, moved = step.node.call, (*step.node.reads, *step.node.outputs)
-    products = call.out.size * call[0].shape[-1] if call.op.name == "matmul" else 0
-    return max(sum(value.spec.nbytes for value in moved) / _LONG_BYTES, products / _LONG_PRODUCTS)
+def _slices(plan: Plan, indices: Iterable[int]) -> Iterator[list[int]]:
+    steps: list[int] = []
+    length = 0.0
+    for index in indices:
+        if length >= SLICE_LENGTH:
+            yield steps
+            steps, length = [], 0.0
+        steps.append(index)
+        length += length_of(plan.steps[index])
+    yield steps
 
 
 def _kind(step: Step) -> str:

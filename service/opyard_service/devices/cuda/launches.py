@@ -4,7 +4,8 @@ import array
 import contextlib
 import ctypes
 import itertools
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import cupy
@@ -12,7 +13,9 @@ from cupy.cuda import driver, runtime
 
 from opyard._cache import Cache
 from opyard_service.compiler.plan import Plan, Step
-from opyard_service.devices.cuda.memory import RECORDING
+from opyard_service.devices.cuda.memory import RECORDING, Module
+from opyard_service.devices.meters import FAILURES, RUNS, SECONDS
+from opyard_service.devices.queue import Waiter
 from opyard_service.devices.steps import Seconds, Slots
 from opyard_service.registry.launch import Grid, Queued
 
@@ -24,15 +27,30 @@ Addresses = tuple[int, ...]
 _MOST_GRAPHS = 8
 _STEPS_PER_PAUSE = 4
 _SEEN = object()
+# Each keeps a large GPU busy for about 0.1 ms, which is what an early reply costs in wake-ups.
+_LONG_BYTES = 2**28
+_LONG_PRODUCTS = 2**32
+_LAUNCH_LENGTH = 0.02
+
+
+def length_of(step: Step) -> float:
+    """An estimate, in tenths of a millisecond on a large GPU."""
+    call, moved = step.node.call, (*step.node.reads, *step.node.outputs)
+    products = call.out.size * call[0].shape[-1] if call.op.name == "matmul" else 0
+    return max(sum(value.spec.nbytes for value in moved) / _LONG_BYTES, products / _LONG_PRODUCTS)
 
 
 class Launches:
     """A graph holds addresses, and no memory. A pool gives a repeated call the same addresses, so
     the second call that has them records a graph, and any later one launches it."""
 
-    def __init__(self, plan: Plan, indices: Sequence[int], gpu: "CudaDevice") -> None:
-        self._gpu, self._indices = gpu, indices
+    def __init__(
+        self, plan: Plan, indices: Sequence[int], gpu: "CudaDevice", modules: Mapping[str, Module]
+    ) -> None:
+        self._gpu, self._indices, self._modules = gpu, indices, modules
         steps = [plan.steps[index] for index in indices]
+        self._meters = [gpu.meters.of_step(step) for step in steps]
+        self._shares = _shares(self._meters, [length_of(step) + _LAUNCH_LENGTH for step in steps])
         places = (place for step in steps for place in (*step.inputs, *step.outputs, step.scratch))
         self._slots = {slot: at for at, slot in enumerate({p.slot for p in places if p})}
         # As on the CPU, the first step that fails is reported, with its last fault.
@@ -45,9 +63,10 @@ class Launches:
         # A copy to or from pageable memory cannot be recorded.
         self._replays = plan.host_slots.isdisjoint(self._slots)
 
-    def run(self, slots: Slots, seconds: Seconds) -> None:
+    def run(self, slots: Slots, seconds: Seconds, _: Waiter) -> None:
         gpu, addresses = self._gpu, tuple([slots[slot].address for slot in self._slots])
         ctypes.memset(gpu.status, 0, 4 * len(self._faults))
+        start = time.perf_counter()
         try:
             if seconds is not None:
                 self._profile(addresses, seconds)
@@ -58,7 +77,12 @@ class Launches:
                 self._enqueue(addresses)
         finally:
             gpu.stream.synchronize()
+        took = time.perf_counter() - start
+        for meter, runs, share in self._shares:
+            meter[RUNS] += runs
+            meter[SECONDS] += took * share
         if failed := list(itertools.compress(self._faults, gpu.status[: len(self._faults)])):
+            self._meters[failed[0][0]][FAILURES] += 1
             raise [fault for at, fault in failed if at == failed[0][0]][-1].raised()
 
     def _enqueue(self, addresses: Addresses) -> None:
@@ -110,7 +134,7 @@ class Launches:
         if isinstance(run, Queued):
             return lambda addresses: run.enqueue(gpu, located(addresses))
         assert isinstance(run, Grid)
-        function = gpu.functions([run.source])[run.source]
+        function = self._modules[run.source].kernel
         shape = (function, run.blocks, 1, 1, run.threads, 1, 1, 0, gpu.stream.ptr)
         status = ctypes.addressof(gpu.status) + 4 * first_word
 
@@ -121,3 +145,13 @@ class Launches:
                 driver.launchKernel(*shape, arguments.buffer_info()[0], 0)
 
         return launch
+
+
+def _shares(meters: Sequence[Any], lengths: Sequence[float]) -> list[tuple[Any, int, float]]:
+    """Each meter once, with its steps and its share of their time, which is measured as a whole."""
+    shares: dict[int, tuple[Any, int, float]] = {}
+    total = sum(lengths)
+    for meter, length in zip(meters, lengths, strict=True):
+        _, runs, share = shares.get(id(meter), (meter, 0, 0.0))
+        shares[id(meter)] = (meter, runs + 1, share + length / total)
+    return list(shares.values())

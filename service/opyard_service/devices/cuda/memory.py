@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import cupy
 import numpy as np
-from cupy.cuda import runtime
+from cupy.cuda import driver, runtime
 
 from opyard._dtypes import DType, NDArray
 from opyard._errors import LimitExceeded
@@ -50,6 +50,21 @@ class Allocation:
     def __del__(self) -> None:
         if self.address:
             _release(runtime.free, self.address, self._device)
+
+
+class Module:
+    """Compiled code on the current GPU, which stays loaded for as long as this lives."""
+
+    handle = 0
+
+    def __init__(self, binary: bytes) -> None:
+        self._device = runtime.getDevice()
+        self.handle = driver.moduleLoadData(binary)
+        self.kernel: int = driver.moduleGetFunction(self.handle, "kernel")
+
+    def __del__(self) -> None:
+        if self.handle:
+            _release(driver.moduleUnload, self.handle, self._device)
 
 
 class _Loan(Generic[T]):
@@ -156,5 +171,6 @@ def pin(array: NDArray) -> None:
 
 def _release(release: Callable[[int], None], address: int, device: int) -> None:
     # It fails only on a GPU that is lost, whose memory goes with this process.
-    with RECORDING, contextlib.suppress(runtime.CUDARuntimeError), cupy.cuda.Device(device):
+    failures = (runtime.CUDARuntimeError, driver.CUDADriverError)
+    with RECORDING, contextlib.suppress(*failures), cupy.cuda.Device(device):
         release(address)
