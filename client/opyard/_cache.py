@@ -1,9 +1,11 @@
 """A bounded cache that threads may share."""
 
+import os
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -17,6 +19,7 @@ class Cache(Generic[K, V]):
         self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
         self._lock = threading.RLock()
         self.hits = self.misses = 0
+        _CACHES.add(self)
 
     def get(self, key: K) -> V | None:
         with self._lock:
@@ -62,3 +65,16 @@ class Cache(Generic[K, V]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+
+_CACHES: weakref.WeakSet[Cache[Any, Any]] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A child would wait for ever on a lock that a parent's thread held."""
+    for cache in _CACHES:
+        cache._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import opyard
+from opyard._cache import Cache
 
 X = np.arange(6.0)
 FORK = multiprocessing.get_context("fork")
@@ -87,6 +88,18 @@ def test_a_child_waits_for_no_lock_that_a_thread_of_its_parent_held(proxy):
         assert calls[1].result().tolist() == (X + 2).tolist()
         calls[0].result()
         assert total.tolist() == [2, 2]
+
+
+def test_a_child_can_use_a_cache_that_a_thread_of_its_parent_was_in():
+    cache, arrived, released = Cache(2), threading.Event(), threading.Event()
+    cache.put("trace", 1)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(cache.discard_if, lambda _: arrived.set() or released.wait(60))
+        assert arrived.wait(30)
+        try:
+            in_a_child(lambda: cache.put("another", 2))
+        finally:
+            released.set()
 
 
 @pytest.mark.heavy
