@@ -69,6 +69,7 @@ def test_errors_are_those_of_the_blocking_client(client, awaited):
         with pytest.raises(ValueError, match="broadcast") as raised:
             await client.ops.add(X, X[:2])
         assert isinstance(raised.value, opyard.InvalidCall)
+        assert raised.value.request_id
         with pytest.raises(opyard.NotFound, match="softmax"):
             client.ops.sofmax  # noqa: B018
         with pytest.raises(opyard.NotFound, match=r"absent\.op"):
@@ -167,6 +168,7 @@ def test_the_registry(client, yard, awaited):
         await client.delete(ours)
 
 
+@pytest.mark.heavy
 def test_cancelling_drops_a_queued_call_while_the_loop_goes_on(gated, transport, awaited):
     @awaited
     async def _():

@@ -1,5 +1,6 @@
 """What a client does when its server is busy, or when its user gives up."""
 
+import contextlib
 import email.utils
 import json
 import signal
@@ -120,18 +121,66 @@ def test_frees_outlast_a_refused_renewal(proxy, rest, wait_until):
         assert not left
 
 
-def test_ctrl_c_drops_a_queued_call_and_leaves_the_client_usable(gated, transport):
+@contextlib.contextmanager
+def interrupted(once):
+    """The block must end in the Ctrl-C that comes when `once` has returned."""
+
     def interrupt():
-        gated.wait_for(1)
+        once()
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Thread(target=interrupt).start()
+            yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_drops_a_queued_call_and_leaves_the_client_usable(gated, transport):
     with opyard.connect(gated.url, transport=transport) as yard:
         with gated.busy("stream"):
-            with pytest.raises(KeyboardInterrupt):
-                threading.Thread(target=interrupt).start()
+            with interrupted(lambda: gated.wait_for(1)):
                 yard.ops["test.gate"](np.array([1]))
-            signal.signal(signal.SIGINT, before)
             gated.wait_for(0)
         assert yard.ops["test.gate"](np.array([2])).tolist() == [2]
     assert gated.ran == [0, 2]
+
+
+@pytest.mark.heavy
+def test_ctrl_c_stops_a_running_plan_before_its_write(gated, transport, monkeypatch, wait_until):
+    steps = 300
+
+    def slow_count(total):
+        for _ in range(steps):
+            total[...] = yard.ops["test.gate"](total)
+        total += 1
+
+    monkeypatch.setattr(gated.open, "wait", lambda _: time.sleep(0.1) or True)
+    gated.ran.clear()
+    with opyard.connect(gated.url, transport=transport) as yard:
+        total = yard.put(np.array([5]))
+        with interrupted(lambda: wait_until(lambda: gated.ran)):
+            yard.using(fuse=False).jit(slow_count)(total)
+        total += 2  # which waits for the first writer to end
+        assert total.tolist() == [7]
+    assert len(gated.ran) < steps
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("direction", ["edit_request", "edit_reply"])
+def test_ctrl_c_in_the_middle_of_a_message_leaves_the_client_usable(proxy, transport, direction):
+    def hold(data):
+        if large[:8].tobytes() in data:
+            arrived.set()
+            released.wait(30)
+        return data
+
+    large, arrived, released = np.full(2**22, 7.0), threading.Event(), threading.Event()
+    with opyard.connect(proxy.url, transport=transport) as yard:
+        setattr(proxy, direction, hold)
+        with interrupted(lambda: arrived.wait(30)):
+            yard.ops.positive(large)
+        released.set()
+        assert yard.ops.negative(X).tolist() == (-X).tolist()

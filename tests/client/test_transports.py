@@ -162,3 +162,20 @@ def test_a_closed_client_says_so(server):
     for call in (array.numpy, lambda: yard.ops.exp(X)):
         with pytest.raises(opyard.Unavailable, match="closed"):
             call()
+
+
+def test_an_error_from_the_server_names_its_request(any_yard):
+    def request_id(failing, *args, **kwargs):
+        with pytest.raises(opyard.Error) as raised:
+            failing(*args, **kwargs)
+        return raised.value.request_id
+
+    ids = [
+        request_id(any_yard.ops.add, X, X[:2]),
+        request_id(getattr, any_yard.ops, "absent"),
+        request_id(any_yard.jit(lambda x: (x @ x[:2]).shape), X),
+        request_id(any_yard.jit(lambda x: x + x[:2]), X),
+        request_id(any_yard.get, "absent.array"),
+    ]
+    assert all(ids) and len(set(ids)) == len(ids)
+    assert request_id(any_yard.using, timeout=0) is None
