@@ -1,5 +1,6 @@
 """What runs inside a Dask worker: an engine of its own, and the functions that tasks call."""
 
+import copy
 import os
 import pickle
 import threading
@@ -148,9 +149,10 @@ def run_task(
     try:
         return _engine(build, number).run(order, shards, profile)
     except (LimitExceeded, MemoryError) as error:
-        raise LimitExceeded(f"Worker {number} is out of memory. {error}") from None
+        failure: Error = LimitExceeded(f"Worker {number} is out of memory. {error}")
     except Error as error:
-        raise error from None  # Dask would pickle its causes, which may hold a kernel's arrays
+        failure = copy.copy(error)
+    raise failure  # with no cause or context, which Dask would try to pickle as well
 
 
 def pick(bundle: Bundle, *positions: int) -> Bundle:

@@ -28,6 +28,7 @@ class Choice(NamedTuple):
     ways: Sequence[Way]
     origin: str | None
     shares_boxing: bool = True
+    allows_boxing: bool = True
 
     @property
     def reads(self) -> Iterator[Value]:
@@ -95,7 +96,7 @@ def _steps(
             if value is None:
                 continue
             held = changes.get(value) or lying.get(value) or first.get(value)
-            if not choice.shares_boxing:
+            if not (choice.shares_boxing and choice.allows_boxing):
                 held = held and held[:1]
             if held is None:
                 source = None if goal.sbp.kind == "P" else Sharding(BROADCAST, goal.placement)
@@ -103,7 +104,8 @@ def _steps(
                 source = cheapest_source(value, held, goal)
             if source == goal:
                 continue
-            if source is None or value in fixed or not (found := route(value.spec, source, goal)):
+            is_fixed = value in fixed or (held and not choice.allows_boxing)
+            if source is None or is_fixed or not (found := route(value.spec, source, goal)):
                 break
             moved += found.nbytes
             sliced += 0 if found.nbytes else value.spec.nbytes or 1
@@ -117,5 +119,6 @@ def _refusal(choice: Choice, lying: Lying, first: Lying, fixed: set[Value]) -> I
     held = {value: (lying.get(value) or first.get(value) or "B")[0] for value in choice.reads}
     lie = ", and ".join(f"{value.name} is {sharding}" for value, sharding in held.items())
     taken = " or ".join(f"({', '.join(map(str, way.inputs))})" for way in choice.ways)
-    why = "Nothing converts into P" if fixed.isdisjoint(held) else "A hint forbids boxing"
+    is_free = choice.allows_boxing and fixed.isdisjoint(held)
+    why = "Nothing converts into P" if is_free else "A hint forbids boxing"
     return InvalidValue(f"{why}, but {lie}, where {taken} is needed.", node=choice.origin or "")

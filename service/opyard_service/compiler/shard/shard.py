@@ -45,13 +45,10 @@ def shard(
     _require_workers({default, *placed.values()} - {*homes}, workers)
 
     ways = Ways()
-    choices = [
-        Choice(n.inputs, n.outputs, ways.of(n.call, placed[n]), n.origin, n.call.op.shares_boxing)
-        for n in program.nodes
-    ]
+    choices = [_choice(node, ways.of(node.call, placed[node])) for node in program.nodes]
     wishes = _wishes(program, given, placed, asked, default)
     choices += [Choice([v], [], [Way([each], each) for each in w], None) for v, w, _ in wishes]
-    fixed = {n.outputs[0] for n in program.nodes if n.call.op.steers_sharding and _is_fixed(n)}
+    fixed = {n.outputs[0] for n in program.nodes if _is_fixed(n)}
     chosen = search(choices, given, fixed)
     of_nodes = list(zip(program.nodes, chosen, strict=False))
 
@@ -110,8 +107,14 @@ def shard(
     )
 
 
+def _choice(node: Node, ways: Sequence[Way]) -> Choice:
+    attrs, shares = node.call.attrs, node.call.op.shares_boxing
+    stays = _is_fixed(node) and attrs["sbp"] is None and attrs["placement"] is None
+    return Choice(node.inputs, node.outputs, ways, node.origin, shares, allows_boxing=not stays)
+
+
 def _is_fixed(node: Node) -> bool:
-    return bool(node.call.attrs.get("fixed"))
+    return node.call.op.steers_sharding and bool(node.call.attrs.get("fixed"))
 
 
 def _require_workers(placements: set[Placement], workers: Sequence[int]) -> None:
