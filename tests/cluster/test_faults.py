@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import distributed
 import numpy as np
@@ -59,29 +60,30 @@ def test_a_gram_matrix_of_more_than_any_worker_may_hold(server, yard, tmp_path):
     table = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (2100 * 1024, 64))
     table.reshape(2100, 1024, 64)[:] = block
     assert table.nbytes > WORKER_LIMIT
-    with pytest.raises(opyard.LimitExceeded, match="Split the array among more workers"):
-        yard.using(device="cluster").xp.ones(table.shape, dtype=np.float32).to_sbp("B")
     a = yard.put(table, sbp="S(0)")
+    with pytest.raises(opyard.LimitExceeded, match="Split the array among more workers"):
+        a.to_sbp("B")
     gram = yard.jit(lambda x: x.T @ x, out="numpy")(a)
     wide = block.astype(np.float64)
     assert_allclose(gram, 2100 * wide.T @ wide, atol=1e-5 * len(table))
     assert max(map(peak_bytes, [server.process.pid, *pids(server).values()])) < table.nbytes
+    a.free()
 
 
 def test_boxing_does_not_pass_through_the_server(server, yard):
     a = yard.using(sbp="S(0)").xp.ones((3000, 3000))
-    process = psutil.Process(server.process.pid)
     with scheduler_of(server) as client:
 
         def received():
-            totals = client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total)
-            return sum(totals.values()), process.memory_info().rss
+            counts = client.run(lambda dask_worker: dask_worker.state.transfer_incoming_count_total)
+            return *counts.values(), peak_bytes(server.process.pid)
 
+        Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the peak
         before = received()
         b = a.to_sbp("S(1)")
-        sent, growth = np.subtract(received(), before)
-    assert sent == pytest.approx(a.size * 8 * 2 / 3, rel=0.01)
-    assert growth < sent / 10
+        *fetches, growth = np.subtract(received(), before)
+    assert fetches == [2, 2, 2]  # by each worker, from each of the others
+    assert growth < a.size * 8 / 9 / 2  # half of one part
     assert float(b.sum()) == a.size
 
 
@@ -91,13 +93,13 @@ def test_dask_forgets_what_is_freed_and_the_history_of_a_loop(server, yard):
         def tasks():
             return client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
 
-        a = yard.put(X, sbp="S(0)")
+        before, a = tasks(), yard.put(X, sbp="S(0)")
         for _ in range(40):
             a += 1
         assert_allclose(a.numpy(), X + 40)
-        eventually(lambda: tasks() < 3 * 12)
+        eventually(lambda: tasks() < before + 3 * 11)
         a.free()
-        eventually(lambda: tasks() == 3)  # each worker's greeting
+        eventually(lambda: tasks() <= before)
 
 
 def test_every_port_is_on_loopback(server):

@@ -25,7 +25,7 @@ class Backoff:
 
     def after(self, error: Error) -> float | None:
         """The seconds to wait. None, if the error is final."""
-        if error.retry_after is None:
+        if error.retry_after is None or "array" in error.context:  # lost with a cluster's worker
             return None
         least, room = max(error.retry_after, self._pause), self._end - time.monotonic()
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)

@@ -97,7 +97,7 @@ def build_worker(
     allow_native_kernels: bool, kernel_seconds: float, threads: int, memory_limit: int | None
 ) -> tuple[Hardware, Registry, Sandbox]:
     """It runs in a Dask worker, whose own environment gives its folder, compiler and device."""
-    memory_limit = memory_limit or machine.usable_memory() * 3 // 4
+    memory_limit = (memory_limit or machine.usable_memory()) * 3 // 4  # Dask needs the rest
     settings = Settings(
         data_dir=data_folder(os.environ.get("OPYARD_DATA_DIR")),
         device=os.environ.get("OPYARD_DEVICE", "auto"),

@@ -15,6 +15,8 @@ def start_logging(level: str) -> None:
     """Libraries are heard only from `warning` up."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonLines())
+    # Dask sets the levels of its own loggers.
+    handler.addFilter(lambda record: record.name == _OURS or record.levelno >= logging.WARNING)
     ours = logging.getLevelNamesMapping()[level.upper()]
     logging.basicConfig(handlers=[handler], level=max(ours, logging.WARNING), force=True)
     logging.getLogger(_OURS).setLevel(ours)

@@ -46,6 +46,8 @@ class ClusterExecutable:
         plan, futures = self._plan, self._futures
         workers = {task.worker: futures.worker(task.worker) for task in plan.tasks}
         involved = list(workers.values())
+        for task in plan.tasks:
+            workers[task.worker].require(task.input_bytes)
         # Dask remembers how a result was made, back to the first data that it can't make again. So
         # that a training loop is not remembered without end, some calls read such data.
         lineage = 1 + max((x.lineage for x in read if isinstance(x, ShardedTensor)), default=0)

@@ -10,7 +10,7 @@ import distributed
 import numpy as np
 
 from opyard._dtypes import NDArray
-from opyard._errors import Error, LimitExceeded, Unavailable
+from opyard._errors import Error, Unavailable
 from opyard_service.cluster.roster import Roster, Worker
 from opyard_service.cluster.scheduler import Scheduler
 from opyard_service.cluster.shards import Bundle, Shard
@@ -54,12 +54,7 @@ class Futures:
         return client.submit(function, *args, workers=[worker.address], pure=False)
 
     def scatter(self, array: NDArray, worker: Worker, waiter: Waiter) -> Held:
-        assert worker.hello is not None
-        if array.nbytes > (limit := worker.hello.description["memory_limit"]):
-            raise LimitExceeded(
-                f"A shard of {array.nbytes:,} bytes is past worker {worker.id}'s limit of "
-                f"{limit:,}. Split the array among more workers."
-            )
+        worker.require(array.nbytes)
         client, bundles = self._scheduler.client, [Bundle([Shard(array)])]
         (future,) = self._outcome(
             lambda: client.scatter(bundles, workers=[worker.address], hash=False), [worker], waiter

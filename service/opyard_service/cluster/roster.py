@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import distributed
 
-from opyard._errors import Unavailable
+from opyard._errors import LimitExceeded, Unavailable
 from opyard_service.cluster.scheduler import Scheduler
 from opyard_service.cluster.worker import Hello, greet
 
@@ -28,6 +28,15 @@ class Worker:
     """Dask forgets it, or computes it again, if the worker is started again at the same address."""
     hello: Hello | None = None
     is_gone: bool = False
+
+    def require(self, nbytes: int) -> None:
+        """Dask would end a worker that ran out of memory, and all its shards would be lost."""
+        assert self.hello is not None
+        if nbytes > (limit := self.hello.description["memory_limit"]):
+            raise LimitExceeded(
+                f"Worker {self.id} would need {nbytes:,} bytes at once, and its limit is "
+                f"{limit:,}. Split the array among more workers."
+            )
 
 
 class Roster:

@@ -25,6 +25,10 @@ class Task(NamedTuple):
     after: Sequence[int]
     """Tasks that must have ended first, so that only a few micro-batches are in flight."""
 
+    @property
+    def input_bytes(self) -> int:
+        return sum(value.spec.nbytes for value in self.program.inputs)
+
 
 class Sharded(NamedTuple):
     """A result."""
