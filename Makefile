@@ -5,6 +5,8 @@ PYTEST := $(BIN)/pytest -q -n 2
 # The extra for the GPU: cuda13, or cuda12 for a driver older than 580.
 CUDA ?= cuda13
 TEST_DEVICE ?= cuda
+# The tests start hundreds of servers, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-heavy test-postgres test-cuda test-gpu lint bench image-test compose-check
 
