@@ -1,6 +1,7 @@
 """How a server with a GPU starts, outlives a lost GPU, and stops."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -69,6 +70,18 @@ def test_with_a_broken_driver_auto_serves_on_the_cpu_and_says_why(data_dir, capf
     (note,) = capfd.readouterr().err.splitlines()
     assert "Running on the CPU" in note
     assert "DriverMismatch" in note
+
+
+@pytest.mark.parametrize(
+    ("fault", "line"),
+    [({}, "ok  +driver +cuda:0 is "), (MISMATCHED_DRIVER, "failed +driver .*Mismatch")],
+)
+def test_doctor_checks_the_driver(data_dir, server, fault, line):
+    environment = os.environ | simulated_environment(simulator_data(data_dir)) | fault
+    command = [sys.executable, "-m", "opyard", "doctor", "--url", server.url]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert re.search(line, done.stdout)
+    assert done.returncode == bool(fault) == ("nvidia-smi" in done.stdout)
 
 
 def test_a_card_that_will_not_open_costs_only_itself(data_dir, capfd):

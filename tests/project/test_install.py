@@ -73,3 +73,6 @@ def test_the_client_alone_calls_a_server(server, tmp_path):
     assert "local() needs the server" in refusal
     printed = output_of(command, "run", "add", "[1, 2]", "3", "--url", server.url, cwd=tmp_path)
     assert "[4 5]" in printed
+    report = output_of(command, "doctor", "--url", server.url, cwd=tmp_path)
+    assert "the client alone" in report
+    assert [line.split()[0] for line in report.splitlines()] == ["ok", *["skipped"] * 3, "ok"]

@@ -13,6 +13,7 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 import opyard
+from opyard._cli import doctor
 from opyard_service.cli.tls import server_context
 from server.doors import UPGRADE, answer_in, connect, refused
 from server.peers import rest_of
@@ -84,6 +85,14 @@ def test_the_images_health_check_follows_the_variable(secure, server, files):
 
     assert status(secure.port, OPYARD_TLS_CERT=str(files / "cert")) == status(server.port) == 0
     assert status(secure.port) == 1
+
+
+@pytest.mark.heavy
+def test_doctor_says_how_to_trust_the_certificate(secure, files, monkeypatch):
+    (finding,) = doctor._connection(secure.url, None)
+    assert (finding.verdict, "SSL_CERT_FILE" in finding.fix) == ("failed", True)
+    monkeypatch.setenv("SSL_CERT_FILE", str(files / "ca"))
+    assert [each.verdict for each in doctor._connection(secure.url, None)] == ["ok"]
 
 
 def test_one_file_may_hold_both(files):

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import opyard
-from opyard._cli import bench, calls, catalog, demo, moving, push, tokens
+from opyard._cli import bench, calls, catalog, demo, doctor, moving, push, tokens
 
 
 def _print_version(asked: bool) -> None:
@@ -30,7 +30,7 @@ def main() -> None:
     )
     for entry in entry_points(group="opyard.commands"):
         app.command(entry.name)(entry.load())
-    for command in (demo.demo, catalog.ops, catalog.show, push.push, moving.export):
+    for command in (demo.demo, doctor.doctor, catalog.ops, catalog.show, push.push, moving.export):
         app.command()(command)
     app.command("import")(moving.import_)
     app.add_typer(tokens.app, name="token")

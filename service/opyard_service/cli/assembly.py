@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 
 from opyard._errors import Unavailable
-from opyard_service.cli.settings import Settings, data_folder
+from opyard_service.cli.settings import Settings, configured_compiler, data_folder
 from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.cpu import machine
 from opyard_service.devices.cpu.device import CpuDevice
@@ -101,7 +101,7 @@ def build_worker(
     settings = Settings(
         data_dir=data_folder(os.environ.get("OPYARD_DATA_DIR")),
         device=os.environ.get("OPYARD_DEVICE", "auto"),
-        compiler=os.environ.get("CC") or "cc",
+        compiler=configured_compiler(),
         allow_native_kernels=allow_native_kernels,
         threads=threads,
         memory_limit=memory_limit,

@@ -11,7 +11,7 @@ import typer
 from opyard._errors import InvalidValue
 from opyard._limits import Limits
 from opyard_service.cli.flags import flag, from_flags, size_flag, with_flags_for
-from opyard_service.cli.settings import DEFAULT_PORT, Settings, data_folder
+from opyard_service.cli.settings import DEFAULT_PORT, Settings, configured_compiler, data_folder
 from opyard_service.runtime.bounds import Bounds
 
 
@@ -130,7 +130,7 @@ def serve(
         tls_cert=tls_cert,
         tls_key=tls_key,
         log_level=log_level,
-        compiler=os.environ.get("CC") or "cc",
+        compiler=configured_compiler(),
         threads=threads,
         memory_limit=memory_limit,
         gpu_memory_limit=gpu_memory_limit,

@@ -1,5 +1,6 @@
 """What an operator may set."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +15,10 @@ def data_folder(given: str | Path | None) -> Path:
     import platformdirs
 
     return Path(given or platformdirs.user_data_path("opyard")).expanduser().absolute()
+
+
+def configured_compiler() -> str:
+    return os.environ.get("CC") or "cc"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -87,6 +87,21 @@ class Database:
             upgrade(connection)
             return report
 
+    def examine(self) -> bool:
+        """Raise what a server's start would, or for a damaged file, and write nothing.
+
+        False, if a server has yet to make the schema or to migrate it.
+        """
+        with self.transaction(writes=False) as connection:
+            found = self._revision(connection)
+            if self.file:
+                verdict = connection.exec_driver_sql("PRAGMA quick_check(1)").scalar_one()
+                if verdict != "ok":
+                    raise Unavailable(f"The store at {self.name} is damaged: {verdict}.")
+            elif found:
+                self._require_current(found)
+        return found == REVISIONS[-1]
+
     def close(self) -> None:
         self._engine.dispose()
 

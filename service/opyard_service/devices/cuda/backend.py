@@ -14,11 +14,17 @@ if TYPE_CHECKING:
     from opyard_service.devices.cuda.device import CudaDevice
 
 
-def missing_software() -> str | None:
-    """What keeps this machine from using a GPU, as far as that shows without starting CUDA."""
+def has_driver() -> bool:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
+        return False
+    return True
+
+
+def missing_software() -> str | None:
+    """What keeps this machine from using a GPU, as far as that shows without starting CUDA."""
+    if not has_driver():
         return "NVIDIA's driver is not installed (there is no libcuda.so.1)."
     if not all(map(importlib.util.find_spec, ("cupy", "nvmath"))):
         return "CuPy and nvmath are not installed. Install opyard with the extra cuda13 or cuda12."
