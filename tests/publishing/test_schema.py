@@ -118,13 +118,13 @@ def test_a_newer_definition_or_graph_is_refused_untouched(data_dir, used):
 
 
 @on_sqlite
-def test_sqlite_is_backed_up_and_migrated(data_dir, used, later_release, tmp_path, capsys):
+def test_sqlite_is_backed_up_and_migrated(data_dir, used, later_release, tmp_path, caplog):
     before, backup = rows(used), tmp_path / f"store.db.{LATEST}.backup"
     (tmp_path / "store.db.backup-draft").write_text("what an interrupted backup left")
     later_release()
     with serving(data_dir, used) as yard:
         assert (yard.ops["team.plus"](X) == 2 * X).all()
-    assert str(backup) in capsys.readouterr().err
+    assert str(backup) in caplog.text
     assert rows(used) == before | {"opyard_later": [], "opyard_schema": [("later",)]}
     assert rows(f"sqlite:///{backup}") == before
     assert backup.stat().st_mode & 0o077 == 0
