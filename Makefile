@@ -8,7 +8,7 @@ TEST_DEVICE ?= cuda
 # The tests start hundreds of servers, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-heavy test-postgres test-cuda test-gpu lint bench image-test compose-check
+.PHONY: demo test test-all test-heavy test-postgres test-cuda test-torch test-gpu lint bench image-test compose-check
 
 demo: .venv/.plain
 	$(BIN)/opyard demo
@@ -18,7 +18,7 @@ test: .venv/.dev
 
 # Downloads a model, installs packages, and needs PostgreSQL and about 16 GB of memory.
 test-heavy: .venv/.dev
-	$(PYTEST) --dist loadfile -m "heavy and not cuda"
+	$(PYTEST) --dist loadfile -m "heavy and not cuda and not torch"
 
 # The part of test-heavy that starts a PostgreSQL of its own. .ci/install-postgres gets the programs.
 test-postgres: .venv/.dev
@@ -28,7 +28,10 @@ test-postgres: .venv/.dev
 test-cuda: .venv/.$(CUDA)
 	$(PYTEST) -m cuda
 
-test-all: test test-heavy test-cuda
+test-torch: .venv/.bench
+	$(BIN)/pytest -q -m torch tests/client
+
+test-all: test test-heavy test-cuda test-torch
 
 # On a real card, or with TEST_DEVICE=simulated. With no card, the first line fails and says why.
 test-gpu: .venv/.$(CUDA)

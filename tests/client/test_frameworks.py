@@ -28,7 +28,7 @@ def jax():
     return jax
 
 
-@pytest.fixture(scope="module", params=["torch", "jax"])
+@pytest.fixture(scope="module", params=[pytest.param("torch", marks=pytest.mark.torch), "jax"])
 def library(request):
     module = request.getfixturevalue(request.param)
     module = module if request.param == "torch" else module.numpy
@@ -92,6 +92,7 @@ def test_a_registered_body_may_have_a_tensor_as_its_weight(yard, library):
     yard.remove_op("frameworks.shift")
 
 
+@pytest.mark.torch
 def test_pytorchs_lazy_conjugates_and_negations_are_applied(yard, torch):
     z = torch.tensor([1 + 2j, 3 - 4j]).conj()
     assert z.is_conj() and z.imag.is_neg()
@@ -99,6 +100,7 @@ def test_pytorchs_lazy_conjugates_and_negations_are_applied(yard, torch):
     assert yard.put(z.imag).tolist() == [-2, 4]
 
 
+@pytest.mark.torch
 def test_a_pytorch_tensor_that_cannot_be_sent_says_why(yard, torch):
     causes = {
         "detach": torch.ones(2, requires_grad=True),
