@@ -1,12 +1,17 @@
 """Writes and stored arrays that meet other callers."""
 
 import threading
+import uuid
 
 import numpy as np
 import pytest
 
 import opyard
-from opyard_service.publishing import ops
+from opyard_service.publishing import ops, shelf
+from opyard_service.publishing.catalog import Catalog
+from server.doors import eventually
+from support.native import DOUBLE, SMALL, c_kernel, new_op, ran
+from support.servers import server_thread
 from support.stores import X, command, serving
 
 MEGABYTE = np.ones(2**18, np.float32)
@@ -63,3 +68,39 @@ def test_an_import_does_not_roll_an_op_back(data_dir, sqlite, tmp_path):
 def test_no_text_of_a_caller_passes_for_a_pending_kernel(yard):
     with pytest.raises(opyard.NoKernel):
         yard.using(device="It is being verified on this machine.", timeout=5).ops.exp(X)
+
+
+@pytest.mark.heavy
+def test_a_rollback_that_cannot_be_read_back_is_not_sent_again(data_dir, sqlite, monkeypatch):
+    def fail(_):
+        raise opyard.Unavailable("The store is away.")
+
+    with server_thread(data_dir, database=sqlite) as (url, _), opyard.connect(url) as yard:
+        for factor in (1, 2, 3):
+            yard.register_op("team.scale", lambda x, *, by=factor: x * by, replace=True)
+        with monkeypatch.context() as patch:
+            patch.setattr(Catalog, "refresh", fail)
+            with pytest.raises(opyard.Unavailable, match="The write was made"):
+                yard.rollback("team.scale")
+    with serving(data_dir, sqlite) as yard:
+        assert yard.ops["team.scale"](1) == 2
+
+
+@pytest.mark.heavy
+def test_a_verification_that_meets_a_full_queue_is_tried_again(data_dir, sqlite, monkeypatch):
+    def refuse_once(*arguments):
+        if refusals:
+            raise refusals.pop()
+        return verify(*arguments)
+
+    source = c_kernel(DOUBLE, before=f"// {uuid.uuid4()}")  # which has no verdict on disk
+    with serving(data_dir, sqlite, allow_native_kernels=True, threads=1) as yard:
+        op = new_op(yard)
+        yard.register_kernel(op, "mine", source, when=f"{SMALL} and ndim == 2")
+    verify, refusals = shelf.verify, [opyard.LimitExceeded("The queue is full.", status=429)]
+    monkeypatch.setattr(shelf, "verify", refuse_once)
+    monkeypatch.setattr(shelf, "_RETRY_SECONDS", 0.1)
+    # With other threads, it is another machine to a kernel.
+    with serving(data_dir, sqlite, allow_native_kernels=True, threads=2) as yard:
+        eventually(lambda: ran(yard, op, X) == "mine@1")
+    assert not refusals

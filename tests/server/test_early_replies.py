@@ -2,7 +2,8 @@
 
 import contextlib
 import ctypes
-from concurrent.futures import ThreadPoolExecutor
+import functools
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import opyard
 from opyard_service.registry.declarations import Library
 from opyard_service.registry.launch import Launch, Native
-from server.doors import eventually, open_door, refused, run
+from server.doors import eventually, open_door, ref, refused, run
 from support.servers import server_thread
 
 HELD = """
@@ -25,25 +26,32 @@ int kernel(char *const *data, const int64_t *params, void *crew) {
 }
 """
 SHUT, OPEN, BROKEN = range(3)
+WORK = {"test.held": 1e9, "test.brief": 2e5}
 QUOTA = 2**20
 X = np.arange(QUOTA // 8 * 2 // 5, dtype=np.float64)
 """Two fit the quota, and three do not."""
 
 
 class Held:
-    """A server whose op `test.held` is a long native copy, which ends once the gate is open."""
+    """A server whose op `test.held` is a long native copy, which ends once the gate is open.
+
+    So is `test.brief`, but it claims to be short enough for a write not to wait for it.
+    """
 
     def __init__(self):
         self.gate, self.library = ctypes.c_int(OPEN), Library()
 
-        @self.library.op("test.held")
         def held(x: opyard.Spec) -> opyard.Spec:
             return opyard.Spec.of(x)
 
-        @self.library.planner("test.held", device="cpu")
         def copy(site):
-            params = (ctypes.addressof(self.gate), site.node.call.out.nbytes)
-            return Launch(Native(HELD, "kernel", params, work=1e9, threads=1))
+            call = site.node.call
+            params = (ctypes.addressof(self.gate), call.out.nbytes)
+            return Launch(Native(HELD, "kernel", params, work=WORK[call.op.name], threads=1))
+
+        for name in WORK:
+            self.library.op(name)(held)
+            self.library.planner(name, device="cpu")(copy)
 
     @contextlib.contextmanager
     def shut(self, then=OPEN):
@@ -131,6 +139,27 @@ def test_what_could_fail_on_data_or_writes_is_the_calls_own_error(held, client):
     with pytest.raises(opyard.Error, match="The server failed"):
         client.jit(lambda x: x.__iadd__(op(x)))(x)
     assert x.tolist() == X[:9].tolist()
+
+
+def test_a_write_that_ends_behind_its_reply_is_seen_by_the_next_call(held, client):
+    nodes = [
+        {"name": "w", "op": "input"},
+        {"name": "more", "op": "add", "args": [ref("w"), 1]},
+        {"name": "slowly", "op": "test.brief", "args": [ref("more")]},
+        {"name": "write", "op": "assign", "args": [ref("w"), ref("slowly")]},
+    ]
+    w = client.put(X[:9])
+    with open_door("stream", held.url) as door:
+        route = f"POST /v1/graphs/{door('POST /v1/graphs', nodes=nodes)['id']}/run"
+        grow = functools.partial(door, route, args=[{"id": w.id}], options={"wait": False})
+        with held.shut() as later:
+            grow()
+            read = later(lambda: (w * 2).tolist())
+            assert not wait([read], timeout=0.05).done
+        assert read.result() == ((X[:9] + 1) * 2).tolist()
+        for _ in range(20):
+            grow()
+    assert w.tolist() == (X[:9] + 21).tolist()
 
 
 def test_one_call_at_a_time_runs_unattended(held, client):

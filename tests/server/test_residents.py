@@ -211,7 +211,7 @@ def test_a_failed_request_may_be_repeated(stream):
 
 
 def test_a_writer_of_two_arrays_is_not_passed_by_later_writers_of_one():
-    writes, places = Writes(Residents(60, Bounds()), Replays(8)), DeviceQueue().places
+    writes, places = Writes(Residents(60, Bounds()), Replays(8)), DeviceQueue(8).places
     order, waiting = [], queue.SimpleQueue()
 
     def write(ids):

@@ -29,9 +29,9 @@ class ServerProcess:
     With OPYARD_DATABASE empty in `env`, it uses the data folder's own store.
     """
 
-    def __init__(self, data_dir, *flags, env=None, stderr=None):
-        self._command = [sys.executable, "-m", "opyard_service", "serve", "--exit-with-stdin"]
-        self._command += ["--data-dir", str(data_dir), *map(str, flags)]
+    def __init__(self, data_dir, *flags, env=None, stderr=None, within=()):
+        self._command = [*within, sys.executable, "-m", "opyard_service", "serve"]
+        self._command += ["--exit-with-stdin", "--data-dir", str(data_dir), *map(str, flags)]
         own_store = {"OPYARD_DATABASE": fresh_database(data_dir)}
         self._env = {**os.environ, **own_store, **(env or {})}
         self._stderr = stderr

@@ -30,7 +30,7 @@ from opyard_service.api.web import files as page
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.runtime.engine import Engine
 
-_QUERY_THREADS = 64  # so that queries are answered while the devices' queues are full
+_QUERY_THREADS = 64  # so that queries are answered while the queues are full
 _METRICS = "/metrics"
 _READINESS = ("/readyz", "/v2/health/ready")
 
@@ -51,7 +51,9 @@ def create_app(
     app.add_middleware(_Guard, access=access, connections=connections)
     app.add_exception_handler(HTTPException, _no_such_route)
     engine = catalog.engine
-    waiters = engine.bounds.queued_calls * len(list(engine.hardware))
+    # Each device has a queue and so may a cluster. Plans and verifications have one each.
+    waiters = engine.bounds.queued_calls * (len(list(engine.hardware)) + 1)
+    waiters += engine.bounds.compiling_calls * 2
     threads = ThreadPoolExecutor(waiters + _QUERY_THREADS, thread_name_prefix="opyard-http")
     for path, reason in kserve.NOT_OFFERED.items():
         app.add_route(path, functools.partial(_not_offered, reason), ["GET", "POST"])

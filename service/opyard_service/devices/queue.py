@@ -15,7 +15,6 @@ from opyard_service.devices.meters import PlanMeter
 
 T = TypeVar("T")
 
-MAX_WAITERS = 256
 LOOK_SECONDS = 0.25
 """How often a call that waits looks whether it should give up."""
 SLICE_SECONDS = 0.05
@@ -105,7 +104,7 @@ class Completion:
 
 
 class DeviceQueue:
-    def __init__(self, capacity: int = MAX_WAITERS) -> None:
+    def __init__(self, capacity: int) -> None:
         self.places = Places(capacity, "this device", "--max-queued-calls")
         self._unattended: Completion | None = None
         self._turn = threading.Lock()

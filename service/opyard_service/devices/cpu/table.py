@@ -1,5 +1,6 @@
 """Consecutive native steps, as the table that `launcher.c` runs in one call."""
 
+import _ctypes
 import array
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
@@ -96,6 +97,6 @@ class Table:
         return first + done
 
     def _address(self, source: str, name: str) -> int:
-        # As an attribute, the function and its library would keep each other loaded.
-        function = self._libraries[source][name]
-        return ctypes.c_void_p.from_buffer(function).value or 0
+        # A ctypes function refers to itself, and would keep its library loaded until a collection.
+        address: int = _ctypes.dlsym(self._libraries[source]._handle, name)
+        return address
