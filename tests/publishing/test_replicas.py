@@ -116,6 +116,19 @@ def test_a_write_is_checked_against_what_the_other_has_just_written(replicas):
 
 
 @pytest.mark.heavy
+@pytest.mark.heavy
+def test_a_rollback_that_is_sent_to_both_is_made_once(replicas):
+    def roll_back(replica, request_id):
+        with open_door("json", replica.url, {"Authorization": f"Bearer {ADMIN}"}) as door:
+            door("POST /v1/ops/team.scale/rollback", request_id=request_id)
+        return replica.ops["team.scale"](1)
+
+    one, two = replicas
+    for factor in (1, 2, 3):
+        one.register_op("team.scale", lambda x, *, by=factor: x * by, replace=True)
+    assert [roll_back(one, "a"), roll_back(two, "a"), roll_back(two, "b")] == [2, 2, 1]
+
+
 def test_a_postgres_store_that_is_restored_is_read_afresh(data_dir, postgres):
     """The restored store has gone on to the same revision, by other writes."""
     database = postgres.new_database()

@@ -78,7 +78,8 @@ def remove_kernel(context: Context, _: Message, op: str, name: str) -> Reply:
 @routes.add(f"POST {_PATH}/rollback", Rollback, replies.KernelDetails, "kernel")
 def roll_back_kernel(context: Context, rollback: Rollback, op: str, name: str) -> Reply:
     """Make another version the one that the kernel's bare name means."""
-    kernels.roll_back_kernel(context.catalog, *_writable(context, op), name, rollback.to)
+    author, found = _writable(context, op)
+    kernels.roll_back_kernel(context.catalog, author, found, name, rollback.to, rollback.request_id)
     return get_kernel(context, Message(), op, name)
 
 

@@ -39,7 +39,7 @@ def register_op(context: Context, declaration: OpDeclaration, op: str) -> Reply:
 @routes.add("POST /v1/ops/{op}/rollback", Rollback, replies.OpDetails, "write")
 def roll_back_op(context: Context, rollback: Rollback, op: str) -> Reply:
     """Make another version the one that the op's bare name means."""
-    ops.roll_back_op(context.catalog, context.writer_of(op), op, rollback.to)
+    ops.roll_back_op(context.catalog, context.writer_of(op), op, rollback.to, rollback.request_id)
     return describe_op(context, Message(), op)
 
 

@@ -145,7 +145,7 @@ class Catalog:
         events = events[1:] if is_sequel else reader.events(after=0)
         if not events and (is_sequel or not self._last):
             return
-        names = {event.name for event in events if event.kind != "token"}
+        names = {event.name for event in events if event.kind not in ("token", "request")}
         names = names if is_sequel else names | set(self.records)
         records = reader.records(names)
         if not is_sequel or any(event.kind == "token" for event in events):
@@ -155,7 +155,7 @@ class Catalog:
         self._last = events[-1] if events else None
 
     def _take_history(self, events: list[Event], history: dict[str, list[Event]]) -> None:
-        for event in events:
+        for event in (each for each in events if each.kind != "request"):
             history[event.name] = [*history.get(event.name, [])[1 - _HISTORY_LENGTH :], event]
         self._history = history
 

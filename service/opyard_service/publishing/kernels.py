@@ -109,9 +109,16 @@ def kernel_versions(catalog: Catalog, op: Op, spelled: str) -> list[Record]:
 
 
 def roll_back_kernel(
-    catalog: Catalog, author: Principal, op: Op, name: str, to: int | None
+    catalog: Catalog,
+    author: Principal,
+    op: Op,
+    name: str,
+    to: int | None,
+    request_id: int | str | None,
 ) -> None:
     with catalog.writing(author) as writer:
+        if writer.is_repeat(request_id, op.name, name):
+            return
         target = earlier(kernel_versions(catalog, op, name), name, to, _what(op))
         if not target.is_current:
             writer.make_current(target)

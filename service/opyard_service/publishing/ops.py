@@ -104,8 +104,12 @@ def check_op(defined: Defined, definition: OpDefinition) -> None:
                     raise error.within(f"On {', '.join(map(str, specs))}") from None
 
 
-def roll_back_op(catalog: Catalog, author: Principal, name: str, to: int | None) -> None:
+def roll_back_op(
+    catalog: Catalog, author: Principal, name: str, to: int | None, request_id: int | str | None
+) -> None:
     with catalog.writing(author) as writer:
+        if writer.is_repeat(request_id, name):
+            return
         target = earlier(catalog.versions(name, "op"), name, to, "the op")
         if not target.is_current:
             writer.make_current(target)

@@ -16,7 +16,7 @@ from opyard._spec import Spec
 from opyard_service.store.database import Database
 from opyard_service.store.tables import chunks, history, records, state, tokens, uses
 
-Kind: TypeAlias = Literal["op", "kernel", "array", "token"]
+Kind: TypeAlias = Literal["op", "kernel", "array", "token", "request"]
 
 _CHUNK_BYTES = 2**22
 _NAMES_AT_ONCE = 500
@@ -179,6 +179,19 @@ class Writer(Reader):
             self._execute(uses.delete().filter_by(**own))
             for digest in itertools.filterfalse(self._is_used, digests):
                 self._execute(chunks.delete().filter_by(digest=digest))
+
+    def is_repeat(self, request_id: int | str | None, *subject: str) -> bool:
+        """Whether this author has made this request before, on any server. From now on it has.
+
+        A number is not remembered, since a program that counts starts again at each run.
+        """
+        if not isinstance(request_id, str):
+            return False
+        name = hashlib.sha256(ascii((self._author, request_id, subject)).encode()).hexdigest()
+        if self._execute(sa.select(history).filter_by(name=name, kind="request")).first():
+            return True
+        self._log(Record(name, "request", "", 0, 0, ""), "made")
+        return False
 
     def add_token(self, token: Token) -> None:
         self._log(Record(token.name, "token", "", 0, 0, ""), "created")
