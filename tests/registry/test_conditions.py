@@ -5,7 +5,7 @@ import pytest
 from opyard import Rejected, Spec
 from opyard._dtypes import DType, as_dtype
 from opyard_service.registry.call import Call
-from opyard_service.registry.conditions import MAX_LENGTH, Condition
+from opyard_service.registry.conditions import MAX_LENGTH, Condition, Expression
 from opyard_service.registry.declarations import Library
 from opyard_service.registry.facts import facts_of, facts_of_dtype, names_for
 from opyard_service.registry.signatures import Axis
@@ -114,8 +114,25 @@ def test_what_is_not_on_the_whitelist_is_rejected(text):
         ("size > 9 and dtype in integers", False),
         ("dtype in integers or size > 9", True),
         ("not size > 9", True),
+        ("0 < size < 9", True),
+        ("size < 9 < 3", False),
+        ("0 < (" * 40 + "size" + ") < 2" * 40, True),
         ("not (size > 9 or dtype in floats)", False),
     ],
 )
 def test_a_question_with_no_shapes_leaves_their_clauses_open(text, may_hold):
     assert (Condition(text).first_unmet(facts_of_dtype("float32")) is None) is may_hold
+
+
+def test_the_middle_of_a_chain_is_read_once_however_deep_it_lies():
+    asked = []
+    condition = Condition("0<(" * 80 + "size" + ")<2" * 80)
+    assert condition.first_unmet(lambda name: asked.append(name) or 1) is None
+    assert asked == ["size"]
+
+
+def test_a_count_fits_in_64_bits():
+    assert Expression("size").counts(lambda _: 2**63 - 1) == (2**63 - 1,)
+    for text in ("size + 1", "*".join("n" * 240)):
+        with pytest.raises(Rejected, match="does not fit in 64 bits"):
+            Expression(text).counts(lambda _: 2**63 - 1)

@@ -97,6 +97,8 @@ class Expression:
             raise Rejected(
                 f"{self._clause.describe(lookup)} is not a whole number, or is negative."
             )
+        if max(counts, default=0) >= 2**63:
+            raise Rejected(f"{self._clause.describe(lookup)} does not fit in 64 bits.")
         return counts
 
 
@@ -146,9 +148,8 @@ class _Clause:
             case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in _FUNCTIONS:
                 return self._applied(_FUNCTIONS[name], *args)
             case ast.Compare(left=left, ops=ops, comparators=rights):
-                links = zip(ops, [left, *rights], rights, strict=False)
-                chain = [self._applied(_OPERATORS[type(op)], a, b) for op, a, b in links]
-                return _junction(chain, decided_by=False)
+                operands = list(map(self._compile, [left, *rights]))
+                return _chain([_OPERATORS[type(op)] for op in ops], *operands)
             case ast.BoolOp(op=op, values=parts):
                 return _junction(list(map(self._compile, parts)), decided_by=type(op) is ast.Or)
         raise Rejected(f"`{ast.unparse(tree)}` is not allowed in a condition.")
@@ -156,6 +157,32 @@ class _Clause:
     def _applied(self, function: Callable[..., Any], *operands: ast.expr) -> _Evaluate:
         parts = [self._compile(each) for each in operands]
         return lambda lookup: function(*[part(lookup) for part in parts])
+
+
+def _chain(comparisons: list[Callable[..., Any]], first: _Evaluate, *rest: _Evaluate) -> _Evaluate:
+    """`a < b < c`. Were `b` evaluated for each link, the work would double with each nesting."""
+
+    def evaluate(lookup: Lookup) -> bool:
+        left, is_open = _or_unknown(first, lookup), False
+        for compare, operand in zip(comparisons, rest, strict=True):
+            right = _or_unknown(operand, lookup)
+            if left is Unknown or right is Unknown:
+                is_open = True
+            elif not compare(left, right):
+                return False
+            left = right
+        if is_open:
+            raise Unknown
+        return True
+
+    return evaluate
+
+
+def _or_unknown(operand: _Evaluate, lookup: Lookup) -> Any:
+    try:
+        return operand(lookup)
+    except Unknown:
+        return Unknown
 
 
 def _junction(parts: list[_Evaluate], *, decided_by: bool) -> _Evaluate:
