@@ -58,6 +58,12 @@ def test_a_malformed_signature_is_refused(signature):
         call_of(signature)
 
 
+def test_a_signature_has_a_limit_even_when_it_comes_in_an_export():
+    assert shapes_of("()->()".ljust(1024), (3,)) == [(3,)]
+    with pytest.raises(InvalidCall, match="at most 1024 characters"):
+        call_of("()->()".ljust(1025))
+
+
 def test_conditions_see_the_signatures_dimensions():
     call = call_of("(m,d),(n,d)->(m,n)", Spec((9, 2, 3), "int8"), Spec((4, 3), "float32"))
     assert list(map(facts_of(call), "mnd")) == [2, 4, 3]

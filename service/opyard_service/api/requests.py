@@ -9,6 +9,7 @@ from opyard._dtypes import NAMES
 from opyard._errors import InvalidValue
 from opyard._graph import FORMAT_VERSION
 from opyard_service.compiler.micro_batch import MAX_MICRO_BATCHES
+from opyard_service.registry import gufunc
 
 MAX_TTL_SECONDS = 30 * 86_400
 
@@ -181,7 +182,9 @@ class ArrayUpload(GivenTensor, Envelope):
 
 
 class OpDeclaration(Envelope):
-    signature: str | None = Field(default=None, max_length=1024, examples=["(m,d),(n,d)->(m,n)"])
+    signature: str | None = Field(
+        default=None, max_length=gufunc.MAX_LENGTH, examples=["(m,d),(n,d)->(m,n)"]
+    )
     body: Annotated[Any, _documented(_BODY, type=["object", "null"])] = None
     inputs: list[Name] | None = None
     attrs: dict[Name, Any] = Field(default_factory=dict, description="Names and their defaults.")

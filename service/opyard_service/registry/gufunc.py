@@ -17,6 +17,8 @@ from opyard_service.registry.rules import MIXED, AxisRule, broadcast_fates
 Core: TypeAlias = tuple[str, ...]
 """The names of a tensor's last axes. A name that is a number is a fixed length."""
 
+MAX_LENGTH = 1024
+
 _DIMENSION = r"(?:[A-Za-z_]\w*|\d{1,9})"
 _CORE = rf"\((?:{_DIMENSION}(?:,{_DIMENSION})*)?\)"
 _SIGNATURE = re.compile(rf"{_CORE}(?:,{_CORE})*->{_CORE}(?:,{_CORE})*", re.ASCII)
@@ -29,6 +31,8 @@ class Gufunc:
 
     @classmethod
     def parse(cls, text: str) -> "Gufunc":
+        if len(text) > MAX_LENGTH:
+            raise InvalidValue(f"A signature has at most {MAX_LENGTH} characters.")
         compact = re.sub(r"\s*([(),]|->)\s*", r"\1", text)
         if not _SIGNATURE.fullmatch(compact):
             raise InvalidValue(
