@@ -268,6 +268,14 @@ def test_rank_and_nesting_stop_at_their_limits(door):
         door("POST /v1/graphs", nodes=graph_of("f", nested(1, LIMITS.list_nesting)))
 
 
+def test_a_tensor_in_a_frame_is_not_taken_for_a_word_or_a_number(server):
+    with open_door("stream", server.url) as door:
+        with refused(422, "format version"):
+            door("POST /v1/infer", graph={"nodes": [], "version": np.ones(2)})
+        with refused(422, "not a tensor"):
+            run(door, "copy", {b"nd": True, b"type": "u1", b"kind": np.ones(2), b"data": b"1"})
+
+
 def test_a_graph_has_a_limit_on_its_nodes(door):
     with refused(422, "A node must be an object"):
         door("POST /v1/graphs", nodes=[0] * LIMITS.graph_nodes)

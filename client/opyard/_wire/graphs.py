@@ -57,7 +57,8 @@ def _encode(value: Any) -> Any:
 def decode_graph(document: Any, limits: Limits = LIMITS, depth: int = 0) -> Graph:
     """Check a graph's structure, and put its nodes in dependency order."""
     require_keys("A graph", document, {"nodes"}, {"version"})
-    if (version := document.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
+    version = document.get("version", FORMAT_VERSION)
+    if not isinstance(version, int | float) or version != FORMAT_VERSION:
         raise InvalidValue(
             f"The graph has format version {reprlib.repr(version)}, "
             f"and this server reads version {FORMAT_VERSION}."

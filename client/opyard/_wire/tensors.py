@@ -95,9 +95,11 @@ def _from_bytes(data: bytes, spec: Spec, allocate: Allocator) -> NDArray:
 
 def _from_msgpack_numpy(value: dict[Any, Any], allocate: Allocator) -> NDArray:
     require_keys("A msgpack-numpy array", value, {b"nd", b"type", b"data"}, {b"kind", b"shape"})
-    if value.get(b"kind") == b"O":
+    if isinstance(kind := value.get(b"kind"), np.ndarray):
+        raise InvalidType("A msgpack-numpy array's kind is a letter, not a tensor.")
+    if kind == b"O":
         raise InvalidType("The dtype object is not supported: its data is a pickle.")
-    if value.get(b"kind") == b"V":
+    if kind == b"V":
         raise InvalidType("A structured dtype is not supported.")
     written = value[b"type"]
     written = written.decode(errors="replace") if isinstance(written, bytes) else written
