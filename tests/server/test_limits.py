@@ -18,6 +18,7 @@ import pytest
 import opyard
 from opyard._limits import LIMITS, WIDEST, Limits
 from opyard._wire import frames
+from opyard_service.registry.builder import MAX_INLINED_BYTES
 from server.doors import (
     FRAMES,
     JSON,
@@ -61,6 +62,7 @@ ADD, GRAPHS, INFER = "POST /v1/ops/add/run", "POST /v1/graphs", "/v2/models/copy
 DOORS = ("json", "msgpack", "frames", "stream")
 ONE = {"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}
 LENGTH = "Inference-Header-Content-Length"
+OWN = '<domain: "own", opset_import: ["": 17, "own": 1]>'
 LONG_LIST = b"\xdd" + (2**20).to_bytes(4, "big")
 CLAIMS = b"\xdc\xff\xff" * 1000
 """The library makes room for each list as soon as it reads the length."""
@@ -168,13 +170,17 @@ def load(door, body, functions=""):
     head = (
         '<ir_version: 8, opset_import: ["": 17, "own": 1]> g (float[n] x, bool c) => (float[n] y)'
     )
-    model = onnx.parser.parse_model(f"{head} {{ {body} }} {functions}").SerializeToString()
-    door("PUT /v1/models/team.model", model=base64.b64encode(model).decode(), dry_run=True)
+    send_model(door, onnx.parser.parse_model(f"{head} {{ {body} }} {functions}"))
 
 
-def chain(count):
+def send_model(door, model):
+    written = base64.b64encode(model.SerializeToString()).decode()
+    door("PUT /v1/models/team.model", model=written, dry_run=True)
+
+
+def chain(count, op="Relu"):
     names = ["x", *(f"t{at}" for at in range(count - 1)), "y"]
-    return " ".join(f"{out} = Relu({given})" for given, out in itertools.pairwise(names))
+    return " ".join(f"{out} = {op}({given})" for given, out in itertools.pairwise(names))
 
 
 def ifs(depth, out="y"):
@@ -186,9 +192,8 @@ def ifs(depth, out="y"):
 
 
 def load_functions(door, depth):
-    head = '<domain: "own", opset_import: ["": 17, "own": 1]>'
     callees = ["Relu", *(f"own.F{at}" for at in range(depth))]
-    texts = (f"{head} F{at} (x) => (y) {{ y = {callees[at]}(x) }}" for at in range(depth))
+    texts = (f"{OWN} F{at} (x) => (y) {{ y = {callees[at]}(x) }}" for at in range(depth))
     load(door, f"y = {callees[-1]}(x)", " ".join(texts))
 
 
@@ -197,16 +202,17 @@ def send_kernel(door, **upload):
         door("PUT /v1/ops/negative/kernels/mine", **{"source": "", **upload})
 
 
+def calls_of(ops):
+    reads = ["x", *(f"t{at}" for at in range(len(ops)))]
+    calls = [{"name": f"t{at}", "op": op, "args": [ref(reads[at])]} for at, op in enumerate(ops)]
+    first, _, last = graph_of("f")
+    return [first, *calls, {**last, "args": [ref(reads[-1])]}]
+
+
 def register_calls(door, count):
     """Neither body is near the limit by itself."""
     for name, ops in (("five", ["exp"] * 5), (f"n{count}", ["team.five", *["exp"] * (count - 5)])):
-        reads = ["x", *(f"t{at}" for at in range(len(ops)))]
-        calls = [
-            {"name": f"t{at}", "op": op, "args": [ref(reads[at])]} for at, op in enumerate(ops)
-        ]
-        first, _, last = graph_of("f")
-        body = {"nodes": [first, *calls, {**last, "args": [ref(reads[-1])]}]}
-        door(f"PUT /v1/ops/team.{name}", body=body)
+        door(f"PUT /v1/ops/team.{name}", body={"nodes": calls_of(ops)})
 
 
 def name_of(length):
@@ -371,6 +377,42 @@ def test_what_is_within_the_limits_but_not_the_cap_is_refused_too(usual, way):
     """Each -32 becomes an object of 32 bytes."""
     with door_to(usual, way) as door, refused(413, "more memory than there is"):
         send_packed(door, b"\x96" + (LONG_LIST + b"\xe0" * 2**20) * 6)
+
+
+def test_a_large_body_counts_each_time_that_it_is_inlined(usual):
+    """Each is nearly 1 MiB, in a request that is little more."""
+    large, copies = "i".ljust(MIB - 1000), MAX_INLINED_BYTES // MIB
+    exp = {"nodes": calls_of(["exp"])}
+
+    def explain(door, count):
+        door("PUT /v1/ops/team.noted", attrs={"note": ""}, body=exp)
+        door("PUT /v1/ops/team.large", body={"nodes": graph_of("team.noted", ref("x"), large)})
+        graph = door(GRAPHS, nodes=calls_of(["team.large"] * count))
+        door(f"{GRAPHS}/{graph['id']}/explain", args=[tensor("float32", [1])])
+
+    def call_a_function(door, count):
+        head = OWN.replace(">", f', doc_string: "{large}">')
+        # Its first copy came with the request.
+        load(door, chain(count + 1, "own.F"), f"{head} F (x) => (y) {{ y = Relu(x) }}")
+
+    def pass_an_attribute(door, count):
+        reads = f"{OWN} F <e> (x) => (y) {{ {chain(count, 'own.G <e: string = @e>')} }}"
+        ignores = f"{OWN} G <e> (x) => (y) {{ y = Relu(x) }}"
+        load(door, f'y = own.F <e = "{large}"> (x)', f"{reads} {ignores}")
+
+    with door_to(usual, "json") as door:
+        for send in (explain, call_a_function, pass_an_attribute):
+            send(door, copies)
+            with refused(413, "a copy for each call"):
+                send(door, copies + 1)
+
+
+def test_a_models_tensors_are_counted_before_they_are_named(usual):
+    """Naming those that clash takes cubic time."""
+    model = onnx.parser.parse_model('<opset_import: ["": 17]> g (float x) => (float x) {}')
+    model.graph.input.extend(model.graph.input[:] * 50_000)
+    with door_to(usual, "json") as door, refused(413, "at most 1024 inputs"):
+        send_model(door, model)
 
 
 def test_what_raised_limits_took_reaches_a_client_and_outlives_them(data_dir, monkeypatch):

@@ -24,9 +24,9 @@ from opyard_service.onnx.ports import interface_of
 from opyard_service.onnx.standard import Typed
 from opyard_service.onnx.statics import static_sources
 from opyard_service.registry import imports
-from opyard_service.registry.builder import MAX_FOLDED_ELEMENTS
+from opyard_service.registry.builder import MAX_FOLDED_ELEMENTS, Inlining
 from opyard_service.registry.declarations import Import
-from opyard_service.registry.definitions import OpDefinition
+from opyard_service.registry.definitions import OpDefinition, check_parameters
 from opyard_service.registry.snapshot import Snapshot
 
 _MOST_DOC_LENGTH = 16_384
@@ -63,6 +63,7 @@ def convert(model: onnx.ModelProto, snapshot: Snapshot) -> Converted:
     # Old exporters list the weights among the inputs.
     stored = {tensor.name for tensor in graph.initializer}
     declared = [each for each in graph.input if each.name not in stored]
+    check_parameters(len(declared) + len(graph.output), is_model=True)
     inputs = [Node(conversion.fresh(each.name), INPUT) for each in declared]
     for each, node in zip(declared, inputs, strict=True):
         scope.values[each.name] = _Value(Ref(node.name), Typed(each.type))
@@ -123,6 +124,7 @@ class _Conversion:
         self._types = standard.Types()
         self._counts: dict[str, int] = {}
         self._visits = itertools.count()
+        self._inlining = Inlining(sum(each.ByteSize() for each in model.functions))
         self._refusals: dict[str, None] = {}
         self.sources: dict[str, Node] = {}
         """Constants and weights, which belong to the outermost graph."""
@@ -162,6 +164,9 @@ class _Conversion:
             if next(self._visits) == (most := LIMITS.graph_nodes):
                 detail = f"A model has at most {most:,} nodes, with its functions'."
                 raise exceeded("graph_nodes", detail)
+            for each in proto.attribute:
+                if given := scope.attributes.get(each.ref_attr_name):
+                    self._inlining.add(given.ByteSize())
             node = standard.resolved(proto, scope.attributes)
             outputs = self._node(node, scope, nodes) or [_Value(_NOWHERE) for _ in node.output]
             scope.values.update({n: x for n, x in zip(node.output, outputs, strict=False) if n})
@@ -242,6 +247,7 @@ class _Conversion:
                 f"Functions call one another at most {outer.calls} deep, "
                 f"and {function.name[:100]} is deeper, or calls itself.",
             )
+        self._inlining.add(function.ByteSize())
         given = {name: x for name, x in zip(function.input, inputs, strict=False) if x}
         scope = replace(
             outer,

@@ -45,6 +45,7 @@ class Body:
     def _build(
         self, builder: Builder, inputs: list[Value], attrs: Mapping[str, Any]
     ) -> list[Value]:
+        builder.inlining.add(self.graph.nbytes)
         digests = self.graph.variable_ids
         weights = [builder.weight(digest, self.weights[digest]) for digest in digests]
         results = {node.args[0].node for node in self.graph.outputs}

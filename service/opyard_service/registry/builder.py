@@ -34,6 +34,22 @@ from opyard_service.registry.snapshot import Snapshot
 MAX_FOLDED_ELEMENTS = 64
 MAX_DEPTH = 32
 MAX_VALUES = 500_000
+MAX_INLINED_BYTES = 2**27
+
+
+class Inlining:
+    """Counts each copy of a body. Its nodes are counted too, but one node may be of any size."""
+
+    def __init__(self, free_bytes: int = 0) -> None:
+        self._left = MAX_INLINED_BYTES + free_bytes
+
+    def add(self, nbytes: int) -> None:
+        self._left -= nbytes
+        if self._left < 0:
+            raise LimitExceeded(
+                "With a copy for each call, the bodies of its functions and ops come to over "
+                f"{MAX_INLINED_BYTES:,} bytes. Pass large constants as inputs."
+            )
 
 
 class Builder:
@@ -56,6 +72,7 @@ class Builder:
         self._constants: dict[tuple[Any, ...], Value] = {}
         self.weights: dict[str, Value] = {}
         """The stored arrays that the bodies of ops have brought in, by digest."""
+        self.inlining = Inlining()
         self._makers: dict[Value, Node] = {}
         self._evaluator = Evaluator(self._makers, functools.partial(_by_expansion, snapshot))
         self._names: dict[str, int] = {}

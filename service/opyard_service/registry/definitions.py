@@ -63,6 +63,11 @@ def check_name(name: str, what: str, limits: Limits = LIMITS) -> None:
         )
 
 
+def check_parameters(count: int, *, is_model: bool) -> None:
+    if count > (most := MAX_MODEL_TENSORS if is_model else MAX_PARAMETERS):
+        raise LimitExceeded(f"An op has at most {most} inputs, outputs and attributes.")
+
+
 def define(
     name: str, version: int, definition: OpDefinition, base: Snapshot, callees: Iterable[Op]
 ) -> tuple[Op, Expander | None]:
@@ -76,9 +81,7 @@ def define(
     if source is None:
         raise InvalidValue("An op needs a body, a signature, or both.")
     inputs, outputs = _names(definition, gufunc)
-    most = MAX_MODEL_TENSORS if interface else MAX_PARAMETERS
-    if len(inputs) + len(definition.attrs) + len(outputs) > most:
-        raise LimitExceeded(f"An op has at most {most} inputs, outputs and attributes.")
+    check_parameters(len(inputs) + len(definition.attrs) + len(outputs), is_model=bool(interface))
     parameters = [Parameter(each, "Tensor") for each in inputs]
     parameters += [_attribute(key, default) for key, default in definition.attrs.items()]
     calls = graph.calls if graph else []
