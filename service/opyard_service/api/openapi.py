@@ -93,7 +93,9 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
         operation["requestBody"] = {"content": content(route.takes)}
     else:
         for name, schema in route.takes.model_json_schema()["properties"].items():
-            parameters.append({"name": name, "in": "query", "schema": schema["anyOf"][0]})
+            given = schema["anyOf"][0]
+            given.pop("minLength", None)  # a blank one is taken to be absent
+            parameters.append({"name": name, "in": "query", "schema": given})
     if has_binary:
         parameters.append({"name": HEADER_LENGTH, "in": "header", **_JSON_LENGTH})
         operation["responses"]["200"]["headers"] = {HEADER_LENGTH: _JSON_LENGTH}

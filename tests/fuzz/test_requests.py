@@ -1,0 +1,244 @@
+"""No request gets a 500, stops the server, or goes unanswered, and no text reaches generated C."""
+
+import base64
+import functools
+import gzip
+import json
+import random
+
+import numpy as np
+import pytest
+
+from fuzz import grammars, models
+from fuzz.mutations import MARK, MARKED, mutated, mutated_bytes, spliced, stretched, text, written
+from fuzz.rounds import fuzz
+from fuzz.target import quoted
+from opyard._wire import frames
+from opyard._wire.literals import as_literal
+from server.doors import JSON, MSGPACK, frame, graph_of, ref
+from support.native import DOUBLE, SMALL, c_kernel
+from support.ops_values import filled, leaves, mapped, ordinary
+from support.ops_ways import OPS
+
+pytestmark = [pytest.mark.heavy, pytest.mark.cpu]
+
+X = np.ones((2, 3), np.float32)
+OPTIONS = [
+    *[{}] * 8,
+    {"keep": True, "wait": False},
+    {"fuse": False, "profile": True, "timeout": 600},
+    {"kernel": "expansion"},
+    {"micro_batches": 2, "batch_inputs": [0]},
+    {"sbp": "S(0)", "placement": [0]},
+]
+ON_A_GPU = {"device": "cuda", "suppose": True}
+PLANS = [{}, {}, ON_A_GPU, {"kernel": "expansion"}]
+
+
+def literal(value):
+    if isinstance(value, list | tuple):
+        return list(map(literal, value))
+    if isinstance(value, complex):
+        return {"complex": [value.real, value.imag]}
+    return value if isinstance(value, np.ndarray) else as_literal(value)
+
+
+@functools.cache
+def samples_of(name, dtype):
+    found = (each for each in OPS[name].sample_rule(np.dtype(dtype)))
+    small = (each for each in found if sum(x.size for x in leaves(each)) < 5000)
+    return [
+        {"args": literal(args), "kwargs": {key: literal(x) for key, x in kwargs.items()}}
+        for args, kwargs in (filled(each, ordinary) for each in small)
+    ]
+
+
+def valid_call(rng):
+    """One of an op's own samples."""
+    while True:
+        name = rng.choice(sorted(OPS))
+        dtypes = [each for each in OPS[name].dtypes if each != "bfloat16"]
+        if samples := samples_of(name, rng.choice(dtypes)):
+            return name, rng.choice(samples)
+
+
+def valid_graph(rng):
+    """A call, and a second one for it to be fused with. Each node's name is marked."""
+    op, call = valid_call(rng)
+    arrays, names = leaves(call), iter(range(1000))
+    call = mapped(lambda _: ref(f"{MARK}{next(names)}"), call)
+    outputs = OPS[op].schema.output_names(1)
+    after = rng.choice(["logical_not", "isnan", "sum", "abs"])
+    nodes = [
+        *({"name": f"{MARK}{at}", "op": "input"} for at in range(len(arrays))),
+        {"name": f"{MARK}.call", "op": op, **call},
+        {"name": f"{MARK}:after", "op": after, "args": [{"ref": f"{MARK}.call/{outputs[0]}"}]},
+        {"name": f"{MARK}-result", "op": "output", "args": [ref(f"{MARK}:after")]},
+    ]
+    return nodes, arrays
+
+
+def call(target, rng, path, /, **body):
+    """Plans show their source with no compile, so most calls are only explained."""
+    target.send(rng, f"POST {path}/infer", **body)
+    target.send(rng, f"POST {path}/explain", **body, options=ON_A_GPU)
+    action = "run" if rng.random() < 0.1 else "explain"
+    return target.send(rng, f"POST {path}/{action}", **body, options=rng.choice(OPTIONS))
+
+
+def test_calls_of_ops(target):
+    def check(rng):
+        op, body = valid_call(rng)
+        extra = {"options": rng.choice(OPTIONS), "ttl": 0.1}
+        body = mutated(rng, body) | extra if rng.random() < 0.9 else mutated(rng, body | extra)
+        action = rng.choice(["run", "run", "explain"])
+        return target.send(rng, f"POST /v1/ops/{op}/{action}", **body)
+
+    fuzz(check, 300)
+
+
+def test_huge_shapes(target):
+    def check(rng):
+        op, body = valid_call(rng)
+        body = stretched(rng, mutated(rng, body) if rng.random() < 0.3 else body)
+        target.send(rng, f"POST /v1/ops/{op}/run", **body)
+        return target.send(rng, f"POST /v1/ops/{op}/explain", **body, options=rng.choice(PLANS))
+
+    fuzz(check, 100)
+
+
+def test_graphs(target):
+    def check(rng):
+        nodes, args = valid_graph(rng)
+        if (how := rng.random()) < 0.6:
+            nodes[-3] = mutated(rng, nodes[-3])
+        elif how < 0.9:
+            nodes, args = (mutated(rng, nodes), args) if how < 0.8 else (nodes, mutated(rng, args))
+        target.send(rng, "POST /v1/infer", graph={"nodes": nodes}, args=args)
+        graph = target.send(rng, "POST /v1/graphs", nodes=nodes)
+        return graph and call(target, rng, f"/v1/graphs/{graph['id']}", args=args, ttl=0.1)
+
+    fuzz(check, 80)
+
+
+def use_and_remove(target, rng, name, args):
+    call(target, rng, path := f"/v1/ops/{name}", args=args, ttl=0.1)
+    with target.blaming(path):
+        target.judged(lambda: target.stream(f"GET {path}"))
+        target.judged(lambda: target.stream(f"GET {path}/kernels", dtype="float32"))
+        assert target.http[JSON].client.get(f"/v2/models/{name}/config").status_code < 500
+        target.stream(f"DELETE {path}")
+
+
+def register(target, rng, kind, args, /, **body):
+    """And then import it again, from an export that is damaged."""
+    name = quoted(f"{MARK}.{text(rng) if rng.random() < 0.1 else MARK}")
+    if not target.send(rng, f"PUT /v1/{kind}/{name}", **body):
+        return False
+    with target.blaming(f"{body!a}"):
+        record = target.stream("GET /v1/registry")["records"][-1]
+        use_and_remove(target, rng, name, args)
+    definition = json.dumps(mutated(rng, json.loads(record["definition"])), default=str)
+    record |= {"name": f"{MARK}.i{rng.getrandbits(60)}", "version": 1, "definition": definition}
+    if target.send(rng, "POST /v1/registry", records=[record]):
+        with target.blaming(definition):
+            use_and_remove(target, rng, record["name"], args)
+    return True
+
+
+def test_registered_ops_and_their_exports(target):
+    def check(rng):
+        nodes, args = valid_graph(rng)
+        kwargs = nodes[-3]["kwargs"]
+        attrs = {f"{MARK}_{key}": x for key, x in kwargs.items() if type(x) in (int, float, str)}
+        kwargs |= {key[len(MARK) + 1 :]: {"attribute": key} for key in attrs}
+        body = {"inputs": [f"{MARK}{at}" for at in range(len(args))], "body": {"nodes": nodes}}
+        signature = spliced(rng, grammars.signature(rng), grammars.SIGNATURE_PIECES)
+        body = rng.choice([body] * 4 + [{"signature": signature}, body | {"signature": signature}])
+        body = {**body, "attrs": attrs, "doc": rng.choice(MARKED)}
+        return register(target, rng, "ops", args, **rng.choice([body, mutated(rng, body)]))
+
+    fuzz(check, 30)
+
+
+def test_conditions_and_sizes_of_kernels(target):
+    target.stream("PUT /v1/ops/team.double", body={"nodes": graph_of("add", ref("x"), ref("x"))})
+
+    def check(rng):
+        def spoiled(source):
+            return rng.choice([source, spliced(rng, source, grammars.CONDITION_PIECES)])
+
+        when = rng.choice([f"{SMALL} and ({spoiled(grammars.condition(rng, 1))})", SMALL])
+        upload = {"when": when, "scratch": spoiled(grammars.number(rng, 1)), "priority": 1}
+        upload["cases"] = [{"args": [X], "expected": [2 * X]}]
+        upload = rng.choice([upload, upload, mutated(rng, upload) | {"when": when}])
+        route = "PUT /v1/ops/team.double/kernels/mine"
+        return target.send(rng, route, **upload | {"source": c_kernel(DOUBLE), "dry_run": True})
+
+    fuzz(check, 12)
+
+
+def test_models(target):
+    def check(rng):
+        data, args = models.model(rng)
+        data = mutated_bytes(rng, data) if rng.random() < 0.2 else data
+        args = stretched(rng, args) if rng.random() < 0.3 else args
+        return register(target, rng, "models", args, model=base64.b64encode(data).decode())
+
+    fuzz(check, 60)
+
+
+def test_bytes_at_each_door(target):
+    def check(rng):
+        op, body = valid_call(rng)
+        route = f"POST /v1/ops/{op}/infer"
+        whole = frame({**body, "route": route})
+        _, length, payload = frames.PREFIX.unpack_from(whole)
+        header = mutated_bytes(rng, whole[frames.PREFIX.size :][:length])
+        data = frames.PREFIX.pack(frames.MAGIC, len(header), payload) + header + bytes(payload)
+        door, *request = rng.choice(
+            [
+                *[(target.stream, data)] * 3,
+                (target.http[frames.MEDIA_TYPE], mutated_bytes(rng, frame(body)), route),
+                (target.http[MSGPACK], header, route),
+                (target.http[JSON], mutated_bytes(rng, json.dumps(written(body)).encode()), route),
+            ]
+        )
+        with target.blaming(ascii(request)):
+            return target.judged(lambda: door.raw(*request))
+
+    fuzz(check, 200)
+
+
+def test_kserve(target):
+    def check(rng):
+        x = {"name": "x", "datatype": "FP32", "shape": [2, 3]}
+        is_binary = rng.random() < 0.5
+        x |= {"parameters": {"binary_data_size": 24}} if is_binary else {"data": X.tolist()}
+        wishes = {"classification": rng.randrange(3), "binary_data": rng.random() < 0.5}
+        outputs = [{"name": "values", "parameters": wishes}]
+        request = {"id": "a", "inputs": [x], "outputs": outputs, "parameters": {"k": 2, "axis": 1}}
+        data = json.dumps(written(mutated(rng, request)), default=str).encode()
+        headers = {"Inference-Header-Content-Length": str(len(data))} if is_binary else {}
+        data += X.tobytes() * is_binary
+        if rng.random() < 0.3:
+            data, headers["Content-Encoding"] = gzip.compress(data, mtime=0), "gzip"
+        data = mutated_bytes(rng, data) if rng.random() < 0.2 else data
+        with target.blaming(f"{headers} {data}"):
+            client = target.http[JSON].client
+            response = client.post("/v2/models/topk/infer", content=data, headers=headers)
+            assert response.status_code < 500 or response.status_code == 504, response.text
+        return response.is_success
+
+    fuzz(check, 100)
+
+
+def test_a_failure_and_text_in_generated_code_are_seen(target):
+    rng, large = random.Random(0), np.ones(2**18, np.float32)
+    with pytest.raises(AssertionError, match="failed with RuntimeError"):
+        target.send(rng, "POST /v1/ops/planted.failure/run", args=[X])
+    for action, options in (("explain", {}), ("explain", ON_A_GPU), ("run", {})):
+        route = f"POST /v1/ops/planted.echo/{action}"
+        assert target.send(rng, route, args=[large, "plain"], options=options)
+        with pytest.raises(AssertionError, match="reached generated code"):
+            target.send(rng, route, args=[large, MARK], options=options)
