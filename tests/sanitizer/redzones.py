@@ -1,0 +1,75 @@
+"""A server plugin that shows AddressSanitizer where each tensor ends.
+
+By itself it knows only the ends of malloc's blocks. The pool maps its own, and a plan's temporaries
+lie side by side in one arena.
+"""
+
+import ctypes
+import math
+import os
+
+from opyard_service.codegen.geometry import round_up
+from opyard_service.compiler import allocate
+from opyard_service.devices.cpu import memory
+from opyard_service.devices.cpu.device import CpuExecutable
+from opyard_service.plugin import Library, Spec
+from opyard_service.registry.launch import Launch, Native, View
+
+GAP = 2048
+"""It also keeps an arena out of NumPy's cache of small blocks, where its poison would stay."""
+
+_process = ctypes.CDLL(None)
+poison, unpoison = _process.__asan_poison_memory_region, _process.__asan_unpoison_memory_region
+poison.argtypes = unpoison.argtypes = [ctypes.c_size_t] * 2
+
+
+def pack_apart(blocks):
+    end = GAP
+    for block in blocks:
+        block.offset, end = end, end + round_up(block.nbytes, allocate.ALIGNMENT) + GAP
+    return end
+
+
+def poisoned_slots(self, inputs, plain=CpuExecutable._slots):
+    slots, plan = plain(self, inputs), self._plan
+    steps = [step for step in plan.steps if not isinstance(step.launch.run, View)]
+    places = [p for step in steps for p in (*step.outputs, step.scratch, step.constant) if p]
+    temporaries = [place for place in places if place.offset]
+    for arena in {place.slot for place in temporaries}:
+        poison(slots[arena].address, slots[arena].array.nbytes)
+    for place in temporaries:
+        unpoison(slots[place.slot].address + place.offset, place.spec.nbytes)
+    return slots
+
+
+for owner, name, value in (
+    (memory, "_SMALLEST", math.inf),
+    (allocate, "_pack", pack_apart),
+    (CpuExecutable, "_slots", poisoned_slots),
+):
+    assert hasattr(owner, name), name
+    setattr(owner, name, value)
+del os.environ["LD_PRELOAD"]  # the compiler has no use for it
+
+library = Library()
+
+_STRAY = """
+#include <stdint.h>
+int kernel(char *const *data, const int64_t *params, void *crew) {
+  float *x = (float *)data[0], *out = (float *)data[1];
+  out[params[1]] = x[params[0]];
+  return 0;
+}
+"""
+
+
+@library.op("sanitizer.stray", dtypes=("float32",))
+def stray(x: Spec, source: int = 0, target: int = 0) -> Spec:
+    """out[target] = x[source], wherever those are."""
+    return x
+
+
+@library.planner("sanitizer.stray", device="cpu")
+def unchecked(site):
+    attrs = site.node.call.attrs
+    return Launch(Native(_STRAY, "kernel", (attrs["source"], attrs["target"]), 1, 1))
