@@ -63,7 +63,7 @@ def register_kernel(
         report = report_on(findings, op, name, definition, engine)
     if dry_run:
         return report
-    shelf.remember(record, findings.forms)
+    shelf.remember(record, findings.forms, report)
     with catalog.writing(author) as writer:
         engine.registry.snapshot.op(op.key)  # it may have been removed meanwhile
         if same := _existing(catalog, record, replace=replace):

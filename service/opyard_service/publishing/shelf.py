@@ -1,6 +1,7 @@
 """Stored kernels on this machine: each is verified here before it is given any call."""
 
 import contextlib
+import datetime
 import functools
 import json
 import logging
@@ -8,7 +9,7 @@ import queue
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import opyard
 from opyard._errors import Error
@@ -21,6 +22,7 @@ from opyard_service.publishing import formats
 from opyard_service.publishing.formats import KernelDefinition
 from opyard_service.publishing.principals import administrator
 from opyard_service.publishing.verification.cases import Case, bound_case
+from opyard_service.publishing.verification.report import Report, plain_report
 from opyard_service.publishing.verification.verifier import verify
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.declarations import Kernel, Published
@@ -127,9 +129,17 @@ class Shelf:
         """Let a kernel that crashed here, or that failed verification here, try again."""
         self._trouble.pop(record.revision, None)
 
-    def remember(self, record: Record, forms: frozenset[Form]) -> None:
+    def remember(self, record: Record, forms: frozenset[Form], report: Report) -> None:
         """Keep a verdict for whenever this machine meets the record, after a restart too."""
-        self.sandbox.cpu.cache.write(self._verdict(record), json.dumps(list(forms)).encode())
+        cache, now = self.sandbox.cpu.cache, datetime.datetime.now(datetime.UTC)
+        cache.write(self._verdict(record), json.dumps(list(forms)).encode())
+        dated = {**report._asdict(), "verified": now.strftime("%Y-%m-%dT%H:%M:%SZ")}
+        cache.write(self._report_file(record), json.dumps(dated).encode())
+
+    def report(self, record: Record) -> dict[str, Any] | None:
+        """Of its last verification on this machine, while the disk cache has that."""
+        kept = self.sandbox.cpu.cache.read(self._report_file(record))
+        return {**json.loads(kept), "version": record.version} if kept else None
 
     def cases(self, op: Op, record: Record) -> list[Case]:
         engine, specs = self._catalog.engine, formats.arrays_of(record.definition)
@@ -151,6 +161,11 @@ class Shelf:
         parts = [opyard.__version__, self.sandbox.identity(language), record.op_key]
         parts += [record.definition, defined.record.definition if defined else ""]
         return self.sandbox.cpu.cache.path("\n".join(parts), ".verified")
+
+    def _report_file(self, record: Record) -> Path:
+        """Equal kernels share a verdict, but each name has rivals of its own."""
+        identity = f"{self._verdict(record).name}\n{record.kernel}"
+        return self.sandbox.cpu.cache.path(identity, ".report")
 
     def _recall(self, record: Record) -> bool:
         if verdict := self.sandbox.cpu.cache.read(self._verdict(record)):
@@ -191,7 +206,7 @@ class Shelf:
         with self._verifying:
             findings = verify(op, definition.code, when, cases, trusts_others, engine, self.sandbox)
         self._forms[record.revision] = findings.forms
-        self.remember(record, findings.forms)
+        self.remember(record, findings.forms, plain_report(findings, op, record.kernel))
 
     def await_verdict(self) -> None:
         with self._progress:

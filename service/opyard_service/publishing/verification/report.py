@@ -42,6 +42,17 @@ def report_on(
     notes = [*findings.notes, *rivals.values()]
     if definition.code.device != (default := engine.hardware.default).kind:
         notes.append(f"A call runs on {default.name} unless it or its inputs say otherwise.")
+    return plain_report(findings, op, name)._replace(
+        baseline=baseline,
+        baseline_seconds=took,
+        speedup=None if took is None else took / max(findings.seconds, 1e-9),
+        shadowed_by=list(rivals),
+        notes=notes,
+    )
+
+
+def plain_report(findings: Findings, op: Op, name: str) -> Report:
+    """With no comparison against what else could run the op."""
     return Report(
         op=op.key,
         kernel=name,
@@ -50,11 +61,11 @@ def report_on(
         max_error=findings.max_error,
         timed_on=str(findings.largest.call),
         seconds=findings.seconds,
-        baseline=baseline,
-        baseline_seconds=took,
-        speedup=None if took is None else took / max(findings.seconds, 1e-9),
-        shadowed_by=list(rivals),
-        notes=notes,
+        baseline=None,
+        baseline_seconds=None,
+        speedup=None,
+        shadowed_by=[],
+        notes=list(findings.notes),
     )
 
 
