@@ -27,7 +27,8 @@ ALLOWS = {
     "read": {
         *(f"GET /v1/{each}" for each in ("server", "functions", "expanders", "adaptations")),
         *(f"GET /v1/{each}" for each in ("ops", "ops/{op}", "ops/{op}/kernels", "arrays")),
-        f"GET {KERNEL}",
+        *(f"GET {KERNEL}", f"GET {KERNEL}/report"),
+        *("GET /v1/support", "GET /v1/ops/{op}/example", "POST /v1/ops/{op}/dataflow"),
         *(f"POST /v1/{x}/{y}" for x in ("ops/{op}", "graphs/{id}") for y in ("infer", "explain")),
         *("POST /v1/graphs", "POST /v1/infer", "GET /v1/tensors", "DELETE /v1/tensors/{id}"),
         *("POST /v1/leases/{id}", "DELETE /v1/leases/{id}"),

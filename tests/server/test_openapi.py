@@ -86,6 +86,9 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
     for op in ("softmax", "positive", "split"):
         call("GET /v1/ops/{op}", op=op)
     call("GET /v1/ops/{op}/kernels", op="matmul")
+    call("GET /v1/support")
+    example = call("GET /v1/ops/{op}/example", op="softmax")["example"]
+    call("POST /v1/ops/{op}/dataflow", example["large"], op="softmax")
     declared = {"signature": "(n)->()", "inputs": ["x"], "attrs": {"p": [2.0]}, "doc": "A norm."}
     call("PUT /v1/ops/{op}", declared, op="team.norm")
 
@@ -97,6 +100,7 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
     when = "dtype == 'int8' and n > 0"
     upload = {"source": FIRST, "when": when, "scratch": "2 * n", "cases": cases}
     call(f"PUT {kernel}", upload, **named)
+    assert call(f"GET {kernel}/report", **named)["report"]
     for action, body in (("disable", {}), ("enable", {}), ("rollback", {"to": 1})):
         call(f"POST {kernel}/{action}", body, **named)
     call(f"GET {kernel}", op="add", name="numpy")

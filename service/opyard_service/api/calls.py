@@ -37,7 +37,7 @@ def run(context: Context, call: GraphCall, work: Work) -> Reply:
     if call.request_id is not None and not call.is_replayable:
         work.request = (owner, call.lease, call.request_id, work.key)
     outputs, loaded, seconds = engine.run(
-        work, _target(options), waiter, profile=options.profile, batch=options.batch
+        work, target_of(options), waiter, profile=options.profile, batch=options.batch
     )
     names = work.output_names(len(outputs))
     if options.keep:
@@ -64,7 +64,7 @@ def infer(context: Context, _: object, work: Work) -> Reply:
 def explain(context: Context, call: GraphCall, work: Work) -> Reply:
     """Its plan, with why each kernel won or lost. Nothing is compiled or run."""
     options = call.options or _DEFAULTS
-    placed = context.engine.planner.explain(work, _target(options), suppose=options.suppose)
+    placed = context.engine.planner.explain(work, target_of(options), suppose=options.suppose)
     return plans.explained(placed, batch=options.batch)
 
 
@@ -146,7 +146,7 @@ def _inputs(context: Context, call: GraphCall) -> Inputs:
     return context.engine.inputs(context.caller.owner, (call.options or _DEFAULTS).device)
 
 
-def _target(options: Options) -> Target:
+def target_of(options: Options) -> Target:
     target = Target(
         options.device, options.kernel, options.fuse, options.experimental, options.keep
     )

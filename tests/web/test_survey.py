@@ -1,0 +1,145 @@
+"""The routes from which the page learns what runs, how to call it, and how it was verified."""
+
+import dataclasses
+
+import httpx
+import jsonschema
+import numpy as np
+import onnx.parser
+import pytest
+
+import opyard
+from server.doors import eventually
+from support.native import DOUBLE, SMALL, c_kernel, native_server, new_op
+
+MODEL = (
+    '<ir_version: 8, opset_import: ["": 17]> g (float[{0}] x) => (float[{0}] y) {{ y = Relu(x) }}'
+)
+
+
+@pytest.fixture(scope="module")
+def writer(open_server):
+    with opyard.connect(open_server.url) as yard:
+        yield yard
+
+
+@pytest.fixture(scope="module")
+def ask(open_server):
+    """Gives a route's reply, which must be what the OpenAPI document says."""
+    with httpx.Client(base_url=open_server.url, timeout=60, trust_env=False) as client:
+        document = client.get("/openapi.json").json()
+
+        def ask(route, body=None, params=None, **path):
+            method, template = route.split()
+            response = client.request(method, template.format(**path), json=body, params=params)
+            assert response.status_code == 200, f"{path}: {response.text}"
+            content = document["paths"][template][method.lower()]["responses"]["200"]["content"]
+            schema = {**content["application/json"]["schema"], "components": document["components"]}
+            jsonschema.Draft202012Validator(schema).validate(response.json())
+            return response.json()
+
+        yield ask
+
+
+def example_of(ask, op):
+    return ask("GET /v1/ops/{op}/example", op=op)["example"]
+
+
+def test_support_agrees_with_has_kernel(ask, writer):
+    names = ["bitwise_and", "cholesky", "softmax"]
+    reply = ask("GET /v1/support", params={"ops": ",".join([*names, "absent", "fused"])})
+    assert list(reply["ops"]) == names
+    for name in names:
+        runs = [d for d in reply["dtypes"] if writer.has_kernel(name, dtype=d, device="cpu")]
+        assert reply["ops"][name]["cpu"] == runs
+    assert "float32" not in reply["ops"]["bitwise_and"]["cpu"]
+
+
+@pytest.mark.heavy
+def test_support_follows_a_kernel_that_is_disabled(ask, writer):
+    op, x = new_op(writer, None, signature="(n)->(n)"), np.ones(5, np.float32)
+
+    def dtypes():
+        return ask("GET /v1/support", params={"ops": op})["ops"][op]["cpu"]
+
+    assert dtypes() == []
+    assert example_of(ask, op)["action"] == "infer"
+    when = "dtype == 'float32' and ndim == 1 and n == 5"
+    writer.register_kernel(op, "five", c_kernel(DOUBLE), when=when, cases=[((x,), 2 * x)])
+    assert dtypes() == ["float32"]
+    example = example_of(ask, op)
+    assert example["action"] == "run"
+    assert ask("POST /v1/ops/{op}/run", example["call"], op=op)["outputs"][0]["shape"] == [5]
+    writer.disable_kernel(op, "five")
+    assert dtypes() == []
+
+
+@pytest.mark.heavy
+def test_every_op_has_a_short_example_that_runs(rest):
+    for op in (
+        each["name"] for each in rest.get("/v1/ops").json()["ops"] if "." not in each["name"]
+    ):
+        example = rest.get(f"/v1/ops/{op}/example").json()["example"]
+        assert example["action"] == ("infer" if op == "assign" else "run"), op
+        assert len(str(example["call"])) < 1000, op
+        reply = rest.post(f"/v1/ops/{op}/{example['action']}", json=example["call"])
+        assert reply.is_success, f"{op}: {reply.text}"
+
+
+def test_a_large_example_fuses(ask):
+    plan = ask("POST /v1/ops/{op}/explain", example_of(ask, "softmax")["large"], op="softmax")
+    assert [step["op"] for step in plan["steps"]] == ["fused"]
+
+
+def test_an_op_whose_calls_cannot_be_guessed_has_no_example(ask, writer):
+    assert example_of(ask, new_op(writer, lambda x: x[10**7, 10**7])) is None
+
+
+@pytest.mark.parametrize(("shape", "action"), [("n, 3", "run"), ("3, 224, 224", "infer")])
+def test_a_models_example_has_values_unless_they_are_too_many(ask, writer, shape, action):
+    op = f"survey.{action}"
+    writer.load_onnx(onnx.parser.parse_model(MODEL.format(shape)), name=op)
+    example = example_of(ask, op)
+    assert (example["action"], "data" in example["call"]["args"][0]) == (action, action == "run")
+    assert ask(f"POST /v1/ops/{{op}}/{action}", example["call"], op=op)["outputs"][0]["name"] == "y"
+
+
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [
+        ("absent/example", 404),
+        ("add/kernels/numpy/report", 404),
+        ("add/kernels/absent@x/report", 404),
+    ],
+)
+def test_bad_questions_are_refused(rest, path, status):
+    assert rest.get(f"/v1/ops/{path}").status_code == status
+
+
+@pytest.mark.heavy
+def test_a_report_outlives_the_server_and_is_made_anew_with_its_verdict(tmp_path):
+    with native_server(tmp_path) as server, opyard.connect(server.url) as yard:
+        op = new_op(yard)
+        given = yard.register_kernel(op, "twice", c_kernel(DOUBLE), when=SMALL)
+
+        def kept():
+            url = f"{server.url}/v1/ops/{op}/kernels/twice@1/report"
+            return httpx.get(url, trust_env=False).json()["report"]
+
+        first = kept()
+        assert given.baseline
+        for name, value in dataclasses.asdict(given).items():
+            assert first[name] == (list(value) if isinstance(value, tuple) else value)
+        server.stop()
+        server.start()
+        assert kept() == first
+
+        for file in list(tmp_path.rglob("*.report")):
+            file.unlink()
+        assert kept() is None
+        server.stop()
+        for file in list(tmp_path.rglob("*.verified")):
+            file.unlink()
+        server.start()
+        eventually(kept)
+        assert (kept()["trials"], kept()["version"], kept()["baseline"]) == (given.trials, 1, None)
