@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import subprocess
+import tempfile
 import threading
 
 from playwright.sync_api import sync_playwright
@@ -20,6 +21,18 @@ LOOPBACK_ONLY = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+# No flag stops it from trying a route to a public IPv6 address, so it gets no IPv6 socket.
+NO_IPV6 = """
+#include <errno.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int socket(int family, int type, int protocol) {
+  if (family != AF_INET6) return syscall(SYS_socket, family, type, protocol);
+  errno = EAFNOSUPPORT;
+  return -1;
+}
+"""
 
 
 @contextlib.contextmanager
@@ -27,8 +40,14 @@ def chromium():
     names = [os.environ.get("TEST_CHROMIUM"), "chromium", "chromium-browser", "google-chrome"]
     program = next(filter(None, map(shutil.which, filter(None, names))), None)
     assert program, "There is no Chromium. Run .ci/install-chromium, or set TEST_CHROMIUM."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=LOOPBACK_ONLY)
+    with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/no_ipv6.so"
+        build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
+        subprocess.run(build, input=NO_IPV6, text=True, check=True)
+        environment = {**os.environ, "LD_PRELOAD": library}
+        yield playwright.chromium.launch(
+            executable_path=program, args=LOOPBACK_ONLY, env=environment
+        )
 
 
 @contextlib.contextmanager
