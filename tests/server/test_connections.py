@@ -1,6 +1,7 @@
 """Past the bound on connections, callers get a 503 and the health routes still answer."""
 
 import contextlib
+import threading
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from server.doors import (
     refused,
     run,
 )
+from server.gate import Gated
 from server.peers import figure, message, rest_of
 from support.servers import server_thread
 
@@ -84,6 +86,23 @@ def test_silent_peers_past_the_bound_cannot_keep_a_health_probe_out(small, full)
             assert probe("GET /healthz") == probe("GET /readyz") == {"status": "ok"}
             assert probe("GET /v2/health/ready") == {"ready": True}
         assert figure(small, "opyard_connections") <= 2 + SPARE_CONNECTIONS
+
+
+def test_the_threads_of_a_burst_end_and_later_calls_get_new_ones(data_dir, monkeypatch):
+    monkeypatch.setattr("opyard_service.api.threads.SPARE_SECONDS", 0.05)
+    gated, others = Gated(), set(threading.enumerate())
+
+    def count():
+        return sum("opyard-http" in each.name for each in set(threading.enumerate()) - others)
+
+    with server_thread(data_dir, gated.library) as (gated.url, gated.engine):
+        for _ in range(2):
+            with gated.busy("json") as later:
+                queued = later(1)
+                gated.wait_for(1)
+                assert count() == 2
+            assert queued.result()["data"] == [1]
+            eventually(lambda: count() == 0)
 
 
 @pytest.mark.parametrize(("way", "door"), [("frames", "http"), ("stream", "stream")])

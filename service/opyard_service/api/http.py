@@ -3,7 +3,6 @@
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 from fastapi_offline import FastAPIOffline
 from prometheus_client import generate_latest
@@ -26,6 +25,7 @@ from opyard_service.api.journal import Entry, Journal
 from opyard_service.api.kserve import door as kserve
 from opyard_service.api.kserve.bodies import KSERVE
 from opyard_service.api.routing import Context, Route, Routes
+from opyard_service.api.threads import Threads
 from opyard_service.api.web import files as page
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.runtime.engine import Engine
@@ -54,7 +54,7 @@ def create_app(
     # Each device has a queue and so may a cluster. Plans and verifications have one each.
     waiters = engine.bounds.queued_calls * (len(list(engine.hardware)) + 1)
     waiters += engine.bounds.compiling_calls * 2
-    threads = ThreadPoolExecutor(waiters + _QUERY_THREADS, thread_name_prefix="opyard-http")
+    threads = Threads(waiters + _QUERY_THREADS)
     for path, reason in kserve.NOT_OFFERED.items():
         app.add_route(path, functools.partial(_not_offered, reason), ["GET", "POST"])
     for route in routes:
@@ -69,7 +69,7 @@ def create_app(
 
 
 def _endpoint(
-    route: Route, catalog: Catalog, access: Access, threads: ThreadPoolExecutor
+    route: Route, catalog: Catalog, access: Access, threads: Threads
 ) -> Callable[[Request], Awaitable[Response]]:
     engine, dialect = catalog.engine, _dialect(route.path)
 
@@ -102,7 +102,7 @@ def _endpoint(
             return dialect.respond(reply, request.headers, headers)
 
         try:
-            return await asyncio.get_running_loop().run_in_executor(threads, work)
+            return await threads.run(work)
         finally:
             disconnected.cancel()
 
