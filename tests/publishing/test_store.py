@@ -4,13 +4,15 @@ import resource
 import signal
 import sqlite3
 import stat
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
+import psutil
 import pytest
 
 import opyard
 from opyard_service.runtime import weights
+from opyard_service.store.database import Database
 from server.doors import eventually, open_door, refused
 from support.plugins import with_plugins
 from support.servers import ServerProcess, server_thread
@@ -181,3 +183,16 @@ def test_a_local_server_has_a_store_that_goes_with_it(sqlite, tmp_path, monkeypa
         yard.put(X, name="team.x")
         assert [path.name for path in tmp_path.rglob("*.db")] == ["registry.db"]
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_burst_of_readers_leaves_one_descriptor_open(tmp_path):
+    def count():
+        return sum(each.path == str(database.file) for each in psutil.Process().open_files())
+
+    with closing(Database(tmp_path / "store.db")) as database:
+        database.prepare(migrate=False)
+        with ExitStack() as readers:
+            for _ in range(4):
+                readers.enter_context(database.transaction(writes=False))
+            assert count() == 4
+        assert count() == 1

@@ -56,7 +56,9 @@ def sqlite(file: Path) -> sa.Engine:
         os.close(os.open(file, os.O_CREAT, 0o600))
     # With no isolation level, Python leaves BEGIN to us, and DDL is part of a transaction.
     arguments = {"timeout": WAIT_SECONDS, "isolation_level": None}
-    engine = sa.create_engine(sa.URL.create("sqlite", database=str(file)), connect_args=arguments)
+    url = sa.URL.create("sqlite", database=str(file))
+    # A file is quick to open, so the connections of a burst are not kept.
+    engine = sa.create_engine(url, connect_args=arguments, pool_size=1, max_overflow=14)
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:
