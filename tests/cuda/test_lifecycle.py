@@ -67,7 +67,8 @@ def test_with_a_broken_driver_auto_serves_on_the_cpu_and_says_why(data_dir, capf
         assert "DriverMismatch" in described(yard)["compilers"][1]["detail"]
         with pytest.raises(opyard.NoKernel, match="DriverMismatch"):
             yard.using(device="cuda").ops.add(X, X)
-    (note,) = capfd.readouterr().err.splitlines()
+    note, refusal = capfd.readouterr().err.splitlines()
+    assert '"code": "no_kernel"' in refusal
     assert "Running on the CPU" in note
     assert "DriverMismatch" in note
 
