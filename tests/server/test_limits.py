@@ -6,13 +6,11 @@ import dataclasses
 import gzip
 import itertools
 import json
-import resource
 from pathlib import Path
 
 import msgpack
 import numpy as np
 import onnx.parser
-import psutil
 import pytest
 
 import opyard
@@ -33,7 +31,7 @@ from server.doors import (
     tensor,
 )
 from support.native import DOUBLE, SMALL, c_kernel
-from support.servers import ServerProcess, fresh_database
+from support.servers import ONE_ARENA, ServerProcess, cap_memory, fresh_database
 
 pytestmark = pytest.mark.heavy
 
@@ -80,12 +78,9 @@ def flags_of(limits):
 
 @contextlib.contextmanager
 def capped_server(data_dir, limits):
-    """Its address space may grow by `HEADROOM` and no more."""
     flags = ["--threads=1", *flags_of(limits)]
-    # Each further arena of malloc's would reserve 64 MiB.
-    with ServerProcess(data_dir, *flags, env={"MALLOC_ARENA_MAX": "1", "CC": "false"}) as it:
-        most = psutil.Process(it.process.pid).memory_info().vms + HEADROOM
-        resource.prlimit(it.process.pid, resource.RLIMIT_AS, (most, resource.RLIM_INFINITY))
+    with ServerProcess(data_dir, *flags, env={**ONE_ARENA, "CC": "false"}) as it:
+        cap_memory(it, HEADROOM)
         yield it
 
 
@@ -405,6 +400,19 @@ def test_a_large_body_counts_each_time_that_it_is_inlined(usual):
             send(door, copies)
             with refused(413, "a copy for each call"):
                 send(door, copies + 1)
+
+
+def test_a_sequence_too_long_to_unroll_is_refused_before_its_first_step(usual):
+    nodes = graph_of("onnx.RNN", *map(ref, "xww"), inputs="xw", hidden_size=1, opset=14)
+    with door_to(usual, "json") as door:
+
+        def infer(steps):
+            args = [{"dtype": "float32", "shape": [n, 1, 1]} for n in (steps, 1)]
+            return door("POST /v1/infer", graph={"nodes": nodes}, args=args)
+
+        assert infer(3)["outputs"][0]["shape"] == [3, 1, 1, 1]
+        with refused(413, "2,147,483,648 steps"):
+            infer(2**31)
 
 
 def test_a_models_tensors_are_counted_before_they_are_named(usual):

@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import resource
 import signal
 import subprocess
 import sys
 import threading
 import uuid
+
+import psutil
 
 from opyard_service.api.server import Server
 from opyard_service.cli.assembly import build_catalog
@@ -16,6 +19,8 @@ from opyard_service.cli.tls import server_context
 
 READY = "opyard ready on "
 START_SECONDS = 60
+ONE_ARENA = {"MALLOC_ARENA_MAX": "1"}
+"""For a server whose memory is capped, since each further arena would reserve 64 MiB."""
 
 
 def fresh_database(data_dir):
@@ -67,6 +72,12 @@ class ServerProcess:
 
     def __exit__(self, *_):
         self.stop()
+
+
+def cap_memory(server, headroom):
+    """Its address space may grow by this many bytes, and no more."""
+    most = psutil.Process(server.process.pid).memory_info().vms + headroom
+    resource.prlimit(server.process.pid, resource.RLIMIT_AS, (most, resource.RLIM_INFINITY))
 
 
 @contextlib.contextmanager

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._errors import InvalidValue
+from opyard._errors import InvalidValue, LimitExceeded
 from opyard_service.onnx.table.common import adapts
+from opyard_service.registry.builder import MAX_VALUES
 from opyard_service.registry.signatures import Floats, Strs
 
 Activation: TypeAlias = Callable[[Any], Any]
@@ -73,6 +74,11 @@ class _Layer(NamedTuple):
         self, x: Array, at: int, is_backward: bool, step: Callable[[int, Any, State], State]
     ) -> list[Any]:
         count, batch, _ = x.shape
+        if count > MAX_VALUES:
+            raise LimitExceeded(
+                f"A sequence of {count:,} steps is unrolled, "
+                f"and a graph computes at most {MAX_VALUES:,} values."
+            )
         projected = x @ self.w[at].mT
         if self.bias is not None:
             projected = projected + self.bias[at, : self.w.shape[1]]
