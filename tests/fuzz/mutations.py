@@ -111,13 +111,14 @@ def _similar(rng, value):
 
 
 def stretched(rng, document):
-    """With one length made huge in each array that has it. So they are specs, or else are empty."""
+    """With a length made huge, in each array or on one axis. So they are specs, or are empty."""
     lengths = [n for each in leaves(document) for n in each.shape] or [1]
     huge = rng.choice([70_000, 2**20, 2**31 - 1, 2**31, 2**40, 2**56])
     changes = {rng.choice([*lengths, -1]): 0, rng.choice(lengths): huge}
+    axis = rng.choice([None, None, None, 0, 0, 1, 2, 3])
 
     def tensor(x):
-        shape = [changes.get(n, n) for n in x.shape]
+        shape = [changes.get(n, n) if axis in (None, at) else n for at, n in enumerate(x.shape)]
         spec = {"dtype": x.dtype.name, "shape": shape}
         return {**spec, "data": []} if 0 in shape else x if shape == [*x.shape] else spec
 

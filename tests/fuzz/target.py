@@ -14,9 +14,10 @@ from fuzz.mutations import MARK, written
 from server.doors import FRAMES, JSON, MSGPACK, Http, Stream, frame
 from support.native import native_server
 from support.plugins import with_plugins
+from support.servers import ONE_ARENA, cap_memory
 
 # The stream waits while Schemathesis runs.
-_FLAGS = ("--memory-limit=64MiB", "--idle-seconds=1000000")
+_FLAGS = ("--memory-limit=64MiB", "--idle-seconds=1000000", "--log-level=warning")
 
 
 def require_unmarked(source):
@@ -57,6 +58,7 @@ class Target:
         except opyard.Error as error:
             is_asked_for = isinstance(error, opyard.Timeout)
             assert 400 <= error.status < 500 or is_asked_for, error.detail
+            assert "ran out of memory" not in error.detail, f"No limit came first. {error}"
             reply = None
         for step in (reply or {}).get("steps") or ():
             require_unmarked(step.get("source") or "")
@@ -86,10 +88,11 @@ def target_in(folder):
     (log := folder / "compiled.c").touch()
     script = f'tee -a {shlex.quote(str(log))} | {os.environ.get("CC") or "cc"} "$@" -O0'
     compiler = {"CC": shlex.join(["sh", "-c", script, "sh"]), "PYTHONPATH": os.getenv("PYTHONPATH")}
-    environment = with_plugins(folder, compiler, planted="fuzz.planted:library")
+    environment = with_plugins(folder, compiler | ONE_ARENA, planted="fuzz.planted:library")
     with (
         native_server(folder / "data", *_FLAGS, env=environment) as server,
         log.open() as compiled,
         contextlib.closing(Target(server, compiled)) as target,
     ):
+        cap_memory(server, 2**32)
         yield target

@@ -182,7 +182,7 @@ def test_models(target):
     def check(rng):
         data, args = models.model(rng)
         data = mutated_bytes(rng, data) if rng.random() < 0.2 else data
-        args = stretched(rng, args) if rng.random() < 0.3 else args
+        args = stretched(rng, args) if rng.random() < 0.5 else args
         return register(target, rng, "models", args, model=base64.b64encode(data).decode())
 
     fuzz(check, 60)
