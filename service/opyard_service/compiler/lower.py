@@ -6,7 +6,7 @@ from dataclasses import replace
 from opyard._errors import Error, InvalidCall, NotFound, Rejected
 from opyard._schema import EXPANSION
 from opyard_service.compiler.adapt import adapted, spec_mismatch
-from opyard_service.compiler.shard.composed import can_be_split
+from opyard_service.compiler.shard.composed import can_be_split, is_better_whole
 from opyard_service.registry.builder import MAX_DEPTH, Builder
 from opyard_service.registry.program import Node, Program, Value
 from opyard_service.registry.selection import Selector
@@ -65,9 +65,9 @@ class _Lowering:
         is_forced = selector.pin == EXPANSION and node.call.op.key in selector.snapshot.expanders
         choice = selector.choose(node.call)
         is_claimed = choice.claims and not is_forced
-        if self._shards:
-            is_claimed = is_claimed and (can_be_split(node, selector.snapshot) or choice.pinned)
-            is_claimed = is_claimed or node.call.op.steers_sharding
+        if self._shards and not choice.pinned:
+            stays_whole = can_be_split if is_claimed else is_better_whole
+            is_claimed = node.call.op.steers_sharding or stays_whole(node, selector.snapshot)
         outputs = None if is_claimed else self._rewritten(node, selector)
         if outputs is None:
             self.nodes.append(_without_headers(node))

@@ -1,10 +1,32 @@
 """Which nodes stay whole on a cluster, where an op with no axis rule would run broadcast."""
 
+import contextlib
+
 from opyard._errors import Error
-from opyard_service.registry.builder import Builder
+from opyard_service.compiler.cuts import COMBINED_BY
+from opyard_service.registry.builder import MAX_DEPTH, Builder
 from opyard_service.registry.program import Node, Value
 from opyard_service.registry.rules import MIXED, AxisRule, Fate
 from opyard_service.registry.snapshot import Snapshot
+
+
+def is_better_whole(node: Node, snapshot: Snapshot) -> bool:
+    """For a node that no kernel claims. A reshape in its expansion may lose a split that its own
+    rule allows, and only a reduction there can allow one more."""
+    op = node.call.op
+    if node.call.axes is None or op.version or op.headers:
+        return False
+    keys = {each.call.op.key for each in _primitives(node, snapshot) if each is not node}
+    return "reshape" in keys and keys.isdisjoint({"sum", *COMBINED_BY})
+
+
+def _primitives(node: Node, snapshot: Snapshot, depth: int = 0) -> list[Node]:
+    builder = Builder(snapshot)
+    inputs = [Value("", spec) if spec else None for spec in node.call.inputs]
+    with contextlib.suppress(Error):
+        if depth < MAX_DEPTH and builder.expand(Node(None, node.call, inputs, node.outputs)):
+            return [leaf for x in builder.nodes for leaf in _primitives(x, snapshot, depth + 1)]
+    return [node]
 
 
 def can_be_split(node: Node, snapshot: Snapshot) -> bool:

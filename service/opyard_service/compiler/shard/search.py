@@ -54,6 +54,22 @@ def search(
     choices: Sequence[Choice], given: Mapping[Value, Sharding], fixed: set[Value]
 ) -> list[Way]:
     """`fixed` values are never converted. One that is neither given nor made is the server's."""
+    order = _results_early(choices)
+    ways = _walk([choices[at] for at in order], given, fixed)
+    return [way for _, way in sorted(zip(order, ways, strict=True))]
+
+
+def _results_early(choices: Sequence[Choice]) -> list[int]:
+    """A result is settled just after its last use, or the walk would carry it to the end."""
+    nodes = ((at, each) for at, each in enumerate(choices) if each.outputs)
+    last_use = {value: at for at, each in nodes for value in (*each.inputs, *each.outputs)}
+    turns = [at if x.outputs else last_use.get(x.inputs[0], -1) for at, x in enumerate(choices)]
+    return sorted(range(len(choices)), key=turns.__getitem__)
+
+
+def _walk(
+    choices: Sequence[Choice], given: Mapping[Value, Sharding], fixed: set[Value]
+) -> list[Way]:
     last_read = {value: at for at, each in enumerate(choices) for value in each.inputs}
     width = max(_NARROWEST, min(_WIDEST, _STATES // max(len(choices), 1)))
     first: Lying = {value: (sharding,) for value, sharding in given.items()}
