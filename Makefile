@@ -8,7 +8,7 @@ TEST_DEVICE ?= cuda
 # The tests start hundreds of servers, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-heavy test-postgres test-cuda test-torch test-gpu lint bench image-test compose-check
+.PHONY: demo test test-all test-heavy test-postgres test-cuda test-torch test-gpu fuzz soak lint bench image-test compose-check
 
 demo: .venv/.plain
 	$(BIN)/opyard demo
@@ -16,7 +16,8 @@ demo: .venv/.plain
 test: .venv/.dev
 	$(PYTEST) -m "not heavy and not cuda"
 
-# Downloads a model, installs packages, and needs PostgreSQL and about 16 GB of memory.
+# Downloads a model, installs packages, and needs about 16 GB of memory. It also needs PostgreSQL,
+# Chromium and nginx, which the scripts .ci/install-… get.
 test-heavy: .venv/.dev
 	$(PYTEST) --dist loadfile -m "heavy and not cuda and not torch"
 
@@ -41,6 +42,10 @@ endif
 	TEST_DEVICE=$(TEST_DEVICE) $(PYTEST) -m "not cpu" \
 		tests/ops tests/compiler tests/cuda tests/onnx tests/training tests/array_api tests/project/test_encoder.py \
 		$(patsubst %,tests/client/test_%.py,functions indexing operators views)
+
+# Needs user namespaces, for a small disk of its own to fill.
+soak: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ x-server: &server
   environment:
     - OPYARD_ADMIN_TOKEN
   restart: unless-stopped
+  stop_grace_period: 30s # longer than the server takes to finish its running calls
   read_only: true
   tmpfs:
     - /tmp

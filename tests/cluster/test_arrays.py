@@ -70,6 +70,12 @@ def test_every_conversion_keeps_the_values(yard, source, places):
         assert_array_equal(b.numpy(), X, strict=True)
 
 
+@pytest.mark.parametrize("goal", ["B", "S(0)", "S(2)"])
+def test_an_empty_array_keeps_its_other_lengths_through_boxing(yard, goal):
+    x = np.empty((0, 5, 4))
+    assert_array_equal(yard.put(x, sbp="S(1)").to_sbp(goal).numpy(), x, strict=True)
+
+
 @pytest.mark.parametrize("k", [2, 3])
 def test_conversions_move_the_bytes_of_the_textbook(yard, k):
     x, placement = normal(12, 6), tuple(range(k))

@@ -32,7 +32,8 @@ class Case:
             for x, sbp in zip(data, self.sbps, strict=True)
         ]
         outputs = self.bound.run(inputs)
-        if self.output is None or self.output.startswith("P("):
+        is_empty_sum = self.output == "P" and not self.bound.call.out.size  # it may be a fill
+        if self.output is None or self.output.startswith("P(") or is_empty_sum:
             return outputs
         # Nothing converts into P, and a fill is made in the shards that are asked for.
         return [ops.to_sbp(each, self.output, self.placement) for each in outputs]

@@ -53,7 +53,9 @@ def parts(spec: Spec, source: Sharding, held: Sequence[Box], goal: Sharding) -> 
         else:
             shards = list(range(len(held)))
         own = [Part(shard, _within(box, held[shard])) for shard in shards]
-        found.append([part for part in own if all(part.box)] or own[:1])
+        if source.sbp.kind == "S":
+            own = [part for part in own if part.box[source.sbp.axis]] or own[:1]
+        found.append(own)
     return found
 
 

@@ -3,7 +3,6 @@
 import contextlib
 
 from opyard._errors import Error
-from opyard_service.compiler.cuts import COMBINED_BY
 from opyard_service.registry.builder import MAX_DEPTH, Builder
 from opyard_service.registry.program import Node, Value
 from opyard_service.registry.rules import MIXED, AxisRule, Fate
@@ -12,12 +11,11 @@ from opyard_service.registry.snapshot import Snapshot
 
 def is_better_whole(node: Node, snapshot: Snapshot) -> bool:
     """For a node that no kernel claims. A reshape in its expansion may lose a split that its own
-    rule allows, and only a reduction there can allow one more."""
+    rule allows. Any other expansion allows as much, and a reduction in it allows more."""
     op = node.call.op
     if node.call.axes is None or op.version or op.headers:
         return False
-    keys = {each.call.op.key for each in _primitives(node, snapshot) if each is not node}
-    return "reshape" in keys and keys.isdisjoint({"sum", *COMBINED_BY})
+    return any(each.call.op.key == "reshape" for each in _primitives(node, snapshot))
 
 
 def _primitives(node: Node, snapshot: Snapshot, depth: int = 0) -> list[Node]:
