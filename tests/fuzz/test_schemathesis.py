@@ -21,6 +21,8 @@ continue-on-failure = true
 generation = { database = "none", no-shrink = true }
 # What the schema allows is often no valid call, as when shapes do not match.
 checks.positive_data_acceptance.enabled = false
+# A request may set a timeout that is too short for any call.
+checks.not_a_server_error.expected-statuses = ["2xx", "3xx", "4xx", "504"]
 """
 BRIEFLY = ["--phases=fuzzing", "--max-examples=3"]
 AT_LENGTH = [f"--max-time={round(5 * SECONDS)}"]
