@@ -8,7 +8,7 @@ TEST_DEVICE ?= cuda
 # The tests start hundreds of servers, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-heavy test-postgres test-cuda test-torch test-gpu fuzz soak lint bench image-test compose-check
+.PHONY: demo test test-all test-heavy test-postgres test-cuda test-torch test-gpu fuzz sanitize soak lint bench image-test compose-check
 
 demo: .venv/.plain
 	$(BIN)/opyard demo
@@ -42,6 +42,17 @@ endif
 	TEST_DEVICE=$(TEST_DEVICE) $(PYTEST) -m "not cpu" \
 		tests/ops tests/compiler tests/cuda tests/onnx tests/training tests/array_api tests/project/test_encoder.py \
 		$(patsubst %,tests/client/test_%.py,functions indexing operators views)
+
+# For each fuzzer, which makes about 20 minutes in all.
+FUZZ_SECONDS ?= 60
+fuzz: .venv/.dev
+	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -q -rP tests/fuzz
+
+# Needs GCC's libasan.
+sanitize: .venv/.dev
+	$(PYTEST) -p sanitizer.everywhere -m "not heavy" \
+		$(patsubst %,tests/compiler/test_%.py,random_graphs epilogues) \
+		$(patsubst %,tests/ops/test_%.py,tuned_matmul convolution generated_elementwise long_tables)
 
 # Needs user namespaces, for a small disk of its own to fill.
 soak: .venv/.dev
