@@ -176,3 +176,14 @@ def test_micro_batches_flow_through_stages_with_few_in_flight(yard, tmp_path, la
     assert len(depths) == 16 and depths.max() <= in_flight
     sent = boxings(pipeline.explain(yard.put(x, placement=[0])))
     assert sent == [("send", 8 * 16 * 8)] * 8
+
+
+def test_micro_batches_of_a_split_batch_stay_split(yard):
+    def gradient(w, x):
+        return opyard.grad(lambda w: np.tanh(x @ w).mean())(w)
+
+    x, w = normal(301, 2), normal(2, 3)
+    given = yard.put(w, sbp="B"), yard.put(x, sbp="S(0)")
+    in_pieces = yard.jit(gradient, micro_batches=4, batch_args=[1])
+    assert_allclose(in_pieces(*given).numpy(), yard.jit(gradient)(w, x))
+    assert in_pieces.explain(*given).bytes_moved < x.nbytes

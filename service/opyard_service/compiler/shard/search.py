@@ -106,7 +106,9 @@ def _steps(
     choice: Choice, path: _Path, lying: Lying, first: Lying, fixed: set[Value]
 ) -> Iterator[tuple[_Path, Lying]]:
     for way in choice.ways:
-        moved, sliced = path[:2]
+        if way.nbytes and not fixed.isdisjoint(choice.reads):
+            continue
+        moved, sliced = path.moved + way.nbytes, path.sliced
         changes: Lying = dict.fromkeys(choice.outputs, (way.output,))
         for value, goal in zip(choice.inputs, way.inputs, strict=True):
             if value is None:
@@ -134,7 +136,8 @@ def _steps(
 def _refusal(choice: Choice, lying: Lying, first: Lying, fixed: set[Value]) -> InvalidValue:
     held = {value: (lying.get(value) or first.get(value) or "B")[0] for value in choice.reads}
     lie = ", and ".join(f"{value.name} is {sharding}" for value, sharding in held.items())
-    taken = " or ".join(f"({', '.join(map(str, way.inputs))})" for way in choice.ways)
+    ways = (way for way in choice.ways if not way.nbytes)
+    taken = " or ".join(f"({', '.join(map(str, way.inputs))})" for way in ways)
     is_free = choice.allows_boxing and fixed.isdisjoint(held)
     why = "Nothing converts into P" if is_free else "A hint forbids boxing"
     return InvalidValue(f"{why}, but {lie}, where {taken} is needed.", node=choice.origin or "")

@@ -81,6 +81,9 @@ class Writer:
         self._origin, shares = node, node.call.op.shares_boxing
         pairs = zip(node.inputs, way.inputs, strict=True)
         inputs = [value and self.shards(value, goal, shares=shares) for value, goal in pairs]
+        if way.window:
+            self._shards[node.outputs[0]] = {way.output: self._windowed(node, way, inputs)}
+            return
         if not way.calls:
             self._shards[node.outputs[0]] = {way.output: self._passed_on(node, way, inputs)}
             return
@@ -129,6 +132,18 @@ class Writer:
         self._bring(shard, draft)
         draft.outputs[shard] = None
         return draft, shard
+
+    def _windowed(self, node: Node, way: Way, inputs: Sequence[Any]) -> list[Value]:
+        assert way.window
+        (value,), (_, taken, held, calls) = node.outputs, way.window
+        given = dict(zip(way.inputs[0].placement, inputs[0], strict=True))
+        shards = [replace(value, spec=call.out) for call in calls]
+        for worker, call, shard in zip(taken.placement, calls, shards, strict=True):
+            self._emit(replace(node, call=call, inputs=[given[worker]], outputs=[shard]), worker)
+        shards = self._boxed(value, shards, taken, held, way.output)
+        if way.nbytes:
+            self._note(value, taken, way.output, way.nbytes, shards)
+        return shards
 
     def _passed_on(self, node: Node, way: Way, inputs: Sequence[Any]) -> list[Value]:
         (value,), (sbp, placement) = node.outputs, way.output

@@ -1,12 +1,14 @@
 """The ways in which each node may run, once its workers are known."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from opyard._sbp import BROADCAST, PARTIAL, Sbp, Sharding, parse_sbp, split
 from opyard._spec import Spec
+from opyard_service.compiler.shard.boxing import remote_bytes
 from opyard_service.compiler.shard.placing import Placement
 from opyard_service.compiler.shard.signatures import signatures
+from opyard_service.compiler.shard.windows import Window, windows
 from opyard_service.registry.call import Call
 
 
@@ -15,6 +17,10 @@ class Way(NamedTuple):
     output: Sharding
     calls: Sequence[Call] = ()
     """For each worker. An op that steers sharding has none, since it only passes shards on."""
+    window: Window | None = None
+    """In place of `calls`."""
+    nbytes: int = 0
+    """That move, for the window's rows to lie as `output` says."""
 
 
 def any_sharding(spec: Spec, placement: Placement, *, partial: bool) -> list[Sharding]:
@@ -38,7 +44,19 @@ def _signed(call: Call, placement: Placement) -> list[Way]:
         return Sharding(sbp, placement)
 
     found = signatures(call, len(placement))
-    return [Way(list(map(there, inputs)), there(output), calls) for inputs, output, calls in found]
+    ways = [Way(list(map(there, inputs)), there(output), calls) for inputs, output, calls in found]
+    return [*_windowed(call, placement), *ways]  # of equally cheap ways, the first is taken
+
+
+def _windowed(call: Call, placement: Placement) -> Iterator[Way]:
+    for window in windows(call, placement):
+        given, kept = Sharding(split(window.axis), placement), window.taken.sbp
+        axes = [kept.axis] if kept.kind == "S" else []
+        axes += [axis for axis in range(call.out.ndim) if axis not in axes]
+        splits = [split(axis) for axis in axes if call.out.shape[axis] >= len(placement)]
+        for goal in (Sharding(sbp, placement) for sbp in (*splits[:1], BROADCAST)):
+            nbytes = remote_bytes(call.out, window.taken, window.boxes, goal)
+            yield Way([given], goal, window=window, nbytes=nbytes)
 
 
 def _steered(call: Call, placement: Placement) -> list[Way]:
