@@ -171,9 +171,10 @@ def linspace(
         raise InvalidValue("The start and the stop of linspace are numbers, or arrays of no axes.")
     wide, steps = result_type(start, stop, FLOAT64), max(num - bool(endpoint), 1)
     start, stop = (x.astype(wide) if hasattr(x, "astype") else x * 1.0 for x in (start, stop))
-    values = arange(namespace, num, dtype=wide, device=device) * ((stop - start) / steps) + start
+    counts = arange(namespace, num, dtype=wide, device=device)
+    values = counts * ((stop - start) / steps) + start
     if endpoint and num > 1:
-        values = xp.update_slice(values, stop, (-1,))
+        values = xp.where(counts == steps, stop, values)  # which each shard can do for itself
     if dtype is not None and kind_of(as_dtype(dtype)) in "iu":
         values = xp.floor(values)
     return converted(values, dtype, None, copy=None)
