@@ -179,3 +179,49 @@ def test_per_shard_works_inside_jit(yard):
     a = yard.put(np.arange(6), sbp="B")
     sums = itertools.chain(*map(np.cumsum, np.split(2 * np.arange(6), 3)))
     assert_array_equal(function(a).numpy() - 1, list(sums))
+
+
+def test_per_shard_is_not_given_a_computed_array_whole(yard):
+    a, b = yard.put(X, sbp="S(0)"), yard.put(X, sbp="B")
+    total = opyard.per_shard(lambda x, y: x.sum() + y.sum())
+    for other in (a, b):
+        with pytest.raises(opyard.InvalidCall, match="Settle that with to_sbp"):
+            yard.jit(lambda x, y: total(2 * x, y))(a, other)
+    sums = np.array([x.sum() for x in np.array_split(X, 3)])
+    assert_allclose(yard.jit(lambda x, y: total(x, 2 * y))(a, b).numpy(), sums + 2 * X.sum())
+    assert_allclose(yard.jit(lambda x: opyard.per_shard(np.sum)(x.to_sbp("S(0)")))(X), sums)
+
+
+def test_per_shard_writes_to_shards_and_not_to_what_is_whole(yard):
+    def centre(x, count=0):
+        x -= x.mean(axis=0)
+        count += 1
+        return x
+
+    a, count = yard.put(X, sbp="S(0)"), yard.put(np.zeros(1), sbp="B")
+    with pytest.raises(opyard.InvalidCall, match="every worker has whole"):
+        opyard.per_shard(centre)(a, count)
+    opyard.per_shard(centre)(a)
+    assert_allclose(a.numpy(), np.concat(list(map(centre, np.array_split(X.copy(), 3)))))
+
+
+def test_linspace_is_made_in_place(yard):
+    make = yard.using(sbp="S(0)").jit(lambda n: yard.xp.linspace(0.1, 0.7, n), out="resident")
+    assert_array_equal(make(11).numpy(), np.linspace(0.1, 0.7, 11), strict=True)
+    assert set(make.explain(10**6).sbp.values()) == {"S(0)"}
+
+
+@pytest.mark.parametrize("sbp", ["S(0)", "S(1)"])
+def test_slices_along_the_split_axis_are_numpys(yard, sbp):
+    rows = [0, -1, 3, *np.s_[1:, :2, 2:6, ::3, ::-1, 5:0:-2, -2::-4, 4:5, 3:3]]
+    keys = [key for row in rows for key in (np.s_[row, ...], np.s_[None, 1:, row])]
+    sliced = yard.jit(lambda x: [x[key] for key in keys], out="numpy")
+    a = yard.put(X, sbp=sbp, placement=[2, 0, 1])
+    for found, key in zip(sliced(a), keys, strict=True):
+        assert_array_equal(found, X[key], strict=True)
+
+
+def test_a_slice_along_the_split_axis_moves_only_its_own_rows(yard):
+    a = yard.put(np.arange(3000.0), sbp="S(0)")
+    for take, rows in [(lambda x: x[:9], 6), (lambda x: x[-1], 2), (np.diff, 2)]:
+        assert yard.jit(take).explain(a).bytes_moved == 8 * rows

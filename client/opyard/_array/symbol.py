@@ -255,6 +255,11 @@ def writing_all(roots: Sequence[Symbol], timeout: float | None) -> Iterator[None
             family.turns.own.release()
 
 
+def writes_to(symbol: Symbol) -> int:
+    """How many there have been, to it or to any view of its base."""
+    return symbol._family.writes
+
+
 def write(symbol: Symbol, new: Symbol) -> None:
     """Give `symbol` the value of `new`, which has its spec, and let its bases see the change."""
     with writing(symbol):

@@ -106,6 +106,13 @@ class Caller:
     def using(self, **options: Any) -> "Caller":
         return type(self)(self.connection, self.options | options, self.root)
 
+    def workers(self) -> list[int]:
+        """The ids of the cluster's workers, if there is one."""
+        return [
+            each["id"]
+            for each in self.connection.query("/v1/server", timeout=self.timeout).get("workers", ())
+        ]
+
     @functools.cached_property
     def namespace(self) -> Namespace:
         return Namespace(self)
@@ -200,8 +207,7 @@ class Caller:
         sbp = parse_sbp(self.options.get("sbp", "B"), array.ndim)
         placement = self.options.get("placement")
         if sbp.kind == "S" and placement is None:
-            server = self.connection.query("/v1/server", timeout=self.timeout)
-            placement = [each["id"] for each in server.get("workers", ())] or None
+            placement = self.workers() or None
         if sbp.kind != "S" or placement is None:
             return self.store({"data": array, "sbp": str(sbp), "placement": placement})
         with whole("sending", array.nbytes):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opyard._array.array import Array
-from opyard._array.symbol import RECORDING, value_of, xp
+from opyard._array.symbol import RECORDING, value_of, write, writes_to, xp
 from opyard._client.jit import Jitted
 from opyard._client.trace import Trace
 from opyard._client.trees import flatten, unflatten
@@ -18,6 +18,7 @@ def per_shard(function: Callable[..., Any], *, sbp: str | None = None) -> Callab
 
     The workers' results are the shards of its result, which is split as the first argument is.
     With too few axes for that, they are stacked. `sbp` may name another axis, or "P" to add them.
+    A write to a shard reaches its array.
     """
 
     @functools.wraps(function)
@@ -31,13 +32,23 @@ def per_shard(function: Callable[..., Any], *, sbp: str | None = None) -> Callab
             return function(*args, **kwargs)
         first = next(iter(cut.values()))
         results: list[list[Any]] = [[] for _ in first.placement]
+        shards = {
+            at: [xp.shard_of(leaves[at], str(lie), placement, i) for i in range(len(placement))]
+            for at, (lie, placement) in cut.items()
+        }
+        writes = list(map(writes_to, arrays))
         for index, own in enumerate(results):
-            given = (
-                xp.shard_of(each, str(cut[at].sbp), first.placement, index) if at in cut else each
-                for at, each in enumerate(leaves)
-            )
+            given = (shards[at][index] if at in cut else each for at, each in enumerate(leaves))
             args, kwargs = unflatten(structure, given)
             nesting = flatten(function(*args, **kwargs), own)
+            if writes != list(map(writes_to, arrays)):
+                raise InvalidValue(
+                    "A function under per_shard may write to its shards, but not to an array that "
+                    "every worker has whole. Return the new value, or write to it outside."
+                )
+        for at, own in shards.items():
+            if any(map(writes_to, own)):
+                write(leaves[at], xp.join_shards(own, str(cut[at].sbp), first.placement))
         return unflatten(
             nesting, (_joined(each, first, sbp) for each in zip(*results, strict=True))
         )
@@ -48,7 +59,9 @@ def per_shard(function: Callable[..., Any], *, sbp: str | None = None) -> Callab
 def _cut(trace: Trace, leaves: Sequence[Any]) -> dict[int, Sharding]:
     """By position, the arguments that differ from worker to worker."""
     known = {at: trace.sharding(x) for at, x in enumerate(leaves) if isinstance(x, Array)}
-    if trace.shardings and not any(known.values()):
+    if (trace.shardings and not any(known.values())) or any(
+        trace.follows_shards(leaves[at]) for at, each in known.items() if not each
+    ):
         raise InvalidValue(
             "Inside jit, the plan decides how a computed array is sharded. "
             "Settle that with to_sbp before per_shard."

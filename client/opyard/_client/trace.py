@@ -67,15 +67,22 @@ class Trace:
         if array._backend is not self:
             return resident_of(array).sharding
         ref = value_of(array)
-        node = self._nodes[int(ref.node[1:])]
-        given = dict(zip(("x", "sbp", "placement"), node.args, strict=False), **node.kwargs)
-        if node.op != "to_sbp" or not given.get("sbp"):
-            return self.shardings.get(ref)
-        beside = self.shardings.get(given["x"]) or next(iter(self.shardings.values()), None)
-        placement = given.get("placement") or (beside and beside.placement)
-        if not placement:
-            return None
-        return Sharding(parse_sbp(given["sbp"], array.ndim), tuple(placement))
+        return self._asked(self._nodes[int(ref.node[1:])]) or self.shardings.get(ref)
+
+    def follows_shards(self, array: Array) -> bool:
+        """Whether it comes from an array that differs from worker to worker."""
+        if array._backend is not self:
+            return False
+        found = {ref.node for ref, each in self.shardings.items() if each.sbp.kind != "B"}
+        ref = value_of(array)
+        for node in self._nodes:
+            if given := self._asked(node):
+                follows = given.sbp.kind != "B"
+            else:
+                follows = node.op == "join_shards" or any(x.node in found for x in node.refs())
+            if follows:
+                found.add(node.name)
+        return ref.node in found
 
     def result(self, array: Any) -> None:
         self._add(OUTPUT, [self._tensor(array)], {})
@@ -157,6 +164,18 @@ class Trace:
             error.detail = error.detail.removeprefix(f"Node {error.context.pop('node')!r}: ")
             error.within(f"{file}:{line}")
         return error
+
+    def _asked(self, node: Node) -> Sharding | None:
+        """By a `to_sbp`, unless the server has no cluster."""
+        given = dict(zip(("x", "sbp", "placement"), node.args, strict=False), **node.kwargs)
+        if node.op != "to_sbp" or not given.get("sbp"):
+            return None
+        beside = self.shardings.get(given["x"]) or next(iter(self.shardings.values()), None)
+        placement = given.get("placement") or (beside and beside.placement)
+        placement = placement or self.caller.options.get("placement") or self.caller.workers()
+        if not placement:
+            return None
+        return Sharding(parse_sbp(given["sbp"], self.infer(Ref(node.name)).ndim), tuple(placement))
 
     def _require_unread(self, resident: Resident) -> None:
         if resident in self._downloaded and resident in self.written:
