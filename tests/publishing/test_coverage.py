@@ -178,6 +178,15 @@ def test_trials_that_slowness_cuts_short_are_noted_and_withheld(inside, monkeypa
     assert ran(yard, op, normal(200_000)) != "mine@1"
 
 
+def test_a_server_so_busy_that_every_trial_is_slow_still_rejects_a_wrong_kernel(
+    inside, monkeypatch
+):
+    yard, _ = inside
+    monkeypatch.setattr(verifier, "_SLOW_SECONDS", 0)
+    with pytest.raises(opyard.Rejected, match="past the end of out"):
+        publish(yard, new_op(yard), f"{DOUBLE} if (n > 16) y[n] = 0;")
+
+
 # Processes
 
 

@@ -1,6 +1,7 @@
 """One call of a kernel under watch: poisoned outputs, guard bands, and inputs that must survive."""
 
 import itertools
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,9 +38,14 @@ class Rig:
         self._worker: Worker | None = None
         self._header = ""
         self._poisons = itertools.cycle(_POISONS)
+        self._starting_seconds = 0.0
         self.poison = 0
         self.seconds = 0.0
         """The least that the last call took."""
+
+    def clock(self) -> float:
+        """It stands still while the kernel is built and its process starts."""
+        return time.monotonic() - self._starting_seconds
 
     def close(self) -> None:
         if self._worker:
@@ -105,5 +111,7 @@ class Rig:
         header = abi.header(call, self._code.language)
         if not (self._worker and self._worker.is_alive and header == self._header):
             self.close()
+            start = time.monotonic()
             self._worker, self._header = self._sandbox.start(self._code, call), header
+            self._starting_seconds += time.monotonic() - start
         return self._worker

@@ -46,6 +46,7 @@ from opyard_service.runtime.engine import Engine
 TOTAL_SECONDS = 600
 
 _SLOW_SECONDS = 1.0  # after a trial that takes this long, no larger one is tried
+_ALWAYS_UP_TO = 2**10  # elements; such a trial is slow only because the server is busy
 _EVERY_FILL_UP_TO = 2**15  # elements
 _REFERENCE_BYTES = 2**30
 _TIMINGS = 7
@@ -233,7 +234,7 @@ class _Verifier:
 
     def _check_scenarios(self, scenarios: Sequence[Scenario], check: _Check) -> None:
         for number, scenario in enumerate(scenarios):
-            start, form = time.monotonic(), form_of(scenario.call)
+            start, form = self._rig.clock(), form_of(scenario.call)
             if form in self._withheld:
                 continue
             fills = _fills(scenario, number)
@@ -249,7 +250,8 @@ class _Verifier:
                 if not failure.is_drift or form_of(scenarios[0].call).is_long:
                     raise self._shrunk(scenario, fill, failure, check) from None
                 self._decline(form, f"fails {failure.summary} Sum in double, or in blocks.")
-            if time.monotonic() - start > _SLOW_SECONDS * max(len(fills), 2):
+            is_slow = self._rig.clock() - start > _SLOW_SECONDS * max(len(fills), 2)
+            if is_slow and scenario.size > _ALWAYS_UP_TO:
                 self._give_up(scenarios[number + 1 :], form.short)
                 return
 
