@@ -10,6 +10,7 @@ import pytest
 import opyard
 from opyard_service.compiler.pipeline import Target
 from opyard_service.devices import queue
+from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.residents import Owner
 from opyard_service.runtime.work import op_work
 from server.doors import PATIENCE, array_of, open_door, refused, run, tensor
@@ -199,3 +200,7 @@ def test_a_call_does_not_end_while_the_head_of_its_line_looks_at_its_connection(
         assert head.result() == [-1]
     assert isinstance(leaver.exception(), opyard.Unavailable)
     assert not had_ended
+
+
+def test_by_default_a_burst_that_fits_the_queue_may_also_wait_for_its_plan():
+    assert Bounds.compiling_calls >= Bounds.queued_calls

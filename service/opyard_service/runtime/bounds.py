@@ -13,7 +13,7 @@ class Bounds:
     drain_seconds: float = limit(25.0, "How long running calls get to finish, after SIGTERM.")
     queued_calls: int = limit(256, "That wait for one device.")
     compiles: int = limit(16, "That run at once for one device, and no more than --threads.")
-    compiling_calls: int = limit(128, "That wait for a new plan, and for its kernels to compile.")
+    compiling_calls: int = limit(256, "That wait for a new plan, and for its kernels to compile.")
     cached_steps: int = limit(20_000, "Of the plans that are kept.")
     cached_nodes: int = limit(200_000, "Of the uploaded graphs that are kept.")
     loaded_kernels: int = limit(4096, "Generated kernels that stay loaded, on one device.")
