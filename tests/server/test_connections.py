@@ -29,7 +29,7 @@ pytestmark = pytest.mark.heavy
 
 @pytest.fixture(scope="module")
 def small(data_dir):
-    with server_thread(data_dir, bounds=Bounds(connections=2)) as (url, _):
+    with server_thread(data_dir, bounds=Bounds(connections=2, stall_seconds=1000)) as (url, _):
         yield url
 
 
@@ -76,6 +76,24 @@ def test_a_place_that_frees_is_taken(small, full):
         eventually(lambda: figure(small, "opyard_connections", door="stream") == 0)
         extra.sendall(head("GET /v1/server", {}))
         assert answer_in(read_response(extra))["limits"]["connections"] == 2
+
+
+@pytest.mark.parametrize("transport", ["stream", "http"])
+def test_a_client_that_is_kept_out_still_attends_to_its_lease(small, transport):
+    eventually(lambda: figure(small, "opyard_connections") == 1)
+    with opyard.connect(small, transport=transport) as yard, contextlib.ExitStack() as crowd:
+        arrays = [yard.put(np.ones(1)), yard.put(np.ones(2))]
+        yard._connection._transport.close()
+        yard._connection._http.close()
+        yard._connection._http.forget_sockets()
+        eventually(lambda: figure(small, "opyard_connections") == 1)
+        crowd.enter_context(connect(small))
+        eventually(lambda: figure(small, "opyard_connections") == 2)
+        crowd.enter_context(connect(small))
+        arrays.pop()
+        eventually(lambda: figure(small, "opyard_resident_arrays") == 1)
+        yard.close()
+        assert figure(small, "opyard_resident_arrays") == 0
 
 
 def test_silent_peers_past_the_bound_cannot_keep_a_health_probe_out(small, full):

@@ -174,7 +174,14 @@ class Connection:
             transport.exchange, f"{method} /v1/leases/{self.lease.id}", body
         )
         deadline = time.monotonic() + _HOUSEKEEPING_SECONDS
-        reply = self._attempt(exchange, _HOUSEKEEPING_SECONDS, deadline).reply
+        try:
+            reply = self._attempt(exchange, _HOUSEKEEPING_SECONDS, deadline).reply
+        except Unavailable as error:
+            if error.retry_after is None or not isinstance(transport, Stream):
+                raise
+            # A server with no room for another stream still takes this over HTTP.
+            self._on_lease(self._http, method, body)
+            return
         if isinstance(reply, Error) and reply.retry_after is not None:
             raise reply
 

@@ -16,7 +16,7 @@ from opyard_service.runtime.bounds import Bounds
 LEAST_PROGRESS = 64 * 1024
 """A message that moves fewer bytes than this in `stall_seconds`, and does not end, has stalled."""
 SPARE_CONNECTIONS = 128
-"""Past the bound, so many are kept long enough to be refused, or to ask a health route."""
+"""Past the bound, so many are kept long enough to be refused, or for a probe or a renewal."""
 
 DoorName = Literal["http", "stream"]
 

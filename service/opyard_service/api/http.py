@@ -32,6 +32,7 @@ from opyard_service.runtime.engine import Engine
 
 _QUERY_THREADS = 64  # so that queries are answered while the queues are full
 _METRICS = "/metrics"
+_LEASES = "/v1/leases/"  # a client that could not renew its lease would lose its arrays
 _READINESS = ("/readyz", "/v2/health/ready")
 
 
@@ -183,8 +184,8 @@ class _Guard:
         if not has_room:
             send = functools.partial(_send_and_close, send)
         try:
-            is_probe = path in OPEN_PATHS or path == _METRICS
-            if not (has_room or is_probe) or (connections.is_draining and path in _READINESS):
+            is_exempt = path in OPEN_PATHS or path == _METRICS or path.startswith(_LEASES)
+            if not (has_room or is_exempt) or (connections.is_draining and path in _READINESS):
                 connections.require_room_for(door)
             if path not in OPEN_PATHS and path not in page.PATHS:
                 scope["entry"].caller = self._access.check(Headers(scope=scope))
