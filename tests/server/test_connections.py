@@ -2,12 +2,13 @@
 
 import contextlib
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import opyard
-from opyard_service.api.connections import SPARE_CONNECTIONS
+from opyard_service.api.connections import SPARE_CONNECTIONS, Connections, Peer
 from opyard_service.runtime.bounds import Bounds
 from server.doors import (
     UPGRADE,
@@ -76,6 +77,16 @@ def test_a_place_that_frees_is_taken(small, full):
         eventually(lambda: figure(small, "opyard_connections", door="stream") == 0)
         extra.sendall(head("GET /v1/server", {}))
         assert answer_in(read_response(extra))["limits"]["connections"] == 2
+
+
+def test_idle_connections_give_up_their_places_sooner_once_all_are_taken():
+    connections = Connections(Bounds(connections=2))
+    peers = [mock.Mock(Peer, id="", address="", door="http") for _ in range(2)]
+    for peer in peers:
+        peer.waiting.return_value, peer.waited.return_value = "idle", Bounds.stall_seconds
+        connections.add(peer)
+        connections._drop_overdue()
+        assert peers[0].drop.called == (peer is peers[1])
 
 
 @pytest.mark.parametrize("transport", ["stream", "http"])

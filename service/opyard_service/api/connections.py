@@ -141,10 +141,14 @@ class Connections:
             self._drop_overdue()
 
     def _drop_overdue(self) -> None:
+        stall_seconds, idle_seconds = self.bounds.stall_seconds, self.bounds.idle_seconds
+        # Clients keep the connections of a burst, which would shut others out of an idle server.
+        if len(self._admitted) >= self.bounds.connections:
+            idle_seconds = min(idle_seconds, stall_seconds)
         for peer in self.peers():
             if (wait := peer.waiting()) is None:
                 continue
-            limit = self.bounds.idle_seconds if wait == "idle" else self.bounds.stall_seconds
+            limit = idle_seconds if wait == "idle" else stall_seconds
             if peer.waited(wait, self.tick) >= limit:
                 self.timeouts[peer.door, wait] += 1
                 fields = {"connection": peer.id, "door": peer.door, "peer": peer.address}
