@@ -184,3 +184,11 @@ def test_ctrl_c_in_the_middle_of_a_message_leaves_the_client_usable(proxy, trans
             yard.ops.positive(large)
         released.set()
         assert yard.ops.negative(X).tolist() == (-X).tolist()
+
+
+def test_a_call_that_outlasts_its_client_keeps_no_connection(proxy):
+    with opyard.connect(proxy.url, transport="stream") as yard:
+        negative = yard.ops.negative
+        proxy.intercept = lambda data: yard.close() if b"/negative/run" in data else None
+        assert negative(1) == -1
+        assert not yard._connection._transport._idle

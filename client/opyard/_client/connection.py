@@ -167,6 +167,9 @@ class Connection:
                 f"Cannot reach an opyard server at {self.url}: {error}. "
                 "Start one with `opyard serve`, or check the URL."
             ) from None
+        finally:
+            if self._closed:  # meanwhile, so the connection that this had is still open
+                self._transport.close()
 
     def _on_lease(self, transport: Http | Stream, method: str, body: Mapping[str, Any]) -> None:
         """Raises only what a later attempt may get past."""
