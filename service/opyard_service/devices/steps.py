@@ -105,7 +105,7 @@ def python_stage(plan: Plan, index: int, kernel: Callable[..., Any], meters: Ker
             quiet(*[read(slots) for read in readers])
         except Exception as error:
             meter[FAILURES] += 1
-            raise _blamed(error, step) from error
+            raise _blamed(error, step) from (None if isinstance(error, Error) else error)
         finally:
             took = time.perf_counter() - start
             meter[RUNS] += 1
