@@ -8,7 +8,7 @@ TEST_DEVICE ?= cuda
 # The tests start hundreds of servers, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-heavy test-postgres test-cuda test-torch test-gpu fuzz sanitize soak lint bench image-test compose-check
+.PHONY: demo test test-all test-heavy test-services test-postgres test-cuda test-torch test-gpu fuzz sanitize soak lint bench image-test compose-check
 
 demo: .venv/.plain
 	$(BIN)/opyard demo
@@ -20,6 +20,12 @@ test: .venv/.dev
 # Chromium and nginx, which the scripts .ci/install-… get.
 test-heavy: .venv/.dev
 	$(PYTEST) --dist loadfile -m "heavy and not cuda and not torch"
+
+# The part of test-heavy that drives a cluster, a browser, a proxy, fuzzers and the docs' examples.
+test-services: .venv/.dev
+	$(PYTEST) --dist loadfile -m "heavy and not cuda and not torch" \
+		$(addprefix tests/,client cluster fuzz server web project/test_docs.py) \
+		--ignore tests/cluster/test_signatures.py --ignore tests/server/test_footprint.py
 
 # The part of test-heavy that starts a PostgreSQL of its own. .ci/install-postgres gets the programs.
 test-postgres: .venv/.dev

@@ -20,10 +20,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def pages_with(language):
+def pages_with(language, *marks):
+    """The README's own examples get no marks."""
     pages = [page for page in PAGES if blocks(page, language)]
     assert pages
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    cases = [pytest.param(x, id=x.name, marks=() if x.parent == ROOT else marks) for x in pages]
+    return pytest.mark.parametrize("page", cases)
 
 
 @pytest.fixture(scope="module")
@@ -34,14 +36,14 @@ def environment(data_dir):
         yield {**os.environ, "OPYARD_URL": server.url, "PATH": path, "no_proxy": "*"}
 
 
-@pages_with("python")
+@pages_with("python", pytest.mark.heavy)
 def test_python_examples_run(page, environment, tmp_path):
     script = "\n".join(blocks(page, "python"))
     command = [sys.executable, "-W", "error", "-c", script]
     subprocess.run(command, env=environment, cwd=tmp_path, check=True)
 
 
-@pages_with("console")
+@pages_with("console", pytest.mark.heavy)
 def test_commands_print_what_is_shown(page, environment, tmp_path):
     """A block whose first line is a comment with a file's name is there as that file."""
     for block in blocks(page, "(?:c|python)"):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from opyard_service.compiler.plan import Place, Plan, Step
-from opyard_service.compiler.shard.plan import Output, ShardedPlan, Task
+from opyard_service.compiler.shard.plan import Output, ShardedPlan, Shown, Task
 from opyard_service.compiler.shard.tasks import Feed
 from opyard_service.registry.launch import View
 from opyard_service.registry.program import Value
@@ -105,7 +105,7 @@ class _Cluster:
         befores = [before for before, _ in plan.boxings]
         for shown, run in itertools.groupby(range(len(plan.steps)), plan.shown.__getitem__):
             positions = [(i + bisect.bisect(befores, i), i) for i in run]
-            made = self._follow(plan.tasks[shown.task], positions)
+            made = self._follow(shown, positions)
             self._makers |= {(at, name): made[name] for at in shown.workers for name in made}
         for at, boxing in self._boxings:
             held = (self._made(worker, boxing.value.name) for worker in boxing.source.placement)
@@ -113,8 +113,9 @@ class _Cluster:
         shards = (map(self._output, result.shards) for result in plan.results)
         return Flow(self._reads, [_distinct(itertools.chain(*each)) for each in shards])
 
-    def _follow(self, task: Task, positions: Sequence[tuple[int, int]]) -> dict[str, list[Source]]:
+    def _follow(self, shown: Shown, positions: list[tuple[int, int]]) -> dict[str, list[Source]]:
         """Notes what the task's steps read, and gives the last makers of each name."""
+        task = self._plan.tasks[shown.task]
         memory, made = _Memory(task.program.inputs), dict[str, list[Source]]()
         declared = {value.name for node in task.program.nodes for value in node.outputs}
         for at, index in positions:
@@ -136,6 +137,11 @@ class _Cluster:
             for name in names:
                 others = (each for each in made.get(name, ()) if each not in reads)
                 made[name] = [*others, Source("step", at)]
+        # An op that the worker expands ends in a value of another name.
+        for value, place in zip(task.program.outputs, shown.outputs, strict=True):
+            source = memory.output(place)
+            if source and source.kind == "step" and value.name not in self._viewed:
+                made.setdefault(value.name, [source])
         return made
 
     def _is_remote(self, task: Task, local: Source) -> bool:

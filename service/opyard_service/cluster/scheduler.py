@@ -28,6 +28,8 @@ _SETTINGS = {
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
     "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",  # at 20 ms, each idle process keeps a core awake
+    "distributed.admin.system-monitor.interval": "5s",
     "distributed.admin.low-level-log-length": 0,
     "distributed.diagnostics.computations.max-history": 0,
 }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opyard._sbp import Sharding
 from opyard._spec import Spec
-from opyard_service.compiler.plan import Plan
+from opyard_service.compiler.plan import Place, Plan
 from opyard_service.compiler.shard.tasks import Boxing, Feed
 from opyard_service.registry.program import Program
 
@@ -46,6 +46,8 @@ class Shown(NamedTuple):
     task: int
     workers: Sequence[int]
     """The task's own, and then those that run the same ops."""
+    outputs: Sequence[Place]
+    """The task's, in its own plan."""
 
 
 @dataclass(frozen=True, kw_only=True)

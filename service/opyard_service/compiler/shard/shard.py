@@ -207,7 +207,8 @@ def _shown(
     for group in alike.values():
         plan = plan_task(tasks[group[0]])
         steps += plan.steps
-        shown += [Shown(group[0], [tasks[at].worker for at in group])] * len(plan.steps)
+        workers = [tasks[at].worker for at in group]
+        shown += [Shown(group[0], workers, plan.outputs)] * len(plan.steps)
         most_bytes = max(most_bytes, plan.peak_bytes)
     return steps, shown, most_bytes
 
