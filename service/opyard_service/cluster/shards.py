@@ -48,10 +48,16 @@ class Shard:
         return np.ndarray(view.shape, view.dtype, memory.data, tensor.offset, view.strides).copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shard, (self.numpy(),)
+        # Dask receives a message's first array behind its header, at any address, and each later
+        # one in memory of its own. Aligning a shard would take as much memory again.
+        return _second, (np.zeros(1), self.numpy())
 
     def __sizeof__(self) -> int:
         return self._nbytes
+
+
+def _second(_: NDArray, array: NDArray) -> Shard:
+    return Shard(array)
 
 
 @dataclass(eq=False, repr=False)

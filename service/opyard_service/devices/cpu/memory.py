@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 
@@ -19,8 +20,10 @@ from opyard_service.devices.pool import Pool
 _SMALLEST = 2**16  # below this, malloc already reuses memory
 _HUGE_PAGE = 2**21
 _MAP_FIXED = 0x10
+_MALLOC_TRIM_SECONDS = 5
 
-_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_libc = ctypes.CDLL(None, use_errno=True)
+_mmap = _libc.mmap
 _mmap.restype = ctypes.c_void_p
 _mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 
@@ -51,6 +54,16 @@ class HostPool(Pool[Mapping]):
         """The descriptor of a sparse file, in which each block has a place that no other had."""
         self._file_bytes = 0
         self._growing = threading.Lock()
+        self._trimmed = time.monotonic()
+
+    def trim(self) -> None:
+        """Also what glibc keeps for threads that have ended, which grows with their number."""
+        super().trim()
+        if time.monotonic() > self._trimmed + _MALLOC_TRIM_SECONDS and hasattr(
+            _libc, "malloc_trim"
+        ):
+            self._trimmed = time.monotonic()
+            _libc.malloc_trim(0)
 
     def _map_shared(self, size: int) -> Mapping:
         assert self.file is not None
