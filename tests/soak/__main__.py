@@ -50,8 +50,7 @@ def main():
 def soak(work, seconds, clients):
     ledger, rests = Ledger(work / "ledger"), []
     flags = ["--allow-native-kernels", "--device", "cpu", "--lease-seconds", LEASE_SECONDS]
-    # Threads that are made on demand are then all there after a round.
-    flags += ["--threads", 2, "--max-compiles", 1]
+    flags += ["--threads", 2]
     with (
         disk.mounted(work / "disk") as folder,
         (work / "log").open("a") as log,

@@ -35,7 +35,6 @@ class Compiles(Generic[Kernel]):
         self.loaded = weakref.WeakValueDictionary[str, Kernel]()
         self.running: dict[str, Future[Kernel]] = {}
         self._changed = threading.Condition()
-        self._threads = ThreadPoolExecutor(jobs, thread_name_prefix="opyard-compile")
 
     def load(self, sources: Iterable[str]) -> dict[str, Kernel]:
         """Those that no cache holds are compiled side by side, once for all who want them. If the
@@ -70,7 +69,9 @@ class Compiles(Generic[Kernel]):
                 self._changed.wait(LOOK_SECONDS)
                 waiter.check()
             if source not in self.running:
-                self.running[source] = self._threads.submit(self._compile, source)
+                thread = ThreadPoolExecutor(1, thread_name_prefix="opyard-compile")
+                self.running[source] = thread.submit(self._compile, source)
+                thread.shutdown(wait=False)  # it ends with this compile
             return self.running[source]
 
     def _compile(self, source: str) -> Kernel:
