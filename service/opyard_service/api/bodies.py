@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from starlette.responses import Response, StreamingResponse
@@ -103,6 +103,11 @@ def _weight(offer: str) -> float:
     return float(weight[1]) if (weight := _WEIGHT.search(offer)) else 1.0
 
 
+class Chunked(StreamingResponse):
+    chunks: Iterator[frames.Buffer]
+    """Still to be encoded. A route has that done on its own threads, as Starlette's never end."""
+
+
 def send(
     pieces: Iterable[frames.Buffer],
     media_type: str,
@@ -114,7 +119,9 @@ def send(
     start = list(itertools.islice(rest, 2))
     if len(start) == 1:
         return Response(start[0], status, headers, media_type)
-    return StreamingResponse(itertools.chain(start, rest), status, headers, media_type)
+    response = Chunked(whole := itertools.chain(start, rest), status, headers, media_type)
+    response.chunks = whole
+    return response
 
 
 def _reader(headers: Mapping[str, str], pool: HostPool) -> Reader:

@@ -64,7 +64,8 @@ def create_app(
         app.add_route(path, _health)
     for path in page.PATHS:
         app.add_route(path, page.serve)
-    app.add_route(_METRICS, functools.partial(_metrics, engine, DoorCounts(connections, journal)))
+    doors = DoorCounts(connections, journal)
+    app.add_route(_METRICS, functools.partial(_metrics, engine, doors, threads))
     app.add_route("/v1/stream", _not_upgraded)
     return watched(app, journal)
 
@@ -103,9 +104,12 @@ def _endpoint(
             return dialect.respond(reply, request.headers, headers)
 
         try:
-            return await threads.run(work)
+            response = await threads.run(work)
         finally:
             disconnected.cancel()
+        if isinstance(response, bodies.Chunked):
+            response.body_iterator = threads.each(response.chunks)
+        return response
 
     async def endpoint(request: Request) -> Response:
         try:
@@ -137,9 +141,11 @@ async def _health(request: Request) -> Response:
     return JSONResponse(OPEN_PATHS[request.scope["path"]])
 
 
-def _metrics(engine: Engine, doors: DoorCounts, request: Request) -> Response:
+async def _metrics(
+    engine: Engine, doors: DoorCounts, threads: Threads, request: Request
+) -> Response:
     """Every token has the scope `read`, so the guard's check is all that this needs."""
-    text = metrics.exposition(engine) + generate_latest(doors)
+    text = await threads.run(lambda: metrics.exposition(engine) + generate_latest(doors))
     return Response(text, media_type=metrics.MEDIA_TYPE)
 
 

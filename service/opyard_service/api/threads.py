@@ -2,7 +2,8 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -32,6 +33,10 @@ class Threads:
             return await loop.run_in_executor(self._pool, work)
         finally:
             self._running -= 1
+
+    async def each(self, items: Iterator[Result]) -> AsyncIterator[Result]:
+        while taken := await self.run(lambda: list(itertools.islice(items, 1))):
+            yield taken[0]
 
     def _end_if_idle(self, pool: ThreadPoolExecutor) -> None:
         if self._running:

@@ -30,6 +30,7 @@ from opyard_service.cli.logs import start_logging
 from opyard_service.cli.settings import DATABASE_FILE, Settings
 from opyard_service.cli.supervisor import REPLACE_ME, STOPS, supervise
 from opyard_service.cli.tls import server_context
+from opyard_service.devices.cpu.memory import use_one_arena
 from opyard_service.devices.cuda.backend import missing_software
 from opyard_service.publishing.principals import Principal
 from opyard_service.publishing.tokens import digest_of
@@ -49,6 +50,7 @@ _log = logging.getLogger("opyard")
 
 def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> NoReturn:
     """A private server's store goes with it."""
+    use_one_arena()
     LIMITS.adopt(settings.limits)
     start_logging(settings.log_level or ("warning" if private else "info"))
     tls = server_context(settings.tls_cert, settings.tls_key)

@@ -45,6 +45,7 @@ class Planner:
         self._later_plans: Cache[Hashable, Loaded] = Cache(bounds.cached_steps // _LATER_SHARE)
         self.graphs: Cache[str, Graph] = Cache(bounds.cached_nodes)
         self.places = Places(bounds.compiling_calls, "the compiler", "--max-compiling-calls")
+        self._generation = registry.snapshot.generation
         self.meters = Series(CallMeter)
         """By op and device."""
 
@@ -76,11 +77,15 @@ class Planner:
 
     def load(self, work: Work, target: Target, waiter: Waiter) -> tuple[Hashable, Loaded]:
         """The plan, and its key."""
-        parts = (work.key, target, self._registry.snapshot.generation, *work.inputs.keys)
+        generation = self._registry.snapshot.generation
+        parts = (work.key, target, generation, *work.inputs.keys)
         key = frozenset([parts])  # which remembers its hash, over what may be hundreds of weights
         plans = self._later_plans if work.lengths else self.plans
         if loaded := plans.get(key):
             return key, loaded
+        if generation > self._generation:  # no call will ask for an older one's plans again
+            self._generation = generation
+            self.forget_plans()
         graph, loading_for = work.graph(), LOADING_FOR.set(waiter)
         try:
             with self.places.of(waiter):

@@ -20,6 +20,7 @@ from opyard_service.devices.pool import Pool
 _SMALLEST = 2**16  # below this, malloc already reuses memory
 _HUGE_PAGE = 2**21
 _MAP_FIXED = 0x10
+_M_ARENA_MAX = -8
 _MALLOC_TRIM_SECONDS = 5
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -57,7 +58,7 @@ class HostPool(Pool[Mapping]):
         self._trimmed = time.monotonic()
 
     def trim(self) -> None:
-        """Also what glibc keeps for threads that have ended, which grows with their number."""
+        """Also what malloc holds idle."""
         super().trim()
         if time.monotonic() > self._trimmed + _MALLOC_TRIM_SECONDS and hasattr(
             _libc, "malloc_trim"
@@ -89,6 +90,13 @@ class HostPool(Pool[Mapping]):
         owner: NDArray = np.ndarray(shape, dtype, block)
         block.user = weakref.ref(owner, lambda _: self.give_back(block))
         return owner
+
+
+def use_one_arena() -> None:
+    """glibc gives threads heaps of their own, which keep a burst's memory for good. Ours allocate
+    under Python's lock, so they would not contend for one. Call it before any thread starts."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def mapping_of(array: NDArray) -> Mapping | None:
