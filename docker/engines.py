@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import resource
 import shutil
 import ssl
 import subprocess
@@ -131,7 +132,9 @@ class Buildah:
         image = json.loads(output_of(*self._buildah, "inspect", "--type=image", "opyard"))
         self.config = image["Docker"]["config"]
         # The container has the image's volume, which lasts from one run to the next.
-        self._container = output_of(*self._buildah, "from", "--pull-never", "opyard")
+        # Docker passes its own limit on open files on, where buildah would set 1,024.
+        files = "--ulimit=nofile={}:{}".format(*resource.getrlimit(resource.RLIMIT_NOFILE))
+        self._container = output_of(*self._buildah, "from", "--pull-never", files, "opyard")
 
     def _base(self, suite: str) -> str:
         """Debian's minimal system without its docs, which is how its slim images are made."""

@@ -201,6 +201,8 @@ def test_per_shard_writes_to_shards_and_not_to_what_is_whole(yard):
     a, count = yard.put(X, sbp="S(0)"), yard.put(np.zeros(1), sbp="B")
     with pytest.raises(opyard.InvalidCall, match="every worker has whole"):
         opyard.per_shard(centre)(a, count)
+    with pytest.raises(opyard.InvalidCall, match="every worker has whole"):
+        opyard.per_shard(lambda x: centre(x, count))(a)
     opyard.per_shard(centre)(a)
     assert_allclose(a.numpy(), np.concat(list(map(centre, np.array_split(X.copy(), 3)))))
 

@@ -36,12 +36,12 @@ def per_shard(function: Callable[..., Any], *, sbp: str | None = None) -> Callab
             at: [xp.shard_of(leaves[at], str(lie), placement, i) for i in range(len(placement))]
             for at, (lie, placement) in cut.items()
         }
-        writes = list(map(writes_to, arrays))
+        writes = _writes(trace, arrays)
         for index, own in enumerate(results):
             given = (shards[at][index] if at in cut else each for at, each in enumerate(leaves))
             args, kwargs = unflatten(structure, given)
             nesting = flatten(function(*args, **kwargs), own)
-            if writes != list(map(writes_to, arrays)):
+            if writes != _writes(trace, arrays):
                 raise InvalidValue(
                     "A function under per_shard may write to its shards, but not to an array that "
                     "every worker has whole. Return the new value, or write to it outside."
@@ -54,6 +54,11 @@ def per_shard(function: Callable[..., Any], *, sbp: str | None = None) -> Callab
         )
 
     return mirrored
+
+
+def _writes(trace: Trace, arrays: Sequence[Array]) -> list[object]:
+    """It changes with each write to one of the arrays, or to a captured one."""
+    return [*map(writes_to, arrays), *(value for _, value in trace.written.values())]
 
 
 def _cut(trace: Trace, leaves: Sequence[Any]) -> dict[int, Sharding]:
