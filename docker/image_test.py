@@ -73,8 +73,8 @@ def check_smoke(engine: Engine, token: str, claim: str) -> None:
 
 
 def kernels(engine: Engine) -> set[tuple[str, ...]]:
-    """The owner, name and time of each compiled kernel in the volume."""
-    listing = output_of(*engine.inside("find", "/data", "-name", "*.so", "-printf", r"%U %f %T@\n"))
+    """The owner, name and inode of each kernel in the volume. A new compile changes the inode."""
+    listing = output_of(*engine.inside("find", "/data", "-name", "*.so", "-printf", r"%U %f %i\n"))
     return {tuple(line.split()) for line in listing.splitlines()}
 
 
