@@ -137,11 +137,13 @@ class _Cluster:
             for name in names:
                 others = (each for each in made.get(name, ()) if each not in reads)
                 made[name] = [*others, Source("step", at)]
-        # An op that the worker expands ends in a value of another name.
+        # An op that the worker expands ends in a value of another name, and may reuse its own.
         for value, place in zip(task.program.outputs, shown.outputs, strict=True):
             source = memory.output(place)
-            if source and source.kind == "step" and value.name not in self._viewed:
-                made.setdefault(value.name, [source])
+            if not source or source.kind != "step" or value.name in self._viewed:
+                continue
+            if source not in made.get(value.name, ()):
+                made[value.name] = [source]
         return made
 
     def _is_remote(self, task: Task, local: Source) -> bool:
