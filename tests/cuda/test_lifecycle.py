@@ -125,11 +125,11 @@ def test_a_data_folder_that_cannot_be_written_costs_only_the_cache(data_dir, tmp
 
 def test_a_full_card_fails_one_call_with_the_sizes(served):
     with opyard.connect(served.url) as yard:
-        resident, sizes = yard.put(X), f"{2**40:,} more bytes.*cuda:0.*the GPU has [0-9,]+ bytes"
+        resident, sizes = yard.put(X), f"{2**39:,} more bytes.*cuda:0.*the GPU has [0-9,]+ bytes"
         with pytest.raises(opyard.LimitExceeded, match=sizes):
-            yard.jit(lambda x: np.broadcast_to(x, (2**35, 8)) + x)(resident)
+            yard.jit(lambda x: np.broadcast_to(x, (2**34, 8)) + x)(resident)
         with pytest.raises(opyard.LimitExceeded, match=sizes):
-            yard.ops["t.hoard"](X, 2**40, 1)
+            yard.ops["t.hoard"](X, 2**39, 1)
         assert_array_equal((resident + resident).numpy(), X + X)
 
 
