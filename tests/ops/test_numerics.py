@@ -206,6 +206,24 @@ def test_an_empty_axis_reduces_to_the_identity_or_is_refused(yard, plan):
         plan(yard.ops.take, x, np.array([0]), 0)
 
 
+def test_rows_of_no_indices_into_an_empty_array_cost_nothing(yard):
+    x, rows = np.zeros((0, 3), np.float32), np.zeros((2**50, 0), np.int64)
+    assert yard.ops.gather_nd(x, rows).shape == (2**50, 0, 3)
+    assert_same(yard.ops.scatter_nd(x, rows, np.float32(1)), x)
+
+
+@pytest.mark.parametrize("shape", [(3001,), (1, 3001), (3, 1500)])
+def test_a_scatter_of_many_broadcast_values_keeps_their_order(yard, shape):
+    rng = np.random.default_rng(0)
+    x, rows = rng.integers(9, size=(5, 1000)), rng.integers(5, size=shape)
+    values = rng.integers(10**6, size=(*shape, 1))
+    written, summed = x.copy(), x.copy()
+    written[rows] = values
+    np.add.at(summed, rows, values)
+    assert_same(yard.ops.scatter_nd(x, rows[..., None], values), written)
+    assert_same(yard.ops.scatter_nd(x, rows[..., None], values, "add"), summed)
+
+
 def test_a_fused_value_may_also_be_an_output(compute):
     def steps(x):
         doubled = x * 2

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from opyard_service.registry.rules import MIXED, AxisRule, Fate, Summed, broadca
 from opyard_service.registry.signatures import Axis, Dims
 
 _UFUNCS = {"add": "add", "multiply": "multiply", "max": "maximum", "min": "minimum"}
+_MOST_PLACES = 2**20
 
 scatter = functools.partial(
     BUILTINS.op, promote=table_indices_and_values, non_contiguous=True, checks_indices=True
@@ -46,16 +47,19 @@ def _scattered(x: Spec, values: Spec, written: Shape, reduce: str | None) -> Spe
     return Spec.of(x)
 
 
-def _write(xp: Any, x: Any, places: Any, values: Any, out: Any, reduce: str | None) -> None:
-    """`places` are in the flattened `x`. Those that repeat are written in their order."""
-    values = xp.broadcast_to(values, places.shape)
+def _write(xp: Any, x: Any, parts: Iterable[Any], out: Any, reduce: str | None) -> None:
+    """Each part is places in the flattened `x`, and their values. They are written in order."""
+    parts = ((places, xp.broadcast_to(values, places.shape)) for places, values in parts)
     if reduce is None:
         out[...] = x
-        xp.put(out, places, values)
+        for places, values in parts:
+            xp.put(out, places, values)
         return
     wide = widened(x.dtype) if reduce in ("max", "min") else accumulator(x.dtype)
     totals = x.astype(wide, order="C")
-    getattr(xp, _UFUNCS[reduce]).at(totals.reshape(-1), places.ravel(), values.astype(wide).ravel())
+    ufunc = getattr(xp, _UFUNCS[reduce])
+    for places, values in parts:
+        ufunc.at(totals.reshape(-1), places.ravel(), values.astype(wide).ravel())
     xp.copyto(out, totals, casting="unsafe")
 
 
@@ -113,13 +117,25 @@ def scatter_nd(x: Spec, indices: Spec, values: Spec, reduce: str | None = None) 
 def scatter_nd_reference(
     xp: Any, x: Any, indices: Any, values: Any, *, out: Any, reduce: str | None
 ) -> None:
+    if not (x.size or indices.size):  # rows that name no axis may be of any number
+        return
     rank = indices.shape[-1]
     rows, row = row_numbers(xp, indices, x.shape[:rank]), x.shape[rank:]
     if not (rows.size and x.size):
         out[...] = x
         return
-    places = rows[..., None] * math.prod(row) + xp.arange(math.prod(row))
-    _write(xp, x, places.reshape(rows.shape + row), values, out, reduce)
+    values = xp.broadcast_to(values, rows.shape + row)
+    _write(xp, x, _parts_by_row(xp, rows, values, math.prod(row)), out, reduce)
+
+
+def _parts_by_row(xp: Any, rows: Any, values: Any, width: int) -> Iterator[Any]:
+    """A few rows at a time, since broadcast values have more places than any operand has items."""
+    if rows.size == 1 or values.size <= _MOST_PLACES:
+        yield (rows[..., None] * width + xp.arange(width)).reshape(values.shape), values
+        return
+    half = len(rows) // 2
+    for part in (slice(half), slice(half, None)) if half else (0,):
+        yield from _parts_by_row(xp, rows[part], values[part], width)
 
 
 @scatter_nd.axes
@@ -186,7 +202,7 @@ def scatter_along_axis_reference(
     if not (indices.size and x.size):
         out[...] = x
         return
-    _write(xp, x, _places_along(xp, x.shape, indices, axis), values, out, reduce)
+    _write(xp, x, [(_places_along(xp, x.shape, indices, axis), values)], out, reduce)
 
 
 def _places_along(xp: Any, shape: Shape, indices: Any, axis: int) -> Any:
@@ -250,7 +266,8 @@ def sum_by_index_reference(
     indices = checked_indices(indices, out.shape[axis])
     out[...] = 0
     if values.size:
-        _write(xp, out, _places_along(xp, out.shape, indices, axis % out.ndim), values, out, "add")
+        places = _places_along(xp, out.shape, indices, axis % out.ndim)
+        _write(xp, out, [(places, values)], out, "add")
 
 
 @sum_by_index.axes
