@@ -82,6 +82,7 @@ def test_run_prints_the_result_and_takes_numbers_and_lists(output_of):
     [
         ("show sofmax", "Did you mean softmax"),
         ("run exp missing.npy", "missing.npy"),
+        pytest.param(f"run exp {'[(' * 100}1{')]:' * 100}", "[([(", id="too deep for the parser"),
         ("run matmul x.npy x.npy -o out.npy", "float32[2,3]"),
     ],
 )

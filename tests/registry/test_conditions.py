@@ -98,6 +98,7 @@ def test_a_clause_that_makes_no_sense_for_a_call_is_unmet(text):
         "",
         "size > \0",
         "(" * 240 + "1" + ")" * 240,
+        "[(" * 100 + "1" + ")]:" * 99,
         "1 + " * MAX_LENGTH + "1",
     ],
     ids=lambda text: repr(text[:24]),

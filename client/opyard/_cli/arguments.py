@@ -34,7 +34,7 @@ def _value(text: str, *, is_tensor: bool) -> Any:
         return float(text)
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, TypeError, SyntaxError):
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return (parse_spec(text) or _load(text)) if is_tensor else text
 
 

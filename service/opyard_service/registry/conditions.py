@@ -15,6 +15,7 @@ _Evaluate: TypeAlias = Callable[[Lookup], Any]
 
 MAX_LENGTH = 500
 
+_TOO_DEEP = "The condition nests too deep."
 _SETS = {
     "floats": FLOATS,
     "halves": HALVES,
@@ -107,7 +108,9 @@ def _parse(text: str) -> ast.expr:
         raise Rejected(f"A condition has at most {MAX_LENGTH} characters.")
     try:
         return ast.parse(text.strip(), mode="eval").body
-    except (SyntaxError, ValueError, RecursionError) as error:
+    except (RecursionError, MemoryError):  # the second is how the parser's own stack overflows
+        raise Rejected(_TOO_DEEP) from None
+    except (SyntaxError, ValueError) as error:
         raise Rejected(f"The condition {text!r} does not parse: {error}.") from None
 
 
@@ -117,7 +120,7 @@ class _Clause:
         try:
             self.text, self.evaluate = ast.unparse(tree), self._compile(tree)
         except RecursionError:
-            raise Rejected("The condition nests too deep.") from None
+            raise Rejected(_TOO_DEEP) from None
 
     def describe(self, lookup: Lookup) -> str:
         seen = []
