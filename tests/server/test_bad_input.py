@@ -249,6 +249,23 @@ def test_a_message_with_no_route(server, message):
         door.raw(frame(message))
 
 
+@pytest.mark.parametrize(
+    ("request_", "cause"),
+    [
+        (head(f"GET /v1/support?ops={'a' * 70_000}", {}), "maximum of 65535 bytes"),
+        (head("GET /healthz", {"Content-Length": "many"}), "Content-Length"),
+        (head("GET /healthz", {"Upgrade": "h2c", "Content-Length": "many"}), "Content-Length"),
+        (head("POST /v1/ops/exp/run", {"Transfer-Encoding": "chunked"}) + b"zz\r\n", "chunk size"),
+    ],
+    ids=["a long URL", "a bad header", "a bad header with h2c", "a bad chunk"],
+)
+def test_a_request_that_is_not_http_is_told_why(server, request_, cause):
+    with connect(server.url) as connection:
+        connection.sendall(request_)
+        with refused(400, cause):
+            answer_in(read_response(connection))
+
+
 def test_a_compressed_body_is_refused_by_name(rest):
     with refused(400, "gzip"):
         answer_in(rest.post("/v1/tensors", content=b"\x1f", headers={"Content-Encoding": "gzip"}))

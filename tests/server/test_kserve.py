@@ -591,6 +591,7 @@ def test_a_gap_among_variadic_inputs_is_refused(client):
         (binary_request(4, b"abcd", datatype="FP32"), "takes 16 bytes, not 4"),
         (binary_request(1, b"a", shape=[2**40]), "bytes, not 1"),
         ({"content": b"{}", "headers": {LENGTH: "9"}}, "truncated"),
+        ({"content": b"{}", "headers": {LENGTH: str(2**40)}}, "shorter than its"),
         ({"content": b"{}", "headers": {LENGTH: "1"}}, "does not parse"),
         ({"content": b"{}", "headers": {LENGTH: "-2"}}, "a number of bytes"),
         ({"content": b"{}", "headers": {LENGTH: "0"}}, "not offered"),

@@ -4,13 +4,14 @@ import asyncio
 import json
 import os
 import socket
+import sys
 from http import HTTPStatus
 from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from opyard._errors import Error, LimitExceeded
+from opyard._errors import Error, LimitExceeded, Malformed
 from opyard._wire.channel import Wait
 from opyard_service.api.bodies import PROBLEM
 from opyard_service.api.connections import Connections, Peer
@@ -115,11 +116,21 @@ class Door(asyncio.Protocol, Peer):
 
     def turn_away(self, error: Error) -> None:
         if not (self.open_requests or self._transport.is_closing()):
-            self.requests += 1
-            entry = Entry(self.request_id, self)
-            self._transport.write(_response(entry.fail(error)))
-            self._journal.record(entry)
+            self._answer(error)
         self.drop()
+
+    def _answer(self, error: Error) -> None:
+        self.requests += 1
+        entry = Entry(self.request_id, self)
+        self._transport.write(_response(entry.fail(error)))
+        self._journal.record(entry)
+
+    def _refuse_unparsed(self, msg: str) -> None:
+        """In place of uvicorn's plain text. It calls this while it handles its parser's error."""
+        error = sys.exception()
+        cause = error and (error.__context__ or error)
+        self._answer(Malformed(f"The request does not parse as HTTP: {cause!s:.200}."))
+        self._transport.close()
 
     def _limit_head(self) -> None:
         # uvicorn stops reading when what it holds is a body, or a request that awaits its turn.
@@ -140,6 +151,7 @@ class Door(asyncio.Protocol, Peer):
         offers_h2c = b"\nupgrade: h2c" in start[:_MAX_UPGRADE_BYTES].lower()
         protocol = H11Protocol if offers_h2c else HttpToolsProtocol
         self._start, self._http = b"", protocol(**self._for_uvicorn, app_state={"door": self})
+        self._http.send_400_response = self._refuse_unparsed  # type: ignore[method-assign]
         self._http.connection_made(self._transport)
         self._http.data_received(start)
 

@@ -42,6 +42,9 @@ def _reader(headers: Mapping[str, str], pool: HostPool) -> Reader:
         if coding:
             return Whole(_HELD, length, lambda body: _inflate_json(body, coding))
         return Whole(_JSON, length, decode_json)
+    if not coding and 0 < length < json_bytes:
+        raise Malformed(f"The body is truncated: it is shorter than its {HEADER_LENGTH}.")
+    _JSON.require(json_bytes)
     if not coding and json_bytes <= _LIGHT_JSON_BYTES:
         return _with_tensors(json_bytes, pool)
 
@@ -59,7 +62,6 @@ def _json_bytes(headers: Mapping[str, str]) -> int | None:
         raise Malformed(f"{HEADER_LENGTH} is a number of bytes, not {text[:40]!r}.")
     if not int(text):
         raise Malformed(f"A request with no JSON is not offered, and {HEADER_LENGTH} is 0.")
-    _JSON.require(int(text))
     return int(text)
 
 
