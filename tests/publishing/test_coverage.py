@@ -117,10 +117,10 @@ def test_the_note_on_cases_names_the_attribute_values_that_they_leave_out(yard):
 
 def test_a_kernel_of_a_built_in_op_with_a_0_d_sample_is_given_long_calls(yard):
     body = "const float *z = in[1].data;" + each("y[i] = x[i] - z[i]")
-    publish(yard, "subtract", body, when=F32, priority="fallback")
+    yard.register_kernel("subtract", "spare", c_kernel(body), when=F32, priority="fallback")
     a, b = normal(2, 2**18)
-    assert_array_equal(yard.using(kernel="mine").ops.subtract(a, b), a - b)
-    yard.remove_kernel("subtract", "mine")
+    assert_array_equal(yard.using(kernel="spare").ops.subtract(a, b), a - b)
+    yard.remove_kernel("subtract", "spare")
 
 
 def test_a_kernel_that_got_through_no_long_call_is_given_none(yard):
