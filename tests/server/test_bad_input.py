@@ -252,7 +252,7 @@ def test_a_message_with_no_route(server, message):
 @pytest.mark.parametrize(
     ("request_", "cause"),
     [
-        (head(f"GET /v1/support?ops={'a' * 70_000}", {}), "maximum of 65535 bytes"),
+        (head("GET " + "/v1/support?ops=".ljust(65_536, "a"), {}), "maximum of 65535 bytes"),
         (head("GET /healthz", {"Content-Length": "many"}), "Content-Length"),
         (head("GET /healthz", {"Upgrade": "h2c", "Content-Length": "many"}), "Content-Length"),
         (head("POST /v1/ops/exp/run", {"Transfer-Encoding": "chunked"}) + b"zz\r\n", "chunk size"),
