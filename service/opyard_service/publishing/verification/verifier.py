@@ -2,16 +2,14 @@
 
 import contextlib
 import functools
-import math
-import sys
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from http import HTTPStatus
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from opyard._dtypes import NDArray, bytes_of, kind_of
+from opyard._dtypes import NDArray
 from opyard._errors import (
     InvalidCall,
     InvalidIndex,
@@ -28,36 +26,34 @@ from opyard_service.native.code import Code
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.cases import Case, variations
-from opyard_service.publishing.verification.judge import Inputs, Mismatch, judge
+from opyard_service.publishing.verification.failures import Failure, Trial, described, unwritten
+from opyard_service.publishing.verification.judge import Inputs, judge
+from opyard_service.publishing.verification.priorities import (
+    fills_for,
+    has_plainer,
+    is_primitive,
+    plainness,
+    weight,
+)
 from opyard_service.publishing.verification.rig import Fault, Refusal, Rig
 from opyard_service.publishing.verification.scenarios import (
     Scenario,
     Scenarios,
     is_filled,
-    short_axes,
 )
 from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.forms import Form, form_of
 from opyard_service.registry.op import Op
-from opyard_service.registry.rules import Map
 from opyard_service.runtime.engine import Engine
 
 TOTAL_SECONDS = 600
 
 _SLOW_SECONDS = 1.0  # after a trial that takes this long, no larger one is tried
 _ALWAYS_UP_TO = 2**10  # elements; such a trial is slow only because the server is busy
-_EVERY_FILL_UP_TO = 2**15  # elements
 _REFERENCE_BYTES = 2**30
 _TIMINGS = 7
 _MOST_VALUES_NAMED = 8
-_UNWRITTEN = "wrote nothing, or copied what lies outside an input,"
-_DRIFT = 0.02  # the largest error that rounding in a long sum explains
-
-
-class Trial(NamedTuple):
-    call: Call
-    inputs: Inputs
 
 
 class Findings(NamedTuple):
@@ -68,22 +64,6 @@ class Findings(NamedTuple):
     seconds: float
     """That the kernel takes on the largest trial."""
     notes: list[str]
-
-
-class Failure(Exception):
-    def __init__(self, trial: Trial, fault: str, error: float = math.inf) -> None:
-        call, inputs = trial
-        attrs = "".join(f", {name}={value!r}" for name, value in call.attrs.items())
-        names = [each.name for each in call.op.schema.inputs]
-        shown = [
-            f"\n  {names[min(at, len(names) - 1)]} = {_shown(array)}"
-            for at, array in enumerate(inputs)
-            if array is not None
-        ]
-        self.summary = f"on {call}{attrs}: it {fault}."
-        self.is_drift = error < _DRIFT and form_of(call).is_long
-        self.is_hang = "did not return" in fault
-        super().__init__(f"The kernel fails {self.summary}{''.join(shown)}")
 
 
 _Check: TypeAlias = Callable[[Scenario, values.Fill], None]
@@ -153,8 +133,8 @@ class _Verifier:
         own_forms, varied = set(self._passed), variations(cases, self._scenarios.admits)
         examples = [case.call for group in (*varied.values(), cases) for case in group]
         by_form = self._scenarios.by_form(examples) if cases or self._references else {}
-        for form in sorted(by_form, key=_plainness):
-            with self._attempt(form, optional=_has_plainer(form, by_form)):
+        for form in sorted(by_form, key=plainness):
+            with self._attempt(form, optional=has_plainer(form, by_form)):
                 self._check_scenarios(by_form[form], self._check_values)
         for form, derived in varied.items():
             if form not in self._withheld and (form in own_forms or form not in self._passed):
@@ -164,7 +144,7 @@ class _Verifier:
         judged = self._calls()
         # A form on which the kernel had nothing to write shows nothing.
         shown = {form_of(call).short for call in judged if call.out.size} or set(self._passed)
-        for form in sorted(shown & self._unjudged.keys(), key=_plainness):
+        for form in sorted(shown & self._unjudged.keys(), key=plainness):
             with self._attempt(form, optional=bool(own_forms) and form not in own_forms):
                 self._check_scenarios(self._unjudged[form], self._check_conduct)
         if self._largest is None or not self._passed:
@@ -237,7 +217,7 @@ class _Verifier:
             start, form = self._rig.clock(), form_of(scenario.call)
             if form in self._withheld:
                 continue
-            fills = _fills(scenario, number)
+            fills = fills_for(scenario, number)
             try:
                 for fill in fills:
                     check(scenario, fill)
@@ -307,7 +287,7 @@ class _Verifier:
             raise Failure(trial, str(fault)) from None
         for at, mask in enumerate(masks):
             if mask.any():
-                raise Failure(trial, f"{_UNWRITTEN} at {list(_first(mask))} of out[{at}]")
+                raise Failure(trial, unwritten(mask, at))
         self._record(trial, 0.0, is_typical=fill is values.ordinary)
 
     def _check_refusal(self, trial: Trial, error: InvalidIndex) -> None:
@@ -331,10 +311,18 @@ class _Verifier:
             raise Failure(trial, str(fault)) from None
         reference = functools.partial(self._reference, call)
         error, mismatch = judge(
-            actual, expected, inputs, reference, self._rng, is_strict=_is_primitive(call)
+            actual, expected, inputs, reference, self._rng, is_strict=is_primitive(call)
         )
         if mismatch:
-            raise Failure(trial, self._described(mismatch, actual, expected), error)
+            did = described(
+                self._op,
+                mismatch,
+                actual,
+                expected,
+                poison=self._rig.poison,
+                has_references=bool(self._references),
+            )
+            raise Failure(trial, did, error)
         self._record(trial, error, is_typical=is_typical)
 
     def _require_time(self) -> None:
@@ -344,7 +332,7 @@ class _Verifier:
     def _record(self, trial: Trial, error: float, *, is_typical: bool) -> None:
         call = trial.call
         self._passed.setdefault(form_of(call).short, []).append((call, error))
-        if not self._largest or (is_typical and _weight(call) > _weight(self._largest.call)):
+        if not self._largest or (is_typical and weight(call) > weight(self._largest.call)):
             self._largest = trial
 
     def _reference(self, call: Call, inputs: Inputs) -> Sequence[NDArray] | None:
@@ -384,30 +372,6 @@ class _Verifier:
                     lengths[length], failure = middle, found
         return failure
 
-    def _described(
-        self, mismatch: Mismatch, actual: Sequence[NDArray], expected: Sequence[NDArray]
-    ) -> str:
-        at, wrong = mismatch
-        index = _first(wrong)
-        found = np.array(actual[at][index])
-        is_poison = found.itemsize > 1 and (bytes_of(found) == self._rig.poison).all()
-        did = _UNWRITTEN if is_poison else f"gave {found}"
-        advice = ""
-        if (
-            self._op.uses is not None
-            and np.isfinite(found)
-            and not np.isfinite(expected[at][index])
-        ):
-            advice = ". If the op's body overflows here, register a stable body first"
-        elif self._op.version and self._op.uses is None and self._references:
-            advice = (
-                ", going by the op's earlier kernels or their cases. Give cases to overrule those"
-            )
-        return (
-            f"{did} at {list(index)} of out[{at}], where {expected[at][index]} is right. "
-            f"{wrong.sum():,} of {wrong.size:,} elements are wrong{advice}"
-        )
-
     def _best_seconds(self, trial: Trial) -> float:
         try:
             self._rig.run(*trial, repeats=_TIMINGS)
@@ -425,61 +389,3 @@ def _affording() -> Iterator[None]:
         if error.status == HTTPStatus.TOO_MANY_REQUESTS:
             raise Unavailable(f"The server is too busy to verify a kernel. {error}") from error
         raise _Unaffordable(str(error)) from error
-
-
-def _is_primitive(call: Call) -> bool:
-    """A built-in function of single elements, on whose smallest results other ops rely."""
-    return call.op.loop_rule is not None and isinstance(call.op.loop_rule(call), Map)
-
-
-def _fills(scenario: Scenario, number: int) -> Sequence[values.Fill]:
-    first, *others = values.FILLS
-    if scenario.is_brief:
-        return [first]
-    if not number or scenario.size <= _EVERY_FILL_UP_TO:
-        is_delicate = _is_primitive(scenario.call) and all(
-            kind_of(spec.dtype) == "f" for spec in scenario.call.given
-        )
-        return values.FILLS + values.DELICATE_FILLS * is_delicate
-    # Rounding adds up only where the terms do not cancel.
-    drifting = [values.positive] * form_of(scenario.call).is_long
-    return [first, *drifting, others[number % len(others)]]
-
-
-def _plainness(form: Form) -> tuple[bool, ...]:
-    """The forms that an author thought of come first, so that an error is about one of those."""
-    return form.stretches, form.broadcasts, form.has_loops, "float32" not in form.dtypes
-
-
-def _has_plainer(form: Form, by_form: Mapping[Form, Sequence[Scenario]]) -> bool:
-    """Whether the condition admits calls that broadcast less, other than by having less in them."""
-
-    def fewest(each: Form) -> int:
-        return min(short_axes(scenario.call) for scenario in by_form[each])
-
-    return any(
-        (other.stretches, other.broadcasts) < (form.stretches, form.broadcasts)
-        and fewest(other) <= fewest(form)
-        for other in by_form
-        if other.dtypes == form.dtypes
-    )
-
-
-def _first(mask: NDArray) -> tuple[int, ...]:
-    return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
-
-
-def _weight(call: Call) -> tuple[int, ...]:
-    """Of a call as a benchmark. Very short rows, and very few, are not typical of large work."""
-    sizes, form = [spec.size for spec in (*call.given, *call.outputs)], form_of(call)
-    is_broad = all(min(spec.shape[-2:], default=1) >= 32 for spec in call.given[:1])
-    return (
-        all(sizes),
-        not (form.broadcasts or form.stretches),
-        "float32" in form.dtypes,
-        sum(sizes) * (1 + 7 * is_broad),
-    )
-
-
-def _shown(array: NDArray) -> str:
-    return " ".join(np.array2string(array, sys.maxsize, threshold=24, separator=", ").split())
