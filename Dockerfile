@@ -1,4 +1,4 @@
-# Targets: cpu, the default, and cuda. docs/docker.md lists the build arguments and secrets.
+# Targets: cpu, the default, and cuda. docs/reference/docker.md lists the arguments and secrets.
 
 # Its apt must offer Python 3.11 or later.
 ARG BASE=debian:trixie-slim

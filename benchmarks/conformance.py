@@ -24,7 +24,7 @@ from opyard import onnx_backend
 from opyard._onnx import dtype_of
 
 PASSED, REFUSED, WRONG = "passed", "refused", "wrong"
-PAGE = Path(__file__).parents[1] / "docs" / "onnx-conformance.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "onnx-conformance.md"
 _REFUSALS = (opyard.Rejected, opyard.InvalidCall, opyard.NoKernel)
 
 
@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument("-k", default="", help="a regular expression for the cases' names")
     parser.add_argument("--url", help="a running server, in place of a private one")
     parser.add_argument("--device", default="CPU")
-    parser.add_argument("--write", action="store_true", help=f"rewrite docs/{PAGE.name}")
+    parser.add_argument("--write", action="store_true", help=f"rewrite {PAGE.name}")
     args = parser.parse_args()
     cases = [case for case in node_cases() if args.write or re.search(args.k, case.name)]
     with opyard.connect(args.url) if args.url else opyard.local() as yard:

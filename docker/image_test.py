@@ -1,4 +1,4 @@
-"""Build the image, and check what docs/docker.md promises of it."""
+"""Build the image, and check what docs/reference/docker.md promises of it."""
 
 import argparse
 import contextlib

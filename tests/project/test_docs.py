@@ -12,7 +12,7 @@ import pytest
 from support.servers import ServerProcess
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SEPARATOR = "--- next command ---"
 
 
@@ -69,7 +69,12 @@ def test_quoted_source_is_in_the_project(page):
 
 
 def test_the_table_of_ops_is_the_catalog(yard):
-    table = (ROOT / "docs/ops.md").read_text().partition("## Dtypes")[0].partition("| --- |")[2]
+    table = (
+        (ROOT / "docs/reference/ops.md")
+        .read_text()
+        .partition("## Dtypes")[0]
+        .partition("| --- |")[2]
+    )
     assert sorted(re.findall(r"`(\w+)`", table)) == [name for name in yard.ops if "." not in name]
 
 
@@ -81,7 +86,7 @@ def test_the_table_of_settings_has_every_flag_and_variable():
     )
     settings = set(re.findall(r"--[a-z][a-z-]+|OPYARD_[A-Z_]+", usage)) - {"--help"}
     assert "--port" in settings
-    page = (ROOT / "docs/server.md").read_text() + (ROOT / "docs/limits.md").read_text()
+    page = (ROOT / "docs/server.md").read_text() + (ROOT / "docs/reference/settings.md").read_text()
     assert [each for each in settings if f"`{each}`" not in page] == []
 
 

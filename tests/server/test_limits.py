@@ -282,7 +282,7 @@ def test_every_limit_is_listed_documented_and_tried(low):
     with door_to(low, "json") as door:
         assert vars(LOW).items() <= door("GET /v1/server")["limits"].items()
     assert {name for name, *_ in EDGES} == vars(DEFAULTS).keys()
-    page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/settings.md").read_text()
     for name, value in vars(DEFAULTS).items():
         shown = f"{value // MIB:,} MiB" if name.endswith("bytes") else f"{value:,}"
         assert f"| `{flag(name)}` | `OPYARD_MAX_{name.upper()}` | {shown} |" in page

@@ -119,6 +119,6 @@ def test_the_docs_list_every_metric_with_its_labels(slow, client):
         for family in Scrape(slow.url).families
         if not family.name.startswith(("process_", "opyard_door_", "opyard_connections"))
     }
-    page = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
     rows = re.findall(r"^\| `(opyard_\w+)` \|(.*?)\|", page, re.MULTILINE)
     assert {name: set(re.findall(r"\w+", labels)) for name, labels in rows} == served
