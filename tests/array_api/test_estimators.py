@@ -65,7 +65,7 @@ def test_without_dispatch_the_traffic_shows_a_download(compare):
 
 
 def test_the_docs_list_what_is_tested():
-    page = (ROOT / "docs/scikit-learn.md").read_text()
+    page = (ROOT / "docs/reference/array-api.md").read_text()
     assert [name for name in estimators.USES if f"`{name.partition('-')[0]}" not in page] == []
 
 

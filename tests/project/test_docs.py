@@ -20,6 +20,10 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 def pages_with(language, *marks):
     """The README's own examples get no marks."""
     pages = [page for page in PAGES if blocks(page, language)]
@@ -69,12 +73,8 @@ def test_quoted_source_is_in_the_project(page):
 
 
 def test_the_table_of_ops_is_the_catalog(yard):
-    table = (
-        (ROOT / "docs/reference/ops.md")
-        .read_text()
-        .partition("## Dtypes")[0]
-        .partition("| --- |")[2]
-    )
+    page = (ROOT / "docs/reference/ops.md").read_text()
+    table = page.partition("## Dtypes")[0].partition("| --- |")[2]
     assert sorted(re.findall(r"`(\w+)`", table)) == [name for name in yard.ops if "." not in name]
 
 
@@ -86,7 +86,7 @@ def test_the_table_of_settings_has_every_flag_and_variable():
     )
     settings = set(re.findall(r"--[a-z][a-z-]+|OPYARD_[A-Z_]+", usage)) - {"--help"}
     assert "--port" in settings
-    page = (ROOT / "docs/server.md").read_text() + (ROOT / "docs/reference/settings.md").read_text()
+    page = (ROOT / "docs/reference/settings.md").read_text()
     assert [each for each in settings if f"`{each}`" not in page] == []
 
 
@@ -98,4 +98,4 @@ def test_links_lead_somewhere(page):
         assert linked.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)$", linked.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [anchor_of(heading) for heading in headings]

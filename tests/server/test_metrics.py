@@ -120,5 +120,6 @@ def test_the_docs_list_every_metric_with_its_labels(slow, client):
         if not family.name.startswith(("process_", "opyard_door_", "opyard_connections"))
     }
     page = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
-    rows = re.findall(r"^\| `(opyard_\w+)` \|(.*?)\|", page, re.MULTILINE)
+    engines = page.partition("## Connections")[0]
+    rows = re.findall(r"^\| `(opyard_\w+)` \|(.*?)\|", engines, re.MULTILINE)
     assert {name: set(re.findall(r"\w+", labels)) for name, labels in rows} == served

@@ -1,1 +1,1 @@
-"""Many clients and many faults at once. `make soak` runs it, and docs/operating.md describes it."""
+"""Many clients and many faults at once. `make soak` runs it: see docs/reference/testing.md."""
