@@ -59,6 +59,12 @@ def yard(server):
         yield client
 
 
+@pytest.fixture(scope="session")
+def unfused(yard):
+    """Compiles nothing for small arrays."""
+    return yard.using(fuse=False)
+
+
 @pytest.fixture(scope="session", params=["stream", "http"])
 def any_yard(server, request):
     """A client on each transport."""

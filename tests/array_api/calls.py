@@ -3,6 +3,7 @@
 Their arrays and dtypes are NumPy's, and each library converts them to its own.
 """
 
+import inspect
 import math
 
 import numpy as np
@@ -542,3 +543,7 @@ def _(d):
     x = d.array()
     key = d.choice(d.key(x.shape), mask_of(d, x))
     return call(x, key, d.choice(d.number(x.dtype), d.array(x.dtype, d.smaller(x[key].shape))))
+
+
+def parameters(function):
+    return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]

@@ -1,7 +1,5 @@
 """`xp.fft` beside array-api-strict, and `np.fft` on an Array beside NumPy."""
 
-import inspect
-
 import array_api_strict as strict
 import numpy as np
 import pytest
@@ -10,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import opyard
+from array_api.calls import parameters
 from support.ops_values import ordinary
 
 ONE_AXIS = ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"]
@@ -39,11 +38,6 @@ def check(yard, name, x, **options):
 
 
 def test_the_extension_has_the_standards_functions_and_signatures(yard):
-    def parameters(function):
-        return [
-            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
-        ]
-
     assert yard.xp.fft.__all__ == sorted([*ONE_AXIS, *SEVERAL_AXES, *SHIFTS, *FREQUENCIES])
     for name in yard.xp.fft.__all__:
         assert parameters(getattr(yard.xp.fft, name)) == parameters(getattr(strict.fft, name))

@@ -1,6 +1,5 @@
 """`xp.linalg` beside array-api-strict, and `np.linalg` on an Array beside NumPy."""
 
-import inspect
 import math
 
 import array_api_strict as strict
@@ -10,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opyard
+from array_api.calls import parameters
 from opyard_service.ops.tall import tall_svd
 from support.ops_values import mapped, ordinary, several, wide
 
@@ -129,11 +129,6 @@ def called(namespace, name, call):
 
 
 def test_the_extension_has_the_standards_functions_and_signatures(yard):
-    def parameters(function):
-        return [
-            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
-        ]
-
     assert yard.xp.linalg.__all__ == sorted(CALLS)
     assert len(CALLS) == 25
     for name in CALLS:

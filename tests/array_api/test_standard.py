@@ -20,6 +20,7 @@ from array_api.calls import (
     defined_for,
     dtypes_of,
     kinds_by_name,
+    parameters,
     special_values,
 )
 from support.devices import KIND
@@ -184,10 +185,6 @@ def test_every_pair_of_special_values(yard, name, kinds):
         x = special_values(dtype)
         operands = np.meshgrid(x, defined_for(name, x)) if name in kinds_by_name(BINARY) else [x]
         compare(yard, name, (operands, {}))
-
-
-def parameters(function):
-    return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
 
 
 def test_no_name_is_missing_or_untested(yard):

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from support.gpu_servers import PATIENCE, eventually, holding
+from support.gpu_servers import holding
+from support.waiting import PATIENCE, eventually
 
 
 class Outcome(NamedTuple):

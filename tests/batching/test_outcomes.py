@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opyard
-from server.doors import PATIENCE, array_of, open_door, refused, run, tensor
+from server.doors import array_of, open_door, refused, run, tensor
+from support.waiting import PATIENCE
 
 X = np.arange(32, dtype=np.float32).reshape(8, 1, 4)
 NEGATIVE = "POST /v1/ops/negative/run"

@@ -1,5 +1,3 @@
-import time
-
 import numpy as np
 import pytest
 
@@ -25,12 +23,6 @@ def gated(data_dir):
 @pytest.fixture(params=["stream", "http"])
 def transport(request):
     return request.param
-
-
-@pytest.fixture(scope="session")
-def unfused(yard):
-    """Compiles nothing for small arrays."""
-    return yard.using(fuse=False)
 
 
 @pytest.fixture(params=["resident", "traced"])
@@ -70,14 +62,3 @@ def assert_same():
             np.testing.assert_array_equal(actual, expected, strict=True)
 
     return check
-
-
-@pytest.fixture(scope="session")
-def wait_until():
-    def wait(condition):
-        deadline = time.monotonic() + 30
-        while not condition():
-            assert time.monotonic() < deadline, "the condition never held"
-            time.sleep(0.02)
-
-    return wait

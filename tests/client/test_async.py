@@ -10,6 +10,7 @@ import trustme
 
 import opyard
 from client.proxies import answer
+from support.waiting import eventually
 
 X = np.arange(6.0)
 
@@ -192,7 +193,7 @@ def test_cancelling_drops_a_queued_call_while_the_loop_goes_on(gated, transport,
     assert gated.ran == [0, 2, 4]
 
 
-def test_it_backs_off_renews_its_lease_and_frees_its_arrays(proxy, rest, wait_until, awaited):
+def test_it_backs_off_renews_its_lease_and_frees_its_arrays(proxy, rest, awaited):
     refusals = [answer(503), answer(429)]
 
     @awaited
@@ -202,7 +203,7 @@ def test_it_backs_off_renews_its_lease_and_frees_its_arrays(proxy, rest, wait_un
             kept = f"/v1/tensors/{(array := await client.put(X)).id}"
             collected = f"/v1/tensors/{(await client.put(X)).id}"
             await asyncio.sleep(0)
-            wait_until(lambda: rest.get(collected).status_code == 404)  # with the loop held up
+            eventually(lambda: rest.get(collected).status_code == 404)  # with the loop held up
             assert (rest.get(kept).status_code, refusals) == (200, [])
         assert rest.get(kept).status_code == 404
         with pytest.raises(opyard.Unavailable, match="closed"):

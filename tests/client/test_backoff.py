@@ -15,6 +15,7 @@ from client.proxies import answer
 from opyard._client.connection import Connection
 from opyard._errors import to_problem
 from opyard._wire import frames
+from support.waiting import eventually
 
 X = np.arange(6.0)
 BUSY = {429: opyard.LimitExceeded("Busy.", status=429), 503: opyard.Unavailable("Busy.")}
@@ -113,11 +114,11 @@ def test_a_write_that_ran_before_a_proxy_refused_it_is_made_once(proxy, pauses, 
         assert (total.tolist(), len(pauses)) == ([2, 2], 1)
 
 
-def test_frees_outlast_a_refused_renewal(proxy, rest, wait_until):
+def test_frees_outlast_a_refused_renewal(proxy, rest):
     with opyard.connect(proxy.url) as yard:
         left = refuse(proxy, b"/v1/leases/", refusal(503, "stream"))
         path = f"/v1/tensors/{yard.put(X).id}"
-        wait_until(lambda: rest.get(path).status_code == 404)
+        eventually(lambda: rest.get(path).status_code == 404)
         assert not left
 
 
@@ -149,7 +150,7 @@ def test_ctrl_c_drops_a_queued_call_and_leaves_the_client_usable(gated, transpor
 
 
 @pytest.mark.heavy
-def test_ctrl_c_stops_a_running_plan_before_its_write(gated, transport, monkeypatch, wait_until):
+def test_ctrl_c_stops_a_running_plan_before_its_write(gated, transport, monkeypatch):
     steps = 300
 
     def slow_count(total):
@@ -161,7 +162,7 @@ def test_ctrl_c_stops_a_running_plan_before_its_write(gated, transport, monkeypa
     gated.ran.clear()
     with opyard.connect(gated.url, transport=transport) as yard:
         total = yard.put(np.array([5]))
-        with interrupted(lambda: wait_until(lambda: gated.ran)):
+        with interrupted(lambda: eventually(lambda: gated.ran)):
             yard.using(fuse=False).jit(slow_count)(total)
         total += 2  # which waits for the first writer to end
         assert total.tolist() == [7]

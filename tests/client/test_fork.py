@@ -12,6 +12,7 @@ import pytest
 
 import opyard
 from opyard._cache import Cache
+from support.waiting import eventually
 
 X = np.arange(6.0)
 FORK = multiprocessing.get_context("fork")
@@ -28,7 +29,7 @@ def in_a_child(function):
 
 
 def test_a_child_has_its_own_sockets_and_lease_and_frees_nothing_of_its_parent(
-    server, rest, transport, wait_until
+    server, rest, transport
 ):
     def child():
         with yard:
@@ -38,7 +39,7 @@ def test_a_child_has_its_own_sockets_and_lease_and_frees_nothing_of_its_parent(
             gc.collect()
             own = f"{server.url}/v1/tensors/{yard.put(X).id}"
             with type(rest)(trust_env=False) as fresh:
-                wait_until(lambda: fresh.get(own).status_code == 404)
+                eventually(lambda: fresh.get(own).status_code == 404)
 
     with opyard.connect(server.url, transport=transport) as yard:
         parents = [yard.put(X), yard.put(X + 1)]

@@ -10,13 +10,8 @@ import psutil
 import pytest
 
 import opyard
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from support.processes import has_ended
+from support.waiting import eventually
 
 
 def test_importing_the_client_loads_nothing_heavy():
@@ -43,14 +38,14 @@ def test_a_local_server_is_private_ignores_proxies_and_is_gone_on_exit(monkeypat
         assert not child.is_running()
 
 
-def test_a_local_server_ends_when_its_parent_is_killed(wait_until):
+def test_a_local_server_ends_when_its_parent_is_killed():
     script = "import opyard; yard = opyard.local(); print('ready', flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], text=True, **pipes) as parent:
         assert parent.stdout.readline() == "ready\n"
         (server,) = psutil.Process(parent.pid).children()
         parent.kill()
-    wait_until(lambda: is_gone(server))
+    eventually(lambda: has_ended(server))
 
 
 @pytest.mark.heavy

@@ -5,6 +5,7 @@ import pytest
 
 import opyard
 from support.servers import server_thread
+from support.waiting import eventually
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -73,12 +74,12 @@ def test_a_freed_array_is_lost_but_its_views_are_not(any_yard):
     assert view.tolist() == X.T.tolist()
 
 
-def test_a_collected_array_is_freed_with_no_further_call(any_yard, rest, wait_until):
+def test_a_collected_array_is_freed_with_no_further_call(any_yard, rest):
     w = any_yard.put(X)
     path = f"/v1/tensors/{w.id}"
     assert rest.get(path).is_success
     del w
-    wait_until(lambda: rest.get(path).status_code == 404)
+    eventually(lambda: rest.get(path).status_code == 404)
 
 
 @pytest.mark.parametrize("transport", ["stream", "http"])
@@ -95,7 +96,7 @@ def test_a_lease_lasts_ten_minutes(yard, rest):
     assert rest.get(f"/v1/tensors/{w.id}").json()["ttl"] == pytest.approx(600, abs=30)
 
 
-def test_a_live_client_renews_its_lease_and_a_silent_one_loses_it(data_dir, wait_until):
+def test_a_live_client_renews_its_lease_and_a_silent_one_loses_it(data_dir):
     with (
         server_thread(data_dir, lease_seconds=2) as (url, engine),
         opyard.connect(url) as live,
@@ -103,7 +104,7 @@ def test_a_live_client_renews_its_lease_and_a_silent_one_loses_it(data_dir, wait
     ):
         kept, lost = live.put(X), silent.put(X)
         silent._connection.lease.ended.set()
-        wait_until(lambda: lost.id not in ids_on(engine))
+        eventually(lambda: lost.id not in ids_on(engine))
         assert kept.tolist() == X.tolist()
         with pytest.raises(opyard.ArrayLost, match="lease"):
             lost.numpy()

@@ -17,9 +17,10 @@ import trustme
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opyard
-from server.doors import eventually
 from support.clusters import described, local_cluster, normal, plugin_environment
+from support.processes import peak_bytes
 from support.servers import ServerProcess
+from support.waiting import eventually
 
 pytestmark = pytest.mark.heavy
 
@@ -48,11 +49,6 @@ def scheduler_of(server):
 
 def pids(server):
     return {worker["id"]: worker["pid"] for worker in described(server)["workers"]}
-
-
-def peak_bytes(pid):
-    with open(f"/proc/{pid}/status") as status:
-        return 1024 * next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
 
 
 def test_a_gram_matrix_of_more_than_any_worker_may_hold(server, yard, tmp_path):

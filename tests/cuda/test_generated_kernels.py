@@ -6,20 +6,9 @@ import numpy as np
 import pytest
 
 import opyard
-from support.devices import gpu_environment
 from support.ops_values import BFLOAT16, FLOATS, HALVES, assert_close, assert_same, wide
-from support.servers import ServerProcess
 
 pytestmark = pytest.mark.cuda
-
-
-@pytest.fixture(scope="module")
-def gpu(data_dir):
-    with (
-        ServerProcess(data_dir, "--threads", 2, env=gpu_environment(data_dir)) as server,
-        opyard.connect(server.url) as client,
-    ):
-        yield client
 
 
 def whole(*shape, dtype="float32", seed=0):

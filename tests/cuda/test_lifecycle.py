@@ -15,8 +15,10 @@ from numpy.testing import assert_array_equal
 
 import opyard
 from support.devices import gpu_environment, simulated_environment, simulator_data
-from support.gpu_servers import PATIENCE, described, eventually, fresh_request, serving
+from support.gpu_servers import described, fresh_request, serving
+from support.processes import has_ended
 from support.servers import ServerProcess
+from support.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.cuda
 
@@ -41,13 +43,6 @@ def on_gpu(data_dir, monkeypatch):
 def child_of(server):
     (child,) = psutil.Process(server.process.pid).children()
     return child
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def is_closed(port):

@@ -6,8 +6,9 @@ from numpy.testing import assert_array_equal
 
 import opyard
 from support.devices import gpu_environment
-from support.gpu_servers import eventually, holding, serving
+from support.gpu_servers import holding, serving
 from support.metrics import Scrape, growth
+from support.waiting import eventually
 
 pytestmark = pytest.mark.cuda
 

@@ -13,15 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import opyard
 from support.devices import gpu_environment, simulated_environment, simulator_data
-from support.gpu_servers import (
-    MIB,
-    described,
-    device_report,
-    eventually,
-    fresh_request,
-    holding,
-    serving,
-)
+from support.gpu_servers import MIB, described, device_report, fresh_request, holding, serving
+from support.waiting import eventually
 
 pytestmark = pytest.mark.cuda
 

@@ -4,19 +4,8 @@ import numpy as np
 import pytest
 
 import opyard
-from support.devices import gpu_environment
-from support.servers import ServerProcess
 
 pytestmark = pytest.mark.cuda
-
-
-@pytest.fixture(scope="module")
-def gpu(data_dir):
-    with (
-        ServerProcess(data_dir, "--threads", 2, env=gpu_environment(data_dir)) as server,
-        opyard.connect(server.url) as client,
-    ):
-        yield client
 
 
 def test_a_seed_gives_the_numbers_that_it_gives_on_the_cpu(gpu):

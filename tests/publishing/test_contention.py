@@ -9,10 +9,10 @@ import pytest
 import opyard
 from opyard_service.publishing import ops, shelf
 from opyard_service.publishing.catalog import Catalog
-from server.doors import eventually
 from support.native import DOUBLE, SMALL, c_kernel, new_op, ran
 from support.servers import server_thread
 from support.stores import X, command, serving
+from support.waiting import eventually
 
 MEGABYTE = np.ones(2**18, np.float32)
 

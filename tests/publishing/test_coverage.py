@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import opyard
 from opyard_service.publishing.verification import verifier
-from support.native import DOUBLE, F32, SMALL, c_kernel, each, native_server, new_op, ran
+from support.models import normal
+from support.native import DOUBLE, F32, SMALL, c_kernel, each, native_server, new_op, publish, ran
 from support.servers import server_thread
 
 pytestmark = pytest.mark.heavy
@@ -24,14 +25,6 @@ ROW_SCALE = "const float *g = in[1].data;" + each("y[i] = x[i] * g[i / in[0].sha
 def yard(open_server):
     with opyard.connect(open_server.url) as client:
         yield client
-
-
-def normal(*shape):
-    return np.random.default_rng(0).standard_normal(shape, np.float32)
-
-
-def publish(yard, op, body, when=SMALL, **options):
-    return yard.register_kernel(op, "mine", c_kernel(body), when=when, **options)
 
 
 # Broadcasting

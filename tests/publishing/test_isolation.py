@@ -13,8 +13,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opyard
-from support.gpu_servers import eventually
 from support.native import DOUBLE, F32, c_kernel, native_server, new_op, ran, workers_of
+from support.processes import has_ended
+from support.waiting import eventually
 
 heavy = pytest.mark.heavy
 LARGE = 2**16
@@ -86,13 +87,6 @@ def waiting_worker(server):
 
     eventually(waiting)
     return waiting()[0]
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def shared_bytes(server):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import opyard
-from server.doors import PATIENCE, eventually, open_door, refused
+from server.doors import open_door, refused
 from support.servers import ServerProcess
 from support.stores import (
     ARRAYS,
@@ -22,6 +22,7 @@ from support.stores import (
     serving,
     sql,
 )
+from support.waiting import PATIENCE, eventually
 
 ADMIN = "open-sesame"
 

@@ -12,8 +12,9 @@ import sqlalchemy as sa
 import opyard
 from opyard_service.store import database as module
 from opyard_service.store import tables
-from server.doors import PATIENCE, refused
+from server.doors import refused
 from support.stores import X, command, connected, contents, rows, serving, sql
+from support.waiting import PATIENCE
 
 LATEST = module.REVISIONS[-1]
 LATER = f"""

@@ -13,10 +13,11 @@ import pytest
 import opyard
 from opyard_service.runtime import weights
 from opyard_service.store.database import Database
-from server.doors import eventually, open_door, refused
+from server.doors import open_door, refused
 from support.plugins import with_plugins
 from support.servers import ServerProcess, server_thread
 from support.stores import W, X, assert_is_filled, contents, fill, rows, serving, sql, stored_bytes
+from support.waiting import eventually
 
 # Three chunks, which is more than SQLite keeps in memory before it writes to the file.
 LARGE = np.random.default_rng(0).integers(0, 256, 2**23 + 1, np.uint8)

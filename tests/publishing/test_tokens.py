@@ -12,9 +12,10 @@ import pytest
 import opyard
 from opyard_service.api.server import ROUTES
 from opyard_service.publishing.principals import SCOPES
-from server.doors import PATIENCE, eventually, graph_of, open_door, ref, refused, run, tensor
+from server.doors import graph_of, open_door, ref, refused, run, tensor
 from support.servers import server_thread
 from support.stores import X, command, contents, serving, sql
+from support.waiting import PATIENCE, eventually
 
 ADMIN = "open-sesame"
 NAMES = (f"user{number}" for number in itertools.count())

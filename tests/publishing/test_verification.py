@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 import opyard
-from support.native import DOUBLE, F32, SMALL, c_kernel, each, new_op, ran
+from support.models import normal
+from support.native import DOUBLE, F32, SMALL, c_kernel, each, new_op, publish, ran
 
 heavy = pytest.mark.heavy
 MODEST = f"{F32} and size <= 5000"
@@ -43,14 +44,6 @@ GATHER = """const in1_t *at = in[1].data;
 def yard(open_server):
     with opyard.connect(open_server.url) as client:
         yield client
-
-
-def normal(*shape):
-    return np.random.default_rng(0).standard_normal(shape, np.float32)
-
-
-def publish(yard, op, body, when=SMALL, before="", **options):
-    return yard.register_kernel(op, "mine", c_kernel(body, before), when=when, **options)
 
 
 def by_mine(yard, op, *args, **kwargs):

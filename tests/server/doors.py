@@ -16,10 +16,10 @@ import opyard
 from opyard._errors import from_problem
 from opyard._wire import frames
 from opyard._wire.channel import Channel
+from support.waiting import PATIENCE
 
 JSON, MSGPACK, FRAMES = "application/json", "application/msgpack", frames.MEDIA_TYPE
 UPGRADE = {"Connection": "Upgrade", "Upgrade": frames.UPGRADE}
-PATIENCE = 60
 
 
 def frame(message):
@@ -166,8 +166,5 @@ def refused(status, cause, kind=opyard.Error):
     assert caught.value.status == status, caught.value
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+def nested(value, depth):
+    return nested([value], depth - 1) if depth else value

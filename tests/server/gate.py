@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import opyard
 from opyard_service.registry.declarations import Library
-from server.doors import PATIENCE, eventually, open_door, run
+from server.doors import open_door, run
+from support.waiting import PATIENCE, eventually
 
 
 class Gated:

@@ -6,9 +6,10 @@ import time
 
 import opyard
 from opyard_service.registry.launch import Launch, Native
-from server.doors import eventually, open_door, ref
+from server.doors import open_door, ref
 from server.gate import Gated
 from support.servers import server_thread
+from support.waiting import eventually
 
 _NAP = """
 #include <stdint.h>

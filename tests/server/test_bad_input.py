@@ -17,11 +17,11 @@ from server.doors import (
     answer_in,
     array_of,
     connect,
-    eventually,
     frame,
     graph_of,
     head,
     memory,
+    nested,
     open_door,
     read_response,
     ref,
@@ -30,6 +30,7 @@ from server.doors import (
     tensor,
 )
 from support.servers import ServerProcess
+from support.waiting import eventually
 
 ADD = "POST /v1/ops/add/run"
 LIMIT = 64 * 2**20
@@ -43,10 +44,6 @@ def small(data_dir):
 
 def goes_on(door):
     assert array_of(run(door, "add", [1], [2])).tolist() == [3]
-
-
-def nested(value, depth):
-    return nested([value], depth - 1) if depth else value
 
 
 def described(dtype, shape, code=frames.TENSOR_EXTENSION):

@@ -11,10 +11,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opyard
-from server.doors import eventually, graph_of, open_door, ref, refused, run, tensor
+from server.doors import graph_of, open_door, ref, refused, run, tensor
 from support.metrics import Scrape, growth
 from support.native import DOUBLE, SMALL, c_kernel, new_op
 from support.servers import ServerProcess
+from support.waiting import eventually
 
 pytestmark = pytest.mark.heavy
 

@@ -10,20 +10,11 @@ import pytest
 import opyard
 from opyard_service.api.connections import SPARE_CONNECTIONS, Connections, Peer
 from opyard_service.runtime.bounds import Bounds
-from server.doors import (
-    UPGRADE,
-    answer_in,
-    connect,
-    eventually,
-    head,
-    open_door,
-    read_response,
-    refused,
-    run,
-)
+from server.doors import UPGRADE, answer_in, connect, head, open_door, read_response, refused, run
 from server.gate import Gated
 from server.peers import figure, message, rest_of
 from support.servers import server_thread
+from support.waiting import eventually
 
 pytestmark = pytest.mark.heavy
 

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import opyard
-from server.doors import JSON, MSGPACK, PATIENCE, Http, memory, open_door, refused
+from server.doors import JSON, MSGPACK, Http, memory, open_door, refused
 from support.servers import ServerProcess
+from support.waiting import PATIENCE
 
 VAST = 2**50
 

@@ -11,8 +11,9 @@ import pytest
 import opyard
 from opyard_service.registry.declarations import Library
 from opyard_service.registry.launch import Launch, Native
-from server.doors import eventually, open_door, ref, refused, run
+from server.doors import open_door, ref, refused, run
 from support.servers import server_thread
+from support.waiting import eventually
 
 HELD = """
 #include <stdint.h>

@@ -7,8 +7,9 @@ import pytest
 
 import opyard
 from opyard_service.runtime.bounds import Bounds
-from server.doors import array_of, eventually, graph_of, open_door, ref, refused, run
+from server.doors import array_of, graph_of, open_door, ref, refused, run
 from server.slow import slow_server
+from support.waiting import eventually
 
 pytestmark = pytest.mark.heavy
 

@@ -7,8 +7,9 @@ import sys
 import pytest
 
 import opyard
-from server.doors import eventually, refused
+from server.doors import refused
 from server.slow import slow_server
+from support.waiting import eventually
 
 pytestmark = pytest.mark.heavy
 

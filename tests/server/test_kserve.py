@@ -21,9 +21,10 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import opyard
 from opyard._limits import LIMITS
-from server.doors import connect, eventually, head, open_door, read_response
+from server.doors import connect, head, open_door, read_response
 from server.gate import Gated
 from support.servers import server_thread
+from support.waiting import eventually
 
 TOKEN = "the-admin-token"
 LENGTH = "Inference-Header-Content-Length"

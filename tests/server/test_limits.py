@@ -24,6 +24,7 @@ from server.doors import (
     answer_in,
     array_of,
     graph_of,
+    nested,
     open_door,
     ref,
     refused,
@@ -31,6 +32,7 @@ from server.doors import (
     tensor,
 )
 from support.native import DOUBLE, SMALL, c_kernel
+from support.processes import peak_bytes
 from support.servers import ONE_ARENA, ServerProcess, cap_memory, fresh_database
 
 pytestmark = pytest.mark.heavy
@@ -103,10 +105,6 @@ def reaching(cause):
         yield
     if cause not in caught.value.detail:
         raise caught.value
-
-
-def nested(value, depth):
-    return nested([value], depth - 1) if depth else value
 
 
 def json_of(length, **document):
@@ -330,11 +328,6 @@ def send_open_lists(door, count):
     send_packed(door, (LONG_LIST + b"\xe0" * (2**20 - 1)) * (count // 2**20 + 1) + b"\0")
 
 
-def peak_bytes(server):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
-
-
 @pytest.mark.parametrize(
     ("name", "way", "send"),
     [
@@ -361,10 +354,10 @@ def peak_bytes(server):
 )
 def test_what_is_past_a_default_is_refused_before_memory_is_spent(usual, name, way, send):
     with door_to(usual, way) as door:
-        before = peak_bytes(usual)
+        before = peak_bytes(usual.process.pid)
         with pytest.raises(opyard.Error, match=f"{flag(name)} sets this limit"):
             send(door, getattr(DEFAULTS, name) + 1)
-        assert peak_bytes(usual) - before < 24 * MIB
+        assert peak_bytes(usual.process.pid) - before < 24 * MIB
 
 
 @pytest.mark.parametrize("way", DOORS[2:])

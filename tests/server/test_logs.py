@@ -13,7 +13,6 @@ from opyard_service.cli.logs import JsonLines
 from server.doors import (
     UPGRADE,
     connect,
-    eventually,
     frame,
     head,
     open_door,
@@ -23,6 +22,7 @@ from server.doors import (
     tensor,
 )
 from support.servers import ServerProcess, server_thread
+from support.waiting import eventually
 
 TOKEN = "open-sesame"
 DATUM = 987654321

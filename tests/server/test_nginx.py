@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import opyard
-from server.doors import eventually
 from support.servers import server_thread
+from support.waiting import eventually
 
 pytestmark = pytest.mark.heavy
 

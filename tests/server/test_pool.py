@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from opyard_service.devices import pool as pools
 from opyard_service.devices.cpu.memory import HostPool
-from server.doors import PATIENCE
+from support.waiting import PATIENCE
 
 
 def pool_of(obtain):

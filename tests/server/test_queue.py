@@ -13,9 +13,10 @@ from opyard_service.devices import queue
 from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.residents import Owner
 from opyard_service.runtime.work import op_work
-from server.doors import PATIENCE, array_of, open_door, refused, run, tensor
+from server.doors import array_of, open_door, refused, run, tensor
 from server.gate import Gated
 from support.servers import server_thread
+from support.waiting import PATIENCE
 
 GATE = "POST /v1/ops/test.gate/run"
 

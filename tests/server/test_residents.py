@@ -17,8 +17,9 @@ from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.replays import Replays
 from opyard_service.runtime.residents import Residents
 from opyard_service.runtime.writes import Writes
-from server.doors import array_of, eventually, memory, open_door, refused, run
+from server.doors import array_of, memory, open_door, refused, run
 from support.servers import server_thread
+from support.waiting import eventually
 
 MIB = 2**20
 QUOTA = 4 * MIB

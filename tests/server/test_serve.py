@@ -14,8 +14,9 @@ from typer.testing import CliRunner
 import opyard
 from opyard_service.cli import serve, startup
 from opyard_service.cli.settings import Settings
-from server.doors import PATIENCE, connect, head, open_door, run
+from server.doors import connect, head, open_door, run
 from support.servers import ServerProcess
+from support.waiting import PATIENCE
 
 
 @pytest.fixture

@@ -20,7 +20,6 @@ from server.doors import (
     answer_in,
     array_of,
     connect,
-    eventually,
     head,
     read_response,
     refused,
@@ -29,6 +28,7 @@ from server.doors import (
 from server.gate import Gated
 from server.peers import figure, message, opened, rest_of, trickling
 from support.servers import server_thread
+from support.waiting import eventually
 
 pytestmark = pytest.mark.heavy
 

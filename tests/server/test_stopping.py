@@ -11,9 +11,10 @@ import pytest
 
 import opyard
 from opyard._wire.channel import Channel
-from server.doors import PATIENCE, answer_in, eventually, open_door, read_response, refused, run
+from server.doors import answer_in, open_door, read_response, refused, run
 from server.peers import message, opened
 from support.servers import ServerProcess
+from support.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.heavy
 

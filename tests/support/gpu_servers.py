@@ -1,7 +1,6 @@
 """Servers on a GPU, with the ops of `support.placed_ops`, and ways to watch them."""
 
 import contextlib
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -9,8 +8,8 @@ import numpy as np
 
 from support.plugins import with_plugins
 from support.servers import ServerProcess
+from support.waiting import PATIENCE, eventually
 
-PATIENCE = 60
 MIB = 2**20
 
 
@@ -31,13 +30,6 @@ def described(yard):
 
 def device_report(yard, name="cuda:0"):
     return next(each for each in described(yard)["devices"] if each["name"] == name)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.02)
 
 
 @contextlib.contextmanager

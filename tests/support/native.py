@@ -44,6 +44,10 @@ def new_op(yard, body=lambda x: x + x, **options):
     return name
 
 
+def publish(yard, op, body, when=SMALL, before="", **options):
+    return yard.register_kernel(op, "mine", c_kernel(body, before), when=when, **options)
+
+
 def ran(yard, op, *args, **kwargs):
     """The kernel that runs this call, with its version if it is a client's."""
     with yard.profile() as steps:

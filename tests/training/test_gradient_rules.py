@@ -102,11 +102,6 @@ def assert_is_difference(found, ahead, behind, size):
     np.testing.assert_allclose(found, expected, 1e-6, 1e-8 * (1 + size), equal_nan=False)
 
 
-@pytest.fixture(scope="module")
-def plain(yard):
-    return yard.using(fuse=False)
-
-
 def is_refused(yard, name, sample):
     """If not, its gradients are right. For an op that is `no_grad`, that means it is flat."""
     tried = (Case(yard.ops[name], sample, domain) for domain in DOMAINS)
@@ -124,18 +119,18 @@ NAMES = sorted(OPS.keys() - {"stop_gradient"})
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in REFUSED])
-def test_the_first_sample_of_an_op_matches_finite_differences(plain, name):
-    if first := next(samples(plain, name), None):
-        assert not is_refused(plain, name, first)
+def test_the_first_sample_of_an_op_matches_finite_differences(unfused, name):
+    if first := next(samples(unfused, name), None):
+        assert not is_refused(unfused, name, first)
     else:
         assert not OPS[name].gradient_rule
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", NAMES)
-def test_the_other_samples_match_finite_differences_or_are_refused(plain, name):
-    others = list(samples(plain, name))[name not in REFUSED :]
-    refusals = [is_refused(plain, name, sample) for sample in others]
+def test_the_other_samples_match_finite_differences_or_are_refused(unfused, name):
+    others = list(samples(unfused, name))[name not in REFUSED :]
+    refusals = [is_refused(unfused, name, sample) for sample in others]
     assert any(refusals) == (name in REFUSED)
 
 

@@ -20,57 +20,52 @@ X = np.arange(1.0, 7.0).reshape(2, 3)
 INF = np.inf
 
 
-@pytest.fixture(scope="module")
-def plain(yard):
-    return yard.using(fuse=False)
-
-
 def gradient_of_sum(yard, function, *args):
     """With respect to all of `args`."""
     return yard.jit(grad(lambda args: function(*args).sum()))(list(map(np.asarray, args)))
 
 
-def test_gradients_are_nested_as_the_arguments_are(plain):
+def test_gradients_are_nested_as_the_arguments_are(unfused):
     def loss(tree):
         return (tree["a"][0] * tree["a"][1]).sum() + tree["b"][0] ** 2
 
-    found = plain.jit(grad(loss))({"a": [X, X[0]], "b": (np.float64(3), None), "unused": X})
+    found = unfused.jit(grad(loss))({"a": [X, X[0]], "b": (np.float64(3), None), "unused": X})
     expected = {"a": [X[[0, 0]], X.sum(0)], "b": (6, None), "unused": 0 * X}
     np.testing.assert_equal(found, expected)
     assert (type(found["a"]), type(found["b"])) == (list, tuple)
 
 
-def test_argnums_chooses_arguments_and_has_aux_passes_the_rest_along(plain):
+def test_argnums_chooses_arguments_and_has_aux_passes_the_rest_along(unfused):
     def loss(a, b, c):
         return (a * b * c).sum(), {"doubled": 2 * a}
 
-    (value, aux), (of_c, of_a) = plain.jit(value_and_grad(loss, (-1, 0), has_aux=True))(X, X, 2.0)
+    (value, aux), (of_c, of_a) = unfused.jit(value_and_grad(loss, (-1, 0), has_aux=True))(X, X, 2.0)
     np.testing.assert_equal((value, aux, of_c, of_a), (182, {"doubled": 2 * X}, 91, 2 * X))
-    np.testing.assert_equal(plain.jit(grad(loss, 1, has_aux=True))(X, X, 2.0), (2 * X, aux))
+    np.testing.assert_equal(unfused.jit(grad(loss, 1, has_aux=True))(X, X, 2.0), (2 * X, aux))
 
 
-def test_an_array_that_is_captured_or_passed_again_is_a_constant(plain):
+def test_an_array_that_is_captured_or_passed_again_is_a_constant(unfused):
     def both(x):
         return grad(lambda w: (w * x).sum())(x), grad(lambda a, b: (a * b * b).sum())(x, x)
 
-    assert_array_equal(plain.jit(both)(X), (X, X * X))
+    assert_array_equal(unfused.jit(both)(X), (X, X * X))
 
 
-def test_an_inner_gradient_does_not_see_the_outer_one(plain):
-    assert plain.jit(grad(lambda x: x * grad(lambda y: x + y)(x)))(np.float64(5)) == 1
-    assert plain.jit(grad(lambda x: x * grad(lambda y: x * y)(x)))(np.float64(5)) == 10
-    assert_allclose(plain.jit(grad(grad(grad(np.sin))))(np.float64(1)), -np.cos(1))
+def test_an_inner_gradient_does_not_see_the_outer_one(unfused):
+    assert unfused.jit(grad(lambda x: x * grad(lambda y: x + y)(x)))(np.float64(5)) == 1
+    assert unfused.jit(grad(lambda x: x * grad(lambda y: x * y)(x)))(np.float64(5)) == 10
+    assert_allclose(unfused.jit(grad(grad(grad(np.sin))))(np.float64(1)), -np.cos(1))
 
 
-def test_outside_jit_each_call_reads_what_is_captured_afresh(plain):
-    x, scales = plain.put(X), [2.0]
+def test_outside_jit_each_call_reads_what_is_captured_afresh(unfused):
+    x, scales = unfused.put(X), [2.0]
     slope = grad(lambda x: (x * scales[-1]).sum())
     assert_array_equal(slope(x), np.full(X.shape, 2))
     scales.append(3.0)
     assert_array_equal(slope(x), np.full(X.shape, 3))
 
 
-def test_gradients_follow_writes_through_views(plain):
+def test_gradients_follow_writes_through_views(unfused):
     def edited(x):
         y = x.copy()
         row = y[0]
@@ -79,16 +74,16 @@ def test_gradients_follow_writes_through_views(plain):
         y[1, [0, 0]] = x[0, :2] ** 2
         return y
 
-    assert_array_equal(gradient_of_sum(plain, edited, X)[0], [[4, 9, 0], [1, 3, 0]])
+    assert_array_equal(gradient_of_sum(unfused, edited, X)[0], [[4, 9, 0], [1, 3, 0]])
 
 
-def test_the_flow_stops_at_stop_gradient_at_flat_ops_and_at_integers(plain):
+def test_the_flow_stops_at_stop_gradient_at_flat_ops_and_at_integers(unfused):
     def stopped(x):
-        return x * (plain.ops.stop_gradient(x) + np.floor(x) + x.astype(int) + (x > 0))
+        return x * (unfused.ops.stop_gradient(x) + np.floor(x) + x.astype(int) + (x > 0))
 
-    assert_array_equal(gradient_of_sum(plain, stopped, X)[0], 3 * X + 1)
-    assert "no_grad" in plain.ops.floor.schema.flags
-    assert_array_equal(plain.jit(grad(lambda x: 1.0))(X), 0 * X)
+    assert_array_equal(gradient_of_sum(unfused, stopped, X)[0], 3 * X + 1)
+    assert "no_grad" in unfused.ops.floor.schema.flags
+    assert_array_equal(unfused.jit(grad(lambda x: 1.0))(X), 0 * X)
 
 
 # The expected values are PyTorch's, but for hypot, where that gives NaN.
@@ -117,17 +112,17 @@ KINKS = {
 
 
 @pytest.mark.parametrize("name", KINKS)
-def test_kinks_ties_zeros_and_extremes(plain, name):
+def test_kinks_ties_zeros_and_extremes(unfused, name):
     function, inputs, expected = KINKS[name]
-    found = gradient_of_sum(plain, lambda *x: function(plain.ops, *x), *np.float32(inputs))
+    found = gradient_of_sum(unfused, lambda *x: function(unfused.ops, *x), *np.float32(inputs))
     assert_array_equal(found, np.float32(expected), strict=True)
 
 
-def test_a_query_that_sees_no_key_adds_nothing_to_the_gradients(plain):
+def test_a_query_that_sees_no_key_adds_nothing_to_the_gradients(unfused):
     q, k, v = normal(3, 3, 4)
     mask = np.float32([[-INF, -INF, -INF], [0, -INF, 1], [0, 0, 0]])
-    whole = gradient_of_sum(plain, plain.ops.attention, q, k, v, mask)
-    rest = gradient_of_sum(plain, plain.ops.attention, q[1:], k, v, mask[1:])
+    whole = gradient_of_sum(unfused, unfused.ops.attention, q, k, v, mask)
+    rest = gradient_of_sum(unfused, unfused.ops.attention, q[1:], k, v, mask[1:])
     for found, expected in zip(whole, rest, strict=True):
         assert_allclose(
             found, np.pad(expected, [(3 - len(expected), 0), (0, 0)]), 1e-5, 1e-6, False
@@ -135,7 +130,7 @@ def test_a_query_that_sees_no_key_adds_nothing_to_the_gradients(plain):
 
 
 @pytest.mark.parametrize("dtype", [np.dtype("float32"), *HALVES], ids=str)
-def test_a_gradient_has_the_dtype_of_its_argument_and_is_summed_in_float32(plain, dtype):
+def test_a_gradient_has_the_dtype_of_its_argument_and_is_summed_in_float32(unfused, dtype):
     """In 16 bits, a running total of ones stops at 2,048 or sooner."""
     ones, ids = np.ones((4096, 1, 1), dtype), np.zeros(4096, int)
 
@@ -143,7 +138,7 @@ def test_a_gradient_has_the_dtype_of_its_argument_and_is_summed_in_float32(plain
         parts = ones + bias, ones @ weight, table[ids], wider * X, shared, shared, shared * 4096
         return sum(part.astype(np.float32).sum() for part in (*parts, *[shared] * 30))
 
-    found = gradient_of_sum(plain, uses, *np.ones((5, 1, 1), dtype))
+    found = gradient_of_sum(unfused, uses, *np.ones((5, 1, 1), dtype))
     assert_array_equal(
         found, np.reshape([4096, 4096, 4096, 21, 4128], (5, 1, 1)).astype(dtype), strict=True
     )
@@ -161,36 +156,36 @@ def test_a_gradient_has_the_dtype_of_its_argument_and_is_summed_in_float32(plain
         (lambda x: x.__imul__(2).sum(), X, ValueError, "Write to a copy"),
     ],
 )
-def test_what_has_no_gradient_is_refused(plain, function, x, error, says):
+def test_what_has_no_gradient_is_refused(unfused, function, x, error, says):
     with pytest.raises(error, match=says):
-        plain.jit(grad(function))(x)
+        unfused.jit(grad(function))(x)
 
 
-def test_an_op_with_no_rule_is_named_with_the_line_that_called_it(plain):
-    name = new_op(plain, None, signature="(n)->(n)")
+def test_an_op_with_no_rule_is_named_with_the_line_that_called_it(unfused):
+    name = new_op(unfused, None, signature="(n)->(n)")
     line = inspect.currentframe().f_lineno + 2
     with pytest.raises(opyard.Rejected, match=rf"gradients\.py:{line}: The op {name} has no grad"):
-        plain.jit(grad(lambda x: plain.ops[name](x).sum()))(X)
+        unfused.jit(grad(lambda x: unfused.ops[name](x).sum()))(X)
 
 
-def test_a_registered_op_has_the_gradient_of_its_body_unless_it_is_no_grad(plain):
-    inner = plain.ops[new_op(plain, lambda x, *, power=2: (x**power * X, x.argmax()))]
-    outer = plain.ops[new_op(plain, lambda x: inner(x, power=3)[0] + x)]
-    flat = plain.ops[new_op(plain, lambda x: x * x, no_grad=True)]
-    assert_array_equal(gradient_of_sum(plain, lambda x: outer(x) + flat(x), X)[0], 3 * X**3 + 1)
+def test_a_registered_op_has_the_gradient_of_its_body_unless_it_is_no_grad(unfused):
+    inner = unfused.ops[new_op(unfused, lambda x, *, power=2: (x**power * X, x.argmax()))]
+    outer = unfused.ops[new_op(unfused, lambda x: inner(x, power=3)[0] + x)]
+    flat = unfused.ops[new_op(unfused, lambda x: x * x, no_grad=True)]
+    assert_array_equal(gradient_of_sum(unfused, lambda x: outer(x) + flat(x), X)[0], 3 * X**3 + 1)
     assert "no_grad" in flat.schema.flags
     with pytest.raises(opyard.AlreadyExists):
-        plain.register_op(flat.schema.name, lambda x: x * x)
+        unfused.register_op(flat.schema.name, lambda x: x * x)
 
 
-def test_the_body_of_a_registered_op_may_take_a_gradient(plain):
+def test_the_body_of_a_registered_op_may_take_a_gradient(unfused):
     def body(x):
         return grad(lambda x: (x**3).sum())(x)
 
-    slope, flat = (plain.ops[new_op(plain, body, no_grad=flag)] for flag in (False, True))
-    caller = plain.ops[new_op(plain, lambda x: slope(x) + flat(x))]
+    slope, flat = (unfused.ops[new_op(unfused, body, no_grad=flag)] for flag in (False, True))
+    caller = unfused.ops[new_op(unfused, lambda x: slope(x) + flat(x))]
     assert_array_equal(caller(X), 6 * X**2)
-    assert_array_equal(gradient_of_sum(plain, caller, X)[0], 6 * X)
+    assert_array_equal(gradient_of_sum(unfused, caller, X)[0], 6 * X)
 
 
 @pytest.mark.heavy
@@ -207,7 +202,7 @@ def test_an_op_with_a_published_kernel_runs_that_and_has_the_gradient_of_its_bod
         assert "own" in [step.kernel for step in steps]
 
 
-def test_a_model_has_the_gradient_that_onnx_runtime_measures(plain):
+def test_a_model_has_the_gradient_that_onnx_runtime_measures(unfused):
     proto = model(
         """(double[n, 4] x) => (double y) {
             h = Gemm<transB = 1>(x, w)  a = Tanh(h)  s = Softmax(a)  p = Mul(s, h)
@@ -220,14 +215,14 @@ def test_a_model_has_the_gradient_that_onnx_runtime_measures(plain):
     ahead, behind = (
         np.array([session.run(None, {"x": x + d}) for d in s]) for s in (steps, -steps)
     )
-    (found,) = gradient_of_sum(plain, load(plain, proto), x)
+    (found,) = gradient_of_sum(unfused, load(unfused, proto), x)
     assert_allclose(found.ravel(), (ahead - behind).ravel() / 2e-6, atol=1e-8)
 
 
 @pytest.mark.parametrize(
     ("layer", "kept"), [(lambda x: (x + 1) * 0.5, 0), (lambda x: np.tanh(x + 1), 1)]
 )
-def test_only_what_the_backward_pass_reads_stays_alive(plain, layer, kept):
+def test_only_what_the_backward_pass_reads_stays_alive(unfused, layer, kept):
     x = opyard.Spec((256, 1024), "float32")
 
     def peak(depth):
@@ -236,18 +231,18 @@ def test_only_what_the_backward_pass_reads_stays_alive(plain, layer, kept):
                 x = layer(x)
             return x.sum()
 
-        return plain.jit(value_and_grad(loss)).explain(x).peak_bytes
+        return unfused.jit(value_and_grad(loss)).explain(x).peak_bytes
 
     assert round((peak(24) - peak(4)) / x.nbytes) == 20 * kept
 
 
-def test_the_gradient_of_a_shared_weight_or_table_is_not_held_for_each_sample(plain):
+def test_the_gradient_of_a_shared_weight_or_table_is_not_held_for_each_sample(unfused):
     def loss(weights, ids):
         table, weight = weights
         return (np.take_along_axis(table, ids, 2) @ weight).sum()
 
     weights = [opyard.Spec(shape, "float32") for shape in ((1, 1, 2**18), (512, 512))]
-    plan = plain.jit(grad(loss)).explain(weights, opyard.Spec((256, 2, 512), "int32"))
+    plan = unfused.jit(grad(loss)).explain(weights, opyard.Spec((256, 2, 512), "int32"))
     assert plan.peak_bytes < 8 * 2**20
 
 
@@ -288,20 +283,20 @@ ROW_BY_ROW = {
 
 
 @pytest.mark.parametrize("name", ROW_BY_ROW)
-def test_a_backward_pass_keeps_rows_apart_where_the_forward_one_does(plain, name):
+def test_a_backward_pass_keeps_rows_apart_where_the_forward_one_does(unfused, name):
     def step(x, ids, w):
-        return grad(lambda w: np.mean(ROW_BY_ROW[name](plain.ops, x @ w, w, ids) ** 2))(w)
+        return grad(lambda w: np.mean(ROW_BY_ROW[name](unfused.ops, x @ w, w, ids) ** 2))(w)
 
     rng = np.random.default_rng(0)
     args = rng.random((6, 4, 4)), rng.integers(0, 4, (6, 4, 4)), rng.random((4, 4))
-    cut = plain.jit(step, micro_batches=2, batch_args=(0, 1))
-    assert_allclose(cut(*args), plain.jit(step)(*args), 1e-12)
+    cut = unfused.jit(step, micro_batches=2, batch_args=(0, 1))
+    assert_allclose(cut(*args), unfused.jit(step)(*args), 1e-12)
 
 
 @pytest.mark.parametrize(
     ("node", "x", "expected"),
     [("Elu(x)", [-1000, 1000], [0, 1]), ("ReduceL2(x)", [0, 0], [0, 0])],
 )
-def test_the_gradient_of_a_model_is_finite_at_extremes(plain, node, x, expected):
-    op = load(plain, model(f"(float[2] x) => (y) {{ y = {node} }}"))
-    assert_array_equal(gradient_of_sum(plain, op, np.float32(x))[0], expected)
+def test_the_gradient_of_a_model_is_finite_at_extremes(unfused, node, x, expected):
+    op = load(unfused, model(f"(float[2] x) => (y) {{ y = {node} }}"))
+    assert_array_equal(gradient_of_sum(unfused, op, np.float32(x))[0], expected)

@@ -19,11 +19,6 @@ X, Y = RNG.standard_normal((ROWS, 4)), RNG.integers(0, 3, ROWS)
 W1, W2 = RNG.standard_normal((4, 5)), RNG.standard_normal((5, 3))
 
 
-@pytest.fixture
-def plain(yard):
-    return yard.using(fuse=False)
-
-
 def cut(yard, function, pieces=3, batch_args=0):
     return yard.jit(function, micro_batches=pieces, batch_args=batch_args, out="numpy")
 
@@ -71,8 +66,8 @@ def check_training(yard, pieces):
 
 
 @pytest.mark.parametrize("pieces", [2, 3, ROWS, 50])
-def test_training_takes_the_steps_that_the_whole_batch_gives(plain, pieces):
-    check_training(plain, pieces)
+def test_training_takes_the_steps_that_the_whole_batch_gives(unfused, pieces):
+    check_training(unfused, pieces)
 
 
 @pytest.mark.heavy
@@ -80,8 +75,8 @@ def test_fused_training_takes_them_too(yard):
     check_training(yard, 3)
 
 
-def test_explain_shows_the_loop(plain):
-    plan = cut(plain, lambda x, w: (h := x @ w, h.sum(axis=0))).explain(X, W1)
+def test_explain_shows_the_loop(unfused):
+    plan = cut(unfused, lambda x, w: (h := x @ w, h.sum(axis=0))).explain(X, W1)
     first, later = ["unpack", "repeat", "matmul", "sum"], ["unpack", "matmul", "sum", "acc"]
     assert ops_of(plan) == [*first, *later, *later, "pack"]
     assert "The batch of 7 rows runs as 3 micro-batches of 3 or 2." in plan.notes
@@ -103,9 +98,9 @@ def test_memory_falls_with_the_number_of_pieces(yard, pieces, fuse):
     assert cut(yard, function, pieces, (1, 2)).explain(*args).peak_bytes < 1.2 * whole / pieces
 
 
-def test_a_result_that_is_a_view_does_not_keep_its_base_alive(plain):
+def test_a_result_that_is_a_view_does_not_keep_its_base_alive(unfused):
     x, w = Spec((800, 4), "float64"), Spec((4, 1000), "float64")
-    plan = cut(plain, lambda x, w: (x @ w)[:, 0], 8).explain(x, w)
+    plan = cut(unfused, lambda x, w: (x @ w)[:, 0], 8).explain(x, w)
     assert plan.peak_bytes < 1.1 * 100 * 1000 * 8
 
 
@@ -156,24 +151,24 @@ def penalised_gradient(ops, weights, x):
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )
-def test_a_model_has_the_gradients_of_its_whole_batch(plain, loss, shapes, x, pieces):
-    function = opyard.value_and_grad(lambda weights, x: loss(plain.ops, weights, x))
+def test_a_model_has_the_gradients_of_its_whole_batch(unfused, loss, shapes, x, pieces):
+    function = opyard.value_and_grad(lambda weights, x: loss(unfused.ops, weights, x))
     weights = [np.random.default_rng(1).standard_normal(shape) for shape in shapes]
-    assert_close(cut(plain, function, pieces, 1)(weights, x), plain.jit(function)(weights, x))
+    assert_close(cut(unfused, function, pieces, 1)(weights, x), unfused.jit(function)(weights, x))
 
 
-def test_a_weight_that_is_used_many_times_has_one_total(plain):
-    gradient = opyard.grad(lambda weights, x: recurrent(plain.ops, weights, x))
-    plan = cut(plain, gradient, 3, 1).explain([np.eye(4)], Spec((ROWS, 20, 4), "float64"))
+def test_a_weight_that_is_used_many_times_has_one_total(unfused):
+    gradient = opyard.grad(lambda weights, x: recurrent(unfused.ops, weights, x))
+    plan = cut(unfused, gradient, 3, 1).explain([np.eye(4)], Spec((ROWS, 20, 4), "float64"))
     assert ops_of(plan).count("acc") == 2
 
 
 @pytest.mark.parametrize("mask", [Y > 0, 0.5 * Y], ids=["bools", "weights"])
-def test_a_masked_mean_is_scaled_by_the_count_of_the_whole_batch(plain, mask):
+def test_a_masked_mean_is_scaled_by_the_count_of_the_whole_batch(unfused, mask):
     def loss(w, x, mask):
         return ((x @ w).sum(axis=1) * mask).sum() / np.maximum(mask.sum(), 1)
 
-    gradient = cut(plain, opyard.grad(loss), 3, (1, 2))(W1, X, mask)
+    gradient = cut(unfused, opyard.grad(loss), 3, (1, 2))(W1, X, mask)
     assert_close(gradient, np.outer(mask @ X, np.ones(5)) / mask.sum())
 
 
@@ -191,9 +186,9 @@ KEPT_APART = {
 
 
 @pytest.mark.parametrize("name", KEPT_APART)
-def test_a_function_whose_rows_stay_apart_gives_what_numpy_does(plain, name):
+def test_a_function_whose_rows_stay_apart_gives_what_numpy_does(unfused, name):
     function = KEPT_APART[name]
-    for found, wanted in zip(several(cut(plain, function)(X)), several(function(X)), strict=True):
+    for found, wanted in zip(several(cut(unfused, function)(X)), several(function(X)), strict=True):
         assert_allclose(found, wanted, 1e-12, strict=True)
 
 
@@ -213,62 +208,62 @@ MIXING = [
 
 
 @pytest.mark.parametrize(("op", "function"), MIXING)
-def test_a_node_that_mixes_rows_is_named_with_its_line(plain, op, function):
+def test_a_node_that_mixes_rows_is_named_with_its_line(unfused, op, function):
     line = inspect.getsourcelines(function)[1]
     with pytest.raises(opyard.Rejected, match=rf"\.py:{line}: .* {op}\(.* mixes the batch's rows"):
-        cut(plain, function)(X)
+        cut(unfused, function)(X)
 
 
-def test_a_shape_that_depends_on_data_is_refused(plain):
+def test_a_shape_that_depends_on_data_is_refused(unfused):
     with pytest.raises(opyard.Rejected, match=r"\.py:\d+: .* a shape that depends on data"):
-        cut(plain, lambda x: x[x > 0].sum())(X)
+        cut(unfused, lambda x: x[x > 0].sum())(X)
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_sixteen_bit_parts_are_added_in_float32(plain, dtype):
+def test_sixteen_bit_parts_are_added_in_float32(unfused, dtype):
     x = np.array([2048] + [1] * 32, dtype)
-    assert_array_equal(cut(plain, np.sum, len(x))(x), np.array(2080, dtype), strict=True)
+    assert_array_equal(cut(unfused, np.sum, len(x))(x), np.array(2080, dtype), strict=True)
 
 
 @pytest.mark.parametrize("rows", [0, 1])
-def test_a_batch_that_is_too_short_runs_whole(plain, rows):
-    assert_close(cut(plain, lambda x: x.T @ x)(X[:rows]), X[:rows].T @ X[:rows])
+def test_a_batch_that_is_too_short_runs_whole(unfused, rows):
+    assert_close(cut(unfused, lambda x: x.T @ x)(X[:rows]), X[:rows].T @ X[:rows])
 
 
-def test_a_piece_is_expanded_if_the_kernel_of_the_whole_declines_it(plain):
+def test_a_piece_is_expanded_if_the_kernel_of_the_whole_declines_it(unfused):
     x, filters = np.ones((8, 8, 32, 32), np.float32), np.ones((8, 8, 3, 3), np.float32)
-    function = cut(plain, plain.ops.conv, 8)
+    function = cut(unfused, unfused.ops.conv, 8)
     assert "conv" not in ops_of(function.explain(x, filters))
     assert_array_equal(function(x, filters), np.full((8, 8, 30, 30), 72))
 
 
-def test_a_failure_in_the_last_piece_changes_no_variable(plain):
-    total = plain.put(np.zeros(3))
+def test_a_failure_in_the_last_piece_changes_no_variable(unfused):
+    total = unfused.put(np.zeros(3))
 
     def add(y):
-        total[...] += plain.ops.take(np.eye(3), y, axis=0).sum(axis=0)
+        total[...] += unfused.ops.take(np.eye(3), y, axis=0).sum(axis=0)
 
     with pytest.raises(IndexError, match="out of bounds"):
-        cut(plain, add)(np.array([0, 1, 2, 3]))
-    cut(plain, add)(np.array([0, 1, 2, 2]))
+        cut(unfused, add)(np.array([0, 1, 2, 3]))
+    cut(unfused, add)(np.array([0, 1, 2, 2]))
     assert_array_equal(total, [1, 1, 2])
 
 
-def test_batch_arguments_may_be_nested_named_resident_or_written_to(plain):
+def test_batch_arguments_may_be_nested_named_resident_or_written_to(unfused):
     def function(scale, batch, *, extra):
         batch["x"] *= scale
         return (batch["x"].sum(axis=1) * batch["more"][0] * batch["more"][1] + extra).sum()
 
-    x, jitted = plain.put(X), cut(plain, function, 3, (1, "extra"))
+    x, jitted = unfused.put(X), cut(unfused, function, 3, (1, "extra"))
     result = jitted(extra=Y, batch={"x": x, "more": (Y, 2.0)}, scale=3)
     assert_allclose(result, (3 * X.sum(axis=1) * Y * 2 + Y).sum())
     assert_close(x.numpy(), 3 * X)
     assert ops_of(jitted.explain(3, {"x": x, "more": (Y, 2.0)}, extra=Y)).count("acc") == 2
 
 
-def test_a_method_counts_its_arguments_after_self(plain):
+def test_a_method_counts_its_arguments_after_self(unfused):
     class Model:
-        @plain.jit(micro_batches=2, batch_args=0)
+        @unfused.jit(micro_batches=2, batch_args=0)
         def total(self, x):
             return x.sum()
 
@@ -287,17 +282,17 @@ def test_a_method_counts_its_arguments_after_self(plain):
         (10**9, 0, "micro_batches.* 1024"),
     ],
 )
-def test_bad_options_are_refused(plain, pieces, batch_args, message):
+def test_bad_options_are_refused(unfused, pieces, batch_args, message):
     with pytest.raises(opyard.InvalidCall, match=message):
-        cut(plain, lambda x, w, scale: x @ w * scale, pieces, batch_args)(X, W1, 2.0)
+        cut(unfused, lambda x, w, scale: x @ w * scale, pieces, batch_args)(X, W1, 2.0)
 
 
-def test_a_plan_that_would_be_too_long_is_refused(plain):
+def test_a_plan_that_would_be_too_long_is_refused(unfused):
     def function(x):
         return sum(itertools.repeat(x, 60))
 
     with pytest.raises(opyard.LimitExceeded, match="Ask for fewer"):
-        cut(plain, function, 1000)(np.ones(1000))
+        cut(unfused, function, 1000)(np.ones(1000))
 
 
 def test_rest_takes_the_options(rest):
@@ -329,8 +324,8 @@ def check_random_graphs(yard, seeds):
     return count
 
 
-def test_a_random_graph_gives_what_numpy_does_or_is_refused(plain):
-    assert check_random_graphs(plain, range(60)) > 10
+def test_a_random_graph_gives_what_numpy_does_or_is_refused(unfused):
+    assert check_random_graphs(unfused, range(60)) > 10
 
 
 @pytest.mark.heavy

@@ -16,21 +16,16 @@ KNOWN_ANSWERS = [
 """The keys, counters and results that Threefry's authors published with it."""
 
 
-@pytest.fixture
-def plain(yard):
-    return yard.using(fuse=False)
-
-
 def test_the_generator_gives_the_published_answers(yard):
     keys, counters, expected = np.array(KNOWN_ANSWERS, np.uint64).T
     np.testing.assert_array_equal(yard.ops.threefry(keys, counters), expected)
     np.testing.assert_array_equal(oracle.threefry(keys, counters), expected)
 
 
-def test_a_number_depends_on_its_position_and_not_on_the_shape(plain):
-    long = plain.ops.random_uniform(7, 3000)
+def test_a_number_depends_on_its_position_and_not_on_the_shape(unfused):
+    long = unfused.ops.random_uniform(7, 3000)
     np.testing.assert_array_equal(long, oracle.random_uniform(7, 3000))
-    np.testing.assert_array_equal(plain.ops.random_uniform(7, (4, 1, 5, 6)).ravel(), long[:120])
+    np.testing.assert_array_equal(unfused.ops.random_uniform(7, (4, 1, 5, 6)).ravel(), long[:120])
 
 
 @pytest.mark.parametrize("seed", [-1, 2**64 - 1, np.int8(-1), np.uint64(2**64 - 1)])
@@ -39,8 +34,8 @@ def test_a_seed_is_any_integer_of_64_bits(yard, seed):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_uniform_numbers_of_any_dtype_stay_below_one(plain, dtype):
-    drawn = plain.ops.random_uniform(1, (100, 100), dtype)
+def test_uniform_numbers_of_any_dtype_stay_below_one(unfused, dtype):
+    drawn = unfused.ops.random_uniform(1, (100, 100), dtype)
     np.testing.assert_array_equal(drawn, oracle.random_uniform(1, (100, 100), dtype), strict=True)
     assert 0 <= drawn.min() < drawn.max() < 1
 
@@ -56,14 +51,14 @@ def test_uniform_numbers_of_any_dtype_stay_below_one(plain, dtype):
         (-(2**63), 2**63, "int64"),
     ],
 )
-def test_integers_cover_any_range(plain, low, high, dtype):
+def test_integers_cover_any_range(unfused, low, high, dtype):
     arguments = (3, 500, low, high, dtype)
     expected = oracle.random_integers(*arguments)
-    np.testing.assert_array_equal(plain.ops.random_integers(*arguments), expected, strict=True)
+    np.testing.assert_array_equal(unfused.ops.random_integers(*arguments), expected, strict=True)
 
 
-def test_draws_follow_their_distributions_and_are_independent(plain):
-    ops, shape = plain.ops, (200, 200)
+def test_draws_follow_their_distributions_and_are_independent(unfused):
+    ops, shape = unfused.ops, (200, 200)
     uniform = ops.random_uniform(0, shape).ravel()
     assert stats.kstest(uniform, "uniform").pvalue > 0.001
     assert stats.kstest(ops.random_normal(0, shape).ravel(), "norm").pvalue > 0.001
@@ -85,14 +80,14 @@ def test_dropout_is_fused_and_its_gradient_has_the_same_mask(yard):
     assert twice.explain(large).peak_bytes < large.nbytes // 10
 
 
-def test_a_new_seed_costs_no_new_trace(plain):
-    traces, counter = [], plain.put(np.zeros((), np.int64))
+def test_a_new_seed_costs_no_new_trace(unfused):
+    traces, counter = [], unfused.put(np.zeros((), np.int64))
 
-    @plain.jit(out="numpy")
+    @unfused.jit(out="numpy")
     def draw(seed):
         traces.append(seed)
         counter[...] += 1
-        return plain.ops.random_uniform(seed, 3), plain.ops.random_uniform(counter, 3, stream=1)
+        return unfused.ops.random_uniform(seed, 3), unfused.ops.random_uniform(counter, 3, stream=1)
 
     for step in range(1, 4):
         given, counted = draw(np.int64(10 * step))

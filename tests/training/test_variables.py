@@ -11,11 +11,6 @@ import opyard
 X = np.arange(6.0).reshape(2, 3)
 
 
-@pytest.fixture(scope="module")
-def plain(yard):
-    return yard.using(fuse=False)
-
-
 def test_a_step_updates_its_arguments_and_what_it_captures_in_one_round_trip(any_yard):
     w, count = any_yard.put(X), any_yard.put(np.int64(0))
 
@@ -35,10 +30,10 @@ def test_a_step_updates_its_arguments_and_what_it_captures_in_one_round_trip(any
     assert int(count) == 2
 
 
-def test_functions_that_captured_an_array_or_its_view_see_later_writes(plain):
-    w = plain.put(np.ones((40, 40), np.float32))
+def test_functions_that_captured_an_array_or_its_view_see_later_writes(unfused):
+    w = unfused.put(np.ones((40, 40), np.float32))
     view, x = w.T[1:], np.ones((1, 40), np.float32)
-    read = plain.jit(lambda x: ((x @ w).max(), view.max()))
+    read = unfused.jit(lambda x: ((x @ w).max(), view.max()))
     assert read(x) == (40, 1)
     w *= 2
     assert read(x) == (80, 2)
@@ -68,32 +63,32 @@ def shift(a, b):
     ],
     ids=["same", "apart", "overlapping", "one-view"],
 )
-def test_arguments_that_share_memory_behave_as_in_numpy(plain, views):
-    function = plain.jit(shift)
-    function(*map(plain.put, views(X)))  # a trace for arguments that share nothing comes first
-    x, expected = plain.put(X), X.copy()
+def test_arguments_that_share_memory_behave_as_in_numpy(unfused, views):
+    function = unfused.jit(shift)
+    function(*map(unfused.put, views(X)))  # a trace for arguments that share nothing comes first
+    x, expected = unfused.put(X), X.copy()
     for _ in range(2):
         assert float(function(*views(x))) == shift(*views(expected))
         np.testing.assert_array_equal(x, expected)
 
 
-def test_views_of_other_arrays_reuse_a_trace_which_keeps_none_alive(plain, rest):
+def test_views_of_other_arrays_reuse_a_trace_which_keeps_none_alive(unfused, rest):
     traces = []
-    function = plain.jit(lambda a, b: traces.append(a.shape) or shift(a, b))
+    function = unfused.jit(lambda a, b: traces.append(a.shape) or shift(a, b))
     for _ in range(3):
-        x, expected = plain.put(X), X.copy()
+        x, expected = unfused.put(X), X.copy()
         assert float(function(x[1], x[:, 0])) == shift(expected[1], expected[:, 0])
         np.testing.assert_array_equal(x, expected)
         id = x.id
         del x
-        plain.ops.add(X, 1)  # which carries the frees
+        unfused.ops.add(X, 1)  # which carries the frees
         assert rest.get(f"/v1/tensors/{id}").status_code != 200
     assert len(traces) == 2
 
 
-def test_a_reshape_that_copies_does_not_keep_its_source_alive(plain, rest):
+def test_a_reshape_that_copies_does_not_keep_its_source_alive(unfused, rest):
     for flattened in (lambda x: x.T.reshape(-1), lambda x: x[0, ::2].ravel()):
-        x = plain.put(X)
+        x = unfused.put(X)
         id, flat = x.id, flattened(x)
         del x
         np.testing.assert_array_equal(flat + 1, flattened(X) + 1)
@@ -115,38 +110,38 @@ def masked_updates(x):
 
 
 @pytest.mark.parametrize("function", [read_only_views, masked_updates])
-def test_what_was_taken_before_a_write_is_as_in_numpy(plain, function):
+def test_what_was_taken_before_a_write_is_as_in_numpy(unfused, function):
     given = X * 1j if function is read_only_views else X
-    for run in (function, plain.jit(function)):
-        x, expected = plain.put(given), given.copy()
+    for run in (function, unfused.jit(function)):
+        x, expected = unfused.put(given), given.copy()
         for ours, theirs in zip(run(x), function(expected), strict=True):
             np.testing.assert_array_equal(ours, theirs)
         np.testing.assert_array_equal(x, expected)
 
 
-def test_a_diagonal_that_is_an_argument_sees_a_write_to_another(plain):
-    x = plain.put(X)
-    assert float(plain.jit(lambda a, b: a.fill(2) or b.sum())(x, x.diagonal())) == 4
+def test_a_diagonal_that_is_an_argument_sees_a_write_to_another(unfused):
+    x = unfused.put(X)
+    assert float(unfused.jit(lambda a, b: a.fill(2) or b.sum())(x, x.diagonal())) == 4
 
 
-def test_a_view_stays_where_it_is_when_its_index_is_written_to(plain):
+def test_a_view_stays_where_it_is_when_its_index_is_written_to(unfused):
     def rows_before(x, at):
         view, copy = x[at.sum()], x[at]
         at += 1
         x += 10
         return view, copy
 
-    x, at = plain.put(X), plain.put(np.array(0))
+    x, at = unfused.put(X), unfused.put(np.array(0))
     rest_of_rows = x[at:]
-    found = [each.numpy() for each in plain.jit(rows_before)(x, at)]
+    found = [each.numpy() for each in unfused.jit(rows_before)(x, at)]
     np.testing.assert_array_equal(found, rows_before(X.copy(), np.array(0)))
     np.testing.assert_array_equal(rest_of_rows, X + 10)
 
 
-def test_threads_that_write_to_different_elements_lose_nothing(plain):
-    x = plain.put(np.zeros((4, 2)))
+def test_threads_that_write_to_different_elements_lose_nothing(unfused):
+    x = unfused.put(np.zeros((4, 2)))
 
-    @plain.jit
+    @unfused.jit
     def in_one_call():
         x[0] += 1
 
@@ -163,8 +158,8 @@ def test_threads_that_write_to_different_elements_lose_nothing(plain):
 
 
 @pytest.mark.parametrize("reads_first", [True, False])
-def test_a_function_cannot_read_into_python_what_it_writes_to(plain, reads_first):
-    count = plain.put(np.array(1))
+def test_a_function_cannot_read_into_python_what_it_writes_to(unfused, reads_first):
+    count = unfused.put(np.array(1))
 
     def step(x):
         before = int(count) if reads_first else 0
@@ -172,40 +167,40 @@ def test_a_function_cannot_read_into_python_what_it_writes_to(plain, reads_first
         return x * (before or float(count))
 
     with pytest.raises(TypeError, match="both writes to a resident array and reads it"):
-        plain.jit(step)(X)
+        unfused.jit(step)(X)
     assert int(count) == 1
 
 
-def test_a_function_that_wrote_to_a_freed_array_traces_again(plain):
-    state = {"w": plain.put(X)}
-    step = plain.jit(lambda: state["w"].fill(7))
+def test_a_function_that_wrote_to_a_freed_array_traces_again(unfused):
+    state = {"w": unfused.put(X)}
+    step = unfused.jit(lambda: state["w"].fill(7))
     step()
     state["w"].free()
-    state["w"] = plain.put(X)
+    state["w"] = unfused.put(X)
     with pytest.raises(opyard.ArrayLost):
         step()
     step()
     assert state["w"].tolist() == [[7] * 3] * 2
 
 
-def test_specs_stand_for_arrays_that_are_written_to(plain):
-    function, spec = plain.jit(shift), opyard.Spec.of(X)
-    plans = function.explain(spec, spec), function.explain(plain.put(X), plain.put(X))
+def test_specs_stand_for_arrays_that_are_written_to(unfused):
+    function, spec = unfused.jit(shift), opyard.Spec.of(X)
+    plans = function.explain(spec, spec), function.explain(unfused.put(X), unfused.put(X))
     assert [step.op for step in plans[0].steps] == [step.op for step in plans[1].steps]
 
 
-def test_an_argument_that_is_also_captured_is_one_array(plain):
-    x, expected = plain.put(X), X.copy()
-    assert float(plain.jit(lambda a: shift(a, x))(x)) == shift(expected, expected)
+def test_an_argument_that_is_also_captured_is_one_array(unfused):
+    x, expected = unfused.put(X), X.copy()
+    assert float(unfused.jit(lambda a: shift(a, x))(x)) == shift(expected, expected)
     np.testing.assert_array_equal(x, expected)
 
 
-def test_two_arrays_can_swap(plain):
-    @plain.jit
+def test_two_arrays_can_swap(unfused):
+    @unfused.jit
     def swap(a, b):
         a[...], b[...] = b.copy(), a.copy()
 
-    a, b = plain.put(X), plain.put(-X)
+    a, b = unfused.put(X), unfused.put(-X)
     assert swap(a, b) is None
     np.testing.assert_array_equal([a, b], [-X, X])
 
@@ -222,15 +217,15 @@ def test_a_failed_call_leaves_every_array_as_it_was(yard):
     np.testing.assert_array_equal([a, b], [X, X])
 
 
-def test_calls_that_write_take_turns_and_readers_see_whole_calls(plain):
-    a, b = plain.put(np.zeros(3)), plain.put(np.zeros(3))
+def test_calls_that_write_take_turns_and_readers_see_whole_calls(unfused):
+    a, b = unfused.put(np.zeros(3)), unfused.put(np.zeros(3))
 
-    @plain.jit
+    @unfused.jit
     def write():
         a[...] += 1
         b[...] -= 1
 
-    read = plain.jit(lambda: (a + b).any())
+    read = unfused.jit(lambda: (a + b).any())
     with ThreadPoolExecutor(8) as threads:
         found = list(threads.map(lambda call: call(), [write, read] * 100))
     assert not any(found)
@@ -246,8 +241,8 @@ def test_a_result_with_no_axes_is_a_scalar_and_an_array_that_was_put_is_not(yard
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, np.copy, lambda x: x.astype(np.float32)])
-def test_the_copy_of_an_array_with_no_axes_takes_writes(plain, copied):
-    bias = alias = copied(plain.put(np.array(1.0)))
+def test_the_copy_of_an_array_with_no_axes_takes_writes(unfused, copied):
+    bias = alias = copied(unfused.put(np.array(1.0)))
     alias -= 3
     assert float(bias) == -2
 

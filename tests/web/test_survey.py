@@ -9,8 +9,8 @@ import onnx.parser
 import pytest
 
 import opyard
-from server.doors import eventually
 from support.native import DOUBLE, SMALL, c_kernel, native_server, new_op
+from support.waiting import eventually
 
 MODEL = (
     '<ir_version: 8, opset_import: ["": 17]> g (float[{0}] x) => (float[{0}] y) {{ y = Relu(x) }}'
