@@ -112,6 +112,10 @@ class Unavailable(Error):
     status = 503
 
 
+class UnknownOp(NotFound, AttributeError, KeyError):
+    """Also what `hasattr` and a mapping's users expect."""
+
+
 class InvalidType(InvalidCall, TypeError):
     kind = "type"
 

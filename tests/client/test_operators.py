@@ -4,9 +4,10 @@ import operator
 
 import numpy as np
 import pytest
-import scipy.special
 
 from opyard._array.ufuncs import _REDUCTIONS, _UFUNCS
+from support.ops_ways import OPS
+from support.oracles import UFUNCS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -49,9 +50,9 @@ def test_the_remaining_operators(run, assert_same):
     assert_same(run(function, FLOATS, INTEGERS), function(FLOATS, INTEGERS))
 
 
-@pytest.mark.parametrize("name", sorted(_UFUNCS))
+@pytest.mark.parametrize("name", sorted(_UFUNCS.keys() | (UFUNCS.keys() & OPS.keys())))
 def test_a_ufunc_matches_numpy(run, assert_same, name):
-    ufunc = getattr(np, name, None) or getattr(scipy.special, name)
+    ufunc = UFUNCS[name]
     tried = 0
     for x in (FLOATS, SPECIAL, INTEGERS.astype(np.int32)):
         args = [x, x.T if name == "matmul" else x[::-1]][: ufunc.nin]

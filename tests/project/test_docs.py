@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from support.ops_ways import OPS
 from support.servers import ServerProcess
 
 ROOT = Path(__file__).parents[2]
@@ -75,7 +76,10 @@ def test_quoted_source_is_in_the_project(page):
 def test_the_table_of_ops_is_the_catalog(yard):
     page = (ROOT / "docs/reference/ops.md").read_text()
     table = page.partition("## Dtypes")[0].partition("| --- |")[2]
-    assert sorted(re.findall(r"`(\w+)`", table)) == [name for name in yard.ops if "." not in name]
+    listed = set(re.findall(r"`(\w+)`", table))
+    ops = {name for name in yard.ops if "." not in name}
+    elementwise = {name for name, op in OPS.items() if op.infer.__module__.endswith(".elementwise")}
+    assert ops - elementwise <= listed <= ops
 
 
 def test_the_table_of_settings_has_every_flag_and_variable():

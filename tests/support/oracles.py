@@ -27,9 +27,16 @@ from support.ops_values import (
     spiked,
     wide,
 )
+from support.ops_ways import OPS
 
 FLOAT16 = np.dtype("float16")
 LIBRARY_ULPS = 4  # what glibc promises for its vector functions, and NumPy for its own
+UFUNCS = {
+    name: each
+    for module in (special, np)
+    for name, each in vars(module).items()
+    if isinstance(each, np.ufunc)
+}
 
 
 @dataclass(frozen=True)
@@ -237,11 +244,20 @@ def _named(names, **options):
     return {name: Oracle(getattr(np, name), **options) for name in names.split()}
 
 
+def _by_its_namesake(ufunc):
+    """SciPy's ufuncs have no 16-bit loops, so they promote otherwise than NumPy's."""
+    if ufunc is getattr(np, ufunc.__name__, None):
+        return Oracle(ufunc, ulps=LIBRARY_ULPS)
+    return Oracle(_of_floats(ufunc), ulps=LIBRARY_ULPS, refuses="c")
+
+
 _SUMS = {"hard": spiked, "signed_zeros": False}
 _TRANSFORMS = {"hard": ordinary, "signed_zeros": False}
 _NEURAL = {"refuses": "c"}
 
 ORACLES = {
+    # An op with the name of a ufunc is held to that, unless it has another entry below.
+    **{name: _by_its_namesake(UFUNCS[name]) for name in UFUNCS.keys() & OPS.keys()},
     # These are exact, or correctly rounded.
     **_named("add subtract negative positive conj real imag floor ceil trunc round copysign"),
     **_named("equal not_equal less less_equal greater greater_equal isnan isinf isfinite signbit"),
@@ -279,12 +295,9 @@ ORACLES = {
     "searchsorted": Oracle(np.searchsorted, refuses="c"),
     # A quotient too large to hold a fraction is rounded twice.
     "floor_divide": Oracle(np.floor_divide, ulps=2),
-    **_named("exp exp2 expm1 log log2 log10 cbrt hypot", ulps=LIBRARY_ULPS),
     "pow": Oracle(np.pow, ulps=LIBRARY_ULPS, scale=_power_terms),
     # NumPy rounds a complex 1 + x before it takes the logarithm.
     "log1p": Oracle(np.log1p, ulps=LIBRARY_ULPS, scale=lambda x: 1.0 * np.iscomplexobj(x)),
-    **_named("sin cos tan asin acos atan atan2", ulps=LIBRARY_ULPS),
-    **_named("sinh cosh tanh asinh acosh atanh", ulps=LIBRARY_ULPS),
     "logaddexp": Oracle(np.logaddexp, ulps=LIBRARY_ULPS, scale=np.maximum),
     "rsqrt": Oracle(lambda x: 1 / np.sqrt(x), ulps=1, complex_ulps=4),
     "erf": Oracle(_of_floats(special.erf), ulps=6, refuses="c"),

@@ -1,4 +1,4 @@
-"""NumPy's and SciPy's ufuncs, spelled with ops."""
+"""NumPy's and SciPy's ufuncs. Each calls the op of its name, unless it is spelled here."""
 
 import contextlib
 import math
@@ -11,16 +11,9 @@ from opyard._array.namespace.products import vecdot
 from opyard._array.symbol import Symbol, as_array, promotable_of, spec_of, write, writing, xp
 from opyard._dlpack import imported
 from opyard._dtypes import FLOAT16, FLOAT32, DType, as_dtype, name_of, resolve, result_type, widened
-from opyard._errors import InvalidType, InvalidValue, from_numpy
+from opyard._errors import InvalidType, InvalidValue, UnknownOp, from_numpy
 from opyard._spec import OpenSpec, lengths_of
 
-_SAME_NAME = """
-    add subtract multiply divide floor_divide remainder negative positive sign signbit copysign
-    square sqrt cbrt reciprocal exp exp2 expm1 log log2 log10 log1p logaddexp hypot nextafter
-    sin cos tan sinh cosh tanh floor ceil trunc isnan isinf isfinite maximum minimum matmul
-    equal not_equal less less_equal greater greater_equal
-    logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor erf erfc
-"""
 _RENAMED = {
     "absolute": "abs",
     "power": "pow",
@@ -39,12 +32,12 @@ def _as_float(x: Any) -> Any:
 
 
 _UFUNCS: dict[str, Callable[..., Any]] = {
-    **{name: xp[name] for name in _SAME_NAME.split()},
     **{name: xp[op] for name, op in _RENAMED.items()},
     "rint": lambda x: xp.round(_as_float(x)),
     "fabs": lambda x: xp.abs(_as_float(x)),
     "deg2rad": lambda x: _as_float(x) * (math.pi / 180),
     "rad2deg": lambda x: _as_float(x) * (180 / math.pi),
+    "matmul": xp.matmul,
     "vecdot": vecdot,
     "divmod": lambda a, b: (xp.floor_divide(a, b), xp.remainder(a, b)),
     "fmax": lambda a, b: xp.where(np.isnan(a), b, xp.where(np.isnan(b), a, xp.maximum(a, b))),
@@ -76,9 +69,8 @@ def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], out: Any, **kwa
     if method == "reduce" and name in _REDUCTIONS:
         options = {key: value for key, value in kwargs.items() if key != "dtype" or value}
         result = xp[_REDUCTIONS[name]](*inputs, **{"axis": 0, **options})
-    elif method not in ("__call__", "outer") or name not in _UFUNCS:
-        spelled = name if method == "__call__" else f"{name}.{method}"
-        raise InvalidType(f"The ufunc {spelled} is not supported on an opyard.Array.")
+    elif method not in ("__call__", "outer"):
+        raise _unsupported(f"{name}.{method}")
     elif unknown := kwargs.keys() - {"dtype"}:
         raise InvalidType(f"{name}({min(unknown)}=...) is not supported on an opyard.Array.")
     else:
@@ -88,11 +80,23 @@ def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], out: Any, **kwa
             operands = [a.reshape(a.shape + (1,) * b.ndim), b]
         if (dtype := kwargs.get("dtype")) is not None:
             operands = _cast_to_give(as_dtype(dtype), ufunc, operands)
-        result = _UFUNCS[name](*operands)
+        result = _UFUNCS[name](*operands) if name in _UFUNCS else _by_its_op(ufunc, operands)
     if out is None:
         return result
     core_axes = sum(np.ndim(each) > 1 for each in inputs) if name == "matmul" else 0
     return store(result, out, name, where, fixed_axes=None if method == "reduce" else core_axes)
+
+
+def _by_its_op(ufunc: np.ufunc, operands: list[Any]) -> Any:
+    """So the client needs no word of an elementwise op that a server gains."""
+    if ufunc.signature is None and ufunc.__name__.isidentifier():
+        with contextlib.suppress(UnknownOp):
+            return xp[ufunc.__name__](*operands)
+    raise _unsupported(ufunc.__name__)
+
+
+def _unsupported(name: str) -> InvalidType:
+    return InvalidType(f"The ufunc {name} is not supported on an opyard.Array.")
 
 
 def _cast_to_give(result: DType, ufunc: np.ufunc, operands: list[Any]) -> list[Any]:

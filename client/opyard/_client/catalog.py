@@ -8,14 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from opyard._client.connection import Connection
-from opyard._errors import NotFound
+from opyard._errors import NotFound, UnknownOp
 from opyard._schema import Schema, decode_schema, unknown_op
 
 _LONGEST_NAME = 300
-
-
-class UnknownOp(NotFound, AttributeError, KeyError):
-    """Also what `hasattr` and a mapping's users expect."""
 
 
 class Mirror:

@@ -62,6 +62,7 @@ def render(nest: Nest, tensors: int) -> Rendered:
         driver, head = [_TASKS], "run_task({}, int64_t task, char *scratch)"
     source = [
         PRELUDE,
+        *nest.helpers,
         f"enum {{ OPERANDS = {len(nest.operands)}, SCRATCH = {tensors}, BLOCK = {_BLOCK} }};\n",
         *driver,
         *braced(

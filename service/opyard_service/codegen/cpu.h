@@ -14,6 +14,8 @@
 #define UNARY(how, name) how float name##f(float); how double name(double);
 #define BINARY(how, name) how float name##f(float, float); how double name(double, double);
 UNARY(, sqrt) UNARY(, fabs) UNARY(, floor) UNARY(, ceil) UNARY(, trunc) UNARY(, rint)
+UNARY(, round) UNARY(, logb) UNARY(, lgamma) UNARY(, tgamma)
+BINARY(, fmax) BINARY(, fmin) BINARY(, fdim) BINARY(, remainder) BINARY(, nextafter)
 BINARY(, copysign) BINARY(, fmod) BINARY(VECTOR, pow) BINARY(VECTOR, atan2) BINARY(VECTOR, hypot)
 UNARY(VECTOR, exp) UNARY(VECTOR, exp2) UNARY(VECTOR, expm1) UNARY(VECTOR, cbrt)
 UNARY(VECTOR, log) UNARY(VECTOR, log2) UNARY(VECTOR, log10) UNARY(VECTOR, log1p)

@@ -32,6 +32,7 @@ def render(tiling: Tiling, tables: Sequence[tuple[int, int]], tensors: int) -> R
     body = list(renderer.kernel())
     source = [
         PRELUDE,
+        *tiling.nest.helpers,
         f"enum {{ WIDTH = {tiling.width}, DEPTH = {tiling.depth}, TEAM = {tiling.team} }};\n",
         _TEAM,
         f"struct Arguments {{ char *data[{tensors}], *scratch; int *status; int64_t phase, "

@@ -53,6 +53,7 @@ class Compute(NamedTuple):
     args: tuple[int, ...]
     fault_when: str | None = None
     fault: int = 0
+    helpers: str = ""
 
 
 class Fold(NamedTuple):
@@ -79,6 +80,12 @@ class Nest(NamedTuple):
     @property
     def reduces(self) -> bool:
         return any(isinstance(each, Fold) for each in self.statements)
+
+    @property
+    def helpers(self) -> list[str]:
+        """The functions that its ops bring along, each once."""
+        computed = (each for each in self.statements if isinstance(each, Compute))
+        return list(dict.fromkeys(each.helpers for each in computed if each.helpers))
 
 
 class Geometry(NamedTuple):
@@ -216,7 +223,9 @@ class _Writer:
         first = call[0].dtype
         suffix = "f" if name_of(widened(first)) == "float32" else ""
         code = rule.code.replace("{f}", suffix).replace("{bits}", str(8 * first.itemsize))
-        statement = Compute(name_of(call.out.dtype), code, args)
+        helpers = rule.helpers.replace("{f}", suffix)
+        helpers = helpers.replace("{real}", "float" if suffix else "double")
+        statement = Compute(name_of(call.out.dtype), code, args, helpers=helpers)
         if rule.fault is None:
             return statement
         when, error, message = rule.fault

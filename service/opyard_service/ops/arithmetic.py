@@ -207,6 +207,22 @@ elementwise(
 )
 
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
+_INTEGER_POWER = """
+INLINE uint64_t integer_power(uint64_t base, uint64_t exponent) {
+  uint64_t power = 1;
+  for (; exponent; exponent >>= 1, base *= base) power *= exponent & 1 ? base : 1;
+  return power;
+}
+"""
+# NumPy's power by a scalar, which for 0.5 is a square root. The two differ at -0 and -inf. A call
+# under a condition would not vectorise, so those are mended around it.
+_SCALAR_POWER = """
+INLINE {real} scalar_power{f}({real} base, {real} exponent) {
+  const int is_root = exponent == ({real})0.5;
+  const {real} power = pow{f}(is_root & (base < 0) ? NAN : base, exponent);
+  return copysign{f}(power, is_root ? base : power);
+}
+"""
 
 
 def _power(xp: Any, x1: Any, x2: Any) -> Any:
@@ -224,6 +240,7 @@ power = elementwise(
     "x1 to the power x2. A negative integer power of an integer is an error.",
     np.power,
     {"iu": "integer_power({0}, {1})", "f": "pow{f}({0}, {1})"},
+    helpers=_INTEGER_POWER,
     reference=_power,
     costly=True,
     faults={"i": Fault("{1} < 0", InvalidValue, _NEGATIVE_POWER)},
@@ -234,7 +251,7 @@ _power_loop = power.loop_rule
 @power.loop
 def pow_loop(call: Call) -> LoopRule | None:
     if kind_of(call.out.dtype) == "f" and call[1].ndim == 0:
-        return Map("scalar_power{f}({0}, {1})", costly=True)
+        return Map("scalar_power{f}({0}, {1})", costly=True, helpers=_SCALAR_POWER)
     return _power_loop and _power_loop(call)
 
 

@@ -1,14 +1,21 @@
 """The elementwise family. One declaration gives an op its shape, axis, reference and loop rules."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import NAMES, DType, kind_of, resolve, widened
+from opyard._dtypes import FLOATS, NAMES, DType, kind_of, resolve, widened
 from opyard._spec import Spec, promotable
-from opyard_service.ops.common import BUILTINS, broadcast, broadcast_axes, unary_samples
+from opyard_service.ops.common import (
+    BUILTINS,
+    broadcast,
+    broadcast_axes,
+    common_float,
+    unary_samples,
+)
 from opyard_service.registry.call import Call
 from opyard_service.registry.declarations import Function, Library, origin_of_caller
 from opyard_service.registry.op import Op, Promote, Sample, sample
@@ -18,9 +25,10 @@ from opyard_service.registry.rules import Code, Fault, Map
 def elementwise(
     name: str,
     doc: str,
-    ufunc: np.ufunc,
+    function: np.ufunc | Callable[..., Any],
     code: Code,
     *,
+    helpers: str = "",
     reference: Callable[..., Any] | None = None,
     promote: Promote | None = None,
     dtypes: Sequence[str] = NAMES,
@@ -31,10 +39,18 @@ def elementwise(
     no_grad: bool = False,
     library: Library = BUILTINS,
 ) -> Op:
-    """Declare an op that promotes as `ufunc` does, and by default computes what it does.
+    """Declare an op of one or two inputs. `code` and `faults` are by the inputs' kind.
 
-    `reference` takes a namespace and the inputs. `code` and `faults` are by the inputs' kind.
+    If `function` is one of NumPy's ufuncs, the op promotes as that does, and computes what it does
+    unless there is a `reference`. Otherwise the op takes floats, and `function` is its reference.
+    A reference takes a namespace and the inputs.
     """
+    if isinstance(function, np.ufunc):
+        ufunc = function
+    else:
+        is_unary = len(inspect.signature(function).parameters) == 2
+        ufunc, reference = np.exp if is_unary else np.hypot, function
+        promote, dtypes = promote or common_float, [each for each in dtypes if each in FLOATS]
 
     def unary(x: Spec) -> Spec:
         return Spec(x.shape, loop_dtypes(ufunc, [x])[-1])
@@ -54,7 +70,7 @@ def elementwise(
         kinds = {kind_of(spec.dtype) for spec in call.given}
         kind = kinds.pop() if len(kinds) == 1 else "?"
         found = next((text for covered, text in code.items() if kind in covered), None)
-        return None if found is None else Map(found, costly, (faults or {}).get(kind))
+        return None if found is None else Map(found, costly, (faults or {}).get(kind), helpers)
 
     op = library.op(
         name,

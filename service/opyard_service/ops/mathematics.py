@@ -8,7 +8,7 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT64, FLOATS
+from opyard._dtypes import FLOAT64
 from opyard_service.ops.common import on_wide_floats
 from opyard_service.ops.elementwise import elementwise
 
@@ -129,20 +129,16 @@ def _erfc(xp: Any, x: Any) -> Any:
 elementwise(
     "erf",
     "The error function.",
-    np.exp,
+    lambda xp, x: _special(xp).erf(x),
     {"f": "inline_erf{f}({0})"},
-    reference=lambda xp, x: _special(xp).erf(x),
-    dtypes=FLOATS,
     costly=True,
     gradient=_by_slopes(_erf_slope),
 )
 elementwise(
     "erfc",
     "1 - erf(x), accurate for large x.",
-    np.exp,
+    _erfc,
     {"f": "erfc{f}({0})"},
-    reference=_erfc,
-    dtypes=FLOATS,
     costly=True,
     gradient=_by_slopes(lambda y, x: -_erf_slope(y, x)),
 )

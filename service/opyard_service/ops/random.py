@@ -28,6 +28,22 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA
 _PRECISION = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
+# The rounds are written out, so that a loop around them vectorises.
+_THREEFRY = """
+#define MIX(bits) a += b, b = (b << bits | b >> (32 - bits)) ^ a
+INLINE uint64_t threefry(uint64_t key, uint64_t counter) {
+  const uint32_t k0 = key >> 32, k1 = key, k2 = k0 ^ k1 ^ 0x1bd11bda;
+  uint32_t a = (uint32_t)(counter >> 32) + k0, b = (uint32_t)counter + k1;
+  MIX(13), MIX(15), MIX(26), MIX(6), a += k1, b += k2 + 1;
+  MIX(17), MIX(29), MIX(16), MIX(24), a += k2, b += k0 + 2;
+  MIX(13), MIX(15), MIX(26), MIX(6), a += k0, b += k1 + 3;
+  MIX(17), MIX(29), MIX(16), MIX(24), a += k1, b += k2 + 4;
+  MIX(13), MIX(15), MIX(26), MIX(6), a += k2, b += k0 + 5;
+  return (uint64_t)a << 32 | b;
+}
+#undef MIX
+"""
+
 
 def _integers_to_uint64(call: Call) -> list[DType]:
     if any(kind_of(x.dtype) not in "iu" for x in call.given):
@@ -39,7 +55,7 @@ def _integers_to_uint64(call: Call) -> list[DType]:
     promote=_integers_to_uint64,
     non_contiguous=True,
     axis_rule=broadcast_axes,
-    loop_rule=lambda _: Map("threefry({0}, {1})", costly=True),
+    loop_rule=lambda _: Map("threefry({0}, {1})", costly=True, helpers=_THREEFRY),
     sample_rule=binary_samples,
 )
 def threefry(key: Spec, counter: Spec) -> Spec:

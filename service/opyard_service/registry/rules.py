@@ -74,6 +74,9 @@ class Map:
     costly: bool = False
     """Too slow to compute again for each element that it is broadcast to."""
     fault: Fault | None = None
+    helpers: str = ""
+    """`INLINE` functions for the code to call, in what C and CUDA C++ share. One that serves both
+    floats is written in the type `{real}`, and has a name that ends in `{f}`."""
 
 
 @dataclass(frozen=True)
