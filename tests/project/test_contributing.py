@@ -11,6 +11,7 @@ from scipy import special
 import opyard
 from opyard_service.devices.cache import DiskCache
 from support.ops_values import FLOATS, assert_close, edges, wide
+from support.oracles import FORMULA_ULPS
 from support.plugins import with_plugins
 from support.servers import ServerProcess
 
@@ -64,7 +65,8 @@ def test_its_values_are_scipys(extended, kernel, dtype):
     x = np.concat([edges(dtype), X[0].astype(dtype)])
     with np.errstate(all="ignore"):
         expected = special.xlogy(wide(x)[:, None], wide(x))
-    assert_close(extended.using(kernel=kernel).ops.xlogy(x[:, None], x), expected, dtype, ulps=4)
+    actual = extended.using(kernel=kernel).ops.xlogy(x[:, None], x)
+    assert_close(actual, expected, dtype, ulps=FORMULA_ULPS)
 
 
 def test_scipys_ufunc_calls_it_and_it_promotes_as_an_op_of_floats(extended):

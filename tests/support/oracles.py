@@ -31,6 +31,7 @@ from support.ops_ways import OPS
 
 FLOAT16 = np.dtype("float16")
 LIBRARY_ULPS = 4  # what glibc promises for its vector functions, and NumPy for its own
+FORMULA_ULPS = 2 * LIBRARY_ULPS + 1  # a product with such a result may have ulps of half the size
 UFUNCS = {
     name: each
     for module in (special, np)
@@ -245,10 +246,10 @@ def _named(names, **options):
 
 
 def _by_its_namesake(ufunc):
-    """SciPy's ufuncs have no 16-bit loops, so they promote otherwise than NumPy's."""
+    """SciPy's are formulas over the library's functions, and have no 16-bit loops."""
     if ufunc is getattr(np, ufunc.__name__, None):
         return Oracle(ufunc, ulps=LIBRARY_ULPS)
-    return Oracle(_of_floats(ufunc), ulps=LIBRARY_ULPS, refuses="c")
+    return Oracle(_of_floats(ufunc), ulps=FORMULA_ULPS, refuses="c")
 
 
 _SUMS = {"hard": spiked, "signed_zeros": False}

@@ -43,7 +43,8 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "fmax": lambda a, b: xp.where(np.isnan(a), b, xp.where(np.isnan(b), a, xp.maximum(a, b))),
     "fmin": lambda a, b: xp.where(np.isnan(a), b, xp.where(np.isnan(b), a, xp.minimum(a, b))),
 }
-_UFUNCS |= {"radians": _UFUNCS["deg2rad"], "degrees": _UFUNCS["rad2deg"]}
+_ALIASES = {"radians": "deg2rad", "degrees": "rad2deg", "round": "rint"}
+_UFUNCS |= {alias: _UFUNCS[name] for alias, name in _ALIASES.items()}
 _REDUCTIONS = {
     "add": "sum",
     "multiply": "prod",
