@@ -1,2 +1,2 @@
-"""Checking a client's kernel: `scenarios` picks calls, `values` fills them, `rig` runs the kernel,
-`judge` compares, and `verifier` drives them."""
+"""Checking a client's kernel. `scenarios` picks calls, `values` fills them, `rig` runs the kernel,
+and `judge` compares. `checks` does all that for one trial, and `verifier` chooses the trials."""

@@ -4,10 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from opyard._dtypes import kind_of
 from opyard_service.publishing.verification import values
-from opyard_service.publishing.verification.scenarios import (
-    Scenario,
-    short_axes,
-)
+from opyard_service.publishing.verification.scenarios import Scenario
+from opyard_service.publishing.verification.traits import short_axes
 from opyard_service.registry.call import Call
 from opyard_service.registry.forms import Form, form_of
 from opyard_service.registry.rules import Map

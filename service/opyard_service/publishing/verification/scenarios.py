@@ -4,12 +4,28 @@ import contextlib
 import itertools
 import math
 import random
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opyard._dtypes import NAMES, NDArray, as_dtype
 from opyard._errors import CALLER_ERRORS
-from opyard._spec import MAX_RANK, Shape, Spec
+from opyard._spec import Spec
+from opyard_service.publishing.verification.templates import (
+    axes_of,
+    least_distinct,
+    lengths_in,
+    one_row,
+    reranked,
+    reshaped,
+    specs_of,
+    with_length,
+)
+from opyard_service.publishing.verification.traits import (
+    broadcast_axes,
+    is_filled,
+    short_axes,
+    traits_of,
+)
 from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.examples import program_of
@@ -25,7 +41,6 @@ MOST_ELEMENTS = 2**26
 
 _SHORT = (0, 1, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 31, 33)
 _LONG = (64, 67, 128, 129, 255, 256, 1000, 1024, 1031, 4096, 4099, 65_537, 2**20 + 7)
-_PAST_A_VECTOR = 9
 _DRAWS = 400
 _ENOUGH_ADMITTED = 100
 _MOST_SQUASHED = 120
@@ -73,12 +88,12 @@ class Scenarios:
             drawn = self._drawn(templates)
             # A condition may admit a call that broadcasts, and not the one that it is cut from.
             drawn += self._squashed([(each.template, each.lengths) for each in _fullest(drawn)])
-            drawn += self._squashed([(each, _least_distinct(each)) for each in templates])
+            drawn += self._squashed([(each, least_distinct(each)) for each in templates])
             drawn += self._lengthened(_fullest(drawn))
             for scenario in sorted(drawn, key=_smallness):
                 form = form_of(scenario.call).short
-                traits = {(form, trait) for trait in _traits(scenario)}
-                patterns = {(form, each) for each in _broadcast_axes(scenario.call)}
+                traits = {(form, trait) for trait in traits_of(scenario.call)}
+                patterns = {(form, each) for each in broadcast_axes(scenario.call)}
                 if not seen >= traits | patterns:
                     found.setdefault(form, []).append(scenario._replace(is_brief=seen >= traits))
                     seen |= traits | patterns
@@ -91,13 +106,13 @@ class Scenarios:
     def resized(self, template: Sample, lengths: Mapping[int, int]) -> Scenario | None:
         """None, if the op or the condition does not take the result."""
         try:
-            sample = _reshaped(template, lambda shape: [lengths.get(n, n) for n in shape])
+            sample = reshaped(template, lambda shape: [lengths.get(n, n) for n in shape])
             node = program_of(self._snapshot, self._op, sample).nodes[-1]
         except CALLER_ERRORS:
             return None
         if not self.admits(node.call) or any(spec.weak for spec in node.call.given):
             return None
-        became = {n: lengths.get(n, n) for n in _lengths_in(template)}
+        became = {n: lengths.get(n, n) for n in lengths_in(template)}
         return Scenario(node.call, node.constants, template, became)
 
     def _may_admit(self, dtype: str) -> bool:
@@ -108,17 +123,17 @@ class Scenarios:
         samples = list(self._op.sample_rule(as_dtype(dtype))) if self._op.sample_rule else []
         if self._op.uses is None:
             return samples
-        widened = {tuple(_specs(each)): each for each in map(self._widened, samples)}
-        return [*widened.values(), *(x for x in samples if tuple(_specs(x)) not in widened)]
+        widened = {tuple(specs_of(each)): each for each in map(self._widened, samples)}
+        return [*widened.values(), *(x for x in samples if tuple(specs_of(x)) not in widened)]
 
     def _widened(self, template: Sample) -> Sample:
         """With no length of 1 that the op does not need. A body's samples are guesses, and most of
         those that it takes are taken only because a 1 broadcasts."""
-        for at, axis, length in list(_axes(template)):
-            used = _lengths_in(template)
+        for at, axis, length in list(axes_of(template)):
+            used = lengths_in(template)
             for other in (max(used, default=1) + 1, *used) if length == 1 else ():
                 with contextlib.suppress(*CALLER_ERRORS):
-                    wider = _with_length(template, at, axis, other)
+                    wider = with_length(template, at, axis, other)
                     program_of(self._snapshot, self._op, wider)
                     template = wider
                     break
@@ -127,8 +142,8 @@ class Scenarios:
     def _drawn(self, templates: Sequence[Sample]) -> list[Scenario]:
         for budget in (USUAL_ELEMENTS, MOST_ELEMENTS):
             drawn = [self.resized(each, {}) for each in templates]
-            drawn += [self.resized(each, _least_distinct(each)) for each in templates]
-            drawn += [self.resized(each, _one_row(each)) for each in templates]
+            drawn += [self.resized(each, least_distinct(each)) for each in templates]
+            drawn += [self.resized(each, one_row(each)) for each in templates]
             for number in range(_DRAWS if templates else 0):
                 template = self._varied(templates[number % len(templates)])
                 drawn.append(self.resized(template, self._lengths(template, budget)))
@@ -148,11 +163,11 @@ class Scenarios:
         turn. Resizing keeps equal lengths equal, so it never makes an input broadcast."""
         firsts: dict[tuple[int, ...], tuple[Sample, Mapping[int, int]]] = {}
         for base in bases:
-            firsts.setdefault(tuple(spec.ndim for spec in _specs(base[0])), base)
+            firsts.setdefault(tuple(spec.ndim for spec in specs_of(base[0])), base)
         tries = (
-            self.resized(_with_length(template, at, axis, 1), lengths)
+            self.resized(with_length(template, at, axis, 1), lengths)
             for ranks, (template, lengths) in firsts.items()
-            for at, axis, length in _axes(template)
+            for at, axis, length in axes_of(template)
             if length > 1 and len(ranks) > 1
         )
         return list(filter(None, itertools.islice(tries, _MOST_SQUASHED)))
@@ -183,10 +198,10 @@ class Scenarios:
 
     def _lengths(self, template: Sample, budget: int) -> dict[int, int]:
         """Equal lengths stay equal. Their product, which bounds the work, stays within budget."""
-        rng, old = self._rng, _lengths_in(template)
+        rng, old = self._rng, lengths_in(template)
         if len(self._written) >= len(old) > 1 and rng.random() < 0.2:  # as in x.shape == (16, 48)
             start = rng.randint(0, len(self._written) - len(old))
-            in_order = dict.fromkeys(n for x in _specs(template) for n in x.shape if n > 1)
+            in_order = dict.fromkeys(n for x in specs_of(template) for n in x.shape if n > 1)
             if math.prod(written := self._written[start:][: len(old)]) <= budget:
                 return dict(zip(in_order, written, strict=True))
         longest = 2 ** rng.uniform(0, math.log2(budget) + 2)
@@ -219,7 +234,7 @@ class Scenarios:
                 given[each.name] = None
             elif isinstance(value, list) and value and isinstance(value[0], Spec):
                 given[each.name] = (value * _MOST_VARIADIC)[: rng.randint(1, _MOST_VARIADIC)]
-        return _reranked(Sample((), given), rng.choice((0, 0, 0, -1, 1, 2)))
+        return reranked(Sample((), given), rng.choice((0, 0, 0, -1, 1, 2)))
 
     def _alternatives(self, attribute: Parameter, value: Any) -> Iterator[Any]:
         if attribute.type == "Bool":
@@ -238,97 +253,9 @@ class Scenarios:
         yield from (x for x in self._condition.constants if type(x) in kinds and x not in NAMES)
 
 
-def is_filled(call: Call) -> bool:
-    return all(spec.size for spec in (*call.given, call.out))
-
-
-def short_axes(call: Call) -> int:
-    """How many axes of the inputs are too short to show whether a kernel walks them."""
-    return sum(length < 2 for spec in call.given for length in spec.shape)
-
-
 def _smallness(scenario: Scenario) -> tuple[int, int]:
     return scenario.size, sum(scenario.lengths.values())
 
 
-def _lengths_in(template: Sample) -> list[int]:
-    return sorted({n for spec in _specs(template) for n in spec.shape if n > 1})
-
-
-def _least_distinct(template: Sample) -> dict[int, int]:
-    return {length: least for least, length in enumerate(_lengths_in(template), 2)}
-
-
-def _one_row(template: Sample) -> dict[int, int]:
-    """Of one element more than a whole vector."""
-    *others, longest = _lengths_in(template) or [0]
-    return dict.fromkeys(others, 1) | ({longest: _PAST_A_VECTOR} if longest else {})
-
-
 def _fullest(scenarios: Iterable[Scenario]) -> list[Scenario]:
     return sorted(scenarios, key=lambda each: (short_axes(each.call), each.size))
-
-
-def _axes(template: Sample) -> Iterator[tuple[int, int, int]]:
-    """The index of a tensor, one of its axes, and the length of that."""
-    for at, spec in enumerate(_specs(template)):
-        yield from ((at, axis, length) for axis, length in enumerate(spec.shape))
-
-
-def _with_length(template: Sample, at: int, axis: int, length: int) -> Sample:
-    shapes = [list(spec.shape) for spec in _specs(template)]
-    shapes[at][axis] = length
-    return _reshaped(template, lambda _: shapes.pop(0))
-
-
-def _specs(template: Sample) -> Iterator[Spec]:
-    for each in (*template.args, *template.kwargs.values()):
-        yield from (x for x in (each if isinstance(each, list) else [each]) if isinstance(x, Spec))
-
-
-def _reshaped(template: Sample, change: Callable[[Shape], Sequence[int]]) -> Sample:
-    def reshape(x: Any) -> Any:
-        if isinstance(x, Spec):
-            return Spec(change(x.shape), x.dtype)
-        return list(map(reshape, x)) if isinstance(x, list) else x
-
-    args = tuple(map(reshape, template.args))
-    return Sample(args, {name: reshape(value) for name, value in template.kwargs.items()})
-
-
-def _reranked(template: Sample, more: int) -> Sample:
-    """The inputs that have the most axes gain that many leading ones, or lose one."""
-    shapes = [spec.shape for spec in _specs(template)]
-    rank, used = max(map(len, shapes), default=0), {n for shape in shapes for n in shape}
-    if rank + more > MAX_RANK:
-        return template
-    added = [n for n in range(2, len(used) + 4) if n not in used][: max(more, 0)]
-    return _reshaped(
-        template, lambda shape: [*added, *shape[more < 0 :]] if len(shape) == rank else shape
-    )
-
-
-def _broadcast_axes(call: Call) -> Iterator[Hashable]:
-    """For each input, which axes it lacks or has only once, of those that another has in full."""
-    form, cores = form_of(call), call.op.core_ranks or [0] * len(call.given)
-    if (form.broadcasts or form.stretches) and is_filled(call):
-        shapes = [x.shape[: x.ndim - core][::-1] for x, core in zip(call.given, cores, strict=True)]
-        axes = [each for each in itertools.zip_longest(*shapes, fillvalue=0) if max(each) > 1]
-        for at in range(len(shapes)):
-            yield "broadcast", at, tuple(min(lengths[at], 2) for lengths in axes)
-
-
-def _traits(scenario: Scenario) -> Iterator[Hashable]:
-    call = scenario.call
-    largest = max(spec.size for spec in (*call.given, *call.outputs))
-    # An attribute shows its effect only on more than a few elements.
-    yield from ((name, repr(value)) for name, value in call.attrs.items() if largest > 8)
-    yield "is long", form_of(call).is_long and is_filled(call)
-    yield "short axes", min(short_axes(call), 2)
-    yield "size", (largest.bit_length() + 1) // 2, largest % 2
-    for at, spec in enumerate(call.given):
-        yield "rank", at, spec.ndim, largest > 8
-        for axis, length in enumerate(spec.shape[:-4:-1]):
-            band = length if length < 2 else (length > 33) + (length > 1024) + 2
-            yield "length", at, axis, band, length % 2
-        yield "is square", at, spec.ndim > 1 and len(set(spec.shape)) == 1, largest > 8
