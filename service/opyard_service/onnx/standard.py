@@ -38,7 +38,7 @@ def schema_of(node: onnx.NodeProto, versions: Mapping[str, int]) -> Schema | Non
     return None
 
 
-def is_unknown(schema: Schema, versions: Mapping[str, int]) -> str:
+def why_unknown(schema: Schema, versions: Mapping[str, int]) -> str:
     """Why this version of an op type may not mean what the table takes it to, if it may not."""
     if schema.domain:
         return ""
