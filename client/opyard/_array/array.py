@@ -5,25 +5,23 @@ from typing import Any
 
 import numpy as np
 
+from opyard._array.backends import Stored, Tracer
 from opyard._array.functions import call_function
 from opyard._array.indexing import get_item, set_item
 from opyard._array.namespace.module import REVISIONS, TRACED
 from opyard._array.symbol import (
     RECORDING,
-    Stored,
     Symbol,
-    Tracer,
     apply,
     is_number,
     is_scalar,
     lineage,
     spec_of,
     value_of,
-    write,
-    writing,
     xp,
 )
 from opyard._array.ufuncs import call_ufunc, store
+from opyard._array.writes import write, writing
 from opyard._dlpack import CPU, exported
 from opyard._dtypes import DType, NDArray
 from opyard._errors import InvalidType, InvalidValue

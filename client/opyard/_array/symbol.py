@@ -1,71 +1,21 @@
-"""The state behind an `Array`, and the one function through which it calls ops.
-
-Values never change. A write gives an array a new value, and passes it up through the views that
-the array was made by. Other views of the same base are taken again when they are next read.
-"""
+"""The state behind an `Array`, the views that link it to others, and how it calls ops."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
+from opyard._array.backends import Backend, Stored
 from opyard._array.lenses import LENSES, ONE_WAY, Lens
 from opyard._dlpack import imported
 from opyard._dtypes import PYTHON_NUMBERS, NDArray, Promotable
-from opyard._errors import InvalidType, InvalidValue, Timeout
-from opyard._locks import Lock, Locks
-from opyard._sbp import Sharding
+from opyard._errors import InvalidType
+from opyard._locks import Locks
 from opyard._spec import Spec, promotable
-
-
-class Backend(Protocol):
-    """What an `Array` talks to: a connection, a trace, or the server's program builder."""
-
-    @property
-    def namespace(self) -> Any:
-        """The Array API namespace of its arrays."""
-
-    def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Call an op, and give its output or a tuple of them."""
-
-    def infer(self, value: Any) -> Spec: ...
-
-    def assign(self, root: "Symbol", new: "Symbol") -> None:
-        """Give an array that is no view the value of `new`."""
-
-
-@runtime_checkable
-class Tracer(Protocol):
-    """What the backend of a client's function can do besides."""
-
-    has_specs: bool
-    """False in the body of an op, which is traced once for any shape and dtype."""
-
-    def note_download(self, root: "Symbol") -> None:
-        """The function reads a resident array into Python, which later calls will not do."""
-
-    def is_range(self, value: Any) -> bool:
-        """Whether it is known to count up from 0 in ones."""
-
-
-@runtime_checkable
-class Stored(Protocol):
-    """The value of an array that has data, as opposed to one that is being traced."""
-
-    id: str
-    device: str
-    sharding: Sharding | None
-
-    def download(self) -> NDArray: ...
-    def wait(self) -> None: ...
-    def moved(self, device: str) -> Any: ...
-    def resharded(self, sbp: str, placement: Sequence[int] | None) -> Any: ...
-    def free(self) -> None: ...
-
 
 RECORDING: ContextVar[Backend | None] = ContextVar("recording", default=None)
 """The backend that is tracing in this thread. It takes every call, whatever the arguments."""
@@ -86,7 +36,7 @@ class View:
 
 
 @dataclass(slots=True)
-class _Family:
+class Family:
     """What a base and all its views share."""
 
     turns: Locks
@@ -121,7 +71,7 @@ class Symbol:
         self._value = value
         self._read_only = read_only
         self._view: View | None = None
-        self._family = _Family(self._locks())
+        self._family = Family(self._locks())
         self._seen = 0
 
 
@@ -146,7 +96,7 @@ def is_scalar(symbol: Symbol) -> bool:
 def value_of(symbol: Symbol) -> Any:
     """The backend's handle for what `symbol` holds now."""
     if symbol._view is not None and symbol._seen != symbol._family.writes:
-        for each, view in _aliasing_views(symbol):
+        for each, view in aliasing_views(symbol):
             if each._seen != each._family.writes:
                 # A view of a resident array stays resident, even while a function is traced.
                 writes = each._family.writes
@@ -207,7 +157,7 @@ def copied_from(source: Any, copy: Symbol) -> Any:
 
 
 def is_view(symbol: Symbol) -> bool:
-    return bool(_aliasing_views(symbol))
+    return bool(aliasing_views(symbol))
 
 
 def with_lens(symbol: Symbol, lens: Lens) -> Symbol:
@@ -220,59 +170,11 @@ def with_lens(symbol: Symbol, lens: Lens) -> Symbol:
 
 def lineage(symbol: Symbol) -> tuple[Symbol, list[View]]:
     """The array that a write to `symbol` ends in, and the views that lead from there."""
-    views = [view for _, view in _aliasing_views(symbol)]
+    views = [view for _, view in aliasing_views(symbol)]
     return views[0].base if views else symbol, views
 
 
-def writable_root(symbol: Symbol) -> Symbol:
-    """Raises if it is read-only."""
-    views = _aliasing_views(symbol)
-    root = views[0][1].base if views else symbol
-    for each in (root, *(each for each, _ in views)):
-        if each._read_only is not None:
-            raise InvalidValue(each._read_only)
-    return root
-
-
-def writing(symbol: Symbol) -> Lock:
-    """A lock to hold throughout a write, which reads the whole base before it replaces it."""
-    return writable_root(symbol)._family.turns.own
-
-
-@contextlib.contextmanager
-def writing_all(roots: Sequence[Symbol], timeout: float | None) -> Iterator[None]:
-    """For a call that writes on the server. It may have done so even if it timed out."""
-    held: list[_Family] = []
-    try:
-        for family in sorted([root._family for root in roots], key=id):
-            if not family.turns.own.acquire(True, timeout or -1):
-                raise Timeout(f"Another call was writing to the array for {timeout:g} s.")
-            held.append(family)
-        yield
-    finally:
-        for family in held:
-            family.writes += 1
-            family.turns.own.release()
-
-
-def writes_to(symbol: Symbol) -> int:
-    """How many there have been, to it or to any view of its base."""
-    return symbol._family.writes
-
-
-def write(symbol: Symbol, new: Symbol) -> None:
-    """Give `symbol` the value of `new`, which has its spec, and let its bases see the change."""
-    with writing(symbol):
-        root, views = lineage(symbol)
-        for view in reversed(views):
-            new = view.lens.put(xp, view.base, new, view.output, *view.args, **view.kwargs)
-        try:
-            (RECORDING.get() or root._backend).assign(root, new)
-        finally:  # a call that timed out may have written too
-            root._family.writes += 1
-
-
-def _aliasing_views(symbol: Symbol) -> list[tuple[Symbol, View]]:
+def aliasing_views(symbol: Symbol) -> list[tuple[Symbol, View]]:
     """The views from the base down to `symbol`, cut wherever NumPy would have made a copy."""
     chain: list[tuple[Symbol, View]] = []
     while symbol._view is not None:
@@ -329,7 +231,7 @@ def link(symbol: Symbol, view: View) -> None:
 def _let_go_if_copied(symbol: Symbol) -> None:
     """A resident copy must not keep its source on the server. Only a view's reshape is one."""
     if symbol._view and symbol._view.base._view and isinstance(symbol._value, Stored):
-        _aliasing_views(symbol)
+        aliasing_views(symbol)
 
 
 def _backend_among(values: Sequence[Any]) -> Backend | None:

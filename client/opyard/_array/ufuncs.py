@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from opyard._array.namespace.products import vecdot
-from opyard._array.symbol import Symbol, as_array, promotable_of, spec_of, write, writing, xp
+from opyard._array.symbol import Symbol, as_array, promotable_of, spec_of, xp
+from opyard._array.writes import write, writing
 from opyard._dlpack import imported
 from opyard._dtypes import FLOAT16, FLOAT32, DType, as_dtype, name_of, resolve, result_type, widened
 from opyard._errors import InvalidType, InvalidValue, UnknownOp, from_numpy

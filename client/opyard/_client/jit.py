@@ -11,7 +11,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from opyard._array.array import Array
-from opyard._array.symbol import RECORDING, lineage, writing_all
+from opyard._array.symbol import RECORDING, lineage
+from opyard._array.writes import writing_all
 from opyard._cache import Cache
 from opyard._client.calls import Caller, encode_header, encode_tensor, resident_of
 from opyard._client.micro_batches import MicroBatches

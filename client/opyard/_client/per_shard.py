@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opyard._array.array import Array
-from opyard._array.symbol import RECORDING, value_of, write, writes_to, xp
+from opyard._array.symbol import RECORDING, value_of, xp
+from opyard._array.writes import write, writes_to
 from opyard._client.jit import Jitted
 from opyard._client.trace import Trace
 from opyard._client.trees import flatten, unflatten

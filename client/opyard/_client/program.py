@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from opyard._array.array import Array, Number
-from opyard._array.symbol import Symbol, lineage, recording, retaken, writable_root
+from opyard._array.symbol import Symbol, lineage, recording, retaken
+from opyard._array.writes import writable_root
 from opyard._client.calls import Resident, host_array, resident_of
 from opyard._client.snapshots import Snapshot
 from opyard._client.trace import Trace

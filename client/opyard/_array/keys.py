@@ -1,0 +1,155 @@
+"""Reading the key of `x[key]` by NumPy's rules."""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opyard._array.backends import Stored, Tracer
+from opyard._array.symbol import RECORDING, Symbol, spec_of, value_of, xp
+from opyard._dlpack import imported
+from opyard._dtypes import BOOL, INT64
+from opyard._errors import InvalidIndex
+from opyard._spec import Shape, lengths_of
+
+EVERYTHING = slice(None)
+
+
+def is_array(item: Any) -> bool:
+    return isinstance(item, Symbol | np.ndarray)
+
+
+def is_mask(item: Any) -> bool:
+    """An index of unknown dtype counts as integers, and `take` refuses a call where it isn't."""
+    return is_array(item) and has_spec(item) and item.dtype == BOOL
+
+
+def has_spec(array: Any) -> bool:
+    trace = RECORDING.get() if isinstance(array, Symbol) else None
+    return trace is None or not isinstance(trace, Tracer) or trace.has_specs
+
+
+def known_lengths(array: Any) -> tuple[int | None, ...]:
+    return lengths_of(spec_of(array)) if isinstance(array, Symbol) else np.shape(array)
+
+
+def items_of(key: Any) -> tuple[Any, ...]:
+    return tuple(map(_item, key if isinstance(key, tuple) else (key,)))
+
+
+def _item(item: Any) -> Any:
+    if item is None or item is Ellipsis or isinstance(item, Symbol):
+        return item
+    if isinstance(item, slice):
+        return slice(*map(_bound, (item.start, item.stop, item.step)))
+    if isinstance(item := imported(item), list | tuple | range | np.ndarray | bool | np.bool_):
+        array = np.asarray(item)
+        return array if array.size or array.dtype == bool else array.astype(INT64)
+    if not hasattr(item, "__index__"):
+        raise InvalidIndex(
+            f"A {type(item).__name__} is not an index. "
+            "Use integers, slices, ..., None, masks, or arrays of integers."
+        )
+    return operator.index(item)
+
+
+def _bound(bound: Any) -> Any:
+    """An array's value is read now, since a view is taken again later, when it may have changed."""
+    is_traced = isinstance(bound, Symbol) and not isinstance(value_of(bound), Stored)
+    return operator.index(bound) if is_array(bound) and not is_traced else bound
+
+
+class Key(NamedTuple):
+    """An advanced index: reshape to `shape`, slice by `basic`, and then take at `indices`."""
+
+    shape: Shape
+    """The axes under a mask are one, and each None and 0-d mask has a new one."""
+    basic: list[slice]
+    indices: dict[int, Any]
+    """By axis."""
+    unchecked: set[int]
+    """The axes whose indices are the caller's, and so may be negative or out of bounds."""
+    first: int
+    """Where the indices' axes go among the others."""
+
+    @property
+    def others(self) -> list[int]:
+        return [axis for axis in range(len(self.shape)) if axis not in self.indices]
+
+    def offsets(self, x: Any, strides: dict[int, int]) -> Any:
+        """The sum of the indices, each times the stride of its axis."""
+        lengths = [known_lengths(index) for index in self.indices.values()]
+        try:
+            np.broadcast_shapes(*([1 if n is None else n for n in each] for each in lengths))
+        except ValueError:
+            raise InvalidIndex(f"Indices of the shapes {lengths} do not broadcast.") from None
+        terms = []
+        for axis, index in self.indices.items():
+            positions = _positions(x, index, self.shape[axis]) if axis in self.unchecked else index
+            terms.append(positions if strides[axis] == 1 else positions * strides[axis])
+        return sum(terms[1:], terms[0])
+
+
+def parsed(x: Any, items: tuple[Any, ...], count: int | None = None) -> Key:
+    """`count` is how many elements a mask must select, if that is known."""
+    left, spelled = list(x.shape), _spelled_out(items, x.ndim)
+    shape: list[int] = []
+    basic: list[slice] = []
+    indices, unchecked = {}, set()
+    for item in (item for item in spelled if item is not Ellipsis):
+        covered, left = tuple(left[: _axes_under(item)]), left[_axes_under(item) :]
+        if is_mask(item):
+            require_fit(item, covered)
+            indices[len(shape)] = _selected(item, count)
+        elif is_array(item) or isinstance(item, int):
+            indices[len(shape)] = item
+            unchecked.add(len(shape))
+        shape.append(math.prod(covered))
+        basic.append(item if isinstance(item, slice) else EVERYTHING)
+    advanced = [at for at, item in enumerate(spelled) if is_array(item) or isinstance(item, int)]
+    are_adjacent = advanced[-1] - advanced[0] + 1 == len(advanced)
+    return Key(tuple(shape), basic, indices, unchecked, min(indices) if are_adjacent else 0)
+
+
+def _axes_under(item: Any) -> int:
+    return int(item.ndim if is_mask(item) else item is not None and item is not Ellipsis)
+
+
+def _spelled_out(items: tuple[Any, ...], ndim: int) -> list[Any]:
+    """The key with an item for every axis. Its ellipsis stays, since it separates index arrays."""
+    used = sum(map(_axes_under, items))
+    ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
+    if used > ndim:
+        raise InvalidIndex(f"Too many indices: the array has {ndim} axes, and {used} were indexed.")
+    if len(ellipses) > 1:
+        raise InvalidIndex("An index can have only one ellipsis.")
+    at = ellipses[0] if ellipses else len(items)
+    return [*items[:at], *[EVERYTHING] * (ndim - used), *items[at:]]
+
+
+def require_fit(mask: Any, shape: Shape) -> None:
+    """As in NumPy, a mask's axis of length zero fits any axis."""
+    pairs = zip(mask.shape, shape, strict=False)
+    if mask.ndim != len(shape) or any(ours not in (0, theirs) for ours, theirs in pairs):
+        raise InvalidIndex(f"A mask of shape {mask.shape} does not match the axes {shape}.")
+
+
+def _selected(mask: Any, count: int | None) -> Any:
+    if isinstance(mask, np.ndarray):
+        return np.flatnonzero(mask)
+    return xp.nonzero(mask if mask.ndim == 1 else xp.reshape(mask, mask.size), count)[0]
+
+
+def range_beside(x: Any, *bounds: int) -> Any:
+    return x.__array_namespace__().arange(*bounds, device=x.device)
+
+
+def _positions(x: Any, index: Any, length: int) -> Any:
+    """Check an index against its own axis, and wrap negative ones."""
+    if isinstance(index, Symbol):
+        return xp.take(range_beside(x, length), index)
+    index = np.asarray(index)
+    if index.dtype.kind not in "iu" or not np.all((-length <= index) & (index < length)):
+        raise InvalidIndex(f"{index} does not index an axis of length {length}.")
+    return index.astype(INT64) % max(length, 1)
