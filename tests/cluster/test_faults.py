@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import opyard
 from support.clusters import described, local_cluster, normal, plugin_environment
-from support.processes import peak_bytes
+from support.processes import has_ended, peak_bytes
 from support.servers import ServerProcess
 from support.waiting import eventually
 
@@ -139,12 +139,17 @@ def test_a_deadline_ends_the_wait_for_a_worker(server, yard, tmp_path):
 def test_workers_end_with_a_server_that_is_killed(server):
     children = psutil.Process(server.process.pid).children(recursive=True)
     server.stop()
-    eventually(lambda: not any(map(is_alive, children)))
+    eventually(lambda: all(map(has_ended, children)))
 
 
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
+def test_a_server_that_is_killed_leaves_only_json_in_its_log(data_dir, tmp_path):
+    with (
+        (log := tmp_path / "log").open("w") as stderr,
+        ServerProcess(data_dir, "--cluster", "local:1", stderr=stderr) as server,
+    ):
+        children = psutil.Process(server.process.pid).children(recursive=True)
+    eventually(lambda: all(map(has_ended, children)))
+    assert [line for line in log.read_text().splitlines() if not line.startswith("{")] == []
 
 
 @contextlib.contextmanager

@@ -4,9 +4,11 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
+import os
 import re
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping
+from multiprocessing import resource_tracker
 from typing import NamedTuple, TypeVar
 
 import dask
@@ -94,6 +96,7 @@ class Scheduler:
 
     def _start(self, local: Local) -> str:
         count = self.local_workers
+        _start_quiet_tracker()
         dask.config.set(_SETTINGS)
         folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="opyard-"))
         dask.config.set({"temporary-directory": folder})
@@ -109,3 +112,17 @@ class Scheduler:
         )
         address: str = self._resources.enter_context(cluster).scheduler_address
         return address
+
+
+def _start_quiet_tracker() -> None:
+    """Python's tracker removes the workers' semaphores after a server that was killed. That is its
+    job, but it would call them leaked, in a line of the log that is not JSON."""
+    before = os.environ.get("PYTHONWARNINGS")
+    os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"
+    try:
+        resource_tracker.ensure_running()
+    finally:
+        if before is None:
+            del os.environ["PYTHONWARNINGS"]
+        else:
+            os.environ["PYTHONWARNINGS"] = before
