@@ -264,3 +264,12 @@ def test_a_mistake_names_its_cause(xp, expression, kind, cause):
     with pytest.raises(kind, match=cause) as raised:
         eval(expression, {"xp": xp, "np": np, "x": xp.ones((2, 3))})
     assert isinstance(raised.value, opyard.InvalidCall)
+
+
+@pytest.mark.parametrize(("own", "other"), [("int64", "uint64"), ("uint64", "int8")])
+@pytest.mark.parametrize("side", ["min", "max"])
+def test_clip_keeps_the_dtype_and_digits_beside_the_other_signedness(xp, own, other, side):
+    x, bound = np.array([0, 2**53 + 1, 2**62 + 1], own), np.array([1, 2, 3], other)
+    expected = strict.clip(strict.asarray(x), **{side: strict.asarray(bound)})
+    found = xp.clip(xp.asarray(x), **{side: xp.asarray(bound)})
+    assert_array_equal(found.numpy(), np.from_dlpack(expected), strict=True)

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
 from opyard._array.namespace import searching, statistics
 from opyard._array.symbol import as_array, xp
-from opyard._dtypes import FLOAT64, as_dtype, kind_of, result_type, widened
+from opyard._dtypes import FLOAT64, INT64, as_dtype, kind_of, result_type, widened
 from opyard._errors import InvalidValue
 
 
@@ -29,8 +29,26 @@ def _statistic(op: str, a: Any, dtype: Any, out: Any, **attributes: Any) -> Any:
     only_defaults(op, out=(out, None))
     if dtype is None:
         return xp[op](a, **attributes)
+    if kind_of(as_dtype(dtype)) in "biu":
+        return _statistic_in_integers(op, a, dtype, **attributes)
     wide = result_type(a.dtype, widened(as_dtype(dtype)))
     return xp.astype(xp[op](xp.astype(a, wide), **attributes), dtype)
+
+
+def _statistic_in_integers(
+    op: str, a: Any, dtype: Any, axis: Any, keepdims: bool, correction: float = 0
+) -> Any:
+    """NumPy casts each term before it sums, and truncates each quotient."""
+
+    def mean(terms: Any, correction: float, keepdims: bool) -> Any:
+        count = xp.sum(xp.ones_like(terms, dtype=INT64), axis=axis, keepdims=keepdims)
+        total = xp.sum(terms, axis=axis, dtype=dtype, keepdims=keepdims)
+        return xp.astype(total / xp.maximum(count - correction, 0), dtype)
+
+    if op == "mean":
+        return mean(a, 0, keepdims)
+    variance = mean(xp.square(xp.abs(a - mean(a, 0, True))), correction, keepdims)
+    return variance if op == "var" else xp.astype(xp.sqrt(variance), dtype)
 
 
 @implements(np.mean)

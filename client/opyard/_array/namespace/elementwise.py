@@ -8,8 +8,9 @@ import numpy as np
 from opyard._array.namespace.dtypes import converted
 from opyard._array.namespace.tables import MAIN
 from opyard._array.symbol import Symbol, apply, detached, xp
-from opyard._dtypes import kind_of
+from opyard._dtypes import DType, kind_of
 
+_ARRAYS: tuple[type[Any], ...] = (Symbol, np.ndarray, np.generic)
 _UNARY = """
     abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp expm1 floor isfinite
     isinf isnan log log1p log2 log10 logical_not negative positive reciprocal round signbit
@@ -63,8 +64,17 @@ def imag(x: Any, /) -> Any:
 @MAIN.function
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
     """Keep `x` between `min` and `max`. A bound of its own kind does not widen it."""
-    result = xp.clip(x, min, max)
-    if not any(isinstance(bound, Symbol | np.ndarray | np.generic) for bound in (min, max)):
-        return result
+    if not any(isinstance(bound, _ARRAYS) for bound in (min, max)):
+        return xp.clip(x, min, max)
+    result = xp.clip(x, _signed_as(x.dtype, min), _signed_as(x.dtype, max))
     is_same_kind = (kind_of(x.dtype) == "f") == (kind_of(result.dtype) == "f")
     return converted(result, x.dtype, None, copy=None) if is_same_kind else result
+
+
+def _signed_as(dtype: DType, bound: Any) -> Any:
+    """A signed integer and a uint64 would promote to float64, which loses digits."""
+    if not isinstance(bound, _ARRAYS) or {kind_of(bound.dtype), kind_of(dtype)} != {"i", "u"}:
+        return bound
+    if kind_of(dtype) == "u":
+        return np.maximum(bound, 0).astype(np.uint64)
+    return np.minimum(bound.astype(np.uint64), np.iinfo(np.int64).max).astype(np.int64)

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from opyard._array.keys import has_spec, known_lengths
 from opyard._array.namespace.tables import MAIN
 from opyard._array.symbol import xp
+from opyard._errors import InvalidValue
 
 
 @MAIN.function
@@ -33,7 +35,13 @@ def count_nonzero(x: Any, /, *, axis: Any = None, keepdims: bool = False) -> Any
 @MAIN.function
 def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None) -> Any:
     """Where each of `x2` would go in the vector `x1`, which is sorted, or which `sorter` sorts."""
-    return xp.searchsorted(x1 if sorter is None else xp.take(x1, sorter, axis=0), x2, side)
+    if sorter is None:
+        return xp.searchsorted(x1, x2, side)
+    if has_spec(x1):
+        ours, theirs = known_lengths(x1), known_lengths(sorter)
+        if ours != theirs and None not in (*ours, *theirs):
+            raise InvalidValue(f"A sorter of shape {theirs} cannot sort an array of shape {ours}.")
+    return xp.searchsorted(xp.take(x1, sorter, axis=0), x2, side)
 
 
 @MAIN.function
