@@ -8,7 +8,7 @@ TEST_DEVICE ?= cuda
 # The tests start hundreds of servers, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-heavy test-services test-postgres test-cuda test-torch test-gpu fuzz sanitize soak lint bench image-test compose-check
+.PHONY: demo test test-all test-heavy test-services test-postgres test-cuda test-torch test-gpu fuzz sanitize soak lint bench bench-peers image-test compose-check
 
 demo: .venv/.plain
 	$(BIN)/opyard demo
@@ -73,6 +73,11 @@ lint: .venv/.dev
 bench: .venv/.bench $(if $(shell command -v nvidia-smi),.venv/.$(CUDA))
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# As bench, with the peers that cannot share .venv's packages. It downloads five models, and
+# keeps their exports in build/exported.
+bench-peers: .venv/.triton .venv/.exporter
+	$(MAKE) bench
+
 # Uses Docker if there is an engine. If not, it needs root, buildah, debootstrap and iproute2.
 image-test: .venv/.dev
 	$(BIN)/python docker/image_test.py $(ARGS)
@@ -94,6 +99,17 @@ $(BIN)/pip:
 
 .venv/.bench: .venv/.dev
 	$(BIN)/pip install -q -e ".[bench]"
+	touch $@
+
+# Only the server in the wheel is used, and its Python back end needs NumPy 1.
+.venv/.triton: | $(BIN)/pip
+	$(BIN)/python -m venv .venv/triton
+	.venv/triton/bin/pip install -q --no-deps nvidia-pytriton==0.7.0 "numpy<2"
+	touch $@
+
+# transformers needs an older tokenizers than the examples do. Only an export sees this folder.
+.venv/.exporter: | $(BIN)/pip
+	$(BIN)/pip install -q --upgrade --target .venv/exporter "transformers==5.*" onnxscript
 	touch $@
 
 # The two builds of CuPy have the same files, so one must go before the other comes.

@@ -3,10 +3,12 @@ import importlib
 import os
 import sys
 import tempfile
+import time
+import traceback
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.method import Bench
+from benchmarks.method import BLOCKS, Bench
 from benchmarks.peak import PeakMeter
 from opyard_service.devices.cpu.machine import usable_cores
 
@@ -15,28 +17,46 @@ SUITES = (
     "fused",
     "kernels",
     "encoder",
+    "first_calls",
+    "exported",
     "batching",
     "training",
     "estimators",
     "cluster",
+    "scaling",
     "footprint",
     "gpu",
 )
 
 parser = argparse.ArgumentParser("python -m benchmarks", description="Time opyard and its peers.")
-parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES)
-parser.add_argument("--out", type=Path, default=Path("build/bench"), help="for the table and plot")
+option = parser.add_argument
+option("--only", nargs="+", choices=SUITES, default=SUITES, help="the suites to run")
+option("-k", default="", metavar="TEXT", help="compare only the workloads whose names hold this")
+option("--without", nargs="+", choices=("torch", "nvidia-pytriton"), default=(), help="peers")
+option("--blocks", type=int, default=BLOCKS, help="for each side; fewer are quicker and rougher")
+option("--exporter", choices=("dynamo", "torchscript"), default="dynamo", help="of PyTorch's two")
+option("--out", type=Path, default=Path("build/bench"), help="for the table and plot")
 args = parser.parse_args()
+if args.blocks < 1:
+    parser.error("--blocks must be at least 1")
 
 for name in [name for name in os.environ if name.startswith("OPYARD_")]:
     del os.environ[name]
 os.environ["SCIPY_ARRAY_API"] = "1"  # for scikit-learn, before any suite imports SciPy
 
 with tempfile.TemporaryDirectory() as folder:
-    bench = Bench(Path(folder), PeakMeter(Path(folder), usable_cores()))
-    bench.meter.measure()
+    meter = PeakMeter(Path(folder), usable_cores())
+    meter.measure()
+    bench = Bench(Path(folder), meter, args.blocks, args.k, args.without, args.exporter)
+    bench.uses("opyard", "numpy", "scipy")
     for suite in args.only:
-        importlib.import_module(f"benchmarks.{suite}").run(bench)
+        began = time.perf_counter()
+        try:
+            importlib.import_module(f"benchmarks.{suite}").run(bench)
+        except Exception as error:
+            traceback.print_exc()
+            bench.failures.append(f"{suite}: {' '.join(repr(error).split())[:300]}")
+        print(f"The suite {suite} took {time.perf_counter() - began:.0f} s.", file=sys.stderr)
 
 args.out.mkdir(parents=True, exist_ok=True)
 tables = report.tables(bench)
@@ -44,4 +64,4 @@ tables = report.tables(bench)
 if bench.comparisons:
     report.plot(bench.comparisons, args.out / "speed.png")
 print(f"\n{tables}\nWritten to {args.out}.")
-sys.exit(not all(each.met for each in (*bench.comparisons, *bench.figures)))
+sys.exit(bool(bench.failures) or not all(each.met for each in (*bench.comparisons, *bench.figures)))

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 import opyard
-from benchmarks.method import Bench
+from benchmarks.method import Bench, Peer, speed_at_least
 from examples.embed_text import encode, load_weights
 
 CONNECTIONS, LENGTH = 32, 16
@@ -38,18 +38,16 @@ def run(bench: Bench) -> None:
         ThreadPoolExecutor(CONNECTIONS) as threads,
     ):
         model = partial(encode, {name: yard.put(array) for name, array in load_weights().items()})
-        encoders = [yard.using(batch=batch).jit(model) for batch in (True, False)]
+        batched, unbatched = (yard.using(batch=batch).jit(model) for batch in (True, False))
         bench.compare(
             f"MiniLM, 1 × {LENGTH} tokens, a lone call",
-            "batch=False",
-            *(partial(encoder, *first) for encoder in encoders),
+            partial(batched, *first),
+            Peer("batch=False", partial(unbatched, *first), speed_at_least(0.95)),
             check=_check,
-            least_speedup=0.95,
         )
         bench.compare(
-            f"the same, {_CALLS_EACH} calls on each of {CONNECTIONS} connections",
-            "batch=False",
-            *(partial(_round, threads, encoder, ids) for encoder in encoders),
+            f"MiniLM, {_CALLS_EACH} such calls on each of {CONNECTIONS} connections",
+            partial(_round, threads, batched, ids),
+            Peer("batch=False", partial(_round, threads, unbatched, ids), speed_at_least(1.5)),
             check=_check,
-            least_speedup=1.5,
         )

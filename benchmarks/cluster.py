@@ -10,7 +10,7 @@ import httpx
 import numpy as np
 
 import opyard
-from benchmarks.method import Bench, seconds
+from benchmarks.method import Bench, Peer, fastest, seconds, speed_at_least
 
 _TWO_WORKERS = ("--cluster", "local:2", "--threads", "2")
 ROWS, WIDTH, LAYERS = 8192, 1024, 4
@@ -51,7 +51,7 @@ def _scaling(bench: Bench, yard: opyard.Client) -> None:
         return partial(network, put(x, sbp="S(0)"), put(w, sbp="B"))
 
     workload = f"{LAYERS} layers of {ROWS:,} × {WIDTH:,}, on two workers"
-    bench.compare(workload, "one worker", on(0, 1), on(0), check=_close, least_speedup=1.6)
+    bench.compare(workload, on(0, 1), Peer("one worker", on(0), speed_at_least(1.6)), check=_close)
 
 
 def _beside_dask(bench: Bench, yard: opyard.Client, scheduler: str) -> None:
@@ -69,14 +69,11 @@ def _beside_dask(bench: Bench, yard: opyard.Client, scheduler: str) -> None:
 
             return _chain(*map(held, given)).compute
 
-        best = min(_CHUNK_ROWS, key=lambda rows: min(map(seconds, [chunked(rows)] * 3)))
         bench.compare(
             f"a chain and a mean, {len(x):,} × {x.shape[1]:,}, on two workers",
-            "dask.array",
             ours,
-            chunked(best),
+            Peer("dask.array", fastest(map(chunked, _CHUNK_ROWS)), speed_at_least(1.5)),
             check=_close,
-            least_speedup=1.5,
         )
 
 
@@ -104,6 +101,7 @@ def _gram(bench: Bench) -> None:
 
 
 def run(bench: Bench) -> None:
+    bench.uses("dask")
     with bench.server(extra=_TWO_WORKERS) as (url, _), opyard.connect(url) as yard:
         a = yard.put(_normal(4, 4), sbp="S(0)")
         times = sorted(seconds(lambda: a + a) for _ in range(101))

@@ -8,10 +8,9 @@ import sklearn
 from sklearn.decomposition import PCA
 
 import opyard
-from benchmarks.method import Bench
+from benchmarks.method import Bench, Peer, time_at_most
 
 ROWS, COLUMNS, COMPONENTS = 200_000, 256, 16
-MOST_TIMES_LOCAL = 1.2
 
 
 def _variances(table: Any) -> np.ndarray:
@@ -21,15 +20,14 @@ def _variances(table: Any) -> np.ndarray:
 
 
 def run(bench: Bench) -> None:
+    bench.uses("scikit-learn")
     with bench.server() as (url, _), opyard.connect(url) as yard:
         for dtype in ("float32", "float64"):
             table = np.random.default_rng(0).standard_normal((ROWS, COLUMNS), dtype)
             table *= np.linspace(1, 4, COLUMNS, dtype=dtype)
             bench.compare(
                 f"PCA, {ROWS:,} × {COLUMNS}, {dtype}",
-                "scikit-learn on NumPy",
                 partial(_variances, yard.put(table)),
-                partial(_variances, table),
+                Peer("scikit-learn on NumPy", partial(_variances, table), time_at_most(1.2)),
                 check=partial(np.testing.assert_allclose, rtol=1e-4),
-                least_speedup=1 / MOST_TIMES_LOCAL,
             )

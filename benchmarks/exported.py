@@ -1,133 +1,118 @@
-"""Export real models from PyTorch, load them, and compare them with ONNX Runtime.
+"""Real models, exported from PyTorch, beside ONNX Runtime in this process.
 
-    pip install torch transformers onnxscript
-    python -m benchmarks.exported [NAME ...]
-
-Each goes through both of PyTorch's exporters, and is called at sizes other than the export's.
+Each is called at sizes other than its export's. Those with no target show whether tuning carries
+over to models that it was not done on.
 """
 
-import argparse
+import os
+import subprocess
 import sys
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import onnxruntime
-import torch
-import transformers
 
 import opyard
+from benchmarks import onnx_peer
+from benchmarks.method import Bench, Peer, Target, speed_at_least
 
-TOLERANCE = 1e-4
-"""Of the largest error, as a share of the largest value."""
-
-_rng = np.random.default_rng(0)
+EXPORTS = Path("build/exported")
+"""They are kept from one run to the next."""
+_EXPORTER_PACKAGES = Path(sys.prefix, "exporter")
+_TOLERANCE = 1e-4  # as a share of the largest value
 
 
 def _normal(*shape: int) -> np.ndarray:
-    return _rng.standard_normal(shape, np.float32)
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
-class Recipe(NamedTuple):
-    load: Callable[[], torch.nn.Module]
+def _images(batch: int) -> np.ndarray:
+    return _normal(batch, 3, 224, 224)
+
+
+class Model(NamedTuple):
+    repository: str
+    loader: str
+    """The class in transformers."""
     sample: Callable[..., np.ndarray]
-    sizes: list[tuple[int, ...]]
-    """The lengths of the leading axes, which are left free. The export sees the first."""
+    """Takes a size: the lengths of the leading axes."""
+    exported_size: tuple[int, ...]
+    workloads: dict[str, tuple[int, ...]]
+    target: Target | None = None
+    part: str = ""
 
 
-def _pretrained(kind: str, name: str, **options: object) -> Callable[[], torch.nn.Module]:
-    return lambda: getattr(transformers, kind).from_pretrained(name, **options)
-
-
-RECIPES = {
-    "resnet50": Recipe(
-        _pretrained("AutoModelForImageClassification", "microsoft/resnet-50"),
-        lambda batch: _normal(batch, 3, 224, 224),
-        [(2,), (1,), (5,)],
+MODELS = {
+    "resnet50": Model(
+        "microsoft/resnet-50",
+        "AutoModelForImageClassification",
+        _images,
+        (2,),
+        {"ResNet-50, 1 image": (1,), "ResNet-50, 8 images": (8,)},
+        speed_at_least(1),
     ),
-    "distilgpt2": Recipe(
-        _pretrained("AutoModelForCausalLM", "distilbert/distilgpt2", use_cache=False),
-        lambda *shape: _rng.integers(0, 50257, shape),
-        [(2, 8), (1, 16), (3, 77)],
+    "distilgpt2": Model(
+        "distilbert/distilgpt2",
+        "AutoModelForCausalLM",
+        lambda *shape: np.random.default_rng(0).integers(0, 50257, shape),
+        (2, 8),
+        {"distilgpt2, 1 × 16 tokens": (1, 16), "distilgpt2, 4 × 128 tokens": (4, 128)},
+        speed_at_least(1),
     ),
-    "dinov2": Recipe(
-        _pretrained("AutoModel", "facebook/dinov2-small"),
-        lambda batch: _normal(batch, 3, 224, 224),
-        [(2,), (1,), (3,)],
+    "dinov2": Model(
+        "facebook/dinov2-small", "AutoModel", _images, (2,), {"DINOv2 small, 1 image": (1,)}
     ),
-    "wav2vec2": Recipe(
-        _pretrained("AutoModelForCTC", "facebook/wav2vec2-base-960h"),
+    "wav2vec2": Model(
+        "facebook/wav2vec2-base-960h",
+        "AutoModelForCTC",
         _normal,
-        [(2, 8000), (1, 16000), (2, 21345)],
+        (2, 8000),
+        {"wav2vec2 base, 1 s of sound": (1, 16000)},
     ),
-    "whisper_encoder": Recipe(
-        lambda: _pretrained("AutoModel", "openai/whisper-tiny")().encoder,
+    "whisper_encoder": Model(
+        "openai/whisper-tiny",
+        "AutoModel",
         lambda batch: _normal(batch, 80, 3000),
-        [(2,), (1,)],
+        (2,),
+        {"Whisper tiny's encoder, 30 s of sound": (1,)},
+        part="encoder",
     ),
 }
 
 
-class _FirstOutput(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        masks = {} if x.is_floating_point() else {"attention_mask": torch.ones_like(x)}
-        return self.model(x, **masks)[0]
+def run(bench: Bench) -> None:
+    bench.uses("onnxruntime")
+    for name, model in MODELS.items():
+        if any(map(bench.wants, model.workloads)) and (path := _exported(bench, name)):
+            _compare(bench, model, path)
 
 
-def export(recipe: Recipe, path: Path, *, dynamo: bool) -> None:
-    example = torch.from_numpy(recipe.sample(*recipe.sizes[0]))
-    axes = {"x": dict(enumerate(("batch", "length")[: len(recipe.sizes[0])]))}
-    free = {"dynamic_shapes" if dynamo else "dynamic_axes": axes}
-    model = _FirstOutput(recipe.load()).eval()
-    torch.onnx.export(model, (example,), path, input_names=["x"], dynamo=dynamo, **free)
+def _exported(bench: Bench, name: str) -> Path | None:
+    path, purpose = EXPORTS / f"{name}_{bench.exporter}.onnx", f"The export of {name}"
+    if not path.exists():
+        if not (
+            bench.has("torch", purpose) and bench.has("transformers", purpose, _EXPORTER_PACKAGES)
+        ):
+            return None
+        command = [sys.executable, "-m", "benchmarks.export", name, bench.exporter, path]
+        environment = os.environ | {"PYTHONPATH": str(_EXPORTER_PACKAGES)}
+        subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
+    return path
 
 
-def _best_ms(call: Callable[..., object], *args: object) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        call(*args)
-        return time.perf_counter() - start
-
-    time.sleep(0.5)  # the other side's idle threads spin
-    return 1e3 * min(once() for _ in range(5))
-
-
-def compare(yard: opyard.Client, recipe: Recipe, path: Path) -> bool:
-    ours, theirs = yard.load_onnx(path, f"exported.{path.stem}"), onnxruntime.InferenceSession(path)
-    errors = []
-    for size in recipe.sizes[1:]:
-        x = recipe.sample(*size)
-        (expected,) = theirs.run(None, {"x": x})
-        errors.append(np.abs(ours(x) - expected).max() / np.abs(expected).max())
-        times = f"{_best_ms(ours, x):.0f} | {_best_ms(theirs.run, None, {'x': x}):.0f}"
-        print(f"| {path.stem} | {x.shape} | {errors[-1]:.1e} | {times} |", flush=True)
-    yard.remove_op(ours.schema.name)
-    return all(error <= TOLERANCE for error in errors)
+def _compare(bench: Bench, model: Model, path: Path) -> None:
+    theirs = onnx_peer.session(path, bench.meter.threads)
+    with bench.server() as (url, _), opyard.connect(url) as yard:
+        ours = yard.load_onnx(path, f"bench.{path.stem}")
+        for workload, size in model.workloads.items():
+            x = model.sample(*size)
+            peer = Peer("ONNX Runtime", partial(theirs.run, None, {"x": x}), model.target)
+            bench.compare(workload, partial(ours, x), peer, check=_check)
+        yard.remove_op(ours.schema.name)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.exported")
-    parser.add_argument("names", nargs="*", default=RECIPES, help=", ".join(RECIPES))
-    parser.add_argument("--out", type=Path, default=Path("build/exported"), help="keeps exports")
-    args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
-    paths = {}
-    for name in args.names:
-        for exporter in ("torchscript", "dynamo"):
-            paths[path := args.out / f"{name}_{exporter}.onnx"] = RECIPES[name]
-            if not path.exists():
-                export(RECIPES[name], path, dynamo=exporter == "dynamo")
-    print("| model | input | error | ms | ONNX Runtime, ms |\n| --- | --- | --- | --- | --- |")
-    with opyard.local() as yard:
-        matches = [compare(yard, recipe, path) for path, recipe in paths.items()]
-    sys.exit(not all(matches))
-
-
-if __name__ == "__main__":
-    main()
+def _check(ours: np.ndarray, outputs: list[np.ndarray]) -> None:
+    (theirs,) = outputs
+    np.testing.assert_allclose(ours, theirs, 0, _TOLERANCE * np.abs(theirs).max(), strict=True)

@@ -4,10 +4,9 @@ import statistics
 import time
 
 import numpy as np
-import psutil
 
 import opyard
-from benchmarks.method import Bench
+from benchmarks.method import Bench, megabytes
 
 STARTS = 5
 WARM_UP, CALLS = 10_000, 100_000
@@ -22,16 +21,12 @@ def run(bench: Bench) -> None:
     bench.record("start, with an empty cache", statistics.median(starts), "s", most=2)
 
     with bench.server() as (url, pid), opyard.connect(url) as yard:
-
-        def megabytes() -> float:
-            return psutil.Process(pid).memory_info().rss / 1e6
-
-        bench.record("memory when idle", megabytes(), "MB", most=150)
+        bench.record("memory when idle", megabytes(pid), "MB", most=150)
         x = np.ones((4, 16), np.float32)
         w, layer = yard.put(x), yard.jit(lambda x, w: np.tanh(x * w).sum(axis=-1))
         kinds = [lambda: yard.ops.add(x, x), lambda: w + x, lambda: layer(x, w), w.numpy]
         for number in range(WARM_UP + CALLS):
             if number == WARM_UP:
-                before = megabytes()
+                before = megabytes(pid)
             kinds[number % len(kinds)]()
-        bench.record(f"growth over {CALLS:,} mixed calls", megabytes() - before, "MB", most=2)
+        bench.record(f"growth over {CALLS:,} mixed calls", megabytes(pid) - before, "MB", most=2)

@@ -20,7 +20,7 @@ from ml_dtypes import bfloat16
 
 import opyard
 from benchmarks.fused import FUNCTIONS
-from benchmarks.method import Bench, seconds
+from benchmarks.method import Bench, Peer, seconds, speed_at_least
 from examples.embed_text import encode, load_weights
 
 SHAPE = (16384, 4096)
@@ -90,7 +90,7 @@ class _Suite:
             copy = self._copy((sum(each.nbytes for each in given) + given[0].nbytes) // 2)
             self._on_gpu(workload, "a copy of the same bytes", ours, copy, check, 0.85)
             if self.torch:
-                compiled = self.torch.compiled(label, given)
+                compiled = self.torch.compiled(label, given, "cuda")
                 check(self.torch.last_rows(compiled(), _CHECKED_ROWS), dtype)
                 self._on_gpu(workload, "torch.compile", ours, compiled, check, 1)
 
@@ -102,7 +102,7 @@ class _Suite:
             workload = f"{label} {dtype}"
             self._from_client(workload, ours, check)
             if self.torch:
-                product = self.torch.product(a, b)
+                product = self.torch.product(a, b, "cuda")
                 check(self.torch.last_rows(product(), _CHECKED_ROWS), dtype)
                 self._on_gpu(workload, "PyTorch", ours, product, check, 0.95)
 
@@ -121,10 +121,9 @@ class _Suite:
         if not self.torch:
             self._from_client(workload, ours, partial(check, encode(weights, *tokens)))
             return
-        theirs = partial(self.torch.encoder(weights), *tokens)
-        self.bench.compare(
-            workload, "PyTorch eager", ours, theirs, check=check, least_speedup=2, needs_cores=False
-        )
+        theirs = partial(self.torch.encoder(weights, "cuda"), *tokens)
+        peer = Peer("PyTorch eager", theirs, speed_at_least(2))
+        self.bench.compare(workload, ours, peer, check=check, needs_cores=False)
 
     def upload(self) -> None:
         """From an array that the server already holds, since a socket is far slower than PCIe."""
@@ -142,11 +141,9 @@ class _Suite:
 
         self.bench.compare(
             workload,
-            "a pinned copy",
             partial(self.yard.using(device="cpu").put(array).to_device, "cuda"),
-            copy,
+            Peer("a pinned copy", copy, speed_at_least(0.9)),
             check=lambda ours, theirs: np.testing.assert_array_equal(ours.numpy(), theirs.get()),
-            least_speedup=0.9,
             needs_cores=False,
         )
         check = partial(np.testing.assert_array_equal, array)
@@ -170,12 +167,10 @@ class _Suite:
     ) -> None:
         self.bench.compare(
             f"{workload}, GPU time",
-            peer,
             ours,
-            theirs,
+            Peer(peer, theirs, speed_at_least(least_speedup), self._peer_clock),
             check=lambda result, _: check(result),
-            least_speedup=least_speedup,
-            clocks=(self._our_clock, self._peer_clock),
+            clock=self._our_clock,
             needs_cores=False,
         )
 

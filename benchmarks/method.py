@@ -1,26 +1,69 @@
-"""Timing two things fairly: in one run, in alternating blocks, with a pause between."""
+"""Timing things fairly: in one run, in alternating blocks, with a pause between."""
 
 import contextlib
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 from benchmarks.peak import PeakMeter
 
-_BLOCKS = 7
-_BLOCK_SECONDS = 0.4
-_LEAST_CALLS = 3
+BLOCKS = 7
+_BLOCK_SECONDS = 0.3
 _PAUSE_SECONDS = 0.25  # idle thread pools spin for a while
 _TRIES = 4
+_TRIAL_CALLS = 5
 
-Clock = Callable[[Callable[[], Any]], float]
+Call = Callable[[], Any]
+Clock = Callable[[Call], float]
 """Makes a call, and gives its seconds."""
+
+
+def seconds(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def fastest(forms: Iterable[Call]) -> Call:
+    """Of several ways for a peer to do the same work, the one that suits this machine best."""
+
+    def trial(form: Call) -> float:
+        time.sleep(_PAUSE_SECONDS)
+        return statistics.median(seconds(form) for _ in range(_TRIAL_CALLS))
+
+    return min(forms, key=trial)
+
+
+class Target(NamedTuple):
+    """The least that our speed may be, as a multiple of a peer's."""
+
+    speedup: float
+    is_of_time: bool = False
+    """Beside a floor, the question is how much slower we are."""
+
+
+def speed_at_least(multiple: float) -> Target:
+    return Target(multiple)
+
+
+def time_at_most(multiple: float) -> Target:
+    return Target(1 / multiple, is_of_time=True)
+
+
+class Peer(NamedTuple):
+    name: str
+    call: Call
+    target: Target | None
+    clock: Clock = seconds
 
 
 class Timing(NamedTuple):
@@ -31,14 +74,20 @@ class Timing(NamedTuple):
     high: float
     first: float
 
+    @classmethod
+    def of(cls, times: Sequence[float], first: float) -> "Timing":
+        if len(times) == 1:
+            return cls(times[0], times[0], times[0], first)
+        low, median, high = statistics.quantiles(times, n=4, method="inclusive")
+        return cls(median, low, high, first)
+
 
 class Comparison(NamedTuple):
     workload: str
     peer: str
     ours: Timing
     theirs: Timing
-    least_speedup: float
-    """The target: the peer's time over ours."""
+    target: Target | None
 
     @property
     def speedup(self) -> float:
@@ -46,7 +95,7 @@ class Comparison(NamedTuple):
 
     @property
     def met(self) -> bool:
-        return self.speedup >= self.least_speedup
+        return self.target is None or self.speedup >= self.target.speedup
 
 
 class Figure(NamedTuple):
@@ -62,55 +111,78 @@ class Figure(NamedTuple):
         return self.most is None or self.value <= self.most
 
 
-def seconds(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
 @dataclass
 class Bench:
     data_dir: Path
     meter: PeakMeter
+    blocks: int = BLOCKS
+    keyword: str = ""
+    """Only the workloads whose names hold it are compared."""
+    without: Collection[str] = ()
+    """Peers' packages to treat as not installed."""
+    exporter: str = "dynamo"
+
     comparisons: list[Comparison] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
     not_run: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
     gpu: str | None = None
     """The card and its software, once there are figures from one."""
     repeated_blocks: int = 0
     contended_blocks: int = 0
 
+    def wants(self, workload: str) -> bool:
+        return self.keyword.lower() in workload.lower()
+
+    def uses(self, *packages: str) -> None:
+        """Name these in the report, with their versions."""
+        self.versions.update((package, metadata.version(package)) for package in packages)
+
+    def has(self, package: str, purpose: str, folder: Path | None = None) -> bool:
+        """Whether a peer is installed, here or in a folder of its own. The report tells which."""
+        path = [str(folder)] if folder else sys.path
+        found = next(iter(metadata.distributions(name=package, path=path)), None)
+        if found is None or package in self.without:
+            reason = "was left out" if found else "is not installed; `make bench-peers` gets it"
+            self.not_run.append(f"{purpose}: {package} {reason}.")
+            return False
+        self.versions[package] = found.version
+        return True
+
     def compare(
         self,
         workload: str,
-        peer: str,
-        ours: Callable[[], Any],
-        theirs: Callable[[], Any],
-        *,
+        ours: Call,
+        *peers: Peer,
         check: Callable[[Any, Any], None],
-        least_speedup: float,
-        clocks: tuple[Clock, Clock] = (seconds, seconds),
+        clock: Clock = seconds,
         needs_cores: bool = True,
-    ) -> Comparison:
-        print(f"{workload}, beside {peer}", file=sys.stderr)
-        firsts = [seconds(ours), seconds(theirs)]
-        check(ours(), theirs())
-        times: tuple[list[float], list[float]] = [], []
-        for _ in range(_BLOCKS):
-            for side, clock, call in zip(times, clocks, (ours, theirs), strict=True):
-                side += self._block(partial(clock, call), needs_cores)
-        timings = []
-        for side, first in zip(times, firsts, strict=True):
-            low, median, high = statistics.quantiles(side, n=4)
-            timings.append(Timing(median, low, high, first))
-        self.comparisons.append(Comparison(workload, peer, *timings, least_speedup))
-        return self.comparisons[-1]
+    ) -> None:
+        """`check` is given our result and each peer's, before anything is timed."""
+        if not self.wants(workload):
+            return
+        print(f"{workload}, beside {', '.join(peer.name for peer in peers)}", file=sys.stderr)
+        sides = [Peer("opyard", ours, None, clock), *peers]
+        firsts = [seconds(side.call) for side in sides]
+        for peer in peers:
+            check(ours(), peer.call())
+        times: list[list[float]] = [[] for _ in sides]
+        time.sleep(_PAUSE_SECONDS)
+        for _ in range(self.blocks):
+            for own, side in zip(times, sides, strict=True):
+                own += self._block(partial(side.clock, side.call), needs_cores)
+        our_timing, *timings = map(Timing.of, times, firsts)
+        for peer, theirs in zip(peers, timings, strict=True):
+            self.comparisons.append(
+                Comparison(workload, peer.name, our_timing, theirs, peer.target)
+            )
 
     def _block(self, timed: Callable[[], float], needs_cores: bool) -> list[float]:
         """A block is run again if, just after it, the machine does not give us all its cores."""
         for _ in range(_TRIES):
             times, end = [], time.perf_counter() + _BLOCK_SECONDS
-            while len(times) < _LEAST_CALLS or time.perf_counter() < end:
+            while time.perf_counter() < end:
                 times.append(timed())
             time.sleep(_PAUSE_SECONDS)
             if not needs_cores or self.meter.has_every_core():
@@ -131,6 +203,11 @@ class Bench:
         flags += ["--data-dir", str(self.data_dir / cache), "--device", device, "--exit-with-stdin"]
         with child("-m", "opyard_service", "serve", *flags, *extra) as (line, pid):
             yield line.split()[-1], pid
+
+
+def megabytes(pid: int) -> float:
+    """The memory that a process has resident."""
+    return psutil.Process(pid).memory_info().rss / 1e6
 
 
 @contextlib.contextmanager

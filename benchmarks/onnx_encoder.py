@@ -1,8 +1,9 @@
 """all-MiniLM-L6-v2 on ONNX Runtime: the encoder's peer, and its oracle."""
 
 import numpy as np
-import onnxruntime
 from huggingface_hub import hf_hub_download
+
+from benchmarks.onnx_peer import session
 
 
 def model_path() -> str:
@@ -11,11 +12,7 @@ def model_path() -> str:
 
 class OnnxEncoder:
     def __init__(self, threads: int) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        self._session = onnxruntime.InferenceSession(
-            model_path(), options, ["CPUExecutionProvider"]
-        )
+        self._session = session(model_path(), threads)
 
     def states(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}

@@ -3,7 +3,6 @@
 import platform
 import statistics
 from collections.abc import Iterable, Sequence
-from importlib.metadata import version
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -26,26 +25,29 @@ def tables(bench: Bench) -> str:
             for figure in bench.figures
         )
         parts.append(_table(("figure", "measured", "target"), rows))
-    if bench.not_run:
-        parts.append("Not run:\n\n" + "\n".join(f"- {each}" for each in bench.not_run))
+    for heading, items in (("Not run", bench.not_run), ("Failed", bench.failures)):
+        if items:
+            parts.append(f"{heading}:\n\n" + "\n".join(f"- {each}" for each in items))
     return "\n\n".join(parts) + "\n"
 
 
 def plot(comparisons: Sequence[Comparison], path: Path) -> None:
-    rows = comparisons[::-1]
-    figure = Figure(figsize=(9, 1.2 + 0.4 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(10, 1.2 + 0.24 * len(comparisons)), layout="constrained")
     axes = figure.subplots()
-    labels = [f"{row.workload}\nbeside {row.peer}" for row in rows]
-    colours = ["tab:blue" if row.met else "tab:red" for row in rows]
-    axes.barh(labels, [row.speedup - 1 for row in rows], left=1, color=colours, height=0.6)
-    for label, row in zip(labels, rows, strict=True):
-        axes.text(1.04 * max(row.speedup, 1), label, f"{row.speedup:.2f}×", va="center", size=8)
-    axes.scatter([row.least_speedup for row in rows], labels, 200, "black", "|", label="target")
+    for y, row in enumerate(comparisons):
+        colour = "tab:gray" if row.target is None else "tab:blue" if row.met else "tab:red"
+        axes.barh(y, row.speedup - 1, left=1, color=colour, height=0.65)
+        mark = row.target.speedup if row.target else 1
+        axes.text(1.05 * max(row.speedup, mark, 1), y, f"{row.speedup:.2f}×", va="center", size=8)
+    marks = [(row.target.speedup, y) for y, row in enumerate(comparisons) if row.target]
+    axes.scatter([x for x, _ in marks], [y for _, y in marks], 130, "black", "|", label="target")
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set(xscale="log", xlabel="opyard's speed, as a multiple of the peer's")
-    axes.set_xticks([0.25, 0.5, 1, 2, 4, 8, 16, 32], ["¼", "½", "1", "2", "4", "8", "16", "32"])
-    axes.minorticks_off()
-    axes.tick_params(axis="y", labelsize=8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.margins(x=0.1)
+    axes.set(xlabel="opyard's speed, as a multiple of the peer's", ylim=(len(comparisons), -1))
+    labels = [f"{row.workload}, beside {row.peer}" for row in comparisons]
+    axes.set_yticks(range(len(labels)), labels, size=8)
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=110)
 
@@ -56,7 +58,7 @@ def _machine(bench: Bench) -> str:
     models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     meter = bench.meter
     one, every = (statistics.median(rates) for rates in zip(*meter.readings, strict=True))
-    packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "scipy", "onnxruntime"))
+    packages = ", ".join(f"{name} {version}" for name, version in bench.versions.items())
     return (
         f"{next(models, platform.machine())}, {meter.threads} threads; FMA peak {one:.0f} GFLOP/s "
         f"on one and {every:.0f} on all.\nPython {platform.python_version()}, {meter.compiler}, "
@@ -66,18 +68,19 @@ def _machine(bench: Bench) -> str:
 
 
 def _comparison_row(row: Comparison) -> tuple[str, ...]:
-    # Against a floor, the question is how much slower we are.
-    if row.peer in ("a bare socket", "scikit-learn on NumPy"):
-        ratio, target = f"{1 / row.speedup:.2f}× its time", f"≤ {1 / row.least_speedup:g}"
-    else:
-        ratio, target = f"{row.speedup:.2f}× its speed", f"≥ {row.least_speedup:.3g}"
+    ratio, target = f"{row.speedup:.2f}× its speed", ""
+    if row.target and row.target.is_of_time:
+        ratio = f"{1 / row.speedup:.2f}× its time"
+        target = _verdict(f"≤ {1 / row.target.speedup:g}", row.met)
+    elif row.target:
+        target = _verdict(f"≥ {row.target.speedup:g}", row.met)
     times = (_spread(row.ours), _spread(row.theirs), _digits(1e3 * row.ours.first))
-    return (row.workload, row.peer, *times, ratio, _verdict(target, row.met))
+    return (row.workload, row.peer, *times, ratio, target)
 
 
 def _spread(timing: Timing) -> str:
     median, low, high, _ = (_digits(1e3 * seconds) for seconds in timing)
-    return f"{median} ({low} to {high})"
+    return median if timing.low == timing.high else f"{median} ({low} to {high})"
 
 
 def _digits(number: float) -> str:

@@ -1,4 +1,4 @@
-"""The GPU's workloads, as a PyTorch user would write them."""
+"""The workloads, as a PyTorch user would write them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from examples.embed_text import EPSILON, HEADS, LAYERS
 
-DEVICE = "cuda"
 FUNCTIONS = {
     "SwiGLU": lambda x, y: functional.silu(x) * y,
     "GELU": lambda x: functional.gelu(x),
@@ -22,26 +21,39 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def _tensor(array: np.ndarray) -> torch.Tensor:
+def _tensor(array: np.ndarray, device: str) -> torch.Tensor:
     """By way of float32, since torch does not take NumPy's bfloat16."""
-    return torch.from_numpy(array.astype(np.float32)).to(DEVICE, getattr(torch, array.dtype.name))
+    return torch.from_numpy(array.astype(np.float32)).to(device, getattr(torch, array.dtype.name))
 
 
 def last_rows(result: torch.Tensor, count: int) -> np.ndarray:
     return result[..., -count:, :].float().cpu().numpy()
 
 
-def compiled(label: str, arrays: Sequence[np.ndarray]) -> Callable[[], torch.Tensor]:
-    return partial(torch.compile(FUNCTIONS[label], dynamic=False), *map(_tensor, arrays))
+def compiled(label: str, arrays: Sequence[np.ndarray], device: str) -> Callable[[], torch.Tensor]:
+    tensors = (_tensor(array, device) for array in arrays)
+    return partial(torch.compile(FUNCTIONS[label], dynamic=False), *tensors)
 
 
-def product(a: np.ndarray, b: np.ndarray) -> Callable[[], torch.Tensor]:
-    return partial(torch.matmul, _tensor(a), _tensor(b))
+def compiled_forms(
+    label: str, arrays: Sequence[np.ndarray], threads: int
+) -> list[Callable[[], torch.Tensor]]:
+    """On the CPU, a new result can cost page faults, so the second form writes over an old one."""
+    torch.set_num_threads(threads)
+    function, tensors = FUNCTIONS[label], [_tensor(array, "cpu") for array in arrays]
+    into = torch.compile(lambda out, *given: out.copy_(function(*given)), dynamic=False)
+    return [compiled(label, arrays, "cpu"), partial(into, torch.empty_like(tensors[0]), *tensors)]
 
 
-def encoder(arrays: Mapping[str, np.ndarray]) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+def product(a: np.ndarray, b: np.ndarray, device: str) -> Callable[[], torch.Tensor]:
+    return partial(torch.matmul, _tensor(a, device), _tensor(b, device))
+
+
+def encoder(
+    arrays: Mapping[str, np.ndarray], device: str, *, compiles: bool = False
+) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     """MiniLM on PyTorch's own fused ops. As ours does, it takes and gives NumPy arrays."""
-    weights = {name: _tensor(array) for name, array in arrays.items()}
+    weights = {name: _tensor(array, device) for name, array in arrays.items()}
 
     def dense(x: torch.Tensor, name: str) -> torch.Tensor:
         return functional.linear(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
@@ -50,9 +62,7 @@ def encoder(arrays: Mapping[str, np.ndarray]) -> Callable[[np.ndarray, np.ndarra
         weight, bias = weights[f"{name}.LayerNorm.weight"], weights[f"{name}.LayerNorm.bias"]
         return functional.layer_norm(x, weight.shape, weight, bias, EPSILON)
 
-    @torch.inference_mode()
-    def encode(host_ids: np.ndarray, host_mask: np.ndarray) -> np.ndarray:
-        ids, mask = (torch.from_numpy(each).to(DEVICE) for each in (host_ids, host_mask))
+    def forward(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         keeps = mask[:, None, None, :].bool()
         x = functional.embedding(ids, weights["embeddings.word_embeddings.weight"])
         x = x + weights["embeddings.token_type_embeddings.weight"][0]
@@ -67,6 +77,12 @@ def encoder(arrays: Mapping[str, np.ndarray]) -> Callable[[np.ndarray, np.ndarra
             x = norm(x + attended, f"{layer}.attention.output")
             hidden = functional.gelu(dense(x, f"{layer}.intermediate.dense"))
             x = norm(x + dense(hidden, f"{layer}.output.dense"), f"{layer}.output")
-        return functional.normalize((x * mask[..., None]).sum(1), dim=-1).cpu().numpy()
+        return functional.normalize((x * mask[..., None]).sum(1), dim=-1)
+
+    model = torch.compile(forward, dynamic=False) if compiles else forward
+
+    @torch.inference_mode()
+    def encode(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        return model(*(torch.from_numpy(each).to(device) for each in (ids, mask))).cpu().numpy()
 
     return encode

@@ -1,6 +1,5 @@
 """The training step of examples/train_digits.py, beside PyTorch's eager mode in this process."""
 
-import importlib.util
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +7,7 @@ from functools import partial
 import numpy as np
 
 import opyard
-from benchmarks.method import Bench
+from benchmarks.method import Bench, Peer, speed_at_least
 from examples import train_digits as digits
 
 WIDTH = 1024
@@ -37,8 +36,7 @@ def _torch_step(images: np.ndarray, labels: np.ndarray, threads: int) -> Callabl
 
 
 def run(bench: Bench) -> None:
-    if not importlib.util.find_spec("torch"):
-        bench.not_run.append("PyTorch eager, for the training step")
+    if not bench.has("torch", "PyTorch eager, for the training step"):
         return
     images, _, labels, _ = digits.load_data()
     with bench.server() as (url, _), opyard.connect(url) as yard:
@@ -51,11 +49,9 @@ def run(bench: Bench) -> None:
         bench.record(name, float(gap), "", most=1e-3)
         bench.compare(
             f"training step, {digits.BATCH} digits, width {WIDTH:,}",
-            "PyTorch eager",
             _in_turn(ours, order),
-            _in_turn(theirs, order),
+            Peer("PyTorch eager", _in_turn(theirs, order), speed_at_least(1)),
             check=partial(np.testing.assert_allclose, rtol=0, atol=1e-3),
-            least_speedup=1,
         )
 
 
