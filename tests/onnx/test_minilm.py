@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.onnx_encoder import OnnxEncoder, model_path
-from support.devices import LOOPS, PRODUCT
+from support.devices import OF_AN_ENCODER
 
 pytestmark = pytest.mark.heavy
 
@@ -29,7 +29,7 @@ def test_every_step_is_generated_code_that_serves_any_length(yard, minilm):
     def steps(*shape):
         return yard.explain("team.minilm", *[np.ones(shape, np.int64)] * 3).steps
 
-    assert {step.kernel for step in steps(1, 16)} == {LOOPS, PRODUCT}
+    assert {step.kernel for step in steps(1, 16)} == OF_AN_ENCODER
     known = {step.source for step in steps(1, 16)}
     for shape in ((1, 7), (1, 100), (8, 128), (3, 41)):
         assert {step.source for step in steps(*shape)} == known

@@ -11,7 +11,7 @@ from support.ops_values import DTYPES, filled, kind, ordinary, several
 from support.ops_ways import OF_GRAPHS, OPS, SNAPSHOT, run
 from support.oracles import ORACLES
 
-GENERATED = (LOOPS, PRODUCT, "columns")
+GENERATED = (LOOPS, PRODUCT, "columns", "tiled")
 COMPILED = (*GENERATED, "fused")
 MIDDLE_WIDTHS = ("int16", "int32", "uint16", "uint32")
 IN_EVERY_LAYOUT = ("add", "less", "atan2", "abs", "exp")

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.onnx_encoder import OnnxEncoder, pooled
 from examples import embed_text
-from support.devices import LOOPS, PRODUCT
+from support.devices import OF_AN_ENCODER
 
 pytestmark = pytest.mark.heavy
 
@@ -48,7 +48,7 @@ def test_the_encoder_is_plain_numpy(encoder):
 @pytest.mark.cpu
 def test_no_step_is_left_to_a_reference_kernel(encoder):
     ids = np.ones((3, 41), np.int64)
-    assert {step.kernel for step in encoder.explain(ids, ids).steps} == {LOOPS, PRODUCT}
+    assert {step.kernel for step in encoder.explain(ids, ids).steps} == OF_AN_ENCODER
 
 
 @pytest.mark.cpu  # a GPU sizes its teams of threads by the row's length

@@ -16,6 +16,7 @@ REFERENCE, LOOPS, PRODUCT = {
     "cpu": ("numpy", "loops", "packed"),
     "cuda": ("cupy", "cuda_loops", "cublas"),
 }[KIND]
+OF_AN_ENCODER = {LOOPS, PRODUCT, "tiled"} if KIND == "cpu" else {LOOPS, PRODUCT}
 
 
 def gpu_environment(data_dir, **simulation):

@@ -13,6 +13,7 @@ from opyard_service.compiler.micro_batch import MicroBatches, micro_batch
 from opyard_service.compiler.place import place
 from opyard_service.compiler.plan import Argument, Lowered, Plan
 from opyard_service.compiler.precompute import precompute
+from opyard_service.compiler.rebuild import rebuild
 from opyard_service.compiler.segments import segment
 from opyard_service.compiler.select import select
 from opyard_service.compiler.shard.plan import Task
@@ -121,6 +122,8 @@ def _is_one_small_call(graph: Graph, snapshot: Snapshot) -> bool:
 
 def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bool) -> Plan:
     program, selector, fuses = lowered
+    if fuses:
+        program = rebuild(program, selector)
     if selector.device != "cpu":
         program = place(program, arguments, selector.snapshot, keep=keep)
     if fuses:

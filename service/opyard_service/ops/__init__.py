@@ -3,6 +3,7 @@
 from opyard_service.ops import (
     arithmetic,
     attention,
+    attention_pattern,
     casts,
     channel_norms,
     convolution,
@@ -42,6 +43,7 @@ __all__ = [
     "BUILTINS",
     "arithmetic",
     "attention",
+    "attention_pattern",
     "casts",
     "channel_norms",
     "convolution",

@@ -1,5 +1,6 @@
 """Scaled dot-product attention."""
 
+import enum
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,15 @@ from opyard_service.registry.op import Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, broadcast_fates
 
 
+class Zeros(enum.IntEnum):
+    """Which queries have weights of zero where softmax gives NaN. Spellings differ in this."""
+
+    FOR_NONE = 0
+    FOR_BLIND = 1
+    """Those that see no key, as in the op itself."""
+    FOR_ALL = 2
+
+
 def _promote(call: Call) -> list[DType | None]:
     dtype, mask = as_float(result_type(*map(promotable, call.given[:3]))), call.inputs[3]
     if mask is not None and kind_of(mask.dtype) not in "bf":
@@ -24,7 +34,15 @@ def _promote(call: Call) -> list[DType | None]:
     return [dtype, dtype, dtype, BOOL if mask and mask.dtype == BOOL else widened(dtype)]
 
 
-@BUILTINS.op(dtypes=FLOATS, promote=_promote)
+_DIMENSIONS = {
+    "queries": lambda call: call[0].shape[-2],
+    "keys": lambda call: call[1].shape[-2],
+    "width": lambda call: call[0].shape[-1],
+    "value_width": lambda call: call[2].shape[-1],
+}
+
+
+@BUILTINS.op(dtypes=FLOATS, promote=_promote, dimensions=_DIMENSIONS, non_contiguous=True)
 def attention(
     q: Spec,
     k: Spec,
@@ -58,12 +76,12 @@ def attention_from_matmuls(
     return _weights(q, k, mask, causal, scale) @ v
 
 
-def _scale(q: Array, given: float | None) -> float:
-    return 1 / math.sqrt(max(q.shape[-1], 1)) if given is None else given
+def scale_of(width: int, given: float | None) -> float:
+    return 1 / math.sqrt(max(width, 1)) if given is None else given
 
 
 def _weights(q: Array, k: Array, mask: Array | None, causal: bool, scale: float | None) -> Any:
-    scores = (q @ k.mT) * _scale(q, scale)
+    scores = (q @ k.mT) * scale_of(q.shape[-1], scale)
     if causal:
         queries, keys = (xp.arange(length) for length in scores.shape[-2:])
         scores = xp.where(keys <= queries[:, None], scores, -math.inf)
@@ -92,7 +110,8 @@ def attention_gradient(
 ) -> Any:
     weights, of_weights = _weights(q, k, mask, causal, scale), g @ v.mT
     of_scores = weights * (of_weights - xp.sum(weights * of_weights, axis=-1, keepdims=True))
-    of_q, of_k = (each * _scale(q, scale) for each in (of_scores @ k, of_scores.mT @ q))
+    factor = scale_of(q.shape[-1], scale)
+    of_q, of_k = (each * factor for each in (of_scores @ k, of_scores.mT @ q))
     return of_q, of_k, weights.mT @ g, of_scores
 
 

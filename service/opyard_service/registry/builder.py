@@ -73,8 +73,8 @@ class Builder:
         self.weights: dict[str, Value] = {}
         """The stored arrays that the bodies of ops have brought in, by digest."""
         self.inlining = Inlining()
-        self._makers: dict[Value, Node] = {}
-        self._evaluator = Evaluator(self._makers, functools.partial(_by_expansion, snapshot))
+        self.makers: dict[Value, Node] = {}
+        self._evaluator = Evaluator(self.makers, functools.partial(_by_expansion, snapshot))
         self._names: dict[str, int] = {}
         self._depth = self._values = self._evaluations = 0
 
@@ -152,7 +152,7 @@ class Builder:
         names = call.op.schema.output_names(len(specs))
         outputs = [Value(f"{name}/{n}", spec) for n, spec in zip(names, specs, strict=True)]
         self.nodes.append(node := Node(self.origin, call, inputs, outputs, label=self.label))
-        self._makers.update(dict.fromkeys(outputs, node))
+        self.makers.update(dict.fromkeys(outputs, node))
         return outputs
 
     def trace(
@@ -332,7 +332,7 @@ def maker_of(array: Symbol, op: str) -> Maker | None:
     """For array code: the call that gave an array, if that was a call of `op`."""
     builder = array._backend
     assert isinstance(builder, Builder)
-    node = builder._makers.get(value_of(array))
+    node = builder.makers.get(value_of(array))
     is_it = node and node.call.op.key == op
     return Maker(builder._wrapped(node.inputs), node.call.attrs) if node and is_it else None
 

@@ -38,6 +38,8 @@ class Call:
         self.epilogue: Any = None
         """A fused group that its kernel runs on the result. The node's inputs then go on with the
         group's, and its outputs are the group's."""
+        self.spelling: Any = None
+        """If a pattern rebuilt it: how the code that it replaces differs from the op."""
         self._outputs: tuple[Spec, ...] = _NOT_YET
         self._dtypes: Sequence[DType | None] = _NOT_YET
         self._axes: AxisRule | None = _NOT_YET

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import keyword
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -28,6 +28,18 @@ class Sample(NamedTuple):
 
 def sample(*args: Any, **kwargs: Any) -> Sample:
     return Sample(args, kwargs)
+
+
+class Rebuilt(NamedTuple):
+    result: Any
+    spelling: Hashable = None
+    """Becomes `Call.spelling`, so that a kernel can follow the code where the op would differ."""
+
+
+class Pattern(NamedTuple):
+    root: str
+    """The last of the primitives that it replaces."""
+    body: Callable[[Any], Rebuilt | None]
 
 
 _FLAGS = ("non_contiguous", "view", "cpu_only", "no_grad", "data_dependent")
@@ -112,6 +124,7 @@ class Op:
     """For an op that makes an axis from no input, and differs along it: given the axis and some of
     its rows, the call that makes just those."""
     sample_rule: Samples | None = None
+    patterns: list[Pattern] = field(default_factory=list)
 
     def reference(self, kernel: F) -> F:
         self.reference_kernel = kernel
@@ -136,6 +149,16 @@ class Op:
     def part(self, rule: F) -> F:
         self.part_rule = rule
         return rule
+
+    def pattern(self, root: str) -> Callable[[F], F]:
+        """Decorates array code that is given a result of the op `root`. If `maker_of` shows that
+        to be this op spelled out, it calls this op instead."""
+
+        def declare(body: F) -> F:
+            self.patterns.append(Pattern(root, body))
+            return body
+
+        return declare
 
     def samples(self, rule: F) -> F:
         self.sample_rule = rule

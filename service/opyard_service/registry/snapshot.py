@@ -1,5 +1,6 @@
 """The registry's contents at one moment. A plan compiles against one, and it never changes."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from opyard_service.registry.declarations import (
     Kernel,
     Stage,
 )
-from opyard_service.registry.op import Op
+from opyard_service.registry.op import Op, Pattern
 
 
 class Finding(NamedTuple):
@@ -43,6 +44,14 @@ class Snapshot:
     def public_ops(self) -> dict[str, Op]:
         named = sorted((name, op) for name, op in self.ops.items() if name == op.name)
         return {name: op for name, op in named if not op.internal}
+
+    @functools.cached_property
+    def patterns(self) -> Mapping[str, Sequence[Pattern]]:
+        """By their root."""
+        found: dict[str, list[Pattern]] = {}
+        for pattern in (each for op in self.ops.values() for each in op.patterns):
+            found.setdefault(pattern.root, []).append(pattern)
+        return found
 
     def op(self, name: str) -> Op:
         """An op that callers may name."""

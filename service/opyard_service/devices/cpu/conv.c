@@ -120,9 +120,6 @@ static int64_t find_pieces(const Convolution *p, const Segment *segments, int64_
   return next - pieces;
 }
 
-typedef bits mask __attribute__((vector_size(VECTOR_BYTES)));
-typedef union { vector vector; real lanes[LANES]; } Lanes;
-
 /* Every element from `from` on, or every other one. */
 INLINE vector load_lanes(const stored *from, const int step) {
   Lanes loaded[2];
@@ -134,12 +131,7 @@ INLINE vector load_lanes(const stored *from, const int step) {
       for (int j = 0; j < LANES; j++) loaded[half].lanes[j] = LOAD(from[half * LANES + j]);
     }
   }
-  if (step == 1) return loaded[0].vector;
-#ifdef __clang__
-  return __builtin_shufflevector(loaded[0].vector, loaded[1].vector, EVEN_LANES);
-#else
-  return __builtin_shuffle(loaded[0].vector, loaded[1].vector, (mask){EVEN_LANES});
-#endif
+  return step == 1 ? loaded[0].vector : SHUFFLED(loaded[0].vector, loaded[1].vector, TIMES, 2);
 }
 
 static void __attribute__((noinline)) copy_lanes(real *to, const stored *x, int64_t from, int64_t step, Piece piece) {
@@ -157,7 +149,7 @@ INLINE void pack_pieces(const Convolution *p, const stored *x, int64_t channel, 
   const int64_t channel_step = p->channel_step, lowest = p->lowest, highest = p->highest - step * LANES + 1;
   for (int64_t index = 0; index < count; index++) {
     const Piece piece = pieces[index];
-    const mask kept = ((bits)piece.lanes & (mask){LANE_BITS}) != 0;
+    const mask kept = ((bits)piece.lanes & 1 << LANE_NUMBERS) != 0;
     int64_t from = piece.from + channel * channel_step;
     real *to = panels + piece.to;
     for (int64_t c = 0; c < channels; c++, from += channel_step, to += taps * PANEL) {
@@ -192,7 +184,11 @@ typedef struct {
 
 INLINE void multiply_tile(const Tile *t, const int rows, const int vectors) {
   vector sums[ROWS][VECTORS] = {0};
-  accumulate(sums, t->filters, t->panel, (Ahead){}, t->depth, 1, ROWS, rows, vectors, VECTORS);
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < t->depth; i++) {
+    __builtin_prefetch(t->filters + (i + 128) * ROWS);
+    add_products(sums, t->filters + i * ROWS, 1, (const vector *)(t->panel + i * PANEL), rows, vectors);
+  }
   const real *bias = t->bias;
   real *to = t->sums;
   const int64_t pitch = t->pitch;

@@ -23,7 +23,8 @@ static void pack(real *to, const stored *from, const Side *s, int64_t depth) {
 
 INLINE void add_tile(real *partial, int64_t pitch, const real *left, const real *right, int64_t depth, const int rows) {
   vector sums[ROWS][VECTORS] = {0};
-  accumulate(sums, left, right, (Ahead){}, depth, 1, PANEL, rows, VECTORS, VECTORS);
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < depth; i++) add_products(sums, left + i * PANEL, 1, (const vector *)(right + i * PANEL), rows, VECTORS);
 #pragma GCC unroll 8
   for (int r = 0; r < rows; r++)
     for (int v = 0; v < VECTORS; v++) ((vector *)(partial + r * pitch))[v] += sums[r][v];

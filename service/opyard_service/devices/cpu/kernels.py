@@ -7,7 +7,7 @@ import numpy as np
 
 from opyard_service.codegen.c import render
 from opyard_service.codegen.nest import lower_to_loops
-from opyard_service.devices.cpu import blas, conv, deep, matmul
+from opyard_service.devices.cpu import attention, blas, conv, deep, matmul
 from opyard_service.devices.cpu.columns import OF_COLUMNS, column_sums
 from opyard_service.devices.views import view
 from opyard_service.registry.declarations import GENERATED, OPTIMIZED, Declaration, Library
@@ -32,7 +32,7 @@ def cpu_kernels(
     generated = functools.partial(
         on_cpu, priority=GENERATED, compiles=True, unavailable=no_compiler
     )
-    tiled = functools.partial(generated, takes_epilogue=True)
+    ending = functools.partial(generated, takes_epilogue=True)
 
     def numpy(site: Site) -> Launch:
         call = site.node.call
@@ -48,6 +48,9 @@ def cpu_kernels(
         build = conv.packed_conv if site.node.call.op.name == "conv" else matmul.packed_matmul
         return build(site, vector_bytes=vector_bytes, threads=threads)
 
+    def tiled(site: Site) -> Launch:
+        return attention.tiled_attention(site, vector_bytes=vector_bytes, threads=threads)
+
     for op in (each for each in declarations if isinstance(each, Op)):
         if op.view:
             on_cpu(op.name)(view)
@@ -62,10 +65,13 @@ def cpu_kernels(
         if op.name == "sum":
             generated(op.name, when=f"{OF_COLUMNS} and {_WORTH_COMPILING}")(columns)
         if op.name == "matmul":
-            tiled(op.name, when=f"{matmul.WHEN} and {_WORTH_TILING} and {_WORTH_PACKING}")(packed)
+            ending(op.name, when=f"{matmul.WHEN} and {_WORTH_TILING} and {_WORTH_PACKING}")(packed)
         if op.name == "conv":
             # At this priority the op is not expanded.
-            tiled(op.name, when=f"{conv.WHEN} and {_WORTH_TILING}", priority=OPTIMIZED)(packed)
+            ending(op.name, when=f"{conv.WHEN} and {_WORTH_TILING}", priority=OPTIMIZED)(packed)
+        if op.name == "attention":
+            when = f"{attention.WHEN} and (out.size * keys >= 1048576 or not lone)"
+            generated(op.name, when=when, priority=OPTIMIZED)(tiled)
     return library
 
 

@@ -26,6 +26,9 @@ int pack(char *const *data, const int64_t *params, Crew *crew) {
   return crew->share(crew, pack_panel, data, params, p->batches * ((p->n + PANEL - 1) / PANEL));
 }
 
+/* Memory to bring into the L2 cache, `pace` bytes for each step of a tile. */
+typedef struct { const char *from; int64_t pace; } Ahead;
+
 typedef struct {
   const real *left, *right;
   Ahead ahead;
@@ -39,7 +42,13 @@ typedef struct {
 
 INLINE void multiply_tile(const Tile *t, const int rows, const int vectors) {
   vector sums[ROWS][VECTORS] = {0};
-  accumulate(sums, t->left, t->right, t->ahead, t->depth, PITCH, 1, rows, vectors, vectors);
+  const vector *right = (const vector *)t->right;
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < t->depth; i++, right += vectors) {
+    for (int line = 0; line < vectors * VECTOR_BYTES; line += 64) __builtin_prefetch((const char *)(right + 32 * vectors) + line);
+    __builtin_prefetch(t->ahead.from + i * t->ahead.pace, 0, 2);
+    add_products(sums, t->left + i, PITCH, right, rows, vectors);
+  }
 #pragma GCC unroll 8
   for (int r = 0; r < rows; r++) {
     union { vector vectors[VECTORS]; real lanes[PANEL]; } row;
@@ -72,21 +81,6 @@ INLINE void multiply_rows(const Tile *t, int64_t rows, const int vectors) {
 static void __attribute__((noinline)) multiply_wide(const Tile *t, int64_t rows) { multiply_rows(t, rows, VECTORS); }
 static void __attribute__((noinline)) multiply_narrow(const Tile *t, int64_t rows) { multiply_rows(t, rows, 1); }
 
-/* Reads along whichever axis is contiguous. */
-INLINE void copy_left(real *to, const stored *from, int64_t rows, int64_t depth, int64_t row_stride, int64_t column_stride) {
-  if (column_stride == 1) {
-    for (int64_t r = 0; r < rows; r++)
-#pragma omp simd
-      for (int64_t i = 0; i < depth; i++) to[r * PITCH + i] = LOAD(from[r * row_stride + i]);
-    return;
-  }
-  /* So few columns at a time that their lines stay in the cache, even if they share a set. */
-  for (int64_t first = 0; first < depth; first += 8)
-    for (int64_t r = 0; r < rows; r++)
-#pragma GCC unroll 8
-      for (int64_t i = first; i < least(first + 8, depth); i++) to[r * PITCH + i] = LOAD(from[r * row_stride + i * column_stride]);
-}
-
 typedef struct {
   Ending ending;
   int64_t batches, m, k, n, row_stride, column_stride;
@@ -113,7 +107,7 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
     const int64_t depth = least(DEPTH, p->k - k);
     const int is_last = k + DEPTH >= p->k;
     carry(partial, p->height * p->pitch, k / DEPTH, is_last);
-    copy_left(scratch, left + k * p->column_stride, rows, depth, p->row_stride, p->column_stride);
+    copy_rows(scratch, PITCH, left + k * p->column_stride, rows, depth, p->row_stride, p->column_stride);
     /* Each tile fetches its part of the panel that comes next. */
     const int64_t wide = is_narrow(p->n) ? LANES : PANEL, pace = wide * sizeof(real) / ((rows + ROWS - 1) / ROWS);
     for (int64_t column = first; column < end; column += PANEL) {

@@ -1,29 +1,13 @@
-/* The register tile that products and convolutions share, and the way out for its sums. The
-   including source defines the types `stored` and `real`, LOAD and STORE between them, the integer
-   `bits` that is as wide as `real`, VECTOR_BYTES, and the tiling's constants. */
+/* The register tile that products, convolutions and attention share, and the way out for its sums. */
 
-typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
+enum { PANEL = VECTORS * LANES };
 
-enum { LANES = VECTOR_BYTES / sizeof(real), PANEL = VECTORS * LANES };
-
-/* Memory to bring into the L2 cache, `pace` bytes for each step of a tile. */
-typedef struct { const char *from; int64_t pace; } Ahead;
-
-/* Adds to `sums` the product of a few rows, whose element [r][i] is left[r * pitch + i * step],
-   and the first `vectors` of a panel that is `across` vectors wide. All five last arguments must be
-   constants, so that the sums stay in registers. */
-INLINE void accumulate(vector sums[ROWS][VECTORS], const real *left, const real *panel, Ahead ahead, int64_t depth,
-                       const int pitch, const int step, const int rows, const int vectors, const int across) {
-  const vector *right = (const vector *)panel;
-#pragma GCC unroll 2
-  for (int64_t i = 0; i < depth; i++, left += step, right += across) {
-    /* Weights come from far away: a product's are its panels, and a convolution's its rows. */
-    if (step > 1) __builtin_prefetch(left + 128 * step);
-    else for (int line = 0; line < across * VECTOR_BYTES; line += 64) __builtin_prefetch((const char *)(right + 32 * across) + line);
-    __builtin_prefetch(ahead.from + i * ahead.pace, 0, 2);
-    for (int r = 0; r < rows; r++)
-      for (int v = 0; v < vectors; v++) sums[r][v] += left[r * pitch] * right[v];
-  }
+/* One step of a tile: row r of `sums` gains left[r * pitch] times the first `vectors` of `right`.
+   Both counts must be constants, so that the sums stay in registers. */
+INLINE void add_products(vector sums[ROWS][VECTORS], const real *left, int64_t pitch, const vector *right,
+                         const int rows, const int vectors) {
+  for (int r = 0; r < rows; r++)
+    for (int v = 0; v < vectors; v++) sums[r][v] += left[r * pitch] * right[v];
 }
 
 /* One line of a panel that is `panel` wide, padded by zeros if only `width` elements are left. */

@@ -34,10 +34,11 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def tiling_of(file: str, dtype: str, vector_bytes: int) -> Tiling:
+def tiling_of(file: str, dtype: str, vector_bytes: int, most_vectors: int = 4) -> Tiling:
     itemsize = widened(as_dtype(dtype)).itemsize
     lanes, depth = vector_bytes // itemsize, _DEPTH_BYTES // itemsize
-    vectors = 4 if vector_bytes == 64 else 2
+    vectors = most_vectors if vector_bytes == 64 else 2
+    folder = resources.files(__package__)
     lines = [
         # Here alone a multiply and an add may fuse, which no result's exactness depends on.
         '#pragma GCC optimize("fp-contract=fast")',
@@ -49,11 +50,10 @@ def tiling_of(file: str, dtype: str, vector_bytes: int) -> Tiling:
         f"#define LOAD(x) {scalars.loaded(dtype, '(x)')}",
         f"#define STORE(x) {scalars.stored(dtype, '(x)')}",
         f"#define VECTOR_BYTES {vector_bytes}",
-        f"#define EVEN_LANES {', '.join(str(2 * lane) for lane in range(lanes))}",
-        f"#define LANE_BITS {', '.join(str(2**lane) for lane in range(lanes))}",
+        f"#define EACH_LANE(f, x) {', '.join(f'f({lane}, x)' for lane in range(lanes))}",
         f"enum {{ VECTORS = {vectors}, ROWS = {ROWS}, DEPTH = {depth} }};",
         f"enum {{ CARRY = {PASSES_PER_CARRY}, PITCH = DEPTH + {ROW_PADDING} }};\n",
-        *(resources.files(__package__).joinpath(name).read_text() for name in ("tile.h", file)),
+        *(folder.joinpath(name).read_text() for name in ("vectors.h", "tile.h", file)),
     ]
     return Tiling("\n".join(lines), lanes, vectors * lanes, depth, itemsize)
 

@@ -1,0 +1,89 @@
+"""Attention that is spelled out reaches the attention kernel, and gives what NumPy gives."""
+
+import math
+
+import numpy as np
+import pytest
+
+from support.ops_values import assert_close
+
+pytestmark = pytest.mark.cpu
+
+RNG = np.random.default_rng(0)
+Q, K, V = RNG.standard_normal((3, 2, 3, 20, 8), np.float32)
+KEEPS = (RNG.random((20, 20)) < 0.7) & (np.arange(20) != 3)[:, None]  # query 3 sees nothing
+ADDS = np.where(KEEPS, 0, -np.inf).astype(np.float32)
+
+
+def softmax(x, axis=-1):
+    terms = np.exp(x - x.max(axis, keepdims=True))
+    return terms / terms.sum(axis, keepdims=True)
+
+
+def zeroed(weights):
+    return np.where(np.isnan(weights), 0, weights)
+
+
+SPELLINGS = {
+    "plain": lambda q, k, v: softmax(q @ k.mT) @ v,
+    "divided": lambda q, k, v: softmax(q @ k.swapaxes(-1, -2) / math.sqrt(8)) @ v,
+    "scaled first": lambda q, k, v: softmax((0.5 * q) @ (k.mT * -0.7)) @ v,
+    "added": lambda q, k, v: softmax(q @ k.mT * 0.3 + ADDS) @ v,
+    "added first": lambda q, k, v: softmax(ADDS + q @ k.mT) @ v,
+    "kept": lambda q, k, v: softmax(np.where(KEEPS, q @ k.mT, -np.inf)) @ v,
+    "hidden": lambda q, k, v: softmax(np.where(~KEEPS, -np.inf, q @ k.mT)) @ v,
+    "zeroed": lambda q, k, v: zeroed(softmax(q @ k.mT + ADDS)) @ v,
+    "shared keys": lambda q, k, v: softmax(q @ k[0, 0].T) @ v[0],
+}
+LOOKALIKES = {
+    "down columns": lambda q, k, v: softmax(q @ k.mT, -2) @ v,
+    "a finite filler": lambda q, k, v: softmax(np.where(KEEPS, q @ k.mT, -1e9)) @ v,
+    "a larger mask": lambda q, k, v: softmax(q[0] @ k[0].mT + np.abs(q @ v.mT)) @ v,
+    "weights read twice": lambda q, k, v: (w := softmax(q @ k.mT)) @ v + w[..., :8],
+    "scores read twice": lambda q, k, v: softmax(s := q @ k.mT) @ v + s[..., :8],
+    "another largest": lambda q, k, v: (
+        (e := np.exp(q @ k.mT - q.max(-1, keepdims=True))) / e.sum(-1, keepdims=True) @ v
+    ),
+    "a vector of values": lambda q, k, v: softmax(q @ k.mT) @ v[0, 0, :, 0],
+    "one query": lambda q, k, v: softmax(q[..., :1, :] @ k.mT) @ v,
+}
+
+
+def ops_of(yard, function):
+    return [step.op for step in yard.jit(function).explain(Q, K, V).steps]
+
+
+def check(yard, function, *arrays):
+    with np.errstate(all="ignore"):
+        expected = function(*(x.astype(np.float64) for x in arrays))
+    assert_close(yard.jit(function)(*arrays), expected, "float32", ulps=64, scale=1)
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_spelling_becomes_one_step_and_keeps_its_nans(yard, name):
+    ops = ops_of(yard, SPELLINGS[name])
+    assert "attention" in ops and "matmul" not in ops
+    check(yard, SPELLINGS[name], Q, K, V)
+    for which in range(3):
+        for odd in (np.nan, np.inf, -np.inf):
+            arrays = [Q.copy(), K.copy(), V.copy()]
+            arrays[which][0, 0, 5, 2] = odd
+            check(yard, SPELLINGS[name], *arrays)
+    check(yard, SPELLINGS[name], np.where(Q > 2, np.nan, Q), K, np.where(V > 2.5, np.inf, V))
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_lookalike_stays_as_it_is(yard, name):
+    assert "attention" not in ops_of(yard, LOOKALIKES[name])
+    check(yard, LOOKALIKES[name], Q, K, V)
+
+
+def test_the_softmax_op_is_a_spelling_too_and_explain_says_so(yard):
+    plan = yard.jit(lambda q, k, v: yard.ops.softmax(q @ k.mT) @ v).explain(Q, K, V)
+    assert [step.op for step in plan.steps] == ["attention"]
+    assert "was rebuilt from the ops that spell it out" in str(plan)
+
+
+@pytest.mark.parametrize("options", [{"fuse": False}, {"kernel": "packed"}], ids=str)
+def test_a_caller_can_keep_the_ops_apart(yard, options):
+    assert ops_of(yard.using(**options), SPELLINGS["plain"]).count("matmul") == 2

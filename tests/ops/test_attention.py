@@ -1,0 +1,78 @@
+"""The tiled attention kernel, against float64 NumPy."""
+
+import numpy as np
+import pytest
+
+from support.ops_values import FLOATS, assert_close
+from support.oracles import ORACLES
+
+pytestmark = pytest.mark.cpu
+
+INF, NAN = np.inf, np.nan
+
+
+def expected_of(q, k, v, mask=None, **attributes):
+    wide = [x.astype(np.float64) for x in (q, k, v)]
+    with np.errstate(all="ignore"):
+        return ORACLES["attention"].compute(*wide, mask, **attributes)
+
+
+def check(yard, q, k, v, mask=None, **attributes):
+    actual = yard.using(kernel="tiled").ops.attention(q, k, v, mask, **attributes)
+    expected = expected_of(q, k, v, mask, **attributes)
+    assert_close(actual, expected, q.dtype, ulps=32 if q.itemsize > 2 else 2, scale=1)
+
+
+def normal(rng, *shape, dtype="float32"):
+    return rng.standard_normal(shape).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_random_shapes_masks_and_broadcasts(yard, dtype):
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        queries, keys = rng.integers(4, 70), rng.choice([1, 2, 7, 33, 128, 129, 300])
+        width, value_width = rng.integers(1, 40, 2)
+        q = normal(rng, 2, 3, queries, width, dtype=dtype)
+        k = normal(rng, *[(2, 3), (3,), (2, 1), ()][rng.integers(4)], keys, width, dtype=dtype)
+        v = normal(rng, *[(2, 3), (1, 1)][rng.integers(2)], keys, value_width, dtype=dtype)
+        shape = [(), (keys,), (queries, 1), (queries, keys), (2, 1, 1, keys), (3, queries, keys)]
+        floats = normal(rng, *shape[rng.integers(6)])
+        mask = [None, floats > -0.5, floats, np.where(floats > 0, 0, -INF)][rng.integers(4)]
+        check(yard, q, k, v, mask, causal=bool(rng.integers(2)))
+
+
+def test_it_reads_resident_views_where_they_lie(yard):
+    rng = np.random.default_rng(0)
+    whole, keeps = normal(rng, 3, 150, 2, 150), normal(rng, 150, 300) > 0
+
+    def attend(attention, whole, keeps):
+        q, k, v = whole[0].transpose(1, 0, 2), whole[1].transpose(1, 2, 0), whole[2, ::-1, 0, ::3]
+        return attention(q, k, v, keeps[:, ::2].T)
+
+    ours = yard.jit(lambda *arrays: attend(yard.ops.attention, *arrays), out="numpy")
+    resident = yard.put(whole), yard.put(keeps)
+    assert [(step.op, step.kernel) for step in ours.explain(*resident).steps] == [
+        ("attention", "tiled")
+    ]
+    assert_close(ours(*resident), attend(expected_of, whole, keeps), "float32", ulps=32, scale=1)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("spoilt", range(4), ids=["q", "k", "v", "mask"])
+def test_nan_and_infinity_reach_what_they_do_in_numpy(yard, causal, spoilt):
+    rng = np.random.default_rng(0)
+    for odd in (NAN, INF, -INF):
+        for row in (0, 140, 299):
+            arrays = [*normal(rng, 3, 300, 5), normal(rng, 300, 300)]
+            arrays[spoilt][row, -1] = odd
+            check(yard, *arrays, causal=causal)
+            check(yard, *arrays[:3], causal=causal)
+            check(yard, *arrays[:3], arrays[3] > -1, causal=causal)
+
+
+def test_a_million_keys_neither_drift_nor_need_room_for_their_scores(yard):
+    q, k = np.ones((64, 2), np.float32), np.ones((2**20, 2), np.float32)
+    tiled, v = yard.using(kernel="tiled"), k * np.float32(0.1)
+    np.testing.assert_allclose(tiled.ops.attention(q, k, v), v[:64], rtol=2e-5)
+    assert tiled.explain("attention", q, k, v).peak_bytes < k.nbytes
