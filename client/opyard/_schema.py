@@ -76,13 +76,13 @@ class Schema:
     def output_names(self, count: int) -> list[str]:
         if self.outputs[0].arity == "variadic":
             return [f"{self.outputs[0].name}_{index}" for index in range(count)]
-        return [output.name for output in self.outputs]
+        return [output.name for output in self.outputs[:count]]
 
     def output_labels(self, count: int) -> list[str]:
         """As replies name them."""
         if self.outputs[0].arity == "variadic":
             return self.output_names(count)
-        return [output.label for output in self.outputs]
+        return [output.label for output in self.outputs[:count]]
 
     def packed(self, outputs: Sequence[Any]) -> Any:
         """The outputs as a caller gets them: one alone, or a tuple."""

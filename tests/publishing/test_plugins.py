@@ -1,5 +1,7 @@
 """Installed packages add to the registry, and a broken one costs only itself."""
 
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -143,6 +145,16 @@ def test_a_client_cannot_take_or_remove_the_name_of_a_plugin(crowded):
         crowded.register_op("signal.decibels", lambda x: x, replace=True)
     with pytest.raises(opyard.Rejected, match="built in"):
         crowded.remove_op("signal.decibels")
+
+
+def test_a_kernel_whose_op_no_plugin_brings_is_reported_at_the_start(data_dir, tmp_path, capfd):
+    kernels = "".join(f"@library.kernel({op!r})\ndef early(x, *, out): ...\n" for op in "xy")
+    (tmp_path / "first.py").write_text(HEAD + kernels)
+    (tmp_path / "second.py").write_text(HEAD + "@library.op()\ndef x(x: Spec): return x")
+    environment = with_plugins(tmp_path, os.environ, a="first:library", b="second:library")
+    with ServerProcess(data_dir, env=environment):
+        orphans = re.findall(r"kernel early of (\w),.* does not exist", capfd.readouterr().err)
+    assert orphans == ["y"]
 
 
 @pytest.mark.heavy

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from opyard import Spec
+from opyard import Rejected, Spec
 from opyard._array.symbol import xp
 from opyard_service.registry.declarations import OPTIMIZED, Library
 from opyard_service.registry.op import sample
-from registry.declaring import X, mark_of, marker, ops_of, unary
+from opyard_service.registry.signatures import Host
+from registry.declaring import X, mark_of, marker, ops_of, unary, with_builtins
 
 library = Library()
 
@@ -39,11 +40,16 @@ for stage in ("import", "select"):
     unary(library, f"t.alias_{stage}")
     library.adaptation(f"t.alias_{stage}", target="negative", stage=stage)
 
+    source(f"t.shaped_{stage}", stage=stage)
+    library.adaptation(f"t.shaped_{stage}", target="square", stage=stage, dynamic=True)
+    source(f"t.static_{stage}", stage=stage, dynamic=False)
+
     @library.op(f"t.affine_{stage}")
-    def by_inputs(x: Spec, scale: Spec, shift: Spec, power: int = 1) -> Spec:
+    def by_inputs(x: Spec, scale: Host, shift: Host, power: int = 1) -> Spec:
         return x
 
     marker(library, f"t.affine_{stage}", "own", 99)
+    marker(library, f"t.affine_{stage}", "own", 99, device="cuda")
     library.adaptation(
         f"t.affine_{stage}", target="t.affine", stage=stage, constants={"scale": "a", "shift": "b"}
     )
@@ -60,7 +66,7 @@ def affine_reference(xp, x, *, out, a, b, power):
 
 
 @library.op("t.total", sample_rule=lambda dtype: [sample(Spec((2, 3), dtype), [0])])
-def total(x: Spec, axes: Spec, keepdims: bool = True) -> Spec:
+def total(x: Spec, axes: Host, keepdims: bool = True) -> Spec:
     return Spec((1,) * x.ndim, x.dtype)
 
 
@@ -83,6 +89,19 @@ def test_an_adaptation_is_for_its_device_and_outranks_a_general_one(own):
 def test_a_devices_adaptation_does_not_hide_a_general_one_of_the_other_stage(own):
     np.testing.assert_array_equal(own.ops["t.staged"](X), -X)
     np.testing.assert_array_equal(own.ops["t.staged"](X[0]), X[0] * X[0])
+
+
+@pytest.mark.parametrize("stage", ["import", "select"])
+def test_an_adaptation_may_be_for_shapes_that_depend_on_data_or_for_the_others(own, stage):
+    shaped, static = own.ops[f"t.shaped_{stage}"], own.ops[f"t.static_{stage}"]
+
+    def function(x):
+        before = shaped(x), static(x)
+        return *before, shaped(x[x > 2]), static(x[x > 2])
+
+    expected = [-X, -X, X[X > 2] ** 2, [99] * 4]
+    for found, wanted in zip(own.jit(function)(X), expected, strict=True):
+        np.testing.assert_array_equal(found, wanted)
 
 
 def test_an_optimized_kernel_comes_after_import_and_before_a_back_ends_adaptation(own):
@@ -110,6 +129,20 @@ def test_if_one_input_is_not_constant_the_node_keeps_them_all(own, op):
     assert [(step.op, len(step.inputs)) for step in plan.steps] == [(op, 3)]
     assert plan.notes[0].endswith("shift is not constant.")
     assert mark_of(own.ops[op](X, 0.5, np.array(3))) == 99
+
+
+def test_the_inputs_that_a_node_keeps_are_in_the_cpus_memory(own):
+    function = own.using(device="cuda").jit(lambda x: own.ops["t.affine_select"](x, 2, x.argmax()))
+    assert ops_of(function.explain(X)) == ["argmax", "to_host", "t.affine_select"]
+
+
+def test_an_input_that_may_be_kept_must_be_declared_host_memory():
+    careless, careful = Library(), Library()
+    careless.adaptation("multiply", target="square", constants={"x2": None})
+    careful.adaptation("multiply", target="copy", when="x2.value == 1", constants={"x2": None})
+    with pytest.raises(Rejected, match=r"keeps x2 if that is not constant\. Declare it Host"):
+        with_builtins(careless)
+    assert ("multiply", None, None) in with_builtins(careful).snapshot.adaptations
 
 
 def test_a_constant_must_have_its_attributes_type(own):

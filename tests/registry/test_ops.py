@@ -36,6 +36,17 @@ def backwards_reference(xp, xs, *, out):
         target[...] = source
 
 
+@library.op("t.peak", outputs=("value", "place"), optional_outputs=1)
+def peak(x: Spec, with_place: bool = False) -> list[Spec]:
+    return [Spec((), x.dtype), Spec((), "int64")][: 1 + with_place]
+
+
+@peak.reference
+def peak_reference(xp, x, *, out, with_place):
+    for target, found in zip(out, (x.max(), x.argmax()), strict=False):
+        target[...] = found
+
+
 @library.op("t.spread")
 def spread(like: Header, value: Spec) -> Spec:
     return Spec(like.shape, value.dtype)
@@ -81,6 +92,17 @@ def test_optional_inputs_and_attributes_have_defaults_and_may_be_named(own):
 def test_a_call_that_breaks_the_schema_or_the_ops_own_check_says_how(own, args, kwargs, reason):
     with pytest.raises(InvalidCall, match=reason):
         own.ops["t.affine"](*args, **kwargs)
+
+
+@pytest.mark.parametrize(("with_place", "expected"), [(False, [6]), (True, [6, 5])])
+def test_an_optional_output_is_there_if_the_shape_rule_gives_it(own, with_place, expected):
+    peak = own.ops["t.peak"]
+    assert [each.arity for each in peak.schema.outputs] == ["single", "optional"]
+    assert list(peak(X, with_place)) == expected
+    assert list(own.jit(lambda x: peak(x, with_place))(X)) == expected
+    call = {"args": [X.tolist(), with_place]}
+    reply = httpx.post(f"{own.url}/v1/ops/t.peak/run", json=call, trust_env=False).json()
+    assert [each["name"] for each in reply["outputs"]] == ["value", "place"][: len(expected)]
 
 
 def test_variadic_outputs_are_numbered(own):

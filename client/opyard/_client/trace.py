@@ -114,7 +114,7 @@ class Trace:
         node = self._add(op, *schema.convert(args, kwargs, self._tensor, self.literal))
         self._lines[node.name] = users_line()
         self._pending.append(node)
-        if schema.outputs[0].arity == "variadic":
+        if schema.outputs[-1].arity != "single":
             names = self.variadic_outputs(node)
         else:
             names = [output.name for output in schema.outputs]

@@ -172,7 +172,7 @@ def _expander(expander: Expander) -> dict[str, Any]:
 
 
 def _adaptation(adaptation: Adaptation) -> dict[str, Any]:
-    fields = ("op", "target", "device", "stage", "when", "constants")
+    fields = ("op", "target", "device", "dynamic", "stage", "when", "constants")
     described = {field: getattr(adaptation, field) for field in fields}
     if isinstance(adaptation, Import):
         described["constants"] = {name: name for name in constant_inputs(adaptation)}

@@ -134,6 +134,7 @@ class Adaptation(BaseModel):
     op: str
     target: str
     device: str | None
+    dynamic: bool | None
     stage: str
     when: str
     constants: dict[str, str | None]

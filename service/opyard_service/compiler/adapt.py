@@ -15,7 +15,9 @@ def adapted(
 ) -> Sequence[Value] | None:
     """Add the node's target to `builder`, and give its outputs. None leaves the node as it is."""
     call, op = node.call, node.call.op
-    adaptation = selector.snapshot.adaptation(op.name, selector.device, stage)
+    adaptation = selector.snapshot.adaptation(
+        op.name, selector.device, stage, dynamic=builder.is_dynamic
+    )
     if adaptation is None or adaptation.condition.first_unmet(selector.facts(call)):
         return None
     names = (each.name for each in op.schema.inputs)

@@ -128,7 +128,7 @@ class Conversion:
             tensor = standard.constant(node)
             return [_stored(tensor)] if tensor else self._refused("Constant, sparse or of strings")
         schema, why = standard.schema_of(node, scope.opsets), ""
-        foreign = self._snapshot.adaptations.get((f"onnx.{label}", None))
+        foreign = self._snapshot.adaptations.get((f"onnx.{label}", None, None))
         if schema and (why := standard.why_unknown(schema, scope.opsets)):
             return self._refused(f"{label}: {why}")
         typed = [each.typed if each else None for each in inputs]

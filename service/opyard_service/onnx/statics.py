@@ -27,7 +27,7 @@ def static_sources(
 
 def _needs(node: Node, own: Mapping[str, str], snapshot: Snapshot) -> Iterator[tuple[Ref, str]]:
     """`own` has the reason for each of the node's outputs that is needed."""
-    foreign = snapshot.adaptations[node.op, None]
+    foreign = snapshot.adaptations[node.op, None, None]
     assert isinstance(foreign, Import)
     branches = [each for each in node.kwargs.values() if isinstance(each, Graph)]
     for parameter, ref in zip(parameters_for(foreign, len(node.args)), node.args, strict=True):

@@ -67,6 +67,8 @@ class Builder:
         """Whether to compute small nodes of constants now, in place of adding them."""
         self.length_of: Callable[[Op, Value, Sequence[Value]], int] | None = None
         """Gives the value of an op's measure, from which it reads these inputs."""
+        self.is_dynamic = False
+        """Whether it is past a length that depends on data."""
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._precedents: dict[Hashable, tuple[Node, dict[Value, int]]] = {}
         self._constants: dict[tuple[Any, ...], Value] = {}
@@ -142,7 +144,9 @@ class Builder:
                 f"The shape of {op.name} depends on data, which the shapes inside an op cannot. "
                 "Give it a size, or use np.where."
             )
-        return self.length_of(op, measure, list(filter(None, inputs)))
+        length = self.length_of(op, measure, list(filter(None, inputs)))
+        self.is_dynamic = True
+        return length
 
     def _append(self, call: Call, inputs: Sequence[Value | None]) -> Sequence[Value]:
         name, specs = self._name(call.op), call.outputs

@@ -102,10 +102,17 @@ class Adaptation(Conditional):
     target: str
     device: str | None = None
     """None is every device."""
+    dynamic: bool | None = None
+    """Whether it is for the nodes that follow a length which depends on data. None is for all."""
     stage: Stage = "select"
     constants: Mapping[str, str | None] = field(default_factory=dict)
-    """Inputs that must all be constant, and the attribute that each becomes. None drops one."""
+    """Inputs that must all be constant, and the attribute that each becomes. None drops one.
+    Unless `when` asks for its value, each is a host-memory input, since the node may keep it."""
     needs_kernel: bool = False
+
+    @property
+    def key(self) -> tuple[str, str | None, bool | None]:
+        return self.op, self.device, self.dynamic
 
 
 @dataclass(eq=False, kw_only=True)

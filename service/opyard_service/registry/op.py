@@ -63,6 +63,8 @@ class Op:
     doc: str = ""
     outputs: tuple[str, ...] = ("out",)
     variadic_output: bool = False
+    optional_outputs: int = 0
+    """How many of its last outputs a call may lack, as `infer` decides."""
     dtypes: Sequence[str] = NAMES
     """What the input at `typed_by` may be, after promotion. Conditions see that as `dtype`."""
     typed_by: int = 0
@@ -184,17 +186,21 @@ class Op:
         _check_names([*signature.names, *self.outputs])
         if any(each.type == "Tensors" for each in signature.inputs[:-1]):
             raise Rejected("Only the last input may be variadic.")
-        if not self.outputs or (self.variadic_output and len(self.outputs) > 1):
+        required = len(self.outputs) - self.optional_outputs
+        if required < 1 or (self.variadic_output and len(self.outputs) > 1):
             raise Rejected("An op has at least one output, and a variadic one stands alone.")
         if not self.dtypes or not set(self.dtypes) <= set(NAMES):
             raise Rejected(f"dtypes lists some of {', '.join(NAMES)}, not {self.dtypes!r}.")
         flags = [flag for flag in _FLAGS if getattr(self, flag)]
         arity: Arity = "variadic" if self.variadic_output else "single"
+        outputs = [
+            Operand(n, arity if at < required else "optional") for at, n in enumerate(self.outputs)
+        ]
         return Schema(
             name=self.name,
             doc=inspect.cleandoc(self.doc),
             inputs=tuple(self.described.get(p.name) or _operand(p) for p in signature.inputs),
-            outputs=tuple(self.described.get(n) or Operand(n, arity) for n in self.outputs),
+            outputs=tuple(self.described.get(each.name) or each for each in outputs),
             attributes=tuple(map(_attribute, signature.attributes)),
             flags=tuple(flags),
             version=self.version,

@@ -1,6 +1,7 @@
 """The registry: it checks declarations, and publishes each change as a new snapshot."""
 
 import graphlib
+import itertools
 import threading
 import typing
 from collections.abc import Iterable, Iterator
@@ -132,6 +133,11 @@ class _Draft:
         for each in due:
             if each.op in self.ops and (unknown := self._unknown_names(each)):
                 yield Rejected(f"{_label(each)}: {each.op} has nothing named {min(unknown)!r}.")
+            elif isinstance(each, Adaptation) and (kept := self._kept_on_a_device(each)):
+                yield Rejected(
+                    f"{_label(each)}: a node keeps {kept[0]} if that is not constant. Declare it "
+                    f"Host, or have `when` ask for {kept[0]}.value."
+                )
         if any(not isinstance(each, Kernel) for each in due):
             yield from self._rewrite_faults()
 
@@ -169,12 +175,12 @@ class _Draft:
                     raise Rejected(f"it has nothing named {min(unknown)!r}.")
                 _require_free(next(iter(self.functions.get(op, ())), None))
                 self.functions[op] = [Function(op, declaration.origin, declaration)]
-                self.adaptations[op, None] = declaration
-            case Adaptation(op=op, device=device, stage=stage):
+                self.adaptations[declaration.key] = declaration
+            case Adaptation(stage=stage):
                 if stage not in typing.get_args(Stage):
                     raise Rejected(f"a stage is 'import' or 'select', not {stage!r}.")
-                _require_free(self.adaptations.get((op, device)))
-                self.adaptations[op, device] = declaration
+                _require_free(self.adaptations.get(declaration.key))
+                self.adaptations[declaration.key] = declaration
 
     def _unknown_names(self, declaration: Conditional) -> set[str]:
         op = self.ops[declaration.op]
@@ -182,6 +188,13 @@ class _Draft:
         if isinstance(declaration, Adaptation):
             unknown |= declaration.constants.keys() - {each.name for each in op.schema.inputs}
         return unknown
+
+    def _kept_on_a_device(self, adaptation: Adaptation) -> list[str]:
+        """The inputs that it would convert, and that a GPU would hold wherever it does not."""
+        inputs = self.ops[adaptation.op].schema.inputs if adaptation.op in self.ops else ()
+        converted = (each for each in inputs if each.name in adaptation.constants)
+        asked = adaptation.condition.names
+        return [x.name for x in converted if not x.host_memory and f"{x.name}.value" not in asked]
 
     def _rewrite_faults(self) -> Iterator[Error]:
         """Expanders and adaptations must not lead back to the op that they start from."""
@@ -195,10 +208,11 @@ class _Draft:
             except Exception as error:  # whatever its author's code raises
                 yield Rejected(f"{_label(expander)} fails on its op's samples: {error}")
         # One device may adapt an op to another, and a second device the other way round.
-        for device in dict.fromkeys([None, *(device for _, device in self.adaptations)]):
+        devices = dict.fromkeys([None, *(each.device for each in self.adaptations.values())])
+        for device, dynamic in itertools.product(devices, (False, True)):
             sorter = graphlib.TopologicalSorter(expands_to)
             for adaptation in self.adaptations.values():
-                if adaptation.device in (None, device):
+                if adaptation.device in (None, device) and adaptation.dynamic in (None, dynamic):
                     sorter.add(adaptation.op, adaptation.target)
             try:
                 sorter.prepare()

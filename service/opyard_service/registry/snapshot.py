@@ -33,8 +33,10 @@ class Snapshot:
     functions: Mapping[str, Sequence[Function]] = field(default_factory=dict)
     """By name, in the order in which they are tried."""
     expanders: Mapping[str, Expander] = field(default_factory=dict)
-    adaptations: Mapping[tuple[str, str | None], Adaptation] = field(default_factory=dict)
-    """By op and device."""
+    adaptations: Mapping[tuple[str, str | None, bool | None], Adaptation] = field(
+        default_factory=dict
+    )
+    """By their keys."""
     runnable: dict[tuple[str, str], bool] = field(default_factory=dict)
     """Remembers whether an op can run at all on a kind of device."""
     findings: dict[tuple[str, str, str], Finding] = field(default_factory=dict)
@@ -87,9 +89,14 @@ class Snapshot:
             return op.schema.output_names(count)
         return ["out"] if count == 1 else [f"out_{index}" for index in range(count)]
 
-    def adaptation(self, op: str, device: str, stage: Stage) -> Adaptation | None:
-        """The device's own at this stage, or else the one for every device."""
-        for key in ((op, device), (op, None)):
+    def adaptation(self, op: str, device: str, stage: Stage, *, dynamic: bool) -> Adaptation | None:
+        """The most specific at this stage. Its device counts for more than its shapes."""
+        for key in (
+            (op, device, dynamic),
+            (op, device, None),
+            (op, None, dynamic),
+            (op, None, None),
+        ):
             if (found := self.adaptations.get(key)) and found.stage == stage:
                 return found
         return None
