@@ -19,7 +19,8 @@ from opyard_service.compiler.plan import Plan
 from opyard_service.devices.device import Device, Executable
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.storage import Tensor
-from opyard_service.native.sandbox import Sandbox, Uploaded
+from opyard_service.native.sandbox import Sandbox
+from opyard_service.native.uploaded import Uploaded
 from opyard_service.publishing import formats
 from opyard_service.publishing.shelf import kernel_of, label_of
 from opyard_service.registry.definitions import define

@@ -1,35 +1,30 @@
-"""Running clients' kernels: C in warm processes of their own, and CUDA on the server's GPUs."""
+"""The processes in which clients' kernels run, and the memory that is shared with them."""
 
 import functools
-import itertools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from opyard._cache import Cache
 from opyard._dtypes import NDArray
-from opyard._errors import KernelFailed, Unavailable
-from opyard_service.codegen.geometry import round_up
+from opyard._errors import Unavailable
 from opyard_service.devices.cpu.device import CpuDevice
-from opyard_service.devices.cpu.memory import Mapping, mapping_of
+from opyard_service.devices.cpu.memory import Mapping
 from opyard_service.devices.cuda.backend import CudaBackend
 from opyard_service.native import abi
 from opyard_service.native.code import Code, build_cubin, build_worker
-from opyard_service.native.worker import ABSENT, Crash, Place, Worker, request_of
+from opyard_service.native.worker import Place, Worker
 from opyard_service.registry.call import Call
-from opyard_service.registry.launch import Launch, Site
 
 if TYPE_CHECKING:
-    from opyard_service.native.cuda_call import CudaFunction
+    from opyard_service.native.uploaded import Uploaded
 
 MAX_WORKERS = 64
 ALIGNMENT = 64
+STAGE_BYTES = 2**18
 
-_STAGE_BYTES = 2**18
-_MAX_LAYOUTS = 8  # for each step of a plan
 _BYTES = np.dtype(np.uint8)
 
 
@@ -97,159 +92,13 @@ class Sandbox:
 
     def shared(self, nbytes: int) -> NDArray:
         """Bytes that a worker can map."""
-        return self.cpu.pool.empty((max(nbytes, _STAGE_BYTES),), _BYTES)
+        return self.cpu.pool.empty((max(nbytes, STAGE_BYTES),), _BYTES)
 
     @functools.cached_property
     def stage(self) -> NDArray:
         """For small tensors. Only the call that has the CPU's turn uses it."""
-        return self.shared(_STAGE_BYTES)
+        return self.shared(STAGE_BYTES)
 
 
 def place_of(mapping: Mapping, offset: int, *, writes: bool) -> Place:
     return mapping.file_offset, len(mapping), offset, writes
-
-
-class Uploaded:
-    """One version of a kernel. `on_crash` gets the reason, and must not wait."""
-
-    def __init__(
-        self, label: str, code: Code, sandbox: Sandbox, on_crash: Callable[[str], None]
-    ) -> None:
-        self.label, self.code, self.sandbox, self._on_crash = label, code, sandbox, on_crash
-        self.headers: set[str] = set()
-        self.is_retired = False
-        self.functions: dict[tuple[int, str], CudaFunction] = {}
-
-    def plan(self, site: Site) -> Launch:
-        return Launch((_OnGpu if self.code.language == "cuda" else _OnCpu)(self, site))
-
-    def retire(self) -> None:
-        self.is_retired = True
-        for header in list(self.headers):
-            self.sandbox.workers.discard((self, header))
-
-    def check(self, status: int) -> None:
-        if status:
-            raise KernelFailed(f"The kernel {self.label} failed with the code {status}.")
-
-    def crashed(self, how: str, call: Call) -> KernelFailed:
-        self._on_crash(reason := f"On {call}, {how}.")
-        return KernelFailed(f"The kernel {self.label} failed. {reason} It is now disabled.")
-
-
-class _Run:
-    def __init__(self, kernel: Uploaded, site: Site) -> None:
-        call = site.node.call
-        self.source = kernel.code.source
-        self._kernel, self._call, self._sandbox = kernel, call, kernel.sandbox
-        self._header = abi.header(call, kernel.code.language)
-        self._descriptors, self._sizes = abi.descriptors(call), kernel.code.sizes(call)
-
-
-class _Layout(NamedTuple):
-    """Where a call's tensors are. One that is copied has its index, and its part of the stage."""
-
-    request: bytes
-    stage: NDArray
-    """It also has the scratch."""
-    copied_in: list[tuple[int, NDArray]]
-    copied_out: list[tuple[int, NDArray]]
-
-
-class _OnCpu(_Run):
-    """A large tensor lies in the shared file already. Others are copied there, and back."""
-
-    def __init__(self, kernel: Uploaded, site: Site) -> None:
-        super().__init__(kernel, site)
-        call, self._is_merged = self._call, site.is_merged
-        self._layouts: dict[tuple[Place | None, ...], _Layout] = {}
-        self._writes = [False] * len(call.inputs) + [True] * len(call.outputs)
-
-    def __call__(self, *arrays: Any) -> None:
-        found = tuple(map(_found, arrays, self._writes))
-        layout = self._layouts.get(found) or self._laid_out(arrays, found)
-        for at, staged in layout.copied_in:
-            staged[...] = arrays[at]
-        try:
-            outcome = self._worker().call(layout.request, self._sandbox.seconds)
-        except Crash as crash:
-            self._sandbox.require_open()
-            if self._is_merged:  # whose calls may each be within the limit on time
-                raise
-            raise self._kernel.crashed(str(crash), self._call) from None
-        self._kernel.check(outcome.status)
-        for at, staged in layout.copied_out:
-            arrays[at][...] = staged
-
-    def _laid_out(self, arrays: Sequence[Any], found: tuple[Place | None, ...]) -> _Layout:
-        copied = [at for at, place in enumerate(found) if place is None]
-        steps = (round_up(arrays[at].nbytes, ALIGNMENT) for at in copied)
-        *starts, end = itertools.accumulate(steps, initial=0)
-        is_small = (needed := end + self._sizes.scratch) <= _STAGE_BYTES
-        stage = self._sandbox.stage if is_small else self._sandbox.shared(needed)
-        mapping = mapping_of(stage)
-        assert mapping is not None
-        places = [*(place or ABSENT for place in found), place_of(mapping, end, writes=True)]
-        copies: tuple[list[tuple[int, NDArray]], ...] = [], []
-        for at, start in zip(copied, starts, strict=True):
-            places[at], array = place_of(mapping, start, writes=True), arrays[at]
-            staged = stage[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-            copies[self._writes[at]].append((at, staged))
-        layout = _Layout(request_of(places, self._descriptors, self._sizes.launch), stage, *copies)
-        if is_small:
-            if len(self._layouts) == _MAX_LAYOUTS:
-                self._layouts.clear()
-            self._layouts[found] = layout
-        return layout
-
-    def _worker(self) -> Worker:
-        kernel, workers = self._kernel, self._sandbox.workers
-        worker = workers.get((kernel, self._header))
-        if worker is None or not worker.is_alive:
-            kernel.headers.add(self._header)
-            worker = workers.put(
-                (kernel, self._header), self._sandbox.start(kernel.code, self._call)
-            )
-            if kernel.is_retired:  # since this call was planned, so the worker ends with the call
-                kernel.retire()
-        return worker
-
-
-def _found(array: Any, writes: bool) -> Place | None:
-    """None, if a worker cannot use the array where it lies."""
-    if type(array) is not np.ndarray:
-        return ABSENT  # or header-only
-    if array.base is None or (mapping := mapping_of(array)) is None:
-        return None
-    offset = array.ctypes.data - mapping.address
-    return None if offset % ALIGNMENT else place_of(mapping, offset, writes=writes)
-
-
-class _OnGpu(_Run):
-    def __call__(self, *arrays: Any) -> None:
-        import cupy
-
-        from opyard_service.native.cuda_call import CudaFunction
-
-        kernel, index = self._kernel, cupy.cuda.runtime.getDevice()
-        gpu = next(each for each in self._sandbox.cuda.gpus if each.index == index)
-        if (key := (gpu.index, self._header)) not in kernel.functions:
-            cubin = build_cubin(self.source, self._header, gpu.compiler)
-            kernel.functions[key] = CudaFunction(cubin)
-        scratch = cupy.cuda.alloc(max(self._sizes.scratch, 1))
-        addresses = [each.data.ptr if isinstance(each, cupy.ndarray) else 0 for each in arrays]
-        try:
-            status, _ = kernel.functions[key].call(
-                [*addresses, scratch.ptr],
-                len(self._call.inputs),
-                self._descriptors,
-                self._sizes.launch,
-                self._sandbox.seconds,
-            )
-        except TimeoutError:
-            gpu.is_hung = True
-            how = f"it did not return within {self._sandbox.seconds:g} s"
-            raise kernel.crashed(how, self._call) from None
-        except RuntimeError as error:  # CUDA's own
-            raise kernel.crashed(f"it failed with {error}", self._call) from None
-        kernel.check(status)

@@ -17,7 +17,8 @@ from opyard._limits import WIDEST
 from opyard._wire.literals import decode_literal
 from opyard_service.devices.fairness import Places
 from opyard_service.devices.queue import LOOK_SECONDS, Waiter
-from opyard_service.native.sandbox import Sandbox, Uploaded
+from opyard_service.native.sandbox import Sandbox
+from opyard_service.native.uploaded import Uploaded
 from opyard_service.publishing import formats
 from opyard_service.publishing.formats import KernelDefinition
 from opyard_service.publishing.principals import administrator
