@@ -5,8 +5,8 @@ import hashlib
 import pytest
 
 import opyard
+from opyard_service.cli.admission import TOKEN_FILE, build_access
 from opyard_service.cli.settings import Settings
-from opyard_service.cli.startup import TOKEN_FILE, build_access
 from server.doors import (
     UPGRADE,
     answer_in,

@@ -12,9 +12,10 @@ import uuid
 import psutil
 
 from opyard_service.api.server import Server
+from opyard_service.cli.admission import build_access
 from opyard_service.cli.assembly import build_catalog
 from opyard_service.cli.settings import Settings
-from opyard_service.cli.startup import build_access, listen
+from opyard_service.cli.startup import listen
 from opyard_service.cli.tls import server_context
 
 READY = "opyard ready on "

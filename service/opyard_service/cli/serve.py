@@ -2,16 +2,20 @@
 
 import contextlib
 import enum
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from opyard._errors import InvalidValue
 from opyard._limits import Limits
 from opyard_service.cli.flags import flag, from_flags, size_flag, with_flags_for
-from opyard_service.cli.settings import DEFAULT_PORT, Settings, configured_compiler, data_folder
+from opyard_service.cli.settings import (
+    DEFAULT_PORT,
+    Settings,
+    configured_compiler,
+    configured_token,
+    data_folder,
+)
 from opyard_service.runtime.bounds import Bounds
 
 
@@ -32,7 +36,7 @@ DataDir = Annotated[
     Path | None,
     flag("DATA_DIR", "Holds the store and compiled kernels.", show_default="the user's"),
 ]
-Database = Annotated[
+DatabaseUrl = Annotated[
     str | None,
     flag("DATABASE", "Such as postgresql://user@host/name.", metavar="URL", show_default="SQLite"),
 ]
@@ -44,7 +48,7 @@ def serve(
     # Kubernetes sets OPYARD_PORT itself, for a service named opyard.
     port: Annotated[int, flag("HTTP_PORT", "0 picks a free one.", min=0, max=65535)] = DEFAULT_PORT,
     data_dir: DataDir = None,
-    database: Database = None,
+    database: DatabaseUrl = None,
     allow_native_kernels: Annotated[
         bool,
         typer.Option(
@@ -124,7 +128,7 @@ def serve(
         allow_native_kernels=allow_native_kernels,
         kernel_seconds=kernel_seconds,
         device=device,
-        token=_configured_token(),
+        token=configured_token(),
         no_auth=no_auth,
         allowed_hosts=tuple(name for each in allow_host or () for name in each.split(",")),
         tls_cert=tls_cert,
@@ -144,24 +148,10 @@ def serve(
     run_server(settings, exit_with_stdin=exit_with_stdin, private=private)
 
 
-def migrate(data_dir: DataDir = None, database: Database = None) -> None:
+def migrate(data_dir: DataDir = None, database: DatabaseUrl = None) -> None:
     """Bring a store's schema up to date. A server does this itself for SQLite."""
     from opyard_service.store.database import Database
 
     store = Database(Settings(data_dir=data_folder(data_dir), database=database).store)
     with contextlib.closing(store):
         print(store.prepare(migrate=True) or f"The store at {store.name} is up to date.")
-
-
-def _configured_token() -> str | None:
-    token, file = os.environ.get("OPYARD_ADMIN_TOKEN"), os.environ.get("OPYARD_ADMIN_TOKEN_FILE")
-    if token and file:
-        raise InvalidValue("Set OPYARD_ADMIN_TOKEN or OPYARD_ADMIN_TOKEN_FILE, not both.")
-    if file:
-        token = Path(file).read_text(encoding="utf-8-sig", errors="replace")
-    elif not token:
-        return None
-    token = token.strip()
-    if not (token and token.isascii() and token.isprintable()):
-        raise InvalidValue("The admin token must be one line of printable ASCII, and not empty.")
-    return token

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from opyard._errors import InvalidValue
 from opyard._limits import Limits
 from opyard_service.runtime.bounds import Bounds
 
@@ -19,6 +20,20 @@ def data_folder(given: str | Path | None) -> Path:
 
 def configured_compiler() -> str:
     return os.environ.get("CC") or "cc"
+
+
+def configured_token() -> str | None:
+    token, file = os.environ.get("OPYARD_ADMIN_TOKEN"), os.environ.get("OPYARD_ADMIN_TOKEN_FILE")
+    if token and file:
+        raise InvalidValue("Set OPYARD_ADMIN_TOKEN or OPYARD_ADMIN_TOKEN_FILE, not both.")
+    if file:
+        token = Path(file).read_text(encoding="utf-8-sig", errors="replace")
+    elif not token:
+        return None
+    token = token.strip()
+    if not (token and token.isascii() and token.isprintable()):
+        raise InvalidValue("The admin token must be one line of printable ASCII, and not empty.")
+    return token
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,29 +2,25 @@
 
 import contextlib
 import dataclasses
-import functools
 import gc
 import logging
 import os
 import resource
-import secrets
 import signal
 import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
 from opyard._client.local import READY
-from opyard._errors import InvalidValue, Unavailable
+from opyard._errors import Unavailable
 from opyard._limits import LIMITS
-from opyard._wire.addresses import is_loopback
 from opyard._wire.channel import SOCKET_OPTIONS
-from opyard_service.api.access import Access
 from opyard_service.api.connections import SPARE_CONNECTIONS
 from opyard_service.api.server import Server
+from opyard_service.cli.admission import build_access
 from opyard_service.cli.assembly import build_catalog, join_cluster
 from opyard_service.cli.logs import start_logging
 from opyard_service.cli.settings import DATABASE_FILE, Settings
@@ -32,12 +28,9 @@ from opyard_service.cli.supervisor import REPLACE_ME, STOPS, supervise
 from opyard_service.cli.tls import server_context
 from opyard_service.devices.cpu.memory import use_one_arena
 from opyard_service.devices.cuda.backend import missing_software
-from opyard_service.publishing.principals import Principal
-from opyard_service.publishing.tokens import digest_of
 from opyard_service.runtime.engine import Engine
 from opyard_service.store.database import Database
 
-TOKEN_FILE = "admin-token.sha256"
 _BACKLOG = 2048
 # Plans are many objects that last, and that need no collector to go. At the default rates, a third
 # of planning's time is collections.
@@ -127,40 +120,6 @@ def _remark_on(engine: Engine, settings: Settings, *, is_gpu_expected: bool) -> 
     if settings.device == "auto" and cuda.absent:
         level = logging.WARNING if is_gpu_expected else logging.INFO
         _log.log(level, "Running on the CPU, with no GPU. %s", cuda.absent)
-
-
-def build_access(settings: Settings, principals: Mapping[bytes, Principal]) -> Access:
-    access = functools.partial(Access, principals=principals)
-    if settings.token and settings.no_auth:
-        raise InvalidValue("--no-auth and an admin token contradict each other. Remove one.")
-    if settings.token:
-        return access(digest_of(settings.token))
-    names = {name.strip().lower() for name in settings.allowed_hosts}
-    if is_loopback(settings.host):
-        return access(hosts=frozenset(names))
-    if settings.no_auth:
-        names |= {settings.host.lower(), socket.gethostname().lower()}
-        return access(hosts=frozenset(names), any_address=True)
-    return access(_stored_token_digest(settings))
-
-
-def _stored_token_digest(settings: Settings) -> bytes:
-    """Only the hash is kept, so the token can be shown just once."""
-    path = settings.data_dir / TOKEN_FILE
-    if not path.exists():
-        token = secrets.token_urlsafe()
-        settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = path.with_suffix(".new")
-        draft.write_text(f"{digest_of(token).hex()}\n")
-        draft.replace(path)
-        print(f"admin token (shown only now; delete {path} for a new one): {token}", flush=True)
-    try:
-        digest = bytes.fromhex(path.read_text())
-    except ValueError:
-        digest = b""
-    if len(digest) != len(digest_of("")):
-        raise InvalidValue(f"{path} is damaged. Delete it, and a new token will be made.")
-    return digest
 
 
 def listen(settings: Settings) -> socket.socket:
