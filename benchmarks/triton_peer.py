@@ -18,7 +18,8 @@ import numpy as np
 from tritonclient import http
 
 _PYTHON = sysconfig.get_python_version()
-PACKAGES = Path(sys.prefix, f"triton/lib/python{_PYTHON}/site-packages")
+_VENV = Path(sys.prefix, "triton")
+PACKAGES = _VENV / f"lib/python{_PYTHON}/site-packages"
 _HOME = PACKAGES / "pytriton/tritonserver"
 _STUB = "triton_python_backend_stub"
 _START_SECONDS = 60
@@ -63,8 +64,8 @@ def serving(folder: Path) -> Iterator[Triton]:
     ]
     environment = os.environ | {
         "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
-        "PYTHONHOME": sys.base_prefix,
-        "PYTHONPATH": str(PACKAGES),
+        # The back end takes its packages from the first Python on the path.
+        "PATH": f"{_VENV / 'bin'}{os.pathsep}{os.environ['PATH']}",
     }
     with (
         log.open("w") as output,
@@ -72,7 +73,7 @@ def serving(folder: Path) -> Iterator[Triton]:
     ):
         try:
             deadline = time.monotonic() + _START_SECONDS
-            while "Started HTTPService" not in log.read_text():
+            while not _listens(port):
                 if server.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"Triton did not start:\n{log.read_text()}")
                 time.sleep(0.1)
@@ -91,3 +92,8 @@ def _write_model(folder: Path) -> None:
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
