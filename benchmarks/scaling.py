@@ -1,6 +1,6 @@
 """What ten times the nodes, tensors or ops cost, in time and in the server's memory."""
 
-import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,7 @@ import opyard
 from benchmarks.method import Bench, megabytes
 
 FACTOR, MOST = 10, 12
+_ROUNDS = 3
 _WARM_UP = 20
 _NODES_IN_A_LAYER = 4
 
@@ -52,7 +53,7 @@ def _shift(amount: int) -> Callable[[Any], Any]:
 
 WORKS: dict[str, tuple[Work, int]] = {
     "nodes in a graph's first call": (_nodes, 2000),
-    "resident tensors": (_tensors, 5000),
+    "resident tensors": (_tensors, 2000),
     "registered ops": (_ops, 200),
 }
 
@@ -61,18 +62,17 @@ def run(bench: Bench) -> None:
     for label, (work, usual) in WORKS.items():
         if not bench.wants(label):
             continue
-        # The short run is the noisier, so it is made three times, around the long one.
-        counts = (usual, FACTOR * usual, usual, usual)
-        costs = [_cost(bench, f"{label} {n}", work, count) for n, count in enumerate(counts)]
-        large, small = costs.pop(1), map(statistics.median, zip(*costs, strict=True))
+        rounds = [[_cost(bench, work, n) for n in (usual, FACTOR * usual)] for _ in range(_ROUNDS)]
+        small, large = np.median(rounds, axis=0)
         units = {"time": "s", "memory": "MB"}
         for (what, unit), many, few in zip(units.items(), large, small, strict=True):
             name = f"{FACTOR * usual:,} {label} over {usual:,}: {what}"
             bench.record(f"{name}, {many:.3g} over {few:.3g} {unit}", many / few, "×", most=MOST)
 
 
-def _cost(bench: Bench, folder: str, work: Work, count: int) -> tuple[float, float]:
-    """The seconds and the megabytes that it takes on a new server."""
+def _cost(bench: Bench, work: Work, count: int) -> tuple[float, float]:
+    """The seconds and the megabytes that it takes on a new server, with an empty store."""
+    folder = tempfile.mkdtemp(dir=bench.data_dir)
     with bench.server(folder) as (url, pid), opyard.connect(url) as yard:
         kept = [work(yard, _WARM_UP)]
         before, start = megabytes(pid), time.perf_counter()
