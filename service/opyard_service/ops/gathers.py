@@ -1,4 +1,4 @@
-"""Taking and replacing elements by index."""
+"""Taking elements by index."""
 
 import functools
 import math
@@ -27,11 +27,7 @@ def table_and_indices(call: Call) -> list[DType]:
     return [table.dtype, INT64 if untyped else indices.dtype]
 
 
-def table_indices_and_values(call: Call) -> list[DType]:
-    return [*table_and_indices(call), call[0].dtype]
-
-
-def _require_integers(indices: Spec) -> None:
+def require_integers(indices: Spec) -> None:
     if kind_of(indices.dtype) == "b":
         raise InvalidType("Indices are integers, not bools. For a mask, use nonzero or np.where.")
     if kind_of(indices.dtype) not in "iu":
@@ -72,7 +68,7 @@ def take(x: Spec, indices: Spec, axis: Axis | None = None) -> Spec:
 
     A negative index counts from the end. One out of bounds is an error.
     """
-    _require_integers(indices)
+    require_integers(indices)
     if axis is None:
         return Spec(indices.shape, x.dtype)
     axis = normalize_axis_index(axis, x.ndim)
@@ -129,7 +125,7 @@ def _with_length(spec: Spec, axis: int, length: int) -> tuple[int, ...]:
 @gather()
 def take_along_axis(x: Spec, indices: Spec, axis: Axis = -1) -> Spec:
     """For each row of `x` along `axis`, the entries at that row of `indices`."""
-    _require_integers(indices)
+    require_integers(indices)
     axis = normalize_axis_index(axis, x.ndim)
     if indices.ndim != x.ndim:
         raise InvalidValue("x and indices must have the same number of axes.")
@@ -172,7 +168,7 @@ def take_along_axis_samples(dtype: DType) -> Iterator[Sample]:
 
 def indexed_rank(x: Spec, indices: Spec, batch_dims: int = 0) -> int:
     """How many axes of `x` the batch and the last axis of `indices` stand for."""
-    _require_integers(indices)
+    require_integers(indices)
     if not 0 <= batch_dims < indices.ndim:
         raise InvalidValue(f"{indices} has no last axis after {batch_dims} batch axes.")
     if x.shape[:batch_dims] != indices.shape[:batch_dims]:
@@ -241,38 +237,3 @@ def gather_nd_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(x, np.array([[[2], [0]], [[1], [1]]], np.uint8), batch_dims=1)
     yield sample(x, np.array([1, -1, 4], np.int32))
     yield sample(x, np.zeros((0, 2), np.int64))
-
-
-@gather(promote=table_indices_and_values, loop_rule=None)
-def update_at(x: Spec, indices: Spec, values: Spec) -> Spec:
-    """A copy of `x` after `x.flat[indices] = values`. Where an index repeats, the last one wins."""
-    _require_integers(indices)
-    if np.broadcast_shapes(values.shape, indices.shape) != indices.shape:
-        raise InvalidValue("The values must broadcast to the shape of the indices.")
-    return Spec.of(x)
-
-
-@update_at.reference
-def update_at_reference(xp: Any, x: Any, indices: Any, values: Any, *, out: Any) -> None:
-    out[...] = x
-    if indices.size:
-        xp.put(out, checked_indices(indices, x.size), xp.broadcast_to(values, indices.shape))
-
-
-@update_at.axes
-def update_at_axes(call: Call) -> AxisRule:
-    return AxisRule(tuple((MIXED,) * spec.ndim for spec in call.given), linear=((0, 2),))
-
-
-@update_at.gradient
-def update_at_gradient(g: Array, out: Array, x: Array, indices: Array, values: Array) -> Any:
-    turns = numbered(indices.shape)
-    last = xp.take(xp.update_at(xp.zeros_like(x, INT64), indices, turns), indices)
-    return xp.update_at(g, indices, 0), None, xp.where(turns == last, xp.take(g, indices), 0)
-
-
-@update_at.samples
-def update_at_samples(dtype: DType) -> Iterator[Sample]:
-    yield sample(Spec((5, 6), dtype), np.array([[4, 29], [-2, 4]]), Spec((2,), dtype))
-    yield sample(Spec((5,), dtype), np.array(3, np.uint8), 1)
-    yield sample(Spec((0,), dtype), np.zeros(0, np.int64), 1)

@@ -18,9 +18,9 @@ from opyard_service.ops.gathers import (
     checked_indices,
     indexed_rank,
     numbered,
+    require_integers,
     row_numbers,
     table_and_indices,
-    table_indices_and_values,
     take_along_axis,
 )
 from opyard_service.ops.reductions import accumulator
@@ -32,8 +32,13 @@ from opyard_service.registry.signatures import Axis, Dims
 _UFUNCS = {"add": "add", "multiply": "multiply", "max": "maximum", "min": "minimum"}
 _MOST_PLACES = 2**20
 
+
+def _table_indices_and_values(call: Call) -> list[DType]:
+    return [*table_and_indices(call), call[0].dtype]
+
+
 scatter = functools.partial(
-    BUILTINS.op, promote=table_indices_and_values, non_contiguous=True, checks_indices=True
+    BUILTINS.op, promote=_table_indices_and_values, non_contiguous=True, checks_indices=True
 )
 
 
@@ -100,6 +105,41 @@ def _gradient(
     other_zeros = xp.where(count == 0, 1, xp.where(count == 1, total, 0))
     others = read(write(x, factors, reduce)) / factors * other_zeros
     return write(g, values, reduce), None, read(g) * others
+
+
+@scatter()
+def update_at(x: Spec, indices: Spec, values: Spec) -> Spec:
+    """A copy of `x` after `x.flat[indices] = values`. Where an index repeats, the last one wins."""
+    require_integers(indices)
+    if np.broadcast_shapes(values.shape, indices.shape) != indices.shape:
+        raise InvalidValue("The values must broadcast to the shape of the indices.")
+    return Spec.of(x)
+
+
+@update_at.reference
+def update_at_reference(xp: Any, x: Any, indices: Any, values: Any, *, out: Any) -> None:
+    out[...] = x
+    if indices.size:
+        xp.put(out, checked_indices(indices, x.size), xp.broadcast_to(values, indices.shape))
+
+
+@update_at.axes
+def update_at_axes(call: Call) -> AxisRule:
+    return AxisRule(tuple((MIXED,) * spec.ndim for spec in call.given), linear=((0, 2),))
+
+
+@update_at.gradient
+def update_at_gradient(g: Array, out: Array, x: Array, indices: Array, values: Array) -> Any:
+    turns = numbered(indices.shape)
+    last = xp.take(xp.update_at(xp.zeros_like(x, INT64), indices, turns), indices)
+    return xp.update_at(g, indices, 0), None, xp.where(turns == last, xp.take(g, indices), 0)
+
+
+@update_at.samples
+def update_at_samples(dtype: DType) -> Iterator[Sample]:
+    yield sample(Spec((5, 6), dtype), np.array([[4, 29], [-2, 4]]), Spec((2,), dtype))
+    yield sample(Spec((5,), dtype), np.array(3, np.uint8), 1)
+    yield sample(Spec((0,), dtype), np.zeros(0, np.int64), 1)
 
 
 @scatter()

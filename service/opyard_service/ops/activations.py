@@ -1,4 +1,4 @@
-"""Activations and norms. Each means what it means in PyTorch, and runs by its expander."""
+"""Activations and softmax. Each means what it means in PyTorch, and runs by its expander."""
 
 import functools
 import math
@@ -20,9 +20,8 @@ from opyard_service.ops.common import (
     on_wide_floats,
     unary_samples,
 )
-from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, all_but
+from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Axis
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
@@ -187,66 +186,3 @@ def log_of_sum(shifted: Array, axis: int | tuple[int, ...]) -> Any:
     terms = xp.where(is_largest, 0, xp.exp(shifted)), xp.astype(is_largest, shifted.dtype)
     rest, ones = (xp.sum(each, axis=axis, keepdims=True) for each in terms)
     return xp.log1p(rest + (ones - 1))
-
-
-def _normalised(x: Spec, **parameters: Spec | None) -> Spec:
-    if not x.ndim:
-        raise InvalidValue("A 0-d array has no last axis to normalise.")
-    for name, spec in parameters.items():
-        if spec is not None and spec.shape != x.shape[-1:]:
-            raise InvalidValue(f"{name} must have the shape {x.shape[-1:]}, not {spec.shape}.")
-    return x
-
-
-def _norm_axes(call: Call) -> AxisRule:
-    others = tuple(() if spec is None else (MIXED,) for spec in call.inputs[1:])
-    return AxisRule((all_but(call[0], -1), *others))
-
-
-def _over_its_rms(x: Array, weight: Array | None, eps: float) -> Any:
-    scaled = x * xp.rsqrt(xp.mean(x * x, axis=-1, keepdims=True) + eps)
-    return scaled if weight is None else scaled * weight
-
-
-@of_floats(axis_rule=_norm_axes)
-def layer_norm(
-    x: Spec, weight: Spec | None = None, bias: Spec | None = None, eps: float = 1e-5
-) -> Spec:
-    """Give each row of the last axis mean 0 and variance 1, then scale and shift it."""
-    return _normalised(x, weight=weight, bias=bias)
-
-
-@BUILTINS.expander(layer_norm)
-@in_wide_floats
-def layer_norm_in_two_passes(
-    x: Array, weight: Array | None, bias: Array | None, *, eps: float
-) -> Any:
-    scaled = _over_its_rms(x - xp.mean(x, axis=-1, keepdims=True), weight, eps)
-    return scaled if bias is None else scaled + bias
-
-
-@layer_norm.samples
-def layer_norm_samples(dtype: DType) -> Iterator[Sample]:
-    row = Spec((67,), dtype)
-    yield sample(Spec((2, 3, 67), dtype), row, row)
-    yield sample(Spec((5, 67), dtype), bias=row, eps=0.1)
-    yield sample(Spec((0, 3), dtype))
-
-
-@of_floats(axis_rule=_norm_axes)
-def rms_norm(x: Spec, weight: Spec | None = None, eps: float = 1e-6) -> Spec:
-    """Divide each row of the last axis by its root mean square, then scale it."""
-    return _normalised(x, weight=weight)
-
-
-@BUILTINS.expander(rms_norm)
-@in_wide_floats
-def rms_norm_from_mean(x: Array, weight: Array | None, *, eps: float) -> Any:
-    return _over_its_rms(x, weight, eps)
-
-
-@rms_norm.samples
-def rms_norm_samples(dtype: DType) -> Iterator[Sample]:
-    yield sample(Spec((2, 3, 67), dtype), Spec((67,), dtype))
-    yield sample(Spec((5, 67), dtype), eps=0.1)
-    yield sample(Spec((0, 3), dtype))

@@ -1,4 +1,4 @@
-"""Norms over each sample's own channels. They mean what they mean in PyTorch."""
+"""Norms over the last axis, and over each sample's channels. They mean what they mean in PyTorch."""
 
 import math
 from collections.abc import Iterator
@@ -9,28 +9,93 @@ from opyard._array.symbol import xp
 from opyard._dtypes import DType
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
+from opyard_service.ops.activations import of_floats
 from opyard_service.ops.common import BUILTINS, in_wide_floats
-from opyard_service.ops.neural import of_floats
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, Fate
+from opyard_service.registry.rules import MIXED, AxisRule, Fate, all_but
+
+
+def _require_vectors(length: int, parameters: dict[str, Spec | None]) -> None:
+    for name, spec in parameters.items():
+        if spec is not None and spec.shape != (length,):
+            raise InvalidValue(f"{name} must have the shape {(length,)}, not {spec.shape}.")
+
+
+def _normalised(x: Spec, **parameters: Spec | None) -> Spec:
+    if not x.ndim:
+        raise InvalidValue("A 0-d array has no last axis to normalise.")
+    _require_vectors(x.shape[-1], parameters)
+    return x
+
+
+def _row_axes(call: Call) -> AxisRule:
+    others = tuple(() if spec is None else (MIXED,) for spec in call.inputs[1:])
+    return AxisRule((all_but(call[0], -1), *others))
+
+
+def _over_its_rms(x: Array, weight: Array | None, eps: float) -> Any:
+    scaled = x * xp.rsqrt(xp.mean(x * x, axis=-1, keepdims=True) + eps)
+    return scaled if weight is None else scaled * weight
+
+
+@of_floats(axis_rule=_row_axes)
+def layer_norm(
+    x: Spec, weight: Spec | None = None, bias: Spec | None = None, eps: float = 1e-5
+) -> Spec:
+    """Give each row of the last axis mean 0 and variance 1, then scale and shift it."""
+    return _normalised(x, weight=weight, bias=bias)
+
+
+@BUILTINS.expander(layer_norm)
+@in_wide_floats
+def layer_norm_in_two_passes(
+    x: Array, weight: Array | None, bias: Array | None, *, eps: float
+) -> Any:
+    scaled = _over_its_rms(x - xp.mean(x, axis=-1, keepdims=True), weight, eps)
+    return scaled if bias is None else scaled + bias
+
+
+@layer_norm.samples
+def layer_norm_samples(dtype: DType) -> Iterator[Sample]:
+    row = Spec((67,), dtype)
+    yield sample(Spec((2, 3, 67), dtype), row, row)
+    yield sample(Spec((5, 67), dtype), bias=row, eps=0.1)
+    yield sample(Spec((0, 3), dtype))
+
+
+@of_floats(axis_rule=_row_axes)
+def rms_norm(x: Spec, weight: Spec | None = None, eps: float = 1e-6) -> Spec:
+    """Divide each row of the last axis by its root mean square, then scale it."""
+    return _normalised(x, weight=weight)
+
+
+@BUILTINS.expander(rms_norm)
+@in_wide_floats
+def rms_norm_from_mean(x: Array, weight: Array | None, *, eps: float) -> Any:
+    return _over_its_rms(x, weight, eps)
+
+
+@rms_norm.samples
+def rms_norm_samples(dtype: DType) -> Iterator[Sample]:
+    yield sample(Spec((2, 3, 67), dtype), Spec((67,), dtype))
+    yield sample(Spec((5, 67), dtype), eps=0.1)
+    yield sample(Spec((0, 3), dtype))
 
 
 def _channels(x: Spec, **parameters: Spec | None) -> int:
     if x.ndim < 2:
         raise InvalidValue(f"x has the shape [batch, channels, ...], not {x.shape}.")
-    for name, spec in parameters.items():
-        if spec is not None and spec.shape != x.shape[1:2]:
-            raise InvalidValue(f"{name} must have the shape {x.shape[1:2]}, not {spec.shape}.")
+    _require_vectors(x.shape[1], parameters)
     return x.shape[1]
 
 
-def _axes(call: Call, channel: Fate) -> AxisRule:
+def _channel_axes(call: Call, channel: Fate) -> AxisRule:
     of_parameters = (() if spec is None else (channel,) for spec in call.inputs[1:])
     return AxisRule(((0, channel, *[MIXED] * (call[0].ndim - 2)), *of_parameters))
 
 
-@of_floats(axis_rule=lambda call: _axes(call, MIXED))
+@of_floats(axis_rule=lambda call: _channel_axes(call, MIXED))
 def group_norm(
     x: Spec,
     weight: Spec | None = None,
@@ -71,7 +136,7 @@ def group_norm_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((0, 6, 2), dtype), num_groups=3)
 
 
-@of_floats(axis_rule=lambda call: _axes(call, 1))
+@of_floats(axis_rule=lambda call: _channel_axes(call, 1))
 def instance_norm(
     x: Spec, weight: Spec | None = None, bias: Spec | None = None, eps: float = 1e-5
 ) -> Spec:
