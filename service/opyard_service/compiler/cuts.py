@@ -12,7 +12,6 @@ from opyard_service.registry.op import Op
 from opyard_service.registry.rules import MIXED, Fate, Summed
 
 _RESHAPES = ("reshape", "squeeze")
-COMBINED_BY = {"max": "maximum", "min": "minimum", "any": "logical_or", "all": "logical_and"}
 
 
 class Cut(NamedTuple):
@@ -54,7 +53,7 @@ class Cutter:
             return None
         fate = call.axes.inputs[first][cut.axis]
         if fate is MIXED:
-            by = COMBINED_BY.get(call.op.key)
+            by = call.axes.combined_by
             return self._passage(call, given, None, by) if by else None
         inputs = _having(call, fate, cut.turns)
         if not given.items() <= inputs.items():

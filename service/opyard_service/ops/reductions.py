@@ -22,6 +22,12 @@ from opyard_service.registry.signatures import Axes, Axis
 _OWN_DTYPE = {"b": INT64, "i": INT64, "u": np.dtype("uint64")}
 _ACCUMULATORS = {"f": FLOAT64, "c": np.dtype("complex128")}
 _SUMMED_AT_ONCE = 2048
+_COMBINED_BY: dict[str | None, str] = {
+    "max": "maximum",
+    "min": "minimum",
+    "any": "logical_or",
+    "all": "logical_and",
+}
 
 
 def total_dtype(dtype: DType) -> DType:
@@ -48,10 +54,10 @@ def reduced_count(x: Spec | Array, axis: Axes | int | None) -> int:
     return math.prod(x.shape[at] for at in _reduced_axes(x.ndim, axis))
 
 
-def _axis_rule(call: Call, *, adds: bool, linear: bool) -> AxisRule:
+def _axis_rule(call: Call, *, fold: str | None, linear: bool) -> AxisRule:
     x = call[0]
     axes = _reduced_axes(x.ndim, call.attrs["axis"])
-    adds = adds and kind_of(call.out.dtype) != "b"
+    adds = fold == "sum" and kind_of(call.out.dtype) != "b"
     fates: list[Fate] = [
         (Summed(at) if adds else MIXED)
         if at in axes
@@ -59,7 +65,9 @@ def _axis_rule(call: Call, *, adds: bool, linear: bool) -> AxisRule:
         for at in range(x.ndim)
     ]
     is_linear = linear and x.dtype == call.out.dtype
-    return AxisRule((tuple(fates),), linear=((0,),) if is_linear else ())
+    return AxisRule(
+        (tuple(fates),), linear=((0,),) if is_linear else (), combined_by=_COMBINED_BY.get(fold)
+    )
 
 
 def _loop_rule(kind: str, call: Call) -> Reduce | None:
@@ -97,7 +105,7 @@ def reduction(
     """The reduction family. `fold` names the op's loop, if it has one."""
     defaults: dict[str, Any] = {
         "non_contiguous": True,
-        "axis_rule": functools.partial(_axis_rule, adds=fold == "sum", linear=linear),
+        "axis_rule": functools.partial(_axis_rule, fold=fold, linear=linear),
         "loop_rule": fold and functools.partial(_loop_rule, fold),
         "sample_rule": samples_with_several_axes,
     }

@@ -34,6 +34,8 @@ class AxisRule:
     """The attribute that lists the output's lengths, and so must change with a cut."""
     linear: tuple[tuple[int, ...], ...] = ()
     """Groups of inputs in which the op is linear while the others stay fixed."""
+    combined_by: str | None = None
+    """If its mixed axes may be cut after all: the elementwise op that combines the results."""
 
     def having(self, fate: Fate) -> list[tuple[int, int]]:
         """The positions of the inputs that have an axis with this fate, each with that axis."""

@@ -1,6 +1,8 @@
 """Which nodes stay whole on a cluster, where an op with no axis rule would run broadcast."""
 
 import contextlib
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from opyard._errors import Error
 from opyard_service.registry.builder import MAX_DEPTH, Builder
@@ -19,12 +21,26 @@ def is_better_whole(node: Node, snapshot: Snapshot) -> bool:
 
 
 def _primitives(node: Node, snapshot: Snapshot, depth: int = 0) -> list[Node]:
+    expansion = _expansion(node, snapshot) if depth < MAX_DEPTH else None
+    if expansion is None:
+        return [node]
+    return [leaf for each in expansion.nodes for leaf in _primitives(each, snapshot, depth + 1)]
+
+
+class _Expansion(NamedTuple):
+    inputs: Sequence[Value | None]
+    nodes: list[Node]
+    outputs: Sequence[Value]
+
+
+def _expansion(node: Node, snapshot: Snapshot) -> _Expansion | None:
+    """On inputs of its own, which are all distinct and none constant."""
     builder = Builder(snapshot)
     inputs = [Value("", spec) if spec else None for spec in node.call.inputs]
     with contextlib.suppress(Error):
-        if depth < MAX_DEPTH and builder.expand(Node(None, node.call, inputs, node.outputs)):
-            return [leaf for x in builder.nodes for leaf in _primitives(x, snapshot, depth + 1)]
-    return [node]
+        if outputs := builder.expand(Node(None, node.call, inputs, node.outputs)):
+            return _Expansion(inputs, builder.nodes, outputs)
+    return None
 
 
 def can_be_split(node: Node, snapshot: Snapshot) -> bool:
@@ -33,15 +49,12 @@ def can_be_split(node: Node, snapshot: Snapshot) -> bool:
     call = node.call
     if call.axes is not None:
         return True
-    builder = Builder(snapshot)
-    inputs = [Value("", spec) if spec else None for spec in call.inputs]
-    try:
-        outputs = builder.expand(Node(None, call, inputs, node.outputs))
-    except Error:
+    if (expansion := _expansion(node, snapshot)) is None:
         return False
+    inputs, nodes, outputs = expansion
     fates: list[list[Fate]] = [[MIXED] * (spec.ndim if spec else 0) for spec in call.inputs]
-    for axis in range(min(spec.ndim for spec in call.outputs) if outputs else 0):
-        cuts = _cuts(builder.nodes, dict.fromkeys(outputs or (), axis)) or {}
+    for axis in range(min(spec.ndim for spec in call.outputs)):
+        cuts = _cuts(nodes, dict.fromkeys(outputs, axis)) or {}
         for own, value in zip(fates, inputs, strict=True):
             if value and (cut := cuts.get(value)) is not None:
                 own[cut] = axis

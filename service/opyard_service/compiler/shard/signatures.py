@@ -8,7 +8,6 @@ from opyard._dtypes import DType, kind_of, widened
 from opyard._errors import Error
 from opyard._sbp import BROADCAST, PARTIAL, Sbp, spans, split
 from opyard._spec import Spec
-from opyard_service.compiler.cuts import COMBINED_BY
 from opyard_service.registry.call import Call
 from opyard_service.registry.rules import MIXED, AxisRule, Summed
 
@@ -57,9 +56,9 @@ def _proposals(call: Call, rule: AxisRule) -> Iterator[tuple[list[Sbp], Sbp]]:
     for axis in range(min(spec.ndim for spec in call.outputs)):
         if (axes := rule.having(axis)) or makes_axes:
             yield from cut(axes, split(axis))
-    if by := COMBINED_BY.get(call.op.key):
+    if rule.combined_by:
         for each in rule.having(MIXED):
-            yield from cut([each], Sbp("P", by=by))
+            yield from cut([each], Sbp("P", by=rule.combined_by))
     if any(kind_of(spec.dtype) == "b" for spec in call.outputs):
         return
     fates = dict.fromkeys(fate for fates in rule.inputs for fate in fates)
