@@ -6,7 +6,7 @@ import pytest
 
 import opyard
 from server.doors import JSON, MSGPACK, Http, memory, open_door, refused
-from support.servers import ServerProcess
+from support.servers import ONE_ARENA, ServerProcess, cap_memory
 from support.waiting import PATIENCE
 
 VAST = 2**50
@@ -33,6 +33,37 @@ def test_the_vast_axes_of_an_empty_tensor_are_not_walked(small):
 def test_an_index_is_checked_even_when_the_result_is_empty(small):
     with pytest.raises(IndexError):
         small.ops.take(np.empty((3, 0)), np.array([3]), axis=0)
+
+
+@pytest.mark.parametrize(
+    ("reduce", "dtype", "values", "expected"),
+    [
+        (None, "float32", [[5], [7]], [7, 7]),
+        ("max", "float32", [[3], [0]], [3, 4]),
+        ("add", "int64", [[5], [7]], [1 + 12 * (VAST + 1), 4 + 12 * (VAST + 1)]),
+        ("add", "bool", [[0], [0]], [True, True]),
+        ("multiply", "float64", [[-1], [1]], [-1, -4]),
+        ("multiply", "uint8", [[3], [5]], [n * pow(15, VAST + 1, 256) % 256 for n in (1, 4)]),
+    ],
+)
+def test_rows_that_name_no_axis_are_not_walked(small, reduce, dtype, values, expected):
+    x, indices = np.array([1, 4], dtype), np.empty((VAST + 1, 2, 0), np.int64)
+    result = small.ops.scatter_nd(x, indices, np.array(values, dtype), reduce)
+    np.testing.assert_array_equal(result, np.array(expected, dtype), strict=True)
+    assert small.ops.scatter_nd(x[:0], indices, 1, reduce).shape == (0,)
+    assert small.ops.gather_nd(x[:0], indices).shape == (VAST + 1, 2, 0)
+
+
+@pytest.mark.parametrize("reduce", [None, "add"])
+def test_a_scatter_does_not_hold_all_the_places_that_its_operands_broadcast_to(data_dir, reduce):
+    x, indices = np.zeros((500, 3, 40)), np.arange(2000).reshape(1, -1, 1) % 3  # 320 MB of places
+    values = np.arange(2000.0)[:, None]
+    expected = [(np.sum if reduce else np.max)(values[at::3]) for at in range(3)]
+    with ServerProcess(data_dir, env=ONE_ARENA) as server, opyard.connect(server.url) as yard:
+        yard.ops.scatter_along_axis(x[:1], indices, values, 1, reduce)
+        cap_memory(server, 150_000_000)
+        result = yard.ops.scatter_along_axis(x, indices, values, 1, reduce)
+    np.testing.assert_array_equal(result, x + np.c_[expected])
 
 
 def test_a_broadcast_is_not_copied_past_the_limit(small):

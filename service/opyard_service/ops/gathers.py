@@ -57,7 +57,7 @@ gather = functools.partial(
     BUILTINS.op,
     promote=table_and_indices,
     non_contiguous=True,
-    checks_indices=True,
+    checked_input=1,
     loop_rule=_gather_loop,
 )
 
@@ -198,8 +198,6 @@ def gather_nd(x: Spec, indices: Spec, batch_dims: int = 0) -> Spec:
 
 @gather_nd.reference
 def gather_nd_reference(xp: Any, x: Any, indices: Any, *, out: Any, batch_dims: int) -> None:
-    if not (out.size or indices.size):  # rows that name no axis may be of any number
-        return
     rank = batch_dims + indices.shape[-1]
     batch, indexed = x.shape[:batch_dims], x.shape[batch_dims:rank]
     rows = row_numbers(xp, indices, indexed)

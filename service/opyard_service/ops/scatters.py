@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ def _table_indices_and_values(call: Call) -> list[DType]:
 
 
 scatter = functools.partial(
-    BUILTINS.op, promote=_table_indices_and_values, non_contiguous=True, checks_indices=True
+    BUILTINS.op, promote=_table_indices_and_values, non_contiguous=True, checked_input=1
 )
 
 
@@ -52,19 +52,38 @@ def _scattered(x: Spec, values: Spec, written: Shape, reduce: str | None) -> Spe
     return Spec.of(x)
 
 
-def _write(xp: Any, x: Any, parts: Iterable[Any], out: Any, reduce: str | None) -> None:
-    """Each part is places in the flattened `x`, and their values. They are written in order."""
-    parts = ((places, xp.broadcast_to(values, places.shape)) for places, values in parts)
+def _parts(xp: Any, offsets: Sequence[Any], values: Any) -> Iterator[tuple[Any, Any]]:
+    """A few places at a time, since operands that broadcast name more than any of them holds."""
+    shape = np.broadcast_shapes(*(each.shape for each in offsets))
+    if math.prod(shape) <= _MOST_PLACES:
+        yield xp.asarray(sum(offsets)), xp.broadcast_to(values, shape)
+        return
+    axis = next(at for at, length in enumerate(shape) if length > 1) - len(shape)
+    for half in (slice(shape[axis] // 2), slice(shape[axis] // 2, None)):
+        key = (..., half, *[slice(None)] * (-axis - 1))
+        cut = [x[key] if x.ndim >= -axis and x.shape[axis] > 1 else x for x in (*offsets, values)]
+        yield from _parts(xp, cut[:-1], cut[-1])
+
+
+def _combining_dtype(dtype: DType, reduce: str) -> DType:
+    return widened(dtype) if reduce in ("max", "min") else accumulator(dtype)
+
+
+def _write(
+    xp: Any, x: Any, offsets: Sequence[Any], values: Any, out: Any, reduce: str | None
+) -> None:
+    """`offsets` add up to places in the flattened `x`, which are written in C order."""
+    parts = _parts(xp, offsets, values)
     if reduce is None:
         out[...] = x
-        for places, values in parts:
-            xp.put(out, places, values)
+        for places, part in parts:
+            xp.put(out, places, part)
         return
-    wide = widened(x.dtype) if reduce in ("max", "min") else accumulator(x.dtype)
+    wide = _combining_dtype(x.dtype, reduce)
     totals = x.astype(wide, order="C")
     ufunc = getattr(xp, _UFUNCS[reduce])
-    for places, values in parts:
-        ufunc.at(totals.reshape(-1), places.ravel(), values.astype(wide).ravel())
+    for places, part in parts:
+        ufunc.at(totals.reshape(-1), places.ravel(), part.astype(wide).ravel())
     xp.copyto(out, totals, casting="unsafe")
 
 
@@ -157,25 +176,31 @@ def scatter_nd(x: Spec, indices: Spec, values: Spec, reduce: str | None = None) 
 def scatter_nd_reference(
     xp: Any, x: Any, indices: Any, values: Any, *, out: Any, reduce: str | None
 ) -> None:
-    if not (x.size or indices.size):  # rows that name no axis may be of any number
-        return
-    rank = indices.shape[-1]
-    rows, row = row_numbers(xp, indices, x.shape[:rank]), x.shape[rank:]
+    rank, row = indices.shape[-1], x.shape[indices.shape[-1] :]
+    if not rank and math.prod(indices.shape[:-1]):
+        indices, values = _without_repeats(xp, x, indices, values, reduce)
+    rows = row_numbers(xp, indices, x.shape[:rank])
     if not (rows.size and x.size):
         out[...] = x
         return
-    values = xp.broadcast_to(values, rows.shape + row)
-    _write(xp, x, _parts_by_row(xp, rows, values, math.prod(row)), out, reduce)
+    starts = xp.asarray(rows * math.prod(row)).reshape(rows.shape + (1,) * len(row))
+    _write(xp, x, [starts, xp.arange(math.prod(row)).reshape(row)], values, out, reduce)
 
 
-def _parts_by_row(xp: Any, rows: Any, values: Any, width: int) -> Iterator[Any]:
-    """A few rows at a time, since broadcast values have more places than any operand has items."""
-    if rows.size == 1 or values.size <= _MOST_PLACES:
-        yield (rows[..., None] * width + xp.arange(width)).reshape(values.shape), values
-        return
-    half = len(rows) // 2
-    for part in (slice(half), slice(half, None)) if half else (0,):
-        yield from _parts_by_row(xp, rows[part], values[part], width)
+def _without_repeats(
+    xp: Any, x: Any, indices: Any, values: Any, reduce: str | None
+) -> tuple[Any, Any]:
+    """Rows that name no axis hold no data, so they may be of any number, and all write the whole
+    of `x`. One stands for those that bring the same values."""
+    rows = indices.shape[:-1]
+    distinct = ((1,) * (len(rows) + x.ndim - values.ndim) + values.shape)[: len(rows)]
+    if reduce is not None:
+        ufunc = getattr(xp, _UFUNCS[reduce])
+        values = once = values.astype(_combining_dtype(x.dtype, reduce))
+        for bit in f"{math.prod(rows) // math.prod(distinct):b}"[1:]:
+            values = ufunc(values, values)
+            values = ufunc(values, once) if bit == "1" else values
+    return xp.empty((*distinct, 0), indices.dtype), xp.asarray(values)
 
 
 @scatter_nd.axes
@@ -242,15 +267,15 @@ def scatter_along_axis_reference(
     if not (indices.size and x.size):
         out[...] = x
         return
-    _write(xp, x, [(_places_along(xp, x.shape, indices, axis), values)], out, reduce)
+    _write(xp, x, _offsets_along(xp, x.shape, indices, axis), values, out, reduce)
 
 
-def _places_along(xp: Any, shape: Shape, indices: Any, axis: int) -> Any:
+def _offsets_along(xp: Any, shape: Shape, indices: Any, axis: int) -> list[Any]:
     """Where `take_along_axis` would read, in a flattened array of `shape`."""
     before, after = shape[:axis], shape[axis + 1 :]
     outer = xp.arange(math.prod(before)).reshape(before + (1,) * (len(shape) - axis))
     inner = xp.arange(math.prod(after)).reshape(after)
-    return (outer * shape[axis] + indices % shape[axis]) * inner.size + inner
+    return [outer * (shape[axis] * inner.size), indices % shape[axis] * inner.size, inner]
 
 
 @scatter_along_axis.axes
@@ -306,8 +331,8 @@ def sum_by_index_reference(
     indices = checked_indices(indices, out.shape[axis])
     out[...] = 0
     if values.size:
-        places = _places_along(xp, out.shape, indices, axis % out.ndim)
-        _write(xp, out, [(places, values)], out, "add")
+        offsets = _offsets_along(xp, out.shape, indices, axis % out.ndim)
+        _write(xp, out, offsets, values, out, "add")
 
 
 @sum_by_index.axes

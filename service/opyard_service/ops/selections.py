@@ -31,7 +31,7 @@ def _all_mixed(call: Call) -> AxisRule:
     return AxisRule(((MIXED,) * call[0].ndim,))
 
 
-selection = functools.partial(BUILTINS.op, axis_rule=_all_mixed, checks_indices=True)
+selection = functools.partial(BUILTINS.op, axis_rule=_all_mixed, checked_input=0)
 
 
 @selection(variadic_output=True, non_contiguous=True)

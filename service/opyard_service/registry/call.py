@@ -119,7 +119,8 @@ class Call:
         op, attrs, count = self.op, self.attrs, len(self.inputs)
         arrange, packed = op.arrange, op.schema.packed
         # An empty tensor's other axes may be of any length, and NumPy would walk them.
-        if not (op.checks_indices or any(spec.size for spec in self.outputs)):
+        checked = () if op.checked_input is None else (self[op.checked_input],)
+        if not any(spec.size for spec in (*checked, *self.outputs)):
             return lambda *_: None
 
         def run(*arrays: Any) -> None:

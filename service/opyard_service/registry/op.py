@@ -79,8 +79,8 @@ class Op:
     """It runs on the CPU, and so does its expansion, whatever the call's device."""
     no_grad: bool = False
     """Gradients stop here. They also stop, with no flag, at any value that is not a float."""
-    checks_indices: bool = False
-    """Its kernels must see the inputs even when there is nothing to compute."""
+    checked_input: int | None = None
+    """The position of an input whose values its kernels check, even with nothing to compute."""
     steers_sharding: bool = False
     """The shard pass reads it itself, so on a cluster it is not expanded."""
     shares_boxing: bool = True
