@@ -23,9 +23,10 @@ from opyard_service.native.sandbox import Sandbox
 from opyard_service.native.uploaded import Uploaded
 from opyard_service.publishing import formats
 from opyard_service.publishing.shelf import kernel_of, label_of
+from opyard_service.registry.declarations import Publication
 from opyard_service.registry.definitions import define
 from opyard_service.registry.op import Op
-from opyard_service.registry.registry import Publication, Registry, exchanged
+from opyard_service.registry.registry import Registry, exchanged
 from opyard_service.registry.snapshot import Snapshot
 from opyard_service.runtime.hardware import Hardware
 from opyard_service.runtime.planner import MAX_CACHED_STEPS

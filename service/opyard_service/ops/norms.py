@@ -1,4 +1,4 @@
-"""Norms over the last axis, and over each sample's channels. They mean what they mean in PyTorch."""
+"""Norms over the last axis, and over each sample's channels, as in PyTorch."""
 
 import math
 from collections.abc import Iterator

@@ -16,10 +16,9 @@ from opyard_service.native.sandbox import Sandbox
 from opyard_service.publishing import formats
 from opyard_service.publishing.principals import Principal, take_tokens
 from opyard_service.publishing.shelf import Shelf
-from opyard_service.registry.declarations import Current, Expander
+from opyard_service.registry.declarations import Current, Expander, Publication
 from opyard_service.registry.definitions import OpDefinition, define
 from opyard_service.registry.op import Op
-from opyard_service.registry.registry import Publication
 from opyard_service.registry.snapshot import Snapshot
 from opyard_service.runtime.engine import Engine
 from opyard_service.store.session import Event, Kind, Reader, Record, Store, Writer

@@ -176,6 +176,7 @@ class Current:
 
 
 Declaration: TypeAlias = Op | Kernel | Function | Expander | Adaptation
+Publication: TypeAlias = Op | Current | Expander | Kernel
 
 
 class Library(list[Declaration]):

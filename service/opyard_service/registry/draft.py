@@ -17,14 +17,13 @@ from opyard_service.registry.declarations import (
     Function,
     Import,
     Kernel,
+    Publication,
     Stage,
 )
 from opyard_service.registry.examples import example_programs
 from opyard_service.registry.facts import facts_of, names_for
 from opyard_service.registry.op import Op
 from opyard_service.registry.snapshot import Snapshot
-
-Publication: typing.TypeAlias = Op | Current | Expander | Kernel
 
 
 class Draft:

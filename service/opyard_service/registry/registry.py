@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from opyard._errors import Rejected
 from opyard_service.registry.declarations import (
     Declaration,
+    Publication,
 )
-from opyard_service.registry.draft import Draft, Publication, conditionals_in, label_of
+from opyard_service.registry.draft import Draft, conditionals_in, label_of
 from opyard_service.registry.op import Op
 from opyard_service.registry.snapshot import Snapshot
 
