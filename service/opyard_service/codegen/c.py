@@ -15,10 +15,9 @@ PRELUDE = scalars.headers("cpu.h", "crew.h", "branchless.h", "scalar.h")
 _TASKS = scalars.headers("nest.h", "tasks.h")
 _EPILOGUE = scalars.headers("nest.h", "epilogue.h")
 
-_BLOCK = 4096  # elements; a long sum stays accurate because each block starts from zero
+_BLOCK = 4096  # elements of a row that is not reduced, which make a task
 _ELEMENTS_PER_CLAIM = 16_384  # how much a thread takes from the queue at once
 _LINE_BYTES = 64
-_STOP = "const int64_t stop = least(start + BLOCK, g->length);"
 _WIDE_TYPES = ("double", "int64_t", "uint64_t")
 
 
@@ -74,11 +73,11 @@ def render(nest: Nest, tensors: int) -> Rendered:
 
 
 class _Accumulator(NamedTuple):
-    """How a fold is spelled: around the row, around each block, and for each element."""
+    """How a fold is spelled. It has a value for each lane, and these meet when the row ends."""
 
     start: list[str]
-    clauses: list[str]
     step: list[str]
+    meet: list[str]
     result: str
     block_start: tuple[str, ...] = ()
     block_end: tuple[str, ...] = ()
@@ -88,28 +87,30 @@ def _accumulator(index: int, fold: Fold) -> _Accumulator:
     total, value, ctype = f"fold{index}", f"v{fold.args[0]}", scalars.value_type(fold.dtype)
     is_float = fold.dtype in FLOATS
     if fold.kind == "sum":
-        wide, part = "double" if is_float else ctype, f"part{index}"
+        part = f"part{index}"
         return _Accumulator(
-            [f"{wide} {total} = 0;"],
-            [f"reduction(+ : {part})"],
-            [f"{part} += {value};"],
-            scalars.rounded(fold.dtype, total),
-            (f"{wide} {part} = 0;",),
-            (f"{total} += {part};",),
+            [f"{'double' if is_float else ctype} {total}[LANES] = {{0}};"],
+            [f"{part}[j] += {value};"],
+            [f"{total}[j] += {total}[j + half];"],
+            scalars.rounded(fold.dtype, f"{total}[0]"),
+            (f"{ctype} {part}[LANES] = {{0}};",),
+            (f"EACH_LANE {total}[j] += {part}[j];",),
         )
-    is_max = fold.kind in ("max", "any")
-    start = [f"{ctype} {total} = {scalars.identity(fold)};"]
-    clauses = [f"reduction({'max' if is_max else 'min'} : {total})"]
-    step = [f"{total} = {value} {'>' if is_max else '<'} {total} ? {value} : {total};"]
+    beats = ">" if fold.kind in ("max", "any") else "<"
+    start = [f"{ctype} {total}[LANES];", f"EACH_LANE {total}[j] = {scalars.identity(fold)};"]
+    step, meet = (
+        f"{total}[j] = {other} {beats} {total}[j] ? {other} : {total}[j];"
+        for other in (value, f"{total}[j + half]")
+    )
     if not is_float:
-        return _Accumulator(start, clauses, step, total)
+        return _Accumulator(start, [step], [meet], f"{total}[0]")
     # A vector max drops NaN, so it is carried beside it.
     nan = f"nan{index}"
     return _Accumulator(
-        [*start, f"int {nan} = 0;"],
-        [*clauses, f"reduction(| : {nan})"],
-        [*step, f"{nan} |= {value} != {value};"],
-        f"{nan} ? NAN : {total}",
+        [*start, f"int {nan}[LANES] = {{0}};"],
+        [step, f"{nan}[j] |= -({value} != {value});"],
+        [meet, f"{nan}[j] |= {nan}[j + half];"],
+        f"{nan}[0] ? NAN : {total}[0]",
     )
 
 
@@ -129,7 +130,7 @@ class _Renderer:
         elif not self.sums:
             yield "const int64_t row = g->blocks > 1 ? task / g->blocks : task;"
             yield "const int64_t start = g->blocks > 1 ? task % g->blocks * BLOCK : 0;"
-            yield _STOP
+            yield "const int64_t stop = least(start + BLOCK, g->length);"
         yield "locate(row, g->loops, g->row_depth, OPERANDS, at);"
         for index, operand in enumerate(self._nest.operands):
             ctype = scalars.stored_type(operand.dtype)
@@ -137,6 +138,8 @@ class _Renderer:
                 yield f"const {ctype} *p{index} = sums;"
             else:
                 yield f"{ctype} *p{index} = ({ctype} *)data[{operand.tensor}] + at[{index}];"
+            if operand.access == "contiguous" and len(self._schedule.sweeps) > 1:
+                yield f"const int64_t ahead{index} = to_next_row(g, {index});"
             if operand.access == "strided":
                 yield f"const int64_t step{index} = g->step[{index}];"
         for each in self._nest.statements:
@@ -148,19 +151,18 @@ class _Renderer:
             ctype, share = self._type(index), f"g->scratch_bytes / {all_kept} * {offset}"
             yield f"{ctype} *kept{index} = ({ctype} *)(scratch + {share});"
             offset += size
-        for sweep in self._schedule.sweeps:
+        for number, sweep in enumerate(self._schedule.sweeps):
             yield from self._statements(sweep.before)
-            yield from self._sweep(sweep)
+            yield from self._sweep(sweep, self._prefetches(number))
         yield from self._statements(self._schedule.after)
         yield from map(self._store, self._schedule.stores)
         yield "return fault;"
 
-    def _sweep(self, sweep: Sweep) -> Iterator[str]:
+    def _sweep(self, sweep: Sweep, prefetches: list[str]) -> Iterator[str]:
         statements = self._nest.statements
         folds = {i: _accumulator(i, f) for i in sweep.folds if isinstance(f := statements[i], Fold)}
-        clauses = [clause for fold in folds.values() for clause in fold.clauses]
-        if any(getattr(statements[index], "fault", 0) for index in sweep.body):
-            clauses.append("reduction(max : fault)")
+        can_fail = any(getattr(statements[index], "fault", 0) for index in sweep.body)
+        simd = "#pragma omp simd" + " reduction(max : fault)" * can_fail
         body = [
             *(
                 scalars.declare(i, statements[i].dtype, f"kept{i}[done + i]")
@@ -171,23 +173,39 @@ class _Renderer:
             *(line for fold in folds.values() for line in fold.step),
             *map(self._store, sweep.stores),
         ]
+        if not self.reduces:
+            yield from (simd, *braced("for (int64_t i = start; i < stop; i++)", body))
+            return
+
+        def lanes(count: str) -> list[str]:
+            head = f"for (int64_t j = 0; j < {count}; j++)"
+            return [simd, *braced(head, ["const int64_t i = first + j;", *body])]
+
         block = [
+            "const int64_t stop = least(start + SUMMED, g->length);",
             *(line for fold in folds.values() for line in fold.block_start),
-            f"#pragma omp simd {' '.join(clauses)}".strip(),
-            *braced("for (int64_t i = start; i < stop; i++)", body),
+            "int64_t first = start;",
+            *braced("for (; first + LANES <= stop; first += LANES)", prefetches + lanes("LANES")),
+            *lanes("(stop - first) % LANES"),
             *(line for fold in folds.values() for line in fold.block_end),
         ]
-        if not self.reduces:
-            yield from block
-            return
-        yield from (line for fold in folds.values() for line in fold.start)
         line = [
             "locate(line, line_loops(g), g->line_depth, OPERANDS, at);",
             "const int64_t done = line * g->length;",
-            *braced("for (int64_t start = 0; start < g->length; start += BLOCK)", [_STOP, *block]),
+            *braced("for (int64_t start = 0; start < g->length; start += SUMMED)", block),
         ]
+        yield from (line for fold in folds.values() for line in fold.start)
         yield from braced("for (int64_t line = 0; line < g->lines; line++)", line)
-        yield from (scalars.declare(i, statements[i].dtype, f.result) for i, f in folds.items())
+        for index, fold in folds.items():
+            yield from braced("BY_HALVES", fold.meet)
+            yield scalars.declare(index, statements[index].dtype, fold.result)
+
+    def _prefetches(self, number: int) -> list[str]:
+        """Memory would be idle after a row's first sweep, so the others fetch the next row."""
+        later = len(self._schedule.sweeps) - 1
+        moving = [i for i, each in enumerate(self._nest.operands) if each.access == "contiguous"]
+        ours = moving[number - 1 :: later] if number else []
+        return [f"__builtin_prefetch(p{i} + first + ahead{i}, 0, 2);" for i in ours]
 
     def _statements(self, indices: Iterable[int]) -> Iterator[str]:
         for index in indices:

@@ -54,7 +54,7 @@ INLINE vector chosen(mask first, vector a, vector b) { return (vector)(((mask)a 
 INLINE vector exponentials(vector x) {
   Lanes each = {x};
 #pragma omp simd
-  for (int j = 0; j < LANES; j++) each.lanes[j] = sizeof(real) == 4 ? inline_expf(each.lanes[j]) : inline_exp(each.lanes[j]);
+  for (int j = 0; j < LANES; j++) each.lanes[j] = sizeof(real) == 4 ? exp_of_negativef(each.lanes[j]) : inline_exp(each.lanes[j]);
   return each.vector;
 }
 
