@@ -56,11 +56,15 @@ def run(bench: Bench) -> None:
 
 def _matmul_share(bench: Bench, yard: opyard.Client) -> None:
     m, k, n = _FEED_FORWARD
+    name = f"matmul {m} × {k} × {n}, as a share of the FMA peak"
+    if not bench.wants(name):
+        return
     normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     a, b = yard.put(normal((m, k))), yard.put(normal((k, n)))
     with yard.profile() as steps:
         for _ in range(50):
             yard.ops.matmul(a, b)
     rate = 2 * m * k * n / statistics.median(step.seconds for step in steps) / 1e9
+    bench.meter.measure()
     peak = max(reading.all for reading in bench.meter.readings)
-    bench.record(f"matmul {m} × {k} × {n}, as a share of the FMA peak", 100 * rate / peak, "%")
+    bench.record(name, 100 * rate / peak, "%")
