@@ -36,6 +36,12 @@ _DTYPE_LIKE = (type, np.dtype)
 
 def as_dtype(value: Any) -> DType:
     """The supported dtype that `value` names, in native byte order."""
+    if isinstance(value, np.dtype) or (isinstance(value, str) and value in NAMES):
+        return _remembered(value)
+    return _as_dtype(value)
+
+
+def _as_dtype(value: Any) -> DType:
     if isinstance(value, str) and value == "bfloat16":
         # Importing ml_dtypes takes longer than the rest of start-up, so it waits for first use.
         import ml_dtypes
@@ -54,6 +60,9 @@ def as_dtype(value: Any) -> DType:
     name_of(dtype)
     native: DType = dtype if dtype.isnative else dtype.newbyteorder()
     return native
+
+
+_remembered = functools.lru_cache(maxsize=256, typed=True)(_as_dtype)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import itertools
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -84,10 +85,13 @@ class Schema:
             return self.output_names(count)
         return [output.label for output in self.outputs[:count]]
 
+    @functools.cached_property
+    def has_one_output(self) -> bool:
+        return len(self.outputs) == 1 and self.outputs[0].arity == "single"
+
     def packed(self, outputs: Sequence[Any]) -> Any:
         """The outputs as a caller gets them: one alone, or a tuple."""
-        alone = len(self.outputs) == 1 and self.outputs[0].arity == "single"
-        return outputs[0] if alone else tuple(outputs)
+        return outputs[0] if self.has_one_output else tuple(outputs)
 
     def convert(
         self,
@@ -98,28 +102,37 @@ class Schema:
     ) -> tuple[list[Any], dict[str, Any]]:
         """Pass each tensor of a call through `tensor`, and all else through `attribute`. Aliases
         become names."""
-
-        def one(value: Any, operand: Operand | None) -> Any:
+        given: Iterable[tuple[Any, Operand | None]]
+        given = itertools.zip_longest(args, self.inputs[: len(args)])
+        if kwargs:
+            named = self._named(kwargs)
+            given = [*given, *named.values()]
+        converted = []
+        for value, operand in given:
             if operand is None or value is None:
-                return attribute(value)
-            if operand.arity != "variadic":
-                return tensor(value, operand)
-            if not isinstance(value, list | tuple):
+                converted.append(attribute(value))
+            elif operand.arity != "variadic":
+                converted.append(tensor(value, operand))
+            elif isinstance(value, list | tuple):
+                converted.append(list(map(tensor, value, itertools.repeat(operand))))
+            else:
                 raise InvalidType(f"{self.name} takes its {operand.name} as one list of tensors.")
-            return [tensor(each, operand) for each in value]
-
-        inputs = self.inputs
-        positional = [*map(one, args, inputs), *map(attribute, args[len(inputs) :])]
         if not kwargs:
-            return positional, {}
-        by_name = {key: operand for operand in inputs for key in (operand.name, operand.label)}
-        named: dict[str, Any] = {}
+            return converted, {}
+        return converted[: len(args)], dict(zip(named, converted[len(args) :], strict=True))
+
+    def _named(self, kwargs: Mapping[str, Any]) -> dict[str, tuple[Any, Operand | None]]:
+        named = {}
         for key, value in kwargs.items():
-            operand = by_name.get(key)
+            operand = self._inputs_by_name.get(key)
             if (name := operand.name if operand else key) in named:
                 raise InvalidType(f"{name} is given twice.")
-            named[name] = one(value, operand)
-        return positional, named
+            named[name] = value, operand
+        return named
+
+    @functools.cached_property
+    def _inputs_by_name(self) -> dict[str, Operand]:
+        return {key: operand for operand in self.inputs for key in (operand.name, operand.label)}
 
 
 def from_fields(record: type[Any], fields: Mapping[str, Any]) -> Any:

@@ -21,10 +21,11 @@ from opyard import Spec
 from opyard._dtypes import FLOATS, INTEGERS
 from opyard._errors import to_problem
 from opyard._wire import frames
-from opyard._wire.census import CONTAINER_WEIGHT, holds_more_than
+from opyard._wire.chunked import Assembler
 from opyard._wire.documents import decode_json
 from opyard._wire.graphs import decode_graph, encode_graph
 from opyard._wire.tensors import decode_tensor
+from opyard._wire.unpacking import CONTAINER_WEIGHT, holds_more_than
 from opyard_service.api.kserve.compression import inflated
 from opyard_service.native import abi
 from opyard_service.registry.call import Call
@@ -66,7 +67,7 @@ def assembled(data, step):
         assert sum(taken) <= min(MEMORY, frames.PREFIX.unpack_from(data)[2])
         return np.zeros(shape, dtype)
 
-    assembler = frames.Assembler(allocate, MEMORY)
+    assembler = Assembler(allocate, MEMORY)
     for start in range(0, len(data), step):
         assembler.feed(data[start : start + step])
     return frame(assembler.finish())

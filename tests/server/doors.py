@@ -16,6 +16,7 @@ import opyard
 from opyard._errors import from_problem
 from opyard._wire import frames
 from opyard._wire.channel import Channel
+from opyard._wire.chunked import Assembler
 from support.waiting import PATIENCE
 
 JSON, MSGPACK, FRAMES = "application/json", "application/msgpack", frames.MEDIA_TYPE
@@ -27,7 +28,7 @@ def frame(message):
 
 
 def unframe(data):
-    assembler = frames.Assembler(np.empty)
+    assembler = Assembler(np.empty)
     assembler.feed(data)
     return assembler.finish()
 

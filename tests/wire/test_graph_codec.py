@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from opyard._errors import LimitExceeded
 from opyard._graph import INPUT, OUTPUT, AttributeRef, Graph, Node, Ref, substitute
 from opyard._limits import LIMITS, WIDEST
-from opyard._wire import frames
 from opyard._wire.documents import decode_json
 from opyard._wire.graphs import decode_graph, encode_graph
+from opyard._wire.unpacking import unpack
 
 CODECS = {
     "json": lambda document: decode_json(json.dumps(document).encode()),
-    "msgpack": lambda document: frames.unpack(msgpack.packb(document)),
+    "msgpack": lambda document: unpack(msgpack.packb(document)),
 }
 
 

@@ -14,9 +14,11 @@ from hypothesis import strategies as st
 from opyard._dtypes import NAMES, as_dtype, kind_of
 from opyard._errors import LimitExceeded
 from opyard._wire import frames
-from opyard._wire.channel import Channel, chunks
+from opyard._wire.channel import Channel
+from opyard._wire.chunked import Assembler, chunks
 from opyard._wire.documents import decode_json, encode_json, encode_msgpack
 from opyard._wire.tensors import decode_tensor, from_numbers
+from opyard._wire.unpacking import unpack
 
 SPECIALS = [math.nan, math.inf, -math.inf, -0.0]
 VIEWS = [
@@ -60,7 +62,7 @@ def described(array):
 def test_frames_in_chunks_of_any_size(dtype, layouts, sizes):
     arrays = [made(dtype, *each) for each in layouts]
     buffers, total = frames.encode({"args": arrays, "other": [1, "a"]})
-    data, assembler = b"".join(buffers), frames.Assembler(np.empty)
+    data, assembler = b"".join(buffers), Assembler(np.empty)
     assert len(data) == total
     sizes = itertools.cycle(sizes)
     while data:
@@ -80,7 +82,7 @@ def test_frames_in_chunks_of_any_size(dtype, layouts, sizes):
 def test_msgpack(dtype, layout):
     array = made(dtype, *layout)
     body = b"".join(chunks(encode_msgpack(described(array))))
-    assert_same_bits(decode_tensor(frames.unpack(body), np.empty), array)
+    assert_same_bits(decode_tensor(unpack(body), np.empty), array)
 
 
 @each_dtype
@@ -145,7 +147,7 @@ def test_a_channel_notices_a_peer_that_left_without_taking_its_data(channels):
 
 
 def test_a_bool_in_a_frame_is_zero_or_one():
-    assembler = frames.Assembler(np.empty)
+    assembler = Assembler(np.empty)
     assembler.feed(b"".join(frames.encode(np.array([0, 2, 255], "uint8").view(bool))[0]))
     assert assembler.finish().tobytes() == b"\0\1\1"
 

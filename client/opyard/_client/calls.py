@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import weakref
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
@@ -19,7 +20,7 @@ from opyard._client.reports import Step, decode_step
 from opyard._dtypes import PYTHON_NUMBERS, NDArray, as_dtype, as_ndarray
 from opyard._errors import NUMPY_ERRORS, ArrayLost, InvalidCall, InvalidType, from_numpy
 from opyard._sbp import CLUSTER, Sharding, parse_sbp
-from opyard._schema import Operand, Schema
+from opyard._schema import Operand
 from opyard._spec import Spec
 from opyard._wire.literals import as_literal
 from opyard._wire.tensors import decode_spec, encode_spec, fitted
@@ -28,6 +29,7 @@ LEFT_ITS_TRACE = (
     "This array belongs to the trace of a jit function, and was used outside that trace. "
     "Return it from the function instead."
 )
+_DATA = operator.itemgetter("data")
 
 
 class Resident:
@@ -134,8 +136,19 @@ class Caller:
     ) -> Any:
         """The results stay resident with `keep`, or if an argument is."""
         schema = self.mirror.schema(op)
+
+        def tensor(value: Any, operand: Operand) -> Any:
+            nonlocal keep
+            if type(value) is np.ndarray and not operand.header_only:
+                return value
+            keep = keep or isinstance(value, Symbol)
+            encode = encode_header if operand.header_only else encode_tensor
+            return encode(as_declared(value, operand))
+
         try:
-            ran, outputs = self._call(op, schema, args, kwargs, keep)
+            given, named = schema.convert(args, kwargs, tensor, as_literal)
+            body = {"args": given, "kwargs": named} if named else {"args": given}
+            ran, outputs = self.run(op_path(op), body, keep=keep)
         except InvalidCall:
             # Another version may have come, with other parameters.
             if not schema.version or self.mirror.fetch(op) == schema:
@@ -145,19 +158,6 @@ class Caller:
             self.mirror.forget(op)
             schema = self.mirror.schema(ran)
         return schema.packed(outputs)
-
-    def _call(
-        self, op: str, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], keep: bool
-    ) -> tuple[str, list[Any]]:
-        def tensor(value: Any, operand: Operand) -> Any:
-            nonlocal keep
-            keep = keep or isinstance(value, Symbol)
-            encode = encode_header if operand.header_only else encode_tensor
-            return encode(as_declared(value, operand))
-
-        args, kwargs = schema.convert(args, kwargs, tensor, as_literal)
-        body = {"args": args, "kwargs": kwargs} if kwargs else {"args": args}
-        return self.run(op_path(op), body, keep=keep)
 
     def infer(self, value: Resident) -> Spec:
         return value.spec
@@ -174,11 +174,12 @@ class Caller:
             body["options"] = {"wait": False, **self.options, "keep": keep}
             if profiles:
                 body["options"]["profile"] = True
-        reply = self.request(f"POST {path}/run", body, keeps=keep or writes)
+        reply = self.connection.request(
+            f"POST {path}/run", body, self.timeout, keeps=keep or writes
+        )
         for steps in profiles:
             steps.extend(map(decode_step, reply["steps"]))
-        outputs = [self._array(each) if keep else each["data"] for each in reply["outputs"]]
-        return reply.get("op", ""), outputs
+        return reply.get("op", ""), list(map(self._array if keep else _DATA, reply["outputs"]))
 
     def ask(self, question: str, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Infer or explain a call. No tensor's data is sent."""
@@ -242,7 +243,7 @@ def host_array(value: Any) -> NDArray:
 
 
 def encode_tensor(value: Any) -> Any:
-    if type(value) is np.ndarray and value.dtype.isnative:
+    if type(value) is np.ndarray:
         return value
     if isinstance(value, Symbol):
         return {"id": resident_of(value).id}

@@ -1,7 +1,6 @@
 """What all views of a client share: its transport, its lease and its counters."""
 
 import contextlib
-import functools
 import itertools
 import os
 import threading
@@ -19,8 +18,8 @@ from opyard._errors import Error, InvalidValue, LimitExceeded, Timeout, Unauthor
 from opyard._sbp import CLUSTER
 
 Transport: TypeAlias = Literal["auto", "stream", "http"]
-Attempt: TypeAlias = Callable[[float | None], Exchange]
-"""Sends a request once, given its deadline."""
+Attempt: TypeAlias = Callable[..., Exchange]
+"""Sends a request once. Its last argument is the deadline."""
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 _HOUSEKEEPING_SECONDS = 5.0
@@ -73,7 +72,7 @@ class Connection:
                 # The server has just answered, so it is only the stream that is refused.
                 tolerated = (Unavailable, Unauthorized, LimitExceeded) * (transport == "auto")
                 with contextlib.suppress(*tolerated):
-                    self._transport = self._answer(stream.open, timeout)
+                    self._transport = self._answer(stream.open, (), timeout)
             on_failure.pop_all()
         self.devices: tuple[str, ...] = tuple(each["name"] for each in server["devices"])
         self.devices += (CLUSTER,) * bool(server.get("cluster"))
@@ -114,7 +113,7 @@ class Connection:
         if lease.collected and route.startswith("POST"):
             body["free"] = lease.take_collected()
         try:
-            return self._answer(lambda end: self._transport.exchange(route, body, end), timeout)
+            return self._answer(self._transport.exchange, (route, body), timeout)
         except BaseException:
             lease.collected.extend(body.get("free", ()))
             raise
@@ -123,15 +122,15 @@ class Connection:
         self, path: str, *, timeout: float | None, etag: str | None = None, **params: str | None
     ) -> Any:
         given = {name: value for name, value in params.items() if value is not None}
-        return self._answer(lambda end: self._http.query(path, given, etag, end), timeout)
+        return self._answer(self._http.query, (path, given, etag), timeout)
 
-    def _answer(self, exchange: Attempt, timeout: float | None) -> Any:
+    def _answer(self, exchange: Attempt, request: tuple[Any, ...], timeout: float | None) -> Any:
         """The reply, after as many attempts as a busy server asks for and there is time for."""
         deadline = None if timeout is None else time.monotonic() + timeout
         backoff: Backoff | None = None
         while True:
             try:
-                reply, sent, received = self._attempt(exchange, timeout, deadline)
+                reply, sent, received = self._attempt(exchange, request, timeout, deadline)
                 with self._counting:
                     self._round_trips += 1
                     self._sent += sent
@@ -146,15 +145,19 @@ class Connection:
             self._sleep(pause)
 
     def _attempt(
-        self, exchange: Attempt, timeout: float | None, deadline: float | None
+        self,
+        exchange: Attempt,
+        request: tuple[Any, ...],
+        timeout: float | None,
+        deadline: float | None,
     ) -> Exchange:
         if self._closed:
             raise Unavailable("This client is closed.")
         try:
             try:
-                return exchange(deadline)
+                return exchange(*request, deadline)
             except Dropped:
-                return exchange(deadline)
+                return exchange(*request, deadline)
         except RuntimeError:
             # httpx's word for it, when another thread closes the client during an exchange.
             if self._closed:
@@ -173,12 +176,12 @@ class Connection:
 
     def _on_lease(self, transport: Http | Stream, method: str, body: Mapping[str, Any]) -> None:
         """Raises only what a later attempt may get past."""
-        exchange = functools.partial(
-            transport.exchange, f"{method} /v1/leases/{self.lease.id}", body
-        )
+        request = (f"{method} /v1/leases/{self.lease.id}", body)
         deadline = time.monotonic() + _HOUSEKEEPING_SECONDS
         try:
-            reply = self._attempt(exchange, _HOUSEKEEPING_SECONDS, deadline).reply
+            reply, _, _ = self._attempt(
+                transport.exchange, request, _HOUSEKEEPING_SECONDS, deadline
+            )
         except Unavailable as error:
             if error.retry_after is None or not isinstance(transport, Stream):
                 raise

@@ -1,7 +1,6 @@
 """The client's side of a lease: keep it alive, and report the arrays that were collected."""
 
 import collections
-import contextlib
 import secrets
 import threading
 import time
@@ -26,22 +25,22 @@ class Lease:
         self._renew = weakref.WeakMethod(renew)
         self._keeper = threading.Thread(target=self._keep, name="opyard-lease", daemon=True)
         self._starting = threading.Lock()
-
-    @property
-    def in_use(self) -> bool:
-        return self._keeper.ident is not None
+        self.in_use = False
 
     def use(self) -> None:
         """Start renewing. A client that never holds an array needs no thread."""
         with self._starting:
             if not self.in_use:
                 self._keeper.start()
+                self.in_use = True
 
     def take_collected(self) -> list[str]:
         ids: list[str] = []
-        with contextlib.suppress(IndexError):
-            while len(ids) < _MOST_FREES:
+        try:
+            while self.collected and len(ids) < _MOST_FREES:
                 ids.append(self.collected.popleft())
+        except IndexError:
+            pass  # another thread took the last
         return ids
 
     def _keep(self) -> None:

@@ -11,12 +11,10 @@ from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from opyard._wire.frames import Buffer
-
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-B = TypeVar("B", bound=Buffer)
+B = TypeVar("B", bytes, memoryview)
 
 LONG_BYTES = 2**20
 """Nothing shorter is measured."""

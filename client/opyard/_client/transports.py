@@ -9,7 +9,7 @@ import ssl
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import httpx
 import numpy as np
@@ -26,7 +26,8 @@ from opyard._errors import (
 )
 from opyard._wire import frames
 from opyard._wire.addresses import is_loopback
-from opyard._wire.channel import SOCKET_OPTIONS, Channel, chunks
+from opyard._wire.channel import SOCKET_OPTIONS, Channel
+from opyard._wire.chunked import Assembler, chunks
 
 CONNECT_SECONDS = 10.0
 _PIECE = 2**19
@@ -41,11 +42,8 @@ _FOREIGN: dict[int, type[Error]] = {
 Verify: TypeAlias = bool | str | os.PathLike[str] | ssl.SSLContext
 
 
-class Exchange(NamedTuple):
-    reply: Any
-    """The answer, or the `Error` that the server gave instead."""
-    sent: int
-    received: int
+Exchange: TypeAlias = tuple[Any, int, int]
+"""The answer, or the `Error` that the server gave instead, and the bytes sent and received."""
 
 
 class Dropped(ConnectionError):
@@ -99,9 +97,9 @@ class Http:
                     )
                 )
             if _media_type(response) != frames.MEDIA_TYPE:
-                return Exchange(_error_in(response), sent, len(response.content))
+                return _error_in(response), sent, len(response.content)
             reply = _assembled(_until(deadline, response.iter_bytes()))
-            return Exchange(reply, sent, response.num_bytes_downloaded)
+            return reply, sent, response.num_bytes_downloaded
 
     def query(
         self, path: str, params: Mapping[str, str], etag: str | None, deadline: float | None
@@ -117,7 +115,7 @@ class Http:
             reply = {**document, "etag": response.headers.get("ETag")}
         elif response.status_code != httpx.codes.NOT_MODIFIED:
             reply = _error_in(response)
-        return Exchange(reply, 0, len(response.content))
+        return reply, 0, len(response.content)
 
     def upgrade(self, deadline: float | None) -> Channel:
         return Channel(MeteredSocket(self._upgraded(deadline)))
@@ -155,38 +153,33 @@ class Stream:
     def open(self, deadline: float | None) -> Exchange:
         """Make a channel ahead of the first call. The reply is this stream."""
         self._idle.append(self._http.upgrade(deadline))
-        return Exchange(self, 0, 0)
+        return self, 0, 0
 
     def exchange(self, route: str, body: Mapping[str, Any], deadline: float | None) -> Exchange:
         buffers, sent = frames.encode({"route": route, **body})
         try:
-            channel = self._idle.pop()
+            channel, is_fresh = self._idle.pop(), False
         except IndexError:
-            pass
-        else:
+            channel, is_fresh = self._http.upgrade(deadline), True
+        while True:
             try:
-                return self._on(channel, buffers, sent, deadline)
-            except ConnectionError:
-                # Other threads may yet put back channels as dead as this, so the next is fresh.
-                self.close()
-        return self._on(self._http.upgrade(deadline), buffers, sent, deadline)
-
-    def _on(
-        self, channel: Channel, buffers: list[frames.Buffer], sent: int, deadline: float | None
-    ) -> Exchange:
-        try:
-            channel.set_deadline(deadline)
-            if sent >= LONG_BYTES and is_watched():
-                _send_in_pieces(channel, buffers, sent)
-            else:
-                channel.send(buffers, sent)
-            reply, received = channel.receive(np.empty)
-        except BaseException:
-            # Half a message may be on the wire, so the channel cannot carry another.
-            channel.close()
-            raise
+                channel.set_deadline(deadline)
+                if sent >= LONG_BYTES and is_watched():
+                    _send_in_pieces(channel, buffers, sent)
+                else:
+                    channel.send(buffers, sent)
+                reply, received = channel.receive(np.empty)
+                break
+            except BaseException as error:
+                # Half a message may be on the wire, so the channel cannot carry another.
+                channel.close()
+                if is_fresh or not isinstance(error, ConnectionError):
+                    raise
+            # Other threads may yet put back channels as dead as this, so the next is fresh.
+            self.close()
+            channel, is_fresh = self._http.upgrade(deadline), True
         self._idle.append(channel)
-        return Exchange(_error_of(reply["error"]) if "error" in reply else reply, sent, received)
+        return _error_of(reply["error"]) if "error" in reply else reply, sent, received
 
     def forget_sockets(self) -> None:
         self._http.forget_sockets()
@@ -198,9 +191,9 @@ class Stream:
                 self._idle.pop().close()
 
 
-def _send_in_pieces(channel: Channel, buffers: list[frames.Buffer], total: int) -> None:
+def _send_in_pieces(channel: Channel, buffers: list[frames.Piece], total: int) -> None:
     """One send would return only at the end, with nothing to show meanwhile."""
-    views = (memoryview(each) for each in buffers)
+    views = map(frames.memory, buffers)
     pieces = (each[at : at + _PIECE] for each in views for at in range(0, len(each), _PIECE))
     with measured("sending", total) as meter:
         for piece in meter.counting(pieces):
@@ -209,7 +202,7 @@ def _send_in_pieces(channel: Channel, buffers: list[frames.Buffer], total: int) 
 
 def _assembled(pieces: Iterator[bytes]) -> Any:
     """A long reply has no Content-Length, but its frame starts with its lengths."""
-    assembler, first = frames.Assembler(np.empty), next(pieces, b"")
+    assembler, first = Assembler(np.empty), next(pieces, b"")
     lengths = frames.PREFIX.unpack_from(first)[1:] if len(first) >= frames.PREFIX.size else ()
     with measured("receiving", sum(lengths)) as meter:
         for piece in meter.counting(itertools.chain([first], pieces)):

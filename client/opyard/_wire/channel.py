@@ -8,15 +8,17 @@ import io
 import socket
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
+from opyard._limits import WIDEST
 from opyard._wire import frames
-from opyard._wire.frames import Allocator, Buffer
+from opyard._wire.frames import PREFIX, UNLIMITED, Allocator, Piece, memory
 
 _READ_AHEAD = 16 * 1024
 _MAX_BUFFERS = 1024  # what one sendmsg takes
-_HTTP_CHUNK = 2**20
+_SINK_BYTES = 2**20
+_CLOSED = "the connection was closed"
 
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 60_000}
 SOCKET_OPTIONS = [
@@ -32,6 +34,7 @@ SOCKET_OPTIONS = [
 
 Wait: TypeAlias = Literal["idle", "receiving", "sending"]
 
+_PEEK = int(socket.MSG_PEEK | getattr(socket, "MSG_DONTWAIT", 0))
 _PEEKED = ctypes.create_string_buffer(1)
 
 
@@ -52,13 +55,8 @@ class Channel:
         self._ahead = io.BytesIO(received)
         self._deadline: float | None = None
         self.received, self.sent = len(received), 0
-        self._ended = 0  # where the last message that was read or skipped ends
-        self._blocked: Wait | None = None
-
-    def waiting(self) -> Wait | None:
-        """From any thread: what this end now waits for, if it waits for the other."""
-        blocked = self._blocked
-        return "idle" if blocked == "receiving" and self.received == self._ended else blocked
+        self.waiting: Wait | None = None
+        """What this end now waits for, if it waits for the other. Any thread may read it."""
 
     def count_sent_every(self, seconds: float) -> None:
         """Keep `sent` current during a long send, which would otherwise be one system call."""
@@ -73,8 +71,8 @@ class Channel:
     def _arm(self, deadline: float) -> None:
         self._socket.settimeout(max(deadline - time.monotonic(), 1e-6))
 
-    def send(self, buffers: list[Buffer], total: int) -> None:
-        first, self._blocked = 0, "sending"
+    def send(self, buffers: Sequence[Piece], total: int) -> None:
+        first, self.waiting = 0, "sending"
         while True:
             if self._deadline is not None:
                 self._arm(self._deadline)
@@ -85,57 +83,77 @@ class Channel:
             self.sent += sent
             total -= sent
             if not total:
-                self._blocked = None
+                self.waiting = None
                 return
-            while sent >= len(buffers[first]):
-                sent -= len(buffers[first])
+            while sent >= len(view := memory(buffers[first])):
+                sent -= len(view)
                 first += 1
-            buffers, first = [memoryview(buffers[first])[sent:], *buffers[first + 1 :]], 0
+            buffers, first = [view[sent:], *buffers[first + 1 :]], 0
 
-    def receive(self, allocate: Allocator, limit: int = frames.UNLIMITED) -> tuple[Any, int]:
-        """The next message, and its length in bytes."""
-        decoder, total = frames.decode(allocate, limit), 0
-        try:
-            while True:
-                target = next(decoder)
-                total += len(target)
-                if (count := self._ahead.readinto(target)) < len(target):
-                    self._fill(target[count:])
-        except StopIteration as finished:
-            return finished.value, total
-        finally:
-            self._ended += total
+    def receive(self, allocate: Allocator) -> tuple[Any, int]:
+        """The next reply, and its length in bytes."""
+        header, payload = self.receive_header(UNLIMITED)
+        message, tensors = frames.parse(header, payload, allocate, WIDEST)
+        self.receive_into(tensors)
+        return message, PREFIX.size + len(header) + payload
 
-    def _fill(self, target: memoryview) -> None:
-        """From the socket, once what was read ahead is used up."""
-        self._blocked = "receiving"
-        while target:
-            if self._deadline is not None:
-                self._arm(self._deadline)
-            # One read brings a whole small message. A large tensor goes straight to its place.
-            if len(target) < _READ_AHEAD:
-                self._ahead = io.BytesIO(data := self._socket.recv(_READ_AHEAD))
-                self.received += len(data)
-                count = self._ahead.readinto(target)
-            else:
-                count = self._socket.recv_into(target)
-                self.received += count
-            if not count:
-                raise ConnectionResetError("the connection was closed")
-            target = target[count:]
-        self._blocked = None
+    def receive_header(self, limit: int) -> tuple[bytes, int]:
+        """The next frame's header, and the length of its tensors, which is at most `limit`."""
+        prefix = self._ahead.read(PREFIX.size) or self._read_ahead("idle").read(PREFIX.size)
+        if len(prefix) < PREFIX.size:
+            prefix = self._completed(prefix, PREFIX.size)
+        length, payload = frames.lengths(prefix, limit)
+        header = self._ahead.read(length)
+        return header if len(header) == length else self._completed(header, length), payload
+
+    def receive_into(self, tensors: Iterable[Any]) -> None:
+        for array in tensors:
+            if (count := self._ahead.readinto(array)) < array.nbytes:
+                self._fill(memory(array)[count:])
+            if array.dtype.kind == "b":
+                frames.clamp_bools(array)
 
     def skip(self, count: int) -> None:
-        self._ended += count  # first, or a peer that sends none of them would seem idle
-        sink = memoryview(bytearray(min(count, _HTTP_CHUNK)))
-        for start in range(0, count, _HTTP_CHUNK):
+        sink = memoryview(bytearray(min(count, _SINK_BYTES)))
+        for start in range(0, count, _SINK_BYTES):
             part = sink[: count - start]
             self._fill(part[self._ahead.readinto(part) :])
 
+    def _read_ahead(self, wait: Wait) -> io.BytesIO:
+        """One read brings a whole small message."""
+        if self._deadline is not None:
+            self._arm(self._deadline)
+        self.waiting = wait
+        data = self._socket.recv(_READ_AHEAD)
+        self.waiting = None
+        if not data:
+            raise ConnectionResetError(_CLOSED)
+        self.received += len(data)
+        self._ahead = ahead = io.BytesIO(data)
+        return ahead
+
+    def _completed(self, start: bytes, length: int) -> bytes:
+        rest = bytearray(length - len(start))
+        self._fill(memoryview(rest))
+        return start + rest
+
+    def _fill(self, target: memoryview) -> None:
+        """From the socket, once what was read ahead is used up. Much goes straight to its place."""
+        while len(target) >= _READ_AHEAD:
+            if self._deadline is not None:
+                self._arm(self._deadline)
+            self.waiting = "receiving"
+            if not (count := self._socket.recv_into(target)):
+                raise ConnectionResetError(_CLOSED)
+            self.received += count
+            target = target[count:]
+        while target:
+            target = target[self._read_ahead("receiving").readinto(target) :]
+        self.waiting = None
+
     def peer_left(self) -> bool:
         """Whether the other end has closed. Does not wait."""
-        flags = socket.MSG_PEEK | socket.MSG_DONTWAIT
-        count = _libc().recv(self._socket.fileno(), _PEEKED, 1, flags)
+        count = _libc().recv(self._socket.fileno(), _PEEKED, 1, _PEEK)
         return not count or (count < 0 and ctypes.get_errno() != errno.EAGAIN)
 
     def stop_receiving(self) -> None:
@@ -151,18 +169,3 @@ class Channel:
     def close(self) -> None:
         self.hang_up()
         self._socket.close()
-
-
-def chunks(pieces: Iterable[Buffer]) -> Iterator[bytes]:
-    """Regroup buffers into chunks of a size that HTTP libraries can copy cheaply."""
-    pending: list[Buffer] = []
-    size = 0
-    for piece in pieces:
-        for start in range(0, len(piece), _HTTP_CHUNK):
-            pending.append(memoryview(piece)[start : start + _HTTP_CHUNK])
-            size += len(pending[-1])
-            if size >= _HTTP_CHUNK:
-                yield b"".join(pending)
-                pending, size = [], 0
-    if pending:
-        yield b"".join(pending)

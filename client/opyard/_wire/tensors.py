@@ -16,7 +16,7 @@ from opyard._wire.frames import Allocator
 from opyard._wire.literals import NON_FINITE, decode_float, require_keys
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TensorId:
     """A resident tensor."""
 
@@ -50,7 +50,8 @@ def decode_tensor(value: Any, allocate: Allocator) -> NDArray | Weak | TensorId 
         return Weak(array)
     if "id" in value:
         # A reply's description of a resident tensor can be sent back as it is.
-        require_keys("A resident tensor", value, {"id"}, _DESCRIPTION)
+        if len(value) > 1:
+            require_keys("A resident tensor", value, {"id"}, _DESCRIPTION)
         if not isinstance(value["id"], str):
             raise InvalidType("A tensor's id is a string.")
         return TensorId(value["id"])

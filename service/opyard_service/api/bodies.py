@@ -10,8 +10,9 @@ from starlette.responses import Response, StreamingResponse
 from opyard._errors import Malformed
 from opyard._limits import LIMITS, exceeded
 from opyard._wire import frames
-from opyard._wire.channel import chunks
+from opyard._wire.chunked import Assembler, chunks
 from opyard._wire.documents import JSON, MSGPACK, decode_json, encode_json, encode_msgpack
+from opyard._wire.unpacking import unpack
 from opyard_service.devices.cpu.memory import HostPool
 
 PROBLEM = "application/problem+json"
@@ -128,10 +129,8 @@ def _reader(headers: Mapping[str, str], pool: HostPool) -> Reader:
     coding(headers)
     media_type = request_format(headers)
     if media_type == frames.MEDIA_TYPE:
-        return frames.Assembler(pool.empty, pool.limit)
-    limit, parse = (
-        ("json_bytes", decode_json) if media_type == JSON else ("msgpack_bytes", frames.unpack)
-    )
+        return Assembler(pool.empty, pool.limit)
+    limit, parse = ("json_bytes", decode_json) if media_type == JSON else ("msgpack_bytes", unpack)
     bound = Bound(limit, f"A body in {media_type}", f"Send {frames.MEDIA_TYPE}.")
     return Whole(bound, length(headers), parse)
 

@@ -2,56 +2,117 @@
 
 import functools
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from opyard._dtypes import name_of
+import numpy as np
+
+from opyard._dtypes import NDArray, name_of
 from opyard._errors import Error, InvalidType
 from opyard._graph import Graph
 from opyard._sbp import CLUSTER, checked_placement
+from opyard._schema import Schema
 from opyard._spec import Spec
+from opyard._wire.frames import Template
 from opyard._wire.graphs import decode_graph
 from opyard._wire.tensors import encode_spec
 from opyard_service.api import plans, replies
 from opyard_service.api.requests import GraphCall, GraphQuestion, GraphUpload, OpCall, Options
-from opyard_service.api.routing import Context, Reply, Routes
+from opyard_service.api.routing import Context, Outcome, Prepared, Reply, Routes
 from opyard_service.api.tensors import kept
 from opyard_service.compiler.micro_batch import MicroBatches
 from opyard_service.compiler.pipeline import Target
 from opyard_service.devices.meters import OTHER
 from opyard_service.devices.queue import Waiter
-from opyard_service.runtime.work import GRAPH, Inputs, Work, graph_work, op_work
+from opyard_service.runtime.planner import Planner
+from opyard_service.runtime.work import GRAPH, BoundOp, Inputs, Work, bind, graph_work, output_names
 
 _DEFAULTS = Options()
 
 routes = Routes()
 
 
-def run(context: Context, call: GraphCall, work: Work) -> Reply:
+class _StoredGraph(NamedTuple):
+    """It is looked up for each call, since the server may have forgotten it."""
+
+    planner: Planner
+    id: str
+    label: str = GRAPH
+
+    def work(self, written: Sequence[Any], inputs: Inputs) -> Work:
+        return graph_work(self.planner.graph(self.id), written, inputs)
+
+
+Subject: TypeAlias = BoundOp | _StoredGraph
+Action: TypeAlias = Callable[[Context, "_Call", Work], Outcome]
+
+
+class _Call:
+    """What a request asks for, less the arrays that came with it, which it does not hold."""
+
+    def __init__(
+        self, action: Action, request: GraphCall, subject: Subject, written: list[Any]
+    ) -> None:
+        """`written` are the inputs, as the request wrote them."""
+        self._action, self._subject = action, subject
+        self._written = written = written.copy()
+        self.places = [at for at, each in enumerate(written) if type(each) is np.ndarray]
+        for at in self.places:
+            written[at] = None
+        self.options = options = request.options or _DEFAULTS
+        self.target = target_of(options)
+        self.lease, self.ttl = request.lease, request.ttl
+        self.write_id = None if request.is_replayable else request.request_id
+        """If the whole answer is not remembered under the request's id, its writes are."""
+
+    def answer(self, context: Context, arrays: Sequence[NDArray]) -> Outcome:
+        written, work = self._written.copy(), None
+        for index, at in enumerate(self.places):
+            written[at] = arrays[index]
+        try:
+            inputs = context.engine.inputs(context.caller.owner, self.options.device)
+            work = self._subject.work(written, inputs)
+            return self._action(context, self, work)
+        except Exception as error:
+            _blame(context, self._action, self._subject.label, work, error)
+            raise
+
+
+def run(context: Context, call: _Call, work: Work) -> Outcome:
     """Run it."""
-    engine, options = context.engine, call.options or _DEFAULTS
+    options = call.options
     deadline = options.timeout and time.monotonic() + options.timeout
     is_early = not (options.wait or deadline or options.profile)
     owner, has_left = context.caller.owner, context.has_left
     waiter = Waiter(deadline, has_left, owner, call.lease or has_left, is_early)
-    if call.request_id is not None and not call.is_replayable:
-        work.request = (owner, call.lease, call.request_id, work.key)
-    outputs, loaded, seconds = engine.run(
-        work, target_of(options), waiter, profile=options.profile, batch=options.batch
+    if call.write_id is not None:
+        work.request = (owner, call.lease, call.write_id, work.key)
+    outputs, loaded, seconds = context.engine.run(
+        work, call.target, waiter, profile=options.profile, batch=options.batch
     )
-    names = work.output_names(len(outputs))
     if options.keep:
-        described = kept(context, call, outputs, has_written=bool(loaded.placed.plan.writes))
-        results = [{"name": name, **each} for name, each in zip(names, described, strict=True)]
+        has_written = bool(loaded.placed.plan.writes)
+        described = kept(context, outputs, call.lease, call.ttl, has_written=has_written)
+        reply = _reply(work.schema, loaded.devices, described)
     else:
-        results = [
-            {"name": name, "dtype": name_of(array.dtype), "shape": array.shape, "data": array}
-            for name, array in zip(names, outputs, strict=True)
-        ]
-    reply: Reply = {"op": work.schema.pinned_name} if work.schema else {}
-    reply["devices"], reply["outputs"] = loaded.devices, results
-    if seconds is not None:
-        reply["steps"] = plans.profiled(loaded, seconds)
+        if loaded.reply is None:
+            loaded.reply = Template(functools.partial(_with_data, work.schema, loaded.devices))
+        if seconds is None:
+            return loaded.reply, outputs
+        reply = loaded.reply.write(outputs)
+    return reply if seconds is None else {**reply, "steps": plans.profiled(loaded, seconds)}
+
+
+def _with_data(schema: Schema | None, devices: list[str], arrays: Sequence[NDArray]) -> Reply:
+    described = [{"dtype": name_of(x.dtype), "shape": x.shape, "data": x} for x in arrays]
+    return _reply(schema, devices, described)
+
+
+def _reply(schema: Schema | None, devices: list[str], described: list[Reply]) -> Reply:
+    names = output_names(schema, len(described))
+    outputs = [{"name": names[at], **each} for at, each in enumerate(described)]
+    reply: Reply = {"op": schema.pinned_name} if schema else {}
+    reply["devices"], reply["outputs"] = devices, outputs
     return reply
 
 
@@ -61,44 +122,47 @@ def infer(context: Context, _: object, work: Work) -> Reply:
     return {"outputs": _specs(dict(zip(work.output_names(len(outputs)), outputs, strict=True)))}
 
 
-def explain(context: Context, call: GraphCall, work: Work) -> Reply:
+def explain(context: Context, call: _Call, work: Work) -> Reply:
     """Its plan, with why each kernel won or lost. Nothing is compiled or run."""
-    options = call.options or _DEFAULTS
-    placed = context.engine.planner.explain(work, target_of(options), suppose=options.suppose)
-    return plans.explained(placed, batch=options.batch)
+    placed = context.engine.planner.explain(work, call.target, suppose=call.options.suppose)
+    return plans.explained(placed, batch=call.options.batch)
 
 
-def _add_routes(
-    action: Callable[[Context, GraphCall, Work], Reply], gives: type[Any], scope: str
+def _blame(
+    context: Context, action: Action, label: str, work: Work | None, error: Exception
 ) -> None:
-    def on_op(context: Context, call: OpCall, op: str) -> Reply:
-        schema = work = None
+    if action is run:
+        device = work.planned_for if work else ""
+        codes = context.engine.failures.of((label,), device, is_built_in="." not in label)
+        codes[error.code if isinstance(error, Error) else Error.code] += 1
+    if isinstance(error, Error) and label == GRAPH:
+        _name_node(error)
+    elif isinstance(error, Error):
+        error.context.pop("node", None)  # the caller sent no graph
+
+
+def _add_routes(action: Action, gives: type[Any], scope: str) -> None:
+    def prepared(request: GraphCall, subject: Subject, written: list[Any]) -> Prepared:
+        call = _Call(action, request, subject, written)
+        return Prepared(call.answer, [written[at] for at in call.places])
+
+    def on_op(context: Context, request: OpCall, op: str) -> Prepared:
+        schema = None
         try:
             schema = context.engine.registry.snapshot.op(op).schema
-            work = op_work(schema, call.args, call.kwargs or {}, _inputs(context, call))
-            return action(context, call, work)
+            return prepared(request, *bind(schema, request.args, request.kwargs or {}))
         except Exception as error:
-            count(context, schema.name if schema else OTHER, work, error)
-            if isinstance(error, Error):
-                error.context.pop("node", None)  # the caller sent no graph
+            _blame(context, action, schema.name if schema else OTHER, None, error)
             raise
 
-    def on_graph(context: Context, call: GraphCall, id: str) -> Reply:
-        if call.kwargs:
+    def on_graph(context: Context, request: GraphCall, id: str) -> Prepared:
+        if request.kwargs:
             raise InvalidType("A graph takes no kwargs. Give args in the order of its input nodes.")
-        work = None
         try:
-            work = graph_work(context.engine.planner.graph(id), call.args, _inputs(context, call))
-            return _naming_nodes(functools.partial(action, context, call, work))
+            return prepared(request, _StoredGraph(context.engine.planner, id), request.args)
         except Exception as error:
-            count(context, GRAPH, work, error)
+            _blame(context, action, GRAPH, None, error)
             raise
-
-    def count(context: Context, op: str, work: Work | None, error: Exception) -> None:
-        if action is run:
-            device = work.planned_for if work else ""
-            codes = context.engine.failures.of((op,), device, is_built_in="." not in op)
-            codes[error.code if isinstance(error, Error) else Error.code] += 1
 
     for handler, subject in ((on_op, "op"), (on_graph, "graph")):
         handler.__name__, handler.__doc__ = f"{action.__name__}_{subject}", action.__doc__
@@ -124,26 +188,18 @@ def infer_nodes(context: Context, question: GraphQuestion) -> Reply:
     work = graph_work(
         decode_graph(question.graph), question.args, context.engine.inputs(context.caller.owner)
     )
-
-    def answer() -> Reply:
-        _, results, nodes = context.engine.planner.infer(work)
-        outputs = dict(zip(work.output_names(len(results)), results, strict=True))
-        return {"outputs": _specs(outputs), "nodes": {n: _specs(v) for n, v in nodes.items()}}
-
-    return _naming_nodes(answer)
-
-
-def _naming_nodes(answer: Callable[[], Reply]) -> Reply:
     try:
-        return answer()
+        _, results, nodes = context.engine.planner.infer(work)
     except Error as error:
-        if node := error.context.get("node"):
-            error.within(f"Node {node!r}")
+        _name_node(error)
         raise
+    outputs = dict(zip(work.output_names(len(results)), results, strict=True))
+    return {"outputs": _specs(outputs), "nodes": {n: _specs(v) for n, v in nodes.items()}}
 
 
-def _inputs(context: Context, call: GraphCall) -> Inputs:
-    return context.engine.inputs(context.caller.owner, (call.options or _DEFAULTS).device)
+def _name_node(error: Error) -> None:
+    if node := error.context.get("node"):
+        error.within(f"Node {node!r}")
 
 
 def target_of(options: Options) -> Target:

@@ -2,14 +2,16 @@
 
 import functools
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from pydantic import BaseModel
 from starlette.routing import compile_path
 
+from opyard._dtypes import NDArray
 from opyard._errors import NotFound
+from opyard._wire.frames import Template
 from opyard_service.api.access import Access
 from opyard_service.api.requests import Envelope, Message, Repeatable, parse
 from opyard_service.devices.queue import Waiter
@@ -35,13 +37,25 @@ class Context(NamedTuple):
         return self.caller
 
 
+Outcome: TypeAlias = Reply | tuple[Template, Sequence[NDArray]]
+"""A reply, or a template for it and its tensors."""
+Answer: TypeAlias = Callable[[Context, Sequence[NDArray]], Outcome]
+
+
+class Prepared(NamedTuple):
+    """A call that is checked and bound. `answer` would take other arrays like these as well."""
+
+    answer: Answer
+    arrays: Sequence[NDArray]
+
+
 @dataclass(frozen=True)
 class Route:
     """`handler(context, request, **path_parameters)`. A GET's request is its query string."""
 
     method: str
     path: str
-    handler: Callable[..., Reply]
+    handler: Callable[..., Reply | Prepared]
     takes: type[Message]
     gives: type[BaseModel]
     scopes: frozenset[str]
@@ -54,6 +68,9 @@ class Route:
         return self.method in ("POST", "PUT")
 
     def answer(self, context: Context, body: Any, parameters: dict[str, str]) -> Reply:
+        return finish(context, self.begin(context, body, parameters))
+
+    def begin(self, context: Context, body: Any, parameters: dict[str, str]) -> Reply | Prepared:
         context.caller.require(self.scopes)
         request = parse(self.takes, body)
         if "free" in body and isinstance(request, Envelope) and request.free:
@@ -63,12 +80,21 @@ class Route:
             key = (owner, body.get("lease"), request.request_id, self.path, *parameters.values())
             first: Reply = context.engine.replays.once(
                 key,
-                lambda: self.handler(context, request, **parameters),
+                lambda: finish(context, self.handler(context, request, **parameters)),
                 lambda reply: len(reply.get("outputs", ())),  # it describes each tensor it made
                 Waiter(has_left=context.has_left),
             )
             return first
         return self.handler(context, request, **parameters)
+
+
+Found: TypeAlias = tuple[Route, dict[str, str]]
+"""A route, and the parameters in its path."""
+
+
+def finish(context: Context, begun: Reply | Prepared) -> Reply:
+    outcome = begun.answer(context, begun.arrays) if isinstance(begun, Prepared) else begun
+    return outcome if isinstance(outcome, dict) else outcome[0].write(outcome[1])
 
 
 class Routes(list[Route]):
@@ -89,12 +115,12 @@ class Routes(list[Route]):
 
         return declare
 
-    def finder(self) -> Callable[[str], tuple[Route, dict[str, str]]]:
+    def finder(self) -> Callable[[str], Found]:
         """Finds the route for text such as "POST /v1/ops/add/run"."""
         patterns = [(route, compile_path(route.path)[0]) for route in self]
 
         @functools.lru_cache(maxsize=1024)
-        def find(text: str) -> tuple[Route, dict[str, str]]:
+        def find(text: str) -> Found:
             method, _, path = text.partition(" ")
             for route, pattern in patterns:
                 if route.method == method and (match := pattern.match(urllib.parse.unquote(path))):

@@ -1,19 +1,23 @@
 """The stream door: after an HTTP upgrade, a thread of its own serves a connection's frames."""
 
 import contextlib
+import itertools
 import socket
 import threading
 import time
 from collections.abc import Mapping
 from typing import Any
 
+from opyard._dtypes import NDArray
 from opyard._errors import Error, InvalidValue, Malformed
+from opyard._limits import LIMITS
 from opyard._wire import frames
 from opyard._wire.channel import Channel, Wait
 from opyard_service.api.access import Access
 from opyard_service.api.connections import Connections, Peer
 from opyard_service.api.journal import Entry, Journal, offered_id
-from opyard_service.api.routing import Context, Route, Routes
+from opyard_service.api.precedents import Key, Precedent, Precedents
+from opyard_service.api.routing import Context, Found, Prepared, Routes
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.principals import Principal
 
@@ -36,13 +40,13 @@ class _Stream(Peer):
         return self.channel.received, self.channel.sent
 
     def waiting(self) -> Wait | None:
-        return self.channel.waiting()
+        return self.channel.waiting
 
     def finish(self) -> bool:
         return self.is_answering
 
     def drop(self) -> None:
-        if self.channel.waiting() == "idle":
+        if self.channel.waiting == "idle":
             self.channel.stop_receiving()  # a message that comes just now still gets its reply
         else:
             self.channel.hang_up()
@@ -62,6 +66,8 @@ class Streams:
     ) -> None:
         self._catalog = catalog
         self._pool = catalog.engine.host_pool
+        self._registry = catalog.engine.registry
+        self._precedents = Precedents()
         self._find = routes.finder()
         self._access = access
         self._connections = connections
@@ -114,7 +120,7 @@ class Streams:
         channel, connections = stream.channel, self._connections
         stream.requests += 1
         try:
-            message, _ = channel.receive(self._pool.empty, self._pool.limit)
+            key, message, tensors = self._receive(channel)
         except frames.Refused as refused:
             channel.send(*self._failure(_entry(stream), refused.error))
             channel.skip(refused.unread)
@@ -127,37 +133,62 @@ class Streams:
         stream.is_answering = True
         if connections.is_closed:
             return False
-        channel.send(*self._reply(stream, message))
+        channel.send(*self._reply(stream, key, message, tensors))
         stream.is_answering = False
         return not (connections.is_draining or connections.is_closed)
 
-    def _reply(self, stream: _Stream, message: Any) -> tuple[list[frames.Buffer], int]:
+    def _receive(self, channel: Channel) -> tuple[Key, Any, list[NDArray]]:
+        """The next frame's key, its message or else its precedent, and its tensors."""
+        pool = self._pool
+        header, payload = channel.receive_header(pool.limit)
+        key = (header, payload, self._registry.snapshot.generation)
+        if message := self._precedents.get(key):
+            try:
+                tensors = list(itertools.starmap(pool.empty, message.layout))
+            except Error as error:
+                raise frames.Refused(error, payload) from None
+        else:
+            message, tensors = frames.parse(header, payload, pool.empty, LIMITS)
+        channel.receive_into(tensors)
+        return key, message, tensors
+
+    def _reply(
+        self, stream: _Stream, key: Key, message: Any, tensors: list[NDArray]
+    ) -> tuple[list[frames.Piece], int]:
         """A call that succeeds makes no `Entry` and reads no clock, unless it is to be logged."""
         started = time.monotonic() if self._journal.logs_every_request else None
-        found = None
+        context, found, is_known = stream.context, None, type(message) is Precedent
         try:
-            text = message.pop("route", None) if isinstance(message, dict) else None
-            if not isinstance(text, str):
-                raise InvalidValue(
-                    'A message is a map with a "route", such as "POST /v1/ops/add/run".'
-                )
-            route, parameters = found = self._find(text[:_MAX_ROUTE_LENGTH])
+            route, parameters = found = message.found if is_known else self._route_of(message)
             if self._connections.is_draining:
                 self._connections.require_room_for(stream)
-            reply = frames.encode(route.answer(stream.context, message, parameters))
+            if is_known:
+                context.caller.require(route.scopes)
+                outcome = message.answer(context, tensors)
+            elif isinstance(outcome := route.begin(context, message, parameters), Prepared):
+                self._precedents.offer(key, message, tensors, found, outcome)
+                outcome = outcome.answer(context, outcome.arrays)
+            if isinstance(outcome, dict):
+                reply = frames.encode(outcome)
+            else:
+                reply = outcome[0].encode(outcome[1])
         except Exception as error:
             return self._failure(_entry(stream, started, found), error)
         if started:
             self._journal.record(_entry(stream, started, found))
         return reply
 
-    def _failure(self, entry: Entry, error: Exception) -> tuple[list[frames.Buffer], int]:
+    def _route_of(self, message: Any) -> Found:
+        text = message.pop("route", None) if isinstance(message, dict) else None
+        if not isinstance(text, str):
+            raise InvalidValue('A message is a map with a "route", such as "POST /v1/ops/add/run".')
+        return self._find(text[:_MAX_ROUTE_LENGTH])
+
+    def _failure(self, entry: Entry, error: Exception) -> tuple[list[frames.Piece], int]:
         problem = entry.fail(error)
         self._journal.record(entry)
         return frames.encode({"error": problem})
 
 
-def _entry(
-    stream: _Stream, started: float | None = None, found: tuple[Route, dict[str, str]] | None = None
-) -> Entry:
+def _entry(stream: _Stream, started: float | None = None, found: Found | None = None) -> Entry:
     return Entry(stream.request_id, stream, started, stream.context.caller, *(found or ()))

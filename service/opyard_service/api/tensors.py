@@ -9,7 +9,7 @@ from opyard._sbp import parse_sbp
 from opyard._spec import Spec
 from opyard._wire.tensors import TensorId, Weak, decode_tensor, encode_spec
 from opyard_service.api import replies
-from opyard_service.api.requests import Envelope, Keeping, Message, TensorUpload
+from opyard_service.api.requests import Envelope, Message, TensorUpload
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.storage import Tensor
@@ -37,16 +37,21 @@ def host_array(context: Context, written: Any) -> NDArray:
 
 
 def kept(
-    context: Context, request: Keeping, tensors: Sequence[Tensor], *, has_written: bool = False
+    context: Context,
+    tensors: Sequence[Tensor],
+    lease: str | None,
+    ttl: float | None,
+    *,
+    has_written: bool = False,
 ) -> list[dict[str, Any]]:
-    """Give tensors ids under the request's lease, and describe them. A call that `has_written`
+    """Give tensors ids under a lease, and describe them. A call that `has_written`
     must not fail any more, or its repeat would write again."""
     # A caller that gave up would never learn the ids, and its live lease would keep the tensors.
     if not has_written and context.has_left():
         raise Unavailable("The caller left before its results could be kept.")
     residents, owner = context.engine.residents, context.caller.owner
-    ids = residents.add(tensors, owner, request.lease, request.ttl, had_room=has_written)
-    ttl = residents.lease_seconds if request.lease else request.ttl or residents.lease_seconds
+    ids = residents.add(tensors, owner, lease, ttl, had_room=has_written)
+    ttl = residents.lease_seconds if lease else ttl or residents.lease_seconds
     return [_describe(id, tensor, ttl) for id, tensor in zip(ids, tensors, strict=True)]
 
 
@@ -77,7 +82,7 @@ def put_tensor(context: Context, upload: TensorUpload) -> Reply:
         (tensor,) = engine.find(context.caller.owner, upload.device, [given.id])
         if "." not in given.id:
             tensor = engine.copy(tensor, upload.device, _waiter(context))
-    return kept(context, upload, [tensor])[0]
+    return kept(context, [tensor], upload.lease, upload.ttl)[0]
 
 
 @routes.add("GET /v1/tensors/{id}", Message, replies.Tensor, "run")

@@ -1,8 +1,9 @@
 """What running a plan takes on any device: its slots, and the steps that are Python code."""
 
+import contextvars
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +24,10 @@ Stage: TypeAlias = Callable[[Slots, Seconds, Waiter], None]
 Pointer: TypeAlias = tuple[int, int]
 """A slot, and an offset in bytes."""
 
+_QUIET = contextvars.Context()
+"""In it NumPy warns of nothing. `np.errstate` takes longer than a small kernel."""
+_QUIET.run(np.seterr, all="ignore")
+
 
 def run_stages(stages: Iterable[Stage], slots: Slots, seconds: Seconds, waiter: Waiter) -> None:
     for stage in stages:
@@ -39,10 +44,26 @@ def constants_of(plan: Plan) -> Slots:
     return [Tensor(np.ascontiguousarray(each).reshape(each.shape)) for each in plan.constants]
 
 
-def reader(plan: Plan, place: Place | Spec | None) -> Callable[[Slots], Any]:
-    """Gives the array at `place`, of the kind that its slot holds."""
-    if not isinstance(place, Place):
-        return lambda _: place
+def reader(plan: Plan, places: Sequence[Place | Spec | None]) -> Callable[[Slots], list[Any]]:
+    """Gives the array at each place, of the kind that its slot holds."""
+    wholes = [x.slot if isinstance(x, Place) and _is_whole(plan, x) else None for x in places]
+    pairs = list(zip(wholes, places, strict=True))
+
+    def read(slots: Slots) -> list[Any]:
+        arrays: list[Any] = []
+        for slot, place in pairs:
+            if slot is not None:
+                arrays.append(slots[slot].array)
+            elif isinstance(place, Place):
+                arrays.append(slots[place.slot].view(place.offset, place.spec, place.strides))
+            else:
+                arrays.append(place)
+        return arrays
+
+    return read
+
+
+def _is_whole(plan: Plan, place: Place) -> bool:
     slot, offset, spec, strides = place
     if slot < len(plan.arguments):
         whole, whole_strides = plan.arguments[slot][:2]
@@ -50,10 +71,11 @@ def reader(plan: Plan, place: Place | Spec | None) -> Callable[[Slots], Any]:
         at = slot - plan.first_buffer  # a constant's counts from the end
         whole = Spec.of(plan.constants[at]) if at < 0 else plan.buffers[at]
         whole_strides = contiguous_strides(whole)
-    is_alike = (spec.shape, spec.dtype, strides) == (whole.shape, whole.dtype, whole_strides)
-    if is_alike and not offset:
-        return lambda slots: slots[slot].array
-    return lambda slots: slots[slot].view(offset, spec, strides)
+    return not offset and (spec.shape, spec.dtype, strides) == (
+        whole.shape,
+        whole.dtype,
+        whole_strides,
+    )
 
 
 def kept_results(plan: Plan, slots: Slots, arrays: list[Any], quota: Quota) -> list[Tensor]:
@@ -96,13 +118,12 @@ def python_stage(plan: Plan, index: int, kernel: Callable[..., Any], meters: Ker
     meter = meters.of_step(step)
     # A header-only input has no place, and the kernel gets its spec.
     inputs = [p or spec for p, spec in zip(step.inputs, step.node.call.inputs, strict=True)]
-    readers = [reader(plan, place) for place in (*inputs, *step.outputs)]
-    quiet = np.errstate(all="ignore")(kernel)
+    read = reader(plan, [*inputs, *step.outputs])
 
     def stage(slots: Slots, seconds: Seconds, _: Waiter) -> None:
         start = time.perf_counter()
         try:
-            quiet(*[read(slots) for read in readers])
+            _QUIET.copy().run(kernel, *read(slots))
         except Exception as error:
             meter[FAILURES] += 1
             raise _blamed(error, step) from (None if isinstance(error, Error) else error)

@@ -102,11 +102,11 @@ class Storage:
 
 
 @functools.lru_cache(maxsize=4096)
-def _key(shape: Shape, dtype: DType, place: tuple[Strides, str, int] | None) -> frozenset[Any]:
-    """Alike tensors share one, which remembers its hash."""
-    if place:
-        place = (in_elements(shape, place[0], dtype.itemsize), *place[1:])
-    return frozenset([(shape, dtype, place)])
+def _key(shape: Shape, dtype: DType, strides: Strides, device: str, aligned: int) -> frozenset[Any]:
+    """Alike resident tensors share one, which remembers its hash."""
+    return frozenset(
+        [(shape, dtype, (in_elements(shape, strides, dtype.itemsize), device, aligned))]
+    )
 
 
 class Tensor:
@@ -119,9 +119,11 @@ class Tensor:
         self.storage = storage
         self.offset = offset
         """Bytes from the start of the storage."""
-        place = storage and (array.strides, storage.device, math.gcd(offset, VECTOR_BYTES))
-        self.key = _key(array.shape, array.dtype, place)
+        self.key: Any = (array.shape, array.dtype)
         """All that a plan depends on, in a form that is quick to hash."""
+        if storage:
+            aligned = math.gcd(offset, VECTOR_BYTES)
+            self.key = _key(*self.key, array.strides, storage.device, aligned)
         self.completion: Completion | None = None
         """Of the run that computes it, if that had not ended when it was made."""
         self.name = ""

@@ -117,14 +117,14 @@ class Call:
     def bound(self, kernel: Callable[..., Any]) -> Callable[..., None]:
         """A kernel in Python, made to take just the input arrays and then the output arrays."""
         op, attrs, count = self.op, self.attrs, len(self.inputs)
-        arrange, packed = op.arrange, op.schema.packed
+        arrange, out = op.arrange, count if op.schema.has_one_output else slice(count, None)
         # An empty tensor's other axes may be of any length, and NumPy would walk them.
         checked = () if op.checked_input is None else (self[op.checked_input],)
         if not any(spec.size for spec in (*checked, *self.outputs)):
             return lambda *_: None
 
         def run(*arrays: Any) -> None:
-            kernel(*arrange(arrays[:count]), out=packed(arrays[count:]), **attrs)
+            kernel(*arrange(arrays[:count]), out=arrays[out], **attrs)
 
         return run
 

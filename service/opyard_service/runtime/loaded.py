@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from opyard._wire.frames import Template
 from opyard_service.compiler.batch import Batching
 from opyard_service.compiler.plan import Plan, Step
 from opyard_service.devices.device import Device, Executable
@@ -39,6 +40,8 @@ class Loaded:
     the plans of one large graph would push each other out."""
     devices: list[str] = field(init=False)
     """Where its steps run."""
+    reply: Template | None = field(default=None, init=False)
+    """For results that go back to the caller, once some have."""
 
     def __post_init__(self) -> None:
         used = set(map(self.placed.device_of, self.placed.plan.steps))

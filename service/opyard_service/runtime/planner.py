@@ -60,9 +60,12 @@ class Planner:
         return graph
 
     def infer(self, work: Work) -> Inferred:
+        return self._inferred(work.graph(), work)
+
+    def _inferred(self, graph: Graph, work: Work) -> Inferred:
         specs = [argument.spec for argument in work.inputs.arguments()]
         selector = Selector(self._registry.snapshot, self._hardware.default.kind)
-        return infer(work.graph(), specs, selector)
+        return infer(graph, specs, selector)
 
     def explain(self, work: Work, target: Target, *, suppose: bool = False) -> Placed:
         """`suppose` allows a GPU on a server that has none, whose plan can be read but not run."""
@@ -137,7 +140,7 @@ class Planner:
         if self._hardware.cluster and not asked and _steers_sharding(graph, snapshot):
             asked = CLUSTER
         try:
-            device = self._hardware.choose(asked, self._homes(work, target))
+            device = self._hardware.choose(asked, self._homes(graph, work, target))
         except NoKernel as missing:
             if asked == CLUSTER:
                 raise
@@ -161,13 +164,13 @@ class Planner:
         )
         return Placed(plan, device.name)
 
-    def _homes(self, work: Work, target: Target) -> set[str]:
+    def _homes(self, graph: Graph, work: Work, target: Target) -> set[str]:
         """Where the resident inputs are, but for those on the CPU that only the CPU will read."""
         if work.device:
             return set()
         devices = [argument.device for argument in work.inputs.arguments()]
         if "cpu" in devices and self._hardware.cuda.gpus and target.device != "cpu":
-            program = self.infer(work).program
+            program = self._inferred(graph, work).program
             deciding = device_inputs(program)
             pairs = zip(devices, program.inputs, strict=True)
             devices = [device for device, value in pairs if device != "cpu" or value in deciding]

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import os
 import secrets
 import threading
 import time
@@ -36,20 +37,22 @@ class _Holdings:
 
     def __init__(self) -> None:
         self.nbytes = 0
-        self._views = collections.Counter[Storage]()
+        self._views: dict[Storage, int] = {}
 
     def add(self, tensors: Iterable[Tensor]) -> None:
-        for storage in filter(None, [tensor.storage for tensor in tensors]):
-            views = self._views[storage] = self._views.get(storage, 0) + 1
-            if views == 1:
-                self.nbytes += storage.nbytes
+        for tensor in tensors:
+            if storage := tensor.storage:
+                views = self._views[storage] = self._views.get(storage, 0) + 1
+                if views == 1:
+                    self.nbytes += storage.nbytes
 
     def remove(self, tensors: Iterable[Tensor]) -> None:
-        for storage in filter(None, [tensor.storage for tensor in tensors]):
-            if views := self._views.pop(storage) - 1:
-                self._views[storage] = views
-            else:
-                self.nbytes -= storage.nbytes
+        for tensor in tensors:
+            if storage := tensor.storage:
+                if views := self._views.pop(storage) - 1:
+                    self._views[storage] = views
+                else:
+                    self.nbytes -= storage.nbytes
 
     def __len__(self) -> int:
         return len(self._views)
@@ -91,7 +94,7 @@ class Residents:
     def require_room(self, owner: Owner, nbytes: int) -> None:
         """Before work is spent on tensors that `add` would refuse."""
         holdings = self._holdings.get(owner)
-        self._require_bytes(owner, holdings.nbytes if holdings else 0, nbytes)
+        self._require_bytes(owner, 0 if holdings is None else holdings.nbytes, nbytes)
 
     def add(
         self,
@@ -103,7 +106,7 @@ class Residents:
         had_room: bool = False,
     ) -> list[str]:
         """`had_room` is for those that `swap` has found room for, which must not be refused."""
-        ids = [f"{self.boot_id}-{secrets.token_hex(8)}" for _ in tensors]
+        ids = [f"{self.boot_id}-{os.urandom(8).hex()}" for _ in tensors]
         with self._lock:
             if had_room:
                 self._holdings[owner].add(tensors)
@@ -111,8 +114,10 @@ class Residents:
                 self._require_ids(len(ids))
                 self._exchange(owner, (), tensors)
             for id, tensor in zip(ids, tensors, strict=True):
-                fresh = _Lease(owner, self.lease_seconds if lease_id else ttl or self.lease_seconds)
-                lease = self._leases.setdefault((owner, lease_id or next(self._unnamed)), fresh)
+                key = (owner, lease_id or next(self._unnamed))
+                if (lease := self._leases.get(key)) is None:
+                    seconds = self.lease_seconds if lease_id else ttl or self.lease_seconds
+                    lease = self._leases[key] = _Lease(owner, seconds)
                 lease.renew()
                 lease.ids.add(id)
                 self._tensors[id], tensor.name = (tensor, lease), id

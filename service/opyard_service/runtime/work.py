@@ -1,9 +1,7 @@
 """What a caller asks to have computed: a graph, and the tensors to give it."""
 
 import copy
-import functools
-import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -45,22 +43,24 @@ class Inputs:
         self.ids: dict[int, str] = {}
         """Of the resident ones, by position."""
 
-    def add(self, written: Any) -> None:
-        """Add a tensor, in any of the ways that a request may write one."""
-        key: Any
-        decoded = decode_tensor(written, self._allocate)
-        if type(decoded) is np.ndarray:
-            key = (tensor := Tensor(decoded)).key
-        elif type(decoded) is TensorId:
-            key = (tensor := self._find([decoded.id])[0]).key
-            self.ids[len(self.tensors)] = decoded.id
-        elif type(decoded) is Weak:
-            tensor = Tensor(decoded.array)
-            key = (Spec(tensor.array.shape, tensor.array.dtype, weak=True),)
-        else:
-            tensor, key = NO_DATA, decoded
-        self.tensors.append(tensor)
-        self.keys.append(key)
+    def add(self, written: Iterable[Any]) -> None:
+        """Add tensors, in any of the ways that a request may write one."""
+        for each in written:
+            if type(each) is not np.ndarray:
+                each = decode_tensor(each, self._allocate)
+            key: Any
+            if type(each) is np.ndarray:
+                key = (tensor := Tensor(each)).key
+            elif type(each) is TensorId:
+                key = (tensor := self._find([each.id])[0]).key
+                self.ids[len(self.tensors)] = each.id
+            elif type(each) is Weak:
+                tensor = Tensor(each.array)
+                key = (Spec(tensor.array.shape, tensor.array.dtype, weak=True),)
+            else:
+                tensor, key = NO_DATA, each
+            self.tensors.append(tensor)
+            self.keys.append(key)
 
     def add_residents(self, ids: Sequence[str]) -> None:
         tensors = self._find(ids)
@@ -88,9 +88,11 @@ def argument_of(tensor: Tensor, key: Hashable) -> Argument:
     match key:
         case (Spec() as spec) | (Spec() as spec,):
             return Argument(spec, contiguous_strides(spec))
-    ((shape, dtype, place),) = tensor.key
-    spec = Spec(shape, dtype)
-    return Argument(spec, *place) if place else Argument(spec, contiguous_strides(spec))
+    spec = Spec.of(tensor.array)
+    if tensor.storage is None:
+        return Argument(spec, contiguous_strides(spec))
+    ((_, _, place),) = tensor.key
+    return Argument(spec, *place)
 
 
 @dataclass(slots=True)
@@ -116,39 +118,73 @@ class Work:
         return self.schema.name if self.schema else GRAPH
 
     def output_names(self, count: int) -> list[str]:
-        # Graphs that differ only in names are one graph, so their results go by position.
-        return (
-            self.schema.output_labels(count) if self.schema else [f"out_{i}" for i in range(count)]
-        )
+        return output_names(self.schema, count)
 
 
-def op_work(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Inputs) -> Work:
+def output_names(schema: Schema | None, count: int) -> list[str]:
+    """Graphs that differ only in names are one graph, so their results go by position."""
+    return schema.output_labels(count) if schema else [f"out_{at}" for at in range(count)]
+
+
+class BoundOp:
     """A graph of one node. Numbers and static inputs stay in the node, and every other tensor is
-    an input."""
+    an input. An ellipsis, which no literal holds, marks each of those."""
+
+    def __init__(self, schema: Schema, args: list[Any], kwargs: dict[str, Any]) -> None:
+        self._schema, self._args, self._kwargs = schema, args, kwargs
+        self.label = schema.name
+        # repr tells 1, 1.0 and True apart.
+        self._key = f"{schema.pinned_name}{args!r}{kwargs!r}"
+
+    def work(self, written: Sequence[Any], inputs: Inputs) -> Work:
+        inputs.add(written)
+        return Work(self._key, self._graph, inputs, self._schema)
+
+    def _graph(self) -> Graph:
+        schema, inputs = self._schema, list[Node]()
+
+        def wired(value: Any) -> Any:
+            if value is ...:
+                inputs.append(Node(f"in{len(inputs)}", INPUT))
+                return Ref(inputs[-1].name)
+            return [wired(each) for each in value] if isinstance(value, list) else value
+
+        positional = wired(self._args)
+        named = {checked_text(name): wired(value) for name, value in self._kwargs.items()}
+        call = Node(schema.name, schema.pinned_name, positional, named)
+        return Graph((*inputs, call, Node("result", OUTPUT, [Ref(schema.name, EVERY_OUTPUT)])))
+
+
+def bind(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[BoundOp, list[Any]]:
+    """The call, and its inputs as they were written."""
+    inputs = []
 
     def tensor(written: Any, operand: Operand) -> Any:
         if type(written) in _NUMBERS or (type(written) is dict and "complex" in written):
             return decode_literal(written)
         if operand.static:
             return _values(written, operand)
-        inputs.add(written)
+        inputs.append(written)
         return ...
 
     if kwargs:
         args, kwargs = _by_position(schema, args, kwargs)
-    args, kwargs = schema.convert(args, kwargs, tensor, decode_literal)
-    # An ellipsis, which no literal holds, marks each input. repr tells 1, 1.0 and True apart.
-    key = (schema.pinned_name, repr(args), repr(kwargs) if kwargs else None)
-    return Work(key, functools.partial(_one_node, schema, args, kwargs, inputs), inputs, schema)
+    return BoundOp(schema, *schema.convert(args, kwargs, tensor, decode_literal)), inputs
+
+
+def op_work(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Inputs) -> Work:
+    bound, written = bind(schema, args, kwargs)
+    return bound.work(written, inputs)
 
 
 def graph_work(graph: Graph, args: Sequence[Any], inputs: Inputs) -> Work:
     if len(args) != len(graph.inputs):
         raise InvalidType(f"The graph takes {len(graph.inputs)} arguments, not {len(args)}.")
-    for written in args:
-        is_complex = type(written) is dict and "complex" in written
-        inputs.add(decode_literal(written) if is_complex else written)
-    inputs.add_residents(graph.variable_ids)
+    inputs.add([decode_literal(x) if type(x) is dict and "complex" in x else x for x in args])
+    if graph.variable_ids:
+        inputs.add_residents(graph.variable_ids)
     return Work(graph.digest, lambda: graph, inputs)
 
 
@@ -174,23 +210,4 @@ def _values(written: Any, operand: Operand) -> Any:
     raise InvalidValue(
         f"{operand.label} decides a shape or a branch, so the call must bring its values, "
         f"of which there are at most {MAX_FOLDED_ELEMENTS}. It cannot be resident, or just a spec."
-    )
-
-
-def _one_node(schema: Schema, args: list[Any], kwargs: dict[str, Any], inputs: Inputs) -> Graph:
-    positions = itertools.count()
-
-    def wired(value: Any) -> Any:
-        if value is ...:
-            return Ref(f"in{next(positions)}")
-        return [wired(each) for each in value] if isinstance(value, list) else value
-
-    positional = wired(args)
-    named = {checked_text(name): wired(value) for name, value in kwargs.items()}
-    return Graph(
-        (
-            *(Node(f"in{index}", INPUT) for index in range(len(inputs.tensors))),
-            Node(schema.name, schema.pinned_name, positional, named),
-            Node("result", OUTPUT, [Ref(schema.name, EVERY_OUTPUT)]),
-        )
     )

@@ -11,8 +11,7 @@ from starlette.responses import Response
 
 from opyard._dtypes import NDArray, bytes_of
 from opyard._errors import InvalidValue, Malformed
-from opyard._wire import frames
-from opyard._wire.channel import chunks
+from opyard._wire.chunked import Filler, chunks, filling
 from opyard._wire.documents import JSON, decode_json, encode_json
 from opyard._wire.frames import Buffer
 from opyard_service.api import bodies
@@ -79,7 +78,7 @@ def _inflate_json(body: bytearray, coding: str) -> Any:
 
 
 def _with_tensors(json_bytes: int, pool: HostPool) -> Reader:
-    return frames.Filler(_decode(json_bytes, pool), "request")
+    return Filler(_decode(json_bytes, pool), "request")
 
 
 def _decode(json_bytes: int, pool: HostPool) -> Generator[memoryview, None, Any]:
@@ -91,7 +90,7 @@ def _decode(json_bytes: int, pool: HostPool) -> Generator[memoryview, None, Any]
     binary = {at: each for at, each in enumerate(inputs) if _is_binary(each)}
     pool.require(sum(each.spec.nbytes for each in binary.values()))
     arrays = {at: pool.empty(each.spec.shape, each.spec.dtype) for at, each in binary.items()}
-    yield from frames.filling(arrays.values())
+    yield from filling(arrays.values())
     for at, array in arrays.items():
         document["inputs"][at]["data"] = array
     return document

@@ -1,5 +1,6 @@
 """The CPU as a device."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -112,7 +113,7 @@ class CpuExecutable:
         self._constants = constants_of(plan)
         self._buffers = [(spec.shape, spec.dtype) for spec in plan.buffers]
         self._stages = device.stages(plan, range(len(plan.steps)))
-        self._outputs = [reader(plan, place) for place in plan.outputs]
+        self._outputs = reader(plan, plan.outputs)
         # A write's caller gains no more than a round trip, since its next call reads what it wrote.
         longest = _BRIEF_NANOSECONDS if plan.writes else math.inf
         self._tail = self._stages.tail(steps_before_reply(plan), longest)
@@ -129,19 +130,19 @@ class CpuExecutable:
             return slots
 
         slots = device.queue.run(job, waiter)
-        arrays = [read(slots) for read in self._outputs]
+        arrays = self._outputs(slots)
         return kept_results(self._plan, slots, arrays, device.quota) if self._plan.keep else arrays
 
     def _slots(self, inputs: Sequence[Tensor]) -> Slots:
-        empty = self._device.pool.empty
-        return [*inputs, *self._constants, *[Tensor(empty(*each)) for each in self._buffers]]
+        buffers = itertools.starmap(self._device.pool.empty, self._buffers)
+        return [*inputs, *self._constants, *map(Tensor, buffers)]
 
     def _start(self, inputs: Sequence[Tensor], waiter: Waiter) -> list[Tensor]:
         plan, device, stages, tail = self._plan, self._device, self._stages, self._tail
 
         def prepare() -> tuple[list[Tensor], Callable[[], None]]:
             slots = self._slots(inputs)
-            arrays = [read(slots) for read in self._outputs]
+            arrays = self._outputs(slots)
             results = kept_results(plan, slots, arrays, device.quota)
             return results, stages.start(slots, tail, waiter, readers_of(results))
 

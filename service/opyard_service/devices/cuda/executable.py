@@ -69,7 +69,7 @@ class CudaExecutable:
                 self._stages += (Launches(plan, s, gpu, modules).run for s in _slices(plan, group))
         # CuPy keeps a cuBLAS handle for each thread, with megabytes that no limit would count.
         self._on_one_thread = any(_kind(plan.steps[at]) == "cupy" for at in work)
-        self._outputs = [reader(plan, place) for place in plan.outputs]
+        self._outputs = reader(plan, plan.outputs)
         self._downloaded = [at for at, out in enumerate(plan.outputs) if out.slot not in on_host]
         is_on_gpu = all(_kind(step) == "launches" for step in plan.steps)
         is_long = sum(length_of(plan.steps[at]) for at in work) >= 1
@@ -94,7 +94,7 @@ class CudaExecutable:
                 waiter,
                 on_own_thread=self._on_one_thread,
             )
-            arrays = [read(slots) for read in self._outputs]
+            arrays = self._outputs(slots)
             if self._plan.keep:
                 return kept_results(self._plan, slots, arrays, gpu.quota)
             results = gpu.copies_out([arrays[at] for at in self._downloaded])
@@ -109,7 +109,7 @@ class CudaExecutable:
 
         def prepare() -> tuple[list[Tensor], Callable[[], None]]:
             slots.extend(self._fresh_buffers())
-            arrays = [read(slots) for read in self._outputs]
+            arrays = self._outputs(slots)
             results = kept_results(self._plan, slots, arrays, self._gpu.quota)
             return results, functools.partial(rest, readers_of(results))
 

@@ -1,0 +1,98 @@
+"""Frames and other bodies over HTTP, which carries them in chunks of any size."""
+
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+from opyard._dtypes import NDArray
+from opyard._errors import Malformed
+from opyard._limits import LIMITS, WIDEST
+from opyard._wire.frames import (
+    PREFIX,
+    UNLIMITED,
+    Allocator,
+    Piece,
+    Refused,
+    clamp_bools,
+    lengths,
+    memory,
+    parse,
+)
+
+_CHUNK_BYTES = 2**20
+
+
+def chunks(pieces: Iterable[Piece]) -> Iterator[bytes]:
+    """Regroup buffers into chunks of a size that HTTP libraries can copy cheaply."""
+    pending: list[memoryview] = []
+    size = 0
+    for piece in map(memory, pieces):
+        for start in range(0, len(piece), _CHUNK_BYTES):
+            pending.append(piece[start : start + _CHUNK_BYTES])
+            size += len(pending[-1])
+            if size >= _CHUNK_BYTES:
+                yield b"".join(pending)
+                pending, size = [], 0
+    if pending:
+        yield b"".join(pending)
+
+
+class Filler:
+    """Fills the buffers that a decoder yields from chunks of any size, as HTTP brings them."""
+
+    def __init__(self, decoder: Generator[memoryview, None, Any], what: str) -> None:
+        self._decoder, self._what = decoder, what
+        self._wanted: memoryview | None = next(self._decoder)
+        self._message: Any = None
+
+    def feed(self, chunk: bytes) -> None:
+        rest = memoryview(chunk)
+        while self._wanted is not None and (rest or not self._wanted):
+            count = min(len(rest), len(self._wanted))
+            self._wanted[:count] = rest[:count]
+            self._wanted, rest = self._wanted[count:], rest[count:]
+            if not self._wanted:
+                self._advance()
+        if rest:
+            raise Malformed(f"The body goes on after its {self._what} has ended.")
+
+    def _advance(self) -> None:
+        try:
+            self._wanted = next(self._decoder)
+        except StopIteration as finished:
+            self._wanted, self._message = None, finished.value
+        except Refused as refused:
+            raise refused.error from None
+
+    def finish(self) -> Any:
+        if self._wanted is not None:
+            raise Malformed(
+                f"The {self._what} is truncated: {len(self._wanted)} or more bytes are missing."
+            )
+        return self._message
+
+
+class Assembler(Filler):
+    """Decodes one frame."""
+
+    def __init__(self, allocate: Allocator, limit: int = UNLIMITED) -> None:
+        super().__init__(_decode(allocate, limit), "frame")
+
+
+def _decode(allocate: Allocator, limit: int = UNLIMITED) -> Generator[memoryview, None, Any]:
+    """Read one frame: yields each buffer for the caller to fill, and returns the message."""
+    prefix = bytearray(PREFIX.size)
+    yield memoryview(prefix)
+    header_bytes, payload = lengths(prefix, limit)
+    header = bytearray(header_bytes)
+    yield memoryview(header)
+    message, tensors = parse(header, payload, allocate, WIDEST if limit == UNLIMITED else LIMITS)
+    yield from filling(tensors)
+    return message
+
+
+def filling(tensors: Iterable[NDArray]) -> Iterator[memoryview]:
+    """The memory of each tensor in turn, for the caller to fill from the wire."""
+    for array in tensors:
+        yield memory(array)
+        if array.dtype.kind == "b":
+            clamp_bools(array)
