@@ -94,6 +94,18 @@ class Plan:
         return {place.slot for place in places if place}
 
     @property
+    def bytes_in(self) -> int:
+        """Of the arguments that come with a request, and are read."""
+        read = (self.arguments[at] for at in self.read_slots if at < len(self.arguments))
+        return sum(each.spec.nbytes for each in read if not each.device)
+
+    @property
+    def bytes_out(self) -> int:
+        """Of the results that go with the reply."""
+        sent = self.outputs[: self.sent] if self.keep else self.outputs
+        return sum(each.spec.nbytes for each in sent)
+
+    @property
     def first_buffer(self) -> int:
         return len(self.arguments) + len(self.constants)
 

@@ -14,7 +14,6 @@ from opyard._sbp import CLUSTER
 from opyard_service.compiler.infer import Inferred, infer
 from opyard_service.compiler.pipeline import Target, compile_graph
 from opyard_service.compiler.place import device_inputs
-from opyard_service.compiler.plan import Plan
 from opyard_service.devices.compiles import LOADING_FOR
 from opyard_service.devices.fairness import Places
 from opyard_service.devices.meters import CallMeter, PlanMeter, Series
@@ -108,7 +107,8 @@ class Planner:
         home = self._hardware.cpu if device.name == CLUSTER else device
         weights = [self._weights.on(home, each) for each in plan.weights]
         total = self.meters.of((work.label,), device.name, is_built_in="." not in work.label)
-        return Loaded(placed, device.load(plan), device, weights, _meter(plan, total))
+        meter = PlanMeter(total, plan.bytes_in, plan.bytes_out)
+        return Loaded(placed, device.load(plan), device, weights, meter)
 
     def _unload_kernels(self) -> None:
         """A plan keeps its kernels loaded, so past the bound it goes with the least recent ones."""
@@ -189,16 +189,6 @@ def _sources(placed: Placed) -> Iterator[tuple[str, str]]:
             if isinstance(run, Native | Grid):
                 sources = (run.source, run.epilogue if isinstance(run, Native) else None)
                 yield from ((placed.device_of(step), each) for each in sources if each)
-
-
-def _meter(plan: Plan, total: CallMeter) -> PlanMeter:
-    brought = (plan.arguments[at] for at in plan.read_slots if at < len(plan.arguments))
-    sent = plan.outputs[: plan.sent] if plan.keep else plan.outputs
-    return PlanMeter(
-        total,
-        bytes_in=sum(each.spec.nbytes for each in brought if not each.device),
-        bytes_out=sum(each.spec.nbytes for each in sent),
-    )
 
 
 def _weight(parts: int, graph: Graph) -> int:

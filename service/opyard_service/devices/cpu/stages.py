@@ -25,6 +25,8 @@ from opyard_service.devices.storage import Tensor
 from opyard_service.registry.launch import ConstantBuffer, Native
 
 _WAKING_NANOSECONDS = 40_000  # what threads must save a plan, to be worth waking
+_LINGER_NANOSECONDS = 1_000_000  # as in launcher.c
+_SOCKET_BYTES_PER_NANOSECOND = 16
 _PARALLEL_STEP = 8_000  # nanoseconds of work
 
 
@@ -58,7 +60,9 @@ class Stages:
         self._pool, self._meters = pool, meters
         natives = [native for index in indices for native in _natives(plan.steps[index])]
         saved = sum(each.work - each.work / max(each.threads, 1) for each in natives)
-        self._parallel = saved >= _WAKING_NANOSECONDS
+        # Helpers that linger afterwards take cores from the socket, for as long as it copies.
+        copying = (plan.bytes_in + plan.bytes_out) / _SOCKET_BYTES_PER_NANOSECOND
+        self._parallel = saved >= _WAKING_NANOSECONDS + min(copying, _LINGER_NANOSECONDS)
         self._team = team
         # All at once, so that they compile side by side.
         sources = (s for each in natives for s in (each.source, each.epilogue) if s)
