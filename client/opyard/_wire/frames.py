@@ -31,7 +31,7 @@ UNLIMITED = sys.maxsize
 Allocator: TypeAlias = Callable[[Shape, DType], NDArray]
 Buffer: TypeAlias = bytes | memoryview
 Piece: TypeAlias = Any
-"""A `Buffer` or a contiguous array. System calls take both, and `memory` gives the bytes of both."""
+"""A `Buffer` or a contiguous array. System calls take either, and `memory` gives its bytes."""
 
 
 class Refused(Exception):
