@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, TypeVar
 
 from numpy.exceptions import AxisError
 from numpy.linalg import LinAlgError
@@ -28,12 +28,6 @@ class Error(Exception):
 
     def __str__(self) -> str:
         return self.detail
-
-    def within(self, place: str) -> Self:
-        """Say where the error arose, in front of what it already says."""
-        self.detail = f"{place}: {self.detail}"
-        self.args = (self.detail,)
-        return self
 
 
 class NotFound(Error):
@@ -160,6 +154,16 @@ _AS_NUMPY_RAISES: dict[type[Exception], type[InvalidCall]] = {
 }
 NUMPY_ERRORS = tuple(_AS_NUMPY_RAISES)
 CALLER_ERRORS: tuple[type[Exception], ...] = (Error, *NUMPY_ERRORS)
+
+
+_E = TypeVar("_E", bound=Error)
+
+
+def within(place: str, error: _E) -> _E:
+    """Say where the error arose, in front of what it already says."""
+    error.detail = f"{place}: {error.detail}"
+    error.args = (error.detail,)
+    return error
 
 
 def from_numpy(error: Exception) -> Error:

@@ -37,8 +37,9 @@ class Operand:
     static: bool = False
     """Its values decide a shape or a branch, so they are part of the plan."""
 
-    @property
-    def declaration(self) -> str:
+    def __str__(self) -> str:
+        if self.dtype is None:
+            return self.label
         lengths = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
         return f"{self.label} as {self.dtype}[{','.join(map(str, lengths))}]"
 
@@ -58,7 +59,7 @@ class Attribute:
 
 
 @dataclass(frozen=True)
-class Schema:
+class OpInfo:
     """A call gives the inputs and then the attributes, by position or by name."""
 
     name: str
@@ -73,6 +74,14 @@ class Schema:
     @functools.cached_property
     def pinned_name(self) -> str:
         return f"{self.name}@{self.version}" if self.version else self.name
+
+
+class Schema(OpInfo):
+    """With the methods that both ends use on a call, and that users don't see."""
+
+    @functools.cached_property
+    def info(self) -> OpInfo:
+        return OpInfo(**{each.name: getattr(self, each.name) for each in dataclasses.fields(self)})
 
     def output_names(self, count: int) -> list[str]:
         if self.outputs[0].arity == "variadic":

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opyard
-from opyard_service.registry.declarations import OPTIMIZED, Library
+from opyard_service.registry.declarations import OPTIMIZED, Library, planner
 from opyard_service.registry.launch import Launch
 from support.servers import server_thread
 
@@ -77,7 +77,7 @@ def test_specs_strides_numbers_and_options_each_have_their_own_plan(own, planned
 def test_a_change_to_the_registry_reaches_a_warm_call(served):
     (own, engine), library = served, Library()
 
-    @library.planner("sign", device="cpu", priority=OPTIMIZED)
+    @planner(library, "sign", device="cpu", priority=OPTIMIZED)
     def sevens(site):
         return Launch(lambda x, out: out.fill(7))
 

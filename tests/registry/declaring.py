@@ -7,7 +7,7 @@ import numpy as np
 import opyard
 from opyard import Spec
 from opyard_service.ops import BUILTINS
-from opyard_service.registry.declarations import Library
+from opyard_service.registry.declarations import Library, planner
 from opyard_service.registry.launch import Launch
 from opyard_service.registry.op import sample
 from opyard_service.registry.registry import Registry
@@ -35,7 +35,7 @@ def marker(library, op, name, value, *, device="cpu", **options):
     def build(site):
         return Launch(lambda *arrays: arrays[-1].fill(value))
 
-    library.planner(op, device=device, name=name, **options)(build)
+    planner(library, op, device=device, name=name, **options)(build)
 
 
 def mark_of(result):

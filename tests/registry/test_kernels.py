@@ -5,7 +5,7 @@ import pytest
 
 from opyard import NoKernel, NotFound, Spec
 from opyard._dtypes import FLOATS
-from opyard_service.registry.declarations import EXPERIMENTAL, FALLBACK, OPTIMIZED, Library
+from opyard_service.registry.declarations import EXPERIMENTAL, FALLBACK, OPTIMIZED, Library, planner
 from opyard_service.registry.launch import Launch
 from registry.declaring import X, mark_of, marker, ops_of, unary
 
@@ -50,7 +50,7 @@ def proposing_in_place(name, dtype):
         return Launch(lambda x, out: out.fill(np.shares_memory(x, out)), in_place=[(0, 0)])
 
     library.op(name)(infer)
-    library.planner(name, device="cpu")(build)
+    planner(library, name, device="cpu")(build)
 
 
 proposing_in_place("t.same_size", "float32")

@@ -13,6 +13,7 @@ from opyard_service.compiler import allocate
 from opyard_service.devices.cpu import memory
 from opyard_service.devices.cpu.device import CpuExecutable
 from opyard_service.plugin import Library, Spec
+from opyard_service.registry.declarations import planner
 from opyard_service.registry.launch import Launch, Native, View
 
 GAP = 2048
@@ -69,7 +70,7 @@ def stray(x: Spec, source: int = 0, target: int = 0) -> Spec:
     return x
 
 
-@library.planner("sanitizer.stray", device="cpu")
+@planner(library, "sanitizer.stray", device="cpu")
 def unchecked(site):
     attrs = site.node.call.attrs
     return Launch(Native(_STRAY, "kernel", (attrs["source"], attrs["target"]), 1, 1))

@@ -5,6 +5,7 @@ import ctypes
 import time
 
 import opyard
+from opyard_service.registry.declarations import planner
 from opyard_service.registry.launch import Launch, Native
 from server.doors import open_door, ref
 from server.gate import Gated
@@ -41,7 +42,7 @@ class Slow(Gated):
             time.sleep(self.microseconds.value / 1e6)
             out[...] = x + 1
 
-        @self.library.planner("test.native", device="cpu")
+        @planner(self.library, "test.native", device="cpu")
         def native(site):
             params = (ctypes.addressof(self.steps), ctypes.addressof(self.microseconds))
             return Launch(Native(_NAP, "kernel", params, work=1e7, threads=1))

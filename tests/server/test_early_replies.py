@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import opyard
-from opyard_service.registry.declarations import Library
+from opyard_service.registry.declarations import Library, planner
 from opyard_service.registry.launch import Launch, Native
 from server.doors import open_door, ref, refused, run
 from support.servers import server_thread
@@ -52,7 +52,7 @@ class Held:
 
         for name in WORK:
             self.library.op(name)(held)
-            self.library.planner(name, device="cpu")(copy)
+            planner(self.library, name, device="cpu")(copy)
 
     @contextlib.contextmanager
     def shut(self, then=OPEN):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from opyard_service.plugin import Host, Library, Spec, unary_samples, xp
+from opyard_service.registry.declarations import planner
 from opyard_service.registry.launch import Grid, Launch
 
 library = Library()
@@ -62,7 +63,7 @@ def illegal(x: Spec) -> Spec:
     return x
 
 
-@library.planner("t.illegal", device="cuda")
+@planner(library, "t.illegal", device="cuda")
 def writes_nowhere(site):
     source = """
     struct Arguments { char *data[2], *scratch; int *status; long long address; };

@@ -6,14 +6,14 @@ import pickle
 import pytest
 
 import opyard
-from opyard._errors import from_problem, to_problem
+from opyard._errors import from_problem, to_problem, within
 
 PUBLIC = opyard.Error.__subclasses__()
 
 
 @pytest.mark.parametrize("kind", [*PUBLIC, *opyard.InvalidCall.__subclasses__()])
 def test_an_error_survives_json_and_pickle(kind):
-    error = kind("why", status=429, node="n").within("here")
+    error = within("here", kind("why", status=429, node="n"))
     sent = from_problem(json.loads(json.dumps(to_problem(error))))
     for back in (sent, pickle.loads(pickle.dumps(error))):
         assert type(back) is kind

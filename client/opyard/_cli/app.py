@@ -24,7 +24,7 @@ def _root(
     """Serve array programs, and call them."""
 
 
-def main() -> None:
+def build_app() -> typer.Typer:
     app = typer.Typer(
         callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
     )
@@ -37,7 +37,11 @@ def main() -> None:
     for call in (calls.explain, calls.run, bench.bench):
         # So that a negative number is an argument, and not an option.
         app.command(context_settings={"ignore_unknown_options": True})(call)
+    return app
+
+
+def main() -> None:
     try:
-        app(prog_name="opyard")
+        build_app()(prog_name="opyard")
     except (opyard.Error, OSError) as error:
         sys.exit(f"error: {error}")

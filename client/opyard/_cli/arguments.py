@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from opyard._dtypes import NDArray, as_ndarray
-from opyard._errors import Error, InvalidValue
-from opyard._schema import Schema
+from opyard._errors import Error, InvalidValue, within
+from opyard._schema import OpInfo
 from opyard._spec import parse_spec
 
 
-def parse_arguments(schema: Schema, arguments: list[str]) -> tuple[list[Any], dict[str, Any]]:
+def parse_arguments(schema: OpInfo, arguments: list[str]) -> tuple[list[Any], dict[str, Any]]:
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
     variadic = bool(schema.inputs) and schema.inputs[0].arity == "variadic"
@@ -43,7 +43,7 @@ def _load(path: str) -> NDArray:
         try:
             return as_ndarray(np.lib.format.read_array(file, allow_pickle=False))
         except Error as error:
-            raise error.within(path) from None
+            raise within(path, error) from None
         # NumPy reads a header with Python's own parser, so a damaged one raises nearly anything.
         except Exception as error:
             raise InvalidValue(f"{path} is not a whole .npy file of numbers: {error}") from None

@@ -9,7 +9,7 @@ from opyard._cli.options import AsJson, Device, OpName, Token, Url
 from opyard._cli.text import print_lines, print_table
 from opyard._client.catalog import op_path
 from opyard._client.client import Client, connect
-from opyard._schema import Schema
+from opyard._schema import OpInfo
 
 
 def ops(
@@ -69,10 +69,10 @@ def show(op: OpName, as_json: AsJson = False, url: Url = None, token: Token = No
         print_table(("when", "who", "what"), ((e["at"], e["author"], _deed(e)) for e in history))
 
 
-def declared_operands(schema: Schema) -> list[str]:
+def declared_operands(schema: OpInfo) -> list[str]:
     """Only a model declares their dtypes and shapes."""
     sides = (("takes", schema.inputs), ("gives", schema.outputs))
-    return [f"{verb} {each.declaration}" for verb, side in sides for each in side if each.dtype]
+    return [f"{verb} {each}" for verb, side in sides for each in side if each.dtype]
 
 
 def _pinned(kernel: dict[str, Any]) -> str:

@@ -16,7 +16,7 @@ from opyard._cli.options import AsJson, Token, Url
 from opyard._cli.text import print_lines
 from opyard._client.client import connect
 from opyard._errors import InvalidValue, Rejected
-from opyard._schema import Schema
+from opyard._schema import OpInfo
 
 _LANGUAGES: dict[str, Literal["c", "cuda"]] = {".c": "c", ".cu": "cuda"}
 _FOR_MODELS = ("file", "name", "replace", "as_json", "url", "token")
@@ -105,7 +105,7 @@ def _naming(file: Path) -> Iterator[None]:
         raise Rejected(re.sub(r"(?m)^kernel\.c(?=:)", lambda _: str(file), str(error))) from None
 
 
-def _case(schema: Schema, path: Path) -> tuple[dict[str, Any], tuple[Any, ...]]:
+def _case(schema: OpInfo, path: Path) -> tuple[dict[str, Any], tuple[Any, ...]]:
     with path.open("rb") as file:
         try:
             arrays = dict(np.load(file, allow_pickle=False))

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from opyard._client.connection import Connection
 from opyard._errors import NotFound, UnknownOp
-from opyard._schema import Schema, decode_schema, unknown_op
+from opyard._schema import OpInfo, Schema, decode_schema, unknown_op
 
 _LONGEST_NAME = 300
 
@@ -94,8 +94,8 @@ class OpFunction:
         return self
 
     @property
-    def schema(self) -> Schema:
-        return self._find(self.__name__)
+    def schema(self) -> OpInfo:
+        return self._find(self.__name__).info
 
     @property
     def __doc__(self) -> str:  # type: ignore[override]
@@ -145,7 +145,7 @@ class Ops:
         return f"<{len(self)} ops: {', '.join(self)}>"
 
 
-def _signature(schema: Schema) -> inspect.Signature:
+def _signature(schema: OpInfo) -> inspect.Signature:
     empty = inspect.Parameter.empty
     defaults = {
         **{each.name: None if each.arity == "optional" else empty for each in schema.inputs},

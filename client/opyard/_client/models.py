@@ -12,7 +12,7 @@ from opyard import _onnx
 from opyard._client.calls import Caller
 from opyard._client.progress import whole
 from opyard._dtypes import NDArray, bytes_of
-from opyard._errors import InvalidType, InvalidValue, LimitExceeded
+from opyard._errors import InvalidType, InvalidValue, LimitExceeded, within
 from opyard._onnx import onnx
 
 _MOST_FILE_BYTES = 2**31 - 1  # protobuf's limit
@@ -42,7 +42,7 @@ def send_model(
                 try:
                     held[key] = caller.put(array, "cpu")
                 except LimitExceeded as error:
-                    raise error.within(f"The model has {total:,} bytes of weights") from None
+                    raise within(f"The model has {total:,} bytes of weights", error) from None
                 sent += array.nbytes
             tell(sent, total)
         ids = {key: {"id": each.id} for key, each in held.items()}

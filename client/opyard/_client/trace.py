@@ -22,7 +22,7 @@ from opyard._client.calls import (
 )
 from opyard._client.snapshots import Snapshot
 from opyard._dtypes import PYTHON_NUMBERS
-from opyard._errors import Error, InvalidType
+from opyard._errors import Error, InvalidType, within
 from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
 from opyard._sbp import Sharding, parse_sbp
 from opyard._schema import Operand, Schema
@@ -162,7 +162,7 @@ class Trace:
         if node in self._lines:
             file, line = self._lines[node]
             error.detail = error.detail.removeprefix(f"Node {error.context.pop('node')!r}: ")
-            error.within(f"{file}:{line}")
+            within(f"{file}:{line}", error)
         return error
 
     def _asked(self, node: Node) -> Sharding | None:

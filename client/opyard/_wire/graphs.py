@@ -7,7 +7,7 @@ import re
 import reprlib
 from typing import Any
 
-from opyard._errors import Error, InvalidType, InvalidValue
+from opyard._errors import Error, InvalidType, InvalidValue, within
 from opyard._graph import (
     FORMAT_VERSION,
     INPUT,
@@ -127,7 +127,7 @@ def _decode_node(entry: Any, limits: Limits, depth: int) -> Node:
         if op in (INPUT, VARIABLE, OUTPUT):
             _check_interface(node)
     except Error as error:
-        raise error.within(f"Node {name!r}") from None
+        raise within(f"Node {name!r}", error) from None
     return node
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from opyard._dtypes import NDArray, name_of
-from opyard._errors import Error, InvalidType
+from opyard._errors import Error, InvalidType, within
 from opyard._graph import Graph
 from opyard._sbp import CLUSTER, checked_placement
 from opyard._schema import Schema
@@ -199,7 +199,7 @@ def infer_nodes(context: Context, question: GraphQuestion) -> Reply:
 
 def _name_node(error: Error) -> None:
     if node := error.context.get("node"):
-        error.within(f"Node {node!r}")
+        within(f"Node {node!r}", error)
 
 
 def target_of(options: Options) -> Target:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from opyard._errors import Error, InvalidValue, NotFound
+from opyard._errors import Error, InvalidValue, NotFound, within
 from opyard._limits import LIMITS, exceeded
 from opyard._wire.literals import checked_text, decode_literal
 from opyard_service.api import replies
@@ -117,4 +117,4 @@ def _case(context: Context, op: Op, number: int, case: Case) -> cases.Case:
         expected = [host_array(context, each) for each in case.expected]
         return cases.bound_case(context.engine.registry.snapshot, op, args, kwargs, expected)
     except Error as error:
-        raise error.within(f"Case {number}") from None
+        raise within(f"Case {number}", error) from None

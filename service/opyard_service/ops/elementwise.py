@@ -17,7 +17,7 @@ from opyard_service.ops.common import (
     unary_samples,
 )
 from opyard_service.registry.call import Call
-from opyard_service.registry.declarations import Function, Library, origin_of_caller
+from opyard_service.registry.declarations import Library, origin_of_caller, overload_for_numbers
 from opyard_service.registry.op import Op, Promote, Sample, sample
 from opyard_service.registry.rules import Code, Fault, Map
 
@@ -87,7 +87,7 @@ def elementwise(
         sample_rule=unary_samples if ufunc.nin == 1 else binary_samples,
     )(unary if ufunc.nin == 1 else binary)
     if ufunc.nin == 2:
-        library.append(Function(name, op.origin, op, scalars=["x2"]))
+        overload_for_numbers(library, op, "x2")
     return op
 
 

@@ -5,7 +5,7 @@ from collections import ChainMap, Counter
 from collections.abc import Iterator, Sequence
 
 from opyard._dtypes import NDArray
-from opyard._errors import AlreadyExists, Error, InvalidValue
+from opyard._errors import AlreadyExists, Error, InvalidValue, within
 from opyard._limits import WIDEST
 from opyard._spec import Spec
 from opyard_service.publishing import formats
@@ -105,6 +105,6 @@ def _about(record: Record) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise error.within(label) from None
+        raise within(label, error) from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise InvalidValue(f"{label} is damaged: {error!r}.") from None

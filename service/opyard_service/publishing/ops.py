@@ -10,6 +10,7 @@ from opyard._errors import (
     InvalidValue,
     LimitExceeded,
     Rejected,
+    within,
 )
 from opyard._graph import AttributeRef, Graph, Ref, substitute
 from opyard._limits import LIMITS, exceeded
@@ -101,7 +102,7 @@ def check_op(defined: Defined, definition: OpDefinition) -> None:
             except InvalidCall as error:
                 # A body with weights takes only their lengths, which a signature may leave open.
                 if not definition.weights:
-                    raise error.within(f"On {', '.join(map(str, specs))}") from None
+                    raise within(f"On {', '.join(map(str, specs))}", error) from None
 
 
 def roll_back_op(

@@ -10,7 +10,7 @@ from typing import Any
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, value_of
 from opyard._dtypes import BOOL, INT64, DType
-from opyard._errors import Error
+from opyard._errors import Error, within
 from opyard._graph import Graph, Node
 from opyard._spec import Shape, Spec
 from opyard_service.registry.builder import Builder
@@ -61,7 +61,7 @@ class Body:
             try:
                 return builder.call(node.op, args, kwargs)
             except Error as error:
-                raise error.within(f"Its node {node.name!r} ({node.op})") from None
+                raise within(f"Its node {node.name!r} ({node.op})", error) from None
 
         try:
             each = by_name if self.is_model else call

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opyard._dtypes import COMPLEXES, DType, NDArray, Scalar, name_of
-from opyard._errors import CALLER_ERRORS, NUMPY_ERRORS, InvalidType, from_numpy
+from opyard._errors import CALLER_ERRORS, NUMPY_ERRORS, InvalidType, from_numpy, within
 from opyard._spec import Spec
 from opyard_service.registry.rules import AxisRule, LoopRule
 
@@ -65,7 +65,7 @@ class Call:
             try:
                 result = self.op.infer(*self.op.arrange(self.inputs), **self.attrs)
             except CALLER_ERRORS as error:
-                raise from_numpy(error).within(str(self)) from None
+                raise within(str(self), from_numpy(error)) from None
             self._outputs = (result,) if isinstance(result, Spec) else tuple(result)
         return self._outputs
 

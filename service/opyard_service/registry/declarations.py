@@ -7,7 +7,7 @@ declaration neither stops an import nor hides the others.
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
@@ -179,13 +179,21 @@ Declaration: TypeAlias = Op | Kernel | Function | Expander | Adaptation
 Publication: TypeAlias = Op | Current | Expander | Kernel
 
 
-class Library(list[Declaration]):
+class Library:
     """Declarations in the order in which they were written, with a decorator for each kind."""
+
+    def __init__(self) -> None:
+        self._declarations: list[Declaration] = []
+
+    def __iter__(self) -> Iterator[Declaration]:
+        return iter(self._declarations)
 
     def op(self, name: str | None = None, **rules: Any) -> Callable[[Callable[..., Any]], Op]:
         def declare(infer: Callable[..., Any]) -> Op:
             described = {"doc": infer.__doc__ or "", "origin": origin_of(infer), **rules}
-            self.append(op := Op(name or infer.__name__, infer, **_sifted(Op, described)))
+            self._declarations.append(
+                op := Op(name or infer.__name__, infer, **_sifted(Op, described))
+            )
             return op
 
         return declare
@@ -196,18 +204,8 @@ class Library(list[Declaration]):
 
         def declare(code: F) -> F:
             build = functools.wraps(code)(lambda site: Launch(site.node.call.bound(code)))
-            self.planner(op if isinstance(op, str) else op.name, device=device, **options)(build)
+            planner(self, op if isinstance(op, str) else op.name, device=device, **options)(build)
             return code
-
-        return declare
-
-    def planner(self, op: str, *, device: str, **options: Any) -> Callable[[F], F]:
-        """Decorates `build(site) -> Launch`. The kernel takes the function's name."""
-
-        def declare(build: F) -> F:
-            named = {"name": build.__name__, "origin": origin_of(build), **options}
-            self.append(Kernel(op=op, device=device, build=build, **_sifted(Kernel, named)))
-            return build
 
         return declare
 
@@ -215,7 +213,7 @@ class Library(list[Declaration]):
         """Decorates array code as an overload. It is tried before the op's own signature."""
 
         def declare(body: F) -> F:
-            self.append(Function(name, origin_of(body), body))
+            self._declarations.append(Function(name, origin_of(body), body))
             return body
 
         return declare
@@ -223,24 +221,45 @@ class Library(list[Declaration]):
     def expander(self, op: Op | str, *, when: str = "True") -> Callable[[F], F]:
         def declare(body: F) -> F:
             name = op if isinstance(op, str) else op.name
-            self.append(Expander(op=name, origin=origin_of(body), when=when, body=body))
+            self._declarations.append(
+                Expander(op=name, origin=origin_of(body), when=when, body=body)
+            )
             return body
 
         return declare
 
     def adaptation(self, op: str, *, target: str, **options: Any) -> None:
         options = _sifted(Adaptation, options)
-        self.append(Adaptation(op=op, target=target, origin=origin_of_caller(), **options))
+        self._declarations.append(
+            Adaptation(op=op, target=target, origin=origin_of_caller(), **options)
+        )
 
     def imports(self, op: str, *, target: str = EXPANSION, **options: Any) -> Callable[[F], F]:
         """Decorates the array code for a foreign op type, such as "onnx.Relu"."""
 
         def declare(body: F) -> F:
             named = {"origin": origin_of(body), **_sifted(Import, options)}
-            self.append(Import(op=op, target=target, body=body, **named))
+            self._declarations.append(Import(op=op, target=target, body=body, **named))
             return body
 
         return declare
+
+
+def planner(library: Library, op: str, *, device: str, **options: Any) -> Callable[[F], F]:
+    """Decorates `build(site) -> Launch`. The kernel takes the function's name."""
+
+    def declare(build: F) -> F:
+        named = {"name": build.__name__, "origin": origin_of(build), **options}
+        kernel = Kernel(op=op, device=device, build=build, **_sifted(Kernel, named))
+        library._declarations.append(kernel)
+        return build
+
+    return declare
+
+
+def overload_for_numbers(library: Library, op: Op, *inputs: str) -> None:
+    """A further signature of the op, which binds only where these inputs are numbers."""
+    library._declarations.append(Function(op.name, op.origin, op, inputs))
 
 
 def _sifted(kind: type[Op | Conditional], options: dict[str, Any]) -> dict[str, Any]:

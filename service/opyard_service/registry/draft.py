@@ -6,7 +6,7 @@ import typing
 from collections.abc import Iterator
 
 from opyard._dtypes import as_dtype
-from opyard._errors import AlreadyExists, Error, Rejected
+from opyard._errors import AlreadyExists, Error, Rejected, within
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.declarations import (
     Adaptation,
@@ -65,7 +65,7 @@ class Draft:
             try:
                 self._add(declaration)
             except Error as error:
-                yield error.within(label_of(declaration))
+                yield within(label_of(declaration), error)
             except Exception as error:  # such as an annotation that does not evaluate
                 yield Rejected(f"{label_of(declaration)}: {error!r}")
         # These checks need the op, which may have come later, or only now.

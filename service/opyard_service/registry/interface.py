@@ -22,7 +22,7 @@ class Interface:
         for operand, spec in zip(self.inputs, call.given, strict=True):
             if not spec.weak and name_of(spec.dtype) != operand.dtype:
                 raise InvalidType(
-                    f"{call.op.name} takes {operand.declaration}, not {spec}. Cast it with astype."
+                    f"{call.op.name} takes {operand}, not {spec}. Cast it with astype."
                 )
         return [as_dtype(operand.dtype) for operand in self.inputs]
 
@@ -32,11 +32,11 @@ class Interface:
         def checked(*inputs: Spec) -> list[Spec]:
             for operand, spec in zip(self.inputs, inputs, strict=True):
                 if not _fits(operand.shape, spec):
-                    raise InvalidValue(f"It takes {operand.declaration}, not {spec}.")
+                    raise InvalidValue(f"It takes {operand}, not {spec}.")
             outputs = infer(*inputs)
             for operand, spec in zip(self.outputs, outputs, strict=True):
                 if operand.dtype not in (None, name_of(spec.dtype)):
-                    raise InvalidType(f"It declares {operand.declaration}, and computes {spec}.")
+                    raise InvalidType(f"It declares {operand}, and computes {spec}.")
             return outputs
 
         return checked

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, RootModel, WithJsonSchema
 
 from opyard._dtypes import REALS
-from opyard._errors import Error, InvalidType
+from opyard._errors import Error, InvalidType, within
 from opyard._limits import require_rank
 from opyard._spec import Spec
 from opyard_service.api.requests import Message
@@ -30,7 +30,7 @@ def blaming(kind: str, name: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        error.within(f"The {kind} {name[:200]!r}")
+        within(f"The {kind} {name[:200]!r}", error)
         raise
 
 

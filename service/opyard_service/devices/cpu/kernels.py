@@ -10,7 +10,7 @@ from opyard_service.codegen.nest import lower_to_loops
 from opyard_service.devices.cpu import attention, blas, conv, deep, matmul
 from opyard_service.devices.cpu.columns import OF_COLUMNS, column_sums
 from opyard_service.devices.views import view
-from opyard_service.registry.declarations import GENERATED, OPTIMIZED, Declaration, Library
+from opyard_service.registry.declarations import GENERATED, OPTIMIZED, Declaration, Library, planner
 from opyard_service.registry.launch import Launch, Native, Site
 from opyard_service.registry.op import Op
 
@@ -28,7 +28,7 @@ def cpu_kernels(
     declarations: Iterable[Declaration], *, threads: int, vector_bytes: int, no_compiler: str | None
 ) -> Library:
     library = Library()
-    on_cpu = functools.partial(library.planner, device="cpu")
+    on_cpu = functools.partial(planner, library, device="cpu")
     generated = functools.partial(
         on_cpu, priority=GENERATED, compiles=True, unavailable=no_compiler
     )

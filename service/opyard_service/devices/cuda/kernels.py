@@ -10,14 +10,14 @@ from opyard_service.codegen.tiling import tile
 from opyard_service.devices.cuda import matmul
 from opyard_service.devices.cuda.patches import patches
 from opyard_service.devices.views import view
-from opyard_service.registry.declarations import FALLBACK, GENERATED, Declaration, Library
+from opyard_service.registry.declarations import FALLBACK, GENERATED, Declaration, Library, planner
 from opyard_service.registry.launch import VECTOR_BYTES, Launch, Queued, Site
 from opyard_service.registry.op import Op
 
 
 def cuda_kernels(declarations: Iterable[Declaration], *, unavailable: str | None) -> Library:
     library = Library()
-    on_gpu = functools.partial(library.planner, device="cuda", unavailable=unavailable)
+    on_gpu = functools.partial(planner, library, device="cuda", unavailable=unavailable)
     generated = functools.partial(on_gpu, priority=GENERATED)
     for op in (each for each in declarations if isinstance(each, Op) and not each.cpu_only):
         if op.view:
