@@ -28,9 +28,9 @@ def is_taken(name, dtype):
 
 
 def kernels_of(name):
-    """Without the one that gives up precision, which has a test of its own."""
+    """Without those that give up precision, which have tests of their own."""
     kernels, device = SNAPSHOT.kernels.get(name, ()), "cpu" if OPS[name].cpu_only else KIND
-    return [kernel.name for kernel in kernels if kernel.device == device and kernel.name != "tf32"]
+    return [k.name for k in kernels if k.device == device and k.name not in ("tf32", "winograd")]
 
 
 def where_it_runs(yard, name):

@@ -145,6 +145,48 @@ def test_patches_are_never_whole_in_memory(yard):
     assert yard.explain("conv", x, weight, padding=3).peak_bytes < x.nbytes + 2**22
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("dtype", EACH_FLOAT)
+def test_winograd_is_exact_on_whole_numbers(yard, dtype):
+    rng, winograd = np.random.default_rng(0), yard.using(kernel="winograd")
+    for _ in range(30):
+        channels, rows = rng.choice([32, 33, 50, 400], 2, p=[0.3, 0.3, 0.3, 0.1])
+        x = (rng.integers(1, 4), channels, rng.integers(8, 12), rng.choice([8, 9, 21, 150]))
+        shapes = [x, (rows, channels, 3, 3), (rows,)][: rng.integers(2, 4)]
+        arrays, options = whole_numbers(*shapes, dtype=dtype), {"padding": rng.integers(0, 3, 4)}
+        assert_exact(winograd.ops.conv(*arrays, **options), oracles.conv, arrays, options)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_winograd_keeps_infinities_in_any_layout_and_takes_an_epilogue(yard, layout):
+    store, view = LAYOUTS[layout]
+    shapes, rng = [(2, 33, 7, 9), (33, 33, 3, 3), (33,)], np.random.default_rng(0)
+    stored = [ordinary(rng, store(shape), FLOAT32) for shape in shapes]
+    stored[0].flat[[1, 5, -1]] = np.inf, -np.inf, np.nan
+
+    def block(conv, *arrays):
+        x, weight, bias = map(view, arrays, shapes)
+        return conv(x, weight, bias, padding=1) + x
+
+    ours = yard.using(experimental=True).jit(lambda *arrays: block(yard.ops.conv, *arrays))
+    assert [step.kernel for step in ours.explain(*stored).steps] == ["winograd"]
+    with np.errstate(invalid="ignore"):
+        exact = block(oracles.conv, *map(wide, stored))
+    assert_close(
+        ours(*stored), exact, FLOAT32, ulps=8, scale=np.abs(exact[np.isfinite(exact)]).max()
+    )
+
+
+@pytest.mark.cpu
+def test_winograd_is_chosen_only_if_the_call_opts_in(yard):
+    x, weight = Spec((1, 64, 14, 14), FLOAT32), Spec((64, 64, 3, 3), FLOAT32)
+    eager = yard.using(experimental=True)
+    calls = ((yard, {}), (eager, {}), (eager, {"stride": (1, 2)}), (eager, {"dilation": 2}))
+    chosen = [each.explain("conv", x, weight, **attrs).steps[0].kernel for each, attrs in calls]
+    assert chosen == ["packed", "winograd", "packed", "packed"]
+
+
 def test_wide_padding_and_spacing_take_no_memory(yard, tuned):
     x, weight, far = np.ones((1, 1, 2, 2), FLOAT32), np.ones((1, 1, 3, 3), FLOAT32), 2**30
     for client in (yard, tuned):

@@ -155,7 +155,10 @@ def _along_channels(vector: Any, x: Any) -> Any:
 @of_floats(
     axis_rule=lambda call: _filter_axes(call, 0),
     non_contiguous=True,
-    dimensions={"k": lambda call: math.prod(call[1].shape[1:])},
+    dimensions={
+        "k": lambda call: math.prod(call[1].shape[1:]),
+        "spacing": lambda call: max(*call.attrs["stride"], *call.attrs["dilation"]),
+    },
 )
 def conv(
     x: Spec,

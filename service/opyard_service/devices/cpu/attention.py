@@ -12,6 +12,7 @@ from opyard_service.codegen.geometry import (
     flattened,
     round_up,
 )
+from opyard_service.devices.cpu.machine import Cores
 from opyard_service.devices.cpu.tile import TASKS_PER_THREAD, even_part, tiled_launch, tiling_of
 from opyard_service.ops.attention import Zeros, scale_of
 from opyard_service.registry.launch import Launch, Site
@@ -30,10 +31,12 @@ _SPARE = 3  # rows that the last tile of a product may add
 _MULADDS_PER_SCORE = 24  # what its exponential costs
 
 
-def tiled_attention(site: Site, *, vector_bytes: int, threads: int) -> Launch:
-    call = site.node.call
+def tiled_attention(site: Site, cores: Cores) -> Launch:
+    call, threads = site.node.call, cores.threads
     (*batch, queries, value_width), (keys, width) = call.out.shape, call[1].shape[-2:]
-    tiling = tiling_of("attention.c", name_of(call.out.dtype), vector_bytes, _VECTORS)
+    tiling = tiling_of(
+        name_of(call.out.dtype), cores.vector_bytes, "attention.c", most_vectors=_VECTORS
+    )
     strides = [(0, 0, *each)[-max(len(each), 2) :] for each in site.strides[:4]]
     along = zip(*(batch_strides(each, len(batch)) for each in strides), strict=True)
     loops, batches = coalesced(map(Loop, batch, along)), math.prod(batch)

@@ -1,13 +1,16 @@
-"""BLAS has one thread, since its workers and ours spin against each other. A step that keeps
-it busy for long enough gets the device's threads."""
+"""The reference kernels, on NumPy. BLAS has one thread, since its workers and ours spin against
+each other. A step that keeps it busy for long enough gets the device's threads."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import threadpoolctl
 
+from opyard_service.devices.cpu.machine import Cores
 from opyard_service.registry.call import Call
+from opyard_service.registry.launch import Launch, Site
 
 _PARALLEL_WORK = 2**26  # multiplications: a few milliseconds
 
@@ -15,6 +18,11 @@ _PARALLEL_WORK = 2**26  # multiplications: a few milliseconds
 @functools.cache
 def _libraries() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def reference(site: Site, cores: Cores) -> Launch:
+    call = site.node.call
+    return Launch(with_threads(call.reference(np), call, cores.threads))
 
 
 def with_threads(kernel: Callable[..., None], call: Call, threads: int) -> Callable[..., None]:

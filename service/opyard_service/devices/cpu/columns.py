@@ -6,9 +6,10 @@ from opyard._dtypes import name_of
 from opyard_service.codegen import scalars
 from opyard_service.codegen.c import PRELUDE
 from opyard_service.codegen.geometry import ceil_div
+from opyard_service.devices.cpu.machine import Cores
 from opyard_service.registry.launch import Launch, Native, Site
 
-OF_COLUMNS = (
+WHEN = (
     "x.dtype == out.dtype and dtype in ('float32', 'float64') "
     "and ndim == 2 and axis == -2 and x.size > 0"
 )
@@ -20,11 +21,11 @@ _STRIDED_SPAN = 8  # each of which is a stream of its own
 _ADDS_PER_NANOSECOND = 4
 
 
-def column_sums(site: Site, *, threads: int) -> Launch:
+def column_sums(site: Site, cores: Cores) -> Launch:
     (rows, columns), strides = site.node.call[0].shape, site.strides[0]
     height = max(ceil_div(rows, _MOST_BANDS), _LEAST_ROWS)
     params = (rows, columns, *strides, height, _SPAN if strides[1] == 1 else _STRIDED_SPAN)
     stored = scalars.stored_type(name_of(site.node.call.out.dtype))
     source = f"{PRELUDE}typedef {stored} stored;\n{_SOURCE}"
-    native = Native(source, "kernel", params, rows * columns / _ADDS_PER_NANOSECOND, threads)
+    native = Native(source, "kernel", params, rows * columns / _ADDS_PER_NANOSECOND, cores.threads)
     return Launch(native, scratch=8 * ceil_div(rows, height) * columns)

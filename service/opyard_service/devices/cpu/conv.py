@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from opyard._dtypes import name_of
 from opyard_service.codegen.geometry import ceil_div, round_up
+from opyard_service.devices.cpu import patches
+from opyard_service.devices.cpu.machine import Cores
 from opyard_service.devices.cpu.tile import (
     PASSES_PER_CARRY,
     ROW_PADDING,
@@ -17,17 +19,16 @@ from opyard_service.devices.cpu.tile import (
     tiling_of,
 )
 from opyard_service.ops.convolution import windows_of
-from opyard_service.ops.windows import MAX_SPATIAL_AXES, Window
+from opyard_service.ops.windows import MAX_SPATIAL_AXES
 from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site
 
 WHEN = "dtype in floats and x.size > 0 and out.size > 0"
 
-_MOST_COLUMNS = 256  # of a task, whose patches and partial sums stay in the L2 cache
+_MOST_COLUMNS = 128  # of a task, whose patches and partial sums stay in the L2 cache
 _MOST_ROWS = 264
 _FEWEST_ROWS = 96  # that repay the packing of their patches
 _SMALL_GROUPS_BYTES = 32_768  # of patches that are read once, and so should stay in the L1 cache
 _SMALL_GROUPS_COLUMNS = 128
-_SEGMENT_BYTES, _PIECE_BYTES, _LINE_BYTES = 40, 16, 64
 
 
 class _Filters(NamedTuple):
@@ -52,21 +53,18 @@ class _Task(NamedTuple):
     pass_groups: int
 
 
-def packed_conv(site: Site, *, vector_bytes: int, threads: int) -> Launch:
-    call = site.node.call
+def packed_conv(site: Site, cores: Cores) -> Launch:
+    call, threads = site.node.call, cores.threads
     x, weight, (of_x, of_weight, of_bias) = call[0], call[1], site.strides[:3]
-    tiling = tiling_of("conv.c", name_of(x.dtype), vector_bytes)
+    tiling = tiling_of(name_of(x.dtype), cores.vector_bytes, *patches.HEADERS, "conv.c")
     groups, channels, taps = call.attrs["groups"], weight.shape[1], math.prod(weight.shape[2:])
     pass_taps = even_part(taps, tiling.depth)
     pass_channels = even_part(channels, tiling.depth // taps or 1)
     filters = _Filters(groups, weight.shape[0] // groups, channels, taps, pass_channels, pass_taps)
 
     windows = windows_of(x.shape[2:], weight.shape[2:], call.attrs)
-    axes = [(Window(1, 1), 0, 0)] * (MAX_SPATIAL_AXES - len(windows))
-    axes += zip(windows, of_x[2:], of_weight[2:], strict=True)
-    packing = [*filters, *of_weight[:2]]
-    for w, *steps in axes:
-        packing += (w.length, w.size, w.stride, w.dilation, w.before, w.count, *steps)
+    packing = [*filters, *of_weight[:2], *(1, 0) * (MAX_SPATIAL_AXES - len(windows))]
+    packing += itertools.chain(*zip(weight.shape[2:], of_weight[2:], strict=True))
     elements = groups * round_up(filters.rows, ROWS) * channels * taps
     pack = Native(tiling.source, "pack", tuple(packing), elements, threads)
     layout = ("filters", groups, weight.shape, of_weight)
@@ -76,9 +74,7 @@ def packed_conv(site: Site, *, vector_bytes: int, threads: int) -> Launch:
     task = _task(filters, columns, tiling, threads)
     pitch = task.span + ROW_PADDING
     *places, scratch = _scratch(filters, task, pitch, tiling)
-    ends = [(length - 1) * step for length, step in zip(x.shape, of_x, strict=True)]
-    lowest, highest = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
-    reading = (columns, positions, *of_x[:2], lowest, highest, len(of_bias), sum(of_bias))
+    reading = (*patches.params(x, of_x, windows), columns, positions, len(of_bias), sum(of_bias))
     return tiled_launch(
         site,
         tiling,
@@ -108,8 +104,8 @@ def _task(filters: _Filters, columns: int, tiling: Tiling, threads: int) -> _Tas
     if (others := ceil_div(columns, span) * ceil_div(groups, task_groups)) * down < wanted:
         down = round_up(down, ceil_div(threads, others))
 
-    patches = filters.channels * filters.taps * span * tiling.itemsize
-    pass_groups = min(_SMALL_GROUPS_BYTES // patches or 1, task_groups) if is_small else 1
+    of_a_group = filters.channels * filters.taps * span * tiling.itemsize
+    pass_groups = min(_SMALL_GROUPS_BYTES // of_a_group or 1, task_groups) if is_small else 1
     return _Task(span, round_up(ceil_div(rows, down), ROWS), task_groups, pass_groups)
 
 
@@ -117,10 +113,9 @@ def _scratch(filters: _Filters, task: _Task, pitch: int, tiling: Tiling) -> list
     """Where a thread's patches, sums, segments and pieces each end."""
     depth = task.pass_groups * filters.pass_channels * filters.pass_taps
     sums = (task.height if filters.passes > 1 else ROWS) * pitch
-    sizes = (
+    return patches.scratch_ends(
         depth * task.span * tiling.itemsize,
         sums * (tiling.itemsize + 8 * (filters.passes > PASSES_PER_CARRY)),
-        task.span * _SEGMENT_BYTES,
-        task.span * filters.pass_taps * _PIECE_BYTES,
+        span=task.span,
+        taps=filters.pass_taps,
     )
-    return list(itertools.accumulate(round_up(size, _LINE_BYTES) for size in sizes))

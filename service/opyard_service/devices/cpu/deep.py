@@ -2,8 +2,11 @@
 
 from opyard._dtypes import name_of
 from opyard_service.codegen.geometry import round_up
+from opyard_service.devices.cpu.machine import Cores
 from opyard_service.devices.cpu.tile import tiled_launch, tiling_of
 from opyard_service.registry.call import Call
+from opyard_service.registry.conditions import Condition
+from opyard_service.registry.facts import facts_of
 from opyard_service.registry.launch import Launch, Site
 
 _LEAST_DEPTH = 16_384
@@ -15,20 +18,18 @@ WHEN = (
     f"x1.ndim == x2.ndim == 2 and k >= {_LEAST_DEPTH} "
     f"and {_LEAST_SIDE} <= min(m, n) and max(m, n) <= {_MOST_SIDE}"
 )
+_CONDITION = Condition(WHEN)
 
 
 def is_deep(call: Call) -> bool:
-    """`WHEN`, for a call."""
-    a, b = call.given
-    has_sides = all(_LEAST_SIDE <= length <= _MOST_SIDE for length in call.out.shape)
-    return a.ndim == b.ndim == 2 and a.shape[1] >= _LEAST_DEPTH and has_sides
+    return not _CONDITION.first_unmet(facts_of(call))
 
 
-def deep_matmul(site: Site, *, vector_bytes: int, threads: int) -> Launch:
-    call = site.node.call
+def deep_matmul(site: Site, cores: Cores) -> Launch:
+    call, threads = site.node.call, cores.threads
     (m, k), n = call[0].shape, call.out.shape[1]
     (row_stride, left_step), (right_step, column_stride) = site.strides[:2]
-    tiling = tiling_of("deep.c", name_of(call.out.dtype), vector_bytes)
+    tiling = tiling_of(name_of(call.out.dtype), cores.vector_bytes, "deep.c")
     depth = min(_SLICE_BYTES // (tiling.panel * tiling.itemsize), tiling.depth)
     rows, columns = round_up(m, tiling.panel), round_up(n, tiling.panel)
     scratch = rows * columns * (tiling.itemsize + 8) + (rows + columns) * depth * tiling.itemsize

@@ -1,93 +1,76 @@
-"""The CPU's kernels, declared for every op from the op's own rules."""
+"""The CPU's kernels: those that follow from an op's own rules, and the tuned ones."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
-import numpy as np
-
-from opyard_service.codegen.c import render
-from opyard_service.codegen.nest import lower_to_loops
-from opyard_service.devices.cpu import attention, blas, conv, deep, matmul
-from opyard_service.devices.cpu.columns import OF_COLUMNS, column_sums
+from opyard_service.devices.cpu import attention, blas, columns, conv, deep, loops, matmul, winograd
+from opyard_service.devices.cpu.machine import Cores
 from opyard_service.devices.views import view
-from opyard_service.registry.declarations import GENERATED, OPTIMIZED, Declaration, Library, planner
-from opyard_service.registry.launch import Launch, Native, Site
+from opyard_service.registry.declarations import (
+    EXPERIMENTAL,
+    GENERATED,
+    OPTIMIZED,
+    Declaration,
+    Library,
+    planner,
+)
+from opyard_service.registry.launch import Launch, Site
 from opyard_service.registry.op import Op
 
+
+class _Compiled(NamedTuple):
+    name: str
+    build: Callable[[Site, Cores], Launch]
+    when: str
+    priority: int = GENERATED
+    takes_epilogue: bool = False
+
+
 # A small call by itself goes to NumPy, and waits for no compiler.
-_WORTH_COMPILING = "(size >= 65536 or not lone)"
-_WORTH_TILING = "(out.size * k >= 1048576 or not lone)"
+_IS_LARGE = "(size >= 65536 or not lone)"
+_IS_LONG = "(out.size * k >= 1048576 or not lone)"
 # Packing all of a long table would copy it to read it a few times.
 _IS_NO_TABLE = "(k < 16384 or k < 16 * max(m, n)) and (m < 16384 or n > 16)"
-_WORTH_PACKING = f"({_IS_NO_TABLE} or {deep.WHEN} or not lone)"
-_ADDS_PER_NANOSECOND = 8
-_BYTES_PER_NANOSECOND = 16
+_PACKS = f"{matmul.WHEN} and {_IS_LONG} and ({_IS_NO_TABLE} or {deep.WHEN} or not lone)"
+_ATTENDS = f"{attention.WHEN} and (out.size * keys >= 1048576 or not lone)"
+
+_LOOPS = _Compiled("loops", loops.loop_nest, f"dtype not in complexes and fusible and {_IS_LARGE}")
+# From OPTIMIZED up, the op is not expanded.
+_TUNED = {
+    "fused": [_LOOPS._replace(when=_IS_LARGE)],
+    "sum": [_Compiled("columns", columns.column_sums, f"{columns.WHEN} and {_IS_LARGE}")],
+    "matmul": [_Compiled("packed", matmul.packed_matmul, _PACKS, takes_epilogue=True)],
+    "conv": [
+        _Compiled("packed", conv.packed_conv, f"{conv.WHEN} and {_IS_LONG}", OPTIMIZED, True),
+        _Compiled("winograd", winograd.winograd_conv, winograd.WHEN, EXPERIMENTAL, True),
+    ],
+    "attention": [_Compiled("tiled", attention.tiled_attention, _ATTENDS, OPTIMIZED)],
+}
 
 
 def cpu_kernels(
     declarations: Iterable[Declaration], *, threads: int, vector_bytes: int, no_compiler: str | None
 ) -> Library:
-    library = Library()
+    library, cores = Library(), Cores(threads, vector_bytes)
     on_cpu = functools.partial(planner, library, device="cpu")
-    generated = functools.partial(
-        on_cpu, priority=GENERATED, compiles=True, unavailable=no_compiler
-    )
-    ending = functools.partial(generated, takes_epilogue=True)
 
-    def numpy(site: Site) -> Launch:
-        call = site.node.call
-        return Launch(blas.with_threads(call.reference(np), call, threads))
-
-    def loops(site: Site) -> Launch:
-        return _loops(site, threads)
-
-    def columns(site: Site) -> Launch:
-        return column_sums(site, threads=threads)
-
-    def packed(site: Site) -> Launch:
-        build = conv.packed_conv if site.node.call.op.name == "conv" else matmul.packed_matmul
-        return build(site, vector_bytes=vector_bytes, threads=threads)
-
-    def tiled(site: Site) -> Launch:
-        return attention.tiled_attention(site, vector_bytes=vector_bytes, threads=threads)
+    def on_these_cores(build: Callable[[Site, Cores], Launch]) -> Callable[[Site], Launch]:
+        return functools.wraps(build)(lambda site: build(site, cores))
 
     for op in (each for each in declarations if isinstance(each, Op)):
         if op.view:
             on_cpu(op.name)(view)
         elif op.reference_kernel:
-            on_cpu(op.name)(numpy)
-        if op.loop_rule:
-            generated(op.name, when=f"dtype not in complexes and fusible and {_WORTH_COMPILING}")(
-                loops
-            )
-        if op.name == "fused":
-            generated(op.name, when=_WORTH_COMPILING)(loops)
-        if op.name == "sum":
-            generated(op.name, when=f"{OF_COLUMNS} and {_WORTH_COMPILING}")(columns)
-        if op.name == "matmul":
-            ending(op.name, when=f"{matmul.WHEN} and {_WORTH_TILING} and {_WORTH_PACKING}")(packed)
-        if op.name == "conv":
-            # At this priority the op is not expanded.
-            ending(op.name, when=f"{conv.WHEN} and {_WORTH_TILING}", priority=OPTIMIZED)(packed)
-        if op.name == "attention":
-            when = f"{attention.WHEN} and (out.size * keys >= 1048576 or not lone)"
-            generated(op.name, when=when, priority=OPTIMIZED)(tiled)
+            on_cpu(op.name, name="numpy")(on_these_cores(blas.reference))
+        for kernel in _compiled_for(op):
+            options = kernel._asdict()
+            build = on_these_cores(options.pop("build"))
+            on_cpu(op.name, compiles=True, unavailable=no_compiler, **options)(build)
     return library
 
 
-def _loops(site: Site, threads: int) -> Launch:
-    node, lowered = site.node, lower_to_loops(site)
-    geometry = lowered.geometry
-    rendered = render(lowered.nest, len(node.inputs) + len(node.outputs))
-    moved = sum(value.spec.nbytes for value in (*node.reads, *node.outputs))
-    elements = geometry.row_count * geometry.row_length
-    work = elements * lowered.cost / _ADDS_PER_NANOSECOND
-    work += min(moved, 16 * elements) / _BYTES_PER_NANOSECOND
-    # Threads never share a row that is reduced.
-    team = min(threads, geometry.row_count) if rendered.reduces else threads
-    return Launch(
-        Native(rendered.source, "kernel", rendered.params(geometry), work, team),
-        scratch=team * rendered.scratch_bytes(geometry),
-        in_place=lowered.in_place,
-        faults=lowered.faults,
-    )
+def _compiled_for(op: Op) -> Iterator[_Compiled]:
+    if op.loop_rule:
+        yield _LOOPS
+    yield from _TUNED.get(op.name, ())

@@ -5,6 +5,14 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+
+class Cores(NamedTuple):
+    """What a kernel is planned for."""
+
+    threads: int
+    vector_bytes: int
 
 
 def usable_cores(*, root: Path = Path("/")) -> int:

@@ -129,6 +129,7 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
             .out_stride = p->n,
             .width = least(PANEL, p->n - column),
         };
+        if (is_last) expect_tile(data, &p->ending, corner + r * p->n + column, p->n);
         (is_narrow(p->n) ? multiply_narrow : multiply_wide)(&tile, rows - r);
       }
     }

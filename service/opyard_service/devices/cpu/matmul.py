@@ -14,6 +14,7 @@ from opyard_service.codegen.geometry import (
     stacked,
 )
 from opyard_service.devices.cpu.deep import deep_matmul, is_deep
+from opyard_service.devices.cpu.machine import Cores
 from opyard_service.devices.cpu.tile import (
     PASSES_PER_CARRY,
     ROW_PADDING,
@@ -34,12 +35,12 @@ _LEAST_ROWS = 16
 _MOST_COLUMNS = 384
 
 
-def packed_matmul(site: Site, *, vector_bytes: int, threads: int) -> Launch:
-    call = site.node.call
+def packed_matmul(site: Site, cores: Cores) -> Launch:
+    call, threads = site.node.call, cores.threads
     if is_deep(call):
-        return deep_matmul(site, vector_bytes=vector_bytes, threads=threads)
+        return deep_matmul(site, cores)
     (a, b), (a_strides, b_strides) = call.given, site.strides[:2]
-    tiling = tiling_of("matmul.c", name_of(call.out.dtype), vector_bytes)
+    tiling = tiling_of(name_of(call.out.dtype), cores.vector_bytes, "matmul.c")
     if b.shape[-1] <= tiling.lanes:
         tiling = tiling._replace(panel=tiling.lanes)
     batch = call.out.shape[: -2 if a.ndim > 1 else -1]

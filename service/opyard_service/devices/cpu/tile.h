@@ -42,7 +42,17 @@ typedef int Epilogue(char *const *data, const int64_t *params, int64_t at, int64
 typedef struct {
   int64_t epilogue, epilogue_params; /* its address or 0, and the index of its first parameter */
   int64_t scratch;                   /* in `data`, after the outputs and before the constant buffer */
+  int64_t alike;                     /* a bit for each of `data` that is laid out as the result is */
 } Ending;
+
+/* Starts to fetch what `finish` will read and write for a tile, whose rows lie `pitch` apart. */
+INLINE void expect_tile(char *const *data, const Ending *e, int64_t at, int64_t pitch) {
+  for (uint64_t rest = e->alike; rest; rest &= rest - 1) {
+    const stored *row = (const stored *)data[__builtin_ctzll(rest)] + at;
+    for (int r = 0; r < ROWS; r++, row += pitch)
+      for (int byte = 0; byte < PANEL * sizeof(stored); byte += 64) __builtin_prefetch((const char *)row + byte, 0, 2);
+  }
+}
 
 /* Takes `count` finished sums, from element `at` of the result on. Gives 0, or a fault. */
 INLINE int finish(char *const *data, const Ending *e, int64_t at, int64_t count, const real *sums) {

@@ -10,7 +10,8 @@ from opyard_service.codegen import scalars
 from opyard_service.codegen.c import PRELUDE, render
 from opyard_service.codegen.geometry import ceil_div, round_up
 from opyard_service.codegen.nest import lower_to_loops
-from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site
+from opyard_service.devices.cpu.loops import ADDS_PER_NANOSECOND
+from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site, contiguous_strides
 
 ROWS = 6  # of a tile, which is two or four vectors wide: that fills the registers
 PASSES_PER_CARRY = 32  # then partial sums move into doubles, so that a long k does not drift
@@ -19,8 +20,8 @@ TASKS_PER_THREAD = 4
 
 _DEPTH_BYTES = 1536  # of k in one pass: a panel's part then stays in the cache
 _MULADDS_PER_NANOSECOND = 30
-_ADDS_PER_NANOSECOND = 8
-_ENDING_WORDS = 3
+_ENDING_WORDS = 4
+_MOST_ALIKE = 63
 
 
 class Tiling(NamedTuple):
@@ -34,7 +35,7 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def tiling_of(file: str, dtype: str, vector_bytes: int, most_vectors: int = 4) -> Tiling:
+def tiling_of(dtype: str, vector_bytes: int, *files: str, most_vectors: int = 4) -> Tiling:
     itemsize = widened(as_dtype(dtype)).itemsize
     lanes, depth = vector_bytes // itemsize, _DEPTH_BYTES // itemsize
     vectors = most_vectors if vector_bytes == 64 else 2
@@ -53,7 +54,7 @@ def tiling_of(file: str, dtype: str, vector_bytes: int, most_vectors: int = 4) -
         f"#define EACH_LANE(f, x) {', '.join(f'f({lane}, x)' for lane in range(lanes))}",
         f"enum {{ VECTORS = {vectors}, ROWS = {ROWS}, DEPTH = {depth} }};",
         f"enum {{ CARRY = {PASSES_PER_CARRY}, PITCH = DEPTH + {ROW_PADDING} }};\n",
-        *(folder.joinpath(name).read_text() for name in ("vectors.h", "tile.h", file)),
+        *(folder.joinpath(name).read_text() for name in ("vectors.h", "tile.h", *files)),
     ]
     return Tiling("\n".join(lines), lanes, vectors * lanes, depth, itemsize)
 
@@ -81,7 +82,7 @@ def tiled_launch(
     """
     node = site.node
     tensors = len(node.inputs) + len(node.outputs)
-    params = (0, _ENDING_WORDS + len(params), tensors, *params)
+    params = (0, _ENDING_WORDS + len(params), tensors, _alike(site), *params)
     native = Native(tiling.source, entry, params, muladds / _MULADDS_PER_NANOSECOND, threads)
     if node.call.epilogue is None:
         return Launch(native, threads * scratch, constant)
@@ -89,7 +90,19 @@ def tiled_launch(
     rendered = render(lowered.nest, tensors)
     native = native._replace(
         params=(*params, *rendered.params(lowered.geometry)),
-        work=native.work + node.call.out.size * lowered.cost / _ADDS_PER_NANOSECOND,
+        work=native.work + node.call.out.size * lowered.cost / ADDS_PER_NANOSECOND,
         epilogue=rendered.source,
     )
     return Launch(native, threads * scratch, constant, lowered.in_place, lowered.faults)
+
+
+def _alike(site: Site) -> int:
+    """A bit for each of the node's tensors that its ending walks as it does the result."""
+    node, result = site.node, site.node.call.out
+    strides = [*site.strides, *(contiguous_strides(each.spec) for each in node.outputs)]
+    tensors = list(enumerate(zip([*node.inputs, *node.outputs], strides, strict=True)))
+    return sum(
+        1 << at
+        for at, (value, steps) in tensors[len(node.call.inputs) : _MOST_ALIKE]
+        if value and value.spec == result and steps == contiguous_strides(result)
+    )
