@@ -8,7 +8,7 @@ TEST_DEVICE ?= cuda
 # The tests start hundreds of servers, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-heavy test-services test-postgres test-cuda test-torch test-gpu fuzz sanitize soak lint bench bench-peers image-test compose-check
+.PHONY: demo test test-all test-heavy test-services test-postgres test-cuda test-torch test-gpu test-tiles fuzz sanitize soak lint bench bench-peers image-test compose-check
 
 demo: .venv/.plain
 	$(BIN)/opyard demo
@@ -58,7 +58,12 @@ fuzz: .venv/.dev
 sanitize: .venv/.dev
 	$(PYTEST) -p sanitizer.everywhere -m "not heavy" \
 		$(patsubst %,tests/compiler/test_%.py,random_graphs epilogues) \
-		$(patsubst %,tests/ops/test_%.py,tuned_matmul convolution generated_elementwise long_tables)
+		$(patsubst %,tests/ops/test_%.py,tuned_matmul convolution attention generated_elementwise long_tables)
+
+# The tiles of other CPUs, which the compiler builds from this one's own instructions.
+test-tiles: .venv/.dev
+	for macro in __AVX512F__ __ARM_NEON; do CC="cc -D$$macro" $(PYTEST) -m "not heavy" \
+		$(patsubst %,tests/ops/test_%.py,tuned_matmul convolution attention long_tables) || exit; done
 
 # Needs user namespaces, for a small disk of its own to fill.
 soak: .venv/.dev

@@ -1,13 +1,14 @@
 """The built-in registry, and each way of running a function of its ops on a server."""
 
 from opyard_service.devices.cpu.kernels import cpu_kernels
+from opyard_service.devices.cpu.machine import Cores
 from opyard_service.devices.cuda.kernels import cuda_kernels
 from opyard_service.ops import BUILTINS
 from opyard_service.registry.registry import Registry
 from support.ops_values import leaves, mapped
 
 SNAPSHOT = Registry(
-    cpu_kernels(BUILTINS, threads=1, vector_bytes=16, no_compiler=None),
+    cpu_kernels(BUILTINS, Cores(threads=1), no_compiler=None),
     cuda_kernels(BUILTINS, unavailable=None),
     BUILTINS,
 ).snapshot

@@ -24,7 +24,7 @@ WHEN = (
     f"queries >= 4 and 0 < min(keys, width, out.size) and max(width, value_width) <= {_MOST_WIDTH}"
 )
 
-_VECTORS = 2  # on AVX-512 too, where a wider panel would be mostly padding for a short sentence
+_PANEL = 32  # queries; a wider one would be mostly padding for a short sentence
 _MOST_QUERIES = 384  # of a task, whose sums stay in the L2 cache
 _KEYS = 128  # of a pass, whose scores stay in the L1 cache
 _SPARE = 3  # rows that the last tile of a product may add
@@ -34,9 +34,7 @@ _MULADDS_PER_SCORE = 24  # what its exponential costs
 def tiled_attention(site: Site, cores: Cores) -> Launch:
     call, threads = site.node.call, cores.threads
     (*batch, queries, value_width), (keys, width) = call.out.shape, call[1].shape[-2:]
-    tiling = tiling_of(
-        name_of(call.out.dtype), cores.vector_bytes, "attention.c", most_vectors=_VECTORS
-    )
+    tiling = tiling_of(name_of(call.out.dtype), cores.registers, "attention.c", widest_panel=_PANEL)
     strides = [(0, 0, *each)[-max(len(each), 2) :] for each in site.strides[:4]]
     along = zip(*(batch_strides(each, len(batch)) for each in strides), strict=True)
     loops, batches = coalesced(map(Loop, batch, along)), math.prod(batch)

@@ -24,11 +24,11 @@ from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site
 
 WHEN = "dtype in floats and x.size > 0 and out.size > 0"
 
-_MOST_COLUMNS = 128  # of a task, whose patches and partial sums stay in the L2 cache
+# Of a task, whose patches and partial sums stay in the L2 cache. Cores with wide panels have more.
+_MOST_COLUMNS, _MOST_PANELS = 128, 4
 _MOST_ROWS = 264
 _FEWEST_ROWS = 96  # that repay the packing of their patches
 _SMALL_GROUPS_BYTES = 32_768  # of patches that are read once, and so should stay in the L1 cache
-_SMALL_GROUPS_COLUMNS = 128
 
 
 class _Filters(NamedTuple):
@@ -56,7 +56,7 @@ class _Task(NamedTuple):
 def packed_conv(site: Site, cores: Cores) -> Launch:
     call, threads = site.node.call, cores.threads
     x, weight, (of_x, of_weight, of_bias) = call[0], call[1], site.strides[:3]
-    tiling = tiling_of(name_of(x.dtype), cores.vector_bytes, *patches.HEADERS, "conv.c")
+    tiling = tiling_of(name_of(x.dtype), cores.registers, *patches.HEADERS, "conv.c")
     groups, channels, taps = call.attrs["groups"], weight.shape[1], math.prod(weight.shape[2:])
     pass_taps = even_part(taps, tiling.depth)
     pass_channels = even_part(channels, tiling.depth // taps or 1)
@@ -92,7 +92,8 @@ def _task(filters: _Filters, columns: int, tiling: Tiling, threads: int) -> _Tas
     a cut of the columns reads the filters again."""
     groups, rows = filters.groups, filters.rows
     is_small = groups > 1 and rows <= ROWS and filters.passes == 1
-    span = even_part(columns, _SMALL_GROUPS_COLUMNS if is_small else _MOST_COLUMNS, tiling.panel)
+    widest = _MOST_COLUMNS if is_small else max(_MOST_COLUMNS, _MOST_PANELS * tiling.panel)
+    span = even_part(columns, widest, tiling.panel)
     wanted = threads * TASKS_PER_THREAD if threads > 1 else 1
     task_groups = even_part(groups, ceil_div(groups, ceil_div(wanted, ceil_div(columns, span))))
     wanted = ceil_div(wanted, ceil_div(groups, task_groups))

@@ -29,7 +29,7 @@ def deep_matmul(site: Site, cores: Cores) -> Launch:
     call, threads = site.node.call, cores.threads
     (m, k), n = call[0].shape, call.out.shape[1]
     (row_stride, left_step), (right_step, column_stride) = site.strides[:2]
-    tiling = tiling_of(name_of(call.out.dtype), cores.vector_bytes, "deep.c")
+    tiling = tiling_of(name_of(call.out.dtype), cores.registers, "deep.c")
     depth = min(_SLICE_BYTES // (tiling.panel * tiling.itemsize), tiling.depth)
     rows, columns = round_up(m, tiling.panel), round_up(n, tiling.panel)
     scratch = rows * columns * (tiling.itemsize + 8) + (rows + columns) * depth * tiling.itemsize

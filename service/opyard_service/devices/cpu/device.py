@@ -12,6 +12,7 @@ from opyard._errors import KernelFailed
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.cpu.kernels import cpu_kernels
+from opyard_service.devices.cpu.machine import Cores, Registers
 from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.cpu.stages import Stages
 from opyard_service.devices.cpu.team import Team
@@ -74,12 +75,8 @@ class CpuDevice:
         threadpoolctl.threadpool_limits(1 if self.toolchain else threads, user_api="blas")
 
     def kernels(self, declarations: Iterable[Declaration]) -> Library:
-        return cpu_kernels(
-            declarations,
-            threads=self.threads,
-            vector_bytes=self.toolchain.vector_bytes if self.toolchain else 16,
-            no_compiler=self.no_compiler,
-        )
+        cores = Cores(self.threads, self.toolchain.registers if self.toolchain else Registers())
+        return cpu_kernels(declarations, cores, no_compiler=self.no_compiler)
 
     def compiler(self) -> CompilerReport:
         if self.toolchain is None:

@@ -50,9 +50,9 @@ _TUNED = {
 
 
 def cpu_kernels(
-    declarations: Iterable[Declaration], *, threads: int, vector_bytes: int, no_compiler: str | None
+    declarations: Iterable[Declaration], cores: Cores, *, no_compiler: str | None
 ) -> Library:
-    library, cores = Library(), Cores(threads, vector_bytes)
+    library = Library()
     on_cpu = functools.partial(planner, library, device="cpu")
 
     def on_these_cores(build: Callable[[Site, Cores], Launch]) -> Callable[[Site], Launch]:

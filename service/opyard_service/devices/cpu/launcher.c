@@ -59,6 +59,8 @@ static void idle(unsigned looks) {
   if (looks % LOOKS_PER_YIELD == 0) sched_yield();
 #if defined __x86_64__
   __builtin_ia32_pause();
+#elif defined __aarch64__
+  __asm__ volatile("yield");
 #endif
 }
 

@@ -8,11 +8,18 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 
+class Registers(NamedTuple):
+    """A core's vector registers. The default is SSE's."""
+
+    nbytes: int = 16
+    number: int = 16
+
+
 class Cores(NamedTuple):
     """What a kernel is planned for."""
 
     threads: int
-    vector_bytes: int
+    registers: Registers = Registers()
 
 
 def usable_cores(*, root: Path = Path("/")) -> int:

@@ -40,7 +40,7 @@ def packed_matmul(site: Site, cores: Cores) -> Launch:
     if is_deep(call):
         return deep_matmul(site, cores)
     (a, b), (a_strides, b_strides) = call.given, site.strides[:2]
-    tiling = tiling_of(name_of(call.out.dtype), cores.vector_bytes, "matmul.c")
+    tiling = tiling_of(name_of(call.out.dtype), cores.registers, "matmul.c")
     if b.shape[-1] <= tiling.lanes:
         tiling = tiling._replace(panel=tiling.lanes)
     batch = call.out.shape[: -2 if a.ndim > 1 else -1]

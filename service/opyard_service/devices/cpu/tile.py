@@ -11,6 +11,7 @@ from opyard_service.codegen.c import PRELUDE, render
 from opyard_service.codegen.geometry import ceil_div, round_up
 from opyard_service.codegen.nest import lower_to_loops
 from opyard_service.devices.cpu.loops import ADDS_PER_NANOSECOND
+from opyard_service.devices.cpu.machine import Registers
 from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site, contiguous_strides
 
 ROWS = 6  # of a tile, which is two or four vectors wide: that fills the registers
@@ -35,14 +36,16 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def tiling_of(dtype: str, vector_bytes: int, *files: str, most_vectors: int = 4) -> Tiling:
+def tiling_of(dtype: str, registers: Registers, *files: str, widest_panel: int = 64) -> Tiling:
     itemsize = widened(as_dtype(dtype)).itemsize
-    lanes, depth = vector_bytes // itemsize, _DEPTH_BYTES // itemsize
-    vectors = most_vectors if vector_bytes == 64 else 2
+    lanes, depth = registers.nbytes // itemsize, _DEPTH_BYTES // itemsize
+    vectors = min(registers.number // 8, widest_panel // lanes)
     folder = resources.files(__package__)
     lines = [
         # Here alone a multiply and an add may fuse, which no result's exactness depends on.
         '#pragma GCC optimize("fp-contract=fast")',
+        # On Arm, GCC would load a step's every operand first, and run out of registers.
+        '#pragma GCC optimize("no-schedule-insns")',
         "#pragma STDC FP_CONTRACT ON",
         PRELUDE,
         f"typedef {scalars.stored_type(dtype)} stored;",
@@ -50,7 +53,7 @@ def tiling_of(dtype: str, vector_bytes: int, *files: str, most_vectors: int = 4)
         f"typedef int{8 * itemsize}_t bits;",
         f"#define LOAD(x) {scalars.loaded(dtype, '(x)')}",
         f"#define STORE(x) {scalars.stored(dtype, '(x)')}",
-        f"#define VECTOR_BYTES {vector_bytes}",
+        f"#define VECTOR_BYTES {registers.nbytes}",
         f"#define EACH_LANE(f, x) {', '.join(f'f({lane}, x)' for lane in range(lanes))}",
         f"enum {{ VECTORS = {vectors}, ROWS = {ROWS}, DEPTH = {depth} }};",
         f"enum {{ CARRY = {PASSES_PER_CARRY}, PITCH = DEPTH + {ROW_PADDING} }};\n",

@@ -13,6 +13,7 @@ from pathlib import Path
 from opyard._errors import KernelFailed
 from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.compiles import MAX_LOADED_KERNELS, Compiles
+from opyard_service.devices.cpu.machine import Registers
 from opyard_service.devices.environment import without_secrets
 from opyard_service.devices.scratch import scratch_folder
 
@@ -23,7 +24,11 @@ FLAGS = (
     "-Werror=implicit-function-declaration",
 )
 _COMPILE_SECONDS = 300
-_VECTOR_BYTES = {"__AVX512F__": 64, "__AVX__": 32}
+_REGISTERS = {
+    "__ARM_NEON": Registers(16, 32),
+    "__AVX512F__": Registers(64, 32),
+    "__AVX__": Registers(32, 16),
+}
 
 
 class Toolchain:
@@ -45,7 +50,7 @@ class Toolchain:
         self.identity = "\n".join([*self.command, *macros])
         values = {name: value for _, name, value in (f"{line} ".split(" ", 2) for line in macros)}
         self.description = f"{compiler} " + values.get("__VERSION__", "").strip(' "')
-        self.vector_bytes = next((n for macro, n in _VECTOR_BYTES.items() if macro in values), 16)
+        self.registers = next((_REGISTERS[m] for m in _REGISTERS if m in values), Registers())
 
     def load(self, sources: Iterable[str]) -> dict[str, ctypes.CDLL]:
         """The library for each source, which stays loaded while anything holds it."""

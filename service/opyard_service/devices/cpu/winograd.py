@@ -34,7 +34,7 @@ def winograd_conv(site: Site, cores: Cores) -> Launch:
         call[1].shape,
         site.strides[:3],
     )
-    tiling = tiling_of(name_of(x.dtype), cores.vector_bytes, *patches.HEADERS, "winograd.c")
+    tiling = tiling_of(name_of(x.dtype), cores.registers, *patches.HEADERS, "winograd.c")
     filters, elements = (rows, channels, *of_weight), round_up(rows, ROWS) * channels * _PLANES
     pack = Native(tiling.source, "pack", filters, 2 * elements, threads)
 
