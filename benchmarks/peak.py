@@ -35,10 +35,10 @@ class Peak(NamedTuple):
 class PeakMeter:
     def __init__(self, cache: Path, threads: int) -> None:
         toolchain = Toolchain("cc", DiskCache(cache), jobs=1)
-        source = _SOURCE % (toolchain.vector_bytes, _CHAINS)
+        source = _SOURCE % (toolchain.registers.nbytes, _CHAINS)
         self._spin = toolchain.load([source])[source].spin
         self._spin.argtypes = (ctypes.c_long, ctypes.c_float)
-        self._flops = 2 * _STEPS * _CHAINS * toolchain.vector_bytes // 4
+        self._flops = 2 * _STEPS * _CHAINS * toolchain.registers.nbytes // 4
         self._pool = ThreadPoolExecutor(threads)
         self.threads = threads
         self.compiler = toolchain.description
