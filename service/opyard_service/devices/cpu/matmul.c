@@ -32,7 +32,7 @@ typedef struct { const char *from; int64_t pace; } Ahead;
 typedef struct {
   const real *left, *right;
   Ahead ahead;
-  int64_t depth;
+  int64_t left_pitch, depth;
   real *partial; /* this tile's sum over the blocks of k so far */
   int64_t pitch;
   int resumes, stores;
@@ -47,7 +47,7 @@ INLINE void multiply_tile(const Tile *t, const int rows, const int vectors) {
   for (int64_t i = 0; i < t->depth; i++, right += vectors) {
     for (int line = 0; line < vectors * VECTOR_BYTES; line += 64) __builtin_prefetch((const char *)(right + 32 * vectors) + line);
     __builtin_prefetch(t->ahead.from + i * t->ahead.pace, 0, 2);
-    add_products(sums, t->left + i, PITCH, right, rows, vectors);
+    add_products(sums, t->left + i, t->left_pitch, right, rows, vectors);
   }
 #pragma GCC unroll 8
   for (int r = 0; r < rows; r++) {
@@ -102,12 +102,16 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
   const real *panels = (const real *)data[p->ending.scratch + 1] + at[1];
   const int64_t corner = (batch * p->m + top) * p->n;
   real *partial = scratch + p->height * PITCH;
+  /* Rows that lie whole pages apart would share a set of the cache. */
+  const int is_in_place = sizeof(stored) == sizeof(real) && p->column_stride == 1 && p->row_stride * sizeof(real) % 4096;
+  const int64_t left_pitch = is_in_place ? p->row_stride : PITCH;
 
   for (int64_t k = 0; k < p->k; k += DEPTH) {
     const int64_t depth = least(DEPTH, p->k - k);
     const int is_last = k + DEPTH >= p->k;
     carry(partial, p->height * p->pitch, k / DEPTH, is_last);
-    copy_rows(scratch, PITCH, left + k * p->column_stride, rows, depth, p->row_stride, p->column_stride);
+    if (!is_in_place) copy_rows(scratch, PITCH, left + k * p->column_stride, rows, depth, p->row_stride, p->column_stride);
+    const real *lines = is_in_place ? (const real *)left + k : scratch;
     /* Each tile fetches its part of the panel that comes next. */
     const int64_t wide = is_narrow(p->n) ? LANES : PANEL, pace = wide * sizeof(real) / ((rows + ROWS - 1) / ROWS);
     for (int64_t column = first; column < end; column += PANEL) {
@@ -117,7 +121,8 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
                                               : panels + first * p->k + (k + DEPTH) * wide;
       for (int64_t r = 0; r < rows; r += ROWS) {
         const Tile tile = {
-            .left = scratch + r * PITCH,
+            .left = lines + r * left_pitch,
+            .left_pitch = left_pitch,
             .right = right,
             .ahead = {(const char *)next + r / ROWS * pace * depth, pace},
             .depth = depth,
