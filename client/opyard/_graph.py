@@ -1,8 +1,11 @@
-"""A graph as it is sent and stored: calls of functions by name, with no specs and no data."""
+"""A graph as it is sent and stored: calls of functions by name, with no specs and no data.
+
+Nodes and references are shared, and never changed. Freezing them would slow every trace.
+"""
 
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +15,11 @@ FORMAT_VERSION = 1
 
 INPUT, VARIABLE, OUTPUT = "input", "variable", "output"
 """The interface ops: an argument, a resident array named by its id, and a result."""
+PLAIN = frozenset({bool, int, float, str, type(None)})
+"""The types of the arguments that hold nothing else, and go on the wire as they are."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Ref:
     """A value, written `node/output`."""
 
@@ -32,7 +37,7 @@ class AttributeRef:
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Node:
     """A call that is not yet bound to an overload.
 
@@ -45,8 +50,8 @@ class Node:
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
-    def refs(self) -> Iterator[Ref]:
-        return _refs_in([*self.args, *self.kwargs.values()])
+    def refs(self) -> list[Ref]:
+        return _refs_in([*self.args, *self.kwargs.values()], [])
 
 
 @dataclass(frozen=True)
@@ -106,18 +111,26 @@ class Graph:
         return hashlib.sha256(packed).hexdigest(), len(packed)
 
 
-def _refs_in(values: Sequence[Any]) -> Iterator[Ref]:
+_REFERENCES, _LISTS = (Ref, AttributeRef), (list, tuple)
+
+
+def _refs_in(values: Sequence[Any], found: list[Ref]) -> list[Ref]:
     for value in values:
         if isinstance(value, Ref):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _refs_in(value)
+            found.append(value)
+        elif isinstance(value, _LISTS):
+            _refs_in(value, found)
+    return found
 
 
 def substitute(value: Any, lookup: Any) -> Any:
     """An argument with each reference in it replaced by `lookup(ref)`."""
-    if isinstance(value, Ref | AttributeRef):
+    if isinstance(value, _REFERENCES):
         return lookup(value)
-    if isinstance(value, list | tuple):
-        return [substitute(each, lookup) for each in value]
+    if isinstance(value, _LISTS):
+        items = list(value)
+        for at, each in enumerate(value):
+            if type(each) not in PLAIN:
+                items[at] = lookup(each) if type(each) is Ref else substitute(each, lookup)
+        return items
     return value

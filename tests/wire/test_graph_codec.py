@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opyard._errors import LimitExceeded
+from opyard._cache import Cache
+from opyard._errors import InvalidCall, LimitExceeded
 from opyard._graph import INPUT, OUTPUT, AttributeRef, Graph, Node, Ref, substitute
 from opyard._limits import LIMITS, WIDEST
 from opyard._wire.documents import decode_json
@@ -130,3 +131,31 @@ def test_graphs_nest_up_to_their_limit(limits):
     assert decode_graph(encode_graph(graph), limits).digest == graph.digest
     with pytest.raises(LimitExceeded, match="nest at most"):
         decode_graph(encode_graph(calling(graph)), limits)
+
+
+def test_known_nodes_are_shared_but_never_mistaken():
+    known = Cache(2**12)
+    graphs = [calling(Ref("x"), number) for number in (1, 1.0, True, 0.0, -0.0, "1", [1], 1)]
+    decoded = [decode_graph(encode_graph(each), known=known) for each in graphs]
+    assert list(map(repr, decoded)) == list(map(repr, graphs))
+    assert decoded[0].calls[0] is decoded[-1].calls[0]
+    assert decoded[0].inputs[0] is decoded[1].inputs[0]
+
+
+def test_a_known_node_is_still_checked_against_its_graph():
+    known, document = Cache(2**12), encode_graph(calling(Ref("x")))
+    decode_graph(document, known=known)
+    with pytest.raises(InvalidCall, match="no node produces"):
+        decode_graph({"nodes": document["nodes"][1:]}, known=known)
+    with pytest.raises(InvalidCall, match="Two nodes"):
+        decode_graph({"nodes": document["nodes"] * 2}, known=known)
+
+
+def test_only_so_many_nodes_are_known_and_no_long_one():
+    known = Cache(2**12)
+    for number in range(1000):
+        decode_graph(encode_graph(calling(number)), known=known)
+    assert len(known) < 2**12 / 32
+    long = encode_graph(calling(list(range(1000))))
+    first, second = (decode_graph(long, known=known).calls[0] for _ in range(2))
+    assert first is not second

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opyard._array.array import Array
+from opyard._array.backends import Stored
 from opyard._array.namespace import Namespace
 from opyard._array.symbol import Symbol, value_of
 from opyard._client.catalog import Mirror, op_path
@@ -32,7 +33,7 @@ LEFT_ITS_TRACE = (
 _DATA = operator.itemgetter("data")
 
 
-class Resident:
+class Resident(Stored):
     """The client's hold on an array in the server, which goes when this is collected."""
 
     def __init__(self, caller: "Caller", described: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 import opyard
 from opyard._array.array import Array
+from opyard._array.backends import Tracer
 from opyard._array.symbol import RECORDING, Symbol, lineage, recording, retaken, value_of
 from opyard._cache import Cache
 from opyard._client.calls import (
@@ -37,7 +38,7 @@ Answers = Cache[bytes, dict[str, dict[str, Spec]]]
 _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (opyard, np))
 
 
-class Trace:
+class Trace(Tracer):
     """The backend of traced arrays. A value is a `Ref`, and nodes are named by position."""
 
     has_specs = True
@@ -218,6 +219,8 @@ class Trace:
             root, views = array, []
         resident = resident_of(root)
         ref = self.written[resident][1] if resident in self.written else self._capture(resident)
+        if not views:
+            return ref
         with recording(self):
             return value_of(retaken(views, Array(self, ref)))
 

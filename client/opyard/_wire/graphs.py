@@ -5,13 +5,17 @@ import graphlib
 import heapq
 import re
 import reprlib
-from typing import Any
+from typing import Any, TypeAlias
 
+import msgpack
+
+from opyard._cache import Cache
 from opyard._errors import Error, InvalidType, InvalidValue, within
 from opyard._graph import (
     FORMAT_VERSION,
     INPUT,
     OUTPUT,
+    PLAIN,
     VARIABLE,
     AttributeRef,
     Graph,
@@ -24,6 +28,10 @@ from opyard._wire.literals import checked_text, decode_literal, encode_complex, 
 
 _NAME = re.compile(r"[\w.:-]+")
 _HINTED = re.compile(r"(?P<output>\w+)(?::(?P<sbp>[^|]{1,8})|\|disable-boxing)")
+_LONGEST_KNOWN = 1024
+
+KnownNodes: TypeAlias = Cache[bytes, list[Node]]
+"""Decoded ones, by their bytes. The traces of a function for many shapes share most of theirs."""
 
 
 def encode_graph(graph: Graph) -> dict[str, Any]:
@@ -40,13 +48,12 @@ def encode_graph(graph: Graph) -> dict[str, Any]:
 
 
 def _encode(value: Any) -> Any:
+    if type(value) in PLAIN:
+        return value
     if isinstance(value, Ref):
-        return {"ref": str(value)}
+        return {"ref": f"{value.node}/{value.output}"}
     if isinstance(value, list | tuple):
-        items = []
-        for each in value:  # a comprehension would take twice the stack
-            items.append(_encode(each))
-        return items
+        return list(map(_encode, value))  # a comprehension would take twice the stack
     if isinstance(value, AttributeRef):
         return {"attribute": value.name}
     if isinstance(value, Graph):
@@ -54,7 +61,9 @@ def _encode(value: Any) -> Any:
     return encode_complex(value) if isinstance(value, complex) else value
 
 
-def decode_graph(document: Any, limits: Limits = LIMITS, depth: int = 0) -> Graph:
+def decode_graph(
+    document: Any, limits: Limits = LIMITS, depth: int = 0, *, known: KnownNodes | None = None
+) -> Graph:
     """Check a graph's structure, and put its nodes in dependency order."""
     require_keys("A graph", document, {"nodes"}, {"version"})
     version = document.get("version", FORMAT_VERSION)
@@ -69,8 +78,25 @@ def decode_graph(document: Any, limits: Limits = LIMITS, depth: int = 0) -> Grap
         raise exceeded("graph_nodes", f"A graph has at most {limits.graph_nodes:,} nodes.")
     if depth > limits.graph_nesting:
         raise exceeded("graph_nesting", f"Graphs nest at most {limits.graph_nesting} deep.")
-    nodes = (_decode_node(each, limits, depth) for each in document["nodes"])
-    return Graph(_in_order([each for node in nodes for each in _without_hints(node)]))
+    nodes: list[Node] = []
+    known, packer = Cache(0) if known is None else known, msgpack.Packer(strict_types=True)
+    for entry in document["nodes"]:
+        key = _packed(entry, packer)
+        if (decoded := known.get(key)) is None:
+            decoded = _without_hints(_decode_node(entry, limits, depth))
+            if 0 < len(key) <= _LONGEST_KNOWN:
+                known.put(key, decoded, weight=len(key))
+        nodes += decoded
+    return Graph(_in_order(nodes))
+
+
+def _packed(entry: Any, packer: msgpack.Packer) -> bytes:
+    """Empty for what no valid node holds."""
+    try:
+        packed: bytes = packer.pack(entry)
+    except (TypeError, ValueError, OverflowError):
+        return b""
+    return packed
 
 
 def _without_hints(node: Node) -> list[Node]:

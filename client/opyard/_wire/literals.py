@@ -12,18 +12,20 @@ from opyard._errors import InvalidType, InvalidValue, OutOfRange
 from opyard._limits import LIMITS, Limits, exceeded
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_NUMPYS, _SCALARS = (np.generic, np.ndarray), (int, float, complex, str)
+_SEQUENCES = (list, tuple, range)
 
 
 def as_literal(value: Any) -> Any:
     """An attribute as Python code writes it, reduced to numbers, strings, None and lists."""
-    if isinstance(value, np.generic | np.ndarray):
+    if isinstance(value, _NUMPYS):
         return as_literal(value.tolist())
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise OutOfRange("An integer does not fit in 64 bits. Write it as a float.")
-    if value is None or isinstance(value, int | float | complex | str):
+    if value is None or isinstance(value, _SCALARS):
         return value
-    if isinstance(value, list | tuple | range):
-        return [as_literal(each) for each in value]
+    if isinstance(value, _SEQUENCES):
+        return list(map(as_literal, value))
     if isinstance(value, slice):
         return as_literal((value.start, value.stop, value.step))
     if value is Ellipsis:

@@ -43,7 +43,7 @@ def unpack(
     """Parse msgpack, with limits, since a short header can claim a huge length."""
     size, most = len(data), limits.msgpack_items
     # A short message cannot claim many, even if each list that is open claims its whole length.
-    if size * _MSGPACK_DEPTH > most and holds_more_than(most, data):
+    if size * _MSGPACK_DEPTH > most and _most_claimed(data) > most and holds_more_than(most, data):
         detail = f"The message holds too many lists and items: over {most:,}. {_AS_BYTES}"
         raise exceeded("msgpack_items", detail)
     try:
@@ -63,6 +63,12 @@ def unpack(
             raise exceeded("msgpack_list_length", detail) from None
         reason = _UNWORDED.get(type(error), error)
         raise Malformed(f"The msgpack does not parse: {reason}.") from None
+
+
+def _most_claimed(data: bytes | bytearray) -> int:
+    """Were each byte to begin a list, which claims 15 items at most unless a length follows."""
+    with_lengths = sum(map(data.count, _CONTAINERS))
+    return len(data) * (with_lengths + 15 + CONTAINER_WEIGHT)
 
 
 def holds_more_than(most: int, data: bytes | bytearray) -> bool:

@@ -178,8 +178,9 @@ _add_routes(explain, replies.Plan, "read")
 @routes.add("POST /v1/graphs", GraphUpload, replies.Graph)
 def add_graph(context: Context, upload: GraphUpload) -> Reply:
     """Store a graph under its hash. The server may forget it, so be ready to send it again."""
-    graph = decode_graph({"version": upload.version, "nodes": upload.nodes})
-    return {"id": context.engine.planner.add_graph(Graph(graph.nodes, upload.assumes))}
+    planner = context.engine.planner
+    graph = decode_graph({"version": upload.version, "nodes": upload.nodes}, known=planner.nodes)
+    return {"id": planner.add_graph(Graph(graph.nodes, upload.assumes))}
 
 
 @routes.add("POST /v1/infer", GraphQuestion, replies.GraphInference)

@@ -96,7 +96,7 @@ class _Engine:
             return found
         order: Order = pickle.loads(pickled)
         lowered = order.lowered(self._with(order.entries), self.device.kind)
-        plan = compile_task(lowered, [argument_of(tensor, tensor.key) for tensor in inputs])
+        plan = compile_task(lowered, [argument_of(tensor.key) for tensor in inputs])
         weight = len(plan.steps) + _PLAN_OVERHEAD
         return self._plans.put(key, (plan, self.device.load(plan)), weight=weight)
 

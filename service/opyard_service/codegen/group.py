@@ -5,10 +5,12 @@ loops, which the ops' own axis rules say. The last loops may form a row, which r
 A group with no row may be the epilogue of a kernel, which feeds it that kernel's results in order.
 """
 
+import functools
 import itertools
 from collections.abc import Hashable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from opyard._spec import Shape
 from opyard_service.registry.call import Call
 from opyard_service.registry.program import Node, Value
 from opyard_service.registry.rules import Gather, Map, Reduce
@@ -18,6 +20,7 @@ Loops: TypeAlias = tuple[int | None, ...]
 
 MAX_MEMBERS = 64
 MAX_VALUES = 96
+_UNREAD = frozenset[Loops | None]()
 
 
 class Member(NamedTuple):
@@ -39,7 +42,7 @@ class Group:
         self.head: Node | None = None
         """The node whose epilogue it is."""
         # How members read each value. None is as a table, which must be in memory.
-        self._reads: dict[Value, set[Loops | None]] = {}
+        self._reads: dict[Value, frozenset[Loops | None]] = {}
         self._add(last, in_order(last.outputs[0]), stored=True)
 
     @property
@@ -104,25 +107,36 @@ class Group:
 
     def _add(self, node: Node, loops: Loops, *, stored: bool) -> None:
         call, rule = node.call, node.call.loop
-        row: list[int] = []
+        row = range(0)
         if isinstance(rule, Reduce):
             self.row_start = len(set(loops) - {None})
             self.extents[self.row_start :] = _row(call, rule)
-            row = list(range(self.row_start, len(self.extents)))
+            row = range(self.row_start, len(self.extents))
         assert call.axes is not None, "an op with scalar code needs an axis rule"
         input_loops = []
         for index, (value, fates) in enumerate(zip(node.reads, call.axes.inputs, strict=True)):
-            folded = iter(row)
-            ways = tuple(
-                None if length == 1 else loops[fate] if type(fate) is int else next(folded, None)
-                for length, fate in zip(value.spec.shape, fates, strict=True)
-            )
+            ways = _ways(value.spec.shape, tuple(fates), loops, row)
             is_table = isinstance(rule, Gather) and index == 0
-            self._reads.setdefault(value, set()).add(None if is_table else ways)
+            self._reads[value] = _with(self._reads.get(value, _UNREAD), None if is_table else ways)
             input_loops.append(ways)
         self.members.append(Member(node, loops, input_loops))
         if stored:
             self.outputs.append(node.outputs[0])
+
+
+# Every plan keeps its groups, and these let all of them share a few small objects.
+@functools.lru_cache(maxsize=1024)
+def _ways(shape: Shape, fates: tuple[Any, ...], loops: Loops, row: range) -> Loops:
+    folded = iter(row)
+    return tuple(
+        None if length == 1 else loops[fate] if type(fate) is int else next(folded, None)
+        for length, fate in zip(shape, fates, strict=True)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _with(ways: frozenset[Loops | None], another: Loops | None) -> frozenset[Loops | None]:
+    return ways | {another}
 
 
 def in_order(value: Value) -> Loops:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from opyard._array.symbol import recording
 from opyard._errors import Error, InvalidValue, Rejected
 from opyard._graph import Graph, Node
 from opyard._spec import Spec
@@ -45,7 +46,7 @@ def specialise(
                 kwargs = {name: variables.now(each) for name, each in kwargs.items()}
             made = builder.call(node.op, args, kwargs)
             is_new = len(builder.nodes) > first and builder.nodes[-1].outputs == made
-            if is_new:
+            if is_new and builder.nodes[-1].call.op.mutable_inputs:
                 variables.note(builder.nodes[-1])
             so_far[node.name] = import_last(builder, selector, notes) if is_new else made
             return so_far[node.name]
@@ -53,7 +54,8 @@ def specialise(
             error.context["node"] = node.name
             raise
 
-    outputs, values = replay(graph, selector.snapshot, inputs, call, {})
+    with recording(builder):
+        outputs, values = replay(graph, selector.snapshot, inputs, call, {})
     outputs = [*variables.now(outputs), *variables.written.values()]
     writes = [inputs.index(each) for each in variables.written]
     return Program(inputs, builder.nodes, outputs, notes, writes), values

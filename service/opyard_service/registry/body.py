@@ -34,7 +34,10 @@ class Body:
 
     def infer(self, /, *inputs: Spec, **attrs: Any) -> list[Spec]:
         values = [Value("input", x, x.constant if isinstance(x, Known) else None) for x in inputs]
-        return [Spec.of(each.spec) for each in self._build(Builder(self.scope), values, attrs)]
+        # The caller's builder will expand the op next, and need not bind its calls again.
+        caller = RECORDING.get()
+        builder = caller.apart(self.scope) if isinstance(caller, Builder) else Builder(self.scope)
+        return [Spec.of(each.spec) for each in self._build(builder, values, attrs)]
 
     def body(self, /, *arrays: Array, **attrs: Any) -> list[Array]:
         builder = RECORDING.get()
@@ -46,6 +49,7 @@ class Body:
         self, builder: Builder, inputs: list[Value], attrs: Mapping[str, Any]
     ) -> list[Value]:
         builder.inlining.add(self.graph.nbytes)
+        builder.looks += 1
         digests = self.graph.variable_ids
         weights = [builder.weight(digest, self.weights[digest]) for digest in digests]
         results = {node.args[0].node for node in self.graph.outputs}

@@ -1,7 +1,8 @@
 """Building a program: binding overloads, promoting, inferring, and tracing array code."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ MAX_FOLDED_ELEMENTS = 64
 MAX_DEPTH = 32
 MAX_VALUES = 500_000
 MAX_INLINED_BYTES = 2**27
+_LISTS = (list, tuple)
 
 
 class Inlining:
@@ -50,6 +52,14 @@ class Inlining:
                 "With a copy for each call, the bodies of its functions and ops come to over "
                 f"{MAX_INLINED_BYTES:,} bytes. Pass large constants as inputs."
             )
+
+
+class _Precedent(NamedTuple):
+    """What some array code made of the values that it was given."""
+
+    given: Iterable[Value]
+    nodes: Sequence[Node]
+    outputs: Sequence[Value]
 
 
 class Builder:
@@ -70,7 +80,7 @@ class Builder:
         self.is_dynamic = False
         """Whether it is past a length that depends on data."""
         self._calls: dict[tuple[Any, ...], Call] = {}
-        self._precedents: dict[Hashable, tuple[Node, dict[Value, int]]] = {}
+        self._precedents: dict[Hashable, _Precedent] = {}
         self._constants: dict[tuple[Any, ...], Value] = {}
         self.weights: dict[str, Value] = {}
         """The stored arrays that the bodies of ops have brought in, by digest."""
@@ -78,23 +88,43 @@ class Builder:
         self.makers: dict[Value, Node] = {}
         self._evaluator = Evaluator(self.makers, functools.partial(_by_expansion, snapshot))
         self._names: dict[str, int] = {}
-        self._depth = self._values = self._evaluations = 0
+        self._depth = self._values = 0
+        self.looks = 0
+        """Goes up whenever a call depends on more than its arguments' specs and constants, or does
+        more than add nodes. Such a call sets no precedent."""
+
+    def apart(self, snapshot: Snapshot) -> "Builder":
+        """One with nodes of its own, which shares what either has learnt of calls."""
+        other = Builder(snapshot)
+        other._calls, other._precedents = self._calls, self._precedents
+        other._constants = self._constants
+        return other
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Value]:
         """Call a function. Tensors are Values or Python numbers."""
         given: dict[Value, int] = {}
-        key = (name, self.folding, _pattern([args, *kwargs.items()], given))
-        # A model's layers make the same calls, so each is bound and promoted only once.
+        key = (name, self.folding, *kwargs, _pattern([*args, *kwargs.values()], given))
+        return self._once(key, given, self._call_afresh, name, args, kwargs)
+
+    def _once(
+        self,
+        key: Hashable,
+        given: Iterable[Value],
+        build: Callable[..., Sequence[Value]],
+        *args: Any,
+    ) -> Sequence[Value]:
+        """A model's layers make the same calls, so each is built once, and then copied."""
         if precedent := self._precedents.get(key):
-            node, theirs = precedent
-            ours = dict(zip(theirs, given, strict=True))
-            return self._append(node.call, [v and ours.get(v, v) for v in node.inputs])
-        count, evaluations = len(self.nodes), self._evaluations
-        outputs = self._call_afresh(name, args, kwargs)
-        is_one_node = len(self.nodes) == count + 1 and self.nodes[-1].outputs == outputs
-        # The key has only the spec of a value that was evaluated, so another may differ.
-        if is_one_node and self._evaluations == evaluations:
-            self._precedents[key] = (self.nodes[-1], given)
+            # With a keyword, zip takes twice as long.
+            ours: dict[Any, Any] = dict(zip(precedent.given, given))  # noqa: B905
+            for node in precedent.nodes:
+                made = self._append(node.call, tuple(map(ours.get, node.inputs, node.inputs)))
+                ours.update(zip(node.outputs, made))  # noqa: B905
+            return list(map(ours.get, precedent.outputs, precedent.outputs))
+        count, looks = len(self.nodes), self.looks
+        outputs = build(*args)
+        if self.looks == looks:
+            self._precedents[key] = _Precedent(given, self.nodes[count:], outputs)
         return outputs
 
     def _call_afresh(
@@ -144,19 +174,23 @@ class Builder:
                 f"The shape of {op.name} depends on data, which the shapes inside an op cannot. "
                 "Give it a size, or use np.where."
             )
+        self.looks += 1
         length = self.length_of(op, measure, list(filter(None, inputs)))
         self.is_dynamic = True
         return length
 
     def _append(self, call: Call, inputs: Sequence[Value | None]) -> Sequence[Value]:
-        name, specs = self._name(call.op), call.outputs
-        self._values += len(specs)
+        name, named = self._name(call.op), call.named_outputs
+        self._values += len(named)
         if self._values > MAX_VALUES:
             raise LimitExceeded(f"A graph computes at most {MAX_VALUES:,} values, once expanded.")
-        names = call.op.schema.output_names(len(specs))
-        outputs = [Value(f"{name}/{n}", spec) for n, spec in zip(names, specs, strict=True)]
-        self.nodes.append(node := Node(self.origin, call, inputs, outputs, label=self.label))
-        self.makers.update(dict.fromkeys(outputs, node))
+        outputs = []
+        for output, spec in named:
+            # Interned, the plans of one graph for many shapes share their names.
+            outputs.append(Value(sys.intern(f"{name}/{output}"), spec))
+        self.nodes.append(node := Node(self.origin, call, inputs, outputs, False, self.label))
+        for value in outputs:
+            self.makers[value] = node
         return outputs
 
     def trace(
@@ -184,7 +218,10 @@ class Builder:
         call, expander = node.call, self.snapshot.expanders.get(node.call.op.key)
         if expander is None:
             return None
-        return self.trace(expander.body, call.op.arrange(node.inputs), call.attrs)
+        given: dict[Value, int] = {}
+        key = (call, self.folding, _pattern(node.inputs, given))
+        inputs = call.op.arrange(node.inputs)
+        return self._once(key, given, self.trace, expander.body, inputs, call.attrs)
 
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         named = {name: self._unwrapped(value) for name, value in kwargs.items()}
@@ -263,10 +300,10 @@ class Builder:
         return [self.constant(a, weak=s.weak) for a, s in zip(arrays, call.outputs, strict=True)]
 
     def _evaluated(self, value: Value) -> Value:
-        if value.constant is not None or (array := self._evaluator.array(value)) is None:
+        if value.constant is not None:
             return value
-        self._evaluations += 1
-        return self.constant(array)
+        self.looks += 1
+        return value if (array := self._evaluator.array(value)) is None else self.constant(array)
 
     def _name(self, op: Op) -> str:
         base = self.label or self.origin or op.name
@@ -300,15 +337,17 @@ def _by_expansion(snapshot: Snapshot, call: Call, arrays: Sequence[Any]) -> list
     return found if len(found) == len(outputs) else None
 
 
-def _pattern(arguments: Sequence[Any], tensors: dict[Value, int]) -> tuple[Hashable, ...]:
+def _pattern(arguments: Iterable[Any], tensors: dict[Value, int]) -> tuple[Hashable, ...]:
     """All that binding sees of some arguments. Their tensors are numbered in `tensors`."""
     pattern: list[Hashable] = []
     for each in arguments:
-        if type(each) is Value:
-            number = tensors.setdefault(each, len(tensors))
-            pattern.append((number, each.spec if each.constant is None else each))
+        if type(each) is not Value:
+            pattern.append(_pattern(each, tensors) if type(each) in _LISTS else repr(each))
+        elif each.constant is None:
+            spec, number = each.spec, tensors.setdefault(each, len(tensors))
+            pattern.append((number, spec.shape, spec.dtype, spec.weak))
         else:
-            pattern.append(_pattern(each, tensors) if type(each) in (list, tuple) else repr(each))
+            pattern.append(each)
     return tuple(pattern)
 
 
@@ -336,6 +375,7 @@ def maker_of(array: Symbol, op: str) -> Maker | None:
     """For array code: the call that gave an array, if that was a call of `op`."""
     builder = array._backend
     assert isinstance(builder, Builder)
+    builder.looks += 1
     node = builder.makers.get(value_of(array))
     is_it = node and node.call.op.key == op
     return Maker(builder._wrapped(node.inputs), node.call.attrs) if node and is_it else None

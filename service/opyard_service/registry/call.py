@@ -41,6 +41,7 @@ class Call:
         self.spelling: Any = None
         """If a pattern rebuilt it: how the code that it replaces differs from the op."""
         self._outputs: tuple[Spec, ...] = _NOT_YET
+        self._named: list[tuple[str, Spec]] = _NOT_YET
         self._dtypes: Sequence[DType | None] = _NOT_YET
         self._axes: AxisRule | None = _NOT_YET
         self._loop: LoopRule | None = _NOT_YET
@@ -68,6 +69,13 @@ class Call:
                 raise within(str(self), from_numpy(error)) from None
             self._outputs = (result,) if isinstance(result, Spec) else tuple(result)
         return self._outputs
+
+    @property
+    def named_outputs(self) -> list[tuple[str, Spec]]:
+        if self._named is _NOT_YET:
+            names = self.op.schema.output_names(len(self.outputs))
+            self._named = list(zip(names, self.outputs, strict=True))
+        return self._named
 
     @property
     def promoted_dtypes(self) -> Sequence[DType | None]:

@@ -1,10 +1,11 @@
 """Walking a graph: for a caller's own, and for the body of an op."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from opyard._errors import InvalidValue
-from opyard._graph import INPUT, OUTPUT, VARIABLE, AttributeRef, Graph, Node, Ref, substitute
+from opyard._graph import INPUT, OUTPUT, PLAIN, VARIABLE, AttributeRef, Graph, Node, Ref, substitute
 from opyard_service.registry.program import Value
 from opyard_service.registry.snapshot import Snapshot
 
@@ -28,24 +29,26 @@ def replay(
     outputs: list[Value] = []
 
     def lookup(ref: Ref | AttributeRef) -> Any:
-        if isinstance(ref, AttributeRef):
-            if ref.name not in attrs:
-                raise InvalidValue(
-                    f"There is no attribute {ref.name[:100]!r} here.", node=node.name
-                )
-            return attrs[ref.name]
-        if ref.output not in values[ref.node]:
-            known = ", ".join(values[ref.node])
-            raise InvalidValue(f"There is no {ref}. That node has {known}.", node=node.name)
-        return values[ref.node][ref.output]
+        if isinstance(ref, Ref):
+            if (value := values[ref.node].get(ref.output)) is None:
+                known = ", ".join(values[ref.node])
+                raise InvalidValue(f"There is no {ref}. That node has {known}.", node=node.name)
+            return value
+        if ref.name not in attrs:
+            raise InvalidValue(f"There is no attribute {ref.name[:100]!r} here.", node=node.name)
+        return attrs[ref.name]
 
+    output_names = functools.cache(snapshot.output_names)
     for node in graph.nodes:
         if node.op == OUTPUT:
             (ref,) = node.args
             outputs += values[ref.node].values() if ref.output == EVERY_OUTPUT else [lookup(ref)]
         elif node.op not in (INPUT, VARIABLE):
-            kwargs = {name: substitute(each, lookup) for name, each in node.kwargs.items()}
+            kwargs = dict(node.kwargs)
+            for name, each in kwargs.items():
+                if type(each) not in PLAIN:
+                    kwargs[name] = substitute(each, lookup)
             made = call(node, substitute(node.args, lookup), kwargs)
-            names = snapshot.output_names(node.op, len(made))
+            names = output_names(node.op, len(made))
             values[node.name] = dict(zip(names, made, strict=False))
     return outputs, values

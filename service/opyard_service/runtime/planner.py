@@ -11,9 +11,11 @@ from opyard._errors import (
 )
 from opyard._graph import Graph
 from opyard._sbp import CLUSTER
+from opyard._wire.graphs import KnownNodes
 from opyard_service.compiler.infer import Inferred, infer
 from opyard_service.compiler.pipeline import Target, compile_graph
 from opyard_service.compiler.place import device_inputs
+from opyard_service.compiler.plan import Plan
 from opyard_service.devices.compiles import LOADING_FOR
 from opyard_service.devices.fairness import Places
 from opyard_service.devices.meters import CallMeter, PlanMeter, Series
@@ -31,6 +33,7 @@ from opyard_service.runtime.work import NO_DATA, Work
 MAX_CACHED_STEPS = Bounds.cached_steps
 _LATER_SHARE = 5
 """Segments that are planned for one measured length, which may never come again, get a fifth."""
+_KNOWN_NODE_BYTES = 2**19
 _PLAN_OVERHEAD = 8  # what a plan or a graph weighs beyond its steps or nodes
 _LITERAL_BYTES = 256  # of literals, which weigh as much as a step or a node
 
@@ -43,6 +46,7 @@ class Planner:
         self.plans: Cache[Hashable, Loaded] = Cache(bounds.cached_steps)
         self._later_plans: Cache[Hashable, Loaded] = Cache(bounds.cached_steps // _LATER_SHARE)
         self.graphs: Cache[str, Graph] = Cache(bounds.cached_nodes)
+        self.nodes: KnownNodes = Cache(_KNOWN_NODE_BYTES)
         self.places = Places(bounds.compiling_calls, "the compiler", "--max-compiling-calls")
         self._generation = registry.snapshot.generation
         self.meters = Series(CallMeter)
@@ -80,8 +84,8 @@ class Planner:
     def load(self, work: Work, target: Target, waiter: Waiter) -> tuple[Hashable, Loaded]:
         """The plan, and its key."""
         generation = self._registry.snapshot.generation
-        parts = (work.key, target, generation, *work.inputs.keys)
-        key = frozenset([parts])  # which remembers its hash, over what may be hundreds of weights
+        # A frozenset remembers its hash, over what may be hundreds of weights.
+        key = frozenset([(work.key, target, generation, *work.inputs.keys)])
         plans = self._later_plans if work.lengths else self.plans
         if loaded := plans.get(key):
             return key, loaded
@@ -95,7 +99,7 @@ class Planner:
         finally:
             LOADING_FOR.reset(loading_for)
         self._unload_kernels()
-        return key, plans.put(key, loaded, weight=_weight(len(loaded.placed.plan.steps), graph))
+        return key, plans.put(key, loaded, weight=_weight(_parts(loaded.placed.plan), graph))
 
     def _loaded(self, graph: Graph, work: Work, target: Target) -> Loaded:
         placed = self._placed(graph, work, target)
@@ -189,6 +193,11 @@ def _sources(placed: Placed) -> Iterator[tuple[str, str]]:
             if isinstance(run, Native | Grid):
                 sources = (run.source, run.epilogue if isinstance(run, Native) else None)
                 yield from ((placed.device_of(step), each) for each in sources if each)
+
+
+def _parts(plan: Plan) -> int:
+    """It keeps the nodes that it has fused too, and two of those take as much memory as a step."""
+    return len(plan.steps) + len(plan.weights) + len(plan.lowered.program.nodes) // 2
 
 
 def _weight(parts: int, graph: Graph) -> int:

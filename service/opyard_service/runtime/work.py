@@ -1,6 +1,7 @@
 """What a caller asks to have computed: a graph, and the tensors to give it."""
 
 import copy
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -81,18 +82,21 @@ class Inputs:
             self.tensors[at], self.keys[at] = tensor, tensor.key
 
     def arguments(self) -> list[Argument]:
-        return list(map(argument_of, self.tensors, self.keys))
+        return list(map(argument_of, self.keys))
 
 
-def argument_of(tensor: Tensor, key: Hashable) -> Argument:
+@functools.lru_cache(maxsize=1024)
+def argument_of(key: Any) -> Argument:
+    """For one of `Inputs.keys`."""
     match key:
+        case frozenset():
+            ((shape, dtype, place),) = key
+            return Argument(Spec(shape, dtype), *place)
+        case (shape, dtype):
+            spec = Spec(shape, dtype)
         case (Spec() as spec) | (Spec() as spec,):
-            return Argument(spec, contiguous_strides(spec))
-    spec = Spec.of(tensor.array)
-    if tensor.storage is None:
-        return Argument(spec, contiguous_strides(spec))
-    ((_, _, place),) = tensor.key
-    return Argument(spec, *place)
+            pass
+    return Argument(spec, contiguous_strides(spec))
 
 
 @dataclass(slots=True)
