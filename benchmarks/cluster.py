@@ -10,7 +10,7 @@ import httpx
 import numpy as np
 
 import opyard
-from benchmarks.method import Bench, Peer, fastest, seconds, speed_at_least
+from benchmarks.method import Bench, Peer, fastest, normal, seconds, speed_at_least
 
 _TWO_WORKERS = ("--cluster", "local:2", "--threads", "2")
 ROWS, WIDTH, LAYERS = 8192, 1024, 4
@@ -19,10 +19,6 @@ _CHUNK_ROWS = (1024, 4096, 16384)  # dask.array runs with the one that suits it 
 WORKER_LIMIT, GRAM_SHAPE = 2**31, (2304 * 1024, 256)
 
 _close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-3)
-
-
-def _normal(*shape: int) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
 def _described(url: str) -> dict[str, Any]:
@@ -41,8 +37,8 @@ def _chain(x: Any, y: Any) -> Any:
 
 def _scaling(bench: Bench, yard: opyard.Client) -> None:
     x, w, network = (
-        _normal(ROWS, WIDTH),
-        _normal(WIDTH, WIDTH) / 32,
+        normal(ROWS, WIDTH),
+        normal(WIDTH, WIDTH) / 32,
         yard.jit(_network, out="numpy"),
     )
 
@@ -55,7 +51,7 @@ def _scaling(bench: Bench, yard: opyard.Client) -> None:
 
 
 def _beside_dask(bench: Bench, yard: opyard.Client, scheduler: str) -> None:
-    x = _normal(*CHAIN_SHAPE)
+    x = normal(*CHAIN_SHAPE)
     given = x, x[::-1].copy()
     ours = partial(yard.jit(_chain, out="numpy"), *(yard.put(each, sbp="S(0)") for each in given))
     with distributed.Client(scheduler) as client:
@@ -83,7 +79,7 @@ def _peak_megabytes(pid: int) -> float:
 
 
 def _gram(bench: Bench) -> None:
-    block, path = _normal(1024, GRAM_SHAPE[1]), bench.data_dir / "table.npy"
+    block, path = normal(1024, GRAM_SHAPE[1]), bench.data_dir / "table.npy"
     table = np.lib.format.open_memmap(path, "w+", np.float32, GRAM_SHAPE)
     table.reshape(-1, *block.shape)[:] = block
     flags = (*_TWO_WORKERS, "--worker-memory-limit", str(WORKER_LIMIT))
@@ -103,7 +99,7 @@ def _gram(bench: Bench) -> None:
 def run(bench: Bench) -> None:
     bench.uses("dask")
     with bench.server(extra=_TWO_WORKERS) as (url, _), opyard.connect(url) as yard:
-        a = yard.put(_normal(4, 4), sbp="S(0)")
+        a = yard.put(normal(4, 4), sbp="S(0)")
         times = sorted(seconds(lambda: a + a) for _ in range(101))
         bench.record("a small call on two workers", 1e3 * times[50], "ms")
         _scaling(bench, yard)

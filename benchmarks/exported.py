@@ -16,7 +16,7 @@ import numpy as np
 
 import opyard
 from benchmarks import onnx_peer
-from benchmarks.method import Bench, Peer, Target, speed_at_least
+from benchmarks.method import Bench, Peer, Target, normal, speed_at_least
 
 EXPORTS = Path("build/exported")
 """They are kept from one run to the next."""
@@ -24,12 +24,8 @@ _EXPORTER_PACKAGES = Path(sys.prefix, "exporter")
 _TOLERANCE = 1e-4  # as a share of the largest value
 
 
-def _normal(*shape: int) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal(shape, np.float32)
-
-
 def _images(batch: int) -> np.ndarray:
-    return _normal(batch, 3, 224, 224)
+    return normal(batch, 3, 224, 224)
 
 
 class Model(NamedTuple):
@@ -67,14 +63,14 @@ MODELS = {
     "wav2vec2": Model(
         "facebook/wav2vec2-base-960h",
         "AutoModelForCTC",
-        _normal,
+        normal,
         (2, 8000),
         {"wav2vec2 base, 1 s of sound": (1, 16000)},
     ),
     "whisper_encoder": Model(
         "openai/whisper-tiny",
         "AutoModel",
-        lambda batch: _normal(batch, 80, 3000),
+        lambda batch: normal(batch, 80, 3000),
         (2,),
         {"Whisper tiny's encoder, 30 s of sound": (1,)},
         part="encoder",

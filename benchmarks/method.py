@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 
 from benchmarks.peak import PeakMeter
@@ -25,6 +26,11 @@ _TRIAL_CALLS = 5
 Call = Callable[[], Any]
 Clock = Callable[[Call], float]
 """Makes a call, and gives its seconds."""
+
+
+def normal(*shape: int) -> np.ndarray:
+    """The same float32 values in every run."""
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
 def seconds(call: Call) -> float:

@@ -18,10 +18,10 @@ from opyard_service.ops.common import (
     common_float,
     in_wide_floats,
     on_wide_floats,
+    other_axes,
     unary_samples,
 )
 from opyard_service.registry.op import Sample, sample
-from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Axis
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
@@ -130,7 +130,7 @@ def _scores_samples(dtype: DType) -> Iterator[Sample]:
 
 of_scores = functools.partial(
     of_floats,
-    axis_rule=lambda call: AxisRule((all_but(call[0], call.attrs["axis"]),)),
+    axis_rule=other_axes,
     sample_rule=_scores_samples,
 )
 

@@ -14,7 +14,7 @@ from opyard._spec import Spec, promotable
 from opyard_service.registry.call import Call
 from opyard_service.registry.declarations import Library
 from opyard_service.registry.op import Sample, sample
-from opyard_service.registry.rules import AxisRule, broadcast_fates
+from opyard_service.registry.rules import AxisRule, all_but, broadcast_fates
 
 BUILTINS = Library()
 MAX_TABLE_LENGTH = 2048
@@ -41,6 +41,11 @@ def broadcast(*specs: Spec | None) -> tuple[int, ...]:
 
 def broadcast_axes(call: Call, linear: tuple[tuple[int, ...], ...] = ()) -> AxisRule:
     return AxisRule(tuple(broadcast_fates(x, call.out.shape) for x in call.inputs), linear=linear)
+
+
+def other_axes(call: Call, linear: tuple[tuple[int, ...], ...] = ()) -> AxisRule:
+    """The rule of an op that mixes only its `axis`. That is None only for a vector."""
+    return AxisRule((all_but(call[0], call.attrs["axis"] or 0),), linear=linear)
 
 
 def unary_samples(dtype: DType) -> Iterator[Sample]:

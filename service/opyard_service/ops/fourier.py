@@ -10,10 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from opyard._dtypes import COMPLEXES, FLOAT32, FLOAT64, DType, as_dtype, kind_of, result_type
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
-from opyard_service.ops.common import BUILTINS, one_of
+from opyard_service.ops.common import BUILTINS, one_of, other_axes
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
-from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Axis
 
 _COMPLEX64 = as_dtype("complex64")
@@ -63,10 +62,6 @@ def _reference(name: str, xp: Any, x: Any, *, out: Any, **attributes: Any) -> No
         out[...] = 0
 
 
-def _other_axes(call: Call) -> AxisRule:
-    return AxisRule((all_but(call[0], call.attrs["axis"]),), linear=((0,),))
-
-
 def _samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((5, 19), dtype))
     yield sample(Spec((16, 3), dtype), n=11, axis=0, norm="ortho")
@@ -88,6 +83,6 @@ for _name, _infer, _least, _doc in (
         promote=functools.partial(_at_least, _least),
         non_contiguous=True,
         reference_kernel=functools.partial(_reference, _name),
-        axis_rule=_other_axes,
+        axis_rule=functools.partial(other_axes, linear=((0,),)),
         sample_rule=_samples,
     )(_infer)

@@ -13,7 +13,7 @@ from opyard._array.symbol import xp
 from opyard._dtypes import DType
 from opyard._errors import InvalidValue, LimitExceeded
 from opyard._spec import Spec
-from opyard_service.ops.common import BUILTINS, common_dtype
+from opyard_service.ops.common import BUILTINS, common_dtype, other_axes
 from opyard_service.ops.views import as_view_key, sliced_fates
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
@@ -137,7 +137,7 @@ def split_by_slices(x: Array, *, sections: Ints, axis: int) -> list[Array]:
 
 @split.axes
 def split_axes(call: Call) -> AxisRule:
-    return AxisRule((all_but(call[0], call.attrs["axis"]),), linear=((0,),))
+    return other_axes(call, linear=((0,),))
 
 
 @split.gradient

@@ -11,15 +11,11 @@ from opyard._array.symbol import xp
 from opyard._dtypes import INT64, REALS, DType, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
-from opyard_service.ops.common import BUILTINS, common_dtype
+from opyard_service.ops.common import BUILTINS, common_dtype, other_axes
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, all_but
 from opyard_service.registry.signatures import Axis
-
-
-def _other_axes(call: Call) -> AxisRule:
-    return AxisRule((all_but(call[0], call.attrs["axis"]),))
 
 
 def _sort_samples(dtype: DType) -> Iterator[Sample]:
@@ -37,7 +33,7 @@ def _order(xp: Any, x: Any, axis: int, descending: bool) -> Any:
     return x.shape[axis] - 1 - xp.flip(backwards, axis)
 
 
-@BUILTINS.op(axis_rule=_other_axes, sample_rule=_sort_samples)
+@BUILTINS.op(axis_rule=other_axes, sample_rule=_sort_samples)
 def sort(x: Spec, axis: Axis = -1, descending: bool = False, stable: bool = True) -> Spec:
     """Sort along `axis`. NaN is the largest value."""
     normalize_axis_index(axis, x.ndim)
@@ -55,7 +51,7 @@ def sort_gradient(g: Array, out: Array, x: Array, *, axis: int, **order: Any) ->
     return xp.scatter_along_axis(xp.zeros_like(x), xp.argsort(x, axis, **order), g, axis)
 
 
-@BUILTINS.op(axis_rule=_other_axes, sample_rule=_sort_samples)
+@BUILTINS.op(axis_rule=other_axes, sample_rule=_sort_samples)
 def argsort(x: Spec, axis: Axis = -1, descending: bool = False, stable: bool = True) -> Spec:
     """The indices that would sort `x` along `axis`. Equal elements always keep their order."""
     normalize_axis_index(axis, x.ndim)
@@ -69,7 +65,7 @@ def argsort_reference(
     out[...] = _order(xp, x, axis, descending)
 
 
-@BUILTINS.op(outputs=("values", "indices"), dtypes=REALS, axis_rule=_other_axes)
+@BUILTINS.op(outputs=("values", "indices"), dtypes=REALS, axis_rule=other_axes)
 def topk(x: Spec, k: int, axis: Axis = -1, largest: bool = True) -> tuple[Spec, Spec]:
     """The `k` largest or smallest elements along `axis`, sorted, and their indices.
 

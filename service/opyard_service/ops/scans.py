@@ -12,16 +12,14 @@ from opyard._array.symbol import xp
 from opyard._dtypes import DType
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
-from opyard_service.ops.common import BUILTINS, on_wide_floats
+from opyard_service.ops.common import BUILTINS, on_wide_floats, other_axes
 from opyard_service.ops.reductions import (
     accumulator,
     products_before,
     to_requested_dtype,
     total_dtype,
 )
-from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
-from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Axis
 
 
@@ -34,10 +32,6 @@ def _scanned(x: Spec, axis: Axis | None = None, dtype: DType | None = None) -> S
 
 def _reference(name: str, xp: Any, x: Any, *, out: Any, axis: int | None, **_: Any) -> None:
     out[...] = getattr(xp, name)(x, axis=axis or 0, dtype=accumulator(out.dtype))
-
-
-def _other_axes(call: Call) -> AxisRule:
-    return AxisRule((all_but(call[0], call.attrs["axis"] or 0),))
 
 
 def _samples(dtype: DType) -> Iterator[Sample]:
@@ -89,7 +83,7 @@ for _name, _numpy, _doc, _gradient in (
         promote=to_requested_dtype,
         non_contiguous=True,
         reference_kernel=functools.partial(_reference, _numpy),
-        axis_rule=_other_axes,
+        axis_rule=other_axes,
         gradient_rule=_gradient,
         sample_rule=_samples,
     )(_scanned)

@@ -4,23 +4,19 @@ from typing import Any
 
 from opyard._dtypes import NDArray
 from opyard._spec import Spec
-from opyard_service.ops.common import BUILTINS, broadcast_axes
+from opyard_service.ops.common import BUILTINS, broadcast_axes, other_axes
 from opyard_service.ops.joins import concat
 from opyard_service.ops.views import view
 from opyard_service.registry.call import Call
-from opyard_service.registry.rules import AxisRule, LoopRule, all_but
+from opyard_service.registry.rules import AxisRule, LoopRule
 from opyard_service.registry.signatures import Axis, Internal
-
-
-def _other_axes(call: Call) -> AxisRule:
-    return AxisRule((all_but(call[0], call.attrs["axis"]),))
 
 
 def _summed_if_added(call: Call) -> AxisRule:
     return broadcast_axes(call, linear=((0, 1),) if call.attrs["by"].key == "add" else ())
 
 
-@view(internal=True, axis_rule=_other_axes)
+@view(internal=True, axis_rule=other_axes)
 def unpack(x: NDArray, axis: Axis, start: int, stop: int) -> NDArray:
     """One micro-batch's part of `x`."""
     return x[(*[slice(None)] * axis, slice(start, stop))]
