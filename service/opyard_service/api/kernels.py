@@ -65,7 +65,7 @@ def register_kernel(context: Context, upload: KernelUpload, op: str, name: str) 
         dry_run=upload.dry_run,
         has_left=context.has_left,
     )
-    return report._asdict()
+    return dataclasses.asdict(report)
 
 
 @routes.add(f"DELETE {_PATH}", Message, replies.Empty, "kernel")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from opyard._client.reports import Report
 from opyard._dtypes import NDArray
 from opyard._errors import AlreadyExists, InvalidValue, LimitExceeded, Rejected, Unauthorized
 from opyard._schema import EXPANSION
@@ -18,7 +19,7 @@ from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.formats import KernelDefinition, StoredCase
 from opyard_service.publishing.principals import Principal
 from opyard_service.publishing.verification.cases import Case
-from opyard_service.publishing.verification.report import Report, report_on
+from opyard_service.publishing.verification.report import report_on
 from opyard_service.publishing.verification.verifier import verify
 from opyard_service.publishing.versions import chosen, earlier, removable
 from opyard_service.registry.conditions import Condition
@@ -68,10 +69,12 @@ def register_kernel(
         engine.registry.snapshot.op(op.key)  # it may have been removed meanwhile
         if same := _existing(catalog, record, replace=replace):
             disabled = ["It is disabled, until enable_kernel."] * bool(same.disabled)
-            return report._replace(version=same.version, notes=[*report.notes, *disabled])
+            return dataclasses.replace(
+                report, version=same.version, notes=[*report.notes, *disabled]
+            )
         record = record._replace(version=writer.next_version(op.name, "kernel", name))
         writer.add(record, arrays)
-    return report._replace(version=record.version)
+    return dataclasses.replace(report, version=record.version)
 
 
 def require_native(catalog: Catalog) -> None:

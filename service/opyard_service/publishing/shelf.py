@@ -1,6 +1,7 @@
 """Stored kernels on this machine: each is verified here before it is given any call."""
 
 import contextlib
+import dataclasses
 import datetime
 import functools
 import json
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import opyard
+from opyard._client.reports import Report
 from opyard._errors import Error
 from opyard._limits import WIDEST
 from opyard._wire.literals import decode_literal
@@ -23,7 +25,7 @@ from opyard_service.publishing import formats
 from opyard_service.publishing.formats import KernelDefinition
 from opyard_service.publishing.principals import administrator
 from opyard_service.publishing.verification.cases import Case, bound_case
-from opyard_service.publishing.verification.report import Report, plain_report
+from opyard_service.publishing.verification.report import plain_report
 from opyard_service.publishing.verification.verifier import verify
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.declarations import Kernel, Published
@@ -134,7 +136,7 @@ class Shelf:
         """Keep a verdict for whenever this machine meets the record, after a restart too."""
         cache, now = self.sandbox.cpu.cache, datetime.datetime.now(datetime.UTC)
         cache.write(self._verdict(record), json.dumps(list(forms)).encode())
-        dated = {**report._asdict(), "verified": now.strftime("%Y-%m-%dT%H:%M:%SZ")}
+        dated = {**dataclasses.asdict(report), "verified": now.strftime("%Y-%m-%dT%H:%M:%SZ")}
         cache.write(self._report_file(record), json.dumps(dated).encode())
 
     def report(self, record: Record) -> dict[str, Any] | None:

@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import replace
 
+from opyard._client.reports import Report
 from opyard._errors import KernelFailed, LimitExceeded, NoKernel
 from opyard_service.compiler.pipeline import Target
 from opyard_service.publishing.formats import KernelDefinition
@@ -18,22 +19,6 @@ from opyard_service.runtime.engine import Engine
 _TIMINGS = 7
 
 
-class Report(NamedTuple):
-    op: str
-    kernel: str
-    version: int | None
-    """None after a dry run."""
-    trials: int
-    max_error: float
-    timed_on: str
-    seconds: float
-    baseline: str | None
-    baseline_seconds: float | None
-    speedup: float | None
-    shadowed_by: list[str]
-    notes: list[str]
-
-
 def report_on(
     findings: Findings, op: Op, name: str, definition: KernelDefinition, engine: Engine
 ) -> Report:
@@ -42,7 +27,8 @@ def report_on(
     notes = [*findings.notes, *rivals.values()]
     if definition.code.device != (default := engine.hardware.default).kind:
         notes.append(f"A call runs on {default.name} unless it or its inputs say otherwise.")
-    return plain_report(findings, op, name)._replace(
+    return replace(
+        plain_report(findings, op, name),
         baseline=baseline,
         baseline_seconds=took,
         speedup=None if took is None else took / max(findings.seconds, 1e-9),
