@@ -96,7 +96,7 @@ class MeteredSocket(socket.socket):
         self._measuring = contextlib.ExitStack()
 
     def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
-        if self._meter is None and len(buffer) >= LONG_BYTES:
+        if self._meter is None and len(buffer) >= LONG_BYTES and is_watched():
             self._meter = self._measuring.enter_context(measured("receiving", len(buffer)))
         count = super().recv_into(buffer, nbytes, flags)
         if self._meter is not None:

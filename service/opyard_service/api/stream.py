@@ -171,7 +171,8 @@ class Streams:
             if isinstance(outcome, dict):
                 reply = frames.encode(outcome)
             else:
-                reply = outcome[0].encode(outcome[1])
+                template, results = outcome
+                reply = template.encode(results)
         except Exception as error:
             return self._failure(_entry(stream, started, found), error)
         if started:

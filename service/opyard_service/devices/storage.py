@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -112,7 +112,16 @@ def _key(shape: Shape, dtype: DType, strides: Strides, device: str, aligned: int
 class Tensor:
     """An array in the server. Only a resident one has a storage, and only that may be strided."""
 
-    __slots__ = ("__weakref__", "array", "completion", "key", "name", "offset", "storage")
+    __slots__ = (
+        "__weakref__",
+        "_address",
+        "array",
+        "completion",
+        "key",
+        "name",
+        "offset",
+        "storage",
+    )
 
     def __init__(self, array: NDArray, storage: Storage | None = None, offset: int = 0) -> None:
         self.array = array
@@ -126,12 +135,14 @@ class Tensor:
             self.key = _key(*self.key, array.strides, storage.device, aligned)
         self.completion: Completion | None = None
         """Of the run that computes it, if that had not ended when it was made."""
+        self._address = 0
         self.name = ""
         """Its id, once it has one."""
 
     @property
     def address(self) -> int:
-        return _word_at(id(self.array) + _DATA_FIELD).value
+        self._address = _word_at(id(self.array) + _DATA_FIELD).value
+        return self._address
 
     @property
     def is_pending(self) -> bool:
@@ -155,3 +166,8 @@ class Tensor:
             return np.empty(spec.shape, spec.dtype)
         steps = [stride * spec.dtype.itemsize for stride in strides]
         return np.ndarray(spec.shape, spec.dtype, memory.data, self.offset + offset, steps)
+
+
+def addresses_of(tensors: Iterable[Tensor]) -> list[int]:
+    """A weight's is read only once."""
+    return [each._address or each.address for each in tensors]

@@ -10,6 +10,7 @@ from opyard_service.compiler.plan import Plan
 from opyard_service.devices.cpu.team import Team
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.steps import Pointer, Seconds, Slots
+from opyard_service.devices.storage import addresses_of
 from opyard_service.registry.launch import Native
 
 
@@ -46,7 +47,7 @@ class Table:
         self._starts = [words.buffer_info()[0] + offset for offset in offsets]
 
     def __call__(self, slots: Slots, seconds: Seconds, waiter: Waiter) -> None:
-        addresses = array.array("q", [slots[slot].address for slot in self._used])
+        addresses = self._addresses(slots)
         if seconds is None:
             self._launch(addresses, waiter)
             return
@@ -60,7 +61,7 @@ class Table:
     ) -> Callable[[], None]:
         """Leave the last `behind` calls running, for `readers`. The result ends them, and must be
         called."""
-        addresses = array.array("q", [slots[slot].address for slot in self._used])
+        addresses = self._addresses(slots)
         first, held = self._launch(addresses, waiter, behind=behind), [slots]
 
         def finish() -> None:
@@ -71,6 +72,9 @@ class Table:
                 held.clear()
 
         return finish
+
+    def _addresses(self, slots: Slots) -> "array.array[int]":
+        return array.array("q", addresses_of(map(slots.__getitem__, self._used)))
 
     def _launch(
         self,
