@@ -94,7 +94,10 @@ Found: TypeAlias = tuple[Route, dict[str, str]]
 
 def finish(context: Context, begun: Reply | Prepared) -> Reply:
     outcome = begun.answer(context, begun.arrays) if isinstance(begun, Prepared) else begun
-    return outcome if isinstance(outcome, dict) else outcome[0].write(outcome[1])
+    if not isinstance(outcome, tuple):
+        return outcome
+    template, tensors = outcome
+    return template.write(tensors)
 
 
 class Routes(list[Route]):

@@ -17,7 +17,7 @@ from opyard_service.api.access import Access
 from opyard_service.api.connections import Connections, Peer
 from opyard_service.api.journal import Entry, Journal, offered_id
 from opyard_service.api.precedents import Key, Precedent, Precedents
-from opyard_service.api.routing import Context, Found, Prepared, Routes
+from opyard_service.api.routing import Context, Found, Outcome, Prepared, Routes
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.principals import Principal
 
@@ -162,17 +162,20 @@ class Streams:
             route, parameters = found = message.found if is_known else self._route_of(message)
             if self._connections.is_draining:
                 self._connections.require_room_for(stream)
+            outcome: Outcome
             if is_known:
                 context.caller.require(route.scopes)
                 outcome = message.answer(context, tensors)
-            elif isinstance(outcome := route.begin(context, message, parameters), Prepared):
-                self._precedents.offer(key, message, tensors, found, outcome)
-                outcome = outcome.answer(context, outcome.arrays)
-            if isinstance(outcome, dict):
-                reply = frames.encode(outcome)
+            elif isinstance(begun := route.begin(context, message, parameters), Prepared):
+                self._precedents.offer(key, message, tensors, found, begun)
+                outcome = begun.answer(context, begun.arrays)
             else:
+                outcome = begun
+            if isinstance(outcome, tuple):
                 template, results = outcome
-                reply = template.encode(results)
+                reply: tuple[list[frames.Piece], int] = template.encode(results)
+            else:
+                reply = frames.encode(outcome)
         except Exception as error:
             return self._failure(_entry(stream, started, found), error)
         if started:
