@@ -45,9 +45,9 @@ def assert_product(actual, a, b, note=""):
 def test_sizes_around_a_tile_a_panel_and_a_block_are_exact(tuned, dtype):
     rng = np.random.default_rng(0)
     sizes = [(m, 5, 17) for m in (*range(1, 14), 95, 96, 97, 193)]
-    sizes += [(7, k, 17) for k in (1, 2, 191, 192, 193, 383, 384, 385, 768, 1153)]
+    sizes += [(7, k, 17) for k in (1, 2, 191, 192, 193, 383, 384, 385, 767, 768, 769, 1153, 1537)]
     sizes += [(7, 5, n) for n in (4, 7, 8, 9, 15, 16, 31, 32, 33, 63, 64, 65, 383, 385)]
-    sizes += [(7, k, 17) for k in (6144, 6145, 12_288, 12_289, 12_673, 24_577, 25_500)]
+    sizes += [(7, k, 17) for k in (6144, 6145, 12_288, 12_289, 12_673, 24_577, 25_500, 49_153)]
     sizes += [(100, 12_673, 4), (32, 16_384, 32), (33, 24_577, 129), (512, 16_385, 63)]
     for m, k, n in [*sizes, (199, 401, 787), (1, 777, 3100), (100, 12_700, 40)]:
         a, b = whole_numbers(rng, (m, k), dtype), whole_numbers(rng, (k, n), dtype)

@@ -181,18 +181,17 @@ class _Renderer:
             head = f"for (int64_t j = 0; j < {count}; j++)"
             return [simd, *braced(head, ["const int64_t i = first + j;", *body])]
 
-        block = [
-            "const int64_t stop = least(start + SUMMED, g->length);",
-            *(line for fold in folds.values() for line in fold.block_start),
-            "int64_t first = start;",
-            *braced("for (; first + LANES <= stop; first += LANES)", prefetches + lanes("LANES")),
-            *lanes("(stop - first) % LANES"),
-            *(line for fold in folds.values() for line in fold.block_end),
-        ]
+        def block(lines: Iterable[str]) -> list[str]:
+            starts = (line for fold in folds.values() for line in fold.block_start)
+            return [*starts, *lines, *(line for fold in folds.values() for line in fold.block_end)]
+
+        steps = "for (int64_t stop = least(first + SUMMED, whole); first < stop; first += LANES)"
         line = [
             "locate(line, line_loops(g), g->line_depth, OPERANDS, at);",
-            "const int64_t done = line * g->length;",
-            *braced("for (int64_t start = 0; start < g->length; start += SUMMED)", block),
+            "const int64_t done = line * g->length, whole = g->length & -LANES;",
+            "int64_t first = 0;",
+            *braced("while (first < whole)", block(braced(steps, prefetches + lanes("LANES")))),
+            *braced("if (whole < g->length)", block(lanes("(g->length & (LANES - 1))"))),
         ]
         yield from (line for fold in folds.values() for line in fold.start)
         yield from braced("for (int64_t line = 0; line < g->lines; line++)", line)

@@ -2,7 +2,7 @@
 
 /* A reduction goes along its row LANES elements at a time. A sum's lanes move into doubles after
    each SUMMED, so that a long one does not drift. */
-enum { LANES = 16, SUMMED = 16 * LANES, SHORT_ROW = 16384 };
+enum { LANES = 16, SUMMED = 8 * LANES, SHORT_ROW = 16384 };
 
 #define EACH_LANE for (int j = 0; j < LANES; j++)
 #define BY_HALVES _Pragma("GCC unroll 4") for (int half = LANES / 2; half; half /= 2) for (int j = 0; j < half; j++)

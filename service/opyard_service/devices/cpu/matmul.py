@@ -33,6 +33,7 @@ WHEN = "dtype in floats and n >= 4 and k > 0 and out.size > 0"
 _MOST_ROWS = 96  # of a task, whose left operand and partial sums stay in the L2 cache
 _LEAST_ROWS = 16
 _MOST_COLUMNS = 384
+_DEPTH_BYTES = 3072  # of k in one pass, or half that for AVX-512's wide panels
 
 
 def packed_matmul(site: Site, cores: Cores) -> Launch:
@@ -40,7 +41,8 @@ def packed_matmul(site: Site, cores: Cores) -> Launch:
     if is_deep(call):
         return deep_matmul(site, cores)
     (a, b), (a_strides, b_strides) = call.given, site.strides[:2]
-    tiling = tiling_of(name_of(call.out.dtype), cores.registers, "matmul.c")
+    depth = _DEPTH_BYTES // (2 if cores.registers.nbytes > 32 else 1)
+    tiling = tiling_of(name_of(call.out.dtype), cores.registers, "matmul.c", depth_bytes=depth)
     if b.shape[-1] <= tiling.lanes:
         tiling = tiling._replace(panel=tiling.lanes)
     batch = call.out.shape[: -2 if a.ndim > 1 else -1]

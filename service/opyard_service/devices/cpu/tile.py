@@ -19,7 +19,6 @@ PASSES_PER_CARRY = 32  # then partial sums move into doubles, so that a long k d
 ROW_PADDING = 16  # elements between rows in scratch, so that they fall in different cache sets
 TASKS_PER_THREAD = 4
 
-_DEPTH_BYTES = 1536  # of k in one pass: a panel's part then stays in the cache
 _MULADDS_PER_NANOSECOND = 30
 _ENDING_WORDS = 4
 _MOST_ALIKE = 63
@@ -36,9 +35,12 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def tiling_of(dtype: str, registers: Registers, *files: str, widest_panel: int = 64) -> Tiling:
+def tiling_of(
+    dtype: str, registers: Registers, *files: str, widest_panel: int = 64, depth_bytes: int = 1536
+) -> Tiling:
+    """`depth_bytes` are those of k in one pass, so that a panel's part stays in the cache."""
     itemsize = widened(as_dtype(dtype)).itemsize
-    lanes, depth = registers.nbytes // itemsize, _DEPTH_BYTES // itemsize
+    lanes, depth = registers.nbytes // itemsize, depth_bytes // itemsize
     vectors = min(registers.number // 8, widest_panel // lanes)
     folder = resources.files(__package__)
     lines = [
