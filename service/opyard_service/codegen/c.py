@@ -15,7 +15,7 @@ PRELUDE = scalars.headers("cpu.h", "crew.h", "branchless.h", "scalar.h")
 _TASKS = scalars.headers("nest.h", "tasks.h")
 _EPILOGUE = scalars.headers("nest.h", "epilogue.h")
 
-_BLOCK = 4096  # elements of a row that is not reduced, which make a task
+_BLOCK = 4096  # elements of a row that make a task, or a part of a sum
 _ELEMENTS_PER_CLAIM = 16_384  # how much a thread takes from the queue at once
 _LINE_BYTES = 64
 _WIDE_TYPES = ("double", "int64_t", "uint64_t")
@@ -79,8 +79,10 @@ class _Accumulator(NamedTuple):
     step: list[str]
     meet: list[str]
     result: str
-    block_start: tuple[str, ...] = ()
-    block_end: tuple[str, ...] = ()
+    block: str | None = None
+    """A sum starts from zero after so many elements, so that a long one does not drift."""
+    block_start: str = ""
+    block_end: str = ""
 
 
 def _accumulator(index: int, fold: Fold) -> _Accumulator:
@@ -93,8 +95,9 @@ def _accumulator(index: int, fold: Fold) -> _Accumulator:
             [f"{part}[j] += {value};"],
             [f"{total}[j] += {total}[j + half];"],
             scalars.rounded(fold.dtype, f"{total}[0]"),
-            (f"{ctype} {part}[LANES] = {{0}};",),
-            (f"EACH_LANE {total}[j] += {part}[j];",),
+            "SHORT" if ctype == "float" else "BLOCK",
+            f"{ctype} {part}[LANES] = {{0}};",
+            f"EACH_LANE {total}[j] += {part}[j];",
         )
     beats = ">" if fold.kind in ("max", "any") else "<"
     start = [f"{ctype} {total}[LANES];", f"EACH_LANE {total}[j] = {scalars.identity(fold)};"]
@@ -181,17 +184,22 @@ class _Renderer:
             head = f"for (int64_t j = 0; j < {count}; j++)"
             return [simd, *braced(head, ["const int64_t i = first + j;", *body])]
 
-        def block(lines: Iterable[str]) -> list[str]:
-            starts = (line for fold in folds.values() for line in fold.block_start)
-            return [*starts, *lines, *(line for fold in folds.values() for line in fold.block_end)]
+        def summed(lines: Iterable[str], *blocks: str) -> list[str]:
+            ours = [fold for fold in folds.values() if fold.block in blocks]
+            return [*(f.block_start for f in ours), *lines, *(f.block_end for f in ours)]
 
-        steps = "for (int64_t stop = least(first + SUMMED, whole); first < stop; first += LANES)"
+        def cut(block: str, head: str, lines: Iterable[str]) -> Iterable[str]:
+            end = f"const int64_t end_{block} = least(first + {block}, whole);"
+            return braced(f"while (first < {head})", [end, *summed(lines, block)])
+
+        steps = braced("for (; first < end_SHORT; first += LANES)", prefetches + lanes("LANES"))
+        rest = summed(lanes("(g->length & (LANES - 1))"), "SHORT", "BLOCK")
         line = [
             "locate(line, line_loops(g), g->line_depth, OPERANDS, at);",
             "const int64_t done = line * g->length, whole = g->length & -LANES;",
             "int64_t first = 0;",
-            *braced("while (first < whole)", block(braced(steps, prefetches + lanes("LANES")))),
-            *braced("if (whole < g->length)", block(lanes("(g->length & (LANES - 1))"))),
+            *cut("BLOCK", "whole", cut("SHORT", "end_BLOCK", steps)),
+            *braced("if (whole < g->length)", rest),
         ]
         yield from (line for fold in folds.values() for line in fold.start)
         yield from braced("for (int64_t line = 0; line < g->lines; line++)", line)

@@ -1,15 +1,15 @@
 /* Runs a loop nest on the CPU's threads. The renderer gives `run_task`. */
 
-/* A reduction goes along its row LANES elements at a time. A sum's lanes move into doubles after
-   each SUMMED, so that a long one does not drift. */
-enum { LANES = 16, SUMMED = 8 * LANES, SHORT_ROW = 16384 };
+/* A reduction goes along its row LANES elements at a time. A sum of floats moves into doubles
+   after each SHORT. */
+enum { LANES = 16, SHORT = 8 * LANES, CACHED_ROW = 16384 };
 
 #define EACH_LANE for (int j = 0; j < LANES; j++)
 #define BY_HALVES _Pragma("GCC unroll 4") for (int half = LANES / 2; half; half /= 2) for (int j = 0; j < half; j++)
 
 /* An operand's step to the next row, if two rows fit in the cache. */
 INLINE int64_t to_next_row(const Geometry *g, int operand) {
-  return g->row_depth && g->lines == 1 && g->length <= SHORT_ROW ? line_loops(g)[operand - OPERANDS] : 0;
+  return g->row_depth && g->lines == 1 && g->length <= CACHED_ROW ? line_loops(g)[operand - OPERANDS] : 0;
 }
 
 INLINE int run_task(char *const *data, const Geometry *g, int64_t task, char *scratch);
