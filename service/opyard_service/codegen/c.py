@@ -212,7 +212,7 @@ class _Renderer:
         later = len(self._schedule.sweeps) - 1
         moving = [i for i, each in enumerate(self._nest.operands) if each.access == "contiguous"]
         ours = moving[number - 1 :: later] if number else []
-        return [f"__builtin_prefetch(p{i} + first + ahead{i}, 0, 2);" for i in ours]
+        return [f"__builtin_prefetch(p{i} + first + ahead{i});" for i in ours]
 
     def _statements(self, indices: Iterable[int]) -> Iterator[str]:
         for index in indices:
