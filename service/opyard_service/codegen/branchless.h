@@ -58,30 +58,32 @@ INLINE float from_float16(uint16_t x) {
 /* The library's vector expf falls back to scalar code for the very negative scores that a mask
    makes, and a call spills every register. Here exp(x) is 2^n * exp(r) with |r| <= ln(2) / 2, and
    the polynomial is a minimax fit. The error is about 1 ulp. */
-typedef struct { float fraction; uint32_t exponent; } Power;
+typedef struct { float rest; uint32_t exponent; } Power;
 
-/* Gives exp(r) * scale, and in the low bits of the exponent n + bias. */
-INLINE Power reduced_expf(float x, const int bias, const float scale) {
+/* Gives exp(r) - 1, and n + bias in the low bits of the exponent. */
+INLINE Power reduced_expf(float x, const int bias) {
   /* Adding this rounds to an integer. */
   const float magic = 0x1.8p23f + bias, shifted = MULADD(x, 1.44269504f, magic), n = shifted - magic;
-  const float r = MULADD(n, -1.42860677e-6f, MULADD(n, -0.693145752f, x));
-  float p = MULADD(0.00138145592f * scale, r, 0.00836873613f * scale);
-  p = MULADD(MULADD(MULADD(p, r, 0.041668389f * scale), r, 0.166665211f * scale), r, 0.49999994f * scale);
-  return (Power){MULADD(MULADD(p, r, scale), r, scale), bits_of(shifted)};
+  const float r = MULADD(n, -1.42860677e-6f, MULADD(n, -0.693145752f, x)), square = r * r;
+  /* In pairs, since a loop's speed is set by how long one element takes from end to end. */
+  const float high = MULADD(0.00138145592f, square, MULADD(0.00836873613f, r, 0.041668389f));
+  const float p = MULADD(high, square, MULADD(0.166665211f, r, 0.49999994f));
+  return (Power){MULADD(p, square, r), bits_of(shifted)};
 }
 
 INLINE float inline_expf(float x) {
-  const Power p = reduced_expf(x, 254, 1);
   /* Two factors reach both the subnormals and infinity. */
+  const Power p = reduced_expf(x, 254);
   const uint32_t half = p.exponent >> 1;
-  const float result = p.fraction * float_of(half << 23) * float_of((p.exponent - half) << 23);
+  const float first = float_of(half << 23), result = MULADD(p.rest, first, first) * float_of((p.exponent - half) << 23);
   return float_of(bits_of(x > 89.0f ? INFINITY : result) & -(uint32_t)!(x < -104.0f));
 }
 
-/* For x <= 0, or NaN. With no overflow to reach, one factor does. */
+/* For x <= 0, or NaN. With no overflow to reach, the second factor is a constant. */
 INLINE float exp_of_negativef(float x) {
-  const Power p = reduced_expf(x, 127 + 64, 0x1p-64f);
-  return float_of(bits_of(p.fraction * float_of(p.exponent << 23)) & -(uint32_t)!(x < -104.0f));
+  const Power p = reduced_expf(x, 127 + 64);
+  const float first = float_of(p.exponent << 23);
+  return float_of(bits_of(MULADD(p.rest, first, first) * 0x1p-64f) & -(uint32_t)!(x < -104.0f));
 }
 
 /* A minimax rational fit, within 6 ulp. Beyond 3.92, erf rounds to 1. */

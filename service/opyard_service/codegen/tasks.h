@@ -4,7 +4,7 @@
    after each SHORT. */
 enum { LANES = 16, SHORT = 8 * LANES, CACHED_ROW = 16384 };
 
-#define EACH_LANE for (int j = 0; j < LANES; j++)
+#define EACH_LANE _Pragma("omp simd") for (int j = 0; j < LANES; j++)
 #define BY_HALVES _Pragma("GCC unroll 4") for (int half = LANES / 2; half; half /= 2) for (int j = 0; j < half; j++)
 
 /* An operand's step to the next row, if two rows fit in the cache. */
