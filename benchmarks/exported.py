@@ -38,6 +38,8 @@ class Model(NamedTuple):
     workloads: dict[str, tuple[int, ...]]
     target: Target | None = None
     part: str = ""
+    opts_in: bool = False
+    """It is also timed with the experimental kernels, and then has no target."""
 
 
 MODELS = {
@@ -48,6 +50,7 @@ MODELS = {
         (2,),
         {"ResNet-50, 1 image": (1,), "ResNet-50, 8 images": (8,)},
         speed_at_least(1),
+        opts_in=True,
     ),
     "distilgpt2": Model(
         "distilbert/distilgpt2",
@@ -106,6 +109,10 @@ def _compare(bench: Bench, model: Model, path: Path) -> None:
             x = model.sample(*size)
             peer = Peer("ONNX Runtime", partial(theirs.run, None, {"x": x}), model.target)
             bench.compare(workload, partial(ours, x), peer, check=_check)
+            if model.opts_in:
+                eager = partial(yard.using(experimental=True).ops[ours.schema.name], x)
+                peer = peer._replace(target=None)
+                bench.compare(f"{workload}, experimental=True", eager, peer, check=_check)
         yard.remove_op(ours.schema.name)
 
 
