@@ -151,3 +151,12 @@ def test_an_error_in_the_data_names_its_cause_and_the_plan_runs_again(yard, fuse
         function(x, np.array([4]))
     assert isinstance(error.value, IndexError)
     assert function(x, np.array([-1])).tolist() == [-3]
+
+
+def test_nans_of_either_sign_are_different_constants(yard):
+    def signed(x):
+        return np.copysign(x, np.nan), np.copysign(x, -np.nan)
+
+    x = np.array([1.0, -2.0])
+    np.testing.assert_array_equal(yard.jit(signed)(x), signed(x))
+    np.testing.assert_array_equal([each.numpy() for each in signed(yard.put(x))], signed(x))

@@ -37,6 +37,25 @@ def as_literal(value: Any) -> Any:
     raise InvalidType(f"A {type(value).__name__} cannot be an attribute of an op.")
 
 
+def exact_repr(value: Any) -> str:
+    """A key for literals. It tells 1 from 1.0 and True, 0.0 from -0.0, and NaN from -NaN."""
+    text = repr(value)
+    return text + _signs(value) if "nan" in text else text
+
+
+def _signs(value: Any) -> str:
+    match value:
+        case float():
+            return "-" if math.copysign(1, value) < 0 else "+"
+        case complex():
+            return _signs([value.real, value.imag])
+        case dict():
+            return _signs(list(value.values()))
+        case list() | tuple():
+            return "".join(map(_signs, value))
+    return ""
+
+
 def encode_complex(value: complex) -> dict[str, list[float]]:
     return {"complex": [value.real, value.imag]}
 

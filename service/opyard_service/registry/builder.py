@@ -22,6 +22,7 @@ from opyard._errors import (
 )
 from opyard._schema import Operand
 from opyard._spec import Spec
+from opyard._wire.literals import exact_repr
 from opyard._wire.tensors import from_numbers
 from opyard_service.registry import imports
 from opyard_service.registry.call import Call
@@ -268,9 +269,9 @@ class Builder:
         return self.constant(from_numbers(bound) if is_list else np.array(bound), weak=True)
 
     def _call(self, op: Op, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> Call:
-        # Equal constants are one Value, and repr tells 1 from 1.0 and 0.0 from -0.0.
+        # Equal constants are one Value.
         known = [value and (value.spec if value.constant is None else value) for value in inputs]
-        key = (op, repr(attrs) if attrs else None, *known)
+        key = (op, exact_repr(attrs) if attrs else None, *known)
         if key not in self._calls:
             specs = [value.spec if value else None for value in inputs]
             for at in op.static_inputs:
@@ -342,7 +343,7 @@ def _pattern(arguments: Iterable[Any], tensors: dict[Value, int]) -> tuple[Hasha
     pattern: list[Hashable] = []
     for each in arguments:
         if type(each) is not Value:
-            pattern.append(_pattern(each, tensors) if type(each) in _LISTS else repr(each))
+            pattern.append(_pattern(each, tensors) if type(each) in _LISTS else exact_repr(each))
         elif each.constant is None:
             spec, number = each.spec, tensors.setdefault(each, len(tensors))
             pattern.append((number, spec.shape, spec.dtype, spec.weak))

@@ -13,7 +13,7 @@ from opyard._graph import INPUT, OUTPUT, Graph, Node, Ref
 from opyard._schema import Operand, Schema
 from opyard._spec import Spec
 from opyard._wire.frames import Allocator
-from opyard._wire.literals import checked_text, decode_literal
+from opyard._wire.literals import checked_text, decode_literal, exact_repr
 from opyard._wire.tensors import TensorId, Weak, decode_tensor
 from opyard_service.compiler.plan import Argument
 from opyard_service.devices.storage import Tensor
@@ -137,8 +137,7 @@ class BoundOp:
     def __init__(self, schema: Schema, args: list[Any], kwargs: dict[str, Any]) -> None:
         self._schema, self._args, self._kwargs = schema, args, kwargs
         self.label = schema.name
-        # repr tells 1, 1.0 and True apart.
-        self._key = f"{schema.pinned_name}{args!r}{kwargs!r}"
+        self._key = exact_repr((schema.pinned_name, args, kwargs))
 
     def work(self, written: Sequence[Any], inputs: Inputs) -> Work:
         inputs.add(written)
