@@ -5,6 +5,11 @@ import math
 import numpy as np
 import pytest
 
+from opyard._array.symbol import xp
+from opyard_service.registry.builder import maker_of
+from opyard_service.registry.declarations import OPTIMIZED, Library
+from opyard_service.registry.op import Rebuilt
+from registry.declaring import X, mark_of, marker, serving, unary
 from support.ops_values import assert_close
 
 pytestmark = pytest.mark.cpu
@@ -33,6 +38,11 @@ SPELLINGS = {
     "kept": lambda q, k, v: softmax(np.where(KEEPS, q @ k.mT, -np.inf)) @ v,
     "hidden": lambda q, k, v: softmax(np.where(~KEEPS, -np.inf, q @ k.mT)) @ v,
     "zeroed": lambda q, k, v: zeroed(softmax(q @ k.mT + ADDS)) @ v,
+    "backwards": lambda q, k, v: (
+        softmax(q[::-1, :, ::-1] @ k[..., ::-1, ::-1].mT + ADDS[::-1, ::-1]) @ v[..., ::-1]
+    ),
+    "more values": lambda q, k, v: softmax(q[0] @ k[0, :1].mT) @ v,
+    "a mask of queries": lambda q, k, v: softmax(np.where(KEEPS[:, :1], q @ k.mT, -np.inf)) @ v,
     "shared keys": lambda q, k, v: softmax(q @ k[0, 0].T) @ v[0],
 }
 LOOKALIKES = {
@@ -87,3 +97,22 @@ def test_the_softmax_op_is_a_spelling_too_and_explain_says_so(yard):
 @pytest.mark.parametrize("options", [{"fuse": False}, {"kernel": "packed"}], ids=str)
 def test_a_caller_can_keep_the_ops_apart(yard, options):
     assert ops_of(yard.using(**options), SPELLINGS["plain"]).count("matmul") == 2
+
+
+def test_a_pattern_declines_if_its_call_is_invalid_or_it_makes_no_node(data_dir):
+    library = Library()
+    op = unary(library, "t.marked")
+    marker(library, "t.marked", "own", 99, priority=OPTIMIZED)
+    op.pattern("sin")(lambda result: Rebuilt(xp["t.marked"](*maker_of(result, "sin").inputs)))
+    op.pattern("cos")(lambda result: Rebuilt(xp["t.marked"](result @ result)))
+    op.pattern("tan")(lambda result: Rebuilt(*maker_of(result, "tan").inputs))
+    with serving(data_dir, library) as yard:
+        assert mark_of(yard.jit(lambda x: np.sin(-x))(X)) == 99
+        check(yard, lambda x: np.cos(-x), X)
+        check(yard, lambda x: np.tan(-x), X)
+
+
+def test_a_better_kernel_of_attention_is_reached_from_a_spelling(data_dir):
+    marker(library := Library(), "attention", "own", 99, priority=OPTIMIZED + 1)
+    with serving(data_dir, library) as yard:
+        assert mark_of(yard.jit(SPELLINGS["kept"])(Q, K, V)) == 99

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from opyard._array.array import Array
+from opyard._errors import InvalidCall
 from opyard_service.compiler.adapt import spec_mismatch
 from opyard_service.compiler.simplify import needed_for
 from opyard_service.registry.builder import Builder
@@ -59,11 +60,16 @@ class _Rebuilding:
             return [found.result] if found else []
 
         builder.origin, builder.label, builder.nodes = root.origin, root.label, []
-        if not (outputs := builder.trace(traced, root.outputs[:1], {})):
+        try:
+            outputs = builder.trace(traced, root.outputs[:1], {})
+        except InvalidCall:  # the op does not take all that its spelling does
             return None
-        *before, last = needed_for(outputs, builder.nodes)
+        made = needed_for(outputs, builder.nodes)
+        if not made or made[-1].outputs != outputs:
+            return None
+        *before, last = made
         is_claimed = self._selector.at(root).choose(last.call).claims
-        if not is_claimed or spec_mismatch(outputs, root) or self._is_needed(root, builder.nodes):
+        if not is_claimed or spec_mismatch(outputs, root) or self._is_needed(root, made):
             return None
         last = replace(last, call=self._spelled(last.call, *spellings), outputs=root.outputs)
         return [replace(each, on_host=root.on_host, tick=root.tick) for each in (*before, last)]

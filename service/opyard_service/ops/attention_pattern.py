@@ -49,16 +49,18 @@ def _before_nans_are_zeroed(weights: Array) -> Any:
     return None
 
 
+def _as_quotient(x: Array) -> list[Any]:
+    """The a and b of a / b, or of a * (1 / b)."""
+    if product := _inputs(x, "multiply"):
+        inverse = _inputs(product[1], "divide")
+        return [product[0], inverse[1]] if inverse and constant_of(inverse[0]) == 1 else []
+    return _inputs(x, "divide")
+
+
 def _before_softmax(weights: Array) -> Any:
-    match _inputs(weights, "divide"), _inputs(weights, "multiply"):
-        case [terms, total], _:
-            pass
-        case _, [terms, factor] if (pair := _inputs(factor, "divide")) and constant_of(
-            pair[0]
-        ) == 1:
-            total = pair[1]
-        case _:
-            return None
+    if not (quotient := _as_quotient(weights)):
+        return None
+    terms, total = quotient
     match [each for shifted in _inputs(terms, "exp") for each in _inputs(shifted, "subtract")]:
         case [x, largest] if _is_of_rows(total, "sum", terms) and _is_of_rows(largest, "max", x):
             return x

@@ -29,11 +29,8 @@ _BLOCK_ROWS = 4 * ROWS  # whose sums stay in the L2 cache
 
 def winograd_conv(site: Site, cores: Cores) -> Launch:
     call, threads = site.node.call, cores.threads
-    x, (rows, channels, *sizes), (of_x, of_weight, of_bias) = (
-        call[0],
-        call[1].shape,
-        site.strides[:3],
-    )
+    x, (rows, channels, *sizes) = call[0], call[1].shape
+    of_x, of_weight, of_bias = site.strides[:3]
     tiling = tiling_of(name_of(x.dtype), cores.registers, *patches.HEADERS, "winograd.c")
     filters, elements = (rows, channels, *of_weight), round_up(rows, ROWS) * channels * _PLANES
     pack = Native(tiling.source, "pack", filters, 2 * elements, threads)
