@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import httpx
 
+from opyard._client import results
 from opyard._client.backoff import Backoff
 from opyard._client.lease import Lease
 from opyard._client.transports import Dropped, Exchange, Http, Stream, Verify
@@ -210,6 +211,7 @@ class Connection:
                 self._closed = True
                 self._transport.close()
                 self._http.close()
+                results.release()
 
     def leave_to_parent(self) -> None:
         """In a forked child: the sockets, the lease and a local server stay the parent's."""

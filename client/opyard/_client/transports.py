@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import httpx
-import numpy as np
 
+from opyard._client import results
 from opyard._client.backoff import REFUSALS
 from opyard._client.progress import LONG_BYTES, MeteredSocket, is_watched, measured
 from opyard._errors import (
@@ -168,7 +168,7 @@ class Stream:
                     _send_in_pieces(channel, buffers, sent)
                 else:
                     channel.send(buffers, sent)
-                reply, received = channel.receive(np.empty)
+                reply, received = channel.receive(results.empty)
                 break
             except BaseException as error:
                 # Half a message may be on the wire, so the channel cannot carry another.
@@ -202,7 +202,7 @@ def _send_in_pieces(channel: Channel, buffers: list[frames.Piece], total: int) -
 
 def _assembled(pieces: Iterator[bytes]) -> Any:
     """A long reply has no Content-Length, but its frame starts with its lengths."""
-    assembler, first = Assembler(np.empty), next(pieces, b"")
+    assembler, first = Assembler(results.empty), next(pieces, b"")
     lengths = frames.PREFIX.unpack_from(first)[1:] if len(first) >= frames.PREFIX.size else ()
     with measured("receiving", sum(lengths)) as meter:
         for piece in meter.counting(itertools.chain([first], pieces)):

@@ -20,7 +20,10 @@ TENSOR = struct.Struct(f"<3q{MAX_RANK}q")
 MAX_ITEMS = 64  # of an attribute that is a list
 MAX_TEXT_BYTES = 255
 
-_HELPERS = ("bits_of", "float_of", "pick", "inline_expf", "inline_erff")
+_HELPERS = (
+    *("bits_of", "float_of", "pick", "choose", "choosef"),
+    *("Power", "reduced_expf", "inline_expf", "exp_of_negativef", "inline_erff"),
+)
 _COMPLEX = {"complex64": "float", "complex128": "double"}
 _KEYWORDS = """
     alignas alignof asm auto bool case catch char const constexpr default delete do double enum
