@@ -76,3 +76,8 @@ def test_a_million_keys_neither_drift_nor_need_room_for_their_scores(yard):
     tiled, v = yard.using(kernel="tiled"), k * np.float32(0.1)
     np.testing.assert_allclose(tiled.ops.attention(q, k, v), v[:64], rtol=2e-5)
     assert tiled.explain("attention", q, k, v).peak_bytes < k.nbytes
+
+
+def test_huge_values_overflow_no_sooner_than_their_mean_does(yard):
+    q, v = np.zeros((1000, 4), np.float32), np.full((1000, 4), 3e38, np.float32)
+    np.testing.assert_allclose(yard.using(kernel="tiled").ops.attention(q, q, v), v, rtol=1e-5)

@@ -1,4 +1,4 @@
-/* The CPU's 16-bit floats, exp and erf. None of them branches, so loops vectorise. */
+/* The CPU's 16-bit floats, exp, tanh and erf. None of them branches, so loops vectorise. */
 
 #ifdef __FP_FAST_FMAF
 #define MULADD __builtin_fmaf
@@ -84,6 +84,13 @@ INLINE float exp_of_negativef(float x) {
   const Power p = reduced_expf(x, 127 + 64);
   const float first = float_of(p.exponent << 23);
   return float_of(bits_of(MULADD(p.rest, first, first) * 0x1p-64f) & -(uint32_t)!(x < -104.0f));
+}
+
+/* With e = exp(2|x|) - 1, it is e / (e + 2), within 3 ulp. Beyond 9.1, it rounds to 1. */
+INLINE float inline_tanhf(float x) {
+  const Power p = reduced_expf(2 * fabsf(x), 127);
+  const float scale = float_of(p.exponent << 23), e = MULADD(p.rest, scale, scale - 1);
+  return copysignf(choosef(fabsf(x) > 9.1f, 1, e / (e + 2)), x);
 }
 
 /* A minimax rational fit, within 6 ulp. Beyond 3.92, erf rounds to 1. */

@@ -18,6 +18,7 @@ INLINE float float_of(uint32_t x) { return __uint_as_float(x); }
 INLINE float choosef(int first, float a, float b) { return first ? a : b; }
 INLINE double choose(int first, double a, double b) { return first ? a : b; }
 INLINE float inline_expf(float x) { return expf(x); }
+INLINE float inline_tanhf(float x) { return tanhf(x); }
 INLINE float inline_erff(float x) { return erff(x); }
 
 INLINE uint16_t to_float16(float x) { uint16_t h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h; }

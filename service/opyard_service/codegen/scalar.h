@@ -1,5 +1,5 @@
 /* Scalar helpers that several kernels use, in what C and CUDA C++ share. The dialect defines INLINE,
-   the integer types, the math library, a float's bits, the 16-bit floats, and float exp and erf. */
+   the integer types, the math library, a float's bits, the 16-bit floats, and float exp, tanh and erf. */
 
 /* Rounds toward zero and sets the last bit if that lost anything. Rounding the result to 16 bits
    is then the same as rounding the double directly. */
@@ -25,4 +25,5 @@ FLOOR_DIVISION(float, f)
 FLOOR_DIVISION(double, )
 
 INLINE double inline_exp(double x) { return exp(x); }
+INLINE double inline_tanh(double x) { return tanh(x); }
 INLINE double inline_erf(double x) { return erf(x); }

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from opyard._dtypes import NDArray
 from opyard._spec import Spec
+from opyard._wire.literals import exact_repr
 from opyard_service.registry.program import Node, Program, Value
 from opyard_service.registry.selection import Selector
 
@@ -83,7 +84,7 @@ def _derived(node: Node, weights: Mapping[Value, Weight]) -> dict[Value, Weight]
         inputs[value].digest if value in inputs else constant is not None and constant.tobytes()
         for value, constant in zip(node.inputs, node.constants, strict=True)
     ]
-    work = repr((node.call.op.key, node.call.attrs, node.call.inputs, sources))
+    work = exact_repr((node.call.op.key, node.call.attrs, node.call.inputs, sources))
     digest = hashlib.sha256(work.encode()).hexdigest()
     cost = 1 + sum(weight.cost for weight in inputs.values())
     return {

@@ -22,7 +22,7 @@ MAX_TEXT_BYTES = 255
 
 _HELPERS = (
     *("bits_of", "float_of", "pick", "choose", "choosef"),
-    *("Power", "reduced_expf", "inline_expf", "exp_of_negativef", "inline_erff"),
+    *("Power", "reduced_expf", "inline_expf", "exp_of_negativef", "inline_tanhf", "inline_erff"),
 )
 _COMPLEX = {"complex64": "float", "complex128": "double"}
 _KEYWORDS = """

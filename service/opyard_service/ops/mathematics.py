@@ -63,7 +63,6 @@ for _name, _ufunc, _doc, _slopes in (
     ("atan", np.arctan, "The inverse tangent.", lambda y, x: 1 / (1 + x * x)),
     ("sinh", np.sinh, "The hyperbolic sine.", lambda y, x: xp.cosh(x)),
     ("cosh", np.cosh, "The hyperbolic cosine.", lambda y, x: xp.sinh(x)),
-    ("tanh", np.tanh, "The hyperbolic tangent.", lambda y, x: _one_less_square(y)),
     ("asinh", np.arcsinh, "The inverse hyperbolic sine.", lambda y, x: 1 / xp.hypot(x, 1)),
     (
         "acosh",
@@ -86,6 +85,14 @@ elementwise(
     {"f": "inline_exp{f}({0})"},
     costly=True,
     gradient=lambda g, out, x: g * out,
+)
+elementwise(
+    "tanh",
+    "The hyperbolic tangent.",
+    np.tanh,
+    {"f": "inline_tanh{f}({0})"},
+    costly=True,
+    gradient=_by_slopes(lambda y, x: _one_less_square(y)),
 )
 elementwise(
     "logaddexp",

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from opyard._dtypes import DType
 from opyard._sbp import Sbp, Sharding
 from opyard._spec import Spec
+from opyard._wire.literals import exact_repr
 from opyard_service.compiler.shard import boxing
 from opyard_service.compiler.shard.boxing import Box
 from opyard_service.compiler.shard.search import cheapest_source
@@ -230,7 +231,9 @@ class Writer:
 
     def _add(self, op: str, name: str, inputs: Sequence[Value], worker: int, **attrs: Any) -> Value:
         specs = [value.spec for value in inputs]
-        call = self._calls.setdefault((op, *specs, repr(attrs)), Call(self._ops[op], specs, attrs))
+        call = self._calls.setdefault(
+            (op, *specs, exact_repr(attrs)), Call(self._ops[op], specs, attrs)
+        )
         origin, tick = (self._origin.origin, self._origin.tick) if self._origin else (None, None)
         self._emit(node := Node(origin, call, inputs, [Value(name, call.out)], tick=tick), worker)
         return node.outputs[0]

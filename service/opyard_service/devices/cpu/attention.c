@@ -16,6 +16,7 @@ typedef struct {
   Steps steps[4];
   int64_t mask, is_causal, zeros;
   double scale;
+  double unit; /* the largest weight: so small that no sum of values overflows before it is divided */
   int64_t span, pass;                /* the queries of a task, and the keys of a pass */
   int64_t block, pitch, value_pitch; /* `pass` and the widths, with room for whole tiles and vectors */
   int64_t scratch_bytes, depth, loops[];
@@ -121,10 +122,10 @@ INLINE Line finish_scores(const Attention *p, const Scratch *s, Line largest, in
 
 /* Turns the scores into weights, and gives the factor by which the earlier weights have shrunk.
    A NaN is never the largest, but it reaches the total. */
-INLINE Line weigh(Line *scores, int64_t keys, Line largest, Running *running) {
+INLINE Line weigh(Line *scores, int64_t keys, Line largest, real unit, Running *running) {
   Line fade, shift, total = {0};
   EACH_VECTOR shift.at[v] = chosen(largest.at[v] == -INFINITY, (vector){0}, largest.at[v]);
-  for (int64_t i = 0; i < keys; i++) EACH_VECTOR total.at[v] += scores[i].at[v] = exponentials(scores[i].at[v] - shift.at[v]);
+  for (int64_t i = 0; i < keys; i++) EACH_VECTOR total.at[v] += scores[i].at[v] = exponentials(scores[i].at[v] - shift.at[v]) * unit;
   EACH_VECTOR {
     fade.at[v] = exponentials(running->largest.at[v] - shift.at[v]);
     running->total.at[v] = running->total.at[v] * fade.at[v] + total.at[v];
@@ -139,7 +140,7 @@ static void attend(const Attention *p, const Scratch *s, int64_t panel, int64_t 
   const Line largest = p->mask == FLOAT_MASK  ? finish_scores(p, s, running->largest, keys, lead, FLOAT_MASK)
                        : p->mask == BOOL_MASK ? finish_scores(p, s, running->largest, keys, lead, BOOL_MASK)
                                               : finish_scores(p, s, running->largest, keys, lead, NO_MASK);
-  const Line fade = weigh(s->scores, keys, largest, running);
+  const Line fade = weigh(s->scores, keys, largest, p->unit, running);
   multiply(s->sums + panel * p->value_pitch, p->value_width, is_first ? 0 : &fade, s->values, 1, p->value_pitch, s->scores, keys);
 }
 

@@ -48,13 +48,14 @@ def tiled_attention(site: Site, cores: Cores) -> Launch:
     scratch = block * both + tiling.panel * rows + value_pitch + span * (both + 2)
 
     mask = call.inputs[3]
+    factors = scale_of(width, call.attrs["scale"]), 2.0 ** -keys.bit_length()
     params = (
         *(batches, queries, keys, width, value_width),
         *(step for each in strides for step in each[-2:]),
         0 if mask is None else 1 if mask.dtype == BOOL else 2,
         call.attrs["causal"],
         Zeros.FOR_BLIND if call.spelling is None else call.spelling,
-        *struct.unpack("q", struct.pack("d", scale_of(width, call.attrs["scale"]))),
+        *struct.unpack("2q", struct.pack("2d", *factors)),
         *(span, lengths[0], block, pitch, value_pitch, scratch * tiling.itemsize),
         *(len(loops), *flattened(loops)),
     )
