@@ -5,6 +5,7 @@ import collections
 import ctypes
 import math
 import weakref
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def empty(shape: Shape, dtype: DType) -> NDArray:
         del block  # first, so that both are never held at once
         block = np.empty(nbytes, np.uint8)
     # NumPy's views skip any array between them and the memory's owner, but they all hold this.
-    owner = (ctypes.c_char * nbytes).from_buffer(block)
+    owner: Any = (ctypes.c_char * nbytes).from_buffer(block.data)
     weakref.finalize(owner, _idle.append, block).atexit = False
     return np.ndarray(shape, dtype, owner)
 
