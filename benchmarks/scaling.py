@@ -13,6 +13,9 @@ from benchmarks.method import Bench, megabytes
 FACTOR, MOST = 10, 12
 _ROUNDS = 3
 _WARM_UP = 20
+_BALLAST = 3000
+"""Tensors that fill the heap that a server's start left free, which would hide a megabyte or more
+of a small run's growth."""
 _NODES_IN_A_LAYER = 4
 
 Work = Callable[[opyard.Client, int], Any]
@@ -74,7 +77,7 @@ def _cost(bench: Bench, work: Work, count: int) -> tuple[float, float]:
     """The seconds and the megabytes that it takes on a new server, with an empty store."""
     folder = tempfile.mkdtemp(dir=bench.data_dir)
     with bench.server(folder) as (url, pid), opyard.connect(url) as yard:
-        kept = [work(yard, _WARM_UP)]
+        kept = [work(yard, _WARM_UP), _tensors(yard, _BALLAST)]
         before, start = megabytes(pid), time.perf_counter()
         kept.append(work(yard, count))
         return time.perf_counter() - start, megabytes(pid) - before
