@@ -107,14 +107,17 @@ INLINE void pack_pieces(const Windows *w, const stored *x, int64_t channel, int6
     const mask kept = ((bits)piece.lanes & 1 << LANE_NUMBERS) != 0;
     int64_t from = piece.from + channel * channel_step;
     real *to = panels + piece.to;
-    for (int64_t c = 0; c < channels; c++, from += channel_step, to += taps * PANEL) {
-      if (__builtin_expect(by_vectors && from >= lowest && from <= highest, 1)) {
-        __builtin_prefetch(x + from + CHANNELS * channel_step, 0, 2);
-        const mask loaded = (mask)load_lanes(x + from, step) & kept;
-        *(vector *)to = (vector)(piece.is_first ? loaded : loaded | (mask)*(vector *)to);
-      } else {
-        copy_lanes(to, x, from, step, piece);
+    const int64_t last = from + (channels - 1) * channel_step;
+    if (__builtin_expect(!by_vectors || least(from, last) < lowest || most(from, last) > highest, 0)) {
+      for (int64_t c = 0; c < channels; c++) copy_lanes(to + c * taps * PANEL, x, from + c * channel_step, step, piece);
+    } else if (piece.is_first) {
+      for (int64_t c = 0; c < channels; c++, from += channel_step, to += taps * PANEL) {
+        __builtin_prefetch(x + from + CHANNELS * channel_step);
+        *(vector *)to = (vector)((mask)load_lanes(x + from, step) & kept);
       }
+    } else {
+      for (int64_t c = 0; c < channels; c++, from += channel_step, to += taps * PANEL)
+        *(vector *)to = (vector)((mask)load_lanes(x + from, step) & kept | (mask)*(vector *)to);
     }
   }
 }
