@@ -86,10 +86,11 @@ typedef struct {
   Ending ending;
   int64_t batches, m, k, n, row_stride, column_stride;
   int64_t height, span; /* the rows and columns of the result that one task makes */
+  int64_t copies, copy_pitch; /* the left operand, unless it is read where it lies */
   int64_t pitch, scratch_bytes, depth, loops[];
 } Product;
 
-/* A thread's scratch holds its rows of the left operand, and then its tiles' partial sums. */
+/* A thread's scratch holds its copy of the left operand's rows, and then its tiles' partial sums. */
 static int multiply_block(char *const *data, const int64_t *params, int64_t task, int thread) {
   const Product *p = (const Product *)params;
   real *scratch = (real *)(data[p->ending.scratch] + thread * p->scratch_bytes);
@@ -102,17 +103,15 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
   const stored *left = (const stored *)data[0] + at[0] + top * p->row_stride;
   const real *panels = (const real *)data[p->ending.scratch + 1] + at[1];
   const int64_t corner = (batch * p->m + top) * p->n;
-  real *partial = scratch + p->height * PITCH;
-  /* Rows that lie whole pages apart would share a set of the cache. */
-  const int is_in_place = sizeof(stored) == sizeof(real) && p->column_stride == 1 && p->row_stride * sizeof(real) % 4096;
-  const int64_t left_pitch = is_in_place ? p->row_stride : PITCH;
+  real *partial = scratch + p->height * p->copy_pitch;
+  const int64_t left_pitch = p->copies ? p->copy_pitch : p->row_stride;
 
   for (int64_t k = 0; k < p->k; k += DEPTH) {
     const int64_t depth = least(DEPTH, p->k - k);
     const int is_last = k + DEPTH >= p->k;
     carry(partial, p->height * p->pitch, k / DEPTH, is_last);
-    if (!is_in_place) copy_rows(scratch, PITCH, left + k * p->column_stride, rows, depth, p->row_stride, p->column_stride);
-    const real *lines = is_in_place ? (const real *)left + k : scratch;
+    if (p->copies) copy_rows(scratch, p->copy_pitch, left + k * p->column_stride, rows, depth, p->row_stride, p->column_stride);
+    const real *lines = p->copies ? scratch : (const real *)left + k;
     /* Each tile fetches its part of the panel that comes next. */
     const int64_t wide = is_narrow(p->n) ? LANES : PANEL, pace = wide * sizeof(real) / ((rows + ROWS - 1) / ROWS);
     for (int64_t column = first; column < end; column += PANEL) {

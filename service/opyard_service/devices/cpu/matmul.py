@@ -33,6 +33,7 @@ WHEN = "dtype in floats and n >= 4 and k > 0 and out.size > 0"
 _MOST_ROWS = 96  # of a task, whose left operand and partial sums stay in the L2 cache
 _LEAST_ROWS = 16
 _MOST_COLUMNS = 384
+_PAGE_BYTES = 4096
 _DEPTH_BYTES = 3072  # of k in one pass, or half that for AVX-512's wide panels
 
 
@@ -57,15 +58,19 @@ def packed_matmul(site: Site, cores: Cores) -> Launch:
 
     height, span = _block(batches, m, n, tiling.panel, threads)
     pitch, holds_sums = span + ROW_PADDING, k > tiling.depth or call.epilogue is not None
-    scratch = height * (tiling.depth + ROW_PADDING + pitch * holds_sums) * tiling.itemsize
+    # Rows that lie whole pages apart would share a set of the cache.
+    is_plain = column_stride == 1 and a.dtype.itemsize == tiling.itemsize
+    copies = not (is_plain and row_stride * tiling.itemsize % _PAGE_BYTES)
+    copy_pitch = round_up(min(k, tiling.depth), ROW_PADDING) * copies + ROW_PADDING
+    scratch = height * (copy_pitch + pitch * holds_sums) * tiling.itemsize
     scratch += height * pitch * 8 * (k > tiling.depth * PASSES_PER_CARRY)
 
-    product = (batches, m, k, n, row_stride, column_stride, height, span, pitch, scratch)
+    product = (batches, m, k, n, row_stride, column_stride, height, span, copies, copy_pitch)
     return tiled_launch(
         site,
         tiling,
         "multiply",
-        (*product, len(loops), *flattened(loops)),
+        (*product, pitch, scratch, len(loops), *flattened(loops)),
         muladds=batches * max(m, ROWS) * k * round_up(n, tiling.panel),
         threads=threads,
         scratch=scratch,

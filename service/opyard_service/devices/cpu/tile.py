@@ -58,7 +58,7 @@ def tiling_of(
         f"#define VECTOR_BYTES {registers.nbytes}",
         f"#define EACH_LANE(f, x) {', '.join(f'f({lane}, x)' for lane in range(lanes))}",
         f"enum {{ VECTORS = {vectors}, ROWS = {ROWS}, DEPTH = {depth} }};",
-        f"enum {{ CARRY = {PASSES_PER_CARRY}, PITCH = DEPTH + {ROW_PADDING} }};\n",
+        f"enum {{ CARRY = {PASSES_PER_CARRY} }};\n",
         *(folder.joinpath(name).read_text() for name in ("vectors.h", "tile.h", *files)),
     ]
     return Tiling("\n".join(lines), lanes, vectors * lanes, depth, itemsize)
