@@ -224,11 +224,18 @@ def test_mistakes_are_named_and_can_be_mended(page):
 
 def test_a_plan_is_drawn_before_and_after_fusion_with_its_source(page, api):
     page.goto("#/ops/attention/plan")
+    expect(steps(page, "After fusion")).to_have_count(1)
+    expect(field(page, "source")).to_contain_text("int attention(")
+
+    # A GPU has no kernel for it, so there it is expanded.
+    field(page, "device").select_option("cuda")
+    press(page, "Explain")
     expect(steps(page, "After fusion")).to_have_count(3)
     call = api.get("/ops/attention/example").json()["example"]["large"]
+    options = [{"fuse": fuse, "device": "cuda", "suppose": True} for fuse in (False, True)]
     before, after = (
-        api.post("/ops/attention/explain", json={**call, "options": {"fuse": fuse}}).json()["steps"]
-        for fuse in (False, True)
+        api.post("/ops/attention/explain", json={**call, "options": each}).json()["steps"]
+        for each in options
     )
     expect(steps(page, "Before fusion")).to_have_text([re.compile(s["op"]) for s in before])
     expect(card(page, "Before fusion").locator(".kin")).to_have_count(len(after[1]["ops"]))
@@ -244,9 +251,6 @@ def test_a_plan_is_drawn_before_and_after_fusion_with_its_source(page, api):
     expect(field(page, "The chosen step")).to_contain_text("Step 3: max")
     assert field(page, "source").text_content() == before[2]["source"]
     expect(steps(page, "After fusion").nth(1)).to_have_class(re.compile("kin"))
-
-    field(page, "device").select_option("cuda")
-    press(page, "Explain")
     expect(field(page, "source")).to_contain_text("__global__")
 
 
