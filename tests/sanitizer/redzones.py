@@ -44,7 +44,7 @@ def poisoned_slots(self, inputs, plain=CpuExecutable._slots):
 
 
 for owner, name, value in (
-    (memory, "_SMALLEST", math.inf),
+    (memory, "_SMALLEST_ALIGNED", math.inf),
     (allocate, "_pack", pack_apart),
     (CpuExecutable, "_slots", poisoned_slots),
 ):
