@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opyard._dtypes import FLOATS
 from opyard_service.codegen import scalars
-from opyard_service.codegen.geometry import ceil_div, flattened, round_up
+from opyard_service.codegen.geometry import LINE_BYTES, ceil_div, flattened, round_up
 from opyard_service.codegen.nest import SUMS, Compute, Fold, Geometry, Load, Lookup, Nest, Store
 from opyard_service.codegen.scalars import braced
 from opyard_service.codegen.schedule import Sweep, schedule
@@ -17,7 +17,6 @@ _EPILOGUE = scalars.headers("nest.h", "epilogue.h")
 
 _BLOCK = 4096  # elements of a row that make a task, or a part of a sum
 _ELEMENTS_PER_CLAIM = 16_384  # how much a thread takes from the queue at once
-_LINE_BYTES = 64
 _WIDE_TYPES = ("double", "int64_t", "uint64_t")
 
 
@@ -47,7 +46,7 @@ class Rendered(NamedTuple):
         )
 
     def scratch_bytes(self, geometry: Geometry) -> int:
-        return self.kept_bytes * round_up(geometry.row_length, _LINE_BYTES)
+        return self.kept_bytes * round_up(geometry.row_length, LINE_BYTES)
 
 
 @functools.lru_cache(maxsize=1024)

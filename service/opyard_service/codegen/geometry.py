@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+LINE_BYTES = 64  # of a CPU's cache
+
 
 class Loop(NamedTuple):
     extent: int

@@ -14,12 +14,11 @@ import numpy as np
 
 from opyard._dtypes import DType, NDArray
 from opyard._spec import Shape
-from opyard_service.codegen.geometry import round_up
+from opyard_service.codegen.geometry import LINE_BYTES, round_up
 from opyard_service.devices.pool import Pool
 
 _SMALLEST = 2**16  # below this, malloc already reuses memory
 _SMALLEST_ALIGNED = 2**11  # from which vectors that straddle cache lines cost more than aligning
-_LINE_BYTES = 64
 _HUGE_PAGE = 2**21
 _MAP_FIXED = 0x10
 _M_ARENA_MAX = -8
@@ -89,8 +88,8 @@ class HostPool(Pool[Mapping]):
         if nbytes < _SMALLEST_ALIGNED:
             return np.empty(shape, dtype)
         if nbytes < _SMALLEST:
-            room = np.empty(nbytes + _LINE_BYTES, np.uint8)
-            return np.ndarray(shape, dtype, room, -room.ctypes.data % _LINE_BYTES)
+            room = np.empty(nbytes + LINE_BYTES, np.uint8)
+            return np.ndarray(shape, dtype, room, -room.ctypes.data % LINE_BYTES)
         block = self.take(nbytes)
         owner: NDArray = np.ndarray(shape, dtype, block)
         block.user = weakref.ref(owner, lambda _: self.give_back(block))

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Sequence
 
 from opyard._spec import Spec
-from opyard_service.codegen.geometry import round_up
+from opyard_service.codegen.geometry import LINE_BYTES, round_up
 from opyard_service.ops.windows import MAX_SPATIAL_AXES, Window
 from opyard_service.registry.launch import Strides
 
 HEADERS = ("patches.h", "filters.h")
 
-_SEGMENT_BYTES, _PIECE_BYTES, _LINE_BYTES = 40, 16, 64
+_SEGMENT_BYTES, _PIECE_BYTES = 40, 16
 
 
 def params(x: Spec, strides: Strides, windows: Sequence[Window]) -> list[int]:
@@ -27,4 +27,4 @@ def params(x: Spec, strides: Strides, windows: Sequence[Window]) -> list[int]:
 def scratch_ends(*sizes: int, span: int, taps: int) -> list[int]:
     """Where parts of these sizes end, and then the segments and the pieces of a task."""
     sizes += (span * _SEGMENT_BYTES, span * taps * _PIECE_BYTES)
-    return list(itertools.accumulate(round_up(size, _LINE_BYTES) for size in sizes))
+    return list(itertools.accumulate(round_up(size, LINE_BYTES) for size in sizes))
