@@ -8,7 +8,7 @@ TEST_DEVICE ?= cuda
 # The tests start hundreds of servers, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-heavy test-services test-postgres test-cuda test-torch test-gpu test-tiles fuzz sanitize soak lint bench bench-peers image-test compose-check
+.PHONY: demo test test-all test-heavy test-services test-postgres test-cuda test-torch test-gpu gpu-kit test-tiles fuzz sanitize soak lint bench bench-peers image-test compose-check
 
 demo: .venv/.plain
 	$(BIN)/opyard demo
@@ -48,6 +48,11 @@ endif
 	TEST_DEVICE=$(TEST_DEVICE) $(PYTEST) -m "not cpu" \
 		tests/ops tests/compiler tests/cuda tests/onnx tests/training tests/array_api tests/project/test_encoder.py \
 		$(patsubst %,tests/client/test_%.py,functions indexing operators views)
+
+# For a GPU's machine that has no package index. KIT_PYTHON is that machine's version.
+KIT_PYTHON ?= 3.12
+gpu-kit: | $(BIN)/pip
+	$(BIN)/python tests/gpu_kit/build.py build/gpu-kit --python $(KIT_PYTHON) --cuda $(CUDA)
 
 # For each fuzzer, which makes about 20 minutes in all.
 FUZZ_SECONDS ?= 60
