@@ -28,6 +28,7 @@ from opyard_service.runtime.hardware import Hardware
 from opyard_service.runtime.plugins import load_plugins
 from opyard_service.store.database import Database
 from opyard_service.store.engines import locate
+from opyard_service.store.files import is_present
 from opyard_service.store.session import Store
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -80,9 +81,9 @@ def check_store(where: str | Path) -> Finding:
     try:
         place = locate(where) if isinstance(where, str) else where
         if isinstance(place, Path):
-            if not os.path.exists(place):
-                return Finding("store", "ok", f"A server will make {place}.")
             fix = "Run as the file's owner, restore it from a backup, or choose another store."
+            if not is_present(place):
+                return Finding("store", "ok", f"A server will make {place}.")
         with contextlib.closing(Database(where)) as database:
             if not database.examine():
                 return Finding("store", "ok", f"A server will set {database.name} up.")

@@ -29,7 +29,6 @@ from opyard_service.cli.tls import server_context
 from opyard_service.devices.cpu.memory import use_one_arena
 from opyard_service.devices.cuda.backend import missing_software
 from opyard_service.runtime.engine import Engine
-from opyard_service.store.database import Database
 
 _BACKLOG = 2048
 # Plans are many objects that last, and that need no collector to go. At the default rates, a third
@@ -52,7 +51,7 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> N
         bounds = dataclasses.replace(settings.bounds, drain_seconds=_PRIVATE_DRAIN_SECONDS)
         settings = dataclasses.replace(settings, bounds=bounds)
     with listen(settings) as listener, contextlib.ExitStack() as temporary:
-        if private or not _can_store(settings):
+        if private:
             folder = temporary.enter_context(tempfile.TemporaryDirectory(prefix="opyard-"))
             settings = dataclasses.replace(settings, database=Path(folder, DATABASE_FILE))
         may_use_gpu = settings.device != "cpu" and not missing_software()
@@ -83,18 +82,6 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> N
     # A normal exit would wait for a running kernel, whose result nobody can receive any more.
     sys.stderr.flush()
     os._exit(0)
-
-
-def _can_store(settings: Settings) -> bool:
-    """A server with nowhere to make its default store still serves, and says so."""
-    try:
-        if not settings.database and not (settings.data_dir / DATABASE_FILE).exists():
-            Database(settings.store).close()
-    except OSError as error:
-        advice = "Choose another --data-dir, or what is registered will not outlive this server."
-        _log.warning("There can be no store: %s. %s", error, advice)
-        return False
-    return True
 
 
 def _allow_descriptors(connections: int) -> None:

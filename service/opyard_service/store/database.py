@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from opyard._errors import Unavailable
-from opyard_service.store import engines, tables
+from opyard_service.store import engines, files, tables
 
 REVISIONS = ("0001",)
 """Every schema so far, oldest first. Alembic is slow to import, so only a migration loads it."""
@@ -66,6 +66,8 @@ class Database:
 
         An SQLite file is backed up and migrated whatever `migrate` is.
         """
+        if self.file:
+            files.require_writable(self.file)
         with self.transaction(writes=False) as connection:
             if self._revision(connection) == REVISIONS[-1]:
                 return None
@@ -95,6 +97,7 @@ class Database:
         with self.transaction(writes=False) as connection:
             found = self._revision(connection)
             if self.file:
+                files.require_writable(self.file)
                 verdict = connection.exec_driver_sql("PRAGMA quick_check(1)").scalar_one()
                 if verdict != "ok":
                     raise Unavailable(f"The store at {self.name} is damaged: {verdict}.")
@@ -108,6 +111,9 @@ class Database:
     def _revision(self, connection: sa.Connection) -> str | None:
         """None, if there is no store yet."""
         names = sa.inspect(connection).get_table_names()
+        if self.file:
+            page_size = connection.exec_driver_sql("PRAGMA page_size").scalar_one()
+            files.require_whole_pages(self.file, page_size)
         if VERSION_TABLE in names:
             return self._known(connection.scalar(sa.select(_version)))
         # A PostgreSQL database may be shared with other programs.

@@ -1,12 +1,12 @@
 """Where a store is, and how to connect to it."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
 from opyard._errors import InvalidValue, Unavailable
+from opyard_service.store import files
 
 WAIT_SECONDS = 600
 """How long a writer waits for its turn."""
@@ -51,9 +51,8 @@ def postgres(url: sa.URL) -> sa.Engine:
 
 
 def sqlite(file: Path) -> sa.Engine:
-    if not file.exists():
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        os.close(os.open(file, os.O_CREAT, 0o600))
+    if not files.is_present(file):
+        files.create(file)
     # With no isolation level, Python leaves BEGIN to us, and DDL is part of a transaction.
     arguments = {"timeout": WAIT_SECONDS, "isolation_level": None}
     url = sa.URL.create("sqlite", database=str(file))
@@ -63,8 +62,5 @@ def sqlite(file: Path) -> sa.Engine:
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:
         connection.execute("PRAGMA synchronous = EXTRA")
-        # The file shrinks when arrays are removed. Only an empty database can be told so.
-        if not connection.execute("PRAGMA page_count").fetchone()[0]:
-            connection.execute("PRAGMA auto_vacuum = FULL")
 
     return engine
