@@ -1,11 +1,8 @@
 """Workers that die, memory that runs out, and schedulers that others started."""
 
 import contextlib
-import json
 import os
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,7 +14,7 @@ import trustme
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opyard
-from support.clusters import described, local_cluster, normal, plugin_environment
+from support.clusters import described, local_cluster, normal, own_cluster, plugin_environment
 from support.processes import has_ended, peak_bytes
 from support.servers import ServerProcess
 from support.waiting import eventually
@@ -152,17 +149,6 @@ def test_a_server_that_is_killed_leaves_only_json_in_its_log(data_dir, tmp_path)
     assert [line for line in log.read_text().splitlines() if not line.startswith("{")] == []
 
 
-@contextlib.contextmanager
-def dask(environment, *arguments):
-    command = [sys.executable, "-m", "dask", *map(str, arguments), "--no-dashboard"]
-    addresses = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
-    with subprocess.Popen([*command, *addresses], env=environment) as process:
-        try:
-            yield
-        finally:
-            process.kill()
-
-
 def tls_settings(folder):
     authority, files = trustme.CA(), {name: folder / f"{name}.pem" for name in ("ca", "cert")}
     authority.cert_pem.write_to_path(files["ca"])
@@ -175,16 +161,12 @@ def tls_settings(folder):
 @pytest.mark.parametrize("protocol", ["tcp", "tls"])
 def test_a_server_joins_a_scheduler_and_refuses_a_worker_that_differs(data_dir, tmp_path, protocol):
     settings = tls_settings(tmp_path) if protocol == "tls" else {}
-    environment, file = plugin_environment(tmp_path) | settings, tmp_path / "scheduler.json"
-    options = ("--protocol", protocol, "--scheduler-file", file)
-    worker = ("worker", *options, "--nthreads", 1, "--no-nanny")
+    environment = plugin_environment(tmp_path) | settings
+    others = [os.environ] if protocol == "tcp" else []
     with contextlib.ExitStack() as running:
-        running.enter_context(dask(environment, "scheduler", *options, "--port", 0))
-        running.enter_context(dask(environment, *worker))
-        if protocol == "tcp":
-            running.enter_context(dask(os.environ, *worker))
-        eventually(lambda: file.exists() and file.read_text().endswith("}"))
-        address = json.loads(file.read_text())["address"]
+        address = running.enter_context(
+            own_cluster(tmp_path, environment, *others, protocol=protocol)
+        )
         assert address.startswith(f"{protocol}://127.0.0.1:")
         server = running.enter_context(
             ServerProcess(data_dir, "--cluster", address, env=environment)

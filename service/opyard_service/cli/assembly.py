@@ -1,13 +1,11 @@
-"""From settings to an engine: the server's, or that of one of its cluster's workers."""
+"""From settings to an engine."""
 
 import contextlib
-import functools
 import logging
-import os
 from collections.abc import Iterable
 
 from opyard._errors import Unavailable
-from opyard_service.cli.settings import Settings, configured_compiler, data_folder
+from opyard_service.cli.settings import Settings
 from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.cpu import machine
 from opyard_service.devices.cpu.device import CpuDevice
@@ -47,7 +45,7 @@ def open_store(settings: Settings) -> Store:
     return store
 
 
-def build_hardware(settings: Settings) -> Hardware:
+def build_hardware(settings: Settings, *, only_gpu: int | None = None) -> Hardware:
     memory_limit, quota = settings.memory_limit, settings.resident_quota
     memory_limit = machine.usable_memory() * 3 // 4 if memory_limit is None else memory_limit
     bounds = settings.bounds
@@ -64,7 +62,9 @@ def build_hardware(settings: Settings) -> Hardware:
     )
     if settings.device == "cpu":
         return Hardware(cpu, CudaBackend("The server was started with --device cpu."))
-    cuda = CudaBackend.start(cpu, memory_limit=settings.gpu_memory_limit, resident_quota=quota)
+    cuda = CudaBackend.start(
+        cpu, memory_limit=settings.gpu_memory_limit, resident_quota=quota, only=only_gpu
+    )
     if settings.device == "cuda" and cuda.absent:
         raise Unavailable(f"--device cuda needs a GPU. {cuda.absent}")
     return Hardware(cpu, cuda)
@@ -73,40 +73,3 @@ def build_hardware(settings: Settings) -> Hardware:
 def build_registry(hardware: Hardware, extra: Iterable[Declaration] = ()) -> Registry:
     declarations = [*BUILTINS, *IMPORTS, *extra]
     return Registry(hardware.kernels(declarations), declarations)
-
-
-def join_cluster(settings: Settings, catalog: Catalog) -> contextlib.AbstractContextManager[object]:
-    """Until the block ends, the engine has the cluster that the settings name, if they do."""
-    if settings.cluster is None:
-        return contextlib.nullcontext()
-    try:
-        from opyard_service.cluster.device import DaskCluster
-        from opyard_service.cluster.scheduler import Local
-    except ImportError as error:
-        raise Unavailable(f"--cluster needs `pip install 'opyard[cluster]'`. {error}.") from None
-    local = Local(
-        threads=settings.threads or machine.usable_cores(),
-        memory_limit=settings.worker_memory_limit,
-        environment={"OPYARD_DATA_DIR": str(settings.data_dir), "OPYARD_DEVICE": settings.device},
-    )
-    build = functools.partial(build_worker, settings.allow_native_kernels, settings.kernel_seconds)
-    return contextlib.closing(DaskCluster(settings.cluster, local, catalog, build))
-
-
-def build_worker(
-    allow_native_kernels: bool, kernel_seconds: float, threads: int, memory_limit: int | None
-) -> tuple[Hardware, Registry, Sandbox]:
-    """It runs in a Dask worker, whose own environment gives its folder, compiler and device."""
-    memory_limit = (memory_limit or machine.usable_memory()) * 3 // 4  # Dask needs the rest
-    settings = Settings(
-        data_dir=data_folder(os.environ.get("OPYARD_DATA_DIR")),
-        device=os.environ.get("OPYARD_DEVICE", "auto"),
-        compiler=configured_compiler(),
-        allow_native_kernels=allow_native_kernels,
-        threads=threads,
-        memory_limit=memory_limit,
-        resident_quota=memory_limit,
-    )
-    hardware = build_hardware(settings)
-    sandbox = Sandbox(hardware.cpu, hardware.cuda, seconds=kernel_seconds)
-    return hardware, build_registry(hardware), sandbox

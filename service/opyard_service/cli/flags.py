@@ -11,7 +11,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 Group = TypeVar("Group")
 
 
-def _size(text: str) -> int:
+def parse_size(text: str) -> int:
     from pydantic import ByteSize, TypeAdapter, ValidationError
 
     try:
@@ -25,7 +25,7 @@ def flag(variable: str, help: str, **options: Any) -> Any:
 
 
 def size_flag(variable: str, help: str, **options: Any) -> Any:
-    return flag(variable, help, parser=_size, metavar="SIZE", **options)
+    return flag(variable, help, parser=parse_size, metavar="SIZE", **options)
 
 
 def with_flags_for(*groups: type[Any]) -> Callable[[Command], Command]:
@@ -50,7 +50,7 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     name = field.name if is_time else f"max_{field.name}"
     options: dict[str, Any] = {"rich_help_panel": "Limits", **field.metadata}
     if field.name.endswith("bytes"):
-        options |= {"parser": _size, "metavar": "SIZE"}
+        options |= {"parser": parse_size, "metavar": "SIZE"}
     else:
         options.setdefault("min", 0.1 if is_time else 1)
     option = typer.Option(f"--{name.replace('_', '-')}", envvar=f"OPYARD_{name.upper()}", **options)

@@ -21,7 +21,8 @@ from opyard._wire.channel import SOCKET_OPTIONS
 from opyard_service.api.connections import SPARE_CONNECTIONS
 from opyard_service.api.server import Server
 from opyard_service.cli.admission import build_access
-from opyard_service.cli.assembly import build_catalog, join_cluster
+from opyard_service.cli.assembly import build_catalog
+from opyard_service.cli.cluster import join_cluster
 from opyard_service.cli.logs import start_logging
 from opyard_service.cli.settings import DATABASE_FILE, Settings
 from opyard_service.cli.supervisor import REPLACE_ME, STOPS, supervise

@@ -14,7 +14,7 @@ from opyard._errors import Error, Unavailable
 from opyard_service.cluster.roster import Roster, Worker
 from opyard_service.cluster.scheduler import Scheduler
 from opyard_service.cluster.shards import Bundle, Shard
-from opyard_service.cluster.worker import pick
+from opyard_service.cluster.worker import pick, upload
 from opyard_service.compiler.shard.tasks import Feed
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.storage import Storage, Tensor
@@ -54,11 +54,14 @@ class Futures:
         return client.submit(function, *args, workers=[worker.address], pure=False)
 
     def scatter(self, array: NDArray, worker: Worker, waiter: Waiter) -> Held:
-        worker.require(array.nbytes)
+        worker.require(array.nbytes, in_transit=True)
         client, bundles = self._scheduler.client, [Bundle([Shard(array)])]
         (future,) = self._outcome(
             lambda: client.scatter(bundles, workers=[worker.address], hash=False), [worker], waiter
         )
+        if worker.has_gpu and array.size:
+            future = self.submit(worker, upload, self._roster.build, worker.id, future)
+            self.wait([future], [worker], waiter)
         return Held(worker, future)
 
     def wait(

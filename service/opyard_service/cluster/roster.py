@@ -29,10 +29,15 @@ class Worker:
     hello: Hello | None = None
     is_gone: bool = False
 
-    def require(self, nbytes: int) -> None:
+    @property
+    def has_gpu(self) -> bool:
+        return self.hello is not None and self.hello.kind != "cpu"
+
+    def require(self, nbytes: int, *, in_transit: bool = False) -> None:
         """Dask would end a worker that ran out of memory, and all its shards would be lost."""
         assert self.hello is not None
-        if nbytes > (limit := self.hello.description["memory_limit"]):
+        limit = self.hello.description["memory_limit"]
+        if nbytes > (limit := min(limit, self.hello.host_limit) if in_transit else limit):
             raise LimitExceeded(
                 f"Worker {self.id} would need {nbytes:,} bytes at once, and its limit is "
                 f"{limit:,}. Split the array among more workers."
@@ -48,7 +53,7 @@ class Roster:
         on_change: Callable[[set[str]], None],
     ) -> None:
         """`on_change` is given the kinds of the workers' devices."""
-        self._scheduler, self._build, self._fingerprint = scheduler, build, fingerprint
+        self._scheduler, self.build, self._fingerprint = scheduler, build, fingerprint
         self._on_change = on_change
         self.ready: dict[int, Worker] = {}
         """Replaced as a whole when it changes."""
@@ -97,7 +102,7 @@ class Roster:
         taken = {worker.id for worker in self._known.values()}
         id = next(each for each in itertools.count() if each not in taken)
         client = self._scheduler.client
-        greeting = client.submit(greet, self._build, id, workers=[address], pure=False)
+        greeting = client.submit(greet, self.build, id, workers=[address], pure=False)
         self._known[address] = Worker(id, address, greeting)
 
     def _admit(self, worker: Worker) -> None:

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from multiprocessing import resource_tracker
 from typing import NamedTuple, TypeVar
 
@@ -23,8 +23,6 @@ T = TypeVar("T")
 _LOCAL = re.compile(r"local:(?P<count>[1-9][0-9]{0,2})")
 _CONNECT_SECONDS = 20
 _SETTINGS = {
-    # A worker that paused for memory would never go on, since it holds nothing that ends by itself.
-    "distributed.worker.memory.pause": False,
     "distributed.scheduler.worker-ttl": "30s",
     "distributed.scheduler.work-stealing": False,
     "distributed.scheduler.http.routes": [],
@@ -43,15 +41,19 @@ class Local(NamedTuple):
     threads: int
     """For them all."""
     memory_limit: int | None
-    environment: Mapping[str, str]
+
+
+def local_count(address: str) -> int:
+    """How many workers the server starts itself."""
+    match = _LOCAL.fullmatch(address)
+    return int(match["count"]) if match else 0
 
 
 class Scheduler:
     def __init__(self, address: str, local: Local) -> None:
         self._resources = contextlib.ExitStack()
-        self.local_workers = 0
-        if match := _LOCAL.fullmatch(address):
-            self.local_workers = int(match["count"])
+        self.local_workers = local_count(address)
+        if self.local_workers:
             address = self._start(local)
         elif not address.startswith(("tcp://", "tls://")):
             raise InvalidValue(
@@ -108,7 +110,6 @@ class Scheduler:
             dashboard_address=None,
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
             silence_logs=logging.CRITICAL,
-            env=dict(local.environment),
         )
         address: str = self._resources.enter_context(cluster).scheduler_address
         return address

@@ -15,7 +15,10 @@ _NOTHING = np.empty(0)
 
 class Shard:
     """It stays on its worker's device, with whatever kernels have built from it. It becomes a
-    NumPy array only to travel, or for Dask to spill it."""
+    NumPy array only to travel, or for Dask to spill it.
+
+    Its size is what it holds of the CPU's memory. Dask asks for that once, so it never changes.
+    """
 
     def __init__(self, array: NDArray, nbytes: int | None = None) -> None:
         self._array = array
@@ -24,7 +27,7 @@ class Shard:
 
     @classmethod
     def of(cls, tensor: Tensor, device: Device, *, is_view: bool) -> "Shard":
-        shard = cls(_NOTHING, 0 if is_view else tensor.array.nbytes)
+        shard = cls(_NOTHING, 0 if is_view or device.kind != "cpu" else tensor.array.nbytes)
         shard._resident = tensor, device
         return shard
 
@@ -32,12 +35,13 @@ class Shard:
         array = self._array
         if self._resident is None:
             self._resident = device.upload(np.require(array, requirements=["C", "A"])), device
-            self._array = _NOTHING
+            if device.kind == "cpu":
+                self._array = _NOTHING
         return self._resident[0]
 
     def numpy(self) -> NDArray:
         array = self._array
-        if self._resident is None:
+        if self._resident is None or array is not _NOTHING:
             return np.require(array, requirements="C")
         tensor, device = self._resident
         if tensor.is_plain:

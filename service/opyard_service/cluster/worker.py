@@ -14,9 +14,10 @@ from opyard._cache import Cache
 from opyard._errors import Error, KernelFailed, LimitExceeded
 from opyard_service.cluster.orders import Entry, Order, fingerprint
 from opyard_service.cluster.shards import Bundle, Shard
+from opyard_service.cluster.spilling import spill_idle
 from opyard_service.compiler.pipeline import compile_task
 from opyard_service.compiler.plan import Plan
-from opyard_service.devices.device import Device, Executable
+from opyard_service.devices.device import Executable
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.storage import Tensor
 from opyard_service.native.sandbox import Sandbox
@@ -28,14 +29,14 @@ from opyard_service.registry.definitions import define
 from opyard_service.registry.op import Op
 from opyard_service.registry.registry import Registry, exchanged
 from opyard_service.registry.snapshot import Snapshot
+from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.hardware import Hardware
-from opyard_service.runtime.planner import MAX_CACHED_STEPS
 from opyard_service.runtime.plugins import load_plugins
 from opyard_service.runtime.work import argument_of
 from opyard_service.store.session import Record
 
-Build: TypeAlias = Callable[[int, int | None], tuple[Hardware, Registry, Sandbox]]
-"""Takes the worker's threads, and its memory limit if it has one."""
+Build: TypeAlias = Callable[[int, int, int | None], tuple[Hardware, Registry, Sandbox, Bounds]]
+"""Takes the worker's id, its threads, and its memory limit if it has one."""
 
 _TIDY_SECONDS = 1
 _MOST_KERNELS = 256
@@ -46,6 +47,8 @@ class Hello(NamedTuple):
     kind: str
     fingerprint: str
     description: dict[str, Any]
+    host_limit: int
+    """Of its tensors in the CPU's memory, through which a shard travels to or from a GPU."""
 
 
 class Crashed(KernelFailed):
@@ -59,19 +62,24 @@ class Crashed(KernelFailed):
 class _Engine:
     def __init__(self, build: Build, number: int) -> None:
         worker = distributed.get_worker()
-        threads = worker.state.nthreads
-        self._hardware, registry, self._sandbox = build(threads, worker.memory_manager.memory_limit)
+        threads, memory = worker.state.nthreads, worker.memory_manager
+        # A worker that paused would never go on, since it holds nothing that ends by itself.
+        memory.memory_pause_fraction = False
+        self._hardware, registry, self._sandbox, bounds = build(
+            number, threads, memory.memory_limit
+        )
         load_plugins(registry, self._hardware)
-        gpus = self._hardware.cuda.gpus
-        self.device: Device = gpus[number % len(gpus)] if gpus else self._hardware.cpu
+        self.device = self._hardware.default
+        self.device.quota.evict = lambda: spill_idle(worker)
         self._hardware.cuda.on_loss = lambda: os._exit(os.EX_TEMPFAIL)  # its nanny starts another
         self._base = registry.snapshot
-        self._plans: Cache[Hashable, tuple[Plan, Executable]] = Cache(MAX_CACHED_STEPS)
+        self._plans: Cache[Hashable, tuple[Plan, Executable]] = Cache(bounds.cached_steps)
         self._uploaded: Cache[tuple[int, str], Uploaded] = Cache(_MOST_KERNELS)
         self._crashes: list[tuple[Record, str]] = []
         description = {"pid": os.getpid(), "device": self.device.name, "threads": threads}
         description["memory_limit"] = self.device.pool.limit
-        self.hello = Hello(self.device.kind, fingerprint(self._base), description)
+        host_limit = self._hardware.cpu.pool.limit
+        self.hello = Hello(self.device.kind, fingerprint(self._base), description, host_limit)
         threading.Thread(target=self._tidy, name="opyard-tidy", daemon=True).start()
 
     def run(self, order: bytes, shards: Sequence[Shard], profile: bool) -> Bundle:
@@ -89,6 +97,9 @@ class _Engine:
             [Shard.of(each, self.device, is_view=each.storage in given) for each in outputs],
             dict(zip(names, seconds or (), strict=False)),
         )
+
+    def upload(self, shard: Shard) -> Bundle:
+        return Bundle([Shard.of(shard.on(self.device), self.device, is_view=False)])
 
     def _loaded(self, pickled: bytes, inputs: Sequence[Tensor]) -> tuple[Plan, Executable]:
         key = (pickled, tuple(tensor.key for tensor in inputs))
@@ -121,6 +132,9 @@ class _Engine:
         return self._uploaded.setdefault((record.revision, record.definition), fresh)
 
     def _tidy(self) -> None:
+        for gpu in self._hardware.cuda.gpus:
+            with gpu.current():  # or else CUDA would open the first card too, for this thread
+                pass
         while True:
             time.sleep(_TIDY_SECONDS)
             for device in self._hardware:
@@ -148,8 +162,17 @@ def run_task(
 ) -> Bundle:
     """`places` has each input's position in `given`, and its position among those shards."""
     shards = [given[at].shards[position] for at, position in pickle.loads(places)]
+    return _reporting(number, lambda: _engine(build, number).run(order, shards, profile))
+
+
+def upload(build: bytes, number: int, bundle: Bundle) -> Bundle:
+    """A copy of a bundle of one shard that is on the worker's device only."""
+    return _reporting(number, lambda: _engine(build, number).upload(bundle.shards[0]))
+
+
+def _reporting(number: int, work: Callable[[], Bundle]) -> Bundle:
     try:
-        return _engine(build, number).run(order, shards, profile)
+        return work()
     except (LimitExceeded, MemoryError) as error:
         failure: Error = LimitExceeded(f"Worker {number} is out of memory. {error}")
     except Error as error:

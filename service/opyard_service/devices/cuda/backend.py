@@ -42,15 +42,23 @@ class CudaBackend:
 
     @classmethod
     def start(
-        cls, host: CpuDevice, *, memory_limit: int | None, resident_quota: int | None
+        cls,
+        host: CpuDevice,
+        *,
+        memory_limit: int | None,
+        resident_quota: int | None,
+        only: int | None = None,
     ) -> "CudaBackend":
+        """With `only`, it opens one card: the first that works, counting round from that number."""
         backend = cls(missing_software())
         if backend.absent:
             return backend
         try:
             from opyard_service.devices.cuda.setup import open_gpus
 
-            backend.gpus = open_gpus(host, memory_limit, resident_quota, lambda: backend.on_loss())
+            backend.gpus = open_gpus(
+                host, memory_limit, resident_quota, lambda: backend.on_loss(), only
+            )
         except Exception as error:  # a broken driver or install may raise anything
             backend.absent = f"CUDA did not start: {' '.join(str(error).split())}"
         return backend

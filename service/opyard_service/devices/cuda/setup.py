@@ -20,6 +20,7 @@ def open_gpus(
     memory_limit: int | None,
     resident_quota: int | None,
     on_loss: Callable[[], None],
+    only: int | None,
 ) -> list["CudaDevice"]:
     # CuPy reads these as it is imported, which fails unless its cache folder exists or can be made.
     # It never writes there, since its kernels go to our cache.
@@ -39,13 +40,16 @@ def open_gpus(
     if not count:
         raise Unavailable("The driver finds no GPU.")
     gpus, failures = [], {}
-    for index in range(count):
+    first = (only or 0) % count
+    for index in (*range(first, count), *range(first)):
         try:
             gpus.append(CudaDevice(index, host, memory_limit, resident_quota, on_loss))
         except (RuntimeError, MemoryError, Unavailable) as error:  # it is taken, full or too old
             failures[index] = error
+        if gpus and only is not None:
+            break
     if not gpus:
-        raise failures[0]
+        raise failures[first]
     for index, failure in failures.items():
         logging.getLogger("opyard").warning("cuda:%d is left out: %s", index, failure)
     return gpus
