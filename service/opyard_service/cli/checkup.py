@@ -23,6 +23,7 @@ from opyard_service.cli.assembly import build_hardware, build_registry
 from opyard_service.cli.settings import Settings, configured_compiler, data_folder
 from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.cuda.backend import CudaBackend, has_driver, missing_software
+from opyard_service.devices.private_folder import NotPrivate, needs_closing
 from opyard_service.publishing.catalog import require_readable
 from opyard_service.runtime.hardware import Hardware
 from opyard_service.runtime.plugins import load_plugins
@@ -76,6 +77,18 @@ def check_folder(folder: Path) -> Iterator[Finding]:
         yield Finding("store", "warning", detail, "Make room, or choose another --data-dir.")
 
 
+def check_kernels(folder: Path) -> Iterator[Finding]:
+    try:
+        if needs_closing(folder, folder):
+            detail = f"Other users may write to {folder}, so a server will close and empty it."
+            yield Finding("store", "warning", detail, "Find what opened it, or it will again.")
+    except NotPrivate as error:
+        detail = f"A server will not run the code in {folder}, since {error}."
+        yield Finding("store", "failed", detail, "Move it away, or choose another --data-dir.")
+    except OSError:
+        return  # it is not there yet, or `check_folder` says what is wrong
+
+
 def check_store(where: str | Path) -> Finding:
     fix = "Check --database: that PostgreSQL runs, and the URL's host, name, user and password."
     try:
@@ -124,6 +137,7 @@ def findings(settings: Settings) -> Iterator[Finding]:
         yield check_compiler(hardware.cpu)
         faults = list(check_folder(settings.data_dir))
         yield from faults
+        yield from check_kernels(settings.data_dir / "kernels")
         if settings.database or all(each.verdict != "failed" for each in faults):
             yield check_store(settings.store)
         yield check_driver(hardware.cpu, settings.device)

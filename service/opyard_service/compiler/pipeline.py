@@ -42,6 +42,8 @@ class Target(NamedTuple):
     sbp: str | None = None
     placement: tuple[int, ...] | None = None
     """These two are of the results, on a cluster."""
+    compiler_failure: str | None = None
+    """Why the plan must do without the C compiler."""
 
 
 def compile_graph(
@@ -67,6 +69,7 @@ def compile_graph(
         lone=target.kernel is None and (_is_one_small_call(graph, snapshot) or not target.fuse),
         reference=target.reference,
         supposing=supposing,
+        compiler_failure=target.compiler_failure,
     )
     builder = Builder(snapshot)
     program = segment(graph, [each.spec for each in arguments], lengths, selector, builder)

@@ -4,14 +4,20 @@ import contextlib
 import hashlib
 import logging
 import os
-import re
 import secrets
 import threading
 from pathlib import Path
 
+from opyard._errors import Unavailable
+from opyard_service.devices.private_folder import (
+    CACHED_FILE,
+    NotPrivate,
+    is_private,
+    opened_private,
+)
+
 MAX_CACHE_BYTES = 2**30
 
-_OURS = re.compile(r"[0-9a-f]{64}\.")
 _SLACK = 16  # a trim leaves this share of the limit free, and the next comes once it is written
 
 _log = logging.getLogger("opyard")
@@ -20,7 +26,8 @@ _log = logging.getLogger("opyard")
 class DiskCache:
     """Each file ends with the hash of the rest, since loading a cut one would kill the server.
 
-    Processes share it with no lock: a file appears whole, and any may go at any time.
+    Processes share it with no lock: a file appears whole, and any may go at any time. The server
+    runs what it reads here, so a folder or a file that another user could write is never read.
     """
 
     def __init__(self, folder: Path, limit: int = MAX_CACHE_BYTES) -> None:
@@ -30,6 +37,20 @@ class DiskCache:
         """What this process may still write before it looks at the folder again."""
         self._trimming = threading.Lock()
         self._has_warned = False
+        try:
+            with self.opened():
+                pass
+        except NotPrivate as error:
+            raise Unavailable(
+                f"The server will not run the code in {folder}, since {error}. "
+                "Move it away, or choose another --data-dir."
+            ) from None
+        except OSError:
+            pass  # the first write makes the folder, or says why it cannot
+
+    def opened(self) -> contextlib.AbstractContextManager[Path]:
+        """The folder, once it is known to be private."""
+        return opened_private(self.folder)
 
     def path(self, identity: str, suffix: str) -> Path:
         """`identity` is all that the file depends on: source, flags, compiler and hardware."""
@@ -37,15 +58,14 @@ class DiskCache:
 
     def read(self, path: Path) -> bytes | None:
         try:
-            content = path.read_bytes()
+            with self.opened() as folder:
+                content = _read_private(folder / path.name)
         except OSError:
             content = b""
         if hashlib.sha256(content[:-32]).digest() != content[-32:]:
             self.misses += 1
             return None
         self.hits += 1
-        with contextlib.suppress(OSError):
-            os.utime(path)  # which makes it the most recently used
         return content[:-32]
 
     def write(self, path: Path, content: bytes) -> bool:
@@ -53,34 +73,41 @@ class DiskCache:
         content += hashlib.sha256(content).digest()
         if len(content) > self.limit:
             return False
-        draft = path.with_suffix(f".{secrets.token_hex(8)}.draft")
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with self._trimming:
-                self._room -= len(content)
-                if self._room < 0:
-                    self._trim(len(content))
-                draft.write_bytes(content)
-            os.replace(draft, path)
+            with self.opened() as folder:
+                self._write(folder / path.name, content)
         except OSError as error:
-            with contextlib.suppress(OSError):
-                draft.unlink()
             if self.folder.is_dir() and isinstance(error, FileNotFoundError):
                 return False  # another process has trimmed the draft
             self.warn(error)
             return False
         return True
 
+    def _write(self, path: Path, content: bytes) -> None:
+        draft = path.with_suffix(f".{secrets.token_hex(8)}.draft")
+        try:
+            with self._trimming:
+                self._room -= len(content)
+                if self._room < 0:
+                    self._trim(path.parent, len(content))
+                with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+                    file.write(content)
+            os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+
     def warn(self, error: OSError) -> None:
         if not self._has_warned:
             self._has_warned = True
-            _log.warning("Kernels are not cached: %s. Choose another --data-dir.", error)
+            reason, advice = error.strerror or error, "Choose another --data-dir."
+            _log.warning("Kernels are not cached in %s: %s. %s", self.folder, reason, advice)
 
-    def _trim(self, coming: int) -> None:
+    def _trim(self, folder: Path, coming: int) -> None:
         """The least recently used go first, and in time the drafts of a process that was killed."""
         files = []
-        with os.scandir(self.folder) as entries:
-            for entry in (each for each in entries if _OURS.match(each.name)):
+        with os.scandir(folder) as entries:
+            for entry in (each for each in entries if CACHED_FILE.match(each.name)):
                 with contextlib.suppress(FileNotFoundError):
                     status = entry.stat()
                     files.append((status.st_mtime_ns, status.st_size, entry.path))
@@ -92,3 +119,11 @@ class DiskCache:
             Path(name).unlink(missing_ok=True)
             free += size
         self._room = min(free, slack)
+
+
+def _read_private(path: Path) -> bytes:
+    if not is_private(path.lstat()):  # a link never is
+        return b""
+    with contextlib.suppress(OSError):
+        os.utime(path)  # which makes it the most recently used
+    return path.read_bytes()

@@ -12,7 +12,8 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from opyard._errors import KernelFailed, Rejected
+from opyard._errors import KernelFailed, Rejected, Unavailable
+from opyard_service.devices.cpu.health import CompilerFailed
 from opyard_service.devices.cpu.toolchain import Toolchain
 from opyard_service.devices.environment import without_secrets
 from opyard_service.devices.scratch import scratch_folder
@@ -84,9 +85,21 @@ def build_worker(source: str, header: str, toolchain: Toolchain) -> bytes:
             for name, text in {"kernel.c": source, "opyard.h": header, "host.c": _HOST}.items():
                 Path(folder, name).write_text(text, encoding="utf-8")
             options = ["-fopenmp", "-I.", "-include", "opyard.h", "-fmax-errors=10", "-o", "worker"]
-            _compile([*toolchain.command, *options, "kernel.c", "host.c", "-lm"], folder)
+            try:
+                _compile([*toolchain.command, *options, "kernel.c", "host.c", "-lm"], folder)
+            except Rejected:
+                _require_working(toolchain)
+                raise
             toolchain.cache.write(path, executable := Path(folder, "worker").read_bytes())
     return executable
+
+
+def _require_working(toolchain: Toolchain) -> None:
+    """A kernel must not be blamed, and left unverified for good, for a compiler that is broken."""
+    try:
+        toolchain.require_working()
+    except CompilerFailed as error:
+        raise Unavailable(f"The server cannot compile kernels now. {error}") from None
 
 
 def _compile(command: list[str], folder: str) -> None:

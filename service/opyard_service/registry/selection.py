@@ -54,6 +54,8 @@ class Selector:
     """Choose as if this machine had the device, whose kernels are unavailable."""
     is_merged: bool = False
     """The plan is for several calls at once."""
+    compiler_failure: str | None = None
+    """Why no kernel that needs the C compiler may be chosen."""
 
     def __post_init__(self) -> None:
         self._choices: dict[Hashable, Choice] = {}
@@ -115,6 +117,8 @@ class Selector:
             return f"the call pins {self.pin}"
         if kernel.unavailable and not self.supposing:
             return f"it is unavailable: {kernel.unavailable}"
+        if kernel.compiles and self.compiler_failure:
+            return f"it is unavailable: {self.compiler_failure}"
         if kernel.priority >= EXPERIMENTAL and not (self.experimental or pinned):
             return "it is experimental, and the call did not opt in"
         if self.reference and (kernel.published or kernel.compiles):

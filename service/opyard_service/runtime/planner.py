@@ -17,6 +17,7 @@ from opyard_service.compiler.pipeline import Target, compile_graph
 from opyard_service.compiler.place import device_inputs
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.compiles import LOADING_FOR
+from opyard_service.devices.cpu.health import CompilerFailed
 from opyard_service.devices.fairness import Places
 from opyard_service.devices.meters import CallMeter, PlanMeter, Series
 from opyard_service.devices.queue import Waiter
@@ -51,6 +52,8 @@ class Planner:
         self._generation = registry.snapshot.generation
         self.meters = Series(CallMeter)
         """By op and device."""
+        if toolchain := hardware.cpu.toolchain:
+            toolchain.health.on_recovery = self._forget_uncompiled
 
     def add_graph(self, graph: Graph) -> str:
         self.graphs.put(graph.digest, graph, weight=_weight(len(graph.nodes), graph))
@@ -95,11 +98,18 @@ class Planner:
         graph, loading_for = work.graph(), LOADING_FOR.set(waiter)
         try:
             with self.places.of(waiter):
-                loaded = self._loaded(graph, work, target)
+                try:
+                    loaded = self._loaded(graph, work, target)
+                except CompilerFailed as error:
+                    uncompiled = target._replace(compiler_failure=error.detail)
+                    loaded = self._loaded(graph, work, uncompiled)
         finally:
             LOADING_FOR.reset(loading_for)
         self._unload_kernels()
-        return key, plans.put(key, loaded, weight=_weight(_parts(loaded.placed.plan), graph))
+        plans.put(key, loaded, weight=_weight(_parts(loaded.placed.plan), graph))
+        if _is_uncompiled(loaded) and self._hardware.cpu.compiler().available:
+            plans.discard(key)  # the compiler has recovered meanwhile
+        return key, loaded
 
     def _loaded(self, graph: Graph, work: Work, target: Target) -> Loaded:
         placed = self._placed(graph, work, target)
@@ -127,6 +137,10 @@ class Planner:
 
         for plans in (self.plans, self._later_plans):
             plans.discard_if(is_stale)
+
+    def _forget_uncompiled(self) -> None:
+        for plans in (self.plans, self._later_plans):
+            plans.discard_if(_is_uncompiled)
 
     def forget_plans(self) -> None:
         self.plans.clear()
@@ -184,6 +198,10 @@ class Planner:
 def _steers_sharding(graph: Graph, snapshot: Snapshot) -> bool:
     ops = (snapshot.ops.get(node.op) for node in graph.calls)
     return any(op and op.steers_sharding for op in ops)
+
+
+def _is_uncompiled(loaded: Loaded) -> bool:
+    return loaded.placed.plan.lowered.selector.compiler_failure is not None
 
 
 def _sources(placed: Placed) -> Iterator[tuple[str, str]]:

@@ -81,7 +81,8 @@ class CpuDevice:
     def compiler(self) -> CompilerReport:
         if self.toolchain is None:
             return CompilerReport("c", False, str(self.no_compiler))
-        return CompilerReport("c", True, self.toolchain.description, self.toolchain.compiles)
+        failure, compiles = self.toolchain.health.failure, self.toolchain.compiles
+        return CompilerReport("c", not failure, failure or self.toolchain.description, compiles)
 
     def describe(self) -> dict[str, Any]:
         return {"threads": self.threads, "waiting": self.queue.waiting}

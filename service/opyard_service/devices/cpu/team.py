@@ -20,7 +20,7 @@ class Team:
 
     def __init__(self, toolchain: Toolchain, threads: int) -> None:
         self.toolchain = toolchain
-        library = toolchain.kernels.load_apart(_SOURCE)
+        library = toolchain.load_at_start(_SOURCE)
         _LAUNCHERS.append(library)
         for function, count in ((library.new_team, 2), (library.launch, 6), (library.finish, 1)):
             function.restype, function.argtypes = ctypes.c_int64, [ctypes.c_int64] * count

@@ -2,6 +2,7 @@
 
 import _ctypes
 import ctypes
+import functools
 import os
 import shlex
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 from opyard._errors import KernelFailed
 from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.compiles import MAX_LOADED_KERNELS, Compiles
+from opyard_service.devices.cpu.health import CompilerFailed, CompilerHealth
 from opyard_service.devices.cpu.machine import Registers
 from opyard_service.devices.environment import without_secrets
 from opyard_service.devices.scratch import scratch_folder
@@ -43,6 +45,7 @@ class Toolchain:
             raise KernelFailed(f"The C compiler {compiler!r} is not a command: {error}.") from None
         self.cache = cache
         self.kernels = Compiles(self._recall, self._build, jobs=jobs, most_loaded=most_loaded)
+        self.health = CompilerHealth()
         self._counting = threading.Lock()
         self.compiles = 0
         # The predefined macros name the compiler, its C library, and every feature of this CPU.
@@ -56,6 +59,14 @@ class Toolchain:
         """The library for each source, which stays loaded while anything holds it."""
         return self.kernels.load(sources)
 
+    def load_at_start(self, source: str) -> ctypes.CDLL:
+        """For the device's own use. If this fails, the device has no compiler."""
+        return self._recall(source) or self._compile(source)
+
+    def require_working(self) -> None:
+        """Raises `CompilerFailed` if the compiler cannot build even a trivial library."""
+        self._build("int opyard_probe;")
+
     def _path(self, source: str) -> Path:
         return self.cache.path(self.identity + source, ".so")
 
@@ -65,13 +76,24 @@ class Toolchain:
 
     def _opened(self, path: Path) -> ctypes.CDLL | None:
         try:
-            return _library(path)
+            with self.cache.opened() as folder:
+                return _library(folder / path.name)
         except OSError as error:  # as from a folder that is mounted noexec
             if path.exists():  # or else another process has just trimmed it
                 self.cache.warn(error)
             return None
 
     def _build(self, source: str) -> ctypes.CDLL:
+        try:
+            library = self._compile(source)
+        except KernelFailed as error:
+            reason = str(error).strip()
+            self.health.note_failure(reason, functools.partial(self._build, source))
+            raise CompilerFailed(reason) from None
+        self.health.note_success()
+        return library
+
+    def _compile(self, source: str) -> ctypes.CDLL:
         path = self._path(source)
         try:
             with scratch_folder() as folder:
@@ -94,13 +116,15 @@ class Toolchain:
                 input=source,
                 capture_output=True,
                 text=True,
+                errors="replace",
                 timeout=_COMPILE_SECONDS,
                 env=without_secrets() | environment,
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise KernelFailed(f"The C compiler {command[0]} did not run: {error}") from None
         if done.returncode:
-            raise KernelFailed(f"The C compiler {command[0]} failed: {done.stderr[-2000:]}")
+            reason = done.stderr[-2000:] or f"its status was {done.returncode}."
+            raise KernelFailed(f"The C compiler {command[0]} failed: {reason}")
         return done.stdout
 
 
