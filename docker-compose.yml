@@ -4,8 +4,8 @@
 # docker compose up opyard-postgres   a server on PostgreSQL, on 127.0.0.1:8472. Set POSTGRES_PASSWORD.
 # docker compose up opyard-cluster    a server with two Dask workers, on 127.0.0.1:8473
 #
-# Each has its own volume, and prints its own token at its first start. Set OPYARD_ADMIN_TOKEN to
-# choose one for all.
+# Each has its own volume and its own tokens. Set OPYARD_ADMIN_TOKEN to choose one for all, or run
+# docker compose exec opyard opyard admin-token
 name: opyard
 
 x-server: &server
@@ -21,10 +21,10 @@ x-server: &server
   security_opt:
     - no-new-privileges:true
 
+# Compose builds services in parallel, so each has an image tag of its own.
 x-cluster: &cluster
   <<: *server
   profiles: [cluster]
-  image: opyard:cluster
   pull_policy: build
   build:
     context: .
@@ -116,6 +116,7 @@ services:
 
   opyard-cluster:
     <<: *cluster
+    image: opyard:cluster
     environment:
       - OPYARD_ADMIN_TOKEN
       - OPYARD_CLUSTER=tcp://scheduler:8786
@@ -128,10 +129,12 @@ services:
 
   scheduler:
     <<: *dask
+    image: opyard:scheduler
     command: [scheduler, --port=8786, --no-dashboard]
 
   worker:
     <<: *dask
+    image: opyard:worker
     command:
       - worker
       - tcp://scheduler:8786

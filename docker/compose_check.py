@@ -40,7 +40,7 @@ def check_cluster() -> None:
     for each in (scheduler, worker):
         assert "ports" not in each, "Dask's ports must not be published."
         assert list(each["networks"]) == ["dask"], "Only the server may reach Dask."
-        assert each["image"] == server["image"], "A worker of another version is refused."
+        assert each["build"] == server["build"], "A worker of another version is refused."
     assert "dask" in server["networks"] and "dask" not in found["opyard"]["networks"]
     address = server["environment"]["OPYARD_CLUSTER"]
     assert address in worker["command"]
@@ -55,11 +55,13 @@ def main() -> None:
     check_postgres()
     check_cluster()
 
+    tags = [service["image"] for service in every.values() if "build" in service]
+    assert len({*tags}) == len(tags), f"Builds run in parallel, and collide on a tag: {tags}"
     ports = [port for service in every.values() for port in service.get("ports", ())]
     assert {port.get("host_ip") for port in ports} == {"127.0.0.1"}, ports
     assert len({port["published"] for port in ports}) == len(ports), ports
     volumes = [each["source"] for service in every.values() for each in service.get("volumes", ())]
-    assert len({*volumes}) == len(volumes), "On one volume, only one server would print the token."
+    assert len({*volumes}) == len(volumes), "Servers on one volume would share a store."
     print(f"The compose file is valid: {', '.join(every)}.")
 
 
