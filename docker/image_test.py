@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -43,20 +44,20 @@ def log_of_start(engine: Engine, server: subprocess.Popen[str]) -> str:
 
 @contextlib.contextmanager
 def serving(engine: Engine) -> Iterator[list[str]]:
-    """Run a healthy server for the block, and give the tokens that it printed."""
+    """Run a healthy server for the block, and give the warnings of its start."""
     _, *health_check = engine.config["Healthcheck"]["Test"]
     with engine.started() as server:
         log = log_of_start(engine, server)
         check("opyard ready on http://0.0.0.0:" in log, "it listens on every address")
-        check("warning" not in log.lower(), "it starts with no warning")
         check(not subprocess.call(engine.inside(*health_check)), "the health check passes")
         wrong_port = engine.inside("env", "OPYARD_HTTP_PORT=9", *health_check)
         refusal = subprocess.run(wrong_port, capture_output=True, text=True)
         check(refusal.returncode and "No server" in refusal.stderr, "it fails with no server")
-        yield re.findall(r"^admin token .*: (\S+)$", log, re.MULTILINE)
+        yield [line for line in log.splitlines() if "warning" in line.lower()]
         engine.terminate()
         rest, _ = server.communicate(timeout=STOP_SECONDS)
         print(rest, end="")
+        check("opy_" not in log + rest, "its log holds no token")
         check(server.returncode == 0, "SIGTERM stops it with status 0")
 
 
@@ -86,20 +87,22 @@ def megabytes(engine: Engine) -> int:
 def check_cpu(engine: Engine) -> None:
     size = megabytes(engine)
     check(size < MAX_MEGABYTES, f"the image's {size} MB are under {MAX_MEGABYTES}")
-    with serving(engine) as tokens:
+    with serving(engine) as warnings:
         check(succeeds(*engine.inside("python", "-c", "import psycopg")), "it can use PostgreSQL")
         check(succeeds(*engine.inside("test", "-s", "/data/registry.db")), "the store is in /data")
-        check(len(tokens) == 1, "the first start prints a token")
-        check("Unauthorized" in smoke(engine, "").stderr, "a call without it is refused")
+        check("Unauthorized" in smoke(engine, "").stderr, "a call with no token is refused")
+        advice = re.search(r"run `(opyard admin-token.*?)`", "".join(warnings))
+        check(advice and len(warnings) == 1, "its one warning gives a command that makes a token")
+        token = output_of(*engine.inside(*shlex.split(advice[1])))
         check(succeeds(*engine.inside("mountpoint", "/data")), "/data is a volume")
         at_start = kernels(engine)
-        check_smoke(engine, tokens[0], "the smoke test passes with it")
+        check_smoke(engine, token, "the smoke test passes with that token")
         compiled = kernels(engine)
         check(compiled > at_start, "its kernels were compiled into the volume")
         check({owner for owner, *_ in compiled} == {"10001"}, "the server runs as its own user")
-    with serving(engine) as later_tokens:
-        check(not later_tokens, "the second start prints no token")
-        check_smoke(engine, tokens[0], "the first token still works")
+    with serving(engine) as warnings:
+        check(not warnings, "the second start has no warning")
+        check_smoke(engine, token, "the token still works")
         check(kernels(engine) == compiled, "no kernel was compiled again")
 
 

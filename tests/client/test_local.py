@@ -30,6 +30,8 @@ def test_a_local_server_is_private_ignores_proxies_and_is_gone_on_exit(monkeypat
             monkeypatch.setenv(name, f"http://127.0.0.1:{refusing.getsockname()[1]}")
         for name in ("no_proxy", "NO_PROXY"):
             monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("OPYARD_TOKEN", "for-another-server")
+        monkeypatch.setenv("OPYARD_NO_AUTH", "1")
         before = set(psutil.Process().children())
         with opyard.local() as yard:
             (child,) = set(psutil.Process().children()) - before

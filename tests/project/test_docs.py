@@ -1,5 +1,6 @@
 """The README and the docs are true: their examples run, and their lists are whole."""
 
+import contextlib
 import doctest
 import os
 import re
@@ -14,6 +15,7 @@ from support.servers import ServerProcess
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TOKEN = "open-sesame"
 SEPARATOR = "--- next command ---"
 
 
@@ -33,12 +35,28 @@ def pages_with(language, *marks):
     return pytest.mark.parametrize("page", cases)
 
 
-@pytest.fixture(scope="module")
-def environment(data_dir):
+@contextlib.contextmanager
+def shell_with_a_server(data_dir, **variables):
     """The examples register an op, so they get a server of their own."""
-    with ServerProcess(data_dir, "--allow-native-kernels") as server:
+    with ServerProcess(data_dir, "--allow-native-kernels", env=variables) as server:
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        yield {**os.environ, "OPYARD_URL": server.url, "PATH": path, "no_proxy": "*"}
+        yield {**os.environ, **variables, "OPYARD_URL": server.url, "PATH": path, "no_proxy": "*"}
+
+
+@pytest.fixture(scope="module")
+def tokenless(data_dir):
+    with shell_with_a_server(data_dir) as environment:
+        yield environment
+
+
+@pytest.fixture
+def environment(page, data_dir, tokenless):
+    """A page that makes tokens would close the shared server to the other pages."""
+    if "opyard token create" not in "".join(blocks(page, "console")):
+        yield tokenless
+        return
+    with shell_with_a_server(data_dir, OPYARD_ADMIN_TOKEN=TOKEN, OPYARD_TOKEN=TOKEN) as own:
+        yield own
 
 
 @pages_with("python", pytest.mark.heavy)

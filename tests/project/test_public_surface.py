@@ -20,6 +20,7 @@ SERVER = "--url --token"
 FLAGS = {
     "": "--version",
     "migrate": "--data-dir --database",
+    "admin-token": "--data-dir --database",
     "demo": "",
     "doctor": f"{SERVER} --json --data-dir --database",
     "ops": f"{SERVER} --json --device --dtype",

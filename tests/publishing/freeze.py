@@ -16,19 +16,22 @@ from unittest import mock
 
 from support.stores import add_kernels, add_model, command, fill, serving
 
+ADMIN = "open-sesame"
+
 
 def freeze(folder, scratch):
     folder.mkdir()
-    with serving(scratch, None, allow_native_kernels=True) as yard:
+    with serving(scratch, None, allow_native_kernels=True, token=ADMIN) as yard:
+        where = ("--url", yard.url, "--token", ADMIN)
         fill(yard)
         add_kernels(yard)
         add_model(yard)
         for name in ("ann", "gone"):
             with mock.patch("secrets.token_urlsafe", return_value=f"frozen-{name}"):
-                flags = ("--scope", "run,write", "--namespace", "team", "--url", yard.url)
+                flags = ("--scope", "run,write", "--namespace", "team", *where)
                 command("token", "create", name, *flags)
-        command("token", "revoke", "gone", "--url", yard.url)
-        command("export", scratch / "export.zip", "--url", yard.url)
+        command("token", "revoke", "gone", *where)
+        command("export", scratch / "export.zip", *where)
     with closing(sqlite3.connect(scratch / "registry.db")) as store:
         (folder / "store.sql").write_text("".join(f"{line}\n" for line in store.iterdump()))
     with zipfile.ZipFile(scratch / "export.zip") as archive:

@@ -23,7 +23,7 @@ MANIFEST = "registry.json"
 @pytest.fixture(scope="module")
 def export(data_dir, tmp_path_factory):
     folder = tmp_path_factory.mktemp("export")
-    with serving(data_dir, f"sqlite:///{folder}/source.db") as yard:
+    with serving(data_dir, f"sqlite:///{folder}/source.db", no_auth=True) as yard:
         fill(yard)
         command("token", "create", "ann", "--url", yard.url)
         command("export", folder / "registry.zip", "--url", yard.url)

@@ -335,15 +335,3 @@ def test_the_token_commands(url, monkeypatch):
 def test_a_bad_token_command_is_explained(url, arguments, cause):
     with pytest.raises(SystemExit, match=cause):
         command("token", *arguments.split(), "--url", url, "--token", ADMIN)
-
-
-def test_a_server_that_needs_no_token_says_so_and_still_holds_one_to_its_scopes(data_dir, capsys):
-    with server_thread(data_dir) as (url, _):
-        secret = command("token", "create", "ann", "--url", url).strip()
-        assert "also answers callers that have no token" in capsys.readouterr().err
-        with opyard.connect(url, secret) as yard, refused(403, "scope write"):
-            yard.put(X, name="team.x")
-        reply = command("token", "create", "boss", "--scope", "admin", "--url", url).strip()
-        capsys.readouterr()
-        command("token", "create", "bob", "--url", url, "--token", reply)
-        assert "also answers callers that have no token" in capsys.readouterr().err

@@ -46,6 +46,10 @@ def answer_in(response):
     raise from_problem(response.json())
 
 
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
+
+
 def connect(url):
     return socket.create_connection(("127.0.0.1", httpx.URL(url).port), timeout=PATIENCE)
 

@@ -1,12 +1,8 @@
 """Who may call, through either door."""
 
-import hashlib
-
 import pytest
 
 import opyard
-from opyard_service.cli.admission import TOKEN_FILE, build_access
-from opyard_service.cli.settings import Settings
 from server.doors import (
     UPGRADE,
     answer_in,
@@ -21,7 +17,6 @@ from server.doors import (
 from support.servers import server_thread
 
 TOKEN = "open-sesame"
-OUTSIDE = "0.0.0.0"  # only ever given to build_access, which binds nothing
 
 
 @pytest.fixture(scope="module")
@@ -118,50 +113,3 @@ def test_an_upgrade_may_come_in_pieces_with_its_first_frame_behind_it(server):
             while reply.readline().strip():
                 pass
             assert reply.read(len(frame({}))) == frame({})
-
-
-def test_another_address_gets_a_token_that_is_shown_once(tmp_path, capsys):
-    settings = Settings(data_dir=tmp_path / "data", host=OUTSIDE)
-    build_access(settings, {})
-    token = capsys.readouterr().out.split()[-1]
-    assert token not in (settings.data_dir / TOKEN_FILE).read_text()
-
-    access = build_access(settings, {})
-    assert capsys.readouterr().out == ""
-    access.check({"authorization": f"Bearer {token}"})
-    with refused(401, "needs a token"):
-        access.check({"host": "localhost"})
-
-
-def test_a_token_file_of_the_first_release_still_admits_its_token(tmp_path):
-    (tmp_path / "admin-token.sha256").write_text(f"{hashlib.sha256(TOKEN.encode()).hexdigest()}\n")
-    access = build_access(Settings(data_dir=tmp_path, host=OUTSIDE), {})
-    assert "admin" in access.check({"authorization": f"Bearer {TOKEN}"}).scopes
-
-
-@pytest.mark.parametrize("host", ["", "::", "192.0.2.1", "box.test"])
-def test_every_address_but_loopback_needs_a_token(tmp_path, host):
-    assert build_access(Settings(data_dir=tmp_path, host=host), {}).token_digest
-
-
-@pytest.mark.parametrize("content", [b"", b"abcd", b"\xff"])
-def test_a_damaged_token_file_admits_nobody(tmp_path, content):
-    (tmp_path / TOKEN_FILE).write_bytes(content)
-    with pytest.raises(opyard.Error, match="damaged"):
-        build_access(Settings(data_dir=tmp_path, host=OUTSIDE), {})
-
-
-def test_no_auth_still_refuses_a_web_page(tmp_path):
-    settings = Settings(data_dir=tmp_path, host=OUTSIDE, no_auth=True, allowed_hosts=("Box.test",))
-    access = build_access(settings, {})
-    for host in ("192.0.2.1:8470", "box.test:8470"):
-        access.check({"host": host})
-    with refused(403, "Host"):
-        access.check({"host": "page.test"})
-    with refused(403, "Origin"):
-        access.check({"host": "box.test", "origin": "http://page.test"})
-
-
-def test_no_auth_with_a_token_is_an_error(tmp_path):
-    with pytest.raises(opyard.Error, match="contradict"):
-        build_access(Settings(data_dir=tmp_path, token=TOKEN, no_auth=True), {})

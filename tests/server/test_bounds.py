@@ -48,7 +48,7 @@ def tight(folder):
     (folder / "cc").write_text(COMPILER)
     (folder / "cc").chmod(0o700)
     flags = [f"--max-{name.replace('_', '-')}={value}" for name, value in BOUNDS.items()]
-    flags += ["--threads=2", "--allow-native-kernels"]
+    flags += ["--threads=2", "--allow-native-kernels", "--no-auth"]
     with ServerProcess(folder, *flags, env={"CC": str(folder / "cc")}) as server:
         yield server
 

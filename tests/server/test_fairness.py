@@ -18,7 +18,7 @@ PLACES = 5
 
 @pytest.fixture(scope="module")
 def slow(data_dir):
-    with slow_server(data_dir, bounds=Bounds(queued_calls=PLACES)) as slow:
+    with slow_server(data_dir, no_auth=True, bounds=Bounds(queued_calls=PLACES)) as slow:
         yield slow
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import opyard
+from server.doors import open_door, refused
 from support.servers import server_thread
 from support.waiting import eventually
 
@@ -94,3 +95,22 @@ def test_a_refusal_comes_through_with_the_id_that_nginx_gave_it(tmp_path, behind
         response = httpx.post(f"{url}/v1/tensors", content=bytes(2**24), trust_env=False)
     assert (response.status_code, response.json()["code"]) == (401, "unauthorized")
     assert re.fullmatch("[0-9a-f]{32}", response.headers["X-Request-Id"])
+
+
+@pytest.mark.parametrize("way", ["json", "stream"])
+def test_an_open_server_is_not_opened_to_those_who_reach_nginx(tmp_path, server, way):
+    with (
+        nginx(tmp_path, SITE, server.url) as url,
+        refused(401, "through a proxy"),
+        open_door(way, url) as door,
+    ):
+        door("GET /v1/server")
+
+
+def test_no_auth_works_behind_it(tmp_path, data_dir):
+    with (
+        server_thread(data_dir, no_auth=True) as (behind, _),
+        nginx(tmp_path, SITE, behind) as url,
+        opyard.connect(url) as yard,
+    ):
+        assert (yard.transport, yard.ops.add(1, 2)) == ("stream", 3)

@@ -30,7 +30,7 @@ def client(data_dir):
     extra = Library()
     extra.adaptation("positive", target="copy", device="cpu", stage="import")
     with (
-        server_thread(data_dir, extra, allow_native_kernels=True) as (url, _),
+        server_thread(data_dir, extra, allow_native_kernels=True, no_auth=True) as (url, _),
         open_door("json", url) as door,
     ):
         yield door.client

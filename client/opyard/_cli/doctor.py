@@ -141,7 +141,8 @@ def _remarks_on(yard: Client, server: dict[str, Any]) -> Iterator[Finding]:
 
 def _fix_for(error: Error) -> str:
     if isinstance(error, Unauthorized):
-        return "Give --token, or set OPYARD_TOKEN. An admin makes one with `opyard token create`."
+        makers = "`opyard token create` makes one, as does `opyard admin-token` on its machine"
+        return f"Check --token and OPYARD_TOKEN. If the server needs a token, {makers}."
     if isinstance(error, InvalidValue):
         return "Correct --url and --token, or OPYARD_URL and OPYARD_TOKEN."
     if "CERTIFICATE_VERIFY_FAILED" in error.detail:

@@ -35,7 +35,10 @@ def create(
     url: Url = None,
     token: Token = None,
 ) -> None:
-    """Make a token, and print it. It is shown only now."""
+    """Make a token, and print it. It is shown only now.
+
+    After a server's first token every caller needs one, so you get an admin token too, on stderr.
+    """
     request = {
         "name": name,
         "scopes": _items(scope or ["read,run"]),
@@ -45,6 +48,10 @@ def create(
         reply = yard._caller.request("POST /v1/tokens", request)
     if not reply["is_needed"]:
         print("note: This server also answers callers that have no token.", file=sys.stderr)
+    elif reply.get("admin_token"):
+        print("note: From now on, every caller of this server needs a token.", file=sys.stderr)
+    if reply.get("admin_token") and not as_json:
+        print(f"your admin token (shown only now): {reply['admin_token']}", file=sys.stderr)
     print(json.dumps(reply, indent=2) if as_json else reply["token"])
 
 

@@ -32,11 +32,11 @@ def list_tokens(context: Context, _: Message) -> Reply:
 
 @routes.add("POST /v1/tokens", TokenRequest, replies.NewToken, "admin")
 def create_token(context: Context, request: TokenRequest) -> Reply:
-    """Make a token."""
-    secret = tokens.create_token(
+    """Make a token. After a store's first, every caller needs one."""
+    secrets = tokens.create_token(
         context.catalog, context.caller, request.name, request.scopes, request.namespaces
     )
-    return {"name": request.name, "token": secret, "is_needed": bool(context.access.token_digest)}
+    return {"name": request.name, **secrets._asdict(), "is_needed": context.access.needs_token}
 
 
 @routes.add("DELETE /v1/tokens/{name}", Message, replies.Empty, "admin")

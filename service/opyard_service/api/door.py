@@ -63,6 +63,7 @@ class Door(asyncio.Protocol, Peer):
         self._is_tls = transport.get_extra_info("sslcontext") is not None
         host, port, *_ = transport.get_extra_info("peername") or ("", 0)
         self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self.socket_inode = os.fstat(transport.get_extra_info("socket").fileno()).st_ino
         self._connections.add(self)
 
     def data_received(self, data: bytes) -> None:
@@ -159,7 +160,7 @@ class Door(asyncio.Protocol, Peer):
         """If it may not be made, HTTP's own checks then refuse it, with the reason."""
         fields = (line.partition(":") for line in head.decode("latin-1").split("\r\n")[1:])
         headers = {name.lower(): value.strip() for name, _, value in fields}
-        caller = self._streams.caller_of(headers)
+        caller = self._streams.caller_of(headers, self.socket_inode)
         if not (caller and self._connections.has_room_for(self)):
             return False
         # The event loop closes its own descriptor, and the connection lives on in this one.

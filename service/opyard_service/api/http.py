@@ -47,8 +47,8 @@ def create_app(
         swagger_ui_parameters={"validatorUrl": None},
     )
     routes = Routes([*routes, *kserve.ROUTES])
-    describe = functools.partial(openapi.document, routes, needs_token=bool(access.token_digest))
-    app.openapi = functools.cache(describe)  # type: ignore[method-assign]
+    describe = functools.cache(functools.partial(openapi.document, routes))
+    app.openapi = lambda: describe(needs_token=access.needs_token)  # type: ignore[method-assign]
     app.add_middleware(_Guard, access=access, connections=connections)
     app.add_exception_handler(HTTPException, _no_such_route)
     engine = catalog.engine
@@ -193,8 +193,10 @@ class _Guard:
             is_exempt = path in OPEN_PATHS or path == _METRICS or path.startswith(_LEASES)
             if not (has_room or is_exempt) or (connections.is_draining and path in _READINESS):
                 connections.require_room_for(door)
+            if path in _READINESS:
+                self._access.require_fresh()
             if path not in OPEN_PATHS and path not in page.PATHS:
-                scope["entry"].caller = self._access.check(Headers(scope=scope))
+                scope["entry"].caller = self._access.check(Headers(scope=scope), door.socket_inode)
         except Error as error:
             answer: ASGIApp = _refusal(scope, error)
         else:

@@ -350,6 +350,9 @@ class StoredArrays(BaseModel):
 class NewToken(BaseModel):
     name: str
     token: str = Field(description="It is shown only here.")
+    admin_token: str | None = Field(
+        description="For a caller with no token who has made the first. It is shown only here."
+    )
     is_needed: bool = Field(description="False if this server also answers callers with none.")
 
 

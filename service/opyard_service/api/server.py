@@ -70,7 +70,7 @@ class Server(uvicorn.Server):
         self._new_door = functools.partial(
             Door, connections, journal, streams, config=config, server_state=self.server_state
         )
-        self._tls, self._on_ready = tls, on_ready
+        self._access, self._tls, self._on_ready = access, tls, on_ready
         self.is_retired = False
         catalog.engine.hardware.cuda.on_loss = self.retire
 
@@ -89,7 +89,7 @@ class Server(uvicorn.Server):
                 ssl_shutdown_timeout=patience,
             )
             self.servers.append(server)
-        self._watching = asyncio.create_task(self._connections.watch())
+        self._watching = [asyncio.create_task(x.watch()) for x in (self._connections, self._access)]
         self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -34,7 +34,12 @@ class _Stream(Peer):
     def __init__(self, id: str, address: str, channel: Channel, context: Context) -> None:
         super().__init__(id, address)
         self.channel, self.context = channel, context
-        self.is_answering = False
+        self.is_answering = self.is_ended = False
+
+    def end(self) -> None:
+        """From any thread. A reply that is being made is still sent, and is the last."""
+        self.is_ended = True
+        self.channel.stop_receiving()
 
     def traffic(self) -> tuple[int, int]:
         return self.channel.received, self.channel.sent
@@ -73,10 +78,10 @@ class Streams:
         self._connections = connections
         self._journal = journal
 
-    def caller_of(self, headers: Mapping[str, str]) -> Principal | None:
+    def caller_of(self, headers: Mapping[str, str], socket_inode: int) -> Principal | None:
         """None, if this is no upgrade that may be made."""
         try:
-            caller = self._access.check(headers)
+            caller = self._access.check(headers, socket_inode)
         except Error:
             return None
         return caller if headers.get("upgrade", "").lower() == frames.UPGRADE else None
@@ -103,17 +108,17 @@ class Streams:
             on_failure.pop_all()
 
     def _serve(self, stream: _Stream, connection: socket.socket) -> None:
-        channel, caller = stream.channel, stream.context.caller
+        channel, grant = stream.channel, stream.context.caller.grant
         with connection, contextlib.suppress(OSError):
-            caller.streams.add(channel.stop_receiving)
+            grant.streams.add(stream.end)
             try:
                 switched = _SWITCHED.format(id=stream.id).encode()
                 channel.send([switched], len(switched))
-                while not caller.is_revoked and self._exchange(stream):
+                while not (stream.is_ended or grant.revocation) and self._exchange(stream):
                     pass
             finally:
                 self._connections.remove(stream)
-                caller.streams.remove(channel.stop_receiving)
+                grant.streams.remove(stream.end)
 
     def _exchange(self, stream: _Stream) -> bool:
         """Answer one message. Its tensors are let go on return, before the wait for the next."""

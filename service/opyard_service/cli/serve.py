@@ -115,8 +115,9 @@ def serve(
 ) -> None:
     """Serve ops and kernels.
 
-    Any address but loopback needs a token: OPYARD_ADMIN_TOKEN, the file that
-    OPYARD_ADMIN_TOKEN_FILE names, or one that is made and printed at the first start.
+    Callers need a token, except on loopback until the first is made. The admin token is
+    OPYARD_ADMIN_TOKEN, the file that OPYARD_ADMIN_TOKEN_FILE names, or one that is made at a
+    start in a terminal, or by `opyard admin-token`.
     """
     from opyard_service.cli.startup import run_server
 
@@ -155,3 +156,13 @@ def migrate(data_dir: DataDir = None, database: DatabaseUrl = None) -> None:
     store = Database(Settings(data_dir=data_folder(data_dir), database=database).store)
     with contextlib.closing(store):
         print(store.prepare(migrate=True) or f"The store at {store.name} is up to date.")
+
+
+def admin_token(data_dir: DataDir = None, database: DatabaseUrl = None) -> None:
+    """Make a new admin token in a server's store, and print it. It replaces the last one.
+
+    It needs no token, only the server's data folder or database. The server need not restart.
+    """
+    from opyard_service.cli.admission import new_admin_token
+
+    print(new_admin_token(Settings(data_dir=data_folder(data_dir), database=database)))

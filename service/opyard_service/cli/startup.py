@@ -67,7 +67,7 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> N
             tell_supervisor()
             print(READY + url, flush=True)
 
-        server = Server(catalog, build_access(settings, catalog.principals), announce, tls)
+        server = Server(catalog, build_access(settings, catalog), announce, tls)
         if exit_with_stdin:
             threading.Thread(target=_stop_at_end_of_input, args=(server,), daemon=True).start()
         # Once it has stopped, uvicorn raises its signal again, and these then make that harmless.

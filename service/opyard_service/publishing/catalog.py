@@ -6,6 +6,7 @@ A write goes only to the store. It reaches this server as it reaches a replica: 
 import contextlib
 import logging
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from opyard._errors import NotFound, Unavailable
 from opyard._spec import Spec
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.publishing import formats
-from opyard_service.publishing.principals import Principal, take_tokens
+from opyard_service.publishing.principals import Principal, StoredTokens
 from opyard_service.publishing.shelf import Shelf
 from opyard_service.registry.declarations import Current, Expander, Publication
 from opyard_service.registry.definitions import OpDefinition, define
@@ -23,7 +24,8 @@ from opyard_service.registry.snapshot import Snapshot
 from opyard_service.runtime.engine import Engine
 from opyard_service.store.session import Event, Kind, Reader, Record, Store, Writer
 
-_FOLLOW_SECONDS = 0.2
+FOLLOW_SECONDS = 0.2
+"""How often a server looks for what others have written to its store."""
 _HISTORY_LENGTH = 200
 
 _log = logging.getLogger("opyard")
@@ -46,8 +48,7 @@ class Catalog:
         """By name, oldest first."""
         self.defined: dict[str, Defined] = {}
         """By the op's key."""
-        self.principals: dict[bytes, Principal] = {}
-        """By the digest of the token."""
+        self.tokens = StoredTokens()
         self.shelf = Shelf(self, sandbox)
         self._base = engine.registry.snapshot
         self._published: dict[str, list[Publication]] = {}
@@ -82,8 +83,11 @@ class Catalog:
                 raise Unavailable(detail, status=500) from None
 
     def refresh(self) -> None:
-        with self._lock, self.store.reading() as reader:
-            self._catch_up(reader)
+        with self._lock:
+            started = time.monotonic()
+            with self.store.reading() as reader:
+                self._catch_up(reader)
+            self.tokens.read_at = started
 
     def versions(self, name: str, kind: Kind, kernel: str = "", of: int = 0) -> list[Record]:
         """Of an op, an array, or a kernel that belongs to version `of` of its op."""
@@ -126,7 +130,7 @@ class Catalog:
 
     def _follow(self) -> None:
         is_failing = False
-        while not self._closed.wait(_FOLLOW_SECONDS):
+        while not self._closed.wait(FOLLOW_SECONDS):
             try:
                 self.refresh()
                 if is_failing:
@@ -148,7 +152,7 @@ class Catalog:
         names = names if is_sequel else names | set(self.records)
         records = reader.records(names)
         if not is_sequel or any(event.kind == "token" for event in events):
-            take_tokens(self.principals, reader.tokens())
+            self.tokens.take(reader.tokens())
         self._take_history(events, self._history if is_sequel else {})
         self._take(names, records)
         self._last = events[-1] if events else None

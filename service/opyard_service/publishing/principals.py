@@ -1,5 +1,6 @@
 """Who a caller is, and what they may do."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -8,6 +9,26 @@ from opyard_service.runtime.residents import Owner
 from opyard_service.store.session import Token
 
 SCOPES = ("read", "run", "write", "kernel", "admin")
+ADMIN, ANONYMOUS = "admin", "anonymous"
+"""The names of the admin token, and of the callers of a server that needs none."""
+
+
+@dataclass(eq=False)
+class Grant:
+    """A right to call, which lasts until it is revoked."""
+
+    revocation: str | None = None
+    """Once it is revoked, what its holders are told."""
+    streams: set[Callable[[], None]] = field(default_factory=set)
+    """What ends each of its open streams."""
+
+    def revoke(self, why: str) -> None:
+        self.revocation = why
+        self.end_streams()
+
+    def end_streams(self) -> None:
+        for end in list(self.streams):
+            end()
 
 
 @dataclass(eq=False)
@@ -17,9 +38,7 @@ class Principal:
     scopes: frozenset[str]
     namespaces: tuple[str, ...] | None = None
     """Where it may write. None is everywhere, built-in ops included."""
-    is_revoked: bool = False
-    streams: set[Callable[[], None]] = field(default_factory=set)
-    """What ends each of its open streams."""
+    grant: Grant = field(default_factory=Grant)
 
     @property
     def name(self) -> str:
@@ -34,12 +53,11 @@ class Principal:
         """Any one of `scopes` will do."""
         self.require_live()
         if scopes.isdisjoint(self.scopes):
-            wanted = " or ".join(each for each in SCOPES if each in scopes)
-            raise Unauthorized(f"The token {self.name} lacks the scope {wanted}.", status=403)
+            self._lacks(scopes)
 
     def require_live(self) -> None:
-        if self.is_revoked:
-            raise Unauthorized(f"The token {self.name} has been revoked.")
+        if self.grant.revocation:
+            raise Unauthorized(self.grant.revocation)
 
     def require_name(self, name: str) -> None:
         allowed = self.namespaces
@@ -50,28 +68,53 @@ class Principal:
                 status=403,
             )
 
-    def revoke(self) -> None:
-        self.is_revoked = True
-        for end in list(self.streams):
-            end()
+    def _lacks(self, scopes: frozenset[str]) -> None:
+        """Refuse a request that needs one of `scopes`, unless the caller can still be given it."""
+        wanted = " or ".join(each for each in SCOPES if each in scopes)
+        raise Unauthorized(f"The token {self.name} lacks the scope {wanted}.", status=403)
+
+
+class StoredTokens:
+    """The store's tokens, as they were when it was last read."""
+
+    def __init__(self) -> None:
+        self.principals: dict[bytes, Principal] = {}
+        """By the digest of the token, revoked ones too."""
+        self.tokenless = Grant()
+        """That of callers with no token. The store's first token revokes it, for good."""
+        self.read_at = -math.inf
+        """When the last successful reading began, by `time.monotonic`."""
+
+    def take(self, tokens: list[Token]) -> None:
+        """Come into step with all the tokens of the store."""
+        if tokens:
+            self.tokenless.revoke("This server needs a token, now that one has been made.")
+        for token in tokens:
+            namespaces = None if token.namespaces is None else tuple(token.namespaces.split())
+            owner, scopes = Owner(token.digest, token.name), implied(token.scopes.split())
+            grant = Grant(_revoked(token.name) if token.revoked else None)
+            principal = Principal(owner, scopes, namespaces, grant)
+            self.principals.setdefault(bytes.fromhex(token.digest), principal)
+        live = {token.digest for token in tokens if not token.revoked}
+        for principal in self.principals.values():
+            if principal.owner.id not in live:
+                principal.grant.revoke(_revoked(principal.name))
+
+    def end_streams(self) -> None:
+        """Those whose right to call rests on the store."""
+        self.tokenless.end_streams()
+        for principal in list(self.principals.values()):
+            principal.grant.end_streams()
+
+
+def _revoked(name: str) -> str:
+    return f"The token {name} has been revoked."
 
 
 def implied(scopes: Iterable[str]) -> frozenset[str]:
     """Every token may read, since a client starts by reading the catalog."""
     given = {*scopes, "read"}
     return frozenset(SCOPES if "admin" in given else given)
-
-
-def take_tokens(principals: dict[bytes, Principal], tokens: list[Token]) -> None:
-    """Bring `principals`, by digest, in step with all the tokens of a store."""
-    for token in tokens:
-        namespaces = None if token.namespaces is None else tuple(token.namespaces.split())
-        owner, scopes = Owner(token.digest, token.name), implied(token.scopes.split())
-        principals.setdefault(bytes.fromhex(token.digest), Principal(owner, scopes, namespaces))
-    live = {token.digest for token in tokens if not token.revoked}
-    for principal in principals.values():
-        if principal.owner.id not in live:
-            principal.revoke()
 
 
 def administrator(name: str) -> Principal:

@@ -11,6 +11,9 @@ class Bounds:
     stall_seconds: float = limit(30.0, "How long a peer may stall in the middle of a message.")
     idle_seconds: float = limit(600.0, "How long a connection may stay unused.")
     drain_seconds: float = limit(25.0, "How long running calls get to finish, after SIGTERM.")
+    stale_seconds: float = limit(
+        300.0, "How long stored tokens are honoured while the store cannot be read.", min=1
+    )
     queued_calls: int = limit(256, "That wait for one device.")
     compiles: int = limit(16, "That run at once for one device, and no more than --threads.")
     compiling_calls: int = limit(256, "That wait for a new plan, and for its kernels to compile.")

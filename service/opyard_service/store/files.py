@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import os
 import sqlite3
+import stat
 from pathlib import Path
 
 from opyard._errors import Unavailable
@@ -52,6 +53,20 @@ def require_writable(file: Path) -> None:
                 f"The store at {file} cannot be written: {path} is read-only for this user. "
                 "Make it writable, or choose another --data-dir or --database."
             )
+
+
+def close_to_others(file: Path) -> None:
+    """A restored copy has the umask's mode. Whoever may write to a store can add an admin token."""
+    mode = stat.S_IMODE(file.stat().st_mode)
+    if not mode & stat.S_IRWXO:
+        return
+    try:
+        file.chmod(mode & ~stat.S_IRWXO)
+    except OSError as error:
+        raise Unavailable(
+            f"The store at {file} is open to every user, and cannot be closed: {error.strerror}. "
+            "Give it to the server's user with chown."
+        ) from None
 
 
 def create(file: Path) -> None:

@@ -20,9 +20,9 @@ export function signInView(refusal, use) {
     { onsubmit },
     h("h1", null, "This server needs a token"),
     muted(
-      "Use its ",
-      code("OPYARD_ADMIN_TOKEN"),
-      " or a stored token. It is kept until you close this tab.",
+      "Ask its admin for one, or run ",
+      code("opyard admin-token"),
+      " on its machine. It is kept until you close this tab.",
     ),
     refusal && problem(refusal),
     h("label.field", null, h("span", null, "Token"), field),
