@@ -4,8 +4,16 @@ import asyncio
 import contextlib
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from typing import Any, cast
 
 import httpx
 
@@ -14,7 +22,10 @@ from opyard._client.connection import Connection
 from opyard._client.progress import LONG_BYTES, MeteredSocket
 from opyard._client.transports import Exchange, Http, Stream, Verify, tls_context
 from opyard._errors import InvalidValue
-from opyard._wire.channel import SOCKET_OPTIONS, Channel
+from opyard._wire.channel import SOCKET_OPTIONS, Channel, head_of, sender_of
+from opyard._wire.frames import Piece
+
+_TURN_BYTES = LONG_BYTES // 16
 
 
 class AsyncConnection(Connection):
@@ -108,7 +119,8 @@ class _Http(Http):
             return super().query(path, params, etag, deadline)
 
     def upgrade(self, deadline: float | None) -> Channel:
-        return Channel(_Socket(wait(self._upgraded_in_a_thread, deadline)))
+        connected = _Socket(wait(self._upgraded_in_a_thread, deadline))
+        return Channel(cast(socket.socket, connected))
 
     async def _upgraded_in_a_thread(self, deadline: float | None) -> socket.socket:
         """httpx's asynchronous client shuts a socket down as it lets go of it."""
@@ -134,46 +146,51 @@ class _Stream(Stream):
             return super().exchange(route, body, deadline)
 
 
-class _Socket(MeteredSocket):
-    """Acts as a blocking socket with a timeout does."""
+class _Socket:
+    """To a channel, it acts as a blocking socket with a timeout does.
+
+    It waits by the loop's `sock_` methods, since the loop of Windows cannot watch a descriptor.
+    """
 
     def __init__(self, connected: socket.socket) -> None:
-        super().__init__(connected)
+        self._socket = held = MeteredSocket(connected)
+        held.setblocking(False)
+        self.setsockopt, self.shutdown, self.close = held.setsockopt, held.shutdown, held.close
+        self._send_some = sender_of(held)
+        self._loop = asyncio.get_running_loop()
         self._timeout: float | None = None
-        self.setblocking(False)
+        self._moved = 0
 
     def settimeout(self, value: float | None) -> None:
         self._timeout = value
 
-    def sendmsg(self, *args: Any) -> Any:
+    def sendmsg(self, buffers: Sequence[Piece]) -> int:
         try:
-            sent = super().sendmsg(*args)
+            return self._sharing_the_loop(self._send_some(buffers))
         except BlockingIOError:
-            return self._when_ready(super().sendmsg, args, to_write=True)
-        if sent >= LONG_BYTES // 16:
-            wait(asyncio.sleep, 0)  # a fast peer would keep the loop for a whole tensor
-        return sent
+            wait(self._in_time, self._loop.sock_sendall, head := head_of(buffers))
+            return len(head)
 
-    def recv(self, *args: Any) -> Any:
-        return self._when_ready(super().recv, args)
+    def recv(self, most: int) -> bytes:
+        data: bytes = wait(self._in_time, self._loop.sock_recv, most)
+        return data
 
-    def recv_into(self, *args: Any) -> Any:
-        return self._when_ready(super().recv_into, args)
+    def recv_into(self, buffer: memoryview) -> int:
+        return self._sharing_the_loop(wait(self._in_time, self._loop.sock_recv_into, buffer))
 
-    def _when_ready(self, move: Callable[..., Any], args: Any, *, to_write: bool = False) -> Any:
-        while True:
-            wait(self._ready, to_write)
-            with contextlib.suppress(BlockingIOError):
-                return move(*args)
+    def _sharing_the_loop(self, count: int) -> int:
+        """A fast peer would otherwise keep the loop for a whole tensor."""
+        self._moved += count
+        if self._moved >= _TURN_BYTES:
+            self._moved = 0
+            wait(asyncio.sleep, 0)
+        return count
 
-    async def _ready(self, to_write: bool) -> None:
-        loop, ready, descriptor = asyncio.get_running_loop(), asyncio.Event(), self.fileno()
-        (loop.add_writer if to_write else loop.add_reader)(descriptor, ready.set)
-        try:
-            async with asyncio.timeout(self._timeout):
-                await ready.wait()
-        finally:
-            (loop.remove_writer if to_write else loop.remove_reader)(descriptor)
+    async def _in_time(
+        self, move: Callable[[socket.socket, Any], Awaitable[Any]], what: Any
+    ) -> Any:
+        async with asyncio.timeout(self._timeout):
+            return await move(self._socket, what)
 
 
 class _Relay(httpx.BaseTransport):

@@ -8,7 +8,7 @@ import io
 import socket
 import struct
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from opyard._limits import WIDEST
@@ -17,6 +17,7 @@ from opyard._wire.frames import PREFIX, UNLIMITED, Allocator, Piece, memory
 
 _READ_AHEAD = 16 * 1024
 _MAX_BUFFERS = 1024  # what one sendmsg takes
+_JOINED_BYTES = 2**18
 _SINK_BYTES = 2**20
 _CLOSED = "the connection was closed"
 
@@ -44,6 +45,23 @@ def _libc() -> ctypes.PyDLL:
     return ctypes.PyDLL(None, use_errno=True)
 
 
+def sender_of(connection: socket.socket) -> Callable[[Sequence[Piece]], int]:
+    """It sends the start of some buffers, and gives the count. Windows has no `sendmsg`."""
+    return getattr(connection, "sendmsg", None) or (
+        lambda buffers: connection.send(head_of(buffers))
+    )
+
+
+def head_of(buffers: Sequence[Piece]) -> bytes | memoryview:
+    """Their first bytes as one buffer, so that a small message is still one packet."""
+    parts, room = list[memoryview](), _JOINED_BYTES
+    for view in map(memory, buffers):
+        parts.append(view[:room])
+        if not (room := room - len(parts[-1])):
+            break
+    return parts[0] if len(parts) == 1 else b"".join(parts)
+
+
 class Channel:
     """Raises `OSError` when the peer is gone, and `TimeoutError` once `deadline` has passed."""
 
@@ -52,6 +70,7 @@ class Channel:
             connection.setsockopt(*option)
         connection.settimeout(None)
         self._socket = connection
+        self._send_some = sender_of(connection)
         self._ahead = io.BytesIO(received)
         self._deadline: float | None = None
         self.received, self.sent = len(received), 0
@@ -77,7 +96,7 @@ class Channel:
             if self._deadline is not None:
                 self._arm(self._deadline)
             try:
-                sent = self._socket.sendmsg(buffers[first : first + _MAX_BUFFERS])
+                sent = self._send_some(buffers[first : first + _MAX_BUFFERS])
             except BlockingIOError:  # nothing went in a whole interval of count_sent_every
                 continue
             self.sent += sent
