@@ -5,12 +5,14 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import opyard
 from opyard._cli.calls import run as run_command
+from opyard._cli.moving import export
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -105,7 +107,8 @@ BAD_FILES = {
     "truncated": saved(X)[:-1],
     "unclosed-header": saved(X).replace(b"}", b" "),
     "huge-shape": saved(X).replace(b"(2, 3), }" + b" " * 14, b"(2, 300000000000000), }"),
-    "npz": saved(X, np.savez),
+    "truncated-npz": saved(X, np.savez)[:-30],
+    "pickle-in-npz": saved(np.array([{}]), np.savez),
     "pickle": saved(np.array([{}])),
     "strings": saved(np.array(["a"])),
 }
@@ -125,15 +128,95 @@ def test_a_bad_file_is_refused_by_name(server, tmp_path, kind):
         ("topk x.npy 1", "a a", "its own"),
         ("exp x.npy", "a a", "its own"),
         ("astype x.npy bfloat16", "a", "bfloat16"),
+        ("astype x.npy bfloat16", "a.npz", "bfloat16"),
+        ("exp x.npy", "a.json", "End its name in"),
+        ("exp x.npy", "a.npy.gz", "End its name in"),
+        ("topk x.npy 1", "a missing/b", "a folder that exists"),
+        ("topk x.npy 1", "a ../{folder}/a", "its own"),
+        ("reshape x.npy [1,2,3]", "a.csv", "up to two axes"),
+        ("astype x.npy complex64", "a.csv", "real numbers"),
+        ("take x.npy [99]", "a.txt", "End its name in"),  # before the run, which would fail too
         ("sum x.npy --axis", "a", "name=value"),
         ("exp float32[2]", "a", "no data"),
     ],
 )
 def test_run_writes_nothing_when_it_cannot_write_all(server, tmp_path, arguments, outputs, message):
     op, *rest = arguments.split()
+    paths = [tmp_path / name for name in outputs.format(folder=tmp_path.name).split()]
     with pytest.raises(opyard.InvalidCall, match=message):
-        run_command(op, rest, [tmp_path / name for name in outputs.split()], url=server.url)
-    assert not (tmp_path / "a").exists()
+        run_command(op, rest, paths, url=server.url)
+    assert list(tmp_path.iterdir()) == [tmp_path / "x.npy"]
+
+
+def test_an_npz_file_takes_every_output_by_name(server):
+    run_command("topk", ["x.npy", "1"], [Path("top.NPZ")], url=server.url)
+    with np.load("top.NPZ") as arrays:
+        found = {name: array.tolist() for name, array in arrays.items()}
+    assert found == {"values": [[2], [5]], "indices": [[2], [2]]}
+    run_command("nonzero", ["[0, 7, 7]"], [Path("at.npz")], url=server.url)
+    with np.load("at.npz") as arrays:
+        assert [each.tolist() for each in arrays.values()] == [[1, 2]]
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        X / 7,
+        np.array([65504, 0.1, -np.inf, np.nan], np.float16),
+        np.array([[2**64 - 1, 0]], np.uint64),
+        np.array(1 / 3),
+        X > 2,
+    ],
+    ids=lambda array: str(opyard.Spec.of(array)),
+)
+def test_a_csv_file_holds_the_exact_values(server, array):
+    np.save("x.npy", array)
+    run_command("copy", ["x.npy"], [Path("out.csv")], url=server.url)
+    found = np.loadtxt("out.csv", np.uint64 if array.dtype == np.uint64 else float, delimiter=",")
+    np.testing.assert_array_equal(found, array.squeeze())
+
+
+@pytest.mark.parametrize(
+    ("arrays", "arguments"),
+    [
+        ({"anything": X}, "in.npz 1"),
+        ({"arr_0": X, "arr_1": 1}, "in.npz"),
+        ({"x2": 1, "x1": X}, "in.npz"),
+        ({"one": 1, "x": X}, "in.npz:x x2=in.npz:one"),
+    ],
+)
+def test_run_reads_an_npz_file(server, arrays, arguments):
+    np.savez_compressed("in.npz", **arrays)
+    run_command("subtract", arguments.split(), [Path("out.npy")], url=server.url)
+    np.testing.assert_array_equal(np.load("out.npy"), X - 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("in.npz", "holds a, b. Say which, as in in.npz:a"),
+        ("in.npz:c 1", "holds a, b"),
+        ("x.npy:c 1", "no named arrays"),
+        ("x1=1 x1=2 x2=3", "x1 is given twice"),
+    ],
+)
+def test_run_does_not_guess_among_arrays(server, arguments, message):
+    np.savez("in.npz", a=X, b=X)
+    with pytest.raises(opyard.InvalidCall, match=message):
+        run_command("subtract", arguments.split(), url=server.url)
+
+
+def test_run_reads_and_writes_pipes(server):
+    run = f"{sys.executable} -m opyard run --url {server.url}"
+    script = f"cat x.npy | {run} add - - -o - | {run} subtract /dev/stdin <(cat x.npy) -o - | cat"
+    piped = subprocess.run(["bash", "-c", script], capture_output=True, timeout=120)
+    assert piped.stdout == saved(X), piped.stderr
+
+
+def test_an_export_is_not_given_another_formats_name(server):
+    with pytest.raises(opyard.InvalidCall, match="is a zip file"):
+        export(Path("x.npy"), url=server.url)
+    np.testing.assert_array_equal(np.load("x.npy"), X)
 
 
 def test_the_demo_tours_a_server_of_its_own():

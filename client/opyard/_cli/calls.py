@@ -6,17 +6,17 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from opyard._cli.arguments import parse_arguments
+from opyard._cli.array_files import assign_outputs, is_stdout, write_arrays
 from opyard._cli.options import AsJson, Device, OpName, Token, Url
 from opyard._client.client import Client, connect
 from opyard._client.local import local
-from opyard._dtypes import name_of
-from opyard._errors import InvalidValue, Unavailable
+from opyard._errors import Unavailable
+from opyard._schema import Schema
 from opyard._spec import Spec
 
 Kernel = Annotated[str | None, typer.Option(help="Use the kernel of this name.")]
@@ -50,11 +50,13 @@ def explain(
 def run(
     op: OpName,
     arguments: Annotated[
-        list[str] | None, typer.Argument(help=".npy files, numbers, lists, name=value.")
+        list[str] | None, typer.Argument(help=".npy and .npz files, numbers, lists, name=value.")
     ] = None,
     outputs: Annotated[
         list[Path] | None,
-        typer.Option("--output", "-o", help="A .npy file for each output. With none, print them."),
+        typer.Option(
+            "--output", "-o", help="A .npy or .csv file for each output, or one .npz for all."
+        ),
     ] = None,
     device: Device = None,
     kernel: Kernel = None,
@@ -62,23 +64,27 @@ def run(
     url: Url = None,
     token: Token = None,
 ) -> None:
-    """Run an op on .npy files."""
+    """Run an op on .npy and .npz files. `-` reads or writes a pipe."""
     with connect(url, token) as yard:
+        schema = yard._caller.mirror.schema(op)
+        view = yard.using(device=device, kernel=kernel, fuse=fuse)
         args, kwargs = parse_arguments(yard.ops[op].schema, arguments or [])
-        result = yard.using(device=device, kernel=kernel, fuse=fuse).ops[op](*args, **kwargs)
-    results = result if isinstance(result, tuple) else (result,)
+        if outputs:
+            files = assign_outputs(outputs, _by_name(schema, yard.infer(op, *args, **kwargs)))
+        results = _by_name(schema, view.ops[op](*args, **kwargs))
     if not outputs:
-        for array in results:
+        for array in results.values():
             print(f"{Spec.of(array)}\n{array}")
         return
-    if not len(outputs) == len(set(outputs)) == len(results):
-        raise InvalidValue(f"{op} has {len(results)} outputs here. Give each its own -o file.")
-    if any(name_of(array.dtype) == "bfloat16" for array in results):
-        raise InvalidValue("A .npy file cannot hold bfloat16. Ask for another dtype.")
-    for path, array in zip(outputs, results, strict=True):
-        with path.open("wb") as file:
-            np.save(file, array)
-        print(f"{path}: {Spec.of(array)}")
+    for path, names in files.items():
+        write_arrays(path, {name: results[name] for name in names})
+        specs = ", ".join(str(Spec.of(results[name])) for name in names)
+        print(f"{path}: {specs}", file=sys.stderr if any(map(is_stdout, files)) else sys.stdout)
+
+
+def _by_name(schema: Schema, result: Any) -> dict[str, Any]:
+    outputs = [result] if schema.has_one_output else result
+    return dict(zip(schema.output_labels(len(outputs)), outputs, strict=True))
 
 
 def _any_server(url: str | None, token: str | None) -> Client:

@@ -21,6 +21,7 @@ from opyard._wire.tensors import decode_spec
 FORMAT = 1
 
 _MANIFEST = "registry.json"
+_OTHER_FORMATS = (".csv", ".db", ".gz", ".json", ".npy", ".npz", ".sql", ".tar", ".tgz", ".yaml")
 _BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 _DAMAGE = (*_BAD_ZIP, ValueError, KeyError, TypeError, AttributeError)
 
@@ -29,6 +30,8 @@ File = Annotated[Path, typer.Argument(help="Such as registry.zip.")]
 
 def export(file: File, url: Url = None, token: Token = None) -> None:
     """Write every published op, kernel and named array to a file. Tokens are left out."""
+    if file.suffix.lower() in _OTHER_FORMATS:
+        raise InvalidValue(f"An export is a zip file, and not a {file.suffix} file. Name it .zip.")
     draft = file.with_name(f"{file.name}.part")
     try:
         with connect(url, token) as yard, zipfile.ZipFile(draft, "w") as archive:
