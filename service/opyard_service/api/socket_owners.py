@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 _Endpoint: TypeAlias = tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]
 
-_TABLES = Path("/proc/net")
+_TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))
 
 
 class _Socket(NamedTuple):
@@ -32,7 +32,8 @@ def is_from_own_user(inode: int) -> bool:
 
 def _open_sockets() -> dict[int, _Socket]:
     """By inode. A socket that its process has closed has none, and may be listed as root's."""
-    lines = (line for table in _TABLES.glob("tcp*") for line in table.read_text().splitlines()[1:])
+    tables = filter(Path.exists, _TABLES)  # a kernel may have no IPv6
+    lines = (line for table in tables for line in table.read_text().splitlines()[1:])
     return {
         int(inode): _Socket(_endpoint(local), _endpoint(remote), int(uid))
         for _, local, remote, _, _, _, _, uid, _, inode, *_ in map(str.split, lines)
