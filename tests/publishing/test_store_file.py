@@ -1,6 +1,7 @@
 """A server exits on an SQLite file that it cannot write, or that has lost what it held."""
 
 import os
+import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -150,3 +151,19 @@ def test_a_start_that_loses_the_race_leaves_the_store_alone(file):
     before = listing(file.parent)
     files.create(file)
     assert listing(file.parent) == before
+
+
+@pytest.mark.parametrize(("before", "after"), [(0o777, 0o775), (0o770, 0o770), (0o1777, 0o1777)])
+def test_a_data_folder_is_closed_to_strangers_but_not_to_its_group(file, before, after):
+    file.parent.chmod(before)
+    prepare(file)
+    assert stat.S_IMODE(file.parent.stat().st_mode) == after
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give a file away.")
+def test_a_store_that_anyone_could_have_put_there_is_refused(file):
+    os.chown(file, 54321, -1)
+    prepare(file)
+    file.parent.chmod(0o1777)
+    with pytest.raises(opyard.Unavailable, match="belongs to another user"):
+        prepare(file)

@@ -68,6 +68,7 @@ class Database:
         """
         if self.file:
             files.require_writable(self.file)
+            files.close_folder_to_others(self.file)
             files.close_to_others(self.file)
         with self.transaction(writes=False) as connection:
             if self._revision(connection) == REVISIONS[-1]:

@@ -6,6 +6,7 @@ written, so an empty one can only have been damaged.
 
 import contextlib
 import fcntl
+import logging
 import os
 import sqlite3
 import stat
@@ -16,6 +17,8 @@ from opyard._errors import Unavailable
 _SMALLEST_PAGE = 512
 _JOURNALS = ("-journal", "-wal")
 _REMEDY = "Restore it from a backup, or delete {} to start with an empty store."
+
+_log = logging.getLogger("opyard")
 
 
 def is_present(file: Path) -> bool:
@@ -67,6 +70,24 @@ def close_to_others(file: Path) -> None:
             f"The store at {file} is open to every user, and cannot be closed: {error.strerror}. "
             "Give it to the server's user with chown."
         ) from None
+
+
+def close_folder_to_others(file: Path) -> None:
+    """Whoever may write to its folder can put another store in its place.
+
+    A group is the operator's choice, and so is a shared folder such as /tmp.
+    """
+    user, folder = os.geteuid(), file.parent
+    if not (status := folder.stat()).st_mode & stat.S_IWOTH:
+        return
+    if file.lstat().st_uid not in (user, 0):
+        raise Unavailable(
+            f"The store at {file} belongs to another user, in a folder that anyone may write to. "
+            f"If you trust it, run `chmod o-w {folder}`."
+        )
+    if status.st_uid == user and not status.st_mode & stat.S_ISVTX:
+        folder.chmod(stat.S_IMODE(status.st_mode) & ~stat.S_IWOTH)
+        _log.warning("Any user could write to %s, so it has been closed to them.", folder)
 
 
 def create(file: Path) -> None:
