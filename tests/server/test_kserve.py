@@ -372,7 +372,7 @@ def test_an_input_may_decide_a_shape(own):
         assert_same(result.as_numpy("y"), X.reshape(shape))
 
 
-def test_a_namespace_may_be_left_out_while_the_name_is_unique(own):
+def test_a_namespace_may_be_left_out(own):
     def ran(model, version=""):
         result = own.client.infer(model, tensors({"x": X}), version, headers=bearer())
         return result.get_response()["model_name"]
@@ -385,8 +385,7 @@ def test_a_namespace_may_be_left_out_while_the_name_is_unique(own):
     with refused(404, "no op named 'net_50'"):
         ran("net_50")
     own.yard.register_op("other.res-net_50", lambda x: x + 2)
-    with refused(400, "could be other.res-net_50 or team.res-net_50"):
-        ran("res-net_50")
+    assert ran("res-net_50") == "team.res-net_50"
 
 
 def test_an_op_with_no_kernel_is_not_ready(own):

@@ -14,6 +14,7 @@ import typer
 from opyard._cli.catalog import declared_operands
 from opyard._cli.options import AsJson, Token, Url
 from opyard._cli.text import print_lines
+from opyard._client.catalog import op_path
 from opyard._client.client import connect
 from opyard._errors import InvalidValue, Rejected
 from opyard._schema import OpInfo
@@ -57,10 +58,13 @@ def push(
             raise InvalidValue("A model needs a name, as in --name team.minilm.")
         with connect(url, token) as yard:
             schema = yard.load_onnx(file, name, replace=replace).schema
+            owner = yard._caller.request(f"GET {op_path(name)}", {})["short_name_owner"]
         lines = [f"Registered {schema.pinned_name}.", *declared_operands(schema)]
-        print_lines(
-            json.dumps(dataclasses.asdict(schema), indent=2) if as_json else "\n".join(lines)
-        )
+        if owner != name:
+            short = name.rpartition(".")[2]
+            lines.append(f"The short name {short} is taken by {owner}. Over KServe, say {name}.")
+        fields = {**dataclasses.asdict(schema), "short_name_owner": owner}
+        print_lines(json.dumps(fields, indent=2) if as_json else "\n".join(lines))
         return
     if (language := _LANGUAGES.get(file.suffix.lower())) is None:
         raise InvalidValue(f"{file} is not a .c, a .cu or an .onnx file.")

@@ -70,6 +70,7 @@ def describe_op(context: Context, _: Message, op: str) -> Reply:
         **_op(context, snapshot, found),
         "versions": list(map(version_of, context.catalog.versions(found.name, "op"))),
         "history": _history(context, found.name),
+        "short_name_owner": context.catalog.meanings(found.name.rpartition(".")[2])[0],
         "overloads": [_function(each) for each in snapshot.functions[op]],
         "expander": expander and _expander(expander),
         "adaptations": [_adaptation(a) for a in snapshot.adaptations.values() if a.op == op],

@@ -159,6 +159,7 @@ class Event(BaseModel):
 class OpDetails(Op):
     versions: list[Version]
     history: list[Event] = Field(description="The latest writes to it and to its kernels.")
+    short_name_owner: str = Field(description="The op that the name's last part means to KServe.")
     overloads: list[Function]
     expander: Expander | None
     adaptations: list[Adaptation]

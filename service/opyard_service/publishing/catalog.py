@@ -17,6 +17,7 @@ from opyard_service.native.sandbox import Sandbox
 from opyard_service.publishing import formats
 from opyard_service.publishing.principals import Principal, StoredTokens
 from opyard_service.publishing.shelf import Shelf
+from opyard_service.publishing.short_names import ShortNames, short_forms
 from opyard_service.registry.declarations import Current, Expander, Publication
 from opyard_service.registry.definitions import OpDefinition, define
 from opyard_service.registry.op import Op
@@ -50,7 +51,9 @@ class Catalog:
         """By the op's key."""
         self.tokens = StoredTokens()
         self.shelf = Shelf(self, sandbox)
+        self.short_names = ShortNames()
         self._base = engine.registry.snapshot
+        self._from_plugins = [name for name in self._base.public_ops if "." in name]
         self._published: dict[str, list[Publication]] = {}
         self._history: dict[str, list[Event]] = {}
         self._last: Event | None = None
@@ -113,6 +116,14 @@ class Catalog:
     def is_built_in(self, name: str) -> bool:
         return name in self._base.functions
 
+    def meanings(self, short: str) -> list[str]:
+        """The ops that a short name means, present or removed. Only plugins' can be several."""
+        owner = self.short_names.owner(short)
+        if short in self._base.ops or owner == short:
+            return [short]
+        installed = [name for name in self._from_plugins if short in short_forms(name)]
+        return installed or ([owner] if owner else [])
+
     def republish(self, names: Sequence[str]) -> None:
         """Tell the registry what these names now hold."""
         with self._lock:
@@ -154,6 +165,9 @@ class Catalog:
         if not is_sequel or any(event.kind == "token" for event in events):
             self.tokens.take(reader.tokens())
         self._take_history(events, self._history if is_sequel else {})
+        short_names = self.short_names if is_sequel else ShortNames()
+        short_names.add(event.name for event in events if event.kind == "op")
+        self.short_names = short_names
         self._take(names, records)
         self._last = events[-1] if events else None
 

@@ -61,13 +61,13 @@ def version_of(schema: Schema) -> str:
 def _named(context: Context, model: str) -> Op:
     """Triton has no namespaces, so its callers may leave one out."""
     snapshot = context.engine.registry.snapshot
-    if model not in snapshot.ops:
-        ending = f".{model}"
-        names = [key for key, op in snapshot.ops.items() if key == op.name and key.endswith(ending)]
-        if len(names) > 1:
-            raise InvalidValue(f"{model} could be {' or '.join(sorted(names)[:8])}. Say which.")
-        model = next(iter(names), model)
-    return snapshot.op(model)
+    if model in snapshot.ops or not (names := context.catalog.meanings(model)):
+        return snapshot.op(model)
+    if len(names) > 1:
+        raise InvalidValue(f"{model} could be {' or '.join(names[:8])}. Say which.")
+    if names[0] != model and names[0] not in snapshot.ops:
+        raise NotFound(f"{model} is short for {names[0]}, which was removed. Give a full name.")
+    return snapshot.op(names[0])
 
 
 def _versions(context: Context, op: Op) -> dict[str, Op]:

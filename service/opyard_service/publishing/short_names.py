@@ -1,0 +1,33 @@
+"""Which op a name without its namespace means, as KServe's callers may give it."""
+
+from collections.abc import Iterable
+
+
+class ShortNames:
+    """`ranker` belongs to the op that took it first, even once that op has been removed.
+
+    So no push or removal gives a short name's callers another model's results. The store's
+    history has the order, which makes it the same after a restart and on every replica.
+    """
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self._owners: dict[str, str] = {}
+        self._names: dict[str, None] = {}
+        self.add(names)
+
+    def add(self, names: Iterable[str]) -> None:
+        """In the order in which they were registered."""
+        for name in names:
+            self._names[name] = None
+            self._owners[name] = name  # a full name is never short for another
+            for short in short_forms(name):
+                self._owners.setdefault(short, name)
+
+    def owner(self, short: str) -> str | None:
+        return self._owners.get(short)
+
+
+def short_forms(name: str) -> list[str]:
+    """`a.b.c` gives `b.c` and `c`."""
+    parts = name.split(".")
+    return [".".join(parts[start:]) for start in range(1, len(parts))]
