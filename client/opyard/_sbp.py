@@ -22,6 +22,8 @@ class Sbp(NamedTuple):
     axis: int = 0
     by: str = "add"
     """The elementwise op that combines partials. Only sums ever leave a plan."""
+    wide: bool = False
+    """Partials of a narrower float are held in float64."""
 
     def __str__(self) -> str:
         if self.kind == "S":

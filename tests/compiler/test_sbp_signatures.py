@@ -26,6 +26,7 @@ def found(op, given, workers=2):
 
 
 X, BOOLS = of(4, 6), of(4, 6, dtype="bool")
+INTEGERS = of(4, 6, dtype="int32")
 BY_ROW_OR_COLUMN = "S0 S0 > S0, S1 S1 > S1"
 TABLE = [
     ("exp", sample(X), "S0 > S0, S1 > S1"),
@@ -33,9 +34,14 @@ TABLE = [
     ("maximum", sample(of(4, 1), of(1, 6)), "S0 B > S0, B S1 > S1"),
     ("add", sample(X, X), f"{BY_ROW_OR_COLUMN}, P P > P"),
     ("subtract", sample(X, X), f"{BY_ROW_OR_COLUMN}, P P > P"),
-    ("multiply", sample(X, X), f"{BY_ROW_OR_COLUMN}, P B > P, B P > P"),
-    ("matmul", sample(X, of(6, 8)), "S0 B > S0, B S1 > S1, S1 S0 > P, P B > P, B P > P"),
-    ("matmul", sample(of(4, 1, 1), of(4, 1, 1)), "S0 S0 > S0, P B > P, B P > P"),
+    ("multiply", sample(X, X), BY_ROW_OR_COLUMN),
+    ("multiply", sample(INTEGERS, INTEGERS), f"{BY_ROW_OR_COLUMN}, P B > P, B P > P"),
+    ("multiply", sample(X, 0.5), "S0 B > S0, S1 B > S1, P B > P"),
+    ("divide", sample(X, 24), "S0 B > S0, S1 B > S1, P B > P"),
+    *(("multiply", sample(X, by), "S0 B > S0, S1 B > S1") for by in (1.5, 0, -0.5, 1e-60)),
+    *(("divide", sample(X, by), "S0 B > S0, S1 B > S1") for by in (0.5, 0, -2, float("inf"))),
+    ("matmul", sample(X, of(6, 8)), "S0 B > S0, B S1 > S1, S1 S0 > P"),
+    ("matmul", sample(of(4, 1, 1), of(4, 1, 1)), "S0 S0 > S0"),
     ("sum", sample(of(4, 6, 8), axis=1), "S0 > S0, S2 > S1, S1 > P, P > P"),
     ("max", sample(X, axis=0), "S1 > S0, S0 > Pmaximum"),
     ("min", sample(X, axis=1), "S0 > S0, S1 > Pminimum"),

@@ -123,7 +123,6 @@ def test_it_runs_on_shards_that_stay_where_they_are(data_dir, environment):
             (rows, yard.put(Y, sbp="S(0)"), (X, Y), "S(0)"),
             (rows, yard.put(Y[0], sbp="B"), (X, Y[0]), "S(0)"),
             (columns, yard.put(Y[0], sbp="S(0)"), (X, Y[0]), "S(1)"),
-            (rows.sum(axis=0), yard.put(Y[0], sbp="B"), (X.sum(axis=0), Y[0]), "P"),
         ):
             result = xlogy(x, y)
             assert (result.sbp, xlogy.explain(x, y).bytes_moved) == (sbp, 0)

@@ -331,3 +331,20 @@ def test_a_random_graph_gives_what_numpy_does_or_is_refused(unfused):
 @pytest.mark.heavy
 def test_so_does_a_fused_one(yard):
     assert check_random_graphs(yard, range(100, 120)) > 3
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(np.float16, 4e4), (np.float32, 3e38)])
+def test_a_piece_may_overflow_where_the_whole_batch_does_not(yard, dtype, large):
+    def totals(x):
+        total = x.sum(axis=0)
+        return total, total[::-1] + total
+
+    x = np.array([[large, 1], [large, 2], [-large, 3], [-large, 4]], dtype)
+    found = cut(yard, totals, pieces=2)(x)
+    assert_array_equal(found, np.array([[0, 10], [10, 10]], dtype), strict=True)
+
+
+def test_a_pieces_share_is_not_rounded_before_the_whole(yard):
+    assert cut(yard, np.sum, pieces=2)(np.float32([1e8, 1, -1e8, 0])) == 1
+    column = np.float16([[4e4], [4e4], [-4e4], [-39968]])
+    assert cut(yard, lambda x: x.T @ np.ones_like(x), pieces=2)(column) == 32

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from opyard._dtypes import DType, widened
+from opyard._dtypes import DType
 from opyard._errors import InvalidValue, LimitExceeded, Rejected
 from opyard._spec import Shape
 from opyard_service.compiler.cuts import Cut, Cutter, Passage
+from opyard_service.compiler.partials import computing_in, held_dtype, only_adds
 from opyard_service.compiler.simplify import needed_for
 from opyard_service.compiler.timing import Timing, timing_of
 from opyard_service.registry.call import Call
@@ -117,6 +118,9 @@ class _Loop:
             self._pieces[node.outputs[0], None] = self._pieces[partial, None]
             return
         inputs = [v and self._input(v, passage, at) for at, v in enumerate(node.inputs)]
+        if passage.output is None and passage.combined_by == "add":
+            call = self._on_partials(call, inputs)
+            inputs = [v and self._cast(v, call[at].dtype) for at, v in enumerate(inputs)]
         pairs = zip(node.outputs, call.outputs, strict=True)
         outputs = [Value(f"{whole.name}[{self._tick}]", spec) for whole, spec in pairs]
         self.nodes.append(replace(node, call=call, inputs=inputs, outputs=outputs, tick=self._tick))
@@ -129,6 +133,15 @@ class _Loop:
                 # A view would keep all that it is a view of, until the last piece is done.
                 kept = self._add("copy", f"{part.name}.copy", [part]) if call.op.view else part
                 self._parts[whole].append(kept)
+
+    def _on_partials(self, call: Call, inputs: Sequence[Value | None]) -> Call:
+        """A piece's share of a total is not rounded to the total's dtype, which it may overflow."""
+        if call.op.view and inputs[0]:
+            dtype = inputs[0].spec.dtype
+        else:
+            dtype = held_dtype(call.out.dtype, wide=only_adds(call))
+        given = [value and value.spec for value in inputs]
+        return self._calls.setdefault((call, *given), computing_in(dtype, call, given))
 
     def _input(self, value: Value, passage: Passage, at: int) -> Value:
         if at in passage.partials:
@@ -151,11 +164,10 @@ class _Loop:
         return self._reshaped(part, tuple(shape))
 
     def _accumulate(self, whole: Value, part: Value, by: str) -> None:
-        total = self._cast(part, widened(part.spec.dtype))
-        if whole in self._totals:
-            name = f"{whole.name}[:{self._tick}]"
-            total = self._add("acc", name, [self._totals[whole], total], by=self._ops[by])
-        self._totals[whole] = total
+        if total := self._totals.get(whole):
+            name, part = f"{whole.name}[:{self._tick}]", self._cast(part, total.spec.dtype)
+            part = self._add("acc", name, [total, part], by=self._ops[by])
+        self._totals[whole] = part
 
     def _reshaped(self, x: Value, shape: Shape) -> Value:
         return x if x.spec.shape == shape else self._add("reshape", x.name, [x], shape=shape)

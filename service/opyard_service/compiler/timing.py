@@ -56,7 +56,9 @@ class _Walk:
         self._late.update(dict.fromkeys(node.outputs, node))
         if passage:
             self.passages[node] = passage
-            self._partials.update(node.outputs if passage.combined_by == "add" else ())
+            # A sum's total is finished by itself, since its parts may cancel and swamp another's.
+            if passage.combined_by == "add" and node.call.op.key != "sum":
+                self._partials.update(node.outputs)
 
     def _add_with_rows(self, node: Node, given: Mapping[int, Cut]) -> None:
         passage = self._cutter.forwards(node.call, given)

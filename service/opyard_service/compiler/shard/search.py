@@ -137,7 +137,7 @@ def _refusal(choice: Choice, lying: Lying, first: Lying, fixed: set[Value]) -> I
     held = {value: (lying.get(value) or first.get(value) or "B")[0] for value in choice.reads}
     lie = ", and ".join(f"{value.name} is {sharding}" for value, sharding in held.items())
     ways = (way for way in choice.ways if not way.nbytes)
-    taken = " or ".join(f"({', '.join(map(str, way.inputs))})" for way in ways)
+    taken = " or ".join(dict.fromkeys(f"({', '.join(map(str, way.inputs))})" for way in ways))
     is_free = choice.allows_boxing and fixed.isdisjoint(held)
     why = "Nothing converts into P" if is_free else "A hint forbids boxing"
     return InvalidValue(f"{why}, but {lie}, where {taken} is needed.", node=choice.origin or "")

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from opyard._errors import InvalidValue, Unavailable
-from opyard._sbp import BROADCAST, Sharding, parse_sbp, split
+from opyard._sbp import BROADCAST, Sharding, split
 from opyard._spec import Spec
 from opyard_service.compiler.plan import Argument, Lowered, Plan, Step
 from opyard_service.compiler.shard.placing import Placement, place_nodes
 from opyard_service.compiler.shard.plan import Output, Sharded, ShardedPlan, Shown, Task
 from opyard_service.compiler.shard.search import Choice, search
 from opyard_service.compiler.shard.tasks import Boxing, Draft, Feed, When, Writer
-from opyard_service.compiler.shard.ways import Way, Ways, any_sharding
+from opyard_service.compiler.shard.ways import Way, Ways, any_sharding, spelled
 from opyard_service.compiler.simplify import needed_for
 from opyard_service.registry.program import Node, Program, Value
 
@@ -147,7 +147,7 @@ def _wishes(
         elif program.measures:
             free = any_sharding(spec, home, partial=True)
         elif asked.sbp:
-            free = [Sharding(parse_sbp(asked.sbp, spec.ndim), asked.placement or home)]
+            free = spelled(asked.sbp, spec, asked.placement or home)
         elif value not in follows and spec.ndim and spec.shape[0] >= len(home) > 1:
             free = [Sharding(split(0), home)]  # a new array, which no worker should have whole
         else:

@@ -1,13 +1,21 @@
 """The ways in which a call can run on several workers, as its axis rule gives them."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from opyard._dtypes import DType, kind_of, widened
+from opyard._dtypes import DType, kind_of
 from opyard._errors import Error
 from opyard._sbp import BROADCAST, PARTIAL, Sbp, spans, split
 from opyard._spec import Spec
+from opyard_service.compiler.partials import (
+    can_be_wide,
+    computing_in,
+    held_dtype,
+    only_adds,
+    passes_partials,
+)
 from opyard_service.registry.call import Call
 from opyard_service.registry.rules import MIXED, AxisRule, Summed
 
@@ -21,11 +29,16 @@ class Signature(NamedTuple):
 
 
 def shard_specs(spec: Spec, sbp: Sbp, count: int) -> list[Spec]:
-    """Partial sums of 16-bit floats are held in float32."""
     if sbp.kind == "B":
         return [spec] * count
-    dtype = widened(spec.dtype) if sbp == PARTIAL else spec.dtype
+    is_sum = sbp.kind == "P" and sbp.by == "add"
+    dtype = held_dtype(spec.dtype, wide=sbp.wide) if is_sum else spec.dtype
     return [Spec(shape, dtype, weak=spec.weak) for shape in sbp.shapes(spec.shape, count)]
+
+
+def partial_sums(dtype: DType) -> list[Sbp]:
+    """The ways in which those of `dtype` may be held, of which the last is the widest."""
+    return [PARTIAL, PARTIAL._replace(wide=True)] if can_be_wide(dtype) else [PARTIAL]
 
 
 def signatures(call: Call, count: int) -> list[Signature]:
@@ -61,13 +74,20 @@ def _proposals(call: Call, rule: AxisRule) -> Iterator[tuple[list[Sbp], Sbp]]:
             yield from cut([each], Sbp("P", by=rule.combined_by))
     if any(kind_of(spec.dtype) == "b" for spec in call.outputs):
         return
+    sums = partial_sums(call.out.dtype)
     fates = dict.fromkeys(fate for fates in rule.inputs for fate in fates)
     for fate in (each for each in fates if isinstance(each, Summed)):
-        yield from cut(rule.having(fate), PARTIAL)
+        yield from cut(rule.having(fate), sums[-1] if only_adds(call) else PARTIAL)
     for group in rule.linear:
         present = [at for at in group if call.inputs[at]]
-        if len({spec.dtype for spec in (*call.outputs, *(call[at] for at in present))}) == 1:
-            yield given(dict.fromkeys(present, PARTIAL)), PARTIAL
+        dtypes = {spec.dtype for spec in (*call.outputs, *(call[at] for at in present))}
+        if len(dtypes) > 1 or not passes_partials(call, group):
+            continue
+        if only_adds(call):  # in the widest dtype, so that two partials cannot overflow
+            for held in itertools.product(sums, repeat=len(present)):
+                yield given(dict(zip(present, held, strict=True))), sums[-1]
+        else:
+            yield from ((given(dict.fromkeys(present, each)), each) for each in sums)
 
 
 def _cuts_agree(call: Call, inputs: Sequence[Sbp], output: Sbp, count: int) -> bool:
@@ -87,21 +107,17 @@ def _physical(call: Call, inputs: Sequence[Sbp], output: Sbp, count: int) -> lis
     if call.op.part_rule and output.kind == "S":
         rows = spans(call.out.shape[output.axis], count)
         return [call.op.part_rule(call, output.axis, each) for each in rows]
-    narrow = call.out.dtype
-
-    def held(dtype: DType) -> DType:
-        return widened(dtype) if output == PARTIAL and dtype == narrow else dtype
-
-    attrs = {k: held(v) if k == "dtype" and v else v for k, v in call.attrs.items()}
     pairs = zip(call.inputs, inputs, strict=True)
     columns = [shard_specs(spec, sbp, count) if spec else [None] * count for spec, sbp in pairs]
     made: dict[tuple[Spec | None, ...], Call] = {}
     calls = []
     for worker, out in enumerate(shard_specs(call.out, output, count)):
-        shards = (column[worker] for column in columns)
-        specs = [x and Spec(x.shape, held(x.dtype), weak=x.weak) for x in shards]
-        sized = {call.axes.sized_by: out.shape} if call.axes.sized_by else {}
-        calls.append(
-            made.setdefault((out, *specs), Call(call.op, specs, attrs | sized, call.scalars))
-        )
+        shards = [column[worker] for column in columns]
+        if (key := (out, *shards)) not in made:
+            both = zip(shards, call.inputs, strict=True)
+            specs = [x and whole and Spec(x.shape, whole.dtype, weak=x.weak) for x, whole in both]
+            sized = {call.axes.sized_by: out.shape} if call.axes.sized_by else {}
+            own = Call(call.op, specs, call.attrs | sized, call.scalars)
+            made[key] = computing_in(out.dtype, own, shards)
+        calls.append(made[key])
     return calls

@@ -7,7 +7,7 @@ from opyard._sbp import BROADCAST, PARTIAL, Sbp, Sharding, parse_sbp, split
 from opyard._spec import Spec
 from opyard_service.compiler.shard.boxing import remote_bytes
 from opyard_service.compiler.shard.placing import Placement
-from opyard_service.compiler.shard.signatures import signatures
+from opyard_service.compiler.shard.signatures import partial_sums, signatures
 from opyard_service.compiler.shard.windows import Window, windows
 from opyard_service.registry.call import Call
 
@@ -24,8 +24,15 @@ class Way(NamedTuple):
 
 
 def any_sharding(spec: Spec, placement: Placement, *, partial: bool) -> list[Sharding]:
-    sbps = [BROADCAST, *map(split, range(spec.ndim)), *[PARTIAL] * partial]
+    sbps = [BROADCAST, *map(split, range(spec.ndim)), *partial_sums(spec.dtype) * partial]
     return [Sharding(sbp, placement) for sbp in sbps]
+
+
+def spelled(text: str, spec: Spec, placement: Placement) -> list[Sharding]:
+    """Those that a caller means by `text`, since "P" does not say how partials are held."""
+    sbp = parse_sbp(text, spec.ndim)
+    sbps = partial_sums(spec.dtype) if sbp == PARTIAL else [sbp]
+    return [Sharding(each, placement) for each in sbps]
 
 
 class Ways:
@@ -62,12 +69,11 @@ def _windowed(call: Call, placement: Placement) -> Iterator[Way]:
 def _steered(call: Call, placement: Placement) -> list[Way]:
     if call.attrs["sbp"] is None:
         return [Way([each], each) for each in any_sharding(call.out, placement, partial=True)]
-    asked = Sharding(parse_sbp(call.attrs["sbp"], call.out.ndim), placement)
+    asked = spelled(call.attrs["sbp"], call.out, placement)
     match call.op.key:
         case "shard_of":
-            return [
-                Way([Sharding(asked.sbp, call.attrs["placement"])], Sharding(BROADCAST, placement))
-            ]
+            wholes = (Sharding(each.sbp, call.attrs["placement"]) for each in asked)
+            return [Way([whole], Sharding(BROADCAST, placement)) for whole in wholes]
         case "join_shards":
-            return [Way([Sharding(BROADCAST, (worker,)) for worker in placement], asked)]
-    return [Way([asked], asked)]
+            return [Way([Sharding(BROADCAST, (worker,)) for worker in placement], asked[0])]
+    return [Way([each], each) for each in asked]

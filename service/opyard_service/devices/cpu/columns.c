@@ -1,4 +1,4 @@
-/* The sums down a matrix's columns, in doubles. The including source defines `stored`. */
+/* The sums down a matrix's columns, in doubles. The including source defines `stored` and `total`. */
 
 typedef struct {
   int64_t rows, columns, row_stride, column_stride;
@@ -41,6 +41,6 @@ int kernel(char *const *data, const int64_t *params, Crew *crew) {
   crew->share(crew, add_band, data, params, bands * ((t.columns + t.span - 1) / t.span));
   for (int64_t band = 1; band < bands; band++)
     for (int64_t j = 0; j < t.columns; j++) partial[j] += partial[band * t.columns + j];
-  for (int64_t j = 0; j < t.columns; j++) ((stored *)data[1])[j] = partial[j];
+  for (int64_t j = 0; j < t.columns; j++) ((total *)data[1])[j] = partial[j];
   return 0;
 }

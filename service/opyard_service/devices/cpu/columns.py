@@ -9,10 +9,7 @@ from opyard_service.codegen.geometry import ceil_div
 from opyard_service.devices.cpu.machine import Cores
 from opyard_service.registry.launch import Launch, Native, Site
 
-WHEN = (
-    "x.dtype == out.dtype and dtype in ('float32', 'float64') "
-    "and ndim == 2 and axis == -2 and x.size > 0"
-)
+WHEN = "dtype in ('float32', 'float64') and ndim == 2 and axis == -2 and x.size > 0"
 
 _SOURCE = resources.files(__package__).joinpath("columns.c").read_text()
 _LEAST_ROWS, _MOST_BANDS = 256, 64
@@ -25,7 +22,8 @@ def column_sums(site: Site, cores: Cores) -> Launch:
     (rows, columns), strides = site.node.call[0].shape, site.strides[0]
     height = max(ceil_div(rows, _MOST_BANDS), _LEAST_ROWS)
     params = (rows, columns, *strides, height, _SPAN if strides[1] == 1 else _STRIDED_SPAN)
-    stored = scalars.stored_type(name_of(site.node.call.out.dtype))
-    source = f"{PRELUDE}typedef {stored} stored;\n{_SOURCE}"
+    specs = site.node.call[0], site.node.call.out
+    stored, total = (scalars.stored_type(name_of(spec.dtype)) for spec in specs)
+    source = f"{PRELUDE}typedef {stored} stored;\ntypedef {total} total;\n{_SOURCE}"
     native = Native(source, "kernel", params, rows * columns / _ADDS_PER_NANOSECOND, cores.threads)
     return Launch(native, scratch=8 * ceil_div(rows, height) * columns)
