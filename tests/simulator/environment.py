@@ -78,7 +78,9 @@ def _build(folder: Path, backends: Path) -> None:
 
     for name, (version, binding, not_supported) in LIBRARIES.items():
         wanted = _symbols(backends, binding, rf" U ({name}\w+)", "-D")
-        stubs = _stubs({*wanted, *_defined(f"{name}.py")}, not_supported)
+        stubs = _stubs(
+            {*wanted, *_looked_up_by_nvmath(name), *_defined(f"{name}.py")}, not_supported
+        )
         _link(folder / f"lib{name}.so.{version}", stubs, "-Wl,--default-symver")
     _link(folder / "libcublasLt.so.13", "")
 
@@ -86,6 +88,14 @@ def _build(folder: Path, backends: Path) -> None:
     found = _symbols(backends, "api/runtime.*.so", r"(\w+) [tT] (cuda[A-Z]\w+|PyInit_runtime)\n")
     offsets = {name: int(offset, 16) for offset, name in found}
     (folder / "cudart.json").write_text(json.dumps(offsets))
+
+
+def _looked_up_by_nvmath(library: str) -> set[str]:
+    """From 14.3 on, CuPy calls cuBLAS and cuSOLVER through nvmath, which finds them by name."""
+    folder = importlib.metadata.distribution("nvmath-python").locate_file("nvmath/bindings")
+    binaries = (path.read_bytes() for path in Path(folder).glob(f"_internal/{library}*.so"))
+    pattern = rf"(?<=\0){library}[A-Z]\w+(?=\0)".encode()
+    return {name.decode() for binary in binaries for name in re.findall(pattern, binary)}
 
 
 def _defined(module: str) -> list[str]:

@@ -8,6 +8,7 @@ import json
 import mmap
 import re
 import struct
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -136,11 +137,23 @@ def attach_runtime(module: ModuleType) -> None:
         raise Failure(Code.NOT_SUPPORTED, "not simulated")
 
     attach_libraries(module)
+    for name, address in _runtime_functions(module).items():
+        if name not in KEPT:
+            _redirect(address, name, getattr(runtime, name, not_simulated))
+
+
+def _runtime_functions(module: ModuleType) -> dict[str, int]:
+    """CuPy 14.2 has the CUDA runtime linked in. Later ones call that of cuda-bindings."""
     offsets = json.loads((NATIVE / "cudart.json").read_text())
     base = _address(ctypes.CDLL(module.__file__).PyInit_runtime) - offsets.pop("PyInit_runtime")
-    for name, offset in offsets.items():
-        if name not in KEPT:
-            _redirect(base + offset, name, getattr(runtime, name, not_simulated))
+    if offsets:
+        return {name: base + offset for name, offset in offsets.items()}
+    api, capsules = ctypes.pythonapi, sys.modules["cuda.bindings.cyruntime"].__pyx_capi__
+    signature = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", api)
+    )
+    return {name: pointer(x, signature(x)) for name, x in capsules.items() if name[:4] == "cuda"}
 
 
 def attach_thrust(module: ModuleType) -> None:

@@ -1,8 +1,10 @@
 """The sorts that CuPy ships precompiled, by NumPy."""
 
 import math
+from importlib.metadata import version
 
 import numpy as np
+from packaging.version import Version
 
 from . import memory, streams
 from .state import Handle, Int, Long, Pointer, Size, log
@@ -57,8 +59,10 @@ def lexsort(kind: Int, indices: Pointer, keys: Pointer, k: Size, n: Size, handle
     stream.submit(run)
 
 
+# From CuPy 14.3 on, the two take a last argument `descending`, which the server leaves false.
+_FLAG = "b" * (Version(version("cupy-cuda13x")) >= Version("14.3"))
 BY_SYMBOL = {
-    "_Z11thrust_sortiPvPmRKSt6vectorIlSaIlEElS_": sort,
-    "_Z14thrust_argsortiPmPvS0_RKSt6vectorIlSaIlEElS0_": argsort,
+    f"_Z11thrust_sortiPvPmRKSt6vectorIlSaIlEElS_{_FLAG}": sort,
+    f"_Z14thrust_argsortiPmPvS0_RKSt6vectorIlSaIlEElS0_{_FLAG}": argsort,
     "_Z14thrust_lexsortiPmPvmmlS0_": lexsort,
 }

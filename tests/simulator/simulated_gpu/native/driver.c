@@ -1,5 +1,8 @@
 /* The part of libcuda that answers before CuPy is imported. The rest is in driver.py. */
 
+#include <dlfcn.h>
+#include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 static const struct { int code; const char *name, *text; } ERRORS[] = {
@@ -71,3 +74,13 @@ int cuGetErrorString(int code, const char **text) { return describe(code, text, 
 
 /* NVRTC asks for the driver's private cache, and does not check that this function exists. */
 int cuGetExportTable(const void **table, const void *id) { return *table = NULL, 801; }
+
+/* cuda-bindings finds each function so, by its name with no version. */
+int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *found) {
+    char newer[128];
+    void *self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    snprintf(newer, sizeof newer, "%s_v2", name);
+    *function = dlsym(self, newer) ?: dlsym(self, name);
+    if (found) *found = !*function;
+    return 0;
+}
