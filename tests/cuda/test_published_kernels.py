@@ -1,17 +1,24 @@
 """CUDA kernels from clients."""
 
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
+import psutil
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opyard
 from support.devices import CHOICE, gpu_environment
-from support.gpu_servers import fresh_request
+from support.gpu_servers import MIB, fresh_request
 from support.native import SMALL, native_server, new_op, ran
+from support.processes import has_ended
 
 pytestmark = pytest.mark.cuda
 
 X = np.arange(8, dtype=np.float32)
+KERNEL_SECONDS = 7  # memory that is freed as a kernel starts is due to be trimmed before then
 FAIL, ILLEGAL, HANG = 1001, 1002, 1003
 """What the kernel does when its input starts with two of these, which verification never draws."""
 DOUBLE = f"""#include <opyard.h>
@@ -53,12 +60,15 @@ def hang_request(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def yard(data_dir, hang_request):
+def served(data_dir, hang_request):
     environment = gpu_environment(data_dir) | {"SIMULATED_GPU_HANG": str(hang_request)}
-    with (
-        native_server(data_dir, "--kernel-seconds", 3, env=environment) as server,
-        opyard.connect(server.url) as client,
-    ):
+    with native_server(data_dir, "--kernel-seconds", KERNEL_SECONDS, env=environment) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def yard(served):
+    with opyard.connect(served.url) as client:
         yield client
 
 
@@ -128,15 +138,50 @@ def test_a_wrong_kernel_is_rejected_and_the_server_keeps_its_arrays(yard, op, ri
     assert_array_equal(held.numpy(), X)
 
 
-@pytest.mark.parametrize(("what", "says"), [(ILLEGAL, "(?i)illegal"), (HANG, "within 3 s")])
-def test_a_crash_disables_the_kernel_and_the_next_call_works(yard, op, hang_request, what, says):
-    x = np.full(8, what, np.float32)
-    if what == HANG and CHOICE != "cuda":  # the simulator cannot be queried while a kernel runs
-        hang_request.touch()
-    with pytest.raises(opyard.KernelFailed, match=says):
-        yard.ops[op](x)
+@pytest.fixture
+def hanging(hang_request):
+    """An input on which the next launch of the kernel never ends."""
+
+    def hanging():
+        if CHOICE != "cuda":  # the simulator cannot be queried while a kernel runs
+            hang_request.touch()
+        return np.full(8, HANG, np.float32)
+
+    return hanging
+
+
+def assert_is_disabled_until_enabled(yard, op, says):
+    x = np.full(8, ILLEGAL, np.float32)
     assert_array_equal(yard.ops[op](x), 2 * x)
     (kernel,) = fresh_request(yard.url, f"/v1/ops/{op}/kernels").json()["kernels"]
-    assert "disabled" in kernel["reason"]
+    assert re.search(f"disabled.*{says}", kernel["reason"])
     yard.enable_kernel(op, "mine")
     assert ran(yard, op, X) == "mine@1"
+
+
+def test_an_illegal_access_disables_the_kernel_and_the_next_call_works(yard, op):
+    with pytest.raises(opyard.KernelFailed, match=r"(?i)illegal"):
+        yard.ops[op](np.full(8, ILLEGAL, np.float32))
+    assert_is_disabled_until_enabled(yard, op, "[Ii]llegal")
+
+
+def test_a_hang_is_answered_although_memory_is_let_go_meanwhile(yard, op, hanging):
+    """Freeing a GPU's memory waits for its kernel, and so does unpinning the CPU's."""
+    yard.ops[op](X)
+    yard.put(np.zeros(5 * MIB, np.uint8)).free()
+    with pytest.raises(opyard.KernelFailed, match=f"within {KERNEL_SECONDS} s"):
+        yard.ops[op](hanging())
+    assert_is_disabled_until_enabled(yard, op, f"within {KERNEL_SECONDS} s")
+
+
+def test_the_supervisor_keeps_the_deadline_of_a_server_that_cannot(served, yard, op, hanging):
+    """A stopped process stands for one whose threads are all blocked in the driver."""
+    yard.ops[op](X)
+    (child,), x = psutil.Process(served.process.pid).children(), hanging()
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(yard.ops[op], x)
+        time.sleep(KERNEL_SECONDS / 3)
+        child.suspend()
+        assert_array_equal(call.result(), 2 * x)  # the client sent it again, to the next process
+    assert has_ended(child)
+    assert_is_disabled_until_enabled(yard, op, f"within {KERNEL_SECONDS} s")

@@ -56,15 +56,19 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> N
             folder = temporary.enter_context(tempfile.TemporaryDirectory(prefix="opyard-"))
             settings = dataclasses.replace(settings, database=Path(folder, DATABASE_FILE))
         may_use_gpu = settings.device != "cpu" and not missing_software()
-        tell_supervisor = supervise() if may_use_gpu else lambda: None
+        supervision = supervise() if may_use_gpu else None
         catalog = build_catalog(settings)
+        if supervision:
+            catalog.shelf.sandbox.deadlines = supervision.deadlines
+            catalog.shelf.disable_hung(supervision.hung_kernels)
         temporary.enter_context(join_cluster(settings, catalog))
         _remark_on(catalog.engine, settings, is_gpu_expected=may_use_gpu)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"{'https' if tls else 'http'}://{host}:{listener.getsockname()[1]}"
 
         def announce() -> None:
-            tell_supervisor()
+            if supervision:
+                supervision.tell_ready()
             print(READY + url, flush=True)
 
         server = Server(catalog, build_access(settings, catalog), announce, tls)

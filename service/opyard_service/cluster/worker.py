@@ -137,8 +137,7 @@ class _Engine:
                 pass
         while True:
             time.sleep(_TIDY_SECONDS)
-            for device in self._hardware:
-                device.pool.trim()
+            self._hardware.trim()
 
 
 _engines: dict[bytes, _Engine] = {}

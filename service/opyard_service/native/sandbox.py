@@ -15,6 +15,7 @@ from opyard_service.devices.cpu.memory import Mapping
 from opyard_service.devices.cuda.backend import CudaBackend
 from opyard_service.native import abi
 from opyard_service.native.code import Code, build_cubin, build_worker
+from opyard_service.native.deadlines import Deadlines
 from opyard_service.native.worker import Place, Worker
 from opyard_service.registry.call import Call
 
@@ -33,6 +34,8 @@ class Sandbox:
         self.cpu, self.cuda = cpu, cuda
         self.seconds = seconds
         """How long one call of a kernel may take."""
+        self.deadlines = Deadlines()
+        """A supervised server replaces these by its supervisor's."""
         self.workers: Cache[tuple[Uploaded, str], Worker] = Cache(MAX_WORKERS)
         self._started: weakref.WeakSet[Worker] = weakref.WeakSet()
         self._starting = threading.Lock()

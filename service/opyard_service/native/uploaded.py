@@ -152,18 +152,18 @@ class _OnGpu(_Run):
             kernel.functions[key] = CudaFunction(cubin)
         scratch = cupy.cuda.alloc(max(self._sizes.scratch, 1))
         addresses = [each.data.ptr if isinstance(each, cupy.ndarray) else 0 for each in arrays]
+        seconds = self._sandbox.seconds
         try:
-            status, _ = kernel.functions[key].call(
-                [*addresses, scratch.ptr],
-                len(self._call.inputs),
-                self._descriptors,
-                self._sizes.launch,
-                self._sandbox.seconds,
-            )
+            with gpu.watching(), self._sandbox.deadlines.running(index, kernel.label, seconds):
+                status, _ = kernel.functions[key].call(
+                    [*addresses, scratch.ptr],
+                    len(self._call.inputs),
+                    self._descriptors,
+                    self._sizes.launch,
+                    seconds,
+                )
         except TimeoutError:
-            gpu.is_hung = True
-            how = f"it did not return within {self._sandbox.seconds:g} s"
-            raise kernel.crashed(how, self._call) from None
+            raise kernel.crashed(f"it did not return within {seconds:g} s", self._call) from None
         except RuntimeError as error:  # CUDA's own
             raise kernel.crashed(f"it failed with {error}", self._call) from None
         kernel.check(status)

@@ -8,7 +8,7 @@ import json
 import logging
 import queue
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -220,6 +220,13 @@ class Shelf:
         with self._disabling:
             while not self._crashes.empty():
                 self._disable(*self._crashes.get())
+
+    def disable_hung(self, labels: Collection[str]) -> None:
+        """Those that ended this server's last process, which may have had no time to."""
+        reason = f"It did not return within {self.sandbox.seconds:g} s."
+        for record in [each for records in self._catalog.records.values() for each in records]:
+            if record.kernel and not record.disabled and label_of(record) in labels:
+                self._disable(record, reason)
 
     def _disable(self, record: Record, reason: str) -> None:
         _log.warning("Disabling the kernel %s of %s. %s", record.kernel, record.name, reason)

@@ -252,4 +252,4 @@ class Engine:
             self.weights.expire()
             for device in self.hardware:
                 device.queue.end_brief_run()
-                device.pool.trim()
+            self.hardware.trim()

@@ -32,6 +32,15 @@ class Hardware:
         on_cpu = {self.cpu.name: self.cpu.toolchain.kernels} if self.cpu.toolchain else {}
         return {**on_cpu, **{gpu.name: gpu.kernels for gpu in self.cuda.gpus}}
 
+    def trim(self) -> None:
+        """Give idle memory back. Freeing what a GPU knows of, as it does the CPU's pinned memory,
+        waits for its kernel and stalls its other calls, so a busy GPU puts that off."""
+        idle = [gpu for gpu in self.cuda.gpus if not gpu.queue.is_busy]
+        for gpu in idle:
+            gpu.pool.trim()
+        if len(idle) == len(self.cuda.gpus):
+            self.cpu.pool.trim()
+
     def require_cluster(self) -> Cluster:
         self.choose(CLUSTER, set())
         assert self.cluster is not None

@@ -102,6 +102,8 @@ class Instruction:
             return f"({held}){variable.address}" if variable else f"{identifier(operand)}.{held}"
         if SPECIAL.fullmatch(operand):
             return f"({held})sim.{operand[1:]}"
+        if operand == "%clock64":
+            return f"({held})__builtin_ia32_rdtsc()"
         if operand == "WARP_SZ":
             return "32"
         if held[0] == "f" and operand[:2].lower() not in ("0f", "0d"):
@@ -459,7 +461,7 @@ def atomic(i: Instruction) -> str:
     return f"{{ {i.pointer(address)} {update} }}"
 
 
-@rule("membar", "fence", "nanosleep")
+@rule("membar", "fence")
 def fence(i: Instruction) -> str:
     i.modifiers.clear()
     return ";"

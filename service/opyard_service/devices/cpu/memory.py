@@ -35,12 +35,12 @@ class Mapping(mmap.mmap):
     """Set if it is part of a file that other processes can map."""
     user: object = None
     """A weak reference to the array that has it, which gives it back."""
-    unpin: Callable[[], None] | None = None
+    unpin: Callable[["Mapping"], None] | None = None
     """Set once a GPU has locked these pages. They stay locked for the pool's later users."""
 
     def __del__(self) -> None:
         if self.unpin:
-            self.unpin()
+            self.unpin(self)
         if self.address:
             self.madvise(mmap.MADV_REMOVE)
 

@@ -18,12 +18,15 @@ from opyard_service.devices.cuda.blas import WORKSPACE_BYTES, Blas
 from opyard_service.devices.cuda.compiler import Compiler
 from opyard_service.devices.cuda.executable import CudaExecutable
 from opyard_service.devices.cuda.memory import Allocation, CudaTensor, DevicePool, Module, pin
+from opyard_service.devices.cuda.releases import RELEASES
 from opyard_service.devices.meters import KernelMeters
 from opyard_service.devices.queue import Admission, DeviceQueue
 from opyard_service.devices.storage import Quota, Storage, Tensor
 from opyard_service.registry.builder import MAX_VALUES
 
-_PAUSE = 'extern "C" __global__ void kernel() { __nanosleep(100000); }'
+PAUSE = """extern "C" __global__ void kernel() {
+  for (const long long start = clock64(); clock64() - start < 200000;) continue;
+}"""
 
 
 class CudaDevice:
@@ -64,12 +67,12 @@ class CudaDevice:
         # The pool rounds sizes up by as much as an eighth.
         self.admission = Admission(lambda: (limit - self.quota.used) * 8 // 9, self.queue.places)
         self.graph_launches = 0
-        self.is_hung = False
+        self._is_hung = False
         """Nothing but the end of this process stops a running kernel."""
         self.kernels = Compiles(
             self._recall, self._build, jobs=host.jobs, most_loaded=host.loaded_kernels
         )
-        self._pause = self.kernels.load_apart(_PAUSE)  # which also shows that kernels load
+        self._pause = self.kernels.load_apart(PAUSE)  # which also shows that kernels load
 
     @functools.cached_property
     def blas(self) -> Blas:
@@ -127,6 +130,17 @@ class CudaDevice:
         if nbytes:
             runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
 
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around a kernel that may hang, which the block reports by a `TimeoutError`."""
+        with RELEASES.postponed():
+            try:
+                yield
+            except TimeoutError:
+                self._is_hung = True
+                RELEASES.abandon()
+                raise
+
     def _recall(self, source: str) -> Module | None:
         binary = self.compiler.recall(source)
         return None if binary is None else Module(binary)
@@ -139,6 +153,8 @@ class CudaDevice:
     def current(self) -> Iterator[None]:
         """Use this GPU in this thread, and turn CUDA's errors into ours."""
         try:
+            if self._is_hung:
+                raise KernelFailed(f"{self.name} is held by a kernel that does not end.")
             runtime.setDevice(self.index)
             yield
         except Exception as error:
@@ -155,7 +171,7 @@ class CudaDevice:
 
     def _sticky_error(self) -> str | None:
         """After an error such as an illegal access, every call of CUDA in this process fails."""
-        if self.is_hung:
+        if self._is_hung:
             return "a kernel that does not end"
         try:
             self._uploads.synchronize()

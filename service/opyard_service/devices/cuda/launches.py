@@ -13,7 +13,8 @@ from cupy.cuda import driver, runtime
 
 from opyard._cache import Cache
 from opyard_service.compiler.plan import Plan, Step
-from opyard_service.devices.cuda.memory import RECORDING, Module
+from opyard_service.devices.cuda.memory import Module
+from opyard_service.devices.cuda.releases import RELEASES
 from opyard_service.devices.meters import FAILURES, RUNS, SECONDS
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.steps import Seconds, Slots
@@ -100,7 +101,7 @@ class Launches:
     def _recorded(self, addresses: Addresses) -> Any:
         """None, if CUDA gave the recording up. The same launches then run one by one."""
         stream = self._gpu.stream
-        with RECORDING, contextlib.suppress(Exception):
+        with RELEASES.postponed(), contextlib.suppress(Exception):
             stream.begin_capture(runtime.streamCaptureModeRelaxed)
             try:
                 self._enqueue(addresses)

@@ -14,15 +14,13 @@ from cupy.cuda import driver, runtime
 from opyard._dtypes import DType, NDArray
 from opyard._errors import LimitExceeded
 from opyard._spec import Shape, Spec
-from opyard_service.devices.cpu.memory import mapping_of
+from opyard_service.devices.cpu.memory import Mapping, mapping_of
+from opyard_service.devices.cuda.releases import RELEASES
 from opyard_service.devices.pool import Pool
 from opyard_service.devices.storage import Tensor
 from opyard_service.registry.launch import Strides
 
 T = TypeVar("T")
-
-RECORDING = threading.RLock()
-"""Held while a graph is recorded. Freeing memory waits for the GPU, which would spoil that."""
 
 _PINNING = threading.Lock()
 _SMALLEST = 512
@@ -165,12 +163,24 @@ def pin(array: NDArray) -> None:
         # Where the system will not lock that much, the driver copies through its own buffers.
         with contextlib.suppress(runtime.CUDARuntimeError):
             runtime.hostRegister(address, len(mapping), _PORTABLE)
-            unpin = functools.partial(_release, runtime.hostUnregister, address)
-            mapping.unpin = functools.partial(unpin, runtime.getDevice())
+            mapping.unpin = functools.partial(_unpin, address, runtime.getDevice())
+
+
+def _unpin(address: int, device: int, mapping: Mapping) -> None:
+    """It holds the mapping until it is done, or new pages at that address would pass for pinned."""
+
+    def unregister(address: int) -> None:
+        runtime.hostUnregister(address)
+        mapping.unpin = None
+
+    _release(unregister, address, device)
 
 
 def _release(release: Callable[[int], None], address: int, device: int) -> None:
-    # It fails only on a GPU that is lost, whose memory goes with this process.
-    failures = (runtime.CUDARuntimeError, driver.CUDADriverError)
-    with RECORDING, contextlib.suppress(*failures), cupy.cuda.Device(device):
-        release(address)
+    def run() -> None:
+        # It fails only on a GPU that is lost, whose memory goes with this process.
+        failures = (runtime.CUDARuntimeError, driver.CUDADriverError)
+        with contextlib.suppress(*failures), cupy.cuda.Device(device):
+            release(address)
+
+    RELEASES.submit(run)

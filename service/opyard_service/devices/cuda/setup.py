@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from opyard._errors import Unavailable
+from opyard._errors import Error, Unavailable
 from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.cpu.device import CpuDevice
 
@@ -44,7 +44,7 @@ def open_gpus(
     for index in (*range(first, count), *range(first)):
         try:
             gpus.append(CudaDevice(index, host, memory_limit, resident_quota, on_loss))
-        except (RuntimeError, MemoryError, Unavailable) as error:  # it is taken, full or too old
+        except (RuntimeError, MemoryError, Error) as error:  # it is taken, full or too old
             failures[index] = error
         if gpus and only is not None:
             break
