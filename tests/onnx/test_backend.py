@@ -6,7 +6,7 @@ from onnx import helper
 
 import opyard
 from opyard import onnx_backend
-from support.models import model
+from support.models import model, normal
 
 X = np.array([1, -2], np.float32)
 
@@ -25,3 +25,18 @@ def test_a_node_needs_an_array_for_each_input(yard):
     assert onnx_backend.run_node(node, [X, 2 * X], client=yard).y.tolist() == [-1, 2]
     with pytest.raises(opyard.InvalidCall, match="has 2 inputs, not 1"):
         onnx_backend.run_node(node, [X], client=yard)
+
+
+def test_the_backend_runs_models_and_nodes_and_leaves_nothing_behind(yard):
+    x = normal(3)
+    proto = model("(float[n] x) => (float[n] y, float[n] z) { y = Neg(x) z = Abs(x) }")
+    for inputs in (x, [x], {"x": x}):
+        results = onnx_backend.run_model(proto, inputs, client=yard)
+        np.testing.assert_array_equal((results[0], results["z"]), (-x, abs(x)), strict=True)
+    node = helper.make_node("Sub", ["a", "b"], ["c"])
+    np.testing.assert_array_equal(onnx_backend.run_node(node, [x, -x], client=yard)[0], 2 * x)
+    assert onnx_backend.is_compatible(proto, client=yard)
+    assert not onnx_backend.is_compatible(
+        model("(float[2, 2] x) => (y) { y = Det(x) }"), client=yard
+    )
+    assert [name for name in yard.ops if name.startswith("onnx_backend.")] == []

@@ -1,41 +1,71 @@
 """The onnx package's own cases, through `onnx.backend` and a real server."""
 
+import functools
 import io
 import unittest
 
 import numpy as np
 import onnx.backend.test
 import pytest
-from onnx import helper
 
 import opyard
 from benchmarks import conformance
 from opyard import onnx_backend
-from support.models import model, normal
+from support.devices import KIND, gpu_environment
+from support.metrics import growth
 from support.servers import ServerProcess
+
+SHARES = 16
+"""Of the cases, so that workers can run them side by side."""
 
 
 @pytest.fixture(scope="module")
 def own(data_dir):
     """A server whose catalog no other test reads while thousands of ops come and go."""
-    with ServerProcess(data_dir) as server, opyard.connect(server.url) as yard:
+    environment = gpu_environment(data_dir) if KIND == "cuda" else {}
+    with ServerProcess(data_dir, env=environment) as server, opyard.connect(server.url) as yard:
         yield yard
 
 
 @pytest.fixture(scope="module")
-def outcomes(own):
-    return [conformance.run_case(own, case) for case in conformance.node_cases()]
+def run_share(own):
+    @functools.cache
+    def run(share):
+        cases, grown = conformance.node_cases()[share::SHARES], growth(own.url)
+        outcomes = [conformance.run_case(own, case, KIND) for case in cases]
+        return cases, outcomes, grown("calls_total", device={"cuda": "cuda:0"}.get(KIND, KIND))
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def outcomes(run_share):
+    return [outcome for share in range(SHARES) for outcome in run_share(share)[1]]
 
 
 @pytest.mark.heavy
-def test_most_cases_pass_and_the_rest_are_refused(outcomes):
-    assert [each for each in outcomes if each.verdict == conformance.WRONG] == []
+@pytest.mark.parametrize("share", range(SHARES))
+def test_a_case_passes_on_the_device_unless_the_cpu_refuses_it_too(own, run_share, share):
+    cases, outcomes, calls = run_share(share)
+    others = [
+        (x, y) for x, y in zip(cases, outcomes, strict=True) if y.verdict != conformance.PASSED
+    ]
+    assert [outcome for _, outcome in others if outcome.verdict == conformance.WRONG] == []
+    for case, outcome in others:
+        assert conformance.run_case(own, case, "CPU").verdict == conformance.REFUSED, outcome
+    assert calls >= len(cases) - len(others) > 0
+
+
+@pytest.mark.heavy
+@pytest.mark.cpu
+def test_most_cases_pass(outcomes):
     passed = [each.verdict == conformance.PASSED for each in outcomes if each.is_eligible]
     assert len(passed) > 1000
     assert np.mean(passed) >= 0.85
 
 
 @pytest.mark.heavy
+@pytest.mark.cpu
 def test_the_docs_give_the_counts_of_this_run(outcomes, own):
     """The page names its version of onnx. With another, it is the next thing to rewrite."""
     page, written = conformance.page(outcomes, own), conformance.PAGE.read_text()
@@ -46,22 +76,7 @@ def test_the_docs_give_the_counts_of_this_run(outcomes, own):
 def test_the_stock_runner_takes_the_backend(own, monkeypatch):
     monkeypatch.setattr(onnx_backend, "_default_client", lambda: own)
     runner = onnx.backend.test.BackendTest(onnx_backend, __name__)
-    runner.include(r"^test_(matmul_3d|softmax_axis_0|single_relu_model|Conv2d_groups)_cpu$")
+    runner.include(rf"^test_(matmul_3d|softmax_axis_0|single_relu_model|Conv2d_groups)_{KIND}$")
     result = unittest.TextTestRunner(io.StringIO()).run(runner.test_suite)
     assert result.wasSuccessful()
     assert result.testsRun - len(result.skipped) >= 3
-
-
-def test_the_backend_runs_models_and_nodes_and_leaves_nothing_behind(yard):
-    x = normal(3)
-    proto = model("(float[n] x) => (float[n] y, float[n] z) { y = Neg(x) z = Abs(x) }")
-    for inputs in (x, [x], {"x": x}):
-        results = onnx_backend.run_model(proto, inputs, client=yard)
-        np.testing.assert_array_equal((results[0], results["z"]), (-x, abs(x)), strict=True)
-    node = helper.make_node("Sub", ["a", "b"], ["c"])
-    np.testing.assert_array_equal(onnx_backend.run_node(node, [x, -x], client=yard)[0], 2 * x)
-    assert onnx_backend.is_compatible(proto, client=yard)
-    assert not onnx_backend.is_compatible(
-        model("(float[2, 2] x) => (y) { y = Det(x) }"), client=yard
-    )
-    assert [name for name in yard.ops if name.startswith("onnx_backend.")] == []
