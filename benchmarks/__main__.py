@@ -36,6 +36,7 @@ option("--without", nargs="+", choices=("torch", "nvidia-pytriton"), default=(),
 option("--blocks", type=int, default=BLOCKS, help="for each side; fewer are quicker and rougher")
 option("--exporter", choices=("dynamo", "torchscript"), default="dynamo", help="of PyTorch's two")
 option("--out", type=Path, default=Path("build/bench"), help="for the table and plot")
+option("--no-plot", action="store_true", help="which needs matplotlib")
 args = parser.parse_args()
 if args.blocks < 1:
     parser.error("--blocks must be at least 1")
@@ -61,7 +62,9 @@ with tempfile.TemporaryDirectory() as folder:
 args.out.mkdir(parents=True, exist_ok=True)
 tables = report.tables(bench)
 (args.out / "results.md").write_text(tables, encoding="utf-8")
-if bench.comparisons:
-    report.plot(bench.comparisons, args.out / "speed.png")
+if bench.comparisons and not args.no_plot:
+    from benchmarks.plot import plot
+
+    plot(bench.comparisons, args.out / "speed.png")
 print(f"\n{tables}\nWritten to {args.out}.")
 sys.exit(bool(bench.failures) or not all(each.met for each in (*bench.comparisons, *bench.figures)))

@@ -1,41 +1,17 @@
 """Four memory-bound functions of resident arrays, beside NumPy, ONNX Runtime and torch.compile."""
 
 import inspect
-import math
 from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.special import erf
 
 import opyard
 from benchmarks import onnx_peer
+from benchmarks.functions import FUNCTIONS
 from benchmarks.method import Bench, Peer, fastest, speed_at_least
 
 SHAPE = (4096, 1024)
-
-
-def swiglu(x, y):
-    return x / (1 + np.exp(-x)) * y
-
-
-def gelu(x):
-    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
-
-
-def softmax(x):
-    weights = np.exp(x - x.max(axis=-1, keepdims=True))
-    return weights / weights.sum(axis=-1, keepdims=True)
-
-
-def add_layer_norm(x, y, weight, bias):
-    total = x + y
-    centred = total - total.mean(axis=-1, keepdims=True)
-    variance = (centred * centred).mean(axis=-1, keepdims=True)
-    return centred / np.sqrt(variance + 1e-5) * weight + bias
-
-
-FUNCTIONS = {"SwiGLU": swiglu, "GELU": gelu, "softmax": softmax, "add + layer norm": add_layer_norm}
 
 
 def _check(ours: opyard.Array, theirs: Any) -> None:

@@ -5,6 +5,7 @@ and our time from the client is listed apart.
 """
 
 import inspect
+import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,12 +20,16 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 import opyard
-from benchmarks.fused import FUNCTIONS
+from benchmarks import everyday
+from benchmarks.functions import FUNCTIONS, softmax
 from benchmarks.method import Bench, Peer, seconds, speed_at_least
-from examples.embed_text import encode, load_weights
+from benchmarks.random_minilm import random_weights
+from examples.embed_text import encode
 
 SHAPE = (16384, 4096)
 PRODUCTS = {"matmul 4096³": (4096, 4096), "matmul 32 × 1024³": (32, 1024, 1024)}
+ATTENTION = (8, 32, 4096, 128)
+EVERYDAY_SIDE = 8192
 TOKENS = (1, 16)
 UPLOAD_BYTES = 2**26
 
@@ -56,6 +61,8 @@ def run(bench: Bench) -> None:
             suite.products(np.dtype(dtype))
         suite.encoder()
         suite.upload()
+        suite.attention()
+        suite.everyday()
 
 
 def _torch_peer(bench: Bench) -> ModuleType | None:
@@ -76,14 +83,17 @@ class _Suite:
     torch: ModuleType | None
 
     def fused(self, dtype: np.dtype) -> None:
+        workloads = {label: f"{label}, {SHAPE[0]} × {SHAPE[1]} {dtype}" for label in FUNCTIONS}
+        if not (wanted := [label for label in FUNCTIONS if self.bench.wants(workloads[label])]):
+            return
         arrays = _normal(dtype, SHAPE, SHAPE, SHAPE[-1:], SHAPE[-1:])
         resident = [self.yard.put(array) for array in arrays]
-        for label, function in FUNCTIONS.items():
+        for label in wanted:
+            function, workload = FUNCTIONS[label], workloads[label]
             count = len(inspect.signature(function).parameters)
             given, ours = arrays[:count], partial(self.yard.jit(function), *resident[:count])
             rows = (each[-_CHECKED_ROWS:] if each.ndim > 1 else each for each in given)
             check = partial(_check, function(*(each.astype(float) for each in rows)))
-            workload = f"{label}, {SHAPE[0]} × {SHAPE[1]} {dtype}"
             self._from_client(workload, ours, check)
 
             # A copy reads and writes each byte, so it moves half of what the function touches.
@@ -96,10 +106,11 @@ class _Suite:
 
     def products(self, dtype: np.dtype) -> None:
         for label, shape in PRODUCTS.items():
+            if not self.bench.wants(workload := f"{label} {dtype}"):
+                continue
             a, b = _normal(dtype, shape, shape)
             ours = partial(self.yard.ops.matmul, self.yard.put(a), self.yard.put(b))
             check = partial(_check, a[..., -_CHECKED_ROWS:, :].astype(float) @ b.astype(float))
-            workload = f"{label} {dtype}"
             self._from_client(workload, ours, check)
             if self.torch:
                 product = self.torch.product(a, b, "cuda")
@@ -108,11 +119,9 @@ class _Suite:
 
     def encoder(self) -> None:
         workload = f"MiniLM on the GPU, {TOKENS[0]} × {TOKENS[1]} tokens"
-        try:
-            weights = load_weights()
-        except OSError:
-            self.bench.not_run.append(f"{workload}. Its weights could not be downloaded.")
+        if not self.bench.wants(workload):
             return
+        weights = random_weights()
         ids = np.random.default_rng(0).integers(1000, 30000, TOKENS)
         tokens = ids, np.ones_like(ids)
         resident = {name: self.yard.put(array) for name, array in weights.items()}
@@ -130,6 +139,8 @@ class _Suite:
         import cupyx
 
         workload = f"host to device, {UPLOAD_BYTES / 2**20:g} MiB"
+        if not self.bench.wants(workload):
+            return
         (array,) = _normal(np.dtype(np.float32), (UPLOAD_BYTES // 4,))
         pinned, target = cupyx.empty_like_pinned(array), self.cupy.empty(array.shape, array.dtype)
         pinned[...] = array
@@ -148,6 +159,61 @@ class _Suite:
         )
         check = partial(np.testing.assert_array_equal, array)
         self._from_client(f"{workload} of NumPy's", partial(self.yard.put, array), check)
+
+    def attention(self) -> None:
+        workload = f"attention, {' × '.join(map(str, ATTENTION))} bfloat16"
+        if not (self.torch and self.bench.wants(workload)):
+            return
+        arrays = _normal(np.dtype(bfloat16), *[ATTENTION] * 3)
+        resident = [self.yard.put(array) for array in arrays]
+        q, k, v = (each[-1, -1].astype(float) for each in arrays)
+        for causal in (False, True):
+            scores = q[-_CHECKED_ROWS:] @ k.T / math.sqrt(q.shape[-1])
+            if causal:
+                scores[~np.tri(len(k), dtype=bool)[-_CHECKED_ROWS:]] = -np.inf
+            expected = softmax(scores) @ v
+            theirs = self.torch.attention(arrays, causal)
+            _check(expected, self.torch.last_rows(theirs()[-1, -1], _CHECKED_ROWS), arrays[0].dtype)
+            self._on_gpu(
+                workload + ", causal" * causal,
+                "PyTorch's fused attention",
+                partial(self.yard.ops.attention, *resident, causal=causal),
+                theirs,
+                lambda result, expected=expected: _check(expected, result[-1, -1]),
+                0.9,
+            )
+
+    def everyday(self) -> None:
+        """By the client's clock, so our time includes the round trip."""
+        prefix = "everyday: "
+        wanted = [label for label in everyday.EXPRESSIONS if self.bench.wants(prefix + label)]
+        arrays = everyday.inputs(EVERYDAY_SIDE) if wanted else {}
+        ours = {name: self.yard.put(array) for name, array in arrays.items()}
+        theirs = {name: self.cupy.asarray(array) for name, array in arrays.items()}
+
+        def finished(function: Callable[..., Any], *arguments: Any) -> Any:
+            result = function(self.cupy, *arguments)
+            self.cupy.cuda.Stream.null.synchronize()
+            return result
+
+        def check(found: opyard.Array, expected: Any) -> None:
+            error = abs(self.cupy.asarray(found.numpy()) - expected).max()
+            assert error <= _TOLERANCES["float32"] * abs(expected).max(), error
+
+        for label in wanted:
+            function = everyday.EXPRESSIONS[label]
+            _, *names = inspect.signature(function).parameters
+            peer = partial(finished, function, *map(theirs.get, names))
+            self.bench.compare(
+                prefix + label,
+                partial(self.yard.jit(partial(function, np)), *map(ours.get, names)),
+                Peer("CuPy", peer, speed_at_least(0.9)),
+                check=check,
+                needs_cores=False,
+            )
+        if rows := [row for row in self.bench.comparisons if row.workload.startswith(prefix)]:
+            mean = statistics.geometric_mean(row.speedup for row in rows)
+            self.bench.record("everyday expressions: mean speed beside CuPy's", mean, "×", least=2)
 
     def _from_client(self, workload: str, ours: Callable[[], Any], check: Callable) -> None:
         first = seconds(ours)

@@ -111,10 +111,17 @@ class Figure(NamedTuple):
     value: float
     unit: str
     most: float | None = None
+    least: float | None = None
+
+    @property
+    def target(self) -> str:
+        bounds = (("≥", self.least), ("≤", self.most))
+        return ", ".join(f"{sign} {bound:g}" for sign, bound in bounds if bound is not None)
 
     @property
     def met(self) -> bool:
-        return self.most is None or self.value <= self.most
+        is_under = self.least is not None and self.value < self.least
+        return not is_under and (self.most is None or self.value <= self.most)
 
 
 @dataclass
@@ -171,8 +178,12 @@ class Bench:
         print(f"{workload}, beside {', '.join(peer.name for peer in peers)}", file=sys.stderr)
         sides = [Peer("opyard", ours, None, clock), *peers]
         firsts = [seconds(side.call) for side in sides]
-        for peer in peers:
-            check(ours(), peer.call())
+        try:
+            for peer in peers:
+                check(ours(), peer.call())
+        except AssertionError as error:
+            self.failures.append(f"{workload}: {' '.join(str(error).split())[:300]}")
+            return
         times: list[list[float]] = [[] for _ in sides]
         time.sleep(_PAUSE_SECONDS)
         for _ in range(self.blocks):
@@ -190,15 +201,24 @@ class Bench:
             times, end = [], time.perf_counter() + _BLOCK_SECONDS
             while time.perf_counter() < end:
                 times.append(timed())
+            if not needs_cores:
+                return times
             time.sleep(_PAUSE_SECONDS)
-            if not needs_cores or self.meter.has_every_core():
+            if self.meter.has_every_core():
                 return times
             self.repeated_blocks += 1
         self.contended_blocks += 1
         return times
 
-    def record(self, name: str, value: float, unit: str, most: float | None = None) -> None:
-        self.figures.append(Figure(name, value, unit, most))
+    def record(
+        self,
+        name: str,
+        value: float,
+        unit: str,
+        most: float | None = None,
+        least: float | None = None,
+    ) -> None:
+        self.figures.append(Figure(name, value, unit, most, least))
 
     @contextlib.contextmanager
     def server(

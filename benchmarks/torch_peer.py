@@ -49,6 +49,11 @@ def product(a: np.ndarray, b: np.ndarray, device: str) -> Callable[[], torch.Ten
     return partial(torch.matmul, _tensor(a, device), _tensor(b, device))
 
 
+def attention(arrays: Sequence[np.ndarray], causal: bool) -> Callable[[], torch.Tensor]:
+    tensors = (_tensor(array, "cuda") for array in arrays)
+    return partial(functional.scaled_dot_product_attention, *tensors, is_causal=causal)
+
+
 def encoder(
     arrays: Mapping[str, np.ndarray], device: str, *, compiles: bool = False
 ) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:

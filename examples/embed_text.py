@@ -12,10 +12,7 @@ import math
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
 from scipy.special import erf
-from tokenizers import Padding, Tokenizer, Truncation
 
 import opyard
 
@@ -77,6 +74,9 @@ def encode(weights, ids, mask):
 
 
 def load_weights():
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
     return load_file(hf_hub_download(MODEL, "model.safetensors"))
 
 
@@ -88,6 +88,9 @@ def load_encoder(yard):
 
 @functools.cache
 def load_tokenizer():
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Padding, Tokenizer, Truncation
+
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.truncation = Truncation(MAX_TOKENS)
     # Each new shape is traced once, so a few lengths are better than many.

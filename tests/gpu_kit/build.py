@@ -8,6 +8,7 @@ beyond CuPy's and pytest's own. Those are one xz archive, since as wheels they a
 
 import argparse
 import hashlib
+import lzma
 import platform
 import shutil
 import subprocess
@@ -25,6 +26,7 @@ _FOR_TESTS = ("array-api-strict", "hypothesis", "psutil", "pytest-xdist")
 _ON_THE_MACHINE = ("numpy*", "pytest", "pytest-[0-9]*", "_pytest")
 _UNUSED = ("**/tests", "**/__pycache__", "**/*.pyx", "**/*.pxd", "**/*.pyi", "**/*.map", "bin")
 _GLIBC_MINORS = range(17, 29)
+_FILTERS = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "dict_size": 2**25, "pb": 0}]
 
 
 def requirements(cuda: str) -> list[str]:
@@ -48,7 +50,7 @@ def pack(archive: Path, python: str, wanted: list[str]) -> None:
         for pattern in (*_ON_THE_MACHINE, *_UNUSED):
             for path in list(site.glob(pattern)):
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-        with tarfile.open(draft, "w:xz") as tar:
+        with lzma.open(draft, "w", filters=_FILTERS) as xz, tarfile.open(None, "w", xz) as tar:
             tar.add(site, ".")
         shutil.move(draft, archive)
 

@@ -21,7 +21,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 KIT = Path(__file__).resolve().parent
-PART_SECONDS = 470
+PART_SECONDS = 460
+_LAST_WORDS_SECONDS = 15
 MOST_WORKERS = 16  # each has a server, whose CUDA context takes half a gigabyte
 
 
@@ -122,6 +123,9 @@ def run(name: str, args: argparse.Namespace, work: Path) -> Outcome:
             verdict = "failed" if process.wait(args.seconds) else "passed"
         except subprocess.TimeoutExpired:
             verdict = "timed out"
+            process.send_signal(signal.SIGINT)  # at which pytest still lists its failures
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_LAST_WORDS_SECONDS)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

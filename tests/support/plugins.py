@@ -14,5 +14,5 @@ def with_plugins(folder, environment=(), **entry_points):
     lines = (f"{name} = {value}\n" for name, value in entry_points.items())
     (metadata / "entry_points.txt").write_text("[opyard.plugins]\n" + "".join(lines))
     environment = dict(environment)
-    paths = [environment.get("PYTHONPATH"), str(folder), str(TESTS)]
+    paths = [environment.get("PYTHONPATH", os.environ.get("PYTHONPATH")), str(folder), str(TESTS)]
     return environment | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

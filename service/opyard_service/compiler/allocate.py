@@ -59,11 +59,10 @@ def allocate(selection: Selection, lowered: Lowered) -> Plan:
             buffers.append(Spec.of(value.spec))
     everything = dict.fromkeys([*blocks.values(), *(each for pair in extras for each in pair)])
     result_bytes = sum(spec.nbytes for spec in buffers)
-    for on_host in (False, True):
-        if temporaries := [b for b in everything if b and b.slot is None and b.on_host == on_host]:
-            for block in temporaries:
-                block.slot = len(given) + len(buffers)
-            buffers.append(Spec((_pack(temporaries),), "uint8"))
+    for temporaries in _arenas([block for block in everything if block and block.slot is None]):
+        for block in temporaries:
+            block.slot = len(given) + len(buffers)
+        buffers.append(Spec((_pack(temporaries),), "uint8"))
 
     def place(value: Value) -> Place:
         owner, offset, strides = layout(value)
@@ -125,6 +124,12 @@ def _in_place(
         if is_free and fits and owners.count(owner) == 1:
             taken.setdefault(output, block)
     return taken
+
+
+def _arenas(temporaries: list[_Block]) -> list[list[_Block]]:
+    """Those that share an allocation: the device's, and the host's."""
+    groups = ([each for each in temporaries if each.on_host == side] for side in (False, True))
+    return list(filter(None, groups))
 
 
 def _pack(blocks: list[_Block]) -> int:
