@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opyard._errors import InvalidType
+from opyard._subclasses import require_plain_arithmetic
 
 CPU = 1
 _UINT, _BFLOAT = 1, 4
@@ -30,8 +31,11 @@ def is_foreign(value: Any) -> bool:
 
 
 def imported(value: Any) -> Any:
-    """A foreign tensor as a NumPy array that shares its memory. Anything else stays as it is."""
+    """A foreign tensor as a NumPy array that shares its memory. Anything else stays as it is,
+    unless it is a kind of NumPy array that is refused."""
     if not is_foreign(value):
+        if type(value) is not np.ndarray and isinstance(value, np.ndarray):
+            require_plain_arithmetic(type(value))
         return value
     try:
         return _shared(value)

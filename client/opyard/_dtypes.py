@@ -105,8 +105,6 @@ def result_type(*operands: Promotable) -> DType:
 
 def as_ndarray(value: Any) -> NDArray:
     """`value` as a plain NumPy array of a supported dtype."""
-    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
-        raise InvalidType("A masked array is not supported. Pass x.filled(value) instead.")
     array = np.asarray(imported(value))
     return array.astype(as_dtype(array.dtype), copy=False)
 
