@@ -8,8 +8,9 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT64
-from opyard_service.ops.common import on_wide_floats
+from opyard._dtypes import FLOAT32, FLOAT64
+from opyard._spec import Spec
+from opyard_service.ops.common import BUILTINS, broadcast_axes, on_wide_floats, unary_samples
 from opyard_service.ops.elementwise import elementwise
 
 _LN_2, _LN_10 = math.log(2), math.log(10)
@@ -149,3 +150,14 @@ elementwise(
     costly=True,
     gradient=_by_slopes(lambda y, x: -_erf_slope(y, x)),
 )
+
+
+@BUILTINS.op(promote=lambda _: [None], axis_rule=broadcast_axes, sample_rule=unary_samples)
+def as_float(x: Spec) -> Spec:
+    """Cast as `scipy.special` does: float32 and complex numbers stay, and all else is float64."""
+    return Spec(x.shape, x.dtype if x.dtype == FLOAT32 or x.dtype.kind == "c" else FLOAT64)
+
+
+@BUILTINS.expander(as_float)
+def as_float_by_astype(x: Array) -> Any:
+    return xp.astype(x, as_float.infer(Spec.of(x)).dtype)
