@@ -173,7 +173,7 @@ def test_a_mistake_raises_what_numpy_raises(run, expression):
         ("np.sum(x, out=x)", "out"),
         ("np.exp(x, where=x > 0, out=None)", "where"),
         ("np.divmod(x, 2, out=(x, x))", "out"),
-        ("x.reshape(-1, order='F')", "order"),
+        ("x.reshape(-1, order='A')", "order"),
         ("np.pad(x, 1, 'mean')", "mean"),
     ],
 )

@@ -7,12 +7,16 @@ import numpy as np
 
 from opyard._array.backends import Stored, Tracer
 from opyard._array.functions import call_function
+from opyard._array.functions.table import checked_order
 from opyard._array.indexing import get_item, set_item
+from opyard._array.layout_inference import with_layout
 from opyard._array.namespace.module import REVISIONS, TRACED
 from opyard._array.symbol import (
     RECORDING,
     Symbol,
     apply,
+    copied_from,
+    ghost_of,
     is_number,
     is_scalar,
     lineage,
@@ -21,7 +25,7 @@ from opyard._array.symbol import (
     xp,
 )
 from opyard._array.ufuncs import call_ufunc, store
-from opyard._array.writes import write, writing
+from opyard._array.writes import write, writes_to, writing
 from opyard._dlpack import CPU, exported
 from opyard._dtypes import DType, NDArray
 from opyard._errors import InvalidType, InvalidValue
@@ -29,19 +33,24 @@ from opyard._sbp import Sharding, checked_placement
 from opyard._spec import Shape
 
 _RETURN_IT = "Return it from the function first."
+_NO_SHARED_MEMORY = "The data is on the server, and copy=False forbids a download."
 
 
 def _operator(op: str, *, reflected: bool = False) -> Callable[..., Any]:
+    ufunc = getattr(np, op)
+
     def method(self: "Array", *others: Any) -> Any:
         if others and (others[0] is None or isinstance(others[0], str)):
-            return NotImplemented
+            if op not in ("equal", "not_equal") or self._is_number:
+                return NotImplemented
+            return with_layout(_Uniform(self, op == "not_equal"), np.isnan, (self,), {})
         operands = (*others, self) if reflected else (self, *others)
         result = apply(op, *operands)
         # Python's operators on Python numbers give a Python number, which widens nothing.
         if all(map(is_number, operands)):
             weak = xp.as_weak(result)
             return Number(weak._backend, weak._value)
-        return result
+        return with_layout(result, ufunc, operands, {})
 
     return method
 
@@ -150,7 +159,10 @@ class Array(Symbol):
         if stream is not None:
             raise InvalidValue("The server orders its own work, so to_device takes no stream.")
         is_there = device in (self.device, self.device.partition(":")[0], TRACED)
-        return self if is_there else self._stored("Moving it").moved(device)
+        if is_there:
+            return self
+        moved: Array = with_layout(self._stored("Moving it").moved(device), np.copy, (self,), {})
+        return moved
 
     def wait(self) -> "Array":
         """This array, once the kernels that compute it have run. Any use of it waits too."""
@@ -177,6 +189,8 @@ class Array(Symbol):
         return stored.download()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        if copy is False:
+            raise InvalidValue(_NO_SHARED_MEMORY)
         advice = (
             "Use NumPy's functions on it directly, without np.asarray or np.array. "
             "For table[ids] with a NumPy table, write yard.ops.take(table, ids, axis=0), "
@@ -201,7 +215,7 @@ class Array(Symbol):
     ) -> Any:
         """Download a copy, for another library's `from_dlpack`."""
         if copy is False:
-            raise BufferError("The data is on the server, and copy=False forbids a download.")
+            raise BufferError(_NO_SHARED_MEMORY)
         return exported(
             self._download("Exporting it"),
             stream=stream,
@@ -255,7 +269,7 @@ class Array(Symbol):
         return format(self._download("Formatting it", _KEEP_AN_ARRAY), spec) if spec else repr(self)
 
     def __copy__(self, _: object = None) -> Any:
-        return self.copy()
+        return self.copy("K")
 
     __deepcopy__ = __copy__
 
@@ -318,7 +332,7 @@ class Array(Symbol):
     var, std, max, min = _method(np.var), _method(np.std), _method(np.max), _method(np.min)
     argmax, argmin, argsort = _method(np.argmax), _method(np.argmin), _method(np.argsort)
     any, all, clip, round = _method(np.any), _method(np.all), _method(np.clip), _method(np.round)
-    astype, copy, dot = _method(np.astype), _method(np.copy), _method(np.dot)
+    dot = _method(np.dot)
     ravel, squeeze, swapaxes = _method(np.ravel), _method(np.squeeze), _method(np.swapaxes)
     take, repeat, nonzero = _method(np.take), _method(np.repeat), _method(np.nonzero)
     cumsum, cumprod = _method(np.cumsum), _method(np.cumprod)
@@ -327,17 +341,36 @@ class Array(Symbol):
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
     real, imag = property(_method(np.real)), property(_method(np.imag))
 
+    def astype(self, dtype: Any, order: str = "K", *, copy: bool = True, **options: Any) -> Any:
+        """As `numpy.ndarray.astype`."""
+        cast = call_function(np.astype, (self, dtype), {"copy": copy, **options})
+        if (order := checked_order(order, "astype")) == "K":
+            return cast
+        if cast is self:
+            flags = ghost_of(self).flags
+            is_ordered = flags.forc if order == "A" else flags[order]  # type: ignore[index]
+            return self if is_ordered else self.copy(order)
+        return with_layout(cast, np.copy, (self,), {"order": order})
+
+    def copy(self, order: str = "C") -> Any:
+        """As `numpy.ndarray.copy`."""
+        copy = copied_from(self, xp.copy(self))
+        if checked_order(order, "copy") == "C":
+            return copy
+        return with_layout(copy, np.copy, (self,), {"order": order})
+
     def reshape(self, *shape: Any, order: str = "C") -> Any:
         return call_function(np.reshape, (self, shape[0] if len(shape) == 1 else shape, order), {})
 
     def transpose(self, *axes: Any) -> Any:
         return xp.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
 
-    def flatten(self) -> Any:
-        return xp.reshape(xp.copy(self), -1)
+    def flatten(self, order: str = "C") -> Any:
+        ordered = self if checked_order(order, "flatten", "CF") == "C" else self.T
+        return xp.reshape(xp.copy(ordered), -1)
 
     def conj(self) -> Any:
-        return xp.conj(self) if self.dtype.kind == "c" else self
+        return np.conjugate(self) if self.dtype.kind == "c" else self
 
     conjugate = conj
 
@@ -354,6 +387,20 @@ class Number(Array):
 
     __slots__ = ()
     _is_number = True
+
+
+class _Uniform(Array):
+    """What `x == None` gives. It also has a truth value, so that `x in (None, "auto")` works."""
+
+    __slots__ = ("_truth",)
+
+    def __init__(self, like: Array, truth: bool) -> None:
+        filled = xp.full_like(like, truth, dtype=bool)
+        super().__init__(filled._backend, filled._value)
+        self._truth = truth
+
+    def __bool__(self) -> bool:
+        return super().__bool__() if writes_to(self) else self._truth
 
 
 class _MissingMethod(InvalidType, AttributeError):

@@ -18,12 +18,23 @@ from opyard._array.keys import (
     range_beside,
     require_fit,
 )
-from opyard._array.lenses import Lens
-from opyard._array.symbol import RECORDING, Symbol, View, as_array, is_scalar, link, value_of, xp
+from opyard._array.layout_inference import with_index_layout
+from opyard._array.lenses import LENSES, Lens
+from opyard._array.symbol import (
+    RECORDING,
+    Symbol,
+    View,
+    as_array,
+    is_scalar,
+    is_view,
+    link,
+    value_of,
+    xp,
+)
 from opyard._array.writes import write, writing
 from opyard._dlpack import imported
 from opyard._dtypes import NDArray, kind_of
-from opyard._errors import NUMPY_ERRORS, from_numpy
+from opyard._errors import NUMPY_ERRORS, InvalidValue, from_numpy
 
 _FLATTENED_FOR_NOTHING = 4096  # elements; a longer view would cost more to copy than to plan for
 
@@ -39,18 +50,47 @@ def get_item(x: Any, key: Any) -> Any:
         # The index may be written to later, which must not move the view.
         fixed = tuple(xp.copy(item) if is_array(item) else item for item in items)
         link(result, View(x, _taken, Lens(_view_at_integers, _put_at), (fixed,), {}, None))
-    return result
+        return result
+    return with_index_layout(result, x, items)
 
 
 def set_item(x: Any, key: Any, value: Any) -> None:
     with writing(x):
         items, value = items_of(key), _assignable(x, imported(value))
-        if not any(map(is_array, items)):
+        if (source := _row_of(x, value)) is not None and len(items) == 1 and type(items[0]) is int:
+            _copy_row(x, items[0], source, value)
+        elif not any(map(is_array, items)):
             write(x, xp.update_slice(x, value, items))
         elif len(items) == 1 and is_mask(items[0]):
             write(x, _put_where(x, items[0], value))
         else:
             write(x, _put_at(xp, x, value, None, items))
+
+
+def _row_of(x: Any, value: Any) -> int | None:
+    """`i`, if `value` is the view `x[i]`."""
+    view = value._view if isinstance(value, Symbol) else None
+    if view is None or view.base is not x or view.lens is not LENSES["slice"] or not has_spec(x):
+        return None
+    match view.args:
+        case [(int(row),)] if is_view(value):
+            return row
+    return None
+
+
+def _copy_row(x: Any, target: int, source: int, row: Symbol) -> None:
+    """Shuffles swap rows with `x[i], x[j] = x[j], x[i]`, unless `x` is NumPy's own array. Rows are
+    views, so that would lose one. It shows at the second write, whose view predates the first."""
+    family = x._family
+    is_swap = family.copied_row == (family.writes, source, target) and source != target
+    if is_swap and row._seen == family.writes - 1:
+        write(x, xp.update_slice(x, type(row)(row._backend, row._value), (source,)))
+        raise InvalidValue(
+            "A swap of two rows, as in a shuffle, would lose one, since rows are views. The array "
+            "is unchanged. Write x[...] = x[rng.permutation(len(x))], or x[[i, j]] = x[[j, i]]."
+        )
+    write(x, xp.update_slice(x, row, (target,)))
+    family.copied_row = (family.writes, target, source)
 
 
 def _assignable(x: Any, value: Any) -> Any:

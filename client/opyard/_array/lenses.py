@@ -14,6 +14,8 @@ class Lens(NamedTuple):
     """Takes the op's arguments. Gives something other than an array where NumPy copies."""
     put: Callable[..., Any]
     """`put(xp, base, new, output, *attributes)` is the base after `new` is written to its view."""
+    reorders: bool = False
+    """Whether a view of an array in C order may be in another."""
 
 
 def _reshaped(x: NDArray, shape: Any) -> NDArray | None:
@@ -57,13 +59,15 @@ LENSES = {
     "real": ONE_WAY,
     "imag": ONE_WAY,
     "slice": Lens(lambda x, key: x[tuple(key)], _put_slice),
-    "permute_dims": Lens(np.transpose, _put_permuted),
-    "matrix_transpose": Lens(np.matrix_transpose, lambda xp, _, new, __: xp.matrix_transpose(new)),
+    "permute_dims": Lens(np.transpose, _put_permuted, reorders=True),
+    "matrix_transpose": Lens(
+        np.matrix_transpose, lambda xp, _, new, __: xp.matrix_transpose(new), reorders=True
+    ),
     "reshape": Lens(_reshaped, _put_reshaped),
     "expand_dims": Lens(lambda x, axis=0: np.expand_dims(x, axis), _put_reshaped),
     "squeeze": Lens(np.squeeze, _put_reshaped),
     "split": Lens(lambda x, sections, axis=0: np.split(x, sections, axis), _put_part),
-    "broadcast_to": Lens(np.broadcast_to, _refuse),
+    "broadcast_to": Lens(np.broadcast_to, _refuse, reorders=True),
 }
 
 RAVEL = Lens(lambda x, _: x.ravel() if x.flags.c_contiguous else None, _put_reshaped)

@@ -10,15 +10,20 @@ from typing import Any
 import numpy as np
 
 from opyard._array.backends import Backend, Stored
+from opyard._array.layouts import Layout, PendingLayout, empty, layout_of
 from opyard._array.lenses import LENSES, ONE_WAY, Lens
 from opyard._dlpack import imported
 from opyard._dtypes import PYTHON_NUMBERS, NDArray, Promotable
 from opyard._errors import InvalidType
 from opyard._locks import Locks
-from opyard._spec import Spec, promotable
+from opyard._spec import Spec, lengths_of, promotable
 
 RECORDING: ContextVar[Backend | None] = ContextVar("recording", default=None)
 """The backend that is tracing in this thread. It takes every call, whatever the arguments."""
+
+_AS_VIEWED = Layout(())
+"""The layout of a view that may be out of C order. It follows from its base's."""
+_OPEN_LENGTH = 2  # for a length that depends on data
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +46,8 @@ class Family:
 
     turns: Locks
     writes: int = 0
+    copied_row: tuple[int, int, int] | None = None
+    """After `x[i] = x[j]`: the count of writes, `i` and `j`."""
 
 
 class Symbol:
@@ -49,6 +56,7 @@ class Symbol:
         "_backend",
         "_family",
         "_is_variable",
+        "_layout",
         "_read_only",
         "_seen",
         "_value",
@@ -71,6 +79,7 @@ class Symbol:
         self._value = value
         self._read_only = read_only
         self._view: View | None = None
+        self._layout: Layout | PendingLayout | None = None
         self._family = Family(self._locks())
         self._seen = 0
 
@@ -176,6 +185,11 @@ def lineage(symbol: Symbol) -> tuple[Symbol, list[View]]:
 
 def aliasing_views(symbol: Symbol) -> list[tuple[Symbol, View]]:
     """The views from the base down to `symbol`, cut wherever NumPy would have made a copy."""
+    return _traced_back(symbol)[0]
+
+
+def _traced_back(symbol: Symbol) -> tuple[list[tuple[Symbol, View]], NDArray | None]:
+    """NumPy itself decides, by taking the same views of a ghost. The last of those is given too."""
     chain: list[tuple[Symbol, View]] = []
     while symbol._view is not None:
         chain.append((symbol, symbol._view))
@@ -187,14 +201,34 @@ def aliasing_views(symbol: Symbol) -> list[tuple[Symbol, View]]:
             views.append((each, view))
             ghost = None
             continue
-        # NumPy itself decides, on an array whose pages are never touched.
-        base = np.empty(spec_of(view.base).shape, bool) if ghost is None else ghost
-        ghost = view.of(view.lens.numpy_view, base)
+        if ghost is None:
+            ghost = empty(spec_of(view.base).shape, _own_layout(view.base))
+        ghost = view.of(view.lens.numpy_view, ghost)
         if isinstance(ghost, np.ndarray):
             views.append((each, view))
         else:
-            each._view, views, ghost = None, [], None
-    return views
+            each._view, each._layout, views, ghost = None, None, [], None
+    return views, ghost
+
+
+def ghost_of(symbol: Symbol) -> NDArray:
+    """An array with the strides that NumPy would give `symbol`. Its pages are never touched."""
+    lengths = lengths_of(spec_of(symbol))
+    is_viewed = symbol._layout is _AS_VIEWED and None not in lengths
+    if is_viewed and (ghost := _traced_back(symbol)[1]) is not None:
+        return ghost
+    return empty(tuple(_OPEN_LENGTH if n is None else n for n in lengths), _own_layout(symbol))
+
+
+def numpy_layout(symbol: Symbol) -> Layout | None:
+    return layout_of(ghost_of(symbol)) if symbol._layout is _AS_VIEWED else _own_layout(symbol)
+
+
+def _own_layout(symbol: Symbol) -> Layout | None:
+    if isinstance(symbol._layout, PendingLayout):
+        symbol._layout.resolve()
+    assert not isinstance(symbol._layout, PendingLayout)
+    return None if symbol._layout is _AS_VIEWED else symbol._layout
 
 
 def retaken(views: Sequence[View], base: Any) -> Any:
@@ -224,13 +258,15 @@ def link(symbol: Symbol, view: View) -> None:
     """Record how `symbol` was just taken from its base, so that each sees the other's writes."""
     symbol._view, symbol._family = view, view.base._family
     symbol._seen = symbol._family.writes
+    symbol._layout = _AS_VIEWED if view.lens.reorders or view.base._layout is not None else None
     if view.lens is LENSES["reshape"]:
         _let_go_if_copied(symbol)
 
 
 def _let_go_if_copied(symbol: Symbol) -> None:
-    """A resident copy must not keep its source on the server. Only a view's reshape is one."""
-    if symbol._view and symbol._view.base._view and isinstance(symbol._value, Stored):
+    """A resident copy must not keep its source on the server. No reshape in C order is one."""
+    view = symbol._view
+    if view and (view.base._view or view.base._layout) and isinstance(symbol._value, Stored):
         aliasing_views(symbol)
 
 

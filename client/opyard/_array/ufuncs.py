@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from opyard._array.keys import has_spec
+from opyard._array.layout_inference import with_layout
 from opyard._array.namespace.products import vecdot
 from opyard._array.symbol import Symbol, as_array, promotable_of, spec_of, xp
 from opyard._array.writes import write, writing
 from opyard._dlpack import imported
-from opyard._dtypes import FLOAT16, FLOAT32, DType, as_dtype, name_of, resolve, result_type, widened
+from opyard._dtypes import FLOAT32, DType, as_dtype, name_of, resolve, widened
 from opyard._errors import InvalidType, InvalidValue, UnknownOp, from_numpy
 from opyard._spec import OpenSpec, lengths_of
 
@@ -28,16 +30,16 @@ _RENAMED = {
 }
 
 
-def _as_float(x: Any) -> Any:
-    return xp.astype(x, result_type(x.dtype, FLOAT16) if x.dtype.kind in "biu" else x.dtype)
+def _as_float(ufunc: np.ufunc, x: Any) -> Any:
+    return _cast_for_loop(ufunc, [x])[0]
 
 
 _UFUNCS: dict[str, Callable[..., Any]] = {
     **{name: xp[op] for name, op in _RENAMED.items()},
-    "rint": lambda x: xp.round(_as_float(x)),
-    "fabs": lambda x: xp.abs(_as_float(x)),
-    "deg2rad": lambda x: _as_float(x) * (math.pi / 180),
-    "rad2deg": lambda x: _as_float(x) * (180 / math.pi),
+    "rint": lambda x: xp.round(_as_float(np.rint, x)),
+    "fabs": lambda x: xp.abs(_as_float(np.fabs, x)),
+    "deg2rad": lambda x: _as_float(np.deg2rad, x) * (math.pi / 180),
+    "rad2deg": lambda x: _as_float(np.rad2deg, x) * (180 / math.pi),
     "matmul": xp.matmul,
     "vecdot": vecdot,
     "divmod": lambda a, b: (xp.floor_divide(a, b), xp.remainder(a, b)),
@@ -61,7 +63,12 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], **kwargs: 
     if others:
         raise InvalidType(f"{ufunc.__name__}(out=...) is not supported on an opyard.Array.")
     with writing(out) if isinstance(out, Symbol) else contextlib.nullcontext():
-        return _call(ufunc, method, tuple(map(imported, inputs)), out, **kwargs)
+        result = _call(ufunc, method, inputs := tuple(map(imported, inputs)), out, **kwargs)
+    if out is not None:
+        return result
+    return with_layout(
+        result, ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs
+    )
 
 
 def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], out: Any, **kwargs: Any) -> Any:
@@ -81,7 +88,12 @@ def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], out: Any, **kwa
             a, b = map(as_array, inputs)
             operands = [a.reshape(a.shape + (1,) * b.ndim), b]
         if (dtype := kwargs.get("dtype")) is not None:
-            operands = _cast_to_give(as_dtype(dtype), ufunc, operands)
+            operands = _cast_for_loop(ufunc, operands, as_dtype(dtype))
+        elif getattr(np, name, None) is not ufunc:  # the ops promote as NumPy's own ufuncs do
+            is_typed = all(map(has_spec, operands))
+            operands = (
+                _cast_for_loop(ufunc, operands) if is_typed else list(map(xp.as_float, operands))
+            )
         result = _UFUNCS[name](*operands) if name in _UFUNCS else _by_its_op(ufunc, operands)
     if out is None:
         return result
@@ -101,22 +113,26 @@ def _unsupported(name: str) -> InvalidType:
     return InvalidType(f"The ufunc {name} is not supported on an opyard.Array.")
 
 
-def _cast_to_give(result: DType, ufunc: np.ufunc, operands: list[Any]) -> list[Any]:
-    """`dtype=` names the result's dtype, and NumPy picks the loop that gives it."""
+def _cast_for_loop(ufunc: np.ufunc, operands: list[Any], result: DType | None = None) -> list[Any]:
+    """NumPy picks the ufunc's loop: with `dtype=`, the one that gives that `result`."""
     given = [promotable_of(each) for each in operands]
 
     def rule(types: list[Any]) -> tuple[DType, ...]:
-        wanted = (None,) * ufunc.nin + (types.pop(),) * ufunc.nout
+        wanted = (None,) * ufunc.nin + (None if result is None else types.pop(),) * ufunc.nout
         return ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), signature=wanted)
 
     try:
-        dtypes = resolve([*given, result], rule)
+        dtypes = resolve(given if result is None else [*given, result], rule)
     except TypeError as error:
         raise from_numpy(error) from None
-    return [
-        xp.astype(each, dtype) if isinstance(each, Symbol) else np.asarray(each, dtype)
-        for each, dtype in zip(operands, dtypes, strict=False)
-    ]
+    return [_cast(each, dtype) for each, dtype in zip(operands, dtypes, strict=False)]
+
+
+def _cast(operand: Any, dtype: DType) -> Any:
+    if not isinstance(operand, Symbol):
+        return np.asarray(operand, dtype)
+    spec = spec_of(operand)
+    return xp.astype(operand, dtype) if spec.weak or spec.dtype != dtype else operand
 
 
 def store(result: Symbol, out: Any, name: str, where: Any = True, *, fixed_axes: int | None) -> Any:

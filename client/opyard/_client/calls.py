@@ -12,6 +12,7 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.backends import Stored
+from opyard._array.layouts import layout_of, of_copy
 from opyard._array.namespace import Namespace
 from opyard._array.symbol import Symbol, value_of
 from opyard._client.catalog import Mirror, op_path
@@ -201,8 +202,11 @@ class Caller:
 
     def put(self, array: NDArray, device: str | None) -> Array:
         if device == CLUSTER:
-            return self._put_sharded(array)
-        return self.store({**encode_spec(Spec.of(array)), "data": array, "device": device})
+            resident = self._put_sharded(array)
+        else:
+            resident = self.store({**encode_spec(Spec.of(array)), "data": array, "device": device})
+        resident._layout = of_copy(layout_of(array))
+        return resident
 
     def _put_sharded(self, array: NDArray) -> Array:
         """A split array goes a shard at a time, so that nothing on the way holds all of it."""

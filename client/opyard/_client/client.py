@@ -6,8 +6,11 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, overload
 
+import numpy as np
+
 from opyard._array.array import Array
-from opyard._array.symbol import RECORDING, apply, apply_on
+from opyard._array.layouts import of_copy
+from opyard._array.symbol import RECORDING, apply, apply_on, numpy_layout
 from opyard._client.backoff import RETRY_SECONDS
 from opyard._client.calls import Caller, host_array, resident_of
 from opyard._client.catalog import Call, Mirror, Ops, op_path
@@ -156,7 +159,9 @@ class Client(Publishing):
             )
             return copy
         if isinstance(array, Array):
-            return resident_of(array).moved(device or array.device)
+            moved = resident_of(array).moved(device or array.device)
+            moved._layout = of_copy(numpy_layout(array))
+            return moved
         return self._caller.put(host_array(array), device)
 
     def get(self, name: str) -> Array:
@@ -278,6 +283,8 @@ def _call(caller: Caller, op: str, args: Sequence[Any], kwargs: Mapping[str, Any
     """What `yard.ops` does: join the trace that this client is recording, or else run now."""
     if op == "assign":
         return _assign(*args, **kwargs)
+    if op == "full":
+        args, kwargs = _with_dtype_of_fill(args, kwargs)
     trace = RECORDING.get()
     if not (isinstance(trace, Trace) and trace.caller.connection is caller.connection):
         return apply_on(caller, op, args, kwargs)
@@ -296,6 +303,15 @@ def _assign(variable: Array, value: Any) -> Array:
         raise InvalidValue("assign writes only to a resident array.")
     variable[...] = value
     return variable
+
+
+def _with_dtype_of_fill(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """An attribute travels as a Python number, so the dtype of a NumPy scalar is given apart."""
+    fill = args[1] if len(args) > 1 else kwargs.get("fill_value")
+    dtype = args[2] if len(args) > 2 else kwargs.get("dtype")
+    if dtype is None and isinstance(fill, np.generic | np.ndarray) and len(args) <= 3:
+        return args[:2], {**kwargs, "dtype": fill.dtype}
+    return args, kwargs
 
 
 def checked_timeout(timeout: float | None) -> float | None:

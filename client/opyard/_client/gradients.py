@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opyard._array.array import Array
+from opyard._array.layout_inference import with_layout
 from opyard._array.symbol import RECORDING, Symbol, xp
 from opyard._client.calls import Caller
 from opyard._client.jit import Jitted
@@ -76,7 +77,7 @@ def _watched(leaf: Any) -> Array | None:
         return None
     if not isinstance(leaf, Symbol | np.ndarray | np.generic | float):
         raise InvalidType(f"A gradient is taken with respect to floats, not {leaf!r:.40}.")
-    source: Array = xp.watch(leaf)
+    source: Array = with_layout(xp.watch(leaf), np.copy, (leaf,), {})
     source._read_only = _IS_READ_ONLY
     return source
 

@@ -1,10 +1,12 @@
 """`yard.jit`: a function that is traced once for each kind of arguments, and runs on the server."""
 
 import collections
+import copy
 import functools
 import inspect
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -15,8 +17,9 @@ from opyard._array.symbol import RECORDING, lineage
 from opyard._array.writes import writing_all
 from opyard._cache import Cache
 from opyard._client.calls import Caller, encode_header, encode_tensor, resident_of
+from opyard._client.instances import PerInstance
 from opyard._client.micro_batches import MicroBatches
-from opyard._client.program import RUN_TIME_NUMBERS, STATIC, Outdated, Program
+from opyard._client.program import RUN_TIME_NUMBERS, STATIC, Outdated, Program, leaf_layout
 from opyard._client.reports import Plan, decode_plan
 from opyard._client.trace import Answers, Trace
 from opyard._client.trees import Structure, flatten, paths, unflatten
@@ -30,6 +33,34 @@ MAX_TRACES = 128
 MAX_REMEMBERED_NODES = 20_000
 RETRACES_BEFORE_WARNING = 8
 _RETRACES_IN_A_CALL = 2  # an op may be replaced again while the function is traced
+
+
+class _Traces:
+    """Those of a function, or of a method for one object."""
+
+    def __init__(self) -> None:
+        self.programs: Cache[Hashable, Program] = Cache(MAX_TRACES)
+        self.answers: Answers = Cache(MAX_REMEMBERED_NODES)
+        self.method: Callable[[], Jitted | None] = lambda: None
+        """A weak reference to the bound method, which holds the object."""
+        self._last_traced: dict[str, Hashable] | None = None
+        self._retraces: collections.Counter[str] = collections.Counter()
+        self._warned = False
+
+    def count_retrace(self, function: str, named: dict[str, Hashable]) -> None:
+        last, self._last_traced = self._last_traced, named
+        if last is None or self._warned:
+            return
+        self._retraces.update(name for name, key in named.items() if last.get(name) != key)
+        for name, count in self._retraces.most_common(1):
+            if count >= RETRACES_BEFORE_WARNING:
+                self._warned = True
+                warnings.warn(
+                    f"{function} has been traced again {count} times because its argument {name!r} "
+                    "changed. Ints, bools, strings and shapes are static: pass a float or an "
+                    "array, or pad to a few shapes.",
+                    stacklevel=4,
+                )
 
 
 class Jitted:
@@ -47,29 +78,46 @@ class Jitted:
         self._function = function
         self._out = out
         self._micro_batches = micro_batches
-        self._programs: Cache[Hashable, Program] = Cache(MAX_TRACES)
-        self._answers: Answers = Cache(MAX_REMEMBERED_NODES)
-        self._last_traced: dict[str, Hashable] | None = None
-        self._retraces: collections.Counter[str] = collections.Counter()
-        self._warned = False
+        self._traces = _Traces()
+        self._instances = PerInstance(_Traces)
+        self._owner: type | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if RECORDING.get() is not None:
             return self._function(*args, **kwargs)
+        if self._owner and args and isinstance(args[0], self._owner):  # as in Base.apply(self, x)
+            return self.__get__(args[0])(*args[1:], **kwargs)
         program, (_, outputs) = self._use(self._run, args, kwargs)
         return program.assemble(outputs)
 
-    def __get__(self, instance: object, _: object = None) -> "Jitted":
+    def __get__(self, instance: object, owner: type | None = None) -> "Jitted":
         """As a method, it captures its object, and each object has its own traces."""
-        if instance is None:
+        function = self._function
+        if isinstance(function, classmethod):
+            function, instance = function.__func__, owner or type(instance)
+        if instance is None or isinstance(function, staticmethod | types.MethodType):
             return self
-        method = types.MethodType(self._function, instance)
-        bound = type(self)(self._caller, method, self._out, self._micro_batches)
-        vars(instance)[self._attribute] = bound
+        traces = self._instances[instance]
+        if (bound := traces.method()) is None:
+            method, bound = types.MethodType(function, instance), object.__new__(type(self))
+            vars(bound).update(
+                vars(self), _function=method, __wrapped__=method, _traces=traces, _owner=None
+            )
+            traces.method = weakref.ref(bound)
         return bound
 
-    def __set_name__(self, _: type, name: str) -> None:
-        self._attribute = name
+    def __set_name__(self, owner: type, _: str) -> None:
+        if isinstance(self._function, types.FunctionType):
+            self._owner = owner
+
+    def __copy__(self) -> "Jitted":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Jitted":
+        """As in Python, a function is its own copy, and a method is bound to its object's."""
+        if (function := copy.deepcopy(self._function, memo)) is self._function:
+            return self
+        return type(self)(self._caller, function, self._out, self._micro_batches)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arguments, which may be arrays or Specs. Nothing runs."""
@@ -108,11 +156,12 @@ class Jitted:
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
         key = (structure, *map(_key, leaves))
-        if self._programs.get(key) is None:
+        if self._traces.programs.get(key) is None:
             # No key with a foreign tensor is ever kept, so NumPy's callers never come here for one.
             if any(map(is_foreign, leaves)):
                 return self._use(action, *unflatten(structure, map(imported, leaves)))
-            self._count_retrace(self._named(args, kwargs))
+            name = getattr(self._function, "__name__", "A jit function")
+            self._traces.count_retrace(name, self._named(args, kwargs))
         retraces = _RETRACES_IN_A_CALL
         while True:
             program, used, given = self._untangled(key, structure, leaves)
@@ -120,11 +169,11 @@ class Jitted:
                 return program, action(self._caller_for(program, args, kwargs), program, given)
             except ArrayLost:
                 # It may be a captured array, and a new trace finds the one that is in its place.
-                self._programs.discard(used)
+                self._traces.programs.discard(used)
                 raise
             except Outdated as outdated:
-                self._programs.discard(used)
-                self._answers.clear()
+                self._traces.programs.discard(used)
+                self._traces.answers.clear()
                 if not retraces:
                     raise outdated.refusal from None
             retraces -= 1
@@ -168,10 +217,11 @@ class Jitted:
         leaves: list[Any],
         bases: Mapping[int, int | None],
     ) -> Program:
-        if (program := self._programs.get(key)) is None:
-            trace = Trace(self._caller, self._answers)
-            program = Program(trace, self._function, structure, leaves, bases)
-            self._programs.put(key, program)
+        if (program := self._traces.programs.get(key)) is None:
+            trace = Trace(self._caller, self._traces.answers)
+            keeps = self._keeps(leaves)
+            program = Program(trace, self._function, structure, leaves, bases, keeps=keeps)
+            self._traces.programs.put(key, program)
         return program
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Hashable]:
@@ -194,29 +244,14 @@ class Jitted:
                     )
         return named
 
-    def _count_retrace(self, named: dict[str, Hashable]) -> None:
-        last, self._last_traced = self._last_traced, named
-        if last is None or self._warned:
-            return
-        self._retraces.update(name for name, key in named.items() if last.get(name) != key)
-        for name, count in self._retraces.most_common(1):
-            if count >= RETRACES_BEFORE_WARNING:
-                self._warned = True
-                function = getattr(self._function, "__name__", "A jit function")
-                warnings.warn(
-                    f"{function} has been traced again {count} times because its argument {name!r} "
-                    "changed. Ints, bools, strings and shapes are static: pass a float or an "
-                    "array, or pad to a few shapes.",
-                    stacklevel=4,
-                )
-
 
 def _key(leaf: Any) -> Any:
     """What a trace depends on. None, for a leaf that cannot be an argument."""
     if isinstance(leaf, np.ndarray | np.generic | Array | Spec):
         # The type decides whether the function may write to the argument.
         held = resident_of(leaf) if isinstance(leaf, Array) else None
-        return type(leaf), leaf.shape, leaf.dtype, held and (held.sharding or held.device)
+        home = held and (held.sharding or held.device)
+        return type(leaf), leaf.shape, leaf.dtype, home, leaf_layout(leaf)
     if type(leaf) in RUN_TIME_NUMBERS:
         return type(leaf)
     return (type(leaf), leaf) if isinstance(leaf, STATIC) else None

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from opyard._array.array import Array, Number
-from opyard._array.symbol import Symbol, lineage, recording, retaken
+from opyard._array.layouts import Layout, layout_of, of_copy
+from opyard._array.symbol import Symbol, lineage, numpy_layout, recording, retaken
 from opyard._array.writes import writable_root
 from opyard._client.calls import Resident, host_array, resident_of
 from opyard._client.snapshots import Snapshot
@@ -45,9 +46,11 @@ class Program:
         structure: Structure,
         leaves: list[Any],
         bases: Mapping[int, int | None],
+        *,
+        keeps: bool,
     ) -> None:
         """The leaves that `bases` lists are no inputs. Each is traced as a view of a later leaf,
-        or with None reaches the function as it is."""
+        or with None reaches the function as it is. With `keeps`, its results are resident."""
         self._trace = trace
         self._homes = [leaf.device for leaf in leaves if isinstance(leaf, Array)]
         given = [each if at in bases else self._stand_in(each) for at, each in enumerate(leaves)]
@@ -62,6 +65,8 @@ class Program:
             results: list[Any] = []
             self._structure = flatten(function(*args, **kwargs), results)
             self._results = [self._result(imported(each)) for each in results]
+            kept = (x for x, role in zip(results, self._results, strict=True) if role is _COMPUTED)
+            self._traits = list(map(_traits, kept)) if keeps else []
         self._written = [at for at, ref in variables.items() if given[at]._value != ref]
         for at in self._written:
             trace.write_back(variables[at], given[at]._value)
@@ -80,9 +85,12 @@ class Program:
         if isinstance(leaf, Array | Spec):
             spec = leaf if isinstance(leaf, Spec) else Spec.of(leaf)
             sharding = resident_of(leaf).sharding if isinstance(leaf, Array) else None
-            return Array(trace, trace.argument(spec, sharding), is_variable=True)
-        read_only = None if isinstance(leaf, np.generic) else _ARGUMENT_IS_READ_ONLY
-        return Array(trace, trace.argument(Spec.of(host_array(leaf))), read_only=read_only)
+            array = Array(trace, trace.argument(spec, sharding), is_variable=True)
+        else:
+            read_only = None if isinstance(leaf, np.generic) else _ARGUMENT_IS_READ_ONLY
+            array = Array(trace, trace.argument(Spec.of(host_array(leaf))), read_only=read_only)
+        array._layout = leaf_layout(leaf)
+        return array
 
     def _result(self, leaf: Any) -> Any:
         if isinstance(leaf, STATIC) or type(leaf) in RUN_TIME_NUMBERS:
@@ -121,6 +129,8 @@ class Program:
 
     def assemble(self, outputs: Sequence[Any]) -> Any:
         """The function's result, given the graph's outputs."""
+        for output, traits in zip(outputs, self._traits, strict=False):
+            output._layout, output._is_variable = traits
         computed = iter(outputs)
         leaves = (next(computed) if each is _COMPUTED else each for each in self._results)
         return unflatten(self._structure, leaves)
@@ -168,3 +178,15 @@ class Program:
         reply = self._trace.caller.request("POST /v1/graphs", upload)
         snapshots = (ids[ref.node] for held, ref in captured.items() if isinstance(held, Snapshot))
         return f"/v1/graphs/{reply['id']}", frozenset(snapshots)
+
+
+def leaf_layout(leaf: Any) -> Layout | None:
+    if isinstance(leaf, np.ndarray):
+        return layout_of(leaf)
+    return numpy_layout(leaf) if isinstance(leaf, Symbol) and leaf._layout is not None else None
+
+
+def _traits(result: Any) -> tuple[Layout | None, bool]:
+    """Its layout, and whether it is an array even if it has no axes."""
+    is_variable = result._is_variable if isinstance(result, Symbol) else type(result) is np.ndarray
+    return of_copy(leaf_layout(result)), is_variable

@@ -5,22 +5,41 @@ from typing import Any
 
 import numpy as np
 
-from opyard._array.functions.table import FUNCTIONS, implements
+from opyard._array.functions.table import FUNCTIONS, checked_order, implements
 from opyard._array.namespace import creation, dtypes
-from opyard._array.symbol import Symbol, copied_from, xp
+from opyard._array.symbol import Symbol, as_variable, xp
 
 
 @implements(np.full_like)
 def _full_like(
-    a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None, device: str | None = None
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    *,
+    order: str = "K",
+    shape: Any = None,
+    device: str | None = None,
 ) -> Any:
+    checked_order(order, "full_like")
     return creation.full_beside(a, shape, fill_value, dtype, device)
 
 
 def _filled_like(
-    fill: int, a: Any, dtype: Any = None, *, shape: Any = None, device: str | None = None
+    fill: int,
+    a: Any,
+    dtype: Any = None,
+    *,
+    order: str = "K",
+    shape: Any = None,
+    device: str | None = None,
 ) -> Any:
-    return creation.full_beside(a, shape, fill, dtype, device)
+    return _full_like(a, fill, dtype, order=order, shape=shape, device=device)
+
+
+@implements(np.copy)
+def _copy(a: Any, *, order: str = "K") -> Any:
+    checked_order(order, "copy")
+    return as_variable(xp.copy(a))
 
 
 @implements(np.meshgrid)
@@ -32,7 +51,6 @@ def _meshgrid(*xi: Any, indexing: str = "xy") -> Any:
 
 FUNCTIONS.update(
     {
-        np.copy: lambda a: copied_from(a, xp.copy(a)),
         np.zeros_like: functools.partial(_filled_like, 0),
         np.empty_like: functools.partial(_filled_like, 0),
         np.ones_like: functools.partial(_filled_like, 1),

@@ -8,14 +8,14 @@ import numpy as np
 
 from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
 from opyard._array.namespace import dtypes, elementwise
-from opyard._array.symbol import as_array, copied_from, xp
+from opyard._array.symbol import as_array, as_variable, copied_from, xp
 from opyard._dtypes import kind_of
 from opyard._errors import InvalidType
 
 
 @implements(np.where)
 def _where(condition: Any, /, *choices: Any) -> Any:
-    return xp.where(condition, *choices) if choices else xp.nonzero(condition)
+    return as_variable(xp.where(condition, *choices)) if choices else xp.nonzero(condition)
 
 
 @implements(np.clip)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
+from opyard._array.functions.table import FUNCTIONS, checked_order, implements
 from opyard._array.lenses import RAVEL
 from opyard._array.namespace import manipulation
 from opyard._array.symbol import Symbol, as_array, following, lineage, with_lens, xp
@@ -15,8 +15,16 @@ from opyard._errors import InvalidType, InvalidValue
 
 @implements(np.reshape)
 def _reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
-    only_defaults("reshape", order=(order, "C"))
-    return manipulation.reshape(a, shape, copy=copy)
+    if checked_order(order, "reshape", "CF") == "C":
+        return manipulation.reshape(a, shape, copy=copy)
+    backwards = shape[::-1] if isinstance(shape, tuple | list) else np.ravel(shape)[::-1]
+    return xp.permute_dims(manipulation.reshape(xp.permute_dims(a), backwards, copy=copy))
+
+
+@implements(np.ravel)
+def _ravel(a: Any, order: str = "C") -> Any:
+    ordered = a if checked_order(order, "ravel", "CF") == "C" else xp.permute_dims(a)
+    return with_lens(xp.reshape(ordered, -1), RAVEL)
 
 
 @implements(np.swapaxes)
@@ -114,7 +122,6 @@ FUNCTIONS.update(
         np.shape: lambda a: a.shape,
         np.ndim: lambda a: a.ndim,
         np.size: lambda a, axis=None: np.size(np.broadcast_to(False, a.shape), axis),
-        np.ravel: lambda a: with_lens(xp.reshape(a, -1), RAVEL),
         np.transpose: lambda a, axes=None: xp.permute_dims(a, axes),
         np.matrix_transpose: lambda x: xp.matrix_transpose(x),
         np.broadcast_to: lambda array, shape: xp.broadcast_to(array, shape),

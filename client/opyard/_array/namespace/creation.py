@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from opyard._array.layout_inference import with_layout
 from opyard._array.namespace.dtypes import converted, result_type
 from opyard._array.namespace.manipulation import broadcast_arrays
 from opyard._array.namespace.module import Namespace
 from opyard._array.namespace.tables import MAIN
-from opyard._array.symbol import Symbol, as_variable, spec_of, xp
+from opyard._array.symbol import Symbol, as_variable, is_scalar, spec_of, xp
+from opyard._dlpack import imported
 from opyard._dtypes import FLOAT64, PYTHON_NUMBERS, as_dtype, as_ndarray, kind_of
 from opyard._errors import InvalidValue
 
@@ -31,15 +33,17 @@ def asarray(
     if isinstance(obj, Symbol) and obj._backend.namespace == namespace:
         if spec_of(obj).weak:
             dtype, copy = dtype or spec_of(obj).dtype, True
+        if copy is None and is_scalar(obj):
+            copy = True  # as in NumPy, where the scalar stays one
         result = converted(obj, dtype, device, copy=copy)
-        return result if result is obj else as_variable(result)
+        return result if result is obj else as_variable(with_layout(result, np.copy, (obj,), {}))
     if copy is False:
         raise InvalidValue("Data that is not on the server is copied, which copy=False forbids.")
     if (first := _first_array(obj)) is not None:
         device = device or first.device
         return xp.stack([asarray(namespace, each, dtype=dtype, device=device) for each in obj])
-    host = as_ndarray(obj) if np.ma.isMaskedArray(obj) else np.asanyarray(obj, _optional(dtype))
-    return namespace._put(as_ndarray(host), device)
+    host = as_ndarray(np.asarray(imported(obj), _optional(dtype)))
+    return with_layout(namespace._put(host, device), np.copy, (host,), {})
 
 
 def _optional(dtype: Any) -> Any:

@@ -1,0 +1,57 @@
+"""How NumPy would lay an array out in memory, which decides whether its reshape is a view.
+
+The server keeps no such order. The client notes it, so that a write reaches what it would in NumPy.
+"""
+
+import abc
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opyard._dtypes import NDArray
+from opyard._spec import Shape
+
+
+class Layout(NamedTuple):
+    """Any layout but C order, for which there is None."""
+
+    axes: tuple[int, ...]
+    """From the longest stride to the shortest."""
+    repeated: tuple[int, ...] = ()
+    """The axes along which it is broadcast."""
+
+
+class PendingLayout(abc.ABC):
+    """That of a traced result. Finding it needs shapes, which may cost a round trip."""
+
+    @abc.abstractmethod
+    def resolve(self) -> None:
+        """Give the result its layout."""
+
+
+def layout_of(array: NDArray) -> Layout | None:
+    if array.flags.c_contiguous:
+        return None
+    strides = [
+        abs(n) if size > 1 else 0 for n, size in zip(array.strides, array.shape, strict=True)
+    ]
+    # Axes with no stride keep their places.
+    longest_first = iter(sorted(range(array.ndim), key=lambda axis: -strides[axis]))
+    axes = tuple(next(longest_first) if stride else axis for axis, stride in enumerate(strides))
+    repeated = tuple(
+        axis for axis, size in enumerate(array.shape) if size > 1 and not strides[axis]
+    )
+    return Layout(axes, repeated) if repeated or axes != tuple(range(array.ndim)) else None
+
+
+def of_copy(layout: Layout | None) -> Layout | None:
+    """A copy keeps the order of the axes, and repeats nothing."""
+    return layout and (Layout(layout.axes) if layout.axes != tuple(sorted(layout.axes)) else None)
+
+
+def empty(shape: Shape, layout: Layout | None, dtype: Any = bool) -> NDArray:
+    if layout is None:
+        return np.empty(shape, dtype)
+    lengths = [1 if axis in layout.repeated else shape[axis] for axis in layout.axes]
+    array = np.empty(lengths, dtype).transpose(np.argsort(layout.axes))
+    return np.broadcast_to(array, shape) if layout.repeated else array
