@@ -11,6 +11,7 @@ import numpy as np
 
 import opyard
 from benchmarks.method import Bench, Peer, fastest, normal, seconds, speed_at_least
+from opyard_service.cluster.local import SETTINGS
 
 _TWO_WORKERS = ("--cluster", "local:2", "--threads", "2")
 ROWS, WIDTH, LAYERS = 8192, 1024, 4
@@ -50,11 +51,21 @@ def _scaling(bench: Bench, yard: opyard.Client) -> None:
     bench.compare(workload, on(0, 1), Peer("one worker", on(0), speed_at_least(1.6)), check=_close)
 
 
-def _beside_dask(bench: Bench, yard: opyard.Client, scheduler: str) -> None:
+def _beside_dask(bench: Bench, yard: opyard.Client) -> None:
     x = normal(*CHAIN_SHAPE)
     given = x, x[::-1].copy()
     ours = partial(yard.jit(_chain, out="numpy"), *(yard.put(each, sbp="S(0)") for each in given))
-    with distributed.Client(scheduler) as client:
+    # Only the server can reach its own workers, so dask.array gets two that are like them.
+    with (
+        dask.config.set(SETTINGS),
+        distributed.LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+        ) as cluster,
+        distributed.Client(cluster) as client,
+    ):
 
         def chunked(rows: int) -> Any:
             def held(whole: np.ndarray) -> dask.array.Array:
@@ -103,5 +114,5 @@ def run(bench: Bench) -> None:
         times = sorted(seconds(lambda: a + a) for _ in range(101))
         bench.record("a small call on two workers", 1e3 * times[50], "ms")
         _scaling(bench, yard)
-        _beside_dask(bench, yard, _described(url)["cluster"]["scheduler"])
+        _beside_dask(bench, yard)
     _gram(bench)

@@ -1,8 +1,11 @@
 """Workers that die, memory that runs out, and schedulers that others started."""
 
+import asyncio
 import contextlib
 import os
 import signal
+import socket
+import stat
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,10 +17,11 @@ import trustme
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opyard
+from opyard_service.cluster.sockets import SCHEME
 from support.clusters import described, local_cluster, normal, own_cluster, plugin_environment
 from support.processes import has_ended, peak_bytes
 from support.servers import ServerProcess
-from support.waiting import eventually
+from support.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.heavy
 
@@ -38,10 +42,8 @@ def yard(server):
         yield client
 
 
-@contextlib.contextmanager
-def scheduler_of(server):
-    with distributed.Client(described(server)["cluster"]["scheduler"]) as client:
-        yield client
+def counted(yard, what, worker=0):
+    return int(yard.ops["test.count"](yard.put(np.zeros(()), placement=[worker]), what))
 
 
 def pids(server):
@@ -64,41 +66,64 @@ def test_a_gram_matrix_of_more_than_any_worker_may_hold(server, yard, tmp_path):
 
 
 def test_boxing_does_not_pass_through_the_server(server, yard):
+    def received():
+        return *(counted(yard, "fetches", id) for id in range(3)), peak_bytes(server.process.pid)
+
     a = yard.using(sbp="S(0)").xp.ones((3000, 3000))
-    with scheduler_of(server) as client:
-
-        def received():
-            counts = client.run(lambda dask_worker: dask_worker.state.transfer_incoming_count_total)
-            return *counts.values(), peak_bytes(server.process.pid)
-
-        Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the peak
-        before = received()
-        b = a.to_sbp("S(1)")
-        *fetches, growth = np.subtract(received(), before)
+    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the peak
+    before = received()
+    b = a.to_sbp("S(1)")
+    *fetches, growth = np.subtract(received(), before)
     assert fetches == [2, 2, 2]  # by each worker, from each of the others
     assert growth < a.size * 8 / 9 / 2  # half of one part
     assert float(b.sum()) == a.size
 
 
-def test_dask_forgets_what_is_freed_and_the_history_of_a_loop(server, yard):
-    with scheduler_of(server) as client:
-
-        def tasks():
-            return client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
-
-        before, a = tasks(), yard.put(X, sbp="S(0)")
-        for _ in range(40):
-            a += 1
-        assert_allclose(a.numpy(), X + 40)
-        eventually(lambda: tasks() < before + 3 * 11)
-        a.free()
-        eventually(lambda: tasks() <= before)
+def test_dask_forgets_what_is_freed_and_the_history_of_a_loop(yard):
+    before, a = counted(yard, "tasks"), yard.put(X, sbp="S(0)")
+    for _ in range(40):
+        a += 1
+    assert_allclose(a.numpy(), X + 40)
+    eventually(lambda: counted(yard, "tasks") < before + 3 * 11)
+    a.free()
+    eventually(lambda: counted(yard, "tasks") <= before)
 
 
-def test_every_port_is_on_loopback(server):
+def sockets_of(server, kind):
     process = psutil.Process(server.process.pid)
-    sockets = [s for each in (process, *process.children(True)) for s in each.net_connections()]
-    assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+    return [s for each in (process, *process.children(True)) for s in each.net_connections(kind)]
+
+
+def test_the_only_port_is_the_servers_own(server):
+    ports = [each.laddr for each in sockets_of(server, "inet") if not each.raddr]
+    assert {*ports} == {("127.0.0.1", server.port)}
+
+
+def test_no_other_process_is_answered_on_the_clusters_sockets(server, yard):
+    names = {each.laddr.removeprefix("@") for each in sockets_of(server, "unix") if each.laddr}
+    addresses = {f"{SCHEME}://{server.process.pid}:{int(name, 16)}" for name in names}
+    assert len(names) == 7  # the scheduler, and each worker with its nanny
+    assert described(server)["cluster"]["scheduler"] in addresses
+    for address in addresses:
+        with pytest.raises(OSError, match=r"closed|reset|Broken pipe"):
+            asyncio.run(distributed.comm.connect(address, timeout=5))
+    for name in names:
+        with socket.socket(socket.AF_UNIX) as stranger, contextlib.suppress(ConnectionError):
+            stranger.settimeout(PATIENCE)
+            stranger.connect(f"\0{name}")
+            stranger.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+            assert stranger.recv(1) == b""  # Dask would begin with a greeting
+    assert_array_equal(yard.put(X, sbp="S(0)").to_sbp("S(1)").numpy(), X)
+
+
+def test_nothing_is_sent_to_another_process_that_has_a_workers_name(server):
+    with socket.socket(socket.AF_UNIX) as other:
+        other.bind("")
+        other.listen()
+        location = f"{server.process.pid}:{int(other.getsockname()[1:], 16)}"
+        connector = distributed.comm.registry.get_backend(SCHEME).get_connector()
+        with pytest.raises(OSError, match="Another program listens"):
+            asyncio.run(connector.connect(location))
 
 
 def test_a_worker_that_dies_in_a_call_fails_it_by_name_and_is_replaced(server, yard, tmp_path):
@@ -139,14 +164,37 @@ def test_workers_end_with_a_server_that_is_killed(server):
     eventually(lambda: all(map(has_ended, children)))
 
 
-def test_a_server_that_is_killed_leaves_only_json_in_its_log(data_dir, tmp_path):
-    with (
-        (log := tmp_path / "log").open("w") as stderr,
-        ServerProcess(data_dir, "--cluster", "local:1", stderr=stderr) as server,
-    ):
+def test_a_killed_server_leaves_only_json_in_its_log_and_its_spill_folder_goes(data_dir, tmp_path):
+    def serving(**options):
+        return ServerProcess(
+            data_dir, "--cluster", "local:1", env={"TMPDIR": str(tmp_path)}, **options
+        )
+
+    with (log := tmp_path / "log").open("w") as stderr, serving(stderr=stderr) as server:
         children = psutil.Process(server.process.pid).children(recursive=True)
+        (folder,) = tmp_path.glob("opyard-spill-*")
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+        with serving() as second:
+            assert folder.exists()
+            second.stop(signal.SIGTERM)
     eventually(lambda: all(map(has_ended, children)))
     assert [line for line in log.read_text().splitlines() if not line.startswith("{")] == []
+    with serving():
+        assert not folder.exists()
+
+
+def test_a_users_worker_never_pauses_for_memory(data_dir, tmp_path):
+    """It may spill nothing, and Dask would pause it at 400 MiB."""
+    settings = {"PAUSE": "0.2", "SPILL": "false", "TARGET": "false", "MONITOR_INTERVAL": "1ms"}
+    own = {f"DASK_DISTRIBUTED__WORKER__MEMORY__{key}": value for key, value in settings.items()}
+    with (
+        own_cluster(tmp_path, os.environ | own, flags=("--memory-limit", "2000MiB")) as address,
+        ServerProcess(data_dir, "--cluster", address) as server,
+        opyard.connect(server.url, timeout=PATIENCE) as yard,
+    ):
+        eventually(lambda: described(server)["workers"])
+        held = yard.using(sbp="S(0)").xp.ones(400 * 2**17)
+        assert float(held.sum()) == held.size
 
 
 def tls_settings(folder):

@@ -4,6 +4,8 @@ import os
 import time
 from pathlib import Path
 
+import distributed
+
 from opyard_service.plugin import Library, Spec, broadcast_axes, unary_samples
 
 library = Library()
@@ -24,6 +26,15 @@ def logged(xp, x, *, out, file, mark):
     with open(file, "a") as log:
         log.write(mark)
     out[...] = x
+
+
+def counted(xp, x, *, out, what):
+    (worker,) = distributed.Worker._instances  # a kernel's thread is not one of Dask's
+    if what == "fetches":
+        out[...] = worker.state.transfer_incoming_count_total
+        return
+    with distributed.Client(worker.scheduler.address, set_as_default=False) as client:
+        out[...] = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
 
 
 LIKE_A_COPY = {"axis_rule": broadcast_axes, "sample_rule": unary_samples}
@@ -50,6 +61,12 @@ def one_buffer(x: Spec) -> Spec:
 @library.op("test.gate", reference_kernel=held, **LIKE_A_COPY)
 def gate(x: Spec, folder: str = "") -> Spec:
     """Leaves its process id in `folder`, and waits for a file `open` there."""
+    return x
+
+
+@library.op("test.count", reference_kernel=counted, **LIKE_A_COPY)
+def count(x: Spec, what: str = "") -> Spec:
+    """Filled with the number of its worker's "fetches" from others, or of Dask's "tasks"."""
     return x
 
 

@@ -26,7 +26,7 @@ def join_cluster(settings: Settings, catalog: Catalog) -> contextlib.AbstractCon
         return contextlib.nullcontext()
     try:
         from opyard_service.cluster.device import DaskCluster
-        from opyard_service.cluster.scheduler import Local, local_count
+        from opyard_service.cluster.local import Local, local_count
     except ImportError as error:
         raise Unavailable(f"--cluster needs `pip install 'opyard[cluster]'`. {error}.") from None
     local = Local(settings.threads or machine.usable_cores(), settings.worker_memory_limit)

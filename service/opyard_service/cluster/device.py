@@ -12,9 +12,10 @@ from opyard._sbp import BROADCAST, CLUSTER, Sbp, Sharding, checked_placement, pa
 from opyard._spec import Spec
 from opyard_service.cluster.executable import ClusterExecutable
 from opyard_service.cluster.futures import Futures
+from opyard_service.cluster.local import Local
 from opyard_service.cluster.orders import fingerprint
 from opyard_service.cluster.roster import Roster
-from opyard_service.cluster.scheduler import Local, Scheduler
+from opyard_service.cluster.scheduler import Scheduler
 from opyard_service.cluster.worker import Build
 from opyard_service.compiler.plan import Plan
 from opyard_service.compiler.shard.plan import ShardedPlan
