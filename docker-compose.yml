@@ -35,7 +35,6 @@ x-dask: &dask
   <<: *cluster
   entrypoint: [tini, -s, --, dask]
   environment:
-    - DASK_DISTRIBUTED__WORKER__MEMORY__PAUSE=false
     - DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL=30s
   healthcheck:
     disable: true

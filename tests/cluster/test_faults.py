@@ -183,6 +183,18 @@ def test_a_killed_server_leaves_only_json_in_its_log_and_its_spill_folder_goes(d
         assert not folder.exists()
 
 
+def test_a_local_worker_keeps_the_servers_quota_and_spills_the_rest(data_dir):
+    with (
+        ServerProcess(data_dir, "--cluster", "local:1", "--resident-quota", "1MiB") as server,
+        opyard.connect(server.url, timeout=PATIENCE) as yard,
+    ):
+        full = yard.using(sbp="S(0)").xp.full
+        with pytest.raises(opyard.LimitExceeded, match="1,048,576"):
+            full(2**18, 1.0)
+        arrays = [full(2**16, float(at)) for at in range(5)]
+        assert [float(each.max()) for each in arrays] == [0, 1, 2, 3, 4]
+
+
 def test_a_users_worker_never_pauses_for_memory(data_dir, tmp_path):
     """It may spill nothing, and Dask would pause it at 400 MiB."""
     settings = {"PAUSE": "0.2", "SPILL": "false", "TARGET": "false", "MONITOR_INTERVAL": "1ms"}

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -83,6 +84,14 @@ def test_shards_that_fill_a_card_give_way_and_come_back(yard, scratch):
     for at, each in enumerate(arrays):
         assert_array_equal(each[:, :3].copy().numpy(), rows(60, at)[:, :3])
         each.free()
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_shards_sum_stays_in_float64_on_a_card(yard, dtype, axis):
+    x = np.repeat(np.array([[2.0**127], [2.0**127], [-(2.0**127)], [-(2.0**126)]], dtype), 5, 1)
+    total = yard.put(np.moveaxis(x, 0, axis), sbp=f"S({axis})").sum(axis=axis)
+    assert_array_equal(total.numpy(), np.full(5, 2.0**126, dtype), strict=True)
 
 
 def cards_used(log, pid):
