@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -21,7 +22,18 @@ def parse_size(text: str) -> int:
 
 
 def flag(variable: str, help: str, **options: Any) -> Any:
-    return typer.Option(envvar=f"OPYARD_{variable}", help=help, **options)
+    return _option(envvar=f"OPYARD_{variable}", help=help, **options)
+
+
+def _option(*names: str, **options: Any) -> Any:
+    return typer.Option(*names, callback=_not_nan if "min" in options else None, **options)
+
+
+def _not_nan(number: float | None) -> float | None:
+    """Older releases of Typer take it to be within any range."""
+    if isinstance(number, float) and math.isnan(number):
+        raise typer.BadParameter("nan is not a number.")
+    return number
 
 
 def size_flag(variable: str, help: str, **options: Any) -> Any:
@@ -53,7 +65,7 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
         options |= {"parser": parse_size, "metavar": "SIZE"}
     else:
         options.setdefault("min", 0.1 if is_time else 1)
-    option = typer.Option(f"--{name.replace('_', '-')}", envvar=f"OPYARD_{name.upper()}", **options)
+    option = _option(f"--{name.replace('_', '-')}", envvar=f"OPYARD_{name.upper()}", **options)
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
