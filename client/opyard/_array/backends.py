@@ -61,3 +61,6 @@ class Stored(abc.ABC):
     def resharded(self, sbp: str, placement: Sequence[int] | None) -> Any: ...
     @abc.abstractmethod
     def free(self) -> None: ...
+    @abc.abstractmethod
+    def note_view(self, view: "Symbol") -> None:
+        """`view` has just been taken from this array."""

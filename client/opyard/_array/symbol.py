@@ -258,6 +258,8 @@ def link(symbol: Symbol, view: View) -> None:
     """Record how `symbol` was just taken from its base, so that each sees the other's writes."""
     symbol._view, symbol._family = view, view.base._family
     symbol._seen = symbol._family.writes
+    if isinstance(view.base._value, Stored):
+        view.base._value.note_view(symbol)
     symbol._layout = _AS_VIEWED if view.lens.reorders or view.base._layout is not None else None
     if view.lens is LENSES["reshape"]:
         _let_go_if_copied(symbol)

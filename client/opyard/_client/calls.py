@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
@@ -14,13 +14,13 @@ from opyard._array.array import Array
 from opyard._array.backends import Stored
 from opyard._array.layouts import layout_of, of_copy
 from opyard._array.namespace import Namespace
-from opyard._array.symbol import Symbol, value_of
+from opyard._array.symbol import Symbol, is_view, recording, value_of
 from opyard._client.catalog import Mirror, op_path
 from opyard._client.connection import Connection
 from opyard._client.progress import whole
 from opyard._client.reports import Step, decode_step
 from opyard._dtypes import PYTHON_NUMBERS, NDArray, as_dtype, as_ndarray
-from opyard._errors import NUMPY_ERRORS, ArrayLost, InvalidCall, InvalidType, from_numpy
+from opyard._errors import NUMPY_ERRORS, ArrayLost, InvalidCall, InvalidType, NotFound, from_numpy
 from opyard._sbp import CLUSTER, Sharding, parse_sbp
 from opyard._schema import Operand
 from opyard._spec import Spec
@@ -36,6 +36,8 @@ _DATA = operator.itemgetter("data")
 
 class Resident(Stored):
     """The client's hold on an array in the server, which goes when this is collected."""
+
+    _get_again: Callable[[], Symbol | None] | None = None
 
     def __init__(self, caller: "Caller", described: dict[str, Any]) -> None:
         self.id: str = described["id"]
@@ -80,8 +82,46 @@ class Resident(Stored):
     def free(self) -> None:
         if self._collected is not self.caller.connection.lease.collected:
             return  # this is a forked child, and the array is its parent's
+        self._get_again = None
         with contextlib.suppress(ArrayLost):
             self.caller.request(f"DELETE /v1/tensors/{self.id}", {})
+
+    def recover_by(self, get_again: Callable[[], Symbol | None]) -> None:
+        """`get_again` gives a new array with the same values, or None if it no longer can."""
+        self._get_again, self._recovering = get_again, self.caller.array_type._locks()
+        self.caller.connection.recovery.handles[self.id] = self
+
+    def note_view(self, view: Symbol) -> None:
+        if self._get_again and isinstance(view._value, Resident):
+            view._value.recover_by(functools.partial(_taken_again, weakref.ref(view)))
+
+    def recover(self) -> None:
+        if (get_again := self._get_again) is None:
+            return
+        with self._recovering.own:
+            if self._is_lost() and (array := get_again()) is not None:
+                new = resident_of(array)
+                self.id, new.id = new.id, self.id  # so that collecting `new` frees the lost one
+                self._collected, self._is_pending = new._collected, new._is_pending
+                self.caller.connection.recovery.handles[self.id] = self
+
+    def _is_lost(self) -> bool:
+        route, caller = f"POST /v1/tensors/{self.id}/wait", self.caller
+        try:
+            caller.connection.request(route, {}, caller.timeout, recovers=False)
+        except ArrayLost:
+            return True
+        return False
+
+
+def _taken_again(reference: "weakref.ref[Symbol]") -> Symbol | None:
+    """A view that turned out to be a copy may have been written to since."""
+    if (symbol := reference()) is None or not is_view(symbol):
+        return None
+    assert symbol._view is not None
+    with recording(None):
+        again: Symbol = symbol._view.of(symbol._view.take, symbol._view.base)
+    return again
 
 
 Profiles: TypeAlias = ContextVar[tuple[list[Step], ...]]
@@ -222,6 +262,27 @@ class Caller:
                 for shard, worker in zip(sbp.cut(array, len(placement)), placement, strict=True)
             ]
         return self.store({"shards": [each.id for each in shards], "sbp": str(sbp)})
+
+    def get(self, name: str) -> Array:
+        """A stored array, which is got again if the server loses the handle."""
+        array, digest = self._stored(name, self.options.get("device"))
+        held = resident_of(array)
+        held.recover_by(functools.partial(self._unchanged, name, held.device, digest))
+        return array
+
+    def _stored(self, name: str, device: str | None) -> tuple[Array, str]:
+        reply = self.request("POST /v1/tensors", {"id": name, "device": device}, keeps=True)
+        return self._array(reply, is_variable=True), reply["digest"]
+
+    def _unchanged(self, name: str, device: str, digest: str) -> Array:
+        lost = f"The server restarted or let go of this handle, and the stored array {name} has"
+        try:
+            array, found = self._stored(name, device)
+        except NotFound:
+            raise ArrayLost(f"{lost} been deleted.") from None
+        if found != digest:
+            raise ArrayLost(f"{lost} been replaced. Get it again, for its new values.")
+        return array
 
     def store(self, tensor: dict[str, Any]) -> Array:
         return self._array(self.request("POST /v1/tensors", tensor, keeps=True), is_variable=True)

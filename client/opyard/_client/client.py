@@ -165,10 +165,13 @@ class Client(Publishing):
         return self._caller.put(host_array(array), device)
 
     def get(self, name: str) -> Array:
-        """A stored array, whose memory all its readers share."""
+        """A stored array, whose memory all its readers share.
+
+        It and its views outlive a restart of the server, if the name still has the same values.
+        """
         if "." not in routable(name, "an array"):
             raise NotFound(f"There is no stored array {name!r}. A name is like team.vectors.")
-        array = self._caller.store({"id": name, "device": self._caller.options.get("device")})
+        array = self._caller.get(name)
         array._read_only = f"The stored array {name} cannot be written to. Write to a copy."
         return array
 

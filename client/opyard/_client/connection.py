@@ -14,8 +14,17 @@ import httpx
 from opyard._client import results
 from opyard._client.backoff import Backoff
 from opyard._client.lease import Lease
+from opyard._client.recovery import Recovery
 from opyard._client.transports import Dropped, Exchange, Http, Stream, Verify
-from opyard._errors import Error, InvalidValue, LimitExceeded, Timeout, Unauthorized, Unavailable
+from opyard._errors import (
+    ArrayLost,
+    Error,
+    InvalidValue,
+    LimitExceeded,
+    Timeout,
+    Unauthorized,
+    Unavailable,
+)
 from opyard._sbp import CLUSTER
 
 Transport: TypeAlias = Literal["auto", "stream", "http"]
@@ -61,6 +70,7 @@ class Connection:
         self._round_trips = self._sent = self._received = 0
         self._request_ids = itertools.count()
         self._closed = False
+        self.recovery = Recovery()
         self.on_close = contextlib.ExitStack()
         self._http, stream = self._transports(address, token, verify)
         self._transport: Http | Stream = self._http
@@ -103,9 +113,18 @@ class Connection:
             return Traffic(self._round_trips, self._sent, self._received)
 
     def request(
-        self, route: str, body: dict[str, Any], timeout: float | None, *, keeps: bool = False
+        self,
+        route: str,
+        body: dict[str, Any],
+        timeout: float | None,
+        *,
+        keeps: bool = False,
+        recovers: bool = True,
     ) -> Any:
-        """Send `body` to a route such as "POST /v1/tensors". `keeps` says that arrays result."""
+        """Send `body` to a route such as "POST /v1/tensors". `keeps` says that arrays result.
+
+        With `recovers`, lost handles of stored arrays are got again, and it is sent once more.
+        """
         lease = self.lease
         if keeps:
             lease.use()
@@ -115,9 +134,12 @@ class Connection:
             body["free"] = lease.take_collected()
         try:
             return self._answer(self._transport.exchange, (route, body), timeout)
-        except BaseException:
+        except BaseException as error:
             lease.collected.extend(body.get("free", ()))
-            raise
+            is_lost = recovers and isinstance(error, ArrayLost)
+            if not (is_lost and (renewed := self.recovery.renewed(route, body))):
+                raise
+        return self.request(*renewed, timeout, keeps=keeps, recovers=False)
 
     def query(
         self, path: str, *, timeout: float | None, etag: str | None = None, **params: str | None

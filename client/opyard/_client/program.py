@@ -138,6 +138,7 @@ class Program:
     def use(self, call: Callable[[str], Any]) -> Any:
         """Give `call` the graph's path. Whatever the server has lost of it is sent again."""
         recoveries, was_sent = _RECOVERIES, self._sent is not None
+        handles = self._trace.caller.connection.recovery.handles
         while True:
             path, snapshots = self._sent = self._sent or self._send()
             try:
@@ -147,13 +148,16 @@ class Program:
                 may_differ = was_sent and "graph" in error.context and self._trace.assumes
                 if may_differ or "op" in error.context:
                     raise Outdated(error) from None
-                lost_snapshot = error.context.get("array") in snapshots
-                if not recoveries or not (lost_snapshot or "graph" in error.context):
+                lost = error.context.get("array", "")
+                can_recover = lost in snapshots or lost in handles
+                if not recoveries or not (can_recover or "graph" in error.context):
                     raise self._trace.locate(error, error.context.get("node")) from None
-            if lost_snapshot:
+            if can_recover:
                 for held in self._trace.captured:
                     if isinstance(held, Snapshot):
                         held.lost(snapshots)
+                    else:
+                        held.recover()
             self._sent, recoveries = None, recoveries - 1
 
     def _device(self) -> str | None:

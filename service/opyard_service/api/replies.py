@@ -316,6 +316,7 @@ class Resident(BaseModel):
     sbp: str | None = Field(None, description="Of one on the cluster, as is `placement`.")
     placement: list[int] | None = None
     pending: bool = Field(False, description="Its kernels may not have run yet.")
+    digest: str | None = Field(None, description="Of the stored array that it was just made from.")
 
 
 class OwnedResident(Resident):

@@ -11,6 +11,7 @@ from opyard._wire.tensors import TensorId, Weak, decode_tensor, encode_spec
 from opyard_service.api import replies
 from opyard_service.api.requests import Envelope, Message, TensorUpload
 from opyard_service.api.routing import Context, Reply, Routes
+from opyard_service.compiler.precompute import Weight
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.storage import Tensor
 from opyard_service.runtime.cluster import ShardedTensor
@@ -78,10 +79,13 @@ def put_tensor(context: Context, upload: TensorUpload) -> Reply:
         device = engine.hardware.choose(upload.device, set())
         tensor = device.upload(given)
         engine.transfers[device.name, "in"] += given.nbytes
+    elif "." in given.id:
+        stored = Weight(*engine.weights.look_up(given.id))
+        tensor = engine.weights.on(engine.hardware.choose(upload.device, set()), stored)
+        return {**kept(context, [tensor], upload.lease, upload.ttl)[0], "digest": stored.digest}
     else:
-        (tensor,) = engine.find(context.caller.owner, upload.device, [given.id])
-        if "." not in given.id:
-            tensor = engine.copy(tensor, upload.device, _waiter(context))
+        tensor = engine.residents.get(given.id, context.caller.owner)
+        tensor = engine.copy(tensor, upload.device, _waiter(context))
     return kept(context, [tensor], upload.lease, upload.ttl)[0]
 
 
