@@ -63,6 +63,16 @@ def test_numpy_serves_until_the_compiler_works_again(tmp_path):
     assert ("out of order" in failure, "works again" in recovery) == (True, True)
 
 
+@pytest.mark.heavy
+def test_a_clusters_worker_serves_too(tmp_path):
+    compiler = BreakableCompiler(tmp_path)
+    server = ServerProcess(tmp_path / "data", "--cluster=local:1", env={"CC": compiler.command})
+    with server, opyard.connect(server.url) as yard:
+        sharded = yard.put(X, sbp="S(0)")
+        compiler.fail()
+        assert_array_equal(yard.jit(lambda x: abs(x - 2) * 3)(sharded).numpy(), abs(X - 2) * 3)
+
+
 @pytest.fixture(scope="module")
 def breakable(tmp_path_factory):
     compiler = BreakableCompiler(folder := tmp_path_factory.mktemp("breakable"))

@@ -1,6 +1,7 @@
 """What runs inside a Dask worker: an engine of its own, and the functions that tasks call."""
 
 import copy
+import dataclasses
 import os
 import pickle
 import threading
@@ -17,6 +18,7 @@ from opyard_service.cluster.shards import Bundle, Shard
 from opyard_service.cluster.spilling import spill_idle
 from opyard_service.compiler.pipeline import compile_task
 from opyard_service.compiler.plan import Plan
+from opyard_service.devices.cpu.health import CompilerFailed
 from opyard_service.devices.device import Executable
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.storage import Tensor
@@ -74,6 +76,8 @@ class _Engine:
         self._hardware.cuda.on_loss = lambda: os._exit(os.EX_TEMPFAIL)  # its nanny starts another
         self._base = registry.snapshot
         self._plans: Cache[Hashable, tuple[Plan, Executable]] = Cache(bounds.cached_steps)
+        if toolchain := self._hardware.cpu.toolchain:
+            toolchain.health.on_recovery = self._plans.clear
         self._uploaded: Cache[tuple[int, str], Uploaded] = Cache(_MOST_KERNELS)
         self._crashes: list[tuple[Record, str]] = []
         description = {"pid": os.getpid(), "device": self.device.name, "threads": threads}
@@ -107,9 +111,14 @@ class _Engine:
             return found
         order: Order = pickle.loads(pickled)
         lowered = order.lowered(self._with(order.entries), self.device.kind)
-        plan = compile_task(lowered, [argument_of(tensor.key) for tensor in inputs])
-        weight = len(plan.steps) + _PLAN_OVERHEAD
-        return self._plans.put(key, (plan, self.device.load(plan)), weight=weight)
+        arguments = [argument_of(tensor.key) for tensor in inputs]
+        try:
+            executable = self.device.load(plan := compile_task(lowered, arguments))
+        except CompilerFailed as error:
+            selector = dataclasses.replace(lowered.selector, compiler_failure=error.detail)
+            plan = compile_task(lowered._replace(selector=selector), arguments)
+            executable = self.device.load(plan)
+        return self._plans.put(key, (plan, executable), weight=len(plan.steps) + _PLAN_OVERHEAD)
 
     def _with(self, entries: Sequence[Entry]) -> Snapshot:
         ops: dict[str, Op] = {}
