@@ -55,11 +55,11 @@ class _WithoutHttp:
         pass
 
 
-class _Scheduler(_WithoutHttp, distributed.Scheduler):
+class _Scheduler(_WithoutHttp, distributed.Scheduler):  # type: ignore[misc]
     pass
 
 
-class _Worker(_WithoutHttp, distributed.Worker):
+class _Worker(_WithoutHttp, distributed.Worker):  # type: ignore[misc]
     pass
 
 

@@ -10,9 +10,9 @@ import os
 import socket
 import struct
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
-import psutil
 from distributed.comm import CommClosedError, parse_host_port, registry
 from distributed.comm.core import BaseListener, Connector
 from distributed.comm.tcp import MAX_BUFFER_SIZE, TCP
@@ -27,9 +27,14 @@ _CREDENTIALS = struct.Struct("iII")  # struct ucred: pid, uid and gid
 def _is_ours(connection: socket.socket, server: int) -> bool:
     packed = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, _ = _CREDENTIALS.unpack(packed)
-    with contextlib.suppress(psutil.Error):  # it has ended
-        return uid == os.geteuid() and pid > 0 and server in (pid, psutil.Process(pid).ppid())
+    with contextlib.suppress(OSError):  # it has ended, or is in another namespace
+        return uid == os.geteuid() and server in (pid, _parent_of(pid))
     return False
+
+
+def _parent_of(pid: int) -> int:
+    _state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    return int(parent)
 
 
 class _Socket(socket.socket):
@@ -39,7 +44,7 @@ class _Socket(socket.socket):
             super().setsockopt(level, *option)
 
 
-class _Listener(BaseListener):
+class _Listener(BaseListener):  # type: ignore[misc]
     prefix = f"{SCHEME}://"
 
     def __init__(
@@ -87,7 +92,7 @@ class _Listener(BaseListener):
         await self._handle(comm)
 
 
-class _Connector(Connector):
+class _Connector(Connector):  # type: ignore[misc]
     async def connect(self, address: str, deserialize: bool = True, **_: Any) -> TCP:
         server, number = parse_host_port(address)
         with contextlib.ExitStack() as on_failure:
@@ -102,7 +107,7 @@ class _Connector(Connector):
         return TCP(stream, f"{SCHEME}://{server}:0", f"{SCHEME}://{address}", deserialize)
 
 
-class _Backend(registry.Backend):
+class _Backend(registry.Backend):  # type: ignore[misc]
     def get_connector(self) -> _Connector:
         return _Connector()
 
@@ -115,7 +120,8 @@ class _Backend(registry.Backend):
         return self.get_address_host_port(loc)[0]
 
     def get_address_host_port(self, loc: str) -> tuple[str, int]:
-        return parse_host_port(loc, 0)
+        server, number = parse_host_port(loc, 0)
+        return server, number
 
     def resolve_address(self, loc: str) -> str:
         return loc

@@ -140,7 +140,7 @@ class _Loop:
             dtype = inputs[0].spec.dtype
         else:
             dtype = held_dtype(call.out.dtype, wide=only_adds(call))
-        given = [value and value.spec for value in inputs]
+        given = [value.spec if value else None for value in inputs]
         return self._calls.setdefault((call, *given), computing_in(dtype, call, given))
 
     def _input(self, value: Value, passage: Passage, at: int) -> Value:
