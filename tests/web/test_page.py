@@ -275,7 +275,7 @@ def test_a_plan_for_the_cluster_shows_its_boxing_and_its_workers(page, site):
 
         page.get_by_label("Time each step").check()
         press(page, "Run")
-        expect(values(page)).to_have_text(["0.1666667"] * 24)
+        expect(values(page)).to_have_text([str(float(np.float32(1 / 6)))] * 24)
         expect(card(page, "Result")).to_contain_text("workers 0, 1")
 
 

@@ -13,6 +13,7 @@ import typer
 from opyard._cli.arguments import parse_arguments
 from opyard._cli.array_files import assign_outputs, is_stdout, write_arrays
 from opyard._cli.options import AsJson, Device, OpName, Token, Url
+from opyard._cli.text import array_text
 from opyard._client.client import Client, connect
 from opyard._client.local import local
 from opyard._errors import Unavailable
@@ -74,7 +75,7 @@ def run(
         results = _by_name(schema, view.ops[op](*args, **kwargs))
     if not outputs:
         for array in results.values():
-            print(f"{Spec.of(array)}\n{array}")
+            print(f"{Spec.of(array)}\n{array_text(array)}")
         return
     for path, names in files.items():
         write_arrays(path, {name: results[name] for name in names})

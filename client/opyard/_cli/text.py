@@ -1,6 +1,18 @@
-"""Printing what other clients may have written, which must not drive the reader's terminal."""
+"""Printing arrays, and what other clients may have written, which must not drive a terminal."""
 
 from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from opyard._dtypes import NDArray, kind_of
+
+
+def array_text(array: NDArray) -> str:
+    """In NumPy's layout, with each float exact as a float64. NumPy's own digits would show the
+    float16 32768 as 3.277e+04."""
+    wide = {"f": np.float64, "c": np.complex128}.get(kind_of(array.dtype), array.dtype)
+    with np.printoptions(floatmode="unique"):
+        return str(array.astype(wide, copy=False))
 
 
 def print_lines(text: str) -> None:

@@ -17,6 +17,12 @@ function parsed(label, text) {
   }
 }
 
+/** JSON's `-0` is an integer, which has no sign. */
+function withSignedZeros(data) {
+  if (Array.isArray(data)) return data.map(withSignedZeros);
+  return data?.text === "-0" ? new json.Numeral("-0.0") : data;
+}
+
 function lengths(label, text) {
   const parts = text.split(/[\s,x×()[\]]+/).filter(Boolean);
   if (!parts.every((part) => /^\d{1,15}$/.test(part))) {
@@ -73,7 +79,8 @@ export function tensorField(label, operand, given, dtypes) {
   followDtype();
 
   function read({ invent }) {
-    const data = values.value.trim() ? parsed(label, values.value) : undefined;
+    const written = values.value.trim() ? parsed(label, values.value) : undefined;
+    const data = /float|complex/.test(dtype.value) ? withSignedZeros(written) : written;
     if (!dtype.value) return data;
     if (!shape.value.trim()) return data === undefined ? undefined : { dtype: dtype.value, data };
     const spec = { dtype: dtype.value, shape: lengths(label, shape.value) };
@@ -91,7 +98,7 @@ export function attributeField({ name, type, required, default: fallback }, give
   const input = h("input", {
     ...TYPING,
     "aria-label": name,
-    placeholder: required ? "required" : JSON.stringify(fallback),
+    placeholder: required ? "required" : json.stringify(fallback),
     value: given === undefined ? null : json.stringify(given),
   });
 

@@ -14,7 +14,7 @@ const TABS = [
 
 export async function opView(server, name, tab = "", signal) {
   const [op, { kernels }, support, { example }] = await Promise.all([
-    api.get(api.opPath(name), {}, { signal }),
+    api.get(api.opPath(name), {}, { signal, exact: true }),
     api.get(api.opPath(name, "kernels"), {}, { signal }),
     api.get("v1/support", { ops: name }, { signal }),
     api.get(api.opPath(name, "example"), {}, { signal, exact: true }),
@@ -25,7 +25,9 @@ export async function opView(server, name, tab = "", signal) {
   const tabs = TABS.map(([each, text]) =>
     h("a", { href: opLink(name, each), "aria-current": each === tab && "page" }, text),
   );
-  const isOutdated = op.versions.some(({ version, current }) => current && version !== op.version);
+  const isOutdated = op.versions.some(
+    ({ version, current }) => current && `${version}` !== `${op.version}`,
+  );
   const content = [
     h(
       "div.title",

@@ -2,6 +2,7 @@
 
 import { code, h, muted, opLink, section, table, tag } from "./dom.js";
 import { moment, pinned } from "./format.js";
+import * as json from "./json.js";
 import { kernelsSection, reportsSection } from "./kernels.js";
 import { cells, heading, kindsOf } from "./matrix.js";
 import { curl } from "./snippet.js";
@@ -30,7 +31,7 @@ function operand(each, role) {
 }
 
 function attribute({ name, type, required, default: value }) {
-  return [code(name), "attribute", code(required ? type : `${type} = ${JSON.stringify(value)}`)];
+  return [code(name), "attribute", code(required ? type : `${type} = ${json.stringify(value)}`)];
 }
 
 function signatures(op) {

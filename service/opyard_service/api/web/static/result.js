@@ -5,16 +5,12 @@ import { counted, pinned, seconds, spec } from "./format.js";
 
 const MOST_ROWS = 24;
 const MOST_COLUMNS = 12;
-const DIGITS = { float16: 4, bfloat16: 3, float32: 7, complex64: 7 };
 
-/** No more digits than the dtype holds. Integers and float64 stay as the server wrote them. */
-function shown(value, dtype) {
-  if (Array.isArray(value)) {
-    const [real, imaginary] = value.map((part) => shown(part, dtype));
-    return `${real}${imaginary.startsWith("-") ? "" : "+"}${imaginary}j`;
-  }
-  const isRounded = dtype in DIGITS && typeof value !== "string" && Number(value) !== 0;
-  return isRounded ? `${Number(Number(value).toPrecision(DIGITS[dtype]))}` : `${value}`;
+/** With the server's digits, which are exact as a float64. The heading gives the dtype. */
+function shown(value) {
+  if (!Array.isArray(value)) return `${value}`.replace(/\.0$/, "");
+  const [real, imaginary] = value.map(shown);
+  return `${real}${imaginary.startsWith("-") ? "" : "+"}${imaginary}j`;
 }
 
 function indexOf(row, lengths) {
@@ -27,7 +23,7 @@ function indexOf(row, lengths) {
 }
 
 /** A row for each index of the axes before the last. */
-function grid({ name, dtype, shape, data }) {
+function grid({ name, shape, data }) {
   if (!data.length) return muted("It has no elements.");
   const lengths = shape.map(Number);
   const width = lengths.pop() ?? 1;
@@ -40,9 +36,7 @@ function grid({ name, dtype, shape, data }) {
       "tr",
       null,
       lengths.length > 0 && h("th", { scope: "row" }, indexOf(row, lengths)),
-      data
-        .slice(row * width, row * width + across)
-        .map((value) => h("td", null, shown(value, dtype))),
+      data.slice(row * width, row * width + across).map((value) => h("td", null, shown(value))),
     ),
   );
   return [
