@@ -26,7 +26,7 @@ from opyard_service.publishing.formats import KernelDefinition
 from opyard_service.publishing.principals import administrator
 from opyard_service.publishing.verification.cases import Case, bound_case
 from opyard_service.publishing.verification.report import plain_report
-from opyard_service.publishing.verification.verifier import verify
+from opyard_service.publishing.verification.verifier import TRIALS_VERSION, verify
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.declarations import Kernel, Published
 from opyard_service.registry.forms import Form
@@ -161,8 +161,8 @@ class Shelf:
     def _verdict(self, record: Record) -> Path:
         defined = self._catalog.defined.get(record.op_key)
         language = formats.decode_kernel(record.definition).code.language
-        parts = [opyard.__version__, self.sandbox.identity(language), record.op_key]
-        parts += [record.definition, defined.record.definition if defined else ""]
+        parts = [opyard.__version__, str(TRIALS_VERSION), self.sandbox.identity(language)]
+        parts += [record.op_key, record.definition, defined.record.definition if defined else ""]
         return self.sandbox.cpu.cache.path("\n".join(parts), ".verified")
 
     def _report_file(self, record: Record) -> Path:

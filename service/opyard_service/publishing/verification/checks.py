@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 import numpy as np
 
-from opyard._dtypes import NDArray
+from opyard._dtypes import NDArray, kind_of
 from opyard._errors import (
     InvalidCall,
     InvalidIndex,
@@ -18,6 +18,7 @@ from opyard._errors import (
     Rejected,
     Unavailable,
 )
+from opyard._spec import Spec
 from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.support import can_run
 from opyard_service.publishing.verification import values
@@ -86,7 +87,7 @@ class Checks:
             except InvalidCall:
                 return  # the op has no result for these values
             else:
-                self._compare(trial, expected, is_typical=fill is values.ordinary)
+                self._compare(trial, expected, fill)
 
     def conduct(self, scenario: Scenario, fill: values.Fill) -> None:
         """All that can be checked with no reference. The kernel may refuse the call with a code,
@@ -106,7 +107,7 @@ class Checks:
         for at, mask in enumerate(masks):
             if mask.any():
                 raise Failure(trial, unwritten(mask, at))
-        self._ledger.record(trial, 0.0, is_typical=fill is values.ordinary)
+        self._ledger.record(trial, 0.0, is_typical=fill is values.ORDINARY)
 
     def best_seconds(self, trial: Trial) -> float:
         try:
@@ -128,7 +129,7 @@ class Checks:
         raise Failure(trial, f"{did}, where it must fail with a code ({str(error).rstrip('.')})")
 
     def _compare(
-        self, trial: Trial, expected: Sequence[NDArray], *, is_typical: bool = True
+        self, trial: Trial, expected: Sequence[NDArray], fill: values.Fill = values.ORDINARY
     ) -> None:
         self._require_time()
         call, inputs = trial
@@ -138,7 +139,7 @@ class Checks:
             raise Failure(trial, str(fault)) from None
         reference = functools.partial(self._reference, call)
         error, mismatch = judge(
-            actual, expected, inputs, reference, self._rng, is_strict=is_primitive(call)
+            actual, expected, inputs, reference, self._rng, fill.kind, is_strict=is_primitive(call)
         )
         if mismatch:
             did = described(
@@ -150,7 +151,7 @@ class Checks:
                 has_references=self.has_references,
             )
             raise Failure(trial, did, error)
-        self._ledger.record(trial, error, is_typical=is_typical)
+        self._ledger.record(trial, error, is_typical=fill is values.ORDINARY)
 
     def _require_time(self) -> None:
         if self.is_overdue:
@@ -158,10 +159,19 @@ class Checks:
 
     def _filled(self, scenario: Scenario, fill: values.Fill) -> Trial:
         call = scenario.call
+        has_floats = any(kind_of(spec.dtype) in "fc" for spec in call.given)
+
+        def drawn(spec: Spec) -> NDArray:
+            # Integers beside floats are often indices, and a bad one would waste the rows.
+            is_index = (
+                has_floats and kind_of(spec.dtype) in "iu" and fill.kind is not values.Kind.RANDOM
+            )
+            return (values.positive if is_index else fill.draw)(self._rng, spec)
+
         inputs = [
             None
             if spec is None or at in call.op.headers
-            else fill(self._rng, spec)
+            else drawn(spec)
             if fixed is None
             else fixed
             for at, (spec, fixed) in enumerate(zip(call.inputs, scenario.fixed, strict=True))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opyard._dtypes import NDArray, bytes_of
+from opyard._dtypes import NDArray, bytes_of, widened
 from opyard_service.publishing.verification.judge import Inputs, Mismatch
 from opyard_service.registry.call import Call
 from opyard_service.registry.forms import form_of
@@ -72,4 +72,7 @@ def _first(mask: NDArray) -> tuple[int, ...]:
 
 
 def _shown(array: NDArray) -> str:
-    return " ".join(np.array2string(array, sys.maxsize, threshold=24, separator=", ").split())
+    """With enough digits to repeat the failure."""
+    wide = array.astype(widened(array.dtype))
+    text = np.array2string(wide, sys.maxsize, threshold=24, separator=", ", floatmode="unique")
+    return " ".join(text.split())

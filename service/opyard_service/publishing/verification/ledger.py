@@ -68,6 +68,13 @@ class Ledger:
         self._notes.setdefault((kind, form[1:]), {}).setdefault(form, note)
 
 
+def literals_note(left_out: int) -> str:
+    return (
+        f"{left_out:,} of the integers in its text were not tried as widths. Those that it "
+        "compares something with were taken first."
+    )
+
+
 def unjudged_note(judged: Sequence[Call], unjudged: Sequence[Call], *, has_references: bool) -> str:
     covered, tried = (
         {f"{name}={value!r}" for call in calls for name, value in call.attrs.items()}

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from opyard._dtypes import kind_of
 from opyard_service.publishing.verification import values
-from opyard_service.publishing.verification.scenarios import Scenario
+from opyard_service.publishing.verification.scenarios import Depth, Scenario
+from opyard_service.publishing.verification.ties import scaled_ties
 from opyard_service.publishing.verification.traits import short_axes
 from opyard_service.registry.call import Call
 from opyard_service.registry.forms import Form, form_of
 from opyard_service.registry.rules import Map
+from opyard_service.registry.snapshot import Snapshot
 
 _EVERY_FILL_UP_TO = 2**15  # elements
 
@@ -18,18 +20,21 @@ def is_primitive(call: Call) -> bool:
     return call.op.loop_rule is not None and isinstance(call.op.loop_rule(call), Map)
 
 
-def fills_for(scenario: Scenario, number: int) -> Sequence[values.Fill]:
-    first, *others = values.FILLS
-    if scenario.is_brief:
-        return [first]
+def fills_for(snapshot: Snapshot, scenario: Scenario, number: int) -> Sequence[values.Fill]:
+    """`number` is the scenario's place among those of its form."""
+    call = scenario.call
+    if scenario.depth is Depth.BRIEF:
+        return [values.ORDINARY]
+    rows = [*values.ROWS, *scaled_ties(snapshot, scenario)]
+    if scenario.depth is Depth.ROWS:
+        return [values.ORDINARY, *rows]
     if not number or scenario.size <= _EVERY_FILL_UP_TO:
-        is_delicate = is_primitive(scenario.call) and all(
-            kind_of(spec.dtype) == "f" for spec in scenario.call.given
-        )
-        return values.FILLS + values.DELICATE_FILLS * is_delicate
+        is_delicate = is_primitive(call) and all(kind_of(x.dtype) == "f" for x in call.given)
+        return [values.ORDINARY, *values.EXTREMES, *[values.TINY] * is_delicate, *rows]
     # Rounding adds up only where the terms do not cancel.
-    drifting = [values.positive] * form_of(scenario.call).is_long
-    return [first, *drifting, others[number % len(others)]]
+    drifting = [values.POSITIVE] * form_of(call).is_long
+    in_turn = (each[number % len(each)] for each in (values.EXTREMES, rows))
+    return [values.ORDINARY, *drifting, *in_turn]
 
 
 def plainness(form: Form) -> tuple[bool, ...]:

@@ -1,6 +1,7 @@
 """Calls that cover what a kernel's condition admits: an op's samples, resized and varied."""
 
 import contextlib
+import enum
 import itertools
 import math
 import random
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from opyard._dtypes import NAMES, NDArray, as_dtype
 from opyard._errors import CALLER_ERRORS
 from opyard._spec import Spec
+from opyard_service.publishing.verification.literals import literals_in_expression
 from opyard_service.publishing.verification.templates import (
     axes_of,
     least_distinct,
@@ -51,6 +53,16 @@ _MOST_VARIADIC = 4
 _WORDS = ("none", "tanh", "left", "right")  # that built-in ops take, and so a body may
 
 
+class Depth(enum.IntEnum):
+    """On how many sets of values a call is tried."""
+
+    BRIEF = enum.auto()
+    """It adds only a shape, which one set will show."""
+    ROWS = enum.auto()
+    """It adds a width, so it gets each kind of row."""
+    FULL = enum.auto()
+
+
 class Scenario(NamedTuple):
     call: Call
     fixed: Sequence[NDArray | None]
@@ -58,8 +70,7 @@ class Scenario(NamedTuple):
     template: Sample
     lengths: Mapping[int, int]
     """What each length in the template became."""
-    is_brief: bool = False
-    """It adds only a way of broadcasting, which one set of values will show."""
+    depth: Depth = Depth.FULL
 
     @property
     def size(self) -> int:
@@ -72,6 +83,8 @@ class Scenarios:
         self._rng = random.Random(0)  # so that a kernel's verdict does not depend on luck
         named = [n for n in condition.constants if type(n) is int and 1 < n <= MOST_ELEMENTS]
         self._written = named
+        computed = [n for n in literals_in_expression(condition.text) if 1 < n <= MOST_ELEMENTS]
+        named = [*named, *(n for n in computed if n not in named)]
         self._named = [each for n in named for each in (n, n, n - 1, n + 1, 2 * n, 3 * n)]
 
     def by_form(self, examples: Iterable[Call]) -> dict[Form, list[Scenario]]:
@@ -95,7 +108,8 @@ class Scenarios:
                 traits = {(form, trait) for trait in traits_of(scenario.call)}
                 patterns = {(form, each) for each in broadcast_axes(scenario.call)}
                 if not seen >= traits | patterns:
-                    found.setdefault(form, []).append(scenario._replace(is_brief=seen >= traits))
+                    depth = Depth.BRIEF if seen >= traits else Depth.FULL
+                    found.setdefault(form, []).append(scenario._replace(depth=depth))
                     seen |= traits | patterns
         return found
 
@@ -114,6 +128,19 @@ class Scenarios:
             return None
         became = {n: lengths.get(n, n) for n in lengths_in(template)}
         return Scenario(node.call, node.constants, template, became)
+
+    def with_defaults(self, scenario: Scenario, names: Iterable[str]) -> Scenario:
+        """With each of these attributes left out, as far as the condition allows."""
+        for name in names:
+            given = self._by_name(scenario.template)
+            given.pop(name, None)
+            plainer = self.resized(Sample((), given), scenario.lengths)
+            if plainer and form_of(plainer.call) == form_of(scenario.call):
+                scenario = plainer
+        return scenario
+
+    def _by_name(self, template: Sample) -> dict[str, Any]:
+        return dict(zip(self._op.signature.names, template.args, strict=False)) | template.kwargs
 
     def _may_admit(self, dtype: str) -> bool:
         """Bodies are slow to sample, so a dtype that the condition rules out is not tried."""
@@ -219,7 +246,7 @@ class Scenarios:
     def _varied(self, template: Sample) -> Sample:
         """With other attributes, ranks and inputs, and other dtypes if the condition names any."""
         rng, signature = self._rng, self._op.signature
-        given = dict(zip(signature.names, template.args, strict=False)) | template.kwargs
+        given = self._by_name(template)
         for each in signature.attributes:
             if rng.random() < 0.5:
                 choices = list(self._alternatives(each, given.get(each.name, each.default)))

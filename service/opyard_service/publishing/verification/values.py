@@ -1,13 +1,36 @@
 """The values that a kernel is tried on. They are drawn afresh, so no kernel can know them."""
 
+import enum
 from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from opyard._dtypes import NDArray, kind_of, name_of
 from opyard._spec import Spec
 
-Fill = Callable[[np.random.Generator, Spec], NDArray]
+Draw: TypeAlias = Callable[[np.random.Generator, Spec], NDArray]
+
+# In the wider dtypes, the square of each has no digits left for a variance of 1.
+_OFFSETS = {"float32": 6e3, "complex64": 6e3, "float64": 1e9, "complex128": 1e9}
+_SHORT_OFFSET = 120
+_HIGHEST_LEVEL = 250  # of a constant row; float16 holds its square
+
+
+class Kind(enum.Enum):
+    """What the values do to rounding, which the judge must know."""
+
+    RANDOM = enum.auto()
+    """Rounding errors mostly cancel, and no value lies on a step of the op."""
+    LEVEL = enum.auto()
+    """Equal or nearly equal. Errors add up, and the last bit of a mean may decide a result."""
+    TIED = enum.auto()
+    """Few and exact. Errors add up, but there is one right way to break a tie."""
+
+
+class Fill(NamedTuple):
+    draw: Draw
+    kind: Kind = Kind.RANDOM
 
 
 def ordinary(rng: np.random.Generator, spec: Spec) -> NDArray:
@@ -50,7 +73,52 @@ def tiny(rng: np.random.Generator, spec: Spec) -> NDArray:
 
 def halves(rng: np.random.Generator, spec: Spec) -> NDArray:
     """Ties, for rounding and for comparisons."""
+    if kind_of(spec.dtype) in "biu":
+        return ordinary(rng, spec)
     return np.asarray(rng.integers(-8, 9, spec.shape) / 2).astype(spec.dtype)
+
+
+def constant(rng: np.random.Generator, spec: Spec) -> NDArray:
+    """Along every axis."""
+    return np.full(spec.shape, _levels(rng, Spec((), spec.dtype)))
+
+
+def constant_rows(rng: np.random.Generator, spec: Spec) -> NDArray:
+    return np.full(spec.shape, _levels(rng, Spec((*spec.shape[:-1], 1)[: spec.ndim], spec.dtype)))
+
+
+def offset(rng: np.random.Generator, spec: Spec) -> NDArray:
+    """A small spread about a large mean, where E[x^2] - E[x]^2 is not the variance."""
+    values = ordinary(rng, spec)
+    if kind_of(spec.dtype) in "biu":
+        return values if spec.dtype == bool else np.asarray(values + np.iinfo(spec.dtype).max // 2)
+    mean = _OFFSETS.get(name_of(spec.dtype), _SHORT_OFFSET)
+    return np.asarray(values + mean * rng.uniform(0.5, 1)).astype(spec.dtype)
+
+
+def far_below_zero(rng: np.random.Generator, spec: Spec) -> NDArray:
+    """Every exponential is 0, unless the true maximum is subtracted first."""
+    if kind_of(spec.dtype) == "i":
+        return np.asarray(-1 - positive(rng, spec))
+    if kind_of(spec.dtype) in "bu":
+        return positive(rng, spec)
+    scale = 40 if name_of(spec.dtype) == "float16" else 1e10
+    return np.asarray(-scale * (3 + abs(rng.standard_normal(spec.shape)))).astype(spec.dtype)
+
+
+def masked(rng: np.random.Generator, spec: Spec) -> NDArray:
+    """Below any finite number that a maximum might start from."""
+    if kind_of(spec.dtype) == "f":
+        return np.full(spec.shape, -np.inf, spec.dtype)
+    return positive(rng, spec)
+
+
+def _levels(rng: np.random.Generator, spec: Spec) -> NDArray:
+    """Of either sign. In float64, a sum of copies of one is exact."""
+    if kind_of(spec.dtype) in "biu":
+        return ordinary(rng, spec)
+    levels = _HIGHEST_LEVEL ** rng.random(spec.shape) * rng.choice((-1, 1), spec.shape)
+    return np.asarray(levels, np.float32).astype(spec.dtype)
 
 
 def _scaled(rng: np.random.Generator, spec: Spec, scale: float) -> NDArray:
@@ -58,7 +126,7 @@ def _scaled(rng: np.random.Generator, spec: Spec, scale: float) -> NDArray:
     return values if spec.dtype == bool else np.asarray(values * float(scale)).astype(spec.dtype)
 
 
-def _spiked(*specials: float) -> Fill:
+def _spiked(*specials: float) -> Draw:
     def spiked(rng: np.random.Generator, spec: Spec) -> NDArray:
         """A few, so that most sums and rows stay finite."""
         values = ordinary(rng, spec)
@@ -74,14 +142,20 @@ def zeros(_: np.random.Generator, spec: Spec) -> NDArray:
     return np.zeros(spec.shape, spec.dtype)
 
 
-FILLS: tuple[Fill, ...] = (
-    ordinary,
-    positive,
-    negative,
-    large,
-    huge,
-    zeros,
-    *(_spiked(each) for each in (0.0, np.nan, np.inf, -np.inf)),
+ORDINARY, POSITIVE = Fill(ordinary), Fill(positive)
+TINY = Fill(tiny)
+"""For one function of floats."""
+EXTREMES = (
+    POSITIVE,
+    *map(Fill, (negative, large, huge, zeros)),
+    *(Fill(_spiked(each)) for each in (0.0, np.nan, np.inf, -np.inf)),
 )
-DELICATE_FILLS: tuple[Fill, ...] = (tiny, halves)
-"""For one function of floats. In a longer formula, a tie may fairly fall either way."""
+ROWS = (
+    Fill(constant, Kind.LEVEL),
+    Fill(constant_rows, Kind.LEVEL),
+    Fill(offset, Kind.LEVEL),
+    Fill(far_below_zero),
+    Fill(masked),
+    Fill(halves, Kind.TIED),
+)
+"""For every width."""

@@ -1,6 +1,7 @@
 """Trying a kernel on everything that its condition admits."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -14,7 +15,7 @@ from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.cases import Case, variations
 from opyard_service.publishing.verification.checks import Checks, NoReference, Unaffordable
 from opyard_service.publishing.verification.failures import Failure, Trial
-from opyard_service.publishing.verification.ledger import Ledger, unjudged_note
+from opyard_service.publishing.verification.ledger import Ledger, literals_note, unjudged_note
 from opyard_service.publishing.verification.priorities import (
     fills_for,
     has_plainer,
@@ -23,12 +24,17 @@ from opyard_service.publishing.verification.priorities import (
 from opyard_service.publishing.verification.rig import Rig
 from opyard_service.publishing.verification.scenarios import Scenario, Scenarios
 from opyard_service.publishing.verification.traits import is_filled
+from opyard_service.publishing.verification.widths import Widths
 from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.forms import Form, form_of
 from opyard_service.registry.op import Op
 from opyard_service.runtime.engine import Engine
 
+TRIALS_VERSION = 2
+"""Raise it when the trials get stricter, so that each stored kernel is verified again."""
+
+_WIDTHS_SECONDS = 200.0  # for the widths of all forms, which leaves time for the other trials
 _SLOW_SECONDS = 1.0  # after a trial that takes this long, no larger one is tried
 _ALWAYS_UP_TO = 2**10  # elements; such a trial is slow only because the server is busy
 
@@ -64,7 +70,7 @@ def verify(
     abi.check_op(op)
     with contextlib.closing(Rig(code, sandbox)) as rig:
         try:
-            return _Verifier(op, when, trusts_others, engine, rig).findings(cases)
+            return _Verifier(op, code, when, trusts_others, engine, rig).findings(cases)
         except Failure as failure:
             raise Rejected(str(failure)) from None
 
@@ -75,10 +81,13 @@ class _Verifier:
     that form."""
 
     def __init__(
-        self, op: Op, when: Condition, trusts_others: bool, engine: Engine, rig: Rig
+        self, op: Op, code: Code, when: Condition, trusts_others: bool, engine: Engine, rig: Rig
     ) -> None:
         self._op, self._when, self._clock = op, when, rig.clock
-        self._scenarios = Scenarios(engine.registry.snapshot, op, when)
+        self._snapshot = engine.registry.snapshot
+        self._scenarios = Scenarios(self._snapshot, op, when)
+        self._widths = Widths(self._scenarios, code, when)
+        self._widths_seconds = _WIDTHS_SECONDS
         self._ledger = Ledger()
         self._check = Checks(op, trusts_others, engine, rig, self._ledger)
         self._obstacle: BaseException | None = None
@@ -112,6 +121,7 @@ class _Verifier:
         for form in sorted(by_form, key=plainness):
             with self._attempt(form, optional=has_plainer(form, by_form)):
                 self._check_scenarios(by_form[form], self._check.results)
+                self._check_widths(by_form[form])
         for form, derived in varied.items():
             if form not in ledger.withheld and (form in own_forms or form not in ledger.passed):
                 with self._attempt(form, optional=form not in own_forms):
@@ -130,6 +140,8 @@ class _Verifier:
         forms = frozenset(f for f in shown | long if f.short in shown - ledger.withheld)
         if unjudged := [each.call for form in forms for each in self._unjudged.get(form, ())]:
             notes.append(unjudged_note(judged, unjudged, has_references=self._check.has_references))
+        if self._widths.left_out:
+            notes.append(literals_note(self._widths.left_out))
         seconds = self._check.best_seconds(ledger.largest)
         return Findings(
             forms - ledger.withheld, ledger.max_error, calls, ledger.largest, seconds, notes
@@ -148,12 +160,19 @@ class _Verifier:
             self._ledger.passed.pop(form, None)
             self._ledger.largest = largest
 
-    def _check_scenarios(self, scenarios: Sequence[Scenario], check: _Check) -> None:
+    def _check_widths(self, drawn: Sequence[Scenario]) -> None:
+        deadline = self._clock() + self._widths_seconds
+        self._check_scenarios(self._widths.around(drawn), self._check.results, deadline)
+        self._widths_seconds = deadline - self._clock()
+
+    def _check_scenarios(
+        self, scenarios: Sequence[Scenario], check: _Check, deadline: float = math.inf
+    ) -> None:
         for number, scenario in enumerate(scenarios):
             start, form = self._clock(), form_of(scenario.call)
             if form in self._ledger.withheld:
                 continue
-            fills = fills_for(scenario, number)
+            fills = fills_for(self._snapshot, scenario, number)
             try:
                 for fill in fills:
                     check(scenario, fill)
@@ -166,7 +185,7 @@ class _Verifier:
                 if not failure.is_drift or form_of(scenarios[0].call).is_long:
                     raise self._shrunk(scenario, fill, failure, check) from None
                 self._ledger.decline(form, f"fails {failure.summary} Sum in double, or in blocks.")
-            is_slow = self._clock() - start > _SLOW_SECONDS * max(len(fills), 2)
+            is_slow = self._clock() > min(start + _SLOW_SECONDS * max(len(fills), 2), deadline)
             if is_slow and scenario.size > _ALWAYS_UP_TO:
                 self._ledger.give_up([each.call for each in scenarios[number + 1 :]], form.short)
                 return
