@@ -61,6 +61,7 @@ def computed(rng, a, other):
         lambda: np.cumsum(a, axis),
         lambda: np.where(a > 5, a, 1),
         lambda: np.roll(a, 1, axis),
+        lambda: np.pad(a[::2], (0, 1))[:4, :4, :4],
         lambda: a[(slice(None),) * axis + (picks,)],
         lambda: a.reshape(a.shape[::-1], order="F" if order == "F" else "C"),
         lambda: xp.abs(a),
@@ -126,9 +127,9 @@ def test_a_layout_is_found_at_the_end_of_a_long_function(unfused):
         b = a.T
         for _ in range(1200):
             b = -b
-        return b.shape == (4, 3, 2) and np.may_share_memory(b, b.ravel()), b.T.ravel()[0]
+        return np.may_share_memory(b, b.ravel()), np.may_share_memory(b, b.T.ravel()), a + 0
 
-    assert not unfused.jit(function)(A)[0]
+    assert unfused.jit(function)(A)[:2] == function(A)[:2] == (False, True)
 
 
 def test_a_layout_is_found_past_a_shape_that_depends_on_data(unfused, assert_same):
@@ -136,6 +137,8 @@ def test_a_layout_is_found_past_a_shape_that_depends_on_data(unfused, assert_sam
         return cleared((a.T[a[0, 0] > 1] * 2).sum(0))
 
     assert_same(unfused.jit(function)(A), function(A))
+    square = unfused.jit(lambda a: a[a > 15].reshape(3, 3).T * 2)
+    assert_same(square(unfused.put(A)).numpy(), A[A > 15].reshape(3, 3).T * 2)
 
 
 @pytest.mark.parametrize("order", "AK")

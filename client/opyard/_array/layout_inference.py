@@ -11,7 +11,7 @@ import numpy as np
 from opyard._array.backends import Stored
 from opyard._array.layouts import Layout, PendingLayout, empty, layout_of, of_copy
 from opyard._array.lenses import ONE_WAY
-from opyard._array.symbol import Symbol, numpy_layout, spec_of
+from opyard._array.symbol import Symbol, ghost_of, spec_of
 from opyard._dtypes import PYTHON_NUMBERS, DType, NDArray, widened
 from opyard._errors import NUMPY_ERRORS
 from opyard._spec import Shape, lengths_of
@@ -150,10 +150,15 @@ class _Short:
     shape: Shape
     layout: Layout | None
     dtype: DType
+    has_gaps: bool = False
+    """An array in Fortran order that is not contiguous counts as C to `order="A"` and `np.pad`."""
 
     def array(self, *, is_matrix: bool) -> NDArray:
         """Its integers are valid indices, and a matrix is regular."""
-        array = empty(self.shape, self.layout, widened(self.dtype))
+        array = empty(
+            tuple(n + self.has_gaps for n in self.shape), self.layout, widened(self.dtype)
+        )
+        array = array[(*map(slice, self.shape), ...)]
         memory = array if array.base is None else array.base
         memory[...] = self.dtype.kind not in "iu"
         if is_matrix and array.ndim > 1 and array.flags.writeable:
@@ -167,12 +172,15 @@ _HASHABLE = (_Short, *PYTHON_NUMBERS)
 def _shortened(value: Any) -> Any:
     if _holds_arrays(value):
         return list(map(_shortened, value))
+    if not isinstance(value, _ARRAYS):
+        return value
     if isinstance(value, np.ndarray):
-        return _Short(_cut(value.shape), layout_of(value), value.dtype)
-    if isinstance(value, Symbol):
-        spec = spec_of(value)
-        return _Short(_cut(lengths_of(spec)), numpy_layout(value), spec.dtype)
-    return value
+        ghost, dtype = value, value.dtype
+    elif value._layout is None:
+        return _Short(_cut(lengths_of(spec := spec_of(value))), None, spec.dtype)
+    else:
+        ghost, dtype = ghost_of(value), spec_of(value).dtype
+    return _Short(_cut(ghost.shape), layout_of(ghost), dtype, not ghost.flags.forc)
 
 
 def _cut(lengths: Sequence[int | None]) -> Shape:

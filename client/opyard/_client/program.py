@@ -15,7 +15,7 @@ from opyard._client.snapshots import Snapshot
 from opyard._client.trace import Trace
 from opyard._client.trees import Structure, flatten, unflatten
 from opyard._dlpack import imported
-from opyard._errors import Error, InvalidType
+from opyard._errors import Error, InvalidCall, InvalidType
 from opyard._sbp import CLUSTER
 from opyard._spec import Spec
 from opyard._wire.graphs import encode_graph
@@ -193,4 +193,7 @@ def leaf_layout(leaf: Any) -> Layout | None:
 def _traits(result: Any) -> tuple[Layout | None, bool]:
     """Its layout, and whether it is an array even if it has no axes."""
     is_variable = result._is_variable if isinstance(result, Symbol) else type(result) is np.ndarray
-    return of_copy(leaf_layout(result)), is_variable
+    try:
+        return of_copy(leaf_layout(result)), is_variable
+    except InvalidCall:  # some shapes that depend on data can be run, but not inferred
+        return None, is_variable
