@@ -1,13 +1,14 @@
 """Take out of a program whatever depends only on a model's weights, to be computed once."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from opyard._dtypes import NDArray
 from opyard._spec import Spec
 from opyard._wire.literals import exact_repr
+from opyard_service.registry.call import Call
 from opyard_service.registry.program import Node, Program, Value
 from opyard_service.registry.selection import Selector
 
@@ -15,6 +16,7 @@ MOST_GROWTH = 4
 """Of a node's outputs over its inputs: as much as from int8 to float32, but no broadcast."""
 MOST_NODES = 64
 
+Compute: TypeAlias = Callable[[Call, Sequence[Any]], list[NDArray]]
 Read: TypeAlias = Callable[[str, Spec], NDArray]
 
 
@@ -30,13 +32,13 @@ class Weight:
     cost: int = 0
     """How many nodes `array` runs."""
 
-    def array(self, read: Read) -> NDArray:
+    def array(self, read: Read, compute: Compute) -> NDArray:
         """`read` gives a stored array."""
         if self.node is None or self.inputs is None:
             return read(self.digest, self.spec)
-        arrays = {value: weight.array(read) for value, weight in self.inputs.items()}
+        arrays = {value: weight.array(read, compute) for value, weight in self.inputs.items()}
         given = [value and arrays.get(value, value.constant) for value in self.node.inputs]
-        return self.node.call.computed(given)[self.output]
+        return compute(self.node.call, given)[self.output]
 
 
 def precompute(

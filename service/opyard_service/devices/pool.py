@@ -5,14 +5,16 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sized
-from typing import Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from opyard._errors import LimitExceeded
 
 Block = TypeVar("Block", bound=Sized)
+AnyPool = TypeVar("AnyPool", bound="Pool[Any]")
 
 _IDLE_SECONDS = 5.0
 _IDLE_SHARE = 4  # at most a quarter of the limit lies idle
+_TRY_AGAIN = "Free some arrays, or try again."
 
 
 class Pool(Generic[Block]):
@@ -26,10 +28,12 @@ class Pool(Generic[Block]):
         reclaim: Callable[[], None],
         what: str,
         flag: str,
+        unpooled: Callable[[], int] = lambda: 0,
     ) -> None:
         """`obtain` raises `MemoryError` if it has no block of that size to give. `reclaim` lets go
-        of whatever is held only as a cache. Errors name `what` is limited, and by which `flag`."""
-        self.limit = limit
+        of whatever is held only as a cache. Errors name `what` is limited, and by which `flag`.
+        `unpooled` gives the bytes of arrays that are too small for a block, and count too."""
+        self.limit, self._unpooled = limit, unpooled
         self._obtain, self._reclaim, self._what, self._flag = obtain, reclaim, what, flag
         self._live = self._idle_bytes = 0
         self._idle: dict[int, collections.deque[tuple[float, Block]]] = {}
@@ -50,26 +54,28 @@ class Pool(Generic[Block]):
                 f"{self.limit:,}. Work in smaller pieces, or raise the server's {self._flag}."
             )
 
+    def has_room(self, nbytes: int) -> bool:
+        """Whether they can be had without reclaiming anything, which may wait for the device."""
+        return nbytes <= self._room()
+
     def trim(self) -> None:
         """Return to the system what has lain idle for a while."""
         self._shrink(before=time.monotonic() - _IDLE_SECONDS)
 
     def take(self, nbytes: int) -> Block:
-        if self._live + nbytes > self.limit:
-            self.require(nbytes)
-            if self.used + nbytes > self.limit:
-                self._reclaim()
+        if not self.has_room(nbytes):
+            self._make_room(nbytes)
         # Eight sizes for each power of two, so that shapes that are nearly equal share blocks.
         size = nbytes + -nbytes % (1 << max(nbytes.bit_length() - 4, 0))
         with self._lock:
             self._collect()
-            if self._live + nbytes > self.limit:
-                raise self._shortage(nbytes, self._live, "Free some arrays, or try again.")
+            if not self.has_room(nbytes):
+                raise self._shortage(nbytes, self._live, _TRY_AGAIN)
             self._live += size
             if idle := self._idle.get(size):
                 self._idle_bytes -= size
                 return idle.pop()[1]
-            is_crowded = self._idle_bytes > min(self.limit // _IDLE_SHARE, self.limit - self._live)
+            is_crowded = self._idle_bytes > min(self.limit // _IDLE_SHARE, self._room())
         unused = size
         try:
             if is_crowded:
@@ -84,6 +90,31 @@ class Pool(Generic[Block]):
     def give_back(self, block: Block) -> None:
         self._returned.append((time.monotonic(), block))
 
+    def charge(self, nbytes: int) -> None:
+        """Count memory that something else is about to allocate, until it is refunded."""
+        if not self.has_room(nbytes):
+            self._make_room(nbytes)
+        with self._lock:
+            self._collect()
+            if not self.has_room(nbytes):
+                raise self._shortage(nbytes, self._live, _TRY_AGAIN)
+            self._live += nbytes
+            is_crowded = self._idle_bytes > self._room()
+        if is_crowded:
+            self._shrink(before=math.inf)
+
+    def refund(self, nbytes: int) -> None:
+        with self._lock:
+            self._live -= nbytes
+
+    def _room(self) -> int:
+        return self.limit - self._live - self._unpooled()
+
+    def _make_room(self, nbytes: int) -> None:
+        self.require(nbytes)
+        if self.used + self._unpooled() + nbytes > self.limit:
+            self._reclaim()
+
     def _fresh(self, size: int, nbytes: int) -> Block:
         try:
             return self._obtain(size)
@@ -96,6 +127,7 @@ class Pool(Generic[Block]):
             raise self._shortage(nbytes, self._live - size, advice) from None
 
     def _shortage(self, nbytes: int, used: int, advice: str) -> LimitExceeded:
+        used += self._unpooled()
         return LimitExceeded(
             f"This needs {nbytes:,} more bytes of {self._what}, and {used:,} of the "
             f"server's {self.limit:,} are in use. {advice}"
@@ -122,3 +154,27 @@ class Pool(Generic[Block]):
                     self._idle_bytes -= size
         # Freeing what a GPU knows of waits for its running kernel, so the lock is not held.
         expired.clear()
+
+
+class Reservation(Generic[AnyPool]):
+    """Room within a pool's limit for memory that NumPy, a library or a parser allocates."""
+
+    def __init__(self, pool: AnyPool) -> None:
+        self.pool = pool
+        self.nbytes = 0
+
+    def grow(self, nbytes: int) -> None:
+        self.pool.require(self.nbytes + nbytes)
+        self.pool.charge(nbytes)
+        self.nbytes += nbytes
+
+    def shrink(self, nbytes: int) -> None:
+        if nbytes:
+            self.pool.refund(nbytes)
+            self.nbytes -= nbytes
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shrink(self.nbytes)

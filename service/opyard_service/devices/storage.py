@@ -16,6 +16,9 @@ from opyard._spec import Shape, Spec
 from opyard_service.devices.queue import Completion, Waiter
 from opyard_service.registry.launch import VECTOR_BYTES, Strides, in_elements
 
+SMALL_BYTES = 2**16
+"""An array of fewer in the CPU's memory comes from malloc, which already reuses memory."""
+
 # In NumPy's C API, an array's first field is its data's address. `array.ctypes` is far slower.
 _DATA_FIELD = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
@@ -28,16 +31,19 @@ class Quota:
         """`settle` waits for any run that has been replied to, and still holds its inputs."""
         self.limit, self.device, self._settle = limit, device, settle
         self.used = 0
+        self.small = 0
+        """Of those, the bytes of small arrays."""
         self.caches: weakref.WeakSet[Storage] = weakref.WeakSet()
         self.evict: Callable[[], None] = lambda: None
         """Lets go of idle stored arrays. It takes other locks, so it is called without this one."""
         # A finaliser may run at any allocation, so this thread may already hold the lock.
         self.lock = threading.RLock()
 
-    def try_charge(self, nbytes: int) -> bool:
+    def try_charge(self, nbytes: int, small: int = 0) -> bool:
         with self.lock:
             fits = self.used + nbytes <= self.limit
             self.used += nbytes * fits
+            self.small += small * fits
             return fits
 
     def reclaim(self, nbytes: float = math.inf) -> None:
@@ -60,9 +66,10 @@ class Quota:
                 status=429 if nbytes <= self.limit else None,
             )
 
-    def release(self, nbytes: int) -> None:
+    def release(self, nbytes: int, small: int = 0) -> None:
         with self.lock:
             self.used -= nbytes
+            self.small -= small
 
 
 class Storage:
@@ -71,13 +78,15 @@ class Storage:
     It never changes: a write makes a new storage, so what is built from this one stays right.
     """
 
-    _charged = 0
+    _charged = _small = 0
 
     def __init__(self, array: NDArray, quota: Quota) -> None:
         self._quota, self.device = quota, quota.device
-        while not quota.try_charge(array.nbytes):
-            quota.make_room(array.nbytes)
-        self._charged = self.nbytes = array.nbytes
+        nbytes = array.nbytes
+        small = nbytes if nbytes < SMALL_BYTES else 0
+        while not quota.try_charge(nbytes, small):
+            quota.make_room(nbytes)
+        self._charged, self.nbytes, self._small = nbytes, nbytes, small
         self.whole = array
         self._constants: dict[Hashable, Tensor] = {}
 
@@ -98,7 +107,7 @@ class Storage:
         self._charged, self._constants = self.nbytes, {}
 
     def __del__(self) -> None:
-        self._quota.release(self._charged)
+        self._quota.release(self._charged, self._small)
 
 
 @functools.lru_cache(maxsize=4096)

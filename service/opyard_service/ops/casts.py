@@ -9,7 +9,13 @@ import numpy as np
 from opyard._dtypes import FLOAT64, HALVES, DType, as_dtype, kind_of, name_of, widened
 from opyard._spec import Spec
 from opyard._wire.tensors import fitted
-from opyard_service.ops.common import BUILTINS, broadcast_axes, passed_on, unary_samples
+from opyard_service.ops.common import (
+    BUILTINS,
+    broadcast_axes,
+    elementwise_workspace,
+    passed_on,
+    unary_samples,
+)
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
 from opyard_service.registry.rules import Map
@@ -51,6 +57,7 @@ def as_weak(x: Spec) -> Spec:
     axis_rule=broadcast_axes,
     gradient_rule=passed_on,
     is_identity=lambda call: call[0].dtype == call.out.dtype,
+    workspace_rule=elementwise_workspace,
 )
 def astype(x: Spec, dtype: DType) -> Spec:
     """Cast to `dtype`. Floats round to the nearest, and toward zero when they become integers."""
@@ -116,6 +123,7 @@ def astype_samples(dtype: DType) -> Iterator[Sample]:
     non_contiguous=True,
     axis_rule=broadcast_axes,
     gradient_rule=passed_on,
+    workspace_rule=elementwise_workspace,
 )
 def fit(x: Spec, dtype: DType) -> Spec:
     """Give weak numbers a dtype. A value that it cannot hold is an error."""

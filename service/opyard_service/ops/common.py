@@ -13,7 +13,8 @@ from opyard._errors import InvalidValue
 from opyard._spec import Spec, promotable
 from opyard_service.registry.call import Call
 from opyard_service.registry.declarations import Library
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.launch import Strides, is_contiguous
+from opyard_service.registry.op import Layout, Sample, sample
 from opyard_service.registry.rules import AxisRule, all_but, broadcast_fates
 
 BUILTINS = Library()
@@ -46,6 +47,21 @@ def broadcast_axes(call: Call, linear: tuple[tuple[int, ...], ...] = ()) -> Axis
 def other_axes(call: Call, linear: tuple[tuple[int, ...], ...] = ()) -> AxisRule:
     """The rule of an op that mixes only its `axis`. That is None only for a vector."""
     return AxisRule((all_but(call[0], call.attrs["axis"] or 0),), linear=linear)
+
+
+def elementwise_workspace(call: Call, _: Layout) -> int:
+    """Enough for the temporaries of any formula. Such a call is cut until this is small."""
+    return 128 * call.out.size
+
+
+def widened_bytes(*specs: Spec) -> int:
+    """Of the copies in which reference kernels read 16-bit floats."""
+    return sum(2 * spec.nbytes for spec in specs if widened(spec.dtype) != spec.dtype)
+
+
+def copied_bytes(spec: Spec, strides: Strides) -> int:
+    """Of the copy that a NumPy routine makes, if it takes only contiguous arrays."""
+    return 0 if is_contiguous(spec, strides) else spec.nbytes
 
 
 def unary_samples(dtype: DType) -> Iterator[Sample]:

@@ -24,7 +24,7 @@ from opyard_service.ops.windows import (
     windows_over,
 )
 from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Layout, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate
 from opyard_service.registry.signatures import Dims
 
@@ -109,6 +109,11 @@ def fold_reference(
     for part, of_total in overlaps(x, windows):
         total[of_total] += part.astype(widened(x.dtype), copy=False)
     xp.copyto(out, total, casting="unsafe")
+
+
+@fold.workspace
+def fold_workspace(call: Call, _: Layout) -> int:
+    return (max(call.out.dtype.itemsize, 8) + 4) * call.out.size
 
 
 @fold.gradient

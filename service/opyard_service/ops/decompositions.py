@@ -1,6 +1,7 @@
 """Factors, eigenvalues and singular values. A vector's sign is the device's choice."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from opyard._array.array import Array
 from opyard._dtypes import DType, as_dtype, result_type
 from opyard._errors import InvalidMatrix, Rejected
 from opyard._spec import Spec
+from opyard_service.ops import lapack
 from opyard_service.ops.common import one_of
 from opyard_service.ops.matrices import (
     definite,
@@ -17,6 +19,7 @@ from opyard_service.ops.matrices import (
     deliver,
     fails_as,
     invertible,
+    lapack_workspace,
     matrices,
     matrix_op,
     real_dtype,
@@ -26,9 +29,12 @@ from opyard_service.ops.tall import tall_svd
 from opyard_service.registry.op import Sample, sample
 
 
-def _converging(xp: Any, x: Any, what: str) -> contextlib.AbstractContextManager[None]:
+def _converging(
+    xp: Any, x: Any, what: str, *, is_lower: bool = False
+) -> contextlib.AbstractContextManager[None]:
     """An iteration may never end on a number that is not finite."""
-    if not xp.isfinite(x).all():
+    is_bad = ~xp.isfinite(x)
+    if (xp.tril(is_bad) if is_lower else is_bad).any():
         raise InvalidMatrix(f"{what} did not converge: the matrix holds a NaN or an infinity.")
     return fails_as(f"{what} did not converge.")
 
@@ -62,7 +68,7 @@ def _oblong_samples(dtype: DType, **other_form: Any) -> Iterator[Sample]:
             yield sample(x.copy(), **other_form)
 
 
-@matrix_op()
+@matrix_op(workspace_rule=lapack_workspace(copies=1))
 def cholesky(x: Spec, *, upper: bool = False) -> Spec:
     """The triangular factor of a positive definite matrix, of which it reads that triangle."""
     square_matrices(x)
@@ -91,7 +97,7 @@ def cholesky_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(definite((2, 5, 5), dtype), upper=True)
 
 
-@matrix_op(outputs=("Q", "R"))
+@matrix_op(outputs=("Q", "R"), workspace_rule=lapack_workspace(copies=3))
 def qr(x: Spec, *, mode: str = "reduced") -> tuple[Spec, Spec]:
     """Orthonormal columns and an upper triangle, whose product is x. A "complete" Q is square."""
     one_of("mode", mode, ("reduced", "complete"))
@@ -102,7 +108,10 @@ def qr(x: Spec, *, mode: str = "reduced") -> tuple[Spec, Spec]:
 
 @qr.reference
 def qr_reference(xp: Any, x: Any, *, out: Any, mode: str) -> None:
-    deliver(xp.linalg.qr(x, mode=mode), out)
+    if lapack.would_hold_lock(xp, x, math.prod(x.shape[:-2]) * min(x.shape[-2:])):
+        lapack.qr(x, out, is_complete=mode == "complete")
+    else:
+        deliver(xp.linalg.qr(x, mode=mode), out)
 
 
 @qr.samples
@@ -110,7 +119,7 @@ def qr_samples(dtype: DType) -> Iterator[Sample]:
     return _oblong_samples(dtype, mode="complete")
 
 
-@matrix_op(outputs=("U", "S", "Vh"))
+@matrix_op(outputs=("U", "S", "Vh"), workspace_rule=lapack_workspace(copies=3, squares=5))
 def svd(x: Spec, *, full_matrices: bool = True) -> tuple[Spec, Spec, Spec]:
     """The singular value decomposition, with the largest value first."""
     stack, m, n = matrices(x)
@@ -148,7 +157,7 @@ def svd_samples(dtype: DType) -> Iterator[Sample]:
     return _oblong_samples(dtype, full_matrices=False)
 
 
-@matrix_op(sample_rule=_oblong_samples)
+@matrix_op(sample_rule=_oblong_samples, workspace_rule=lapack_workspace(copies=1))
 def svdvals(x: Spec) -> Spec:
     """The singular values, with the largest first."""
     stack, m, n = matrices(x)
@@ -158,7 +167,10 @@ def svdvals(x: Spec) -> Spec:
 @svdvals.reference
 def svdvals_reference(xp: Any, x: Any, *, out: Any) -> None:
     with _converging(xp, x, "SVD"):
-        out[...] = xp.linalg.svd(x, compute_uv=False)
+        if lapack.would_hold_lock(xp, x, out.size):
+            lapack.svdvals(x, out)
+        else:
+            out[...] = xp.linalg.svd(x, compute_uv=False)
 
 
 @svdvals.gradient
@@ -167,7 +179,11 @@ def svdvals_gradient(g: Array, out: Array, x: Array) -> Any:
     return u * g[..., None, :] @ vh
 
 
-@matrix_op(outputs=("eigenvalues", "eigenvectors"), sample_rule=definite_samples)
+@matrix_op(
+    outputs=("eigenvalues", "eigenvectors"),
+    sample_rule=definite_samples,
+    workspace_rule=lapack_workspace(copies=4),
+)
 def eigh(x: Spec) -> tuple[Spec, Spec]:
     """A Hermitian matrix's eigenvalues, ascending, and its eigenvectors as columns.
 
@@ -178,7 +194,7 @@ def eigh(x: Spec) -> tuple[Spec, Spec]:
 
 @eigh.reference
 def eigh_reference(xp: Any, x: Any, *, out: Any) -> None:
-    with _converging(xp, xp.tril(x), "Eigenvalues"):
+    with _converging(xp, x, "Eigenvalues", is_lower=True):
         deliver(xp.linalg.eigh(x), out)
 
 
@@ -189,7 +205,7 @@ def eigh_gradient(g: list[Array], out: list[Array], x: Array) -> Any:
     return _as_read((vectors * of_values[..., None, :] + turned) @ vectors.mT)
 
 
-@matrix_op(sample_rule=definite_samples)
+@matrix_op(sample_rule=definite_samples, workspace_rule=lapack_workspace(copies=2))
 def eigvalsh(x: Spec) -> Spec:
     """A Hermitian matrix's eigenvalues, ascending. Only the lower triangle is read."""
     stack, n = square_matrices(x)
@@ -198,7 +214,7 @@ def eigvalsh(x: Spec) -> Spec:
 
 @eigvalsh.reference
 def eigvalsh_reference(xp: Any, x: Any, *, out: Any) -> None:
-    with _converging(xp, xp.tril(x), "Eigenvalues"):
+    with _converging(xp, x, "Eigenvalues", is_lower=True):
         out[...] = xp.linalg.eigvalsh(x)
 
 
@@ -213,7 +229,11 @@ def _general_samples(dtype: DType) -> Iterator[Sample]:
         yield sample(invertible(shape, dtype))
 
 
-@matrix_op(outputs=("eigenvalues", "eigenvectors"), sample_rule=_general_samples)
+@matrix_op(
+    outputs=("eigenvalues", "eigenvectors"),
+    sample_rule=_general_samples,
+    workspace_rule=lapack_workspace(copies=3),
+)
 def eig(x: Spec) -> tuple[Spec, Spec]:
     """Eigenvalues in any order, and eigenvectors as columns. Both are always complex."""
     values = eigvals.infer(x)
@@ -226,7 +246,7 @@ def eig_reference(xp: Any, x: Any, *, out: Any) -> None:
         deliver(xp.linalg.eig(x), out)
 
 
-@matrix_op(sample_rule=_general_samples)
+@matrix_op(sample_rule=_general_samples, workspace_rule=lapack_workspace(copies=1))
 def eigvals(x: Spec) -> Spec:
     """Eigenvalues in any order. They are always complex."""
     stack, n = square_matrices(x)

@@ -14,11 +14,13 @@ from opyard_service.ops.common import (
     broadcast,
     broadcast_axes,
     common_float,
+    elementwise_workspace,
     unary_samples,
+    widened_bytes,
 )
 from opyard_service.registry.call import Call
 from opyard_service.registry.declarations import Library, origin_of_caller, overload_for_numbers
-from opyard_service.registry.op import Op, Promote, Sample, sample
+from opyard_service.registry.op import Layout, Op, Promote, Sample, sample
 from opyard_service.registry.rules import Code, Fault, Map
 
 
@@ -66,6 +68,10 @@ def elementwise(
         else:
             out[...] = reference(xp, *inputs)
 
+    def workspace(call: Call, layout: Layout) -> int:
+        is_one_ufunc = reference is None and not widened_bytes(*call.given)
+        return 0 if is_one_ufunc else elementwise_workspace(call, layout)
+
     def loop(call: Call) -> Map | None:
         kinds = {kind_of(spec.dtype) for spec in call.given}
         kind = kinds.pop() if len(kinds) == 1 else "?"
@@ -80,6 +86,7 @@ def elementwise(
         promote=promote or functools.partial(as_ufunc, ufunc),
         non_contiguous=True,
         reference_kernel=kernel,
+        workspace_rule=workspace,
         axis_rule=functools.partial(broadcast_axes, linear=linear),
         loop_rule=loop if code else None,
         gradient_rule=gradient,

@@ -1,6 +1,7 @@
 """Discrete Fourier transforms along one axis."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,10 +13,12 @@ from opyard._errors import InvalidValue
 from opyard._spec import Spec
 from opyard_service.ops.common import BUILTINS, one_of, other_axes
 from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.launch import VECTOR_BYTES
+from opyard_service.registry.op import Layout, Sample, sample
 from opyard_service.registry.signatures import Axis
 
 _COMPLEX64 = as_dtype("complex64")
+_LARGEST_FACTOR_TRIED = 2**12
 
 
 def _at_least(least: DType, call: Call) -> list[DType | None]:
@@ -62,6 +65,31 @@ def _reference(name: str, xp: Any, x: Any, *, out: Any, **attributes: Any) -> No
         out[...] = 0
 
 
+def _workspace(name: str, call: Call, _: Layout) -> int:
+    """NumPy's plan is as long as a signal, and it has buffers for a vector of signals. Both are
+    longer where a large prime factor calls for Bluestein's convolution."""
+    x, out = call[0], call.out
+    n = _points(x, **call.attrs, halved=name == "irfft")
+    real = np.finfo(x.dtype).dtype
+    # It does an unscaled transform in doubles, on copies of the operands.
+    is_unscaled = call.attrs["norm"] == ("forward" if name.startswith("i") else "backward")
+    copies = 2 * (x.nbytes + out.nbytes) if is_unscaled and real == FLOAT32 else 0
+    itemsize = (FLOAT64 if is_unscaled else real).itemsize
+    lanes = VECTOR_BYTES // itemsize if out.size > out.shape[call.attrs["axis"]] else 1
+    if _has_large_factor(n):
+        return copies + itemsize * n * (8 + 11 * lanes)
+    return copies + itemsize * n * (1 + 2 * lanes) * (1 if "r" in name else 2)
+
+
+def _has_large_factor(n: int) -> bool:
+    """Whether a prime factor may be above its square root."""
+    rest = n
+    for factor in range(2, min(math.isqrt(n), _LARGEST_FACTOR_TRIED) + 1):
+        while rest % factor == 0:
+            rest //= factor
+    return rest * rest > n
+
+
 def _samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((5, 19), dtype))
     yield sample(Spec((16, 3), dtype), n=11, axis=0, norm="ortho")
@@ -83,6 +111,7 @@ for _name, _infer, _least, _doc in (
         promote=functools.partial(_at_least, _least),
         non_contiguous=True,
         reference_kernel=functools.partial(_reference, _name),
+        workspace_rule=functools.partial(_workspace, _name),
         axis_rule=functools.partial(other_axes, linear=((0,),)),
         sample_rule=_samples,
     )(_infer)

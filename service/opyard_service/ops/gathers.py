@@ -13,9 +13,9 @@ from opyard._array.symbol import xp
 from opyard._dtypes import INT64, DType, kind_of
 from opyard._errors import InvalidIndex, InvalidType, InvalidValue
 from opyard._spec import Shape, Spec
-from opyard_service.ops.common import BUILTINS, positions
+from opyard_service.ops.common import BUILTINS, copied_bytes, positions
 from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Layout, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Gather, broadcast_fates
 from opyard_service.registry.signatures import Axis
 
@@ -82,6 +82,11 @@ def take_reference(xp: Any, x: Any, indices: Any, *, out: Any, axis: int | None)
         xp.take(x, indices, axis=axis, out=out, mode="wrap")
 
 
+@take.workspace
+def take_workspace(call: Call, layout: Layout) -> int:
+    return copied_bytes(call[0], layout[0]) + 16 * call[1].size
+
+
 @take.axes
 def take_axes(call: Call) -> AxisRule:
     x, indices = call.given
@@ -140,6 +145,11 @@ def take_along_axis_reference(xp: Any, x: Any, indices: Any, *, out: Any, axis: 
     indices = checked_indices(indices, x.shape[axis])
     if out.size:
         out[...] = xp.take_along_axis(x, indices, axis=axis)
+
+
+@take_along_axis.workspace
+def take_along_axis_workspace(call: Call, _: Layout) -> int:
+    return call.out.nbytes + 8 * (call[1].size + sum(call.out.shape))
 
 
 @take_along_axis.axes
@@ -205,6 +215,11 @@ def gather_nd_reference(xp: Any, x: Any, indices: Any, *, out: Any, batch_dims: 
         firsts = xp.arange(math.prod(batch)) * math.prod(indexed)
         rows = rows + firsts.reshape(batch + (1,) * (rows.ndim - batch_dims))
         xp.take(x.reshape(-1, *x.shape[rank:]), xp.asarray(rows), axis=0, out=out, mode="wrap")
+
+
+@gather_nd.workspace
+def gather_nd_workspace(call: Call, layout: Layout) -> int:
+    return copied_bytes(call[0], layout[0]) + 32 * math.prod(call[1].shape[:-1])
 
 
 @gather_nd.axes

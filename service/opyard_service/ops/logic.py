@@ -10,7 +10,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._dtypes import BOOL, DType, kind_of, result_type
 from opyard._spec import Spec, promotable
-from opyard_service.ops.common import BUILTINS, broadcast, broadcast_axes
+from opyard_service.ops.common import BUILTINS, broadcast, broadcast_axes, elementwise_workspace
 from opyard_service.ops.elementwise import as_ufunc, elementwise
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
@@ -96,6 +96,7 @@ def _condition_and_choices(call: Call) -> list[DType]:
     promote=_condition_and_choices,
     typed_by=1,
     non_contiguous=True,
+    workspace_rule=elementwise_workspace,
     axis_rule=functools.partial(broadcast_axes, linear=((1, 2),)),
     loop_rule=lambda _: Map("{0} ? {1} : {2}"),
 )

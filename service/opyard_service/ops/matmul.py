@@ -11,9 +11,11 @@ from opyard._array.symbol import xp
 from opyard._dtypes import DType, kind_of, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Shape, Spec
-from opyard_service.ops.common import BUILTINS, common_dtype
+from opyard_service.ops.common import BUILTINS, common_dtype, widened_bytes
+from opyard_service.ops.lapack import FEW_RESULTS
+from opyard_service.ops.reductions import accumulator
 from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Layout, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Summed, broadcast_fates
 
 _SUMMED_AT_ONCE = 2**12
@@ -44,15 +46,35 @@ def matmul(x1: Spec, x2: Spec) -> Spec:
 def matmul_reference(xp: Any, x1: Any, x2: Any, *, out: Any) -> None:
     x1, x2 = (x.astype(widened(x.dtype), copy=False) for x in (x1, x2))
     at_once = getattr(xp, "SUMMED_AT_ONCE", _SUMMED_AT_ONCE)
-    if x1.shape[-1] <= at_once or x1.dtype.kind not in "fc":
+    if not _sums_in_parts(x1, out, at_once):
         xp.matmul(x1, x2, out=out, casting="unsafe")
         return
-    # BLAS sums a long axis in one float32, and drifts.
-    total = xp.zeros(out.shape, xp.promote_types(x1.dtype, xp.float64))
+    total = xp.zeros(out.shape, accumulator(x1.dtype))
     for start in range(0, x1.shape[-1], at_once):
         part = slice(start, start + at_once)
         total += xp.matmul(x1[..., part], x2[..., part, :] if x2.ndim > 1 else x2[part])
     out[...] = total
+
+
+def _sums_in_parts(x1: Any, out: Any, at_once: int) -> bool:
+    """BLAS sums a long axis in one float32, and drifts. And for a small result of any dtype, NumPy
+    holds Python's lock throughout."""
+    return x1.shape[-1] > at_once and (kind_of(x1.dtype) in "fc" or out.size <= FEW_RESULTS)
+
+
+@matmul.workspace
+def matmul_workspace(call: Call, layout: Layout) -> int:
+    """NumPy copies each matrix that BLAS cannot read, as it is or transposed."""
+    out, itemsize = call.out, widened(call.out.dtype).itemsize
+    if kind_of(out.dtype) not in "fc":
+        return 0
+    nbytes = widened_bytes(*call.given, out)
+    for x, strides in zip(call.given, layout, strict=True):
+        if x.ndim > 1 and min(x.shape[-2:]) > 1 and min(strides[-2:]) != 1:
+            nbytes += itemsize * math.prod(x.shape[-2:])
+    if _sums_in_parts(call[0], out, _SUMMED_AT_ONCE):
+        nbytes += (itemsize + accumulator(out.dtype).itemsize) * out.size
+    return nbytes
 
 
 @matmul.axes

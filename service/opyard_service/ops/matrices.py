@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,12 @@ from opyard._dtypes import COMPLEXES, FLOAT64, DType, NDArray, kind_of, result_t
 from opyard._errors import InvalidMatrix
 from opyard._spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS
+from opyard_service.ops.reductions import accumulator
 from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Layout, Sample, sample
 from opyard_service.registry.rules import AxisRule, all_but
+
+_PANEL_WIDTH = 512  # of the blocks that LAPACK and BLAS pack
 
 
 def _to_inexact(call: Call) -> list[DType | None]:
@@ -25,6 +28,27 @@ def _to_inexact(call: Call) -> list[DType | None]:
 def _work(call: Call) -> int:
     """That on one matrix, since LAPACK takes a stack in turn."""
     return min(call[0].shape[-2:]) * max(math.prod(x.shape[-2:]) for x in call.given)
+
+
+def lapack_workspace(*, copies: int, squares: int = 0) -> Callable[[Call, Layout], int]:
+    """NumPy holds all the operands in doubles. For the matrix that LAPACK works on, it takes so
+    many more `copies` of the largest operand, and `squares` of the shorter side."""
+
+    def workspace(call: Call, _: Layout) -> int:
+        x, rank = call[0], call[0].ndim - 2
+        itemsize = max(accumulator(each.dtype).itemsize for each in (x, call.out))
+        results = sum(each.size * itemsize for each in call.outputs)
+        if np.finfo(x.dtype).dtype != FLOAT64:
+            results += sum(each.nbytes for each in call.outputs)
+            results += sum(2 * each.nbytes for each in call.given)
+        largest = max(math.prod(each.shape[rank:][-2:]) for each in (*call.given, *call.outputs))
+        side = min(x.shape[-2:])
+        masks = 2 * x.size  # of the values that are not finite
+        return max(results, masks) + itemsize * (
+            copies * largest + (squares * side + _PANEL_WIDTH) * side
+        )
+
+    return workspace
 
 
 def _stack_axes(call: Call) -> AxisRule:

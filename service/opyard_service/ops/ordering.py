@@ -1,5 +1,6 @@
 """Sorting, searching, and the largest few. NaN sorts last, and equal elements keep their order."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,11 +12,14 @@ from opyard._array.symbol import xp
 from opyard._dtypes import INT64, REALS, DType, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
-from opyard_service.ops.common import BUILTINS, common_dtype, other_axes
+from opyard_service.ops.common import BUILTINS, common_dtype, other_axes, widened_bytes
+from opyard_service.ops.scans import running_count
 from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Layout, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, all_but
 from opyard_service.registry.signatures import Axis
+
+_SEARCHED_AT_ONCE = 2**16
 
 
 def _sort_samples(dtype: DType) -> Iterator[Sample]:
@@ -42,8 +46,24 @@ def sort(x: Spec, axis: Axis = -1, descending: bool = False, stable: bool = True
 
 @sort.reference
 def sort_reference(xp: Any, x: Any, *, out: Any, axis: int, descending: bool, stable: bool) -> None:
-    ascending = xp.sort(x.astype(widened(x.dtype), copy=False), axis=axis)
-    out[...] = xp.flip(ascending, axis) if descending else ascending
+    ascending = xp.flip(out, axis) if descending else out
+    if xp is np and widened(x.dtype) == x.dtype:
+        ascending[...] = x
+        ascending.sort(axis)
+    else:
+        ascending[...] = xp.sort(x.astype(widened(x.dtype), copy=False), axis=axis)
+
+
+def _buffered_row(call: Call) -> int:
+    """NumPy sorts a row that is strided or reversed in a buffer of so many elements."""
+    x, axis = call[0], int(call.attrs["axis"])
+    is_dense = math.prod(x.shape[axis:][1:]) == 1 and not call.attrs["descending"]
+    return 0 if is_dense else x.shape[axis]
+
+
+@sort.workspace
+def sort_workspace(call: Call, _: Layout) -> int:
+    return 2 * widened_bytes(call[0]) + widened(call[0].dtype).itemsize * _buffered_row(call)
 
 
 @sort.gradient
@@ -65,6 +85,16 @@ def argsort_reference(
     out[...] = _order(xp, x, axis, descending)
 
 
+@argsort.workspace
+def argsort_workspace(call: Call, _: Layout) -> int:
+    """A stable sort takes up to another row of indices."""
+    x, orders = call[0], 2 if call.attrs["descending"] else 1
+    buffers = (8 + widened(x.dtype).itemsize) * _buffered_row(call)
+    return (
+        widened_bytes(x) + orders * call.out.nbytes + 8 * x.shape[int(call.attrs["axis"])] + buffers
+    )
+
+
 @BUILTINS.op(outputs=("values", "indices"), dtypes=REALS, axis_rule=other_axes)
 def topk(x: Spec, k: int, axis: Axis = -1, largest: bool = True) -> tuple[Spec, Spec]:
     """The `k` largest or smallest elements along `axis`, sorted, and their indices.
@@ -83,8 +113,29 @@ def topk_reference(xp: Any, x: Any, *, out: Any, k: int, axis: int, largest: boo
     values, indices = (xp.moveaxis(each, axis, -1) for each in out)
     if not values.size:
         return
-    rows = xp.moveaxis(x, axis, -1).astype(widened(x.dtype), copy=False)
-    # Find the k-th value, and sort only what reaches it. Sorting whole rows costs far more.
+    rows = xp.moveaxis(x, axis, -1)
+    # NumPy goes a block at a time, in which the best so far compete again.
+    step = _block_length(k) if xp is np else rows.shape[-1]
+    positions = _leading(xp, rows[..., :step], k, largest)
+    for start in range(step, rows.shape[-1], step):
+        best = xp.take_along_axis(rows, positions, -1)
+        block = xp.concatenate([best, rows[..., start : start + step]], -1)
+        found = _leading(xp, block, k, largest)
+        earlier = xp.take_along_axis(positions, xp.minimum(found, k - 1), -1)
+        positions = xp.where(found < k, earlier, found + (start - k))
+    order = _order(xp, xp.take_along_axis(rows, positions, -1), -1, descending=largest)
+    indices[...] = xp.take_along_axis(positions, order, -1)
+    values[...] = xp.take_along_axis(rows, indices, -1)
+
+
+def _block_length(k: int) -> int:
+    return max(_SEARCHED_AT_ONCE, 2 * k)
+
+
+def _leading(xp: Any, rows: Any, k: int, largest: bool) -> Any:
+    """The positions of each row's top `k`, ascending. Finding the k-th value, and taking what
+    reaches it, costs far less than a sort."""
+    rows = rows.astype(widened(rows.dtype), copy=False)
     place = rows.shape[-1] - k if largest else k - 1
     bar = xp.partition(rows, place, axis=-1)[..., place, None]
     is_nan, bar_is_nan = rows != rows, bar != bar
@@ -92,11 +143,16 @@ def topk_reference(xp: Any, x: Any, *, out: Any, k: int, axis: int, largest: boo
         (rows > bar) | (is_nan & ~bar_is_nan) if largest else (rows < bar) | (~is_nan & bar_is_nan)
     )
     ties = (rows == bar) | (is_nan & bar_is_nan)
-    chosen = beats | (ties & (xp.cumsum(ties, axis=-1) <= k - beats.sum(axis=-1, keepdims=True)))
-    positions = xp.nonzero(chosen)[-1].reshape(values.shape)
-    order = _order(xp, xp.take_along_axis(rows, positions, -1), -1, descending=largest)
-    indices[...] = xp.take_along_axis(positions, order, -1)
-    values[...] = xp.take_along_axis(rows, indices, -1)
+    chosen = beats | (ties & (running_count(xp, ties) <= k - beats.sum(axis=-1, keepdims=True)))
+    return xp.nonzero(chosen)[-1].reshape(*rows.shape[:-1], k)
+
+
+@topk.workspace
+def topk_workspace(call: Call, _: Layout) -> int:
+    x, k = call[0], int(call.attrs["k"])
+    length = x.shape[int(call.attrs["axis"])]
+    searched = x.size // max(length, 1) * min(length, k + _block_length(k))
+    return (24 + 2 * widened(x.dtype).itemsize) * searched + (48 + 8 * x.ndim) * call.out.size
 
 
 @topk.gradient
@@ -123,6 +179,11 @@ def searchsorted(x1: Spec, x2: Spec, side: str = "left") -> Spec:
 @searchsorted.reference
 def searchsorted_reference(xp: Any, x1: Any, x2: Any, *, out: Any, side: str) -> None:
     out[...] = xp.searchsorted(*(x.astype(widened(x.dtype), copy=False) for x in (x1, x2)), side)
+
+
+@searchsorted.workspace
+def searchsorted_workspace(call: Call, _: Layout) -> int:
+    return widened_bytes(*call.given) + call.out.nbytes
 
 
 @searchsorted.axes

@@ -13,7 +13,7 @@ from opyard_service.ops.common import BUILTINS, cast, one_of, positions
 from opyard_service.ops.creation import fill_dtype
 from opyard_service.ops.gathers import untaken
 from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Layout, Sample, sample
 from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Dims, Number
 
@@ -76,6 +76,14 @@ def pad_reference(
             elif start < stop:
                 outside = xp.arange(start, stop) - middle.start
                 rows[start:stop] = rows[middle][_SOURCES[mode](outside, x.shape[axis])]
+
+
+@pad.workspace
+def pad_workspace(call: Call, _: Layout) -> int:
+    """A border is gathered, by a few vectors of indices, before it is written."""
+    if call.attrs["mode"] == "constant":
+        return 0
+    return call.out.nbytes - call[0].nbytes + 40 * max(call.attrs["pad_width"], default=0)
 
 
 @pad.axes

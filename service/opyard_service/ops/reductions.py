@@ -13,9 +13,9 @@ from opyard._array.symbol import xp
 from opyard._dtypes import BOOL, FLOAT64, INT64, DType, kind_of, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Shape, Spec
-from opyard_service.ops.common import BUILTINS, cast, on_wide_floats
+from opyard_service.ops.common import BUILTINS, cast, copied_bytes, on_wide_floats, widened_bytes
 from opyard_service.registry.call import Call
-from opyard_service.registry.op import Op, Sample, sample
+from opyard_service.registry.op import Layout, Op, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Reduce, Summed
 from opyard_service.registry.signatures import Axes, Axis
 
@@ -150,6 +150,26 @@ def _select(name: str) -> Callable[..., None]:
     return reference
 
 
+def _accumulate_workspace(call: Call, _: Layout) -> int:
+    """A sum by halves holds a result at each depth."""
+    wide, count = accumulator(call.out.dtype), reduced_count(call[0], call.attrs["axis"])
+    is_by_halves = wide == call.out.dtype and kind_of(wide) in "fc" and count > _SUMMED_AT_ONCE
+    results = 3 + (count // _SUMMED_AT_ONCE).bit_length() if is_by_halves else 1
+    return results * wide.itemsize * call.out.size
+
+
+def _select_workspace(call: Call, _: Layout) -> int:
+    return widened_bytes(call[0], call.out) + call.out.nbytes
+
+
+def _position_workspace(call: Call, layout: Layout) -> int:
+    """NumPy searches only rows that are contiguous."""
+    x, axis = call[0], call.attrs["axis"]
+    is_last = axis is None or axis % x.ndim == x.ndim - 1
+    rows = copied_bytes(x, layout[0]) if is_last else x.nbytes
+    return widened_bytes(x) + rows * widened(x.dtype).itemsize // x.dtype.itemsize + call.out.nbytes
+
+
 def _accumulated(
     x: Spec, axis: Axes | None = None, dtype: DType | None = None, keepdims: bool = False
 ) -> Spec:
@@ -206,11 +226,17 @@ def extreme_gradient(g: Array, out: Array, x: Array, **over: Any) -> Any:
     return is_extreme * (with_reduced_axes(g, x, **over) / count)
 
 
-_ACCUMULATING: dict[str, Any] = {"promote": to_requested_dtype}
-_OF_BOOLS: dict[str, Any] = {"promote": lambda _: [BOOL]}
+_ACCUMULATING: dict[str, Any] = {
+    "promote": to_requested_dtype,
+    "workspace_rule": _accumulate_workspace,
+}
+_OF_BOOLS: dict[str, Any] = {"promote": lambda _: [BOOL], "workspace_rule": _select_workspace}
 _ADDING = {**_ACCUMULATING, "fold": "sum", "linear": True, "gradient_rule": _sum_gradient}
-_EXTREME: dict[str, Any] = {"gradient_rule": extreme_gradient}
-_ONE_AXIS: dict[str, Any] = {"sample_rule": samples_with_one_axis}
+_EXTREME: dict[str, Any] = {"gradient_rule": extreme_gradient, "workspace_rule": _select_workspace}
+_ONE_AXIS: dict[str, Any] = {
+    "sample_rule": samples_with_one_axis,
+    "workspace_rule": _position_workspace,
+}
 
 for _name, _infer, _doc, _rules in (
     ("sum", _accumulated, "The sum.", {**_ADDING, "sample_rule": _sum_samples}),

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import DType
+from opyard._dtypes import INT64, DType
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
 from opyard_service.ops.common import BUILTINS, on_wide_floats, other_axes
@@ -19,8 +19,11 @@ from opyard_service.ops.reductions import (
     to_requested_dtype,
     total_dtype,
 )
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.call import Call
+from opyard_service.registry.op import Layout, Sample, sample
 from opyard_service.registry.signatures import Axis
+
+_SCANNED_AT_ONCE = 2**16
 
 
 def _scanned(x: Spec, axis: Axis | None = None, dtype: DType | None = None) -> Spec:
@@ -30,8 +33,34 @@ def _scanned(x: Spec, axis: Axis | None = None, dtype: DType | None = None) -> S
     return Spec(x.shape, dtype or total_dtype(x.dtype))
 
 
+def running_count(xp: Any, mask: Any) -> Any:
+    """For a reference kernel: how many are true so far, along the last axis."""
+    counts = xp.empty(mask.shape, INT64)
+    _reference("cumsum", xp, mask, out=counts, axis=-1)
+    return counts
+
+
 def _reference(name: str, xp: Any, x: Any, *, out: Any, axis: int | None, **_: Any) -> None:
-    out[...] = getattr(xp, name)(x, axis=axis or 0, dtype=accumulator(out.dtype))
+    """NumPy holds Python's lock while it scans, so it goes a block at a time. Each begins with the
+    last one's total."""
+    scan, wide = getattr(xp, name), accumulator(out.dtype)
+    if xp is not np or x.size <= _SCANNED_AT_ONCE:
+        out[...] = scan(x, axis=axis or 0, dtype=wide)
+        return
+    x, out = (np.moveaxis(each, axis or 0, 0) for each in (x, out))
+    step, totals = max(_SCANNED_AT_ONCE // x[0].size, 1), x[:0]
+    for start in range(0, len(x), step):
+        carried, block = totals[-1:], x[start : start + step]
+        joined = np.concatenate([carried, block], dtype=wide, casting="unsafe")
+        totals = scan(joined, axis=0, dtype=wide)[len(carried) :]
+        out[start : start + step] = totals
+
+
+def _workspace(call: Call, _: Layout) -> int:
+    x = call[0]
+    across = x.size // max(x.shape[call.attrs["axis"] or 0], 1)
+    block = min(x.size, max(_SCANNED_AT_ONCE, across)) + across
+    return 3 * accumulator(call.out.dtype).itemsize * block
 
 
 def _samples(dtype: DType) -> Iterator[Sample]:
@@ -83,6 +112,7 @@ for _name, _numpy, _doc, _gradient in (
         promote=to_requested_dtype,
         non_contiguous=True,
         reference_kernel=functools.partial(_reference, _numpy),
+        workspace_rule=_workspace,
         axis_rule=other_axes,
         gradient_rule=_gradient,
         sample_rule=_samples,

@@ -25,7 +25,7 @@ from opyard_service.ops.gathers import (
 )
 from opyard_service.ops.reductions import accumulator
 from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Layout, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Summed, broadcast_fates
 from opyard_service.registry.signatures import Axis, Dims
 
@@ -67,6 +67,13 @@ def _parts(xp: Any, offsets: Sequence[Any], values: Any) -> Iterator[tuple[Any, 
 
 def _combining_dtype(dtype: DType, reduce: str) -> DType:
     return widened(dtype) if reduce in ("max", "min") else accumulator(dtype)
+
+
+def _write_bytes(out: Spec, places: int, reduce: str | None) -> int:
+    """What `_write` allocates."""
+    wide = _combining_dtype(out.dtype, reduce) if reduce else out.dtype
+    totals = out.size * wide.itemsize if reduce else 0
+    return totals + min(places, _MOST_PLACES) * (24 + 2 * wide.itemsize)
 
 
 def _write(
@@ -142,6 +149,11 @@ def update_at_reference(xp: Any, x: Any, indices: Any, values: Any, *, out: Any)
         xp.put(out, checked_indices(indices, x.size), xp.broadcast_to(values, indices.shape))
 
 
+@update_at.workspace
+def update_at_workspace(call: Call, _: Layout) -> int:
+    return (8 + call.out.dtype.itemsize) * call[1].size
+
+
 @update_at.axes
 def update_at_axes(call: Call) -> AxisRule:
     return AxisRule(tuple((MIXED,) * spec.ndim for spec in call.given), linear=((0, 2),))
@@ -201,6 +213,16 @@ def _without_repeats(
             values = ufunc(values, values)
             values = ufunc(values, once) if bit == "1" else values
     return xp.empty((*distinct, 0), indices.dtype), xp.asarray(values)
+
+
+@scatter_nd.workspace
+def scatter_nd_workspace(call: Call, _: Layout) -> int:
+    x, indices, values = call.given
+    rank, reduce = indices.shape[-1], call.attrs["reduce"]
+    row = math.prod(x.shape[rank:])
+    rows = math.prod(indices.shape[:-1]) if rank else values.size // max(row, 1) + 1
+    repeated = 48 * values.size if reduce and not rank else 0
+    return 32 * rows + 8 * row + repeated + _write_bytes(x, rows * row, reduce)
 
 
 @scatter_nd.axes
@@ -278,6 +300,19 @@ def _offsets_along(xp: Any, shape: Shape, indices: Any, axis: int) -> list[Any]:
     return [outer * (shape[axis] * inner.size), indices % shape[axis] * inner.size, inner]
 
 
+def _along_axis_bytes(call: Call, reduce: str | None) -> int:
+    out, indices, axis = call.out, call[1], call.attrs["axis"] % call.out.ndim
+    outer, inner = math.prod(out.shape[:axis]), math.prod(out.shape[axis + 1 :])
+    places = outer * indices.shape[axis] * inner
+    offsets = 8 * (2 * outer + 3 * indices.size + inner)
+    return offsets + _write_bytes(out, places, reduce)
+
+
+@scatter_along_axis.workspace
+def scatter_along_axis_workspace(call: Call, _: Layout) -> int:
+    return _along_axis_bytes(call, call.attrs["reduce"])
+
+
 @scatter_along_axis.axes
 def scatter_along_axis_axes(call: Call) -> AxisRule:
     axis = call.attrs["axis"] % call.out.ndim
@@ -333,6 +368,11 @@ def sum_by_index_reference(
     if values.size:
         offsets = _offsets_along(xp, out.shape, indices, axis % out.ndim)
         _write(xp, out, offsets, values, out, "add")
+
+
+@sum_by_index.workspace
+def sum_by_index_workspace(call: Call, _: Layout) -> int:
+    return _along_axis_bytes(call, "add")
 
 
 @sum_by_index.axes

@@ -11,9 +11,10 @@ from opyard._array.symbol import xp
 from opyard._dtypes import BOOL, INT64, DType, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
-from opyard_service.ops.common import BUILTINS
+from opyard_service.ops.common import BUILTINS, widened_bytes
+from opyard_service.ops.scans import running_count
 from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Layout, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule
 
 
@@ -56,6 +57,11 @@ def nonzero_reference(xp: Any, x: Any, *, out: Any, size: int) -> None:
     _require_count(len(found[0]), size, "true or nonzero elements")
     for indices, values in zip(out if size else (), found, strict=False):
         indices[...] = values
+
+
+@nonzero.workspace
+def nonzero_workspace(call: Call, _: Layout) -> int:
+    return (call[0].dtype != BOOL) * call[0].size + sum(each.nbytes for each in call.outputs)
 
 
 _REPEATS = np.array([[3, 0, 1, 3, 7], [0, 0, 7, 3, 100]])
@@ -104,9 +110,15 @@ def unique_all_reference(xp: Any, x: Any, *, out: Any, size: int, equal_nan: boo
     _require_count(len(starts), size, "distinct values")
     indices[...] = order[starts]
     values[...] = flat[indices]
-    inverse_indices.reshape(-1)[order] = xp.cumsum(is_first, axis=0, dtype=INT64) - 1
+    inverse_indices.reshape(-1)[order] = running_count(xp, is_first) - 1
     counts[:-1], counts[-1:] = starts[1:], x.size
     counts -= starts
+
+
+@unique_all.workspace
+def unique_all_workspace(call: Call, _: Layout) -> int:
+    x = call[0]
+    return widened_bytes(x) + 26 * x.size + max(x.nbytes - 12 * x.size, 0) + 16 * call.out.size
 
 
 @unique_all.samples

@@ -9,11 +9,13 @@ from opyard._array.array import Array
 from opyard._dtypes import DType
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
+from opyard_service.ops import lapack
 from opyard_service.ops.matrices import (
     deliver,
     fails_as,
     invertible,
     invertible_samples,
+    lapack_workspace,
     matrix_op,
     real_dtype,
     square_matrices,
@@ -25,7 +27,7 @@ from opyard_service.registry.rules import MIXED, AxisRule, broadcast_fates
 _SINGULAR = "Singular matrix: the system has no unique solution."
 
 
-@matrix_op()
+@matrix_op(workspace_rule=lapack_workspace(copies=2))
 def solve(x1: Spec, x2: Spec) -> Spec:
     """The x for which x1 @ x is x2. Only an x2 with one axis is a vector."""
     stack, n = square_matrices(x1)
@@ -69,7 +71,7 @@ def solve_samples(dtype: DType) -> Iterator[Sample]:
         yield sample(invertible(first, dtype), Spec(second, dtype))
 
 
-@matrix_op(sample_rule=invertible_samples)
+@matrix_op(sample_rule=invertible_samples, workspace_rule=lapack_workspace(copies=2))
 def inv(x: Spec) -> Spec:
     """The inverse of each matrix."""
     square_matrices(x)
@@ -87,7 +89,7 @@ def inv_gradient(g: Array, out: Array, x: Array) -> Any:
     return -out.mT @ g @ out.mT
 
 
-@matrix_op(sample_rule=invertible_samples)
+@matrix_op(sample_rule=invertible_samples, workspace_rule=lapack_workspace(copies=1))
 def det(x: Spec) -> Spec:
     """The determinant of each matrix."""
     return Spec(square_matrices(x)[0], x.dtype)
@@ -95,7 +97,11 @@ def det(x: Spec) -> Spec:
 
 @det.reference
 def det_reference(xp: Any, x: Any, *, out: Any) -> None:
-    out[...] = xp.linalg.det(x)
+    if lapack.would_hold_lock(xp, x, out.size):
+        signs, logs = lapack.slogdet(x)
+        out[...] = signs * np.exp(logs)
+    else:
+        out[...] = xp.linalg.det(x)
 
 
 @det.gradient
@@ -103,7 +109,11 @@ def det_gradient(g: Array, out: Array, x: Array) -> Any:
     return (g * out)[..., None, None] * np.linalg.inv(x).mT
 
 
-@matrix_op(outputs=("sign", "logabsdet"), sample_rule=invertible_samples)
+@matrix_op(
+    outputs=("sign", "logabsdet"),
+    sample_rule=invertible_samples,
+    workspace_rule=lapack_workspace(copies=1),
+)
 def slogdet(x: Spec) -> tuple[Spec, Spec]:
     """The determinant's sign and the logarithm of its size: 0 and -inf, if x is singular."""
     stack, _ = square_matrices(x)
@@ -112,7 +122,8 @@ def slogdet(x: Spec) -> tuple[Spec, Spec]:
 
 @slogdet.reference
 def slogdet_reference(xp: Any, x: Any, *, out: Any) -> None:
-    deliver(xp.linalg.slogdet(x), out)
+    by = lapack if lapack.would_hold_lock(xp, x, out[0].size) else xp.linalg
+    deliver(by.slogdet(x), out)
 
 
 @slogdet.gradient

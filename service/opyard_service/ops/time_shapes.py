@@ -4,7 +4,7 @@ from typing import Any
 
 from opyard._dtypes import NDArray
 from opyard._spec import Spec
-from opyard_service.ops.common import BUILTINS, broadcast_axes, other_axes
+from opyard_service.ops.common import BUILTINS, broadcast_axes, elementwise_workspace, other_axes
 from opyard_service.ops.joins import concat
 from opyard_service.ops.views import view
 from opyard_service.registry.call import Call
@@ -38,7 +38,12 @@ pack = BUILTINS.op(
 )(concat.infer)
 
 
-@BUILTINS.op(internal=True, non_contiguous=True, axis_rule=_summed_if_added)
+@BUILTINS.op(
+    internal=True,
+    non_contiguous=True,
+    axis_rule=_summed_if_added,
+    workspace_rule=elementwise_workspace,
+)
 def acc(total: Spec, part: Spec, by: Internal) -> Spec:
     """The total so far and one more micro-batch's part, combined by the elementwise op `by`."""
     return total

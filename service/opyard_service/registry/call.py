@@ -9,6 +9,7 @@ import numpy as np
 from opyard._dtypes import COMPLEXES, DType, NDArray, Scalar, name_of
 from opyard._errors import CALLER_ERRORS, NUMPY_ERRORS, InvalidType, from_numpy, within
 from opyard._spec import Spec
+from opyard._wire.frames import Allocator
 from opyard_service.registry.rules import AxisRule, LoopRule
 
 if TYPE_CHECKING:
@@ -112,12 +113,17 @@ class Call:
         assert self.op.reference_kernel is not None
         return self.bound(functools.partial(self.op.reference_kernel, xp))
 
-    def computed(self, inputs: Sequence[Any]) -> list[NDArray]:
-        """The outputs for arrays that are known when planning, by the reference kernel."""
-        arrays = [np.empty(spec.shape, spec.dtype) for spec in self.outputs]
+    def computed(
+        self,
+        inputs: Sequence[Any],
+        kernel: Callable[..., None] | None = None,
+        allocate: Allocator = np.empty,
+    ) -> list[NDArray]:
+        """The outputs for arrays that are known when planning, by default by the reference."""
+        arrays = [allocate(spec.shape, spec.dtype) for spec in self.outputs]
         try:
             with np.errstate(all="ignore"):
-                self.reference(np)(*inputs, *arrays)
+                (kernel or self.reference(np))(*inputs, *arrays)
         except NUMPY_ERRORS as error:
             raise from_numpy(error) from None
         return arrays

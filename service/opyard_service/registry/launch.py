@@ -24,6 +24,11 @@ def contiguous_strides(spec: Spec) -> Strides:
     return tuple(reversed(strides))
 
 
+def is_contiguous(spec: Spec, strides: Strides) -> bool:
+    axes = zip(spec.shape, strides, contiguous_strides(spec), strict=True)
+    return all(length <= 1 or stride == dense for length, stride, dense in axes)
+
+
 def strides_of(array: Any) -> Strides:
     return in_elements(array.shape, array.strides, array.itemsize)
 
@@ -118,6 +123,8 @@ class Launch:
     in_place: Sequence[tuple[int, int]] = ()
     """Pairs (output, input) that may share memory, if the input is dead and not the caller's."""
     faults: Sequence[DataError] = ()
+    workspace: int = 0
+    """Bytes that a callable allocates for itself. They are reserved while it runs."""
 
     @property
     def source(self) -> str | None:

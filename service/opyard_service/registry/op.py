@@ -17,6 +17,8 @@ from opyard_service.registry.signatures import REQUIRED, Parameter, Signature
 
 F = TypeVar("F", bound=Callable[..., Any])
 Promote: TypeAlias = Callable[[Call], Sequence[DType | None]]
+Layout: TypeAlias = Sequence[tuple[int, ...]]
+"""The strides of each input, in elements."""
 
 
 class Sample(NamedTuple):
@@ -106,6 +108,9 @@ class Op:
     reference_kernel: Callable[..., Any] | None = None
     """`(xp, *inputs, out, **attributes)`, written against any NumPy-like namespace `xp`. Of a
     header-only input it gets the spec."""
+    workspace_rule: Callable[[Call, Layout], int] | None = None
+    """The most bytes that the reference kernel allocates on NumPy, if that grows with its operands.
+    A call that needs much is run in pieces, where its axis rule allows."""
     view: Callable[..., Any] | None = None
     """For an op that only re-reads its input: NumPy code that gives the view, or None to ask for
     a contiguous input."""
@@ -131,6 +136,10 @@ class Op:
     def reference(self, kernel: F) -> F:
         self.reference_kernel = kernel
         return kernel
+
+    def workspace(self, rule: F) -> F:
+        self.workspace_rule = rule
+        return rule
 
     def axes(self, rule: F) -> F:
         self.axis_rule = rule

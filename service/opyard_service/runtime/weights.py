@@ -3,15 +3,21 @@
 import threading
 import time
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+
+import numpy as np
 
 from opyard._dtypes import NDArray
 from opyard._errors import NotFound
 from opyard._spec import Spec
 from opyard_service.compiler.precompute import Weight
 from opyard_service.devices.cpu.memory import HostPool
+from opyard_service.devices.cpu.pieces import in_pieces
 from opyard_service.devices.device import Device
+from opyard_service.devices.pool import Reservation
 from opyard_service.devices.storage import Tensor
+from opyard_service.registry.call import Call
+from opyard_service.registry.launch import strides_of
 from opyard_service.store.session import Store
 
 _IDLE_SECONDS = 600
@@ -40,7 +46,9 @@ class Weights:
             with self._loading:
                 if (tensor := self._loaded.get(key)) is None:
                     device.quota.make_room(weight.spec.nbytes)
-                    tensor = self._loaded[key] = device.upload(weight.array(self.read))
+                    tensor = self._loaded[key] = device.upload(
+                        weight.array(self.read, self._compute)
+                    )
         if weight.node is None:  # one that was computed goes with the last plan that reads it
             self._recent[key] = (tensor, time.monotonic())
         return tensor
@@ -50,6 +58,15 @@ class Weights:
         with self._store.reading() as reader:
             reader.read_into(digest, array)
         return array
+
+    def _compute(self, call: Call, inputs: Sequence[NDArray | None]) -> list[NDArray]:
+        """By the reference kernel, within the memory limit."""
+        strides = [() if each is None else strides_of(each) for each in inputs]
+        launch = in_pieces(call, strides, call.reference(np))
+        assert callable(launch.run)
+        with Reservation(self._pool) as workspace:
+            workspace.grow(launch.workspace)
+            return call.computed(inputs, launch.run, self._pool.empty)
 
     def forget(self, digests: Collection[str]) -> None:
         """Plans and handles that hold one of them keep it."""

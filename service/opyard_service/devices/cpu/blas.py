@@ -3,12 +3,14 @@ each other. A step that keeps it busy for long enough gets the device's threads.
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import threadpoolctl
 
 from opyard_service.devices.cpu.machine import Cores
+from opyard_service.devices.cpu.pieces import in_pieces
 from opyard_service.registry.call import Call
 from opyard_service.registry.launch import Launch, Site
 
@@ -22,7 +24,9 @@ def _libraries() -> Any:
 
 def reference(site: Site, cores: Cores) -> Launch:
     call = site.node.call
-    return Launch(with_threads(call.reference(np), call, cores.threads))
+    launch = in_pieces(call, site.strides, call.reference(np))
+    assert callable(launch.run)
+    return replace(launch, run=with_threads(launch.run, call, cores.threads))
 
 
 def with_threads(kernel: Callable[..., None], call: Call, threads: int) -> Callable[..., None]:

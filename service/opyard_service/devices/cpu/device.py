@@ -61,7 +61,12 @@ class CpuDevice:
         self.queue = DeviceQueue(queued_calls)
         self.meters = KernelMeters()
         self.quota = Quota(resident_quota, self.name, self.queue.settle)
-        self.pool = HostPool(memory_limit, reclaim=self.quota.reclaim, shared=shares_memory)
+        self.pool = HostPool(
+            memory_limit,
+            reclaim=self.quota.reclaim,
+            shared=shares_memory,
+            unpooled=lambda: self.quota.small,
+        )
         self.toolchain: Toolchain | None = None
         self._team: Team | None = None
         self.no_compiler: str | None = None

@@ -16,13 +16,14 @@ from opyard._dtypes import DType, NDArray
 from opyard._spec import Shape
 from opyard_service.codegen.geometry import LINE_BYTES, round_up
 from opyard_service.devices.pool import Pool
+from opyard_service.devices.storage import SMALL_BYTES
 
-_SMALLEST = 2**16  # below this, malloc already reuses memory
 _SMALLEST_ALIGNED = 2**11  # from which vectors that straddle cache lines cost more than aligning
 _HUGE_PAGE = 2**21
 _MAP_FIXED = 0x10
 _M_ARENA_MAX = -8
 _MALLOC_TRIM_SECONDS = 5
+_LEAST_TRIMMED_BYTES = 2**22
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _mmap = _libc.mmap
@@ -46,25 +47,59 @@ class Mapping(mmap.mmap):
 
 
 class HostPool(Pool[Mapping]):
-    def __init__(self, limit: int, *, reclaim: Callable[[], None], shared: bool) -> None:
+    def __init__(
+        self,
+        limit: int,
+        *,
+        reclaim: Callable[[], None],
+        shared: bool,
+        unpooled: Callable[[], int] = lambda: 0,
+    ) -> None:
         """Shared memory has no huge pages, so a server takes it only if it has use for it."""
         obtain = self._map_shared if shared else _map
         super().__init__(
-            limit, obtain=obtain, reclaim=reclaim, what="memory", flag="--memory-limit"
+            limit,
+            obtain=obtain,
+            reclaim=reclaim,
+            what="memory",
+            flag="--memory-limit",
+            unpooled=unpooled,
         )
         self.file = os.memfd_create("opyard") if shared else None
         """The descriptor of a sparse file, in which each block has a place that no other had."""
         self._file_bytes = 0
         self._growing = threading.Lock()
         self._trimmed = time.monotonic()
+        self._in_malloc = 0
+        """Reserved or refunded since then, and so about the most that malloc may hold idle."""
 
     def trim(self) -> None:
         """Also what malloc holds idle."""
         super().trim()
-        if time.monotonic() > self._trimmed + _MALLOC_TRIM_SECONDS and hasattr(
-            _libc, "malloc_trim"
-        ):
-            self._trimmed = time.monotonic()
+        if time.monotonic() > self._trimmed + _MALLOC_TRIM_SECONDS:
+            self._trim_malloc()
+
+    def charge(self, nbytes: int) -> None:
+        super().charge(nbytes)
+        self._make_way()
+        self._in_malloc += nbytes
+
+    def refund(self, nbytes: int) -> None:
+        super().refund(nbytes)
+        self._in_malloc += nbytes
+
+    def _fresh(self, size: int, nbytes: int) -> Mapping:
+        self._make_way()
+        return super()._fresh(size, nbytes)
+
+    def _make_way(self) -> None:
+        """Malloc keeps what is freed, which matters only near the limit."""
+        if self._in_malloc > max(self._room() - self._idle_bytes, _LEAST_TRIMMED_BYTES):
+            self._trim_malloc()
+
+    def _trim_malloc(self) -> None:
+        self._trimmed, self._in_malloc = time.monotonic(), 0
+        if hasattr(_libc, "malloc_trim"):
             _libc.malloc_trim(0)
 
     def _map_shared(self, size: int) -> Mapping:
@@ -87,7 +122,7 @@ class HostPool(Pool[Mapping]):
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes < _SMALLEST_ALIGNED:
             return np.empty(shape, dtype)
-        if nbytes < _SMALLEST:
+        if nbytes < SMALL_BYTES:
             room = np.empty(nbytes + LINE_BYTES, np.uint8)
             return np.ndarray(shape, dtype, room, -room.ctypes.data % LINE_BYTES)
         block = self.take(nbytes)

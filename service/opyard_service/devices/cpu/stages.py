@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opyard._errors import LimitExceeded, within
 from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.cpu.table import NativeCall, Table
 from opyard_service.devices.cpu.team import Team
 from opyard_service.devices.meters import KernelMeters
+from opyard_service.devices.pool import Reservation
 from opyard_service.devices.queue import Waiter
 from opyard_service.devices.steps import (
     Pointer,
@@ -76,7 +78,7 @@ class Stages:
                 if isinstance(run, Native):
                     calls += self._native_calls(index, run)
                 elif callable(run):
-                    self._stages.append(python_stage(plan, index, run, meters))
+                    self._stages.append(self._python_stage(index, run))
             if calls:
                 self._stages.append(self._table(calls))
 
@@ -121,6 +123,22 @@ class Stages:
         return source.storage.constant(
             (source.offset + kept.source.offset, kept.buffer.layout), build
         )
+
+    def _python_stage(self, index: int, kernel: Callable[..., None]) -> Stage:
+        stage = python_stage(self._plan, index, kernel, self._meters)
+        step, pool = self._plan.steps[index], self._pool
+        if not (workspace := step.launch.workspace):
+            return stage
+
+        def with_workspace(slots: Slots, seconds: Seconds, waiter: Waiter) -> None:
+            with Reservation(pool) as reservation:
+                try:
+                    reservation.grow(workspace)
+                except LimitExceeded as error:
+                    raise within(f"The working memory of {step.node.call}", error) from None
+                stage(slots, seconds, waiter)
+
+        return with_workspace
 
     def _native_calls(self, index: int, native: Native) -> list[NativeCall]:
         step = self._plan.steps[index]

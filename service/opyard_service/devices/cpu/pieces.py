@@ -1,0 +1,104 @@
+"""Running a reference kernel on a piece of its operands at a time, so that it needs little memory.
+
+The op's workspace rule says how much a call needs, and its axis rule says where it may be cut.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from opyard._dtypes import NDArray
+from opyard._spec import Spec
+from opyard_service.registry.call import Call
+from opyard_service.registry.launch import Launch, Strides, contiguous_strides, is_contiguous
+
+PIECE_BYTES = 2**22
+"""Working memory that is not worth cutting, or counting. A device runs one kernel at a time."""
+_WORTHWHILE = 0.6
+"""A cut must leave no more than this share of the workspace. What remains is work that every
+piece repeats, such as widening the other factor of a product."""
+
+
+class _Cut(NamedTuple):
+    lengths: Mapping[int, int]
+    """Of a piece, along each of the outputs' axes that is cut."""
+    workspace: int
+
+
+def in_pieces(call: Call, strides: Sequence[Strides], kernel: Callable[..., None]) -> Launch:
+    """`kernel` is the call's reference kernel, on NumPy."""
+    if call.op.workspace_rule is None:
+        return Launch(kernel)
+    cut = _Cut({}, call.op.workspace_rule(call, strides))
+    while cut.workspace > PIECE_BYTES and (finer := _halved(call, strides, cut)):
+        cut = finer
+    run = _piecewise(call, cut.lengths, kernel) if cut.lengths else kernel
+    return Launch(run, workspace=cut.workspace if cut.workspace > PIECE_BYTES else 0)
+
+
+def _halved(call: Call, strides: Sequence[Strides], cut: _Cut) -> _Cut | None:
+    """Along the outermost axis that helps, since those pieces lie closest together."""
+    for axis in _kept_axes(call):
+        if half := cut.lengths.get(axis, call.out.shape[axis]) // 2:
+            lengths = {**cut.lengths, axis: half}
+            if (workspace := _workspace(call, strides, lengths)) <= _WORTHWHILE * cut.workspace:
+                return _Cut(lengths, workspace)
+    return None
+
+
+def _kept_axes(call: Call) -> list[int]:
+    if (rule := call.axes) is None or rule.sized_by:
+        return []
+    return [
+        axis
+        for axis, length in enumerate(call.out.shape)
+        if {call[at].shape[its] for at, its in rule.having(axis)} == {length}
+    ]
+
+
+def _workspace(call: Call, strides: Sequence[Strides], lengths: Mapping[int, int]) -> int:
+    """Of one piece, with a copy of each operand that the kernel must have contiguous."""
+    assert call.axes is not None
+    assert call.op.workspace_rule is not None
+    inputs = [
+        spec and Spec(tuple(map(lengths.get, fates, spec.shape)), spec.dtype, weak=spec.weak)  # type: ignore[arg-type]
+        for spec, fates in zip(call.inputs, call.axes.inputs, strict=True)
+    ]
+    piece = Call(call.op, inputs, call.attrs, call.scalars)
+    dense = list(zip(piece.outputs, map(contiguous_strides, call.outputs), strict=True))
+    if not call.op.non_contiguous:
+        dense += [(spec, steps) for spec, steps in zip(inputs, strides, strict=True) if spec]
+    copies = sum(spec.nbytes for spec, steps in dense if not is_contiguous(spec, steps))
+    return call.op.workspace_rule(piece, strides) + copies
+
+
+def _piecewise(
+    call: Call, lengths: Mapping[int, int], kernel: Callable[..., None]
+) -> Callable[..., None]:
+    assert call.axes is not None
+    count, takes_strided = len(call.inputs), call.op.non_contiguous
+    fates = [*call.axes.inputs, *(range(spec.ndim) for spec in call.outputs)]
+    starts = [range(0, call.out.shape[axis], length) for axis, length in lengths.items()]
+
+    def run(*arrays: NDArray) -> None:
+        for corner in itertools.product(*starts):
+            spans: dict[object, slice] = {
+                axis: slice(start, start + length)
+                for (axis, length), start in zip(lengths.items(), corner, strict=True)
+            }
+            pieces = [
+                x[tuple(spans.get(fate, slice(None)) for fate in its)] if its else x
+                for x, its in zip(arrays, fates, strict=True)
+            ]
+            inputs, outputs = pieces[:count], pieces[count:]
+            if not takes_strided:
+                inputs = [x if x is None or x.flags.c_contiguous else x.copy() for x in inputs]
+            results = [x if x.flags.c_contiguous else np.empty(x.shape, x.dtype) for x in outputs]
+            kernel(*inputs, *results)
+            for output, result in zip(outputs, results, strict=True):
+                if result is not output:
+                    output[...] = result
+
+    return run
