@@ -22,10 +22,10 @@ from opyard._dtypes import FLOATS, INTEGERS
 from opyard._errors import to_problem
 from opyard._wire import frames
 from opyard._wire.chunked import Assembler
-from opyard._wire.documents import decode_json
 from opyard._wire.graphs import decode_graph, encode_graph
+from opyard._wire.json_parsing import decode_json
 from opyard._wire.tensors import decode_tensor
-from opyard._wire.unpacking import CONTAINER_WEIGHT, holds_more_than
+from opyard._wire.unpacking import CONTAINER_WEIGHT, contents_of
 from opyard_service.api.kserve.compression import inflated
 from opyard_service.native import abi
 from opyard_service.registry.call import Call
@@ -98,10 +98,10 @@ def test_the_census_of_msgpack():
             hooks = {"list_hook": seen.append, "object_pairs_hook": seen.append}
             msgpack.unpackb(data, raw=True, strict_map_key=False, **hooks)
         except ValueError:
-            holds_more_than(rng.randrange(1000), data)
+            contents_of(data, rng.randrange(1000))
             return False
         count = sum(len(each) + CONTAINER_WEIGHT for each in seen)
-        assert holds_more_than(count - 1, data) and not holds_more_than(count, data), data
+        assert contents_of(data, count).items == count, data
         return True
 
     fuzz(check, 400)

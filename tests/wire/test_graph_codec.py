@@ -11,8 +11,8 @@ from opyard._cache import Cache
 from opyard._errors import InvalidCall, LimitExceeded
 from opyard._graph import INPUT, OUTPUT, AttributeRef, Graph, Node, Ref, substitute
 from opyard._limits import LIMITS, WIDEST
-from opyard._wire.documents import decode_json
 from opyard._wire.graphs import decode_graph, encode_graph
+from opyard._wire.json_parsing import decode_json
 from opyard._wire.unpacking import unpack
 
 CODECS = {

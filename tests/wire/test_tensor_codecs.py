@@ -16,7 +16,8 @@ from opyard._errors import LimitExceeded
 from opyard._wire import frames
 from opyard._wire.channel import Channel
 from opyard._wire.chunked import Assembler, chunks
-from opyard._wire.documents import decode_json, encode_json, encode_msgpack
+from opyard._wire.documents import encode_json, encode_msgpack
+from opyard._wire.json_parsing import decode_json
 from opyard._wire.tensors import decode_tensor, from_numbers
 from opyard._wire.unpacking import unpack
 

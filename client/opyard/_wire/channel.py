@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeAlias
 from opyard._limits import WIDEST
 from opyard._wire import frames
 from opyard._wire.frames import PREFIX, UNLIMITED, Allocator, Piece, memory
+from opyard._wire.unpacking import Reserve
 
 _READ_AHEAD = 16 * 1024
 _MAX_BUFFERS = 1024  # what one sendmsg takes
@@ -116,12 +117,12 @@ class Channel:
         self.receive_into(tensors)
         return message, PREFIX.size + len(header) + payload
 
-    def receive_header(self, limit: int) -> tuple[bytes, int]:
+    def receive_header(self, limit: int, reserve: Reserve | None = None) -> tuple[bytes, int]:
         """The next frame's header, and the length of its tensors, which is at most `limit`."""
         prefix = self._ahead.read(PREFIX.size) or self._read_ahead("idle").read(PREFIX.size)
         if len(prefix) < PREFIX.size:
             prefix = self._completed(prefix, PREFIX.size)
-        length, payload = frames.lengths(prefix, limit)
+        length, payload = frames.lengths(prefix, limit, reserve)
         header = self._ahead.read(length)
         return header if len(header) == length else self._completed(header, length), payload
 

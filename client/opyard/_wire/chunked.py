@@ -17,6 +17,7 @@ from opyard._wire.frames import (
     memory,
     parse,
 )
+from opyard._wire.unpacking import Reserve
 
 _CHUNK_BYTES = 2**20
 
@@ -42,6 +43,7 @@ class Filler:
     def __init__(self, decoder: Generator[memoryview, None, Any], what: str) -> None:
         self._decoder, self._what = decoder, what
         self._wanted: memoryview | None = next(self._decoder)
+        self._length = len(self._wanted)
         self._message: Any = None
 
     def feed(self, chunk: bytes) -> None:
@@ -55,9 +57,15 @@ class Filler:
         if rest:
             raise Malformed(f"The body goes on after its {self._what} has ended.")
 
+    def completed_by(self, chunk: bytes) -> int:
+        """The length of the buffer that `chunk` would finish, or 0 if feeding it only copies."""
+        is_last = self._wanted is not None and len(chunk) >= len(self._wanted)
+        return self._length if is_last else 0
+
     def _advance(self) -> None:
         try:
             self._wanted = next(self._decoder)
+            self._length = len(self._wanted)
         except StopIteration as finished:
             self._wanted, self._message = None, finished.value
         except Refused as refused:
@@ -75,17 +83,20 @@ class Assembler(Filler):
     """Decodes one frame."""
 
     def __init__(self, allocate: Allocator, limit: int = UNLIMITED) -> None:
-        super().__init__(_decode(allocate, limit), "frame")
+        super().__init__(decode_frame(allocate, limit), "frame")
 
 
-def _decode(allocate: Allocator, limit: int = UNLIMITED) -> Generator[memoryview, None, Any]:
+def decode_frame(
+    allocate: Allocator, limit: int, reserve: Reserve | None = None
+) -> Generator[memoryview, None, Any]:
     """Read one frame: yields each buffer for the caller to fill, and returns the message."""
     prefix = bytearray(PREFIX.size)
     yield memoryview(prefix)
-    header_bytes, payload = lengths(prefix, limit)
+    header_bytes, payload = lengths(prefix, limit, reserve)
     header = bytearray(header_bytes)
     yield memoryview(header)
-    message, tensors = parse(header, payload, allocate, WIDEST if limit == UNLIMITED else LIMITS)
+    limits = WIDEST if limit == UNLIMITED else LIMITS
+    message, tensors = parse(header, payload, allocate, limits, reserve)
     yield from filling(tensors)
     return message
 

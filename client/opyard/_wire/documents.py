@@ -1,8 +1,6 @@
-"""JSON and plain msgpack bodies. Replies are written piece by piece, so no tensor is held twice."""
+"""Writing JSON and plain msgpack bodies. That goes piece by piece, so no tensor is held twice."""
 
 import json
-import math
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,45 +8,13 @@ import msgpack
 import numpy as np
 
 from opyard._dtypes import bytes_of
-from opyard._errors import LimitExceeded, Malformed, OutOfRange
-from opyard._limits import LIMITS, exceeded
+from opyard._errors import LimitExceeded
 from opyard._wire.frames import MEDIA_TYPE, Buffer
 from opyard._wire.tensors import to_number, to_numbers
 
 JSON, MSGPACK = "application/json", "application/msgpack"
 MAX_BIN_BYTES = 2**32 - 1
 _JSON_PIECE = 2**15  # elements
-_LARGE_EXPONENT = re.compile(rb"[eE]\+?\d{3}")
-
-
-def decode_json(body: bytes | bytearray) -> Any:
-    # Three bytes of JSON can become a list of some sixty, so bytes alone are no limit.
-    if body.count(b"[") + body.count(b"{") > (most := LIMITS.json_containers):
-        detail = f"A JSON body has at most {most:,} lists and objects. Write data flat."
-        raise exceeded("json_containers", detail)
-    # Checking each float is slow, and only one with a large exponent can overflow.
-    parse_float = _finite_float if _LARGE_EXPONENT.search(body) else None
-    try:
-        return json.loads(body, object_pairs_hook=_without_repeats, parse_float=parse_float)
-    except OutOfRange:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise Malformed(f"The JSON does not parse: {error}.") from None
-
-
-def _finite_float(text: str) -> float:
-    if math.isinf(number := float(text)):
-        raise OutOfRange(f'The value {text[:40]} does not fit in float64. Write "Infinity".')
-    return number
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key!r} is given twice")
-        found[key] = value
-    return found
 
 
 def encode_json(value: Any) -> Iterator[bytes]:

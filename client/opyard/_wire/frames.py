@@ -19,7 +19,8 @@ from opyard._errors import Error, LimitExceeded, Malformed
 from opyard._limits import LIMITS, Limits, exceeded, require_rank
 from opyard._spec import Shape, Spec
 from opyard._wire.literals import encode_complex
-from opyard._wire.unpacking import unpack
+from opyard._wire.unpacking import SHORT_BYTES, Reserve, unpack
+from opyard._wire.unpacking import Allocator as Allocator
 
 MEDIA_TYPE = "application/vnd.opyard.frames"
 UPGRADE = "opyard-frames/1"
@@ -28,7 +29,6 @@ PREFIX = struct.Struct("<4sIQ")  # magic, header bytes, tensor bytes
 TENSOR_EXTENSION = 1
 UNLIMITED = sys.maxsize
 
-Allocator: TypeAlias = Callable[[Shape, DType], NDArray]
 Buffer: TypeAlias = bytes | memoryview
 Piece: TypeAlias = Any
 """A `Buffer` or a contiguous array. System calls take either, and `memory` gives its bytes."""
@@ -79,7 +79,9 @@ class Template:
         return [head, *map(np.ascontiguousarray, tensors)], total
 
 
-def lengths(prefix: bytes | bytearray, limit: int) -> tuple[int, int]:
+def lengths(
+    prefix: bytes | bytearray, limit: int, reserve: Reserve | None = None
+) -> tuple[int, int]:
     """Of a frame's header, and of its tensors.
 
     `limit` is on the bytes of all its tensors, since an allocator sees only one at a time. A frame
@@ -97,11 +99,20 @@ def lengths(prefix: bytes | bytearray, limit: int) -> tuple[int, int]:
             f"and the server's --memory-limit is {limit:,}."
         )
         raise Refused(LimitExceeded(detail), header_bytes + payload)
+    if header_bytes > SHORT_BYTES and reserve:
+        try:
+            reserve(2 * header_bytes)  # it is gathered, and then joined
+        except LimitExceeded as error:
+            raise Refused(error, header_bytes + payload) from None
     return header_bytes, payload
 
 
 def parse(
-    header: bytes | bytearray, payload: int, allocate: Allocator, limits: Limits
+    header: bytes | bytearray,
+    payload: int,
+    allocate: Allocator,
+    limits: Limits,
+    reserve: Reserve | None = None,
 ) -> tuple[Any, list[NDArray]]:
     """The message, and the tensors in it, which are still to be filled."""
     tensors: list[NDArray] = []
@@ -121,7 +132,7 @@ def parse(
         return array
 
     try:
-        message = unpack(header, tensor, limits)
+        message = unpack(header, tensor, limits, reserve, allocate)
         if unclaimed:
             raise Malformed(f"The frame has {unclaimed} more bytes than its tensors' shapes take.")
     except Error as error:

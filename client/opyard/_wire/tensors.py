@@ -3,16 +3,17 @@
 import itertools
 import math
 import reprlib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import DType, NDArray, as_dtype, bytes_of, kind_of, name_of
+from opyard._dtypes import FLOAT64, DType, NDArray, as_dtype, bytes_of, kind_of, name_of
 from opyard._errors import InvalidType, InvalidValue, OutOfRange
 from opyard._limits import require_rank
 from opyard._spec import OpenSpec, Shape, Spec, as_shape, lengths_of
-from opyard._wire.frames import Allocator
+from opyard._wire.frames import Allocator, clamp_bools
 from opyard._wire.literals import NON_FINITE, decode_float, require_keys
 
 
@@ -46,7 +47,7 @@ def decode_tensor(value: Any, allocate: Allocator) -> NDArray | Weak | TensorId 
     if isinstance(value, np.ndarray):
         return value
     if not isinstance(value, dict):
-        require_rank((array := from_numbers(value)).ndim)
+        require_rank((array := from_numbers(value, allocate)).ndim)
         return Weak(array)
     if "id" in value:
         # A reply's description of a resident tensor can be sent back as it is.
@@ -69,28 +70,35 @@ def decode_tensor(value: Any, allocate: Allocator) -> NDArray | Weak | TensorId 
     if "data" not in value:
         return Spec(shape or (), dtype, weak=weak)
     spec = None if shape is None else Spec(shape, dtype)
-    if isinstance(data, bytes) and spec is not None:
+    if isinstance(data, _BINS) and spec is not None:
         array = _from_bytes(data, spec, allocate)
     elif isinstance(data, np.ndarray):
         if Spec.of(data) != spec:
             raise InvalidValue(f"The tensor is {spec}, but its data is {Spec.of(data)}.")
         array = data
     else:
-        array = _shaped(_typed(data, dtype), spec)
+        array = _shaped(_typed(data, dtype, allocate), spec)
         require_rank(array.ndim)
     return Weak(array) if weak else array
 
 
 _DESCRIPTION = {"name", "dtype", "shape", "device", "ttl", "sbp", "placement"}
 _LISTS = {list, tuple}
+_BINS = (bytes, memoryview)
+_AT_ONCE = 2**15
+"""Python's lock is held while so many numbers are converted, and they have temporaries."""
 
 
-def _from_bytes(data: bytes, spec: Spec, allocate: Allocator) -> NDArray:
+def _from_bytes(data: bytes | memoryview, spec: Spec, allocate: Allocator) -> NDArray:
     if len(data) != spec.nbytes:
         raise InvalidValue(f"{spec} takes {spec.nbytes} bytes, but its data has {len(data)}.")
-    array = allocate(spec.shape, spec.dtype)
     raw = np.frombuffer(data, np.uint8)
-    bytes_of(array)[:] = raw != 0 if spec.dtype == bool else raw
+    if isinstance(data, memoryview):  # which `unpack` has put in an array of its own
+        array = raw.view(spec.dtype).reshape(spec.shape)
+    else:
+        bytes_of(array := allocate(spec.shape, spec.dtype))[:] = raw
+    if spec.dtype == bool:
+        clamp_bools(array)
     return array
 
 
@@ -104,7 +112,7 @@ def _from_msgpack_numpy(value: dict[Any, Any], allocate: Allocator) -> NDArray:
         raise InvalidType("A structured dtype is not supported.")
     written = value[b"type"]
     written = written.decode(errors="replace") if isinstance(written, bytes) else written
-    if not isinstance(value[b"data"], bytes):
+    if not isinstance(value[b"data"], _BINS):
         raise InvalidType("A msgpack-numpy array's data must be a bin.")
     require_rank((spec := Spec(value.get(b"shape", ()), written)).ndim)
     array = _from_bytes(value[b"data"], spec, allocate)
@@ -121,62 +129,107 @@ def _shaped(array: NDArray, spec: Spec | None) -> NDArray:
     return array.reshape(spec.shape)
 
 
-def from_numbers(data: Any) -> NDArray:
+def from_numbers(data: Any, allocate: Allocator = np.empty) -> NDArray:
     """A number or nested lists, as NumPy would read them."""
-    shape, flat = _flattened(data)
-    return _inferred(flat).reshape(shape)
+    shape, flat, types = _flattened(data)
+    dtype = _inferred(flat, types)
+    array = allocate(shape, dtype)
+    if dtype.kind in "fc":
+        _fill(array, flat, lambda part: _as_floats(part, dtype))
+    else:
+        _fill(array, flat, lambda part: np.array(part, dtype))
+    return array
 
 
-def _flattened(data: Any) -> tuple[Shape, list[Any]]:
-    """The shape of nested lists, and the Python numbers in them."""
-    shape, flat = [], [data]
-    while (types := set(map(type, flat))) & _LISTS:
-        if not types <= _LISTS or len(set(map(len, flat))) > 1:
+def _parts(items: Sequence[Any], length: int = _AT_ONCE) -> Iterable[Sequence[Any]]:
+    if len(items) <= length:
+        return (items,)
+    return (items[at : at + length] for at in range(0, len(items), length))
+
+
+def _distinct(key: Callable[[Any], Any], items: Sequence[Any]) -> set[Any]:
+    found = set[Any]()
+    for part in _parts(items):
+        found.update(map(key, part))
+    return found
+
+
+def _flattened(data: Any) -> tuple[Shape, Sequence[Any], set[type]]:
+    """The shape of nested lists, the Python numbers in them, and their types."""
+    shape: list[int] = []
+    flat: Sequence[Any] = [data]
+    while (types := _distinct(type, flat)) & _LISTS:
+        if not types <= _LISTS or len(_distinct(len, flat)) > 1:
             raise InvalidValue("These lists do not form a tensor: their lengths differ.")
         shape.append(len(flat[0]))
-        flat = list(itertools.chain.from_iterable(flat))
+        flat = flat[0] if len(flat) == 1 else _joined(flat)
     if np.ndarray in types:
         raise InvalidType("A list holds numbers, not a tensor. Join tensors with stack.")
     if not types <= {bool, int, float, complex}:
         flat = [each if isinstance(each, int | complex) else decode_float(each) for each in flat]
-    return as_shape(shape), flat
+        types = _distinct(type, flat)
+    return as_shape(shape), flat, types
 
 
-def _inferred(flat: list[Any]) -> NDArray:
-    types = set(map(type, flat))
-    if types & {float, complex}:
-        return _as_floats(flat, complex if complex in types else float)
-    array = np.array(flat)
-    if array.dtype == object:
+def _joined(rows: Sequence[Sequence[Any]]) -> list[Any]:
+    joined: list[Any] = []
+    for part in _parts(rows, _AT_ONCE // (len(rows[0]) + 1) + 1):
+        joined += itertools.chain.from_iterable(part)
+    return joined
+
+
+def _fill(array: NDArray, flat: Sequence[Any], convert: Callable[[Sequence[Any]], NDArray]) -> None:
+    target = array.reshape(-1)
+    for values in map(convert, _parts(flat)):
+        target[: len(values)] = values
+        target = target[len(values) :]
+
+
+def _inferred(flat: Sequence[Any], types: set[type]) -> DType:
+    if complex in types:
+        return np.dtype(complex)
+    if not types or not all(issubclass(each, int) for each in types):
+        return np.dtype(float)
+    if types == {bool}:
+        return np.dtype(bool)
+    low = min(min(part) for part in _parts(flat))
+    high = max(max(part) for part in _parts(flat))
+    if low < -(2**63) or high >= 2**64:
         raise OutOfRange("An integer does not fit in 64 bits. Write it as a float.")
-    if flat and array.dtype.kind == "f" and min(flat) >= 0:
-        return np.array(flat, dtype=np.uint64)
-    return array
+    return np.dtype(np.int64 if high < 2**63 else np.uint64 if low >= 0 else float)
 
 
-def _as_floats(flat: list[Any], kind: type[float] | type[complex] = float) -> NDArray:
+def _as_floats(flat: Sequence[Any], dtype: DType = FLOAT64) -> NDArray:
     try:
-        return np.array(flat, dtype=kind)
+        return np.array(flat, dtype)
     except OverflowError:
         raise OutOfRange("An integer does not fit in float64.") from None
 
 
-def _typed(data: Any, dtype: DType) -> NDArray:
-    shape, flat = _flattened(data)
+def _typed(data: Any, dtype: DType, allocate: Allocator) -> NDArray:
+    shape, flat, _ = _flattened(data)
     if kind_of(dtype) == "c":
         if flat and shape[-1:] != (2,):
             raise InvalidValue("Each complex number in a tensor's data is a pair: [real, imag].")
-        pairs = fitted(_as_floats(flat), np.finfo(dtype).dtype).view(dtype)
-        return pairs.reshape(shape[:-1] if flat else shape)
-    if kind_of(dtype) == "f":
-        return fitted(_as_floats(flat), dtype).reshape(shape)
-    numbers = _inferred(flat)
+        array, real = allocate(shape[:-1] if flat else shape, dtype), np.finfo(dtype).dtype
+        _fill(array, flat, lambda part: fitted(_as_floats(part), real).view(dtype))
+    elif kind_of(dtype) == "f":
+        array = allocate(shape, dtype)
+        _fill(array, flat, lambda part: fitted(_as_floats(part), dtype))
+    else:
+        array = allocate(shape, dtype)
+        _fill(array, flat, lambda part: _as_integers(part, dtype))
+    return array
+
+
+def _as_integers(flat: Sequence[Any], dtype: DType) -> NDArray:
+    numbers = from_numbers(flat)
     if kind_of(dtype) == "b" or numbers.dtype.kind != "f":
-        return fitted(numbers, dtype).reshape(shape)
+        return fitted(numbers, dtype)
     # Large integers beside floats have been rounded, so read them again, exactly.
     fitted(numbers[~np.isfinite(numbers) | (abs(numbers) < 2**53)], dtype)
     try:
-        return np.array(list(map(int, flat)), dtype).reshape(shape)
+        return np.array(list(map(int, flat)), dtype)
     except OverflowError:
         raise OutOfRange(f"A value does not fit in {name_of(dtype)}.") from None
 

@@ -5,17 +5,31 @@ come too late, since they see a list only once it has ended, so what it holds is
 """
 
 import re
+import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import msgpack
+import numpy as np
 
+from opyard._dtypes import DType, NDArray
 from opyard._errors import Error, LimitExceeded, Malformed
 from opyard._limits import LIMITS, Limits, exceeded
+from opyard._spec import Shape
 
+Allocator: TypeAlias = Callable[[Shape, DType], NDArray]
+Reserve: TypeAlias = Callable[[int], None]
+"""Is told of bytes that a parser is about to take, and raises if there is no room for them."""
+ExtHook: TypeAlias = Callable[[int, bytes], Any]
+
+SHORT_BYTES = 2**16
+"""A message of no more is parsed at once, and reserves no memory, so that a full server can
+still be asked to free some."""
 MAX_MAP_LENGTH = 2**17
 CONTAINER_WEIGHT = 8
 
+_CONTAINER_BYTES, _ITEM_BYTES = 192, 80  # in CPython
+_LONGEST_SCALAR = 32
 _MSGPACK_DEPTH = 1024  # of the library's parser
 _AS_BYTES = "Send tensors as bytes."
 _UNWORDED = {msgpack.FormatError: "a byte is not valid", msgpack.StackError: "it nests too deep"}
@@ -32,20 +46,39 @@ _SCALARS = re.compile(
 # By the first byte: the width of the length that follows it.
 _CONTAINERS = {0xDC: 2, 0xDD: 4, 0xDE: 2, 0xDF: 4}
 _EXTENSIONS = {0xC7: 1, 0xC8: 2, 0xC9: 4}
-_WIDTHS = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4, **_CONTAINERS, **_EXTENSIONS}
+_BINS = {0xC4: 1, 0xC5: 2, 0xC6: 4}
+_STRINGS = {0xD9: 1, 0xDA: 2, 0xDB: 4}
+_WIDTHS = _BINS | _STRINGS | _CONTAINERS | _EXTENSIONS
+_MAPS = {*range(0x80, 0x90), 0xDE, 0xDF}
+
+
+class _Contents(NamedTuple):
+    items: int
+    """Each list or map counts as its length and `CONTAINER_WEIGHT`."""
+    parsed_bytes: int
+    long_bins: list[tuple[int, slice]]
+    """Where each begins, and where its data is."""
 
 
 def unpack(
     data: bytes | bytearray,
-    ext_hook: Callable[[int, bytes], Any] = msgpack.ExtType,
+    ext_hook: ExtHook = msgpack.ExtType,
     limits: Limits = LIMITS,
+    reserve: Reserve | None = None,
+    allocate: Allocator = np.empty,
 ) -> Any:
-    """Parse msgpack, with limits, since a short header can claim a huge length."""
+    """Parse msgpack, with limits, since a short header can claim a huge length.
+
+    With `reserve`, a long bin comes as a memoryview of an array from `allocate`.
+    """
     size, most = len(data), limits.msgpack_items
+    if reserve and size > SHORT_BYTES:
+        contents = _checked_contents(data, most)
+        reserve(contents.parsed_bytes)
+        data, ext_hook = _without_long_bins(data, contents.long_bins, ext_hook, allocate)
     # A short message cannot claim many, even if each list that is open claims its whole length.
-    if size * _MSGPACK_DEPTH > most and _most_claimed(data) > most and holds_more_than(most, data):
-        detail = f"The message holds too many lists and items: over {most:,}. {_AS_BYTES}"
-        raise exceeded("msgpack_items", detail)
+    elif size * _MSGPACK_DEPTH > most and _most_claimed(data) > most:
+        _checked_contents(data, most)
     try:
         return msgpack.unpackb(
             data,
@@ -71,19 +104,61 @@ def _most_claimed(data: bytes | bytearray) -> int:
     return len(data) * (with_lengths + 15 + CONTAINER_WEIGHT)
 
 
-def holds_more_than(most: int, data: bytes | bytearray) -> bool:
-    """Each list or map counts as its length and `CONTAINER_WEIGHT`."""
-    at = count = 0
-    while count <= most:
-        scalars = _SCALARS.match(data, at)
+def _checked_contents(data: bytes | bytearray, most: int) -> _Contents:
+    if (contents := contents_of(data, most)).items > most:
+        detail = f"The message holds too many lists and items: over {most:,}. {_AS_BYTES}"
+        raise exceeded("msgpack_items", detail)
+    return contents
+
+
+def contents_of(data: bytes | bytearray, most: int) -> _Contents:
+    """It reads no further than `most` items."""
+    at = items = 0
+    parsed_bytes = 2 * len(data)  # the copy that lacks the long bins, and the contents of the rest
+    long_bins = []
+    while items <= most:
+        # In steps, since a match holds Python's lock.
+        scalars = _SCALARS.match(data, at, at + SHORT_BYTES)
         assert scalars is not None
-        if (at := scalars.end() + 1) > len(data) or (first := data[at - 1]) in _FIXED:
-            return False  # it has ended, or is cut short
+        if (start := scalars.end()) > at + SHORT_BYTES - _LONGEST_SCALAR:
+            at = start
+            continue
+        if start >= len(data) or (first := data[start]) in _FIXED:
+            break  # it has ended, or is cut short
         width = _WIDTHS.get(first, 0)
-        length = int.from_bytes(data[at : at + width], "big") if width else first & 0x0F
-        at += width
+        at = start + 1 + width
+        length = int.from_bytes(data[start + 1 : at], "big") if width else first & 0x0F
         if first in _CONTAINERS or not width:
-            count += length + CONTAINER_WEIGHT
-        else:
-            at += length + (first in _EXTENSIONS)
-    return True
+            items += length + CONTAINER_WEIGHT
+            parsed_bytes += _CONTAINER_BYTES + length * _ITEM_BYTES * (3 if first in _MAPS else 1)
+            continue
+        if first in _BINS and SHORT_BYTES < length <= len(data) - at:
+            long_bins.append((start, slice(at, at + length)))
+            parsed_bytes -= 2 * length
+        elif first in _STRINGS:
+            parsed_bytes += 3 * min(length, len(data) - at)  # one emoji widens every character
+        at += length + (first in _EXTENSIONS)
+    return _Contents(items, parsed_bytes, long_bins)
+
+
+def _without_long_bins(
+    data: bytes | bytearray, bins: list[tuple[int, slice]], ext_hook: ExtHook, allocate: Allocator
+) -> tuple[bytes | bytearray, ExtHook]:
+    """The library would copy them, holding Python's lock, and a tensor would be copied again. So
+    each goes to its own array, and leaves an extension that no message has."""
+    if not bins:
+        return data, ext_hook
+    whole, at = memoryview(data), 0
+    rest: list[bytes | memoryview] = []
+    arrays: dict[bytes, NDArray] = {}
+    for start, span in bins:
+        key = uuid.uuid4().bytes
+        arrays[key] = array = allocate((span.stop - span.start,), np.dtype(np.uint8))
+        array[...] = np.frombuffer(whole[span], np.uint8)
+        rest += [whole[at:start], msgpack.packb(msgpack.ExtType(0, key))]
+        at = span.stop
+
+    def hook(code: int, key: bytes) -> Any:
+        return arrays[key].data if key in arrays else ext_hook(code, key)
+
+    return b"".join([*rest, whole[at:]]), hook

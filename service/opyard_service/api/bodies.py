@@ -1,30 +1,38 @@
 """HTTP bodies: how any are read and sent, and those of /v1 in JSON, msgpack and frames."""
 
+import functools
 import itertools
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from starlette.responses import Response, StreamingResponse
 
 from opyard._errors import Malformed
 from opyard._limits import LIMITS, exceeded
 from opyard._wire import frames
-from opyard._wire.chunked import Assembler, chunks
-from opyard._wire.documents import JSON, MSGPACK, decode_json, encode_json, encode_msgpack
-from opyard._wire.unpacking import unpack
+from opyard._wire.chunked import Filler, chunks, decode_frame
+from opyard._wire.documents import JSON, MSGPACK, encode_json, encode_msgpack
+from opyard._wire.json_parsing import decode_json
+from opyard._wire.unpacking import SHORT_BYTES, unpack
 from opyard_service.devices.cpu.memory import HostPool
+from opyard_service.devices.pool import Reservation
+
+Room: TypeAlias = Reservation[HostPool]
 
 PROBLEM = "application/problem+json"
 FORMATS = (JSON, MSGPACK, frames.MEDIA_TYPE)
 
 _BY_MEDIA_TYPE = {**{each: each for each in FORMATS}, "application/x-msgpack": MSGPACK}
+_QUICKLY_PARSED_BYTES = 2**20
 _WEIGHT = re.compile(r";q=([01](?:\.\d*)?|\.\d+)", re.IGNORECASE)
 
 
 class Reader(Protocol):
-    def feed(self, chunk: bytes) -> None:
-        """Called on the event loop, so it does little more than copy."""
+    def may_block(self, chunk: bytes) -> bool:
+        """Whether feeding it may take long, and so must be done off the event loop."""
+
+    def feed(self, chunk: bytes) -> None: ...
 
     def finish(self) -> Any:
         """The request. Called off the event loop."""
@@ -33,8 +41,8 @@ class Reader(Protocol):
 class Dialect(NamedTuple):
     """How one family of routes writes its requests, replies and errors."""
 
-    reader: Callable[[Mapping[str, str], HostPool], Reader]
-    """From the request's headers."""
+    reader: Callable[[Mapping[str, str], Room], Reader]
+    """From the request's headers, and what holds its memory until it has been answered."""
     respond: Callable[[Any, Mapping[str, str], Mapping[str, str]], Response]
     """From a reply, the request's headers, and headers to add."""
     refuse: Callable[[Mapping[str, Any], Mapping[str, str]], Response]
@@ -55,16 +63,45 @@ class Bound(NamedTuple):
 class Whole:
     """Reads a body that is parsed only once all of it is here."""
 
-    def __init__(self, bound: Bound, length: int, parse: Callable[[bytearray], Any]) -> None:
+    def __init__(
+        self, bound: Bound, length: int, room: Room, parse: Callable[[bytearray], Any]
+    ) -> None:
         bound.require(length)
-        self._bound, self._parse, self._body = bound, parse, bytearray()
+        room.pool.require(length)
+        self._bound, self._room, self._parse = bound, room, parse
+        self._body, self._reserved = bytearray(), 0
+
+    def may_block(self, chunk: bytes) -> bool:
+        return not self._room.pool.has_room(len(chunk) + SHORT_BYTES)
 
     def feed(self, chunk: bytes) -> None:
-        self._bound.require(len(self._body) + len(chunk))
+        self._bound.require(size := len(self._body) + len(chunk))
+        if size > SHORT_BYTES:
+            self._room.grow(size - self._reserved)
+            self._reserved = size
         self._body += chunk
 
     def finish(self) -> Any:
-        return self._parse(self._body) if self._body else {}
+        body, self._body = self._body, bytearray()
+        request = self._parse(body) if body else {}
+        del body
+        self._room.shrink(self._reserved)
+        return request
+
+
+class Direct(Filler):
+    """Reads a body whose tensors go straight to their places, after a header that lists them."""
+
+    def __init__(
+        self, decoder: Generator[memoryview, None, Any], what: str, length: int, room: Room
+    ) -> None:
+        super().__init__(decoder, what)
+        self._has_room = functools.partial(room.pool.has_room, length)
+
+    def may_block(self, chunk: bytes) -> bool:
+        """The end of a header is when it is parsed, and when its tensors are allocated."""
+        completed = self.completed_by(chunk)
+        return completed > _QUICKLY_PARSED_BYTES or (completed > 0 and not self._has_room())
 
 
 def length(headers: Mapping[str, str]) -> int:
@@ -125,14 +162,24 @@ def send(
     return response
 
 
-def _reader(headers: Mapping[str, str], pool: HostPool) -> Reader:
+def read_json(room: Room, body: bytes | bytearray) -> Any:
+    return decode_json(body, room.grow)
+
+
+def _read_msgpack(room: Room, body: bytearray) -> Any:
+    return unpack(body, reserve=room.grow, allocate=room.pool.empty)
+
+
+def _reader(headers: Mapping[str, str], room: Room) -> Reader:
     coding(headers)
     media_type = request_format(headers)
     if media_type == frames.MEDIA_TYPE:
-        return Assembler(pool.empty, pool.limit)
-    limit, parse = ("json_bytes", decode_json) if media_type == JSON else ("msgpack_bytes", unpack)
+        decoder = decode_frame(room.pool.empty, room.pool.limit, room.grow)
+        return Direct(decoder, "frame", length(headers), room)
+    is_json = media_type == JSON
+    limit, parse = ("json_bytes", read_json) if is_json else ("msgpack_bytes", _read_msgpack)
     bound = Bound(limit, f"A body in {media_type}", f"Send {frames.MEDIA_TYPE}.")
-    return Whole(bound, length(headers), parse)
+    return Whole(bound, length(headers), room, functools.partial(parse, room))
 
 
 def _respond(reply: Any, asked: Mapping[str, str], headers: Mapping[str, str]) -> Response:

@@ -27,6 +27,7 @@ from opyard_service.api.kserve.bodies import KSERVE
 from opyard_service.api.routing import Context, Route, Routes
 from opyard_service.api.threads import Threads
 from opyard_service.api.web import files as page
+from opyard_service.devices.pool import Reservation
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.runtime.engine import Engine
 
@@ -75,7 +76,7 @@ def _endpoint(
 ) -> Callable[[Request], Awaitable[Response]]:
     engine, dialect = catalog.engine, _dialect(route.path)
 
-    async def answer(request: Request) -> Response:
+    async def answer(request: Request, room: bodies.Room) -> Response:
         entry = request.scope["entry"]
         entry.route, entry.parameters, caller = route, request.path_params, entry.caller
         caller.require(route.scopes)  # before any memory is spent on the body
@@ -88,9 +89,12 @@ def _endpoint(
             if headers["ETag"] in request.headers.get("if-none-match", ""):
                 return Response(status_code=304, headers=headers)
         if route.has_body:
-            reader = dialect.reader(request.headers, engine.host_pool)
+            reader = dialect.reader(request.headers, room)
             async for chunk in request.stream():
-                reader.feed(chunk)
+                if reader.may_block(chunk):
+                    await threads.run(functools.partial(reader.feed, chunk))
+                else:
+                    reader.feed(chunk)
             parse = reader.finish
         else:
             # A form sends a field that was left blank.
@@ -113,7 +117,8 @@ def _endpoint(
 
     async def endpoint(request: Request) -> Response:
         try:
-            return await answer(request)
+            with Reservation(engine.host_pool) as room:
+                return await answer(request, room)
         except ClientDisconnect:
             return _refusal(request.scope, Malformed("The body is truncated."))
         except Exception as error:

@@ -8,13 +8,18 @@ import numpy as np
 
 from opyard._dtypes import NDArray
 from opyard._errors import InvalidType, InvalidValue
+from opyard._wire.unpacking import Reserve
 from opyard_service.api import replies
 from opyard_service.api.queries import describe_op
 from opyard_service.api.requests import Message, ModelUpload
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.api.tensors import host_array
+from opyard_service.devices.pool import Reservation
 from opyard_service.publishing import ops
 from opyard_service.registry.definitions import check_name
+
+_COPIES = 3
+"""Of a file's weights at once: in the parsed message, as bytes, and as arrays."""
 
 routes = Routes()
 
@@ -22,12 +27,17 @@ routes = Routes()
 @routes.add("PUT /v1/models/{op}", ModelUpload, replies.Model, "write")
 def register_model(context: Context, upload: ModelUpload, op: str) -> Reply:
     """Convert an ONNX model, and register it as an op. Doing so again changes nothing."""
+    with Reservation(context.engine.host_pool) as room:
+        return _register(context, upload, op, room.grow)
+
+
+def _register(context: Context, upload: ModelUpload, op: str, reserve: Reserve) -> Reply:
     from opyard._onnx import parse_model
     from opyard_service.onnx.convert import convert
 
     author = context.writer_of(op)
     check_name(op, "a model")
-    model = parse_model(_bytes(context, upload.model), "The model")
+    model = parse_model(_bytes(context, upload.model, reserve), "The model")
     converted = convert(model, context.engine.registry.snapshot)
     if upload.dry_run:
         return {"op": None}
@@ -47,14 +57,17 @@ def register_model(context: Context, upload: ModelUpload, op: str) -> Reply:
     return {"op": describe_op(context, Message(), op)}
 
 
-def _bytes(context: Context, written: Any) -> bytes:
+def _bytes(context: Context, written: Any, reserve: Reserve) -> bytes:
     if isinstance(written, str):
+        reserve(_COPIES * len(written) * 3 // 4)
         try:
             return base64.b64decode(written)
         except (binascii.Error, ValueError) as error:
             raise InvalidValue(f"model is not valid base64: {error}.") from None
     if isinstance(written, bytes | memoryview):
+        reserve(_COPIES * len(written))
         return bytes(written)
     if (array := host_array(context, written)).dtype != np.uint8:
         raise InvalidType("model is the file's bytes: base64 text, a bin or a tensor of uint8.")
+    reserve(_COPIES * array.nbytes)
     return array.tobytes()

@@ -51,6 +51,9 @@ Argument = Annotated[
         anyOf=[_TENSOR, _RESIDENT, _COMPLEX, _LITERAL],
     ),
 ]
+T = TypeVar("T")
+ListOf = Annotated[list[T], Field(fail_fast=True)]
+"""An error for each of a million bad items would take far more memory than the request."""
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Priority = Literal["fallback", "default", "optimized", "experimental"]
 Printable = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
@@ -64,7 +67,7 @@ class Message(BaseModel):
 
 
 class Envelope(Message):
-    free: list[str] | None = Field(default=None, description="Resident tensors to free first.")
+    free: ListOf[str] | None = Field(default=None, description="Resident tensors to free first.")
 
 
 class Repeatable(Envelope):
@@ -112,7 +115,7 @@ class Options(Message):
     micro_batches: int = Field(
         default=1, ge=1, le=MAX_MICRO_BATCHES, description="The batch runs in this many pieces."
     )
-    batch_inputs: list[int] = Field(
+    batch_inputs: ListOf[int] = Field(
         default_factory=list, description="The positions of the tensors whose axis 0 is the batch."
     )
     sbp: Sbp | None = Field(default=None, description="How the results lie on the cluster.")
@@ -186,7 +189,7 @@ class OpDeclaration(Envelope):
         default=None, max_length=gufunc.MAX_LENGTH, examples=["(m,d),(n,d)->(m,n)"]
     )
     body: Annotated[Any, _documented(_BODY, type=["object", "null"])] = None
-    inputs: list[Name] | None = None
+    inputs: ListOf[Name] | None = None
     attrs: dict[Name, Any] = Field(default_factory=dict, description="Names and their defaults.")
     doc: str = Field(default="", max_length=16_384)
     no_grad: bool = Field(default=False, description="Gradients treat its results as constants.")
@@ -228,7 +231,7 @@ class KernelUpload(Envelope):
     grid: Counts | None = None
     block: Counts | None = None
     shared: Count | None = Field(default=None, description="In bytes, for each block.")
-    cases: list[Case] = Field(default_factory=list)
+    cases: ListOf[Case] = Field(default_factory=list)
     replace: bool = Field(default=False, description="Add a version, if the name is taken.")
     dry_run: bool = Field(default=False, description="Verify and time it, and publish nothing.")
 
@@ -253,7 +256,7 @@ class ExportedRecord(Message):
 
 
 class Import(Envelope):
-    records: list[ExportedRecord]
+    records: ListOf[ExportedRecord]
     arrays: list[Argument] = Field(default_factory=list, description="Those that the records use.")
 
 

@@ -13,11 +13,13 @@ from opyard._errors import Error, InvalidValue, Malformed
 from opyard._limits import LIMITS
 from opyard._wire import frames
 from opyard._wire.channel import Channel, Wait
+from opyard._wire.unpacking import Reserve
 from opyard_service.api.access import Access
 from opyard_service.api.connections import Connections, Peer
 from opyard_service.api.journal import Entry, Journal, offered_id
 from opyard_service.api.precedents import Key, Precedent, Precedents
 from opyard_service.api.routing import Context, Found, Outcome, Prepared, Routes
+from opyard_service.devices.pool import Reservation
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.principals import Principal
 
@@ -35,6 +37,8 @@ class _Stream(Peer):
         super().__init__(id, address)
         self.channel, self.context = channel, context
         self.is_answering = self.is_ended = False
+        self.room = Reservation(context.engine.host_pool)
+        """For the present message's header, if that is long."""
 
     def end(self) -> None:
         """From any thread. A reply that is being made is still sent, and is the last."""
@@ -109,13 +113,14 @@ class Streams:
 
     def _serve(self, stream: _Stream, connection: socket.socket) -> None:
         channel, grant = stream.channel, stream.context.caller.grant
-        with connection, contextlib.suppress(OSError):
+        with connection, stream.room as room, contextlib.suppress(OSError):
             grant.streams.add(stream.end)
             try:
                 switched = _SWITCHED.format(id=stream.id).encode()
                 channel.send([switched], len(switched))
                 while not (stream.is_ended or grant.revocation) and self._exchange(stream):
-                    pass
+                    if room.nbytes:
+                        room.shrink(room.nbytes)
             finally:
                 self._connections.remove(stream)
                 grant.streams.remove(stream.end)
@@ -125,7 +130,7 @@ class Streams:
         channel, connections = stream.channel, self._connections
         stream.requests += 1
         try:
-            key, message, tensors = self._receive(channel)
+            key, message, tensors = self._receive(channel, stream.room.grow)
         except frames.Refused as refused:
             channel.send(*self._failure(_entry(stream), refused.error))
             channel.skip(refused.unread)
@@ -142,10 +147,10 @@ class Streams:
         stream.is_answering = False
         return not (connections.is_draining or connections.is_closed)
 
-    def _receive(self, channel: Channel) -> tuple[Key, Any, list[NDArray]]:
+    def _receive(self, channel: Channel, reserve: Reserve) -> tuple[Key, Any, list[NDArray]]:
         """The next frame's key, its message or else its precedent, and its tensors."""
         pool = self._pool
-        header, payload = channel.receive_header(pool.limit)
+        header, payload = channel.receive_header(pool.limit, reserve)
         key = (header, payload, self._registry.snapshot.generation)
         if message := self._precedents.get(key):
             try:
@@ -153,7 +158,7 @@ class Streams:
             except Error as error:
                 raise frames.Refused(error, payload) from None
         else:
-            message, tensors = frames.parse(header, payload, pool.empty, LIMITS)
+            message, tensors = frames.parse(header, payload, pool.empty, LIMITS, reserve)
         channel.receive_into(tensors)
         return key, message, tensors
 

@@ -1,5 +1,6 @@
 """The protocol's bodies: JSON, then any binary tensors, the whole perhaps compressed."""
 
+import functools
 import itertools
 import re
 from collections.abc import Generator, Iterable, Mapping
@@ -11,15 +12,15 @@ from starlette.responses import Response
 
 from opyard._dtypes import NDArray, bytes_of
 from opyard._errors import InvalidValue, Malformed
-from opyard._wire.chunked import Filler, chunks, filling
-from opyard._wire.documents import JSON, decode_json, encode_json
+from opyard._wire.chunked import chunks, filling
+from opyard._wire.documents import JSON, encode_json
 from opyard._wire.frames import Buffer
+from opyard._wire.unpacking import SHORT_BYTES
 from opyard_service.api import bodies
-from opyard_service.api.bodies import Bound, Dialect, Reader, Whole
+from opyard_service.api.bodies import Bound, Dialect, Direct, Reader, Room, Whole
 from opyard_service.api.kserve.compression import CODINGS, deflated, inflated
 from opyard_service.api.kserve.messages import HEADER_LENGTH, InferenceRequest, RequestInput
 from opyard_service.api.requests import parse
-from opyard_service.devices.cpu.memory import HostPool
 
 BINARY = "application/octet-stream"
 
@@ -32,26 +33,26 @@ _HELD = Bound(
 )
 
 
-def _reader(headers: Mapping[str, str], pool: HostPool) -> Reader:
+def _reader(headers: Mapping[str, str], room: Room) -> Reader:
     """Binary tensors go straight to their places, unless there is heavy work to do first. Such a
     body is held as it came, to be read off the event loop."""
     coding, length = bodies.coding(headers, CODINGS), bodies.length(headers)
     json_bytes = _json_bytes(headers)
     if json_bytes is None:
         if coding:
-            return Whole(_HELD, length, lambda body: _inflate_json(body, coding))
-        return Whole(_JSON, length, decode_json)
+            return Whole(_HELD, length, room, lambda body: _inflate_json(body, coding, room))
+        return _all_json(length, room)
     if not coding and 0 < length < json_bytes:
         raise Malformed(f"The body is truncated: it is shorter than its {HEADER_LENGTH}.")
     _JSON.require(json_bytes)
     if not coding and json_bytes <= _LIGHT_JSON_BYTES:
-        return _with_tensors(json_bytes, pool)
+        return _with_tensors(json_bytes, length, room)
 
     def read(body: bytearray) -> Any:
         pieces = inflated(body, coding) if coding else [body]
-        return _read(_with_tensors(json_bytes, pool), pieces)
+        return _read(_with_tensors(json_bytes, length, room), pieces)
 
-    return Whole(_HELD, length, read)
+    return Whole(_HELD, length, room, read)
 
 
 def _json_bytes(headers: Mapping[str, str]) -> int | None:
@@ -70,22 +71,29 @@ def _read(reader: Reader, pieces: Iterable[Any]) -> Any:
     return reader.finish()
 
 
-def _inflate_json(body: bytearray, coding: str) -> Any:
+def _all_json(length: int, room: Room) -> Reader:
+    return Whole(_JSON, length, room, functools.partial(bodies.read_json, room))
+
+
+def _inflate_json(body: bytearray, coding: str, room: Room) -> Any:
     """Measured first, so that a small body which inflates past the limit costs no memory."""
     for length in itertools.accumulate(map(len, inflated(body, coding))):
         _JSON.require(length)
-    return _read(Whole(_JSON, 0, decode_json), inflated(body, coding))
+    return _read(_all_json(0, room), inflated(body, coding))
 
 
-def _with_tensors(json_bytes: int, pool: HostPool) -> Reader:
-    return Filler(_decode(json_bytes, pool), "request")
+def _with_tensors(json_bytes: int, length: int, room: Room) -> Reader:
+    return Direct(_decode(json_bytes, room), "request", length, room)
 
 
-def _decode(json_bytes: int, pool: HostPool) -> Generator[memoryview, None, Any]:
+def _decode(json_bytes: int, room: Room) -> Generator[memoryview, None, Any]:
     """Yields each buffer to fill, and returns the request with its binary tensors as `data`."""
-    text = pool.empty((json_bytes,), np.dtype(np.uint8))
-    yield text.data
-    document = decode_json(text.tobytes())
+    pool = room.pool
+    if json_bytes > SHORT_BYTES:
+        room.grow(json_bytes)
+    text = bytearray(json_bytes)
+    yield memoryview(text)
+    document = bodies.read_json(room, text)
     inputs = parse(InferenceRequest, document).inputs
     binary = {at: each for at, each in enumerate(inputs) if _is_binary(each)}
     pool.require(sum(each.spec.nbytes for each in binary.values()))

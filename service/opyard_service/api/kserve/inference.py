@@ -8,7 +8,7 @@ import numpy as np
 from opyard._dtypes import NDArray, kind_of, name_of
 from opyard._errors import InvalidType, InvalidValue, LimitExceeded
 from opyard._schema import Operand, Schema
-from opyard._wire.documents import decode_json
+from opyard._wire.json_parsing import decode_json
 from opyard._wire.literals import decode_literal
 from opyard._wire.tensors import decode_tensor
 from opyard_service.api import calls

@@ -11,7 +11,7 @@ from opyard._dtypes import REALS
 from opyard._errors import Error, InvalidType, within
 from opyard._limits import require_rank
 from opyard._spec import Spec
-from opyard_service.api.requests import Message
+from opyard_service.api.requests import ListOf, Message
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 NO_SHARED_MEMORY = "Shared memory is not offered. Send tensors as binary data."
@@ -64,7 +64,7 @@ class OutputParameters(TensorParameters):
 class RequestInput(Message):
     name: str
     datatype: Annotated[str, Field(examples=list(_DTYPES))]
-    shape: list[int]
+    shape: ListOf[int]
     data: Annotated[Any, WithJsonSchema({"description": "Numbers, flat or nested."})] = None
     parameters: InputParameters | None = None
 
@@ -103,8 +103,8 @@ class RequestParameters(Message):
 class InferenceRequest(Message):
     id: str | None = Field(default=None, description="The reply repeats it.")
     model_name: str | None = Field(default=None, description="Unused: the path names the model.")
-    inputs: list[RequestInput]
-    outputs: list[RequestOutput] | None = Field(default=None, description="By default, all.")
+    inputs: ListOf[RequestInput]
+    outputs: ListOf[RequestOutput] | None = Field(default=None, description="By default, all.")
     parameters: RequestParameters | None = None
 
 

@@ -1,0 +1,202 @@
+"""Parsing JSON within limits.
+
+The library's parser holds Python's lock until it is done, and its result can be many times the size
+of the text. So a long text is cut at commas, and the memory for the result is reserved from what
+the pieces hold. Each piece is then completed with brackets, parsed, and joined to those before it.
+"""
+
+import json
+import math
+import re
+import sys
+import uuid
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from opyard._errors import LimitExceeded, Malformed, OutOfRange
+from opyard._limits import LIMITS, exceeded
+from opyard._wire.unpacking import MAX_MAP_LENGTH, SHORT_BYTES, Reserve
+
+PIECE_BYTES = SHORT_BYTES
+_LARGE_EXPONENT = re.compile(rb"[eE]\+?\d{3}")
+_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_LIST, _OBJECT = b"[{"
+
+# A placeholder stands for the items on the other side of a cut. No request has these keys.
+_BEFORE, _AFTER = (f'"{uuid.uuid4()}":'.encode() for _ in range(2))
+_REOPENED = {_LIST: b"[", _OBJECT: b"{" + _BEFORE}
+_PLACEHOLDER = {_LIST: b"0", _OBJECT: _AFTER + b"0"}
+_CLOSED = {_LIST: b"]", _OBJECT: b"}"}
+
+# In CPython. An item has a place in its list, and in the flat list that is made of a tensor's.
+_ITEM_BYTES, _NUMBER_BYTES = 17, 32
+_BYTES_PER_MARK = {b"[": 96, b"{": 192, b":": 48, b'"': 40}
+
+
+class _Piece(NamedTuple):
+    stop: int
+    """The position of a comma, or the end of the text."""
+    unclosed: bytes
+    """The brackets that are open there."""
+    parsed_bytes: int
+
+
+def decode_json(body: bytes | bytearray, reserve: Reserve = lambda _: None) -> Any:
+    try:
+        if len(body) > PIECE_BYTES:
+            return _decode_long(body, reserve)
+        _require_containers(body.count(b"[") + body.count(b"{"))
+        text = body.decode(json.detect_encoding(body), "surrogatepass")
+        return _loads(text, may_overflow=bool(_LARGE_EXPONENT.search(body)))
+    except (OutOfRange, LimitExceeded):
+        raise
+    except (ValueError, RecursionError) as error:
+        raise Malformed(f"The JSON does not parse: {error}.") from None
+
+
+def _require_containers(count: int) -> None:
+    if count > (most := LIMITS.json_containers):
+        detail = f"A JSON body has at most {most:,} lists and objects. Write data flat."
+        raise exceeded("json_containers", detail)
+
+
+def _finite_float(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise OutOfRange(f'The value {text[:40]} does not fit in float64. Write "Infinity".')
+    return number
+
+
+def _without_repeats(pairs: Any, found: dict[str, Any] | None = None) -> dict[str, Any]:
+    found = {} if found is None else found
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r} is given twice")
+        found[key] = value
+    return found
+
+
+# Making a decoder leaves names in Python's caches, each of which would pin a megabyte of the heap.
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_CHECKING_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=_finite_float)
+
+
+def _loads(text: str, *, may_overflow: bool) -> Any:
+    """Checking each float is slow, and only one with a large exponent can overflow."""
+    return (_CHECKING_DECODER if may_overflow else _DECODER).decode(text)
+
+
+def _decode_long(body: bytes | bytearray, reserve: Reserve) -> Any:
+    if (encoding := json.detect_encoding(body)) != "utf-8":
+        reserve(5 * len(body))
+        body = body.decode(encoding, "surrogatepass").encode("utf-8", "surrogatepass")
+    pieces = list(_pieces(body))
+    # One piece at a time is also held as text.
+    sizes = [piece.parsed_bytes for piece in pieces]
+    reserve(sum(sizes) + max(sizes))
+    root, start, unclosed = None, 0, b""
+    path: list[Any] = []
+    for piece in pieces:
+        parsed = _parse_piece(body, start, unclosed, piece)
+        root = _joined(path, parsed) if path else parsed
+        start, unclosed = piece.stop, piece.unclosed
+        path = _reopened(root, len(unclosed))
+    return root
+
+
+def _pieces(body: bytes | bytearray) -> Iterator[_Piece]:
+    at, in_string, unclosed = 0, False, bytearray()
+    containers = parsed_bytes = length = 0
+    is_ascii = True
+    while at < len(body):
+        window = bytes(body[at : at + PIECE_BYTES])
+        is_last = at + len(window) == len(body)
+        syntax = _blanked(window, in_string, is_last)
+        # Every piece but the first begins with its comma.
+        comma = -1 if is_last else syntax.rfind(b",", 1)
+        syntax = syntax[:comma] if comma > 0 else syntax
+        at, length = at + len(syntax), length + len(syntax)
+        in_string ^= syntax.count(b'"') % 2 == 1
+        is_ascii = is_ascii and window.isascii() and b"\\u" not in window
+        containers += _follow_brackets(syntax, unclosed)
+        _require_containers(containers)
+        parsed_bytes += _parsed_bytes(syntax)
+        if comma > 0 or is_last:
+            text_bytes = length if is_ascii else 4 * length
+            has_text = length > PIECE_BYTES or b'"' in syntax
+            brackets = b"" if is_last else bytes(unclosed)
+            yield _Piece(at, brackets, parsed_bytes + has_text * text_bytes)
+            parsed_bytes, length, is_ascii = 0, 0, True
+
+
+def _blanked(window: bytes, in_string: bool, is_last: bool) -> bytes:
+    """With zeros for what is inside strings. An escape that is cut short is left off."""
+    window = window.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    parts = (window if is_last else window.removesuffix(b"\\")).split(b'"')
+    strings = slice(not in_string, None, 2)
+    parts[strings] = map(bytes, map(len, parts[strings]))
+    return b'"'.join(parts)
+
+
+def _follow_brackets(syntax: bytes, unclosed: bytearray) -> int:
+    """Gives how many were opened. It is for the parser to find those that do not match."""
+    brackets = syntax.translate(None, _ALL_BUT_BRACKETS)
+    for bracket in brackets:
+        if bracket in _CLOSED:
+            unclosed.append(bracket)
+        else:
+            del unclosed[-1:]
+    if len(unclosed) > sys.getrecursionlimit():
+        raise ValueError("it nests too deep")
+    return brackets.count(_LIST) + brackets.count(_OBJECT)
+
+
+def _parsed_bytes(syntax: bytes) -> int:
+    """Apart from the characters of strings. Python shares its integers of one digit."""
+    items = syntax.count(b",")
+    further_digits = len(syntax) - syntax.count(b" ") - 2 * items
+    numbers = min(items, max(further_digits, 0))
+    marks = sum(syntax.count(mark) * nbytes for mark, nbytes in _BYTES_PER_MARK.items())
+    return items * _ITEM_BYTES + numbers * _NUMBER_BYTES + marks
+
+
+def _parse_piece(body: bytes | bytearray, start: int, unclosed: bytes, piece: _Piece) -> Any:
+    before = b"".join(_REOPENED[each] for each in unclosed) + b"0" * bool(unclosed)
+    after = b"," * (piece.stop < len(body))
+    after += b"".join(_PLACEHOLDER[each] for each in piece.unclosed[-1:])
+    after += b"".join(_CLOSED[each] for each in reversed(piece.unclosed))
+    own = memoryview(body)[start : piece.stop]
+    may_overflow = len(own) > PIECE_BYTES or bool(_LARGE_EXPONENT.search(own))
+    try:
+        text = b"".join((before, own, after)).decode("utf-8", "surrogatepass")
+        return _loads(text, may_overflow=may_overflow)
+    except UnicodeDecodeError as error:
+        reason, offset = f"It is not UTF-8 ({error.reason})", error.start
+    except json.JSONDecodeError as error:
+        reason, offset = error.msg, len(text[: error.pos].encode("utf-8", "surrogatepass"))
+    at = start + offset - len(before)
+    line, column = body.count(b"\n", 0, at) + 1, at - body.rfind(b"\n", 0, at)
+    raise ValueError(f"{reason}: line {line} column {column} (char {at})")
+
+
+def _joined(path: list[Any], parsed: Any) -> Any:
+    """Add a piece to the containers that were open at its start. Gives the outermost."""
+    for container in path:
+        if isinstance(container, list):
+            container += parsed[1:]
+            parsed = parsed[0]
+        else:
+            (_, parsed), *pairs = parsed.items()
+            if len(_without_repeats(pairs, container)) > MAX_MAP_LENGTH:
+                raise LimitExceeded(f"A JSON object has at most {MAX_MAP_LENGTH:,} keys.")
+    return path[0]
+
+
+def _reopened(root: Any, depth: int) -> list[Any]:
+    """The containers that the next piece goes on with, less the placeholder for it."""
+    path: list[Any] = []
+    for _ in range(depth):
+        path.append(root)
+        root = root[-1] if isinstance(root, list) else next(reversed(root.values()))
+    for innermost in path[-1:]:
+        del innermost[-1 if isinstance(innermost, list) else next(reversed(innermost))]
+    return path
