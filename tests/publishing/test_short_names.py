@@ -1,13 +1,16 @@
 """A short name belongs to the op that took it first, on every server that shares its history."""
 
 import json
+import random
 
 import numpy as np
 import onnx
+import pytest
 import tritonclient.http as triton
 
+from opyard_service.publishing.short_names import ShortNames, short_forms
 from support.models import model
-from support.stores import command, serving
+from support.stores import command, rows, serving
 from support.waiting import eventually
 
 
@@ -41,6 +44,23 @@ def test_it_stays_with_the_first_across_replicas_removals_and_restarts(data_dir,
         assert answer(yard, "ranker") == 5
 
 
+def test_an_export_carries_it(data_dir, sqlite, tmp_path):
+    with serving(data_dir, sqlite) as yard:
+        for name in ("gone", "renewed"):
+            register(yard, f"a.{name}", 2)
+            register(yard, f"b.{name}", 3)
+        yard.remove_op("a.gone")
+        register(yard, "a.renewed", 4)
+        yard.remove_op("a.renewed@1")
+        command("export", tmp_path / "all.zip", "--url", yard.url)
+    with serving(data_dir, other := f"sqlite:///{tmp_path}/other.db") as yard:
+        command("import", tmp_path / "all.zip", "--url", yard.url)
+        assert (answer(yard, "gone"), answer(yard, "renewed")) == ("404", 4)
+        before = rows(other)
+        command("import", tmp_path / "all.zip", "--url", yard.url)
+        assert rows(other) == before
+
+
 def test_a_push_says_when_it_is_taken(yard, tmp_path):
     def push(name, *flags):
         return command("push", tmp_path / "m.onnx", "--name", name, "--url", yard.url, *flags)
@@ -52,3 +72,14 @@ def test_a_push_says_when_it_is_taken(yard, tmp_path):
     assert json.loads(push("second.contested", "--json"))["short_name_owner"] == "first.contested"
     for name in ("first.contested", "second.contested", "first.relu"):
         yard.remove_op(name)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_history_gives_an_import_the_same_owners(seed):
+    rng = random.Random(seed)
+    history = [".".join(rng.choices("ab", k=rng.randint(2, 4))) for _ in range(8)]
+    exported = rng.sample(history, rng.randint(1, 8))
+    here = ShortNames(history)
+    there = ShortNames([*here.order_beyond(exported), *exported])
+    for short in (each for name in exported for each in short_forms(name)):
+        assert there.owner(short) == here.owner(short)

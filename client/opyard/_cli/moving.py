@@ -56,14 +56,15 @@ def import_(file: File, url: Url = None, token: Token = None) -> None:
                 raise InvalidValue(
                     f"{file} has the format {manifest['format']}, from a newer opyard."
                 )
-            records = manifest["records"]
+            records, reserved = manifest["records"], manifest.get("reserved", [])
             arrays = [_array(archive, *each) for each in manifest["arrays"].items()]
     except Error:
         raise
     except _DAMAGE as error:
         raise InvalidValue(f"{file} is not a whole export of opyard: {error}") from None
     with connect(url, token) as yard:
-        reply = yard._caller.request("POST /v1/registry", {"records": records, "arrays": arrays})
+        upload = {"records": records, "arrays": arrays, "reserved": reserved}
+        reply = yard._caller.request("POST /v1/registry", upload)
     print(f"Added {reply['added']} of {len(records)} records.")
 
 

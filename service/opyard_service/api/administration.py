@@ -53,6 +53,9 @@ def export_registry(context: Context, _: Message) -> Reply:
     return {
         "records": [{key: getattr(r, key) for key in ExportedRecord.model_fields} for r in records],
         "arrays": {digest: encode_spec(spec) for digest, spec in arrays.items()},
+        "reserved": context.catalog.short_names.order_beyond(
+            [record.name for record in records if record.kind == "op"]
+        ),
     }
 
 
@@ -71,4 +74,6 @@ def import_registry(context: Context, request: Import) -> Reply:
     """Add an export's records, all or none."""
     records = [Record(**dict(each)) for each in request.records]
     arrays = [host_array(context, each) for each in request.arrays]
-    return {"added": import_records(context.catalog, context.caller, records, arrays)}
+    return {
+        "added": import_records(context.catalog, context.caller, records, arrays, request.reserved)
+    }

@@ -374,6 +374,9 @@ class Tokens(BaseModel):
 class Export(BaseModel):
     records: list[dict[str, Any]]
     arrays: dict[str, dict[str, Any]] = Field(description="The spec for each digest.")
+    reserved: list[str] = Field(
+        description="Ops in the order in which they took their short names, if records hide that."
+    )
 
 
 class Imported(BaseModel):

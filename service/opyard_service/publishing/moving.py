@@ -30,16 +30,25 @@ def export_records(catalog: Catalog) -> tuple[list[Record], dict[str, Spec]]:
 
 
 def import_records(
-    catalog: Catalog, author: Principal, records: Sequence[Record], arrays: Sequence[NDArray]
+    catalog: Catalog,
+    author: Principal,
+    records: Sequence[Record],
+    arrays: Sequence[NDArray],
+    reserved: Sequence[str],
 ) -> int:
     """All or none, with their version numbers. Gives how many were not here already.
 
-    Kernels are verified afterwards, as on any machine that meets them for the first time.
+    Kernels are verified afterwards, as on any machine that meets them for the first time. The ops
+    in `reserved` first take their short names, where this server's own have not.
     """
     by_digest = {digest_of(array): array for array in arrays}
     _check_whole(records)
     added = 0
     with catalog.writing(author) as writer:
+        for name in dict.fromkeys(reserved):
+            check_name(name, "an op", WIDEST)
+            if catalog.short_names.owner(name) != name:
+                writer.reserve(name)
         known = ChainMap[str, Defined]({}, catalog.defined)
         for record in records:
             with _about(record):

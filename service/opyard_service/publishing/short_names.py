@@ -26,6 +26,13 @@ class ShortNames:
     def owner(self, short: str) -> str | None:
         return self._owners.get(short)
 
+    def order_beyond(self, names: list[str]) -> list[str]:
+        """What to `add` before `names` for the same owners. Nothing, if they would do alone."""
+        alone = ShortNames(names)._owners
+        if all(self._owners.get(short) == owner for short, owner in alone.items()):
+            return []
+        return list(self._names)
+
 
 def short_forms(name: str) -> list[str]:
     """`a.b.c` gives `b.c` and `c`."""

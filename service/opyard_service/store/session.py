@@ -158,6 +158,10 @@ class Writer(Reader):
                 self._write(digest, bytes_of(array))
             self._execute(uses.insert().values(revision=revision, digest=digest))
 
+    def reserve(self, op: str) -> None:
+        """Give an op its place in the history, with no version."""
+        self._log(Record(op, "op", "", 0, 0, ""), "reserved")
+
     def make_current(self, record: Record) -> None:
         self._log(record, "rolled back to")
         is_it = records.c.version == record.version
