@@ -158,7 +158,8 @@ class _Short:
         array = empty(
             tuple(n + self.has_gaps for n in self.shape), self.layout, widened(self.dtype)
         )
-        array = array[(*map(slice, self.shape), ...)]
+        if self.has_gaps:
+            array = array[tuple(map(slice, self.shape))]
         memory = array if array.base is None else array.base
         memory[...] = self.dtype.kind not in "iu"
         if is_matrix and array.ndim > 1 and array.flags.writeable:
