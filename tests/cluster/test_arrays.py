@@ -174,6 +174,11 @@ def test_per_shard_sees_each_shard_as_a_whole(yard):
         assert_array_equal(opyard.per_shard(cut)(a).numpy(), np.concat(list(map(cut, parts))))
 
 
+def test_per_shard_draws_other_numbers_for_each_shard(yard):
+    noisy = opyard.per_shard(lambda x: x + yard.ops.random_uniform(7, x.shape))
+    assert len(set(noisy(yard.put(np.zeros(12), sbp="S(0)")).numpy())) == 12
+
+
 def test_per_shard_works_inside_jit(yard):
     function = yard.jit(lambda x: opyard.per_shard(np.cumsum)((2 * x).to_sbp("S(0)")) + 1)
     a = yard.put(np.arange(6), sbp="B")

@@ -77,14 +77,14 @@ def threefry_reference(xp: Any, key: Any, counter: Any, *, out: Any) -> None:
 
 
 draw = functools.partial(
-    BUILTINS.op, dtypes=INTEGERS, no_grad=True, axis_rule=lambda _: AxisRule(((),))
+    BUILTINS.op, dtypes=INTEGERS, no_grad=True, has_stream=True, axis_rule=lambda _: AxisRule(((),))
 )
 
 
-def _drawn(seed: Spec, shape: Dims, dtype: DType, stream: int) -> Spec:
+def _drawn(seed: Spec, shape: Dims, dtype: DType, stream: int | None) -> Spec:
     if seed.shape:
         raise InvalidValue(f"A seed is one integer, not {seed}.")
-    if not 0 <= stream < STREAMS:
+    if stream is not None and not 0 <= stream < STREAMS:
         raise InvalidValue(f"A stream is from 0 to 2**63 - 1, not {stream}.")
     return Spec(shape, dtype)
 
@@ -124,9 +124,11 @@ def _float_samples(dtype: DType) -> Iterator[Sample]:
 
 
 @draw(sample_rule=_float_samples)
-def random_uniform(seed: Spec, shape: Dims, dtype: DType | None = None, stream: int = 0) -> Spec:
+def random_uniform(
+    seed: Spec, shape: Dims, dtype: DType | None = None, stream: int | None = None
+) -> Spec:
     """Floats from 0 up to 1, float64 by default. They depend only on `seed`, `stream` and their
-    positions, so give each draw from one seed its own stream."""
+    positions. By default, each draw in a function has a stream of its own."""
     return _drawn(seed, shape, _float(dtype), stream)
 
 
@@ -136,7 +138,9 @@ def uniform_from_bits(seed: Array, *, shape: Dims, dtype: DType | None, stream: 
 
 
 @draw(sample_rule=_float_samples)
-def random_normal(seed: Spec, shape: Dims, dtype: DType | None = None, stream: int = 0) -> Spec:
+def random_normal(
+    seed: Spec, shape: Dims, dtype: DType | None = None, stream: int | None = None
+) -> Spec:
     """Normal floats of mean 0 and variance 1. The arguments are as for `random_uniform`."""
     return _drawn(seed, shape, _float(dtype), stream)
 
@@ -150,7 +154,12 @@ def normal_by_box_muller(seed: Array, *, shape: Dims, dtype: DType | None, strea
 
 @draw()
 def random_integers(
-    seed: Spec, shape: Dims, low: int, high: int, dtype: DType | None = None, stream: int = 0
+    seed: Spec,
+    shape: Dims,
+    low: int,
+    high: int,
+    dtype: DType | None = None,
+    stream: int | None = None,
 ) -> Spec:
     """Integers from `low` up to `high`, which is left out, and int64 by default. The other
     arguments are as for `random_uniform`."""

@@ -52,6 +52,8 @@ def encode_op(definition: OpDefinition) -> str:
         fields["interface"] = dataclasses.asdict(definition.interface)
     if definition.no_grad:
         fields["no_grad"] = True
+    if definition.counts_streams:
+        fields["counts_streams"] = True
     return _text({**fields, "body": body}, definition.weights)
 
 
@@ -68,6 +70,7 @@ def decode_op(text: str) -> OpDefinition:
         arrays_of(text),
         _checked(Interface | None, fields.get("interface")),
         _checked(bool, fields.get("no_grad", False)),
+        _checked(bool, fields.get("counts_streams", False)),
     )
 
 

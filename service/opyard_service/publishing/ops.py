@@ -20,7 +20,7 @@ from opyard_service.publishing.catalog import Catalog, Defined
 from opyard_service.publishing.principals import Principal
 from opyard_service.publishing.versions import chosen, earlier, removable
 from opyard_service.registry.body import pinned
-from opyard_service.registry.definitions import OpDefinition, check_name
+from opyard_service.registry.definitions import OpDefinition, check_name, draws
 from opyard_service.registry.gufunc import Gufunc
 from opyard_service.registry.snapshot import Snapshot
 from opyard_service.store.session import Record, digest_of
@@ -50,7 +50,8 @@ def register_op(
 
     def as_version(version: int) -> tuple[Defined, OpDefinition]:
         body = definition.body and pinned(definition.body, _callees(catalog, definition), digests)
-        stored = dataclasses.replace(definition, body=body, weights=weights)
+        counts = draws(definition, catalog.engine.registry.snapshot)
+        stored = dataclasses.replace(definition, body=body, weights=weights, counts_streams=counts)
         record = Record(name, "op", "", version, 0, formats.encode_op(stored))
         return catalog.define(record, stored, catalog.defined), stored
 
@@ -65,7 +66,7 @@ def register_op(
         defined, stored = as_version(writer.next_version(name, "op"))
         if versions := catalog.versions(name, "op"):
             current = chosen(versions, name, "the op")
-            if _is_same(catalog.defined.get(current.op_key), defined):
+            if _is_same(catalog.defined.get(current.op_key), defined, in_streams=replace):
                 return
             if not replace:
                 raise AlreadyExists(
@@ -161,13 +162,15 @@ def _check_body(body: Graph, definition: OpDefinition) -> None:
         raise InvalidValue("Each output of a body names one value.")
 
 
-def _is_same(current: Defined | None, new: Defined) -> bool:
-    """Names of nodes and the spacing of a signature make no difference."""
+def _is_same(current: Defined | None, new: Defined, *, in_streams: bool) -> bool:
+    """Names of nodes and the spacing of a signature make no difference. How its draws get their
+    streams makes one only with `in_streams`, since a caller does not choose that."""
 
     def essence(defined: Defined) -> object:
         definition = formats.decode_op(defined.record.definition)
         schema = repr(dataclasses.replace(defined.op.schema, version=None))
         signature = definition.signature and Gufunc.parse(definition.signature)
-        return schema, signature, definition.body and definition.body.digest
+        streams = in_streams and definition.counts_streams
+        return schema, signature, definition.body and definition.body.digest, streams
 
     return current is not None and essence(current) == essence(new)

@@ -31,6 +31,8 @@ class Body:
     """It holds the ops that the graph calls."""
     is_model: bool = False
     """Its author knows its nodes by name, so errors and plans use those names."""
+    counts_streams: bool = True
+    """Otherwise, its draws that name no stream all have the same one."""
 
     def infer(self, /, *inputs: Spec, **attrs: Any) -> list[Spec]:
         values = [Value("input", x, x.constant if isinstance(x, Known) else None) for x in inputs]
@@ -54,11 +56,16 @@ class Body:
         weights = [builder.weight(digest, self.weights[digest]) for digest in digests]
         results = {node.args[0].node for node in self.graph.outputs}
         outer = builder.folding, builder.label
+        earlier = most = builder.draws
 
         def call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
+            nonlocal most
             builder.folding = node.name not in results
+            builder.draws = most if self.counts_streams else earlier
             named = {name: _as_number(each) for name, each in kwargs.items()}
-            return builder.call(node.op, _as_number(args), named)
+            outputs = builder.call(node.op, _as_number(args), named)
+            builder.draws = most = max(most, builder.draws)
+            return outputs
 
         def by_name(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
             builder.folding, builder.label = True, node.name

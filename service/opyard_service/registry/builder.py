@@ -37,6 +37,8 @@ MAX_FOLDED_ELEMENTS = 64
 MAX_DEPTH = 32
 MAX_VALUES = 500_000
 MAX_INLINED_BYTES = 2**27
+COUNTED_STREAMS = 2**62
+"""Where the streams of a function's draws lie after its first, far from those that callers give."""
 _LISTS = (list, tuple)
 
 
@@ -80,6 +82,8 @@ class Builder:
         """Gives the value of an op's measure, from which it reads these inputs."""
         self.is_dynamic = False
         """Whether it is past a length that depends on data."""
+        self.draws = 0
+        """How many random streams it has given out."""
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._precedents: dict[Hashable, _Precedent] = {}
         self._constants: dict[tuple[Any, ...], Value] = {}
@@ -157,12 +161,42 @@ class Builder:
         """Add a node of `op`, after the casts that its promotion rule asks for."""
         if op.measure_rule and attrs["size"] is None:
             attrs = {**attrs, "size": self._measured(op, inputs, attrs)}
+        if op.has_stream:
+            attrs = {**attrs, "stream": self._stream(attrs["stream"])}
         call = self._call(op, inputs, attrs)
         dtypes = call.promoted_dtypes
         promoted = [v and self._cast(v, dtype) for v, dtype in zip(inputs, dtypes, strict=True)]
         if promoted != inputs:
             call = self._call(op, promoted, attrs)
+        if op.draws and (outputs := self._drawing(call, promoted)):
+            return outputs
         return (self.folding and self._folded(call, promoted)) or self._append(call, promoted)
+
+    def _stream(self, given: int | None) -> int:
+        if given:
+            return given
+        self.looks += 1
+        if given == 0:
+            self.draws = max(self.draws, 1)
+            return 0
+        count, self.draws = self.draws, self.draws + 1
+        return COUNTED_STREAMS + count if count else 0
+
+    def _drawing(self, call: Call, inputs: Sequence[Value | None]) -> Sequence[Value] | None:
+        """Count the draws of a composite op. Its kernels and its expansion have the streams of a
+        function's first draws, so where it needs later ones, this gives its inlined outputs."""
+        op, earlier, first = call.op, self.draws, len(self.nodes)
+        specs, expander = call.outputs, self.snapshot.expanders.get(op.key)
+        self.looks += 1
+        if expander is None:  # as for a callee, while the specs of a body are inferred
+            return None
+        outputs = self.trace(expander.body, op.arrange(inputs), call.attrs)
+        if earlier in (0, self.draws):
+            del self.nodes[first:]
+            return None
+        if op.no_grad:
+            outputs = [self.call("stop_gradient", [each], {})[0] for each in outputs]
+        return [self._cast(each, spec.dtype) for each, spec in zip(outputs, specs, strict=True)]
 
     def _measured(self, op: Op, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> int:
         assert op.measure_rule is not None
@@ -222,7 +256,11 @@ class Builder:
         given: dict[Value, int] = {}
         key = (call, self.folding, _pattern(node.inputs, given))
         inputs = call.op.arrange(node.inputs)
-        return self._once(key, given, self.trace, expander.body, inputs, call.attrs)
+        draws, self.draws = self.draws, 0
+        try:
+            return self._once(key, given, self.trace, expander.body, inputs, call.attrs)
+        finally:
+            self.draws = draws
 
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         named = {name: self._unwrapped(value) for name, value in kwargs.items()}

@@ -44,6 +44,8 @@ class OpDefinition:
     interface: Interface | None = None
     """Only a model has one."""
     no_grad: bool = False
+    counts_streams: bool = False
+    """Each draw of its body has its own stream. One that was stored without this shares one."""
 
     @property
     def uses(self) -> list[str]:
@@ -76,7 +78,8 @@ def define(
     gufunc = None if definition.signature is None else Gufunc.parse(definition.signature)
     graph, interface = definition.body, definition.interface
     scope = _scope(base, callees)
-    body = Body(graph, definition.weights, scope, bool(interface)) if graph else None
+    weights, counts_streams = definition.weights, definition.counts_streams
+    body = Body(graph, weights, scope, bool(interface), counts_streams) if graph else None
     source = interface or gufunc or body
     if source is None:
         raise InvalidValue("An op needs a body, a signature, or both.")
@@ -92,6 +95,7 @@ def define(
         doc=definition.doc,
         outputs=outputs,
         no_grad=definition.no_grad,
+        draws=draws(definition, scope),
         declared_signature=Signature(tuple(parameters)),
         version=version,
         uses=definition.uses if body else None,
@@ -112,6 +116,12 @@ def define(
     except Rejected as error:  # from its schema
         raise InvalidValue(f"{name}: {error}") from None
     return op, Expander(op=key, origin=ORIGIN, body=body.body) if body else None
+
+
+def draws(definition: OpDefinition, snapshot: Snapshot) -> bool:
+    """Whether its body draws random numbers."""
+    callees = filter(None, map(snapshot.ops.get, definition.uses))
+    return any(each.has_stream or each.draws for each in callees)
 
 
 def _scope(base: Snapshot, callees: Iterable[Op]) -> Snapshot:

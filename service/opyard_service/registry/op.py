@@ -81,6 +81,10 @@ class Op:
     """It runs on the CPU, and so does its expansion, whatever the call's device."""
     no_grad: bool = False
     """Gradients stop here. They also stop, with no flag, at any value that is not a float."""
+    has_stream: bool = False
+    """It draws random numbers. Where its attribute `stream` is None, the builder gives it one."""
+    draws: bool = False
+    """Its expansion draws random numbers, so each call in a function needs streams of its own."""
     checked_input: int | None = None
     """The position of an input whose values its kernels check, even with nothing to compute."""
     steers_sharding: bool = False
