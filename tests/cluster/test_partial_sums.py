@@ -66,7 +66,9 @@ def test_a_products_partials_travel_in_float32_and_a_sums_copies_no_shard(yard):
     a = split(yard, x := normal(4096, 64).astype(np.float32))
     gram = yard.jit(lambda x: (x.T @ x).to_sbp("B")).explain(a)
     assert boxings(gram) == [("all-reduce", 2 * 64 * 64 * 4)]
-    assert yard.jit(lambda x: x.sum(axis=0)).explain(a).peak_bytes < x.nbytes / 2
+    sums = yard.jit(lambda x: x.sum(axis=0)).explain(a)
+    assert [step.kernel for step in sums.steps] == ["columns"]
+    assert sums.peak_bytes < x.nbytes / 2
 
 
 def test_integer_partials_wrap_as_their_total_does(yard):

@@ -7,7 +7,7 @@ from opyard_service.ops.reductions import accumulator, reduced_shape, reduction
 from opyard_service.registry.signatures import Axes
 
 
-@reduction(internal=True, fold="sum")
+@reduction(internal=True, fold="sum", workspace_rule=lambda call, _: call.out.nbytes)
 def wide_sum(x: Spec, axis: Axes | None = None, keepdims: bool = False) -> Spec:
     """A sum that stays in its accumulator's dtype. Casting `x` first would copy all of it."""
     return Spec(reduced_shape(x, axis, keepdims), accumulator(x.dtype))

@@ -36,10 +36,12 @@ _PACKS = f"{matmul.WHEN} and {_IS_LONG} and ({_IS_NO_TABLE} or {deep.WHEN} or no
 _ATTENDS = f"{attention.WHEN} and (out.size * keys >= 1048576 or not lone)"
 
 _LOOPS = _Compiled("loops", loops.loop_nest, f"dtype not in complexes and fusible and {_IS_LARGE}")
+_COLUMNS = _Compiled("columns", columns.column_sums, f"{columns.WHEN} and {_IS_LARGE}")
 # From OPTIMIZED up, the op is not expanded.
 _TUNED = {
     "fused": [_LOOPS._replace(when=_IS_LARGE)],
-    "sum": [_Compiled("columns", columns.column_sums, f"{columns.WHEN} and {_IS_LARGE}")],
+    "sum": [_COLUMNS],
+    "wide_sum": [_COLUMNS],
     "matmul": [_Compiled("packed", matmul.packed_matmul, _PACKS, takes_epilogue=True)],
     "conv": [
         _Compiled("packed", conv.packed_conv, f"{conv.WHEN} and {_IS_LONG}", OPTIMIZED, True),
