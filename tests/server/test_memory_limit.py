@@ -222,6 +222,18 @@ def test_a_frames_header_is_counted(small):
 
 
 @heavy
+def test_thousands_of_small_tensors_are_counted(small):
+    small.refuses(lambda: small.yard.ops.concat([np.ones(60_000, "uint8")] * 4000))
+
+
+@heavy
+@pytest.mark.parametrize("args", [b"%b", b"[[1], %b]", b"[[1], [%b]]"])
+def test_millions_of_arguments_are_refused_before_they_are_bound(small, args):
+    reply = small.post(SUM, b'{"args": %b}' % (args % listed(b"1", 12 * MIB)[1]))
+    assert (reply.status_code, "524,288 arguments" in reply.text) == (413, True)
+
+
+@heavy
 def test_a_million_bad_items_make_one_error(small):
     reply = small.post(SUM, b'{"free": %b}' % listed(b"1", 8 * MIB)[1])
     assert "free.0" in reply.json()["detail"]

@@ -8,7 +8,7 @@ import functools
 import math
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import msgpack
@@ -28,6 +28,7 @@ MAGIC = b"OPY1"
 PREFIX = struct.Struct("<4sIQ")  # magic, header bytes, tensor bytes
 TENSOR_EXTENSION = 1
 UNLIMITED = sys.maxsize
+_FEW_TENSORS = 64
 
 Buffer: TypeAlias = bytes | memoryview
 Piece: TypeAlias = Any
@@ -135,10 +136,18 @@ def parse(
         message = unpack(header, tensor, limits, reserve, allocate)
         if unclaimed:
             raise Malformed(f"The frame has {unclaimed} more bytes than its tensors' shapes take.")
+        if reserve:
+            reserve_small(tensors, reserve)
     except Error as error:
         tensors.clear()
         raise Refused(error, payload) from None
     return message, tensors
+
+
+def reserve_small(tensors: Collection[NDArray], reserve: Reserve) -> None:
+    """A server's allocator counts no small tensor, but a message may have thousands."""
+    if len(tensors) > _FEW_TENSORS:
+        reserve(sum(each.nbytes for each in tensors if each.nbytes < SHORT_BYTES))
 
 
 def clamp_bools(array: NDArray) -> None:

@@ -12,7 +12,14 @@ from opyard._array.symbol import xp
 from opyard._dtypes import FLOAT32, FLOAT64, INT64, INTEGERS, DType, kind_of, name_of
 from opyard._errors import InvalidType, InvalidValue
 from opyard._spec import Shape, Spec
-from opyard_service.ops.common import BUILTINS, broadcast, broadcast_axes, cast, positions
+from opyard_service.ops.common import (
+    BUILTINS,
+    broadcast,
+    broadcast_axes,
+    cast,
+    elementwise_workspace,
+    positions,
+)
 from opyard_service.ops.elementwise import binary_samples
 from opyard_service.registry.call import Call
 from opyard_service.registry.op import Sample, sample
@@ -57,6 +64,7 @@ def _integers_to_uint64(call: Call) -> list[DType]:
     axis_rule=broadcast_axes,
     loop_rule=lambda _: Map("threefry({0}, {1})", costly=True, helpers=_THREEFRY),
     sample_rule=binary_samples,
+    workspace_rule=elementwise_workspace,
 )
 def threefry(key: Spec, counter: Spec) -> Spec:
     """64 random bits for each pair: Threefry-2x32 with 20 rounds, and the high words first."""

@@ -108,6 +108,12 @@ class Call:
             self._loop = self.op.loop_rule(self) if plain and self.op.loop_rule else None
         return self._loop
 
+    @property
+    def is_empty(self) -> bool:
+        """It has nothing to compute, and nothing to check."""
+        checked = () if self.op.checked_input is None else (self[self.op.checked_input],)
+        return not any(spec.size for spec in (*checked, *self.outputs))
+
     def reference(self, xp: Any) -> Callable[..., None]:
         """The reference kernel on the namespace `xp`."""
         assert self.op.reference_kernel is not None
@@ -133,8 +139,7 @@ class Call:
         op, attrs, count = self.op, self.attrs, len(self.inputs)
         arrange, out = op.arrange, count if op.schema.has_one_output else slice(count, None)
         # An empty tensor's other axes may be of any length, and NumPy would walk them.
-        checked = () if op.checked_input is None else (self[op.checked_input],)
-        if not any(spec.size for spec in (*checked, *self.outputs)):
+        if self.is_empty:
             return lambda *_: None
 
         def run(*arrays: Any) -> None:

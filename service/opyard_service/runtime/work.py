@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opyard._errors import InvalidType, InvalidValue
+from opyard._errors import InvalidType, InvalidValue, LimitExceeded
 from opyard._graph import INPUT, OUTPUT, Graph, Node, Ref
 from opyard._schema import Operand, Schema
 from opyard._spec import Spec
@@ -24,6 +24,8 @@ from opyard_service.registry.replay import EVERY_OUTPUT
 Finder: TypeAlias = Callable[[Sequence[str]], list[Tensor]]
 
 GRAPH = "graph"
+MAX_ARGUMENT_ITEMS = 2**19
+"""Binding and hashing take some hundred bytes for each, which nothing reserves."""
 NO_DATA = Tensor(np.empty(0))
 """Stands in the slot of a tensor that came as a spec."""
 
@@ -162,9 +164,25 @@ def bind(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[BoundOp, list[Any]]:
     """The call, and its inputs as they were written."""
-    inputs = []
+    inputs, room = [], MAX_ARGUMENT_ITEMS
+
+    def count(items: int) -> None:
+        nonlocal room
+        room -= items
+        if room < 0:
+            raise LimitExceeded(
+                f"A call has at most {MAX_ARGUMENT_ITEMS:,} arguments and items of attributes."
+            )
+
+    def attribute(written: Any) -> Any:
+        lists = [[written]]
+        while lists:
+            count(len(items := lists.pop()))
+            lists += [each for each in items if type(each) is list]
+        return decode_literal(written)
 
     def tensor(written: Any, operand: Operand) -> Any:
+        count(1)
         if type(written) in _NUMBERS or (type(written) is dict and "complex" in written):
             return decode_literal(written)
         if operand.static:
@@ -174,7 +192,7 @@ def bind(
 
     if kwargs:
         args, kwargs = _by_position(schema, args, kwargs)
-    return BoundOp(schema, *schema.convert(args, kwargs, tensor, decode_literal)), inputs
+    return BoundOp(schema, *schema.convert(args, kwargs, tensor, attribute)), inputs
 
 
 def op_work(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Inputs) -> Work:

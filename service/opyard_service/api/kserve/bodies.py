@@ -14,7 +14,7 @@ from opyard._dtypes import NDArray, bytes_of
 from opyard._errors import InvalidValue, Malformed
 from opyard._wire.chunked import chunks, filling
 from opyard._wire.documents import JSON, encode_json
-from opyard._wire.frames import Buffer
+from opyard._wire.frames import Buffer, reserve_small
 from opyard._wire.unpacking import SHORT_BYTES
 from opyard_service.api import bodies
 from opyard_service.api.bodies import Bound, Dialect, Direct, Reader, Room, Whole
@@ -98,6 +98,7 @@ def _decode(json_bytes: int, room: Room) -> Generator[memoryview, None, Any]:
     binary = {at: each for at, each in enumerate(inputs) if _is_binary(each)}
     pool.require(sum(each.spec.nbytes for each in binary.values()))
     arrays = {at: pool.empty(each.spec.shape, each.spec.dtype) for at, each in binary.items()}
+    reserve_small(arrays.values(), room.grow)
     yield from filling(arrays.values())
     for at, array in arrays.items():
         document["inputs"][at]["data"] = array

@@ -27,9 +27,11 @@ from opyard_service.api.kserve.messages import (
 )
 from opyard_service.api.kserve.models import model_route, version_of
 from opyard_service.api.routing import Context, Reply, Routes
+from opyard_service.devices.pool import Reservation
 from opyard_service.registry.op import Op
 
 MAX_CLASSES = 2**20
+_CLASS_BYTES = 256  # as Python's numbers and strings
 
 _RUN = next(route for route in calls.routes if route.path == "/v1/ops/{op}/run")
 _NO_PARAMETERS, _NO_OUTPUT_PARAMETERS = RequestParameters(), OutputParameters()
@@ -168,6 +170,8 @@ def _classes(context: Context, scores: NDArray, count: int, operand: Operand | N
         raise LimitExceeded(f"A classification has at most {MAX_CLASSES:,} entries.")
     values, indices = _run(context, "topk", args=[rows, count])
     style = "f" if kind_of(values.dtype) == "f" else "d"
-    pairs = zip(values.ravel().tolist(), indices.ravel().tolist(), strict=True)
-    texts = [f"{value:{style}}:{index}" for value, index in pairs]
+    with Reservation(context.engine.host_pool) as room:
+        room.grow(_CLASS_BYTES * values.size)
+        pairs = zip(values.ravel().tolist(), indices.ravel().tolist(), strict=True)
+        texts = [f"{value:{style}}:{index}" for value, index in pairs]
     return {"datatype": "BYTES", "shape": values.shape, "data": texts}

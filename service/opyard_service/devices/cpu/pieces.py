@@ -29,7 +29,7 @@ class _Cut(NamedTuple):
 
 def in_pieces(call: Call, strides: Sequence[Strides], kernel: Callable[..., None]) -> Launch:
     """`kernel` is the call's reference kernel, on NumPy."""
-    if call.op.workspace_rule is None:
+    if call.op.workspace_rule is None or call.is_empty:
         return Launch(kernel)
     cut = _Cut({}, call.op.workspace_rule(call, strides))
     while cut.workspace > PIECE_BYTES and (finer := _halved(call, strides, cut)):
@@ -49,7 +49,7 @@ def _halved(call: Call, strides: Sequence[Strides], cut: _Cut) -> _Cut | None:
 
 
 def _kept_axes(call: Call) -> list[int]:
-    if (rule := call.axes) is None or rule.sized_by:
+    if (rule := call.axes) is None or rule.sized_by or not call.out.size:
         return []
     return [
         axis
