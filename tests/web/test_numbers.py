@@ -106,3 +106,10 @@ def test_the_command_line_prints_complex_numbers_and_scalars_exactly(site):
     _, text = printed(site, "run", "positive", f"[{number}]").split()
     assert complex(text.strip("[]")) == number
     assert printed(site, "run", "astype", "32768", "dtype=float16").split()[-1] == "32768.0"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "number"), [("bfloat16", 1.0078125), ("float16", 32768.0), ("float32", 2.0**27)]
+)
+def test_a_plan_shows_its_constants_exactly(site, dtype, number):
+    assert f", {number})" in printed(site, "explain", "add", f"{dtype}[3]", str(number))

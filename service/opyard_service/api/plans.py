@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from opyard._dtypes import HALVES, kind_of, name_of
 from opyard._sbp import CLUSTER
 from opyard_service.api.routing import Reply
 from opyard_service.compiler.batch import Batching, batching_of
@@ -10,6 +11,7 @@ from opyard_service.compiler.plan import Step
 from opyard_service.compiler.shard.boxing import name_of_boxing
 from opyard_service.compiler.shard.plan import ShardedPlan
 from opyard_service.compiler.shard.tasks import Boxing
+from opyard_service.registry.program import Value
 from opyard_service.runtime.loaded import Loaded, Placed
 
 _REPEATED_SOURCES = 2**22  # characters
@@ -89,6 +91,18 @@ def _steps(placed: Placed) -> list[Reply]:
     return steps
 
 
+def _operand(value: Value) -> str:
+    """A constant's name has NumPy's digits. Those suit a float32 0.1, but make the float16 32768
+    read as 3.277e+04, and the float32 2**27 as 1.3421773e+08."""
+    if value.constant is None:
+        return f"{value.name}: {value.spec}"
+    if kind_of(value.spec.dtype) == "f" and not value.spec.shape:
+        number = float(value.constant)
+        if name_of(value.spec.dtype) in HALVES or (number.is_integer() and abs(number) < 2**53):
+            return repr(number)
+    return value.name
+
+
 def _step(placed: Placed, step: Step) -> dict[str, Any]:
     node, kernel = step.node, step.choice.kernel
     assert kernel is not None
@@ -100,6 +114,6 @@ def _step(placed: Placed, step: Step) -> dict[str, Any]:
         "kernel": kernel.name,
         "kernel_version": kernel.published and kernel.published.version,
         "device": placed.device_of(step),
-        "inputs": [v.name if v.constant is not None else f"{v.name}: {v.spec}" for v in node.reads],
+        "inputs": list(map(_operand, node.reads)),
         "outputs": [f"{value.name}: {value.spec}" for value in node.outputs],
     }
