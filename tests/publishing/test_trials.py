@@ -382,7 +382,7 @@ def test_a_source_with_thousands_of_literals_has_a_bounded_number_of_trials(yard
     assert many.trials == few.trials
     assert any("were not tried as widths" in note for note in many.notes)
     with pytest.raises(opyard.Rejected, match=r"float32\[15551\]"):
-        publish(yard, op, squares("width == 15551"), when, with_table(15000))
+        publish(yard, op, squares("width == 15551", fast=""), when, with_table(15000))
 
 
 @heavy

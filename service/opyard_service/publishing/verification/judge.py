@@ -81,8 +81,8 @@ def _with_allowance(
     exact = reference(wide)
     base, exact = (inputs, expected) if exact is None else (wide, exact)
     usual = _usual_sizes(base, reference, rng) if tolerance and not is_strict else {}
-    step = tolerance if kind is Kind.RANDOM or is_strict else _summing_error(inputs, tolerance)
-    centring = _centring_error(inputs, tolerance) if kind is Kind.LEVEL and not is_strict else 0
+    step = _step(inputs, tolerance, kind, is_strict)
+    centring = _centring_error(inputs, tolerance) if kind.is_flat and not is_strict else 0
     sizes = [np.nan_to_num(abs(_wide(each) * 1.0), posinf=0) for each in exact]
     drifts = [(step - tolerance) * size + centring * size.max(initial=0) for size in sizes]
 
@@ -103,11 +103,14 @@ def _with_allowance(
     return errors
 
 
-def _summing_error(inputs: Inputs, tolerance: float) -> float:
-    """A bound on the relative error of a running sum of the largest input, or the tolerance."""
+def _step(inputs: Inputs, tolerance: float, kind: Kind, is_strict: bool) -> float:
+    """The size of a nudge. Where errors add up, it covers a running sum of the largest input."""
+    if kind is Kind.RANDOM or is_strict:
+        return tolerance
     floats = [x for x in inputs if x is not None and _is_inexact(x.dtype)]
     tolerance = tolerance or max((TOLERANCES[name_of(x.dtype)] for x in floats), default=0)
-    return max(tolerance, max((x.size for x in floats), default=0) * _roundoff(tolerance) / 2)
+    terms = max((x.size for x in floats), default=0) if kind.adds_up else 0
+    return max(tolerance, terms * _roundoff(tolerance) / 2)
 
 
 def _centring_error(inputs: Inputs, tolerance: float) -> float:
@@ -144,7 +147,7 @@ def _moves(
         chosen = signs()
         pairs = zip(moved(chosen, step), moved(chosen, -step), strict=True)
         # At a tie only one of two opposite nudges crosses the step, so the other gives the slope.
-        # A level row's mean may be off by a whole nudge, which random signs only come near.
+        # A flat row's mean may be off by a whole nudge, which random signs only come near.
         yield [np.minimum(*x) if kind is Kind.TIED else 2 * np.maximum(*x) for x in pairs]
 
 
@@ -157,7 +160,7 @@ def _nudged(x: NDArray | None, shares: NDArray) -> NDArray | None:
 def _distance(other: NDArray, truth: NDArray, kind: Kind) -> NDArray:
     """Infinite where rounding decides the result, as in (x - mean) / std of a constant row."""
     if not _is_inexact(truth.dtype):
-        return np.where((other != truth) & (kind is Kind.LEVEL), np.inf, 0)
+        return np.where((other != truth) & kind.is_flat, np.inf, 0)
     is_open = (np.isfinite(other) != np.isfinite(truth)) & (kind is not Kind.RANDOM)
     return np.where(is_open, np.inf, np.nan_to_num(abs(_wide(other) - _wide(truth)), posinf=0))
 

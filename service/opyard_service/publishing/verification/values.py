@@ -1,6 +1,7 @@
 """The values that a kernel is tried on. They are drawn afresh, so no kernel can know them."""
 
 import enum
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -22,10 +23,20 @@ class Kind(enum.Enum):
 
     RANDOM = enum.auto()
     """Rounding errors mostly cancel, and no value lies on a step of the op."""
+    OFFSET = enum.auto()
+    """Nearly equal. Errors mostly cancel, but the last bit of a mean may decide a result."""
     LEVEL = enum.auto()
-    """Equal or nearly equal. Errors add up, and the last bit of a mean may decide a result."""
+    """The same, but equal as far as a running sum can tell, so errors add up."""
     TIED = enum.auto()
     """Few and exact. Errors add up, but there is one right way to break a tie."""
+
+    @property
+    def is_flat(self) -> bool:
+        return self in (Kind.OFFSET, Kind.LEVEL)
+
+    @property
+    def adds_up(self) -> bool:
+        return self in (Kind.LEVEL, Kind.TIED)
 
 
 class Fill(NamedTuple):
@@ -87,13 +98,20 @@ def constant_rows(rng: np.random.Generator, spec: Spec) -> NDArray:
     return np.full(spec.shape, _levels(rng, Spec((*spec.shape[:-1], 1)[: spec.ndim], spec.dtype)))
 
 
-def offset(rng: np.random.Generator, spec: Spec) -> NDArray:
+def offset(rng: np.random.Generator, spec: Spec, most: float = math.inf) -> NDArray:
     """A small spread about a large mean, where E[x^2] - E[x]^2 is not the variance."""
     values = ordinary(rng, spec)
     if kind_of(spec.dtype) in "biu":
         return values if spec.dtype == bool else np.asarray(values + np.iinfo(spec.dtype).max // 2)
-    mean = _OFFSETS.get(name_of(spec.dtype), _SHORT_OFFSET)
+    mean = min(_OFFSETS.get(name_of(spec.dtype), _SHORT_OFFSET), most)
     return np.asarray(values + mean * rng.uniform(0.5, 1)).astype(spec.dtype)
+
+
+def modest_offset(rng: np.random.Generator, spec: Spec) -> NDArray:
+    """So small that a running sum of it all still has digits for the spread. On wide rows, a larger
+    one hides a wrong variance behind the error of a right mean."""
+    digits = 53 if name_of(spec.dtype) in ("float64", "complex128") else 24
+    return offset(rng, spec, 2**digits / (4 * max(spec.size, 1)))
 
 
 def far_below_zero(rng: np.random.Generator, spec: Spec) -> NDArray:
@@ -103,7 +121,9 @@ def far_below_zero(rng: np.random.Generator, spec: Spec) -> NDArray:
     if kind_of(spec.dtype) in "bu":
         return positive(rng, spec)
     scale = 40 if name_of(spec.dtype) == "float16" else 1e10
-    return np.asarray(-scale * (3 + abs(rng.standard_normal(spec.shape)))).astype(spec.dtype)
+    # Neighbours stay apart, so that a row of two is not nearly constant by chance.
+    is_odd = sum(np.indices(spec.shape, sparse=True)) % 2
+    return np.asarray(-scale * (3 + 2 * is_odd + rng.random(spec.shape))).astype(spec.dtype)
 
 
 def masked(rng: np.random.Generator, spec: Spec) -> NDArray:
@@ -154,6 +174,7 @@ ROWS = (
     Fill(constant, Kind.LEVEL),
     Fill(constant_rows, Kind.LEVEL),
     Fill(offset, Kind.LEVEL),
+    Fill(modest_offset, Kind.OFFSET),
     Fill(far_below_zero),
     Fill(masked),
     Fill(halves, Kind.TIED),
