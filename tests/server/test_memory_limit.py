@@ -169,6 +169,8 @@ def test_resident_arrays_leave_less_room_however_small_they_are(small):
             with pytest.raises(opyard.LimitExceeded, match="memory"):
                 yard.ops.sort(np.ones(110 * MIB, "uint8"))
             del kept
+        eventually(lambda: not small.rest.get("/v1/tensors").json()["tensors"])
+        assert small.yard.ops.sort(np.ones(110 * MIB, "uint8")).all()
 
     small.within_limit(action)
 
@@ -182,6 +184,14 @@ def test_json_of_any_length_is_done_or_refused(small, item):
         statuses.append(reply.status_code)
     assert statuses == sorted(statuses)
     assert set(statuses) == {200, 413}
+
+
+def test_a_body_of_unknown_length_is_counted_as_it_comes(small):
+    count, data = listed(b"0.5", MIB)
+    body = call_with(data)
+    reply = small.post(SUM, (body[at : at + 50_000] for at in range(0, len(body), 50_000)))
+    assert reply.json()["outputs"][0]["data"] == [count / 2]
+    assert_refused(small.post(SUM, (bytes(MIB) for _ in range(300)), MSGPACK))
 
 
 @heavy

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from opyard._errors import LimitExceeded, Malformed, OutOfRange
 from opyard._limits import LIMITS, exceeded
-from opyard._wire.unpacking import MAX_MAP_LENGTH, SHORT_BYTES, Reserve
+from opyard._wire.unpacking import MAX_MAP_LENGTH, SHORT_BYTES, Body, Reserve
 
 PIECE_BYTES = SHORT_BYTES
 _LARGE_EXPONENT = re.compile(rb"[eE]\+?\d{3}")
@@ -41,10 +41,11 @@ class _Piece(NamedTuple):
     parsed_bytes: int
 
 
-def decode_json(body: bytes | bytearray, reserve: Reserve = lambda _: None) -> Any:
+def decode_json(body: Body, reserve: Reserve = lambda _: None) -> Any:
     try:
         if len(body) > PIECE_BYTES:
             return _decode_long(body, reserve)
+        body = bytes(body)
         _require_containers(body.count(b"[") + body.count(b"{"))
         text = body.decode(json.detect_encoding(body), "surrogatepass")
         return _loads(text, may_overflow=bool(_LARGE_EXPONENT.search(body)))
@@ -85,10 +86,10 @@ def _loads(text: str, *, may_overflow: bool) -> Any:
     return (_CHECKING_DECODER if may_overflow else _DECODER).decode(text)
 
 
-def _decode_long(body: bytes | bytearray, reserve: Reserve) -> Any:
-    if (encoding := json.detect_encoding(body)) != "utf-8":
+def _decode_long(body: Body, reserve: Reserve) -> Any:
+    if (encoding := json.detect_encoding(bytes(body[:4]))) != "utf-8":
         reserve(5 * len(body))
-        body = body.decode(encoding, "surrogatepass").encode("utf-8", "surrogatepass")
+        body = str(body, encoding, "surrogatepass").encode("utf-8", "surrogatepass")
     pieces = list(_pieces(body))
     # One piece at a time is also held as text.
     sizes = [piece.parsed_bytes for piece in pieces]
@@ -103,7 +104,7 @@ def _decode_long(body: bytes | bytearray, reserve: Reserve) -> Any:
     return root
 
 
-def _pieces(body: bytes | bytearray) -> Iterator[_Piece]:
+def _pieces(body: Body) -> Iterator[_Piece]:
     at, in_string, unclosed = 0, False, bytearray()
     containers = parsed_bytes = length = 0
     is_ascii = True
@@ -159,7 +160,7 @@ def _parsed_bytes(syntax: bytes) -> int:
     return items * _ITEM_BYTES + numbers * _NUMBER_BYTES + marks
 
 
-def _parse_piece(body: bytes | bytearray, start: int, unclosed: bytes, piece: _Piece) -> Any:
+def _parse_piece(body: Body, start: int, unclosed: bytes, piece: _Piece) -> Any:
     before = b"".join(_REOPENED[each] for each in unclosed) + b"0" * bool(unclosed)
     after = b"," * (piece.stop < len(body))
     after += b"".join(_PLACEHOLDER[each] for each in piece.unclosed[-1:])
@@ -173,9 +174,17 @@ def _parse_piece(body: bytes | bytearray, start: int, unclosed: bytes, piece: _P
         reason, offset = f"It is not UTF-8 ({error.reason})", error.start
     except json.JSONDecodeError as error:
         reason, offset = error.msg, len(text[: error.pos].encode("utf-8", "surrogatepass"))
-    at = start + offset - len(before)
-    line, column = body.count(b"\n", 0, at) + 1, at - body.rfind(b"\n", 0, at)
-    raise ValueError(f"{reason}: line {line} column {column} (char {at})")
+    raise ValueError(f"{reason}: {_place(body, start + offset - len(before))}")
+
+
+def _place(body: Body, at: int) -> str:
+    """As the library words it."""
+    line, line_start = 1, 0
+    for start in range(0, at, PIECE_BYTES):
+        window = bytes(body[start : min(start + PIECE_BYTES, at)])
+        if breaks := window.count(b"\n"):
+            line, line_start = line + breaks, start + window.rfind(b"\n") + 1
+    return f"line {line} column {at - line_start + 1} (char {at})"
 
 
 def _joined(path: list[Any], parsed: Any) -> Any:

@@ -15,6 +15,7 @@ from opyard._limits import require_rank
 from opyard._spec import OpenSpec, Shape, Spec, as_shape, lengths_of
 from opyard._wire.frames import Allocator, clamp_bools
 from opyard._wire.literals import NON_FINITE, decode_float, require_keys
+from opyard._yielding import yielding
 
 
 @dataclass(slots=True)
@@ -144,7 +145,7 @@ def from_numbers(data: Any, allocate: Allocator = np.empty) -> NDArray:
 def _parts(items: Sequence[Any], length: int = _AT_ONCE) -> Iterable[Sequence[Any]]:
     if len(items) <= length:
         return (items,)
-    return (items[at : at + length] for at in range(0, len(items), length))
+    return (items[at : at + length] for at in yielding(range(0, len(items), length)))
 
 
 def _distinct(key: Callable[[Any], Any], items: Sequence[Any]) -> set[Any]:

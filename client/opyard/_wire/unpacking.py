@@ -17,6 +17,7 @@ from opyard._errors import Error, LimitExceeded, Malformed
 from opyard._limits import LIMITS, Limits, exceeded
 from opyard._spec import Shape
 
+Body: TypeAlias = bytes | bytearray | memoryview
 Allocator: TypeAlias = Callable[[Shape, DType], NDArray]
 Reserve: TypeAlias = Callable[[int], None]
 """Is told of bytes that a parser is about to take, and raises if there is no room for them."""
@@ -61,7 +62,7 @@ class _Contents(NamedTuple):
 
 
 def unpack(
-    data: bytes | bytearray,
+    data: Body,
     ext_hook: ExtHook = msgpack.ExtType,
     limits: Limits = LIMITS,
     reserve: Reserve | None = None,
@@ -77,7 +78,7 @@ def unpack(
         reserve(contents.parsed_bytes)
         data, ext_hook = _without_long_bins(data, contents.long_bins, ext_hook, allocate)
     # A short message cannot claim many, even if each list that is open claims its whole length.
-    elif size * _MSGPACK_DEPTH > most and _most_claimed(data) > most:
+    elif size * _MSGPACK_DEPTH > most and _most_claimed(bytes(data)) > most:
         _checked_contents(data, most)
     try:
         return msgpack.unpackb(
@@ -98,20 +99,20 @@ def unpack(
         raise Malformed(f"The msgpack does not parse: {reason}.") from None
 
 
-def _most_claimed(data: bytes | bytearray) -> int:
+def _most_claimed(data: bytes) -> int:
     """Were each byte to begin a list, which claims 15 items at most unless a length follows."""
     with_lengths = sum(map(data.count, _CONTAINERS))
     return len(data) * (with_lengths + 15 + CONTAINER_WEIGHT)
 
 
-def _checked_contents(data: bytes | bytearray, most: int) -> _Contents:
+def _checked_contents(data: Body, most: int) -> _Contents:
     if (contents := contents_of(data, most)).items > most:
         detail = f"The message holds too many lists and items: over {most:,}. {_AS_BYTES}"
         raise exceeded("msgpack_items", detail)
     return contents
 
 
-def contents_of(data: bytes | bytearray, most: int) -> _Contents:
+def contents_of(data: Body, most: int) -> _Contents:
     """It reads no further than `most` items."""
     at = items = 0
     parsed_bytes = 2 * len(data)  # the copy that lacks the long bins, and the contents of the rest
@@ -142,8 +143,8 @@ def contents_of(data: bytes | bytearray, most: int) -> _Contents:
 
 
 def _without_long_bins(
-    data: bytes | bytearray, bins: list[tuple[int, slice]], ext_hook: ExtHook, allocate: Allocator
-) -> tuple[bytes | bytearray, ExtHook]:
+    data: Body, bins: list[tuple[int, slice]], ext_hook: ExtHook, allocate: Allocator
+) -> tuple[Body, ExtHook]:
     """The library would copy them, holding Python's lock, and a tensor would be copied again. So
     each goes to its own array, and leaves an extension that no message has."""
     if not bins:

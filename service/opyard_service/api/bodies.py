@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
 from starlette.responses import Response, StreamingResponse
 
 from opyard._errors import Malformed
@@ -14,7 +15,7 @@ from opyard._wire import frames
 from opyard._wire.chunked import Filler, chunks, decode_frame
 from opyard._wire.documents import JSON, MSGPACK, encode_json, encode_msgpack
 from opyard._wire.json_parsing import decode_json
-from opyard._wire.unpacking import SHORT_BYTES, unpack
+from opyard._wire.unpacking import Body, unpack
 from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.pool import Reservation
 
@@ -24,7 +25,7 @@ PROBLEM = "application/problem+json"
 FORMATS = (JSON, MSGPACK, frames.MEDIA_TYPE)
 
 _BY_MEDIA_TYPE = {**{each: each for each in FORMATS}, "application/x-msgpack": MSGPACK}
-_QUICKLY_PARSED_BYTES = 2**20
+_QUICK_BYTES = 2**20  # to copy or to parse, on the event loop
 _WEIGHT = re.compile(r";q=([01](?:\.\d*)?|\.\d+)", re.IGNORECASE)
 
 
@@ -64,29 +65,32 @@ class Whole:
     """Reads a body that is parsed only once all of it is here."""
 
     def __init__(
-        self, bound: Bound, length: int, room: Room, parse: Callable[[bytearray], Any]
+        self, bound: Bound, length: int, pool: HostPool, parse: Callable[[memoryview], Any]
     ) -> None:
         bound.require(length)
-        room.pool.require(length)
-        self._bound, self._room, self._parse = bound, room, parse
-        self._body, self._reserved = bytearray(), 0
+        pool.require(length)
+        self._bound, self._length, self._pool, self._parse = bound, length, pool, parse
+        self._buffer, self._size = memoryview(bytearray()), 0
 
     def may_block(self, chunk: bytes) -> bool:
-        return not self._room.pool.has_room(len(chunk) + SHORT_BYTES)
+        if (size := self._size + len(chunk)) <= len(self._buffer):
+            return False
+        return self._size > _QUICK_BYTES or not self._pool.has_room(self._capacity_for(size))
 
     def feed(self, chunk: bytes) -> None:
-        self._bound.require(size := len(self._body) + len(chunk))
-        if size > SHORT_BYTES:
-            self._room.grow(size - self._reserved)
-            self._reserved = size
-        self._body += chunk
+        self._bound.require(size := self._size + len(chunk))
+        if size > len(self._buffer):
+            larger = self._pool.empty((self._capacity_for(size),), np.dtype(np.uint8))
+            larger[: self._size] = self._buffer[: self._size]
+            self._buffer = larger.data
+        self._buffer[self._size : size], self._size = chunk, size
+
+    def _capacity_for(self, size: int) -> int:
+        return self._length if size <= self._length else size + size // 2
 
     def finish(self) -> Any:
-        body, self._body = self._body, bytearray()
-        request = self._parse(body) if body else {}
-        del body
-        self._room.shrink(self._reserved)
-        return request
+        body, self._buffer = self._buffer[: self._size], memoryview(bytearray())
+        return self._parse(body) if body else {}
 
 
 class Direct(Filler):
@@ -101,7 +105,7 @@ class Direct(Filler):
     def may_block(self, chunk: bytes) -> bool:
         """The end of a header is when it is parsed, and when its tensors are allocated."""
         completed = self.completed_by(chunk)
-        return completed > _QUICKLY_PARSED_BYTES or (completed > 0 and not self._has_room())
+        return completed > _QUICK_BYTES or (completed > 0 and not self._has_room())
 
 
 def length(headers: Mapping[str, str]) -> int:
@@ -162,11 +166,11 @@ def send(
     return response
 
 
-def read_json(room: Room, body: bytes | bytearray) -> Any:
+def read_json(room: Room, body: Body) -> Any:
     return decode_json(body, room.grow)
 
 
-def _read_msgpack(room: Room, body: bytearray) -> Any:
+def _read_msgpack(room: Room, body: Body) -> Any:
     return unpack(body, reserve=room.grow, allocate=room.pool.empty)
 
 
@@ -179,7 +183,7 @@ def _reader(headers: Mapping[str, str], room: Room) -> Reader:
     is_json = media_type == JSON
     limit, parse = ("json_bytes", read_json) if is_json else ("msgpack_bytes", _read_msgpack)
     bound = Bound(limit, f"A body in {media_type}", f"Send {frames.MEDIA_TYPE}.")
-    return Whole(bound, length(headers), room, functools.partial(parse, room))
+    return Whole(bound, length(headers), room.pool, functools.partial(parse, room))
 
 
 def _respond(reply: Any, asked: Mapping[str, str], headers: Mapping[str, str]) -> Response:

@@ -11,6 +11,7 @@ from opyard._array.symbol import xp
 from opyard._dtypes import DType, kind_of, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Shape, Spec
+from opyard._yielding import yielding
 from opyard_service.ops.common import BUILTINS, common_dtype, widened_bytes
 from opyard_service.ops.lapack import FEW_RESULTS
 from opyard_service.ops.reductions import accumulator
@@ -50,7 +51,7 @@ def matmul_reference(xp: Any, x1: Any, x2: Any, *, out: Any) -> None:
         xp.matmul(x1, x2, out=out, casting="unsafe")
         return
     total = xp.zeros(out.shape, accumulator(x1.dtype))
-    for start in range(0, x1.shape[-1], at_once):
+    for start in yielding(range(0, x1.shape[-1], at_once)):
         part = slice(start, start + at_once)
         total += xp.matmul(x1[..., part], x2[..., part, :] if x2.ndim > 1 else x2[part])
     out[...] = total

@@ -12,6 +12,7 @@ from opyard._array.symbol import xp
 from opyard._dtypes import INT64, DType
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
+from opyard._yielding import yielding
 from opyard_service.ops.common import BUILTINS, on_wide_floats, other_axes
 from opyard_service.ops.reductions import (
     accumulator,
@@ -49,7 +50,7 @@ def _reference(name: str, xp: Any, x: Any, *, out: Any, axis: int | None, **_: A
         return
     x, out = (np.moveaxis(each, axis or 0, 0) for each in (x, out))
     step, totals = max(_SCANNED_AT_ONCE // x[0].size, 1), x[:0]
-    for start in range(0, len(x), step):
+    for start in yielding(range(0, len(x), step)):
         carried, block = totals[-1:], x[start : start + step]
         joined = np.concatenate([carried, block], dtype=wide, casting="unsafe")
         totals = scan(joined, axis=0, dtype=wide)[len(carried) :]

@@ -15,7 +15,6 @@ from opyard._errors import InvalidValue, Malformed
 from opyard._wire.chunked import chunks, filling
 from opyard._wire.documents import JSON, encode_json
 from opyard._wire.frames import Buffer, reserve_small
-from opyard._wire.unpacking import SHORT_BYTES
 from opyard_service.api import bodies
 from opyard_service.api.bodies import Bound, Dialect, Direct, Reader, Room, Whole
 from opyard_service.api.kserve.compression import CODINGS, deflated, inflated
@@ -40,7 +39,7 @@ def _reader(headers: Mapping[str, str], room: Room) -> Reader:
     json_bytes = _json_bytes(headers)
     if json_bytes is None:
         if coding:
-            return Whole(_HELD, length, room, lambda body: _inflate_json(body, coding, room))
+            return Whole(_HELD, length, room.pool, lambda body: _inflate_json(body, coding, room))
         return _all_json(length, room)
     if not coding and 0 < length < json_bytes:
         raise Malformed(f"The body is truncated: it is shorter than its {HEADER_LENGTH}.")
@@ -48,11 +47,11 @@ def _reader(headers: Mapping[str, str], room: Room) -> Reader:
     if not coding and json_bytes <= _LIGHT_JSON_BYTES:
         return _with_tensors(json_bytes, length, room)
 
-    def read(body: bytearray) -> Any:
+    def read(body: memoryview) -> Any:
         pieces = inflated(body, coding) if coding else [body]
         return _read(_with_tensors(json_bytes, length, room), pieces)
 
-    return Whole(_HELD, length, room, read)
+    return Whole(_HELD, length, room.pool, read)
 
 
 def _json_bytes(headers: Mapping[str, str]) -> int | None:
@@ -72,14 +71,15 @@ def _read(reader: Reader, pieces: Iterable[Any]) -> Any:
 
 
 def _all_json(length: int, room: Room) -> Reader:
-    return Whole(_JSON, length, room, functools.partial(bodies.read_json, room))
+    return Whole(_JSON, length, room.pool, functools.partial(bodies.read_json, room))
 
 
-def _inflate_json(body: bytearray, coding: str, room: Room) -> Any:
+def _inflate_json(body: memoryview, coding: str, room: Room) -> Any:
     """Measured first, so that a small body which inflates past the limit costs no memory."""
+    length = 0
     for length in itertools.accumulate(map(len, inflated(body, coding))):
         _JSON.require(length)
-    return _read(_all_json(0, room), inflated(body, coding))
+    return _read(_all_json(length, room), inflated(body, coding))
 
 
 def _with_tensors(json_bytes: int, length: int, room: Room) -> Reader:
@@ -89,11 +89,10 @@ def _with_tensors(json_bytes: int, length: int, room: Room) -> Reader:
 def _decode(json_bytes: int, room: Room) -> Generator[memoryview, None, Any]:
     """Yields each buffer to fill, and returns the request with its binary tensors as `data`."""
     pool = room.pool
-    if json_bytes > SHORT_BYTES:
-        room.grow(json_bytes)
-    text = bytearray(json_bytes)
-    yield memoryview(text)
+    text = pool.empty((json_bytes,), np.dtype(np.uint8)).data
+    yield text
     document = bodies.read_json(room, text)
+    del text
     inputs = parse(InferenceRequest, document).inputs
     binary = {at: each for at, each in enumerate(inputs) if _is_binary(each)}
     pool.require(sum(each.spec.nbytes for each in binary.values()))

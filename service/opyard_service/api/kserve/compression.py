@@ -12,7 +12,7 @@ _STEP = 2**14
 _PIECE = 2**20
 
 
-def inflated(body: bytes | bytearray, coding: str) -> Iterator[bytes]:
+def inflated(body: memoryview, coding: str) -> Iterator[bytes]:
     """In small pieces, so that a reader can refuse the whole before it exists."""
     stream = zlib.decompressobj(CODINGS[coding])
     for start in range(0, len(body), _STEP):

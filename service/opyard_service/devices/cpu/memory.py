@@ -71,7 +71,7 @@ class HostPool(Pool[Mapping]):
         self._growing = threading.Lock()
         self._trimmed = time.monotonic()
         self._in_malloc = 0
-        """Reserved or refunded since then, and so about the most that malloc may hold idle."""
+        """Small arrays and reservations since then: about the most that malloc may hold idle."""
 
     def trim(self) -> None:
         """Also what malloc holds idle."""
@@ -123,6 +123,7 @@ class HostPool(Pool[Mapping]):
         if nbytes < _SMALLEST_ALIGNED:
             return np.empty(shape, dtype)
         if nbytes < SMALL_BYTES:
+            self._in_malloc += nbytes
             room = np.empty(nbytes + LINE_BYTES, np.uint8)
             return np.ndarray(shape, dtype, room, -room.ctypes.data % LINE_BYTES)
         block = self.take(nbytes)

@@ -11,6 +11,7 @@ import numpy as np
 
 from opyard._dtypes import NDArray
 from opyard._spec import Spec
+from opyard._yielding import yielding
 from opyard_service.registry.call import Call
 from opyard_service.registry.launch import Launch, Strides, contiguous_strides, is_contiguous
 
@@ -83,7 +84,7 @@ def _piecewise(
     starts = [range(0, call.out.shape[axis], length) for axis, length in lengths.items()]
 
     def run(*arrays: NDArray) -> None:
-        for corner in itertools.product(*starts):
+        for corner in yielding(itertools.product(*starts)):
             spans: dict[object, slice] = {
                 axis: slice(start, start + length)
                 for (axis, length), start in zip(lengths.items(), corner, strict=True)
