@@ -43,6 +43,9 @@ SCALAR_TYPES = {
     **{COMPUTE_64F + p: {(R_64F, R_64F): R_64F, (C_64F, C_64F): C_64F} for p in (0, PEDANTIC)},
     **dict.fromkeys(FAST_MANTISSA_BITS, SINGLE),
 }
+# cuBLAS still takes a data type in place of a compute type, which is what CuPy 14.3 passes.
+SCALAR_TYPES |= dict.fromkeys((R_32F, C_32F), SCALAR_TYPES[COMPUTE_32F])
+SCALAR_TYPES |= dict.fromkeys((R_64F, C_64F), SCALAR_TYPES[COMPUTE_64F])
 
 
 @dataclass
