@@ -25,15 +25,6 @@ INLINE uint16_t to_float16(float x) { uint16_t h; asm("cvt.rn.f16.f32 %0, %1;" :
 INLINE float from_float16(uint16_t h) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x; }
 INLINE float round_float16(float x) { return from_float16(to_float16(x)); }
 
-#if __CUDA_ARCH__ >= 800
-/* Converting a pair is a faster instruction than converting one, and x beside 0 is a float again. */
-INLINE float round_bfloat16(float x) { uint32_t pair; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f)); return float_of(pair); }
-#else
-INLINE float round_bfloat16(float x) { return x != x ? NAN : float_of((bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) & 0xffff0000); }
-#endif
-INLINE uint16_t to_bfloat16(float rounded) { return bits_of(rounded) >> 16; }
-INLINE float from_bfloat16(uint16_t h) { return float_of((uint32_t)h << 16); }
-
 /* NVRTC has no -fwrapv. Hiding a result keeps it from reasoning that the result did not overflow. */
 INLINE int32_t wrapped_int32(int32_t x) { asm("" : "+r"(x)); return x; }
 INLINE int64_t wrapped_int64(int64_t x) { asm("" : "+l"(x)); return x; }

@@ -13,12 +13,22 @@ from opyard_service.codegen.schedule import Sweep, schedule
 from opyard_service.codegen.tiling import Tiling
 from opyard_service.registry.launch import Grid
 
-PRELUDE = scalars.headers("cuda.h", "scalar.h")
+PRELUDE = scalars.headers("cuda.h", "bfloat16.h", "scalar.h")
 _TEAM = scalars.headers("team.h")
 
 _ARGUMENT_WORDS = 512  # every GPU takes 4 KiB of arguments
 _PARTIAL_BYTES = 8
 _FOLDS = {"sum": "Sum", "max": "Max", "any": "Max", "min": "Min", "all": "Min"}
+_ON_BFLOAT16 = {
+    "-{0}": "-{0}",
+    "{0} + {1}": "fma_bfloat16({0}, 1.0f, {1})",
+    "{0} - {1}": "fma_bfloat16({1}, -1.0f, {0})",
+    "{0} * {1}": "multiply_bfloat16({0}, {1})",
+    "{0} / {1}": "divide_bfloat16({0}, {1})",
+    "inline_expf({0})": "exp_bfloat16({0})",
+    "inline_erff({0})": "erf_bfloat16({0})",
+}
+"""For ops' code, shorter code whose result is rounded already."""
 
 
 class Rendered(NamedTuple):
@@ -179,6 +189,11 @@ class _Renderer:
                         terms += [*self._terms("pack", operand), f"e * {self._step(operand)}"]
                     memory = f"p{operand}[{' + '.join(terms)}]"
                     yield scalars.declare(index, dtype, scalars.loaded(dtype, memory))
+                case Compute("bfloat16", code, args) if code in _ON_BFLOAT16 and all(
+                    self._dtype(arg) == "bfloat16" for arg in args
+                ):
+                    shorter = _ON_BFLOAT16[code].format(*(f"v{arg}" for arg in args))
+                    yield scalars.declare(index, "bfloat16", shorter)
                 case Compute(dtype, code):
                     if dtype in ("int32", "int64"):
                         statement = statement._replace(code=f"wrapped_{dtype}({code})")

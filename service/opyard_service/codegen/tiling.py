@@ -13,10 +13,11 @@ from opyard_service.codegen.nest import Geometry, Load, Lookup, Nest
 from opyard_service.registry.launch import VECTOR_BYTES
 
 _WARP = 32
-_BLOCK = 256  # threads, unless one team needs a block of its own
+_BLOCK = 128  # threads, unless one team needs a block of its own
 _LARGEST_TEAM = 512
 _PACKS_IN_FLIGHT = 16  # for a thread, over all inputs; more would spill from its registers
 _DEPTHS = (4, 2)
+_DEPTHS_WITH_NO_FOLD = (2,)  # with no barrier to wait at, more threads are better than busier ones
 _BLOCKS_TO_FILL_A_GPU = 512
 
 
@@ -61,7 +62,8 @@ def tile(nest: Nest, geometry: Geometry, alignments: Sequence[int]) -> Tiling:
     width, vectors = _vectors(nest, [*rows, *span], alignments)
     loads = (each for each in nest.statements if isinstance(each, Load | Lookup))
     moving = sum(nest.operands[each.operand].access != "uniform" for each in loads)
-    depth = next((each for each in _DEPTHS if each * moving <= _PACKS_IN_FLIGHT), 1)
+    depths = _DEPTHS if nest.reduces else _DEPTHS_WITH_NO_FOLD
+    depth = next((each for each in depths if each * moving <= _PACKS_IN_FLIGHT), 1)
     threads = ceil_div(length // width, depth)
     team = min(1 << (threads - 1).bit_length(), _LARGEST_TEAM) if nest.reduces else _BLOCK
     tiles = ceil_div(threads, team)
