@@ -325,6 +325,11 @@ def test_cupy_s_temporaries_count_against_the_limit_only_while_they_live(gpu):
         assert_array_equal(hoard(x, 24 * MIB, 5), x + 5)
 
 
+def test_memory_that_the_collector_finds_is_still_there_for_the_next_call(gpu):
+    for _ in range(3):
+        assert_array_equal(gpu.ops["t.litter"](X), X + 1)
+
+
 @pytest.mark.parametrize("transport", ["stream", "http"])
 def test_a_call_holds_no_memory_once_it_has_ended_in_any_way(gpu, tmp_path, transport):
     x, wrong = np.ones((MIB // 16, 8), np.float32), np.array([MIB])

@@ -1,5 +1,6 @@
 """A plugin whose ops need the CPU's memory, or misbehave on a GPU."""
 
+import gc
 import time
 from pathlib import Path
 
@@ -70,6 +71,21 @@ def writes_nowhere(site):
     extern "C" __global__ void kernel(const Arguments a) { *(int *)a.address = 1; }
     """
     return Launch(Grid(source, [(16,)], blocks=1, threads=1))
+
+
+@library.op("t.litter")
+def litter(x: Spec) -> Spec:
+    """Adds 1, after it has left a temporary in a reference cycle, as an exception's frames do."""
+    return x
+
+
+@litter.reference
+def litter_reference(xp, x, *, out):
+    cycle = [x + 1]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    out[...] = x + 1
 
 
 @library.op("t.hoard")

@@ -81,8 +81,8 @@ class Grid(NamedTuple):
 
 
 class Queued(NamedTuple):
-    """`enqueue(gpu, addresses)` puts work on the GPU's stream, given the addresses of the inputs
-    and the outputs. It neither allocates nor waits, so that a CUDA graph can record it."""
+    """`enqueue(gpu, addresses)` puts work on the GPU's stream, given the addresses of the inputs,
+    the outputs and the scratch. It neither allocates nor waits, so a CUDA graph can record it."""
 
     enqueue: Callable[[Any, Sequence[int]], None]
 

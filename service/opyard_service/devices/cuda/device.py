@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cupy
-from cupy.cuda import driver, runtime
+from cupy.cuda import runtime
 
 from opyard._dtypes import NDArray
 from opyard._errors import Error, KernelFailed
@@ -24,9 +24,10 @@ from opyard_service.devices.queue import Admission, DeviceQueue
 from opyard_service.devices.storage import Quota, Storage, Tensor
 from opyard_service.registry.builder import MAX_VALUES
 
-PAUSE = """extern "C" __global__ void kernel() {
-  for (const long long start = clock64(); clock64() - start < 200000;) continue;
+PAUSE = """extern "C" __global__ void kernel(const long long cycles) {
+  for (const long long start = clock64(); clock64() - start < cycles;) continue;
 }"""
+_PAUSE_CYCLES = 200_000
 
 
 class CudaDevice:
@@ -76,7 +77,7 @@ class CudaDevice:
 
     @functools.cached_property
     def blas(self) -> Blas:
-        return Blas(self.stream.ptr, self._workspace.address)
+        return Blas(self.stream.ptr, self._workspace.address, self.kernels.load_apart)
 
     def describe(self) -> dict[str, Any]:
         properties = self._properties
@@ -123,7 +124,7 @@ class CudaDevice:
 
     def pause(self) -> None:
         """Keep the stream busy for about 0.1 ms, while more work is put on it."""
-        driver.launchKernel(self._pause.kernel, 1, 1, 1, 1, 1, 1, 0, self.stream.ptr, 0, 0)
+        self._pause.launch(1, 1, self.stream.ptr, [_PAUSE_CYCLES])
 
     @staticmethod
     def copy(target: int, source: int, nbytes: int, stream: Any) -> None:

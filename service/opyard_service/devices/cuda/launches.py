@@ -1,6 +1,5 @@
 """Consecutive kernel launches and cuBLAS calls, which are replayed as a CUDA graph."""
 
-import array
 import contextlib
 import ctypes
 import itertools
@@ -9,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import cupy
-from cupy.cuda import driver, runtime
+from cupy.cuda import runtime
 
 from opyard._cache import Cache
 from opyard_service.compiler.plan import Plan, Step
@@ -135,15 +134,12 @@ class Launches:
         if isinstance(run, Queued):
             return lambda addresses: run.enqueue(gpu, located(addresses))
         assert isinstance(run, Grid)
-        function = self._modules[run.source].kernel
-        shape = (function, run.blocks, 1, 1, run.threads, 1, 1, 0, gpu.stream.ptr)
+        module, shape = self._modules[run.source], (run.blocks, run.threads, gpu.stream.ptr)
         status = ctypes.addressof(gpu.status) + 4 * first_word
 
         def launch(addresses: Addresses) -> None:
             for params in run.params:
-                struct = array.array("q", [*located(addresses), status, *params])
-                arguments = array.array("q", struct.buffer_info()[:1])
-                driver.launchKernel(*shape, arguments.buffer_info()[0], 0)
+                module.launch(*shape, [*located(addresses), status, *params])
 
         return launch
 

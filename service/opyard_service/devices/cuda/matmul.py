@@ -3,19 +3,16 @@
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from opyard._dtypes import name_of
+from opyard._dtypes import HALVES, name_of
 from opyard_service.codegen.geometry import Loop, batch_strides, coalesced, stacked
 from opyard_service.registry.launch import Launch, Queued, Site, contiguous_strides
 
-# cuBLAS may sum all of k in one float, which drifts. The reference kernel sums it in parts.
-WHEN = (
-    "(dtype in floats or dtype in complexes) and k > 0 and out.size > 0 "
-    "and (k <= 32768 or dtype in ('float64', 'complex128'))"
-)
+WHEN = "(dtype in floats or dtype in complexes) and k > 0 and out.size > 0"
 
+_MOST_TERMS = 32768  # of one call, since cuBLAS may sum them all in one float, which drifts
 _MOST_CALLS = 8  # beyond which strided operands are copied, so that their batches are one loop
 
 
@@ -37,6 +34,10 @@ class Gemm(NamedTuple):
     right: Matrix
     batch: Loop
     tf32: bool
+    widens: bool
+    """The result is float32, although the factors have 16 bits."""
+    adds: bool = False
+    """The products are added to the result."""
 
 
 def cublas(site: Site) -> Launch | None:
@@ -69,15 +70,32 @@ def _launch(site: Site, *, tf32: bool) -> Launch | None:
         return None
     if is_strided and math.prod(loop.extent for loop in outer) > _MOST_CALLS:
         return None
-    gemm, itemsize = Gemm(name_of(a.dtype), m, k, n, left, right, longest, tf32), a.dtype.itemsize
-    along = [[loop.strides[operand] * itemsize for loop in outer] for operand in range(3)]
+    dtype, size = name_of(a.dtype), call.out.size
+    widens = dtype in HALVES and k > _MOST_TERMS
+    whole = Gemm(dtype, m, k, n, left, right, longest, tf32, widens)
+    itemsizes = (a.dtype.itemsize, a.dtype.itemsize, 4 if widens else a.dtype.itemsize)
 
     def enqueue(gpu: Any, addresses: Sequence[int]) -> None:
-        for steps in itertools.product(*(range(loop.extent) for loop in outer)):
-            moved = (sum(map(operator.mul, steps, each)) for each in along)
-            gpu.blas.gemm(gemm, *map(operator.add, addresses, moved))
+        *factors, out, scratch = addresses
+        starts = (*factors, scratch if widens else out)
+        for gemm, offsets in _calls(whole, outer):
+            moved = map(operator.mul, offsets, itemsizes)
+            gpu.blas.gemm(gemm, *map(operator.add, starts, moved))
+        if widens:
+            gpu.blas.narrow(dtype, scratch, out, size)
 
-    return Launch(Queued(enqueue))
+    return Launch(Queued(enqueue), scratch=4 * size * widens)
+
+
+def _calls(whole: Gemm, outer: Sequence[Loop]) -> Iterator[tuple[Gemm, list[int]]]:
+    """Each with the elements at which its factors and its result start."""
+    left, right = whole.left, whole.right
+    along_k = (left.leading if left.transposed else 1, 1 if right.transposed else right.leading, 0)
+    most = whole.k if whole.dtype in ("float64", "complex128") else _MOST_TERMS
+    strides = list(zip(along_k, *(loop.strides for loop in outer), strict=True))
+    for steps in itertools.product(range(0, whole.k, most), *(range(x.extent) for x in outer)):
+        part = whole._replace(k=min(most, whole.k - steps[0]), adds=steps[0] > 0)
+        yield part, [sum(map(operator.mul, steps, each)) for each in strides]
 
 
 def _matrix(rows: int, columns: int, row_stride: int, column_stride: int) -> Matrix | None:

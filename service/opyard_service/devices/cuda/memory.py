@@ -1,11 +1,12 @@
 """A GPU's memory, and the pinning of the CPU's."""
 
+import array
 import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
 
 import cupy
 import numpy as np
@@ -60,6 +61,13 @@ class Module:
         self.handle = driver.moduleLoadData(binary)
         self.kernel: int = driver.moduleGetFunction(self.handle, "kernel")
 
+    def launch(self, blocks: int, threads: int, stream: int, words: Sequence[int]) -> None:
+        """The kernel's one argument is a struct of these 64-bit words."""
+        struct = array.array("q", words)
+        arguments = array.array("q", struct.buffer_info()[:1])
+        shape = (blocks, 1, 1, threads, 1, 1, 0)
+        driver.launchKernel(self.kernel, *shape, stream, arguments.buffer_info()[0], 0)
+
     def __del__(self) -> None:
         if self.handle:
             _release(driver.moduleUnload, self.handle, self._device)
@@ -68,11 +76,15 @@ class Module:
 class _Loan(Generic[T]):
     """Gives its block back when the last array that views it goes."""
 
+    _blocks: ClassVar[dict[int, Any]] = {}
+    """By their loans' ids. The collector finalises all that only garbage holds, so it would free a
+    block that its loan held, although the loan gives that block back for another use."""
+
     def __init__(self, block: T, give_back: Callable[[T], None]) -> None:
-        self._block, self._give_back = block, give_back
+        self._blocks[id(self)], self._give_back = block, give_back
 
     def __del__(self) -> None:
-        self._give_back(self._block)
+        self._give_back(self._blocks.pop(id(self)))
 
 
 def _pointer(address: int, nbytes: int, loan: _Loan[Any], device: int) -> Any:
@@ -152,9 +164,9 @@ class CudaTensor(Tensor):
         return cupy.ndarray(spec.shape, spec.dtype, self.array.data + offset, steps)  # type: ignore[operator]
 
 
-def pin(array: NDArray) -> None:
+def pin(pooled: NDArray) -> None:
     """Lock a pooled array's pages, so that the GPU copies them directly. A small one has none."""
-    if (mapping := mapping_of(array)) is None or mapping.unpin:
+    if (mapping := mapping_of(pooled)) is None or mapping.unpin:
         return
     with _PINNING:
         if mapping.unpin:  # another thread was first
