@@ -4,6 +4,8 @@ import re
 
 import numpy as np
 import pytest
+import scipy.special
+from numpy.testing import assert_array_equal
 
 import opyard
 from support.ops_values import BFLOAT16, FLOATS, HALVES, assert_close, assert_same, wide
@@ -174,6 +176,35 @@ def test_16_bit_floats_round_at_each_node_and_sum_in_more_bits(gpu, dtype):
     assert_close(total, wide(ratio).sum(-1), dtype, ulps=2, scale=abs(wide(ratio)).sum(-1))
 
 
+EVERY_BFLOAT16 = np.arange(2**16, dtype=np.uint16).view(BFLOAT16)
+
+
+@pytest.mark.parametrize("name", ["add", "subtract", "multiply", "divide"])
+def test_bfloat16_arithmetic_is_rounded_once_and_keeps_signs_of_zero(gpu, name):
+    edges = np.array([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 2.0**-133, 3e38], BFLOAT16)
+    shuffled = np.random.default_rng(0).permutation(EVERY_BFLOAT16)
+    x = np.concatenate([EVERY_BFLOAT16, EVERY_BFLOAT16, edges.repeat(len(edges))])
+    y = np.concatenate([shuffled, np.roll(EVERY_BFLOAT16, 77), np.tile(edges, len(edges))])
+    assert re.search(
+        r"= (fma|multiply|divide)_bfloat16\(v", gpu.explain(name, x, y).steps[0].source
+    )
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(x, y)
+    found, is_number = gpu.ops[name](x, y), expected == expected
+    assert_array_equal(found == found, is_number)
+    assert_array_equal(*(each[is_number].view(np.uint16) for each in (found, expected)))
+
+
+@pytest.mark.parametrize(("name", "oracle"), [("exp", np.exp), ("erf", scipy.special.erf)])
+def test_a_function_of_any_bfloat16_is_its_nearest_or_all_but_tied_with_it(gpu, name, oracle):
+    assert f"{name}_bfloat16(v" in gpu.explain(name, EVERY_BFLOAT16).steps[0].source
+    found = wide(gpu.ops[name](EVERY_BFLOAT16))
+    with np.errstate(all="ignore"):
+        exact = oracle(wide(EVERY_BFLOAT16))
+        either = [wide((exact * (1 + error)).astype(BFLOAT16)) for error in (-2e-5, 2e-5)]
+    assert_array_equal(found, np.where(found == either[0], *either))
+
+
 PRODUCTS = {
     "plain": lambda a, b: a[0, 0] @ b[0, 0],
     "transposed": lambda a, b: a[0, 0, :, :5].T @ b[0, 0, :7].T,
@@ -196,6 +227,30 @@ def test_cublas_reads_views_and_batches_where_they_lie(gpu, dtype):
         a, b = a + 1j * b, b - 2j * a
     steps = check(gpu, lambda a, b: [each(a, b) for each in PRODUCTS.values()], a, b)
     assert [step.kernel for step in steps] == ["cublas"] * len(PRODUCTS)
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, np.dtype("float32"), np.dtype("complex64")], ids=str)
+def test_a_long_product_is_summed_in_parts_and_rounded_once(gpu, dtype):
+    a, b = (whole(2, 3, 70_001, seed=seed).clip(-1, 1).astype(dtype) for seed in (0, 1))
+    columns = np.ascontiguousarray(b.mT)
+
+    def function(a, b, columns):
+        return [a @ columns, a[:, None] @ b.mT, columns[0].T @ columns[1], a[0, 0] @ b[1, 1]]
+
+    found = (compiled := gpu.jit(function))(a, b, columns)
+    assert {step.kernel for step in compiled.explain(a, b, columns).steps} == {"cublas"}
+    for each, wanted in zip(found, function(*map(wide, (a, b, columns))), strict=True):
+        assert_array_equal(each, np.asarray(wanted).astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("name", ["sum", "prod", "max", "min", "any", "all", "argmax", "argmin"])
+def test_a_long_axis_with_few_results_is_shared_among_blocks(gpu, name):
+    x, reduce = whole(2, 70_001, 3).clip(-1, 1), getattr(gpu.using(kernel="cupy").ops, name)
+    x[x == 0] = 1
+    x[0, -1, 0], x[0, 40_000, 1], x[1, [5, 60_000], 2] = 0, 2, np.nan
+    for view, axis, keepdims in ((x, 1, True), (x[0], None, False), (x[1].T, -1, False)):
+        expected = getattr(np, name)(view, axis=axis, keepdims=keepdims)
+        assert_array_equal(reduce(view, axis=axis, keepdims=keepdims), expected, strict=True)
 
 
 def test_what_cublas_cannot_read_is_copied_first(gpu):

@@ -17,7 +17,7 @@ import opyard
 from support.devices import gpu_environment, simulated_environment, simulator_data
 from support.gpu_servers import described, fresh_request, serving
 from support.processes import has_ended
-from support.servers import ServerProcess
+from support.servers import ServerProcess, fresh_database
 from support.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.cuda
@@ -103,11 +103,13 @@ def test_with_too_old_a_driver_cuda_exits_with_one_line_of_advice(data_dir):
     assert "cuda12" in line
 
 
-def test_a_data_folder_that_cannot_be_written_costs_only_the_cache(data_dir, tmp_path, capfd):
+def test_with_the_store_elsewhere_an_unusable_data_folder_costs_only_the_cache(
+    data_dir, tmp_path, capfd
+):
     (tmp_path / "file").touch()  # even root can make nothing under it
     environment = gpu_environment(data_dir) | {
         "HOME": str(tmp_path / "file"),
-        "OPYARD_DATABASE": "",
+        "OPYARD_DATABASE": fresh_database(data_dir),
     }
     with (
         ServerProcess(tmp_path / "file" / "data", env=environment) as server,

@@ -13,6 +13,8 @@ from support.large_calls import DTYPES, LARGE_CALLS, binary, unary
 from support.ops_values import filled, ordinary
 from support.ops_ways import OPS
 
+pytestmark = pytest.mark.cpu
+
 COMPUTED = [name for name, op in OPS.items() if op.reference_kernel and not op.view]
 UNCOUNTED = 2 * pieces.PIECE_BYTES
 """A piece's workspace, and what malloc and BLAS keep for themselves."""

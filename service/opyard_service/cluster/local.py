@@ -30,6 +30,7 @@ SETTINGS = {
     "distributed.admin.tick.interval": "500ms",  # at 20 ms, each idle process keeps a core awake
     "distributed.admin.system-monitor.interval": "5s",
     "distributed.admin.low-level-log-length": 0,
+    "distributed.diagnostics.nvml": False,  # it fails a start if a visible card is not NVML's too
     "distributed.diagnostics.computations.max-history": 0,
 }
 

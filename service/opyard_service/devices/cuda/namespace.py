@@ -11,6 +11,7 @@ from opyard_service.codegen.cuda import PRELUDE
 from opyard_service.codegen.scalars import headers
 from opyard_service.devices.cuda import fft as fft
 from opyard_service.devices.cuda import linalg as linalg
+from opyard_service.devices.cuda import reductions
 
 SUMMED_AT_ONCE = 2**19
 """Of a long sum in doubles. Threads share it, and each part costs several launches."""
@@ -32,7 +33,7 @@ _IN_DOUBLES += ["arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"]
 def __getattr__(name: str) -> Any:
     if name in _IN_DOUBLES:
         return _widening(name)
-    return getattr(cupy, name)
+    return reductions.BY_NAME.get(name) or getattr(cupy, name)
 
 
 @functools.cache
@@ -136,7 +137,8 @@ def nextafter(x1: Any, x2: Any, out: Any) -> None:
         cupy.nextafter(x1, x2, out=out)
         return
     bits = x1.view(np.int16)
-    if name_of(out.dtype) == "bfloat16":  # which, unlike float16, takes the sign of an equal x2
+    zero = out.dtype.type(0)
+    if np.signbit(np.nextafter(zero, -zero)):  # NumPy's float16 keeps the sign of x1, until 2.5
         bits = cupy.where(x1.astype(FLOAT32) == x2.astype(FLOAT32), x2.view(np.int16), bits)
     _next_bits(x1.astype(FLOAT32), x2.astype(FLOAT32), bits, out.view(np.int16))
 
@@ -214,16 +216,6 @@ def _scan(scan: Any, x: Any, axis: int, dtype: Any = None) -> Any:
 
 cumsum = functools.partial(_scan, cupy.cumsum)
 cumprod = functools.partial(_scan, cupy.cumprod)
-
-
-def _first_extreme(extreme: Any, x: Any, axis: int | None = None, keepdims: bool = False) -> Any:
-    """Of several NaNs, CuPy gives any."""
-    reached = (x == extreme(x, axis=axis, keepdims=True)) | (x != x)
-    return cupy.argmax(reached, axis=axis, keepdims=keepdims)
-
-
-argmax = functools.partial(_first_extreme, cupy.max)
-argmin = functools.partial(_first_extreme, cupy.min)
 
 
 def _sortable(x: Any) -> Any:
