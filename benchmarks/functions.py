@@ -11,6 +11,10 @@ def swiglu(x, y):
 
 
 def gelu(x):
+    return gelu_by(erf, x)
+
+
+def gelu_by(erf, x):
     return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
 
 

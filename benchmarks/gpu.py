@@ -9,7 +9,7 @@ import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from types import ModuleType
@@ -21,7 +21,7 @@ from ml_dtypes import bfloat16
 
 import opyard
 from benchmarks import everyday
-from benchmarks.functions import FUNCTIONS, softmax
+from benchmarks.functions import FUNCTIONS, gelu_by, softmax
 from benchmarks.method import Bench, Peer, seconds, speed_at_least
 from benchmarks.random_minilm import random_weights
 from examples.embed_text import encode
@@ -35,6 +35,7 @@ UPLOAD_BYTES = 2**26
 
 _CHECKED_ROWS = 16
 _CALLS = 50
+_PAUSE_CYCLES = 400_000
 # As a share of the largest value. A fused group rounds each of its ops to the dtype.
 _TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 
@@ -91,7 +92,9 @@ class _Suite:
         for label in wanted:
             function, workload = FUNCTIONS[label], workloads[label]
             count = len(inspect.signature(function).parameters)
-            given, ours = arrays[:count], partial(self.yard.jit(function), *resident[:count])
+            # SciPy's erf would give doubles for bfloat16, and PyTorch's does not.
+            traced = partial(gelu_by, self.yard.ops.erf) if label == "GELU" else function
+            given, ours = arrays[:count], partial(self.yard.jit(traced), *resident[:count])
             rows = (each[-_CHECKED_ROWS:] if each.ndim > 1 else each for each in given)
             check = partial(_check, function(*(each.astype(float) for each in rows)))
             self._from_client(workload, ours, check)
@@ -246,14 +249,21 @@ class _Suite:
         return sum(step.seconds for step in steps)
 
     def _peer_clock(self, call: Callable[[], Any]) -> float:
-        """The first call keeps the GPU busy, so that the second's time in Python is not counted."""
+        """As in our profile, a kernel that only waits hides the call's time in Python. A first
+        call would do that too, but its heat would slow the clock for the side that comes next."""
         cuda = self.cupy.cuda
-        call()
+        self._pause((1,), (1,), (np.int64(_PAUSE_CYCLES),))
         start = cuda.Stream.null.record()
         call()
         end = cuda.Stream.null.record()
         end.synchronize()
         return cuda.get_elapsed_time(start, end) / 1e3
+
+    @cached_property
+    def _pause(self) -> Callable[..., None]:
+        from opyard_service.devices.cuda.device import PAUSE
+
+        return self.cupy.RawKernel(PAUSE, "kernel")
 
     def _copy(self, nbytes: int) -> Callable[[], None]:
         source, target = self.cupy.cuda.alloc(nbytes), self.cupy.cuda.alloc(nbytes)
@@ -261,8 +271,11 @@ class _Suite:
 
 
 def _normal(dtype: np.dtype, *shapes: tuple[int, ...]) -> list[np.ndarray]:
-    rng = np.random.default_rng(0)
-    return [rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
+    """Drawn on the GPU, since the CPU takes seconds for each."""
+    import cupy
+
+    rng = cupy.random.default_rng(0)
+    return [rng.standard_normal(shape, np.float32).astype(dtype).get() for shape in shapes]
 
 
 def _check(expected: np.ndarray, result: Any, dtype: np.dtype | None = None) -> None:

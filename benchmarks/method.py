@@ -19,6 +19,7 @@ from benchmarks.peak import PeakMeter
 
 BLOCKS = 7
 _BLOCK_SECONDS = 0.3
+_GPU_BLOCK_SECONDS = 0.05
 _PAUSE_SECONDS = 0.25  # idle thread pools spin for a while
 _TRIES = 4
 _TRIAL_CALLS = 5
@@ -175,7 +176,6 @@ class Bench:
         """`check` is given our result and each peer's, before anything is timed."""
         if not self.wants(workload):
             return
-        print(f"{workload}, beside {', '.join(peer.name for peer in peers)}", file=sys.stderr)
         sides = [Peer("opyard", ours, None, clock), *peers]
         firsts = [seconds(side.call) for side in sides]
         try:
@@ -185,7 +185,7 @@ class Bench:
             self.failures.append(f"{workload}: {' '.join(str(error).split())[:300]}")
             return
         times: list[list[float]] = [[] for _ in sides]
-        time.sleep(_PAUSE_SECONDS)
+        time.sleep(_PAUSE_SECONDS * needs_cores)
         for _ in range(self.blocks):
             for own, side in zip(times, sides, strict=True):
                 own += self._block(partial(side.clock, side.call), needs_cores)
@@ -194,11 +194,14 @@ class Bench:
             self.comparisons.append(
                 Comparison(workload, peer.name, our_timing, theirs, peer.target)
             )
+            medians = f"{1e3 * our_timing.median:.4g} ms, and {1e3 * theirs.median:.4g}"
+            print(f"{workload}: {medians} for {peer.name}", file=sys.stderr)
 
     def _block(self, timed: Callable[[], float], needs_cores: bool) -> list[float]:
         """A block is run again if, just after it, the machine does not give us all its cores."""
         for _ in range(_TRIES):
-            times, end = [], time.perf_counter() + _BLOCK_SECONDS
+            times = []
+            end = time.perf_counter() + (_BLOCK_SECONDS if needs_cores else _GPU_BLOCK_SECONDS)
             while time.perf_counter() < end:
                 times.append(timed())
             if not needs_cores:

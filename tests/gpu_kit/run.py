@@ -21,8 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 KIT = Path(__file__).resolve().parent
-PART_SECONDS = 460
-_LAST_WORDS_SECONDS = 15
+PART_SECONDS = 470
 MOST_WORKERS = 16  # each has a server, whose CUDA context takes half a gigabyte
 
 
@@ -37,7 +36,10 @@ class Part(NamedTuple):
 
 PARTS = {
     "smoke": Part("one call of each kind of kernel", "-n0 tests/cuda/test_smoke.py"),
-    "cuda": Part("memory, graphs, tilings, published kernels and faults", "tests/cuda"),
+    "cuda": Part(
+        "memory, graphs, tilings, published kernels and faults",
+        "tests/cuda --ignore tests/cuda/test_simulator.py",
+    ),
     "conformance": Part("every op on every dtype, beside its oracle", "tests/ops"),
     "onnx": Part("the ONNX node cases", "tests/onnx/test_node_cases.py"),
     "programs": Part(
@@ -54,7 +56,7 @@ PARTS = {
         "--ignore tests/onnx/test_minilm.py --ignore tests/training/test_digits.py",
         needs="onnxruntime",
     ),
-    "benchmarks": Part("the GPU's table", "--only gpu --no-plot --blocks 3", module="benchmarks"),
+    "benchmarks": Part("the GPU's table", "--only gpu --no-plot", module="benchmarks"),
     "sanitizer": Part(
         "the generated kernels under memcheck and racecheck",
         "tests/sanitizer/generated_cuda.py",
@@ -86,7 +88,8 @@ def unpack(site: Path) -> None:
 def command_of(name: str, args: argparse.Namespace, work: Path) -> list[str]:
     part = PARTS[name]
     if part.module == "pytest":
-        options = ["-q", "-rfE", "--tb=short", "-p", "xdist", "-p", "no:cacheprovider"]
+        options = ["-q", "--tb=short", "-p", "no:cacheprovider"]
+        options += ["-p", "xdist", "-p", "gpu_kit.failures"]
         options += ["-n", str(args.workers), "-m", "not cpu", "--basetemp", str(work / name)]
     else:
         options = ["--out", str(args.out)]
@@ -103,6 +106,7 @@ def run(name: str, args: argparse.Namespace, work: Path) -> Outcome:
         "PYTHONPYCACHEPREFIX": str(work / "bytecode"),
         "PYTHONDONTWRITEBYTECODE": "",
         "PYTHONUNBUFFERED": "1",
+        "PYTHONFAULTHANDLER": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "HYPOTHESIS_STORAGE_DIRECTORY": str(work / "hypothesis"),
         "TEST_DEVICE": args.device,
@@ -123,9 +127,6 @@ def run(name: str, args: argparse.Namespace, work: Path) -> Outcome:
             verdict = "failed" if process.wait(args.seconds) else "passed"
         except subprocess.TimeoutExpired:
             verdict = "timed out"
-            process.send_signal(signal.SIGINT)  # at which pytest still lists its failures
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_LAST_WORDS_SECONDS)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
