@@ -385,6 +385,19 @@ for shape, axis in (((40,), 0), ((7, 5), 1), ((2, 20, 3), 1), ((4, 2, 3), 0)):
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 
+def test_a_transform_keeps_its_plan_unless_the_plans_hold_much_memory(data_dir):
+    script = """
+import cupy, numpy as np
+from opyard_service.devices.cuda import fft
+x, plans = cupy.arange(101, dtype=complex), cupy.fft.config.get_plan_cache()
+for fft._MOST_KEPT_BYTES, kept in ((2**22, 1), (2**22, 1), (-1, 0)):
+    fft.fft(x, out=(out := cupy.zeros_like(x)))
+    assert np.allclose(out.get(), np.fft.fft(x.get())) and plans.get_curr_size() == kept
+"""
+    environment = os.environ | gpu_environment(data_dir)
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
 def test_calls_that_each_fit_wait_for_room_in_place_of_failing(gpu):
     x = np.ones((8, MIB), np.float32)
     first = gpu.jit(lambda x: x[:, :1] + 1)

@@ -16,8 +16,7 @@ _WARP = 32
 _BLOCK = 128  # threads, unless one team needs a block of its own
 _LARGEST_TEAM = 512
 _PACKS_IN_FLIGHT = 16  # for a thread, over all inputs; more would spill from its registers
-_DEPTHS = (4, 2)
-_DEPTHS_WITH_NO_FOLD = (2,)  # with no barrier to wait at, more threads are better than busier ones
+_MOST_ELEMENTS = 32  # of a row that a thread keeps between sweeps
 _BLOCKS_TO_FILL_A_GPU = 512
 
 
@@ -62,14 +61,23 @@ def tile(nest: Nest, geometry: Geometry, alignments: Sequence[int]) -> Tiling:
     width, vectors = _vectors(nest, [*rows, *span], alignments)
     loads = (each for each in nest.statements if isinstance(each, Load | Lookup))
     moving = sum(nest.operands[each.operand].access != "uniform" for each in loads)
-    depths = _DEPTHS if nest.reduces else _DEPTHS_WITH_NO_FOLD
-    depth = next((each for each in depths if each * moving <= _PACKS_IN_FLIGHT), 1)
+    depth = _best_depth(nest, length // width, width)
+    while depth > 1 and depth * moving > _PACKS_IN_FLIGHT:
+        depth //= 2
     threads = ceil_div(length // width, depth)
     team = min(1 << (threads - 1).bit_length(), _LARGEST_TEAM) if nest.reduces else _BLOCK
     tiles = ceil_div(threads, team)
     parts = min(tiles, max(_BLOCKS_TO_FILL_A_GPU // count, 1)) if nest.reduces else tiles
     loops = nest.reduces and tiles > 1
     return Tiling(nest, rows, span, width, vectors, depth, team, parts, loops)
+
+
+def _best_depth(nest: Nest, packs: int, width: int) -> int:
+    """As measured on an H200. Threads that wait at barriers need more loads in flight, and a row
+    that outgrows the largest team is read again for each sweep."""
+    if not nest.reduces:
+        return 2
+    return 8 if packs > 4 * _LARGEST_TEAM and 8 * width <= _MOST_ELEMENTS else 4
 
 
 def _vectors(

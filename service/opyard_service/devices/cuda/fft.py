@@ -5,11 +5,17 @@ from typing import Any
 
 import cupy
 
+_MOST_KEPT_BYTES = 2**22  # in the work areas of cached plans, which nothing else could reclaim
+
 
 def _transform(name: str, x: Any, *, out: Any, **options: Any) -> None:
-    # A plan that is kept would hold its work area, which nothing could then reclaim.
-    cupy.fft.config.get_plan_cache().set_size(0)
-    out[...] = getattr(cupy.fft, name)(x, **options)
+    plans = cupy.fft.config.get_plan_cache()
+    try:
+        out[...] = getattr(cupy.fft, name)(x, **options)
+    finally:
+        if plans.get_curr_memsize() > _MOST_KEPT_BYTES:
+            cupy.cuda.get_current_stream().synchronize()
+            plans.clear()
 
 
 fft = functools.partial(_transform, "fft")
