@@ -47,7 +47,7 @@ def _operator(op: str, *, reflected: bool = False) -> Callable[..., Any]:
         operands = (*others, self) if reflected else (self, *others)
         result = apply(op, *operands)
         # Python's operators on Python numbers give a Python number, which widens nothing.
-        if all(map(is_number, operands)):
+        if self._is_number and all(map(is_number, others)):
             weak = xp.as_weak(result)
             return Number(weak._backend, weak._value)
         return with_layout(result, ufunc, operands, {})

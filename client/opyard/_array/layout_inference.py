@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +19,7 @@ Function = Callable[..., Any]
 
 _LONGEST = 3  # a difference of neighbours must leave an axis that has a stride
 _ARRAYS = (Symbol, np.ndarray)
+_LISTS = (list, tuple)
 
 
 def _index(x: NDArray, *items: Any) -> Any:
@@ -56,20 +56,23 @@ def with_layout(
     result: Any, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     """Give the new arrays in `result` the layouts of those that NumPy's `function` gives."""
-    operands = _arrays_in(args) + _arrays_in(kwargs.values()) if kwargs else _arrays_in(args)
-    is_open = function in _REORDERING or "order" in kwargs or any(map(_is_reordered, operands))
-    for output, each in enumerate(result if isinstance(result, tuple | list) else (result,)):
+    is_open = function in _REORDERING or _any_reordered(args)
+    if kwargs and not is_open:
+        is_open = "order" in kwargs or _any_reordered(kwargs.values())
+    if not is_open and isinstance(result, Symbol) and result._layout is None:
+        return result
+    for output, each in enumerate(result if isinstance(result, _LISTS) else (result,)):
         if not isinstance(each, Symbol) or not (is_open or each._layout is not None):
             continue
         if each._view is None or each._view.lens is not ONE_WAY:
-            if any(isinstance(x, Symbol) and x._family is each._family for x in operands):
-                continue  # an argument, or a view of one
+            if _is_related(each, (*args, *kwargs.values())):
+                continue
             each._view = None  # of a temporary
         each._layout = None
         if is_open and function not in _IN_C_ORDER:
-            each._layout = _Inference(each, output, function, args, kwargs)
-            if isinstance(each._value, Stored):  # or it would keep its arguments on the server
-                each._layout.resolve()
+            # A resident result cannot wait, since it would keep its arguments on the server.
+            infer = _inferred if isinstance(each._value, Stored) else _Inference
+            each._layout = infer(each, output, function, args, kwargs)
     return result
 
 
@@ -80,7 +83,7 @@ def with_index_layout(result: Symbol, x: Symbol, items: Sequence[Any]) -> Any:
     return with_layout(result, _index, (x, *whole), {})
 
 
-def _arrays_in(values: Any) -> list[Any]:
+def _arrays_in(values: Iterable[Any]) -> list[Any]:
     """A list is one of arrays only if an end of it is one, since one of numbers may be long."""
     found = []
     for value in values:
@@ -92,13 +95,29 @@ def _arrays_in(values: Any) -> list[Any]:
 
 
 def _holds_arrays(value: Any) -> bool:
-    if type(value) not in (list, tuple) or not value:
+    if type(value) not in _LISTS or not value:
         return False
     return isinstance(value[0], _ARRAYS) or isinstance(value[-1], _ARRAYS)
 
 
-def _is_reordered(array: Any) -> bool:
-    return array._layout is not None if isinstance(array, Symbol) else not array.flags.c_contiguous
+def _any_reordered(values: Iterable[Any]) -> bool:
+    """Every eager op asks this, so it builds no list of the arrays."""
+    for value in values:
+        if isinstance(value, Symbol):
+            if value._layout is not None:
+                return True
+        elif isinstance(value, np.ndarray):
+            if not value.flags.c_contiguous:
+                return True
+        elif _holds_arrays(value) and _any_reordered(value):
+            return True
+    return False
+
+
+def _is_related(result: Symbol, values: Iterable[Any]) -> bool:
+    """Whether it is one of the arrays among `values`, or a view of one."""
+    family = result._family
+    return any(isinstance(x, Symbol) and x._family is family for x in _arrays_in(values))
 
 
 class _Inference(PendingLayout):
@@ -110,9 +129,8 @@ class _Inference(PendingLayout):
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> None:
-        self._result, self._output = result, output
-        self._function = _SUBSTITUTES.get(function, function)
-        self._args, self._kwargs = args, kwargs
+        self._result = result
+        self._layout = functools.partial(_inferred, result, output, function, args, kwargs)
         self._operands = _arrays_in([*args, *kwargs.values()])
 
     def resolve(self) -> None:
@@ -132,19 +150,21 @@ class _Inference(PendingLayout):
                     yield each._layout
                 each = each._view and each._view.base
 
-    def _layout(self) -> Layout | None:
-        ndim = spec_of(self._result).ndim
-        if ndim < (3 if self._function is np.matmul else 2):  # each matrix product is in C order
-            return None
-        args = tuple(map(_shortened, self._args))
-        kwargs = {name: _shortened(each) for name, each in self._kwargs.items()}
-        is_hashable = not kwargs and all(type(each) in _HASHABLE for each in args)
-        ask = _ask_numpy_once if is_hashable else _ask_numpy
-        return ask(self._function, args, self._output, ndim, **kwargs)
+
+def _inferred(
+    result: Symbol, output: int, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Layout | None:
+    ndim = spec_of(result).ndim
+    if ndim < (3 if function is np.matmul else 2):  # each matrix product is in C order
+        return None
+    function, args = _SUBSTITUTES.get(function, function), tuple(map(_shortened, args))
+    if not kwargs and _HASHABLE.issuperset(map(type, args)):
+        return _ask_numpy_once(function, args, output, ndim)
+    options = {name: _shortened(each) for name, each in kwargs.items()}
+    return _ask_numpy(function, args, output, ndim, **options)
 
 
-@dataclass(frozen=True)
-class _Short:
+class _Short(NamedTuple):
     """An argument, cut to a few elements along each axis."""
 
     shape: Shape
@@ -167,14 +187,12 @@ class _Short:
         return array
 
 
-_HASHABLE = (_Short, *PYTHON_NUMBERS)
+_HASHABLE = frozenset({_Short, *PYTHON_NUMBERS})
 
 
 def _shortened(value: Any) -> Any:
-    if _holds_arrays(value):
-        return list(map(_shortened, value))
     if not isinstance(value, _ARRAYS):
-        return value
+        return list(map(_shortened, value)) if _holds_arrays(value) else value
     if isinstance(value, np.ndarray):
         ghost, dtype = value, value.dtype
     elif value._layout is None:
@@ -184,7 +202,8 @@ def _shortened(value: Any) -> Any:
     return _Short(_cut(ghost.shape), layout_of(ghost), dtype, not ghost.flags.forc)
 
 
-def _cut(lengths: Sequence[int | None]) -> Shape:
+@functools.lru_cache(maxsize=1024)
+def _cut(lengths: tuple[int | None, ...]) -> Shape:
     return tuple([_LONGEST if n is None or n > _LONGEST else n for n in lengths])
 
 

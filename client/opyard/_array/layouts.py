@@ -4,6 +4,7 @@ The server keeps no such order. The client notes it, so that a write reaches wha
 """
 
 import abc
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,18 +31,17 @@ class PendingLayout(abc.ABC):
 
 
 def layout_of(array: NDArray) -> Layout | None:
-    if array.flags.c_contiguous:
-        return None
-    strides = [
-        abs(n) if size > 1 else 0 for n, size in zip(array.strides, array.shape, strict=True)
-    ]
+    return None if array.flags.c_contiguous else _layout_with(array.shape, array.strides)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout_with(shape: Shape, steps: tuple[int, ...]) -> Layout | None:
+    strides = [abs(n) if size > 1 else 0 for n, size in zip(steps, shape, strict=True)]
     # Axes with no stride keep their places.
-    longest_first = iter(sorted(range(array.ndim), key=lambda axis: -strides[axis]))
+    longest_first = iter(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
     axes = tuple(next(longest_first) if stride else axis for axis, stride in enumerate(strides))
-    repeated = tuple(
-        axis for axis, size in enumerate(array.shape) if size > 1 and not strides[axis]
-    )
-    return Layout(axes, repeated) if repeated or axes != tuple(range(array.ndim)) else None
+    repeated = tuple(axis for axis, size in enumerate(shape) if size > 1 and not strides[axis])
+    return Layout(axes, repeated) if repeated or axes != tuple(range(len(shape))) else None
 
 
 def of_copy(layout: Layout | None) -> Layout | None:
@@ -53,5 +53,5 @@ def empty(shape: Shape, layout: Layout | None, dtype: Any = bool) -> NDArray:
     if layout is None:
         return np.empty(shape, dtype)
     lengths = [1 if axis in layout.repeated else shape[axis] for axis in layout.axes]
-    array = np.empty(lengths, dtype).transpose(np.argsort(layout.axes))
+    array = np.empty(lengths, dtype).transpose([*map(layout.axes.index, range(len(shape)))])
     return np.broadcast_to(array, shape) if layout.repeated else array

@@ -221,6 +221,8 @@ def ghost_of(symbol: Symbol) -> NDArray:
 
 
 def numpy_layout(symbol: Symbol) -> Layout | None:
+    if symbol._layout is None:
+        return None
     return layout_of(ghost_of(symbol)) if symbol._layout is _AS_VIEWED else _own_layout(symbol)
 
 

@@ -13,13 +13,14 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from opyard._array.array import Array
-from opyard._array.symbol import RECORDING, lineage
+from opyard._array.layouts import layout_of
+from opyard._array.symbol import RECORDING, lineage, numpy_layout, spec_of
 from opyard._array.writes import writing_all
 from opyard._cache import Cache
 from opyard._client.calls import Caller, encode_header, encode_tensor, resident_of
 from opyard._client.instances import PerInstance
 from opyard._client.micro_batches import MicroBatches
-from opyard._client.program import RUN_TIME_NUMBERS, STATIC, Outdated, Program, leaf_layout
+from opyard._client.program import RUN_TIME_NUMBERS, STATIC, Outdated, Program
 from opyard._client.reports import Plan, decode_plan
 from opyard._client.trace import Answers, Trace
 from opyard._client.trees import Structure, flatten, paths, unflatten
@@ -156,7 +157,7 @@ class Jitted:
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
         key = (structure, *map(_key, leaves))
-        if self._traces.programs.get(key) is None:
+        if (known := self._traces.programs.get(key)) is None:
             # No key with a foreign tensor is ever kept, so NumPy's callers never come here for one.
             if any(map(is_foreign, leaves)):
                 return self._use(action, *unflatten(structure, map(imported, leaves)))
@@ -164,7 +165,7 @@ class Jitted:
             self._traces.count_retrace(name, self._named(args, kwargs))
         retraces = _RETRACES_IN_A_CALL
         while True:
-            program, used, given = self._untangled(key, structure, leaves)
+            program, used, given = self._untangled(known, key, structure, leaves)
             try:
                 return program, action(self._caller_for(program, args, kwargs), program, given)
             except ArrayLost:
@@ -176,7 +177,7 @@ class Jitted:
                 self._traces.answers.clear()
                 if not retraces:
                     raise outdated.refusal from None
-            retraces -= 1
+            known, retraces = None, retraces - 1
 
     def _caller_for(
         self, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -188,12 +189,12 @@ class Jitted:
         return caller.using(**options)
 
     def _untangled(
-        self, key: tuple[Any, ...], structure: Structure, leaves: list[Any]
+        self, known: Program | None, key: tuple[Any, ...], structure: Structure, leaves: list[Any]
     ) -> tuple[Program, Hashable, list[Any]]:
         """The program, its key and its leaves. Arguments that share memory with a write are traced
         as views of their bases, which become further leaves unless the function captures them."""
         bases: dict[int, int | None] = {}
-        program = self._program(key, structure, leaves, bases)
+        program = known or self._program(key, structure, leaves, bases)
         while program.writes and (entangled := program.entangled(leaves)):
             leaves, added = list(leaves), dict[int, int]()
             for at in entangled:
@@ -247,11 +248,14 @@ class Jitted:
 
 def _key(leaf: Any) -> Any:
     """What a trace depends on. None, for a leaf that cannot be an argument."""
-    if isinstance(leaf, np.ndarray | np.generic | Array | Spec):
-        # The type decides whether the function may write to the argument.
-        held = resident_of(leaf) if isinstance(leaf, Array) else None
-        home = held and (held.sharding or held.device)
-        return type(leaf), leaf.shape, leaf.dtype, home, leaf_layout(leaf)
+    # The type decides whether the function may write to the argument.
+    if isinstance(leaf, np.ndarray):
+        return type(leaf), leaf.shape, leaf.dtype, layout_of(leaf)
+    if isinstance(leaf, Array):
+        held, spec = resident_of(leaf), spec_of(leaf)
+        return type(leaf), spec.shape, spec.dtype, held.sharding or held.device, numpy_layout(leaf)
+    if isinstance(leaf, np.generic | Spec):
+        return type(leaf), leaf.shape, leaf.dtype
     if type(leaf) in RUN_TIME_NUMBERS:
         return type(leaf)
     return (type(leaf), leaf) if isinstance(leaf, STATIC) else None

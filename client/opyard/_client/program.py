@@ -89,7 +89,7 @@ class Program:
         else:
             read_only = None if isinstance(leaf, np.generic) else _ARGUMENT_IS_READ_ONLY
             array = Array(trace, trace.argument(Spec.of(host_array(leaf))), read_only=read_only)
-        array._layout = leaf_layout(leaf)
+        array._layout = _layout_of_leaf(leaf)
         return array
 
     def _result(self, leaf: Any) -> Any:
@@ -184,16 +184,16 @@ class Program:
         return f"/v1/graphs/{reply['id']}", frozenset(snapshots)
 
 
-def leaf_layout(leaf: Any) -> Layout | None:
+def _layout_of_leaf(leaf: Any) -> Layout | None:
     if isinstance(leaf, np.ndarray):
         return layout_of(leaf)
-    return numpy_layout(leaf) if isinstance(leaf, Symbol) and leaf._layout is not None else None
+    return numpy_layout(leaf) if isinstance(leaf, Symbol) else None
 
 
 def _traits(result: Any) -> tuple[Layout | None, bool]:
     """Its layout, and whether it is an array even if it has no axes."""
     is_variable = result._is_variable if isinstance(result, Symbol) else type(result) is np.ndarray
     try:
-        return of_copy(leaf_layout(result)), is_variable
+        return of_copy(_layout_of_leaf(result)), is_variable
     except InvalidCall:  # some shapes that depend on data can be run, but not inferred
         return None, is_variable
