@@ -16,8 +16,10 @@ from opyard_service.store.database import REVISIONS
 from server.doors import refused
 from support.stores import (
     X,
+    assert_has_draws,
     assert_has_kernels,
     assert_has_model,
+    assert_has_short_name,
     assert_is_filled,
     command,
     serving,
@@ -28,14 +30,21 @@ FOLDERS = sorted(Path(__file__).with_name("frozen").iterdir())
 each_release = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
+def assert_is_whole(yard, folder, token=None):
+    assert_is_filled(yard)
+    assert_has_kernels(yard)
+    assert_has_model(yard)
+    if folder.name >= "0001-definition-2":
+        assert_has_draws(yard)
+        assert_has_short_name(yard, token)
+
+
 @each_release
 def test_a_frozen_store_opens_whole(data_dir, folder, sqlite, tmp_path):
     with closing(sqlite3.connect(tmp_path / "store.db")) as store:
         store.executescript((folder / "store.sql").read_text())
     with serving(data_dir, sqlite, allow_native_kernels=True, token="open-sesame") as yard:
-        assert_is_filled(yard)
-        assert_has_kernels(yard)
-        assert_has_model(yard)
+        assert_is_whole(yard, folder, "open-sesame")
         with refused(401, "revoked"):
             opyard.connect(yard.url, "opy_frozen-gone")
         with opyard.connect(yard.url, "opy_frozen-ann") as ann:
@@ -53,14 +62,13 @@ def test_a_frozen_export_is_imported_whole(data_dir, folder, sqlite, tmp_path):
             archive.writestr(name, bytes.fromhex(data))
     with serving(data_dir, sqlite, allow_native_kernels=True) as yard:
         command("import", tmp_path / "export.zip", "--url", yard.url)
-        assert_is_filled(yard)
-        assert_has_kernels(yard)
-        assert_has_model(yard)
+        assert_is_whole(yard, folder)
 
 
 def test_todays_formats_are_frozen():
     manifest = json.loads((FOLDERS[-1] / "registry.json").read_text())
-    first = json.loads(manifest["records"][0]["definition"])
-    frozen = (manifest["format"], first["format"], first["body"]["version"])
+    definitions = [json.loads(record["definition"]) for record in manifest["records"]]
+    newest = max(definitions, key=lambda each: each["format"])
+    frozen = (manifest["format"], newest["format"], newest["body"]["version"])
     assert frozen == (moving.FORMAT, formats.FORMAT, FORMAT_VERSION)
     assert f"\"opyard_schema\" VALUES('{REVISIONS[-1]}')" in (FOLDERS[-1] / "store.sql").read_text()

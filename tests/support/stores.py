@@ -5,12 +5,14 @@ import io
 import sys
 from unittest import mock
 
+import httpx
 import numpy as np
 import sqlalchemy as sa
 
 import opyard
 from opyard._cli.app import main
 from opyard._dtypes import NAMES, as_dtype
+from support import random_oracles
 from support.models import model
 from support.servers import server_thread
 
@@ -147,3 +149,27 @@ def assert_has_model(yard):
     for negate, factor in ((True, -1), (False, 0.5)):
         y = yard.ops["team.model"](**{"x.1": X}, negate=negate)
         np.testing.assert_array_equal(y, X @ np.tile(W, 6) * factor, strict=True)
+
+
+def add_draws(yard):
+    """An op whose definition has format 2."""
+    draw = yard.ops.random_uniform
+    yard.register_op("team.draws", lambda seed: (draw(seed, 3), draw(seed, 3)))
+
+
+def assert_has_draws(yard):
+    expected = [random_oracles.random_uniform(7, 3, stream=each) for each in (0, 2**62 + 1)]
+    np.testing.assert_array_equal(yard.ops["team.draws"](np.int64(7)), expected)
+
+
+def add_short_name(yard):
+    """Its owner is removed, so only a store's history, or an export's `reserved`, has it."""
+    yard.register_op("first.ranker", lambda x: x)
+    yard.register_op("second.ranker", lambda x: -x)
+    yard.remove_op("first.ranker")
+
+
+def assert_has_short_name(yard, token=None):
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    reply = httpx.get(f"{yard.url}/v2/models/ranker", headers=headers, trust_env=False)
+    assert (reply.status_code, "short for first.ranker" in reply.text) == (404, True)

@@ -258,7 +258,7 @@ class ExportedRecord(Message):
 class Import(Envelope):
     records: ListOf[ExportedRecord]
     arrays: list[Argument] = Field(default_factory=list, description="Those that the records use.")
-    reserved: list[str] = Field(default_factory=list, description="As the export gives it.")
+    reserved: ListOf[str] = Field(default_factory=list, description="As the export gives it.")
 
 
 class KernelQuery(Message):

@@ -21,7 +21,9 @@ from opyard_service.native.code import Code
 from opyard_service.registry.definitions import OpDefinition
 from opyard_service.registry.interface import Interface
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. It adds `counts_streams`, which a reader of format 1 would ignore, and so draw other
+numbers. A definition is written in the lowest format that holds it."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def encode_op(definition: OpDefinition) -> str:
     if definition.no_grad:
         fields["no_grad"] = True
     if definition.counts_streams:
-        fields["counts_streams"] = True
+        fields |= {"format": 2, "counts_streams": True}
     return _text({**fields, "body": body}, definition.weights)
 
 
@@ -105,12 +107,12 @@ def newer_format(text: str) -> str | None:
 
 def _text(fields: dict[str, Any], arrays: Mapping[str, Spec]) -> str:
     specs = {digest: encode_spec(arrays[digest]) for digest in sorted(arrays)}
-    return json.dumps({"format": FORMAT, **fields, "arrays": specs}, default=encode_complex)
+    return json.dumps({"format": 1, **fields, "arrays": specs}, default=encode_complex)
 
 
 def _fields(text: str) -> dict[str, Any]:
     fields: dict[str, Any] = json.loads(text)
-    if fields["format"] != FORMAT:
+    if fields["format"] not in range(1, FORMAT + 1):
         raise InvalidValue(f"It has the format {fields['format']!r}, from a newer opyard.")
     return fields
 
