@@ -68,17 +68,14 @@ class Condition:
         self.names = {name for clause in self._clauses for name in clause.names}
 
     def first_unmet(self, lookup: Lookup) -> str | None:
-        """The first clause that fails, with the values that it saw. An open one passes."""
+        """The first clause that fails, with the values that it saw."""
         for clause in self._clauses:
-            try:
-                if clause.evaluate(lookup):
-                    continue
-            except Unknown:
-                continue
-            except _SENSELESS:
-                pass
-            return clause.describe(lookup)
+            if not clause.holds(lookup):
+                return clause.describe(lookup)
         return None
+
+    def count_unmet(self, lookup: Lookup) -> int:
+        return sum(not clause.holds(lookup) for clause in self._clauses)
 
 
 class Expression:
@@ -121,6 +118,15 @@ class _Clause:
             self.text, self.evaluate = ast.unparse(tree), self._compile(tree)
         except RecursionError:
             raise Rejected(_TOO_DEEP) from None
+
+    def holds(self, lookup: Lookup) -> bool:
+        """An open one does."""
+        try:
+            return bool(self.evaluate(lookup))
+        except Unknown:
+            return True
+        except _SENSELESS:
+            return False
 
     def describe(self, lookup: Lookup) -> str:
         seen = []

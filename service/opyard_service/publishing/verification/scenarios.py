@@ -45,6 +45,8 @@ _SHORT = (0, 1, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 31, 33)
 _LONG = (64, 67, 128, 129, 255, 256, 1000, 1024, 1031, 4096, 4099, 65_537, 2**20 + 7)
 _DRAWS = 400
 _ENOUGH_ADMITTED = 100
+_CLIMBS = 6
+_PATIENCE = 150  # steps of a climb that meet no further clause
 _MOST_SQUASHED = 120
 # Barely long, and long enough for rounding to add up. The second of each suits whole vectors.
 _LONG_TIERS = ((LONG + 3, 2**17), (2**20 + 7, 2**20))
@@ -114,20 +116,12 @@ class Scenarios:
         return found
 
     def admits(self, call: Call) -> bool:
-        unmet = (self._condition.first_unmet(facts_of(call, lone=each)) for each in (False, True))
-        return not all(unmet)
+        return not self._unmet(call)
 
     def resized(self, template: Sample, lengths: Mapping[int, int]) -> Scenario | None:
         """None, if the op or the condition does not take the result."""
-        try:
-            sample = reshaped(template, lambda shape: [lengths.get(n, n) for n in shape])
-            node = program_of(self._snapshot, self._op, sample).nodes[-1]
-        except CALLER_ERRORS:
-            return None
-        if not self.admits(node.call) or any(spec.weak for spec in node.call.given):
-            return None
-        became = {n: lengths.get(n, n) for n in lengths_in(template)}
-        return Scenario(node.call, node.constants, template, became)
+        scenario = self._made(template, lengths)
+        return scenario if scenario and self.admits(scenario.call) else None
 
     def with_defaults(self, scenario: Scenario, names: Iterable[str]) -> Scenario:
         """With each of these attributes left out, as far as the condition allows."""
@@ -138,6 +132,21 @@ class Scenarios:
             if plainer and form_of(plainer.call) == form_of(scenario.call):
                 scenario = plainer
         return scenario
+
+    def _unmet(self, call: Call) -> int:
+        """How many clauses of the condition it fails."""
+        return min(self._condition.count_unmet(facts_of(call, lone=each)) for each in (False, True))
+
+    def _made(self, template: Sample, lengths: Mapping[int, int]) -> Scenario | None:
+        try:
+            sample = reshaped(template, lambda shape: [lengths.get(n, n) for n in shape])
+            node = program_of(self._snapshot, self._op, sample).nodes[-1]
+        except CALLER_ERRORS:
+            return None
+        if any(spec.weak for spec in node.call.given):
+            return None
+        became = {n: lengths.get(n, n) for n in lengths_in(template)}
+        return Scenario(node.call, node.constants, template, became)
 
     def _by_name(self, template: Sample) -> dict[str, Any]:
         return dict(zip(self._op.signature.names, template.args, strict=False)) | template.kwargs
@@ -174,9 +183,40 @@ class Scenarios:
             for number in range(_DRAWS if templates else 0):
                 template = self._varied(templates[number % len(templates)])
                 drawn.append(self.resized(template, self._lengths(template, budget)))
-            if found := [each for each in drawn if each and each.size <= 4 * budget]:
+            found = [each for each in drawn if each and each.size <= 4 * budget]
+            if not any(is_filled(each.call) for each in found):
+                starts = itertools.islice(itertools.cycle(templates), _CLIMBS)
+                found += [each for start in starts for each in self._climbed(start, budget)]
+            if found:
                 return found + self._redrawn(found, budget)
         return []
+
+    def _climbed(self, template: Sample, budget: int) -> Iterator[Scenario]:
+        """Hill climbing, for a condition of so many clauses that no draw meets them all."""
+        best, stalled = self._made(template, {}), 0
+        fewest = self._unmet(best.call) if best else 0
+        while best and (stalled := stalled + 1) <= _PATIENCE:
+            each = self._neighbour(best, budget)
+            if each is None or (unmet := self._unmet(each.call)) > fewest:
+                continue
+            if unmet < fewest:
+                best, fewest, stalled = each, unmet, 0
+            elif each.template is best.template and is_filled(each.call):
+                best = each  # a bound on the size may need several lengths to shrink
+            if not unmet:
+                yield each
+
+    def _neighbour(self, scenario: Scenario, budget: int) -> Scenario | None:
+        """With one other length, or with other attributes, ranks and inputs."""
+        rng, template, lengths = self._rng, scenario.template, dict(scenario.lengths)
+        if lengths and rng.random() < 0.5:
+            pool = rng.choice([_SHORT, _LONG, self._written or _LONG, self._named or _LONG])
+            lengths[rng.choice(list(lengths))] = rng.choice(pool)
+        else:
+            template = self._varied(template)
+        each = self._made(template, lengths)
+        is_affordable = each and math.prod(each.lengths.values()) <= budget
+        return each if each and is_affordable and each.size <= 4 * budget else None
 
     def _redrawn(self, found: Sequence[Scenario], budget: int) -> list[Scenario]:
         """A condition that fixes ranks admits few draws, so those few are resized again."""
