@@ -190,6 +190,9 @@ MATRICES = f"{F32} and x1.ndim == 2 and x2.ndim == 2 and size < 20000"
 SIBLINGS = {
     "layer_norm at 768": norms(f"{F32} and x.shape[-1] == 768", (ONE_PASS, CLAMPED, DOUBLE_SUMS)),
     "layer_norm at any width": norms(f"{F32} and inputs == 3"),
+    "layer_norm for one model": norms(
+        f"{wide(768)} and ndim == 3 and eps == 1e-12 and inputs == 3"
+    ),
     "layer_norm at 5": norms(wide(5)),
     "layer_norm at 12288": norms(f"{wide('3 * 4096')} and inputs == 1"),
     "layer_norm of float64": norms(f"{wide(384, 'float64')} and inputs == 1"),
@@ -217,6 +220,11 @@ SIBLINGS = {
     ),
     "softmax at 128": softmaxes(f"{F32} and x.shape[-1] == 128", 0, "FLT_MIN", -1e4, -1e9),
     "softmax at any width": softmaxes(F32, "width == 1000 ? 0 : -INFINITY"),
+    "softmax of one model's heads": softmaxes(
+        f"{F32} and ndim == 4 and x.shape[1] == 12 and x.shape[2] == 50 and x.shape[3] == 50"
+        " and size < 100000",
+        0,
+    ),
     "softmax of float16": softmaxes(wide(512, "float16"), 0),
     "softmax of float64": softmaxes(wide(96, "float64"), 0),
     "softmax of columns": Pair(
@@ -250,7 +258,17 @@ SIBLINGS = {
         [top_two(">=")],
         [top_two(">")],
     ),
+    "topk at one width": Pair(
+        "topk",
+        f"{wide(768)} and k == 2 and axis == -1 and largest",
+        [top_two(">=")],
+        [top_two(">")],
+    ),
     "round of a product": rounding(lambda x: np.round(x * 16), each("y[i] = ROUND(x[i] * 16)")),
+    "round of a quotient": rounding(lambda x: np.round(x / 255), each("y[i] = ROUND(x[i] / 255)")),
+    "round to thousandths": rounding(
+        lambda x: np.round(x * 1000), each("y[i] = ROUND(x[i] * 1000)")
+    ),
     "round to decimals": rounding(
         lambda x: np.round(x * 100) / 100, each("y[i] = ROUND(x[i] * 100) / 100")
     ),
@@ -263,6 +281,16 @@ SIBLINGS = {
         f"{SMALL} and x.shape == s.shape",
     ),
     "round to bytes": rounding(to_bytes, each("y[i] = ROUND(fminf(fmaxf(x[i], 0), 1) * 127)")),
+    "round to pixels": rounding(
+        lambda x: np.round(np.clip(np.where(np.isnan(x), 0, x), 0, 1) * 255),
+        each("y[i] = ROUND(fminf(fmaxf(x[i], 0), 1) * 255)"),
+    ),
+    "round of bfloat16 in float32": Pair(
+        lambda x: np.round(x * 255),
+        "dtype == 'bfloat16' and size <= 64",
+        [],
+        [each("y[i] = store_out0(rintf(X(i) * 255))")],
+    ),
     "round by each row's largest": rounding(
         by_largest,
         rows("""float most = 0; EACH if (fabsf(x[i]) > most || isnan(x[i])) most = fabsf(x[i]);

@@ -95,7 +95,7 @@ def _with_allowance(
     for moves in _moves(moved, base, step, rng, kind):
         for at, (result, truth, move) in enumerate(zip(actual, exact, moves, strict=True)):
             terms = (move + drifts[at]) / (tolerance or 1) + _USUAL_SHARE * usual.get(at, 0)
-            targets = expected[at], truth.astype(result.dtype)
+            targets = [expected[at]] + [truth.astype(result.dtype)] * (kind is not Kind.SCALED)
             near = [errors[at], *(_error(result, x, terms, is_strict) for x in targets)]
             errors[at] = np.where(np.isinf(move), 0, np.min(near, axis=0))
         if max(each.max(initial=0) for each in errors) <= tolerance:
@@ -148,7 +148,7 @@ def _moves(
         pairs = zip(moved(chosen, step), moved(chosen, -step), strict=True)
         # At a tie only one of two opposite nudges crosses the step, so the other gives the slope.
         # A flat row's mean may be off by a whole nudge, which random signs only come near.
-        yield [np.minimum(*x) if kind is Kind.TIED else 2 * np.maximum(*x) for x in pairs]
+        yield [np.minimum(*x) if kind.is_tied else 2 * np.maximum(*x) for x in pairs]
 
 
 def _nudged(x: NDArray | None, shares: NDArray) -> NDArray | None:

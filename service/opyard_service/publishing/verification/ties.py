@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from opyard._dtypes import NDArray, kind_of
+from opyard._dtypes import HALVES, NDArray, kind_of, name_of
 from opyard._errors import CALLER_ERRORS
 from opyard._schema import EXPANSION
 from opyard._spec import Spec
@@ -20,7 +20,7 @@ from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
 
 _MOST_SCALES = 4
-_HALVES = np.arange(32) + 0.5
+_TIES = np.arange(32) + 0.5
 _ROUNDING = {"round", "floor", "ceil", "trunc"}
 # Each keeps the scale of its first tensor, and adds little or no rounding.
 _KEEPING = {"abs", "add", "astype", "broadcast_to", "clip", "max", "maximum", "min", "minimum"}
@@ -31,7 +31,7 @@ def scaled_ties(snapshot: Snapshot, scenario: Scenario) -> Iterator[values.Fill]
     """Fills for each factor by which the op scales its input before it rounds."""
     scales = dict.fromkeys(_scales(_expanded(snapshot, scenario)))
     for scale in [each for each in scales if each != 1 and 0 < each < math.inf][:_MOST_SCALES]:
-        yield values.Fill(functools.partial(_over_scale, scale), values.Kind.TIED)
+        yield values.Fill(functools.partial(_over_scale, scale), values.Kind.SCALED)
         if scale > 1:
             yield values.Fill(functools.partial(_up_to_scale, scale), values.Kind.TIED)
 
@@ -74,14 +74,19 @@ def _scales(nodes: Sequence[Node]) -> Iterator[float]:
 
 
 def _over_scale(scale: float, rng: np.random.Generator, spec: Spec) -> NDArray:
-    """Ties whether a kernel multiplies by the scale or divides by its reciprocal."""
+    """Ties that fall alike whether a kernel multiplies by the scale, divides by its reciprocal or
+    works in a wider float. For a scale such as 255, none of those rounds down, so they cannot tell
+    `roundf` from `rintf`. Then it gives the op's own ties."""
     if kind_of(spec.dtype) != "f":
         return values.halves(rng, spec)
     with np.errstate(all="ignore"):
-        x, (up, down) = (_HALVES / scale).astype(spec.dtype), _both_ways(scale, spec)
-        ties = x[
-            np.all([y == _HALVES for y in (x * up, x / down, x / (1 / up), x * (1 / down))], 0)
-        ]
+        x, (up, down) = (_TIES / scale).astype(spec.dtype), _both_ways(scale, spec)
+        is_tie = np.array([x * up, x / down, x / (1 / up), x * (1 / down)]) == _TIES
+        is_exact = (x.astype(np.float64) * scale).round(12).round() == _TIES.round()
+    is_shared = is_tie.all(axis=0) & is_exact
+    # Every kernel works on 16-bit floats in a wider one.
+    is_own = is_tie[:2].any(axis=0) & (is_exact | (name_of(spec.dtype) not in HALVES))
+    ties = x[is_shared if is_shared[::2].any() else is_own]
     return _picked(np.concatenate([ties, -ties]), rng, spec)
 
 
@@ -90,7 +95,7 @@ def _up_to_scale(scale: float, rng: np.random.Generator, spec: Spec) -> NDArray:
     if kind_of(spec.dtype) != "f" or not spec.ndim:
         return values.halves(rng, spec)
     with np.errstate(all="ignore"):
-        x, (up, down) = _HALVES.astype(spec.dtype), _both_ways(scale, spec)
+        x, (up, down) = _TIES.astype(spec.dtype), _both_ways(scale, spec)
         rows = _picked(x[(x < up) & (x / up * up == x) & (x * down * up == x)], rng, spec)
     rows[..., :1], rows[..., 1:2] = up, 0
     return rows

@@ -29,14 +29,20 @@ class Kind(enum.Enum):
     """The same, but equal as far as a running sum can tell, so errors add up."""
     TIED = enum.auto()
     """Few and exact. Errors add up, but there is one right way to break a tie."""
+    SCALED = enum.auto()
+    """The same, but ties only once the op has scaled them, which in float64 they may not be."""
 
     @property
     def is_flat(self) -> bool:
         return self in (Kind.OFFSET, Kind.LEVEL)
 
     @property
+    def is_tied(self) -> bool:
+        return self in (Kind.TIED, Kind.SCALED)
+
+    @property
     def adds_up(self) -> bool:
-        return self in (Kind.LEVEL, Kind.TIED)
+        return self is Kind.LEVEL or self.is_tied
 
 
 class Fill(NamedTuple):
