@@ -1,6 +1,7 @@
 """A reshape is a view just where it is in NumPy, whatever order NumPy gives a computed array."""
 
 import copy
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -146,3 +147,23 @@ def test_reading_in_the_order_of_memory_is_refused(yard, order):
     for method in yard.put(A).ravel, yard.put(A).flatten:
         with pytest.raises(TypeError, match="order"):
             method(order)
+
+
+def test_an_array_larger_than_memory_has_a_layout(yard):
+    def function(a):
+        return np.may_share_memory(b := a.T + 1, b.ravel()) or b
+
+    plan = yard.jit(function, out="resident").explain(opyard.Spec((10**6, 10**6), "float32"))
+    assert plan.peak_bytes >= 4 * 10**12
+
+
+def test_an_array_of_many_axes_is_not_computed_here_too(unfused, assert_same):
+    state = np.ones((2,) * 20, np.int8)
+    resident = unfused.put(state)
+    tracemalloc.start()
+    try:
+        doubled = np.moveaxis(resident, 0, 5) * 2
+        assert tracemalloc.get_traced_memory()[1] < 2 * state.nbytes
+    finally:
+        tracemalloc.stop()
+    assert_same(cleared(doubled).numpy(), cleared(np.moveaxis(state, 0, 5) * 2))

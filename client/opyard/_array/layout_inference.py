@@ -18,6 +18,7 @@ from opyard._spec import Shape, lengths_of
 Function = Callable[..., Any]
 
 _LONGEST = 3  # a difference of neighbours must leave an axis that has a stride
+_MOST_AXES = 10  # with more, even a short array has too many elements
 _ARRAYS = (Symbol, np.ndarray)
 _LISTS = (list, tuple)
 
@@ -175,13 +176,12 @@ class _Short(NamedTuple):
 
     def array(self, *, is_matrix: bool) -> NDArray:
         """Its integers are valid indices, and a matrix is regular."""
-        array = empty(
-            tuple(n + self.has_gaps for n in self.shape), self.layout, widened(self.dtype)
-        )
-        if self.has_gaps:
-            array = array[tuple(map(slice, self.shape))]
-        memory = array if array.base is None else array.base
-        memory[...] = self.dtype.kind not in "iu"
+        dtype = widened(self.dtype)
+
+        def filled(shape: Shape) -> NDArray:
+            return np.full((*shape, 1 + self.has_gaps), dtype.kind not in "iu", dtype)[..., 0]
+
+        array = empty(self.shape, self.layout, filled)
         if is_matrix and array.ndim > 1 and array.flags.writeable:
             array[...] = np.eye(*array.shape[-2:])
         return array
@@ -217,15 +217,17 @@ def _ask_numpy(
             return list(map(made, value))
         return value.array(is_matrix=is_matrix) if isinstance(value, _Short) else value
 
-    arrays = list(map(made, args))
-    with contextlib.suppress(*NUMPY_ERRORS), np.errstate(all="ignore"):
-        found = function(*arrays, **{name: made(each) for name, each in kwargs.items()})
-        found = found[output] if isinstance(found, tuple | list) else found
-        if np.ndim(found) == ndim:
-            return layout_of(found)
-    # Some argument holds a length, as a list of numbers does. Most results follow their input.
-    alike = (each for each in _arrays_in(arrays) if each.ndim == ndim)
-    return next((of_copy(layout_of(each)) for each in alike), None)
+    listed = (each if type(each) is list else [each] for each in args)
+    shorts = [each for group in listed for each in group if isinstance(each, _Short)]
+    if all(len(each.shape) <= _MOST_AXES for each in shorts) and ndim <= _MOST_AXES:
+        # It fails if some argument holds a length, as a list of numbers does.
+        with contextlib.suppress(*NUMPY_ERRORS), np.errstate(all="ignore"):
+            found = function(*map(made, args), **{name: made(x) for name, x in kwargs.items()})
+            found = found[output] if isinstance(found, _LISTS) else found
+            if np.ndim(found) == ndim:
+                return layout_of(found)
+    # Most results follow their input.
+    return next((of_copy(each.layout) for each in shorts if len(each.shape) == ndim), None)
 
 
 _ask_numpy_once = functools.lru_cache(maxsize=1024)(_ask_numpy)

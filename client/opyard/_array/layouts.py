@@ -5,12 +5,18 @@ The server keeps no such order. The client notes it, so that a write reaches wha
 
 import abc
 import functools
-from typing import Any, NamedTuple
+import math
+import mmap
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from opyard._dtypes import NDArray
 from opyard._spec import Shape
+
+_MAPPED_FROM = 2**28  # elements
 
 
 class Layout(NamedTuple):
@@ -49,9 +55,18 @@ def of_copy(layout: Layout | None) -> Layout | None:
     return layout and (Layout(layout.axes) if layout.axes != tuple(sorted(layout.axes)) else None)
 
 
-def empty(shape: Shape, layout: Layout | None, dtype: Any = bool) -> NDArray:
+def empty(shape: Shape, layout: Layout | None, allocate: Callable[[Shape], NDArray]) -> NDArray:
+    """`allocate` gives an array in C order."""
     if layout is None:
-        return np.empty(shape, dtype)
-    lengths = [1 if axis in layout.repeated else shape[axis] for axis in layout.axes]
-    array = np.empty(lengths, dtype).transpose([*map(layout.axes.index, range(len(shape)))])
+        return allocate(shape)
+    lengths = tuple([1 if axis in layout.repeated else shape[axis] for axis in layout.axes])
+    array = allocate(lengths).transpose([*map(layout.axes.index, range(len(shape)))])
     return np.broadcast_to(array, shape) if layout.repeated else array
+
+
+def untouched(shape: Shape) -> NDArray:
+    """An array of which only the strides matter. A sharded one may be larger than this machine's
+    memory, and the system sets none aside for a private mapping that cannot be written."""
+    if (size := math.prod(shape)) < _MAPPED_FROM or sys.platform == "win32":
+        return np.empty(shape, bool)
+    return np.ndarray(shape, bool, mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ))

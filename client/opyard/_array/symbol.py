@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opyard._array.backends import Backend, Stored
-from opyard._array.layouts import Layout, PendingLayout, empty, layout_of
+from opyard._array.layouts import Layout, PendingLayout, empty, layout_of, untouched
 from opyard._array.lenses import LENSES, ONE_WAY, Lens
 from opyard._dlpack import imported
 from opyard._dtypes import PYTHON_NUMBERS, NDArray, Promotable
@@ -202,7 +202,7 @@ def _traced_back(symbol: Symbol) -> tuple[list[tuple[Symbol, View]], NDArray | N
             ghost = None
             continue
         if ghost is None:
-            ghost = empty(spec_of(view.base).shape, _own_layout(view.base))
+            ghost = empty(spec_of(view.base).shape, _own_layout(view.base), untouched)
         ghost = view.of(view.lens.numpy_view, ghost)
         if isinstance(ghost, np.ndarray):
             views.append((each, view))
@@ -217,7 +217,8 @@ def ghost_of(symbol: Symbol) -> NDArray:
     is_viewed = symbol._layout is _AS_VIEWED and None not in lengths
     if is_viewed and (ghost := _traced_back(symbol)[1]) is not None:
         return ghost
-    return empty(tuple(_OPEN_LENGTH if n is None else n for n in lengths), _own_layout(symbol))
+    shape = tuple([_OPEN_LENGTH if n is None else n for n in lengths])
+    return empty(shape, _own_layout(symbol), untouched)
 
 
 def numpy_layout(symbol: Symbol) -> Layout | None:
