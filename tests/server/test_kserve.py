@@ -268,6 +268,8 @@ def test_classification(client, binary):
     assert classes(np.array([1, 5, 10, 4]), 2) == ["10:2", "5:1"]
     rows = np.array([[0.25, 0.5], [2, -1]], np.float16)
     assert classes(rows, 9) == [["0.500000:1", "0.250000:0"], ["2.000000:0", "-1.000000:1"]]
+    small = np.array([0.1, 3e-8, 13651969, 0.66524094], np.float32)
+    assert classes(small, 4) == ["13651969.000000:2", "0.66524094:3", "0.100000:0", "0.00000003:1"]
     with refused(413, "at most 1,048,576 entries"):
         classes(np.zeros(2**20 + 1, np.int8), 2**30)
 

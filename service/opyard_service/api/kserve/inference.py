@@ -1,11 +1,12 @@
 """The route that runs a model, by putting its request in the terms of POST /v1/ops/{op}/run."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import NDArray, kind_of, name_of
+from opyard._dtypes import NDArray, kind_of, name_of, widened
 from opyard._errors import InvalidType, InvalidValue, LimitExceeded
 from opyard._schema import Operand, Schema
 from opyard._wire.json_parsing import decode_json
@@ -169,9 +170,17 @@ def _classes(context: Context, scores: NDArray, count: int, operand: Operand | N
     if count * math.prod(batch) > MAX_CLASSES:
         raise LimitExceeded(f"A classification has at most {MAX_CLASSES:,} entries.")
     values, indices = _run(context, "topk", args=[rows, count])
-    style = "f" if kind_of(values.dtype) == "f" else "d"
     with Reservation(context.engine.host_pool) as room:
         room.grow(_CLASS_BYTES * values.size)
-        pairs = zip(values.ravel().tolist(), indices.ravel().tolist(), strict=True)
-        texts = [f"{value:{style}}:{index}" for value, index in pairs]
+        pairs = zip(_digits(values.ravel()), indices.ravel().tolist(), strict=True)
+        texts = [f"{value}:{index}" for value, index in pairs]
     return {"datatype": "BYTES", "shape": values.shape, "data": texts}
+
+
+def _digits(values: NDArray) -> Iterator[str]:
+    """A float has Triton's six decimals, and more where those would not give it back."""
+    if kind_of(values.dtype) != "f":
+        return (f"{value:d}" for value in values.tolist())
+    return (
+        np.format_float_positional(x, min_digits=6) for x in values.astype(widened(values.dtype))
+    )
