@@ -269,12 +269,23 @@ def test_the_svd_of_a_tall_table_loses_no_digits(yard, dtype, condition, scale):
     np.testing.assert_allclose([u.T @ u, vh @ vh.T], [np.eye(30)] * 2, rtol=0, atol=allowed)
 
 
-def test_the_svd_of_a_tall_table_has_numpys_signs():
-    x = tall_table("float64", 10)
+@pytest.mark.parametrize("scale", [1, 1e200], ids=["by products", "by blocks"])
+def test_the_svd_of_a_tall_table_has_numpys_signs(scale):
+    x = tall_table("float64", 10, scale)
     found = np.empty_like(x), np.empty(30), np.empty((30, 30))
-    assert tall_svd(np, x, found)
-    for ours, theirs in zip(found, la.svd(x, full_matrices=False), strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-12)
+    with np.errstate(all="ignore"):
+        tall_svd(np, x, found)
+    expected = la.svd(x, full_matrices=False)
+    for ours, theirs, unit in zip(found, expected, (1, scale, 1), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-12 * unit)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_the_svd_of_a_tall_table_refuses_what_is_not_finite(yard, bad):
+    x = tall_table("float32", 10)
+    x[-1, 17] = bad
+    with pytest.raises(la.LinAlgError, match="NaN or an infinity"):
+        yard.ops.svd(x, full_matrices=False)
 
 
 def test_the_gradient_of_eigenvalues_exists_where_they_are_equal(yard):

@@ -156,6 +156,16 @@ def test_sorts_and_factorings_that_cannot_fit_are_refused(small, name, shape, dt
 
 
 @heavy
+@pytest.mark.parametrize("rank", [256, 200])
+def test_the_svd_of_a_tall_table_needs_little_more_than_its_result(small, rank):
+    x = noise((80_000, 256), "float32")
+    x[:, rank:] = 0
+    u, values, vh = small.within_limit(lambda: small.yard.ops.svd(x, full_matrices=False))
+    assert np.allclose(u * values @ vh, x, atol=1e-2)
+    assert np.allclose(u.T @ u, np.eye(256), atol=1e-4)
+
+
+@heavy
 def test_a_factoring_that_fits_is_done(small):
     x = definite((2000, 2000), "float64")
     assert np.allclose(small.within_limit(lambda: small.yard.ops.inv(x)) @ x[:, 0], np.eye(2000)[0])

@@ -1,6 +1,5 @@
 """Factors, eigenvalues and singular values. A vector's sign is the device's choice."""
 
-import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,11 +8,12 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._dtypes import DType, as_dtype, result_type
-from opyard._errors import InvalidMatrix, Rejected
+from opyard._errors import Rejected
 from opyard._spec import Spec
 from opyard_service.ops import lapack
 from opyard_service.ops.common import one_of
 from opyard_service.ops.matrices import (
+    converging,
     definite,
     definite_samples,
     deliver,
@@ -25,18 +25,9 @@ from opyard_service.ops.matrices import (
     real_dtype,
     square_matrices,
 )
-from opyard_service.ops.tall import tall_svd
-from opyard_service.registry.op import Sample, sample
-
-
-def _converging(
-    xp: Any, x: Any, what: str, *, is_lower: bool = False
-) -> contextlib.AbstractContextManager[None]:
-    """An iteration may never end on a number that is not finite."""
-    is_bad = ~xp.isfinite(x)
-    if (xp.tril(is_bad) if is_lower else is_bad).any():
-        raise InvalidMatrix(f"{what} did not converge: the matrix holds a NaN or an infinity.")
-    return fails_as(f"{what} did not converge.")
+from opyard_service.ops.tall import is_tall, tall_svd, tall_workspace
+from opyard_service.registry.call import Call
+from opyard_service.registry.op import Layout, Sample, sample
 
 
 def _halved_below(x: Any) -> Any:
@@ -119,7 +110,13 @@ def qr_samples(dtype: DType) -> Iterator[Sample]:
     return _oblong_samples(dtype, mode="complete")
 
 
-@matrix_op(outputs=("U", "S", "Vh"), workspace_rule=lapack_workspace(copies=3, squares=5))
+def _svd_workspace(call: Call, layout: Layout) -> int:
+    if is_tall(call[0]) and not call.attrs["full_matrices"]:
+        return tall_workspace(*call[0].shape)
+    return lapack_workspace(copies=3, squares=5)(call, layout)
+
+
+@matrix_op(outputs=("U", "S", "Vh"), workspace_rule=_svd_workspace)
 def svd(x: Spec, *, full_matrices: bool = True) -> tuple[Spec, Spec, Spec]:
     """The singular value decomposition, with the largest value first."""
     stack, m, n = matrices(x)
@@ -131,8 +128,10 @@ def svd(x: Spec, *, full_matrices: bool = True) -> tuple[Spec, Spec, Spec]:
 
 @svd.reference
 def svd_reference(xp: Any, x: Any, *, out: Any, full_matrices: bool) -> None:
-    if full_matrices or not tall_svd(xp, x, out):
-        with _converging(xp, x, "SVD"):
+    if is_tall(x) and not full_matrices:
+        tall_svd(xp, x, out)
+    else:
+        with converging(xp, x, "SVD"):
             deliver(xp.linalg.svd(x, full_matrices=full_matrices), out)
 
 
@@ -166,7 +165,7 @@ def svdvals(x: Spec) -> Spec:
 
 @svdvals.reference
 def svdvals_reference(xp: Any, x: Any, *, out: Any) -> None:
-    with _converging(xp, x, "SVD"):
+    with converging(xp, x, "SVD"):
         if lapack.would_hold_lock(xp, x, out.size):
             lapack.svdvals(x, out)
         else:
@@ -194,7 +193,7 @@ def eigh(x: Spec) -> tuple[Spec, Spec]:
 
 @eigh.reference
 def eigh_reference(xp: Any, x: Any, *, out: Any) -> None:
-    with _converging(xp, x, "Eigenvalues", is_lower=True):
+    with converging(xp, x, "Eigenvalues", is_lower=True):
         deliver(xp.linalg.eigh(x), out)
 
 
@@ -214,7 +213,7 @@ def eigvalsh(x: Spec) -> Spec:
 
 @eigvalsh.reference
 def eigvalsh_reference(xp: Any, x: Any, *, out: Any) -> None:
-    with _converging(xp, x, "Eigenvalues", is_lower=True):
+    with converging(xp, x, "Eigenvalues", is_lower=True):
         out[...] = xp.linalg.eigvalsh(x)
 
 
@@ -242,7 +241,7 @@ def eig(x: Spec) -> tuple[Spec, Spec]:
 
 @eig.reference
 def eig_reference(xp: Any, x: Any, *, out: Any) -> None:
-    with _converging(xp, x, "Eigenvalues"):
+    with converging(xp, x, "Eigenvalues"):
         deliver(xp.linalg.eig(x), out)
 
 
@@ -255,5 +254,5 @@ def eigvals(x: Spec) -> Spec:
 
 @eigvals.reference
 def eigvals_reference(xp: Any, x: Any, *, out: Any) -> None:
-    with _converging(xp, x, "Eigenvalues"):
+    with converging(xp, x, "Eigenvalues"):
         out[...] = xp.linalg.eigvals(x)

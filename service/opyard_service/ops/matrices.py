@@ -92,6 +92,16 @@ def fails_as(cause: str) -> Iterator[None]:
         raise InvalidMatrix(cause) from None
 
 
+def converging(
+    xp: Any, x: Any, what: str, *, is_lower: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    """An iteration may never end on a number that is not finite."""
+    is_bad = ~xp.isfinite(x)
+    if (xp.tril(is_bad) if is_lower else is_bad).any():
+        raise InvalidMatrix(f"{what} did not converge: the matrix holds a NaN or an infinity.")
+    return fails_as(f"{what} did not converge.")
+
+
 def deliver(results: Sequence[Any], out: Sequence[Any]) -> None:
     for result, target in zip(results, out, strict=True):
         target[...] = result
