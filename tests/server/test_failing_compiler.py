@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opyard
+from opyard_service.devices.cpu import toolchain
 from server.doors import open_door, refused
 from support.compilers import FAULTS, BreakableCompiler
 from support.models import model
@@ -51,12 +52,14 @@ def test_numpy_serves_until_the_compiler_works_again(tmp_path):
         assert_allclose(scores, powers / powers.sum(-1, keepdims=True), rtol=1e-5)
         with pytest.raises(opyard.NoKernel, match="out of order"):
             yard.using(kernel="loops").ops.subtract(X, X)
+        assert "out of order" in str(new.explain(X))
         report = compiler_of(server.url)
         assert (report["available"], "out of order" in report["detail"]) == (False, True)
 
         compiler.mend()
         eventually(lambda: compiler_of(server.url)["available"])
         eventually(lambda: kernels_of(yard, new, abs(X - 2) * 3) == ["loops"])
+        assert "out of order" not in str(new.explain(X))
         eventually(lambda: "works again" in (tmp_path / "log").read_text())
     lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
     failure, recovery = (line["message"] for line in lines if line["level"] == "warning")
@@ -91,6 +94,31 @@ def test_however_it_fails(breakable, number, fault):
     compiler.fail(fault)
     assert_array_equal(yard.ops.add(X[number:], X[number:]), 2 * X[number:])
     assert not cpu.compiler().available
+
+
+@pytest.mark.heavy
+def test_no_later_call_waits_for_a_compiler_that_hangs(breakable, monkeypatch):
+    compiler, yard, cpu = breakable
+    compiler.mend()
+    eventually(lambda: cpu.compiler().available)
+    with monkeypatch.context() as impatient:
+        impatient.setattr(toolchain, "_USUAL_SECONDS", 0.1)
+        impatient.setattr(toolchain, "_TRIVIAL_SECONDS", 0.1)
+        compiler.delay(1000, unless="no source has this")
+        assert kernels_of(yard, yard.jit(lambda x: x * 3 - 1), X * 3 - 1) == ["numpy"] * 2
+    assert "did not finish" in cpu.compiler().detail
+    assert kernels_of(yard, yard.using(timeout=15).ops.negative, -X) == ["numpy"]
+    compiler.mend()
+    eventually(lambda: cpu.compiler().available)
+
+
+@pytest.mark.heavy
+def test_a_compile_that_is_only_slow_is_waited_for(breakable, monkeypatch):
+    compiler, yard, cpu = breakable
+    compiler.delay(1, unless="opyard_probe")
+    eventually(lambda: cpu.compiler().available)
+    monkeypatch.setattr(toolchain, "_USUAL_SECONDS", 0.1)
+    assert kernels_of(yard, yard.jit(lambda x: -abs(x) + 5), 5 - X) == ["loops"]
 
 
 def test_a_clients_kernel_is_not_blamed(breakable):

@@ -26,6 +26,11 @@ class BreakableCompiler:
         else:
             self._become(FAULTS[fault])
 
+    def delay(self, seconds, *, unless):
+        """For every source that lacks the text `unless`. It waits in a child, as a driver does."""
+        wait = f'case "$source" in *"{unless}"*) ;; *) sleep {seconds} ;; esac'
+        self._become(f'source=$(cat); {wait}; printf %s "$source" | cc "$@"')
+
     def _become(self, script):
         draft = self._path.with_suffix(".draft")
         draft.write_text(f"#!/bin/sh\n{script}\n")

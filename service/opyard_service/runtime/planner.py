@@ -77,12 +77,21 @@ class Planner:
         """`suppose` allows a GPU on a server that has none, whose plan can be read but not run."""
         absent = self._hardware.cuda.absent
         if not (suppose and absent and target.device in ("cuda", "cuda:0")):
-            return self._placed(work.graph(), work, target)
+            return self._noting_compiler(self._placed(work.graph(), work, target))
         arguments = [each._replace(device=None) for each in work.inputs.arguments()]
         snapshot = self._registry.snapshot
         plan = compile_graph(work.graph(), arguments, snapshot, target, "cuda", supposing=True)
         notes = [*plan.notes, f"This server cannot run this plan. {absent}"]
         return Placed(dataclasses.replace(plan, notes=notes), "cuda:0", runnable=False)
+
+    def _noting_compiler(self, placed: Placed) -> Placed:
+        """Explaining compiles nothing, so it cannot tell whether a run would get these kernels."""
+        toolchain = self._hardware.cpu.toolchain
+        if not (failure := toolchain and toolchain.health.failure):
+            return placed
+        note = f"If its C kernels are not compiled yet, NumPy will run this call. {failure}"
+        plan = dataclasses.replace(placed.plan, notes=[*placed.plan.notes, note])
+        return placed._replace(plan=plan)
 
     def load(self, work: Work, target: Target, waiter: Waiter) -> tuple[Hashable, Loaded]:
         """The plan, and its key."""

@@ -22,23 +22,25 @@ class CompilerHealth:
 
     def __init__(self) -> None:
         self.failure: str | None = None
+        self.hang: str | None = None
+        """The failure, if the compiler does not even answer. No call should wait for it then."""
         self.on_recovery: Callable[[], None] = lambda: None
         self._rebuild: Callable[[], object] = lambda: None
         self._is_retrying = False
         self._lock = threading.Lock()
 
-    def note_failure(self, reason: str, rebuild: Callable[[], object]) -> None:
+    def note_failure(self, reason: str, rebuild: Callable[[], object], *, is_hung: bool) -> None:
         with self._lock:
             if self.failure is None:
                 _log.warning("NumPy will serve what is not compiled yet. %s", reason)
-            self.failure, self._rebuild = reason, rebuild
+            self.failure, self.hang, self._rebuild = reason, reason if is_hung else None, rebuild
             if not self._is_retrying:
                 self._is_retrying = True
                 threading.Thread(target=self._retry, name="opyard-recompile", daemon=True).start()
 
     def note_success(self) -> None:
         with self._lock:
-            had_failed, self.failure = self.failure is not None, None
+            had_failed, self.failure, self.hang = self.failure is not None, None, None
         if had_failed:
             self.on_recovery()
             _log.warning("The C compiler works again.")

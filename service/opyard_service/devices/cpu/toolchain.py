@@ -1,10 +1,12 @@
 """The system's C compiler, with a cache of what it built on disk."""
 
 import _ctypes
+import contextlib
 import ctypes
 import functools
 import os
 import shlex
+import signal
 import subprocess
 import threading
 import weakref
@@ -25,12 +27,21 @@ FLAGS = (
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fwrapv"),
     "-Werror=implicit-function-declaration",
 )
-_COMPILE_SECONDS = 300
+_TRIVIAL = "int opyard_probe;"
+_TRIVIAL_SECONDS, _USUAL_SECONDS, _LONGEST_SECONDS = 10, 20, 300
 _REGISTERS = {
     "__ARM_NEON": Registers(16, 32),
     "__AVX512F__": Registers(64, 32),
     "__AVX__": Registers(32, 16),
 }
+
+
+class _TimedOut(KernelFailed):
+    pass
+
+
+class _Hung(KernelFailed):
+    """The compiler does not finish even a trivial library."""
 
 
 class Toolchain:
@@ -49,7 +60,9 @@ class Toolchain:
         self._counting = threading.Lock()
         self.compiles = 0
         # The predefined macros name the compiler, its C library, and every feature of this CPU.
-        macros = sorted(self._run(["-dM", "-E"], "#include <stdint.h>").splitlines())
+        macros = sorted(
+            self._run(_USUAL_SECONDS, ["-dM", "-E"], "#include <stdint.h>").splitlines()
+        )
         self.identity = "\n".join([*self.command, *macros])
         values = {name: value for _, name, value in (f"{line} ".split(" ", 2) for line in macros)}
         self.description = f"{compiler} " + values.get("__VERSION__", "").strip(' "')
@@ -65,7 +78,7 @@ class Toolchain:
 
     def require_working(self) -> None:
         """Raises `CompilerFailed` if the compiler cannot build even a trivial library."""
-        self._build("int opyard_probe;")
+        self._build(_TRIVIAL)
 
     def _path(self, source: str) -> Path:
         return self.cache.path(self.identity + source, ".so")
@@ -84,21 +97,36 @@ class Toolchain:
             return None
 
     def _build(self, source: str) -> ctypes.CDLL:
+        if reason := self.health.hang:
+            raise CompilerFailed(reason)
+        return self._build_and_note(source)
+
+    def _build_and_note(self, source: str) -> ctypes.CDLL:
         try:
             library = self._compile(source)
         except KernelFailed as error:
-            reason = str(error).strip()
-            self.health.note_failure(reason, functools.partial(self._build, source))
+            reason, again = str(error).strip(), functools.partial(self._build_and_note, source)
+            self.health.note_failure(reason, again, is_hung=isinstance(error, _Hung))
             raise CompilerFailed(reason) from None
         self.health.note_success()
         return library
 
     def _compile(self, source: str) -> ctypes.CDLL:
+        """One that takes long gets more time, if a trivial one shows that the compiler answers."""
+        with contextlib.suppress(_TimedOut):
+            return self._compile_within(_USUAL_SECONDS, source)
+        try:
+            self._compile_within(_TRIVIAL_SECONDS, _TRIVIAL)
+        except _TimedOut as error:
+            raise _Hung(error.detail) from None
+        return self._compile_within(_LONGEST_SECONDS, source)
+
+    def _compile_within(self, seconds: float, source: str) -> ctypes.CDLL:
         path = self._path(source)
         try:
             with scratch_folder() as folder:
                 built = Path(folder, path.name)
-                self._run(["-shared", "-o", str(built)], source, ["-lm"], TMPDIR=folder)
+                self._run(seconds, ["-shared", "-o", str(built)], source, ["-lm"], TMPDIR=folder)
                 with self._counting:
                     self.compiles += 1
                 is_cached = self.cache.write(path, built.read_bytes())
@@ -107,25 +135,36 @@ class Toolchain:
             raise KernelFailed(f"A kernel could not be built or loaded: {error}") from None
 
     def _run(
-        self, options: list[str], source: str, libraries: Iterable[str] = (), **environment: str
+        self,
+        seconds: float,
+        options: list[str],
+        source: str,
+        libraries: Iterable[str] = (),
+        **environment: str,
     ) -> str:
-        command = [*self.command, *options, "-x", "c", "-", *libraries]
+        name = f"The C compiler {self.command[0]}"
         try:
-            done = subprocess.run(
-                command,
-                input=source,
-                capture_output=True,
-                text=True,
+            compiler = subprocess.Popen(
+                [*self.command, *options, "-x", "c", "-", *libraries],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
                 errors="replace",
-                timeout=_COMPILE_SECONDS,
                 env=without_secrets() | environment,
+                process_group=0,  # so that the programs that it runs can be ended with it
             )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise KernelFailed(f"The C compiler {command[0]} did not run: {error}") from None
-        if done.returncode:
-            reason = done.stderr[-2000:] or f"its status was {done.returncode}."
-            raise KernelFailed(f"The C compiler {command[0]} failed: {reason}")
-        return done.stdout
+        except OSError as error:
+            raise KernelFailed(f"{name} did not run: {error}") from None
+        with compiler:
+            try:
+                output, errors = compiler.communicate(source, seconds)
+            except subprocess.TimeoutExpired:
+                os.killpg(compiler.pid, signal.SIGKILL)
+                raise _TimedOut(f"{name} did not finish within {seconds:g} s.") from None
+        if compiler.returncode:
+            reason = errors[-2000:] or f"its status was {compiler.returncode}."
+            raise KernelFailed(f"{name} failed: {reason}")
+        return output
 
 
 def _library(path: Path) -> ctypes.CDLL:
