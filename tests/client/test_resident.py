@@ -1,5 +1,8 @@
 """Resident arrays: when they travel, and how long they live."""
 
+import contextlib
+import gc
+
 import numpy as np
 import pytest
 
@@ -80,6 +83,21 @@ def test_a_collected_array_is_freed_with_no_further_call(any_yard, rest):
     assert rest.get(path).is_success
     del w
     eventually(lambda: rest.get(path).status_code == 404)
+
+
+def test_a_failed_call_does_not_keep_its_arrays(any_yard, rest):
+    """After a lack of memory, a caller lets arrays go and tries again, before any collection."""
+    w = any_yard.put(X)
+    path = f"/v1/tensors/{w.id}"
+    gc.disable()
+    try:
+        with contextlib.suppress(IndexError):
+            any_yard.ops.take(w, np.array([7]), axis=0)
+            pytest.fail("The index is out of range.")
+        del w
+        eventually(lambda: rest.get(path).status_code == 404)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("transport", ["stream", "http"])

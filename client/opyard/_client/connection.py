@@ -162,6 +162,7 @@ class Connection:
                     raise reply
                 return reply
             except Error as error:
+                reply = None  # or the error's traceback would keep the caller's arrays in a cycle
                 backoff = backoff or Backoff(self._retry_seconds, deadline)
                 if (pause := backoff.after(error)) is None:
                     raise
