@@ -285,6 +285,22 @@ def test_an_onnx_file_is_counted(small):
 
 
 @heavy
+@pytest.mark.parametrize(
+    ("fields", "count"),
+    [
+        (onnx.GraphProto(initializer=[onnx.TensorProto(int64_data=[1] * 1000)]), 40_000),
+        (onnx.GraphProto(initializer=[onnx.TensorProto(int32_data=[1] * 1000)]), 40_000),
+        (onnx.GraphProto(node=[onnx.helper.make_node("Relu", "x", "y")]), 2_000_000),
+    ],
+    ids=["int64", "int32", "nodes"],
+)
+def test_an_onnx_file_is_counted_as_it_will_be_once_parsed(small, fields, count):
+    model = onnx.helper.make_model(onnx.GraphProto.FromString(fields.SerializeToString() * count))
+    body = msgpack.packb({"model": model.SerializeToString()})
+    assert_refused(small.post("/v1/models/a.swollen", body, MSGPACK, method="PUT"))
+
+
+@heavy
 def test_many_requests_at_once_share_the_limit(small):
     body, x = call_with(listed(b"0.5", 10 * MIB)[1]), np.ones(1_000_003, "float32")
 

@@ -34,10 +34,14 @@ def register_model(context: Context, upload: ModelUpload, op: str) -> Reply:
 def _register(context: Context, upload: ModelUpload, op: str, reserve: Reserve) -> Reply:
     from opyard._onnx import parse_model
     from opyard_service.onnx.convert import convert
+    from opyard_service.onnx.footprint import reserve_parsed
 
     author = context.writer_of(op)
     check_name(op, "a model")
-    model = parse_model(_bytes(context, upload.model, reserve), "The model")
+    data = _bytes(context, upload.model, reserve)
+    reserve_parsed(data, reserve)
+    model = parse_model(data, "The model")
+    del data
     converted = convert(model, context.engine.registry.snapshot)
     if upload.dry_run:
         return {"op": None}
