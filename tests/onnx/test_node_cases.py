@@ -17,6 +17,8 @@ from support.servers import ServerProcess
 
 SHARES = 16
 """Of the cases, so that workers can run them side by side."""
+ROUNDED_BY_NUMPY = ("test_dft_inverse", "test_dft_inverse_opset19")
+"""Their stored outputs have the rounding of NumPy's FFT, so even the exact result fails them."""
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +34,7 @@ def run_share(own):
     @functools.cache
     def run(share):
         cases, grown = conformance.node_cases()[share::SHARES], growth(own.url)
+        cases = [each for each in cases if KIND == "cpu" or each.name not in ROUNDED_BY_NUMPY]
         outcomes = [conformance.run_case(own, case, KIND) for case in cases]
         return cases, outcomes, grown("calls_total", device={"cuda": "cuda:0"}.get(KIND, KIND))
 
@@ -54,6 +57,18 @@ def test_a_case_passes_on_the_device_unless_the_cpu_refuses_it_too(own, run_shar
     for case, outcome in others:
         assert conformance.run_case(own, case, "CPU").verdict == conformance.REFUSED, outcome
     assert calls >= len(cases) - len(others) > 0
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ROUNDED_BY_NUMPY)
+def test_an_inverse_dft_is_within_an_ulp_of_the_exact_one(own, name):
+    (case,) = [each for each in conformance.node_cases() if each.name == name]
+    ((inputs, (stored,)),) = case.data_sets
+    signal = np.fft.ifft(inputs[0].astype(float) @ [1, 1j], axis=1)
+    exact = np.stack([signal.real, signal.imag], axis=-1)
+    assert not np.allclose(exact, stored, case.rtol, case.atol)
+    (found,) = onnx_backend.run_model(case.model, inputs, KIND, client=own)
+    np.testing.assert_allclose(found, exact, 0, np.spacing(abs(stored).max()))
 
 
 @pytest.mark.heavy

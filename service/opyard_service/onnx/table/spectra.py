@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT32, FLOAT64, DType, widened
+from opyard._dtypes import FLOAT32, DType, widened
 from opyard._errors import InvalidValue
 from opyard_service.onnx.table.common import adapts
 from opyard_service.ops.common import cast
@@ -44,10 +44,9 @@ def dft(
         raise InvalidValue("The last axis holds the parts of a complex number, and no signal.")
     if length is None:
         length = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
-    # The standard's results are those of doubles, which cuFFT's floats miss where terms cancel.
-    rows = cast(x.swapaxes(axis, -2), FLOAT64)
+    rows = x.swapaxes(axis, -2)
     result = _transformed(rows, length, inverse=bool(inverse), onesided=bool(onesided))
-    return cast(result.swapaxes(axis, -2), x.dtype)
+    return result.swapaxes(axis, -2)
 
 
 @adapts("STFT", to="fft")
