@@ -6,6 +6,7 @@ It needs a real card, so pytest collects it only by name.
 import contextlib
 
 import numpy as np
+import psutil
 import pytest
 
 import opyard
@@ -30,7 +31,14 @@ def sanitized(tool, data_dir, folder):
         ServerProcess(data_dir, "--threads", 2, env=environment, within=command) as server,
         opyard.connect(server.url) as yard,
     ):
-        yield yard, lambda: log.read_text().removeprefix("========= COMPUTE-SANITIZER\n")
+        try:
+            yield yard, lambda: log.read_text().removeprefix("========= COMPUTE-SANITIZER\n")
+        finally:
+            yard.close()
+            # A server that starts again after a fault would wait for ever for a dead sanitizer.
+            for child in psutil.Process(server.process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
 
 
 @pytest.fixture(scope="module", params=TOOLS)
