@@ -16,6 +16,9 @@ from support.plugins import with_plugins
 from support.servers import ServerProcess
 from support.waiting import eventually
 
+# Its kernels are cuBLAS's, and racecheck takes over five minutes for one of them.
+del test_a_long_product_is_summed_in_parts_and_rounded_once  # noqa: F821
+
 TOOLS = ("memcheck", "racecheck")
 
 
