@@ -225,6 +225,16 @@ SIBLINGS = {
         " and size < 100000",
         0,
     ),
+    "softmax of large calls": Pair(
+        "softmax",
+        f"{F32} and axis == -1 and size >= 300000",
+        [softmax("width * width == 589824.0 ? 0 : -INFINITY")],
+        [],
+    ),
+    "softmax of squares": softmaxes(
+        f"{F32} and ndim == 4 and x.shape[-1] == x.shape[-2] and size < 200000",
+        "width * width == 147456.0 ? 0 : -INFINITY",
+    ),
     "softmax of float16": softmaxes(wide(512, "float16"), 0),
     "softmax of float64": softmaxes(wide(96, "float64"), 0),
     "softmax of columns": Pair(

@@ -71,17 +71,19 @@ class Widths:
         return [self._scenarios.with_defaults(each, _floats(each)) for each in chosen]
 
     def _at(self, base: Scenario, width: int, small: int) -> Iterator[Scenario]:
-        """A call has at most `small` elements, unless its rows' width comes from the text."""
+        """A call has at most `small` elements, unless the width is that of its rows or a literal,
+        and the condition admits no such call."""
         is_named, last = width in self._named, _row_length(base)
         large = max(4 * USUAL_ELEMENTS, small)
         for length in base.lengths:
             is_row = length == last
-            most = large if is_named and (is_row or width in self._literals) else small
-            rests = _rests(base, length, width)
-            tries = (self._like(base, rest | {length: width}, most) for rest in rests)
+            tries = (
+                self._like(base, rest | {length: width}, most)
+                for most in ((small, large) if is_row or width in self._literals else (small,))
+                for rest in _rests(base, length, width)
+            )
             if each := next(filter(None, tries), None):
-                is_cheap = each.size <= _CHEAP_ELEMENTS
-                has_rows = (is_row and is_named) or (is_cheap and (is_row or is_named))
+                has_rows = is_row or (is_named and each.size <= _CHEAP_ELEMENTS)
                 yield each._replace(depth=Depth.ROWS if has_rows else Depth.BRIEF)
         if width in self._literals:
             # It may be a count of all the elements, or the side of a tile.
@@ -121,4 +123,5 @@ def _rests(base: Scenario, length: int, width: int) -> Iterator[dict[int, int]]:
             yield others | {old: math.ceil(new * base.lengths[length] / width)}
     yield others
     yield dict.fromkeys(others, 2)
-    yield dict.fromkeys(others, 1)
+    yield (ones := dict.fromkeys(others, 1))
+    yield from (ones | {old: width} for old in others)  # for a condition that wants a square
