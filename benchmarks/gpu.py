@@ -261,7 +261,7 @@ class _Suite:
 
     @cached_property
     def _pause(self) -> Callable[..., None]:
-        from opyard_service.devices.cuda.device import PAUSE
+        from opyard_service.devices.cuda.gpu import PAUSE
 
         return self.cupy.RawKernel(PAUSE, "kernel")
 

@@ -68,7 +68,7 @@ def test_bfloat16_compiles_for_a_gpu_that_has_no_instruction_for_it(yard, build)
 @pytest.mark.cpu  # it installs a package
 def test_the_kernels_compile_for_the_oldest_cards_of_cuda_12(yard, tmp_path):
     from opyard_service.devices.cuda.compiler import FLAGS
-    from opyard_service.devices.cuda.device import PAUSE
+    from opyard_service.devices.cuda.gpu import PAUSE
 
     install = [sys.executable, "-m", "pip", "-q", "install", "--target", tmp_path]
     subprocess.run([*install, "nvidia-cuda-nvrtc-cu12"], check=True)

@@ -28,11 +28,11 @@ from opyard._wire.tensors import decode_tensor
 from opyard._wire.unpacking import CONTAINER_WEIGHT, contents_of
 from opyard_service.api.kserve.compression import inflated
 from opyard_service.native import abi
-from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Condition, Expression
 from opyard_service.registry.definitions import OpDefinition, define
 from opyard_service.registry.facts import facts_of, facts_of_dtype, names_for
 from opyard_service.registry.gufunc import Gufunc
+from opyard_service.registry.op import Call
 from opyard_service.registry.snapshot import Snapshot
 from server.doors import frame, unframe
 

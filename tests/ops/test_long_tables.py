@@ -6,7 +6,7 @@ import threadpoolctl
 
 from opyard import Spec
 from opyard_service.devices.cpu.blas import with_threads
-from opyard_service.registry.call import Call
+from opyard_service.registry.op import Call
 from support.ops_values import assert_close
 from support.ops_ways import OPS
 

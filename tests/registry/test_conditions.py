@@ -4,10 +4,10 @@ import pytest
 
 from opyard import Rejected, Spec
 from opyard._dtypes import DType, as_dtype
-from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import MAX_LENGTH, Condition, Expression
 from opyard_service.registry.declarations import Library
 from opyard_service.registry.facts import facts_of, facts_of_dtype, names_for
+from opyard_service.registry.op import Call
 from opyard_service.registry.signatures import Axis
 
 

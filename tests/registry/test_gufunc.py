@@ -8,9 +8,9 @@ from hypothesis.extra import numpy as npst
 from numpy.linalg import _umath_linalg
 
 from opyard import InvalidCall, Spec
-from opyard_service.registry.call import Call
 from opyard_service.registry.definitions import OpDefinition, define
 from opyard_service.registry.facts import facts_of
+from opyard_service.registry.op import Call
 from opyard_service.registry.snapshot import Snapshot
 
 GUFUNCS = [np.vecdot, _umath_linalg.solve, _umath_linalg.solve1, _umath_linalg.eigh_lo]

@@ -11,7 +11,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opyard
-from opyard_service.devices.queue import DeviceQueue, Waiter
+from opyard_service.devices.call_context import Waiter
+from opyard_service.devices.queue import DeviceQueue
 from opyard_service.registry.declarations import Library
 from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.replays import Replays

@@ -12,7 +12,7 @@ from opyard_service.devices.cpu import blas
 from opyard_service.devices.cpu.machine import Cores
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.launch import Site, strides_of
-from opyard_service.registry.program import Value
+from opyard_service.registry.value import Value
 from support.ops_ways import OPS, SNAPSHOT
 
 

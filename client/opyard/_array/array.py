@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from opyard._array.backends import Stored, Tracer
 from opyard._array.functions import call_function
 from opyard._array.functions.table import checked_order
 from opyard._array.indexing import get_item, set_item
@@ -13,7 +12,9 @@ from opyard._array.layout_inference import with_layout
 from opyard._array.namespace.module import REVISIONS, TRACED
 from opyard._array.symbol import (
     RECORDING,
+    Stored,
     Symbol,
+    Tracer,
     apply,
     copied_from,
     ghost_of,

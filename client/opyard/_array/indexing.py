@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from opyard._array.backends import Tracer
 from opyard._array.keys import (
     EVERYTHING,
     Key,
@@ -23,6 +22,7 @@ from opyard._array.lenses import LENSES, Lens
 from opyard._array.symbol import (
     RECORDING,
     Symbol,
+    Tracer,
     View,
     as_array,
     is_scalar,

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opyard._array.backends import Stored, Tracer
-from opyard._array.symbol import RECORDING, Symbol, spec_of, value_of, xp
+from opyard._array.symbol import RECORDING, Stored, Symbol, Tracer, spec_of, value_of, xp
 from opyard._dlpack import imported
 from opyard._dtypes import BOOL, INT64
 from opyard._errors import InvalidIndex

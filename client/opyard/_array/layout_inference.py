@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opyard._array.backends import Stored
 from opyard._array.layouts import Layout, PendingLayout, empty, layout_of, of_copy
 from opyard._array.lenses import ONE_WAY
-from opyard._array.symbol import Symbol, ghost_of, spec_of
+from opyard._array.symbol import Stored, Symbol, ghost_of, spec_of
 from opyard._dtypes import PYTHON_NUMBERS, DType, NDArray, widened
 from opyard._errors import NUMPY_ERRORS
 from opyard._spec import Shape, lengths_of

@@ -1,22 +1,78 @@
-"""The state behind an `Array`, the views that link it to others, and how it calls ops."""
+"""The state behind an `Array`, the views that link it to others, and the backends that it calls."""
 
+import abc
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from opyard._array.backends import Backend, Stored
 from opyard._array.layouts import Layout, PendingLayout, empty, layout_of, untouched
 from opyard._array.lenses import LENSES, ONE_WAY, Lens
 from opyard._dlpack import imported
 from opyard._dtypes import PYTHON_NUMBERS, NDArray, Promotable
 from opyard._errors import InvalidType
 from opyard._locks import Locks
+from opyard._sbp import Sharding
 from opyard._spec import Spec, lengths_of, promotable
+
+
+class Backend(Protocol):
+    """What an `Array` talks to: a connection, a trace, or the server's program builder."""
+
+    @property
+    def namespace(self) -> Any:
+        """The Array API namespace of its arrays."""
+
+    def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call an op, and give its output or a tuple of them."""
+
+    def infer(self, value: Any) -> Spec: ...
+
+    def assign(self, root: "Symbol", new: "Symbol") -> None:
+        """Give an array that is no view the value of `new`."""
+
+
+# These two are base classes, since a check against a protocol takes as long as a small call.
+class Tracer(abc.ABC):
+    """What the backend of a client's function can do besides."""
+
+    has_specs: bool
+    """False in the body of an op, which is traced once for any shape and dtype."""
+
+    @abc.abstractmethod
+    def note_download(self, root: "Symbol") -> None:
+        """The function reads a resident array into Python, which later calls will not do."""
+
+    @abc.abstractmethod
+    def is_range(self, value: Any) -> bool:
+        """Whether it is known to count up from 0 in ones."""
+
+
+class Stored(abc.ABC):
+    """The value of an array that has data, as opposed to one that is being traced."""
+
+    id: str
+    device: str
+    sharding: Sharding | None
+
+    @abc.abstractmethod
+    def download(self) -> NDArray: ...
+    @abc.abstractmethod
+    def wait(self) -> None: ...
+    @abc.abstractmethod
+    def moved(self, device: str) -> Any: ...
+    @abc.abstractmethod
+    def resharded(self, sbp: str, placement: Sequence[int] | None) -> Any: ...
+    @abc.abstractmethod
+    def free(self) -> None: ...
+    @abc.abstractmethod
+    def note_view(self, view: "Symbol") -> None:
+        """`view` has just been taken from this array."""
+
 
 RECORDING: ContextVar[Backend | None] = ContextVar("recording", default=None)
 """The backend that is tracing in this thread. It takes every call, whatever the arguments."""

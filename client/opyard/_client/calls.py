@@ -11,10 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opyard._array.array import Array
-from opyard._array.backends import Stored
 from opyard._array.layouts import layout_of, of_copy
 from opyard._array.namespace import Namespace
-from opyard._array.symbol import Symbol, is_view, recording, value_of
+from opyard._array.symbol import Stored, Symbol, is_view, recording, value_of
 from opyard._client.catalog import Mirror, op_path
 from opyard._client.connection import Connection
 from opyard._client.progress import whole

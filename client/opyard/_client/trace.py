@@ -3,15 +3,14 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgpack
 import numpy as np
 
-import opyard
 from opyard._array.array import Array
-from opyard._array.backends import Tracer
-from opyard._array.symbol import RECORDING, Symbol, lineage, recording, retaken, value_of
+from opyard._array.symbol import RECORDING, Symbol, Tracer, lineage, recording, retaken, value_of
 from opyard._cache import Cache
 from opyard._client.calls import (
     LEFT_ITS_TRACE,
@@ -35,7 +34,7 @@ from opyard._wire.tensors import decode_spec, encode_spec
 Answers = Cache[bytes, dict[str, dict[str, Spec]]]
 """The server's answers to `infer`, by question. A model's layers ask the same ones."""
 
-_LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (opyard, np))
+_LIBRARIES = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(np.__file__).parent}{os.sep}")
 
 
 class Trace(Tracer):

@@ -22,8 +22,8 @@ from opyard_service.api.routing import Context, Outcome, Prepared, Reply, Routes
 from opyard_service.api.tensors import kept
 from opyard_service.compiler.micro_batch import MicroBatches
 from opyard_service.compiler.pipeline import Target
+from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.meters import OTHER
-from opyard_service.devices.queue import Waiter
 from opyard_service.runtime.planner import Planner
 from opyard_service.runtime.work import GRAPH, BoundOp, Inputs, Work, bind, graph_work, output_names
 

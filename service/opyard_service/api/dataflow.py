@@ -10,7 +10,7 @@ from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.compiler.shard.plan import Output, ShardedPlan, Shown, Task
 from opyard_service.compiler.shard.tasks import Feed
 from opyard_service.registry.launch import View
-from opyard_service.registry.program import Value
+from opyard_service.registry.value import Value
 
 
 class Source(NamedTuple):

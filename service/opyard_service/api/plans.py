@@ -11,7 +11,7 @@ from opyard_service.compiler.plan import Step
 from opyard_service.compiler.shard.boxing import name_of_boxing
 from opyard_service.compiler.shard.plan import ShardedPlan
 from opyard_service.compiler.shard.tasks import Boxing
-from opyard_service.registry.program import Value
+from opyard_service.registry.value import Value
 from opyard_service.runtime.loaded import Loaded, Placed
 
 _REPEATED_SOURCES = 2**22  # characters

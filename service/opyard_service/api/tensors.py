@@ -12,7 +12,7 @@ from opyard_service.api import replies
 from opyard_service.api.requests import Envelope, Message, TensorUpload
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.compiler.precompute import Weight
-from opyard_service.devices.queue import Waiter
+from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.storage import Tensor
 from opyard_service.runtime.cluster import ShardedTensor
 

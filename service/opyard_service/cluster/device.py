@@ -19,7 +19,8 @@ from opyard_service.cluster.scheduler import Scheduler
 from opyard_service.cluster.worker import Build
 from opyard_service.compiler.plan import Plan
 from opyard_service.compiler.shard.plan import ShardedPlan
-from opyard_service.devices.queue import DeviceQueue, Waiter
+from opyard_service.devices.call_context import Waiter
+from opyard_service.devices.queue import DeviceQueue
 from opyard_service.devices.storage import Quota, Tensor
 from opyard_service.ops.joins import concat
 from opyard_service.publishing.catalog import Catalog

@@ -3,30 +3,44 @@
 import pickle
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import distributed
 import numpy as np
 
-from opyard_service.cluster.futures import Held
+from opyard._dtypes import NDArray
+from opyard_service.cluster.futures import Futures, Held
 from opyard_service.cluster.orders import write_order
 from opyard_service.cluster.roster import Worker
 from opyard_service.cluster.worker import Crashed, pick, run_task
 from opyard_service.compiler.shard.plan import Output, Sharded, ShardedPlan
 from opyard_service.compiler.shard.tasks import Feed
-from opyard_service.devices.queue import Waiter
+from opyard_service.devices.call_context import Waiter
+from opyard_service.devices.cpu.device import CpuDevice
+from opyard_service.devices.queue import DeviceQueue
 from opyard_service.devices.steps import Seconds
-from opyard_service.devices.storage import Tensor
+from opyard_service.devices.storage import Quota, Tensor
+from opyard_service.publishing.catalog import Catalog
 from opyard_service.runtime.cluster import ShardedTensor
-
-if TYPE_CHECKING:
-    from opyard_service.cluster.device import DaskCluster
 
 _LONGEST_LINEAGE = 8
 
 
+class Workers(Protocol):
+    """What a plan needs of the `DaskCluster`."""
+
+    catalog: Catalog
+    build: bytes
+    host: CpuDevice
+    queue: DeviceQueue
+    quota: Quota
+    futures: Futures
+
+    def download(self, tensor: Tensor, waiter: Waiter) -> NDArray: ...
+
+
 class ClusterExecutable:
-    def __init__(self, plan: ShardedPlan, cluster: "DaskCluster") -> None:
+    def __init__(self, plan: ShardedPlan, cluster: Workers) -> None:
         self._plan, self._cluster, self._futures = plan, cluster, cluster.futures
         self._orders = [write_order(t.program, plan.lowered, cluster.catalog) for t in plan.tasks]
 

@@ -16,7 +16,7 @@ from opyard_service.cluster.scheduler import Scheduler
 from opyard_service.cluster.shards import Bundle, Shard
 from opyard_service.cluster.worker import pick, upload
 from opyard_service.compiler.shard.tasks import Feed
-from opyard_service.devices.queue import Waiter
+from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.storage import Storage, Tensor
 from opyard_service.runtime.cluster import ShardedTensor
 

@@ -18,9 +18,9 @@ from opyard_service.cluster.shards import Bundle, Shard
 from opyard_service.cluster.spilling import spill_idle
 from opyard_service.compiler.pipeline import compile_task
 from opyard_service.compiler.plan import Plan
+from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.cpu.health import CompilerFailed
 from opyard_service.devices.device import Executable
-from opyard_service.devices.queue import Waiter
 from opyard_service.devices.storage import Tensor
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.native.uploaded import Uploaded

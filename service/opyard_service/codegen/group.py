@@ -11,9 +11,10 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 from opyard._spec import Shape
-from opyard_service.registry.call import Call
-from opyard_service.registry.program import Node, Value
+from opyard_service.registry.op import Call
+from opyard_service.registry.program import Node
 from opyard_service.registry.rules import Gather, Map, Reduce
+from opyard_service.registry.value import Value
 
 Loops: TypeAlias = tuple[int | None, ...]
 """For each axis of a value, its loop. An axis of length 1 has none."""

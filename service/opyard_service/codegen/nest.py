@@ -12,8 +12,8 @@ from opyard._errors import InvalidIndex
 from opyard_service.codegen.geometry import Loop, coalesced
 from opyard_service.codegen.group import Group, Loops, Member, in_order
 from opyard_service.registry.launch import DataError, Site, Strides, contiguous_strides
-from opyard_service.registry.program import Value
 from opyard_service.registry.rules import Gather, Map, Reduce
+from opyard_service.registry.value import Value
 
 Access: TypeAlias = Literal["uniform", "contiguous", "strided"]
 """How an operand moves along a row."""

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from opyard._errors import InvalidCall
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.declarations import Stage
-from opyard_service.registry.program import Node, Value
+from opyard_service.registry.program import Node
 from opyard_service.registry.selection import Selector
+from opyard_service.registry.value import Value
 
 
 def adapted(

@@ -9,7 +9,7 @@ from opyard_service.codegen.geometry import round_up
 from opyard_service.compiler.plan import Lowered, Place, Plan, Step
 from opyard_service.compiler.select import Selected, Selection
 from opyard_service.registry.launch import Strides, View
-from opyard_service.registry.program import Value
+from opyard_service.registry.value import Value
 
 ALIGNMENT = 64
 

@@ -10,7 +10,8 @@ from opyard_service.compiler.plan import Argument, Plan
 from opyard_service.compiler.shard.plan import ShardedPlan
 from opyard_service.compiler.stretch import Blocked, Stretched, stretch
 from opyard_service.registry.launch import contiguous_strides
-from opyard_service.registry.program import Program, Value
+from opyard_service.registry.program import Program
+from opyard_service.registry.value import Value
 
 SIZES = (2, 4, 8, 16, 32)
 """The numbers of calls that merge. Each needs a plan, so there are few."""

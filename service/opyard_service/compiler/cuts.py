@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from opyard._errors import Error
 from opyard._spec import Shape, Spec
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Op
+from opyard_service.registry.op import Call, Op
 from opyard_service.registry.rules import MIXED, Fate, Summed
 
 _RESHAPES = ("reshape", "squeeze")

@@ -16,7 +16,8 @@ from opyard_service.ops.gradients import gradient
 from opyard_service.registry.builder import MAX_DEPTH, Builder
 from opyard_service.registry.facts import facts_of
 from opyard_service.registry.op import Op
-from opyard_service.registry.program import Node, Program, Value
+from opyard_service.registry.program import Node, Program
+from opyard_service.registry.value import Value
 
 _add = on_wide_floats(operator.add)
 

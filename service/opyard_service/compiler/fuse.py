@@ -5,9 +5,10 @@ import math
 from collections import defaultdict
 
 from opyard_service.codegen.group import Group
-from opyard_service.registry.call import Call
-from opyard_service.registry.program import Node, Program, Value
+from opyard_service.registry.op import Call
+from opyard_service.registry.program import Node, Program
 from opyard_service.registry.selection import Selector
+from opyard_service.registry.value import Value
 
 
 def fuse(program: Program, selector: Selector) -> Program:

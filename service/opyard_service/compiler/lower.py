@@ -8,8 +8,9 @@ from opyard._schema import EXPANSION
 from opyard_service.compiler.adapt import adapted, spec_mismatch
 from opyard_service.compiler.shard.composed import can_be_split, is_better_whole
 from opyard_service.registry.builder import MAX_DEPTH, Builder
-from opyard_service.registry.program import Node, Program, Value
+from opyard_service.registry.program import Node, Program
 from opyard_service.registry.selection import Selector
+from opyard_service.registry.value import Value
 
 
 def lower(

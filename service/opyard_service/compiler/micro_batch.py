@@ -12,9 +12,10 @@ from opyard_service.compiler.cuts import Cut, Cutter, Passage
 from opyard_service.compiler.partials import computing_in, held_dtype, only_adds
 from opyard_service.compiler.simplify import needed_for
 from opyard_service.compiler.timing import Timing, timing_of
-from opyard_service.registry.call import Call
-from opyard_service.registry.program import Node, Program, Value
+from opyard_service.registry.op import Call
+from opyard_service.registry.program import Node, Program
 from opyard_service.registry.snapshot import Snapshot
+from opyard_service.registry.value import Value
 
 MAX_MICRO_BATCHES = 1024
 MAX_UNROLLED_NODES = 50_000

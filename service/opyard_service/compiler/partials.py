@@ -13,7 +13,7 @@ from opyard._dtypes import DType, kind_of, name_of, widened
 from opyard._spec import Spec
 from opyard_service.ops.reductions import accumulator
 from opyard_service.ops.wide_sums import wide_sum
-from opyard_service.registry.call import Call
+from opyard_service.registry.op import Call
 
 _AS_THEY_ARE = {
     *("copy", "as_weak", "positive", "where", "pad"),

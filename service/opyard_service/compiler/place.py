@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from opyard_service.compiler.plan import Argument
-from opyard_service.registry.call import Call
-from opyard_service.registry.program import Node, Program, Value
+from opyard_service.registry.op import Call
+from opyard_service.registry.program import Node, Program
 from opyard_service.registry.snapshot import Snapshot
+from opyard_service.registry.value import Value
 
 
 def place(

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 from opyard._dtypes import NDArray
 from opyard._spec import Spec
 from opyard._wire.literals import exact_repr
-from opyard_service.registry.call import Call
-from opyard_service.registry.program import Node, Program, Value
+from opyard_service.registry.op import Call
+from opyard_service.registry.program import Node, Program
 from opyard_service.registry.selection import Selector
+from opyard_service.registry.value import Value
 
 MOST_GROWTH = 4
 """Of a node's outputs over its inputs: as much as from int8 to float32, but no broadcast."""

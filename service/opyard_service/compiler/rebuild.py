@@ -11,10 +11,10 @@ from opyard._errors import InvalidCall
 from opyard_service.compiler.adapt import spec_mismatch
 from opyard_service.compiler.simplify import needed_for
 from opyard_service.registry.builder import Builder
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Pattern
-from opyard_service.registry.program import Node, Program, Value
+from opyard_service.registry.op import Call, Pattern
+from opyard_service.registry.program import Node, Program
 from opyard_service.registry.selection import Selector
+from opyard_service.registry.value import Value
 
 
 def rebuild(program: Program, selector: Selector) -> Program:

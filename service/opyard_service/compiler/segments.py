@@ -15,8 +15,9 @@ from opyard_service.compiler.differentiate import differentiate
 from opyard_service.compiler.specialise import sources, specialise
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.op import Op
-from opyard_service.registry.program import Program, Value
+from opyard_service.registry.program import Program
 from opyard_service.registry.selection import Selector
+from opyard_service.registry.value import Value
 
 MAX_MEASURES = 256
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from opyard._errors import Error
 from opyard._spec import Spec
 from opyard_service.compiler.plan import Argument
-from opyard_service.registry.call import Call
 from opyard_service.registry.declarations import Kernel
 from opyard_service.registry.launch import (
     VECTOR_BYTES,
@@ -18,8 +17,10 @@ from opyard_service.registry.launch import (
     View,
     contiguous_strides,
 )
-from opyard_service.registry.program import Node, Program, Value
+from opyard_service.registry.op import Call
+from opyard_service.registry.program import Node, Program
 from opyard_service.registry.selection import Choice, Selector
+from opyard_service.registry.value import Value
 
 
 class Layout(NamedTuple):

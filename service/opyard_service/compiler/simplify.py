@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 
-from opyard_service.registry.program import Node, Program, Value
+from opyard_service.registry.program import Node, Program
+from opyard_service.registry.value import Value
 
 
 def simplify(program: Program) -> Program:

@@ -10,10 +10,11 @@ from opyard._spec import Spec
 from opyard_service.compiler.adapt import adapted
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.program import Node as BoundNode
-from opyard_service.registry.program import Program, Value
+from opyard_service.registry.program import Program
 from opyard_service.registry.replay import Named, replay
 from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
+from opyard_service.registry.value import Value
 
 
 def sources(graph: Graph, specs: Sequence[Spec]) -> list[Value]:

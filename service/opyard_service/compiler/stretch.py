@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from opyard._errors import Error, Rejected
 from opyard._spec import Shape, Spec
-from opyard_service.registry.call import Call
-from opyard_service.registry.program import Node, Program, Value
+from opyard_service.registry.op import Call
+from opyard_service.registry.program import Node, Program
 from opyard_service.registry.selection import Selector
+from opyard_service.registry.value import Value
 
 
 class Stretched(NamedTuple):

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from opyard._dtypes import kind_of
 from opyard._errors import Rejected
 from opyard_service.compiler.cuts import Cut, Cutter, Passage
-from opyard_service.registry.program import Node, Program, Value
+from opyard_service.registry.program import Node, Program
+from opyard_service.registry.value import Value
 
 
 class Timing(NamedTuple):

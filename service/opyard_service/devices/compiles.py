@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 from opyard._cache import Cache
-from opyard_service.devices.queue import LOOK_SECONDS, Waiter
+from opyard_service.devices.call_context import LOOK_SECONDS, Waiter
 
 Kernel = TypeVar("Kernel")
 

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 from opyard._dtypes import NDArray
 from opyard_service.compiler.plan import Plan
+from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.pool import Pool
-from opyard_service.devices.queue import DeviceQueue, Waiter
+from opyard_service.devices.queue import DeviceQueue
 from opyard_service.devices.steps import Seconds
 from opyard_service.devices.storage import Quota, Tensor
 

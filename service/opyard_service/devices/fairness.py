@@ -4,12 +4,9 @@ import collections
 import contextlib
 import threading
 from collections.abc import Collection, Hashable, Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from opyard._errors import LimitExceeded
-
-if TYPE_CHECKING:
-    from opyard_service.devices.queue import Waiter
+from opyard_service.devices.call_context import Waiter
 
 
 class Places:

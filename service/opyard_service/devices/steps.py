@@ -11,8 +11,9 @@ import numpy as np
 from opyard._errors import Error, KernelFailed, LimitExceeded
 from opyard._spec import Spec
 from opyard_service.compiler.plan import Place, Plan, Step
+from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.meters import FAILURES, RUNS, SECONDS, KernelMeters
-from opyard_service.devices.queue import Completion, Waiter
+from opyard_service.devices.queue import Completion
 from opyard_service.devices.storage import Quota, Storage, Tensor
 from opyard_service.registry.launch import contiguous_strides
 

@@ -8,9 +8,8 @@ from opyard._dtypes import HALVES, name_of
 from opyard._errors import InvalidValue, Rejected
 from opyard._spec import MAX_RANK, Spec
 from opyard_service.codegen import scalars
-from opyard_service.registry.call import Call
 from opyard_service.registry.facts import attribute_of
-from opyard_service.registry.op import Op
+from opyard_service.registry.op import Call, Op
 from opyard_service.registry.signatures import Parameter
 
 Language: TypeAlias = Literal["c", "cuda"]

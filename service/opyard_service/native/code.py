@@ -18,9 +18,9 @@ from opyard_service.devices.cpu.toolchain import Toolchain
 from opyard_service.devices.environment import without_secrets
 from opyard_service.devices.scratch import scratch_folder
 from opyard_service.native import abi
-from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Expression
 from opyard_service.registry.facts import facts_of
+from opyard_service.registry.op import Call
 
 if TYPE_CHECKING:
     from opyard_service.devices.cuda.compiler import Compiler

@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -17,10 +17,7 @@ from opyard_service.native import abi
 from opyard_service.native.code import Code, build_cubin, build_worker
 from opyard_service.native.deadlines import Deadlines
 from opyard_service.native.worker import Place, Worker
-from opyard_service.registry.call import Call
-
-if TYPE_CHECKING:
-    from opyard_service.native.uploaded import Uploaded
+from opyard_service.registry.op import Call
 
 MAX_WORKERS = 64
 ALIGNMENT = 64
@@ -36,7 +33,8 @@ class Sandbox:
         """How long one call of a kernel may take."""
         self.deadlines = Deadlines()
         """A supervised server replaces these by its supervisor's."""
-        self.workers: Cache[tuple[Uploaded, str], Worker] = Cache(MAX_WORKERS)
+        self.workers: Cache[tuple[Hashable, str], Worker] = Cache(MAX_WORKERS)
+        """By the kernel, and the header that it was built with."""
         self._started: weakref.WeakSet[Worker] = weakref.WeakSet()
         self._starting = threading.Lock()
         self._is_closed = False

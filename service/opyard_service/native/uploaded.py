@@ -14,8 +14,8 @@ from opyard_service.native import abi
 from opyard_service.native.code import Code, build_cubin
 from opyard_service.native.sandbox import ALIGNMENT, STAGE_BYTES, Sandbox, place_of
 from opyard_service.native.worker import ABSENT, Crash, Place, Worker, request_of
-from opyard_service.registry.call import Call
 from opyard_service.registry.launch import Launch, Site
+from opyard_service.registry.op import Call
 
 if TYPE_CHECKING:
     from opyard_service.native.cuda_call import CudaFunction

@@ -13,8 +13,7 @@ from opyard._dtypes import BOOL, FLOATS, DType, kind_of, result_type, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Spec, promotable
 from opyard_service.ops.common import BUILTINS, as_float, in_wide_floats, on_wide_floats
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, broadcast_fates
 
 

@@ -16,8 +16,7 @@ from opyard_service.ops.common import (
     passed_on,
     unary_samples,
 )
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import Map
 
 

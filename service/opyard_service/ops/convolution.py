@@ -23,8 +23,7 @@ from opyard_service.ops.windows import (
     spatial_shape,
     windows_over,
 )
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Layout, Sample, sample
+from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate
 from opyard_service.registry.signatures import Dims
 

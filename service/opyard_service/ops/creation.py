@@ -13,8 +13,7 @@ from opyard._dtypes import FLOAT64, INT64, DType, kind_of, widened
 from opyard._errors import InvalidType, InvalidValue
 from opyard._spec import Spec
 from opyard_service.ops.common import BUILTINS, broadcast_axes, unary_samples
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import AxisRule
 from opyard_service.registry.signatures import Dims, Header, Number
 

@@ -26,8 +26,7 @@ from opyard_service.ops.matrices import (
     square_matrices,
 )
 from opyard_service.ops.tall import is_tall, tall_svd, tall_workspace
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Layout, Sample, sample
+from opyard_service.registry.op import Call, Layout, Sample, sample
 
 
 def _halved_below(x: Any) -> Any:

@@ -12,8 +12,7 @@ from opyard._dtypes import DType, kind_of, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS, cast, common_dtype
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Summed
 
 Label: TypeAlias = str | int

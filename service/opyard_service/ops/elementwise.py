@@ -18,9 +18,8 @@ from opyard_service.ops.common import (
     unary_samples,
     widened_bytes,
 )
-from opyard_service.registry.call import Call
 from opyard_service.registry.declarations import Library, origin_of_caller, overload_for_numbers
-from opyard_service.registry.op import Layout, Op, Promote, Sample, sample
+from opyard_service.registry.op import Call, Layout, Op, Promote, Sample, sample
 from opyard_service.registry.rules import Code, Fault, Map
 
 

@@ -12,9 +12,8 @@ from opyard._dtypes import COMPLEXES, FLOAT32, FLOAT64, DType, as_dtype, kind_of
 from opyard._errors import InvalidValue
 from opyard._spec import Spec
 from opyard_service.ops.common import BUILTINS, one_of, other_axes
-from opyard_service.registry.call import Call
 from opyard_service.registry.launch import VECTOR_BYTES
-from opyard_service.registry.op import Layout, Sample, sample
+from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.signatures import Axis
 
 _COMPLEX64 = as_dtype("complex64")

@@ -14,8 +14,7 @@ from opyard._dtypes import INT64, DType, kind_of
 from opyard._errors import InvalidIndex, InvalidType, InvalidValue
 from opyard._spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS, copied_bytes, positions
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Layout, Sample, sample
+from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Gather, broadcast_fates
 from opyard_service.registry.signatures import Axis
 

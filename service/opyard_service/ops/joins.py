@@ -15,8 +15,7 @@ from opyard._errors import InvalidValue, LimitExceeded
 from opyard._spec import Spec
 from opyard_service.ops.common import BUILTINS, common_dtype, other_axes
 from opyard_service.ops.views import as_view_key, sliced_fates
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, all_but
 from opyard_service.registry.signatures import Axis, Index, Ints
 

@@ -12,8 +12,7 @@ from opyard._dtypes import BOOL, DType, kind_of, result_type
 from opyard._spec import Spec, promotable
 from opyard_service.ops.common import BUILTINS, broadcast, broadcast_axes, elementwise_workspace
 from opyard_service.ops.elementwise import as_ufunc, elementwise
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import Map
 
 

@@ -15,8 +15,7 @@ from opyard._yielding import yielding
 from opyard_service.ops.common import BUILTINS, common_dtype, widened_bytes
 from opyard_service.ops.lapack import FEW_RESULTS
 from opyard_service.ops.reductions import accumulator
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Layout, Sample, sample
+from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Summed, broadcast_fates
 
 _SUMMED_AT_ONCE = 2**12

@@ -13,8 +13,7 @@ from opyard._errors import InvalidMatrix
 from opyard._spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS
 from opyard_service.ops.reductions import accumulator
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Layout, Sample, sample
+from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.rules import AxisRule, all_but
 
 _PANEL_WIDTH = 512  # of the blocks that LAPACK and BLAS pack

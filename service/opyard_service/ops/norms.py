@@ -11,8 +11,7 @@ from opyard._errors import InvalidValue
 from opyard._spec import Spec
 from opyard_service.ops.activations import of_floats
 from opyard_service.ops.common import BUILTINS, in_wide_floats
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, all_but
 
 

@@ -14,8 +14,7 @@ from opyard._errors import InvalidValue
 from opyard._spec import Spec
 from opyard_service.ops.common import BUILTINS, common_dtype, other_axes, widened_bytes
 from opyard_service.ops.scans import running_count
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Layout, Sample, sample
+from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, all_but
 from opyard_service.registry.signatures import Axis
 

@@ -12,8 +12,7 @@ from opyard._spec import Spec
 from opyard_service.ops.common import BUILTINS, cast, one_of, positions
 from opyard_service.ops.creation import fill_dtype
 from opyard_service.ops.gathers import untaken
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Layout, Sample, sample
+from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Dims, Number
 

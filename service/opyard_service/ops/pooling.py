@@ -14,8 +14,7 @@ from opyard._spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS, common_float, in_wide_floats, positions
 from opyard_service.ops.gathers import numbered
 from opyard_service.ops.windows import Window, spatial_shape, windows_over
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Dims
 

@@ -17,8 +17,7 @@ from opyard_service.ops.common import (
 )
 from opyard_service.ops.elementwise import binary_samples, elementwise
 from opyard_service.registry.builder import constant_of
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import Fault, LoopRule, Map
 
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."

@@ -22,8 +22,7 @@ from opyard._dtypes import (
 from opyard._errors import InvalidType, InvalidValue
 from opyard._spec import Spec, promotable
 from opyard_service.ops.common import BUILTINS, as_float, cast, one_of, positions
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, broadcast_fates
 from opyard_service.registry.signatures import Axis
 

@@ -21,8 +21,7 @@ from opyard_service.ops.common import (
     positions,
 )
 from opyard_service.ops.elementwise import binary_samples
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import AxisRule, Map
 from opyard_service.registry.signatures import Dims
 

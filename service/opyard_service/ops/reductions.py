@@ -14,8 +14,7 @@ from opyard._dtypes import BOOL, FLOAT64, INT64, DType, kind_of, widened
 from opyard._errors import InvalidValue
 from opyard._spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS, cast, copied_bytes, on_wide_floats, widened_bytes
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Layout, Op, Sample, sample
+from opyard_service.registry.op import Call, Layout, Op, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Reduce, Summed
 from opyard_service.registry.signatures import Axes, Axis
 

@@ -14,8 +14,7 @@ from opyard._errors import InvalidValue
 from opyard._spec import Spec
 from opyard_service.ops.common import BUILTINS, cast, common_float, one_of, positions
 from opyard_service.ops.pooling import MAX_UNROLLED, along, taken_rows
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Dims
 

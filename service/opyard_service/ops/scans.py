@@ -20,8 +20,7 @@ from opyard_service.ops.reductions import (
     to_requested_dtype,
     total_dtype,
 )
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Layout, Sample, sample
+from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.signatures import Axis
 
 _SCANNED_AT_ONCE = 2**16

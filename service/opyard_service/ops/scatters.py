@@ -24,8 +24,7 @@ from opyard_service.ops.gathers import (
     take_along_axis,
 )
 from opyard_service.ops.reductions import accumulator
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Layout, Sample, sample
+from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Summed, broadcast_fates
 from opyard_service.registry.signatures import Axis, Dims
 

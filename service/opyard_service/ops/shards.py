@@ -13,8 +13,7 @@ from opyard._spec import Spec
 from opyard_service.ops.casts import AS_IT_IS
 from opyard_service.ops.common import BUILTINS, common_dtype
 from opyard_service.ops.joins import concat
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Ints
 

@@ -21,8 +21,7 @@ from opyard_service.ops.reductions import (
     samples_with_several_axes,
     with_reduced_axes,
 )
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.signatures import Axes
 
 

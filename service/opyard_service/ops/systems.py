@@ -20,8 +20,7 @@ from opyard_service.ops.matrices import (
     real_dtype,
     square_matrices,
 )
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, broadcast_fates
 
 _SINGULAR = "Singular matrix: the system has no unique solution."

@@ -14,8 +14,7 @@ from opyard._dtypes import DType, NDArray
 from opyard._errors import InvalidValue
 from opyard._spec import Spec, as_shape
 from opyard_service.ops.common import BUILTINS, passed_on
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Op, Sample, sample
+from opyard_service.registry.op import Call, Op, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, broadcast_fates
 from opyard_service.registry.signatures import Axes, Dims, Index
 

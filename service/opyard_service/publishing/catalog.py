@@ -9,18 +9,17 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from opyard._errors import NotFound, Unavailable
 from opyard._spec import Spec
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.publishing import formats
+from opyard_service.publishing.contents import Defined
 from opyard_service.publishing.principals import Principal, StoredTokens
 from opyard_service.publishing.shelf import Shelf
 from opyard_service.publishing.short_names import ShortNames, short_forms
-from opyard_service.registry.declarations import Current, Expander, Publication
+from opyard_service.registry.declarations import Current, Publication
 from opyard_service.registry.definitions import OpDefinition, define
-from opyard_service.registry.op import Op
 from opyard_service.registry.snapshot import Snapshot
 from opyard_service.runtime.engine import Engine
 from opyard_service.store.session import Event, Kind, Reader, Record, Store, Writer
@@ -30,16 +29,6 @@ FOLLOW_SECONDS = 0.2
 _HISTORY_LENGTH = 200
 
 _log = logging.getLogger("opyard")
-
-
-class Defined(NamedTuple):
-    """One version of an op."""
-
-    op: Op
-    expander: Expander | None
-    record: Record
-    depth: int
-    """How deep its body nests registered ops."""
 
 
 class Catalog:

@@ -13,7 +13,7 @@ from opyard._errors import AlreadyExists, InvalidValue, LimitExceeded, Rejected,
 from opyard._schema import EXPANSION
 from opyard._spec import Spec
 from opyard._wire.literals import as_literal
-from opyard_service.devices.queue import Waiter
+from opyard_service.devices.call_context import Waiter
 from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.formats import KernelDefinition, StoredCase

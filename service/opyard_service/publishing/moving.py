@@ -9,7 +9,8 @@ from opyard._errors import AlreadyExists, Error, InvalidValue, within
 from opyard._limits import WIDEST
 from opyard._spec import Spec
 from opyard_service.publishing import formats
-from opyard_service.publishing.catalog import Catalog, Defined
+from opyard_service.publishing.catalog import Catalog
+from opyard_service.publishing.contents import Defined
 from opyard_service.publishing.kernels import check_kernel, require_native
 from opyard_service.publishing.ops import check_op, require_room
 from opyard_service.publishing.principals import Principal

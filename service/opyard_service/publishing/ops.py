@@ -16,7 +16,8 @@ from opyard._graph import AttributeRef, Graph, Ref, substitute
 from opyard._limits import LIMITS, exceeded
 from opyard._spec import Spec
 from opyard_service.publishing import formats
-from opyard_service.publishing.catalog import Catalog, Defined
+from opyard_service.publishing.catalog import Catalog
+from opyard_service.publishing.contents import Defined
 from opyard_service.publishing.principals import Principal
 from opyard_service.publishing.versions import chosen, earlier, removable
 from opyard_service.registry.body import pinned

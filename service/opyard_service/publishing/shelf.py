@@ -10,18 +10,19 @@ import queue
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import opyard
 from opyard._client.reports import Report
 from opyard._errors import Error
 from opyard._limits import WIDEST
 from opyard._wire.literals import decode_literal
+from opyard_service.devices.call_context import LOOK_SECONDS, Waiter
 from opyard_service.devices.fairness import Places
-from opyard_service.devices.queue import LOOK_SECONDS, Waiter
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.native.uploaded import Uploaded
 from opyard_service.publishing import formats
+from opyard_service.publishing.contents import Contents
 from opyard_service.publishing.formats import KernelDefinition
 from opyard_service.publishing.principals import administrator
 from opyard_service.publishing.verification.cases import Case, bound_case
@@ -32,9 +33,6 @@ from opyard_service.registry.declarations import Kernel, Published
 from opyard_service.registry.forms import Form
 from opyard_service.registry.op import Op
 from opyard_service.store.session import Record
-
-if TYPE_CHECKING:
-    from opyard_service.publishing.catalog import Catalog
 
 SERVER = administrator("the server")
 """The author of a write that no token made."""
@@ -69,7 +67,7 @@ def kernel_of(
 class Shelf:
     """What it holds is by each record's revision."""
 
-    def __init__(self, catalog: "Catalog", sandbox: Sandbox) -> None:
+    def __init__(self, catalog: Contents, sandbox: Sandbox) -> None:
         self._catalog, self.sandbox = catalog, sandbox
         self._verifying = threading.Lock()
         most = catalog.engine.bounds.compiling_calls

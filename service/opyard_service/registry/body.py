@@ -14,9 +14,9 @@ from opyard._errors import Error, within
 from opyard._graph import Graph, Node
 from opyard._spec import Shape, Spec
 from opyard_service.registry.builder import Builder
-from opyard_service.registry.program import Known, Value
 from opyard_service.registry.replay import replay
 from opyard_service.registry.snapshot import Snapshot
+from opyard_service.registry.value import Known, Value
 
 _LENGTHS = (4, 6, 12, 24)  # that splits and reshapes are likely to divide
 _GUESSES = 300

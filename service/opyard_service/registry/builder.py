@@ -25,13 +25,13 @@ from opyard._spec import Spec
 from opyard._wire.literals import exact_repr
 from opyard._wire.tensors import from_numbers
 from opyard_service.registry import imports
-from opyard_service.registry.call import Call
 from opyard_service.registry.declarations import Function, Import
 from opyard_service.registry.evaluation import Evaluator
 from opyard_service.registry.facts import facts_of
-from opyard_service.registry.op import Op
-from opyard_service.registry.program import Known, Node, Value
+from opyard_service.registry.op import Call, Op
+from opyard_service.registry.program import Node
 from opyard_service.registry.snapshot import Snapshot
+from opyard_service.registry.value import Known, Value
 
 MAX_FOLDED_ELEMENTS = 64
 MAX_DEPTH = 32

@@ -15,11 +15,10 @@ from opyard._graph import Graph
 from opyard._limits import LIMITS, WIDEST, Limits, set_by
 from opyard._spec import Spec, promotable
 from opyard_service.registry.body import Body
-from opyard_service.registry.call import Call
 from opyard_service.registry.declarations import Expander, Function
 from opyard_service.registry.gufunc import Gufunc
 from opyard_service.registry.interface import Interface
-from opyard_service.registry.op import Op, Sample, Samples
+from opyard_service.registry.op import Call, Op, Sample, Samples
 from opyard_service.registry.signatures import Parameter, Signature
 from opyard_service.registry.snapshot import Snapshot
 

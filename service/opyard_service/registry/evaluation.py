@@ -5,8 +5,9 @@ from typing import Any, TypeAlias
 
 from opyard._dtypes import NDArray
 from opyard._errors import LimitExceeded
-from opyard_service.registry.call import Call
-from opyard_service.registry.program import Node, Value
+from opyard_service.registry.op import Call
+from opyard_service.registry.program import Node
+from opyard_service.registry.value import Value
 
 MAX_EVALUATED_ELEMENTS = 2**24
 

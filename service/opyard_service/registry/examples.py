@@ -8,8 +8,9 @@ from opyard._spec import Spec
 from opyard._wire.literals import as_literal
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.op import Op, Sample
-from opyard_service.registry.program import Program, Value
+from opyard_service.registry.program import Program
 from opyard_service.registry.snapshot import Snapshot
+from opyard_service.registry.value import Value
 
 
 def example_programs(snapshot: Snapshot, op: Op, dtype: DType) -> Iterator[Program]:

@@ -5,10 +5,9 @@ from typing import Any
 
 from opyard._dtypes import name_of
 from opyard._spec import Spec
-from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Lookup, Unknown
 from opyard_service.registry.forms import form_of
-from opyard_service.registry.op import Op
+from opyard_service.registry.op import Call, Op
 
 FORM = "<form>"
 """Looked up like a fact, though no condition can spell it."""

@@ -9,7 +9,7 @@ import numpy as np
 from opyard._dtypes import name_of
 from opyard._errors import Error
 from opyard._spec import Shape, Spec
-from opyard_service.registry.call import Call
+from opyard_service.registry.op import Call
 
 LONG = 100_000
 """Terms, beyond which a plain running sum in float32 drifts out of tolerance."""

@@ -11,7 +11,7 @@ import numpy as np
 from opyard._dtypes import DType, result_type
 from opyard._errors import InvalidValue, LimitExceeded
 from opyard._spec import MAX_RANK, Shape, Spec
-from opyard_service.registry.call import Call
+from opyard_service.registry.op import Call
 from opyard_service.registry.rules import MIXED, AxisRule, broadcast_fates
 
 Core: TypeAlias = tuple[str, ...]

@@ -7,8 +7,8 @@ from typing import Any
 from opyard._errors import InvalidType, InvalidValue
 from opyard_service.registry.conditions import Unknown
 from opyard_service.registry.declarations import Import
-from opyard_service.registry.program import Value
 from opyard_service.registry.signatures import REQUIRED, TENSOR_TYPES, Parameter
+from opyard_service.registry.value import Value
 
 OPSET, OUTPUTS = "opset", "outputs"
 """Beside its attributes, a node has the version of its type, and its count of outputs if not 1."""

@@ -7,7 +7,7 @@ from opyard._dtypes import DType, as_dtype, name_of
 from opyard._errors import InvalidType, InvalidValue
 from opyard._schema import Operand
 from opyard._spec import Spec
-from opyard_service.registry.call import Call
+from opyard_service.registry.op import Call
 
 _LIKELY_LENGTHS = (2, 1, 32)
 

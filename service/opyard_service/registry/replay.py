@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 from opyard._errors import InvalidValue
 from opyard._graph import INPUT, OUTPUT, PLAIN, VARIABLE, AttributeRef, Graph, Node, Ref, substitute
-from opyard_service.registry.program import Value
 from opyard_service.registry.snapshot import Snapshot
+from opyard_service.registry.value import Value
 
 EVERY_OUTPUT = "*"
 """An output node may read `node/*`, and so give all of that node's outputs."""

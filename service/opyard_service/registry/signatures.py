@@ -16,7 +16,7 @@ from opyard._errors import Error, InvalidIndex, InvalidType, Rejected
 from opyard._graph import Graph
 from opyard._spec import Spec
 from opyard._wire.literals import NON_FINITE, decode_float
-from opyard_service.registry.program import Value
+from opyard_service.registry.value import Value
 
 Header: TypeAlias = Annotated[Spec, "Header"]
 """An input of which only the spec is read."""

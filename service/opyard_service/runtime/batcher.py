@@ -13,7 +13,8 @@ from opyard._dtypes import NDArray
 from opyard._errors import Error, KernelFailed
 from opyard._wire.frames import Allocator
 from opyard_service.compiler.batch import Batching, batching_of, compile_merged
-from opyard_service.devices.queue import LOOK_SECONDS, NoRoom, Waiter
+from opyard_service.devices.call_context import LOOK_SECONDS, Waiter
+from opyard_service.devices.queue import NoRoom
 from opyard_service.devices.storage import Tensor
 from opyard_service.runtime.loaded import Loaded, Result
 

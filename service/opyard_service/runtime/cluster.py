@@ -8,8 +8,8 @@ import numpy as np
 from opyard._dtypes import NDArray
 from opyard._sbp import CLUSTER, Sbp, Sharding
 from opyard._spec import Spec
+from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.device import Device
-from opyard_service.devices.queue import Waiter
 from opyard_service.devices.storage import Quota, Storage, Tensor
 from opyard_service.registry.launch import VECTOR_BYTES, contiguous_strides
 

@@ -15,11 +15,11 @@ from opyard._errors import KernelFailed, LimitExceeded
 from opyard._wire.literals import as_literal
 from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.precompute import Weight
+from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.device import Device
 from opyard_service.devices.meters import Series
-from opyard_service.devices.queue import Waiter
 from opyard_service.devices.storage import Tensor
-from opyard_service.registry.call import Call
+from opyard_service.registry.op import Call
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import KernelPending
 from opyard_service.runtime.batcher import Batcher

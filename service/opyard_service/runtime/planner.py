@@ -16,11 +16,11 @@ from opyard_service.compiler.infer import Inferred, infer
 from opyard_service.compiler.pipeline import Target, compile_graph
 from opyard_service.compiler.place import device_inputs
 from opyard_service.compiler.plan import Plan
+from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.compiles import LOADING_FOR
 from opyard_service.devices.cpu.health import CompilerFailed
 from opyard_service.devices.fairness import Places
 from opyard_service.devices.meters import CallMeter, PlanMeter, Series
-from opyard_service.devices.queue import Waiter
 from opyard_service.registry.launch import Grid, Native
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import Selector

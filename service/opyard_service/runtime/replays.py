@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opyard._errors import AlreadyExists
-from opyard_service.devices.queue import LOOK_SECONDS, Waiter
+from opyard_service.devices.call_context import LOOK_SECONDS, Waiter
 
 Key: TypeAlias = tuple[Hashable, ...]
 """The owner, the lease and the request's id, and then what tells its kind of request."""

@@ -16,8 +16,8 @@ from opyard_service.devices.cpu.pieces import in_pieces
 from opyard_service.devices.device import Device
 from opyard_service.devices.pool import Reservation
 from opyard_service.devices.storage import Tensor
-from opyard_service.registry.call import Call
 from opyard_service.registry.launch import strides_of
+from opyard_service.registry.op import Call
 from opyard_service.store.session import Store
 
 _IDLE_SECONDS = 600

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from opyard._errors import InvalidValue, Unavailable
+from opyard_service.devices.call_context import LOOK_SECONDS, Waiter
 from opyard_service.devices.fairness import Places
-from opyard_service.devices.queue import LOOK_SECONDS, Waiter
 from opyard_service.devices.storage import Tensor
 from opyard_service.runtime.loaded import Result
 from opyard_service.runtime.replays import Replays

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from opyard._errors import Error
 from opyard_service.registry.builder import MAX_DEPTH, Builder
-from opyard_service.registry.program import Node, Value
+from opyard_service.registry.program import Node
 from opyard_service.registry.rules import MIXED, AxisRule, Fate
 from opyard_service.registry.snapshot import Snapshot
+from opyard_service.registry.value import Value
 
 
 def is_better_whole(node: Node, snapshot: Snapshot) -> bool:

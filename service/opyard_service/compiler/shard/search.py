@@ -11,7 +11,7 @@ from opyard._errors import InvalidValue
 from opyard._sbp import BROADCAST, Sharding
 from opyard_service.compiler.shard.boxing import route
 from opyard_service.compiler.shard.ways import Way
-from opyard_service.registry.program import Value
+from opyard_service.registry.value import Value
 
 _WIDEST, _NARROWEST = 96, 8
 _STATES = 100_000  # in all, which bounds the time for a large graph

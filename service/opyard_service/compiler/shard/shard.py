@@ -16,7 +16,8 @@ from opyard_service.compiler.shard.search import Choice, search
 from opyard_service.compiler.shard.tasks import Boxing, Draft, Feed, When, Writer
 from opyard_service.compiler.shard.ways import Way, Ways, any_sharding, spelled
 from opyard_service.compiler.simplify import needed_for
-from opyard_service.registry.program import Node, Program, Value
+from opyard_service.registry.program import Node, Program
+from opyard_service.registry.value import Value
 
 _LEAST_IN_FLIGHT = 2
 

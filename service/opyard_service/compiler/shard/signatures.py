@@ -16,7 +16,7 @@ from opyard_service.compiler.partials import (
     only_adds,
     passes_partials,
 )
-from opyard_service.registry.call import Call
+from opyard_service.registry.op import Call
 from opyard_service.registry.rules import MIXED, AxisRule, Summed
 
 

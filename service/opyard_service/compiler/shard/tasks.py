@@ -18,9 +18,9 @@ from opyard_service.compiler.shard.boxing import Box
 from opyard_service.compiler.shard.search import cheapest_source
 from opyard_service.compiler.shard.signatures import shard_specs
 from opyard_service.compiler.shard.ways import Way
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Op
-from opyard_service.registry.program import Node, Value
+from opyard_service.registry.op import Call, Op
+from opyard_service.registry.program import Node
+from opyard_service.registry.value import Value
 
 
 class When(NamedTuple):

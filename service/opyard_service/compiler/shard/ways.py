@@ -9,7 +9,7 @@ from opyard_service.compiler.shard.boxing import remote_bytes
 from opyard_service.compiler.shard.placing import Placement
 from opyard_service.compiler.shard.signatures import partial_sums, signatures
 from opyard_service.compiler.shard.windows import Window, windows
-from opyard_service.registry.call import Call
+from opyard_service.registry.op import Call
 
 
 class Way(NamedTuple):

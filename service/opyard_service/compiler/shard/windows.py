@@ -8,7 +8,7 @@ from opyard._sbp import BROADCAST, Sharding, spans, split
 from opyard_service.compiler.shard.boxing import Box, boxes
 from opyard_service.compiler.shard.placing import Placement
 from opyard_service.compiler.shard.signatures import shard_specs
-from opyard_service.registry.call import Call
+from opyard_service.registry.op import Call
 
 
 class Window(NamedTuple):

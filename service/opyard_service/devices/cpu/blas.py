@@ -11,8 +11,8 @@ import threadpoolctl
 
 from opyard_service.devices.cpu.machine import Cores
 from opyard_service.devices.cpu.pieces import in_pieces
-from opyard_service.registry.call import Call
 from opyard_service.registry.launch import Launch, Site
+from opyard_service.registry.op import Call
 
 _PARALLEL_WORK = 2**26  # multiplications: a few milliseconds
 

@@ -4,10 +4,10 @@ from opyard._dtypes import name_of
 from opyard_service.codegen.geometry import round_up
 from opyard_service.devices.cpu.machine import Cores
 from opyard_service.devices.cpu.tile import tiled_launch, tiling_of
-from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.facts import facts_of
 from opyard_service.registry.launch import Launch, Site
+from opyard_service.registry.op import Call
 
 _LEAST_DEPTH = 16_384
 # Under this a panel is mostly padding, and over it a band's sums leave the L2 cache.

@@ -11,6 +11,7 @@ from opyard._dtypes import NDArray
 from opyard._errors import KernelFailed
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.cache import DiskCache
+from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.cpu.kernels import cpu_kernels
 from opyard_service.devices.cpu.machine import Cores, Registers
 from opyard_service.devices.cpu.memory import HostPool
@@ -19,7 +20,7 @@ from opyard_service.devices.cpu.team import Team
 from opyard_service.devices.cpu.toolchain import Toolchain
 from opyard_service.devices.device import CompilerReport
 from opyard_service.devices.meters import KernelMeters
-from opyard_service.devices.queue import DeviceQueue, Waiter
+from opyard_service.devices.queue import DeviceQueue
 from opyard_service.devices.steps import (
     Seconds,
     Slots,

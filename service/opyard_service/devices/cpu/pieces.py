@@ -12,8 +12,8 @@ import numpy as np
 from opyard._dtypes import NDArray
 from opyard._spec import Spec
 from opyard._yielding import yielding
-from opyard_service.registry.call import Call
 from opyard_service.registry.launch import Launch, Strides, contiguous_strides, is_contiguous
+from opyard_service.registry.op import Call
 
 PIECE_BYTES = 2**22
 """Working memory that is not worth cutting, or counting. A device runs one kernel at a time."""

@@ -8,12 +8,12 @@ import numpy as np
 
 from opyard._errors import LimitExceeded, within
 from opyard_service.compiler.plan import Place, Plan, Step
+from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.cpu.table import NativeCall, Table
 from opyard_service.devices.cpu.team import Team
 from opyard_service.devices.meters import KernelMeters
 from opyard_service.devices.pool import Reservation
-from opyard_service.devices.queue import Waiter
 from opyard_service.devices.steps import (
     Pointer,
     Seconds,

@@ -5,8 +5,8 @@ import functools
 from importlib import resources
 
 from opyard_service.codegen import scalars
+from opyard_service.devices.call_context import SLICE_SECONDS
 from opyard_service.devices.cpu.toolchain import Toolchain
-from opyard_service.devices.queue import SLICE_SECONDS
 
 _SOURCE = scalars.headers("cpu.h", "crew.h") + (
     resources.files(__package__).joinpath("launcher.c").read_text()

@@ -3,14 +3,15 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cupy.cuda import runtime
 
 from opyard_service.compiler.plan import Plan, Step
+from opyard_service.devices.call_context import Waiter
+from opyard_service.devices.cuda.gpu import Gpu
 from opyard_service.devices.cuda.launches import Launches, length_of
 from opyard_service.devices.cuda.memory import CudaTensor, Temporaries
-from opyard_service.devices.queue import Waiter
 from opyard_service.devices.steps import (
     Seconds,
     Slots,
@@ -27,9 +28,6 @@ from opyard_service.devices.steps import (
 from opyard_service.devices.storage import Tensor
 from opyard_service.registry.launch import Grid, View
 
-if TYPE_CHECKING:
-    from opyard_service.devices.cuda.device import CudaDevice
-
 SLICE_LENGTH = 200
 """Nothing stops a CUDA graph, so one ends with the step that brings it to about 20 ms."""
 
@@ -37,7 +35,7 @@ SLICE_LENGTH = 200
 class CudaExecutable:
     """Each stage ends with the GPU idle, so nothing is freed or read while it is being written."""
 
-    def __init__(self, plan: Plan, gpu: "CudaDevice") -> None:
+    def __init__(self, plan: Plan, gpu: Gpu) -> None:
         self._plan, self._gpu = plan, gpu
         on_host = plan.host_slots
         self._uploaded = [

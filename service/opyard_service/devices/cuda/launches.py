@@ -5,22 +5,20 @@ import ctypes
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cupy
 from cupy.cuda import runtime
 
 from opyard._cache import Cache
 from opyard_service.compiler.plan import Plan, Step
+from opyard_service.devices.call_context import Waiter
+from opyard_service.devices.cuda.gpu import Gpu
 from opyard_service.devices.cuda.memory import Module
 from opyard_service.devices.cuda.releases import RELEASES
 from opyard_service.devices.meters import FAILURES, RUNS, SECONDS
-from opyard_service.devices.queue import Waiter
 from opyard_service.devices.steps import Seconds, Slots
 from opyard_service.registry.launch import Grid, Queued
-
-if TYPE_CHECKING:
-    from opyard_service.devices.cuda.device import CudaDevice
 
 Addresses = tuple[int, ...]
 
@@ -45,7 +43,7 @@ class Launches:
     the second call that has them records a graph, and any later one launches it."""
 
     def __init__(
-        self, plan: Plan, indices: Sequence[int], gpu: "CudaDevice", modules: Mapping[str, Module]
+        self, plan: Plan, indices: Sequence[int], gpu: Gpu, modules: Mapping[str, Module]
     ) -> None:
         self._gpu, self._indices, self._modules = gpu, indices, modules
         steps = [plan.steps[index] for index in indices]

@@ -8,8 +8,8 @@ from opyard._array.symbol import RECORDING, value_of
 from opyard._graph import Graph, Node
 from opyard_service.onnx.table.common import adapts
 from opyard_service.registry.builder import Builder
-from opyard_service.registry.program import Value
 from opyard_service.registry.replay import replay
+from opyard_service.registry.value import Value
 
 
 @adapts("If")

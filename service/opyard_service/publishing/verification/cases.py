@@ -8,10 +8,9 @@ import numpy as np
 from opyard._dtypes import FLOATS, INTEGERS, NDArray, as_dtype, kind_of, name_of
 from opyard._errors import CALLER_ERRORS, InvalidValue
 from opyard._spec import Spec
-from opyard_service.registry.call import Call
 from opyard_service.registry.examples import program_of
 from opyard_service.registry.forms import Form, form_of
-from opyard_service.registry.op import Op, Sample
+from opyard_service.registry.op import Call, Op, Sample
 from opyard_service.registry.snapshot import Snapshot
 
 

@@ -31,8 +31,7 @@ from opyard_service.publishing.verification.priorities import (
 )
 from opyard_service.publishing.verification.rig import Fault, Refusal, Rig
 from opyard_service.publishing.verification.scenarios import Scenario
-from opyard_service.registry.call import Call
-from opyard_service.registry.op import Op
+from opyard_service.registry.op import Call, Op
 from opyard_service.runtime.engine import Engine
 
 TOTAL_SECONDS = 600

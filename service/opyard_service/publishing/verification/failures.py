@@ -9,9 +9,8 @@ import numpy as np
 
 from opyard._dtypes import NDArray, bytes_of, widened
 from opyard_service.publishing.verification.judge import Inputs, Mismatch
-from opyard_service.registry.call import Call
 from opyard_service.registry.forms import form_of
-from opyard_service.registry.op import Op
+from opyard_service.registry.op import Call, Op
 
 _UNWRITTEN = "wrote nothing, or copied what lies outside an input,"
 _DRIFT = 0.02  # the largest error that rounding in a long sum explains

@@ -7,8 +7,8 @@ from opyard_service.publishing.verification.priorities import (
     weight,
 )
 from opyard_service.publishing.verification.traits import is_filled
-from opyard_service.registry.call import Call
 from opyard_service.registry.forms import Form, form_of
+from opyard_service.registry.op import Call
 
 _MOST_VALUES_NAMED = 8
 

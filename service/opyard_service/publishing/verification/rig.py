@@ -13,7 +13,7 @@ from opyard_service.native import abi
 from opyard_service.native.code import Code
 from opyard_service.native.sandbox import ALIGNMENT, Sandbox, place_of
 from opyard_service.native.worker import ABSENT, Crash, Worker, request_of
-from opyard_service.registry.call import Call
+from opyard_service.registry.op import Call
 
 CALL_SECONDS = 10.0
 

@@ -28,12 +28,11 @@ from opyard_service.publishing.verification.traits import (
     short_axes,
     traits_of,
 )
-from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.examples import program_of
 from opyard_service.registry.facts import facts_of, facts_of_dtype
 from opyard_service.registry.forms import LONG, Form, form_of
-from opyard_service.registry.op import Op, Sample
+from opyard_service.registry.op import Call, Op, Sample
 from opyard_service.registry.signatures import Parameter
 from opyard_service.registry.snapshot import Snapshot
 

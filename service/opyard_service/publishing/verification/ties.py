@@ -15,9 +15,10 @@ from opyard_service.compiler.lower import lower
 from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.scenarios import Scenario
 from opyard_service.registry.builder import Builder
-from opyard_service.registry.program import Node, Program, Value
+from opyard_service.registry.program import Node, Program
 from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
+from opyard_service.registry.value import Value
 
 _MOST_SCALES = 4
 _TIES = np.arange(32) + 0.5

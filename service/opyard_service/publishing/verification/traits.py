@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Hashable, Iterator
 
-from opyard_service.registry.call import Call
 from opyard_service.registry.forms import form_of
+from opyard_service.registry.op import Call
 
 
 def is_filled(call: Call) -> bool:

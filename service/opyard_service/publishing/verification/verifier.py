@@ -25,10 +25,9 @@ from opyard_service.publishing.verification.rig import Rig
 from opyard_service.publishing.verification.scenarios import Scenario, Scenarios
 from opyard_service.publishing.verification.traits import is_filled
 from opyard_service.publishing.verification.widths import Widths
-from opyard_service.registry.call import Call
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.forms import Form, form_of
-from opyard_service.registry.op import Op
+from opyard_service.registry.op import Call, Op
 from opyard_service.runtime.engine import Engine
 
 TRIALS_VERSION = 2

@@ -1,0 +1,53 @@
+"""What goes with a call while it waits and runs: its deadline, its owner and its meter."""
+
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from opyard._errors import Error, LimitExceeded, Timeout, Unavailable
+from opyard_service.devices.meters import PlanMeter
+
+LOOK_SECONDS = 0.25
+"""How often a call that waits looks whether it should give up."""
+SLICE_SECONDS = 0.05
+"""How long a plan runs before it looks, at the end of a step."""
+
+_UNCOUNTED = PlanMeter()
+
+
+@dataclass(eq=False, slots=True)
+class Waiter:
+    """Whoever waits for a call's result."""
+
+    deadline: float | None = None
+    has_left: Callable[[], bool] = lambda: False
+    owner: Hashable = None
+    client: Hashable = None
+    """One of the owner's: a lease, or a connection."""
+    wants_early_reply: bool = False
+    """It would rather have results that stay resident before their kernels have run."""
+    has_turn: bool = False
+    meter: PlanMeter = _UNCOUNTED
+    next_look: float = 0.0
+    pushed_out: str | None = None
+    """Why it has lost its place among those who wait."""
+
+    def check(self) -> None:
+        if self.deadline is not None and time.monotonic() > self.deadline:
+            raise Timeout("The call's timeout passed, so it was stopped, and had no effect.")
+        if self.has_left():
+            raise Unavailable("The caller left, so its call was stopped, and had no effect.")
+        if self.pushed_out and not self.has_turn:
+            raise LimitExceeded(self.pushed_out, status=429)
+
+    def has_given_up(self) -> bool:
+        try:
+            self.check()
+        except Error:
+            return True
+        return False
+
+    def look(self) -> None:
+        """Between steps, once `next_look` has passed."""
+        self.next_look = time.monotonic() + SLICE_SECONDS
+        self.check()

@@ -1,0 +1,27 @@
+"""A tensor in a program."""
+
+from dataclasses import dataclass
+
+from opyard._dtypes import NDArray
+from opyard._spec import Spec
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor. A constant has no node; it is a number or a few, known when planning."""
+
+    name: str
+    spec: Spec
+    constant: NDArray | None = None
+    on_host: bool = False
+    """In a plan for a GPU: it lies in the CPU's memory."""
+
+
+class Known(Spec):
+    """What a shape rule is given for a static input."""
+
+    __slots__ = ("constant",)
+
+    def __init__(self, constant: NDArray, *, weak: bool) -> None:
+        super().__init__(constant.shape, constant.dtype, weak=weak)
+        self.constant = constant
