@@ -21,7 +21,7 @@ from onnx.backend.test.loader import load_model_tests
 
 import opyard
 from opyard import onnx_backend
-from opyard._onnx import dtype_of
+from opyard._core.onnx import dtype_of
 
 PASSED, REFUSED, WRONG = "passed", "refused", "wrong"
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "onnx-conformance.md"

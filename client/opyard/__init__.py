@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from opyard._array.array import Array
 from opyard._client.client import Client, connect
-from opyard._client.gradients import grad, value_and_grad
 from opyard._client.local import local
-from opyard._client.per_shard import per_shard
-from opyard._errors import (
+from opyard._core.errors import (
     AlreadyExists,
     ArrayLost,
     Error,
@@ -24,12 +22,13 @@ from opyard._errors import (
     Unauthorized,
     Unavailable,
 )
-from opyard._spec import Spec
+from opyard._core.spec import Spec
+from opyard._core.version import __version__ as __version__
+from opyard._tracing.gradients import grad, value_and_grad
+from opyard._tracing.per_shard import per_shard
 
 if TYPE_CHECKING:
     from opyard._client.async_client import AsyncClient
-
-__version__ = "0.1.0"
 
 __all__ = [
     "AlreadyExists",

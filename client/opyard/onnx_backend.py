@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import opyard
-from opyard._onnx import onnx
+from opyard._core.onnx import onnx
 
 from onnx.backend import base  # isort: skip  (the line above says how to install it)
 

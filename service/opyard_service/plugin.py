@@ -5,8 +5,8 @@ A plugin is a package whose `opyard.plugins` entry point names a `Library`.
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import COMPLEXES, FLOATS, INTEGERS, DType
-from opyard._spec import Spec
+from opyard._core.dtypes import COMPLEXES, FLOATS, INTEGERS, DType
+from opyard._core.spec import Spec
 from opyard_service.ops.common import (
     broadcast_axes,
     common_dtype,

@@ -13,8 +13,8 @@ import pytest
 import opyard
 from client.proxies import answer
 from opyard._client.connection import Connection
-from opyard._errors import to_problem
-from opyard._wire import frames
+from opyard._core.errors import to_problem
+from opyard._core.wire import frames
 from support.waiting import eventually
 
 X = np.arange(6.0)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opyard
-from opyard._dtypes import NAMES
+from opyard._core.dtypes import NAMES
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import opyard
-from opyard._cache import Cache
+from opyard._core.cache import Cache
 from support.waiting import eventually
 
 X = np.arange(6.0)

@@ -9,7 +9,7 @@ from scipy import special
 
 import opyard
 from opyard._array.ufuncs import _UFUNCS
-from opyard._dtypes import NAMES
+from opyard._core.dtypes import NAMES
 from support.ops_ways import OPS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -5,7 +5,7 @@ import math
 import msgpack
 import numpy as np
 
-from opyard._wire.tensors import to_numbers
+from opyard._core.wire.tensors import to_numbers
 from support.ops_values import DTYPES, edges, kind, leaves, mapped, ordinary
 
 MARK = "zqx"

@@ -18,14 +18,14 @@ from fuzz import grammars
 from fuzz.mutations import anything, array, mutated, mutated_bytes, spliced, text, written
 from fuzz.rounds import fuzz
 from opyard import Spec
-from opyard._dtypes import FLOATS, INTEGERS
-from opyard._errors import to_problem
-from opyard._wire import frames
-from opyard._wire.chunked import Assembler
-from opyard._wire.graphs import decode_graph, encode_graph
-from opyard._wire.json_parsing import decode_json
-from opyard._wire.tensors import decode_tensor
-from opyard._wire.unpacking import CONTAINER_WEIGHT, contents_of
+from opyard._core.dtypes import FLOATS, INTEGERS
+from opyard._core.errors import to_problem
+from opyard._core.wire import frames
+from opyard._core.wire.chunked import Assembler
+from opyard._core.wire.graphs import decode_graph, encode_graph
+from opyard._core.wire.json_parsing import decode_json
+from opyard._core.wire.tensors import decode_tensor
+from opyard._core.wire.unpacking import CONTAINER_WEIGHT, contents_of
 from opyard_service.api.kserve.compression import inflated
 from opyard_service.native import abi
 from opyard_service.registry.conditions import Condition, Expression

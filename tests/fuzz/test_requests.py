@@ -13,8 +13,8 @@ from fuzz import grammars, models
 from fuzz.mutations import MARK, MARKED, mutated, mutated_bytes, spliced, stretched, text, written
 from fuzz.rounds import fuzz
 from fuzz.target import quoted
-from opyard._wire import frames
-from opyard._wire.literals import as_literal
+from opyard._core.wire import frames
+from opyard._core.wire.literals import as_literal
 from server.doors import JSON, MSGPACK, frame, graph_of, ref
 from support.native import DOUBLE, SMALL, c_kernel
 from support.ops_values import filled, leaves, mapped, ordinary

@@ -11,7 +11,7 @@ import typer
 import opyard
 import opyard.onnx_backend
 from opyard._cli.app import build_app
-from opyard._client.reports import Report
+from opyard._core.reports import Report
 from opyard_service import plugin
 from opyard_service.registry.declarations import Adaptation
 

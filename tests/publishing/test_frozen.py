@@ -10,7 +10,7 @@ import pytest
 
 import opyard
 from opyard._cli import moving
-from opyard._graph import FORMAT_VERSION
+from opyard._core.graph import FORMAT_VERSION
 from opyard_service.publishing import formats
 from opyard_service.store.database import REVISIONS
 from server.doors import refused

@@ -3,7 +3,7 @@
 import pytest
 
 from opyard import Rejected, Spec
-from opyard._dtypes import DType, as_dtype
+from opyard._core.dtypes import DType, as_dtype
 from opyard_service.registry.conditions import MAX_LENGTH, Condition, Expression
 from opyard_service.registry.declarations import Library
 from opyard_service.registry.facts import facts_of, facts_of_dtype, names_for

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opyard import NoKernel, NotFound, Spec
-from opyard._dtypes import FLOATS
+from opyard._core.dtypes import FLOATS
 from opyard_service.registry.declarations import EXPERIMENTAL, FALLBACK, OPTIMIZED, Library, planner
 from opyard_service.registry.launch import Launch
 from registry.declaring import X, mark_of, marker, ops_of, unary

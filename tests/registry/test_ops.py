@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from opyard import InvalidCall, KernelFailed, Spec
-from opyard._dtypes import FLOATS
+from opyard._core.dtypes import FLOATS
 from opyard_service.registry.declarations import Library
 from opyard_service.registry.signatures import Header
 from registry.declaring import X, mark_of, ops_of, unary

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import opyard
-from opyard._errors import from_problem
-from opyard._wire import frames
-from opyard._wire.channel import Channel
-from opyard._wire.chunked import Assembler
+from opyard._core.errors import from_problem
+from opyard._core.wire import frames
+from opyard._core.wire.channel import Channel
+from opyard._core.wire.chunked import Assembler
 from support.waiting import PATIENCE
 
 JSON, MSGPACK, FRAMES = "application/json", "application/msgpack", frames.MEDIA_TYPE

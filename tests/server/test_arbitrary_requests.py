@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opyard
-from opyard._dtypes import NAMES
+from opyard._core.dtypes import NAMES
 from opyard_service.api.server import ROUTES
 from opyard_service.ops import BUILTINS
 from opyard_service.registry.op import Op

@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 import opyard
-from opyard._limits import LIMITS
-from opyard._spec import MAX_RANK
-from opyard._wire import frames
+from opyard._core.limits import LIMITS
+from opyard._core.spec import MAX_RANK
+from opyard._core.wire import frames
 from server.doors import (
     ENCODE,
     FRAMES,

@@ -20,7 +20,7 @@ from onnx import TensorProto, helper, numpy_helper, parser
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import opyard
-from opyard._limits import LIMITS
+from opyard._core.limits import LIMITS
 from server.doors import connect, head, open_door, read_response
 from server.gate import Gated
 from support.servers import server_thread

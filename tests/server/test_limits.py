@@ -14,8 +14,8 @@ import onnx.parser
 import pytest
 
 import opyard
-from opyard._limits import LIMITS, WIDEST, Limits
-from opyard._wire import frames
+from opyard._core.limits import LIMITS, WIDEST, Limits
+from opyard._core.wire import frames
 from opyard_service.registry.builder import MAX_INLINED_BYTES
 from server.doors import (
     FRAMES,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import opyard
-from opyard._wire.channel import Channel
+from opyard._core.wire.channel import Channel
 from opyard_service.cli.logs import JsonLines
 from server.doors import (
     UPGRADE,

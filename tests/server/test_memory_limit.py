@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import opyard
-from opyard._wire import frames
+from opyard._core.wire import frames
 from support.kernel_memory import peak_during, resident_bytes
 from support.large_calls import definite
 from support.servers import ServerProcess

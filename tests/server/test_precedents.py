@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opyard
-from opyard._wire import frames
+from opyard._core.wire import frames
 from opyard_service.api import precedents
 from opyard_service.api.routing import Route
 from server.doors import frame, graph_of, open_door, ref, refused, run

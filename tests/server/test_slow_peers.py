@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import opyard
-from opyard._wire.frames import PREFIX
+from opyard._core.wire.frames import PREFIX
 from opyard_service.api.connections import LEAST_PROGRESS
 from opyard_service.api.door import MAX_HEAD_BYTES
 from opyard_service.cli.settings import Settings

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import opyard
-from opyard._wire.channel import Channel
+from opyard._core.wire.channel import Channel
 from server.doors import answer_in, open_door, read_response, refused, run
 from server.peers import message, opened
 from support.servers import ServerProcess

@@ -3,7 +3,7 @@
 import numpy as np
 
 from opyard import Spec
-from opyard._wire.literals import as_literal
+from opyard._core.wire.literals import as_literal
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.value import Value
 from support.ops_values import filled, ordinary, several

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from opyard import Spec
-from opyard._wire.literals import as_literal
+from opyard._core.wire.literals import as_literal
 from opyard_service.devices.cpu import blas
 from opyard_service.devices.cpu.machine import Cores
 from opyard_service.registry.builder import Builder

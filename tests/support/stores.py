@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 import opyard
 from opyard._cli.app import main
-from opyard._dtypes import NAMES, as_dtype
+from opyard._core.dtypes import NAMES, as_dtype
 from support import random_oracles
 from support.models import model
 from support.servers import server_thread

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opyard._cache import Cache
-from opyard._errors import InvalidCall, LimitExceeded
-from opyard._graph import INPUT, OUTPUT, AttributeRef, Graph, Node, Ref, substitute
-from opyard._limits import LIMITS, WIDEST
-from opyard._wire.graphs import decode_graph, encode_graph
-from opyard._wire.json_parsing import decode_json
-from opyard._wire.unpacking import unpack
+from opyard._core.cache import Cache
+from opyard._core.errors import InvalidCall, LimitExceeded
+from opyard._core.graph import INPUT, OUTPUT, AttributeRef, Graph, Node, Ref, substitute
+from opyard._core.limits import LIMITS, WIDEST
+from opyard._core.wire.graphs import decode_graph, encode_graph
+from opyard._core.wire.json_parsing import decode_json
+from opyard._core.wire.unpacking import unpack
 
 CODECS = {
     "json": lambda document: decode_json(json.dumps(document).encode()),

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opyard import LimitExceeded
-from opyard._errors import InvalidCall, Malformed, OutOfRange
-from opyard._wire import json_parsing
-from opyard._wire.json_parsing import decode_json
-from opyard._wire.tensors import decode_tensor, from_numbers
-from opyard._wire.unpacking import unpack
+from opyard._core.errors import InvalidCall, Malformed, OutOfRange
+from opyard._core.wire import json_parsing
+from opyard._core.wire.json_parsing import decode_json
+from opyard._core.wire.tensors import decode_tensor, from_numbers
+from opyard._core.wire.unpacking import unpack
 
 TEXTS = st.text('ab,:[]{}"\\\né😀', max_size=8)
 VALUES = st.recursive(

@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 import opyard
-from opyard._errors import from_problem, to_problem, within
+from opyard._core.errors import from_problem, to_problem, within
 
 PUBLIC = opyard.Error.__subclasses__()
 

@@ -11,15 +11,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opyard._dtypes import NAMES, as_dtype, kind_of
-from opyard._errors import LimitExceeded
-from opyard._wire import frames
-from opyard._wire.channel import Channel
-from opyard._wire.chunked import Assembler, chunks
-from opyard._wire.documents import encode_json, encode_msgpack
-from opyard._wire.json_parsing import decode_json
-from opyard._wire.tensors import decode_tensor, from_numbers
-from opyard._wire.unpacking import unpack
+from opyard._core.dtypes import NAMES, as_dtype, kind_of
+from opyard._core.errors import LimitExceeded
+from opyard._core.wire import frames
+from opyard._core.wire.channel import Channel
+from opyard._core.wire.chunked import Assembler, chunks
+from opyard._core.wire.documents import encode_json, encode_msgpack
+from opyard._core.wire.json_parsing import decode_json
+from opyard._core.wire.tensors import decode_tensor, from_numbers
+from opyard._core.wire.unpacking import unpack
 
 SPECIALS = [math.nan, math.inf, -math.inf, -0.0]
 VIEWS = [

@@ -27,11 +27,11 @@ from opyard._array.symbol import (
 )
 from opyard._array.ufuncs import call_ufunc, store
 from opyard._array.writes import write, writes_to, writing
-from opyard._dlpack import CPU, exported
-from opyard._dtypes import DType, NDArray
-from opyard._errors import InvalidType, InvalidValue
-from opyard._sbp import Sharding, checked_placement
-from opyard._spec import Shape
+from opyard._core.dlpack import CPU, exported
+from opyard._core.dtypes import DType, NDArray
+from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.sbp import Sharding, checked_placement
+from opyard._core.spec import Shape
 
 _RETURN_IT = "Return it from the function first."
 _NO_SHARED_MEMORY = "The data is on the server, and copy=False forbids a download."

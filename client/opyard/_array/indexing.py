@@ -32,9 +32,9 @@ from opyard._array.symbol import (
     xp,
 )
 from opyard._array.writes import write, writing
-from opyard._dlpack import imported
-from opyard._dtypes import NDArray, kind_of
-from opyard._errors import NUMPY_ERRORS, InvalidValue, from_numpy
+from opyard._core.dlpack import imported
+from opyard._core.dtypes import NDArray, kind_of
+from opyard._core.errors import NUMPY_ERRORS, InvalidValue, from_numpy
 
 _FLATTENED_FOR_NOTHING = 4096  # elements; a longer view would cost more to copy than to plan for
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opyard._array.symbol import RECORDING, Stored, Symbol, Tracer, spec_of, value_of, xp
-from opyard._dlpack import imported
-from opyard._dtypes import BOOL, INT64
-from opyard._errors import InvalidIndex
-from opyard._spec import Shape, lengths_of
+from opyard._core.dlpack import imported
+from opyard._core.dtypes import BOOL, INT64
+from opyard._core.errors import InvalidIndex
+from opyard._core.spec import Shape, lengths_of
 
 EVERYTHING = slice(None)
 

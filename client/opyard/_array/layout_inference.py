@@ -10,9 +10,9 @@ import numpy as np
 from opyard._array.layouts import Layout, PendingLayout, empty, layout_of, of_copy
 from opyard._array.lenses import ONE_WAY
 from opyard._array.symbol import Stored, Symbol, ghost_of, spec_of
-from opyard._dtypes import PYTHON_NUMBERS, DType, NDArray, widened
-from opyard._errors import NUMPY_ERRORS
-from opyard._spec import Shape, lengths_of
+from opyard._core.dtypes import PYTHON_NUMBERS, DType, NDArray, widened
+from opyard._core.errors import NUMPY_ERRORS
+from opyard._core.spec import Shape, lengths_of
 
 Function = Callable[..., Any]
 

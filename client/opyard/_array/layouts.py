@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opyard._dtypes import NDArray
-from opyard._spec import Shape
+from opyard._core.dtypes import NDArray
+from opyard._core.spec import Shape
 
 _MAPPED_FROM = 2**28  # elements
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opyard._dtypes import NDArray
-from opyard._errors import InvalidValue
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import InvalidValue
 
 
 class Lens(NamedTuple):

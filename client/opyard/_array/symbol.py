@@ -12,12 +12,12 @@ import numpy as np
 
 from opyard._array.layouts import Layout, PendingLayout, empty, layout_of, untouched
 from opyard._array.lenses import LENSES, ONE_WAY, Lens
-from opyard._dlpack import imported
-from opyard._dtypes import PYTHON_NUMBERS, NDArray, Promotable
-from opyard._errors import InvalidType
-from opyard._locks import Locks
-from opyard._sbp import Sharding
-from opyard._spec import Spec, lengths_of, promotable
+from opyard._core.dlpack import imported
+from opyard._core.dtypes import PYTHON_NUMBERS, NDArray, Promotable
+from opyard._core.errors import InvalidType
+from opyard._core.locks import Locks
+from opyard._core.sbp import Sharding
+from opyard._core.spec import Spec, lengths_of, promotable
 
 
 class Backend(Protocol):

@@ -12,10 +12,10 @@ from opyard._array.layout_inference import with_layout
 from opyard._array.namespace.products import vecdot
 from opyard._array.symbol import Symbol, as_array, promotable_of, spec_of, xp
 from opyard._array.writes import write, writing
-from opyard._dlpack import imported
-from opyard._dtypes import FLOAT32, DType, as_dtype, name_of, resolve, widened
-from opyard._errors import InvalidType, InvalidValue, UnknownOp, from_numpy
-from opyard._spec import OpenSpec, lengths_of
+from opyard._core.dlpack import imported
+from opyard._core.dtypes import FLOAT32, DType, as_dtype, name_of, resolve, widened
+from opyard._core.errors import InvalidType, InvalidValue, UnknownOp, from_numpy
+from opyard._core.spec import OpenSpec, lengths_of
 
 _RENAMED = {
     "absolute": "abs",

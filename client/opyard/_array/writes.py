@@ -8,8 +8,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from opyard._array.symbol import RECORDING, Family, Symbol, aliasing_views, lineage, xp
-from opyard._errors import InvalidValue, Timeout
-from opyard._locks import Lock
+from opyard._core.errors import InvalidValue, Timeout
+from opyard._core.locks import Lock
 
 
 def writable_root(symbol: Symbol) -> Symbol:

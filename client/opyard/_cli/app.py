@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
-import opyard
 from opyard._cli import bench, calls, catalog, demo, doctor, moving, push, tokens
+from opyard._core.errors import Error
+from opyard._core.version import __version__
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"opyard {opyard.__version__}")
+        print(f"opyard {__version__}")
         raise typer.Exit
 
 
@@ -43,5 +44,5 @@ def build_app() -> typer.Typer:
 def main() -> None:
     try:
         build_app()(prog_name="opyard")
-    except (opyard.Error, OSError) as error:
+    except (Error, OSError) as error:
         sys.exit(f"error: {error}")

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from opyard._cli.array_files import PIPE, read_arrays
-from opyard._dtypes import NDArray
-from opyard._errors import InvalidValue
-from opyard._schema import OpInfo
-from opyard._spec import parse_spec
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import InvalidValue
+from opyard._core.schema import OpInfo
+from opyard._core.spec import parse_spec
 
 Reader: TypeAlias = Callable[[str], dict[str, NDArray]]
 

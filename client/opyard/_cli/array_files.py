@@ -10,9 +10,9 @@ from typing import IO
 
 import numpy as np
 
-from opyard._dtypes import NDArray, as_ndarray, kind_of, name_of
-from opyard._errors import Error, InvalidValue, within
-from opyard._spec import Spec
+from opyard._core.dtypes import NDArray, as_ndarray, kind_of, name_of
+from opyard._core.errors import Error, InvalidValue, within
+from opyard._core.spec import Spec
 
 PIPE = "-"
 

@@ -13,10 +13,10 @@ from opyard._cli.options import AsJson, Device, OpName, Token, Url
 from opyard._cli.text import print_table
 from opyard._client.catalog import op_path
 from opyard._client.client import Client, connect
-from opyard._dtypes import kind_of
-from opyard._errors import NoKernel
-from opyard._schema import EXPANSION
-from opyard._spec import Spec
+from opyard._core.dtypes import kind_of
+from opyard._core.errors import NoKernel
+from opyard._core.schema import EXPANSION
+from opyard._core.spec import Spec
 
 _ROUNDS = 15
 _SECONDS = 5.0  # after which no further round is begun

@@ -16,9 +16,9 @@ from opyard._cli.options import AsJson, Device, OpName, Token, Url
 from opyard._cli.text import array_text
 from opyard._client.client import Client, connect
 from opyard._client.local import local
-from opyard._errors import Unavailable
-from opyard._schema import Schema
-from opyard._spec import Spec
+from opyard._core.errors import Unavailable
+from opyard._core.schema import Schema
+from opyard._core.spec import Spec
 
 Kernel = Annotated[str | None, typer.Option(help="Use the kernel of this name.")]
 Fuse = Annotated[bool, typer.Option(help="Fuse ops into generated kernels.")]

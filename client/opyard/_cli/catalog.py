@@ -9,7 +9,7 @@ from opyard._cli.options import AsJson, Device, OpName, Token, Url
 from opyard._cli.text import print_lines, print_table
 from opyard._client.catalog import op_path
 from opyard._client.client import Client, connect
-from opyard._schema import OpInfo
+from opyard._core.schema import OpInfo
 
 
 def ops(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opyard._client.local import local
-from opyard._spec import Spec
+from opyard._core.spec import Spec
 
 _SHAPE = (4096, 1024)
 _REPEATS = 15

@@ -12,12 +12,12 @@ from typing import Annotated, Any
 
 import typer
 
-import opyard
-from opyard._cli.findings import MACHINE_CHECKS, REINSTALL, Finding
 from opyard._cli.options import AsJson, Token, Url
 from opyard._cli.text import print_lines
 from opyard._client.client import Client, connect
-from opyard._errors import Error, InvalidValue, Timeout, Unauthorized
+from opyard._core.errors import Error, InvalidValue, Timeout, Unauthorized
+from opyard._core.findings import MACHINE_CHECKS, REINSTALL, Finding
+from opyard._core.version import __version__
 
 _ANSWER_SECONDS = 10
 _CHECKUP_SECONDS = 300
@@ -69,7 +69,7 @@ def _distributions() -> Iterator[Finding]:
 def _machine(environment: dict[str, str]) -> Iterator[Finding]:
     """In a process of its own, which a broken library or driver may well take down."""
     if importlib.util.find_spec("opyard_service") is None:
-        versions = f"opyard {opyard.__version__} on Python {platform.python_version()}"
+        versions = f"opyard {__version__} on Python {platform.python_version()}"
         yield Finding("install", "ok", f"{versions}: the client alone.")
         yield from (
             Finding(each, "skipped", "Only a server needs it.") for each in MACHINE_CHECKS[1:]
@@ -131,8 +131,8 @@ def _remarks_on(yard: Client, server: dict[str, Any]) -> Iterator[Finding]:
         detail = "The upgrade to the stream failed, so calls are slower."
         fix = "Have the proxy on the way pass the upgrade, as docker/nginx.conf does."
         yield Finding("connection", "warning", detail, fix)
-    if server["version"] != opyard.__version__:
-        detail = f"The server has {server['version']}, and this client {opyard.__version__}."
+    if server["version"] != __version__:
+        detail = f"The server has {server['version']}, and this client {__version__}."
         yield Finding("connection", "warning", detail, "Upgrade the older one.")
     if not server["compilers"][0]["available"]:
         detail = "The server has no C compiler, so it fuses nothing."

@@ -14,9 +14,9 @@ import typer
 
 from opyard._cli.options import Token, Url
 from opyard._client.client import connect
-from opyard._dtypes import NDArray, bytes_of
-from opyard._errors import Error, InvalidValue
-from opyard._wire.tensors import decode_spec
+from opyard._core.dtypes import NDArray, bytes_of
+from opyard._core.errors import Error, InvalidValue
+from opyard._core.wire.tensors import decode_spec
 
 FORMAT = 1
 

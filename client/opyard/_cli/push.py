@@ -16,8 +16,8 @@ from opyard._cli.options import AsJson, Token, Url
 from opyard._cli.text import print_lines
 from opyard._client.catalog import op_path
 from opyard._client.client import connect
-from opyard._errors import InvalidValue, Rejected
-from opyard._schema import OpInfo
+from opyard._core.errors import InvalidValue, Rejected
+from opyard._core.schema import OpInfo
 
 _LANGUAGES: dict[str, Literal["c", "cuda"]] = {".c": "c", ".cu": "cuda"}
 _FOR_MODELS = ("file", "name", "replace", "as_json", "url", "token")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from opyard._dtypes import NDArray, kind_of
+from opyard._core.dtypes import NDArray, kind_of
 
 
 def array_text(array: NDArray) -> str:

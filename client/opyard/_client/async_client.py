@@ -15,10 +15,10 @@ from opyard._client.calls import Caller
 from opyard._client.catalog import Call, Mirror, OpFunction, Ops
 from opyard._client.client import Client, checked_timeout
 from opyard._client.connection import Traffic, Transport
-from opyard._client.jit import Jitted
-from opyard._client.reports import Step
 from opyard._client.transports import Verify
-from opyard._errors import InvalidType, Unavailable
+from opyard._core.errors import InvalidType, Unavailable
+from opyard._core.reports import Step
+from opyard._tracing.jit import Jitted
 
 P = ParamSpec("P")
 T = TypeVar("T")

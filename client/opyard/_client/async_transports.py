@@ -21,9 +21,9 @@ from opyard._client.awaiting import wait
 from opyard._client.connection import Connection
 from opyard._client.progress import LONG_BYTES, MeteredSocket
 from opyard._client.transports import Exchange, Http, Stream, Verify, tls_context
-from opyard._errors import InvalidValue
-from opyard._wire.channel import SOCKET_OPTIONS, Channel, head_of, sender_of
-from opyard._wire.frames import Piece
+from opyard._core.errors import InvalidValue
+from opyard._core.wire.channel import SOCKET_OPTIONS, Channel, head_of, sender_of
+from opyard._core.wire.frames import Piece
 
 _TURN_BYTES = LONG_BYTES // 16
 

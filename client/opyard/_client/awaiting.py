@@ -13,8 +13,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from greenlet import getcurrent, greenlet
 
-from opyard._errors import InvalidType
-from opyard._locks import Lock, Locks
+from opyard._core.errors import InvalidType
+from opyard._core.locks import Lock, Locks
 
 P = ParamSpec("P")
 T = TypeVar("T")

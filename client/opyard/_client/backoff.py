@@ -4,7 +4,7 @@ import random
 import time
 from http import HTTPStatus
 
-from opyard._errors import Error
+from opyard._core.errors import Error
 
 RETRY_SECONDS = 10.0
 REFUSALS = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)

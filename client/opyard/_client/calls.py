@@ -17,14 +17,21 @@ from opyard._array.symbol import Stored, Symbol, is_view, recording, value_of
 from opyard._client.catalog import Mirror, op_path
 from opyard._client.connection import Connection
 from opyard._client.progress import whole
-from opyard._client.reports import Step, decode_step
-from opyard._dtypes import PYTHON_NUMBERS, NDArray, as_dtype, as_ndarray
-from opyard._errors import NUMPY_ERRORS, ArrayLost, InvalidCall, InvalidType, NotFound, from_numpy
-from opyard._sbp import CLUSTER, Sharding, parse_sbp
-from opyard._schema import Operand
-from opyard._spec import Spec
-from opyard._wire.literals import as_literal
-from opyard._wire.tensors import decode_spec, encode_spec, fitted
+from opyard._core.dtypes import PYTHON_NUMBERS, NDArray, as_dtype, as_ndarray
+from opyard._core.errors import (
+    NUMPY_ERRORS,
+    ArrayLost,
+    InvalidCall,
+    InvalidType,
+    NotFound,
+    from_numpy,
+)
+from opyard._core.reports import Step, decode_step
+from opyard._core.sbp import CLUSTER, Sharding, parse_sbp
+from opyard._core.schema import Operand
+from opyard._core.spec import Spec
+from opyard._core.wire.literals import as_literal
+from opyard._core.wire.tensors import decode_spec, encode_spec, fitted
 
 LEFT_ITS_TRACE = (
     "This array belongs to the trace of a jit function, and was used outside that trace. "

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from opyard._client.connection import Connection
-from opyard._errors import NotFound, UnknownOp
-from opyard._schema import OpInfo, Schema, decode_schema, unknown_op
+from opyard._core.errors import NotFound, UnknownOp
+from opyard._core.schema import OpInfo, Schema, decode_schema, unknown_op
 
 _LONGEST_NAME = 300
 

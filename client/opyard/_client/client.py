@@ -15,17 +15,17 @@ from opyard._client.backoff import RETRY_SECONDS
 from opyard._client.calls import Caller, host_array, resident_of
 from opyard._client.catalog import Call, Mirror, Ops, op_path
 from opyard._client.connection import Connection, Traffic, Transport
-from opyard._client.jit import Jitted, Out
-from opyard._client.micro_batches import BatchArgs, MicroBatches
 from opyard._client.publishing import Publishing, path_part, routable
-from opyard._client.reports import KernelInfo, Plan, Step, decode_plan
-from opyard._client.trace import Trace
 from opyard._client.transports import Verify
-from opyard._dtypes import as_dtype, name_of
-from opyard._errors import InvalidCall, InvalidValue, NoKernel, NotFound
-from opyard._sbp import CLUSTER, checked_placement
-from opyard._schema import from_fields
-from opyard._wire.tensors import decode_spec
+from opyard._core.dtypes import as_dtype, name_of
+from opyard._core.errors import InvalidCall, InvalidValue, NoKernel, NotFound
+from opyard._core.reports import KernelInfo, Plan, Step, decode_plan
+from opyard._core.sbp import CLUSTER, checked_placement
+from opyard._core.schema import from_fields
+from opyard._core.wire.tensors import decode_spec
+from opyard._tracing.jit import Jitted, Out
+from opyard._tracing.micro_batches import BatchArgs, MicroBatches
+from opyard._tracing.trace import Trace
 
 
 def connect(

@@ -16,7 +16,7 @@ from opyard._client.backoff import Backoff
 from opyard._client.lease import Lease
 from opyard._client.recovery import Recovery
 from opyard._client.transports import Dropped, Exchange, Http, Stream, Verify
-from opyard._errors import (
+from opyard._core.errors import (
     ArrayLost,
     Error,
     InvalidValue,
@@ -25,7 +25,7 @@ from opyard._errors import (
     Unauthorized,
     Unavailable,
 )
-from opyard._sbp import CLUSTER
+from opyard._core.sbp import CLUSTER
 
 Transport: TypeAlias = Literal["auto", "stream", "http"]
 Attempt: TypeAlias = Callable[..., Exchange]

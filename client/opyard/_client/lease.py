@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable
 
-from opyard._errors import Error
+from opyard._core.errors import Error
 
 _TICK_SECONDS = 0.2
 _RENEWALS_PER_LEASE = 4

@@ -10,9 +10,9 @@ import weakref
 
 from opyard._client.client import Client, connect
 from opyard._client.connection import Transport
-from opyard._errors import Unavailable
+from opyard._core.errors import Unavailable
+from opyard._core.wire.addresses import READY
 
-READY = "opyard ready on "
 _EXIT_SECONDS = 5.0
 _ACCESS_SETTINGS = ("OPYARD_NO_AUTH", "OPYARD_ADMIN_TOKEN_FILE")
 _SERVERS: "weakref.WeakSet[subprocess.Popen[str]]" = weakref.WeakSet()

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from opyard import _onnx
 from opyard._client.calls import Caller
 from opyard._client.progress import whole
-from opyard._dtypes import NDArray, bytes_of
-from opyard._errors import InvalidType, InvalidValue, LimitExceeded, within
-from opyard._onnx import onnx
+from opyard._core import onnx as _onnx
+from opyard._core.dtypes import NDArray, bytes_of
+from opyard._core.errors import InvalidType, InvalidValue, LimitExceeded, within
+from opyard._core.onnx import onnx
 
 _MOST_FILE_BYTES = 2**31 - 1  # protobuf's limit
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")

@@ -5,13 +5,13 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-from opyard._client.bodies import Body
 from opyard._client.calls import Caller, encode_tensor
 from opyard._client.catalog import OpFunction, Ops, is_routable, op_path
-from opyard._client.reports import Report
-from opyard._errors import InvalidType, InvalidValue
-from opyard._schema import Schema, from_fields
-from opyard._wire.literals import as_literal
+from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.reports import Report
+from opyard._core.schema import Schema, from_fields
+from opyard._core.wire.literals import as_literal
+from opyard._tracing.bodies import Body
 
 Count: TypeAlias = int | str
 """A number, or an expression such as "4 * size"."""

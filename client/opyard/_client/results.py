@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import DType, NDArray
-from opyard._spec import Shape
+from opyard._core.dtypes import DType, NDArray
+from opyard._core.spec import Shape
 
 _SMALLEST = 2**25  # below this, malloc reuses memory itself
 _LARGEST = 2**28

@@ -16,7 +16,7 @@ import httpx
 from opyard._client import results
 from opyard._client.backoff import REFUSALS
 from opyard._client.progress import LONG_BYTES, MeteredSocket, is_watched, measured
-from opyard._errors import (
+from opyard._core.errors import (
     Error,
     InvalidValue,
     LimitExceeded,
@@ -24,10 +24,10 @@ from opyard._errors import (
     Unavailable,
     from_problem,
 )
-from opyard._wire import frames
-from opyard._wire.addresses import is_loopback
-from opyard._wire.channel import SOCKET_OPTIONS, Channel
-from opyard._wire.chunked import Assembler, chunks
+from opyard._core.wire import frames
+from opyard._core.wire.addresses import is_loopback
+from opyard._core.wire.channel import SOCKET_OPTIONS, Channel
+from opyard._core.wire.chunked import Assembler, chunks
 
 CONNECT_SECONDS = 10.0
 _PIECE = 2**19

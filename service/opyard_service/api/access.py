@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from opyard._errors import Unauthorized, Unavailable
-from opyard._wire.addresses import ip_address, is_loopback
+from opyard._core.errors import Unauthorized, Unavailable
+from opyard._core.wire.addresses import ip_address, is_loopback
 from opyard_service.api.socket_owners import is_from_own_user
 from opyard_service.publishing.catalog import FOLLOW_SECONDS
 from opyard_service.publishing.principals import (

@@ -1,7 +1,7 @@
 """Routes for admins: tokens, and moving a registry."""
 
-from opyard._errors import NotFound
-from opyard._wire.tensors import encode_spec
+from opyard._core.errors import NotFound
+from opyard._core.wire.tensors import encode_spec
 from opyard_service.api import replies
 from opyard_service.api.requests import ExportedRecord, Import, Message, TokenRequest
 from opyard_service.api.routing import Context, Reply, Routes

@@ -1,6 +1,6 @@
 """Routes for arrays that are stored under a name."""
 
-from opyard._wire.tensors import encode_spec
+from opyard._core.wire.tensors import encode_spec
 from opyard_service.api import replies
 from opyard_service.api.requests import ArrayUpload, Message
 from opyard_service.api.routing import Context, Reply, Routes

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from starlette.responses import Response, StreamingResponse
 
-from opyard._errors import Malformed
-from opyard._limits import LIMITS, exceeded
-from opyard._wire import frames
-from opyard._wire.chunked import Filler, chunks, decode_frame
-from opyard._wire.documents import JSON, MSGPACK, encode_json, encode_msgpack
-from opyard._wire.json_parsing import decode_json
-from opyard._wire.unpacking import Body, unpack
+from opyard._core.errors import Malformed
+from opyard._core.limits import LIMITS, exceeded
+from opyard._core.wire import frames
+from opyard._core.wire.chunked import Filler, chunks, decode_frame
+from opyard._core.wire.documents import JSON, MSGPACK, encode_json, encode_msgpack
+from opyard._core.wire.json_parsing import decode_json
+from opyard._core.wire.unpacking import Body, unpack
 from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.pool import Reservation
 

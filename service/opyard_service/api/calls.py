@@ -7,15 +7,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opyard._dtypes import NDArray, name_of
-from opyard._errors import Error, InvalidType, within
-from opyard._graph import Graph
-from opyard._sbp import CLUSTER, checked_placement
-from opyard._schema import Schema
-from opyard._spec import Spec
-from opyard._wire.frames import Template
-from opyard._wire.graphs import decode_graph
-from opyard._wire.tensors import encode_spec
+from opyard._core.dtypes import NDArray, name_of
+from opyard._core.errors import Error, InvalidType, within
+from opyard._core.graph import Graph
+from opyard._core.sbp import CLUSTER, checked_placement
+from opyard._core.schema import Schema
+from opyard._core.spec import Spec
+from opyard._core.wire.frames import Template
+from opyard._core.wire.graphs import decode_graph
+from opyard._core.wire.tensors import encode_spec
 from opyard_service.api import plans, replies
 from opyard_service.api.requests import GraphCall, GraphQuestion, GraphUpload, OpCall, Options
 from opyard_service.api.routing import Context, Outcome, Prepared, Reply, Routes

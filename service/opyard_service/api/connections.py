@@ -9,8 +9,8 @@ import secrets
 import threading
 from typing import ClassVar, Literal
 
-from opyard._errors import Unavailable
-from opyard._wire.channel import Wait
+from opyard._core.errors import Unavailable
+from opyard._core.wire.channel import Wait
 from opyard_service.runtime.bounds import Bounds
 
 LEAST_PROGRESS = 64 * 1024

@@ -11,8 +11,8 @@ from typing import Any
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from opyard._errors import Error, LimitExceeded, Malformed
-from opyard._wire.channel import Wait
+from opyard._core.errors import Error, LimitExceeded, Malformed
+from opyard._core.wire.channel import Wait
 from opyard_service.api.bodies import PROBLEM
 from opyard_service.api.connections import Connections, Peer
 from opyard_service.api.journal import Entry, Journal

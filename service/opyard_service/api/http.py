@@ -13,8 +13,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from opyard._errors import Error, InvalidCall, Malformed, NotFound
-from opyard._wire.frames import UPGRADE
+from opyard._core.errors import Error, InvalidCall, Malformed, NotFound
+from opyard._core.wire.frames import UPGRADE
 from opyard_service.api import bodies, metrics, openapi
 from opyard_service.api.access import OPEN_PATHS, Access
 from opyard_service.api.connections import Connections

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from opyard._errors import Error, LimitExceeded, to_problem
+from opyard._core.errors import Error, LimitExceeded, to_problem
 from opyard_service.api.connections import DoorName, Peer
 from opyard_service.api.routing import Route
 from opyard_service.publishing.principals import Principal

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from opyard._errors import Error, InvalidValue, NotFound, within
-from opyard._limits import LIMITS, exceeded
-from opyard._wire.literals import checked_text, decode_literal
+from opyard._core.errors import Error, InvalidValue, NotFound, within
+from opyard._core.limits import LIMITS, exceeded
+from opyard._core.wire.literals import checked_text, decode_literal
 from opyard_service.api import replies
 from opyard_service.api.queries import describe_kernel, version_of
 from opyard_service.api.requests import Case, Envelope, KernelUpload, Message, Rollback

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import NDArray
-from opyard._errors import InvalidType, InvalidValue
-from opyard._wire.unpacking import Reserve
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.wire.unpacking import Reserve
 from opyard_service.api import replies
 from opyard_service.api.queries import describe_op
 from opyard_service.api.requests import Message, ModelUpload
@@ -32,7 +32,7 @@ def register_model(context: Context, upload: ModelUpload, op: str) -> Reply:
 
 
 def _register(context: Context, upload: ModelUpload, op: str, reserve: Reserve) -> Reply:
-    from opyard._onnx import parse_model
+    from opyard._core.onnx import parse_model
     from opyard_service.onnx.convert import convert
     from opyard_service.onnx.footprint import reserve_parsed
 

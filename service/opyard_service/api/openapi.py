@@ -6,9 +6,9 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.routing import compile_path
 
-import opyard
-from opyard._wire import frames
-from opyard._wire.documents import JSON, MSGPACK
+from opyard._core.version import __version__
+from opyard._core.wire import frames
+from opyard._core.wire.documents import JSON, MSGPACK
 from opyard_service.api import replies
 from opyard_service.api.access import OPEN_PATHS
 from opyard_service.api.bodies import PROBLEM
@@ -59,7 +59,7 @@ def document(routes: Routes, *, needs_token: bool) -> dict[str, Any]:
         paths[path] = {"get": {"operationId": name, "security": [], "responses": {"200": alive}}}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "opyard", "version": opyard.__version__},
+        "info": {"title": "opyard", "version": __version__},
         "paths": paths,
         "components": {
             "schemas": definitions["$defs"],

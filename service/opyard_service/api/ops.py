@@ -2,9 +2,9 @@
 
 import json
 
-from opyard._errors import LimitExceeded
-from opyard._wire.graphs import decode_graph
-from opyard._wire.literals import checked_text, decode_literal
+from opyard._core.errors import LimitExceeded
+from opyard._core.wire.graphs import decode_graph
+from opyard._core.wire.literals import checked_text, decode_literal
 from opyard_service.api import replies
 from opyard_service.api.queries import describe_op
 from opyard_service.api.requests import Message, OpDeclaration, Rollback

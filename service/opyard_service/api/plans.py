@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opyard._dtypes import HALVES, kind_of, name_of
-from opyard._sbp import CLUSTER
+from opyard._core.dtypes import HALVES, kind_of, name_of
+from opyard._core.sbp import CLUSTER
 from opyard_service.api.routing import Reply
 from opyard_service.compiler.batch import Batching, batching_of
 from opyard_service.compiler.plan import Step

@@ -9,9 +9,9 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from opyard._cache import Cache
-from opyard._dtypes import DType, NDArray
-from opyard._spec import Shape
+from opyard._core.cache import Cache
+from opyard._core.dtypes import DType, NDArray
+from opyard._core.spec import Shape
 from opyard_service.api.routing import Answer, Found, Prepared
 
 Key: TypeAlias = tuple[bytes, int, int]

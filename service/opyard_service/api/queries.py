@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-import opyard
-from opyard._dtypes import as_dtype, name_of
-from opyard._limits import LIMITS
+from opyard._core.dtypes import as_dtype, name_of
+from opyard._core.limits import LIMITS
+from opyard._core.version import __version__
 from opyard_service.api import replies
 from opyard_service.api.requests import KernelQuery, Message, OpQuery
 from opyard_service.api.routing import Context, Reply, Routes
@@ -34,7 +34,7 @@ def describe_server(context: Context, _: Message) -> Reply:
         "kernel_seconds": context.catalog.shelf.sandbox.seconds,
     }
     return {
-        "version": opyard.__version__,
+        "version": __version__,
         "boot_id": engine.residents.boot_id,
         "devices": list(map(_device, hardware)),
         "default_device": hardware.default.name,

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 
-from opyard._dtypes import NAMES
-from opyard._errors import InvalidValue
-from opyard._graph import FORMAT_VERSION
+from opyard._core.dtypes import NAMES
+from opyard._core.errors import InvalidValue
+from opyard._core.graph import FORMAT_VERSION
 from opyard_service.compiler.micro_batch import MAX_MICRO_BATCHES
 from opyard_service.registry import gufunc
 
@@ -15,7 +15,7 @@ MAX_TTL_SECONDS = 30 * 86_400
 
 
 def _documented(description: str, **schema: Any) -> Any:
-    """The decoders in `opyard._wire` check these values, which may hold a tensor's bytes."""
+    """The decoders in `opyard._core.wire` check these values, which may hold a tensor's bytes."""
     return WithJsonSchema({"description": description, **schema})
 
 

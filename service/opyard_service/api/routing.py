@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from pydantic import BaseModel
 from starlette.routing import compile_path
 
-from opyard._dtypes import NDArray
-from opyard._errors import NotFound
-from opyard._wire.frames import Template
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import NotFound
+from opyard._core.wire.frames import Template
 from opyard_service.api.access import Access
 from opyard_service.api.requests import Envelope, Message, Repeatable, parse
 from opyard_service.devices.call_context import Waiter

@@ -8,12 +8,12 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from opyard._dtypes import NDArray
-from opyard._errors import Error, InvalidValue, Malformed
-from opyard._limits import LIMITS
-from opyard._wire import frames
-from opyard._wire.channel import Channel, Wait
-from opyard._wire.unpacking import Reserve
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import Error, InvalidValue, Malformed
+from opyard._core.limits import LIMITS
+from opyard._core.wire import frames
+from opyard._core.wire.channel import Channel, Wait
+from opyard._core.wire.unpacking import Reserve
 from opyard_service.api.access import Access
 from opyard_service.api.connections import Connections, Peer
 from opyard_service.api.journal import Entry, Journal, offered_id

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from opyard._dtypes import NAMES
+from opyard._core.dtypes import NAMES
 from opyard_service.api import dataflow, plans, replies
 from opyard_service.api.calls import target_of
 from opyard_service.api.requests import Message, OpCall, Options

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opyard._dtypes import NDArray, name_of
-from opyard._errors import InvalidValue, NotFound, Unavailable
-from opyard._sbp import parse_sbp
-from opyard._spec import Spec
-from opyard._wire.tensors import TensorId, Weak, decode_tensor, encode_spec
+from opyard._core.dtypes import NDArray, name_of
+from opyard._core.errors import InvalidValue, NotFound, Unavailable
+from opyard._core.sbp import parse_sbp
+from opyard._core.spec import Spec
+from opyard._core.wire.tensors import TensorId, Weak, decode_tensor, encode_spec
 from opyard_service.api import replies
 from opyard_service.api.requests import Envelope, Message, TensorUpload
 from opyard_service.api.routing import Context, Reply, Routes

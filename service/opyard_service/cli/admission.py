@@ -11,8 +11,8 @@ import sys
 import time
 from pathlib import Path
 
-from opyard._errors import InvalidValue, NotFound
-from opyard._wire.addresses import is_loopback
+from opyard._core.errors import InvalidValue, NotFound
+from opyard._core.wire.addresses import is_loopback
 from opyard_service.api.access import Access
 from opyard_service.cli.assembly import open_store
 from opyard_service.cli.settings import Settings

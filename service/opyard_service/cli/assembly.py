@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterable
 
-from opyard._errors import Unavailable
+from opyard._core.errors import Unavailable
 from opyard_service.cli.settings import Settings
 from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.cpu import machine

@@ -16,9 +16,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import opyard
-from opyard._cli.findings import Finding
-from opyard._errors import Error
+from opyard._core.errors import Error
+from opyard._core.findings import Finding
+from opyard._core.version import __version__
 from opyard_service.cli.assembly import build_hardware, build_registry
 from opyard_service.cli.settings import Settings, configured_compiler, data_folder
 from opyard_service.devices.cpu.device import CpuDevice
@@ -43,7 +43,7 @@ def check_install() -> Finding:
     importlib.import_module("opyard_service.cli.startup")  # and so all that a server imports
     importlib.import_module("uvloop")
     extras = [name for name, module in _EXTRAS.items() if importlib.util.find_spec(module)]
-    versions = f"opyard {opyard.__version__} on Python {platform.python_version()}"
+    versions = f"opyard {__version__} on Python {platform.python_version()}"
     return Finding("install", "ok", f"{versions}, with the extras: {', '.join(extras) or 'none'}.")
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from opyard._errors import Unavailable
-from opyard._limits import LIMITS, Limits
+from opyard._core.errors import Unavailable
+from opyard._core.limits import LIMITS, Limits
 from opyard_service.cli.assembly import build_hardware, build_registry
 from opyard_service.cli.flags import parse_size
 from opyard_service.cli.settings import Settings, configured_compiler, data_folder

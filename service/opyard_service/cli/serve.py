@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from opyard._limits import Limits
+from opyard._core.limits import Limits
 from opyard_service.cli.flags import flag, from_flags, size_flag, with_flags_for
 from opyard_service.cli.settings import (
     DEFAULT_PORT,

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opyard._errors import InvalidValue
-from opyard._limits import Limits
+from opyard._core.errors import InvalidValue
+from opyard._core.limits import Limits
 from opyard_service.runtime.bounds import Bounds
 
 DEFAULT_PORT = 8470

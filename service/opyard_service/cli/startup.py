@@ -14,10 +14,10 @@ import threading
 from pathlib import Path
 from typing import NoReturn
 
-from opyard._client.local import READY
-from opyard._errors import Unavailable
-from opyard._limits import LIMITS
-from opyard._wire.channel import SOCKET_OPTIONS
+from opyard._core.errors import Unavailable
+from opyard._core.limits import LIMITS
+from opyard._core.wire.addresses import READY
+from opyard._core.wire.channel import SOCKET_OPTIONS
 from opyard_service.api.connections import SPARE_CONNECTIONS
 from opyard_service.api.server import Server
 from opyard_service.cli.admission import build_access

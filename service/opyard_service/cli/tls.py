@@ -4,7 +4,7 @@ import ssl
 from pathlib import Path
 from typing import NoReturn
 
-from opyard._errors import InvalidValue
+from opyard._core.errors import InvalidValue
 
 
 def server_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:

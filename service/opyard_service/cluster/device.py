@@ -6,10 +6,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opyard._dtypes import NDArray
-from opyard._errors import InvalidValue, Unavailable
-from opyard._sbp import BROADCAST, CLUSTER, Sbp, Sharding, checked_placement, parse_sbp
-from opyard._spec import Spec
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import InvalidValue, Unavailable
+from opyard._core.sbp import BROADCAST, CLUSTER, Sbp, Sharding, checked_placement, parse_sbp
+from opyard._core.spec import Spec
 from opyard_service.cluster.executable import ClusterExecutable
 from opyard_service.cluster.futures import Futures
 from opyard_service.cluster.local import Local

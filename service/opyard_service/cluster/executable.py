@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import distributed
 import numpy as np
 
-from opyard._dtypes import NDArray
+from opyard._core.dtypes import NDArray
 from opyard_service.cluster.futures import Futures, Held
 from opyard_service.cluster.orders import write_order
 from opyard_service.cluster.roster import Worker

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import distributed
 import numpy as np
 
-from opyard._dtypes import NDArray
-from opyard._errors import Error, Unavailable
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import Error, Unavailable
 from opyard_service.cluster.roster import Roster, Worker
 from opyard_service.cluster.scheduler import Scheduler
 from opyard_service.cluster.shards import Bundle, Shard

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import opyard
+from opyard._core.version import __version__
 from opyard_service.compiler.plan import Lowered
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.registry.declarations import Published
@@ -76,6 +76,4 @@ def fingerprint(snapshot: Snapshot) -> str:
     """Of what is installed: the version, and the built-in ops and kernels with the plugins'."""
     ops = [key for key, op in snapshot.ops.items() if not op.version]
     kernels = [(k.op, k.name) for ks in snapshot.kernels.values() for k in ks if not k.published]
-    return hashlib.sha256(
-        repr((opyard.__version__, sorted(ops), sorted(kernels))).encode()
-    ).hexdigest()
+    return hashlib.sha256(repr((__version__, sorted(ops), sorted(kernels))).encode()).hexdigest()

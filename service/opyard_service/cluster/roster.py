@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import distributed
 
-from opyard._errors import LimitExceeded, Unavailable
+from opyard._core.errors import LimitExceeded, Unavailable
 from opyard_service.cluster.scheduler import Scheduler
 from opyard_service.cluster.worker import Hello, greet
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import distributed
 
-from opyard._errors import InvalidValue, Unavailable
+from opyard._core.errors import InvalidValue, Unavailable
 from opyard_service.cluster.local import Local, local_cluster, local_count
 from opyard_service.devices.call_context import LOOK_SECONDS
 

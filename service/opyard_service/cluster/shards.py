@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import NDArray, bytes_of
+from opyard._core.dtypes import NDArray, bytes_of
 from opyard_service.devices.device import Device
 from opyard_service.devices.storage import Tensor
 

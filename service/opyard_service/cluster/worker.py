@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import distributed
 
-from opyard._cache import Cache
-from opyard._errors import Error, KernelFailed, LimitExceeded
+from opyard._core.cache import Cache
+from opyard._core.errors import Error, KernelFailed, LimitExceeded
 from opyard_service.cluster.orders import Entry, Order, fingerprint
 from opyard_service.cluster.shards import Bundle, Shard
 from opyard_service.cluster.spilling import spill_idle

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from opyard._dtypes import FLOATS
+from opyard._core.dtypes import FLOATS
 from opyard_service.codegen import scalars
 from opyard_service.codegen.geometry import LINE_BYTES, ceil_div, flattened, round_up
 from opyard_service.codegen.nest import SUMS, Compute, Fold, Geometry, Load, Lookup, Nest, Store

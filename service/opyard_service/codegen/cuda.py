@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from opyard._dtypes import FLOATS
+from opyard._core.dtypes import FLOATS
 from opyard_service.codegen import scalars
 from opyard_service.codegen.geometry import Loop, ceil_div
 from opyard_service.codegen.nest import Compute, Fold, Load, Lookup, Store

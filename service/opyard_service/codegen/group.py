@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeAlias
 
-from opyard._spec import Shape
+from opyard._core.spec import Shape
 from opyard_service.registry.op import Call
 from opyard_service.registry.program import Node
 from opyard_service.registry.rules import Gather, Map, Reduce

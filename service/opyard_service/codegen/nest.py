@@ -7,8 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from opyard._dtypes import name_of, widened
-from opyard._errors import InvalidIndex
+from opyard._core.dtypes import name_of, widened
+from opyard._core.errors import InvalidIndex
 from opyard_service.codegen.geometry import Loop, coalesced
 from opyard_service.codegen.group import Group, Loops, Member, in_order
 from opyard_service.registry.launch import DataError, Site, Strides, contiguous_strides

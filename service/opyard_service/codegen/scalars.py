@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from importlib import resources
 
-from opyard._dtypes import FLOATS, HALVES
+from opyard._core.dtypes import FLOATS, HALVES
 from opyard_service.codegen.nest import Compute, Fold, Lookup, Nest
 
 _FLOAT_TYPES = {"float32": "float", "float64": "double"}

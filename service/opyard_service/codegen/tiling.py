@@ -7,7 +7,7 @@ A team of threads works on a row. Each thread moves `width` neighbours at once, 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opyard._dtypes import as_dtype
+from opyard._core.dtypes import as_dtype
 from opyard_service.codegen.geometry import Loop, ceil_div
 from opyard_service.codegen.nest import Geometry, Load, Lookup, Nest
 from opyard_service.registry.launch import VECTOR_BYTES

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from opyard._errors import InvalidCall
+from opyard._core.errors import InvalidCall
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.declarations import Stage
 from opyard_service.registry.program import Node

@@ -4,7 +4,7 @@ import bisect
 from collections import defaultdict
 from dataclasses import dataclass
 
-from opyard._spec import Spec
+from opyard._core.spec import Spec
 from opyard_service.codegen.geometry import round_up
 from opyard_service.compiler.plan import Lowered, Place, Plan, Step
 from opyard_service.compiler.select import Selected, Selection

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from opyard._errors import Error, Rejected
+from opyard._core.errors import Error, Rejected
 from opyard_service.compiler.pipeline import compile_lowered
 from opyard_service.compiler.plan import Argument, Plan
 from opyard_service.compiler.shard.plan import ShardedPlan

@@ -5,8 +5,8 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from opyard._errors import Error
-from opyard._spec import Shape, Spec
+from opyard._core.errors import Error
+from opyard._core.spec import Shape, Spec
 from opyard_service.registry.op import Call, Op
 from opyard_service.registry.rules import MIXED, Fate, Summed
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import kind_of
-from opyard._errors import Error, InvalidType, Rejected
+from opyard._core.dtypes import kind_of
+from opyard._core.errors import Error, InvalidType, Rejected
 from opyard_service.ops.common import cast, on_wide_floats
 from opyard_service.ops.gradients import gradient
 from opyard_service.registry.builder import MAX_DEPTH, Builder

@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from opyard._errors import Error, InvalidValue
-from opyard._graph import Graph
-from opyard._spec import OpenSpec, Spec
+from opyard._core.errors import Error, InvalidValue
+from opyard._core.graph import Graph
+from opyard._core.spec import OpenSpec, Spec
 from opyard_service.compiler.specialise import sources, specialise
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.program import Program

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opyard._errors import Error, InvalidCall, NotFound, Rejected
-from opyard._schema import EXPANSION
+from opyard._core.errors import Error, InvalidCall, NotFound, Rejected
+from opyard._core.schema import EXPANSION
 from opyard_service.compiler.adapt import adapted, spec_mismatch
 from opyard_service.compiler.shard.composed import can_be_split, is_better_whole
 from opyard_service.registry.builder import MAX_DEPTH, Builder

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from opyard._dtypes import DType
-from opyard._errors import InvalidValue, LimitExceeded, Rejected
-from opyard._spec import Shape
+from opyard._core.dtypes import DType
+from opyard._core.errors import InvalidValue, LimitExceeded, Rejected
+from opyard._core.spec import Shape
 from opyard_service.compiler.cuts import Cut, Cutter, Passage
 from opyard_service.compiler.partials import computing_in, held_dtype, only_adds
 from opyard_service.compiler.simplify import needed_for

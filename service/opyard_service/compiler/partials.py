@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opyard._dtypes import DType, kind_of, name_of, widened
-from opyard._spec import Spec
+from opyard._core.dtypes import DType, kind_of, name_of, widened
+from opyard._core.spec import Spec
 from opyard_service.ops.reductions import accumulator
 from opyard_service.ops.wide_sums import wide_sum
 from opyard_service.registry.op import Call

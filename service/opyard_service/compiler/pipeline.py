@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from opyard._graph import Graph
+from opyard._core.graph import Graph
 from opyard_service.compiler.allocate import allocate
 from opyard_service.compiler.fuse import fuse
 from opyard_service.compiler.lower import lower, require_pin_used

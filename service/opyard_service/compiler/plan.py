@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from opyard._dtypes import NDArray
-from opyard._sbp import Sharding
-from opyard._spec import Spec
+from opyard._core.dtypes import NDArray
+from opyard._core.sbp import Sharding
+from opyard._core.spec import Spec
 from opyard_service.compiler.precompute import Weight
 from opyard_service.registry.launch import VECTOR_BYTES, Launch, Strides
 from opyard_service.registry.program import Node, Program

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from opyard._dtypes import NDArray
-from opyard._spec import Spec
-from opyard._wire.literals import exact_repr
+from opyard._core.dtypes import NDArray
+from opyard._core.spec import Spec
+from opyard._core.wire.literals import exact_repr
 from opyard_service.registry.op import Call
 from opyard_service.registry.program import Node, Program
 from opyard_service.registry.selection import Selector

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from opyard._array.array import Array
-from opyard._errors import InvalidCall
+from opyard._core.errors import InvalidCall
 from opyard_service.compiler.adapt import spec_mismatch
 from opyard_service.compiler.simplify import needed_for
 from opyard_service.registry.builder import Builder

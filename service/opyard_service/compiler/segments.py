@@ -8,9 +8,9 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opyard._errors import LimitExceeded
-from opyard._graph import Graph
-from opyard._spec import Spec
+from opyard._core.errors import LimitExceeded
+from opyard._core.graph import Graph
+from opyard._core.spec import Spec
 from opyard_service.compiler.differentiate import differentiate
 from opyard_service.compiler.specialise import sources, specialise
 from opyard_service.registry.builder import Builder

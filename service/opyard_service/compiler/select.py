@@ -5,8 +5,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from opyard._errors import Error
-from opyard._spec import Spec
+from opyard._core.errors import Error
+from opyard._core.spec import Spec
 from opyard_service.compiler.plan import Argument
 from opyard_service.registry.declarations import Kernel
 from opyard_service.registry.launch import (

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from opyard._array.symbol import recording
-from opyard._errors import Error, InvalidValue, Rejected
-from opyard._graph import Graph, Node
-from opyard._spec import Spec
+from opyard._core.errors import Error, InvalidValue, Rejected
+from opyard._core.graph import Graph, Node
+from opyard._core.spec import Spec
 from opyard_service.compiler.adapt import adapted
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.program import Node as BoundNode

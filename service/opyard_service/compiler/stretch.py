@@ -5,8 +5,8 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from opyard._errors import Error, Rejected
-from opyard._spec import Shape, Spec
+from opyard._core.errors import Error, Rejected
+from opyard._core.spec import Shape, Spec
 from opyard_service.registry.op import Call
 from opyard_service.registry.program import Node, Program
 from opyard_service.registry.selection import Selector

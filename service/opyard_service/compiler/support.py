@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from opyard._dtypes import as_dtype
-from opyard._errors import Error, InvalidType
+from opyard._core.dtypes import as_dtype
+from opyard._core.errors import Error, InvalidType
 from opyard_service.compiler.differentiate import differentiate
 from opyard_service.compiler.lower import lower
 from opyard_service.compiler.specialise import import_last

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from opyard._dtypes import kind_of
-from opyard._errors import Rejected
+from opyard._core.dtypes import kind_of
+from opyard._core.errors import Rejected
 from opyard_service.compiler.cuts import Cut, Cutter, Passage
 from opyard_service.registry.program import Node, Program
 from opyard_service.registry.value import Value

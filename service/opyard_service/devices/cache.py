@@ -8,7 +8,7 @@ import secrets
 import threading
 from pathlib import Path
 
-from opyard._errors import Unavailable
+from opyard._core.errors import Unavailable
 from opyard_service.devices.private_folder import (
     CACHED_FILE,
     NotPrivate,

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from opyard._errors import Error, LimitExceeded, Timeout, Unavailable
+from opyard._core.errors import Error, LimitExceeded, Timeout, Unavailable
 from opyard_service.devices.meters import PlanMeter
 
 LOOK_SECONDS = 0.25

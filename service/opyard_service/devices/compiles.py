@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from opyard._cache import Cache
+from opyard._core.cache import Cache
 from opyard_service.devices.call_context import LOOK_SECONDS, Waiter
 
 Kernel = TypeVar("Kernel")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from opyard._dtypes import NDArray
+from opyard._core.dtypes import NDArray
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.pool import Pool

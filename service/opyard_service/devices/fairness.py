@@ -5,7 +5,7 @@ import contextlib
 import threading
 from collections.abc import Collection, Hashable, Iterable, Iterator
 
-from opyard._errors import LimitExceeded
+from opyard._core.errors import LimitExceeded
 from opyard_service.devices.call_context import Waiter
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sized
 from typing import Any, Generic, Self, TypeVar
 
-from opyard._errors import LimitExceeded
+from opyard._core.errors import LimitExceeded
 
 Block = TypeVar("Block", bound=Sized)
 AnyPool = TypeVar("AnyPool", bound="Pool[Any]")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from opyard._errors import Error, KernelFailed, LimitExceeded
+from opyard._core.errors import Error, KernelFailed, LimitExceeded
 from opyard_service.devices.call_context import LOOK_SECONDS, SLICE_SECONDS, Waiter
 from opyard_service.devices.fairness import Places, Shares
 

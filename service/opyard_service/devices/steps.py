@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opyard._errors import Error, KernelFailed, LimitExceeded
-from opyard._spec import Spec
+from opyard._core.errors import Error, KernelFailed, LimitExceeded
+from opyard._core.spec import Spec
 from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.meters import FAILURES, RUNS, SECONDS, KernelMeters

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import DType, NDArray, bytes_of
-from opyard._errors import LimitExceeded
-from opyard._spec import Shape, Spec
+from opyard._core.dtypes import DType, NDArray, bytes_of
+from opyard._core.errors import LimitExceeded
+from opyard._core.spec import Shape, Spec
 from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.queue import Completion
 from opyard_service.registry.launch import VECTOR_BYTES, Strides, in_elements

@@ -4,9 +4,9 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from opyard._dtypes import HALVES, name_of
-from opyard._errors import InvalidValue, Rejected
-from opyard._spec import MAX_RANK, Spec
+from opyard._core.dtypes import HALVES, name_of
+from opyard._core.errors import InvalidValue, Rejected
+from opyard._core.spec import MAX_RANK, Spec
 from opyard_service.codegen import scalars
 from opyard_service.registry.facts import attribute_of
 from opyard_service.registry.op import Call, Op

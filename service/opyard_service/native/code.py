@@ -12,7 +12,7 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from opyard._errors import KernelFailed, Rejected, Unavailable
+from opyard._core.errors import KernelFailed, Rejected, Unavailable
 from opyard_service.devices.cpu.health import CompilerFailed
 from opyard_service.devices.cpu.toolchain import Toolchain
 from opyard_service.devices.environment import without_secrets

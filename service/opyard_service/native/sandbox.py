@@ -7,9 +7,9 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from opyard._cache import Cache
-from opyard._dtypes import NDArray
-from opyard._errors import Unavailable
+from opyard._core.cache import Cache
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import Unavailable
 from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.cpu.memory import Mapping
 from opyard_service.devices.cuda.backend import CudaBackend

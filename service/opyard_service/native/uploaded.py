@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from opyard._dtypes import NDArray
-from opyard._errors import KernelFailed
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import KernelFailed
 from opyard_service.codegen.geometry import round_up
 from opyard_service.devices.cpu.memory import mapping_of
 from opyard_service.native import abi

@@ -21,7 +21,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import BinaryIO, NamedTuple, TypeAlias
 
-from opyard._errors import KernelFailed
+from opyard._core.errors import KernelFailed
 from opyard_service.devices.environment import without_secrets
 
 Place: TypeAlias = tuple[int, int, int, bool]

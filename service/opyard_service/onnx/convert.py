@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from opyard import _onnx
-from opyard._dtypes import NDArray
-from opyard._errors import InvalidValue
-from opyard._graph import Graph
-from opyard._onnx import onnx
-from opyard._spec import Spec
+from opyard._core import onnx as _onnx
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import InvalidValue
+from opyard._core.graph import Graph
+from opyard._core.onnx import onnx
+from opyard._core.spec import Spec
 from opyard_service.onnx.nodes import Conversion, constant_node
 from opyard_service.onnx.ports import interface_of
 from opyard_service.onnx.statics import static_sources

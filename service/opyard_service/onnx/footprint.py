@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 
-from opyard._onnx import onnx
-from opyard._wire.unpacking import Reserve
+from opyard._core.onnx import onnx
+from opyard._core.wire.unpacking import Reserve
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_LENGTHS = {1: 8, 5: 4}

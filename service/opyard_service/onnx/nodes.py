@@ -11,12 +11,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from opyard import _onnx
-from opyard._dtypes import NDArray, name_of
-from opyard._errors import InvalidCall, InvalidValue, Rejected
-from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
-from opyard._limits import LIMITS, exceeded, set_by
-from opyard._onnx import onnx
+from opyard._core import onnx as _onnx
+from opyard._core.dtypes import NDArray, name_of
+from opyard._core.errors import InvalidCall, InvalidValue, Rejected
+from opyard._core.graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
+from opyard._core.limits import LIMITS, exceeded, set_by
+from opyard._core.onnx import onnx
 from opyard_service.onnx import standard
 from opyard_service.onnx.order import needed_nodes
 from opyard_service.onnx.standard import Typed

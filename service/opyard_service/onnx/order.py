@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from opyard._errors import InvalidValue
-from opyard._onnx import onnx
+from opyard._core.errors import InvalidValue
+from opyard._core.onnx import onnx
 
 
 def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:

@@ -4,10 +4,10 @@ import keyword
 import re
 from collections.abc import Callable, Iterable
 
-from opyard import _onnx
-from opyard._errors import InvalidValue
-from opyard._onnx import onnx
-from opyard._schema import Operand
+from opyard._core import onnx as _onnx
+from opyard._core.errors import InvalidValue
+from opyard._core.onnx import onnx
+from opyard._core.schema import Operand
 from opyard_service.registry.interface import Interface
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from opyard import _onnx
-from opyard._errors import InvalidType
-from opyard._onnx import onnx
+from opyard._core import onnx as _onnx
+from opyard._core.errors import InvalidType
+from opyard._core.onnx import onnx
 from opyard_service.registry.builder import MAX_FOLDED_ELEMENTS
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29

@@ -9,9 +9,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOATS, INTEGERS, DType
-from opyard._errors import InvalidValue
-from opyard._spec import Spec
+from opyard._core.dtypes import FLOATS, INTEGERS, DType
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Spec
 from opyard_service.ops.common import (
     BUILTINS,
     broadcast_axes,

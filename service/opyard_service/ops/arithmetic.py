@@ -7,8 +7,8 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT16, REALS, DType, kind_of
-from opyard._spec import Spec
+from opyard._core.dtypes import FLOAT16, REALS, DType, kind_of
+from opyard._core.spec import Spec
 from opyard_service.ops.common import (
     BUILTINS,
     broadcast,

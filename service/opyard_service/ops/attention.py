@@ -9,9 +9,9 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import BOOL, FLOATS, DType, kind_of, result_type, widened
-from opyard._errors import InvalidValue
-from opyard._spec import Spec, promotable
+from opyard._core.dtypes import BOOL, FLOATS, DType, kind_of, result_type, widened
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Spec, promotable
 from opyard_service.ops.common import BUILTINS, as_float, in_wide_floats, on_wide_floats
 from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, broadcast_fates

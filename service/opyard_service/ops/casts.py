@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import FLOAT64, HALVES, DType, as_dtype, kind_of, name_of, widened
-from opyard._spec import Spec
-from opyard._wire.tensors import fitted
+from opyard._core.dtypes import FLOAT64, HALVES, DType, as_dtype, kind_of, name_of, widened
+from opyard._core.spec import Spec
+from opyard._core.wire.tensors import fitted
 from opyard_service.ops.common import (
     BUILTINS,
     broadcast_axes,

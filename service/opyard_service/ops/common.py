@@ -8,9 +8,9 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT16, DType, kind_of, result_type, widened
-from opyard._errors import InvalidValue
-from opyard._spec import Spec, promotable
+from opyard._core.dtypes import FLOAT16, DType, kind_of, result_type, widened
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Spec, promotable
 from opyard_service.registry.declarations import Library
 from opyard_service.registry.launch import Strides, is_contiguous
 from opyard_service.registry.op import Call, Layout, Sample, sample

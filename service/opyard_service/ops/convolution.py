@@ -10,9 +10,9 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT64, FLOATS, INTEGERS, DType, kind_of, widened
-from opyard._errors import InvalidValue
-from opyard._spec import Shape, Spec
+from opyard._core.dtypes import FLOAT64, FLOATS, INTEGERS, DType, kind_of, widened
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS, cast, common_dtype, in_wide_floats
 from opyard_service.ops.windows import (
     MAX_SPATIAL_AXES,

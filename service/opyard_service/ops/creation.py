@@ -9,9 +9,9 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT64, INT64, DType, kind_of, widened
-from opyard._errors import InvalidType, InvalidValue
-from opyard._spec import Spec
+from opyard._core.dtypes import FLOAT64, INT64, DType, kind_of, widened
+from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.spec import Spec
 from opyard_service.ops.common import BUILTINS, broadcast_axes, unary_samples
 from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import AxisRule

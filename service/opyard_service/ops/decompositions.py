@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from opyard._array.array import Array
-from opyard._dtypes import DType, as_dtype, result_type
-from opyard._errors import Rejected
-from opyard._spec import Spec
+from opyard._core.dtypes import DType, as_dtype, result_type
+from opyard._core.errors import Rejected
+from opyard._core.spec import Spec
 from opyard_service.ops import lapack
 from opyard_service.ops.common import one_of
 from opyard_service.ops.matrices import (

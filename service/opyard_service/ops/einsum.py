@@ -8,9 +8,9 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import DType, kind_of, widened
-from opyard._errors import InvalidValue
-from opyard._spec import Shape, Spec
+from opyard._core.dtypes import DType, kind_of, widened
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS, cast, common_dtype
 from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Summed

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import FLOATS, NAMES, DType, kind_of, resolve, widened
-from opyard._spec import Spec, promotable
+from opyard._core.dtypes import FLOATS, NAMES, DType, kind_of, resolve, widened
+from opyard._core.spec import Spec, promotable
 from opyard_service.ops.common import (
     BUILTINS,
     broadcast,

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from opyard._dtypes import COMPLEXES, FLOAT32, FLOAT64, DType, as_dtype, kind_of, result_type
-from opyard._errors import InvalidValue
-from opyard._spec import Spec
+from opyard._core.dtypes import COMPLEXES, FLOAT32, FLOAT64, DType, as_dtype, kind_of, result_type
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Spec
 from opyard_service.ops.common import BUILTINS, one_of, other_axes
 from opyard_service.registry.launch import VECTOR_BYTES
 from opyard_service.registry.op import Call, Layout, Sample, sample

@@ -1,6 +1,6 @@
 """The op that stands for a fused group. Its kernels are found like any other op's."""
 
-from opyard._spec import Spec
+from opyard._core.spec import Spec
 from opyard_service.ops.common import BUILTINS
 from opyard_service.registry.signatures import Internal
 

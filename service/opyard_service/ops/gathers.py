@@ -10,9 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import INT64, DType, kind_of
-from opyard._errors import InvalidIndex, InvalidType, InvalidValue
-from opyard._spec import Shape, Spec
+from opyard._core.dtypes import INT64, DType, kind_of
+from opyard._core.errors import InvalidIndex, InvalidType, InvalidValue
+from opyard._core.spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS, copied_bytes, positions
 from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Gather, broadcast_fates

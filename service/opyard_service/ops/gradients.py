@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from opyard._array.array import Array
-from opyard._dtypes import FLOATS, DType, kind_of
-from opyard._errors import InvalidType, InvalidValue
-from opyard._spec import Spec
+from opyard._core.dtypes import FLOATS, DType, kind_of
+from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.spec import Spec
 from opyard_service.ops.common import BUILTINS, broadcast_axes, unary_samples
 from opyard_service.registry.op import Sample, sample
 

@@ -10,9 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import DType
-from opyard._errors import InvalidValue, LimitExceeded
-from opyard._spec import Spec
+from opyard._core.dtypes import DType
+from opyard._core.errors import InvalidValue, LimitExceeded
+from opyard._core.spec import Spec
 from opyard_service.ops.common import BUILTINS, common_dtype, other_axes
 from opyard_service.ops.views import as_view_key, sliced_fates
 from opyard_service.registry.op import Call, Sample, sample

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
-from opyard._dtypes import FLOAT64, NDArray
+from opyard._core.dtypes import FLOAT64, NDArray
 
 FEW_RESULTS = 500
 _BRIEF_WORK = 2**26  # about a tenth of a second

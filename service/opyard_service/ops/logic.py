@@ -8,8 +8,8 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import BOOL, DType, kind_of, result_type
-from opyard._spec import Spec, promotable
+from opyard._core.dtypes import BOOL, DType, kind_of, result_type
+from opyard._core.spec import Spec, promotable
 from opyard_service.ops.common import BUILTINS, broadcast, broadcast_axes, elementwise_workspace
 from opyard_service.ops.elementwise import as_ufunc, elementwise
 from opyard_service.registry.op import Call, Sample, sample

@@ -8,8 +8,8 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT32, FLOAT64
-from opyard._spec import Spec
+from opyard._core.dtypes import FLOAT32, FLOAT64
+from opyard._core.spec import Spec
 from opyard_service.ops.common import BUILTINS, broadcast_axes, on_wide_floats, unary_samples
 from opyard_service.ops.elementwise import elementwise
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import DType, kind_of, widened
-from opyard._errors import InvalidValue
-from opyard._spec import Shape, Spec
-from opyard._yielding import yielding
+from opyard._core.dtypes import DType, kind_of, widened
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Shape, Spec
+from opyard._core.yielding import yielding
 from opyard_service.ops.common import BUILTINS, common_dtype, widened_bytes
 from opyard_service.ops.lapack import FEW_RESULTS
 from opyard_service.ops.reductions import accumulator

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import COMPLEXES, FLOAT64, DType, NDArray, kind_of, result_type
-from opyard._errors import InvalidMatrix
-from opyard._spec import Shape, Spec
+from opyard._core.dtypes import COMPLEXES, FLOAT64, DType, NDArray, kind_of, result_type
+from opyard._core.errors import InvalidMatrix
+from opyard._core.spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS
 from opyard_service.ops.reductions import accumulator
 from opyard_service.registry.op import Call, Layout, Sample, sample

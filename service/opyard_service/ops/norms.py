@@ -6,9 +6,9 @@ from typing import Any
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import DType
-from opyard._errors import InvalidValue
-from opyard._spec import Spec
+from opyard._core.dtypes import DType
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Spec
 from opyard_service.ops.activations import of_floats
 from opyard_service.ops.common import BUILTINS, in_wide_floats
 from opyard_service.registry.op import Call, Sample, sample

@@ -9,9 +9,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import INT64, REALS, DType, widened
-from opyard._errors import InvalidValue
-from opyard._spec import Spec
+from opyard._core.dtypes import INT64, REALS, DType, widened
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Spec
 from opyard_service.ops.common import BUILTINS, common_dtype, other_axes, widened_bytes
 from opyard_service.ops.scans import running_count
 from opyard_service.registry.op import Call, Layout, Sample, sample

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from opyard._array.array import Array
-from opyard._dtypes import DType, kind_of, widened
-from opyard._errors import InvalidValue
-from opyard._spec import Spec
+from opyard._core.dtypes import DType, kind_of, widened
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Spec
 from opyard_service.ops.common import BUILTINS, cast, one_of, positions
 from opyard_service.ops.creation import fill_dtype
 from opyard_service.ops.gathers import untaken

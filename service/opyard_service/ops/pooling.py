@@ -9,8 +9,8 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOATS, INTEGERS, DType, kind_of
-from opyard._spec import Shape, Spec
+from opyard._core.dtypes import FLOATS, INTEGERS, DType, kind_of
+from opyard._core.spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS, common_float, in_wide_floats, positions
 from opyard_service.ops.gathers import numbered
 from opyard_service.ops.windows import Window, spatial_shape, windows_over

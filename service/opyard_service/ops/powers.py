@@ -7,9 +7,9 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import DType, kind_of
-from opyard._errors import InvalidValue
-from opyard._spec import Spec
+from opyard._core.dtypes import DType, kind_of
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Spec
 from opyard_service.ops.common import (
     BUILTINS,
     in_wide_floats,

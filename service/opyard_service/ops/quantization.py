@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import (
+from opyard._core.dtypes import (
     FLOAT32,
     FLOAT64,
     FLOATS,
@@ -19,8 +19,8 @@ from opyard._dtypes import (
     result_type,
     widened,
 )
-from opyard._errors import InvalidType, InvalidValue
-from opyard._spec import Spec, promotable
+from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.spec import Spec, promotable
 from opyard_service.ops.common import BUILTINS, as_float, cast, one_of, positions
 from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, broadcast_fates

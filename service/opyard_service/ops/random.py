@@ -9,9 +9,9 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT32, FLOAT64, INT64, INTEGERS, DType, kind_of, name_of
-from opyard._errors import InvalidType, InvalidValue
-from opyard._spec import Shape, Spec
+from opyard._core.dtypes import FLOAT32, FLOAT64, INT64, INTEGERS, DType, kind_of, name_of
+from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.spec import Shape, Spec
 from opyard_service.ops.common import (
     BUILTINS,
     broadcast,

@@ -10,9 +10,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import BOOL, FLOAT64, INT64, DType, kind_of, widened
-from opyard._errors import InvalidValue
-from opyard._spec import Shape, Spec
+from opyard._core.dtypes import BOOL, FLOAT64, INT64, DType, kind_of, widened
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS, cast, copied_bytes, on_wide_floats, widened_bytes
 from opyard_service.registry.op import Call, Layout, Op, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, Reduce, Summed

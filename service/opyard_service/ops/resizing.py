@@ -9,9 +9,9 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import INT64, REALS, DType, widened
-from opyard._errors import InvalidValue
-from opyard._spec import Spec
+from opyard._core.dtypes import INT64, REALS, DType, widened
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Spec
 from opyard_service.ops.common import BUILTINS, cast, common_float, one_of, positions
 from opyard_service.ops.pooling import MAX_UNROLLED, along, taken_rows
 from opyard_service.registry.op import Call, Sample, sample

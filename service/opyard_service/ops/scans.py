@@ -9,10 +9,10 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import INT64, DType
-from opyard._errors import InvalidValue
-from opyard._spec import Spec
-from opyard._yielding import yielding
+from opyard._core.dtypes import INT64, DType
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Spec
+from opyard._core.yielding import yielding
 from opyard_service.ops.common import BUILTINS, on_wide_floats, other_axes
 from opyard_service.ops.reductions import (
     accumulator,

@@ -10,9 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOATS, INT64, DType, kind_of, widened
-from opyard._errors import InvalidType, InvalidValue
-from opyard._spec import Shape, Spec
+from opyard._core.dtypes import FLOATS, INT64, DType, kind_of, widened
+from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.spec import Shape, Spec
 from opyard_service.ops.common import BUILTINS, cast, on_wide_floats, one_of
 from opyard_service.ops.gathers import (
     checked_indices,

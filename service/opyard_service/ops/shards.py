@@ -6,10 +6,10 @@ from typing import Any
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import DType, kind_of
-from opyard._errors import InvalidValue
-from opyard._sbp import Sbp, checked_placement, parse_sbp
-from opyard._spec import Spec
+from opyard._core.dtypes import DType, kind_of
+from opyard._core.errors import InvalidValue
+from opyard._core.sbp import Sbp, checked_placement, parse_sbp
+from opyard._core.spec import Spec
 from opyard_service.ops.casts import AS_IT_IS
 from opyard_service.ops.common import BUILTINS, common_dtype
 from opyard_service.ops.joins import concat

@@ -8,8 +8,8 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT64, DType, kind_of, widened
-from opyard._spec import Spec
+from opyard._core.dtypes import FLOAT64, DType, kind_of, widened
+from opyard._core.spec import Spec
 from opyard_service.ops.common import BUILTINS, cast, on_wide_floats
 from opyard_service.ops.reductions import (
     extreme,

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from opyard._array.array import Array
-from opyard._dtypes import DType
-from opyard._errors import InvalidValue
-from opyard._spec import Spec
+from opyard._core.dtypes import DType
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Spec
 from opyard_service.ops import lapack
 from opyard_service.ops.matrices import (
     deliver,

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from opyard._dtypes import FLOAT64
+from opyard._core.dtypes import FLOAT64
 from opyard_service.ops.matrices import converging
 
 _LEAST_SIZE, _LEAST_ROWS_PER_COLUMN = 2**18, 8

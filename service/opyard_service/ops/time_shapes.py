@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from opyard._dtypes import NDArray
-from opyard._spec import Spec
+from opyard._core.dtypes import NDArray
+from opyard._core.spec import Spec
 from opyard_service.ops.common import BUILTINS, broadcast_axes, elementwise_workspace, other_axes
 from opyard_service.ops.joins import concat
 from opyard_service.ops.views import view

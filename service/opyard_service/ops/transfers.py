@@ -1,6 +1,6 @@
 """The copies between a GPU's memory and the CPU's, which the compiler places inside a plan."""
 
-from opyard._spec import Spec
+from opyard._core.spec import Spec
 from opyard_service.ops.common import BUILTINS
 
 

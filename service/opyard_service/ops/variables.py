@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from opyard._array.array import Array
-from opyard._dtypes import DType
-from opyard._errors import InvalidValue
-from opyard._spec import Spec
+from opyard._core.dtypes import DType
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Spec
 from opyard_service.ops.common import BUILTINS
 from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.signatures import Mutable

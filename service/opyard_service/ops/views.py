@@ -10,9 +10,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import DType, NDArray
-from opyard._errors import InvalidValue
-from opyard._spec import Spec, as_shape
+from opyard._core.dtypes import DType, NDArray
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Spec, as_shape
 from opyard_service.ops.common import BUILTINS, passed_on
 from opyard_service.registry.op import Call, Op, Sample, sample
 from opyard_service.registry.rules import MIXED, AxisRule, Fate, broadcast_fates

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opyard._spec import Spec
+from opyard._core.spec import Spec
 from opyard_service.ops.reductions import accumulator, reduced_shape, reduction
 from opyard_service.registry.signatures import Axes
 

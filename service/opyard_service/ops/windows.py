@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opyard._errors import InvalidValue, LimitExceeded
-from opyard._spec import Shape, Spec
+from opyard._core.errors import InvalidValue, LimitExceeded
+from opyard._core.spec import Shape, Spec
 
 MAX_SPATIAL_AXES = 3
 MAX_EXTENT = 2**31 - 1

@@ -1,8 +1,8 @@
 """Arrays that are stored under a name, for everyone to read."""
 
-from opyard._dtypes import NDArray
-from opyard._errors import AlreadyExists, NotFound
-from opyard._spec import Spec
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import AlreadyExists, NotFound
+from opyard._core.spec import Spec
 from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.principals import Principal

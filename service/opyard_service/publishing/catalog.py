@@ -10,8 +10,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from opyard._errors import NotFound, Unavailable
-from opyard._spec import Spec
+from opyard._core.errors import NotFound, Unavailable
+from opyard._core.spec import Spec
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.publishing import formats
 from opyard_service.publishing.contents import Defined

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opyard._dtypes import NAMES, DType, NDArray, as_dtype, kind_of, name_of
-from opyard._errors import CALLER_ERRORS
-from opyard._spec import Spec
-from opyard._wire.literals import as_literal, decode_literal
+from opyard._core.dtypes import NAMES, DType, NDArray, as_dtype, kind_of, name_of
+from opyard._core.errors import CALLER_ERRORS
+from opyard._core.spec import Spec
+from opyard._core.wire.literals import as_literal, decode_literal
 from opyard_service.compiler.pipeline import Target
 from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog

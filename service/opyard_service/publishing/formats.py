@@ -10,13 +10,13 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from opyard._errors import InvalidValue
-from opyard._graph import FORMAT_VERSION
-from opyard._limits import WIDEST
-from opyard._spec import Spec
-from opyard._wire.graphs import decode_graph, encode_graph
-from opyard._wire.literals import decode_literal, encode_complex
-from opyard._wire.tensors import decode_spec, encode_spec
+from opyard._core.errors import InvalidValue
+from opyard._core.graph import FORMAT_VERSION
+from opyard._core.limits import WIDEST
+from opyard._core.spec import Spec
+from opyard._core.wire.graphs import decode_graph, encode_graph
+from opyard._core.wire.literals import decode_literal, encode_complex
+from opyard._core.wire.tensors import decode_spec, encode_spec
 from opyard_service.native.code import Code
 from opyard_service.registry.definitions import OpDefinition
 from opyard_service.registry.interface import Interface

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opyard._client.reports import Report
-from opyard._dtypes import NDArray
-from opyard._errors import AlreadyExists, InvalidValue, LimitExceeded, Rejected, Unauthorized
-from opyard._schema import EXPANSION
-from opyard._spec import Spec
-from opyard._wire.literals import as_literal
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import AlreadyExists, InvalidValue, LimitExceeded, Rejected, Unauthorized
+from opyard._core.reports import Report
+from opyard._core.schema import EXPANSION
+from opyard._core.spec import Spec
+from opyard._core.wire.literals import as_literal
 from opyard_service.devices.call_context import Waiter
 from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog

@@ -4,10 +4,10 @@ import contextlib
 from collections import ChainMap, Counter
 from collections.abc import Iterator, Sequence
 
-from opyard._dtypes import NDArray
-from opyard._errors import AlreadyExists, Error, InvalidValue, within
-from opyard._limits import WIDEST
-from opyard._spec import Spec
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import AlreadyExists, Error, InvalidValue, within
+from opyard._core.limits import WIDEST
+from opyard._core.spec import Spec
 from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.contents import Defined

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Mapping
 
-from opyard._dtypes import NDArray, as_dtype
-from opyard._errors import (
+from opyard._core.dtypes import NDArray, as_dtype
+from opyard._core.errors import (
     AlreadyExists,
     InvalidCall,
     InvalidValue,
@@ -12,9 +12,9 @@ from opyard._errors import (
     Rejected,
     within,
 )
-from opyard._graph import AttributeRef, Graph, Ref, substitute
-from opyard._limits import LIMITS, exceeded
-from opyard._spec import Spec
+from opyard._core.graph import AttributeRef, Graph, Ref, substitute
+from opyard._core.limits import LIMITS, exceeded
+from opyard._core.spec import Spec
 from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.contents import Defined

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from opyard._errors import Unauthorized
+from opyard._core.errors import Unauthorized
 from opyard_service.runtime.residents import Owner
 from opyard_service.store.session import Token
 

@@ -12,11 +12,11 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import opyard
-from opyard._client.reports import Report
-from opyard._errors import Error
-from opyard._limits import WIDEST
-from opyard._wire.literals import decode_literal
+from opyard._core.errors import Error
+from opyard._core.limits import WIDEST
+from opyard._core.reports import Report
+from opyard._core.version import __version__
+from opyard._core.wire.literals import decode_literal
 from opyard_service.devices.call_context import LOOK_SECONDS, Waiter
 from opyard_service.devices.fairness import Places
 from opyard_service.native.sandbox import Sandbox
@@ -159,7 +159,7 @@ class Shelf:
     def _verdict(self, record: Record) -> Path:
         defined = self._catalog.defined.get(record.op_key)
         language = formats.decode_kernel(record.definition).code.language
-        parts = [opyard.__version__, str(TRIALS_VERSION), self.sandbox.identity(language)]
+        parts = [__version__, str(TRIALS_VERSION), self.sandbox.identity(language)]
         parts += [record.op_key, record.definition, defined.record.definition if defined else ""]
         return self.sandbox.cpu.cache.path("\n".join(parts), ".verified")
 

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opyard._errors import AlreadyExists, InvalidValue, NotFound
+from opyard._core.errors import AlreadyExists, InvalidValue, NotFound
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.principals import ADMIN, ANONYMOUS, SCOPES, Principal
 from opyard_service.store.session import Token, Writer

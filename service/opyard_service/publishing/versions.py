@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opyard._errors import NotFound, Rejected
+from opyard._core.errors import NotFound, Rejected
 from opyard_service.store.session import Record
 
 

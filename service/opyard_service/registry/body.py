@@ -9,10 +9,10 @@ from typing import Any
 
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, value_of
-from opyard._dtypes import BOOL, INT64, DType
-from opyard._errors import Error, within
-from opyard._graph import Graph, Node
-from opyard._spec import Shape, Spec
+from opyard._core.dtypes import BOOL, INT64, DType
+from opyard._core.errors import Error, within
+from opyard._core.graph import Graph, Node
+from opyard._core.spec import Shape, Spec
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.replay import replay
 from opyard_service.registry.snapshot import Snapshot

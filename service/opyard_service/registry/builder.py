@@ -10,8 +10,8 @@ import numpy as np
 from opyard._array.array import Array
 from opyard._array.namespace import Namespace
 from opyard._array.symbol import RECORDING, Symbol, value_of
-from opyard._dtypes import DType, NDArray, kind_of
-from opyard._errors import (
+from opyard._core.dtypes import DType, NDArray, kind_of
+from opyard._core.errors import (
     NUMPY_ERRORS,
     InvalidCall,
     InvalidType,
@@ -20,10 +20,10 @@ from opyard._errors import (
     Rejected,
     from_numpy,
 )
-from opyard._schema import Operand
-from opyard._spec import Spec
-from opyard._wire.literals import exact_repr
-from opyard._wire.tensors import from_numbers
+from opyard._core.schema import Operand
+from opyard._core.spec import Spec
+from opyard._core.wire.literals import exact_repr
+from opyard._core.wire.tensors import from_numbers
 from opyard_service.registry import imports
 from opyard_service.registry.declarations import Function, Import
 from opyard_service.registry.evaluation import Evaluator

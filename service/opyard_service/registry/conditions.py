@@ -6,8 +6,8 @@ import reprlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from opyard._dtypes import COMPLEXES, FLOATS, HALVES, INTEGERS, SIGNED, UNSIGNED
-from opyard._errors import Rejected
+from opyard._core.dtypes import COMPLEXES, FLOATS, HALVES, INTEGERS, SIGNED, UNSIGNED
+from opyard._core.errors import Rejected
 
 Lookup: TypeAlias = Callable[[str], Any]
 """Gives the value of a name such as `size` or `x.ndim`, or raises `Unknown`."""

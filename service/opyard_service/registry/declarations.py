@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
-from opyard._schema import EXPANSION
+from opyard._core.schema import EXPANSION
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.forms import Form
 from opyard_service.registry.launch import Launch, Site

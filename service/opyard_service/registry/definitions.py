@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from opyard._dtypes import DType, result_type
-from opyard._errors import CALLER_ERRORS, InvalidValue, LimitExceeded, Rejected
-from opyard._graph import Graph
-from opyard._limits import LIMITS, WIDEST, Limits, set_by
-from opyard._spec import Spec, promotable
+from opyard._core.dtypes import DType, result_type
+from opyard._core.errors import CALLER_ERRORS, InvalidValue, LimitExceeded, Rejected
+from opyard._core.graph import Graph
+from opyard._core.limits import LIMITS, WIDEST, Limits, set_by
+from opyard._core.spec import Spec, promotable
 from opyard_service.registry.body import Body
 from opyard_service.registry.declarations import Expander, Function
 from opyard_service.registry.gufunc import Gufunc

@@ -5,8 +5,8 @@ import itertools
 import typing
 from collections.abc import Iterator
 
-from opyard._dtypes import as_dtype
-from opyard._errors import AlreadyExists, Error, Rejected, within
+from opyard._core.dtypes import as_dtype
+from opyard._core.errors import AlreadyExists, Error, Rejected, within
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.declarations import (
     Adaptation,

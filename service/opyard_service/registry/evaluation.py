@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from opyard._dtypes import NDArray
-from opyard._errors import LimitExceeded
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import LimitExceeded
 from opyard_service.registry.op import Call
 from opyard_service.registry.program import Node
 from opyard_service.registry.value import Value

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from opyard._dtypes import DType
-from opyard._spec import Spec
-from opyard._wire.literals import as_literal
+from opyard._core.dtypes import DType
+from opyard._core.spec import Spec
+from opyard._core.wire.literals import as_literal
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.op import Op, Sample
 from opyard_service.registry.program import Program

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from opyard._dtypes import name_of
-from opyard._spec import Spec
+from opyard._core.dtypes import name_of
+from opyard._core.spec import Spec
 from opyard_service.registry.conditions import Lookup, Unknown
 from opyard_service.registry.forms import form_of
 from opyard_service.registry.op import Call, Op

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opyard._dtypes import name_of
-from opyard._errors import Error
-from opyard._spec import Shape, Spec
+from opyard._core.dtypes import name_of
+from opyard._core.errors import Error
+from opyard._core.spec import Shape, Spec
 from opyard_service.registry.op import Call
 
 LONG = 100_000

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opyard._dtypes import DType, result_type
-from opyard._errors import InvalidValue, LimitExceeded
-from opyard._spec import MAX_RANK, Shape, Spec
+from opyard._core.dtypes import DType, result_type
+from opyard._core.errors import InvalidValue, LimitExceeded
+from opyard._core.spec import MAX_RANK, Shape, Spec
 from opyard_service.registry.op import Call
 from opyard_service.registry.rules import MIXED, AxisRule, broadcast_fates
 

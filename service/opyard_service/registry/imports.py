@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from opyard._errors import InvalidType, InvalidValue
+from opyard._core.errors import InvalidType, InvalidValue
 from opyard_service.registry.conditions import Unknown
 from opyard_service.registry.declarations import Import
 from opyard_service.registry.signatures import REQUIRED, TENSOR_TYPES, Parameter

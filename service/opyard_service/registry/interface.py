@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from opyard._dtypes import DType, as_dtype, name_of
-from opyard._errors import InvalidType, InvalidValue
-from opyard._schema import Operand
-from opyard._spec import Spec
+from opyard._core.dtypes import DType, as_dtype, name_of
+from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.schema import Operand
+from opyard._core.spec import Spec
 from opyard_service.registry.op import Call
 
 _LIKELY_LENGTHS = (2, 1, 32)

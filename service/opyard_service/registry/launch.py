@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from opyard._errors import InvalidCall
-from opyard._spec import Shape, Spec
+from opyard._core.errors import InvalidCall
+from opyard._core.spec import Shape, Spec
 from opyard_service.registry.program import Node
 
 Strides: TypeAlias = tuple[int, ...]

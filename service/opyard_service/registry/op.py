@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from opyard._dtypes import COMPLEXES, NAMES, DType, NDArray, Scalar, name_of
-from opyard._errors import (
+from opyard._core.dtypes import COMPLEXES, NAMES, DType, NDArray, Scalar, name_of
+from opyard._core.errors import (
     CALLER_ERRORS,
     NUMPY_ERRORS,
     Error,
@@ -20,9 +20,9 @@ from opyard._errors import (
     from_numpy,
     within,
 )
-from opyard._schema import Arity, Attribute, Operand, Schema
-from opyard._spec import Spec
-from opyard._wire.frames import Allocator
+from opyard._core.schema import Arity, Attribute, Operand, Schema
+from opyard._core.spec import Spec
+from opyard._core.wire.frames import Allocator
 from opyard_service.registry.rules import AxisRule, LoopRule
 from opyard_service.registry.signatures import REQUIRED, Parameter, Signature
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from opyard._dtypes import NDArray
+from opyard._core.dtypes import NDArray
 from opyard_service.registry.op import Call
 from opyard_service.registry.value import Value
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable
 
-from opyard._errors import Rejected
+from opyard._core.errors import Rejected
 from opyard_service.registry.declarations import (
     Declaration,
     Publication,

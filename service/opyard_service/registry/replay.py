@@ -4,8 +4,18 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from opyard._errors import InvalidValue
-from opyard._graph import INPUT, OUTPUT, PLAIN, VARIABLE, AttributeRef, Graph, Node, Ref, substitute
+from opyard._core.errors import InvalidValue
+from opyard._core.graph import (
+    INPUT,
+    OUTPUT,
+    PLAIN,
+    VARIABLE,
+    AttributeRef,
+    Graph,
+    Node,
+    Ref,
+    substitute,
+)
 from opyard_service.registry.snapshot import Snapshot
 from opyard_service.registry.value import Value
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from opyard._errors import InvalidCall
-from opyard._spec import Spec
+from opyard._core.errors import InvalidCall
+from opyard._core.spec import Spec
 
 
 class Summed(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from opyard._errors import NoKernel
+from opyard._core.errors import NoKernel
 from opyard_service.registry.conditions import Lookup, Unknown
 from opyard_service.registry.declarations import EXPERIMENTAL, OPTIMIZED, Kernel
 from opyard_service.registry.facts import FORM, facts_of

@@ -11,11 +11,11 @@ from typing import Annotated, Any, TypeAlias
 
 from opyard._array.array import Array
 from opyard._array.symbol import Symbol
-from opyard._dtypes import PYTHON_NUMBERS, DType, NDArray, Scalar, as_dtype
-from opyard._errors import Error, InvalidIndex, InvalidType, Rejected
-from opyard._graph import Graph
-from opyard._spec import Spec
-from opyard._wire.literals import NON_FINITE, decode_float
+from opyard._core.dtypes import PYTHON_NUMBERS, DType, NDArray, Scalar, as_dtype
+from opyard._core.errors import Error, InvalidIndex, InvalidType, Rejected
+from opyard._core.graph import Graph
+from opyard._core.spec import Spec
+from opyard._core.wire.literals import NON_FINITE, decode_float
 from opyard_service.registry.value import Value
 
 Header: TypeAlias = Annotated[Spec, "Header"]

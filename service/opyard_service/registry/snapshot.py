@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from opyard._errors import NotFound
-from opyard._schema import unknown_op
+from opyard._core.errors import NotFound
+from opyard._core.schema import unknown_op
 from opyard_service.registry.declarations import (
     Adaptation,
     Expander,

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from opyard._dtypes import NDArray
-from opyard._spec import Spec
+from opyard._core.dtypes import NDArray
+from opyard._core.spec import Spec
 
 
 @dataclass(eq=False, slots=True)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opyard._dtypes import NDArray
-from opyard._errors import Error, KernelFailed
-from opyard._wire.frames import Allocator
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import Error, KernelFailed
+from opyard._core.wire.frames import Allocator
 from opyard_service.compiler.batch import Batching, batching_of, compile_merged
 from opyard_service.devices.call_context import LOOK_SECONDS, Waiter
 from opyard_service.devices.queue import NoRoom

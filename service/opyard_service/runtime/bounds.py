@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from opyard._limits import limit
+from opyard._core.limits import limit
 
 
 @dataclass(frozen=True, kw_only=True)

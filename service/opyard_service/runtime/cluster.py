@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from opyard._dtypes import NDArray
-from opyard._sbp import CLUSTER, Sbp, Sharding
-from opyard._spec import Spec
+from opyard._core.dtypes import NDArray
+from opyard._core.sbp import CLUSTER, Sbp, Sharding
+from opyard._core.spec import Spec
 from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.device import Device
 from opyard_service.devices.storage import Quota, Storage, Tensor

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from opyard._dtypes import NDArray
-from opyard._errors import KernelFailed, LimitExceeded
-from opyard._wire.literals import as_literal
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import KernelFailed, LimitExceeded
+from opyard._core.wire.literals import as_literal
 from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.precompute import Weight
 from opyard_service.devices.call_context import Waiter

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from opyard._errors import InvalidValue, NoKernel
-from opyard._sbp import CLUSTER
+from opyard._core.errors import InvalidValue, NoKernel
+from opyard._core.sbp import CLUSTER
 from opyard_service.devices.compiles import Compiles
 from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.cuda.backend import CudaBackend

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from opyard._wire.frames import Template
+from opyard._core.wire.frames import Template
 from opyard_service.compiler.batch import Batching
 from opyard_service.compiler.plan import Plan, Step
 from opyard_service.devices.call_context import Waiter

@@ -3,15 +3,15 @@
 import dataclasses
 from collections.abc import Hashable, Iterator
 
-from opyard._cache import Cache
-from opyard._errors import (
+from opyard._core.cache import Cache
+from opyard._core.errors import (
     InvalidValue,
     NoKernel,
     NotFound,
 )
-from opyard._graph import Graph
-from opyard._sbp import CLUSTER
-from opyard._wire.graphs import KnownNodes
+from opyard._core.graph import Graph
+from opyard._core.sbp import CLUSTER
+from opyard._core.wire.graphs import KnownNodes
 from opyard_service.compiler.infer import Inferred, infer
 from opyard_service.compiler.pipeline import Target, compile_graph
 from opyard_service.compiler.place import device_inputs

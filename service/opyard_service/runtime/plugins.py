@@ -3,7 +3,7 @@
 from importlib.metadata import EntryPoint, entry_points
 from typing import NamedTuple
 
-from opyard._errors import Error, Rejected
+from opyard._core.errors import Error, Rejected
 from opyard_service.registry.declarations import Library
 from opyard_service.registry.registry import Registry
 from opyard_service.runtime.hardware import Hardware

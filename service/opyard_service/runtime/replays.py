@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opyard._errors import AlreadyExists
+from opyard._core.errors import AlreadyExists
 from opyard_service.devices.call_context import LOOK_SECONDS, Waiter
 
 Key: TypeAlias = tuple[Hashable, ...]

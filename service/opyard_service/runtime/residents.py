@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
-from opyard._errors import ArrayLost, LimitExceeded, Unauthorized
+from opyard._core.errors import ArrayLost, LimitExceeded, Unauthorized
 from opyard_service.devices.storage import Storage, Tensor
 from opyard_service.runtime.bounds import Bounds
 

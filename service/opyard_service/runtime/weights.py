@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from opyard._dtypes import NDArray
-from opyard._errors import NotFound
-from opyard._spec import Spec
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import NotFound
+from opyard._core.spec import Spec
 from opyard_service.compiler.precompute import Weight
 from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.cpu.pieces import in_pieces

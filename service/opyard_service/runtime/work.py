@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opyard._errors import InvalidType, InvalidValue, LimitExceeded
-from opyard._graph import INPUT, OUTPUT, Graph, Node, Ref
-from opyard._schema import Operand, Schema
-from opyard._spec import Spec
-from opyard._wire.frames import Allocator
-from opyard._wire.literals import checked_text, decode_literal, exact_repr
-from opyard._wire.tensors import TensorId, Weak, decode_tensor
+from opyard._core.errors import InvalidType, InvalidValue, LimitExceeded
+from opyard._core.graph import INPUT, OUTPUT, Graph, Node, Ref
+from opyard._core.schema import Operand, Schema
+from opyard._core.spec import Spec
+from opyard._core.wire.frames import Allocator
+from opyard._core.wire.literals import checked_text, decode_literal, exact_repr
+from opyard._core.wire.tensors import TensorId, Weak, decode_tensor
 from opyard_service.compiler.plan import Argument
 from opyard_service.devices.storage import Tensor
 from opyard_service.registry.builder import MAX_FOLDED_ELEMENTS

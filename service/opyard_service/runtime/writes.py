@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-from opyard._errors import InvalidValue, Unavailable
+from opyard._core.errors import InvalidValue, Unavailable
 from opyard_service.devices.call_context import LOOK_SECONDS, Waiter
 from opyard_service.devices.fairness import Places
 from opyard_service.devices.storage import Tensor

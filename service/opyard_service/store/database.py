@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from opyard._errors import Unavailable
+from opyard._core.errors import Unavailable
 from opyard_service.store import engines, files, tables
 
 REVISIONS = ("0001",)

@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from opyard._errors import InvalidValue, Unavailable
+from opyard._core.errors import InvalidValue, Unavailable
 from opyard_service.store import files
 
 WAIT_SECONDS = 600

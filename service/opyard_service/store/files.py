@@ -12,7 +12,7 @@ import sqlite3
 import stat
 from pathlib import Path
 
-from opyard._errors import Unavailable
+from opyard._core.errors import Unavailable
 
 _SMALLEST_PAGE = 512
 _JOURNALS = ("-journal", "-wal")

@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 import sqlalchemy as sa
 
-from opyard._dtypes import NDArray, bytes_of
-from opyard._errors import NotFound, Unavailable
-from opyard._spec import Spec
+from opyard._core.dtypes import NDArray, bytes_of
+from opyard._core.errors import NotFound, Unavailable
+from opyard._core.spec import Spec
 from opyard_service.store.database import Database
 from opyard_service.store.tables import chunks, history, records, state, tokens, uses
 

@@ -9,8 +9,8 @@ import numpy as np
 from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
 from opyard._array.namespace import dtypes, elementwise
 from opyard._array.symbol import as_array, as_variable, copied_from, xp
-from opyard._dtypes import kind_of
-from opyard._errors import InvalidType
+from opyard._core.dtypes import kind_of
+from opyard._core.errors import InvalidType
 
 
 @implements(np.where)

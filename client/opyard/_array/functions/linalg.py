@@ -11,8 +11,8 @@ from opyard._array.functions.table import FUNCTIONS, implements
 from opyard._array.namespace import linalg, products
 from opyard._array.namespace.linalg import adjoint
 from opyard._array.symbol import Symbol, as_array, xp
-from opyard._dtypes import FLOAT64, kind_of, result_type
-from opyard._errors import InvalidMatrix, InvalidValue
+from opyard._core.dtypes import FLOAT64, kind_of, result_type
+from opyard._core.errors import InvalidMatrix, InvalidValue
 
 _NOT_GIVEN: Any = object()
 

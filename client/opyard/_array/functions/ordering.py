@@ -8,7 +8,7 @@ import numpy as np
 from opyard._array.functions.table import FUNCTIONS, implements
 from opyard._array.namespace import searching, sets
 from opyard._array.symbol import as_array, xp
-from opyard._errors import InvalidValue
+from opyard._core.errors import InvalidValue
 
 
 def _ordering(op: str, a: Any, axis: int | None = -1, kind: Any = None, stable: Any = None) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from opyard._array.functions.table import FUNCTIONS, implements
 from opyard._array.namespace import products
 from opyard._array.symbol import as_array, following, xp
-from opyard._errors import InvalidType
+from opyard._core.errors import InvalidType
 
 
 @implements(np.tensordot)

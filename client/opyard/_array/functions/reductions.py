@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
 from opyard._array.namespace import searching, statistics
 from opyard._array.symbol import as_array, xp
-from opyard._dtypes import FLOAT64, INT64, as_dtype, kind_of, result_type, widened
-from opyard._errors import InvalidValue
+from opyard._core.dtypes import FLOAT64, INT64, as_dtype, kind_of, result_type, widened
+from opyard._core.errors import InvalidValue
 
 
 def _accumulating(

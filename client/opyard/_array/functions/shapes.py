@@ -10,7 +10,7 @@ from opyard._array.functions.table import FUNCTIONS, checked_order, implements
 from opyard._array.lenses import RAVEL
 from opyard._array.namespace import manipulation
 from opyard._array.symbol import Symbol, as_array, following, lineage, with_lens, xp
-from opyard._errors import InvalidType, InvalidValue
+from opyard._core.errors import InvalidType, InvalidValue
 
 
 @implements(np.reshape)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from opyard._array.layout_inference import with_layout
-from opyard._dlpack import imported_all
-from opyard._errors import NUMPY_ERRORS, InvalidType, InvalidValue, from_numpy
+from opyard._core.dlpack import imported_all
+from opyard._core.errors import NUMPY_ERRORS, InvalidType, InvalidValue, from_numpy
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -12,9 +12,9 @@ from opyard._array.namespace.manipulation import broadcast_arrays
 from opyard._array.namespace.module import Namespace
 from opyard._array.namespace.tables import MAIN
 from opyard._array.symbol import Symbol, as_variable, is_scalar, spec_of, xp
-from opyard._dlpack import imported
-from opyard._dtypes import FLOAT64, PYTHON_NUMBERS, as_dtype, as_ndarray, kind_of
-from opyard._errors import InvalidValue
+from opyard._core.dlpack import imported
+from opyard._core.dtypes import FLOAT64, PYTHON_NUMBERS, as_dtype, as_ndarray, kind_of
+from opyard._core.errors import InvalidValue
 
 Device = str | None
 

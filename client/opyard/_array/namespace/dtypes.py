@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opyard import _dtypes
 from opyard._array.namespace.tables import MAIN
 from opyard._array.symbol import RECORDING, copied_from, promotable_of, xp
-from opyard._dtypes import DType, as_dtype, kind_of, name_of
-from opyard._errors import InvalidType, InvalidValue
+from opyard._core import dtypes as _dtypes
+from opyard._core.dtypes import DType, as_dtype, kind_of, name_of
+from opyard._core.errors import InvalidType, InvalidValue
 
 _KINDS = {
     "bool": "b",

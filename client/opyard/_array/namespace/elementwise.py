@@ -8,7 +8,7 @@ import numpy as np
 from opyard._array.namespace.dtypes import converted
 from opyard._array.namespace.tables import MAIN
 from opyard._array.symbol import Symbol, apply, detached, xp
-from opyard._dtypes import DType, kind_of
+from opyard._core.dtypes import DType, kind_of
 
 _ARRAYS: tuple[type[Any], ...] = (Symbol, np.ndarray, np.generic)
 _UNARY = """

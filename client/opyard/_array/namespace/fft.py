@@ -11,8 +11,8 @@ from opyard._array.namespace.creation import Device, arange
 from opyard._array.namespace.module import Namespace
 from opyard._array.namespace.tables import FFT
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT64, as_dtype, kind_of
-from opyard._errors import InvalidType, InvalidValue
+from opyard._core.dtypes import FLOAT64, as_dtype, kind_of
+from opyard._core.errors import InvalidType, InvalidValue
 
 Ints: TypeAlias = Sequence[int] | None
 

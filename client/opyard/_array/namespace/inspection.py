@@ -5,9 +5,9 @@ from typing import Any
 from opyard._array.namespace.dtypes import isdtype
 from opyard._array.namespace.module import TRACED, Home, Namespace
 from opyard._array.namespace.tables import MAIN
-from opyard._dtypes import FLOAT64, HALVES, INT64, NAMES, DType, as_dtype
-from opyard._errors import InvalidValue
-from opyard._spec import MAX_RANK
+from opyard._core.dtypes import FLOAT64, HALVES, INT64, NAMES, DType, as_dtype
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import MAX_RANK
 
 
 class Info:

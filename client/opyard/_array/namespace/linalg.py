@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.namespace.tables import LINALG
 from opyard._array.symbol import as_array, xp
-from opyard._dtypes import kind_of
-from opyard._errors import InvalidMatrix, InvalidValue
+from opyard._core.dtypes import kind_of
+from opyard._core.errors import InvalidMatrix, InvalidValue
 
 
 class EigResult(NamedTuple):

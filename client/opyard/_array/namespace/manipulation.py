@@ -9,9 +9,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opyard._array.namespace.tables import MAIN
 from opyard._array.symbol import Symbol, as_array, as_variable, is_view, xp
-from opyard._dtypes import INT64, kind_of
-from opyard._errors import InvalidType, InvalidValue
-from opyard._spec import Shape
+from opyard._core.dtypes import INT64, kind_of
+from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.spec import Shape
 
 
 @MAIN.function

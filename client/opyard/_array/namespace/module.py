@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from opyard._array.namespace.tables import FFT, LINALG, MAIN, SPECIAL
 from opyard._array.symbol import RECORDING, apply, as_variable
-from opyard._dtypes import NAMES, NDArray, as_dtype
+from opyard._core.dtypes import NAMES, NDArray, as_dtype
 
 REVISIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 TRACED = "traced"

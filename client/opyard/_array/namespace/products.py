@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from opyard._array.namespace.tables import LINALG, MAIN
 from opyard._array.symbol import as_array, xp
-from opyard._errors import InvalidValue
+from opyard._core.errors import InvalidValue
 
 
 @MAIN.function

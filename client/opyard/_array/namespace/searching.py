@@ -5,7 +5,7 @@ from typing import Any
 from opyard._array.keys import has_spec, known_lengths
 from opyard._array.namespace.tables import MAIN
 from opyard._array.symbol import xp
-from opyard._errors import InvalidValue
+from opyard._core.errors import InvalidValue
 
 
 @MAIN.function

@@ -7,7 +7,7 @@ import numpy as np
 from opyard._array.namespace.dtypes import result_type
 from opyard._array.namespace.tables import MAIN
 from opyard._array.symbol import as_array, is_number, xp
-from opyard._dtypes import kind_of
+from opyard._core.dtypes import kind_of
 
 
 class UniqueAll(NamedTuple):

@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opyard._array.namespace.tables import MAIN
 from opyard._array.symbol import Symbol, as_array, xp
-from opyard._dtypes import FLOAT64, INT64, kind_of
-from opyard._errors import InvalidType, InvalidValue
+from opyard._core.dtypes import FLOAT64, INT64, kind_of
+from opyard._core.errors import InvalidType, InvalidValue
 
 
 @MAIN.function

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opyard._array.layout_inference import with_layout
-from opyard._dlpack import imported_all
-from opyard._errors import NUMPY_ERRORS, Error, InvalidType, from_numpy
+from opyard._core.dlpack import imported_all
+from opyard._core.errors import NUMPY_ERRORS, Error, InvalidType, from_numpy
 
 F = TypeVar("F", bound=Callable[..., Any])
 

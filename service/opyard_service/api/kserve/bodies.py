@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from starlette.responses import Response
 
-from opyard._dtypes import NDArray, bytes_of
-from opyard._errors import InvalidValue, Malformed
-from opyard._wire.chunked import chunks, filling
-from opyard._wire.documents import JSON, encode_json
-from opyard._wire.frames import Buffer, reserve_small
+from opyard._core.dtypes import NDArray, bytes_of
+from opyard._core.errors import InvalidValue, Malformed
+from opyard._core.wire.chunked import chunks, filling
+from opyard._core.wire.documents import JSON, encode_json
+from opyard._core.wire.frames import Buffer, reserve_small
 from opyard_service.api import bodies
 from opyard_service.api.bodies import Bound, Dialect, Direct, Reader, Room, Whole
 from opyard_service.api.kserve.compression import CODINGS, deflated, inflated

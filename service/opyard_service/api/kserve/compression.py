@@ -3,8 +3,8 @@
 import zlib
 from collections.abc import Iterable, Iterator
 
-from opyard._errors import Malformed
-from opyard._wire.frames import Buffer
+from opyard._core.errors import Malformed
+from opyard._core.wire.frames import Buffer
 
 CODINGS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import NDArray, kind_of, name_of, widened
-from opyard._errors import InvalidType, InvalidValue, LimitExceeded
-from opyard._schema import Operand, Schema
-from opyard._wire.json_parsing import decode_json
-from opyard._wire.literals import decode_literal
-from opyard._wire.tensors import decode_tensor
+from opyard._core.dtypes import NDArray, kind_of, name_of, widened
+from opyard._core.errors import InvalidType, InvalidValue, LimitExceeded
+from opyard._core.schema import Operand, Schema
+from opyard._core.wire.json_parsing import decode_json
+from opyard._core.wire.literals import decode_literal
+from opyard._core.wire.tensors import decode_tensor
 from opyard_service.api import calls
 from opyard_service.api.kserve.messages import (
     DATATYPES,

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, RootModel, WithJsonSchema
 
-from opyard._dtypes import REALS
-from opyard._errors import Error, InvalidType, within
-from opyard._limits import require_rank
-from opyard._spec import Spec
+from opyard._core.dtypes import REALS
+from opyard._core.errors import Error, InvalidType, within
+from opyard._core.limits import require_rank
+from opyard._core.spec import Spec
 from opyard_service.api.requests import ListOf, Message
 
 HEADER_LENGTH = "Inference-Header-Content-Length"

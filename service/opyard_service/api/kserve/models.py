@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-import opyard
-from opyard._errors import InvalidValue, NoKernel, NotFound
-from opyard._schema import Operand, Schema
+from opyard._core.errors import InvalidValue, NoKernel, NotFound
+from opyard._core.schema import Operand, Schema
+from opyard._core.version import __version__
 from opyard_service.api.kserve import messages
 from opyard_service.api.kserve.messages import DATATYPES, IndexRequest, Query
 from opyard_service.api.requests import Message
@@ -85,7 +85,7 @@ def _is_ready(context: Context, op: Op) -> bool:
 @routes.add("GET /v2", Query, messages.ServerMetadata)
 def server_metadata(context: Context, _: Query) -> Reply:
     """The server's version, and the extensions of the protocol that it offers."""
-    return {"name": _PLATFORM, "version": opyard.__version__, "extensions": _EXTENSIONS}
+    return {"name": _PLATFORM, "version": __version__, "extensions": _EXTENSIONS}
 
 
 @routes.add("POST /v2/repository/index", IndexRequest, messages.RepositoryIndex)

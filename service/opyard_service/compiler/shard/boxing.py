@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from opyard._sbp import BROADCAST, Sbp, Sharding, spans, split
-from opyard._spec import Spec
+from opyard._core.sbp import BROADCAST, Sbp, Sharding, spans, split
+from opyard._core.spec import Spec
 from opyard_service.compiler.shard.signatures import shard_specs
 
 Box: TypeAlias = tuple[range, ...]

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opyard._errors import Error
+from opyard._core.errors import Error
 from opyard_service.registry.builder import MAX_DEPTH, Builder
 from opyard_service.registry.program import Node
 from opyard_service.registry.rules import MIXED, AxisRule, Fate

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from opyard._sbp import BROADCAST, Sharding
+from opyard._core.sbp import BROADCAST, Sharding
 from opyard_service.registry.program import Node, Program
 from opyard_service.registry.value import Value
 

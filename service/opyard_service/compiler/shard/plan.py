@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from opyard._sbp import Sharding
-from opyard._spec import Spec
+from opyard._core.sbp import Sharding
+from opyard._core.spec import Spec
 from opyard_service.compiler.plan import Place, Plan
 from opyard_service.compiler.shard.tasks import Boxing, Feed
 from opyard_service.registry.program import Program

@@ -7,8 +7,8 @@ the same one merge, so a narrow graph is searched in full.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from opyard._errors import InvalidValue
-from opyard._sbp import BROADCAST, Sharding
+from opyard._core.errors import InvalidValue
+from opyard._core.sbp import BROADCAST, Sharding
 from opyard_service.compiler.shard.boxing import route
 from opyard_service.compiler.shard.ways import Way
 from opyard_service.registry.value import Value

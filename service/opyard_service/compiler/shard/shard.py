@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from opyard._errors import InvalidValue, Unavailable
-from opyard._sbp import BROADCAST, Sharding, split
-from opyard._spec import Spec
+from opyard._core.errors import InvalidValue, Unavailable
+from opyard._core.sbp import BROADCAST, Sharding, split
+from opyard._core.spec import Spec
 from opyard_service.compiler.plan import Argument, Lowered, Plan, Step
 from opyard_service.compiler.shard.placing import Placement, place_nodes
 from opyard_service.compiler.shard.plan import Output, Sharded, ShardedPlan, Shown, Task

@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from opyard._dtypes import DType, kind_of
-from opyard._errors import Error
-from opyard._sbp import BROADCAST, PARTIAL, Sbp, spans, split
-from opyard._spec import Spec
+from opyard._core.dtypes import DType, kind_of
+from opyard._core.errors import Error
+from opyard._core.sbp import BROADCAST, PARTIAL, Sbp, spans, split
+from opyard._core.spec import Spec
 from opyard_service.compiler.partials import (
     can_be_wide,
     computing_in,

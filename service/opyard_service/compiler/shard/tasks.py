@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from opyard._dtypes import DType
-from opyard._sbp import Sbp, Sharding
-from opyard._spec import Spec
-from opyard._wire.literals import exact_repr
+from opyard._core.dtypes import DType
+from opyard._core.sbp import Sbp, Sharding
+from opyard._core.spec import Spec
+from opyard._core.wire.literals import exact_repr
 from opyard_service.compiler.shard import boxing
 from opyard_service.compiler.shard.boxing import Box
 from opyard_service.compiler.shard.search import cheapest_source

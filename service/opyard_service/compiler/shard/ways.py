@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from opyard._sbp import BROADCAST, PARTIAL, Sbp, Sharding, parse_sbp, split
-from opyard._spec import Spec
+from opyard._core.sbp import BROADCAST, PARTIAL, Sbp, Sharding, parse_sbp, split
+from opyard._core.spec import Spec
 from opyard_service.compiler.shard.boxing import remote_bytes
 from opyard_service.compiler.shard.placing import Placement
 from opyard_service.compiler.shard.signatures import partial_sums, signatures

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from opyard._sbp import BROADCAST, Sharding, spans, split
+from opyard._core.sbp import BROADCAST, Sharding, spans, split
 from opyard_service.compiler.shard.boxing import Box, boxes
 from opyard_service.compiler.shard.placing import Placement
 from opyard_service.compiler.shard.signatures import shard_specs

@@ -3,7 +3,7 @@
 import math
 import struct
 
-from opyard._dtypes import BOOL, name_of
+from opyard._core.dtypes import BOOL, name_of
 from opyard_service.codegen.geometry import (
     Loop,
     batch_strides,

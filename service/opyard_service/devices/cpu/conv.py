@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from opyard._dtypes import name_of
+from opyard._core.dtypes import name_of
 from opyard_service.codegen.geometry import ceil_div, round_up
 from opyard_service.devices.cpu import patches
 from opyard_service.devices.cpu.machine import Cores

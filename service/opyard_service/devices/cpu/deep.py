@@ -1,6 +1,6 @@
 """The packed matmul's way with a long summed axis: how it is cut into bands for `deep.c`."""
 
-from opyard._dtypes import name_of
+from opyard._core.dtypes import name_of
 from opyard_service.codegen.geometry import round_up
 from opyard_service.devices.cpu.machine import Cores
 from opyard_service.devices.cpu.tile import tiled_launch, tiling_of

@@ -7,8 +7,8 @@ from typing import Any
 
 import threadpoolctl
 
-from opyard._dtypes import NDArray
-from opyard._errors import KernelFailed
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import KernelFailed
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.call_context import Waiter

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from opyard._errors import KernelFailed
+from opyard._core.errors import KernelFailed
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30.0
 

@@ -2,8 +2,8 @@
 
 import math
 
-from opyard._dtypes import name_of
-from opyard._spec import Shape, Spec
+from opyard._core.dtypes import name_of
+from opyard._core.spec import Shape, Spec
 from opyard_service.codegen.geometry import (
     Loop,
     batch_strides,

@@ -12,8 +12,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opyard._dtypes import DType, NDArray
-from opyard._spec import Shape
+from opyard._core.dtypes import DType, NDArray
+from opyard._core.spec import Shape
 from opyard_service.codegen.geometry import LINE_BYTES, round_up
 from opyard_service.devices.pool import Pool
 from opyard_service.devices.storage import SMALL_BYTES

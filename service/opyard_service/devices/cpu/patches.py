@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from opyard._spec import Spec
+from opyard._core.spec import Spec
 from opyard_service.codegen.geometry import LINE_BYTES, round_up
 from opyard_service.ops.windows import MAX_SPATIAL_AXES, Window
 from opyard_service.registry.launch import Strides

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opyard._dtypes import NDArray
-from opyard._spec import Spec
-from opyard._yielding import yielding
+from opyard._core.dtypes import NDArray
+from opyard._core.spec import Spec
+from opyard._core.yielding import yielding
 from opyard_service.registry.launch import Launch, Strides, contiguous_strides, is_contiguous
 from opyard_service.registry.op import Call
 

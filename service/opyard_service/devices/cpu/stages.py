@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opyard._errors import LimitExceeded, within
+from opyard._core.errors import LimitExceeded, within
 from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.cpu.memory import HostPool

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import NamedTuple
 
-from opyard._dtypes import as_dtype, widened
+from opyard._core.dtypes import as_dtype, widened
 from opyard_service.codegen import scalars
 from opyard_service.codegen.c import PRELUDE, render
 from opyard_service.codegen.geometry import ceil_div, round_up

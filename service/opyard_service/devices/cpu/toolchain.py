@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Iterable
 from pathlib import Path
 
-from opyard._errors import KernelFailed
+from opyard._core.errors import KernelFailed
 from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.compiles import MAX_LOADED_KERNELS, Compiles
 from opyard_service.devices.cpu.health import CompilerFailed, CompilerHealth

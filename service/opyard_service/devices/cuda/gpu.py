@@ -9,8 +9,8 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime
 
-from opyard._dtypes import NDArray
-from opyard._errors import Error, KernelFailed
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import Error, KernelFailed
 from opyard_service.devices.compiles import Compiles
 from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.cuda.blas import WORKSPACE_BYTES, Blas

@@ -10,7 +10,7 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime
 
-from opyard._cache import Cache
+from opyard._core.cache import Cache
 from opyard_service.compiler.plan import Plan, Step
 from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.cuda.gpu import Gpu

@@ -7,7 +7,7 @@ import cupy
 import cupyx
 import numpy as np
 
-from opyard._dtypes import FLOAT64
+from opyard._core.dtypes import FLOAT64
 
 _LEAST_GAP = 1e-5  # as a share of the largest eigenvalue; a step's own error is then under an ulp
 

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from opyard._dtypes import HALVES, name_of
+from opyard._core.dtypes import HALVES, name_of
 from opyard_service.codegen.geometry import Loop, batch_strides, coalesced, stacked
 from opyard_service.registry.launch import Launch, Queued, Site, contiguous_strides
 

@@ -12,9 +12,9 @@ import cupy
 import numpy as np
 from cupy.cuda import driver, runtime
 
-from opyard._dtypes import DType, NDArray
-from opyard._errors import LimitExceeded
-from opyard._spec import Shape, Spec
+from opyard._core.dtypes import DType, NDArray
+from opyard._core.errors import LimitExceeded
+from opyard._core.spec import Shape, Spec
 from opyard_service.devices.cpu.memory import Mapping, mapping_of
 from opyard_service.devices.cuda.releases import RELEASES
 from opyard_service.devices.pool import Pool

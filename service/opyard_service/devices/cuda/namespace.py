@@ -6,7 +6,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from opyard._dtypes import FLOAT32, FLOAT64, DType, kind_of, name_of, widened
+from opyard._core.dtypes import FLOAT32, FLOAT64, DType, kind_of, name_of, widened
 from opyard_service.codegen.cuda import PRELUDE
 from opyard_service.codegen.scalars import headers
 from opyard_service.devices.cuda import fft as fft

@@ -2,7 +2,7 @@
 
 from importlib import resources
 
-from opyard._dtypes import FLOATS, name_of
+from opyard._core.dtypes import FLOATS, name_of
 from opyard_service.codegen import scalars
 from opyard_service.codegen.cuda import PRELUDE
 from opyard_service.codegen.geometry import ceil_div

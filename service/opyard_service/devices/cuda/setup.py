@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from opyard._errors import Error, Unavailable
+from opyard._core.errors import Error, Unavailable
 from opyard_service.devices.cache import DiskCache
 from opyard_service.devices.cpu.device import CpuDevice
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
-from opyard._errors import InvalidValue
-from opyard._schema import EXPANSION
+from opyard._core.errors import InvalidValue
+from opyard._core.schema import EXPANSION
 from opyard_service.registry.declarations import Library
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -5,7 +5,7 @@ from typing import Any
 
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, value_of
-from opyard._graph import Graph, Node
+from opyard._core.graph import Graph, Node
 from opyard_service.onnx.table.common import adapts
 from opyard_service.registry.builder import Builder
 from opyard_service.registry.replay import replay

@@ -4,8 +4,8 @@ from typing import Any
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT32, FLOAT64, widened
-from opyard._errors import InvalidValue
+from opyard._core.dtypes import FLOAT32, FLOAT64, widened
+from opyard._core.errors import InvalidValue
 from opyard_service.onnx.table.common import adapts, on_axis, require_lengths
 from opyard_service.onnx.table.windows import AUTO_PADS, padding_for
 from opyard_service.ops.common import cast

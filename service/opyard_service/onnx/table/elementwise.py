@@ -5,8 +5,8 @@ from typing import Any
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT64, INT64, DType, kind_of, widened
-from opyard._errors import InvalidValue
+from opyard._core.dtypes import FLOAT64, INT64, DType, kind_of, widened
+from opyard._core.errors import InvalidValue
 from opyard_service.onnx.table.common import Header, adapts
 from opyard_service.ops.common import cast, in_wide_floats
 

@@ -9,9 +9,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT16, FLOAT32, FLOAT64, DType, kind_of, widened
-from opyard._errors import InvalidValue
-from opyard._schema import EXPANSION
+from opyard._core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, kind_of, widened
+from opyard._core.errors import InvalidValue
+from opyard._core.schema import EXPANSION
 from opyard_service.onnx.table.common import adapts, on_axis
 from opyard_service.ops.common import cast
 

@@ -6,7 +6,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT32, DType
+from opyard._core.dtypes import FLOAT32, DType
 from opyard_service.onnx.table.common import adapts
 from opyard_service.ops.common import in_wide_floats
 from opyard_service.ops.pooling import window_sums

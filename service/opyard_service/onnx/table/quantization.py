@@ -4,7 +4,7 @@ from typing import Any
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT32, FLOAT64, INT64, DType, kind_of, widened
+from opyard._core.dtypes import FLOAT32, FLOAT64, INT64, DType, kind_of, widened
 from opyard_service.onnx.table.common import adapts, on_axis
 from opyard_service.ops.common import cast
 from opyard_service.ops.quantization import unblocked

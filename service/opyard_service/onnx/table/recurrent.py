@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._errors import InvalidValue, LimitExceeded
+from opyard._core.errors import InvalidValue, LimitExceeded
 from opyard_service.onnx.table.common import adapts
 from opyard_service.registry.builder import MAX_VALUES
 from opyard_service.registry.signatures import Floats, Strs

@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT64, DType, kind_of, widened
-from opyard._schema import EXPANSION
+from opyard._core.dtypes import FLOAT64, DType, kind_of, widened
+from opyard._core.schema import EXPANSION
 from opyard_service.onnx.table.common import adapts, along
 from opyard_service.ops.activations import log_of_sum
 from opyard_service.ops.common import cast

@@ -10,9 +10,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT64, kind_of, widened
-from opyard._errors import InvalidValue
-from opyard._spec import Shape
+from opyard._core.dtypes import FLOAT64, kind_of, widened
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Shape
 from opyard_service.onnx.table.common import adapts, on_axis, require_lengths
 from opyard_service.ops.common import cast, positions
 from opyard_service.ops.resizing import LINEAR, PLACES, cubic, interpolated, nearest, resizing_order

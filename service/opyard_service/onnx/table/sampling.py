@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT32, INT64, result_type
-from opyard._errors import InvalidValue
-from opyard._spec import Spec
+from opyard._core.dtypes import FLOAT32, INT64, result_type
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import Spec
 from opyard_service.onnx.table.common import adapts
 from opyard_service.ops.common import cast, in_wide_floats
 from opyard_service.ops.padding import mirrored

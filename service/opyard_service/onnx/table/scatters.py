@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT64, kind_of
-from opyard._errors import InvalidType, InvalidValue
+from opyard._core.dtypes import FLOAT64, kind_of
+from opyard._core.errors import InvalidType, InvalidValue
 from opyard_service.onnx.table.common import adapts, along, on_axis
 from opyard_service.ops.common import cast
 

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._errors import InvalidValue, LimitExceeded
+from opyard._core.errors import InvalidValue, LimitExceeded
 from opyard_service.onnx.table.common import adapts, along, require_lengths
 from opyard_service.ops.joins import MAX_PARTS
 from opyard_service.registry.signatures import Ints

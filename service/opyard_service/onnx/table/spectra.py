@@ -8,8 +8,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._dtypes import FLOAT32, DType, widened
-from opyard._errors import InvalidValue
+from opyard._core.dtypes import FLOAT32, DType, widened
+from opyard._core.errors import InvalidValue
 from opyard_service.onnx.table.common import adapts
 from opyard_service.ops.common import cast
 

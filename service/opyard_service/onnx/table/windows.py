@@ -1,6 +1,6 @@
 """The attributes that place sliding windows, which convolutions and pools share."""
 
-from opyard._spec import Shape
+from opyard._core.spec import Shape
 from opyard_service.ops.windows import Window, per_axis
 from opyard_service.registry.signatures import Ints
 

@@ -8,8 +8,8 @@ from http import HTTPStatus
 
 import numpy as np
 
-from opyard._dtypes import NDArray, kind_of
-from opyard._errors import (
+from opyard._core.dtypes import NDArray, kind_of
+from opyard._core.errors import (
     InvalidCall,
     InvalidIndex,
     KernelFailed,
@@ -18,7 +18,7 @@ from opyard._errors import (
     Rejected,
     Unavailable,
 )
-from opyard._spec import Spec
+from opyard._core.spec import Spec
 from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.support import can_run
 from opyard_service.publishing.verification import values

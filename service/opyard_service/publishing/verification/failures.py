@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opyard._dtypes import NDArray, bytes_of, widened
+from opyard._core.dtypes import NDArray, bytes_of, widened
 from opyard_service.publishing.verification.judge import Inputs, Mismatch
 from opyard_service.registry.forms import form_of
 from opyard_service.registry.op import Call, Op

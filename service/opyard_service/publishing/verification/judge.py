@@ -5,8 +5,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from opyard._dtypes import DType, NDArray, kind_of, name_of
-from opyard._spec import Spec
+from opyard._core.dtypes import DType, NDArray, kind_of, name_of
+from opyard._core.spec import Spec
 from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.values import Kind
 

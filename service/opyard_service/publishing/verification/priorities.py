@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from opyard._dtypes import kind_of
+from opyard._core.dtypes import kind_of
 from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.scenarios import Depth, Scenario
 from opyard_service.publishing.verification.ties import scaled_ties

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 
-from opyard._client.reports import Report
-from opyard._errors import KernelFailed, LimitExceeded, NoKernel
+from opyard._core.errors import KernelFailed, LimitExceeded, NoKernel
+from opyard._core.reports import Report
 from opyard_service.compiler.pipeline import Target
 from opyard_service.publishing.formats import KernelDefinition
 from opyard_service.publishing.verification.verifier import Findings

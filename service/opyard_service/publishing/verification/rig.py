@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opyard._dtypes import NDArray, bytes_of
+from opyard._core.dtypes import NDArray, bytes_of
 from opyard_service.codegen.geometry import round_up
 from opyard_service.devices.cpu.memory import mapping_of
 from opyard_service.native import abi

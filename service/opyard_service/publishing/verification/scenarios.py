@@ -8,9 +8,9 @@ import random
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from opyard._dtypes import NAMES, NDArray, as_dtype
-from opyard._errors import CALLER_ERRORS
-from opyard._spec import Spec
+from opyard._core.dtypes import NAMES, NDArray, as_dtype
+from opyard._core.errors import CALLER_ERRORS
+from opyard._core.spec import Spec
 from opyard_service.publishing.verification.literals import literals_in_expression
 from opyard_service.publishing.verification.templates import (
     axes_of,

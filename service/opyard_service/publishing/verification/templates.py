@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from opyard._spec import MAX_RANK, Shape, Spec
+from opyard._core.spec import MAX_RANK, Shape, Spec
 from opyard_service.registry.op import Sample
 
 _PAST_A_VECTOR = 9

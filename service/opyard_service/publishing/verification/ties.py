@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from opyard._dtypes import HALVES, NDArray, kind_of, name_of
-from opyard._errors import CALLER_ERRORS
-from opyard._schema import EXPANSION
-from opyard._spec import Spec
+from opyard._core.dtypes import HALVES, NDArray, kind_of, name_of
+from opyard._core.errors import CALLER_ERRORS
+from opyard._core.schema import EXPANSION
+from opyard._core.spec import Spec
 from opyard_service.compiler.lower import lower
 from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.scenarios import Scenario

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from opyard._dtypes import NDArray, kind_of, name_of
-from opyard._spec import Spec
+from opyard._core.dtypes import NDArray, kind_of, name_of
+from opyard._core.spec import Spec
 
 Draw: TypeAlias = Callable[[np.random.Generator, Spec], NDArray]
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from opyard._errors import (
+from opyard._core.errors import (
     Rejected,
 )
 from opyard_service.native import abi

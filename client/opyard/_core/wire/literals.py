@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import as_dtype, name_of
-from opyard._errors import InvalidType, InvalidValue, OutOfRange
-from opyard._limits import LIMITS, Limits, exceeded
+from opyard._core.dtypes import as_dtype, name_of
+from opyard._core.errors import InvalidType, InvalidValue, OutOfRange
+from opyard._core.limits import LIMITS, Limits, exceeded
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _NUMPYS, _SCALARS = (np.generic, np.ndarray), (int, float, complex, str)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from opyard._errors import InvalidType
+from opyard._core.errors import InvalidType
 
 Arity: TypeAlias = Literal["single", "optional", "variadic"]
 

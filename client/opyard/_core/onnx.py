@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from opyard._dtypes import NAMES, DType, NDArray, as_dtype
-from opyard._errors import InvalidValue, Unavailable
+from opyard._core.dtypes import NAMES, DType, NDArray, as_dtype
+from opyard._core.errors import InvalidValue, Unavailable
 
 try:
     import onnx as onnx

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opyard._dlpack import imported
-from opyard._errors import InvalidType
+from opyard._core.dlpack import imported
+from opyard._core.errors import InvalidType
 
 DType: TypeAlias = np.dtype[Any]
 NDArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]

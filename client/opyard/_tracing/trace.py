@@ -11,7 +11,6 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, Symbol, Tracer, lineage, recording, retaken, value_of
-from opyard._cache import Cache
 from opyard._client.calls import (
     LEFT_ITS_TRACE,
     Caller,
@@ -20,16 +19,17 @@ from opyard._client.calls import (
     host_array,
     resident_of,
 )
-from opyard._client.snapshots import Snapshot
-from opyard._dtypes import PYTHON_NUMBERS
-from opyard._errors import Error, InvalidType, within
-from opyard._graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
-from opyard._sbp import Sharding, parse_sbp
-from opyard._schema import Operand, Schema
-from opyard._spec import OpenSpec, Spec
-from opyard._wire.graphs import encode_graph
-from opyard._wire.literals import as_literal
-from opyard._wire.tensors import decode_spec, encode_spec
+from opyard._core.cache import Cache
+from opyard._core.dtypes import PYTHON_NUMBERS
+from opyard._core.errors import Error, InvalidType, within
+from opyard._core.graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
+from opyard._core.sbp import Sharding, parse_sbp
+from opyard._core.schema import Operand, Schema
+from opyard._core.spec import OpenSpec, Spec
+from opyard._core.wire.graphs import encode_graph
+from opyard._core.wire.literals import as_literal
+from opyard._core.wire.tensors import decode_spec, encode_spec
+from opyard._tracing.captures import Snapshot
 
 Answers = Cache[bytes, dict[str, dict[str, Spec]]]
 """The server's answers to `infer`, by question. A model's layers ask the same ones."""

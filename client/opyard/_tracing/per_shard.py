@@ -7,11 +7,11 @@ from typing import Any
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, value_of, xp
 from opyard._array.writes import write, writes_to
-from opyard._client.jit import Jitted
-from opyard._client.trace import Trace
-from opyard._client.trees import flatten, unflatten
-from opyard._errors import InvalidValue
-from opyard._sbp import Sharding, parse_sbp, split
+from opyard._core.errors import InvalidValue
+from opyard._core.sbp import Sharding, parse_sbp, split
+from opyard._tracing.jit import Jitted
+from opyard._tracing.trace import Trace
+from opyard._tracing.trees import flatten, unflatten
 
 
 def per_shard(function: Callable[..., Any], *, sbp: str | None = None) -> Callable[..., Any]:

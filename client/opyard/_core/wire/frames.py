@@ -14,13 +14,13 @@ from typing import Any, TypeAlias
 import msgpack
 import numpy as np
 
-from opyard._dtypes import DType, NDArray, as_dtype, bytes_of, name_of
-from opyard._errors import Error, LimitExceeded, Malformed
-from opyard._limits import LIMITS, Limits, exceeded, require_rank
-from opyard._spec import Shape, Spec
-from opyard._wire.literals import encode_complex
-from opyard._wire.unpacking import SHORT_BYTES, Reserve, unpack
-from opyard._wire.unpacking import Allocator as Allocator
+from opyard._core.dtypes import DType, NDArray, as_dtype, bytes_of, name_of
+from opyard._core.errors import Error, LimitExceeded, Malformed
+from opyard._core.limits import LIMITS, Limits, exceeded, require_rank
+from opyard._core.spec import Shape, Spec
+from opyard._core.wire.literals import encode_complex
+from opyard._core.wire.unpacking import SHORT_BYTES, Reserve, unpack
+from opyard._core.wire.unpacking import Allocator as Allocator
 
 MEDIA_TYPE = "application/vnd.opyard.frames"
 UPGRADE = "opyard-frames/1"

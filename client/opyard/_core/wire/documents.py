@@ -7,10 +7,10 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from opyard._dtypes import bytes_of
-from opyard._errors import LimitExceeded
-from opyard._wire.frames import MEDIA_TYPE, Buffer
-from opyard._wire.tensors import to_number, to_numbers
+from opyard._core.dtypes import bytes_of
+from opyard._core.errors import LimitExceeded
+from opyard._core.wire.frames import MEDIA_TYPE, Buffer
+from opyard._core.wire.tensors import to_number, to_numbers
 
 JSON, MSGPACK = "application/json", "application/msgpack"
 MAX_BIN_BYTES = 2**32 - 1

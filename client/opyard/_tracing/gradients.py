@@ -11,10 +11,10 @@ from opyard._array.array import Array
 from opyard._array.layout_inference import with_layout
 from opyard._array.symbol import RECORDING, Symbol, xp
 from opyard._client.calls import Caller
-from opyard._client.jit import Jitted
-from opyard._client.trees import flatten, unflatten
-from opyard._dlpack import imported
-from opyard._errors import InvalidType, InvalidValue
+from opyard._core.dlpack import imported
+from opyard._core.errors import InvalidType, InvalidValue
+from opyard._tracing.jit import Jitted
+from opyard._tracing.trees import flatten, unflatten
 
 _IS_READ_ONLY = "An argument that is being differentiated cannot be written to. Write to a copy."
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from opyard._dtypes import FLOAT64, DType, NDArray, as_dtype, bytes_of, kind_of, name_of
-from opyard._errors import InvalidType, InvalidValue, OutOfRange
-from opyard._limits import require_rank
-from opyard._spec import OpenSpec, Shape, Spec, as_shape, lengths_of
-from opyard._wire.frames import Allocator, clamp_bools
-from opyard._wire.literals import NON_FINITE, decode_float, require_keys
-from opyard._yielding import yielding
+from opyard._core.dtypes import FLOAT64, DType, NDArray, as_dtype, bytes_of, kind_of, name_of
+from opyard._core.errors import InvalidType, InvalidValue, OutOfRange
+from opyard._core.limits import require_rank
+from opyard._core.spec import OpenSpec, Shape, Spec, as_shape, lengths_of
+from opyard._core.wire.frames import Allocator, clamp_bools
+from opyard._core.wire.literals import NON_FINITE, decode_float, require_keys
+from opyard._core.yielding import yielding
 
 
 @dataclass(slots=True)

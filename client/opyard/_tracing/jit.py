@@ -16,17 +16,17 @@ from opyard._array.array import Array
 from opyard._array.layouts import layout_of
 from opyard._array.symbol import RECORDING, lineage, numpy_layout, spec_of
 from opyard._array.writes import writing_all
-from opyard._cache import Cache
 from opyard._client.calls import Caller, encode_header, encode_tensor, resident_of
-from opyard._client.instances import PerInstance
-from opyard._client.micro_batches import MicroBatches
-from opyard._client.program import RUN_TIME_NUMBERS, STATIC, Outdated, Program
-from opyard._client.reports import Plan, decode_plan
-from opyard._client.trace import Answers, Trace
-from opyard._client.trees import Structure, flatten, paths, unflatten
-from opyard._dlpack import imported, is_foreign
-from opyard._errors import ArrayLost, InvalidType, InvalidValue
-from opyard._spec import Spec
+from opyard._core.cache import Cache
+from opyard._core.dlpack import imported, is_foreign
+from opyard._core.errors import ArrayLost, InvalidType, InvalidValue
+from opyard._core.reports import Plan, decode_plan
+from opyard._core.spec import Spec
+from opyard._tracing.instances import PerInstance
+from opyard._tracing.micro_batches import MicroBatches
+from opyard._tracing.trace import Answers, Trace
+from opyard._tracing.traced_graph import RUN_TIME_NUMBERS, STATIC, Outdated, Program
+from opyard._tracing.trees import Structure, flatten, paths, unflatten
 
 Out: TypeAlias = Literal["numpy", "resident"] | None
 

@@ -2,6 +2,9 @@
 
 import ipaddress
 
+READY = "opyard ready on "
+"""A server prints this and its URL once it takes calls."""
+
 
 def ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     """None, if the host is a name."""

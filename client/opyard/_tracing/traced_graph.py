@@ -11,14 +11,14 @@ from opyard._array.layouts import Layout, layout_of, of_copy
 from opyard._array.symbol import Symbol, lineage, numpy_layout, recording, retaken
 from opyard._array.writes import writable_root
 from opyard._client.calls import Resident, host_array, resident_of
-from opyard._client.snapshots import Snapshot
-from opyard._client.trace import Trace
-from opyard._client.trees import Structure, flatten, unflatten
-from opyard._dlpack import imported
-from opyard._errors import Error, InvalidCall, InvalidType
-from opyard._sbp import CLUSTER
-from opyard._spec import Spec
-from opyard._wire.graphs import encode_graph
+from opyard._core.dlpack import imported
+from opyard._core.errors import Error, InvalidCall, InvalidType
+from opyard._core.sbp import CLUSTER
+from opyard._core.spec import Spec
+from opyard._core.wire.graphs import encode_graph
+from opyard._tracing.captures import Snapshot
+from opyard._tracing.trace import Trace
+from opyard._tracing.trees import Structure, flatten, unflatten
 
 STATIC = (bool, int, str, type(None), np.dtype, type)
 RUN_TIME_NUMBERS = (float, complex)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from opyard._schema import from_fields
+from opyard._core.schema import from_fields
 
 
 @dataclass(frozen=True)

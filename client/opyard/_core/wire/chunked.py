@@ -3,10 +3,10 @@
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from opyard._dtypes import NDArray
-from opyard._errors import Malformed
-from opyard._limits import LIMITS, WIDEST
-from opyard._wire.frames import (
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import Malformed
+from opyard._core.limits import LIMITS, WIDEST
+from opyard._core.wire.frames import (
     PREFIX,
     UNLIMITED,
     Allocator,
@@ -17,7 +17,7 @@ from opyard._wire.frames import (
     memory,
     parse,
 )
-from opyard._wire.unpacking import Reserve
+from opyard._core.wire.unpacking import Reserve
 
 _CHUNK_BYTES = 2**20
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from opyard._errors import InvalidType
-from opyard._subclasses import require_plain_arithmetic
+from opyard._core.errors import InvalidType
+from opyard._core.subclasses import require_plain_arithmetic
 
 CPU = 1
 _UINT, _BFLOAT = 1, 4

@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
-from opyard._limits import WIDEST
-from opyard._wire import frames
-from opyard._wire.frames import PREFIX, UNLIMITED, Allocator, Piece, memory
-from opyard._wire.unpacking import Reserve
+from opyard._core.limits import WIDEST
+from opyard._core.wire import frames
+from opyard._core.wire.frames import PREFIX, UNLIMITED, Allocator, Piece, memory
+from opyard._core.wire.unpacking import Reserve
 
 _READ_AHEAD = 16 * 1024
 _MAX_BUFFERS = 1024  # what one sendmsg takes

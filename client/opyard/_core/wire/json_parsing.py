@@ -13,9 +13,9 @@ import uuid
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from opyard._errors import LimitExceeded, Malformed, OutOfRange
-from opyard._limits import LIMITS, exceeded
-from opyard._wire.unpacking import MAX_MAP_LENGTH, SHORT_BYTES, Body, Reserve
+from opyard._core.errors import LimitExceeded, Malformed, OutOfRange
+from opyard._core.limits import LIMITS, exceeded
+from opyard._core.wire.unpacking import MAX_MAP_LENGTH, SHORT_BYTES, Body, Reserve
 
 PIECE_BYTES = SHORT_BYTES
 _LARGE_EXPONENT = re.compile(rb"[eE]\+?\d{3}")

@@ -9,16 +9,16 @@ import numpy as np
 
 from opyard._array.array import Array, Number
 from opyard._array.symbol import Symbol, recording, value_of
-from opyard._cache import Cache
 from opyard._client.calls import Caller
-from opyard._client.snapshots import Snapshot
-from opyard._client.trace import Trace, users_line
-from opyard._dlpack import is_foreign
-from opyard._errors import InvalidType
-from opyard._graph import AttributeRef, Node
-from opyard._spec import Spec
-from opyard._wire.graphs import encode_graph
-from opyard._wire.literals import as_literal
+from opyard._core.cache import Cache
+from opyard._core.dlpack import is_foreign
+from opyard._core.errors import InvalidType
+from opyard._core.graph import AttributeRef, Node
+from opyard._core.spec import Spec
+from opyard._core.wire.graphs import encode_graph
+from opyard._core.wire.literals import as_literal
+from opyard._tracing.captures import Snapshot
+from opyard._tracing.trace import Trace, users_line
 
 _INPUT_IS_READ_ONLY = (
     "The body of an op cannot write to its inputs. Write `a = a + b` for `a += b`."

@@ -8,8 +8,8 @@ import reprlib
 from collections.abc import Iterable
 from typing import Any, SupportsIndex, TypeAlias
 
-from opyard._dtypes import DType, Promotable, as_dtype, kind_of, name_of
-from opyard._errors import InvalidType, InvalidValue, LimitExceeded
+from opyard._core.dtypes import DType, Promotable, as_dtype, kind_of, name_of
+from opyard._core.errors import InvalidType, InvalidValue, LimitExceeded
 
 Shape: TypeAlias = tuple[int, ...]
 

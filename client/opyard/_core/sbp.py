@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from opyard._errors import InvalidAxis, InvalidValue
-from opyard._spec import Shape
+from opyard._core.errors import InvalidAxis, InvalidValue
+from opyard._core.spec import Shape
 
 CLUSTER = "cluster"
 """The device of sharded arrays."""

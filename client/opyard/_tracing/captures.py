@@ -6,9 +6,9 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._client.calls import Caller
-from opyard._dtypes import NDArray, bytes_of
-from opyard._errors import NoKernel
-from opyard._spec import Spec
+from opyard._core.dtypes import NDArray, bytes_of
+from opyard._core.errors import NoKernel
+from opyard._core.spec import Spec
 
 
 class Snapshot:

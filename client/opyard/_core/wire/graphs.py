@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 import msgpack
 
-from opyard._cache import Cache
-from opyard._errors import Error, InvalidType, InvalidValue, within
-from opyard._graph import (
+from opyard._core.cache import Cache
+from opyard._core.errors import Error, InvalidType, InvalidValue, within
+from opyard._core.graph import (
     FORMAT_VERSION,
     INPUT,
     OUTPUT,
@@ -23,8 +23,8 @@ from opyard._graph import (
     Ref,
     substitute,
 )
-from opyard._limits import LIMITS, Limits, exceeded, set_by
-from opyard._wire.literals import checked_text, decode_literal, encode_complex, require_keys
+from opyard._core.limits import LIMITS, Limits, exceeded, set_by
+from opyard._core.wire.literals import checked_text, decode_literal, encode_complex, require_keys
 
 _NAME = re.compile(r"[\w.:-]+")
 _HINTED = re.compile(r"(?P<output>\w+)(?::(?P<sbp>[^|]{1,8})|\|disable-boxing)")

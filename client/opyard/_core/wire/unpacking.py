@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 import msgpack
 import numpy as np
 
-from opyard._dtypes import DType, NDArray
-from opyard._errors import Error, LimitExceeded, Malformed
-from opyard._limits import LIMITS, Limits, exceeded
-from opyard._spec import Shape
+from opyard._core.dtypes import DType, NDArray
+from opyard._core.errors import Error, LimitExceeded, Malformed
+from opyard._core.limits import LIMITS, Limits, exceeded
+from opyard._core.spec import Shape
 
 Body: TypeAlias = bytes | bytearray | memoryview
 Allocator: TypeAlias = Callable[[Shape, DType], NDArray]

@@ -5,8 +5,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from opyard._errors import LimitExceeded
-from opyard._spec import MAX_RANK
+from opyard._core.errors import LimitExceeded
+from opyard._core.spec import MAX_RANK
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from opyard._errors import InvalidType
+from opyard._core.errors import InvalidType
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _ARITHMETIC = (

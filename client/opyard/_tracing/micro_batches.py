@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from opyard._client.trees import flatten
-from opyard._errors import InvalidValue
+from opyard._core.errors import InvalidValue
+from opyard._tracing.trees import flatten
 
 BatchArgs: TypeAlias = int | str | Sequence[int | str]
 

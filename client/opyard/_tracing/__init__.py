@@ -1,0 +1,1 @@
+"""From a Python function to a graph: `jit`, gradients, and the bodies of registered ops."""
