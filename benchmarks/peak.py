@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from opyard_service.devices.cache import DiskCache
+from opyard_service.devices.compiling.cache import DiskCache
 from opyard_service.devices.cpu.toolchain import Toolchain
 
 _CHAINS = 12  # enough independent sums to fill the multiply-add pipelines

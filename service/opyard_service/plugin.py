@@ -7,6 +7,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import COMPLEXES, FLOATS, INTEGERS, DType
 from opyard._core.spec import Spec
+from opyard_service.ir.rules import MIXED, AxisRule, Summed, all_but
 from opyard_service.ops.common import (
     broadcast_axes,
     common_dtype,
@@ -24,7 +25,6 @@ from opyard_service.registry.declarations import (
     Library,
 )
 from opyard_service.registry.op import sample
-from opyard_service.registry.rules import MIXED, AxisRule, Summed, all_but
 from opyard_service.registry.signatures import Axes, Axis, Dims, Header, Host, Ints, NoGrad, Number
 
 __all__ = [

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import opyard
 from array_api.calls import parameters
-from opyard_service.ops.tall import tall_svd
+from opyard_service.ops.tall_skinny import tall_svd
 from support.ops_values import mapped, ordinary, several, wide
 
 INEXACT = ["float32", "float64", "complex64", "complex128"]

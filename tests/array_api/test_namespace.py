@@ -11,7 +11,7 @@ from hypothesis.extra.array_api import make_strategies_namespace
 from numpy.testing import assert_array_equal
 
 import opyard
-from opyard_service.registry.builder import Builder
+from opyard_service.ir.builder import Builder
 from support.ops_ways import SNAPSHOT
 
 LENGTH = 20_000

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opyard_service.compiler.shard.signatures import signatures
+from opyard_service.compiler.transforms.shard.signatures import signatures
 from support.bound_calls import BoundCall
 from support.ops_values import kind, ordinary
 from support.ops_ways import OPS

@@ -3,8 +3,8 @@
 import pytest
 
 from opyard import Spec
-from opyard_service.compiler.shard.signatures import signatures
-from opyard_service.registry.examples import program_of
+from opyard_service.compiler.transforms.shard.signatures import signatures
+from opyard_service.ir.examples import program_of
 from opyard_service.registry.op import sample
 from support.ops_ways import OPS, SNAPSHOT
 

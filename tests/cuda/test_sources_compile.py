@@ -11,7 +11,7 @@ import pytest
 import opyard
 from compiler.random_graphs import random_graph
 from opyard_service.codegen.cuda import PRELUDE
-from opyard_service.devices.cache import DiskCache
+from opyard_service.devices.compiling.cache import DiskCache
 from support.ops_values import FLOATS, REALS
 from support.ops_ways import OPS, SNAPSHOT
 

@@ -1,7 +1,7 @@
 """A server plugin with the faults that the fuzzers look for, to show that they would be seen."""
 
+from opyard_service.ir.rules import Map
 from opyard_service.plugin import Library, Spec, broadcast_axes
-from opyard_service.registry.rules import Map
 
 library = Library()
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from opyard import Spec
-from opyard_service.registry.rules import Summed
+from opyard_service.ir.rules import Summed
 from support.bound_calls import BoundCall
 from support.ops_values import kind, ordinary
 from support.ops_ways import OF_GRAPHS, OPS, SNAPSHOT

@@ -5,7 +5,7 @@ import pytest
 import threadpoolctl
 
 from opyard import Spec
-from opyard_service.devices.cpu.blas import with_threads
+from opyard_service.devices.cpu.kernels.blas import with_threads
 from opyard_service.registry.op import Call
 from support.ops_values import assert_close
 from support.ops_ways import OPS

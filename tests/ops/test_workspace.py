@@ -6,7 +6,7 @@ import pytest
 import scipy.special  # noqa: F401  (kernels import it at their first call, which takes memory)
 
 from opyard import InvalidCall
-from opyard_service.devices.cpu import pieces
+from opyard_service.devices.cpu.kernels import pieces
 from opyard_service.ops import lapack
 from support.kernel_memory import ReferenceCall, growth_during
 from support.large_calls import DTYPES, LARGE_CALLS, binary, unary

@@ -9,7 +9,7 @@ import pytest
 from scipy import special
 
 import opyard
-from opyard_service.devices.cache import DiskCache
+from opyard_service.devices.compiling.cache import DiskCache
 from support.ops_values import FLOATS, assert_close, edges, wide
 from support.oracles import FORMULA_ULPS
 from support.plugins import with_plugins

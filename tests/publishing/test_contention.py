@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import opyard
-from opyard_service.publishing import ops, shelf
+from opyard_service.publishing import kernel_loader as shelf
+from opyard_service.publishing import ops
 from opyard_service.publishing.catalog import Catalog
 from support.native import DOUBLE, SMALL, c_kernel, new_op, ran
 from support.servers import server_thread

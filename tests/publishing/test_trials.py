@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import opyard
-from opyard_service.publishing import shelf
+from opyard_service.publishing import kernel_loader as shelf
 from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.literals import literals_in_source
 from support.native import DOUBLE, F32, SMALL, c_kernel, each, new_op, publish, ran

@@ -4,7 +4,7 @@ compute-sanitizer knows only where the driver's allocations end. The pool rounds
 plan's temporaries lie side by side in one arena.
 """
 
-from opyard_service.compiler import allocate
+from opyard_service.compiler.passes import allocate
 from opyard_service.devices.cuda import memory
 from opyard_service.plugin import Library, Spec
 from opyard_service.registry.declarations import planner

@@ -9,7 +9,7 @@ import math
 import os
 
 from opyard_service.codegen.geometry import round_up
-from opyard_service.compiler import allocate
+from opyard_service.compiler.passes import allocate
 from opyard_service.devices.cpu import memory
 from opyard_service.devices.cpu.device import CpuExecutable
 from opyard_service.plugin import Library, Spec

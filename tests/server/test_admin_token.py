@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import opyard
-from opyard_service.cli.admission import TOKEN_FILE, build_access
 from opyard_service.cli.assembly import build_catalog
+from opyard_service.cli.auth import TOKEN_FILE, build_access
 from opyard_service.cli.settings import DATABASE_FILE, Settings
 from server.doors import refused
 from support.servers import server_thread

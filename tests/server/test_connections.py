@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import opyard
-from opyard_service.api.connections import SPARE_CONNECTIONS, Connections, Peer
+from opyard_service.api.transports.connections import SPARE_CONNECTIONS, Connections, Peer
 from opyard_service.runtime.bounds import Bounds
 from server.doors import UPGRADE, answer_in, connect, head, open_door, read_response, refused, run
 from server.gate import Gated
@@ -109,7 +109,7 @@ def test_silent_peers_past_the_bound_cannot_keep_a_health_probe_out(small, full)
 
 
 def test_the_threads_of_a_burst_end_and_later_calls_get_new_ones(data_dir, monkeypatch):
-    monkeypatch.setattr("opyard_service.api.threads.SPARE_SECONDS", 0.05)
+    monkeypatch.setattr("opyard_service.api.transports.threads.SPARE_SECONDS", 0.05)
     gated, others = Gated(), set(threading.enumerate())
 
     def count():

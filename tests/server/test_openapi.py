@@ -8,7 +8,7 @@ import onnx.parser
 import openapi_spec_validator
 import pytest
 
-from opyard_service.api.kserve import door as kserve
+from opyard_service.api.kserve import app as kserve
 from opyard_service.api.server import ROUTES
 from opyard_service.registry.declarations import Library
 from server.doors import JSON, graph_of, open_door, ref, tensor

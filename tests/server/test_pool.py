@@ -6,8 +6,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from opyard_service.devices import pool as pools
 from opyard_service.devices.cpu.memory import HostPool
+from opyard_service.devices.memory import pool as pools
 from support.waiting import PATIENCE
 
 

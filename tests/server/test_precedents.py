@@ -6,8 +6,8 @@ from numpy.testing import assert_array_equal
 
 import opyard
 from opyard._core.wire import frames
-from opyard_service.api import precedents
 from opyard_service.api.routing import Route
+from opyard_service.api.transports import prepared_calls as precedents
 from server.doors import frame, graph_of, open_door, ref, refused, run
 from support.servers import server_thread
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 
 import opyard
 from opyard_service.cli import checkup
-from opyard_service.devices.cache import DiskCache
+from opyard_service.devices.compiling.cache import DiskCache
 from support.servers import server_thread
 
 X = np.arange(2**16, dtype="float32")
@@ -24,8 +24,8 @@ __attribute__((constructor)) static void mark(void) { fclose(fopen(MARK, "w")); 
 """
 LOADS_THE_LAUNCHER = """
 import pathlib, sys
-from opyard_service.devices.cache import DiskCache
-from opyard_service.devices.cpu.team import Team, Toolchain
+from opyard_service.devices.compiling.cache import DiskCache
+from opyard_service.devices.cpu.thread_pool import Team, Toolchain
 
 Team(Toolchain("cc", DiskCache(pathlib.Path(sys.argv[1])), jobs=1), threads=1)
 """

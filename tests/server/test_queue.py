@@ -9,7 +9,7 @@ import pytest
 
 import opyard
 from opyard_service.compiler.pipeline import Target
-from opyard_service.devices import queue
+from opyard_service.devices.queue import device_queue as queue
 from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.residents import Owner
 from opyard_service.runtime.work import op_work

@@ -11,11 +11,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opyard
-from opyard_service.devices.call_context import Waiter
-from opyard_service.devices.queue import DeviceQueue
+from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.device_queue import DeviceQueue
 from opyard_service.registry.declarations import Library
 from opyard_service.runtime.bounds import Bounds
-from opyard_service.runtime.replays import Replays
+from opyard_service.runtime.idempotency import Replays
 from opyard_service.runtime.residents import Residents
 from opyard_service.runtime.writes import Writes
 from server.doors import array_of, memory, open_door, refused, run

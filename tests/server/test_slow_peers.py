@@ -10,8 +10,8 @@ import pytest
 
 import opyard
 from opyard._core.wire.frames import PREFIX
-from opyard_service.api.connections import LEAST_PROGRESS
-from opyard_service.api.door import MAX_HEAD_BYTES
+from opyard_service.api.transports.connections import LEAST_PROGRESS
+from opyard_service.api.transports.http_connection import MAX_HEAD_BYTES
 from opyard_service.cli.settings import Settings
 from opyard_service.cli.startup import listen
 from opyard_service.runtime.bounds import Bounds

@@ -4,8 +4,8 @@ import numpy as np
 
 from opyard import Spec
 from opyard._core.wire.literals import as_literal
-from opyard_service.registry.builder import Builder
-from opyard_service.registry.value import Value
+from opyard_service.ir.builder import Builder
+from opyard_service.ir.value import Value
 from support.ops_values import filled, ordinary, several
 from support.ops_ways import OPS, SNAPSHOT
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from opyard import Spec
 from opyard._core.wire.literals import as_literal
-from opyard_service.devices.cpu import blas
+from opyard_service.devices.cpu.kernels import blas
 from opyard_service.devices.cpu.machine import Cores
-from opyard_service.registry.builder import Builder
+from opyard_service.ir.builder import Builder
+from opyard_service.ir.value import Value
 from opyard_service.registry.launch import Site, strides_of
-from opyard_service.registry.value import Value
 from support.ops_ways import OPS, SNAPSHOT
 
 

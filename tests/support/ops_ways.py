@@ -1,6 +1,6 @@
 """The built-in registry, and each way of running a function of its ops on a server."""
 
-from opyard_service.devices.cpu.kernels import cpu_kernels
+from opyard_service.devices.cpu.kernels.declarations import cpu_kernels
 from opyard_service.devices.cpu.machine import Cores
 from opyard_service.devices.cuda.kernels import cuda_kernels
 from opyard_service.ops import BUILTINS

@@ -12,8 +12,8 @@ import uuid
 import psutil
 
 from opyard_service.api.server import Server
-from opyard_service.cli.admission import build_access
 from opyard_service.cli.assembly import build_catalog
+from opyard_service.cli.auth import build_access
 from opyard_service.cli.settings import Settings
 from opyard_service.cli.startup import listen
 from opyard_service.cli.tls import server_context

@@ -11,11 +11,11 @@ from opyard._core.wire import frames
 from opyard._core.wire.documents import JSON, MSGPACK
 from opyard_service.api import replies
 from opyard_service.api.access import OPEN_PATHS
-from opyard_service.api.bodies import PROBLEM
-from opyard_service.api.kserve import door as kserve
+from opyard_service.api.kserve import app as kserve
 from opyard_service.api.kserve.bodies import BINARY
 from opyard_service.api.kserve.messages import HEADER_LENGTH, Failure, InferenceRequest
 from opyard_service.api.routing import Route, Routes
+from opyard_service.api.transports.bodies import PROBLEM
 
 _FRAMES = {"schema": {"type": "string", "contentMediaType": frames.MEDIA_TYPE}}
 _BINARY = {"schema": {"type": "string", "contentMediaType": BINARY}}

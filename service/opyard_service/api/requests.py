@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSche
 from opyard._core.dtypes import NAMES
 from opyard._core.errors import InvalidValue
 from opyard._core.graph import FORMAT_VERSION
-from opyard_service.compiler.micro_batch import MAX_MICRO_BATCHES
+from opyard_service.compiler.transforms.micro_batches import MAX_MICRO_BATCHES
 from opyard_service.registry import gufunc
 
 MAX_TTL_SECONDS = 30 * 86_400

@@ -14,7 +14,7 @@ from opyard._core.errors import NotFound
 from opyard._core.wire.frames import Template
 from opyard_service.api.access import Access
 from opyard_service.api.requests import Envelope, Message, Repeatable, parse
-from opyard_service.devices.call_context import Waiter
+from opyard_service.devices.queue.call_context import Waiter
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.principals import Principal
 from opyard_service.runtime.engine import Engine

@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 import uvicorn
 
-from opyard_service.api import (
+from opyard_service.api.access import Access
+from opyard_service.api.routes import (
     administration,
     arrays,
     calls,
@@ -18,16 +19,15 @@ from opyard_service.api import (
     models,
     ops,
     queries,
-    survey,
     tensors,
 )
-from opyard_service.api.access import Access
-from opyard_service.api.connections import Connections, Peer
-from opyard_service.api.door import Door
-from opyard_service.api.http import create_app
-from opyard_service.api.journal import Journal
+from opyard_service.api.routes import introspection as survey
 from opyard_service.api.routing import Routes
-from opyard_service.api.stream import Streams
+from opyard_service.api.transports.access_log import Journal
+from opyard_service.api.transports.connections import Connections, Peer
+from opyard_service.api.transports.http import create_app
+from opyard_service.api.transports.http_connection import Door
+from opyard_service.api.transports.stream import Streams
 from opyard_service.publishing.catalog import Catalog
 
 _TABLES = (queries, calls, tensors, ops, models, kernels, arrays, administration, survey)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from opyard._core.errors import Unavailable
 from opyard_service.cli.settings import Settings
-from opyard_service.devices.cache import DiskCache
+from opyard_service.devices.compiling.cache import DiskCache
 from opyard_service.devices.cpu import machine
 from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.cuda.backend import CudaBackend

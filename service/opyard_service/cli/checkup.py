@@ -21,9 +21,9 @@ from opyard._core.findings import Finding
 from opyard._core.version import __version__
 from opyard_service.cli.assembly import build_hardware, build_registry
 from opyard_service.cli.settings import Settings, configured_compiler, data_folder
+from opyard_service.devices.compiling.private_folder import NotPrivate, needs_closing
 from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.cuda.backend import CudaBackend, has_driver, missing_software
-from opyard_service.devices.private_folder import NotPrivate, needs_closing
 from opyard_service.publishing.catalog import require_readable
 from opyard_service.runtime.hardware import Hardware
 from opyard_service.runtime.plugins import load_plugins

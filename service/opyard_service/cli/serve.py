@@ -163,6 +163,6 @@ def admin_token(data_dir: DataDir = None, database: DatabaseUrl = None) -> None:
 
     It needs no token, only the server's data folder or database. The server need not restart.
     """
-    from opyard_service.cli.admission import new_admin_token
+    from opyard_service.cli.auth import new_admin_token
 
     print(new_admin_token(Settings(data_dir=data_folder(data_dir), database=database)))

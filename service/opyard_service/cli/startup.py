@@ -18,10 +18,10 @@ from opyard._core.errors import Unavailable
 from opyard._core.limits import LIMITS
 from opyard._core.wire.addresses import READY
 from opyard._core.wire.channel import SOCKET_OPTIONS
-from opyard_service.api.connections import SPARE_CONNECTIONS
 from opyard_service.api.server import Server
-from opyard_service.cli.admission import build_access
+from opyard_service.api.transports.connections import SPARE_CONNECTIONS
 from opyard_service.cli.assembly import build_catalog
+from opyard_service.cli.auth import build_access
 from opyard_service.cli.cluster import join_cluster
 from opyard_service.cli.logs import start_logging
 from opyard_service.cli.settings import DATABASE_FILE, Settings

@@ -13,15 +13,15 @@ from opyard._core.spec import Spec
 from opyard_service.cluster.executable import ClusterExecutable
 from opyard_service.cluster.futures import Futures
 from opyard_service.cluster.local import Local
-from opyard_service.cluster.orders import fingerprint
-from opyard_service.cluster.roster import Roster
+from opyard_service.cluster.membership import Roster
+from opyard_service.cluster.payloads import fingerprint
 from opyard_service.cluster.scheduler import Scheduler
 from opyard_service.cluster.worker import Build
 from opyard_service.compiler.plan import Plan
-from opyard_service.compiler.shard.plan import ShardedPlan
-from opyard_service.devices.call_context import Waiter
-from opyard_service.devices.queue import DeviceQueue
-from opyard_service.devices.storage import Quota, Tensor
+from opyard_service.compiler.transforms.shard.plan import ShardedPlan
+from opyard_service.devices.memory.storage import Quota, Tensor
+from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.device_queue import DeviceQueue
 from opyard_service.ops.joins import concat
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.runtime.cluster import ShardedTensor

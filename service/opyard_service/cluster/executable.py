@@ -10,16 +10,16 @@ import numpy as np
 
 from opyard._core.dtypes import NDArray
 from opyard_service.cluster.futures import Futures, Held
-from opyard_service.cluster.orders import write_order
-from opyard_service.cluster.roster import Worker
+from opyard_service.cluster.membership import Worker
+from opyard_service.cluster.payloads import write_order
 from opyard_service.cluster.worker import Crashed, pick, run_task
-from opyard_service.compiler.shard.plan import Output, Sharded, ShardedPlan
-from opyard_service.compiler.shard.tasks import Feed
-from opyard_service.devices.call_context import Waiter
+from opyard_service.compiler.transforms.shard.plan import Output, Sharded, ShardedPlan
+from opyard_service.compiler.transforms.shard.tasks import Feed
 from opyard_service.devices.cpu.device import CpuDevice
-from opyard_service.devices.queue import DeviceQueue
+from opyard_service.devices.memory.storage import Quota, Tensor
+from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.device_queue import DeviceQueue
 from opyard_service.devices.steps import Seconds
-from opyard_service.devices.storage import Quota, Tensor
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.runtime.cluster import ShardedTensor
 

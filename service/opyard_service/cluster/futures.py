@@ -11,13 +11,13 @@ import numpy as np
 
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import Error, Unavailable
-from opyard_service.cluster.roster import Roster, Worker
+from opyard_service.cluster.membership import Roster, Worker
 from opyard_service.cluster.scheduler import Scheduler
 from opyard_service.cluster.shards import Bundle, Shard
 from opyard_service.cluster.worker import pick, upload
-from opyard_service.compiler.shard.tasks import Feed
-from opyard_service.devices.call_context import Waiter
-from opyard_service.devices.storage import Storage, Tensor
+from opyard_service.compiler.transforms.shard.tasks import Feed
+from opyard_service.devices.memory.storage import Storage, Tensor
+from opyard_service.devices.queue.call_context import Waiter
 from opyard_service.runtime.cluster import ShardedTensor
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ import distributed
 
 from opyard._core.errors import InvalidValue, Unavailable
 from opyard_service.cluster.local import Local, local_cluster, local_count
-from opyard_service.devices.call_context import LOOK_SECONDS
+from opyard_service.devices.queue.call_context import LOOK_SECONDS
 
 T = TypeVar("T")
 

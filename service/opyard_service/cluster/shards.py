@@ -8,7 +8,7 @@ import numpy as np
 
 from opyard._core.dtypes import NDArray, bytes_of
 from opyard_service.devices.device import Device
-from opyard_service.devices.storage import Tensor
+from opyard_service.devices.memory.storage import Tensor
 
 _NOTHING = np.empty(0)
 

@@ -13,19 +13,19 @@ import distributed
 
 from opyard._core.cache import Cache
 from opyard._core.errors import Error, KernelFailed, LimitExceeded
-from opyard_service.cluster.orders import Entry, Order, fingerprint
+from opyard_service.cluster.payloads import Entry, Order, fingerprint
 from opyard_service.cluster.shards import Bundle, Shard
 from opyard_service.cluster.spilling import spill_idle
 from opyard_service.compiler.pipeline import compile_task
 from opyard_service.compiler.plan import Plan
-from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.cpu.health import CompilerFailed
 from opyard_service.devices.device import Executable
-from opyard_service.devices.storage import Tensor
+from opyard_service.devices.memory.storage import Tensor
+from opyard_service.devices.queue.call_context import Waiter
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.native.uploaded import Uploaded
 from opyard_service.publishing import formats
-from opyard_service.publishing.shelf import kernel_of, label_of
+from opyard_service.publishing.kernel_loader import kernel_of, label_of
 from opyard_service.registry.declarations import Publication
 from opyard_service.registry.definitions import define
 from opyard_service.registry.op import Op

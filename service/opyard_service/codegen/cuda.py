@@ -14,7 +14,7 @@ from opyard_service.codegen.tiling import Tiling
 from opyard_service.registry.launch import Grid
 
 PRELUDE = scalars.headers("cuda.h", "bfloat16.h", "scalar.h")
-_TEAM = scalars.headers("team.h")
+_TEAM = scalars.headers("thread_group.h")
 
 _ARGUMENT_WORDS = 512  # every GPU takes 4 KiB of arguments
 _PARTIAL_BYTES = 8

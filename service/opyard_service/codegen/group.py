@@ -11,10 +11,10 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 from opyard._core.spec import Shape
+from opyard_service.ir.program import Node
+from opyard_service.ir.rules import Gather, Map, Reduce
+from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call
-from opyard_service.registry.program import Node
-from opyard_service.registry.rules import Gather, Map, Reduce
-from opyard_service.registry.value import Value
 
 Loops: TypeAlias = tuple[int | None, ...]
 """For each axis of a value, its loop. An axis of length 1 has none."""

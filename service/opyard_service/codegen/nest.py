@@ -11,9 +11,9 @@ from opyard._core.dtypes import name_of, widened
 from opyard._core.errors import InvalidIndex
 from opyard_service.codegen.geometry import Loop, coalesced
 from opyard_service.codegen.group import Group, Loops, Member, in_order
+from opyard_service.ir.rules import Gather, Map, Reduce
+from opyard_service.ir.value import Value
 from opyard_service.registry.launch import DataError, Site, Strides, contiguous_strides
-from opyard_service.registry.rules import Gather, Map, Reduce
-from opyard_service.registry.value import Value
 
 Access: TypeAlias = Literal["uniform", "contiguous", "strided"]
 """How an operand moves along a row."""

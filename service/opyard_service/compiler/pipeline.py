@@ -6,20 +6,20 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opyard._core.graph import Graph
-from opyard_service.compiler.allocate import allocate
-from opyard_service.compiler.fuse import fuse
-from opyard_service.compiler.lower import lower, require_pin_used
-from opyard_service.compiler.micro_batch import MicroBatches, micro_batch
-from opyard_service.compiler.place import place
+from opyard_service.compiler.passes.allocate import allocate
+from opyard_service.compiler.passes.fuse import fuse
+from opyard_service.compiler.passes.lower import lower, require_pin_used
+from opyard_service.compiler.passes.match_patterns import rebuild
+from opyard_service.compiler.passes.place import place
+from opyard_service.compiler.passes.precompute import precompute
+from opyard_service.compiler.passes.segments import segment
+from opyard_service.compiler.passes.select import select
+from opyard_service.compiler.passes.simplify import simplify
 from opyard_service.compiler.plan import Argument, Lowered, Plan
-from opyard_service.compiler.precompute import precompute
-from opyard_service.compiler.rebuild import rebuild
-from opyard_service.compiler.segments import segment
-from opyard_service.compiler.select import select
-from opyard_service.compiler.shard.plan import Task
-from opyard_service.compiler.shard.shard import Asked, shard
-from opyard_service.compiler.simplify import simplify
-from opyard_service.registry.builder import Builder
+from opyard_service.compiler.transforms.micro_batches import MicroBatches, micro_batch
+from opyard_service.compiler.transforms.shard.plan import Task
+from opyard_service.compiler.transforms.shard.shard import Asked, shard
+from opyard_service.ir.builder import Builder
 from opyard_service.registry.launch import contiguous_strides
 from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from opyard._core.dtypes import NDArray
 from opyard._core.sbp import Sharding
 from opyard._core.spec import Spec
-from opyard_service.compiler.precompute import Weight
+from opyard_service.compiler.passes.precompute import Weight
+from opyard_service.ir.program import Node, Program
 from opyard_service.registry.launch import VECTOR_BYTES, Launch, Strides
-from opyard_service.registry.program import Node, Program
 from opyard_service.registry.selection import Choice, Selector
 
 

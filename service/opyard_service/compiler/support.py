@@ -4,16 +4,16 @@ from dataclasses import dataclass, field
 
 from opyard._core.dtypes import as_dtype
 from opyard._core.errors import Error, InvalidType
-from opyard_service.compiler.differentiate import differentiate
-from opyard_service.compiler.lower import lower
-from opyard_service.compiler.specialise import import_last
-from opyard_service.registry.builder import Builder
+from opyard_service.compiler.passes.lower import lower
+from opyard_service.compiler.passes.specialise import import_last
+from opyard_service.compiler.transforms.gradient import differentiate
+from opyard_service.ir.builder import Builder
+from opyard_service.ir.examples import example_programs
+from opyard_service.ir.program import Program
 from opyard_service.registry.conditions import Lookup
 from opyard_service.registry.declarations import Kernel
-from opyard_service.registry.examples import example_programs
 from opyard_service.registry.facts import facts_of, facts_of_dtype
 from opyard_service.registry.op import Op
-from opyard_service.registry.program import Program
 from opyard_service.registry.selection import Choice, Selector
 from opyard_service.registry.snapshot import Finding, Snapshot
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, Protocol
 
 from opyard._core.dtypes import NDArray
 from opyard_service.compiler.plan import Plan
-from opyard_service.devices.call_context import Waiter
-from opyard_service.devices.pool import Pool
-from opyard_service.devices.queue import DeviceQueue
+from opyard_service.devices.memory.pool import Pool
+from opyard_service.devices.memory.storage import Quota, Tensor
+from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.device_queue import DeviceQueue
 from opyard_service.devices.steps import Seconds
-from opyard_service.devices.storage import Quota, Tensor
 
 
 class Executable(Protocol):

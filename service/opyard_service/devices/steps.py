@@ -11,10 +11,10 @@ import numpy as np
 from opyard._core.errors import Error, KernelFailed, LimitExceeded
 from opyard._core.spec import Spec
 from opyard_service.compiler.plan import Place, Plan, Step
-from opyard_service.devices.call_context import Waiter
+from opyard_service.devices.memory.storage import Quota, Storage, Tensor
 from opyard_service.devices.meters import FAILURES, RUNS, SECONDS, KernelMeters
-from opyard_service.devices.queue import Completion
-from opyard_service.devices.storage import Quota, Storage, Tensor
+from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.device_queue import Completion
 from opyard_service.registry.launch import contiguous_strides
 
 Slots: TypeAlias = list[Tensor]

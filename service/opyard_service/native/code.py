@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from opyard._core.errors import KernelFailed, Rejected, Unavailable
+from opyard_service.devices.compiling.environment import without_secrets
+from opyard_service.devices.compiling.scratch import scratch_folder
 from opyard_service.devices.cpu.health import CompilerFailed
 from opyard_service.devices.cpu.toolchain import Toolchain
-from opyard_service.devices.environment import without_secrets
-from opyard_service.devices.scratch import scratch_folder
 from opyard_service.native import abi
 from opyard_service.registry.conditions import Expression
 from opyard_service.registry.facts import facts_of

@@ -22,7 +22,7 @@ from collections.abc import Iterable, Sequence
 from typing import BinaryIO, NamedTuple, TypeAlias
 
 from opyard._core.errors import KernelFailed
-from opyard_service.devices.environment import without_secrets
+from opyard_service.devices.compiling.environment import without_secrets
 
 Place: TypeAlias = tuple[int, int, int, bool]
 """A block's offset in the shared file and its size, an offset in it, and whether it is written."""

@@ -17,11 +17,11 @@ from opyard._core.errors import InvalidCall, InvalidValue, Rejected
 from opyard._core.graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
 from opyard._core.limits import LIMITS, exceeded, set_by
 from opyard._core.onnx import onnx
+from opyard_service.ir import imports
+from opyard_service.ir.builder import MAX_FOLDED_ELEMENTS, Inlining
 from opyard_service.onnx import standard
 from opyard_service.onnx.order import needed_nodes
 from opyard_service.onnx.standard import Typed
-from opyard_service.registry import imports
-from opyard_service.registry.builder import MAX_FOLDED_ELEMENTS, Inlining
 from opyard_service.registry.declarations import Import
 from opyard_service.registry.snapshot import Snapshot
 

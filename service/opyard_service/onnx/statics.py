@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from opyard._core.graph import Graph, Node, Ref
+from opyard_service.ir.imports import constant_inputs, parameters_for
 from opyard_service.registry.declarations import Import
-from opyard_service.registry.imports import constant_inputs, parameters_for
 from opyard_service.registry.snapshot import Snapshot
 
 

@@ -12,9 +12,9 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import BOOL, FLOATS, DType, kind_of, result_type, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec, promotable
+from opyard_service.ir.rules import MIXED, AxisRule, Fate, broadcast_fates
 from opyard_service.ops.common import BUILTINS, as_float, in_wide_floats, on_wide_floats
 from opyard_service.registry.op import Call, Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, Fate, broadcast_fates
 
 
 class Zeros(enum.IntEnum):

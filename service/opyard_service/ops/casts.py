@@ -9,6 +9,7 @@ import numpy as np
 from opyard._core.dtypes import FLOAT64, HALVES, DType, as_dtype, kind_of, name_of, widened
 from opyard._core.spec import Spec
 from opyard._core.wire.tensors import fitted
+from opyard_service.ir.rules import Map
 from opyard_service.ops.common import (
     BUILTINS,
     broadcast_axes,
@@ -17,7 +18,6 @@ from opyard_service.ops.common import (
     unary_samples,
 )
 from opyard_service.registry.op import Call, Sample, sample
-from opyard_service.registry.rules import Map
 
 
 def _uncast(_: Call) -> list[None]:

@@ -11,10 +11,10 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT16, DType, kind_of, result_type, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec, promotable
+from opyard_service.ir.rules import AxisRule, all_but, broadcast_fates
 from opyard_service.registry.declarations import Library
 from opyard_service.registry.launch import Strides, is_contiguous
 from opyard_service.registry.op import Call, Layout, Sample, sample
-from opyard_service.registry.rules import AxisRule, all_but, broadcast_fates
 
 BUILTINS = Library()
 MAX_TABLE_LENGTH = 2048

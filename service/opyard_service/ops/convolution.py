@@ -13,6 +13,7 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT64, FLOATS, INTEGERS, DType, kind_of, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Shape, Spec
+from opyard_service.ir.rules import MIXED, AxisRule, Fate
 from opyard_service.ops.common import BUILTINS, cast, common_dtype, in_wide_floats
 from opyard_service.ops.windows import (
     MAX_SPATIAL_AXES,
@@ -24,7 +25,6 @@ from opyard_service.ops.windows import (
     windows_over,
 )
 from opyard_service.registry.op import Call, Layout, Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, Fate
 from opyard_service.registry.signatures import Dims
 
 of_floats = functools.partial(BUILTINS.op, dtypes=FLOATS, promote=common_dtype)

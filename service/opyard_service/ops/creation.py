@@ -12,9 +12,9 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT64, INT64, DType, kind_of, widened
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.spec import Spec
+from opyard_service.ir.rules import AxisRule
 from opyard_service.ops.common import BUILTINS, broadcast_axes, unary_samples
 from opyard_service.registry.op import Call, Sample, sample
-from opyard_service.registry.rules import AxisRule
 from opyard_service.registry.signatures import Dims, Header, Number
 
 _MADE_AT_ONCE = 2**16

@@ -25,7 +25,7 @@ from opyard_service.ops.matrices import (
     real_dtype,
     square_matrices,
 )
-from opyard_service.ops.tall import is_tall, tall_svd, tall_workspace
+from opyard_service.ops.tall_skinny import is_tall, tall_svd, tall_workspace
 from opyard_service.registry.op import Call, Layout, Sample, sample
 
 

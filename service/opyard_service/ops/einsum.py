@@ -11,9 +11,9 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import DType, kind_of, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Shape, Spec
+from opyard_service.ir.rules import MIXED, AxisRule, Fate, Summed
 from opyard_service.ops.common import BUILTINS, cast, common_dtype
 from opyard_service.registry.op import Call, Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, Fate, Summed
 
 Label: TypeAlias = str | int
 """A letter names an axis. Those under an ellipsis count back from -1, as they broadcast."""

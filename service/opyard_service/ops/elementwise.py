@@ -9,6 +9,7 @@ import numpy as np
 
 from opyard._core.dtypes import FLOATS, NAMES, DType, kind_of, resolve, widened
 from opyard._core.spec import Spec, promotable
+from opyard_service.ir.rules import Code, Fault, Map
 from opyard_service.ops.common import (
     BUILTINS,
     broadcast,
@@ -20,7 +21,6 @@ from opyard_service.ops.common import (
 )
 from opyard_service.registry.declarations import Library, origin_of_caller, overload_for_numbers
 from opyard_service.registry.op import Call, Layout, Op, Promote, Sample, sample
-from opyard_service.registry.rules import Code, Fault, Map
 
 
 def elementwise(

@@ -13,9 +13,9 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import INT64, DType, kind_of
 from opyard._core.errors import InvalidIndex, InvalidType, InvalidValue
 from opyard._core.spec import Shape, Spec
+from opyard_service.ir.rules import MIXED, AxisRule, Fate, Gather, broadcast_fates
 from opyard_service.ops.common import BUILTINS, copied_bytes, positions
 from opyard_service.registry.op import Call, Layout, Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, Fate, Gather, broadcast_fates
 from opyard_service.registry.signatures import Axis
 
 

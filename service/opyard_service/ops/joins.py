@@ -13,10 +13,10 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import DType
 from opyard._core.errors import InvalidValue, LimitExceeded
 from opyard._core.spec import Spec
+from opyard_service.ir.rules import MIXED, AxisRule, Fate, all_but
 from opyard_service.ops.common import BUILTINS, common_dtype, other_axes
 from opyard_service.ops.views import as_view_key, sliced_fates
 from opyard_service.registry.op import Call, Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, Fate, all_but
 from opyard_service.registry.signatures import Axis, Index, Ints
 
 MAX_PARTS = 65_536

@@ -10,10 +10,10 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import BOOL, DType, kind_of, result_type
 from opyard._core.spec import Spec, promotable
+from opyard_service.ir.rules import Map
 from opyard_service.ops.common import BUILTINS, broadcast, broadcast_axes, elementwise_workspace
 from opyard_service.ops.elementwise import as_ufunc, elementwise
 from opyard_service.registry.op import Call, Sample, sample
-from opyard_service.registry.rules import Map
 
 
 def _for_comparing(ufunc: np.ufunc, call: Call) -> Sequence[DType]:

@@ -12,11 +12,11 @@ from opyard._core.dtypes import DType, kind_of, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Shape, Spec
 from opyard._core.yielding import yielding
+from opyard_service.ir.rules import MIXED, AxisRule, Fate, Summed, broadcast_fates
 from opyard_service.ops.common import BUILTINS, common_dtype, widened_bytes
 from opyard_service.ops.lapack import FEW_RESULTS
 from opyard_service.ops.reductions import accumulator
 from opyard_service.registry.op import Call, Layout, Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, Fate, Summed, broadcast_fates
 
 _SUMMED_AT_ONCE = 2**12
 

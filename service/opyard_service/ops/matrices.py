@@ -11,10 +11,10 @@ import numpy as np
 from opyard._core.dtypes import COMPLEXES, FLOAT64, DType, NDArray, kind_of, result_type
 from opyard._core.errors import InvalidMatrix
 from opyard._core.spec import Shape, Spec
+from opyard_service.ir.rules import AxisRule, all_but
 from opyard_service.ops.common import BUILTINS
 from opyard_service.ops.reductions import accumulator
 from opyard_service.registry.op import Call, Layout, Sample, sample
-from opyard_service.registry.rules import AxisRule, all_but
 
 _PANEL_WIDTH = 512  # of the blocks that LAPACK and BLAS pack
 

@@ -9,10 +9,10 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import DType
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
+from opyard_service.ir.rules import MIXED, AxisRule, Fate, all_but
 from opyard_service.ops.activations import of_floats
 from opyard_service.ops.common import BUILTINS, in_wide_floats
 from opyard_service.registry.op import Call, Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, Fate, all_but
 
 
 def _require_vectors(length: int, parameters: dict[str, Spec | None]) -> None:

@@ -12,10 +12,10 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import INT64, REALS, DType, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
+from opyard_service.ir.rules import MIXED, AxisRule, all_but
 from opyard_service.ops.common import BUILTINS, common_dtype, other_axes, widened_bytes
 from opyard_service.ops.scans import running_count
 from opyard_service.registry.op import Call, Layout, Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, all_but
 from opyard_service.registry.signatures import Axis
 
 _SEARCHED_AT_ONCE = 2**16

@@ -9,11 +9,11 @@ from opyard._array.array import Array
 from opyard._core.dtypes import DType, kind_of, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
+from opyard_service.ir.rules import AxisRule, all_but
 from opyard_service.ops.common import BUILTINS, cast, one_of, positions
 from opyard_service.ops.creation import fill_dtype
 from opyard_service.ops.gathers import untaken
 from opyard_service.registry.op import Call, Layout, Sample, sample
-from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Dims, Number
 
 

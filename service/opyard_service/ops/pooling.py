@@ -11,11 +11,11 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOATS, INTEGERS, DType, kind_of
 from opyard._core.spec import Shape, Spec
+from opyard_service.ir.rules import AxisRule, all_but
 from opyard_service.ops.common import BUILTINS, common_float, in_wide_floats, positions
 from opyard_service.ops.gathers import numbered
 from opyard_service.ops.windows import Window, spatial_shape, windows_over
 from opyard_service.registry.op import Call, Sample, sample
-from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Dims
 
 MAX_UNROLLED = 8

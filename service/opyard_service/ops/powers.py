@@ -10,15 +10,15 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import DType, kind_of
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
+from opyard_service.ir.builder import constant_of
+from opyard_service.ir.rules import Fault, LoopRule, Map
 from opyard_service.ops.common import (
     BUILTINS,
     in_wide_floats,
     on_wide_floats,
 )
 from opyard_service.ops.elementwise import binary_samples, elementwise
-from opyard_service.registry.builder import constant_of
 from opyard_service.registry.op import Call, Sample, sample
-from opyard_service.registry.rules import Fault, LoopRule, Map
 
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
 _INTEGER_POWER = """

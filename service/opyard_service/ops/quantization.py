@@ -21,9 +21,9 @@ from opyard._core.dtypes import (
 )
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.spec import Spec, promotable
+from opyard_service.ir.rules import MIXED, AxisRule, broadcast_fates
 from opyard_service.ops.common import BUILTINS, as_float, cast, one_of, positions
 from opyard_service.registry.op import Call, Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, broadcast_fates
 from opyard_service.registry.signatures import Axis
 
 _LEVELS = ("int8", "uint8", "int16", "uint16")

@@ -12,6 +12,7 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT32, FLOAT64, INT64, INTEGERS, DType, kind_of, name_of
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.spec import Shape, Spec
+from opyard_service.ir.rules import AxisRule, Map
 from opyard_service.ops.common import (
     BUILTINS,
     broadcast,
@@ -22,7 +23,6 @@ from opyard_service.ops.common import (
 )
 from opyard_service.ops.elementwise import binary_samples
 from opyard_service.registry.op import Call, Sample, sample
-from opyard_service.registry.rules import AxisRule, Map
 from opyard_service.registry.signatures import Dims
 
 STREAMS = 2**63

@@ -13,9 +13,9 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import BOOL, FLOAT64, INT64, DType, kind_of, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Shape, Spec
+from opyard_service.ir.rules import MIXED, AxisRule, Fate, Reduce, Summed
 from opyard_service.ops.common import BUILTINS, cast, copied_bytes, on_wide_floats, widened_bytes
 from opyard_service.registry.op import Call, Layout, Op, Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, Fate, Reduce, Summed
 from opyard_service.registry.signatures import Axes, Axis
 
 _OWN_DTYPE = {"b": INT64, "i": INT64, "u": np.dtype("uint64")}

@@ -12,10 +12,10 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import INT64, REALS, DType, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
+from opyard_service.ir.rules import AxisRule, all_but
 from opyard_service.ops.common import BUILTINS, cast, common_float, one_of, positions
 from opyard_service.ops.pooling import MAX_UNROLLED, along, taken_rows
 from opyard_service.registry.op import Call, Sample, sample
-from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Dims
 
 

@@ -13,6 +13,7 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOATS, INT64, DType, kind_of, widened
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.spec import Shape, Spec
+from opyard_service.ir.rules import MIXED, AxisRule, Fate, Summed, broadcast_fates
 from opyard_service.ops.common import BUILTINS, cast, on_wide_floats, one_of
 from opyard_service.ops.gathers import (
     checked_indices,
@@ -25,7 +26,6 @@ from opyard_service.ops.gathers import (
 )
 from opyard_service.ops.reductions import accumulator
 from opyard_service.registry.op import Call, Layout, Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, Fate, Summed, broadcast_fates
 from opyard_service.registry.signatures import Axis, Dims
 
 _UFUNCS = {"add": "add", "multiply": "multiply", "max": "maximum", "min": "minimum"}

@@ -11,10 +11,10 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import BOOL, INT64, DType, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
+from opyard_service.ir.rules import MIXED, AxisRule
 from opyard_service.ops.common import BUILTINS, widened_bytes
 from opyard_service.ops.scans import running_count
 from opyard_service.registry.op import Call, Layout, Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule
 
 
 def _vector(size: int | None, dtype: DType = INT64) -> Spec:

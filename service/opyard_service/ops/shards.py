@@ -10,11 +10,11 @@ from opyard._core.dtypes import DType, kind_of
 from opyard._core.errors import InvalidValue
 from opyard._core.sbp import Sbp, checked_placement, parse_sbp
 from opyard._core.spec import Spec
+from opyard_service.ir.rules import AxisRule, all_but
 from opyard_service.ops.casts import AS_IT_IS
 from opyard_service.ops.common import BUILTINS, common_dtype
 from opyard_service.ops.joins import concat
 from opyard_service.registry.op import Call, Sample, sample
-from opyard_service.registry.rules import AxisRule, all_but
 from opyard_service.registry.signatures import Ints
 
 

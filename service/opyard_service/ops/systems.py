@@ -9,6 +9,7 @@ from opyard._array.array import Array
 from opyard._core.dtypes import DType
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
+from opyard_service.ir.rules import MIXED, AxisRule, broadcast_fates
 from opyard_service.ops import lapack
 from opyard_service.ops.matrices import (
     deliver,
@@ -21,7 +22,6 @@ from opyard_service.ops.matrices import (
     square_matrices,
 )
 from opyard_service.registry.op import Call, Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, broadcast_fates
 
 _SINGULAR = "Singular matrix: the system has no unique solution."
 

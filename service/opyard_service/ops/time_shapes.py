@@ -4,11 +4,11 @@ from typing import Any
 
 from opyard._core.dtypes import NDArray
 from opyard._core.spec import Spec
+from opyard_service.ir.rules import AxisRule, LoopRule
 from opyard_service.ops.common import BUILTINS, broadcast_axes, elementwise_workspace, other_axes
 from opyard_service.ops.joins import concat
 from opyard_service.ops.views import view
 from opyard_service.registry.op import Call
-from opyard_service.registry.rules import AxisRule, LoopRule
 from opyard_service.registry.signatures import Axis, Internal
 
 

@@ -13,9 +13,9 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import DType, NDArray
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec, as_shape
+from opyard_service.ir.rules import MIXED, AxisRule, Fate, broadcast_fates
 from opyard_service.ops.common import BUILTINS, passed_on
 from opyard_service.registry.op import Call, Op, Sample, sample
-from opyard_service.registry.rules import MIXED, AxisRule, Fate, broadcast_fates
 from opyard_service.registry.signatures import Axes, Dims, Index
 
 

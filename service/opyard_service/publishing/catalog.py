@@ -15,8 +15,8 @@ from opyard._core.spec import Spec
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.publishing import formats
 from opyard_service.publishing.contents import Defined
+from opyard_service.publishing.kernel_loader import Shelf
 from opyard_service.publishing.principals import Principal, StoredTokens
-from opyard_service.publishing.shelf import Shelf
 from opyard_service.publishing.short_names import ShortNames, short_forms
 from opyard_service.registry.declarations import Current, Publication
 from opyard_service.registry.definitions import OpDefinition, define

@@ -13,7 +13,7 @@ from opyard._core.reports import Report
 from opyard._core.schema import EXPANSION
 from opyard._core.spec import Spec
 from opyard._core.wire.literals import as_literal
-from opyard_service.devices.call_context import Waiter
+from opyard_service.devices.queue.call_context import Waiter
 from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.formats import KernelDefinition, StoredCase

@@ -13,10 +13,10 @@ from opyard._core.dtypes import BOOL, INT64, DType
 from opyard._core.errors import Error, within
 from opyard._core.graph import Graph, Node
 from opyard._core.spec import Shape, Spec
-from opyard_service.registry.builder import Builder
-from opyard_service.registry.replay import replay
+from opyard_service.ir.builder import Builder
+from opyard_service.ir.replay import replay
+from opyard_service.ir.value import Known, Value
 from opyard_service.registry.snapshot import Snapshot
-from opyard_service.registry.value import Known, Value
 
 _LENGTHS = (4, 6, 12, 24)  # that splits and reshapes are likely to divide
 _GUESSES = 300

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from opyard._core.dtypes import as_dtype
 from opyard._core.errors import AlreadyExists, Error, Rejected, within
-from opyard_service.registry.builder import Builder
+from opyard_service.ir.builder import Builder
+from opyard_service.ir.examples import example_programs
 from opyard_service.registry.declarations import (
     Adaptation,
     Conditional,
@@ -20,7 +21,6 @@ from opyard_service.registry.declarations import (
     Publication,
     Stage,
 )
-from opyard_service.registry.examples import example_programs
 from opyard_service.registry.facts import facts_of, names_for
 from opyard_service.registry.op import Op
 from opyard_service.registry.snapshot import Snapshot

@@ -11,8 +11,8 @@ import numpy as np
 from opyard._core.dtypes import DType, result_type
 from opyard._core.errors import InvalidValue, LimitExceeded
 from opyard._core.spec import MAX_RANK, Shape, Spec
+from opyard_service.ir.rules import MIXED, AxisRule, broadcast_fates
 from opyard_service.registry.op import Call
-from opyard_service.registry.rules import MIXED, AxisRule, broadcast_fates
 
 Core: TypeAlias = tuple[str, ...]
 """The names of a tensor's last axes. A name that is a number is a fixed length."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from opyard._core.errors import InvalidCall
 from opyard._core.spec import Shape, Spec
-from opyard_service.registry.program import Node
+from opyard_service.ir.program import Node
 
 Strides: TypeAlias = tuple[int, ...]
 """In elements. An axis of length 1, and every axis of an empty tensor, has stride 0."""

@@ -23,7 +23,7 @@ from opyard._core.errors import (
 from opyard._core.schema import Arity, Attribute, Operand, Schema
 from opyard._core.spec import Spec
 from opyard._core.wire.frames import Allocator
-from opyard_service.registry.rules import AxisRule, LoopRule
+from opyard_service.ir.rules import AxisRule, LoopRule
 from opyard_service.registry.signatures import REQUIRED, Parameter, Signature
 
 _NOT_YET: Any = object()

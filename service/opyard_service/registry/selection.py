@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from opyard._core.errors import NoKernel
+from opyard_service.ir.program import Node
 from opyard_service.registry.conditions import Lookup, Unknown
 from opyard_service.registry.declarations import EXPERIMENTAL, OPTIMIZED, Kernel
 from opyard_service.registry.facts import FORM, facts_of
 from opyard_service.registry.forms import Form
 from opyard_service.registry.op import Call, Op
-from opyard_service.registry.program import Node
 from opyard_service.registry.snapshot import Snapshot
 
 

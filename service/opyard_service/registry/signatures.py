@@ -16,7 +16,7 @@ from opyard._core.errors import Error, InvalidIndex, InvalidType, Rejected
 from opyard._core.graph import Graph
 from opyard._core.spec import Spec
 from opyard._core.wire.literals import NON_FINITE, decode_float
-from opyard_service.registry.value import Value
+from opyard_service.ir.value import Value
 
 Header: TypeAlias = Annotated[Spec, "Header"]
 """An input of which only the spec is read."""

@@ -12,10 +12,10 @@ import numpy as np
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import Error, KernelFailed
 from opyard._core.wire.frames import Allocator
-from opyard_service.compiler.batch import Batching, batching_of, compile_merged
-from opyard_service.devices.call_context import LOOK_SECONDS, Waiter
-from opyard_service.devices.queue import NoRoom
-from opyard_service.devices.storage import Tensor
+from opyard_service.compiler.transforms.merging import Batching, batching_of, compile_merged
+from opyard_service.devices.memory.storage import Tensor
+from opyard_service.devices.queue.call_context import LOOK_SECONDS, Waiter
+from opyard_service.devices.queue.device_queue import NoRoom
 from opyard_service.runtime.loaded import Loaded, Result
 
 

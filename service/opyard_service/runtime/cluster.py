@@ -8,9 +8,9 @@ import numpy as np
 from opyard._core.dtypes import NDArray
 from opyard._core.sbp import CLUSTER, Sbp, Sharding
 from opyard._core.spec import Spec
-from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.device import Device
-from opyard_service.devices.storage import Quota, Storage, Tensor
+from opyard_service.devices.memory.storage import Quota, Storage, Tensor
+from opyard_service.devices.queue.call_context import Waiter
 from opyard_service.registry.launch import VECTOR_BYTES, contiguous_strides
 
 

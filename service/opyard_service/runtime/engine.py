@@ -13,22 +13,22 @@ import numpy as np
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import KernelFailed, LimitExceeded
 from opyard._core.wire.literals import as_literal
+from opyard_service.compiler.passes.precompute import Weight
 from opyard_service.compiler.pipeline import Target
-from opyard_service.compiler.precompute import Weight
-from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.device import Device
+from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.meters import Series
-from opyard_service.devices.storage import Tensor
+from opyard_service.devices.queue.call_context import Waiter
 from opyard_service.registry.op import Call
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import KernelPending
 from opyard_service.runtime.batcher import Batcher
 from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.hardware import Hardware
+from opyard_service.runtime.idempotency import Replays
 from opyard_service.runtime.loaded import Loaded, Result
 from opyard_service.runtime.planner import Planner
 from opyard_service.runtime.plugins import load_plugins
-from opyard_service.runtime.replays import Replays
 from opyard_service.runtime.residents import Owner, Residents
 from opyard_service.runtime.segments import LastSegment, last_segment
 from opyard_service.runtime.weights import Weights

@@ -5,7 +5,7 @@ from typing import Any
 
 from opyard._core.errors import InvalidValue, NoKernel
 from opyard._core.sbp import CLUSTER
-from opyard_service.devices.compiles import Compiles
+from opyard_service.devices.compiling.compiles import Compiles
 from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.cuda.backend import CudaBackend
 from opyard_service.devices.device import Device

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from opyard._core.wire.frames import Template
-from opyard_service.compiler.batch import Batching
 from opyard_service.compiler.plan import Plan, Step
-from opyard_service.devices.call_context import Waiter
+from opyard_service.compiler.transforms.merging import Batching
 from opyard_service.devices.device import Device, Executable
+from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.meters import PlanMeter
+from opyard_service.devices.queue.call_context import Waiter
 from opyard_service.devices.steps import Seconds
-from opyard_service.devices.storage import Tensor
 
 
 class Placed(NamedTuple):

@@ -12,15 +12,15 @@ from opyard._core.errors import (
 from opyard._core.graph import Graph
 from opyard._core.sbp import CLUSTER
 from opyard._core.wire.graphs import KnownNodes
-from opyard_service.compiler.infer import Inferred, infer
+from opyard_service.compiler.passes.infer import Inferred, infer
+from opyard_service.compiler.passes.place import device_inputs
 from opyard_service.compiler.pipeline import Target, compile_graph
-from opyard_service.compiler.place import device_inputs
 from opyard_service.compiler.plan import Plan
-from opyard_service.devices.call_context import Waiter
-from opyard_service.devices.compiles import LOADING_FOR
+from opyard_service.devices.compiling.compiles import LOADING_FOR
 from opyard_service.devices.cpu.health import CompilerFailed
-from opyard_service.devices.fairness import Places
 from opyard_service.devices.meters import CallMeter, PlanMeter, Series
+from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.fairness import Places
 from opyard_service.registry.launch import Grid, Native
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import Selector

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
 from opyard._core.errors import ArrayLost, LimitExceeded, Unauthorized
-from opyard_service.devices.storage import Storage, Tensor
+from opyard_service.devices.memory.storage import Storage, Tensor
 from opyard_service.runtime.bounds import Bounds
 
 

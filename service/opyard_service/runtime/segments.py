@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from opyard_service.devices.call_context import Waiter
+from opyard_service.devices.queue.call_context import Waiter
 from opyard_service.runtime.loaded import Loaded, Result
 from opyard_service.runtime.work import Work
 

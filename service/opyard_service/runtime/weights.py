@@ -10,12 +10,12 @@ import numpy as np
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import NotFound
 from opyard._core.spec import Spec
-from opyard_service.compiler.precompute import Weight
+from opyard_service.compiler.passes.precompute import Weight
+from opyard_service.devices.cpu.kernels.pieces import in_pieces
 from opyard_service.devices.cpu.memory import HostPool
-from opyard_service.devices.cpu.pieces import in_pieces
 from opyard_service.devices.device import Device
-from opyard_service.devices.pool import Reservation
-from opyard_service.devices.storage import Tensor
+from opyard_service.devices.memory.pool import Reservation
+from opyard_service.devices.memory.storage import Tensor
 from opyard_service.registry.launch import strides_of
 from opyard_service.registry.op import Call
 from opyard_service.store.session import Store

@@ -16,10 +16,10 @@ from opyard._core.wire.frames import Allocator
 from opyard._core.wire.literals import checked_text, decode_literal, exact_repr
 from opyard._core.wire.tensors import TensorId, Weak, decode_tensor
 from opyard_service.compiler.plan import Argument
-from opyard_service.devices.storage import Tensor
-from opyard_service.registry.builder import MAX_FOLDED_ELEMENTS
+from opyard_service.devices.memory.storage import Tensor
+from opyard_service.ir.builder import MAX_FOLDED_ELEMENTS
+from opyard_service.ir.replay import EVERY_OUTPUT
 from opyard_service.registry.launch import contiguous_strides
-from opyard_service.registry.replay import EVERY_OUTPUT
 
 Finder: TypeAlias = Callable[[Sequence[str]], list[Tensor]]
 

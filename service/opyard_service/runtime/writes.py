@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from opyard._core.errors import InvalidValue, Unavailable
-from opyard_service.devices.call_context import LOOK_SECONDS, Waiter
-from opyard_service.devices.fairness import Places
-from opyard_service.devices.storage import Tensor
+from opyard_service.devices.memory.storage import Tensor
+from opyard_service.devices.queue.call_context import LOOK_SECONDS, Waiter
+from opyard_service.devices.queue.fairness import Places
+from opyard_service.runtime.idempotency import Replays
 from opyard_service.runtime.loaded import Result
-from opyard_service.runtime.replays import Replays
 from opyard_service.runtime.residents import Residents
 from opyard_service.runtime.work import Work
 

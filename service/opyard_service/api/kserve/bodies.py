@@ -15,11 +15,11 @@ from opyard._core.errors import InvalidValue, Malformed
 from opyard._core.wire.chunked import chunks, filling
 from opyard._core.wire.documents import JSON, encode_json
 from opyard._core.wire.frames import Buffer, reserve_small
-from opyard_service.api import bodies
-from opyard_service.api.bodies import Bound, Dialect, Direct, Reader, Room, Whole
 from opyard_service.api.kserve.compression import CODINGS, deflated, inflated
 from opyard_service.api.kserve.messages import HEADER_LENGTH, InferenceRequest, RequestInput
 from opyard_service.api.requests import parse
+from opyard_service.api.transports import bodies
+from opyard_service.api.transports.bodies import Bound, Dialect, Direct, Reader, Room, Whole
 
 BINARY = "application/octet-stream"
 

@@ -12,7 +12,6 @@ from opyard._core.schema import Operand, Schema
 from opyard._core.wire.json_parsing import decode_json
 from opyard._core.wire.literals import decode_literal
 from opyard._core.wire.tensors import decode_tensor
-from opyard_service.api import calls
 from opyard_service.api.kserve.messages import (
     DATATYPES,
     HEADER_LENGTH,
@@ -27,8 +26,9 @@ from opyard_service.api.kserve.messages import (
     blaming,
 )
 from opyard_service.api.kserve.models import model_route, version_of
+from opyard_service.api.routes import calls
 from opyard_service.api.routing import Context, Reply, Routes
-from opyard_service.devices.pool import Reservation
+from opyard_service.devices.memory.pool import Reservation
 from opyard_service.registry.op import Op
 
 MAX_CLASSES = 2**20

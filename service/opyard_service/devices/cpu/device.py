@@ -10,17 +10,18 @@ import threadpoolctl
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import KernelFailed
 from opyard_service.compiler.plan import Plan
-from opyard_service.devices.cache import DiskCache
-from opyard_service.devices.call_context import Waiter
-from opyard_service.devices.cpu.kernels import cpu_kernels
+from opyard_service.devices.compiling.cache import DiskCache
+from opyard_service.devices.cpu.kernels.declarations import cpu_kernels
 from opyard_service.devices.cpu.machine import Cores, Registers
 from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.cpu.stages import Stages
-from opyard_service.devices.cpu.team import Team
+from opyard_service.devices.cpu.thread_pool import Team
 from opyard_service.devices.cpu.toolchain import Toolchain
 from opyard_service.devices.device import CompilerReport
+from opyard_service.devices.memory.storage import Quota, Storage, Tensor
 from opyard_service.devices.meters import KernelMeters
-from opyard_service.devices.queue import DeviceQueue
+from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.device_queue import DeviceQueue
 from opyard_service.devices.steps import (
     Seconds,
     Slots,
@@ -31,7 +32,6 @@ from opyard_service.devices.steps import (
     readers_of,
     steps_before_reply,
 )
-from opyard_service.devices.storage import Quota, Storage, Tensor
 from opyard_service.registry.declarations import Declaration, Library
 
 _LEAST_TAIL_NANOSECONDS = 60_000

@@ -15,8 +15,8 @@ import numpy as np
 from opyard._core.dtypes import DType, NDArray
 from opyard._core.spec import Shape
 from opyard_service.codegen.geometry import LINE_BYTES, round_up
-from opyard_service.devices.pool import Pool
-from opyard_service.devices.storage import SMALL_BYTES
+from opyard_service.devices.memory.pool import Pool
+from opyard_service.devices.memory.storage import SMALL_BYTES
 
 _SMALLEST_ALIGNED = 2**11  # from which vectors that straddle cache lines cost more than aligning
 _HUGE_PAGE = 2**21

@@ -8,12 +8,13 @@ import numpy as np
 
 from opyard._core.errors import LimitExceeded, within
 from opyard_service.compiler.plan import Place, Plan, Step
-from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.cpu.table import NativeCall, Table
-from opyard_service.devices.cpu.team import Team
+from opyard_service.devices.cpu.thread_pool import Team
+from opyard_service.devices.memory.pool import Reservation
+from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.meters import KernelMeters
-from opyard_service.devices.pool import Reservation
+from opyard_service.devices.queue.call_context import Waiter
 from opyard_service.devices.steps import (
     Pointer,
     Seconds,
@@ -23,7 +24,6 @@ from opyard_service.devices.steps import (
     python_stage,
     run_stages,
 )
-from opyard_service.devices.storage import Tensor
 from opyard_service.registry.launch import ConstantBuffer, Native
 
 _WAKING_NANOSECONDS = 40_000  # what threads must save a plan, to be worth waking

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from opyard_service.compiler.plan import Plan
-from opyard_service.devices.call_context import Waiter
-from opyard_service.devices.cpu.team import Team
+from opyard_service.devices.cpu.thread_pool import Team
+from opyard_service.devices.memory.storage import addresses_of
+from opyard_service.devices.queue.call_context import Waiter
 from opyard_service.devices.steps import Pointer, Seconds, Slots
-from opyard_service.devices.storage import addresses_of
 from opyard_service.registry.launch import Native
 
 

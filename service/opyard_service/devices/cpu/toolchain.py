@@ -14,12 +14,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from opyard._core.errors import KernelFailed
-from opyard_service.devices.cache import DiskCache
-from opyard_service.devices.compiles import MAX_LOADED_KERNELS, Compiles
+from opyard_service.devices.compiling.cache import DiskCache
+from opyard_service.devices.compiling.compiles import MAX_LOADED_KERNELS, Compiles
+from opyard_service.devices.compiling.environment import without_secrets
+from opyard_service.devices.compiling.scratch import scratch_folder
 from opyard_service.devices.cpu.health import CompilerFailed, CompilerHealth
 from opyard_service.devices.cpu.machine import Registers
-from opyard_service.devices.environment import without_secrets
-from opyard_service.devices.scratch import scratch_folder
 
 # Never -ffast-math. With contraction on, sqrt(a*a - b*b) at a == b is NaN half the time.
 FLAGS = (

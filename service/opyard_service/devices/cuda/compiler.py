@@ -7,7 +7,7 @@ from pathlib import Path
 from cupy.cuda import nvrtc
 
 from opyard._core.errors import KernelFailed, Unavailable
-from opyard_service.devices.cache import DiskCache
+from opyard_service.devices.compiling.cache import DiskCache
 
 # With contraction on, sqrt(a*a - b*b) at a == b is NaN half the time.
 FLAGS = ("--std=c++17", "--ftz=false", "--fmad=false")

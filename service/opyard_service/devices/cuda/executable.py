@@ -8,10 +8,11 @@ from typing import Any
 from cupy.cuda import runtime
 
 from opyard_service.compiler.plan import Plan, Step
-from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.cuda.gpu import Gpu
 from opyard_service.devices.cuda.launches import Launches, length_of
 from opyard_service.devices.cuda.memory import CudaTensor, Temporaries
+from opyard_service.devices.memory.storage import Tensor
+from opyard_service.devices.queue.call_context import Waiter
 from opyard_service.devices.steps import (
     Seconds,
     Slots,
@@ -25,7 +26,6 @@ from opyard_service.devices.steps import (
     run_stages,
     steps_before_reply,
 )
-from opyard_service.devices.storage import Tensor
 from opyard_service.registry.launch import Grid, View
 
 SLICE_LENGTH = 200

@@ -11,16 +11,16 @@ from cupy.cuda import runtime
 
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import Error, KernelFailed
-from opyard_service.devices.compiles import Compiles
+from opyard_service.devices.compiling.compiles import Compiles
 from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.cuda.blas import WORKSPACE_BYTES, Blas
 from opyard_service.devices.cuda.compiler import Compiler
 from opyard_service.devices.cuda.memory import Allocation, CudaTensor, DevicePool, Module, pin
 from opyard_service.devices.cuda.releases import RELEASES
+from opyard_service.devices.memory.storage import Quota, Storage, Tensor
 from opyard_service.devices.meters import KernelMeters
-from opyard_service.devices.queue import Admission, DeviceQueue
-from opyard_service.devices.storage import Quota, Storage, Tensor
-from opyard_service.registry.builder import MAX_VALUES
+from opyard_service.devices.queue.device_queue import Admission, DeviceQueue
+from opyard_service.ir.builder import MAX_VALUES
 
 PAUSE = """extern "C" __global__ void kernel(const long long cycles) {
   for (const long long start = clock64(); clock64() - start < cycles;) continue;

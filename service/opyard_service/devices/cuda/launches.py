@@ -12,11 +12,11 @@ from cupy.cuda import runtime
 
 from opyard._core.cache import Cache
 from opyard_service.compiler.plan import Plan, Step
-from opyard_service.devices.call_context import Waiter
 from opyard_service.devices.cuda.gpu import Gpu
 from opyard_service.devices.cuda.memory import Module
 from opyard_service.devices.cuda.releases import RELEASES
 from opyard_service.devices.meters import FAILURES, RUNS, SECONDS
+from opyard_service.devices.queue.call_context import Waiter
 from opyard_service.devices.steps import Seconds, Slots
 from opyard_service.registry.launch import Grid, Queued
 

@@ -17,8 +17,8 @@ from opyard._core.errors import LimitExceeded
 from opyard._core.spec import Shape, Spec
 from opyard_service.devices.cpu.memory import Mapping, mapping_of
 from opyard_service.devices.cuda.releases import RELEASES
-from opyard_service.devices.pool import Pool
-from opyard_service.devices.storage import Tensor
+from opyard_service.devices.memory.pool import Pool
+from opyard_service.devices.memory.storage import Tensor
 from opyard_service.registry.launch import Strides
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from opyard._core.errors import Error, Unavailable
-from opyard_service.devices.cache import DiskCache
+from opyard_service.devices.compiling.cache import DiskCache
 from opyard_service.devices.cpu.device import CpuDevice
 
 if TYPE_CHECKING:

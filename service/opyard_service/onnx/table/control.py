@@ -6,10 +6,10 @@ from typing import Any
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, value_of
 from opyard._core.graph import Graph, Node
+from opyard_service.ir.builder import Builder
+from opyard_service.ir.replay import replay
+from opyard_service.ir.value import Value
 from opyard_service.onnx.table.common import adapts
-from opyard_service.registry.builder import Builder
-from opyard_service.registry.replay import replay
-from opyard_service.registry.value import Value
 
 
 @adapts("If")

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.errors import InvalidValue, LimitExceeded
+from opyard_service.ir.builder import MAX_VALUES
 from opyard_service.onnx.table.common import adapts
-from opyard_service.registry.builder import MAX_VALUES
 from opyard_service.registry.signatures import Floats, Strs
 
 Activation: TypeAlias = Callable[[Any], Any]

@@ -8,7 +8,7 @@ import numpy as np
 from opyard._core.dtypes import FLOATS, INTEGERS, NDArray, as_dtype, kind_of, name_of
 from opyard._core.errors import CALLER_ERRORS, InvalidValue
 from opyard._core.spec import Spec
-from opyard_service.registry.examples import program_of
+from opyard_service.ir.examples import program_of
 from opyard_service.registry.forms import Form, form_of
 from opyard_service.registry.op import Call, Op, Sample
 from opyard_service.registry.snapshot import Snapshot

@@ -24,12 +24,12 @@ from opyard_service.compiler.support import can_run
 from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.cases import Case
 from opyard_service.publishing.verification.failures import Failure, Trial, described, unwritten
+from opyard_service.publishing.verification.harness import Fault, Refusal, Rig
 from opyard_service.publishing.verification.judge import Inputs, judge
 from opyard_service.publishing.verification.ledger import Ledger
 from opyard_service.publishing.verification.priorities import (
     is_primitive,
 )
-from opyard_service.publishing.verification.rig import Fault, Refusal, Rig
 from opyard_service.publishing.verification.scenarios import Scenario
 from opyard_service.registry.op import Call, Op
 from opyard_service.runtime.engine import Engine

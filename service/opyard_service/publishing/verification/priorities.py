@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from opyard._core.dtypes import kind_of
+from opyard_service.ir.rules import Map
 from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.scenarios import Depth, Scenario
 from opyard_service.publishing.verification.ties import scaled_ties
 from opyard_service.publishing.verification.traits import short_axes
 from opyard_service.registry.forms import Form, form_of
 from opyard_service.registry.op import Call
-from opyard_service.registry.rules import Map
 from opyard_service.registry.snapshot import Snapshot
 
 _EVERY_FILL_UP_TO = 2**15  # elements

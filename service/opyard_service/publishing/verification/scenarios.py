@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from opyard._core.dtypes import NAMES, NDArray, as_dtype
 from opyard._core.errors import CALLER_ERRORS
 from opyard._core.spec import Spec
+from opyard_service.ir.examples import program_of
 from opyard_service.publishing.verification.literals import literals_in_expression
 from opyard_service.publishing.verification.templates import (
     axes_of,
@@ -29,7 +30,6 @@ from opyard_service.publishing.verification.traits import (
     traits_of,
 )
 from opyard_service.registry.conditions import Condition
-from opyard_service.registry.examples import program_of
 from opyard_service.registry.facts import facts_of, facts_of_dtype
 from opyard_service.registry.forms import LONG, Form, form_of
 from opyard_service.registry.op import Call, Op, Sample

@@ -11,14 +11,14 @@ from opyard._core.dtypes import HALVES, NDArray, kind_of, name_of
 from opyard._core.errors import CALLER_ERRORS
 from opyard._core.schema import EXPANSION
 from opyard._core.spec import Spec
-from opyard_service.compiler.lower import lower
+from opyard_service.compiler.passes.lower import lower
+from opyard_service.ir.builder import Builder
+from opyard_service.ir.program import Node, Program
+from opyard_service.ir.value import Value
 from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.scenarios import Scenario
-from opyard_service.registry.builder import Builder
-from opyard_service.registry.program import Node, Program
 from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
-from opyard_service.registry.value import Value
 
 _MOST_SCALES = 4
 _TIES = np.arange(32) + 0.5

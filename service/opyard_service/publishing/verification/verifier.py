@@ -15,13 +15,13 @@ from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.cases import Case, variations
 from opyard_service.publishing.verification.checks import Checks, NoReference, Unaffordable
 from opyard_service.publishing.verification.failures import Failure, Trial
+from opyard_service.publishing.verification.harness import Rig
 from opyard_service.publishing.verification.ledger import Ledger, literals_note, unjudged_note
 from opyard_service.publishing.verification.priorities import (
     fills_for,
     has_plainer,
     plainness,
 )
-from opyard_service.publishing.verification.rig import Rig
 from opyard_service.publishing.verification.scenarios import Scenario, Scenarios
 from opyard_service.publishing.verification.traits import is_filled
 from opyard_service.publishing.verification.widths import Widths

@@ -1,0 +1,223 @@
+"""Routes that run, infer and explain ops and graphs."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from opyard._core.dtypes import NDArray, name_of
+from opyard._core.errors import Error, InvalidType, within
+from opyard._core.graph import Graph
+from opyard._core.sbp import CLUSTER, checked_placement
+from opyard._core.schema import Schema
+from opyard._core.spec import Spec
+from opyard._core.wire.frames import Template
+from opyard._core.wire.graphs import decode_graph
+from opyard._core.wire.tensors import encode_spec
+from opyard_service.api import replies
+from opyard_service.api.requests import GraphCall, GraphQuestion, GraphUpload, OpCall, Options
+from opyard_service.api.routes import plans
+from opyard_service.api.routes.tensors import kept
+from opyard_service.api.routing import Context, Outcome, Prepared, Reply, Routes
+from opyard_service.compiler.pipeline import Target
+from opyard_service.compiler.transforms.micro_batches import MicroBatches
+from opyard_service.devices.meters import OTHER
+from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.runtime.planner import Planner
+from opyard_service.runtime.work import GRAPH, BoundOp, Inputs, Work, bind, graph_work, output_names
+
+_DEFAULTS = Options()
+
+routes = Routes()
+
+
+class _StoredGraph(NamedTuple):
+    """It is looked up for each call, since the server may have forgotten it."""
+
+    planner: Planner
+    id: str
+    label: str = GRAPH
+
+    def work(self, written: Sequence[Any], inputs: Inputs) -> Work:
+        return graph_work(self.planner.graph(self.id), written, inputs)
+
+
+Subject: TypeAlias = BoundOp | _StoredGraph
+Action: TypeAlias = Callable[[Context, "_Call", Work], Outcome]
+
+
+class _Call:
+    """What a request asks for, less the arrays that came with it, which it does not hold."""
+
+    def __init__(
+        self, action: Action, request: GraphCall, subject: Subject, written: list[Any]
+    ) -> None:
+        """`written` are the inputs, as the request wrote them."""
+        self._action, self._subject = action, subject
+        self._written = written = written.copy()
+        self.places = [at for at, each in enumerate(written) if type(each) is np.ndarray]
+        for at in self.places:
+            written[at] = None
+        self.options = options = request.options or _DEFAULTS
+        self.target = target_of(options)
+        self.lease, self.ttl = request.lease, request.ttl
+        self.write_id = None if request.is_replayable else request.request_id
+        """If the whole answer is not remembered under the request's id, its writes are."""
+
+    def answer(self, context: Context, arrays: Sequence[NDArray]) -> Outcome:
+        written, work = self._written.copy(), None
+        for index, at in enumerate(self.places):
+            written[at] = arrays[index]
+        try:
+            inputs = context.engine.inputs(context.caller.owner, self.options.device)
+            work = self._subject.work(written, inputs)
+            return self._action(context, self, work)
+        except Exception as error:
+            _blame(context, self._action, self._subject.label, work, error)
+            raise
+
+
+def run(context: Context, call: _Call, work: Work) -> Outcome:
+    """Run it."""
+    options = call.options
+    deadline = options.timeout and time.monotonic() + options.timeout
+    is_early = not (options.wait or deadline or options.profile)
+    owner, has_left = context.caller.owner, context.has_left
+    waiter = Waiter(deadline, has_left, owner, call.lease or has_left, is_early)
+    if call.write_id is not None:
+        work.request = (owner, call.lease, call.write_id, work.key)
+    outputs, loaded, seconds = context.engine.run(
+        work, call.target, waiter, profile=options.profile, batch=options.batch
+    )
+    if options.keep:
+        has_written = bool(loaded.placed.plan.writes)
+        described = kept(context, outputs, call.lease, call.ttl, has_written=has_written)
+        reply = _reply(work.schema, loaded.devices, described)
+    else:
+        if loaded.reply is None:
+            loaded.reply = Template(functools.partial(_with_data, work.schema, loaded.devices))
+        if seconds is None:
+            return loaded.reply, outputs
+        reply = loaded.reply.write(outputs)
+    return reply if seconds is None else {**reply, "steps": plans.profiled(loaded, seconds)}
+
+
+def _with_data(schema: Schema | None, devices: list[str], arrays: Sequence[NDArray]) -> Reply:
+    described = [{"dtype": name_of(x.dtype), "shape": x.shape, "data": x} for x in arrays]
+    return _reply(schema, devices, described)
+
+
+def _reply(schema: Schema | None, devices: list[str], described: list[Reply]) -> Reply:
+    names = output_names(schema, len(described))
+    outputs = [{"name": names[at], **each} for at, each in enumerate(described)]
+    reply: Reply = {"op": schema.pinned_name} if schema else {}
+    reply["devices"], reply["outputs"] = devices, outputs
+    return reply
+
+
+def infer(context: Context, _: object, work: Work) -> Reply:
+    """The specs of its outputs."""
+    outputs = context.engine.planner.infer(work).results
+    return {"outputs": _specs(dict(zip(work.output_names(len(outputs)), outputs, strict=True)))}
+
+
+def explain(context: Context, call: _Call, work: Work) -> Reply:
+    """Its plan, with why each kernel won or lost. Nothing is compiled or run."""
+    placed = context.engine.planner.explain(work, call.target, suppose=call.options.suppose)
+    return plans.explained(placed, batch=call.options.batch)
+
+
+def _blame(
+    context: Context, action: Action, label: str, work: Work | None, error: Exception
+) -> None:
+    if action is run:
+        device = work.planned_for if work else ""
+        codes = context.engine.failures.of((label,), device, is_built_in="." not in label)
+        codes[error.code if isinstance(error, Error) else Error.code] += 1
+    if isinstance(error, Error) and label == GRAPH:
+        _name_node(error)
+    elif isinstance(error, Error):
+        error.context.pop("node", None)  # the caller sent no graph
+
+
+def _add_routes(action: Action, gives: type[Any], scope: str) -> None:
+    def prepared(request: GraphCall, subject: Subject, written: list[Any]) -> Prepared:
+        call = _Call(action, request, subject, written)
+        return Prepared(call.answer, [written[at] for at in call.places])
+
+    def on_op(context: Context, request: OpCall, op: str) -> Prepared:
+        schema = None
+        try:
+            schema = context.engine.registry.snapshot.op(op).schema
+            return prepared(request, *bind(schema, request.args, request.kwargs or {}))
+        except Exception as error:
+            _blame(context, action, schema.name if schema else OTHER, None, error)
+            raise
+
+    def on_graph(context: Context, request: GraphCall, id: str) -> Prepared:
+        if request.kwargs:
+            raise InvalidType("A graph takes no kwargs. Give args in the order of its input nodes.")
+        try:
+            return prepared(request, _StoredGraph(context.engine.planner, id), request.args)
+        except Exception as error:
+            _blame(context, action, GRAPH, None, error)
+            raise
+
+    for handler, subject in ((on_op, "op"), (on_graph, "graph")):
+        handler.__name__, handler.__doc__ = f"{action.__name__}_{subject}", action.__doc__
+    routes.add(f"POST /v1/ops/{{op}}/{action.__name__}", OpCall, gives, scope)(on_op)
+    routes.add(f"POST /v1/graphs/{{id}}/{action.__name__}", GraphCall, gives, scope)(on_graph)
+
+
+_add_routes(run, replies.Result, "run")
+_add_routes(infer, replies.Inference, "read")
+_add_routes(explain, replies.Plan, "read")
+
+
+@routes.add("POST /v1/graphs", GraphUpload, replies.Graph)
+def add_graph(context: Context, upload: GraphUpload) -> Reply:
+    """Store a graph under its hash. The server may forget it, so be ready to send it again."""
+    planner = context.engine.planner
+    graph = decode_graph({"version": upload.version, "nodes": upload.nodes}, known=planner.nodes)
+    return {"id": planner.add_graph(Graph(graph.nodes, upload.assumes))}
+
+
+@routes.add("POST /v1/infer", GraphQuestion, replies.GraphInference)
+def infer_nodes(context: Context, question: GraphQuestion) -> Reply:
+    """The specs of every node of a graph, which is not stored. A tracer asks this."""
+    work = graph_work(
+        decode_graph(question.graph), question.args, context.engine.inputs(context.caller.owner)
+    )
+    try:
+        _, results, nodes = context.engine.planner.infer(work)
+    except Error as error:
+        _name_node(error)
+        raise
+    outputs = dict(zip(work.output_names(len(results)), results, strict=True))
+    return {"outputs": _specs(outputs), "nodes": {n: _specs(v) for n, v in nodes.items()}}
+
+
+def _name_node(error: Error) -> None:
+    if node := error.context.get("node"):
+        within(f"Node {node!r}", error)
+
+
+def target_of(options: Options) -> Target:
+    target = Target(
+        options.device, options.kernel, options.fuse, options.experimental, options.keep
+    )
+    if options.sbp is not None or options.placement is not None:
+        placement = None if options.placement is None else checked_placement(options.placement)
+        target = target._replace(
+            device=options.device or CLUSTER, sbp=options.sbp, placement=placement
+        )
+    if options.micro_batches == 1:
+        return target
+    cut = MicroBatches(options.micro_batches, tuple(options.batch_inputs))
+    return target._replace(micro_batches=cut)
+
+
+def _specs(specs: dict[str, Spec]) -> list[dict[str, Any]]:
+    return [{"name": name, **encode_spec(spec)} for name, spec in specs.items()]

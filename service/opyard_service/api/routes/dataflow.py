@@ -1,0 +1,199 @@
+"""What joins a plan's steps. The names in `explain` leave gaps: a view is no step, and on a
+cluster every worker's share of a value has the same name."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from opyard_service.compiler.plan import Place, Plan, Step
+from opyard_service.compiler.transforms.shard.plan import Output, ShardedPlan, Shown, Task
+from opyard_service.compiler.transforms.shard.tasks import Feed
+from opyard_service.ir.value import Value
+from opyard_service.registry.launch import View
+
+
+class Source(NamedTuple):
+    """One of the plan's inputs, or a step by its position in `explain`."""
+
+    kind: Literal["input", "step"]
+    at: int
+    is_view: bool = False
+
+
+class Flow(NamedTuple):
+    reads: list[list[Source]]
+    """For each step."""
+    outputs: list[list[Source]]
+    """Empty for a constant, and several where workers make their shards in different ways."""
+
+
+def flow_of(plan: Plan) -> Flow:
+    if isinstance(plan, ShardedPlan):
+        return _Cluster(plan).flow()
+    memory, reads = _Memory(plan.lowered.program.inputs), []
+    for at, step in enumerate(plan.steps):
+        reads.append(_distinct(source for _, source in memory.run(at, step)))
+    return Flow(reads, [_distinct([memory.output(place)]) for place in plan.outputs])
+
+
+def _distinct(sources: Iterable[Source | None]) -> list[Source]:
+    return list(dict.fromkeys(filter(None, sources)))
+
+
+class _Memory:
+    """Whose result lies where, as the steps of one device's plan go by."""
+
+    def __init__(self, inputs: Sequence[Value]) -> None:
+        self._inputs = inputs
+        self._makers: dict[Value | Place, Source] = {}
+        self._written: dict[int, list[tuple[Place, int]]] = {}
+
+    def run(self, at: int, step: Step) -> list[tuple[Value, Source]]:
+        """Gives what the step reads."""
+        reads = [
+            (value, source)
+            for value, place in zip(step.node.inputs, step.inputs, strict=True)
+            if value and place and value.constant is None
+            if (source := self._makers.get(value) or self._holder(place))
+        ]
+        for value, place in zip(step.node.outputs, step.outputs, strict=True):
+            self._makers[value] = self._makers[place] = Source("step", at)
+            if not isinstance(step.launch.run, View):
+                self._written.setdefault(place.slot, []).append((place, at))
+        return [(value, self._as_read(value, source)) for value, source in reads]
+
+    def output(self, place: Place) -> Source | None:
+        return self._makers.get(place) or self._holder(place)
+
+    def _as_read(self, value: Value, source: Source) -> Source:
+        is_input = source.kind == "input" and value.name == self._inputs[source.at].name
+        return source._replace(is_view=not (is_input or value in self._makers))
+
+    def _holder(self, place: Place) -> Source | None:
+        """Temporaries take turns at the same bytes, and the latest one there is the one alive."""
+        if place.slot < len(self._inputs):
+            return Source("input", place.slot)
+        for whole, at in reversed(self._written.get(place.slot, ())):
+            if 0 <= place.offset - whole.offset < max(whole.spec.nbytes, 1):
+                return Source("step", at)
+        return None
+
+
+class _Cluster:
+    """Follows each task's memory, and joins the tasks by their values' names. What comes from
+    another worker, or is cut from a copy of the whole, comes by way of its boxing."""
+
+    def __init__(self, plan: ShardedPlan) -> None:
+        self._plan, whole = plan, plan.lowered.program
+        self._inputs = {value.name: [Source("input", at)] for at, value in enumerate(whole.inputs)}
+        self._makers: dict[tuple[int, str], list[Source]] = {}
+        """By worker and name. The parts that a worker cuts from one value share a name."""
+        self._viewed = {
+            value.name: next(node.reads).name
+            for program in (whole, *(task.program for task in plan.tasks))
+            for node in program.nodes
+            if node.call.op.view or node.call.op.steers_sharding
+            for value in node.outputs
+        }
+        self._parts = self._viewed.keys() - {v.name for node in whole.nodes for v in node.outputs}
+        self._boxings = [(before + at, each) for at, (before, each) in enumerate(plan.boxings)]
+        self._reads: list[list[Source]] = [[] for _ in (*plan.steps, *plan.boxings)]
+
+    def flow(self) -> Flow:
+        plan = self._plan
+        befores = [before for before, _ in plan.boxings]
+        for shown, run in itertools.groupby(range(len(plan.steps)), plan.shown.__getitem__):
+            positions = [(i + bisect.bisect(befores, i), i) for i in run]
+            made = self._follow(shown, positions)
+            self._makers |= {(at, name): made[name] for at in shown.workers for name in made}
+        for at, boxing in self._boxings:
+            held = (self._made(worker, boxing.value.name) for worker in boxing.source.placement)
+            self._reads[at] = self._reads[at] or _distinct(itertools.chain(*held))
+        shards = (map(self._output, result.shards) for result in plan.results)
+        return Flow(self._reads, [_distinct(itertools.chain(*each)) for each in shards])
+
+    def _follow(self, shown: Shown, positions: list[tuple[int, int]]) -> dict[str, list[Source]]:
+        """Notes what the task's steps read, and gives the last makers of each name."""
+        task = self._plan.tasks[shown.task]
+        memory, made = _Memory(task.program.inputs), dict[str, list[Source]]()
+        declared = {value.name for node in task.program.nodes for value in node.outputs}
+        for at, index in positions:
+            step = self._plan.steps[index]
+            own, sent = dict[str, list[Source]](), dict[str, list[Source]]()
+            for value, local in memory.run(at, step):
+                sources = self._outside(task, local)
+                if self._is_remote(task, local):
+                    name = task.program.inputs[local.at].name
+                    sent.setdefault(value.name, []).extend(self._sent(name, sources, at))
+                else:
+                    is_cut = value.name in self._parts and value.name not in made
+                    own[value.name] = (is_cut and self._boxing_of(value.name, at)) or sources
+            # A worker's own share of a value goes by the same boxing as the others' shares.
+            reads = self._reads[at] = _distinct(itertools.chain(*(own | sent).values()))
+            names = [value.name for value in step.node.outputs]
+            if step.node.call.op.key == "copy" and names[0] not in declared:
+                names.append(next(step.node.reads).name)  # planning added it, to hand a view over
+            for name in names:
+                others = (each for each in made.get(name, ()) if each not in reads)
+                made[name] = [*others, Source("step", at)]
+        # An op that the worker expands ends in a value of another name, and may reuse its own.
+        for value, place in zip(task.program.outputs, shown.outputs, strict=True):
+            source = memory.output(place)
+            if not source or source.kind != "step" or value.name in self._viewed:
+                continue
+            if source not in made.get(value.name, ()):
+                made[value.name] = [source]
+        return made
+
+    def _is_remote(self, task: Task, local: Source) -> bool:
+        given = task.inputs[local.at] if local.kind == "input" else None
+        return isinstance(given, Output) and self._plan.tasks[given.task].worker != task.worker
+
+    def _outside(self, task: Task, local: Source) -> list[Source]:
+        if local.kind == "step":
+            return [local]
+        given = task.inputs[local.at]
+        if isinstance(given, Feed):
+            return [local._replace(at=given.argument)]
+        makers = self._made(*self._key(given))
+        return [each._replace(is_view=each.is_view or local.is_view) for each in makers]
+
+    def _output(self, shard: Output) -> list[Source]:
+        worker, name = key = self._key(shard)
+        is_part = name in self._parts and key not in self._makers
+        return (is_part and self._boxing_of(name, len(self._reads))) or self._made(worker, name)
+
+    def _sent(self, name: str, sources: list[Source], reader: int) -> list[Source]:
+        """Gives what the reader reads: the boxing, if there is one, which reads the sources."""
+        boxing = self._boxing_of(name, reader)
+        if not boxing or any(each.kind == "step" and each.at >= boxing[0].at for each in sources):
+            return sources  # a later step may itself read the boxing
+        whole = (each._replace(is_view=False) for each in sources)
+        self._reads[boxing[0].at] = _distinct([*self._reads[boxing[0].at], *whole])
+        return boxing
+
+    def _boxing_of(self, name: str, reader: int) -> list[Source]:
+        *_, root = self._lineage(name)
+        for at, boxing in reversed(self._boxings):
+            if at < reader and root in self._lineage(boxing.value.name):
+                return [Source("step", at)]
+        return []
+
+    def _key(self, output: Output) -> tuple[int, str]:
+        task = self._plan.tasks[output.task]
+        return task.worker, task.program.outputs[output.position].name
+
+    def _made(self, worker: int, name: str) -> list[Source]:
+        for each in self._lineage(name):
+            if makers := self._makers.get((worker, each)) or self._inputs.get(each):
+                return [maker._replace(is_view=each != name) for maker in makers]
+        return []
+
+    def _lineage(self, name: str) -> Iterator[str]:
+        """The name, that of what it views, and so on."""
+        seen = set()
+        while name not in seen:
+            seen.add(name)
+            yield name
+            name = self._viewed.get(name, name)

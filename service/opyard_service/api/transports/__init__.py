@@ -1,0 +1,1 @@
+"""HTTP and the stream: connections, bodies and the access log."""

@@ -1,0 +1,1 @@
+"""The passes that every program goes through, one a file."""

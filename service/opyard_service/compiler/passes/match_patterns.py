@@ -1,0 +1,95 @@
+"""Put a composite op in place of the primitives that spell it out, if a kernel claims that op."""
+
+import collections
+import copy
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from opyard._array.array import Array
+from opyard._core.errors import InvalidCall
+from opyard_service.compiler.passes.adapt import spec_mismatch
+from opyard_service.compiler.passes.simplify import needed_for
+from opyard_service.ir.builder import Builder
+from opyard_service.ir.program import Node, Program
+from opyard_service.ir.value import Value
+from opyard_service.registry.op import Call, Pattern
+from opyard_service.registry.selection import Selector
+
+
+def rebuild(program: Program, selector: Selector) -> Program:
+    """A pattern sees no node that a kernel claims, and must leave none of its own work behind."""
+    patterns = selector.snapshot.patterns
+    if not any(node.call.op.key in patterns for node in program.nodes):
+        return program
+    rebuilding = _Rebuilding(program, selector)
+    nodes: list[Node] = []
+    notes: list[str] = []
+    for node in program.nodes:
+        tries = (rebuilding.tried(each, node) for each in patterns.get(node.call.op.key, ()))
+        if made := next(filter(None, tries), None):
+            notes.append(f"{made[-1].call} was rebuilt from the ops that spell it out.")
+        nodes += made or [node]
+    return program.rebuilt(needed_for(program.outputs, nodes), {}, notes) if notes else program
+
+
+class _Rebuilding:
+    def __init__(self, program: Program, selector: Selector) -> None:
+        self._program, self._selector = program, selector
+        self._builder = Builder(selector.snapshot)
+        self._builder.makers.update(
+            (value, node)
+            for node in program.nodes
+            if not selector.at(node).choose(node.call).claims
+            for value in node.outputs
+        )
+        self._calls: dict[tuple[Call, Hashable], Call] = {}
+
+    @functools.cached_property
+    def _readers(self) -> collections.Counter[Value]:
+        read = (value for node in self._program.nodes for value in node.reads)
+        return collections.Counter([*read, *self._program.outputs])
+
+    def tried(self, pattern: Pattern, root: Node) -> list[Node] | None:
+        """The nodes that replace `root`, of which the last has its outputs."""
+        builder, spellings = self._builder, []
+
+        def traced(result: Array) -> Sequence[Array]:
+            found = pattern.body(result)
+            spellings.append(found and found.spelling)
+            return [found.result] if found else []
+
+        builder.origin, builder.label, builder.nodes = root.origin, root.label, []
+        try:
+            outputs = builder.trace(traced, root.outputs[:1], {})
+        except InvalidCall:  # the op does not take all that its spelling does
+            return None
+        made = needed_for(outputs, builder.nodes)
+        if not made or made[-1].outputs != outputs:
+            return None
+        *before, last = made
+        is_claimed = self._selector.at(root).choose(last.call).claims
+        if not is_claimed or spec_mismatch(outputs, root) or self._is_needed(root, made):
+            return None
+        last = replace(last, call=self._spelled(last.call, *spellings), outputs=root.outputs)
+        return [replace(each, on_host=root.on_host, tick=root.tick) for each in (*before, last)]
+
+    def _is_needed(self, root: Node, made: Sequence[Node]) -> bool:
+        """Whether anything else reads a value on the way from the new nodes' inputs to `root`."""
+        kept = {value for node in made for value in node.reads}
+        inner = collections.Counter(self._reads_back_from(root, kept, set()))
+        return any(count < self._readers[value] for value, count in inner.items())
+
+    def _reads_back_from(self, node: Node, kept: set[Value], seen: set[Value]) -> Iterator[Value]:
+        for value in node.reads:
+            if value not in kept and (maker := self._builder.makers.get(value)):
+                yield value
+                if value not in seen:
+                    seen.add(value)
+                    yield from self._reads_back_from(maker, kept, seen)
+
+    def _spelled(self, call: Call, spelling: Hashable) -> Call:
+        if (call, spelling) not in self._calls:
+            self._calls[call, spelling] = spelled = copy.copy(call)
+            spelled.spelling = spelling
+        return self._calls[call, spelling]

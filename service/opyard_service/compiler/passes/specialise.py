@@ -1,0 +1,104 @@
+"""One forward walk that binds overloads, infers, folds small constants and adapts imported ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opyard._array.symbol import recording
+from opyard._core.errors import Error, InvalidValue, Rejected
+from opyard._core.graph import Graph, Node
+from opyard._core.spec import Spec
+from opyard_service.compiler.passes.adapt import adapted
+from opyard_service.ir.builder import Builder
+from opyard_service.ir.program import Node as BoundNode
+from opyard_service.ir.program import Program
+from opyard_service.ir.replay import Named, replay
+from opyard_service.ir.value import Value
+from opyard_service.registry.selection import Selector
+from opyard_service.registry.snapshot import Snapshot
+
+
+def sources(graph: Graph, specs: Sequence[Spec]) -> list[Value]:
+    """The graph's inputs and variables, which the first of `specs` describe."""
+    nodes = [*graph.inputs, *graph.variables]
+    return [Value(f"{node.name}/out", spec) for node, spec in zip(nodes, specs, strict=False)]
+
+
+def specialise(
+    graph: Graph,
+    inputs: Sequence[Value],
+    selector: Selector,
+    builder: Builder,
+    so_far: dict[str, Sequence[Value]],
+) -> tuple[Program, Named]:
+    """The typed program, and the values of each of the graph's nodes. `so_far` gains those of each
+    call as it is made."""
+    _check_assumptions(graph, selector.snapshot)
+    results = {node.args[0].node for node in graph.outputs}
+    notes: list[str] = []
+    variables = _Variables(inputs)
+
+    def call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
+        # A result is computed by a kernel even if it is known, as the caller asked.
+        builder.origin, builder.folding = node.name, node.name not in results
+        first = len(builder.nodes)
+        try:
+            if variables.written:
+                args = variables.now(args)
+                kwargs = {name: variables.now(each) for name, each in kwargs.items()}
+            made = builder.call(node.op, args, kwargs)
+            is_new = len(builder.nodes) > first and builder.nodes[-1].outputs == made
+            if is_new and builder.nodes[-1].call.op.mutable_inputs:
+                variables.note(builder.nodes[-1])
+            so_far[node.name] = import_last(builder, selector, notes) if is_new else made
+            return so_far[node.name]
+        except Error as error:
+            error.context["node"] = node.name
+            raise
+
+    with recording(builder):
+        outputs, values = replay(graph, selector.snapshot, inputs, call, {})
+    outputs = [*variables.now(outputs), *variables.written.values()]
+    writes = [inputs.index(each) for each in variables.written]
+    return Program(inputs, builder.nodes, outputs, notes, writes), values
+
+
+class _Variables:
+    """A write is a new value, which takes the input's place for the nodes that come after it."""
+
+    def __init__(self, inputs: Sequence[Value]) -> None:
+        self._behind = {each: each for each in inputs}
+        self.written: dict[Value, Value] = {}
+
+    def now(self, argument: Any) -> Any:
+        if isinstance(argument, list):
+            return list(map(self.now, argument))
+        return self.written.get(argument, argument) if isinstance(argument, Value) else argument
+
+    def note(self, node: BoundNode) -> None:
+        for at, new in zip(node.call.op.mutable_inputs, node.outputs, strict=False):
+            if (old := node.inputs[at]) is None or old not in self._behind:
+                raise InvalidValue(f"{node.call.op.name} writes only to a resident array.")
+            self._behind[new] = self._behind[old]
+            self.written[self._behind[new]] = new
+
+
+def _check_assumptions(graph: Graph, snapshot: Snapshot) -> None:
+    for name, version in graph.assumes.items():
+        op = snapshot.ops.get(name)
+        if op is None or op.version != version:
+            now = f"is now {op.key}" if op else "does not exist"
+            raise Rejected(
+                f"The graph was made for version {version} of {name}, which {now}. "
+                "Make it again, or call one version, as in name@1.",
+                status=409,
+                op=name,
+            )
+
+
+def import_last(builder: Builder, selector: Selector, notes: list[str]) -> Sequence[Value]:
+    """Apply the import adaptation of the builder's last node, if it has one. Gives its outputs."""
+    node = builder.nodes.pop()
+    if outputs := adapted(node, "import", builder, selector, notes):
+        return outputs
+    builder.nodes.append(node)
+    return node.outputs

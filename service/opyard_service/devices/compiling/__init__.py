@@ -1,0 +1,1 @@
+"""Running a device's compiler, and keeping what it built."""

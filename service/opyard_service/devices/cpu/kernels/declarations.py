@@ -1,0 +1,87 @@
+"""The CPU's kernels: those that follow from an op's own rules, and the tuned ones."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from opyard_service.devices.cpu.kernels import (
+    attention,
+    blas,
+    columns,
+    conv,
+    loops,
+    matmul,
+    winograd,
+)
+from opyard_service.devices.cpu.kernels import split_k as deep
+from opyard_service.devices.cpu.machine import Cores
+from opyard_service.devices.views import view
+from opyard_service.registry.declarations import (
+    EXPERIMENTAL,
+    GENERATED,
+    OPTIMIZED,
+    Declaration,
+    Library,
+    planner,
+)
+from opyard_service.registry.launch import Launch, Site
+from opyard_service.registry.op import Op
+
+
+class _Compiled(NamedTuple):
+    name: str
+    build: Callable[[Site, Cores], Launch]
+    when: str
+    priority: int = GENERATED
+    takes_epilogue: bool = False
+
+
+# A small call by itself goes to NumPy, and waits for no compiler.
+_IS_LARGE = "(size >= 65536 or not lone)"
+_IS_LONG = "(out.size * k >= 1048576 or not lone)"
+# Packing all of a long table would copy it to read it a few times.
+_IS_NO_TABLE = "(k < 16384 or k < 16 * max(m, n)) and (m < 16384 or n > 16)"
+_PACKS = f"{matmul.WHEN} and {_IS_LONG} and ({_IS_NO_TABLE} or {deep.WHEN} or not lone)"
+_ATTENDS = f"{attention.WHEN} and (out.size * keys >= 1048576 or not lone)"
+
+_LOOPS = _Compiled("loops", loops.loop_nest, f"dtype not in complexes and fusible and {_IS_LARGE}")
+_COLUMNS = _Compiled("columns", columns.column_sums, f"{columns.WHEN} and {_IS_LARGE}")
+# From OPTIMIZED up, the op is not expanded.
+_TUNED = {
+    "fused": [_LOOPS._replace(when=_IS_LARGE)],
+    "sum": [_COLUMNS],
+    "wide_sum": [_COLUMNS],
+    "matmul": [_Compiled("packed", matmul.packed_matmul, _PACKS, takes_epilogue=True)],
+    "conv": [
+        _Compiled("packed", conv.packed_conv, f"{conv.WHEN} and {_IS_LONG}", OPTIMIZED, True),
+        _Compiled("winograd", winograd.winograd_conv, winograd.WHEN, EXPERIMENTAL, True),
+    ],
+    "attention": [_Compiled("tiled", attention.tiled_attention, _ATTENDS, OPTIMIZED)],
+}
+
+
+def cpu_kernels(
+    declarations: Iterable[Declaration], cores: Cores, *, no_compiler: str | None
+) -> Library:
+    library = Library()
+    on_cpu = functools.partial(planner, library, device="cpu")
+
+    def on_these_cores(build: Callable[[Site, Cores], Launch]) -> Callable[[Site], Launch]:
+        return functools.wraps(build)(lambda site: build(site, cores))
+
+    for op in (each for each in declarations if isinstance(each, Op)):
+        if op.view:
+            on_cpu(op.name)(view)
+        elif op.reference_kernel:
+            on_cpu(op.name, name="numpy")(on_these_cores(blas.reference))
+        for kernel in _compiled_for(op):
+            options = kernel._asdict()
+            build = on_these_cores(options.pop("build"))
+            on_cpu(op.name, compiles=True, unavailable=no_compiler, **options)(build)
+    return library
+
+
+def _compiled_for(op: Op) -> Iterator[_Compiled]:
+    if op.loop_rule:
+        yield _LOOPS
+    yield from _TUNED.get(op.name, ())

@@ -1,0 +1,105 @@
+"""The packed matmul kernel: how a product is cut into tasks for `matmul.c`."""
+
+import math
+
+from opyard._core.dtypes import name_of
+from opyard._core.spec import Shape, Spec
+from opyard_service.codegen.geometry import (
+    Loop,
+    batch_strides,
+    ceil_div,
+    coalesced,
+    flattened,
+    round_up,
+    stacked,
+)
+from opyard_service.devices.cpu.kernels.split_k import deep_matmul, is_deep
+from opyard_service.devices.cpu.kernels.tile import (
+    PASSES_PER_CARRY,
+    ROW_PADDING,
+    ROWS,
+    TASKS_PER_THREAD,
+    Tiling,
+    even_part,
+    tiled_launch,
+    tiling_of,
+)
+from opyard_service.devices.cpu.machine import Cores
+from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site, Strides
+
+# A panel is mostly padding below four columns, and BLAS has a routine for one.
+WHEN = "dtype in floats and n >= 4 and k > 0 and out.size > 0"
+
+_MOST_ROWS = 96  # of a task, whose left operand and partial sums stay in the L2 cache
+_LEAST_ROWS = 16
+_MOST_COLUMNS = 384
+_PAGE_BYTES = 4096
+_DEPTH_BYTES = 3072  # of k in one pass, or half that for AVX-512's wide panels
+
+
+def packed_matmul(site: Site, cores: Cores) -> Launch:
+    call, threads = site.node.call, cores.threads
+    if is_deep(call):
+        return deep_matmul(site, cores)
+    (a, b), (a_strides, b_strides) = call.given, site.strides[:2]
+    depth = _DEPTH_BYTES // (2 if cores.registers.nbytes > 32 else 1)
+    tiling = tiling_of(name_of(call.out.dtype), cores.registers, "matmul.c", depth_bytes=depth)
+    if b.shape[-1] <= tiling.lanes:
+        tiling = tiling._replace(panel=tiling.lanes)
+    batch = call.out.shape[: -2 if a.ndim > 1 else -1]
+    packed, of_packed = _packed(b, b_strides, batch, tiling, threads)
+    of_a = batch_strides(a_strides, len(batch))
+    loops = coalesced(map(Loop, batch, zip(of_a, of_packed, strict=True)))
+
+    m, (k, n) = (1, *a.shape)[-2], b.shape[-2:]
+    row_stride, column_stride = (0, *a_strides)[-2:]
+    loops, m, row_stride = stacked(loops, m, row_stride)
+    batches = math.prod(loop.extent for loop in loops)
+
+    height, span = _block(batches, m, n, tiling.panel, threads)
+    pitch, holds_sums = span + ROW_PADDING, k > tiling.depth or call.epilogue is not None
+    # Rows that lie whole pages apart would share a set of the cache.
+    is_plain = column_stride == 1 and a.dtype.itemsize == tiling.itemsize
+    copies = not (is_plain and row_stride * tiling.itemsize % _PAGE_BYTES)
+    copy_pitch = round_up(min(k, tiling.depth), ROW_PADDING) * copies + ROW_PADDING
+    scratch = height * (copy_pitch + pitch * holds_sums) * tiling.itemsize
+    scratch += height * pitch * 8 * (k > tiling.depth * PASSES_PER_CARRY)
+
+    product = (batches, m, k, n, row_stride, column_stride, height, span, copies, copy_pitch)
+    return tiled_launch(
+        site,
+        tiling,
+        "multiply",
+        (*product, pitch, scratch, len(loops), *flattened(loops)),
+        muladds=batches * max(m, ROWS) * k * round_up(n, tiling.panel),
+        threads=threads,
+        scratch=scratch,
+        constant=packed,
+    )
+
+
+def _block(batches: int, m: int, n: int, panel: int, threads: int) -> tuple[int, int]:
+    """A task's rows and columns. Threads that can keep to their own rows do, since the last step
+    left those in their caches. With too few rows, they take columns first."""
+    down, team = ceil_div(m, _MOST_ROWS), ceil_div(threads, batches)
+    if down >= team:
+        return round_up(ceil_div(m, round_up(down, team)), ROWS), even_part(n, _MOST_COLUMNS, panel)
+    wanted = team * TASKS_PER_THREAD
+    span = even_part(n, min(_MOST_COLUMNS, ceil_div(n * down, wanted)), panel)
+    down = max(down, min(ceil_div(wanted, ceil_div(n, span)), m // _LEAST_ROWS))
+    return round_up(ceil_div(m, down), ROWS), span
+
+
+def _packed(
+    b: Spec, strides: Strides, batch: Shape, tiling: Tiling, threads: int
+) -> tuple[ConstantBuffer, list[int]]:
+    """The right operand's distinct matrices in panels, and their stride on each batch axis."""
+    (k, n), of_b = b.shape[-2:], batch_strides(strides, len(batch))
+    distinct = [length if stride else 1 for length, stride in zip(batch, of_b, strict=True)]
+    loops = coalesced(Loop(length, (s,)) for length, s in zip(distinct, of_b, strict=True))
+    packing = (math.prod(distinct), k, n, *strides[-2:], len(loops), *flattened(loops))
+    matrix = k * round_up(n, tiling.panel)
+    elements = math.prod(distinct) * matrix
+    pack = Native(tiling.source, "pack", packing, elements / 2, threads)
+    of_packed = [matrix * math.prod(distinct[i + 1 :]) if s else 0 for i, s in enumerate(of_b)]
+    return ConstantBuffer(1, elements * tiling.itemsize, ("panels", packing), pack), of_packed

@@ -1,0 +1,29 @@
+"""The threads on which the CPU's native steps run."""
+
+import ctypes
+import functools
+from importlib import resources
+
+from opyard_service.codegen import scalars
+from opyard_service.devices.cpu.toolchain import Toolchain
+from opyard_service.devices.queue.call_context import SLICE_SECONDS
+
+_SOURCE = scalars.headers("cpu.h", "threads.h") + (
+    resources.files(__package__).joinpath("launcher.c").read_text()
+)
+_LAUNCHERS: list[ctypes.CDLL] = []
+"""Their helpers never end, so they must stay loaded."""
+
+
+class Team:
+    """Only a thread that has the device's turn may use the functions of launcher.c."""
+
+    def __init__(self, toolchain: Toolchain, threads: int) -> None:
+        self.toolchain = toolchain
+        library = toolchain.load_at_start(_SOURCE)
+        _LAUNCHERS.append(library)
+        for function, count in ((library.new_team, 2), (library.launch, 6), (library.finish, 1)):
+            function.restype, function.argtypes = ctypes.c_int64, [ctypes.c_int64] * count
+        team = library.new_team(threads, round(SLICE_SECONDS * 1e9))
+        self.launch = functools.partial(library.launch, team)
+        self.finish = functools.partial(library.finish, team)

@@ -1,0 +1,1 @@
+"""A device's allocator, and the tensors that hold its memory."""

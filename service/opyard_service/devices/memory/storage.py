@@ -1,0 +1,183 @@
+"""Tensors at run time, and the storage that keeps resident ones alive."""
+
+import ctypes
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from opyard._core.dtypes import DType, NDArray, bytes_of
+from opyard._core.errors import LimitExceeded
+from opyard._core.spec import Shape, Spec
+from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.device_queue import Completion
+from opyard_service.registry.launch import VECTOR_BYTES, Strides, in_elements
+
+SMALL_BYTES = 2**16
+"""An array of fewer in the CPU's memory comes from malloc, which already reuses memory."""
+
+# In NumPy's C API, an array's first field is its data's address. `array.ctypes` is far slower.
+_DATA_FIELD = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
+
+
+class Quota:
+    """The bytes that may stay resident on a device, constant buffers included."""
+
+    def __init__(self, limit: int, device: str, settle: Callable[[], None]) -> None:
+        """`settle` waits for any run that has been replied to, and still holds its inputs."""
+        self.limit, self.device, self._settle = limit, device, settle
+        self.used = 0
+        self.small = 0
+        """Of those, the bytes of small arrays."""
+        self.caches: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self.evict: Callable[[], None] = lambda: None
+        """Lets go of idle stored arrays. It takes other locks, so it is called without this one."""
+        # A finaliser may run at any allocation, so this thread may already hold the lock.
+        self.lock = threading.RLock()
+
+    def try_charge(self, nbytes: int, small: int = 0) -> bool:
+        with self.lock:
+            fits = self.used + nbytes <= self.limit
+            self.used += nbytes * fits
+            self.small += small * fits
+            return fits
+
+    def reclaim(self, nbytes: float = math.inf) -> None:
+        """Constant buffers, and then stored arrays, can be had again, so they give way."""
+        self._settle()
+        with self.lock:
+            for storage in list(self.caches):
+                storage.drop_constants()
+        if self.used + nbytes > self.limit:
+            self.evict()
+
+    def make_room(self, nbytes: int) -> None:
+        if nbytes <= self.limit < self.used + nbytes:
+            self.reclaim(nbytes)
+        if self.used + nbytes > self.limit:
+            raise LimitExceeded(
+                f"Keeping {nbytes:,} more bytes would pass the quota for resident arrays: "
+                f"{self.used:,} of {self.limit:,} are in use on {self.device}. "
+                "Free some, or raise the server's --resident-quota.",
+                status=429 if nbytes <= self.limit else None,
+            )
+
+    def release(self, nbytes: int, small: int = 0) -> None:
+        with self.lock:
+            self.used -= nbytes
+            self.small -= small
+
+
+class Storage:
+    """Resident memory. It lives, and counts against its quota, while any tensor views it.
+
+    It never changes: a write makes a new storage, so what is built from this one stays right.
+    """
+
+    _charged = _small = 0
+
+    def __init__(self, array: NDArray, quota: Quota) -> None:
+        self._quota, self.device = quota, quota.device
+        nbytes = array.nbytes
+        small = nbytes if nbytes < SMALL_BYTES else 0
+        while not quota.try_charge(nbytes, small):
+            quota.make_room(nbytes)
+        self._charged, self.nbytes, self._small = nbytes, nbytes, small
+        self.whole = array
+        self._constants: dict[Hashable, Tensor] = {}
+
+    def constant(self, layout: Hashable, build: Callable[[], "Tensor"]) -> "Tensor":
+        """The buffer for `layout`, shared by all plans. With the quota full, it is not kept."""
+        tensor = self._constants.get(layout)
+        if tensor is None:
+            tensor = build()
+            with self._quota.lock:
+                if self._quota.try_charge(tensor.array.nbytes):
+                    self._constants[layout] = tensor
+                    self._charged += tensor.array.nbytes
+                    self._quota.caches.add(self)
+        return tensor
+
+    def drop_constants(self) -> None:
+        self._quota.release(self._charged - self.nbytes)
+        self._charged, self._constants = self.nbytes, {}
+
+    def __del__(self) -> None:
+        self._quota.release(self._charged, self._small)
+
+
+@functools.lru_cache(maxsize=4096)
+def _key(shape: Shape, dtype: DType, strides: Strides, device: str, aligned: int) -> frozenset[Any]:
+    """Alike resident tensors share one, which remembers its hash."""
+    return frozenset(
+        [(shape, dtype, (in_elements(shape, strides, dtype.itemsize), device, aligned))]
+    )
+
+
+class Tensor:
+    """An array in the server. Only a resident one has a storage, and only that may be strided."""
+
+    __slots__ = (
+        "__weakref__",
+        "_address",
+        "array",
+        "completion",
+        "key",
+        "name",
+        "offset",
+        "storage",
+    )
+
+    def __init__(self, array: NDArray, storage: Storage | None = None, offset: int = 0) -> None:
+        self.array = array
+        self.storage = storage
+        self.offset = offset
+        """Bytes from the start of the storage."""
+        self.key: Any = (array.shape, array.dtype)
+        """All that a plan depends on, in a form that is quick to hash."""
+        if storage:
+            aligned = math.gcd(offset, VECTOR_BYTES)
+            self.key = _key(*self.key, array.strides, storage.device, aligned)
+        self.completion: Completion | None = None
+        """Of the run that computes it, if that had not ended when it was made."""
+        self._address = 0
+        self.name = ""
+        """Its id, once it has one."""
+
+    @property
+    def address(self) -> int:
+        self._address = _word_at(id(self.array) + _DATA_FIELD).value
+        return self._address
+
+    @property
+    def is_pending(self) -> bool:
+        """It is not known to have been computed."""
+        run = self.completion
+        return run is not None and not (run.reached.is_set() and run.failure is None)
+
+    @property
+    def is_plain(self) -> bool:
+        """Its device can download it with no work."""
+        return bool(self.array.flags.c_contiguous)
+
+    def wait(self, waiter: Waiter) -> None:
+        """Until its data may be read. Raises if the run that should have computed it failed."""
+        if self.completion is not None:
+            self.completion.wait(waiter)
+
+    def view(self, offset: int, spec: Spec, strides: Strides) -> NDArray:
+        memory = bytes_of(self.storage.whole if self.storage else self.array)
+        if not spec.size:
+            return np.empty(spec.shape, spec.dtype)
+        steps = [stride * spec.dtype.itemsize for stride in strides]
+        return np.ndarray(spec.shape, spec.dtype, memory.data, self.offset + offset, steps)
+
+
+def addresses_of(tensors: Iterable[Tensor]) -> list[int]:
+    """A weight's is read only once."""
+    return [each._address or each.address for each in tensors]

@@ -1,0 +1,1 @@
+"""Who runs on a device next, and who may wait."""

@@ -1,0 +1,208 @@
+"""A device's queue: one turn, which waiting calls get in a fair order, and a thread of its own."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from opyard._core.errors import Error, KernelFailed, LimitExceeded
+from opyard_service.devices.queue.call_context import LOOK_SECONDS, SLICE_SECONDS, Waiter
+from opyard_service.devices.queue.fairness import Places, Shares
+
+T = TypeVar("T")
+
+
+class NoRoom(LimitExceeded):
+    """A call would have to wait for memory, which it must not do in its turn."""
+
+
+class Completion:
+    """The end of a run whose caller has had its reply. It has the device's turn until then."""
+
+    def __init__(
+        self, rest: Callable[[], None], end_turn: Callable[[], None], *, is_brief: bool
+    ) -> None:
+        """No thread attends a brief run. Whoever next needs it, or its device, ends it."""
+        self._rest, self._end_turn, self.is_brief = [rest], end_turn, is_brief
+        self.reached = threading.Event()
+        self.failure: str | None = None
+
+    def end(self) -> None:
+        """Returns at once if another thread has done so, or is doing so."""
+        try:
+            rest = self._rest.pop()
+        except IndexError:
+            return
+        try:
+            rest()
+        except Exception as error:
+            self.failure = str(error) if isinstance(error, Error) else repr(error)
+        finally:
+            del rest  # and so its memory is let go before anyone is woken
+            self.is_brief = False
+            self._end_turn()
+            self.reached.set()
+
+    def wait(self, waiter: Waiter) -> None:
+        if self.is_brief:
+            self.end()
+        while not (self.reached.is_set() or self.reached.wait(LOOK_SECONDS)):
+            waiter.check()
+        if self.failure is not None:
+            raise KernelFailed(
+                f"The call that made an array failed after its reply: {self.failure}"
+            )
+
+
+class DeviceQueue:
+    def __init__(self, capacity: int) -> None:
+        self.places = Places(capacity, "this device", "--max-queued-calls")
+        self._unattended: Completion | None = None
+        self._turn = threading.Lock()
+        """While any call is in line, it stays locked, and passes from one to the next."""
+        self._line: dict[Waiter, threading.Lock] = {}
+        """Each waits for its lock to be released."""
+        self._shares: Shares | None = None
+        self._lock = threading.Lock()
+        self._launcher = ThreadPoolExecutor(1, thread_name_prefix="opyard-launch")
+
+    @property
+    def waiting(self) -> int:
+        return len(self.places.taken)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._turn.locked() or bool(self.places.taken)
+
+    def run(self, job: Callable[[], T], waiter: Waiter, *, on_own_thread: bool = False) -> T:
+        """By default a job runs on the caller's thread, which saves two wake-ups."""
+        if waiter.has_turn:
+            return self._launcher.submit(job).result() if on_own_thread else job()
+        start = self._begin_turn(waiter)
+        try:
+            return self._launcher.submit(job).result() if on_own_thread else job()
+        finally:
+            self._end_turn(waiter, start)
+
+    def start(
+        self,
+        prepare: Callable[[], tuple[T, Callable[[], None]]],
+        waiter: Waiter,
+        *,
+        is_brief: bool = False,
+    ) -> tuple[T, Completion]:
+        """In its turn, `prepare` takes all the memory that a job needs, and gives the results and
+        the rest of the job. That keeps the turn after this returns, so at most one runs so."""
+        start = self._begin_turn(waiter)
+        try:
+            results, rest = prepare()
+        except BaseException:
+            self._end_turn(waiter, start)
+            raise
+        # A brief run keeps its turn long after its work is done, which is not its caller's fault.
+        until = time.monotonic() if is_brief else None
+        end_turn = functools.partial(self._end_turn, waiter, start, until)
+        self._unattended = completion = Completion(rest, end_turn, is_brief=is_brief)
+        del rest
+        # Those who already wait have looked for a brief run, and will not look again.
+        if self.waiting or not is_brief:
+            self._launcher.submit(completion.end)
+        return results, completion
+
+    def end_brief_run(self) -> None:
+        if (run := self._unattended) and run.is_brief:
+            run.end()
+
+    def settle(self) -> None:
+        """Wait for the job that nobody waits for, which may hold memory that was freed."""
+        if run := self._unattended:
+            if run.is_brief:
+                run.end()
+            run.reached.wait()
+
+    @contextlib.contextmanager
+    def turn(self, waiter: Waiter) -> Iterator[None]:
+        """For one who chooses a job once the turn has come."""
+        start = self._begin_turn(waiter)
+        try:
+            waiter.has_turn = True
+            waiter.check()
+            yield
+        finally:
+            waiter.has_turn = False
+            self._end_turn(waiter, start)
+
+    def _begin_turn(self, waiter: Waiter) -> float:
+        if not self._turn.acquire(False):
+            self._wait(waiter)
+        start = time.monotonic()
+        waiter.next_look = start + SLICE_SECONDS
+        return start
+
+    def _end_turn(self, waiter: Waiter, start: float, until: float | None = None) -> None:
+        seconds = waiter.meter.last_turn = (until or time.monotonic()) - start
+        waiter.meter.total.compute_seconds += seconds
+        with self._lock:
+            self._pass_on(waiter, seconds)
+
+    def _pass_on(self, waiter: Waiter, seconds: float) -> None:
+        if self._line:
+            self._shares = self._shares or Shares()
+            self._line.pop(self._shares.after(waiter, seconds, self._line)).release()
+        else:
+            self._shares = None
+            self._turn.release()
+
+    def _wait(self, waiter: Waiter) -> None:
+        arrival, called = time.monotonic(), threading.Lock()
+        with self.places.of(waiter):
+            self.end_brief_run()
+            with self._lock:
+                if not self._turn.acquire(blocking=False):
+                    called.acquire()
+                    self._line[waiter] = called
+            try:
+                while not called.acquire(timeout=LOOK_SECONDS):
+                    waiter.check()
+                waiter.check()
+            except BaseException:
+                with self._lock:
+                    if self._line.pop(waiter, None) is None:
+                        self._pass_on(waiter, 0)
+                raise
+            finally:
+                waiter.meter.total.queue_seconds += time.monotonic() - arrival
+
+
+class Admission:
+    """Calls that wait for a turn hold their uploads, so only those that fit go ahead."""
+
+    def __init__(self, room: Callable[[], int], places: Places) -> None:
+        self._room, self._places = room, places
+        self._admitted = 0
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def of(self, nbytes: int, waiter: Waiter) -> Iterator[None]:
+        """A call that is alone is always let in, to find out itself whether it fits."""
+        with self._changed:
+            if self._is_full(nbytes):
+                if waiter.has_turn:  # which those who were admitted may be waiting for
+                    raise NoRoom("The device's memory is taken by other calls.")
+                with self._places.of(waiter):
+                    while self._is_full(nbytes):
+                        self._changed.wait(LOOK_SECONDS)
+                        waiter.check()
+            self._admitted += nbytes
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._admitted -= nbytes
+                self._changed.notify_all()
+
+    def _is_full(self, nbytes: int) -> bool:
+        return self._admitted > 0 and self._admitted + nbytes > self._room()
