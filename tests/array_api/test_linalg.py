@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import opyard
 from array_api.calls import parameters
-from opyard_service.ops.tall_skinny import tall_svd
+from opyard_service.ops.tall_skinny import tall_skinny_svd
 from support.ops_values import mapped, ordinary, several, wide
 
 INEXACT = ["float32", "float64", "complex64", "complex128"]
@@ -274,7 +274,7 @@ def test_the_svd_of_a_tall_table_has_numpys_signs(scale):
     x = tall_table("float64", 10, scale)
     found = np.empty_like(x), np.empty(30), np.empty((30, 30))
     with np.errstate(all="ignore"):
-        tall_svd(np, x, found)
+        tall_skinny_svd(np, x, found)
     expected = la.svd(x, full_matrices=False)
     for ours, theirs, unit in zip(found, expected, (1, scale, 1), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-12 * unit)

@@ -26,8 +26,8 @@ class Queue:
         server = self._rest.get("/v1/server").json()
         return next(each for each in server["devices"] if each["name"] == server["default_device"])
 
-    def wait_for(self, waiters):
-        eventually(lambda: self.device()["waiting"] == waiters)
+    def wait_for(self, contexts):
+        eventually(lambda: self.device()["waiting"] == contexts)
 
     @contextlib.contextmanager
     def held(self):

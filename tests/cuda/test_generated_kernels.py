@@ -29,9 +29,9 @@ def check(gpu, function, *arrays):
 
 def tiling(steps):
     (source,) = [step.source for step in steps if step.kernel != "cuda_view"]
-    width, team = re.search(r"WIDTH = (\d+), DEPTH = \d+, TEAM = (\d+)", source).groups()
+    width, group = re.search(r"WIDTH = (\d+), DEPTH = \d+, GROUP = (\d+)", source).groups()
     how = "split" if "a.phase" in source else "loop" if "for (int64_t first" in source else "held"
-    return int(width), int(team), how
+    return int(width), int(group), how
 
 
 def three_sweeps(x):

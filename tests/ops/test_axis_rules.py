@@ -17,34 +17,43 @@ from support.ops_ways import OF_GRAPHS, OPS, SNAPSHOT
 
 
 class Trial(BoundCall):
-    def lengths(self, fate):
+    def lengths(self, mapping):
         # Summed is a tuple, so it equals no axis.
         pairs = zip(self.inputs, self.rule.inputs, strict=True)
-        return {x.shape[at] for x, fates in pairs for at, each in enumerate(fates) if each == fate}
+        return {
+            x.shape[at]
+            for x, mappings in pairs
+            for at, each in enumerate(mappings)
+            if each == mapping
+        }
 
     def parts(self, length):
         """Up to three uneven parts, none of them empty."""
         cuts = self.rng.choice(np.arange(1, length), min(2, length - 1), replace=False)
         return [slice(*ends) for ends in itertools.pairwise([0, *sorted(cuts.tolist()), length])]
 
-    def piece(self, fate, part):
+    def piece(self, mapping, part):
         return [
-            x if x is None else x[(*(part if each == fate else slice(None) for each in fates), ...)]
-            for x, fates in zip(self.inputs, self.rule.inputs, strict=True)
+            x
+            if x is None
+            else x[(*(part if each == mapping else slice(None) for each in mappings), ...)]
+            for x, mappings in zip(self.inputs, self.rule.inputs, strict=True)
         ]
 
     def check(self):
         """Gives how many cuts it tried."""
         ranks = [0 if x is None else x.ndim for x in self.inputs]
-        assert [len(fates) for fates in self.rule.inputs] == ranks
-        fates = {fate for each in self.rule.inputs for fate in each} - {None}
+        assert [len(mappings) for mappings in self.rule.inputs] == ranks
+        mappings = {mapping for each in self.rule.inputs for mapping in each} - {None}
         if self.rule.sized_by and not self.inputs:
-            fates = set(range(self.call.out.ndim))
+            mappings = set(range(self.call.out.ndim))
         tried = 0
-        for fate in sorted(fates, key=str):
-            (length,) = self.lengths(fate) or [self.call.out.shape[fate]]
+        for mapping in sorted(mappings, key=str):
+            (length,) = self.lengths(mapping) or [self.call.out.shape[mapping]]
             if length > 1:
-                (self.check_summed if isinstance(fate, Summed) else self.check_kept)(fate, length)
+                (self.check_summed if isinstance(mapping, Summed) else self.check_kept)(
+                    mapping, length
+                )
                 tried += 1
         for group in self.rule.linear:
             if all(kind(self.inputs[index].dtype) != "b" for index in group):

@@ -51,7 +51,7 @@ def test_no_step_is_left_to_a_reference_kernel(encoder):
     assert {step.kernel for step in encoder.explain(ids, ids).steps} == OF_AN_ENCODER
 
 
-@pytest.mark.cpu  # a GPU sizes its teams of threads by the row's length
+@pytest.mark.cpu  # a GPU sizes its groups of threads by the row's length
 def test_every_step_is_generated_code_that_serves_any_length(encoder):
     def sources(batch, length):
         ids = np.ones((batch, length), np.int64)

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import opyard
-from opyard_service.publishing import kernel_loader as shelf
-from opyard_service.publishing import ops
+from opyard_service.publishing import kernel_loader, ops
 from opyard_service.publishing.catalog import Catalog
 from support.native import DOUBLE, SMALL, c_kernel, new_op, ran
 from support.servers import server_thread
@@ -98,9 +97,12 @@ def test_a_verification_that_meets_a_full_queue_is_tried_again(data_dir, sqlite,
     with serving(data_dir, sqlite, allow_native_kernels=True, threads=1) as yard:
         op = new_op(yard)
         yard.register_kernel(op, "mine", source, when=f"{SMALL} and ndim == 2")
-    verify, refusals = shelf.verify, [opyard.LimitExceeded("The queue is full.", status=429)]
-    monkeypatch.setattr(shelf, "verify", refuse_once)
-    monkeypatch.setattr(shelf, "_RETRY_SECONDS", 0.1)
+    verify, refusals = (
+        kernel_loader.verify,
+        [opyard.LimitExceeded("The queue is full.", status=429)],
+    )
+    monkeypatch.setattr(kernel_loader, "verify", refuse_once)
+    monkeypatch.setattr(kernel_loader, "_RETRY_SECONDS", 0.1)
     # With other threads, it is another machine to a kernel.
     with serving(data_dir, sqlite, allow_native_kernels=True, threads=2) as yard:
         eventually(lambda: ran(yard, op, X) == "mine@1")

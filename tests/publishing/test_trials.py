@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import opyard
-from opyard_service.publishing import kernel_loader as shelf
+from opyard_service.publishing import kernel_loader
 from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.literals import literals_in_source
 from support.native import DOUBLE, F32, SMALL, c_kernel, each, new_op, publish, ran
@@ -426,7 +426,7 @@ def test_a_source_with_thousands_of_literals_has_a_bounded_number_of_trials(yard
 @heavy
 def test_a_kernel_that_passed_weaker_trials_is_verified_again(tmp_path, sqlite, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr(shelf, "TRIALS_VERSION", 1)
+        earlier.setattr(kernel_loader, "TRIALS_VERSION", 1)
         earlier.setattr(values, "ROWS", ())
         with serving(tmp_path, sqlite, allow_native_kernels=True) as yard:
             wrong, right = new_op(yard, lambda x: np.round(x)), new_op(yard)

@@ -31,8 +31,8 @@ class Gated:
         with open_door(way, self.url, self.headers) as door:
             return run(door, "test.gate", [number], **body)
 
-    def wait_for(self, waiters):
-        eventually(lambda: self.engine.hardware.cpu.queue.waiting == waiters)
+    def wait_for(self, contexts):
+        eventually(lambda: self.engine.hardware.cpu.queue.waiting == contexts)
 
     @contextlib.contextmanager
     def busy(self, way, **body):

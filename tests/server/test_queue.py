@@ -61,7 +61,7 @@ def test_a_call_whose_timeout_passes_in_the_queue_never_runs(gated, way):
 
 
 def test_a_full_queue_says_to_come_back(gated, way, monkeypatch):
-    monkeypatch.setattr(gated.engine.hardware.cpu.queue.places, "capacity", 2)
+    monkeypatch.setattr(gated.engine.hardware.cpu.queue.admission, "capacity", 2)
     with gated.busy(way) as later, open_door("json", gated.url) as door:
         later(1), later(2)
         gated.wait_for(2)
@@ -78,7 +78,7 @@ def test_calls_that_wait_to_merge_count_in_the_queue(gated, way, monkeypatch):
         with open_door(way, gated.url) as door:
             return array_of(run(door, "negative", [number])).item()
 
-    monkeypatch.setattr(gated.engine.hardware.cpu.queue.places, "capacity", 2)
+    monkeypatch.setattr(gated.engine.hardware.cpu.queue.admission, "capacity", 2)
     with ThreadPoolExecutor(2) as pool, gated.busy(way):
         results = pool.map(negated, [1, 2])
         gated.wait_for(2)
@@ -184,7 +184,7 @@ def test_a_call_does_not_end_while_the_head_of_its_line_looks_at_its_connection(
             engine.inputs(Owner("", "")),
         )
         work = op_work(schema, [tensor("int16", [1])], {}, inputs)
-        return engine.run(work, Target(), queue.Waiter(None, has_left))[0][0].tolist()
+        return engine.run(work, Target(), queue.CallContext(None, has_left))[0][0].tolist()
 
     def leaves_when_looked_at():
         if threading.current_thread().name.startswith("head"):

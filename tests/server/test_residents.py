@@ -11,11 +11,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opyard
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.queue.device_queue import DeviceQueue
 from opyard_service.registry.declarations import Library
 from opyard_service.runtime.bounds import Bounds
-from opyard_service.runtime.idempotency import Replays
+from opyard_service.runtime.idempotency import IdempotencyCache
 from opyard_service.runtime.residents import Residents
 from opyard_service.runtime.writes import Writes
 from server.doors import array_of, memory, open_door, refused, run
@@ -213,14 +213,14 @@ def test_a_failed_request_may_be_repeated(stream):
 
 
 def test_a_writer_of_two_arrays_is_not_passed_by_later_writers_of_one():
-    writes, places = Writes(Residents(60, Bounds()), Replays(8)), DeviceQueue(8).places
+    writes, places = Writes(Residents(60, Bounds()), IdempotencyCache(8)), DeviceQueue(8).places
     order, waiting = [], queue.SimpleQueue()
 
     def write(ids):
-        with writes.turn(ids, Waiter(has_left=lambda: waiting.put(ids)), places):
+        with writes.turn(ids, CallContext(has_left=lambda: waiting.put(ids)), places):
             order.append(ids)
 
-    with ThreadPoolExecutor(2) as threads, writes.turn(["a"], Waiter(), places):
+    with ThreadPoolExecutor(2) as threads, writes.turn(["a"], CallContext(), places):
         for ids in (["a", "b"], ["b"]):
             threads.submit(write, ids)
             assert ids in (waiting.get(timeout=10) for _ in range(20))

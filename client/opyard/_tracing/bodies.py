@@ -17,7 +17,7 @@ from opyard._core.graph import AttributeRef, Node
 from opyard._core.spec import Spec
 from opyard._core.wire.graphs import encode_graph
 from opyard._core.wire.literals import as_literal
-from opyard._tracing.captures import Snapshot
+from opyard._tracing.captures import Capture
 from opyard._tracing.trace import Trace, users_line
 
 _INPUT_IS_READ_ONLY = (
@@ -118,7 +118,7 @@ class Body:
                 # A node must stand behind each output, even one that is just an attribute.
                 trace.result(+each if isinstance(each, Parameter) else each)
         ids = {
-            ref.node: held.id_on("cpu") if isinstance(held, Snapshot) else held.id
+            ref.node: held.id_on("cpu") if isinstance(held, Capture) else held.id
             for held, ref in trace.captured.items()
         }
         self.declaration: dict[str, Any] = {

@@ -11,7 +11,7 @@ from opyard._core.errors import NoKernel
 from opyard._core.spec import Spec
 
 
-class Snapshot:
+class Capture:
     """A copy made at trace time. It stays in the client, to be sent again after a restart."""
 
     def __init__(self, caller: Caller, array: NDArray) -> None:
@@ -22,13 +22,13 @@ class Snapshot:
         self._locks = caller.array_type._locks()
 
     @staticmethod
-    def of(caller: Caller, array: NDArray) -> "Snapshot":
+    def of(caller: Caller, array: NDArray) -> "Capture":
         """Equal arrays share a snapshot, across functions and traces, so each is uploaded once."""
         content = hashlib.sha256(bytes_of(np.ascontiguousarray(array)).data).digest()
         key = (Spec.of(array), content)
-        snapshot: Snapshot | None = caller.snapshots.get(key)
+        snapshot: Capture | None = caller.snapshots.get(key)
         if snapshot is None:
-            snapshot = caller.snapshots[key] = Snapshot(caller, array)
+            snapshot = caller.snapshots[key] = Capture(caller, array)
         return snapshot
 
     def id_on(self, device: str | None) -> str:

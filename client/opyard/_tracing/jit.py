@@ -25,7 +25,7 @@ from opyard._core.spec import Spec
 from opyard._tracing.instances import PerInstance
 from opyard._tracing.micro_batches import MicroBatches
 from opyard._tracing.trace import Answers, Trace
-from opyard._tracing.traced_graph import RUN_TIME_NUMBERS, STATIC, Outdated, Program
+from opyard._tracing.traced_graph import RUN_TIME_NUMBERS, STATIC, Outdated, TracedGraph
 from opyard._tracing.trees import Structure, flatten, paths, unflatten
 
 Out: TypeAlias = Literal["numpy", "resident"] | None
@@ -40,7 +40,7 @@ class _Traces:
     """Those of a function, or of a method for one object."""
 
     def __init__(self) -> None:
-        self.programs: Cache[Hashable, Program] = Cache(MAX_TRACES)
+        self.programs: Cache[Hashable, TracedGraph] = Cache(MAX_TRACES)
         self.answers: Answers = Cache(MAX_REMEMBERED_NODES)
         self.method: Callable[[], Jitted | None] = lambda: None
         """A weak reference to the bound method, which holds the object."""
@@ -124,7 +124,7 @@ class Jitted:
         """The plan for these arguments, which may be arrays or Specs. Nothing runs."""
         return decode_plan(self._use(self._explain, args, kwargs)[1])
 
-    def _run(self, caller: Caller, program: Program, leaves: Sequence[Any]) -> Any:
+    def _run(self, caller: Caller, program: TracedGraph, leaves: Sequence[Any]) -> Any:
         def call() -> Any:
             tensors = list(map(encode_tensor, program.inputs(leaves)))
             run = functools.partial(caller.run, keep=self._keeps(leaves), writes=program.writes)
@@ -135,7 +135,7 @@ class Jitted:
         with writing_all(program.targets(leaves), caller.timeout):
             return call()
 
-    def _explain(self, caller: Caller, program: Program, leaves: Sequence[Any]) -> Any:
+    def _explain(self, caller: Caller, program: TracedGraph, leaves: Sequence[Any]) -> Any:
         body = {
             "args": list(map(encode_header, program.inputs(leaves))),
             "options": {**caller.question_options, "keep": self._keeps(leaves)},
@@ -149,10 +149,10 @@ class Jitted:
 
     def _use(
         self,
-        action: Callable[[Caller, Program, Sequence[Any]], Any],
+        action: Callable[[Caller, TracedGraph, Sequence[Any]], Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-    ) -> tuple[Program, Any]:
+    ) -> tuple[TracedGraph, Any]:
         """The program for these arguments, and what `action` gives for it and their leaves."""
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
@@ -180,7 +180,7 @@ class Jitted:
             known, retraces = None, retraces - 1
 
     def _caller_for(
-        self, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, program: TracedGraph, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Caller:
         caller = self._caller
         if self._micro_batches is None:
@@ -189,8 +189,12 @@ class Jitted:
         return caller.using(**options)
 
     def _untangled(
-        self, known: Program | None, key: tuple[Any, ...], structure: Structure, leaves: list[Any]
-    ) -> tuple[Program, Hashable, list[Any]]:
+        self,
+        known: TracedGraph | None,
+        key: tuple[Any, ...],
+        structure: Structure,
+        leaves: list[Any],
+    ) -> tuple[TracedGraph, Hashable, list[Any]]:
         """The program, its key and its leaves. Arguments that share memory with a write are traced
         as views of their bases, which become further leaves unless the function captures them."""
         bases: dict[int, int | None] = {}
@@ -217,11 +221,11 @@ class Jitted:
         structure: Structure,
         leaves: list[Any],
         bases: Mapping[int, int | None],
-    ) -> Program:
+    ) -> TracedGraph:
         if (program := self._traces.programs.get(key)) is None:
             trace = Trace(self._caller, self._traces.answers)
             keeps = self._keeps(leaves)
-            program = Program(trace, self._function, structure, leaves, bases, keeps=keeps)
+            program = TracedGraph(trace, self._function, structure, leaves, bases, keeps=keeps)
             self._traces.programs.put(key, program)
         return program
 

@@ -29,7 +29,7 @@ from opyard._core.spec import OpenSpec, Spec
 from opyard._core.wire.graphs import encode_graph
 from opyard._core.wire.literals import as_literal
 from opyard._core.wire.tensors import decode_spec, encode_spec
-from opyard._tracing.captures import Snapshot
+from opyard._tracing.captures import Capture
 
 Answers = Cache[bytes, dict[str, dict[str, Spec]]]
 """The server's answers to `infer`, by question. A model's layers ask the same ones."""
@@ -45,7 +45,7 @@ class Trace(Tracer):
     def __init__(self, caller: Caller, answers: Answers) -> None:
         self.caller = caller
         self.namespace = caller.root.namespace
-        self.captured: dict[Resident | Snapshot, Ref] = {}
+        self.captured: dict[Resident | Capture, Ref] = {}
         self.written: dict[Resident, tuple[Symbol, Ref]] = {}
         """The captured arrays that it has written to, and their values since."""
         self.shardings: dict[Ref, Sharding] = {}
@@ -209,7 +209,7 @@ class Trace(Tracer):
             return as_literal(host_array(value).tolist())
         if isinstance(value, Symbol):
             return self._resident(value)
-        return self._capture(Snapshot.of(self.caller, host_array(value)))
+        return self._capture(Capture.of(self.caller, host_array(value)))
 
     def _resident(self, array: Symbol) -> Any:
         """A view is taken anew in each call, since its base may have been written to by then."""
@@ -223,7 +223,7 @@ class Trace(Tracer):
         with recording(self):
             return value_of(retaken(views, Array(self, ref)))
 
-    def _capture(self, held: Resident | Snapshot) -> Ref:
+    def _capture(self, held: Resident | Capture) -> Ref:
         if held not in self.captured:
             sharding = held.sharding if isinstance(held, Resident) else None
             self.captured[held] = self._source(VARIABLE, held.spec, sharding)

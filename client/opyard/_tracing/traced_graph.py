@@ -16,7 +16,7 @@ from opyard._core.errors import Error, InvalidCall, InvalidType
 from opyard._core.sbp import CLUSTER
 from opyard._core.spec import Spec
 from opyard._core.wire.graphs import encode_graph
-from opyard._tracing.captures import Snapshot
+from opyard._tracing.captures import Capture
 from opyard._tracing.trace import Trace
 from opyard._tracing.trees import Structure, flatten, unflatten
 
@@ -38,7 +38,7 @@ class Outdated(Exception):
         self.refusal = refusal
 
 
-class Program:
+class TracedGraph:
     def __init__(
         self,
         trace: Trace,
@@ -154,7 +154,7 @@ class Program:
                     raise self._trace.locate(error, error.context.get("node")) from None
             if can_recover:
                 for held in self._trace.captured:
-                    if isinstance(held, Snapshot):
+                    if isinstance(held, Capture):
                         held.lost(snapshots)
                     else:
                         held.recover()
@@ -173,14 +173,14 @@ class Program:
     def _send(self) -> tuple[str, frozenset[str]]:
         captured, device = self._trace.captured, self._device()
         ids = {
-            ref.node: held.id_on(device) if isinstance(held, Snapshot) else held.id
+            ref.node: held.id_on(device) if isinstance(held, Capture) else held.id
             for held, ref in captured.items()
         }
         upload = encode_graph(self._trace.graph(ids))
         if assumes := self._trace.assumes:
             upload["assumes"] = assumes
         reply = self._trace.caller.request("POST /v1/graphs", upload)
-        snapshots = (ids[ref.node] for held, ref in captured.items() if isinstance(held, Snapshot))
+        snapshots = (ids[ref.node] for held, ref in captured.items() if isinstance(held, Capture))
         return f"/v1/graphs/{reply['id']}", frozenset(snapshots)
 
 

@@ -1,1 +1,1 @@
-"""The doors into the Engine: one table of routes, served over HTTP and over the stream."""
+"""The ways into the Engine: one table of routes, served over HTTP and over the stream."""

@@ -65,7 +65,7 @@ def _calls(engine: Engine) -> Iterator[Metric]:
         yield _counter(name, help, labels, ((at, getattr(meter, field)) for at, meter in meters))
     transfers = engine.transfers.copy().items()
     yield _counter("transfer_bytes", "Of arrays put and downloaded.", "device direction", transfers)
-    repeats = [((), engine.replays.repeats)]
+    repeats = [((), engine.idempotency.repeats)]
     yield _counter("repeated_requests", "That got a remembered answer.", "", repeats)
 
 
@@ -89,7 +89,7 @@ def _kernels(engine: Engine) -> Iterator[Metric]:
     reports = (hardware.cpu.compiler(), hardware.cuda.compiler())
     built = (([each.language], each.compiles) for each in reports)
     yield _counter("compiles", "Kernels that were compiled.", "language", built)
-    waiting = [((), len(engine.planner.places.taken))]
+    waiting = [((), len(engine.planner.admission.taken))]
     yield _gauge("compiling_calls", "That wait for a new plan or its kernels.", "", waiting)
 
 

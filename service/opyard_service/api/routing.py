@@ -1,4 +1,4 @@
-"""The table of routes that both doors serve, and what a handler is given."""
+"""The table of routes that both transports serve, and what a handler is given."""
 
 import functools
 import urllib.parse
@@ -14,7 +14,7 @@ from opyard._core.errors import NotFound
 from opyard._core.wire.frames import Template
 from opyard_service.api.access import Access
 from opyard_service.api.requests import Envelope, Message, Repeatable, parse
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.principals import Principal
 from opyard_service.runtime.engine import Engine
@@ -78,11 +78,11 @@ class Route:
         if "request_id" in body and isinstance(request, Repeatable) and request.is_replayable:
             owner = context.caller.owner
             key = (owner, body.get("lease"), request.request_id, self.path, *parameters.values())
-            first: Reply = context.engine.replays.once(
+            first: Reply = context.engine.idempotency.once(
                 key,
                 lambda: finish(context, self.handler(context, request, **parameters)),
                 lambda reply: len(reply.get("outputs", ())),  # it describes each tensor it made
-                Waiter(has_left=context.has_left),
+                CallContext(has_left=context.has_left),
             )
             return first
         return self.handler(context, request, **parameters)

@@ -1,4 +1,4 @@
-"""Both doors on one port."""
+"""Both transports on one port."""
 
 import asyncio
 import functools
@@ -15,27 +15,27 @@ from opyard_service.api.routes import (
     administration,
     arrays,
     calls,
+    introspection,
     kernels,
     models,
     ops,
     queries,
     tensors,
 )
-from opyard_service.api.routes import introspection as survey
 from opyard_service.api.routing import Routes
-from opyard_service.api.transports.access_log import Journal
-from opyard_service.api.transports.connections import Connections, Peer
+from opyard_service.api.transports.access_log import AccessLog
+from opyard_service.api.transports.connections import Connection, Connections
 from opyard_service.api.transports.http import create_app
-from opyard_service.api.transports.http_connection import Door
+from opyard_service.api.transports.http_connection import HttpConnection
 from opyard_service.api.transports.stream import Streams
 from opyard_service.publishing.catalog import Catalog
 
-_TABLES = (queries, calls, tensors, ops, models, kernels, arrays, administration, survey)
+_TABLES = (queries, calls, tensors, ops, models, kernels, arrays, administration, introspection)
 ROUTES = Routes(route for table in _TABLES for route in table.routes)
 
 _LOOK_SECONDS = 0.01
 _NEVER = 10**6
-"""For uvicorn's timer of idle connections, since `Connections` times those of both doors."""
+"""For uvicorn's timer of idle connections, since `Connections` times those of both transports."""
 
 _log = logging.getLogger("opyard")
 
@@ -52,9 +52,9 @@ class Server(uvicorn.Server):
     ) -> None:
         self._bounds = catalog.engine.bounds
         self._connections = connections = Connections(self._bounds)
-        journal = Journal(catalog.engine.registry)
+        access_log = AccessLog(catalog.engine.registry)
         config = uvicorn.Config(
-            create_app(catalog, ROUTES, access, connections, journal),
+            create_app(catalog, ROUTES, access, connections, access_log),
             interface="asgi3",
             loop="uvloop",
             ws="none",
@@ -66,9 +66,14 @@ class Server(uvicorn.Server):
             timeout_keep_alive=_NEVER,
         )
         super().__init__(config)
-        streams = Streams(catalog, ROUTES, access, connections, journal)
-        self._new_door = functools.partial(
-            Door, connections, journal, streams, config=config, server_state=self.server_state
+        streams = Streams(catalog, ROUTES, access, connections, access_log)
+        self._new_connection = functools.partial(
+            HttpConnection,
+            connections,
+            access_log,
+            streams,
+            config=config,
+            server_state=self.server_state,
         )
         self._access, self._tls, self._on_ready = access, tls, on_ready
         self.is_retired = False
@@ -81,7 +86,7 @@ class Server(uvicorn.Server):
         patience = self._bounds.stall_seconds if self._tls else None
         for listener in sockets or ():
             server = await self._loop.create_server(
-                self._new_door,
+                self._new_connection,
                 sock=listener,
                 backlog=self.config.backlog,
                 ssl=self._tls,
@@ -96,22 +101,22 @@ class Server(uvicorn.Server):
         """The port stays open meanwhile, to say that the server is not ready."""
         connections = self._connections
         connections.is_draining = not self.is_retired
-        if running := [peer for peer in connections.peers() if peer.finish()]:
+        if running := [each for each in connections.all() if each.finish()]:
             await self._drain(running)
         connections.is_closed = True
         for server in self.servers:
             server.close()
-        for peer in connections.peers():
-            peer.drop()
+        for each in connections.all():
+            each.drop()
         await asyncio.sleep(_LOOK_SECONDS)  # in which the loop tells those that they are closed
 
-    async def _drain(self, running: list[Peer]) -> None:
+    async def _drain(self, running: list[Connection]) -> None:
         _log.info("Stopping once the running calls end.", extra={"fields": {"calls": len(running)}})
         deadline = time.monotonic() + self._bounds.drain_seconds
         while running and not self.force_exit and time.monotonic() < deadline:
             await asyncio.sleep(_LOOK_SECONDS)
-            still_open = set(self._connections.peers())
-            running = [peer for peer in running if peer in still_open and not peer.has_left()]
+            still_open = set(self._connections.all())
+            running = [each for each in running if each in still_open and not each.has_left()]
         if running:
             _log.warning(
                 "Calls were cut off by the stop.", extra={"fields": {"calls": len(running)}}
@@ -120,7 +125,7 @@ class Server(uvicorn.Server):
     def retire(self) -> None:
         """From a request's thread: once this returns, any new request is left for a successor."""
 
-        async def close_doors() -> None:
+        async def stop_accepting() -> None:
             for listener in self.servers:
                 listener.close()
             # Only now, or a caller that is turned away could connect to this process again.
@@ -130,4 +135,4 @@ class Server(uvicorn.Server):
             self.should_exit = True
 
         self.is_retired = True
-        asyncio.run_coroutine_threadsafe(close_doors(), self._loop).result()
+        asyncio.run_coroutine_threadsafe(stop_accepting(), self._loop).result()

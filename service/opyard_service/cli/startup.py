@@ -59,8 +59,8 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> N
         supervision = supervise() if may_use_gpu else None
         catalog = build_catalog(settings)
         if supervision:
-            catalog.shelf.sandbox.deadlines = supervision.deadlines
-            catalog.shelf.disable_hung(supervision.hung_kernels)
+            catalog.kernel_loader.sandbox.deadlines = supervision.deadlines
+            catalog.kernel_loader.disable_hung(supervision.hung_kernels)
         temporary.enter_context(join_cluster(settings, catalog))
         _remark_on(catalog.engine, settings, is_gpu_expected=may_use_gpu)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host

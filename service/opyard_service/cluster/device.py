@@ -13,20 +13,20 @@ from opyard._core.spec import Spec
 from opyard_service.cluster.executable import ClusterExecutable
 from opyard_service.cluster.futures import Futures
 from opyard_service.cluster.local import Local
-from opyard_service.cluster.membership import Roster
+from opyard_service.cluster.membership import Membership
 from opyard_service.cluster.payloads import fingerprint
 from opyard_service.cluster.scheduler import Scheduler
 from opyard_service.cluster.worker import Build
 from opyard_service.compiler.plan import Plan
 from opyard_service.compiler.transforms.shard.plan import ShardedPlan
 from opyard_service.devices.memory.storage import Quota, Tensor
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.queue.device_queue import DeviceQueue
 from opyard_service.ops.joins import concat
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.runtime.cluster import ShardedTensor
 
-_PATIENT = Waiter()
+_PATIENT = CallContext()
 
 
 class DaskCluster:
@@ -45,18 +45,18 @@ class DaskCluster:
             self._scheduler = Scheduler(address, local)
             on_failure.callback(self._scheduler.close)
             installed = fingerprint(engine.registry.snapshot)
-            self._roster = Roster(self._scheduler, self.build, installed, self._take_change)
+            self._membership = Membership(self._scheduler, self.build, installed, self._take_change)
             on_failure.pop_all()
-        self.futures = Futures(self._scheduler, self._roster)
+        self.futures = Futures(self._scheduler, self._membership)
         engine.hardware.cluster = self
 
     def close(self) -> None:
-        self._roster.close()
+        self._membership.close()
         self._scheduler.close()
 
     @property
     def kinds(self) -> Mapping[int, str]:
-        return {id: each.hello.kind for id, each in self._roster.ready.items() if each.hello}
+        return {id: each.hello.kind for id, each in self._membership.ready.items() if each.hello}
 
     def _take_change(self, kinds: set[str]) -> None:
         self.kind = "cuda" if kinds == {"cuda"} else "cpu"
@@ -66,11 +66,11 @@ class DaskCluster:
         return {
             "cluster": {
                 "scheduler": self._scheduler.address,
-                "refused": dict(self._roster.refused),
+                "refused": dict(self._membership.refused),
             },
             "workers": [
                 {"id": id, "address": each.address, **each.hello.description}
-                for id, each in self._roster.ready.items()
+                for id, each in self._membership.ready.items()
                 if each.hello
             ],
         }
@@ -85,10 +85,10 @@ class DaskCluster:
     def put(self, array: NDArray, sbp: Sbp, placement: Sequence[int] | None) -> Tensor:
         if sbp.kind == "P":
             raise InvalidValue("Only a result can be partial sums. Put it as 'S(axis)' or 'B'.")
-        if not (known := list(self._roster.ready)):
+        if not (known := list(self._membership.ready)):
             raise Unavailable("The cluster has no workers.")
         ids = tuple(known) if placement is None else checked_placement(placement)
-        if unknown := [id for id in ids if id not in self._roster.seen]:
+        if unknown := [id for id in ids if id not in self._membership.seen]:
             raise InvalidValue(f"The cluster has no worker {unknown[0]}, only {known}.")
         with self.futures.reading([]):
             workers = list(map(self.futures.worker, ids))
@@ -113,18 +113,18 @@ class DaskCluster:
         lineage = max(each.lineage for each in parts)
         return ShardedTensor(spec, Sharding(parsed, placement), held, self.quota, lineage)
 
-    def download(self, tensor: Tensor, waiter: Waiter = _PATIENT) -> NDArray:
+    def download(self, tensor: Tensor, context: CallContext = _PATIENT) -> NDArray:
         assert isinstance(tensor, ShardedTensor)
         assert tensor.is_plain
         shape, sbp = tensor.array.shape, tensor.sharding.sbp
         if sbp.kind == "B":
-            return self.download_shard(tensor, 0, waiter)
+            return self.download_shard(tensor, 0, context)
         whole = self.pool.empty(shape, tensor.array.dtype)
         for index, part in enumerate(sbp.cut(whole, len(tensor.shards))):
-            part[...] = self.download_shard(tensor, index, waiter)
+            part[...] = self.download_shard(tensor, index, context)
         return whole
 
-    def download_shard(self, tensor: ShardedTensor, index: int, waiter: Waiter) -> NDArray:
+    def download_shard(self, tensor: ShardedTensor, index: int, context: CallContext) -> NDArray:
         sbp, shards = tensor.sharding.sbp, tensor.shards
         self.pool.require(
             Spec(sbp.shapes(tensor.array.shape, len(shards))[index], tensor.array.dtype).nbytes
@@ -132,4 +132,4 @@ class DaskCluster:
         with self.futures.reading([tensor]):
             spares = (each for each in shards if sbp.kind == "B" and not each.is_lost)
             held = next(spares, shards[index])
-            return self.futures.download(held, waiter)
+            return self.futures.download(held, context)

@@ -11,13 +11,13 @@ import numpy as np
 from opyard._core.dtypes import NDArray
 from opyard_service.cluster.futures import Futures, Held
 from opyard_service.cluster.membership import Worker
-from opyard_service.cluster.payloads import write_order
+from opyard_service.cluster.payloads import write_payload
 from opyard_service.cluster.worker import Crashed, pick, run_task
 from opyard_service.compiler.transforms.shard.plan import Output, Sharded, ShardedPlan
 from opyard_service.compiler.transforms.shard.tasks import Feed
 from opyard_service.devices.cpu.device import CpuDevice
 from opyard_service.devices.memory.storage import Quota, Tensor
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.queue.device_queue import DeviceQueue
 from opyard_service.devices.steps import Seconds
 from opyard_service.publishing.catalog import Catalog
@@ -36,26 +36,34 @@ class Workers(Protocol):
     quota: Quota
     futures: Futures
 
-    def download(self, tensor: Tensor, waiter: Waiter) -> NDArray: ...
+    def download(self, tensor: Tensor, context: CallContext) -> NDArray: ...
 
 
 class ClusterExecutable:
     def __init__(self, plan: ShardedPlan, cluster: Workers) -> None:
         self._plan, self._cluster, self._futures = plan, cluster, cluster.futures
-        self._orders = [write_order(t.program, plan.lowered, cluster.catalog) for t in plan.tasks]
+        self._payloads = [
+            write_payload(t.program, plan.lowered, cluster.catalog) for t in plan.tasks
+        ]
 
-    def run(self, inputs: Sequence[Tensor], waiter: Waiter, seconds: Seconds) -> Sequence[Any]:
+    def run(
+        self, inputs: Sequence[Tensor], context: CallContext, seconds: Seconds
+    ) -> Sequence[Any]:
         cluster, read = self._cluster, [inputs[at] for at in self._plan.read_slots]
         try:
-            with cluster.queue.places.of(waiter), self._futures.reading(read):
-                return self._run(inputs, read, waiter, seconds)
+            with cluster.queue.admission.of(context), self._futures.reading(read):
+                return self._run(inputs, read, context, seconds)
         except Crashed as crashed:
             for record, reason in crashed.crashes:
-                cluster.catalog.shelf.note_crash(record, reason)
+                cluster.catalog.kernel_loader.note_crash(record, reason)
             raise
 
     def _run(
-        self, inputs: Sequence[Tensor], read: Sequence[Tensor], waiter: Waiter, seconds: Seconds
+        self,
+        inputs: Sequence[Tensor],
+        read: Sequence[Tensor],
+        context: CallContext,
+        seconds: Seconds,
     ) -> Sequence[Any]:
         plan, futures = self._plan, self._futures
         workers = {task.worker: futures.worker(task.worker) for task in plan.tasks}
@@ -67,30 +75,32 @@ class ClusterExecutable:
         lineage = 1 + max((x.lineage for x in read if isinstance(x, ShardedTensor)), default=0)
         cut = []
         if lineage > _LONGEST_LINEAGE and involved:
-            cut, lineage = [futures.scatter(np.empty(0), involved[0], waiter).future], 0
+            cut, lineage = [futures.scatter(np.empty(0), involved[0], context).future], 0
 
         job = _Job(self, workers, cut, profile=seconds is not None)
         for at in range(len(plan.tasks)):
-            job.submit(at, inputs, waiter)
+            job.submit(at, inputs, context)
         shards = [[job.held(output) for output in result.shards] for result in plan.results]
         times = {each.task: job.part(each.task, ()) for each in plan.shown if seconds is not None}
         del job  # so that Dask frees each task's result as soon as it has been read
-        futures.wait([held.future for own in shards for held in own], involved, waiter)
+        futures.wait([held.future for own in shards for held in own], involved, context)
         if seconds is not None:
             found = dict(
-                zip(times, futures.gather(list(times.values()), involved, waiter), strict=True)
+                zip(times, futures.gather(list(times.values()), involved, context), strict=True)
             )
             for at, (step, shown) in enumerate(zip(plan.steps, plan.shown, strict=True)):
                 seconds[at] = (found[shown.task].seconds or {}).get(step.node.outputs[0].name, 0.0)
         pairs = zip(plan.results, shards, strict=True)
-        return [self._result(result, own, lineage, waiter) for result, own in pairs]
+        return [self._result(result, own, lineage, context) for result, own in pairs]
 
-    def _result(self, result: Sharded, shards: list[Held], lineage: int, waiter: Waiter) -> Any:
+    def _result(
+        self, result: Sharded, shards: list[Held], lineage: int, context: CallContext
+    ) -> Any:
         cluster = self._cluster
         tensor = ShardedTensor(result.spec, result.sharding, shards, cluster.quota, lineage)
         if self._plan.keep and not result.is_gathered:
             return tensor
-        array = cluster.download(tensor, waiter)
+        array = cluster.download(tensor, context)
         return cluster.host.upload(array) if self._plan.keep else array
 
 
@@ -106,7 +116,7 @@ class _Job:
         self._parts: dict[tuple[int, tuple[int, ...]], distributed.Future] = {}
         self._fed: dict[tuple[Feed, int], Any] = {}
 
-    def submit(self, at: int, inputs: Sequence[Tensor], waiter: Waiter) -> None:
+    def submit(self, at: int, inputs: Sequence[Tensor], context: CallContext) -> None:
         task, given = self._tasks[at], list[Any]()
         worker = self._workers[task.worker]
         wanted: defaultdict[int, list[int]] = defaultdict(list)
@@ -118,12 +128,12 @@ class _Job:
             given.append(self.part(maker, tuple(positions)))
         for feed in (each for each in task.inputs if isinstance(each, Feed)):
             if (key := (feed, worker.id)) not in self._fed:
-                self._fed[key] = self._futures.fed(inputs[feed.argument], feed, worker, waiter)
+                self._fed[key] = self._futures.fed(inputs[feed.argument], feed, worker, context)
             places[feed] = (len(given), 0)
             given.append(self._fed[key])
         given += [*(self.part(earlier, ()) for earlier in task.after), *self._cut]
-        order = (self._of._cluster.build, worker.id, self._of._orders[at])
-        arguments = (*order, pickle.dumps([places[each] for each in task.inputs]), self._profile)
+        payload = (self._of._cluster.build, worker.id, self._of._payloads[at])
+        arguments = (*payload, pickle.dumps([places[each] for each in task.inputs]), self._profile)
         self._submitted.append(self._futures.submit(worker, run_task, *arguments, *given))
 
     def part(self, task: int, positions: tuple[int, ...]) -> distributed.Future:

@@ -11,13 +11,13 @@ import numpy as np
 
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import Error, Unavailable
-from opyard_service.cluster.membership import Roster, Worker
+from opyard_service.cluster.membership import Membership, Worker
 from opyard_service.cluster.scheduler import Scheduler
 from opyard_service.cluster.shards import Bundle, Shard
 from opyard_service.cluster.worker import pick, upload
 from opyard_service.compiler.transforms.shard.tasks import Feed
 from opyard_service.devices.memory.storage import Storage, Tensor
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.runtime.cluster import ShardedTensor
 
 T = TypeVar("T")
@@ -37,13 +37,13 @@ class Held(NamedTuple):
 
 
 class Futures:
-    def __init__(self, scheduler: Scheduler, roster: Roster) -> None:
-        self._scheduler, self._roster = scheduler, roster
+    def __init__(self, scheduler: Scheduler, membership: Membership) -> None:
+        self._scheduler, self._membership = scheduler, membership
         self._copies = weakref.WeakKeyDictionary[Storage, dict[Hashable, Held]]()
         """Of the server's own resident tensors, which last as long as those do."""
 
     def worker(self, id: int) -> Worker:
-        if (worker := self._roster.ready.get(id)) is None:
+        if (worker := self._membership.ready.get(id)) is None:
             raise Unavailable(f"Worker {id} is gone, and Dask has not yet replaced it.")
         return worker
 
@@ -53,34 +53,40 @@ class Futures:
         client = self._scheduler.client
         return client.submit(function, *args, workers=[worker.address], pure=False)
 
-    def scatter(self, array: NDArray, worker: Worker, waiter: Waiter) -> Held:
+    def scatter(self, array: NDArray, worker: Worker, context: CallContext) -> Held:
         worker.require(array.nbytes, in_transit=True)
         client, bundles = self._scheduler.client, [Bundle([Shard(array)])]
         (future,) = self._outcome(
-            lambda: client.scatter(bundles, workers=[worker.address], hash=False), [worker], waiter
+            lambda: client.scatter(bundles, workers=[worker.address], hash=False), [worker], context
         )
         if worker.has_gpu and array.size:
-            future = self.submit(worker, upload, self._roster.build, worker.id, future)
-            self.wait([future], [worker], waiter)
+            future = self.submit(worker, upload, self._membership.build, worker.id, future)
+            self.wait([future], [worker], context)
         return Held(worker, future)
 
     def wait(
-        self, futures: Sequence[distributed.Future], workers: Collection[Worker], waiter: Waiter
+        self,
+        futures: Sequence[distributed.Future],
+        workers: Collection[Worker],
+        context: CallContext,
     ) -> None:
         """Raises what any of their tasks did."""
-        self._outcome(lambda: distributed.wait(futures), workers, waiter)
+        self._outcome(lambda: distributed.wait(futures), workers, context)
         if failed := [each for each in futures if each.status != "finished"]:
-            self.gather(failed[:1], workers, waiter)
+            self.gather(failed[:1], workers, context)
 
     def gather(
-        self, futures: Sequence[distributed.Future], workers: Collection[Worker], waiter: Waiter
+        self,
+        futures: Sequence[distributed.Future],
+        workers: Collection[Worker],
+        context: CallContext,
     ) -> list[Bundle]:
         client = self._scheduler.client
-        bundles: list[Bundle] = self._outcome(lambda: client.gather(futures), workers, waiter)
+        bundles: list[Bundle] = self._outcome(lambda: client.gather(futures), workers, context)
         return bundles
 
-    def download(self, held: Held, waiter: Waiter) -> NDArray:
-        (bundle,) = self.gather([held.future], [held.worker], waiter)
+    def download(self, held: Held, context: CallContext) -> NDArray:
+        (bundle,) = self.gather([held.future], [held.worker], context)
         return bundle.shards[0].numpy()
 
     def require(self, tensor: ShardedTensor) -> None:
@@ -92,7 +98,7 @@ class Futures:
                 array=tensor.name,
             )
 
-    def fed(self, tensor: Tensor, feed: Feed, worker: Worker, waiter: Waiter) -> Any:
+    def fed(self, tensor: Tensor, feed: Feed, worker: Worker, context: CallContext) -> Any:
         """A bundle of the shard, or a future for one that is on `worker`."""
         if isinstance(tensor, ShardedTensor):
             if tensor.shards[feed.shard].is_lost:
@@ -101,7 +107,7 @@ class Futures:
                 self.wait(
                     [copy := self.submit(worker, pick, spare.future, 0)],
                     [worker, spare.worker],
-                    waiter,
+                    context,
                 )
                 tensor.shards[feed.shard] = Held(worker, copy)
             return tensor.shards[feed.shard].future
@@ -111,7 +117,7 @@ class Futures:
         copies = self._copies.setdefault(tensor.storage, {}) if tensor.storage else {}
         key = (tensor.offset, tensor.key, feed[1:], worker.id)
         if key not in copies or copies[key].is_lost:
-            copies[key] = self.scatter(array, worker, waiter)
+            copies[key] = self.scatter(array, worker, context)
         return copies[key].future
 
     @contextlib.contextmanager
@@ -125,7 +131,7 @@ class Futures:
         except (Exception, CancelledError) as error:
             if isinstance(error, Error) and not isinstance(error, Unavailable):
                 raise
-            self._roster.refresh()
+            self._membership.refresh()
             for each in sharded:
                 self.require(each)
             if isinstance(error, Unavailable):
@@ -135,10 +141,10 @@ class Futures:
             ) from None
 
     def _outcome(
-        self, start: Callable[[], Awaitable[T]], workers: Collection[Worker], waiter: Waiter
+        self, start: Callable[[], Awaitable[T]], workers: Collection[Worker], context: CallContext
     ) -> T:
         def check() -> None:
-            waiter.check()
+            context.check()
             if gone := [worker.id for worker in workers if worker.is_gone]:
                 raise Unavailable(f"Worker {gone[0]} went during the call, which had no effect.")
 

@@ -44,7 +44,7 @@ class Worker:
             )
 
 
-class Roster:
+class Membership:
     def __init__(
         self,
         scheduler: Scheduler,
@@ -63,7 +63,7 @@ class Roster:
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._await_first()
-        threading.Thread(target=self._follow, name="opyard-roster", daemon=True).start()
+        threading.Thread(target=self._follow, name="opyard-membership", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()

@@ -23,7 +23,7 @@ class Entry(NamedTuple):
     """Of a kernel: what the server's verification found."""
 
 
-class Order(NamedTuple):
+class Payload(NamedTuple):
     entries: Sequence[Entry]
     """Each op comes after those that it calls."""
     pickled: bytes
@@ -46,7 +46,7 @@ class _Writer(pickle.Pickler):
         return value.key if isinstance(value, Op) else None
 
 
-def write_order(program: Program, whole: Lowered, catalog: Catalog) -> bytes:
+def write_payload(program: Program, whole: Lowered, catalog: Catalog) -> bytes:
     selector = whole.selector
     _Writer(pickled := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(program)
     # A worker may expand a built-in op into any other, so it gets the kernels of them all.
@@ -55,7 +55,7 @@ def write_order(program: Program, whole: Lowered, catalog: Catalog) -> bytes:
     seen: set[str] = set()
     entries = [entry for key in keys for entry in _entries(key, selector.snapshot, catalog, seen)]
     options = (selector.pin, selector.experimental, selector.lone, whole.fuse)
-    return pickle.dumps(Order(entries, pickled.getvalue(), *options))
+    return pickle.dumps(Payload(entries, pickled.getvalue(), *options))
 
 
 def _entries(key: str, snapshot: Snapshot, catalog: Catalog, seen: set[str]) -> Iterator[Entry]:

@@ -13,7 +13,7 @@ import distributed
 
 from opyard._core.cache import Cache
 from opyard._core.errors import Error, KernelFailed, LimitExceeded
-from opyard_service.cluster.payloads import Entry, Order, fingerprint
+from opyard_service.cluster.payloads import Entry, Payload, fingerprint
 from opyard_service.cluster.shards import Bundle, Shard
 from opyard_service.cluster.spilling import spill_idle
 from opyard_service.compiler.pipeline import compile_task
@@ -21,7 +21,7 @@ from opyard_service.compiler.plan import Plan
 from opyard_service.devices.cpu.health import CompilerFailed
 from opyard_service.devices.device import Executable
 from opyard_service.devices.memory.storage import Tensor
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.native.uploaded import Uploaded
 from opyard_service.publishing import formats
@@ -86,12 +86,12 @@ class _Engine:
         self.hello = Hello(self.device.kind, fingerprint(self._base), description, host_limit)
         threading.Thread(target=self._tidy, name="opyard-tidy", daemon=True).start()
 
-    def run(self, order: bytes, shards: Sequence[Shard], profile: bool) -> Bundle:
+    def run(self, payload: bytes, shards: Sequence[Shard], profile: bool) -> Bundle:
         inputs = [shard.on(self.device) for shard in shards]
-        plan, executable = self._loaded(order, inputs)
+        plan, executable = self._loaded(payload, inputs)
         seconds = [0.0] * len(plan.steps) if profile else None
         try:
-            outputs = executable.run(inputs, Waiter(), seconds)
+            outputs = executable.run(inputs, CallContext(), seconds)
         except KernelFailed as error:
             crashes, self._crashes[:] = list(self._crashes), []
             raise Crashed(error.detail, crashes) from None
@@ -109,8 +109,8 @@ class _Engine:
         key = (pickled, tuple(tensor.key for tensor in inputs))
         if found := self._plans.get(key):
             return found
-        order: Order = pickle.loads(pickled)
-        lowered = order.lowered(self._with(order.entries), self.device.kind)
+        payload: Payload = pickle.loads(pickled)
+        lowered = payload.lowered(self._with(payload.entries), self.device.kind)
         arguments = [argument_of(tensor.key) for tensor in inputs]
         try:
             executable = self.device.load(plan := compile_task(lowered, arguments))
@@ -166,11 +166,11 @@ def greet(build: bytes, number: int) -> Hello:
 
 
 def run_task(
-    build: bytes, number: int, order: bytes, places: bytes, profile: bool, *given: Any
+    build: bytes, number: int, payload: bytes, places: bytes, profile: bool, *given: Any
 ) -> Bundle:
     """`places` has each input's position in `given`, and its position among those shards."""
     shards = [given[at].shards[position] for at, position in pickle.loads(places)]
-    return _reporting(number, lambda: _engine(build, number).run(order, shards, profile))
+    return _reporting(number, lambda: _engine(build, number).run(payload, shards, profile))
 
 
 def upload(build: bytes, number: int, bundle: Bundle) -> Bundle:

@@ -14,7 +14,7 @@ from opyard_service.codegen.tiling import Tiling
 from opyard_service.registry.launch import Grid
 
 PRELUDE = scalars.headers("cuda.h", "bfloat16.h", "scalar.h")
-_TEAM = scalars.headers("thread_group.h")
+_THREAD_GROUP = scalars.headers("thread_group.h")
 
 _ARGUMENT_WORDS = 512  # every GPU takes 4 KiB of arguments
 _PARTIAL_BYTES = 8
@@ -43,8 +43,8 @@ def render(tiling: Tiling, tables: Sequence[tuple[int, int]], tensors: int) -> R
     source = [
         PRELUDE,
         *tiling.nest.helpers,
-        f"enum {{ WIDTH = {tiling.width}, DEPTH = {tiling.depth}, TEAM = {tiling.team} }};\n",
-        _TEAM,
+        f"enum {{ WIDTH = {tiling.width}, DEPTH = {tiling.depth}, GROUP = {tiling.group} }};\n",
+        _THREAD_GROUP,
         f"struct Arguments {{ char *data[{tensors}], *scratch; int *status; int64_t phase, "
         f"n[{len(renderer.sizes)}]; }};\n",
         *braced(
@@ -54,10 +54,10 @@ def render(tiling: Tiling, tables: Sequence[tuple[int, int]], tensors: int) -> R
         ),
         "",
     ]
-    teams = math.prod(loop.extent for loop in tiling.rows) * tiling.parts
+    groups = math.prod(loop.extent for loop in tiling.rows) * tiling.parts
     params = [(phase, *renderer.sizes) for phase in range(renderer.phases)]
-    blocks = ceil_div(teams * tiling.team, tiling.threads)
-    scratch = teams * len(renderer.folds) * _PARTIAL_BYTES * tiling.is_split
+    blocks = ceil_div(groups * tiling.group, tiling.threads)
+    scratch = groups * len(renderer.folds) * _PARTIAL_BYTES * tiling.is_split
     return Rendered(Grid("\n".join(source), params, blocks, tiling.threads), scratch)
 
 
@@ -83,16 +83,16 @@ class _Renderer:
         yield f"const int64_t packs = {self._size(packs, 'packs')};"
         yield f"const int64_t parts = {self._size(tiling.parts, 'parts') if shares else 1};"
         yield (
-            f"const int64_t team = (int64_t)blockIdx.x * {tiling.threads // tiling.team}"
-            " + threadIdx.x / TEAM, lane = threadIdx.x % TEAM;"
+            f"const int64_t group = (int64_t)blockIdx.x * {tiling.threads // tiling.group}"
+            " + threadIdx.x / GROUP, lane = threadIdx.x % GROUP;"
         )
         if self._nest.reduces:
-            yield "const int64_t row = team / parts, part = team % parts;"
+            yield "const int64_t row = group / parts, part = group % parts;"
             yield f"if (row >= {rows}) return;"
         else:
             # An idle thread could read a lone input that the result has replaced, and find a fault.
-            yield "const int64_t part = team;"
-            yield "if (part * (TEAM * DEPTH) + lane >= packs) return;"
+            yield "const int64_t part = group;"
+            yield "if (part * (GROUP * DEPTH) + lane >= packs) return;"
         yield "int fault = 0;"
         yield from self._counters("row", tiling.rows)
         for index, operand in enumerate(self._nest.operands):
@@ -113,19 +113,19 @@ class _Renderer:
         folds = {index: self.folds[index] for index in sweep.folds}
         for index, fold in folds.items():
             yield f"{_total_type(fold)} fold{index} = {scalars.identity(fold)};"
-        first = "int64_t first = part * (TEAM * DEPTH) + lane"
+        first = "int64_t first = part * (GROUP * DEPTH) + lane"
         if self._tiling.loops:
-            head = f"for ({first}; first < packs; first += parts * (TEAM * DEPTH))"
+            head = f"for ({first}; first < packs; first += parts * (GROUP * DEPTH))"
         else:
             head = f"if ({first}; first < packs)"
         tiles = braced(head, self._tile(sweep, folds))
-        across = [f"fold{i} = across_team<{_FOLDS[f.kind]}>(fold{i});" for i, f in folds.items()]
+        across = [f"fold{i} = across_group<{_FOLDS[f.kind]}>(fold{i});" for i, f in folds.items()]
         if self._tiling.is_split and folds:
             partials = [_folded(f, f"fold{i}", self._partial(i, "other")) for i, f in folds.items()]
             left = [f"if (lane == 0) {self._partial(i, 'part')} = fold{i};" for i in folds]
             yield from braced(f"if (a.phase == {phase})", tiles)
             yield from braced(
-                "else for (int64_t other = lane; other < parts; other += TEAM)", partials
+                "else for (int64_t other = lane; other < parts; other += GROUP)", partials
             )
             yield from across
             yield from braced(f"if (a.phase == {phase})", [*left, *self._report(), "return;"])
@@ -168,7 +168,7 @@ class _Renderer:
     def _each_pack(self, lines: Iterable[str]) -> list[str]:
         *outer, inner = self._tiling.span
         span = [*outer, Loop(inner.extent // self._tiling.width, inner.strides)]
-        located = ["const int64_t pack = first + d * TEAM;", *self._counters("pack", span)]
+        located = ["const int64_t pack = first + d * GROUP;", *self._counters("pack", span)]
         guarded = braced("if (pack < packs)", lines)
         return braced("UNROLLED (int d = 0; d < DEPTH; d++)", [*located, *guarded])
 

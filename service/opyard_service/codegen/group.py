@@ -115,8 +115,8 @@ class Group:
             row = range(self.row_start, len(self.extents))
         assert call.axes is not None, "an op with scalar code needs an axis rule"
         input_loops = []
-        for index, (value, fates) in enumerate(zip(node.reads, call.axes.inputs, strict=True)):
-            ways = _ways(value.spec.shape, tuple(fates), loops, row)
+        for index, (value, mappings) in enumerate(zip(node.reads, call.axes.inputs, strict=True)):
+            ways = _ways(value.spec.shape, tuple(mappings), loops, row)
             is_table = isinstance(rule, Gather) and index == 0
             self._reads[value] = _with(self._reads.get(value, _UNREAD), None if is_table else ways)
             input_loops.append(ways)
@@ -127,11 +127,11 @@ class Group:
 
 # Every plan keeps its groups, and these let all of them share a few small objects.
 @functools.lru_cache(maxsize=1024)
-def _ways(shape: Shape, fates: tuple[Any, ...], loops: Loops, row: range) -> Loops:
+def _ways(shape: Shape, mappings: tuple[Any, ...], loops: Loops, row: range) -> Loops:
     folded = iter(row)
     return tuple(
-        None if length == 1 else loops[fate] if type(fate) is int else next(folded, None)
-        for length, fate in zip(shape, fates, strict=True)
+        None if length == 1 else loops[mapping] if type(mapping) is int else next(folded, None)
+        for length, mapping in zip(shape, mappings, strict=True)
     )
 
 
@@ -155,4 +155,6 @@ def _only_relabels(call: Call) -> bool:
     if call.op.view is None or call.axes is None:
         return False
     pairs = zip(call[0].shape, call.axes.inputs[0], strict=True)
-    return all(n == 1 or (type(fate) is int and call.out.shape[fate] == n) for n, fate in pairs)
+    return all(
+        n == 1 or (type(mapping) is int and call.out.shape[mapping] == n) for n, mapping in pairs
+    )

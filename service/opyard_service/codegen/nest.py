@@ -105,7 +105,7 @@ class Geometry(NamedTuple):
         return math.prod(loop.extent for loop in self.lines) * self.inner.extent
 
 
-class Lowered(NamedTuple):
+class LoweredNest(NamedTuple):
     nest: Nest
     geometry: Geometry
     faults: list[DataError]
@@ -118,7 +118,7 @@ class Lowered(NamedTuple):
 _COSTLY = 12
 
 
-def lower_to_loops(site: Site) -> Lowered:
+def lower_to_loops(site: Site) -> LoweredNest:
     """Of a fused node's group, of a node's epilogue, or of any other node alone."""
     call = site.node.call
     group = call.epilogue or call.attrs.get("group") or Group(site.node)
@@ -178,7 +178,7 @@ class _Writer:
         if out in self._group.outputs:
             self._stores.append(Store(self._operand(out, member.loops), result))
 
-    def finish(self) -> Lowered:
+    def finish(self) -> LoweredNest:
         group = self._group
         loops = [
             Loop(extent, tuple(strides[index] for _, strides in self._operands))
@@ -194,7 +194,7 @@ class _Writer:
             Operand(tensor, self._dtype(tensor), _access([loop.strides[index] for loop in row]))
             for index, (tensor, _) in enumerate(self._operands)
         )
-        return Lowered(
+        return LoweredNest(
             Nest(operands, tuple(self._statements), tuple(self._stores)),
             Geometry(rows, row[:-1], row[-1], self._tables),
             self._faults,

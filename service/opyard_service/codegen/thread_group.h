@@ -1,4 +1,4 @@
-/* What a team of threads does with a row. The renderer gives WIDTH and TEAM. */
+/* What a group of threads does with a row. The renderer gives WIDTH and GROUP. */
 
 template <class T, bool shared> struct WordOf { typedef T type; };
 template <class T> struct WordOf<T, true> { typedef uint32_t type; };
@@ -50,17 +50,17 @@ template <class Fold, int COUNT = WIDTH, class T> INLINE T by_halves(const T *te
   else return Fold::of(by_halves<Fold, COUNT / 2>(terms), by_halves<Fold, COUNT / 2>(terms + COUNT / 2));
 }
 
-/* Gives each thread the fold of its team's values. A team is part of a warp, or a whole block. */
-template <class Fold, class T> INLINE T across_team(T value) {
-  UNROLLED (int other = (TEAM < 32 ? TEAM : 32) / 2; other; other /= 2)
+/* Gives each thread the fold of its group's values. A group is part of a warp, or a whole block. */
+template <class Fold, class T> INLINE T across_group(T value) {
+  UNROLLED (int other = (GROUP < 32 ? GROUP : 32) / 2; other; other /= 2)
     value = Fold::of(value, (T)__shfl_xor_sync(0xffffffff, +value, other));
-  if constexpr (TEAM > 32) {
-    __shared__ T of_warp[(TEAM + 31) / 32];
+  if constexpr (GROUP > 32) {
+    __shared__ T of_warp[(GROUP + 31) / 32];
     __syncthreads(); /* the last fold has been read */
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
     __syncthreads();
     value = of_warp[0];
-    UNROLLED (int warp = 1; warp < TEAM / 32; warp++) value = Fold::of(value, of_warp[warp]);
+    UNROLLED (int warp = 1; warp < GROUP / 32; warp++) value = Fold::of(value, of_warp[warp]);
   }
   return value;
 }

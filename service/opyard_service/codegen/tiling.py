@@ -1,6 +1,6 @@
 """How a GPU's threads share a nest.
 
-A team of threads works on a row. Each thread moves `width` neighbours at once, as a pack, and has
+A group of threads works on a row. Each thread moves `width` neighbours at once, as a pack, and has
 `depth` packs in flight. A nest with no reduction is one long row.
 """
 
@@ -13,8 +13,8 @@ from opyard_service.codegen.nest import Geometry, Load, Lookup, Nest
 from opyard_service.registry.launch import VECTOR_BYTES
 
 _WARP = 32
-_BLOCK = 128  # threads, unless one team needs a block of its own
-_LARGEST_TEAM = 512
+_BLOCK = 128  # threads, unless one group needs a block of its own
+_LARGEST_GROUP = 512
 _PACKS_IN_FLIGHT = 16  # for a thread, over all inputs; more would spill from its registers
 _MOST_ELEMENTS = 32  # of a row that a thread keeps between sweeps
 _BLOCKS_TO_FILL_A_GPU = 512
@@ -30,15 +30,15 @@ class Tiling(NamedTuple):
     vectors: frozenset[int]
     """The operands whose packs are aligned runs of memory."""
     depth: int
-    team: int
+    group: int
     parts: int
-    """The teams that share one row."""
+    """The groups that share one row."""
     loops: bool
-    """A team needs several tiles for its part, so it cannot hold the row in registers."""
+    """A group needs several tiles for its part, so it cannot hold the row in registers."""
 
     @property
     def threads(self) -> int:
-        return self.team if self.team > _WARP else _BLOCK
+        return self.group if self.group > _WARP else _BLOCK
 
     @property
     def is_split(self) -> bool:
@@ -65,19 +65,19 @@ def tile(nest: Nest, geometry: Geometry, alignments: Sequence[int]) -> Tiling:
     while depth > 1 and depth * moving > _PACKS_IN_FLIGHT:
         depth //= 2
     threads = ceil_div(length // width, depth)
-    team = min(1 << (threads - 1).bit_length(), _LARGEST_TEAM) if nest.reduces else _BLOCK
-    tiles = ceil_div(threads, team)
+    group = min(1 << (threads - 1).bit_length(), _LARGEST_GROUP) if nest.reduces else _BLOCK
+    tiles = ceil_div(threads, group)
     parts = min(tiles, max(_BLOCKS_TO_FILL_A_GPU // count, 1)) if nest.reduces else tiles
     loops = nest.reduces and tiles > 1
-    return Tiling(nest, rows, span, width, vectors, depth, team, parts, loops)
+    return Tiling(nest, rows, span, width, vectors, depth, group, parts, loops)
 
 
 def _best_depth(nest: Nest, packs: int, width: int) -> int:
     """As measured on an H200. Threads that wait at barriers need more loads in flight, and a row
-    that outgrows the largest team is read again for each sweep."""
+    that outgrows the largest group is read again for each sweep."""
     if not nest.reduces:
         return 2
-    return 8 if packs > 4 * _LARGEST_TEAM and 8 * width <= _MOST_ELEMENTS else 4
+    return 8 if packs > 4 * _LARGEST_GROUP and 8 * width <= _MOST_ELEMENTS else 4
 
 
 def _vectors(

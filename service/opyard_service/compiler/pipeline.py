@@ -9,7 +9,7 @@ from opyard._core.graph import Graph
 from opyard_service.compiler.passes.allocate import allocate
 from opyard_service.compiler.passes.fuse import fuse
 from opyard_service.compiler.passes.lower import lower, require_pin_used
-from opyard_service.compiler.passes.match_patterns import rebuild
+from opyard_service.compiler.passes.match_patterns import match_patterns
 from opyard_service.compiler.passes.place import place
 from opyard_service.compiler.passes.precompute import precompute
 from opyard_service.compiler.passes.segments import segment
@@ -126,7 +126,7 @@ def _is_one_small_call(graph: Graph, snapshot: Snapshot) -> bool:
 def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bool) -> Plan:
     program, selector, fuses = lowered
     if fuses:
-        program = rebuild(program, selector)
+        program = match_patterns(program, selector)
     if selector.device != "cpu":
         program = place(program, arguments, selector.snapshot, keep=keep)
     if fuses:

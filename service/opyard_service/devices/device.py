@@ -7,13 +7,15 @@ from opyard._core.dtypes import NDArray
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.memory.pool import Pool
 from opyard_service.devices.memory.storage import Quota, Tensor
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.queue.device_queue import DeviceQueue
 from opyard_service.devices.steps import Seconds
 
 
 class Executable(Protocol):
-    def run(self, inputs: Sequence[Tensor], waiter: Waiter, seconds: Seconds) -> Sequence[Any]:
+    def run(
+        self, inputs: Sequence[Tensor], context: CallContext, seconds: Seconds
+    ) -> Sequence[Any]:
         """Wait for a turn, and give the results: resident tensors if kept, or else NumPy arrays."""
 
 

@@ -13,15 +13,15 @@ from opyard._core.spec import Spec
 from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.devices.memory.storage import Quota, Storage, Tensor
 from opyard_service.devices.meters import FAILURES, RUNS, SECONDS, KernelMeters
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.queue.device_queue import Completion
 from opyard_service.registry.launch import contiguous_strides
 
 Slots: TypeAlias = list[Tensor]
 Seconds: TypeAlias = list[float] | None
 """Where each step's time is added, if the call is profiled."""
-Stage: TypeAlias = Callable[[Slots, Seconds, Waiter], None]
-"""One that has several steps looks at the waiter between them."""
+Stage: TypeAlias = Callable[[Slots, Seconds, CallContext], None]
+"""One that has several steps checks its context between them."""
 Pointer: TypeAlias = tuple[int, int]
 """A slot, and an offset in bytes."""
 
@@ -30,11 +30,13 @@ _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
 
 
-def run_stages(stages: Iterable[Stage], slots: Slots, seconds: Seconds, waiter: Waiter) -> None:
+def run_stages(
+    stages: Iterable[Stage], slots: Slots, seconds: Seconds, context: CallContext
+) -> None:
     for stage in stages:
-        if time.monotonic() > waiter.next_look:
-            waiter.look()
-        stage(slots, seconds, waiter)
+        if time.monotonic() > context.next_look:
+            context.look()
+        stage(slots, seconds, context)
 
 
 def pointer(place: Place | None) -> Pointer:
@@ -108,10 +110,10 @@ def promised(plan: Plan, tensors: list[Tensor], completion: Completion) -> list[
     return tensors
 
 
-def readers_of(results: Iterable[Tensor]) -> Waiter:
+def readers_of(results: Iterable[Tensor]) -> CallContext:
     """Who waits for a run whose caller has had its reply. They have left once no result is kept."""
     kept = list(map(weakref.ref, results))
-    return Waiter(has_left=lambda: all(each() is None for each in kept))
+    return CallContext(has_left=lambda: all(each() is None for each in kept))
 
 
 def python_stage(plan: Plan, index: int, kernel: Callable[..., Any], meters: KernelMeters) -> Stage:
@@ -121,7 +123,7 @@ def python_stage(plan: Plan, index: int, kernel: Callable[..., Any], meters: Ker
     inputs = [p or spec for p, spec in zip(step.inputs, step.node.call.inputs, strict=True)]
     read = reader(plan, [*inputs, *step.outputs])
 
-    def stage(slots: Slots, seconds: Seconds, _: Waiter) -> None:
+    def stage(slots: Slots, seconds: Seconds, _: CallContext) -> None:
         start = time.perf_counter()
         try:
             _QUIET.copy().run(kernel, *read(slots))

@@ -57,7 +57,7 @@ class Inlining:
             )
 
 
-class _Precedent(NamedTuple):
+class _CachedTrace(NamedTuple):
     """What some array code made of the values that it was given."""
 
     given: Iterable[Value]
@@ -85,7 +85,7 @@ class Builder:
         self.draws = 0
         """How many random streams it has given out."""
         self._calls: dict[tuple[Any, ...], Call] = {}
-        self._precedents: dict[Hashable, _Precedent] = {}
+        self._traces: dict[Hashable, _CachedTrace] = {}
         self._constants: dict[tuple[Any, ...], Value] = {}
         self.weights: dict[str, Value] = {}
         """The stored arrays that the bodies of ops have brought in, by digest."""
@@ -96,12 +96,12 @@ class Builder:
         self._depth = self._values = 0
         self.looks = 0
         """Goes up whenever a call depends on more than its arguments' specs and constants, or does
-        more than add nodes. Such a call sets no precedent."""
+        more than add nodes. Such a call is not cached."""
 
     def apart(self, snapshot: Snapshot) -> "Builder":
         """One with nodes of its own, which shares what either has learnt of calls."""
         other = Builder(snapshot)
-        other._calls, other._precedents = self._calls, self._precedents
+        other._calls, other._traces = self._calls, self._traces
         other._constants = self._constants
         return other
 
@@ -119,17 +119,17 @@ class Builder:
         *args: Any,
     ) -> Sequence[Value]:
         """A model's layers make the same calls, so each is built once, and then copied."""
-        if precedent := self._precedents.get(key):
+        if cached := self._traces.get(key):
             # With a keyword, zip takes twice as long.
-            ours: dict[Any, Any] = dict(zip(precedent.given, given))  # noqa: B905
-            for node in precedent.nodes:
+            ours: dict[Any, Any] = dict(zip(cached.given, given))  # noqa: B905
+            for node in cached.nodes:
                 made = self._append(node.call, tuple(map(ours.get, node.inputs, node.inputs)))
                 ours.update(zip(node.outputs, made))  # noqa: B905
-            return list(map(ours.get, precedent.outputs, precedent.outputs))
+            return list(map(ours.get, cached.outputs, cached.outputs))
         count, looks = len(self.nodes), self.looks
         outputs = build(*args)
         if self.looks == looks:
-            self._precedents[key] = _Precedent(given, self.nodes[count:], outputs)
+            self._traces[key] = _CachedTrace(given, self.nodes[count:], outputs)
         return outputs
 
     def _call_afresh(

@@ -17,7 +17,7 @@ class Summed(NamedTuple):
 MIXED = None
 """An axis that cannot be cut. An axis that is broadcast is one: every piece needs all of it."""
 
-Fate: TypeAlias = int | Summed | None
+AxisMapping: TypeAlias = int | Summed | None
 """What becomes of an input's axis. An integer is the output axis that it is kept as."""
 
 
@@ -28,8 +28,8 @@ class AxisRule:
     Where the two lengths differ, as in a reshape, a cut must fall between rows of both.
     """
 
-    inputs: tuple[tuple[Fate, ...], ...]
-    """For each input, the fate of each axis. An absent input has none."""
+    inputs: tuple[tuple[AxisMapping, ...], ...]
+    """For each input, the mapping of each axis. An absent input has none."""
     sized_by: str | None = None
     """The attribute that lists the output's lengths, and so must change with a cut."""
     linear: tuple[tuple[int, ...], ...] = ()
@@ -37,21 +37,23 @@ class AxisRule:
     combined_by: str | None = None
     """If its mixed axes may be cut after all: the elementwise op that combines the results."""
 
-    def having(self, fate: Fate) -> list[tuple[int, int]]:
-        """The positions of the inputs that have an axis with this fate, each with that axis."""
-        axes = ((at, *each) for at, fates in enumerate(self.inputs) for each in enumerate(fates))
-        return [(at, axis) for at, axis, its in axes if its == fate]
+    def having(self, mapping: AxisMapping) -> list[tuple[int, int]]:
+        """The positions of the inputs that have an axis with this mapping, each with that axis."""
+        axes = (
+            (at, *each) for at, mappings in enumerate(self.inputs) for each in enumerate(mappings)
+        )
+        return [(at, axis) for at, axis, its in axes if its == mapping]
 
 
-def broadcast_fates(spec: Spec | None, shape: tuple[int, ...]) -> tuple[Fate, ...]:
-    """The fates of an input that NumPy broadcasts to `shape`."""
+def broadcast_mappings(spec: Spec | None, shape: tuple[int, ...]) -> tuple[AxisMapping, ...]:
+    """The mappings of an input that NumPy broadcasts to `shape`."""
     if spec is None:
         return ()
     axes = enumerate(spec.shape, len(shape) - spec.ndim)
     return tuple(axis if length == shape[axis] else MIXED for axis, length in axes)
 
 
-def all_but(spec: Spec, *mixed: int) -> tuple[Fate, ...]:
+def all_but(spec: Spec, *mixed: int) -> tuple[AxisMapping, ...]:
     """Every axis stays where it is, and only those named cannot be cut."""
     named = {axis % spec.ndim for axis in mixed}
     return tuple(MIXED if axis in named else axis for axis in range(spec.ndim))

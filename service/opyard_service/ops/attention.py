@@ -12,13 +12,13 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import BOOL, FLOATS, DType, kind_of, result_type, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec, promotable
-from opyard_service.ir.rules import MIXED, AxisRule, Fate, broadcast_fates
+from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, broadcast_mappings
 from opyard_service.ops.common import BUILTINS, as_float, in_wide_floats, on_wide_floats
 from opyard_service.registry.op import Call, Sample, sample
 
 
 class Zeros(enum.IntEnum):
-    """Which queries have weights of zero where softmax gives NaN. Spellings differ in this."""
+    """Which queries have weights of zero where softmax gives NaN. Variants differ in this."""
 
     FOR_NONE = 0
     FOR_BLIND = 1
@@ -118,11 +118,11 @@ def attention_gradient(
 def attention_axes(call: Call) -> AxisRule:
     out, mask = call.out, call.inputs[3]
     of_q, of_k, of_v = (
-        broadcast_fates(Spec(x.shape[:-2], x.dtype), out.shape[:-2]) for x in call.given[:3]
+        broadcast_mappings(Spec(x.shape[:-2], x.dtype), out.shape[:-2]) for x in call.given[:3]
     )
     # A causal mask depends on where a query is, so the queries cannot be cut.
-    queries: Fate = MIXED if call.attrs["causal"] else out.ndim - 2
-    scores = broadcast_fates(mask, (*out.shape[:-1], call[1].shape[-2]))
+    queries: AxisMapping = MIXED if call.attrs["causal"] else out.ndim - 2
+    scores = broadcast_mappings(mask, (*out.shape[:-1], call[1].shape[-2]))
     of_mask = tuple({out.ndim - 2: queries, out.ndim - 1: MIXED}.get(f, f) for f in scores)  # type: ignore[arg-type]
     return AxisRule(
         ((*of_q, queries, MIXED), (*of_k, MIXED, MIXED), (*of_v, MIXED, out.ndim - 1), of_mask),

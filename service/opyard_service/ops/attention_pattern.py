@@ -8,11 +8,11 @@ from opyard._array.symbol import value_of, xp
 from opyard._core.dtypes import BOOL, name_of
 from opyard_service.ir.builder import constant_of, maker_of
 from opyard_service.ops.attention import Zeros, attention
-from opyard_service.registry.op import Rebuilt
+from opyard_service.registry.op import Match
 
 
 @attention.pattern("matmul")
-def weighted_values(result: Array) -> Rebuilt | None:
+def weighted_values(result: Array) -> Match | None:
     """softmax(q @ k.mT) @ v, with any constant factors, one mask, and zeros for NaN weights.
     16-bit floats are left alone, since there each step rounds."""
     if name_of(result.dtype) not in ("float32", "float64"):
@@ -28,8 +28,8 @@ def weighted_values(result: Array) -> Rebuilt | None:
         match _inputs(product, "matmul"):
             case [q, keys] if min(q.ndim, keys.ndim) >= 2 and product.shape == weights.shape:
                 (q, of_q), (keys, of_keys) = _unscaled(q), _unscaled(keys)
-                rebuilt = xp.attention(q, keys.mT, v, mask, scale=scale * of_q * of_keys)
-                return Rebuilt(rebuilt, Zeros.FOR_NONE if guarded is None else Zeros.FOR_ALL)
+                matched = xp.attention(q, keys.mT, v, mask, scale=scale * of_q * of_keys)
+                return Match(matched, Zeros.FOR_NONE if guarded is None else Zeros.FOR_ALL)
     return None
 
 

@@ -11,7 +11,7 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT16, DType, kind_of, result_type, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec, promotable
-from opyard_service.ir.rules import AxisRule, all_but, broadcast_fates
+from opyard_service.ir.rules import AxisRule, all_but, broadcast_mappings
 from opyard_service.registry.declarations import Library
 from opyard_service.registry.launch import Strides, is_contiguous
 from opyard_service.registry.op import Call, Layout, Sample, sample
@@ -40,7 +40,9 @@ def broadcast(*specs: Spec | None) -> tuple[int, ...]:
 
 
 def broadcast_axes(call: Call, linear: tuple[tuple[int, ...], ...] = ()) -> AxisRule:
-    return AxisRule(tuple(broadcast_fates(x, call.out.shape) for x in call.inputs), linear=linear)
+    return AxisRule(
+        tuple(broadcast_mappings(x, call.out.shape) for x in call.inputs), linear=linear
+    )
 
 
 def other_axes(call: Call, linear: tuple[tuple[int, ...], ...] = ()) -> AxisRule:

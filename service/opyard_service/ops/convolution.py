@@ -13,7 +13,7 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT64, FLOATS, INTEGERS, DType, kind_of, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Shape, Spec
-from opyard_service.ir.rules import MIXED, AxisRule, Fate
+from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule
 from opyard_service.ops.common import BUILTINS, cast, common_dtype, in_wide_floats
 from opyard_service.ops.windows import (
     MAX_SPATIAL_AXES,
@@ -34,9 +34,9 @@ def windows_of(lengths: Shape, sizes: Shape, attrs: Mapping[str, Any]) -> tuple[
     return windows_over(lengths, sizes, attrs["stride"], attrs["padding"], attrs["dilation"])
 
 
-def _only(fate: Fate, axis: int, spec: Spec | None) -> tuple[Fate, ...]:
-    """One axis has a fate, and the others are mixed."""
-    return tuple(fate if at == axis else MIXED for at in range(spec.ndim if spec else 0))
+def _only(mapping: AxisMapping, axis: int, spec: Spec | None) -> tuple[AxisMapping, ...]:
+    """One axis has a mapping, and the others are mixed."""
+    return tuple(mapping if at == axis else MIXED for at in range(spec.ndim if spec else 0))
 
 
 def _batch_axis(call: Call) -> AxisRule:
@@ -148,8 +148,8 @@ def _filter_axes(call: Call, outputs: int) -> AxisRule:
     """`outputs` is the weight's axis of output channels."""
     x, weight, bias = call.inputs
     channels = 1 if call.attrs["groups"] == 1 else MIXED
-    fates = (_only(0, 0, x), _only(channels, outputs, weight), _only(channels, 0, bias))
-    return AxisRule(fates, linear=((0, 2), (1, 2)) if bias else ((0,), (1,)))
+    mappings = (_only(0, 0, x), _only(channels, outputs, weight), _only(channels, 0, bias))
+    return AxisRule(mappings, linear=((0, 2), (1, 2)) if bias else ((0,), (1,)))
 
 
 def _along_channels(vector: Any, x: Any) -> Any:

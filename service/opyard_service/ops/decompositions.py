@@ -25,7 +25,7 @@ from opyard_service.ops.matrices import (
     real_dtype,
     square_matrices,
 )
-from opyard_service.ops.tall_skinny import is_tall, tall_svd, tall_workspace
+from opyard_service.ops.tall_skinny import is_tall_skinny, tall_skinny_svd, tall_skinny_workspace
 from opyard_service.registry.op import Call, Layout, Sample, sample
 
 
@@ -110,8 +110,8 @@ def qr_samples(dtype: DType) -> Iterator[Sample]:
 
 
 def _svd_workspace(call: Call, layout: Layout) -> int:
-    if is_tall(call[0]) and not call.attrs["full_matrices"]:
-        return tall_workspace(*call[0].shape)
+    if is_tall_skinny(call[0]) and not call.attrs["full_matrices"]:
+        return tall_skinny_workspace(*call[0].shape)
     return lapack_workspace(copies=3, squares=5)(call, layout)
 
 
@@ -127,8 +127,8 @@ def svd(x: Spec, *, full_matrices: bool = True) -> tuple[Spec, Spec, Spec]:
 
 @svd.reference
 def svd_reference(xp: Any, x: Any, *, out: Any, full_matrices: bool) -> None:
-    if is_tall(x) and not full_matrices:
-        tall_svd(xp, x, out)
+    if is_tall_skinny(x) and not full_matrices:
+        tall_skinny_svd(xp, x, out)
     else:
         with converging(xp, x, "SVD"):
             deliver(xp.linalg.svd(x, full_matrices=full_matrices), out)

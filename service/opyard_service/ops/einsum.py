@@ -11,7 +11,7 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import DType, kind_of, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Shape, Spec
-from opyard_service.ir.rules import MIXED, AxisRule, Fate, Summed
+from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Summed
 from opyard_service.ops.common import BUILTINS, cast, common_dtype
 from opyard_service.registry.op import Call, Sample, sample
 
@@ -119,15 +119,17 @@ def einsum_axes(call: Call) -> AxisRule:
     inputs, output, lengths = _parse(call.attrs["subscripts"], [x.shape for x in call.given])
     diagonals = {label for term in inputs for label in term if term.count(label) > 1}
 
-    def fate(label: Label, length: int) -> Fate:
+    def mapping(label: Label, length: int) -> AxisMapping:
         if label in diagonals or length != lengths[label]:
             return MIXED
         if label in output:
             return output.index(label)
         return MIXED if kind_of(call.out.dtype) == "b" else Summed(list(lengths).index(label))
 
-    fates = (tuple(map(fate, term, x.shape)) for term, x in zip(inputs, call.given, strict=True))
-    return AxisRule(tuple(fates), linear=tuple((at,) for at in range(len(inputs))))
+    mappings = (
+        tuple(map(mapping, term, x.shape)) for term, x in zip(inputs, call.given, strict=True)
+    )
+    return AxisRule(tuple(mappings), linear=tuple((at,) for at in range(len(inputs))))
 
 
 @einsum.samples

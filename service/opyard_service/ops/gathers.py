@@ -13,7 +13,7 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import INT64, DType, kind_of
 from opyard._core.errors import InvalidIndex, InvalidType, InvalidValue
 from opyard._core.spec import Shape, Spec
-from opyard_service.ir.rules import MIXED, AxisRule, Fate, Gather, broadcast_fates
+from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Gather, broadcast_mappings
 from opyard_service.ops.common import BUILTINS, copied_bytes, positions
 from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.signatures import Axis
@@ -92,7 +92,11 @@ def take_axes(call: Call) -> AxisRule:
     if call.attrs["axis"] is None:
         return AxisRule(((MIXED,) * x.ndim, tuple(range(indices.ndim))), linear=((0,),))
     axis = call.attrs["axis"] % x.ndim
-    of_x: tuple[Fate, ...] = (*range(axis), MIXED, *range(axis + indices.ndim, call.out.ndim))
+    of_x: tuple[AxisMapping, ...] = (
+        *range(axis),
+        MIXED,
+        *range(axis + indices.ndim, call.out.ndim),
+    )
     return AxisRule((of_x, tuple(range(axis, axis + indices.ndim))), linear=((0,),))
 
 
@@ -153,7 +157,7 @@ def take_along_axis_workspace(call: Call, _: Layout) -> int:
 
 @take_along_axis.axes
 def take_along_axis_axes(call: Call) -> AxisRule:
-    of_x, of_indices = (broadcast_fates(spec, call.out.shape) for spec in call.given)
+    of_x, of_indices = (broadcast_mappings(spec, call.out.shape) for spec in call.given)
     axis = call.attrs["axis"] % call.out.ndim
     return AxisRule(((*of_x[:axis], MIXED, *of_x[axis + 1 :]), of_indices), linear=((0,),))
 

@@ -13,9 +13,9 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import DType
 from opyard._core.errors import InvalidValue, LimitExceeded
 from opyard._core.spec import Spec
-from opyard_service.ir.rules import MIXED, AxisRule, Fate, all_but
+from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, all_but
 from opyard_service.ops.common import BUILTINS, common_dtype, other_axes
-from opyard_service.ops.views import as_view_key, sliced_fates
+from opyard_service.ops.views import as_view_key, sliced_mappings
 from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.signatures import Axis, Index, Ints
 
@@ -55,8 +55,8 @@ def concat_reference(xp: Any, arrays: list[Any], *, out: Any, axis: int) -> None
 
 @concat.axes
 def concat_axes(call: Call) -> AxisRule:
-    fates = all_but(call.out, call.attrs["axis"])
-    return AxisRule((fates,) * len(call.inputs), linear=_all_inputs(call))
+    mappings = all_but(call.out, call.attrs["axis"])
+    return AxisRule((mappings,) * len(call.inputs), linear=_all_inputs(call))
 
 
 @concat.gradient
@@ -89,8 +89,8 @@ def stack_by_concat(arrays: list[Array], *, axis: int) -> Any:
 @stack.axes
 def stack_axes(call: Call) -> AxisRule:
     added = call.attrs["axis"] % call.out.ndim
-    fates = tuple(axis for axis in range(call.out.ndim) if axis != added)
-    return AxisRule((fates,) * len(call.inputs), linear=_all_inputs(call))
+    mappings = tuple(axis for axis in range(call.out.ndim) if axis != added)
+    return AxisRule((mappings,) * len(call.inputs), linear=_all_inputs(call))
 
 
 @stack.samples
@@ -178,9 +178,9 @@ def update_slice_reference(xp: Any, x: Any, values: Any, *, out: Any, key: Index
 def update_slice_axes(call: Call) -> AxisRule:
     x, values = call.given
     region = np.broadcast_to(False, x.shape)[as_view_key(call.attrs["key"])].ndim
-    in_region = sliced_fates(x.ndim, call.attrs["key"])
+    in_region = sliced_mappings(x.ndim, call.attrs["key"])
     whole = {place: axis for axis, place in enumerate(in_region) if place is not MIXED}
-    of_values: list[Fate] = [
+    of_values: list[AxisMapping] = [
         whole[place] if place in whole and length == x.shape[whole[place]] else MIXED
         for place, length in enumerate(values.shape, region - values.ndim)
     ]

@@ -12,7 +12,7 @@ from opyard._core.dtypes import DType, kind_of, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Shape, Spec
 from opyard._core.yielding import yielding
-from opyard_service.ir.rules import MIXED, AxisRule, Fate, Summed, broadcast_fates
+from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Summed, broadcast_mappings
 from opyard_service.ops.common import BUILTINS, common_dtype, widened_bytes
 from opyard_service.ops.lapack import FEW_RESULTS
 from opyard_service.ops.reductions import accumulator
@@ -81,8 +81,8 @@ def matmul_workspace(call: Call, layout: Layout) -> int:
 def matmul_axes(call: Call) -> AxisRule:
     x1, x2 = call.given
     batch = np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
-    of_x1, of_x2 = (broadcast_fates(Spec(x.shape[:-2], x.dtype), batch) for x in (x1, x2))
-    inner: Fate = MIXED if kind_of(x1.dtype) == "b" else Summed()
+    of_x1, of_x2 = (broadcast_mappings(Spec(x.shape[:-2], x.dtype), batch) for x in (x1, x2))
+    inner: AxisMapping = MIXED if kind_of(x1.dtype) == "b" else Summed()
     rows = (len(batch),) if x1.ndim > 1 else ()
     columns = (call.out.ndim - 1,) if x2.ndim > 1 else ()
     return AxisRule(((*of_x1, *rows, inner), (*of_x2, inner, *columns)), linear=((0,), (1,)))

@@ -9,7 +9,7 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import DType
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
-from opyard_service.ir.rules import MIXED, AxisRule, Fate, all_but
+from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, all_but
 from opyard_service.ops.activations import of_floats
 from opyard_service.ops.common import BUILTINS, in_wide_floats
 from opyard_service.registry.op import Call, Sample, sample
@@ -89,7 +89,7 @@ def _channels(x: Spec, **parameters: Spec | None) -> int:
     return x.shape[1]
 
 
-def _channel_axes(call: Call, channel: Fate) -> AxisRule:
+def _channel_axes(call: Call, channel: AxisMapping) -> AxisRule:
     of_parameters = (() if spec is None else (channel,) for spec in call.inputs[1:])
     return AxisRule(((0, channel, *[MIXED] * (call[0].ndim - 2)), *of_parameters))
 

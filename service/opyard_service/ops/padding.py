@@ -88,9 +88,9 @@ def pad_workspace(call: Call, _: Layout) -> int:
 @pad.axes
 def pad_axes(call: Call) -> AxisRule:
     sides = _sides(call.attrs["pad_width"], call[0].ndim)
-    fates = all_but(call[0], *(axis for axis, pair in enumerate(sides) if any(pair)))
+    mappings = all_but(call[0], *(axis for axis, pair in enumerate(sides) if any(pair)))
     is_linear = call.attrs["mode"] != "constant" or call.attrs["constant_values"] == 0
-    return AxisRule((fates,), linear=((0,),) * is_linear)
+    return AxisRule((mappings,), linear=((0,),) * is_linear)
 
 
 @pad.gradient

@@ -21,7 +21,7 @@ from opyard._core.dtypes import (
 )
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.spec import Spec, promotable
-from opyard_service.ir.rules import MIXED, AxisRule, broadcast_fates
+from opyard_service.ir.rules import MIXED, AxisRule, broadcast_mappings
 from opyard_service.ops.common import BUILTINS, as_float, cast, one_of, positions
 from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.signatures import Axis
@@ -46,8 +46,10 @@ def _check_shapes(x: Spec, axis: int, block_size: int | None, **parameters: Spec
 def _axes(call: Call) -> AxisRule:
     x, is_blocked = call[0], call.attrs["block_size"] is not None
     blocked = call.attrs["axis"] % x.ndim if is_blocked else MIXED
-    fates = (broadcast_fates(spec, x.shape) for spec in call.inputs)
-    return AxisRule(tuple(tuple(MIXED if at == blocked else at for at in each) for each in fates))
+    mappings = (broadcast_mappings(spec, x.shape) for spec in call.inputs)
+    return AxisRule(
+        tuple(tuple(MIXED if at == blocked else at for at in each) for each in mappings)
+    )
 
 
 def unblocked(parameter: Array, x: Array, axis: int, block_size: int | None) -> Any:

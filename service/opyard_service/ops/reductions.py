@@ -13,7 +13,7 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import BOOL, FLOAT64, INT64, DType, kind_of, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Shape, Spec
-from opyard_service.ir.rules import MIXED, AxisRule, Fate, Reduce, Summed
+from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Reduce, Summed
 from opyard_service.ops.common import BUILTINS, cast, copied_bytes, on_wide_floats, widened_bytes
 from opyard_service.registry.op import Call, Layout, Op, Sample, sample
 from opyard_service.registry.signatures import Axes, Axis
@@ -57,7 +57,7 @@ def _axis_rule(call: Call, *, fold: str | None, linear: bool) -> AxisRule:
     x = call[0]
     axes = _reduced_axes(x.ndim, call.attrs["axis"])
     adds = fold == "sum" and kind_of(call.out.dtype) != "b"
-    fates: list[Fate] = [
+    mappings: list[AxisMapping] = [
         (Summed(at) if adds else MIXED)
         if at in axes
         else at - (0 if call.attrs["keepdims"] else len([axis for axis in axes if axis < at]))
@@ -65,7 +65,7 @@ def _axis_rule(call: Call, *, fold: str | None, linear: bool) -> AxisRule:
     ]
     is_linear = linear and x.dtype == call.out.dtype
     return AxisRule(
-        (tuple(fates),), linear=((0,),) if is_linear else (), combined_by=_COMBINED_BY.get(fold)
+        (tuple(mappings),), linear=((0,),) if is_linear else (), combined_by=_COMBINED_BY.get(fold)
     )
 
 

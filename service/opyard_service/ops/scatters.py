@@ -13,7 +13,7 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOATS, INT64, DType, kind_of, widened
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.spec import Shape, Spec
-from opyard_service.ir.rules import MIXED, AxisRule, Fate, Summed, broadcast_fates
+from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Summed, broadcast_mappings
 from opyard_service.ops.common import BUILTINS, cast, on_wide_floats, one_of
 from opyard_service.ops.gathers import (
     checked_indices,
@@ -228,11 +228,11 @@ def scatter_nd_workspace(call: Call, _: Layout) -> int:
 def scatter_nd_axes(call: Call) -> AxisRule:
     x, indices, values = call.given
     rank = indices.shape[-1]
-    of_values: list[Fate] = [
+    of_values: list[AxisMapping] = [
         axis if axis >= rank and length == x.shape[axis] else MIXED
         for axis, length in enumerate(values.shape, x.ndim - values.ndim)
     ]
-    of_x: list[Fate] = [*[MIXED] * rank, *range(rank, x.ndim)]
+    of_x: list[AxisMapping] = [*[MIXED] * rank, *range(rank, x.ndim)]
     return AxisRule((tuple(of_x), (MIXED,) * indices.ndim, tuple(of_values)), linear=_linear(call))
 
 
@@ -315,8 +315,10 @@ def scatter_along_axis_workspace(call: Call, _: Layout) -> int:
 @scatter_along_axis.axes
 def scatter_along_axis_axes(call: Call) -> AxisRule:
     axis = call.attrs["axis"] % call.out.ndim
-    fates = (broadcast_fates(spec, call.out.shape) for spec in call.given)
-    others = tuple(tuple(MIXED if fate == axis else fate for fate in each) for each in fates)
+    mappings = (broadcast_mappings(spec, call.out.shape) for spec in call.given)
+    others = tuple(
+        tuple(MIXED if mapping == axis else mapping for mapping in each) for each in mappings
+    )
     return AxisRule(others, linear=_linear(call))
 
 

@@ -9,7 +9,7 @@ from opyard._array.array import Array
 from opyard._core.dtypes import DType
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
-from opyard_service.ir.rules import MIXED, AxisRule, broadcast_fates
+from opyard_service.ir.rules import MIXED, AxisRule, broadcast_mappings
 from opyard_service.ops import lapack
 from opyard_service.ops.matrices import (
     deliver,
@@ -45,7 +45,7 @@ def solve_reference(xp: Any, x1: Any, x2: Any, *, out: Any) -> None:
 def solve_axes(call: Call) -> AxisRule:
     x1, x2 = call.given
     stack = np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
-    of_x1, of_x2 = (broadcast_fates(Spec(x.shape[:-2], x.dtype), stack) for x in (x1, x2))
+    of_x1, of_x2 = (broadcast_mappings(Spec(x.shape[:-2], x.dtype), stack) for x in (x1, x2))
     columns = (call.out.ndim - 1,) if x2.ndim > 1 else ()
     return AxisRule(((*of_x1, MIXED, MIXED), (*of_x2, MIXED, *columns)), linear=((1,),))
 

@@ -21,20 +21,20 @@ _LEAST_SQUARE = 1e-280  # of a column's length, whose terms then do not underflo
 _MOST_OVERLAP = 0.5
 
 
-def is_tall(x: Any) -> bool:
+def is_tall_skinny(x: Any) -> bool:
     """Of an array or a spec."""
     if x.ndim != 2 or x.dtype.kind != "f" or x.size < _LEAST_SIZE:
         return False
     return bool(x.shape[0] >= _LEAST_ROWS_PER_COLUMN * x.shape[1])
 
 
-def tall_workspace(m: int, n: int) -> int:
+def tall_skinny_workspace(m: int, n: int) -> int:
     rows = min(m, max(_ROWS_AT_ONCE, math.isqrt(m * n)))
     return (_BLOCKS_HELD * rows + _SQUARES_HELD * n) * n * FLOAT64.itemsize
 
 
-def tall_svd(xp: Any, x: Any, out: Sequence[Any]) -> None:
-    """Writes the reduced SVD of a matrix that `is_tall`."""
+def tall_skinny_svd(xp: Any, x: Any, out: Sequence[Any]) -> None:
+    """Writes the reduced SVD of a matrix that `is_tall_skinny`."""
     u, values, vh = out
     to_q, r = _qr_by_products(xp, x, u) or _qr_by_blocks(xp, x, u)
     with converging(xp, r, "SVD"):

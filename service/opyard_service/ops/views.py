@@ -13,7 +13,7 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import DType, NDArray
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec, as_shape
-from opyard_service.ir.rules import MIXED, AxisRule, Fate, broadcast_fates
+from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, broadcast_mappings
 from opyard_service.ops.common import BUILTINS, passed_on
 from opyard_service.registry.op import Call, Op, Sample, sample
 from opyard_service.registry.signatures import Axes, Dims, Index
@@ -37,8 +37,10 @@ def view(name: str | None = None, **rules: Any) -> Callable[[Callable[..., Any]]
     return declare
 
 
-def _moved(fates: list[Fate] | tuple[Fate, ...], sized_by: str | None = None) -> AxisRule:
-    return AxisRule((tuple(fates),), sized_by, linear=((0,),))
+def _moved(
+    mappings: list[AxisMapping] | tuple[AxisMapping, ...], sized_by: str | None = None
+) -> AxisRule:
+    return AxisRule((tuple(mappings),), sized_by, linear=((0,),))
 
 
 def _in_the_old_shape(g: Array, out: Array, x: Array, **_: Any) -> Any:
@@ -62,11 +64,13 @@ def reshape_axes(call: Call) -> AxisRule:
     """An axis is kept where equal parts of it become equal parts of one axis of the result."""
     old, new = call[0].shape, call.out.shape
     starts = {math.prod(new[:axis]): axis for axis, length in enumerate(new) if length > 1}
-    fates: list[Fate] = []
+    mappings: list[AxisMapping] = []
     for axis, length in enumerate(old):
         target = starts.get(math.prod(old[:axis])) if length > 1 and call.out.size else None
-        fates.append(target if target is not None and math.gcd(new[target], length) > 1 else MIXED)
-    return _moved(fates, sized_by="shape")
+        mappings.append(
+            target if target is not None and math.gcd(new[target], length) > 1 else MIXED
+        )
+    return _moved(mappings, sized_by="shape")
 
 
 @reshape.samples
@@ -133,7 +137,7 @@ def broadcast_to(x: NDArray, shape: Dims) -> NDArray:
 
 @broadcast_to.axes
 def broadcast_to_axes(call: Call) -> AxisRule:
-    return _moved(broadcast_fates(call[0], call.out.shape), sized_by="shape")
+    return _moved(broadcast_mappings(call[0], call.out.shape), sized_by="shape")
 
 
 @broadcast_to.samples
@@ -193,22 +197,22 @@ def slice_(x: NDArray, key: Index) -> NDArray:
     return x[as_view_key(key)]
 
 
-def sliced_fates(ndim: int, key: Index) -> list[Fate]:
+def sliced_mappings(ndim: int, key: Index) -> list[AxisMapping]:
     """The axes that `key` takes whole are kept."""
     key = as_view_key(key)
     whole = [slice(None)] * (ndim - sum(item is not None and item is not ... for item in key))
-    fates: list[Fate] = []
+    mappings: list[AxisMapping] = []
     position = 0
     for item in (each for given in key for each in (whole if given is ... else [given])):
         if item is not None:
-            fates.append(position if item == slice(None) else MIXED)
+            mappings.append(position if item == slice(None) else MIXED)
         position += not isinstance(item, int)
-    return fates
+    return mappings
 
 
 @slice_.axes
 def slice_axes(call: Call) -> AxisRule:
-    return _moved(sliced_fates(call[0].ndim, call.attrs["key"]))
+    return _moved(sliced_mappings(call[0].ndim, call.attrs["key"]))
 
 
 @slice_.gradient

@@ -15,7 +15,7 @@ from opyard._core.spec import Spec
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.publishing import formats
 from opyard_service.publishing.contents import Defined
-from opyard_service.publishing.kernel_loader import Shelf
+from opyard_service.publishing.kernel_loader import KernelLoader
 from opyard_service.publishing.principals import Principal, StoredTokens
 from opyard_service.publishing.short_names import ShortNames, short_forms
 from opyard_service.registry.declarations import Current, Publication
@@ -39,7 +39,7 @@ class Catalog:
         self.defined: dict[str, Defined] = {}
         """By the op's key."""
         self.tokens = StoredTokens()
-        self.shelf = Shelf(self, sandbox)
+        self.kernel_loader = KernelLoader(self, sandbox)
         self.short_names = ShortNames()
         self._base = engine.registry.snapshot
         self._from_plugins = [name for name in self._base.public_ops if "." in name]
@@ -56,7 +56,7 @@ class Catalog:
 
     def close(self) -> None:
         self._closed.set()
-        self.shelf.close()
+        self.kernel_loader.close()
         self.store.database.close()
 
     @contextlib.contextmanager
@@ -183,7 +183,7 @@ class Catalog:
             if not by_name[name]:
                 del self.records[name]
             self._name_array(name)
-        self.shelf.forget(gone)
+        self.kernel_loader.forget(gone)
         self.engine.weights.forget({d for r in gone for d in _arrays_if_readable(r)})
         self.republish(sorted(names))
 
@@ -199,7 +199,7 @@ class Catalog:
         for record in self.records[name]:
             if record.kind == "kernel":
                 with _skipped_if_broken(record):
-                    yield self.shelf.kernel(record)
+                    yield self.kernel_loader.kernel(record)
             elif record.kind == "op" and (defined := self.defined.get(record.op_key)):
                 yield defined.op
                 yield from filter(None, [defined.expander])

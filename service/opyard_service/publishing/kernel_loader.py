@@ -17,8 +17,8 @@ from opyard._core.limits import WIDEST
 from opyard._core.reports import Report
 from opyard._core.version import __version__
 from opyard._core.wire.literals import decode_literal
-from opyard_service.devices.queue.call_context import LOOK_SECONDS, Waiter
-from opyard_service.devices.queue.fairness import Places
+from opyard_service.devices.queue.call_context import LOOK_SECONDS, CallContext
+from opyard_service.devices.queue.fairness import Admission
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.native.uploaded import Uploaded
 from opyard_service.publishing import formats
@@ -64,14 +64,14 @@ def kernel_of(
     )
 
 
-class Shelf:
+class KernelLoader:
     """What it holds is by each record's revision."""
 
     def __init__(self, catalog: Contents, sandbox: Sandbox) -> None:
         self._catalog, self.sandbox = catalog, sandbox
         self._verifying = threading.Lock()
         most = catalog.engine.bounds.compiling_calls
-        self.places = Places(most, "a kernel's verification", "--max-compiling-calls")
+        self.admission = Admission(most, "a kernel's verification", "--max-compiling-calls")
         self._uploaded: dict[int, Uploaded] = {}
         self._forms: dict[int, frozenset[Form]] = {}
         self._trouble: dict[int, str] = {}
@@ -105,11 +105,11 @@ class Shelf:
         return kernel_of(record, self._uploaded[at], published, why_not)
 
     @contextlib.contextmanager
-    def verifying(self, waiter: Waiter) -> Iterator[None]:
+    def verifying(self, context: CallContext) -> Iterator[None]:
         """One kernel at a time, which bounds the memory that verification takes."""
-        with self.places.of(waiter):
+        with self.admission.of(context):
             while not self._verifying.acquire(timeout=LOOK_SECONDS):
-                waiter.check()
+                context.check()
         try:
             yield
         finally:

@@ -13,7 +13,7 @@ from opyard._core.reports import Report
 from opyard._core.schema import EXPANSION
 from opyard._core.spec import Spec
 from opyard._core.wire.literals import as_literal
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.formats import KernelDefinition, StoredCase
@@ -45,9 +45,9 @@ def register_kernel(
     dry_run: bool,
     has_left: Callable[[], bool],
 ) -> Report:
-    shelf, engine = catalog.shelf, catalog.engine
+    kernel_loader, engine = catalog.kernel_loader, catalog.engine
     require_native(catalog)
-    if refusal := shelf.sandbox.refusal(definition.code.language):
+    if refusal := kernel_loader.sandbox.refusal(definition.code.language):
         raise Rejected(f"This server cannot verify such a kernel. {refusal}")
     when = check_kernel(catalog, op, name, definition)
     checks = cases or _inherited(catalog, op, when)
@@ -59,12 +59,14 @@ def register_kernel(
     if not dry_run:
         _existing(catalog, record, replace=replace)
 
-    with shelf.verifying(Waiter(has_left=has_left, owner=author.owner)):
-        findings = verify(op, definition.code, when, checks, not cases, engine, shelf.sandbox)
+    with kernel_loader.verifying(CallContext(has_left=has_left, owner=author.owner)):
+        findings = verify(
+            op, definition.code, when, checks, not cases, engine, kernel_loader.sandbox
+        )
         report = report_on(findings, op, name, definition, engine)
     if dry_run:
         return report
-    shelf.remember(record, findings.forms, report)
+    kernel_loader.remember(record, findings.forms, report)
     with catalog.writing(author) as writer:
         engine.registry.snapshot.op(op.key)  # it may have been removed meanwhile
         if same := _existing(catalog, record, replace=replace):
@@ -78,7 +80,7 @@ def register_kernel(
 
 
 def require_native(catalog: Catalog) -> None:
-    if not catalog.shelf.sandbox.is_allowed:
+    if not catalog.kernel_loader.sandbox.is_allowed:
         detail = "Kernels from clients are off. Start the server with --allow-native-kernels."
         raise Unauthorized(detail, status=403)
 
@@ -131,7 +133,7 @@ def switch_kernel(catalog: Catalog, author: Principal, op: Op, spelled: str, *, 
     with catalog.writing(author) as writer:
         record = chosen(kernel_versions(catalog, op, spelled), spelled, _what(op))
         if on:
-            catalog.shelf.forgive(record)
+            catalog.kernel_loader.forgive(record)
         if on == bool(record.disabled):
             writer.set_disabled(record, None if on else f"{author.name} disabled it.")
     catalog.republish([op.name])
@@ -170,7 +172,7 @@ def _inherited(catalog: Catalog, op: Op, when: Condition) -> list[Case]:
     if op.version and op.uses is None:
         for record in reversed(catalog.records.get(op.name, ())):
             if record.kind == "kernel" and record.op_key == op.key:
-                cases = catalog.shelf.cases(op, record)
+                cases = catalog.kernel_loader.cases(op, record)
                 if admitted := [c for c in cases if not when.first_unmet(facts_of(c.call))]:
                     return admitted
     return []

@@ -11,7 +11,7 @@ import numpy as np
 from opyard._core.dtypes import DType, result_type
 from opyard._core.errors import InvalidValue, LimitExceeded
 from opyard._core.spec import MAX_RANK, Shape, Spec
-from opyard_service.ir.rules import MIXED, AxisRule, broadcast_fates
+from opyard_service.ir.rules import MIXED, AxisRule, broadcast_mappings
 from opyard_service.registry.op import Call
 
 Core: TypeAlias = tuple[str, ...]
@@ -78,7 +78,7 @@ class Gufunc:
     def axes(self, call: Call) -> AxisRule:
         shape = self._loop_shape(call.given)
         pairs = zip(self._loop_specs(call.given), self.inputs, strict=True)
-        return AxisRule(tuple(broadcast_fates(s, shape) + (MIXED,) * len(c) for s, c in pairs))
+        return AxisRule(tuple(broadcast_mappings(s, shape) + (MIXED,) * len(c) for s, c in pairs))
 
     def guesses(self, dtype: DType) -> Iterator[list[Spec]]:
         """Inputs with no loop dimensions, with some, and with some that broadcast."""

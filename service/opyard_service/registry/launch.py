@@ -50,7 +50,7 @@ class Site(NamedTuple):
 
 
 class Native(NamedTuple):
-    """A call of `int entry(char *const *data, const int64_t *params, Crew *crew)` in `source`.
+    """A call of `int entry(char *const *data, const int64_t *params, Threads *)` in `source`.
 
     `data` holds the inputs, the outputs, the scratch and the constant buffer. Sizes are in
     `params`, so the source serves every shape. The result is 0, or the number of a fault.

@@ -53,8 +53,8 @@ class Call:
         self.epilogue: Any = None
         """A fused group that its kernel runs on the result. The node's inputs then go on with the
         group's, and its outputs are the group's."""
-        self.spelling: Any = None
-        """If a pattern rebuilt it: how the code that it replaces differs from the op."""
+        self.variant: Any = None
+        """If a pattern made it: how the code that it replaces differs from the op."""
         self._outputs: tuple[Spec, ...] = _NOT_YET
         self._named: list[tuple[str, Spec]] = _NOT_YET
         self._dtypes: Sequence[DType | None] = _NOT_YET
@@ -190,16 +190,16 @@ def sample(*args: Any, **kwargs: Any) -> Sample:
     return Sample(args, kwargs)
 
 
-class Rebuilt(NamedTuple):
+class Match(NamedTuple):
     result: Any
-    spelling: Hashable = None
-    """Becomes `Call.spelling`, so that a kernel can follow the code where the op would differ."""
+    variant: Hashable = None
+    """Becomes `Call.variant`, so that a kernel can follow the code where the op would differ."""
 
 
 class Pattern(NamedTuple):
     root: str
     """The last of the primitives that it replaces."""
-    body: Callable[[Any], Rebuilt | None]
+    body: Callable[[Any], Match | None]
 
 
 _FLAGS = ("non_contiguous", "view", "cpu_only", "no_grad", "data_dependent")

@@ -14,7 +14,7 @@ from opyard._core.errors import Error, KernelFailed
 from opyard._core.wire.frames import Allocator
 from opyard_service.compiler.transforms.merging import Batching, batching_of, compile_merged
 from opyard_service.devices.memory.storage import Tensor
-from opyard_service.devices.queue.call_context import LOOK_SECONDS, Waiter
+from opyard_service.devices.queue.call_context import LOOK_SECONDS, CallContext
 from opyard_service.devices.queue.device_queue import NoRoom
 from opyard_service.runtime.loaded import Loaded, Result
 
@@ -22,7 +22,7 @@ from opyard_service.runtime.loaded import Loaded, Result
 @dataclass(eq=False)
 class _Ticket:
     inputs: list[Tensor]
-    waiter: Waiter
+    context: CallContext
     profile: bool
     calls: queue.SimpleQueue[None] = field(default_factory=queue.SimpleQueue)
     """It is called once it heads its line, or once the run that took it is over."""
@@ -33,7 +33,7 @@ class _Ticket:
     arrival: float = field(default_factory=time.monotonic)
 
     def count_wait(self) -> None:
-        self.waiter.meter.total.queue_seconds += time.monotonic() - self.arrival
+        self.context.meter.total.queue_seconds += time.monotonic() - self.arrival
 
     def wait(self) -> None:
         while True:
@@ -41,7 +41,7 @@ class _Ticket:
                 return self.calls.get(timeout=LOOK_SECONDS)
             except queue.Empty:
                 if self.position is None:
-                    self.waiter.check()
+                    self.context.check()
 
 
 class _Line(NamedTuple):
@@ -64,24 +64,29 @@ class Batcher:
         self._lock = threading.Lock()
 
     def run(
-        self, key: Hashable, loaded: Loaded, inputs: list[Tensor], waiter: Waiter, profile: bool
+        self,
+        key: Hashable,
+        loaded: Loaded,
+        inputs: list[Tensor],
+        context: CallContext,
+        profile: bool,
     ) -> Result:
         """For a call that finds its device busy."""
         batching = loaded.batching = loaded.batching or batching_of(loaded.placed.plan)
         if not batching.sizes:
-            return loaded.run(inputs, waiter, profile)
+            return loaded.run(inputs, context, profile)
         shared = [x if (x := inputs[at]).storage else x.array.tobytes() for at in batching.shared]
         name = frozenset([(key, *shared)])  # which remembers its hash
-        ticket = _Ticket(inputs, waiter, profile)
+        ticket = _Ticket(inputs, context, profile)
         line = self._join(_Line(name, loaded, batching, []), ticket)
         try:
             if result := self._wait(line, ticket):
                 return result
             # After a merged run that failed, each call runs alone, so only the one at fault fails.
-            waiter.check()
-            return loaded.run(inputs, waiter, profile)
+            context.check()
+            return loaded.run(inputs, context, profile)
         finally:
-            loaded.device.queue.places.leave(waiter)
+            loaded.device.queue.admission.leave(context)
 
     def _join(self, empty: _Line, ticket: _Ticket) -> _Line:
         """A call that makes its line long enough for a new size first plans for that size, in time
@@ -91,7 +96,7 @@ class Batcher:
                 line = self._lines.get(empty.name, empty)
                 size = next(iter(_sizes(line, len(line.tickets) + 1)), 0)
                 if not size or size in line.loaded.merged:
-                    line.loaded.device.queue.places.enter(ticket.waiter)
+                    line.loaded.device.queue.admission.enter(ticket.context)
                     line.tickets.append(ticket)
                     self._close_up(line)
                     return line
@@ -117,10 +122,10 @@ class Batcher:
         """Gives a result if the head ran alone."""
         batch = [head]
         try:
-            with line.loaded.device.queue.turn(head.waiter):
+            with line.loaded.device.queue.turn(head.context):
                 loaded, batch = self._take(line)
                 if len(batch) == 1:
-                    return loaded.run(head.inputs, head.waiter, head.profile)
+                    return loaded.run(head.inputs, head.context, head.profile)
                 profile = any(ticket.profile for ticket in batch)
                 merged = loaded.run(self._stacked(line, batch), _all_of(batch), profile)
             for ticket in batch:
@@ -141,7 +146,7 @@ class Batcher:
             # Those that have left, or are late, stay behind and find that out themselves. Asking
             # looks at a caller's connection, which is idle only while the lock keeps it in line.
             head, *behind = line.tickets
-            ready = [head, *(ticket for ticket in behind if not ticket.waiter.has_given_up())]
+            ready = [head, *(ticket for ticket in behind if not ticket.context.has_given_up())]
             plans = map(line.loaded.merged.get, _sizes(line, len(ready)))
             loaded = next(filter(None, plans), line.loaded)
             batch = ready[: loaded.batch_size]
@@ -188,11 +193,11 @@ class Batcher:
         return copy
 
 
-def _all_of(batch: Sequence[_Ticket]) -> Waiter:
+def _all_of(batch: Sequence[_Ticket]) -> CallContext:
     """A merged run stops only once none of its calls is wanted."""
-    head = batch[0].waiter
-    return Waiter(
-        has_left=lambda: all(ticket.waiter.has_given_up() for ticket in batch),
+    head = batch[0].context
+    return CallContext(
+        has_left=lambda: all(ticket.context.has_given_up() for ticket in batch),
         owner=head.owner,
         client=head.client,
         has_turn=True,

@@ -10,7 +10,7 @@ from opyard._core.sbp import CLUSTER, Sbp, Sharding
 from opyard._core.spec import Spec
 from opyard_service.devices.device import Device
 from opyard_service.devices.memory.storage import Quota, Storage, Tensor
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.registry.launch import VECTOR_BYTES, contiguous_strides
 
 
@@ -44,4 +44,6 @@ class Cluster(Device, Protocol):
     def join(self, shards: Sequence[Tensor], sbp: str) -> Tensor:
         """The split tensor that has these shards, each of which is on one worker."""
 
-    def download_shard(self, tensor: ShardedTensor, index: int, waiter: Waiter) -> NDArray: ...
+    def download_shard(
+        self, tensor: ShardedTensor, index: int, context: CallContext
+    ) -> NDArray: ...

@@ -18,14 +18,14 @@ from opyard_service.compiler.pipeline import Target
 from opyard_service.devices.device import Device
 from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.meters import Series
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.registry.op import Call
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import KernelPending
 from opyard_service.runtime.batcher import Batcher
 from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.hardware import Hardware
-from opyard_service.runtime.idempotency import Replays
+from opyard_service.runtime.idempotency import IdempotencyCache
 from opyard_service.runtime.loaded import Loaded, Result
 from opyard_service.runtime.planner import Planner
 from opyard_service.runtime.plugins import load_plugins
@@ -68,8 +68,8 @@ class Engine:
         self.residents = Residents(lease_seconds, bounds)
         self.weights = Weights(store, self.host_pool)
         self.keeper: Keeper | None = None
-        self.replays = Replays(bounds.remembered_answers)
-        self._writes = Writes(self.residents, self.replays)
+        self.idempotency = IdempotencyCache(bounds.remembered_answers)
+        self._writes = Writes(self.residents, self.idempotency)
         self.planner = Planner(registry, hardware, self.weights, bounds)
         self.failures = Series(collections.Counter[str])
         """Of calls, by op and device, and then by the error's code."""
@@ -101,37 +101,37 @@ class Engine:
         self,
         work: Work,
         target: Target,
-        waiter: Waiter,
+        context: CallContext,
         *,
         profile: bool = False,
         batch: bool = True,
     ) -> Result:
         """With `batch`, a call that must wait for its device may run as one with others."""
         start = time.monotonic()
-        key, loaded = self._planned(work, target, waiter)
+        key, loaded = self._planned(work, target, context)
         plan = loaded.placed.plan
         try:
             if plan.measures or plan.writes:
-                result = self._run_in_parts(work, loaded, target, waiter, profile)
+                result = self._run_in_parts(work, loaded, target, context, profile)
             elif batch and loaded.device.queue.is_busy:
-                result = self._batcher.run(key, loaded, work.inputs.tensors, waiter, profile)
+                result = self._batcher.run(key, loaded, work.inputs.tensors, context, profile)
             else:
-                result = loaded.run(work.inputs.tensors, waiter, profile)
+                result = loaded.run(work.inputs.tensors, context, profile)
         except KernelFailed:
             self._disable_crashed()
             raise
-        waiter.meter.count(time.monotonic() - start)
+        context.meter.count(time.monotonic() - start)
         return result
 
     def _run_in_parts(
-        self, work: Work, first: Loaded, target: Target, waiter: Waiter, profile: bool
+        self, work: Work, first: Loaded, target: Target, context: CallContext, profile: bool
     ) -> Result:
-        last = self._last_segment(work, first, target, waiter, profile)
+        last = self._last_segment(work, first, target, context, profile)
         if last.loaded.placed.plan.writes:
-            return self._write(work, last, target, waiter, profile)
-        return last.run(waiter, profile)
+            return self._write(work, last, target, context, profile)
+        return last.run(context, profile)
 
-    def _planned(self, work: Work, target: Target, waiter: Waiter) -> tuple[Hashable, Loaded]:
+    def _planned(self, work: Work, target: Target, context: CallContext) -> tuple[Hashable, Loaded]:
         """The plan and its key, for inputs that are computed, and have seen all of each call's
         writes or none."""
         inputs = work.inputs
@@ -141,35 +141,35 @@ class Engine:
             inputs.find_again()
         while True:
             try:
-                key, loaded = self.planner.load(work, target, waiter)
+                key, loaded = self.planner.load(work, target, context)
                 break
             except KernelPending:
                 assert self.keeper is not None
                 self.keeper.await_verdict()
-                waiter.check()
-        waiter.meter, work.planned_for = loaded.meter, loaded.device.name
+                context.check()
+        context.meter, work.planned_for = loaded.meter, loaded.device.name
         for tensor in inputs.tensors:
             if tensor.completion:
-                tensor.completion.wait(waiter)
+                tensor.completion.wait(context)
         loaded.device.queue.end_brief_run()
         if (plan := loaded.placed.plan).keep:
             loaded.device.quota.make_room(plan.result_bytes)
-            if isinstance(waiter.owner, Owner) and not (plan.writes or plan.measures):
-                self.residents.require_room(waiter.owner, plan.result_bytes)
-        if waiter.deadline is not None:
-            waiter.check()
+            if isinstance(context.owner, Owner) and not (plan.writes or plan.measures):
+                self.residents.require_room(context.owner, plan.result_bytes)
+        if context.deadline is not None:
+            context.check()
         return key, loaded
 
     def _last_segment(
-        self, work: Work, first: Loaded, target: Target, waiter: Waiter, profile: bool
+        self, work: Work, first: Loaded, target: Target, context: CallContext, profile: bool
     ) -> LastSegment:
         def load(later: Work) -> Loaded:
-            return self._planned(later, target, waiter)[1]
+            return self._planned(later, target, context)[1]
 
-        return last_segment(work, first, load, waiter, profile)
+        return last_segment(work, first, load, context, profile)
 
     def _write(
-        self, work: Work, last: LastSegment, target: Target, waiter: Waiter, profile: bool
+        self, work: Work, last: LastSegment, target: Target, context: CallContext, profile: bool
     ) -> Result:
         written = last.loaded.placed.plan.writes
 
@@ -178,16 +178,16 @@ class Engine:
             now = last
             if work.inputs.swaps != self.residents.swaps:
                 before = list(work.inputs.tensors)
-                _, first = self._planned(work, target, waiter)
+                _, first = self._planned(work, target, context)
                 if work.inputs.tensors != before:
-                    now = self._last_segment(work, first, target, waiter, profile)
-            outputs, loaded, seconds = now.run(waiter, profile)
+                    now = self._last_segment(work, first, target, context, profile)
+            outputs, loaded, seconds = now.run(context, profile)
             results, values = outputs[: -len(written)], outputs[-len(written) :]
             if not target.keep:
-                results = [self.download(each, waiter) for each in results]
+                results = [self.download(each, context) for each in results]
             return [*results, *values], loaded, seconds
 
-        return self._writes.make(work, written, run, waiter, last.loaded.device.queue.places)
+        return self._writes.make(work, written, run, context, last.loaded.device.queue.admission)
 
     def evaluate(
         self, work: Work, target: Target, *, profile: bool = False, most_bytes: float = math.inf
@@ -195,13 +195,15 @@ class Engine:
         """Like `run`, for the server's own use. It waits for no kernel to be verified."""
 
         def load(work: Work) -> Loaded:
-            _, loaded = self.planner.load(work, target, Waiter())
+            _, loaded = self.planner.load(work, target, CallContext())
             if loaded.placed.plan.peak_bytes > most_bytes:
                 raise LimitExceeded(f"This needs more than {most_bytes:,} bytes.")
             return loaded
 
         try:
-            return last_segment(work, load(work), load, Waiter(), profile).run(Waiter(), profile)
+            return last_segment(work, load(work), load, CallContext(), profile).run(
+                CallContext(), profile
+            )
         except KernelFailed:
             self._disable_crashed()
             raise
@@ -215,31 +217,31 @@ class Engine:
         attrs = {name: as_literal(value) for name, value in call.attrs.items()}
         return op_work(call.op.schema, call.op.arrange(written), attrs, self.inputs(_SERVER))
 
-    def download(self, tensor: Tensor, waiter: Waiter) -> NDArray:
+    def download(self, tensor: Tensor, context: CallContext) -> NDArray:
         """A resident tensor as a contiguous array, which may be its own memory."""
-        tensor.wait(waiter)
+        tensor.wait(context)
         if not tensor.is_plain:
-            array: NDArray = self._copied(tensor, Target(), waiter)
+            array: NDArray = self._copied(tensor, Target(), context)
             return array
         return self._home(tensor).download(tensor)
 
-    def copy(self, tensor: Tensor, device: str | None, waiter: Waiter) -> Tensor:
+    def copy(self, tensor: Tensor, device: str | None, context: CallContext) -> Tensor:
         """A resident tensor's copy on `device`, which by default is where the tensor is."""
         if device is None or self._home(tensor) in self.hardware.matching(device):
-            copied: Tensor = self._copied(tensor, Target(keep=True), waiter)
+            copied: Tensor = self._copied(tensor, Target(keep=True), context)
             return copied
-        return self.hardware.choose(device, set()).upload(self.download(tensor, waiter))
+        return self.hardware.choose(device, set()).upload(self.download(tensor, context))
 
     def _disable_crashed(self) -> None:
         if self.keeper:
             self.keeper.disable_crashed()
 
-    def _copied(self, tensor: Tensor, target: Target, waiter: Waiter) -> Any:
+    def _copied(self, tensor: Tensor, target: Target, context: CallContext) -> Any:
         schema, inputs = (
             self.registry.snapshot.op("copy").schema,
             Inputs(lambda _: [tensor], np.empty),
         )
-        own = Waiter(waiter.deadline, waiter.has_left, waiter.owner, waiter.client)
+        own = CallContext(context.deadline, context.has_left, context.owner, context.client)
         return self.run(op_work(schema, [{"id": ""}], {}, inputs), target, own)[0][0]
 
     def _home(self, tensor: Tensor) -> Device:

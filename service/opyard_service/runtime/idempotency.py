@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opyard._core.errors import AlreadyExists
-from opyard_service.devices.queue.call_context import LOOK_SECONDS, Waiter
+from opyard_service.devices.queue.call_context import LOOK_SECONDS, CallContext
 
 Key: TypeAlias = tuple[Hashable, ...]
 """The owner, the lease and the request's id, and then what tells its kind of request."""
@@ -17,7 +17,7 @@ Key: TypeAlias = tuple[Hashable, ...]
 MAX_FORGOTTEN = 2**17
 
 
-class Replays:
+class IdempotencyCache:
     """The client with the most answers loses its oldest first, so none can push out another's.
     A forgotten answer leaves its key's hash behind, and its repeat is refused."""
 
@@ -34,7 +34,7 @@ class Replays:
         self.repeats = 0
 
     def once(
-        self, key: Key, effect: Callable[[], Any], weigh: Callable[[Any], int], waiter: Waiter
+        self, key: Key, effect: Callable[[], Any], weigh: Callable[[Any], int], context: CallContext
     ) -> Any:
         """A repeat waits for the first attempt. If that failed, it had no effect to repeat."""
         with (attempt := threading.Lock()):
@@ -47,7 +47,7 @@ class Replays:
                         break
                 if first.acquire(timeout=LOOK_SECONDS):
                     first.release()
-                waiter.check()
+                context.check()
             try:
                 answer = effect()
                 self._remember(key, answer, weigh(answer) or 1)

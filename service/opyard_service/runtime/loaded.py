@@ -10,7 +10,7 @@ from opyard_service.compiler.transforms.merging import Batching
 from opyard_service.devices.device import Device, Executable
 from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.meters import PlanMeter
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.steps import Seconds
 
 
@@ -47,9 +47,9 @@ class Loaded:
         used = set(map(self.placed.device_of, self.placed.plan.steps))
         self.devices = sorted(used) or [self.device.name]
 
-    def run(self, inputs: list[Tensor], waiter: Waiter, profile: bool) -> "Result":
+    def run(self, inputs: list[Tensor], context: CallContext, profile: bool) -> "Result":
         seconds = [0.0] * len(self.placed.plan.steps) if profile else None
-        return self.executable.run(inputs + self.weights, waiter, seconds), self, seconds
+        return self.executable.run(inputs + self.weights, context, seconds), self, seconds
 
 
 Result: TypeAlias = tuple[Sequence[Any], Loaded, Seconds]

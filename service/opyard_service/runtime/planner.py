@@ -19,8 +19,8 @@ from opyard_service.compiler.plan import Plan
 from opyard_service.devices.compiling.compiles import LOADING_FOR
 from opyard_service.devices.cpu.health import CompilerFailed
 from opyard_service.devices.meters import CallMeter, PlanMeter, Series
-from opyard_service.devices.queue.call_context import Waiter
-from opyard_service.devices.queue.fairness import Places
+from opyard_service.devices.queue.call_context import CallContext
+from opyard_service.devices.queue.fairness import Admission
 from opyard_service.registry.launch import Grid, Native
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import Selector
@@ -48,7 +48,7 @@ class Planner:
         self._later_plans: Cache[Hashable, Loaded] = Cache(bounds.cached_steps // _LATER_SHARE)
         self.graphs: Cache[str, Graph] = Cache(bounds.cached_nodes)
         self.nodes: KnownNodes = Cache(_KNOWN_NODE_BYTES)
-        self.places = Places(bounds.compiling_calls, "the compiler", "--max-compiling-calls")
+        self.admission = Admission(bounds.compiling_calls, "the compiler", "--max-compiling-calls")
         self._generation = registry.snapshot.generation
         self.meters = Series(CallMeter)
         """By op and device."""
@@ -93,7 +93,7 @@ class Planner:
         plan = dataclasses.replace(placed.plan, notes=[*placed.plan.notes, note])
         return placed._replace(plan=plan)
 
-    def load(self, work: Work, target: Target, waiter: Waiter) -> tuple[Hashable, Loaded]:
+    def load(self, work: Work, target: Target, context: CallContext) -> tuple[Hashable, Loaded]:
         """The plan, and its key."""
         generation = self._registry.snapshot.generation
         # A frozenset remembers its hash, over what may be hundreds of weights.
@@ -104,9 +104,9 @@ class Planner:
         if generation > self._generation:  # no call will ask for an older one's plans again
             self._generation = generation
             self.forget_plans()
-        graph, loading_for = work.graph(), LOADING_FOR.set(waiter)
+        graph, loading_for = work.graph(), LOADING_FOR.set(context)
         try:
-            with self.places.of(waiter):
+            with self.admission.of(context):
                 try:
                     loaded = self._loaded(graph, work, target)
                 except CompilerFailed as error:

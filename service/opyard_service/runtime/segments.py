@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.runtime.loaded import Loaded, Result
 from opyard_service.runtime.work import Work
 
@@ -15,9 +15,9 @@ class LastSegment(NamedTuple):
     earlier: Sequence[Result]
     """Without their outputs."""
 
-    def run(self, waiter: Waiter, profile: bool) -> Result:
+    def run(self, context: CallContext, profile: bool) -> Result:
         """The result tells of the steps of every segment."""
-        result = self.loaded.run(self.work.inputs.tensors, waiter, profile)
+        result = self.loaded.run(self.work.inputs.tensors, context, profile)
         if not self.earlier:
             return result
         runs, placed = [*self.earlier, result], self.loaded.placed
@@ -28,12 +28,12 @@ class LastSegment(NamedTuple):
 
 
 def last_segment(
-    work: Work, loaded: Loaded, load: Callable[[Work], Loaded], waiter: Waiter, profile: bool
+    work: Work, loaded: Loaded, load: Callable[[Work], Loaded], context: CallContext, profile: bool
 ) -> LastSegment:
     """Run every segment but the last, from the first, which is `loaded`. None of those writes."""
     earlier: list[Result] = []
     while loaded.placed.plan.measures:
-        (measure, *carried), _, seconds = loaded.run(work.inputs.tensors, waiter, profile)
+        (measure, *carried), _, seconds = loaded.run(work.inputs.tensors, context, profile)
         earlier.append(((), loaded, seconds))
         length = int(loaded.device.download(measure) if carried else measure)
         work = replace(

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from opyard._core.errors import InvalidValue, Unavailable
 from opyard_service.devices.memory.storage import Tensor
-from opyard_service.devices.queue.call_context import LOOK_SECONDS, Waiter
-from opyard_service.devices.queue.fairness import Places
-from opyard_service.runtime.idempotency import Replays
+from opyard_service.devices.queue.call_context import LOOK_SECONDS, CallContext
+from opyard_service.devices.queue.fairness import Admission
+from opyard_service.runtime.idempotency import IdempotencyCache
 from opyard_service.runtime.loaded import Result
 from opyard_service.runtime.residents import Residents
 from opyard_service.runtime.work import Work
@@ -17,9 +17,9 @@ _REPLAYED_BYTES = 2**15  # of results, which weigh as much as one remembered ans
 
 
 class Writes:
-    def __init__(self, residents: Residents, replays: Replays) -> None:
+    def __init__(self, residents: Residents, idempotency: IdempotencyCache) -> None:
         self._residents = residents
-        self._replays = replays
+        self._idempotency = idempotency
         self._writers: dict[threading.Lock, set[str]] = {}
         """The ids that each call writes to, or waits to, under a lock that it holds meanwhile."""
         self._arriving = threading.Lock()
@@ -29,8 +29,8 @@ class Writes:
         work: Work,
         positions: Sequence[int],
         run: Callable[[], Result],
-        waiter: Waiter,
-        places: Places,
+        context: CallContext,
+        admission: Admission,
     ) -> Result:
         """`run` is called in turn. Its last outputs replace the inputs at `positions`."""
         ids = [work.inputs.ids.get(at, ".") for at in positions]
@@ -40,9 +40,9 @@ class Writes:
             raise InvalidValue("The call writes to one array by way of two inputs.")
 
         def write() -> Result:
-            with self.turn(ids, waiter, places):
+            with self.turn(ids, context, admission):
                 outputs, loaded, seconds = run()
-                if waiter.has_left():
+                if context.has_left():
                     raise Unavailable("The caller left before its writes could be made.")
                 results, values = outputs[: -len(ids)], outputs[-len(ids) :]
                 kept = [each for each in results if isinstance(each, Tensor)]
@@ -50,34 +50,38 @@ class Writes:
             return results, loaded, seconds
 
         result: Result = (
-            self._replays.once(work.request, write, _weight, waiter) if work.request else write()
+            self._idempotency.once(work.request, write, _weight, context)
+            if work.request
+            else write()
         )
         return result
 
     @contextlib.contextmanager
-    def turn(self, ids: Sequence[str], waiter: Waiter, places: Places) -> Iterator[None]:
+    def turn(
+        self, ids: Sequence[str], context: CallContext, admission: Admission
+    ) -> Iterator[None]:
         """Calls that write to the same tensor go in the order of their arrival. One that must
-        wait for another counts among `places`."""
+        wait for another takes a place in `admission`."""
         with (place := threading.Lock()):
             with self._arriving:
                 ahead = [at for at, theirs in self._writers.items() if not theirs.isdisjoint(ids)]
                 self._writers[place] = set(ids)
             try:
                 if ahead:
-                    with places.of(waiter):
-                        _wait_for(ahead, waiter)
+                    with admission.of(context):
+                        _wait_for(ahead, context)
                 yield
             finally:
                 with self._arriving:
                     del self._writers[place]
 
 
-def _wait_for(locks: Sequence[threading.Lock], waiter: Waiter) -> None:
+def _wait_for(locks: Sequence[threading.Lock], context: CallContext) -> None:
     for lock in locks:
         while not lock.acquire(timeout=LOOK_SECONDS):
-            waiter.check()
+            context.check()
         lock.release()
-        waiter.check()
+        context.check()
 
 
 def _weight(result: Result) -> int:

@@ -1,1 +1,1 @@
-"""The KServe v2 door, which Triton's HTTP clients speak. Every op is a model."""
+"""The KServe v2 protocol, which Triton's HTTP clients speak. Every op is a model."""

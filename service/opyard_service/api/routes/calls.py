@@ -24,7 +24,7 @@ from opyard_service.api.routing import Context, Outcome, Prepared, Reply, Routes
 from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.transforms.micro_batches import MicroBatches
 from opyard_service.devices.meters import OTHER
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.runtime.planner import Planner
 from opyard_service.runtime.work import GRAPH, BoundOp, Inputs, Work, bind, graph_work, output_names
 
@@ -85,11 +85,11 @@ def run(context: Context, call: _Call, work: Work) -> Outcome:
     deadline = options.timeout and time.monotonic() + options.timeout
     is_early = not (options.wait or deadline or options.profile)
     owner, has_left = context.caller.owner, context.has_left
-    waiter = Waiter(deadline, has_left, owner, call.lease or has_left, is_early)
+    call_context = CallContext(deadline, has_left, owner, call.lease or has_left, is_early)
     if call.write_id is not None:
         work.request = (owner, call.lease, call.write_id, work.key)
     outputs, loaded, seconds = context.engine.run(
-        work, call.target, waiter, profile=options.profile, batch=options.batch
+        work, call.target, call_context, profile=options.profile, batch=options.batch
     )
     if options.keep:
         has_written = bool(loaded.placed.plan.writes)

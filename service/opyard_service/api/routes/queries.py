@@ -31,7 +31,7 @@ def describe_server(context: Context, _: Message) -> Reply:
         **vars(LIMITS),
         **vars(engine.bounds),
         "ops": MAX_OPS,
-        "kernel_seconds": context.catalog.shelf.sandbox.seconds,
+        "kernel_seconds": context.catalog.kernel_loader.sandbox.seconds,
     }
     return {
         "version": __version__,
@@ -40,7 +40,7 @@ def describe_server(context: Context, _: Message) -> Reply:
         "default_device": hardware.default.name,
         "compilers": [each.compiler()._asdict() for each in (hardware.cpu, hardware.cuda)],
         "plugins": [plugin._asdict() for plugin in engine.plugins],
-        "native_kernels": context.catalog.shelf.sandbox.is_allowed,
+        "native_kernels": context.catalog.kernel_loader.sandbox.is_allowed,
         "limits": limits,
         "cached_plans": len(engine.planner.plans),
         **(hardware.cluster.describe() if hardware.cluster else {}),

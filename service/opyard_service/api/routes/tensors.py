@@ -13,7 +13,7 @@ from opyard_service.api.requests import Envelope, Message, TensorUpload
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.compiler.passes.precompute import Weight
 from opyard_service.devices.memory.storage import Tensor
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.runtime.cluster import ShardedTensor
 
 _KEEPERS = "run write"  # an op's captured arrays come as resident tensors
@@ -34,7 +34,7 @@ def host_array(context: Context, written: Any) -> NDArray:
     if not isinstance(given := given_tensor(context, written), TensorId):
         return given
     (tensor,) = context.engine.find(context.caller.owner, "cpu", [given.id])
-    return context.engine.download(tensor, _waiter(context))
+    return context.engine.download(tensor, _call_context(context))
 
 
 def kept(
@@ -85,7 +85,7 @@ def put_tensor(context: Context, upload: TensorUpload) -> Reply:
         return {**kept(context, [tensor], upload.lease, upload.ttl)[0], "digest": stored.digest}
     else:
         tensor = engine.residents.get(given.id, context.caller.owner)
-        tensor = engine.copy(tensor, upload.device, _waiter(context))
+        tensor = engine.copy(tensor, upload.device, _call_context(context))
     return kept(context, [tensor], upload.lease, upload.ttl)[0]
 
 
@@ -94,7 +94,7 @@ def get_tensor(context: Context, _: Message, id: str) -> Reply:
     """Download a resident tensor."""
     residents = context.engine.residents
     tensor = residents.get(id, context.caller.owner)
-    data = context.engine.download(tensor, _waiter(context))
+    data = context.engine.download(tensor, _call_context(context))
     described = _describe(id, tensor, residents.ttl(id))
     context.engine.transfers[described["device"], "out"] += data.nbytes
     return {**described, "data": data}
@@ -107,14 +107,14 @@ def get_shard(context: Context, _: Message, id: str, index: str) -> Reply:
     if not isinstance(tensor, ShardedTensor) or index not in map(str, range(len(tensor.shards))):
         raise NotFound(f"The array {id!r} has no shard {index[:20]!r}.")
     cluster = context.engine.hardware.require_cluster()
-    data = cluster.download_shard(tensor, int(index), _waiter(context))
+    data = cluster.download_shard(tensor, int(index), _call_context(context))
     return {**encode_spec(Spec.of(data)), "data": data}
 
 
 @routes.add("POST /v1/tensors/{id}/wait", Envelope, replies.Empty, "run")
 def wait_for_tensor(context: Context, _: Envelope, id: str) -> Reply:
     """Reply once a pending tensor is computed, or with the error of the call that made it."""
-    context.engine.residents.get(id, context.caller.owner).wait(_waiter(context))
+    context.engine.residents.get(id, context.caller.owner).wait(_call_context(context))
     return {}
 
 
@@ -137,12 +137,12 @@ def renew_lease(context: Context, _: Envelope, id: str) -> Reply:
 def end_lease(context: Context, _: Message, id: str) -> Reply:
     """End a lease, and free its tensors."""
     context.engine.residents.end(context.caller.owner, id)
-    context.engine.replays.forget(context.caller.owner, id)
+    context.engine.idempotency.forget(context.caller.owner, id)
     return {}
 
 
-def _waiter(context: Context) -> Waiter:
-    return Waiter(None, context.has_left, context.caller.owner, context.has_left)
+def _call_context(context: Context) -> CallContext:
+    return CallContext(None, context.has_left, context.caller.owner, context.has_left)
 
 
 def _describe(id: str, tensor: Tensor, ttl: float) -> dict[str, Any]:

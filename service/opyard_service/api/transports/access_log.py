@@ -15,7 +15,7 @@ from typing import Any
 
 from opyard._core.errors import Error, LimitExceeded, to_problem
 from opyard_service.api.routing import Route
-from opyard_service.api.transports.connections import DoorName, Peer
+from opyard_service.api.transports.connections import Connection, TransportName
 from opyard_service.publishing.principals import Principal
 from opyard_service.registry.registry import Registry
 
@@ -35,7 +35,7 @@ class Entry:
     """What is known of a request so far."""
 
     id: str
-    peer: Peer
+    connection: Connection
     started: float | None = None
     caller: Principal | None = None
     route: Route | None = None
@@ -58,15 +58,15 @@ class Entry:
         return {**to_problem(error), "request_id": self.id}
 
 
-class Journal:
+class AccessLog:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self.logs_every_request = _log.isEnabledFor(logging.DEBUG)
         self._counting = threading.Lock()
-        self._errors = collections.Counter[tuple[DoorName, int]]()
+        self._errors = collections.Counter[tuple[TransportName, int]]()
 
-    def errors(self) -> dict[tuple[DoorName, int], int]:
-        """How many requests failed, by door and status."""
+    def errors(self) -> dict[tuple[TransportName, int], int]:
+        """How many requests failed, by transport and status."""
         with self._counting:
             return dict(self._errors)
 
@@ -74,7 +74,7 @@ class Journal:
         fault, entry.fault = entry.fault, None
         if entry.code:
             with self._counting:
-                self._errors[entry.peer.door, entry.status] += 1
+                self._errors[entry.connection.transport_name, entry.status] += 1
         level = logging.ERROR if fault else logging.INFO if entry.code else logging.DEBUG
         if _log.isEnabledFor(level):
             message = "A request failed." if entry.code else "A request was answered."
@@ -84,8 +84,8 @@ class Journal:
         op = entry.parameters.get("op") or entry.parameters.get("model")
         fields = {
             "request_id": entry.id,
-            "door": entry.peer.door,
-            "peer": entry.peer.address,
+            "door": entry.connection.transport_name,
+            "peer": entry.connection.address,
             "caller": entry.caller and entry.caller.name,
             "route": entry.route and f"{entry.route.method} {entry.route.path}",
             "op": op if op in self._registry.snapshot.ops else None,

@@ -1,4 +1,4 @@
-"""Every open connection of both doors: how many there may be, and how long each may dawdle."""
+"""Every open connection of both transports: how many there may be, and how long each may dawdle."""
 
 import abc
 import asyncio
@@ -18,15 +18,15 @@ LEAST_PROGRESS = 64 * 1024
 SPARE_CONNECTIONS = 128
 """Past the bound, so many are kept long enough to be refused, or for a probe or a renewal."""
 
-DoorName = Literal["http", "stream"]
+TransportName = Literal["http", "stream"]
 
 _log = logging.getLogger("opyard")
 
 
-class Peer(abc.ABC):
-    """One connection. Its door keeps plain counters, so that a call reads no clock and no lock."""
+class Connection(abc.ABC):
+    """Its transport keeps plain counters, so that a call reads no clock and no lock."""
 
-    door: ClassVar[DoorName]
+    transport_name: ClassVar[TransportName]
 
     def __init__(self, id: str, address: str) -> None:
         self.id, self.address = id, address
@@ -83,56 +83,58 @@ class Connections:
         """From then on, new work is refused."""
         self.is_closed = False
         """From then on, a new message gets no answer, and its sender tries another connection."""
-        self.timeouts = collections.Counter[tuple[DoorName, Wait]]()
+        self.timeouts = collections.Counter[tuple[TransportName, Wait]]()
         self.refusals = collections.Counter[str]()
         self._lock = threading.Lock()
-        self._admitted: set[Peer] = set()
-        self._spare: dict[Peer, None] = {}  # oldest first
-        self._past_traffic = collections.Counter[tuple[DoorName, str]]()
+        self._admitted: set[Connection] = set()
+        self._spare: dict[Connection, None] = {}  # oldest first
+        self._past_traffic = collections.Counter[tuple[TransportName, str]]()
         self._prefix, self._numbers = secrets.token_hex(4), itertools.count(1)
 
     def new_id(self) -> str:
         return f"{self._prefix}-{next(self._numbers)}"
 
-    def add(self, peer: Peer) -> None:
+    def add(self, connection: Connection) -> None:
         with self._lock:
-            self._spare[peer] = None
-            if self._admit(peer) or len(self._spare) <= SPARE_CONNECTIONS:
+            self._spare[connection] = None
+            if self._admit(connection) or len(self._spare) <= SPARE_CONNECTIONS:
                 return
             # The oldest goes, so that silent peers cannot keep a health probe out.
             del self._spare[oldest := next(iter(self._spare))]
         oldest.turn_away(self._refusal("full"))
 
-    def has_room_for(self, peer: Peer) -> bool:
+    def has_room_for(self, connection: Connection) -> bool:
         """Whether it is within the bound. One that came too early takes a place that has freed."""
         with self._lock:
-            return not self.is_draining and (peer in self._admitted or self._admit(peer))
+            return not self.is_draining and (
+                connection in self._admitted or self._admit(connection)
+            )
 
-    def require_room_for(self, peer: Peer) -> None:
-        if not self.has_room_for(peer):
+    def require_room_for(self, connection: Connection) -> None:
+        if not self.has_room_for(connection):
             raise self._refusal("stopping" if self.is_draining else "full")
 
-    def replace(self, peer: Peer, upgraded: Peer) -> None:
+    def replace(self, connection: Connection, upgraded: Connection) -> None:
         with self._lock:
-            self._admitted.remove(peer)
+            self._admitted.remove(connection)
             self._admitted.add(upgraded)
 
-    def remove(self, peer: Peer) -> None:
+    def remove(self, connection: Connection) -> None:
         with self._lock:
-            self._admitted.discard(peer)
-            self._spare.pop(peer, None)
-            self._past_traffic.update(_traffic_of(peer))
+            self._admitted.discard(connection)
+            self._spare.pop(connection, None)
+            self._past_traffic.update(_traffic_of(connection))
 
-    def peers(self) -> list[Peer]:
+    def all(self) -> list[Connection]:
         with self._lock:
             return [*self._admitted, *self._spare]
 
-    def traffic(self) -> collections.Counter[tuple[DoorName, str]]:
-        """Bytes since the start, by door and direction."""
+    def traffic(self) -> collections.Counter[tuple[TransportName, str]]:
+        """Bytes since the start, by transport and direction."""
         with self._lock:
             total = self._past_traffic.copy()
-            for peer in (*self._admitted, *self._spare):
-                total.update(_traffic_of(peer))
+            for connection in (*self._admitted, *self._spare):
+                total.update(_traffic_of(connection))
         return total
 
     async def watch(self) -> None:
@@ -145,22 +147,26 @@ class Connections:
         # Clients keep the connections of a burst, which would shut others out of an idle server.
         if len(self._admitted) >= self.bounds.connections:
             idle_seconds = min(idle_seconds, stall_seconds)
-        for peer in self.peers():
-            if (wait := peer.waiting()) is None:
+        for connection in self.all():
+            if (wait := connection.waiting()) is None:
                 continue
             limit = idle_seconds if wait == "idle" else stall_seconds
-            if peer.waited(wait, self.tick) >= limit:
-                self.timeouts[peer.door, wait] += 1
-                fields = {"connection": peer.id, "door": peer.door, "peer": peer.address}
+            if connection.waited(wait, self.tick) >= limit:
+                self.timeouts[connection.transport_name, wait] += 1
+                fields = {
+                    "connection": connection.id,
+                    "door": connection.transport_name,
+                    "peer": connection.address,
+                }
                 level = logging.DEBUG if wait == "idle" else logging.INFO
                 _log.log(level, "A peer timed out.", extra={"fields": {**fields, "state": wait}})
-                peer.drop()
+                connection.drop()
 
-    def _admit(self, peer: Peer) -> bool:
-        if peer not in self._spare or len(self._admitted) >= self.bounds.connections:
+    def _admit(self, connection: Connection) -> bool:
+        if connection not in self._spare or len(self._admitted) >= self.bounds.connections:
             return False
-        del self._spare[peer]
-        self._admitted.add(peer)
+        del self._spare[connection]
+        self._admitted.add(connection)
         return True
 
     def _refusal(self, reason: Literal["full", "stopping"]) -> Unavailable:
@@ -172,6 +178,9 @@ class Connections:
         return Unavailable(f"The server already has {count} connections, its --max-connections.")
 
 
-def _traffic_of(peer: Peer) -> dict[tuple[DoorName, str], int]:
-    received, sent = peer.traffic()
-    return {(peer.door, "received"): received, (peer.door, "sent"): sent}
+def _traffic_of(connection: Connection) -> dict[tuple[TransportName, str], int]:
+    received, sent = connection.traffic()
+    return {
+        (connection.transport_name, "received"): received,
+        (connection.transport_name, "sent"): sent,
+    }

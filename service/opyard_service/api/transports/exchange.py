@@ -1,4 +1,4 @@
-"""One HTTP request from end to end: its id, its line in the log, and what its door must know."""
+"""One HTTP request from end to end: its id, its line in the log, and its connection's state."""
 
 import asyncio
 import time
@@ -6,46 +6,51 @@ import time
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from opyard_service.api.transports.access_log import Entry, Journal, offered_id
-from opyard_service.api.transports.http_connection import Door
+from opyard_service.api.transports.access_log import AccessLog, Entry, offered_id
+from opyard_service.api.transports.http_connection import HttpConnection
 
 
-def watched(app: ASGIApp, journal: Journal) -> ASGIApp:
+def watched(app: ASGIApp, access_log: AccessLog) -> ASGIApp:
     """`app`, with each request's `Entry` as `scope["entry"]`."""
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        door: Door = scope["state"]["door"]
+        connection: HttpConnection = scope["state"]["connection"]
         headers = Headers(scope=scope)
-        door.requests += 1
-        door.open_requests += 1
-        door.undelivered = 0
-        entry = Entry(offered_id(headers) or door.request_id, door, time.monotonic())
+        connection.requests += 1
+        connection.open_requests += 1
+        connection.undelivered = 0
+        entry = Entry(offered_id(headers) or connection.request_id, connection, time.monotonic())
         scope["entry"] = entry
-        exchange = _Exchange(door, entry, headers, receive, send)
+        exchange = _Exchange(connection, entry, headers, receive, send)
         try:
             await app(scope, exchange.receive, exchange.send)
         except asyncio.CancelledError:
             return  # only the server's exit does this, once it has hung up
         finally:
-            door.open_requests -= 1
-            journal.record(entry)
+            connection.open_requests -= 1
+            access_log.record(entry)
 
     return serve
 
 
 class _Exchange:
     def __init__(
-        self, door: Door, entry: Entry, headers: Headers, receive: Receive, send: Send
+        self,
+        connection: HttpConnection,
+        entry: Entry,
+        headers: Headers,
+        receive: Receive,
+        send: Send,
     ) -> None:
-        self._door, self._entry, self._receive, self._send = door, entry, receive, send
+        self._connection, self._entry, self._receive, self._send = connection, entry, receive, send
         has_body = "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
-        self._expects_body = door.expects_body = has_body
+        self._expects_body = connection.expects_body = has_body
 
     async def receive(self) -> Message:
         message = await self._receive()
-        self._door.undelivered = 0
+        self._connection.undelivered = 0
         if self._expects_body and not message.get("more_body"):
-            self._expects_body = self._door.expects_body = False
+            self._expects_body = self._connection.expects_body = False
         return message
 
     async def send(self, message: Message) -> None:
@@ -63,4 +68,4 @@ class _Exchange:
             await self._send({"type": "http.response.body"})
         else:
             await self._send(message)
-        self._door.sent += len(message.get("body", b""))
+        self._connection.sent += len(message.get("body", b""))

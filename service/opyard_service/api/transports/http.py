@@ -1,4 +1,4 @@
-"""The HTTP doors: a FastAPI app over the tables of routes, our own and KServe's."""
+"""HTTP: a FastAPI app over the tables of routes, our own and KServe's."""
 
 import asyncio
 import functools
@@ -21,11 +21,11 @@ from opyard_service.api.kserve import app as kserve
 from opyard_service.api.kserve.bodies import KSERVE
 from opyard_service.api.routing import Context, Route, Routes
 from opyard_service.api.transports import bodies
-from opyard_service.api.transports.access_log import Entry, Journal
+from opyard_service.api.transports.access_log import AccessLog, Entry
 from opyard_service.api.transports.connections import Connections
 from opyard_service.api.transports.exchange import watched
 from opyard_service.api.transports.http_connection import advice_for
-from opyard_service.api.transports.metrics import DoorCounts
+from opyard_service.api.transports.metrics import TransportCounts
 from opyard_service.api.transports.threads import Threads
 from opyard_service.api.web import files as page
 from opyard_service.devices.memory.pool import Reservation
@@ -39,7 +39,11 @@ _READINESS = ("/readyz", "/v2/health/ready")
 
 
 def create_app(
-    catalog: Catalog, routes: Routes, access: Access, connections: Connections, journal: Journal
+    catalog: Catalog,
+    routes: Routes,
+    access: Access,
+    connections: Connections,
+    access_log: AccessLog,
 ) -> ASGIApp:
     app = FastAPIOffline(
         title="opyard",
@@ -55,9 +59,9 @@ def create_app(
     app.add_exception_handler(HTTPException, _no_such_route)
     engine = catalog.engine
     # Each device has a queue and so may a cluster. Plans and verifications have one each.
-    waiters = engine.bounds.queued_calls * (len(list(engine.hardware)) + 1)
-    waiters += engine.bounds.compiling_calls * 2
-    threads = Threads(waiters + _QUERY_THREADS)
+    contexts = engine.bounds.queued_calls * (len(list(engine.hardware)) + 1)
+    contexts += engine.bounds.compiling_calls * 2
+    threads = Threads(contexts + _QUERY_THREADS)
     for path, reason in kserve.NOT_OFFERED.items():
         app.add_route(path, functools.partial(_not_offered, reason), ["GET", "POST"])
     for route in routes:
@@ -66,10 +70,10 @@ def create_app(
         app.add_route(path, _health)
     for path in page.PATHS:
         app.add_route(path, page.serve)
-    doors = DoorCounts(connections, journal)
-    app.add_route(_METRICS, functools.partial(_metrics, engine, doors, threads))
+    transports = TransportCounts(connections, access_log)
+    app.add_route(_METRICS, functools.partial(_metrics, engine, transports, threads))
     app.add_route("/v1/stream", _not_upgraded)
-    return watched(app, journal)
+    return watched(app, access_log)
 
 
 def _endpoint(
@@ -148,10 +152,10 @@ async def _health(request: Request) -> Response:
 
 
 async def _metrics(
-    engine: Engine, doors: DoorCounts, threads: Threads, request: Request
+    engine: Engine, transports: TransportCounts, threads: Threads, request: Request
 ) -> Response:
     """Every token has the scope `read`, so the guard's check is all that this needs."""
-    text = await threads.run(lambda: metrics.exposition(engine) + generate_latest(doors))
+    text = await threads.run(lambda: metrics.exposition(engine) + generate_latest(transports))
     return Response(text, media_type=metrics.MEDIA_TYPE)
 
 
@@ -191,18 +195,24 @@ class _Guard:
         self._connections = connections
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, door, connections = scope["path"], scope["state"]["door"], self._connections
-        has_room = connections.has_room_for(door)
+        path, connection, connections = (
+            scope["path"],
+            scope["state"]["connection"],
+            self._connections,
+        )
+        has_room = connections.has_room_for(connection)
         if not has_room:
             send = functools.partial(_send_and_close, send)
         try:
             is_exempt = path in OPEN_PATHS or path == _METRICS or path.startswith(_LEASES)
             if not (has_room or is_exempt) or (connections.is_draining and path in _READINESS):
-                connections.require_room_for(door)
+                connections.require_room_for(connection)
             if path in _READINESS:
                 self._access.require_fresh()
             if path not in OPEN_PATHS and path not in page.PATHS:
-                scope["entry"].caller = self._access.check(Headers(scope=scope), door.socket_inode)
+                scope["entry"].caller = self._access.check(
+                    Headers(scope=scope), connection.socket_inode
+                )
         except Error as error:
             answer: ASGIApp = _refusal(scope, error)
         else:
@@ -210,12 +220,12 @@ class _Guard:
         await answer(scope, receive, send)
 
     async def _call(self, scope: Scope, receive: Receive, send: Send) -> None:
-        door = scope["state"]["door"]
-        door.open_calls += 1
+        connection = scope["state"]["connection"]
+        connection.open_calls += 1
         try:
             await self._app(scope, receive, send)
         finally:
-            door.open_calls -= 1
+            connection.open_calls -= 1
 
 
 async def _send_and_close(send: Send, message: Message) -> None:

@@ -13,9 +13,9 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from opyard._core.errors import Error, LimitExceeded, Malformed
 from opyard._core.wire.channel import Wait
-from opyard_service.api.transports.access_log import Entry, Journal
+from opyard_service.api.transports.access_log import AccessLog, Entry
 from opyard_service.api.transports.bodies import PROBLEM
-from opyard_service.api.transports.connections import Connections, Peer
+from opyard_service.api.transports.connections import Connection, Connections
 from opyard_service.api.transports.stream import Streams
 
 MAX_HEAD_BYTES = 128 * 1024
@@ -35,16 +35,16 @@ def advice_for(status: int) -> dict[str, str]:
     return _ADVICE.get(status, {})
 
 
-class Door(asyncio.Protocol, Peer):
-    """Each request's scope has it as `scope["state"]["door"]`, and `exchange` keeps it informed."""
+class HttpConnection(asyncio.Protocol, Connection):
+    """Each request has it as `scope["state"]["connection"]`, and `exchange` keeps it informed."""
 
-    door = "http"
+    transport_name = "http"
 
     def __init__(
-        self, connections: Connections, journal: Journal, streams: Streams, **for_uvicorn: Any
+        self, connections: Connections, access_log: AccessLog, streams: Streams, **for_uvicorn: Any
     ) -> None:
-        Peer.__init__(self, connections.new_id(), "")
-        self._connections, self._journal, self._streams = connections, journal, streams
+        Connection.__init__(self, connections.new_id(), "")
+        self._connections, self._access_log, self._streams = connections, access_log, streams
         self._for_uvicorn = for_uvicorn
         self._http: H11Protocol | HttpToolsProtocol | None = None
         self._start = b""
@@ -124,7 +124,7 @@ class Door(asyncio.Protocol, Peer):
         self.requests += 1
         entry = Entry(self.request_id, self)
         self._transport.write(_response(entry.fail(error)))
-        self._journal.record(entry)
+        self._access_log.record(entry)
 
     def _refuse_unparsed(self, msg: str) -> None:
         """In place of uvicorn's plain text. It calls this while it handles its parser's error."""
@@ -151,7 +151,7 @@ class Door(asyncio.Protocol, Peer):
         # httptools drops the body of a request that offers HTTP/2, as Java's client always does.
         offers_h2c = b"\nupgrade: h2c" in start[:_MAX_UPGRADE_BYTES].lower()
         protocol = H11Protocol if offers_h2c else HttpToolsProtocol
-        self._start, self._http = b"", protocol(**self._for_uvicorn, app_state={"door": self})
+        self._start, self._http = b"", protocol(**self._for_uvicorn, app_state={"connection": self})
         self._http.send_400_response = self._refuse_unparsed  # type: ignore[method-assign]
         self._http.connection_made(self._transport)
         self._http.data_received(start)

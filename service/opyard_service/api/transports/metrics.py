@@ -1,4 +1,4 @@
-"""The doors' counts as Prometheus metrics. They are gathered only when they are asked for."""
+"""The transports' counts as Prometheus metrics. They are gathered only when they are asked for."""
 
 import collections
 from collections.abc import Iterator, Mapping
@@ -7,20 +7,22 @@ from typing import Any, get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from opyard_service.api.transports.access_log import Journal
-from opyard_service.api.transports.connections import Connections, DoorName
+from opyard_service.api.transports.access_log import AccessLog
+from opyard_service.api.transports.connections import Connections, TransportName
 
 
-class DoorCounts(Collector):
-    def __init__(self, connections: Connections, journal: Journal) -> None:
-        self._connections, self._journal = connections, journal
+class TransportCounts(Collector):
+    def __init__(self, connections: Connections, access_log: AccessLog) -> None:
+        self._connections, self._access_log = connections, access_log
 
     def collect(self) -> Iterator[Metric]:
         connections = self._connections
-        by_door = collections.Counter(peer.door for peer in connections.peers())
+        by_transport = collections.Counter(
+            connection.transport_name for connection in connections.all()
+        )
         open_now = GaugeMetricFamily("opyard_connections", "That are open now.", labels=["door"])
-        for door in get_args(DoorName):
-            open_now.add_metric([door], by_door[door])
+        for name in get_args(TransportName):
+            open_now.add_metric([name], by_transport[name])
         yield open_now
         yield _counter(
             "opyard_door_bytes",
@@ -44,7 +46,7 @@ class DoorCounts(Collector):
             "opyard_door_errors",
             "Requests that were answered with an error.",
             ["door", "status"],
-            self._journal.errors(),
+            self._access_log.errors(),
         )
 
 

@@ -23,14 +23,14 @@ _OVERHEAD = 256  # what an entry weighs beyond its header's bytes
 _SENT_ONCE = frozenset({"request_id", "free"})
 
 
-class Precedent(NamedTuple):
+class PreparedCall(NamedTuple):
     found: Found
     answer: Answer
     layout: list[tuple[Shape, DType]]
     """Of the frame's tensors."""
 
 
-class Precedents(Cache[Key, Precedent]):
+class PreparedCalls(Cache[Key, PreparedCall]):
     def __init__(self) -> None:
         super().__init__(CAPACITY)
 
@@ -50,5 +50,5 @@ class Precedents(Cache[Key, Precedent]):
             map(operator.is_, tensors, prepared.arrays)
         ):
             layout = [(each.shape, each.dtype) for each in tensors]
-            precedent = Precedent(found, prepared.answer, layout)
-            self.put(key, precedent, weight=len(key[0]) + _OVERHEAD)
+            call = PreparedCall(found, prepared.answer, layout)
+            self.put(key, call, weight=len(key[0]) + _OVERHEAD)

@@ -1,4 +1,4 @@
-"""The stream door: after an HTTP upgrade, a thread of its own serves a connection's frames."""
+"""The stream: after an HTTP upgrade, a thread of its own serves a connection's frames."""
 
 import contextlib
 import itertools
@@ -16,9 +16,9 @@ from opyard._core.wire.channel import Channel, Wait
 from opyard._core.wire.unpacking import Reserve
 from opyard_service.api.access import Access
 from opyard_service.api.routing import Context, Found, Outcome, Prepared, Routes
-from opyard_service.api.transports.access_log import Entry, Journal, offered_id
-from opyard_service.api.transports.connections import Connections, Peer
-from opyard_service.api.transports.prepared_calls import Key, Precedent, Precedents
+from opyard_service.api.transports.access_log import AccessLog, Entry, offered_id
+from opyard_service.api.transports.connections import Connection, Connections
+from opyard_service.api.transports.prepared_calls import Key, PreparedCall, PreparedCalls
 from opyard_service.devices.memory.pool import Reservation
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.principals import Principal
@@ -30,8 +30,8 @@ _SWITCHED = (
 )
 
 
-class _Stream(Peer):
-    door = "stream"
+class _Stream(Connection):
+    transport_name = "stream"
 
     def __init__(self, id: str, address: str, channel: Channel, context: Context) -> None:
         super().__init__(id, address)
@@ -71,16 +71,16 @@ class Streams:
         routes: Routes,
         access: Access,
         connections: Connections,
-        journal: Journal,
+        access_log: AccessLog,
     ) -> None:
         self._catalog = catalog
         self._pool = catalog.engine.host_pool
         self._registry = catalog.engine.registry
-        self._precedents = Precedents()
+        self._prepared_calls = PreparedCalls()
         self._find = routes.finder()
         self._access = access
         self._connections = connections
-        self._journal = journal
+        self._access_log = access_log
 
     def caller_of(self, headers: Mapping[str, str], socket_inode: int) -> Principal | None:
         """None, if this is no upgrade that may be made."""
@@ -92,20 +92,20 @@ class Streams:
 
     def take_over(
         self,
-        peer: Peer,
+        replaced: Connection,
         connection: socket.socket,
         received: bytes,
         caller: Principal,
         headers: Mapping[str, str],
     ) -> None:
-        """The stream takes the connection, and `peer`'s place among those that are open."""
+        """The stream takes the connection, and the place of `replaced` among those open."""
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(connection)
             channel, catalog = Channel(connection, received), self._catalog
             channel.count_sent_every(self._connections.tick)
             context = Context(catalog.engine, catalog, caller, channel.peer_left, self._access)
-            stream = _Stream(offered_id(headers) or peer.id, peer.address, channel, context)
-            self._connections.replace(peer, stream)
+            stream = _Stream(offered_id(headers) or replaced.id, replaced.address, channel, context)
+            self._connections.replace(replaced, stream)
             on_failure.callback(self._connections.remove, stream)
             arguments = (stream, connection)
             threading.Thread(None, self._serve, "opyard-stream", arguments, daemon=True).start()
@@ -148,11 +148,11 @@ class Streams:
         return not (connections.is_draining or connections.is_closed)
 
     def _receive(self, channel: Channel, reserve: Reserve) -> tuple[Key, Any, list[NDArray]]:
-        """The next frame's key, its message or else its precedent, and its tensors."""
+        """The next frame's key, its message or else its prepared call, and its tensors."""
         pool = self._pool
         header, payload = channel.receive_header(pool.limit, reserve)
         key = (header, payload, self._registry.snapshot.generation)
-        if message := self._precedents.get(key):
+        if message := self._prepared_calls.get(key):
             try:
                 tensors = list(itertools.starmap(pool.empty, message.layout))
             except Error as error:
@@ -166,8 +166,8 @@ class Streams:
         self, stream: _Stream, key: Key, message: Any, tensors: list[NDArray]
     ) -> tuple[list[frames.Piece], int]:
         """A call that succeeds makes no `Entry` and reads no clock, unless it is to be logged."""
-        started = time.monotonic() if self._journal.logs_every_request else None
-        context, found, is_known = stream.context, None, type(message) is Precedent
+        started = time.monotonic() if self._access_log.logs_every_request else None
+        context, found, is_known = stream.context, None, type(message) is PreparedCall
         try:
             route, parameters = found = message.found if is_known else self._route_of(message)
             if self._connections.is_draining:
@@ -177,7 +177,7 @@ class Streams:
                 context.caller.require(route.scopes)
                 outcome = message.answer(context, tensors)
             elif isinstance(begun := route.begin(context, message, parameters), Prepared):
-                self._precedents.offer(key, message, tensors, found, begun)
+                self._prepared_calls.offer(key, message, tensors, found, begun)
                 outcome = begun.answer(context, begun.arrays)
             else:
                 outcome = begun
@@ -189,7 +189,7 @@ class Streams:
         except Exception as error:
             return self._failure(_entry(stream, started, found), error)
         if started:
-            self._journal.record(_entry(stream, started, found))
+            self._access_log.record(_entry(stream, started, found))
         return reply
 
     def _route_of(self, message: Any) -> Found:
@@ -200,7 +200,7 @@ class Streams:
 
     def _failure(self, entry: Entry, error: Exception) -> tuple[list[frames.Piece], int]:
         problem = entry.fail(error)
-        self._journal.record(entry)
+        self._access_log.record(entry)
         return frames.encode({"error": problem})
 
 

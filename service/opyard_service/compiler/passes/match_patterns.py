@@ -17,23 +17,23 @@ from opyard_service.registry.op import Call, Pattern
 from opyard_service.registry.selection import Selector
 
 
-def rebuild(program: Program, selector: Selector) -> Program:
+def match_patterns(program: Program, selector: Selector) -> Program:
     """A pattern sees no node that a kernel claims, and must leave none of its own work behind."""
     patterns = selector.snapshot.patterns
     if not any(node.call.op.key in patterns for node in program.nodes):
         return program
-    rebuilding = _Rebuilding(program, selector)
+    matcher = _Matcher(program, selector)
     nodes: list[Node] = []
     notes: list[str] = []
     for node in program.nodes:
-        tries = (rebuilding.tried(each, node) for each in patterns.get(node.call.op.key, ()))
+        tries = (matcher.tried(each, node) for each in patterns.get(node.call.op.key, ()))
         if made := next(filter(None, tries), None):
             notes.append(f"{made[-1].call} was rebuilt from the ops that spell it out.")
         nodes += made or [node]
     return program.rebuilt(needed_for(program.outputs, nodes), {}, notes) if notes else program
 
 
-class _Rebuilding:
+class _Matcher:
     def __init__(self, program: Program, selector: Selector) -> None:
         self._program, self._selector = program, selector
         self._builder = Builder(selector.snapshot)
@@ -52,17 +52,17 @@ class _Rebuilding:
 
     def tried(self, pattern: Pattern, root: Node) -> list[Node] | None:
         """The nodes that replace `root`, of which the last has its outputs."""
-        builder, spellings = self._builder, []
+        builder, variants = self._builder, []
 
         def traced(result: Array) -> Sequence[Array]:
             found = pattern.body(result)
-            spellings.append(found and found.spelling)
+            variants.append(found and found.variant)
             return [found.result] if found else []
 
         builder.origin, builder.label, builder.nodes = root.origin, root.label, []
         try:
             outputs = builder.trace(traced, root.outputs[:1], {})
-        except InvalidCall:  # the op does not take all that its spelling does
+        except InvalidCall:  # the op does not take all that the matched code does
             return None
         made = needed_for(outputs, builder.nodes)
         if not made or made[-1].outputs != outputs:
@@ -71,7 +71,7 @@ class _Rebuilding:
         is_claimed = self._selector.at(root).choose(last.call).claims
         if not is_claimed or spec_mismatch(outputs, root) or self._is_needed(root, made):
             return None
-        last = replace(last, call=self._spelled(last.call, *spellings), outputs=root.outputs)
+        last = replace(last, call=self._as_variant(last.call, *variants), outputs=root.outputs)
         return [replace(each, on_host=root.on_host, tick=root.tick) for each in (*before, last)]
 
     def _is_needed(self, root: Node, made: Sequence[Node]) -> bool:
@@ -88,8 +88,8 @@ class _Rebuilding:
                     seen.add(value)
                     yield from self._reads_back_from(maker, kept, seen)
 
-    def _spelled(self, call: Call, spelling: Hashable) -> Call:
-        if (call, spelling) not in self._calls:
-            self._calls[call, spelling] = spelled = copy.copy(call)
-            spelled.spelling = spelling
-        return self._calls[call, spelling]
+    def _as_variant(self, call: Call, variant: Hashable) -> Call:
+        if (call, variant) not in self._calls:
+            self._calls[call, variant] = varied = copy.copy(call)
+            varied.variant = variant
+        return self._calls[call, variant]

@@ -13,7 +13,7 @@ from opyard_service.registry.op import Call
 from opyard_service.registry.selection import Selector
 
 
-class Stretched(NamedTuple):
+class Widened(NamedTuple):
     program: Program
     axes: Sequence[int | None]
     """Along which each output joins the pieces' outputs. None is one that all the pieces share."""
@@ -29,17 +29,17 @@ class Blocked(Rejected):
         """The followed axis of each input that has it, by position."""
 
 
-def stretch(
+def widen_batch(
     program: Program, inputs: Collection[Value], count: int, selector: Selector
-) -> Stretched:
+) -> Widened:
     """The program for `count` pieces, joined along axis 0 of `inputs`, that share all else."""
-    stretching = _Stretching(count, selector)
-    given = [stretching.follow(v, 0) if v in inputs else v for v in program.inputs]
+    widening = _Widening(count, selector)
+    given = [widening.follow(v, 0) if v in inputs else v for v in program.inputs]
     for node in program.nodes:
-        stretching.add(node)
-    outputs = [stretching.longer.get(value, value) for value in program.outputs]
-    axes = [stretching.axes.get(value) for value in program.outputs]
-    return Stretched(Program(given, stretching.nodes, outputs, program.notes), axes)
+        widening.add(node)
+    outputs = [widening.longer.get(value, value) for value in program.outputs]
+    axes = [widening.axes.get(value) for value in program.outputs]
+    return Widened(Program(given, widening.nodes, outputs, program.notes), axes)
 
 
 class _Passage(NamedTuple):
@@ -50,7 +50,7 @@ class _Passage(NamedTuple):
     output_axis: int
 
 
-class _Stretching:
+class _Widening:
     def __init__(self, count: int, selector: Selector) -> None:
         self._count, self._selector = count, selector
         self._passages: dict[Hashable, _Passage] = {}
@@ -135,10 +135,10 @@ class _Stretching:
 def _companions(call: Call, axes: Mapping[int, int]) -> dict[int, int]:
     """The axes of shared inputs that run beside the followed one, as a table of positions does.
 
-    An input that is larger than the result would cost more to repeat than stretching saves.
+    An input that is larger than the result would cost more to repeat than widening saves.
     """
     assert call.axes is not None
     first, axis = next(iter(axes.items()))
-    fate = call.axes.inputs[first][axis]
-    beside = call.axes.having(fate) if isinstance(fate, int) else ()
+    mapping = call.axes.inputs[first][axis]
+    beside = call.axes.having(mapping) if isinstance(mapping, int) else ()
     return {at: axis for at, axis in beside if at not in axes and call[at].size <= call.out.size}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opyard._core.errors import Error
 from opyard._core.spec import Shape, Spec
-from opyard_service.ir.rules import MIXED, Fate, Summed
+from opyard_service.ir.rules import MIXED, AxisMapping, Summed
 from opyard_service.registry.op import Call, Op
 
 _RESHAPES = ("reshape", "squeeze")
@@ -50,14 +50,14 @@ class Cutter:
             return moved and self._passage(call, given, moved)
         if call.axes is None:
             return None
-        fate = call.axes.inputs[first][cut.axis]
-        if fate is MIXED:
+        mapping = call.axes.inputs[first][cut.axis]
+        if mapping is MIXED:
             by = call.axes.combined_by
             return self._passage(call, given, None, by) if by else None
-        inputs = _having(call, fate, cut.turns)
+        inputs = _having(call, mapping, cut.turns)
         if not given.items() <= inputs.items():
             return None
-        output = None if isinstance(fate, Summed) else Cut(fate, cut.turns)
+        output = None if isinstance(mapping, Summed) else Cut(mapping, cut.turns)
         return self._passage(call, inputs, output)
 
     def backwards(self, call: Call, output: Cut) -> Passage | None:
@@ -125,6 +125,6 @@ class Cutter:
         return None
 
 
-def _having(call: Call, fate: Fate, turns: int) -> dict[int, Cut]:
+def _having(call: Call, mapping: AxisMapping, turns: int) -> dict[int, Cut]:
     assert call.axes is not None
-    return {at: Cut(axis, turns) for at, axis in call.axes.having(fate)}
+    return {at: Cut(axis, turns) for at, axis in call.axes.having(mapping)}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from opyard._core.errors import Error, Rejected
 from opyard_service.compiler.pipeline import compile_lowered
 from opyard_service.compiler.plan import Argument, Plan
-from opyard_service.compiler.transforms.batching import Blocked, Stretched, stretch
+from opyard_service.compiler.transforms.batching import Blocked, Widened, widen_batch
 from opyard_service.compiler.transforms.shard.plan import ShardedPlan
 from opyard_service.ir.program import Program
 from opyard_service.ir.value import Value
@@ -85,7 +85,9 @@ def batching_of(plan: Plan) -> Batching:
 def compile_merged(plan: Plan, batching: Batching, size: int) -> Plan:
     """The plan for `size` calls, which keeps no result. The proof is made again for that size."""
     program, selector, _ = lowered = plan.lowered.afresh()
-    merged, axes = stretch(program, {program.inputs[at] for at in batching.stacked}, size, selector)
+    merged, axes = widen_batch(
+        program, {program.inputs[at] for at in batching.stacked}, size, selector
+    )
     if axes != batching.axes:
         raise Rejected(f"The results of {size} calls would not be cut as those of fewer are.")
     arguments = list(plan.arguments)
@@ -96,17 +98,17 @@ def compile_merged(plan: Plan, batching: Batching, size: int) -> Plan:
     return compile_lowered(lowered, arguments, keep=False)
 
 
-def _widest(plan: Plan, stacked: set[Value]) -> tuple[set[Value], Stretched]:
+def _widest(plan: Plan, stacked: set[Value]) -> tuple[set[Value], Widened]:
     """Stack all of these arguments but those, such as a weight, that a node needs whole."""
     program, selector, _ = plan.lowered.afresh()
     for _attempt in range(_MAX_ATTEMPTS):
         try:
-            return stacked, stretch(program, stacked, SIZES[0], selector)
+            return stacked, widen_batch(program, stacked, SIZES[0], selector)
         except Blocked as blocked:
             if not (whole := _needed_whole(program, blocked, stacked)):
                 raise
             stacked = stacked - whole
-    return stacked, stretch(program, stacked, SIZES[0], selector)
+    return stacked, widen_batch(program, stacked, SIZES[0], selector)
 
 
 def _needed_whole(program: Program, blocked: Blocked, stacked: set[Value]) -> set[Value]:
@@ -115,12 +117,12 @@ def _needed_whole(program: Program, blocked: Blocked, stacked: set[Value]) -> se
     None can if they come from the same argument, as `x` and `x.T` do.
     """
     node, rule = blocked.node, blocked.node.call.axes
-    fates = {at: rule.inputs[at][axis] for at, axis in blocked.axes.items()} if rule else {}
-    kept = [fate for fate in fates.values() if isinstance(fate, int)]
+    mappings = {at: rule.inputs[at][axis] for at, axis in blocked.axes.items()} if rule else {}
+    kept = [mapping for mapping in mappings.values() if isinstance(mapping, int)]
     if not kept:
         return set()
-    batch = _sources(program, (node.inputs[at] for at in fates if fates[at] == min(kept)))
-    others = _sources(program, (node.inputs[at] for at in fates if fates[at] != min(kept)))
+    batch = _sources(program, (node.inputs[at] for at in mappings if mappings[at] == min(kept)))
+    others = _sources(program, (node.inputs[at] for at in mappings if mappings[at] != min(kept)))
     return set() if batch & others & stacked else others & stacked
 
 

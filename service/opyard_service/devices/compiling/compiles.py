@@ -8,12 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 from opyard._core.cache import Cache
-from opyard_service.devices.queue.call_context import LOOK_SECONDS, Waiter
+from opyard_service.devices.queue.call_context import LOOK_SECONDS, CallContext
 
 Kernel = TypeVar("Kernel")
 
 MAX_LOADED_KERNELS = 4096
-LOADING_FOR = contextvars.ContextVar[Waiter | None]("loading_for", default=None)
+LOADING_FOR = contextvars.ContextVar[CallContext | None]("loading_for", default=None)
 """The call whose plan this thread is loading, which may give up waiting for a compile."""
 
 
@@ -39,14 +39,16 @@ class Compiles(Generic[Kernel]):
     def load(self, sources: Iterable[str]) -> dict[str, Kernel]:
         """Those that no cache holds are compiled side by side, once for all who want them. If the
         caller gives up, the compiles that have begun are finished and kept."""
-        waiter = LOADING_FOR.get() or Waiter()
+        context = LOADING_FOR.get() or CallContext()
         wanted = sorted(set(sources), key=len, reverse=True)
         kernels = {source: found for source in wanted if (found := self._found(source))}
-        builds = {source: self._begin(source, waiter) for source in wanted if source not in kernels}
+        builds = {
+            source: self._begin(source, context) for source in wanted if source not in kernels
+        }
         with self._changed:
             while any(self.running.get(source) is build for source, build in builds.items()):
                 self._changed.wait(LOOK_SECONDS)
-                waiter.check()
+                context.check()
         return kernels | {source: build.result() for source, build in builds.items()}
 
     def load_apart(self, source: str) -> Kernel:
@@ -63,11 +65,11 @@ class Compiles(Generic[Kernel]):
         with self._changed:
             return self.recent.put(source, self.loaded.setdefault(source, kernel))
 
-    def _begin(self, source: str, waiter: Waiter) -> Future[Kernel]:
+    def _begin(self, source: str, context: CallContext) -> Future[Kernel]:
         with self._changed:
             while source not in self.running and len(self.running) >= self.jobs:
                 self._changed.wait(LOOK_SECONDS)
-                waiter.check()
+                context.check()
             if source not in self.running:
                 thread = ThreadPoolExecutor(1, thread_name_prefix="opyard-compile")
                 self.running[source] = thread.submit(self._compile, source)

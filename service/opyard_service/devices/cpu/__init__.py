@@ -1,1 +1,1 @@
-"""The CPU: NumPy's reference kernels, and generated C on one team of threads."""
+"""The CPU: NumPy's reference kernels, and generated C on one pool of threads."""

@@ -15,12 +15,12 @@ from opyard_service.devices.cpu.kernels.declarations import cpu_kernels
 from opyard_service.devices.cpu.machine import Cores, Registers
 from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.cpu.stages import Stages
-from opyard_service.devices.cpu.thread_pool import Team
+from opyard_service.devices.cpu.thread_pool import ThreadPool
 from opyard_service.devices.cpu.toolchain import Toolchain
 from opyard_service.devices.device import CompilerReport
 from opyard_service.devices.memory.storage import Quota, Storage, Tensor
 from opyard_service.devices.meters import KernelMeters
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.queue.device_queue import DeviceQueue
 from opyard_service.devices.steps import (
     Seconds,
@@ -69,15 +69,15 @@ class CpuDevice:
             unpooled=lambda: self.quota.small,
         )
         self.toolchain: Toolchain | None = None
-        self._team: Team | None = None
+        self._thread_pool: ThreadPool | None = None
         self.no_compiler: str | None = None
         try:
             toolchain = Toolchain(compiler, cache, jobs=self.jobs, most_loaded=loaded_kernels)
-            self._team = Team(toolchain, threads)
+            self._thread_pool = ThreadPool(toolchain, threads)
             self.toolchain = toolchain
         except KernelFailed as error:
             self.no_compiler = str(error).strip()
-        # Two pools spin against each other, so BLAS has threads only where the team has no work.
+        # Two pools spin against each other, so BLAS has threads only where the pool has no work.
         threadpoolctl.threadpool_limits(1 if self.toolchain else threads, user_api="blas")
 
     def kernels(self, declarations: Iterable[Declaration]) -> Library:
@@ -101,7 +101,7 @@ class CpuDevice:
         # A broadcast takes no memory, until a NumPy routine makes a copy of it to work on.
         for step in (plan.steps[at] for at in indices if callable(plan.steps[at].launch.run)):
             self.pool.require(max((place.spec.nbytes for place in step.inputs if place), default=0))
-        return Stages(plan, indices, self.pool, self._team, self.meters)
+        return Stages(plan, indices, self.pool, self._thread_pool, self.meters)
 
     def upload(self, array: NDArray) -> Tensor:
         return Tensor(array, Storage(array, self.quota))
@@ -123,17 +123,19 @@ class CpuExecutable:
         self._tail = self._stages.tail(steps_before_reply(plan), longest)
         self._replies_early = self._tail.nanoseconds >= _LEAST_TAIL_NANOSECONDS
 
-    def run(self, inputs: Sequence[Tensor], waiter: Waiter, seconds: Seconds) -> Sequence[Any]:
-        if self._replies_early and waiter.wants_early_reply and not waiter.has_turn:
-            return self._start(inputs, waiter)
+    def run(
+        self, inputs: Sequence[Tensor], context: CallContext, seconds: Seconds
+    ) -> Sequence[Any]:
+        if self._replies_early and context.wants_early_reply and not context.has_turn:
+            return self._start(inputs, context)
         device, stages = self._device, self._stages
 
         def job() -> Slots:
             slots = self._slots(inputs)
-            stages.run(slots, seconds, waiter)
+            stages.run(slots, seconds, context)
             return slots
 
-        slots = device.queue.run(job, waiter)
+        slots = device.queue.run(job, context)
         arrays = self._outputs(slots)
         return kept_results(self._plan, slots, arrays, device.quota) if self._plan.keep else arrays
 
@@ -141,14 +143,14 @@ class CpuExecutable:
         buffers = itertools.starmap(self._device.pool.empty, self._buffers)
         return [*inputs, *self._constants, *map(Tensor, buffers)]
 
-    def _start(self, inputs: Sequence[Tensor], waiter: Waiter) -> list[Tensor]:
+    def _start(self, inputs: Sequence[Tensor], context: CallContext) -> list[Tensor]:
         plan, device, stages, tail = self._plan, self._device, self._stages, self._tail
 
         def prepare() -> tuple[list[Tensor], Callable[[], None]]:
             slots = self._slots(inputs)
             arrays = self._outputs(slots)
             results = kept_results(plan, slots, arrays, device.quota)
-            return results, stages.start(slots, tail, waiter, readers_of(results))
+            return results, stages.start(slots, tail, context, readers_of(results))
 
         is_brief = tail.nanoseconds <= _BRIEF_NANOSECONDS
-        return promised(plan, *device.queue.start(prepare, waiter, is_brief=is_brief))
+        return promised(plan, *device.queue.start(prepare, context, is_brief=is_brief))

@@ -33,7 +33,7 @@ typedef struct {
 typedef struct { _Atomic int64_t next LINE; int64_t end; } Share;
 
 typedef struct {
-  Crew crew;
+  Threads threads;
   int size, threads; /* with the caller's: the most, and for the current step */
   int is_hired;
   double slice; /* the seconds after which a run pauses */
@@ -46,7 +46,7 @@ typedef struct {
   Steps behind;
   int64_t status;
   Share shares[];
-} Team;
+} ThreadPool;
 
 static double now(void) {
   struct timespec t;
@@ -64,7 +64,7 @@ static void idle(unsigned looks) {
 #endif
 }
 
-static void work(Team *t, int thread) {
+static void work(ThreadPool *t, int thread) {
   for (int turn = 0; turn < t->threads; turn++) {
     Share *share = &t->shares[(thread + turn) % t->threads];
     for (int64_t task; share->next < share->end && (task = share->next++) < share->end;) {
@@ -74,7 +74,7 @@ static void work(Team *t, int thread) {
   }
 }
 
-static int next_job(Team *t, int last) {
+static int next_job(ThreadPool *t, int last) {
   const double start = now();
   for (unsigned looks = 1; t->job == last; looks++) {
     idle(looks);
@@ -86,7 +86,7 @@ static int next_job(Team *t, int last) {
   return t->job;
 }
 
-static void join(Team *t, int thread) {
+static void join(ThreadPool *t, int thread) {
   int inside = t->inside;
   while (inside & OPEN && !atomic_compare_exchange_weak(&t->inside, &inside, inside + 1)) {}
   if (!(inside & OPEN)) return;
@@ -94,11 +94,11 @@ static void join(Team *t, int thread) {
   t->inside--;
 }
 
-static void announce(Team *t);
-static int64_t run(Team *t, Steps *steps, int64_t end, double *seconds);
+static void announce(ThreadPool *t);
+static int64_t run(ThreadPool *t, Steps *steps, int64_t end, double *seconds);
 
 /* Runs the steps that were left behind, if there are any and no other thread has taken them. */
-static void lead(Team *t, int thread) {
+static void lead(ThreadPool *t, int thread) {
   int nobody = NOBODY;
   if (t->leader != NOBODY || !atomic_compare_exchange_strong(&t->leader, &nobody, thread)) return;
   t->status = run(t, &t->behind, t->behind.count, NULL);
@@ -106,8 +106,8 @@ static void lead(Team *t, int thread) {
   announce(t);
 }
 
-static void *help(void *team) {
-  Team *t = team;
+static void *help(void *thread_pool) {
+  ThreadPool *t = thread_pool;
   const int thread = ++t->arrived;
   for (int job = 0;;) {
     job = next_job(t, job);
@@ -118,7 +118,7 @@ static void *help(void *team) {
 }
 
 /* Helpers start when they are first wanted. If the system refuses one, the others do its share. */
-static void hire(Team *t) {
+static void hire(ThreadPool *t) {
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -129,14 +129,14 @@ static void hire(Team *t) {
   pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-static void announce(Team *t) {
+static void announce(ThreadPool *t) {
   if (!t->is_hired) hire(t);
   t->job++;
   if (t->sleepers) syscall(SYS_futex, &t->job, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL, NULL, 0);
 }
 
-static int share(Crew *crew, Task *task, char *const *data, const int64_t *params, int64_t count) {
-  Team *t = (Team *)crew;
+static int share(Threads *threads, Task *task, char *const *data, const int64_t *params, int64_t count) {
+  ThreadPool *t = (ThreadPool *)threads;
   if (t->threads == 1 || count == 1) {
     int fault = 0;
     for (int64_t each = 0; each < count; each++) fault = most(fault, task(data, params, each, 0));
@@ -156,22 +156,22 @@ static int share(Crew *crew, Task *task, char *const *data, const int64_t *param
 }
 
 /* It lasts as long as the process, and serves one `launch` at a time. */
-Team *new_team(int size, int64_t nanoseconds) {
-  Team *t = aligned_alloc(_Alignof(Team), sizeof(Team) + size * sizeof(Share));
-  if (t) *t = (Team){.crew = {share}, .size = size, .slice = nanoseconds * 1e-9, .leader = NOT_NEEDED};
+ThreadPool *new_thread_pool(int size, int64_t nanoseconds) {
+  ThreadPool *t = aligned_alloc(_Alignof(ThreadPool), sizeof(ThreadPool) + size * sizeof(Share));
+  if (t) *t = (ThreadPool){.threads = {share}, .size = size, .slice = nanoseconds * 1e-9, .leader = NOT_NEEDED};
   return t;
 }
 
-typedef int Kernel(char *const *data, const int64_t *params, Crew *crew);
+typedef int Kernel(char *const *data, const int64_t *params, Threads *threads);
 
-static int64_t run(Team *t, Steps *steps, int64_t end, double *seconds) {
+static int64_t run(ThreadPool *t, Steps *steps, int64_t end, double *seconds) {
   for (double start = now(), pause = start + t->slice; steps->next < end; steps->next++) {
     if (start > pause) return steps->next << 32;
     const int64_t *step = steps->table, pointers = step[3], *places = step + 5, *params = places + 2 * pointers;
     char *data[pointers];
     for (int64_t i = 0; i < pointers; i++) data[i] = steps->slots[places[2 * i]] + places[2 * i + 1];
     t->threads = least(step[2], t->size);
-    const int fault = ((Kernel *)step[0])(data, params, &t->crew);
+    const int fault = ((Kernel *)step[0])(data, params, &t->threads);
     const double took = now() - start;
     Meter *meter = (Meter *)step[1];
     meter->runs++, meter->seconds += took, meter->failures += fault != 0;
@@ -186,7 +186,7 @@ static int64_t run(Team *t, Steps *steps, int64_t end, double *seconds) {
 /* Returns once all but the last `behind` steps have run. If there are such, `finish` must follow.
    The result is 0, or the failed step's index in the upper half and its fault in the lower.
    An index with no fault is a pause before that step, and then no `finish` follows. */
-int64_t launch(Team *t, const int64_t *table, int64_t count, int64_t behind, char *const *slots, double *seconds) {
+int64_t launch(ThreadPool *t, const int64_t *table, int64_t count, int64_t behind, char *const *slots, double *seconds) {
   Steps steps = {table, slots, 0, count};
   const int64_t status = run(t, &steps, count - behind, seconds);
   if (status || !behind) return status;
@@ -197,7 +197,7 @@ int64_t launch(Team *t, const int64_t *table, int64_t count, int64_t behind, cha
 }
 
 /* The helper that leads is thread 0 meanwhile, so the caller works under that helper's number. */
-int64_t finish(Team *t) {
+int64_t finish(ThreadPool *t) {
   lead(t, 0);
   for (int job = t->job, leader; (leader = t->leader) != NOT_NEEDED; job = next_job(t, job)) join(t, leader);
   return t->status;

@@ -10,11 +10,11 @@ from opyard._core.errors import LimitExceeded, within
 from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.cpu.table import NativeCall, Table
-from opyard_service.devices.cpu.thread_pool import Team
+from opyard_service.devices.cpu.thread_pool import ThreadPool
 from opyard_service.devices.memory.pool import Reservation
 from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.meters import KernelMeters
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.steps import (
     Pointer,
     Seconds,
@@ -55,7 +55,7 @@ class Stages:
         plan: Plan,
         indices: Sequence[int],
         pool: HostPool,
-        team: Team | None,
+        thread_pool: ThreadPool | None,
         meters: KernelMeters,
     ) -> None:
         self._plan = plan
@@ -65,10 +65,10 @@ class Stages:
         # Helpers that linger afterwards take cores from the socket, for as long as it copies.
         copying = (plan.bytes_in + plan.bytes_out) / _SOCKET_BYTES_PER_NANOSECOND
         self._parallel = saved >= _WAKING_NANOSECONDS + min(copying, _LINGER_NANOSECONDS)
-        self._team = team
+        self._thread_pool = thread_pool
         # All at once, so that they compile side by side.
         sources = (s for each in natives for s in (each.source, each.epilogue) if s)
-        self._libraries = team.toolchain.load(sources) if team else {}
+        self._libraries = thread_pool.toolchain.load(sources) if thread_pool else {}
         self._kept: list[_Kept] = []
         self._stages: list[Stage] = []
         runs = {index: plan.steps[index].launch.run for index in indices}
@@ -82,10 +82,10 @@ class Stages:
             if calls:
                 self._stages.append(self._table(calls))
 
-    def run(self, slots: Slots, seconds: Seconds, waiter: Waiter) -> None:
+    def run(self, slots: Slots, seconds: Seconds, context: CallContext) -> None:
         for kept in self._kept:
-            slots.append(self._constant_buffer(kept, slots, seconds, waiter))
-        run_stages(self._stages, slots, seconds, waiter)
+            slots.append(self._constant_buffer(kept, slots, seconds, context))
+        run_stages(self._stages, slots, seconds, context)
 
     def tail(self, first_step: int, most_nanoseconds: float) -> Tail:
         """The longest within these bounds."""
@@ -99,25 +99,25 @@ class Stages:
         return tail
 
     def start(
-        self, slots: Slots, tail: Tail, waiter: Waiter, readers: Waiter
+        self, slots: Slots, tail: Tail, context: CallContext, readers: CallContext
     ) -> Callable[[], None]:
         """Like `run`, but leaves the tail running. The result ends it, and must be called."""
         *first, last = self._stages
         for kept in self._kept:
-            slots.append(self._constant_buffer(kept, slots, None, waiter))
-        run_stages(first, slots, None, waiter)
+            slots.append(self._constant_buffer(kept, slots, None, context))
+        run_stages(first, slots, None, context)
         assert isinstance(last, Table)
-        return last.start(slots, tail.calls, waiter, readers)
+        return last.start(slots, tail.calls, context, readers)
 
     def _constant_buffer(
-        self, kept: _Kept, slots: Slots, seconds: Seconds, waiter: Waiter
+        self, kept: _Kept, slots: Slots, seconds: Seconds, context: CallContext
     ) -> Tensor:
         source = slots[kept.source.slot]
         assert source.storage is not None
 
         def build() -> Tensor:
             built = Tensor(self._pool.empty((kept.buffer.nbytes,), np.dtype(np.uint8)))
-            run_stages([kept.build], [source, built], seconds, waiter)
+            run_stages([kept.build], [source, built], seconds, context)
             return built
 
         return source.storage.constant(
@@ -130,13 +130,13 @@ class Stages:
         if not (workspace := step.launch.workspace):
             return stage
 
-        def with_workspace(slots: Slots, seconds: Seconds, waiter: Waiter) -> None:
+        def with_workspace(slots: Slots, seconds: Seconds, context: CallContext) -> None:
             with Reservation(pool) as reservation:
                 try:
                     reservation.grow(workspace)
                 except LimitExceeded as error:
                     raise within(f"The working memory of {step.node.call}", error) from None
-                stage(slots, seconds, waiter)
+                stage(slots, seconds, context)
 
         return with_workspace
 
@@ -162,8 +162,8 @@ class Stages:
         return NativeCall(index, native, pointers, threads, meter)
 
     def _table(self, calls: list[NativeCall]) -> Table:
-        assert self._team is not None
-        return Table(self._plan, calls, self._team, self._libraries)
+        assert self._thread_pool is not None
+        return Table(self._plan, calls, self._thread_pool, self._libraries)
 
 
 def _natives(step: Step) -> list[Native]:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from opyard_service.compiler.plan import Plan
-from opyard_service.devices.cpu.thread_pool import Team
+from opyard_service.devices.cpu.thread_pool import ThreadPool
 from opyard_service.devices.memory.storage import addresses_of
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.steps import Pointer, Seconds, Slots
 from opyard_service.registry.launch import Native
 
@@ -27,11 +27,16 @@ class Table:
         self,
         plan: Plan,
         calls: Sequence[NativeCall],
-        team: Team,
+        thread_pool: ThreadPool,
         libraries: Mapping[str, ctypes.CDLL],
     ) -> None:
         """It keeps `libraries`, which has each call's sources, loaded."""
-        self._plan, self._team, self.calls, self._libraries = plan, team, calls, libraries
+        self._plan, self._thread_pool, self.calls, self._libraries = (
+            plan,
+            thread_pool,
+            calls,
+            libraries,
+        )
         self._used = list({slot for call in calls for slot, _ in call.pointers})
         numbers = {slot: at for at, slot in enumerate(self._used)}
         self._words = words = array.array("q")
@@ -46,27 +51,27 @@ class Table:
             words.extend(params)
         self._starts = [words.buffer_info()[0] + offset for offset in offsets]
 
-    def __call__(self, slots: Slots, seconds: Seconds, waiter: Waiter) -> None:
+    def __call__(self, slots: Slots, seconds: Seconds, context: CallContext) -> None:
         addresses = self._addresses(slots)
         if seconds is None:
-            self._launch(addresses, waiter)
+            self._launch(addresses, context)
             return
         times = array.array("d", bytes(8 * len(self.calls)))
-        self._launch(addresses, waiter, times=times.buffer_info()[0])
+        self._launch(addresses, context, times=times.buffer_info()[0])
         for call, took in zip(self.calls, times, strict=True):
             seconds[call.step] += took
 
     def start(
-        self, slots: Slots, behind: int, waiter: Waiter, readers: Waiter
+        self, slots: Slots, behind: int, context: CallContext, readers: CallContext
     ) -> Callable[[], None]:
         """Leave the last `behind` calls running, for `readers`. The result ends them, and must be
         called."""
         addresses = self._addresses(slots)
-        first, held = self._launch(addresses, waiter, behind=behind), [slots]
+        first, held = self._launch(addresses, context, behind=behind), [slots]
 
         def finish() -> None:
             try:
-                if status := self._team.finish():
+                if status := self._thread_pool.finish():
                     self._launch(addresses, readers, first=self._resumed(first, status, readers))
             finally:
                 held.clear()
@@ -79,25 +84,25 @@ class Table:
     def _launch(
         self,
         addresses: "array.array[int]",
-        waiter: Waiter,
+        context: CallContext,
         first: int = 0,
         behind: int = 0,
         times: int = 0,
     ) -> int:
         """Gives the call at which it last went on."""
         places, count = addresses.buffer_info()[0], len(self.calls)
-        while status := self._team.launch(
+        while status := self._thread_pool.launch(
             self._starts[first], count - first, behind, places, times and times + 8 * first
         ):
-            first = self._resumed(first, status, waiter)
+            first = self._resumed(first, status, context)
         return first
 
-    def _resumed(self, first: int, status: int, waiter: Waiter) -> int:
+    def _resumed(self, first: int, status: int, context: CallContext) -> int:
         """The call with which to go on, if a launch from `first` has only paused."""
         done, fault = divmod(status, 2**32)
         if fault:
             raise self._plan.steps[self.calls[first + done].step].launch.faults[fault - 1].raised()
-        waiter.look()
+        context.look()
         return first + done
 
     def _address(self, source: str, name: str) -> int:

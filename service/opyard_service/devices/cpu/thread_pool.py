@@ -15,15 +15,19 @@ _LAUNCHERS: list[ctypes.CDLL] = []
 """Their helpers never end, so they must stay loaded."""
 
 
-class Team:
+class ThreadPool:
     """Only a thread that has the device's turn may use the functions of launcher.c."""
 
     def __init__(self, toolchain: Toolchain, threads: int) -> None:
         self.toolchain = toolchain
         library = toolchain.load_at_start(_SOURCE)
         _LAUNCHERS.append(library)
-        for function, count in ((library.new_team, 2), (library.launch, 6), (library.finish, 1)):
+        for function, count in (
+            (library.new_thread_pool, 2),
+            (library.launch, 6),
+            (library.finish, 1),
+        ):
             function.restype, function.argtypes = ctypes.c_int64, [ctypes.c_int64] * count
-        team = library.new_team(threads, round(SLICE_SECONDS * 1e9))
-        self.launch = functools.partial(library.launch, team)
-        self.finish = functools.partial(library.finish, team)
+        thread_pool = library.new_thread_pool(threads, round(SLICE_SECONDS * 1e9))
+        self.launch = functools.partial(library.launch, thread_pool)
+        self.finish = functools.partial(library.finish, thread_pool)

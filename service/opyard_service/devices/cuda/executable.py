@@ -12,7 +12,7 @@ from opyard_service.devices.cuda.gpu import Gpu
 from opyard_service.devices.cuda.launches import Launches, length_of
 from opyard_service.devices.cuda.memory import CudaTensor, Temporaries
 from opyard_service.devices.memory.storage import Tensor
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.steps import (
     Seconds,
     Slots,
@@ -75,21 +75,25 @@ class CudaExecutable:
         is_safe = not (plan.writes or steps_before_reply(plan))
         self._replies_early = is_on_gpu and is_long and is_safe
 
-    def run(self, inputs: Sequence[Tensor], waiter: Waiter, seconds: Seconds) -> Sequence[Any]:
-        with self._gpu.admission.of(self._nbytes, waiter):
-            return self._run(inputs, waiter, seconds)
+    def run(
+        self, inputs: Sequence[Tensor], context: CallContext, seconds: Seconds
+    ) -> Sequence[Any]:
+        with self._gpu.memory_admission.of(self._nbytes, context):
+            return self._run(inputs, context, seconds)
 
-    def _run(self, inputs: Sequence[Tensor], waiter: Waiter, seconds: Seconds) -> Sequence[Any]:
+    def _run(
+        self, inputs: Sequence[Tensor], context: CallContext, seconds: Seconds
+    ) -> Sequence[Any]:
         gpu, slots = self._gpu, [*inputs, *self._constants]
         with gpu.current():
             copies = gpu.copies_in([slots[slot].array for slot in self._uploaded])
             for slot, copy in zip(self._uploaded, copies, strict=True):
                 slots[slot] = copy
-            if self._replies_early and waiter.wants_early_reply and not waiter.has_turn:
-                return self._start(slots, waiter)
+            if self._replies_early and context.wants_early_reply and not context.has_turn:
+                return self._start(slots, context)
             gpu.queue.run(
-                lambda: self._compute(slots, seconds, waiter),
-                waiter,
+                lambda: self._compute(slots, seconds, context),
+                context,
                 on_own_thread=self._on_one_thread,
             )
             arrays = self._outputs(slots)
@@ -100,8 +104,8 @@ class CudaExecutable:
                 arrays[at] = result
             return arrays
 
-    def _start(self, slots: Slots, waiter: Waiter) -> list[Tensor]:
-        def rest(readers: Waiter) -> None:
+    def _start(self, slots: Slots, context: CallContext) -> list[Tensor]:
+        def rest(readers: CallContext) -> None:
             with self._gpu.current():
                 run_stages(self._stages, slots, None, readers)
 
@@ -111,13 +115,13 @@ class CudaExecutable:
             results = kept_results(self._plan, slots, arrays, self._gpu.quota)
             return results, functools.partial(rest, readers_of(results))
 
-        return promised(self._plan, *self._gpu.queue.start(prepare, waiter))
+        return promised(self._plan, *self._gpu.queue.start(prepare, context))
 
-    def _compute(self, slots: Slots, seconds: Seconds, waiter: Waiter) -> None:
+    def _compute(self, slots: Slots, seconds: Seconds, context: CallContext) -> None:
         if self._on_one_thread:
             runtime.setDevice(self._gpu.index)
         slots += self._fresh_buffers()
-        run_stages(self._stages, slots, seconds, waiter)
+        run_stages(self._stages, slots, seconds, context)
 
     def _fresh_buffers(self) -> Slots:
         gpu = self._gpu
@@ -132,8 +136,8 @@ class CudaExecutable:
         host = self._gpu.host
         stages = host.stages(self._plan, indices)
 
-        def stage(slots: Slots, seconds: Seconds, waiter: Waiter) -> None:
-            guest = Waiter(waiter.deadline, waiter.has_left, waiter.owner, waiter.client)
+        def stage(slots: Slots, seconds: Seconds, context: CallContext) -> None:
+            guest = CallContext(context.deadline, context.has_left, context.owner, context.client)
             host.queue.run(lambda: stages.run(slots, seconds, guest), guest)
 
         return stage

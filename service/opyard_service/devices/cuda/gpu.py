@@ -19,7 +19,7 @@ from opyard_service.devices.cuda.memory import Allocation, CudaTensor, DevicePoo
 from opyard_service.devices.cuda.releases import RELEASES
 from opyard_service.devices.memory.storage import Quota, Storage, Tensor
 from opyard_service.devices.meters import KernelMeters
-from opyard_service.devices.queue.device_queue import Admission, DeviceQueue
+from opyard_service.devices.queue.device_queue import DeviceQueue, MemoryAdmission
 from opyard_service.ir.builder import MAX_VALUES
 
 PAUSE = """extern "C" __global__ void kernel(const long long cycles) {
@@ -59,12 +59,14 @@ class Gpu:
         free, self._total = runtime.memGetInfo()
         limit = free * 9 // 10 if memory_limit is None else memory_limit
         quota = limit * 9 // 10 if resident_quota is None else resident_quota
-        self.queue = DeviceQueue(host.queue.places.capacity)
+        self.queue = DeviceQueue(host.queue.admission.capacity)
         self.meters = KernelMeters()
         self.quota = Quota(quota, self.name, self.queue.settle)
         self.pool = DevicePool(limit, index, reclaim=self.quota.reclaim)
         # The pool rounds sizes up by as much as an eighth.
-        self.admission = Admission(lambda: (limit - self.quota.used) * 8 // 9, self.queue.places)
+        self.memory_admission = MemoryAdmission(
+            lambda: (limit - self.quota.used) * 8 // 9, self.queue.admission
+        )
         self.graph_launches = 0
         self._is_hung = False
         """Nothing but the end of this process stops a running kernel."""

@@ -16,7 +16,7 @@ from opyard_service.devices.cuda.gpu import Gpu
 from opyard_service.devices.cuda.memory import Module
 from opyard_service.devices.cuda.releases import RELEASES
 from opyard_service.devices.meters import FAILURES, RUNS, SECONDS
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.steps import Seconds, Slots
 from opyard_service.registry.launch import Grid, Queued
 
@@ -61,7 +61,7 @@ class Launches:
         # A copy to or from pageable memory cannot be recorded.
         self._replays = plan.host_slots.isdisjoint(self._slots)
 
-    def run(self, slots: Slots, seconds: Seconds, _: Waiter) -> None:
+    def run(self, slots: Slots, seconds: Seconds, _: CallContext) -> None:
         gpu, addresses = self._gpu, tuple([slots[slot].address for slot in self._slots])
         ctypes.memset(gpu.status, 0, 4 * len(self._faults))
         start = time.perf_counter()

@@ -13,7 +13,7 @@ import numpy as np
 from opyard._core.dtypes import DType, NDArray, bytes_of
 from opyard._core.errors import LimitExceeded
 from opyard._core.spec import Shape, Spec
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.queue.device_queue import Completion
 from opyard_service.registry.launch import VECTOR_BYTES, Strides, in_elements
 
@@ -165,10 +165,10 @@ class Tensor:
         """Its device can download it with no work."""
         return bool(self.array.flags.c_contiguous)
 
-    def wait(self, waiter: Waiter) -> None:
+    def wait(self, context: CallContext) -> None:
         """Until its data may be read. Raises if the run that should have computed it failed."""
         if self.completion is not None:
-            self.completion.wait(waiter)
+            self.completion.wait(context)
 
     def view(self, offset: int, spec: Spec, strides: Strides) -> NDArray:
         memory = bytes_of(self.storage.whole if self.storage else self.array)

@@ -16,8 +16,8 @@ _UNCOUNTED = PlanMeter()
 
 
 @dataclass(eq=False, slots=True)
-class Waiter:
-    """Whoever waits for a call's result."""
+class CallContext:
+    """Of one call: who waits for its result, and for how long."""
 
     deadline: float | None = None
     has_left: Callable[[], bool] = lambda: False

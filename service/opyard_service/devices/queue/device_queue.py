@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from opyard._core.errors import Error, KernelFailed, LimitExceeded
-from opyard_service.devices.queue.call_context import LOOK_SECONDS, SLICE_SECONDS, Waiter
-from opyard_service.devices.queue.fairness import Places, Shares
+from opyard_service.devices.queue.call_context import LOOK_SECONDS, SLICE_SECONDS, CallContext
+from opyard_service.devices.queue.fairness import Admission, Shares
 
 T = TypeVar("T")
 
@@ -46,11 +46,11 @@ class Completion:
             self._end_turn()
             self.reached.set()
 
-    def wait(self, waiter: Waiter) -> None:
+    def wait(self, context: CallContext) -> None:
         if self.is_brief:
             self.end()
         while not (self.reached.is_set() or self.reached.wait(LOOK_SECONDS)):
-            waiter.check()
+            context.check()
         if self.failure is not None:
             raise KernelFailed(
                 f"The call that made an array failed after its reply: {self.failure}"
@@ -59,11 +59,11 @@ class Completion:
 
 class DeviceQueue:
     def __init__(self, capacity: int) -> None:
-        self.places = Places(capacity, "this device", "--max-queued-calls")
+        self.admission = Admission(capacity, "this device", "--max-queued-calls")
         self._unattended: Completion | None = None
         self._turn = threading.Lock()
         """While any call is in line, it stays locked, and passes from one to the next."""
-        self._line: dict[Waiter, threading.Lock] = {}
+        self._line: dict[CallContext, threading.Lock] = {}
         """Each waits for its lock to be released."""
         self._shares: Shares | None = None
         self._lock = threading.Lock()
@@ -71,40 +71,40 @@ class DeviceQueue:
 
     @property
     def waiting(self) -> int:
-        return len(self.places.taken)
+        return len(self.admission.taken)
 
     @property
     def is_busy(self) -> bool:
-        return self._turn.locked() or bool(self.places.taken)
+        return self._turn.locked() or bool(self.admission.taken)
 
-    def run(self, job: Callable[[], T], waiter: Waiter, *, on_own_thread: bool = False) -> T:
+    def run(self, job: Callable[[], T], context: CallContext, *, on_own_thread: bool = False) -> T:
         """By default a job runs on the caller's thread, which saves two wake-ups."""
-        if waiter.has_turn:
+        if context.has_turn:
             return self._launcher.submit(job).result() if on_own_thread else job()
-        start = self._begin_turn(waiter)
+        start = self._begin_turn(context)
         try:
             return self._launcher.submit(job).result() if on_own_thread else job()
         finally:
-            self._end_turn(waiter, start)
+            self._end_turn(context, start)
 
     def start(
         self,
         prepare: Callable[[], tuple[T, Callable[[], None]]],
-        waiter: Waiter,
+        context: CallContext,
         *,
         is_brief: bool = False,
     ) -> tuple[T, Completion]:
         """In its turn, `prepare` takes all the memory that a job needs, and gives the results and
         the rest of the job. That keeps the turn after this returns, so at most one runs so."""
-        start = self._begin_turn(waiter)
+        start = self._begin_turn(context)
         try:
             results, rest = prepare()
         except BaseException:
-            self._end_turn(waiter, start)
+            self._end_turn(context, start)
             raise
         # A brief run keeps its turn long after its work is done, which is not its caller's fault.
         until = time.monotonic() if is_brief else None
-        end_turn = functools.partial(self._end_turn, waiter, start, until)
+        end_turn = functools.partial(self._end_turn, context, start, until)
         self._unattended = completion = Completion(rest, end_turn, is_brief=is_brief)
         del rest
         # Those who already wait have looked for a brief run, and will not look again.
@@ -124,78 +124,78 @@ class DeviceQueue:
             run.reached.wait()
 
     @contextlib.contextmanager
-    def turn(self, waiter: Waiter) -> Iterator[None]:
+    def turn(self, context: CallContext) -> Iterator[None]:
         """For one who chooses a job once the turn has come."""
-        start = self._begin_turn(waiter)
+        start = self._begin_turn(context)
         try:
-            waiter.has_turn = True
-            waiter.check()
+            context.has_turn = True
+            context.check()
             yield
         finally:
-            waiter.has_turn = False
-            self._end_turn(waiter, start)
+            context.has_turn = False
+            self._end_turn(context, start)
 
-    def _begin_turn(self, waiter: Waiter) -> float:
+    def _begin_turn(self, context: CallContext) -> float:
         if not self._turn.acquire(False):
-            self._wait(waiter)
+            self._wait(context)
         start = time.monotonic()
-        waiter.next_look = start + SLICE_SECONDS
+        context.next_look = start + SLICE_SECONDS
         return start
 
-    def _end_turn(self, waiter: Waiter, start: float, until: float | None = None) -> None:
-        seconds = waiter.meter.last_turn = (until or time.monotonic()) - start
-        waiter.meter.total.compute_seconds += seconds
+    def _end_turn(self, context: CallContext, start: float, until: float | None = None) -> None:
+        seconds = context.meter.last_turn = (until or time.monotonic()) - start
+        context.meter.total.compute_seconds += seconds
         with self._lock:
-            self._pass_on(waiter, seconds)
+            self._pass_on(context, seconds)
 
-    def _pass_on(self, waiter: Waiter, seconds: float) -> None:
+    def _pass_on(self, context: CallContext, seconds: float) -> None:
         if self._line:
             self._shares = self._shares or Shares()
-            self._line.pop(self._shares.after(waiter, seconds, self._line)).release()
+            self._line.pop(self._shares.after(context, seconds, self._line)).release()
         else:
             self._shares = None
             self._turn.release()
 
-    def _wait(self, waiter: Waiter) -> None:
+    def _wait(self, context: CallContext) -> None:
         arrival, called = time.monotonic(), threading.Lock()
-        with self.places.of(waiter):
+        with self.admission.of(context):
             self.end_brief_run()
             with self._lock:
                 if not self._turn.acquire(blocking=False):
                     called.acquire()
-                    self._line[waiter] = called
+                    self._line[context] = called
             try:
                 while not called.acquire(timeout=LOOK_SECONDS):
-                    waiter.check()
-                waiter.check()
+                    context.check()
+                context.check()
             except BaseException:
                 with self._lock:
-                    if self._line.pop(waiter, None) is None:
-                        self._pass_on(waiter, 0)
+                    if self._line.pop(context, None) is None:
+                        self._pass_on(context, 0)
                 raise
             finally:
-                waiter.meter.total.queue_seconds += time.monotonic() - arrival
+                context.meter.total.queue_seconds += time.monotonic() - arrival
 
 
-class Admission:
+class MemoryAdmission:
     """Calls that wait for a turn hold their uploads, so only those that fit go ahead."""
 
-    def __init__(self, room: Callable[[], int], places: Places) -> None:
-        self._room, self._places = room, places
+    def __init__(self, room: Callable[[], int], admission: Admission) -> None:
+        self._room, self._admission = room, admission
         self._admitted = 0
         self._changed = threading.Condition()
 
     @contextlib.contextmanager
-    def of(self, nbytes: int, waiter: Waiter) -> Iterator[None]:
+    def of(self, nbytes: int, context: CallContext) -> Iterator[None]:
         """A call that is alone is always let in, to find out itself whether it fits."""
         with self._changed:
             if self._is_full(nbytes):
-                if waiter.has_turn:  # which those who were admitted may be waiting for
+                if context.has_turn:  # which those who were admitted may be waiting for
                     raise NoRoom("The device's memory is taken by other calls.")
-                with self._places.of(waiter):
+                with self._admission.of(context):
                     while self._is_full(nbytes):
                         self._changed.wait(LOOK_SECONDS)
-                        waiter.check()
+                        context.check()
             self._admitted += nbytes
         try:
             yield

@@ -6,52 +6,52 @@ import threading
 from collections.abc import Collection, Hashable, Iterable, Iterator
 
 from opyard._core.errors import LimitExceeded
-from opyard_service.devices.queue.call_context import Waiter
+from opyard_service.devices.queue.call_context import CallContext
 
 
-class Places:
+class Admission:
     """A bounded number of waiting calls. One client may take every place that nobody else wants,
     but a newcomer to a full house pushes out the newest call of whoever has far more."""
 
     def __init__(self, capacity: int, waiting_for: str, flag: str) -> None:
         self.capacity, self._waiting_for, self._flag = capacity, waiting_for, flag
-        self.taken: list[Waiter] = []
+        self.taken: list[CallContext] = []
         self._lock = threading.Lock()
 
-    def enter(self, waiter: "Waiter") -> None:
+    def enter(self, context: "CallContext") -> None:
         with self._lock:
             if len(self.taken) >= self.capacity:
                 detail = (
                     f"{self.capacity} calls already wait for {self._waiting_for}. "
                     f"Try again, or raise the server's {self._flag}."
                 )
-                if (yielding := self._yielding_to(waiter)) is None:
+                if (yielding := self._yielding_to(context)) is None:
                     raise LimitExceeded(detail, status=429)
                 self.taken.remove(yielding)
                 yielding.pushed_out = f"The call gave its place to another client's. {detail}"
-            self.taken.append(waiter)
+            self.taken.append(context)
 
-    def leave(self, waiter: "Waiter") -> None:
+    def leave(self, context: "CallContext") -> None:
         with self._lock:
-            if waiter.pushed_out is None:
-                self.taken.remove(waiter)
-            waiter.pushed_out = None
+            if context.pushed_out is None:
+                self.taken.remove(context)
+            context.pushed_out = None
 
     @contextlib.contextmanager
-    def of(self, waiter: "Waiter") -> Iterator[None]:
+    def of(self, context: "CallContext") -> Iterator[None]:
         """A call that has its place already keeps that one."""
         with self._lock:
-            has_entered = waiter.pushed_out is not None or waiter in self.taken
+            has_entered = context.pushed_out is not None or context in self.taken
         if has_entered:
             yield
             return
-        self.enter(waiter)
+        self.enter(context)
         try:
             yield
         finally:
-            self.leave(waiter)
+            self.leave(context)
 
-    def _yielding_to(self, newcomer: "Waiter") -> "Waiter | None":
+    def _yielding_to(self, newcomer: "CallContext") -> "CallContext | None":
         owner = _greediest((each.owner for each in self.taken), newcomer.owner)
         theirs = [each for each in self.taken if each.owner == owner]
         clients = [each.client for each in theirs]
@@ -92,12 +92,14 @@ class Shares:
         self._owners = _Balances()
         self._clients: dict[Hashable, _Balances] = {}
 
-    def after(self, last: "Waiter", seconds: float, line: Iterable["Waiter"]) -> "Waiter":
+    def after(
+        self, last: "CallContext", seconds: float, line: Iterable["CallContext"]
+    ) -> "CallContext":
         """Charge a turn, and choose the call that will leave its token, and then its client, the
         least ahead. On a tie, the first in line goes."""
-        by_owner: dict[Hashable, list[Waiter]] = {}
-        for waiter in line:
-            by_owner.setdefault(waiter.owner, []).append(waiter)
+        by_owner: dict[Hashable, list[CallContext]] = {}
+        for context in line:
+            by_owner.setdefault(context.owner, []).append(context)
         self._owners.charge(last.owner, seconds, by_owner)
         rivals = {each.client for each in by_owner.get(last.owner, ())}
         self._clients.setdefault(last.owner, _Balances()).charge(last.client, seconds, rivals)

@@ -1,3 +1,3 @@
 """Checking a client's kernel. `scenarios` and `widths` pick calls, `values` and `ties` fill them,
-`rig` runs the kernel, and `judge` compares. `checks` does all that for one trial, and `verifier`
-chooses the trials."""
+`harness` runs the kernel, and `judge` compares. `checks` does all that for one trial, and
+`verifier` chooses the trials."""

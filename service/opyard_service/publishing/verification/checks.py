@@ -24,7 +24,7 @@ from opyard_service.compiler.support import can_run
 from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.cases import Case
 from opyard_service.publishing.verification.failures import Failure, Trial, described, unwritten
-from opyard_service.publishing.verification.harness import Fault, Refusal, Rig
+from opyard_service.publishing.verification.harness import Fault, Harness, Refusal
 from opyard_service.publishing.verification.judge import Inputs, judge
 from opyard_service.publishing.verification.ledger import Ledger
 from opyard_service.publishing.verification.priorities import (
@@ -52,9 +52,9 @@ class Checks:
     """Each raises `Failure`, or enters the trial in the ledger."""
 
     def __init__(
-        self, op: Op, trusts_others: bool, engine: Engine, rig: Rig, ledger: Ledger
+        self, op: Op, trusts_others: bool, engine: Engine, harness: Harness, ledger: Ledger
     ) -> None:
-        self._op, self._engine, self._rig, self._ledger = op, engine, rig, ledger
+        self._op, self._engine, self._harness, self._ledger = op, engine, harness, ledger
         has_own = not op.version or op.uses is not None
         targets = [Target("cpu", fuse=False, reference=True)] if has_own else []
         targets += [Target(device.kind) for device in engine.hardware if trusts_others]
@@ -95,9 +95,9 @@ class Checks:
         trial = self._filled(scenario, fill)
         try:
             with _affording():
-                masks = list(map(self._rig.poisoned, self._rig.run(*trial)))
+                masks = list(map(self._harness.poisoned, self._harness.run(*trial)))
                 if any(mask.any() for mask in masks):  # a right result may look like one poison
-                    again = map(self._rig.poisoned, self._rig.run(*trial))
+                    again = map(self._harness.poisoned, self._harness.run(*trial))
                     masks = [first & second for first, second in zip(masks, again, strict=True)]
         except Refusal:
             return
@@ -110,15 +110,15 @@ class Checks:
 
     def best_seconds(self, trial: Trial) -> float:
         try:
-            self._rig.run(*trial, repeats=_TIMINGS)
+            self._harness.run(*trial, repeats=_TIMINGS)
         except Fault as fault:
             raise Failure(trial, str(fault)) from None
-        return self._rig.seconds
+        return self._harness.seconds
 
     def _check_refusal(self, trial: Trial, error: InvalidIndex) -> None:
         """Otherwise any caller could make the kernel read outside its input."""
         try:
-            self._rig.run(*trial)
+            self._harness.run(*trial)
         except Refusal:
             return
         except Fault as fault:
@@ -133,7 +133,7 @@ class Checks:
         self._require_time()
         call, inputs = trial
         try:
-            actual = self._rig.run(call, inputs)
+            actual = self._harness.run(call, inputs)
         except Fault as fault:
             raise Failure(trial, str(fault)) from None
         reference = functools.partial(self._reference, call)
@@ -146,7 +146,7 @@ class Checks:
                 mismatch,
                 actual,
                 expected,
-                poison=self._rig.poison,
+                poison=self._harness.poison,
                 has_references=self.has_references,
             )
             raise Failure(trial, did, error)

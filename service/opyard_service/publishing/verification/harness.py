@@ -32,7 +32,7 @@ class Refusal(Fault):
     """It returned a code other than 0, as it should for a bad index."""
 
 
-class Rig:
+class Harness:
     def __init__(self, code: Code, sandbox: Sandbox) -> None:
         self._code, self._sandbox = code, sandbox
         self._worker: Worker | None = None

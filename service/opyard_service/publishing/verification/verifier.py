@@ -15,7 +15,7 @@ from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.cases import Case, variations
 from opyard_service.publishing.verification.checks import Checks, NoReference, Unaffordable
 from opyard_service.publishing.verification.failures import Failure, Trial
-from opyard_service.publishing.verification.harness import Rig
+from opyard_service.publishing.verification.harness import Harness
 from opyard_service.publishing.verification.ledger import Ledger, literals_note, unjudged_note
 from opyard_service.publishing.verification.priorities import (
     fills_for,
@@ -67,9 +67,9 @@ def verify(
     With `trusts_others`, published kernels serve where the op has no reference of its own.
     """
     abi.check_op(op)
-    with contextlib.closing(Rig(code, sandbox)) as rig:
+    with contextlib.closing(Harness(code, sandbox)) as harness:
         try:
-            return _Verifier(op, code, when, trusts_others, engine, rig).findings(cases)
+            return _Verifier(op, code, when, trusts_others, engine, harness).findings(cases)
         except Failure as failure:
             raise Rejected(str(failure)) from None
 
@@ -80,15 +80,21 @@ class _Verifier:
     that form."""
 
     def __init__(
-        self, op: Op, code: Code, when: Condition, trusts_others: bool, engine: Engine, rig: Rig
+        self,
+        op: Op,
+        code: Code,
+        when: Condition,
+        trusts_others: bool,
+        engine: Engine,
+        harness: Harness,
     ) -> None:
-        self._op, self._when, self._clock = op, when, rig.clock
+        self._op, self._when, self._clock = op, when, harness.clock
         self._snapshot = engine.registry.snapshot
         self._scenarios = Scenarios(self._snapshot, op, when)
         self._widths = Widths(self._scenarios, code, when)
         self._widths_seconds = _WIDTHS_SECONDS
         self._ledger = Ledger()
-        self._check = Checks(op, trusts_others, engine, rig, self._ledger)
+        self._check = Checks(op, trusts_others, engine, harness, self._ledger)
         self._obstacle: BaseException | None = None
         self._unjudged: dict[Form, list[Scenario]] = {}
         """Those that no reference takes."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from opyard._core.errors import Error
 from opyard_service.ir.builder import MAX_DEPTH, Builder
 from opyard_service.ir.program import Node
-from opyard_service.ir.rules import MIXED, AxisRule, Fate
+from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule
 from opyard_service.ir.value import Value
 from opyard_service.registry.snapshot import Snapshot
 
@@ -53,15 +53,17 @@ def can_be_split(node: Node, snapshot: Snapshot) -> bool:
     if (expansion := _expansion(node, snapshot)) is None:
         return False
     inputs, nodes, outputs = expansion
-    fates: list[list[Fate]] = [[MIXED] * (spec.ndim if spec else 0) for spec in call.inputs]
+    mappings: list[list[AxisMapping]] = [
+        [MIXED] * (spec.ndim if spec else 0) for spec in call.inputs
+    ]
     for axis in range(min(spec.ndim for spec in call.outputs)):
         cuts = _cuts(nodes, dict.fromkeys(outputs, axis)) or {}
-        for own, value in zip(fates, inputs, strict=True):
+        for own, value in zip(mappings, inputs, strict=True):
             if value and (cut := cuts.get(value)) is not None:
                 own[cut] = axis
-    if all(fate is MIXED for own in fates for fate in own):
+    if all(mapping is MIXED for own in mappings for mapping in own):
         return False
-    call.axes = AxisRule(tuple(map(tuple, fates)))
+    call.axes = AxisRule(tuple(map(tuple, mappings)))
     return True
 
 

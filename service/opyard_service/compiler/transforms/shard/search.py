@@ -1,4 +1,4 @@
-"""Choose a way for every node, so that the fewest bytes move over the whole program.
+"""Choose a strategy for every node, so that the fewest bytes move over the whole program.
 
 The walk keeps the cheapest few of the ways in which the live values might lie. Choices that lead to
 the same one merge, so a narrow graph is searched in full.
@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from opyard._core.errors import InvalidValue
 from opyard._core.sbp import BROADCAST, Sharding
 from opyard_service.compiler.transforms.shard.boxing import route
-from opyard_service.compiler.transforms.shard.strategies import Way
+from opyard_service.compiler.transforms.shard.strategies import Strategy
 from opyard_service.ir.value import Value
 
 _WIDEST, _NARROWEST = 96, 8
@@ -25,7 +25,7 @@ class Choice(NamedTuple):
 
     inputs: Sequence[Value | None]
     outputs: Sequence[Value]
-    ways: Sequence[Way]
+    strategies: Sequence[Strategy]
     origin: str | None
     shares_boxing: bool = True
     allows_boxing: bool = True
@@ -39,7 +39,7 @@ class _Path(NamedTuple):
     moved: int
     sliced: int
     """Breaks ties, so that what is only needed in shards is never made whole."""
-    way: Way | None
+    strategy: Strategy | None
     before: "_Path | None"
 
 
@@ -52,11 +52,11 @@ def cheapest_source(value: Value, held: Sequence[Sharding], goal: Sharding) -> S
 
 def search(
     choices: Sequence[Choice], given: Mapping[Value, Sharding], fixed: set[Value]
-) -> list[Way]:
+) -> list[Strategy]:
     """`fixed` values are never converted. One that is neither given nor made is the server's."""
     order = _results_early(choices)
-    ways = _walk([choices[at] for at in order], given, fixed)
-    return [way for _, way in sorted(zip(order, ways, strict=True))]
+    strategies = _walk([choices[at] for at in order], given, fixed)
+    return [strategy for _, strategy in sorted(zip(order, strategies, strict=True))]
 
 
 def _results_early(choices: Sequence[Choice]) -> list[int]:
@@ -69,7 +69,7 @@ def _results_early(choices: Sequence[Choice]) -> list[int]:
 
 def _walk(
     choices: Sequence[Choice], given: Mapping[Value, Sharding], fixed: set[Value]
-) -> list[Way]:
+) -> list[Strategy]:
     last_read = {value: at for at, each in enumerate(choices) for value in each.inputs}
     width = max(_NARROWEST, min(_WIDEST, _STATES // max(len(choices), 1)))
     first: Lying = {value: (sharding,) for value, sharding in given.items()}
@@ -95,22 +95,22 @@ def _walk(
             if len(kept) == width:
                 break
         states = list(kept.values())
-    ways, last = [], states[0][0]
-    while last.way and last.before:
-        ways.append(last.way)
+    strategies, last = [], states[0][0]
+    while last.strategy and last.before:
+        strategies.append(last.strategy)
         last = last.before
-    return ways[::-1]
+    return strategies[::-1]
 
 
 def _steps(
     choice: Choice, path: _Path, lying: Lying, first: Lying, fixed: set[Value]
 ) -> Iterator[tuple[_Path, Lying]]:
-    for way in choice.ways:
-        if way.nbytes and not fixed.isdisjoint(choice.reads):
+    for strategy in choice.strategies:
+        if strategy.nbytes and not fixed.isdisjoint(choice.reads):
             continue
-        moved, sliced = path.moved + way.nbytes, path.sliced
-        changes: Lying = dict.fromkeys(choice.outputs, (way.output,))
-        for value, goal in zip(choice.inputs, way.inputs, strict=True):
+        moved, sliced = path.moved + strategy.nbytes, path.sliced
+        changes: Lying = dict.fromkeys(choice.outputs, (strategy.output,))
+        for value, goal in zip(choice.inputs, strategy.inputs, strict=True):
             if value is None:
                 continue
             held = changes.get(value) or lying.get(value) or first.get(value)
@@ -130,14 +130,16 @@ def _steps(
             if held and found.nbytes and choice.shares_boxing:
                 changes[value] = (*held, goal)
         else:
-            yield _Path(moved, sliced, way, path), changes
+            yield _Path(moved, sliced, strategy, path), changes
 
 
 def _refusal(choice: Choice, lying: Lying, first: Lying, fixed: set[Value]) -> InvalidValue:
     held = {value: (lying.get(value) or first.get(value) or "B")[0] for value in choice.reads}
     lie = ", and ".join(f"{value.name} is {sharding}" for value, sharding in held.items())
-    ways = (way for way in choice.ways if not way.nbytes)
-    taken = " or ".join(dict.fromkeys(f"({', '.join(map(str, way.inputs))})" for way in ways))
+    strategies = (strategy for strategy in choice.strategies if not strategy.nbytes)
+    taken = " or ".join(
+        dict.fromkeys(f"({', '.join(map(str, strategy.inputs))})" for strategy in strategies)
+    )
     is_free = choice.allows_boxing and fixed.isdisjoint(held)
     why = "Nothing converts into P" if is_free else "A hint forbids boxing"
     return InvalidValue(f"{why}, but {lie}, where {taken} is needed.", node=choice.origin or "")

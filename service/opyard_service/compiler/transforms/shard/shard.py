@@ -14,8 +14,13 @@ from opyard_service.compiler.plan import Argument, Lowered, Plan, Step
 from opyard_service.compiler.transforms.shard.placing import Placement, place_nodes
 from opyard_service.compiler.transforms.shard.plan import Output, Sharded, ShardedPlan, Shown, Task
 from opyard_service.compiler.transforms.shard.search import Choice, search
-from opyard_service.compiler.transforms.shard.strategies import Way, Ways, any_sharding, spelled
-from opyard_service.compiler.transforms.shard.tasks import Boxing, Draft, Feed, When, Writer
+from opyard_service.compiler.transforms.shard.strategies import (
+    Strategies,
+    Strategy,
+    any_sharding,
+    spelled,
+)
+from opyard_service.compiler.transforms.shard.tasks import Boxing, Feed, OpenTask, When, Writer
 from opyard_service.ir.program import Node, Program
 from opyard_service.ir.value import Value
 
@@ -45,22 +50,24 @@ def shard(
     placed = place_nodes(program, given, default)
     _require_workers({default, *placed.values()} - {*homes}, workers)
 
-    ways = Ways()
-    choices = [_choice(node, ways.of(node.call, placed[node])) for node in program.nodes]
+    strategies = Strategies()
+    choices = [_choice(node, strategies.of(node.call, placed[node])) for node in program.nodes]
     wishes = _wishes(program, given, placed, asked, default)
-    choices += [Choice([v], [], [Way([each], each) for each in w], None) for v, w, _ in wishes]
+    choices += [Choice([v], [], [Strategy([each], each) for each in w], None) for v, w, _ in wishes]
     fixed = {n.outputs[0] for n in program.nodes if _is_fixed(n)}
     chosen = search(choices, given, fixed)
     of_nodes = list(zip(program.nodes, chosen, strict=False))
 
-    def written(ticks: Sequence[int]) -> tuple[Writer, list[list[tuple[Draft, Value]]]]:
+    def written(ticks: Sequence[int]) -> tuple[Writer, list[list[tuple[OpenTask, Value]]]]:
         writer = Writer(program.inputs, given, lowered.selector.snapshot.ops)
-        for writer.tick, (node, way) in zip(ticks, of_nodes, strict=True):
-            writer.add(node, way)
+        for writer.tick, (node, strategy) in zip(ticks, of_nodes, strict=True):
+            writer.add(node, strategy)
         ends = zip(program.outputs, chosen[len(of_nodes) :], strict=True)
         return writer, [
-            list(map(writer.export, writer.shards(value, way.output), way.output.placement))
-            for value, way in ends
+            list(
+                map(writer.export, writer.shards(value, strategy.output), strategy.output.placement)
+            )
+            for value, strategy in ends
         ]
 
     ticks = _ticks(program.nodes)
@@ -80,14 +87,18 @@ def shard(
     }
     tasks = _tasks(drafts, numbers, looping, _in_flight(program.nodes, placed))
     results = [
-        Sharded(Spec.of(value.spec), way.output, [numbers[each] for each in shards], is_gathered)
-        for (value, _, is_gathered), way, shards in zip(
+        Sharded(
+            Spec.of(value.spec), strategy.output, [numbers[each] for each in shards], is_gathered
+        )
+        for (value, _, is_gathered), strategy, shards in zip(
             wishes, chosen[len(of_nodes) :], exported, strict=True
         )
     ]
     steps, shown, most_bytes = _shown(drafts, tasks, plan_task)
     shardings = {value.name: each for value, each in given.items()}
-    shardings |= {value.name: way.output for node, way in of_nodes for value in node.outputs}
+    shardings |= {
+        value.name: strategy.output for node, strategy in of_nodes for value in node.outputs
+    }
     return ShardedPlan(
         arguments=arguments,
         constants=(),
@@ -108,10 +119,12 @@ def shard(
     )
 
 
-def _choice(node: Node, ways: Sequence[Way]) -> Choice:
+def _choice(node: Node, strategies: Sequence[Strategy]) -> Choice:
     attrs, shares = node.call.attrs, node.call.op.shares_boxing
     stays = _is_fixed(node) and attrs["sbp"] is None and attrs["placement"] is None
-    return Choice(node.inputs, node.outputs, ways, node.origin, shares, allows_boxing=not stays)
+    return Choice(
+        node.inputs, node.outputs, strategies, node.origin, shares, allows_boxing=not stays
+    )
 
 
 def _is_fixed(node: Node) -> bool:
@@ -178,8 +191,8 @@ def _in_flight(nodes: Sequence[Node], placed: Mapping[Node, Placement]) -> int:
 
 
 def _tasks(
-    drafts: Sequence[Draft],
-    numbers: Mapping[tuple[Draft, Value], Output],
+    drafts: Sequence[OpenTask],
+    numbers: Mapping[tuple[OpenTask, Value], Output],
     looping: set[int],
     in_flight: int,
 ) -> list[Task]:
@@ -196,7 +209,7 @@ def _tasks(
 
 
 def _shown(
-    drafts: Sequence[Draft], tasks: Sequence[Task], plan_task: Callable[[Task], Plan]
+    drafts: Sequence[OpenTask], tasks: Sequence[Task], plan_task: Callable[[Task], Plan]
 ) -> tuple[list[Step], list[Shown], int]:
     alike: defaultdict[object, list[int]] = defaultdict(list)
     for at, (draft, task) in enumerate(zip(drafts, tasks, strict=True)):
@@ -219,9 +232,9 @@ def _among_steps(boxings: Sequence[Boxing], whens: Sequence[When]) -> list[tuple
     return [(bisect.bisect(whens, each.when), each) for each in ordered]
 
 
-def _notes(of_nodes: Sequence[tuple[Node, Way]]) -> list[str]:
+def _notes(of_nodes: Sequence[tuple[Node, Strategy]]) -> list[str]:
     return [
         f"{node.call} has no axis rule, so it runs broadcast: each worker computes all of it."
-        for node, way in of_nodes
-        if len(way.calls) > 1 and node.call.axes is None
+        for node, strategy in of_nodes
+        if len(strategy.calls) > 1 and node.call.axes is None
     ]

@@ -20,7 +20,7 @@ from opyard_service.ir.rules import MIXED, AxisRule, Summed
 from opyard_service.registry.op import Call
 
 
-class Signature(NamedTuple):
+class SbpSignature(NamedTuple):
     inputs: Sequence[Sbp]
     output: Sbp
     """Of every output."""
@@ -41,9 +41,9 @@ def partial_sums(dtype: DType) -> list[Sbp]:
     return [PARTIAL, PARTIAL._replace(wide=True)] if can_be_wide(dtype) else [PARTIAL]
 
 
-def signatures(call: Call, count: int) -> list[Signature]:
+def signatures(call: Call, count: int) -> list[SbpSignature]:
     """The first has everything broadcast, which needs no rule."""
-    found = [Signature([BROADCAST] * len(call.inputs), BROADCAST, [call] * count)]
+    found = [SbpSignature([BROADCAST] * len(call.inputs), BROADCAST, [call] * count)]
     if count == 1 or call.axes is None:
         return found
     for inputs, output in _proposals(call, call.axes):
@@ -52,7 +52,7 @@ def signatures(call: Call, count: int) -> list[Signature]:
                 calls = _physical(call, inputs, output, count)
                 expected = zip(*(shard_specs(x, output, count) for x in call.outputs), strict=True)
                 if [each.outputs for each in calls] == list(expected):
-                    found.append(Signature(inputs, output, calls))
+                    found.append(SbpSignature(inputs, output, calls))
     return found
 
 
@@ -75,9 +75,9 @@ def _proposals(call: Call, rule: AxisRule) -> Iterator[tuple[list[Sbp], Sbp]]:
     if any(kind_of(spec.dtype) == "b" for spec in call.outputs):
         return
     sums = partial_sums(call.out.dtype)
-    fates = dict.fromkeys(fate for fates in rule.inputs for fate in fates)
-    for fate in (each for each in fates if isinstance(each, Summed)):
-        yield from cut(rule.having(fate), sums[-1] if only_adds(call) else PARTIAL)
+    mappings = dict.fromkeys(mapping for mappings in rule.inputs for mapping in mappings)
+    for mapping in (each for each in mappings if isinstance(each, Summed)):
+        yield from cut(rule.having(mapping), sums[-1] if only_adds(call) else PARTIAL)
     for group in rule.linear:
         present = [at for at in group if call.inputs[at]]
         dtypes = {spec.dtype for spec in (*call.outputs, *(call[at] for at in present))}

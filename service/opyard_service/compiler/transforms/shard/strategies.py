@@ -1,4 +1,4 @@
-"""The ways in which each node may run, once its workers are known."""
+"""The strategies by which each node may run, once its workers are known."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from opyard_service.compiler.transforms.shard.windows import Window, windows
 from opyard_service.registry.op import Call
 
 
-class Way(NamedTuple):
+class Strategy(NamedTuple):
     inputs: Sequence[Sharding]
     output: Sharding
     calls: Sequence[Call] = ()
@@ -35,27 +35,32 @@ def spelled(text: str, spec: Spec, placement: Placement) -> list[Sharding]:
     return [Sharding(each, placement) for each in sbps]
 
 
-class Ways:
+class Strategies:
     def __init__(self) -> None:
-        self._found: dict[Hashable, list[Way]] = {}
+        self._found: dict[Hashable, list[Strategy]] = {}
 
-    def of(self, call: Call, placement: Placement) -> list[Way]:
+    def of(self, call: Call, placement: Placement) -> list[Strategy]:
         if (key := (call, placement)) not in self._found:
             find = _steered if call.op.steers_sharding else _signed
             self._found[key] = find(call, placement)
         return self._found[key]
 
 
-def _signed(call: Call, placement: Placement) -> list[Way]:
+def _signed(call: Call, placement: Placement) -> list[Strategy]:
     def there(sbp: Sbp) -> Sharding:
         return Sharding(sbp, placement)
 
     found = signatures(call, len(placement))
-    ways = [Way(list(map(there, inputs)), there(output), calls) for inputs, output, calls in found]
-    return [*_windowed(call, placement), *ways]  # of equally cheap ways, the first is taken
+    strategies = [
+        Strategy(list(map(there, inputs)), there(output), calls) for inputs, output, calls in found
+    ]
+    return [
+        *_windowed(call, placement),
+        *strategies,
+    ]  # of equally cheap strategies, the first is taken
 
 
-def _windowed(call: Call, placement: Placement) -> Iterator[Way]:
+def _windowed(call: Call, placement: Placement) -> Iterator[Strategy]:
     for window in windows(call, placement):
         given, kept = Sharding(split(window.axis), placement), window.taken.sbp
         axes = [kept.axis] if kept.kind == "S" else []
@@ -63,17 +68,17 @@ def _windowed(call: Call, placement: Placement) -> Iterator[Way]:
         splits = [split(axis) for axis in axes if call.out.shape[axis] >= len(placement)]
         for goal in (Sharding(sbp, placement) for sbp in (*splits[:1], BROADCAST)):
             nbytes = remote_bytes(call.out, window.taken, window.boxes, goal)
-            yield Way([given], goal, window=window, nbytes=nbytes)
+            yield Strategy([given], goal, window=window, nbytes=nbytes)
 
 
-def _steered(call: Call, placement: Placement) -> list[Way]:
+def _steered(call: Call, placement: Placement) -> list[Strategy]:
     if call.attrs["sbp"] is None:
-        return [Way([each], each) for each in any_sharding(call.out, placement, partial=True)]
+        return [Strategy([each], each) for each in any_sharding(call.out, placement, partial=True)]
     asked = spelled(call.attrs["sbp"], call.out, placement)
     match call.op.key:
         case "shard_of":
             wholes = (Sharding(each.sbp, call.attrs["placement"]) for each in asked)
-            return [Way([whole], Sharding(BROADCAST, placement)) for whole in wholes]
+            return [Strategy([whole], Sharding(BROADCAST, placement)) for whole in wholes]
         case "join_shards":
-            return [Way([Sharding(BROADCAST, (worker,)) for worker in placement], asked[0])]
-    return [Way([each], each) for each in asked]
+            return [Strategy([Sharding(BROADCAST, (worker,)) for worker in placement], asked[0])]
+    return [Strategy([each], each) for each in asked]

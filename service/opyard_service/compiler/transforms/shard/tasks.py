@@ -17,7 +17,7 @@ from opyard_service.compiler.transforms.shard import boxing
 from opyard_service.compiler.transforms.shard.boxing import Box
 from opyard_service.compiler.transforms.shard.search import cheapest_source
 from opyard_service.compiler.transforms.shard.signatures import shard_specs
-from opyard_service.compiler.transforms.shard.strategies import Way
+from opyard_service.compiler.transforms.shard.strategies import Strategy
 from opyard_service.ir.program import Node
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call, Op
@@ -42,10 +42,10 @@ class Feed(NamedTuple):
 
 
 @dataclass(eq=False)
-class Draft:
+class OpenTask:
     when: When
     nodes: list[Node] = field(default_factory=list)
-    inputs: dict[Value, "Feed | Draft"] = field(default_factory=dict)
+    inputs: dict[Value, "Feed | OpenTask"] = field(default_factory=dict)
     outputs: dict[Value, None] = field(default_factory=dict)
     has: set[Value] = field(default_factory=set)
 
@@ -65,7 +65,7 @@ class Writer:
     ) -> None:
         self._ops = ops
         self._positions = {value: at for at, value in enumerate(arguments)}
-        self.drafts: dict[When, Draft] = {}
+        self.drafts: dict[When, OpenTask] = {}
         self.boxings: list[Boxing] = []
         self.tick = 0
         self._origin: Node | None = None
@@ -78,18 +78,24 @@ class Writer:
         self._shards: dict[Value, dict[Sharding, list[Value]]] = {}
         self._served: dict[tuple[Value, Sharding], list[Value]] = {}
 
-    def add(self, node: Node, way: Way) -> None:
+    def add(self, node: Node, strategy: Strategy) -> None:
         self._origin, shares = node, node.call.op.shares_boxing
-        pairs = zip(node.inputs, way.inputs, strict=True)
+        pairs = zip(node.inputs, strategy.inputs, strict=True)
         inputs = [value and self.shards(value, goal, shares=shares) for value, goal in pairs]
-        if way.window:
-            self._shards[node.outputs[0]] = {way.output: self._windowed(node, way, inputs)}
+        if strategy.window:
+            self._shards[node.outputs[0]] = {
+                strategy.output: self._windowed(node, strategy, inputs)
+            }
             return
-        if not way.calls:
-            self._shards[node.outputs[0]] = {way.output: self._passed_on(node, way, inputs)}
+        if not strategy.calls:
+            self._shards[node.outputs[0]] = {
+                strategy.output: self._passed_on(node, strategy, inputs)
+            }
             return
         made = []
-        for at, (worker, call) in enumerate(zip(way.output.placement, way.calls, strict=True)):
+        for at, (worker, call) in enumerate(
+            zip(strategy.output.placement, strategy.calls, strict=True)
+        ):
             own = [
                 self._cast(shards[at], call[position].dtype, worker) if shards else None
                 for position, shards in enumerate(inputs)
@@ -99,7 +105,7 @@ class Writer:
             )
             self._emit(replace(node, call=call, inputs=own, outputs=made[-1]), worker)
         for value, shards in zip(node.outputs, zip(*made, strict=True), strict=True):
-            self._shards[value] = {way.output: list(shards)}
+            self._shards[value] = {strategy.output: list(shards)}
 
     def shards(self, value: Value, goal: Sharding, *, shares: bool = True) -> list[Value]:
         """Converted if need be, from whichever way that it already lies is the cheapest."""
@@ -125,7 +131,7 @@ class Writer:
             held[goal] = shards
         return held[goal]
 
-    def export(self, shard: Value, worker: int) -> tuple[Draft, Value]:
+    def export(self, shard: Value, worker: int) -> tuple[OpenTask, Value]:
         """Make a shard an output of a task."""
         if shard.constant is not None:
             shard = self._add("copy", shard.name, [shard], worker)
@@ -134,20 +140,20 @@ class Writer:
         draft.outputs[shard] = None
         return draft, shard
 
-    def _windowed(self, node: Node, way: Way, inputs: Sequence[Any]) -> list[Value]:
-        assert way.window
-        (value,), (_, taken, held, calls) = node.outputs, way.window
-        given = dict(zip(way.inputs[0].placement, inputs[0], strict=True))
+    def _windowed(self, node: Node, strategy: Strategy, inputs: Sequence[Any]) -> list[Value]:
+        assert strategy.window
+        (value,), (_, taken, held, calls) = node.outputs, strategy.window
+        given = dict(zip(strategy.inputs[0].placement, inputs[0], strict=True))
         shards = [replace(value, spec=call.out) for call in calls]
         for worker, call, shard in zip(taken.placement, calls, shards, strict=True):
             self._emit(replace(node, call=call, inputs=[given[worker]], outputs=[shard]), worker)
-        shards = self._boxed(value, shards, taken, held, way.output)
-        if way.nbytes:
-            self._note(value, taken, way.output, way.nbytes, shards)
+        shards = self._boxed(value, shards, taken, held, strategy.output)
+        if strategy.nbytes:
+            self._note(value, taken, strategy.output, strategy.nbytes, shards)
         return shards
 
-    def _passed_on(self, node: Node, way: Way, inputs: Sequence[Any]) -> list[Value]:
-        (value,), (sbp, placement) = node.outputs, way.output
+    def _passed_on(self, node: Node, strategy: Strategy, inputs: Sequence[Any]) -> list[Value]:
+        (value,), (sbp, placement) = node.outputs, strategy.output
         if "index" in node.call.attrs:
             return [self._cast(inputs[0][node.call.attrs["index"]], value.spec.dtype, placement[0])]
         if node.call.op.key != "join_shards":
@@ -159,9 +165,9 @@ class Writer:
         # Rows move to a neighbour, if the shards' lengths are not those of an even split.
         ends = itertools.accumulate((each.spec.shape[sbp.axis] for each in shards), initial=0)
         held = boxing.boxes(value.spec.shape, sbp, [range(*e) for e in itertools.pairwise(ends)])
-        shards = self._boxed(value, shards, way.output, held, way.output)
-        if nbytes := boxing.remote_bytes(value.spec, way.output, held, way.output):
-            self._note(value, way.output, way.output, nbytes, shards)
+        shards = self._boxed(value, shards, strategy.output, held, strategy.output)
+        if nbytes := boxing.remote_bytes(value.spec, strategy.output, held, strategy.output):
+            self._note(value, strategy.output, strategy.output, nbytes, shards)
         return shards
 
     def _note(
@@ -249,13 +255,13 @@ class Writer:
         else:
             self._write(node, self._draft(when))
 
-    def _write(self, node: Node, draft: Draft) -> None:
+    def _write(self, node: Node, draft: OpenTask) -> None:
         for value in node.reads:
             self._bring(value, draft)
         draft.nodes.append(node)
         draft.has.update(node.outputs)
 
-    def _bring(self, value: Value, draft: Draft) -> None:
+    def _bring(self, value: Value, draft: OpenTask) -> None:
         pending = [value]
         while pending:  # a long chain of views must not be a deep recursion
             value = pending[-1]
@@ -275,5 +281,5 @@ class Writer:
                 draft.has.add(value)
             pending.pop()
 
-    def _draft(self, when: When) -> Draft:
-        return self.drafts.setdefault(when, Draft(when))
+    def _draft(self, when: When) -> OpenTask:
+        return self.drafts.setdefault(when, OpenTask(when))

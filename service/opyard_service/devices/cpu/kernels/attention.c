@@ -214,7 +214,7 @@ static int attend_span(char *const *data, const int64_t *params, int64_t task, i
   return 0;
 }
 
-int attention(char *const *data, const int64_t *params, Crew *crew) {
+int attention(char *const *data, const int64_t *params, Threads *threads) {
   const Attention *p = (const Attention *)params;
-  return crew->share(crew, attend_span, data, params, p->batches * ((p->queries + p->span - 1) / p->span));
+  return threads->share(threads, attend_span, data, params, p->batches * ((p->queries + p->span - 1) / p->span));
 }

@@ -59,7 +59,7 @@ def tiled_attention(site: Site, cores: Cores) -> Launch:
         *(step for each in strides for step in each[-2:]),
         0 if mask is None else 1 if mask.dtype == BOOL else 2,
         call.attrs["causal"],
-        Zeros.FOR_BLIND if call.spelling is None else call.spelling,
+        Zeros.FOR_BLIND if call.variant is None else call.variant,
         *struct.unpack("2q", struct.pack("2d", *factors)),
         *(span, lengths[0], block, pitch, value_pitch, scratch * tiling.itemsize),
         *(len(loops), *flattened(loops)),

@@ -12,7 +12,7 @@ from opyard_service.devices.cpu.kernels.tile import (
     ROW_PADDING,
     ROWS,
     TASKS_PER_THREAD,
-    Tiling,
+    RegisterTile,
     even_part,
     tiled_launch,
     tiling_of,
@@ -87,7 +87,7 @@ def packed_conv(site: Site, cores: Cores) -> Launch:
     )
 
 
-def _task(filters: _Filters, columns: int, tiling: Tiling, threads: int) -> _Task:
+def _task(filters: _Filters, columns: int, tiling: RegisterTile, threads: int) -> _Task:
     """Groups share nothing, so they are cut first. A cut of the rows packs the patches again, and
     a cut of the columns reads the filters again."""
     groups, rows = filters.groups, filters.rows
@@ -110,7 +110,7 @@ def _task(filters: _Filters, columns: int, tiling: Tiling, threads: int) -> _Tas
     return _Task(span, round_up(ceil_div(rows, down), ROWS), task_groups, pass_groups)
 
 
-def _scratch(filters: _Filters, task: _Task, pitch: int, tiling: Tiling) -> list[int]:
+def _scratch(filters: _Filters, task: _Task, pitch: int, tiling: RegisterTile) -> list[int]:
     """Where a thread's patches, sums, segments and pieces each end."""
     depth = task.pass_groups * filters.pass_channels * filters.pass_taps
     sums = (task.height if filters.passes > 1 else ROWS) * pitch

@@ -11,9 +11,9 @@ from opyard_service.devices.cpu.kernels import (
     conv,
     loops,
     matmul,
+    split_k,
     winograd,
 )
-from opyard_service.devices.cpu.kernels import split_k as deep
 from opyard_service.devices.cpu.machine import Cores
 from opyard_service.devices.views import view
 from opyard_service.registry.declarations import (
@@ -41,7 +41,7 @@ _IS_LARGE = "(size >= 65536 or not lone)"
 _IS_LONG = "(out.size * k >= 1048576 or not lone)"
 # Packing all of a long table would copy it to read it a few times.
 _IS_NO_TABLE = "(k < 16384 or k < 16 * max(m, n)) and (m < 16384 or n > 16)"
-_PACKS = f"{matmul.WHEN} and {_IS_LONG} and ({_IS_NO_TABLE} or {deep.WHEN} or not lone)"
+_PACKS = f"{matmul.WHEN} and {_IS_LONG} and ({_IS_NO_TABLE} or {split_k.WHEN} or not lone)"
 _ATTENDS = f"{attention.WHEN} and (out.size * keys >= 1048576 or not lone)"
 
 _LOOPS = _Compiled("loops", loops.loop_nest, f"dtype not in complexes and fusible and {_IS_LARGE}")

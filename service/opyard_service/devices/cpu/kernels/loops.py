@@ -18,10 +18,10 @@ def loop_nest(site: Site, cores: Cores) -> Launch:
     work = elements * lowered.cost / ADDS_PER_NANOSECOND
     work += min(moved, 16 * elements) / _BYTES_PER_NANOSECOND
     # Threads never share a row that is reduced.
-    team = min(cores.threads, geometry.row_count) if rendered.reduces else cores.threads
+    threads = min(cores.threads, geometry.row_count) if rendered.reduces else cores.threads
     return Launch(
-        Native(rendered.source, "kernel", rendered.params(geometry), work, team),
-        scratch=team * rendered.scratch_bytes(geometry),
+        Native(rendered.source, "kernel", rendered.params(geometry), work, threads),
+        scratch=threads * rendered.scratch_bytes(geometry),
         in_place=lowered.in_place,
         faults=lowered.faults,
     )

@@ -13,13 +13,13 @@ from opyard_service.codegen.geometry import (
     round_up,
     stacked,
 )
-from opyard_service.devices.cpu.kernels.split_k import deep_matmul, is_deep
+from opyard_service.devices.cpu.kernels.split_k import split_k_matmul, splits_k
 from opyard_service.devices.cpu.kernels.tile import (
     PASSES_PER_CARRY,
     ROW_PADDING,
     ROWS,
     TASKS_PER_THREAD,
-    Tiling,
+    RegisterTile,
     even_part,
     tiled_launch,
     tiling_of,
@@ -39,8 +39,8 @@ _DEPTH_BYTES = 3072  # of k in one pass, or half that for AVX-512's wide panels
 
 def packed_matmul(site: Site, cores: Cores) -> Launch:
     call, threads = site.node.call, cores.threads
-    if is_deep(call):
-        return deep_matmul(site, cores)
+    if splits_k(call):
+        return split_k_matmul(site, cores)
     (a, b), (a_strides, b_strides) = call.given, site.strides[:2]
     depth = _DEPTH_BYTES // (2 if cores.registers.nbytes > 32 else 1)
     tiling = tiling_of(name_of(call.out.dtype), cores.registers, "matmul.c", depth_bytes=depth)
@@ -81,17 +81,19 @@ def packed_matmul(site: Site, cores: Cores) -> Launch:
 def _block(batches: int, m: int, n: int, panel: int, threads: int) -> tuple[int, int]:
     """A task's rows and columns. Threads that can keep to their own rows do, since the last step
     left those in their caches. With too few rows, they take columns first."""
-    down, team = ceil_div(m, _MOST_ROWS), ceil_div(threads, batches)
-    if down >= team:
-        return round_up(ceil_div(m, round_up(down, team)), ROWS), even_part(n, _MOST_COLUMNS, panel)
-    wanted = team * TASKS_PER_THREAD
+    down, sharers = ceil_div(m, _MOST_ROWS), ceil_div(threads, batches)
+    if down >= sharers:
+        return round_up(ceil_div(m, round_up(down, sharers)), ROWS), even_part(
+            n, _MOST_COLUMNS, panel
+        )
+    wanted = sharers * TASKS_PER_THREAD
     span = even_part(n, min(_MOST_COLUMNS, ceil_div(n * down, wanted)), panel)
     down = max(down, min(ceil_div(wanted, ceil_div(n, span)), m // _LEAST_ROWS))
     return round_up(ceil_div(m, down), ROWS), span
 
 
 def _packed(
-    b: Spec, strides: Strides, batch: Shape, tiling: Tiling, threads: int
+    b: Spec, strides: Strides, batch: Shape, tiling: RegisterTile, threads: int
 ) -> tuple[ConstantBuffer, list[int]]:
     """The right operand's distinct matrices in panels, and their stride on each batch axis."""
     (k, n), of_b = b.shape[-2:], batch_strides(strides, len(batch))

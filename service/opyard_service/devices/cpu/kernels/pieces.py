@@ -64,8 +64,8 @@ def _workspace(call: Call, strides: Sequence[Strides], lengths: Mapping[int, int
     assert call.axes is not None
     assert call.op.workspace_rule is not None
     inputs = [
-        spec and Spec(tuple(map(lengths.get, fates, spec.shape)), spec.dtype, weak=spec.weak)  # type: ignore[arg-type]
-        for spec, fates in zip(call.inputs, call.axes.inputs, strict=True)
+        spec and Spec(tuple(map(lengths.get, mappings, spec.shape)), spec.dtype, weak=spec.weak)  # type: ignore[arg-type]
+        for spec, mappings in zip(call.inputs, call.axes.inputs, strict=True)
     ]
     piece = Call(call.op, inputs, call.attrs, call.scalars)
     dense = list(zip(piece.outputs, map(contiguous_strides, call.outputs), strict=True))
@@ -80,7 +80,7 @@ def _piecewise(
 ) -> Callable[..., None]:
     assert call.axes is not None
     count, takes_strided = len(call.inputs), call.op.non_contiguous
-    fates = [*call.axes.inputs, *(range(spec.ndim) for spec in call.outputs)]
+    mappings = [*call.axes.inputs, *(range(spec.ndim) for spec in call.outputs)]
     starts = [range(0, call.out.shape[axis], length) for axis, length in lengths.items()]
 
     def run(*arrays: NDArray) -> None:
@@ -90,8 +90,8 @@ def _piecewise(
                 for (axis, length), start in zip(lengths.items(), corner, strict=True)
             }
             pieces = [
-                x[tuple(spans.get(fate, slice(None)) for fate in its)] if its else x
-                for x, its in zip(arrays, fates, strict=True)
+                x[tuple(spans.get(mapping, slice(None)) for mapping in its)] if its else x
+                for x, its in zip(arrays, mappings, strict=True)
             ]
             inputs, outputs = pieces[:count], pieces[count:]
             if not takes_strided:

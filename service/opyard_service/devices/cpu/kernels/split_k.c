@@ -79,8 +79,8 @@ static int sum_row(char *const *data, const int64_t *params, int64_t i, int thre
   return finish(data, &p->ending, i * n, n, sums);
 }
 
-int multiply(char *const *data, const int64_t *params, Crew *crew) {
+int multiply(char *const *data, const int64_t *params, Threads *threads) {
   const Product *p = (const Product *)params;
-  crew->share(crew, sum_band, data, params, p->bands);
-  return crew->share(crew, sum_row, data, params, p->left.length);
+  threads->share(threads, sum_band, data, params, p->bands);
+  return threads->share(threads, sum_row, data, params, p->left.length);
 }

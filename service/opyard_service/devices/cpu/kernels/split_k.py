@@ -21,11 +21,11 @@ WHEN = (
 _CONDITION = Condition(WHEN)
 
 
-def is_deep(call: Call) -> bool:
+def splits_k(call: Call) -> bool:
     return not _CONDITION.first_unmet(facts_of(call))
 
 
-def deep_matmul(site: Site, cores: Cores) -> Launch:
+def split_k_matmul(site: Site, cores: Cores) -> Launch:
     call, threads = site.node.call, cores.threads
     (m, k), n = call[0].shape, call.out.shape[1]
     (row_stride, left_step), (right_step, column_stride) = site.strides[:2]

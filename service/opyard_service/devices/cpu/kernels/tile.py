@@ -24,7 +24,7 @@ _ENDING_WORDS = 4
 _MOST_ALIKE = 63
 
 
-class Tiling(NamedTuple):
+class RegisterTile(NamedTuple):
     source: str
     lanes: int
     panel: int
@@ -37,7 +37,7 @@ class Tiling(NamedTuple):
 @functools.cache
 def tiling_of(
     dtype: str, registers: Registers, *files: str, widest_panel: int = 64, depth_bytes: int = 1536
-) -> Tiling:
+) -> RegisterTile:
     """`depth_bytes` are those of k in one pass, so that a panel's part stays in the cache."""
     itemsize = widened(as_dtype(dtype)).itemsize
     lanes, depth = registers.nbytes // itemsize, depth_bytes // itemsize
@@ -61,7 +61,7 @@ def tiling_of(
         f"enum {{ CARRY = {PASSES_PER_CARRY} }};\n",
         *(folder.joinpath(name).read_text() for name in ("vectors.h", "tile.h", *files)),
     ]
-    return Tiling("\n".join(lines), lanes, vectors * lanes, depth, itemsize)
+    return RegisterTile("\n".join(lines), lanes, vectors * lanes, depth, itemsize)
 
 
 def even_part(length: int, most: int, unit: int = 1) -> int:
@@ -71,7 +71,7 @@ def even_part(length: int, most: int, unit: int = 1) -> int:
 
 def tiled_launch(
     site: Site,
-    tiling: Tiling,
+    tiling: RegisterTile,
     entry: str,
     params: Sequence[int],
     *,

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import opyard
 from opyard._core.wire import frames
 from opyard_service.api.routing import Route
-from opyard_service.api.transports import prepared_calls as precedents
+from opyard_service.api.transports import prepared_calls
 from server.doors import frame, graph_of, open_door, ref, refused, run
 from support.servers import server_thread
 
@@ -134,7 +134,7 @@ def test_only_so_many_headers_are_remembered(stream, prepared):
     def ask(number):
         stream("POST /v1/ops/add/infer", args=[X, number], lease="long" * 64)
 
-    count = precedents.CAPACITY // 512
+    count = prepared_calls.CAPACITY // 512
     for number in [*range(count), count - 1]:
         ask(number)
     assert len(prepared) == count
@@ -144,5 +144,5 @@ def test_only_so_many_headers_are_remembered(stream, prepared):
 
 def test_a_long_header_is_not_remembered(stream, prepared):
     for _ in range(2):
-        assert run(stream, "sum", [1] * precedents.LONGEST_HEADER)["data"] == 2**12
+        assert run(stream, "sum", [1] * prepared_calls.LONGEST_HEADER)["data"] == 2**12
     assert len(prepared) == 2

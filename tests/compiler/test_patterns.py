@@ -8,7 +8,7 @@ import pytest
 from opyard._array.symbol import xp
 from opyard_service.ir.builder import maker_of
 from opyard_service.registry.declarations import OPTIMIZED, Library
-from opyard_service.registry.op import Rebuilt
+from opyard_service.registry.op import Match
 from registry.declaring import X, mark_of, marker, serving, unary
 from support.ops_values import assert_close
 
@@ -103,9 +103,9 @@ def test_a_pattern_declines_if_its_call_is_invalid_or_it_makes_no_node(data_dir)
     library = Library()
     op = unary(library, "t.marked")
     marker(library, "t.marked", "own", 99, priority=OPTIMIZED)
-    op.pattern("sin")(lambda result: Rebuilt(xp["t.marked"](*maker_of(result, "sin").inputs)))
-    op.pattern("cos")(lambda result: Rebuilt(xp["t.marked"](result @ result)))
-    op.pattern("tan")(lambda result: Rebuilt(*maker_of(result, "tan").inputs))
+    op.pattern("sin")(lambda result: Match(xp["t.marked"](*maker_of(result, "sin").inputs)))
+    op.pattern("cos")(lambda result: Match(xp["t.marked"](result @ result)))
+    op.pattern("tan")(lambda result: Match(*maker_of(result, "tan").inputs))
     with serving(data_dir, library) as yard:
         assert mark_of(yard.jit(lambda x: np.sin(-x))(X)) == 99
         check(yard, lambda x: np.cos(-x), X)
