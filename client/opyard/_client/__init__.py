@@ -1,1 +1,1 @@
-"""The client: transports, the mirrored catalog, resident arrays and `jit`."""
+"""The client: transports, the mirrored catalog, and resident arrays."""

@@ -1,1 +1,1 @@
-"""From a graph and its arguments' specs to a plan. One file a pass; none sees data or a device."""
+"""From a graph and its arguments' specs to a plan. No pass sees data or a device."""

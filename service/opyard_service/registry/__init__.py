@@ -1,1 +1,1 @@
-"""Ops, kernels, functions, expanders and adaptations, and the programs built from them. No I/O."""
+"""Ops, kernels, functions, expanders and adaptations, and choosing among them. No I/O."""
