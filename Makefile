@@ -22,10 +22,10 @@ test-heavy: .venv/.dev
 	$(PYTEST) --dist loadfile -m "heavy and not cuda and not torch"
 
 # The part of test-heavy that drives a cluster, a browser, a proxy, fuzzers and the docs' examples,
-# and that installs the lowest versions that we allow.
+# and that tries wrong kernels, the kernels' working memory and the lowest versions that we allow.
 test-services: .venv/.dev
 	$(PYTEST) --dist loadfile -m "heavy and not cuda and not torch" \
-		$(addprefix tests/,client cluster fuzz server web project/test_docs.py) \
+		$(addprefix tests/,client cluster fuzz server web project/test_docs.py publishing/test_trials.py ops/test_workspace.py) \
 		tests/project/test_install.py::test_the_lowest_versions_run_the_demo_with_a_log_that_is_all_json \
 		--ignore tests/cluster/test_signatures.py --ignore tests/server/test_footprint.py
 
