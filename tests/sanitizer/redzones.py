@@ -56,7 +56,7 @@ library = Library()
 
 _STRAY = """
 #include <stdint.h>
-int kernel(char *const *data, const int64_t *params, void *threads) {
+int kernel(char *const *data, const int64_t *params, void *scheduler) {
   float *x = (float *)data[0], *out = (float *)data[1];
   out[params[1]] = x[params[0]];
   return 0;

@@ -11,7 +11,7 @@ from opyard_service.codegen.nest import SUMS, Compute, Fold, Geometry, Load, Loo
 from opyard_service.codegen.scalars import braced
 from opyard_service.codegen.schedule import Sweep, schedule
 
-PRELUDE = scalars.headers("cpu.h", "threads.h", "branchless.h", "scalar.h")
+PRELUDE = scalars.headers("cpu.h", "scheduler.h", "branchless.h", "scalar.h")
 _TASKS = scalars.headers("nest.h", "tasks.h")
 _EPILOGUE = scalars.headers("nest.h", "epilogue.h")
 

@@ -23,7 +23,7 @@ static int run_grain(char *const *data, const int64_t *params, int64_t grain, in
   return fault;
 }
 
-int kernel(char *const *data, const int64_t *params, Threads *threads) {
+int kernel(char *const *data, const int64_t *params, Scheduler *scheduler) {
   const Geometry *g = (const Geometry *)params;
-  return threads->share(threads, run_grain, data, params, (g->tasks + g->grain - 1) / g->grain);
+  return scheduler->share(scheduler, run_grain, data, params, (g->tasks + g->grain - 1) / g->grain);
 }

@@ -50,7 +50,7 @@ class Site(NamedTuple):
 
 
 class Native(NamedTuple):
-    """A call of `int entry(char *const *data, const int64_t *params, Threads *)` in `source`.
+    """A call of `int entry(char *const *data, const int64_t *params, Scheduler *)` in `source`.
 
     `data` holds the inputs, the outputs, the scratch and the constant buffer. Sizes are in
     `params`, so the source serves every shape. The result is 0, or the number of a fault.

@@ -33,7 +33,7 @@ typedef struct {
 typedef struct { _Atomic int64_t next LINE; int64_t end; } Share;
 
 typedef struct {
-  Threads threads;
+  Scheduler scheduler;
   int size, threads; /* with the caller's: the most, and for the current step */
   int is_hired;
   double slice; /* the seconds after which a run pauses */
@@ -135,8 +135,8 @@ static void announce(ThreadPool *t) {
   if (t->sleepers) syscall(SYS_futex, &t->job, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL, NULL, 0);
 }
 
-static int share(Threads *threads, Task *task, char *const *data, const int64_t *params, int64_t count) {
-  ThreadPool *t = (ThreadPool *)threads;
+static int share(Scheduler *scheduler, Task *task, char *const *data, const int64_t *params, int64_t count) {
+  ThreadPool *t = (ThreadPool *)scheduler;
   if (t->threads == 1 || count == 1) {
     int fault = 0;
     for (int64_t each = 0; each < count; each++) fault = most(fault, task(data, params, each, 0));
@@ -158,11 +158,11 @@ static int share(Threads *threads, Task *task, char *const *data, const int64_t 
 /* It lasts as long as the process, and serves one `launch` at a time. */
 ThreadPool *new_thread_pool(int size, int64_t nanoseconds) {
   ThreadPool *t = aligned_alloc(_Alignof(ThreadPool), sizeof(ThreadPool) + size * sizeof(Share));
-  if (t) *t = (ThreadPool){.threads = {share}, .size = size, .slice = nanoseconds * 1e-9, .leader = NOT_NEEDED};
+  if (t) *t = (ThreadPool){.scheduler = {share}, .size = size, .slice = nanoseconds * 1e-9, .leader = NOT_NEEDED};
   return t;
 }
 
-typedef int Kernel(char *const *data, const int64_t *params, Threads *threads);
+typedef int Kernel(char *const *data, const int64_t *params, Scheduler *scheduler);
 
 static int64_t run(ThreadPool *t, Steps *steps, int64_t end, double *seconds) {
   for (double start = now(), pause = start + t->slice; steps->next < end; steps->next++) {
@@ -171,7 +171,7 @@ static int64_t run(ThreadPool *t, Steps *steps, int64_t end, double *seconds) {
     char *data[pointers];
     for (int64_t i = 0; i < pointers; i++) data[i] = steps->slots[places[2 * i]] + places[2 * i + 1];
     t->threads = least(step[2], t->size);
-    const int fault = ((Kernel *)step[0])(data, params, &t->threads);
+    const int fault = ((Kernel *)step[0])(data, params, &t->scheduler);
     const double took = now() - start;
     Meter *meter = (Meter *)step[1];
     meter->runs++, meter->seconds += took, meter->failures += fault != 0;

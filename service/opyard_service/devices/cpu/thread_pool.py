@@ -8,7 +8,7 @@ from opyard_service.codegen import scalars
 from opyard_service.devices.cpu.toolchain import Toolchain
 from opyard_service.devices.queue.call_context import SLICE_SECONDS
 
-_SOURCE = scalars.headers("cpu.h", "threads.h") + (
+_SOURCE = scalars.headers("cpu.h", "scheduler.h") + (
     resources.files(__package__).joinpath("launcher.c").read_text()
 )
 _LAUNCHERS: list[ctypes.CDLL] = []

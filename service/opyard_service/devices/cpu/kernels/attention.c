@@ -214,7 +214,7 @@ static int attend_span(char *const *data, const int64_t *params, int64_t task, i
   return 0;
 }
 
-int attention(char *const *data, const int64_t *params, Threads *threads) {
+int attention(char *const *data, const int64_t *params, Scheduler *scheduler) {
   const Attention *p = (const Attention *)params;
-  return threads->share(threads, attend_span, data, params, p->batches * ((p->queries + p->span - 1) / p->span));
+  return scheduler->share(scheduler, attend_span, data, params, p->batches * ((p->queries + p->span - 1) / p->span));
 }

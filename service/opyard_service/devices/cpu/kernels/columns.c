@@ -34,11 +34,11 @@ static int add_band(char *const *data, const int64_t *params, int64_t task, int 
   return 0;
 }
 
-int kernel(char *const *data, const int64_t *params, Threads *threads) {
+int kernel(char *const *data, const int64_t *params, Scheduler *scheduler) {
   const Table t = *(const Table *)params;
   const int64_t bands = (t.rows + t.height - 1) / t.height;
   double *const partial = (double *)data[2];
-  threads->share(threads, add_band, data, params, bands * ((t.columns + t.span - 1) / t.span));
+  scheduler->share(scheduler, add_band, data, params, bands * ((t.columns + t.span - 1) / t.span));
   for (int64_t band = 1; band < bands; band++)
     for (int64_t j = 0; j < t.columns; j++) partial[j] += partial[band * t.columns + j];
   for (int64_t j = 0; j < t.columns; j++) ((total *)data[1])[j] = partial[j];

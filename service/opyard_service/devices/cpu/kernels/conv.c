@@ -32,9 +32,9 @@ static int pack_tile(char *const *data, const int64_t *params, int64_t task, int
   return 0;
 }
 
-int pack(char *const *data, const int64_t *params, Threads *threads) {
+int pack(char *const *data, const int64_t *params, Scheduler *scheduler) {
   const Filters *f = (const Filters *)params;
-  return threads->share(threads, pack_tile, data, params, f->groups * ((f->rows + ROWS - 1) / ROWS));
+  return scheduler->share(scheduler, pack_tile, data, params, f->groups * ((f->rows + ROWS - 1) / ROWS));
 }
 
 typedef struct {
@@ -144,8 +144,8 @@ static int convolve_task(char *const *data, const int64_t *params, int64_t task,
   return convolve_block(data, p, &block, group, least(group + p->task_groups, f->groups), scratch);
 }
 
-int convolve(char *const *data, const int64_t *params, Threads *threads) {
+int convolve(char *const *data, const int64_t *params, Scheduler *scheduler) {
   const Convolution *p = (const Convolution *)params;
   const int64_t groups = (p->filters.groups + p->task_groups - 1) / p->task_groups;
-  return threads->share(threads, convolve_task, data, params, tasks_across(p) * tasks_down(p) * groups);
+  return scheduler->share(scheduler, convolve_task, data, params, tasks_across(p) * tasks_down(p) * groups);
 }

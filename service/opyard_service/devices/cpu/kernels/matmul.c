@@ -21,9 +21,9 @@ static int pack_panel(char *const *data, const int64_t *params, int64_t task, in
   return 0;
 }
 
-int pack(char *const *data, const int64_t *params, Threads *threads) {
+int pack(char *const *data, const int64_t *params, Scheduler *scheduler) {
   const Packing *p = (const Packing *)params;
-  return threads->share(threads, pack_panel, data, params, p->batches * ((p->n + PANEL - 1) / PANEL));
+  return scheduler->share(scheduler, pack_panel, data, params, p->batches * ((p->n + PANEL - 1) / PANEL));
 }
 
 /* Memory to bring into the L2 cache, `pace` bytes for each step of a tile. */
@@ -150,8 +150,8 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
   return fault;
 }
 
-int multiply(char *const *data, const int64_t *params, Threads *threads) {
+int multiply(char *const *data, const int64_t *params, Scheduler *scheduler) {
   const Product *p = (const Product *)params;
   const int64_t tasks = p->batches * ((p->m + p->height - 1) / p->height) * ((p->n + p->span - 1) / p->span);
-  return threads->share(threads, multiply_block, data, params, tasks);
+  return scheduler->share(scheduler, multiply_block, data, params, tasks);
 }

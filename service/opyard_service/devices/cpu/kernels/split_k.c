@@ -79,8 +79,8 @@ static int sum_row(char *const *data, const int64_t *params, int64_t i, int thre
   return finish(data, &p->ending, i * n, n, sums);
 }
 
-int multiply(char *const *data, const int64_t *params, Threads *threads) {
+int multiply(char *const *data, const int64_t *params, Scheduler *scheduler) {
   const Product *p = (const Product *)params;
-  threads->share(threads, sum_band, data, params, p->bands);
-  return threads->share(threads, sum_row, data, params, p->left.length);
+  scheduler->share(scheduler, sum_band, data, params, p->bands);
+  return scheduler->share(scheduler, sum_row, data, params, p->left.length);
 }

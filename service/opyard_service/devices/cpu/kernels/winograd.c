@@ -31,8 +31,8 @@ static int pack_tile(char *const *data, const int64_t *params, int64_t tile, int
   return 0;
 }
 
-int pack(char *const *data, const int64_t *params, Threads *threads) {
-  return threads->share(threads, pack_tile, data, params, (((const Filters *)params)->rows + ROWS - 1) / ROWS);
+int pack(char *const *data, const int64_t *params, Scheduler *scheduler) {
+  return scheduler->share(scheduler, pack_tile, data, params, (((const Filters *)params)->rows + ROWS - 1) / ROWS);
 }
 
 typedef struct {
@@ -203,8 +203,8 @@ static int convolve_task(char *const *data, const int64_t *params, int64_t task,
   return fault;
 }
 
-int convolve(char *const *data, const int64_t *params, Threads *threads) {
+int convolve(char *const *data, const int64_t *params, Scheduler *scheduler) {
   const Convolution *p = (const Convolution *)params;
   const int64_t tasks = (p->columns + p->span - 1) / p->span * ((p->filters.rows + p->height - 1) / p->height);
-  return threads->share(threads, convolve_task, data, params, tasks);
+  return scheduler->share(scheduler, convolve_task, data, params, tasks);
 }
