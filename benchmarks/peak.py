@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from opyard_service.devices.compiling.cache import DiskCache
 from opyard_service.devices.cpu.toolchain import Toolchain
+from opyard_service.devices.queue.call_context import CallContext
 
 _CHAINS = 12  # enough independent sums to fill the multiply-add pipelines
 _STEPS = 4_000_000
@@ -36,7 +37,7 @@ class PeakMeter:
     def __init__(self, cache: Path, threads: int) -> None:
         toolchain = Toolchain("cc", DiskCache(cache), jobs=1)
         source = _SOURCE % (toolchain.registers.nbytes, _CHAINS)
-        self._spin = toolchain.load([source])[source].spin
+        self._spin = toolchain.load([source], CallContext())[source].spin
         self._spin.argtypes = (ctypes.c_long, ctypes.c_float)
         self._flops = 2 * _STEPS * _CHAINS * toolchain.registers.nbytes // 4
         self._pool = ThreadPoolExecutor(threads)

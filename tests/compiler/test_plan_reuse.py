@@ -25,7 +25,7 @@ def planned(served, monkeypatch):
     """The plans that the server loads during the test."""
     device, plans = served[1].hardware.cpu, []
     load = device.load
-    monkeypatch.setattr(device, "load", lambda plan: plans.append(plan) or load(plan))
+    monkeypatch.setattr(device, "load", lambda plan, call: plans.append(plan) or load(plan, call))
     return plans
 
 

@@ -7,8 +7,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opyard
+from opyard_service.runtime import fair_cache
 from opyard_service.runtime.bounds import Bounds
-from server.doors import graph_of, open_door, ref, refused, run
+from server.doors import bearer, graph_of, open_door, ref, refused, run
+from support.metrics import growth
 from support.servers import ServerProcess, server_thread
 
 X = np.arange(2**16, dtype="float32")
@@ -91,7 +93,10 @@ def test_a_compiler_that_does_not_work_is_no_compiler(tmp_path, command):
 @pytest.fixture
 def cramped(data_dir):
     bounds = Bounds(cached_steps=200, cached_nodes=200)
-    with server_thread(data_dir, bounds=bounds) as (url, _), open_door("stream", url) as door:
+    with (
+        server_thread(data_dir, bounds=bounds, no_auth=True) as (url, _),
+        open_door("stream", url) as door,
+    ):
         yield door
 
 
@@ -115,7 +120,65 @@ def test_long_literals_count_against_the_caches(cramped):
         assert cramped(route, args=[1.0])["outputs"][0]["data"][-1] == number + 1
         return route
 
-    first, *_ = map(add, (0.5, 1.5, 2.5))
-    assert cached_plans(cramped) == 1
+    first, *_ = map(add, np.arange(0.5, 6).tolist())
+    assert cached_plans(cramped) == fair_cache.LEAST_ENTRIES
     with refused(404, "POST it"):
         cramped(first, args=[1.0])
+
+
+def chain(door, length, number=0):
+    """Uploads a graph that adds `number` so many times. Gives a way to run and check it."""
+    nodes = [{"name": "n0", "op": "input"}]
+    nodes += [
+        {"name": f"n{n + 1}", "op": "add", "args": [ref(f"n{n}"), number]} for n in range(length)
+    ]
+    nodes.append({"name": "result", "op": "output", "args": [ref(f"n{length}")]})
+    route = f"POST /v1/graphs/{door('POST /v1/graphs', nodes=nodes)['id']}/run"
+
+    def check():
+        reply = door(route, args=[X[:1]], options={"fuse": False})
+        assert reply["outputs"][0]["data"] == [length * number]
+
+    return check
+
+
+def as_token(door, name):
+    token = door("POST /v1/tokens", name=name, scopes=["run"])["token"]
+    return open_door("stream", door.url, bearer(token))
+
+
+def test_a_graph_that_outweighs_the_caches_stays_in_them(cramped):
+    large = chain(cramped, 1000, 1)
+    large()
+    grown = growth(cramped.url)
+    for number in range(40):
+        chain(cramped, 1, number)()
+        if number % 5 == 0:
+            large()
+    assert grown("plannings_total") == 40
+
+
+@pytest.mark.parametrize("length", [1, 300], ids=["small", "large"])
+def test_one_token_cannot_evict_the_plans_and_graphs_of_another(cramped, length):
+    with as_token(cramped, "ann") as ann, as_token(cramped, "hog") as hog:
+        chain(hog, 2, 1)()
+        made_by_the_hog, her_own = chain(ann, 2, 1), chain(ann, 300, 2)
+        made_by_the_hog(), her_own()
+        chain(hog, 300, 2)()
+        for number in range(3, 3 + 40 // min(length, 4)):
+            chain(hog, length, number)()
+        grown = growth(cramped.url)
+        made_by_the_hog(), her_own()
+    assert grown("plannings_total") == 0
+
+
+def test_tokens_that_have_long_been_idle_give_way_first(cramped, monkeypatch):
+    for number in range(20):
+        with as_token(cramped, f"past{number}") as past:
+            chain(past, 1, number)()
+    monkeypatch.setattr(fair_cache, "IDLE_SECONDS", 0)
+    checks = [chain(cramped, 2, number) for number in range(10)]
+    grown = growth(cramped.url)
+    for check in checks * 2:
+        check()
+    assert grown("plannings_total") == len(checks)

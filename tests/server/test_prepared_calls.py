@@ -94,7 +94,7 @@ def test_a_forgotten_graph_is_noticed(served, stream):
     id = stream("POST /v1/graphs", nodes=graph_of("negative", ref("x")))["id"]
     for _ in range(2):
         assert_array_equal(stream(f"POST /v1/graphs/{id}/run", args=[X])["outputs"][0]["data"], -X)
-    served[1].planner.graphs.clear()
+    served[1].planner.graphs.discard_if(lambda _: True)
     with refused(404, "no graph"):
         stream(f"POST /v1/graphs/{id}/run", args=[X])
 

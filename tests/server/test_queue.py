@@ -155,7 +155,7 @@ def test_a_caller_that_times_out_leaves_no_array_behind(gated):
         assert len(gated.engine.residents.listing(None)) == before
 
 
-def test_a_plan_that_takes_half_the_cache_keeps_its_merged_plans(gated, monkeypatch):
+def test_a_plan_that_takes_much_of_the_cache_keeps_its_merged_plans(gated, monkeypatch):
     def batch_sizes():
         with ThreadPoolExecutor(4) as threads, gated.busy("json"):
             replies = threads.map(negative, range(4))
@@ -167,11 +167,11 @@ def test_a_plan_that_takes_half_the_cache_keeps_its_merged_plans(gated, monkeypa
             args = [tensor("int8", [number])]
             return door("POST /v1/ops/negative/run", args=args, options={"profile": True})
 
-    plans = gated.engine.planner.plans
+    plans = gated.engine.planner.plans.kept
     put, half, loads = plans.put, gated.engine.bounds.cached_steps // 2, []
     monkeypatch.setattr(plans, "put", lambda *entry, weight: put(*entry, weight=half))
     assert batch_sizes() == [4] * 4
-    monkeypatch.setattr(gated.engine.hardware.cpu, "load", loads.append)
+    monkeypatch.setattr(gated.engine.hardware.cpu, "load", lambda plan, _: loads.append(plan))
     assert (batch_sizes(), loads) == ([4] * 4, [])
 
 

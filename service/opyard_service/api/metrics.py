@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 
 from opyard_service.devices.meters import CALL_SECONDS, FAILURES, RUNS, SECONDS
 from opyard_service.runtime.engine import Engine
+from opyard_service.runtime.plan_cache import OUTCOMES
 
 Samples: TypeAlias = Iterable[tuple[Sequence[str], float]]
 
@@ -110,13 +111,16 @@ def _devices(engine: Engine) -> Iterator[Metric]:
 
 
 def _caches(engine: Engine) -> Iterator[Metric]:
-    in_memory = {"plans": engine.planner.plans, "graphs": engine.planner.graphs}
+    planner = engine.planner
+    in_memory: dict[str, Any] = {"plans": planner.plans.kept, "graphs": planner.graphs}
     caches: dict[str, Any] = {**in_memory, "disk": engine.hardware.cpu.cache}
     for name, help in (("hits", "Found in a cache."), ("misses", "Not found in a cache.")):
         counts = (([label], getattr(cache, name)) for label, cache in caches.items())
         yield _counter(f"cache_{name}", help, "cache", counts)
-    entries = [(["plans"], len(engine.planner.plans)), (["graphs"], len(engine.planner.graphs))]
+    entries = [([label], len(cache)) for label, cache in in_memory.items()]
     yield _gauge("cache_entries", "Now.", "cache", entries)
+    ended = (([each], sum(c.outcomes[each] for c in planner.plan_caches)) for each in OUTCOMES)
+    yield _counter("plannings", "That have ended. Calls that miss share one.", "outcome", ended)
 
 
 def _counter(name: str, help: str, labels: str, samples: Samples) -> Metric:

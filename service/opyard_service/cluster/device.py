@@ -75,7 +75,7 @@ class DaskCluster:
             ],
         }
 
-    def load(self, plan: Plan) -> ClusterExecutable:
+    def load(self, plan: Plan, context: CallContext) -> ClusterExecutable:
         assert isinstance(plan, ShardedPlan)
         return ClusterExecutable(plan, self)
 

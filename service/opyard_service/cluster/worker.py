@@ -113,11 +113,11 @@ class _Engine:
         lowered = payload.lowered(self._with(payload.entries), self.device.kind)
         arguments = [argument_of(tensor.key) for tensor in inputs]
         try:
-            executable = self.device.load(plan := compile_task(lowered, arguments))
+            executable = self.device.load(plan := compile_task(lowered, arguments), CallContext())
         except CompilerFailed as error:
             selector = dataclasses.replace(lowered.selector, compiler_failure=error.detail)
             plan = compile_task(lowered._replace(selector=selector), arguments)
-            executable = self.device.load(plan)
+            executable = self.device.load(plan, CallContext())
         return self._plans.put(key, (plan, executable), weight=len(plan.steps) + _PLAN_OVERHEAD)
 
     def _with(self, entries: Sequence[Entry]) -> Snapshot:

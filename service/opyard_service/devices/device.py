@@ -31,7 +31,8 @@ class Device(Protocol):
     def describe(self) -> dict[str, Any]:
         """What `/v1/server` says of it, besides its name and memory."""
 
-    def load(self, plan: Plan) -> Executable: ...
+    def load(self, plan: Plan, context: CallContext) -> Executable:
+        """It waits for compiles only for as long as `context` is wanted."""
 
     def upload(self, array: NDArray) -> Tensor:
         """Make a contiguous array resident. The caller gives it up."""

@@ -42,6 +42,7 @@ class Catalog:
         self.kernel_loader = KernelLoader(self, sandbox)
         self.short_names = ShortNames()
         self._base = engine.registry.snapshot
+        self.built_in_ops = list(self._base.ops)
         self._from_plugins = [name for name in self._base.public_ops if "." in name]
         self._published: dict[str, list[Publication]] = {}
         self._history: dict[str, list[Event]] = {}
@@ -121,7 +122,7 @@ class Catalog:
             new = [each for name in names for each in self._published.get(name, ())]
             if old or new:
                 self.engine.registry.exchange(old, new)
-                self.engine.planner.forget_plans()
+                self.engine.planner.follow_registry()
 
     def settled(self) -> Snapshot:
         """The registry, once any change that is under way has reached it."""

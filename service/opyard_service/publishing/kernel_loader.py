@@ -73,6 +73,7 @@ class KernelLoader:
         most = catalog.engine.bounds.compiling_calls
         self.admission = Admission(most, "a kernel's verification", "--max-compiling-calls")
         self._uploaded: dict[int, Uploaded] = {}
+        self._kernels: dict[int, Kernel] = {}
         self._forms: dict[int, frozenset[Form]] = {}
         self._trouble: dict[int, str] = {}
         self._pending: set[int] = set()
@@ -88,6 +89,7 @@ class KernelLoader:
         self.sandbox.close()
 
     def kernel(self, record: Record) -> Kernel:
+        """The same object for as long as nothing about it changes, so that its plans stay."""
         code, at = formats.decode_kernel(record.definition).code, record.revision
         if at not in self._uploaded:
             self._uploaded[at] = Uploaded(
@@ -102,7 +104,10 @@ class KernelLoader:
         forms = self._forms.get(at, frozenset())
         published = Published(record.version, at, record.is_current, forms, is_pending)
         why_not = "It is being verified on this machine." if is_pending else why_not
-        return kernel_of(record, self._uploaded[at], published, why_not)
+        last = self._kernels.get(at)
+        if last is None or (last.published, last.unavailable) != (published, why_not):
+            self._kernels[at] = kernel_of(record, self._uploaded[at], published, why_not)
+        return self._kernels[at]
 
     @contextlib.contextmanager
     def verifying(self, context: CallContext) -> Iterator[None]:
@@ -121,6 +126,7 @@ class KernelLoader:
 
     def forget(self, records: Iterable[Record]) -> None:
         for at in (record.revision for record in records):
+            self._kernels.pop(at, None)
             self._forms.pop(at, None)
             self._trouble.pop(at, None)
             if uploaded := self._uploaded.pop(at, None):

@@ -168,7 +168,7 @@ class Function:
         return f"{self.name}{self.signature}"
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class Current:
     """The version of an op that its bare name means."""
 

@@ -1,11 +1,13 @@
 """The registry: each change that passes its checks becomes a new snapshot."""
 
+import itertools
 import threading
 from collections.abc import Iterable
 
 from opyard._core.errors import Rejected
 from opyard_service.registry.declarations import (
     Declaration,
+    Kernel,
     Publication,
 )
 from opyard_service.registry.draft import Draft, conditionals_in, label_of
@@ -14,11 +16,14 @@ from opyard_service.registry.snapshot import Snapshot
 
 
 def exchanged(base: Snapshot, old: Iterable[Publication], new: Iterable[Publication]) -> Snapshot:
-    draft, changed = Draft(base), set()
-    for each in old:
+    """What is in both stays as it is, and so do the plans that read it. Kernels are always put
+    back, which gives them the order of `new`."""
+    draft, changed, old, new = Draft(base), set(), list(old), list(new)
+    staying = {each for each in set(old) & set(new) if not isinstance(each, Kernel)}
+    for each in itertools.filterfalse(staying.__contains__, old):
         draft.withdraw(each)
         changed.add(_op_key(each))
-    for each in new:
+    for each in itertools.filterfalse(staying.__contains__, new):
         draft.publish(each)
         changed.add(_op_key(each))
     findings = base.findings.copy()  # readers may be adding to it

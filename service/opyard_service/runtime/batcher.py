@@ -64,19 +64,14 @@ class Batcher:
         self._lock = threading.Lock()
 
     def run(
-        self,
-        key: Hashable,
-        loaded: Loaded,
-        inputs: list[Tensor],
-        context: CallContext,
-        profile: bool,
+        self, loaded: Loaded, inputs: list[Tensor], context: CallContext, profile: bool
     ) -> Result:
         """For a call that finds its device busy."""
         batching = loaded.batching = loaded.batching or batching_of(loaded.placed.plan)
         if not batching.sizes:
             return loaded.run(inputs, context, profile)
         shared = [x if (x := inputs[at]).storage else x.array.tobytes() for at in batching.shared]
-        name = frozenset([(key, *shared)])  # which remembers its hash
+        name = frozenset([(loaded, *shared)])  # which remembers its hash
         ticket = _Ticket(inputs, context, profile)
         line = self._join(_Line(name, loaded, batching, []), ticket)
         try:
@@ -209,7 +204,7 @@ def _merged(line: _Line, size: int) -> Loaded | None:
     loaded = line.loaded
     try:
         plan = compile_merged(loaded.placed.plan, line.batching, size)
-        executable = loaded.device.load(plan)
+        executable = loaded.device.load(plan, CallContext())
     except (Error, MemoryError):  # such as a limit on memory, which a lone call is within
         return None
     placed = loaded.placed._replace(plan=plan)

@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -86,7 +86,7 @@ class Engine:
 
     def inputs(self, owner: Owner, device: str | None = None) -> Inputs:
         find = functools.partial(self.find, owner, device)
-        return Inputs(find, self.host_pool.empty, self.residents.swaps)
+        return Inputs(find, self.host_pool.empty, self.residents.swaps, owner)
 
     def find(self, owner: Owner, device: str | None, ids: Sequence[str]) -> list[Tensor]:
         """Some of the owner's tensors. An id with a dot names a stored array, taken to `device`."""
@@ -108,13 +108,13 @@ class Engine:
     ) -> Result:
         """With `batch`, a call that must wait for its device may run as one with others."""
         start = time.monotonic()
-        key, loaded = self._planned(work, target, context)
+        loaded = self._planned(work, target, context)
         plan = loaded.placed.plan
         try:
             if plan.measures or plan.writes:
                 result = self._run_in_parts(work, loaded, target, context, profile)
             elif batch and loaded.device.queue.is_busy:
-                result = self._batcher.run(key, loaded, work.inputs.tensors, context, profile)
+                result = self._batcher.run(loaded, work.inputs.tensors, context, profile)
             else:
                 result = loaded.run(work.inputs.tensors, context, profile)
         except KernelFailed:
@@ -131,9 +131,8 @@ class Engine:
             return self._write(work, last, target, context, profile)
         return last.run(context, profile)
 
-    def _planned(self, work: Work, target: Target, context: CallContext) -> tuple[Hashable, Loaded]:
-        """The plan and its key, for inputs that are computed, and have seen all of each call's
-        writes or none."""
+    def _planned(self, work: Work, target: Target, context: CallContext) -> Loaded:
+        """The plan, for inputs that are computed, and have seen all of a call's writes or none."""
         inputs = work.inputs
         # A later segment goes on with the inputs that the first one had.
         while not work.lengths and ((swaps := self.residents.swaps) != inputs.swaps or swaps % 2):
@@ -141,7 +140,7 @@ class Engine:
             inputs.find_again()
         while True:
             try:
-                key, loaded = self.planner.load(work, target, context)
+                loaded = self.planner.load(work, target, context)
                 break
             except KernelPending:
                 assert self.keeper is not None
@@ -158,13 +157,13 @@ class Engine:
                 self.residents.require_room(context.owner, plan.result_bytes)
         if context.deadline is not None:
             context.check()
-        return key, loaded
+        return loaded
 
     def _last_segment(
         self, work: Work, first: Loaded, target: Target, context: CallContext, profile: bool
     ) -> LastSegment:
         def load(later: Work) -> Loaded:
-            return self._planned(later, target, context)[1]
+            return self._planned(later, target, context)
 
         return last_segment(work, first, load, context, profile)
 
@@ -178,7 +177,7 @@ class Engine:
             now = last
             if work.inputs.swaps != self.residents.swaps:
                 before = list(work.inputs.tensors)
-                _, first = self._planned(work, target, context)
+                first = self._planned(work, target, context)
                 if work.inputs.tensors != before:
                     now = self._last_segment(work, first, target, context, profile)
             outputs, loaded, seconds = now.run(context, profile)
@@ -195,7 +194,7 @@ class Engine:
         """Like `run`, for the server's own use. It waits for no kernel to be verified."""
 
         def load(work: Work) -> Loaded:
-            _, loaded = self.planner.load(work, target, CallContext())
+            loaded = self.planner.load(work, target, CallContext())
             if loaded.placed.plan.peak_bytes > most_bytes:
                 raise LimitExceeded(f"This needs more than {most_bytes:,} bytes.")
             return loaded

@@ -1,7 +1,9 @@
 """From work to a plan that is loaded on a device, by way of the caches."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from opyard._core.cache import Cache
 from opyard._core.errors import (
@@ -16,7 +18,6 @@ from opyard_service.compiler.passes.infer import Inferred, infer
 from opyard_service.compiler.passes.place import device_inputs
 from opyard_service.compiler.pipeline import Target, compile_graph
 from opyard_service.compiler.plan import Plan
-from opyard_service.devices.compiling.compiles import LOADING_FOR
 from opyard_service.devices.cpu.health import CompilerFailed
 from opyard_service.devices.meters import CallMeter, PlanMeter, Series
 from opyard_service.devices.queue.call_context import CallContext
@@ -26,12 +27,13 @@ from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
 from opyard_service.runtime.bounds import Bounds
+from opyard_service.runtime.fair_cache import FairCache
 from opyard_service.runtime.hardware import Hardware
 from opyard_service.runtime.loaded import Loaded, Placed
+from opyard_service.runtime.plan_cache import PlanCache
 from opyard_service.runtime.weights import Weights
 from opyard_service.runtime.work import NO_DATA, Work
 
-MAX_CACHED_STEPS = Bounds.cached_steps
 _LATER_SHARE = 5
 """Segments that are planned for one measured length, which may never come again, get a fifth."""
 _KNOWN_NODE_BYTES = 2**19
@@ -44,42 +46,42 @@ class Planner:
         self, registry: Registry, hardware: Hardware, weights: Weights, bounds: Bounds
     ) -> None:
         self._registry, self._hardware, self._weights = registry, hardware, weights
-        self.plans: Cache[Hashable, Loaded] = Cache(bounds.cached_steps)
-        self._later_plans: Cache[Hashable, Loaded] = Cache(bounds.cached_steps // _LATER_SHARE)
-        self.graphs: Cache[str, Graph] = Cache(bounds.cached_nodes)
+        threads = ThreadPoolExecutor(bounds.compiling_calls, thread_name_prefix="opyard-plan")
+        self.plans = PlanCache(registry, bounds.cached_steps, threads)
+        self._later_plans = PlanCache(registry, bounds.cached_steps // _LATER_SHARE, threads)
+        self.plan_caches = (self.plans, self._later_plans)
+        self.graphs: FairCache[str, Graph] = FairCache(bounds.cached_nodes)
         self.nodes: KnownNodes = Cache(_KNOWN_NODE_BYTES)
         self.admission = Admission(bounds.compiling_calls, "the compiler", "--max-compiling-calls")
-        self._generation = registry.snapshot.generation
         self.meters = Series(CallMeter)
         """By op and device."""
         if toolchain := hardware.cpu.toolchain:
             toolchain.health.on_recovery = self._forget_uncompiled
 
-    def add_graph(self, graph: Graph) -> str:
-        self.graphs.put(graph.digest, graph, weight=_weight(len(graph.nodes), graph))
+    def add_graph(self, graph: Graph, owner: Hashable) -> str:
+        self.graphs.put(graph.digest, graph, owner, weight=_weight(len(graph.nodes), graph))
         return graph.digest
 
-    def graph(self, id: str) -> Graph:
-        graph = self.graphs.get(id)
+    def graph(self, id: str, owner: Hashable) -> Graph:
+        graph = self.graphs.get(id, owner)
         if graph is None:
             raise NotFound(f"There is no graph {id[:64]!r}. POST it to /v1/graphs.", graph=id[:64])
         return graph
 
     def infer(self, work: Work) -> Inferred:
-        return self._inferred(work.graph(), work)
+        return self._inferred(work.graph(), work, self._registry.snapshot)
 
-    def _inferred(self, graph: Graph, work: Work) -> Inferred:
+    def _inferred(self, graph: Graph, work: Work, snapshot: Snapshot) -> Inferred:
         specs = [argument.spec for argument in work.inputs.arguments()]
-        selector = Selector(self._registry.snapshot, self._hardware.default.kind)
+        selector = Selector(snapshot, self._hardware.default.kind)
         return infer(graph, specs, selector)
 
     def explain(self, work: Work, target: Target, *, suppose: bool = False) -> Placed:
         """`suppose` allows a GPU on a server that has none, whose plan can be read but not run."""
-        absent = self._hardware.cuda.absent
+        absent, snapshot = self._hardware.cuda.absent, self._registry.snapshot
         if not (suppose and absent and target.device in ("cuda", "cuda:0")):
-            return self._noting_compiler(self._placed(work.graph(), work, target))
+            return self._noting_compiler(self._placed(work.graph(), work, target, snapshot))
         arguments = [each._replace(device=None) for each in work.inputs.arguments()]
-        snapshot = self._registry.snapshot
         plan = compile_graph(work.graph(), arguments, snapshot, target, "cuda", supposing=True)
         notes = [*plan.notes, f"This server cannot run this plan. {absent}"]
         return Placed(dataclasses.replace(plan, notes=notes), "cuda:0", runnable=False)
@@ -93,35 +95,34 @@ class Planner:
         plan = dataclasses.replace(placed.plan, notes=[*placed.plan.notes, note])
         return placed._replace(plan=plan)
 
-    def load(self, work: Work, target: Target, context: CallContext) -> tuple[Hashable, Loaded]:
-        """The plan, and its key."""
-        generation = self._registry.snapshot.generation
+    def load(self, work: Work, target: Target, context: CallContext) -> Loaded:
         # A frozenset remembers its hash, over what may be hundreds of weights.
-        key = frozenset([(work.key, target, generation, *work.inputs.keys)])
+        key = frozenset([(work.key, target, *work.inputs.keys)])
         plans = self._later_plans if work.lengths else self.plans
-        if loaded := plans.get(key):
-            return key, loaded
-        if generation > self._generation:  # no call will ask for an older one's plans again
-            self._generation = generation
-            self.forget_plans()
-        graph, loading_for = work.graph(), LOADING_FOR.set(context)
-        try:
-            with self.admission.of(context):
-                try:
-                    loaded = self._loaded(graph, work, target)
-                except CompilerFailed as error:
-                    uncompiled = target._replace(compiler_failure=error.detail)
-                    loaded = self._loaded(graph, work, uncompiled)
-        finally:
-            LOADING_FOR.reset(loading_for)
-        self._unload_kernels()
-        plans.put(key, loaded, weight=_weight(_parts(loaded.placed.plan), graph))
+        if loaded := plans.get(key, context):
+            return loaded
+        make = functools.partial(self._made, work, target)
+        with self.admission.of(context):
+            loaded = plans.plan(key, work.graph(), make, context)
         if _is_uncompiled(loaded) and self._hardware.cpu.compiler().available:
-            plans.discard(key)  # the compiler has recovered meanwhile
-        return key, loaded
+            self._forget_uncompiled()  # the compiler has recovered meanwhile
+        return loaded
 
-    def _loaded(self, graph: Graph, work: Work, target: Target) -> Loaded:
-        placed = self._placed(graph, work, target)
+    def _made(
+        self, work: Work, target: Target, graph: Graph, snapshot: Snapshot, context: CallContext
+    ) -> tuple[Loaded, int]:
+        try:
+            loaded = self._loaded(graph, work, target, snapshot, context)
+        except CompilerFailed as error:
+            uncompiled = target._replace(compiler_failure=error.detail)
+            loaded = self._loaded(graph, work, uncompiled, snapshot, context)
+        self._unload_kernels()
+        return loaded, _weight(_parts(loaded.placed.plan), graph)
+
+    def _loaded(
+        self, graph: Graph, work: Work, target: Target, snapshot: Snapshot, context: CallContext
+    ) -> Loaded:
+        placed = self._placed(graph, work, target, snapshot)
         plan, (device,) = placed.plan, self._hardware.matching(placed.device)
         for slot, tensor in enumerate(work.inputs.tensors):
             if tensor is NO_DATA and slot in plan.read_slots:
@@ -131,7 +132,7 @@ class Planner:
         weights = [self._weights.on(home, each) for each in plan.weights]
         total = self.meters.of((work.label,), device.name, is_built_in="." not in work.label)
         meter = PlanMeter(total, plan.bytes_in, plan.bytes_out)
-        return Loaded(placed, device.load(plan), device, weights, meter)
+        return Loaded(placed, device.load(plan, context), device, weights, meter)
 
     def _unload_kernels(self) -> None:
         """A plan keeps its kernels loaded, so past the bound it goes with the least recent ones."""
@@ -144,30 +145,35 @@ class Planner:
             used = (each for one in placed for each in _sources(one) if each[0] in compiles)
             return any(source not in compiles[device].recent for device, source in used)
 
-        for plans in (self.plans, self._later_plans):
+        for plans in self.plan_caches:
             plans.discard_if(is_stale)
 
     def _forget_uncompiled(self) -> None:
-        for plans in (self.plans, self._later_plans):
+        for plans in self.plan_caches:
             plans.discard_if(_is_uncompiled)
 
+    def follow_registry(self) -> None:
+        """Let go of outdated plans and their weights now. Otherwise the next call would."""
+        for plans in self.plan_caches:
+            plans.follow_registry()
+
     def forget_plans(self) -> None:
-        self.plans.clear()
-        self._later_plans.clear()
+        for plans in self.plan_caches:
+            plans.clear()
 
     def drop_weights(self) -> None:
         """Calls in flight and handles keep theirs. The others are read again when needed."""
-        for plans in (self.plans, self._later_plans):
+        for plans in self.plan_caches:
             plans.discard_if(lambda loaded: bool(loaded.weights))
         self._weights.expire(idle_seconds=0)
 
-    def _placed(self, graph: Graph, work: Work, target: Target) -> Placed:
-        arguments, snapshot = work.inputs.arguments(), self._registry.snapshot
+    def _placed(self, graph: Graph, work: Work, target: Target, snapshot: Snapshot) -> Placed:
+        arguments = work.inputs.arguments()
         asked = work.device or target.device
         if self._hardware.cluster and not asked and _steers_sharding(graph, snapshot):
             asked = CLUSTER
         try:
-            device = self._hardware.choose(asked, self._homes(graph, work, target))
+            device = self._hardware.choose(asked, self._homes(graph, work, target, snapshot))
         except NoKernel as missing:
             if asked == CLUSTER:
                 raise
@@ -191,13 +197,13 @@ class Planner:
         )
         return Placed(plan, device.name)
 
-    def _homes(self, graph: Graph, work: Work, target: Target) -> set[str]:
+    def _homes(self, graph: Graph, work: Work, target: Target, snapshot: Snapshot) -> set[str]:
         """Where the resident inputs are, but for those on the CPU that only the CPU will read."""
         if work.device:
             return set()
         devices = [argument.device for argument in work.inputs.arguments()]
         if "cpu" in devices and self._hardware.cuda.gpus and target.device != "cpu":
-            program = self._inferred(graph, work).program
+            program = self._inferred(graph, work, snapshot).program
             deciding = device_inputs(program)
             pairs = zip(devices, program.inputs, strict=True)
             devices = [device for device, value in pairs if device != "cpu" or value in deciding]

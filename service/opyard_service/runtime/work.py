@@ -33,11 +33,13 @@ NO_DATA = Tensor(np.empty(0))
 class Inputs:
     """A call's tensors."""
 
-    __slots__ = ("_allocate", "_find", "ids", "keys", "swaps", "tensors")
+    __slots__ = ("_allocate", "_find", "ids", "keys", "owner", "swaps", "tensors")
 
-    def __init__(self, find: Finder, allocate: Allocator, swaps: int = 0) -> None:
-        """`find` gives the resident tensors for some ids, as of `Residents.swaps`."""
-        self.swaps = swaps
+    def __init__(
+        self, find: Finder, allocate: Allocator, swaps: int = 0, owner: Hashable = None
+    ) -> None:
+        """`find` gives the resident tensors for some of `owner`'s ids, as of `Residents.swaps`."""
+        self.swaps, self.owner = swaps, owner
         self._find = find
         self._allocate = allocate
         self.tensors: list[Tensor] = []

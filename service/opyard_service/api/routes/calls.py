@@ -41,7 +41,7 @@ class _StoredGraph(NamedTuple):
     label: str = GRAPH
 
     def work(self, written: Sequence[Any], inputs: Inputs) -> Work:
-        return graph_work(self.planner.graph(self.id), written, inputs)
+        return graph_work(self.planner.graph(self.id, inputs.owner), written, inputs)
 
 
 Subject: TypeAlias = BoundOp | _StoredGraph
@@ -181,7 +181,7 @@ def add_graph(context: Context, upload: GraphUpload) -> Reply:
     """Store a graph under its hash. The server may forget it, so be ready to send it again."""
     planner = context.engine.planner
     graph = decode_graph({"version": upload.version, "nodes": upload.nodes}, known=planner.nodes)
-    return {"id": planner.add_graph(Graph(graph.nodes, upload.assumes))}
+    return {"id": planner.add_graph(Graph(graph.nodes, upload.assumes), context.caller.owner)}
 
 
 @routes.add("POST /v1/infer", GraphQuestion, replies.GraphInference)

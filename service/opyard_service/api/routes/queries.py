@@ -42,7 +42,7 @@ def describe_server(context: Context, _: Message) -> Reply:
         "plugins": [plugin._asdict() for plugin in engine.plugins],
         "native_kernels": context.catalog.kernel_loader.sandbox.is_allowed,
         "limits": limits,
-        "cached_plans": len(engine.planner.plans),
+        "cached_plans": len(engine.planner.plans.kept),
         **(hardware.cluster.describe() if hardware.cluster else {}),
     }
 

@@ -1,6 +1,5 @@
 """A device's generated kernels: how many are compiled at once, and how many stay loaded."""
 
-import contextvars
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -13,8 +12,6 @@ from opyard_service.devices.queue.call_context import LOOK_SECONDS, CallContext
 Kernel = TypeVar("Kernel")
 
 MAX_LOADED_KERNELS = 4096
-LOADING_FOR = contextvars.ContextVar[CallContext | None]("loading_for", default=None)
-"""The call whose plan this thread is loading, which may give up waiting for a compile."""
 
 
 class Compiles(Generic[Kernel]):
@@ -36,10 +33,9 @@ class Compiles(Generic[Kernel]):
         self.running: dict[str, Future[Kernel]] = {}
         self._changed = threading.Condition()
 
-    def load(self, sources: Iterable[str]) -> dict[str, Kernel]:
+    def load(self, sources: Iterable[str], context: CallContext) -> dict[str, Kernel]:
         """Those that no cache holds are compiled side by side, once for all who want them. If the
         caller gives up, the compiles that have begun are finished and kept."""
-        context = LOADING_FOR.get() or CallContext()
         wanted = sorted(set(sources), key=len, reverse=True)
         kernels = {source: found for source in wanted if (found := self._found(source))}
         builds = {

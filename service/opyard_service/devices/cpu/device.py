@@ -93,15 +93,15 @@ class CpuDevice:
     def describe(self) -> dict[str, Any]:
         return {"threads": self.threads, "waiting": self.queue.waiting}
 
-    def load(self, plan: Plan) -> "CpuExecutable":
+    def load(self, plan: Plan, context: CallContext) -> "CpuExecutable":
         self.pool.require(plan.peak_bytes)
-        return CpuExecutable(plan, self)
+        return CpuExecutable(plan, self, context)
 
-    def stages(self, plan: Plan, indices: Sequence[int]) -> Stages:
+    def stages(self, plan: Plan, indices: Sequence[int], context: CallContext) -> Stages:
         # A broadcast takes no memory, until a NumPy routine makes a copy of it to work on.
         for step in (plan.steps[at] for at in indices if callable(plan.steps[at].launch.run)):
             self.pool.require(max((place.spec.nbytes for place in step.inputs if place), default=0))
-        return Stages(plan, indices, self.pool, self._thread_pool, self.meters)
+        return Stages(plan, indices, self.pool, self._thread_pool, self.meters, context)
 
     def upload(self, array: NDArray) -> Tensor:
         return Tensor(array, Storage(array, self.quota))
@@ -111,12 +111,12 @@ class CpuDevice:
 
 
 class CpuExecutable:
-    def __init__(self, plan: Plan, device: CpuDevice) -> None:
+    def __init__(self, plan: Plan, device: CpuDevice, context: CallContext) -> None:
         self._plan = plan
         self._device = device
         self._constants = constants_of(plan)
         self._buffers = [(spec.shape, spec.dtype) for spec in plan.buffers]
-        self._stages = device.stages(plan, range(len(plan.steps)))
+        self._stages = device.stages(plan, range(len(plan.steps)), context)
         self._outputs = reader(plan, plan.outputs)
         # A write's caller gains no more than a round trip, since its next call reads what it wrote.
         longest = _BRIEF_NANOSECONDS if plan.writes else math.inf

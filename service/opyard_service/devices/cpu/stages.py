@@ -57,6 +57,7 @@ class Stages:
         pool: HostPool,
         thread_pool: ThreadPool | None,
         meters: KernelMeters,
+        context: CallContext,
     ) -> None:
         self._plan = plan
         self._pool, self._meters = pool, meters
@@ -68,7 +69,7 @@ class Stages:
         self._thread_pool = thread_pool
         # All at once, so that they compile side by side.
         sources = (s for each in natives for s in (each.source, each.epilogue) if s)
-        self._libraries = thread_pool.toolchain.load(sources) if thread_pool else {}
+        self._libraries = thread_pool.toolchain.load(sources, context) if thread_pool else {}
         self._kept: list[_Kept] = []
         self._stages: list[Stage] = []
         runs = {index: plan.steps[index].launch.run for index in indices}

@@ -20,6 +20,7 @@ from opyard_service.devices.compiling.environment import without_secrets
 from opyard_service.devices.compiling.scratch import scratch_folder
 from opyard_service.devices.cpu.health import CompilerFailed, CompilerHealth
 from opyard_service.devices.cpu.machine import Registers
+from opyard_service.devices.queue.call_context import CallContext
 
 # Never -ffast-math. With contraction on, sqrt(a*a - b*b) at a == b is NaN half the time.
 FLAGS = (
@@ -68,9 +69,9 @@ class Toolchain:
         self.description = f"{compiler} " + values.get("__VERSION__", "").strip(' "')
         self.registers = next((_REGISTERS[m] for m in _REGISTERS if m in values), Registers())
 
-    def load(self, sources: Iterable[str]) -> dict[str, ctypes.CDLL]:
+    def load(self, sources: Iterable[str], context: CallContext) -> dict[str, ctypes.CDLL]:
         """The library for each source, which stays loaded while anything holds it."""
-        return self.kernels.load(sources)
+        return self.kernels.load(sources, context)
 
     def load_at_start(self, source: str) -> ctypes.CDLL:
         """For the device's own use. If this fails, the device has no compiler."""

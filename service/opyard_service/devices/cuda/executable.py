@@ -35,7 +35,7 @@ SLICE_LENGTH = 200
 class CudaExecutable:
     """Each stage ends with the GPU idle, so nothing is freed or read while it is being written."""
 
-    def __init__(self, plan: Plan, gpu: Gpu) -> None:
+    def __init__(self, plan: Plan, gpu: Gpu, context: CallContext) -> None:
         self._plan, self._gpu = plan, gpu
         on_host = plan.host_slots
         self._uploaded = [
@@ -55,14 +55,14 @@ class CudaExecutable:
             for slot, each in enumerate(constants_of(plan), len(plan.arguments))
         ]
         runs = (step.launch.run for step in plan.steps)
-        modules = gpu.kernels.load(run.source for run in runs if isinstance(run, Grid))
+        modules = gpu.kernels.load((run.source for run in runs if isinstance(run, Grid)), context)
         work = [at for at, step in enumerate(plan.steps) if not isinstance(step.launch.run, View)]
         self._stages: list[Stage] = []
         for kind, group in itertools.groupby(work, lambda at: _kind(plan.steps[at])):
             if kind == "cupy":
                 self._stages += map(self._cupy_stage, group)
             elif kind == "host":
-                self._stages.append(self._host_stage(list(group)))
+                self._stages.append(self._host_stage(list(group), context))
             else:
                 self._stages += (Launches(plan, s, gpu, modules).run for s in _slices(plan, group))
         # CuPy keeps a cuBLAS handle for each thread, with megabytes that no limit would count.
@@ -132,9 +132,9 @@ class CudaExecutable:
             for spec, on_host in self._buffers
         ]
 
-    def _host_stage(self, indices: list[int]) -> Stage:
+    def _host_stage(self, indices: list[int], loading: CallContext) -> Stage:
         host = self._gpu.host
-        stages = host.stages(self._plan, indices)
+        stages = host.stages(self._plan, indices, loading)
 
         def stage(slots: Slots, seconds: Seconds, context: CallContext) -> None:
             guest = CallContext(context.deadline, context.has_left, context.owner, context.client)

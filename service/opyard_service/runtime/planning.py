@@ -1,0 +1,52 @@
+"""One run of the planner, which all the calls that need its plan wait for."""
+
+import queue
+from collections.abc import Callable
+from typing import TypeAlias
+
+from opyard._core.errors import Error
+from opyard._core.graph import Graph
+from opyard_service.devices.queue.call_context import LOOK_SECONDS, CallContext
+from opyard_service.registry.recording import RecordingSnapshot
+from opyard_service.registry.snapshot import Snapshot
+from opyard_service.runtime.loaded import Loaded
+
+Outcome: TypeAlias = Loaded | Exception
+Make: TypeAlias = Callable[[Graph, Snapshot, CallContext], tuple[Loaded, int]]
+"""Gives a plan and its weight in the cache. It stops if its context's `check` raises."""
+
+
+class Planning:
+    """It runs on a thread of its own, so any caller may leave at once, and the others lose nothing.
+
+    The `PlanCache`'s lock guards `callers`.
+    """
+
+    def __init__(self, graph: Graph, snapshot: Snapshot, first: CallContext) -> None:
+        self.graph, self.owner = graph, first.owner
+        self.snapshot = RecordingSnapshot(snapshot)
+        self.callers: dict[CallContext, queue.SimpleQueue[Outcome]] = {}
+        self.is_abandoned = False
+
+    def names_nodes_as(self, graph: Graph) -> bool:
+        """Graphs that differ only in their nodes' names share a plan, but errors quote names."""
+        ours, theirs = self.graph.nodes, graph.nodes
+        return ours is theirs or all(a.name == b.name for a, b in zip(ours, theirs, strict=True))
+
+
+def wait(outcomes: queue.SimpleQueue[Outcome], context: CallContext) -> Outcome:
+    while True:
+        try:
+            return outcomes.get(timeout=LOOK_SECONDS)
+        except queue.Empty:
+            context.check()
+
+
+def own_copy(error: Exception) -> Exception:
+    """Each caller adds to the error that it raises. `copy.copy` would call the constructor."""
+    copy = type(error).__new__(type(error), *error.args)
+    copy.args = error.args
+    vars(copy).update(vars(error))
+    if isinstance(copy, Error):
+        copy.context = dict(copy.context)
+    return copy
