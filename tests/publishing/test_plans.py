@@ -93,6 +93,17 @@ def test_a_new_version_leaves_the_plans_of_an_old_one_that_has_a_kernel(client, 
     assert grown("plannings_total") == 0
 
 
+def test_the_first_kernel_of_an_op_inside_an_expansion_is_seen(client, door):
+    inner = new_op(client)
+    middle = new_op(client, lambda x: client.ops[inner](x))
+    path = path_of(door, new_op(client, lambda x: client.ops[middle](x)))
+    without = run(door, path)[1]
+    publish(client, inner, DOUBLE, VECTOR)
+    assert run(door, path)[1] == [("mine", 1)] != without
+    client.remove_kernel(inner, "mine")
+    assert run(door, path)[1] == without
+
+
 def test_a_removed_op_gives_back_its_weights_and_old_snapshots_go(client, door, served):
     weights, registry = np.ones(2**16, np.float32), served[1].registry
     with opyard.connect(client.url) as author:  # whose own copy of the weights goes with it
