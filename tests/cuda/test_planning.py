@@ -149,7 +149,7 @@ def test_the_command_prints_cuda_source(served):
     printed = subprocess.check_output(
         [sys.executable, "-m", "opyard", *command, "--url", served.url], text=True
     )
-    assert "across_team<Sum>" in printed
+    assert "across_group<Sum>" in printed
     assert "WIDTH = 8" in printed
 
 

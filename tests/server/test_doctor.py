@@ -158,7 +158,7 @@ def test_no_server_is_a_failure_only_if_one_was_named(closed_port, monkeypatch):
 
 
 def test_a_proxy_that_drops_the_upgrade_and_another_version_are_warnings(server, monkeypatch):
-    monkeypatch.setattr(opyard, "__version__", "0.0.0")
+    monkeypatch.setattr("opyard._cli.doctor.__version__", "0.0.0")
     with proxy_to(server.port) as proxy:
         proxy.edit_request = lambda data: data.replace(b"Upgrade:", b"Ignored:")
         assert_finds(

@@ -16,7 +16,7 @@ import pytest
 import opyard
 from opyard._core.limits import LIMITS, WIDEST, Limits
 from opyard._core.wire import frames
-from opyard_service.ir.builder import MAX_INLINED_BYTES
+from opyard_service.ir.bodies import MAX_INLINED_BYTES
 from server.doors import (
     FRAMES,
     JSON,

@@ -25,9 +25,9 @@ __attribute__((constructor)) static void mark(void) { fclose(fopen(MARK, "w")); 
 LOADS_THE_LAUNCHER = """
 import pathlib, sys
 from opyard_service.devices.compiling.cache import DiskCache
-from opyard_service.devices.cpu.thread_pool import Team, Toolchain
+from opyard_service.devices.cpu.thread_pool import ThreadPool, Toolchain
 
-Team(Toolchain("cc", DiskCache(pathlib.Path(sys.argv[1])), jobs=1), threads=1)
+ThreadPool(Toolchain("cc", DiskCache(pathlib.Path(sys.argv[1])), jobs=1), threads=1)
 """
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give a file away.")

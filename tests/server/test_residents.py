@@ -213,14 +213,17 @@ def test_a_failed_request_may_be_repeated(stream):
 
 
 def test_a_writer_of_two_arrays_is_not_passed_by_later_writers_of_one():
-    writes, places = Writes(Residents(60, Bounds()), IdempotencyCache(8)), DeviceQueue(8).places
+    writes, admission = (
+        Writes(Residents(60, Bounds()), IdempotencyCache(8)),
+        DeviceQueue(8).admission,
+    )
     order, waiting = [], queue.SimpleQueue()
 
     def write(ids):
-        with writes.turn(ids, CallContext(has_left=lambda: waiting.put(ids)), places):
+        with writes.turn(ids, CallContext(has_left=lambda: waiting.put(ids)), admission):
             order.append(ids)
 
-    with ThreadPoolExecutor(2) as threads, writes.turn(["a"], CallContext(), places):
+    with ThreadPoolExecutor(2) as threads, writes.turn(["a"], CallContext(), admission):
         for ids in (["a", "b"], ["b"]):
             threads.submit(write, ids)
             assert ids in (waiting.get(timeout=10) for _ in range(20))
