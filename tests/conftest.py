@@ -35,6 +35,7 @@ def clean_environment(data_dir):
             patch.delenv(name)
         patch.setenv("OPYARD_DATA_DIR", str(data_dir))
         patch.setenv("OPYARD_DEVICE", "cpu")
+        patch.setenv("OPYARD_VERIFY_PASSES", "1")
         yield
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from opyard._array.symbol import xp
-from opyard_service.ir.builder import maker_of
+from opyard_service.ir.inspection import maker_of
 from opyard_service.registry.declarations import OPTIMIZED, Library
 from opyard_service.registry.op import Match
 from registry.declaring import X, mark_of, marker, serving, unary

@@ -4,7 +4,7 @@ import numpy as np
 
 from opyard import Spec
 from opyard._core.wire.literals import as_literal
-from opyard_service.ir.builder import Builder
+from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.value import Value
 from support.ops_values import filled, ordinary, several
 from support.ops_ways import OPS, SNAPSHOT
@@ -23,10 +23,8 @@ class BoundCall:
             data[value := Value(f"in{len(data)}/out", Spec.of(given))] = given
             return value
 
-        builder.call(
-            name, *OPS[name].schema.convert(*filled((args, kwargs), ordinary), tensor, as_literal)
-        )
-        *casts, node = builder.nodes
+        given = OPS[name].schema.convert(*filled((args, kwargs), ordinary), tensor, as_literal)
+        *casts, node = builder.fragment(Scope(), builder.call, name, *given).nodes
         for cast in casts:
             data[cast.outputs[0]] = data[cast.inputs[0]].astype(cast.call.out.dtype)
         self.function, self.call, self.rule = yard.ops[name], node.call, node.call.axes

@@ -10,7 +10,7 @@ from opyard import Spec
 from opyard._core.wire.literals import as_literal
 from opyard_service.devices.cpu.kernels import blas
 from opyard_service.devices.cpu.machine import Cores
-from opyard_service.ir.builder import Builder
+from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.value import Value
 from opyard_service.registry.launch import Site, strides_of
 from support.ops_ways import OPS, SNAPSHOT
@@ -59,8 +59,8 @@ class ReferenceCall:
             data[value := Value(f"in{len(data)}/out", Spec.of(array))] = array
             return value
 
-        builder.call(name, *OPS[name].schema.convert(args, kwargs, tensor, as_literal))
-        *casts, node = builder.nodes
+        given = OPS[name].schema.convert(args, kwargs, tensor, as_literal)
+        *casts, node = builder.fragment(Scope(), builder.call, name, *given).nodes
         for cast in casts:
             data[cast.outputs[0]] = cast.call.computed([data[cast.inputs[0]]])[0]
         self.call = node.call

@@ -20,6 +20,7 @@ from opyard_service.compiler.transforms.micro_batches import MicroBatches, micro
 from opyard_service.compiler.transforms.shard.plan import Task
 from opyard_service.compiler.transforms.shard.shard import Asked, shard
 from opyard_service.ir.builder import Builder
+from opyard_service.ir.verify import verified
 from opyard_service.registry.launch import contiguous_strides
 from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
@@ -76,17 +77,19 @@ def compile_graph(
     lowered = functools.partial(
         lower, selector=selector, builder=builder, shards=workers is not None
     )
-    program = lowered(program)
+    checked = functools.partial(verified, weights=builder.weights.values())
+    program = checked(lowered(program), "lower")
     require_pin_used(program, selector)
-    program = simplify(program)
+    program = checked(simplify(program), "simplify")
     if target.micro_batches:
         # A kernel that claimed a node may decline its pieces, which then need expanding.
-        program = lowered(micro_batch(program, target.micro_batches, snapshot))
+        program = checked(micro_batch(program, target.micro_batches, snapshot), "micro_batches")
+        program = checked(lowered(program), "lower")
     program, weights = precompute(program, builder.weights, selector)
     stored = (Argument(each.spec, contiguous_strides(each.spec), device) for each in weights)
     arguments = [*arguments, *stored]
     keep = len(program.outputs) > 1 if program.measures else target.keep or bool(program.writes)
-    whole = Lowered(program, selector, target.fuse)
+    whole = Lowered(verified(program, "precompute"), selector, target.fuse)
     if workers is None:
         plan = compile_lowered(whole, arguments, keep=keep)
     else:
@@ -102,7 +105,8 @@ def compile_graph(
 def compile_task(lowered: Lowered, arguments: Sequence[Argument]) -> Plan:
     """A kernel that claimed a node may decline its shards, which then need expanding."""
     program, selector, _ = lowered
-    program = simplify(lower(program, selector, Builder(selector.snapshot)))
+    program = lower(verified(program, "shard"), selector, Builder(selector.snapshot))
+    program = verified(simplify(verified(program, "lower")), "simplify")
     return compile_lowered(lowered._replace(program=program), arguments, keep=True)
 
 
@@ -126,9 +130,9 @@ def _is_one_small_call(graph: Graph, snapshot: Snapshot) -> bool:
 def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bool) -> Plan:
     program, selector, fuses = lowered
     if fuses:
-        program = match_patterns(program, selector)
+        program = verified(match_patterns(program, selector), "match_patterns")
     if selector.device != "cpu":
-        program = place(program, arguments, selector.snapshot, keep=keep)
+        program = verified(place(program, arguments, selector.snapshot, keep=keep), "place")
     if fuses:
-        program = fuse(program, selector)
+        program = verified(fuse(program, selector), "fuse")
     return allocate(select(program, arguments, selector, keep=keep), lowered.afresh())

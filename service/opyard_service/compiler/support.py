@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 
 from opyard._core.dtypes import as_dtype
 from opyard._core.errors import Error, InvalidType
+from opyard_service.compiler.passes.adapt import adapted
 from opyard_service.compiler.passes.lower import lower
-from opyard_service.compiler.passes.specialise import import_last
 from opyard_service.compiler.transforms.gradient import differentiate
-from opyard_service.ir.builder import Builder
+from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.examples import example_programs
-from opyard_service.ir.program import Program
+from opyard_service.ir.program import Fragment, Node, Program
+from opyard_service.ir.rewrite import rewrite
 from opyard_service.registry.conditions import Lookup
 from opyard_service.registry.declarations import Kernel
 from opyard_service.registry.facts import facts_of, facts_of_dtype
@@ -91,8 +92,9 @@ def _facts(snapshot: Snapshot, op: Op, dtype: str) -> Lookup:
 
 def _runs(example: Program, selector: Selector) -> bool:
     builder = Builder(selector.snapshot)
-    builder.nodes += example.nodes
-    outputs = import_last(builder, selector, [])
-    program = differentiate(Program(example.inputs, builder.nodes, outputs), builder)
-    lowered = lower(program, selector, builder)
+
+    def imported(node: Node) -> Fragment | None:
+        return adapted(node, "import", Scope(), builder, selector, [])
+
+    lowered = lower(differentiate(rewrite(example, imported), builder), selector, builder)
     return all(selector.at(node).choose(node.call).kernel for node in lowered.nodes)

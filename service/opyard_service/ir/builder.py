@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,20 +13,25 @@ from opyard._array.symbol import RECORDING, Symbol, value_of
 from opyard._core.dtypes import DType, NDArray, kind_of
 from opyard._core.errors import (
     NUMPY_ERRORS,
+    Error,
     InvalidCall,
     InvalidType,
     InvalidValue,
     LimitExceeded,
     Rejected,
     from_numpy,
+    within,
 )
+from opyard._core.graph import Node as GraphNode
 from opyard._core.schema import Operand
 from opyard._core.spec import Spec
 from opyard._core.wire.literals import exact_repr
 from opyard._core.wire.tensors import from_numbers
 from opyard_service.ir import imports
+from opyard_service.ir.bodies import Inlining, StoredGraph, as_number
 from opyard_service.ir.evaluation import Evaluator
-from opyard_service.ir.program import Node
+from opyard_service.ir.program import MAX_DEPTH, Fragment, Node
+from opyard_service.ir.replay import replay
 from opyard_service.ir.value import Known, Value
 from opyard_service.registry.declarations import Function, Import
 from opyard_service.registry.facts import facts_of
@@ -34,27 +39,10 @@ from opyard_service.registry.op import Call, Op
 from opyard_service.registry.snapshot import Snapshot
 
 MAX_FOLDED_ELEMENTS = 64
-MAX_DEPTH = 32
 MAX_VALUES = 500_000
-MAX_INLINED_BYTES = 2**27
 COUNTED_STREAMS = 2**62
 """Where the streams of a function's draws lie after its first, far from those that callers give."""
 _LISTS = (list, tuple)
-
-
-class Inlining:
-    """Counts each copy of a body. Its nodes are counted too, but one node may be of any size."""
-
-    def __init__(self, free_bytes: int = 0) -> None:
-        self._left = MAX_INLINED_BYTES + free_bytes
-
-    def add(self, nbytes: int) -> None:
-        self._left -= nbytes
-        if self._left < 0:
-            raise LimitExceeded(
-                "With a copy for each call, the bodies of its functions and ops come to over "
-                f"{MAX_INLINED_BYTES:,} bytes. Pass large constants as inputs."
-            )
 
 
 class _CachedTrace(NamedTuple):
@@ -65,38 +53,63 @@ class _CachedTrace(NamedTuple):
     outputs: Sequence[Value]
 
 
+LengthOf: TypeAlias = Callable[[Op, Fragment, Sequence[Value]], int]
+"""Gives the value of an op's measure, from the fragment so far and the inputs that it reads."""
+
+
+class Scope(NamedTuple):
+    """What new nodes are given, as `Node` describes, and how they are made."""
+
+    origin: str | None = None
+    label: str | None = None
+    on_host: bool = False
+    tick: int | None = None
+    folding: bool = False
+    """Whether to compute small nodes of constants now, in place of adding them."""
+    length_of: LengthOf | None = None
+
+    @classmethod
+    def of(cls, node: Node) -> "Scope":
+        """For nodes that take its place."""
+        return cls(node.origin, node.label, node.on_host, node.tick)
+
+
 class Builder:
-    """Appends nodes to `nodes`. It is also the backend of the arrays that an expander sees."""
+    """Makes nodes, which `fragment` hands over. It is also the backend of the arrays that an
+    expander sees. Equal calls are one `Call` for as long as it lives, and names do not repeat."""
 
     namespace = Namespace()
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, known: Iterable[Node] = ()) -> None:
+        """Array code may look at the `known` nodes as it does at those that are made here."""
         self.snapshot = snapshot
-        self.nodes: list[Node] = []
-        self.origin: str | None = None
-        self.label: str | None = None
-        """Names new values in place of `origin`, as the node of a model does."""
-        self.folding = False
-        """Whether to compute small nodes of constants now, in place of adding them."""
-        self.length_of: Callable[[Op, Value, Sequence[Value]], int] | None = None
-        """Gives the value of an op's measure, from which it reads these inputs."""
-        self.is_dynamic = False
-        """Whether it is past a length that depends on data."""
-        self.draws = 0
+        self._nodes: list[Node] = []
+        self._scope = Scope()
+        self._is_dynamic = False
+        self._draws = 0
         """How many random streams it has given out."""
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._traces: dict[Hashable, _CachedTrace] = {}
         self._constants: dict[tuple[Any, ...], Value] = {}
-        self.weights: dict[str, Value] = {}
-        """The stored arrays that the bodies of ops have brought in, by digest."""
-        self.inlining = Inlining()
-        self.makers: dict[Value, Node] = {}
-        self._evaluator = Evaluator(self.makers, functools.partial(_by_expansion, snapshot))
+        self._weights: dict[str, Value] = {}
+        self._inlining = Inlining()
+        self._makers = {value: node for node in known for value in node.outputs}
+        self._evaluator = Evaluator(self._makers, functools.partial(_by_expansion, snapshot))
         self._names: dict[str, int] = {}
         self._depth = self._values = 0
-        self.looks = 0
+        self._looks = 0
         """Goes up whenever a call depends on more than its arguments' specs and constants, or does
         more than add nodes. Such a call is not cached."""
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether it is past a length that depends on data."""
+        return self._is_dynamic
+
+    @property
+    def weights(self) -> Mapping[str, Value]:
+        """The stored arrays that the bodies of ops have brought in, by digest."""
+        return self._weights
 
     def apart(self, snapshot: Snapshot) -> "Builder":
         """One with nodes of its own, which shares what either has learnt of calls."""
@@ -105,10 +118,22 @@ class Builder:
         other._constants = self._constants
         return other
 
+    def fragment(self, scope: Scope, make: Callable[..., Sequence[Value]], *args: Any) -> Fragment:
+        """The nodes that `make(*args)` has this builder make, and the values that it gives."""
+        outer, self._nodes, self._scope = (self._nodes, self._scope), [], scope
+        try:
+            return Fragment(self._nodes, make(*args))
+        finally:
+            self._nodes, self._scope = outer
+
+    def maker(self, value: Value) -> Node | None:
+        self._looks += 1
+        return self._makers.get(value)
+
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Value]:
         """Call a function. Tensors are Values or Python numbers."""
         given: dict[Value, int] = {}
-        key = (name, self.folding, *kwargs, _pattern([*args, *kwargs.values()], given))
+        key = (name, self._scope.folding, *kwargs, _pattern([*args, *kwargs.values()], given))
         return self._once(key, given, self._call_afresh, name, args, kwargs)
 
     def _once(
@@ -126,10 +151,10 @@ class Builder:
                 made = self._append(node.call, tuple(map(ours.get, node.inputs, node.inputs)))
                 ours.update(zip(node.outputs, made))  # noqa: B905
             return list(map(ours.get, cached.outputs, cached.outputs))
-        count, looks = len(self.nodes), self.looks
+        count, looks = len(self._nodes), self._looks
         outputs = build(*args)
-        if self.looks == looks:
-            self._traces[key] = _CachedTrace(given, self.nodes[count:], outputs)
+        if self._looks == looks:
+            self._traces[key] = _CachedTrace(given, self._nodes[count:], outputs)
         return outputs
 
     def _call_afresh(
@@ -151,7 +176,7 @@ class Builder:
     ) -> Sequence[Value]:
         bound, count = imports.bind(foreign, args, kwargs, self._evaluated)
         for each in foreign.signature.inputs:
-            bound[each.name] = self._wrapped(self._tensors(bound[each.name], each.type))
+            bound[each.name] = self.as_arrays(self._tensors(bound[each.name], each.type))
         outputs = self.trace(foreign.body, (), bound)
         if len(outputs) < count:
             raise InvalidValue(f"{foreign.op} has {len(outputs)} outputs here, not {count}.")
@@ -170,29 +195,31 @@ class Builder:
             call = self._call(op, promoted, attrs)
         if op.draws and (outputs := self._drawing(call, promoted)):
             return outputs
-        return (self.folding and self._folded(call, promoted)) or self._append(call, promoted)
+        return (self._scope.folding and self._folded(call, promoted)) or self._append(
+            call, promoted
+        )
 
     def _stream(self, given: int | None) -> int:
         if given:
             return given
-        self.looks += 1
+        self._looks += 1
         if given == 0:
-            self.draws = max(self.draws, 1)
+            self._draws = max(self._draws, 1)
             return 0
-        count, self.draws = self.draws, self.draws + 1
+        count, self._draws = self._draws, self._draws + 1
         return COUNTED_STREAMS + count if count else 0
 
     def _drawing(self, call: Call, inputs: Sequence[Value | None]) -> Sequence[Value] | None:
         """Count the draws of a composite op. Its kernels and its expansion have the streams of a
         function's first draws, so where it needs later ones, this gives its inlined outputs."""
-        op, earlier, first = call.op, self.draws, len(self.nodes)
+        op, earlier, first = call.op, self._draws, len(self._nodes)
         specs, expander = call.outputs, self.snapshot.expanders.get(op.key)
-        self.looks += 1
+        self._looks += 1
         if expander is None:  # as for a callee, while the specs of a body are inferred
             return None
         outputs = self.trace(expander.body, op.arrange(inputs), call.attrs)
-        if earlier in (0, self.draws):
-            del self.nodes[first:]
+        if earlier in (0, self._draws):
+            del self._nodes[first:]
             return None
         if op.no_grad:
             outputs = [self.call("stop_gradient", [each], {})[0] for each in outputs]
@@ -204,14 +231,14 @@ class Builder:
         (measure,) = self.trace(op.measure_rule, op.arrange(inputs), others)
         if measure.constant is not None:
             return int(measure.constant)
-        if self.length_of is None:
+        if (length_of := self._scope.length_of) is None:
             raise InvalidValue(
                 f"The shape of {op.name} depends on data, which the shapes inside an op cannot. "
                 "Give it a size, or use np.where."
             )
-        self.looks += 1
-        length = self.length_of(op, measure, list(filter(None, inputs)))
-        self.is_dynamic = True
+        self._looks += 1
+        length = length_of(op, Fragment(self._nodes, [measure]), list(filter(None, inputs)))
+        self._is_dynamic = True
         return length
 
     def _append(self, call: Call, inputs: Sequence[Value | None]) -> Sequence[Value]:
@@ -223,9 +250,10 @@ class Builder:
         for output, spec in named:
             # Interned, the plans of one graph for many shapes share their names.
             outputs.append(Value(sys.intern(f"{name}/{output}"), spec))
-        self.nodes.append(node := Node(self.origin, call, inputs, outputs, False, self.label))
+        origin, label, on_host, tick, _, _ = self._scope
+        self._nodes.append(node := Node(origin, call, inputs, outputs, on_host, label, tick))
         for value in outputs:
-            self.makers[value] = node
+            self._makers[value] = node
         return outputs
 
     def trace(
@@ -237,7 +265,7 @@ class Builder:
         token = RECORDING.set(self)
         self._depth += 1
         try:
-            result = body(*map(self._wrapped, inputs), **attrs)
+            result = body(*map(self.as_arrays, inputs), **attrs)
         except NUMPY_ERRORS as error:
             raise from_numpy(error) from None
         finally:
@@ -248,19 +276,50 @@ class Builder:
         )
         return outputs
 
-    def expand(self, node: Node) -> Sequence[Value] | None:
-        """Add a node's expansion, whatever its expander's condition, and give its outputs."""
-        call, expander = node.call, self.snapshot.expanders.get(node.call.op.key)
-        if expander is None:
-            return None
+    def expansion(self, node: Node) -> Fragment:
+        """Of a node whose op has an expander, whatever that one's condition."""
+        call, body = node.call, self.snapshot.expanders[node.call.op.key].body
         given: dict[Value, int] = {}
-        key = (call, self.folding, _pattern(node.inputs, given))
-        inputs = call.op.arrange(node.inputs)
-        draws, self.draws = self.draws, 0
+        key, inputs = (call, _pattern(node.inputs, given)), call.op.arrange(node.inputs)
+        draws, self._draws = self._draws, 0
         try:
-            return self._once(key, given, self.trace, expander.body, inputs, call.attrs)
+            arguments = (key, given, self.trace, body, inputs, call.attrs)
+            return self.fragment(Scope.of(node), self._once, *arguments)
         finally:
-            self.draws = draws
+            self._draws = draws
+
+    def inline(
+        self, stored: StoredGraph, inputs: Sequence[Value], attrs: Mapping[str, Any]
+    ) -> list[Value]:
+        """Add the calls of a registered op's body, or a model's, and give its results."""
+        graph, outer = stored.graph, self._scope
+        self._inlining.add(graph.nbytes)
+        self._looks += 1
+        weights = [self._weight(digest, stored.weights[digest]) for digest in graph.variable_ids]
+        results = {node.args[0].node for node in graph.outputs}
+        earlier = most = self._draws
+
+        def call(node: GraphNode, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
+            nonlocal most
+            self._scope = outer._replace(folding=node.name not in results)
+            self._draws = most if stored.counts_streams else earlier
+            named = {name: as_number(each) for name, each in kwargs.items()}
+            outputs = self.call(node.op, as_number(args), named)
+            self._draws = most = max(most, self._draws)
+            return outputs
+
+        def by_name(node: GraphNode, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
+            self._scope = outer._replace(folding=True, label=node.name)
+            try:
+                return self.call(node.op, args, kwargs)
+            except Error as error:
+                raise within(f"Its node {node.name!r} ({node.op})", error) from None
+
+        try:
+            each = by_name if stored.is_model else call
+            return replay(graph, self.snapshot, [*inputs, *weights], each, attrs)[0]
+        finally:
+            self._scope = outer
 
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         named = {name: self._unwrapped(value) for name, value in kwargs.items()}
@@ -283,8 +342,8 @@ class Builder:
             self._constants[key] = Value(name, Spec(array.shape, array.dtype, weak=weak), array)
         return self._constants[key]
 
-    def weight(self, digest: str, spec: Spec) -> Value:
-        return self.weights.setdefault(digest, Value(f"weight.{digest[:8]}", spec))
+    def _weight(self, digest: str, spec: Spec) -> Value:
+        return self._weights.setdefault(digest, Value(f"weight.{digest[:8]}", spec))
 
     def _bind(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -314,7 +373,7 @@ class Builder:
             specs = [value.spec if value else None for value in inputs]
             for at in op.static_inputs:
                 specs[at] = _known(inputs[at], op.schema.inputs[at])
-            self._calls[key] = Call(op, specs, attrs, list(map(_scalar, inputs)))
+            self._calls[key] = Call(op, specs, attrs, [v.scalar if v else None for v in inputs])
         return self._calls[key]
 
     def _cast(self, value: Value, dtype: DType | None) -> Value:
@@ -341,18 +400,18 @@ class Builder:
     def _evaluated(self, value: Value) -> Value:
         if value.constant is not None:
             return value
-        self.looks += 1
+        self._looks += 1
         return value if (array := self._evaluator.array(value)) is None else self.constant(array)
 
     def _name(self, op: Op) -> str:
-        base = self.label or self.origin or op.name
+        base = self._scope.label or self._scope.origin or op.name
         count = self._names.get(base, 0)
         self._names[base] = count + 1
         return f"{base}.{count}" if count else base
 
-    def _wrapped(self, value: Any) -> Any:
+    def as_arrays(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return [self._wrapped(each) for each in value]
+            return [self.as_arrays(each) for each in value]
         return value and Array(self, value, read_only="Array code must not write to its inputs.")
 
     def _unwrapped(self, value: Any) -> Any:
@@ -397,29 +456,3 @@ def _known(value: Value | None, operand: Operand) -> Known:
             "planned. Inside a jit function, give it as a list of numbers."
         )
     return Known(value.constant, weak=value.spec.weak)
-
-
-def _scalar(value: Value | None) -> Any:
-    if value is None or value.constant is None or value.spec.shape:
-        return None
-    return value.constant.item()
-
-
-class Maker(NamedTuple):
-    inputs: list[Any]
-    attrs: Mapping[str, Any]
-
-
-def maker_of(array: Symbol, op: str) -> Maker | None:
-    """For array code: the call that gave an array, if that was a call of `op`."""
-    builder = array._backend
-    assert isinstance(builder, Builder)
-    builder.looks += 1
-    node = builder.makers.get(value_of(array))
-    is_it = node and node.call.op.key == op
-    return Maker(builder._wrapped(node.inputs), node.call.attrs) if node and is_it else None
-
-
-def constant_of(array: Symbol) -> Any:
-    """For an expander: the number that an input is known to hold, or None."""
-    return _scalar(value_of(array))

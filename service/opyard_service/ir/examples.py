@@ -6,7 +6,7 @@ from typing import Any
 from opyard._core.dtypes import DType
 from opyard._core.spec import Spec
 from opyard._core.wire.literals import as_literal
-from opyard_service.ir.builder import Builder
+from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.program import Program
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Op, Sample
@@ -31,5 +31,5 @@ def program_of(snapshot: Snapshot, op: Op, sample: Sample) -> Program:
         return inputs[-1]
 
     args, kwargs = op.schema.convert(*sample, tensor, as_literal)
-    outputs = builder.call(f"{op.key}{op.signature}", args, kwargs)
-    return Program(inputs, builder.nodes, outputs)
+    made = builder.fragment(Scope(), builder.call, f"{op.key}{op.signature}", args, kwargs)
+    return Program(inputs, *made)

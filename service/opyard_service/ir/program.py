@@ -1,11 +1,15 @@
 """A graph after binding: each node is a call of one op, and each value has a spec."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from opyard._core.dtypes import NDArray
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call
+
+MAX_DEPTH = 32
+"""Of expansions within expansions."""
 
 
 @dataclass(eq=False, slots=True)
@@ -42,6 +46,33 @@ class Node:
         )
 
 
+class Fragment(NamedTuple):
+    """Some nodes, and the values that they were made for. Those need not be their own outputs."""
+
+    nodes: Sequence[Node]
+    outputs: Sequence[Value]
+
+    @property
+    def last(self) -> Node | None:
+        """The last node, if the values are just its outputs."""
+        return self.nodes[-1] if self.nodes and self.nodes[-1].outputs == self.outputs else None
+
+    def mismatch(self, node: Node) -> str | None:
+        """Why the values cannot stand for the outputs of `node`, if they cannot."""
+        sides = (self.outputs, node.outputs)
+        found, wanted = ([(v.spec.shape, v.spec.dtype) for v in side] for side in sides)
+        if found == wanted:
+            return None
+        given, declared = (", ".join(str(v.spec) for v in side) for side in sides)
+        return f"it would give {given}, and the op gives {declared}."
+
+    def named_as(self, node: Node) -> "Fragment":
+        """With the outputs of `node`, and so their names, in place of its last node's."""
+        if (last := self.last) is None:
+            return self
+        return Fragment([*self.nodes[:-1], replace(last, outputs=node.outputs)], node.outputs)
+
+
 @dataclass(frozen=True)
 class Program:
     inputs: Sequence[Value]
@@ -59,8 +90,30 @@ class Program:
         """The outputs that the caller gets."""
         return self.outputs[: len(self.outputs) - len(self.writes)]
 
+    def pruned(self) -> "Program":
+        """Without the nodes that no output needs."""
+        return replace(self, nodes=needed_for(self.outputs, self.nodes))
+
+    def substituted(self, replacements: Mapping[Value, Value]) -> "Program":
+        """With other values in the place of these, wherever they are inputs or are read."""
+        inputs = [replacements.get(value, value) for value in self.inputs]
+        nodes = [node.rewired(replacements) for node in self.nodes]
+        return replace(self.rebuilt(nodes, replacements), inputs=inputs)
+
     def rebuilt(
         self, nodes: Sequence[Node], replacements: Mapping[Value, Value], notes: Sequence[str] = ()
     ) -> "Program":
         outputs = [replacements.get(value, value) for value in self.outputs]
         return replace(self, nodes=nodes, outputs=outputs, notes=(*self.notes, *notes))
+
+
+def needed_for(values: Iterable[Value], nodes: Sequence[Node]) -> list[Node]:
+    """Those of `nodes` from which the values are computed, in order."""
+    needed: set[Value | None] = set(values)
+    kept: list[Node] = []
+    # Nodes are in dependency order, so a backward walk meets each reader before its producer.
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]

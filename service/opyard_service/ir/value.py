@@ -1,6 +1,7 @@
 """A tensor in a program."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from opyard._core.dtypes import NDArray
 from opyard._core.spec import Spec
@@ -15,6 +16,11 @@ class Value:
     constant: NDArray | None = None
     on_host: bool = False
     """In a plan for a GPU: it lies in the CPU's memory."""
+
+    @property
+    def scalar(self) -> Any:
+        """The number that it is known to hold, or None."""
+        return None if self.constant is None or self.spec.shape else self.constant.item()
 
 
 class Known(Spec):

@@ -6,7 +6,7 @@ from typing import Any
 from opyard._array.array import Array
 from opyard._array.symbol import value_of, xp
 from opyard._core.dtypes import BOOL, name_of
-from opyard_service.ir.builder import constant_of, maker_of
+from opyard_service.ir.inspection import constant_of, maker_of
 from opyard_service.ops.attention import Zeros, attention
 from opyard_service.registry.op import Match
 

@@ -10,7 +10,7 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import DType, kind_of
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
-from opyard_service.ir.builder import constant_of
+from opyard_service.ir.inspection import constant_of
 from opyard_service.ir.rules import Fault, LoopRule, Map
 from opyard_service.ops.common import (
     BUILTINS,

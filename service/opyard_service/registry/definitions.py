@@ -78,7 +78,7 @@ def define(
     graph, interface = definition.body, definition.interface
     scope = _scope(base, callees)
     weights, counts_streams = definition.weights, definition.counts_streams
-    body = Body(graph, weights, scope, bool(interface), counts_streams) if graph else None
+    body = Body(graph, weights, bool(interface), counts_streams, scope) if graph else None
     source = interface or gufunc or body
     if source is None:
         raise InvalidValue("An op needs a body, a signature, or both.")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from opyard._core.dtypes import as_dtype
 from opyard._core.errors import AlreadyExists, Error, Rejected, within
-from opyard_service.ir.builder import Builder
+from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.examples import example_programs
 from opyard_service.registry.declarations import (
     Adaptation,
@@ -175,8 +175,9 @@ class Draft:
                 node = example.nodes[-1]
                 if not expander.condition.first_unmet(facts_of(node.call)):
                     builder = Builder(self.snapshot)
-                    builder.trace(expander.body, op.arrange(node.inputs), node.call.attrs)
-                    return {each.call.op.name for each in builder.nodes}
+                    traced = (expander.body, op.arrange(node.inputs), node.call.attrs)
+                    made = builder.fragment(Scope(), builder.trace, *traced)
+                    return {each.call.op.name for each in made.nodes}
         return set()
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opyard._core.dtypes import HALVES, kind_of, name_of
 from opyard._core.sbp import CLUSTER
 from opyard_service.api.routing import Reply
 from opyard_service.compiler.plan import Step
@@ -11,7 +10,7 @@ from opyard_service.compiler.transforms.merging import Batching, batching_of
 from opyard_service.compiler.transforms.shard.boxing import name_of_boxing
 from opyard_service.compiler.transforms.shard.plan import ShardedPlan
 from opyard_service.compiler.transforms.shard.tasks import Boxing
-from opyard_service.ir.value import Value
+from opyard_service.ir.printer import ops_of, shown
 from opyard_service.runtime.loaded import Loaded, Placed
 
 _REPEATED_SOURCES = 2**22  # characters
@@ -86,34 +85,20 @@ def _boxing(boxing: Boxing) -> Reply:
 def _steps(placed: Placed) -> list[Reply]:
     steps = [_step(placed, step) for step in placed.plan.steps]
     if isinstance(placed.plan, ShardedPlan):
-        for step, shown in zip(steps, placed.plan.shown, strict=True):
-            step["workers"] = shown.workers
+        for step, each in zip(steps, placed.plan.shown, strict=True):
+            step["workers"] = each.workers
     return steps
-
-
-def _operand(value: Value) -> str:
-    """A constant's name has NumPy's digits. Those suit a float32 0.1, but make the float16 32768
-    read as 3.277e+04, and the float32 2**27 as 1.3421773e+08."""
-    if value.constant is None:
-        return f"{value.name}: {value.spec}"
-    if kind_of(value.spec.dtype) == "f" and not value.spec.shape:
-        number = float(value.constant)
-        if name_of(value.spec.dtype) in HALVES or (number.is_integer() and abs(number) < 2**53):
-            return repr(number)
-    return value.name
 
 
 def _step(placed: Placed, step: Step) -> dict[str, Any]:
     node, kernel = step.node, step.choice.kernel
     assert kernel is not None
-    group = node.call.epilogue or node.call.attrs.get("group")
-    members = group.computing if group else [node]
     return {
         "op": node.call.op.name,
-        "ops": [member.call.op.name for member in members],
+        "ops": ops_of(node),
         "kernel": kernel.name,
         "kernel_version": kernel.published and kernel.published.version,
         "device": placed.device_of(step),
-        "inputs": list(map(_operand, node.reads)),
+        "inputs": list(map(shown, node.reads)),
         "outputs": [f"{value.name}: {value.spec}" for value in node.outputs],
     }

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from opyard._core.errors import Error, InvalidValue
 from opyard._core.graph import Graph
 from opyard._core.spec import OpenSpec, Spec
-from opyard_service.compiler.passes.specialise import sources, specialise
+from opyard_service.compiler.passes.specialise import Progress, sources, specialise
 from opyard_service.ir.builder import Builder
 from opyard_service.ir.program import Program
 from opyard_service.registry.selection import Selector
@@ -35,9 +35,8 @@ def infer(graph: Graph, specs: Sequence[Spec], selector: Selector) -> Inferred:
             is_open = True
             return length
 
-        builder = Builder(selector.snapshot)
-        builder.length_of = length_of
-        program, values = specialise(graph, sources(graph, specs), selector, builder, {})
+        inputs, builder = sources(graph, specs), Builder(selector.snapshot)
+        program, values = specialise(graph, inputs, selector, builder, length_of, Progress())
         nodes = {node: {name: v.spec for name, v in made.items()} for node, made in values.items()}
         return Inferred(program, [each.spec for each in program.results], nodes)
 

@@ -8,10 +8,9 @@ from dataclasses import replace
 
 from opyard._array.array import Array
 from opyard._core.errors import InvalidCall
-from opyard_service.compiler.passes.adapt import spec_mismatch
-from opyard_service.compiler.passes.simplify import needed_for
-from opyard_service.ir.builder import Builder
-from opyard_service.ir.program import Node, Program
+from opyard_service.ir.builder import Builder, Scope
+from opyard_service.ir.program import Fragment, Node, Program, needed_for
+from opyard_service.ir.rewrite import rewrite
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call, Pattern
 from opyard_service.registry.selection import Selector
@@ -22,27 +21,24 @@ def match_patterns(program: Program, selector: Selector) -> Program:
     patterns = selector.snapshot.patterns
     if not any(node.call.op.key in patterns for node in program.nodes):
         return program
-    matcher = _Matcher(program, selector)
-    nodes: list[Node] = []
-    notes: list[str] = []
-    for node in program.nodes:
-        tries = (matcher.tried(each, node) for each in patterns.get(node.call.op.key, ()))
-        if made := next(filter(None, tries), None):
-            notes.append(f"{made[-1].call} was rebuilt from the ops that spell it out.")
-        nodes += made or [node]
-    return program.rebuilt(needed_for(program.outputs, nodes), {}, notes) if notes else program
+    matcher, notes = _Matcher(program, selector), list[str]()
+
+    def first_match(node: Node) -> Fragment | None:
+        for pattern in patterns.get(node.call.op.key, ()):
+            if made := matcher.tried(pattern, node):
+                notes.append(f"{made.nodes[-1].call} was rebuilt from the ops that spell it out.")
+                return made
+        return None
+
+    matched = rewrite(program, first_match, notes=notes)
+    return matched.pruned() if notes else program
 
 
 class _Matcher:
     def __init__(self, program: Program, selector: Selector) -> None:
         self._program, self._selector = program, selector
-        self._builder = Builder(selector.snapshot)
-        self._builder.makers.update(
-            (value, node)
-            for node in program.nodes
-            if not selector.at(node).choose(node.call).claims
-            for value in node.outputs
-        )
+        unclaimed = (n for n in program.nodes if not selector.at(n).choose(n.call).claims)
+        self._builder = Builder(selector.snapshot, known=unclaimed)
         self._calls: dict[tuple[Call, Hashable], Call] = {}
 
     @functools.cached_property
@@ -50,8 +46,7 @@ class _Matcher:
         read = (value for node in self._program.nodes for value in node.reads)
         return collections.Counter([*read, *self._program.outputs])
 
-    def tried(self, pattern: Pattern, root: Node) -> list[Node] | None:
-        """The nodes that replace `root`, of which the last has its outputs."""
+    def tried(self, pattern: Pattern, root: Node) -> Fragment | None:
         builder, variants = self._builder, []
 
         def traced(result: Array) -> Sequence[Array]:
@@ -59,20 +54,17 @@ class _Matcher:
             variants.append(found and found.variant)
             return [found.result] if found else []
 
-        builder.origin, builder.label, builder.nodes = root.origin, root.label, []
         try:
-            outputs = builder.trace(traced, root.outputs[:1], {})
+            made = builder.fragment(Scope.of(root), builder.trace, traced, root.outputs[:1], {})
         except InvalidCall:  # the op does not take all that the matched code does
             return None
-        made = needed_for(outputs, builder.nodes)
-        if not made or made[-1].outputs != outputs:
+        made = made._replace(nodes=needed_for(made.outputs, made.nodes))
+        if not (last := made.last) or not self._selector.at(root).choose(last.call).claims:
             return None
-        *before, last = made
-        is_claimed = self._selector.at(root).choose(last.call).claims
-        if not is_claimed or spec_mismatch(outputs, root) or self._is_needed(root, made):
+        if made.mismatch(root) or self._is_needed(root, made.nodes):
             return None
-        last = replace(last, call=self._as_variant(last.call, *variants), outputs=root.outputs)
-        return [replace(each, on_host=root.on_host, tick=root.tick) for each in (*before, last)]
+        last = replace(last, call=self._as_variant(last.call, *variants))
+        return made._replace(nodes=[*made.nodes[:-1], last]).named_as(root)
 
     def _is_needed(self, root: Node, made: Sequence[Node]) -> bool:
         """Whether anything else reads a value on the way from the new nodes' inputs to `root`."""
@@ -82,7 +74,7 @@ class _Matcher:
 
     def _reads_back_from(self, node: Node, kept: set[Value], seen: set[Value]) -> Iterator[Value]:
         for value in node.reads:
-            if value not in kept and (maker := self._builder.makers.get(value)):
+            if value not in kept and (maker := self._builder.maker(value)):
                 yield value
                 if value not in seen:
                     seen.add(value)

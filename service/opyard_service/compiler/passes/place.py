@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from opyard_service.compiler.plan import Argument
-from opyard_service.ir.program import Node, Program
+from opyard_service.ir.program import Fragment, Node, Program
+from opyard_service.ir.rewrite import rewrite
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call
 from opyard_service.registry.snapshot import Snapshot
@@ -15,20 +16,25 @@ def place(
 ) -> Program:
     """An argument that the CPU reads is not uploaded. Results that are kept end on the GPU."""
     read_on_host = {value for n in program.nodes for value, on_host in _reads(n) if on_host}
-    placing = _Placing(snapshot)
-    inputs = [
-        placing.put(value, each.device == "cpu" or (not each.device and value in read_on_host))
+    homes = {
+        value: replace(value, on_host=True)
         for value, each in zip(program.inputs, arguments, strict=True)
-    ]
-    for node in program.nodes:
-        given = [value and placing.get(value, host, node.origin) for value, host in _reads(node)]
-        outputs = [placing.put(value, node.on_host) for value in node.outputs]
-        placing.nodes.append(replace(node, inputs=given, outputs=outputs))
-    results = [
-        placing.get(value, False, None) if keep else placing.homes.get(value, value)
-        for value in program.outputs
-    ]
-    return Program(inputs, placing.nodes, results, program.notes, program.writes)
+        if each.device == "cpu" or (not each.device and value in read_on_host)
+    }
+    copier = _Copier(snapshot)
+
+    def placed(node: Node) -> Fragment:
+        copies: list[Node] = []
+        given = [v and copier.get(v, on_host, node.origin, copies) for v, on_host in _reads(node)]
+        outputs = [replace(v, on_host=True) for v in node.outputs] if node.on_host else node.outputs
+        return Fragment([*copies, replace(node, inputs=given, outputs=outputs)], outputs)
+
+    program = rewrite(program.substituted(homes), placed)
+    if not keep:
+        return program
+    nodes = list(program.nodes)
+    outputs = [copier.get(value, False, None, nodes) for value in program.outputs]
+    return replace(program, nodes=nodes, outputs=outputs)
 
 
 def device_inputs(program: Program) -> set[Value | None]:
@@ -43,27 +49,20 @@ def _reads(node: Node) -> Iterator[tuple[Value | None, bool]]:
     return ((value, node.on_host or at in host_inputs) for at, value in enumerate(node.inputs))
 
 
-class _Placing:
+class _Copier:
     def __init__(self, snapshot: Snapshot) -> None:
         self._ops = snapshot.ops
-        self.nodes: list[Node] = []
-        self.homes: dict[Value, Value] = {}
-        """Each value, in the memory where it is made."""
         self._copies: dict[Value, Value] = {}
 
-    def put(self, value: Value, on_host: bool) -> Value:
-        self.homes[value] = replace(value, on_host=True) if on_host else value
-        return self.homes[value]
-
-    def get(self, value: Value, on_host: bool, origin: str | None) -> Value:
-        home = self.homes.get(value, value)
-        if home.on_host == on_host:
-            return home
+    def get(self, value: Value, on_host: bool, origin: str | None, nodes: list[Node]) -> Value:
+        """The value in that memory. The first call that needs a copy adds it to `nodes`."""
+        if value.on_host == on_host:
+            return value
         if value not in self._copies:
-            copy = self._copies[value] = replace(home, on_host=on_host)
+            copy = self._copies[value] = replace(value, on_host=on_host)
             # A constant is simply held in both memories.
-            if home.constant is None:
+            if value.constant is None:
                 op = self._ops["to_host" if on_host else "to_device"]
                 copy.name += f".{op.name}"
-                self.nodes.append(Node(origin, Call(op, [home.spec], {}), [home], [copy]))
+                nodes.append(Node(origin, Call(op, [value.spec], {}), [value], [copy]))
         return self._copies[value]

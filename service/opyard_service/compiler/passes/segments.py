@@ -11,11 +11,12 @@ from dataclasses import replace
 from opyard._core.errors import LimitExceeded
 from opyard._core.graph import Graph
 from opyard._core.spec import Spec
-from opyard_service.compiler.passes.specialise import sources, specialise
+from opyard_service.compiler.passes.specialise import Progress, sources, specialise
 from opyard_service.compiler.transforms.gradient import differentiate
 from opyard_service.ir.builder import Builder
-from opyard_service.ir.program import Program
+from opyard_service.ir.program import Fragment, Program
 from opyard_service.ir.value import Value
+from opyard_service.ir.verify import verified
 from opyard_service.registry.op import Op
 from opyard_service.registry.selection import Selector
 
@@ -34,31 +35,32 @@ def segment(
     `specs` are of the graph's inputs and variables, and then of what those segments carried.
     """
     cuts = _Cuts(graph, specs, lengths)
-    builder.length_of = cuts.length_of
     try:
-        program, _ = specialise(graph, cuts.inputs, selector, builder, cuts.made)
+        program, _ = specialise(
+            graph, cuts.inputs, selector, builder, cuts.length_of, cuts.progress
+        )
     except _End as end:
         note = (
             f"The shape of {end.op.name} depends on data, so this plan ends where it is measured. "
             "The rest is planned during the call."
         )
-        program = Program(cuts.inputs, builder.nodes, end.outputs, [note], measures=True)
-    finally:
-        builder.length_of = None
+        program = Program(cuts.inputs, *end.made, [note], measures=True)
+    weights = builder.weights.values()
+    verified(program, "specialise", weights)
     if not lengths:
-        return differentiate(program, builder)
+        return verified(differentiate(program, builder), "gradient", weights)
     # A gradient goes back through earlier segments, so their nodes stay until it has been taken.
     count = len(program.outputs)
     program = differentiate(replace(program, outputs=[*program.outputs, *cuts.carried]), builder)
     given = [Value(each.name, each.spec) for each in cuts.carried]
     replacements = dict(zip(program.outputs[count:], given, strict=True))
-    program = replace(program, inputs=[*program.inputs, *given], outputs=program.outputs[:count])
-    return program.rebuilt([node.rewired(replacements) for node in program.nodes], replacements)
+    inputs, program = [*program.inputs, *given], program.substituted(replacements)
+    return replace(program, inputs=inputs, outputs=program.outputs[:count])
 
 
 class _End(Exception):
-    def __init__(self, op: Op, outputs: Sequence[Value]) -> None:
-        self.op, self.outputs = op, outputs
+    def __init__(self, op: Op, made: Fragment) -> None:
+        self.op, self.made = op, made
 
 
 class _Cuts:
@@ -66,14 +68,14 @@ class _Cuts:
         self._graph, self._lengths = graph, lengths
         self._passed = 0
         self.inputs = sources(graph, specs)
-        self.made: dict[str, Sequence[Value]] = {}
-        """By each of the graph's calls so far."""
+        self.progress = Progress()
         self.carried: dict[Value, None] = {}
 
-    def length_of(self, op: Op, measure: Value, reads: Sequence[Value]) -> int:
+    def length_of(self, op: Op, measure: Fragment, reads: Sequence[Value]) -> int:
         if self._passed == MAX_MEASURES:
             raise LimitExceeded(f"A graph has at most {MAX_MEASURES} shapes that depend on data.")
-        live = (values for name, values in self.made.items() if self._is_read_later(name))
+        made = self.progress.values.items()
+        live = (values for name, values in made if self._is_read_later(name))
         new = dict.fromkeys(
             value
             for values in (reads, *live)
@@ -81,13 +83,14 @@ class _Cuts:
             if value.constant is None and value not in self.carried and value not in self.inputs
         )
         if self._passed == len(self._lengths):
-            raise _End(op, [measure, *new])
+            nodes = [*self.progress.nodes, *measure.nodes]
+            raise _End(op, Fragment(nodes, [*measure.outputs, *new]))
         self.carried |= new
         self._passed += 1
         return self._lengths[self._passed - 1]
 
     def _is_read_later(self, name: str) -> bool:
-        return self._last_readers.get(name, -1) >= len(self.made)
+        return self._last_readers.get(name, -1) >= len(self.progress.values)
 
     @functools.cached_property
     def _last_readers(self) -> dict[str, int]:

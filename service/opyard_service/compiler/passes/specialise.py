@@ -1,6 +1,7 @@
 """One forward walk that binds overloads, infers, folds small constants and adapts imported ops."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from opyard._array.symbol import recording
@@ -8,9 +9,9 @@ from opyard._core.errors import Error, InvalidValue, Rejected
 from opyard._core.graph import Graph, Node
 from opyard._core.spec import Spec
 from opyard_service.compiler.passes.adapt import adapted
-from opyard_service.ir.builder import Builder
+from opyard_service.ir.builder import Builder, LengthOf, Scope
+from opyard_service.ir.program import Fragment, Program
 from opyard_service.ir.program import Node as BoundNode
-from opyard_service.ir.program import Program
 from opyard_service.ir.replay import Named, replay
 from opyard_service.ir.value import Value
 from opyard_service.registry.selection import Selector
@@ -23,15 +24,24 @@ def sources(graph: Graph, specs: Sequence[Spec]) -> list[Value]:
     return [Value(f"{node.name}/out", spec) for node, spec in zip(nodes, specs, strict=False)]
 
 
+@dataclass
+class Progress:
+    """What the walk has made so far, for whoever cuts it short."""
+
+    nodes: list[BoundNode] = field(default_factory=list)
+    values: dict[str, Sequence[Value]] = field(default_factory=dict)
+    """By each of the graph's calls."""
+
+
 def specialise(
     graph: Graph,
     inputs: Sequence[Value],
     selector: Selector,
     builder: Builder,
-    so_far: dict[str, Sequence[Value]],
+    length_of: LengthOf,
+    progress: Progress,
 ) -> tuple[Program, Named]:
-    """The typed program, and the values of each of the graph's nodes. `so_far` gains those of each
-    call as it is made."""
+    """The typed program, and the values of each of the graph's nodes."""
     _check_assumptions(graph, selector.snapshot)
     results = {node.args[0].node for node in graph.outputs}
     notes: list[str] = []
@@ -39,18 +49,20 @@ def specialise(
 
     def call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
         # A result is computed by a kernel even if it is known, as the caller asked.
-        builder.origin, builder.folding = node.name, node.name not in results
-        first = len(builder.nodes)
+        scope = Scope(node.name, folding=node.name not in results, length_of=length_of)
         try:
             if variables.written:
                 args = variables.now(args)
                 kwargs = {name: variables.now(each) for name, each in kwargs.items()}
-            made = builder.call(node.op, args, kwargs)
-            is_new = len(builder.nodes) > first and builder.nodes[-1].outputs == made
-            if is_new and builder.nodes[-1].call.op.mutable_inputs:
-                variables.note(builder.nodes[-1])
-            so_far[node.name] = import_last(builder, selector, notes) if is_new else made
-            return so_far[node.name]
+            made = builder.fragment(scope, builder.call, node.op, args, kwargs)
+            if last := made.last:
+                variables.note(last)
+                progress.nodes += made.nodes[:-1]
+                target = adapted(last, "import", scope, builder, selector, notes)
+                made = target or Fragment([last], last.outputs)
+            progress.nodes += made.nodes
+            progress.values[node.name] = made.outputs
+            return made.outputs
         except Error as error:
             error.context["node"] = node.name
             raise
@@ -59,7 +71,7 @@ def specialise(
         outputs, values = replay(graph, selector.snapshot, inputs, call, {})
     outputs = [*variables.now(outputs), *variables.written.values()]
     writes = [inputs.index(each) for each in variables.written]
-    return Program(inputs, builder.nodes, outputs, notes, writes), values
+    return Program(inputs, progress.nodes, outputs, notes, writes), values
 
 
 class _Variables:
@@ -93,12 +105,3 @@ def _check_assumptions(graph: Graph, snapshot: Snapshot) -> None:
                 status=409,
                 op=name,
             )
-
-
-def import_last(builder: Builder, selector: Selector, notes: list[str]) -> Sequence[Value]:
-    """Apply the import adaptation of the builder's last node, if it has one. Gives its outputs."""
-    node = builder.nodes.pop()
-    if outputs := adapted(node, "import", builder, selector, notes):
-        return outputs
-    builder.nodes.append(node)
-    return node.outputs

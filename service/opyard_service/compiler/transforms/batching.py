@@ -1,14 +1,16 @@
 """Follow an axis through the ops' axis rules, and make it several times as long."""
 
 import contextlib
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from opyard._core.errors import Error, Rejected
 from opyard._core.spec import Shape, Spec
-from opyard_service.ir.program import Node, Program
+from opyard_service.ir.program import Fragment, Node, Program
+from opyard_service.ir.rewrite import rewrite
 from opyard_service.ir.value import Value
+from opyard_service.ir.verify import verified
 from opyard_service.registry.op import Call
 from opyard_service.registry.selection import Selector
 
@@ -34,12 +36,11 @@ def widen_batch(
 ) -> Widened:
     """The program for `count` pieces, joined along axis 0 of `inputs`, that share all else."""
     widening = _Widening(count, selector)
-    given = [widening.follow(v, 0) if v in inputs else v for v in program.inputs]
-    for node in program.nodes:
-        widening.add(node)
-    outputs = [widening.longer.get(value, value) for value in program.outputs]
-    axes = [widening.axes.get(value) for value in program.outputs]
-    return Widened(Program(given, widening.nodes, outputs, program.notes), axes)
+    given = {value: widening.follow(value, 0) for value in inputs}
+    longer = rewrite(program.substituted(given), widening.rule)
+    return Widened(
+        verified(longer, "batching"), [widening.axes.get(value) for value in longer.outputs]
+    )
 
 
 class _Passage(NamedTuple):
@@ -54,30 +55,30 @@ class _Widening:
     def __init__(self, count: int, selector: Selector) -> None:
         self._count, self._selector = count, selector
         self._passages: dict[Hashable, _Passage] = {}
-        self.nodes: list[Node] = []
         self.axes: dict[Value, int] = {}
-        self.longer: dict[Value, Value] = {}
+        """The followed axis of each value that has been made longer."""
+        self._originals: dict[Value, Value] = {}
 
     def follow(self, value: Value, axis: int) -> Value:
-        self.axes[value] = axis
-        self.longer[value] = replace(value, spec=self._scaled(value.spec, axis))
-        return self.longer[value]
+        self.axes[longer := replace(value, spec=self._scaled(value.spec, axis))] = axis
+        self._originals[longer] = value
+        return longer
 
-    def add(self, node: Node) -> None:
+    def rule(self, node: Node) -> Fragment | None:
         axes = {at: self.axes[v] for at, v in enumerate(node.inputs) if v and v in self.axes}
         if not axes:
-            self.nodes.append(node)
-            return
+            return None
         key = (node.call, node.on_host, *axes.items())
         if key not in self._passages:
-            self._passages[key] = self._passage(node, axes)
+            self._passages[key] = self._passage(node.rewired(self._originals), axes)
         call, input_axes, output_axis = self._passages[key]
-        inputs = [value and self.longer.get(value, value) for value in node.inputs]
+        inputs, nodes = list(node.inputs), list[Node]()
         for at, axis in input_axes.items():
             if at not in axes and (shared := inputs[at]):
-                inputs[at] = self._repeated(shared, axis, node)
+                nodes += self._repeated(shared, axis, node)
+                (inputs[at],) = nodes[-1].outputs
         outputs = [self.follow(value, output_axis) for value in node.outputs]
-        self.nodes.append(replace(node, call=call, inputs=inputs, outputs=outputs))
+        return Fragment([*nodes, replace(node, call=call, inputs=inputs, outputs=outputs)], outputs)
 
     def _passage(self, node: Node, axes: dict[int, int]) -> _Passage:
         call = node.call
@@ -112,7 +113,7 @@ class _Widening:
                     return _Passage(longer, axes, axis)
         return None
 
-    def _repeated(self, value: Value, axis: int, reader: Node) -> Value:
+    def _repeated(self, value: Value, axis: int, reader: Node) -> Iterator[Node]:
         """A shared value, once for each piece."""
         before, after = value.spec.shape[:axis], value.spec.shape[axis:]
         views: Sequence[tuple[str, Shape]] = (
@@ -124,8 +125,7 @@ class _Widening:
         for op, shape in views:
             call = Call(self._selector.snapshot.ops[op], [value.spec], {"shape": shape})
             source, value = value, Value(name, call.out)
-            self.nodes.append(replace(reader, call=call, inputs=[source], outputs=[value]))
-        return value
+            yield replace(reader, call=call, inputs=[source], outputs=[value])
 
     def _scaled(self, spec: Spec, axis: int) -> Spec:
         shape = [n * self._count if at == axis else n for at, n in enumerate(spec.shape)]

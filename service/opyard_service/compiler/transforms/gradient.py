@@ -1,7 +1,7 @@
 """Replace each `gradient` node by its backward pass, from the ops' own rules."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +11,9 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import kind_of
 from opyard._core.errors import Error, InvalidType, Rejected
-from opyard_service.ir.builder import MAX_DEPTH, Builder
-from opyard_service.ir.program import Node, Program
+from opyard_service.ir.builder import Builder, Scope
+from opyard_service.ir.program import MAX_DEPTH, Fragment, Node, Program
+from opyard_service.ir.rewrite import rewrite
 from opyard_service.ir.value import Value
 from opyard_service.ops.common import cast, on_wide_floats
 from opyard_service.ops.gradients import gradient
@@ -27,17 +28,16 @@ def differentiate(program: Program, builder: Builder) -> Program:
     tape = _Tape(builder)
     if not any(tape.is_or_holds_gradient(node.call.op) for node in program.nodes):
         return program
-    builder.folding = False
-    tape.add(program.nodes)
-    return program.rebuilt(builder.nodes, tape.replacements)
+    return rewrite(program, tape.rule, again=True)
 
 
 class _Tape:
+    """It keeps the nodes so far, which a gradient goes back through."""
+
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._holds_gradient: dict[Op, bool] = {gradient: True}
-        self._nodes: list[Node] = []
-        self.replacements: dict[Value, Value] = {}
+        self._forward: list[Node] = []
 
     def is_or_holds_gradient(self, op: Op) -> bool:
         if op not in self._holds_gradient:
@@ -45,56 +45,49 @@ class _Tape:
             self._holds_gradient[op] = any(map(self.is_or_holds_gradient, callees))
         return self._holds_gradient[op]
 
-    def add(self, nodes: Iterable[Node]) -> None:
-        """Leaves the builder with all the nodes so far."""
-        builder = self._builder
-        for original in nodes:
-            node, builder.nodes = original.rewired(self.replacements), self._nodes
-            if not self.is_or_holds_gradient(node.call.op):
-                self._nodes.append(node)
-                continue
-            if node.call.op is gradient:
-                outputs = _Backward(builder, node).gradients()
-            else:
-                builder.nodes = []
-                outputs = list(_expansion(builder, node) or ())
-                if node.call.op.no_grad:
-                    outputs = [_stopped(builder, each) for each in outputs]
-                self.add(builder.nodes)
-            for old, new in zip(node.outputs, outputs, strict=True):
-                self.replacements[old] = self.replacements.get(new, new)
-        builder.nodes = self._nodes
+    def rule(self, node: Node) -> Fragment | None:
+        builder, op = self._builder, node.call.op
+        if not self.is_or_holds_gradient(op):
+            self._forward.append(node)
+            return None
+        if op is gradient:
+            return _Backward(builder, node).gradients(self._forward)
+        made = _expansion(builder, node)
+        assert made, "an op that calls others has a body, which expands on no condition"
+        if not op.no_grad:
+            return made
+        stops = builder.fragment(Scope.of(node), builder.trace, _stopped, made.outputs, {})
+        return Fragment([*made.nodes, *stops.nodes], stops.outputs)
 
 
-def _stopped(builder: Builder, value: Value) -> Value:
-    return builder.trace(xp.stop_gradient, [value], {})[0]
+def _stopped(*arrays: Array) -> list[Any]:
+    return list(map(xp.stop_gradient, arrays))
 
 
-def _expansion(builder: Builder, node: Node) -> Sequence[Value] | None:
+def _expansion(builder: Builder, node: Node) -> Fragment | None:
     """If the op is expanded for the forward pass too, `simplify` merges the two."""
     expander = builder.snapshot.expanders.get(node.call.op.key)
     if expander is None or expander.condition.first_unmet(facts_of(node.call)):
         return None
-    builder.origin, builder.label = node.origin, node.label
-    return builder.expand(node)
+    return builder.expansion(node)
 
 
 class _Backward:
-    """The gradients that one node asks for. It reads the builder's nodes, and adds to them."""
+    """The gradients that one node asks for."""
 
     def __init__(self, builder: Builder, node: Node) -> None:
         self._builder, self._node = builder, node
         self._result, *self._sources = node.reads
         self._varying = set(self._sources)
         self._gradients: dict[Value, Value] = {}
+        self._nodes: list[Node] = []
+        self._scope = Scope.of(node)
 
-    def gradients(self) -> list[Value]:
-        forward = list(self._builder.nodes)
-        self._builder.origin = self._node.origin
+    def gradients(self, forward: Sequence[Node]) -> Fragment:
         self._gradients[self._result] = self._builder.constant(np.ones((), self._result.spec.dtype))
         self._pull(forward, depth=0)
-        self._builder.origin, self._builder.label = self._node.origin, None
-        return [self._gradient_of(each) for each in self._sources]
+        self._scope = Scope(self._node.origin)
+        return Fragment(self._nodes, [self._gradient_of(each) for each in self._sources])
 
     def _pull(self, nodes: Sequence[Node], depth: int) -> None:
         path = []
@@ -116,8 +109,7 @@ class _Backward:
         return [at for at, v in enumerate(node.inputs) if v in self._varying and at not in stops]
 
     def _through(self, node: Node, depth: int) -> None:
-        builder, op = self._builder, node.call.op
-        builder.origin, builder.label = node.origin, node.label
+        op, self._scope = node.call.op, Scope.of(node)
         if any(kind_of(v.spec.dtype) == "c" for v in (*node.reads, *node.outputs)):
             raise InvalidType(f"A gradient cannot pass through the complex numbers of {node.call}.")
         if op.gradient_rule:
@@ -126,20 +118,20 @@ class _Backward:
             self._by_expansion(node, depth)
 
     def _by_expansion(self, node: Node, depth: int) -> None:
-        builder, op = self._builder, node.call.op
-        first = len(builder.nodes)
+        op, first = node.call.op, len(self._nodes)
         inputs = [
-            value and _stopped(builder, value) if at in op.no_grad_inputs else value
+            value and self._traced(_stopped, value) if at in op.no_grad_inputs else value
             for at, value in enumerate(node.inputs)
         ]
-        outputs = depth < MAX_DEPTH and _expansion(builder, replace(node, inputs=inputs))
-        if not outputs:
+        made = depth < MAX_DEPTH and _expansion(self._builder, replace(node, inputs=inputs))
+        if not made:
             raise Rejected(
                 f"The op {op.name} has no gradient rule, and no expansion for {node.call}. "
                 "To treat its result as a constant, pass that through stop_gradient."
             )
-        inner = builder.nodes[first:]
-        for own, expanded in zip(node.outputs, outputs, strict=True):
+        self._nodes += made.nodes
+        inner = self._nodes[first:]
+        for own, expanded in zip(node.outputs, made.outputs, strict=True):
             if own in self._gradients:
                 self._accumulate(expanded, self._gradients[own])
         self._pull(inner, depth + 1)
@@ -159,7 +151,7 @@ class _Backward:
             return [_summed_to(flat[at], inputs[at]) for at in flowing]
 
         given = list(map(self._gradient_of, node.outputs))
-        parts = self._builder.trace(backward, [given, node.outputs, node.inputs], {})
+        parts = self._trace(backward, given, node.outputs, node.inputs)
         for at, part in zip(flowing, parts, strict=True):
             if part and (value := node.inputs[at]):
                 self._accumulate(value, part)
@@ -175,7 +167,12 @@ class _Backward:
         return self._traced(xp.zeros_like, value)
 
     def _traced(self, function: Any, *values: Value) -> Value:
-        return self._builder.trace(function, values, {})[0]
+        return self._trace(function, *values)[0]
+
+    def _trace(self, function: Any, *inputs: Any) -> Sequence[Value]:
+        made = self._builder.fragment(self._scope, self._builder.trace, function, inputs, {})
+        self._nodes += made.nodes
+        return made.outputs
 
 
 def _summed_to(part: Any, x: Array) -> Any:

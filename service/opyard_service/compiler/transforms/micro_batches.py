@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 from opyard._core.dtypes import DType
 from opyard._core.errors import InvalidValue, LimitExceeded, Rejected
 from opyard._core.spec import Shape
-from opyard_service.compiler.passes.simplify import needed_for
 from opyard_service.compiler.transforms.cuts import Cut, Cutter, Passage
 from opyard_service.compiler.transforms.partials import computing_in, held_dtype, only_adds
 from opyard_service.compiler.transforms.timing import Timing, timing_of
-from opyard_service.ir.program import Node, Program
+from opyard_service.ir.program import Node, Program, needed_for
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call
 from opyard_service.registry.snapshot import Snapshot

@@ -8,7 +8,7 @@ import numpy as np
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT32, INT64, DType, kind_of
-from opyard_service.ir.builder import constant_of
+from opyard_service.ir.inspection import constant_of
 from opyard_service.onnx.table.common import Header, Known, adapts, on_axis
 from opyard_service.ops.common import cast
 from opyard_service.registry.signatures import Ints, Number, Numbers

@@ -7,7 +7,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.errors import InvalidValue
-from opyard_service.ir.builder import constant_of
+from opyard_service.ir.inspection import constant_of
 from opyard_service.onnx.table.common import adapts, along, on_axis
 
 

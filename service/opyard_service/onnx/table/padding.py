@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.errors import InvalidValue
-from opyard_service.ir.builder import constant_of
+from opyard_service.ir.inspection import constant_of
 from opyard_service.onnx.table.common import adapts, along, require_lengths
 from opyard_service.ops.common import cast
 from opyard_service.registry.signatures import Ints

@@ -11,7 +11,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT64, DType, kind_of, widened
 from opyard._core.schema import EXPANSION
-from opyard_service.ir.builder import maker_of
+from opyard_service.ir.inspection import maker_of
 from opyard_service.onnx.table.common import adapts, along
 from opyard_service.ops.activations import log_of_sum
 from opyard_service.ops.common import cast

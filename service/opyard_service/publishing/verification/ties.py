@@ -12,7 +12,7 @@ from opyard._core.errors import CALLER_ERRORS
 from opyard._core.schema import EXPANSION
 from opyard._core.spec import Spec
 from opyard_service.compiler.passes.lower import lower
-from opyard_service.ir.builder import Builder
+from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.program import Node, Program
 from opyard_service.ir.value import Value
 from opyard_service.publishing.verification import values
@@ -42,8 +42,8 @@ def _expanded(snapshot: Snapshot, scenario: Scenario) -> Sequence[Node]:
     given = zip(call.inputs, scenario.fixed, strict=True)
     inputs = [Value("input", spec, fixed) if spec else None for spec, fixed in given]
     with contextlib.suppress(*CALLER_ERRORS):  # the trial itself will meet the error
-        outputs = builder.add(call.op, inputs, dict(call.attrs))
-        program = Program(list(filter(None, inputs)), builder.nodes, outputs)
+        made = builder.fragment(Scope(), builder.add, call.op, inputs, dict(call.attrs))
+        program = Program(list(filter(None, inputs)), *made)
         return lower(program, Selector(snapshot, "cpu", pin=EXPANSION), builder).nodes
     return ()
 

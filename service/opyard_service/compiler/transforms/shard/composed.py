@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opyard._core.errors import Error
-from opyard_service.ir.builder import MAX_DEPTH, Builder
-from opyard_service.ir.program import Node
+from opyard_service.ir.builder import Builder
+from opyard_service.ir.program import MAX_DEPTH, Node
 from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule
 from opyard_service.ir.value import Value
 from opyard_service.registry.snapshot import Snapshot
@@ -30,17 +30,18 @@ def _primitives(node: Node, snapshot: Snapshot, depth: int = 0) -> list[Node]:
 
 class _Expansion(NamedTuple):
     inputs: Sequence[Value | None]
-    nodes: list[Node]
+    nodes: Sequence[Node]
     outputs: Sequence[Value]
 
 
 def _expansion(node: Node, snapshot: Snapshot) -> _Expansion | None:
     """On inputs of its own, which are all distinct and none constant."""
-    builder = Builder(snapshot)
+    if node.call.op.key not in snapshot.expanders:
+        return None
     inputs = [Value("", spec) if spec else None for spec in node.call.inputs]
     with contextlib.suppress(Error):
-        if outputs := builder.expand(Node(None, node.call, inputs, node.outputs)):
-            return _Expansion(inputs, builder.nodes, outputs)
+        alone = Node(None, node.call, inputs, node.outputs)
+        return _Expansion(inputs, *Builder(snapshot).expansion(alone))
     return None
 
 
@@ -67,7 +68,7 @@ def can_be_split(node: Node, snapshot: Snapshot) -> bool:
     return True
 
 
-def _cuts(nodes: list[Node], outputs: dict[Value, int]) -> dict[Value, int | None] | None:
+def _cuts(nodes: Sequence[Node], outputs: dict[Value, int]) -> dict[Value, int | None] | None:
     """Where each value must be cut, for the outputs to be. None is a value that is needed whole."""
     cuts: dict[Value, int | None] = dict(outputs)
     for node in reversed(nodes):

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from opyard._core.errors import InvalidValue, Unavailable
 from opyard._core.sbp import BROADCAST, Sharding, split
 from opyard._core.spec import Spec
-from opyard_service.compiler.passes.simplify import needed_for
 from opyard_service.compiler.plan import Argument, Lowered, Plan, Step
 from opyard_service.compiler.transforms.shard.placing import Placement, place_nodes
 from opyard_service.compiler.transforms.shard.plan import Output, Sharded, ShardedPlan, Shown, Task
@@ -21,7 +20,7 @@ from opyard_service.compiler.transforms.shard.strategies import (
     spelled,
 )
 from opyard_service.compiler.transforms.shard.tasks import Boxing, Feed, OpenTask, When, Writer
-from opyard_service.ir.program import Node, Program
+from opyard_service.ir.program import Node, Program, needed_for
 from opyard_service.ir.value import Value
 
 _LEAST_IN_FLIGHT = 2

@@ -1,0 +1,63 @@
+"""What holds of every program, whichever pass made it. Tests check it after each pass."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+
+from opyard._core.spec import Spec
+from opyard_service.ir.printer import printed
+from opyard_service.ir.program import Node, Program
+from opyard_service.ir.value import Value
+
+
+def verified(program: Program, after: str, weights: Iterable[Value] = ()) -> Program:
+    """`after` names the pass that made it. It may read `weights`, which are not yet inputs."""
+    if os.environ.get("OPYARD_VERIFY_PASSES") and (found := list(faults(program, weights))):
+        report = "\n".join([f"After the pass {after}:", *found, printed(program)])
+        logging.getLogger("opyard").error("%s", report)  # since a server logs no error's message
+        raise AssertionError(report)
+    return program
+
+
+def faults(program: Program, weights: Iterable[Value] = ()) -> Iterator[str]:
+    defined = set(weights)
+
+    def define(values: Iterable[Value]) -> Iterator[str]:
+        for value in values:
+            if value in defined:
+                yield f"{value.name} is defined twice."
+            defined.add(value)
+
+    def undefined(values: Iterable[Value]) -> Iterator[str]:
+        missing = (each for each in values if each.constant is None and each not in defined)
+        return (f"{value.name} is read before it is defined." for value in missing)
+
+    yield from define(program.inputs)
+    for node in program.nodes:
+        yield from undefined(node.reads)
+        yield from _mismatches(node)
+        yield from define(node.outputs)
+    yield from undefined(program.outputs)
+    for at, new in zip(program.writes, program.outputs[len(program.results) :], strict=True):
+        if not _alike(new.spec, (old := program.inputs[at]).spec):
+            yield f"{new.spec} is written to {old.name}, which is {old.spec}."
+
+
+def _mismatches(node: Node) -> Iterator[str]:
+    call, epilogue = node.call, node.call.epilogue
+    inputs = [*call.inputs, *(value.spec for value in (epilogue.inputs if epilogue else ()))]
+    outputs = [value.spec for value in epilogue.outputs] if epilogue else call.outputs
+    for side, values, specs in (
+        ("inputs", node.inputs, inputs),
+        ("outputs", node.outputs, outputs),
+    ):
+        if len(values) != len(specs):
+            yield f"{call} has {len(specs)} {side}, and its node {len(values)}."
+        for at, (value, spec) in enumerate(zip(values, specs, strict=False)):
+            is_header = value is None and at in call.op.headers
+            if not (is_header or _alike(found := value.spec if value else None, spec)):
+                yield f"{call} has {spec} among its {side}, and its node {found}."
+
+
+def _alike(a: Spec | None, b: Spec | None) -> bool:
+    return (a and (a.shape, a.dtype)) == (b and (b.shape, b.dtype))
