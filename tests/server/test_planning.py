@@ -6,11 +6,15 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import numpy as np
 import pytest
 
 import opyard
+from opyard_service.api.routes import calls as calls_route
+from opyard_service.devices.queue import call_context
 from opyard_service.devices.queue.call_context import CallContext
-from opyard_service.registry.declarations import Library
+from opyard_service.registry.declarations import Library, planner
+from opyard_service.registry.launch import Launch
 from server.doors import array_of, open_door, ref, refused
 from support.metrics import Scrape, growth
 from support.servers import server_thread
@@ -20,8 +24,9 @@ _numbers = itertools.count(1)
 
 
 class Held:
-    """A server whose op `test.held` copies its input. Its shape rule waits for `open`, and refuses
-    a negative `number`."""
+    """A server with two ops that copy their input, and wait for `open` while they are planned:
+    `test.held` in its shape rule, which refuses a negative `number`, and `test.held_kernel` once
+    its kernel has been chosen."""
 
     def __init__(self):
         self.open, self.seen, self.library = threading.Event(), [], Library()
@@ -29,8 +34,7 @@ class Held:
 
         @self.library.op("test.held")
         def held(x: opyard.Spec, *, number: int = 0) -> opyard.Spec:
-            self.seen.append(number)
-            assert self.open.wait(PATIENCE)
+            self._wait(number)
             if number < 0:
                 raise ValueError("The number is negative.")
             return opyard.Spec.of(x)
@@ -38,6 +42,20 @@ class Held:
         @held.reference
         def copy(xp, x, *, out, number):
             out[...] = x
+
+        @self.library.op("test.held_kernel")
+        def held_kernel(x: opyard.Spec, *, number: int = 0) -> opyard.Spec:
+            return opyard.Spec.of(x)
+
+        @planner(self.library, "test.held_kernel", device="cpu")
+        def build(site):
+            self._wait(site.node.call.attrs["number"])
+            return Launch(lambda x, out: np.copyto(out, x))
+
+    def _wait(self, number):
+        self.thread = threading.current_thread()
+        self.seen.append(number)
+        assert self.open.wait(PATIENCE)
 
     @contextlib.contextmanager
     def planning(self):
@@ -58,7 +76,7 @@ class Held:
         nodes = [{"name": f"{prefix}0", "op": "input"}]
         for at, op in enumerate(ops):
             node = {"name": f"{prefix}{at + 1}", "op": op, "args": [ref(f"{prefix}{at}")]}
-            kwargs = {"number": sign * next(_numbers)} if op == "test.held" else {}
+            kwargs = {"number": sign * next(_numbers)} if op.startswith("test.held") else {}
             nodes.append({**node, "kwargs": kwargs})
         nodes.append({"name": "result", "op": "output", "args": [ref(nodes[-1]["name"])]})
         return self.post(nodes), nodes
@@ -143,6 +161,31 @@ def test_the_caller_that_began_a_planning_may_go_while_another_waits(held, way, 
         held.wait_for(1)
     assert patient.result() == -2
     assert (grown("plannings_total"), grown("plannings_total", outcome="made")) == (1, 1)
+
+
+@pytest.mark.parametrize("op", ["test.held", "test.held_kernel"])
+def test_a_planning_stops_once_all_its_callers_have_gone(held, way, op):
+    (route, _), grown = held.upload(*[op] * 20), growth(held.url)
+    with held.planning() as threads, open_door(way, held.url) as door:
+        with door.abandoning(route, args=[[1]]):
+            held.wait_for(1)
+            late = threads.submit(held.call, way, route, 1, timeout=0.1)
+            assert isinstance(late.exception(), opyard.Timeout)
+        held.wait_for(0)
+    eventually(lambda: grown("plannings_total"))
+    assert (grown("plannings_total", outcome="abandoned"), len(set(held.seen))) == (1, 1)
+    assert held.call(way, route, 7) == 7
+
+
+@pytest.mark.parametrize("action", ["infer", "explain"])
+def test_a_question_stops_once_its_caller_has_gone(held, action, monkeypatch):
+    monkeypatch.setattr(calls_route, "SLICE_SECONDS", -1)
+    monkeypatch.setattr(call_context, "SLICE_SECONDS", -1)
+    route = held.upload(*["test.held"] * 20)[0].removesuffix("run") + action
+    with open_door("stream", held.url) as door, held.planning(), door.abandoning(route, args=[[1]]):
+        eventually(lambda: held.seen)
+    eventually(lambda: not held.thread.is_alive())  # which is the connection's own
+    assert len(set(held.seen)) == 1
 
 
 @pytest.mark.parametrize("is_read_first", [True, False])

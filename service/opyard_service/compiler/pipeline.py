@@ -20,6 +20,7 @@ from opyard_service.compiler.transforms.micro_batches import MicroBatches, micro
 from opyard_service.compiler.transforms.shard.plan import Task
 from opyard_service.compiler.transforms.shard.shard import Asked, shard
 from opyard_service.ir.builder import Builder
+from opyard_service.ir.polling import Poll, go_on
 from opyard_service.ir.verify import verified
 from opyard_service.registry.launch import contiguous_strides
 from opyard_service.registry.selection import Selector
@@ -57,6 +58,7 @@ def compile_graph(
     lengths: Sequence[int] = (),
     supposing: bool = False,
     workers: Mapping[int, str] | None = None,
+    poll: Poll = go_on,
 ) -> Plan:
     """`arguments` describes the graph's inputs, and then its variables. `device` is a kind of
     device, and with `supposing` one that this machine need not have. For a later segment,
@@ -71,8 +73,9 @@ def compile_graph(
         reference=target.reference,
         supposing=supposing,
         compiler_failure=target.compiler_failure,
+        poll=poll,
     )
-    builder = Builder(snapshot)
+    builder = Builder(snapshot, poll=poll)
     program = segment(graph, [each.spec for each in arguments], lengths, selector, builder)
     lowered = functools.partial(
         lower, selector=selector, builder=builder, shards=workers is not None
@@ -96,6 +99,7 @@ def compile_graph(
         asked = Asked(target.sbp, target.placement, target.keep)
         supposed = functools.partial(_supposed, whole, workers)
         plan = replace(shard(whole, arguments, asked, list(workers), supposed), keep=keep)
+    poll()
     sent = len(program.results) if program.writes and not target.keep else 0
     return replace(
         plan, weights=weights, writes=program.writes, sent=sent, measures=program.measures
@@ -105,7 +109,9 @@ def compile_graph(
 def compile_task(lowered: Lowered, arguments: Sequence[Argument]) -> Plan:
     """A kernel that claimed a node may decline its shards, which then need expanding."""
     program, selector, _ = lowered
-    program = lower(verified(program, "shard"), selector, Builder(selector.snapshot))
+    program = lower(
+        verified(program, "shard"), selector, Builder(selector.snapshot, poll=selector.poll)
+    )
     program = verified(simplify(verified(program, "lower")), "simplify")
     return compile_lowered(lowered._replace(program=program), arguments, keep=True)
 

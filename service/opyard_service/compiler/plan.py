@@ -9,6 +9,7 @@ from opyard._core.dtypes import NDArray
 from opyard._core.sbp import Sharding
 from opyard._core.spec import Spec
 from opyard_service.compiler.passes.precompute import Weight
+from opyard_service.ir.polling import go_on
 from opyard_service.ir.program import Node, Program
 from opyard_service.registry.launch import VECTOR_BYTES, Launch, Strides
 from opyard_service.registry.selection import Choice, Selector
@@ -33,8 +34,8 @@ class Lowered(NamedTuple):
     fuse: bool
 
     def afresh(self) -> "Lowered":
-        """With a selector that remembers no choices, so that a plan does not keep them alive."""
-        return self._replace(selector=replace(self.selector))
+        """With a selector that holds no choices and no callers, which a plan must not keep."""
+        return self._replace(selector=replace(self.selector, poll=go_on))
 
 
 class Place(NamedTuple):

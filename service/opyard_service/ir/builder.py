@@ -30,6 +30,7 @@ from opyard._core.wire.tensors import from_numbers
 from opyard_service.ir import imports
 from opyard_service.ir.bodies import Inlining, StoredGraph, as_number
 from opyard_service.ir.evaluation import Evaluator
+from opyard_service.ir.polling import Poll, go_on
 from opyard_service.ir.program import MAX_DEPTH, Fragment, Node
 from opyard_service.ir.replay import replay
 from opyard_service.ir.value import Known, Value
@@ -80,9 +81,9 @@ class Builder:
 
     namespace = Namespace()
 
-    def __init__(self, snapshot: Snapshot, known: Iterable[Node] = ()) -> None:
+    def __init__(self, snapshot: Snapshot, known: Iterable[Node] = (), poll: Poll = go_on) -> None:
         """Array code may look at the `known` nodes as it does at those that are made here."""
-        self.snapshot = snapshot
+        self.snapshot, self._poll = snapshot, poll
         self._nodes: list[Node] = []
         self._scope = Scope()
         self._is_dynamic = False
@@ -113,7 +114,7 @@ class Builder:
 
     def apart(self, snapshot: Snapshot) -> "Builder":
         """One with nodes of its own, which shares what either has learnt of calls."""
-        other = Builder(snapshot)
+        other = Builder(snapshot, poll=self._poll)
         other._calls, other._traces = self._calls, self._traces
         other._constants = self._constants
         return other
@@ -242,6 +243,7 @@ class Builder:
         return length
 
     def _append(self, call: Call, inputs: Sequence[Value | None]) -> Sequence[Value]:
+        self._poll()
         name, named = self._name(call.op), call.named_outputs
         self._values += len(named)
         if self._values > MAX_VALUES:

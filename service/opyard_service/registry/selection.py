@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from opyard._core.errors import NoKernel
+from opyard_service.ir.polling import Poll, go_on
 from opyard_service.ir.program import Node
 from opyard_service.registry.conditions import Lookup, Unknown
 from opyard_service.registry.declarations import EXPERIMENTAL, OPTIMIZED, Kernel
@@ -55,12 +56,14 @@ class Selector:
     """The plan is for several calls at once."""
     compiler_failure: str | None = None
     """Why no kernel that needs the C compiler may be chosen."""
+    poll: Poll = go_on
 
     def __post_init__(self) -> None:
         self._choices: dict[Hashable, Choice] = {}
 
     def at(self, node: Node) -> "Selector":
-        """The selector for where `node` runs."""
+        """The selector for where `node` runs. Passes ask for each node, so this also polls."""
+        self.poll()
         return self._on_host if node.on_host else self
 
     @functools.cached_property

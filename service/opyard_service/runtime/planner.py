@@ -22,6 +22,7 @@ from opyard_service.devices.cpu.health import CompilerFailed
 from opyard_service.devices.meters import CallMeter, PlanMeter, Series
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.queue.fairness import Admission
+from opyard_service.ir.polling import Poll, go_on
 from opyard_service.registry.launch import Grid, Native
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import Selector
@@ -68,21 +69,22 @@ class Planner:
             raise NotFound(f"There is no graph {id[:64]!r}. POST it to /v1/graphs.", graph=id[:64])
         return graph
 
-    def infer(self, work: Work) -> Inferred:
-        return self._inferred(work.graph(), work, self._registry.snapshot)
+    def infer(self, work: Work, *, poll: Poll = go_on) -> Inferred:
+        return self._inferred(work.graph(), work, self._registry.snapshot, poll)
 
-    def _inferred(self, graph: Graph, work: Work, snapshot: Snapshot) -> Inferred:
+    def _inferred(self, graph: Graph, work: Work, snapshot: Snapshot, poll: Poll) -> Inferred:
         specs = [argument.spec for argument in work.inputs.arguments()]
-        selector = Selector(snapshot, self._hardware.default.kind)
-        return infer(graph, specs, selector)
+        return infer(graph, specs, Selector(snapshot, self._hardware.default.kind, poll=poll))
 
-    def explain(self, work: Work, target: Target, *, suppose: bool = False) -> Placed:
+    def explain(
+        self, work: Work, target: Target, *, suppose: bool = False, poll: Poll = go_on
+    ) -> Placed:
         """`suppose` allows a GPU on a server that has none, whose plan can be read but not run."""
-        absent, snapshot = self._hardware.cuda.absent, self._registry.snapshot
+        graph, absent, snapshot = work.graph(), self._hardware.cuda.absent, self._registry.snapshot
         if not (suppose and absent and target.device in ("cuda", "cuda:0")):
-            return self._noting_compiler(self._placed(work.graph(), work, target, snapshot))
+            return self._noting_compiler(self._placed(graph, work, target, snapshot, poll))
         arguments = [each._replace(device=None) for each in work.inputs.arguments()]
-        plan = compile_graph(work.graph(), arguments, snapshot, target, "cuda", supposing=True)
+        plan = compile_graph(graph, arguments, snapshot, target, "cuda", supposing=True, poll=poll)
         notes = [*plan.notes, f"This server cannot run this plan. {absent}"]
         return Placed(dataclasses.replace(plan, notes=notes), "cuda:0", runnable=False)
 
@@ -122,14 +124,17 @@ class Planner:
     def _loaded(
         self, graph: Graph, work: Work, target: Target, snapshot: Snapshot, context: CallContext
     ) -> Loaded:
-        placed = self._placed(graph, work, target, snapshot)
+        placed = self._placed(graph, work, target, snapshot, context.poll)
         plan, (device,) = placed.plan, self._hardware.matching(placed.device)
         for slot, tensor in enumerate(work.inputs.tensors):
             if tensor is NO_DATA and slot in plan.read_slots:
                 spec = plan.arguments[slot].spec
                 raise InvalidValue(f"The tensor {spec} lacks the key 'data', which a run needs.")
         home = self._hardware.cpu if device.name == CLUSTER else device
-        weights = [self._weights.on(home, each) for each in plan.weights]
+        weights = []
+        for weight in plan.weights:
+            context.poll()
+            weights.append(self._weights.on(home, weight))
         total = self.meters.of((work.label,), device.name, is_built_in="." not in work.label)
         meter = PlanMeter(total, plan.bytes_in, plan.bytes_out)
         return Loaded(placed, device.load(plan, context), device, weights, meter)
@@ -167,20 +172,22 @@ class Planner:
             plans.discard_if(lambda loaded: bool(loaded.weights))
         self._weights.expire(idle_seconds=0)
 
-    def _placed(self, graph: Graph, work: Work, target: Target, snapshot: Snapshot) -> Placed:
+    def _placed(
+        self, graph: Graph, work: Work, target: Target, snapshot: Snapshot, poll: Poll
+    ) -> Placed:
         arguments = work.inputs.arguments()
         asked = work.device or target.device
         if self._hardware.cluster and not asked and _steers_sharding(graph, snapshot):
             asked = CLUSTER
         try:
-            device = self._hardware.choose(asked, self._homes(graph, work, target, snapshot))
+            device = self._hardware.choose(asked, self._homes(graph, work, target, snapshot, poll))
         except NoKernel as missing:
             if asked == CLUSTER:
                 raise
             # The compiler's own refusal lists each kernel, and why it cannot run.
             kind = str(target.device).partition(":")[0]
             try:
-                compile_graph(graph, arguments, snapshot, target, kind)
+                compile_graph(graph, arguments, snapshot, target, kind, poll=poll)
             except NoKernel as error:
                 raise NoKernel(f"{missing} {error}") from None
             raise
@@ -194,16 +201,19 @@ class Planner:
             lengths=work.lengths,
             supposing=workers is not None and device.kind != self._hardware.default.kind == "cpu",
             workers=workers,
+            poll=poll,
         )
         return Placed(plan, device.name)
 
-    def _homes(self, graph: Graph, work: Work, target: Target, snapshot: Snapshot) -> set[str]:
+    def _homes(
+        self, graph: Graph, work: Work, target: Target, snapshot: Snapshot, poll: Poll
+    ) -> set[str]:
         """Where the resident inputs are, but for those on the CPU that only the CPU will read."""
         if work.device:
             return set()
         devices = [argument.device for argument in work.inputs.arguments()]
         if "cpu" in devices and self._hardware.cuda.gpus and target.device != "cpu":
-            program = self._inferred(graph, work, snapshot).program
+            program = self._inferred(graph, work, snapshot, poll).program
             deciding = device_inputs(program)
             pairs = zip(devices, program.inputs, strict=True)
             devices = [device for device, value in pairs if device != "cpu" or value in deciding]

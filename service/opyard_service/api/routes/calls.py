@@ -24,7 +24,8 @@ from opyard_service.api.routing import Context, Outcome, Prepared, Reply, Routes
 from opyard_service.compiler.pipeline import Target
 from opyard_service.compiler.transforms.micro_batches import MicroBatches
 from opyard_service.devices.meters import OTHER
-from opyard_service.devices.queue.call_context import CallContext
+from opyard_service.devices.queue.call_context import SLICE_SECONDS, CallContext
+from opyard_service.ir.polling import Poll
 from opyard_service.runtime.planner import Planner
 from opyard_service.runtime.work import GRAPH, BoundOp, Inputs, Work, bind, graph_work, output_names
 
@@ -119,14 +120,20 @@ def _reply(schema: Schema | None, devices: list[str], described: list[Reply]) ->
 
 def infer(context: Context, _: object, work: Work) -> Reply:
     """The specs of its outputs."""
-    outputs = context.engine.planner.infer(work).results
+    outputs = context.engine.planner.infer(work, poll=_poll(context)).results
     return {"outputs": _specs(dict(zip(work.output_names(len(outputs)), outputs, strict=True)))}
 
 
 def explain(context: Context, call: _Call, work: Work) -> Reply:
     """Its plan, with why each kernel won or lost. Nothing is compiled or run."""
-    placed = context.engine.planner.explain(work, call.target, suppose=call.options.suppose)
+    planner, suppose = context.engine.planner, call.options.suppose
+    placed = planner.explain(work, call.target, suppose=suppose, poll=_poll(context))
     return plans.explained(placed, batch=call.options.batch)
+
+
+def _poll(context: Context) -> Poll:
+    """For planning on the caller's own thread. One that is quick never looks at the connection."""
+    return CallContext(has_left=context.has_left, next_look=time.monotonic() + SLICE_SECONDS).poll
 
 
 def _blame(
@@ -191,7 +198,7 @@ def infer_nodes(context: Context, question: GraphQuestion) -> Reply:
         decode_graph(question.graph), question.args, context.engine.inputs(context.caller.owner)
     )
     try:
-        _, results, nodes = context.engine.planner.infer(work)
+        _, results, nodes = context.engine.planner.infer(work, poll=_poll(context))
     except Error as error:
         _name_node(error)
         raise

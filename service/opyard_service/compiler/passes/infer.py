@@ -35,7 +35,7 @@ def infer(graph: Graph, specs: Sequence[Spec], selector: Selector) -> Inferred:
             is_open = True
             return length
 
-        inputs, builder = sources(graph, specs), Builder(selector.snapshot)
+        inputs, builder = sources(graph, specs), Builder(selector.snapshot, poll=selector.poll)
         program, values = specialise(graph, inputs, selector, builder, length_of, Progress())
         nodes = {node: {name: v.spec for name, v in made.items()} for node, made in values.items()}
         return Inferred(program, [each.spec for each in program.results], nodes)
@@ -54,6 +54,7 @@ def infer(graph: Graph, specs: Sequence[Spec], selector: Selector) -> Inferred:
     if not is_open:
         return long
     cases = [long, *itertools.islice(short_ones(), 2)]
+    selector.poll()
     if len(cases) == 1:
         raise InvalidValue("The graph's shapes depend on data, in a way that cannot be inferred.")
     nodes = {

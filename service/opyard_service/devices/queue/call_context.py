@@ -47,6 +47,12 @@ class CallContext:
             return True
         return False
 
+    def poll(self) -> None:
+        """Cheap enough for each node of a graph. Once it has raised, it goes on raising."""
+        if (now := time.monotonic()) > self.next_look:
+            self.check()
+            self.next_look = now + SLICE_SECONDS
+
     def look(self) -> None:
         """Between steps, once `next_look` has passed."""
         self.next_look = time.monotonic() + SLICE_SECONDS

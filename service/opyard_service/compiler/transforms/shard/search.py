@@ -11,6 +11,7 @@ from opyard._core.errors import InvalidValue
 from opyard._core.sbp import BROADCAST, Sharding
 from opyard_service.compiler.transforms.shard.boxing import route
 from opyard_service.compiler.transforms.shard.strategies import Strategy
+from opyard_service.ir.polling import Poll
 from opyard_service.ir.value import Value
 
 _WIDEST, _NARROWEST = 96, 8
@@ -51,11 +52,11 @@ def cheapest_source(value: Value, held: Sequence[Sharding], goal: Sharding) -> S
 
 
 def search(
-    choices: Sequence[Choice], given: Mapping[Value, Sharding], fixed: set[Value]
+    choices: Sequence[Choice], given: Mapping[Value, Sharding], fixed: set[Value], poll: Poll
 ) -> list[Strategy]:
     """`fixed` values are never converted. One that is neither given nor made is the server's."""
     order = _results_early(choices)
-    strategies = _walk([choices[at] for at in order], given, fixed)
+    strategies = _walk([choices[at] for at in order], given, fixed, poll)
     return [strategy for _, strategy in sorted(zip(order, strategies, strict=True))]
 
 
@@ -68,13 +69,14 @@ def _results_early(choices: Sequence[Choice]) -> list[int]:
 
 
 def _walk(
-    choices: Sequence[Choice], given: Mapping[Value, Sharding], fixed: set[Value]
+    choices: Sequence[Choice], given: Mapping[Value, Sharding], fixed: set[Value], poll: Poll
 ) -> list[Strategy]:
     last_read = {value: at for at, each in enumerate(choices) for value in each.inputs}
     width = max(_NARROWEST, min(_WIDEST, _STATES // max(len(choices), 1)))
     first: Lying = {value: (sharding,) for value, sharding in given.items()}
     states: list[tuple[_Path, Lying]] = [(_Path(0, 0, None, None), {})]
     for at, choice in enumerate(choices):
+        poll()
         found = [
             (*step, lying)
             for path, lying in states

@@ -54,12 +54,13 @@ def shard(
     wishes = _wishes(program, given, placed, asked, default)
     choices += [Choice([v], [], [Strategy([each], each) for each in w], None) for v, w, _ in wishes]
     fixed = {n.outputs[0] for n in program.nodes if _is_fixed(n)}
-    chosen = search(choices, given, fixed)
+    chosen = search(choices, given, fixed, lowered.selector.poll)
     of_nodes = list(zip(program.nodes, chosen, strict=False))
 
     def written(ticks: Sequence[int]) -> tuple[Writer, list[list[tuple[OpenTask, Value]]]]:
         writer = Writer(program.inputs, given, lowered.selector.snapshot.ops)
         for writer.tick, (node, strategy) in zip(ticks, of_nodes, strict=True):
+            lowered.selector.poll()
             writer.add(node, strategy)
         ends = zip(program.outputs, chosen[len(of_nodes) :], strict=True)
         return writer, [
