@@ -142,6 +142,23 @@ def test_an_error_in_an_epilogue_is_raised(yard, head):
     assert isinstance(caught.value, IndexError)
 
 
+@pytest.mark.parametrize("failing", [0, 1])
+def test_an_error_in_one_of_two_alike_layers_names_its_own_line(yard, head, failing):
+    name, function, *operands = head
+
+    def layers(x, w, v, table):
+        first = np.take(table, function(x, w).astype(np.int64))
+        second = np.take(table, function(x, v).astype(np.int64))
+        return first, second
+
+    x, w, table = values(*operands, (3,))
+    args = (x, w * (failing == 0), w * (failing == 1), table)
+    assert steps_of(yard, layers, *args) == [name, name]
+    line = layers.__code__.co_firstlineno + 1 + failing
+    with pytest.raises(IndexError, match=f"test_epilogues.py:{line}:"):
+        yard.jit(layers)(*args)
+
+
 def test_a_new_shape_needs_no_compile(yard):
     def sources(*shapes):
         layer = yard.jit(lambda x, w, b: yard.ops.relu(yard.ops.conv(x, w, stride=len(b)) + b))

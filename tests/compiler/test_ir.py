@@ -25,6 +25,7 @@ from opyard_service.registry.selection import Selector
 from support.ops_ways import SNAPSHOT
 
 X = Spec((64, 1024), "float32")
+W = Spec((1024, 1024), "float32")
 
 
 def traced(function, *specs, builder=None):
@@ -72,16 +73,45 @@ def test_simplify_merges_duplicates_and_drops_what_nothing_reads():
 def test_lower_expands_an_op_and_fuse_groups_what_it_gave():
     builder, selector = Builder(SNAPSHOT), Selector(SNAPSHOT, "cuda", supposing=True)
     lowered = lower(traced(xp.silu, X, builder=builder), selector, builder)
-    assert printed(lowered) in (Path(__file__).parents[2] / "docs/architecture.md").read_text()
     assert {node.origin for node in lowered.nodes} == {"here"}
+    fused = fuse(simplify(lowered), selector)
+    assert list(faults(fused)) == []
+    assert printed(fused) in (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+
+
+def fused_on_the_cpu(function, *specs):
+    return fuse(traced(function, *specs), Selector(SNAPSHOT, "cpu"))
+
+
+def test_an_epilogue_is_a_region_that_takes_the_result_first():
     assert_prints(
-        fuse(simplify(lowered), selector),
+        fused_on_the_cpu(lambda x, w: np.tanh(x @ w) + x, X, W),
         """
-        program(x0: float32[64,1024]):
-          v0 = fused[negative, exp, add, divide](x0, 1.0): float32[64,1024]
+        program(x0: float32[64,1024], x1: float32[1024,1024]):
+          v0 = matmul(x0, x1, x0): float32[64,1024]
+            epilogue(x2: float32[64,1024], x3: float32[64,1024]):
+              v1 = tanh(x2): float32[64,1024]
+              v2 = add(v1, x3): float32[64,1024]
+              return v2
           return v0
         """,
     )
+
+
+def test_layers_that_are_alike_share_one_region():
+    first, second, third = fused_on_the_cpu(
+        lambda x, w: np.exp(np.tanh(np.tanh(x @ w) @ w) @ w), X, W
+    ).nodes
+    assert first.call is second.call is not third.call
+
+
+def test_the_verifier_finds_a_region_that_reads_from_outside():
+    program = fused_on_the_cpu(lambda x, w: np.tanh(x @ w) + x, X, W)
+    call = program.nodes[0].call
+    call.epilogue = replace(call.epilogue, inputs=[call.epilogue.inputs[0], Value("other", X)])
+    (fault,) = faults(program)
+    assert fault.startswith("In the epilogue of matmul")
+    assert fault.endswith("input is read before it is defined.")
 
 
 def test_place_copies_a_value_once_for_all_its_readers_in_the_other_memory():

@@ -89,15 +89,19 @@ class Memory:
 
 
 def by_reference(node, values):
-    if group := node.call.epilogue or node.call.attrs.get("group"):
-        for inner in filter(None, [group.head, *(each.node for each in reversed(group.members))]):
-            by_reference(inner, values)
-        return
-    op, outs = node.call.op, [np.empty(v.spec.shape, v.spec.dtype) for v in node.outputs]
-    inputs = op.arrange([values.get(value) for value in node.inputs])
-    with np.errstate(all="ignore"):
-        op.reference_kernel(np, *inputs, out=op.schema.packed(outs), **node.call.attrs)
-    values.update(zip(node.outputs, outs, strict=True))
+    call, op, arrays = node.call, node.call.op, [values.get(value) for value in node.inputs]
+    if op.name != "fused":
+        count, outs = len(call.inputs), [np.empty(x.shape, x.dtype) for x in call.outputs]
+        inputs = op.arrange(arrays[:count])
+        with np.errstate(all="ignore"):
+            op.reference_kernel(np, *inputs, out=op.schema.packed(outs), **call.attrs)
+        arrays = [*outs, *arrays[count:]]
+    for region in node.regions.values():
+        inside = dict(zip(region.inputs, arrays, strict=True))
+        for each in region.nodes:
+            by_reference(each, inside)
+        arrays = [inside[value] for value in region.outputs]
+    values.update(zip(node.outputs, arrays, strict=True))
 
 
 def interpreted(plan, arguments):

@@ -3,15 +3,15 @@
 A group grows backwards from its last node. Each axis of each value runs along one of the group's
 loops, which the ops' own axis rules say. The last loops may form a row, which reductions fold.
 A group with no row may be the epilogue of a kernel, which feeds it that kernel's results in order.
+Programs hold no groups, but the regions that are made of them.
 """
 
 import functools
 import itertools
-from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 from opyard._core.spec import Shape
-from opyard_service.ir.program import Node
+from opyard_service.ir.program import Node, Program
 from opyard_service.ir.rules import Gather, Map, Reduce
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call
@@ -46,23 +46,20 @@ class Group:
         self._reads: dict[Value, frozenset[Loops | None]] = {}
         self._add(last, in_order(last.outputs[0]), stored=True)
 
-    @property
-    def inputs(self) -> list[Value]:
-        return [v for v in self._reads if not (self.head and v in self.head.outputs)]
+    @classmethod
+    def of(cls, region: Program) -> "Group":
+        """The one that a region was made of."""
+        *earlier, last = region.nodes
+        group = cls(last)
+        for node in reversed(earlier):
+            is_absorbed = group.absorb(node, stored=node.outputs[0] in region.outputs)
+            assert is_absorbed, "a region with one loop nest comes from a group"
+        return group
 
-    @property
-    def computing(self) -> list[Node]:
-        """The head, and the members that are not views, from first to last."""
-        members = [each.node for each in reversed(self.members) if each.node.call.loop]
-        return [self.head, *members] if self.head else members
-
-    def structure(self) -> Hashable:
-        """Equal for groups that compute the same, from inputs to outputs in the same order."""
-        values = [*self._reads, *(each.node.outputs[0] for each in self.members)]
-        number = {value: index for index, value in enumerate(values)}.get
-        members = [(m.node.call, m.loops, *map(number, m.node.reads)) for m in self.members]
-        head = self.head and (self.head.call, number(self.head.outputs[0]))
-        return (head, *members, *map(number, self.outputs))
+    def region(self) -> Program:
+        """The result of its head, if it has one, is the first input."""
+        inputs = dict.fromkeys([*(self.head.outputs if self.head else ()), *self._reads])
+        return Program(list(inputs), [each.node for each in reversed(self.members)], self.outputs)
 
     def follow(self, node: Node) -> bool:
         """Become the epilogue of the producer of an input, if each element is read just once."""

@@ -11,6 +11,7 @@ from opyard._core.dtypes import name_of, widened
 from opyard._core.errors import InvalidIndex
 from opyard_service.codegen.geometry import Loop, coalesced
 from opyard_service.codegen.group import Group, Loops, Member, in_order
+from opyard_service.ir.program import Program
 from opyard_service.ir.rules import Gather, Map, Reduce
 from opyard_service.ir.value import Value
 from opyard_service.registry.launch import DataError, Site, Strides, contiguous_strides
@@ -119,22 +120,27 @@ _COSTLY = 12
 
 
 def lower_to_loops(site: Site) -> LoweredNest:
-    """Of a fused node's group, of a node's epilogue, or of any other node alone."""
-    call = site.node.call
-    group = call.epilogue or call.attrs.get("group") or Group(site.node)
-    writer = _Writer(site, group)
-    if group.head:
-        writer.receive(group.head.outputs[0])
+    """Of a node's region, or of a node alone if it has none."""
+    node = site.node
+    (region,) = node.regions.values() or [Program(list(node.reads), [node], node.outputs)]
+    group = Group.of(region)
+    writer = _Writer(site, region, group)
+    if node.call.epilogue:
+        writer.receive(region.inputs[0])
     for member in reversed(group.members):
         writer.add(member)
     return writer.finish()
 
 
 class _Writer:
-    def __init__(self, site: Site, group: Group) -> None:
+    def __init__(self, site: Site, region: Program, group: Group) -> None:
         node = site.node
-        self._group = group
-        self._tensors = [*node.inputs, *node.outputs]
+        self._call, self._group = node.call, group
+        # What the region calls each of the node's tensors. An epilogue cannot read the kernel's.
+        inputs: Sequence[Value | None] = region.inputs if node.regions else node.inputs
+        if node.call.epilogue:
+            inputs = [*[None] * len(node.call.inputs), *region.inputs[1:]]
+        self._tensors = [*inputs, *region.outputs]
         self._first_output = len(node.inputs)
         self._strides = [*site.strides, *(contiguous_strides(v.spec) for v in node.outputs)]
         self._operands: list[tuple[int, list[int]]] = []
@@ -251,8 +257,8 @@ class _Writer:
         return along
 
     def _dtype(self, tensor: int) -> str:
-        if tensor == SUMS and self._group.head:
-            return name_of(widened(self._group.head.call.out.dtype))
+        if tensor == SUMS:
+            return name_of(widened(self._call.out.dtype))
         value = self._tensors[tensor]
         assert value is not None
         return name_of(value.spec.dtype)

@@ -1,6 +1,7 @@
 """A program as text. Values are numbered in order, so equal programs print alike."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from opyard._core.dtypes import HALVES, kind_of, name_of
@@ -9,24 +10,29 @@ from opyard_service.ir.value import Value
 
 
 def printed(program: Program) -> str:
-    made = (value for node in program.nodes for value in node.outputs)
-    names = {value: f"v{at}" for at, value in enumerate(made)}
-    names |= {value: f"x{at}" for at, value in enumerate(program.inputs)}
+    return "\n".join(_lines("program", program, itertools.count(), itertools.count()))
 
-    def named(value: Value | None) -> str:
-        return names.get(value) or shown(value) if value else "None"
 
-    def listed(values: Iterable[Value | None]) -> str:
-        return ", ".join(map(named, values))
+def _lines(
+    title: str, program: Program, inputs: Iterator[int], outputs: Iterator[int]
+) -> Iterator[str]:
+    """`inputs` and `outputs` give numbers to values, so that none repeats in a region."""
+    names = {value: f"x{next(inputs)}" for value in program.inputs}
 
-    lines = [f"program({', '.join(f'{named(x)}: {x.spec}' for x in program.inputs)}):"]
+    def listed(values: Iterable[Value | None]) -> list[str]:
+        return [names.get(value) or shown(value) if value else "None" for value in values]
+
+    yield f"{title}({', '.join(f'{names[x]}: {x.spec}' for x in program.inputs)}):"
     for node in program.nodes:
-        arguments = ", ".join([*map(named, node.inputs), *_attributes(node)])
+        call = f"{node.call.op.key}({', '.join([*listed(node.inputs), *_attributes(node)])})"
+        names |= {value: f"v{next(outputs)}" for value in node.outputs}
         specs = ", ".join(str(value.spec) for value in node.outputs)
-        lines.append(f"  {listed(node.outputs)} = {_op(node)}({arguments}): {specs}{_where(node)}")
-    written = zip(program.writes, program.outputs[len(program.results) :], strict=True)
-    lines += (f"  {named(program.inputs[at])}[...] = {named(new)}" for at, new in written)
-    return "\n".join([*lines, f"  return {listed(program.results)}".rstrip()])
+        yield f"  {', '.join(listed(node.outputs))} = {call}: {specs}{_where(node)}"
+        for name, region in node.regions.items():
+            yield from (f"    {line}" for line in _lines(name, region, inputs, outputs))
+    for at, new in zip(program.writes, program.outputs[len(program.results) :], strict=True):
+        yield "  {}[...] = {}".format(*listed([program.inputs[at], new]))
+    yield f"  return {', '.join(listed(program.results))}".rstrip()
 
 
 def shown(value: Value) -> str:
@@ -42,21 +48,17 @@ def shown(value: Value) -> str:
 
 
 def ops_of(node: Node) -> list[str]:
-    """Its own, or those that are fused into it."""
-    group = node.call.epilogue or node.call.attrs.get("group")
-    return [each.call.op.name for each in (group.computing if group else [node])]
-
-
-def _op(node: Node) -> str:
-    ops = ops_of(node)
-    return node.call.op.key + f"[{', '.join(ops)}]" * (len(ops) > 1)
+    """Those that compute in it: its own, unless it only holds others, and those of its regions."""
+    inner = [each for region in node.regions.values() for each in region.nodes if each.call.loop]
+    own = [] if inner and not node.call.epilogue else [node]
+    return [each.call.op.name for each in (*own, *inner)]
 
 
 def _attributes(node: Node) -> Iterable[str]:
-    """But for those that have their defaults."""
+    """But for regions, and those that have their defaults."""
     defaults: dict[str, Any] = {x.name: x.default for x in node.call.op.signature.attributes}
     for name, value in node.call.attrs.items():
-        if name != "group" and repr(value) != repr(defaults.get(name)):
+        if not isinstance(value, Program) and repr(value) != repr(defaults.get(name)):
             yield f"{name}={getattr(value, 'name', value)}"
 
 

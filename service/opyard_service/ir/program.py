@@ -37,6 +37,12 @@ class Node:
         """Each input's values, if they are known."""
         return [value.constant if value else None for value in self.inputs]
 
+    @property
+    def regions(self) -> dict[str, "Program"]:
+        """The programs that its call holds. Each reads only its own inputs, and constants."""
+        held = {**self.call.attrs, "epilogue": self.call.epilogue}
+        return {name: each for name, each in held.items() if isinstance(each, Program)}
+
     def rewired(self, replacements: Mapping[Value, Value]) -> "Node":
         if replacements.keys().isdisjoint(self.inputs):
             return self

@@ -36,6 +36,8 @@ def faults(program: Program, weights: Iterable[Value] = ()) -> Iterator[str]:
     for node in program.nodes:
         yield from undefined(node.reads)
         yield from _mismatches(node)
+        for name, region in node.regions.items():
+            yield from (f"In the {name} of {node.call}: {fault}" for fault in faults(region))
         yield from define(node.outputs)
     yield from undefined(program.outputs)
     for at, new in zip(program.writes, program.outputs[len(program.results) :], strict=True):
@@ -45,8 +47,12 @@ def faults(program: Program, weights: Iterable[Value] = ()) -> Iterator[str]:
 
 def _mismatches(node: Node) -> Iterator[str]:
     call, epilogue = node.call, node.call.epilogue
-    inputs = [*call.inputs, *(value.spec for value in (epilogue.inputs if epilogue else ()))]
-    outputs = [value.spec for value in epilogue.outputs] if epilogue else call.outputs
+    inputs, outputs = call.inputs, call.outputs
+    if epilogue:
+        result, *others = (value.spec for value in epilogue.inputs)
+        if not _alike(result, call.out):
+            yield f"{call} gives {call.out}, and its epilogue takes {result}."
+        inputs, outputs = [*inputs, *others], tuple(value.spec for value in epilogue.outputs)
     for side, values, specs in (
         ("inputs", node.inputs, inputs),
         ("outputs", node.outputs, outputs),

@@ -6,6 +6,6 @@ from opyard_service.registry.signatures import Internal
 
 
 @BUILTINS.op(internal=True, variadic_output=True, non_contiguous=True)
-def fused(inputs: list[Spec], group: Internal) -> list[Spec]:
-    """Several ops in one loop nest."""
-    return [value.spec for value in group.outputs]
+def fused(inputs: list[Spec], body: Internal) -> list[Spec]:
+    """The region `body`, in one loop nest."""
+    return [value.spec for value in body.outputs]

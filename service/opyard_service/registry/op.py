@@ -48,11 +48,9 @@ class Call:
         self.attrs = attrs
         self.scalars = scalars or [None] * len(inputs)
         """The value of each input that is a constant number."""
-        self.structure: Hashable | None = None
-        """Set where distinct calls may still be the same work, as fused groups are."""
         self.epilogue: Any = None
-        """A fused group that its kernel runs on the result. The node's inputs then go on with the
-        group's, and its outputs are the group's."""
+        """A region that its kernel runs on the result, which is the region's first input. The
+        node's inputs then go on with the others, and its outputs are the region's."""
         self.variant: Any = None
         """If a pattern made it: how the code that it replaces differs from the op."""
         self._outputs: tuple[Spec, ...] = _NOT_YET

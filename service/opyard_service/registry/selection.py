@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -59,7 +59,7 @@ class Selector:
     poll: Poll = go_on
 
     def __post_init__(self) -> None:
-        self._choices: dict[Hashable, Choice] = {}
+        self._choices: dict[Call, Choice] = {}
 
     def at(self, node: Node) -> "Selector":
         """The selector for where `node` runs. Passes ask for each node, so this also polls."""
@@ -77,9 +77,9 @@ class Selector:
         return facts_of(call, lone=self.lone)
 
     def choose(self, call: Call) -> Choice:
-        choice = self._choices.get(key := call.structure or call)
+        choice = self._choices.get(call)
         if choice is None:
-            choice = self._choices[key] = self.rank(call.op, self.facts(call))
+            choice = self._choices[call] = self.rank(call.op, self.facts(call))
         return choice
 
     def require(self, call: Call, notes: Sequence[str]) -> Choice:

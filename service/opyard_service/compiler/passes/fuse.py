@@ -3,12 +3,15 @@
 import copy
 import math
 from collections import defaultdict
+from collections.abc import Hashable, Sequence
 
 from opyard_service.codegen.group import Group
 from opyard_service.ir.program import Node, Program
+from opyard_service.ir.rules import Gather, Map
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call
 from opyard_service.registry.selection import Selector
+from opyard_service.registry.snapshot import Snapshot
 
 
 def fuse(program: Program, selector: Selector) -> Program:
@@ -43,26 +46,49 @@ def fuse(program: Program, selector: Selector) -> Program:
             read_at[value].add(runs_at)
 
     nodes: list[Node] = []
+    calls: dict[Hashable, Call] = {}
     for position, node in enumerate(program.nodes):
         if position in groups:
-            nodes += _nodes_for(groups[position], selector.at(node))
+            nodes += _nodes_for(groups[position], selector.at(node), calls)
         elif node not in absorbed:
             nodes.append(node)
     return program.rebuilt(nodes, {})
 
 
-def _nodes_for(group: Group, selector: Selector) -> list[Node]:
-    """The fused node, or the members as they were if no kernel would take it."""
-    if head := group.head:
-        call = copy.copy(head.call)
-        call.epilogue, call.structure = group, group.structure()
-        return [Node(head.origin, call, [*head.inputs, *group.inputs], group.outputs, head.on_host)]
-    members = [member.node for member in reversed(group.members)]
-    if len(group.computing) == 1:
-        return members
-    inputs = group.inputs
-    call = Call(selector.snapshot.ops["fused"], [value.spec for value in inputs], {"group": group})
-    call.structure = group.structure()
+def _nodes_for(group: Group, selector: Selector, calls: dict[Hashable, Call]) -> Sequence[Node]:
+    """The fused node, or the members as they were if no kernel would take it. Groups that are
+    alike, as those of a model's layers are, share one of `calls`."""
+    region, head = group.region(), group.head
+    if not head and sum(each.call.loop is not None for each in region.nodes) == 1:
+        return region.nodes
+    key = (head and head.call, _structure(region))
+    if (call := calls.get(key)) is None:
+        call = calls[key] = _call_of(region, head, selector.snapshot)
+    if head:
+        inputs = [*head.inputs, *region.inputs[1:]]
+        return [Node(head.origin, call, inputs, region.outputs, head.on_host)]
     if selector.choose(call).kernel is None:
-        return members
-    return [Node(members[-1].origin, call, inputs, group.outputs, members[-1].on_host)]
+        return region.nodes
+    last = region.nodes[-1]
+    return [Node(last.origin, call, region.inputs, region.outputs, last.on_host)]
+
+
+def _call_of(region: Program, head: Node | None, snapshot: Snapshot) -> Call:
+    if head is None:
+        return Call(snapshot.ops["fused"], [each.spec for each in region.inputs], {"body": region})
+    call = copy.copy(head.call)
+    call.epilogue = region
+    return call
+
+
+def _structure(region: Program) -> Hashable:
+    """Equal for regions that compute the same, and whose faults name the same nodes."""
+    values = [*region.inputs, *(each.outputs[0] for each in region.nodes)]
+    number = {value: index for index, value in enumerate(values)}.get
+    nodes = [(x.call, _can_fail(x.call) and x.origin, *map(number, x.reads)) for x in region.nodes]
+    return (*nodes, *map(number, region.outputs))
+
+
+def _can_fail(call: Call) -> bool:
+    rule = call.loop
+    return isinstance(rule, Gather) or (isinstance(rule, Map) and rule.fault is not None)

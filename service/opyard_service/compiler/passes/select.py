@@ -155,7 +155,7 @@ class _Selecting:
         strides = tuple([selection.layout(value).strides if value else () for value in inputs])
         alignments = tuple([selection.alignment(value) if value else 0 for value in inputs])
         repeats = map({value: index for index, value in enumerate(inputs)}.get, inputs)
-        key = (kernel, node.call.structure or node.call, strides, alignments, *repeats)
+        key = (kernel, node.call, strides, alignments, *repeats)
         site = Site(node, strides, alignments, self._selector.is_merged)
         launch = self._launches.get(key) or kernel.build(site)
         if launch and not launch.faults:
