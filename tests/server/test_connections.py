@@ -72,7 +72,7 @@ def test_a_place_that_frees_is_taken(small, full):
 
 def test_idle_connections_give_up_their_places_sooner_once_all_are_taken():
     connections = Connections(Bounds(connections=2))
-    peers = [mock.Mock(Connection, id="", address="", door="http") for _ in range(2)]
+    peers = [mock.Mock(Connection, id="", address="", transport_name="http") for _ in range(2)]
     for peer in peers:
         peer.waiting.return_value, peer.waited.return_value = "idle", Bounds.stall_seconds
         connections.add(peer)
