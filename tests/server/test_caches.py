@@ -172,6 +172,29 @@ def test_one_token_cannot_evict_the_plans_and_graphs_of_another(cramped, length)
     assert grown("plannings_total") == 0
 
 
+def test_no_token_sees_the_names_that_another_gave_its_nodes(cramped):
+    def upload(door, name):
+        nodes = [
+            {"name": "table", "op": "input"},
+            {"name": "at", "op": "input"},
+            {"name": name, "op": "take", "args": [ref("table"), ref("at")]},
+            {"name": "result", "op": "output", "args": [ref(name)]},
+        ]
+        return door("POST /v1/graphs", nodes=nodes)["id"]
+
+    def blamed(door):
+        (found,) = door(f"POST /v1/graphs/{id}/run", args=[[4, 5], [1]])["outputs"]
+        assert list(found["data"]) == [5]
+        with pytest.raises(IndexError) as caught:
+            door(f"POST /v1/graphs/{id}/run", args=[[4, 5], [2]])
+        return caught.value.context["node"]
+
+    with as_token(cramped, "a") as ann, as_token(cramped, "b") as bob, as_token(cramped, "c") as cy:
+        id = upload(ann, "hers")
+        assert upload(bob, "his") == id
+        assert [blamed(ann), blamed(bob), blamed(cy), blamed(ann)] == ["hers", "his", "n2", "hers"]
+
+
 def test_tokens_that_have_long_been_idle_give_way_first(cramped, monkeypatch):
     for number in range(20):
         with as_token(cramped, f"past{number}") as past:

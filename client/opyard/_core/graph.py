@@ -87,6 +87,30 @@ class Graph:
         """A hash that ignores node names, and tells 1, 1.0 and True apart, and 0.0 from -0.0."""
         return self._measured[0]
 
+    @functools.cached_property
+    def named_digest(self) -> str:
+        """A hash that also tells node names apart, as the errors that quote them do."""
+        names = [self.digest, *(node.name for node in self.nodes)]
+        return hashlib.sha256(msgpack.packb(names)).hexdigest()
+
+    def numbered(self) -> "Graph":
+        """With each node named by its position."""
+        names = {node.name: f"n{at}" for at, node in enumerate(self.nodes)}
+
+        def renamed(ref: Ref | AttributeRef) -> Ref | AttributeRef:
+            return Ref(names[ref.node], ref.output) if isinstance(ref, Ref) else ref
+
+        nodes = (
+            Node(
+                names[node.name],
+                node.op,
+                substitute(node.args, renamed),
+                {key: substitute(value, renamed) for key, value in node.kwargs.items()},
+            )
+            for node in self.nodes
+        )
+        return Graph(tuple(nodes), self.assumes)
+
     @property
     def nbytes(self) -> int:
         """Its size when packed. One node may hold megabytes of literals."""

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor
 
-from opyard._core.graph import Graph
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.registry.recording import RecordingSnapshot
 from opyard_service.registry.registry import Registry
@@ -36,26 +35,24 @@ class PlanCache:
         found = self.kept.get(key, context.owner)
         return found and found[0]
 
-    def plan(self, key: Hashable, graph: Graph, make: Make, context: CallContext) -> Loaded:
+    def plan(self, key: Hashable, make: Make, context: CallContext) -> Loaded:
         """After a miss: wait for the planning of `key`, which starts unless it is under way."""
-        while True:
+        with self._lock:
+            if key in self.kept and (found := self.kept.get(key, context.owner)):
+                return found[0]
+            if (planning := self._plannings.get(key)) is None:
+                planning = Planning(self._snapshot, context)
+                self._threads.submit(self._run, key, planning, make)
+                self._plannings[key] = planning
+            outcomes = planning.callers[context] = queue.SimpleQueue[Outcome]()
+        try:
+            outcome = wait(outcomes, context)
+        finally:
             with self._lock:
-                if key in self.kept and (found := self.kept.get(key, context.owner)):
-                    return found[0]
-                if (planning := self._plannings.get(key)) is None:
-                    planning = Planning(graph, self._snapshot, context)
-                    self._threads.submit(self._run, key, planning, make)
-                    self._plannings[key] = planning
-                outcomes = planning.callers[context] = queue.SimpleQueue[Outcome]()
-            try:
-                outcome = wait(outcomes, context)
-            finally:
-                with self._lock:
-                    del planning.callers[context]
-            if isinstance(outcome, Loaded):
-                return outcome
-            if planning.names_nodes_as(graph):
-                raise own_copy(outcome) from outcome
+                del planning.callers[context]
+        if isinstance(outcome, Loaded):
+            return outcome
+        raise own_copy(outcome) from outcome
 
     def follow_registry(self) -> None:
         """Drop what the registry's writes have outdated. A planning that is dropped still serves
@@ -81,7 +78,7 @@ class PlanCache:
         try:
             context = CallContext(has_left=has_left, owner=planning.owner)
             context.check()
-            self._end(key, planning, *make(planning.graph, planning.snapshot, context))
+            self._end(key, planning, *make(planning.snapshot, context))
         except Exception as error:  # whatever it is, the callers raise it
             self._end(key, planning, error)
 

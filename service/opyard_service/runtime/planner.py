@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,7 +52,9 @@ class Planner:
         self.plans = PlanCache(registry, bounds.cached_steps, threads)
         self._later_plans = PlanCache(registry, bounds.cached_steps // _LATER_SHARE, threads)
         self.plan_caches = (self.plans, self._later_plans)
-        self.graphs: FairCache[str, Graph] = FairCache(bounds.cached_nodes)
+        self.graphs: FairCache[tuple[str, Hashable], Graph] = FairCache(bounds.cached_nodes)
+        """By id and owner, since each owner's nodes have names of their own."""
+        self._uploads = weakref.WeakValueDictionary[str, Graph]()
         self.nodes: KnownNodes = Cache(_KNOWN_NODE_BYTES)
         self.admission = Admission(bounds.compiling_calls, "the compiler", "--max-compiling-calls")
         self.meters = Series(CallMeter)
@@ -60,13 +63,19 @@ class Planner:
             toolchain.health.on_recovery = self._forget_uncompiled
 
     def add_graph(self, graph: Graph, owner: Hashable) -> str:
-        self.graphs.put(graph.digest, graph, owner, weight=_weight(len(graph.nodes), graph))
+        self._uploads[graph.digest] = graph
+        self.graphs.put(
+            (graph.digest, owner), graph, owner, weight=_weight(len(graph.nodes), graph)
+        )
         return graph.digest
 
     def graph(self, id: str, owner: Hashable) -> Graph:
-        graph = self.graphs.get(id, owner)
-        if graph is None:
+        """One that another owner uploaded comes without their names."""
+        if graph := self.graphs.get((id, owner), owner):
+            return graph
+        if (theirs := self._uploads.get(id)) is None:
             raise NotFound(f"There is no graph {id[:64]!r}. POST it to /v1/graphs.", graph=id[:64])
+        self.add_graph(graph := theirs.numbered(), owner)
         return graph
 
     def infer(self, work: Work, *, poll: Poll = go_on) -> Inferred:
@@ -105,14 +114,15 @@ class Planner:
             return loaded
         make = functools.partial(self._made, work, target)
         with self.admission.of(context):
-            loaded = plans.plan(key, work.graph(), make, context)
+            loaded = plans.plan(key, make, context)
         if _is_uncompiled(loaded) and self._hardware.cpu.compiler().available:
             self._forget_uncompiled()  # the compiler has recovered meanwhile
         return loaded
 
     def _made(
-        self, work: Work, target: Target, graph: Graph, snapshot: Snapshot, context: CallContext
+        self, work: Work, target: Target, snapshot: Snapshot, context: CallContext
     ) -> tuple[Loaded, int]:
+        graph = work.graph()
         try:
             loaded = self._loaded(graph, work, target, snapshot, context)
         except CompilerFailed as error:

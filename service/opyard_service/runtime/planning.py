@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from opyard._core.errors import Error
-from opyard._core.graph import Graph
 from opyard_service.devices.queue.call_context import LOOK_SECONDS, CallContext
 from opyard_service.registry.recording import RecordingSnapshot
 from opyard_service.registry.snapshot import Snapshot
 from opyard_service.runtime.loaded import Loaded
 
 Outcome: TypeAlias = Loaded | Exception
-Make: TypeAlias = Callable[[Graph, Snapshot, CallContext], tuple[Loaded, int]]
+Make: TypeAlias = Callable[[Snapshot, CallContext], tuple[Loaded, int]]
 """Gives a plan and its weight in the cache. It stops if its context's `check` raises."""
 
 
@@ -22,16 +21,11 @@ class Planning:
     The `PlanCache`'s lock guards `callers`.
     """
 
-    def __init__(self, graph: Graph, snapshot: Snapshot, first: CallContext) -> None:
-        self.graph, self.owner = graph, first.owner
+    def __init__(self, snapshot: Snapshot, first: CallContext) -> None:
+        self.owner = first.owner
         self.snapshot = RecordingSnapshot(snapshot)
         self.callers: dict[CallContext, queue.SimpleQueue[Outcome]] = {}
         self.is_abandoned = False
-
-    def names_nodes_as(self, graph: Graph) -> bool:
-        """Graphs that differ only in their nodes' names share a plan, but errors quote names."""
-        ours, theirs = self.graph.nodes, graph.nodes
-        return ours is theirs or all(a.name == b.name for a, b in zip(ours, theirs, strict=True))
 
 
 def wait(outcomes: queue.SimpleQueue[Outcome], context: CallContext) -> Outcome:

@@ -208,7 +208,7 @@ def graph_work(graph: Graph, args: Sequence[Any], inputs: Inputs) -> Work:
     inputs.add([decode_literal(x) if type(x) is dict and "complex" in x else x for x in args])
     if graph.variable_ids:
         inputs.add_residents(graph.variable_ids)
-    return Work(graph.digest, lambda: graph, inputs)
+    return Work(graph.named_digest, lambda: graph, inputs)
 
 
 _NUMBERS = (bool, int, float, str)
