@@ -22,6 +22,13 @@ LIBRARIES = {
     "cusolver": (12, "libs/cusolver.*.so", 9),
     "cufft": (12, "../../cupy/cuda/cufft.*.so", 16),
 }
+# nvmath calls these for the message of an error.
+GIVING_TEXT = {"cublasGetStatusName", "cublasGetStatusString"}
+STATUS_TEXT = """const char *{}(int status) {{
+    return status == 7 ? "CUBLAS_STATUS_INVALID_VALUE"
+        : status == 15 ? "CUBLAS_STATUS_NOT_SUPPORTED" : "CUBLAS_STATUS_EXECUTION_FAILED";
+}}
+"""
 
 
 def simulated(cache_dir: str | Path, gpus: int = 1, memory: int = 2**31) -> dict[str, str]:
@@ -78,9 +85,9 @@ def _build(folder: Path, backends: Path) -> None:
 
     for name, (version, binding, not_supported) in LIBRARIES.items():
         wanted = _symbols(backends, binding, rf" U ({name}\w+)", "-D")
-        stubs = _stubs(
-            {*wanted, *_looked_up_by_nvmath(name), *_defined(f"{name}.py")}, not_supported
-        )
+        names = {*wanted, *_looked_up_by_nvmath(name), *_defined(f"{name}.py")}
+        stubs = _stubs(names - GIVING_TEXT, not_supported)
+        stubs += "".join(map(STATUS_TEXT.format, sorted(names & GIVING_TEXT)))
         _link(folder / f"lib{name}.so.{version}", stubs, "-Wl,--default-symver")
     _link(folder / "libcublasLt.so.13", "")
 
