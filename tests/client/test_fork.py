@@ -94,8 +94,13 @@ def test_a_child_waits_for_no_lock_that_a_thread_of_its_parent_held(proxy):
 def test_a_child_can_use_a_cache_that_a_thread_of_its_parent_was_in():
     cache, arrived, released = Cache(2), threading.Event(), threading.Event()
     cache.put("trace", 1)
+
+    class SlowKey:
+        def __hash__(self):
+            return arrived.set() or released.wait(60)
+
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(cache.discard_if, lambda _: arrived.set() or released.wait(60))
+        pool.submit(cache.get, SlowKey())
         assert arrived.wait(30)
         try:
             in_a_child(lambda: cache.put("another", 2))

@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -18,16 +18,13 @@ class Cache(Generic[K, V]):
         self._room = capacity
         self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
         self._lock = threading.RLock()
-        self.hits = self.misses = 0
         _CACHES.add(self)
 
     def get(self, key: K) -> V | None:
         with self._lock:
             entry = self._entries.get(key)
             if entry is None:
-                self.misses += 1
                 return None
-            self.hits += 1
             self._entries.move_to_end(key)
             return entry[0]
 
@@ -45,11 +42,6 @@ class Cache(Generic[K, V]):
         with self._lock:
             if key in self._entries:
                 self._room += self._entries.pop(key)[1]
-
-    def discard_if(self, is_unwanted: Callable[[V], bool]) -> None:
-        with self._lock:
-            for key in [key for key, (value, _) in self._entries.items() if is_unwanted(value)]:
-                self.discard(key)
 
     def clear(self) -> None:
         with self._lock:
