@@ -5,7 +5,7 @@ Nodes and references are shared, and never changed. Freezing them would slow eve
 
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +52,11 @@ class Node:
 
     def refs(self) -> list[Ref]:
         return _refs_in([*self.args, *self.kwargs.values()], [])
+
+    def substituted(self, lookup: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Its args and kwargs, with each reference in them replaced by `lookup(ref)`."""
+        kwargs = {key: substitute(value, lookup) for key, value in self.kwargs.items()}
+        return substitute(self.args, lookup), kwargs
 
 
 @dataclass(frozen=True)
@@ -100,15 +105,7 @@ class Graph:
         def renamed(ref: Ref | AttributeRef) -> Ref | AttributeRef:
             return Ref(names[ref.node], ref.output) if isinstance(ref, Ref) else ref
 
-        nodes = (
-            Node(
-                names[node.name],
-                node.op,
-                substitute(node.args, renamed),
-                {key: substitute(value, renamed) for key, value in node.kwargs.items()},
-            )
-            for node in self.nodes
-        )
+        nodes = (Node(names[x.name], x.op, *x.substituted(renamed)) for x in self.nodes)
         return Graph(tuple(nodes), self.assumes)
 
     @property

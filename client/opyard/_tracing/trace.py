@@ -22,7 +22,7 @@ from opyard._client.calls import (
 from opyard._core.cache import Cache
 from opyard._core.dtypes import PYTHON_NUMBERS
 from opyard._core.errors import Error, InvalidType, within
-from opyard._core.graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
+from opyard._core.graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref
 from opyard._core.sbp import Sharding, parse_sbp
 from opyard._core.schema import Operand, Schema
 from opyard._core.spec import OpenSpec, Spec
@@ -240,12 +240,7 @@ class Trace(Tracer):
             return known.setdefault(ref, Ref(f"k{len(known)}"))
 
         nodes = [
-            Node(
-                names[node.name],
-                self._schemas[node.op].pinned_name,
-                substitute(node.args, renamed),
-                {key: substitute(value, renamed) for key, value in node.kwargs.items()},
-            )
+            Node(names[node.name], self._schemas[node.op].pinned_name, *node.substituted(renamed))
             for node in self._pending
         ]
         graph = Graph((*(Node(ref.node, INPUT) for ref in known.values()), *nodes))

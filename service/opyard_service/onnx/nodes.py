@@ -14,7 +14,7 @@ from typing import Any
 from opyard._core import onnx as _onnx
 from opyard._core.dtypes import NDArray, name_of
 from opyard._core.errors import InvalidCall, InvalidValue, Rejected
-from opyard._core.graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref, substitute
+from opyard._core.graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref
 from opyard._core.limits import LIMITS, exceeded, set_by
 from opyard._core.onnx import onnx
 from opyard_service.ir import imports
@@ -271,12 +271,5 @@ def _outputs(node: Node, types: Sequence[Typed]) -> list[_Value]:
 
 def _closed(nodes: Sequence[Node], captured: Mapping[Ref, Ref]) -> Graph:
     """A branch that reads the outside only through inputs of its own."""
-
-    def inward(value: Any) -> Any:
-        return substitute(value, lambda ref: captured.get(ref, ref))
-
-    rewired = (
-        replace(n, args=inward(n.args), kwargs={k: inward(v) for k, v in n.kwargs.items()})
-        for n in nodes
-    )
+    rewired = (Node(n.name, n.op, *n.substituted(lambda r: captured.get(r, r))) for n in nodes)
     return Graph((*(Node(ref.node, INPUT) for ref in captured.values()), *rewired))

@@ -21,7 +21,6 @@ from opyard._core.graph import (
     Graph,
     Node,
     Ref,
-    substitute,
 )
 from opyard._core.limits import LIMITS, Limits, exceeded, set_by
 from opyard._core.wire.literals import checked_text, decode_literal, encode_complex, require_keys
@@ -112,8 +111,7 @@ def _without_hints(node: Node) -> list[Node]:
 
     if not any(_HINTED.fullmatch(ref.output) for ref in node.refs()):
         return [node]
-    args = substitute(node.args, plain)
-    kwargs = {key: substitute(value, plain) for key, value in node.kwargs.items()}
+    args, kwargs = node.substituted(plain)
     return [*hints, Node(node.name, node.op, args, kwargs)]
 
 
