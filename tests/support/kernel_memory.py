@@ -11,8 +11,9 @@ from opyard._core.wire.literals import as_literal
 from opyard_service.devices.cpu.kernels import blas
 from opyard_service.devices.cpu.machine import Cores
 from opyard_service.ir.builder import Builder, Scope
+from opyard_service.ir.strides import strides_of
 from opyard_service.ir.value import Value
-from opyard_service.registry.launch import Site, strides_of
+from opyard_service.registry.launch import Site
 from support.ops_ways import OPS, SNAPSHOT
 
 

@@ -12,8 +12,8 @@ SNAPSHOT = Registry(
     cuda_kernels(BUILTINS, unavailable=None),
     BUILTINS,
 ).snapshot
-OF_GRAPHS = {"assign", "gradient"}
-"""They are no functions of their inputs' values. tests/training has their tests."""
+OF_GRAPHS = {"assign", "gradient", "while_loop", "cond", "scan"}
+"""They are no functions of their inputs' values. tests/training and tests/control test them."""
 OPS = {name: op for name, op in SNAPSHOT.public_ops.items() if name not in OF_GRAPHS}
 
 

@@ -10,6 +10,7 @@ from opyard._array.symbol import RECORDING, Stored, Symbol, Tracer, spec_of, val
 from opyard._core.dlpack import imported
 from opyard._core.dtypes import BOOL, INT64
 from opyard._core.errors import InvalidIndex
+from opyard._core.lengths import Length
 from opyard._core.spec import Shape, lengths_of
 
 EVERYTHING = slice(None)
@@ -50,7 +51,7 @@ def _item(item: Any) -> Any:
             f"A {type(item).__name__} is not an index. "
             "Use integers, slices, ..., None, masks, or arrays of integers."
         )
-    return operator.index(item)
+    return item if type(item) is Length else operator.index(item)
 
 
 def _bound(bound: Any) -> Any:

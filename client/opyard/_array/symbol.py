@@ -15,6 +15,7 @@ from opyard._array.lenses import LENSES, ONE_WAY, Lens
 from opyard._core.dlpack import imported
 from opyard._core.dtypes import PYTHON_NUMBERS, NDArray, Promotable
 from opyard._core.errors import InvalidType
+from opyard._core.lengths import Length
 from opyard._core.locks import Locks
 from opyard._core.sbp import Sharding
 from opyard._core.spec import Spec, lengths_of, promotable
@@ -119,6 +120,8 @@ class Symbol:
         "_view",
     )
     _is_number = False
+    takes_lengths = True
+    """A `Length` leaves its operators to it."""
     _locks = Locks
 
     def __init__(
@@ -188,8 +191,8 @@ def promotable_of(operand: Any) -> Promotable:
     """How an Array, a NumPy array, a dtype or a Python number takes part in promotion."""
     if isinstance(operand, Symbol):
         return promotable(spec_of(operand))
-    if type(operand) in (int, float, complex):
-        return type(operand)
+    if type(operand) in (int, float, complex, Length):
+        return operand.__class__  # type: ignore[no-any-return]
     operand = imported(operand)
     return np.result_type(np.asarray(operand) if isinstance(operand, list | tuple) else operand)
 

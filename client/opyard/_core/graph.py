@@ -5,7 +5,7 @@ Nodes and references are shared, and never changed. Freezing them would slow eve
 
 import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,10 +53,22 @@ class Node:
     def refs(self) -> list[Ref]:
         return _refs_in([*self.args, *self.kwargs.values()], [])
 
+    @property
+    def regions(self) -> list["Graph"]:
+        """The graphs among its arguments, such as a loop's body."""
+        return [each for each in (*self.args, *self.kwargs.values()) if type(each) is Graph]
+
     def substituted(self, lookup: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
         """Its args and kwargs, with each reference in them replaced by `lookup(ref)`."""
         kwargs = {key: substitute(value, lookup) for key, value in self.kwargs.items()}
         return substitute(self.args, lookup), kwargs
+
+    def with_regions(self, change: Callable[["Graph"], "Graph"]) -> "Node":
+        def changed(value: Any) -> Any:
+            return change(value) if type(value) is Graph else value
+
+        kwargs = {key: changed(value) for key, value in self.kwargs.items()}
+        return Node(self.name, self.op, list(map(changed, self.args)), kwargs)
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,8 @@ class Graph:
     nodes: tuple[Node, ...]
     assumes: Mapping[str, int] = field(default_factory=dict)
     """The version that each of these ops must have. The body of an op assumes none."""
+    open_axes: Sequence[Sequence[int]] = ()
+    """For each input, the axes whose lengths are known to vary from call to call."""
 
     @functools.cached_property
     def inputs(self) -> list[Node]:
@@ -87,6 +101,13 @@ class Graph:
     def calls(self) -> list[Node]:
         return [node for node in self.nodes if node.op not in (INPUT, VARIABLE, OUTPUT)]
 
+    def all_calls(self) -> Iterator[Node]:
+        """With those of the graphs inside it."""
+        for node in self.calls:
+            yield node
+            for region in node.regions:
+                yield from region.all_calls()
+
     @property
     def digest(self) -> str:
         """A hash that ignores node names, and tells 1, 1.0 and True apart, and 0.0 from -0.0."""
@@ -95,7 +116,8 @@ class Graph:
     @functools.cached_property
     def named_digest(self) -> str:
         """A hash that also tells node names apart, as the errors that quote them do."""
-        names = [self.digest, *(node.name for node in self.nodes)]
+        inner = (region.named_digest for node in self.calls for region in node.regions)
+        names = [self.digest, *(node.name for node in self.nodes), *inner]
         return hashlib.sha256(msgpack.packb(names)).hexdigest()
 
     def numbered(self) -> "Graph":
@@ -106,7 +128,8 @@ class Graph:
             return Ref(names[ref.node], ref.output) if isinstance(ref, Ref) else ref
 
         nodes = (Node(names[x.name], x.op, *x.substituted(renamed)) for x in self.nodes)
-        return Graph(tuple(nodes), self.assumes)
+        inner = (node.with_regions(Graph.numbered) for node in nodes)
+        return Graph(tuple(inner), self.assumes, self.open_axes)
 
     @property
     def nbytes(self) -> int:
@@ -117,19 +140,22 @@ class Graph:
     def _measured(self) -> tuple[str, int]:
         position = {node.name: index for index, node in enumerate(self.nodes)}
 
+        inner: list[int] = []
+
         def nameless(value: Ref | AttributeRef | Graph | complex) -> dict[str, Any]:
             if isinstance(value, Ref):
                 return {"ref": (position[value.node], value.output)}
             if isinstance(value, AttributeRef):
                 return {"attribute": value.name}
             if isinstance(value, Graph):
+                inner.append(value.nbytes)
                 return {"graph": value.digest}
             return {"complex": (value.real, value.imag)}
 
         calls = [(node.op, node.args, sorted(node.kwargs.items())) for node in self.nodes]
-        assumed = sorted(self.assumes.items())
+        assumed = [*sorted(self.assumes.items()), *self.open_axes]
         packed = msgpack.packb((FORMAT_VERSION, calls, *assumed), default=nameless)
-        return hashlib.sha256(packed).hexdigest(), len(packed)
+        return hashlib.sha256(packed).hexdigest(), len(packed) + sum(inner)
 
 
 _REFERENCES, _LISTS = (Ref, AttributeRef), (list, tuple)

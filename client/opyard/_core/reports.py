@@ -82,6 +82,8 @@ class Step:
     """On a cluster, those that run it. Its shapes and its time are those of the first."""
     bytes_moved: int = 0
     """From worker to worker, if its op is "boxing"."""
+    depth: int = 0
+    """How many loops and branches it is inside. The steps of each follow its own."""
 
     def __str__(self) -> str:
         op = f"{self.op}[{', '.join(self.ops)}]" if len(self.ops) > 1 else self.op
@@ -117,6 +119,8 @@ class Plan:
     """On a cluster, of each value by its name."""
     tasks: int = 0
     """On a cluster, how many runs of steps the workers make between them."""
+    guards: Sequence[str] = ()
+    """What a call must meet to use this plan."""
 
     @property
     def bytes_moved(self) -> int:
@@ -126,9 +130,10 @@ class Plan:
     def __str__(self) -> str:
         lines = []
         for number, step in enumerate(self.steps, 1):
-            lines.append(f"{number}. {step}")
+            indent = "    " * step.depth
+            lines.append(f"{indent}{number}. {step}")
             lines += [
-                f"     {'won ' if each.chosen else 'lost'} {each.kernel}: {each.reason}"
+                f"{indent}     {'won ' if each.chosen else 'lost'} {each.kernel}: {each.reason}"
                 for each in step.candidates
             ]
         lines += [f"note: {note}" for note in (*self.notes, self.batching.note)]

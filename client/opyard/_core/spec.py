@@ -10,19 +10,22 @@ from typing import Any, SupportsIndex, TypeAlias
 
 from opyard._core.dtypes import DType, Promotable, as_dtype, kind_of, name_of
 from opyard._core.errors import InvalidType, InvalidValue, LimitExceeded
+from opyard._core.lengths import Length, hint, is_supposed, structure
 
 Shape: TypeAlias = tuple[int, ...]
 
 MAX_RANK = 32  # NumPy broadcasts no more, and a native kernel's Tensor has room for no more
 MAX_ELEMENTS = 2**58  # 16 bytes each still fit a signed 64-bit count
 
+_INT = frozenset([int])
 _WEAK_TYPES: dict[str, Promotable] = {"i": int, "u": int, "f": float, "c": complex}
 
 
 class Spec:
     """A shape and a dtype.
 
-    A weak spec stands for a Python number, which takes the dtype of the array beside it.
+    A weak spec stands for a Python number, which takes the dtype of the array beside it. A length
+    may be symbolic, and is then at least 2.
     """
 
     __slots__ = ("_hash", "dtype", "shape", "size", "weak")
@@ -32,7 +35,8 @@ class Spec:
         self.dtype: DType = as_dtype(dtype)
         self.weak = weak
         self.size = math.prod(self.shape)
-        self._hash = hash((self.shape, self.dtype, weak))
+        is_plain = type(self.size) is int and self.size
+        self._hash = hash((self.shape if is_plain else structure(self.shape), self.dtype, weak))
 
     @classmethod
     def of(cls, array: Any) -> "Spec":
@@ -63,7 +67,7 @@ class Spec:
         return f"Spec({self.shape}, {name_of(self.dtype)!r}{', weak=True' if self.weak else ''})"
 
     def __str__(self) -> str:
-        return f"{name_of(self.dtype)}[{','.join(map(str, self.shape))}]"
+        return f"{name_of(self.dtype)}[{','.join(map(repr, self.shape))}]"
 
 
 class OpenSpec(Spec):
@@ -109,16 +113,45 @@ def lengths_of(spec: Spec) -> tuple[int | None, ...]:
 
 def as_shape(lengths: Iterable[SupportsIndex]) -> Shape:
     try:
-        shape = tuple(map(operator.index, lengths))
+        shape: Any = tuple(lengths)
+        if not _INT.issuperset(map(type, shape)):
+            shape = tuple(map(_as_length, shape))
     except TypeError:
         raise InvalidType(f"A shape is a list of integers, not {reprlib.repr(lengths)}.") from None
     if len(shape) > MAX_RANK:
         raise LimitExceeded(f"A tensor has at most {MAX_RANK} axes, and this has {len(shape)}.")
-    if shape and min(shape) < 0:
-        raise InvalidValue(f"The shape {shape} has a negative length.")
-    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+    size = 1
+    for length in shape:
+        if length < 0:
+            raise InvalidValue(f"The shape {shape} has a negative length.")
+        size *= length or 1
+    if not (type(size) is not int and is_supposed(size)) and size > MAX_ELEMENTS:
         raise LimitExceeded(f"A tensor of shape {shape} is too large for any memory.")
-    return shape
+    checked: Shape = shape
+    return checked
+
+
+def _as_length(given: Any) -> Any:
+    """Lengths of 0 and 1 are never symbolic, since so much code treats them apart."""
+    if type(given) is Length and (is_supposed(given) or (hint(given) >= 2 and given >= 2)):
+        return given
+    return operator.index(given)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """As NumPy's. Of two equal lengths it gives the one that is not symbolic."""
+    result: list[int] = []
+    for shape in shapes:
+        result[:0] = [1] * (len(shape) - len(result))
+        for axis, length in enumerate(shape, len(result) - len(shape)):
+            if length is result[axis] or length == 1:
+                continue
+            if result[axis] != 1 and result[axis] != length:
+                listed = " and ".join(map(str, shapes))
+                raise InvalidValue(f"The shapes {listed} cannot be broadcast to a single shape.")
+            if result[axis] == 1 or type(length) is int:
+                result[axis] = length
+    return tuple(result)
 
 
 def parse_spec(text: str) -> Spec | None:

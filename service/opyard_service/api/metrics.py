@@ -119,7 +119,7 @@ def _caches(engine: Engine) -> Iterator[Metric]:
         yield _counter(f"cache_{name}", help, "cache", counts)
     entries = [([label], len(cache)) for label, cache in in_memory.items()]
     yield _gauge("cache_entries", "Now.", "cache", entries)
-    ended = (([each], sum(c.outcomes[each] for c in planner.plan_caches)) for each in OUTCOMES)
+    ended = (([each], planner.plans.outcomes[each]) for each in OUTCOMES)
     yield _counter("plannings", "That have ended. Calls that miss share one.", "outcome", ended)
 
 

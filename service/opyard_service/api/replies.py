@@ -254,6 +254,7 @@ class Step(BaseModel):
     device: str
     inputs: list[str]
     outputs: list[str]
+    depth: int | None = Field(None, description="In how many loops and branches it lies, if any.")
     seconds: float | None = None
     batch_size: int | None = Field(None, description="The calls that shared this step's run.")
     workers: list[int] | None = Field(None, description="On a cluster, those that run it.")
@@ -296,6 +297,7 @@ class Batching(BaseModel):
 class Plan(BaseModel):
     steps: list[Step]
     notes: list[str]
+    guards: list[str] = Field(description="What a call's lengths must meet for this plan to run.")
     peak_bytes: int
     runnable: bool = Field(description="False for a GPU's plan on a server that has none.")
     batching: Batching

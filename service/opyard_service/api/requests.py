@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSche
 from opyard._core.dtypes import NAMES
 from opyard._core.errors import InvalidValue
 from opyard._core.graph import FORMAT_VERSION
+from opyard._core.spec import MAX_RANK
 from opyard_service.compiler.transforms.micro_batches import MAX_MICRO_BATCHES
 from opyard_service.registry import gufunc
 
@@ -146,6 +147,10 @@ class GraphUpload(Envelope):
     assumes: dict[Name, Annotated[int, Field(ge=1, lt=2**30)]] = Field(
         default_factory=dict,
         description="A version for each of these ops. Under any other, the graph is refused.",
+    )
+    open_axes: list[list[Annotated[int, Field(ge=0, lt=MAX_RANK)]]] = Field(
+        default_factory=list,
+        description="For each input, the axes whose lengths will differ from call to call.",
     )
 
 

@@ -20,6 +20,7 @@ from opyard_service.devices.memory.storage import Quota, Tensor
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.queue.device_queue import DeviceQueue
 from opyard_service.devices.steps import Seconds
+from opyard_service.ir.binding import Binder
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.runtime.cluster import ShardedTensor
 
@@ -45,6 +46,10 @@ class ClusterExecutable:
         self._payloads = [
             write_payload(t.program, plan.lowered, cluster.catalog) for t in plan.tasks
         ]
+
+    def bind(self, binder: Binder, context: CallContext) -> "ClusterExecutable":
+        """A sharded plan has no symbolic lengths."""
+        return self
 
     def run(
         self, inputs: Sequence[Tensor], context: CallContext, seconds: Seconds

@@ -22,6 +22,7 @@ from opyard_service.devices.cpu.health import CompilerFailed
 from opyard_service.devices.device import Executable
 from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.queue.call_context import CallContext
+from opyard_service.ir.binding import Binder
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.native.uploaded import Uploaded
 from opyard_service.publishing import formats
@@ -113,11 +114,12 @@ class _Engine:
         lowered = payload.lowered(self._with(payload.entries), self.device.kind)
         arguments = [argument_of(tensor.key) for tensor in inputs]
         try:
-            executable = self.device.load(plan := compile_task(lowered, arguments), CallContext())
+            prepared = self.device.load(plan := compile_task(lowered, arguments), CallContext())
         except CompilerFailed as error:
             selector = dataclasses.replace(lowered.selector, compiler_failure=error.detail)
             plan = compile_task(lowered._replace(selector=selector), arguments)
-            executable = self.device.load(plan, CallContext())
+            prepared = self.device.load(plan, CallContext())
+        executable = prepared.bind(Binder(), CallContext())
         return self._plans.put(key, (plan, executable), weight=len(plan.steps) + _PLAN_OVERHEAD)
 
     def _with(self, entries: Sequence[Entry]) -> Snapshot:

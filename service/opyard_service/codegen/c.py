@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from opyard._core.dtypes import FLOATS
+from opyard._core.lengths import most
 from opyard_service.codegen import scalars
 from opyard_service.codegen.geometry import LINE_BYTES, ceil_div, flattened, round_up
 from opyard_service.codegen.nest import SUMS, Compute, Fold, Geometry, Load, Lookup, Nest, Store
@@ -32,7 +33,7 @@ class Rendered(NamedTuple):
         blocks = 1 if self.reduces else ceil_div(length, _BLOCK)
         return (
             geometry.row_count * blocks,
-            max(_ELEMENTS_PER_CLAIM * blocks // geometry.row_length, 1),
+            most(_ELEMENTS_PER_CLAIM * blocks // geometry.row_length, 1),
             blocks,
             geometry.row_length // length,
             length,

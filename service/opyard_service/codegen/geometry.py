@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from opyard._core.lengths import same
+
 LINE_BYTES = 64  # of a CPU's cache
 
 
@@ -18,7 +20,7 @@ def coalesced(loops: Iterable[Loop]) -> list[Loop]:
     for loop in loops:
         if loop.extent == 1:
             continue
-        if merged and merged[-1].strides == tuple(step * loop.extent for step in loop.strides):
+        if merged and same(merged[-1].strides, [step * loop.extent for step in loop.strides]):
             merged[-1] = Loop(merged[-1].extent * loop.extent, loop.strides)
         else:
             merged.append(loop)
@@ -42,13 +44,13 @@ def stacked(loops: list[Loop], rows: int, row_stride: int) -> tuple[list[Loop], 
     """
     if loops:
         extent, (left, right, *_) = loops[-1]
-        if right == 0 and (rows == 1 or left == rows * row_stride):
+        if same(right, 0) and (rows == 1 or same(left, rows * row_stride)):
             return loops[:-1], rows * extent, left // rows
     return loops, rows, row_stride
 
 
 def ceil_div(number: int, unit: int) -> int:
-    return -(-number // unit)
+    return (number + unit - 1) // unit
 
 
 def round_up(number: int, unit: int) -> int:

@@ -10,7 +10,7 @@ import functools
 import itertools
 from typing import Any, NamedTuple, TypeAlias
 
-from opyard._core.spec import Shape
+from opyard._core.lengths import are_equal
 from opyard_service.ir.program import Node, Program
 from opyard_service.ir.rules import Gather, Map, Reduce
 from opyard_service.ir.value import Value
@@ -64,7 +64,7 @@ class Group:
     def follow(self, node: Node) -> bool:
         """Become the epilogue of the producer of an input, if each element is read just once."""
         (result,) = node.outputs
-        is_whole = [length for length in result.spec.shape if length != 1] == self.extents
+        is_whole = _agree([length for length in result.spec.shape if length != 1], self.extents)
         is_free = self.head is None and self.row_start is None
         if is_free and is_whole and self._reads[result] == {in_order(result)}:
             self.head = node
@@ -95,7 +95,7 @@ class Group:
             if spanned != set(range(start)) or self.row_start not in (None, start):
                 return False
             begins_the_row = self.row_start is None and start == count
-            return begins_the_row or self.extents[start:] == _row(call, rule)
+            return begins_the_row or _agree(self.extents[start:], _row(call, rule))
         if len(spanned) == count:
             return True
         if stored:
@@ -113,7 +113,7 @@ class Group:
         assert call.axes is not None, "an op with scalar code needs an axis rule"
         input_loops = []
         for index, (value, mappings) in enumerate(zip(node.reads, call.axes.inputs, strict=True)):
-            ways = _ways(value.spec.shape, tuple(mappings), loops, row)
+            ways = _ways(tuple([n == 1 for n in value.spec.shape]), tuple(mappings), loops, row)
             is_table = isinstance(rule, Gather) and index == 0
             self._reads[value] = _with(self._reads.get(value, _UNREAD), None if is_table else ways)
             input_loops.append(ways)
@@ -124,11 +124,12 @@ class Group:
 
 # Every plan keeps its groups, and these let all of them share a few small objects.
 @functools.lru_cache(maxsize=1024)
-def _ways(shape: Shape, mappings: tuple[Any, ...], loops: Loops, row: range) -> Loops:
+def _ways(units: tuple[bool, ...], mappings: tuple[Any, ...], loops: Loops, row: range) -> Loops:
+    """`units` says which axes have a length of 1."""
     folded = iter(row)
     return tuple(
-        None if length == 1 else loops[mapping] if type(mapping) is int else next(folded, None)
-        for length, mapping in zip(shape, mappings, strict=True)
+        None if is_unit else loops[mapping] if type(mapping) is int else next(folded, None)
+        for is_unit, mapping in zip(units, mappings, strict=True)
     )
 
 
@@ -153,5 +154,11 @@ def _only_relabels(call: Call) -> bool:
         return False
     pairs = zip(call[0].shape, call.axes.inputs[0], strict=True)
     return all(
-        n == 1 or (type(mapping) is int and call.out.shape[mapping] == n) for n, mapping in pairs
+        n == 1 or (type(mapping) is int and _agree([call.out.shape[mapping]], [n]))
+        for n, mapping in pairs
     )
+
+
+def _agree(ours: list[int], theirs: list[int]) -> bool:
+    """Lengths that only happen to be equal do not, or the plan would serve no other call."""
+    return len(ours) == len(theirs) and all(map(are_equal, ours, theirs))

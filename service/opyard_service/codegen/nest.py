@@ -9,12 +9,14 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from opyard._core.dtypes import name_of, widened
 from opyard._core.errors import InvalidIndex
+from opyard._core.lengths import same
 from opyard_service.codegen.geometry import Loop, coalesced
 from opyard_service.codegen.group import Group, Loops, Member, in_order
 from opyard_service.ir.program import Program
 from opyard_service.ir.rules import Gather, Map, Reduce
+from opyard_service.ir.strides import Strides, contiguous_strides
 from opyard_service.ir.value import Value
-from opyard_service.registry.launch import DataError, Site, Strides, contiguous_strides
+from opyard_service.registry.launch import DataError, Site
 
 Access: TypeAlias = Literal["uniform", "contiguous", "strided"]
 """How an operand moves along a row."""
@@ -174,8 +176,9 @@ class _Writer:
                 index, operand = self._read(*inputs[1]), self._operand(*inputs[0])
                 tensor = self._operands[operand][0]
                 self._looked_up.add(tensor)
-                self._tables.append((node.call[0].shape[axis], self._strides[tensor][axis]))
-                fault = self._fault(DataError(InvalidIndex, message, node.origin))
+                length = node.call[0].shape[axis]
+                self._tables.append((length, self._strides[tensor][axis]))
+                fault = self._fault(DataError(InvalidIndex, message, node.origin, length))
                 result = self._append(
                     Lookup(dtype, operand, (index,), len(self._tables) - 1, fault)
                 )
@@ -220,7 +223,7 @@ class _Writer:
             for source in walks
             if SUMS < source < first <= out
             and source not in self._looked_up
-            and walks[source] == walks[out]
+            and same(walks[source], walks[out])
             and self._dtype(source) == self._dtype(out)
         ]
 
@@ -273,6 +276,6 @@ class _Writer:
 
 
 def _access(row_strides: Sequence[int]) -> Access:
-    if not any(row_strides):
+    if all(same(stride, 0) for stride in row_strides):
         return "uniform"
-    return "contiguous" if row_strides[-1] == 1 else "strided"
+    return "contiguous" if same(row_strides[-1], 1) else "strided"

@@ -1,28 +1,35 @@
 """The passes, in order."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from opyard._core.graph import Graph
+from opyard._core.lengths import Guards, fixed
+from opyard._core.spec import Spec
 from opyard_service.compiler.passes.allocate import allocate
 from opyard_service.compiler.passes.fuse import fuse
 from opyard_service.compiler.passes.lower import lower, require_pin_used
 from opyard_service.compiler.passes.match_patterns import match_patterns
 from opyard_service.compiler.passes.place import place
 from opyard_service.compiler.passes.precompute import precompute
-from opyard_service.compiler.passes.segments import segment
 from opyard_service.compiler.passes.select import select
 from opyard_service.compiler.passes.simplify import simplify
+from opyard_service.compiler.passes.specialise import sources, specialise
 from opyard_service.compiler.plan import Argument, Lowered, Plan
+from opyard_service.compiler.transforms.gradient import differentiate
 from opyard_service.compiler.transforms.micro_batches import MicroBatches, micro_batch
 from opyard_service.compiler.transforms.shard.plan import Task
 from opyard_service.compiler.transforms.shard.shard import Asked, shard
 from opyard_service.ir.builder import Builder
+from opyard_service.ir.measures import Measures, Unmeasured
 from opyard_service.ir.polling import Poll, go_on
+from opyard_service.ir.program import Program
+from opyard_service.ir.recipes import Recipe
+from opyard_service.ir.strides import contiguous_strides
+from opyard_service.ir.value import Value
 from opyard_service.ir.verify import verified
-from opyard_service.registry.launch import contiguous_strides
 from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
 
@@ -55,15 +62,17 @@ def compile_graph(
     target: Target,
     device: str,
     *,
-    lengths: Sequence[int] = (),
+    guards: Guards | None = None,
+    measures: Measures | None = None,
     supposing: bool = False,
     workers: Mapping[int, str] | None = None,
     poll: Poll = go_on,
 ) -> Plan:
-    """`arguments` describes the graph's inputs, and then its variables. `device` is a kind of
-    device, and with `supposing` one that this machine need not have. For a later segment,
-    `lengths` are those measured so far, and the arguments go on with what was carried.
-    `workers` makes it a plan for a cluster, and has the kind of each one's device."""
+    """`arguments` describes the graph's inputs, and then its variables, and `guards` has a hint for
+    each symbol in them. `device` is a kind of device, and with `supposing` one that this machine
+    need not have. `workers` makes it a plan for a cluster, and has the kind of each one's device.
+
+    If a shape depends on data and `measures` has no hint for it, the plan only computes that."""
     selector = Selector(
         snapshot,
         device,
@@ -75,35 +84,99 @@ def compile_graph(
         compiler_failure=target.compiler_failure,
         poll=poll,
     )
-    builder = Builder(snapshot, poll=poll)
-    program = segment(graph, [each.spec for each in arguments], lengths, selector, builder)
-    lowered = functools.partial(
-        lower, selector=selector, builder=builder, shards=workers is not None
-    )
+    measures = measures or Measures({})
+    with (guards or Guards()).recording() as guards:
+        if workers is not None or target.micro_batches:  # both cut lengths into plain ints
+            arguments = [_fixed(each) for each in arguments]
+        builder = Builder(snapshot, poll=poll, measures=measures)
+        inputs = sources(graph, [each.spec for each in arguments])
+        program = _lowered(
+            lambda: specialise(graph, inputs, selector, builder)[0],
+            inputs,
+            selector,
+            builder,
+            shards=workers is not None,
+        )
+        require_pin_used(program, selector)
+        program = verified(simplify(program), "simplify", builder.weights.values())
+        plan = _planned(program, arguments, builder, selector, target, workers)
+    poll()
+    return replace(plan, guards=guards, data_symbols=measures.symbols)
+
+
+def _fixed(argument: Argument) -> Argument:
+    spec, strides, *others = argument
+    return Argument(Spec(fixed(spec.shape), spec.dtype, weak=spec.weak), fixed(strides), *others)  # type: ignore[arg-type]
+
+
+def _lowered(
+    build: Callable[[], Program],
+    inputs: Sequence[Value],
+    selector: Selector,
+    builder: Builder,
+    *,
+    shards: bool = False,
+) -> Program:
     checked = functools.partial(verified, weights=builder.weights.values())
-    program = checked(lowered(program), "lower")
-    require_pin_used(program, selector)
-    program = checked(simplify(program), "simplify")
+    try:
+        program = build()
+    except Unmeasured as stop:
+        note = (
+            f"The shape of {stop.reader} depends on data, so this plan ends where it is measured. "
+            "The rest is planned during the first call."
+        )
+        program = Program(inputs, *stop.made, [note], measures=stop.names)
+    program = checked(differentiate(checked(program, "specialise"), builder), "gradient")
+    return checked(lower(program, selector, builder, shards=shards), "lower")
+
+
+def _planned(
+    program: Program,
+    arguments: Sequence[Argument],
+    builder: Builder,
+    selector: Selector,
+    target: Target,
+    workers: Mapping[int, str] | None,
+) -> Plan:
+    checked = functools.partial(verified, weights=builder.weights.values())
     if target.micro_batches:
         # A kernel that claimed a node may decline its pieces, which then need expanding.
-        program = checked(micro_batch(program, target.micro_batches, snapshot), "micro_batches")
-        program = checked(lowered(program), "lower")
+        program = micro_batch(program, target.micro_batches, selector.snapshot)
+        program = checked(program, "micro_batches")
+        program = checked(lower(program, selector, builder, shards=workers is not None), "lower")
     program, weights = precompute(program, builder.weights, selector)
+    device = selector.device
     stored = (Argument(each.spec, contiguous_strides(each.spec), device) for each in weights)
     arguments = [*arguments, *stored]
-    keep = len(program.outputs) > 1 if program.measures else target.keep or bool(program.writes)
+    keep = not program.measures and (target.keep or bool(program.writes))
     whole = Lowered(verified(program, "precompute"), selector, target.fuse)
     if workers is None:
         plan = compile_lowered(whole, arguments, keep=keep)
     else:
-        asked = Asked(target.sbp, target.placement, target.keep)
+        asked = Asked(target.sbp, target.placement, target.keep and not program.measures)
         supposed = functools.partial(_supposed, whole, workers)
         plan = replace(shard(whole, arguments, asked, list(workers), supposed), keep=keep)
-    poll()
     sent = len(program.results) if program.writes and not target.keep else 0
     return replace(
         plan, weights=weights, writes=program.writes, sent=sent, measures=program.measures
     )
+
+
+def compile_recipe(
+    recipe: Recipe,
+    arguments: Sequence[Argument],
+    outer: Lowered,
+    guards: Guards,
+    measures: Measures,
+) -> Plan:
+    """For a step of the plan that `outer` was made into, whose symbols `guards` has hints for."""
+    selector = outer.afresh().selector
+    with guards.recording():
+        builder = Builder(selector.snapshot, measures=measures)
+        program = _lowered(lambda: builder.follow(recipe), recipe.inputs, selector, builder)
+        lowered = Lowered(verified(simplify(program), "simplify"), selector, outer.fuse)
+        plan = compile_lowered(lowered, arguments, keep=True)
+    return replace(plan, measures=program.measures, guards=guards, data_symbols=measures.symbols)
 
 
 def compile_task(lowered: Lowered, arguments: Sequence[Argument]) -> Plan:
@@ -135,6 +208,9 @@ def _is_one_small_call(graph: Graph, snapshot: Snapshot) -> bool:
 
 def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bool) -> Plan:
     program, selector, fuses = lowered
+    if fuses and selector.lone and any(node.call.op.region_rule for node in program.nodes):
+        selector = replace(selector, lone=False)  # a loop is worth compiling, however few its calls
+        lowered = lowered._replace(selector=selector)
     if fuses:
         program = verified(match_patterns(program, selector), "match_patterns")
     if selector.device != "cpu":

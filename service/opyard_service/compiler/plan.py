@@ -1,17 +1,22 @@
-"""What compiling gives: steps, and the places in memory that they read and write."""
+"""What compiling gives: steps, and the places in memory that they read and write.
+
+Wherever it has an integer, a plan for symbolic lengths may have one of those.
+"""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from opyard._core.dtypes import NDArray
+from opyard._core.lengths import Binding, Guards, LengthSymbol
 from opyard._core.sbp import Sharding
 from opyard._core.spec import Spec
 from opyard_service.compiler.passes.precompute import Weight
 from opyard_service.ir.polling import go_on
 from opyard_service.ir.program import Node, Program
-from opyard_service.registry.launch import VECTOR_BYTES, Launch, Strides
+from opyard_service.ir.strides import Strides
+from opyard_service.ir.value import Value
+from opyard_service.registry.launch import VECTOR_BYTES, Control, Launch, Measure
 from opyard_service.registry.selection import Choice, Selector
 
 
@@ -45,10 +50,11 @@ class Place(NamedTuple):
     offset: int
     spec: Spec
     strides: Strides
+    is_whole: bool = False
+    """It is the very array that the slot holds."""
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     node: Node
     choice: Choice
     launch: Launch
@@ -58,6 +64,18 @@ class Step:
     constant: Place | None
     """Where the launch's constant buffer is built for each call. With a resident input it is kept
     with that input's storage instead, and this is None."""
+    built_before: int
+    """The step before which that is built: this one, or a loop that leaves its input unchanged."""
+
+    @property
+    def places(self) -> Iterator[Place]:
+        return filter(None, (*self.inputs, *self.outputs, self.scratch, self.constant))
+
+    @property
+    def inner_steps(self) -> int:
+        """How many of the steps that follow are those of its regions."""
+        run = self.launch.run
+        return run.first + run.second if isinstance(run, Control) else 0
 
 
 @dataclass(frozen=True)
@@ -65,9 +83,9 @@ class Plan:
     """Its slots are the arguments, then `constants`, then `buffers`. It holds no caller's data."""
 
     arguments: Sequence[Argument]
-    constants: Sequence[NDArray]
+    constants: Sequence[Value]
     buffers: Sequence[Spec]
-    """Allocated for each call: each computed result, and an arena in each memory for all else."""
+    """Allocated for each call: each computed result, and a few arenas for all else."""
     host_slots: frozenset[int]
     """In a plan for a GPU, those in the CPU's memory. Any other argument that came with the request
     is uploaded before the first step, and any other result that is not kept is downloaded."""
@@ -85,8 +103,27 @@ class Plan:
     """The arguments whose new values are the last outputs. Such a plan keeps all its outputs."""
     sent: int = 0
     """How many of its first outputs go with the reply, although it keeps them as it writes."""
-    measures: bool = False
-    """It is a segment, whose first output is a length. If there are others, it keeps them all."""
+    measures: Sequence[str] = ()
+    """If it is only the part of a graph that computes some lengths: their names."""
+    guards: Guards = field(default_factory=Guards)
+    data_symbols: Mapping[str, LengthSymbol] = field(default_factory=dict)
+    """Those that depend on data, by name."""
+
+    @functools.cached_property
+    def measured(self) -> frozenset[LengthSymbol]:
+        """The symbols that its own steps bind. A call must bring the values of all others."""
+        runs = (step.launch.run for step in self.steps) if self.data_symbols else ()
+        return frozenset(each for run in runs if isinstance(run, Measure) for each in run.symbols)
+
+    def admits(self, values: Binding, measured: Mapping[str, int]) -> bool:
+        """Whether it may suit a call that has these `values` of the symbols that are not its own,
+        and that is known to have the `measured` lengths."""
+        if self.measures and self.measures[0] in measured:
+            return False
+        known = {x: measured[name] for name, x in self.data_symbols.items() if name in measured}
+        if any(x not in known and x not in self.measured for x in self.data_symbols.values()):
+            return False
+        return self.guards.admit(Binding(values | known) if known else values)
 
     @functools.cached_property
     def read_slots(self) -> set[int]:
@@ -94,13 +131,13 @@ class Plan:
         places = [*self.outputs, *(place for step in self.steps for place in step.inputs)]
         return {place.slot for place in places if place}
 
-    @property
+    @functools.cached_property
     def bytes_in(self) -> int:
         """Of the arguments that come with a request, and are read."""
         read = (self.arguments[at] for at in self.read_slots if at < len(self.arguments))
         return sum(each.spec.nbytes for each in read if not each.device)
 
-    @property
+    @functools.cached_property
     def bytes_out(self) -> int:
         """Of the results that go with the reply."""
         sent = self.outputs[: self.sent] if self.keep else self.outputs
@@ -111,9 +148,22 @@ class Plan:
         return len(self.arguments) + len(self.constants)
 
     @property
+    def slot_count(self) -> int:
+        return self.first_buffer + len(self.buffers)
+
+    @functools.cached_property
     def peak_bytes(self) -> int:
         return sum(spec.nbytes for spec in self.buffers)
 
-    def after(self, earlier: Sequence["Plan"]) -> "Plan":
-        """For a report of the last segment: with the steps of the earlier ones before its own."""
-        return replace(self, steps=[step for plan in (*earlier, self) for step in plan.steps])
+    def outermost(self, indices: range) -> Iterator[range]:
+        """Each of these steps that is inside none of the others, with the steps inside it."""
+        at = indices.start
+        while at < indices.stop:
+            yield range(at, at := at + 1 + self.steps[at].inner_steps)
+
+    def regions_of(self, index: int) -> tuple[range, range]:
+        """The steps of a loop's or a branch's two regions."""
+        run = self.steps[index].launch.run
+        assert isinstance(run, Control)
+        middle = index + 1 + run.first
+        return range(index + 1, middle), range(middle, middle + run.second)

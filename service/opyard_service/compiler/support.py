@@ -97,4 +97,4 @@ def _runs(example: Program, selector: Selector) -> bool:
         return adapted(node, "import", Scope(), builder, selector, [])
 
     lowered = lower(differentiate(rewrite(example, imported), builder), selector, builder)
-    return all(selector.at(node).choose(node.call).kernel for node in lowered.nodes)
+    return all(selector.at(node).choose(node.call).kernel for node in lowered.all_nodes())

@@ -10,6 +10,7 @@ from opyard_service.devices.memory.storage import Quota, Tensor
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.queue.device_queue import DeviceQueue
 from opyard_service.devices.steps import Seconds
+from opyard_service.ir.binding import Binder
 
 
 class Executable(Protocol):
@@ -17,6 +18,12 @@ class Executable(Protocol):
         self, inputs: Sequence[Tensor], context: CallContext, seconds: Seconds
     ) -> Sequence[Any]:
         """Wait for a turn, and give the results: resident tensors if kept, or else NumPy arrays."""
+
+
+class Prepared(Protocol):
+    """A plan whose kernels are loaded, as far as they do not depend on its symbolic lengths."""
+
+    def bind(self, binder: Binder, context: CallContext) -> Executable: ...
 
 
 class Device(Protocol):
@@ -31,7 +38,7 @@ class Device(Protocol):
     def describe(self) -> dict[str, Any]:
         """What `/v1/server` says of it, besides its name and memory."""
 
-    def load(self, plan: Plan, context: CallContext) -> Executable:
+    def load(self, plan: Plan, context: CallContext) -> Prepared:
         """It waits for compiles only for as long as `context` is wanted."""
 
     def upload(self, array: NDArray) -> Tensor:

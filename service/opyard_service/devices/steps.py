@@ -1,6 +1,7 @@
 """What running a plan takes on any device: its slots, and the steps that are Python code."""
 
 import contextvars
+import functools
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -11,17 +12,20 @@ import numpy as np
 from opyard._core.errors import Error, KernelFailed, LimitExceeded
 from opyard._core.spec import Spec
 from opyard_service.compiler.plan import Place, Plan, Step
-from opyard_service.devices.memory.storage import Quota, Storage, Tensor
+from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.meters import FAILURES, RUNS, SECONDS, KernelMeters
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.queue.device_queue import Completion
-from opyard_service.registry.launch import contiguous_strides
+from opyard_service.ir.binding import Binder
+from opyard_service.registry.launch import Control, Late, Launch, Replanned
 
 Slots: TypeAlias = list[Tensor]
 Seconds: TypeAlias = list[float] | None
 """Where each step's time is added, if the call is profiled."""
 Stage: TypeAlias = Callable[[Slots, Seconds, CallContext], None]
 """One that has several steps checks its context between them."""
+StageMaker: TypeAlias = Callable[[Binder, CallContext], Stage]
+"""Binds a stage to its lengths. It waits for a compile only for as long as the call is wanted."""
 Pointer: TypeAlias = tuple[int, int]
 """A slot, and an offset in bytes."""
 
@@ -43,65 +47,62 @@ def pointer(place: Place | None) -> Pointer:
     return (place.slot, place.offset) if place else (0, 0)
 
 
-def constants_of(plan: Plan) -> Slots:
-    return [Tensor(np.ascontiguousarray(each).reshape(each.shape)) for each in plan.constants]
+def in_turn(makers: Sequence[StageMaker]) -> StageMaker:
+    def bind(binder: Binder, context: CallContext) -> Stage:
+        return functools.partial(run_stages, [make(binder, context) for make in makers])
+
+    return bind
 
 
-def reader(plan: Plan, places: Sequence[Place | Spec | None]) -> Callable[[Slots], list[Any]]:
+def bound_step(step: Step, binder: Binder) -> Step:
+    """With plain ints. The launch must be late, or have no symbolic length."""
+    if not binder.values:
+        return step
+    node, choice, launch = step[:3]
+    if isinstance(launch.run, Late):
+        launch = binder.once(launch.run, _built, binder)
+    return Step(binder(node), choice, launch, *binder(step[3:]))
+
+
+def _built(late: Late, binder: Binder) -> Launch:
+    launch = late.build(binder(late.site))
+    assert launch is not None, "a guard holds the kernel to these strides"
+    return launch
+
+
+def reader(places: Sequence[Place | Spec | None]) -> Callable[[Slots], list[Any]]:
     """Gives the array at each place, of the kind that its slot holds."""
-    wholes = [x.slot if isinstance(x, Place) and _is_whole(plan, x) else None for x in places]
-    pairs = list(zip(wholes, places, strict=True))
 
     def read(slots: Slots) -> list[Any]:
         arrays: list[Any] = []
-        for slot, place in pairs:
-            if slot is not None:
-                arrays.append(slots[slot].array)
-            elif isinstance(place, Place):
-                arrays.append(slots[place.slot].view(place.offset, place.spec, place.strides))
-            else:
+        for place in places:
+            if type(place) is not Place:
                 arrays.append(place)
+            elif place.is_whole:
+                arrays.append(slots[place.slot].array)
+            else:
+                arrays.append(slots[place.slot].view(place.offset, place.spec, place.strides))
         return arrays
 
     return read
 
 
-def _is_whole(plan: Plan, place: Place) -> bool:
-    slot, offset, spec, strides = place
-    if slot < len(plan.arguments):
-        whole, whole_strides = plan.arguments[slot][:2]
-    else:
-        at = slot - plan.first_buffer  # a constant's counts from the end
-        whole = Spec.of(plan.constants[at]) if at < 0 else plan.buffers[at]
-        whole_strides = contiguous_strides(whole)
-    return not offset and (spec.shape, spec.dtype, strides) == (
-        whole.shape,
-        whole.dtype,
-        whole_strides,
-    )
-
-
-def kept_results(plan: Plan, slots: Slots, arrays: list[Any], quota: Quota) -> list[Tensor]:
-    """The results as resident tensors. A view of a resident input shares its storage."""
-    tensors = []
-    for place, array in zip(plan.outputs, arrays, strict=True):
-        owner = slots[place.slot]
-        storage = owner.storage or Storage(owner.array, quota)
-        tensors.append(type(owner)(array, storage, owner.offset + place.offset))
-    return tensors
-
-
 def steps_before_reply(plan: Plan) -> int:
     """Those after them can neither fail on data nor allocate, and give nothing that is sent."""
-    if plan.measures or not plan.keep:
+    if not plan.keep or plan.data_symbols or any(_decides(step) for step in plan.steps):
         return len(plan.steps)
     sent = {place.slot for place in plan.outputs[: plan.sent]}
     for count in range(len(plan.steps), 0, -1):
         step = plan.steps[count - 1]
         is_sent = any(place.slot in sent for place in step.outputs)
-        if is_sent or step.launch.faults or callable(step.launch.run):
+        if is_sent or step.launch.faults or step.launch.is_python:
             return count
     return 0
+
+
+def _decides(step: Step) -> bool:
+    """A loop may not end, and the call that owns it must be there to stop it."""
+    return isinstance(step.launch.run, Control | Replanned)
 
 
 def promised(plan: Plan, tensors: list[Tensor], completion: Completion) -> list[Tensor]:
@@ -116,12 +117,12 @@ def readers_of(results: Iterable[Tensor]) -> CallContext:
     return CallContext(has_left=lambda: all(each() is None for each in kept))
 
 
-def python_stage(plan: Plan, index: int, kernel: Callable[..., Any], meters: KernelMeters) -> Stage:
-    step = plan.steps[index]
+def python_stage(step: Step, index: int, kernel: Callable[..., Any], meters: KernelMeters) -> Stage:
+    """For a step that is bound, and is at `index` in its plan."""
     meter = meters.of_step(step)
     # A header-only input has no place, and the kernel gets its spec.
     inputs = [p or spec for p, spec in zip(step.inputs, step.node.call.inputs, strict=True)]
-    read = reader(plan, [*inputs, *step.outputs])
+    read = reader([*inputs, *step.outputs])
 
     def stage(slots: Slots, seconds: Seconds, _: CallContext) -> None:
         start = time.perf_counter()

@@ -1,15 +1,16 @@
 """Building a program: binding overloads, promoting, inferring, and tracing array code."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.namespace import Namespace
-from opyard._array.symbol import RECORDING, Symbol, value_of
+from opyard._array.symbol import RECORDING, Symbol, recording, value_of
 from opyard._core.dtypes import DType, NDArray, kind_of
 from opyard._core.errors import (
     NUMPY_ERRORS,
@@ -23,26 +24,30 @@ from opyard._core.errors import (
     within,
 )
 from opyard._core.graph import Node as GraphNode
+from opyard._core.lengths import GUARDS, Guards, fixed, is_supposed, supposed_length
 from opyard._core.schema import Operand
 from opyard._core.spec import Spec
 from opyard._core.wire.literals import exact_repr
-from opyard._core.wire.tensors import from_numbers
 from opyard_service.ir import imports
+from opyard_service.ir.binding import symbols_of
 from opyard_service.ir.bodies import Inlining, StoredGraph, as_number
+from opyard_service.ir.constants import MAX_FOLDED_ELEMENTS, Constants, as_objects
 from opyard_service.ir.evaluation import Evaluator
+from opyard_service.ir.measures import DependsOnData, Level, Measures, Unmeasured, as_fixed
 from opyard_service.ir.polling import Poll, go_on
-from opyard_service.ir.program import MAX_DEPTH, Fragment, Node
+from opyard_service.ir.program import MAX_DEPTH, Fragment, Node, Program, needed_for
+from opyard_service.ir.recipes import Recipe
 from opyard_service.ir.replay import replay
+from opyard_service.ir.streams import Streams
 from opyard_service.ir.value import Known, Value
 from opyard_service.registry.declarations import Function, Import
 from opyard_service.registry.facts import facts_of
 from opyard_service.registry.op import Call, Op
 from opyard_service.registry.snapshot import Snapshot
 
-MAX_FOLDED_ELEMENTS = 64
 MAX_VALUES = 500_000
-COUNTED_STREAMS = 2**62
-"""Where the streams of a function's draws lie after its first, far from those that callers give."""
+_MOST_FOLLOWED = 16
+"""How far back a length is followed through arithmetic, before it is measured where it is."""
 _LISTS = (list, tuple)
 
 
@@ -54,10 +59,6 @@ class _CachedTrace(NamedTuple):
     outputs: Sequence[Value]
 
 
-LengthOf: TypeAlias = Callable[[Op, Fragment, Sequence[Value]], int]
-"""Gives the value of an op's measure, from the fragment so far and the inputs that it reads."""
-
-
 class Scope(NamedTuple):
     """What new nodes are given, as `Node` describes, and how they are made."""
 
@@ -67,7 +68,8 @@ class Scope(NamedTuple):
     tick: int | None = None
     folding: bool = False
     """Whether to compute small nodes of constants now, in place of adding them."""
-    length_of: LengthOf | None = None
+    measures: bool = False
+    """Whether a shape may depend on data."""
 
     @classmethod
     def of(cls, node: Node) -> "Scope":
@@ -81,17 +83,23 @@ class Builder:
 
     namespace = Namespace()
 
-    def __init__(self, snapshot: Snapshot, known: Iterable[Node] = (), poll: Poll = go_on) -> None:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        known: Iterable[Node] = (),
+        poll: Poll = go_on,
+        measures: Measures | None = None,
+    ) -> None:
         """Array code may look at the `known` nodes as it does at those that are made here."""
-        self.snapshot, self._poll = snapshot, poll
+        self.snapshot, self._poll, self._measures = snapshot, poll, measures or Measures()
+        self.streams = Streams()
         self._nodes: list[Node] = []
         self._scope = Scope()
-        self._is_dynamic = False
-        self._draws = 0
-        """How many random streams it has given out."""
+        self._levels = [Level()]
+        self._follows = False
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._traces: dict[Hashable, _CachedTrace] = {}
-        self._constants: dict[tuple[Any, ...], Value] = {}
+        self._constants = Constants()
         self._weights: dict[str, Value] = {}
         self._inlining = Inlining()
         self._makers = {value: node for node in known for value in node.outputs}
@@ -105,7 +113,11 @@ class Builder:
     @property
     def is_dynamic(self) -> bool:
         """Whether it is past a length that depends on data."""
-        return self._is_dynamic
+        return any(level.is_dynamic for level in self._levels)
+
+    @property
+    def is_in_region(self) -> bool:
+        return len(self._levels) > 1 or self._follows
 
     @property
     def weights(self) -> Mapping[str, Value]:
@@ -126,6 +138,15 @@ class Builder:
             return Fragment(self._nodes, make(*args))
         finally:
             self._nodes, self._scope = outer
+
+    def extend(self, made: Fragment) -> Sequence[Value]:
+        """Add the nodes of a fragment, and give its values."""
+        self._nodes += made.nodes
+        for node in made.nodes:
+            for value in node.outputs:
+                self._makers.pop(value, None)  # they stay in the order of the nodes
+                self._define(value, node)
+        return made.outputs
 
     def maker(self, value: Value) -> Node | None:
         self._looks += 1
@@ -175,7 +196,10 @@ class Builder:
     def _imported(
         self, foreign: Import, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Sequence[Value]:
-        bound, count = imports.bind(foreign, args, kwargs, self._evaluated)
+        def evaluated(value: Value) -> Value:
+            return self.resolved(value, foreign.op)
+
+        bound, count = imports.bind(foreign, args, kwargs, evaluated)
         for each in foreign.signature.inputs:
             bound[each.name] = self.as_arrays(self._tensors(bound[each.name], each.type))
         outputs = self.trace(foreign.body, (), bound)
@@ -185,69 +209,200 @@ class Builder:
 
     def add(self, op: Op, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> Sequence[Value]:
         """Add a node of `op`, after the casts that its promotion rule asks for."""
+        if op.region_rule and not any(isinstance(each, Program) for each in attrs.values()):
+            return self.trace(op.region_rule, op.arrange(inputs), attrs)
         if op.measure_rule and attrs["size"] is None:
-            attrs = {**attrs, "size": self._measured(op, inputs, attrs)}
+            attrs = {**attrs, "size": self._size(op, inputs, attrs)}
+        stream = self._stream(attrs["stream"]) if op.has_stream else None
         if op.has_stream:
-            attrs = {**attrs, "stream": self._stream(attrs["stream"])}
+            attrs = {**attrs, "stream": stream if isinstance(stream, int) else 0}
         call = self._call(op, inputs, attrs)
         dtypes = call.promoted_dtypes
         promoted = [v and self._cast(v, dtype) for v, dtype in zip(inputs, dtypes, strict=True)]
         if promoted != inputs:
             call = self._call(op, promoted, attrs)
+        try:
+            _ = call.outputs
+        except DependsOnData:
+            if op.key not in self.snapshot.expanders:
+                raise
+            return self._inlined(op, promoted, attrs)
+        if isinstance(stream, Array):
+            return self._inlined(op, promoted, attrs | {"stream": stream})
         if op.draws and (outputs := self._drawing(call, promoted)):
             return outputs
-        return (self._scope.folding and self._folded(call, promoted)) or self._append(
-            call, promoted
-        )
+        folded = self._scope.folding and self._constants.folded(call, promoted)
+        return folded or self._append(call, promoted)
 
-    def _stream(self, given: int | None) -> int:
-        if given:
-            return given
+    def _inlined(
+        self, op: Op, inputs: Sequence[Value | None], attrs: Mapping[str, Any]
+    ) -> Sequence[Value]:
+        """Its expansion, where no node of its own could stand for that."""
         self._looks += 1
-        if given == 0:
-            self._draws = max(self._draws, 1)
-            return 0
-        count, self._draws = self._draws, self._draws + 1
-        return COUNTED_STREAMS + count if count else 0
+        outputs = self.trace(self.snapshot.expanders[op.key].body, op.arrange(inputs), attrs)
+        if op.no_grad:
+            outputs = [self.call("stop_gradient", [each], {})[0] for each in outputs]
+        return [self._cast(each, each.spec.dtype) for each in outputs]
+
+    def _stream(self, given: int | None) -> Any:
+        self._looks += not given
+        with recording(self):
+            return self.streams.take(given)
 
     def _drawing(self, call: Call, inputs: Sequence[Value | None]) -> Sequence[Value] | None:
         """Count the draws of a composite op. Its kernels and its expansion have the streams of a
         function's first draws, so where it needs later ones, this gives its inlined outputs."""
-        op, earlier, first = call.op, self._draws, len(self._nodes)
-        specs, expander = call.outputs, self.snapshot.expanders.get(op.key)
+        streams, first = self.streams, len(self._nodes)
+        earlier, changes = streams.count, streams.changes
         self._looks += 1
-        if expander is None:  # as for a callee, while the specs of a body are inferred
+        if call.op.key not in self.snapshot.expanders:  # as for a callee, while a body is inferred
             return None
-        outputs = self.trace(expander.body, op.arrange(inputs), call.attrs)
-        if earlier in (0, self._draws):
+        outputs = self._inlined(call.op, inputs, call.attrs)
+        are_known = type(earlier) is int and type(streams.count) is int
+        if streams.changes == changes or (are_known and earlier in (0, streams.count)):
             del self._nodes[first:]
             return None
-        if op.no_grad:
-            outputs = [self.call("stop_gradient", [each], {})[0] for each in outputs]
-        return [self._cast(each, spec.dtype) for each, spec in zip(outputs, specs, strict=True)]
+        return [self._cast(x, spec.dtype) for x, spec in zip(outputs, call.outputs, strict=True)]
 
-    def _measured(self, op: Op, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> int:
+    def _size(self, op: Op, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> Any:
         assert op.measure_rule is not None
         others = {name: value for name, value in attrs.items() if name != "size"}
-        (measure,) = self.trace(op.measure_rule, op.arrange(inputs), others)
-        if measure.constant is not None:
-            return int(measure.constant)
-        if (length_of := self._scope.length_of) is None:
-            raise InvalidValue(
-                f"The shape of {op.name} depends on data, which the shapes inside an op cannot. "
-                "Give it a size, or use np.where."
-            )
+        key, level = (op, exact_repr(others), *inputs), self._levels[-1]
         self._looks += 1
-        length = length_of(op, Fragment(self._nodes, [measure]), list(filter(None, inputs)))
-        self._is_dynamic = True
-        return length
+        if key not in level.resolved:
+            (size,) = self.trace(op.measure_rule, op.arrange(inputs), others)
+            level.resolved[key] = self.resolved(size, op.name)
+        return level.resolved[key].scalar
+
+    def resolved(self, value: Value, reader: str, depth: int = 0) -> Value:
+        """A constant in place of a value that decides a shape of `reader`'s. If the value depends
+        on data, the constant's elements are symbols."""
+        if value.constant is not None:
+            return value
+        self._looks += 1
+        level = next((x for x in reversed(self._levels) if value in x.own), self._levels[0])
+        if value not in level.resolved:
+            if not depth and (array := self._evaluator.array(value)) is not None:
+                return self.constant(array)
+            found = self._followed(value, reader, depth)
+            level.resolved[value] = found or self._measured(value, level, reader)
+        return level.resolved[value]
+
+    def _followed(self, value: Value, reader: str, depth: int) -> Value | None:
+        """So `i + 3` is known to be 3 more than `i`, and a shape's fixed lengths stay fixed."""
+        node = self._makers.get(value)
+        if node is None or depth == _MOST_FOLLOWED or not node.call.op.folds_lengths:
+            return None
+        specs = [each.spec for each in (*node.reads, *node.outputs)]
+        if not all(kind_of(x.dtype) in "bi" and _is_small(x) for x in specs):
+            return None
+        inputs = [each and self.resolved(each, reader, depth + 1) for each in node.inputs]
+        folded = self._constants.folded(node.call, inputs)
+        return folded and folded[node.outputs.index(value)]  # type: ignore[return-value]
+
+    def _measured(self, value: Value, level: Level, reader: str) -> Value:
+        spec, measures, is_outermost = value.spec, self._measures, level is self._levels[0]
+        if not _is_small(spec) or kind_of(spec.dtype) == "c":
+            raise InvalidValue(
+                f"The shapes of {reader} cannot depend on {spec}, but only on up to "
+                f"{MAX_FOLDED_ELEMENTS} real numbers."
+            )
+        if is_outermost and not self._scope.measures:
+            raise DependsOnData(f"The shape of {reader} depends on data, which here it cannot.")
+        level.is_dynamic = True
+        if measures.supposes or not is_outermost:
+            integers = [supposed_length() for _ in range(spec.size)]
+        else:
+            integers = self._measure(value, reader)
+        if kind_of(spec.dtype) in "bf":
+            if is_supposed(integers):
+                raise DependsOnData(f"The shapes of {reader} depend on the data in {spec}.")
+            return self.constant(as_fixed(integers, spec))
+        elements = as_objects(integers).reshape(spec.shape)
+        return self._constants.of(elements, weak=spec.weak, dtype=spec.dtype)
+
+    def _measure(self, value: Value, reader: str) -> list[int]:
+        """Its node goes outside any region, since the value is not a region's own."""
+        measures, (origin, label, *_) = self._measures, self._scope
+        names = measures.names(label or origin or reader, value.spec.size)
+        if (integers := measures.integers(names)) is None:
+            nodes = needed_for([value], list(dict.fromkeys(self._makers.values())))
+            raise Unmeasured(Fragment(nodes, [value]), names, reader)
+        if measures.has_nodes:
+            symbols = tuple(map(measures.symbols.__getitem__, names))
+            call = Call(self.snapshot.ops["measure"], [value.spec], {"symbols": symbols})
+            node = Node(origin, call, [value], [Value(f"{names[0]}/out", call.out)], label=label)
+            (self._levels[1].outer_nodes if len(self._levels) > 1 else self._nodes).append(node)
+            self._makers[node.outputs[0]] = node
+        return integers
+
+    def region(
+        self, code: Callable[..., Any], specs: Sequence[Spec], shared: Sequence[Value]
+    ) -> Program:
+        """Trace `code` on new values of these specs, and then on `shared`. The program's inputs are
+        the new values, and then those from outside that it reads."""
+        own = [Value(f"{self._name('argument')}/out", spec) for spec in specs]
+        level, guards = Level(self._nodes, set(own)), GUARDS.get()
+        earlier, doubts = set(guards.supposed), guards.doubts
+        self._looks += 1
+        self._levels.append(level)
+        try:
+            nodes, outputs = self.fragment(self._scope, self.trace, code, [*own, *shared], {})
+        finally:
+            self._levels.pop()
+        if not level.is_dynamic:
+            nodes = needed_for(outputs, nodes)
+        read = [*(value for node in nodes for value in node.reads), *outputs]
+        # Traced for other lengths, it may read what this trace did not.
+        read += [*shared, *level.weights] * level.is_dynamic
+        outside = dict.fromkeys(v for v in read if v.constant is None and v not in level.own)
+        self._levels[-1].weights += level.weights
+        if not level.is_dynamic:
+            return Program([*own, *outside], nodes, outputs)
+        if unknown := [v for v in outputs if symbols_of(v) & (guards.supposed.keys() - earlier)]:
+            raise InvalidValue(
+                f"A loop or a branch cannot give {unknown[0].spec}, a shape that its data decides."
+            )
+        inputs, scope, guards.doubts = [*own, *outside], self._scope, doubts
+
+        def again() -> Sequence[Array]:
+            builder = recording_builder()
+            outputs = builder.within(scope, builder.trace, code, [*own, *shared], {})
+            return [Array(builder, each) for each in outputs]
+
+        known = dict(self._levels[0].resolved), dict(self._weights)
+        return self._replanned(Recipe(inputs, again, [each.spec for each in outputs], *known))
+
+    def _replanned(self, recipe: Recipe) -> Program:
+        call = Call(
+            self.snapshot.ops["replanned"], [x.spec for x in recipe.inputs], {"recipe": recipe}
+        )
+        return Program(
+            recipe.inputs, *self.fragment(self._scope, self._append, call, recipe.inputs)
+        )
+
+    def follow(self, recipe: Recipe) -> Program:
+        """Trace a recipe again, as the whole of this builder's program."""
+        self._follows = True
+        self._levels[0].resolved.update(recipe.resolved)
+        self._weights.update(recipe.weights)
+        scope = Scope(measures=True)
+        return Program(recipe.inputs, *self.fragment(scope, self.trace, recipe.code, (), {}))
+
+    def within(
+        self, scope: Scope, make: Callable[..., Sequence[Value]], *args: Any
+    ) -> Sequence[Value]:
+        """`make(*args)`, whose nodes have another scope."""
+        outer, self._scope = self._scope, scope
+        try:
+            return make(*args)
+        finally:
+            self._scope = outer
 
     def _append(self, call: Call, inputs: Sequence[Value | None]) -> Sequence[Value]:
         self._poll()
-        name, named = self._name(call.op), call.named_outputs
-        self._values += len(named)
-        if self._values > MAX_VALUES:
-            raise LimitExceeded(f"A graph computes at most {MAX_VALUES:,} values, once expanded.")
+        name, named = self._name(call.op.name), call.named_outputs
+        self._count(len(named))
         outputs = []
         for output, spec in named:
             # Interned, the plans of one graph for many shapes share their names.
@@ -255,8 +410,24 @@ class Builder:
         origin, label, on_host, tick, _, _ = self._scope
         self._nodes.append(node := Node(origin, call, inputs, outputs, on_host, label, tick))
         for value in outputs:
-            self._makers[value] = node
+            self._define(value, node)
         return outputs
+
+    def _count(self, values: int) -> None:
+        self._values += values
+        if self._values > MAX_VALUES:
+            raise LimitExceeded(f"A graph computes at most {MAX_VALUES:,} values, once expanded.")
+
+    def _define(self, value: Value, node: Node) -> None:
+        self._makers[value] = node
+        if len(self._levels) > 1:
+            self._levels[-1].own.add(value)
+
+    def copy(self, region: Program, inputs: Sequence[Value]) -> Sequence[Value]:
+        """Add a region's nodes, on these values, and give its outputs."""
+        self._looks += 1
+        self._count(len(region.nodes))
+        return self.extend(region.on(inputs))
 
     def trace(
         self, body: Callable[..., Any], inputs: Sequence[Any], attrs: Mapping[str, Any]
@@ -264,6 +435,9 @@ class Builder:
         """Run array code on values, and give those that it returns."""
         if self._depth == MAX_DEPTH:
             raise Rejected(f"{body.__name__} calls itself without end.")
+        if GUARDS.get(None) is None:  # as for an op's samples, whose loops may suppose lengths
+            with Guards().recording():
+                return self.trace(body, inputs, attrs)
         token = RECORDING.set(self)
         self._depth += 1
         try:
@@ -283,12 +457,12 @@ class Builder:
         call, body = node.call, self.snapshot.expanders[node.call.op.key].body
         given: dict[Value, int] = {}
         key, inputs = (call, _pattern(node.inputs, given)), call.op.arrange(node.inputs)
-        draws, self._draws = self._draws, 0
+        streams, self.streams = self.streams, Streams()
         try:
             arguments = (key, given, self.trace, body, inputs, call.attrs)
             return self.fragment(Scope.of(node), self._once, *arguments)
         finally:
-            self._draws = draws
+            self.streams = streams
 
     def inline(
         self, stored: StoredGraph, inputs: Sequence[Value], attrs: Mapping[str, Any]
@@ -298,30 +472,33 @@ class Builder:
         self._inlining.add(graph.nbytes)
         self._looks += 1
         weights = [self._weight(digest, stored.weights[digest]) for digest in graph.variable_ids]
+        self._levels[-1].weights += weights
         results = {node.args[0].node for node in graph.outputs}
-        earlier = most = self._draws
+        earlier = self.streams.count
 
-        def call(node: GraphNode, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
-            nonlocal most
-            self._scope = outer._replace(folding=node.name not in results)
-            self._draws = most if stored.counts_streams else earlier
+        def call(builder: Builder, node: GraphNode, args: Any, kwargs: Any) -> Sequence[Value]:
+            scope, streams = outer._replace(folding=node.name not in results), builder.streams
             named = {name: as_number(each) for name, each in kwargs.items()}
-            outputs = self.call(node.op, as_number(args), named)
-            self._draws = most = max(most, self._draws)
+            if stored.counts_streams:
+                return builder.within(scope, builder.call, node.op, as_number(args), named)
+            most, streams.count = streams.count, earlier
+            outputs = builder.within(scope, builder.call, node.op, as_number(args), named)
+            if streams.count is earlier:
+                streams.count = most
+            else:
+                streams.reach(most)
             return outputs
 
-        def by_name(node: GraphNode, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
-            self._scope = outer._replace(folding=True, label=node.name)
+        def by_name(builder: Builder, node: GraphNode, args: Any, kwargs: Any) -> Sequence[Value]:
+            scope = outer._replace(folding=True, label=node.name)
             try:
-                return self.call(node.op, args, kwargs)
+                return builder.within(scope, builder.call, node.op, args, kwargs)
             except Error as error:
                 raise within(f"Its node {node.name!r} ({node.op})", error) from None
 
-        try:
-            each = by_name if stored.is_model else call
-            return replay(graph, self.snapshot, [*inputs, *weights], each, attrs)[0]
-        finally:
-            self._scope = outer
+        return replay(
+            graph, self, [*inputs, *weights], by_name if stored.is_model else call, attrs
+        )[0]
 
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         named = {name: self._unwrapped(value) for name, value in kwargs.items()}
@@ -338,11 +515,15 @@ class Builder:
         root._value = value_of(new)
 
     def constant(self, array: NDArray, *, weak: bool = False) -> Value:
-        key = (array.dtype, array.shape, array.tobytes(), weak)
-        if key not in self._constants:
-            name = str(array) if array.ndim == 0 else "constant"
-            self._constants[key] = Value(name, Spec(array.shape, array.dtype, weak=weak), array)
-        return self._constants[key]
+        return self._constants.of(array, weak=weak)
+
+    def array(self, given: Any) -> Array:
+        """Of an array, a NumPy array or a Python number."""
+        return Array(self, self._tensors(self._unwrapped(given), "Tensor"))
+
+    def cast(self, x: Array, dtype: DType) -> Array:
+        """As promotion does, so a number that does not fit is an error."""
+        return Array(self, self._cast(value_of(x), dtype))
 
     def _weight(self, digest: str, spec: Spec) -> Value:
         return self._weights.setdefault(digest, Value(f"weight.{digest[:8]}", spec))
@@ -350,12 +531,27 @@ class Builder:
     def _bind(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Function, dict[str, Any]]:
-        refused = []
-        for function in self.snapshot.overloads(name):
-            try:
-                return function, function.signature.bind(args, kwargs)
-            except InvalidCall as error:
-                refused.append((function, error.detail))
+        def numbers(given: Any) -> Any:
+            if type(given) in _LISTS:
+                return list(map(numbers, given))
+            if type(given) is slice:
+                return slice(*numbers([given.start, given.stop, given.step]))
+            if type(given) is not Value or not (
+                given.spec.weak or kind_of(given.spec.dtype) in "iu"
+            ):
+                return given
+            return self.resolved(given, name).constant.tolist() if given.spec.ndim <= 1 else given  # type: ignore[union-attr]
+
+        # Only if nothing takes them as tensors do integer tensors stand for attributes.
+        for as_attribute in (lambda given: given, numbers):
+            refused = []
+            for function in self.snapshot.overloads(name):
+                try:
+                    return function, function.signature.bind(args, kwargs, as_attribute)
+                except DependsOnData:
+                    raise
+                except InvalidCall as error:
+                    refused.append((function, error.detail))
         reasons = [f"\n  {each.name}{each.signature.declaration()}: {why}" for each, why in refused]
         raise InvalidType(f"No signature of {name} takes these arguments.{''.join(reasons)}")
 
@@ -364,8 +560,7 @@ class Builder:
             return [self._tensors(each, "Tensor") for each in bound]
         if bound is None or isinstance(bound, Value):
             return bound
-        is_list = isinstance(bound, list | tuple)
-        return self.constant(from_numbers(bound) if is_list else np.array(bound), weak=True)
+        return self._constants.of_numbers(bound)
 
     def _call(self, op: Op, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> Call:
         # Equal constants are one Value.
@@ -375,7 +570,11 @@ class Builder:
             specs = [value.spec if value else None for value in inputs]
             for at in op.static_inputs:
                 specs[at] = _known(inputs[at], op.schema.inputs[at])
-            self._calls[key] = Call(op, specs, attrs, [v.scalar if v else None for v in inputs])
+            scalars = [value.scalar if value else None for value in inputs]
+            if not op.takes_lengths:
+                specs = [x and Spec(fixed(x.shape), x.dtype, weak=x.weak) for x in specs]
+                attrs, scalars = fixed((attrs, scalars))
+            self._calls[key] = Call(op, specs, attrs, scalars)
         return self._calls[key]
 
     def _cast(self, value: Value, dtype: DType | None) -> Value:
@@ -387,26 +586,12 @@ class Builder:
             spec.weak and spec.dtype != dtype and kind_of(dtype) in ("iufc" if spec.shape else "iu")
         )
         op, attrs = self.snapshot.ops["fit" if must_fit else "astype"], {"dtype": dtype}
-        if value.constant is not None:
-            return self.constant(self._call(op, [value], attrs).computed([value.constant])[0])
+        if folded := self._constants.folded(self._call(op, [value], attrs), [value], math.inf):
+            return folded[0]
         return self.add(op, [value], attrs)[0]
 
-    def _folded(self, call: Call, inputs: Sequence[Value | None]) -> list[Value] | None:
-        if not call.op.reference_kernel or any(v and v.constant is None for v in inputs):
-            return None
-        if any(spec.size > MAX_FOLDED_ELEMENTS for spec in call.outputs):
-            return None
-        arrays = call.computed([value and value.constant for value in inputs])
-        return [self.constant(a, weak=s.weak) for a, s in zip(arrays, call.outputs, strict=True)]
-
-    def _evaluated(self, value: Value) -> Value:
-        if value.constant is not None:
-            return value
-        self._looks += 1
-        return value if (array := self._evaluator.array(value)) is None else self.constant(array)
-
-    def _name(self, op: Op) -> str:
-        base = self._scope.label or self._scope.origin or op.name
+    def _name(self, default: str) -> str:
+        base = self._scope.label or self._scope.origin or default
         count = self._names.get(base, 0)
         self._names[base] = count + 1
         return f"{base}.{count}" if count else base
@@ -421,9 +606,28 @@ class Builder:
             return value_of(value)
         if isinstance(value, list | tuple):
             return [self._unwrapped(each) for each in value]
+        if isinstance(value, slice):
+            return slice(*self._unwrapped([value.start, value.stop, value.step]))
         if isinstance(value, np.ndarray | np.generic):
             return self.constant(np.array(value))
         return value
+
+
+def recording_builder() -> Builder:
+    """The one on which array code is running."""
+    builder = RECORDING.get()
+    assert isinstance(builder, Builder)
+    return builder
+
+
+def internal_call(op: Op, *inputs: Array, **attrs: Any) -> list[Array]:
+    """For array code of the compiler's own. No name reaches such an op."""
+    builder = recording_builder()
+    return [Array(builder, each) for each in builder.add(op, list(map(value_of, inputs)), attrs)]
+
+
+def _is_small(spec: Spec) -> bool:
+    return type(spec.size) is int and spec.size <= MAX_FOLDED_ELEMENTS
 
 
 def _by_expansion(snapshot: Snapshot, call: Call, arrays: Sequence[Any]) -> list[NDArray] | None:
@@ -433,7 +637,8 @@ def _by_expansion(snapshot: Snapshot, call: Call, arrays: Sequence[Any]) -> list
     builder = Builder(snapshot)
     inputs = [None if each is None else builder.constant(each) for each in arrays]
     outputs = builder.trace(expander.body, call.op.arrange(inputs), call.attrs)
-    found = [x for each in outputs if (x := builder._evaluated(each).constant) is not None]
+    known = (x.constant if x.constant is not None else builder._evaluator.array(x) for x in outputs)
+    found = [each for each in known if each is not None]
     return found if len(found) == len(outputs) else None
 
 
@@ -441,11 +646,12 @@ def _pattern(arguments: Iterable[Any], tensors: dict[Value, int]) -> tuple[Hasha
     """All that binding sees of some arguments. Their tensors are numbered in `tensors`."""
     pattern: list[Hashable] = []
     for each in arguments:
-        if type(each) is not Value:
+        if type(each) is slice:
+            pattern.append((slice, _pattern((each.start, each.stop, each.step), tensors)))
+        elif type(each) is not Value:
             pattern.append(_pattern(each, tensors) if type(each) in _LISTS else exact_repr(each))
         elif each.constant is None:
-            spec, number = each.spec, tensors.setdefault(each, len(tensors))
-            pattern.append((number, spec.shape, spec.dtype, spec.weak))
+            pattern.append((tensors.setdefault(each, len(tensors)), each.spec))
         else:
             pattern.append(each)
     return tuple(pattern)
@@ -457,4 +663,4 @@ def _known(value: Value | None, operand: Operand) -> Known:
             f"{operand.label} decides a shape or a branch, so it must be known when the call is "
             "planned. Inside a jit function, give it as a list of numbers."
         )
-    return Known(value.constant, weak=value.spec.weak)
+    return Known(np.array(fixed(value.constant.tolist()), value.spec.dtype), weak=value.spec.weak)

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import LimitExceeded
+from opyard_service.ir.binding import is_open
 from opyard_service.ir.program import Node
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call
@@ -23,9 +24,9 @@ class Evaluator:
         self._elements = 0
 
     def array(self, wanted: Value) -> NDArray | None:
-        """None if it depends on an input or a weight."""
+        """None if it depends on an input, a weight or a symbolic length."""
         nodes = self._ancestry(wanted)
-        if nodes is None:
+        if nodes is None or is_open(nodes):
             return None
         self._elements += sum(value.spec.size for node in nodes for value in node.outputs)
         if self._elements > MAX_EVALUATED_ELEMENTS:

@@ -58,7 +58,7 @@ def bind(
 ) -> tuple[dict[str, Any], int]:
     """The value of each parameter, and how many outputs the node has.
 
-    `evaluated` makes a constant of a value, if it can.
+    `evaluated` makes a constant of a value.
     """
     check_attributes(foreign, kwargs)
     count = Parameter(OUTPUTS, "Int").coerce(kwargs.get(OUTPUTS, 1))
@@ -76,11 +76,7 @@ def bind(
 
 
 def _as_constant(value: Value, parameter: Parameter) -> Any:
-    if value.constant is None:
-        raise InvalidValue(
-            f"Its input {parameter.name} must be known when the call is planned: a small constant, "
-            f"or computed from shapes. It is the tensor {value.spec}."
-        )
+    assert value.constant is not None
     if parameter.type in TENSOR_TYPES:
         return value
     numbers = value.constant.ravel().tolist()

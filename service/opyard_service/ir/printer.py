@@ -6,6 +6,7 @@ from typing import Any
 
 from opyard._core.dtypes import HALVES, kind_of, name_of
 from opyard_service.ir.program import Node, Program
+from opyard_service.ir.recipes import Recipe
 from opyard_service.ir.value import Value
 
 
@@ -49,7 +50,8 @@ def shown(value: Value) -> str:
 
 def ops_of(node: Node) -> list[str]:
     """Those that compute in it: its own, unless it only holds others, and those of its regions."""
-    inner = [each for region in node.regions.values() for each in region.nodes if each.call.loop]
+    regions = () if node.call.op.region_rule else node.regions.values()  # those have steps
+    inner = [each for region in regions for each in region.nodes if each.call.loop]
     own = [] if inner and not node.call.epilogue else [node]
     return [each.call.op.name for each in (*own, *inner)]
 
@@ -58,7 +60,7 @@ def _attributes(node: Node) -> Iterable[str]:
     """But for regions, and those that have their defaults."""
     defaults: dict[str, Any] = {x.name: x.default for x in node.call.op.signature.attributes}
     for name, value in node.call.attrs.items():
-        if not isinstance(value, Program) and repr(value) != repr(defaults.get(name)):
+        if not isinstance(value, Program | Recipe) and repr(value) != repr(defaults.get(name)):
             yield f"{name}={getattr(value, 'name', value)}"
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from opyard._core.dtypes import NDArray
-from opyard_service.ir.value import Value
+from opyard_service.ir.value import Region, Value
 from opyard_service.registry.op import Call
 
 MAX_DEPTH = 32
@@ -79,8 +79,8 @@ class Fragment(NamedTuple):
         return Fragment([*self.nodes[:-1], replace(last, outputs=node.outputs)], node.outputs)
 
 
-@dataclass(frozen=True)
-class Program:
+@dataclass(frozen=True, eq=False, repr=False)
+class Program(Region):
     inputs: Sequence[Value]
     nodes: Sequence[Node]
     outputs: Sequence[Value]
@@ -88,13 +88,21 @@ class Program:
     """What the passes decided, for `explain`."""
     writes: Sequence[int] = ()
     """The positions of the inputs whose new values are the last outputs."""
-    measures: bool = False
-    """It is a segment: its first output is a length, and the others are for later segments."""
+    measures: Sequence[str] = ()
+    """If it is only the part of a graph that computes some lengths: their names. They are the
+    elements of its one output."""
 
     @property
     def results(self) -> Sequence[Value]:
         """The outputs that the caller gets."""
         return self.outputs[: len(self.outputs) - len(self.writes)]
+
+    def all_nodes(self) -> Iterator[Node]:
+        """With those in the regions of its loops and branches."""
+        for node in self.nodes:
+            yield node
+            for region in node.regions.values() if node.call.op.region_rule else ():
+                yield from region.all_nodes()
 
     def pruned(self) -> "Program":
         """Without the nodes that no output needs."""
@@ -106,6 +114,16 @@ class Program:
         nodes = [node.rewired(replacements) for node in self.nodes]
         return replace(self.rebuilt(nodes, replacements), inputs=inputs)
 
+    def on(self, inputs: Sequence[Value]) -> Fragment:
+        """A copy of its nodes, which read these values."""
+        ours = dict(zip(self.inputs, inputs, strict=True))
+        nodes = []
+        for node in self.nodes:
+            outputs = [Value(each.name, each.spec, None, each.on_host) for each in node.outputs]
+            nodes.append(replace(node.rewired(ours), outputs=outputs))
+            ours.update(zip(node.outputs, outputs, strict=True))
+        return Fragment(nodes, [ours.get(value, value) for value in self.outputs])
+
     def rebuilt(
         self, nodes: Sequence[Node], replacements: Mapping[Value, Value], notes: Sequence[str] = ()
     ) -> "Program":
@@ -114,12 +132,12 @@ class Program:
 
 
 def needed_for(values: Iterable[Value], nodes: Sequence[Node]) -> list[Node]:
-    """Those of `nodes` from which the values are computed, in order."""
+    """Those of `nodes` from which the values are computed, and those with effects, in order."""
     needed: set[Value | None] = set(values)
     kept: list[Node] = []
     # Nodes are in dependency order, so a backward walk meets each reader before its producer.
     for node in reversed(nodes):
-        if not needed.isdisjoint(node.outputs):
+        if not needed.isdisjoint(node.outputs) or node.call.op.has_effect:
             needed.update(node.inputs)
             kept.append(node)
     return kept[::-1]

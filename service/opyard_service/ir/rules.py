@@ -97,6 +97,7 @@ class Gather:
 
     axis: int
     out_of_bounds: str
+    """The error's message, with `{length}` for that of the axis."""
 
 
 LoopRule: TypeAlias = Map | Reduce | Gather

@@ -9,7 +9,8 @@ from opyard._core.spec import Spec
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """A tensor. A constant has no node; it is a number or a few, known when planning."""
+    """A tensor. A constant has no node; it is a number or a few, known when planning. If some are
+    symbolic lengths, its array holds objects."""
 
     name: str
     spec: Spec
@@ -21,6 +22,10 @@ class Value:
     def scalar(self) -> Any:
         """The number that it is known to hold, or None."""
         return None if self.constant is None or self.spec.shape else self.constant.item()
+
+
+class Region:
+    """The base of `Program`, for code that is itself needed to define one."""
 
 
 class Known(Spec):

@@ -4,19 +4,27 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 
+from opyard._core.lengths import hint
 from opyard._core.spec import Spec
 from opyard_service.ir.printer import printed
 from opyard_service.ir.program import Node, Program
 from opyard_service.ir.value import Value
 
+_SWITCH = "OPYARD_VERIFY_PASSES"
+
 
 def verified(program: Program, after: str, weights: Iterable[Value] = ()) -> Program:
     """`after` names the pass that made it. It may read `weights`, which are not yet inputs."""
-    if os.environ.get("OPYARD_VERIFY_PASSES") and (found := list(faults(program, weights))):
-        report = "\n".join([f"After the pass {after}:", *found, printed(program)])
+    if os.environ.get(_SWITCH) and (found := list(faults(program, weights))):
+        report_fault("\n".join([f"After the pass {after}:", *found, printed(program)]))
+    return program
+
+
+def report_fault(report: str) -> None:
+    """One of the compiler's own. Only while passes are verified does it fail the call."""
+    if os.environ.get(_SWITCH):
         logging.getLogger("opyard").error("%s", report)  # since a server logs no error's message
         raise AssertionError(report)
-    return program
 
 
 def faults(program: Program, weights: Iterable[Value] = ()) -> Iterator[str]:
@@ -66,4 +74,5 @@ def _mismatches(node: Node) -> Iterator[str]:
 
 
 def _alike(a: Spec | None, b: Spec | None) -> bool:
-    return (a and (a.shape, a.dtype)) == (b and (b.shape, b.dtype))
+    """By the hints, since checking must not add guards."""
+    return (a and (hint(a.shape), a.dtype)) == (b and (hint(b.shape), b.dtype))

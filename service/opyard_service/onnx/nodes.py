@@ -19,7 +19,7 @@ from opyard._core.limits import LIMITS, exceeded, set_by
 from opyard._core.onnx import onnx
 from opyard_service.ir import imports
 from opyard_service.ir.bodies import Inlining
-from opyard_service.ir.builder import MAX_FOLDED_ELEMENTS
+from opyard_service.ir.constants import MAX_FOLDED_ELEMENTS
 from opyard_service.onnx import standard
 from opyard_service.onnx.order import needed_nodes
 from opyard_service.onnx.standard import Typed

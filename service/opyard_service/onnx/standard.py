@@ -11,7 +11,7 @@ import numpy as np
 from opyard._core import onnx as _onnx
 from opyard._core.errors import InvalidType
 from opyard._core.onnx import onnx
-from opyard_service.ir.builder import MAX_FOLDED_ELEMENTS
+from opyard_service.ir.constants import MAX_FOLDED_ELEMENTS
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 

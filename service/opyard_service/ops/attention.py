@@ -11,7 +11,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import BOOL, FLOATS, DType, kind_of, result_type, widened
 from opyard._core.errors import InvalidValue
-from opyard._core.spec import Spec, promotable
+from opyard._core.spec import Spec, broadcast_shapes, promotable
 from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, broadcast_mappings
 from opyard_service.ops.common import BUILTINS, as_float, in_wide_floats, on_wide_floats
 from opyard_service.registry.op import Call, Sample, sample
@@ -60,9 +60,9 @@ def attention(
         raise InvalidValue("q, k and v each need a length axis and a width axis.")
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise InvalidValue("q and k must have one width, and k and v one length.")
-    batch = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    batch = broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     scores = (*batch, q.shape[-2], k.shape[-2])
-    if mask is not None and np.broadcast_shapes(mask.shape, scores) != scores:
+    if mask is not None and broadcast_shapes(mask.shape, scores) != scores:
         raise InvalidValue(f"The mask must broadcast to the scores' shape, {scores}.")
     return Spec((*batch, q.shape[-2], v.shape[-1]), q.dtype)
 

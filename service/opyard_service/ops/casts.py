@@ -16,12 +16,9 @@ from opyard_service.ops.common import (
     elementwise_workspace,
     passed_on,
     unary_samples,
+    uncast,
 )
 from opyard_service.registry.op import Call, Sample, sample
-
-
-def _uncast(_: Call) -> list[None]:
-    return [None]
 
 
 def _assign(xp: Any, x: Any, *, out: Any, **_: Any) -> None:
@@ -30,6 +27,7 @@ def _assign(xp: Any, x: Any, *, out: Any, **_: Any) -> None:
 
 AS_IT_IS: dict[str, Any] = {
     "non_contiguous": True,
+    "folds_lengths": True,
     "reference_kernel": _assign,
     "axis_rule": functools.partial(broadcast_axes, linear=((0,),)),
     "loop_rule": lambda _: Map("{0}"),
@@ -51,11 +49,12 @@ def as_weak(x: Spec) -> Spec:
 
 
 @BUILTINS.op(
-    promote=_uncast,
+    promote=uncast,
     non_contiguous=True,
     axis_rule=broadcast_axes,
     gradient_rule=passed_on,
     is_identity=lambda call: call[0].dtype == call.out.dtype,
+    folds_lengths=True,
     workspace_rule=elementwise_workspace,
 )
 def astype(x: Spec, dtype: DType) -> Spec:
@@ -77,6 +76,9 @@ def _integer_range(dtype: DType) -> tuple[str, float, float]:
 
 @astype.reference
 def astype_reference(xp: Any, x: Any, *, out: Any, dtype: DType) -> None:
+    if x.dtype == object:  # lengths, which are only folded where they fit
+        out[...] = x
+        return
     if x.dtype.kind == "c" and kind_of(dtype) not in "bc":
         x = x.real
     if kind_of(x.dtype) == "f" and kind_of(dtype) in "iu":
@@ -118,7 +120,8 @@ def astype_samples(dtype: DType) -> Iterator[Sample]:
 @BUILTINS.op(
     internal=True,
     cpu_only=True,
-    promote=_uncast,
+    folds_lengths=True,
+    promote=uncast,
     non_contiguous=True,
     axis_rule=broadcast_axes,
     gradient_rule=passed_on,
@@ -131,4 +134,4 @@ def fit(x: Spec, dtype: DType) -> Spec:
 
 @fit.reference
 def fit_reference(xp: Any, x: Any, *, out: Any, dtype: DType) -> None:
-    out[...] = fitted(x, dtype)
+    out[...] = x if x.dtype == object else fitted(x, dtype)

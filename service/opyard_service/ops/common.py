@@ -10,13 +10,13 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT16, DType, kind_of, result_type, widened
 from opyard._core.errors import InvalidValue
-from opyard._core.spec import Spec, promotable
+from opyard._core.spec import Spec, broadcast_shapes, promotable
 from opyard_service.ir.rules import AxisRule, all_but, broadcast_mappings
+from opyard_service.ir.strides import Strides, is_contiguous
 from opyard_service.registry.declarations import Library
-from opyard_service.registry.launch import Strides, is_contiguous
 from opyard_service.registry.op import Call, Layout, Sample, sample
 
-BUILTINS = Library()
+BUILTINS = Library(takes_lengths=True)
 MAX_TABLE_LENGTH = 2048
 
 
@@ -31,12 +31,17 @@ def common_float(call: Call) -> list[DType | None]:
     return [dtype and as_float(dtype) for dtype in common_dtype(call)]
 
 
+def uncast(call: Call) -> list[None]:
+    """Leave every input as it is, even a Python number."""
+    return [None] * len(call.inputs)
+
+
 def as_float(dtype: DType) -> DType:
     return dtype if kind_of(dtype) in "fc" else result_type(dtype, FLOAT16)
 
 
 def broadcast(*specs: Spec | None) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(spec.shape for spec in specs if spec is not None))
+    return broadcast_shapes(*(spec.shape for spec in specs if spec is not None))
 
 
 def broadcast_axes(call: Call, linear: tuple[tuple[int, ...], ...] = ()) -> AxisRule:
@@ -78,9 +83,12 @@ def one_of(name: str, value: str, choices: Collection[str]) -> None:
 def positions(count: int) -> Any:
     """0 to `count`, from which an expander computes tables in NumPy's spelling.
 
-    Short tables become constants. Long ones are computed by the plan, within its memory limit.
+    Short tables become constants. The plan computes long ones, within its memory limit, and those
+    of a symbolic length.
     """
-    return np.arange(count) if count <= MAX_TABLE_LENGTH else xp.arange(count)
+    return (
+        np.arange(count) if type(count) is int and count <= MAX_TABLE_LENGTH else xp.arange(count)
+    )
 
 
 def cast(x: Any, dtype: DType) -> Any:

@@ -11,6 +11,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT64, INT64, DType, kind_of, widened
 from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.lengths import is_supposed, is_symbolic, same, supposed_length
 from opyard._core.spec import Spec
 from opyard_service.ir.rules import AxisRule
 from opyard_service.ops.common import BUILTINS, broadcast_axes, unary_samples
@@ -26,6 +27,10 @@ def _any_piece(_: object) -> AxisRule:
 
 def fill_dtype(fill_value: Number, dtype: DType | None) -> DType:
     """Also raises what NumPy does for a value that the dtype cannot hold."""
+    if is_symbolic(fill_value) and kind_of(dtype or INT64) in "ifc":
+        dtype = dtype or INT64
+        if kind_of(dtype) != "i" or np.iinfo(dtype).min <= fill_value <= np.iinfo(dtype).max:  # type: ignore[operator]
+            return dtype
     dtype = dtype or np.array(fill_value).dtype
     with np.errstate(all="ignore"):
         np.array(fill_value, widened(dtype))
@@ -104,13 +109,15 @@ def arange(
     bounds: tuple[Any, ...] = (0, start, step) if stop is None else (start, stop, step)
     if any(isinstance(each, complex) for each in bounds) or (dtype and kind_of(dtype) == "b"):
         raise InvalidType("arange does not take complex bounds, or make bool, on cpu or cuda.")
-    if step == 0 or not all(map(math.isfinite, bounds)):
+    if step == 0 or not all(isinstance(each, int) or math.isfinite(each) for each in bounds):
         raise InvalidValue("The bounds must be finite, and the step must not be zero.")
     first, end, stride = bounds
     is_whole = all(isinstance(each, int) for each in bounds)
-    count = max(-((first - end) // stride) if is_whole else math.ceil((end - first) / stride), 0)
     dtype = dtype or (INT64 if is_whole else FLOAT64)
-    for early in [first, first + stride][:count]:
+    if is_supposed(bounds):
+        return Spec((end if same((first, stride), (0, 1)) else supposed_length(),), dtype)
+    count = max(-((first - end) // stride) if is_whole else math.ceil((end - first) / stride), 0)
+    for early in [first, first + stride][: min(count, 2)]:
         fill_dtype(early, dtype)
     return Spec((count,), dtype)
 

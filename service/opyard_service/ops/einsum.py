@@ -10,7 +10,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import DType, kind_of, widened
 from opyard._core.errors import InvalidValue
-from opyard._core.spec import Shape, Spec
+from opyard._core.spec import Shape, Spec, broadcast_shapes
 from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Summed
 from opyard_service.ops.common import BUILTINS, cast, common_dtype
 from opyard_service.registry.op import Call, Sample, sample
@@ -43,7 +43,7 @@ def _parse(subscripts: str, shapes: Sequence[Shape]) -> _Equation:
         for label, length in zip(term, shape, strict=True):
             if length != shape[term.index(label)]:
                 raise InvalidValue(f"The axes {label!r} of the shape {shape} differ in length.")
-            (lengths[label],) = np.broadcast_shapes(lengths.get(label, 1), length)
+            (lengths[label],) = broadcast_shapes((lengths.get(label, 1),), (length,))
     return _Equation(inputs, labels(output, output_rank), lengths)
 
 

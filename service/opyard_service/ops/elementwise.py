@@ -22,6 +22,12 @@ from opyard_service.ops.common import (
 from opyard_service.registry.declarations import Library, origin_of_caller, overload_for_numbers
 from opyard_service.registry.op import Call, Layout, Op, Promote, Sample, sample
 
+_ON_LENGTHS = {
+    *(np.add, np.subtract, np.multiply, np.floor_divide, np.remainder, np.negative, np.positive),
+    *(np.absolute, np.minimum, np.maximum, np.equal, np.not_equal),
+    *(np.less, np.less_equal, np.greater, np.greater_equal),
+}
+
 
 def elementwise(
     name: str,
@@ -84,6 +90,8 @@ def elementwise(
         dtypes=dtypes,
         promote=promote or functools.partial(as_ufunc, ufunc),
         non_contiguous=True,
+        takes_lengths=True,
+        folds_lengths=ufunc in _ON_LENGTHS,
         reference_kernel=kernel,
         workspace_rule=workspace,
         axis_rule=functools.partial(broadcast_axes, linear=linear),

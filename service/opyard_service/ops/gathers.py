@@ -12,7 +12,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import INT64, DType, kind_of
 from opyard._core.errors import InvalidIndex, InvalidType, InvalidValue
-from opyard._core.spec import Shape, Spec
+from opyard._core.spec import Shape, Spec, broadcast_shapes
 from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Gather, broadcast_mappings
 from opyard_service.ops.common import BUILTINS, copied_bytes, positions
 from opyard_service.registry.op import Call, Layout, Sample, sample
@@ -33,14 +33,13 @@ def require_integers(indices: Spec) -> None:
         raise InvalidIndex(f"Indices must be integers, not {indices}.")
 
 
-def _out_of_bounds(length: int) -> str:
-    return f"An index is out of bounds for an axis of length {length}."
+OUT_OF_BOUNDS = "An index is out of bounds for an axis of length {length}."
 
 
 def checked_indices(indices: Any, length: int) -> Any:
     """Not every array library checks indices, and NumPy wraps a huge uint64."""
     if indices.size and not -length <= int(indices.min()) <= int(indices.max()) < length:
-        raise InvalidIndex(_out_of_bounds(length))
+        raise InvalidIndex(OUT_OF_BOUNDS.format(length=length))
     return indices.astype(INT64, copy=False)
 
 
@@ -49,7 +48,7 @@ def _gather_loop(call: Call) -> Gather | None:
     if axis is None and table.ndim != 1:
         return None
     axis = (axis or 0) % table.ndim
-    return Gather(axis, _out_of_bounds(table.shape[axis]))
+    return Gather(axis, OUT_OF_BOUNDS)
 
 
 gather = functools.partial(
@@ -61,7 +60,7 @@ gather = functools.partial(
 )
 
 
-@gather()
+@gather(folds_lengths=True)
 def take(x: Spec, indices: Spec, axis: Axis | None = None) -> Spec:
     """The entries of `x` at `indices` along `axis`, or of the flattened `x` if that is None.
 
@@ -138,7 +137,7 @@ def take_along_axis(x: Spec, indices: Spec, axis: Axis = -1) -> Spec:
     if indices.ndim != x.ndim:
         raise InvalidValue("x and indices must have the same number of axes.")
     try:
-        return Spec(np.broadcast_shapes(_with_length(x, axis, 1), indices.shape), x.dtype)
+        return Spec(broadcast_shapes(_with_length(x, axis, 1), indices.shape), x.dtype)
     except ValueError:
         raise InvalidIndex("x and indices must broadcast on the other axes.") from None
 

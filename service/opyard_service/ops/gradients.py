@@ -1,9 +1,11 @@
 """The ops that ask for gradients, and that start and stop them."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opyard._array.array import Array
+from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOATS, DType, kind_of
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.spec import Spec
@@ -24,6 +26,13 @@ def gradient(y: Spec, xs: list[Spec]) -> list[Spec]:
 @gradient.samples
 def gradient_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((), dtype), [Spec((3, 2), dtype)])
+
+
+def pulled_back(outputs: Sequence[Any], seeds: Sequence[Any], sources: Sequence[Array]) -> Any:
+    """The gradients of `sources`, given that of each output, or None for one that has none."""
+    pairs = zip(outputs, seeds, strict=True)
+    terms = [xp.sum(y * g) for y, g in pairs if g is not None and kind_of(y.dtype) == "f"]
+    return xp.gradient(functools.reduce(xp.add, terms), list(sources))
 
 
 @BUILTINS.op(axis_rule=broadcast_axes, sample_rule=unary_samples)

@@ -14,6 +14,7 @@ from opyard._core.dtypes import DType
 from opyard._core.errors import InvalidValue, LimitExceeded
 from opyard._core.spec import Spec
 from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, all_but
+from opyard_service.ir.strides import Strided, span
 from opyard_service.ops.common import BUILTINS, common_dtype, other_axes
 from opyard_service.ops.views import as_view_key, sliced_mappings
 from opyard_service.registry.op import Call, Sample, sample
@@ -36,7 +37,7 @@ def _all_inputs(call: Call) -> tuple[tuple[int, ...], ...]:
     return (tuple(range(len(call.inputs))),)
 
 
-@BUILTINS.op(promote=common_dtype, non_contiguous=True)
+@BUILTINS.op(promote=common_dtype, non_contiguous=True, folds_lengths=True)
 def concat(arrays: list[Spec], axis: Axis = 0) -> Spec:
     """Join arrays along an axis that they have."""
     first = _first(arrays)
@@ -114,7 +115,7 @@ def _parts(sections: Ints) -> list[slice]:
 def split(x: Spec, sections: Ints, axis: Axis = 0) -> list[Spec]:
     """Cut `x` at the positions `sections`, or, given one integer, into that many equal parts."""
     axis = normalize_axis_index(axis, x.ndim)
-    lengths = [len(range(x.shape[axis])[part]) for part in _parts(sections)]
+    lengths = [span(part, x.shape[axis])[1] for part in _parts(sections)]
     return [Spec((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in lengths]
 
 
@@ -159,7 +160,7 @@ def split_samples(dtype: DType) -> Iterator[Sample]:
 @BUILTINS.op(promote=lambda call: [call[0].dtype] * 2, non_contiguous=True)
 def update_slice(x: Spec, values: Spec, key: Index) -> Spec:
     """A copy of `x` after `x[key] = values`, where `key` is as for `slice`."""
-    region = np.broadcast_to(False, x.shape)[as_view_key(key)].shape
+    region = Strided.anywhere(x).sliced(key).shape
     extra = max(values.ndim - len(region), 0)
     padded = (1,) * extra + region
     lengths = zip(reversed(values.shape), reversed(padded), strict=False)
@@ -177,7 +178,7 @@ def update_slice_reference(xp: Any, x: Any, values: Any, *, out: Any, key: Index
 @update_slice.axes
 def update_slice_axes(call: Call) -> AxisRule:
     x, values = call.given
-    region = np.broadcast_to(False, x.shape)[as_view_key(call.attrs["key"])].ndim
+    region = Strided.anywhere(x).sliced(call.attrs["key"]).ndim
     in_region = sliced_mappings(x.ndim, call.attrs["key"])
     whole = {place: axis for axis, place in enumerate(in_region) if place is not MIXED}
     of_values: list[AxisMapping] = [

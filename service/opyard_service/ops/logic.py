@@ -95,6 +95,7 @@ def _condition_and_choices(call: Call) -> list[DType]:
     promote=_condition_and_choices,
     typed_by=1,
     non_contiguous=True,
+    folds_lengths=True,
     workspace_rule=elementwise_workspace,
     axis_rule=functools.partial(broadcast_axes, linear=((1, 2),)),
     loop_rule=lambda _: Map("{0} ? {1} : {2}"),

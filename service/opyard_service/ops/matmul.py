@@ -4,13 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import DType, kind_of, widened
 from opyard._core.errors import InvalidValue
-from opyard._core.spec import Shape, Spec
+from opyard._core.spec import Shape, Spec, broadcast_shapes
 from opyard._core.yielding import yielding
 from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Summed, broadcast_mappings
 from opyard_service.ops.common import BUILTINS, common_dtype, widened_bytes
@@ -38,7 +36,7 @@ def matmul(x1: Spec, x2: Spec) -> Spec:
     inner = x2.shape[-2] if x2.ndim > 1 else x2.shape[0]
     if x1.shape[-1] != inner:
         raise InvalidValue(f"The summed axes differ in length: {x1.shape[-1]} and {inner}.")
-    batch = np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
+    batch = broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
     return Spec((*batch, *x1.shape[-2:-1], *(x2.shape[-1:] if x2.ndim > 1 else ())), x1.dtype)
 
 
@@ -80,7 +78,7 @@ def matmul_workspace(call: Call, layout: Layout) -> int:
 @matmul.axes
 def matmul_axes(call: Call) -> AxisRule:
     x1, x2 = call.given
-    batch = np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
+    batch = broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
     of_x1, of_x2 = (broadcast_mappings(Spec(x.shape[:-2], x.dtype), batch) for x in (x1, x2))
     inner: AxisMapping = MIXED if kind_of(x1.dtype) == "b" else Summed()
     rows = (len(batch),) if x1.ndim > 1 else ()
@@ -103,7 +101,7 @@ def matmul_gradient(g: Array, out: Array, x1: Array, x2: Array) -> Any:
 def _summed_products(a: Any, b: Any, batch: Shape) -> Any:
     """`a @ b`, summed down to the leading lengths `batch`. The axes to be summed join the inner
     one, so that a shared weight's gradient is never held once for each sample."""
-    whole = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    whole = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     rank = len(whole)
     summed = [at for at, n in enumerate((1,) * (rank - len(batch)) + batch) if n != whole[at]]
     if not summed:

@@ -113,7 +113,7 @@ def _bits(seed: Array, shape: Shape, stream: int) -> Any:
         )
         for axis, length in enumerate(shape)
     ]
-    key = xp.threefry(seed, np.uint64(stream))
+    key = xp.threefry(seed, stream if isinstance(stream, Array) else np.uint64(stream))
     return xp.threefry(key, functools.reduce(xp.add, tables, key))
 
 

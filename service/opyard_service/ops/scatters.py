@@ -12,7 +12,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOATS, INT64, DType, kind_of, widened
 from opyard._core.errors import InvalidType, InvalidValue
-from opyard._core.spec import Shape, Spec
+from opyard._core.spec import Shape, Spec, broadcast_shapes
 from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Summed, broadcast_mappings
 from opyard_service.ops.common import BUILTINS, cast, on_wide_floats, one_of
 from opyard_service.ops.gathers import (
@@ -46,14 +46,14 @@ def _scattered(x: Spec, values: Spec, written: Shape, reduce: str | None) -> Spe
         one_of("reduce", reduce, _UFUNCS)
     if reduce in ("max", "min") and kind_of(x.dtype) == "c":
         raise InvalidType(f"Complex numbers have no {reduce}.")
-    if np.broadcast_shapes(values.shape, written) != Spec(written, x.dtype).shape:
+    if broadcast_shapes(values.shape, written) != Spec(written, x.dtype).shape:
         raise InvalidValue(f"Values of shape {values.shape} do not broadcast to {written}.")
     return Spec.of(x)
 
 
 def _parts(xp: Any, offsets: Sequence[Any], values: Any) -> Iterator[tuple[Any, Any]]:
     """A few places at a time, since operands that broadcast name more than any of them holds."""
-    shape = np.broadcast_shapes(*(each.shape for each in offsets))
+    shape = broadcast_shapes(*(each.shape for each in offsets))
     if math.prod(shape) <= _MOST_PLACES:
         yield xp.asarray(sum(offsets)), xp.broadcast_to(values, shape)
         return
@@ -136,7 +136,7 @@ def _gradient(
 def update_at(x: Spec, indices: Spec, values: Spec) -> Spec:
     """A copy of `x` after `x.flat[indices] = values`. Where an index repeats, the last one wins."""
     require_integers(indices)
-    if np.broadcast_shapes(values.shape, indices.shape) != indices.shape:
+    if broadcast_shapes(values.shape, indices.shape) != indices.shape:
         raise InvalidValue("The values must broadcast to the shape of the indices.")
     return Spec.of(x)
 

@@ -8,7 +8,7 @@ import numpy as np
 from opyard._array.array import Array
 from opyard._core.dtypes import DType
 from opyard._core.errors import InvalidValue
-from opyard._core.spec import Spec
+from opyard._core.spec import Spec, broadcast_shapes
 from opyard_service.ir.rules import MIXED, AxisRule, broadcast_mappings
 from opyard_service.ops import lapack
 from opyard_service.ops.matrices import (
@@ -32,7 +32,7 @@ def solve(x1: Spec, x2: Spec) -> Spec:
     stack, n = square_matrices(x1)
     if x2.shape[-2:][:1] != (n,):
         raise InvalidValue(f"x2 must be a vector of {n} elements, or matrices of {n} rows.")
-    return Spec((*np.broadcast_shapes(stack, x2.shape[:-2]), *x2.shape[-2:]), x1.dtype)
+    return Spec((*broadcast_shapes(stack, x2.shape[:-2]), *x2.shape[-2:]), x1.dtype)
 
 
 @solve.reference
@@ -44,7 +44,7 @@ def solve_reference(xp: Any, x1: Any, x2: Any, *, out: Any) -> None:
 @solve.axes
 def solve_axes(call: Call) -> AxisRule:
     x1, x2 = call.given
-    stack = np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
+    stack = broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
     of_x1, of_x2 = (broadcast_mappings(Spec(x.shape[:-2], x.dtype), stack) for x in (x1, x2))
     columns = (call.out.ndim - 1,) if x2.ndim > 1 else ()
     return AxisRule(((*of_x1, MIXED, MIXED), (*of_x2, MIXED, *columns)), linear=((1,),))

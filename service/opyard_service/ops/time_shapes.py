@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from opyard._core.dtypes import NDArray
 from opyard._core.spec import Spec
 from opyard_service.ir.rules import AxisRule, LoopRule
+from opyard_service.ir.strides import Strided
 from opyard_service.ops.common import BUILTINS, broadcast_axes, elementwise_workspace, other_axes
 from opyard_service.ops.joins import concat
 from opyard_service.ops.views import view
@@ -17,13 +17,13 @@ def _summed_if_added(call: Call) -> AxisRule:
 
 
 @view(internal=True, axis_rule=other_axes)
-def unpack(x: NDArray, axis: Axis, start: int, stop: int) -> NDArray:
+def unpack(x: Strided, axis: Axis, start: int, stop: int) -> Strided:
     """One micro-batch's part of `x`."""
-    return x[(*[slice(None)] * axis, slice(start, stop))]
+    return x.sliced([*[slice(None)] * axis, slice(start, stop)])
 
 
 @view(internal=True, axis_rule=broadcast_axes)
-def repeat(x: NDArray) -> NDArray:
+def repeat(x: Strided) -> Strided:
     """All of `x`, for each micro-batch."""
     return x
 

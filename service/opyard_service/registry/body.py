@@ -1,6 +1,5 @@
 """A graph as the body of an op: its shape rule, its expander, and a source of samples."""
 
-import dataclasses
 import itertools
 import random
 from collections.abc import Iterator, Mapping
@@ -10,10 +9,10 @@ from typing import Any
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING, value_of
 from opyard._core.dtypes import BOOL, INT64, DType
-from opyard._core.graph import Graph
+from opyard._core.graph import Graph, Node
 from opyard._core.spec import Shape, Spec
 from opyard_service.ir.bodies import StoredGraph
-from opyard_service.ir.builder import Builder
+from opyard_service.ir.builder import Builder, recording_builder
 from opyard_service.ir.value import Known, Value
 from opyard_service.registry.snapshot import Snapshot
 
@@ -34,8 +33,7 @@ class Body(StoredGraph):
         return [Spec.of(each.spec) for each in builder.inline(self, values, attrs)]
 
     def body(self, /, *arrays: Array, **attrs: Any) -> list[Array]:
-        builder = RECORDING.get()
-        assert isinstance(builder, Builder)
+        builder = recording_builder()
         outputs = builder.inline(self, list(map(value_of, arrays)), attrs)
         return [Array(builder, value) for value in outputs]
 
@@ -64,11 +62,8 @@ class Body(StoredGraph):
 def pinned(graph: Graph, ops: Mapping[str, str], ids: Mapping[str, str]) -> Graph:
     """The graph with new names for some ops, and new ids for all of its variables."""
     renamed = {node.name: {"id": ids[node.kwargs["id"]]} for node in graph.variables}
-    return Graph(
-        tuple(
-            dataclasses.replace(
-                node, op=ops.get(node.op, node.op), kwargs=renamed.get(node.name, node.kwargs)
-            )
-            for node in graph.nodes
-        )
+    nodes = (
+        Node(node.name, ops.get(node.op, node.op), node.args, renamed.get(node.name, node.kwargs))
+        for node in graph.nodes
     )
+    return Graph(tuple(node.with_regions(lambda inner: pinned(inner, ops, ids)) for node in nodes))

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from opyard._core.dtypes import COMPLEXES, FLOATS, HALVES, INTEGERS, SIGNED, UNSIGNED
 from opyard._core.errors import Rejected
+from opyard._core.lengths import is_symbolic, least, most
 
 Lookup: TypeAlias = Callable[[str], Any]
 """Gives the value of a name such as `size` or `x.ndim`, or raises `Unknown`."""
@@ -31,6 +32,17 @@ def _on_numbers(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], An
     return lambda a, b: operation(+a, +b)
 
 
+def _extreme(plain: Callable[..., Any], of_lengths: Callable[..., int]) -> Callable[..., Any]:
+    """Python's own would guard the order of symbolic lengths."""
+
+    def extreme(*args: Any) -> Any:
+        values = args[0] if len(args) == 1 else args
+        are_lengths = is_symbolic(values) and all(isinstance(each, int) for each in values)
+        return of_lengths(*values) if are_lengths else plain(*args)
+
+    return extreme
+
+
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: _on_numbers(operator.add),
     ast.Sub: _on_numbers(operator.sub),
@@ -50,7 +62,10 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.In: lambda item, group: item in group,
     ast.NotIn: lambda item, group: item not in group,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "min": _extreme(min, least),
+    "max": _extreme(max, most),
+}
 # What a clause raises for a call that it makes no sense of, as x.shape[2] does for a matrix.
 _SENSELESS = (TypeError, ValueError, IndexError, ArithmeticError)
 

@@ -59,6 +59,9 @@ class Kernel(Conditional):
     """Why it cannot run on this machine, if it cannot."""
     compiles: bool = False
     """Its first call waits for a compiler, so it does not serve as a reference."""
+    takes_lengths: bool = False
+    """It builds one launch for all values of symbolic lengths. Any other kernel is asked again for
+    each, with plain ints."""
     takes_epilogue: bool = False
     """It also runs the elementwise ops that follow it, which it finds in `Call.epilogue`."""
     published: "Published | None" = None
@@ -182,7 +185,9 @@ Publication: TypeAlias = Op | Current | Expander | Kernel
 class Library:
     """Declarations in the order in which they were written, with a decorator for each kind."""
 
-    def __init__(self) -> None:
+    def __init__(self, **defaults: Any) -> None:
+        """`defaults` are options for all of its ops."""
+        self._defaults = defaults
         self._declarations: list[Declaration] = []
 
     def __iter__(self) -> Iterator[Declaration]:
@@ -190,7 +195,8 @@ class Library:
 
     def op(self, name: str | None = None, **rules: Any) -> Callable[[Callable[..., Any]], Op]:
         def declare(infer: Callable[..., Any]) -> Op:
-            described = {"doc": infer.__doc__ or "", "origin": origin_of(infer), **rules}
+            described = {"doc": infer.__doc__ or "", "origin": origin_of(infer)}
+            described |= self._defaults | rules
             self._declarations.append(
                 op := Op(name or infer.__name__, infer, **_sifted(Op, described))
             )

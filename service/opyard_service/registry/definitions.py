@@ -48,7 +48,8 @@ class OpDefinition:
 
     @property
     def uses(self) -> list[str]:
-        return sorted({node.op.partition("(")[0] for node in self.body.calls}) if self.body else []
+        calls = self.body.all_calls() if self.body else ()
+        return sorted({node.op.partition("(")[0] for node in calls})
 
 
 def check_name(name: str, what: str, limits: Limits = LIMITS) -> None:
@@ -86,7 +87,7 @@ def define(
     check_parameters(len(inputs) + len(definition.attrs) + len(outputs), is_model=bool(interface))
     parameters = [Parameter(each, "Tensor") for each in inputs]
     parameters += [_attribute(key, default) for key, default in definition.attrs.items()]
-    calls = graph.calls if graph else []
+    calls = graph.all_calls() if graph else ()
     op = Op(
         name,
         functools.partial(_infer, gufunc, body),
@@ -97,6 +98,7 @@ def define(
         draws=draws(definition, scope),
         declared_signature=Signature(tuple(parameters)),
         version=version,
+        takes_lengths=True,
         uses=definition.uses if body else None,
         size=max(sum(getattr(scope.ops.get(node.op), "size", 1) for node in calls), 1),
         # In a body, a number stays a number, as it would in a call of the Python function.

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from opyard._core.dtypes import name_of
+from opyard._core.lengths import most
 from opyard._core.spec import Spec
+from opyard_service.ir.binding import guarded
 from opyard_service.registry.conditions import Lookup, Unknown
 from opyard_service.registry.forms import form_of
 from opyard_service.registry.op import Call, Op
@@ -25,7 +27,7 @@ def _leading(call: Call) -> Spec:
 _OF_A_CALL: dict[str, Callable[[Call], Any]] = {
     "dtype": lambda call: name_of(_leading(call).dtype),
     "ndim": lambda call: _leading(call).ndim,
-    "size": lambda call: max(spec.size for spec in _tensors(call)),
+    "size": lambda call: most(*(spec.size for spec in _tensors(call))),
     "inputs": lambda call: sum(spec is not None for spec in call.inputs),
     "outputs": lambda call: len(call.outputs),
     "fusible": lambda call: call.loop is not None,
@@ -59,7 +61,7 @@ def facts_of(call: Call, *, lone: bool = False) -> Lookup:
         if name == "lone":
             return lone
         if name == FORM:
-            return form_of(call)
+            return guarded(form_of, call)
         if name in _OF_A_CALL:
             return _OF_A_CALL[name](call)
         if name in op.dimensions:

@@ -4,11 +4,9 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from opyard._core.dtypes import name_of
 from opyard._core.errors import Error
-from opyard._core.spec import Shape, Spec
+from opyard._core.spec import Shape, Spec, broadcast_shapes
 from opyard_service.registry.op import Call
 
 LONG = 100_000
@@ -70,7 +68,7 @@ def _broadcasts(call: Call) -> bool:
     if len(shapes) < 2:
         return False
     try:
-        common = np.broadcast_shapes(*shapes)
+        common = broadcast_shapes(*shapes)
         repeated = [spec and Spec(common, spec.dtype) for spec in call.inputs]
         return Call(call.op, repeated, call.attrs).outputs == call.outputs
     except (Error, ValueError):

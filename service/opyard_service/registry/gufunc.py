@@ -6,11 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from opyard._core.dtypes import DType, result_type
 from opyard._core.errors import InvalidValue, LimitExceeded
-from opyard._core.spec import MAX_RANK, Shape, Spec
+from opyard._core.spec import MAX_RANK, Shape, Spec, broadcast_shapes
 from opyard_service.ir.rules import MIXED, AxisRule, broadcast_mappings
 from opyard_service.registry.op import Call
 
@@ -73,7 +71,7 @@ class Gufunc:
         return [Spec(spec.shape[: spec.ndim - len(core)], spec.dtype) for spec, core in pairs]
 
     def _loop_shape(self, inputs: Sequence[Spec]) -> Shape:
-        return np.broadcast_shapes(*(spec.shape for spec in self._loop_specs(inputs)))
+        return broadcast_shapes(*(spec.shape for spec in self._loop_specs(inputs)))
 
     def axes(self, call: Call) -> AxisRule:
         shape = self._loop_shape(call.given)

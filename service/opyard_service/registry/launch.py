@@ -2,40 +2,15 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from opyard._core.errors import InvalidCall
-from opyard._core.spec import Shape, Spec
+from opyard._core.lengths import LengthSymbol
 from opyard_service.ir.program import Node
-
-Strides: TypeAlias = tuple[int, ...]
-"""In elements. An axis of length 1, and every axis of an empty tensor, has stride 0."""
-
+from opyard_service.ir.strides import Strides
 
 VECTOR_BYTES = 16
 """The most that a GPU's thread loads at once, from an address that is a multiple of it."""
-
-
-def contiguous_strides(spec: Spec) -> Strides:
-    strides, step = [], min(spec.size, 1)
-    for length in reversed(spec.shape):
-        strides.append(step if length > 1 else 0)
-        step *= length
-    return tuple(reversed(strides))
-
-
-def is_contiguous(spec: Spec, strides: Strides) -> bool:
-    axes = zip(spec.shape, strides, contiguous_strides(spec), strict=True)
-    return all(length <= 1 or stride == dense for length, stride, dense in axes)
-
-
-def strides_of(array: Any) -> Strides:
-    return in_elements(array.shape, array.strides, array.itemsize)
-
-
-def in_elements(shape: Shape, steps: Strides, itemsize: int) -> Strides:
-    pairs = zip(shape, steps, strict=True)
-    return tuple(step // itemsize if n > 1 and all(shape) else 0 for n, step in pairs)
 
 
 class Site(NamedTuple):
@@ -59,7 +34,7 @@ class Native(NamedTuple):
     source: str
     entry: str
     params: tuple[int, ...]
-    work: float
+    work: int
     """Roughly how many nanoseconds one thread would take."""
     threads: int
     """The most that it can use, and has scratch for."""
@@ -102,9 +77,12 @@ class DataError(NamedTuple):
     error: type[InvalidCall]
     message: str
     origin: str | None
+    length: int = 0
+    """It takes the place of `{length}` in the message."""
 
     def raised(self) -> InvalidCall:
-        return self.error(self.message, node=self.origin or "")
+        message = self.message.replace("{length}", str(self.length))
+        return self.error(message, node=self.origin or "")
 
 
 class View(NamedTuple):
@@ -114,9 +92,49 @@ class View(NamedTuple):
     strides: Strides
 
 
+class Control(NamedTuple):
+    """The steps of its two regions follow it in the plan, and its input is the flag. A loop runs
+    the first region, which computes the flag, and then the second, for as long as the flag is
+    true. A branch runs the first if the flag is true, and otherwise the second."""
+
+    is_loop: bool
+    first: int = 0
+    second: int = 0
+    """These two count the regions' steps."""
+
+
+class Measure(NamedTuple):
+    """Its input's elements are the values of these symbols, for the steps that follow."""
+
+    symbols: Sequence[LengthSymbol]
+
+
+class Replanned(NamedTuple):
+    """The node's recipe is planned while the call runs, as the lengths in it become known."""
+
+    alignments: Sequence[int]
+    """Of its inputs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Late:
+    """The launch of a kernel that needs plain ints, which is built once the lengths are bound."""
+
+    build: Callable[[Site], "Launch | None"]
+    site: Site
+    example: "Launch"
+    """For the hints."""
+
+    @property
+    def source(self) -> str | None:
+        return self.example.source
+
+
 @dataclass(frozen=True)
 class Launch:
-    run: Callable[..., Any] | Native | Grid | Queued | View
+    """With symbolic lengths at its site, any of its integers may be symbolic too."""
+
+    run: Callable[..., Any] | Native | Grid | Queued | View | Control | Measure | Replanned | Late
     """A callable takes the input arrays and then the output arrays."""
     scratch: int = 0
     constant: ConstantBuffer | None = None
@@ -125,6 +143,10 @@ class Launch:
     faults: Sequence[DataError] = ()
     workspace: int = 0
     """Bytes that a callable allocates for itself. They are reserved while it runs."""
+
+    @property
+    def is_python(self) -> bool:
+        return callable(self.run.example.run if isinstance(self.run, Late) else self.run)
 
     @property
     def source(self) -> str | None:

@@ -41,7 +41,9 @@ class Call:
         inputs: Sequence[Spec | None],
         attrs: dict[str, Any],
         scalars: Sequence[Scalar | None] | None = None,
+        outputs: tuple[Spec, ...] = (),
     ) -> None:
+        """`outputs` saves inferring them, where they are known."""
         self.op = op
         self.inputs = inputs
         """Flat: a variadic input adds one spec for each tensor."""
@@ -53,7 +55,7 @@ class Call:
         node's inputs then go on with the others, and its outputs are the region's."""
         self.variant: Any = None
         """If a pattern made it: how the code that it replaces differs from the op."""
-        self._outputs: tuple[Spec, ...] = _NOT_YET
+        self._outputs: tuple[Spec, ...] = outputs or _NOT_YET
         self._named: list[tuple[str, Spec]] = _NOT_YET
         self._dtypes: Sequence[DType | None] = _NOT_YET
         self._axes: AxisRule | None = _NOT_YET
@@ -249,6 +251,15 @@ class Op:
     """False gives its inputs conversions of their own, which then go as soon as it has run."""
     buffers: int | None = None
     """The most micro-batches for which its outputs may be in flight on a cluster."""
+    takes_lengths: bool = False
+    """Its rules take symbolic lengths. Any other op's are given plain ints, so a plan that calls
+    it serves only those."""
+    folds_lengths: bool = False
+    """Its reference kernel computes on symbolic integers too, held as objects."""
+    has_effect: bool = False
+    """It runs even if nothing reads its outputs."""
+    in_place: Sequence[tuple[int, int]] = ()
+    """Pairs (output, input) that its reference kernel lets share memory."""
     internal: bool = False
     """Only the compiler calls it, so it is in no listing."""
     declared_signature: Signature | None = None
@@ -272,8 +283,8 @@ class Op:
     """The most bytes that the reference kernel allocates on NumPy, if that grows with its operands.
     A call that needs much is run in pieces, where its axis rule allows."""
     view: Callable[..., Any] | None = None
-    """For an op that only re-reads its input: NumPy code that gives the view, or None to ask for
-    a contiguous input."""
+    """For an op that only re-reads its input: `(x: Strided, **attributes)`, which gives the view,
+    or None to ask for a contiguous input."""
     is_identity: Callable[[Call], bool] | None = None
     axis_rule: Callable[[Call], AxisRule] | None = None
     loop_rule: Callable[[Call], LoopRule | None] | None = None
@@ -283,10 +294,16 @@ class Op:
     That is None for an input that is not differentiable, and a list for a variadic one. The
     compiler sums it over any axes along which the input was broadcast, and casts it. An op with no
     rule is differentiated through its expansion."""
+    takes_wanted: bool = False
+    """Its gradient rule is also told the positions of the inputs whose gradients are `wanted`,
+    since no pass would drop its work on the others."""
     measure_rule: Callable[..., Any] | None = None
     """For an op whose outputs have a length that depends on data: array code, `(*inputs,
     **attributes)`, that gives that length. It fills in the attribute `size` where a call leaves
-    that out, so no other rule meets an open length."""
+    that out."""
+    region_rule: Callable[..., Any] | None = None
+    """For an op whose attributes are graphs: array code, `(*inputs, **attributes)`, that traces
+    those into regions, and calls the op on them."""
     part_rule: Callable[[Call, int, range], Call] | None = None
     """For an op that makes an axis from no input, and differs along it: given the axis and some of
     its rows, the call that makes just those."""
@@ -315,6 +332,10 @@ class Op:
 
     def measure(self, rule: F) -> F:
         self.measure_rule = rule
+        return rule
+
+    def regions(self, rule: F) -> F:
+        self.region_rule = rule
         return rule
 
     def part(self, rule: F) -> F:

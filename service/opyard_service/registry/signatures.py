@@ -13,10 +13,11 @@ from opyard._array.array import Array
 from opyard._array.symbol import Symbol
 from opyard._core.dtypes import PYTHON_NUMBERS, DType, NDArray, Scalar, as_dtype
 from opyard._core.errors import Error, InvalidIndex, InvalidType, Rejected
-from opyard._core.graph import Graph
+from opyard._core.lengths import Length, fixed
 from opyard._core.spec import Spec
 from opyard._core.wire.literals import NON_FINITE, decode_float
-from opyard_service.ir.value import Value
+from opyard_service.ir.strides import Strided
+from opyard_service.ir.value import Region, Value
 
 Header: TypeAlias = Annotated[Spec, "Header"]
 """An input of which only the spec is read."""
@@ -35,6 +36,8 @@ Numbers: TypeAlias = Annotated[tuple[Scalar, ...], "Scalars"]
 Strs: TypeAlias = Annotated[tuple[str, ...], "Strs"]
 Index: TypeAlias = Annotated[tuple[Any, ...], "Index"]
 Number: TypeAlias = Annotated[Scalar, "Scalar"]
+Subgraph: TypeAlias = Annotated[Any, "Graph"]
+"""A graph. Array code gets it as a function of arrays, and an op's other rules as a program."""
 Internal: TypeAlias = Annotated[Any, "Internal"]
 """An attribute that only the compiler can give."""
 
@@ -51,7 +54,7 @@ def _exactly(*accepted: type) -> Callable[[Any], Any]:
     return check
 
 
-_int, _list = _exactly(int), _exactly(list, tuple)
+_int, _list = _exactly(int, Length), _exactly(list, tuple)
 
 
 def _ints(value: Any) -> tuple[int, ...]:
@@ -59,7 +62,7 @@ def _ints(value: Any) -> tuple[int, ...]:
 
 
 def _int_or_ints(value: Any) -> tuple[int, ...]:
-    return (value,) if type(value) is int else _ints(value)
+    return (value,) if type(value) in (int, Length) else _ints(value)
 
 
 def _scalar(value: Any) -> Any:
@@ -75,8 +78,15 @@ def _tensor(value: Any) -> Any:
     return value if isinstance(value, Value | list | tuple) else _scalar(value)
 
 
+def _region(value: Any) -> Any:
+    """Array code, which stands for a graph, or the program that it became."""
+    if not (isinstance(value, Region) or callable(value)):
+        raise InvalidType('A graph is written {"graph": {"nodes": [...]}}.')
+    return value
+
+
 def _index_item(item: Any) -> Any:
-    if item is None or item is Ellipsis or type(item) in (int, slice):
+    if item is None or item is Ellipsis or type(item) in (int, Length, slice):
         return item
     if item == "...":
         return Ellipsis
@@ -95,27 +105,27 @@ _COERCIONS: dict[str, Callable[[Any], Any]] = {
     "Tensors": lambda value: [_tensor(each) for each in _list(value)],
     "Bool": _exactly(bool),
     "Int": _int,
-    "Axis": _int,
+    "Axis": lambda value: int(_int(value)),
     "Float": decode_float,
     "Scalar": _scalar,
     "Str": _exactly(str),
     "DType": as_dtype,
     "Ints": _ints,
-    "Axes": _int_or_ints,
+    "Axes": lambda value: fixed(_int_or_ints(value)),
     "Shape": _int_or_ints,
     "Floats": lambda value: tuple(map(decode_float, _list(value))),
     "Scalars": lambda value: tuple(map(_scalar, _list(value))),
     "Strs": lambda value: tuple(map(_exactly(str), _list(value))),
-    "Graph": _exactly(Graph),
+    "Graph": _region,
     "Index": lambda value: tuple(map(_index_item, _list(value))),
     "Internal": _exactly(),
 }
 _PLAIN_TYPES: dict[Any, str] = {
     Spec: "Tensor",
     NDArray: "Tensor",
+    Strided: "Tensor",
     list[Spec]: "Tensors",
     list[Array]: "Tensors",
-    Graph: "Graph",
     bool: "Bool",
     int: "Int",
     float: "Float",
@@ -184,7 +194,12 @@ class Signature:
         )
         return f"({', '.join(spelled)})"
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def bind(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        as_attribute: Callable[[Any], Any] = lambda value: value,
+    ) -> dict[str, Any]:
         """Every parameter's checked value, in order. An `InvalidCall` says why they don't bind."""
         if len(args) > len(self.parameters):
             raise InvalidType(f"It takes {len(self.parameters)} arguments, not {len(args)}.")
@@ -200,7 +215,8 @@ class Signature:
             value = given.get(parameter.name, parameter.default)
             if value is REQUIRED:
                 raise InvalidType(f"{parameter.name} is missing.")
-            bound[parameter.name] = parameter.coerce(value)
+            is_tensor = parameter.type in TENSOR_TYPES
+            bound[parameter.name] = parameter.coerce(value if is_tensor else as_attribute(value))
         return bound
 
 

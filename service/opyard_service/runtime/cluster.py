@@ -11,7 +11,8 @@ from opyard._core.spec import Spec
 from opyard_service.devices.device import Device
 from opyard_service.devices.memory.storage import Quota, Storage, Tensor
 from opyard_service.devices.queue.call_context import CallContext
-from opyard_service.registry.launch import VECTOR_BYTES, contiguous_strides
+from opyard_service.ir.strides import contiguous_strides
+from opyard_service.registry.launch import VECTOR_BYTES
 
 
 class ShardedTensor(Tensor):

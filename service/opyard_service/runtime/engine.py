@@ -5,13 +5,14 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import KernelFailed, LimitExceeded
+from opyard._core.lengths import depends_on_data
 from opyard._core.wire.literals import as_literal
 from opyard_service.compiler.passes.precompute import Weight
 from opyard_service.compiler.pipeline import Target
@@ -27,10 +28,10 @@ from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.hardware import Hardware
 from opyard_service.runtime.idempotency import IdempotencyCache
 from opyard_service.runtime.loaded import Loaded, Result
+from opyard_service.runtime.measuring import Search
 from opyard_service.runtime.planner import Planner
 from opyard_service.runtime.plugins import load_plugins
 from opyard_service.runtime.residents import Owner, Residents
-from opyard_service.runtime.segments import LastSegment, last_segment
 from opyard_service.runtime.weights import Weights
 from opyard_service.runtime.work import Inputs, Work, op_work
 from opyard_service.runtime.writes import Writes
@@ -111,7 +112,7 @@ class Engine:
         loaded = self._planned(work, target, context)
         plan = loaded.placed.plan
         try:
-            if plan.measures or plan.writes:
+            if plan.writes or plan.measures or plan.data_symbols:
                 result = self._run_in_parts(work, loaded, target, context, profile)
             elif batch and loaded.device.queue.is_busy:
                 result = self._batcher.run(loaded, work.inputs.tensors, context, profile)
@@ -126,83 +127,89 @@ class Engine:
     def _run_in_parts(
         self, work: Work, first: Loaded, target: Target, context: CallContext, profile: bool
     ) -> Result:
-        last = self._last_segment(work, first, target, context, profile)
-        if last.loaded.placed.plan.writes:
-            return self._write(work, last, target, context, profile)
-        return last.run(context, profile)
+        search = self._search(work, first, target, context)
+        if (loaded := search.whole_plan()).placed.plan.writes:
+            return self._write(work, loaded, search, target, context, profile)
+        return search.run(profile)
 
     def _planned(self, work: Work, target: Target, context: CallContext) -> Loaded:
-        """The plan, for inputs that are computed, and have seen all of a call's writes or none."""
+        """The plan, for inputs that have seen all of a call's writes or none."""
         inputs = work.inputs
-        # A later segment goes on with the inputs that the first one had.
-        while not work.lengths and ((swaps := self.residents.swaps) != inputs.swaps or swaps % 2):
+        while (swaps := self.residents.swaps) != inputs.swaps or swaps % 2:
             inputs.swaps = swaps
             inputs.find_again()
+        return self._ready(work, target, context, {})
+
+    def _ready(
+        self, work: Work, target: Target, context: CallContext, measured: Mapping[str, int]
+    ) -> Loaded:
+        """The plan, once its inputs are computed and there is room for its results."""
         while True:
             try:
-                loaded = self.planner.load(work, target, context)
+                loaded = self.planner.load(work, target, context, measured)
                 break
             except KernelPending:
                 assert self.keeper is not None
                 self.keeper.await_verdict()
                 context.check()
         context.meter, work.planned_for = loaded.meter, loaded.device.name
-        for tensor in inputs.tensors:
+        for tensor in work.inputs.tensors:
             if tensor.completion:
                 tensor.completion.wait(context)
         loaded.device.queue.end_brief_run()
         if (plan := loaded.placed.plan).keep:
-            loaded.device.quota.make_room(plan.result_bytes)
-            if isinstance(context.owner, Owner) and not (plan.writes or plan.measures):
-                self.residents.require_room(context.owner, plan.result_bytes)
+            loaded.device.quota.make_room(loaded.result_bytes)
+            if isinstance(context.owner, Owner) and not plan.writes:
+                self.residents.require_room(context.owner, loaded.result_bytes)
         if context.deadline is not None:
             context.check()
         return loaded
 
-    def _last_segment(
-        self, work: Work, first: Loaded, target: Target, context: CallContext, profile: bool
-    ) -> LastSegment:
-        def load(later: Work) -> Loaded:
-            return self._planned(later, target, context)
-
-        return last_segment(work, first, load, context, profile)
+    def _search(self, work: Work, first: Loaded, target: Target, context: CallContext) -> Search:
+        return Search(work, first, functools.partial(self._ready, work, target, context), context)
 
     def _write(
-        self, work: Work, last: LastSegment, target: Target, context: CallContext, profile: bool
+        self,
+        work: Work,
+        loaded: Loaded,
+        search: Search,
+        target: Target,
+        context: CallContext,
+        profile: bool,
     ) -> Result:
-        written = last.loaded.placed.plan.writes
+        written = loaded.placed.plan.writes
 
         def run() -> Result:
             """Another call may have written to the inputs while this one waited for its turn."""
-            now = last
+            now = search
             if work.inputs.swaps != self.residents.swaps:
                 before = list(work.inputs.tensors)
                 first = self._planned(work, target, context)
                 if work.inputs.tensors != before:
-                    now = self._last_segment(work, first, target, context, profile)
-            outputs, loaded, seconds = now.run(context, profile)
+                    now = self._search(work, first, target, context)
+            outputs, used, seconds = now.run(profile)
             results, values = outputs[: -len(written)], outputs[-len(written) :]
             if not target.keep:
                 results = [self.download(each, context) for each in results]
-            return [*results, *values], loaded, seconds
+            return [*results, *values], used, seconds
 
-        return self._writes.make(work, written, run, context, last.loaded.device.queue.admission)
+        return self._writes.make(work, written, run, context, loaded.device.queue.admission)
 
     def evaluate(
         self, work: Work, target: Target, *, profile: bool = False, most_bytes: float = math.inf
     ) -> Result:
         """Like `run`, for the server's own use. It waits for no kernel to be verified."""
+        context = CallContext()
 
-        def load(work: Work) -> Loaded:
-            loaded = self.planner.load(work, target, CallContext())
-            if loaded.placed.plan.peak_bytes > most_bytes:
+        def load(measured: Mapping[str, int]) -> Loaded:
+            loaded = self.planner.load(work, target, context, measured)
+            peak_bytes = loaded.placed.plan.peak_bytes
+            if not depends_on_data(peak_bytes) and loaded.binder(peak_bytes) > most_bytes:
                 raise LimitExceeded(f"This needs more than {most_bytes:,} bytes.")
             return loaded
 
         try:
-            return last_segment(work, load(work), load, CallContext(), profile).run(
-                CallContext(), profile
-            )
+            return Search(work, load({}), load, context).run(profile)
         except KernelFailed:
             self._disable_crashed()
             raise

@@ -61,6 +61,10 @@ class FairCache(Generic[K, V]):
                 self._hold(entry, owner)
             return entry.value
 
+    def peek(self, key: K) -> V | None:
+        entry = self._entries.get(key)
+        return entry.value if entry else None
+
     def put(self, key: K, value: V, owner: Hashable, *, weight: int) -> None:
         """If the key is there already, it takes the new value, and keeps its weight and holders."""
         with self._lock:

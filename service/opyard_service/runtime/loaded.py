@@ -1,17 +1,23 @@
-"""A plan that has a device, and one that is ready to run there."""
+"""A plan that has a device, one that is ready there, and one that is bound to a call's lengths."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from opyard._core.cache import Cache
+from opyard._core.lengths import Guards, LengthSymbol, depends_on_data
 from opyard._core.wire.frames import Template
 from opyard_service.compiler.plan import Plan, Step
 from opyard_service.compiler.transforms.merging import Batching
-from opyard_service.devices.device import Device, Executable
+from opyard_service.devices.device import Device, Executable, Prepared
 from opyard_service.devices.memory.storage import Tensor
-from opyard_service.devices.meters import PlanMeter
+from opyard_service.devices.meters import CallMeter, PlanMeter
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.steps import Seconds
+from opyard_service.ir.binding import Binder
+
+_RECENT_BINDINGS = 16
 
 
 class Placed(NamedTuple):
@@ -24,33 +30,93 @@ class Placed(NamedTuple):
         return "cpu" if step.node.on_host else self.device
 
 
-@dataclass(eq=False, slots=True)
+class Merging(NamedTuple):
+    """How calls of a plan merge, if their lengths pass `guards`."""
+
+    guards: Guards
+    batching: Batching
+    plans: dict[int, tuple[Plan, Prepared] | None]
+    """By number of calls. None is a plan that is being made, or that could not be. In the cache,
+    the plans of one large graph would push each other out."""
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Loaded:
     placed: Placed
     executable: Executable
     device: Device
     weights: list[Tensor]
     meter: PlanMeter
+    devices: list[str]
+    """Where its steps run."""
+    binder: Binder
+    key: Hashable
+    """Of its variant, in the cache."""
+    mergings: list[Merging]
+    """Its variant's. Each is found when a call first has to wait."""
+    result_bytes: int
+    """As far as they are known before it runs."""
+    merging: Merging | None = None
+    merged: dict[int, "Loaded | None"] = field(default_factory=dict)
+    """The plans of `merging`, for these lengths."""
     batch_size: int = 1
     """How many calls one run answers."""
-    batching: Batching | None = None
-    """Found when a call first has to wait."""
-    merged: dict[int, "Loaded | None"] = field(default_factory=dict)
-    """By number of calls. None is a plan that is being made, or that could not be. In the cache,
-    the plans of one large graph would push each other out."""
-    devices: list[str] = field(init=False)
-    """Where its steps run."""
     reply: Template | None = field(default=None, init=False)
     """For results that go back to the caller, once some have."""
-
-    def __post_init__(self) -> None:
-        used = set(map(self.placed.device_of, self.placed.plan.steps))
-        self.devices = sorted(used) or [self.device.name]
 
     def run(self, inputs: list[Tensor], context: CallContext, profile: bool) -> "Result":
         seconds = [0.0] * len(self.placed.plan.steps) if profile else None
         return self.executable.run(inputs + self.weights, context, seconds), self, seconds
 
+    def for_one_reply(self) -> "Loaded":
+        """The shapes of results that depend on data differ from one reply to the next."""
+        return dataclasses.replace(self)
+
 
 Result: TypeAlias = tuple[Sequence[Any], Loaded, Seconds]
 """The outputs are arrays, or resident tensors if the target keeps them."""
+
+
+@dataclass(eq=False)
+class Variant:
+    """What the cache holds: a plan for all the calls of a graph that pass its guards."""
+
+    placed: Placed
+    prepared: Prepared
+    device: Device
+    weights: list[Tensor]
+    meter: CallMeter
+    key: Hashable
+    symbols: Sequence[LengthSymbol | None]
+    """For each length of the arguments that may vary."""
+    kin: object
+    """What finds it for a call, which lasts as long as any of its variants does."""
+    mergings: list[Merging] = field(default_factory=list)
+    only: Loaded | None = None
+    """If it has no symbols."""
+
+    def __post_init__(self) -> None:
+        used = set(map(self.placed.device_of, self.plan.steps))
+        self._devices = sorted(used) or [self.device.name]
+        self.recent: Cache[tuple[int, ...], Loaded] = Cache(_RECENT_BINDINGS)
+
+    @property
+    def plan(self) -> Plan:
+        return self.placed.plan
+
+    def bound(self, binder: Binder, context: CallContext) -> Loaded:
+        plan = self.plan
+        sizes = (plan.bytes_in, plan.bytes_out, plan.result_bytes)
+        sent, received, kept = (0 if depends_on_data(each) else binder(each) for each in sizes)
+        return Loaded(
+            self.placed,
+            self.prepared.bind(binder, context),
+            self.device,
+            self.weights,
+            PlanMeter(self.meter, sent, received),
+            self._devices,
+            binder,
+            self.key,
+            self.mergings,
+            kept,
+        )

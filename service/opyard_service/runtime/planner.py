@@ -2,45 +2,73 @@
 
 import dataclasses
 import functools
+import traceback
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from opyard._core.cache import Cache
 from opyard._core.errors import (
+    Error,
     InvalidValue,
     NoKernel,
     NotFound,
 )
 from opyard._core.graph import Graph
+from opyard._core.lengths import Binding, Guards, LengthSymbol
 from opyard._core.sbp import CLUSTER
 from opyard._core.wire.graphs import KnownNodes
 from opyard_service.compiler.passes.infer import Inferred, infer
 from opyard_service.compiler.passes.place import device_inputs
 from opyard_service.compiler.pipeline import Target, compile_graph
 from opyard_service.compiler.plan import Plan
+from opyard_service.compiler.variants import best_of
 from opyard_service.devices.cpu.health import CompilerFailed
-from opyard_service.devices.meters import CallMeter, PlanMeter, Series
+from opyard_service.devices.meters import CallMeter, Series
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.queue.fairness import Admission
+from opyard_service.ir.binding import Binder
+from opyard_service.ir.measures import Measures
 from opyard_service.ir.polling import Poll, go_on
-from opyard_service.registry.launch import Grid, Native
+from opyard_service.ir.verify import report_fault
+from opyard_service.registry.launch import Grid, Late, Native
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
 from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.fair_cache import FairCache
+from opyard_service.runtime.families import Families, Family, Kin, Shapes
 from opyard_service.runtime.hardware import Hardware
-from opyard_service.runtime.loaded import Loaded, Placed
+from opyard_service.runtime.loaded import Loaded, Placed, Variant
 from opyard_service.runtime.plan_cache import PlanCache
 from opyard_service.runtime.weights import Weights
-from opyard_service.runtime.work import NO_DATA, Work
+from opyard_service.runtime.work import NO_DATA, Work, argument_of
 
-_LATER_SHARE = 5
-"""Segments that are planned for one measured length, which may never come again, get a fifth."""
 _KNOWN_NODE_BYTES = 2**19
 _PLAN_OVERHEAD = 8  # what a plan or a graph weighs beyond its steps or nodes
 _LITERAL_BYTES = 256  # of literals, which weigh as much as a step or a node
+
+
+class _NeedsInts(Exception):
+    """Planning failed with symbolic lengths. With plain ints it gives the error that names the
+    call's own, which matters to the calls of other lengths that waited for it."""
+
+
+class _Request(NamedTuple):
+    """What to plan."""
+
+    work: Work
+    target: Target
+    shapes: Shapes
+    symbols: Sequence[LengthSymbol | None]
+    """For each of `shapes.lengths`."""
+    measured: Mapping[str, int]
+    fixes: bool = False
+    """The measured lengths are plain ints too."""
+
+    def with_ints(self) -> "_Request":
+        return self._replace(symbols=[None] * len(self.shapes.lengths), fixes=True)
 
 
 class Planner:
@@ -50,8 +78,9 @@ class Planner:
         self._registry, self._hardware, self._weights = registry, hardware, weights
         threads = ThreadPoolExecutor(bounds.compiling_calls, thread_name_prefix="opyard-plan")
         self.plans = PlanCache(registry, bounds.cached_steps, threads)
-        self._later_plans = PlanCache(registry, bounds.cached_steps // _LATER_SHARE, threads)
-        self.plan_caches = (self.plans, self._later_plans)
+        self._families = Families()
+        self._recent = weakref.WeakValueDictionary[Hashable, Loaded]()
+        """The bindings of symbolic plans, by the key of a plan for just those lengths."""
         self.graphs: FairCache[tuple[str, Hashable], Graph] = FairCache(bounds.cached_nodes)
         """By id and owner, since each owner's nodes have names of their own."""
         self._uploads = weakref.WeakValueDictionary[str, Graph]()
@@ -90,12 +119,21 @@ class Planner:
     ) -> Placed:
         """`suppose` allows a GPU on a server that has none, whose plan can be read but not run."""
         graph, absent, snapshot = work.graph(), self._hardware.cuda.absent, self._registry.snapshot
-        if not (suppose and absent and target.device in ("cuda", "cuda:0")):
-            return self._noting_compiler(self._placed(graph, work, target, snapshot, poll))
-        arguments = [each._replace(device=None) for each in work.inputs.arguments()]
-        plan = compile_graph(graph, arguments, snapshot, target, "cuda", supposing=True, poll=poll)
-        notes = [*plan.notes, f"This server cannot run this plan. {absent}"]
-        return Placed(dataclasses.replace(plan, notes=notes), "cuda:0", runnable=False)
+        if suppose and absent and target.device in ("cuda", "cuda:0"):
+            arguments = [each._replace(device=None) for each in work.inputs.arguments()]
+            plan = compile_graph(
+                graph, arguments, snapshot, target, "cuda", supposing=True, poll=poll
+            )
+            notes = [*plan.notes, f"This server cannot run this plan. {absent}"]
+            return Placed(dataclasses.replace(plan, notes=notes), "cuda:0", runnable=False)
+        shapes = Shapes.of(work, target)
+        symbols = shapes.symbols(self._families.of(shapes, work).pattern(shapes.lengths))
+        request = _Request(work, target, shapes, symbols, {})
+        try:
+            placed = self._placed(graph, request, snapshot, poll)
+        except _NeedsInts:
+            placed = self._placed(graph, request.with_ints(), snapshot, poll)
+        return self._noting_compiler(placed)
 
     def _noting_compiler(self, placed: Placed) -> Placed:
         """Explaining compiles nothing, so it cannot tell whether a run would get these kernels."""
@@ -106,48 +144,109 @@ class Planner:
         plan = dataclasses.replace(placed.plan, notes=[*placed.plan.notes, note])
         return placed._replace(plan=plan)
 
-    def load(self, work: Work, target: Target, context: CallContext) -> Loaded:
+    def load(
+        self, work: Work, target: Target, context: CallContext, measured: Mapping[str, int] = {}
+    ) -> Loaded:
+        """`measured` has the lengths that the call is known to have in its data."""
         # A frozenset remembers its hash, over what may be hundreds of weights.
         key = frozenset([(work.key, target, *work.inputs.keys)])
-        plans = self._later_plans if work.lengths else self.plans
-        if loaded := plans.get(key, context):
-            return loaded
-        make = functools.partial(self._made, work, target)
-        with self.admission.of(context):
-            loaded = plans.plan(key, make, context)
-        if _is_uncompiled(loaded) and self._hardware.cpu.compiler().available:
-            self._forget_uncompiled()  # the compiler has recovered meanwhile
+        if (variant := self.plans.get(key, context)) and variant.only:
+            return variant.only
+        if loaded := self._recent.get(key):
+            variant = self.plans.get(loaded.key, context)
+            if variant and variant.placed is loaded.placed:
+                return loaded
+        shapes = Shapes.of(work, target)
+        family = self._families.of(shapes, work)
+        family.observe(shapes.lengths)
+        request = _Request(work, target, shapes, (), measured)
+        try:
+            loaded = self._among(family, family.pattern(shapes.lengths), request, key, context)
+        except _NeedsInts:
+            loaded = self._among(family, shapes.lengths, request.with_ints(), key, context)
+        if not (loaded.placed.plan.data_symbols or loaded.placed.plan.measures):
+            self._recent[key] = loaded
         return loaded
 
-    def _made(
-        self, work: Work, target: Target, snapshot: Snapshot, context: CallContext
-    ) -> tuple[Loaded, int]:
-        graph = work.graph()
-        try:
-            loaded = self._loaded(graph, work, target, snapshot, context)
-        except CompilerFailed as error:
-            uncompiled = target._replace(compiler_failure=error.detail)
-            loaded = self._loaded(graph, work, uncompiled, snapshot, context)
-        self._unload_kernels()
-        return loaded, _weight(_parts(loaded.placed.plan), graph)
-
-    def _loaded(
-        self, graph: Graph, work: Work, target: Target, snapshot: Snapshot, context: CallContext
+    def _among(
+        self,
+        family: Family,
+        pattern: tuple[int | None, ...],
+        request: "_Request",
+        exact: Hashable,
+        context: CallContext,
     ) -> Loaded:
-        placed = self._placed(graph, work, target, snapshot, context.poll)
+        """By one of the plans whose symbolic lengths are those of `pattern`, or by a new one."""
+        shapes, measured, kin = request.shapes, request.measured, family.kin(pattern)
+        bindings: dict[Variant, Binding] = {}
+
+        def admits(variant: Variant) -> bool:
+            if (values := shapes.values(variant.symbols)) is None:
+                return False
+            return variant.plan.admits(bindings.setdefault(variant, Binding(values)), measured)
+
+        variant = best_of(self.plans.peek(kin.keys), admits)
+        while variant is None or not self.plans.get(variant.key, context):
+            # Calls of other lengths wait for this planning too, since its plan is likely to do.
+            key: Hashable = (shapes.family, pattern, kin.made, request.fixes, *measured.items())
+            if None not in pattern and not measured:
+                key = exact
+            asked = request._replace(symbols=shapes.symbols(pattern))
+            with self.admission.of(context):
+                made = self.plans.plan(key, functools.partial(self._made, asked, key, kin), context)
+            if _is_uncompiled(made) and self._hardware.cpu.compiler().available:
+                self._forget_uncompiled()  # the compiler has recovered meanwhile
+            kin.use(key)
+            if admits(variant := made):
+                break
+            variant = None
+            kin.made += 1
+        kin.use(variant.key)
+        if loaded := variant.only or variant.recent.get(shapes.lengths):
+            return loaded
+        return variant.recent.put(shapes.lengths, variant.bound(Binder(bindings[variant]), context))
+
+    def _made(
+        self, request: "_Request", key: Hashable, kin: Kin, snapshot: Snapshot, context: CallContext
+    ) -> tuple[Variant, int]:
+        graph = request.work.graph()
+        try:
+            variant = self._variant(graph, request, key, kin, snapshot, context)
+        except CompilerFailed as error:
+            uncompiled = request._replace(
+                target=request.target._replace(compiler_failure=error.detail)
+            )
+            variant = self._variant(graph, uncompiled, key, kin, snapshot, context)
+        plan = variant.plan
+        kin.family.note_fixed(request.symbols, plan)
+        if not (any(request.symbols) or plan.data_symbols or plan.measures):
+            variant.only = variant.bound(Binder(), context)
+        self._unload_kernels()
+        return variant, _weight(_parts(plan), graph)
+
+    def _variant(
+        self,
+        graph: Graph,
+        request: "_Request",
+        key: Hashable,
+        kin: Kin,
+        snapshot: Snapshot,
+        context: CallContext,
+    ) -> Variant:
+        placed, work = self._placed(graph, request, snapshot, context.poll), request.work
         plan, (device,) = placed.plan, self._hardware.matching(placed.device)
+        home = self._hardware.cpu if device.name == CLUSTER else device
         for slot, tensor in enumerate(work.inputs.tensors):
             if tensor is NO_DATA and slot in plan.read_slots:
-                spec = plan.arguments[slot].spec
+                spec = argument_of(work.inputs.keys[slot]).spec
                 raise InvalidValue(f"The tensor {spec} lacks the key 'data', which a run needs.")
-        home = self._hardware.cpu if device.name == CLUSTER else device
         weights = []
         for weight in plan.weights:
             context.poll()
             weights.append(self._weights.on(home, weight))
-        total = self.meters.of((work.label,), device.name, is_built_in="." not in work.label)
-        meter = PlanMeter(total, plan.bytes_in, plan.bytes_out)
-        return Loaded(placed, device.load(plan, context), device, weights, meter)
+        meter = self.meters.of((work.label,), device.name, is_built_in="." not in work.label)
+        prepared = device.load(plan, context)
+        return Variant(placed, prepared, device, weights, meter, key, request.symbols, kin)
 
     def _unload_kernels(self) -> None:
         """A plan keeps its kernels loaded, so past the bound it goes with the least recent ones."""
@@ -155,38 +254,34 @@ class Planner:
         if all(len(each.loaded) <= each.most_loaded for each in compiles.values()):
             return
 
-        def is_stale(loaded: Loaded) -> bool:
-            placed = (each.placed for each in (loaded, *list(loaded.merged.values())) if each)
+        def is_stale(variant: Variant) -> bool:
+            merged = (
+                x[0] for each in list(variant.mergings) for x in list(each.plans.values()) if x
+            )
+            placed = (variant.placed._replace(plan=plan) for plan in (variant.plan, *merged))
             used = (each for one in placed for each in _sources(one) if each[0] in compiles)
             return any(source not in compiles[device].recent for device, source in used)
 
-        for plans in self.plan_caches:
-            plans.discard_if(is_stale)
+        self.plans.discard_if(is_stale)
 
     def _forget_uncompiled(self) -> None:
-        for plans in self.plan_caches:
-            plans.discard_if(_is_uncompiled)
+        self.plans.discard_if(_is_uncompiled)
 
     def follow_registry(self) -> None:
         """Let go of outdated plans and their weights now. Otherwise the next call would."""
-        for plans in self.plan_caches:
-            plans.follow_registry()
+        self.plans.follow_registry()
 
     def forget_plans(self) -> None:
-        for plans in self.plan_caches:
-            plans.clear()
+        self.plans.clear()
 
     def drop_weights(self) -> None:
         """Calls in flight and handles keep theirs. The others are read again when needed."""
-        for plans in self.plan_caches:
-            plans.discard_if(lambda loaded: bool(loaded.weights))
+        self.plans.discard_if(lambda variant: bool(variant.weights))
         self._weights.expire(idle_seconds=0)
 
-    def _placed(
-        self, graph: Graph, work: Work, target: Target, snapshot: Snapshot, poll: Poll
-    ) -> Placed:
-        arguments = work.inputs.arguments()
-        asked = work.device or target.device
+    def _placed(self, graph: Graph, request: "_Request", snapshot: Snapshot, poll: Poll) -> Placed:
+        work, target, shapes, symbols, measured, fixes = request
+        arguments, asked = work.inputs.arguments(), target.device
         if self._hardware.cluster and not asked and _steers_sharding(graph, snapshot):
             asked = CLUSTER
         try:
@@ -202,25 +297,35 @@ class Planner:
                 raise NoKernel(f"{missing} {error}") from None
             raise
         workers = self._hardware.require_cluster().kinds if device.name == CLUSTER else None
-        plan = compile_graph(
-            graph,
-            arguments,
-            snapshot,
-            target,
-            device.kind,
-            lengths=work.lengths,
-            supposing=workers is not None and device.kind != self._hardware.default.kind == "cpu",
-            workers=workers,
-            poll=poll,
-        )
+        guards, fixes = Guards(shapes.values(symbols)), fixes or workers is not None
+        try:
+            with guards.recording():
+                arguments[: work.varying] = shapes.with_symbols(symbols)
+            plan = compile_graph(
+                graph,
+                arguments,
+                snapshot,
+                target,
+                device.kind,
+                guards=guards,
+                measures=Measures(measured, fixes=fixes),
+                supposing=workers is not None
+                and device.kind != self._hardware.default.kind == "cpu",
+                workers=workers,
+                poll=poll,
+            )
+        except Exception as error:
+            poll()
+            if any(symbols) or (measured and not fixes):
+                _report_unless_the_callers(error)
+                raise _NeedsInts from None
+            raise
         return Placed(plan, device.name)
 
     def _homes(
         self, graph: Graph, work: Work, target: Target, snapshot: Snapshot, poll: Poll
     ) -> set[str]:
         """Where the resident inputs are, but for those on the CPU that only the CPU will read."""
-        if work.device:
-            return set()
         devices = [argument.device for argument in work.inputs.arguments()]
         if "cpu" in devices and self._hardware.cuda.gpus and target.device != "cpu":
             program = self._inferred(graph, work, snapshot, poll).program
@@ -230,19 +335,25 @@ class Planner:
         return set(filter(None, devices))
 
 
+def _report_unless_the_callers(error: Exception) -> None:
+    if not isinstance(error, Error):
+        report_fault(f"A rule does not take symbolic lengths: {traceback.format_exc()}")
+
+
 def _steers_sharding(graph: Graph, snapshot: Snapshot) -> bool:
     ops = (snapshot.ops.get(node.op) for node in graph.calls)
     return any(op and op.steers_sharding for op in ops)
 
 
-def _is_uncompiled(loaded: Loaded) -> bool:
-    return loaded.placed.plan.lowered.selector.compiler_failure is not None
+def _is_uncompiled(variant: Variant) -> bool:
+    return variant.plan.lowered.selector.compiler_failure is not None
 
 
 def _sources(placed: Placed) -> Iterator[tuple[str, str]]:
     """Of its generated kernels, each after its device."""
     for step in placed.plan.steps:
-        for run in (step.launch.run, step.launch.constant and step.launch.constant.build):
+        launch = step.launch.run.example if isinstance(step.launch.run, Late) else step.launch
+        for run in (launch.run, launch.constant and launch.constant.build):
             if isinstance(run, Native | Grid):
                 sources = (run.source, run.epilogue if isinstance(run, Native) else None)
                 yield from ((placed.device_of(step), each) for each in sources if each)

@@ -8,10 +8,10 @@ from opyard._core.errors import Error
 from opyard_service.devices.queue.call_context import LOOK_SECONDS, CallContext
 from opyard_service.registry.recording import RecordingSnapshot
 from opyard_service.registry.snapshot import Snapshot
-from opyard_service.runtime.loaded import Loaded
+from opyard_service.runtime.loaded import Variant
 
-Outcome: TypeAlias = Loaded | Exception
-Make: TypeAlias = Callable[[Snapshot, CallContext], tuple[Loaded, int]]
+Outcome: TypeAlias = Variant | Exception
+Make: TypeAlias = Callable[[Snapshot, CallContext], tuple[Variant, int]]
 """Gives a plan and its weight in the cache. It stops if its context's `check` raises."""
 
 

@@ -16,7 +16,7 @@ from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.device import Device
 from opyard_service.devices.memory.pool import Reservation
 from opyard_service.devices.memory.storage import Tensor
-from opyard_service.registry.launch import strides_of
+from opyard_service.ir.strides import strides_of
 from opyard_service.registry.op import Call
 from opyard_service.store.session import Store
 

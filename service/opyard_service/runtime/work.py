@@ -1,6 +1,5 @@
 """What a caller asks to have computed: a graph, and the tensors to give it."""
 
-import copy
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,13 +12,14 @@ from opyard._core.graph import INPUT, OUTPUT, Graph, Node, Ref
 from opyard._core.schema import Operand, Schema
 from opyard._core.spec import Spec
 from opyard._core.wire.frames import Allocator
-from opyard._core.wire.literals import checked_text, decode_literal, exact_repr
+from opyard._core.wire.graphs import decode_region
+from opyard._core.wire.literals import checked_text, decode_literal, exact_repr, is_graph
 from opyard._core.wire.tensors import TensorId, Weak, decode_tensor
 from opyard_service.compiler.plan import Argument
 from opyard_service.devices.memory.storage import Tensor
-from opyard_service.ir.builder import MAX_FOLDED_ELEMENTS
+from opyard_service.ir.constants import MAX_FOLDED_ELEMENTS
 from opyard_service.ir.replay import EVERY_OUTPUT
-from opyard_service.registry.launch import contiguous_strides
+from opyard_service.ir.strides import contiguous_strides
 
 Finder: TypeAlias = Callable[[Sequence[str]], list[Tensor]]
 
@@ -73,13 +73,6 @@ class Inputs:
         self.tensors += tensors
         self.keys += [tensor.key for tensor in tensors]
 
-    def extended(self, tensors: Sequence[Tensor]) -> "Inputs":
-        """A copy, with resident tensors that have no ids after its own."""
-        longer = copy.copy(self)
-        longer.tensors = [*self.tensors, *tensors]
-        longer.keys = [*self.keys, *(tensor.key for tensor in tensors)]
-        return longer
-
     def find_again(self) -> None:
         """Another call may have written to a resident one since it was added."""
         for at, tensor in zip(self.ids, self._find(list(self.ids.values())), strict=True):
@@ -109,14 +102,13 @@ class Work:
     """Equal for equal graphs, and quicker to make than the graph."""
     graph: Callable[[], Graph]
     inputs: Inputs
+    varying: int
+    """How many of its first inputs may have symbolic lengths. A built-in op by itself has none,
+    since it is planned about as fast as a plan is bound."""
     schema: Schema | None = None
     """The op's, if the graph is a single call."""
     request: tuple[Hashable, ...] | None = None
     """Equal for a request that is sent again, which must not write twice."""
-    lengths: tuple[int, ...] = ()
-    """For a later segment: what those before it measured."""
-    device: str | None = None
-    """For a later segment: where those before it ran."""
     planned_for: str = ""
     """The device of its plan, once it has one."""
 
@@ -145,21 +137,26 @@ class BoundOp:
 
     def work(self, written: Sequence[Any], inputs: Inputs) -> Work:
         inputs.add(written)
-        return Work(self._key, self._graph, inputs, self._schema)
+        varying = len(written) if self._schema.version else 0
+        return Work(self._key, self._graph, inputs, varying, self._schema)
 
     def _graph(self) -> Graph:
-        schema, inputs = self._schema, list[Node]()
+        schema, inputs, open_axes = self._schema, list[Node](), list[list[int]]()
+        declared = {each.name: each.shape or () for each in schema.inputs}
 
-        def wired(value: Any) -> Any:
+        def wired(value: Any, name: str | None = None) -> Any:
             if value is ...:
+                lengths = enumerate(declared.get(name or "", ()))
+                open_axes.append([axis for axis, length in lengths if type(length) is not int])
                 inputs.append(Node(f"in{len(inputs)}", INPUT))
                 return Ref(inputs[-1].name)
             return [wired(each) for each in value] if isinstance(value, list) else value
 
-        positional = wired(self._args)
-        named = {checked_text(name): wired(value) for name, value in self._kwargs.items()}
+        positional = [*map(wired, self._args, declared), *self._args[len(declared) :]]
+        named = {checked_text(name): wired(value, name) for name, value in self._kwargs.items()}
         call = Node(schema.name, schema.pinned_name, positional, named)
-        return Graph((*inputs, call, Node("result", OUTPUT, [Ref(schema.name, EVERY_OUTPUT)])))
+        result = Node("result", OUTPUT, [Ref(schema.name, EVERY_OUTPUT)])
+        return Graph((*inputs, call, result), open_axes=open_axes)
 
 
 def bind(
@@ -181,7 +178,7 @@ def bind(
         while lists:
             count(len(items := lists.pop()))
             lists += [each for each in items if type(each) is list]
-        return decode_literal(written)
+        return decode_region(written) if is_graph(written) else decode_literal(written)
 
     def tensor(written: Any, operand: Operand) -> Any:
         count(1)
@@ -208,7 +205,7 @@ def graph_work(graph: Graph, args: Sequence[Any], inputs: Inputs) -> Work:
     inputs.add([decode_literal(x) if type(x) is dict and "complex" in x else x for x in args])
     if graph.variable_ids:
         inputs.add_residents(graph.variable_ids)
-    return Work(graph.named_digest, lambda: graph, inputs)
+    return Work(graph.named_digest, lambda: graph, inputs, len(args))
 
 
 _NUMBERS = (bool, int, float, str)

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opyard._array.namespace.tables import MAIN
 from opyard._array.symbol import Symbol, as_array, as_variable, is_view, xp
+from opyard._core import spec
 from opyard._core.dtypes import INT64, kind_of
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.spec import Shape
@@ -62,7 +63,7 @@ def flip(x: Any, /, *, axis: Any = None) -> Any:
 @MAIN.function
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """The shape that arrays of these shapes broadcast to."""
-    return np.broadcast_shapes(*shapes)
+    return spec.broadcast_shapes(*map(spec.as_shape, shapes))
 
 
 @MAIN.function

@@ -86,7 +86,23 @@ def decode_graph(
             if 0 < len(key) <= _LONGEST_KNOWN:
                 known.put(key, decoded, weight=len(key))
         nodes += decoded
-    return Graph(_in_order(nodes))
+    graph = Graph(_in_order(nodes))
+    if depth and graph.variables:
+        raise InvalidValue("A graph inside a node has no variables. Give them to it as inputs.")
+    if not depth and len(nodes) + _inner_nodes(graph) > limits.graph_nodes:
+        detail = f"A graph has at most {limits.graph_nodes:,} nodes, with those of its regions."
+        raise exceeded("graph_nodes", detail)
+    return graph
+
+
+def _inner_nodes(graph: Graph) -> int:
+    return sum(len(region.nodes) for node in graph.all_calls() for region in node.regions)
+
+
+def decode_region(value: dict[Any, Any]) -> Graph:
+    """An attribute of a single call."""
+    require_keys("A graph attribute", value, {"graph"}, set())
+    return decode_graph(value["graph"], depth=1)
 
 
 def _packed(entry: Any, packer: msgpack.Packer) -> bytes:

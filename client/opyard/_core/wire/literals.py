@@ -32,9 +32,16 @@ def as_literal(value: Any) -> Any:
         return "..."
     if isinstance(value, np.dtype | type):
         return name_of(as_dtype(value))
+    if is_graph(value):
+        return value
     if hasattr(value, "__index__"):
         return value.__index__()
     raise InvalidType(f"A {type(value).__name__} cannot be an attribute of an op.")
+
+
+def is_graph(value: Any) -> bool:
+    """As the wire has one among the attributes."""
+    return type(value) is dict and "graph" in value
 
 
 def exact_repr(value: Any) -> str:

@@ -188,7 +188,8 @@ def add_graph(context: Context, upload: GraphUpload) -> Reply:
     """Store a graph under its hash. The server may forget it, so be ready to send it again."""
     planner = context.engine.planner
     graph = decode_graph({"version": upload.version, "nodes": upload.nodes}, known=planner.nodes)
-    return {"id": planner.add_graph(Graph(graph.nodes, upload.assumes), context.caller.owner)}
+    graph = Graph(graph.nodes, upload.assumes, upload.open_axes[: len(graph.inputs)])
+    return {"id": planner.add_graph(graph, context.caller.owner)}
 
 
 @routes.add("POST /v1/infer", GraphQuestion, replies.GraphInference)

@@ -11,6 +11,7 @@ from opyard_service.api.routes import dataflow, plans
 from opyard_service.api.routes.calls import target_of
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.compiler.support import can_run
+from opyard_service.ir.binding import Binder
 from opyard_service.publishing.examples import examples_of
 from opyard_service.publishing.kernels import kernel_versions
 from opyard_service.publishing.versions import chosen
@@ -101,16 +102,18 @@ def trace_dataflow(context: Context, call: OpCall, op: str) -> Reply:
     placed = engine.planner.explain(work, target_of(options), suppose=options.suppose)
     plan = placed.plan
     reads, outputs = dataflow.flow_of(plan)
-    # A segment's outputs are a length and what later segments read, not the call's.
+    # The output of a plan that measures is a length, and not the call's.
     results = [] if plan.measures else outputs[: len(outputs) - len(plan.writes)]
     names = work.output_names(len(results)) if results else []
+
+    arguments = Binder(plan.guards.hints)(plan.lowered.program.inputs)
 
     def written(sources: list[dataflow.Source]) -> list[Reply]:
         return [source._asdict() for source in sources]
 
     return {
         **plans.explained(placed, batch=options.batch),
-        "inputs": [f"{value.name}: {value.spec}" for value in plan.lowered.program.inputs],
+        "inputs": [f"{value.name}: {value.spec}" for value in arguments],
         "reads": list(map(written, reads)),
         "outputs": dict(zip(names, map(written, results), strict=True)),
     }

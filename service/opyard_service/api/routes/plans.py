@@ -5,12 +5,14 @@ from typing import Any
 
 from opyard._core.sbp import CLUSTER
 from opyard_service.api.routing import Reply
-from opyard_service.compiler.plan import Step
+from opyard_service.compiler.plan import Plan, Step
 from opyard_service.compiler.transforms.merging import Batching, batching_of
 from opyard_service.compiler.transforms.shard.boxing import name_of_boxing
 from opyard_service.compiler.transforms.shard.plan import ShardedPlan
 from opyard_service.compiler.transforms.shard.tasks import Boxing
+from opyard_service.ir.binding import Binder, symbols_of
 from opyard_service.ir.printer import ops_of, shown
+from opyard_service.ir.value import Value
 from opyard_service.runtime.loaded import Loaded, Placed
 
 _REPEATED_SOURCES = 2**22  # characters
@@ -18,13 +20,14 @@ _OPTED_OUT = Batching("Calls never merge. The option batch is false.")
 
 
 def profiled(loaded: Loaded, seconds: Sequence[float]) -> list[Reply]:
-    timed = zip(_steps(loaded.placed), seconds, strict=True)
+    timed = zip(_steps(loaded.placed, loaded.binder), seconds, strict=True)
     return [{**step, "seconds": took, "batch_size": loaded.batch_size} for step, took in timed]
 
 
 def explained(placed: Placed, *, batch: bool) -> Reply:
     plan, _, runnable = placed
-    steps = _steps(placed)
+    binder = Binder(plan.guards.hints)
+    steps = _steps(placed, binder)
     for described, step in zip(steps, plan.steps, strict=True):
         described["source"] = step.launch.source
         described["candidates"] = [
@@ -37,11 +40,12 @@ def explained(placed: Placed, *, batch: bool) -> Reply:
             steps.insert(at, _boxing(boxing))
         sbps = {name: str(each.sbp) for name, each in plan.shardings.items()}
         sharded = {"sbp": sbps, "tasks": len(plan.tasks)}
-    batching = batching_of(plan) if batch else _OPTED_OUT
+    batching = batching_of(plan, plan.guards.with_hints(binder.values)) if batch else _OPTED_OUT
     return {
         "steps": list(_without_repeats(steps)),
         "notes": plan.notes,
-        "peak_bytes": plan.peak_bytes,
+        "guards": _guards(plan),
+        "peak_bytes": binder(plan.peak_bytes),
         "runnable": runnable,
         "batching": {
             "max_size": max(batching.sizes, default=1),
@@ -50,6 +54,17 @@ def explained(placed: Placed, *, batch: bool) -> Reply:
         },
         **sharded,
     }
+
+
+def _guards(plan: Plan) -> list[str]:
+    """What a call must meet to use the plan."""
+    given = plan.lowered.program.inputs[: len(plan.arguments) - len(plan.weights)]
+    symbols = sorted(symbols_of(given), key=lambda each: each.serial)
+    return [
+        *(f"{value.name.removesuffix('/out')} is {value.spec}" for value in given),
+        *(f"{each} >= 2" for each in symbols),
+        *map(str, plan.guards),
+    ]
 
 
 def _without_repeats(steps: Sequence[Reply]) -> Iterator[Reply]:
@@ -77,28 +92,38 @@ def _boxing(boxing: Boxing) -> Reply:
         "outputs": [f"{value.name}:{goal.sbp}: {value.spec} {goal}"],
         "workers": sorted({*source.placement, *goal.placement}),
         "bytes_moved": nbytes,
+        "depth": 0,
         "source": None,
         "candidates": [],
     }
 
 
-def _steps(placed: Placed) -> list[Reply]:
-    steps = [_step(placed, step) for step in placed.plan.steps]
+def _steps(placed: Placed, binder: Binder) -> list[Reply]:
+    steps = [_step(placed, step, binder) for step in placed.plan.steps]
+    for at, outer in enumerate(placed.plan.steps):
+        for inner in steps[at + 1 : at + 1 + outer.inner_steps]:
+            inner["depth"] += 1
     if isinstance(placed.plan, ShardedPlan):
         for step, each in zip(steps, placed.plan.shown, strict=True):
             step["workers"] = each.workers
     return steps
 
 
-def _step(placed: Placed, step: Step) -> dict[str, Any]:
+def _step(placed: Placed, step: Step, binder: Binder) -> dict[str, Any]:
     node, kernel = step.node, step.choice.kernel
     assert kernel is not None
+
+    def bound(value: Value) -> Value:
+        """A length that depends on data keeps its name."""
+        return binder(value) if symbols_of(value) <= binder.values.keys() else value
+
     return {
         "op": node.call.op.name,
         "ops": ops_of(node),
         "kernel": kernel.name,
         "kernel_version": kernel.published and kernel.published.version,
         "device": placed.device_of(step),
-        "inputs": list(map(shown, node.reads)),
-        "outputs": [f"{value.name}: {value.spec}" for value in node.outputs],
+        "inputs": [shown(bound(value)) for value in node.reads],
+        "outputs": [f"{value.name}: {bound(value).spec}" for value in node.outputs],
+        "depth": 0,
     }

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from opyard_service.codegen.group import Group
 from opyard_service.ir.program import Node, Program
+from opyard_service.ir.rewrite import within_regions
 from opyard_service.ir.rules import Gather, Map
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call
@@ -20,6 +21,7 @@ def fuse(program: Program, selector: Selector) -> Program:
     A group runs where its last node stood. Every other reader of a member then runs after it, so
     no grouping can make a cycle. None spans micro-batches, whose memory would then add up.
     """
+    program = within_regions(program, lambda region: fuse(region, selector))
     read_at: defaultdict[Value, set[float]] = defaultdict(set)
     for value in program.outputs:
         read_at[value].add(math.inf)

@@ -8,7 +8,7 @@ from opyard_service.compiler.passes.adapt import adapted
 from opyard_service.compiler.transforms.shard.composed import can_be_split, is_better_whole
 from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.program import Fragment, Node, Program
-from opyard_service.ir.rewrite import rewrite
+from opyard_service.ir.rewrite import rewrite, within_regions
 from opyard_service.registry.selection import Selector
 
 
@@ -18,13 +18,15 @@ def lower(
     """`builder` made `program`, so new nodes get fresh names and can merge with equal old ones.
     With `shards`, the program goes on to the shard pass."""
     lowering = _Lowering(selector, builder, shards)
-    return rewrite(program, lowering.rule, again=True, notes=lowering.notes)
+    program = rewrite(program, lowering.rule, again=True, notes=lowering.notes)
+    return within_regions(program, lambda region: lower(region, selector, builder))
 
 
 def require_pin_used(program: Program, selector: Selector) -> None:
-    is_pinned = any(selector.choose(node.call).pinned for node in program.nodes)
+    nodes = list(program.all_nodes())
+    is_pinned = any(selector.choose(node.call).pinned for node in nodes)
     if selector.pin not in (None, EXPANSION) and not (is_pinned or program.measures):
-        kernels = (selector.snapshot.kernels.get(n.call.op.key, ()) for n in program.nodes)
+        kernels = (selector.snapshot.kernels.get(n.call.op.key, ()) for n in nodes)
         known = (
             ", ".join(sorted({kernel.pinned_name for group in kernels for kernel in group}))
             or "none"

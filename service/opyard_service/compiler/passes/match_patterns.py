@@ -10,7 +10,7 @@ from opyard._array.array import Array
 from opyard._core.errors import InvalidCall
 from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.program import Fragment, Node, Program, needed_for
-from opyard_service.ir.rewrite import rewrite
+from opyard_service.ir.rewrite import rewrite, within_regions
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call, Pattern
 from opyard_service.registry.selection import Selector
@@ -18,6 +18,7 @@ from opyard_service.registry.selection import Selector
 
 def match_patterns(program: Program, selector: Selector) -> Program:
     """A pattern sees no node that a kernel claims, and must leave none of its own work behind."""
+    program = within_regions(program, lambda region: match_patterns(region, selector))
     patterns = selector.snapshot.patterns
     if not any(node.call.op.key in patterns for node in program.nodes):
         return program

@@ -1,11 +1,11 @@
 """For a GPU: put each value in one memory, and copy it wherever the other one is read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from opyard_service.compiler.plan import Argument
 from opyard_service.ir.program import Fragment, Node, Program
-from opyard_service.ir.rewrite import rewrite
+from opyard_service.ir.rewrite import rewrite, within_regions
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call
 from opyard_service.registry.snapshot import Snapshot
@@ -21,6 +21,14 @@ def place(
         for value, each in zip(program.inputs, arguments, strict=True)
         if each.device == "cpu" or (not each.device and value in read_on_host)
     }
+    return _placed(program, homes, snapshot, keep=keep)
+
+
+def _placed(
+    program: Program, homes: Mapping[Value, Value], snapshot: Snapshot, *, keep: bool
+) -> Program:
+    """The inputs and outputs of a region are on the GPU."""
+    program = within_regions(program, lambda region: _placed(region, {}, snapshot, keep=True))
     copier = _Copier(snapshot)
 
     def placed(node: Node) -> Fragment:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from opyard._core.dtypes import NDArray
 from opyard._core.spec import Spec
 from opyard._core.wire.literals import exact_repr
+from opyard_service.ir.binding import is_open
 from opyard_service.ir.program import Node, Program
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call
@@ -55,7 +56,7 @@ def precompute(
     for node in reversed(program.nodes):
         # A view costs nothing, and would be a second copy. Its kernel reads it by its strides.
         is_taken_out = node.outputs[0] in weights and not node.call.op.view
-        if not is_taken_out and not needed.isdisjoint(node.outputs):
+        if node.call.op.has_effect or not (is_taken_out or needed.isdisjoint(node.outputs)):
             needed.update(node.reads)
             needed.difference_update(node.outputs)
             kept.append(node)
@@ -70,6 +71,8 @@ def _is_worthwhile(node: Node, weights: Mapping[Value, Weight], selector: Select
     """Only in a model. The constants of another op are often its caller's, and change."""
     known = [weights[value] for value in dict.fromkeys(node.reads) if value in weights]
     if node.label is None or any(v not in weights and v.constant is None for v in node.reads):
+        return False
+    if is_open(node):
         return False
     given, made = (sum(v.spec.nbytes for v in side) for side in (node.reads, node.outputs))
     return (

@@ -1,69 +1,23 @@
-"""Choose each node's kernel, follow the layouts through views, and insert the copies needed."""
+"""Choose each node's kernel, follow the layouts through views, and insert the copies needed.
 
-import math
+The steps of a loop's or a branch's regions follow its own, in the one list and the one memory.
+"""
+
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import replace
 
 from opyard._core.errors import Error
+from opyard._core.lengths import structure
 from opyard._core.spec import Spec
+from opyard_service.compiler.passes.late import launch_at
+from opyard_service.compiler.passes.selection import Layout, Selected, Selection
 from opyard_service.compiler.plan import Argument
 from opyard_service.ir.program import Node, Program
 from opyard_service.ir.value import Value
 from opyard_service.registry.declarations import Kernel
-from opyard_service.registry.launch import (
-    VECTOR_BYTES,
-    Launch,
-    Site,
-    Strides,
-    View,
-    contiguous_strides,
-)
+from opyard_service.registry.launch import VECTOR_BYTES, Control, Launch, Site, View
 from opyard_service.registry.op import Call
-from opyard_service.registry.selection import Choice, Selector
-
-
-class Layout(NamedTuple):
-    """A value, as elements of the value that owns its memory."""
-
-    owner: Value
-    offset: int
-    strides: Strides
-
-
-class Selected(NamedTuple):
-    node: Node
-    choice: Choice
-    launch: Launch
-
-
-@dataclass
-class Selection:
-    arguments: dict[Value, Argument]
-    keep: bool
-    steps: list[Selected] = field(default_factory=list)
-    layouts: dict[Value, Layout] = field(default_factory=dict)
-    outputs: list[Value] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def layout(self, value: Value) -> Layout:
-        if value not in self.layouts:
-            argument = self.arguments.get(value)
-            strides = argument.strides if argument else contiguous_strides(value.spec)
-            self.layouts[value] = Layout(value, 0, strides)
-        return self.layouts[value]
-
-    def is_contiguous(self, value: Value) -> bool:
-        return self.layout(value).strides == contiguous_strides(value.spec)
-
-    def alignment(self, value: Value) -> int:
-        owner, offset, _ = self.layout(value)
-        of_owner = self.arguments[owner].alignment if owner in self.arguments else VECTOR_BYTES
-        return math.gcd(of_owner, offset * value.spec.dtype.itemsize)
-
-    def is_whole(self, value: Value) -> bool:
-        """Whether a value is all of its owner's memory, in order."""
-        return self.is_contiguous(value) and value.spec.size == self.layout(value).owner.spec.size
+from opyard_service.registry.selection import Selector
 
 
 def select(
@@ -73,12 +27,7 @@ def select(
     given = dict(zip(program.inputs, arguments, strict=True))
     selection = Selection(given, keep, notes=[*program.notes])
     selecting = _Selecting(selection, selector, set(program.outputs))
-    for node in program.nodes:
-        try:
-            selecting.add(node, selector.at(node))
-        except Error as error:
-            error.context.setdefault("node", node.origin or "")
-            raise
+    selecting.add_all(program.nodes)
 
     taken: set[Value] = set()
     for value in program.outputs:
@@ -101,7 +50,15 @@ class _Selecting:
         self._launches: dict[Hashable, Launch] = {}
         self._copies: dict[Value, Value] = {}
 
-    def add(self, node: Node, selector: Selector) -> None:
+    def add_all(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            try:
+                self._add(node, self._selector.at(node))
+            except Error as error:
+                error.context.setdefault("node", node.origin or "")
+                raise
+
+    def _add(self, node: Node, selector: Selector) -> None:
         selection = self._selection
         choice = selector.require(node.call, selection.notes)
         assert choice.kernel is not None
@@ -116,6 +73,9 @@ class _Selecting:
         if choice.tied:
             others = ", ".join(kernel.name for kernel in choice.tied)
             selection.notes.append(f"A tie for {node.call}: {choice.kernel.name} beat {others}.")
+        if isinstance(launch.run, Control):
+            (self._loop if launch.run.is_loop else self._branch)(Selected(node, choice, launch))
+            return
         if isinstance(launch.run, View):
             owner, offset, _ = selection.layout(next(node.reads))
             view = Layout(owner, offset + launch.run.offset, launch.run.strides)
@@ -124,11 +84,64 @@ class _Selecting:
             # a micro-batch.
             if node.outputs[0] not in self._results and not node.call.op.internal:
                 return
-        selection.steps.append(Selected(node, choice, launch))
+        selection.append(Selected(node, choice, launch))
 
-    def copy(self, value: Value, origin: str | None) -> Value:
+    def _loop(self, step: Selected) -> None:
+        """The state lives in the node's outputs, from before the first step to after the last."""
+        selection, node = self._selection, step.node
+        state, operands = node.outputs, list(node.reads)
+        for target, first in zip(state, operands, strict=False):
+            self.copy(first, node.origin, target)
+        inputs, start = [*state, *operands[len(state) :]], selection.append(step)
+        condition, body = node.regions.values()
+        (flag,) = self._region(condition, inputs, node, targets=())
+        middle = len(selection.steps)
+        self._region(body, inputs, node, targets=state)
+        self._close(start, middle, flag)
+        selection.hold_through_loop(start, [flag, *state])
+
+    def _branch(self, step: Selected) -> None:
+        node = step.node
+        (flag, *operands), (if_true, if_false) = node.reads, node.regions.values()
+        start = self._selection.append(step)
+        self._region(if_true, operands, node, targets=node.outputs)
+        middle = len(self._selection.steps)
+        self._region(if_false, operands, node, targets=node.outputs)
+        self._close(start, middle, flag)
+        self._selection.hold(node.outputs)
+
+    def _close(self, start: int, middle: int, flag: Value) -> None:
+        steps = self._selection.steps
+        node, choice, launch = steps[start]
+        assert isinstance(launch.run, Control)
+        control = launch.run._replace(first=middle - start - 1, second=len(steps) - middle)
+        steps[start] = Selected(replace(node, inputs=[flag]), choice, Launch(control))
+
+    def _region(
+        self, region: Program, inputs: Sequence[Value], node: Node, targets: Sequence[Value]
+    ) -> Sequence[Value]:
+        """Its steps, which end with its results in the memory of `targets`."""
+        selection, outer_copies = self._selection, dict(self._copies)
+        start, (nodes, results) = len(selection.steps), region.on(inputs)
+        self.add_all(nodes)
+        moves = [
+            (x, y) for x, y in zip(targets, results, strict=False) if not selection.is_all(x, y)
+        ]
+        # One that lies in a target, as in a swap, would be overwritten before it is read.
+        moves = [
+            (target, self.copy(x, node.origin) if selection.layout(x).owner in targets else x)
+            for target, x in moves
+        ]
+        for target, result in selection.computed_elsewhere(moves, start):
+            written = Value(target.name, target.spec, on_host=target.on_host)
+            selection.layouts[written] = selection.layout(target)
+            self.copy(result, node.origin, written)
+        self._copies = outer_copies  # since the region may not run
+        return results
+
+    def copy(self, value: Value, origin: str | None, copied: Value | None = None) -> Value:
         spec = Spec.of(value.spec)
-        copied = Value(f"{value.name}.copy", spec, on_host=value.on_host)
+        copied = copied or Value(f"{value.name}.copy", spec, on_host=value.on_host)
         call = Call(self._selector.snapshot.ops["copy"], [spec], {})
         node = Node(origin, call, [value], [copied], value.on_host)
         selector = self._selector.at(node)
@@ -137,7 +150,7 @@ class _Selecting:
         kernel = selector.choose(call).kernel
         if kernel is None or kernel.published:
             selector = selector.for_copies()
-        self.add(node, selector)
+        self._add(node, selector)
         return copied
 
     def _plain(self, value: Value, alignment: int, origin: str | None) -> Value:
@@ -155,9 +168,9 @@ class _Selecting:
         strides = tuple([selection.layout(value).strides if value else () for value in inputs])
         alignments = tuple([selection.alignment(value) if value else 0 for value in inputs])
         repeats = map({value: index for index, value in enumerate(inputs)}.get, inputs)
-        key = (kernel, node.call, strides, alignments, *repeats)
+        key = (kernel, node.call, structure(strides), alignments, *repeats)
         site = Site(node, strides, alignments, self._selector.is_merged)
-        launch = self._launches.get(key) or kernel.build(site)
+        launch = self._launches.get(key) or launch_at(kernel, site)
         if launch and not launch.faults:
             self._launches[key] = launch
         return launch

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from opyard_service.ir.program import Fragment, Node, Program
-from opyard_service.ir.rewrite import rewrite
+from opyard_service.ir.rewrite import rewrite, within_regions
 
 
 def simplify(program: Program) -> Program:
@@ -18,4 +18,4 @@ def simplify(program: Program) -> Program:
         first = seen.setdefault((call, *node.inputs), node)
         return None if first is node else Fragment((), first.outputs)
 
-    return rewrite(program, merge).pruned()
+    return within_regions(rewrite(program, merge).pruned(), simplify)

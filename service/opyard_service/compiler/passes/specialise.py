@@ -1,15 +1,15 @@
 """One forward walk that binds overloads, infers, folds small constants and adapts imported ops."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from opyard._array.symbol import recording
 from opyard._core.errors import Error, InvalidValue, Rejected
 from opyard._core.graph import Graph, Node
+from opyard._core.lengths import GUARDS, supposed_length
 from opyard._core.spec import Spec
 from opyard_service.compiler.passes.adapt import adapted
-from opyard_service.ir.builder import Builder, LengthOf, Scope
+from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.program import Fragment, Program
 from opyard_service.ir.program import Node as BoundNode
 from opyard_service.ir.replay import Named, replay
@@ -19,59 +19,59 @@ from opyard_service.registry.snapshot import Snapshot
 
 
 def sources(graph: Graph, specs: Sequence[Spec]) -> list[Value]:
-    """The graph's inputs and variables, which the first of `specs` describe."""
+    """The graph's inputs and variables."""
     nodes = [*graph.inputs, *graph.variables]
-    return [Value(f"{node.name}/out", spec) for node, spec in zip(nodes, specs, strict=False)]
-
-
-@dataclass
-class Progress:
-    """What the walk has made so far, for whoever cuts it short."""
-
-    nodes: list[BoundNode] = field(default_factory=list)
-    values: dict[str, Sequence[Value]] = field(default_factory=dict)
-    """By each of the graph's calls."""
+    return [Value(f"{node.name}/out", spec) for node, spec in zip(nodes, specs, strict=True)]
 
 
 def specialise(
-    graph: Graph,
-    inputs: Sequence[Value],
-    selector: Selector,
-    builder: Builder,
-    length_of: LengthOf,
-    progress: Progress,
+    graph: Graph, inputs: Sequence[Value], selector: Selector, builder: Builder
 ) -> tuple[Program, Named]:
     """The typed program, and the values of each of the graph's nodes."""
     _check_assumptions(graph, selector.snapshot)
     results = {node.args[0].node for node in graph.outputs}
     notes: list[str] = []
     variables = _Variables(inputs)
+    named: Named = {}
 
-    def call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
+    def call(on: Builder, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
         # A result is computed by a kernel even if it is known, as the caller asked.
-        scope = Scope(node.name, folding=node.name not in results, length_of=length_of)
+        scope = Scope(node.name, folding=node.name not in results, measures=True)
+        doubts = GUARDS.get().doubts
         try:
             if variables.written:
                 args = variables.now(args)
                 kwargs = {name: variables.now(each) for name, each in kwargs.items()}
-            made = builder.fragment(scope, builder.call, node.op, args, kwargs)
+            made = on.fragment(scope, on.call, node.op, args, kwargs)
             if last := made.last:
-                variables.note(last)
-                progress.nodes += made.nodes[:-1]
-                target = adapted(last, "import", scope, builder, selector, notes)
-                made = target or Fragment([last], last.outputs)
-            progress.nodes += made.nodes
-            progress.values[node.name] = made.outputs
-            return made.outputs
+                variables.note(last, is_in_region=on.is_in_region)
+                if target := adapted(last, "import", scope, on, selector, notes):
+                    made = Fragment([*made.nodes[:-1], *target.nodes], target.outputs)
         except Error as error:
-            error.context["node"] = node.name
+            if not (node.regions and "node" in error.context):
+                error.context["node"] = node.name
             raise
+        outputs = on.extend(made)
+        is_sure = GUARDS.get().doubts == doubts or on.is_in_region
+        return outputs if is_sure else list(map(_of_any_shape, outputs))
+
+    def walk() -> list[Value]:
+        outputs, values = replay(graph, builder, inputs, call, {})
+        named.update(values)
+        return [*variables.now(outputs), *variables.written.values()]
 
     with recording(builder):
-        outputs, values = replay(graph, selector.snapshot, inputs, call, {})
-    outputs = [*variables.now(outputs), *variables.written.values()]
+        nodes, outputs = builder.fragment(Scope(), walk)
     writes = [inputs.index(each) for each in variables.written]
-    return Program(inputs, progress.nodes, outputs, notes, writes), values
+    return Program(inputs, nodes, outputs, notes, writes), named
+
+
+def _of_any_shape(value: Value) -> Value:
+    """For a value whose shape was inferred from a guess at a length that depends on data."""
+    spec = value.spec
+    return Value(
+        value.name, Spec([supposed_length() for _ in spec.shape], spec.dtype, weak=spec.weak)
+    )
 
 
 class _Variables:
@@ -86,8 +86,10 @@ class _Variables:
             return list(map(self.now, argument))
         return self.written.get(argument, argument) if isinstance(argument, Value) else argument
 
-    def note(self, node: BoundNode) -> None:
+    def note(self, node: BoundNode, *, is_in_region: bool) -> None:
         for at, new in zip(node.call.op.mutable_inputs, node.outputs, strict=False):
+            if is_in_region:
+                raise InvalidValue("A loop or a branch cannot write to an array. Carry its value.")
             if (old := node.inputs[at]) is None or old not in self._behind:
                 raise InvalidValue(f"{node.call.op.name} writes only to a resident array.")
             self._behind[new] = self._behind[old]

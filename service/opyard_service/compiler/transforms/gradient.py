@@ -13,7 +13,7 @@ from opyard._core.dtypes import kind_of
 from opyard._core.errors import Error, InvalidType, Rejected
 from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.program import MAX_DEPTH, Fragment, Node, Program
-from opyard_service.ir.rewrite import rewrite
+from opyard_service.ir.rewrite import rewrite, with_regions
 from opyard_service.ir.value import Value
 from opyard_service.ops.common import cast, on_wide_floats
 from opyard_service.ops.gradients import gradient
@@ -26,9 +26,7 @@ _add = on_wide_floats(operator.add)
 def differentiate(program: Program, builder: Builder) -> Program:
     """A backward pass is ordinary nodes, so a later `gradient` can go through it in turn."""
     tape = _Tape(builder)
-    if not any(tape.is_or_holds_gradient(node.call.op) for node in program.nodes):
-        return program
-    return rewrite(program, tape.rule, again=True)
+    return rewrite(program, tape.rule, again=True) if tape.finds_gradient(program) else program
 
 
 class _Tape:
@@ -39,6 +37,17 @@ class _Tape:
         self._holds_gradient: dict[Op, bool] = {gradient: True}
         self._forward: list[Node] = []
 
+    def finds_gradient(self, program: Program) -> bool:
+        return any(
+            self.is_or_holds_gradient(node.call.op) or self._has_one_inside(node)
+            for node in program.nodes
+        )
+
+    def _has_one_inside(self, node: Node) -> bool:
+        return bool(node.call.op.region_rule) and any(
+            map(self.finds_gradient, node.regions.values())
+        )
+
     def is_or_holds_gradient(self, op: Op) -> bool:
         if op not in self._holds_gradient:
             callees = filter(None, map(self._builder.snapshot.ops.get, op.uses or ()))
@@ -47,6 +56,8 @@ class _Tape:
 
     def rule(self, node: Node) -> Fragment | None:
         builder, op = self._builder, node.call.op
+        if self._has_one_inside(node):
+            return Fragment([with_regions(node, lambda x: differentiate(x, builder))], node.outputs)
         if not self.is_or_holds_gradient(op):
             self._forward.append(node)
             return None
@@ -143,7 +154,8 @@ class _Backward:
             assert op.gradient_rule is not None
             is_single = len(op.outputs) == 1 and not op.variadic_output
             both = (given[0], outputs[0]) if is_single else (given, outputs)
-            found = op.gradient_rule(*both, *op.arrange(inputs), **node.call.attrs)
+            attrs = node.call.attrs | ({"wanted": flowing} if op.takes_wanted else {})
+            found = op.gradient_rule(*both, *op.arrange(inputs), **attrs)
             found = found if isinstance(found, tuple) else (found,)
             if len(found) != len(op.schema.inputs):
                 raise Rejected(f"The gradient rule of {op.name} must give one for each input.")

@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opyard._core.errors import Error, Rejected
+from opyard._core.lengths import Guards
 from opyard_service.compiler.pipeline import compile_lowered
 from opyard_service.compiler.plan import Argument, Plan
 from opyard_service.compiler.transforms.batching import Blocked, Widened, widen_batch
 from opyard_service.compiler.transforms.shard.plan import ShardedPlan
 from opyard_service.ir.program import Program
+from opyard_service.ir.strides import contiguous_strides
 from opyard_service.ir.value import Value
-from opyard_service.registry.launch import contiguous_strides
 
 SIZES = (2, 4, 8, 16, 32)
 """The numbers of calls that merge. Each needs a plan, so there are few."""
@@ -43,12 +44,18 @@ class Batching(NamedTuple):
     """Along which each result is cut. None is a result that is the same for every call."""
 
 
-def batching_of(plan: Plan) -> Batching:
+def batching_of(plan: Plan, guards: Guards) -> Batching:
+    """`guards` begin as the plan's own."""
+    with guards.recording():
+        return _batching_of(plan)
+
+
+def _batching_of(plan: Plan) -> Batching:
     if isinstance(plan, ShardedPlan):
         return _never("They run on the cluster.")
     if plan.writes:
         return _never("They write to a resident array.")
-    if plan.measures:
+    if plan.measures or plan.data_symbols:
         return _never("A shape depends on their data.")
     if any(node.tick is not None for node in plan.lowered.program.nodes):
         return _never("They run in micro-batches.")
@@ -82,8 +89,13 @@ def batching_of(plan: Plan) -> Batching:
     return Batching(note, sizes, None, stacked, shared, axes)
 
 
-def compile_merged(plan: Plan, batching: Batching, size: int) -> Plan:
+def compile_merged(plan: Plan, guards: Guards, batching: Batching, size: int) -> Plan:
     """The plan for `size` calls, which keeps no result. The proof is made again for that size."""
+    with guards.recording():
+        return replace(_merged(plan, batching, size), guards=guards)
+
+
+def _merged(plan: Plan, batching: Batching, size: int) -> Plan:
     program, selector, _ = lowered = plan.lowered.afresh()
     merged, axes = widen_batch(
         program, {program.inputs[at] for at in batching.stacked}, size, selector

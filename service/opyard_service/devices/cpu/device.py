@@ -1,20 +1,22 @@
 """The CPU as a device."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import threadpoolctl
 
-from opyard._core.dtypes import NDArray
+from opyard._core.dtypes import DType, NDArray
 from opyard._core.errors import KernelFailed
+from opyard._core.lengths import is_symbolic
+from opyard._core.spec import Shape
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.compiling.cache import DiskCache
 from opyard_service.devices.cpu.kernels.declarations import cpu_kernels
 from opyard_service.devices.cpu.machine import Cores, Registers
 from opyard_service.devices.cpu.memory import HostPool
-from opyard_service.devices.cpu.stages import Stages
+from opyard_service.devices.cpu.stages import BoundStages, Stages
 from opyard_service.devices.cpu.thread_pool import ThreadPool
 from opyard_service.devices.cpu.toolchain import Toolchain
 from opyard_service.devices.device import CompilerReport
@@ -22,16 +24,14 @@ from opyard_service.devices.memory.storage import Quota, Storage, Tensor
 from opyard_service.devices.meters import KernelMeters
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.queue.device_queue import DeviceQueue
+from opyard_service.devices.sections import Section, Sections
 from opyard_service.devices.steps import (
     Seconds,
-    Slots,
-    constants_of,
-    kept_results,
     promised,
-    reader,
     readers_of,
     steps_before_reply,
 )
+from opyard_service.ir.binding import Binder
 from opyard_service.registry.declarations import Declaration, Library
 
 _LEAST_TAIL_NANOSECONDS = 60_000
@@ -69,11 +69,11 @@ class CpuDevice:
             unpooled=lambda: self.quota.small,
         )
         self.toolchain: Toolchain | None = None
-        self._thread_pool: ThreadPool | None = None
+        self.thread_pool: ThreadPool | None = None
         self.no_compiler: str | None = None
         try:
             toolchain = Toolchain(compiler, cache, jobs=self.jobs, most_loaded=loaded_kernels)
-            self._thread_pool = ThreadPool(toolchain, threads)
+            self.thread_pool = ThreadPool(toolchain, threads)
             self.toolchain = toolchain
         except KernelFailed as error:
             self.no_compiler = str(error).strip()
@@ -93,15 +93,30 @@ class CpuDevice:
     def describe(self) -> dict[str, Any]:
         return {"threads": self.threads, "waiting": self.queue.waiting}
 
-    def load(self, plan: Plan, context: CallContext) -> "CpuExecutable":
-        self.pool.require(plan.peak_bytes)
-        return CpuExecutable(plan, self, context)
+    def load(self, plan: Plan, context: CallContext) -> "CpuPlan":
+        if not is_symbolic(plan.peak_bytes):  # before any time is spent compiling
+            self.require(plan.peak_bytes)
+        return CpuPlan(Sections(plan, self, context), self)
 
-    def stages(self, plan: Plan, indices: Sequence[int], context: CallContext) -> Stages:
-        # A broadcast takes no memory, until a NumPy routine makes a copy of it to work on.
-        for step in (plan.steps[at] for at in indices if callable(plan.steps[at].launch.run)):
-            self.pool.require(max((place.spec.nbytes for place in step.inputs if place), default=0))
-        return Stages(plan, indices, self.pool, self._thread_pool, self.meters, context)
+    def stages(self, plan: Plan, indices: range, context: CallContext) -> Stages:
+        return Stages(plan, indices, self, context)
+
+    def require(self, nbytes: int) -> None:
+        self.pool.require(nbytes)
+
+    def allocator(self, *, on_host: bool) -> Callable[[Shape, DType], Tensor]:
+        empty = self.pool.empty
+        return lambda shape, dtype: Tensor(empty(shape, dtype))
+
+    def constant(self, array: NDArray, *, on_host: bool) -> Tensor:
+        return Tensor(np.ascontiguousarray(array).reshape(array.shape))
+
+    def assign(self, targets: Sequence[NDArray], sources: Sequence[NDArray]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            target[...] = source
+
+    def fetch(self, array: NDArray) -> NDArray:
+        return array
 
     def upload(self, array: NDArray) -> Tensor:
         return Tensor(array, Storage(array, self.quota))
@@ -110,17 +125,24 @@ class CpuDevice:
         return tensor.array
 
 
+class CpuPlan:
+    def __init__(self, sections: Sections, device: CpuDevice) -> None:
+        self.sections, self.device = sections, device
+        self.steps_before_reply = steps_before_reply(sections.plan)
+
+    def bind(self, binder: Binder, context: CallContext) -> "CpuExecutable":
+        return CpuExecutable(self, Section(self.sections, binder, context))
+
+
 class CpuExecutable:
-    def __init__(self, plan: Plan, device: CpuDevice, context: CallContext) -> None:
-        self._plan = plan
-        self._device = device
-        self._constants = constants_of(plan)
-        self._buffers = [(spec.shape, spec.dtype) for spec in plan.buffers]
-        self._stages = device.stages(plan, range(len(plan.steps)), context)
-        self._outputs = reader(plan, plan.outputs)
+    def __init__(self, of: CpuPlan, first: Section) -> None:
+        self._plan, self._device, self._first = of.sections.plan, of.device, first
+        self._slots = of.sections.slots
+        assert isinstance(first.stage, BoundStages)
+        self._stages = first.stage
         # A write's caller gains no more than a round trip, since its next call reads what it wrote.
-        longest = _BRIEF_NANOSECONDS if plan.writes else math.inf
-        self._tail = self._stages.tail(steps_before_reply(plan), longest)
+        longest = _BRIEF_NANOSECONDS if self._plan.writes else math.inf
+        self._tail = self._stages.tail(of.steps_before_reply, longest)
         self._replies_early = self._tail.nanoseconds >= _LEAST_TAIL_NANOSECONDS
 
     def run(
@@ -128,29 +150,17 @@ class CpuExecutable:
     ) -> Sequence[Any]:
         if self._replies_early and context.wants_early_reply and not context.has_turn:
             return self._start(inputs, context)
-        device, stages = self._device, self._stages
-
-        def job() -> Slots:
-            slots = self._slots(inputs)
-            stages.run(slots, seconds, context)
-            return slots
-
-        slots = device.queue.run(job, context)
-        arrays = self._outputs(slots)
-        return kept_results(self._plan, slots, arrays, device.quota) if self._plan.keep else arrays
-
-    def _slots(self, inputs: Sequence[Tensor]) -> Slots:
-        buffers = itertools.starmap(self._device.pool.empty, self._buffers)
-        return [*inputs, *self._constants, *map(Tensor, buffers)]
+        device, slots = self._device, self._slots(inputs)
+        last = device.queue.run(lambda: self._first.run(slots, seconds, context), context)
+        return last.kept(slots, device.quota) if self._plan.keep else last.outputs(slots)
 
     def _start(self, inputs: Sequence[Tensor], context: CallContext) -> list[Tensor]:
-        plan, device, stages, tail = self._plan, self._device, self._stages, self._tail
+        device, tail = self._device, self._tail
 
         def prepare() -> tuple[list[Tensor], Callable[[], None]]:
-            slots = self._slots(inputs)
-            arrays = self._outputs(slots)
-            results = kept_results(plan, slots, arrays, device.quota)
-            return results, stages.start(slots, tail, context, readers_of(results))
+            self._first.fill(slots := self._slots(inputs))
+            results = self._first.kept(slots, device.quota)
+            return results, self._stages.start(slots, tail, context, readers_of(results))
 
         is_brief = tail.nanoseconds <= _BRIEF_NANOSECONDS
-        return promised(plan, *device.queue.start(prepare, context, is_brief=is_brief))
+        return promised(self._plan, *device.queue.start(prepare, context, is_brief=is_brief))

@@ -20,8 +20,9 @@
 static const double LINGER_SECONDS = 1e-3;
 enum { OPEN = 1 << 30, LOOKS_PER_YIELD = 16, NOBODY = -1, NOT_NEEDED = -2 };
 
-/* A step in `table` is its kernel, its meter, its threads, the counts of its pointers and of its
-   parameters, a slot and a byte offset for each pointer, and the parameters. */
+/* `table` starts with the position of each step in it. A step is its kernel, its meter, its threads,
+   the count of its pointers, a slot and a byte offset for each, and its parameters. One with no
+   kernel jumps to the step that its parameter names, unless it points to a bool that is true. */
 typedef struct { double runs, seconds, failures; } Meter;
 typedef struct {
   const int64_t *table;
@@ -165,29 +166,34 @@ ThreadPool *new_thread_pool(int size, int64_t nanoseconds) {
 typedef int Kernel(char *const *data, const int64_t *params, Scheduler *scheduler);
 
 static int64_t run(ThreadPool *t, Steps *steps, int64_t end, double *seconds) {
-  for (double start = now(), pause = start + t->slice; steps->next < end; steps->next++) {
+  for (double start = now(), pause = start + t->slice; steps->next < end;) {
+    const int64_t index = steps->next++;
     if (start > pause) return steps->next << 32;
-    const int64_t *step = steps->table, pointers = step[3], *places = step + 5, *params = places + 2 * pointers;
-    char *data[pointers];
+    const int64_t *step = steps->table + steps->table[index], pointers = step[3], *places = step + 4, *params = places + 2 * pointers;
+    char *data[pointers + 1];
     for (int64_t i = 0; i < pointers; i++) data[i] = steps->slots[places[2 * i]] + places[2 * i + 1];
+    if (!step[0]) {
+      if (!pointers || !*data[0]) steps->next = params[0];
+      if (steps->next <= index) start = now(); /* a loop may have no other steps */
+      continue;
+    }
     t->threads = least(step[2], t->size);
     const int fault = ((Kernel *)step[0])(data, params, &t->scheduler);
     const double took = now() - start;
     Meter *meter = (Meter *)step[1];
     meter->runs++, meter->seconds += took, meter->failures += fault != 0;
-    if (seconds) seconds[steps->next] = took;
+    if (seconds) seconds[index] += took;
     if (fault) return steps->next << 32 | fault;
-    steps->table = params + step[4];
     start += took;
   }
   return 0;
 }
 
-/* Returns once all but the last `behind` steps have run. If there are such, `finish` must follow.
-   The result is 0, or the failed step's index in the upper half and its fault in the lower.
-   An index with no fault is a pause before that step, and then no `finish` follows. */
-int64_t launch(ThreadPool *t, const int64_t *table, int64_t count, int64_t behind, char *const *slots, double *seconds) {
-  Steps steps = {table, slots, 0, count};
+/* Runs from step `first` until only the last `behind` are left. If there are such, `finish` must
+   follow. The result is 0, or 1 more than the failed step's index in the upper half, and its fault in
+   the lower. With no fault it is a pause before that step, and then no `finish` follows. */
+int64_t launch(ThreadPool *t, const int64_t *table, int64_t first, int64_t count, int64_t behind, char *const *slots, double *seconds) {
+  Steps steps = {table, slots, first, count};
   const int64_t status = run(t, &steps, count - behind, seconds);
   if (status || !behind) return status;
   t->behind = steps;

@@ -4,13 +4,18 @@ import _ctypes
 import array
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from opyard._core.lengths import Length
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.cpu.thread_pool import ThreadPool
 from opyard_service.devices.memory.storage import addresses_of
 from opyard_service.devices.queue.call_context import CallContext
+from opyard_service.devices.queue.device_queue import DeviceQueue
 from opyard_service.devices.steps import Pointer, Seconds, Slots
+from opyard_service.ir.binding import Binder
 from opyard_service.registry.launch import Native
 
 
@@ -22,43 +27,83 @@ class NativeCall(NamedTuple):
     meter: "array.array[float]"
 
 
+class Jump(NamedTuple):
+    """Skip `distance` entries, or go back, unless the bool at the pointer is true."""
+
+    step: int
+    pointers: list[Pointer]
+    distance: int
+
+
 class Table:
+    """Its words, of which those that are symbolic are filled in for each binding."""
+
     def __init__(
         self,
         plan: Plan,
-        calls: Sequence[NativeCall],
+        calls: Sequence[NativeCall | Jump],
         thread_pool: ThreadPool,
+        queue: DeviceQueue,
         libraries: Mapping[str, ctypes.CDLL],
     ) -> None:
         """It keeps `libraries`, which has each call's sources, loaded."""
-        self._plan, self._thread_pool, self.calls, self._libraries = (
-            plan,
-            thread_pool,
-            calls,
-            libraries,
-        )
-        self._used = list({slot for call in calls for slot, _ in call.pointers})
-        numbers = {slot: at for at, slot in enumerate(self._used)}
-        self._words = words = array.array("q")
-        offsets = []
-        for _, native, pointers, threads, meter in calls:
-            offsets.append(len(words) * words.itemsize)
-            address, params = self._address(native.source, native.entry), native.params
-            if native.epilogue:
-                params = (self._address(native.epilogue, "epilogue"), *params[1:])
-            words.extend((address, meter.buffer_info()[0], threads, len(pointers), len(params)))
-            words.extend(word for slot, offset in pointers for word in (numbers[slot], offset))
-            words.extend(params)
-        self._starts = [words.buffer_info()[0] + offset for offset in offsets]
+        self.plan, self.calls, self.thread_pool, self.queue = plan, calls, thread_pool, queue
+        self._libraries = libraries
+        self.has_jumps = any(isinstance(each, Jump) for each in calls)
+        self.slots = list({slot for call in calls for slot, _ in call.pointers})
+        numbers = {slot: at for at, slot in enumerate(self.slots)}
+        words: list[Any] = [0] * len(calls)
+        for at, call in enumerate(calls):
+            words[at] = len(words)
+            if isinstance(call, Jump):
+                head, params = (0, 0, 0), (at + 1 + call.distance,)
+            else:
+                head, params = self._kernel_words(call)  # type: ignore[assignment]
+            words += (*head, len(call.pointers))
+            words += (word for slot, offset in call.pointers for word in (numbers[slot], offset))
+            words += params
+        symbolic = {at: x.polynomial for at, x in enumerate(words) if type(x) is Length}
+        self._words = np.array([0 if at in symbolic else x for at, x in enumerate(words)], np.int64)
+        distinct = {each: at for at, each in enumerate(dict.fromkeys(symbolic.values()))}
+        self._polynomials = list(distinct)
+        self._places = np.array(list(symbolic), np.intp)
+        self._choices = np.array([distinct[each] for each in symbolic.values()], np.intp)
+
+    def _kernel_words(self, call: NativeCall) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        native, params = call.native, call.native.params
+        if native.epilogue:
+            params = (self._address(native.epilogue, "epilogue"), *params[1:])
+        address = self._address(native.source, native.entry)
+        return (address, call.meter.buffer_info()[0], call.threads), params
+
+    def _address(self, source: str, name: str) -> int:
+        # A ctypes function refers to itself, and would keep its library loaded until a collection.
+        address: int = _ctypes.dlsym(self._libraries[source]._handle, name)
+        return address
+
+    def bind(self, binder: Binder, _: CallContext) -> "BoundTable":
+        words = self._words
+        if self._polynomials:
+            values = np.array(list(map(binder.values.__getitem__, self._polynomials)), np.int64)
+            words = words.copy()
+            words[self._places] = values[self._choices]
+        return BoundTable(self, words, binder)
+
+
+class BoundTable:
+    def __init__(self, table: Table, words: Any, binder: Binder) -> None:
+        self.table, self._words, self._binder = table, words, binder
+        self._address, self._count = words.ctypes.data, len(table.calls)
+        self._used, self._thread_pool = table.slots, table.thread_pool
 
     def __call__(self, slots: Slots, seconds: Seconds, context: CallContext) -> None:
         addresses = self._addresses(slots)
         if seconds is None:
             self._launch(addresses, context)
             return
-        times = array.array("d", bytes(8 * len(self.calls)))
+        times = array.array("d", bytes(8 * self._count))
         self._launch(addresses, context, times=times.buffer_info()[0])
-        for call, took in zip(self.calls, times, strict=True):
+        for call, took in zip(self.table.calls, times, strict=True):
             seconds[call.step] += took
 
     def start(
@@ -66,13 +111,13 @@ class Table:
     ) -> Callable[[], None]:
         """Leave the last `behind` calls running, for `readers`. The result ends them, and must be
         called."""
-        addresses = self._addresses(slots)
-        first, held = self._launch(addresses, context, behind=behind), [slots]
+        addresses, held = self._addresses(slots), [slots]
+        self._launch(addresses, context, behind=behind)
 
         def finish() -> None:
             try:
                 if status := self._thread_pool.finish():
-                    self._launch(addresses, readers, first=self._resumed(first, status, readers))
+                    self._launch(addresses, readers, first=self._resumed(status, readers))
             finally:
                 held.clear()
 
@@ -88,24 +133,18 @@ class Table:
         first: int = 0,
         behind: int = 0,
         times: int = 0,
-    ) -> int:
-        """Gives the call at which it last went on."""
-        places, count = addresses.buffer_info()[0], len(self.calls)
-        while status := self._thread_pool.launch(
-            self._starts[first], count - first, behind, places, times and times + 8 * first
-        ):
-            first = self._resumed(first, status, context)
-        return first
+    ) -> None:
+        places, launch = addresses.buffer_info()[0], self._thread_pool.launch
+        while status := launch(self._address, first, self._count, behind, places, times):
+            first = self._resumed(status, context)
 
-    def _resumed(self, first: int, status: int, context: CallContext) -> int:
-        """The call with which to go on, if a launch from `first` has only paused."""
-        done, fault = divmod(status, 2**32)
+    def _resumed(self, status: int, context: CallContext) -> int:
+        """The call with which to go on, if a launch has only paused."""
+        table, (after, fault) = self.table, divmod(status, 2**32)
         if fault:
-            raise self._plan.steps[self.calls[first + done].step].launch.faults[fault - 1].raised()
+            faults = table.plan.steps[table.calls[after - 1].step].launch.faults
+            raise self._binder(faults[fault - 1]).raised()
+        if table.has_jumps:
+            table.queue.let_others_through(context)
         context.look()
-        return first + done
-
-    def _address(self, source: str, name: str) -> int:
-        # A ctypes function refers to itself, and would keep its library loaded until a collection.
-        address: int = _ctypes.dlsym(self._libraries[source]._handle, name)
-        return address
+        return after - 1

@@ -24,7 +24,7 @@ class ThreadPool:
         _LAUNCHERS.append(library)
         for function, count in (
             (library.new_thread_pool, 2),
-            (library.launch, 6),
+            (library.launch, 7),
             (library.finish, 1),
         ):
             function.restype, function.argtypes = ctypes.c_int64, [ctypes.c_int64] * count

@@ -7,9 +7,10 @@ from typing import Any
 from opyard_service.codegen.cuda import render
 from opyard_service.codegen.nest import lower_to_loops
 from opyard_service.codegen.tiling import tile
+from opyard_service.devices.common_kernels import CONTROL, view
 from opyard_service.devices.cuda import matmul
 from opyard_service.devices.cuda.patches import patches
-from opyard_service.devices.views import view
+from opyard_service.devices.cuda.rows import cuda_rows
 from opyard_service.registry.declarations import FALLBACK, GENERATED, Declaration, Library, planner
 from opyard_service.registry.launch import VECTOR_BYTES, Launch, Queued, Site
 from opyard_service.registry.op import Op
@@ -21,7 +22,9 @@ def cuda_kernels(declarations: Iterable[Declaration], *, unavailable: str | None
     generated = functools.partial(on_gpu, priority=GENERATED)
     for op in (each for each in declarations if isinstance(each, Op) and not each.cpu_only):
         if op.view:
-            on_gpu(op.name, name="cuda_view")(view)
+            on_gpu(op.name, name="cuda_view", takes_lengths=True)(view)
+        elif build := CONTROL.get(op.name):
+            on_gpu(op.name, name=f"cuda_{build.__name__}", takes_lengths=True)(build)
         elif op.reference_kernel:
             on_gpu(op.name)(cupy)
         if op.loop_rule:
@@ -35,6 +38,8 @@ def cuda_kernels(declarations: Iterable[Declaration], *, unavailable: str | None
             on_gpu(op.name, when=when, priority=FALLBACK)(matmul.tf32)
         if op.name in ("unfold", "fold"):
             generated(op.name)(patches)
+        if op.name == "update_row":
+            generated(op.name)(cuda_rows)
         if op.name in ("to_host", "to_device"):
             on_gpu(op.name)(memcpy)
     return library

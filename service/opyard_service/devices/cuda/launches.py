@@ -43,10 +43,11 @@ class Launches:
     the second call that has them records a graph, and any later one launches it."""
 
     def __init__(
-        self, plan: Plan, indices: Sequence[int], gpu: Gpu, modules: Mapping[str, Module]
+        self, plan: Plan, bound: Mapping[int, Step], gpu: Gpu, modules: Mapping[str, Module]
     ) -> None:
-        self._gpu, self._indices, self._modules = gpu, indices, modules
-        steps = [plan.steps[index] for index in indices]
+        """`bound` has its steps, by their positions in the plan."""
+        self._gpu, self._indices, self._modules = gpu, list(bound), modules
+        steps = list(bound.values())
         self._meters = [gpu.meters.of_step(step) for step in steps]
         self._shares = _shares(self._meters, [length_of(step) + _LAUNCH_LENGTH for step in steps])
         places = (place for step in steps for place in (*step.inputs, *step.outputs, step.scratch))

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from opyard._core.dtypes import HALVES, name_of
 from opyard_service.codegen.geometry import Loop, batch_strides, coalesced, stacked
-from opyard_service.registry.launch import Launch, Queued, Site, contiguous_strides
+from opyard_service.ir.strides import contiguous_strides
+from opyard_service.registry.launch import Launch, Queued, Site
 
 WHEN = "(dtype in floats or dtype in complexes) and k > 0 and out.size > 0"
 

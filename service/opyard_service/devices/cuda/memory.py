@@ -19,7 +19,7 @@ from opyard_service.devices.cpu.memory import Mapping, mapping_of
 from opyard_service.devices.cuda.releases import RELEASES
 from opyard_service.devices.memory.pool import Pool
 from opyard_service.devices.memory.storage import Tensor
-from opyard_service.registry.launch import Strides
+from opyard_service.ir.strides import Strides
 
 T = TypeVar("T")
 

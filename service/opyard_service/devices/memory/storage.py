@@ -15,7 +15,8 @@ from opyard._core.errors import LimitExceeded
 from opyard._core.spec import Shape, Spec
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.queue.device_queue import Completion
-from opyard_service.registry.launch import VECTOR_BYTES, Strides, in_elements
+from opyard_service.ir.strides import Strides, in_elements
+from opyard_service.registry.launch import VECTOR_BYTES
 
 SMALL_BYTES = 2**16
 """An array of fewer in the CPU's memory comes from malloc, which already reuses memory."""

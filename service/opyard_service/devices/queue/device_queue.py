@@ -66,6 +66,9 @@ class DeviceQueue:
         self._line: dict[CallContext, threading.Lock] = {}
         """Each waits for its lock to be released."""
         self._shares: Shares | None = None
+        self._holder: CallContext | None = None
+        self._since = 0.0
+        """These two are of the turn."""
         self._lock = threading.Lock()
         self._launcher = ThreadPoolExecutor(1, thread_name_prefix="opyard-launch")
 
@@ -77,15 +80,38 @@ class DeviceQueue:
     def is_busy(self) -> bool:
         return self._turn.locked() or bool(self.admission.taken)
 
-    def run(self, job: Callable[[], T], context: CallContext, *, on_own_thread: bool = False) -> T:
-        """By default a job runs on the caller's thread, which saves two wake-ups."""
+    def run(self, job: Callable[[], T], context: CallContext) -> T:
+        """A job runs on the caller's thread, which saves two wake-ups."""
         if context.has_turn:
-            return self._launcher.submit(job).result() if on_own_thread else job()
-        start = self._begin_turn(context)
+            return job()
+        self._begin_turn(context)
         try:
-            return self._launcher.submit(job).result() if on_own_thread else job()
+            return job()
         finally:
-            self._end_turn(context, start)
+            self._end_turn(context)
+
+    def on_own_thread(self, job: Callable[[], T]) -> T:
+        """For part of a job that has the turn."""
+        return self._launcher.submit(job).result()
+
+    def let_others_through(self, context: CallContext) -> None:
+        """For a loop, between two steps. Once it has had a slice of time, it stops if it is not
+        wanted, and goes to the back of the line if others wait. It keeps its memory meanwhile."""
+        if time.monotonic() > self._since + SLICE_SECONDS:
+            context.check()
+            with self.paused(context):
+                pass
+
+    @contextlib.contextmanager
+    def paused(self, context: CallContext) -> Iterator[None]:
+        """A running call gives up its turn meanwhile. If this raises, it does not get it back."""
+        holder = self._holder
+        assert holder is not None
+        self._end_turn(holder)
+        yield
+        if not self._turn.acquire(False):
+            self._stand_in_line(holder, context.check)
+        self._holder, self._since = holder, time.monotonic()
 
     def start(
         self,
@@ -96,19 +122,19 @@ class DeviceQueue:
     ) -> tuple[T, Completion]:
         """In its turn, `prepare` takes all the memory that a job needs, and gives the results and
         the rest of the job. That keeps the turn after this returns, so at most one runs so."""
-        start = self._begin_turn(context)
+        self._begin_turn(context)
         try:
             results, rest = prepare()
         except BaseException:
-            self._end_turn(context, start)
+            self._end_turn(context)
             raise
         # A brief run keeps its turn long after its work is done, which is not its caller's fault.
         until = time.monotonic() if is_brief else None
-        end_turn = functools.partial(self._end_turn, context, start, until)
+        end_turn = functools.partial(self._end_turn, context, until)
         self._unattended = completion = Completion(rest, end_turn, is_brief=is_brief)
         del rest
         # Those who already wait have looked for a brief run, and will not look again.
-        if self.waiting or not is_brief:
+        if self.waiting or self._line or not is_brief:
             self._launcher.submit(completion.end)
         return results, completion
 
@@ -126,24 +152,27 @@ class DeviceQueue:
     @contextlib.contextmanager
     def turn(self, context: CallContext) -> Iterator[None]:
         """For one who chooses a job once the turn has come."""
-        start = self._begin_turn(context)
+        self._begin_turn(context)
         try:
             context.has_turn = True
             context.check()
             yield
         finally:
             context.has_turn = False
-            self._end_turn(context, start)
+            self._end_turn(context)
 
-    def _begin_turn(self, context: CallContext) -> float:
+    def _begin_turn(self, context: CallContext) -> None:
         if not self._turn.acquire(False):
-            self._wait(context)
-        start = time.monotonic()
-        context.next_look = start + SLICE_SECONDS
-        return start
+            with self.admission.of(context):
+                self._stand_in_line(context, context.check)
+        self._holder, self._since = context, time.monotonic()
+        context.next_look = self._since + SLICE_SECONDS
 
-    def _end_turn(self, context: CallContext, start: float, until: float | None = None) -> None:
-        seconds = context.meter.last_turn = (until or time.monotonic()) - start
+    def _end_turn(self, context: CallContext, until: float | None = None) -> None:
+        if self._holder is not context:  # it was stopped while it was paused
+            return
+        self._holder = None
+        seconds = context.meter.last_turn = (until or time.monotonic()) - self._since
         context.meter.total.compute_seconds += seconds
         with self._lock:
             self._pass_on(context, seconds)
@@ -156,25 +185,24 @@ class DeviceQueue:
             self._shares = None
             self._turn.release()
 
-    def _wait(self, context: CallContext) -> None:
+    def _stand_in_line(self, context: CallContext, check: Callable[[], None]) -> None:
         arrival, called = time.monotonic(), threading.Lock()
-        with self.admission.of(context):
+        with self._lock:
+            if not self._turn.acquire(blocking=False):
+                called.acquire()
+                self._line[context] = called
+        try:
             self.end_brief_run()
+            while not called.acquire(timeout=LOOK_SECONDS):
+                check()
+            check()
+        except BaseException:
             with self._lock:
-                if not self._turn.acquire(blocking=False):
-                    called.acquire()
-                    self._line[context] = called
-            try:
-                while not called.acquire(timeout=LOOK_SECONDS):
-                    context.check()
-                context.check()
-            except BaseException:
-                with self._lock:
-                    if self._line.pop(context, None) is None:
-                        self._pass_on(context, 0)
-                raise
-            finally:
-                context.meter.total.queue_seconds += time.monotonic() - arrival
+                if self._line.pop(context, None) is None:
+                    self._pass_on(context, 0)
+            raise
+        finally:
+            context.meter.total.queue_seconds += time.monotonic() - arrival
 
 
 class MemoryAdmission:

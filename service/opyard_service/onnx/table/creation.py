@@ -8,6 +8,7 @@ import numpy as np
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT32, INT64, DType, kind_of
+from opyard_service.ir.constants import as_objects
 from opyard_service.ir.inspection import constant_of
 from opyard_service.onnx.table.common import Header, Known, adapts, on_axis
 from opyard_service.ops.common import cast
@@ -22,12 +23,12 @@ def constant(*, dtype: DType, shape: Ints, values: Numbers) -> Any:
 
 @adapts("Shape")
 def shape_of(data: Header, *, start: int = 0, end: int | None = None) -> Any:
-    return np.array(data.shape[start:end], INT64)
+    return as_objects(data.shape[start:end])
 
 
 @adapts("Size")
 def size_of(data: Header) -> Any:
-    return np.array(data.size, INT64)
+    return as_objects(data.size)
 
 
 @adapts("ConstantOfShape", to="broadcast_to")

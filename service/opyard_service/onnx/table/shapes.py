@@ -4,12 +4,14 @@ import itertools
 import math
 from typing import Any
 
-import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.errors import InvalidValue, LimitExceeded
+from opyard._core.lengths import same
+from opyard._core.spec import broadcast_shapes
+from opyard_service.ir.strides import span
 from opyard_service.onnx.table.common import adapts, along, require_lengths
 from opyard_service.ops.joins import MAX_PARTS
 from opyard_service.registry.signatures import Ints
@@ -47,8 +49,8 @@ def transpose(data: Array, *, perm: Ints | None = None) -> Any:
 
 @adapts("Expand", to="broadcast_to")
 def expand(x: Array, shape: Ints) -> Any:
-    wanted = np.broadcast_shapes(x.shape, shape)
-    return x if wanted == x.shape else xp.broadcast_to(x, wanted)
+    wanted = broadcast_shapes(x.shape, shape)
+    return x if same(wanted, x.shape) else xp.broadcast_to(x, wanted)
 
 
 @adapts("Tile", to="broadcast_to")
@@ -94,8 +96,13 @@ def slice_(
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         length = data.shape[normalize_axis_index(axis, data.ndim)]
         # Going backwards from before the first element, Python takes nothing and ONNX takes that.
-        part = slice(max(start, -length), None if step < 0 and end in _OPEN_ENDS else end, step)
-        if range(length)[part] != range(length):
+        part = slice(
+            start if start >= 0 else max(start, -length),
+            None if step < 0 and end in _OPEN_ENDS else end,
+            step,
+        )
+        first, count, stride = span(part, length)
+        if not same((first, count, stride), (0, length, 1)):
             key[axis] = part
     return data[tuple(key)]
 

@@ -1,7 +1,7 @@
 """What compiling for a cluster gives."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from opyard._core.sbp import Sharding
@@ -74,7 +74,3 @@ class ShardedPlan(Plan):
     def peak_bytes(self) -> int:
         """Of the largest task."""
         return self.most_bytes
-
-    def after(self, earlier: Sequence[Plan]) -> "Plan":
-        shown = [each for plan in earlier if isinstance(plan, ShardedPlan) for each in plan.shown]
-        return replace(self, steps=super().after(earlier).steps, shown=[*shown, *self.shown])

@@ -153,13 +153,11 @@ def _wishes(
         if node.call.op.steers_sharding or not follows.isdisjoint(node.inputs):
             follows.update(node.outputs)
     wishes = []
-    for at, value in enumerate(program.results):
+    for value in program.results:
         spec, home = value.spec, homes.get(value, default)
-        is_gathered = not (asked.keep or program.measures)
-        if is_gathered or (program.measures and not at):
+        is_gathered = not asked.keep
+        if is_gathered:
             free = [*any_sharding(spec, home, partial=False), Sharding(BROADCAST, home[:1])]
-        elif program.measures:
-            free = any_sharding(spec, home, partial=True)
         elif asked.sbp:
             free = spelled(asked.sbp, spec, asked.placement or home)
         elif value not in follows and spec.ndim and spec.shape[0] >= len(home) > 1:

@@ -4,6 +4,7 @@ import math
 import struct
 
 from opyard._core.dtypes import BOOL, name_of
+from opyard._core.lengths import deferred, most
 from opyard_service.codegen.geometry import (
     Loop,
     batch_strides,
@@ -13,6 +14,7 @@ from opyard_service.codegen.geometry import (
     round_up,
 )
 from opyard_service.devices.cpu.kernels.tile import (
+    POSITIVE,
     TASKS_PER_THREAD,
     even_part,
     tiled_launch,
@@ -44,23 +46,20 @@ def tiled_attention(site: Site, cores: Cores) -> Launch:
     along = zip(*(batch_strides(each, len(batch)) for each in strides), strict=True)
     loops, batches = coalesced(map(Loop, batch, along)), math.prod(batch)
 
-    down = ceil_div(threads * TASKS_PER_THREAD, batches)
-    span = even_part(queries, min(_MOST_QUERIES, ceil_div(queries, down)), tiling.panel)
-    # With very many keys, longer passes keep the sum over the passes from drifting.
-    lengths = even_part(keys, max(_KEYS, math.isqrt(keys))), width, value_width
+    span, in_a_pass, unit = _blocks(batches, queries, keys, tiling.panel, threads)
+    lengths = in_a_pass, width, value_width
     block, pitch, value_pitch = (round_up(each + _SPARE, tiling.lanes) for each in lengths)
-    both, rows = pitch + value_pitch, max(pitch, value_pitch, block) + 2 * block
+    both, rows = pitch + value_pitch, most(pitch, value_pitch, block) + 2 * block
     scratch = block * both + tiling.panel * rows + value_pitch + span * (both + 2)
 
     mask = call.inputs[3]
-    factors = scale_of(width, call.attrs["scale"]), 2.0 ** -keys.bit_length()
     params = (
         *(batches, queries, keys, width, value_width),
         *(step for each in strides for step in each[-2:]),
         0 if mask is None else 1 if mask.dtype == BOOL else 2,
         call.attrs["causal"],
         Zeros.FOR_BLIND if call.variant is None else call.variant,
-        *struct.unpack("2q", struct.pack("2d", *factors)),
+        *(_bits(scale_of(width, call.attrs["scale"])), unit),
         *(span, lengths[0], block, pitch, value_pitch, scratch * tiling.itemsize),
         *(len(loops), *flattened(loops)),
     )
@@ -74,3 +73,20 @@ def tiled_attention(site: Site, cores: Cores) -> Launch:
         threads=threads,
         scratch=scratch * tiling.itemsize,
     )
+
+
+@deferred(POSITIVE)
+def _blocks(
+    batches: int, queries: int, keys: int, panel: int, threads: int
+) -> tuple[int, int, int]:
+    """The queries of a task, the keys of a pass, and the bits of the largest weight."""
+    down = ceil_div(threads * TASKS_PER_THREAD, batches)
+    span = even_part(queries, min(_MOST_QUERIES, ceil_div(queries, down)), panel)
+    # With very many keys, longer passes keep the sum over the passes from drifting.
+    in_a_pass = even_part(keys, max(_KEYS, math.isqrt(keys)))
+    return span, in_a_pass, _bits(2.0 ** -keys.bit_length())
+
+
+def _bits(number: float) -> int:
+    bits: int = struct.unpack("q", struct.pack("d", number))[0]
+    return bits

@@ -26,7 +26,8 @@ def reference(site: Site, cores: Cores) -> Launch:
     call = site.node.call
     launch = in_pieces(call, site.strides, call.reference(np))
     assert callable(launch.run)
-    return replace(launch, run=with_threads(launch.run, call, cores.threads))
+    run = with_threads(launch.run, call, cores.threads)
+    return replace(launch, run=run, in_place=call.op.in_place)
 
 
 def with_threads(kernel: Callable[..., None], call: Call, threads: int) -> Callable[..., None]:

@@ -3,6 +3,7 @@
 from importlib import resources
 
 from opyard._core.dtypes import name_of
+from opyard._core.lengths import most, same
 from opyard_service.codegen import scalars
 from opyard_service.codegen.c import PRELUDE
 from opyard_service.codegen.geometry import ceil_div
@@ -20,10 +21,10 @@ _ADDS_PER_NANOSECOND = 4
 
 def column_sums(site: Site, cores: Cores) -> Launch:
     (rows, columns), strides = site.node.call[0].shape, site.strides[0]
-    height = max(ceil_div(rows, _MOST_BANDS), _LEAST_ROWS)
-    params = (rows, columns, *strides, height, _SPAN if strides[1] == 1 else _STRIDED_SPAN)
+    height = most(ceil_div(rows, _MOST_BANDS), _LEAST_ROWS)
+    params = (rows, columns, *strides, height, _SPAN if same(strides[1], 1) else _STRIDED_SPAN)
     specs = site.node.call[0], site.node.call.out
     stored, total = (scalars.stored_type(name_of(spec.dtype)) for spec in specs)
     source = f"{PRELUDE}typedef {stored} stored;\ntypedef {total} total;\n{_SOURCE}"
-    native = Native(source, "kernel", params, rows * columns / _ADDS_PER_NANOSECOND, cores.threads)
+    native = Native(source, "kernel", params, rows * columns // _ADDS_PER_NANOSECOND, cores.threads)
     return Launch(native, scratch=8 * ceil_div(rows, height) * columns)

@@ -5,10 +5,12 @@ import math
 from typing import NamedTuple
 
 from opyard._core.dtypes import name_of
+from opyard._core.lengths import deferred
 from opyard_service.codegen.geometry import ceil_div, round_up
 from opyard_service.devices.cpu.kernels import patches
 from opyard_service.devices.cpu.kernels.tile import (
     PASSES_PER_CARRY,
+    POSITIVE,
     ROW_PADDING,
     ROWS,
     TASKS_PER_THREAD,
@@ -87,6 +89,7 @@ def packed_conv(site: Site, cores: Cores) -> Launch:
     )
 
 
+@deferred(POSITIVE)
 def _task(filters: _Filters, columns: int, tiling: RegisterTile, threads: int) -> _Task:
     """Groups share nothing, so they are cut first. A cut of the rows packs the patches again, and
     a cut of the columns reads the filters again."""

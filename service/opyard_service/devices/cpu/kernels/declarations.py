@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from opyard_service.devices.common_kernels import CONTROL, view
 from opyard_service.devices.cpu.kernels import (
     attention,
     blas,
@@ -11,11 +12,11 @@ from opyard_service.devices.cpu.kernels import (
     conv,
     loops,
     matmul,
+    rows,
     split_k,
     winograd,
 )
 from opyard_service.devices.cpu.machine import Cores
-from opyard_service.devices.views import view
 from opyard_service.registry.declarations import (
     EXPERIMENTAL,
     GENERATED,
@@ -37,18 +38,19 @@ class _Compiled(NamedTuple):
 
 
 # A small call by itself goes to NumPy, and waits for no compiler.
-_IS_LARGE = "(size >= 65536 or not lone)"
-_IS_LONG = "(out.size * k >= 1048576 or not lone)"
+_IS_LARGE = "(not lone or size >= 65536)"
+_IS_LONG = "(not lone or out.size * k >= 1048576)"
 # Packing all of a long table would copy it to read it a few times.
 _IS_NO_TABLE = "(k < 16384 or k < 16 * max(m, n)) and (m < 16384 or n > 16)"
-_PACKS = f"{matmul.WHEN} and {_IS_LONG} and ({_IS_NO_TABLE} or {split_k.WHEN} or not lone)"
-_ATTENDS = f"{attention.WHEN} and (out.size * keys >= 1048576 or not lone)"
+_PACKS = f"{matmul.WHEN} and {_IS_LONG} and (not lone or {_IS_NO_TABLE} or {split_k.WHEN})"
+_ATTENDS = f"{attention.WHEN} and (not lone or out.size * keys >= 1048576)"
 
 _LOOPS = _Compiled("loops", loops.loop_nest, f"dtype not in complexes and fusible and {_IS_LARGE}")
 _COLUMNS = _Compiled("columns", columns.column_sums, f"{columns.WHEN} and {_IS_LARGE}")
 # From OPTIMIZED up, the op is not expanded.
 _TUNED = {
     "fused": [_LOOPS._replace(when=_IS_LARGE)],
+    "update_row": [_Compiled("rows", rows.update_row, "not lone")],
     "sum": [_COLUMNS],
     "wide_sum": [_COLUMNS],
     "matmul": [_Compiled("packed", matmul.packed_matmul, _PACKS, takes_epilogue=True)],
@@ -71,13 +73,17 @@ def cpu_kernels(
 
     for op in (each for each in declarations if isinstance(each, Op)):
         if op.view:
-            on_cpu(op.name)(view)
+            on_cpu(op.name, takes_lengths=True)(view)
+        elif op.name in CONTROL:
+            on_cpu(op.name, takes_lengths=True)(CONTROL[op.name])
         elif op.reference_kernel:
             on_cpu(op.name, name="numpy")(on_these_cores(blas.reference))
         for kernel in _compiled_for(op):
             options = kernel._asdict()
             build = on_these_cores(options.pop("build"))
-            on_cpu(op.name, compiles=True, unavailable=no_compiler, **options)(build)
+            on_cpu(op.name, compiles=True, takes_lengths=True, unavailable=no_compiler, **options)(
+                build
+            )
     return library
 
 

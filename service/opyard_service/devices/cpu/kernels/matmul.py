@@ -3,6 +3,7 @@
 import math
 
 from opyard._core.dtypes import name_of
+from opyard._core.lengths import Interval, deferred, most, same
 from opyard._core.spec import Shape, Spec
 from opyard_service.codegen.geometry import (
     Loop,
@@ -16,6 +17,7 @@ from opyard_service.codegen.geometry import (
 from opyard_service.devices.cpu.kernels.split_k import split_k_matmul, splits_k
 from opyard_service.devices.cpu.kernels.tile import (
     PASSES_PER_CARRY,
+    POSITIVE,
     ROW_PADDING,
     ROWS,
     TASKS_PER_THREAD,
@@ -25,7 +27,8 @@ from opyard_service.devices.cpu.kernels.tile import (
     tiling_of,
 )
 from opyard_service.devices.cpu.machine import Cores
-from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site, Strides
+from opyard_service.ir.strides import Strides
+from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site
 
 # A panel is mostly padding below four columns, and BLAS has a routine for one.
 WHEN = "dtype in floats and n >= 4 and k > 0 and out.size > 0"
@@ -57,13 +60,11 @@ def packed_matmul(site: Site, cores: Cores) -> Launch:
     batches = math.prod(loop.extent for loop in loops)
 
     height, span = _block(batches, m, n, tiling.panel, threads)
-    pitch, holds_sums = span + ROW_PADDING, k > tiling.depth or call.epilogue is not None
-    # Rows that lie whole pages apart would share a set of the cache.
-    is_plain = column_stride == 1 and a.dtype.itemsize == tiling.itemsize
-    copies = not (is_plain and row_stride * tiling.itemsize % _PAGE_BYTES)
-    copy_pitch = round_up(min(k, tiling.depth), ROW_PADDING) * copies + ROW_PADDING
-    scratch = height * (copy_pitch + pitch * holds_sums) * tiling.itemsize
-    scratch += height * pitch * 8 * (k > tiling.depth * PASSES_PER_CARRY)
+    is_plain = same(column_stride, 1) and a.dtype.itemsize == tiling.itemsize
+    pitch, has_epilogue = span + ROW_PADDING, call.epilogue is not None
+    copies, copy_pitch, scratch = _scratch(
+        k, row_stride, height, pitch, is_plain, has_epilogue, tiling.depth, tiling.itemsize
+    )
 
     product = (batches, m, k, n, row_stride, column_stride, height, span, copies, copy_pitch)
     return tiled_launch(
@@ -71,13 +72,33 @@ def packed_matmul(site: Site, cores: Cores) -> Launch:
         tiling,
         "multiply",
         (*product, pitch, scratch, len(loops), *flattened(loops)),
-        muladds=batches * max(m, ROWS) * k * round_up(n, tiling.panel),
+        muladds=batches * most(m, ROWS) * k * round_up(n, tiling.panel),
         threads=threads,
         scratch=scratch,
         constant=packed,
     )
 
 
+@deferred(Interval(0))
+def _scratch(
+    k: int,
+    row_stride: int,
+    height: int,
+    pitch: int,
+    is_plain: bool,
+    has_epilogue: bool,
+    depth: int,
+    itemsize: int,
+) -> tuple[int, int, int]:
+    """Whether a thread copies its rows of the left operand, and that copy's pitch and bytes."""
+    # Rows that lie whole pages apart would share a set of the cache.
+    copies = int(not (is_plain and row_stride * itemsize % _PAGE_BYTES))
+    copy_pitch = round_up(min(k, depth), ROW_PADDING) * copies + ROW_PADDING
+    nbytes = height * (copy_pitch + pitch * (k > depth or has_epilogue)) * itemsize
+    return copies, copy_pitch, nbytes + height * pitch * 8 * (k > depth * PASSES_PER_CARRY)
+
+
+@deferred(POSITIVE)
 def _block(batches: int, m: int, n: int, panel: int, threads: int) -> tuple[int, int]:
     """A task's rows and columns. Threads that can keep to their own rows do, since the last step
     left those in their caches. With too few rows, they take columns first."""
@@ -102,6 +123,6 @@ def _packed(
     packing = (math.prod(distinct), k, n, *strides[-2:], len(loops), *flattened(loops))
     matrix = k * round_up(n, tiling.panel)
     elements = math.prod(distinct) * matrix
-    pack = Native(tiling.source, "pack", packing, elements / 2, threads)
+    pack = Native(tiling.source, "pack", packing, elements // 2, threads)
     of_packed = [matrix * math.prod(distinct[i + 1 :]) if s else 0 for i, s in enumerate(of_b)]
     return ConstantBuffer(1, elements * tiling.itemsize, ("panels", packing), pack), of_packed

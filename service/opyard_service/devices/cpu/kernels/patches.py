@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Sequence
 
+from opyard._core.lengths import least, most
 from opyard._core.spec import Spec
 from opyard_service.codegen.geometry import LINE_BYTES, round_up
+from opyard_service.ir.strides import Strides
 from opyard_service.ops.windows import MAX_SPATIAL_AXES, Window
-from opyard_service.registry.launch import Strides
 
 HEADERS = ("patches.h", "filters.h")
 
@@ -21,7 +22,7 @@ def params(x: Spec, strides: Strides, windows: Sequence[Window]) -> list[int]:
     for w, step in axes:
         words += (w.length, w.size, w.stride, w.dilation, w.before, w.count, step)
     ends = [(length - 1) * step for length, step in zip(x.shape, strides, strict=True)]
-    return [*words, *strides[:2], sum(min(e, 0) for e in ends), sum(max(e, 0) for e in ends)]
+    return [*words, *strides[:2], sum(least(e, 0) for e in ends), sum(most(e, 0) for e in ends)]
 
 
 def scratch_ends(*sizes: int, span: int, taps: int) -> list[int]:

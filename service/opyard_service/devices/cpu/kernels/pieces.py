@@ -12,7 +12,8 @@ import numpy as np
 from opyard._core.dtypes import NDArray
 from opyard._core.spec import Spec
 from opyard._core.yielding import yielding
-from opyard_service.registry.launch import Launch, Strides, contiguous_strides, is_contiguous
+from opyard_service.ir.strides import Strides, contiguous_strides, is_contiguous
+from opyard_service.registry.launch import Launch
 from opyard_service.registry.op import Call
 
 PIECE_BYTES = 2**22

@@ -6,14 +6,17 @@ from importlib import resources
 from typing import NamedTuple
 
 from opyard._core.dtypes import as_dtype, widened
+from opyard._core.lengths import Interval, deferred, same
 from opyard_service.codegen import scalars
 from opyard_service.codegen.c import PRELUDE, render
 from opyard_service.codegen.geometry import ceil_div, round_up
 from opyard_service.codegen.nest import lower_to_loops
 from opyard_service.devices.cpu.kernels.loops import ADDS_PER_NANOSECOND
 from opyard_service.devices.cpu.machine import Registers
-from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site, contiguous_strides
+from opyard_service.ir.strides import contiguous_strides
+from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site
 
+POSITIVE = Interval(1)
 ROWS = 6  # of a tile, which is two or four vectors wide: that fills the registers
 PASSES_PER_CARRY = 32  # then partial sums move into doubles, so that a long k does not drift
 ROW_PADDING = 16  # elements between rows in scratch, so that they fall in different cache sets
@@ -64,6 +67,7 @@ def tiling_of(
     return RegisterTile("\n".join(lines), lanes, vectors * lanes, depth, itemsize)
 
 
+@deferred(POSITIVE)
 def even_part(length: int, most: int, unit: int = 1) -> int:
     """A multiple of `unit` that cuts `length` into nearly equal parts of about `most` or less."""
     return round_up(ceil_div(length, ceil_div(length, most)), unit)
@@ -88,14 +92,14 @@ def tiled_launch(
     node = site.node
     tensors = len(node.inputs) + len(node.outputs)
     params = (0, _ENDING_WORDS + len(params), tensors, _alike(site), *params)
-    native = Native(tiling.source, entry, params, muladds / _MULADDS_PER_NANOSECOND, threads)
+    native = Native(tiling.source, entry, params, muladds // _MULADDS_PER_NANOSECOND, threads)
     if node.call.epilogue is None:
         return Launch(native, threads * scratch, constant)
     lowered = lower_to_loops(site)
     rendered = render(lowered.nest, tensors)
     native = native._replace(
         params=(*params, *rendered.params(lowered.geometry)),
-        work=native.work + node.call.out.size * lowered.cost / ADDS_PER_NANOSECOND,
+        work=native.work + node.call.out.size * lowered.cost // ADDS_PER_NANOSECOND,
         epilogue=rendered.source,
     )
     return Launch(native, threads * scratch, constant, lowered.in_place, lowered.faults)
@@ -109,5 +113,6 @@ def _alike(site: Site) -> int:
     return sum(
         1 << at
         for at, (value, steps) in tensors[len(node.call.inputs) : _MOST_ALIKE]
-        if value and value.spec == result and steps == contiguous_strides(result)
+        if value and value.spec.dtype == result.dtype
+        if same((value.spec.shape, steps), (result.shape, contiguous_strides(result)))
     )

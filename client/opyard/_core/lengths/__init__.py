@@ -1,0 +1,52 @@
+"""Symbolic lengths, by which one trace or plan serves calls of many shapes."""
+
+from opyard._core.lengths.functions import (
+    are_equal,
+    bound,
+    deferred,
+    depends_on_data,
+    divides,
+    fixed,
+    hint,
+    is_supposed,
+    is_symbolic,
+    least,
+    lengths_in,
+    mapped,
+    most,
+    same,
+    supposed_length,
+    symbolic,
+    symbols_in,
+)
+from opyard._core.lengths.guards import GUARDS, Guard, Guards
+from opyard._core.lengths.length import Length, structure
+from opyard._core.lengths.polynomials import Binding, Interval, LengthSymbol
+
+__all__ = [
+    "GUARDS",
+    "Binding",
+    "Guard",
+    "Guards",
+    "Interval",
+    "Length",
+    "LengthSymbol",
+    "are_equal",
+    "bound",
+    "deferred",
+    "depends_on_data",
+    "divides",
+    "fixed",
+    "hint",
+    "is_supposed",
+    "is_symbolic",
+    "least",
+    "lengths_in",
+    "mapped",
+    "most",
+    "same",
+    "structure",
+    "supposed_length",
+    "symbolic",
+    "symbols_in",
+]

@@ -1,0 +1,38 @@
+"""The kernels that do no work of their own, on any device: views, and control flow."""
+
+from collections.abc import Callable
+
+from opyard_service.ir.strides import Strided
+from opyard_service.registry.launch import Control, Launch, Measure, Replanned, Site, View
+
+
+def view(site: Site) -> Launch | None:
+    call = site.node.call
+    assert call.op.view is not None
+    result = call.op.view(Strided(call[0].shape, site.strides[0]), **call.attrs)
+    return result and Launch(View(result.offset, result.strides))
+
+
+def loop(_: Site) -> Launch:
+    return Launch(Control(is_loop=True))
+
+
+def branch(_: Site) -> Launch:
+    return Launch(Control(is_loop=False))
+
+
+def measure(site: Site) -> Launch:
+    return Launch(Measure(site.node.call.attrs["symbols"]))
+
+
+def replan(site: Site) -> Launch:
+    return Launch(Replanned(site.alignments))
+
+
+CONTROL: dict[str, Callable[[Site], Launch]] = {
+    "while_loop": loop,
+    "cond": branch,
+    "measure": measure,
+    "replanned": replan,
+}
+"""By op."""

@@ -1,0 +1,106 @@
+"""The step that runs a recipe: a region whose shapes depend on its own data.
+
+It has plans of its own, as a graph has, and runs whichever suits the lengths that it finds.
+"""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from opyard._core.lengths import Binding
+from opyard_service.compiler.pipeline import compile_recipe
+from opyard_service.compiler.plan import Argument, Place, Plan
+from opyard_service.compiler.variants import MAX_VARIANTS, attempts, best_of
+from opyard_service.devices.cpu.health import CompilerFailed
+from opyard_service.devices.memory.storage import Tensor
+from opyard_service.devices.queue.call_context import CallContext
+from opyard_service.devices.sections import GuardFailed, Machine, Section, Sections
+from opyard_service.devices.steps import Seconds, Slots, Stage, reader
+from opyard_service.ir.binding import Binder
+from opyard_service.ir.measures import Measures, as_integers
+from opyard_service.registry.launch import Replanned
+
+
+class Replanning:
+    def __init__(self, plan: Plan, index: int, machine: Machine) -> None:
+        self._plan, self._index, self._machine = plan, index, machine
+        self._variants: list[Sections] = []
+        """The most recently used first."""
+
+    def bind(self, binder: Binder, _: CallContext) -> Stage:
+        step = self._plan.steps[self._index]
+        places: list[Any] = binder(list(step.inputs))
+        read, write = reader(places), reader(binder(step.outputs))
+        bound: dict[Sections, Section] = {}
+
+        def stage(slots: Slots, seconds: Seconds, context: CallContext) -> None:
+            start = time.perf_counter()
+            inputs = list(map(functools.partial(_tensor, slots), places, read(slots)))
+            results = self._run(inputs, binder, bound, context)
+            self._machine.assign(write(slots), results)
+            if seconds is not None:
+                seconds[self._index] += time.perf_counter() - start
+
+        return stage
+
+    def _run(
+        self,
+        inputs: Sequence[Tensor],
+        binder: Binder,
+        bound: dict[Sections, Section],
+        context: CallContext,
+    ) -> list[Any]:
+        measured: dict[str, int] = {}
+        for _ in attempts():
+            variant = self._variant(binder.values, measured, context)
+            if variant not in bound:
+                for old in bound.keys() - self._variants:
+                    del bound[old]
+                bound[variant] = Section(variant, binder.extended({}), context)
+            slots = variant.slots(inputs)
+            try:
+                outputs = bound[variant].run(slots, None, context).outputs(slots)
+            except GuardFailed as failed:
+                measured |= failed.measured
+                continue
+            if not (names := variant.plan.measures):
+                return outputs
+            measured.update(zip(names, as_integers(self._machine.fetch(*outputs)), strict=True))
+        raise AssertionError
+
+    def _variant(self, values: Binding, measured: dict[str, int], context: CallContext) -> Sections:
+        variants = self._variants
+        if (found := best_of(variants, lambda each: each.plan.admits(values, measured))) is None:
+            with self._machine.queue.paused(context):
+                found = self._planned(values, measured, context)
+        self._variants = [found, *(each for each in variants if each is not found)][:MAX_VARIANTS]
+        return found
+
+    def _planned(self, values: Binding, measured: dict[str, int], context: CallContext) -> Sections:
+        step, outer = self._plan.steps[self._index], self._plan.lowered
+        assert isinstance(step.launch.run, Replanned)
+        device, recipe = outer.selector.device, step.node.call.attrs["recipe"]
+        pairs = zip(filter(None, step.inputs), step.launch.run.alignments, strict=True)
+        arguments = [Argument(x.spec, x.strides, device, alignment) for x, alignment in pairs]
+
+        def prepared() -> Sections:
+            guards = self._plan.guards.with_hints(values)
+            plan = compile_recipe(recipe, arguments, outer, guards, Measures(measured))
+            return Sections(plan, self._machine, context)
+
+        try:
+            return prepared()
+        except CompilerFailed as error:
+            selector = dataclasses.replace(outer.selector, compiler_failure=error.detail)
+            outer = outer._replace(selector=selector)
+            return prepared()
+
+
+def _tensor(slots: Slots, place: Place, array: Any) -> Tensor:
+    """With a resident owner's storage, so that a weight is packed only once."""
+    owner = slots[place.slot]
+    if place.is_whole:
+        return owner
+    return type(owner)(array, owner.storage, owner.offset + place.offset if owner.storage else 0)
