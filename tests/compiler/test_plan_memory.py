@@ -42,7 +42,7 @@ class Memory:
             size = spec.dtype.itemsize
             self._add(size * (1 + sum(map(abs, reaches))), -size * sum(min(r, 0) for r in reaches))
             self.write((len(self.data) - 1, 0, spec, strides), array, GIVEN)
-        for constant in plan.constants:
+        for constant in (each.constant for each in plan.constants):
             self._add(constant.nbytes)
             self.data[-1][:], self.writers[-1][:] = constant.reshape(-1).view(np.uint8), GIVEN
         self.first_buffer = len(self.data)
@@ -55,7 +55,7 @@ class Memory:
         self.origins.append(origin)
 
     def _window(self, slots, place):
-        slot, offset, spec, strides = place
+        slot, offset, spec, strides, *_ = place
         whole, start, size = slots[slot], self.origins[slot] + offset, spec.dtype.itemsize
         low, high = self.extent(place)
         assert low == high or 0 <= low < high <= len(whole), "a place lies outside its slot"
@@ -63,7 +63,7 @@ class Memory:
         return as_strided(whole[start:], (*spec.shape, size), steps)
 
     def extent(self, place):
-        slot, offset, spec, strides = place
+        slot, offset, spec, strides, *_ = place
         start, size = self.origins[slot] + offset, spec.dtype.itemsize
         reaches = [(n - 1) * step * size for n, step in zip(spec.shape, strides, strict=True)]
         low, high = (start + sum(pick(r, 0) for r in reaches) for pick in (min, max))

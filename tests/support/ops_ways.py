@@ -12,7 +12,7 @@ SNAPSHOT = Registry(
     cuda_kernels(BUILTINS, unavailable=None),
     BUILTINS,
 ).snapshot
-OF_GRAPHS = {"assign", "gradient", "while_loop", "cond", "scan"}
+OF_GRAPHS = {"assign", "gradient", "while_loop", "cond", "scan", "length"}
 """They are no functions of their inputs' values. tests/training and tests/control test them."""
 OPS = {name: op for name, op in SNAPSHOT.public_ops.items() if name not in OF_GRAPHS}
 

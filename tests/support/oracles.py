@@ -366,7 +366,6 @@ ORACLES = {
     "einsum": Oracle(
         models.einsum, 4, scale=_on_magnitudes(models.einsum), hard=ordinary, signed_zeros=False
     ),
-    "length": Oracle(lambda x, axis=0: np.int64(x.shape[axis]), widens=False),
     "quantize": Oracle(models.quantize, widens=False, refuses="c"),
     "dequantize": Oracle(models.dequantize, 1, refuses="bfc"),
     "attention": Oracle(_of_floats(_attention), 4, scale=_attention_terms, **_SUMS, **_NEURAL),

@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from opyard._core.errors import LimitExceeded
 from opyard._core.graph import Graph
 from opyard._core.spec import Spec
-from opyard_service.ir.value import Value
 
 MAX_INLINED_BYTES = 2**27
 
@@ -36,12 +34,3 @@ class Inlining:
                 "With a copy for each call, the bodies of its functions and ops come to over "
                 f"{MAX_INLINED_BYTES:,} bytes. Pass large constants as inputs."
             )
-
-
-def as_number(argument: Any) -> Any:
-    """What is computed from attributes alone, as `axis + 1` is, may be an attribute again."""
-    if isinstance(argument, list):
-        return list(map(as_number, argument))
-    if isinstance(argument, Value) and argument.spec.weak and not argument.spec.shape:
-        return argument if argument.constant is None else argument.constant.item()
-    return argument

@@ -14,40 +14,33 @@ from opyard._array.symbol import RECORDING, Symbol, recording, value_of
 from opyard._core.dtypes import DType, NDArray, kind_of
 from opyard._core.errors import (
     NUMPY_ERRORS,
-    Error,
-    InvalidCall,
-    InvalidType,
     InvalidValue,
     LimitExceeded,
     Rejected,
     from_numpy,
-    within,
 )
-from opyard._core.graph import Node as GraphNode
-from opyard._core.lengths import GUARDS, Guards, fixed, is_supposed, supposed_length
+from opyard._core.lengths import GUARDS, Guards, fixed, supposed_length
 from opyard._core.schema import Operand
 from opyard._core.spec import Spec
 from opyard._core.wire.literals import exact_repr
 from opyard_service.ir import imports
 from opyard_service.ir.binding import symbols_of
-from opyard_service.ir.bodies import Inlining, StoredGraph, as_number
-from opyard_service.ir.constants import MAX_FOLDED_ELEMENTS, Constants, as_objects
-from opyard_service.ir.evaluation import Evaluator
-from opyard_service.ir.measures import DependsOnData, Level, Measures, Unmeasured, as_fixed
+from opyard_service.ir.bodies import Inlining, StoredGraph
+from opyard_service.ir.constants import Constants
+from opyard_service.ir.measures import DependsOnData, Measures, Unmeasured
+from opyard_service.ir.overloads import bind_overload
 from opyard_service.ir.polling import Poll, go_on
 from opyard_service.ir.program import MAX_DEPTH, Fragment, Node, Program, needed_for
 from opyard_service.ir.recipes import Recipe
-from opyard_service.ir.replay import replay
+from opyard_service.ir.resolving import Level, Resolver
 from opyard_service.ir.streams import Streams
 from opyard_service.ir.value import Known, Value
-from opyard_service.registry.declarations import Function, Import
+from opyard_service.registry.declarations import Import
 from opyard_service.registry.facts import facts_of
 from opyard_service.registry.op import Call, Op
 from opyard_service.registry.snapshot import Snapshot
 
 MAX_VALUES = 500_000
-_MOST_FOLLOWED = 16
-"""How far back a length is followed through arithmetic, before it is measured where it is."""
 _LISTS = (list, tuple)
 
 
@@ -89,21 +82,23 @@ class Builder:
         known: Iterable[Node] = (),
         poll: Poll = go_on,
         measures: Measures | None = None,
+        constants: Constants | None = None,
     ) -> None:
         """Array code may look at the `known` nodes as it does at those that are made here."""
         self.snapshot, self._poll, self._measures = snapshot, poll, measures or Measures()
         self.streams = Streams()
         self._nodes: list[Node] = []
         self._scope = Scope()
-        self._levels = [Level()]
         self._follows = False
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._traces: dict[Hashable, _CachedTrace] = {}
-        self._constants = Constants()
+        self._constants = constants or Constants()
         self._weights: dict[str, Value] = {}
         self._inlining = Inlining()
         self._makers = {value: node for node in known for value in node.outputs}
-        self._evaluator = Evaluator(self._makers, functools.partial(_by_expansion, snapshot))
+        expanded = functools.partial(_by_expansion, snapshot)
+        self._resolver = Resolver(self._makers, self._constants, expanded, self._measure)
+        self._levels = self._resolver.levels
         self._names: dict[str, int] = {}
         self._depth = self._values = 0
         self._looks = 0
@@ -111,9 +106,8 @@ class Builder:
         more than add nodes. Such a call is not cached."""
 
     @property
-    def is_dynamic(self) -> bool:
-        """Whether it is past a length that depends on data."""
-        return any(level.is_dynamic for level in self._levels)
+    def scope(self) -> Scope:
+        return self._scope
 
     @property
     def is_in_region(self) -> bool:
@@ -126,9 +120,8 @@ class Builder:
 
     def apart(self, snapshot: Snapshot) -> "Builder":
         """One with nodes of its own, which shares what either has learnt of calls."""
-        other = Builder(snapshot, poll=self._poll)
+        other = Builder(snapshot, poll=self._poll, constants=self._constants)
         other._calls, other._traces = self._calls, self._traces
-        other._constants = self._constants
         return other
 
     def fragment(self, scope: Scope, make: Callable[..., Sequence[Value]], *args: Any) -> Fragment:
@@ -182,9 +175,10 @@ class Builder:
     def _call_afresh(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Sequence[Value]:
-        if isinstance(foreign := self.snapshot.overloads(name)[0].declaration, Import):
+        overloads = self.snapshot.overloads(name)
+        if isinstance(foreign := overloads[0].declaration, Import):
             return self._imported(foreign, args, kwargs)
-        function, bound = self._bind(name, args, kwargs)
+        function, bound = bind_overload(name, overloads, args, kwargs, self.resolved)
         declared = function.declaration
         assert not isinstance(declared, Import)
         inputs = (declared if isinstance(declared, Op) else function).signature.inputs
@@ -274,56 +268,19 @@ class Builder:
             level.resolved[key] = self.resolved(size, op.name)
         return level.resolved[key].scalar
 
-    def resolved(self, value: Value, reader: str, depth: int = 0) -> Value:
+    def resolved(self, value: Value, reader: str) -> Value:
         """A constant in place of a value that decides a shape of `reader`'s. If the value depends
         on data, the constant's elements are symbols."""
-        if value.constant is not None:
-            return value
-        self._looks += 1
-        level = next((x for x in reversed(self._levels) if value in x.own), self._levels[0])
-        if value not in level.resolved:
-            if not depth and (array := self._evaluator.array(value)) is not None:
-                return self.constant(array)
-            found = self._followed(value, reader, depth)
-            level.resolved[value] = found or self._measured(value, level, reader)
-        return level.resolved[value]
-
-    def _followed(self, value: Value, reader: str, depth: int) -> Value | None:
-        """So `i + 3` is known to be 3 more than `i`, and a shape's fixed lengths stay fixed."""
-        node = self._makers.get(value)
-        if node is None or depth == _MOST_FOLLOWED or not node.call.op.folds_lengths:
-            return None
-        specs = [each.spec for each in (*node.reads, *node.outputs)]
-        if not all(kind_of(x.dtype) in "bi" and _is_small(x) for x in specs):
-            return None
-        inputs = [each and self.resolved(each, reader, depth + 1) for each in node.inputs]
-        folded = self._constants.folded(node.call, inputs)
-        return folded and folded[node.outputs.index(value)]  # type: ignore[return-value]
-
-    def _measured(self, value: Value, level: Level, reader: str) -> Value:
-        spec, measures, is_outermost = value.spec, self._measures, level is self._levels[0]
-        if not _is_small(spec) or kind_of(spec.dtype) == "c":
-            raise InvalidValue(
-                f"The shapes of {reader} cannot depend on {spec}, but only on up to "
-                f"{MAX_FOLDED_ELEMENTS} real numbers."
-            )
-        if is_outermost and not self._scope.measures:
-            raise DependsOnData(f"The shape of {reader} depends on data, which here it cannot.")
-        level.is_dynamic = True
-        if measures.supposes or not is_outermost:
-            integers = [supposed_length() for _ in range(spec.size)]
-        else:
-            integers = self._measure(value, reader)
-        if kind_of(spec.dtype) in "bf":
-            if is_supposed(integers):
-                raise DependsOnData(f"The shapes of {reader} depend on the data in {spec}.")
-            return self.constant(as_fixed(integers, spec))
-        elements = as_objects(integers).reshape(spec.shape)
-        return self._constants.of(elements, weak=spec.weak, dtype=spec.dtype)
+        self._looks += value.constant is None
+        return self._resolver.resolved(value, reader)
 
     def _measure(self, value: Value, reader: str) -> list[int]:
         """Its node goes outside any region, since the value is not a region's own."""
         measures, (origin, label, *_) = self._measures, self._scope
+        if not self._scope.measures:
+            raise DependsOnData(f"The shape of {reader} depends on data, which here it cannot.")
+        if measures.supposes:
+            return [supposed_length() for _ in range(value.spec.size)]
         names = measures.names(label or origin or reader, value.spec.size)
         if (integers := measures.integers(names)) is None:
             nodes = needed_for([value], list(dict.fromkeys(self._makers.values())))
@@ -464,41 +421,16 @@ class Builder:
         finally:
             self.streams = streams
 
-    def inline(
-        self, stored: StoredGraph, inputs: Sequence[Value], attrs: Mapping[str, Any]
-    ) -> list[Value]:
-        """Add the calls of a registered op's body, or a model's, and give its results."""
-        graph, outer = stored.graph, self._scope
-        self._inlining.add(graph.nbytes)
+    def admit(self, stored: StoredGraph) -> list[Value]:
+        """Count one more copy of a body, and give the values of its variables."""
+        self._inlining.add(stored.graph.nbytes)
         self._looks += 1
-        weights = [self._weight(digest, stored.weights[digest]) for digest in graph.variable_ids]
+        weights = [
+            self._weights.setdefault(id, Value(f"weight.{id[:8]}", stored.weights[id]))
+            for id in stored.graph.variable_ids
+        ]
         self._levels[-1].weights += weights
-        results = {node.args[0].node for node in graph.outputs}
-        earlier = self.streams.count
-
-        def call(builder: Builder, node: GraphNode, args: Any, kwargs: Any) -> Sequence[Value]:
-            scope, streams = outer._replace(folding=node.name not in results), builder.streams
-            named = {name: as_number(each) for name, each in kwargs.items()}
-            if stored.counts_streams:
-                return builder.within(scope, builder.call, node.op, as_number(args), named)
-            most, streams.count = streams.count, earlier
-            outputs = builder.within(scope, builder.call, node.op, as_number(args), named)
-            if streams.count is earlier:
-                streams.count = most
-            else:
-                streams.reach(most)
-            return outputs
-
-        def by_name(builder: Builder, node: GraphNode, args: Any, kwargs: Any) -> Sequence[Value]:
-            scope = outer._replace(folding=True, label=node.name)
-            try:
-                return builder.within(scope, builder.call, node.op, args, kwargs)
-            except Error as error:
-                raise within(f"Its node {node.name!r} ({node.op})", error) from None
-
-        return replay(
-            graph, self, [*inputs, *weights], by_name if stored.is_model else call, attrs
-        )[0]
+        return weights
 
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         named = {name: self._unwrapped(value) for name, value in kwargs.items()}
@@ -524,36 +456,6 @@ class Builder:
     def cast(self, x: Array, dtype: DType) -> Array:
         """As promotion does, so a number that does not fit is an error."""
         return Array(self, self._cast(value_of(x), dtype))
-
-    def _weight(self, digest: str, spec: Spec) -> Value:
-        return self._weights.setdefault(digest, Value(f"weight.{digest[:8]}", spec))
-
-    def _bind(
-        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Function, dict[str, Any]]:
-        def numbers(given: Any) -> Any:
-            if type(given) in _LISTS:
-                return list(map(numbers, given))
-            if type(given) is slice:
-                return slice(*numbers([given.start, given.stop, given.step]))
-            if type(given) is not Value or not (
-                given.spec.weak or kind_of(given.spec.dtype) in "iu"
-            ):
-                return given
-            return self.resolved(given, name).constant.tolist() if given.spec.ndim <= 1 else given  # type: ignore[union-attr]
-
-        # Only if nothing takes them as tensors do integer tensors stand for attributes.
-        for as_attribute in (lambda given: given, numbers):
-            refused = []
-            for function in self.snapshot.overloads(name):
-                try:
-                    return function, function.signature.bind(args, kwargs, as_attribute)
-                except DependsOnData:
-                    raise
-                except InvalidCall as error:
-                    refused.append((function, error.detail))
-        reasons = [f"\n  {each.name}{each.signature.declaration()}: {why}" for each, why in refused]
-        raise InvalidType(f"No signature of {name} takes these arguments.{''.join(reasons)}")
 
     def _tensors(self, bound: Any, kind: str) -> Any:
         if kind == "Tensors":
@@ -626,10 +528,6 @@ def internal_call(op: Op, *inputs: Array, **attrs: Any) -> list[Array]:
     return [Array(builder, each) for each in builder.add(op, list(map(value_of, inputs)), attrs)]
 
 
-def _is_small(spec: Spec) -> bool:
-    return type(spec.size) is int and spec.size <= MAX_FOLDED_ELEMENTS
-
-
 def _by_expansion(snapshot: Snapshot, call: Call, arrays: Sequence[Any]) -> list[NDArray] | None:
     expander = snapshot.expanders.get(call.op.key)
     if expander is None or expander.condition.first_unmet(facts_of(call)):
@@ -637,7 +535,8 @@ def _by_expansion(snapshot: Snapshot, call: Call, arrays: Sequence[Any]) -> list
     builder = Builder(snapshot)
     inputs = [None if each is None else builder.constant(each) for each in arrays]
     outputs = builder.trace(expander.body, call.op.arrange(inputs), call.attrs)
-    known = (x.constant if x.constant is not None else builder._evaluator.array(x) for x in outputs)
+    evaluated = builder._resolver.evaluator.array
+    known = (evaluated(x) if x.constant is None else x.constant for x in outputs)
     found = [each for each in known if each is not None]
     return found if len(found) == len(outputs) else None
 

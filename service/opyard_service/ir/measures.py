@@ -6,8 +6,6 @@ it. So the first time, it stops there, and the part of the program that computes
 
 import collections
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -15,8 +13,7 @@ from opyard._core.dtypes import NDArray, kind_of
 from opyard._core.errors import InvalidValue, LimitExceeded
 from opyard._core.lengths import GUARDS, LengthSymbol, symbolic
 from opyard._core.spec import Spec
-from opyard_service.ir.program import Fragment, Node
-from opyard_service.ir.value import Value
+from opyard_service.ir.program import Fragment
 
 MAX_MEASURES = 256
 
@@ -79,18 +76,3 @@ def as_fixed(integers: Sequence[int], spec: Spec) -> NDArray:
     """The reverse, for floats and bools, which cannot stay symbolic."""
     bits = np.array(list(map(int, integers)), np.int64).reshape(spec.shape)
     return (bits.view(np.float64) if kind_of(spec.dtype) == "f" else bits).astype(spec.dtype)
-
-
-@dataclass
-class Level:
-    """The program, or a region in it, while it is being built."""
-
-    outer_nodes: list[Node] = field(default_factory=list)
-    """Those before the node that will hold it."""
-    own: set[Value] = field(default_factory=set)
-    """Of a region: its inputs, and what its nodes compute."""
-    resolved: dict[Any, Value] = field(default_factory=dict)
-    """The constants that stand for its values, wherever those decide a shape."""
-    weights: list[Value] = field(default_factory=list)
-    is_dynamic: bool = False
-    """One of its own values decides a shape."""

@@ -13,6 +13,7 @@ from opyard._core.graph import Graph, Node
 from opyard._core.spec import Shape, Spec
 from opyard_service.ir.bodies import StoredGraph
 from opyard_service.ir.builder import Builder, recording_builder
+from opyard_service.ir.inlining import inline
 from opyard_service.ir.value import Known, Value
 from opyard_service.registry.snapshot import Snapshot
 
@@ -30,11 +31,11 @@ class Body(StoredGraph):
         # The caller's builder will expand the op next, and need not bind its calls again.
         caller = RECORDING.get()
         builder = caller.apart(self.scope) if isinstance(caller, Builder) else Builder(self.scope)
-        return [Spec.of(each.spec) for each in builder.inline(self, values, attrs)]
+        return [Spec.of(each.spec) for each in inline(builder, self, values, attrs)]
 
     def body(self, /, *arrays: Array, **attrs: Any) -> list[Array]:
         builder = recording_builder()
-        outputs = builder.inline(self, list(map(value_of, arrays)), attrs)
+        outputs = inline(builder, self, list(map(value_of, arrays)), attrs)
         return [Array(builder, value) for value in outputs]
 
     def guesses(self, dtype: DType) -> Iterator[list[Spec]]:

@@ -1,6 +1,7 @@
 """Applying an adaptation to one node, for the two passes that do."""
 
 from opyard._core.errors import InvalidCall
+from opyard._core.lengths import depends_on_data
 from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.program import Fragment, Node
 from opyard_service.registry.declarations import Stage
@@ -12,9 +13,8 @@ def adapted(
 ) -> Fragment | None:
     """The call of the node's target. None leaves the node as it is."""
     call, op = node.call, node.call.op
-    adaptation = selector.snapshot.adaptation(
-        op.name, selector.device, stage, dynamic=builder.is_dynamic
-    )
+    dynamic = depends_on_data([each.spec.size for each in node.reads])
+    adaptation = selector.snapshot.adaptation(op.name, selector.device, stage, dynamic=dynamic)
     if adaptation is None or adaptation.condition.first_unmet(selector.facts(call)):
         return None
     names = (each.name for each in op.schema.inputs)
