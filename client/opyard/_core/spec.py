@@ -31,12 +31,18 @@ class Spec:
     __slots__ = ("_hash", "dtype", "shape", "size", "weak")
 
     def __init__(self, shape: Iterable[SupportsIndex], dtype: Any, *, weak: bool = False) -> None:
-        self.shape: Shape = as_shape(shape)
-        self.dtype: DType = as_dtype(dtype)
-        self.weak = weak
-        self.size = math.prod(self.shape)
+        self._set(as_shape(shape), as_dtype(dtype), weak)
+
+    def _set(self, shape: Shape, dtype: DType, weak: bool) -> None:
+        self.shape, self.dtype, self.weak, self.size = shape, dtype, weak, math.prod(shape)
         is_plain = type(self.size) is int and self.size
-        self._hash = hash((self.shape if is_plain else structure(self.shape), self.dtype, weak))
+        self._hash = hash((shape if is_plain else structure(shape), dtype, weak))
+
+    @classmethod
+    def of_bytes(cls, nbytes: int) -> "Spec":
+        """For working memory, of which no rule asks anything. So a symbolic size needs no guard."""
+        (spec := cls.__new__(cls))._set((nbytes,), as_dtype("uint8"), weak=False)
+        return spec
 
     @classmethod
     def of(cls, array: Any) -> "Spec":

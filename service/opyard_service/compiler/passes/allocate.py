@@ -52,7 +52,7 @@ def allocate(selection: Selection, lowered: Lowered) -> Plan:
     for temporaries in _arenas([block for block in everything if block and block.slot is None]):
         for block in temporaries:
             block.slot = len(given) + len(buffers)
-        buffers.append(Spec((arenas.pack(temporaries),), "uint8"))
+        buffers.append(Spec.of_bytes(arenas.pack(temporaries)))
 
     def place(value: Value) -> Place:
         (owner, offset, strides), spec = layout(value), value.spec
@@ -67,7 +67,7 @@ def allocate(selection: Selection, lowered: Lowered) -> Plan:
     def raw(block: Block | None) -> Place | None:
         if block is None or block.slot is None:
             return None
-        return Place(block.slot, block.offset, Spec((block.nbytes,), "uint8"), (1,))
+        return Place(block.slot, block.offset, Spec.of_bytes(block.nbytes), (1,))
 
     return Plan(
         arguments=list(selection.arguments.values()),
