@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from opyard._core.dtypes import DType, NDArray
-from opyard._core.spec import Shape
+from opyard._core.dtypes import NDArray
+from opyard._core.spec import Spec
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.memory.storage import Quota, Storage, Tensor
 from opyard_service.devices.queue.call_context import CallContext
@@ -28,7 +28,7 @@ class Machine(Protocol):
 
     def stages(self, plan: Plan, indices: range, context: CallContext) -> StageMaker: ...
     def require(self, nbytes: int) -> None: ...
-    def allocator(self, *, on_host: bool) -> Callable[[Shape, DType], Tensor]: ...
+    def allocator(self, spec: Spec, *, on_host: bool, varies: bool) -> Callable[[], Tensor]: ...
     def constant(self, array: NDArray, *, on_host: bool) -> Tensor: ...
     def assign(self, targets: Sequence[Any], sources: Sequence[Any]) -> None: ...
     def fetch(self, array: Any) -> NDArray:
@@ -61,6 +61,8 @@ class Sections:
             _UNSET if is_open(each) else self.constant(slot, each.constant) for slot, each in slots
         ]
         self._unset = [_UNSET] * len(plan.buffers)
+        self._varying = {at for at, x in enumerate(plan.buffers, plan.first_buffer) if is_open(x)}
+        self._varying -= {place.slot for place in plan.outputs if plan.keep}
         measures = [at for at, x in enumerate(plan.steps) if isinstance(x.launch.run, Measure)]
         spans = itertools.pairwise([-1, *measures, len(plan.steps)])
         self.parts = [
@@ -71,6 +73,10 @@ class Sections:
 
     def constant(self, slot: int, array: Any) -> Tensor:
         return self.machine.constant(array, on_host=slot in self.plan.host_slots)
+
+    def allocator(self, slot: int, spec: Spec) -> Callable[[], Tensor]:
+        on_host = slot in self.plan.host_slots
+        return self.machine.allocator(spec, on_host=on_host, varies=slot in self._varying)
 
     def _share_slots(self, measures: Sequence[int]) -> None:
         """A slot is filled when the first section that uses it begins."""
@@ -105,10 +111,7 @@ class Section:
         specs = {slot: binder(plan.buffers[slot - plan.first_buffer]) for slot in part.buffers}
         self.nbytes = sum(x.nbytes for slot, x in specs.items() if slot not in plan.host_slots)
         machine.require(self.nbytes)
-        self._buffers = [
-            (slot, machine.allocator(on_host=slot in plan.host_slots), spec.shape, spec.dtype)
-            for slot, spec in specs.items()
-        ]
+        self._buffers = [(slot, of.allocator(slot, spec)) for slot, spec in specs.items()]
         self._constants = [
             (slot, of.constant(slot, binder(plan.constants[slot - len(plan.arguments)]).constant))
             for slot in part.constants
@@ -121,8 +124,8 @@ class Section:
         self._next: tuple[list[int], Section] | None = None
 
     def fill(self, slots: Slots) -> None:
-        for slot, allocate, shape, dtype in self._buffers:
-            slots[slot] = allocate(shape, dtype)
+        for slot, allocate in self._buffers:
+            slots[slot] = allocate()
         for slot, tensor in self._constants:
             slots[slot] = tensor
 

@@ -1,8 +1,10 @@
 """A plan, as `explain` and `profile` tell it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from opyard._core.lengths import Guard
 from opyard._core.sbp import CLUSTER
 from opyard_service.api.routing import Reply
 from opyard_service.compiler.plan import Plan, Step
@@ -15,6 +17,7 @@ from opyard_service.ir.printer import ops_of, shown
 from opyard_service.ir.value import Value
 from opyard_service.runtime.loaded import Loaded, Placed
 
+_BEYOND_MEMORY = 2**40  # elements
 _REPEATED_SOURCES = 2**22  # characters
 _OPTED_OUT = Batching("Calls never merge. The option batch is false.")
 
@@ -63,8 +66,13 @@ def _guards(plan: Plan) -> list[str]:
     return [
         *(f"{value.name.removesuffix('/out')} is {value.spec}" for value in given),
         *(f"{each} >= 2" for each in symbols),
-        *map(str, plan.guards),
+        *(str(each) for each in plan.guards if not _only_fits_memory(each)),
     ]
+
+
+def _only_fits_memory(guard: Guard) -> bool:
+    low, high = guard.bounds
+    return low == -math.inf and not guard.excluded and high >= _BEYOND_MEMORY
 
 
 def _without_repeats(steps: Sequence[Reply]) -> Iterator[Reply]:

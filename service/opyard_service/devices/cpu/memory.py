@@ -117,7 +117,7 @@ class HostPool(Pool[Mapping]):
         block.address, block.file_offset = address, offset
         return block
 
-    def empty(self, shape: Shape, dtype: DType) -> NDArray:
+    def empty(self, shape: Shape, dtype: DType, varies: bool = False) -> NDArray:
         """Its memory comes back by itself once no array views it."""
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes < _SMALLEST_ALIGNED:
@@ -126,7 +126,7 @@ class HostPool(Pool[Mapping]):
             self._in_malloc += nbytes
             room = np.empty(nbytes + LINE_BYTES, np.uint8)
             return np.ndarray(shape, dtype, room, -room.ctypes.data % LINE_BYTES)
-        block = self.take(nbytes)
+        block = self.take(nbytes, varies=varies)
         owner: NDArray = np.ndarray(shape, dtype, block)
         block.user = weakref.ref(owner, lambda _: self.give_back(block))
         return owner

@@ -101,12 +101,12 @@ class DevicePool(Pool[Allocation]):
         )
         self._device = device
 
-    def allocate(self, nbytes: int) -> Any:
-        block = self.take(max(nbytes, _SMALLEST))
+    def allocate(self, nbytes: int, varies: bool = False) -> Any:
+        block = self.take(max(nbytes, _SMALLEST), varies=varies)
         return _pointer(block.address, nbytes, _Loan(block, self.give_back), self._device)
 
-    def empty(self, shape: Shape, dtype: DType) -> Any:
-        return cupy.ndarray(shape, dtype, self.allocate(math.prod(shape) * dtype.itemsize))
+    def empty(self, shape: Shape, dtype: DType, varies: bool = False) -> Any:
+        return cupy.ndarray(shape, dtype, self.allocate(math.prod(shape) * dtype.itemsize, varies))
 
 
 class Temporaries:

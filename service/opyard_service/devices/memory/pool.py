@@ -14,6 +14,7 @@ AnyPool = TypeVar("AnyPool", bound="Pool[Any]")
 
 _IDLE_SECONDS = 5.0
 _IDLE_SHARE = 4  # at most a quarter of the limit lies idle
+_ROUNDED_SHARE = 64  # of the limit, up to which a size that varies becomes a power of two
 _TRY_AGAIN = "Free some arrays, or try again."
 
 
@@ -62,11 +63,13 @@ class Pool(Generic[Block]):
         """Return to the system what has lain idle for a while."""
         self._shrink(before=time.monotonic() - _IDLE_SECONDS)
 
-    def take(self, nbytes: int) -> Block:
+    def take(self, nbytes: int, *, varies: bool = False) -> Block:
+        """`varies` is for memory that one call has, and that the next will want in another size."""
         if not self.has_room(nbytes):
             self._make_room(nbytes)
         # Eight sizes for each power of two, so that shapes that are nearly equal share blocks.
-        size = nbytes + -nbytes % (1 << max(nbytes.bit_length() - 4, 0))
+        digits = 1 if varies and nbytes <= self.limit // _ROUNDED_SHARE else 4
+        size = nbytes + -nbytes % (1 << max(nbytes.bit_length() - digits, 0))
         with self._lock:
             self._collect()
             if not self.has_room(nbytes):
