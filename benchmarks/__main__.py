@@ -18,6 +18,8 @@ SUITES = (
     "kernels",
     "encoder",
     "first_calls",
+    "lengths",
+    "recurrent",
     "exported",
     "batching",
     "training",

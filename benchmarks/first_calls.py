@@ -1,4 +1,4 @@
-"""What MiniLM's first call costs, beside torch.compile's, and what a new length does."""
+"""What MiniLM's first call costs, beside torch.compile's."""
 
 import json
 import os
@@ -6,19 +6,14 @@ import statistics
 import subprocess
 import sys
 import time
-import warnings
-from collections.abc import Callable
-from functools import partial
 
-import httpx
 import numpy as np
 
 import opyard
-from benchmarks.encoder import SHAPES, load_imported, tokens
-from benchmarks.method import Bench, Comparison, Timing, megabytes, seconds, speed_at_least
+from benchmarks.encoder import SHAPES, tokens
+from benchmarks.method import Bench, Comparison, Timing, speed_at_least
 from examples.embed_text import load_encoder
 
-NEW_LENGTHS = range(17, 117)
 _STARTS = 3
 
 
@@ -34,8 +29,6 @@ def run(bench: Bench) -> None:
         np.testing.assert_allclose(results[0], result, rtol=0, atol=1e-4)
         timings = Timing.of(cold, cold[0]), Timing.of([taken], taken)
         bench.comparisons.append(Comparison(workload, "torch.compile", *timings, speed_at_least(5)))
-    _new_lengths(bench, "MiniLM", load_encoder)
-    _new_lengths(bench, "MiniLM from ONNX", load_imported)
 
 
 def _first_call(bench: Bench, cache: str) -> tuple[float, np.ndarray]:
@@ -53,27 +46,3 @@ def _torch_first_call(bench: Bench) -> tuple[float, np.ndarray]:
     command = [sys.executable, "-m", "benchmarks.torch_first_call", str(bench.meter.threads)]
     taken, result = json.loads(subprocess.check_output(command, env=environment))
     return taken, np.array(result)
-
-
-def _new_lengths(bench: Bench, label: str, load: Callable[[opyard.Client], Callable]) -> None:
-    with (
-        bench.server("encoder") as (url, pid),
-        opyard.connect(url) as yard,
-        warnings.catch_warnings(action="ignore"),  # that it is traced again and again
-    ):
-        model = load(yard)
-        for shape in SHAPES:
-            model(*tokens(*shape))
-        compiled, before, extra = _compiles(url), megabytes(pid), []
-        for length in NEW_LENGTHS:
-            call = partial(model, *tokens(1, length))
-            extra.append(seconds(call) - statistics.median(seconds(call) for _ in range(3)))
-        name = f"{label} at {len(extra)} new lengths"
-        bench.record(f"{name}: extra time, median", 1e3 * statistics.median(extra), "ms", most=50)
-        bench.record(f"{name}: extra time, worst", 1e3 * max(extra), "ms")
-        bench.record(f"{name}: kernels compiled", _compiles(url) - compiled, "", most=0)
-        bench.record(f"{name}: the server's growth", megabytes(pid) - before, "MB", most=50)
-
-
-def _compiles(url: str) -> int:
-    return httpx.get(f"{url}/v1/server", trust_env=False).json()["compilers"][0]["compiles"]
