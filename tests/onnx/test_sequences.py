@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from support.models import assert_matches, load
+from support.devices import KIND
+from support.models import assert_matches, load, model, normal
 from support.random_nodes import floats, ints, node, pick
 
 
@@ -37,6 +38,44 @@ def test_recurrent_layers_match_onnx_runtime(yard):
     for seed in range(30):
         proto, feeds = recurrent(np.random.default_rng(seed))
         assert_matches(load(yard.using(fuse=False), proto), proto, *feeds.values())
+
+
+TWO_LAYERS = """(float[steps, 1, 8] x) => (y, h) <int64[3] flat = {0, 0, -1}> {
+    both = LSTM<hidden_size = 4, direction = "bidirectional">(x, w, r, b)
+    moved = Transpose<perm = [0, 2, 1, 3]>(both)
+    joined = Reshape(moved, flat)
+    y, h = GRU<hidden_size = 4, linear_before_reset = 1>(joined, gru_w, gru_r, gru_b)
+}"""
+
+
+def test_one_plan_of_native_loops_serves_every_count_of_steps(yard):
+    shapes = {"w": (2, 16, 8), "r": (2, 16, 4), "b": (2, 32)}
+    shapes |= {"gru_w": (1, 12, 8), "gru_r": (1, 12, 4), "gru_b": (1, 24)}
+    op = load(yard, proto := model(TWO_LAYERS, **{k: normal(*x) / 3 for k, x in shapes.items()}))
+    plans = []
+    for steps in (2, 37, 20_000):
+        assert_matches(op, proto, x := normal(steps, 1, 8))
+        plans.append(yard.explain(op.schema.name, x))
+    assert plans[0].guards == plans[1].guards == plans[2].guards
+    if KIND == "cpu":
+        inner = [step for step in plans[0].steps if step.depth]
+        assert {step.kernel for step in inner} == {"loops", "packed", "rows"}
+        assert "copy" not in {step.op for step in inner}
+
+
+def test_a_batch_may_come_first(yard):
+    """ONNX Runtime lacks this layout."""
+    rng = np.random.default_rng(0)
+    x, weights, h = floats(rng, 5, 3, 2), floats(rng, 2, 2, 6, 2), floats(rng, 2, 3, 2)
+    lengths, options = np.array([5, 0, 2], np.int32), {"direction": "bidirectional", "outputs": 2}
+    usual = node("GRU", 14, x, *weights, None, lengths, h, hidden_size=2, **options)
+    assert_matches(op := load(yard, usual.proto), usual.proto, *usual.feeds.values())
+    y, last = op(*usual.feeds.values())
+    x, h = x.swapaxes(0, 1), h.swapaxes(0, 1)
+    proto, feeds = node("GRU", 14, x, *weights, None, lengths, h, layout=1, **options)
+    expected = (y.transpose(2, 0, 1, 3), last.swapaxes(0, 1))
+    for pair in zip(load(yard, proto)(*feeds.values()), expected, strict=True):
+        np.testing.assert_allclose(*pair, rtol=0, atol=1e-6, strict=True)
 
 
 def assert_has_parts(yard, drawn, expected):

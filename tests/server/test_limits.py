@@ -395,7 +395,7 @@ def test_a_large_body_counts_each_time_that_it_is_inlined(usual):
                 send(door, copies + 1)
 
 
-def test_a_sequence_too_long_to_unroll_is_refused_before_its_first_step(usual):
+def test_a_recurrent_layer_is_inferred_without_visiting_its_steps(usual):
     nodes = graph_of("onnx.RNN", *map(ref, "xww"), inputs="xw", hidden_size=1, opset=14)
     with door_to(usual, "json") as door:
 
@@ -403,9 +403,8 @@ def test_a_sequence_too_long_to_unroll_is_refused_before_its_first_step(usual):
             args = [{"dtype": "float32", "shape": [n, 1, 1]} for n in (steps, 1)]
             return door("POST /v1/infer", graph={"nodes": nodes}, args=args)
 
-        assert infer(3)["outputs"][0]["shape"] == [3, 1, 1, 1]
-        with refused(413, "2,147,483,648 steps"):
-            infer(2**31)
+        for steps in (3, 2**31):
+            assert infer(steps)["outputs"][0]["shape"] == [steps, 1, 1, 1]
 
 
 def test_a_models_tensors_are_counted_before_they_are_named(usual):

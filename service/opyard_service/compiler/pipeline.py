@@ -199,18 +199,15 @@ def _supposed(whole: Lowered, workers: Mapping[int, str], task: Task) -> Plan:
 
 
 def _is_one_small_call(graph: Graph, snapshot: Snapshot) -> bool:
-    """A model is one call too, but is as worth compiling as any function of many."""
+    """A model is one call too, but is as worth compiling as any function of many. So is a loop."""
     if len(graph.calls) != 1:
         return False
     op = snapshot.ops.get(graph.calls[0].op)
-    return op is None or op.size <= _MOST_LONE_SIZE
+    return op is None or not (op.size > _MOST_LONE_SIZE or op.region_rule or op.calls_control_flow)
 
 
 def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bool) -> Plan:
     program, selector, fuses = lowered
-    if fuses and selector.lone and any(node.call.op.region_rule for node in program.nodes):
-        selector = replace(selector, lone=False)  # a loop is worth compiling, however few its calls
-        lowered = lowered._replace(selector=selector)
     if fuses:
         program = verified(match_patterns(program, selector), "match_patterns")
     if selector.device != "cpu":

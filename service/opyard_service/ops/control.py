@@ -211,7 +211,8 @@ def scan_by_counting(
         taken = [xp.take(x, at, axis=0) for x in xs]
         new, outputs = _parts(copied(body, [*old, *taken, *shared]), carried)
         pairs = zip(stacked, outputs, strict=True)
-        updated = (internal_call(update_row, x, at, row)[0] for x, row in pairs)
+        updated = [internal_call(update_row, x, at, row)[0] for x, row in pairs]
+        # The count changes last, so that it changes in place.
         return [at - 1 if reverse else at + 1, *new, *updated]
 
     first = xp.astype(length - 1 if reverse else 0, INT64)

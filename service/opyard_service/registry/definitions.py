@@ -15,7 +15,7 @@ from opyard._core.graph import Graph
 from opyard._core.limits import LIMITS, WIDEST, Limits, set_by
 from opyard._core.spec import Spec, promotable
 from opyard_service.registry.body import Body
-from opyard_service.registry.declarations import Expander, Function
+from opyard_service.registry.declarations import Expander, Function, Import
 from opyard_service.registry.gufunc import Gufunc
 from opyard_service.registry.interface import Interface
 from opyard_service.registry.op import Call, Op, Sample, Samples
@@ -87,7 +87,7 @@ def define(
     check_parameters(len(inputs) + len(definition.attrs) + len(outputs), is_model=bool(interface))
     parameters = [Parameter(each, "Tensor") for each in inputs]
     parameters += [_attribute(key, default) for key, default in definition.attrs.items()]
-    calls = graph.all_calls() if graph else ()
+    calls = list(graph.all_calls()) if graph else []
     op = Op(
         name,
         functools.partial(_infer, gufunc, body),
@@ -101,6 +101,7 @@ def define(
         takes_lengths=True,
         uses=definition.uses if body else None,
         size=max(sum(getattr(scope.ops.get(node.op), "size", 1) for node in calls), 1),
+        calls_control_flow=any(_is_control_flow(node.op, scope, base) for node in calls),
         # In a body, a number stays a number, as it would in a call of the Python function.
         promote=(lambda call: [None] * len(call.inputs)) if body else _typed_inputs_stay,
     )
@@ -123,6 +124,12 @@ def draws(definition: OpDefinition, snapshot: Snapshot) -> bool:
     """Whether its body draws random numbers."""
     callees = filter(None, map(snapshot.ops.get, definition.uses))
     return any(each.has_stream or each.draws for each in callees)
+
+
+def _is_control_flow(name: str, scope: Snapshot, base: Snapshot) -> bool:
+    foreign = base.adaptations.get((name, None, None))
+    op = scope.ops.get(foreign.target if isinstance(foreign, Import) else name)
+    return op is not None and bool(op.region_rule or op.calls_control_flow)
 
 
 def _scope(base: Snapshot, callees: Iterable[Op]) -> Snapshot:

@@ -271,6 +271,8 @@ class Op:
     """The functions that its body calls, if it has one."""
     size: int = 1
     """How many calls its body comes to, with those in its callees' bodies."""
+    calls_control_flow: bool = False
+    """Its body has a loop or a branch, or a callee's body has."""
     described: Mapping[str, Operand] = field(default_factory=dict)
     """By name, what a model declares of its inputs and outputs."""
     unknown_options: Sequence[str] = ()

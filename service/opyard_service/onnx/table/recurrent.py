@@ -1,18 +1,19 @@
-"""Recurrent layers. Each is unrolled over its sequence when a call is planned."""
+"""Recurrent layers. Each direction of one is a scan over its sequence."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._core.errors import InvalidValue, LimitExceeded
-from opyard_service.ir.builder import MAX_VALUES
+from opyard._core.errors import InvalidValue
 from opyard_service.onnx.table.common import adapts
 from opyard_service.registry.signatures import Floats, Strs
 
 Activation: TypeAlias = Callable[[Any], Any]
 State: TypeAlias = Sequence[Any]
 """The hidden state, and for an LSTM its cell."""
+Step: TypeAlias = Callable[[int, Any, State], State]
+"""Takes a direction, the product of one time's input with W plus the biases, and the last state."""
 
 _WHEN = "direction in ('forward', 'reverse', 'bidirectional')"
 
@@ -51,62 +52,65 @@ def _activations(
 class _Layer(NamedTuple):
     x: Array
     w: Array
-    bias: Array | None
+    bias: Any
+    """All that is added to the product with W."""
     lengths: Array | None
     initial: Sequence[Array | None]
     width: int
     direction: str
     layout: int
 
-    def unrolled(self, step: Callable[[int, Any, State], State]) -> list[Any]:
-        """`step` takes a direction, the product of one time's input with W, and the last state."""
+    def scanned(self, step: Step) -> list[Any]:
         x = self.x.transpose(1, 0, 2) if self.layout else self.x
         is_backward = [self.direction == "reverse"] + [True] * (self.direction == "bidirectional")
         runs = [self._run(x, at, each, step) for at, each in enumerate(is_backward)]
-        hidden, *last = zip(*runs, strict=True)
-        y = xp.stack(list(hidden), axis=1)
+        *last, hidden = zip(*runs, strict=True)
+        y = _stacked(hidden, axis=1)
         return [
             y.transpose(2, 0, 1, 3) if self.layout else y,
-            *(xp.stack(list(each), axis=self.layout) for each in last),
+            *(_stacked(each, axis=self.layout) for each in last),
         ]
 
-    def _run(
-        self, x: Array, at: int, is_backward: bool, step: Callable[[int, Any, State], State]
-    ) -> list[Any]:
+    def _run(self, x: Array, at: int, is_backward: bool, step: Step) -> list[Any]:
+        """The last state, and then the hidden state at each time."""
         count, batch, _ = x.shape
-        if count > MAX_VALUES:
-            raise LimitExceeded(
-                f"A sequence of {count:,} steps is unrolled, "
-                f"and a graph computes at most {MAX_VALUES:,} values."
-            )
         projected = x @ self.w[at].mT
-        if self.bias is not None:
-            projected = projected + self.bias[at, : self.w.shape[1]]
+        rows = [projected if self.bias is None else projected + self.bias[at]]
+        if self.lengths is not None:
+            rows.append(xp.arange(count)[:, None, None] < self.lengths[:, None])
         zeros = xp.zeros((batch, self.width), x.dtype)
-        state: State = [
+        first = [
             zeros if each is None else each[:, at] if self.layout else each[at]
             for each in self.initial
         ]
-        hidden = [zeros] * count
-        for time in range(count)[:: -1 if is_backward else 1]:
-            new = step(at, projected[time], state)
-            if self.lengths is None:
-                state, hidden[time] = new, new[0]
-            else:
-                is_live = self.lengths[:, None] > time
-                state = [xp.where(is_live, *pair) for pair in zip(new, state, strict=True)]
-                hidden[time] = xp.where(is_live, new[0], 0)
+
+        def body(*given: Any) -> list[Any]:
+            state, (row, *mask) = given[: len(first)], given[len(first) :]
+            new = step(at, row, state)
+            if not mask:
+                return [*new, new[0]]
+            kept = (xp.where(*mask, *pair) for pair in zip(new, state, strict=True))
+            return [*kept, xp.where(*mask, new[0], 0)]
+
+        *last, hidden = xp.scan([*first, *rows], body, len(first), len(rows), reverse=is_backward)
         if self.lengths is not None:
-            state = [xp.where(self.lengths[:, None] > 0, each, 0) for each in state]
-        return [xp.stack(hidden) if count else xp.zeros((0, *zeros.shape), x.dtype), *state]
+            last = [xp.where(self.lengths[:, None] > 0, each, 0) for each in last]
+        return [*last, hidden]
 
 
-def _recurrent(h: Any, r: Array, bias: Array | None, at: int, rows: slice = slice(None)) -> Any:
-    product = h @ r[at, rows].mT
-    return product if bias is None else product + bias[at, r.shape[1] :][rows]
+def _stacked(directions: Sequence[Any], axis: int) -> Any:
+    """One direction needs no copy."""
+    if len(directions) == 1:
+        return xp.expand_dims(directions[0], axis)
+    return xp.stack(list(directions), axis=axis)
 
 
-@adapts("RNN", when=_WHEN)
+def _summed(bias: Array | None) -> Any:
+    """W's biases plus R's."""
+    return None if bias is None else xp.add(*xp.split(bias, 2, axis=1))
+
+
+@adapts("RNN", to="scan", when=_WHEN)
 def rnn(
     x: Array,
     w: Array,
@@ -124,11 +128,11 @@ def rnn(
     layout: int = 0,
 ) -> Any:
     f = list(_activations(activations, activation_alpha, activation_beta, clip))
-    layer = _Layer(x, w, bias, lengths, [initial_h], r.shape[-1], direction, layout)
-    return layer.unrolled(lambda at, given, h: [f[at](given + _recurrent(h[0], r, bias, at))])
+    layer = _Layer(x, w, _summed(bias), lengths, [initial_h], r.shape[-1], direction, layout)
+    return layer.scanned(lambda at, given, state: [f[at](given + state[0] @ r[at].mT)])
 
 
-@adapts("GRU", when=_WHEN)
+@adapts("GRU", to="scan", when=_WHEN)
 def gru(
     x: Array,
     w: Array,
@@ -148,22 +152,24 @@ def gru(
 ) -> Any:
     functions = list(_activations(activations, activation_alpha, activation_beta, clip))
     width = r.shape[-1]
-    of_gates, of_new = slice(2 * width), slice(2 * width, None)
+    of_reset, of_new = slice(width, 2 * width), slice(2 * width, None)
 
     def step(at: int, given: Any, state: State) -> State:
         (f, g), (h,) = functions[2 * at : 2 * at + 2], state
-        gates = f(given[:, of_gates] + _recurrent(h, r, bias, at, of_gates))
-        update, reset = gates[:, :width], gates[:, width:]
         if linear_before_reset:
-            recalled = reset * _recurrent(h, r, bias, at, of_new)
+            product = h @ r[at].mT if bias is None else h @ r[at].mT + bias[at, 3 * width :]
+            update = f(given[:, :width] + product[:, :width])
+            recalled = f(given[:, of_reset] + product[:, of_reset]) * product[:, of_new]
         else:
-            recalled = _recurrent(reset * h, r, bias, at, of_new)
+            gates = f(given[:, : 2 * width] + h @ r[at, : 2 * width].mT)
+            update, recalled = gates[:, :width], (gates[:, of_reset] * h) @ r[at, of_new].mT
         return [(1 - update) * g(given[:, of_new] + recalled) + update * h]
 
-    return _Layer(x, w, bias, lengths, [initial_h], width, direction, layout).unrolled(step)
+    added = bias[:, : 3 * width] if linear_before_reset and bias is not None else _summed(bias)
+    return _Layer(x, w, added, lengths, [initial_h], width, direction, layout).scanned(step)
 
 
-@adapts("LSTM", when=_WHEN)
+@adapts("LSTM", to="scan", when=_WHEN)
 def lstm(
     x: Array,
     w: Array,
@@ -189,7 +195,7 @@ def lstm(
 
     def step(at: int, given: Any, state: State) -> State:
         (f, g), (h, cell) = clipped[3 * at : 3 * at + 2], state
-        sums = given + _recurrent(h, r, bias, at)
+        sums = given + h @ r[at].mT
 
         def gate(number: int, cell: Any) -> Any:
             part = slice(number * width, (number + 1) * width)
@@ -200,5 +206,5 @@ def lstm(
         cell = kept * cell + admitted * g(sums[:, 3 * width :])
         return [gate(1, cell) * plain[3 * at + 2](cell), cell]
 
-    layer = _Layer(x, w, bias, lengths, [initial_h, initial_c], width, direction, layout)
-    return layer.unrolled(step)
+    initial = [initial_h, initial_c]
+    return _Layer(x, w, _summed(bias), lengths, initial, width, direction, layout).scanned(step)
