@@ -12,12 +12,11 @@ import numpy as np
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import Error, KernelFailed
 from opyard._core.wire.frames import Allocator
-from opyard_service.compiler.transforms.merging import Batching, batching_of, compile_merged
-from opyard_service.compiler.variants import MAX_VARIANTS
+from opyard_service.compiler.transforms.merging import Batching
 from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.queue.call_context import LOOK_SECONDS, CallContext
 from opyard_service.devices.queue.device_queue import NoRoom
-from opyard_service.runtime.loaded import Loaded, Merging, Result
+from opyard_service.runtime.loaded import Loaded, Result
 
 
 @dataclass(eq=False)
@@ -68,8 +67,8 @@ class Batcher:
         self, loaded: Loaded, inputs: list[Tensor], context: CallContext, profile: bool
     ) -> Result:
         """For a call that finds its device busy."""
-        loaded.merging = loaded.merging or _merging_of(loaded)
-        batching = loaded.merging.batching
+        batching = loaded.batching or loaded.mergings.batching(loaded.binder.values)
+        loaded.batching = batching
         if not batching.sizes:
             return loaded.run(inputs, context, profile)
         shared = [x if (x := inputs[at]).storage else x.array.tobytes() for at in batching.shared]
@@ -202,33 +201,15 @@ def _all_of(batch: Sequence[_Ticket]) -> CallContext:
     )
 
 
-def _merging_of(loaded: Loaded) -> Merging:
-    plan, values = loaded.placed.plan, loaded.binder.values
-    if known := next((each for each in loaded.mergings if each.guards.admit(values)), None):
-        return known
-    guards = plan.guards.with_hints(values)
-    loaded.mergings.append(merging := Merging(guards, batching_of(plan, guards), {}))
-    del loaded.mergings[:-MAX_VARIANTS]
-    return merging
-
-
 def _merged(line: _Line, size: int) -> Loaded | None:
-    """Calls of other lengths share its plan, if they pass its guards."""
-    loaded, merging = line.loaded, line.loaded.merging
-    assert merging is not None
-    values, context = loaded.binder.values, CallContext()
+    loaded = line.loaded
+    if (merged := loaded.mergings.merged(loaded.binder.values, line.batching, size)) is None:
+        return None
     try:
-        if size not in merging.plans:
-            merging.plans[size] = None
-            guards = merging.guards.with_hints(values)
-            plan = compile_merged(loaded.placed.plan, guards, line.batching, size)
-            merging.plans[size] = plan, loaded.device.load(plan, context)
-        if not (made := merging.plans[size]) or not made[0].guards.admit(values):
-            return None
-        executable = made[1].bind(loaded.binder.extended({}), context)
+        executable = merged.prepared.bind(loaded.binder.extended({}), CallContext())
     except (Error, MemoryError):  # such as a limit on memory, which a lone call is within
         return None
-    placed = loaded.placed._replace(plan=made[0])
+    placed = loaded.placed._replace(plan=merged.plan)
     return replace(loaded, placed=placed, executable=executable, batch_size=size, merged={})
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from opyard._core.cache import Cache
-from opyard._core.lengths import Guards, LengthSymbol, depends_on_data
+from opyard._core.lengths import LengthSymbol, depends_on_data
 from opyard._core.wire.frames import Template
 from opyard_service.compiler.plan import Plan, Step
 from opyard_service.compiler.transforms.merging import Batching
@@ -16,6 +16,7 @@ from opyard_service.devices.meters import CallMeter, PlanMeter
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.steps import Seconds
 from opyard_service.ir.binding import Binder
+from opyard_service.runtime.mergings import Mergings
 
 _RECENT_BINDINGS = 16
 
@@ -30,16 +31,6 @@ class Placed(NamedTuple):
         return "cpu" if step.node.on_host else self.device
 
 
-class Merging(NamedTuple):
-    """How calls of a plan merge, if their lengths pass `guards`."""
-
-    guards: Guards
-    batching: Batching
-    plans: dict[int, tuple[Plan, Prepared] | None]
-    """By number of calls. None is a plan that is being made, or that could not be. In the cache,
-    the plans of one large graph would push each other out."""
-
-
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Loaded:
     placed: Placed
@@ -52,13 +43,14 @@ class Loaded:
     binder: Binder
     key: Hashable
     """Of its variant, in the cache."""
-    mergings: list[Merging]
-    """Its variant's. Each is found when a call first has to wait."""
+    mergings: Mergings
+    """Its variant's."""
     result_bytes: int
     """As far as they are known before it runs."""
-    merging: Merging | None = None
+    batching: Batching | None = None
+    """It is found when a call first has to wait."""
     merged: dict[int, "Loaded | None"] = field(default_factory=dict)
-    """The plans of `merging`, for these lengths."""
+    """By number of calls. None is a plan that is being made, or that could not be."""
     batch_size: int = 1
     """How many calls one run answers."""
     reply: Template | None = field(default=None, init=False)
@@ -91,13 +83,13 @@ class Variant:
     """For each length of the arguments that may vary."""
     kin: object
     """What finds it for a call, which lasts as long as any of its variants does."""
-    mergings: list[Merging] = field(default_factory=list)
     only: Loaded | None = None
     """If it has no symbols."""
 
     def __post_init__(self) -> None:
         used = set(map(self.placed.device_of, self.plan.steps))
         self._devices = sorted(used) or [self.device.name]
+        self.mergings = Mergings(self.plan, self.device)
         self.recent: Cache[tuple[int, ...], Loaded] = Cache(_RECENT_BINDINGS)
 
     @property

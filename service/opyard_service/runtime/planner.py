@@ -204,7 +204,9 @@ class Planner:
         kin.use(variant.key)
         if loaded := variant.only or variant.recent.get(shapes.lengths):
             return loaded
-        return variant.recent.put(shapes.lengths, variant.bound(Binder(bindings[variant]), context))
+        # Calls that bind at the same time must get the same one, or they would not merge.
+        loaded = variant.bound(Binder(bindings[variant]), context)
+        return variant.recent.setdefault(shapes.lengths, loaded)
 
     def _made(
         self, request: "_Request", key: Hashable, kin: Kin, snapshot: Snapshot, context: CallContext
@@ -255,10 +257,8 @@ class Planner:
             return
 
         def is_stale(variant: Variant) -> bool:
-            merged = (
-                x[0] for each in list(variant.mergings) for x in list(each.plans.values()) if x
-            )
-            placed = (variant.placed._replace(plan=plan) for plan in (variant.plan, *merged))
+            plans = (variant.plan, *variant.mergings.plans)
+            placed = (variant.placed._replace(plan=plan) for plan in plans)
             used = (each for one in placed for each in _sources(one) if each[0] in compiles)
             return any(source not in compiles[device].recent for device, source in used)
 
