@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from opyard._core.dtypes import NDArray
+from opyard._core.lengths import Formulas, formulas
 from opyard._core.spec import Spec
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.memory.storage import Quota, Storage, Tensor
@@ -70,9 +71,23 @@ class Sections:
             for (before, end), measure in zip(spans, [*measures, None], strict=True)
         ]
         self._share_slots(measures)
+        self._specs = list(map(self._specs_of, self.parts))
 
     def constant(self, slot: int, array: Any) -> Tensor:
         return self.machine.constant(array, on_host=slot in self.plan.host_slots)
+
+    def specs(self, number: int, binder: Binder) -> dict[int, Spec]:
+        """Of the buffers of a part, by slot."""
+        specs, lengths = self._specs[number]
+        if lengths is None:
+            return specs
+        found = iter(lengths(binder.values))
+        return {slot: Spec(itertools.islice(found, x.ndim), x.dtype) for slot, x in specs.items()}
+
+    def _specs_of(self, part: _Part) -> tuple[dict[int, Spec], Formulas | None]:
+        specs = {slot: self.plan.buffers[slot - self.plan.first_buffer] for slot in part.buffers}
+        lengths = [length for spec in specs.values() for length in spec.shape]
+        return specs, formulas(lengths) if is_open(lengths) else None
 
     def allocator(self, slot: int, spec: Spec) -> Callable[[], Tensor]:
         on_host = slot in self.plan.host_slots
@@ -108,7 +123,7 @@ class Section:
         self._of, self._binder, self._number = of, binder, number
         plan, machine = of.plan, of.machine
         self._part = part = of.parts[number]
-        specs = {slot: binder(plan.buffers[slot - plan.first_buffer]) for slot in part.buffers}
+        specs = of.specs(number, binder)
         self.nbytes = sum(x.nbytes for slot, x in specs.items() if slot not in plan.host_slots)
         machine.require(self.nbytes)
         self._buffers = [(slot, of.allocator(slot, spec)) for slot, spec in specs.items()]

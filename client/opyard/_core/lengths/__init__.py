@@ -1,5 +1,6 @@
 """Symbolic lengths, by which one trace or plan serves calls of many shapes."""
 
+from opyard._core.lengths.formulas import Formulas, formulas
 from opyard._core.lengths.functions import (
     are_equal,
     bound,
@@ -26,6 +27,7 @@ from opyard._core.lengths.polynomials import Binding, Interval, LengthSymbol
 __all__ = [
     "GUARDS",
     "Binding",
+    "Formulas",
     "Guard",
     "Guards",
     "Interval",
@@ -37,6 +39,7 @@ __all__ = [
     "depends_on_data",
     "divides",
     "fixed",
+    "formulas",
     "hint",
     "is_supposed",
     "is_symbolic",

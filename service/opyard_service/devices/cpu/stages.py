@@ -62,6 +62,7 @@ class _Kept(NamedTuple):
     offset: int
     nbytes: int
     layout: Hashable
+    build: Table
 
 
 class Stages:
@@ -77,7 +78,6 @@ class Stages:
             cpu.thread_pool.toolchain.load(sources, context) if cpu.thread_pool else {}
         )
         self._kept: list[_Kept] = []
-        self._builds: list[Table] = []
         with plan.guards.recording():
             self._is_parallel = _is_parallel(plan, steps, natives)
             hooks = (self._straight, self._is_native, self._before)
@@ -86,11 +86,8 @@ class Stages:
 
     def __call__(self, binder: Binder, context: CallContext) -> "BoundStages":
         kept = binder(self._kept) if self._is_open else self._kept
-        builds = [functools.partial(each.bind, binder, context) for each in self._builds]
         stages = [make(binder, context) for make in self._makers]
-        return BoundStages(
-            self._plan, stages, list(zip(kept, builds, strict=True)), self._cpu.pool, binder
-        )
+        return BoundStages(self._plan, stages, kept, self._cpu.pool, binder)
 
     def _is_native(self, span: range) -> bool:
         runs = (self._plan.steps[at].launch.run for at in span)
@@ -179,8 +176,8 @@ class Stages:
             return [*builds, self._call(index, native, [*pointers, pointer(step.constant)])]
         slot, offset = pointer(step.inputs[buffer.input])
         kept = (self._plan.slot_count + len(self._kept), 0)
-        self._kept.append(_Kept(slot, offset, buffer.nbytes, buffer.layout))
-        self._builds.append(self._table([self._call(index, buffer.build, [(0, offset), (1, 0)])]))
+        build = self._table([self._call(index, buffer.build, [(0, offset), (1, 0)])])
+        self._kept.append(_Kept(slot, offset, buffer.nbytes, buffer.layout, build))
         return [self._call(index, native, [*pointers, kept])]
 
     def _call(self, index: int, native: Native, pointers: list[Pointer]) -> NativeCall:
@@ -201,7 +198,7 @@ class BoundStages:
         self,
         plan: Plan,
         stages: list[Stage],
-        kept: Sequence[tuple[_Kept, Callable[[], Stage]]],
+        kept: Sequence[_Kept],
         pool: HostPool,
         binder: Binder,
     ) -> None:
@@ -237,14 +234,14 @@ class BoundStages:
         return last.start(slots, tail.calls, context, readers)
 
     def _add_kept(self, slots: Slots, seconds: Seconds, context: CallContext) -> None:
-        def built(source: Tensor, nbytes: int, bind: Callable[[], Stage]) -> Tensor:
+        def built(source: Tensor, nbytes: int, table: Table) -> Tensor:
             buffer = Tensor(self._pool.empty((nbytes,), np.dtype(np.uint8)))
-            run_stages([bind()], [source, buffer], seconds, context)
+            run_stages([table.bind(self._binder, context)], [source, buffer], seconds, context)
             return buffer
 
         del slots[self._slot_count :]  # those of an earlier section
-        for (slot, offset, nbytes, layout), bind in self._kept:
-            build = functools.partial(built, source := slots[slot], nbytes, bind)
+        for slot, offset, nbytes, layout, table in self._kept:
+            build = functools.partial(built, source := slots[slot], nbytes, table)
             # The inputs of a recipe have no storage if they are temporaries.
             key = (source.offset + offset, layout)
             slots.append(source.storage.constant(key, build) if source.storage else build())

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opyard._core.lengths import Length
+from opyard._core.lengths import Length, formulas
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.cpu.thread_pool import ThreadPool
 from opyard_service.devices.memory.storage import addresses_of
@@ -51,7 +51,7 @@ class Table:
         self._libraries = libraries
         self.has_jumps = any(isinstance(each, Jump) for each in calls)
         self.slots = list({slot for call in calls for slot, _ in call.pointers})
-        numbers = {slot: at for at, slot in enumerate(self.slots)}
+        position = {slot: at for at, slot in enumerate(self.slots)}
         words: list[Any] = [0] * len(calls)
         for at, call in enumerate(calls):
             words[at] = len(words)
@@ -60,14 +60,15 @@ class Table:
             else:
                 head, params = self._kernel_words(call)  # type: ignore[assignment]
             words += (*head, len(call.pointers))
-            words += (word for slot, offset in call.pointers for word in (numbers[slot], offset))
+            words += (word for slot, offset in call.pointers for word in (position[slot], offset))
             words += params
-        symbolic = {at: x.polynomial for at, x in enumerate(words) if type(x) is Length}
+        symbolic: dict[int, Any] = {at: x for at, x in enumerate(words) if type(x) is Length}
         self._words = np.array([0 if at in symbolic else x for at, x in enumerate(words)], np.int64)
-        distinct = {each: at for at, each in enumerate(dict.fromkeys(symbolic.values()))}
-        self._polynomials = list(distinct)
+        distinct = {x.polynomial: x for x in symbolic.values()}
+        numbers = {polynomial: at for at, polynomial in enumerate(distinct)}
+        self._formulas = formulas(distinct.values()) if distinct else None
         self._places = np.array(list(symbolic), np.intp)
-        self._choices = np.array([distinct[each] for each in symbolic.values()], np.intp)
+        self._choices = np.array([numbers[x.polynomial] for x in symbolic.values()], np.intp)
 
     def _kernel_words(self, call: NativeCall) -> tuple[tuple[int, ...], tuple[int, ...]]:
         native, params = call.native, call.native.params
@@ -83,10 +84,9 @@ class Table:
 
     def bind(self, binder: Binder, _: CallContext) -> "BoundTable":
         words = self._words
-        if self._polynomials:
-            values = np.array(list(map(binder.values.__getitem__, self._polynomials)), np.int64)
+        if self._formulas:
             words = words.copy()
-            words[self._places] = values[self._choices]
+            words[self._places] = np.array(self._formulas(binder.values), np.int64)[self._choices]
         return BoundTable(self, words, binder)
 
 
