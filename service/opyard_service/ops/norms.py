@@ -117,7 +117,7 @@ def group_norm_in_two_passes(
     x: Array, weight: Array | None, bias: Array | None, *, num_groups: int, eps: float
 ) -> Any:
     channels = (num_groups, x.shape[1] // num_groups)
-    groups = x.reshape(len(x), *channels, math.prod(x.shape[2:]))
+    groups = x.reshape(x.shape[0], *channels, math.prod(x.shape[2:]))
     centred = groups - xp.mean(groups, axis=(2, 3), keepdims=True)
     result = centred * xp.rsqrt(xp.mean(centred * centred, axis=(2, 3), keepdims=True) + eps)
     if weight is not None:

@@ -24,7 +24,7 @@ MAX_UNROLLED = 8
 
 def along(axis: int, x: Array, table: Any) -> Any:
     """`table`, made to broadcast with `x` so that its first axis lies along `axis`."""
-    return table.reshape(len(table), *[1] * (x.ndim - 1 - axis), *table.shape[1:])
+    return table.reshape(table.shape[0], *[1] * (x.ndim - 1 - axis), *table.shape[1:])
 
 
 def taken_rows(x: Array, axis: int, places: Any) -> Any:

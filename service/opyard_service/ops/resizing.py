@@ -9,8 +9,9 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._core.dtypes import INT64, REALS, DType, widened
+from opyard._core.dtypes import FLOAT64, INT64, REALS, DType, widened
 from opyard._core.errors import InvalidValue
+from opyard._core.lengths import is_symbolic
 from opyard._core.spec import Spec
 from opyard_service.ir.rules import AxisRule, all_but
 from opyard_service.ops.common import BUILTINS, cast, common_float, one_of, positions
@@ -69,8 +70,8 @@ def interpolated(
 # Each divides last, so that a place which is a whole number or a half comes out as one.
 PLACES: dict[str, Callable[[Any, float, float], Any]] = {
     "half_pixel": lambda at, old, new: (at + 0.5) * old / new - 0.5,
-    "align_corners": lambda at, old, new: at * float(old - 1) / max(new - 1, 1),
-    "asymmetric": lambda at, old, new: at * float(old) / new,
+    "align_corners": lambda at, old, new: at.astype(FLOAT64) * (old - 1) / max(new - 1, 1),
+    "asymmetric": lambda at, old, new: at.astype(FLOAT64) * old / new,
 }
 """By convention, where the elements of a resized axis lie in the old one."""
 
@@ -114,7 +115,8 @@ def resize_by_axes(x: Array, *, size: Dims, mode: str, coordinates: str, antiali
     changed = [axis for axis in range(first, x.ndim) if shape[axis] != x.shape[axis]]
     for axis in resizing_order(changed, x.shape, shape):
         old, new = x.shape[axis], shape[axis]
-        places = PLACES[coordinates](positions(new), old, new)
+        at = xp.arange(new) if is_symbolic(old) else positions(new)
+        places = PLACES[coordinates](at, old, new)
         if mode == "nearest":
             x = nearest(x, axis, np.floor(places + 0.5 * (coordinates != "asymmetric")))
         else:

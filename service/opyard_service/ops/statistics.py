@@ -58,14 +58,18 @@ var = reduction(name="var", doc="The variance, over n - correction.", **_SPREAD)
 std = reduction(name="std", doc="The square root of the variance.", **_SPREAD)(_spread)
 
 
+def _freedom(x: Array, axis: Axes | None, correction: float) -> float:
+    # Taking a float from a symbolic length would fix it.
+    taken = int(correction) if correction.is_integer() and abs(correction) < 2**53 else correction
+    return max(reduced_count(x, axis) - taken, 0)
+
+
 def _wide_variance(x: Array, axis: Axes | None, correction: float, keepdims: bool) -> Any:
     wide = cast(x, widened(x.dtype))
     # Two passes, since the mean of squares less the square of the mean cancels to nothing.
     centred = wide - xp.mean(wide, axis=axis, keepdims=True)
     squares = xp.square(abs(centred) if kind_of(x.dtype) == "c" else centred)
-    return xp.sum(squares, axis=axis, keepdims=keepdims) / max(
-        reduced_count(x, axis) - correction, 0.0
-    )
+    return xp.sum(squares, axis=axis, keepdims=keepdims) / _freedom(x, axis, correction)
 
 
 @BUILTINS.expander(var)
@@ -82,7 +86,7 @@ def std_in_two_passes(x: Array, **attributes: Any) -> Any:
 @on_wide_floats
 def std_gradient(g: Array, out: Array, x: Array, *, correction: float, **over: Any) -> Any:
     """Zero where the elements are all equal."""
-    freedom = max(reduced_count(x, over["axis"]) - correction, 0.0)
+    freedom = _freedom(x, over["axis"], correction)
     share = xp.where(out == 0, 0, g / (xp.where(out == 0, 1, out) * freedom))
     centred = x - xp.mean(x, axis=over["axis"], keepdims=True)
     return centred * with_reduced_axes(share, x, **over)
