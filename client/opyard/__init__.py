@@ -24,6 +24,7 @@ from opyard._core.errors import (
 )
 from opyard._core.spec import Spec
 from opyard._core.version import __version__ as __version__
+from opyard._tracing.control import cond, scan, while_loop
 from opyard._tracing.gradients import grad, value_and_grad
 from opyard._tracing.per_shard import per_shard
 
@@ -47,11 +48,14 @@ __all__ = [
     "Timeout",
     "Unauthorized",
     "Unavailable",
+    "cond",
     "connect",
     "grad",
     "local",
     "per_shard",
+    "scan",
     "value_and_grad",
+    "while_loop",
 ]
 
 

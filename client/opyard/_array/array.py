@@ -230,7 +230,10 @@ class Array(Symbol):
         return CPU, 0
 
     def __bool__(self) -> bool:
-        advice = "Use np.where for a choice that depends on data, or pass a bool or an int."
+        advice = (
+            "For a choice that depends on data, use np.where or opyard.cond, and for such a loop "
+            "use opyard.while_loop. Or pass a bool or an int."
+        )
         return bool(self._download("Branching on it", advice))
 
     def __float__(self) -> float:

@@ -52,6 +52,10 @@ class Tracer(abc.ABC):
     def is_range(self, value: Any) -> bool:
         """Whether it is known to count up from 0 in ones."""
 
+    @abc.abstractmethod
+    def beside(self, value: Any) -> contextlib.AbstractContextManager[None]:
+        """Record calls where `value` was made, which may be outside the loop being traced."""
+
 
 class Stored(abc.ABC):
     """The value of an array that has data, as opposed to one that is being traced."""
@@ -166,12 +170,18 @@ def value_of(symbol: Symbol) -> Any:
     if symbol._view is not None and symbol._seen != symbol._family.writes:
         for each, view in aliasing_views(symbol):
             if each._seen != each._family.writes:
-                # A view of a resident array stays resident, even while a function is traced.
                 writes = each._family.writes
-                with recording(RECORDING.get() if each._backend is RECORDING.get() else None):
+                with _at_home(each):
                     each._value = view.of(view.take, view.base)._value
                 each._seen = writes
     return symbol._value
+
+
+def _at_home(symbol: Symbol) -> contextlib.AbstractContextManager[None]:
+    """A view of a resident array stays resident, even while a function is traced."""
+    if (backend := RECORDING.get()) is not symbol._backend:
+        return recording(None)
+    return backend.beside(symbol._value) if isinstance(backend, Tracer) else recording(backend)
 
 
 @contextlib.contextmanager

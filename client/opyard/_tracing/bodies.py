@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opyard._array.array import Array, Number
-from opyard._array.symbol import Symbol, recording, value_of
+from opyard._array.symbol import Symbol, is_number, recording
 from opyard._client.calls import Caller
 from opyard._core.cache import Cache
 from opyard._core.dlpack import is_foreign
@@ -18,7 +18,8 @@ from opyard._core.spec import Spec
 from opyard._core.wire.graphs import encode_graph
 from opyard._core.wire.literals import as_literal
 from opyard._tracing.captures import Capture
-from opyard._tracing.trace import Trace, users_line
+from opyard._tracing.lines import users_line
+from opyard._tracing.trace import Trace
 
 _INPUT_IS_READ_ONLY = (
     "The body of an op cannot write to its inputs. Write `a = a + b` for `a += b`."
@@ -64,10 +65,10 @@ class _Shapeless(Trace):
 
     def infer(self, value: Any) -> NoReturn:
         raise InvalidType(
-            "{}:{}: ".format(*users_line())
-            + "This reads a shape or a dtype, by itself or inside NumPy. The body of an op is "
-            "traced once, for any shape. Count axes from the end, and use keepdims, mean, "
-            "reshape(-1), @ and `a = a + b`; or take the length as an attribute; or use yard.jit."
+            f"{users_line()}: This reads a shape or a dtype, by itself or inside NumPy. The body "
+            "of an op is traced once, for any shape. Count axes from the end, and use keepdims, "
+            "mean, reshape(-1), @ and `a = a + b`; or take the length as an attribute; or use "
+            "yard.jit."
         )
 
     def assign(self, root: Symbol, new: Symbol) -> None:
@@ -75,14 +76,11 @@ class _Shapeless(Trace):
             raise InvalidType("The body of an op cannot write to an array that it captures.")
         super().assign(root, new)
 
-    def literal(self, value: Any) -> Any:
-        if isinstance(value, Number) and value._backend is self:
-            return value_of(value)
-        if isinstance(value, slice):
-            value = (value.start, value.stop, value.step)
-        if isinstance(value, list | tuple):
-            return list(map(self.literal, value))
-        return as_literal(value)
+    def spec(self, value: Any) -> Spec:
+        return Spec((), bool, weak=is_number(value))
+
+    def is_attribute(self, value: Symbol) -> bool:
+        return True
 
     def variadic_outputs(self, node: Node) -> list[str]:
         if node.op == "gradient":

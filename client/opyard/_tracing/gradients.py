@@ -10,12 +10,12 @@ import numpy as np
 from opyard._array.array import Array
 from opyard._array.layout_inference import with_layout
 from opyard._array.symbol import RECORDING, Symbol, xp
-from opyard._client.calls import Caller
 from opyard._core.dlpack import imported
 from opyard._core.errors import InvalidType, InvalidValue
-from opyard._tracing.jit import Jitted
+from opyard._tracing.jit import Jitted, caller_among
 from opyard._tracing.trees import flatten, unflatten
 
+_NEEDS_A_SERVER = "A gradient needs a server. Wrap it in yard.jit, or pass a resident array."
 _IS_READ_ONLY = "An argument that is being differentiated cannot be written to. Write to a copy."
 
 
@@ -33,7 +33,9 @@ def value_and_grad(
     @functools.wraps(function)
     def both(*args: Any, **kwargs: Any) -> Any:
         if RECORDING.get() is None:
-            return Jitted(_caller_among((args, kwargs)), both, "resident")(*args, **kwargs)
+            if (caller := caller_among((args, kwargs))) is None:
+                raise InvalidType(_NEEDS_A_SERVER)
+            return Jitted(caller, both, "resident")(*args, **kwargs)
         if kwargs:  # argnums counts the parameters, however they are passed
             bound = inspect.signature(function).bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
@@ -92,12 +94,3 @@ def _number(result: Any, has_aux: bool) -> Any:
             "To return more, pass has_aux=True."
         )
     return number
-
-
-def _caller_among(arguments: Any) -> Caller:
-    leaves: list[Any] = []
-    flatten(arguments, leaves)
-    for leaf in leaves:
-        if isinstance(leaf, Symbol) and isinstance(leaf._backend, Caller):
-            return leaf._backend
-    raise InvalidType("A gradient needs a server. Wrap it in yard.jit, or pass a resident array.")

@@ -250,6 +250,14 @@ class Jitted:
         return named
 
 
+def caller_among(arguments: Any) -> Caller | None:
+    """That of the first resident array."""
+    leaves: list[Any] = []
+    flatten(arguments, leaves)
+    backends = (leaf._backend for leaf in leaves if isinstance(leaf, Array))
+    return next((each for each in backends if isinstance(each, Caller)), None)
+
+
 def _key(leaf: Any) -> Any:
     """What a trace depends on. None, for a leaf that cannot be an argument."""
     # The type decides whether the function may write to the argument.

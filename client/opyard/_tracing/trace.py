@@ -1,16 +1,24 @@
 """Recording a function's calls as a graph."""
 
-import os
-import sys
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgpack
-import numpy as np
 
 from opyard._array.array import Array
-from opyard._array.symbol import RECORDING, Symbol, Tracer, lineage, recording, retaken, value_of
+from opyard._array.symbol import (
+    RECORDING,
+    Symbol,
+    Tracer,
+    is_number,
+    lineage,
+    recording,
+    retaken,
+    spec_of,
+    value_of,
+    xp,
+)
 from opyard._client.calls import (
     LEFT_ITS_TRACE,
     Caller,
@@ -21,7 +29,7 @@ from opyard._client.calls import (
 )
 from opyard._core.cache import Cache
 from opyard._core.dtypes import PYTHON_NUMBERS
-from opyard._core.errors import Error, InvalidType, within
+from opyard._core.errors import Error, InvalidType, InvalidValue, within
 from opyard._core.graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref
 from opyard._core.sbp import Sharding, parse_sbp
 from opyard._core.schema import Operand, Schema
@@ -30,11 +38,11 @@ from opyard._core.wire.graphs import encode_graph
 from opyard._core.wire.literals import as_literal
 from opyard._core.wire.tensors import decode_spec, encode_spec
 from opyard._tracing.captures import Capture
+from opyard._tracing.lines import users_line
+from opyard._tracing.regions import Region, closed
 
 Answers = Cache[bytes, dict[str, dict[str, Spec]]]
 """The server's answers to `infer`, by question. A model's layers ask the same ones."""
-
-_LIBRARIES = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(np.__file__).parent}{os.sep}")
 
 
 class Trace(Tracer):
@@ -52,8 +60,11 @@ class Trace(Tracer):
         """Of the arguments and captured arrays that are on a cluster."""
         self._downloaded: set[Resident] = set()
         self._answers = answers
-        self._nodes: list[Node] = []
-        self._lines: dict[str, tuple[str, int]] = {}
+        self._outermost = self._region = Region("the function")
+        self._nodes: dict[str, Node] = {}
+        self._regions: dict[str, Region] = {}
+        self._lines: dict[str, str] = {}
+        """These three are by the name of a node, in any region."""
         self._specs: dict[Ref, Spec] = {}
         self._sources: set[Ref] = set()
         self._pending: list[Node] = []
@@ -67,7 +78,7 @@ class Trace(Tracer):
         if array._backend is not self:
             return resident_of(array).sharding
         ref = value_of(array)
-        return self._asked(self._nodes[int(ref.node[1:])]) or self.shardings.get(ref)
+        return self._asked(self._nodes[ref.node]) or self.shardings.get(ref)
 
     def follows_shards(self, array: Array) -> bool:
         """Whether it comes from an array that differs from worker to worker."""
@@ -75,7 +86,7 @@ class Trace(Tracer):
             return False
         found = {ref.node for ref, each in self.shardings.items() if each.sbp.kind != "B"}
         ref = value_of(array)
-        for node in self._nodes:
+        for node in self._nodes.values():
             if given := self._asked(node):
                 follows = given.sbp.kind != "B"
             else:
@@ -84,15 +95,65 @@ class Trace(Tracer):
                 found.add(node.name)
         return ref.node in found
 
-    def result(self, array: Any) -> None:
-        self._add(OUTPUT, [self._tensor(array)], {})
+    def result(self, *arrays: Any) -> None:
+        for each in arrays:
+            value = self.tensor(each)  # a number or an attribute has no node yet
+            self._add(OUTPUT, [value if type(value) is Ref else value_of(xp.as_weak(each))], {})
+
+    def spec(self, value: Any) -> Spec:
+        """Of an array or a number."""
+        if isinstance(value, Symbol):
+            spec = spec_of(value)
+            return Spec(spec.shape, spec.dtype, weak=is_number(value))
+        if is_number(value):
+            return Spec((), value.__class__, weak=True)
+        return Spec.of(host_array(value))
+
+    @contextlib.contextmanager
+    def region(self, what: str) -> Iterator[Region]:
+        """Arguments, calls and results go to a new region, for `control` to put in a node."""
+        region = Region(f"{what} ({users_line()})")
+        try:
+            with self._within(region):
+                yield region
+        finally:
+            region.is_open = False
+            self._pending = [x for x in self._pending if self._regions[x.name] is not region]
+
+    def control(
+        self,
+        op: str,
+        operands: Sequence[Any],
+        regions: Mapping[str, Region],
+        outputs: int,
+        **attributes: Any,
+    ) -> list[Ref]:
+        """Call an op that holds regions, with all that they read as further operands."""
+        if not outputs:
+            return []
+        free, graphs = closed(list(regions.values()))
+        given = {name: self.literal(value) for name, value in attributes.items()}
+        given.update(zip(regions, graphs, strict=True))
+        node = self._call(op, [[*map(self.tensor, operands), *free]], given)
+        return [Ref(node.name, name) for name in self.schema(op).output_names(outputs)]
+
+    def beside(self, value: Ref) -> contextlib.AbstractContextManager[None]:
+        return self._within(self._regions[self._readable(value).node])
+
+    @contextlib.contextmanager
+    def _within(self, region: Region) -> Iterator[None]:
+        outer, self._region = self._region, region
+        try:
+            yield
+        finally:
+            self._region = outer
 
     def graph(self, ids: Mapping[str, str]) -> Graph:
         """The graph so far, given the id of the array behind each variable node."""
         return Graph(
             tuple(
                 Node(node.name, VARIABLE, (), {"id": ids[node.name]}) if node.name in ids else node
-                for node in self._nodes
+                for node in self._outermost.nodes
             )
         )
 
@@ -111,9 +172,7 @@ class Trace(Tracer):
         if RECORDING.get() is not self:
             raise InvalidType(LEFT_ITS_TRACE)
         schema = self.schema(op)
-        node = self._add(op, *schema.convert(args, kwargs, self._tensor, self.literal))
-        self._lines[node.name] = users_line()
-        self._pending.append(node)
+        node = self._call(op, *schema.convert(args, kwargs, self.tensor, self.literal))
         if schema.outputs[-1].arity != "single":
             names = self.variadic_outputs(node)
         else:
@@ -122,13 +181,20 @@ class Trace(Tracer):
 
     def infer(self, value: Ref) -> Spec:
         if value not in self._specs:
+            self._readable(value)
             self._infer_pending()
         return self._specs[value]
 
     def assign(self, root: Symbol, new: Symbol) -> None:
-        value = self._tensor(new)
+        home = self._regions[root._value.node] if root._backend is self else self._outermost
+        if home is not self._region:
+            raise InvalidValue(
+                f"{users_line()}: This writes to an array from outside {self._region.what}. "
+                "Make the array part of the state, or return a new value and write that afterwards."
+            )
+        value = self.tensor(new)
         if value in self._sources:  # which may be written to in its turn
-            value = self._tensor(self.emit("copy", [new], {}))
+            value = self.tensor(self.emit("copy", [new], {}))
         if root._backend is self:
             root._value = value
         else:
@@ -141,7 +207,7 @@ class Trace(Tracer):
         self._require_unread(resident)
 
     def is_range(self, value: Any) -> bool:
-        node = self._nodes[int(value.node[1:])] if isinstance(value, Ref) else None
+        node = self._nodes[value.node] if isinstance(value, Ref) else None
         if node is None or node.op != "arange":
             return False
         given = dict(zip(("start", "stop", "step"), node.args, strict=False), **node.kwargs)
@@ -152,7 +218,16 @@ class Trace(Tracer):
         self._add("assign", [variable, value], {})
 
     def literal(self, value: Any) -> Any:
-        return as_literal(value)
+        """What a node has for an attribute. A traced integer may stand for any int in it."""
+        if isinstance(value, slice):
+            value = (value.start, value.stop, value.step)
+        if isinstance(value, list | tuple):
+            return list(map(self.literal, value))
+        is_traced = isinstance(value, Symbol) and value._backend is self
+        return self.tensor(value) if is_traced and self.is_attribute(value) else as_literal(value)
+
+    def is_attribute(self, value: Symbol) -> bool:
+        return spec_of(value).dtype.kind in "iu" and not spec_of(value).ndim
 
     def variadic_outputs(self, node: Node) -> list[str]:
         return list(self._infer_pending()[node.name])
@@ -160,9 +235,8 @@ class Trace(Tracer):
     def locate(self, error: Error, node: str | None) -> Error:
         """Name the user's line that made `node`, in place of the node."""
         if node in self._lines:
-            file, line = self._lines[node]
             error.detail = error.detail.removeprefix(f"Node {error.context.pop('node')!r}: ")
-            within(f"{file}:{line}", error)
+            within(self._lines[node], error)
         return error
 
     def _asked(self, node: Node) -> Sharding | None:
@@ -186,8 +260,23 @@ class Trace(Tracer):
             )
 
     def _add(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
-        self._nodes.append(node := Node(f"n{len(self._nodes)}", op, args, kwargs))
+        node = Node(f"n{len(self._nodes)}", op, args, kwargs)
+        self._nodes[node.name], self._regions[node.name] = node, self._region
+        self._region.nodes.append(node)
         return node
+
+    def _call(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
+        self._pending.append(node := self._add(op, args, kwargs))
+        self._lines[node.name] = users_line()
+        return node
+
+    def _readable(self, value: Any) -> Any:
+        if type(value) is Ref and not (region := self._regions[value.node]).is_open:
+            raise InvalidValue(
+                f"{users_line()}: This value was computed in {region.what}, and cannot be used "
+                "outside it. Return it from there, as part of the state or the result."
+            )
+        return value
 
     def _source(self, op: str, spec: Spec, sharding: Sharding | None) -> Ref:
         ref = Ref(self._add(op, (), {}).name)
@@ -197,9 +286,10 @@ class Trace(Tracer):
             self.shardings[ref] = sharding
         return ref
 
-    def _tensor(self, value: Any, operand: Operand | None = None) -> Any:
+    def tensor(self, value: Any, operand: Operand | None = None) -> Any:
+        """What a node has for an array or a number."""
         if isinstance(value, Symbol) and value._backend is self:
-            return value_of(value)
+            return self._readable(value_of(value))
         if type(value) in PYTHON_NUMBERS:
             return as_literal(value)
         if isinstance(value, list | tuple) and any(isinstance(each, Symbol) for each in value):
@@ -226,7 +316,8 @@ class Trace(Tracer):
     def _capture(self, held: Resident | Capture) -> Ref:
         if held not in self.captured:
             sharding = held.sharding if isinstance(held, Resident) else None
-            self.captured[held] = self._source(VARIABLE, held.spec, sharding)
+            with self._within(self._outermost):
+                self.captured[held] = self._source(VARIABLE, held.spec, sharding)
         return self.captured[held]
 
     def _infer_pending(self) -> dict[str, dict[str, Spec]]:
@@ -239,9 +330,14 @@ class Trace(Tracer):
                 return Ref(names[ref.node], ref.output)
             return known.setdefault(ref, Ref(f"k{len(known)}"))
 
+        def pinned(node: Node) -> Node:
+            op = self._schemas[node.op].pinned_name if node.op in self._schemas else node.op
+            inner = node.with_regions(lambda graph: Graph(tuple(map(pinned, graph.nodes))))
+            return Node(node.name, op, inner.args, inner.kwargs)
+
         nodes = [
-            Node(names[node.name], self._schemas[node.op].pinned_name, *node.substituted(renamed))
-            for node in self._pending
+            Node(names[node.name], node.op, *node.substituted(renamed))
+            for node in map(pinned, self._pending)
         ]
         graph = Graph((*(Node(ref.node, INPUT) for ref in known.values()), *nodes))
         body = {"graph": encode_graph(graph), "args": [encode_spec(self._specs[r]) for r in known]}
@@ -264,16 +360,10 @@ class Trace(Tracer):
         try:
             reply = self.caller.request("POST /v1/infer", body)
         except Error as error:
+            node = error.context.get("node", "")
             originals = {alias: name for name, alias in names.items()}
-            raise self.locate(error, originals.get(error.context.get("node", ""))) from None
+            raise self.locate(error, originals.get(node, node)) from None
         return {
             node: {each["name"]: decode_spec(each) for each in outputs}
             for node, outputs in reply["nodes"].items()
         }
-
-
-def users_line() -> tuple[str, int]:
-    frame = sys._getframe(2)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno

@@ -1,0 +1,19 @@
+"""Naming the line of the user's code that led to a node or an error."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+_PACKAGES = (Path(__file__).parents[1], Path(np.__file__).parent)
+_LIBRARIES = (*(f"{each}{os.sep}" for each in _PACKAGES), contextlib.__file__)
+
+
+def users_line() -> str:
+    """The innermost one that is neither ours nor NumPy's, as `file:line`."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
