@@ -10,6 +10,7 @@ import pytest
 import opyard
 from opyard import Spec
 from opyard._array.symbol import xp
+from opyard._core.lengths import Guards, Interval, LengthSymbol, symbolic
 from opyard_service.compiler.passes.fuse import fuse
 from opyard_service.compiler.passes.lower import lower
 from opyard_service.compiler.passes.place import place
@@ -71,11 +72,17 @@ def test_simplify_merges_duplicates_and_drops_what_nothing_reads():
 
 
 def test_lower_expands_an_op_and_fuse_groups_what_it_gave():
-    builder, selector = Builder(SNAPSHOT), Selector(SNAPSHOT, "cuda", supposing=True)
-    lowered = lower(traced(xp.silu, X, builder=builder), selector, builder)
-    assert {node.origin for node in lowered.nodes} == {"here"}
-    fused = fuse(simplify(lowered), selector)
-    assert list(faults(fused)) == []
+    def settled(x, w):
+        return xp.while_loop([x], lambda h: [h.max() > 1], lambda h: [xp.silu(h @ w)])
+
+    builder, selector = Builder(SNAPSHOT), Selector(SNAPSHOT, "cpu")
+    rows = LengthSymbol("n0", Interval(2))
+    with Guards({rows: 64}).recording():
+        program = traced(settled, Spec((symbolic(rows), 1024), "float32"), W, builder=builder)
+        lowered = lower(program, selector, builder)
+        assert {node.origin for node in lowered.all_nodes()} == {"here"}
+        fused = fuse(simplify(lowered), selector)
+        assert list(faults(fused)) == []
     assert printed(fused) in (Path(__file__).parents[2] / "docs/architecture.md").read_text()
 
 
