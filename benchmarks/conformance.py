@@ -9,6 +9,7 @@ The stock runner counts a refusal as a pass, so this counts for itself.
 import argparse
 import collections
 import contextlib
+import copy
 import re
 import sys
 import warnings
@@ -18,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 
 import opyard
 from opyard import onnx_backend
@@ -25,6 +27,7 @@ from opyard._core.onnx import dtype_of
 
 PASSED, REFUSED, WRONG = "passed", "refused", "wrong"
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "onnx-conformance.md"
+_DRAWS, _STANDARD_ERRORS = 20_000, 6
 _REFUSALS = (opyard.Rejected, opyard.InvalidCall, opyard.NoKernel)
 
 
@@ -56,6 +59,8 @@ def run_case(yard: opyard.Client, case, device: str = "CPU") -> Outcome:
                 actual = model.run(list(map(_array, inputs)))
                 for found, wanted in zip(actual, map(_array, expected), strict=True):
                     _compare(found, wanted, case)
+        if _is_random(case):
+            _compare_distributions(yard, case, device)
     except _REFUSALS as error:
         return outcome(REFUSED, error)
     except (AssertionError, opyard.Error) as error:
@@ -73,6 +78,8 @@ def _compare(found: np.ndarray, wanted: np.ndarray, case) -> None:
     assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype), (
         f"{found.dtype}{found.shape} is not {wanted.dtype}{wanted.shape}"
     )
+    if _is_random(case):
+        return
     if found.dtype.kind in "biu":
         np.testing.assert_array_equal(found, wanted)
     elif found.dtype.name == "bfloat16":
@@ -80,6 +87,34 @@ def _compare(found: np.ndarray, wanted: np.ndarray, case) -> None:
         np.testing.assert_allclose(found, wanted, max(case.rtol, 2**-6), case.atol)
     else:
         np.testing.assert_allclose(found, wanted, case.rtol, case.atol)
+
+
+def _is_random(case) -> bool:
+    """Its stored outputs are one draw of NumPy's generator. A Dropout's third input is its mode."""
+    return any(
+        node.op_type.startswith(("Random", "Bernoulli"))
+        or (node.op_type == "Dropout" and len(node.input) == 3)
+        for node in case.model.graph.node
+    )
+
+
+def _compare_distributions(yard: opyard.Client, case, device: str) -> None:
+    """These cases work on each element by itself, so one run on many copies of their input gives
+    many draws. Each element must have the range and the mean that the reference's has."""
+    model = copy.deepcopy(case.model)
+    for each in (model.graph.input[0], *model.graph.output):
+        each.type.tensor_type.ClearField("shape")
+    first, *others = map(_array, case.data_sets[0][0])
+    inputs = [np.stack([first] * _DRAWS), *others]
+    feeds = {each.name: x for each, x in zip(model.graph.input, inputs, strict=True)}
+    ours = onnx_backend.run_model(model, inputs, device, client=yard)
+    for pair in zip(ours, ReferenceEvaluator(model).run(None, feeds), strict=True):
+        found, wanted = (each.astype(np.float64) for each in pair)
+        for extreme in (np.min, np.max):
+            np.testing.assert_allclose(extreme(found, 0), extreme(wanted, 0), case.rtol, case.atol)
+        error = np.sqrt((found.var(0) + wanted.var(0)) / _DRAWS)
+        gaps = abs(found.mean(0) - wanted.mean(0))
+        assert (gaps <= _STANDARD_ERRORS * error + case.atol).all(), f"The means differ by {gaps}."
 
 
 def page(outcomes: list[Outcome], yard: opyard.Client) -> str:
@@ -96,8 +131,9 @@ def page(outcomes: list[Outcome], yard: opyard.Client) -> str:
         [
             "# ONNX conformance\n",
             f"The node cases of onnx {onnx.__version__}, run through a real server on the CPU. "
-            "Floats are compared at\neach case's own tolerance, and integers exactly. "
-            "`python -m benchmarks.conformance --write`\nwrites this page.\n",
+            "Floats are compared at\neach case's own tolerance, and integers exactly. A case that "
+            f"draws random numbers is judged by the range\nand the mean of {_DRAWS:,} draws. "
+            "`python -m benchmarks.conformance --write` writes this page.\n",
             "| inputs and outputs | cases | passed | refused | wrong | share that passed |",
             "| --- | --- | --- | --- | --- | --- |",
             row("All tensors of our dtypes", True),

@@ -37,6 +37,6 @@ def test_the_backend_runs_models_and_nodes_and_leaves_nothing_behind(yard):
     np.testing.assert_array_equal(onnx_backend.run_node(node, [x, -x], client=yard)[0], 2 * x)
     assert onnx_backend.is_compatible(proto, client=yard)
     assert not onnx_backend.is_compatible(
-        model("(float[2, 2] x) => (y) { y = Det(x) }"), client=yard
+        model("(float[2, 2] x) => (y) { y = own.Mystery(x) }"), client=yard
     )
     assert [name for name in yard.ops if name.startswith("onnx_backend.")] == []

@@ -64,7 +64,8 @@ def test_a_shape_may_come_by_way_of_large_tensors(yard):
         yard.infer(op.schema.name, opyard.Spec((2**30,), "float32"))
 
 
-def test_a_weight_may_decide_a_shape_unless_it_is_large(yard):
+@pytest.mark.parametrize("size", [4096, 4097])
+def test_a_weight_may_decide_a_shape(yard, size):
     text = """(float[n] x) => (y, z) <int64[1] start = {0}> {
         n = Shape(x)
         end = Gather(table, n)
@@ -72,10 +73,8 @@ def test_a_weight_may_decide_a_shape_unless_it_is_large(yard):
         first = Cast<to = 7>(x)
         z = Gather(table, first)
     }"""
-    proto = model(text, table=np.arange(4096) // 2)
+    proto = model(text, table=np.arange(size) // 2)
     assert_matches(load(yard, proto), proto, 100 * normal(90))
-    with pytest.raises(opyard.Rejected, match="its ends depends on the data in the weight table"):
-        load(yard, model(text, table=np.arange(4097) // 2))
 
 
 @pytest.mark.parametrize("text", [HEADS, BY_LENGTH.replace("Neg(x)", "Neg(v)")])
@@ -173,16 +172,16 @@ def test_a_list_takes_the_declared_dtype_if_it_fits(yard):
 
 def test_all_that_is_unsupported_is_named_at_once_and_nothing_is_registered(yard):
     text = """(float[2, 2] x, int64 count, bool go) => (float[2, 2] y) {
-        d = Det(x)
+        d = own.Unknown(x)
         strange = own.Mystery(d)
         y = Loop(count, go, strange) <
-            body = step (int64 i, bool c, float[2, 2] v) => (bool c, w) { w = NonZero(v) }
+            body = step (int64 i, bool c, float[2, 2] v) => (bool c, w) { w = own.Inner(v) }
         >
     }"""
     with pytest.raises(opyard.Rejected) as caught:
         yard.load_onnx(model(text), "graphs.refused")
     reasons = str(caught.value).split("\n  ")[1:]
-    assert reasons == ["Det", "Loop (control flow)", "NonZero", "own.Mystery"]
+    assert reasons == ["Loop (control flow)", "own.Inner", "own.Mystery", "own.Unknown"]
     assert "graphs.refused" not in yard.ops
 
 
@@ -192,18 +191,8 @@ def test_all_that_is_unsupported_is_named_at_once_and_nothing_is_registered(yard
         ("(string[2] x) => (string[2] y) { y = Identity(x) }", 18, "tensors of string"),
         ("(float[2] x) => (float[2] y) { y = Add(x, x) }", 6, "opset 6 is older than 7"),
         ("(float[2] x) => (float[2] y) { y = Add(x, x) }", 99, "opset 99 is newer"),
-        (
-            """(float[2, 2] x) => (y) {
-                total = ReduceSum<keepdims = 0>(x)
-                c = Cast<to = 9>(total)
-                y = If(c) <then_branch = t () => (a) { a = Neg(x) },
-                           else_branch = e () => (b) { b = Abs(x) }>
-            }""",
-            18,
-            "If: its cond depends on the data in x",
-        ),
     ],
-    ids=["strings", "too-old", "too-new", "if-on-data"],
+    ids=["strings", "too-old", "too-new"],
 )
 def test_a_refusal_gives_its_reason(yard, text, opset, reason):
     with pytest.raises(opyard.Rejected, match=reason):
@@ -237,10 +226,14 @@ def test_a_call_is_held_to_what_the_model_declares(yard, x, message):
         load(yard, model(HEADS))(x)
 
 
-def test_an_input_that_decides_a_shape_is_part_of_the_plan(yard):
+def test_an_input_may_decide_a_shape(yard):
     op, x = load(yard, model(RESHAPE)), normal(6)
     for shape in ([2, 3], [-1, 2]):
         np.testing.assert_array_equal(op(x, np.array(shape)), x.reshape(shape), strict=True)
+        np.testing.assert_array_equal(op(x, yard.put(np.array(shape))), x.reshape(shape))
+        assert yard.infer(op.schema.name, x, shape).shape == x.reshape(shape).shape
+    assert str(yard.infer(op.schema.name, x, opyard.Spec((2,), "int64"))) == "float32[?,?]"
+    assert yard.jit(op)(x, np.array([6, 1])).shape == (6, 1)
     doubled = yard.jit(lambda x: 2 * op(x, np.array([3, 2])))(x)
     np.testing.assert_array_equal(doubled, 2 * x.reshape(3, 2), strict=True)
     with pytest.raises(opyard.InvalidCall, match=r"Its node 'Reshape' \(onnx.Reshape\)"):

@@ -171,7 +171,7 @@ def test_a_vast_result_is_refused(yard, model):
 
 @pytest.mark.parametrize(
     ("model", "message"),
-    [(roi_align(0), "sampling_ratio > 0"), (resize(mode="lanczos"), "mode in")],
+    [(roi_align(0, sampling_ratio=-1), "sampling_ratio >= 0"), (resize(mode="lanczos"), "mode in")],
     ids=["RoiAlign", "Resize"],
 )
 def test_an_attribute_that_cannot_run_is_refused_at_load(yard, model, message):

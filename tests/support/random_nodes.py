@@ -293,7 +293,7 @@ def roi_align(rng):
         mode=pick(rng, "avg", "max"),
         output_height=pick(rng, None, 2),
         output_width=3,
-        sampling_ratio=pick(rng, 1, 2, 3),
+        sampling_ratio=pick(rng, 0, 1, 2, 3),
         spatial_scale=0.5,
         coordinate_transformation_mode=convention,
     )

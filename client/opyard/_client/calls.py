@@ -37,6 +37,7 @@ LEFT_ITS_TRACE = (
     "This array belongs to the trace of a jit function, and was used outside that trace. "
     "Return it from the function instead."
 )
+_MOST_STATIC_ELEMENTS = 64
 _DATA = operator.itemgetter("data")
 
 
@@ -331,7 +332,8 @@ def as_declared(value: Any, operand: Operand) -> Any:
 
 def encode_question(value: Any, operand: Operand) -> Any:
     value = as_declared(value, operand)
-    needs_data = operand.static and not isinstance(value, Spec)
+    has_values = operand.static and not isinstance(value, Spec | Symbol)
+    needs_data = has_values and host_array(value).size <= _MOST_STATIC_ELEMENTS
     return encode_tensor(value) if needs_data else encode_header(value)
 
 

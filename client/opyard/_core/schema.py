@@ -35,7 +35,7 @@ class Operand:
     alias: str | None = None
     """The model's own name for it, where that is not an identifier. A call may use either."""
     static: bool = False
-    """Its values decide a shape or a branch, so they are part of the plan."""
+    """Its values decide a shape or a branch, so `infer` and `explain` read them."""
 
     def __str__(self) -> str:
         if self.dtype is None:

@@ -146,7 +146,10 @@ def _planned(
         program = checked(lower(program, selector, builder, shards=workers is not None), "lower")
     program, weights = precompute(program, builder.weights, selector)
     device = selector.device
-    stored = (Argument(each.spec, contiguous_strides(each.spec), device) for each in weights)
+    stored = (
+        Argument(each.spec, contiguous_strides(each.spec), None if each.is_seed else device)
+        for each in weights
+    )
     arguments = [*arguments, *stored]
     keep = not program.measures and (target.keep or bool(program.writes))
     whole = Lowered(verified(program, "precompute"), selector, target.fuse)

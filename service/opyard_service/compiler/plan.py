@@ -115,6 +115,10 @@ class Plan:
         runs = (step.launch.run for step in self.steps) if self.data_symbols else ()
         return frozenset(each for run in runs if isinstance(run, Measure) for each in run.symbols)
 
+    @functools.cached_property
+    def takes_seed(self) -> bool:
+        return any(each.is_seed for each in self.weights)
+
     def admits(self, values: Binding, measured: Mapping[str, int]) -> bool:
         """Whether it may suit a call that has these `values` of the symbols that are not its own,
         and that is known to have the `measured` lengths."""

@@ -20,7 +20,6 @@ from opyard._core.errors import (
     from_numpy,
 )
 from opyard._core.lengths import GUARDS, Guards, fixed, supposed_length
-from opyard._core.schema import Operand
 from opyard._core.spec import Spec
 from opyard._core.wire.literals import exact_repr
 from opyard_service.ir import imports
@@ -33,7 +32,7 @@ from opyard_service.ir.polling import Poll, go_on
 from opyard_service.ir.program import MAX_DEPTH, Fragment, Node, Program, needed_for
 from opyard_service.ir.recipes import Recipe
 from opyard_service.ir.resolving import Level, Resolver
-from opyard_service.ir.streams import Streams
+from opyard_service.ir.streams import SEED, SEED_SPEC, Streams
 from opyard_service.ir.value import Known, Value
 from opyard_service.registry.declarations import Import
 from opyard_service.registry.facts import facts_of
@@ -432,6 +431,15 @@ class Builder:
         self._levels[-1].weights += weights
         return weights
 
+    def fresh_seed(self) -> Array:
+        """One that differs from call to call. The plan takes it as it does a weight."""
+        if not self._scope.measures:  # an inlined op takes its streams from its caller's count
+            raise DependsOnData("It draws fresh random numbers, which here it cannot.")
+        self._looks += 1
+        seed = self._weights.setdefault(SEED, Value(SEED, SEED_SPEC))
+        self._levels[-1].weights.append(seed)
+        return Array(self, seed)
+
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         named = {name: self._unwrapped(value) for name, value in kwargs.items()}
         arrays = [Array(self, value) for value in self.call(op, self._unwrapped(args), named)]
@@ -471,7 +479,7 @@ class Builder:
         if key not in self._calls:
             specs = [value.spec if value else None for value in inputs]
             for at in op.static_inputs:
-                specs[at] = _known(inputs[at], op.schema.inputs[at])
+                specs[at] = _known(inputs[at]) or specs[at]
             scalars = [value.scalar if value else None for value in inputs]
             if not op.takes_lengths:
                 specs = [x and Spec(fixed(x.shape), x.dtype, weak=x.weak) for x in specs]
@@ -556,10 +564,7 @@ def _pattern(arguments: Iterable[Any], tensors: dict[Value, int]) -> tuple[Hasha
     return tuple(pattern)
 
 
-def _known(value: Value | None, operand: Operand) -> Known:
-    if value is None or value.constant is None:
-        raise InvalidValue(
-            f"{operand.label} decides a shape or a branch, so it must be known when the call is "
-            "planned. Inside a jit function, give it as a list of numbers."
-        )
-    return Known(np.array(fixed(value.constant.tolist()), value.spec.dtype), weak=value.spec.weak)
+def _known(value: Value | None) -> Known | None:
+    if value is None or value.constant is None or value.constant.dtype == object:
+        return None
+    return Known(value.constant, weak=value.spec.weak)

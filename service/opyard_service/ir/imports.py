@@ -17,11 +17,14 @@ _LISTS = ("Ints", "Floats", "Scalars", "Axes", "Shape")
 
 
 def constant_inputs(foreign: Import) -> list[str]:
-    return [
-        each.name
-        for each in foreign.inputs
-        if each.type not in TENSOR_TYPES or each.type == "Known"
-    ]
+    """Those that its array code gets as numbers."""
+    return [each.name for each in foreign.inputs if each.type not in TENSOR_TYPES]
+
+
+def deciding_inputs(foreign: Import) -> list[str]:
+    """Those whose values may decide a shape."""
+    sizing = [each.name for each in foreign.inputs if each.type == "Sizing"]
+    return constant_inputs(foreign) + sizing
 
 
 def parameters_for(foreign: Import, count: int) -> Sequence[Parameter]:
@@ -77,7 +80,5 @@ def bind(
 
 def _as_constant(value: Value, parameter: Parameter) -> Any:
     assert value.constant is not None
-    if parameter.type in TENSOR_TYPES:
-        return value
     numbers = value.constant.ravel().tolist()
     return numbers if parameter.type in _LISTS or len(numbers) != 1 else numbers[0]

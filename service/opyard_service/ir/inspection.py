@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from opyard._array.symbol import Symbol, value_of
-from opyard_service.ir.builder import Builder
+from opyard_service.ir.builder import Builder, recording_builder
 
 
 class Maker(NamedTuple):
@@ -24,3 +24,9 @@ def maker_of(array: Symbol, op: str) -> Maker | None:
 def constant_of(array: Symbol) -> Any:
     """The number that an input is known to hold, or None."""
     return value_of(array).scalar
+
+
+def as_length(array: Symbol, reader: str) -> int:
+    """The integer in a 0-d array that decides a shape of `reader`'s, measured if need be."""
+    length: int = recording_builder().resolved(value_of(array), reader).scalar
+    return length

@@ -3,7 +3,10 @@
 from typing import Any
 
 from opyard._array.symbol import xp
+from opyard._core.spec import Spec
 
+SEED, SEED_SPEC = "seed", Spec((), "uint64")
+"""The name and the spec of the argument from which a plan draws fresh numbers."""
 COUNTED_STREAMS = 2**62
 """Where the streams of a function's draws lie after its first, far from those that callers give."""
 

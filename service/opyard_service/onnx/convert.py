@@ -51,20 +51,19 @@ def convert(model: onnx.ModelProto, snapshot: Snapshot) -> Converted:
     interface = interface_of(declared, graph.output, conversion.refuse)
     conversion.raise_refusals()
 
-    deciders = static_sources(Graph((*inputs, *conversion.sources.values(), *nodes)), snapshot)
-    operands = list(interface.inputs)
-    for at, (node, operand) in enumerate(zip(inputs, interface.inputs, strict=True)):
-        if node.name in deciders and len(operand.shape or ()) < 2:
-            operands[at] = replace(operand, static=True)
-        elif node.name in deciders:
-            conversion.refuse(f"{deciders[node.name]} depends on the data in {operand.label}")
-    for name in deciders.keys() & conversion.weights.keys():
-        data = conversion.weights.pop(name)
-        if isinstance(data, onnx.TensorProto) or data.size > _onnx.MOST_INLINE_ELEMENTS:
-            conversion.refuse(f"{deciders[name]} depends on the data in the weight {name}")
-        else:
-            conversion.sources[name] = constant_node(name, data)
-    conversion.raise_refusals()
+    small = {
+        name: data
+        for name, data in conversion.weights.items()
+        if not isinstance(data, onnx.TensorProto) and data.size <= _onnx.MOST_INLINE_ELEMENTS
+    }
+    ports = [(node.name, each) for node, each in zip(inputs, interface.inputs, strict=True)]
+    large = [name for name, operand in ports if len(operand.shape or ()) > 1]
+    large += conversion.weights.keys() - small.keys()
+    static = static_sources(Graph((*inputs, *conversion.sources.values(), *nodes)), large, snapshot)
+    operands = [replace(operand, static=name in static) for name, operand in ports]
+    for name in static & small.keys():
+        del conversion.weights[name]
+        conversion.sources[name] = constant_node(name, small[name])
 
     doc = (model.doc_string or graph.doc_string or "An ONNX model.")[:_MOST_DOC_LENGTH]
     body = Graph((*inputs, *conversion.sources.values(), *nodes))

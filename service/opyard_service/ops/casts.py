@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opyard._core.dtypes import FLOAT64, HALVES, DType, as_dtype, kind_of, name_of, widened
+from opyard._core.errors import InvalidType
 from opyard._core.spec import Spec
 from opyard._core.wire.tensors import fitted
 from opyard_service.ir.rules import Map
@@ -114,6 +115,21 @@ def astype_samples(dtype: DType) -> Iterator[Sample]:
         yield sample(Spec((5, 67), dtype), target)
     yield sample(Spec((5, 67), dtype), as_dtype("bfloat16"))
     yield sample(Spec((0, 3), dtype), "float64")
+
+
+@BUILTINS.op(
+    internal=True, no_grad=True, axis_rule=broadcast_axes, workspace_rule=elementwise_workspace
+)
+def bitcast(x: Spec, dtype: DType) -> Spec:
+    """The same bits as another dtype of that width. Any byte but 0 is a true bool."""
+    if x.dtype.itemsize != dtype.itemsize:
+        raise InvalidType(f"{name_of(x.dtype)} and {name_of(dtype)} differ in width.")
+    return Spec(x.shape, dtype)
+
+
+@bitcast.reference
+def bitcast_reference(xp: Any, x: Any, *, out: Any, dtype: DType) -> None:
+    out[...] = x != 0 if kind_of(dtype) == "b" else x.view(dtype)
 
 
 # Weak numbers come with the request, so they are checked before they go to a GPU.

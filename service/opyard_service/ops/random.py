@@ -32,7 +32,8 @@ _INT32, _UINT32, _UINT64 = map(np.dtype, ("int32", "uint32", "uint64"))
 _LOW_WORD = 2**32 - 1
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA
-_PRECISION = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
+PRECISION = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
+"""The bits of each float's significand."""
 
 # The rounds are written out, so that a loop around them vectorises.
 _THREEFRY = """
@@ -119,7 +120,7 @@ def _bits(seed: Array, shape: Shape, stream: int) -> Any:
 
 def _fractions(bits: Any, dtype: DType) -> Any:
     """As many leading bits as the dtype holds exactly, so that none rounds up to 1."""
-    kept = _PRECISION[name_of(dtype)]
+    kept = PRECISION[name_of(dtype)]
     whole, wide = (INT64, FLOAT64) if dtype == FLOAT64 else (_INT32, FLOAT32)
     return cast(cast(cast(bits >> 64 - kept, whole), wide) * 2.0**-kept, dtype)
 

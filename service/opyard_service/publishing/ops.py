@@ -1,5 +1,6 @@
 """Registering, rolling back and removing ops."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 
@@ -15,6 +16,7 @@ from opyard._core.errors import (
 from opyard._core.graph import AttributeRef, Graph, Ref, substitute
 from opyard._core.limits import LIMITS, exceeded
 from opyard._core.spec import Spec
+from opyard_service.ir.measures import DependsOnData
 from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.contents import Defined
@@ -94,7 +96,8 @@ def check_op(defined: Defined, definition: OpDefinition) -> None:
         _check_body(definition.body, definition)
     op = defined.op
     if definition.interface and (specs := definition.interface.only_call()) is not None:
-        op.infer(*specs)
+        with contextlib.suppress(DependsOnData):  # then only a call can check the rest
+            op.infer(*specs)
     if definition.signature and definition.body and op.sample_rule:
         dtypes = list(map(as_dtype, _LIKELY_DTYPES))
         if not any(sample for dtype in dtypes for sample in op.sample_rule(dtype)):

@@ -78,8 +78,9 @@ def define(
     gufunc = None if definition.signature is None else Gufunc.parse(definition.signature)
     graph, interface = definition.body, definition.interface
     scope = _scope(base, callees)
-    weights, counts_streams = definition.weights, definition.counts_streams
-    body = Body(graph, weights, bool(interface), counts_streams, scope) if graph else None
+    # One with no draws of its own may still call a model that has some.
+    counts = definition.counts_streams or not draws(definition, scope)
+    body = Body(graph, definition.weights, bool(interface), counts, scope) if graph else None
     source = interface or gufunc or body
     if source is None:
         raise InvalidValue("An op needs a body, a signature, or both.")

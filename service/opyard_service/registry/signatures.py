@@ -42,7 +42,7 @@ Internal: TypeAlias = Annotated[Any, "Internal"]
 """An attribute that only the compiler can give."""
 
 REQUIRED: Any = inspect.Parameter.empty
-TENSOR_TYPES = ("Tensor", "Tensors", "Header", "Host", "Mutable", "NoGrad", "Known")
+TENSOR_TYPES = ("Tensor", "Tensors", "Header", "Host", "Mutable", "NoGrad", "Sizing")
 
 
 def _exactly(*accepted: type) -> Callable[[Any], Any]:
@@ -101,7 +101,7 @@ _COERCIONS: dict[str, Callable[[Any], Any]] = {
     "Host": _tensor,
     "Mutable": _tensor,
     "NoGrad": _tensor,
-    "Known": _tensor,
+    "Sizing": _tensor,
     "Tensors": lambda value: [_tensor(each) for each in _list(value)],
     "Bool": _exactly(bool),
     "Int": _int,

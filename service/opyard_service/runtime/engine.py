@@ -112,7 +112,7 @@ class Engine:
         loaded = self._planned(work, target, context)
         plan = loaded.placed.plan
         try:
-            if plan.writes or plan.measures or plan.data_symbols:
+            if plan.writes or plan.measures or plan.data_symbols or plan.takes_seed:
                 result = self._run_in_parts(work, loaded, target, context, profile)
             elif batch and loaded.device.queue.is_busy:
                 result = self._batcher.run(loaded, work.inputs.tensors, context, profile)

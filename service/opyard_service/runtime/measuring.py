@@ -1,9 +1,14 @@
 """Running a graph whose shapes depend on data: finding the plan that suits what it measures."""
 
+import functools
+import secrets
 from collections.abc import Callable, Mapping
+
+import numpy as np
 
 from opyard._core.lengths import depends_on_data
 from opyard_service.compiler.variants import attempts
+from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.sections import GuardFailed
 from opyard_service.ir.measures import as_integers
@@ -49,11 +54,19 @@ class Search:
         return outputs, loaded.for_one_reply(), seconds
 
     def _attempt(self, profile: bool) -> Result | None:
+        inputs = self._work.inputs.tensors
+        if self._loaded.placed.plan.takes_seed:
+            inputs = [*inputs, self._seed]
         try:
-            return self._loaded.run(self._work.inputs.tensors, self._context, profile)
+            return self._loaded.run(inputs, self._context, profile)
         except GuardFailed as failed:
             self._learn(failed.measured)
             return None
+
+    @functools.cached_property
+    def _seed(self) -> Tensor:
+        """All the attempts share it, so that a length found in random numbers stays the same."""
+        return Tensor(np.array(secrets.randbits(64), np.uint64))
 
     def _learn(self, measured: Mapping[str, int]) -> None:
         next(self._attempts)

@@ -243,7 +243,7 @@ class Planner:
                 spec = argument_of(work.inputs.keys[slot]).spec
                 raise InvalidValue(f"The tensor {spec} lacks the key 'data', which a run needs.")
         weights = []
-        for weight in plan.weights:
+        for weight in plan.weights[plan.takes_seed :]:
             context.poll()
             weights.append(self._weights.on(home, weight))
         meter = self.meters.of((work.label,), device.name, is_built_in="." not in work.label)

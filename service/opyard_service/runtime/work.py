@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opyard._core.errors import InvalidType, InvalidValue, LimitExceeded
+from opyard._core.errors import InvalidType, LimitExceeded
 from opyard._core.graph import INPUT, OUTPUT, Graph, Node, Ref
 from opyard._core.schema import Operand, Schema
 from opyard._core.spec import Spec
@@ -127,8 +127,8 @@ def output_names(schema: Schema | None, count: int) -> list[str]:
 
 
 class BoundOp:
-    """A graph of one node. Numbers and static inputs stay in the node, and every other tensor is
-    an input. An ellipsis, which no literal holds, marks each of those."""
+    """A graph of one node. Literals stay in the node, and every other tensor is an input. An
+    ellipsis, which no literal holds, marks each of those."""
 
     def __init__(self, schema: Schema, args: list[Any], kwargs: dict[str, Any]) -> None:
         self._schema, self._args, self._kwargs = schema, args, kwargs
@@ -160,9 +160,10 @@ class BoundOp:
 
 
 def bind(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], *, runs: bool = True
 ) -> tuple[BoundOp, list[Any]]:
-    """The call, and its inputs as they were written."""
+    """The call, and its inputs as they were written. A run measures its static inputs, so that one
+    plan serves many values. A question about a call has their values in its graph."""
     inputs, room = [], MAX_ARGUMENT_ITEMS
 
     def count(items: int) -> None:
@@ -184,8 +185,8 @@ def bind(
         count(1)
         if type(written) in _NUMBERS or (type(written) is dict and "complex" in written):
             return decode_literal(written)
-        if operand.static:
-            return _values(written, operand)
+        if operand.static and not runs and (values := _values(written)) is not None:
+            return values
         inputs.append(written)
         return ...
 
@@ -223,11 +224,8 @@ def _by_position(
     return args, kwargs
 
 
-def _values(written: Any, operand: Operand) -> Any:
+def _values(written: Any) -> Any:
     match decode_tensor(written, np.empty):
         case Weak(array) | (np.ndarray() as array) if array.size <= MAX_FOLDED_ELEMENTS:
             return array.tolist()
-    raise InvalidValue(
-        f"{operand.label} decides a shape or a branch, so the call must bring its values, "
-        f"of which there are at most {MAX_FOLDED_ELEMENTS}. It cannot be resident, or just a spec."
-    )
+    return None

@@ -158,7 +158,8 @@ def _add_routes(action: Action, gives: type[Any], scope: str) -> None:
         schema = None
         try:
             schema = context.engine.registry.snapshot.op(op).schema
-            return prepared(request, *bind(schema, request.args, request.kwargs or {}))
+            bound = bind(schema, request.args, request.kwargs or {}, runs=action is run)
+            return prepared(request, *bound)
         except Exception as error:
             _blame(context, action, schema.name if schema else OTHER, None, error)
             raise

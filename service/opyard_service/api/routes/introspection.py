@@ -15,7 +15,7 @@ from opyard_service.ir.binding import Binder
 from opyard_service.publishing.examples import examples_of
 from opyard_service.publishing.kernels import kernel_versions
 from opyard_service.publishing.versions import chosen
-from opyard_service.runtime.work import op_work
+from opyard_service.runtime.work import bind
 
 routes = Routes()
 
@@ -98,7 +98,9 @@ def trace_dataflow(context: Context, call: OpCall, op: str) -> Reply:
     """The plan that explain gives, with the edges that join its steps."""
     engine, options = context.engine, call.options or Options()
     inputs = engine.inputs(context.caller.owner, options.device)
-    work = op_work(engine.registry.snapshot.op(op).schema, call.args, call.kwargs or {}, inputs)
+    schema = engine.registry.snapshot.op(op).schema
+    bound, written = bind(schema, call.args, call.kwargs or {}, runs=False)
+    work = bound.work(written, inputs)
     placed = engine.planner.explain(work, target_of(options), suppose=options.suppose)
     plan = placed.plan
     reads, outputs = dataflow.flow_of(plan)

@@ -10,6 +10,7 @@ from opyard._core.spec import Spec
 from opyard._core.wire.literals import exact_repr
 from opyard_service.ir.binding import is_open
 from opyard_service.ir.program import Node, Program
+from opyard_service.ir.streams import SEED
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call
 from opyard_service.registry.selection import Selector
@@ -34,6 +35,11 @@ class Weight:
     cost: int = 0
     """How many nodes `array` runs."""
 
+    @property
+    def is_seed(self) -> bool:
+        """Then it is not stored, and each call brings its own."""
+        return self.digest == SEED
+
     def array(self, read: Read, compute: Compute) -> NDArray:
         """`read` gives a stored array."""
         if self.node is None or self.inputs is None:
@@ -46,8 +52,10 @@ class Weight:
 def precompute(
     program: Program, stored: Mapping[str, Value], selector: Selector
 ) -> tuple[Program, list[Weight]]:
-    """The weights that the rest still reads become its last inputs. `stored` is by digest."""
+    """The weights that the rest still reads become its last inputs, after the seed if it reads
+    that. `stored` is by digest."""
     weights = {value: Weight(digest, value.spec) for digest, value in stored.items()}
+    weights.pop(seed := stored.get(SEED), None)  # type: ignore[arg-type]
     for node in program.nodes if stored else ():
         if _is_worthwhile(node, weights, selector):
             weights |= _derived(node, weights)
@@ -60,7 +68,8 @@ def precompute(
             needed.update(node.reads)
             needed.difference_update(node.outputs)
             kept.append(node)
-    read = {value: weight for value, weight in weights.items() if value in needed}
+    read = {seed: Weight(SEED, seed.spec)} if seed and seed in needed else {}
+    read |= {value: weight for value, weight in weights.items() if value in needed}
     count = sum(weight.node is not None for weight in read.values())
     notes = [f"{count} values depend only on weights, and are computed once."] * bool(count)
     rest = program.rebuilt(kept[::-1], {}, notes)

@@ -13,8 +13,8 @@ from opyard_service.registry.declarations import Library
 F = TypeVar("F", bound=Callable[..., Any])
 Header: TypeAlias = Annotated[Array, "Header"]
 """An input of which only the shape and the dtype are read."""
-Known: TypeAlias = Annotated[Array, "Known"]
-"""An input that must be a constant, and that keeps its dtype."""
+Sizing: TypeAlias = Annotated[Array, "Sizing"]
+"""An input from which the code itself computes a shape."""
 
 IMPORTS = Library()
 
@@ -23,10 +23,11 @@ def adapts(op_type: str, *, to: str = EXPANSION, when: str = "True") -> Callable
     """Decorates the array code for an op type. `to` is the op that does its work, if one does.
 
     Positional parameters are the node's inputs, in order, and keyword-only ones its attributes.
-    An input that is annotated as a number or a list must be known when the call is planned. Where
-    an older opset has that as an attribute, the parameter takes the attribute's name. `opset` is
-    the version of the op type, and `outputs` is how many the node has, beyond which any that the
-    code returns are dropped. A model with attributes that fail `when` is refused as it loads.
+    An input that is annotated as a number or a list decides a shape: if it depends on data it is
+    measured, and its integers are symbolic lengths. Where an older opset has that as an attribute,
+    the parameter takes the attribute's name. `opset` is the version of the op type, and `outputs`
+    is how many the node has, beyond which any that the code returns are dropped. A model with
+    attributes that fail `when` is refused as it loads.
     """
     return IMPORTS.imports(f"onnx.{op_type}", target=to, when=when)
 

@@ -7,11 +7,14 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._core.dtypes import FLOAT32, INT64, DType, kind_of
+from opyard._core.dtypes import FLOAT32, FLOAT64, INT64, DType, kind_of, name_of
+from opyard._core.errors import InvalidValue
+from opyard._core.spec import MAX_ELEMENTS
 from opyard_service.ir.constants import as_objects
-from opyard_service.ir.inspection import constant_of
-from opyard_service.onnx.table.common import Header, Known, adapts, on_axis
+from opyard_service.ir.inspection import as_length, constant_of, maker_of
+from opyard_service.onnx.table.common import Header, Sizing, adapts, on_axis
 from opyard_service.ops.common import cast
+from opyard_service.ops.random import PRECISION
 from opyard_service.registry.signatures import Ints, Number, Numbers
 
 
@@ -37,10 +40,30 @@ def constant_of_shape(shape: Ints, value: Array | None = None) -> Any:
 
 
 @adapts("Range", to="arange")
-def range_(start: Known, limit: Number, delta: Number, *, stash_type: int = 1) -> Any:
-    bounds = (constant_of(start.reshape(())), limit, delta)
-    is_whole = kind_of(start.dtype) in "iu"
-    return cast(xp.arange(*bounds, dtype=INT64 if is_whole else "float64"), start.dtype)
+def range_(start: Sizing, limit: Sizing, delta: Sizing, *, stash_type: int = 1) -> Any:
+    bounds = [each.reshape(()) if each.ndim else each for each in (start, limit, delta)]
+    numbers = list(map(_exact_number, bounds))
+    if all(each is not None for each in numbers):
+        is_whole = all(isinstance(each, int) for each in numbers)
+        return cast(xp.arange(*numbers, dtype=INT64 if is_whole else FLOAT64), start.dtype)
+    first, end, step = (cast(each, FLOAT64) for each in bounds)
+    steps = xp.ceil((end - first) / step)
+    counted = xp.where(xp.isfinite(steps), xp.clip(steps, 0, MAX_ELEMENTS + 1), -1)
+    if (count := as_length(cast(counted, INT64), "Range")) < 0:
+        raise InvalidValue("The bounds must be finite, and the step must not be zero.")
+    return cast(first + xp.arange(count) * step, start.dtype)
+
+
+def _exact_number(bound: Array) -> Any:
+    """A constant, or a length even if it was cast to a float. None for any other float."""
+    if kind_of(bound.dtype) in "iu":
+        return as_length(bound, "Range")
+    if (number := constant_of(bound)) is not None:
+        return int(number) if abs(number) < 2**53 and number == int(number) else number
+    if (made := maker_of(bound, "astype")) and kind_of(made.inputs[0].dtype) in "iu":
+        length = as_length(made.inputs[0], "Range")
+        return length if abs(length) <= 2 ** PRECISION[name_of(bound.dtype)] else None
+    return None
 
 
 @adapts("EyeLike")

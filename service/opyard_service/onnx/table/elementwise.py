@@ -6,8 +6,9 @@ from typing import Any
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT64, INT64, DType, kind_of, widened
-from opyard._core.errors import InvalidValue
+from opyard_service.ir.builder import internal_call
 from opyard_service.onnx.table.common import Header, adapts
+from opyard_service.ops.casts import bitcast
 from opyard_service.ops.common import cast, in_wide_floats
 
 _SAME_NAME = (
@@ -72,6 +73,11 @@ def cast_to(x: Array, *, to: DType, saturate: int = 1, round_mode: str = "up") -
 @adapts("CastLike", to="astype")
 def cast_like(x: Array, like: Header, *, saturate: int = 1, round_mode: str = "up") -> Any:
     return cast(x, like.dtype)
+
+
+@adapts("BitCast")
+def bit_cast(x: Array, *, to: DType) -> Any:
+    return internal_call(bitcast, x, dtype=to)
 
 
 @adapts("Where", to="where")
@@ -172,12 +178,3 @@ def selu(x: Array, *, alpha: float = 1.6732631921768188, gamma: float = 1.050701
 @adapts("Gelu", to="gelu", when="approximate in ('none', 'tanh')")
 def gelu(x: Array, *, approximate: str = "none") -> Any:
     return xp.gelu(x, approximate=approximate)
-
-
-@adapts("Dropout")
-def dropout(
-    data: Array, ratio: float = 0.5, training_mode: bool = False, *, seed: int = 0, opset: int
-) -> Any:
-    if training_mode and ratio:
-        raise InvalidValue("In training mode it draws random numbers, which is not supported.")
-    return data, xp.full(data.shape, 1, bool if opset >= 10 else data.dtype)

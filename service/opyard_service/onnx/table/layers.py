@@ -47,6 +47,11 @@ def einsum(inputs: list[Array], *, equation: str) -> Any:
     return xp.einsum(inputs, equation)
 
 
+@adapts("Det", to="det")
+def determinant(x: Array) -> Any:
+    return cast(xp.det(cast(x, widened(x.dtype))), x.dtype)
+
+
 def _wide_float(dtype: DType) -> DType:
     return widened(dtype) if kind_of(dtype) == "f" else FLOAT64
 
