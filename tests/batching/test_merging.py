@@ -43,6 +43,8 @@ MERGING = {
     "written into zeros": into_zeros,
     "a mask broadcast": lambda x: np.broadcast_to(x[:, None, :1], (len(x), 2, 3, 4)),
     "a result for all": lambda x: [x[:, 0], np.ones_like(x).sum(), x],
+    "squeezed": lambda x: np.squeeze(x[:, :1]),
+    "time-major rows flattened": lambda x: x.transpose(1, 2, 0).reshape(-1) * 2,
     "lookups": lambda x: np.take_along_axis(x, np.argsort(x, axis=1, stable=True), axis=1),
 }
 MIXING = {
@@ -53,7 +55,9 @@ MIXING = {
     "concat": lambda x: np.concatenate([x, -x]),
     "slice": lambda x: x[0] + x[:1] + x[::-1],
     "matmul": lambda x: x[:, 0] @ x[:, 1].T,
-    "squeeze": lambda x: np.squeeze(x[:, :1], (0, 1) if len(x) == 1 else None),
+    "reshape": lambda x: (
+        x.transpose(1, 0, 2).reshape(4, 6) if len(x) > 1 else x[:, 0, 0].reshape(())
+    ),
     "take": lambda x: np.take(x, np.array([0]), axis=0),
 }
 

@@ -53,7 +53,7 @@ class Case:
 
 
 def declared(bound, placement):
-    for inputs, output, _ in signatures(bound.call, len(placement)):
+    for inputs, (output, *_), *_ in signatures(bound.call, len(placement)):
         yield Case(bound, placement, list(map(str, inputs)), str(output))
 
 

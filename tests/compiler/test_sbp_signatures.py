@@ -19,7 +19,7 @@ def found(op, given, workers=2):
     whole, *others = (
         f"{' '.join(str(sbp) for sbp, spec in zip(inputs, call.inputs, strict=True) if spec)}"
         f" > {output}".replace("(", "").replace(")", "")
-        for inputs, output, _ in signatures(call, workers)
+        for inputs, (output,), *_ in signatures(call, workers)
     )
     assert set(whole) == set("B >")
     return set(others)

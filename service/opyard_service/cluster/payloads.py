@@ -50,7 +50,9 @@ def write_payload(program: Program, whole: Lowered, catalog: Catalog) -> bytes:
     selector = whole.selector
     _Writer(pickled := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(program)
     # A worker may expand a built-in op into any other, so it gets the kernels of them all.
-    keys = dict.fromkeys([*(node.call.op.key for node in program.nodes), *catalog.built_in_ops])
+    keys = dict.fromkeys(
+        [*(node.call.op.key for node in program.all_nodes()), *catalog.built_in_ops]
+    )
     seen: set[str] = set()
     entries = [entry for key in keys for entry in _entries(key, selector.snapshot, catalog, seen)]
     options = (selector.pin, selector.experimental, selector.lone, whole.fuse)

@@ -20,9 +20,10 @@ from opyard._core.wire.graphs import encode_graph
 from opyard_service.ir.builder import internal_call
 from opyard_service.ir.program import Program
 from opyard_service.ir.regions import Code, Regions, as_flag, copied
+from opyard_service.ir.rules import AxisRule, all_but
 from opyard_service.ops.common import BUILTINS, uncast
 from opyard_service.ops.gradients import pulled_back
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.signatures import Subgraph
 
 control = functools.partial(
@@ -278,6 +279,12 @@ def _pulled(
 def update_row(x: Spec, index: Spec, row: Spec) -> Spec:
     """`x` with `row` at `index`, which the compiler keeps within axis 0."""
     return Spec.of(x)
+
+
+@update_row.axes
+def update_row_axes(call: Call) -> AxisRule:
+    of_x = all_but(call[0], 0)
+    return AxisRule((of_x, (), of_x[1:]), linear=((0, 2),))
 
 
 @update_row.reference

@@ -12,6 +12,7 @@ import numpy as np
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import Error, KernelFailed
 from opyard._core.wire.frames import Allocator
+from opyard_service.compiler.transforms.axes.passages import Cut
 from opyard_service.compiler.transforms.merging import Batching
 from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.queue.call_context import LOOK_SECONDS, CallContext
@@ -176,8 +177,8 @@ class Batcher:
             return None
         outputs, merged, seconds = ticket.merged
         parts: list[Any] = [
-            array if axis is None else _part(array, axis, ticket.position, merged.batch_size)
-            for array, axis in zip(outputs, line.batching.axes, strict=True)
+            _part(array, cut, ticket.position, merged.batch_size) if isinstance(cut, Cut) else array
+            for array, cut in zip(outputs, line.batching.cuts, strict=True)
         ]
         if line.loaded.placed.plan.keep:
             parts = [merged.device.upload(self._copy(part)) for part in parts]
@@ -218,7 +219,8 @@ def _sizes(line: _Line, count: int) -> list[int]:
     return [size for size in line.batching.sizes[::-1] if size <= count]
 
 
-def _part(array: NDArray, axis: int, position: int, count: int) -> NDArray:
-    rows = array.shape[axis] // count
-    own = slice(position * rows, (position + 1) * rows)
-    return np.ascontiguousarray(array[(*[slice(None)] * axis, own)])
+def _part(array: NDArray, cut: Cut, position: int, count: int) -> NDArray:
+    before, (length, *after) = array.shape[: cut.axis], array.shape[cut.axis :]
+    calls = array.reshape(*before, cut.turns, count, length // (cut.turns * count), *after)
+    own = np.moveaxis(calls, cut.axis + 1, 0)[position]
+    return np.ascontiguousarray(own).reshape(*before, length // count, *after)

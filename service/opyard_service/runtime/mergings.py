@@ -53,7 +53,7 @@ class Mergings:
         with self._compiling:
             for each in self._attempts:
                 is_alike = (each.size, each.batching.stacked) == (size, batching.stacked)
-                if is_alike and each.batching.axes == batching.axes and each.guards.admit(values):
+                if is_alike and each.batching.cuts == batching.cuts and each.guards.admit(values):
                     return each.merged
             guards = self._plan.guards.with_hints(values)
             try:

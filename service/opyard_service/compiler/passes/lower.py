@@ -19,7 +19,7 @@ def lower(
     With `shards`, the program goes on to the shard pass."""
     lowering = _Lowering(selector, builder, shards)
     program = rewrite(program, lowering.rule, again=True, notes=lowering.notes)
-    return within_regions(program, lambda region: lower(region, selector, builder))
+    return within_regions(program, lambda region: lower(region, selector, builder, shards=shards))
 
 
 def require_pin_used(program: Program, selector: Selector) -> None:

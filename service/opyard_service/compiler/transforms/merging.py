@@ -1,6 +1,6 @@
 """Prove that calls of a plan can run as one, and compile the plan that does so."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,11 +8,15 @@ from opyard._core.errors import Error, Rejected
 from opyard._core.lengths import Guards
 from opyard_service.compiler.pipeline import compile_lowered
 from opyard_service.compiler.plan import Argument, Plan
-from opyard_service.compiler.transforms.batching import Blocked, Widened, widen_batch
+from opyard_service.compiler.transforms.axes.passages import Batch, Cut, Part, Parts, Passage
+from opyard_service.compiler.transforms.axes.pieces import remade_program
+from opyard_service.compiler.transforms.axes.walk import Blocked, Walk
 from opyard_service.compiler.transforms.shard.plan import ShardedPlan
-from opyard_service.ir.program import Program
+from opyard_service.ir.program import Node, Program
 from opyard_service.ir.strides import contiguous_strides
 from opyard_service.ir.value import Value
+from opyard_service.ir.verify import verified
+from opyard_service.registry.selection import Selector
 
 SIZES = (2, 4, 8, 16, 32)
 """The numbers of calls that merge. Each needs a plan, so there are few."""
@@ -40,8 +44,8 @@ class Batching(NamedTuple):
     """The arguments that are joined along axis 0."""
     shared: Sequence[int] = ()
     """The arguments in which the calls must agree."""
-    axes: Sequence[int | None] = ()
-    """Along which each result is cut. None is a result that is the same for every call."""
+    cuts: Sequence[Part] = ()
+    """Where each result is cut. None is a result that is the same for every call."""
 
 
 def batching_of(plan: Plan, guards: Guards) -> Batching:
@@ -64,12 +68,14 @@ def _batching_of(plan: Plan) -> Batching:
     sent = [at for at in read if not arguments[at].device]
     with_rows = {inputs[at] for at in sent if arguments[at].spec.ndim and arguments[at].spec.size}
     try:
-        with_rows, (_, axes) = _widest(plan, with_rows)
+        with_rows, cuts = _widest(plan, with_rows)
     except Blocked as blocked:
-        return _never(blocked.detail, blocked.name)
+        node, why = blocked.node, blocked.why or "does not keep the rows apart"
+        name = node.label or node.origin
+        return _never(f"The node {name!r}, {node.call}, {why}.", name)
     except Error as error:
         return _never(error.detail)
-    if all(axis is None for axis in axes):
+    if not any(cuts):
         return _never("No result has the rows of an array that comes with the request.")
     if plan.keep and any(place.slot < len(arguments) for place in plan.outputs):
         return _never("A result is a view of a resident array.")
@@ -86,22 +92,25 @@ def _batching_of(plan: Plan) -> Batching:
     shared = [at for at in read if inputs[at] not in with_rows]
     note = f"Up to {sizes[-1]} queued calls merge, along axis 0 of {_names(plan, stacked)}"
     note += f", if they agree in {_names(plan, shared)}." if shared else "."
-    return Batching(note, sizes, None, stacked, shared, axes)
+    return Batching(note, sizes, None, stacked, shared, cuts)
 
 
 def compile_merged(plan: Plan, guards: Guards, batching: Batching, size: int) -> Plan:
     """The plan for `size` calls, which keeps no result. The proof is made again for that size."""
     with guards.recording():
-        return replace(_merged(plan, batching, size), guards=guards)
+        try:
+            return replace(_merged(plan, batching, size), guards=guards)
+        except Blocked as blocked:
+            raise Rejected(f"{blocked.node.call} does not take {size} calls at once.") from None
 
 
 def _merged(plan: Plan, batching: Batching, size: int) -> Plan:
     program, selector, _ = lowered = plan.lowered.afresh()
-    merged, axes = widen_batch(
-        program, {program.inputs[at] for at in batching.stacked}, size, selector
-    )
-    if axes != batching.axes:
+    stacked = {program.inputs[at] for at in batching.stacked}
+    walk, passage = _walked(program, stacked, _Calls(size, selector))
+    if passage.outputs != batching.cuts:
         raise Rejected(f"The results of {size} calls would not be cut as those of fewer are.")
+    merged = verified(remade_program(walk, program, passage, range(size)), "merging")
     arguments = list(plan.arguments)
     for at in batching.stacked:
         spec = merged.inputs[at].spec
@@ -110,32 +119,70 @@ def _merged(plan: Plan, batching: Batching, size: int) -> Plan:
     return compile_lowered(lowered, arguments, keep=False)
 
 
-def _widest(plan: Plan, stacked: set[Value]) -> tuple[set[Value], Widened]:
+class _Calls(Batch):
+    """One call is a row, and the piece is `count` of them."""
+
+    def __init__(self, count: int, selector: Selector) -> None:
+        super().__init__(1, [count])
+        self._count, self._selector = count, selector
+
+    def objection(self, node: Node, given: Parts, passage: Passage) -> str | None:
+        call, longer = node.call, self.remade(node.call, passage, range(self._count))
+        repeated = (at for at, part in enumerate(passage.inputs) if part and not given[at])
+        if any(call[at].size > call.out.size for at in repeated):
+            return "would cost more to repeat a shared input for than merging saves"
+        before, after = map(self._selector.at(node).choose, (call, longer))
+        if after.kernel is None or (before.claims and after.kernel is not before.kernel):
+            return "has a kernel that would not take more rows"
+        return None
+
+
+def _walked(program: Program, stacked: Collection[Value], calls: _Calls) -> tuple[Walk, Passage]:
+    inputs = tuple(Cut(0) if value in stacked else None for value in program.inputs)
+    walk = Walk.of(calls, program, inputs)
+    return walk, Passage(inputs, walk.parts_of(program.outputs))
+
+
+def _widest(plan: Plan, stacked: set[Value]) -> tuple[set[Value], Parts]:
     """Stack all of these arguments but those, such as a weight, that a node needs whole."""
     program, selector, _ = plan.lowered.afresh()
+    calls = _Calls(SIZES[0], selector)
     for _attempt in range(_MAX_ATTEMPTS):
         try:
-            return stacked, widen_batch(program, stacked, SIZES[0], selector)
+            return stacked, _walked(program, stacked, calls)[1].outputs
         except Blocked as blocked:
-            if not (whole := _needed_whole(program, blocked, stacked)):
+            if not set() < (whole := _needed_whole(program, blocked, stacked)) < stacked:
                 raise
             stacked = stacked - whole
-    return stacked, widen_batch(program, stacked, SIZES[0], selector)
+    return stacked, _walked(program, stacked, calls)[1].outputs
 
 
 def _needed_whole(program: Program, blocked: Blocked, stacked: set[Value]) -> set[Value]:
     """Where inputs disagree, the one that leads the result is the batch, and the others give way.
+    So they do beside a loop's state, which may get the batch's rows only in a later step.
 
     None can if they come from the same argument, as `x` and `x.T` do.
     """
     node, rule = blocked.node, blocked.node.call.axes
-    mappings = {at: rule.inputs[at][axis] for at, axis in blocked.axes.items()} if rule else {}
-    kept = [mapping for mapping in mappings.values() if isinstance(mapping, int)]
-    if not kept:
+    cuts = {at: part for at, part in enumerate(blocked.given) if isinstance(part, Cut)}
+    mappings = {at: rule.inputs[at][cut.axis] for at, cut in cuts.items()} if rule else {}
+    leading = min((x for x in mappings.values() if isinstance(x, int)), default=-1)
+    may_get_rows = blocked.holders and sum(v.constant is None for v in node.reads) > len(cuts)
+    if leading < 0 and not may_get_rows:
         return set()
-    batch = _sources(program, (node.inputs[at] for at in mappings if mappings[at] == min(kept)))
-    others = _sources(program, (node.inputs[at] for at in mappings if mappings[at] != min(kept)))
-    return set() if batch & others & stacked else others & stacked
+
+    def arguments(positions: Iterable[int]) -> set[Value]:
+        values: Iterable[Value | None] = [node.inputs[at] for at in positions]
+        for holder in blocked.holders:
+            regions = holder.regions.values()
+            found = {value for region in regions for value in _sources(region, values)}
+            pairs = (zip(x.inputs[::-1], holder.inputs[::-1], strict=False) for x in regions)
+            values = [operand for each in pairs for own, operand in each if own in found]
+        return _sources(program, values) & stacked
+
+    batch = arguments(at for at in mappings if mappings[at] == leading)
+    others = arguments(at for at in mappings if mappings[at] != leading)
+    return set() if batch & others else others
 
 
 def _sources(program: Program, values: Iterable[Value | None]) -> set[Value]:

@@ -2,18 +2,17 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from opyard._core.dtypes import DType
 from opyard._core.errors import InvalidValue, LimitExceeded, Rejected
-from opyard._core.spec import Shape
-from opyard_service.compiler.transforms.cuts import Cut, Cutter, Passage
-from opyard_service.compiler.transforms.partials import computing_in, held_dtype, only_adds
-from opyard_service.compiler.transforms.timing import Timing, timing_of
+from opyard_service.compiler.transforms.axes.passages import Batch, Cut, Passage
+from opyard_service.compiler.transforms.axes.pieces import Piece
+from opyard_service.compiler.transforms.axes.walk import Blocked
+from opyard_service.compiler.transforms.timing import Timing
 from opyard_service.ir.program import Node, Program, needed_for
 from opyard_service.ir.value import Value
-from opyard_service.registry.op import Call
+from opyard_service.ops.casts import copy
+from opyard_service.ops.time_shapes import acc, pack, repeat
 from opyard_service.registry.snapshot import Snapshot
 
 MAX_MICRO_BATCHES = 1024
@@ -41,17 +40,18 @@ def micro_batch(program: Program, asked: MicroBatches, snapshot: Snapshot) -> Pr
         return program.rebuilt(program.nodes, {}, [f"A batch of {rows} rows is not cut."])
     count = min(asked.pieces, rows)
     sizes = [rows // count + (tick < rows % count) for tick in range(count)]
-    timing = timing_of(program, batch, Cutter(rows, set(sizes), snapshot.ops["reshape"]))
-    if count * len(timing.body) > MAX_UNROLLED_NODES:
+    timing = _timing(program, batch, Batch(rows, set(sizes)))
+    body = [(node, passage) for node in program.nodes for passage in timing.passages[node]]
+    size = sum(1 for _ in Program((), [node for node, _ in body], ()).all_nodes())
+    if count * size > MAX_UNROLLED_NODES:
         raise LimitExceeded(
-            f"{count} micro-batches of {len(timing.body):,} ops each are more than the "
+            f"{count} micro-batches of {size:,} ops each are more than the "
             f"{MAX_UNROLLED_NODES:,} that a plan takes. Ask for fewer."
         )
 
-    packed = [v for v in dict.fromkeys(program.outputs) if v in timing.cuts and v not in batch]
-    loop = _Loop(timing, rows, packed, snapshot)
-    for start, stop in itertools.pairwise([0, *itertools.accumulate(sizes)]):
-        loop.add_piece(start, stop)
+    loop = _Loop(timing, [v for v in program.outputs if v not in batch], snapshot)
+    for tick, ends in enumerate(itertools.pairwise([0, *itertools.accumulate(sizes)])):
+        loop.add_piece(body, range(*ends), tick)
     finished = loop.finish()
 
     before = needed_for((value for node in loop.nodes for value in node.reads), program.nodes)
@@ -76,119 +76,71 @@ def _batch(program: Program, positions: Sequence[int]) -> list[Value]:
     return batch
 
 
+def _timing(program: Program, inputs: Sequence[Value], batch: Batch) -> Timing:
+    timing = Timing(batch, inputs)
+    try:
+        for node in program.nodes:
+            timing.add(node)
+    except Blocked as blocked:
+        node, why = blocked.node, blocked.why or "mixes the batch's rows"
+        where = f" in {node.label!r}" if node.label else ""
+        raise Rejected(
+            f"The batch cannot be cut into micro-batches, because {node.call}{where} {why}.",
+            node=node.origin or "",
+        ) from None
+    timing.add_sources(program.nodes)
+    return timing
+
+
+class _MicroBatch(Piece):
+    def __init__(self, batch: Batch, rows: range, tick: int, repeated: dict[Value, Value]) -> None:
+        super().__init__(batch, rows, tick)
+        self._repeated = repeated
+
+    def whole(self, value: Value) -> Value:
+        if value.constant is None and value not in self._repeated:
+            self._repeated[value] = self.emit(repeat, f"{value.name}[:]", [value])
+        return self._repeated.get(value, value)
+
+
 class _Loop:
     """The body, once for each piece, between the ops that enter and leave the loop."""
 
-    def __init__(
-        self, timing: Timing, rows: int, packed: Sequence[Value], snapshot: Snapshot
-    ) -> None:
-        self._timing, self._rows, self._ops = timing, rows, snapshot.ops
+    def __init__(self, timing: Timing, results: Sequence[Value], snapshot: Snapshot) -> None:
+        self._timing, self._ops = timing, snapshot.ops
         self.nodes: list[Node] = []
-        self._calls: dict[Any, Call] = {}
         self._repeated: dict[Value, Value] = {}
-        self._totals: dict[Value, Value] = {}
-        self._parts: dict[Value, list[Value]] = {value: [] for value in packed}
-        self._ticks = itertools.count()
-        self._tick: int | None = None
-        self._origin: str | None = None
-        self._span = range(0)
-        self._pieces: dict[tuple[Value, Cut | None], Value] = {}
-        """This piece's rows of a value, or with no cut its share of a total."""
+        self._latest: dict[Value, Value] = {}
+        """The totals so far, and the values that every piece computes alike."""
+        self._packed: dict[Value, list[Value]] = {v: [] for v in results if timing.parts.get(v)}
 
-    def add_piece(self, start: int, stop: int) -> None:
-        self._tick, self._span, self._pieces = next(self._ticks), range(start, stop), {}
-        for node, passage in self._timing.body:
-            self._add_node(node, passage)
+    def add_piece(self, body: Sequence[tuple[Node, Passage]], rows: range, tick: int) -> None:
+        timing = self._timing
+        piece = _MicroBatch(timing.batch, rows, tick, self._repeated)
+        for node, passage in body:
+            for whole, part in zip(node.outputs, piece.add(node, passage), strict=True):
+                if whole in self._packed:
+                    # A view would keep all that it is a view of, until the last piece is done.
+                    is_view = node.call.op.view
+                    kept = piece.emit(copy, f"{part.name}.copy", [part]) if is_view else part
+                    self._packed[whole].append(kept)
+                elif whole in timing.totals and tick:
+                    total, by = self._latest[whole], self._ops[timing.totals[whole].by]
+                    inputs = [total, piece.cast(part, total.spec.dtype)]
+                    self._latest[whole] = piece.emit(acc, f"{whole.name}[:{tick}]", inputs, by=by)
+                elif whole in timing.totals or timing.parts.get(whole, True) is None:
+                    self._latest[whole] = part
+        self.nodes += piece.nodes
 
     def finish(self) -> dict[Value, Value]:
         """What takes the place of each value that leaves the loop."""
-        self._tick = self._origin = None
-        finished = {v: self._cast(total, v.spec.dtype) for v, total in self._totals.items()}
-        for value, parts in self._parts.items():
-            cut = self._timing.cuts[value]
-            in_turns = [self._reshaped(part, _in_turns(part, cut)) for part in parts]
-            whole = self._add("pack", value.name, in_turns, axis=cut.axis + (cut.turns > 1))
-            finished[value] = self._reshaped(whole, value.spec.shape)
+        after = Piece(self._timing.batch, range(self._timing.batch.rows))
+        finished = {v: after.cast(latest, v.spec.dtype) for v, latest in self._latest.items()}
+        for value, parts in self._packed.items():
+            cut = self._timing.parts[value]
+            assert isinstance(cut, Cut)
+            in_turns, axes = zip(*(after.in_turns(part, cut) for part in parts), strict=True)
+            whole = after.emit(pack, value.name, in_turns, axis=axes[0])
+            finished[value] = after.reshaped(whole, value.spec.shape)
+        self.nodes += after.nodes
         return finished
-
-    def _add_node(self, node: Node, passage: Passage) -> None:
-        self._origin, call = node.origin, passage.calls[len(self._span)]
-        if self._tick and 0 < len(passage.partials) < len(node.inputs):
-            (partial,) = (value for at, value in enumerate(node.reads) if at in passage.partials)
-            self._pieces[node.outputs[0], None] = self._pieces[partial, None]
-            return
-        inputs = [v and self._input(v, passage, at) for at, v in enumerate(node.inputs)]
-        if passage.output is None and passage.combined_by == "add":
-            call = self._on_partials(call, inputs)
-            inputs = [v and self._cast(v, call[at].dtype) for at, v in enumerate(inputs)]
-        pairs = zip(node.outputs, call.outputs, strict=True)
-        outputs = [Value(f"{whole.name}[{self._tick}]", spec) for whole, spec in pairs]
-        self.nodes.append(replace(node, call=call, inputs=inputs, outputs=outputs, tick=self._tick))
-        for whole, part in zip(node.outputs, outputs, strict=True):
-            self._pieces[whole, passage.output] = part
-            # What has just one partial input is computed again from that input's total.
-            if passage.output is None and len(passage.partials) != 1:
-                self._accumulate(whole, part, passage.combined_by)
-            elif whole in self._parts:
-                # A view would keep all that it is a view of, until the last piece is done.
-                kept = self._add("copy", f"{part.name}.copy", [part]) if call.op.view else part
-                self._parts[whole].append(kept)
-
-    def _on_partials(self, call: Call, inputs: Sequence[Value | None]) -> Call:
-        """A piece's share of a total is not rounded to the total's dtype, which it may overflow."""
-        if call.op.view and inputs[0]:
-            dtype = inputs[0].spec.dtype
-        else:
-            dtype = held_dtype(call.out.dtype, wide=only_adds(call))
-        given = [value.spec if value else None for value in inputs]
-        return self._calls.setdefault((call, *given), computing_in(dtype, call, given))
-
-    def _input(self, value: Value, passage: Passage, at: int) -> Value:
-        if at in passage.partials:
-            return self._pieces[value, None]
-        if (cut := passage.inputs.get(at)) is None:
-            if value.constant is None and value not in self._repeated:
-                self._repeated[value] = self._add("repeat", f"{value.name}[:]", [value])
-            return self._repeated.get(value, value)
-        if (value, cut) not in self._pieces:
-            self._pieces[value, cut] = self._unpacked(value, cut)
-        return self._pieces[value, cut]
-
-    def _unpacked(self, value: Value, cut: Cut) -> Value:
-        source, axis = self._reshaped(value, _in_turns(value, cut)), cut.axis + (cut.turns > 1)
-        steps = source.spec.shape[axis] // self._rows
-        ends = {"start": self._span.start * steps, "stop": self._span.stop * steps}
-        part = self._add("unpack", f"{value.name}[{self._tick}]", [source], axis=axis, **ends)
-        shape = list(value.spec.shape)
-        shape[cut.axis] = cut.turns * part.spec.shape[axis]
-        return self._reshaped(part, tuple(shape))
-
-    def _accumulate(self, whole: Value, part: Value, by: str) -> None:
-        if total := self._totals.get(whole):
-            name, part = f"{whole.name}[:{self._tick}]", self._cast(part, total.spec.dtype)
-            part = self._add("acc", name, [total, part], by=self._ops[by])
-        self._totals[whole] = part
-
-    def _reshaped(self, x: Value, shape: Shape) -> Value:
-        return x if x.spec.shape == shape else self._add("reshape", x.name, [x], shape=shape)
-
-    def _cast(self, x: Value, dtype: DType) -> Value:
-        if x.spec.dtype == dtype:
-            return x
-        return self._add("astype", f"{x.name}.{dtype}", [x], dtype=dtype)
-
-    def _add(self, op: str, name: str, inputs: Sequence[Value], **attrs: Any) -> Value:
-        specs = [value.spec for value in inputs]
-        call = self._calls.setdefault(
-            (op, *specs, *attrs.values()), Call(self._ops[op], specs, attrs)
-        )
-        self.nodes.append(
-            Node(self._origin, call, inputs, [Value(name, call.out)], tick=self._tick)
-        )
-        return self.nodes[-1].outputs[0]
-
-
-def _in_turns(x: Value, cut: Cut) -> Shape:
-    """The shape of `x` with an axis of their own for any turns."""
-    before, (length, *after) = x.spec.shape[: cut.axis], x.spec.shape[cut.axis :]
-    return (*before, cut.turns, length // cut.turns, *after) if cut.turns > 1 else x.spec.shape

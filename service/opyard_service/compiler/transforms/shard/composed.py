@@ -1,12 +1,12 @@
 """Which nodes stay whole on a cluster, where an op with no axis rule would run broadcast."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import NamedTuple
 
 from opyard._core.errors import Error
+from opyard_service.compiler.transforms.axes.passages import Batch, Cut, Parts
+from opyard_service.compiler.transforms.axes.walk import Walk
 from opyard_service.ir.builder import Builder
-from opyard_service.ir.program import MAX_DEPTH, Node
+from opyard_service.ir.program import MAX_DEPTH, Node, Program
 from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule
 from opyard_service.ir.value import Value
 from opyard_service.registry.snapshot import Snapshot
@@ -28,20 +28,14 @@ def _primitives(node: Node, snapshot: Snapshot, depth: int = 0) -> list[Node]:
     return [leaf for each in expansion.nodes for leaf in _primitives(each, snapshot, depth + 1)]
 
 
-class _Expansion(NamedTuple):
-    inputs: Sequence[Value | None]
-    nodes: Sequence[Node]
-    outputs: Sequence[Value]
-
-
-def _expansion(node: Node, snapshot: Snapshot) -> _Expansion | None:
+def _expansion(node: Node, snapshot: Snapshot) -> Program | None:
     """On inputs of its own, which are all distinct and none constant."""
     if node.call.op.key not in snapshot.expanders:
         return None
     inputs = [Value("", spec) if spec else None for spec in node.call.inputs]
     with contextlib.suppress(Error):
         alone = Node(None, node.call, inputs, node.outputs)
-        return _Expansion(inputs, *Builder(snapshot).expansion(alone))
+        return Program(list(alone.reads), *Builder(snapshot).expansion(alone))
     return None
 
 
@@ -53,35 +47,28 @@ def can_be_split(node: Node, snapshot: Snapshot) -> bool:
         return True
     if (expansion := _expansion(node, snapshot)) is None:
         return False
-    inputs, nodes, outputs = expansion
-    mappings: list[list[AxisMapping]] = [
-        [MIXED] * (spec.ndim if spec else 0) for spec in call.inputs
-    ]
+    mappings: list[list[AxisMapping]] = [[MIXED] * (x.ndim if x else 0) for x in call.inputs]
+    of_given = [own for own, spec in zip(mappings, call.inputs, strict=True) if spec]
     for axis in range(min(spec.ndim for spec in call.outputs)):
-        cuts = _cuts(nodes, dict.fromkeys(outputs, axis)) or {}
-        for own, value in zip(mappings, inputs, strict=True):
-            if value and (cut := cuts.get(value)) is not None:
-                own[cut] = axis
+        for own, cut in zip(of_given, _cuts(expansion, axis), strict=False):
+            if isinstance(cut, Cut):
+                own[cut.axis] = axis
     if all(mapping is MIXED for own in mappings for mapping in own):
         return False
     call.axes = AxisRule(tuple(map(tuple, mappings)))
     return True
 
 
-def _cuts(nodes: Sequence[Node], outputs: dict[Value, int]) -> dict[Value, int | None] | None:
-    """Where each value must be cut, for the outputs to be. None is a value that is needed whole."""
-    cuts: dict[Value, int | None] = dict(outputs)
-    for node in reversed(nodes):
-        wanted = {cuts[value] for value in node.outputs if value in cuts}
-        if len(wanted) > 1:
-            return None
-        for axis in wanted:
-            rule = node.call.axes
-            having = dict(rule.having(axis)) if rule and axis is not None else {}
-            if axis is not None and not (having and rule and not rule.sized_by):
-                return None
-            for at, value in enumerate(node.inputs):
-                if value and cuts.setdefault(value, having.get(at)) != having.get(at):
-                    return None
-    is_baked = any(value.constant is not None and cut is not None for value, cut in cuts.items())
-    return None if is_baked else cuts
+def _cuts(expansion: Program, axis: int) -> Parts:
+    """Where the inputs must be cut for the outputs to be, if nothing else must. The kernel gets
+    only its inputs, so no constant, fill or attribute may run along the axis."""
+    batch = Batch(expansion.outputs[0].spec.shape[axis] or 1, ())
+    inputs, outputs = (None,) * len(expansion.inputs), (Cut(axis),) * len(expansion.outputs)
+    walk = Walk.of(batch, expansion, inputs, outputs)
+    from_inputs = set(expansion.inputs)
+    for node, found in walk.passages.items():
+        if found and node.call.given and node.call.axes and not node.call.axes.sized_by:
+            from_inputs.update(node.outputs)
+    if any(any(x) and (len(x) > 1 or v not in from_inputs) for v, x in walk.wanted.items()):
+        return ()
+    return tuple(next(iter(walk.wanted[value]), None) for value in expansion.inputs)

@@ -111,7 +111,7 @@ def _steps(
         if strategy.nbytes and not fixed.isdisjoint(choice.reads):
             continue
         moved, sliced = path.moved + strategy.nbytes, path.sliced
-        changes: Lying = dict.fromkeys(choice.outputs, (strategy.output,))
+        changes: Lying = {v: (x,) for v, x in zip(choice.outputs, strategy.outputs, strict=False)}
         for value, goal in zip(choice.inputs, strategy.inputs, strict=True):
             if value is None:
                 continue

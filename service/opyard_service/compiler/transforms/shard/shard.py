@@ -3,10 +3,10 @@
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from opyard._core.errors import InvalidValue, Unavailable
+from opyard._core.errors import InvalidValue, Rejected, Unavailable
 from opyard._core.sbp import BROADCAST, Sharding, split
 from opyard._core.spec import Spec
 from opyard_service.compiler.plan import Argument, Lowered, Plan, Step
@@ -22,6 +22,7 @@ from opyard_service.compiler.transforms.shard.strategies import (
 from opyard_service.compiler.transforms.shard.tasks import Boxing, Feed, OpenTask, When, Writer
 from opyard_service.ir.program import Node, Program, needed_for
 from opyard_service.ir.value import Value
+from opyard_service.ops.lengths import replanned
 
 _LEAST_IN_FLIGHT = 2
 
@@ -42,6 +43,7 @@ def shard(
     plan_task: Callable[[Task], Plan],
 ) -> ShardedPlan:
     program = lowered.program
+    _refuse_recipes(program)
     pairs = zip(program.inputs, arguments, strict=True)
     given = {value: each.sharding for value, each in pairs if each.sharding}
     homes = [each.placement for each in given.values()]
@@ -52,7 +54,9 @@ def shard(
     strategies = Strategies()
     choices = [_choice(node, strategies.of(node.call, placed[node])) for node in program.nodes]
     wishes = _wishes(program, given, placed, asked, default)
-    choices += [Choice([v], [], [Strategy([each], each) for each in w], None) for v, w, _ in wishes]
+    choices += [
+        Choice([v], [], [Strategy([each], [each]) for each in w], None) for v, w, _ in wishes
+    ]
     fixed = {n.outputs[0] for n in program.nodes if _is_fixed(n)}
     chosen = search(choices, given, fixed, lowered.selector.poll)
     of_nodes = list(zip(program.nodes, chosen, strict=False))
@@ -96,9 +100,8 @@ def shard(
     ]
     steps, shown, most_bytes = _shown(drafts, tasks, plan_task)
     shardings = {value.name: each for value, each in given.items()}
-    shardings |= {
-        value.name: strategy.output for node, strategy in of_nodes for value in node.outputs
-    }
+    for node, strategy in of_nodes:
+        shardings.update(zip((v.name for v in node.outputs), strategy.outputs, strict=True))
     return ShardedPlan(
         arguments=arguments,
         constants=(),
@@ -117,6 +120,18 @@ def shard(
         shardings=shardings,
         most_bytes=most_bytes,
     )
+
+
+def _refuse_recipes(program: Program) -> None:
+    """A recipe is Python that the server traces again as it runs, which a worker cannot do."""
+    for node in program.all_nodes():
+        if node.call.op is replanned:
+            raise Rejected(
+                "A loop or a branch with shapes that depend on its own data, as that of x[:i] "
+                "does, cannot run on a cluster. Keep its shapes fixed with np.where or np.take, "
+                "or run it on arrays that are not sharded.",
+                node=node.origin or "",
+            )
 
 
 def _choice(node: Node, strategies: Sequence[Strategy]) -> Choice:
@@ -230,9 +245,10 @@ def _among_steps(boxings: Sequence[Boxing], whens: Sequence[When]) -> list[tuple
     return [(bisect.bisect(whens, each.when), each) for each in ordered]
 
 
-def _notes(of_nodes: Sequence[tuple[Node, Strategy]]) -> list[str]:
-    return [
-        f"{node.call} has no axis rule, so it runs broadcast: each worker computes all of it."
-        for node, strategy in of_nodes
-        if len(strategy.calls) > 1 and node.call.axes is None
-    ]
+def _notes(of_nodes: Sequence[tuple[Node, Strategy]]) -> Iterator[str]:
+    for node, strategy in of_nodes:
+        call = node.call
+        is_broadcast = all(each.sbp == BROADCAST for each in strategy.inputs)
+        if len(strategy.calls) > 1 and call.axes is None and is_broadcast:
+            why = "has no operand that stays split" if call.op.region_rule else "has no axis rule"
+            yield f"{call} {why}, so it runs broadcast: each worker computes all of it."

@@ -2,30 +2,43 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from opyard._core.dtypes import DType, kind_of
+from opyard._core.dtypes import DType
 from opyard._core.errors import Error
 from opyard._core.sbp import BROADCAST, PARTIAL, Sbp, spans, split
 from opyard._core.spec import Spec
-from opyard_service.compiler.transforms.partials import (
+from opyard_service.compiler.transforms.axes.partials import (
     can_be_wide,
     computing_in,
     held_dtype,
     only_adds,
-    passes_partials,
+    partial_groups,
 )
-from opyard_service.ir.rules import MIXED, AxisRule, Summed
+from opyard_service.compiler.transforms.axes.passages import (
+    ADDEND,
+    Batch,
+    Cut,
+    Part,
+    Parts,
+    Passage,
+    passages,
+)
+from opyard_service.compiler.transforms.axes.pieces import Piece
+from opyard_service.compiler.transforms.axes.walk import Blocked, through
+from opyard_service.ir.program import Node
 from opyard_service.registry.op import Call
 
 
 class SbpSignature(NamedTuple):
     inputs: Sequence[Sbp]
-    output: Sbp
-    """Of every output."""
+    outputs: Sequence[Sbp]
     calls: Sequence[Call]
     """What each worker runs on its shards."""
+    added_once: Sequence[int] = ()
+    """The broadcast inputs that begin a loop's sums. All workers but the first take zeros."""
 
 
 def shard_specs(spec: Spec, sbp: Sbp, count: int) -> list[Spec]:
@@ -43,81 +56,118 @@ def partial_sums(dtype: DType) -> list[Sbp]:
 
 def signatures(call: Call, count: int) -> list[SbpSignature]:
     """The first has everything broadcast, which needs no rule."""
-    found = [SbpSignature([BROADCAST] * len(call.inputs), BROADCAST, [call] * count)]
-    if count == 1 or call.axes is None:
+    found = [
+        SbpSignature(
+            [BROADCAST] * len(call.inputs), [BROADCAST] * len(call.outputs), [call] * count
+        )
+    ]
+    if count == 1:
         return found
-    for inputs, output in _proposals(call, call.axes):
-        if _cuts_agree(call, inputs, output, count):
-            with contextlib.suppress(Error):
-                calls = _physical(call, inputs, output, count)
-                expected = zip(*(shard_specs(x, output, count) for x in call.outputs), strict=True)
-                if [each.outputs for each in calls] == list(expected):
-                    found.append(SbpSignature(inputs, output, calls))
+    node = Node(None, call, (), ())
+    ways = _through_regions(node, count) if call.op.region_rule else _by_rule(call, count)
+    proposed = [_split(node, batch, passage, count) for batch, passage in ways]
+    checked = (_checked(call, each) for each in (*proposed, *_on_partials(call, count)))
+    return [*found, *filter(None, checked)]
+
+
+def _batch(rows: int, count: int) -> Batch:
+    return Batch(rows, set(map(len, spans(rows, count))))
+
+
+def _by_rule(call: Call, count: int) -> Iterator[tuple[Batch, Passage]]:
+    """Where lengths differ, as in a reshape, each cut falls between rows of all."""
+    for passage in passages(call):
+        pairs = zip((*call.inputs, *call.outputs), passage.inputs + passage.outputs, strict=True)
+        rows = math.gcd(*(x.shape[cut.axis] for x, cut in pairs if x and isinstance(cut, Cut)))
+        if rows >= count:
+            yield _batch(rows, count), passage
+
+
+def _through_regions(node: Node, count: int) -> Iterator[tuple[Batch, Passage]]:
+    """From each axis of each operand, and then from as many of those at once as agree, since the
+    parts of a loop's state need not depend on each other."""
+    specs = node.call.given
+    for rows in dict.fromkeys(n for spec in specs for n in spec.shape if n >= count):
+        batch = _batch(rows, count)
+        axes = (
+            (at, axis) for at, x in enumerate(specs) for axis, n in enumerate(x.shape) if n == rows
+        )
+        starts = [Passage.of(node.call, [(at, Cut(axis))], None).inputs for at, axis in axes]
+        alone = _passing(batch, node, starts)
+        together = _passing(batch, node, [_with_all(each.inputs, alone) for each in alone])
+        yield from ((batch, passage) for passage in alone | together)
+
+
+def _passing(batch: Batch, node: Node, starts: Sequence[Parts]) -> dict[Passage, None]:
+    found: dict[Passage, None] = {}
+    for given in dict.fromkeys(starts):
+        with contextlib.suppress(Blocked):
+            found[through(batch, node, given)] = None
     return found
 
 
-def _proposals(call: Call, rule: AxisRule) -> Iterator[tuple[list[Sbp], Sbp]]:
-    def given(sbps: dict[int, Sbp]) -> list[Sbp]:
-        return [sbps.get(at, BROADCAST) for at in range(len(call.inputs))]
-
-    def cut(axes: list[tuple[int, int]], output: Sbp) -> Iterator[tuple[list[Sbp], Sbp]]:
-        if len(dict(axes)) == len(axes):  # a diagonal would need one input split twice
-            yield given({at: split(axis) for at, axis in axes}), output
-
-    # Only a fill or a broadcast is the same all along an axis that it has from no input.
-    makes_axes = call.op.part_rule or (rule.sized_by and (not call.given or call.op.view))
-    for axis in range(min(spec.ndim for spec in call.outputs)):
-        if (axes := rule.having(axis)) or makes_axes:
-            yield from cut(axes, split(axis))
-    if rule.combined_by:
-        for each in rule.having(MIXED):
-            yield from cut([each], Sbp("P", by=rule.combined_by))
-    if any(kind_of(spec.dtype) == "b" for spec in call.outputs):
-        return
-    sums = partial_sums(call.out.dtype)
-    mappings = dict.fromkeys(mapping for mappings in rule.inputs for mapping in mappings)
-    for mapping in (each for each in mappings if isinstance(each, Summed)):
-        yield from cut(rule.having(mapping), sums[-1] if only_adds(call) else PARTIAL)
-    for group in rule.linear:
-        present = [at for at in group if call.inputs[at]]
-        dtypes = {spec.dtype for spec in (*call.outputs, *(call[at] for at in present))}
-        if len(dtypes) > 1 or not passes_partials(call, group):
-            continue
-        if only_adds(call):  # in the widest dtype, so that two partials cannot overflow
-            for held in itertools.product(sums, repeat=len(present)):
-                yield given(dict(zip(present, held, strict=True))), sums[-1]
-        else:
-            yield from ((given(dict.fromkeys(present, each)), each) for each in sums)
+def _with_all(given: Parts, others: dict[Passage, None]) -> Parts:
+    for other in others:
+        pairs = list(zip(given, other.inputs, strict=True))
+        if all(a == b or not (a and b) for a, b in pairs):
+            given = tuple(a or b for a, b in pairs)
+    return given
 
 
-def _cuts_agree(call: Call, inputs: Sequence[Sbp], output: Sbp, count: int) -> bool:
-    """No axis is too short, and where lengths differ, each cut falls between rows of all."""
-    pairs = [*zip(call.inputs, inputs, strict=True), *((spec, output) for spec in call.outputs)]
-    lengths = {spec.shape[sbp.axis] for spec, sbp in pairs if spec and sbp.kind == "S"}
-    most = max(lengths, default=count)
-    return all(
-        length >= count and own.start * most == theirs.start * length
-        for length in lengths
-        for own, theirs in zip(spans(length, count), spans(most, count), strict=True)
+def _split(node: Node, batch: Batch, passage: Passage, count: int) -> SbpSignature | None:
+    call = node.call
+
+    def sbp(part: Part, spec: Spec) -> Sbp:
+        if part == ADDEND:
+            return partial_sums(spec.dtype)[-1 if only_adds(call) or call.op.region_rule else 0]
+        return (
+            split(part.axis)
+            if isinstance(part, Cut)
+            else Sbp("P", by=part.by)
+            if part
+            else BROADCAST
+        )
+
+    if any(isinstance(x, Cut) and x.turns > 1 for x in passage.inputs + passage.outputs):
+        return None
+    return SbpSignature(
+        [split(x.axis) if isinstance(x, Cut) else BROADCAST for x in passage.inputs],
+        list(map(sbp, passage.outputs, call.outputs)),
+        [Piece(batch, rows).call(node, passage) for rows in spans(batch.rows, count)],
+        [at for at, part in enumerate(passage.inputs) if part == ADDEND],
     )
 
 
-def _physical(call: Call, inputs: Sequence[Sbp], output: Sbp, count: int) -> list[Call]:
-    assert call.axes is not None
-    if call.op.part_rule and output.kind == "S":
-        rows = spans(call.out.shape[output.axis], count)
-        return [call.op.part_rule(call, output.axis, each) for each in rows]
-    pairs = zip(call.inputs, inputs, strict=True)
-    columns = [shard_specs(spec, sbp, count) if spec else [None] * count for spec, sbp in pairs]
-    made: dict[tuple[Spec | None, ...], Call] = {}
-    calls = []
-    for worker, out in enumerate(shard_specs(call.out, output, count)):
-        shards = [column[worker] for column in columns]
-        if (key := (out, *shards)) not in made:
-            both = zip(shards, call.inputs, strict=True)
-            specs = [x and whole and Spec(x.shape, whole.dtype, weak=x.weak) for x, whole in both]
-            sized = {call.axes.sized_by: out.shape} if call.axes.sized_by else {}
-            own = Call(call.op, specs, call.attrs | sized, call.scalars)
-            made[key] = computing_in(out.dtype, own, shards)
-        calls.append(made[key])
-    return calls
+def _on_partials(call: Call, count: int) -> Iterator[SbpSignature]:
+    sums = partial_sums(call.out.dtype)
+    for group in partial_groups(call):
+        if only_adds(call):  # in the widest dtype, so that two partials cannot overflow
+            ways = [(held, sums[-1]) for held in itertools.product(sums, repeat=len(group))]
+        else:
+            ways = [((each,) * len(group), each) for each in sums]
+        for held, output in ways:
+            given = dict(zip(group, held, strict=True))
+            inputs = [given.get(at, BROADCAST) for at in range(len(call.inputs))]
+            yield SbpSignature(inputs, [output] * len(call.outputs), [call] * count)
+
+
+def _checked(call: Call, signature: SbpSignature | None) -> SbpSignature | None:
+    """With the dtypes in which partials are held, if its calls take and give the even shards."""
+    if signature is None:
+        return None
+    count, calls = len(signature.calls), list[Call]()
+    inputs = [
+        shard_specs(spec, sbp, count) if spec else [None] * count
+        for spec, sbp in zip(call.inputs, signature.inputs, strict=True)
+    ]
+    outputs = list(map(shard_specs, call.outputs, signature.outputs, itertools.repeat(count)))
+    with contextlib.suppress(Error):
+        for worker, own in enumerate(signature.calls):
+            given, made = [x[worker] for x in inputs], [x[worker] for x in outputs]
+            if [x and x.shape for x in given] != [x and x.shape for x in own.inputs]:
+                return None
+            calls.append(own if own.op.region_rule else computing_in(made[0].dtype, own, given))
+            if list(map(Spec.of, calls[-1].outputs)) != list(map(Spec.of, made)):
+                return None
+        return signature._replace(calls=calls)
+    return None

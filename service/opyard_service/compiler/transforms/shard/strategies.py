@@ -14,13 +14,20 @@ from opyard_service.registry.op import Call
 
 class Strategy(NamedTuple):
     inputs: Sequence[Sharding]
-    output: Sharding
+    outputs: Sequence[Sharding]
     calls: Sequence[Call] = ()
     """For each worker. An op that steers sharding has none, since it only passes shards on."""
     window: Window | None = None
     """In place of `calls`."""
     nbytes: int = 0
     """That move, for the window's rows to lie as `output` says."""
+    added_once: Sequence[int] = ()
+    """As its signature says."""
+
+    @property
+    def output(self) -> Sharding:
+        """The first. All have one placement."""
+        return self.outputs[0]
 
 
 def any_sharding(spec: Spec, placement: Placement, *, partial: bool) -> list[Sharding]:
@@ -47,17 +54,15 @@ class Strategies:
 
 
 def _signed(call: Call, placement: Placement) -> list[Strategy]:
-    def there(sbp: Sbp) -> Sharding:
-        return Sharding(sbp, placement)
+    def there(sbps: Sequence[Sbp]) -> list[Sharding]:
+        return [Sharding(sbp, placement) for sbp in sbps]
 
-    found = signatures(call, len(placement))
-    strategies = [
-        Strategy(list(map(there, inputs)), there(output), calls) for inputs, output, calls in found
-    ]
-    return [
-        *_windowed(call, placement),
-        *strategies,
-    ]  # of equally cheap strategies, the first is taken
+    strategies = (
+        Strategy(there(each.inputs), there(each.outputs), each.calls, added_once=each.added_once)
+        for each in signatures(call, len(placement))
+    )
+    # Of equally cheap strategies, the first is taken.
+    return [*_windowed(call, placement), *strategies]
 
 
 def _windowed(call: Call, placement: Placement) -> Iterator[Strategy]:
@@ -68,17 +73,19 @@ def _windowed(call: Call, placement: Placement) -> Iterator[Strategy]:
         splits = [split(axis) for axis in axes if call.out.shape[axis] >= len(placement)]
         for goal in (Sharding(sbp, placement) for sbp in (*splits[:1], BROADCAST)):
             nbytes = remote_bytes(call.out, window.taken, window.boxes, goal)
-            yield Strategy([given], goal, window=window, nbytes=nbytes)
+            yield Strategy([given], [goal], window=window, nbytes=nbytes)
 
 
 def _steered(call: Call, placement: Placement) -> list[Strategy]:
     if call.attrs["sbp"] is None:
-        return [Strategy([each], each) for each in any_sharding(call.out, placement, partial=True)]
+        return [
+            Strategy([each], [each]) for each in any_sharding(call.out, placement, partial=True)
+        ]
     asked = spelled(call.attrs["sbp"], call.out, placement)
     match call.op.key:
         case "shard_of":
             wholes = (Sharding(each.sbp, call.attrs["placement"]) for each in asked)
-            return [Strategy([whole], Sharding(BROADCAST, placement)) for whole in wholes]
+            return [Strategy([whole], [Sharding(BROADCAST, placement)]) for whole in wholes]
         case "join_shards":
-            return [Strategy([Sharding(BROADCAST, (worker,)) for worker in placement], asked[0])]
-    return [Strategy([each], each) for each in asked]
+            return [Strategy([Sharding(BROADCAST, (worker,)) for worker in placement], asked[:1])]
+    return [Strategy([each], [each]) for each in asked]

@@ -13,6 +13,7 @@ from opyard._core.dtypes import DType
 from opyard._core.sbp import Sbp, Sharding
 from opyard._core.spec import Spec
 from opyard._core.wire.literals import exact_repr
+from opyard_service.compiler.transforms.axes.partials import no_share
 from opyard_service.compiler.transforms.shard import boxing
 from opyard_service.compiler.transforms.shard.boxing import Box
 from opyard_service.compiler.transforms.shard.search import cheapest_source
@@ -92,6 +93,8 @@ class Writer:
                 strategy.output: self._passed_on(node, strategy, inputs)
             }
             return
+        for position in strategy.added_once:
+            inputs[position] = self._added_once(inputs[position], strategy.output.placement)
         made = []
         for at, (worker, call) in enumerate(
             zip(strategy.output.placement, strategy.calls, strict=True)
@@ -104,8 +107,8 @@ class Writer:
                 [replace(v, spec=s) for v, s in zip(node.outputs, call.outputs, strict=True)]
             )
             self._emit(replace(node, call=call, inputs=own, outputs=made[-1]), worker)
-        for value, shards in zip(node.outputs, zip(*made, strict=True), strict=True):
-            self._shards[value] = {strategy.output: list(shards)}
+        for at, (value, sharding) in enumerate(zip(node.outputs, strategy.outputs, strict=True)):
+            self._shards[value] = {sharding: [own[at] for own in made]}
 
     def shards(self, value: Value, goal: Sharding, *, shares: bool = True) -> list[Value]:
         """Converted if need be, from whichever way that it already lies is the cheapest."""
@@ -139,6 +142,12 @@ class Writer:
         self._bring(shard, draft)
         draft.outputs[shard] = None
         return draft, shard
+
+    def _added_once(self, copies: Any, placement: Sequence[int]) -> list[Value]:
+        """The first worker's copy, and zeros for the others."""
+        first, zero = copies[0], [no_share(copies[0].spec.dtype)]
+        zeros = functools.partial(self._add, "broadcast_to", first.name, shape=first.spec.shape)
+        return [first, *(zeros(zero, worker) for worker in placement[1:])]
 
     def _windowed(self, node: Node, strategy: Strategy, inputs: Sequence[Any]) -> list[Value]:
         assert strategy.window

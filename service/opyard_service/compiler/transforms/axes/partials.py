@@ -5,19 +5,20 @@ an op that is linear on paper may be wrong on them. Times 1e9 they overflow, and
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from opyard._core.dtypes import DType, kind_of, name_of, widened
 from opyard._core.spec import Spec
+from opyard_service.ir.value import Value
 from opyard_service.ops.reductions import accumulator
 from opyard_service.ops.wide_sums import wide_sum
 from opyard_service.registry.op import Call
 
 _AS_THEY_ARE = {
     *("copy", "as_weak", "positive", "where", "pad"),
-    *("concat", "stack", "split", "update_slice"),
+    *("concat", "stack", "split", "update_slice", "update_row"),
     *("take", "take_along_axis", "gather_nd", "update_at"),
     "acc",  # it goes on with one sum or product, whose partials are already as wide as they need be
 }
@@ -39,8 +40,21 @@ def only_adds(call: Call) -> bool:
     return call.op.key in _SUMS or (call.op.key in _SCATTERS and call.attrs["reduce"] == "add")
 
 
-def passes_partials(call: Call, group: tuple[int, ...]) -> bool:
-    """Whether it may run on the partials of `group`, some inputs in which it is linear."""
+def no_share(dtype: DType) -> Value:
+    """The zero that changes no sum, which for floats is the negative one."""
+    return Value("0", Spec((), dtype), np.negative(zero := np.zeros((), dtype), out=zero))
+
+
+def partial_groups(call: Call) -> Iterator[list[int]]:
+    """The groups of inputs on whose partials the call may run, to give partials of its outputs."""
+    for group in call.axes.linear if call.axes else ():
+        present = [at for at in group if call.inputs[at]]
+        dtypes = {spec.dtype for spec in (*call.outputs, *(call[at] for at in present))}
+        if len(dtypes) == 1 and kind_of(call.out.dtype) != "b" and _passes_partials(call, group):
+            yield present
+
+
+def _passes_partials(call: Call, group: tuple[int, ...]) -> bool:
     dtype, key = call.out.dtype, call.op.key
     if kind_of(dtype) in "iu":  # they wrap, in any order alike
         return True
