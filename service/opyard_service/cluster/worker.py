@@ -92,7 +92,7 @@ class _Engine:
         plan, executable = self._loaded(payload, inputs)
         seconds = [0.0] * len(plan.steps) if profile else None
         try:
-            outputs = executable.run(inputs, CallContext(), seconds)
+            outputs = executable.run(inputs, _task_context(), seconds)
         except KernelFailed as error:
             crashes, self._crashes[:] = list(self._crashes), []
             raise Crashed(error.detail, crashes) from None
@@ -149,6 +149,13 @@ class _Engine:
         while True:
             time.sleep(_TIDY_SECONDS)
             self._hardware.trim()
+
+
+def _task_context() -> CallContext:
+    """Dask cancels a task whose call has timed out or been left, which must end its loops."""
+    worker = distributed.get_worker()
+    task = worker.state.tasks[worker.get_current_task()]
+    return CallContext(has_left=lambda: task.state == "cancelled")
 
 
 _engines: dict[bytes, _Engine] = {}
