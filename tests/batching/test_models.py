@@ -129,11 +129,26 @@ def test_calls_of_a_model_merge(queue, name, batch):
     assert_merge(queue, *loaded(queue, name), feeds, 1e-5)
 
 
+@pytest.mark.parametrize("steps", [2, 5, 8])
+def test_calls_of_a_recurrent_model_merge_at_any_length(queue, steps):
+    feeds = [{"frames": normal(1, steps, 3)} for _ in range(2)]
+    assert_merge(queue, *loaded(queue, "recurrent"), feeds, 1e-5)
+
+
 @pytest.mark.parametrize("op", ["Softmax<axis = 0>", "ReduceMean<axes = [0]>"])
 def test_explain_names_the_models_own_node(queue, op):
     queue.yard.load_onnx(model_of(CENTRING % op), name="batching.mixing", replace=True)
     verdict = queue.yard.explain("batching.mixing", normal(1, 4)).batching
     assert (verdict.max_size, verdict.node) == (1, "across")
+
+
+def test_a_model_that_draws_fresh_numbers_never_merges(queue):
+    queue.yard.load_onnx(model_of(CENTRING % "RandomNormalLike"), name="batching.noise")
+    op, x = queue.yard.ops["batching.noise"], normal(1, 4)
+    assert "random numbers" in queue.yard.explain("batching.noise", x).batching.note
+    (first, second), sizes = queue.together(op, [(x,), (x,)])
+    assert sizes == [1, 1]
+    assert not np.array_equal(first, second)
 
 
 @pytest.mark.parametrize("is_one_bad", [False, True])

@@ -75,6 +75,15 @@ def test_a_recurrent_networks_memory_falls_with_the_number_of_pieces(unfused):
     assert cut(unfused, training, 8).explain(*args).peak_bytes < 1.2 * whole / 8
 
 
+def test_only_the_count_of_rows_is_fixed(unfused):
+    function = cut(unfused, recurrent)
+    for steps in (2, 5, 6):
+        assert_close(function(x := sequences(7, steps)), recurrent(x))
+    guards = function.explain(x).guards
+    assert any("float64[7,n0,4]" in each for each in guards), guards
+    assert not any("==" in each for each in guards), guards
+
+
 def test_a_sum_that_a_loop_carries_is_not_rounded_before_the_whole(unfused):
     def total(x):
         return opyard.scan(lambda total, row: (total + row.sum(), None), np.float32(0), x.T)[0]

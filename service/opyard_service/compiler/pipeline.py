@@ -86,8 +86,10 @@ def compile_graph(
     )
     measures = measures or Measures({})
     with (guards or Guards()).recording() as guards:
-        if workers is not None or target.micro_batches:  # both cut lengths into plain ints
+        if workers is not None:  # any axis may be split, into plain ints
             arguments = [_fixed(each) for each in arguments]
+        elif target.micro_batches:
+            arguments = target.micro_batches.with_fixed_rows(arguments)
         builder = Builder(snapshot, poll=poll, measures=measures)
         inputs = sources(graph, [each.spec for each in arguments])
         program = _lowered(

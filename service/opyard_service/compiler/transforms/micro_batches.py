@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opyard._core.errors import InvalidValue, LimitExceeded, Rejected
+from opyard._core.lengths import fixed
+from opyard._core.spec import Spec
+from opyard_service.compiler.plan import Argument
 from opyard_service.compiler.transforms.axes.passages import Batch, Cut, Passage
 from opyard_service.compiler.transforms.axes.pieces import Piece
 from opyard_service.compiler.transforms.axes.walk import Blocked
@@ -23,6 +26,16 @@ class MicroBatches(NamedTuple):
     pieces: int
     inputs: tuple[int, ...]
     """The positions of the program's inputs that are cut, along axis 0."""
+
+    def with_fixed_rows(self, arguments: Sequence[Argument]) -> list[Argument]:
+        """The pieces are unrolled, so their rows are plain ints. Other lengths stay symbolic."""
+        fixed_rows = list(arguments)
+        for at, argument in enumerate(arguments):
+            if at in self.inputs:
+                old = argument.spec
+                spec = Spec((*fixed(old.shape[:1]), *old.shape[1:]), old.dtype, weak=old.weak)
+                fixed_rows[at] = argument._replace(spec=spec)
+        return fixed_rows
 
 
 def micro_batch(program: Program, asked: MicroBatches, snapshot: Snapshot) -> Program:

@@ -47,6 +47,11 @@ class Passage(NamedTuple):
         parts = dict(inputs)
         return cls(tuple(map(parts.get, range(len(call.inputs)))), (output,) * len(call.outputs))
 
+    def cuts(self, call: Call) -> list[tuple[int, Cut]]:
+        """Those of its inputs and outputs, each after the length of its axis."""
+        pairs = zip((*call.inputs, *call.outputs), self.inputs + self.outputs, strict=True)
+        return [(x.shape[cut.axis], cut) for x, cut in pairs if x and isinstance(cut, Cut)]
+
 
 def passages(call: Call, turns: int = 1) -> Iterator[Passage]:
     """Those that its axis rule gives for a cut."""
@@ -83,14 +88,13 @@ class Batch:
         self.passages: dict[Hashable, Passage] = {}
         self.calls: dict[Hashable, Call] = {}
         """These two are kept since a model's layers, and a batch's pieces, make equal calls."""
+        self.walked = 0
+        """The nodes and inputs of regions, counted each time."""
 
     def forwards(self, call: Call, given: Parts) -> Passage | None:
         """One that takes the given parts, and perhaps parts of the inputs that run beside those, as
         a table of positions does. None if the call mixes rows."""
-        return next(
-            (each for each in self._taking(call, given) if self._allows(call, each)),
-            None,
-        )
+        return next((x for x in self._taking(call, given) if self.allows(call, x)), None)
 
     def backwards(self, call: Call, output: Cut) -> Passage | None:
         """One that makes just a part of the outputs, if that is less work than all of them."""
@@ -99,7 +103,7 @@ class Batch:
             found = [Passage((moved,), (output,))] if moved else []
         else:
             found = [each for each in passages(call, output.turns) if output in each.outputs]
-        return next((x for x in found if not self.is_repeated and self._allows(call, x)), None)
+        return next((x for x in found if not self.is_repeated and self.allows(call, x)), None)
 
     def objection(self, node: Node, given: Parts, passage: Passage) -> str | None:
         """Why a node should not take a passage that is right."""
@@ -152,21 +156,19 @@ class Batch:
                     yield each._replace(inputs=given)
                 yield each
 
-    def _allows(self, call: Call, passage: Passage) -> bool:
+    def allows(self, call: Call, passage: Passage) -> bool:
         """The pieces' calls are checked, since a rule says nothing of a length that no input gives.
         A repeated batch needs its piece's own rule, since a rule cannot tell an axis of length 1
         that is kept from one that is broadcast."""
-        parts = passage.inputs + passage.outputs
-        pairs = zip((*call.inputs, *call.outputs), parts, strict=True)
-        cuts = [(spec, part) for spec, part in pairs if spec and isinstance(part, Cut)]
-        if any(spec.shape[cut.axis] % (self.rows * cut.turns) for spec, cut in cuts):
+        cuts, output = passage.cuts(call), passage.outputs[0]
+        if any(length % (self.rows * cut.turns) for length, cut in cuts):
             return False
-        if self.is_repeated and isinstance(passage.outputs[0], Share):
+        if self.is_repeated and isinstance(output, Share):
             return False
         with contextlib.suppress(Error):
             for size in self._sizes:
                 piece = self.remade(call, passage, range(size))
-                if piece.outputs != tuple(self.piece(x, parts[-1], size) for x in call.outputs):
+                if piece.outputs != tuple(self.piece(x, output, size) for x in call.outputs):
                     return False
                 needs_rule = cuts and size > self.rows and piece.op is not reshape
                 if needs_rule and passage not in passages(piece, cuts[0][1].turns):

@@ -67,17 +67,13 @@ class Piece:
             name: remade_program(Walk.of(self._batch, region, *own), region, own, self._rows)
             for name, region, own in in_regions(node, passage)
         }
-        return Call(
-            call.op, list(map(self._spec, call.given, passage.inputs)), call.attrs | regions
-        )
+        inputs = list(map(self._spec, call.given, passage.inputs))
+        return Call(call.op, inputs, call.attrs | regions)
 
     def argument(self, value: Value, part: Part) -> Value:
         """A new input, for that part of the value."""
-        if part is None:
-            return value
-        return self._values.setdefault(
-            (value, part), Value(value.name, self._spec(value.spec, part))
-        )
+        new = Value(value.name, self._spec(value.spec, part)) if part else value
+        return self._values.setdefault((value, part), new)
 
     def result(self, value: Value, part: Part) -> Value:
         return self.cast(self.part(value, part), self._spec(value.spec, part).dtype)
@@ -125,9 +121,8 @@ class Piece:
     def _on_addends(self, call: Call, passage: Passage, inputs: Sequence[Value | None]) -> Call:
         """A piece's share of a total is not rounded to the total's dtype, which it may overflow."""
         given = [value.spec if value else None for value in inputs]
-        held = (
-            x.dtype for x, part in zip(given, passage.inputs, strict=True) if x and part == ADDEND
-        )
+        pairs = zip(given, passage.inputs, strict=True)
+        held = [spec.dtype for spec, part in pairs if spec and part == ADDEND]
         wide = only_adds(call) or held_dtype(call.out.dtype, wide=True) in held
         dtype = held_dtype(call.out.dtype, wide=wide)
         return self._batch.calls.setdefault((call, *given), computing_in(dtype, call, given))

@@ -17,6 +17,9 @@ from opyard_service.ir.value import Value
 from opyard_service.ops.control import while_loop
 from opyard_service.ops.lengths import replanned
 
+_MOST_WALKED = 200_000
+"""A region is walked again whenever the rows reach more of its state, and so are those in it."""
+
 
 class Blocked(Exception):
     """The rows do not pass through a node. With no `why`, it mixes them."""
@@ -137,6 +140,9 @@ def _through_regions(batch: Batch, node: Node, given: Parts) -> Passage:
 
 def _walked(batch: Batch, node: Node, name: str, region: Program, own: Passage) -> Walk:
     by_rows = Blocked(node, (), "has a condition that depends on the batch's rows")
+    batch.walked += len(region.inputs) + len(region.nodes)
+    if batch.walked > _MOST_WALKED:
+        raise Blocked(node, (), "has regions that are too large to follow the rows through")
     try:
         walk = Walk.of(batch, region, *own)
     except Blocked as blocked:

@@ -22,7 +22,6 @@ from opyard_service.compiler.transforms.axes.passages import (
     Batch,
     Cut,
     Part,
-    Parts,
     Passage,
     passages,
 )
@@ -30,6 +29,9 @@ from opyard_service.compiler.transforms.axes.pieces import Piece
 from opyard_service.compiler.transforms.axes.walk import Blocked, through
 from opyard_service.ir.program import Node
 from opyard_service.registry.op import Call
+
+_MOST_STARTS = 32
+"""Of the axes of a loop's operands, from which a split is followed through its regions."""
 
 
 class SbpSignature(NamedTuple):
@@ -56,118 +58,85 @@ def partial_sums(dtype: DType) -> list[Sbp]:
 
 def signatures(call: Call, count: int) -> list[SbpSignature]:
     """The first has everything broadcast, which needs no rule."""
-    found = [
-        SbpSignature(
-            [BROADCAST] * len(call.inputs), [BROADCAST] * len(call.outputs), [call] * count
-        )
-    ]
+    inputs, outputs = [BROADCAST] * len(call.inputs), [BROADCAST] * len(call.outputs)
+    found, node = [SbpSignature(inputs, outputs, [call] * count)], Node(None, call, (), ())
     if count == 1:
         return found
-    node = Node(None, call, (), ())
-    ways = _through_regions(node, count) if call.op.region_rule else _by_rule(call, count)
-    proposed = [_split(node, batch, passage, count) for batch, passage in ways]
-    checked = (_checked(call, each) for each in (*proposed, *_on_partials(call, count)))
-    return [*found, *filter(None, checked)]
+    for batch, passage in (_of_regions if call.op.region_rule else _of_rule)(node, count):
+        if _is_even(call, passage, batch.rows, count):
+            found.append(_splitting(node, passage, batch, count))
+    for group in partial_groups(call):
+        sums = partial_sums(call.out.dtype)
+        for held in itertools.product(sums, repeat=len(group) if only_adds(call) else 1):
+            # A sum is in the widest dtype, so that two partials cannot overflow.
+            output, given = sums[-1] if only_adds(call) else held[0], itertools.cycle(held)
+            sbps = [next(given) if at in group else BROADCAST for at in range(len(inputs))]
+            found.append(SbpSignature(sbps, [output] * len(outputs), [call] * count))
+    return [each for signature in found for each in _in_held_dtypes(call, signature)]
+
+
+def _of_rule(node: Node, count: int) -> Iterator[tuple[Batch, Passage]]:
+    """Where lengths differ, as in a reshape, each cut falls between rows of all."""
+    for passage in passages(node.call):
+        rows = math.gcd(*(length for length, _ in passage.cuts(node.call)))
+        if rows >= count and (batch := _batch(rows, count)).allows(node.call, passage):
+            yield batch, passage
+
+
+def _of_regions(node: Node, count: int) -> Iterator[tuple[Batch, Passage]]:
+    """From each axis of the largest operands. The parts of a loop's state need not depend on each
+    other, so each axis is also tried together with those before it that could be split."""
+    specs = sorted(enumerate(node.call.given), key=lambda each: -each[1].nbytes)
+    axes = [(n, at, axis) for at, x in specs for axis, n in enumerate(x.shape) if n >= count]
+    batches = {rows: _batch(rows, count) for rows, *_ in axes}
+    found: dict[tuple[Batch, Passage], None] = {}
+    for rows, at, axis in axes[:_MOST_STARTS]:
+        batch, alone = batches[rows], (None,) * len(specs)
+        others = (x.inputs for its, x in found if its is batch and not x.inputs[at])
+        for given in (alone, min(others, key=lambda parts: parts.count(None), default=alone)):
+            with contextlib.suppress(Blocked):
+                passage = through(batch, node, (*given[:at], Cut(axis), *given[at + 1 :]))
+                found[batch, passage] = None
+    return iter(found)
 
 
 def _batch(rows: int, count: int) -> Batch:
     return Batch(rows, set(map(len, spans(rows, count))))
 
 
-def _by_rule(call: Call, count: int) -> Iterator[tuple[Batch, Passage]]:
-    """Where lengths differ, as in a reshape, each cut falls between rows of all."""
-    for passage in passages(call):
-        pairs = zip((*call.inputs, *call.outputs), passage.inputs + passage.outputs, strict=True)
-        rows = math.gcd(*(x.shape[cut.axis] for x, cut in pairs if x and isinstance(cut, Cut)))
-        if rows >= count:
-            yield _batch(rows, count), passage
+def _is_even(call: Call, passage: Passage, rows: int, count: int) -> bool:
+    """Whether the even shards of the rows are those of every axis that is cut."""
+    return all(cut.turns == 1 and (n == rows or not rows % count) for n, cut in passage.cuts(call))
 
 
-def _through_regions(node: Node, count: int) -> Iterator[tuple[Batch, Passage]]:
-    """From each axis of each operand, and then from as many of those at once as agree, since the
-    parts of a loop's state need not depend on each other."""
-    specs = node.call.given
-    for rows in dict.fromkeys(n for spec in specs for n in spec.shape if n >= count):
-        batch = _batch(rows, count)
-        axes = (
-            (at, axis) for at, x in enumerate(specs) for axis, n in enumerate(x.shape) if n == rows
-        )
-        starts = [Passage.of(node.call, [(at, Cut(axis))], None).inputs for at, axis in axes]
-        alone = _passing(batch, node, starts)
-        together = _passing(batch, node, [_with_all(each.inputs, alone) for each in alone])
-        yield from ((batch, passage) for passage in alone | together)
-
-
-def _passing(batch: Batch, node: Node, starts: Sequence[Parts]) -> dict[Passage, None]:
-    found: dict[Passage, None] = {}
-    for given in dict.fromkeys(starts):
-        with contextlib.suppress(Blocked):
-            found[through(batch, node, given)] = None
-    return found
-
-
-def _with_all(given: Parts, others: dict[Passage, None]) -> Parts:
-    for other in others:
-        pairs = list(zip(given, other.inputs, strict=True))
-        if all(a == b or not (a and b) for a, b in pairs):
-            given = tuple(a or b for a, b in pairs)
-    return given
-
-
-def _split(node: Node, batch: Batch, passage: Passage, count: int) -> SbpSignature | None:
-    call = node.call
-
+def _splitting(node: Node, passage: Passage, batch: Batch, count: int) -> SbpSignature:
     def sbp(part: Part, spec: Spec) -> Sbp:
         if part == ADDEND:
-            return partial_sums(spec.dtype)[-1 if only_adds(call) or call.op.region_rule else 0]
-        return (
-            split(part.axis)
-            if isinstance(part, Cut)
-            else Sbp("P", by=part.by)
-            if part
-            else BROADCAST
-        )
+            is_wide = only_adds(node.call) or node.regions
+            return partial_sums(spec.dtype)[-1 if is_wide else 0]
+        if isinstance(part, Cut):
+            return split(part.axis)
+        return Sbp("P", by=part.by) if part else BROADCAST
 
-    if any(isinstance(x, Cut) and x.turns > 1 for x in passage.inputs + passage.outputs):
-        return None
     return SbpSignature(
         [split(x.axis) if isinstance(x, Cut) else BROADCAST for x in passage.inputs],
-        list(map(sbp, passage.outputs, call.outputs)),
+        list(map(sbp, passage.outputs, node.call.outputs)),
         [Piece(batch, rows).call(node, passage) for rows in spans(batch.rows, count)],
         [at for at, part in enumerate(passage.inputs) if part == ADDEND],
     )
 
 
-def _on_partials(call: Call, count: int) -> Iterator[SbpSignature]:
-    sums = partial_sums(call.out.dtype)
-    for group in partial_groups(call):
-        if only_adds(call):  # in the widest dtype, so that two partials cannot overflow
-            ways = [(held, sums[-1]) for held in itertools.product(sums, repeat=len(group))]
-        else:
-            ways = [((each,) * len(group), each) for each in sums]
-        for held, output in ways:
-            given = dict(zip(group, held, strict=True))
-            inputs = [given.get(at, BROADCAST) for at in range(len(call.inputs))]
-            yield SbpSignature(inputs, [output] * len(call.outputs), [call] * count)
-
-
-def _checked(call: Call, signature: SbpSignature | None) -> SbpSignature | None:
-    """With the dtypes in which partials are held, if its calls take and give the even shards."""
-    if signature is None:
-        return None
-    count, calls = len(signature.calls), list[Call]()
-    inputs = [
-        shard_specs(spec, sbp, count) if spec else [None] * count
-        for spec, sbp in zip(call.inputs, signature.inputs, strict=True)
-    ]
-    outputs = list(map(shard_specs, call.outputs, signature.outputs, itertools.repeat(count)))
+def _in_held_dtypes(call: Call, signature: SbpSignature) -> Iterator[SbpSignature]:
+    """Nothing, if the op cannot give its partials in their dtype. A loop's calls already do."""
+    if signature.outputs[0].kind != "P" or call.op.region_rule:
+        yield signature
+        return
+    dtype, calls = shard_specs(call.out, signature.outputs[0], 1)[0].dtype, []
     with contextlib.suppress(Error):
-        for worker, own in enumerate(signature.calls):
-            given, made = [x[worker] for x in inputs], [x[worker] for x in outputs]
-            if [x and x.shape for x in given] != [x and x.shape for x in own.inputs]:
-                return None
-            calls.append(own if own.op.region_rule else computing_in(made[0].dtype, own, given))
-            if list(map(Spec.of, calls[-1].outputs)) != list(map(Spec.of, made)):
-                return None
-        return signature._replace(calls=calls)
-    return None
+        for own in signature.calls:
+            pairs = zip(own.inputs, signature.inputs, strict=True)
+            calls.append(
+                computing_in(dtype, own, [x and shard_specs(x, s, 1)[0] for x, s in pairs])
+            )
+        if all(spec.dtype == dtype for spec in calls[0].outputs):
+            yield signature._replace(calls=calls)
