@@ -69,6 +69,13 @@ def test_a_recurrent_network_has_the_gradient_of_its_whole_batch(unfused):
     assert_allclose(gradient.ravel(), slopes, atol=1e-8)
 
 
+@pytest.mark.heavy
+def test_so_does_a_fused_one_in_float32(yard):
+    found = cut(yard, training)(X.astype(np.float32), W.astype(np.float32))
+    for ours, exact in zip(found, yard.using(fuse=False).jit(training)(X, W), strict=True):
+        assert_allclose(ours, np.float32(exact), atol=1e-5, strict=True)
+
+
 def test_a_recurrent_networks_memory_falls_with_the_number_of_pieces(unfused):
     args = Spec((800, 100, 4), "float32"), Spec((4, 4), "float32")
     whole = unfused.jit(training).explain(*args).peak_bytes
