@@ -1,8 +1,10 @@
 """Convolutions over one to three spatial axes, with the channels first, as in PyTorch."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +28,9 @@ from opyard_service.ops.windows import (
 )
 from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.signatures import Dims
+
+_MOST_CONVOLUTIONS = 9
+"""That one transposed convolution expands into: one large, and the others for its borders."""
 
 of_floats = functools.partial(BUILTINS.op, dtypes=FLOATS, promote=common_dtype)
 
@@ -272,7 +277,7 @@ def conv_transpose(
 
 @BUILTINS.expander(conv_transpose)
 @in_wide_floats
-def conv_transpose_from_matmul(
+def conv_transpose_from_products(
     x: Array,
     weight: Array,
     bias: Array | None,
@@ -283,20 +288,83 @@ def conv_transpose_from_matmul(
     groups: int,
     dilation: Dims,
 ) -> Any:
-    (batch, channels, *counts), sizes = x.shape, weight.shape[2:]
-    axes = _transposed_windows(x.shape[2:], sizes, stride, padding, output_padding, dilation)
+    axes = _transposed_windows(
+        x.shape[2:], weight.shape[2:], stride, padding, output_padding, dilation
+    )
     windows, lengths = zip(*axes, strict=True)
-    rows, count = math.prod(weight.shape[1:]), math.prod(counts)
-    filters = xp.reshape(weight, (groups, channels // groups, rows))
-    columns = filters.mT @ xp.reshape(x, (batch, groups, channels // groups, count))
     reached = tuple(w.length for w in windows)
-    cut = [*(w.before for w in windows), *(w.after for w in windows)]
-    columns = xp.reshape(columns, (batch, groups * rows, count))
-    y = xp.fold(columns, reached, sizes, dilation, cut, stride)
+    if x.size and weight.size and reached == lengths and _has_phases(x.shape[2:], windows):
+        return _by_phases(x, weight, bias, windows, groups)
+    y = _by_folding(x, weight, windows, groups)
     if reached != lengths:
         whole = xp.zeros((*y.shape[:2], *lengths), dtype=y.dtype)
         y = xp.update_slice(whole, y, (..., *map(slice, reached)))
     return y if bias is None else y + _along_channels(bias, y)
+
+
+def _has_phases(counts: Shape, windows: Sequence[Window]) -> bool:
+    taps = [w.size // w.stride for w in windows]
+    return (
+        all(w.dilation == 1 and w.size % w.stride == 0 for w in windows)
+        and math.prod(2 * n - 1 for n in taps) <= _MOST_CONVOLUTIONS
+        and all(n - 1 <= count for n, count in zip(taps, counts, strict=True))
+    )
+
+
+def _by_phases(
+    x: Array, weight: Array, bias: Array | None, windows: Sequence[Window], groups: int
+) -> Any:
+    """The outputs that lie a stride apart are a convolution with the taps that lie a stride apart.
+    So one convolution makes each such phase as a channel, and the phases are then interleaved."""
+    (channels, outputs, *_), rank = weight.shape, len(windows)
+    strides, taps = [w.stride for w in windows], [w.size // w.stride for w in windows]
+    pairs = itertools.chain(*zip(taps, strides, strict=True))
+    split = xp.reshape(weight, (groups, channels // groups, outputs, *pairs))
+    of_taps, of_phases = range(3, split.ndim, 2), range(4, split.ndim, 2)
+    # A copy is made once for a model's weights, and a view would be copied at each call.
+    filters = xp.copy(np.flip(split, tuple(of_taps)).transpose(0, 2, *of_phases, 1, *of_taps))
+    filters = xp.reshape(filters, (-1, channels // groups, *taps))
+    phases = _full_conv(x, filters, groups)
+
+    leading, counts = (x.shape[0], groups * outputs), phases.shape[2:]
+    order = itertools.chain(*((2 + rank + at, 2 + at) for at in range(rank)))
+    y = xp.reshape(phases, (*leading, *strides, *counts)).transpose(0, 1, *order)
+    y = y if bias is None else y + _along_channels(bias, y)
+    y = xp.reshape(y, (*leading, *map(operator.mul, counts, strides)))
+    return y[(..., *(slice(w.before, w.before + w.length) for w in windows))]
+
+
+def _full_conv(x: Any, filters: Any, groups: int, padding: Dims = ()) -> Any:
+    """At every place where the filters overlap `x`. An infinite tap times the padding would be NaN,
+    so each place near an end comes from just the taps that overlap. `padding` is for the first
+    axes, which are done."""
+    if (axis := 2 + len(padding)) == x.ndim:
+        return xp.conv(x, filters, padding=padding, groups=groups)
+    taps, leading = filters.shape[axis], [slice(None)] * axis
+    y = _full_conv(x, filters, groups, (*padding, taps - 1))
+    places = xp.reshape(xp.arange(y.shape[axis]), (-1, *[1] * (x.ndim - 1 - axis)))
+    for n in range(1, taps):
+        first, last = (*leading, slice(n)), (*leading, slice(-n, None))
+        for place, of_x, of_filters in ((n - 1, first, last), (y.shape[axis] - n, last, first)):
+            end = _full_conv(x[of_x], filters[of_filters], groups, (*padding, 0))
+            y = xp.where(places == place, end, y)
+    return y
+
+
+def _by_folding(x: Array, weight: Array, windows: Sequence[Window], groups: int) -> Any:
+    """Each position of `x` gives a window's worth of products, which add up where they overlap."""
+    batch, channels, *counts = x.shape
+    rows, count = math.prod(weight.shape[1:]), math.prod(counts)
+    filters = xp.reshape(weight, (groups, channels // groups, rows))
+    columns = filters.mT @ xp.reshape(x, (batch, groups, channels // groups, count))
+    return xp.fold(
+        xp.reshape(columns, (batch, groups * rows, count)),
+        [w.length for w in windows],
+        weight.shape[2:],
+        [w.dilation for w in windows],
+        [*(w.before for w in windows), *(w.after for w in windows)],
+        [w.stride for w in windows],
+    )
 
 
 @conv_transpose.samples
@@ -308,6 +376,7 @@ def conv_transpose_samples(dtype: DType) -> Iterator[Sample]:
     yield of((2, 4, 3, 4), (4, 3, 2, 3), padding=(1, 0, 0, 2), groups=2, dilation=(2, 1))
     yield of((2, 3, 7), (3, 2, 2), stride=3, output_padding=2)
     yield of((1, 2, 2, 3, 4), (2, 3, 2, 1, 2), stride=(1, 2, 1))
+    yield of((2, 4, 3, 5), (4, 3, 4, 6), (6,), stride=(2, 3), padding=(1, 2, 0, 1), groups=2)
     yield of((0, 3, 4), (3, 2, 2))
 
 
