@@ -13,7 +13,7 @@ from opyard._core.lengths import deferred, depends_on_data, is_symbolic
 from opyard_service.compiler.plan import Plan, Step
 from opyard_service.devices.control import stage_makers
 from opyard_service.devices.cpu.memory import HostPool
-from opyard_service.devices.cpu.table import BoundTable, Jump, NativeCall, Table
+from opyard_service.devices.cpu.table import BoundTable, Jump, Lengths, NativeCall, Table
 from opyard_service.devices.cpu.thread_pool import ThreadPool
 from opyard_service.devices.memory.pool import Reservation
 from opyard_service.devices.memory.storage import Tensor
@@ -78,6 +78,7 @@ class Stages:
             cpu.thread_pool.toolchain.load(sources, context) if cpu.thread_pool else {}
         )
         self._kept: list[_Kept] = []
+        self._lengths = Lengths()
         with plan.guards.recording():
             self._is_parallel = _is_parallel(plan, steps, natives)
             hooks = (self._straight, self._is_native, self._before)
@@ -190,7 +191,14 @@ class Stages:
 
     def _table(self, calls: Sequence[NativeCall | Jump]) -> Table:
         assert self._cpu.thread_pool is not None
-        return Table(self._plan, calls, self._cpu.thread_pool, self._cpu.queue, self._libraries)
+        return Table(
+            self._plan,
+            calls,
+            self._cpu.thread_pool,
+            self._cpu.queue,
+            self._libraries,
+            self._lengths,
+        )
 
 
 class BoundStages:

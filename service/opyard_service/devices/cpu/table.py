@@ -3,12 +3,14 @@
 import _ctypes
 import array
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opyard._core.lengths import Length, formulas
+from opyard._core.dtypes import NDArray
+from opyard._core.lengths import Formulas, Length, formulas
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.cpu.thread_pool import ThreadPool
 from opyard_service.devices.memory.storage import addresses_of
@@ -35,6 +37,25 @@ class Jump(NamedTuple):
     distance: int
 
 
+class Lengths:
+    """The symbolic words of several tables. They have much in common, and so are evaluated
+    together, once for each binding."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, tuple[int, Any]] = {}
+
+    def number(self, length: Length) -> int:
+        """Its place among the values. All are numbered before any is bound."""
+        return self._numbers.setdefault(length.polynomial, (len(self._numbers), length))[0]
+
+    @functools.cached_property
+    def _formulas(self) -> Formulas:
+        return formulas(length for _, length in self._numbers.values())
+
+    def values(self, binder: Binder) -> NDArray:
+        return np.array(self._formulas(binder.values), np.int64)
+
+
 class Table:
     """Its words, of which those that are symbolic are filled in for each binding."""
 
@@ -45,6 +66,7 @@ class Table:
         thread_pool: ThreadPool,
         queue: DeviceQueue,
         libraries: Mapping[str, ctypes.CDLL],
+        lengths: Lengths,
     ) -> None:
         """It keeps `libraries`, which has each call's sources, loaded."""
         self.plan, self.calls, self.thread_pool, self.queue = plan, calls, thread_pool, queue
@@ -64,11 +86,8 @@ class Table:
             words += params
         symbolic: dict[int, Any] = {at: x for at, x in enumerate(words) if type(x) is Length}
         self._words = np.array([0 if at in symbolic else x for at, x in enumerate(words)], np.int64)
-        distinct = {x.polynomial: x for x in symbolic.values()}
-        numbers = {polynomial: at for at, polynomial in enumerate(distinct)}
-        self._formulas = formulas(distinct.values()) if distinct else None
-        self._places = np.array(list(symbolic), np.intp)
-        self._choices = np.array([numbers[x.polynomial] for x in symbolic.values()], np.intp)
+        self._lengths, self._places = lengths, np.array(list(symbolic), np.intp)
+        self._choices = np.array(list(map(lengths.number, symbolic.values())), np.intp)
 
     def _kernel_words(self, call: NativeCall) -> tuple[tuple[int, ...], tuple[int, ...]]:
         native, params = call.native, call.native.params
@@ -84,9 +103,9 @@ class Table:
 
     def bind(self, binder: Binder, _: CallContext) -> "BoundTable":
         words = self._words
-        if self._formulas:
+        if self._places.size:
             words = words.copy()
-            words[self._places] = np.array(self._formulas(binder.values), np.int64)[self._choices]
+            words[self._places] = binder.once(self._lengths, Lengths.values, binder)[self._choices]
         return BoundTable(self, words, binder)
 
 
