@@ -117,7 +117,7 @@ def arange(
     if is_supposed(bounds):
         return Spec((end if same((first, stride), (0, 1)) else supposed_length(),), dtype)
     count = max(-((first - end) // stride) if is_whole else math.ceil((end - first) / stride), 0)
-    for early in [first, first + stride][: min(count, 2)]:
+    for early in [first, first + stride][: min(2, count)]:
         fill_dtype(early, dtype)
     return Spec((count,), dtype)
 

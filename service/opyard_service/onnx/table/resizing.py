@@ -1,5 +1,6 @@
 """Resize, and Upsample, which it replaced."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -12,6 +13,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT64, kind_of, widened
 from opyard._core.errors import InvalidValue
+from opyard._core.lengths import is_symbolic
 from opyard._core.spec import Shape
 from opyard_service.onnx.table.common import adapts, on_axis, require_lengths
 from opyard_service.ops.common import cast, positions
@@ -35,24 +37,35 @@ _CONVENTIONS = (
 )
 
 
+class _Scale(NamedTuple):
+    """A fraction whose terms may be symbolic lengths."""
+
+    numerator: int
+    denominator: int
+
+    def compared(self, other: "_Scale") -> int:
+        return self.numerator * other.denominator - other.numerator * self.denominator
+
+
 class _Axis(NamedTuple):
     """How one axis is resized. `new` is `old * scale`, made whole."""
 
     old: int
     new: int
-    scale: Fraction
+    scale: _Scale
     region: tuple[float, float] = (0, 1)
 
     def places(self, convention: str) -> Any:
         """Where the new elements lie in the old axis."""
-        at, (start, end) = positions(self.new), self.region
-        ratio = float(self.scale.denominator), float(self.scale.numerator)
+        at = xp.arange(self.new) if is_symbolic(self) else positions(self.new)
+        start, end = self.region
+        ratio = [n if is_symbolic(n) else float(n) for n in reversed(self.scale)]
         match convention:
             case "tf_crop_and_resize":
                 steps = at / (self.new - 1) if self.new > 1 else at + 0.5
                 return (start + steps * (end - start)) * (self.old - 1)
             case "half_pixel_symmetric":
-                return (at - (self.new - 1) / 2) * ratio[0] / ratio[1] + (self.old - 1) / 2
+                return ((2.0 * at - (self.new - 1)) * ratio[0] / ratio[1] + (self.old - 1)) / 2
             case "pytorch_half_pixel":
                 return self.places("half_pixel") * (self.new > 1)
             case "tf_half_pixel_for_nn":
@@ -62,18 +75,18 @@ class _Axis(NamedTuple):
         return PLACES[convention](at, *ratio)
 
 
-def _meant(scale: float) -> Fraction:
+def _meant(scale: float) -> _Scale:
     """The float32 0.7 is a little less than 7/10, and yet ten elements are to become seven."""
     if not 0 < scale < math.inf:
         raise InvalidValue(f"A scale is a positive number, not {scale}.")
     simple = Fraction(scale).limit_denominator(_MAX_DENOMINATOR)
-    return simple if np.float32(float(simple)) == scale else Fraction(scale)
+    return _Scale(*(simple if np.float32(float(simple)) == scale else scale).as_integer_ratio())
 
 
 def _by_scales(lengths: Shape, scales: Floats) -> list[_Axis]:
     require_lengths(len(lengths), scales=scales)
     pairs = zip(lengths, map(_meant, scales), strict=True)
-    return [_Axis(old, math.floor(old * scale), scale) for old, scale in pairs]
+    return [_Axis(old, old * scale.numerator // scale.denominator, scale) for old, scale in pairs]
 
 
 def _by_sizes(lengths: Shape, sizes: Ints, policy: str) -> list[_Axis]:
@@ -81,13 +94,12 @@ def _by_sizes(lengths: Shape, sizes: Ints, policy: str) -> list[_Axis]:
     pairs = list(zip(lengths, sizes, strict=True))
     if any(new < 0 or (new and not old) for old, new in pairs):
         raise InvalidValue(f"The lengths {lengths} cannot be resized to {sizes}.")
-    scales = [Fraction(new, old or 1) for old, new in pairs]
-    if policy != "stretch":
-        scales = [min(scales) if policy == "not_larger" else max(scales)] * len(scales)
-    return [
-        _Axis(old, math.floor(old * scale + Fraction(1, 2)), scale)
-        for old, scale in zip(lengths, scales, strict=True)
-    ]
+    scales = [_Scale(new, old or 1) for old, new in pairs]
+    if policy == "stretch":
+        return list(map(_Axis, lengths, sizes, scales))
+    choose = min if policy == "not_larger" else max
+    top, bottom = scale = choose(scales, key=functools.cmp_to_key(_Scale.compared))
+    return [_Axis(old, (2 * old * top + bottom) // (2 * bottom), scale) for old in lengths]
 
 
 def _cropped(changes: Sequence[_Axis], roi: Floats) -> list[_Axis]:
@@ -132,7 +144,7 @@ def resize(
     changes = {
         axis: change
         for axis, change in zip(axes, listed, strict=True)
-        if change.scale != 1 or change.region != (0, 1)
+        if change.scale.numerator != change.scale.denominator or change.region != (0, 1)
     }
     shape = tuple(changes[axis].new if axis in changes else n for axis, n in enumerate(x.shape))
     if not math.prod(shape):
@@ -142,13 +154,13 @@ def resize(
     y, outsides = x, []
     for axis in resizing_order(changes, x.shape, shape):
         change = changes[axis]
-        places = change.places(convention)
+        places, (top, bottom) = change.places(convention), change.scale
         if mode == "nearest":
-            rounding = nearest_mode if opset >= 11 else "ceil" if change.scale < 1 else "floor"
+            rounding = nearest_mode if opset >= 11 else "ceil" if top < bottom else "floor"
             y = nearest(y, axis, _ROUNDINGS[rounding](places))
         else:
             by = LINEAR if mode == "linear" else cubic(cubic_coeff_a)
-            stretch = max(float(1 / change.scale), 1) if antialias else 1
+            stretch = bottom / top if antialias and top < bottom else 1
             y = interpolated(
                 cast(y, wide), axis, places, by, stretch=stretch, repeats_edges=not exclude_outside
             )

@@ -58,6 +58,7 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Any:
+    signal = signal[..., None] if signal.ndim == 2 else signal  # as ONNX Runtime allows
     length = length or (signal.shape[1] if window is None else window.shape[0])
     if step < 1:
         raise InvalidValue(f"The step between frames is {step}.")
