@@ -20,6 +20,7 @@ SUITES = (
     "first_calls",
     "lengths",
     "recurrent",
+    "speech",
     "exported",
     "batching",
     "training",
