@@ -196,10 +196,16 @@ class Engine:
         return self._writes.make(work, written, run, context, loaded.device.queue.admission)
 
     def evaluate(
-        self, work: Work, target: Target, *, profile: bool = False, most_bytes: float = math.inf
+        self,
+        work: Work,
+        target: Target,
+        *,
+        profile: bool = False,
+        most_bytes: float = math.inf,
+        deadline: float | None = None,
     ) -> Result:
         """Like `run`, for the server's own use. It waits for no kernel to be verified."""
-        context = CallContext()
+        context = CallContext(deadline)
 
         def load(measured: Mapping[str, int]) -> Loaded:
             loaded = self.planner.load(work, target, context, measured)

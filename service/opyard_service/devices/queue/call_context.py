@@ -37,7 +37,11 @@ class CallContext:
             raise Timeout("The call's timeout passed, so it was stopped, and had no effect.")
         if self.has_left():
             raise Unavailable("The caller left, so its call was stopped, and had no effect.")
-        if self.pushed_out and not self.has_turn:
+        if not self.has_turn:
+            self.require_place()
+
+    def require_place(self) -> None:
+        if self.pushed_out:
             raise LimitExceeded(self.pushed_out, status=429)
 
     def has_given_up(self) -> bool:

@@ -104,13 +104,20 @@ class DeviceQueue:
 
     @contextlib.contextmanager
     def paused(self, context: CallContext) -> Iterator[None]:
-        """A running call gives up its turn meanwhile. If this raises, it does not get it back."""
+        """A running call gives up its turn meanwhile, and takes the waiting place of the call that
+        gets it. If this raises, it may not get its turn back."""
         holder = self._holder
         assert holder is not None
-        self._end_turn(holder)
-        yield
-        if not self._turn.acquire(False):
-            self._stand_in_line(holder, context.check)
+
+        def check() -> None:
+            context.check()
+            holder.require_place()
+
+        with self.admission.of(holder, spare=1):
+            self._end_turn(holder)
+            yield
+            if not self._turn.acquire(False):
+                self._stand_in_line(holder, check)
         self._holder, self._since = holder, time.monotonic()
 
     def start(

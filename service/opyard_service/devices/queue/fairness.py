@@ -18,9 +18,10 @@ class Admission:
         self.taken: list[CallContext] = []
         self._lock = threading.Lock()
 
-    def enter(self, context: "CallContext") -> None:
+    def enter(self, context: "CallContext", spare: int = 0) -> None:
+        """`spare` is how many places are about to be given up."""
         with self._lock:
-            if len(self.taken) >= self.capacity:
+            if len(self.taken) >= self.capacity + spare:
                 detail = (
                     f"{self.capacity} calls already wait for {self._waiting_for}. "
                     f"Try again, or raise the server's {self._flag}."
@@ -38,14 +39,14 @@ class Admission:
             context.pushed_out = None
 
     @contextlib.contextmanager
-    def of(self, context: "CallContext") -> Iterator[None]:
+    def of(self, context: "CallContext", spare: int = 0) -> Iterator[None]:
         """A call that has its place already keeps that one."""
         with self._lock:
             has_entered = context.pushed_out is not None or context in self.taken
         if has_entered:
             yield
             return
-        self.enter(context)
+        self.enter(context, spare)
         try:
             yield
         finally:

@@ -16,6 +16,7 @@ from opyard._core.errors import (
     LimitExceeded,
     NoKernel,
     Rejected,
+    Timeout,
     Unavailable,
 )
 from opyard._core.spec import Spec
@@ -185,12 +186,20 @@ class Checks:
 
     def _evaluated(self, call: Call, inputs: Inputs) -> Sequence[NDArray]:
         work = self._engine.work_of(call, inputs)
+        evaluate = functools.partial(
+            self._engine.evaluate, most_bytes=_REFERENCE_BYTES, deadline=self._deadline
+        )
         for target in self._references:
             try:
                 with _affording():
-                    return self._engine.evaluate(work, target, most_bytes=_REFERENCE_BYTES)[0]
+                    return evaluate(work, target)[0]
             except NoKernel:
                 continue
+            except Timeout:
+                raise Rejected(
+                    f"Verifying the kernel took more than {TOTAL_SECONDS} s, and the op's own body "
+                    f"was still running {call}. Does each of its loops end for all values?"
+                ) from None
             except KernelFailed as error:
                 raise Unaffordable(f"The reference failed. {error}") from error
         raise NoReference
