@@ -142,7 +142,7 @@ def _callees(catalog: Catalog, definition: OpDefinition) -> dict[str, str]:
     assert definition.body is not None
     snapshot: Snapshot = catalog.engine.registry.snapshot
     pins = {}
-    for spelled in {node.op for node in definition.body.calls}:
+    for spelled in {node.op for node in definition.body.all_calls()}:
         snapshot.overloads(spelled)
         if (op := snapshot.ops.get(spelled.partition("(")[0])) and op.version:
             pins[spelled] = op.key
