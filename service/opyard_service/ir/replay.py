@@ -75,6 +75,8 @@ class GraphCode:
     attrs: Mapping[str, Any]
 
     def __call__(self, *arrays: Array) -> list[Array]:
+        if self.graph.variables:
+            raise InvalidValue("A graph inside a node has no variables. Give them to it as inputs.")
         if len(arrays) != len(self.graph.inputs):
             raise InvalidValue(
                 f"Its graph has {len(self.graph.inputs)} inputs, for {len(arrays)} operands."

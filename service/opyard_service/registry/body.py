@@ -63,8 +63,12 @@ class Body(StoredGraph):
 def pinned(graph: Graph, ops: Mapping[str, str], ids: Mapping[str, str]) -> Graph:
     """The graph with new names for some ops, and new ids for all of its variables."""
     renamed = {node.name: {"id": ids[node.kwargs["id"]]} for node in graph.variables}
-    nodes = (
-        Node(node.name, ops.get(node.op, node.op), node.args, renamed.get(node.name, node.kwargs))
-        for node in graph.nodes
-    )
-    return Graph(tuple(node.with_regions(lambda inner: pinned(inner, ops, ids)) for node in nodes))
+
+    def changed(graph: Graph, kwargs: Mapping[str, Any]) -> Graph:
+        nodes = (
+            Node(x.name, ops.get(x.op, x.op), x.args, kwargs.get(x.name, x.kwargs))
+            for x in graph.nodes
+        )
+        return Graph(tuple(node.with_regions(lambda inner: changed(inner, {})) for node in nodes))
+
+    return changed(graph, renamed)

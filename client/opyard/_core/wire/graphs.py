@@ -87,16 +87,11 @@ def decode_graph(
                 known.put(key, decoded, weight=len(key))
         nodes += decoded
     graph = Graph(_in_order(nodes))
-    if depth and graph.variables:
-        raise InvalidValue("A graph inside a node has no variables. Give them to it as inputs.")
-    if not depth and len(nodes) + _inner_nodes(graph) > limits.graph_nodes:
+    inner = sum(len(region.nodes) for node in graph.all_calls() for region in node.regions)
+    if len(nodes) + inner > limits.graph_nodes:
         detail = f"A graph has at most {limits.graph_nodes:,} nodes, with those of its regions."
         raise exceeded("graph_nodes", detail)
     return graph
-
-
-def _inner_nodes(graph: Graph) -> int:
-    return sum(len(region.nodes) for node in graph.all_calls() for region in node.regions)
 
 
 def decode_region(value: dict[Any, Any]) -> Graph:
