@@ -173,11 +173,12 @@ def compile_recipe(
     outer: Lowered,
     guards: Guards,
     measures: Measures,
+    poll: Poll,
 ) -> Plan:
     """For a step of the plan that `outer` was made into, whose symbols `guards` has hints for."""
-    selector = outer.afresh().selector
+    selector = replace(outer.selector, poll=poll)
     with guards.recording():
-        builder = Builder(selector.snapshot, measures=measures)
+        builder = Builder(selector.snapshot, poll=poll, measures=measures)
         program = _lowered(lambda: builder.follow(recipe), recipe.inputs, selector, builder)
         lowered = Lowered(verified(simplify(program), "simplify"), selector, outer.fuse)
         plan = compile_lowered(lowered, arguments, keep=True)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from opyard._core.errors import Error, InvalidCall
 from opyard._core.lengths import Binding
 from opyard_service.compiler.pipeline import compile_recipe
 from opyard_service.compiler.plan import Argument, Place, Plan
@@ -73,8 +74,12 @@ class Replanning:
     def _variant(self, values: Binding, measured: dict[str, int], context: CallContext) -> Sections:
         variants = self._variants
         if (found := best_of(variants, lambda each: each.plan.admits(values, measured))) is None:
-            with self._machine.queue.paused(context):
-                found = self._planned(values, measured, context)
+            try:
+                with self._machine.queue.paused(context):
+                    found = self._planned(values, measured, context)
+            except InvalidCall as error:
+                error.context.setdefault("node", self._plan.steps[self._index].node.origin or "")
+                raise
         self._variants = [found, *(each for each in variants if each is not found)][:MAX_VARIANTS]
         return found
 
@@ -85,9 +90,15 @@ class Replanning:
         pairs = zip(filter(None, step.inputs), step.launch.run.alignments, strict=True)
         arguments = [Argument(x.spec, x.strides, device, alignment) for x, alignment in pairs]
 
+        def compiled(*, fixes: bool) -> Plan:
+            guards, measures = self._plan.guards.with_hints(values), Measures(measured, fixes=fixes)
+            return compile_recipe(recipe, arguments, outer, guards, measures, context.poll)
+
         def prepared() -> Sections:
-            guards = self._plan.guards.with_hints(values)
-            plan = compile_recipe(recipe, arguments, outer, guards, Measures(measured))
+            try:
+                plan = compiled(fixes=False)
+            except Error:
+                plan = compiled(fixes=True)  # whose error has the call's lengths, and not symbols
             return Sections(plan, self._machine, context)
 
         try:

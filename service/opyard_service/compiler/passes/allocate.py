@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from opyard._core.lengths import same, symbols_in
+from opyard._core.lengths import depends_on_data, same, symbols_in
 from opyard._core.spec import Spec
 from opyard_service.compiler.passes import arenas
 from opyard_service.compiler.passes.arenas import Block
@@ -44,7 +44,9 @@ def allocate(selection: Selection, lowered: Lowered) -> Plan:
     for value in selection.outputs:
         if (block := blocks[layout(value).owner]).slot is None:
             block.slot = len(given) + len(buffers)
-            buffers.append(Spec.of(value.spec))
+            # An empty one may be in use before the other lengths of its shape are measured.
+            is_early = same(value.spec.size, 0) and depends_on_data(value.spec.shape)
+            buffers.append(Spec((0,) if is_early else value.spec.shape, value.spec.dtype))
     everything = dict.fromkeys([*blocks.values(), *(each for pair in extras for each in pair)])
     result_bytes = sum(spec.nbytes for spec in buffers)
     wholes = [(x.spec.dtype, x.spec.shape, layout(x).strides) for x in given]

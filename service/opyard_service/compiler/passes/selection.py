@@ -100,7 +100,9 @@ class Selection:
             owners = [value and self.layout(value).owner for value in node.inputs]
             earlier = [x for x in owners if x and self._made_at.get(x, -1) < start]
             self.hold(earlier)
-            if launch.constant and owners[launch.constant.input] in set(earlier) - changes:
+            # On a GPU, the host's steps are prepared apart from the loop around them.
+            buffer = None if node.on_host else launch.constant
+            if buffer and owners[buffer.input] in set(earlier) - changes:
                 self.invariant_during[at] = start, len(self.steps)
 
     def computed_elsewhere(

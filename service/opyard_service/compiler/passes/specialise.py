@@ -1,6 +1,7 @@
 """One forward walk that binds overloads, infers, folds small constants and adapts imported ops."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from opyard._array.symbol import recording
@@ -10,6 +11,7 @@ from opyard._core.lengths import GUARDS, supposed_length
 from opyard._core.spec import Spec
 from opyard_service.compiler.passes.adapt import adapted
 from opyard_service.ir.builder import Builder, Scope
+from opyard_service.ir.polling import go_on
 from opyard_service.ir.program import Fragment, Program
 from opyard_service.ir.program import Node as BoundNode
 from opyard_service.ir.replay import Named, replay
@@ -33,19 +35,22 @@ def specialise(
     notes: list[str] = []
     variables = _Variables(inputs)
     named: Named = {}
+    # A recipe traces its region again in later calls, when this planning's callers have gone.
+    selector = replace(selector, poll=go_on)
 
     def call(on: Builder, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
         # A result is computed by a kernel even if it is known, as the caller asked.
         scope = Scope(node.name, folding=node.name not in results, measures=True)
         doubts = GUARDS.get().doubts
         try:
-            if variables.written:
+            if variables.written and not on.is_in_region:
                 args = variables.now(args)
                 kwargs = {name: variables.now(each) for name, each in kwargs.items()}
             made = on.fragment(scope, on.call, node.op, args, kwargs)
             if last := made.last:
                 variables.note(last, is_in_region=on.is_in_region)
-                if target := adapted(last, "import", scope, on, selector, notes):
+                noted = notes if on is builder else []
+                if target := adapted(last, "import", scope, on, selector, noted):
                     made = Fragment([*made.nodes[:-1], *target.nodes], target.outputs)
         except Error as error:
             if not (node.regions and "node" in error.context):
