@@ -93,8 +93,7 @@ def load_tokenizer():
 
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.truncation = Truncation(MAX_TOKENS)
-    # Each new shape is traced once, so a few lengths are better than many.
-    tokenizer.padding = Padding(pad_to_multiple_of=16)
+    tokenizer.padding = Padding()  # to the longest text of its batch
     return tokenizer.compile()
 
 

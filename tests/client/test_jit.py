@@ -131,7 +131,7 @@ def test_a_new_shape_or_dtype_is_traced_again(unfused):
 
 
 def test_repeated_retracing_warns_once_and_names_the_argument(unfused):
-    function = unfused.jit(lambda x, options: x + options["step"])
+    function = unfused.jit(lambda x, options: x + int(options["step"]))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         for step in range(25):

@@ -47,7 +47,7 @@ def test_questions_say_that_the_shape_depends_on_data(yard, rest):
     values, _, inverse, _ = yard.infer("unique_all", X)
     assert (str(values), values.ndim, inverse.shape) == ("float64[?]", 1, X.shape)
     with pytest.raises(ValueError, match="depends on data"):
-        _ = values.shape
+        int(values.shape[0])
     reply = rest.post("/v1/ops/nonzero/infer", json={"args": [[1, 0]]}).json()
     assert reply["outputs"][0]["shape"] == [None]
     assert "The shape of nonzero depends on data" in yard.explain("nonzero", X).notes[0]
@@ -63,24 +63,65 @@ def test_questions_say_that_the_shape_depends_on_data(yard, rest):
         lambda x, y: np.stack([x[y == k].max(axis=0) for k in range(3)]),
         lambda x, y: (x[y > 0].T @ x[y > 0], x[x > 9], x, np.unique(y)[1:]),
         lambda x, y: np.unique(np.round(x[x > 0])).astype(x[x < 0].dtype),
+        lambda x, y: (
+            x[x > 0].sum() / x[x > 0].shape[0] + np.sqrt(x[y == 1].size) - 1 / x[y > 0].size
+        ),
+        lambda x, y: (x[x > 0].shape[0], x[x > 0][:10].size, x[y == 1].shape, x[x > 9].size // 2),
+        lambda x, y: x.ravel()[: x[x > 0].shape[0] // 2 + 1],
+        lambda x, y: (z := x[y > 0]).reshape(2 * z.shape[0], 2).T.copy()[0] * 2,
+        lambda x, y: (z := x[x > 0])[z > 1],
+        lambda x, y: x[y > 0][y[y > 0] == 2],
+        lambda x, y: np.zeros_like(x, shape=(x[x > 0].shape[0], 2)),
+        lambda x, y: np.where(x[x > 1].shape[0] > 5, x, -x),
+        lambda x, y: opyard.cond(
+            x[x > 9].size == 0, lambda: x[x > 0].max(), lambda: x[x > 9].max()
+        ),
+        lambda x, y: opyard.scan(lambda s, row: (s + row, s), np.zeros(4), x[y > 0]),
+        lambda x, y: opyard.scan(lambda s, row: (s + row[row > 0].size, None), 0, x)[0],
     ],
 )
-def test_a_function_runs_by_segments_for_any_lengths(unfused, assert_same, function):
+def test_one_trace_serves_any_lengths_that_data_gives(unfused, assert_same, function):
     jitted = unfused.jit(function)
     for x, y in ((X, LABELS), (-X, 2 - LABELS)):
         assert_same(jitted(x, y), function(x, y))
 
 
 @pytest.mark.parametrize(
-    "function",
-    [lambda x: len(x[x > 0]), lambda x: x[x > 0][:10].size, lambda x: x[x > 0][:1].shape[0]],
+    "use",
+    [len, list, lambda y: 1 if y.size else 0, lambda y: np.ones(y.shape), lambda y: X[: y.size]],
 )
-def test_a_traced_function_cannot_read_such_a_shape(unfused, function):
-    with pytest.raises(ValueError, match=r"depends on data.*np\.where"):
-        unfused.jit(function)(X)
+def test_python_cannot_have_the_value_of_such_a_length(unfused, use):
+    with pytest.raises(opyard.InvalidCall, match=r"depends on data.*np\.where"):
+        unfused.jit(lambda x: use(x[x > 0]))(X)
 
 
-def test_numbers_views_and_pins_hold_across_segments(yard, unfused, assert_same):
+def test_a_comparison_of_such_a_length_is_traced(unfused):
+    with pytest.raises(TypeError, match=r"Branching.*opyard\.cond"):
+        unfused.jit(lambda x: x if x[x > 0].size > 3 else -x)(X)
+
+
+def test_lengths_that_differ_only_in_the_call_are_checked_there(unfused):
+    masked = unfused.jit(lambda x, bar: x[x > 0][x[x > bar] > 1])
+    np.testing.assert_array_equal(masked(X, 0.0), X[X > 1])
+    for bar in (0.5, np.sort(X, None)[-2].item()):
+        with pytest.raises(opyard.InvalidCall, match=r"test_open_shapes\.py"):
+            masked(X, bar)
+
+
+def test_writes_go_through_views_of_such_an_array(unfused, assert_same):
+    def function(x):
+        rows = x[x[:, 0] > 0]
+        rows[rows < 0] = 0
+        rows.T[1] += 1
+        rows.reshape(-1)[1:] *= 2
+        return rows
+
+    assert_same(unfused.jit(function)(X), function(X))
+    with pytest.raises(ValueError, match="depends on data"):  # whether it is a view does too
+        unfused.jit(lambda x: x[x[:, 0] > 0].T.reshape(-1).fill(0))(X)
+
+
+def test_numbers_views_and_pins_hold_past_such_a_shape(yard, unfused, assert_same):
     def function(x, rate):
         half, flipped = rate / 2, x.T[::-1]
         return flipped[flipped > 0] * half, flipped, x[0] * half
@@ -91,17 +132,37 @@ def test_numbers_views_and_pins_hold_across_segments(yard, unfused, assert_same)
     assert_same(pinned.ops.nonzero(x > 0), np.nonzero(x > 0))
 
 
-def test_an_ops_body_and_micro_batches_refuse_such_a_shape(unfused):
-    def total(x):
-        return x[x > 0].sum()
-
+def test_micro_batches_refuse_such_a_shape(unfused):
     with pytest.raises(opyard.Rejected, match="depends on data"):
-        unfused.jit(total, micro_batches=3, batch_args=(0,))(X)
-    with pytest.raises(opyard.Error, match="depends on data"):
-        unfused.register_op("open.count", body=lambda x: unfused.ops.unique_all(x)[0])(X)
+        unfused.jit(lambda x: x[x > 0].sum(), micro_batches=3, batch_args=(0,))(X)
 
 
-def test_each_node_runs_once_and_a_profile_has_every_segment(unfused):
+BODIES = {
+    "mask": lambda x, y: x[x > 0],
+    "rows": lambda x, y: (z := x[~(y == 1) & (y >= 0)]).sum(axis=0) / z.shape[0],
+    "indices": lambda x, y: (np.nonzero(x > 0)[1], np.where(y)[0], np.flatnonzero(x < 0)),
+    "unique": lambda x, y: np.unique(y, return_counts=True),
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_the_body_of_an_op_has_such_shapes(unfused, assert_same, name):
+    op = unfused.register_op(f"open.{name}", body=BODIES[name])
+    calling = unfused.jit(lambda x, y: op(x * 2, y))
+    for x, y in ((X, LABELS), (-X, 2 - LABELS), (X[2:], LABELS[2:])):
+        assert_same(op(x, y), BODIES[name](x, y))
+        assert_same(calling(x, y), BODIES[name](x * 2, y))
+
+
+def test_such_an_op_can_have_no_kernel(open_server):
+    with opyard.connect(open_server.url) as yard:
+        yard.register_op("open.positive", body=lambda x: x[x > 0].sum())
+        for cases in ([], [([X], [X[X > 0].sum()])]):
+            with pytest.raises(opyard.Rejected, match="can have no kernel"):
+                yard.register_kernel("open.positive", "mine", "", cases=cases)
+
+
+def test_each_node_runs_once_and_a_profile_has_every_step(unfused):
     with unfused.profile() as steps:
         unfused.jit(lambda x: (y := np.exp(x))[y > 1].sum() + y)(X)
     ops = [step.op for step in steps]
@@ -115,7 +176,7 @@ def test_a_gradient_flows_through_a_mask(unfused, assert_same):
     assert_same(selected(X), 18 * X[18 * X > 5])
 
 
-def test_writes_around_a_segment_are_all_made_or_none(unfused, assert_same):
+def test_writes_around_such_a_shape_are_all_made_or_none(unfused, assert_same):
     count, total = unfused.put(np.array(0)), unfused.put(np.zeros(4))
 
     @unfused.jit

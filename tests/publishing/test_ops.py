@@ -151,7 +151,7 @@ def test_a_string_passes_through_and_an_annotation_makes_a_float(author, name):
 @pytest.mark.parametrize(
     ("body", "advice"),
     [
-        (lambda x: x / x.shape[-1], r"test_ops.py:\d+: This reads a shape.*yard.jit"),
+        (lambda x: x.reshape(x.shape[::-1]), r"test_ops.py:\d+: This reads a shape.*yard.jit"),
         (lambda x: x[: len(x) // 2], "reads a shape"),
         (lambda x: x.astype(x.dtype), "reads a shape or a dtype"),
         (lambda x, on=True: x if on else -x, "attribute on.*np.where"),

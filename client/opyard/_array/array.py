@@ -250,8 +250,9 @@ class Array(Symbol):
 
     def __index__(self) -> int:
         advice = (
-            "Attributes, shapes and slice bounds must be known when tracing, so pass an int or "
-            "capture the value. For table[ids] with a NumPy table, use yard.ops.take or yard.put."
+            "A traced integer can be a slice bound or a length of a traced array. For anything "
+            "else, pass an int or capture the value. For table[ids] with a NumPy table, use "
+            "yard.ops.take or yard.put, and for a loop use opyard.scan."
         )
         self._stored(action := "Using it as a Python value", advice)
         if self.ndim or self.dtype.kind not in "iu":
@@ -387,7 +388,7 @@ class Array(Symbol):
 
 
 class Number(Array):
-    """A Python float that a traced function gets at run time."""
+    """A Python number that a traced function gets at run time."""
 
     __slots__ = ()
     _is_number = True

@@ -6,16 +6,15 @@ from typing import Any
 import numpy as np
 
 from opyard._array.keys import (
-    EVERYTHING,
     Key,
+    fitted,
     has_spec,
     is_array,
     is_mask,
+    is_whole,
     items_of,
-    known_lengths,
     parsed,
     range_beside,
-    require_fit,
 )
 from opyard._array.layout_inference import with_index_layout
 from opyard._array.lenses import LENSES, Lens
@@ -28,6 +27,7 @@ from opyard._array.symbol import (
     is_scalar,
     is_view,
     link,
+    shape_of,
     value_of,
     xp,
 )
@@ -35,6 +35,8 @@ from opyard._array.writes import write, writing
 from opyard._core.dlpack import imported
 from opyard._core.dtypes import NDArray, kind_of
 from opyard._core.errors import NUMPY_ERRORS, InvalidValue, from_numpy
+from opyard._core.lengths import Real, is_supposed, may_equal, plain, same
+from opyard._core.spec import Shape
 
 _FLATTENED_FOR_NOTHING = 4096  # elements; a longer view would cost more to copy than to plan for
 
@@ -45,6 +47,8 @@ def get_item(x: Any, key: Any) -> Any:
         return xp.take(x, np.array(offset))
     if not any(map(is_array, items)):
         return xp.slice(x, items)
+    if len(items) == 1 and not has_spec(x) and _is_traced_mask(items[0]):
+        return xp.boolean_mask(x, items[0])
     result = _taken(x, items)
     if _takes_a_view(x, items):
         # The index may be written to later, which must not move the view.
@@ -65,6 +69,11 @@ def set_item(x: Any, key: Any, value: Any) -> None:
             write(x, _put_where(x, items[0], value))
         else:
             write(x, _put_at(xp, x, value, None, items))
+
+
+def _is_traced_mask(item: Any) -> bool:
+    trace = RECORDING.get()
+    return isinstance(trace, Tracer) and isinstance(item, Symbol) and trace.is_mask(value_of(item))
 
 
 def _row_of(x: Any, value: Any) -> int | None:
@@ -95,13 +104,13 @@ def _copy_row(x: Any, target: int, source: int, row: Symbol) -> None:
 
 def _assignable(x: Any, value: Any) -> Any:
     """As NumPy converts Python's own values: straight to the dtype of `x`, or with an error."""
-    is_inexact = type(value) in (float, complex)
+    is_inexact = type(value) in (float, Real, complex)
     if not (is_inexact or isinstance(value, list | tuple | range)) or not has_spec(x):
         return value
-    if is_inexact and kind_of(x.dtype) in ("fc" if type(value) is float else "c"):
+    if is_inexact and kind_of(x.dtype) in ("c" if type(value) is complex else "fc"):
         return value
     try:
-        array = np.asarray(value, x.dtype)
+        array = np.asarray(plain(value), x.dtype)
     except NUMPY_ERRORS as error:
         raise from_numpy(error) from None
     return array.item() if is_inexact else array
@@ -144,13 +153,13 @@ def _taken(x: Any, items: tuple[Any, ...]) -> Any:
     if _picks_one_of_each_row(x, items):
         return xp.take_along_axis(x, items[-1][..., None], axis=-1)[..., 0]
     key = parsed(x, items)
-    table = x if key.shape == x.shape else xp.reshape(x, key.shape)
-    if any(item != EVERYTHING for item in key.basic):
+    table = x if same(key.shape, x.shape) else xp.reshape(x, key.shape)
+    if not all(map(is_whole, key.basic)):
         table = xp.slice(table, key.basic)
     axes, others, first = list(key.indices), key.others, key.first
     if len(axes) == 1:
         return xp.take(table, key.indices[axes[0]], axis=axes[0])
-    lengths = [len(range(key.shape[axis])[key.basic[axis]]) for axis in others]
+    lengths = [table.shape[axis] for axis in others]
     indexed = [key.shape[axis] for axis in axes]
     table = xp.reshape(
         xp.permute_dims(table, [*others[:first], *axes, *others[first:]]),
@@ -163,22 +172,24 @@ def _taken(x: Any, items: tuple[Any, ...]) -> Any:
 def _picks_one_of_each_row(x: Any, items: tuple[Any, ...]) -> bool:
     """As in `x[np.arange(n), y]`. Flattening `x` would hide that its rows stay apart."""
     *grid, picks = items
-    rows = known_lengths(x)[:-1]
-    if not (grid and is_array(picks) and not is_mask(picks)) or known_lengths(picks) != rows:
+    rows = x.shape[:-1]
+    if not (grid and is_array(picks) and not is_mask(picks)) or is_supposed((rows, picks.shape)):
         return False
-    return len(grid) == len(rows) and all(map(_counts, grid, np.indices(x.shape[:-1], sparse=True)))
+    is_grid = len(grid) == len(rows) and all(_counts(x, rows, at) for at, x in enumerate(grid))
+    return is_grid and picks.shape == rows
 
 
-def _counts(item: Any, counting: NDArray) -> bool:
-    if not is_array(item) or item.dtype.kind not in "iu":
+def _counts(item: Any, rows: Shape, axis: int) -> bool:
+    """Whether it is that axis of `np.indices(rows, sparse=True)`."""
+    if not is_array(item) or item.dtype.kind not in "iu" or is_supposed(item.shape):
         return False
-    if (1,) * (counting.ndim - item.ndim) + known_lengths(item) != counting.shape:
-        return False
+    trace, shape = RECORDING.get(), tuple(n if at == axis else 1 for at, n in enumerate(rows))
     if isinstance(item, np.ndarray):
-        return bool(np.all(item == counting))
-    trace = RECORDING.get()
-    is_wide = np.iinfo(item.dtype).max >= counting.size
-    return isinstance(trace, Tracer) and is_wide and trace.is_range(value_of(item))
+        counts = np.array_equal(item.ravel(), np.arange(item.size))
+    else:
+        counts = isinstance(trace, Tracer) and trace.is_range(value_of(item))
+    fits = counts and (1,) * (len(rows) - item.ndim) + item.shape == shape
+    return fits and np.iinfo(item.dtype).max >= rows[axis]
 
 
 def _strides(shape: Any) -> list[int]:
@@ -187,13 +198,15 @@ def _strides(shape: Any) -> list[int]:
 
 def _put_where(x: Any, mask: Any, value: Any) -> Any:
     """The shapes stay fixed, unless the value's own depends on data."""
-    require_fit(mask, x.shape[: mask.ndim])
-    lengths, rest = known_lengths(value), x.ndim - mask.ndim
-    if mask.shape != x.shape[: mask.ndim]:
+    mask = fitted(mask, x.shape[: mask.ndim])
+    lengths, rest = shape_of(value), x.ndim - mask.ndim
+    if not may_equal(mask.shape, x.shape[: mask.ndim]):
         return _put_at(xp, x, value, None, (mask,))
     if len(lengths) > rest:
         count = lengths[-rest - 1]
-        return _put_at(xp, x, value, None, (mask,), None if count == 1 else count)
+        return _put_at(
+            xp, x, value, None, (mask,), None if is_supposed(count) or count == 1 else count
+        )
     filled = xp.update_slice(x, value, ())
     return xp.where(mask[(..., *[None] * rest)] if rest else mask, filled, x)
 
@@ -203,10 +216,10 @@ def _put_at(
 ) -> Any:
     targets = _targets(x, parsed(x, items, count))
     # Assigning into a slice casts and broadcasts as NumPy does.
-    if known_lengths(value) and isinstance(targets, Symbol):
+    if shape_of(value) and isinstance(targets, Symbol):
         blank = xp.zeros_like(targets, dtype=x.dtype)
     else:
-        shape = np.shape(targets) if known_lengths(value) else ()
+        shape = np.shape(targets) if shape_of(value) else ()
         blank = x.__array_namespace__().zeros(shape, dtype=x.dtype, device=x.device)
     return xp.update_at(x, targets, xp.update_slice(blank, value, ()))
 
@@ -219,8 +232,8 @@ def _targets(x: Any, key: Key) -> Any:
     offsets = as_array(key.offsets(x, strides))
     targets = offsets[(..., *[None] * (len(others) - key.first))]
     for at, axis in enumerate(others):
-        taken = range(key.shape[axis])[key.basic[axis]]
-        bounds = (each * (strides[axis] or 1) for each in (taken.start, taken.stop, taken.step))
+        places = range_beside(x, key.shape[axis])
+        places = places if same(strides[axis], 1) else places * strides[axis]
         after = len(others) - at - 1 + (offsets.ndim if at < key.first else 0)
-        targets = targets + range_beside(x, *bounds)[(..., *[None] * after)]
+        targets = targets + places[(key.basic[axis], *[None] * after)]
     return targets

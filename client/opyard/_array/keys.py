@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opyard._array.symbol import RECORDING, Stored, Symbol, Tracer, spec_of, value_of, xp
+from opyard._array.symbol import RECORDING, Stored, Symbol, Tracer, shape_of, value_of, xp
 from opyard._core.dlpack import imported
 from opyard._core.dtypes import BOOL, INT64
-from opyard._core.errors import InvalidIndex
-from opyard._core.lengths import Length
-from opyard._core.spec import Shape, lengths_of
+from opyard._core.errors import InvalidIndex, InvalidValue
+from opyard._core.lengths import as_int, is_supposed, is_symbolic, may_equal, same
+from opyard._core.spec import Shape, broadcast_shapes
 
 EVERYTHING = slice(None)
 
@@ -28,10 +28,6 @@ def is_mask(item: Any) -> bool:
 def has_spec(array: Any) -> bool:
     trace = RECORDING.get() if isinstance(array, Symbol) else None
     return trace is None or not isinstance(trace, Tracer) or trace.has_specs
-
-
-def known_lengths(array: Any) -> tuple[int | None, ...]:
-    return lengths_of(spec_of(array)) if isinstance(array, Symbol) else np.shape(array)
 
 
 def items_of(key: Any) -> tuple[Any, ...]:
@@ -51,13 +47,20 @@ def _item(item: Any) -> Any:
             f"A {type(item).__name__} is not an index. "
             "Use integers, slices, ..., None, masks, or arrays of integers."
         )
-    return item if type(item) is Length else operator.index(item)
+    return as_int(item)
 
 
 def _bound(bound: Any) -> Any:
-    """An array's value is read now, since a view is taken again later, when it may have changed."""
-    is_traced = isinstance(bound, Symbol) and not isinstance(value_of(bound), Stored)
-    return operator.index(bound) if is_array(bound) and not is_traced else bound
+    """A trace reads a resident array in each call, and anything else reads it now."""
+    if not isinstance(bound, Symbol):
+        return operator.index(bound) if isinstance(bound, np.ndarray) else bound
+    if not isinstance(value_of(bound), Stored):
+        return bound
+    return xp.copy(bound) if RECORDING.get() else operator.index(bound)  # type: ignore[arg-type]
+
+
+def is_whole(part: slice) -> bool:
+    return part.start is None and part.stop is None and part.step is None
 
 
 class Key(NamedTuple):
@@ -79,15 +82,15 @@ class Key(NamedTuple):
 
     def offsets(self, x: Any, strides: dict[int, int]) -> Any:
         """The sum of the indices, each times the stride of its axis."""
-        lengths = [known_lengths(index) for index in self.indices.values()]
+        lengths = [shape_of(index) for index in self.indices.values()]
         try:
-            np.broadcast_shapes(*([1 if n is None else n for n in each] for each in lengths))
-        except ValueError:
+            broadcast_shapes(*(tuple(1 if is_supposed(n) else n for n in x) for x in lengths))
+        except InvalidValue:
             raise InvalidIndex(f"Indices of the shapes {lengths} do not broadcast.") from None
         terms = []
         for axis, index in self.indices.items():
             positions = _positions(x, index, self.shape[axis]) if axis in self.unchecked else index
-            terms.append(positions if strides[axis] == 1 else positions * strides[axis])
+            terms.append(positions if same(strides[axis], 1) else positions * strides[axis])
         return sum(terms[1:], terms[0])
 
 
@@ -100,8 +103,7 @@ def parsed(x: Any, items: tuple[Any, ...], count: int | None = None) -> Key:
     for item in (item for item in spelled if item is not Ellipsis):
         covered, left = tuple(left[: _axes_under(item)]), left[_axes_under(item) :]
         if is_mask(item):
-            require_fit(item, covered)
-            indices[len(shape)] = _selected(item, count)
+            indices[len(shape)] = _selected(fitted(item, covered), count)
         elif is_array(item) or isinstance(item, int):
             indices[len(shape)] = item
             unchecked.add(len(shape))
@@ -128,11 +130,15 @@ def _spelled_out(items: tuple[Any, ...], ndim: int) -> list[Any]:
     return [*items[:at], *[EVERYTHING] * (ndim - used), *items[at:]]
 
 
-def require_fit(mask: Any, shape: Shape) -> None:
-    """As in NumPy, a mask's axis of length zero fits any axis."""
+def fitted(mask: Any, shape: Shape) -> Any:
+    """The mask, once it is checked. As in NumPy, its axis of length zero fits any axis."""
     pairs = zip(mask.shape, shape, strict=False)
-    if mask.ndim != len(shape) or any(ours not in (0, theirs) for ours, theirs in pairs):
+    if mask.ndim != len(shape) or not all(may_equal([a], [b]) or a == 0 for a, b in pairs):
         raise InvalidIndex(f"A mask of shape {mask.shape} does not match the axes {shape}.")
+    if not is_supposed((mask.shape, shape)):
+        return mask
+    # The server checks, since only a mask of that shape both broadcasts to it and has its size.
+    return xp.logical_and(xp.reshape(mask, shape), xp.broadcast_to(mask, shape))
 
 
 def _selected(mask: Any, count: int | None) -> Any:
@@ -147,7 +153,7 @@ def range_beside(x: Any, *bounds: int) -> Any:
 
 def _positions(x: Any, index: Any, length: int) -> Any:
     """Check an index against its own axis, and wrap negative ones."""
-    if isinstance(index, Symbol):
+    if isinstance(index, Symbol) or is_symbolic((index, length)):
         return xp.take(range_beside(x, length), index)
     index = np.asarray(index)
     if index.dtype.kind not in "iu" or not np.all((-length <= index) & (index < length)):

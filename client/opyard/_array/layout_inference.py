@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opyard._array.layouts import Layout, PendingLayout, empty, layout_of, of_copy
+from opyard._array.layouts import Layout, PendingLayout, empty, layout_of, likely_shape, of_copy
 from opyard._array.lenses import ONE_WAY
 from opyard._array.symbol import Stored, Symbol, ghost_of, spec_of
 from opyard._core.dtypes import PYTHON_NUMBERS, DType, NDArray, widened
 from opyard._core.errors import NUMPY_ERRORS
-from opyard._core.spec import Shape, lengths_of
+from opyard._core.lengths import Real, mapped
+from opyard._core.spec import Shape
 
 Function = Callable[..., Any]
 
@@ -78,7 +79,7 @@ def with_layout(
 
 def with_index_layout(result: Symbol, x: Symbol, items: Sequence[Any]) -> Any:
     """For `x[items]`, where there are arrays among the items."""
-    fitting = (0 if type(item) is int else item for item in items)
+    fitting = (0 if isinstance(item, int) else item for item in items)
     whole = [slice(None) if isinstance(item, slice) else item for item in fitting]
     return with_layout(result, _index, (x, *whole), {})
 
@@ -191,19 +192,21 @@ _HASHABLE = frozenset({_Short, *PYTHON_NUMBERS})
 
 def _shortened(value: Any) -> Any:
     if not isinstance(value, _ARRAYS):
-        return list(map(_shortened, value)) if _holds_arrays(value) else value
+        if _holds_arrays(value):
+            return list(map(_shortened, value))
+        return 1.0 if type(value) is Real else mapped(value, lambda n: likely_shape((n,))[0])
     if isinstance(value, np.ndarray):
         ghost, dtype = value, value.dtype
     elif value._layout is None:
-        return _Short(_cut(lengths_of(spec := spec_of(value))), None, spec.dtype)
+        return _Short(_cut(likely_shape((spec := spec_of(value)).shape)), None, spec.dtype)
     else:
         ghost, dtype = ghost_of(value), spec_of(value).dtype
     return _Short(_cut(ghost.shape), layout_of(ghost), dtype, not ghost.flags.forc)
 
 
 @functools.lru_cache(maxsize=1024)
-def _cut(lengths: tuple[int | None, ...]) -> Shape:
-    return tuple([_LONGEST if n is None or n > _LONGEST else n for n in lengths])
+def _cut(lengths: Shape) -> Shape:
+    return tuple([min(n, _LONGEST) for n in lengths])
 
 
 def _ask_numpy(

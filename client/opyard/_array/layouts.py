@@ -8,15 +8,17 @@ import functools
 import math
 import mmap
 import sys
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opyard._core.dtypes import NDArray
+from opyard._core.lengths import hint, is_supposed
 from opyard._core.spec import Shape
 
 _MAPPED_FROM = 2**28  # elements
+_ANY_LENGTH = 3  # for one that depends on data
 
 
 class Layout(NamedTuple):
@@ -62,6 +64,13 @@ def empty(shape: Shape, layout: Layout | None, allocate: Callable[[Shape], NDArr
     lengths = tuple([1 if axis in layout.repeated else shape[axis] for axis in layout.axes])
     array = allocate(lengths).transpose([*map(layout.axes.index, range(len(shape)))])
     return np.broadcast_to(array, shape) if layout.repeated else array
+
+
+def likely_shape(shape: Sequence[Any]) -> Shape:
+    """With plain ints, and no guard."""
+    return tuple(
+        [n if type(n) is int else _ANY_LENGTH if is_supposed(n) else hint(n) for n in shape]
+    )
 
 
 def untouched(shape: Shape) -> NDArray:

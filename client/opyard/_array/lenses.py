@@ -16,6 +16,8 @@ class Lens(NamedTuple):
     """`put(xp, base, new, output, *attributes)` is the base after `new` is written to its view."""
     reorders: bool = False
     """Whether a view of an array in C order may be in another."""
+    may_copy: bool = False
+    """Whether the lengths and the strides decide if it is a view at all."""
 
 
 def _reshaped(x: NDArray, shape: Any) -> NDArray | None:
@@ -39,8 +41,11 @@ def _put_reshaped(xp: Any, base: Any, new: Any, *_: Any, **__: Any) -> Any:
 
 
 def _put_part(xp: Any, base: Any, new: Any, output: int, sections: Any, axis: int = 0) -> Any:
-    positions = np.split(np.arange(base.shape[axis]), sections)[output]
-    part = slice(positions[0], positions[-1] + 1) if len(positions) else slice(0)
+    if isinstance(sections, tuple | list) or np.ndim(sections):
+        part = slice(*[None, *sections, None][output : output + 2])
+    else:
+        length = base.shape[axis] // sections
+        part = slice(output * length, (output + 1) * length)
     return xp.update_slice(base, new, (*[slice(None)] * (axis % base.ndim), part))
 
 
@@ -63,12 +68,12 @@ LENSES = {
     "matrix_transpose": Lens(
         np.matrix_transpose, lambda xp, _, new, __: xp.matrix_transpose(new), reorders=True
     ),
-    "reshape": Lens(_reshaped, _put_reshaped),
+    "reshape": Lens(_reshaped, _put_reshaped, may_copy=True),
     "expand_dims": Lens(lambda x, axis=0: np.expand_dims(x, axis), _put_reshaped),
     "squeeze": Lens(np.squeeze, _put_reshaped),
     "split": Lens(lambda x, sections, axis=0: np.split(x, sections, axis), _put_part),
     "broadcast_to": Lens(np.broadcast_to, _refuse, reorders=True),
 }
 
-RAVEL = Lens(lambda x, _: x.ravel() if x.flags.c_contiguous else None, _put_reshaped)
+RAVEL = Lens(lambda x, _: x.ravel() if x.flags.c_contiguous else None, _put_reshaped, may_copy=True)
 """Unlike `reshape`, `ravel` copies whatever is not contiguous."""

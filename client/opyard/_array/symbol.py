@@ -10,15 +10,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from opyard._array.layouts import Layout, PendingLayout, empty, layout_of, untouched
+from opyard._array.ghosts import Ghost, ghost_array
+from opyard._array.layouts import Layout, PendingLayout, layout_of
 from opyard._array.lenses import LENSES, ONE_WAY, Lens
 from opyard._core.dlpack import imported
 from opyard._core.dtypes import PYTHON_NUMBERS, NDArray, Promotable
 from opyard._core.errors import InvalidType
-from opyard._core.lengths import Length
+from opyard._core.lengths import Length, Real, fixed, is_supposed
 from opyard._core.locks import Locks
 from opyard._core.sbp import Sharding
-from opyard._core.spec import Spec, lengths_of, promotable
+from opyard._core.spec import Shape, Spec, promotable
+from opyard._core.wire.literals import as_literal
 
 
 class Backend(Protocol):
@@ -53,6 +55,10 @@ class Tracer(abc.ABC):
         """Whether it is known to count up from 0 in ones."""
 
     @abc.abstractmethod
+    def is_mask(self, value: Any) -> bool:
+        """Whether it is known to be of bools, even with no specs."""
+
+    @abc.abstractmethod
     def beside(self, value: Any) -> contextlib.AbstractContextManager[None]:
         """Record calls where `value` was made, which may be outside the loop being traced."""
 
@@ -84,7 +90,6 @@ RECORDING: ContextVar[Backend | None] = ContextVar("recording", default=None)
 
 _AS_VIEWED = Layout(())
 """The layout of a view that may be out of C order. It follows from its base's."""
-_OPEN_LENGTH = 2  # for a length that depends on data
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +100,8 @@ class View:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     output: int | None
+    is_open: bool = False
+    """Data decides one of its attributes."""
 
     def of(self, call: Callable[..., Any], base: Any) -> Any:
         result = call(base, *self.args, **self.kwargs)
@@ -109,6 +116,14 @@ class Family:
     writes: int = 0
     copied_row: tuple[int, int, int] | None = None
     """After `x[i] = x[j]`: the count of writes, `i` and `j`."""
+    guessed: tuple[Any, ...] = ()
+    """Lengths whose hints decided whether a reshape is a view. That matters only to a write, which
+    therefore fixes them."""
+
+    def note_guessed(self, lengths: Sequence[Any]) -> None:
+        self.guessed = tuple({id(n): n for n in (*self.guessed, *lengths)}.values())
+        if self.writes:
+            fixed(self.guessed)
 
 
 class Symbol:
@@ -124,8 +139,7 @@ class Symbol:
         "_view",
     )
     _is_number = False
-    takes_lengths = True
-    """A `Length` leaves its operators to it."""
+    _takes_lengths = True
     _locks = Locks
 
     def __init__(
@@ -149,6 +163,8 @@ class Symbol:
 
 def as_array(value: Any) -> Any:
     """Like `np.asarray`, but an `Array` stays as it is."""
+    if type(value) in (Length, Real) and RECORDING.get():
+        return xp.copy(value)
     if not isinstance(value, Symbol):
         return np.asarray(imported(value))
     return xp.copy(value) if value._is_number else value
@@ -157,6 +173,11 @@ def as_array(value: Any) -> Any:
 def is_number(value: Any) -> bool:
     """A Python number, or what stands for one in a trace."""
     return type(value) in PYTHON_NUMBERS or (isinstance(value, Symbol) and value._is_number)
+
+
+def shape_of(value: Any) -> Shape:
+    """As `np.shape`, which would fix a symbolic number."""
+    return () if type(value) in PYTHON_NUMBERS else np.shape(value)
 
 
 def is_scalar(symbol: Symbol) -> bool:
@@ -201,7 +222,7 @@ def promotable_of(operand: Any) -> Promotable:
     """How an Array, a NumPy array, a dtype or a Python number takes part in promotion."""
     if isinstance(operand, Symbol):
         return promotable(spec_of(operand))
-    if type(operand) in (int, float, complex, Length):
+    if type(operand) in (int, float, complex, Length, Real):
         return operand.__class__  # type: ignore[no-any-return]
     operand = imported(operand)
     return np.result_type(np.asarray(operand) if isinstance(operand, list | tuple) else operand)
@@ -234,8 +255,11 @@ def copied_from(source: Any, copy: Symbol) -> Any:
     return as_variable(copy) if is_variable else copy
 
 
-def is_view(symbol: Symbol) -> bool:
-    return bool(aliasing_views(symbol))
+def is_view(symbol: Symbol, *, exactly: bool = False) -> bool:
+    """With `exactly`, the answer holds for every call that the trace serves."""
+    views = aliasing_views(symbol)
+    fixed(symbol._family.guessed * exactly)
+    return bool(views)
 
 
 def with_lens(symbol: Symbol, lens: Lens) -> Symbol:
@@ -263,31 +287,32 @@ def _traced_back(symbol: Symbol) -> tuple[list[tuple[Symbol, View]], NDArray | N
     while symbol._view is not None:
         chain.append((symbol, symbol._view))
         symbol = symbol._view.base
-    ghost: NDArray | None = None
+    ghost: Ghost | None = None
     views: list[tuple[Symbol, View]] = []
     for each, view in reversed(chain):
         if view.lens is ONE_WAY:
             views.append((each, view))
             ghost = None
             continue
-        if ghost is None:
-            ghost = empty(spec_of(view.base).shape, _own_layout(view.base), untouched)
-        ghost = view.of(view.lens.numpy_view, ghost)
-        if isinstance(ghost, np.ndarray):
-            views.append((each, view))
+        ghost = ghost or Ghost(spec_of(view.base).shape, _own_layout(view.base))
+        if ghost.is_open or view.is_open:
+            ghost.take_open(view.lens, view.args, view.kwargs, spec_of(each).shape)
         else:
+            ghost.take(view.lens, view.args, view.kwargs, view.output)
+        if ghost.guessed:
+            each._family.note_guessed(ghost.guessed)
+        if ghost.array is None:
             each._view, each._layout, views, ghost = None, None, [], None
-    return views, ghost
+        else:
+            views.append((each, view))
+    return views, ghost.array if ghost else None
 
 
 def ghost_of(symbol: Symbol) -> NDArray:
     """An array with the strides that NumPy would give `symbol`. Its pages are never touched."""
-    lengths = lengths_of(spec_of(symbol))
-    is_viewed = symbol._layout is _AS_VIEWED and None not in lengths
-    if is_viewed and (ghost := _traced_back(symbol)[1]) is not None:
-        return ghost
-    shape = tuple([_OPEN_LENGTH if n is None else n for n in lengths])
-    return empty(shape, _own_layout(symbol), untouched)
+    if symbol._layout is _AS_VIEWED and (found := _traced_back(symbol)[1]) is not None:
+        return found
+    return ghost_array(spec_of(symbol).shape, _own_layout(symbol))
 
 
 def numpy_layout(symbol: Symbol) -> Layout | None:
@@ -320,10 +345,28 @@ def apply(op: str, /, *args: Any, **kwargs: Any) -> Any:
 def apply_on(backend: Backend, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     result = backend.emit(op, args, kwargs)
     if op in LENSES and isinstance(base := args[0] if args else kwargs["x"], Symbol):
-        attributes = {name: value for name, value in kwargs.items() if name != "x"}
+        traced: list[Any] = []
+        given = _as_they_are_now(args[1:], traced)
+        named = {key: _as_they_are_now(x, traced) for key, x in kwargs.items() if key != "x"}
         for index, each in enumerate(result) if isinstance(result, tuple) else [(None, result)]:
-            link(each, View(base, xp[op], LENSES[op], args[1:], attributes, index))
+            link(each, View(base, xp[op], LENSES[op], given, named, index, bool(traced)))
     return result
+
+
+def _as_they_are_now(given: Any, traced: list[Any]) -> Any:
+    """A view is taken again later, by when a traced integer among its attributes may have been
+    written to. Those, and the lengths that depend on data, are added to `traced`."""
+    if type(given) is slice:
+        return slice(*_as_they_are_now((given.start, given.stop, given.step), traced))
+    if type(given) in (tuple, list):
+        return type(given)([x if type(x) is int else _as_they_are_now(x, traced) for x in given])
+    if not isinstance(given, Symbol):
+        traced += [given] * is_supposed(given)
+        return given
+    if isinstance(given._value, Stored):
+        return as_literal(given)
+    traced.append(given)
+    return Symbol(given._backend, value_of(given))
 
 
 def link(symbol: Symbol, view: View) -> None:

@@ -15,7 +15,7 @@ from opyard._array.writes import write, writing
 from opyard._core.dlpack import imported
 from opyard._core.dtypes import FLOAT32, DType, as_dtype, name_of, resolve, widened
 from opyard._core.errors import InvalidType, InvalidValue, UnknownOp, from_numpy
-from opyard._core.spec import OpenSpec, lengths_of
+from opyard._core.lengths import is_supposed, may_equal
 
 _RENAMED = {
     "absolute": "abs",
@@ -150,10 +150,10 @@ def store(result: Symbol, out: Any, name: str, where: Any = True, *, fixed_axes:
             f"The {name_of(source.dtype)} result of {name} cannot be written to "
             f"{name_of(target.dtype)}. Cast it with astype."
         )
-    ours, theirs = (lengths_of(each)[::-1][:fixed_axes] for each in (source, target))
-    if source.ndim > target.ndim or ours != theirs:
+    ours, theirs = (each.shape[::-1][:fixed_axes] for each in (source, target))
+    if source.ndim > target.ndim or not may_equal(ours, theirs):
         raise InvalidValue(f"The result of {name}, {source}, does not fit in {target}.")
-    if isinstance(target, OpenSpec):  # the lengths are compared once they are known
+    if is_supposed((source.shape, target.shape)):  # which are compared once they are known
         result = xp.update_slice(out, result, ())
     elif source.shape != target.shape:
         result = xp.broadcast_to(result, target.shape)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from opyard._array.symbol import RECORDING, Family, Symbol, aliasing_views, lineage, xp
 from opyard._core.errors import InvalidValue, Timeout
+from opyard._core.lengths import fixed
 from opyard._core.locks import Lock
 
 
@@ -52,6 +53,7 @@ def write(symbol: Symbol, new: Symbol) -> None:
     """Give `symbol` the value of `new`, which has its spec, and let its bases see the change."""
     with writing(symbol):
         root, views = lineage(symbol)
+        fixed(root._family.guessed)
         for view in reversed(views):
             new = view.lens.put(xp, view.base, new, view.output, *view.args, **view.kwargs)
         try:

@@ -9,7 +9,7 @@ import numpy as np
 
 from opyard._core.dlpack import imported
 from opyard._core.errors import InvalidType
-from opyard._core.lengths import Length
+from opyard._core.lengths import Length, Real
 
 DType: TypeAlias = np.dtype[Any]
 NDArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -17,7 +17,7 @@ Scalar: TypeAlias = bool | int | float | complex
 Promotable: TypeAlias = DType | type[int] | type[float] | type[complex]
 """A dtype, or the Python type of a weak scalar."""
 
-PYTHON_NUMBERS = (bool, int, float, complex, Length)
+PYTHON_NUMBERS = (bool, int, float, complex, Length, Real)
 
 SIGNED = ("int8", "int16", "int32", "int64")
 UNSIGNED = ("uint8", "uint16", "uint32", "uint64")

@@ -25,7 +25,7 @@ class Spec:
     """A shape and a dtype.
 
     A weak spec stands for a Python number, which takes the dtype of the array beside it. A length
-    may be symbolic, and is then at least 2.
+    may be symbolic, and is then at least 2 unless it depends on data.
     """
 
     __slots__ = ("_hash", "dtype", "shape", "size", "weak")
@@ -76,47 +76,6 @@ class Spec:
         return f"{name_of(self.dtype)}[{','.join(map(repr, self.shape))}]"
 
 
-class OpenSpec(Spec):
-    """The spec of a tensor whose shape depends on data. It has a rank, but no shape or size."""
-
-    __slots__ = ("lengths",)
-
-    def __init__(self, lengths: Iterable[int | None], dtype: Any) -> None:
-        self.lengths = tuple(lengths)
-        """None stands for each that depends on data."""
-        self.dtype, self.weak = as_dtype(dtype), False
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("shape", "size"):
-            raise AttributeError(name)
-        raise InvalidValue(
-            f"The shape {self} depends on data, so it is not known until the call runs. In a jit "
-            "function, keep shapes fixed with np.where, or return the array and go on outside."
-        )
-
-    @property
-    def ndim(self) -> int:
-        return len(self.lengths)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, OpenSpec) and str(self) == str(other)
-
-    def __hash__(self) -> int:
-        return hash(str(self))
-
-    def __repr__(self) -> str:
-        return f"OpenSpec({self.lengths}, {name_of(self.dtype)!r})"
-
-    def __str__(self) -> str:
-        lengths = ("?" if each is None else str(each) for each in self.lengths)
-        return f"{name_of(self.dtype)}[{','.join(lengths)}]"
-
-
-def lengths_of(spec: Spec) -> tuple[int | None, ...]:
-    """Its shape, with None for a length that depends on data."""
-    return spec.lengths if isinstance(spec, OpenSpec) else spec.shape
-
-
 def as_shape(lengths: Iterable[SupportsIndex]) -> Shape:
     try:
         shape: Any = tuple(lengths)
@@ -128,10 +87,12 @@ def as_shape(lengths: Iterable[SupportsIndex]) -> Shape:
         raise LimitExceeded(f"A tensor has at most {MAX_RANK} axes, and this has {len(shape)}.")
     size = 1
     for length in shape:
+        if type(length) is not int and is_supposed(length):
+            continue
         if length < 0:
             raise InvalidValue(f"The shape {shape} has a negative length.")
         size *= length or 1
-    if not (type(size) is not int and is_supposed(size)) and size > MAX_ELEMENTS:
+    if size > MAX_ELEMENTS:
         raise LimitExceeded(f"A tensor of shape {shape} is too large for any memory.")
     checked: Shape = shape
     return checked

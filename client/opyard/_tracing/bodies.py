@@ -8,16 +8,17 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opyard._array.array import Array, Number
-from opyard._array.symbol import Symbol, is_number, recording
+from opyard._array.symbol import Symbol, is_number, value_of, xp
 from opyard._client.calls import Caller
 from opyard._core.cache import Cache
 from opyard._core.dlpack import is_foreign
 from opyard._core.errors import InvalidType
-from opyard._core.graph import AttributeRef, Node
+from opyard._core.graph import AttributeRef, Node, Ref
 from opyard._core.spec import Spec
 from opyard._core.wire.graphs import encode_graph
 from opyard._core.wire.literals import as_literal
 from opyard._tracing.captures import Capture
+from opyard._tracing.lengths import Lengths
 from opyard._tracing.lines import users_line
 from opyard._tracing.trace import Trace
 
@@ -25,6 +26,11 @@ _INPUT_IS_READ_ONLY = (
     "The body of an op cannot write to its inputs. Write `a = a + b` for `a += b`."
 )
 _UNREAD = Spec((), bool)
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_TESTS = ("isnan", "isinf", "isfinite", "signbit", "any", "all")
+_PREDICATES = {*_COMPARISONS, *_TESTS, *(f"logical_{x}" for x in ("and", "or", "xor", "not"))}
+"""These give bools whatever they take, so an index that one gave is a mask."""
+_ON_MASKS = {f"bitwise_{x}" for x in ("and", "or", "xor", "invert")}
 
 
 class Parameter(Number):
@@ -60,16 +66,64 @@ class Parameter(Number):
         return f"<the attribute {self._value.name}>"
 
 
+def _refuse(*_: Any) -> NoReturn:
+    raise InvalidType(
+        f"{users_line()}: This reads a shape or a dtype, by itself or inside NumPy. The body of an "
+        "op is traced once, for any shape. Read one length at a time, as x.shape[-1] does; count "
+        "axes from the end; and use keepdims, mean, reshape(-1), @ and `a = a + b`. Or use "
+        "yard.jit."
+    )
+
+
+class _Items:
+    """A tuple of unknown length, such as a shape. Only one item at a time can be read."""
+
+    def __init__(self, item: Callable[[int], Array]) -> None:
+        self._item = item
+
+    def __getitem__(self, at: Any) -> Array:
+        return self._item(at) if type(at) in (int, Parameter) else _refuse()
+
+    __iter__ = __len__ = __index__ = __eq__ = __add__ = __radd__ = __mul__ = __repr__ = _refuse
+    __hash__ = None  # type: ignore[assignment]
+
+
+class _UnknownSpec:
+    def __init__(self, shape: _Items) -> None:
+        self.shape = shape
+
+    __getattr__ = __repr__ = _refuse
+
+
 class _Shapeless(Trace):
     has_specs = False
 
-    def infer(self, value: Any) -> NoReturn:
-        raise InvalidType(
-            f"{users_line()}: This reads a shape or a dtype, by itself or inside NumPy. The body "
-            "of an op is traced once, for any shape. Count axes from the end, and use keepdims, "
-            "mean, reshape(-1), @ and `a = a + b`; or take the length as an attribute; or use "
-            "yard.jit."
-        )
+    def __init__(self, caller: Caller) -> None:
+        super().__init__(caller, Cache(0), Lengths())
+        self._masks: set[Ref] = set()
+
+    def infer(self, value: Any) -> Any:
+        def length(axis: int) -> Number:
+            return Number(self, value_of(xp.length(Array(self, value), axis)))
+
+        return _UnknownSpec(_Items(length))
+
+    def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if op == "boolean_mask":  # a function of the server's that is no op, and so has no schema
+            return Array(self, Ref(self._call(op, list(map(self.tensor, args)), {}).name))
+        if op == "nonzero":
+            name = self._record(op, args, kwargs).name
+            return _Items(lambda at: Array(self, Ref(name, f"out_{at}")) if at >= 0 else _refuse())
+        result = super().emit(op, args, kwargs)
+        if op in _PREDICATES or (op in _ON_MASKS and all(map(self._is_of_bools, args))):
+            self._masks.add(value_of(result))
+        return result
+
+    def is_mask(self, value: Any) -> bool:
+        return value in self._masks
+
+    def _is_of_bools(self, given: Any) -> bool:
+        return isinstance(given, Symbol) and self.is_mask(value_of(given))
 
     def assign(self, root: Symbol, new: Symbol) -> None:
         if root._backend is not self:
@@ -87,7 +141,7 @@ class _Shapeless(Trace):
             return self.caller.mirror.schema(node.op).output_names(len(node.args[1]))
         sections = node.kwargs.get("sections", node.args[1] if len(node.args) > 1 else None)
         if node.op != "split" or not isinstance(sections, int | list):
-            self.infer(node)
+            _refuse()
         count = sections if isinstance(sections, int) else len(sections) + 1
         return self.caller.mirror.schema(node.op).output_names(count)
 
@@ -98,7 +152,7 @@ class Body:
     def __init__(
         self, caller: Caller, function: Callable[..., Any], attrs: Mapping[str, Any]
     ) -> None:
-        self._trace = trace = _Shapeless(caller, Cache(0))
+        self._trace = trace = _Shapeless(caller)
         parameters = inspect.signature(function).parameters.values()
         inputs = [each for each in parameters if _is_input(each, attrs)]
         weights = {p.name: p.default for p in parameters if _is_weight(p, attrs)}
@@ -110,7 +164,7 @@ class Body:
         given = weights | {name: Parameter(trace, name, value) for name, value in defaults.items()}
         given |= {each.name: array for each, array in zip(inputs, arrays, strict=True)}
         by_position = [given.pop(p.name) for p in parameters if p.kind == p.POSITIONAL_ONLY]
-        with recording(trace):
+        with trace.recording():
             result = function(*by_position, **given)
             for each in _outputs(result):
                 # A node must stand behind each output, even one that is just an attribute.

@@ -1,11 +1,9 @@
 """`yard.jit`: a function that is traced once for each kind of arguments, and runs on the server."""
 
-import collections
 import copy
 import functools
 import inspect
 import types
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
@@ -17,51 +15,23 @@ from opyard._array.layouts import layout_of
 from opyard._array.symbol import RECORDING, lineage, numpy_layout, spec_of
 from opyard._array.writes import writing_all
 from opyard._client.calls import Caller, encode_header, encode_tensor, resident_of
-from opyard._core.cache import Cache
 from opyard._core.dlpack import imported, is_foreign
 from opyard._core.errors import ArrayLost, InvalidType, InvalidValue
+from opyard._core.lengths import Binding, plain
 from opyard._core.reports import Plan, decode_plan
 from opyard._core.spec import Spec
+from opyard._tracing.families import Sizes
 from opyard._tracing.instances import PerInstance
+from opyard._tracing.lengths import Lengths
 from opyard._tracing.micro_batches import MicroBatches
-from opyard._tracing.trace import Answers, Trace
-from opyard._tracing.traced_graph import RUN_TIME_NUMBERS, STATIC, Outdated, TracedGraph
+from opyard._tracing.trace import Trace
+from opyard._tracing.trace_cache import TraceCache
+from opyard._tracing.traced_graph import RUN_TIME_NUMBERS, STATIC, BoundGraph, Outdated, TracedGraph
 from opyard._tracing.trees import Structure, flatten, paths, unflatten
 
 Out: TypeAlias = Literal["numpy", "resident"] | None
 
-MAX_TRACES = 128
-MAX_REMEMBERED_NODES = 20_000
-RETRACES_BEFORE_WARNING = 8
 _RETRACES_IN_A_CALL = 2  # an op may be replaced again while the function is traced
-
-
-class _Traces:
-    """Those of a function, or of a method for one object."""
-
-    def __init__(self) -> None:
-        self.programs: Cache[Hashable, TracedGraph] = Cache(MAX_TRACES)
-        self.answers: Answers = Cache(MAX_REMEMBERED_NODES)
-        self.method: Callable[[], Jitted | None] = lambda: None
-        """A weak reference to the bound method, which holds the object."""
-        self._last_traced: dict[str, Hashable] | None = None
-        self._retraces: collections.Counter[str] = collections.Counter()
-        self._warned = False
-
-    def count_retrace(self, function: str, named: dict[str, Hashable]) -> None:
-        last, self._last_traced = self._last_traced, named
-        if last is None or self._warned:
-            return
-        self._retraces.update(name for name, key in named.items() if last.get(name) != key)
-        for name, count in self._retraces.most_common(1):
-            if count >= RETRACES_BEFORE_WARNING:
-                self._warned = True
-                warnings.warn(
-                    f"{function} has been traced again {count} times because its argument {name!r} "
-                    "changed. Ints, bools, strings and shapes are static: pass a float or an "
-                    "array, or pad to a few shapes.",
-                    stacklevel=4,
-                )
 
 
 class Jitted:
@@ -79,8 +49,8 @@ class Jitted:
         self._function = function
         self._out = out
         self._micro_batches = micro_batches
-        self._traces = _Traces()
-        self._instances = PerInstance(_Traces)
+        self._traces = TraceCache()
+        self._instances = PerInstance(TraceCache)
         self._owner: type | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,8 +58,8 @@ class Jitted:
             return self._function(*args, **kwargs)
         if self._owner and args and isinstance(args[0], self._owner):  # as in Base.apply(self, x)
             return self.__get__(args[0])(*args[1:], **kwargs)
-        program, (_, outputs) = self._use(self._run, args, kwargs)
-        return program.assemble(outputs)
+        bound, (_, outputs) = self._use(self._run, args, kwargs)
+        return bound.graph.assemble(bound.results, outputs)
 
     def __get__(self, instance: object, owner: type | None = None) -> "Jitted":
         """As a method, it captures its object, and each object has its own traces."""
@@ -99,7 +69,8 @@ class Jitted:
         if instance is None or isinstance(function, staticmethod | types.MethodType):
             return self
         traces = self._instances[instance]
-        if (bound := traces.method()) is None:
+        bound: Jitted | None = traces.method()
+        if bound is None:
             method, bound = types.MethodType(function, instance), object.__new__(type(self))
             vars(bound).update(
                 vars(self), _function=method, __wrapped__=method, _traces=traces, _owner=None
@@ -124,23 +95,25 @@ class Jitted:
         """The plan for these arguments, which may be arrays or Specs. Nothing runs."""
         return decode_plan(self._use(self._explain, args, kwargs)[1])
 
-    def _run(self, caller: Caller, program: TracedGraph, leaves: Sequence[Any]) -> Any:
+    def _run(self, caller: Caller, bound: BoundGraph, leaves: Sequence[Any]) -> Any:
+        graph = bound.graph
+
         def call() -> Any:
-            tensors = list(map(encode_tensor, program.inputs(leaves)))
-            run = functools.partial(caller.run, keep=self._keeps(leaves), writes=program.writes)
-            return program.use(lambda path: run(path, {"args": tensors}))
+            tensors = list(map(encode_tensor, bound.inputs(leaves)))
+            run = functools.partial(caller.run, keep=self._keeps(leaves), writes=graph.writes)
+            return graph.use(lambda path: run(path, {"args": tensors}))
 
-        if not program.writes:
+        if not graph.writes:
             return call()
-        with writing_all(program.targets(leaves), caller.timeout):
+        with writing_all(graph.targets(leaves), caller.timeout):
             return call()
 
-    def _explain(self, caller: Caller, program: TracedGraph, leaves: Sequence[Any]) -> Any:
+    def _explain(self, caller: Caller, bound: BoundGraph, leaves: Sequence[Any]) -> Any:
         body = {
-            "args": list(map(encode_header, program.inputs(leaves))),
+            "args": list(map(encode_header, bound.inputs(leaves))),
             "options": {**caller.question_options, "keep": self._keeps(leaves)},
         }
-        return program.use(lambda path: self._caller.request(f"POST {path}/explain", dict(body)))
+        return bound.graph.use(lambda at: self._caller.request(f"POST {at}/explain", dict(body)))
 
     def _keeps(self, leaves: Sequence[Any]) -> bool:
         if self._out is None:
@@ -149,61 +122,69 @@ class Jitted:
 
     def _use(
         self,
-        action: Callable[[Caller, TracedGraph, Sequence[Any]], Any],
+        action: Callable[[Caller, BoundGraph, Sequence[Any]], Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-    ) -> tuple[TracedGraph, Any]:
-        """The program for these arguments, and what `action` gives for it and their leaves."""
+    ) -> tuple[BoundGraph, Any]:
+        """The trace for these arguments, and what `action` gives for it and their leaves."""
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
         key = (structure, *map(_key, leaves))
-        if (known := self._traces.programs.get(key)) is None:
-            # No key with a foreign tensor is ever kept, so NumPy's callers never come here for one.
-            if any(map(is_foreign, leaves)):
-                return self._use(action, *unflatten(structure, map(imported, leaves)))
-            name = getattr(self._function, "__name__", "A jit function")
-            self._traces.count_retrace(name, self._named(args, kwargs))
+        if (known := self._traces.recent.get(key)) is None:
+            # No key of such a leaf is ever kept, so NumPy's callers never come here for one.
+            if any(is_foreign(each) or plain(each) is not each for each in leaves):
+                return self._use(action, *unflatten(structure, map(imported, map(plain, leaves))))
+            if None in key:
+                self._named(args, kwargs)  # which says what is wrong
         retraces = _RETRACES_IN_A_CALL
         while True:
-            program, used, given = self._untangled(known, key, structure, leaves)
+            if known is None or known.graph.is_outdated:
+                known = self._found(key, structure, leaves)
+            bound, given = self._untangled(known, key, structure, leaves)
             try:
-                return program, action(self._caller_for(program, args, kwargs), program, given)
+                return bound, action(self._caller_for(bound.graph, args, kwargs), bound, given)
             except ArrayLost:
                 # It may be a captured array, and a new trace finds the one that is in its place.
-                self._traces.programs.discard(used)
+                bound.graph.is_outdated = True
                 raise
             except Outdated as outdated:
-                self._traces.programs.discard(used)
+                bound.graph.is_outdated = True
                 self._traces.answers.clear()
                 if not retraces:
                     raise outdated.refusal from None
-            known, retraces = None, retraces - 1
+            retraces -= 1
 
     def _caller_for(
-        self, program: TracedGraph, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, graph: TracedGraph, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Caller:
         caller = self._caller
         if self._micro_batches is None:
             return caller
-        options = self._micro_batches.options(self._function, args, kwargs, program.input_leaves)
+        options = self._micro_batches.options(self._function, args, kwargs, graph.input_leaves)
         return caller.using(**options)
 
+    def _found(self, key: tuple[Any, ...], structure: Structure, leaves: list[Any]) -> BoundGraph:
+        """A symbolic trace whose guards these arguments pass, or else a new trace."""
+        sizes = Sizes.of(structure, key[1:])
+        if (bound := self._traces.serving(sizes)) is None:
+            trace = functools.partial(self._traced, structure, leaves, {})
+            bound, fixed_at = self._traces.made(sizes, trace)
+            name = getattr(self._function, "__name__", "A jit function")
+            named = self._named(*unflatten(structure, iter(leaves)))
+            self._traces.count_retrace(name, named, fixed_at)
+        return self._traces.recent.put(key, bound)
+
     def _untangled(
-        self,
-        known: TracedGraph | None,
-        key: tuple[Any, ...],
-        structure: Structure,
-        leaves: list[Any],
-    ) -> tuple[TracedGraph, Hashable, list[Any]]:
-        """The program, its key and its leaves. Arguments that share memory with a write are traced
-        as views of their bases, which become further leaves unless the function captures them."""
+        self, bound: BoundGraph, key: tuple[Any, ...], structure: Structure, leaves: list[Any]
+    ) -> tuple[BoundGraph, list[Any]]:
+        """The trace and its leaves. Arguments that share memory with a write are traced as views of
+        their bases, which become further leaves unless the function captures them."""
         bases: dict[int, int | None] = {}
-        program = known or self._program(key, structure, leaves, bases)
-        while program.writes and (entangled := program.entangled(leaves)):
+        while bound.graph.writes and (entangled := bound.graph.entangled(leaves)):
             leaves, added = list(leaves), dict[int, int]()
             for at in entangled:
                 root, views = lineage(leaves[at])
-                if program.captures(root):
+                if bound.graph.captures(root):
                     bases[at], base = None, resident_of(root)
                 else:
                     if id(root) not in added:
@@ -212,22 +193,23 @@ class Jitted:
                     bases[at], base = added[id(root)], _key(root)
                 route = repr([(v.take, v.lens, v.args, v.kwargs, v.output) for v in views])
                 key = (*key, (at, bases[at], base, route))
-            program = self._program(key, structure, leaves, bases)
-        return program, key, leaves
+            if (known := self._traces.recent.get(key)) is None or known.graph.is_outdated:
+                shapes = [getattr(leaf, "shape", None) for leaf in leaves]
+                graph = self._traced(structure, leaves, bases, Lengths(), shapes)
+                known = self._traces.recent.put(key, graph.bound(Binding()))
+            bound = known
+        return bound, leaves
 
-    def _program(
+    def _traced(
         self,
-        key: Hashable,
         structure: Structure,
         leaves: list[Any],
         bases: Mapping[int, int | None],
+        lengths: Lengths,
+        sizes: Sequence[Any],
     ) -> TracedGraph:
-        if (program := self._traces.programs.get(key)) is None:
-            trace = Trace(self._caller, self._traces.answers)
-            keeps = self._keeps(leaves)
-            program = TracedGraph(trace, self._function, structure, leaves, bases, keeps=keeps)
-            self._traces.programs.put(key, program)
-        return program
+        trace, keeps = Trace(self._caller, self._traces.answers, lengths), self._keeps(leaves)
+        return TracedGraph(trace, self._function, structure, leaves, bases, sizes, keeps=keeps)
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Hashable]:
         """Each leaf's key, under the name that the function's author knows it by."""

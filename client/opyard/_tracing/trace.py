@@ -4,9 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import msgpack
-
-from opyard._array.array import Array
+from opyard._array.array import Array, Number
 from opyard._array.symbol import (
     RECORDING,
     Symbol,
@@ -27,22 +25,20 @@ from opyard._client.calls import (
     host_array,
     resident_of,
 )
-from opyard._core.cache import Cache
 from opyard._core.dtypes import PYTHON_NUMBERS
 from opyard._core.errors import Error, InvalidType, InvalidValue, within
 from opyard._core.graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref
+from opyard._core.lengths import Length, is_supposed
 from opyard._core.sbp import Sharding, parse_sbp
 from opyard._core.schema import Operand, Schema
-from opyard._core.spec import OpenSpec, Spec
-from opyard._core.wire.graphs import encode_graph
+from opyard._core.spec import Spec
 from opyard._core.wire.literals import as_literal
-from opyard._core.wire.tensors import decode_spec, encode_spec
 from opyard._tracing.captures import Capture
+from opyard._tracing.inference import Answers, Inference
+from opyard._tracing.length_nodes import INTEGER, LengthNodes
+from opyard._tracing.lengths import Lengths
 from opyard._tracing.lines import users_line
 from opyard._tracing.regions import Region, closed
-
-Answers = Cache[bytes, dict[str, dict[str, Spec]]]
-"""The server's answers to `infer`, by question. A model's layers ask the same ones."""
 
 
 class Trace(Tracer):
@@ -50,7 +46,7 @@ class Trace(Tracer):
 
     has_specs = True
 
-    def __init__(self, caller: Caller, answers: Answers) -> None:
+    def __init__(self, caller: Caller, answers: Answers, lengths: Lengths) -> None:
         self.caller = caller
         self.namespace = caller.root.namespace
         self.captured: dict[Resident | Capture, Ref] = {}
@@ -59,19 +55,43 @@ class Trace(Tracer):
         self.shardings: dict[Ref, Sharding] = {}
         """Of the arguments and captured arrays that are on a cluster."""
         self._downloaded: set[Resident] = set()
-        self._answers = answers
         self._outermost = self._region = Region("the function")
         self._nodes: dict[str, Node] = {}
         self._regions: dict[str, Region] = {}
         self._lines: dict[str, str] = {}
         """These three are by the name of a node, in any region."""
-        self._specs: dict[Ref, Spec] = {}
         self._sources: set[Ref] = set()
-        self._pending: list[Node] = []
         self._schemas: dict[str, Schema] = {}
+        self.lengths, self.length_nodes = lengths, LengthNodes(lengths)
+        self._inference = Inference(caller, answers, lengths, self.length_nodes)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """For as long as the function runs."""
+        self.lengths.as_number = lambda length: Number(self, self.tensor(length))
+        try:
+            with recording(self):
+                yield
+        finally:
+            self.lengths.as_number = None
 
     def argument(self, spec: Spec, sharding: Sharding | None = None) -> Ref:
+        """Of the function, or of the region that is being traced."""
+        if is_supposed(spec.shape):  # which may have been read from an array that is out of reach
+            shape = [self.lengths.unknown() if is_supposed(n) else n for n in spec.shape]
+            spec = Spec(shape, spec.dtype)
         return self._source(INPUT, spec, sharding)
+
+    def input(self, spec: Spec) -> Ref:
+        with self._within(self._outermost):
+            return self.argument(spec)
+
+    def integer(self, op: str, *args: Any, is_constant: bool) -> Ref:
+        if not is_constant:
+            return Ref(self._call(op, list(map(self._readable, args)), {}).name)
+        with self._within(self._outermost):
+            self._inference.define(ref := Ref(self._add(op, args, {}).name), INTEGER)
+        return ref
 
     def sharding(self, array: Array) -> Sharding | None:
         """It is known for an argument, a captured array, and what `to_sbp` gives."""
@@ -118,7 +138,8 @@ class Trace(Tracer):
                 yield region
         finally:
             region.is_open = False
-            self._pending = [x for x in self._pending if self._regions[x.name] is not region]
+            pending = self._inference.pending
+            pending[:] = [node for node in pending if self._regions[node.name] is not region]
 
     def control(
         self,
@@ -158,6 +179,10 @@ class Trace(Tracer):
         )
 
     @property
+    def inputs(self) -> list[Ref]:
+        return [Ref(node.name) for node in self._outermost.nodes if node.op == INPUT]
+
+    @property
     def assumes(self) -> dict[str, int]:
         """The version of each registered op whose parameters or outputs it has relied on."""
         return {op: schema.version for op, schema in self._schemas.items() if schema.version}
@@ -169,10 +194,7 @@ class Trace(Tracer):
         return self._schemas[op]
 
     def emit(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if RECORDING.get() is not self:
-            raise InvalidType(LEFT_ITS_TRACE)
-        schema = self.schema(op)
-        node = self._call(op, *schema.convert(args, kwargs, self.tensor, self.literal))
+        node, schema = self._record(op, args, kwargs), self.schema(op)
         if schema.outputs[-1].arity != "single":
             names = self.variadic_outputs(node)
         else:
@@ -180,10 +202,10 @@ class Trace(Tracer):
         return schema.packed([Array(self, Ref(node.name, name)) for name in names])
 
     def infer(self, value: Ref) -> Spec:
-        if value not in self._specs:
+        if value not in self._inference.specs:
             self._readable(value)
             self._infer_pending()
-        return self._specs[value]
+        return self._inference.specs[value]
 
     def assign(self, root: Symbol, new: Symbol) -> None:
         home = self._regions[root._value.node] if root._backend is self else self._outermost
@@ -213,6 +235,9 @@ class Trace(Tracer):
         given = dict(zip(("start", "stop", "step"), node.args, strict=False), **node.kwargs)
         return given.get("step", 1) == 1 and (given.get("stop") is None or given["start"] == 0)
 
+    def is_mask(self, value: Any) -> bool:
+        return self.infer(value).dtype.kind == "b"
+
     def write_back(self, variable: Ref, value: Ref) -> None:
         """These nodes come last, so every other one reads a variable as the call found it."""
         self._add("assign", [variable, value], {})
@@ -223,6 +248,8 @@ class Trace(Tracer):
             value = (value.start, value.stop, value.step)
         if isinstance(value, list | tuple):
             return list(map(self.literal, value))
+        if type(value) is Length and self.lengths.holds(value):
+            return self.length_nodes.attribute(value, self)
         is_traced = isinstance(value, Symbol) and value._backend is self
         return self.tensor(value) if is_traced and self.is_attribute(value) else as_literal(value)
 
@@ -230,7 +257,7 @@ class Trace(Tracer):
         return spec_of(value).dtype.kind in "iu" and not spec_of(value).ndim
 
     def variadic_outputs(self, node: Node) -> list[str]:
-        return list(self._infer_pending()[node.name])
+        return self._infer_pending()[node.name]
 
     def locate(self, error: Error, node: str | None) -> Error:
         """Name the user's line that made `node`, in place of the node."""
@@ -265,8 +292,13 @@ class Trace(Tracer):
         self._region.nodes.append(node)
         return node
 
+    def _record(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
+        if RECORDING.get() is not self:
+            raise InvalidType(LEFT_ITS_TRACE)
+        return self._call(op, *self.schema(op).convert(args, kwargs, self.tensor, self.literal))
+
     def _call(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
-        self._pending.append(node := self._add(op, args, kwargs))
+        self._inference.pending.append(node := self._add(op, args, kwargs))
         self._lines[node.name] = users_line()
         return node
 
@@ -280,7 +312,7 @@ class Trace(Tracer):
 
     def _source(self, op: str, spec: Spec, sharding: Sharding | None) -> Ref:
         ref = Ref(self._add(op, (), {}).name)
-        self._specs[ref] = spec
+        self._inference.define(ref, spec)
         self._sources.add(ref)
         if sharding:
             self.shardings[ref] = sharding
@@ -291,7 +323,8 @@ class Trace(Tracer):
         if isinstance(value, Symbol) and value._backend is self:
             return self._readable(value_of(value))
         if type(value) in PYTHON_NUMBERS:
-            return as_literal(value)
+            is_ours = self.lengths.holds(value)
+            return self.length_nodes.operand(value, self) if is_ours else as_literal(value)
         if isinstance(value, list | tuple) and any(isinstance(each, Symbol) for each in value):
             raise InvalidType("A list of traced arrays is not an array. Join them with np.stack.")
         value = as_declared(value, operand) if operand else value
@@ -320,50 +353,11 @@ class Trace(Tracer):
                 self.captured[held] = self._source(VARIABLE, held.spec, sharding)
         return self.captured[held]
 
-    def _infer_pending(self) -> dict[str, dict[str, Spec]]:
-        """Ask about the new nodes alone, with what they read from older ones as inputs."""
-        names = {node.name: f"p{index}" for index, node in enumerate(self._pending)}
-        known: dict[Ref, Ref] = {}
+    def _infer_pending(self) -> dict[str, list[str]]:
+        def pinned(op: str) -> str:
+            return self._schemas[op].pinned_name if op in self._schemas else op
 
-        def renamed(ref: Ref) -> Ref:
-            if ref.node in names:
-                return Ref(names[ref.node], ref.output)
-            return known.setdefault(ref, Ref(f"k{len(known)}"))
-
-        def pinned(node: Node) -> Node:
-            op = self._schemas[node.op].pinned_name if node.op in self._schemas else node.op
-            inner = node.with_regions(lambda graph: Graph(tuple(map(pinned, graph.nodes))))
-            return Node(node.name, op, inner.args, inner.kwargs)
-
-        nodes = [
-            Node(names[node.name], node.op, *node.substituted(renamed))
-            for node in map(pinned, self._pending)
-        ]
-        graph = Graph((*(Node(ref.node, INPUT) for ref in known.values()), *nodes))
-        body = {"graph": encode_graph(graph), "args": [encode_spec(self._specs[r]) for r in known]}
-        question = msgpack.packb(body)
-        answer = self._answers.get(question)
-        if answer is None:
-            answer = self._answers.put(question, self._ask(body, names), weight=len(nodes))
-        found = {name: answer[alias] for name, alias in names.items()}
-        for name, outputs in found.items():
-            self._specs.update({Ref(name, output): spec for output, spec in outputs.items()})
-        # An open spec cannot be an input of the next question, so its node is asked about again.
-        self._pending = [
-            node
-            for node in self._pending
-            if any(isinstance(spec, OpenSpec) for spec in found[node.name].values())
-        ]
-        return found
-
-    def _ask(self, body: dict[str, Any], names: dict[str, str]) -> dict[str, dict[str, Spec]]:
         try:
-            reply = self.caller.request("POST /v1/infer", body)
+            return self._inference.ask(pinned)
         except Error as error:
-            node = error.context.get("node", "")
-            originals = {alias: name for name, alias in names.items()}
-            raise self.locate(error, originals.get(node, node)) from None
-        return {
-            node: {each["name"]: decode_spec(each) for each in outputs}
-            for node, outputs in reply["nodes"].items()
-        }
+            raise self.locate(error, error.context.get("node")) from None

@@ -2,21 +2,23 @@
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opyard._array.array import Array, Number
 from opyard._array.layouts import Layout, layout_of, of_copy
-from opyard._array.symbol import Symbol, lineage, numpy_layout, recording, retaken
+from opyard._array.symbol import Symbol, lineage, numpy_layout, retaken
 from opyard._array.writes import writable_root
 from opyard._client.calls import Resident, host_array, resident_of
 from opyard._core.dlpack import imported
 from opyard._core.errors import Error, InvalidCall, InvalidType
+from opyard._core.lengths import Binding, Length, are_equal, hint, is_supposed, plain
 from opyard._core.sbp import CLUSTER
 from opyard._core.spec import Spec
 from opyard._core.wire.graphs import encode_graph
 from opyard._tracing.captures import Capture
+from opyard._tracing.lengths import formula
 from opyard._tracing.trace import Trace
 from opyard._tracing.trees import Structure, flatten, unflatten
 
@@ -38,6 +40,12 @@ class Outdated(Exception):
         self.refusal = refusal
 
 
+class _Formula(NamedTuple):
+    """A result that the client computes from the call's lengths."""
+
+    key: Any
+
+
 class TracedGraph:
     def __init__(
         self,
@@ -46,18 +54,22 @@ class TracedGraph:
         structure: Structure,
         leaves: list[Any],
         bases: Mapping[int, int | None],
+        sizes: Sequence[Any],
         *,
         keeps: bool,
     ) -> None:
         """The leaves that `bases` lists are no inputs. Each is traced as a view of a later leaf,
-        or with None reaches the function as it is. With `keeps`, its results are resident."""
+        or with None reaches the function as it is. `sizes` has each leaf's shape or its int, which
+        may be symbolic. With `keeps`, its results are resident."""
         self._trace = trace
         self._homes = [leaf.device for leaf in leaves if isinstance(leaf, Array)]
-        given = [each if at in bases else self._stand_in(each) for at, each in enumerate(leaves)]
-        self.input_leaves = [at for at, x in enumerate(leaves) if given[at] is not x]
+        given = [x if at in bases else self._stand_in(x, sizes[at]) for at, x in enumerate(leaves)]
+        self.input_leaves = [
+            at for at, x in enumerate(given) if isinstance(x, Symbol) and at not in bases
+        ]
         arrays = (at for at in self.input_leaves if isinstance(leaves[at], Array | Spec))
         variables = {at: given[at]._value for at in arrays}
-        with recording(trace):
+        with trace.recording():
             for at in sorted(bases, reverse=True):
                 if (base := bases[at]) is not None:
                     given[at] = retaken(lineage(leaves[at])[1], given[base])
@@ -74,28 +86,35 @@ class TracedGraph:
             trace.write_back(trace.captured[resident], value)
         self._captured_targets = [root for root, _ in trace.written.values()]
         self.writes = bool(self._written or trace.written)
+        self.is_outdated = False
+        self.conditions = trace.lengths.conditions()
+        self._open_axes = [_open_axes(trace.infer(ref).shape) for ref in trace.inputs]
         self._sent: tuple[str, frozenset[str]] | None = None
 
-    def _stand_in(self, leaf: Any) -> Any:
+    def _stand_in(self, leaf: Any, size: Any) -> Any:
         trace = self._trace
         if isinstance(leaf, STATIC):
-            return leaf
+            return size if type(size) is Length else leaf
         if type(leaf) in RUN_TIME_NUMBERS:
             return Number(trace, trace.argument(Spec((), type(leaf), weak=True)))
         if isinstance(leaf, Array | Spec):
-            spec = leaf if isinstance(leaf, Spec) else Spec.of(leaf)
+            spec = Spec(size, leaf.dtype, weak=isinstance(leaf, Spec) and leaf.weak)
             sharding = resident_of(leaf).sharding if isinstance(leaf, Array) else None
             array = Array(trace, trace.argument(spec, sharding), is_variable=True)
         else:
             read_only = None if isinstance(leaf, np.generic) else _ARGUMENT_IS_READ_ONLY
-            array = Array(trace, trace.argument(Spec.of(host_array(leaf))), read_only=read_only)
+            spec = Spec(size, host_array(leaf).dtype)
+            array = Array(trace, trace.argument(spec), read_only=read_only)
         array._layout = _layout_of_leaf(leaf)
         return array
 
     def _result(self, leaf: Any) -> Any:
-        if isinstance(leaf, STATIC) or type(leaf) in RUN_TIME_NUMBERS:
+        if self._trace.lengths.holds(leaf):
+            if not is_supposed(leaf):
+                return _Formula(formula(leaf))
+        elif isinstance(leaf := plain(leaf), STATIC) or type(leaf) in RUN_TIME_NUMBERS:
             return leaf
-        if not isinstance(leaf, Symbol | np.ndarray | np.generic):
+        elif not isinstance(leaf, Symbol | np.ndarray | np.generic):
             raise InvalidType(
                 f"A jit function cannot return a {type(leaf).__name__}. "
                 "Return arrays and numbers, in tuples, lists and dicts."
@@ -103,8 +122,11 @@ class TracedGraph:
         self._trace.result(leaf)
         return _COMPUTED
 
-    def inputs(self, leaves: Sequence[Any]) -> list[Any]:
-        return [leaves[at] for at in self.input_leaves]
+    def bound(self, binding: Binding) -> "BoundGraph":
+        """For the calls whose symbols have these values."""
+        extra = [each(binding) for each in self._trace.length_nodes.extra_inputs]
+        results = [binding[x.key] if type(x) is _Formula else x for x in self._results]
+        return BoundGraph(self, extra, results)
 
     def targets(self, leaves: Sequence[Any]) -> list[Symbol]:
         """The arrays that a call's writes end in."""
@@ -127,12 +149,12 @@ class TracedGraph:
             if (held := resident_of(root)) in written and (uses[held] > 1 or root is not leaves[at])
         ]
 
-    def assemble(self, outputs: Sequence[Any]) -> Any:
-        """The function's result, given the graph's outputs."""
+    def assemble(self, results: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        """The function's result, given those of a `BoundGraph` and the graph's outputs."""
         for output, traits in zip(outputs, self._traits, strict=False):
             output._layout, output._is_variable = traits
         computed = iter(outputs)
-        leaves = (next(computed) if each is _COMPUTED else each for each in self._results)
+        leaves = (next(computed) if each is _COMPUTED else each for each in results)
         return unflatten(self._structure, leaves)
 
     def use(self, call: Callable[[str], Any]) -> Any:
@@ -179,9 +201,26 @@ class TracedGraph:
         upload = encode_graph(self._trace.graph(ids))
         if assumes := self._trace.assumes:
             upload["assumes"] = assumes
+        if any(self._open_axes):
+            upload["open_axes"] = self._open_axes
         reply = self._trace.caller.request("POST /v1/graphs", upload)
         snapshots = (ids[ref.node] for held, ref in captured.items() if isinstance(held, Capture))
         return f"/v1/graphs/{reply['id']}", frozenset(snapshots)
+
+
+class BoundGraph(NamedTuple):
+    """A trace, with what follows from one call's lengths."""
+
+    graph: TracedGraph
+    extra_inputs: list[Any]
+    results: list[Any]
+
+    def inputs(self, leaves: Sequence[Any]) -> list[Any]:
+        return [leaves[at] for at in self.graph.input_leaves] + self.extra_inputs
+
+
+def _open_axes(shape: Sequence[int]) -> list[int]:
+    return [axis for axis, length in enumerate(shape) if not are_equal(length, hint(length))]
 
 
 def _layout_of_leaf(leaf: Any) -> Layout | None:

@@ -276,7 +276,9 @@ class Result(BaseModel):
 class Inferred(BaseModel):
     name: str
     dtype: str
-    shape: list[int | None] = Field(description="A length that depends on data is null.")
+    shape: list[int | str | list[Any] | None] = Field(
+        description="Each is a number, an expression of the symbols, or null if data decides it."
+    )
     weak: bool = False
 
 
@@ -284,8 +286,18 @@ class Inference(BaseModel):
     outputs: list[Inferred]
 
 
+class Guard(BaseModel):
+    length: str | list[Any]
+    min: int | None = None
+    max: int | None = None
+    excluded: list[int]
+
+
 class GraphInference(Inference):
     nodes: dict[str, list[Inferred]]
+    guards: list[Guard] | None = Field(
+        None, description="The reply holds for all values of the symbols that meet these."
+    )
 
 
 class Batching(BaseModel):

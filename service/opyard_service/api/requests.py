@@ -13,6 +13,7 @@ from opyard_service.compiler.transforms.micro_batches import MAX_MICRO_BATCHES
 from opyard_service.registry import gufunc
 
 MAX_TTL_SECONDS = 30 * 86_400
+MAX_SYMBOLS = 1024
 
 
 def _documented(description: str, **schema: Any) -> Any:
@@ -156,7 +157,15 @@ class GraphUpload(Envelope):
 
 class GraphQuestion(Envelope):
     graph: Annotated[Any, _documented("As for POST /v1/graphs.", type="object")]
-    args: list[Argument] = Field(default_factory=list)
+    args: list[Argument] = Field(
+        default_factory=list,
+        description='A shape may hold expressions and nulls, and {"length": ...} is an integer.',
+    )
+    symbols: dict[Name, Annotated[int, Field(gt=-(2**63), lt=2**63)]] = Field(
+        default_factory=dict,
+        max_length=MAX_SYMBOLS,
+        description="The names that expressions use, each with the value that it has in this call.",
+    )
 
 
 class GivenTensor(Message):

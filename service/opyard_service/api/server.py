@@ -15,6 +15,7 @@ from opyard_service.api.routes import (
     administration,
     arrays,
     calls,
+    inference,
     introspection,
     kernels,
     models,
@@ -30,7 +31,18 @@ from opyard_service.api.transports.http_connection import HttpConnection
 from opyard_service.api.transports.stream import Streams
 from opyard_service.publishing.catalog import Catalog
 
-_TABLES = (queries, calls, tensors, ops, models, kernels, arrays, administration, introspection)
+_TABLES = (
+    queries,
+    calls,
+    inference,
+    tensors,
+    ops,
+    models,
+    kernels,
+    arrays,
+    administration,
+    introspection,
+)
 ROUTES = Routes(route for table in _TABLES for route in table.routes)
 
 _LOOK_SECONDS = 0.01

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opyard._core.dtypes import BOOL, INT64, DType, NDArray, kind_of
-from opyard._core.lengths import is_symbolic, structure
+from opyard._core.lengths import is_supposed, is_symbolic, structure
 from opyard._core.spec import Spec
 from opyard._core.wire.tensors import from_numbers
 from opyard_service.ir.value import Value
@@ -84,6 +84,6 @@ def _on_lengths(call: Call, arrays: Sequence[Any]) -> list[NDArray] | None:
         return None
     for array, spec in zip(found, call.outputs, strict=True):
         edge = math.inf if spec.dtype == BOOL else 2 ** (8 * spec.dtype.itemsize - 1)
-        if not all(-edge <= each < edge for each in array.ravel().tolist()):
+        if not all(is_supposed(each) or -edge <= each < edge for each in array.ravel().tolist()):
             return None
     return found

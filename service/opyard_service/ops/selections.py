@@ -63,6 +63,12 @@ def nonzero_workspace(call: Call, _: Layout) -> int:
     return (call[0].dtype != BOOL) * call[0].size + sum(each.nbytes for each in call.outputs)
 
 
+@BUILTINS.function("boolean_mask")
+def boolean_mask(x: Array, mask: Array) -> Any:
+    """`x[mask]`, for the body of an op, whose author does not know how many axes they have."""
+    return x[xp.astype(mask, BOOL)]
+
+
 _REPEATS = np.array([[3, 0, 1, 3, 7], [0, 0, 7, 3, 100]])
 
 

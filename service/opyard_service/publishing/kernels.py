@@ -85,6 +85,14 @@ def require_native(catalog: Catalog) -> None:
         raise Unauthorized(detail, status=403)
 
 
+def require_call_of_its_own(op: Op) -> None:
+    if reason := op.why_inlined():
+        raise Rejected(
+            f"{op.name} can have no kernel, since a kernel gets only its inputs, and outputs whose "
+            f"shapes follow from theirs. {reason}"
+        )
+
+
 def check_kernel(catalog: Catalog, op: Op, name: str, definition: KernelDefinition) -> Condition:
     if not _NAME.fullmatch(name):
         raise InvalidValue(

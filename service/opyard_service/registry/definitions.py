@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from opyard._core.dtypes import DType, result_type
+from opyard._core.dtypes import FLOAT32, INT64, DType, result_type
 from opyard._core.errors import CALLER_ERRORS, InvalidValue, LimitExceeded, Rejected
 from opyard._core.graph import Graph
 from opyard._core.limits import LIMITS, WIDEST, Limits, set_by
 from opyard._core.spec import Spec, promotable
+from opyard_service.ir.measures import DependsOnData
 from opyard_service.registry.body import Body
 from opyard_service.registry.declarations import Expander, Function, Import
 from opyard_service.registry.gufunc import Gufunc
@@ -107,6 +108,7 @@ def define(
         promote=(lambda call: [None] * len(call.inputs)) if body else _typed_inputs_stay,
     )
     op.sample_rule = _remembered(functools.partial(_samples, op, source.guesses))
+    op.why_inlined = functools.partial(_why_inlined, op, source.guesses)
     if interface:
         op.infer, op.promote = interface.around(op.infer), interface.promote
         op.described = {each.name: each for each in (*interface.inputs, *interface.outputs)}
@@ -170,6 +172,20 @@ def _infer(gufunc: Gufunc | None, body: Body | None, /, *inputs: Spec, **attrs: 
         gives, says = (", ".join(str(x.shape) for x in each) for each in (found, declared))
         raise InvalidValue(f"The body gives the shape {gives}, and the signature says {says}.")
     return found
+
+
+def _why_inlined(op: Op, guesses: Callable[[DType], Iterator[list[Spec]]]) -> str | None:
+    """The first guess that the op does not refuse tells."""
+    attrs = {each.name: each.default for each in op.signature.attributes}
+    for specs in itertools.chain(guesses(FLOAT32), guesses(INT64)):
+        try:
+            op.infer(*specs, **attrs)
+        except DependsOnData as error:
+            return error.detail
+        except CALLER_ERRORS:
+            continue
+        break
+    return None
 
 
 def _remembered(search: Callable[[DType], Iterator[Sample]]) -> Samples:

@@ -310,6 +310,8 @@ class Op:
     """For an op that makes an axis from no input, and differs along it: given the axis and some of
     its rows, the call that makes just those."""
     sample_rule: Samples | None = None
+    why_inlined: Callable[[], str | None] = lambda: None
+    """Of a registered op whose body always takes its place, so that no kernel could run it."""
     patterns: list[Pattern] = field(default_factory=list)
 
     def reference(self, kernel: F) -> F:

@@ -18,6 +18,7 @@ from opyard._core.errors import (
 from opyard._core.graph import Graph
 from opyard._core.lengths import Binding, Guards, LengthSymbol
 from opyard._core.sbp import CLUSTER
+from opyard._core.spec import Spec
 from opyard._core.wire.graphs import KnownNodes
 from opyard_service.compiler.passes.infer import Inferred, infer
 from opyard_service.compiler.passes.place import device_inputs
@@ -107,12 +108,20 @@ class Planner:
         self.add_graph(graph := theirs.numbered(), owner)
         return graph
 
-    def infer(self, work: Work, *, poll: Poll = go_on) -> Inferred:
-        return self._inferred(work.graph(), work, self._registry.snapshot, poll)
-
-    def _inferred(self, graph: Graph, work: Work, snapshot: Snapshot, poll: Poll) -> Inferred:
-        specs = [argument.spec for argument in work.inputs.arguments()]
-        return infer(graph, specs, Selector(snapshot, self._hardware.default.kind, poll=poll))
+    def infer(
+        self,
+        work: Work,
+        symbolic: Mapping[int, Spec | int] = {},
+        guards: Guards | None = None,
+        *,
+        poll: Poll = go_on,
+        snapshot: Snapshot | None = None,
+    ) -> Inferred:
+        """`symbolic` takes the place of some inputs, by position, and `guards` has its hints."""
+        given = [symbolic.get(at, each.spec) for at, each in enumerate(work.inputs.arguments())]
+        kind = self._hardware.default.kind
+        selector = Selector(snapshot or self._registry.snapshot, kind, poll=poll)
+        return infer(work.graph(), given, selector, guards)
 
     def explain(
         self, work: Work, target: Target, *, suppose: bool = False, poll: Poll = go_on
@@ -285,7 +294,7 @@ class Planner:
         if self._hardware.cluster and not asked and _steers_sharding(graph, snapshot):
             asked = CLUSTER
         try:
-            device = self._hardware.choose(asked, self._homes(graph, work, target, snapshot, poll))
+            device = self._hardware.choose(asked, self._homes(work, target, snapshot, poll))
         except NoKernel as missing:
             if asked == CLUSTER:
                 raise
@@ -322,13 +331,11 @@ class Planner:
             raise
         return Placed(plan, device.name)
 
-    def _homes(
-        self, graph: Graph, work: Work, target: Target, snapshot: Snapshot, poll: Poll
-    ) -> set[str]:
+    def _homes(self, work: Work, target: Target, snapshot: Snapshot, poll: Poll) -> set[str]:
         """Where the resident inputs are, but for those on the CPU that only the CPU will read."""
         devices = [argument.device for argument in work.inputs.arguments()]
         if "cpu" in devices and self._hardware.cuda.gpus and target.device != "cpu":
-            program = self._inferred(graph, work, snapshot, poll).program
+            program = self.infer(work, poll=poll, snapshot=snapshot).program
             deciding = device_inputs(program)
             pairs = zip(devices, program.inputs, strict=True)
             devices = [device for device, value in pairs if device != "cpu" or value in deciding]

@@ -20,7 +20,8 @@ def _partitioning(op: str, a: Any, kth: Any, axis: int | None = -1) -> Any:
     """A sorted row is partitioned at every position."""
     ordered = _ordering(op, a, axis)
     length = ordered.shape[axis or 0]
-    if any(not -length <= each < length for each in np.atleast_1d(kth).tolist()):
+    positions = [kth] if isinstance(kth, int) else np.atleast_1d(kth).tolist()
+    if any(not -length <= each < length for each in positions):
         raise InvalidValue(f"kth={kth} is out of bounds for an axis of length {length}.")
     return ordered
 

@@ -36,7 +36,7 @@ def _unique(
     sorted: bool = True,
 ) -> Any:
     """The values are always sorted, which satisfies any `sorted`."""
-    if not (ar.ndim == 1 and axis in (0, -1)):
+    if not (axis in (0, -1) and ar.ndim == 1):
         only_defaults("numpy.unique", axis=(axis, None))
     values, *others = xp.unique_all(ar, equal_nan=bool(equal_nan))
     asked = zip(others, (return_index, return_inverse, return_counts), strict=True)

@@ -1,16 +1,20 @@
 """NumPy's functions that reshape, join, split and rearrange."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opyard._array.functions.table import FUNCTIONS, checked_order, implements
+from opyard._array.keys import range_beside
 from opyard._array.lenses import RAVEL
 from opyard._array.namespace import manipulation
-from opyard._array.symbol import Symbol, as_array, following, lineage, with_lens, xp
+from opyard._array.symbol import Symbol, as_array, following, is_view, lineage, with_lens, xp
+from opyard._core.dtypes import NDArray
 from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.lengths import hint, least
 
 
 @implements(np.reshape)
@@ -54,20 +58,28 @@ def _column_stack(tup: Any) -> Any:
     return xp.concat([a.reshape(-1, 1) if a.ndim < 2 else a for a in arrays], axis=1)
 
 
+def _pad_widths(given: Any, ndim: int) -> NDArray:
+    """A pair for each axis. They are held as objects, since some may be symbolic."""
+    places = np.broadcast_to(hint(given), (ndim, 2))
+    flat = manipulation.flattened(given)
+    if places.dtype.kind not in "iu" or any(each < 0 for each in flat):
+        raise InvalidValue(f"pad_width takes integers that are not negative, not {given!r}.")
+    widths = np.fromiter(flat, object).reshape(np.shape(hint(given)))
+    return np.broadcast_to(widths, (ndim, 2))
+
+
 @implements(np.pad)
 def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise InvalidType(f"numpy.pad(mode={mode!r}) is not supported on an opyard.Array.")
-    widths = np.broadcast_to(pad_width, (array.ndim, 2))
-    if widths.dtype.kind not in "iu" or (widths < 0).any():
-        raise InvalidValue(f"pad_width takes integers that are not negative, not {pad_width!r}.")
+    widths = _pad_widths(pad_width, array.ndim)
     if np.isscalar(constant_values) or mode != "constant":
         fill = np.asarray(constant_values).astype(array.dtype).item() if mode == "constant" else 0
         return xp.pad(array, widths.ravel().tolist(), mode, fill)
     # The op takes one number, known when it is planned.
     fills = np.broadcast_to(as_array(constant_values), (array.ndim, 2))
     array = xp.copy(array)
-    for axis in np.flatnonzero(widths.any(axis=1)).tolist():
+    for axis in (at for at, pair in enumerate(widths) if any(pair)):
         first, last = (
             np.full_like(array, fill, shape=(*array.shape[:axis], n, *array.shape[axis + 1 :]))
             for n, fill in zip(widths[axis], fills[axis], strict=True)
@@ -92,7 +104,8 @@ def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
 
 
 def _main_diagonal(a: Any) -> Any:
-    positions = np.arange(min(a.shape[-2:]))
+    count = least(*np.shape(a)[-2:])
+    positions = np.arange(count) if type(count) is int else range_beside(a, count)
     return a[..., positions, positions]
 
 
@@ -108,20 +121,28 @@ def _diag(v: Any, k: int = 0) -> Any:
     if v.ndim == 2:
         return _diagonal(v, k)
     row = _pad(v, (max(k, 0), max(-k, 0)))
-    diagonal = v.__array_namespace__().eye(len(row), k=k, dtype=bool, device=v.device)
+    diagonal = v.__array_namespace__().eye(row.shape[0], k=k, dtype=bool, device=v.device)
     return xp.where(diagonal, row, False)
+
+
+def _size(a: Any, axis: Any = None) -> int:
+    axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
+    return math.prod(a.shape[at] for at in axes)
 
 
 @implements(np.may_share_memory)
 def _may_share_memory(a: Any, b: Any, /) -> bool:
-    return isinstance(a, Symbol) and isinstance(b, Symbol) and lineage(a)[0] is lineage(b)[0]
+    if not (isinstance(a, Symbol) and isinstance(b, Symbol)):
+        return False
+    first, second = (lineage(x)[0] if is_view(x, exactly=True) else x for x in (a, b))
+    return first is second
 
 
 FUNCTIONS.update(
     {
         np.shape: lambda a: a.shape,
         np.ndim: lambda a: a.ndim,
-        np.size: lambda a, axis=None: np.size(np.broadcast_to(False, a.shape), axis),
+        np.size: _size,
         np.transpose: lambda a, axes=None: xp.permute_dims(a, axes),
         np.matrix_transpose: lambda x: xp.matrix_transpose(x),
         np.broadcast_to: lambda array, shape: xp.broadcast_to(array, shape),
@@ -132,7 +153,7 @@ FUNCTIONS.update(
         np.moveaxis: lambda a, source, destination: manipulation.moveaxis(a, source, destination),
         np.flip: lambda m, axis=None: manipulation.flip(m, axis=axis),
         np.roll: lambda a, shift, axis=None: manipulation.roll(a, shift, axis=axis),
-        np.tile: lambda A, reps: manipulation.tile(A, np.atleast_1d(reps).tolist()),
+        np.tile: lambda A, reps: manipulation.tile(A, manipulation.flattened(reps)),
         np.repeat: lambda a, repeats, axis=None: manipulation.repeat(a, repeats, axis=axis),
         np.broadcast_arrays: manipulation.broadcast_arrays,
         np.concatenate: lambda arrays, /, axis=0: manipulation.concat(arrays, axis=axis),

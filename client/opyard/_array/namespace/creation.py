@@ -1,7 +1,6 @@
 """Functions that make arrays. Only `asarray` and `from_dlpack` upload anything."""
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,11 @@ from opyard._array.namespace.dtypes import converted, result_type
 from opyard._array.namespace.manipulation import broadcast_arrays
 from opyard._array.namespace.module import Namespace
 from opyard._array.namespace.tables import MAIN
-from opyard._array.symbol import Symbol, as_variable, is_scalar, spec_of, xp
+from opyard._array.symbol import Symbol, as_array, as_variable, is_scalar, shape_of, spec_of, xp
 from opyard._core.dlpack import imported
 from opyard._core.dtypes import FLOAT64, PYTHON_NUMBERS, as_dtype, as_ndarray, kind_of
 from opyard._core.errors import InvalidValue
+from opyard._core.lengths import Length, Real, as_int, is_supposed, least, most
 
 Device = str | None
 
@@ -30,6 +30,8 @@ def asarray(
     copy: bool | None = None,
 ) -> Any:
     """An Array of `obj`. Anything but an Array of this client is copied."""
+    if type(obj) in (Length, Real) and (dtype is None or kind_of(as_dtype(dtype)) in "fc"):
+        obj = as_array(obj)
     if isinstance(obj, Symbol) and obj._backend.namespace == namespace:
         if spec_of(obj).weak:
             dtype, copy = dtype or spec_of(obj).dtype, True
@@ -71,6 +73,11 @@ def from_dlpack(
     return asarray(namespace, x, device=device, copy=copy)
 
 
+def _is_attribute(fill_value: Any) -> bool:
+    """A symbolic float is an input instead, so that its lengths are not fixed."""
+    return type(fill_value) in PYTHON_NUMBERS and type(fill_value) is not Real
+
+
 def _is_huge(number: Any) -> bool:
     """No call can carry such an integer, though a float dtype may hold it."""
     return type(number) is int and not -(2**63) <= number < 2**64
@@ -81,7 +88,7 @@ def full(
     namespace: Namespace, shape: Any, fill_value: Any, *, dtype: Any = None, device: Device = None
 ) -> Any:
     """An array of one value, which also gives the dtype if none is given."""
-    if type(fill_value) in PYTHON_NUMBERS and not _is_huge(fill_value):
+    if _is_attribute(fill_value) and not _is_huge(fill_value):
         return namespace._create("full", shape, fill_value, dtype, device=device)
     fill = asarray(namespace, fill_value, dtype=dtype, device=device)
     return as_variable(xp.copy(xp.broadcast_to(fill, shape)))
@@ -107,7 +114,7 @@ def empty(namespace: Namespace, shape: Any, *, dtype: Any = None, device: Device
 
 def full_beside(x: Any, shape: Any, fill_value: Any, dtype: Any, device: Device = None) -> Any:
     """`full`, which takes from `x` whatever is None."""
-    if shape is None and device is None and type(fill_value) in PYTHON_NUMBERS:
+    if shape is None and device is None and _is_attribute(fill_value):
         return as_variable(xp.full_like(x, fill_value, dtype=dtype))
     shape, dtype = x.shape if shape is None else shape, x.dtype if dtype is None else dtype
     return full(x.__array_namespace__(), shape, fill_value, dtype=dtype, device=device or x.device)
@@ -169,11 +176,11 @@ def linspace(
     endpoint: bool = True,
 ) -> Any:
     """`num` evenly spaced numbers from `start` to `stop`, computed in double precision."""
-    if operator.index(num) < 0:
+    if as_int(num) < 0:
         raise InvalidValue(f"num must not be negative, and is {num}.")
-    if np.ndim(start) or np.ndim(stop):
+    if shape_of(start) or shape_of(stop):
         raise InvalidValue("The start and the stop of linspace are numbers, or arrays of no axes.")
-    wide, steps = result_type(start, stop, FLOAT64), max(num - bool(endpoint), 1)
+    wide, steps = result_type(start, stop, FLOAT64), most(num - bool(endpoint), 1)
     start, stop = (x.astype(wide) if hasattr(x, "astype") else x * 1.0 for x in (start, stop))
     counts = arange(namespace, num, dtype=wide, device=device)
     values = counts * ((stop - start) / steps) + start
@@ -188,9 +195,9 @@ def _columns_and_diagonal(
     namespace: Namespace, rows: int, columns: int, k: int, device: Device
 ) -> tuple[Any, Any]:
     """Each column's number, and for each row the column in which diagonal `k` crosses it."""
-    if min(operator.index(rows), operator.index(columns)) < 0:
+    if any(not is_supposed(n) and as_int(n) < 0 for n in (rows, columns)):
         raise InvalidValue(f"The shape {rows, columns} has a negative length.")
-    k = min(max(operator.index(k), -rows), columns)
+    k = least(most(as_int(k), -rows), columns)
     crossings = arange(namespace, k, k + rows, device=device)
     return arange(namespace, columns, device=device), xp.expand_dims(crossings, 1)
 

@@ -1,6 +1,5 @@
 """The `fft` extension, spelled with the four transforms along one axis."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -13,6 +12,7 @@ from opyard._array.namespace.tables import FFT
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT64, as_dtype, kind_of
 from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.lengths import as_int
 
 Ints: TypeAlias = Sequence[int] | None
 
@@ -118,7 +118,7 @@ def _frequencies(cycles: Any, n: int, d: float, dtype: Any) -> Any:
     dtype = FLOAT64 if dtype is None else as_dtype(dtype)
     if kind_of(dtype) != "f":
         raise InvalidType(f"Frequencies are real floats, not {dtype}.")
-    if operator.index(n) < 1:
+    if as_int(n) < 1:
         raise InvalidValue(f"A transform has at least one point, not {n}.")
     return xp.astype(cycles / (n * float(d)), dtype)
 

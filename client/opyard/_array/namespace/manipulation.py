@@ -1,6 +1,5 @@
 """Functions that reshape, join, split and rearrange."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +7,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opyard._array.namespace.tables import MAIN
-from opyard._array.symbol import Symbol, as_array, as_variable, is_view, xp
+from opyard._array.symbol import Stored, Symbol, as_array, as_variable, is_view, xp
 from opyard._core import spec
 from opyard._core.dtypes import INT64, kind_of
 from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.lengths import as_int, most
 from opyard._core.spec import Shape
 
 
@@ -19,7 +19,7 @@ from opyard._core.spec import Shape
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Any:
     """The same elements in another shape: a view, wherever NumPy would give one."""
     result = xp.reshape(x, shape)
-    if copy is False and not is_view(result):
+    if copy is False and not is_view(result, exactly=True):
         raise InvalidValue(f"The shape {shape} needs a copy here, which copy=False forbids.")
     return as_variable(xp.copy(result)) if copy else result
 
@@ -106,11 +106,28 @@ def roll(x: Any, /, shift: Any, *, axis: Any = None) -> Any:
     if axis is None:
         return roll(x.ravel(), shift, axis=0).reshape(x.shape)
     result = x
-    for by, along in np.broadcast(shift, axis):
+    shifts = list(map(_signed, flattened(shift)))
+    for by, along in np.broadcast(np.arange(len(shifts)), axis):
         length = x.shape[normalize_axis_index(along, x.ndim)]
-        parts = xp.split(result, [-int(by) % max(length, 1)], axis=along)
+        parts = xp.split(result, [-shifts[by] % most(length, 1)], axis=along)
         result = xp.concat(parts[::-1], axis=along)
     return xp.copy(x) if result is x else result
+
+
+def _signed(shift: Any) -> Any:
+    if isinstance(shift, Symbol):
+        return xp.astype(shift, INT64)
+    return shift if isinstance(shift, int) else int(shift)
+
+
+def flattened(given: Any) -> list[Any]:
+    """The numbers in nested lists or an array. Those that are symbolic or traced stay so."""
+    if isinstance(given, tuple | list):
+        return [number for each in given for number in flattened(each)]
+    is_traced = isinstance(given, Symbol) and not isinstance(given._value, Stored)
+    if isinstance(given, int) or (is_traced and not given.ndim):
+        return [given]
+    return list(np.asarray(given).ravel().tolist())
 
 
 def _repeated(x: Any, lengths: Shape, counts: Shape, *, whole: bool) -> Any:
@@ -129,7 +146,7 @@ def _repeated(x: Any, lengths: Shape, counts: Shape, *, whole: bool) -> Any:
 @MAIN.function
 def tile(x: Any, repetitions: Sequence[int], /) -> Any:
     """Repeat the whole of `x`, this many times along each of the last axes."""
-    counts = tuple(map(operator.index, repetitions))
+    counts = tuple(map(as_int, repetitions))
     added = len(counts) - x.ndim
     return _repeated(x, (1,) * added + x.shape, (1,) * -added + counts, whole=True)
 
@@ -139,15 +156,17 @@ def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
     """Repeat each element in its place. If `repeats` is an Array, its total is downloaded."""
     if axis is None:
         x, axis = x.reshape(-1), 0
-    axis, repeats = normalize_axis_index(axis, x.ndim), as_array(repeats)
+    axis = normalize_axis_index(axis, x.ndim)
+    if isinstance(repeats, int):
+        counts = tuple(+repeats if at == axis else 1 for at in range(x.ndim))
+        return _repeated(x, x.shape, counts, whole=False)
+    repeats = as_array(repeats)
     if repeats.size and kind_of(repeats.dtype) not in "biu":
         raise InvalidType(f"repeats must be integers, not {repeats.dtype}.")
     if repeats.shape not in ((), (1,), (x.shape[axis],)):
         raise InvalidValue(f"repeats has the shape {repeats.shape}, for {x.shape[axis]} elements.")
     if repeats.size == 1 or not x.shape[axis]:
-        count = int(repeats.item()) if repeats.size else 0
-        counts = tuple(count if at == axis else 1 for at in range(x.ndim))
-        return _repeated(x, x.shape, counts, whole=False)
+        return repeat(x, int(repeats.item()) if repeats.size else 0, axis=axis)
     repeats = repeats.astype(INT64)
     least, total = np.stack([repeats.min(), repeats.sum()]).tolist()
     if least < 0:

@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from opyard._array.keys import has_spec, known_lengths
+import numpy as np
+
+from opyard._array.keys import has_spec
 from opyard._array.namespace.tables import MAIN
 from opyard._array.symbol import xp
 from opyard._core.errors import InvalidValue
+from opyard._core.lengths import may_equal
 
 
 @MAIN.function
@@ -37,10 +40,8 @@ def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None)
     """Where each of `x2` would go in the vector `x1`, which is sorted, or which `sorter` sorts."""
     if sorter is None:
         return xp.searchsorted(x1, x2, side)
-    if has_spec(x1):
-        ours, theirs = known_lengths(x1), known_lengths(sorter)
-        if ours != theirs and None not in (*ours, *theirs):
-            raise InvalidValue(f"A sorter of shape {theirs} cannot sort an array of shape {ours}.")
+    if has_spec(x1) and not may_equal(ours := np.shape(x1), theirs := np.shape(sorter)):
+        raise InvalidValue(f"A sorter of shape {theirs} cannot sort an array of shape {ours}.")
     return xp.searchsorted(xp.take(x1, sorter, axis=0), x2, side)
 
 

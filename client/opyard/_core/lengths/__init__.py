@@ -3,6 +3,7 @@
 from opyard._core.lengths.formulas import Formulas, formulas
 from opyard._core.lengths.functions import (
     are_equal,
+    as_int,
     bound,
     deferred,
     depends_on_data,
@@ -14,6 +15,7 @@ from opyard._core.lengths.functions import (
     least,
     lengths_in,
     mapped,
+    may_equal,
     most,
     same,
     supposed_length,
@@ -22,7 +24,9 @@ from opyard._core.lengths.functions import (
 )
 from opyard._core.lengths.guards import GUARDS, Guard, Guards
 from opyard._core.lengths.length import Length, structure
+from opyard._core.lengths.owner import Owner
 from opyard._core.lengths.polynomials import Binding, Interval, LengthSymbol
+from opyard._core.lengths.real import Real, plain
 
 __all__ = [
     "GUARDS",
@@ -33,7 +37,10 @@ __all__ = [
     "Interval",
     "Length",
     "LengthSymbol",
+    "Owner",
+    "Real",
     "are_equal",
+    "as_int",
     "bound",
     "deferred",
     "depends_on_data",
@@ -46,7 +53,9 @@ __all__ = [
     "least",
     "lengths_in",
     "mapped",
+    "may_equal",
     "most",
+    "plain",
     "same",
     "structure",
     "supposed_length",

@@ -1,12 +1,13 @@
-"""Functions of lengths that record no guard. Each takes plain ints too, and gives them."""
+"""Functions of lengths that fix none of them. Each takes plain ints too, and gives them."""
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 from opyard._core.lengths.guards import GUARDS
 from opyard._core.lengths.length import Length, length_of, structure
+from opyard._core.lengths.owner import Owner
 from opyard._core.lengths.polynomials import (
     ANY,
     Atom,
@@ -24,9 +25,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 
-def symbolic(atom: Atom) -> int:
+def symbolic(atom: Atom, owner: Owner | None = None) -> int:
     """Code takes a `Length` wherever it takes an int, and so does the type checker."""
-    return cast(int, length_of(of_atom(atom)))
+    return cast(int, length_of(of_atom(atom), owner))
 
 
 def lengths_in(x: Any) -> Iterator[Length]:
@@ -58,7 +59,9 @@ def depends_on_data(x: Any) -> bool:
 
 
 def is_supposed(x: Any) -> bool:
-    return bool(symbols := symbols_in(x)) and GUARDS.get().supposes(symbols)
+    if type(x) is Length:
+        return x.guards.supposes(x.polynomial.symbols)
+    return any(map(is_supposed, lengths_in(x)))
 
 
 def supposed_length(usual: int | None = None) -> int:
@@ -92,7 +95,18 @@ def fixed(x: T) -> T:
 
 def hint(x: T) -> T:
     """For a choice that is right either way, and is only likely to be the faster one."""
-    return mapped(x, lambda length: GUARDS.get().hints[length.polynomial])
+    return mapped(x, lambda length: length.guards.hints[length.polynomial])
+
+
+def as_int(x: Any) -> int:
+    """As `operator.index`, but a length stays symbolic."""
+    return cast(int, x) if type(x) is Length else operator.index(x)
+
+
+def may_equal(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether two shapes are equal, but for lengths that only a call's data gives."""
+    pairs = zip(a, b, strict=False)
+    return len(a) == len(b) and all(is_supposed(pair) or pair[0] == pair[1] for pair in pairs)
 
 
 def same(a: Any, b: Any) -> bool:
@@ -103,7 +117,9 @@ def same(a: Any, b: Any) -> bool:
 def are_equal(a: int, b: int) -> bool:
     """Whether they are equal for all lengths that pass the guards so far."""
     gap = add(structure(a), structure(b), -1)
-    return gap == 0 if isinstance(gap, int) else GUARDS.get().bounds(gap) == (0, 0)
+    if isinstance(gap, int):
+        return gap == 0
+    return next(lengths_in((a, b))).guards.bounds(gap) == (0, 0)
 
 
 def divides(a: int, b: int) -> bool:
@@ -120,21 +136,23 @@ def most(*values: int) -> int:
 
 
 def _extreme(choose: Callable[..., Any], values: tuple[int, ...]) -> int:
-    if not is_symbolic(values):
+    if (first := next(lengths_in(values), None)) is None:
         return int(choose(values))
     rivals: list[Any] = []
+    guards, owner = first.guards, first.owner
+    values = mapped(values, lambda length: length if length.owner is owner else int(length))
 
     def beats(a: Any, b: Any) -> bool:
         gap = add(a, b, -1) if choose is max else add(b, a, -1)
-        return (gap if isinstance(gap, int) else GUARDS.get().bounds(gap).low) >= 0
+        return (gap if isinstance(gap, int) else guards.bounds(gap).low) >= 0
 
     for each in dict.fromkeys(structure(values)):
         if not any(beats(rival, each) for rival in rivals):
             rivals = [*(rival for rival in rivals if not beats(each, rival)), each]
     if len(rivals) == 1:
-        return cast(int, length_of(rivals[0]))
+        return cast(int, length_of(rivals[0], owner))
     bounds = Interval(*map(choose, *map(bounds_of, rivals)))
-    return symbolic(applied(choose, tuple(rivals), bounds))
+    return symbolic(applied(choose, tuple(rivals), bounds), owner)
 
 
 def deferred(bounds: Interval = ANY) -> Callable[[F], F]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from opyard._core.dtypes import as_dtype, name_of
 from opyard._core.errors import InvalidType, InvalidValue, OutOfRange
+from opyard._core.lengths import plain
 from opyard._core.limits import LIMITS, Limits, exceeded
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -23,7 +24,7 @@ def as_literal(value: Any) -> Any:
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise OutOfRange("An integer does not fit in 64 bits. Write it as a float.")
     if value is None or isinstance(value, _SCALARS):
-        return value
+        return plain(value)
     if isinstance(value, _SEQUENCES):
         return list(map(as_literal, value))
     if isinstance(value, slice):

@@ -11,9 +11,11 @@ import numpy as np
 
 from opyard._core.dtypes import FLOAT64, DType, NDArray, as_dtype, bytes_of, kind_of, name_of
 from opyard._core.errors import InvalidType, InvalidValue, OutOfRange
+from opyard._core.lengths import Owner, symbolic
 from opyard._core.limits import require_rank
-from opyard._core.spec import OpenSpec, Shape, Spec, as_shape, lengths_of
+from opyard._core.spec import Shape, Spec, as_shape
 from opyard._core.wire.frames import Allocator, clamp_bools
+from opyard._core.wire.lengths import encode_length
 from opyard._core.wire.literals import NON_FINITE, decode_float, require_keys
 from opyard._core.yielding import yielding
 
@@ -33,14 +35,15 @@ class Weak:
 
 
 def encode_spec(spec: Spec) -> dict[str, Any]:
-    described = {"dtype": name_of(spec.dtype), "shape": lengths_of(spec)}
+    described = {"dtype": name_of(spec.dtype), "shape": tuple(map(encode_length, spec.shape))}
     return {**described, "weak": True} if spec.weak else described
 
 
 def decode_spec(described: dict[str, Any]) -> Spec:
-    if None in described["shape"]:
-        return OpenSpec(described["shape"], described["dtype"])
-    return Spec(described["shape"], described["dtype"], weak=described.get("weak", False))
+    if None in (shape := described["shape"]):
+        owner = Owner()
+        shape = [symbolic(owner.suppose(), owner) if n is None else n for n in shape]
+    return Spec(shape, described["dtype"], weak=described.get("weak", False))
 
 
 def decode_tensor(value: Any, allocate: Allocator) -> NDArray | Weak | TensorId | Spec:

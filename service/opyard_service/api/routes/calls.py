@@ -17,7 +17,7 @@ from opyard._core.wire.frames import Template
 from opyard._core.wire.graphs import decode_graph
 from opyard._core.wire.tensors import encode_spec
 from opyard_service.api import replies
-from opyard_service.api.requests import GraphCall, GraphQuestion, GraphUpload, OpCall, Options
+from opyard_service.api.requests import GraphCall, GraphUpload, OpCall, Options
 from opyard_service.api.routes import plans
 from opyard_service.api.routes.tensors import kept
 from opyard_service.api.routing import Context, Outcome, Prepared, Reply, Routes
@@ -118,20 +118,23 @@ def _reply(schema: Schema | None, devices: list[str], described: list[Reply]) ->
     return reply
 
 
-def infer(context: Context, _: object, work: Work) -> Reply:
+def infer(context: Context, call: object, work: Work) -> Reply:
     """The specs of its outputs."""
-    outputs = context.engine.planner.infer(work, poll=_poll(context)).results
-    return {"outputs": _specs(dict(zip(work.output_names(len(outputs)), outputs, strict=True)))}
+    _, specs, _, guards = context.engine.planner.infer(work, poll=poll_of(context))
+    with guards.recording():
+        return {
+            "outputs": encode_specs(dict(zip(work.output_names(len(specs)), specs, strict=True)))
+        }
 
 
 def explain(context: Context, call: _Call, work: Work) -> Reply:
     """Its plan, with why each kernel won or lost. Nothing is compiled or run."""
     planner, suppose = context.engine.planner, call.options.suppose
-    placed = planner.explain(work, call.target, suppose=suppose, poll=_poll(context))
+    placed = planner.explain(work, call.target, suppose=suppose, poll=poll_of(context))
     return plans.explained(placed, batch=call.options.batch)
 
 
-def _poll(context: Context) -> Poll:
+def poll_of(context: Context) -> Poll:
     """For planning on the caller's own thread. One that is quick never looks at the connection."""
     return CallContext(has_left=context.has_left, next_look=time.monotonic() + SLICE_SECONDS).poll
 
@@ -144,7 +147,7 @@ def _blame(
         codes = context.engine.failures.of((label,), device, is_built_in="." not in label)
         codes[error.code if isinstance(error, Error) else Error.code] += 1
     if isinstance(error, Error) and label == GRAPH:
-        _name_node(error)
+        name_node(error)
     elif isinstance(error, Error):
         error.context.pop("node", None)  # the caller sent no graph
 
@@ -193,22 +196,7 @@ def add_graph(context: Context, upload: GraphUpload) -> Reply:
     return {"id": planner.add_graph(graph, context.caller.owner)}
 
 
-@routes.add("POST /v1/infer", GraphQuestion, replies.GraphInference)
-def infer_nodes(context: Context, question: GraphQuestion) -> Reply:
-    """The specs of every node of a graph, which is not stored. A tracer asks this."""
-    work = graph_work(
-        decode_graph(question.graph), question.args, context.engine.inputs(context.caller.owner)
-    )
-    try:
-        _, results, nodes = context.engine.planner.infer(work, poll=_poll(context))
-    except Error as error:
-        _name_node(error)
-        raise
-    outputs = dict(zip(work.output_names(len(results)), results, strict=True))
-    return {"outputs": _specs(outputs), "nodes": {n: _specs(v) for n, v in nodes.items()}}
-
-
-def _name_node(error: Error) -> None:
+def name_node(error: Error) -> None:
     if node := error.context.get("node"):
         within(f"Node {node!r}", error)
 
@@ -228,5 +216,5 @@ def target_of(options: Options) -> Target:
     return target._replace(micro_batches=cut)
 
 
-def _specs(specs: dict[str, Spec]) -> list[dict[str, Any]]:
+def encode_specs(specs: dict[str, Spec]) -> list[dict[str, Any]]:
     return [{"name": name, **encode_spec(spec)} for name, spec in specs.items()]

@@ -44,6 +44,7 @@ def get_kernel(context: Context, _: Message, op: str, name: str) -> Reply:
 def register_kernel(context: Context, upload: KernelUpload, op: str, name: str) -> Reply:
     """Compile, verify, time and publish a kernel. One that fails registers nothing."""
     author, found = _writable(context, op)
+    kernels.require_call_of_its_own(found)
     if len(upload.source) > (most := LIMITS.source_length):
         raise exceeded("source_length", f"A kernel's source has at most {most:,} characters.")
     if len(upload.cases) > (most := LIMITS.kernel_cases):
