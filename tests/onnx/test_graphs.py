@@ -181,7 +181,7 @@ def test_all_that_is_unsupported_is_named_at_once_and_nothing_is_registered(yard
     with pytest.raises(opyard.Rejected) as caught:
         yard.load_onnx(model(text), "graphs.refused")
     reasons = str(caught.value).split("\n  ")[1:]
-    assert reasons == ["Loop (control flow)", "own.Inner", "own.Mystery", "own.Unknown"]
+    assert reasons == ["own.Inner", "own.Mystery", "own.Unknown"]
     assert "graphs.refused" not in yard.ops
 
 

@@ -276,7 +276,7 @@ class Builder:
     def _measure(self, value: Value, reader: str) -> list[int]:
         """Its node goes outside any region, since the value is not a region's own."""
         measures, (origin, label, *_) = self._measures, self._scope
-        if not self._scope.measures:
+        if not (self._scope.measures or self._follows):
             raise DependsOnData(f"The shape of {reader} depends on data, which here it cannot.")
         if measures.supposes:
             return [supposed_length() for _ in range(value.spec.size)]
@@ -300,10 +300,15 @@ class Builder:
         own = [Value(f"{self._name('argument')}/out", spec) for spec in specs]
         level, guards = Level(self._nodes, set(own)), GUARDS.get()
         earlier, doubts = set(guards.supposed), guards.doubts
+        self._poll()
+        self._count(len(own))
         self._looks += 1
         self._levels.append(level)
         try:
             nodes, outputs = self.fragment(self._scope, self.trace, code, [*own, *shared], {})
+        except Exception:
+            guards.doubts = doubts  # for a caller that tries another way
+            raise
         finally:
             self._levels.pop()
         if not level.is_dynamic:

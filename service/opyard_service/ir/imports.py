@@ -73,7 +73,7 @@ def bind(
             given[parameter.name].append(value)
         elif isinstance(value, Value) and parameter.name in constants:
             given[parameter.name] = _as_constant(evaluated(value), parameter)
-        elif value is not None:
+        elif value is not None or (parameter.optional and parameter.default is REQUIRED):
             given[parameter.name] = value
     return foreign.signature.bind((), given), count
 

@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from opyard._array.array import Array
 from opyard._array.symbol import spec_of, value_of, xp
 from opyard._core.dtypes import BOOL, INT64, name_of, result_type
 from opyard._core.errors import InvalidType, InvalidValue
-from opyard._core.lengths import GUARDS, Length, mapped, same
-from opyard._core.spec import Spec, promotable
+from opyard._core.lengths import GUARDS, Binding, Length, is_supposed, mapped, same, symbolic
+from opyard._core.spec import Shape, Spec, promotable
 from opyard_service.ir.builder import recording_builder
 from opyard_service.ir.program import Program
 from opyard_service.ir.value import Value
@@ -109,8 +111,8 @@ class Regions:
             expected = max(count, len(self._state), 1)
             raise InvalidValue(f"{self._what} must give {expected} values, not {len(arrays)}.")
         before = list(self._specs)
-        self._specs += [_usual(spec_of(each)) for each in arrays[len(before) :]]
-        self._specs = list(map(self._joined, range(count), self._specs, map(spec_of, arrays)))
+        found = [with_whole_windows(spec_of(each)) for each in arrays]
+        self._specs = list(map(self._joined, range(count), before + found[len(before) :], found))
         if any(old is not new for old, new in zip(before, self._specs, strict=False)):
             raise _Unsettled
         return list(map(_as, arrays, self._specs))
@@ -150,13 +152,15 @@ def _is_number(spec: Spec) -> bool:
     return spec.weak and not spec.shape
 
 
-def _usual(spec: Spec) -> Spec:
+def with_whole_windows(spec: Spec) -> Spec:
     """A window such as `x[i : i + 3]` is taken to be whole, which each run of it then checks."""
 
     def usual(length: Length) -> Any:
-        known = [GUARDS.get().supposed.get(each) for each in length.polynomial.symbols]
-        is_window = len(known) == len(length.polynomial.terms) == 1 and known[0] is not None
-        return known[0] if is_window else length
+        known = {each: GUARDS.get().supposed.get(each) for each in length.polynomial.symbols}
+        if all(each is None for each in known.values()):
+            return length
+        values = Binding({x: symbolic(x) if n is None else n for x, n in known.items()})
+        return values[length.polynomial]
 
     return Spec(mapped(spec.shape, usual), spec.dtype, weak=spec.weak)
 
@@ -166,7 +170,15 @@ def _as(x: Any, spec: Spec) -> Any:
         x = recording_builder().cast(x, spec.dtype)
     elif x.dtype != spec.dtype:
         x = xp.as_weak(xp.astype(x, spec.dtype))
-    return x if same(x.shape, spec.shape) else xp.broadcast_to(x, spec.shape)
+    return with_shape(x, spec.shape)
+
+
+def with_shape(x: Any, shape: Shape) -> Any:
+    """For a number, or an array that is known or supposed to have this shape."""
+    if same(x.shape, shape):
+        return x
+    # What has a supposed length never runs, and does not broadcast to a length of 1.
+    return xp.broadcast_to(np.zeros((), x.dtype) if is_supposed(x.shape) else x, shape)
 
 
 def as_flag(x: Array) -> Any:

@@ -13,6 +13,7 @@ from opyard._core.spec import Spec
 from opyard_service.onnx.nodes import Conversion, constant_node
 from opyard_service.onnx.ports import interface_of
 from opyard_service.onnx.statics import static_sources
+from opyard_service.onnx.subgraphs import declared_inputs
 from opyard_service.registry.definitions import OpDefinition, check_parameters
 from opyard_service.registry.snapshot import Snapshot
 
@@ -43,9 +44,7 @@ def convert(model: onnx.ModelProto, snapshot: Snapshot) -> Converted:
     if not model.graph.output:
         raise InvalidValue("The model has no outputs.")
     graph, conversion = model.graph, Conversion(model, snapshot)
-    # Old exporters list the weights among the inputs.
-    stored = {tensor.name for tensor in graph.initializer}
-    declared = [each for each in graph.input if each.name not in stored]
+    declared = declared_inputs(graph)
     check_parameters(len(declared) + len(graph.output), is_model=True)
     inputs, nodes = conversion.outermost(declared)
     interface = interface_of(declared, graph.output, conversion.refuse)

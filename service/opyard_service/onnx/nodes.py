@@ -13,14 +13,14 @@ from typing import Any
 
 from opyard._core import onnx as _onnx
 from opyard._core.dtypes import NDArray, name_of
-from opyard._core.errors import InvalidCall, InvalidValue, Rejected
-from opyard._core.graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref
+from opyard._core.errors import InvalidCall, InvalidValue, Rejected, within
+from opyard._core.graph import INPUT, OUTPUT, VARIABLE, Node, Ref
 from opyard._core.limits import LIMITS, exceeded, set_by
 from opyard._core.onnx import onnx
 from opyard_service.ir import imports
 from opyard_service.ir.bodies import Inlining
 from opyard_service.ir.constants import MAX_FOLDED_ELEMENTS
-from opyard_service.onnx import standard
+from opyard_service.onnx import standard, subgraphs
 from opyard_service.onnx.order import needed_nodes
 from opyard_service.onnx.standard import Typed
 from opyard_service.registry.declarations import Import
@@ -28,7 +28,6 @@ from opyard_service.registry.snapshot import Snapshot
 
 _NOWHERE = Ref("")
 """The output of a node that is refused."""
-_CONTROL_FLOW = ("Loop", "Scan", "SequenceMap")
 
 
 @dataclass
@@ -36,6 +35,8 @@ class _Value:
     source: Ref | onnx.TensorProto
     """A tensor becomes a node when it is first read."""
     typed: Typed = field(default_factory=Typed)
+    is_container: bool = False
+    """It is known to be a sequence or an optional."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class _Scope:
     caller: str = ""
     """The node of the model that this is the body of."""
     calls: int = 0
-    branches: int = 0
+    depth: int = 0
+    """How many graphs are around it."""
 
     def __getitem__(self, name: str) -> _Value:
         if name not in self.values:
@@ -75,7 +77,11 @@ class Conversion:
         inputs = [Node(self._fresh(each.name), INPUT) for each in declared]
         for each, node in zip(declared, inputs, strict=True):
             scope.values[each.name] = _Value(Ref(node.name), Typed(each.type))
-        return inputs, self._branch(self._model.graph, scope)[0]
+        nodes, results = self._graph(self._model.graph, scope)
+        for each, result in zip(self._model.graph.output, results, strict=True):
+            if result.is_container and each.type.WhichOneof("value") in ("tensor_type", None):
+                self.refuse("an output that is a sequence or an optional")
+        return inputs, nodes
 
     def refuse(self, reason: str) -> None:
         self._refusals[reason] = None
@@ -94,7 +100,7 @@ class Conversion:
         self._counts[name] = 0
         return name
 
-    def _branch(self, graph: onnx.GraphProto, scope: _Scope) -> tuple[list[Node], list[_Value]]:
+    def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> tuple[list[Node], list[_Value]]:
         """The calls and the output nodes of a graph."""
         if graph.sparse_initializer:
             self.refuse("sparse initializers")
@@ -133,8 +139,11 @@ class Conversion:
         if schema and (why := standard.why_unknown(schema, scope.opsets)):
             return self._refused(f"{label}: {why}")
         typed = [each.typed if each else None for each in inputs]
-        if label == "If":
-            return self._if(node, inputs, name, scope, nodes)
+        if isinstance(foreign, Import) and label in subgraphs.FORMS:
+            return self._control(node, foreign, inputs, name, scope, nodes)
+        containers = [at for at, each in enumerate(inputs) if each and each.is_container]
+        if schema and any(standard.takes_only_tensors(schema, at) for at in containers):
+            raise InvalidValue(f"The {label} {name[:100]!r} is given no tensor, but needs one.")
         if isinstance(foreign, Import):
             try:
                 kwargs = self._attributes(node, foreign)
@@ -148,12 +157,13 @@ class Conversion:
                 args = [each and self._ref(each) for each in inputs]
                 nodes.append(Node(self._fresh(name), foreign.op, args, kwargs))
                 types = self._types.of_outputs(schema, node, typed, scope.opsets)
-                return _outputs(nodes[-1], types)
+                is_container = bool(schema and standard.gives_container(schema, containers))
+                return _outputs(nodes[-1], types, is_container=is_container)
         if schema and (function := self._types.body(schema, node, typed, scope.opsets)):
             return self._inlined(function, node, inputs, replace(scope, caller=name), nodes)
         for inner in (each.g for each in node.attribute if each.HasField("g")):
             self._survey(inner, scope)
-        return self._refused(label + (" (control flow)" if label in _CONTROL_FLOW else why))
+        return self._refused(label + why)
 
     def _refused(self, reason: str) -> list[_Value] | None:
         self.refuse(reason)
@@ -162,7 +172,7 @@ class Conversion:
     def _survey(self, graph: onnx.GraphProto, scope: _Scope) -> None:
         """Find what else would be refused, inside a node that is."""
         given = {each.name: _Value(_NOWHERE, Typed(each.type)) for each in graph.input}
-        self._branch(graph, replace(scope, values=scope.values.new_child(given)))
+        self._graph(graph, replace(scope, values=scope.values.new_child(given)))
 
     def _attributes(self, node: onnx.NodeProto, foreign: Import) -> dict[str, Any]:
         kinds = {each.name: each.type for each in foreign.signature.parameters}
@@ -170,6 +180,8 @@ class Conversion:
             {imports.OUTPUTS: len(node.output)} if len(node.output) != 1 else {}
         )
         for each in node.attribute:
+            if each.HasField("g") and kinds.get(each.name) == "Graph":
+                continue
             if each.HasField("t"):
                 kwargs[each.name] = self._ref(_stored(each.t))
             elif kinds.get(each.name) != "DType":
@@ -208,33 +220,64 @@ class Conversion:
         wanted = zip(function.output, node.output, strict=False)
         return [scope[inner] if outer_name else _Value(_NOWHERE) for inner, outer_name in wanted]
 
-    def _if(
+    def _control(
         self,
         node: onnx.NodeProto,
+        foreign: Import,
         inputs: Sequence[_Value | None],
         name: str,
         scope: _Scope,
         nodes: list[Node],
     ) -> list[_Value] | None:
-        graphs = {each.name: each.g for each in node.attribute}
-        if graphs.keys() != {"then_branch", "else_branch"} or len(inputs) != 1 or not inputs[0]:
-            raise InvalidValue(f"The If {name[:100]!r} needs a condition and two branches.")
-        if scope.branches == (most := LIMITS.graph_nesting):
-            return self._refused(f"If, nested more than {most} deep. {set_by('graph_nesting')}")
-        branches: dict[str, list[Node]] = {}
-        for key, graph in sorted(graphs.items()):
-            inner = replace(scope, values=scope.values.new_child(), branches=scope.branches + 1)
-            branches[key], results = self._branch(graph, inner)
-            if len(results) != len(node.output):
-                raise InvalidValue(f"The If {name[:100]!r} and its {key} differ in their outputs.")
-        inside = [each for branch in branches.values() for each in branch]
+        """For a node that holds graphs. What they read from outside becomes its last inputs."""
+        version = scope.opsets.get("", 1)
+        form = subgraphs.form_of(node.op_type, version)
+        graphs = subgraphs.graphs_of(node, form, name)
+        if scope.depth == (most := LIMITS.graph_nesting):
+            nested = f"{node.op_type}, nested more than {most} deep. {set_by('graph_nesting')}"
+            return self._refused(nested)
+        inputs = [*inputs, *[None] * (form.least_inputs - len(inputs))]
+        bodies: dict[str, list[Node]] = {}
+        for key, graph in graphs.items():
+            try:
+                bodies[key], results = self._inner(graph, inputs[form.unseen_inputs :], scope)
+            except InvalidCall as error:
+                raise within(f"The {key} of the {node.op_type} {name[:100]!r}", error) from None
+        inside = [each for body in bodies.values() for each in body]
         own = {each.name for each in inside}
         outside = dict.fromkeys(r for each in inside for r in each.refs() if r.node not in own)
         captured = {ref: Ref(self._fresh("captured")) for ref in outside}
-        kwargs: dict[str, Any] = {key: _closed(each, captured) for key, each in branches.items()}
-        kwargs[imports.OUTPUTS] = len(node.output)
-        nodes.append(Node(self._fresh(name), "onnx.If", [self._ref(inputs[0]), *captured], kwargs))
-        return _outputs(nodes[-1], [self._types.of_any_shape(each.typed) for each in results])
+        ranks = [len(x.type.tensor_type.shape.dim) for x in subgraphs.declared_inputs(graph)]
+        facts = {"captured": len(captured), "ranks": ranks}
+        try:
+            kwargs = self._attributes(node, foreign)
+            kwargs |= {key: each for key, each in facts.items() if key in foreign.signature.names}
+            imports.check_attributes(foreign, kwargs)
+        except InvalidCall as error:
+            return self._refused(f"{node.op_type}: {error}")
+        kwargs |= {key: subgraphs.closed(each, captured) for key, each in bodies.items()}
+        args = [*(each and self._ref(each) for each in inputs), *captured]
+        nodes.append(Node(self._fresh(name), foreign.op, args, kwargs | {imports.OPSET: version}))
+        results = results[form.unseen_outputs :]
+        outputs = _outputs(nodes[-1], [self._types.of_any_shape(each.typed) for each in results])
+        for output, result in zip(outputs, results, strict=True):
+            output.is_container = result.is_container or node.op_type == "SequenceMap"
+        return outputs
+
+    def _inner(
+        self, graph: onnx.GraphProto, operands: Sequence[_Value | None], outer: _Scope
+    ) -> tuple[list[Node], list[_Value]]:
+        """The nodes and the results of a graph inside a node. It has an input for each operand."""
+        scope = replace(outer, values=outer.values.new_child(), depth=outer.depth + 1)
+        inputs = []
+        for each, operand in zip(subgraphs.declared_inputs(graph), operands, strict=True):
+            inputs.append(Node(self._fresh(each.name), INPUT))
+            typed = Typed(each.type)
+            if operand and not each.type.WhichOneof("value"):
+                typed = self._types.of_any_shape(operand.typed)
+            scope.values[each.name] = _Value(Ref(inputs[-1].name), typed)
+        nodes, results = self._graph(graph, scope)
+        return [*inputs, *nodes], results
 
     def _ref(self, value: _Value) -> Ref:
         if not isinstance(value.source, Ref):
@@ -264,12 +307,7 @@ def _stored(tensor: onnx.TensorProto) -> _Value:
     return _Value(tensor, Typed.of(tensor))
 
 
-def _outputs(node: Node, types: Sequence[Typed]) -> list[_Value]:
+def _outputs(node: Node, types: Sequence[Typed], *, is_container: bool = False) -> list[_Value]:
     names = ["out"] if len(types) == 1 else [f"out_{at}" for at in range(len(types))]
-    return [_Value(Ref(node.name, name), typed) for name, typed in zip(names, types, strict=True)]
-
-
-def _closed(nodes: Sequence[Node], captured: Mapping[Ref, Ref]) -> Graph:
-    """A branch that reads the outside only through inputs of its own."""
-    rewired = (Node(n.name, n.op, *n.substituted(lambda r: captured.get(r, r))) for n in nodes)
-    return Graph((*(Node(ref.node, INPUT) for ref in captured.values()), *rewired))
+    pairs = zip(names, types, strict=True)
+    return [_Value(Ref(node.name, name), typed, is_container) for name, typed in pairs]

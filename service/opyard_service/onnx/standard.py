@@ -52,6 +52,19 @@ def why_unknown(schema: Schema, versions: Mapping[str, int]) -> str:
     return f"opset {schema.since_version} is newer than {NEWEST_OPSET}" if is_newer else ""
 
 
+def takes_only_tensors(schema: Schema, at: int) -> bool:
+    formals = schema.inputs[: at + 1][-1:]
+    return all(each.startswith("tensor") for formal in formals for each in formal.types)
+
+
+def gives_container(schema: Schema, containers: Container[int]) -> bool:
+    """Whether it must give a sequence or an optional, if the inputs at `containers` are such."""
+    output = schema.outputs[0]
+    if 0 in containers and output.type_str == schema.inputs[0].type_str:
+        return True
+    return not any(each.startswith("tensor") for each in output.types)
+
+
 def resolved(node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]) -> onnx.NodeProto:
     """With the enclosing function's attributes filled in, and no absent last inputs or outputs."""
     is_open = any(each.ref_attr_name for each in node.attribute)
@@ -59,7 +72,8 @@ def resolved(node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]) -> 
         return node
     copy = onnx.NodeProto()
     copy.CopyFrom(node)
-    for names in (copy.input, copy.output):
+    has_graph = any(each.HasField("g") for each in node.attribute)  # whose outputs match the node's
+    for names in () if has_graph else (copy.input, copy.output):
         while names and not names[-1]:
             names.pop()
     del copy.attribute[:]
@@ -90,6 +104,8 @@ def literal(attribute: onnx.AttributeProto) -> Any:
             return [each.decode(errors="replace") for each in attribute.strings]
         case kinds.INT | kinds.INTS | kinds.FLOAT | kinds.FLOATS:
             return onnx.helper.get_attribute_value(attribute)
+        case kinds.TYPE_PROTO:
+            return attribute.tp.WhichOneof("value") or ""
     raise InvalidType(f"its attribute {attribute.name[:100]!r} is neither numbers nor text")
 
 
@@ -151,7 +167,8 @@ class Types:
         typed = Typed()
 
         def infer() -> None:
-            if like.type:
+            typed.type = like.type
+            if like.type and like.type.HasField("tensor_type"):
                 typed.type = onnx.helper.make_tensor_type_proto(
                     like.type.tensor_type.elem_type, None
                 )

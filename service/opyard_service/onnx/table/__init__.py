@@ -23,6 +23,7 @@ from opyard_service.onnx.table import (
     sampling,
     scatters,
     selections,
+    sequences,
     shapes,
     spectra,
 )
@@ -48,6 +49,7 @@ __all__ = [
     "sampling",
     "scatters",
     "selections",
+    "sequences",
     "shapes",
     "spectra",
 ]

@@ -6,8 +6,10 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
-from opyard._core.errors import InvalidValue
+from opyard._core.dtypes import kind_of
+from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.schema import EXPANSION
+from opyard._core.spec import Spec
 from opyard_service.registry.declarations import Library
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -37,9 +39,23 @@ def along(x: Array, axis: int, item: Any) -> Array:
     return x[(*[slice(None)] * normalize_axis_index(axis, x.ndim), item)]
 
 
+def moved(x: Any, source: int, destination: int) -> Any:
+    """As `np.moveaxis` gives it."""
+    order = list(range(x.ndim))
+    order.insert(normalize_axis_index(destination, x.ndim), order.pop(source))
+    return x if order == sorted(order) else x.transpose(order)
+
+
 def on_axis(vector: Any, axis: int, ndim: int) -> Any:
     """A vector, shaped to broadcast along one of `ndim` axes."""
     return vector.reshape([-1] + [1] * (ndim - 1 - normalize_axis_index(axis, ndim)))
+
+
+def one_integer(x: Array) -> Any:
+    """With no axes."""
+    if x.size != 1 or kind_of(x.dtype) != "i":
+        raise InvalidType(f"It needs one integer, not {Spec.of(x)}.")
+    return x.reshape(()) if x.ndim else x
 
 
 def require_lengths(count: int, **lists: Sequence[Any]) -> None:
