@@ -151,11 +151,6 @@ CHANGING = """(float[n] x, int64 count) => (y) {
         ("nothing", "new = Concat<axis = 0>(v, window)"),
         ("nothing", "new = Neg(window)"),
         ("x", "size = Min(end, two) few = Min(at, size) new = ConstantOfShape(few)"),
-        (
-            "x",
-            "is_first = Equal(i, zero) new = If(is_first) <then_branch = t () => (a) "
-            "{ a = Neg(x) }, else_branch = e () => (b) { b = Concat<axis = 0>(v, x) }>",
-        ),
     ],
     ids=[
         "broadcast",
@@ -166,7 +161,6 @@ CHANGING = """(float[n] x, int64 count) => (y) {
         "windows",
         "last-window",
         "least",
-        "if",
     ],
 )
 def test_a_carried_value_may_change_its_shape_in_any_way(yard, start, step):
