@@ -1,5 +1,6 @@
 """Symbolic lengths and ints under `jit`, and traced slice bounds, with NumPy as the oracle."""
 
+import asyncio
 import json
 import math
 import threading
@@ -64,6 +65,7 @@ SYMBOLIC = {
         x * 2 if type(x) is np.ndarray else opyard.grad(lambda x: (x * x).sum())(x)
     ),
     "branch": lambda x: x + 1 if x.shape[0] > 6 else x - 1,
+    "empty or single": lambda x: (x.squeeze(), x.shape[0] > 1, bool(x.size), x[:2].shape),
     "loop": lambda x: opyard.scan(lambda s, row: (s + row / x.shape[0], s), np.zeros(4), x),
     "counted loop": lambda x: opyard.scan(lambda s, _: (s / 2, None), x, length=x.shape[0])[0],
 }
@@ -97,6 +99,7 @@ FIXING = {
     "key": lambda x: x * {9: 2.0, 12: 3.0}.get(x.shape[0], 1.0),
     "floats": lambda x: (x[: math.ceil(x.shape[0] / 3)], int(x.shape[0] * 0.7), x.size / 8 > 5),
     "bits": lambda x: x * (x.shape[0] & 3) + x.shape[0].bit_length() + 2 ** x.shape[0],
+    "a Spec": lambda x: opyard.Spec.of(x) == opyard.Spec((9, 4), "float64"),
     "only real ints": lambda x: (x, json.dumps(x.shape)),
     "caught error": _caught,
 }
@@ -144,11 +147,29 @@ def test_a_length_that_outlives_its_trace_keeps_its_value(unfused, assert_same):
     length, half = kept[2:]
     assert (kept, f"{kept}", length + 1, half * 2) == ([3, 1.5, 5, 2.5], "[3, 1.5, 5, 2.5]", 6, 5)
     assert_same(unfused.ops.multiply(rows(2, "f"), length), rows(2, "f") * 5)
+    assert unfused.infer("exp", opyard.Spec((length,), "float32")).shape == (5,)
     other = unfused.jit(lambda x, n: (x[:length] * half + n, x.shape[0] - length))
     for n in (6, 7, 9):
         assert_same(other(rows(n), length), (rows(n)[:5] * 2.5 + 5, n - 5))
     assert_same(jitted(rows(20)), rows(20) * 2)
     assert jitted.traces == 2
+
+
+def test_a_function_may_ask_about_its_traced_arrays(unfused):
+    jitted = Counted(unfused, lambda x: unfused.infer("concat", [x, x]).shape)
+    assert ([jitted(rows(n)) for n in (3, 4, 5)], jitted.traces) == ([(6, 4), (8, 4), (10, 4)], 3)
+
+
+def test_tasks_may_trace_at_once(server, assert_same):
+    def function(x, n):
+        return opyard.scan(lambda total, row: (total + row / x.shape[0], None), 0, x[:n])[0]
+
+    async def main():
+        async with opyard.AsyncClient(server.url) as yard:
+            jitted = yard.using(fuse=False).jit(function)
+            return await asyncio.gather(*(jitted(rows(n), n - 1) for n in range(3, 9)))
+
+    assert_same(asyncio.run(main()), [function(rows(n), n - 1) for n in range(3, 9)])
 
 
 def test_another_thread_may_read_a_length(unfused):

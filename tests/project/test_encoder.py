@@ -69,3 +69,12 @@ def test_the_script_ranks_the_sentences_about_bread_first(server):
     assert "loaf" in first
     assert "Sourdough" in second
     assert len(others) == len(embed_text.SENTENCES) - 2
+
+
+def test_a_sentence_of_a_new_length_is_one_round_trip(yard, encoder, oracle):
+    for length in (201, 202, 6, 37, 120):
+        ids = np.random.default_rng(length).integers(1000, 30000, (1, length))
+        mask, before = np.ones_like(ids), yard.traffic.round_trips
+        embeddings = encoder(ids, mask)
+        assert length > 200 or yard.traffic.round_trips == before + 1
+        np.testing.assert_allclose(embeddings, pooled(oracle.states(ids, mask), mask), 0, 1e-4)

@@ -33,7 +33,7 @@ class Sizes(NamedTuple):
             kind, given = key[:2] if type(key) is tuple else (key, None)
             if type(given) is tuple:
                 key = (kind, len(given), *key[2:])
-                values += given
+                values += map(int, given)
                 counts.append(len(given))
             elif kind is int and abs(given) <= MAX_ELEMENTS:
                 key = int
@@ -66,13 +66,9 @@ class Family:
 
     def serving(self, sizes: Sizes) -> BoundGraph | None:
         for pattern, graph in self.traces:
-            binding = Binding()
-            for given, value in zip(pattern, sizes.values, strict=True):
-                if value != (given if type(given) is int else binding.setdefault(given, value)):
-                    break
-            else:
-                if not graph.is_outdated and graph.conditions.admit(binding):
-                    return graph.bound(binding)
+            binding = None if graph.is_outdated else _binding(pattern, sizes.values)
+            if binding is not None and graph.conditions.admit(binding):
+                return graph.bound(binding)
         return None
 
     def pattern(self, sizes: Sizes, lengths: Lengths) -> Pattern:
@@ -92,3 +88,16 @@ class Family:
             else:
                 pattern.append(lengths.symbol(value, is_length=False))
         return pattern
+
+
+def _binding(pattern: Pattern, values: Sequence[int]) -> Binding | None:
+    """None if they do not match it. No guard says that a symbol lies within its own bounds."""
+    binding = Binding()
+    for given, value in zip(pattern, values, strict=True):
+        if isinstance(given, LengthSymbol):
+            low, high = given.bounds
+            if binding.setdefault(given, value) != value or not low <= value <= high:
+                return None
+        elif given != value:
+            return None
+    return binding

@@ -67,7 +67,7 @@ class Inference:
     def _arg(self, ref: Ref) -> dict[str, Any]:
         if (length := self._length_nodes.known.get(ref)) is not None:
             return {"length": encode_length(length)}
-        return encode_spec(self.specs[ref])
+        return encode_spec(self.specs[ref], encode_length)
 
     def _hints(self, refs: Iterable[Ref]) -> dict[str, int]:
         """Of the symbols that these values have."""

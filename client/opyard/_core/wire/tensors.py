@@ -15,7 +15,6 @@ from opyard._core.lengths import Owner, symbolic
 from opyard._core.limits import require_rank
 from opyard._core.spec import Shape, Spec, as_shape
 from opyard._core.wire.frames import Allocator, clamp_bools
-from opyard._core.wire.lengths import encode_length
 from opyard._core.wire.literals import NON_FINITE, decode_float, require_keys
 from opyard._core.yielding import yielding
 
@@ -34,8 +33,9 @@ class Weak:
     array: NDArray
 
 
-def encode_spec(spec: Spec) -> dict[str, Any]:
-    described = {"dtype": name_of(spec.dtype), "shape": tuple(map(encode_length, spec.shape))}
+def encode_spec(spec: Spec, length: Callable[[int], Any] = int) -> dict[str, Any]:
+    """By default, a symbolic length is fixed."""
+    described = {"dtype": name_of(spec.dtype), "shape": tuple(map(length, spec.shape))}
     return {**described, "weak": True} if spec.weak else described
 
 

@@ -15,6 +15,7 @@ from opyard._core.schema import Schema
 from opyard._core.spec import Spec
 from opyard._core.wire.frames import Template
 from opyard._core.wire.graphs import decode_graph
+from opyard._core.wire.lengths import encode_length
 from opyard._core.wire.tensors import encode_spec
 from opyard_service.api import replies
 from opyard_service.api.requests import GraphCall, GraphUpload, OpCall, Options
@@ -217,4 +218,4 @@ def target_of(options: Options) -> Target:
 
 
 def encode_specs(specs: dict[str, Spec]) -> list[dict[str, Any]]:
-    return [{"name": name, **encode_spec(spec)} for name, spec in specs.items()]
+    return [{"name": name, **encode_spec(spec, encode_length)} for name, spec in specs.items()]
