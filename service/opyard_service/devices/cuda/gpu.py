@@ -20,6 +20,7 @@ from opyard_service.devices.cuda.releases import RELEASES
 from opyard_service.devices.memory.storage import Quota, Storage, Tensor
 from opyard_service.devices.meters import KernelMeters
 from opyard_service.devices.queue.device_queue import DeviceQueue, MemoryAdmission
+from opyard_service.devices.sections import GuardFailed
 from opyard_service.ir.builder import MAX_VALUES
 
 PAUSE = """extern "C" __global__ void kernel(const long long cycles) {
@@ -162,7 +163,7 @@ class Gpu:
                     f"{cause} The server restarts, and its resident arrays are lost. "
                     "The next call will work."
                 ) from error
-            if isinstance(error, Error | MemoryError):
+            if isinstance(error, Error | MemoryError | GuardFailed):
                 raise
             raise KernelFailed(f"{self.name} failed: {error}") from error
 
