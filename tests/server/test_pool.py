@@ -24,6 +24,15 @@ def test_blocks_come_out_in_one_order_however_they_went_back():
     assert len(orders) == 1
 
 
+def test_a_size_that_varies_takes_a_larger_idle_block_unless_that_is_far_too_large():
+    pool = pool_of(bytearray)
+    pool.give_back(large := pool.take(4096))
+    assert pool.take(1000) is not large
+    assert pool.take(100, varies=True) is not large
+    assert pool.take(1000, varies=True) is large
+    assert pool.used == 1024 + 128 + 4096
+
+
 def test_the_pool_answers_while_the_system_takes_a_block_back(monkeypatch):
     answered, in_time = threading.Event(), []
 

@@ -43,6 +43,8 @@ class Binder:
             return x
         if kind is Length:
             given = self.values[given.polynomial]
+        elif kind is tuple:  # mostly shapes and strides, of which a plan has thousands
+            given = tuple([each if type(each) is int else self(each) for each in given])
         elif kind in _BINDS:
             given = self.once(given, _BINDS[kind], self)
         elif isinstance(given, tuple | list):

@@ -15,6 +15,7 @@ AnyPool = TypeVar("AnyPool", bound="Pool[Any]")
 _IDLE_SECONDS = 5.0
 _IDLE_SHARE = 4  # at most a quarter of the limit lies idle
 _ROUNDED_SHARE = 64  # of the limit, up to which a size that varies becomes a power of two
+_MOST_SLACK = 8  # how many times too large an idle block may be, for a size that varies
 _TRY_AGAIN = "Free some arrays, or try again."
 
 
@@ -74,6 +75,8 @@ class Pool(Generic[Block]):
             self._collect()
             if not self.has_room(nbytes):
                 raise self._shortage(nbytes, self._live, _TRY_AGAIN)
+            if varies:
+                size = self._roomier(size)
             self._live += size
             if idle := self._idle.get(size):
                 self._idle_bytes -= size
@@ -89,6 +92,13 @@ class Pool(Generic[Block]):
         finally:
             with self._lock:
                 self._live -= unused
+
+    def _roomier(self, size: int) -> int:
+        """That of the smallest idle block that will do, since its pages need no faults. After a
+        long call, a shorter one then needs no fresh memory."""
+        most = min(size * _MOST_SLACK, self._room() // _IDLE_SHARE)
+        fitting = (n for n, idle in self._idle.items() if idle and size <= n <= most)
+        return min(fitting, default=size)
 
     def give_back(self, block: Block) -> None:
         self._returned.append((time.monotonic(), block))
