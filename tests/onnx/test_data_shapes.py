@@ -59,6 +59,16 @@ def test_a_model_with_a_mask_infers_explains_and_runs_in_a_function(yard):
     np.testing.assert_allclose(yard.jit(lambda x: op(-x).sum())(x), -x[x < 0].sum(), rtol=1e-6)
 
 
+def test_such_a_model_has_an_example_and_is_called_over_kserve(yard, rest):
+    name = load(yard, model(POSITIVES)).schema.name
+    example = rest.get(f"/v1/ops/{name}/example").json()["example"]
+    assert rest.post(f"/v1/ops/{name}/run", json=example["call"]).is_success
+    for data, positives in (([1, -2, 3], [1, 3]), ([4, 5, 6], [4, 5, 6]), ([0, 0, 0], [])):
+        given = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": data}
+        (y,) = rest.post(f"/v2/models/{name}/infer", json={"inputs": [given]}).json()["outputs"]
+        assert (y["shape"], y["data"]) == ([len(positives)], positives)
+
+
 def test_each_value_of_an_input_that_decides_a_shape_needs_no_plan(yard):
     op = load(yard, proto := model("(float[n] x, int64[1] k) => (y, at) { y, at = TopK(x, k) }"))
     assert_one_plan_serves(yard, op, proto, [[normal(50), [k]] for k in range(2, 9)], warm=1)
@@ -132,3 +142,13 @@ def test_roi_align_takes_as_many_samples_as_each_box_needs(yard, mode):
     boxes = np.float32([[1, 1, 13, 9], [2.5, 3, 4, 4], [5, 5, 5, 8], [-3, 6, 9.5, 15]])
     for count in (4, 0):
         assert_matches(op, proto, x, boxes[:count], integers(count, below=2))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "cubic"])
+@pytest.mark.parametrize("coordinates", ["asymmetric", "align_corners", "half_pixel_symmetric"])
+def test_resizing_by_scales_keeps_lengths_symbolic(yard, mode, coordinates):
+    text = f"""(float[1, 2, 1, n] x) => (y) <float[4] scales = {{1, 1, 1, 3}}> {{
+        y = Resize<mode = "{mode}", coordinate_transformation_mode = "{coordinates}">(x, , scales)
+    }}"""
+    op = load(yard, proto := model(text, 19))
+    assert_one_plan_serves(yard, op, proto, [[normal(1, 2, 1, n)] for n in (6, 8, 14)], warm=1)

@@ -45,6 +45,7 @@ def test_calls_that_wait_together_draw_their_own_numbers(yard):
     op = load(yard, model(NOISE % ""))
     with ThreadPoolExecutor(8) as threads:
         assert len({each.tobytes() for each in threads.map(op, [ZEROS] * 64)}) == 64
+    assert yard.explain(op.schema.name, ZEROS).batching.max_size == 1
 
 
 def test_a_seed_gives_the_same_numbers_at_each_call(yard):

@@ -44,3 +44,11 @@ def test_a_deformable_convolution_with_groups_strides_and_a_mask(yard):
     assert_matches(op, proto, x, offset, mask)
     with pytest.raises(opyard.InvalidCall, match=r"mask must have the shape \(2, 12, 3, 6\)"):
         op(x, offset, mask[..., :5])
+
+
+def test_a_real_signal_needs_no_last_axis_for_its_spectrogram(yard):
+    text = "(float[b, n] x) => (y) <int64 step = {5}> { y = STFT(x, step, window) }"
+    x, window = normal(2, 64), np.hanning(20).astype(np.float32)
+    bins = np.fft.rfft(np.lib.stride_tricks.sliding_window_view(x, 20, axis=1)[:, ::5] * window)
+    found = load(yard, model(text, window=window))(x)
+    np.testing.assert_allclose(found, np.stack([bins.real, bins.imag], -1), 0, 1e-5, strict=True)

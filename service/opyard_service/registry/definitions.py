@@ -216,12 +216,14 @@ def _samples(
                 continue
             tried.add(specs)
             try:
-                outputs = op.infer(*specs, **attrs)
+                is_valid = bool(op.infer(*specs, **attrs))
+            except DependsOnData:
+                is_valid = bool(op.described)  # a model has said what it takes
             except CALLER_ERRORS as error:
                 if isinstance(error, TypeError):  # no other shapes would mend it
                     refused.add(dtypes)
                 continue
-            if outputs:
+            if is_valid:
                 has_found = True
                 yield Sample(specs, {})
         if has_found:

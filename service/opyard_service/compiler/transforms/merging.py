@@ -63,6 +63,8 @@ def _batching_of(plan: Plan) -> Batching:
         return _never("A shape depends on their data.")
     if plan.takes_seed:
         return _never("Each draws random numbers of its own.")
+    if plan.takes_seed:
+        return _never("Each draws its own random numbers.")
     if any(node.tick is not None for node in plan.lowered.program.nodes):
         return _never("They run in micro-batches.")
     arguments, inputs = plan.arguments, plan.lowered.program.inputs
