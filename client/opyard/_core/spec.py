@@ -39,12 +39,6 @@ class Spec:
         self._hash = hash((shape if is_plain else structure(shape), dtype, weak))
 
     @classmethod
-    def of_bytes(cls, nbytes: int) -> "Spec":
-        """For working memory, of which no rule asks anything. So a symbolic size needs no guard."""
-        (spec := cls.__new__(cls))._set((nbytes,), as_dtype("uint8"), weak=False)
-        return spec
-
-    @classmethod
     def of(cls, array: Any) -> "Spec":
         """The spec of anything that has a shape and a dtype."""
         return cls(array.shape, array.dtype)
@@ -74,6 +68,12 @@ class Spec:
 
     def __str__(self) -> str:
         return f"{name_of(self.dtype)}[{','.join(map(repr, self.shape))}]"
+
+
+def spec_of_bytes(nbytes: int) -> Spec:
+    """For working memory, of which no rule asks anything. So a symbolic size needs no guard."""
+    (spec := Spec.__new__(Spec))._set((nbytes,), as_dtype("uint8"), weak=False)
+    return spec
 
 
 def as_shape(lengths: Iterable[SupportsIndex]) -> Shape:

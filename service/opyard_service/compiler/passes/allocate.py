@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from opyard._core.lengths import depends_on_data, same, symbols_in
-from opyard._core.spec import Spec
+from opyard._core.spec import Spec, spec_of_bytes
 from opyard_service.compiler.passes import arenas
 from opyard_service.compiler.passes.arenas import Block
 from opyard_service.compiler.passes.selection import Selected, Selection
@@ -54,7 +54,7 @@ def allocate(selection: Selection, lowered: Lowered) -> Plan:
     for temporaries in _arenas([block for block in everything if block and block.slot is None]):
         for block in temporaries:
             block.slot = len(given) + len(buffers)
-        buffers.append(Spec.of_bytes(arenas.pack(temporaries)))
+        buffers.append(spec_of_bytes(arenas.pack(temporaries)))
 
     def place(value: Value) -> Place:
         (owner, offset, strides), spec = layout(value), value.spec
@@ -69,7 +69,7 @@ def allocate(selection: Selection, lowered: Lowered) -> Plan:
     def raw(block: Block | None) -> Place | None:
         if block is None or block.slot is None:
             return None
-        return Place(block.slot, block.offset, Spec.of_bytes(block.nbytes), (1,))
+        return Place(block.slot, block.offset, spec_of_bytes(block.nbytes), (1,))
 
     return Plan(
         arguments=list(selection.arguments.values()),
