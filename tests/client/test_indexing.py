@@ -132,7 +132,7 @@ def test_a_mask_takes_as_many_values_as_it_selects(run):
         run(assign, X)
 
 
-def test_a_traced_mask_assigns_a_scalar_in_one_segment(unfused, assert_same):
+def test_a_traced_mask_assigns_a_scalar_with_no_shape_from_data(unfused, assert_same):
     def clear(x):
         x = x.copy()
         x[x % 2 == 0] = -1

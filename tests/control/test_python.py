@@ -216,6 +216,36 @@ def test_the_body_of_an_op_has_loops(unfused):
     assert_close(op(abs(X), most=0), abs(X).sum(axis=0) @ W)
 
 
+def test_the_count_of_steps_may_come_from_data(run):
+    def doubled(x, steps):
+        return scan(lambda x, _: (2 * x, x.sum()), x, length=steps)
+
+    assert_close(run(doubled, X, np.array(3)), (8 * X, X.sum() * np.array([1.0, 2, 4])))
+
+
+def test_a_step_takes_a_gradient_at_any_length(unfused):
+    def descended(x):
+        slope = opyard.grad(lambda w: ((x @ w - 1) ** 2).sum() / x.shape[0])
+        return scan(lambda w, _: (w - 0.1 * slope(w), None), np.zeros(3), length=4)[0]
+
+    jitted = unfused.jit(descended)
+    for x in (X, X[:3], X[:4]):
+        w = np.zeros(3)
+        for _ in range(4):
+            w -= 0.2 * x.T @ (x @ w - 1) / len(x)
+        assert_close(jitted(x), w)
+
+
+def test_an_ops_attributes_and_lengths_steer_its_loops(unfused):
+    def body(x, steps=2, start=1.5):
+        scale = scan(lambda s, _: (s * 2, None), start, length=steps + 1)[0]
+        return cond(x.shape[0] > 3, lambda x, s: x * s, lambda x, s: x - s, x, scale)
+
+    op = unfused.register_op("control.steered", body=body)
+    for x in (X.astype(np.float32), X[:2].astype(np.float32)):
+        assert_close([op(x), op(x, 4, 0.25)], [body(x), body(x, 4, 0.25)])
+
+
 def first_step(step):
     return lambda x: while_loop(lambda state: state[0] < 1, step, (0, x))
 
