@@ -89,6 +89,8 @@ def test_a_loop_that_appends_is_not_unrolled(yard, step):
     op, proto = loaded(yard, APPENDING % (step, 1))
     for rows in (1, 2, 9, 1500):
         assert_matches(op, proto, normal(rows, 4))
+    guards = yard.explain(op.schema.name, normal(9, 4)).guards
+    assert not any("==" in each for each in guards)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +122,11 @@ def test_a_loop_may_do_anything_else_with_a_sequence(yard, step):
         ("s = SequenceConstruct(x) [culprit] y = Shape(s)", "is given no tensor"),
         ("s = SequenceConstruct(x) [culprit] y = SequenceAt(s, one)", "has no position 1"),
         ("[culprit] s = SequenceConstruct(x, one) y = SequenceLength(s)", "float32 and int64"),
+        (
+            "s = SequenceEmpty() y = Loop(two, yes, s) <body = b (i, go, seq(float) t) => (go, u) "
+            "{ [culprit] u = Neg(t) }>",
+            "is given no tensor",
+        ),
         ("s = SequenceEmpty() [culprit] y = ConcatFromSequence<axis = 0>(s)", "is empty"),
         ("s = SequenceEmpty() [culprit] t = SequenceErase(s) y = SequenceLength(t)", "position -1"),
         ("[culprit] s = SplitToSequence(x, sizes) y = SequenceLength(s)", "does not cut"),

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+import opyard
 from support.devices import KIND
 from support.models import assert_matches, load, model, normal
-from support.random_nodes import floats, ints, node, pick
+from support.random_nodes import Stored, floats, ints, node, pick
 
 
 def recurrent(rng):
@@ -61,6 +62,28 @@ def test_one_plan_of_native_loops_serves_every_count_of_steps(yard):
         inner = [step for step in plans[0].steps if step.depth]
         assert {step.kernel for step in inner} == {"loops", "packed", "rows"}
         assert "copy" not in {step.op for step in inner}
+
+
+def test_no_steps_leave_the_first_state(yard):
+    rng = np.random.default_rng(0)
+    x, weights, h = floats(rng, 0, 3, 2), floats(rng, 2, 1, 2, 2), floats(rng, 1, 3, 2)
+    proto, feeds = node("RNN", 14, x, *weights, None, None, h, outputs=2)
+    y, last = load(yard, proto)(*feeds.values())
+    assert y.shape == (0, 1, 3, 2)
+    np.testing.assert_array_equal(last, h, strict=True)
+
+
+def test_a_gradient_passes_through_the_steps(yard):
+    rng = np.random.default_rng(0)
+    x, direction = rng.standard_normal((2, 5, 1, 2))
+    weights = (Stored(each, float) for each in floats(rng, 2, 2, 8, 2))
+    op = load(yard, node("LSTM", 14, x, *weights, direction="bidirectional").proto)
+
+    def loss(x):
+        return (op(x) ** 2).sum()
+
+    slope = (loss(x + 1e-6 * direction) - loss(x - 1e-6 * direction)) / 2e-6
+    assert (yard.jit(opyard.grad(loss))(x) * direction).sum() == pytest.approx(slope, rel=1e-6)
 
 
 def test_a_batch_may_come_first(yard):

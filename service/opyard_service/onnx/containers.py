@@ -22,7 +22,7 @@ from opyard_service.onnx.table.common import IMPORTS
 from opyard_service.ops.common import uncast
 
 
-@IMPORTS.op(internal=True, promote=uncast)
+@IMPORTS.op(internal=True, takes_lengths=True, promote=uncast)
 def container(stacks: list[Spec], is_sequence: bool, prefix: int) -> Spec:
     """A `TensorSequence`, or else an empty optional."""
     return Spec((0,), BOOL)

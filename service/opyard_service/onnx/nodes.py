@@ -272,10 +272,11 @@ class Conversion:
         inputs = []
         for each, operand in zip(subgraphs.declared_inputs(graph), operands, strict=True):
             inputs.append(Node(self._fresh(each.name), INPUT))
-            typed = Typed(each.type)
-            if operand and not each.type.WhichOneof("value"):
+            kind, typed = each.type.WhichOneof("value"), Typed(each.type)
+            if operand and not kind:
                 typed = self._types.of_any_shape(operand.typed)
-            scope.values[each.name] = _Value(Ref(inputs[-1].name), typed)
+            is_container = kind in ("sequence_type", "optional_type")
+            scope.values[each.name] = _Value(Ref(inputs[-1].name), typed, is_container)
         nodes, results = self._graph(graph, scope)
         return [*inputs, *nodes], results
 
