@@ -74,6 +74,14 @@ def test_each_value_of_an_input_that_decides_a_shape_needs_no_plan(yard):
     assert_one_plan_serves(yard, op, proto, [[normal(50), [k]] for k in range(2, 9)], warm=1)
 
 
+def test_an_input_that_gives_axes_may_be_empty(yard):
+    op = load(
+        yard, proto := model("(float[2, 3] x, int64[n] axes) => (y) { y = ReduceSum(x, axes) }")
+    )
+    for axes in ([], [1], [0], [0, 1]):
+        assert_matches(op, proto, normal(2, 3), np.array(axes, np.int64))
+
+
 def test_a_long_vector_may_decide_a_shape(yard):
     text = "(int64[n] x) => (y) { most = ReduceMax(x) y = ConstantOfShape(most) }"
     op, x = load(yard, proto := model(text)), integers(100, below=9)

@@ -76,7 +76,7 @@ def test_an_inverse_dft_is_within_an_ulp_of_the_exact_one(own, name):
 def test_most_cases_pass(outcomes):
     passed = [each.verdict == conformance.PASSED for each in outcomes if each.is_eligible]
     assert len(passed) > 1000
-    assert np.mean(passed) >= 0.85
+    assert np.mean(passed) >= 0.98
 
 
 @pytest.mark.heavy

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import LimitExceeded
+from opyard._core.lengths import same
 from opyard_service.ir.binding import is_open
 from opyard_service.ir.program import Node
 from opyard_service.ir.value import Value
@@ -25,6 +28,8 @@ class Evaluator:
 
     def array(self, wanted: Value) -> NDArray | None:
         """None if it depends on an input, a weight or a symbolic length."""
+        if same(wanted.spec.size, 0) and not is_open(wanted):
+            return np.empty(wanted.spec.shape, wanted.spec.dtype)
         nodes = self._ancestry(wanted)
         if nodes is None or is_open(nodes):
             return None
