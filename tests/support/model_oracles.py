@@ -172,7 +172,7 @@ def scatter_terms(scatter):
 def _unblocked(parameter, x, axis, block_size):
     if not (block_size and np.ndim(parameter)):
         return parameter
-    return np.repeat(parameter, block_size, axis).take(range(x.shape[axis]), axis)
+    return np.repeat(parameter, block_size, axis).take(range(x.shape[axis]), axis, mode="wrap")
 
 
 def quantize(x, scale, zero_point=0, dtype=None, axis=-1, block_size=None):

@@ -1,5 +1,6 @@
 """Building a program: binding overloads, promoting, inferring, and tracing array code."""
 
+import contextlib
 import functools
 import math
 import sys
@@ -14,6 +15,7 @@ from opyard._array.symbol import RECORDING, Symbol, recording, value_of
 from opyard._core.dtypes import DType, NDArray, kind_of
 from opyard._core.errors import (
     NUMPY_ERRORS,
+    InvalidCall,
     InvalidValue,
     LimitExceeded,
     Rejected,
@@ -297,13 +299,31 @@ class Builder:
     ) -> Program:
         """Trace `code` on new values of these specs, and then on `shared`. The program's inputs are
         the new values, and then those from outside that it reads."""
+        if len(self._levels) > MAX_DEPTH:
+            raise LimitExceeded(f"Loops and branches nest at most {MAX_DEPTH} deep, once expanded.")
+        level = Level(self._nodes)
+        try:
+            return self._region(level, code, specs, shared)
+        except InvalidCall:
+            if not level.borrowed:
+                raise
+            # It may not run for the lengths that were measured, as in `if k: x[:k].max()`.
+            with contextlib.suppress(InvalidCall):
+                return self._region(Level(self._nodes, is_lazy=True), code, specs, shared)
+            raise
+
+    def _region(
+        self, level: Level, code: Callable[..., Any], specs: Sequence[Spec], shared: Sequence[Value]
+    ) -> Program:
         own = [Value(f"{self._name('argument')}/out", spec) for spec in specs]
-        level, guards = Level(self._nodes, set(own)), GUARDS.get()
+        level.own.update(own)
+        guards, depth = GUARDS.get(), self._depth
         earlier, doubts = set(guards.supposed), guards.doubts
         self._poll()
         self._count(len(own))
         self._looks += 1
         self._levels.append(level)
+        self._depth = 0
         try:
             nodes, outputs = self.fragment(self._scope, self.trace, code, [*own, *shared], {})
         except Exception:
@@ -311,20 +331,21 @@ class Builder:
             raise
         finally:
             self._levels.pop()
+            self._depth = depth
         if not level.is_dynamic:
             nodes = needed_for(outputs, nodes)
         read = [*(value for node in nodes for value in node.reads), *outputs]
         # Traced for other lengths, it may read what this trace did not.
-        read += [*shared, *level.weights] * level.is_dynamic
+        read += [*shared, *level.weights, *level.borrowed] * level.is_dynamic
         outside = dict.fromkeys(v for v in read if v.constant is None and v not in level.own)
         self._levels[-1].weights += level.weights
         if not level.is_dynamic:
             return Program([*own, *outside], nodes, outputs)
+        inputs, scope, guards.doubts = [*own, *outside], self._scope, doubts
         if unknown := [v for v in outputs if symbols_of(v) & (guards.supposed.keys() - earlier)]:
             raise InvalidValue(
                 f"A loop or a branch cannot give {unknown[0].spec}, a shape that its data decides."
             )
-        inputs, scope, guards.doubts = [*own, *outside], self._scope, doubts
 
         def again() -> Sequence[Array]:
             builder = recording_builder()
@@ -387,7 +408,7 @@ class Builder:
     def copy(self, region: Program, inputs: Sequence[Value]) -> Sequence[Value]:
         """Add a region's nodes, on these values, and give its outputs."""
         self._looks += 1
-        self._count(len(region.nodes))
+        self._count(sum(1 for _ in region.all_nodes()))
         return self.extend(region.on(inputs))
 
     def trace(

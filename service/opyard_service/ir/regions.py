@@ -94,9 +94,11 @@ class Regions:
             outer, changes = streams.count, streams.changes
             try:
                 streams.count = given[0] if self._draws else outer
-                results = self._conformed(code(*given[self._draws :]))
-                if streams.changes != changes and not self._draws:
-                    self._draws = True
+                results = code(*given[self._draws :])
+                has_begun = streams.changes != changes and not self._draws
+                self._draws |= has_begun
+                results = self._conformed(results)
+                if has_begun:
                     raise _Unsettled
                 return [streams.count] * self._draws + results
             finally:

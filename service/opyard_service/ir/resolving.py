@@ -1,5 +1,6 @@
 """Turning a tensor that decides a shape into a constant, whose elements may be symbolic."""
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
@@ -30,6 +31,10 @@ class Level:
     weights: list[Value] = field(default_factory=list)
     is_dynamic: bool = False
     """One of its own values decides a shape."""
+    borrowed: list[Value] = field(default_factory=list)
+    """Of a region: the values from outside that decide its shapes."""
+    is_lazy: bool = False
+    """It takes those for its own, so they are measured only if it runs."""
 
 
 class Resolver:
@@ -52,12 +57,16 @@ class Resolver:
     def resolved(self, value: Value, reader: str, depth: int = 0) -> Value:
         if value.constant is not None:
             return value
-        level = next((x for x in reversed(self.levels) if value in x.own), self.levels[0])
+        inner = self.levels[:0:-1]
+        level = next((x for x in inner if value in x.own or x.is_lazy), self.levels[0])
+        is_borrowed = level.is_lazy and value not in level.own
         if value not in level.resolved:
             if not depth and (array := self.evaluator.array(value)) is not None:
                 return self._constants.of(array)
-            found = self._followed(value, reader, depth)
+            found = None if is_borrowed else self._followed(value, reader, depth)
             level.resolved[value] = found or self._measured(value, level, reader)
+        for each in itertools.takewhile(lambda x: value not in x.own, inner):
+            each.borrowed.append(value)
         return level.resolved[value]
 
     def _followed(self, value: Value, reader: str, depth: int) -> Value | None:

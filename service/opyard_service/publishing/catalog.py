@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from opyard._core.errors import NotFound, Unavailable
+from opyard._core.graph import Graph
 from opyard._core.spec import Spec
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.publishing import formats
@@ -101,7 +102,7 @@ class Catalog:
         ops = (each.op for each in callees)
         op, expander = define(record.name, record.version, definition, self._base, ops)
         depth = max((each.depth for each in callees), default=0) + 1
-        return Defined(op, expander, record, depth)
+        return Defined(op, expander, record, depth, _nesting(definition.body, known))
 
     def is_built_in(self, name: str) -> bool:
         return name in self._base.functions
@@ -224,6 +225,14 @@ def require_readable(store: Store) -> None:
 def _identity(record: Record) -> Record:
     """Without what may change. In a restored store, a revision may stand for something else."""
     return record._replace(is_current=True, disabled=None)
+
+
+def _nesting(graph: Graph | None, callees: Mapping[str, Defined]) -> int:
+    depths = [0]
+    for node in graph.calls if graph else ():
+        depths += [callees[node.op].nesting] if node.op in callees else []
+        depths += [1 + _nesting(each, callees) for each in node.regions]
+    return max(depths)
 
 
 @contextlib.contextmanager

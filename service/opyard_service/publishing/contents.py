@@ -20,6 +20,8 @@ class Defined(NamedTuple):
     record: Record
     depth: int
     """How deep its body nests registered ops."""
+    nesting: int
+    """Of the loops and branches in its body, with those in its callees'."""
 
 
 class Contents(Protocol):

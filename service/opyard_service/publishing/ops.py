@@ -14,7 +14,7 @@ from opyard._core.errors import (
     within,
 )
 from opyard._core.graph import AttributeRef, Graph, Ref, substitute
-from opyard._core.limits import LIMITS, exceeded
+from opyard._core.limits import LIMITS, WIDEST, exceeded
 from opyard._core.spec import Spec
 from opyard_service.ir.measures import DependsOnData
 from opyard_service.publishing import formats
@@ -90,6 +90,10 @@ def require_room(catalog: Catalog) -> None:
 def check_op(defined: Defined, definition: OpDefinition) -> None:
     if defined.depth > MAX_NESTING:
         raise LimitExceeded(f"Registered ops call one another at most {MAX_NESTING} deep.")
+    if defined.nesting > (most := WIDEST.graph_nesting):
+        raise LimitExceeded(
+            f"A body's loops and branches nest at most {most} deep, with its callees'."
+        )
     if defined.op.size > (most := LIMITS.graph_nodes):
         raise exceeded("graph_nodes", f"A body comes to at most {most:,} calls, with its callees'.")
     if definition.body:
