@@ -115,7 +115,8 @@ DECODER = """(float[n, 4] prompt, float limit) => (cache, totals) {
         token = Sigmoid(mixed)
         more = Concat<axis = 0>(past, token)
         sizes = Abs(more)
-        total = ReduceSum<keepdims = 0>(sizes)
+        sum = ReduceSum<keepdims = 0>(sizes)
+        total = Div(sum, scale)
         on = %s
     }>
 }"""
@@ -123,10 +124,12 @@ DECODER = """(float[n, 4] prompt, float limit) => (cache, totals) {
 
 @pytest.mark.parametrize(("count", "flag"), [("", "Less(total, limit)"), ("many", "Identity(go)")])
 def test_a_carried_value_may_grow_in_a_loop_that_is_not_unrolled(yard, count, flag):
-    op, proto = loaded(yard, DECODER % (count, flag), w=normal(4, 4), many=np.int64(1100))
-    for rows, limit in ((1, 0), (3, 30), (2, 700)):
-        assert_matches(op, proto, normal(rows, 4), np.float32(limit), atol=0.05)
-    assert len(ops_of(yard, op, normal(3, 4), np.float32(30))) < 40
+    op, proto = loaded(
+        yard, DECODER % (count, flag), w=normal(4, 4), many=1100, scale=np.float32(1000)
+    )
+    for rows, limit in ((1, 0), (3, 0.03), (2, 0.7)):
+        assert_matches(op, proto, normal(rows, 4), np.float32(limit))
+    assert len(ops_of(yard, op, normal(3, 4), np.float32(0.03))) < 40
 
 
 CHANGING = """(float[n] x, int64 count) => (y) {
@@ -150,7 +153,12 @@ CHANGING = """(float[n] x, int64 count) => (y) {
         ("x", "keep = Less(v, half) kept = Compress(v, keep) new = Add(kept, half)"),
         ("nothing", "new = Concat<axis = 0>(v, window)"),
         ("nothing", "new = Neg(window)"),
-        ("x", "size = Min(end, two) few = Min(at, size) new = ConstantOfShape(few)"),
+        ("pair", "few = Min(at, two) new = ConstantOfShape(few)"),
+        (
+            "x",
+            "is_first = Equal(i, zero) new = If(is_first) <then_branch = t () => (a) "
+            "{ a = Neg(x) }, else_branch = e () => (b) { b = Concat<axis = 0>(v, x) }>",
+        ),
     ],
     ids=[
         "broadcast",
@@ -161,10 +169,11 @@ CHANGING = """(float[n] x, int64 count) => (y) {
         "windows",
         "last-window",
         "least",
+        "if",
     ],
 )
 def test_a_carried_value_may_change_its_shape_in_any_way(yard, start, step):
-    op, proto = loaded(yard, CHANGING % (start, step), nothing=np.zeros(0, np.float32))
+    op, proto = loaded(yard, CHANGING % (start, step), nothing=normal(0), pair=normal(2))
     for count in (0, 1, 3, 5):
         assert_matches(op, proto, normal(5), np.int64(count))
 

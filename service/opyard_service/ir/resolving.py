@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 
 from opyard._core.dtypes import kind_of
 from opyard._core.errors import InvalidValue
-from opyard._core.lengths import is_supposed, supposed_length
+from opyard._core.lengths import GUARDS, is_supposed, supposed_length
 from opyard._core.spec import Spec
 from opyard_service.ir.constants import MAX_FOLDED_ELEMENTS, Constants, as_objects
 from opyard_service.ir.evaluation import Evaluator, Expanded
 from opyard_service.ir.measures import DependsOnData, as_fixed
 from opyard_service.ir.program import Node
+from opyard_service.ir.rules import Map
 from opyard_service.ir.value import Value
 
 _MOST_FOLLOWED = 16
@@ -77,9 +78,19 @@ class Resolver:
         specs = [each.spec for each in (*node.reads, *node.outputs)]
         if not all(kind_of(x.dtype) in "bi" and _is_small(x) for x in specs):
             return None
-        inputs = [each and self.resolved(each, reader, depth + 1) for each in node.inputs]
-        folded = self._constants.folded(node.call, inputs)
-        return folded[node.outputs.index(value)] if folded else None
+        try:
+            inputs = [each and self.resolved(each, reader, depth + 1) for each in node.inputs]
+        except DependsOnData:  # a bool cannot be supposed, but an integer that it selects can
+            return None
+        guards = GUARDS.get()
+        doubts, folded = guards.doubts, self._constants.folded(node.call, inputs)
+        found = folded[node.outputs.index(value)] if folded else None
+        # As for `minimum(i, 3)`, where the answer came from the hint of a supposed `i`.
+        is_guess = found and _are_supposed(*inputs) and not _are_supposed(found)
+        if is_guess and isinstance(node.call.loop, Map):
+            guards.doubts = doubts
+            return None
+        return found
 
     def _measured(self, value: Value, level: Level, reader: str) -> Value:
         spec = value.spec
@@ -99,6 +110,11 @@ class Resolver:
             return self._constants.of(as_fixed(integers, spec))
         elements = as_objects(integers).reshape(spec.shape)
         return self._constants.of(elements, weak=spec.weak, dtype=spec.dtype)
+
+
+def _are_supposed(*constants: Value | None) -> bool:
+    arrays = (each.constant for each in constants if each)
+    return is_supposed([each.tolist() for each in arrays if each is not None])
 
 
 def _is_small(spec: Spec) -> bool:
