@@ -57,6 +57,34 @@ def test_a_view_leads_to_what_it_is_of_although_memory_is_reused(api, writer):
     ]
 
 
+@pytest.mark.parametrize("device", ["cpu", "cluster"])
+def test_a_loop_and_a_branch_read_their_flags_and_what_their_regions_give(api, writer, device):
+    def body(x):
+        def step(y):
+            return opyard.cond(y.max() > 0, np.sin, np.cos, y)
+
+        return np.tanh(opyard.while_loop(lambda y: y.min() < 0, step, np.exp(x)))
+
+    assert edges(api, new_op(writer, body), device=device) == sorted(
+        [
+            *chain("x", "exp", "copy", "min", "less", "while_loop", "tanh", "out"),
+            *(each for op in ("sin", "cos") for each in chain("copy", op, "cond")),
+            *chain("copy", "max", "greater", "cond"),
+            *chain("cond", "copy", "while_loop"),
+        ]
+    )
+
+
+def test_a_plan_for_symbolic_lengths_has_the_same_edges(api, writer):
+    op = new_op(writer, lambda x: np.tanh(np.exp(x)[1:]) + np.sin(x)[:-1])
+    expected = edges(api, op)
+    for rows in (2, 3):
+        writer.using(fuse=False).ops[op](np.ones((rows, 4), np.float32))
+    call = {"args": [X], "options": {"fuse": False}}
+    assert "in0 is float32[n0,4]" in api.post(f"/ops/{op}/dataflow", json=call).json()["guards"]
+    assert edges(api, op) == expected
+
+
 @pytest.mark.parametrize(
     ("start", "goal", "between"),
     [
@@ -96,10 +124,12 @@ def test_in_every_ops_plan_each_step_follows_its_makers_and_leads_to_an_output(a
             assert reply.is_success, f"{op}: {reply.text}"
             planned[device] += 1
             plan, read = reply.json(), set()
+            ops = [step["op"] for step in plan["steps"]]
             ends = [(len(plan["steps"]), sources) for sources in plan["outputs"].values()]
             for at, sources in (*enumerate(plan["reads"]), *ends):
                 makers = {each["at"] for each in sources if each["kind"] == "step"}
-                assert all(maker < at for maker in makers), (op, device)
+                is_control = at < len(ops) and ops[at] in ("while_loop", "cond")
+                assert is_control or all(maker < at for maker in makers), (op, device)
                 read |= makers
             if ends and op != "assign":  # else it ends in a length, or in a write
                 assert read == set(range(len(plan["steps"]))), (op, device)

@@ -279,6 +279,26 @@ def test_a_plan_for_the_cluster_shows_its_boxing_and_its_workers(page, site):
         expect(card(page, "Result")).to_contain_text("workers 0, 1")
 
 
+def test_a_plan_shows_its_guards_and_which_steps_are_inside_a_loop(page, site):
+    def body(x):
+        def step(y):
+            return opyard.cond(y.any(), np.sin, np.cos, y)
+
+        return np.tanh(opyard.while_loop(lambda y: y.all(), step, x))
+
+    with opyard.connect(site.url) as yard:
+        yard.register_op("web.loop", body)
+        page.goto("#/ops/web.loop/plan")
+        drawn = steps(page, "Before fusion")
+        expect(drawn.filter(has_text="sin")).to_have_text(re.compile("^│ │ sin"))
+        yard.remove_op("web.loop")
+    expect(drawn.filter(has_text="tanh")).to_have_text(re.compile("^tanh"))
+    assert card(page, "Before fusion").locator("svg").evaluate(COLLISIONS) == 0
+    expect(page.locator(".notes")).to_contain_text("Guards: x is float32[")
+    drawn.filter(has_text="cond").click()
+    expect(field(page, "The chosen step")).to_contain_text("insidebody of step 2: while_loop")
+
+
 def test_the_servers_page_has_its_workers_and_whatever_limits_it_lists(page, api):
     server = api.get("/server").json()
     later = {"a_bytes": 3 * 2**20, "a_count": 12_000, "a_seconds": 0.5, "an_absent": None}

@@ -84,6 +84,8 @@ class Step:
     """From worker to worker, if its op is "boxing"."""
     depth: int = 0
     """How many loops and branches it is inside. The steps of each follow its own."""
+    region: str | None = None
+    """Its part of the innermost: "condition", "body", "if_true" or "if_false"."""
 
     def __str__(self) -> str:
         op = f"{self.op}[{', '.join(self.ops)}]" if len(self.ops) > 1 else self.op
@@ -129,14 +131,20 @@ class Plan:
 
     def __str__(self) -> str:
         lines = []
+        regions: list[str | None] = [None]  # that the last step was in, the outermost first
         for number, step in enumerate(self.steps, 1):
             indent = "    " * step.depth
+            if regions[step.depth : step.depth + 1] != [step.region]:
+                lines.append(f"{indent[2:]}{step.region}:")
+            regions[step.depth :] = [step.region]
             lines.append(f"{indent}{number}. {step}")
             lines += [
                 f"{indent}     {'won ' if each.chosen else 'lost'} {each.kernel}: {each.reason}"
                 for each in step.candidates
             ]
         lines += [f"note: {note}" for note in (*self.notes, self.batching.note)]
+        if self.guards:
+            lines.append(f"guards: {'; '.join(self.guards)}")
         if self.sbp:
             lines.append("sbp: " + ", ".join(f"{name} {sbp}" for name, sbp in self.sbp.items()))
             lines.append(f"moved between workers: {self.bytes_moved:,} bytes")

@@ -255,6 +255,7 @@ class Step(BaseModel):
     inputs: list[str]
     outputs: list[str]
     depth: int | None = Field(None, description="In how many loops and branches it lies, if any.")
+    region: str | None = Field(None, description="Its part of the innermost, such as `body`.")
     seconds: float | None = None
     batch_size: int | None = Field(None, description="The calls that shared this step's run.")
     workers: list[int] | None = Field(None, description="On a cluster, those that run it.")

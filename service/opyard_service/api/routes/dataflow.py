@@ -3,14 +3,15 @@ cluster every worker's share of a value has the same name."""
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+import operator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.compiler.transforms.shard.plan import Output, ShardedPlan, Shown, Task
 from opyard_service.compiler.transforms.shard.tasks import Feed
 from opyard_service.ir.value import Value
-from opyard_service.registry.launch import View
+from opyard_service.registry.launch import Control, View
 
 
 class Source(NamedTuple):
@@ -21,6 +22,9 @@ class Source(NamedTuple):
     is_view: bool = False
 
 
+Reads: TypeAlias = list[tuple[Value, Source]]
+
+
 class Flow(NamedTuple):
     reads: list[list[Source]]
     """For each step."""
@@ -29,12 +33,15 @@ class Flow(NamedTuple):
 
 
 def flow_of(plan: Plan) -> Flow:
-    if isinstance(plan, ShardedPlan):
-        return _Cluster(plan).flow()
-    memory, reads = _Memory(plan.lowered.program.inputs), []
-    for at, step in enumerate(plan.steps):
-        reads.append(_distinct(source for _, source in memory.run(at, step)))
-    return Flow(reads, [_distinct([memory.output(place)]) for place in plan.outputs])
+    """A loop or a branch reads its flag and the results of its regions, whose steps come after it
+    in the plan. Those read a loop's first state, so there is no cycle."""
+    with plan.guards.with_hints(plan.guards.hints).recording():
+        if isinstance(plan, ShardedPlan):
+            return _Cluster(plan).flow()
+        memory, indices = _Memory(plan, plan.lowered.program.inputs), range(len(plan.steps))
+        found = dict(memory.run(indices))
+        reads = [_distinct(source for _, source in found[at]) for at in indices]
+        return Flow(reads, [_distinct([memory.output(place)]) for place in plan.outputs])
 
 
 def _distinct(sources: Iterable[Source | None]) -> list[Source]:
@@ -44,24 +51,49 @@ def _distinct(sources: Iterable[Source | None]) -> list[Source]:
 class _Memory:
     """Whose result lies where, as the steps of one device's plan go by."""
 
-    def __init__(self, inputs: Sequence[Value]) -> None:
-        self._inputs = inputs
+    def __init__(
+        self, plan: Plan, inputs: Sequence[Value], position: Callable[[int], int] = int
+    ) -> None:
+        """`position` gives that of a step in `explain`."""
+        self._plan, self._inputs, self._position = plan, inputs, position
         self._makers: dict[Value | Place, Source] = {}
         self._written: dict[int, list[tuple[Place, int]]] = {}
 
-    def run(self, at: int, step: Step) -> list[tuple[Value, Source]]:
-        """Gives what the step reads."""
-        reads = [
-            (value, source)
+    def run(self, indices: range) -> Iterator[tuple[int, Reads]]:
+        """Each step and what it reads, after any steps of its regions."""
+        for index, *_ in self._plan.outermost(indices):
+            step = self._plan.steps[index]
+            if isinstance(step.launch.run, Control):
+                reads = yield from self._regions(index, step.launch.run)
+            else:
+                reads = self._reads(step)
+            at = self._position(index)
+            for value, place in zip(step.node.outputs, step.outputs, strict=True):
+                self._makers[value] = self._makers[place] = Source("step", at)
+                if not isinstance(step.launch.run, View):
+                    self._written.setdefault(place.slot, []).append((place, at))
+            yield index, reads
+
+    def _regions(self, index: int, run: Control) -> Generator[tuple[int, Reads], None, Reads]:
+        step, (first, second) = self._plan.steps[index], self._plan.regions_of(index)
+
+        def results() -> Reads:
+            pairs = zip(step.node.outputs, map(self.output, step.outputs), strict=True)
+            return [(value, source) for value, source in pairs if source]
+
+        flag = [] if run.is_loop else self._reads(step)
+        yield from self.run(first)
+        reads = self._reads(step) if run.is_loop else flag + results()
+        yield from self.run(second)
+        return reads + results()
+
+    def _reads(self, step: Step) -> Reads:
+        return [
+            (value, self._as_read(value, source))
             for value, place in zip(step.node.inputs, step.inputs, strict=True)
             if value and place and value.constant is None
             if (source := self._makers.get(value) or self._holder(place))
         ]
-        for value, place in zip(step.node.outputs, step.outputs, strict=True):
-            self._makers[value] = self._makers[place] = Source("step", at)
-            if not isinstance(step.launch.run, View):
-                self._written.setdefault(place.slot, []).append((place, at))
-        return [(value, self._as_read(value, source)) for value, source in reads]
 
     def output(self, place: Place) -> Source | None:
         return self._makers.get(place) or self._holder(place)
@@ -102,10 +134,9 @@ class _Cluster:
 
     def flow(self) -> Flow:
         plan = self._plan
-        befores = [before for before, _ in plan.boxings]
         for shown, run in itertools.groupby(range(len(plan.steps)), plan.shown.__getitem__):
-            positions = [(i + bisect.bisect(befores, i), i) for i in run]
-            made = self._follow(shown, positions)
+            indices = list(run)
+            made = self._follow(shown, range(indices[0], indices[-1] + 1))
             self._makers |= {(at, name): made[name] for at in shown.workers for name in made}
         for at, boxing in self._boxings:
             held = (self._made(worker, boxing.value.name) for worker in boxing.source.placement)
@@ -113,22 +144,27 @@ class _Cluster:
         shards = (map(self._output, result.shards) for result in plan.results)
         return Flow(self._reads, [_distinct(itertools.chain(*each)) for each in shards])
 
-    def _follow(self, shown: Shown, positions: list[tuple[int, int]]) -> dict[str, list[Source]]:
+    def _position(self, index: int) -> int:
+        return index + bisect.bisect(self._plan.boxings, index, key=operator.itemgetter(0))
+
+    def _follow(self, shown: Shown, indices: range) -> dict[str, list[Source]]:
         """Notes what the task's steps read, and gives the last makers of each name."""
         task = self._plan.tasks[shown.task]
-        memory, made = _Memory(task.program.inputs), dict[str, list[Source]]()
+        memory = _Memory(self._plan, task.program.inputs, self._position)
+        made: dict[str, list[Source]] = {}
         declared = {value.name for node in task.program.nodes for value in node.outputs}
-        for at, index in positions:
-            step = self._plan.steps[index]
+        for index, found in memory.run(indices):
+            at, step = self._position(index), self._plan.steps[index]
             own, sent = dict[str, list[Source]](), dict[str, list[Source]]()
-            for value, local in memory.run(at, step):
+            for value, local in found:
                 sources = self._outside(task, local)
                 if self._is_remote(task, local):
                     name = task.program.inputs[local.at].name
                     sent.setdefault(value.name, []).extend(self._sent(name, sources, at))
                 else:
                     is_cut = value.name in self._parts and value.name not in made
-                    own[value.name] = (is_cut and self._boxing_of(value.name, at)) or sources
+                    boxing = self._boxing_of(value.name, at) if is_cut else []
+                    own.setdefault(value.name, []).extend(boxing or sources)
             # A worker's own share of a value goes by the same boxing as the others' shares.
             reads = self._reads[at] = _distinct(itertools.chain(*(own | sent).values()))
             names = [value.name for value in step.node.outputs]

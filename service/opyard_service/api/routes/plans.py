@@ -109,8 +109,10 @@ def _boxing(boxing: Boxing) -> Reply:
 def _steps(placed: Placed, binder: Binder) -> list[Reply]:
     steps = [_step(placed, step, binder) for step in placed.plan.steps]
     for at, outer in enumerate(placed.plan.steps):
-        for inner in steps[at + 1 : at + 1 + outer.inner_steps]:
-            inner["depth"] += 1
+        regions = placed.plan.regions_of(at) if outer.inner_steps else ()
+        for name, indices in zip(outer.node.regions, regions, strict=False):
+            for inner in map(steps.__getitem__, indices):
+                inner |= {"depth": inner["depth"] + 1, "region": name}
     if isinstance(placed.plan, ShardedPlan):
         for step, each in zip(steps, placed.plan.shown, strict=True):
             step["workers"] = each.workers

@@ -32,7 +32,8 @@ function textOf({ step, title, spec, sbp }) {
   }
   const how = [pinned(step.kernel, step.kernel_version)];
   if (!step.workers && step.device !== "cpu") how.push(step.device);
-  const ops = wrapped(step.ops.length ? step.ops : [step.op]).map(clipped);
+  const indent = "│ ".repeat(step.depth ?? 0);
+  const ops = wrapped(step.ops.length ? step.ops : [step.op]).map((line) => indent + clipped(line));
   const result = [spec, sbp].filter(Boolean).join(" ");
   return step.ops.length > 1 ? [ops, [how.join(" · "), result]] : [ops, [result], how.join(" · ")];
 }
