@@ -48,7 +48,7 @@ ifeq ($(TEST_DEVICE),cuda)
 	$(BIN)/opyard serve --device cuda --port 0 --exit-with-stdin </dev/null
 endif
 	TEST_DEVICE=$(TEST_DEVICE) $(PYTEST) -m "not cpu" \
-		tests/ops tests/compiler tests/cuda tests/onnx tests/training tests/array_api tests/project/test_encoder.py \
+		tests/ops tests/compiler tests/control tests/cuda tests/onnx tests/training tests/array_api tests/project/test_encoder.py \
 		$(patsubst %,tests/client/test_%.py,functions indexing operators views)
 
 # For a GPU's machine that has no package index. KIT_PYTHON is that machine's version.
@@ -65,6 +65,7 @@ fuzz: .venv/.dev
 sanitize: .venv/.dev
 	$(PYTEST) -p sanitizer.everywhere -m "not heavy" \
 		$(patsubst %,tests/compiler/test_%.py,random_graphs epilogues) \
+		$(patsubst %,tests/control/test_%.py,random_programs symbolic_plans data_lengths) \
 		$(patsubst %,tests/ops/test_%.py,tuned_matmul convolution attention generated_elementwise long_tables)
 
 # The tiles of other CPUs, which the compiler builds from this one's own instructions.

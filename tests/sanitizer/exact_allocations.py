@@ -4,7 +4,7 @@ compute-sanitizer knows only where the driver's allocations end. The pool rounds
 plan's temporaries lie side by side in one arena.
 """
 
-from opyard_service.compiler.passes import allocate
+from opyard_service.compiler.passes import allocate, arenas
 from opyard_service.devices.cuda import memory
 from opyard_service.plugin import Library, Spec
 from opyard_service.registry.declarations import planner
@@ -19,7 +19,7 @@ def unpooled(pool, nbytes):
 for owner, name, value in (
     (memory.DevicePool, "allocate", unpooled),
     (allocate, "_arenas", lambda blocks: [[block] for block in blocks]),
-    (allocate, "_pack", lambda blocks: blocks[0].nbytes),
+    (arenas, "pack", lambda blocks: blocks[0].nbytes),
 ):
     assert hasattr(owner, name), name
     setattr(owner, name, value)

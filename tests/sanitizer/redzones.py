@@ -9,9 +9,9 @@ import math
 import os
 
 from opyard_service.codegen.geometry import round_up
-from opyard_service.compiler.passes import allocate
+from opyard_service.compiler.passes import arenas
 from opyard_service.devices.cpu import memory
-from opyard_service.devices.cpu.device import CpuExecutable
+from opyard_service.devices.sections import Section
 from opyard_service.plugin import Library, Spec
 from opyard_service.registry.declarations import planner
 from opyard_service.registry.launch import Launch, Native, View
@@ -27,26 +27,26 @@ poison.argtypes = unpoison.argtypes = [ctypes.c_size_t] * 2
 def pack_apart(blocks):
     end = GAP
     for block in blocks:
-        block.offset, end = end, end + round_up(block.nbytes, allocate.ALIGNMENT) + GAP
+        block.offset, end = end, end + round_up(block.nbytes, arenas.ALIGNMENT) + GAP
     return end
 
 
-def poisoned_slots(self, inputs, plain=CpuExecutable._slots):
-    slots, plan = plain(self, inputs), self._plan
-    steps = [step for step in plan.steps if not isinstance(step.launch.run, View)]
+def fill_with_poison(self, slots, plain=Section.fill):
+    plain(self, slots)
+    steps = [step for step in self._of.plan.steps if not isinstance(step.launch.run, View)]
     places = [p for step in steps for p in (*step.outputs, step.scratch, step.constant) if p]
-    temporaries = [place for place in places if place.offset]
+    temporaries = [x for x in places if x.slot in self._part.buffers and self._binder(x.offset)]
     for arena in {place.slot for place in temporaries}:
         poison(slots[arena].address, slots[arena].array.nbytes)
     for place in temporaries:
-        unpoison(slots[place.slot].address + place.offset, place.spec.nbytes)
-    return slots
+        offset, nbytes = self._binder((place.offset, place.spec.nbytes))
+        unpoison(slots[place.slot].address + offset, nbytes)
 
 
 for owner, name, value in (
     (memory, "_SMALLEST_ALIGNED", math.inf),
-    (allocate, "_pack", pack_apart),
-    (CpuExecutable, "_slots", poisoned_slots),
+    (arenas, "pack", pack_apart),
+    (Section, "fill", fill_with_poison),
 ):
     assert hasattr(owner, name), name
     setattr(owner, name, value)

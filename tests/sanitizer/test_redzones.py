@@ -38,3 +38,22 @@ def test_one_element_beyond_either_end_of_a_tensor_is_caught(watched, size, wher
     assert "READ of size 4" in reports(source=size)
     assert "READ of size 4" in reports(source=-1)
     assert "WRITE of size 4" in reports(target=size)
+
+
+@pytest.mark.parametrize("where", ["loop", "measured"])
+def test_it_is_caught_in_a_loop_and_at_any_symbolic_length(watched, where):
+    yard, sanitizer = watched
+    stray = yard.ops["sanitizer.stray"]
+
+    def function(x):
+        def strays(x):
+            return stray(stray(stray(x), source=7))
+
+        if where == "measured":
+            return strays(x[x > 0])
+        return opyard.scan(lambda x, _: (strays(x), None), x, None, length=2)[0]
+
+    run = yard.jit(function)
+    for size in (9, 20, 8, 7):
+        run(np.ones(size, np.float32))
+        assert ("READ of size 4" in sanitizer.new_reports()) == (size == 7)
