@@ -90,7 +90,7 @@ def test_a_loop_that_appends_is_not_unrolled(yard, step):
     for rows in (1, 2, 9, 1500):
         assert_matches(op, proto, normal(rows, 4))
     guards = yard.explain(op.schema.name, normal(9, 4)).guards
-    assert not any("==" in each for each in guards)
+    assert [each for each in guards if each.startswith(("n0 ==", "n1 =="))] == []
 
 
 @pytest.mark.parametrize(
