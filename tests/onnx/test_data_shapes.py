@@ -152,6 +152,22 @@ def test_roi_align_takes_as_many_samples_as_each_box_needs(yard, mode):
         assert_matches(op, proto, x, boxes[:count], integers(count, below=2))
 
 
+def test_sizes_that_come_from_lengths_by_way_of_floats_need_no_measure_or_plan(yard):
+    text = """(float[b, 2, h, w] x) => (y) <float scale = {0.7}> {
+        leading = Shape<end = 2>(x)
+        lengths = Shape<start = 2>(x)
+        floats = Cast<to = 1>(lengths)
+        scaled = Mul(floats, scale)
+        whole = Cast<to = 7>(scaled)
+        sizes = Concat<axis = 0>(leading, whole)
+        y = Resize<mode = "linear">(x, , , sizes)
+    }"""
+    op = load(yard, proto := model(text))
+    calls = [[normal(1, 2, n, 2 * n + 1)] for n in range(9, 15)]
+    assert_one_plan_serves(yard, op, proto, calls, warm=1)
+    assert yard.explain(op.schema.name, *calls[0]).steps[-1].outputs[0].endswith("[1,2,6,13]")
+
+
 @pytest.mark.parametrize("mode", ["nearest", "cubic"])
 @pytest.mark.parametrize("coordinates", ["asymmetric", "align_corners", "half_pixel_symmetric"])
 def test_resizing_by_scales_keeps_lengths_symbolic(yard, mode, coordinates):

@@ -1,15 +1,16 @@
 """Computing, while planning, a value that decides a shape and that did not fold on the way."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from opyard._core.dtypes import NDArray
+from opyard._core.dtypes import NDArray, kind_of
 from opyard._core.errors import LimitExceeded
-from opyard._core.lengths import same
-from opyard_service.ir.binding import is_open
-from opyard_service.ir.program import Node
+from opyard._core.lengths import GUARDS
+from opyard._core.spec import Spec
+from opyard_service.ir.binding import guarded, is_open, later, symbols_of
+from opyard_service.ir.constants import MAX_FOLDED_ELEMENTS, as_objects
+from opyard_service.ir.measures import as_fixed, as_integers
+from opyard_service.ir.program import Node, Program
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call
 
@@ -28,9 +29,7 @@ class Evaluator:
 
     def array(self, wanted: Value) -> NDArray | None:
         """None if it depends on an input, a weight or a symbolic length."""
-        if same(wanted.spec.size, 0) and not is_open(wanted):
-            return np.empty(wanted.spec.shape, wanted.spec.dtype)
-        nodes = self._ancestry(wanted)
+        nodes = self._ancestry(wanted, self._arrays)
         if nodes is None or is_open(nodes):
             return None
         self._elements += sum(value.spec.size for node in nodes for value in node.outputs)
@@ -49,7 +48,21 @@ class Evaluator:
             self._arrays.update(zip(node.outputs, arrays, strict=True))
         return self._arrays[wanted]
 
-    def _ancestry(self, wanted: Value) -> list[Node] | None:
+    def from_lengths(self, wanted: Value) -> NDArray | None:
+        """A few numbers that follow from symbolic lengths in no simple way, as `floor(n * 0.4)`
+        does. Integers stay symbolic, and are computed when a plan is bound. Others are guarded."""
+        nodes = self._ancestry(wanted, ())
+        if nodes is None or GUARDS.get().supposes(symbols_of(nodes)):
+            return None
+        are_small = all(is_small(value.spec) for node in nodes for value in node.outputs)
+        if not (are_small and all(node.call.op.reference_kernel for node in nodes)):
+            return None
+        spec, program = wanted.spec, Program((), nodes, [wanted])
+        if kind_of(spec.dtype) in "iu":
+            return as_objects(later(_computed, program)).reshape(spec.shape)
+        return as_fixed(guarded(_computed, program), spec)
+
+    def _ancestry(self, wanted: Value, known: Container[Value]) -> list[Node] | None:
         """The nodes that are yet to run, each after those it reads."""
         nodes: list[Node] = []
         seen: set[Value] = set()
@@ -57,9 +70,21 @@ class Evaluator:
         while stack:
             if isinstance(top := stack.pop(), Node):
                 nodes.append(top)
-            elif top.constant is None and top not in seen and top not in self._arrays:
+            elif top.constant is None and top not in seen and top not in known:
                 if (node := self._makers.get(top)) is None:
                     return None
                 seen.update(node.outputs)
                 stack += [node, *node.reads]
         return nodes
+
+
+def is_small(spec: Spec) -> bool:
+    return type(spec.size) is int and spec.size <= MAX_FOLDED_ELEMENTS
+
+
+def _computed(program: Program) -> tuple[int, ...]:
+    arrays: dict[Value, NDArray] = {}
+    for node in program.nodes:
+        given = [value and arrays.get(value, value.constant) for value in node.inputs]
+        arrays.update(zip(node.outputs, node.call.computed(given), strict=True))
+    return tuple(as_integers(arrays[program.outputs[0]]))

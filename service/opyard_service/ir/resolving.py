@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from opyard._core.dtypes import kind_of
 from opyard._core.errors import InvalidValue
 from opyard._core.lengths import GUARDS, is_supposed, supposed_length
-from opyard._core.spec import Spec
 from opyard_service.ir.constants import MAX_FOLDED_ELEMENTS, Constants, as_objects
-from opyard_service.ir.evaluation import Evaluator, Expanded
+from opyard_service.ir.evaluation import Evaluator, Expanded, is_small
 from opyard_service.ir.measures import DependsOnData, as_fixed
 from opyard_service.ir.program import Node
 from opyard_service.ir.rules import Map
@@ -64,7 +65,9 @@ class Resolver:
         if value not in level.resolved:
             if not depth and (array := self.evaluator.array(value)) is not None:
                 return self._constants.of(array)
-            found = None if is_borrowed else self._followed(value, reader, depth)
+            found = None
+            if not is_borrowed:
+                found = self._followed(value, reader, depth) or self._from_lengths(value)
             level.resolved[value] = found or self._measured(value, level, reader)
         for each in itertools.takewhile(lambda x: value not in x.own, inner):
             each.borrowed.append(value)
@@ -76,7 +79,7 @@ class Resolver:
         if node is None or depth == _MOST_FOLLOWED or not node.call.op.folds_lengths:
             return None
         specs = [each.spec for each in (*node.reads, *node.outputs)]
-        if not all(kind_of(x.dtype) in "bi" and _is_small(x) for x in specs):
+        if not all(kind_of(x.dtype) in "bi" and is_small(x) for x in specs):
             return None
         try:
             inputs = [each and self.resolved(each, reader, depth + 1) for each in node.inputs]
@@ -92,13 +95,20 @@ class Resolver:
             return None
         return found
 
+    def _from_lengths(self, value: Value) -> Value | None:
+        if (array := self.evaluator.from_lengths(value)) is None:
+            return None
+        return self._constants.of(array, weak=value.spec.weak, dtype=value.spec.dtype)
+
     def _measured(self, value: Value, level: Level, reader: str) -> Value:
         spec = value.spec
-        if not _is_small(spec) or kind_of(spec.dtype) == "c":
+        if not is_small(spec) or kind_of(spec.dtype) == "c":
             raise InvalidValue(
                 f"The shapes of {reader} cannot depend on {spec}, but only on up to "
                 f"{MAX_FOLDED_ELEMENTS} real numbers."
             )
+        if not spec.size:
+            return self._constants.of(np.empty(spec.shape, spec.dtype))
         if level is self.levels[0]:
             integers = self._measure(value, reader)
         else:
@@ -115,7 +125,3 @@ class Resolver:
 def _are_supposed(*constants: Value | None) -> bool:
     arrays = (each.constant for each in constants if each)
     return is_supposed([each.tolist() for each in arrays if each is not None])
-
-
-def _is_small(spec: Spec) -> bool:
-    return type(spec.size) is int and spec.size <= MAX_FOLDED_ELEMENTS
