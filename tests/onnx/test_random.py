@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import opyard
 from support.models import assert_matches, load, model, normal
 
 COUNT = 20_000
@@ -75,6 +76,12 @@ def test_multinomial(yard):
     for row, share in zip(drawn, shares, strict=True):
         counts = np.bincount(row, minlength=4)[share > 0]
         assert stats.chisquare(counts, share[share > 0] * COUNT).pvalue > UNLIKELY
+
+
+def test_dropout_cannot_drop_everything(yard):
+    text = "(float[3] x) => (y) <float all = {1}, bool on = {1}> { y = Dropout(x, all, on) }"
+    with pytest.raises(opyard.InvalidCall, match="The ratio is from 0 up to 1"):
+        load(yard, model(text))
 
 
 def test_dropout_drops_only_in_training(yard):

@@ -99,8 +99,8 @@ def trace_dataflow(context: Context, call: OpCall, op: str) -> Reply:
     engine, options = context.engine, call.options or Options()
     inputs = engine.inputs(context.caller.owner, options.device)
     schema = engine.registry.snapshot.op(op).schema
-    bound, written = bind(schema, call.args, call.kwargs or {}, runs=False)
-    work = bound.work(written, inputs)
+    bound, tensors = bind(schema, call.args, call.kwargs or {}, runs=False)
+    work = bound.work(tensors, inputs)
     placed = engine.planner.explain(work, target_of(options), suppose=options.suppose)
     plan = placed.plan
     reads, outputs = dataflow.flow_of(plan)

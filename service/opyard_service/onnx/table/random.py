@@ -98,6 +98,8 @@ def dropout(
 ) -> Any:
     if training_mode is None or constant_of(training_mode.reshape(())) is False:
         return data, xp.full(data.shape, 1, bool if opset >= 10 else data.dtype)
+    if ratio is not None and not 0 <= (constant_of(ratio.reshape(())) or 0) < 1:
+        raise InvalidValue("The ratio is from 0 up to 1, which is left out.")
     wide = widened(data.dtype)
     given = wide.type(0.5) if ratio is None else cast(ratio.reshape(()), wide)
     dropped = xp.where(training_mode.reshape(()), given, 0)

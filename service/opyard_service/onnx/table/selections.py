@@ -12,7 +12,7 @@ from opyard._core.dtypes import INT64
 from opyard._core.errors import InvalidValue
 from opyard._core.lengths import least
 from opyard_service.ir.inspection import as_length
-from opyard_service.onnx.table.common import adapts
+from opyard_service.onnx.table.common import adapts, moved
 
 
 def _flat(x: Array) -> Any:
@@ -38,7 +38,7 @@ def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> Any:
     if axis is None:
         x = keys = _flat(x)
     else:
-        slices = np.moveaxis(x, axis, 0)
+        slices = moved(x, normalize_axis_index(axis, x.ndim), 0)
         keys = _row_keys(xp.reshape(slices, (slices.shape[0], math.prod(slices.shape[1:]))))
     _, firsts, inverse, counts = xp.unique_all(keys, equal_nan=True)
     if not sorted:
