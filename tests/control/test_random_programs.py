@@ -3,30 +3,20 @@
 Each runs at several lengths, so it is planned with plain ints, and then with symbolic lengths.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
+from control.checks import LENGTHS, assert_agrees, assert_gradients_agree
 from control.graphs import Uploaded, in_numpy, written
 from control.programs import random_arguments, random_program
 from server.doors import array_of, open_door
 from support.servers import ServerProcess
 
-LENGTHS = [(2, 4), (4, 5), (5, 5), (0, 3), (3, 1), (3, 18)]
-STEP = 1e-6
-
 
 def heavy(seeds):
     return [pytest.param(seed, marks=pytest.mark.heavy) for seed in seeds]
-
-
-def assert_agrees(door, seed, lengths=LENGTHS, **options):
-    program = random_program(seed)
-    run = Uploaded(door, program)
-    for n, m in lengths:
-        arguments = random_arguments(seed, n, m)
-        pairs = zip(run(*arguments, **options), in_numpy(program, *arguments), strict=True)
-        for at, (found, expected) in enumerate(pairs):
-            np.testing.assert_array_equal(found, expected, f"{at} for {n=}, {m=}", strict=True)
 
 
 @pytest.mark.parametrize("seed", [*range(12), *heavy(range(12, 150))])
@@ -37,6 +27,22 @@ def test_unfused(door, seed):
 @pytest.mark.parametrize("seed", [*range(3), *heavy(range(3, 100))])
 def test_fused(door, seed):
     assert_agrees(door, seed)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("seed", range(30))
+def test_at_lengths_that_threads_share(door, seed):
+    assert_agrees(door, seed, [(3, 64), (4, 61)])
+
+
+@pytest.mark.parametrize("seed", [1, *heavy(range(200, 220))])
+def test_callers_with_other_lengths_at_once(server, seed):
+    def call(first):
+        with open_door("stream", server.url) as own:
+            assert_agrees(own, seed, [*LENGTHS[first:], *LENGTHS[:first]], fuse=False)
+
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(call, [0, 0, 1, 1, 2, 3]))
 
 
 @pytest.mark.parametrize("way", ["json", "msgpack"])
@@ -76,19 +82,4 @@ def test_with_no_compiler(tmp_path, seeds):
     ],
 )
 def test_gradients_agree_with_central_differences(door, seed, fuse):
-    forward, with_gradients = random_program(seed, smooth=True, depth=2, size=2)
-    run, rng = Uploaded(door, with_gradients), np.random.default_rng(seed)
-    for n, m in [(2, 4), (4, 5), (0, 1)]:
-        arguments = random_arguments(seed, n, m, smooth=True)
-        total, *gradients = run(*arguments, fuse=fuse)
-        np.testing.assert_allclose(total, in_numpy(forward, *arguments)[0], rtol=1e-10)
-        for at, gradient in enumerate(gradients):
-            direction = rng.normal(size=gradient.shape)
-            slope = slope_of(forward, arguments, at, direction)
-            np.testing.assert_allclose(np.sum(gradient * direction), slope, rtol=1e-5, atol=1e-6)
-
-
-def slope_of(program, arguments, at, direction):
-    before, x, after = arguments[:at], arguments[at], arguments[at + 1 :]
-    ahead, behind = (in_numpy(program, *before, x + h * direction, *after) for h in (STEP, -STEP))
-    return (ahead[0] - behind[0]) / (2 * STEP)
+    assert_gradients_agree(door, seed, fuse=fuse)

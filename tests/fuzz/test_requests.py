@@ -9,8 +9,20 @@ import random
 import numpy as np
 import pytest
 
+from control.programs import random_arguments
 from fuzz import grammars, models
-from fuzz.mutations import MARK, MARKED, mutated, mutated_bytes, spliced, stretched, text, written
+from fuzz.mutations import (
+    INTEGERS,
+    MARK,
+    MARKED,
+    mutated,
+    mutated_bytes,
+    spliced,
+    stretched,
+    text,
+    written,
+)
+from fuzz.regions import spoiled_program
 from fuzz.rounds import fuzz
 from fuzz.target import quoted
 from opyard._core.wire import frames
@@ -119,6 +131,28 @@ def test_graphs(target):
         return graph and call(target, rng, f"/v1/graphs/{graph['id']}", args=args, ttl=0.1)
 
     fuzz(check, 80)
+
+
+def test_regions_and_lengths(target):
+    def check(rng):
+        document, is_smooth = spoiled_program(rng)
+        open_axes = rng.choice([[], [[0, 1]] * 7, mutated(rng, [[0], [0], [1]])])
+        if not (graph := target.send(rng, "POST /v1/graphs", **document, open_axes=open_axes)):
+            return False
+        path, is_taken = f"/v1/graphs/{graph['id']}", False
+        for _ in range(3):
+            args = random_arguments(0, *rng.choices(range(5), k=2), smooth=is_smooth)
+            args[-1] = rng.choice([args[-1], np.asarray(rng.choice(INTEGERS))])
+            args = rng.choice([args] * 4 + [mutated(rng, args), stretched(rng, args)])
+            options = rng.choice(OPTIONS) | {"fuse": False, "timeout": 0.3}  # a loop may not end
+            is_taken |= bool(
+                target.send(rng, f"POST {path}/run", args=args, options=options, ttl=0.1)
+            )
+        target.send(rng, f"POST {path}/infer", args=args)
+        target.send(rng, f"POST {path}/explain", args=args, options=rng.choice(PLANS))
+        return is_taken
+
+    fuzz(check, 60)
 
 
 def use_and_remove(target, rng, name, args):
