@@ -11,7 +11,7 @@ from support.ops_values import DTYPES, filled, kind, ordinary, several
 from support.ops_ways import OF_GRAPHS, OPS, SNAPSHOT, run
 from support.oracles import ORACLES
 
-GENERATED = (LOOPS, PRODUCT, "columns", "tiled")
+GENERATED = (LOOPS, PRODUCT, "tiled")
 COMPILED = (*GENERATED, "fused")
 MIDDLE_WIDTHS = ("int16", "int32", "uint16", "uint32")
 IN_EVERY_LAYOUT = ("add", "less", "atan2", "abs", "exp")
@@ -44,7 +44,7 @@ def cases():
         taken = [dtype for dtype in DTYPES if is_taken(name, dtype)]
         quick = np.dtype("float32" if np.float32 in taken else "int32")
         for way in kernels_of(name) + ["fused", "unfused"] * (name in SNAPSHOT.expanders):
-            for dtype in [quick] if way == "columns" else taken:
+            for dtype in taken:
                 if kind(dtype) in {"packed": "f", "cublas": "fc", LOOPS: "biuf"}.get(way, "biufc"):
                     is_heavy = dtype != quick if way in COMPILED else dtype.name in MIDDLE_WIDTHS
                     marks = [pytest.mark.heavy] * is_heavy

@@ -24,14 +24,14 @@ LAYOUTS = {
 @pytest.mark.parametrize("shape", [(2, 2), (257, 9), (3, 4100), (40_001, 31)], ids=str)
 def test_column_sums_are_rounded_once_on_every_layout(yard, shape, layout):
     x = np.random.default_rng(0).uniform(1, 2, shape).astype(np.float32)
-    sums = yard.using(kernel="columns").ops.sum(layout(yard.put(x)), axis=0)
+    sums = yard.using(kernel="loops").ops.sum(layout(yard.put(x)), axis=0)
     assert_close(sums.numpy(), layout(x).sum(axis=0, dtype=np.float64), np.float32)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_column_sums_of_doubles_keep_every_digit(yard, layout):
     x = np.random.default_rng(0).integers(-(2**37), 2**37, (40_001, 31))
-    sums = yard.using(kernel="columns").ops.sum(layout(yard.put(x.astype(float))), axis=0)
+    sums = yard.using(kernel="loops").ops.sum(layout(yard.put(x.astype(float))), axis=0)
     np.testing.assert_array_equal(sums.numpy(), layout(x).sum(axis=0).astype(float), strict=True)
 
 

@@ -1,4 +1,4 @@
-"""From ops to loops to source: `group`, then `nest`, then `schedule`, then a renderer.
+"""From ops to loops to source: a `group` is lowered to a `nest`, whose `schedule` is rendered.
 
-Only the renderers, `c` and `cuda`, know a device, and none of this needs one.
+The CPU has `arrangement` and `c`, and a GPU has `tiling` and `cuda`. None of this needs a device.
 """

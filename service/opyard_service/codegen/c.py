@@ -1,241 +1,395 @@
-"""The C renderer: a nest becomes tasks of vector loops, and its geometry their parameters."""
+"""The C renderer: an arranged nest becomes tasks of vector loops, and its sizes parameters."""
 
 import functools
-from collections.abc import Iterable, Iterator
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from opyard._core.dtypes import FLOATS
-from opyard._core.lengths import most
 from opyard_service.codegen import scalars
-from opyard_service.codegen.geometry import LINE_BYTES, ceil_div, flattened, round_up
-from opyard_service.codegen.nest import SUMS, Compute, Fold, Geometry, Load, Lookup, Nest, Store
+from opyard_service.codegen.accumulators import Accumulator, accumulator
+from opyard_service.codegen.arrangement import LANES, WIDTH, Arrangement, Form
+from opyard_service.codegen.geometry import LINE_BYTES, flattened, round_up
+from opyard_service.codegen.nest import (
+    SUMS,
+    Compute,
+    Fold,
+    Geometry,
+    Load,
+    Lookup,
+    Nest,
+    Offset,
+    Running,
+    Store,
+)
 from opyard_service.codegen.scalars import braced
 from opyard_service.codegen.schedule import Sweep, schedule
 
 PRELUDE = scalars.headers("cpu.h", "scheduler.h", "branchless.h", "scalar.h")
+KEPT = (Compute, Lookup, Running)
+"""The statements that are worth keeping for a later sweep."""
+
 _TASKS = scalars.headers("nest.h", "tasks.h")
 _EPILOGUE = scalars.headers("nest.h", "epilogue.h")
-
-_BLOCK = 4096  # elements of a row that make a task, or a part of a sum
-_ELEMENTS_PER_CLAIM = 16_384  # how much a thread takes from the queue at once
 _WIDE_TYPES = ("double", "int64_t", "uint64_t")
+_SLOT_BYTES = 8
 
 
 class Rendered(NamedTuple):
     source: str
-    reduces: bool
     kept_bytes: int
     """The scratch that a thread needs for each element of its row."""
+    partial_bytes: int
+    """The scratch that each task needs if rows are cut into parts."""
 
-    def params(self, geometry: Geometry) -> tuple[int, ...]:
-        """The `Geometry` of nest.h. A task is a row, or with no reduction a block of one."""
-        length = geometry.inner.extent
-        blocks = 1 if self.reduces else ceil_div(length, _BLOCK)
+    def params(self, arrangement: Arrangement, geometry: Geometry) -> tuple[int, ...]:
+        """The `Geometry` of nest.h."""
+        _, outer, lines, lanes, shares = arrangement
         return (
-            geometry.row_count * blocks,
-            most(_ELEMENTS_PER_CLAIM * blocks // geometry.row_length, 1),
-            blocks,
-            geometry.row_length // length,
-            length,
-            self.scratch_bytes(geometry),
-            len(geometry.rows),
-            len(geometry.lines),
-            *geometry.inner.strides,
-            *flattened(geometry.rows),
-            *flattened(geometry.lines),
+            *shares,
+            math.prod(loop.extent for loop in lines),
+            lanes.extent,
+            self.thread_bytes(geometry),
+            len(outer),
+            len(lines),
+            *geometry.starts,
+            *lanes.strides,
+            *flattened(outer),
+            *flattened(lines),
             *(number for table in geometry.tables for number in table),
         )
 
-    def scratch_bytes(self, geometry: Geometry) -> int:
-        return self.kept_bytes * round_up(geometry.row_length, LINE_BYTES)
+    def thread_bytes(self, geometry: Geometry) -> int:
+        return self.kept_bytes and self.kept_bytes * round_up(geometry.row_length, LINE_BYTES)
 
 
 @functools.lru_cache(maxsize=1024)
-def render(nest: Nest, tensors: int) -> Rendered:
+def render(nest: Nest, form: Form, tensors: int) -> Rendered:
     """`tensors` counts the node's inputs and outputs, which the scratch follows in `data`."""
-    renderer = _Renderer(nest)
-    if renderer.sums:
-        driver = [f"typedef {scalars.stored_type(renderer.sums.dtype)} Sum;", _EPILOGUE]
-        head = "run_span({}, int64_t row, int64_t start, int64_t stop, const Sum *sums)"
+    renderer = (_Across if form.is_across else _Along)(nest, form)
+    constants = {"OPERANDS": len(nest.operands), "SCRATCH": tensors}
+    slots = WIDTH if form.is_across else 1
+    if sums := next((each for each in nest.operands if each.tensor == SUMS), None):
+        assert isinstance(renderer, _Across)
+        driver = [f"typedef {scalars.stored_type(sums.dtype)} Sum;", _EPILOGUE]
+        head = "run_span({}, int64_t row, int64_t start, int64_t count, const Sum *sums)"
+        body = renderer.span()
     else:
-        driver, head = [_TASKS], "run_task({}, int64_t task, char *scratch)"
+        constants |= {"LANES": LANES, "SLOTS": slots}
+        constants |= {"FIELDS": len(renderer.fields), "PHASES": renderer.phases}
+        head = "run_task({}, int64_t unit, int64_t part, int64_t phase, char *kept)"
+        driver, body = [_TASKS], renderer.task()
     source = [
         PRELUDE,
         *nest.helpers,
-        f"enum {{ OPERANDS = {len(nest.operands)}, SCRATCH = {tensors}, BLOCK = {_BLOCK} }};\n",
+        f"enum {{ {', '.join(f'{name} = {value}' for name, value in constants.items())} }};\n",
         *driver,
-        *braced(
-            "INLINE int " + head.format("char *const *data, const Geometry *g"), renderer.task()
-        ),
+        *braced("INLINE int " + head.format("char *const *data, const Geometry *g"), body),
         "",
     ]
-    return Rendered("\n".join(source), renderer.reduces, sum(renderer.kept.values()))
-
-
-class _Accumulator(NamedTuple):
-    """How a fold is spelled. It has a value for each lane, and these meet when the row ends."""
-
-    start: list[str]
-    step: list[str]
-    meet: list[str]
-    result: str
-    block: str | None = None
-    """A sum starts from zero after so many elements, so that a long one does not drift."""
-    block_start: str = ""
-    block_end: str = ""
-
-
-def _accumulator(index: int, fold: Fold) -> _Accumulator:
-    total, value, ctype = f"fold{index}", f"v{fold.args[0]}", scalars.value_type(fold.dtype)
-    is_float = fold.dtype in FLOATS
-    if fold.kind == "sum":
-        part = f"part{index}"
-        return _Accumulator(
-            [f"{'double' if is_float else ctype} {total}[LANES] = {{0}};"],
-            [f"{part}[j] += {value};"],
-            [f"{total}[j] += {total}[j + half];"],
-            scalars.rounded(fold.dtype, f"{total}[0]"),
-            "SHORT" if ctype == "float" else "BLOCK",
-            f"{ctype} {part}[LANES] = {{0}};",
-            f"EACH_LANE {total}[j] += {part}[j];",
-        )
-    beats = ">" if fold.kind in ("max", "any") else "<"
-    start = [f"{ctype} {total}[LANES];", f"EACH_LANE {total}[j] = {scalars.identity(fold)};"]
-    step, meet = (
-        f"{total}[j] = {other} {beats} {total}[j] ? {other} : {total}[j];"
-        for other in (value, f"{total}[j + half]")
-    )
-    if not is_float:
-        return _Accumulator(start, [step], [meet], f"{total}[0]")
-    # A vector max drops NaN, so it is carried beside it.
-    nan = f"nan{index}"
-    return _Accumulator(
-        [*start, f"int {nan}[LANES] = {{0}};"],
-        [step, f"{nan}[j] |= -({value} != {value});"],
-        [meet, f"{nan}[j] |= {nan}[j + half];"],
-        f"{nan}[0] ? NAN : {total}[0]",
-    )
+    partial_bytes = _SLOT_BYTES * slots * len(renderer.fields)
+    return Rendered("\n".join(source), sum(renderer.kept.values()), partial_bytes)
 
 
 class _Renderer:
-    def __init__(self, nest: Nest) -> None:
-        self._nest = nest
-        self._schedule = schedule(nest, keeps=(Compute, Lookup))
-        self.reduces = nest.reduces
-        self.sums = next((each for each in nest.operands if each.tensor == SUMS), None)
-        self.kept = {i: 8 if self._type(i) in _WIDE_TYPES else 4 for i in self._schedule.kept}
+    """What both ways of laying the lanes share. `i` counts lanes from the start of a line."""
 
-    def task(self) -> Iterator[str]:
+    def __init__(self, nest: Nest, form: Form) -> None:
+        self._nest, self._form, statements = nest, form, nest.statements
+        self._schedule = schedule(nest, keeps=KEPT if form.keeps else ())
+        self.kept = {i: 8 if self._type(i) in _WIDE_TYPES else 4 for i in self._schedule.kept}
+        self._folds = {
+            index: accumulator(index, each, statements[each.args[0]].dtype)
+            for index, each in enumerate(statements)
+            if isinstance(each, Fold)
+        }
+        self._is_cut = bool(self._folds) and not (form.keeps or nest.scans)
+        self.fields = [name for x in self._folds.values() for name in x.fields] * self._is_cut
+        """Those that a part leaves in the scratch."""
+        sweeps = self._schedule.sweeps
+        self.phases = self._is_cut * sum(2 if each.folds else 1 for each in sweeps)
+        self._is_uniform: list[bool] = []
+        """Whether a statement is the same in every lane."""
+        for each in statements:
+            moves = isinstance(each, Load | Lookup) and form.steps[each.operand] != 0
+            moves |= isinstance(each, Running) or (form.is_across and isinstance(each, Fold))
+            follows = all(self._is_uniform[arg] for arg in each.args) or isinstance(each, Fold)
+            self._is_uniform.append(follows and not moves)
+
+    def _pointers(self, row: str, start: str | None) -> Iterator[str]:
         yield "int fault = 0;"
         yield "int64_t at[OPERANDS];"
-        if self.reduces:
-            yield "const int64_t row = task;"
-        elif not self.sums:
-            yield "const int64_t row = g->blocks > 1 ? task / g->blocks : task;"
-            yield "const int64_t start = g->blocks > 1 ? task % g->blocks * BLOCK : 0;"
-            yield "const int64_t stop = least(start + BLOCK, g->length);"
-        yield "locate(row, g->loops, g->row_depth, OPERANDS, at);"
+        yield f"locate({row}, g->loops, g->outer_depth, OPERANDS, at);"
         for index, operand in enumerate(self._nest.operands):
-            ctype = scalars.stored_type(operand.dtype)
-            if operand is self.sums:
-                yield f"const {ctype} *p{index} = sums;"
-            else:
-                yield f"{ctype} *p{index} = ({ctype} *)data[{operand.tensor}] + at[{index}];"
-            if operand.access == "contiguous" and len(self._schedule.sweeps) > 1:
-                yield f"const int64_t ahead{index} = to_next_row(g, {index});"
-            if operand.access == "strided":
+            ctype, step = scalars.stored_type(operand.dtype), self._form.steps[index]
+            if step is None:
                 yield f"const int64_t step{index} = g->step[{index}];"
+            if operand.tensor == SUMS:
+                yield f"const {ctype} *p{index} = sums;"
+                continue
+            terms = [f"({ctype} *)data[{operand.tensor}]", f"g->start[{index}]", f"at[{index}]"]
+            terms += self._moved(index, start) if start else ()
+            yield f"{ctype} *p{index} = {' + '.join(terms)};"
         for each in self._nest.statements:
-            if isinstance(each, Lookup):
+            if isinstance(each, Offset):
                 length, stride = (f"tables(g)[{2 * each.table + field}]" for field in (0, 1))
                 yield f"const int64_t length{each.table} = {length}, stride{each.table} = {stride};"
-        offset, all_kept = 0, sum(self.kept.values())
-        for index, size in self.kept.items():
-            ctype, share = self._type(index), f"g->scratch_bytes / {all_kept} * {offset}"
-            yield f"{ctype} *kept{index} = ({ctype} *)(scratch + {share});"
-            offset += size
-        for number, sweep in enumerate(self._schedule.sweeps):
-            yield from self._statements(sweep.before)
-            yield from self._sweep(sweep, self._prefetches(number))
-        yield from self._statements(self._schedule.after)
-        yield from map(self._store, self._schedule.stores)
-        yield "return fault;"
 
-    def _sweep(self, sweep: Sweep, prefetches: list[str]) -> Iterator[str]:
-        statements = self._nest.statements
-        folds = {i: _accumulator(i, f) for i in sweep.folds if isinstance(f := statements[i], Fold)}
-        can_fail = any(getattr(statements[index], "fault", 0) for index in sweep.body)
-        simd = "#pragma omp simd" + " reduction(max : fault)" * can_fail
-        body = [
-            *(
-                scalars.declare(i, statements[i].dtype, f"kept{i}[done + i]")
-                for i in sweep.recalled
-            ),
-            *self._statements(sweep.body),
-            *(f"kept{i}[done + i] = v{i};" for i in sweep.body if i in self.kept),
-            *(line for fold in folds.values() for line in fold.step),
-            *map(self._store, sweep.stores),
-        ]
-        if not self.reduces:
-            yield from (simd, *braced("for (int64_t i = start; i < stop; i++)", body))
+    def _in_phases(
+        self, number: int, sweep: Iterable[str], folds: Sequence[Accumulator], met: list[str]
+    ) -> Iterator[str]:
+        """The sweep, if it is this phase's, and otherwise the results that parts have left. `met`
+        gathers the lanes."""
+        if not (folds and self._is_cut):
+            yield from (*sweep, *met)
             return
+        lane, phase = "i" if self._form.is_across else "0", 2 * number
+        types = {name: ctype for fold in folds for name, (ctype, _) in fold.fields.items()}
 
-        def lanes(count: str) -> list[str]:
-            head = f"for (int64_t j = 0; j < {count}; j++)"
-            return [simd, *braced(head, ["const int64_t i = first + j;", *body])]
+        def slot(name: str, part: str) -> str:
+            return f"PARTIAL({types[name]}, {self.fields.index(name)}, {part})[{lane}]"
 
-        def summed(lines: Iterable[str], *blocks: str) -> list[str]:
-            ours = [fold for fold in folds.values() if fold.block in blocks]
-            return [*(f.block_start for f in ours), *lines, *(f.block_end for f in ours)]
+        def each(lines: list[str]) -> list[str]:
+            return braced("EACH(i, count)", lines) if self._form.is_across else lines
 
-        def cut(block: str, head: str, lines: Iterable[str]) -> Iterable[str]:
-            end = f"const int64_t end_{block} = least(first + {block}, whole);"
-            return braced(f"while (first < {head})", [end, *summed(lines, block)])
+        meet = [_spelled(x, lane, lambda name: slot(name, "other")) for f in folds for x in f.meet]
+        others = f"for (int64_t other = 0; other < (phase == {phase + 1} ? g->parts : 1); other++)"
+        leave = each([f"{slot(name, 'part')} = {name}[{lane}];" for name in types])
+        yield from braced(f"if (phase == WHOLE || phase == {phase})", [*sweep, *met])
+        yield from braced(f"else {others}", each(meet))
+        ends = [f"phase == {phase}", *[f"phase == {phase + 1}"] * (phase + 2 < self.phases)]
+        yield from braced(f"if ({' || '.join(ends)})", [*leave, "return fault;"])
 
-        steps = braced("for (; first < end_SHORT; first += LANES)", prefetches + lanes("LANES"))
-        rest = summed(lanes("(g->length & (LANES - 1))"), "SHORT", "BLOCK")
-        line = [
-            "locate(line, line_loops(g), g->line_depth, OPERANDS, at);",
-            "const int64_t done = line * g->length, whole = g->length & -LANES;",
-            "int64_t first = 0;",
-            *cut("BLOCK", "whole", cut("SHORT", "end_BLOCK", steps)),
-            *braced("if (whole < g->length)", rest),
+    def _started(self, sweep: Sweep, slots: str, loop: str, lane: str) -> Iterator[str]:
+        fields = {name: x for i in sweep.folds for name, x in self._folds[i].fields.items()}
+        yield from (f"{ctype} {name}[{slots}];" for name, (ctype, _) in fields.items())
+        if fields:
+            yield from braced(loop, [f"{name}[{lane}] = {x};" for name, (_, x) in fields.items()])
+
+    def _summed(
+        self, sweep: Sweep, lines: Iterable[str], is_short: bool | None, slots: str, loop: str
+    ) -> list[str]:
+        """With sums that start from zero: the short ones, the others, or all."""
+        parts = {
+            index: part
+            for index in sweep.folds
+            if (part := self._folds[index].part) and is_short in (None, part[1] == "float")
+        }
+        return [
+            *(f"{ctype} {name}[{slots}]; {loop} {name}[j] = 0;" for name, ctype in parts.values()),
+            *lines,
+            *(f"{loop} fold{index}[j] += {name}[j];" for index, (name, _) in parts.items()),
         ]
-        yield from (line for fold in folds.values() for line in fold.start)
-        yield from braced("for (int64_t line = 0; line < g->lines; line++)", line)
-        for index, fold in folds.items():
-            yield from braced("BY_HALVES", fold.meet)
-            yield scalars.declare(index, statements[index].dtype, fold.result)
 
-    def _prefetches(self, number: int) -> list[str]:
-        """Memory would be idle after a row's first sweep, so the others fetch the next row."""
-        later = len(self._schedule.sweeps) - 1
-        moving = [i for i, each in enumerate(self._nest.operands) if each.access == "contiguous"]
-        ours = moving[number - 1 :: later] if number else []
-        return [f"__builtin_prefetch(p{i} + first + ahead{i});" for i in ours]
+    def _scans(self, sweep: Sweep) -> Iterator[tuple[str, str, str]]:
+        """The type, the name and the start of each running total."""
+        for index in sweep.body:
+            if isinstance(each := self._nest.statements[index], Running):
+                start = "-0.0" if each.kind == "sum" else "1"
+                yield scalars.total_type(each.dtype), f"running{index}", start
 
-    def _statements(self, indices: Iterable[int]) -> Iterator[str]:
+    def _pragma(self, indices: Iterable[int]) -> str:
+        can_fail = any(getattr(self._nest.statements[index], "fault", 0) for index in indices)
+        return "#pragma omp simd" + " reduction(max : fault)" * can_fail
+
+    def _statements(self, indices: Iterable[int], *, in_line: bool = True) -> Iterator[str]:
         for index in indices:
             match statement := self._nest.statements[index]:
-                case Load(dtype, operand):
-                    yield scalars.declare(index, dtype, scalars.loaded(dtype, self._at(operand)))
-                case Lookup(dtype, operand, table=table):
-                    yield from scalars.checked_index(index, statement, self._nest, f"length{table}")
-                    memory = self._at(operand, f"k{index} * stride{table}")
+                case Load(dtype, operand, args) | Lookup(dtype, operand, args):
+                    memory = self._at(operand, args, in_line=in_line)
                     yield scalars.declare(index, dtype, scalars.loaded(dtype, memory))
+                case Offset(table=table):
+                    sizes = f"length{table}", f"stride{table}"
+                    yield from scalars.offset(index, statement, self._nest, *sizes)
                 case Compute():
                     yield from scalars.compute(index, statement)
+                case Running(dtype, kind, (arg,)):
+                    total = f"running{index}" + "[i]" * self._form.is_across
+                    yield f"{total} {scalars.OPERATORS[kind]}= v{arg};"
+                    yield scalars.declare(index, dtype, scalars.rounded(dtype, total))
 
-    def _store(self, store: Store) -> str:
+    def _store(self, store: Store, *, in_line: bool = True) -> str:
         dtype = self._nest.operands[store.operand].dtype
-        return f"{self._at(store.operand)} = {scalars.stored(dtype, f'v{store.statement}')};"
+        memory = self._at(store.operand, store.args[1:], in_line=in_line)
+        return f"{memory} = {scalars.stored(dtype, f'v{store.statement}')};"
 
-    def _at(self, operand: int, *terms: str) -> str:
-        access = self._nest.operands[operand].access
-        if access != "uniform":
-            line = [f"at[{operand}]"] if self.reduces else []
-            terms = (*terms, *line, "i" if access == "contiguous" else f"i * step{operand}")
-        return f"p{operand}[{' + '.join(terms) or 0}]"
+    def _at(self, operand: int, offsets: Iterable[int], *, in_line: bool) -> str:
+        is_by_line = in_line and not self._nest.operands[operand].per_row
+        terms = [*(f"v{each}" for each in offsets), *[f"at[{operand}]"] * is_by_line]
+        return f"p{operand}[{' + '.join([*terms, *self._moved(operand, 'i')]) or 0}]"
+
+    def _moved(self, operand: int, lanes: str) -> list[str]:
+        step = self._form.steps[operand]
+        factor = "" if step == 1 else f" * step{operand}" if step is None else f" * {step}"
+        return [f"{lanes}{factor}"] * (step != 0)
 
     def _type(self, index: int) -> str:
         return scalars.value_type(self._nest.statements[index].dtype)
+
+
+class _Across(_Renderer):
+    """A value that differs from row to row, but not along one, is an array with a lane for each."""
+
+    def task(self) -> Iterator[str]:
+        yield "const int64_t row = g->blocks > 1 ? unit / g->blocks : unit;"
+        yield "const int64_t start = (unit - row * g->blocks) * g->block;"
+        yield "const int64_t count = least(g->block, g->length - start);"
+        yield "const int64_t top = part * g->per_part, bottom = least(top + g->per_part, g->lines);"
+        yield from self._pointers("row", "start")
+        for number, sweep in enumerate(self._schedule.sweeps):
+            yield from self._for_rows(sweep.before, ())
+            yield from self._started(sweep, "SLOTS", "EACH(i, count)", "i")
+            folds = [self._folds[index] for index in sweep.folds]
+            yield from self._in_phases(number, braced("", self._sweep(sweep)), folds, [])
+        if stores := self._schedule.stores:
+            yield from braced("if (!part)", self._for_rows(self._schedule.after, stores))
+        yield "return fault;"
+
+    def span(self) -> Iterator[str]:
+        """For an epilogue."""
+        (sweep,) = self._schedule.sweeps
+        yield from self._pointers("row", "start")
+        yield from self._line(sweep, in_line=False)
+        yield "return fault;"
+
+    def _sweep(self, sweep: Sweep) -> Iterator[str]:
+        for ctype, name, start in self._scans(sweep):
+            yield f"{ctype} {name}[SLOTS]; EACH(i, count) {name}[i] = {start};"
+        lines = [
+            "locate(position, line_loops(g), g->line_depth, OPERANDS, at);",
+            *self._line(sweep),
+        ]
+        if not any(self._folds[index].part for index in sweep.folds):
+            yield from braced("for (int64_t position = top; position < bottom; position++)", lines)
+            return
+        lines = braced("for (; position < end_SHORT; position++)", lines)
+        for steps, end in (("SHORT", "end_LONG"), ("LONG", "bottom")):
+            summed = self._summed(sweep, lines, steps == "SHORT", "SLOTS", "EACH(j, count)")
+            bound = f"const int64_t end_{steps} = least(position + {steps}, bottom);"
+            lines = braced(f"while (position < {end})", [bound, *summed])
+        yield from ("int64_t position = top;", *lines)
+
+    def _line(self, sweep: Sweep, *, in_line: bool = True) -> Iterator[str]:
+        statements = self._nest.statements
+        varying = [index for index in sweep.body if not self._is_uniform[index]]
+        uniform = [index for index in sweep.body if self._is_uniform[index]]
+        readers = [*map(statements.__getitem__, [*varying, *sweep.folds]), *sweep.stores]
+        body = [
+            *self._recalled({arg for each in readers for arg in each.args} - set(varying)),
+            *self._statements(varying, in_line=in_line),
+            *(_spelled(line, "i") for index in sweep.folds for line in self._folds[index].step),
+            *(self._store(store, in_line=in_line) for store in sweep.stores),
+        ]
+        yield from self._statements(uniform, in_line=in_line)
+        yield from (self._pragma(varying), *braced("for (int64_t i = 0; i < count; i++)", body))
+
+    def _for_rows(self, indices: Sequence[int], stores: Sequence[Store]) -> Iterator[str]:
+        varying = [index for index in indices if not self._is_uniform[index]]
+        yield from self._statements(index for index in indices if self._is_uniform[index])
+        if not (varying or stores):
+            return
+        readers = [*map(self._nest.statements.__getitem__, varying), *stores]
+        held = [] if stores else varying
+        body = [
+            *self._recalled({arg for each in readers for arg in each.args} - set(varying)),
+            *self._statements(varying),
+            *(f"row{index}[i] = v{index};" for index in held),
+            *map(self._store, stores),
+        ]
+        yield from (f"{self._type(index)} row{index}[SLOTS];" for index in held)
+        yield from (self._pragma(varying), *braced("for (int64_t i = 0; i < count; i++)", body))
+
+    def _recalled(self, indices: Iterable[int]) -> Iterator[str]:
+        for index in sorted(index for index in indices if not self._is_uniform[index]):
+            fold = self._folds.get(index)
+            value = _spelled(fold.result, "i") if fold else f"row{index}[i]"
+            yield scalars.declare(index, self._nest.statements[index].dtype, value)
+
+
+class _Along(_Renderer):
+    """A row goes by `LANES` elements at a time, of which `j` counts the lane."""
+
+    def task(self) -> Iterator[str]:
+        yield from self._pointers("unit", None)
+        if len(self._schedule.sweeps) > 1:
+            yield from (f"const int64_t ahead{i} = to_next_row(g, {i});" for i in self._streams())
+        offset, all_kept = 0, sum(self.kept.values())
+        for index, size in self.kept.items():
+            ctype, share = self._type(index), f"g->kept_bytes / {all_kept} * {offset}"
+            yield f"{ctype} *kept{index} = ({ctype} *)(kept + {share});"
+            offset += size
+        for number, sweep in enumerate(self._schedule.sweeps):
+            yield from self._statements(sweep.before)
+            yield from self._started(sweep, "LANES", "EACH(j, LANES)", "j")
+            folds = [self._folds[index] for index in sweep.folds]
+            halves = [_spelled(x, "j", "{}[j + half]".format) for each in folds for x in each.meet]
+            met = braced("BY_HALVES", halves) if folds else []
+            yield from self._in_phases(number, self._sweep(sweep, number), folds, met)
+            for index, fold in zip(sweep.folds, folds, strict=True):
+                dtype = self._nest.statements[index].dtype
+                yield scalars.declare(index, dtype, _spelled(fold.result, "0"))
+        if stores := self._schedule.stores:
+            last = [*self._statements(self._schedule.after), *map(self._store, stores)]
+            yield from braced("if (!part)", last)
+        yield "return fault;"
+
+    def _sweep(self, sweep: Sweep, number: int) -> Iterator[str]:
+        statements, scans = self._nest.statements, list(self._scans(sweep))
+        varying = [i for i in sweep.body if not self._is_uniform[i] or self._form.keeps]
+        body = [
+            "const int64_t i = first + j, position = done + i;",
+            *(
+                scalars.declare(i, statements[i].dtype, f"kept{i}[position]")
+                for i in sweep.recalled
+            ),
+            *self._statements(varying),
+            *(f"kept{i}[position] = v{i};" for i in sweep.body if i in self.kept),
+            *(_spelled(line, "j") for index in sweep.folds for line in self._folds[index].step),
+            *map(self._store, sweep.stores),
+        ]
+
+        def lanes(count: str) -> list[str]:
+            loop = braced(f"for (int64_t j = 0; j < {count}; j++)", body)
+            return loop if scans else [self._pragma(varying), *loop]
+
+        whole = self._prefetches(number) + lanes("LANES")
+        lines = braced("for (; first < end_SHORT; first += LANES)", whole)
+        for steps, end in (("SHORT", "end_LONG"), ("LONG", "whole")):
+            summed = self._summed(sweep, lines, steps == "SHORT", "LANES", "EACH(j, LANES)")
+            bound = f"const int64_t end_{steps} = least(first + {steps} * LANES, whole);"
+            lines = braced(f"while (first < {end})", [bound, *summed])
+        rest = self._summed(sweep, lanes("(stop & (LANES - 1))"), None, "LANES", "EACH(j, LANES)")
+        if self._is_cut:
+            head = "int64_t block = part * g->per_part"
+            head += "; block < least((part + 1) * g->per_part, g->lines * g->blocks); block++"
+            located = [
+                "const int64_t line = g->blocks > 1 ? block / g->blocks : block;",
+                "int64_t first = (block - line * g->blocks) * g->block;",
+                "const int64_t stop = least(first + g->block, g->length);",
+            ]
+        else:
+            head = "int64_t line = 0; line < g->lines; line++"
+            located = ["int64_t first = 0;", "const int64_t stop = g->length;"]
+        line = [
+            *located,
+            "const int64_t done = line * g->length, whole = stop & -LANES;",
+            "locate(line, line_loops(g), g->line_depth, OPERANDS, at);",
+            *self._statements(index for index in sweep.body if index not in varying),
+            *lines,
+            *braced("if (whole < stop)", rest),
+        ]
+        totals = [f"{ctype} {name} = {start};" for ctype, name, start in scans]
+        yield from braced("", [*totals, *braced(f"for ({head})", line)])
+
+    def _streams(self) -> list[int]:
+        return [operand for operand, step in enumerate(self._form.steps) if step == 1]
+
+    def _prefetches(self, number: int) -> list[str]:
+        """Memory would be idle after a row's first sweep, so the others fetch the next row."""
+        ours = self._streams()[number - 1 :: len(self._schedule.sweeps) - 1] if number else []
+        return [f"__builtin_prefetch(p{i} + first + ahead{i});" for i in ours]
+
+
+def _spelled(line: str, lane: str, other: Callable[[str], str] = str) -> str:
+    """A line of an accumulator's. `other` spells a field of the one that it meets."""
+    return re.sub(r"#(\w+)", lambda found: other(found[1]), line.replace("@", lane))

@@ -1,15 +1,15 @@
 /* Runs a loop nest on the results of another kernel, as that finishes them. The renderer gives
-   `run_span`, in which sums[i] is element i of the row. */
+   `run_span`, for `count` elements of a row from `start` on. */
 
-INLINE int run_span(char *const *data, const Geometry *g, int64_t row, int64_t start, int64_t stop, const Sum *sums);
+INLINE int run_span(char *const *data, const Geometry *g, int64_t row, int64_t start, int64_t count, const Sum *sums);
 
 int epilogue(char *const *data, const int64_t *params, int64_t at, int64_t count, const void *sums) {
   const Geometry *g = (const Geometry *)params;
   int fault = 0;
   for (int64_t done = 0, row = at / g->length, start = at % g->length; done < count; row++, start = 0) {
-    const int64_t stop = least(start + count - done, g->length);
-    fault = most(fault, run_span(data, g, row, start, stop, (const Sum *)sums + done - start));
-    done += stop - start;
+    const int64_t span = least(count - done, g->length - start);
+    fault = most(fault, run_span(data, g, row, start, span, (const Sum *)sums + done));
+    done += span;
   }
   return fault;
 }

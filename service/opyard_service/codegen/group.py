@@ -1,18 +1,20 @@
 """Nodes that run in one loop nest, and the rules for which may join.
 
 A group grows backwards from its last node. Each axis of each value runs along one of the group's
-loops, which the ops' own axis rules say. The last loops may form a row, which reductions fold.
+loops, which the ops' own axis rules say. Some loops may form a row, for reductions and scans.
 A group with no row may be the epilogue of a kernel, which feeds it that kernel's results in order.
 Programs hold no groups, but the regions that are made of them.
 """
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from opyard._core.lengths import are_equal
+from opyard._core.spec import Shape
 from opyard_service.ir.program import Node, Program
-from opyard_service.ir.rules import Gather, Map, Reduce
+from opyard_service.ir.rules import MIXED, AxisMapping, Gather, Map, Reduce, Scan, Update
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call
 
@@ -32,11 +34,14 @@ class Member(NamedTuple):
 
 class Group:
     def __init__(self, last: Node) -> None:
-        shape = last.outputs[0].spec.shape
+        rule = last.call.loop
+        shape = rule.part.shape if isinstance(rule, Update) else last.outputs[0].spec.shape
         self.extents = [length for length in shape if length != 1]
         self.tick = last.tick
-        self.row_start: int | None = None
-        """The first loop of the row, once there is a reduction."""
+        self.row: tuple[int, ...] | None = None
+        """Its loops, once there is a reduction or a scan."""
+        self._order: list[int] = []
+        """The loops of that op's input. Another's must be alike, or one would be read slowly."""
         self.members: list[Member] = []
         """From last to first."""
         self.outputs: list[Value] = []
@@ -44,7 +49,7 @@ class Group:
         """The node whose epilogue it is."""
         # How members read each value. None is as a table, which must be in memory.
         self._reads: dict[Value, frozenset[Loops | None]] = {}
-        self._add(last, in_order(last.outputs[0]), stored=True)
+        self._add(last, _in_order(shape), stored=True)
 
     @classmethod
     def of(cls, region: Program) -> "Group":
@@ -65,7 +70,7 @@ class Group:
         """Become the epilogue of the producer of an input, if each element is read just once."""
         (result,) = node.outputs
         is_whole = _agree([length for length in result.spec.shape if length != 1], self.extents)
-        is_free = self.head is None and self.row_start is None
+        is_free = self.head is None and self.row is None and not self._has(Update)
         if is_free and is_whole and self._reads[result] == {in_order(result)}:
             self.head = node
         return self.head is node
@@ -73,50 +78,67 @@ class Group:
     def absorb(self, node: Node, *, stored: bool) -> bool:
         """Add the producer of an input, if it fits. `stored` says that others read it too."""
         if self.head and (
-            node.outputs[0] in self.head.inputs or isinstance(node.call.loop, Reduce)
+            node.outputs[0] in self.head.inputs or isinstance(node.call.loop, Reduce | Scan)
         ):
             return False
         ways = self._reads[node.outputs[0]]
         if len(ways) > 1 or len(self.members) >= MAX_MEMBERS or len(self._reads) >= MAX_VALUES:
             return False
         (loops,) = ways
-        if loops is None or not self._fits(node.call, set(loops) - {None}, stored):
+        if loops is None or not self._fits(node.call, loops, stored):
             return False
         del self._reads[node.outputs[0]]
         self._add(node, loops, stored=stored)
         return True
 
-    def _fits(self, call: Call, spanned: set[int | None], stored: bool) -> bool:
+    def _has(self, kind: type) -> bool:
+        return any(isinstance(each.node.call.loop, kind) for each in self.members)
+
+    def _fits(self, call: Call, loops: Loops, stored: bool) -> bool:
         rule, count = call.loop, len(self.extents)
+        others = tuple(at for at in range(count) if at not in loops)
         if rule is None:
             return not stored and _only_relabels(call)
+        if isinstance(rule, Update):
+            return False
         if isinstance(rule, Reduce):
-            start = len(spanned)
-            if spanned != set(range(start)) or self.row_start not in (None, start):
-                return False
-            begins_the_row = self.row_start is None and start == count
-            return begins_the_row or _agree(self.extents[start:], _row(call, rule))
-        if len(spanned) == count:
-            return True
+            if self.row is None and not others:
+                return True
+            lengths = [self.extents[at] for at in others]
+            return _agree(lengths, _reduced(call, rule)) and self._takes(others, call, loops)
+        # A scan takes one element at a time, so a costly op beside it would lose its vectors.
+        if isinstance(rule, Scan):
+            is_cheap = not any(_is_costly(each.node.call) for each in self.members)
+            return is_cheap and not others and self._takes((loops[rule.axis],), call, loops)
+        if not others:
+            return not (_is_costly(call) and self._has(Scan))
         if stored:
-            return self.row_start is not None and spanned == set(range(self.row_start))
+            return others == self.row
         # What is broadcast is computed again for each element, unless the inner loop skips it.
-        return not (isinstance(rule, Map) and rule.costly) or count - 1 not in spanned
+        return (
+            not _is_costly(call) or others == self.row or (self._order or [count - 1])[-1] in others
+        )
+
+    def _takes(self, row: tuple[Any, ...], call: Call, loops: Loops) -> bool:
+        order = [at for at in _ways_of(call, loops, row)[0] if at is not None]
+        if self.row is None:
+            return order == sorted(order)
+        return (row, order) == (self.row, self._order)
 
     def _add(self, node: Node, loops: Loops, *, stored: bool) -> None:
-        call, rule = node.call, node.call.loop
-        row = range(0)
-        if isinstance(rule, Reduce):
-            self.row_start = len(set(loops) - {None})
-            self.extents[self.row_start :] = _row(call, rule)
-            row = range(self.row_start, len(self.extents))
-        assert call.axes is not None, "an op with scalar code needs an axis rule"
-        input_loops = []
-        for index, (value, mappings) in enumerate(zip(node.reads, call.axes.inputs, strict=True)):
-            ways = _ways(tuple([n == 1 for n in value.spec.shape]), tuple(mappings), loops, row)
-            is_table = isinstance(rule, Gather) and index == 0
+        call, rule, begins_the_row = node.call, node.call.loop, self.row is None
+        if begins_the_row and isinstance(rule, Reduce):
+            if all(at in loops for at in range(len(self.extents))):
+                self.extents += _reduced(call, rule)
+            self.row = tuple(at for at in range(len(self.extents)) if at not in loops)
+        elif isinstance(rule, Scan):
+            self.row = tuple(at for at in loops[rule.axis : rule.axis + 1] if at is not None)
+        input_loops = _ways_of(call, loops, self.row or ())
+        if begins_the_row and self.row is not None:
+            self._order = [at for at in input_loops[0] if at is not None]
+        for index, (value, ways) in enumerate(zip(node.reads, input_loops, strict=True)):
+            is_table = isinstance(rule, Gather | Update) and index == 0
             self._reads[value] = _with(self._reads.get(value, _UNREAD), None if is_table else ways)
-            input_loops.append(ways)
         self.members.append(Member(node, loops, input_loops))
         if stored:
             self.outputs.append(node.outputs[0])
@@ -124,7 +146,9 @@ class Group:
 
 # Every plan keeps its groups, and these let all of them share a few small objects.
 @functools.lru_cache(maxsize=1024)
-def _ways(units: tuple[bool, ...], mappings: tuple[Any, ...], loops: Loops, row: range) -> Loops:
+def _ways(
+    units: tuple[bool, ...], mappings: tuple[Any, ...], loops: Loops, row: tuple[int, ...]
+) -> Loops:
     """`units` says which axes have a length of 1."""
     folded = iter(row)
     return tuple(
@@ -139,13 +163,40 @@ def _with(ways: frozenset[Loops | None], another: Loops | None) -> frozenset[Loo
 
 
 def in_order(value: Value) -> Loops:
+    return _in_order(value.spec.shape)
+
+
+def _in_order(shape: Shape) -> Loops:
     counter = itertools.count()
-    return tuple(None if length == 1 else next(counter) for length in value.spec.shape)
+    return tuple(None if length == 1 else next(counter) for length in shape)
 
 
-def _row(call: Call, rule: Reduce) -> list[int]:
-    x = call[0]
-    return [length for length in x.shape[x.ndim - rule.count :] if length != 1]
+def _reduced(call: Call, rule: Reduce) -> list[int]:
+    return [call[0].shape[axis] for axis in rule.axes if call[0].shape[axis] != 1]
+
+
+def _mappings(call: Call) -> Sequence[Sequence[AxisMapping]]:
+    """To the axes that the op's loops run over."""
+    if isinstance(rule := call.loop, Scan):
+        return [range(call.out.ndim)]
+    if isinstance(rule, Update):
+        x, *others = call.given
+        return [[MIXED] * x.ndim, *(range(rule.part.ndim - y.ndim, rule.part.ndim) for y in others)]
+    assert call.axes is not None, "an op with scalar code needs an axis rule"
+    return call.axes.inputs
+
+
+def _ways_of(call: Call, loops: Loops, row: tuple[int, ...]) -> list[Loops]:
+    """Of each input, given those of the result."""
+    row = row if isinstance(call.loop, Reduce) else ()
+    return [
+        _ways(tuple([n == 1 for n in spec.shape]), tuple(mappings), loops, row)
+        for spec, mappings in zip(call.given, _mappings(call), strict=True)
+    ]
+
+
+def _is_costly(call: Call) -> bool:
+    return isinstance(call.loop, Map) and call.loop.costly
 
 
 def _only_relabels(call: Call) -> bool:

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from importlib import resources
 
 from opyard._core.dtypes import FLOATS, HALVES
-from opyard_service.codegen.nest import Compute, Fold, Lookup, Nest
+from opyard_service.codegen.nest import Compute, Nest, Offset
 
+OPERATORS = {"sum": "+", "prod": "*"}
 _FLOAT_TYPES = {"float32": "float", "float64": "double"}
 
 
@@ -18,7 +19,7 @@ def indented(lines: Iterable[str]) -> list[str]:
 
 
 def braced(head: str, lines: Iterable[str]) -> list[str]:
-    return [f"{head} {{", *indented(lines), "}"]
+    return [f"{head} {{".lstrip(), *indented(lines), "}"]
 
 
 def stored_type(dtype: str) -> str:
@@ -58,30 +59,34 @@ def compute(index: int, statement: Compute) -> list[str]:
     return lines
 
 
-def identity(fold: Fold) -> str:
+def total_type(dtype: str) -> str:
+    """Of a sum or a product."""
+    return "double" if dtype in FLOATS else value_type(dtype)
+
+
+def identity(kind: str, dtype: str) -> str:
     """What a fold starts from."""
-    is_max = fold.kind in ("max", "any")
-    if fold.kind == "sum":
-        return "0"
-    if fold.dtype in FLOATS:
+    is_max = kind in ("max", "any")
+    if kind in OPERATORS:
+        return "0" if kind == "sum" else "1"
+    if dtype in FLOATS:
         return "-INFINITY" if is_max else "INFINITY"
-    if fold.dtype == "bool":
+    if dtype == "bool":
         return "0" if is_max else "1"
-    if fold.dtype.startswith("uint"):
-        return "0" if is_max else f"({fold.dtype}_t)-1"
-    largest = f"({fold.dtype}_t)((u{fold.dtype}_t)-1 >> 1)"
+    if dtype.startswith("uint"):
+        return "0" if is_max else f"({dtype}_t)-1"
+    largest = f"({dtype}_t)((u{dtype}_t)-1 >> 1)"
     return f"-{largest} - 1" if is_max else largest
 
 
-def checked_index(index: int, statement: Lookup, nest: Nest, length: str) -> list[str]:
-    """Declares `k<index>`, which is safe to read at even when it reports a fault."""
+def offset(index: int, statement: Offset, nest: Nest, length: str, stride: str) -> list[str]:
     given = f"v{statement.args[0]}"
     is_signed = nest.statements[statement.args[0]].dtype.startswith("int")
     wrapped = f"{given} < 0 ? {given} + {length} : {given}" if is_signed else given
     return [
         f"const uint64_t w{index} = {wrapped};",
         _report(f"w{index} >= (uint64_t){length}", statement.fault),
-        f"const int64_t k{index} = w{index} < (uint64_t){length} ? w{index} : 0;",
+        declare(index, "int64", f"(w{index} < (uint64_t){length} ? w{index} : 0) * {stride}"),
     ]
 
 

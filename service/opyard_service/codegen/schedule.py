@@ -5,7 +5,7 @@ A fold's result is known only after a whole sweep, so what reads it belongs to a
 
 from typing import NamedTuple
 
-from opyard_service.codegen.nest import Fold, Load, Lookup, Nest, Store
+from opyard_service.codegen.nest import Fold, Load, Lookup, Nest, Running, Store
 
 
 class Sweep(NamedTuple):
@@ -34,17 +34,17 @@ def schedule(nest: Nest, *, keeps: tuple[type, ...]) -> Schedule:
     stage: list[int] = []  # how many sweeps must end before a statement can run
     for statement in statements:
         is_fold = isinstance(statement, Fold)
-        moves = (
-            isinstance(statement, Load | Lookup)
-            and nest.operands[statement.operand].access != "uniform"
+        moves = isinstance(statement, Running) or (
+            isinstance(statement, Load | Lookup) and not nest.operands[statement.operand].per_row
         )
         varies.append(not is_fold and (moves or any(varies[arg] for arg in statement.args)))
         stage.append(max((stage[arg] for arg in statement.args), default=0) + is_fold)
 
     folds = [index for index, each in enumerate(statements) if isinstance(each, Fold)]
     once = [i for i, each in enumerate(statements) if not varies[i] and not isinstance(each, Fold)]
-    along = [s for s in nest.stores if nest.operands[s.operand].access != "uniform"]
-    count = max([*(stage[i] for i in folds), *(stage[s.statement] + 1 for s in along)], default=0)
+    along = [s for s in nest.stores if not nest.operands[s.operand].per_row]
+    stored = (stage[arg] + 1 for store in along for arg in store.args)
+    count = max([*(stage[i] for i in folds), *stored], default=0)
 
     sweeps: list[Sweep] = []
     computed: set[int] = set()
@@ -52,7 +52,7 @@ def schedule(nest: Nest, *, keeps: tuple[type, ...]) -> Schedule:
         due = [index for index in folds if stage[index] == number + 1]
         # All stores wait for the last sweep, so an output may take an input's memory.
         stores = along if number == count - 1 else []
-        wanted = [*(statements[i].args[0] for i in due), *(store.statement for store in stores)]
+        wanted = [*(statements[i].args[0] for i in due), *(arg for x in stores for arg in x.args)]
         body: set[int] = set()
         recalled: set[int] = set()
         while wanted:

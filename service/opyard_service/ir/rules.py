@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from opyard._core.errors import InvalidCall
 from opyard._core.spec import Spec
+from opyard_service.ir.strides import Strided
 
 
 class Summed(NamedTuple):
@@ -85,10 +86,18 @@ class Map:
 
 @dataclass(frozen=True)
 class Reduce:
-    """The input's last `count` axes are folded by one of sum, max, min, any and all."""
+    """These axes, in order, are folded by sum, prod, max, min, argmax, argmin, any or all."""
 
     kind: str
-    count: int
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The running sum or prod along an axis."""
+
+    kind: str
+    axis: int
 
 
 @dataclass(frozen=True)
@@ -100,6 +109,16 @@ class Gather:
     """The error's message, with `{length}` for that of the axis."""
 
 
-LoopRule: TypeAlias = Map | Reduce | Gather
+@dataclass(frozen=True)
+class Update:
+    """The last input, broadcast, replaces this part of the first, which is contiguous. With an
+    `axis`, the part moves along that by the integer that is the second input."""
+
+    part: Strided
+    axis: int | None = None
+    out_of_bounds: str = ""
+
+
+LoopRule: TypeAlias = Map | Reduce | Scan | Gather | Update
 Code: TypeAlias = Mapping[str, str]
 """Scalar code by the dtype kinds that it is for, as in `{"iu": ..., "f": ...}`."""

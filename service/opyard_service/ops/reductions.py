@@ -70,13 +70,9 @@ def _axis_rule(call: Call, *, fold: str | None, linear: bool) -> AxisRule:
 
 
 def _loop_rule(kind: str, call: Call) -> Reduce | None:
-    """Loops fold rows. A reduction down columns is left to the reference kernel."""
-    x = call[0]
-    axes = _reduced_axes(x.ndim, call.attrs["axis"])
-    after = range(min(axes, default=x.ndim), x.ndim)
-    if any(at not in axes and x.shape[at] != 1 for at in after):
+    if kind in ("sum", "prod") and call.out.dtype == BOOL:
         return None
-    return None if kind == "sum" and call.out.dtype == BOOL else Reduce(kind, len(after))
+    return Reduce(kind, tuple(sorted(_reduced_axes(call[0].ndim, call.attrs["axis"]))))
 
 
 def samples_with_one_axis(dtype: DType) -> Iterator[Sample]:
@@ -231,6 +227,7 @@ _ACCUMULATING: dict[str, Any] = {
 }
 _OF_BOOLS: dict[str, Any] = {"promote": lambda _: [BOOL], "workspace_rule": _select_workspace}
 _ADDING = {**_ACCUMULATING, "fold": "sum", "linear": True, "gradient_rule": _sum_gradient}
+_MULTIPLYING = {**_ACCUMULATING, "fold": "prod", "gradient_rule": _prod_gradient}
 _EXTREME: dict[str, Any] = {"gradient_rule": extreme_gradient, "workspace_rule": _select_workspace}
 _ONE_AXIS: dict[str, Any] = {
     "sample_rule": samples_with_one_axis,
@@ -239,11 +236,21 @@ _ONE_AXIS: dict[str, Any] = {
 
 for _name, _infer, _doc, _rules in (
     ("sum", _accumulated, "The sum.", {**_ADDING, "sample_rule": _sum_samples}),
-    ("prod", _accumulated, "The product.", {**_ACCUMULATING, "gradient_rule": _prod_gradient}),
+    ("prod", _accumulated, "The product.", _MULTIPLYING),
     ("max", extreme, "The largest element. NaN wins.", {**_EXTREME, "fold": "max"}),
     ("min", extreme, "The smallest element. NaN wins.", {**_EXTREME, "fold": "min"}),
-    ("argmax", _position, "The index of the first largest element. NaN wins.", _ONE_AXIS),
-    ("argmin", _position, "The index of the first smallest element. NaN wins.", _ONE_AXIS),
+    (
+        "argmax",
+        _position,
+        "The index of the first largest element. NaN wins.",
+        {**_ONE_AXIS, "fold": "argmax"},
+    ),
+    (
+        "argmin",
+        _position,
+        "The index of the first smallest element. NaN wins.",
+        {**_ONE_AXIS, "fold": "argmin"},
+    ),
     ("any", _truth, "Whether any element is nonzero.", {**_OF_BOOLS, "fold": "any"}),
     ("all", _truth, "Whether every element is nonzero.", {**_OF_BOOLS, "fold": "all"}),
 ):

@@ -9,10 +9,11 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._core.dtypes import INT64, DType
+from opyard._core.dtypes import BOOL, INT64, DType
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
 from opyard._core.yielding import yielding
+from opyard_service.ir.rules import Map, Scan
 from opyard_service.ops.common import BUILTINS, on_wide_floats, other_axes
 from opyard_service.ops.reductions import (
     accumulator,
@@ -61,6 +62,13 @@ def _workspace(call: Call, _: Layout) -> int:
     across = x.size // max(x.shape[call.attrs["axis"] or 0], 1)
     block = min(x.size, max(_SCANNED_AT_ONCE, across)) + across
     return 3 * accumulator(call.out.dtype).itemsize * block
+
+
+def _loop_rule(kind: str, call: Call) -> Scan | Map | None:
+    if call.out.dtype == BOOL:
+        return None
+    axis = (call.attrs["axis"] or 0) % call.out.ndim
+    return Map("{0}") if call.out.shape[axis] == 1 else Scan(kind, axis)
 
 
 def _samples(dtype: DType) -> Iterator[Sample]:
@@ -114,6 +122,7 @@ for _name, _numpy, _doc, _gradient in (
         reference_kernel=functools.partial(_reference, _numpy),
         workspace_rule=_workspace,
         axis_rule=other_axes,
+        loop_rule=functools.partial(_loop_rule, _numpy.removeprefix("cum")),
         gradient_rule=_gradient,
         sample_rule=_samples,
     )(_scanned)

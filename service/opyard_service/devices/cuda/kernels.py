@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from opyard_service.codegen.cuda import render
-from opyard_service.codegen.nest import lower_to_loops
+from opyard_service.codegen.lowering import lower_to_loops
 from opyard_service.codegen.tiling import tile
 from opyard_service.devices.common_kernels import CONTROL, view
 from opyard_service.devices.cuda import matmul

@@ -8,7 +8,6 @@ from opyard_service.devices.common_kernels import CONTROL, view
 from opyard_service.devices.cpu.kernels import (
     attention,
     blas,
-    columns,
     conv,
     loops,
     matmul,
@@ -46,13 +45,10 @@ _PACKS = f"{matmul.WHEN} and {_IS_LONG} and (not lone or {_IS_NO_TABLE} or {spli
 _ATTENDS = f"{attention.WHEN} and (not lone or out.size * keys >= 1048576)"
 
 _LOOPS = _Compiled("loops", loops.loop_nest, f"dtype not in complexes and fusible and {_IS_LARGE}")
-_COLUMNS = _Compiled("columns", columns.column_sums, f"{columns.WHEN} and {_IS_LARGE}")
 # From OPTIMIZED up, the op is not expanded.
 _TUNED = {
     "fused": [_LOOPS._replace(when=_IS_LARGE)],
     "update_row": [_Compiled("rows", rows.update_row, "not lone")],
-    "sum": [_COLUMNS],
-    "wide_sum": [_COLUMNS],
     "matmul": [_Compiled("packed", matmul.packed_matmul, _PACKS, takes_epilogue=True)],
     "conv": [
         _Compiled("packed", conv.packed_conv, f"{conv.WHEN} and {_IS_LONG}", OPTIMIZED, True),

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from opyard._core.dtypes import as_dtype, widened
 from opyard._core.lengths import Interval, deferred, same
 from opyard_service.codegen import scalars
+from opyard_service.codegen.arrangement import in_order
 from opyard_service.codegen.c import PRELUDE, render
 from opyard_service.codegen.geometry import ceil_div, round_up
-from opyard_service.codegen.nest import lower_to_loops
+from opyard_service.codegen.lowering import lower_to_loops
 from opyard_service.devices.cpu.kernels.loops import ADDS_PER_NANOSECOND
 from opyard_service.devices.cpu.machine import Registers
 from opyard_service.ir.strides import contiguous_strides
@@ -96,9 +97,10 @@ def tiled_launch(
     if node.call.epilogue is None:
         return Launch(native, threads * scratch, constant)
     lowered = lower_to_loops(site)
-    rendered = render(lowered.nest, tensors)
+    arrangement = in_order(lowered.nest, lowered.geometry)
+    rendered = render(lowered.nest, arrangement.form, tensors)
     native = native._replace(
-        params=(*params, *rendered.params(lowered.geometry)),
+        params=(*params, *rendered.params(arrangement, lowered.geometry)),
         work=native.work + node.call.out.size * lowered.cost // ADDS_PER_NANOSECOND,
         epilogue=rendered.source,
     )

@@ -1,0 +1,148 @@
+"""How a CPU walks a nest: which loop runs in vector lanes, and how tasks share the others.
+
+With the lanes **along** a row, each folds a share of it, and they meet when it ends. **Across**
+rows, each lane has a row to itself, as suits columns and very short rows. A nest with no rows is
+always across. A **line** is one run of the lanes' loop.
+"""
+
+import math
+from typing import NamedTuple
+
+from opyard._core.lengths import Interval, deferred, hint, same
+from opyard_service.codegen.geometry import Loop, ceil_div, round_up
+from opyard_service.codegen.nest import Geometry, Nest
+
+LANES = 16
+WIDTH = 1024
+"""The most rows that a task works across."""
+
+_FEWEST_ACROSS = 8
+_BLOCK = 4096  # elements of a line that make a task
+_TILE = 64  # lines and lanes of a task, if an input is transposed
+_TASK_ELEMENTS = 16_384
+_LONG_ROW = 2**16  # its values are computed again in each sweep, and threads may share it
+_TASKS_PER_THREAD = 4
+_COMPILED_STEPS = (-1, 0, 1, 2, 3, 4)
+
+
+class Form(NamedTuple):
+    """All of an arrangement that the source depends on."""
+
+    is_across: bool
+    steps: tuple[int | None, ...]
+    """Of each operand from lane to lane. None is a parameter."""
+    keeps: bool
+    """Values are kept from one sweep over a row to the next, and so one thread has all of it."""
+
+
+class Shares(NamedTuple):
+    units: int
+    """The tasks that could run with no row cut, each of which becomes `parts` tasks."""
+    parts: int
+    grain: int
+    """How many tasks a thread takes at once."""
+    block: int
+    blocks: int
+    """A line is so many blocks of so many lanes."""
+    per_part: int
+    """Across rows it counts lines, and along them blocks."""
+
+
+class Arrangement(NamedTuple):
+    form: Form
+    outer: list[Loop]
+    lines: list[Loop]
+    lanes: Loop
+    shares: Shares
+
+
+def arranged(nest: Nest, geometry: Geometry, threads: int, *, has_sweeps: bool) -> Arrangement:
+    """`has_sweeps` says that a later sweep over a row needs what an earlier one computed."""
+    if not nest.has_rows:
+        return _elementwise(nest, geometry)
+    parallel, row = geometry.parallel, geometry.row
+    lanes = _lanes_of(nest, geometry)
+    is_across = any(each is lanes for each in parallel)
+    outer, lines = ([each for each in loops if each is not lanes] for loops in (parallel, row))
+    keeps = has_sweeps and not is_across and geometry.row_length < _LONG_ROW
+    sizes = _count(outer), _count(lines), lanes.extent, 1 if keeps or nest.scans else threads
+    shares = (_across if is_across else _along)(*sizes)
+    return Arrangement(Form(is_across, _steps(lanes), keeps), outer, lines, lanes, shares)
+
+
+def in_order(nest: Nest, geometry: Geometry) -> Arrangement:
+    """For an epilogue, which is given its elements in the order of the result."""
+    *outer, lanes = geometry.parallel or [_once(nest)]
+    return Arrangement(Form(True, _steps(lanes), False), outer, [], lanes, Shares(*[1] * 6))
+
+
+def _elementwise(nest: Nest, geometry: Geometry) -> Arrangement:
+    """Short inner loops become lines. If there are none, the next loop does, or the one along which
+    a transposed input lies."""
+    loops = geometry.parallel or [_once(nest)]
+    at = len(loops) - 1
+    while at and loops[at].extent < _FEWEST_ACROSS:
+        at -= 1
+    outer, lanes, lines = loops[:at], loops[at], loops[at + 1 :]
+    block = WIDTH if lines else _BLOCK
+    if outer and not lines:
+        apart = [each for each in nest.reads() if abs(hint(lanes.strides[each])) >= LANES]
+        tiled = [n for n, x in enumerate(outer) if any(same(x.strides[each], 1) for each in apart)]
+        lines, block = [outer.pop(tiled[-1] if tiled else -1)], _TILE if tiled else _BLOCK
+    shares = _in_tiles(_count(outer), _count(lines), lanes.extent, block)
+    return Arrangement(Form(True, _steps(lanes), False), outer, lines, lanes, shares)
+
+
+def _lanes_of(nest: Nest, geometry: Geometry) -> Loop:
+    """The loop that moves least in memory, of those that are long enough."""
+    row = geometry.row[-1:] if nest.counts else geometry.row
+    choices = [(x, LANES) for x in row] + [(x, _FEWEST_ACROSS) for x in geometry.parallel]
+    choices.sort(key=lambda each: abs(hint(each[0].strides[geometry.leading])) or math.inf)
+    if len(choices) <= 1:
+        return choices[0][0] if choices else _once(nest)
+    return next((loop for loop, fewest in choices if loop.extent >= fewest), choices[0][0])
+
+
+def _once(nest: Nest) -> Loop:
+    return Loop(1, (0,) * len(nest.operands))
+
+
+def _count(loops: list[Loop]) -> int:
+    return math.prod(loop.extent for loop in loops)
+
+
+def _steps(lanes: Loop) -> tuple[int | None, ...]:
+    return tuple(n if type(n) is int and n in _COMPILED_STEPS else None for n in lanes.strides)
+
+
+@deferred(Interval(1))
+def _in_tiles(outer: int, lines: int, length: int, block: int) -> Shares:
+    height = _TILE if block == _TILE else _TASK_ELEMENTS // min(block, length)
+    block, height = min(block, length), min(height, lines)
+    blocks, grain = ceil_div(length, block), max(_TASK_ELEMENTS // (block * height), 1)
+    return Shares(outer * blocks, ceil_div(lines, height), grain, block, blocks, height)
+
+
+@deferred(Interval(1))
+def _across(outer: int, lines: int, length: int, threads: int) -> Shares:
+    block = round_up(ceil_div(length, ceil_div(length, WIDTH)), LANES)
+    blocks = ceil_div(length, block)
+    elements = lines * min(block, length)
+    height = ceil_div(lines, min(_parts(outer * blocks, elements, threads), lines))
+    grain = max(_TASK_ELEMENTS // elements, 1)
+    return Shares(outer * blocks, ceil_div(lines, height), grain, block, blocks, height)
+
+
+@deferred(Interval(1))
+def _along(outer: int, lines: int, length: int, threads: int) -> Shares:
+    parts = _parts(outer, lines * length, threads)
+    block = round_up(ceil_div(length, ceil_div(parts, lines)), LANES)
+    blocks = ceil_div(length, block)
+    per_part, grain = ceil_div(lines * blocks, parts), max(_TASK_ELEMENTS // (lines * length), 1)
+    return Shares(outer, ceil_div(lines * blocks, per_part), grain, block, blocks, per_part)
+
+
+def _parts(units: int, elements: int, threads: int) -> int:
+    """Rows are cut only if there are too few for the threads, and never by who is free."""
+    wanted = ceil_div(threads * _TASKS_PER_THREAD, units) if threads > 1 else 1
+    return max(min(wanted, elements // (2 * _TASK_ELEMENTS)), 1)
