@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import opyard
 from compiler.random_graphs import assert_same, random_graph
+from opyard_service.ir.program import updated_input
 from opyard_service.registry.launch import View
 from support.servers import server_thread
 
@@ -50,7 +51,7 @@ class Memory:
             self._add(spec.nbytes)
 
     def _add(self, nbytes, origin=0):
-        self.data.append(np.zeros(nbytes, np.uint8))
+        self.data.append(np.full(nbytes, 0x55, np.uint8))
         self.writers.append(np.full(nbytes, UNWRITTEN, np.int16))
         self.origins.append(origin)
 
@@ -85,6 +86,9 @@ class Memory:
             assert found.min() == found.max(), "another value has overwritten part of this one"
             assert found.min() not in (UNWRITTEN, SCRATCH), "this is read before it is written"
             assert writer in (None, found.min()), "another value has overwritten this one"
+        return self.whatever_is_at(place)
+
+    def whatever_is_at(self, place):
         return self._window(self.data, place).copy().view(place.spec.dtype)[..., 0]
 
 
@@ -109,17 +113,25 @@ def interpreted(plan, arguments):
     memory, writers = Memory(plan, arguments), {}
     for step in (each for each in plan.steps if not isinstance(each.launch.run, View)):
         read = [(at, place) for at, place in enumerate(step.inputs) if place]
+        updated = updated_input(step.node)
         temporary = [place for place in (step.scratch, step.constant) if place]
         written = [*step.outputs, *temporary]
         assert all(place.slot >= memory.first_buffer for place in written), "an input is written"
         assert not any(memory.overlap(*pair) for pair in itertools.combinations(written, 2))
         for (out, target), (at, source) in itertools.product(enumerate(written), read):
             if memory.overlap(target, source):
-                assert (out, at) in step.launch.in_place
+                assert (out, at) in [*step.launch.in_place, (0, updated)]
                 assert memory.extent(target) == memory.extent(source)
 
         inputs = step.node.inputs
-        values = {inputs[at]: memory.read(place, writers.get(inputs[at])) for at, place in read}
+        values = {
+            inputs[at]: memory.read(place, writers.get(inputs[at]))
+            for at, place in read
+            if at != updated
+        }
+        if updated is not None:  # a join begins with memory that nothing has written
+            assert step.inputs[updated][:2] == step.outputs[0][:2]
+            values[inputs[updated]] = memory.whatever_is_at(step.inputs[updated])
         by_reference(step.node, values)
         for place in temporary:
             memory.write(place, np.zeros(place.spec.shape), SCRATCH)

@@ -9,6 +9,7 @@ from opyard._core.graph import Graph
 from opyard._core.lengths import Guards, fixed
 from opyard._core.spec import Spec
 from opyard_service.compiler.passes.allocate import allocate
+from opyard_service.compiler.passes.decompose import decompose
 from opyard_service.compiler.passes.fuse import fuse
 from opyard_service.compiler.passes.lower import lower, require_pin_used
 from opyard_service.compiler.passes.match_patterns import match_patterns
@@ -216,6 +217,7 @@ def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bo
     program, selector, fuses = lowered
     if fuses:
         program = verified(match_patterns(program, selector), "match_patterns")
+        program = verified(decompose(program, selector), "decompose")
     if selector.device != "cpu":
         program = verified(place(program, arguments, selector.snapshot, keep=keep), "place")
     if fuses:

@@ -159,15 +159,8 @@ class Plan:
     def peak_bytes(self) -> int:
         return sum(spec.nbytes for spec in self.buffers)
 
-    def outermost(self, indices: range) -> Iterator[range]:
-        """Each of these steps that is inside none of the others, with the steps inside it."""
-        at = indices.start
-        while at < indices.stop:
-            yield range(at, at := at + 1 + self.steps[at].inner_steps)
-
     def regions_of(self, index: int) -> tuple[range, range]:
         """The steps of a loop's or a branch's two regions."""
         run = self.steps[index].launch.run
         assert isinstance(run, Control)
-        middle = index + 1 + run.first
-        return range(index + 1, middle), range(middle, middle + run.second)
+        return run.regions(index)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from opyard_service.ir.strides import Strided
-from opyard_service.registry.launch import Control, Launch, Measure, Replanned, Site, View
+from opyard_service.registry.launch import Blank, Control, Launch, Measure, Replanned, Site, View
 
 
 def view(site: Site) -> Launch | None:
@@ -11,6 +11,10 @@ def view(site: Site) -> Launch | None:
     assert call.op.view is not None
     result = call.op.view(Strided(call[0].shape, site.strides[0]), **call.attrs)
     return result and Launch(View(result.offset, result.strides))
+
+
+def blank(_: Site) -> Launch:
+    return Launch(Blank())
 
 
 def loop(_: Site) -> Launch:
@@ -30,6 +34,7 @@ def replan(site: Site) -> Launch:
 
 
 CONTROL: dict[str, Callable[[Site], Launch]] = {
+    "blank": blank,
     "while_loop": loop,
     "cond": branch,
     "measure": measure,

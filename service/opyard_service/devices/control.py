@@ -9,7 +9,7 @@ from opyard_service.devices.replanning import Replanning
 from opyard_service.devices.sections import Machine
 from opyard_service.devices.steps import Seconds, Slots, Stage, StageMaker, in_turn, reader
 from opyard_service.ir.binding import Binder
-from opyard_service.registry.launch import Control, Replanned
+from opyard_service.registry.launch import Control, Replanned, outermost
 
 Straight = Callable[[Sequence[int]], Sequence[StageMaker]]
 """Prepares consecutive steps that the device runs by itself."""
@@ -35,7 +35,7 @@ def stage_makers(
     )
     makers: list[StageMaker] = []
     pending: list[int] = []
-    for span in plan.outermost(indices):
+    for span in outermost(plan.steps, indices):
         run = plan.steps[span.start].launch.run
         if not isinstance(run, Control | Replanned) or (len(span) > 1 and runs_itself(span)):
             pending += span

@@ -131,6 +131,16 @@ class Program(Region):
         return replace(self, nodes=nodes, outputs=outputs, notes=(*self.notes, *notes))
 
 
+def updated_input(node: Node) -> int | None:
+    """The input that its first output is, but for the parts that it replaces."""
+    if node.call.op.updates:
+        return 0
+    body = node.call.attrs.get("body") if not node.call.op.region_rule else None
+    if isinstance(body, Program) and (last := body.nodes[-1]).call.op.updates:
+        return body.inputs.index(next(last.reads))
+    return None
+
+
 def needed_for(values: Iterable[Value], nodes: Sequence[Node]) -> list[Node]:
     """Those of `nodes` from which the values are computed, and those with effects, in order."""
     needed: set[Value | None] = set(values)

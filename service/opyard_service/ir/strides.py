@@ -51,6 +51,10 @@ class Strided(NamedTuple):
         return cls(shape, tuple(steps), offset)
 
     @classmethod
+    def dense(cls, spec: Spec) -> "Strided":
+        return cls(spec.shape, contiguous_strides(spec))
+
+    @classmethod
     def anywhere(cls, spec: Spec) -> "Strided":
         """For finding the shape of a view. No view of it needs a copy."""
         return cls(spec.shape, (0,) * spec.ndim)

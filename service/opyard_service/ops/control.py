@@ -20,8 +20,10 @@ from opyard._core.wire.graphs import encode_graph
 from opyard_service.ir.builder import internal_call
 from opyard_service.ir.program import Program
 from opyard_service.ir.regions import Code, Regions, as_flag, copied
-from opyard_service.ir.rules import AxisRule, all_but
+from opyard_service.ir.rules import AxisRule, Update, all_but
+from opyard_service.ir.strides import Strided
 from opyard_service.ops.common import BUILTINS, uncast
+from opyard_service.ops.gathers import OUT_OF_BOUNDS
 from opyard_service.ops.gradients import pulled_back
 from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.signatures import Subgraph
@@ -275,10 +277,15 @@ def _pulled(
     return pulled_back(copied(region, watched), seeds, [watched[at] for at in wanted])
 
 
-@BUILTINS.op(internal=True, in_place=[(0, 0)])
+@BUILTINS.op(internal=True, updates=True, non_contiguous=True)
 def update_row(x: Spec, index: Spec, row: Spec) -> Spec:
     """`x` with `row` at `index`, which the compiler keeps within axis 0."""
     return Spec.of(x)
+
+
+@update_row.loop
+def update_row_loop(call: Call) -> Update:
+    return Update(Strided.dense(call[0]).sliced((0,)), axis=0, out_of_bounds=OUT_OF_BOUNDS)
 
 
 @update_row.axes

@@ -12,7 +12,8 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT64, INT64, DType, kind_of, widened
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.lengths import is_supposed, is_symbolic, same, supposed_length
-from opyard._core.spec import Spec
+from opyard._core.spec import Shape, Spec
+from opyard_service.ir.builder import internal_call
 from opyard_service.ir.rules import AxisRule
 from opyard_service.ops.common import BUILTINS, broadcast_axes, unary_samples
 from opyard_service.registry.op import Call, Sample, sample
@@ -46,6 +47,29 @@ def full(shape: Dims, fill_value: Number, dtype: DType | None = None) -> Spec:
 @full.reference
 def full_reference(xp: Any, *, out: Any, fill_value: Number, **_: Any) -> None:
     out[...] = xp.asarray(np.asarray(fill_value).astype(out.dtype))
+
+
+@full.decomposes
+def by_broadcast(*, shape: Dims, fill_value: Number, dtype: DType | None) -> Any:
+    """It then takes no memory, unless a kernel or the caller needs that."""
+    return xp.broadcast_to(as_element(fill_value, fill_dtype(fill_value, dtype)), shape)
+
+
+def as_element(value: Number, dtype: DType) -> Any:
+    if is_symbolic(value):
+        return xp.astype(value, dtype)
+    with np.errstate(all="ignore"):
+        return np.asarray(value).astype(dtype)
+
+
+@BUILTINS.op(internal=True)
+def blank(shape: Dims, dtype: DType) -> Spec:
+    """Memory as it was found. Updates must replace all of it before anything else reads it."""
+    return Spec(shape, dtype)
+
+
+def blank_array(shape: Shape, dtype: DType) -> Any:
+    return internal_call(blank, shape=shape, dtype=dtype)[0]
 
 
 @full.samples
@@ -85,6 +109,9 @@ def _declare_filled(name: str, value: int) -> None:
         name,
         doc=f"An array of {name}, float64 by default.",
         reference_kernel=functools.partial(full_reference, fill_value=value),
+        decomposition=lambda shape, dtype: by_broadcast(
+            shape=shape, fill_value=value, dtype=dtype or FLOAT64
+        ),
         axis_rule=_any_piece,
         sample_rule=lambda dtype: [sample((3, 4), dtype), sample(0)],
     )(filled)

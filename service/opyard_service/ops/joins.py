@@ -13,14 +13,16 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import DType
 from opyard._core.errors import InvalidValue, LimitExceeded
 from opyard._core.spec import Spec
-from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, all_but
-from opyard_service.ir.strides import Strided, span
+from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Update, all_but
+from opyard_service.ir.strides import Strided, is_whole, span
 from opyard_service.ops.common import BUILTINS, common_dtype, other_axes
+from opyard_service.ops.creation import blank_array
 from opyard_service.ops.views import as_view_key, sliced_mappings
 from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.signatures import Axis, Index, Ints
 
 MAX_PARTS = 65_536
+_MOST_UPDATES = 64
 
 
 def _first(arrays: list[Spec]) -> Spec:
@@ -52,6 +54,19 @@ def concat(arrays: list[Spec], axis: Axis = 0) -> Spec:
 @concat.reference
 def concat_reference(xp: Any, arrays: list[Any], *, out: Any, axis: int) -> None:
     xp.concatenate(arrays, axis=axis, out=out)
+
+
+@concat.decomposes
+def concat_by_updates(arrays: list[Array], *, axis: int) -> Any:
+    """So each part is computed straight into its place."""
+    if len(arrays) > _MOST_UPDATES:
+        return ()
+    first, axis = arrays[0], axis % arrays[0].ndim
+    ends = list(itertools.accumulate((x.shape[axis] for x in arrays), initial=0))
+    result = blank_array((*first.shape[:axis], ends[-1], *first.shape[axis + 1 :]), first.dtype)
+    for x, part in zip(arrays, itertools.pairwise(ends), strict=True):
+        result = xp.update_slice(result, x, _along(axis, slice(*part))) if x.size else result
+    return result
 
 
 @concat.axes
@@ -157,7 +172,7 @@ def split_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((4, 6), dtype), [3, 1])
 
 
-@BUILTINS.op(promote=lambda call: [call[0].dtype] * 2, non_contiguous=True)
+@BUILTINS.op(promote=lambda call: [call[0].dtype] * 2, non_contiguous=True, updates=True)
 def update_slice(x: Spec, values: Spec, key: Index) -> Spec:
     """A copy of `x` after `x[key] = values`, where `key` is as for `slice`."""
     region = Strided.anywhere(x).sliced(key).shape
@@ -173,6 +188,20 @@ def update_slice(x: Spec, values: Spec, key: Index) -> Spec:
 def update_slice_reference(xp: Any, x: Any, values: Any, *, out: Any, key: Index) -> None:
     out[...] = x
     out[as_view_key(key)] = values
+
+
+@update_slice.loop
+def update_slice_loop(call: Call) -> Update | None:
+    part = Strided.dense(call[0]).sliced(call.attrs["key"])
+    return Update(part) if all(part.shape) else None
+
+
+@update_slice.decomposes
+def whole_update(x: Array, values: Array, *, key: Index) -> Any:
+    """One that replaces everything has no use for `x`."""
+    if not all(item is ... or (isinstance(item, slice) and is_whole(item)) for item in key):
+        return ()
+    return xp.broadcast_to(values[(0,) * (values.ndim - x.ndim) + (...,)], x.shape)
 
 
 @update_slice.axes

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from opyard._array.array import Array
+from opyard._array.symbol import xp
 from opyard._core.dtypes import DType, kind_of, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
 from opyard_service.ir.rules import AxisRule, all_but
 from opyard_service.ops.common import BUILTINS, cast, one_of, positions
-from opyard_service.ops.creation import fill_dtype
+from opyard_service.ops.creation import as_element, blank_array, fill_dtype
 from opyard_service.ops.gathers import untaken
 from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.signatures import Dims, Number
@@ -75,6 +76,40 @@ def pad_reference(
             elif start < stop:
                 outside = xp.arange(start, stop) - middle.start
                 rows[start:stop] = rows[middle][_SOURCES[mode](outside, x.shape[axis])]
+
+
+@pad.decomposes
+def pad_by_updates(x: Array, *, pad_width: Dims, mode: str, constant_values: Number) -> Any:
+    """Unless a border is so wide that it repeats the axis."""
+    sides = _sides(pad_width, x.ndim)
+    axes = [(before, n, after) for (before, after), n in zip(sides, x.shape, strict=True)]
+    is_repeated = mode not in ("constant", "edge") and any(max(a, b) >= n for a, n, b in axes)
+    if is_repeated or not (x.size and any(pad_width)):
+        return ()
+    inner = [slice(before, before + n) for before, n, _ in axes]
+    result = xp.update_slice(blank_array(tuple(map(sum, axes)), x.dtype), x, tuple(inner))
+    for axis, (before, n, after) in enumerate(axes):
+        outer, rest = [slice(None)] * axis, inner[axis + 1 :]
+        for start, width, is_after in ((0, before, False), (before + n, after, True)):
+            if not width:
+                continue
+            if mode == "constant":
+                border = as_element(constant_values, x.dtype)
+            else:
+                middle = result[(*outer, *inner[axis:])]
+                border = _border(np.moveaxis(middle, axis, 0), mode, width, is_after=is_after)
+                border = np.moveaxis(border, 0, axis)
+            result = xp.update_slice(result, border, (*outer, slice(start, start + width), *rest))
+    return result
+
+
+def _border(rows: Any, mode: str, width: int, *, is_after: bool) -> Any:
+    if mode == "edge":
+        return rows[-1:] if is_after else rows[:1]
+    if mode != "wrap":
+        skipped = int(mode == "reflect")
+        rows = rows[::-1][skipped:] if is_after else rows[skipped:][::-1]
+    return rows[:width] if is_after else rows[-width:]
 
 
 @pad.workspace

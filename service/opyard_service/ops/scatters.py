@@ -132,7 +132,7 @@ def _gradient(
     return write(g, values, reduce), None, read(g) * others
 
 
-@scatter()
+@scatter(updates=True)
 def update_at(x: Spec, indices: Spec, values: Spec) -> Spec:
     """A copy of `x` after `x.flat[indices] = values`. Where an index repeats, the last one wins."""
     require_integers(indices)
@@ -172,7 +172,7 @@ def update_at_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((0,), dtype), np.zeros(0, np.int64), 1)
 
 
-@scatter()
+@scatter(updates=True)
 def scatter_nd(x: Spec, indices: Spec, values: Spec, reduce: str | None = None) -> Spec:
     """A copy of `x` with `values` where `gather_nd` would read. The last of repeated indices wins.
 
@@ -266,7 +266,7 @@ def scatter_nd_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(x, np.zeros((0, 1), np.int64), 1)
 
 
-@scatter()
+@scatter(updates=True)
 def scatter_along_axis(
     x: Spec, indices: Spec, values: Spec, axis: Axis = -1, reduce: str | None = None
 ) -> Spec:

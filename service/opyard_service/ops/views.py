@@ -16,7 +16,7 @@ from opyard._core.errors import InvalidValue
 from opyard._core.lengths import GUARDS, divides, is_supposed, is_symbolic, same, structure
 from opyard._core.spec import Spec, as_shape
 from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, broadcast_mappings
-from opyard_service.ir.strides import Strided, contiguous_strides, is_whole, spelled_out
+from opyard_service.ir.strides import Strided, is_whole, spelled_out
 from opyard_service.ops.common import BUILTINS, passed_on
 from opyard_service.registry.op import Call, Op, Sample, sample
 from opyard_service.registry.signatures import Axes, Dims, Index
@@ -31,7 +31,7 @@ def view(name: str | None = None, **rules: Any) -> Callable[[Callable[..., Any]]
             return Spec(strided(Strided.anywhere(x), **attributes).shape, x.dtype)
 
         def reference(xp: Any, x: Any, *, out: Any, **attributes: Any) -> None:
-            dense = Strided(x.shape, contiguous_strides(Spec(x.shape, bool)))
+            dense = Strided.dense(Spec(x.shape, bool))
             shape, strides, offset = strided(dense, **attributes)
             out[...] = as_strided(x.ravel()[offset:], shape, [n * x.itemsize for n in strides])
 

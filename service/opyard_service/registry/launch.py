@@ -1,8 +1,8 @@
 """What a kernel is asked to run, and what it answers. Both are known without any data."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from opyard._core.errors import InvalidCall
 from opyard._core.lengths import LengthSymbol
@@ -102,6 +102,15 @@ class Control(NamedTuple):
     second: int = 0
     """These two count the regions' steps."""
 
+    def regions(self, at: int) -> tuple[range, range]:
+        """Their steps, given its own place."""
+        middle = at + 1 + self.first
+        return range(at + 1, middle), range(middle, middle + self.second)
+
+
+class Blank(NamedTuple):
+    """No work: the output is memory, all of which later steps will write."""
+
 
 class Measure(NamedTuple):
     """Its input's elements are the values of these symbols, for the steps that follow."""
@@ -114,6 +123,9 @@ class Replanned(NamedTuple):
 
     alignments: Sequence[int]
     """Of its inputs."""
+
+
+Bookkeeping: TypeAlias = View | Blank | Control | Measure | Replanned
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +146,7 @@ class Late:
 class Launch:
     """With symbolic lengths at its site, any of its integers may be symbolic too."""
 
-    run: Callable[..., Any] | Native | Grid | Queued | View | Control | Measure | Replanned | Late
+    run: Callable[..., Any] | Native | Grid | Queued | Late | Bookkeeping
     """A callable takes the input arrays and then the output arrays."""
     scratch: int = 0
     constant: ConstantBuffer | None = None
@@ -152,3 +164,11 @@ class Launch:
     def source(self) -> str | None:
         parts = (getattr(self.run, name, None) for name in ("source", "epilogue"))
         return "\n".join(filter(None, parts)) or None
+
+
+def outermost(steps: Sequence[Any], indices: range) -> Iterator[range]:
+    """Each of these steps that is inside none of the others, with the steps inside it."""
+    at = indices.start
+    while at < indices.stop:
+        run = steps[at].launch.run
+        yield range(at, at := run.regions(at)[1].stop if isinstance(run, Control) else at + 1)

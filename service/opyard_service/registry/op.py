@@ -258,8 +258,9 @@ class Op:
     """Its reference kernel computes on symbolic integers too, held as objects."""
     has_effect: bool = False
     """It runs even if nothing reads its outputs."""
-    in_place: Sequence[tuple[int, int]] = ()
-    """Pairs (output, input) that its reference kernel lets share memory."""
+    updates: bool = False
+    """Its output is its first input with some parts replaced. Its built-in kernels get the
+    two as the same memory."""
     internal: bool = False
     """Only the compiler calls it, so it is in no listing."""
     declared_signature: Signature | None = None
@@ -303,6 +304,9 @@ class Op:
     """For an op whose outputs have a length that depends on data: array code, `(*inputs,
     **attributes)`, that gives that length. It fills in the attribute `size` where a call leaves
     that out."""
+    decomposition: Callable[..., Any] | None = None
+    """Array code, `(*inputs, **attributes)`, that spells it in ops that have loops, for where those
+    are generated. It gives `()` for a call that its own kernels run better."""
     region_rule: Callable[..., Any] | None = None
     """For an op whose attributes are graphs: array code, `(*inputs, **attributes)`, that traces
     those into regions, and calls the op on them."""
@@ -336,6 +340,10 @@ class Op:
 
     def measure(self, rule: F) -> F:
         self.measure_rule = rule
+        return rule
+
+    def decomposes(self, rule: F) -> F:
+        self.decomposition = rule
         return rule
 
     def regions(self, rule: F) -> F:

@@ -1,44 +1,47 @@
 """Give every value a place, and reuse each place after its last use."""
 
+import bisect
+import functools
 from collections import defaultdict
+from collections.abc import Callable
 
 from opyard._core.lengths import depends_on_data, same, symbols_in
 from opyard._core.spec import Spec, spec_of_bytes
 from opyard_service.compiler.passes import arenas
 from opyard_service.compiler.passes.arenas import Block
+from opyard_service.compiler.passes.coalescing import coalesce
 from opyard_service.compiler.passes.selection import Selected, Selection
 from opyard_service.compiler.plan import Lowered, Place, Plan, Step
 from opyard_service.ir.strides import contiguous_strides
 from opyard_service.ir.value import Value
+from opyard_service.registry.launch import Blank, Control, Launch
 
 
 def allocate(selection: Selection, lowered: Lowered) -> Plan:
-    steps, layout = selection.steps, selection.layout
-    last_use = {layout(v).owner: at for at, step in enumerate(steps) for v in step.node.reads}
-    for owner, at in selection.held_until.items():
-        last_use[owner] = max(last_use.get(owner, at), at)
-    last_use |= {layout(value).owner: len(steps) for value in selection.outputs}
-    constants = [owner for owner in last_use if owner.constant is not None]
-    given = [*selection.arguments, *constants]
+    layout, (homes, idle) = selection.layout, coalesce(selection)
+    given = [*selection.arguments, *(owner for owner in homes if owner.constant is not None)]
     blocks = {value: Block(0, 0, 0, value.on_host, slot) for slot, value in enumerate(given)}
+    for owner, (owners, spans) in homes.items():
+        if owner not in blocks:
+            during = spans[0].begin // 2, spans[-1].end // 2
+            blocks |= dict.fromkeys(owners, Block(owner.spec.nbytes, *during, owner.on_host))
 
+    steps = {
+        at: step
+        for at, step in enumerate(selection.steps)
+        if at not in idle and not isinstance(step.launch.run, Blank)
+    }
     written = {given[at] for at in lowered.program.writes}
     extras: list[tuple[Block | None, Block | None]] = []
-    for at, step in enumerate(steps):
-        reused = _in_place(step, at, selection, blocks, last_use)
-        for index, value in enumerate(step.node.outputs):
-            if layout(value).owner is value and value not in blocks:
-                home = blocks[selection.homes[value]] if value in selection.homes else None
-                fresh = Block(value.spec.nbytes, at, at, value.on_host)
-                block = blocks[value] = home or reused.get(index, fresh)
-                block.last = max(block.last, last_use.get(value, at))
-        first, last = selection.invariant_during.get(at, (at, at))
+    for at, step in steps.items():
         sizes = (step.launch.scratch, _transient_bytes(step, selection, written))
+        times = [(at, at), selection.invariant_during.get(at, (at, at))]
         scratch, constant = (
             None if same(nbytes, 0) else Block(nbytes, *during, step.node.on_host)
-            for nbytes, during in zip(sizes, [(at, at), (first, last)], strict=True)
+            for nbytes, during in zip(sizes, times, strict=True)
         )
         extras.append((scratch, constant))
+    renumbered = functools.partial(bisect.bisect_left, list(steps))
 
     buffers: list[Spec] = []
     for value in selection.outputs:
@@ -73,19 +76,21 @@ def allocate(selection: Selection, lowered: Lowered) -> Plan:
 
     return Plan(
         arguments=list(selection.arguments.values()),
-        constants=constants,
+        constants=given[len(selection.arguments) :],
         buffers=buffers,
         host_slots=frozenset(b.slot for b in everything if b and b.on_host and b.slot is not None),
         steps=[
             Step(
-                *step,
+                step.node,
+                step.choice,
+                _with_regions(step.launch, at, renumbered),
                 inputs=[place(value) if value else None for value in step.node.inputs],
                 outputs=[place(value) for value in step.node.outputs],
                 scratch=raw(scratch),
                 constant=raw(constant),
-                built_before=constant.first if constant else at,
+                built_before=renumbered(constant.first if constant else at),
             )
-            for at, (step, (scratch, constant)) in enumerate(zip(steps, extras, strict=True))
+            for (at, step), (scratch, constant) in zip(steps.items(), extras, strict=True)
         ],
         outputs=[place(value) for value in selection.outputs],
         keep=selection.keep,
@@ -105,21 +110,12 @@ def _transient_bytes(step: Selected, selection: Selection, written: set[Value]) 
     return 0 if argument and argument.device and not step.node.on_host else constant.nbytes
 
 
-def _in_place(
-    step: Selected,
-    at: int,
-    selection: Selection,
-    blocks: dict[Value, Block],
-    last_use: dict[Value, int],
-) -> dict[int, Block]:
-    """The kernel's proposals whose input dies here, and is ours."""
-    taken: dict[int, Block] = {}
-    for output, owner in selection.proposals(step):
-        block = blocks[owner]
-        is_free = block.slot is None and last_use[owner] == block.last == at
-        if is_free and block not in taken.values():
-            taken.setdefault(output, block)
-    return taken
+def _with_regions(launch: Launch, at: int, renumbered: Callable[[int], int]) -> Launch:
+    """For the steps that are left."""
+    if not isinstance(launch.run, Control):
+        return launch
+    first, second = (renumbered(x.stop) - renumbered(x.start) for x in launch.run.regions(at))
+    return Launch(launch.run._replace(first=first, second=second))
 
 
 def _arenas(temporaries: list[Block]) -> list[list[Block]]:

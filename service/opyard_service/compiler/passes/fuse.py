@@ -1,14 +1,14 @@
-"""Gather elementwise chains, views, gathers and row reductions into fused nodes and epilogues."""
+"""Gather the ops that have loops, and views, into fused nodes and epilogues."""
 
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from opyard_service.codegen.group import Group
 from opyard_service.ir.program import Node, Program
 from opyard_service.ir.rewrite import within_regions
-from opyard_service.ir.rules import Gather, Map
+from opyard_service.ir.rules import Gather, Map, Update
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call
 from opyard_service.registry.selection import Selector
@@ -25,6 +25,7 @@ def fuse(program: Program, selector: Selector) -> Program:
     read_at: defaultdict[Value, set[float]] = defaultdict(set)
     for value in program.outputs:
         read_at[value].add(math.inf)
+    viewed = _viewed(program)
     groups: dict[float, Group] = {}
     absorbed: set[Node] = set()
     for position, node in reversed(list(enumerate(program.nodes))):
@@ -35,7 +36,7 @@ def fuse(program: Program, selector: Selector) -> Program:
             readers = read_at[node.outputs[0]]
             first, stored = min(readers), len(readers) > 1
             group = groups.get(first)
-            if (group and group.tick == node.tick) and (
+            if (group and group.tick == node.tick and not _reads_target(node, group, viewed)) and (
                 not stored and group.follow(node)
                 if takes_epilogue
                 else group.absorb(node, stored=stored)
@@ -55,6 +56,23 @@ def fuse(program: Program, selector: Selector) -> Program:
         elif node not in absorbed:
             nodes.append(node)
     return program.rebuilt(nodes, {})
+
+
+def _viewed(program: Program) -> dict[Value, Value]:
+    """For each view, the value whose memory it may be."""
+    found: dict[Value, Value] = {}
+    for node in (each for each in program.nodes if each.call.op.view):
+        found[node.outputs[0]] = found.get(source := next(node.reads), source)
+    return found
+
+
+def _reads_target(node: Node, group: Group, viewed: Mapping[Value, Value]) -> bool:
+    """Whether it reads what the group updates. It must then run first, or all would be copied."""
+    last = group.members[0].node
+    if not last.call.op.updates:
+        return False
+    target, *reads = (viewed.get(each, each) for each in (next(last.reads), *node.reads))
+    return target in reads
 
 
 def _nodes_for(group: Group, selector: Selector, calls: dict[Hashable, Call]) -> Sequence[Node]:
@@ -93,4 +111,5 @@ def _structure(region: Program) -> Hashable:
 
 def _can_fail(call: Call) -> bool:
     rule = call.loop
-    return isinstance(rule, Gather) or (isinstance(rule, Map) and rule.fault is not None)
+    is_indexed = isinstance(rule, Gather) or (isinstance(rule, Update) and rule.axis is not None)
+    return is_indexed or (isinstance(rule, Map) and rule.fault is not None)

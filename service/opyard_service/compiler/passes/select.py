@@ -12,7 +12,7 @@ from opyard._core.spec import Spec
 from opyard_service.compiler.passes.late import launch_at
 from opyard_service.compiler.passes.selection import Layout, Selected, Selection
 from opyard_service.compiler.plan import Argument
-from opyard_service.ir.program import Node, Program
+from opyard_service.ir.program import Node, Program, updated_input
 from opyard_service.ir.value import Value
 from opyard_service.registry.declarations import Kernel
 from opyard_service.registry.launch import VECTOR_BYTES, Control, Launch, Site, View
@@ -49,6 +49,7 @@ class _Selecting:
         self._results = results
         self._launches: dict[Hashable, Launch] = {}
         self._copies: dict[Value, Value] = {}
+        self._loops = 0
 
     def add_all(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
@@ -63,6 +64,8 @@ class _Selecting:
         choice = selector.require(node.call, selection.notes)
         assert choice.kernel is not None
         launch = None
+        if choice.kernel.is_built_in and (at := updated_input(node)) is not None:
+            node = self._updating(node, at)
         if node.call.op.non_contiguous and not choice.kernel.published:
             launch = self._build(choice.kernel, node)
         if launch is None:
@@ -86,6 +89,20 @@ class _Selecting:
                 return
         selection.append(Selected(node, choice, launch))
 
+    def _updating(self, node: Node, at: int) -> Node:
+        """It writes into a copy of that input, which is left out if nothing else needs the input.
+        So another input that views the same memory is copied first."""
+        selection, inputs = self._selection, list(node.inputs)
+        old = inputs[at]
+        assert old is not None
+        for other, value in enumerate(inputs):
+            is_shared = value and selection.layout(value).owner is selection.layout(old).owner
+            if value and is_shared and other != at:
+                inputs[other] = self.copy(value, node.origin)
+        inputs[at] = new = self.copy(old, node.origin, replace(old, constant=None))
+        selection.layouts[node.outputs[0]] = selection.layout(new)
+        return replace(node, inputs=inputs)
+
     def _loop(self, step: Selected) -> None:
         """The state lives in the node's outputs, from before the first step to after the last."""
         selection, node = self._selection, step.node
@@ -94,11 +111,13 @@ class _Selecting:
             self.copy(first, node.origin, target)
         inputs, start = [*state, *operands[len(state) :]], selection.append(step)
         condition, body = node.regions.values()
+        self._loops += 1
         (flag,) = self._region(condition, inputs, node, targets=())
         middle = len(selection.steps)
         self._region(body, inputs, node, targets=state)
         self._close(start, middle, flag)
-        selection.hold_through_loop(start, [flag, *state])
+        self._loops -= 1
+        selection.note_invariants(start, state)
 
     def _branch(self, step: Selected) -> None:
         node = step.node
@@ -108,7 +127,6 @@ class _Selecting:
         middle = len(self._selection.steps)
         self._region(if_false, operands, node, targets=node.outputs)
         self._close(start, middle, flag)
-        self._selection.hold(node.outputs)
 
     def _close(self, start: int, middle: int, flag: Value) -> None:
         steps = self._selection.steps
@@ -122,7 +140,7 @@ class _Selecting:
     ) -> Sequence[Value]:
         """Its steps, which end with its results in the memory of `targets`."""
         selection, outer_copies = self._selection, dict(self._copies)
-        start, (nodes, results) = len(selection.steps), region.on(inputs)
+        nodes, results = region.on(inputs)
         self.add_all(nodes)
         moves = [
             (x, y) for x, y in zip(targets, results, strict=False) if not selection.is_all(x, y)
@@ -132,7 +150,7 @@ class _Selecting:
             (target, self.copy(x, node.origin) if selection.layout(x).owner in targets else x)
             for target, x in moves
         ]
-        for target, result in selection.computed_elsewhere(moves, start):
+        for target, result in moves:
             written = Value(target.name, target.spec, on_host=target.on_host)
             selection.layouts[written] = selection.layout(target)
             self.copy(result, node.origin, written)
@@ -151,6 +169,7 @@ class _Selecting:
         if kernel is None or kernel.published:
             selector = selector.for_copies()
         self._add(node, selector)
+        self._selection.moves[len(self._selection.steps) - 1] = self._loops
         return copied
 
     def _plain(self, value: Value, alignment: int, origin: str | None) -> Value:

@@ -10,7 +10,6 @@ from opyard_service.codegen.tiling import tile
 from opyard_service.devices.common_kernels import CONTROL, view
 from opyard_service.devices.cuda import matmul
 from opyard_service.devices.cuda.patches import patches
-from opyard_service.devices.cuda.rows import cuda_rows
 from opyard_service.registry.declarations import FALLBACK, GENERATED, Declaration, Library, planner
 from opyard_service.registry.launch import VECTOR_BYTES, Launch, Queued, Site
 from opyard_service.registry.op import Op
@@ -18,7 +17,9 @@ from opyard_service.registry.op import Op
 
 def cuda_kernels(declarations: Iterable[Declaration], *, unavailable: str | None) -> Library:
     library = Library()
-    on_gpu = functools.partial(planner, library, device="cuda", unavailable=unavailable)
+    on_gpu = functools.partial(
+        planner, library, device="cuda", is_built_in=True, unavailable=unavailable
+    )
     generated = functools.partial(on_gpu, priority=GENERATED)
     for op in (each for each in declarations if isinstance(each, Op) and not each.cpu_only):
         if op.view:
@@ -38,8 +39,6 @@ def cuda_kernels(declarations: Iterable[Declaration], *, unavailable: str | None
             on_gpu(op.name, when=when, priority=FALLBACK)(matmul.tf32)
         if op.name in ("unfold", "fold"):
             generated(op.name)(patches)
-        if op.name == "update_row":
-            generated(op.name)(cuda_rows)
         if op.name in ("to_host", "to_device"):
             on_gpu(op.name)(memcpy)
     return library
@@ -58,7 +57,7 @@ def cuda_loops(site: Site) -> Launch:
     node, lowered = site.node, lower_to_loops(site)
     alignments = [*site.alignments, *[VECTOR_BYTES] * len(node.outputs)]
     tiling = tile(lowered.nest, lowered.geometry, alignments)
-    grid, scratch = render(tiling, lowered.geometry.tables, len(alignments))
+    grid, scratch = render(tiling, lowered.geometry, len(alignments))
     # One part of a split row could overwrite what another has yet to read.
     in_place = () if tiling.is_split else lowered.in_place
     return Launch(grid, scratch=scratch, in_place=in_place, faults=lowered.faults)

@@ -27,7 +27,7 @@ def reference(site: Site, cores: Cores) -> Launch:
     launch = in_pieces(call, site.strides, call.reference(np))
     assert callable(launch.run)
     run = with_threads(launch.run, call, cores.threads)
-    return replace(launch, run=run, in_place=call.op.in_place)
+    return replace(launch, run=run)
 
 
 def with_threads(kernel: Callable[..., None], call: Call, threads: int) -> Callable[..., None]:

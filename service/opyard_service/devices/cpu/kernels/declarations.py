@@ -11,7 +11,6 @@ from opyard_service.devices.cpu.kernels import (
     conv,
     loops,
     matmul,
-    rows,
     split_k,
     winograd,
 )
@@ -48,7 +47,6 @@ _LOOPS = _Compiled("loops", loops.loop_nest, f"dtype not in complexes and fusibl
 # From OPTIMIZED up, the op is not expanded.
 _TUNED = {
     "fused": [_LOOPS._replace(when=_IS_LARGE)],
-    "update_row": [_Compiled("rows", rows.update_row, "not lone")],
     "matmul": [_Compiled("packed", matmul.packed_matmul, _PACKS, takes_epilogue=True)],
     "conv": [
         _Compiled("packed", conv.packed_conv, f"{conv.WHEN} and {_IS_LONG}", OPTIMIZED, True),
@@ -62,7 +60,7 @@ def cpu_kernels(
     declarations: Iterable[Declaration], cores: Cores, *, no_compiler: str | None
 ) -> Library:
     library = Library()
-    on_cpu = functools.partial(planner, library, device="cpu")
+    on_cpu = functools.partial(planner, library, device="cpu", is_built_in=True)
 
     def on_these_cores(build: Callable[[Site, Cores], Launch]) -> Callable[[Site], Launch]:
         return functools.wraps(build)(lambda site: build(site, cores))
