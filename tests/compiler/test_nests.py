@@ -31,13 +31,13 @@ def axes_of(x):
     return [None, *range(x.ndim), *[(0, -1)] * (x.ndim > 2)]
 
 
-def check(yard, function, *arrays, layout=LAYOUTS["plain"], rtol=0):
+def check(yard, function, *arrays, layout=LAYOUTS["plain"]):
     jitted, resident = yard.jit(function, out="numpy"), [layout(yard.put(x)) for x in arrays]
     with yard.profile() as steps:
         found = jitted(*resident)
     assert {step.kernel for step in steps if "view" not in step.kernel} == {LOOPS}
     for ours, theirs in zip(found, function(*map(layout, arrays)), strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=rtol, strict=True)
+        np.testing.assert_array_equal(ours, theirs, strict=True)
     return steps
 
 
@@ -76,12 +76,12 @@ def test_later_sweeps_see_the_whole_rows_folds(yard, shape):
     def function(x):
         def standardised(axis):
             centred = x - x.max(axis, keepdims=True)
-            return centred / np.sqrt((centred * centred).sum(axis, keepdims=True) + 1)
+            return centred / ((centred * centred).sum(axis, keepdims=True) + 1)
 
         return [standardised(axis) for axis in axes_of(x)]
 
     x = data(shape, "float64")
-    assert len(check(yard, function, x, rtol=1e-11)) == len(axes_of(x))
+    assert len(check(yard, function, x)) == len(axes_of(x))
 
 
 @pytest.mark.parametrize("shape", SHAPES[:-1], ids=str)
