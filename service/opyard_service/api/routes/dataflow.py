@@ -11,7 +11,7 @@ from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.compiler.transforms.shard.plan import Output, ShardedPlan, Shown, Task
 from opyard_service.compiler.transforms.shard.tasks import Feed
 from opyard_service.ir.value import Value
-from opyard_service.registry.launch import Control, View
+from opyard_service.registry.launch import Control, View, outermost
 
 
 class Source(NamedTuple):
@@ -61,7 +61,7 @@ class _Memory:
 
     def run(self, indices: range) -> Iterator[tuple[int, Reads]]:
         """Each step and what it reads, after any steps of its regions."""
-        for index, *_ in self._plan.outermost(indices):
+        for index, *_ in outermost(self._plan.steps, indices):
             step = self._plan.steps[index]
             if isinstance(step.launch.run, Control):
                 reads = yield from self._regions(index, step.launch.run)
