@@ -112,7 +112,7 @@ def _cond(operands, if_true, if_false):
     return (if_true if operands[0] else if_false)(*operands[1:])
 
 
-def _scan(operands, body, carried, scanned, length=None, reverse=False):
+def _scan(operands, body, carried, scanned=0, length=None, reverse=False):
     state, xs = operands[:carried], operands[carried : carried + scanned]
     shared = operands[carried + scanned :]
     length = len(xs[0]) if xs else length
