@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import DType, kind_of, widened
@@ -11,12 +13,15 @@ from opyard._core.errors import InvalidValue
 from opyard._core.spec import Shape, Spec, broadcast_shapes
 from opyard._core.yielding import yielding
 from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Summed, broadcast_mappings
-from opyard_service.ops.common import BUILTINS, common_dtype, widened_bytes
+from opyard_service.ops.common import BUILTINS, cast, common_dtype, widened_bytes
 from opyard_service.ops.lapack import FEW_RESULTS
 from opyard_service.ops.reductions import accumulator
 from opyard_service.registry.op import Call, Layout, Sample, sample
 
 _SUMMED_AT_ONCE = 2**12
+_MOST_UNROLLED = 4
+_LONG_ROW = 8
+_LONG_TABLE = 2**14
 
 
 @BUILTINS.op(
@@ -73,6 +78,42 @@ def matmul_workspace(call: Call, layout: Layout) -> int:
     if _sums_in_parts(call[0], out, _SUMMED_AT_ONCE):
         nbytes += (itemsize + accumulator(out.dtype).itemsize) * out.size
     return nbytes
+
+
+@matmul.decomposes
+def matmul_by_loops(x1: Array, x2: Array) -> Any:
+    """A multiply and a sum, which fuse. They read each matrix where it lies, and pad nothing."""
+    if not x1.size or _suits_tiles(x1, x2):
+        return ()
+    left, right = (cast(x, widened(x.dtype)) for x in (x1, x2))
+    if x2.ndim == 1:
+        total = _sum_of_products(left, right, -1)
+    elif x1.ndim == 1:
+        total = _sum_of_products(right, left[:, None], -2)
+    elif x1.shape[-1] <= _MOST_UNROLLED:
+        terms = (left[..., at, None] * right[..., None, at, :] for at in range(x1.shape[-1]))
+        total = sum(terms, start=np.zeros((), left.dtype))
+    else:  # the loops follow the first factor through memory
+        factors = left[..., None], right[..., None, :, :]
+        total = _sum_of_products(*factors[:: -1 if x2.shape[-1] >= _LONG_ROW else 1], -2)
+    return cast(total, x1.dtype)
+
+
+def _suits_tiles(x1: Array, x2: Array) -> bool:
+    """Whether the right operand is worth packing. A batch of one row keeps the kernel of any other
+    batch, since the packed copy of a model's weight is cached."""
+    if kind_of(x1.dtype) not in "fc" or min(x1.ndim, x2.ndim) == 1:
+        return False
+    m, (k, n) = x1.shape[-2], x2.shape[-2:]
+    is_read_once = math.prod(x2.shape[:-2]) > 1 and m == 1
+    is_narrow = n <= _MOST_UNROLLED and not _MOST_UNROLLED < k < _LONG_TABLE
+    return not (n == 1 or is_read_once or is_narrow)
+
+
+def _sum_of_products(a: Any, b: Any, axis: int) -> Any:
+    if kind_of(a.dtype) == "b":
+        return xp.any(a & b, axis=axis)
+    return xp.sum(a * b, axis=axis, dtype=a.dtype)
 
 
 @matmul.axes

@@ -64,6 +64,8 @@ class Kernel(Conditional):
     each, with plain ints."""
     takes_epilogue: bool = False
     """It also runs the elementwise ops that follow it, which it finds in `Call.epilogue`."""
+    beats_loops: bool = False
+    """It runs every call that it takes better than the op's decomposition would."""
     is_built_in: bool = False
     """A device declared it, and no plugin or client."""
     published: "Published | None" = None

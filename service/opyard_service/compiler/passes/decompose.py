@@ -31,7 +31,8 @@ def decompose(program: Program, selector: Selector) -> Program:
 def _is_worth_it(node: Node, selector: Selector) -> bool:
     """Unless someone chose its kernel, or a group of its size would get no generated one."""
     choice = selector.choose(node.call)
-    if choice.claims or (choice.kernel and not choice.kernel.is_built_in) or node.call.is_empty:
+    stays = choice.kernel and (choice.kernel.beats_loops or not choice.kernel.is_built_in)
+    if choice.claims or stays or node.call.is_empty:
         return False
     fused = selector.rank(selector.snapshot.ops["fused"], selector.facts(node.call))
     return fused.kernel is not None

@@ -5,10 +5,10 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
-from opyard_service.codegen.group import Group
+from opyard_service.codegen.group import MAX_MEMBERS, Group
 from opyard_service.ir.program import Node, Program
 from opyard_service.ir.rewrite import within_regions
-from opyard_service.ir.rules import Gather, Map, Update
+from opyard_service.ir.rules import Gather, Map, Reduce, Update
 from opyard_service.ir.value import Value
 from opyard_service.registry.op import Call
 from opyard_service.registry.selection import Selector
@@ -36,7 +36,8 @@ def fuse(program: Program, selector: Selector) -> Program:
             readers = read_at[node.outputs[0]]
             first, stored = min(readers), len(readers) > 1
             group = groups.get(first)
-            if (group and group.tick == node.tick and not _reads_target(node, group, viewed)) and (
+            joining = _with_terms(program.nodes, position)
+            if (group and group.tick == node.tick and _may_join(joining, group, viewed)) and (
                 not stored and group.follow(node)
                 if takes_epilogue
                 else group.absorb(node, stored=stored)
@@ -64,6 +65,22 @@ def _viewed(program: Program) -> dict[Value, Value]:
     for node in (each for each in program.nodes if each.call.op.view):
         found[node.outputs[0]] = found.get(source := next(node.reads), source)
     return found
+
+
+def _with_terms(nodes: Sequence[Node], position: int) -> Sequence[Node]:
+    """A reduction goes only where the node that has just made its terms can follow. Those of a
+    matrix product are far too many to store."""
+    node = nodes[position]
+    if position and isinstance(node.call.loop, Reduce):
+        terms = nodes[position - 1]
+        if terms.call.loop and terms.outputs[0] is node.inputs[0]:
+            return node, terms
+    return (node,)
+
+
+def _may_join(nodes: Sequence[Node], group: Group, viewed: Mapping[Value, Value]) -> bool:
+    has_room = len(nodes) == 1 or len(group.members) + len(nodes) <= MAX_MEMBERS
+    return has_room and not any(_reads_target(node, group, viewed) for node in nodes)
 
 
 def _reads_target(node: Node, group: Group, viewed: Mapping[Value, Value]) -> bool:

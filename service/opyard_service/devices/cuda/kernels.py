@@ -33,7 +33,7 @@ def cuda_kernels(declarations: Iterable[Declaration], *, unavailable: str | None
         if op.name == "fused":
             generated(op.name)(cuda_loops)
         if op.name == "matmul":
-            generated(op.name, when=matmul.WHEN)(matmul.cublas)
+            generated(op.name, when=matmul.WHEN, beats_loops=True)(matmul.cublas)
             # It keeps 10 bits of each factor, so it is below the reference: a call must pin it.
             when = f"dtype == 'float32' and {matmul.WHEN}"
             on_gpu(op.name, when=when, priority=FALLBACK)(matmul.tf32)

@@ -39,7 +39,7 @@ class _Compiled(NamedTuple):
 _IS_LARGE = "(not lone or size >= 65536)"
 _IS_LONG = "(not lone or out.size * k >= 1048576)"
 # Packing all of a long table would copy it to read it a few times.
-_IS_NO_TABLE = "(k < 16384 or k < 16 * max(m, n)) and (m < 16384 or n > 16)"
+_IS_NO_TABLE = "(k < 16384 or k < 16 * max(m, n))"
 _PACKS = f"{matmul.WHEN} and {_IS_LONG} and (not lone or {_IS_NO_TABLE} or {split_k.WHEN})"
 _ATTENDS = f"{attention.WHEN} and (not lone or out.size * keys >= 1048576)"
 

@@ -30,8 +30,7 @@ from opyard_service.devices.cpu.machine import Cores
 from opyard_service.ir.strides import Strides
 from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site
 
-# A panel is mostly padding below four columns, and BLAS has a routine for one.
-WHEN = "dtype in floats and n >= 4 and k > 0 and out.size > 0"
+WHEN = "dtype in floats and n > 1 and k > 0 and out.size > 0"
 
 _MOST_ROWS = 96  # of a task, whose left operand and partial sums stay in the L2 cache
 _LEAST_ROWS = 16
