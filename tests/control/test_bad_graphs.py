@@ -62,6 +62,7 @@ MALFORMED = {
     "cannot pass through a while_loop": lambda g, x: next(
         g.gradient(g.sum(next(g.while_loop([x], NEVER, region(lambda g, x: g.sin(x))))), [x])
     ),
+    "cannot decide an axis": looping(lambda g, x, i: g.cumulative_sum(x, axis=i)),
     "axis 1 is out of bounds": lambda g, x: g.length(x, 1),
     "No signature of zeros": lambda g, x: g.zeros([g.sum(x)]),
     r"\(-1,\) has a negative length": lambda g, x: g.zeros([g.subtract(g.argmax(x), 5)]),
@@ -83,6 +84,14 @@ def test_the_error_names_its_cause_and_its_node(door, cause):
     with pytest.raises(opyard.Error, match=cause) as caught:
         Uploaded(door, graph(MALFORMED[cause]))(X, fuse=False)
     assert 400 <= caught.value.status < 500 and caught.value.context["node"]
+
+
+def test_a_stored_body_with_a_variable_in_a_region_opens_and_fails_only_when_called(door):
+    """Earlier releases stored such a body."""
+    door("PUT /v1/ops/looped.variable", body=graph(MALFORMED["has no variables"]))
+    with refused(422, "has no variables"):
+        door("POST /v1/ops/looped.variable/run", args=[X])
+    door("DELETE /v1/ops/looped.variable")
 
 
 @pytest.mark.parametrize("way", ["json", "msgpack"])

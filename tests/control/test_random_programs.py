@@ -19,7 +19,7 @@ def heavy(seeds):
     return [pytest.param(seed, marks=pytest.mark.heavy) for seed in seeds]
 
 
-@pytest.mark.parametrize("seed", [*range(12), *heavy(range(12, 150))])
+@pytest.mark.parametrize("seed", [*range(8), *heavy(range(8, 150))])
 def test_unfused(door, seed):
     assert_agrees(door, seed, fuse=False)
 
@@ -64,7 +64,7 @@ def test_resident_arguments_are_left_alone_and_kept_results_outlast_the_next_cal
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("seeds", [range(4), *heavy([range(4, 40)])], ids=["few", "many"])
+@pytest.mark.parametrize("seeds", [range(2), *heavy([range(2, 40)])], ids=["few", "many"])
 def test_with_no_compiler(tmp_path, seeds):
     with (
         ServerProcess(tmp_path, env={"CC": "no-such-compiler"}) as server,
@@ -77,8 +77,8 @@ def test_with_no_compiler(tmp_path, seeds):
 @pytest.mark.parametrize(
     ("seed", "fuse"),
     [
-        *((seed, False) for seed in range(4)),
-        *(pytest.param(seed, seed % 2 == 0, marks=pytest.mark.heavy) for seed in range(4, 50)),
+        *((seed, False) for seed in range(3)),
+        *(pytest.param(seed, seed % 2 == 0, marks=pytest.mark.heavy) for seed in range(3, 50)),
     ],
 )
 def test_gradients_agree_with_central_differences(door, seed, fuse):

@@ -20,8 +20,9 @@ from opyard._core.errors import (
     LimitExceeded,
     Rejected,
     from_numpy,
+    within,
 )
-from opyard._core.lengths import GUARDS, Guards, fixed, supposed_length
+from opyard._core.lengths import GUARDS, SUPPOSED, Guards, fixed, supposed_length
 from opyard._core.spec import Spec
 from opyard._core.wire.literals import exact_repr
 from opyard_service.ir import imports
@@ -304,7 +305,10 @@ class Builder:
         level = Level(self._nodes)
         try:
             return self._region(level, code, specs, shared)
-        except InvalidCall:
+        except InvalidCall as error:
+            if level.is_dynamic and str(SUPPOSED) in error.detail:
+                why = "The data of a loop or a branch cannot decide an axis or a rank"
+                raise within(f"{why}, and stands here as {SUPPOSED}", error) from None
             if not level.borrowed:
                 raise
             # It may not run for the lengths that were measured, as in `if k: x[:k].max()`.

@@ -22,7 +22,7 @@ from opyard._core.lengths.functions import (
     symbolic,
     symbols_in,
 )
-from opyard._core.lengths.guards import GUARDS, Guard, Guards
+from opyard._core.lengths.guards import GUARDS, SUPPOSED, Guard, Guards
 from opyard._core.lengths.length import Length, structure
 from opyard._core.lengths.owner import Owner
 from opyard._core.lengths.polynomials import Binding, Interval, LengthSymbol
@@ -30,6 +30,7 @@ from opyard._core.lengths.real import Real, plain
 
 __all__ = [
     "GUARDS",
+    "SUPPOSED",
     "Binding",
     "Formulas",
     "Guard",
