@@ -204,3 +204,9 @@ def test_tracing_loops_again_and_again_counts_against_the_limit_on_values(data_d
         refused(413, "at most 3,000 values"),
     ):
         Uploaded(door, passing_on(8))(*[0] * 12)
+
+
+def test_a_body_is_checked_inside_its_loops_when_it_is_registered(door):
+    body = graph(looping(lambda g, x, i: g.multiply(x, {"attribute": "rate"})))
+    with refused(422, "the attribute 'rate', which attrs lacks"):
+        door("PUT /v1/ops/control.unchecked", body=body)

@@ -154,7 +154,13 @@ def _callees(catalog: Catalog, definition: OpDefinition) -> dict[str, str]:
 
 
 def _check_body(body: Graph, definition: OpDefinition) -> None:
-    calls = {node.name for node in body.calls}
+    _check_references(body, definition)
+    if any(node.args[0].output == "*" for node in body.outputs):
+        raise InvalidValue("Each output of a body names one value.")
+
+
+def _check_references(graph: Graph, definition: OpDefinition) -> None:
+    calls = {node.name for node in graph.calls}
 
     def check(ref: Ref | AttributeRef) -> None:
         if isinstance(ref, Ref) and ref.node not in calls and ref != Ref(ref.node):
@@ -164,10 +170,10 @@ def _check_body(body: Graph, definition: OpDefinition) -> None:
                 f"The body reads the attribute {ref.name[:100]!r}, which attrs lacks."
             )
 
-    for node in (*body.calls, *body.outputs):
+    for node in (*graph.calls, *graph.outputs):
         substitute([*node.args, *node.kwargs.values()], check)
-    if any(node.args[0].output == "*" for node in body.outputs):
-        raise InvalidValue("Each output of a body names one value.")
+        for region in node.regions:
+            _check_references(region, definition)
 
 
 def _is_same(current: Defined | None, new: Defined, *, in_streams: bool) -> bool:
