@@ -57,6 +57,7 @@ SYMBOLIC = {
     "creation": lambda x: space(x).arange(x.shape[0])[:, None] + space(x).ones(x.shape),
     "causal mask": lambda x: np.tril(x @ x.T) + space(x).eye(x.shape[0]),
     "joins": lambda x: np.concatenate([x, np.tile(x, (2, 1)), np.repeat(x, 2, axis=0)]),
+    "splits": lambda x: np.array_split(x, 3) + np.array_split(x, [1, x.shape[0] // 2]),
     "roll and pad": lambda x: np.pad(np.roll(x, 1, axis=0), ((1, x.shape[0]), (0, 0))),
     "one of each row": lambda x: x[space(x).arange(x.shape[0]), x.argmax(axis=1)],
     "advanced write": lambda x: written(x, np.s_[1:, [0, 2]], x.shape[0]),
@@ -217,6 +218,22 @@ def test_an_int_may_be_an_axis_or_too_large_for_the_server(unfused, assert_same)
     huge = unfused.jit(lambda x, n: (x * (n * n % 7), n * n))
     for n in (3, 4, 2**40, 2**70, 5):
         assert_same(huge(x, n), (x * (n * n % 7), n * n))
+
+
+def test_a_small_power_is_as_cheap_and_as_exact_as_a_constant_one(unfused):
+    jitted, x = Counted(unfused, lambda x, k: x**k), rows(24, np.float32)
+    for k in (7, 8, 2, 3):
+        np.testing.assert_array_equal(jitted(x, k), unfused.jit(lambda x, k=k: x**k)(x))
+        assert ("pow" in [step.op for step in jitted.jitted.explain(x, k).steps]) == (k > 4)
+    traces = jitted.traces
+    jitted(x, 9)
+    assert jitted.traces == traces
+
+
+def test_a_bound_of_clip_may_leave_the_dtype(unfused, assert_same):
+    jitted, x = unfused.jit(lambda x, k: np.clip(x, -k, k)), np.array([-128, 3, 127], np.int8)
+    for k in (1, 2, 128, 300, 5):
+        assert_same(jitted(x, k), np.clip(x, -k, k))
 
 
 @pytest.mark.cpu

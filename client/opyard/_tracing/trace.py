@@ -40,6 +40,9 @@ from opyard._tracing.lengths import Lengths
 from opyard._tracing.lines import users_line
 from opyard._tracing.regions import Region, closed
 
+_MOST_FACTORS = 4
+"""The highest power that the server computes by multiplying."""
+
 
 class Trace(Tracer):
     """The backend of traced arrays. A value is a `Ref`, and nodes are named by position."""
@@ -295,7 +298,13 @@ class Trace(Tracer):
     def _record(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
         if RECORDING.get() is not self:
             raise InvalidType(LEFT_ITS_TRACE)
+        if op == "pow" and len(args) == 2 and self._is_small_integer(args[1]):
+            args = [args[0], int(args[1])]  # as a constant, it makes the power a few products
         return self._call(op, *self.schema(op).convert(args, kwargs, self.tensor, self.literal))
+
+    def _is_small_integer(self, x: Any) -> bool:
+        """Of the symbolic ones whose value is known."""
+        return type(x) is Length and not is_supposed(x) and -1 <= x <= _MOST_FACTORS
 
     def _call(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
         self._inference.pending.append(node := self._add(op, args, kwargs))

@@ -20,7 +20,8 @@ def _where(condition: Any, /, *choices: Any) -> Any:
 
 @implements(np.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    return xp.clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
+    bounds = min if a_min is None else a_min, max if a_max is None else a_max
+    return xp.clip(a, *elementwise.effective_bounds(a, *bounds))
 
 
 @implements(np.round, np.around)

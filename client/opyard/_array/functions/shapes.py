@@ -91,9 +91,11 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
 @implements(np.array_split)
 def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
     cuts = indices_or_sections
-    if np.ndim(cuts) == 0:
-        pieces = np.array_split(np.empty((ary.shape[axis], 0)), cuts)
-        cuts = np.cumsum([len(piece) for piece in pieces])[:-1]
+    if not isinstance(cuts, tuple | list) and np.ndim(cuts) == 0:
+        if (count := int(cuts)) < 1:
+            raise InvalidValue(f"An array splits into at least one part, not {count}.")
+        each, longer = divmod(ary.shape[axis], count)
+        cuts = [at * each + least(at, longer) for at in range(1, count)]
     return list(xp.split(ary, cuts, axis=axis))
 
 

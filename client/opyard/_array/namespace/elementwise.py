@@ -9,6 +9,7 @@ from opyard._array.namespace.dtypes import converted
 from opyard._array.namespace.tables import MAIN
 from opyard._array.symbol import Symbol, apply, detached, xp
 from opyard._core.dtypes import DType, kind_of
+from opyard._core.lengths import Length, is_supposed
 
 _ARRAYS: tuple[type[Any], ...] = (Symbol, np.ndarray, np.generic)
 _UNARY = """
@@ -64,11 +65,24 @@ def imag(x: Any, /) -> Any:
 @MAIN.function
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
     """Keep `x` between `min` and `max`. A bound of its own kind does not widen it."""
+    min, max = effective_bounds(x, min, max)
     if not any(isinstance(bound, _ARRAYS) for bound in (min, max)):
         return xp.clip(x, min, max)
     result = xp.clip(x, _signed_as(x.dtype, min), _signed_as(x.dtype, max))
     is_same_kind = (kind_of(x.dtype) == "f") == (kind_of(result.dtype) == "f")
     return converted(result, x.dtype, None, copy=None) if is_same_kind else result
+
+
+def effective_bounds(x: Any, min: Any, max: Any) -> tuple[Any, Any]:
+    """An int beyond the dtype bounds nothing, which the server sees only of a constant."""
+    is_min_open, is_max_open = (type(n) is Length and not is_supposed(n) for n in (min, max))
+    if not (is_min_open or is_max_open) or kind_of(x.dtype) not in "iu":
+        return min, max
+    limits = np.iinfo(x.dtype)
+    return (
+        None if is_min_open and min < limits.min else min,
+        None if is_max_open and max > limits.max else max,
+    )
 
 
 def _signed_as(dtype: DType, bound: Any) -> Any:
