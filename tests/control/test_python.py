@@ -216,6 +216,25 @@ def test_the_body_of_an_op_has_loops(unfused):
     assert_close(op(abs(X), most=0), abs(X).sum(axis=0) @ W)
 
 
+def test_a_branch_that_the_lengths_rule_out_need_not_suit_them(unfused):
+    def function(x):
+        fourth = cond(x.shape[0] > 3, lambda: x[3], lambda: x.sum(axis=0))
+        return fourth + cond(x.shape[0], lambda x: x.max(axis=0), lambda _: W[0], x)
+
+    for run in (unfused.jit(function), unfused.register_op("control.fourth", function)):
+        for n in (5, 4, 2, 0, 1):
+            assert_close(run(X[:n]), function(X[:n]))
+
+
+def test_a_mask_in_a_branch_of_an_op_may_stand_beside_a_captured_array(unfused):
+    def function(x):
+        return cond((x > 0).any(), lambda: x[x > 0].max(), lambda: np.float64(0))
+
+    op = unfused.register_op("control.largest", function)
+    for x in (X, -abs(X)):
+        assert_close(op(x), function(x))
+
+
 def test_the_count_of_steps_may_come_from_data(run):
     def doubled(x, steps):
         return scan(lambda x, _: (2 * x, x.sum()), x, length=steps)

@@ -1,14 +1,16 @@
 """`while_loop`, `cond` and `scan`. In a trace each is one node, whose graphs are its functions."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from opyard._array.array import Array, Number
-from opyard._array.symbol import RECORDING, is_number
+from opyard._array.symbol import RECORDING, Symbol, is_number
 from opyard._core.dtypes import result_type
 from opyard._core.errors import InvalidValue
+from opyard._core.lengths import is_supposed
 from opyard._core.spec import Spec
 from opyard._tracing import local_control
 from opyard._tracing.jit import Jitted, caller_among
@@ -54,7 +56,8 @@ def while_loop(keep_going: Function, step: Function, state: Any) -> Any:
 def cond(flag: Any, if_true: Function, if_false: Function, *operands: Any) -> Any:
     """`if_true(*operands) if flag else if_false(*operands)`, as one node. Only one of them runs.
 
-    Both must give arrays of the same shapes and dtypes, nested in the same way.
+    Both must give arrays of the same shapes and dtypes, nested in the same way. If Python already
+    has the flag's value, as for `x.shape[0] > 3`, only the branch that it picks is traced.
     """
     given, results = Nesting(operands, "operands"), list[Nesting]()
 
@@ -64,6 +67,8 @@ def cond(flag: Any, if_true: Function, if_false: Function, *operands: Any) -> An
         return results[0].leaves_of(result)
 
     def traced(trace: Trace, leaves: list[Any]) -> list[Any]:
+        if not (isinstance(leaves[0], Symbol) or is_supposed(leaves[0])):
+            return picked(leaves, functools.partial(_operand, trace))
         regions, outputs = {}, []
         for name, function in (("if_true", if_true), ("if_false", if_false)):
             with trace.region("a branch of a cond") as regions[name]:
@@ -73,12 +78,11 @@ def cond(flag: Any, if_true: Function, if_false: Function, *operands: Any) -> An
         kinds = (Number if all(map(is_number, x)) else Array for x in zip(*outputs, strict=True))
         return [kind(trace, ref) for kind, ref in zip(kinds, refs, strict=True)]
 
-    def local(leaves: list[Any]) -> list[Any]:
+    def picked(leaves: list[Any], read_only: Function = local_control.read_only) -> list[Any]:
         function = if_true if local_control.is_true(leaves[0]) else if_false
-        outputs = branch(function, list(map(local_control.read_only, leaves[1:])))
-        return list(map(local_control.copied, outputs))
+        return list(map(local_control.copied, branch(function, list(map(read_only, leaves[1:])))))
 
-    outputs = _run(traced, local, [_flag(flag, "flag"), *given.leaves])
+    outputs = _run(traced, picked, [_flag(flag, "flag"), *given.leaves])
     return results[0].of(outputs)
 
 

@@ -77,7 +77,7 @@ def _next_state(old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
 
 
 def is_true(flag: Any) -> bool:
-    if np.size(flag) != 1:
+    if not is_number(flag) and np.size(flag) != 1:
         raise InvalidValue(
             f"{users_line()}: A condition is one value, not {Spec.of(flag)}. Use any or all."
         )

@@ -28,7 +28,7 @@ def report_fault(report: str) -> None:
 
 
 def faults(program: Program, weights: Iterable[Value] = ()) -> Iterator[str]:
-    defined = set(weights)
+    defined = set(weights) - set(program.inputs)  # a recipe has its weights among its inputs
 
     def define(values: Iterable[Value]) -> Iterator[str]:
         for value in values:

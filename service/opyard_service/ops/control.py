@@ -13,11 +13,12 @@ import numpy as np
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import BOOL, INT64, DType, kind_of
-from opyard._core.errors import InvalidValue, Rejected
+from opyard._core.errors import InvalidCall, InvalidValue, Rejected
 from opyard._core.graph import INPUT, OUTPUT, Graph, Node, Ref
 from opyard._core.spec import Spec
 from opyard._core.wire.graphs import encode_graph
 from opyard_service.ir.builder import internal_call
+from opyard_service.ir.inspection import constant_of
 from opyard_service.ir.program import Program
 from opyard_service.ir.regions import Code, Regions, as_flag, copied
 from opyard_service.ir.rules import AxisRule, Update, all_but
@@ -106,9 +107,26 @@ def cond_regions(operands: list[Array], *, if_true: Code, if_false: Code) -> Any
     if not operands:
         raise InvalidValue("Its first operand is the flag, and there is none.")
     flag, *shared = operands
+    if (known := constant_of(flag)) is not None:
+        if known:
+            if_false = _or_else(if_false, if_true)
+        else:
+            if_true = _or_else(if_true, if_false)
     regions = Regions("The branches of a cond", [], shared=shared)
     inputs, branches = regions.branches(if_true, if_false)
     return regions.results(xp.cond([as_flag(flag), *inputs], *branches))
+
+
+def _or_else(skipped: Code, taken: Code) -> Code:
+    """A branch that never runs need not suit the call, as in `x[3] if len(x) > 3 else x[0]`."""
+
+    def branch(*given: Array) -> Any:
+        try:
+            return skipped(*given)
+        except InvalidCall:
+            return taken(*given)
+
+    return branch
 
 
 @cond.samples
