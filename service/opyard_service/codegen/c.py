@@ -25,7 +25,7 @@ from opyard_service.codegen.nest import (
 from opyard_service.codegen.scalars import braced
 from opyard_service.codegen.schedule import Sweep, schedule
 
-PRELUDE = scalars.headers("cpu.h", "scheduler.h", "branchless.h", "scalar.h")
+PRELUDE = scalars.headers("cpu.h", "scheduler.h", "branchless.h", "quick_paths.h", "scalar.h")
 KEPT = (Compute, Lookup, Running)
 """The statements that are worth keeping for a later sweep."""
 

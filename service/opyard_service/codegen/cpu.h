@@ -7,6 +7,7 @@
 
 /* libmvec has all of these from glibc 2.35, on x86-64. Elsewhere they stay scalar. */
 #if defined __x86_64__ && !defined __clang__ && __GLIBC__ == 2 && __GLIBC_MINOR__ >= 35
+#define HAS_VECTOR_CALLS
 #define VECTOR __attribute__((simd("notinbranch"), const))
 #else
 #define VECTOR
@@ -19,10 +20,23 @@ BINARY(, fmax) BINARY(, fmin) BINARY(, fdim) BINARY(, remainder) BINARY(, nextaf
 BINARY(, copysign) BINARY(, fmod) BINARY(VECTOR, pow) BINARY(VECTOR, atan2) BINARY(VECTOR, hypot)
 UNARY(VECTOR, exp) UNARY(VECTOR, exp2) UNARY(VECTOR, expm1) UNARY(VECTOR, cbrt)
 UNARY(VECTOR, log) UNARY(VECTOR, log2) UNARY(VECTOR, log10) UNARY(VECTOR, log1p)
-UNARY(VECTOR, sin) UNARY(VECTOR, cos) UNARY(VECTOR, tan) UNARY(VECTOR, erf) UNARY(VECTOR, erfc)
+UNARY(VECTOR, tan) UNARY(VECTOR, erf) UNARY(VECTOR, erfc)
 UNARY(VECTOR, asin) UNARY(VECTOR, acos) UNARY(VECTOR, atan)
 UNARY(VECTOR, sinh) UNARY(VECTOR, cosh) UNARY(VECTOR, tanh)
 UNARY(VECTOR, asinh) UNARY(VECTOR, acosh) UNARY(VECTOR, atanh)
+float fmaf(float, float, float);
+double fma(double, double, double);
+
+/* GCC would merge the sine and the cosine of one angle into a call that has no vector form. It does
+   not know them by other names. */
+#define RENAMED(real, name) VECTOR real library_##name(real) __asm__(LABEL(__USER_LABEL_PREFIX__) #name);
+#define LABEL(prefix) QUOTED(prefix)
+#define QUOTED(text) #text
+RENAMED(float, sinf) RENAMED(double, sin) RENAMED(float, cosf) RENAMED(double, cos)
+#define sinf library_sinf
+#define sin library_sin
+#define cosf library_cosf
+#define cos library_cos
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }

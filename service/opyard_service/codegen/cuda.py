@@ -22,7 +22,7 @@ from opyard_service.codegen.schedule import Sweep, schedule
 from opyard_service.codegen.tiling import Tiling
 from opyard_service.registry.launch import Grid
 
-PRELUDE = scalars.headers("cuda.h", "bfloat16.h", "scalar.h")
+PRELUDE = scalars.headers("cuda.h", "bfloat16.h", "quick_paths.h", "scalar.h")
 _THREAD_GROUP = scalars.headers("thread_group.h")
 
 _ARGUMENT_WORDS = 512  # every GPU takes 4 KiB of arguments

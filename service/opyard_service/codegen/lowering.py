@@ -186,7 +186,7 @@ class _Writer:
 
     def _compute(self, rule: Map, member: Member, args: tuple[int, ...]) -> Compute:
         call = member.node.call
-        first = call[0].dtype
+        first = call[call.op.typed_by].dtype
         suffix = "f" if name_of(widened(first)) == "float32" else ""
         code = rule.code.replace("{f}", suffix).replace("{bits}", str(8 * first.itemsize))
         helpers = rule.helpers.replace("{f}", suffix)

@@ -72,7 +72,7 @@ class Fault(NamedTuple):
 class Map:
     """Each output element is a C expression of the input elements `{0}`, `{1}`, and so on.
 
-    `{f}` is the suffix of a math function, and `{bits}` is the first input's width.
+    `{f}` is the suffix of a math function, and `{bits}` is the width of the op's dtype.
     """
 
     code: str

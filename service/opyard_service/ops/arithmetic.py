@@ -23,6 +23,12 @@ from opyard_service.registry.signatures import Number
 
 JOINTLY, EACH, ITSELF = ((0, 1),), ((0,), (1,)), ((0,),)
 
+_DIVISION = {
+    "i": "INTEGER_DIVISION(int64_t, signed_quotient)",
+    "u": "INTEGER_DIVISION(uint64_t, unsigned_quotient)",
+    "f": "FLOOR_DIVISION({real}, {f})",
+}
+
 
 def _to_the_winner(g: Array, is_tie: Any, *losers: Any) -> tuple[Any, ...]:
     share = xp.where(is_tie, g / 2, g)
@@ -99,11 +105,11 @@ elementwise(
     "x1 // x2, rounded toward negative infinity. An integer divided by zero is 0.",
     np.floor_divide,
     {
-        # The hardware traps on a zero divisor, and on the smallest integer divided by -1.
-        "i": "{1} == 0 ? 0 : {1} == -1 ? -{0} : {0} / {1} - ({0} % {1} && ({0} < 0) != ({1} < 0))",
-        "u": "{1} == 0 ? 0 : {0} / {1}",
+        "i": "signed_quotient({0}, {1})",
+        "u": "unsigned_quotient({0}, {1})",
         "f": "floor_divide{f}({0}, {1})",
     },
+    helpers=_DIVISION,
     costly=True,
     no_grad=True,
 )
@@ -112,10 +118,11 @@ elementwise(
     "x1 % x2, with the sign of x2. An integer modulo zero is 0.",
     np.remainder,
     {
-        "i": "{1} == 0 || {1} == -1 ? 0 : {0} % {1} + ({0} % {1} && ({0} < 0) != ({1} < 0)) * {1}",
-        "u": "{1} == 0 ? 0 : {0} % {1}",
+        "i": "({0} - (uint64_t)signed_quotient({0}, {1}) * {1}) * ({1} != 0)",
+        "u": "({0} - (uint64_t)unsigned_quotient({0}, {1}) * {1}) * ({1} != 0)",
         "f": "floor_remainder{f}({0}, {1})",
     },
+    helpers=_DIVISION,
     costly=True,
     gradient=on_wide_floats(lambda g, out, x1, x2: (g, -g * (x1 // x2))),
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opyard._core.dtypes import FLOAT64, HALVES, DType, as_dtype, kind_of, name_of, widened
+from opyard._core.dtypes import FLOAT64, HALVES, INT64, DType, as_dtype, kind_of, name_of, widened
 from opyard._core.errors import InvalidType
 from opyard._core.spec import Spec
 from opyard._core.wire.tensors import fitted
@@ -106,7 +106,7 @@ def astype_loop(call: Call) -> Map:
         return Map(f"to_odd_float(fabs((double){{0}}) < 0x1p53 ? {{0}} : {folded})")
     if name_of(target) in HALVES and source.itemsize >= 4 and source != np.float32:
         return Map("to_odd_float({0})")  # so that rounding twice is rounding once
-    return Map("{0}")
+    return Map("to_double({0})" if (source, target) == (INT64, FLOAT64) else "{0}")
 
 
 @astype.samples

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from opyard_service.ops.common import (
 from opyard_service.registry.declarations import Library, origin_of_caller, overload_for_numbers
 from opyard_service.registry.op import Call, Layout, Op, Promote, Sample, sample
 
+T = TypeVar("T")
+
 _ON_LENGTHS = {
     *(np.add, np.subtract, np.multiply, np.floor_divide, np.remainder, np.negative, np.positive),
     *(np.absolute, np.minimum, np.maximum, np.equal, np.not_equal),
@@ -35,7 +37,7 @@ def elementwise(
     function: np.ufunc | Callable[..., Any],
     code: Code,
     *,
-    helpers: str = "",
+    helpers: str | Mapping[str, str] = "",
     reference: Callable[..., Any] | None = None,
     promote: Promote | None = None,
     dtypes: Sequence[str] = NAMES,
@@ -46,7 +48,8 @@ def elementwise(
     no_grad: bool = False,
     library: Library = BUILTINS,
 ) -> Op:
-    """Declare an op of one or two inputs. `code` and `faults` are by the inputs' kind.
+    """Declare an op of one or two inputs. `code` and `faults` are by the inputs' kind, and
+    `helpers` may be.
 
     If `function` is one of NumPy's ufuncs, the op promotes as that does, and computes what it does
     unless there is a `reference`. Otherwise the op takes floats, and `function` is its reference.
@@ -80,8 +83,10 @@ def elementwise(
     def loop(call: Call) -> Map | None:
         kinds = {kind_of(spec.dtype) for spec in call.given}
         kind = kinds.pop() if len(kinds) == 1 else "?"
-        found = next((text for covered, text in code.items() if kind in covered), None)
-        return None if found is None else Map(found, costly, (faults or {}).get(kind), helpers)
+        if (found := _for_kind(code, kind)) is None:
+            return None
+        called = helpers if isinstance(helpers, str) else _for_kind(helpers, kind) or ""
+        return Map(found, costly, (faults or {}).get(kind), called)
 
     op = library.op(
         name,
@@ -103,6 +108,10 @@ def elementwise(
     if ufunc.nin == 2:
         overload_for_numbers(library, op, "x2")
     return op
+
+
+def _for_kind(by_kinds: Mapping[str, T], kind: str) -> T | None:
+    return next((each for kinds, each in by_kinds.items() if kind in kinds), None)
 
 
 def loop_dtypes(ufunc: np.ufunc, inputs: Sequence[Spec]) -> tuple[DType, ...]:

@@ -98,7 +98,6 @@ def _condition_and_choices(call: Call) -> list[DType]:
     folds_lengths=True,
     workspace_rule=elementwise_workspace,
     axis_rule=functools.partial(broadcast_axes, linear=((1, 2),)),
-    loop_rule=lambda _: Map("{0} ? {1} : {2}"),
 )
 def where(condition: Spec, x1: Spec, x2: Spec) -> Spec:
     """`x1` where `condition` holds, and `x2` elsewhere."""
@@ -108,6 +107,14 @@ def where(condition: Spec, x1: Spec, x2: Spec) -> Spec:
 @where.reference
 def where_reference(xp: Any, condition: Any, x1: Any, x2: Any, *, out: Any) -> None:
     out[...] = xp.where(condition, x1, x2)
+
+
+@where.loop
+def where_loop(call: Call) -> Map:
+    """With `?:`, the compiler moves a choice's calls into a branch, where they do not vectorise."""
+    if kind_of(call.out.dtype) == "f":
+        return Map("choose{f}({0}, {1}, {2})")
+    return Map("{2} ^ (({1} ^ {2}) & -{0})")
 
 
 @where.gradient

@@ -22,11 +22,18 @@ from opyard_service.registry.op import Call, Sample, sample
 
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
 _INTEGER_POWER = """
-INLINE uint64_t integer_power(uint64_t base, uint64_t exponent) {
+INLINE int64_t integer_power_general(uint64_t base, uint64_t exponent) {
   uint64_t power = 1;
   for (; exponent; exponent >>= 1, base *= base) power *= exponent & 1 ? base : 1;
   return power;
 }
+INLINE int integer_power_is_hard(uint64_t base, uint64_t exponent) { return exponent >= 32; }
+INLINE int64_t integer_power_quick(uint64_t base, uint64_t exponent) {
+  uint64_t power = 1;
+  for (int bit = 0; bit < 5; bit++, base *= base) power *= exponent >> bit & 1 ? base : 1;
+  return power;
+}
+WITH_QUICK_PATH(int64_t, integer_power)
 """
 # NumPy's power by a scalar, which for 0.5 is a square root. The two differ at -0 and -inf. A call
 # under a condition would not vectorise, so those are mended around it.
@@ -54,7 +61,7 @@ power = elementwise(
     "x1 to the power x2. A negative integer power of an integer is an error.",
     np.power,
     {"iu": "integer_power({0}, {1})", "f": "pow{f}({0}, {1})"},
-    helpers=_INTEGER_POWER,
+    helpers={"iu": _INTEGER_POWER},
     reference=_power,
     costly=True,
     faults={"i": Fault("{1} < 0", InvalidValue, _NEGATIVE_POWER)},

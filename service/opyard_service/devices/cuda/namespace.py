@@ -22,6 +22,8 @@ _HELPERS = f"""
 #undef INFINITY
 namespace opyard {{
 {PRELUDE}
+FLOOR_DIVISION(float, f)
+FLOOR_DIVISION(double, )
 {headers("complex.h")}
 }}
 """
