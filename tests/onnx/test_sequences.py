@@ -60,7 +60,7 @@ def test_one_plan_of_native_loops_serves_every_count_of_steps(yard):
     assert plans[0].guards == plans[1].guards == plans[2].guards
     if KIND == "cpu":
         inner = [step for step in plans[0].steps if step.depth]
-        assert {step.kernel for step in inner} == {"loops", "packed", "rows"}
+        assert {step.kernel for step in inner} == {"loops", "packed"}
         assert "copy" not in {step.op for step in inner}
 
 

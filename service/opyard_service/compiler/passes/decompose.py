@@ -23,7 +23,7 @@ def decompose(program: Program, selector: Selector) -> Program:
         return made.named_as(node) if made.nodes and has_loops else None
 
     def within(program: Program) -> Program:
-        return within_regions(rewrite(program, rule, again=True), within)
+        return within_regions(rewrite(program, rule, again=True).pruned(), within)
 
     return within(program) if any(x.call.op.decomposition for x in program.all_nodes()) else program
 
