@@ -16,6 +16,7 @@ SUITES = (
     "wire",
     "fused",
     "kernels",
+    "everyday",
     "encoder",
     "first_calls",
     "lengths",

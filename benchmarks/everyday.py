@@ -1,49 +1,94 @@
-"""Expressions that array code is made of, written once for any module with NumPy's names."""
+"""Everyday expressions of resident arrays, the round trip included: beside NumPy, the faster of
+JAX and torch.compile, and for some the time that it takes only to move their bytes."""
 
-from collections.abc import Callable
+import inspect
+import statistics
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
+import opyard
+from benchmarks.expressions import EXPRESSIONS, inputs
+from benchmarks.method import Bench, Call, Peer, fastest, seconds, speed_at_least
 
-def inputs(side: int) -> dict[str, np.ndarray]:
-    """By the names that the expressions' parameters have. `x` is `side` by `side`."""
-    rng = np.random.default_rng(0)
-    x, y = rng.standard_normal((2, side, side), np.float32)
-    return {
-        "x": x,
-        "y": y,
-        "v": y[0].copy(),
-        "table": x.reshape(-1, 32),
-        "points": x.ravel()[: x.size // 3 * 3].reshape(-1, 3),
-        "z": x.view(np.complex64),
-        "rows": rng.permutation(side),
-    }
+SIDE = 4096
+_PREFIX, _COMPILERS = "everyday: ", "JAX or torch.compile"
+_LONG_SECONDS = 0.005  # for NumPy, from which we must keep up with it
+_READS = (
+    *("sum of squares", "largest of each row", "column sums", "means of 32 columns"),
+    *("argmax of rows", "argmax of all", "matrix × vector", "vector × matrix"),
+)
+_COPIES = ("five-point stencil", "periodic stencil", "pad", "gather of rows")
+"""These read `x` once, and those also write as much."""
+_OF_ANY_SHAPE = ("mean under a mask", "elements under a mask", "unique", "bincount")
+"""JAX compiles no shape that depends on data, and torch.compile leaves it to eager code."""
 
 
-EXPRESSIONS: dict[str, Callable[..., Any]] = {
-    "a * x + y": lambda xp, x, y: 2.5 * x + y,
-    "sin * cos": lambda xp, x, y: xp.sin(x) * xp.cos(y),
-    "where": lambda xp, x, y: xp.where(x > y, x - y, 0.1 * y),
-    "x + y.T": lambda xp, x, y: x + y.T,
-    "sum of squares": lambda xp, x: (x * x).sum(),
-    "largest of each row": lambda xp, x: x.max(axis=1),
-    "column sums": lambda xp, x: x.sum(axis=0),
-    "means of 32 columns": lambda xp, table: table.mean(axis=0),
-    "standardised columns": lambda xp, x: (x - x.mean(axis=0)) / x.std(axis=0),
-    "variance of rows": lambda xp, x: x.var(axis=1),
-    "norms of 3-vectors": lambda xp, points: xp.sqrt((points * points).sum(axis=1)),
-    "argmax of rows": lambda xp, x: x.argmax(axis=1),
-    "argmax of all": lambda xp, x: x.argmax(),
-    "cumsum of rows": lambda xp, x: xp.cumsum(x, axis=1),
-    "five-point stencil": lambda xp, x: (
-        x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:] - 4 * x[1:-1, 1:-1]
-    ),
-    "concatenate": lambda xp, x, y: xp.concatenate([x, y], axis=1),
-    "gather of rows": lambda xp, x, rows: x[rows],
-    "mean under a mask": lambda xp, x: x[x > 0].mean(),
-    "matrix × vector": lambda xp, x, v: x @ v,
-    "complex arithmetic": lambda xp, z: abs(z * z + z),
-    "sort of rows": lambda xp, x: xp.sort(x, axis=1),
-    "FFT of rows": lambda xp, z: xp.fft.fft(z),
-}
+def run(bench: Bench) -> None:
+    if not (wanted := [label for label in EXPRESSIONS if bench.wants(_PREFIX + label)]):
+        return
+    jax.config.update("jax_enable_x64", True)
+    bench.uses("jax")
+    arrays, has_torch = inputs(SIDE), bench.has("torch", "torch.compile, for everyday expressions")
+    with (
+        bench.server() as (url, _),
+        opyard.connect(url) as yard,
+        ThreadPoolExecutor(bench.meter.threads) as threads,
+    ):
+        resident = {name: yard.put(array) for name, array in arrays.items()}
+        for label in wanted:
+            function = EXPRESSIONS[label]
+            _, *names = inspect.signature(function).parameters
+            given = [arrays[name] for name in names]
+            local = partial(function, np, *given)
+            target = speed_at_least(0.9) if seconds(local) >= _LONG_SECONDS else None
+            peers = [Peer("NumPy", local, target)]
+            if label not in _OF_ANY_SHAPE:
+                forms = _compiled(function, given, bench.meter.threads if has_torch else 0)
+                peers.append(Peer(_COMPILERS, fastest(forms), None))
+            if label in (*_READS, *_COPIES):
+                floor = _moving(arrays["x"], threads, bench.meter.threads, copies=label in _COPIES)
+                peers.append(Peer("moving its bytes", floor, speed_at_least(0.85)))
+            jitted = yard.using(wait=True).jit(partial(function, np))
+            ours = partial(jitted, *map(resident.get, names))
+            bench.compare(_PREFIX + label, ours, *peers, check=_check)
+    for peer, least in (("NumPy", 3), (_COMPILERS, 1.3)):
+        rows = [x for x in bench.comparisons if x.workload.startswith(_PREFIX) and x.peer == peer]
+        if rows:
+            mean = statistics.geometric_mean(row.speedup for row in rows)
+            name = f"{len(rows)} everyday expressions: mean speed beside {peer}"
+            bench.record(name, mean, "×", least=least)
+
+
+def _compiled(
+    function: Callable[..., Any], given: list[np.ndarray], torch_threads: int
+) -> Iterator[Call]:
+    by_jax, on_device = jax.jit(partial(function, jax.numpy)), jax.device_put(given)
+    yield lambda: by_jax(*on_device).block_until_ready()
+    if torch_threads:
+        import torch
+
+        torch.set_num_threads(torch_threads)
+        yield partial(torch.compile(partial(function, np), dynamic=False), *given)
+
+
+def _moving(x: np.ndarray, pool: ThreadPoolExecutor, threads: int, *, copies: bool) -> Call:
+    """Each thread reads or copies its share, by NumPy's vector loops, into pages that it has."""
+    shares, targets = np.array_split(x, threads), np.array_split(x.copy(), threads)
+
+    def move() -> None:
+        list(pool.map(np.copyto, targets, shares) if copies else pool.map(np.max, shares))
+
+    return move
+
+
+def _check(ours: opyard.Array, theirs: Any) -> None:
+    """NumPy's own float32 sums down columns drift by this much."""
+    if theirs is not None:
+        expected = np.asarray(theirs)
+        error = abs(ours.numpy() - expected).max()
+        assert error <= 1e-3 * max(abs(expected).max(), 1e-3), error

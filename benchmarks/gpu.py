@@ -20,7 +20,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 import opyard
-from benchmarks import everyday
+from benchmarks import expressions
 from benchmarks.functions import FUNCTIONS, gelu_by, softmax
 from benchmarks.method import Bench, Peer, seconds, speed_at_least
 from benchmarks.random_minilm import random_weights
@@ -189,8 +189,8 @@ class _Suite:
     def everyday(self) -> None:
         """By the client's clock, so our time includes the round trip."""
         prefix = "everyday: "
-        wanted = [label for label in everyday.EXPRESSIONS if self.bench.wants(prefix + label)]
-        arrays = everyday.inputs(EVERYDAY_SIDE) if wanted else {}
+        wanted = [label for label in expressions.EXPRESSIONS if self.bench.wants(prefix + label)]
+        arrays = expressions.inputs(EVERYDAY_SIDE) if wanted else {}
         ours = {name: self.yard.put(array) for name, array in arrays.items()}
         theirs = {name: self.cupy.asarray(array) for name, array in arrays.items()}
 
@@ -204,7 +204,7 @@ class _Suite:
             assert error <= _TOLERANCES["float32"] * abs(expected).max(), error
 
         for label in wanted:
-            function = everyday.EXPRESSIONS[label]
+            function = expressions.EXPRESSIONS[label]
             _, *names = inspect.signature(function).parameters
             peer = partial(finished, function, *map(theirs.get, names))
             self.bench.compare(
