@@ -1,6 +1,6 @@
 """Graphs of loops and branches, with a few changes that leave their structure nearly right."""
 
-from control.programs import random_program
+from control.programs import SHAPES, random_program
 from fuzz.mutations import INTEGERS, mutated
 from server.doors import ref
 
@@ -49,3 +49,19 @@ def _leaves(items):
         yield items, at
         if isinstance(each, list):
             yield from _leaves(each)
+
+
+def expression(rng, depth=3):
+    """Of a length, as the infer route takes one."""
+    if not depth or rng.random() < 0.4:
+        return rng.choice(["n", "m", "n", "m", rng.choice(INTEGERS)])
+    operands = [expression(rng, depth - 1) for _ in range(rng.randint(2, 3))]
+    return [rng.choice(["+", "*", "*", "//", "min", "max"]), *operands]
+
+
+def symbolic_question(rng):
+    """The fields beside `graph`, for a random program's arguments."""
+    lengths = {"n": expression(rng), "m": rng.choice([None, "m", expression(rng)]), 3: 3}
+    specs = [{"dtype": "float32", "shape": [lengths[each] for each in x]} for x in SHAPES]
+    symbols = {name: rng.choice([2, 5, 5, *rng.choices(INTEGERS, k=2)]) for name in "nm"}
+    return {"args": [*specs, {"length": expression(rng)}], "symbols": symbols}

@@ -22,7 +22,7 @@ from fuzz.mutations import (
     text,
     written,
 )
-from fuzz.regions import spoiled_program
+from fuzz.regions import spoiled_program, symbolic_question
 from fuzz.rounds import fuzz
 from fuzz.target import quoted
 from opyard._core.wire import frames
@@ -153,6 +153,15 @@ def test_regions_and_lengths(target):
         return is_taken
 
     fuzz(check, 60)
+
+
+def test_questions_about_symbolic_lengths(target):
+    def check(rng):
+        document, question = spoiled_program(rng)[0], symbolic_question(rng)
+        question = mutated(rng, question) if rng.random() < 0.3 else question
+        return target.send(rng, "POST /v1/infer", graph=document, **question)
+
+    fuzz(check, 100)
 
 
 def use_and_remove(target, rng, name, args):
