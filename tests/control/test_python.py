@@ -235,6 +235,14 @@ def test_a_mask_in_a_branch_of_an_op_may_stand_beside_a_captured_array(unfused):
         assert_close(op(x), function(x))
 
 
+def test_a_step_may_give_a_length_that_its_data_decides(run):
+    def step(total, row):
+        return total + row[row > 0].shape[0], row[row < 0].shape[0]
+
+    total, counts = run(lambda x: scan(step, 0, x), X)
+    assert (int(total), counts.tolist()) == ((X > 0).sum(), (X < 0).sum(axis=1).tolist())
+
+
 def test_the_count_of_steps_may_come_from_data(run):
     def doubled(x, steps):
         return scan(lambda x, _: (2 * x, x.sum()), x, length=steps)

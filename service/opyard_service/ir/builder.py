@@ -346,7 +346,8 @@ class Builder:
         if not level.is_dynamic:
             return Program([*own, *outside], nodes, outputs)
         inputs, scope, guards.doubts = [*own, *outside], self._scope, doubts
-        if unknown := [v for v in outputs if symbols_of(v) & (guards.supposed.keys() - earlier)]:
+        own_lengths = guards.supposed.keys() - earlier
+        if unknown := [v for v in outputs if symbols_of(v.spec) & own_lengths]:
             raise InvalidValue(
                 f"A loop or a branch cannot give {unknown[0].spec}, a shape that its data decides."
             )
