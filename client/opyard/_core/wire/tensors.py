@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opyard._core.dtypes import FLOAT64, DType, NDArray, as_dtype, bytes_of, kind_of, name_of
+from opyard._core.dtypes import FLOAT64, INT64, DType, NDArray, as_dtype, bytes_of, kind_of, name_of
 from opyard._core.errors import InvalidType, InvalidValue, OutOfRange
 from opyard._core.lengths import Owner, symbolic
 from opyard._core.limits import require_rank
@@ -135,6 +135,9 @@ def _shaped(array: NDArray, spec: Spec | None) -> NDArray:
 
 def from_numbers(data: Any, allocate: Allocator = np.empty) -> NDArray:
     """A number or nested lists, as NumPy would read them."""
+    if type(data) is float or (type(data) is int and abs(data) < 2**63):  # as in many warm calls
+        (array := allocate((), FLOAT64 if type(data) is float else INT64))[()] = data
+        return array
     shape, flat, types = _flattened(data)
     dtype = _inferred(flat, types)
     array = allocate(shape, dtype)
