@@ -258,7 +258,7 @@ def test_a_cache_that_grows_needs_no_new_trace_upload_or_plan(yard, rest):
 
 def test_the_plan_is_symbolic_from_the_second_length(unfused):
     jitted = unfused.jit(lambda x: x[:6].sum() / x.shape[0])
-    assert jitted.explain(rows(7)).guards == ["n0 is float64[7,4]"]
+    assert jitted.explain(rows(7)).guards == ["x0 is float64[7,4]"]
     assert any("n0 >= 6" in guard for guard in jitted.explain(rows(9)).guards)
 
 

@@ -290,7 +290,9 @@ class Trace(Tracer):
             )
 
     def _add(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
-        node = Node(f"n{len(self._nodes)}", op, args, kwargs)
+        # A plan's guards name its inputs beside its symbols, which are n0, n1 and so on.
+        letter = "x" if op in (INPUT, VARIABLE) else "n"
+        node = Node(f"{letter}{len(self._nodes)}", op, args, kwargs)
         self._nodes[node.name], self._regions[node.name] = node, self._region
         self._region.nodes.append(node)
         return node
