@@ -15,6 +15,7 @@ from opyard_service.compiler.passes.lower import lower, require_pin_used
 from opyard_service.compiler.passes.match_patterns import match_patterns
 from opyard_service.compiler.passes.place import place
 from opyard_service.compiler.passes.precompute import precompute
+from opyard_service.compiler.passes.recipes import ready_to_overwrite, without_empty_operands
 from opyard_service.compiler.passes.select import select
 from opyard_service.compiler.passes.simplify import simplify
 from opyard_service.compiler.passes.specialise import sources, specialise
@@ -181,7 +182,9 @@ def compile_recipe(
     with guards.recording():
         builder = Builder(selector.snapshot, poll=poll, measures=measures)
         program = _lowered(lambda: builder.follow(recipe), recipe.inputs, selector, builder)
-        lowered = Lowered(verified(simplify(program), "simplify"), selector, outer.fuse)
+        program = verified(simplify(without_empty_operands(program, builder)), "simplify")
+        program = verified(ready_to_overwrite(program, builder), "ready_to_overwrite")
+        lowered = Lowered(program, selector, outer.fuse)
         plan = compile_lowered(lowered, arguments, keep=True)
     return replace(plan, measures=program.measures, guards=guards, data_symbols=measures.symbols)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from opyard._core.lengths import same
 from opyard_service.ir.strides import Strided
 from opyard_service.registry.launch import Blank, Control, Launch, Measure, Replanned, Site, View
 
@@ -30,7 +31,16 @@ def measure(site: Site) -> Launch:
 
 
 def replan(site: Site) -> Launch:
-    return Launch(Replanned(site.alignments))
+    """An array among its outputs may take the memory of an input that is like it. In a loop's body,
+    the likeliest is the one in the same position."""
+    call = site.node.call
+    pairs = [
+        (output, source)
+        for output, new in enumerate(call.outputs)
+        for source, old in enumerate(call.given)
+        if new.dtype == old.dtype and same(new.shape, old.shape) and not same(new.size, 1)
+    ]
+    return Launch(Replanned(site.alignments), in_place=sorted(pairs, key=lambda x: x[0] != x[1]))
 
 
 CONTROL: dict[str, Callable[[Site], Launch]] = {

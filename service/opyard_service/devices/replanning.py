@@ -6,14 +6,14 @@ It has plans of its own, as a graph has, and runs whichever suits the lengths th
 import dataclasses
 import functools
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
 
 from opyard._core.errors import Error, InvalidCall
 from opyard._core.lengths import Binding
 from opyard_service.compiler.pipeline import compile_recipe
 from opyard_service.compiler.plan import Argument, Place, Plan
-from opyard_service.compiler.variants import MAX_VARIANTS, attempts, best_of
+from opyard_service.compiler.variants import MAX_VARIANTS, HasPlan, attempts, best_of
 from opyard_service.devices.cpu.health import CompilerFailed
 from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.queue.call_context import CallContext
@@ -23,15 +23,18 @@ from opyard_service.ir.binding import Binder
 from opyard_service.ir.measures import Measures, as_integers
 from opyard_service.registry.launch import Replanned
 
+V = TypeVar("V", bound=HasPlan)
+
 
 class Replanning:
+    """For a step that the executor runs, as it does that step's plans."""
+
     def __init__(self, plan: Plan, index: int, machine: Machine) -> None:
-        self._plan, self._index, self._machine = plan, index, machine
-        self._variants: list[Sections] = []
-        """The most recently used first."""
+        self._step, self._index, self._machine = plan.steps[index], index, machine
+        self._variants = Variants(plan, index, machine, lambda x, how: Sections(x, machine, how))
 
     def bind(self, binder: Binder, _: CallContext) -> Stage:
-        step = self._plan.steps[self._index]
+        step = self._step
         places: list[Any] = binder(list(step.inputs))
         read, write = reader(places), reader(binder(step.outputs))
         bound: dict[Sections, Section] = {}
@@ -39,30 +42,51 @@ class Replanning:
         def stage(slots: Slots, seconds: Seconds, context: CallContext) -> None:
             start = time.perf_counter()
             inputs = list(map(functools.partial(_tensor, slots), places, read(slots)))
-            results = self._run(inputs, binder, bound, context)
+            results = self._variants.run(
+                binder.values, lambda x: run_in_python(x, inputs, binder, bound, context), context
+            )
             self._machine.assign(write(slots), results)
             if seconds is not None:
                 seconds[self._index] += time.perf_counter() - start
 
         return stage
 
-    def _run(
-        self,
-        inputs: Sequence[Tensor],
-        binder: Binder,
-        bound: dict[Sections, Section],
-        context: CallContext,
-    ) -> list[Any]:
+
+def run_in_python(
+    variant: Sections,
+    inputs: Sequence[Tensor],
+    binder: Binder,
+    bound: dict[Sections, Section],
+    context: CallContext,
+) -> list[Any]:
+    """`bound` remembers the latest variants that were bound by this binder."""
+    if variant not in bound:
+        if len(bound) == MAX_VARIANTS:
+            del bound[next(iter(bound))]
+        bound[variant] = Section(variant, binder.extended({}), context)
+    slots = variant.slots(inputs)
+    return bound[variant].run(slots, None, context).outputs(slots)
+
+
+class Variants(Generic[V]):
+    """The plans of a step's recipe, each as `prepare` has made it ready to run."""
+
+    def __init__(
+        self, plan: Plan, index: int, machine: Machine, prepare: Callable[[Plan, CallContext], V]
+    ) -> None:
+        self._plan, self._index, self._machine, self._prepare = plan, index, machine, prepare
+        self._variants: list[V] = []
+        """The most recently used first."""
+
+    def run(
+        self, values: Binding, attempt: Callable[[V], Sequence[Any]], context: CallContext
+    ) -> Sequence[Any]:
+        """`attempt` gives a variant's results, or raises `GuardFailed`."""
         measured: dict[str, int] = {}
         for _ in attempts():
-            variant = self._variant(binder.values, measured, context)
-            if variant not in bound:
-                for old in bound.keys() - self._variants:
-                    del bound[old]
-                bound[variant] = Section(variant, binder.extended({}), context)
-            slots = variant.slots(inputs)
+            variant = self._variant(values, measured, context)
             try:
-                outputs = bound[variant].run(slots, None, context).outputs(slots)
+                outputs = attempt(variant)
             except GuardFailed as failed:
                 measured |= failed.measured
                 continue
@@ -71,7 +95,7 @@ class Replanning:
             measured.update(zip(names, as_integers(self._machine.fetch(*outputs)), strict=True))
         raise AssertionError
 
-    def _variant(self, values: Binding, measured: dict[str, int], context: CallContext) -> Sections:
+    def _variant(self, values: Binding, measured: dict[str, int], context: CallContext) -> V:
         variants = self._variants
         if (found := best_of(variants, lambda each: each.plan.admits(values, measured))) is None:
             try:
@@ -83,7 +107,7 @@ class Replanning:
         self._variants = [found, *(each for each in variants if each is not found)][:MAX_VARIANTS]
         return found
 
-    def _planned(self, values: Binding, measured: dict[str, int], context: CallContext) -> Sections:
+    def _planned(self, values: Binding, measured: dict[str, int], context: CallContext) -> V:
         step, outer = self._plan.steps[self._index], self._plan.lowered
         assert isinstance(step.launch.run, Replanned)
         device, recipe = outer.selector.device, step.node.call.attrs["recipe"]
@@ -94,12 +118,12 @@ class Replanning:
             guards, measures = self._plan.guards.with_hints(values), Measures(measured, fixes=fixes)
             return compile_recipe(recipe, arguments, outer, guards, measures, context.poll)
 
-        def prepared() -> Sections:
+        def prepared() -> V:
             try:
                 plan = compiled(fixes=False)
             except Error:
                 plan = compiled(fixes=True)  # whose error has the call's lengths, and not symbols
-            return Sections(plan, self._machine, context)
+            return self._prepare(plan, context)
 
         try:
             return prepared()

@@ -20,9 +20,8 @@
 static const double LINGER_SECONDS = 1e-3;
 enum { OPEN = 1 << 30, LOOKS_PER_YIELD = 16, NOBODY = -1, NOT_NEEDED = -2 };
 
-/* `table` starts with the position of each step in it. A step is its kernel, its meter, its threads,
-   the count of its pointers, a slot and a byte offset for each, and its parameters. One with no
-   kernel jumps to the step that its parameter names, unless it points to a bool that is true. */
+/* `table` starts with the position of each step in it. A step is the count of its pointers, a slot
+   and a byte offset for each, and then its call: a kernel, its meter, its threads and its parameters. */
 typedef struct { double runs, seconds, failures; } Meter;
 typedef struct {
   const int64_t *table;
@@ -165,26 +164,32 @@ ThreadPool *new_thread_pool(int size, int64_t nanoseconds) {
 
 typedef int Kernel(char *const *data, const int64_t *params, Scheduler *scheduler);
 
+static int metered(ThreadPool *t, const int64_t *call, char *const *data, double start, double *seconds) {
+  t->threads = least(call[2], t->size);
+  const int fault = ((Kernel *)call[0])(data, call + 3, &t->scheduler);
+  *seconds = now() - start;
+  Meter *meter = (Meter *)call[1];
+  meter->runs++, meter->seconds += *seconds, meter->failures += fault != 0;
+  return fault;
+}
+
+/* These two are for routines, which call their kernels one by one. */
+double read_clock(void) { return now(); }
+
+int call_kernel(ThreadPool *t, const int64_t *call, char *const *data, double *seconds) {
+  return metered(t, call, data, now(), seconds);
+}
+
 static int64_t run(ThreadPool *t, Steps *steps, int64_t end, double *seconds) {
-  for (double start = now(), pause = start + t->slice; steps->next < end;) {
+  for (double start = now(), pause = start + t->slice, took; steps->next < end; start += took) {
     const int64_t index = steps->next++;
     if (start > pause) return steps->next << 32;
-    const int64_t *step = steps->table + steps->table[index], pointers = step[3], *places = step + 4, *params = places + 2 * pointers;
+    const int64_t *step = steps->table + steps->table[index], pointers = step[0], *places = step + 1;
     char *data[pointers + 1];
     for (int64_t i = 0; i < pointers; i++) data[i] = steps->slots[places[2 * i]] + places[2 * i + 1];
-    if (!step[0]) {
-      if (!pointers || !*data[0]) steps->next = params[0];
-      if (steps->next <= index) start = now(); /* a loop may have no other steps */
-      continue;
-    }
-    t->threads = least(step[2], t->size);
-    const int fault = ((Kernel *)step[0])(data, params, &t->scheduler);
-    const double took = now() - start;
-    Meter *meter = (Meter *)step[1];
-    meter->runs++, meter->seconds += took, meter->failures += fault != 0;
+    const int fault = metered(t, places + 2 * pointers, data, start, &took);
     if (seconds) seconds[index] += took;
     if (fault) return steps->next << 32 | fault;
-    start += took;
   }
   return 0;
 }

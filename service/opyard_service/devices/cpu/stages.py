@@ -3,8 +3,8 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,40 +12,30 @@ from opyard._core.errors import LimitExceeded, within
 from opyard._core.lengths import deferred, depends_on_data, is_symbolic
 from opyard_service.compiler.plan import Plan, Step
 from opyard_service.devices.control import stage_makers
+from opyard_service.devices.cpu.calls import Calls, Kept, NativeCall
 from opyard_service.devices.cpu.memory import HostPool
-from opyard_service.devices.cpu.table import BoundTable, Jump, Lengths, NativeCall, Table
-from opyard_service.devices.cpu.thread_pool import ThreadPool
+from opyard_service.devices.cpu.routine_source import is_native
+from opyard_service.devices.cpu.routines import Cpu, native_loop
+from opyard_service.devices.cpu.table import BoundTable, Table
+from opyard_service.devices.cpu.words import Linker
 from opyard_service.devices.memory.pool import Reservation
 from opyard_service.devices.memory.storage import Tensor
-from opyard_service.devices.meters import KernelMeters
 from opyard_service.devices.queue.call_context import CallContext
-from opyard_service.devices.sections import Machine
 from opyard_service.devices.steps import (
-    Pointer,
     Seconds,
     Slots,
     Stage,
     StageMaker,
     bound_step,
-    pointer,
     python_stage,
     run_stages,
 )
 from opyard_service.ir.binding import Binder
-from opyard_service.registry.launch import Control, Native, View
+from opyard_service.registry.launch import Control, Native, outermost
 
 _WAKING_NANOSECONDS = 40_000  # what threads must save a plan, to be worth waking
 _LINGER_NANOSECONDS = 1_000_000  # as in launcher.c
 _SOCKET_BYTES_PER_NANOSECOND = 16
-_PARALLEL_STEP = 8_000  # nanoseconds of work
-
-
-class Cpu(Machine, Protocol):
-    meters: KernelMeters
-    thread_pool: ThreadPool | None
-
-    @property
-    def pool(self) -> HostPool: ...
 
 
 class Tail(NamedTuple):
@@ -55,16 +45,6 @@ class Tail(NamedTuple):
     nanoseconds: float
 
 
-class _Kept(NamedTuple):
-    """A constant buffer that stays with a resident input's storage."""
-
-    slot: int
-    offset: int
-    nbytes: int
-    layout: Hashable
-    build: Table
-
-
 class Stages:
     """Consecutive steps of a plan."""
 
@@ -72,42 +52,47 @@ class Stages:
         self._plan, self._cpu = plan, cpu
         steps = [plan.steps[index] for index in indices]
         natives = [native for step in steps for native in _natives(step)]
-        # All at once, so that they compile side by side.
-        sources = (s for each in natives for s in (each.source, each.epilogue) if s)
-        self._libraries = (
-            cpu.thread_pool.toolchain.load(sources, context) if cpu.thread_pool else {}
-        )
-        self._kept: list[_Kept] = []
-        self._lengths = Lengths()
+        self._linker = Linker()
         with plan.guards.recording():
-            self._is_parallel = _is_parallel(plan, steps, natives)
-            hooks = (self._straight, self._is_native, self._before)
+            self._calls = Calls(plan, cpu.meters, _is_parallel(plan, steps, natives))
+            hooks = (self._straight, self._is_native_loop, self._before)
             self._makers = stage_makers(plan, indices, cpu, *hooks)
+        self._kept = [(kept, self._table([build])) for kept, build in self._calls.kept]
         self._is_open = is_symbolic(self._kept)
+        if cpu.thread_pool:
+            self._linker.link(cpu.thread_pool.toolchain, context)
 
     def __call__(self, binder: Binder, context: CallContext) -> "BoundStages":
         kept = binder(self._kept) if self._is_open else self._kept
         stages = [make(binder, context) for make in self._makers]
         return BoundStages(self._plan, stages, kept, self._cpu.pool, binder)
 
-    def _is_native(self, span: range) -> bool:
-        runs = (self._plan.steps[at].launch.run for at in span)
-        return self._cpu.thread_pool is not None and all(
-            isinstance(x, Native | View | Control) for x in runs
-        )
+    def _is_native_loop(self, span: range) -> bool:
+        steps = self._plan.steps[span.start : span.stop]
+        is_loop = isinstance(run := steps[0].launch.run, Control) and run.is_loop
+        return is_loop and self._cpu.thread_pool is not None and all(map(is_native, steps))
 
     def _straight(self, indices: Sequence[int]) -> list[StageMaker]:
+        """Of consecutive steps, among which each loop is whole."""
+        plan, steps = self._plan, self._plan.steps
+        spans = outermost(steps, range(indices[0], indices[-1] + 1)) if indices else ()
         makers: list[StageMaker] = []
-        steps = self._plan.steps
-        for is_python, group in itertools.groupby(indices, lambda at: steps[at].launch.is_python):
-            if is_python:
-                makers += (functools.partial(self._python_stage, index) for index in group)
-            elif calls := self._entries(list(group)):
+        for in_table, group in itertools.groupby(spans, lambda x: _is_for_table(steps[x.start])):
+            if not in_table:
+                makers += (
+                    native_loop(plan, span, self._calls, self._linker, self._cpu)
+                    if len(span) > 1
+                    else functools.partial(self._python_stage, span.start)
+                    for span in group
+                )
+                continue
+            natives = (x.start for x in group if isinstance(steps[x.start].launch.run, Native))
+            if calls := [call for index in natives for call in self._calls.of(index)]:
                 makers.append(self._table(calls).bind)
         return makers
 
     def _before(self, index: int) -> list[StageMaker]:
-        return [self._table(builds).bind] if (builds := self._hoisted(index)) else []
+        return [self._table(builds).bind] if (builds := self._calls.before(index)) else []
 
     def _python_stage(self, index: int, binder: Binder, _: CallContext) -> Stage:
         step, pool = bound_step(self._plan.steps[index], binder), self._cpu.pool
@@ -128,77 +113,9 @@ class Stages:
 
         return with_workspace
 
-    def _entries(self, indices: Sequence[int]) -> list[NativeCall | Jump]:
-        """Of consecutive steps, among which each loop or branch is whole."""
-        entries: list[NativeCall | Jump] = []
-        at = 0
-        while at < len(indices):
-            step = self._plan.steps[index := indices[at]]
-            if isinstance(run := step.launch.run, Native):
-                entries += self._native_calls(index, run)
-            elif isinstance(run, Control):
-                entries += self._control(index, run)
-            at += 1 + step.inner_steps
-        return entries
-
-    def _control(self, index: int, run: Control) -> list[NativeCall | Jump]:
-        first, second = map(self._entries, self._plan.regions_of(index))
-        flag = [pointer(self._plan.steps[index].inputs[0])]
-        if not run.is_loop:
-            return [
-                Jump(index, flag, len(first) + 1),
-                *first,
-                Jump(index, [], len(second)),
-                *second,
-            ]
-        loop = [*first, Jump(index, flag, len(second) + 1), *second]
-        return [*self._hoisted(index), *loop, Jump(index, [], -len(loop) - 1)]
-
-    def _hoisted(self, loop: int) -> list[NativeCall]:
-        steps = self._plan.steps
-        inner = range(loop + 1, loop + 1 + steps[loop].inner_steps)
-        return [self._build(at) for at in inner if steps[at].built_before == loop]
-
-    def _build(self, index: int) -> NativeCall:
-        step = self._plan.steps[index]
-        assert step.launch.constant is not None
-        source = step.inputs[step.launch.constant.input]
-        return self._call(
-            index, step.launch.constant.build, [pointer(source), pointer(step.constant)]
-        )
-
-    def _native_calls(self, index: int, native: Native) -> list[NativeCall]:
-        step = self._plan.steps[index]
-        pointers = [pointer(place) for place in (*step.inputs, *step.outputs, step.scratch)]
-        if (buffer := step.launch.constant) is None:
-            return [self._call(index, native, pointers)]
-        if step.constant is not None:
-            builds = [self._build(index)] if step.built_before == index else []
-            return [*builds, self._call(index, native, [*pointers, pointer(step.constant)])]
-        slot, offset = pointer(step.inputs[buffer.input])
-        kept = (self._plan.slot_count + len(self._kept), 0)
-        build = self._table([self._call(index, buffer.build, [(0, offset), (1, 0)])])
-        self._kept.append(_Kept(slot, offset, buffer.nbytes, buffer.layout, build))
-        return [self._call(index, native, [*pointers, kept])]
-
-    def _call(self, index: int, native: Native, pointers: list[Pointer]) -> NativeCall:
-        step, threads = (
-            self._plan.steps[index],
-            _threads(native.work, native.threads, self._is_parallel),
-        )
-        meter = self._cpu.meters.of_step(step, "" if native is step.launch.run else ":constant")
-        return NativeCall(index, native, pointers, threads, meter)
-
-    def _table(self, calls: Sequence[NativeCall | Jump]) -> Table:
+    def _table(self, calls: Sequence[NativeCall]) -> Table:
         assert self._cpu.thread_pool is not None
-        return Table(
-            self._plan,
-            calls,
-            self._cpu.thread_pool,
-            self._cpu.queue,
-            self._libraries,
-            self._lengths,
-        )
+        return Table(self._plan, calls, self._cpu.thread_pool, self._linker)
 
 
 class BoundStages:
@@ -206,7 +123,7 @@ class BoundStages:
         self,
         plan: Plan,
         stages: list[Stage],
-        kept: Sequence[_Kept],
+        kept: Sequence[tuple[Kept, Table]],
         pool: HostPool,
         binder: Binder,
     ) -> None:
@@ -223,7 +140,7 @@ class BoundStages:
         tail = Tail(0, 0)
         last = self._stages[-1] if self._stages else None
         for call in reversed(last.table.calls if isinstance(last, BoundTable) else ()):
-            if call.step < first_step or isinstance(call, Jump):
+            if call.step < first_step:
                 break
             work, threads = self._binder((call.native.work, call.threads))
             if tail.nanoseconds + work / threads > most_nanoseconds:
@@ -248,11 +165,15 @@ class BoundStages:
             return buffer
 
         del slots[self._slot_count :]  # those of an earlier section
-        for slot, offset, nbytes, layout, table in self._kept:
+        for (slot, offset, nbytes, layout), table in self._kept:
             build = functools.partial(built, source := slots[slot], nbytes, table)
             # The inputs of a recipe have no storage if they are temporaries.
             key = (source.offset + offset, layout)
             slots.append(source.storage.constant(key, build) if source.storage else build())
+
+
+def _is_for_table(step: Step) -> bool:
+    return not (step.launch.is_python or isinstance(step.launch.run, Control))
 
 
 def _natives(step: Step) -> list[Native]:
@@ -281,8 +202,3 @@ def _repays(saved: int, sent_bytes: int) -> int:
     # Helpers that linger afterwards take cores from the socket, for as long as it copies.
     copying = min(sent_bytes / _SOCKET_BYTES_PER_NANOSECOND, _LINGER_NANOSECONDS)
     return int(saved >= _WAKING_NANOSECONDS + copying)
-
-
-@deferred()
-def _threads(work: int, most: int, is_parallel: int) -> int:
-    return max(most, 1) if is_parallel and work >= _PARALLEL_STEP else 1

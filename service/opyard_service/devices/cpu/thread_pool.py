@@ -31,3 +31,6 @@ class ThreadPool:
         thread_pool = library.new_thread_pool(threads, round(SLICE_SECONDS * 1e9))
         self.launch = functools.partial(library.launch, thread_pool)
         self.finish = functools.partial(library.finish, thread_pool)
+        functions = (library.call_kernel, library.read_clock)
+        self.for_routines = thread_pool, *(ctypes.cast(x, ctypes.c_void_p).value for x in functions)
+        """The first fields of `Run` in routine.h."""

@@ -1,0 +1,50 @@
+"""Make the program of a recipe fit to run inside a loop, in native code and in place."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from opyard_service.ir.builder import Builder, Scope
+from opyard_service.ir.program import Fragment, Node, Program, needed_for
+from opyard_service.ir.rewrite import rewrite, within_regions
+from opyard_service.ir.rules import Reduce
+from opyard_service.ir.value import Value
+
+_IDENTITIES = {"sum": 0, "any": 0, "prod": 1, "all": 1}
+
+
+def without_empty_operands(program: Program, builder: Builder) -> Program:
+    """Generated loops take no empty tensor, and `x[:i]` is one in a loop's first step."""
+
+    def rule(node: Node) -> Fragment | None:
+        call = node.call
+        if not call.given or all(spec.size for spec in call.given) or call.is_empty:
+            return None
+        if call.op.name == "update_slice":
+            return Fragment((), [next(node.reads)])
+        loop = call.op.loop_rule(call) if call.op.loop_rule and len(call.given) == 1 else None
+        kind = loop.kind if isinstance(loop, Reduce) else "sum" * (call.op.name == "matmul")
+        if kind not in _IDENTITIES:
+            return None
+        number = builder.constant(np.array(_IDENTITIES[kind], call.out.dtype))
+        arguments = "broadcast_to", [number, call.out.shape], {}
+        return builder.fragment(Scope.of(node), builder.call, *arguments)
+
+    return within_regions(rewrite(program, rule), lambda x: without_empty_operands(x, builder))
+
+
+def ready_to_overwrite(program: Program, builder: Builder) -> Program:
+    """Its outputs may take its inputs' memory. So none is a view of an input, and the measures come
+    first: if one fails a guard, another plan starts from the same inputs."""
+    early = needed_for((), program.nodes)
+    nodes = list(dict.fromkeys([*early, *program.nodes]))
+    borrowed: set[Value] = set(program.inputs)
+    for node in nodes:
+        if node.call.op.view and next(node.reads) in borrowed:
+            borrowed.update(node.outputs)
+    outputs = list(program.outputs)
+    for at, value in enumerate(outputs):
+        if value in borrowed:
+            copy, (outputs[at],) = builder.fragment(Scope(), builder.call, "copy", [value], {})
+            nodes += copy
+    return replace(program, nodes=nodes, outputs=outputs)

@@ -1,0 +1,271 @@
+"""Running a whole loop as one C function, which comes back to Python only to ask something."""
+
+import array
+import ctypes
+import functools
+import time
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import LimitExceeded
+from opyard._core.lengths import LengthSymbol, same
+from opyard_service.codegen.geometry import LINE_BYTES, round_up
+from opyard_service.codegen.integers import NeedsPython
+from opyard_service.compiler.plan import Place, Plan, Step
+from opyard_service.compiler.variants import MAX_VARIANTS
+from opyard_service.devices.cpu import routine_source
+from opyard_service.devices.cpu.calls import Calls
+from opyard_service.devices.cpu.memory import HostPool
+from opyard_service.devices.cpu.routine_source import MOST_SYMBOLS, Source
+from opyard_service.devices.cpu.thread_pool import ThreadPool
+from opyard_service.devices.cpu.words import Linker, Words
+from opyard_service.devices.memory.storage import Tensor, addresses_of
+from opyard_service.devices.meters import FAILURES, RUNS, SECONDS, KernelMeters
+from opyard_service.devices.queue.call_context import SLICE_SECONDS, CallContext
+from opyard_service.devices.replanning import Variants, run_in_python
+from opyard_service.devices.sections import GuardFailed, Machine, Section, Sections
+from opyard_service.devices.steps import Seconds, Slots, Stage, pointer
+from opyard_service.ir.binding import Binder
+
+_DONE, _STOPPED, _MISSED = range(3)
+_LOOK, _FAIL, _REPLAN, _ALLOCATE = range(4)  # these two as in routine.h
+_LEAST_STACK_BYTES = 2**14
+_WORD = ctypes.c_int64
+_Routine = ctypes.CFUNCTYPE(ctypes.c_int, _WORD, _WORD, _WORD)
+
+
+class Cpu(Machine, Protocol):
+    meters: KernelMeters
+    thread_pool: ThreadPool | None
+
+    @property
+    def pool(self) -> HostPool: ...
+
+
+def native_loop(
+    plan: Plan, span: range, calls: Calls, linker: Linker, cpu: Cpu
+) -> Callable[..., Stage]:
+    """The maker of its stage. All its steps are native."""
+    source = routine_source.of_loop(plan, span, calls)
+    routine, meter = Routine(plan, source, linker, cpu), cpu.meters.of_step(plan.steps[span.start])
+    used = source.slots
+
+    def bind(binder: Binder, _: CallContext) -> Stage:
+        bound = _Bound(routine, binder)
+
+        def stage(slots: Slots, seconds: Seconds, context: CallContext) -> None:
+            addresses = array.array("q", addresses_of(map(slots.__getitem__, used)))
+            caller, start = _Caller(cpu, slots, context), time.perf_counter()
+            profile = array.array("d", bytes(8 * len(seconds or ())))
+            caller.run.profile = profile.buffer_info()[0]
+            try:
+                caller.enter(bound, addresses.buffer_info()[0])
+            except Exception:
+                meter[FAILURES] += 1
+                raise
+            finally:
+                took = time.perf_counter() - start - caller.run.in_kernels
+                meter[RUNS] += 1
+                meter[SECONDS] += took
+            if seconds is not None:
+                profile[span.start] += took
+                seconds[:] = map(sum, zip(seconds, profile, strict=True))
+
+        return stage
+
+    return bind
+
+
+class Routine:
+    def __init__(self, plan: Plan, source: Source, linker: Linker, cpu: Cpu) -> None:
+        self.plan, self.source, self.words = plan, source, Words(source.words, linker)
+        self.recipes = {
+            at: Variants(plan, at, cpu, functools.partial(_variant, plan.steps[at], x.known, cpu))
+            for at, x in source.recipes.items()
+        }
+
+
+def _variant(
+    step: Step, known: Sequence[LengthSymbol], cpu: Cpu, plan: Plan, context: CallContext
+) -> Routine | Sections:
+    """One plan of the step's recipe, which is native if it can be."""
+    assert cpu.thread_pool is not None
+    if plan.measures:
+        return Sections(plan, cpu, context)
+    try:
+        with plan.guards.recording():
+            calls = Calls(plan, cpu.meters, is_parallel=True)
+            source = routine_source.of_recipe(plan, calls, known, _shared(step))
+    except NeedsPython:
+        return Sections(plan, cpu, context)
+    routine = Routine(plan, source, linker := Linker(), cpu)
+    linker.link(cpu.thread_pool.toolchain, context)
+    return routine
+
+
+def _shared(step: Step) -> dict[int, int]:
+    """The proposals that the plan took."""
+    return {
+        output: source
+        for output, source in step.launch.in_place
+        if same(pointer(step.outputs[output]), pointer(step.inputs[source]))
+    }
+
+
+class _Bound:
+    """A routine with the lengths of a call, and the plans of its recipes that have suited those."""
+
+    def __init__(self, routine: Routine, binder: Binder) -> None:
+        self.routine, self.binder, plan = routine, binder, routine.plan
+        self._words = words = routine.words.bind(binder).copy()
+        self.address, self.function = words.ctypes.data, _Routine(int(words[0]))
+        words[1] = id(self)
+        self._constants = []
+        for slot, at in routine.source.constants.items():
+            constant = binder(plan.constants[slot - len(plan.arguments)]).constant
+            self._constants.append(np.ascontiguousarray(constant))
+            words[at] = self._constants[-1].ctypes.data
+        self._tables: dict[int, NDArray] = {}
+        for index, recipe in routine.source.recipes.items():
+            self._tables[index] = np.zeros(1 + 2 * MAX_VARIANTS, np.int64)
+            words[recipe.word] = self._tables[index].ctypes.data
+        self._variants: dict[Routine, _Bound] = {}
+
+    def variant(self, index: int, routine: Routine) -> "_Bound":
+        """From now on C code tries it by itself, if its `Variants` have room."""
+        if (bound := self._variants.get(routine)) is None:
+            bound, table = _Bound(routine, self.binder), self._tables[index]
+            if (count := table[0]) < MAX_VARIANTS:
+                self._variants[routine] = bound
+                table[1 + 2 * count : 3 + 2 * count] = bound._words[0], bound.address
+                table[0] += 1
+        return bound
+
+    @staticmethod
+    def with_words(address: int) -> "_Bound":
+        """It is running, and so alive."""
+        bound: _Bound = ctypes.py_object.from_address(address + ctypes.sizeof(_WORD)).value
+        return bound
+
+
+class _Run(ctypes.Structure):
+    _fields_ = (
+        *((name, _WORD) for name in ("thread_pool", "call", "now", "ask", "caller", "profile")),
+        *((name, ctypes.c_double) for name in ("next_look", "in_kernels")),
+        *((name, _WORD) for name in ("budget", "stack", "top", "end", "measured")),
+        ("known", _WORD * MOST_SYMBOLS),
+    )
+
+
+class _Caller:
+    """Python's side of one run of an outermost loop."""
+
+    def __init__(self, cpu: Cpu, slots: Slots, context: CallContext) -> None:
+        assert cpu.thread_pool is not None
+        self._cpu, self._slots, self._context = cpu, slots, context
+        self.run = _Run(*cpu.thread_pool.for_routines, _ASK, id(self))
+        self.run.next_look = time.monotonic() + SLICE_SECONDS
+        self._errors: list[BaseException] = []
+        self._stacks: list[NDArray] = []
+        self._sections: dict[tuple[int, ...], dict[Sections, Section]] = {}
+
+    def enter(self, bound: _Bound, slots: int) -> int:
+        status: int = bound.function(ctypes.addressof(self.run), bound.address, slots)
+        if status == _STOPPED:
+            raise self._errors.pop()
+        return status
+
+    def answer(self, request: int, words: int, step: int, detail: int) -> int:
+        try:
+            if request == _LOOK:
+                self._look()
+            elif request == _ALLOCATE:
+                self._allocate(detail)
+            elif request == _REPLAN:
+                self._replan(_Bound.with_words(words), step, detail)
+            else:
+                bound = _Bound.with_words(words)
+                fault = bound.routine.plan.steps[step].launch.faults[detail - 1]
+                known = self._known(bound.routine.source.symbols)
+                raise bound.binder.extended(known)(fault).raised()
+        except BaseException as error:  # it cannot pass through C
+            self._errors.append(error)
+            return _STOPPED
+        return _DONE
+
+    def _look(self) -> None:
+        self._cpu.queue.let_others_through(self._context)
+        self._context.look()
+        self.run.next_look = time.monotonic() + SLICE_SECONDS
+
+    def _allocate(self, nbytes: int) -> None:
+        """The earlier stacks may still be in use."""
+        self._cpu.pool.require(nbytes)
+        nbytes = max(nbytes + 1, 2 * (self.run.end - self.run.stack), _LEAST_STACK_BYTES)
+        stack = self._cpu.pool.empty((round_up(nbytes, LINE_BYTES),), np.dtype(np.uint8), True)
+        self._stacks.append(stack)
+        self.run.stack = self.run.top = stack.ctypes.data
+        self.run.end = self.run.stack + stack.nbytes
+
+    def _known(self, symbols: Sequence[LengthSymbol]) -> dict[LengthSymbol, int]:
+        return dict(zip(symbols, self.run.known[: len(symbols)], strict=True))
+
+    def _replan(self, bound: _Bound, index: int, places: int) -> None:
+        routine, context = bound.routine, self._context
+        step, known = routine.plan.steps[index], self._known(routine.source.recipes[index].known)
+        binder = bound.binder.extended(known)
+        # A recipe inside another has new lengths nearly every time.
+        sections = {} if known else self._sections.setdefault((id(bound), index), {})
+
+        def attempt(variant: Routine | Sections) -> Sequence[Any]:
+            if isinstance(variant, Routine):
+                if self.enter(bound.variant(index, variant), places) == _MISSED:
+                    raise self._failed_guard(variant, binder)
+                return ()
+            specs = binder([*step.inputs, *step.outputs])
+            addresses = (_WORD * len(specs)).from_address(places)
+            tensors, count = list(map(self._tensor, specs, addresses)), len(step.inputs)
+            results = run_in_python(variant, tensors[:count], binder, sections, context)
+            if not variant.plan.measures:
+                self._cpu.assign([each.array for each in tensors[count:]], results)
+            return results
+
+        routine.recipes[index].run(binder.values, attempt, context)
+        self.run.budget = -1
+
+    def _failed_guard(self, variant: Routine, binder: Binder) -> Exception:
+        values = binder.extended(self._known(variant.source.symbols[: self.run.measured])).values
+        if variant.plan.guards.admit(values):
+            return LimitExceeded("A size that follows from the data of a loop is past int64.")
+        found: Mapping[str, Any] = {
+            name: values.get(x) for name, x in variant.plan.data_symbols.items()
+        }
+        return GuardFailed({name: value for name, value in found.items() if value is not None})
+
+    def _tensor(self, place: Place, address: int) -> Tensor:
+        """With a resident owner's storage, so that a weight is packed only once."""
+        dtype = place.spec.dtype
+        interface = {
+            "version": 3,
+            "data": (address, False),
+            "typestr": f"|V{dtype.itemsize}",
+            "shape": place.spec.shape,
+            "strides": tuple(each * dtype.itemsize for each in place.strides),
+        }
+        view = np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(dtype)
+        for owner in self._slots:
+            if owner and owner.storage and 0 <= address - owner.address < owner.array.nbytes:
+                return Tensor(view, owner.storage, owner.offset + address - owner.address)
+        return Tensor(view)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.py_object, _WORD, _WORD, _WORD, _WORD)
+def _ask(caller: _Caller, *question: int) -> int:
+    return caller.answer(*question)
+
+
+_ASK = ctypes.cast(_ask, ctypes.c_void_p).value
