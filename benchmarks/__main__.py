@@ -31,10 +31,12 @@ SUITES = (
     "footprint",
     "gpu",
 )
+LONG_SUITES = ("every_op",)
+"""They run only when asked for, and have too many rows to plot."""
 
 parser = argparse.ArgumentParser("python -m benchmarks", description="Time opyard and its peers.")
 option = parser.add_argument
-option("--only", nargs="+", choices=SUITES, default=SUITES, help="the suites to run")
+option("--only", nargs="+", choices=SUITES + LONG_SUITES, default=SUITES, help="the suites to run")
 option("-k", default="", metavar="TEXT", help="compare only the workloads whose names hold this")
 option("--without", nargs="+", choices=("torch", "nvidia-pytriton"), default=(), help="peers")
 option("--blocks", type=int, default=BLOCKS, help="for each side; fewer are quicker and rougher")
@@ -66,7 +68,7 @@ with tempfile.TemporaryDirectory() as folder:
 args.out.mkdir(parents=True, exist_ok=True)
 tables = report.tables(bench)
 (args.out / "results.md").write_text(tables, encoding="utf-8")
-if bench.comparisons and not args.no_plot:
+if bench.comparisons and not args.no_plot and not set(args.only) & set(LONG_SUITES):
     from benchmarks.plot import plot
 
     plot(bench.comparisons, args.out / "speed.png")
