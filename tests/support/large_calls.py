@@ -139,6 +139,10 @@ def unique_all(dtype):
     yield call(x, size=len(np.unique(x)))
 
 
+def unique_consecutive(dtype):
+    yield call((np.arange(N) % 2).astype(dtype), size=N)
+
+
 def made(*args):
     return lambda dtype: [call(*args, dtype=dtype)]
 
@@ -152,7 +156,7 @@ LARGE_CALLS = {
     **dict.fromkeys(("inv", "det", "slogdet"), squares),
     **{each.__name__: each for each in (topk, qr, solve, matmul, take, take_along_axis, gather_nd)},
     **{each.__name__: each for each in (scatter_nd, scatter_along_axis, sum_by_index)},
-    **{each.__name__: each for each in (pad, unique_all)},
+    **{each.__name__: each for each in (pad, unique_all, unique_consecutive)},
     **dict.fromkeys(("zeros", "ones"), made((N,))),
     "full": made((N,), 1),
     "arange": lambda dtype: [call(N, dtype=dtype)] * (dtype == "float32"),

@@ -294,6 +294,7 @@ ORACLES = {
     "update_at": Oracle(_update_at),
     "nonzero": Oracle(selections.nonzero),
     "unique_all": Oracle(selections.unique_all),
+    "unique_consecutive": Oracle(selections.unique_consecutive),
     "searchsorted": Oracle(np.searchsorted, refuses="c"),
     # A quotient too large to hold a fraction is rounded twice.
     "floor_divide": Oracle(np.floor_divide, ulps=2),

@@ -15,7 +15,7 @@ FLOAT64, INT8 = np.dtype("float64"), np.dtype("int8")
 DOMAINS = (((-1, 1), 0.2, 1.4), ((1,), 0.1, 0.9), ((1,), 1.1, 2))
 """Signs and sizes. An op gets the first on which it is finite."""
 
-REFUSED = {"irfft", "qr", "svd", "unique_all"}
+REFUSED = {"irfft", "qr", "svd", "unique_all", "unique_consecutive"}
 """On some of their samples, asking for a gradient is an error."""
 
 

@@ -219,6 +219,23 @@ def gather_nd_reference(xp: Any, x: Any, indices: Any, *, out: Any, batch_dims: 
         xp.take(x.reshape(-1, *x.shape[rank:]), xp.asarray(rows), axis=0, out=out, mode="wrap")
 
 
+@gather_nd.decomposes
+def gather_nd_by_takes(x: Array, indices: Array, *, batch_dims: int) -> Any:
+    """Each index is checked as it looks up its part of the row's number."""
+    rank = indices.shape[-1]
+    if batch_dims or not rank or not x.size:
+        return ()
+    if rank == 1:
+        return xp.take(x, indices[..., 0], axis=0)
+    lengths = x.shape[:rank]
+    if sum(lengths) > indices.size:
+        return ()
+    rows = xp.take(xp.arange(lengths[0]), indices[..., 0])
+    for axis, length in enumerate(lengths[1:], 1):
+        rows = rows * length + xp.take(xp.arange(length), indices[..., axis])
+    return xp.take(xp.reshape(x, (math.prod(lengths), *x.shape[rank:])), rows, axis=0)
+
+
 @gather_nd.workspace
 def gather_nd_workspace(call: Call, layout: Layout) -> int:
     return copied_bytes(call[0], layout[0]) + 32 * math.prod(call[1].shape[:-1])

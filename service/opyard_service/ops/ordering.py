@@ -9,16 +9,18 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._core.dtypes import INT64, REALS, DType, widened
+from opyard._core.dtypes import INT64, REALS, DType, kind_of, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
 from opyard_service.ir.rules import MIXED, AxisRule, all_but
 from opyard_service.ops.common import BUILTINS, common_dtype, other_axes, widened_bytes
 from opyard_service.ops.scans import running_count
+from opyard_service.ops.sorting import order_bytes, sort_in_place, stable_order
 from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.signatures import Axis
 
 _SEARCHED_AT_ONCE = 2**16
+_MANY_SEARCHES = 2**16
 
 
 def _sort_samples(dtype: DType) -> Iterator[Sample]:
@@ -27,28 +29,36 @@ def _sort_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((3, 0), dtype))
 
 
-def _order(xp: Any, x: Any, axis: int, descending: bool) -> Any:
-    x = x.astype(widened(x.dtype), copy=False)
-    if not descending:
-        return xp.argsort(x, axis=axis, stable=True)
-    # Sorting the reversed row and reversing the result keeps equal elements in order.
-    backwards = xp.argsort(xp.flip(x, axis), axis=axis, stable=True)
-    return x.shape[axis] - 1 - xp.flip(backwards, axis)
+def _checked_axis(x: Spec, axis: int, kth: int | None) -> None:
+    length = x.shape[normalize_axis_index(axis, x.ndim)]
+    if kth is not None and not -length <= kth < length:
+        raise InvalidValue(f"kth={kth} is out of bounds for an axis of length {length}.")
 
 
 @BUILTINS.op(axis_rule=other_axes, sample_rule=_sort_samples)
-def sort(x: Spec, axis: Axis = -1, descending: bool = False, stable: bool = True) -> Spec:
-    """Sort along `axis`. NaN is the largest value."""
-    normalize_axis_index(axis, x.ndim)
+def sort(
+    x: Spec, axis: Axis = -1, descending: bool = False, stable: bool = True, kth: int | None = None
+) -> Spec:
+    """Sort along `axis`. NaN is the largest value.
+
+    With `kth` it may stop at a partition: that position holds what it would in a sorted row, and
+    the elements on each side of it are in any order.
+    """
+    _checked_axis(x, axis, kth)
     return Spec.of(x)
 
 
 @sort.reference
-def sort_reference(xp: Any, x: Any, *, out: Any, axis: int, descending: bool, stable: bool) -> None:
+def sort_reference(
+    xp: Any, x: Any, *, out: Any, axis: int, descending: bool, stable: bool, kth: int | None
+) -> None:
     ascending = xp.flip(out, axis) if descending else out
     if xp is np and widened(x.dtype) == x.dtype:
         ascending[...] = x
-        ascending.sort(axis)
+        if kth is None or descending:
+            sort_in_place(ascending, axis)
+        else:
+            ascending.partition(kth, axis)
     else:
         ascending[...] = xp.sort(x.astype(widened(x.dtype), copy=False), axis=axis)
 
@@ -66,32 +76,41 @@ def sort_workspace(call: Call, _: Layout) -> int:
 
 
 @sort.gradient
-def sort_gradient(g: Array, out: Array, x: Array, *, axis: int, **order: Any) -> Any:
+def sort_gradient(
+    g: Array, out: Array, x: Array, *, axis: int, kth: int | None, **order: Any
+) -> Any:
+    if kth is not None:
+        g = xp.take_along_axis(g, xp.argsort(out, axis, **order), axis)
     return xp.scatter_along_axis(xp.zeros_like(x), xp.argsort(x, axis, **order), g, axis)
 
 
 @BUILTINS.op(axis_rule=other_axes, sample_rule=_sort_samples)
-def argsort(x: Spec, axis: Axis = -1, descending: bool = False, stable: bool = True) -> Spec:
-    """The indices that would sort `x` along `axis`. Equal elements always keep their order."""
-    normalize_axis_index(axis, x.ndim)
+def argsort(
+    x: Spec, axis: Axis = -1, descending: bool = False, stable: bool = True, kth: int | None = None
+) -> Spec:
+    """The indices that would sort `x` along `axis`. Equal elements always keep their order.
+
+    With `kth` it may stop at a partition, as `sort` does, and then they may not.
+    """
+    _checked_axis(x, axis, kth)
     return Spec(x.shape, INT64)
 
 
 @argsort.reference
 def argsort_reference(
-    xp: Any, x: Any, *, out: Any, axis: int, descending: bool, stable: bool
+    xp: Any, x: Any, *, out: Any, axis: int, descending: bool, stable: bool, kth: int | None
 ) -> None:
-    out[...] = _order(xp, x, axis, descending)
+    if xp is np and kth is not None and not descending:
+        out[...] = np.argpartition(x.astype(widened(x.dtype), copy=False), kth, axis)
+    else:
+        stable_order(xp, x, out, axis, descending=descending)
 
 
 @argsort.workspace
 def argsort_workspace(call: Call, _: Layout) -> int:
-    """A stable sort takes up to another row of indices."""
-    x, orders = call[0], 2 if call.attrs["descending"] else 1
-    buffers = (8 + widened(x.dtype).itemsize) * _buffered_row(call)
-    return (
-        widened_bytes(x) + orders * call.out.nbytes + 8 * x.shape[int(call.attrs["axis"])] + buffers
-    )
+    x = call[0]
+    length = x.shape[int(call.attrs["axis"])]
+    return order_bytes(x, length) + (8 + widened(x.dtype).itemsize) * _buffered_row(call)
 
 
 @BUILTINS.op(outputs=("values", "indices"), dtypes=REALS, axis_rule=other_axes)
@@ -122,7 +141,8 @@ def topk_reference(xp: Any, x: Any, *, out: Any, k: int, axis: int, largest: boo
         found = _leading(xp, block, k, largest)
         earlier = xp.take_along_axis(positions, xp.minimum(found, k - 1), -1)
         positions = xp.where(found < k, earlier, found + (start - k))
-    order = _order(xp, xp.take_along_axis(rows, positions, -1), -1, descending=largest)
+    order = xp.empty(positions.shape, INT64)
+    stable_order(xp, xp.take_along_axis(rows, positions, -1), order, -1, descending=largest)
     indices[...] = xp.take_along_axis(positions, order, -1)
     values[...] = xp.take_along_axis(rows, indices, -1)
 
@@ -134,16 +154,25 @@ def _block_length(k: int) -> int:
 def _leading(xp: Any, rows: Any, k: int, largest: bool) -> Any:
     """The positions of each row's top `k`, ascending. Finding the k-th value, and taking what
     reaches it, costs far less than a sort."""
-    rows = rows.astype(widened(rows.dtype), copy=False)
+    rows = xp.ascontiguousarray(rows, widened(rows.dtype))
     place = rows.shape[-1] - k if largest else k - 1
     bar = xp.partition(rows, place, axis=-1)[..., place, None]
+    chosen = ~(rows < bar if largest else rows > bar)
+    if int(xp.count_nonzero(chosen)) > k * bar.size:
+        chosen = _without_surplus(xp, rows, bar, k, largest)
+    places = xp.flatnonzero(chosen).reshape(-1, k)
+    starts = xp.arange(0, rows.size, rows.shape[-1])
+    return (places - starts[:, None]).reshape(*rows.shape[:-1], k)
+
+
+def _without_surplus(xp: Any, rows: Any, bar: Any, k: int, largest: bool) -> Any:
+    """Those that beat the k-th value, and the first of those that tie with it."""
     is_nan, bar_is_nan = rows != rows, bar != bar
     beats = (
         (rows > bar) | (is_nan & ~bar_is_nan) if largest else (rows < bar) | (~is_nan & bar_is_nan)
     )
     ties = (rows == bar) | (is_nan & bar_is_nan)
-    chosen = beats | (ties & (running_count(xp, ties) <= k - beats.sum(axis=-1, keepdims=True)))
-    return xp.nonzero(chosen)[-1].reshape(*rows.shape[:-1], k)
+    return beats | (ties & (running_count(xp, ties) <= k - beats.sum(axis=-1, keepdims=True)))
 
 
 @topk.workspace
@@ -151,7 +180,7 @@ def topk_workspace(call: Call, _: Layout) -> int:
     x, k = call[0], int(call.attrs["k"])
     length = x.shape[int(call.attrs["axis"])]
     searched = x.size // max(length, 1) * min(length, k + _block_length(k))
-    return (24 + 2 * widened(x.dtype).itemsize) * searched + (48 + 8 * x.ndim) * call.out.size
+    return (24 + 2 * widened(x.dtype).itemsize) * searched + (72 + 8 * x.ndim) * call.out.size
 
 
 @topk.gradient
@@ -178,6 +207,26 @@ def searchsorted(x1: Spec, x2: Spec, side: str = "left") -> Spec:
 @searchsorted.reference
 def searchsorted_reference(xp: Any, x1: Any, x2: Any, *, out: Any, side: str) -> None:
     out[...] = xp.searchsorted(*(x.astype(widened(x.dtype), copy=False) for x in (x1, x2)), side)
+
+
+@searchsorted.decomposes
+def searchsorted_by_halving(x1: Array, x2: Array, *, side: str) -> Any:
+    """Every search takes the same steps and has no branch, so many go side by side."""
+    if x2.size < _MANY_SEARCHES or x1.size == 0:
+        return ()
+
+    def is_past(edge: Any) -> Any:
+        if kind_of(x1.dtype) != "f":
+            return edge < x2 if side == "left" else edge <= x2
+        return (edge >= x2) < (edge == edge) if side == "left" else (edge <= x2) | (x2 != x2)
+
+    step = 1
+    while 2 * step <= x1.size:
+        step *= 2
+    places = xp.where(is_past(x1[step - 1]), x1.size - step + 1, 0)
+    while step := step // 2:
+        places = places + is_past(xp.take(x1[step - 1 :], places)) * step
+    return places
 
 
 @searchsorted.workspace

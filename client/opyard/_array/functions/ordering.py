@@ -17,10 +17,12 @@ def _ordering(op: str, a: Any, axis: int | None = -1, kind: Any = None, stable: 
 
 
 def _partitioning(op: str, a: Any, kth: Any, axis: int | None = -1) -> Any:
-    """A sorted row is partitioned at every position."""
+    """A sorted row is partitioned at every position, which serves a list of them."""
+    if isinstance(kth, int | np.integer):
+        return xp[op](a.ravel(), kth=kth) if axis is None else xp[op](a, axis=axis, kth=kth)
     ordered = _ordering(op, a, axis)
     length = ordered.shape[axis or 0]
-    positions = [kth] if isinstance(kth, int) else np.atleast_1d(kth).tolist()
+    positions = np.atleast_1d(kth).tolist()
     if any(not -length <= each < length for each in positions):
         raise InvalidValue(f"kth={kth} is out of bounds for an axis of length {length}.")
     return ordered

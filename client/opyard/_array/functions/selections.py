@@ -38,10 +38,12 @@ def _unique(
     """The values are always sorted, which satisfies any `sorted`."""
     if not (axis in (0, -1) and ar.ndim == 1):
         only_defaults("numpy.unique", axis=(axis, None))
+    if not (return_index or return_inverse):
+        found = sets.counted(ar, equal_nan=bool(equal_nan))
+        return tuple(found) if return_counts else found.values
     values, *others = xp.unique_all(ar, equal_nan=bool(equal_nan))
     asked = zip(others, (return_index, return_inverse, return_counts), strict=True)
-    extras = [each for each, is_asked in asked if is_asked]
-    return (values, *extras) if extras else values
+    return values, *(each for each, is_asked in asked if is_asked)
 
 
 FUNCTIONS.update(

@@ -36,8 +36,7 @@ def unique_all(x: Any, /) -> UniqueAll:
 @MAIN.function
 def unique_counts(x: Any, /) -> UniqueCounts:
     """The distinct values in order, and how often each occurs."""
-    found = unique_all(x)
-    return UniqueCounts(found.values, found.counts)
+    return counted(x, equal_nan=False)
 
 
 @MAIN.function
@@ -50,7 +49,12 @@ def unique_inverse(x: Any, /) -> UniqueInverse:
 @MAIN.function
 def unique_values(x: Any, /) -> Any:
     """The distinct values, in order."""
-    return unique_all(x).values
+    return unique_counts(x).values
+
+
+def counted(x: Any, *, equal_nan: bool) -> UniqueCounts:
+    """With no positions to find, a plain sort will do."""
+    return UniqueCounts(*xp.unique_consecutive(xp.sort(xp.reshape(x, -1)), equal_nan=equal_nan))
 
 
 @MAIN.function

@@ -1,9 +1,10 @@
-"""Running a reference kernel on a piece of its operands at a time, so that it needs little memory.
+"""Running a reference kernel on pieces of its operands, to save memory and to use every thread.
 
 The op's workspace rule says how much a call needs, and its axis rule says where it may be cut.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,8 +12,9 @@ import numpy as np
 
 from opyard._core.dtypes import NDArray
 from opyard._core.spec import Spec
-from opyard._core.yielding import yielding
+from opyard_service.codegen.geometry import ceil_div
 from opyard_service.ir.strides import Strides, contiguous_strides, is_contiguous
+from opyard_service.ops.parallel import for_each
 from opyard_service.registry.launch import Launch
 from opyard_service.registry.op import Call
 
@@ -21,6 +23,7 @@ PIECE_BYTES = 2**22
 _WORTHWHILE = 0.6
 """A cut must leave no more than this share of the workspace. What remains is work that every
 piece repeats, such as widening the other factor of a product."""
+_LEAST_PIECE_SHARE = 4  # of PIECE_BYTES, however many threads there are
 
 
 class _Cut(NamedTuple):
@@ -29,15 +32,38 @@ class _Cut(NamedTuple):
     workspace: int
 
 
-def in_pieces(call: Call, strides: Sequence[Strides], kernel: Callable[..., None]) -> Launch:
+def in_pieces(
+    call: Call, strides: Sequence[Strides], kernel: Callable[..., None], threads: int = 1
+) -> Launch:
     """`kernel` is the call's reference kernel, on NumPy."""
     if call.op.workspace_rule is None or call.is_empty:
         return Launch(kernel)
     cut = _Cut({}, call.op.workspace_rule(call, strides))
-    while cut.workspace > PIECE_BYTES and (finer := _halved(call, strides, cut)):
+    if lengths := _shares(call, threads):
+        cut = _Cut(lengths, _workspace(call, strides, lengths))
+    small = PIECE_BYTES // min(threads, _LEAST_PIECE_SHARE)
+    while cut.workspace > small and (finer := _halved(call, strides, cut)):
         cut = finer
-    run = _piecewise(call, cut.lengths, kernel) if cut.lengths else kernel
-    return Launch(run, workspace=cut.workspace if cut.workspace > PIECE_BYTES else 0)
+    at_once = _at_once(call, cut, threads)
+    run = _piecewise(call, cut.lengths, kernel, at_once) if cut.lengths else kernel
+    workspace = at_once * cut.workspace
+    return Launch(run, workspace=workspace if workspace > PIECE_BYTES else 0)
+
+
+def _shares(call: Call, threads: int) -> dict[int, int]:
+    """A piece for each thread, from the outermost axes."""
+    lengths = {}
+    for axis in _kept_axes(call):
+        if (parts := min(threads, call.out.shape[axis])) > 1:
+            lengths[axis], threads = ceil_div(call.out.shape[axis], parts), ceil_div(threads, parts)
+    return lengths
+
+
+def _at_once(call: Call, cut: _Cut, threads: int) -> int:
+    """How many pieces run together. Those beside the first take no more than the operands do."""
+    pieces = math.prod(ceil_div(call.out.shape[axis], n) for axis, n in cut.lengths.items())
+    spare = max(PIECE_BYTES, sum(spec.nbytes for spec in (*call.given, *call.outputs)))
+    return min(threads, pieces, 1 + spare // max(cut.workspace, 1))
 
 
 def _halved(call: Call, strides: Sequence[Strides], cut: _Cut) -> _Cut | None:
@@ -77,7 +103,7 @@ def _workspace(call: Call, strides: Sequence[Strides], lengths: Mapping[int, int
 
 
 def _piecewise(
-    call: Call, lengths: Mapping[int, int], kernel: Callable[..., None]
+    call: Call, lengths: Mapping[int, int], kernel: Callable[..., None], at_once: int
 ) -> Callable[..., None]:
     assert call.axes is not None
     count, takes_strided = len(call.inputs), call.op.non_contiguous
@@ -85,7 +111,7 @@ def _piecewise(
     starts = [range(0, call.out.shape[axis], length) for axis, length in lengths.items()]
 
     def run(*arrays: NDArray) -> None:
-        for corner in yielding(itertools.product(*starts)):
+        def run_piece(corner: tuple[int, ...]) -> None:
             spans: dict[object, slice] = {
                 axis: slice(start, start + length)
                 for (axis, length), start in zip(lengths.items(), corner, strict=True)
@@ -102,5 +128,7 @@ def _piecewise(
             for output, result in zip(outputs, results, strict=True):
                 if result is not output:
                     output[...] = result
+
+        for_each(run_piece, itertools.product(*starts), at_once)
 
     return run

@@ -1,0 +1,132 @@
+"""Sorts, searches, selections and scatters that are large enough for their fast paths and for
+threads, against NumPy."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import opyard
+from opyard_service.ops.parallel import THREADS, for_each
+
+N = 140_000
+heavy = pytest.mark.heavy
+
+
+def hard(shape, dtype):
+    """With ties, neighbours that differ in their last bit, and the extremes."""
+    rng, dtype = np.random.default_rng(0), np.dtype(dtype)
+    if dtype.kind == "f":
+        close = 1 + np.arange(500) * np.finfo(dtype).eps
+        special = [0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, np.finfo(dtype).smallest_subnormal]
+        pool = np.concatenate([rng.standard_normal(5000), close, -close, special * 40])
+    else:
+        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+        spread = rng.integers(least, most, 5000, dtype)
+        pool = np.concatenate([spread, np.array([least, most, *range(100)], dtype)])
+    return rng.choice(pool.astype(dtype), shape)
+
+
+def descending_order(x, axis):
+    ranks = np.unique(x, return_inverse=True)[1]
+    return np.argsort(-ranks, axis, stable=True)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    ["float32", "float64", "int64", *(pytest.param(x, marks=heavy) for x in ("u8", "i4", "f2"))],
+)
+@pytest.mark.parametrize(("shape", "axis"), [((N,), 0), ((301, 333), 0), ((3, 11, 2001), 2)])
+def test_sorts_keep_ties_in_order_and_nans_last(yard, shape, axis, dtype):
+    x = hard(shape, dtype)
+    resident = yard.put(x)
+    assert_array_equal(np.sort(resident, axis).numpy(), np.sort(x, axis), strict=True)
+    assert_array_equal(np.argsort(resident, axis).numpy(), np.argsort(x, axis, stable=True))
+    backwards = yard.ops.argsort(resident, axis, descending=True)
+    assert_array_equal(backwards.numpy(), descending_order(x, axis))
+
+
+@pytest.mark.parametrize(("kth", "axis"), [(7, 0), (-3, 1), (np.int64(40_000), None), ([2, 90], 1)])
+def test_partitions(yard, kth, axis):
+    x = hard((301, 333), "float32")
+    resident, ordered = yard.put(x), np.sort(x, axis)
+    order = np.argpartition(resident, kth, axis).numpy()
+    for found in (np.partition(resident, kth, axis).numpy(), np.take_along_axis(x, order, axis)):
+        for at in np.atleast_1d(kth):
+            assert_array_equal(found.take(at, axis), ordered.take(at, axis))
+            sides = [np.sort(each, axis) for each in np.split(found, [at], axis or 0)]
+            assert_array_equal(np.concatenate(sides, axis), ordered)
+    with pytest.raises(ValueError, match="kth=333 is out of bounds"):
+        np.partition(resident, 333)
+
+
+def test_the_gradient_of_a_partition_follows_each_element(yard):
+    x = np.random.default_rng(0).permutation(3000).astype(float)
+    gradient = yard.jit(opyard.grad(lambda x: (np.partition(x, 1500) ** 2).sum()), out="numpy")
+    assert_array_equal(gradient(x), 2 * x)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_topk_with_and_without_ties(yard, largest):
+    distinct = np.random.default_rng(0).permutation(70 * 1000).reshape(70, -1).astype(float)
+    for x in (distinct, hard((70, 1000), "float64")):
+        order = descending_order(x, 1) if largest else np.argsort(x, stable=True)
+        assert_array_equal(yard.ops.topk(x, 20, largest=largest)[1], order[:, :20])
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("uint64", marks=heavy)])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("count", [13, *(pytest.param(n, marks=heavy) for n in (1, 2, 64, 5001))])
+def test_many_searches(yard, count, side, dtype):
+    x = hard((2, N // 4), dtype)
+    edges = np.sort(np.concatenate([x[0, : count - 1], np.sort(x[0])[-1:]]))
+    assert_array_equal(yard.ops.searchsorted(edges, x, side), edges.searchsorted(x, side))
+
+
+@pytest.mark.parametrize("equal_nan", [True, False])
+def test_unique_finds_no_positions_unless_they_are_wanted(yard, equal_nan):
+    x = hard((2, N // 2), "float64")
+    resident = yard.put(x)
+    with yard.profile() as steps:
+        found = np.unique(resident, return_counts=True, equal_nan=equal_nan)
+    assert not {step.op for step in steps} & {"unique_all", "argsort"}
+    found += np.unique(resident, True, True, equal_nan=equal_nan)[1:]
+    expected = np.unique(x, True, True, True, equal_nan=equal_nan)
+    for ours, at in zip(found, (0, 3, 1, 2), strict=True):
+        assert_array_equal(ours.numpy(), expected[at], strict=True)
+
+
+def test_gather_nd_checks_each_index_against_its_own_axis(yard):
+    x = np.arange(30 * 40 * 2).reshape(30, 40, 2)
+    indices = np.random.default_rng(0).integers((-30, -40), (30, 40), (N // 2, 2))
+    assert_array_equal(yard.ops.gather_nd(x, indices), x[tuple(indices.T)])
+    indices[-1] = 0, 40
+    with pytest.raises(IndexError, match="length 40"):
+        yard.ops.gather_nd(x, indices)
+
+
+def test_a_stack_is_factored_in_pieces_and_any_of_them_may_fail(yard):
+    x = np.random.default_rng(0).random((5001, 4, 4)) + 4 * np.eye(4)
+    np.testing.assert_allclose(yard.ops.inv(x), np.linalg.inv(x), atol=1e-14)
+    x[-1] = 0
+    with pytest.raises(opyard.Error, match="Singular"):
+        yard.ops.inv(x)
+
+
+def test_threads_work_together_and_none_outlives_a_failure():
+    together, ended = threading.Barrier(2, timeout=60), []
+
+    def work(item):
+        together.wait()
+        if threading.current_thread() is caller:
+            raise ValueError(item)
+        time.sleep(0.01)
+        ended.append(item)
+
+    caller, token = threading.current_thread(), THREADS.set(2)
+    with pytest.raises(ValueError, match=r"[01]"):
+        for_each(work, range(2))
+    THREADS.reset(token)
+    assert len(ended) == 1
