@@ -16,7 +16,7 @@ from opyard_service.cluster.scheduler import Scheduler
 from opyard_service.cluster.shards import Bundle, Shard
 from opyard_service.cluster.worker import pick, upload
 from opyard_service.compiler.transforms.shard.tasks import Feed
-from opyard_service.devices.memory.storage import Storage, Tensor
+from opyard_service.devices.memory.storage import Tensor, Token
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.runtime.cluster import ShardedTensor
 
@@ -39,7 +39,7 @@ class Held(NamedTuple):
 class Futures:
     def __init__(self, scheduler: Scheduler, membership: Membership) -> None:
         self._scheduler, self._membership = scheduler, membership
-        self._copies = weakref.WeakKeyDictionary[Storage, dict[Hashable, Held]]()
+        self._copies = weakref.WeakKeyDictionary[Token, dict[Hashable, Held]]()
         """Of the server's own resident tensors, which last as long as those do."""
 
     def worker(self, id: int) -> Worker:
@@ -114,7 +114,7 @@ class Futures:
         array = feed.sbp.cut(tensor.array, feed.among)[feed.shard]
         if array.nbytes <= _INLINE_BYTES:
             return Bundle([Shard(np.array(array, order="C"))])
-        copies = self._copies.setdefault(tensor.storage, {}) if tensor.storage else {}
+        copies = self._copies.setdefault(tensor.storage.version, {}) if tensor.storage else {}
         key = (tensor.offset, tensor.key, feed[1:], worker.id)
         if key not in copies or copies[key].is_lost:
             copies[key] = self.scatter(array, worker, context)

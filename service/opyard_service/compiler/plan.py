@@ -54,6 +54,14 @@ class Place(NamedTuple):
     """It is the very array that the slot holds."""
 
 
+class Overwritten(NamedTuple):
+    """What a step replaces in a resident argument."""
+
+    target: Place
+    indices: Place | None
+    """If it replaces only some of the target, which then has one axis."""
+
+
 class Step(NamedTuple):
     node: Node
     choice: Choice
@@ -101,6 +109,8 @@ class Plan:
     """Its last arguments."""
     writes: Sequence[int] = ()
     """The arguments whose new values are the last outputs. Such a plan keeps all its outputs."""
+    overwrites: Mapping[int, Overwritten] = field(default_factory=dict)
+    """By step, for those of the writes that are made in the argument's own memory."""
     sent: int = 0
     """How many of its first outputs go with the reply, although it keeps them as it writes."""
     measures: Sequence[str] = ()
@@ -114,6 +124,11 @@ class Plan:
         """The symbols that its own steps bind. A call must bring the values of all others."""
         runs = (step.launch.run for step in self.steps) if self.data_symbols else ()
         return frozenset(each for run in runs if isinstance(run, Measure) for each in run.symbols)
+
+    @functools.cached_property
+    def updated_in_place(self) -> frozenset[int]:
+        """The arguments that nothing else may read while it runs."""
+        return frozenset(each.target.slot for each in self.overwrites.values())
 
     @functools.cached_property
     def takes_seed(self) -> bool:

@@ -8,6 +8,7 @@ from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.replanning import Replanning
 from opyard_service.devices.sections import Machine
 from opyard_service.devices.steps import Seconds, Slots, Stage, StageMaker, in_turn, reader
+from opyard_service.devices.undo import saving
 from opyard_service.ir.binding import Binder
 from opyard_service.registry.launch import Control, Replanned, outermost
 
@@ -37,6 +38,9 @@ def stage_makers(
     pending: list[int] = []
     for span in outermost(plan.steps, indices):
         run = plan.steps[span.start].launch.run
+        if overwritten := plan.overwrites.get(span.start):
+            makers += [*straight(pending), functools.partial(saving, overwritten, machine)]
+            pending = []
         if not isinstance(run, Control | Replanned) or (len(span) > 1 and runs_itself(span)):
             pending += span
             continue

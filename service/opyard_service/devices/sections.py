@@ -32,6 +32,9 @@ class Machine(Protocol):
     def allocator(self, spec: Spec, *, on_host: bool, varies: bool) -> Callable[[], Tensor]: ...
     def constant(self, array: NDArray, *, on_host: bool) -> Tensor: ...
     def assign(self, targets: Sequence[Any], sources: Sequence[Any]) -> None: ...
+    def beside_turn(self, job: Callable[[], None]) -> None:
+        """Run array code to its end, on memory that no other call uses. It needs no turn."""
+
     def fetch(self, array: Any) -> NDArray:
         """A few elements of either memory, once the steps so far have run."""
 
@@ -136,6 +139,12 @@ class Section:
         places = plan.outputs if part.measure is None else plan.steps[part.measure].inputs
         self._places = binder(places)
         self.outputs = reader(self._places)
+        self._lent = [
+            (at, place.slot)
+            for at, place in enumerate(places)
+            if place and place.slot < len(plan.arguments)
+            if plan.arguments[place.slot].device == "cpu"
+        ]
         self._next: tuple[list[int], Section] | None = None
 
     def fill(self, slots: Slots) -> None:
@@ -170,6 +179,13 @@ class Section:
             raise GuardFailed({name: value for name, value in found if value is not None})
         self._next = integers, (section := Section(self._of, binder, context, self._number + 1))
         return section
+
+    def sent(self, slots: Slots) -> list[Any]:
+        """The results as arrays. A view of a resident input goes on counting as its reader."""
+        arrays = self.outputs(slots)
+        for at, slot in self._lent:
+            arrays[at] = slots[slot].lent(arrays[at])
+        return arrays
 
     def kept(self, slots: Slots, quota: Quota) -> list[Tensor]:
         """The results as resident tensors. A view of a resident input shares its storage."""

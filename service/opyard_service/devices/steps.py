@@ -89,7 +89,7 @@ def reader(places: Sequence[Place | Spec | None]) -> Callable[[Slots], list[Any]
 
 def steps_before_reply(plan: Plan) -> int:
     """Those after them can neither fail on data nor allocate, and give nothing that is sent."""
-    if not plan.keep or plan.data_symbols or any(_decides(step) for step in plan.steps):
+    if not plan.keep or plan.data_symbols or plan.overwrites or any(map(_decides, plan.steps)):
         return len(plan.steps)
     sent = {place.slot for place in plan.outputs[: plan.sent]}
     for count in range(len(plan.steps), 0, -1):

@@ -186,7 +186,8 @@ def update_slice(x: Spec, values: Spec, key: Index) -> Spec:
 
 @update_slice.reference
 def update_slice_reference(xp: Any, x: Any, values: Any, *, out: Any, key: Index) -> None:
-    out[...] = x
+    if out is not x:
+        out[...] = x
     out[as_view_key(key)] = values
 
 

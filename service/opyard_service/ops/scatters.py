@@ -132,7 +132,7 @@ def _gradient(
     return write(g, values, reduce), None, read(g) * others
 
 
-@scatter(updates=True)
+@scatter(updates=True, updates_at_offsets=True)
 def update_at(x: Spec, indices: Spec, values: Spec) -> Spec:
     """A copy of `x` after `x.flat[indices] = values`. Where an index repeats, the last one wins."""
     require_integers(indices)
@@ -143,7 +143,8 @@ def update_at(x: Spec, indices: Spec, values: Spec) -> Spec:
 
 @update_at.reference
 def update_at_reference(xp: Any, x: Any, indices: Any, values: Any, *, out: Any) -> None:
-    out[...] = x
+    if out is not x:
+        out[...] = x
     if indices.size:
         xp.put(out, checked_indices(indices, x.size), xp.broadcast_to(values, indices.shape))
 

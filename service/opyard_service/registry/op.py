@@ -261,6 +261,8 @@ class Op:
     updates: bool = False
     """Its output is its first input with some parts replaced. Its built-in kernels get the
     two as the same memory."""
+    updates_at_offsets: bool = False
+    """Those parts are the elements whose offsets are its second input."""
     internal: bool = False
     """Only the compiler calls it, so it is in no listing."""
     declared_signature: Signature | None = None

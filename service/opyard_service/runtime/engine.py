@@ -5,6 +5,7 @@ import functools
 import math
 import threading
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -27,6 +28,7 @@ from opyard_service.runtime.batcher import Batcher
 from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.hardware import Hardware
 from opyard_service.runtime.idempotency import IdempotencyCache
+from opyard_service.runtime.in_place import InPlace
 from opyard_service.runtime.loaded import Loaded, Result
 from opyard_service.runtime.measuring import Search
 from opyard_service.runtime.planner import Planner
@@ -135,10 +137,16 @@ class Engine:
     def _planned(self, work: Work, target: Target, context: CallContext) -> Loaded:
         """The plan, for inputs that have seen all of a call's writes or none."""
         inputs = work.inputs
-        while (swaps := self.residents.swaps) != inputs.swaps or swaps % 2:
-            inputs.swaps = swaps
-            inputs.find_again()
-        return self._ready(work, target, context, {})
+        while True:
+            while (swaps := self.residents.swaps) != inputs.swaps or swaps % 2:
+                inputs.swaps = swaps
+                inputs.find_again()
+            loaded = self._ready(work, target, context, {})
+            # One that it has waited for is now newer than the others.
+            if swaps == self.residents.swaps or not any(
+                isinstance(each.completion, InPlace) for each in inputs.tensors
+            ):
+                return loaded
 
     def _ready(
         self, work: Work, target: Target, context: CallContext, measured: Mapping[str, int]
@@ -159,7 +167,7 @@ class Engine:
         loaded.device.queue.end_brief_run()
         if (plan := loaded.placed.plan).keep:
             loaded.device.quota.make_room(loaded.result_bytes)
-            if isinstance(context.owner, Owner) and not plan.writes:
+            if isinstance(context.owner, Owner) and not plan.writes and context.undo_log is None:
                 self.residents.require_room(context.owner, loaded.result_bytes)
         if context.deadline is not None:
             context.check()
@@ -179,21 +187,22 @@ class Engine:
     ) -> Result:
         written = loaded.placed.plan.writes
 
-        def run() -> Result:
+        def run(in_place: InPlace) -> Result:
             """Another call may have written to the inputs while this one waited for its turn."""
             now = search
             if work.inputs.swaps != self.residents.swaps:
-                before = list(work.inputs.tensors)
+                before = list(map(weakref.ref, work.inputs.tensors))
                 first = self._planned(work, target, context)
-                if work.inputs.tensors != before:
+                if work.inputs.tensors != [each() for each in before]:
                     now = self._search(work, first, target, context)
-            outputs, used, seconds = now.run(profile)
+            outputs, used, seconds = now.run(profile, in_place.prepare)
             results, values = outputs[: -len(written)], outputs[-len(written) :]
             if not target.keep:
                 results = [self.download(each, context) for each in results]
             return [*results, *values], used, seconds
 
-        return self._writes.make(work, written, run, context, loaded.device.queue.admission)
+        copy = functools.partial(self.copy, device=None, context=context)
+        return self._writes.make(work, written, run, copy, context, loaded.device.queue.admission)
 
     def evaluate(
         self,
@@ -254,6 +263,7 @@ class Engine:
             Inputs(lambda _: [tensor], np.empty),
         )
         own = CallContext(context.deadline, context.has_left, context.owner, context.client)
+        own.undo_log = context.undo_log  # a writer's copy takes its original's place
         return self.run(op_work(schema, [{"id": ""}], {}, inputs), target, own)[0][0]
 
     def _home(self, tensor: Tensor) -> Device:

@@ -17,7 +17,7 @@ from opyard_service.runtime.work import Work
 
 
 class Search:
-    """A plan that fails a guard has had no effect, so the call starts again with another."""
+    """A plan that fails a guard leaves no effect, so the call starts again with another."""
 
     def __init__(
         self,
@@ -39,9 +39,14 @@ class Search:
                 self._learn(dict(zip(names, as_integers(result[0][0]), strict=True)))
         return self._loaded
 
-    def run(self, profile: bool) -> Result:
-        while not (self.whole_plan() and (result := self._attempt(profile))):
-            pass
+    def run(self, profile: bool, prepare: Callable[[Loaded], None] = lambda _: None) -> Result:
+        """`prepare` is called before each attempt, and undoes the writes of the one before."""
+        while True:
+            prepare(self._loaded)
+            if self._loaded.placed.plan.measures:
+                self.whole_plan()
+            elif result := self._attempt(profile):
+                break
         outputs, loaded, seconds = result
         plan = loaded.placed.plan
         if not plan.data_symbols or not depends_on_data(

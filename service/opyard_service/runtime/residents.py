@@ -154,6 +154,12 @@ class Residents:
             self._tensors.update(entries)
             self.swaps += 1
 
+    def replace(self, id: str, twin: Tensor) -> None:
+        """Give an id another tensor of the same storage, unless it has been freed."""
+        with self._lock:
+            if entry := self._tensors.get(id):
+                self._tensors[id] = twin, entry[1]
+
     def ttl(self, id: str) -> float:
         return _seconds_left(self._tensors[id][1])
 

@@ -46,9 +46,9 @@ class Weights:
             with self._loading:
                 if (tensor := self._loaded.get(key)) is None:
                     device.quota.make_room(weight.spec.nbytes)
-                    tensor = self._loaded[key] = device.upload(
-                        weight.array(self.read, self._compute)
-                    )
+                    tensor = device.upload(weight.array(self.read, self._compute))
+                    assert tensor.storage is not None
+                    tensor.storage.is_stored, self._loaded[key] = True, tensor
         if weight.node is None:  # one that was computed goes with the last plan that reads it
             self._recent[key] = (tensor, time.monotonic())
         return tensor

@@ -9,6 +9,7 @@ from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.queue.call_context import LOOK_SECONDS, CallContext
 from opyard_service.devices.queue.fairness import Admission
 from opyard_service.runtime.idempotency import IdempotencyCache
+from opyard_service.runtime.in_place import InPlace
 from opyard_service.runtime.loaded import Result
 from opyard_service.runtime.residents import Residents
 from opyard_service.runtime.work import Work
@@ -28,11 +29,13 @@ class Writes:
         self,
         work: Work,
         positions: Sequence[int],
-        run: Callable[[], Result],
+        run: Callable[[InPlace], Result],
+        copy: Callable[[Tensor], Tensor],
         context: CallContext,
         admission: Admission,
     ) -> Result:
-        """`run` is called in turn. Its last outputs replace the inputs at `positions`."""
+        """`run` is called in turn. Its last outputs replace the inputs at `positions`. `copy` is
+        for an input that it would update in place, while something else reads that."""
         ids = [work.inputs.ids.get(at, ".") for at in positions]
         if "." in "".join(ids):
             raise InvalidValue("Only a resident array with no name can be written to.")
@@ -41,12 +44,17 @@ class Writes:
 
         def write() -> Result:
             with self.turn(ids, context, admission):
-                outputs, loaded, seconds = run()
-                if context.has_left():
-                    raise Unavailable("The caller left before its writes could be made.")
-                results, values = outputs[: -len(ids)], outputs[-len(ids) :]
-                kept = [each for each in results if isinstance(each, Tensor)]
-                self._residents.swap(dict(zip(ids, values, strict=True)), kept)
+                in_place = InPlace(self._residents, work.inputs, context, copy)
+                try:
+                    outputs, loaded, seconds = run(in_place)
+                    if context.has_left():
+                        raise Unavailable("The caller left before its writes could be made.")
+                    results, values = outputs[: -len(ids)], outputs[-len(ids) :]
+                    kept = [each for each in results if isinstance(each, Tensor)]
+                    self._residents.swap(dict(zip(ids, values, strict=True)), kept)
+                    in_place.commit()
+                finally:
+                    in_place.end()
             return results, loaded, seconds
 
         result: Result = (

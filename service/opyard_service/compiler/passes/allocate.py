@@ -10,17 +10,21 @@ from opyard._core.spec import Spec, spec_of_bytes
 from opyard_service.compiler.passes import arenas
 from opyard_service.compiler.passes.arenas import Block
 from opyard_service.compiler.passes.coalescing import coalesce
+from opyard_service.compiler.passes.overwriting import Part
 from opyard_service.compiler.passes.selection import Selected, Selection
-from opyard_service.compiler.plan import Lowered, Place, Plan, Step
+from opyard_service.compiler.plan import Lowered, Overwritten, Place, Plan, Step
 from opyard_service.ir.strides import contiguous_strides
 from opyard_service.ir.value import Value
 from opyard_service.registry.launch import Blank, Control, Launch
 
 
 def allocate(selection: Selection, lowered: Lowered) -> Plan:
-    layout, (homes, idle) = selection.layout, coalesce(selection)
+    written = [*map(list(selection.arguments).__getitem__, lowered.program.writes)]
+    layout, (homes, idle, overwritten) = selection.layout, coalesce(selection, written)
     given = [*selection.arguments, *(owner for owner in homes if owner.constant is not None)]
     blocks = {value: Block(0, 0, 0, value.on_host, slot) for slot, value in enumerate(given)}
+    for argument in filter(homes.__contains__, written):
+        blocks |= dict.fromkeys(homes[argument].owners, blocks[argument])
     for owner, (owners, spans) in homes.items():
         if owner not in blocks:
             during = spans[0].begin // 2, spans[-1].end // 2
@@ -31,10 +35,10 @@ def allocate(selection: Selection, lowered: Lowered) -> Plan:
         for at, step in enumerate(selection.steps)
         if at not in idle and not isinstance(step.launch.run, Blank)
     }
-    written = {given[at] for at in lowered.program.writes}
+    replaced_arguments = set(written)
     extras: list[tuple[Block | None, Block | None]] = []
     for at, step in steps.items():
-        sizes = (step.launch.scratch, _transient_bytes(step, selection, written))
+        sizes = (step.launch.scratch, _transient_bytes(step, selection, replaced_arguments))
         times = [(at, at), selection.invariant_during.get(at, (at, at))]
         scratch, constant = (
             None if same(nbytes, 0) else Block(nbytes, *during, step.node.on_host)
@@ -74,6 +78,12 @@ def allocate(selection: Selection, lowered: Lowered) -> Plan:
             return None
         return Place(block.slot, block.offset, spec_of_bytes(block.nbytes), (1,))
 
+    def replaced(step: Selected, part: Part) -> Overwritten:
+        (shape, strides, offset), whole = part.elements, place(step.node.outputs[0])
+        spec = Spec(shape, whole.spec.dtype)
+        target = Place(whole.slot, offset * spec.dtype.itemsize, spec, strides)
+        return Overwritten(target, place(part.indices) if part.indices else None)
+
     return Plan(
         arguments=list(selection.arguments.values()),
         constants=given[len(selection.arguments) :],
@@ -93,6 +103,7 @@ def allocate(selection: Selection, lowered: Lowered) -> Plan:
             for (at, step), (scratch, constant) in zip(steps.items(), extras, strict=True)
         ],
         outputs=[place(value) for value in selection.outputs],
+        overwrites={renumbered(at): replaced(steps[at], x) for at, x in overwritten.items()},
         keep=selection.keep,
         result_bytes=result_bytes,
         notes=list(dict.fromkeys(selection.notes)),

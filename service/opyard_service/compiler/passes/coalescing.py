@@ -5,9 +5,11 @@ the other, they may only if its kernel says so.
 """
 
 import bisect
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from opyard_service.compiler.passes.lifetimes import Span, lifetimes
+from opyard_service.compiler.passes.overwriting import Part, overwritten_parts
 from opyard_service.compiler.passes.selection import Selection
 from opyard_service.ir.value import Value
 
@@ -24,10 +26,13 @@ class Coalesced(NamedTuple):
     """By owner."""
     idle: set[int]
     """The copies whose two sides are the same memory."""
+    overwritten: dict[int, Part]
+    """By step, for those that write in an argument's memory."""
 
 
-def coalesce(selection: Selection) -> Coalesced:
-    """The plan's own copies come first, and of those the ones in the most loops."""
+def coalesce(selection: Selection, written: Sequence[Value]) -> Coalesced:
+    """The plan's own copies come first, and of those the ones in the most loops. Only the `written`
+    arguments, whose new values are the last outputs, may share their memory."""
     homes = {owner: Home([owner], spans) for owner, spans in lifetimes(selection).items()}
     moves = sorted(selection.moves, key=lambda at: -selection.moves[at])
     offers = {at: selection.proposals(at) for at in (*moves, *range(len(selection.steps)))}
@@ -38,7 +43,15 @@ def coalesce(selection: Selection) -> Coalesced:
                 small, large = sorted((homes[new], homes[old]), key=lambda each: len(each.owners))
                 _join(homes, small, large, offers)
     idle = {at for at in moves for new, old in offers[at] if homes[new] is homes[old]}
-    return Coalesced(homes, idle)
+    overwritten: dict[int, Part] = {}
+    for argument, value in zip(written[::-1], selection.outputs[::-1], strict=False):
+        home = homes[owner := selection.layout(value).owner]
+        if found := overwritten_parts(selection, argument, home.owners, idle):
+            _join(homes, homes[argument], home, offers)
+            if homes[argument] is homes[owner]:
+                idle.add(found[0])
+                overwritten |= found[1]
+    return Coalesced(homes, idle, overwritten)
 
 
 def _join(

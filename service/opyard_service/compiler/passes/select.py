@@ -10,6 +10,7 @@ from opyard._core.errors import Error
 from opyard._core.lengths import structure
 from opyard._core.spec import Spec
 from opyard_service.compiler.passes.late import launch_at
+from opyard_service.compiler.passes.outliving import outliving_views
 from opyard_service.compiler.passes.selection import Layout, Selected, Selection
 from opyard_service.compiler.plan import Argument
 from opyard_service.ir.program import Node, Program, updated_input
@@ -27,10 +28,12 @@ def select(
     given = dict(zip(program.inputs, arguments, strict=True))
     selection = Selection(given, keep, notes=[*program.notes])
     selecting = _Selecting(selection, selector, set(program.outputs))
-    selecting.add_all(program.nodes)
+    outputs = selecting.add_all(program.nodes, program.outputs)
 
     taken: set[Value] = set()
-    for value in program.outputs:
+    # Where a result is also a written argument's new value, the result is the copy.
+    count = len(program.results)
+    for value in (*outputs[count:], *outputs[:count]):
         owner = selection.layout(value).owner
         if argument := selection.arguments.get(owner):
             # A kept view of a resident array shares its storage, as a NumPy view does.
@@ -39,6 +42,8 @@ def select(
             stands = owner.constant is None and owner not in taken and selection.is_whole(value)
         selection.outputs.append(value if stands else selecting.copy(value, None))
         taken.add(selection.layout(selection.outputs[-1]).owner)
+    writes = len(program.writes)
+    selection.outputs = selection.outputs[writes:] + selection.outputs[:writes]
     return selection
 
 
@@ -51,13 +56,18 @@ class _Selecting:
         self._copies: dict[Value, Value] = {}
         self._loops = 0
 
-    def add_all(self, nodes: Sequence[Node]) -> None:
-        for node in nodes:
+    def add_all(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Value]:
+        """Gives the values that stand for `outputs`."""
+        outliving, copies = outliving_views(nodes, outputs), dict[Value, Value]()
+        for at, node in enumerate(nodes):
             try:
-                self._add(node, self._selector.at(node))
+                for view in outliving.get(at, ()):
+                    copies[view] = self.copy(view, node.origin)
+                self._add(node.rewired(copies) if copies else node, self._selector.at(node))
             except Error as error:
                 error.context.setdefault("node", node.origin or "")
                 raise
+        return [copies.get(value, value) for value in outputs]
 
     def _add(self, node: Node, selector: Selector) -> None:
         selection = self._selection
@@ -140,8 +150,7 @@ class _Selecting:
     ) -> Sequence[Value]:
         """Its steps, which end with its results in the memory of `targets`."""
         selection, outer_copies = self._selection, dict(self._copies)
-        nodes, results = region.on(inputs)
-        self.add_all(nodes)
+        results = self.add_all(*region.on(inputs))
         moves = [
             (x, y) for x, y in zip(targets, results, strict=False) if not selection.is_all(x, y)
         ]

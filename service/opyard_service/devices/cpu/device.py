@@ -115,6 +115,9 @@ class CpuDevice:
         for target, source in zip(targets, sources, strict=True):
             target[...] = source
 
+    def beside_turn(self, job: Callable[[], None]) -> None:
+        job()
+
     def fetch(self, array: NDArray) -> NDArray:
         return array
 
@@ -122,7 +125,7 @@ class CpuDevice:
         return Tensor(array, Storage(array, self.quota))
 
     def download(self, tensor: Tensor) -> NDArray:
-        return tensor.array
+        return tensor.lent(tensor.array)
 
 
 class CpuPlan:
@@ -152,7 +155,7 @@ class CpuExecutable:
             return self._start(inputs, context)
         device, slots = self._device, self._slots(inputs)
         last = device.queue.run(lambda: self._first.run(slots, seconds, context), context)
-        return last.kept(slots, device.quota) if self._plan.keep else last.outputs(slots)
+        return last.kept(slots, device.quota) if self._plan.keep else last.sent(slots)
 
     def _start(self, inputs: Sequence[Tensor], context: CallContext) -> list[Tensor]:
         device, tail = self._device, self._tail

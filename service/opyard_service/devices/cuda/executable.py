@@ -65,6 +65,10 @@ class GpuMachine:
 
         Temporaries(self._gpu.pool, self._gpu.stream).run(copy)
 
+    def beside_turn(self, job: Callable[[], None]) -> None:
+        with self._gpu.current():
+            Temporaries(self._gpu.pool, self._gpu.uploads).run(job)
+
     def fetch(self, array: Any) -> NDArray:
         if isinstance(array, np.ndarray):
             return array
@@ -190,7 +194,7 @@ class CudaExecutable:
             last = gpu.queue.run(lambda: self._first.run(slots, seconds, context), context)
             if self._plan.keep:
                 return last.kept(slots, gpu.quota)
-            arrays = last.outputs(slots)
+            arrays = last.sent(slots)
             results = gpu.copies_out([arrays[at] for at in of.downloaded])
             for at, result in zip(of.downloaded, results, strict=True):
                 arrays[at] = result

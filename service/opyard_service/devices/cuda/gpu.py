@@ -48,7 +48,7 @@ class Gpu:
         runtime.setDevice(index)
         self._properties = properties = runtime.getDeviceProperties(index)
         self.compiler = Compiler(10 * properties["major"] + properties["minor"], host.cache)
-        self.stream, self._uploads, self._downloads = (
+        self.stream, self.uploads, self._downloads = (
             cupy.cuda.Stream(non_blocking=True) for _ in range(3)
         )
         self._workspace = Allocation(WORKSPACE_BYTES)
@@ -106,9 +106,9 @@ class Gpu:
         copies = [self.pool.empty(each.shape, each.dtype) for each in arrays]
         for array, copy in zip(arrays, copies, strict=True):
             pin(array)
-            self.copy(copy.data.ptr, array.ctypes.data, array.nbytes, self._uploads)
+            self.copy(copy.data.ptr, array.ctypes.data, array.nbytes, self.uploads)
         if arrays:
-            self._uploads.synchronize()
+            self.uploads.synchronize()
         return list(map(CudaTensor, copies))
 
     def copies_out(self, arrays: Sequence[Any]) -> list[NDArray]:
@@ -172,7 +172,7 @@ class Gpu:
         if self._is_hung:
             return "a kernel that does not end"
         try:
-            self._uploads.synchronize()
+            self.uploads.synchronize()
         except runtime.CUDARuntimeError as error:
             return str(error)
         return None

@@ -74,13 +74,21 @@ class Quota:
             self.small -= small
 
 
+class Token:
+    """Something to refer to weakly."""
+
+    __slots__ = ("__weakref__",)
+
+
 class Storage:
     """Resident memory. It lives, and counts against its quota, while any tensor views it.
 
-    It never changes: a write makes a new storage, so what is built from this one stays right.
+    Whoever reads it holds one of those tensors, so a call that holds them all may write in it.
     """
 
     _charged = _small = 0
+    is_stored = False
+    """It is a stored array's, which later calls find by its digest."""
 
     def __init__(self, array: NDArray, quota: Quota) -> None:
         self._quota, self.device = quota, quota.device
@@ -90,7 +98,29 @@ class Storage:
             quota.make_room(nbytes)
         self._charged, self.nbytes, self._small = nbytes, nbytes, small
         self.whole = array
+        self.version = Token()
+        """It goes with the next write, and so may key whatever is made from the elements."""
         self._constants: dict[Hashable, Tensor] = {}
+        self._viewed = Token()
+
+    @property
+    def is_writable(self) -> bool:
+        is_read_only = isinstance(self.whole, np.ndarray) and not self.whole.flags.writeable
+        return not (self.is_stored or is_read_only)
+
+    @property
+    def tensor_count(self) -> int:
+        return weakref.getweakrefcount(self._viewed)
+
+    def share(self) -> object:
+        """For a tensor to hold. Weak references with a callback are all distinct, and counting
+        them runs no Python code when a tensor goes."""
+        return weakref.ref(self._viewed, id)
+
+    def note_write(self) -> None:
+        self.version = Token()
+        with self._quota.lock:
+            self.drop_constants()
 
     def constant(self, layout: Hashable, build: Callable[[], "Tensor"]) -> "Tensor":
         """The buffer for `layout`, shared by all plans. With the quota full, it is not kept."""
@@ -126,6 +156,7 @@ class Tensor:
     __slots__ = (
         "__weakref__",
         "_address",
+        "_share",
         "array",
         "completion",
         "key",
@@ -142,6 +173,7 @@ class Tensor:
         self.key: Any = (array.shape, array.dtype)
         """All that a plan depends on, in a form that is quick to hash."""
         if storage:
+            self._share = storage.share()
             aligned = math.gcd(offset, VECTOR_BYTES)
             self.key = _key(*self.key, array.strides, storage.device, aligned)
         self.completion: Completion | None = None
@@ -170,6 +202,19 @@ class Tensor:
         """Until its data may be read. Raises if the run that should have computed it failed."""
         if self.completion is not None:
             self.completion.wait(context)
+
+    def twin(self, completion: Completion | None = None) -> "Tensor":
+        """Another for the same elements."""
+        twin = type(self)(self.array, self.storage, self.offset)
+        twin.name, twin.completion = self.name, completion
+        return twin
+
+    def lent(self, array: NDArray) -> NDArray:
+        """A contiguous part of it, as an array that holds this tensor, as all its views do too."""
+        # A view's base is the first array that does not view another array, and so is this one.
+        memory = np.frombuffer(bytes_of(array).data, np.uint8)
+        weakref.finalize(memory, id, self).atexit = False
+        return memory.view(array.dtype).reshape(array.shape)
 
     def view(self, offset: int, spec: Spec, strides: Strides) -> NDArray:
         memory = bytes_of(self.storage.whole if self.storage else self.array)

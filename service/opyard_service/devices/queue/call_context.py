@@ -31,6 +31,8 @@ class CallContext:
     next_look: float = 0.0
     pushed_out: str | None = None
     """Why it has lost its place among those who wait."""
+    undo_log: list[Callable[[], None]] | None = None
+    """Of a call that writes. Each entry puts back what one step has overwritten."""
 
     def check(self) -> None:
         if self.deadline is not None and time.monotonic() > self.deadline:

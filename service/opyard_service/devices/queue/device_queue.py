@@ -149,12 +149,14 @@ class DeviceQueue:
         if (run := self._unattended) and run.is_brief:
             run.end()
 
-    def settle(self) -> None:
+    def settle(self, context: CallContext | None = None) -> None:
         """Wait for the job that nobody waits for, which may hold memory that was freed."""
         if run := self._unattended:
             if run.is_brief:
                 run.end()
-            run.reached.wait()
+            while not run.reached.wait(LOOK_SECONDS):
+                if context:
+                    context.check()
 
     @contextlib.contextmanager
     def turn(self, context: CallContext) -> Iterator[None]:
