@@ -31,6 +31,7 @@ from opyard._array.symbol import (
     value_of,
     xp,
 )
+from opyard._array.updates import deferring
 from opyard._array.writes import write, writing
 from opyard._core.dlpack import imported
 from opyard._core.dtypes import NDArray, kind_of
@@ -52,23 +53,54 @@ def get_item(x: Any, key: Any) -> Any:
     result = _taken(x, items)
     if _takes_a_view(x, items):
         # The index may be written to later, which must not move the view.
-        fixed = tuple(xp.copy(item) if is_array(item) else item for item in items)
+        fixed = tuple(_as_it_is_now(item) if is_array(item) else item for item in items)
         link(result, View(x, _taken, Lens(_view_at_integers, _put_at), (fixed,), {}, None))
         return result
     return with_index_layout(result, x, items)
 
 
+def _as_it_is_now(index: Symbol) -> Any:
+    """A traced value never changes, and a resident one may."""
+    is_traced = index._backend is RECORDING.get()
+    return type(index)(index._backend, value_of(index)) if is_traced else xp.copy(index)
+
+
 def set_item(x: Any, key: Any, value: Any) -> None:
     with writing(x):
         items, value = items_of(key), _assignable(x, imported(value))
+        if _is_view_at(x, items, value):
+            return  # as after `x[key] += y`, where the view has been written to already
         if (source := _row_of(x, value)) is not None and len(items) == 1 and type(items[0]) is int:
             _copy_row(x, items[0], source, value)
         elif not any(map(is_array, items)):
-            write(x, xp.update_slice(x, value, items))
+            _put_slice(x, items, value)
         elif len(items) == 1 and is_mask(items[0]):
             write(x, _put_where(x, items[0], value))
         else:
-            write(x, _put_at(xp, x, value, None, items))
+            write(x, _put_at(deferring, x, value, None, items))
+
+
+def _put_slice(x: Any, items: tuple[Any, ...], value: Any) -> None:
+    write(x, deferring.update_slice(x, value, items))
+
+
+def _is_view_at(x: Any, items: tuple[Any, ...], value: Any) -> bool:
+    """Whether `value` is the view `x[items]`."""
+    view = value._view if isinstance(value, Symbol) else None
+    if view is None or view.base is not x or not view.args or not has_spec(x):
+        return False
+    is_indexed = view.lens is LENSES["slice"] or view.take is _taken
+    return is_indexed and _is_same_key(view.args[0], items) and is_view(value)
+
+
+def _is_same_key(a: Any, b: Any) -> bool:
+    if type(a) is type(b) is slice:
+        return _is_same_key((a.start, a.stop, a.step), (b.start, b.stop, b.step))
+    if type(a) is type(b) is tuple:
+        return len(a) == len(b) and all(map(_is_same_key, a, b))
+    if isinstance(a, Symbol) and isinstance(b, Symbol):
+        return a._backend is b._backend and bool(value_of(a) == value_of(b))
+    return not (is_array(a) or is_array(b)) and same(a, b)
 
 
 def _is_traced_mask(item: Any) -> bool:
@@ -91,15 +123,16 @@ def _copy_row(x: Any, target: int, source: int, row: Symbol) -> None:
     """Shuffles swap rows with `x[i], x[j] = x[j], x[i]`, unless `x` is NumPy's own array. Rows are
     views, so that would lose one. It shows at the second write, whose view predates the first."""
     family = x._family
-    is_swap = family.copied_row == (family.writes, source, target) and source != target
-    if is_swap and row._seen == family.writes - 1:
-        write(x, xp.update_slice(x, type(row)(row._backend, row._value), (source,)))
+    copied, lost = family.copied_row or (None, None)
+    if copied == (family.writes, source, target) and row._seen == family.writes - 1:
+        _put_slice(x, (source,), lost)
         raise InvalidValue(
             "A swap of two rows, as in a shuffle, would lose one, since rows are views. The array "
             "is unchanged. Write x[...] = x[rng.permutation(len(x))], or x[[i, j]] = x[[j, i]]."
         )
-    write(x, xp.update_slice(x, row, (target,)))
-    family.copied_row = (family.writes, target, source)
+    lost = xp.copy(x[target])
+    _put_slice(x, (target,), row)
+    family.copied_row = (family.writes, target, source), lost
 
 
 def _assignable(x: Any, value: Any) -> Any:
@@ -201,11 +234,11 @@ def _put_where(x: Any, mask: Any, value: Any) -> Any:
     mask = fitted(mask, x.shape[: mask.ndim])
     lengths, rest = shape_of(value), x.ndim - mask.ndim
     if not may_equal(mask.shape, x.shape[: mask.ndim]):
-        return _put_at(xp, x, value, None, (mask,))
+        return _put_at(deferring, x, value, None, (mask,))
     if len(lengths) > rest:
         count = lengths[-rest - 1]
         return _put_at(
-            xp, x, value, None, (mask,), None if is_supposed(count) or count == 1 else count
+            deferring, x, value, None, (mask,), None if is_supposed(count) or count == 1 else count
         )
     filled = xp.update_slice(x, value, ())
     return xp.where(mask[(..., *[None] * rest)] if rest else mask, filled, x)

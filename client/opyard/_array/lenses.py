@@ -19,6 +19,11 @@ class Lens(NamedTuple):
     may_copy: bool = False
     """Whether the lengths and the strides decide if it is a view at all."""
 
+    @property
+    def keeps_order(self) -> bool:
+        """Whether the view has all of its base's elements, in the same order."""
+        return self.put is _put_reshaped
+
 
 def _reshaped(x: NDArray, shape: Any) -> NDArray | None:
     try:

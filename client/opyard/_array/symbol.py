@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -69,6 +70,8 @@ class Stored(abc.ABC):
     id: str
     device: str
     sharding: Sharding | None
+    is_released = False
+    """The view that has it must be taken again before it is read."""
 
     @abc.abstractmethod
     def download(self) -> NDArray: ...
@@ -83,6 +86,14 @@ class Stored(abc.ABC):
     @abc.abstractmethod
     def note_view(self, view: "Symbol") -> None:
         """`view` has just been taken from this array."""
+
+    @abc.abstractmethod
+    def released(self) -> "Stored":
+        """One that describes the same array, but does not keep it on the server."""
+
+    @abc.abstractmethod
+    def update(self, op: str, shape: Shape, args: Sequence[Any]) -> None:
+        """Give the array the elements of `op(array.reshape(shape), *args)`, in one call."""
 
 
 RECORDING: ContextVar[Backend | None] = ContextVar("recording", default=None)
@@ -114,11 +125,20 @@ class Family:
 
     turns: Locks
     writes: int = 0
-    copied_row: tuple[int, int, int] | None = None
-    """After `x[i] = x[j]`: the count of writes, `i` and `j`."""
+    copied_row: tuple[tuple[int, int, int], "Symbol"] | None = None
+    """After `x[i] = x[j]`: the count of writes, `i` and `j`; and what `x[i]` was."""
+    resident_views: "weakref.WeakValueDictionary[int, Symbol] | None" = None
+    """By `id`: those that have been taken on the server since the last write."""
     guessed: tuple[Any, ...] = ()
     """Lengths whose hints decided whether a reshape is a view. That matters only to a write, which
     therefore fixes them."""
+
+    def note_view(self, view: "Symbol") -> None:
+        if not isinstance(view._value, Stored):
+            return
+        if self.resident_views is None:
+            self.resident_views = weakref.WeakValueDictionary()
+        self.resident_views[id(view)] = view
 
     def note_guessed(self, lengths: Sequence[Any]) -> None:
         self.guessed = tuple({id(n): n for n in (*self.guessed, *lengths)}.values())
@@ -188,14 +208,24 @@ def is_scalar(symbol: Symbol) -> bool:
 
 def value_of(symbol: Symbol) -> Any:
     """The backend's handle for what `symbol` holds now."""
-    if symbol._view is not None and symbol._seen != symbol._family.writes:
-        for each, view in aliasing_views(symbol):
-            if each._seen != each._family.writes:
+    if symbol._view is None:
+        return symbol._value
+    # Another thread's write may release a view at any moment.
+    while _is_stale(symbol, value := symbol._value) and (views := aliasing_views(symbol)):
+        for each, view in views:
+            if _is_stale(each, each._value):
                 writes = each._family.writes
                 with _at_home(each):
-                    each._value = view.of(view.take, view.base)._value
+                    value = each._value = value_of(view.of(view.take, view.base))
                 each._seen = writes
-    return symbol._value
+                each._family.note_view(each)
+                if each is symbol:
+                    return value
+    return value
+
+
+def _is_stale(view: Symbol, value: Any) -> bool:
+    return view._seen != view._family.writes or getattr(value, "is_released", False)
 
 
 def _at_home(symbol: Symbol) -> contextlib.AbstractContextManager[None]:
@@ -346,20 +376,20 @@ def apply_on(backend: Backend, op: str, args: Sequence[Any], kwargs: Mapping[str
     result = backend.emit(op, args, kwargs)
     if op in LENSES and isinstance(base := args[0] if args else kwargs["x"], Symbol):
         traced: list[Any] = []
-        given = _as_they_are_now(args[1:], traced)
-        named = {key: _as_they_are_now(x, traced) for key, x in kwargs.items() if key != "x"}
+        given = as_they_are_now(args[1:], traced)
+        named = {key: as_they_are_now(x, traced) for key, x in kwargs.items() if key != "x"}
         for index, each in enumerate(result) if isinstance(result, tuple) else [(None, result)]:
             link(each, View(base, xp[op], LENSES[op], given, named, index, bool(traced)))
     return result
 
 
-def _as_they_are_now(given: Any, traced: list[Any]) -> Any:
+def as_they_are_now(given: Any, traced: list[Any]) -> Any:
     """A view is taken again later, by when a traced integer among its attributes may have been
     written to. Those, and the lengths that depend on data, are added to `traced`."""
     if type(given) is slice:
-        return slice(*_as_they_are_now((given.start, given.stop, given.step), traced))
+        return slice(*as_they_are_now((given.start, given.stop, given.step), traced))
     if type(given) in (tuple, list):
-        return type(given)([x if type(x) is int else _as_they_are_now(x, traced) for x in given])
+        return type(given)([x if type(x) is int else as_they_are_now(x, traced) for x in given])
     if not isinstance(given, Symbol):
         traced += [given] * is_supposed(given)
         return given
@@ -375,6 +405,7 @@ def link(symbol: Symbol, view: View) -> None:
     symbol._seen = symbol._family.writes
     if isinstance(view.base._value, Stored):
         view.base._value.note_view(symbol)
+        symbol._family.note_view(symbol)
     symbol._layout = _AS_VIEWED if view.lens.reorders or view.base._layout is not None else None
     if view.lens is LENSES["reshape"]:
         _let_go_if_copied(symbol)

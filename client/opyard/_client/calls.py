@@ -1,6 +1,8 @@
 """Calls that run now, and the resident arrays that they leave on the server."""
 
+import collections
 import contextlib
+import copy
 import functools
 import operator
 import weakref
@@ -16,8 +18,10 @@ from opyard._array.namespace import Namespace
 from opyard._array.symbol import Stored, Symbol, is_view, recording, value_of
 from opyard._client.catalog import Mirror, op_path
 from opyard._client.connection import Connection
+from opyard._client.keyed import KeyedGraphs, OpenKey
 from opyard._client.progress import whole
-from opyard._core.dtypes import PYTHON_NUMBERS, NDArray, as_dtype, as_ndarray
+from opyard._core.cache import Cache
+from opyard._core.dtypes import PYTHON_NUMBERS, DType, NDArray, as_dtype, as_ndarray
 from opyard._core.errors import (
     NUMPY_ERRORS,
     ArrayLost,
@@ -26,10 +30,11 @@ from opyard._core.errors import (
     NotFound,
     from_numpy,
 )
+from opyard._core.lengths import plain
 from opyard._core.reports import Step, decode_step
 from opyard._core.sbp import CLUSTER, Sharding, parse_sbp
 from opyard._core.schema import Operand
-from opyard._core.spec import Spec
+from opyard._core.spec import Shape, Spec
 from opyard._core.wire.literals import as_literal
 from opyard._core.wire.tensors import decode_spec, encode_spec, fitted
 
@@ -38,6 +43,7 @@ LEFT_ITS_TRACE = (
     "Return it from the function instead."
 )
 _MOST_STATIC_ELEMENTS = 64
+_MOST_KEY_PATTERNS = 16
 _DATA = operator.itemgetter("data")
 
 
@@ -45,6 +51,8 @@ class Resident(Stored):
     """The client's hold on an array in the server, which goes when this is collected."""
 
     _get_again: Callable[[], Symbol | None] | None = None
+    first_keys: Cache[str, OpenKey] | None = None
+    """Of the slices that have been taken of it, by pattern."""
 
     def __init__(self, caller: "Caller", described: dict[str, Any]) -> None:
         self.id: str = described["id"]
@@ -102,6 +110,24 @@ class Resident(Stored):
         if self._get_again and isinstance(view._value, Resident):
             view._value.recover_by(functools.partial(_taken_again, weakref.ref(view)))
 
+    def released(self) -> "Resident":
+        released = copy.copy(self)
+        released.is_released, released._collected = True, collections.deque()
+        return released
+
+    def update(self, op: str, shape: Shape, args: Sequence[Any]) -> None:
+        caller, key = self.caller.unfused, None
+        if op == "update_slice":
+            args, key = args[:-1], OpenKey.of(as_literal(args[-1]))
+        *indices, values = args
+        # The graph takes a number as it comes, so a constant's checks are made here.
+        if type(values) in PYTHON_NUMBERS:
+            with np.errstate(over="ignore"):
+                values = host_array(values, self.spec.dtype)
+        tensors = [{"id": self.id}, *map(encode_tensor, (*indices, values))]
+        run = functools.partial(caller.run, keep=False, writes=True)
+        caller.keyed.write(run, op, tensors, key, (self.spec.shape, shape))
+
     def recover(self) -> None:
         if (get_again := self._get_again) is None:
             return
@@ -153,6 +179,12 @@ class Caller:
         self.snapshots: weakref.WeakValueDictionary[Any, Any] = (
             root.snapshots if root else weakref.WeakValueDictionary()
         )
+        self.keyed: KeyedGraphs = root.keyed if root else KeyedGraphs(self.request)
+
+    @functools.cached_property
+    def unfused(self) -> "Caller":
+        """Its graphs compile no more than an op does that is called alone."""
+        return self.using(fuse=False)
 
     def using(self, **options: Any) -> "Caller":
         return type(self)(self.connection, self.options | options, self.root)
@@ -184,6 +216,8 @@ class Caller:
         self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any], *, keep: bool = False
     ) -> Any:
         """The results stay resident with `keep`, or if an argument is."""
+        if op == "slice" and not kwargs and (view := self._sliced_again(*args)) is not None:
+            return view
         schema = self.mirror.schema(op)
 
         def tensor(value: Any, operand: Operand) -> Any:
@@ -207,6 +241,20 @@ class Caller:
             self.mirror.forget(op)
             schema = self.mirror.schema(ran)
         return schema.packed(outputs)
+
+    def _sliced_again(self, x: Any = None, key: Any = None, *others: Any) -> Array | None:
+        """A key's ints are static for an array's first slice, and arguments once they change."""
+        is_resident = isinstance(x, Symbol) and isinstance(x._value, Resident)
+        if others or self is not self.root or not is_resident or type(key) is not tuple:
+            return None
+        held, opened = resident_of(x), OpenKey.of(as_literal(key))
+        if held.first_keys is None:
+            held.first_keys = Cache(_MOST_KEY_PATTERNS)
+        if held.sharding or held.first_keys.setdefault(repr(opened.pattern), opened) == opened:
+            return None
+        run = functools.partial(self.unfused.run, keep=True)
+        view: Array = self.keyed.slice(run, encode_tensor(x), opened)[1][0]
+        return view
 
     def infer(self, value: Resident) -> Spec:
         return value.spec
@@ -306,20 +354,28 @@ def resident_of(array: Symbol) -> Resident:
     return resident
 
 
-def host_array(value: Any) -> NDArray:
+def host_array(value: Any, dtype: DType | None = None) -> NDArray:
     if isinstance(value, Spec):
         raise InvalidType(f"{value!r} has no data. Only infer, explain and has_kernel take a Spec.")
     try:
-        return as_ndarray(value)
+        return as_ndarray(value) if dtype is None else np.asarray(plain(value), dtype)
     except NUMPY_ERRORS as error:
         raise from_numpy(error) from None
+
+
+class _ViewId(dict[str, str]):
+    """A write to its base releases a view, which must last for as long as a request names it."""
+
+    def __init__(self, held: Resident) -> None:
+        self["id"], self._held = held.id, held
 
 
 def encode_tensor(value: Any) -> Any:
     if type(value) is np.ndarray:
         return value
     if isinstance(value, Symbol):
-        return {"id": resident_of(value).id}
+        held = resident_of(value)
+        return {"id": held.id} if value._view is None else _ViewId(held)
     return as_literal(value) if type(value) in PYTHON_NUMBERS else host_array(value)
 
 
