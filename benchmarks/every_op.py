@@ -26,7 +26,7 @@ LONG_SECONDS = 0.005
 
 _ENOUGH_SECONDS = 0.2
 _SPINNING_SECONDS = 0.1  # of the idle threads of BLAS and PyTorch
-_NOT_COMPARED = ("random_", "eig", "svd", "qr")  # in their values, which the library may choose
+_NOT_COMPARED = ("random_", "eig", "svd", "qr", "argsort")  # the library may choose their values
 
 
 def timed_ops() -> list[Op]:

@@ -67,7 +67,6 @@ def _quantize(x: np.ndarray, scale: np.ndarray, dtype: str) -> np.ndarray:
 
 _RNG = np.random.default_rng(0)
 _SPELLED: dict[str, Callable[..., Any]] = {
-    "argsort": partial(np.argsort, stable=True),
     "as_float": lambda x: x.astype(np.result_type(x, np.float16)),
     "dequantize": lambda x, scale: x * scale,
     "einsum": lambda operands, subscripts: np.einsum(subscripts, *operands, optimize=True),

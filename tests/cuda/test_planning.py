@@ -161,3 +161,13 @@ def test_with_no_gpu_auto_serves_on_the_cpu_and_says_why(data_dir, capfd):
         assert yard.put(np.ones(3)).device == "cpu"
         assert [k.available for k in yard.kernels("add", device="cuda")] == [False, False]
     assert "Running on the CPU, with no GPU. " in capfd.readouterr().err
+
+
+def test_long_attention_stores_the_scores_of_a_block_of_queries_at_a_time(gpu):
+    x = Spec((8, 32, 4096, 128), "bfloat16")
+    assert gpu.explain("attention", x, x, x, causal=True).peak_bytes < 5 * 2**30
+
+
+def test_a_long_product_of_16_bit_floats_stays_with_cublas(gpu):
+    a, b = Spec((64, 40_000), "bfloat16"), Spec((40_000,), "bfloat16")
+    assert ("matmul", "cublas") in [(s.op, s.kernel) for s in gpu.explain("matmul", a, b).steps]

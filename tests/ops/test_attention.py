@@ -81,3 +81,13 @@ def test_a_million_keys_neither_drift_nor_need_room_for_their_scores(yard):
 def test_huge_values_overflow_no_sooner_than_their_mean_does(yard):
     q, v = np.zeros((1000, 4), np.float32), np.full((1000, 4), 3e38, np.float32)
     np.testing.assert_allclose(yard.using(kernel="tiled").ops.attention(q, q, v), v, rtol=1e-5)
+
+
+@pytest.mark.heavy
+def test_the_expansion_takes_very_many_queries_in_blocks(yard):
+    rng = np.random.default_rng(0)
+    q, k, v = rng.standard_normal((3, 16_401, 8), np.float32)
+    mask = rng.random((16_401, 1)) < 0.9
+    whole = yard.using(kernel="tiled").ops.attention(q, k, v, mask, causal=True)
+    in_blocks = yard.using(kernel="expansion").ops.attention(q, k, v, mask, causal=True)
+    assert_close(in_blocks, whole, q.dtype, ulps=32, scale=1)

@@ -68,15 +68,90 @@ def test_the_gradient_of_a_partition_follows_each_element(yard):
     assert_array_equal(gradient(x), 2 * x)
 
 
+@pytest.mark.parametrize(
+    "dtype", ["float32", *(pytest.param(x, marks=heavy) for x in ("f8", "i4", "i8"))]
+)
 @pytest.mark.parametrize("largest", [True, False])
-def test_topk_with_and_without_ties(yard, largest):
-    distinct = np.random.default_rng(0).permutation(70 * 1000).reshape(70, -1).astype(float)
-    for x in (distinct, hard((70, 1000), "float64")):
+def test_topk_with_and_without_ties(yard, largest, dtype):
+    rising = np.arange(70_070, dtype=dtype).reshape(70, -1)
+    lowest = np.full_like(rising, hard(N, dtype).min(where=~np.isnan(hard(N, dtype)), initial=0))
+    for x in (rising, np.random.default_rng(0).permuted(rising), hard((70, 1001), dtype), lowest):
         order = descending_order(x, 1) if largest else np.argsort(x, stable=True)
-        assert_array_equal(yard.ops.topk(x, 20, largest=largest)[1], order[:, :20])
+        for k in (1, 31, 200):
+            values, indices = yard.ops.topk(x, k, largest=largest)
+            assert_array_equal(indices, order[:, :k])
+            assert_array_equal(values, np.take_along_axis(x, indices, 1), strict=True)
+        in_columns = x.reshape(2, 35, -1).mT.copy()
+        indices = yard.ops.topk(in_columns, 7, axis=1, largest=largest)[1]
+        assert_array_equal(indices.mT.reshape(70, 7), order[:, :7])
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("uint64", marks=heavy)])
+@pytest.mark.parametrize("share", [0, 0.001, 0.5, 1])
+@pytest.mark.parametrize("shape", [(N + 7,), (3, 211, 333)], ids=str)
+def test_the_positions_of_a_large_mask(yard, shape, share):
+    mask = np.random.default_rng(0).random(shape) < share
+    resident = yard.put(mask)
+    for ours, theirs in ((resident, mask), (resident.T[::-1], mask.T[::-1])):
+        assert_array_equal([each.numpy() for each in np.nonzero(ours)], np.nonzero(theirs))
+    with pytest.raises(ValueError, match="were expected"):
+        yard.ops.nonzero(mask, size=5)
+
+
+UFUNCS = {"add": np.add, "multiply": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def scattered(x, key, values, reduce):
+    """Floats are combined in doubles."""
+    wide = x.astype(float if x.dtype.kind == "f" else x.dtype)
+    with np.errstate(all="ignore"):
+        UFUNCS[reduce].at(wide, key, values) if reduce else wide.__setitem__(key, values)
+        return wide.astype(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("int64", marks=heavy)])
+@pytest.mark.parametrize("reduce", [None, *UFUNCS])
+def test_large_scatters_take_their_values_in_order(yard, reduce, dtype):
+    rng, ops = np.random.default_rng(0), yard.ops
+    x, values = hard((300, 260), dtype), hard((400, 260), dtype)
+    rows = rng.integers(-300, 300, (400, 1), np.int32)
+    found = ops.scatter_nd(x, rows, values, reduce)
+    assert_array_equal(found, scattered(x, rows[:, 0], values, reduce), strict=True)
+    pairs = rng.integers(-260, 260, (400, 260, 2))
+    found = ops.scatter_nd(x, pairs, values[0], reduce)
+    assert_array_equal(found, scattered(x, (pairs[..., 0], pairs[..., 1]), values[0], reduce))
+    expected = scattered(x, (pairs[..., 0], np.arange(260)), values, reduce)
+    assert_array_equal(ops.scatter_along_axis(x, pairs[..., 0], values, 0, reduce), expected)
+    assert_array_equal(ops.scatter_along_axis(x.T, pairs.T[0], values.T, 1, reduce), expected.T)
+    pairs[-1, -1, 1] = 260
+    with pytest.raises(IndexError, match="length 260"):
+        ops.scatter_nd(x, pairs, values, reduce)
+
+
+def test_a_large_write_with_a_bad_index_leaves_its_array_as_it_was(yard):
+    x = yard.put(np.zeros(10 * N, np.float32))
+    with pytest.raises(IndexError):
+        x[yard.put(np.append(np.arange(N // 2), 10 * N))] = 1
+    assert not x.numpy().any()
+
+
+def test_bincount_and_histogram(yard):
+    x = np.random.default_rng(0).standard_normal(N).round(1)
+    resident, labels = yard.put(x), (abs(x) * 10).astype(int)
+    assert_array_equal(np.bincount(yard.put(labels)).numpy(), np.bincount(labels), strict=True)
+    assert_array_equal(np.bincount(yard.put(labels), resident).numpy(), np.bincount(labels, x))
+    for options in (
+        {},
+        {"bins": 20, "range": (-1, 1), "weights": labels},
+        {"bins": [-np.inf, 0, 0, 0.5]},
+        {"bins": [-2, 0.1, 3], "density": True},
+    ):
+        for ours, theirs in zip(*(np.histogram(a, **options) for a in (resident, x)), strict=True):
+            assert_array_equal(np.asarray(ours), theirs, strict=True)
+    traced = yard.jit(lambda x: np.histogram(x, 7, (0, 2))[0], out="numpy")
+    assert_array_equal(traced(x[:99]), np.histogram(x[:99], 7, (0, 2))[0])
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("int64", marks=heavy)])
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("count", [13, *(pytest.param(n, marks=heavy) for n in (1, 2, 64, 5001))])
 def test_many_searches(yard, count, side, dtype):

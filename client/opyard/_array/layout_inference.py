@@ -36,7 +36,7 @@ def _reduce(a: Any, axis: Any = None, *_: Any, keepdims: bool = False, **__: Any
     return np.sum(a, axis, keepdims=keepdims)
 
 
-_IN_C_ORDER = frozenset({np.repeat, np.take, np.searchsorted, np.isin})
+_IN_C_ORDER = frozenset({np.repeat, np.take, np.searchsorted, np.isin, np.histogram})
 """Whatever they are given, the arrays that they make are."""
 _REORDERING = frozenset(
     {_index, np.einsum, np.argwhere, np.diagonal, np.linalg.diagonal, np.take_along_axis}

@@ -1,6 +1,7 @@
 """Scaled dot-product attention."""
 
 import enum
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,8 @@ from opyard._core.spec import Spec, broadcast_shapes, promotable
 from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, broadcast_mappings
 from opyard_service.ops.common import BUILTINS, as_float, in_wide_floats, on_wide_floats
 from opyard_service.registry.op import Call, Sample, sample
+
+_MOST_SCORES, _MOST_BLOCKS = 2**28, 256
 
 
 class Zeros(enum.IntEnum):
@@ -72,17 +75,34 @@ def attention(
 def attention_from_matmuls(
     q: Array, k: Array, v: Array, mask: Array | None, *, causal: bool, scale: float | None
 ) -> Any:
-    return _weights(q, k, mask, causal, scale) @ v
+    """A block of queries at a time, if the scores of all would be too many to store."""
+    batch, queries, count = broadcast_shapes(q.shape[:-2], k.shape[:-2]), q.shape[-2], 1
+    scores = math.prod(batch) * queries * k.shape[-2]
+    while scores > count * _MOST_SCORES and count < _MOST_BLOCKS and 2 * count <= queries:
+        count *= 2
+    if count == 1:
+        return _weights(q, k, mask, causal, scale) @ v
+
+    def block(start: int, stop: int) -> Any:
+        its_mask = mask
+        if mask is not None and mask.ndim > 1 and mask.shape[-2] != 1:
+            its_mask = mask[..., start:stop, :]
+        return _weights(q[..., start:stop, :], k, its_mask, causal, scale, start) @ v
+
+    bounds = (queries * at // count for at in range(count + 1))
+    return xp.concat(list(itertools.starmap(block, itertools.pairwise(bounds))), axis=-2)
 
 
 def scale_of(width: int, given: float | None) -> float:
     return 1 / math.sqrt(max(width, 1)) if given is None else given
 
 
-def _weights(q: Array, k: Array, mask: Array | None, causal: bool, scale: float | None) -> Any:
+def _weights(
+    q: Array, k: Array, mask: Array | None, causal: bool, scale: float | None, first_query: int = 0
+) -> Any:
     scores = (q @ k.mT) * scale_of(q.shape[-1], scale)
     if causal:
-        queries, keys = (xp.arange(length) for length in scores.shape[-2:])
+        queries, keys = xp.arange(first_query, first_query + q.shape[-2]), xp.arange(k.shape[-2])
         scores = xp.where(keys <= queries[:, None], scores, -math.inf)
     if not scores.size:
         return scores

@@ -126,6 +126,28 @@ def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return statistics.median(a, axis, keepdims=keepdims)
 
 
+@implements(np.histogram)
+def _histogram(
+    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> Any:
+    """The edges are NumPy's. With no `range`, it downloads the extremes of `a` to place them."""
+    a, weights = as_array(a), None if weights is None else as_array(weights)
+    if isinstance(bins, str):
+        only_defaults("numpy.histogram", bins=(bins, None))
+    if weights is not None and weights.shape != a.shape:
+        raise InvalidValue("weights should have the same shape as a.")
+    bins = np.asarray(bins)
+    is_fitted = range is None and not bins.ndim and a.size
+    extremes = np.asarray(np.stack([a.min(), a.max()])) if is_fitted else np.empty(0, a.dtype)
+    edges, a = np.histogram_bin_edges(extremes, bins[()], range), a.ravel()
+    # The last bin has both its edges, and there is one more on each side for what lies outside.
+    places = np.searchsorted(edges, a, "right") - (a == edges[-1])
+    totals = np.zeros_like(places if weights is None else weights, shape=len(edges) + 1)
+    values = 1 if weights is None else weights.ravel()
+    totals = xp.scatter_along_axis(totals, places, values, reduce="add")[1:-1]
+    return totals / np.diff(edges).astype(FLOAT64) / totals.sum() if density else totals, edges
+
+
 @implements(np.diff)
 def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     return statistics.diff(a, axis=axis, n=n, prepend=prepend, append=append)
