@@ -100,6 +100,10 @@ def joined(*parts, axis):
     return np.concatenate(parts, axis=axis)
 
 
+def with_positions(x):
+    return x + x.__array_namespace__().arange(x.shape[-1], dtype=x.dtype)
+
+
 def reshaped(x, shape):
     return x.reshape(shape)
 
@@ -150,7 +154,7 @@ class _Grower:
             self.unary: 3, self.binary: 9, self.scalar: 3, self.where: 1, self.astype: 2,
             self.reduce: 5, self.centre: 3, self.transpose: 3, self.slice: 2, self.reshape: 2,
             self.broadcast: 1, self.take: 1, self.take_along: 1, self.matmul: 2, self.concat: 1,
-            self.repeat: 1,
+            self.repeat: 1, self.roll: 1, self.positions: 1,
         }  # fmt: skip
         (move,) = self.random.choices(list(moves), list(moves.values()))
         move(self.pick())
@@ -314,6 +318,14 @@ class _Grower:
     def concat(self, at):
         other = self.pick(lambda y: y.shape == self.values[at].shape)
         self.add(joined, at, self.comparable(other, at), axis=self.axis(at))
+
+    def roll(self, at):
+        self.add(np.roll, at, shift=self.random.randint(-2, 2), axis=self.axis(at))
+
+    def positions(self, at):
+        if (x := self.values[at]).shape[-1:] > (100,) or x.dtype in (np.bool_, bfloat16):
+            raise Unfit
+        self.add(with_positions, at)
 
     def repeat(self, _):
         """A step once more, for the compiler to merge."""

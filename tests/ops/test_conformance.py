@@ -15,6 +15,12 @@ GENERATED = (LOOPS, PRODUCT, "tiled")
 COMPILED = (*GENERATED, "fused")
 MIDDLE_WIDTHS = ("int16", "int32", "uint16", "uint32")
 IN_EVERY_LAYOUT = ("add", "less", "atan2", "abs", "exp")
+WITH_COMPLEX_LOOPS = (
+    *("add", "subtract", "multiply", "divide", "negative", "positive", "square", "conj", "round"),
+    *("real", "imag", "abs", "exp", "equal", "not_equal", "isnan", "isinf", "isfinite", "where"),
+    *("copy", "as_weak", "astype", "take", "take_along_axis", "update_slice"),
+    *("sum", "cumulative_sum"),
+)
 ALIKE_FOR_EVERY_DTYPE = ("max_pool", "avg_pool", "resize", "group_norm", "einsum", "quantize")
 """Their samples differ in geometry, and the unfused way runs them all on every dtype."""
 
@@ -38,6 +44,12 @@ def where_it_runs(yard, name):
     return yard.using(device="cpu") if OPS[name].cpu_only else yard
 
 
+def kinds_of(name, way):
+    if way == LOOPS and name not in WITH_COMPLEX_LOOPS:
+        return "biuf"
+    return {"packed": "f", "cublas": "fc"}.get(way, "biufc")
+
+
 def cases():
     """The quick run compiles each op for one dtype, and takes the 8- and 64-bit integers."""
     for name in sorted(OPS.keys() & ORACLES.keys()):
@@ -45,7 +57,7 @@ def cases():
         quick = np.dtype("float32" if np.float32 in taken else "int32")
         for way in kernels_of(name) + ["fused", "unfused"] * (name in SNAPSHOT.expanders):
             for dtype in taken:
-                if kind(dtype) in {"packed": "f", "cublas": "fc", LOOPS: "biuf"}.get(way, "biufc"):
+                if kind(dtype) in kinds_of(name, way):
                     is_heavy = dtype != quick if way in COMPILED else dtype.name in MIDDLE_WIDTHS
                     marks = [pytest.mark.heavy] * is_heavy
                     yield pytest.param(name, way, dtype, id=f"{name}-{way}-{dtype}", marks=marks)

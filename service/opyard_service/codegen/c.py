@@ -11,6 +11,7 @@ from opyard_service.codegen.accumulators import Accumulator, accumulator
 from opyard_service.codegen.arrangement import LANES, WIDTH, Arrangement, Form
 from opyard_service.codegen.geometry import LINE_BYTES, flattened, round_up
 from opyard_service.codegen.nest import (
+    INDEX,
     SUMS,
     Compute,
     Fold,
@@ -127,9 +128,12 @@ class _Renderer:
             if operand.tensor == SUMS:
                 yield f"const {ctype} *p{index} = sums;"
                 continue
-            terms = [f"({ctype} *)data[{operand.tensor}]", f"g->start[{index}]", f"at[{index}]"]
-            terms += self._moved(index, start) if start else ()
-            yield f"{ctype} *p{index} = {' + '.join(terms)};"
+            terms = [f"g->start[{index}]", f"at[{index}]"]
+            moved = " + ".join([*terms, *(self._moved(index, start) if start else ())])
+            if operand.tensor == INDEX:
+                yield f"const int64_t p{index} = {moved};"
+            elif not operand.is_imaginary:
+                yield f"{ctype} *p{index} = ({ctype} *)data[{operand.tensor}] + {moved};"
         for each in self._nest.statements:
             if isinstance(each, Offset):
                 length, stride = (f"tables(g)[{2 * each.table + field}]" for field in (0, 1))
@@ -214,9 +218,12 @@ class _Renderer:
         return f"{memory} = {scalars.stored(dtype, f'v{store.statement}')};"
 
     def _at(self, operand: int, offsets: Iterable[int], *, in_line: bool) -> str:
-        is_by_line = in_line and not self._nest.operands[operand].per_row
-        terms = [*(f"v{each}" for each in offsets), *[f"at[{operand}]"] * is_by_line]
-        return f"p{operand}[{' + '.join([*terms, *self._moved(operand, 'i')]) or 0}]"
+        """Both parts of a complex number go by one pointer, so that vectors move them together."""
+        own = self._nest.operands[operand]
+        operand -= own.is_imaginary
+        terms = [*(f"v{x}" for x in offsets), *[f"at[{operand}]"] * (in_line and not own.per_row)]
+        moved = " + ".join([*terms, *self._moved(operand, "i"), *["1"] * own.is_imaginary]) or 0
+        return f"p{operand} + {moved}" if own.tensor == INDEX else f"p{operand}[{moved}]"
 
     def _moved(self, operand: int, lanes: str) -> list[str]:
         step = self._form.steps[operand]
@@ -382,7 +389,8 @@ class _Along(_Renderer):
         yield from braced("", [*totals, *braced(f"for ({head})", line)])
 
     def _streams(self) -> list[int]:
-        return [operand for operand, step in enumerate(self._form.steps) if step == 1]
+        operands = enumerate(zip(self._nest.operands, self._form.steps, strict=True))
+        return [at for at, (operand, step) in operands if step == 1 and operand.tensor != INDEX]
 
     def _prefetches(self, number: int) -> list[str]:
         """Memory would be idle after a row's first sweep, so the others fetch the next row."""

@@ -8,6 +8,7 @@ from opyard._core.dtypes import FLOATS
 from opyard_service.codegen import scalars
 from opyard_service.codegen.geometry import Loop, ceil_div
 from opyard_service.codegen.nest import (
+    INDEX,
     Compute,
     Fold,
     Geometry,
@@ -119,9 +120,12 @@ class _Renderer:
         yield "int fault = 0;"
         yield from self._counters("row", tiling.rows)
         for index, operand in enumerate(self._nest.operands):
+            if operand.tensor == INDEX:
+                yield f"const int64_t p{index} = {' + '.join(self._terms('row', index)) or 0};"
+                continue
             ctype = scalars.stored_type(operand.dtype)
             start = [f"({ctype} *)a.data[{operand.tensor}]", *self._terms("row", index)]
-            if any(x.operand == index for x in self._nest.stores):
+            if operand.is_imaginary or any(x.operand == index for x in self._nest.stores):
                 start.append(self._size(self._geometry.starts[index], "start", index))
             yield f"{ctype} *const p{index} = {' + '.join(start)};"
         for index in self._schedule.kept:
@@ -194,6 +198,7 @@ class _Renderer:
         """All of a thread's loads come first, so that they are in flight together."""
         statements = self._nest.statements
         loaded = [each.operand for i in indices if isinstance(each := statements[i], Load)]
+        loaded = [each for each in loaded if self._nest.operands[each].tensor != INDEX]
         yield from (f"{self._pack_type(operand)} in{operand}[DEPTH];" for operand in loaded)
         if loaded:
             yield from self._each_pack(f"in{o}[d] = load({self._pack_at(o)});" for o in loaded)
@@ -236,6 +241,8 @@ class _Renderer:
     def _statements(self, indices: Iterable[int]) -> Iterator[str]:
         for index in indices:
             match statement := self._nest.statements[index]:
+                case Load(dtype, operand) if self._nest.operands[operand].tensor == INDEX:
+                    yield scalars.declare(index, dtype, f"p{operand} + {self._moved(operand, ())}")
                 case Load(dtype, operand):
                     memory = f"in{operand}[d].get(e)" if self._moves(operand) else f"*p{operand}"
                     yield scalars.declare(index, dtype, scalars.loaded(dtype, memory))
@@ -262,10 +269,13 @@ class _Renderer:
                     yield from scalars.compute(index, statement)
 
     def _element(self, operand: int, offsets: Iterable[int]) -> str:
+        return f"p{operand}[{self._moved(operand, offsets)}]"
+
+    def _moved(self, operand: int, offsets: Iterable[int]) -> str:
         terms = [f"v{each}" for each in offsets]
         if self._moves(operand):
             terms += [*self._terms("pack", operand), f"e * {self._step(operand)}"]
-        return f"p{operand}[{' + '.join(terms) or 0}]"
+        return " + ".join(terms) or "0"
 
     def _lone_store(self, store: Store) -> str:
         return f"{self._element(store.operand, store.args[1:])} = {self._stored(store)};"

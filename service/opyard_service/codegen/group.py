@@ -64,7 +64,8 @@ class Group:
     def region(self) -> Program:
         """The result of its head, if it has one, is the first input."""
         inputs = dict.fromkeys([*(self.head.outputs if self.head else ()), *self._reads])
-        return Program(list(inputs), [each.node for each in reversed(self.members)], self.outputs)
+        nodes = dict.fromkeys(each.node for each in reversed(self.members))
+        return Program(list(inputs), list(nodes), self.outputs)
 
     def follow(self, node: Node) -> bool:
         """Become the epilogue of the producer of an input, if each element is read just once."""
@@ -82,13 +83,16 @@ class Group:
         ):
             return False
         ways = self._reads[node.outputs[0]]
-        if len(ways) > 1 or len(self.members) >= MAX_MEMBERS or len(self._reads) >= MAX_VALUES:
+        if None in ways or (len(ways) > 1 and not is_generated(node.call)):
             return False
-        (loops,) = ways
-        if loops is None or not self._fits(node.call, loops, stored):
+        if len(self.members) >= MAX_MEMBERS or len(self._reads) >= MAX_VALUES:
+            return False
+        every = sorted((each for each in ways if each is not None), key=str)
+        if not all(self._fits(node.call, loops, stored) for loops in every):
             return False
         del self._reads[node.outputs[0]]
-        self._add(node, loops, stored=stored)
+        for loops in every:
+            self._add(node, loops, stored=stored)
         return True
 
     def _has(self, kind: type) -> bool:
@@ -193,6 +197,11 @@ def _ways_of(call: Call, loops: Loops, row: tuple[int, ...]) -> list[Loops]:
         _ways(tuple([n == 1 for n in spec.shape]), tuple(mappings), loops, row)
         for spec, mappings in zip(call.given, _mappings(call), strict=True)
     ]
+
+
+def is_generated(call: Call) -> bool:
+    """It is made from a loop's index, which is cheaper to do for each reader than to load."""
+    return isinstance(call.loop, Map) and call.loop.counts
 
 
 def _is_costly(call: Call) -> bool:

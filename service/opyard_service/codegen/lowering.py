@@ -1,15 +1,19 @@
 """From a group to its nest."""
 
+import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
-from opyard._core.dtypes import name_of, widened
+import numpy as np
+
+from opyard._core.dtypes import INT64, DType, kind_of, name_of, widened
 from opyard._core.errors import InvalidIndex
 from opyard._core.lengths import hint, same
 from opyard_service.codegen.geometry import Loop, coalesced
 from opyard_service.codegen.group import Group, Loops, Member, in_order
 from opyard_service.codegen.nest import (
+    INDEX,
     SUMS,
     Compute,
     Fold,
@@ -42,6 +46,9 @@ class LoweredNest(NamedTuple):
 
 _COSTLY = 12
 
+Parts: TypeAlias = tuple[int, ...]
+"""The statement or the operand of a real value, or the two of a complex one."""
+
 
 def lower_to_loops(site: Site) -> LoweredNest:
     """Of a node's region, or of a node alone if it has none."""
@@ -63,6 +70,23 @@ class _Walk(NamedTuple):
     strides: list[int]
     """For each loop."""
     start: int = 0
+    is_imaginary: bool = False
+
+
+class _Complex(NamedTuple):
+    real: str
+    imag: str
+
+
+def _part_dtypes(dtype: DType) -> list[str]:
+    return [name_of(np.finfo(dtype).dtype)] * 2 if kind_of(dtype) == "c" else [name_of(dtype)]
+
+
+def _renumbered(code: str, inputs: Sequence[Parts]) -> str:
+    """With an argument for each part."""
+    numbers = itertools.count()
+    names = [[f"{{{next(numbers)}}}" for _ in parts] for parts in inputs]
+    return code.format(*(each[0] if len(each) == 1 else _Complex(*each) for each in names))
 
 
 class _Writer:
@@ -79,7 +103,7 @@ class _Writer:
         self._operands: list[_Walk] = []
         self._statements: list[Statement] = []
         self._stores: list[Store] = []
-        self._known: dict[tuple[Value, Loops], int] = {}
+        self._known: dict[tuple[Value, Loops], Parts] = {}
         self._tables: list[tuple[int, int]] = []
         self._looked_up: set[int] = set()
         self._updated: int | None = None
@@ -88,51 +112,56 @@ class _Writer:
 
     def receive(self, result: Value) -> None:
         spec, loops = result.spec, in_order(result)
-        self._operands.append(_Walk(SUMS, self._along_loops(contiguous_strides(spec), loops)))
-        sums = self._append(Load(self._dtype(SUMS), len(self._operands) - 1))
-        self._known[result, loops] = self._append(Compute(name_of(spec.dtype), "{0}", (sums,)))
+        sums = self._loaded(SUMS, contiguous_strides(spec), loops)
+        self._known[result, loops] = (self._append(Compute(name_of(spec.dtype), "{0}", sums)),)
 
     def add(self, member: Member) -> None:
         node, (out,) = member.node, member.node.outputs
-        rule, dtype = node.call.loop, name_of(out.spec.dtype)
+        rule, dtype = node.call.loop, _part_dtypes(out.spec.dtype)[0]
         inputs = list(zip(node.reads, member.input_loops, strict=True))
         match rule:
             case None:
                 result = self._read(*inputs[0])
             case Map():
-                args = tuple(self._read(*each) for each in inputs)
-                result = self._append(self._compute(rule, member, args))
-            case Reduce(kind=kind):
-                result = self._append(Fold(dtype, kind, (self._read(*inputs[0]),)))
-            case Scan(kind=kind):
-                result = self._append(Running(dtype, kind, (self._read(*inputs[0]),)))
+                args = [self._read(*each) for each in inputs]
+                args += [self._loaded(INDEX, (1,), member.loops)] if rule.counts else []
+                result = tuple(map(self._append, self._computed(rule, member, args)))
+            case Reduce(kind=kind) | Scan(kind=kind):
+                total = Fold if isinstance(rule, Reduce) else Running
+                result = tuple(
+                    self._append(total(dtype, kind, (x,))) for x in self._read(*inputs[0])
+                )
             case Gather(axis=axis, out_of_bounds=message):
-                index, operand = self._read(*inputs[1]), self._operand(*inputs[0])
-                tensor = self._operands[operand].tensor
+                (index,), (table, loops) = self._read(*inputs[1]), inputs[0]
+                tensor = self._tensors.index(table)
                 self._looked_up.add(tensor)
                 offset = self._offset(member, index, axis, self._strides[tensor], message)
-                result = self._append(Lookup(dtype, operand, (offset,)))
+                operands = self._walk(tensor, self._strides[tensor], loops)
+                result = tuple(self._append(Lookup(dtype, each, (offset,))) for each in operands)
             case Update():
                 self._update(rule, member, inputs)
                 return
-        self._cost += _COSTLY if isinstance(rule, Map) and rule.costly else 1
+        self._cost += len(result) * (_COSTLY if isinstance(rule, Map) and rule.costly else 1)
         self._known[out, member.loops] = result
         if out in self._group.outputs:
-            self._stores.append(Store(self._operand(out, member.loops), result))
+            tensor = self._tensors.index(out)
+            self._stores += map(
+                Store, self._walk(tensor, self._strides[tensor], member.loops), result
+            )
 
     def _update(self, rule: Update, member: Member, inputs: list[tuple[Value, Loops]]) -> None:
         (out,), offset = member.node.outputs, None
         if rule.axis is not None:
-            index, strides = self._read(*inputs[1]), contiguous_strides(out.spec)
+            (index,), strides = self._read(*inputs[1]), contiguous_strides(out.spec)
             offset = self._offset(member, index, rule.axis, strides, rule.out_of_bounds)
-        values, along = self._read(*inputs[-1]), self._along_loops(rule.part.strides, member.loops)
-        self._operands.append(_Walk(self._tensors.index(out), along, rule.part.offset))
-        self._stores.append(Store(len(self._operands) - 1, values, offset))
-        self._updated = self._tensors.index(out)
+        values, self._updated = self._read(*inputs[-1]), self._tensors.index(out)
+        operands = self._walk(self._updated, rule.part.strides, member.loops, rule.part.offset)
+        self._stores += (Store(*each, offset) for each in zip(operands, values, strict=True))
 
     def _offset(self, member: Member, index: int, axis: int, strides: Strides, message: str) -> int:
-        length = member.node.call[0].shape[axis]
-        self._tables.append((length, strides[axis]))
+        table = member.node.call[0]
+        length = table.shape[axis]
+        self._tables.append((length, strides[axis] * len(_part_dtypes(table.dtype))))
         fault = self._fault(DataError(InvalidIndex, message, member.node.origin, length))
         return self._append(Offset((index,), len(self._tables) - 1, fault))
 
@@ -142,13 +171,17 @@ class _Writer:
         operands = (
             Operand(
                 walk.tensor,
-                self._dtype(walk.tensor),
+                _part_dtypes(self._dtype(walk.tensor))[0],
                 group.row is not None and all(same(walk.strides[at], 0) for at in row),
+                walk.is_imaginary,
             )
             for walk in walks
         )
         nest = Nest(tuple(operands), tuple(self._statements), tuple(self._stores))
-        leading = max(nest.reads(), key=lambda at: sum(map(bool, hint(walks[at].strides))))
+        leading = max(
+            nest.reads(),
+            key=lambda at: (sum(map(bool, hint(walks[at].strides))), walks[at].tensor != INDEX),
+        )
 
         def ordered(numbers: Sequence[int], *, by_memory: bool) -> list[Loop]:
             loops = [Loop(group.extents[at], tuple(x.strides[at] for x in walks)) for at in numbers]
@@ -170,7 +203,7 @@ class _Writer:
         """Every store comes after the loads of its element, so it may overwrite one of them. But
         several threads may need a row's own value."""
         walks: dict[int, list[list[int]]] = {}
-        unfit = {SUMS, self._updated, *self._looked_up}
+        unfit = {SUMS, INDEX, self._updated, *self._looked_up}
         for operand, walk in zip(nest.operands, self._operands, strict=True):
             walks.setdefault(walk.tensor, []).append(walk.strides)
             unfit |= {walk.tensor} if operand.per_row else set()
@@ -184,30 +217,37 @@ class _Writer:
             and self._dtype(source) == self._dtype(out)
         ]
 
-    def _compute(self, rule: Map, member: Member, args: tuple[int, ...]) -> Compute:
+    def _computed(self, rule: Map, member: Member, inputs: Sequence[Parts]) -> Iterator[Compute]:
         call = member.node.call
-        first = call[call.op.typed_by].dtype
-        suffix = "f" if name_of(widened(first)) == "float32" else ""
-        code = rule.code.replace("{f}", suffix).replace("{bits}", str(8 * first.itemsize))
+        own = call[call.op.typed_by].dtype
+        suffix = "f" if _part_dtypes(widened(own))[0] == "float32" else ""
         helpers = rule.helpers.replace("{f}", suffix)
         helpers = helpers.replace("{real}", "float" if suffix else "double")
-        statement = Compute(name_of(call.out.dtype), code, args, helpers=helpers)
-        if rule.fault is None:
-            return statement
-        when, error, message = rule.fault
-        fault = self._fault(DataError(error, message, member.node.origin))
-        return statement._replace(fault_when=when, fault=fault)
+        args, when, fault = tuple(itertools.chain(*inputs)), None, 0
+        if rule.fault is not None:
+            when = _renumbered(rule.fault.when, inputs)
+            fault = self._fault(DataError(rule.fault.error, rule.fault.message, member.node.origin))
+        codes = [rule.code] if isinstance(rule.code, str) else rule.code
+        for dtype, code in zip(_part_dtypes(call.out.dtype), codes, strict=True):
+            spelled = code.replace("{f}", suffix).replace("{bits}", str(8 * own.itemsize))
+            yield Compute(dtype, _renumbered(spelled, inputs), args, when, fault, helpers)
 
-    def _read(self, value: Value, loops: Loops) -> int:
+    def _read(self, value: Value, loops: Loops) -> Parts:
         if (value, loops) not in self._known:
-            load = Load(name_of(value.spec.dtype), self._operand(value, loops))
-            self._known[value, loops] = self._append(load)
+            tensor = self._tensors.index(value)
+            self._known[value, loops] = self._loaded(tensor, self._strides[tensor], loops)
         return self._known[value, loops]
 
-    def _operand(self, value: Value, loops: Loops) -> int:
-        tensor = self._tensors.index(value)
-        self._operands.append(_Walk(tensor, self._along_loops(self._strides[tensor], loops)))
-        return len(self._operands) - 1
+    def _loaded(self, tensor: int, strides: Strides, loops: Loops) -> Parts:
+        dtypes, operands = _part_dtypes(self._dtype(tensor)), self._walk(tensor, strides, loops)
+        return tuple(map(self._append, map(Load, dtypes, operands)))
+
+    def _walk(self, tensor: int, strides: Strides, loops: Loops, start: int = 0) -> Parts:
+        """Adds an operand for each part."""
+        first, count = len(self._operands), len(_part_dtypes(self._dtype(tensor)))
+        along = [count * each for each in self._along_loops(strides, loops)]
+        self._operands += (_Walk(tensor, along, count * start + x, x == 1) for x in range(count))
+        return tuple(range(first, first + count))
 
     def _along_loops(self, strides: Strides, loops: Loops) -> list[int]:
         along = [0] * len(self._group.extents)
@@ -216,12 +256,12 @@ class _Writer:
                 along[loop] = stride
         return along
 
-    def _dtype(self, tensor: int) -> str:
-        if tensor == SUMS:
-            return name_of(widened(self._call.out.dtype))
+    def _dtype(self, tensor: int) -> DType:
+        if tensor in (SUMS, INDEX):
+            return widened(self._call.out.dtype) if tensor == SUMS else INT64
         value = self._tensors[tensor]
         assert value is not None
-        return name_of(value.spec.dtype)
+        return value.spec.dtype
 
     def _append(self, statement: Statement) -> int:
         self._statements.append(statement)

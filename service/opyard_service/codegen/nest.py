@@ -12,14 +12,18 @@ from opyard_service.codegen.geometry import Loop
 
 SUMS = -1
 """In an epilogue, the tensor that stands for the kernel's results, before they are rounded."""
+INDEX = -2
+"""Stands for a tensor of int64 that has no memory: each element is its own offset."""
 
 
 class Operand(NamedTuple):
     tensor: int
-    """Its place among the node's inputs and then outputs, or `SUMS`."""
+    """Its place among the node's inputs and then outputs, or `SUMS` or `INDEX`."""
     dtype: str
     per_row: bool
     """It has one element for a whole row. With no fold or scan, none has."""
+    is_imaginary: bool = False
+    """A complex tensor is two operands of floats. This one is always just after the one before."""
 
 
 class Load(NamedTuple):

@@ -8,6 +8,12 @@ INLINE float to_odd_float(double x) {
   return float_of((bits_of(nearest) - (fabs((double)nearest) > fabs(x))) | (nearest != x));
 }
 
+#if defined __FP_FAST_FMA || defined __CUDACC__
+#define FUSED_IF_FAST(f, a, b, c) fma##f(a, b, c)
+#else
+#define FUSED_IF_FAST(f, a, b, c) ((a) * (b) + (c))
+#endif
+
 /* Before AVX-512, x86 converts only vectors of 32-bit integers. */
 #if defined __x86_64__ && !defined __AVX512DQ__
 INLINE double to_double(int64_t x) { return (int32_t)(x >> 32) * 0x1p32 + ((int32_t)(x ^ 0x80000000) + 0x1p31); }

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from opyard._core.dtypes import as_dtype
 from opyard_service.codegen.geometry import Loop, ceil_div
-from opyard_service.codegen.nest import Geometry, Lookup, Nest
+from opyard_service.codegen.nest import INDEX, Geometry, Lookup, Nest
 from opyard_service.registry.launch import VECTOR_BYTES
 
 _WARP = 32
@@ -118,7 +118,7 @@ def _vectors(
     sizes = {
         at: as_dtype(each.dtype).itemsize
         for at, each in enumerate(nest.operands)
-        if inner.strides[at] == 1 and at not in tables
+        if inner.strides[at] == 1 and at not in tables and each.tensor != INDEX
     }
     width = VECTOR_BYTES // max(sizes.values(), default=VECTOR_BYTES)
     vectors = frozenset(

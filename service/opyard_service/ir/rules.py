@@ -75,13 +75,22 @@ class Map:
     `{f}` is the suffix of a math function, and `{bits}` is the width of the op's dtype.
     """
 
-    code: str
+    code: str | tuple[str, ...]
+    """A call with complex numbers has a tuple, with the code for each part of the result. There the
+    parts of a complex input are `{0.real}` and `{0.imag}`."""
     costly: bool = False
     """Too slow to compute again for each element that it is broadcast to."""
     fault: Fault | None = None
     helpers: str = ""
     """`INLINE` functions for the code to call, in what C and CUDA C++ share. One that serves both
     floats is written in the type `{real}`, and has a name that ends in `{f}`."""
+    counts: bool = False
+    """The result is a vector, and each element's index follows the inputs as one more argument."""
+
+
+def each_part(code: str) -> tuple[str, str]:
+    """Code that treats both parts of complex numbers alike, where `{0.part}` stands for either."""
+    return code.replace(".part}", ".real}"), code.replace(".part}", ".imag}")
 
 
 @dataclass(frozen=True)
@@ -120,5 +129,12 @@ class Update:
 
 
 LoopRule: TypeAlias = Map | Reduce | Scan | Gather | Update
-Code: TypeAlias = Mapping[str, str]
+Code: TypeAlias = Mapping[str, str | tuple[str, ...]]
 """Scalar code by the dtype kinds that it is for, as in `{"iu": ..., "f": ...}`."""
+
+
+def takes_complex(rule: LoopRule | None) -> bool:
+    """Loops hold a complex number as its two parts, which sums and moves treat one by one."""
+    if isinstance(rule, Reduce | Scan):
+        return rule.kind == "sum"
+    return not isinstance(rule, Map) or isinstance(rule.code, tuple)

@@ -9,6 +9,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT16, REALS, DType, kind_of
 from opyard._core.spec import Spec
+from opyard_service.ir.rules import each_part
 from opyard_service.ops.common import (
     BUILTINS,
     broadcast,
@@ -28,6 +29,33 @@ _DIVISION = {
     "u": "INTEGER_DIVISION(uint64_t, unsigned_quotient)",
     "f": "FLOOR_DIVISION({real}, {f})",
 }
+_PRODUCT = (
+    "{0.real} * {1.real} - {0.imag} * {1.imag}",
+    "{0.real} * {1.imag} + {0.imag} * {1.real}",
+)
+_QUOTIENT = (
+    "real_of_quotient{f}({0.real}, {0.imag}, {1.real}, {1.imag})",
+    "real_of_quotient{f}({0.imag}, -{0.real}, {1.real}, {1.imag})",
+)
+# Of (a + bi) / (c + di). As in NumPy, it neither overflows early nor turns a zero divisor into NaN.
+_SMITHS_METHOD = """
+INLINE {real} real_of_quotient{f}({real} a, {real} b, {real} c, {real} d) {
+  const int is_wide = fabs{f}(c) >= fabs{f}(d);
+  const {real} large = choose{f}(is_wide, c, d), small = choose{f}(is_wide, d, c);
+  const {real} ratio = small / large, scale = 1 / (large + small * ratio);
+  const {real} sum = choose{f}(is_wide, a, b) + choose{f}(is_wide, b, a) * ratio;
+  return choose{f}((c == 0) & (d == 0), a * INFINITY, sum * scale);
+}
+"""
+# NumPy's method, which neither overflows nor underflows early. An infinity beats a NaN.
+_MAGNITUDE = """
+INLINE {real} magnitude{f}({real} real, {real} imag) {
+  const {real} a = fabs{f}(real), b = fabs{f}(imag), large = choose{f}(a > b, a, b);
+  const {real} ratio = choose{f}(a + b == 0, 0, choose{f}(a > b, b, a) / large);
+  const {real} size = large * sqrt{f}(FUSED_IF_FAST({f}, ratio, ratio, ({real})1));
+  return choose{f}((a == INFINITY) | (b == INFINITY), INFINITY, size);
+}
+"""
 
 
 def _to_the_winner(g: Array, is_tie: Any, *losers: Any) -> tuple[Any, ...]:
@@ -43,7 +71,7 @@ elementwise(
     "add",
     "x1 + x2.",
     np.add,
-    {"iuf": "{0} + {1}", "b": "{0} | {1}"},
+    {"iuf": "{0} + {1}", "b": "{0} | {1}", "c": each_part("{0.part} + {1.part}")},
     linear=JOINTLY,
     gradient=lambda g, *_: (g, g),
 )
@@ -51,7 +79,7 @@ elementwise(
     "subtract",
     "x1 - x2.",
     np.subtract,
-    {"iuf": "{0} - {1}"},
+    {"iuf": "{0} - {1}", "c": each_part("{0.part} - {1.part}")},
     linear=JOINTLY,
     gradient=lambda g, *_: (g, -g),
 )
@@ -59,7 +87,7 @@ elementwise(
     "multiply",
     "x1 * x2.",
     np.multiply,
-    {"biuf": "{0} * {1}"},
+    {"biuf": "{0} * {1}", "c": _PRODUCT},
     linear=EACH,
     gradient=on_wide_floats(lambda g, out, x1, x2: (g * x2, g * x1)),
 )
@@ -67,26 +95,39 @@ elementwise(
     "divide",
     "x1 / x2, as floats.",
     np.divide,
-    {"f": "{0} / {1}"},
+    {"f": "{0} / {1}", "c": _QUOTIENT},
+    helpers={"c": _SMITHS_METHOD},
     linear=ITSELF,
     gradient=on_wide_floats(lambda g, out, x1, x2: (g / x2, -g * (x1 / x2 / x2))),
 )
 elementwise(
-    "negative", "-x.", np.negative, {"iuf": "-{0}"}, linear=ITSELF, gradient=lambda g, *_: -g
+    "negative",
+    "-x.",
+    np.negative,
+    {"iuf": "-{0}", "c": each_part("-{0.part}")},
+    linear=ITSELF,
+    gradient=lambda g, *_: -g,
 )
-elementwise("positive", "+x.", np.positive, {"iuf": "{0}"}, linear=ITSELF, gradient=passed_on)
+elementwise(
+    "positive",
+    "+x.",
+    np.positive,
+    {"iuf": "{0}", "c": each_part("{0.part}")},
+    linear=ITSELF,
+    gradient=passed_on,
+)
 elementwise(
     "square",
     "x * x.",
     np.square,
-    {"iuf": "{0} * {0}"},
+    {"iuf": "{0} * {0}", "c": tuple(each.replace("{1.", "{0.") for each in _PRODUCT)},
     gradient=on_wide_floats(lambda g, out, x: g * (2 * x)),
 )
 elementwise(
     "conj",
     "The complex conjugate.",
     np.conjugate,
-    {"iuf": "{0}"},
+    {"iuf": "{0}", "c": ("{0.real}", "-{0.imag}")},
     linear=ITSELF,
     gradient=passed_on,
 )
@@ -130,7 +171,13 @@ elementwise(
     "abs",
     "The magnitude.",
     np.absolute,
-    {"bu": "{0}", "i": "{0} < 0 ? -{0} : {0}", "f": "fabs{f}({0})"},
+    {
+        "bu": "{0}",
+        "i": "{0} < 0 ? -{0} : {0}",
+        "f": "fabs{f}({0})",
+        "c": ("magnitude{f}({0.real}, {0.imag})",),
+    },
+    helpers={"c": _MAGNITUDE},
     gradient=lambda g, out, x: g * xp.sign(x),
 )
 elementwise(
@@ -185,7 +232,7 @@ elementwise(
     "round",
     "Round to the nearest integer, and a half to the even one.",
     np.positive,
-    {"iu": "{0}", "f": "rint{f}({0})"},
+    {"iu": "{0}", "f": "rint{f}({0})", "c": each_part("rint{f}({0.part})")},
     reference=lambda xp, x: xp.round(x),
     promote=lambda call: [FLOAT16 if kind_of(call[0].dtype) == "b" else call[0].dtype],
     no_grad=True,
@@ -195,7 +242,7 @@ elementwise(
     "real",
     "The real part.",
     np.absolute,
-    {"biuf": "{0}"},
+    {"biuf": "{0}", "c": ("{0.real}",)},
     reference=lambda xp, x: xp.real(x),
     gradient=passed_on,
 )
@@ -203,7 +250,7 @@ elementwise(
     "imag",
     "The imaginary part.",
     np.absolute,
-    {"biuf": "0"},
+    {"biuf": "0", "c": ("{0.imag}",)},
     reference=lambda xp, x: xp.imag(x),
     gradient=_flat_for_reals,
 )

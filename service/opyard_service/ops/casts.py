@@ -10,7 +10,7 @@ from opyard._core.dtypes import FLOAT64, HALVES, INT64, DType, as_dtype, kind_of
 from opyard._core.errors import InvalidType
 from opyard._core.spec import Spec
 from opyard._core.wire.tensors import fitted
-from opyard_service.ir.rules import Map
+from opyard_service.ir.rules import Map, each_part
 from opyard_service.ops.common import (
     BUILTINS,
     broadcast_axes,
@@ -31,7 +31,9 @@ AS_IT_IS: dict[str, Any] = {
     "folds_lengths": True,
     "reference_kernel": _assign,
     "axis_rule": functools.partial(broadcast_axes, linear=((0,),)),
-    "loop_rule": lambda _: Map("{0}"),
+    "loop_rule": lambda call: Map(
+        each_part("{0.part}") if kind_of(call.out.dtype) == "c" else "{0}"
+    ),
     "gradient_rule": passed_on,
     "sample_rule": unary_samples,
 }
@@ -93,20 +95,34 @@ def astype_reference(xp: Any, x: Any, *, out: Any, dtype: DType) -> None:
 @astype.loop
 def astype_loop(call: Call) -> Map:
     source, target = call[0].dtype, call.out.dtype
+    if kind_of(source) != "c":
+        is_complex = kind_of(target) == "c"
+        return Map(
+            (_cast(source, np.finfo(target).dtype), "0") if is_complex else _cast(source, target)
+        )
+    if kind_of(target) == "c":
+        return Map(each_part("{0.part}"))
     if kind_of(target) == "b":
-        return Map("{0} != 0")
+        return Map(("({0.real} != 0) | ({0.imag} != 0)",))
+    return Map((_cast(np.finfo(source).dtype, target).replace("{0}", "{0.real}"),))
+
+
+def _cast(source: DType, target: DType) -> str:
+    """The scalar code, between real dtypes."""
+    if kind_of(target) == "b":
+        return "{0} != 0"
     if kind_of(source) == "f" and kind_of(target) in "iu":
         via, low, high = _integer_range(target)
         signed = f"({via}_t)(({{0}} >= {low!r}) & ({{0}} < {-low!r}) ? {{0}} : {low!r})"
         upper_half = f"{{0}} >= {-low!r} && {{0}} < {high!r} ? (uint64_t){{0}} : "
-        return Map(upper_half + signed if high > -low else signed)
+        return upper_half + signed if high > -low else signed
     if name_of(target) == "bfloat16" and name_of(source) in ("int64", "uint64"):
         # A double lacks the last 11 bits, so they are first folded into the bit above them.
         folded = "({0} | (({0} & 0x7ff) + 0x7ff)) & ~0x7ff"
-        return Map(f"to_odd_float(fabs((double){{0}}) < 0x1p53 ? {{0}} : {folded})")
+        return f"to_odd_float(fabs((double){{0}}) < 0x1p53 ? {{0}} : {folded})"
     if name_of(target) in HALVES and source.itemsize >= 4 and source != np.float32:
-        return Map("to_odd_float({0})")  # so that rounding twice is rounding once
-    return Map("to_double({0})" if (source, target) == (INT64, FLOAT64) else "{0}")
+        return "to_odd_float({0})"  # so that rounding twice is rounding once
+    return "to_double({0})" if (source, target) == (INT64, FLOAT64) else "{0}"
 
 
 @astype.samples

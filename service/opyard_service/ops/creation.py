@@ -13,13 +13,19 @@ from opyard._core.dtypes import FLOAT64, INT64, DType, kind_of, widened
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.lengths import is_supposed, is_symbolic, same, supposed_length
 from opyard._core.spec import Shape, Spec
-from opyard_service.ir.builder import internal_call
-from opyard_service.ir.rules import AxisRule
-from opyard_service.ops.common import BUILTINS, broadcast_axes, unary_samples
+from opyard_service.ir.builder import internal_call, recording_builder
+from opyard_service.ir.rules import AxisRule, Map
+from opyard_service.ops.common import BUILTINS, broadcast_axes, cast, unary_samples
 from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.signatures import Dims, Header, Number
 
 _MADE_AT_ONCE = 2**16
+_SPACED = """
+INLINE {real} spaced{f}({real} first, {real} second, {real} index) {
+  const {real} later = first + index * (second - first);
+  return choose{f}(index == 0, first, choose{f}(index == 1, second, later));
+}
+"""
 
 
 def _any_piece(_: object) -> AxisRule:
@@ -149,18 +155,54 @@ def arange(
     return Spec((count,), dtype)
 
 
+def _first_two(start: Any, stop: Any, step: Any, count: int, dtype: DType) -> list[Any]:
+    """As in NumPy, these values, once rounded to the result's dtype, fix all the rest."""
+    first = 0 if stop is None else start
+    real = np.finfo(dtype).dtype if kind_of(dtype) == "c" else dtype
+    return [as_element(each, real) for each in (first, first + step if count > 1 else first)]
+
+
 @arange.reference
 def arange_reference(
     xp: Any, *, out: Any, start: Any, stop: Any, step: Any, skipped: int = 0, **_: Any
 ) -> None:
-    first = 0 if stop is None else start
-    # As in NumPy, the first two values, in the result's dtype, fix all the rest.
-    wide = out.dtype if kind_of(out.dtype) in "iu" else FLOAT64
-    ends = xp.asarray([first, first + step if skipped + out.size > 1 else first], wide)
+    ends = _first_two(start, stop, step, skipped + out.size, out.dtype)
+    progression_reference(xp, *map(xp.asarray, ends), out=out, skipped=skipped)
+
+
+@arange.decomposes
+def arange_by_index(*, start: Any, stop: Any, step: Any, dtype: DType | None) -> Any:
+    """Its bounds become inputs, so that all share a kernel."""
+    out, builder = arange.infer(start, stop, step, dtype), recording_builder()
+    ends = map(builder.array, _first_two(start, stop, step, out.size, out.dtype))
+    return cast(internal_call(progression, *ends, size=out.size)[0], out.dtype)
+
+
+@BUILTINS.op(internal=True, non_contiguous=True, axis_rule=lambda _: AxisRule(((), ())))
+def progression(first: Spec, second: Spec, size: int) -> Spec:
+    """Evenly spaced numbers, of which these are the first two."""
+    return Spec((size,), first.dtype)
+
+
+@progression.reference
+def progression_reference(
+    xp: Any, first: Any, second: Any, *, out: Any, skipped: int = 0, **_: Any
+) -> None:
+    wide = widened(first.dtype)
+    ends = xp.stack([first.astype(wide), second.astype(wide)])
     for at in range(0, out.size, _MADE_AT_ONCE):
         counts = (xp.arange(at, min(at + _MADE_AT_ONCE, out.size)) + skipped).astype(wide)
         values = counts * (ends[1:] - ends[:1]) + ends[:1]
+        exact = ends[at + skipped :][: len(values)]
+        values[: len(exact)] = exact
         xp.copyto(out[at : at + _MADE_AT_ONCE], values, casting="unsafe")
+
+
+@progression.loop
+def progression_loop(call: Call) -> Map:
+    if kind_of(call.out.dtype) != "f":
+        return Map("{0} + {2} * ((uint64_t){1} - {0})", counts=True)
+    return Map("spaced{f}({0}, {1}, to_double({2}))", helpers=_SPACED, counts=True)
 
 
 @BUILTINS.op(internal=True, reference_kernel=arange_reference)

@@ -10,7 +10,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import BOOL, DType, kind_of, result_type
 from opyard._core.spec import Spec, promotable
-from opyard_service.ir.rules import Map
+from opyard_service.ir.rules import Code, Map, each_part
 from opyard_service.ops.common import BUILTINS, broadcast, broadcast_axes, elementwise_workspace
 from opyard_service.ops.elementwise import as_ufunc, elementwise
 from opyard_service.registry.op import Call, Sample, sample
@@ -27,6 +27,11 @@ def _for_comparing(ufunc: np.ufunc, call: Call) -> Sequence[DType]:
     return dtypes
 
 
+_OF_COMPLEXES: dict[str, Code] = {
+    "==": {"c": ("({0.real} == {1.real}) & ({0.imag} == {1.imag})",)},
+    "!=": {"c": ("({0.real} != {1.real}) | ({0.imag} != {1.imag})",)},
+}
+
 for _ufunc, _operator in (
     (np.equal, "=="),
     (np.not_equal, "!="),
@@ -39,16 +44,22 @@ for _ufunc, _operator in (
         _ufunc.__name__,
         f"x1 {_operator} x2.",
         _ufunc,
-        {"biuf": f"{{0}} {_operator} {{1}}"},
+        {"biuf": f"{{0}} {_operator} {{1}}", **_OF_COMPLEXES.get(_operator, {})},
         promote=functools.partial(_for_comparing, _ufunc),
     )
 
-elementwise("isnan", "Whether x is NaN.", np.isnan, {"biuf": "{0} != {0}"})
+
+def _test(integers: str, floats: str, joined_by: str) -> Code:
+    parts = (f"({each})" for each in each_part(floats.replace("{0}", "{0.part}")))
+    return {"biu": integers, "f": floats, "c": (f" {joined_by} ".join(parts),)}
+
+
+elementwise("isnan", "Whether x is NaN.", np.isnan, _test("0", "{0} != {0}", "|"))
 elementwise(
-    "isinf", "Whether x is infinite.", np.isinf, {"biu": "0", "f": "fabs{f}({0}) == INFINITY"}
+    "isinf", "Whether x is infinite.", np.isinf, _test("0", "fabs{f}({0}) == INFINITY", "|")
 )
 elementwise(
-    "isfinite", "Whether x is finite.", np.isfinite, {"biu": "1", "f": "fabs{f}({0}) < INFINITY"}
+    "isfinite", "Whether x is finite.", np.isfinite, _test("1", "fabs{f}({0}) < INFINITY", "&")
 )
 elementwise(
     "signbit", "Whether the sign bit is set.", np.signbit, {"f": "copysign{f}(1.0{f}, {0}) < 0"}
@@ -112,6 +123,8 @@ def where_reference(xp: Any, condition: Any, x1: Any, x2: Any, *, out: Any) -> N
 @where.loop
 def where_loop(call: Call) -> Map:
     """With `?:`, the compiler moves a choice's calls into a branch, where they do not vectorise."""
+    if kind_of(call.out.dtype) == "c":
+        return Map(each_part("choose{f}({0}, {1.part}, {2.part})"))
     if kind_of(call.out.dtype) == "f":
         return Map("choose{f}({0}, {1}, {2})")
     return Map("{2} ^ (({1} ^ {2}) & -{0})")

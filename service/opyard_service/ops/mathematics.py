@@ -14,6 +14,18 @@ from opyard_service.ops.common import BUILTINS, broadcast_axes, on_wide_floats, 
 from opyard_service.ops.elementwise import elementwise
 
 _LN_2, _LN_10 = math.log(2), math.log(10)
+# A part of a complex exponential, which may be finite where exp(x) is not. As in C, a factor of
+# zero stays. If the angle is not finite, exp(-inf) gives 0, and exp(inf) gives `inf * unknown`.
+_TIMES_EXP = """
+INLINE {real} times_exp{f}({real} factor, {real} x, {real} unknown) {
+  const int is_large = x > (sizeof x == 4 ? 88 : 709);
+  const {real} size = inline_exp{f}(choose{f}(is_large, x / 2, x));
+  const {real} product = factor * size * choose{f}(is_large, size, 1);
+  const {real} limit = choose{f}(x < 0, 0, x * unknown);
+  const int has_no_angle = (factor != factor) & (fabs{f}(x) == INFINITY);
+  return choose{f}(factor == 0, factor, choose{f}(has_no_angle, limit, product));
+}
+"""
 
 
 def _by_slopes(slopes: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,7 +95,14 @@ elementwise(
     "exp",
     "e to the power x.",
     np.exp,
-    {"f": "inline_exp{f}({0})"},
+    {
+        "f": "inline_exp{f}({0})",
+        "c": (
+            "times_exp{f}(cos{f}({0.imag}), {0.real}, 1)",
+            "times_exp{f}(sin{f}({0.imag}), {0.real}, NAN)",
+        ),
+    },
+    helpers={"c": _TIMES_EXP},
     costly=True,
     gradient=lambda g, out, x: g * out,
 )

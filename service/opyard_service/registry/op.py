@@ -23,7 +23,7 @@ from opyard._core.errors import (
 from opyard._core.schema import Arity, Attribute, Operand, Schema
 from opyard._core.spec import Spec
 from opyard._core.wire.frames import Allocator
-from opyard_service.ir.rules import AxisRule, LoopRule
+from opyard_service.ir.rules import AxisRule, LoopRule, takes_complex
 from opyard_service.registry.signatures import REQUIRED, Parameter, Signature
 
 _NOT_YET: Any = object()
@@ -115,11 +115,12 @@ class Call:
 
     @property
     def loop(self) -> LoopRule | None:
-        """The scalar code. Loops have no complex numbers, and leave empty tensors alone."""
+        """The scalar code. Loops leave empty tensors alone."""
         if self._loop is _NOT_YET:
-            tensors = [*self.given, *self.outputs]
-            plain = all(spec.size and name_of(spec.dtype) not in COMPLEXES for spec in tensors)
-            self._loop = self.op.loop_rule(self) if plain and self.op.loop_rule else None
+            tensors, rule = [*self.given, *self.outputs], self.op.loop_rule
+            loop = rule(self) if rule and all(spec.size for spec in tensors) else None
+            is_real = not any(name_of(spec.dtype) in COMPLEXES for spec in tensors)
+            self._loop = loop if is_real or takes_complex(loop) else None
         return self._loop
 
     @property

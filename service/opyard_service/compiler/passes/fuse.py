@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
-from opyard_service.codegen.group import MAX_MEMBERS, Group
+from opyard_service.codegen.group import MAX_MEMBERS, Group, is_generated
 from opyard_service.ir.program import Node, Program
 from opyard_service.ir.rewrite import within_regions
 from opyard_service.ir.rules import Gather, Map, Reduce, Update
@@ -29,10 +29,19 @@ def fuse(program: Program, selector: Selector) -> Program:
     groups: dict[float, Group] = {}
     absorbed: set[Node] = set()
     for position, node in reversed(list(enumerate(program.nodes))):
-        runs_at: float = position
+        runs_at: set[float] = {position}
         call, choice = node.call, selector.at(node).choose(node.call)
         takes_epilogue = choice.kernel is not None and choice.kernel.takes_epilogue
-        if takes_epilogue or ((call.loop or call.op.view) and not choice.claims):
+        if is_generated(call) and not choice.claims:
+            readers = read_at[node.outputs[0]]
+            runs_at = {
+                at for at in readers if at in groups and groups[at].absorb(node, stored=False)
+            }
+            if runs_at == readers:
+                absorbed.add(node)
+            else:
+                runs_at.add(position)
+        elif takes_epilogue or ((call.loop or call.op.view) and not choice.claims):
             readers = read_at[node.outputs[0]]
             first, stored = min(readers), len(readers) > 1
             group = groups.get(first)
@@ -43,11 +52,11 @@ def fuse(program: Program, selector: Selector) -> Program:
                 else group.absorb(node, stored=stored)
             ):
                 absorbed.add(node)
-                runs_at = first
+                runs_at = {first}
             elif call.loop:
                 groups[position] = Group(node)
         for value in node.reads:
-            read_at[value].add(runs_at)
+            read_at[value] |= runs_at
 
     nodes: list[Node] = []
     calls: dict[Hashable, Call] = {}
@@ -56,7 +65,8 @@ def fuse(program: Program, selector: Selector) -> Program:
             nodes += _nodes_for(groups[position], selector.at(node), calls)
         elif node not in absorbed:
             nodes.append(node)
-    return program.rebuilt(nodes, {})
+    # Groups that no kernel took may have shared a generated node.
+    return program.rebuilt(list(dict.fromkeys(nodes)), {})
 
 
 def _viewed(program: Program) -> dict[Value, Value]:

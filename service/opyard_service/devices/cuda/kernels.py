@@ -29,7 +29,7 @@ def cuda_kernels(declarations: Iterable[Declaration], *, unavailable: str | None
         elif op.reference_kernel:
             on_gpu(op.name)(cupy)
         if op.loop_rule:
-            generated(op.name, when="dtype not in complexes and fusible")(cuda_loops)
+            generated(op.name, when="fusible")(cuda_loops)
         if op.name == "fused":
             generated(op.name)(cuda_loops)
         if op.name == "matmul":

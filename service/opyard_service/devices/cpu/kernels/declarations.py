@@ -43,7 +43,7 @@ _IS_NO_TABLE = "(k < 16384 or k < 16 * max(m, n))"
 _PACKS = f"{matmul.WHEN} and {_IS_LONG} and (not lone or {_IS_NO_TABLE} or {split_k.WHEN})"
 _ATTENDS = f"{attention.WHEN} and (not lone or out.size * keys >= 1048576)"
 
-_LOOPS = _Compiled("loops", loops.loop_nest, f"dtype not in complexes and fusible and {_IS_LARGE}")
+_LOOPS = _Compiled("loops", loops.loop_nest, f"fusible and {_IS_LARGE}")
 # From OPTIMIZED up, the op is not expanded.
 _TUNED = {
     "fused": [_LOOPS._replace(when=_IS_LARGE)],
