@@ -13,14 +13,22 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import BOOL, FLOAT64, INT64, DType, kind_of, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Shape, Spec
-from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Reduce, Summed
-from opyard_service.ops.common import BUILTINS, cast, copied_bytes, on_wide_floats, widened_bytes
+from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Fault, Map, Reduce, Summed
+from opyard_service.ops.common import (
+    BUILTINS,
+    broadcast_axes,
+    cast,
+    copied_bytes,
+    on_wide_floats,
+    widened_bytes,
+)
 from opyard_service.registry.op import Call, Layout, Op, Sample, sample
 from opyard_service.registry.signatures import Axes, Axis
 
 _OWN_DTYPE = {"b": INT64, "i": INT64, "u": np.dtype("uint64")}
 _ACCUMULATORS = {"f": FLOAT64, "c": np.dtype("complex128")}
 _SUMMED_AT_ONCE = 2048
+_NO_EXTREME = "An axis of length zero has no largest or smallest element."
 _COMBINED_BY: dict[str | None, str] = {
     "max": "maximum",
     "min": "minimum",
@@ -174,8 +182,27 @@ def _accumulated(
 
 def extreme(x: Spec, axis: Axes | None = None, keepdims: bool = False) -> Spec:
     if not reduced_count(x, axis):
-        raise InvalidValue("An axis of length zero has no largest or smallest element.")
+        raise InvalidValue(_NO_EXTREME)
     return Spec(reduced_shape(x, axis, keepdims), x.dtype)
+
+
+@BUILTINS.op(
+    internal=True,
+    non_contiguous=True,
+    axis_rule=broadcast_axes,
+    loop_rule=lambda _: Map("{0}", fault=Fault("!{1}", InvalidValue, _NO_EXTREME)),
+    gradient_rule=lambda g, *_: (g, None),
+)
+def of_something(x: Spec, is_any: Spec) -> Spec:
+    """The extreme `x` of a selection, or an error if nothing was selected."""
+    return Spec.of(x)
+
+
+@of_something.reference
+def of_something_reference(xp: Any, x: Any, is_any: Any, *, out: Any) -> None:
+    if not is_any.all():
+        raise InvalidValue(_NO_EXTREME)
+    out[...] = x
 
 
 def _position(x: Spec, axis: Axis | None = None, keepdims: bool = False) -> Spec:

@@ -10,6 +10,7 @@ from opyard._core.graph import Graph, Node
 from opyard._core.lengths import GUARDS, supposed_length
 from opyard._core.spec import Spec
 from opyard_service.compiler.passes.adapt import adapted
+from opyard_service.compiler.passes.masks import MaskedReduction
 from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.polling import go_on
 from opyard_service.ir.program import Fragment, Program
@@ -46,7 +47,10 @@ def specialise(
             if variables.written and not on.is_in_region:
                 args = variables.now(args)
                 kwargs = {name: variables.now(each) for name, each in kwargs.items()}
-            made = on.fragment(scope, on.call, node.op, args, kwargs)
+            if isinstance(node, MaskedReduction):
+                made = on.fragment(scope, on.trace, node.code, args, kwargs)
+            else:
+                made = on.fragment(scope, on.call, node.op, args, kwargs)
             if last := made.last:
                 variables.note(last, is_in_region=on.is_in_region)
                 noted = notes if on is builder else []
