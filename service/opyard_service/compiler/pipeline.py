@@ -17,6 +17,7 @@ from opyard_service.compiler.passes.match_patterns import match_patterns
 from opyard_service.compiler.passes.place import place
 from opyard_service.compiler.passes.precompute import precompute
 from opyard_service.compiler.passes.recipes import ready_to_overwrite, without_empty_operands
+from opyard_service.compiler.passes.seams import cut_at_seams
 from opyard_service.compiler.passes.select import select
 from opyard_service.compiler.passes.simplify import simplify
 from opyard_service.compiler.passes.specialise import sources, specialise
@@ -224,6 +225,7 @@ def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bo
     if fuses:
         program = verified(match_patterns(program, selector), "match_patterns")
         program = verified(decompose(program, selector), "decompose")
+        program = verified(cut_at_seams(program, selector), "cut_at_seams")
     if selector.device != "cpu":
         program = verified(place(program, arguments, selector.snapshot, keep=keep), "place")
     if fuses:

@@ -97,19 +97,23 @@ def pad_by_updates(x: Array, *, pad_width: Dims, mode: str, constant_values: Num
                 border = as_element(constant_values, x.dtype)
             else:
                 middle = result[(*outer, *inner[axis:])]
-                border = _border(np.moveaxis(middle, axis, 0), mode, width, is_after=is_after)
-                border = np.moveaxis(border, 0, axis)
+                border = _border(middle, axis, mode, width, is_after=is_after)
             result = xp.update_slice(result, border, (*outer, slice(start, start + width), *rest))
     return result
 
 
-def _border(rows: Any, mode: str, width: int, *, is_after: bool) -> Any:
+def _border(middle: Any, axis: int, mode: str, width: int, *, is_after: bool) -> Any:
+    def taken(x: Any, *bounds: int | None) -> Any:
+        return x[(*[slice(None)] * axis, slice(*bounds))]
+
     if mode == "edge":
-        return rows[-1:] if is_after else rows[:1]
-    if mode != "wrap":
-        skipped = int(mode == "reflect")
-        rows = rows[::-1][skipped:] if is_after else rows[skipped:][::-1]
-    return rows[:width] if is_after else rows[-width:]
+        return taken(middle, -1, None) if is_after else taken(middle, 1)
+    if mode == "wrap":
+        return taken(middle, width) if is_after else taken(middle, -width, None)
+    skipped = int(mode == "reflect")
+    if is_after:
+        return taken(middle, -1 - skipped, -1 - skipped - width, -1)
+    return taken(taken(middle, skipped, skipped + width), None, None, -1)
 
 
 @pad.workspace
