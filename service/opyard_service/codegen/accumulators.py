@@ -21,13 +21,15 @@ class Accumulator(NamedTuple):
     that array's type."""
 
 
-def accumulator(index: int, fold: Fold, given: str) -> Accumulator:
-    """`given` is the dtype of the elements."""
+def accumulator(index: int, fold: Fold, given: str, *, is_in_cache: bool = False) -> Accumulator:
+    """`given` is the dtype of the elements. A row that `is_in_cache` is first summed in short
+    runs of floats, since widening each element would then take longer than reading."""
     total, value, ctype = f"fold{index}", f"v{fold.args[0]}", scalars.value_type(fold.dtype)
     if fold.kind.startswith("arg"):
         return _position(index, fold, given)
     if fold.kind in scalars.OPERATORS:
-        operator, part = scalars.OPERATORS[fold.kind], f"part{index}" * (fold.kind == "sum")
+        has_part = fold.kind == "sum" and (given == "float64" or (ctype == "float" and is_in_cache))
+        operator, part = scalars.OPERATORS[fold.kind], f"part{index}" * has_part
         return Accumulator(
             {total: (scalars.total_type(fold.dtype), scalars.identity(fold.kind, fold.dtype))},
             [f"{part or total}[@] {operator}= {value};"],
@@ -46,33 +48,34 @@ def accumulator(index: int, fold: Fold, given: str) -> Accumulator:
     # A vector max drops NaN, so it is carried beside it.
     nan = f"nan{index}"
     return Accumulator(
-        fields | {nan: ("int", "0")},
-        [step, f"{nan}[@] |= -({value} != {value});"],
+        fields | {nan: ("int64_t" if ctype == "double" else "int", "0")},
+        [step, f"{nan}[@] = {value} != {value} ? -1 : {nan}[@];"],
         [meet, f"{nan}[@] |= #{nan};"],
         f"{nan}[@] ? NAN : {total}[@]",
     )
 
 
 def _position(index: int, fold: Fold, given: str) -> Accumulator:
-    """If nothing beats the start, every element equals it, and the first wins."""
+    """Floats are compared as integers, of which NaN is the best. If nothing beats the start, every
+    element equals it, and the first wins."""
     best, place, kind = f"fold{index}", f"place{index}", fold.kind.removeprefix("arg")
+    beats, value = ">" if kind == "max" else "<", f"v{fold.args[0]}"
+    if given in FLOATS:
+        suffix, given = ("", "int64") if given == "float64" else ("f", "int32")
+        value = f"ranked{suffix}({value}, {int(kind == 'max')})"
 
-    def beats(a: str, b: str) -> str:
-        wins = f"({a} {'>' if kind == 'max' else '<'} {b})"
-        return f"({wins} | (({a} != {a}) & ({b} == {b})))" if given in FLOATS else wins
-
-    def taken(condition: str, value: str, position: str) -> list[str]:
+    def taken(key: str, position: str, or_else: str = "") -> list[str]:
         return [
-            f"const int wins{index} = {condition};",
-            f"{best}[@] = wins{index} ? {value} : {best}[@];",
-            f"{place}[@] = wins{index} ? {position} : {place}[@];",
+            f"const {ctype} key{index} = {key};",
+            f"{place}[@] = (key{index} {beats} {best}[@]){or_else} ? {position} : {place}[@];",
+            f"{best}[@] = key{index} {beats} {best}[@] ? key{index} : {best}[@];",
         ]
 
-    ours, theirs, value = f"{best}[@]", f"#{best}", f"v{fold.args[0]}"
-    is_earlier = f"!{beats(ours, theirs)} & (#{place} < {place}[@])"
+    ctype = scalars.value_type(given)
+    is_earlier = f" | ((key{index} == {best}[@]) & (#{place} < {place}[@]))"
     return Accumulator(
-        {best: (scalars.value_type(given), scalars.identity(kind, given)), place: ("int64_t", "0")},
-        taken(beats(value, ours), value, "position"),
-        taken(f"{beats(theirs, ours)} | ({is_earlier})", theirs, f"#{place}"),
+        {best: (ctype, scalars.identity(kind, given)), place: ("int64_t", "0")},
+        taken(value, "position"),
+        taken(f"#{best}", f"#{place}", is_earlier),
         f"{place}[@]",
     )

@@ -8,17 +8,19 @@ always across. A **line** is one run of the lanes' loop.
 import math
 from typing import NamedTuple
 
-from opyard._core.lengths import Interval, deferred, hint, same
+from opyard._core.lengths import Interval, deferred, hint, is_symbolic, same
 from opyard_service.codegen.geometry import Loop, ceil_div, round_up
-from opyard_service.codegen.nest import Geometry, Nest
+from opyard_service.codegen.nest import INDEX, Geometry, Load, Nest
 
 LANES = 16
-WIDTH = 1024
+WIDTH = 2048
 """The most rows that a task works across."""
+TILE = 64
+"""The lines and the lanes of a task, if an input is transposed."""
 
 _FEWEST_ACROSS = 8
 _BLOCK = 4096  # elements of a line that make a task
-_TILE = 64  # lines and lanes of a task, if an input is transposed
+_NARROW = 512  # lanes, if lines are few: what they share then stays in the L1 cache
 _TASK_ELEMENTS = 16_384
 _LONG_ROW = 2**16  # its values are computed again in each sweep, and threads may share it
 _TASKS_PER_THREAD = 4
@@ -33,6 +35,8 @@ class Form(NamedTuple):
     """Of each operand from lane to lane. None is a parameter."""
     keeps: bool
     """Values are kept from one sweep over a row to the next, and so one thread has all of it."""
+    turned: tuple[int, ...] = ()
+    """The operands that lie along the lines, and so are read a tile at a time."""
 
 
 class Shares(NamedTuple):
@@ -84,13 +88,23 @@ def _elementwise(nest: Nest, geometry: Geometry) -> Arrangement:
     while at and loops[at].extent < _FEWEST_ACROSS:
         at -= 1
     outer, lanes, lines = loops[:at], loops[at], loops[at + 1 :]
-    block = WIDTH if lines else _BLOCK
+    block, turned = _NARROW if lines else _BLOCK, tuple[int, ...]()
     if outer and not lines:
-        apart = [each for each in nest.reads() if abs(hint(lanes.strides[each])) >= LANES]
-        tiled = [n for n, x in enumerate(outer) if any(same(x.strides[each], 1) for each in apart)]
-        lines, block = [outer.pop(tiled[-1] if tiled else -1)], _TILE if tiled else _BLOCK
-    shares = _in_tiles(_count(outer), _count(lines), lanes.extent, block)
-    return Arrangement(Form(True, _steps(lanes), False), outer, lines, lanes, shares)
+        at = max(reversed(range(len(outer))), key=lambda n: len(_turned(nest, lanes, outer[n])))
+        lines = [outer.pop(at)]
+        turned = _turned(nest, lanes, *lines)
+    shares = _in_tiles(_count(outer), _count(lines), lanes.extent, TILE if turned else block)
+    return Arrangement(Form(True, _steps(lanes), False, turned), outer, lines, lanes, shares)
+
+
+def _turned(nest: Nest, lanes: Loop, lines: Loop) -> tuple[int, ...]:
+    loaded = dict.fromkeys(each.operand for each in nest.statements if isinstance(each, Load))
+    return tuple(
+        each
+        for each in loaded
+        if same(lines.strides[each], 1) and abs(hint(lanes.strides[each])) >= LANES
+        if nest.operands[each].tensor != INDEX
+    )
 
 
 def _lanes_of(nest: Nest, geometry: Geometry) -> Loop:
@@ -98,7 +112,8 @@ def _lanes_of(nest: Nest, geometry: Geometry) -> Loop:
     row = geometry.row[-1:] if nest.counts else geometry.row
     choices = [(x, LANES) for x in row] + [(x, _FEWEST_ACROSS) for x in geometry.parallel]
     choices.sort(key=lambda each: abs(hint(each[0].strides[geometry.leading])) or math.inf)
-    if len(choices) <= 1:
+    # Asking a symbolic length would cost a plan, so it is asked only if there is a choice.
+    if not any(is_symbolic(x.extent) or x.extent >= fewest for x, fewest in choices[1:]):
         return choices[0][0] if choices else _once(nest)
     return next((loop for loop, fewest in choices if loop.extent >= fewest), choices[0][0])
 
@@ -117,7 +132,7 @@ def _steps(lanes: Loop) -> tuple[int | None, ...]:
 
 @deferred(Interval(1))
 def _in_tiles(outer: int, lines: int, length: int, block: int) -> Shares:
-    height = _TILE if block == _TILE else _TASK_ELEMENTS // min(block, length)
+    height = TILE if block == TILE else _TASK_ELEMENTS // min(block, length)
     block, height = min(block, length), min(height, lines)
     blocks, grain = ceil_div(length, block), max(_TASK_ELEMENTS // (block * height), 1)
     return Shares(outer * blocks, ceil_div(lines, height), grain, block, blocks, height)
@@ -125,7 +140,9 @@ def _in_tiles(outer: int, lines: int, length: int, block: int) -> Shares:
 
 @deferred(Interval(1))
 def _across(outer: int, lines: int, length: int, threads: int) -> Shares:
-    block = round_up(ceil_div(length, ceil_div(length, WIDTH)), LANES)
+    block = round_up(
+        ceil_div(length, ceil_div(length, WIDTH if lines >= LANES else _NARROW)), LANES
+    )
     blocks = ceil_div(length, block)
     elements = lines * min(block, length)
     height = ceil_div(lines, min(_parts(outer * blocks, elements, threads), lines))

@@ -20,6 +20,16 @@ INLINE double choose(int first, double a, double b) {
   return y.d;
 }
 
+/* Integers in the order of these floats, with both zeros alike, and NaN at one end. */
+#define RANKED(real, f, width)                                                     \
+  INLINE int##width##_t ranked##f(real x, const int is_nan_highest) {              \
+    const union { real x; int##width##_t bits; } pun = {x + (real)0};              \
+    const int##width##_t rank = pun.bits ^ (pun.bits >> (width - 1) & INT##width##_MAX); \
+    return x == x ? rank : is_nan_highest ? INT##width##_MAX : INT##width##_MIN;   \
+  }
+RANKED(float, f, 32)
+RANKED(double, , 64)
+
 /* For each 16-bit float: the nearest of its values, still as a float, and its bits to and fro. */
 INLINE float round_bfloat16(float x) {
   const uint32_t bits = bits_of(x), nearest_even = bits + 0x7fff + (bits >> 16 & 1);

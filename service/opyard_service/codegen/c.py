@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opyard_service.codegen import scalars
 from opyard_service.codegen.accumulators import Accumulator, accumulator
-from opyard_service.codegen.arrangement import LANES, WIDTH, Arrangement, Form
+from opyard_service.codegen.arrangement import LANES, TILE, WIDTH, Arrangement, Form
 from opyard_service.codegen.geometry import LINE_BYTES, flattened, round_up
 from opyard_service.codegen.nest import (
     INDEX,
@@ -32,6 +32,7 @@ KEPT = (Compute, Lookup, Running)
 
 _TASKS = scalars.headers("nest.h", "tasks.h")
 _EPILOGUE = scalars.headers("nest.h", "epilogue.h")
+_TILES = scalars.headers("tiles.h")
 _WIDE_TYPES = ("double", "int64_t", "uint64_t")
 _SLOT_BYTES = 8
 
@@ -79,7 +80,8 @@ def render(nest: Nest, form: Form, tensors: int) -> Rendered:
         constants |= {"LANES": LANES, "SLOTS": slots}
         constants |= {"FIELDS": len(renderer.fields), "PHASES": renderer.phases}
         head = "run_task({}, int64_t unit, int64_t part, int64_t phase, char *kept)"
-        driver, body = [_TASKS], renderer.task()
+        constants |= {"TILE": TILE} if form.turned else {}
+        driver, body = [_TASKS, *[_TILES] * bool(form.turned)], renderer.task()
     source = [
         PRELUDE,
         *nest.helpers,
@@ -99,8 +101,9 @@ class _Renderer:
         self._nest, self._form, statements = nest, form, nest.statements
         self._schedule = schedule(nest, keeps=KEPT if form.keeps else ())
         self.kept = {i: 8 if self._type(i) in _WIDE_TYPES else 4 for i in self._schedule.kept}
+        is_in_cache = len(self._schedule.sweeps) > 1 and not form.is_across
         self._folds = {
-            index: accumulator(index, each, statements[each.args[0]].dtype)
+            index: accumulator(index, each, statements[each.args[0]].dtype, is_in_cache=is_in_cache)
             for index, each in enumerate(statements)
             if isinstance(each, Fold)
         }
@@ -219,6 +222,8 @@ class _Renderer:
 
     def _at(self, operand: int, offsets: Iterable[int], *, in_line: bool) -> str:
         """Both parts of a complex number go by one pointer, so that vectors move them together."""
+        if operand in self._form.turned:
+            return f"tile{operand}[position - top][i]"
         own = self._nest.operands[operand]
         operand -= own.is_imaginary
         terms = [*(f"v{x}" for x in offsets), *[f"at[{operand}]"] * (in_line and not own.per_row)]
@@ -243,6 +248,11 @@ class _Across(_Renderer):
         yield "const int64_t count = least(g->block, g->length - start);"
         yield "const int64_t top = part * g->per_part, bottom = least(top + g->per_part, g->lines);"
         yield from self._pointers("row", "start")
+        for index in self._form.turned:
+            ctype = scalars.stored_type(self._nest.operands[index].dtype)
+            yield f"{ctype} tile{index}[TILE][TILE] __attribute__((aligned(64)));"
+            sizes = f"g->step[{index}], count, bottom - top, sizeof({ctype})"
+            yield f"turn(tile{index}, p{index} + top, {sizes});"
         for number, sweep in enumerate(self._schedule.sweeps):
             yield from self._for_rows(sweep.before, ())
             yield from self._started(sweep, "SLOTS", "EACH(i, count)", "i")
@@ -269,12 +279,10 @@ class _Across(_Renderer):
         if not any(self._folds[index].part for index in sweep.folds):
             yield from braced("for (int64_t position = top; position < bottom; position++)", lines)
             return
-        lines = braced("for (; position < end_SHORT; position++)", lines)
-        for steps, end in (("SHORT", "end_LONG"), ("LONG", "bottom")):
-            summed = self._summed(sweep, lines, steps == "SHORT", "SLOTS", "EACH(j, count)")
-            bound = f"const int64_t end_{steps} = least(position + {steps}, bottom);"
-            lines = braced(f"while (position < {end})", [bound, *summed])
-        yield from ("int64_t position = top;", *lines)
+        lines = braced("for (; position < end; position++)", lines)
+        summed = self._summed(sweep, lines, None, "SLOTS", "EACH(j, count)")
+        bound = "const int64_t end = least(position + LONG, bottom);"
+        yield from braced("for (int64_t position = top; position < bottom;)", [bound, *summed])
 
     def _line(self, sweep: Sweep, *, in_line: bool = True) -> Iterator[str]:
         statements = self._nest.statements
