@@ -67,8 +67,15 @@ def test_a_scatter_does_not_hold_all_the_places_that_its_operands_broadcast_to(d
 
 
 def test_a_broadcast_is_not_copied_past_the_limit(small):
+    repeated = np.broadcast_to(small.put(np.ones(1, np.float32)), (2**28,))
     with pytest.raises(opyard.LimitExceeded):
-        np.broadcast_to(small.put(np.ones(1, np.float32)), (2**28,)).argmax()
+        small.using(kernel="numpy").ops.argmax(repeated)
+    assert small.ops.argmax(repeated) == 0
+
+
+def test_a_step_that_would_take_minutes_is_refused(small):
+    with pytest.raises(opyard.LimitExceeded, match="nothing can stop it"):
+        small.jit(lambda x: small.xp.ones(2**40).sum() + x)(np.ones(1))
 
 
 def test_a_long_range_is_made_in_pieces(small):

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from opyard._core.dtypes import INT64, DType, kind_of, name_of, widened
-from opyard._core.errors import InvalidIndex
+from opyard._core.errors import InvalidIndex, LimitExceeded
 from opyard._core.lengths import hint, same
 from opyard_service.codegen.geometry import Loop, coalesced
 from opyard_service.codegen.group import Group, Loops, Member, in_order
@@ -44,6 +44,8 @@ class LoweredNest(NamedTuple):
     """The work for each element, in additions."""
 
 
+MAX_STEP_ELEMENTS = 2**38
+"""A nest stores none of its broadcasts, so no limit on memory bounds its time."""
 _COSTLY = 12
 
 Parts: TypeAlias = tuple[int, ...]
@@ -55,6 +57,11 @@ def lower_to_loops(site: Site) -> LoweredNest:
     node = site.node
     (region,) = node.regions.values() or [Program(list(node.reads), [node], node.outputs)]
     group = Group.of(region)
+    if (elements := math.prod(group.extents)) > MAX_STEP_ELEMENTS:
+        raise LimitExceeded(
+            f"One step would compute {elements:,} elements, and it can have at most "
+            f"{MAX_STEP_ELEMENTS:,}, since nothing can stop it. Work in pieces, or in a loop."
+        )
     writer = _Writer(site, region, group)
     if node.call.epilogue:
         writer.receive(region.inputs[0])

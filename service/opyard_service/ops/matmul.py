@@ -94,8 +94,9 @@ def matmul_by_loops(x1: Array, x2: Array) -> Any:
         terms = (left[..., at, None] * right[..., None, at, :] for at in range(x1.shape[-1]))
         total = sum(terms, start=np.zeros((), left.dtype))
     else:  # the loops follow the first factor through memory
-        factors = left[..., None], right[..., None, :, :]
-        total = _sum_of_products(*factors[:: -1 if x2.shape[-1] >= _LONG_ROW else 1], -2)
+        first, second = left[..., None], right[..., None, :, :]
+        first, second = (second, first) if x2.shape[-1] >= _LONG_ROW else (first, second)
+        total = _sum_of_products(first, second, -2)
     return cast(total, x1.dtype)
 
 

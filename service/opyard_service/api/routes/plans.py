@@ -17,7 +17,7 @@ from opyard_service.ir.printer import ops_of, shown
 from opyard_service.ir.value import Value
 from opyard_service.runtime.loaded import Loaded, Placed
 
-_BEYOND_MEMORY = 2**40  # elements
+_BEYOND_MEMORY = 2**34  # elements
 _REPEATED_SOURCES = 2**22  # characters
 _OPTED_OUT = Batching("Calls never merge. The option batch is false.")
 
