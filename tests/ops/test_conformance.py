@@ -11,7 +11,9 @@ from support.ops_values import DTYPES, filled, kind, ordinary, several
 from support.ops_ways import OF_GRAPHS, OPS, SNAPSHOT, run
 from support.oracles import ORACLES
 
-GENERATED = (LOOPS, PRODUCT, "tiled")
+FOR_MAIN_DTYPES = ("blocks", "branchless", "heap", "in_order")
+MAIN_DTYPES = ("float32", "float64", "int32", "int64")
+GENERATED = (LOOPS, PRODUCT, "tiled", *FOR_MAIN_DTYPES)
 COMPILED = (*GENERATED, "fused")
 MIDDLE_WIDTHS = ("int16", "int32", "uint16", "uint32")
 IN_EVERY_LAYOUT = ("add", "less", "atan2", "abs", "exp")
@@ -56,7 +58,7 @@ def cases():
         taken = [dtype for dtype in DTYPES if is_taken(name, dtype)]
         quick = np.dtype("float32" if np.float32 in taken else "int32")
         for way in kernels_of(name) + ["fused", "unfused"] * (name in SNAPSHOT.expanders):
-            for dtype in taken:
+            for dtype in (x for x in taken if way not in FOR_MAIN_DTYPES or x.name in MAIN_DTYPES):
                 if kind(dtype) in kinds_of(name, way):
                     is_heavy = dtype != quick if way in COMPILED else dtype.name in MIDDLE_WIDTHS
                     marks = [pytest.mark.heavy] * is_heavy

@@ -134,6 +134,34 @@ def test_a_large_write_with_a_bad_index_leaves_its_array_as_it_was(yard):
     assert not x.numpy().any()
 
 
+@heavy
+def test_the_kernels_serve_any_length_and_run_inside_a_loop(yard):
+    def step(ops, x, edges):
+        places = np.searchsorted(edges, x)
+        totals = ops.scatter_along_axis(x * 0, places, x, 1, "add")
+        return (x + totals + ops.topk(x, 2)[0][:, 1:]) % 17
+
+    class ByNumpy:
+        def scatter_along_axis(x, places, values, axis, reduce):
+            return scattered(x, (np.arange(len(x))[:, None], places), values, reduce)
+
+        def topk(x, k):
+            return [np.sort(x)[:, ::-1][:, :k]]
+
+    @yard.jit(out="numpy")
+    def looped(x, edges):
+        def body(state):
+            return state[0] + 1, step(yard.ops, state[1], edges)
+
+        return opyard.while_loop(lambda state: state[0] < 3, body, (0, x))[1]
+
+    for rows, length, count in ((3, 70, 5), (4, 90, 6), (1, 64, 1), (7, 333, 17)):
+        x = expected = np.random.default_rng(0).integers(0, 17, (rows, length))
+        for _ in range(3):
+            expected = step(ByNumpy, expected, np.arange(count))
+        assert_array_equal(looped(x, np.arange(count)), expected)
+
+
 def test_bincount_and_histogram(yard):
     x = np.random.default_rng(0).standard_normal(N).round(1)
     resident, labels = yard.put(x), (abs(x) * 10).astype(int)

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._core.dtypes import INT64, REALS, DType, kind_of, widened
+from opyard._core.dtypes import INT64, REALS, DType, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
 from opyard_service.ir.rules import MIXED, AxisRule, all_but
@@ -20,7 +20,6 @@ from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.signatures import Axis
 
 _SEARCHED_AT_ONCE = 2**16
-_MANY_SEARCHES = 2**16
 
 
 def _sort_samples(dtype: DType) -> Iterator[Sample]:
@@ -192,6 +191,7 @@ def topk_gradient(g: list[Array], out: list[Array], x: Array, *, axis: int, **_:
 def topk_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((5, 67), dtype), 9)
     yield sample(Spec((67, 5), dtype), 60, axis=0, largest=False)
+    yield sample(Spec((67, 5), dtype), 2, axis=0)
     yield sample(Spec((5, 3), dtype), 3)
     yield sample(Spec((5, 3), dtype), 0)
 
@@ -207,26 +207,6 @@ def searchsorted(x1: Spec, x2: Spec, side: str = "left") -> Spec:
 @searchsorted.reference
 def searchsorted_reference(xp: Any, x1: Any, x2: Any, *, out: Any, side: str) -> None:
     out[...] = xp.searchsorted(*(x.astype(widened(x.dtype), copy=False) for x in (x1, x2)), side)
-
-
-@searchsorted.decomposes
-def searchsorted_by_halving(x1: Array, x2: Array, *, side: str) -> Any:
-    """Every search takes the same steps and has no branch, so many go side by side."""
-    if x2.size < _MANY_SEARCHES or x1.size == 0:
-        return ()
-
-    def is_past(edge: Any) -> Any:
-        if kind_of(x1.dtype) != "f":
-            return edge < x2 if side == "left" else edge <= x2
-        return (edge >= x2) < (edge == edge) if side == "left" else (edge <= x2) | (x2 != x2)
-
-    step = 1
-    while 2 * step <= x1.size:
-        step *= 2
-    places = xp.where(is_past(x1[step - 1]), x1.size - step + 1, 0)
-    while step := step // 2:
-        places = places + is_past(xp.take(x1[step - 1 :], places)) * step
-    return places
 
 
 @searchsorted.workspace

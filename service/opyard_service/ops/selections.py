@@ -77,6 +77,7 @@ _REPEATS = np.array([[3, 0, 1, 3, 7], [0, 0, 7, 3, 100]])
 def nonzero_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(_REPEATS.astype(dtype), size=7)
     yield sample(np.zeros(5, dtype), size=0)
+    yield sample(np.eye(256, dtype=dtype), size=256)
     yield sample(Spec((3, 0), dtype), size=0)
 
 

@@ -30,7 +30,7 @@ def stable_order(xp: Any, x: Any, out: Any, axis: int, *, descending: bool = Fal
     """`out` gets the indices that sort `x`, with equal elements in their order, and NaN largest."""
     x = x.astype(widened(x.dtype), copy=False)
     if xp is np and _has_keys(x):
-        _order_by_keys(*(np.moveaxis(each, axis, -1) for each in (x, out)), descending)
+        _order_by_keys(np.moveaxis(x, axis, -1), np.moveaxis(out, axis, -1), descending)
     elif descending:  # sorting the reversed row and reversing the result keeps ties in order
         out[...] = xp.flip(xp.argsort(xp.flip(x, axis), axis=axis, stable=True), axis)
         xp.subtract(x.shape[axis] - 1, out, out=out)

@@ -19,6 +19,7 @@ from opyard_service.registry.op import Call
 
 _PARALLEL_WORK = 2**26  # multiplications: a few milliseconds
 _SHARED_SIZE, _SHARED_WORK = 2**16, 2**20  # elements or multiplications, worth waking a thread for
+_CALL_WORK = 2**9  # what a call of LAPACK costs, however small its matrix
 
 
 @functools.cache
@@ -42,7 +43,8 @@ def _is_shared(call: Call) -> bool:
     size = max(spec.size for spec in (*call.given, *call.outputs))
     work = _blas_work(call)
     stack = math.prod(call[0].shape[:-2]) if work else 1
-    return work < _PARALLEL_WORK and (size >= _SHARED_SIZE or (stack - 1) * work >= _SHARED_WORK)
+    is_long = size >= _SHARED_SIZE or (stack - 1) * (work + _CALL_WORK) >= _SHARED_WORK
+    return is_long and work < _PARALLEL_WORK
 
 
 def with_threads(kernel: Callable[..., None], call: Call, threads: int) -> Callable[..., None]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from opyard_service.devices.common_kernels import CONTROL, view
 from opyard_service.devices.cpu.kernels import (
@@ -11,6 +11,8 @@ from opyard_service.devices.cpu.kernels import (
     conv,
     loops,
     matmul,
+    scatter,
+    searches,
     split_k,
     winograd,
 )
@@ -26,10 +28,12 @@ from opyard_service.registry.declarations import (
 from opyard_service.registry.launch import Launch, Site
 from opyard_service.registry.op import Op
 
+T = TypeVar("T")
+
 
 class _Compiled(NamedTuple):
     name: str
-    build: Callable[[Site, Cores], Launch]
+    build: Callable[[Site, Cores], Launch | None]
     when: str
     priority: int = GENERATED
     takes_epilogue: bool = False
@@ -53,6 +57,15 @@ _TUNED = {
         _Compiled("winograd", winograd.winograd_conv, winograd.WHEN, EXPERIMENTAL, True),
     ],
     "attention": [_Compiled("tiled", attention.tiled_attention, _ATTENDS, OPTIMIZED)],
+    "nonzero": [_Compiled("blocks", searches.nonzero, searches.NONZERO)],
+    "topk": [_Compiled("heap", searches.topk, f"{searches.TOPK} and {_IS_LARGE}")],
+    "searchsorted": [
+        _Compiled("branchless", searches.searchsorted, f"{searches.SEARCHSORTED} and {_IS_LARGE}")
+    ],
+    **{
+        name: [_Compiled("in_order", scatter.scatter, f"{scatter.WHEN} and {_IS_LARGE}")]
+        for name in scatter.WALKS
+    },
 }
 
 
@@ -62,7 +75,7 @@ def cpu_kernels(
     library = Library()
     on_cpu = functools.partial(planner, library, device="cpu", is_built_in=True)
 
-    def on_these_cores(build: Callable[[Site, Cores], Launch]) -> Callable[[Site], Launch]:
+    def on_these_cores(build: Callable[[Site, Cores], T]) -> Callable[[Site], T]:
         return functools.wraps(build)(lambda site: build(site, cores))
 
     for op in (each for each in declarations if isinstance(each, Op)):
