@@ -47,6 +47,8 @@ def run(bench: Bench) -> None:
 
 def comparisons(bench: Bench, yard: opyard.Client, op: Op, side: int) -> Iterator[Comparison]:
     library, function = namesake_of(op.name)
+    # With no resident input, `yard.ops` would download the result.
+    remote = yard.ops[op.name] if op.schema.inputs else getattr(yard.xp, op.name)
     for each, dtype in itertools.product(calls_of(op, side), dtypes_of(op)):
         has_axes = any(isinstance(x, Given) and len(x.shape) > 1 for x in each.args)
         for is_transposed in (False, True)[: 1 + has_axes]:
@@ -56,7 +58,7 @@ def comparisons(bench: Bench, yard: opyard.Client, op: Op, side: int) -> Iterato
             local = _arrays(each.args, np.dtype(dtype), is_transposed)
             resident = _mapped(partial(_put, yard), local, np.ndarray)
             try:
-                ours, found = _timed(partial(yard.ops[op.name], *resident, **each.kwargs), bench)
+                ours, found = _timed(partial(remote, *resident, **each.kwargs), bench)
                 with np.errstate(all="ignore"):
                     theirs, expected = _timed(partial(function, *local, **each.kwargs), bench)
                 _check(op, found, expected)

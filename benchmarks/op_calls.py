@@ -111,14 +111,16 @@ def _joins(n: int) -> list[OpCall]:
     return [call([Given((n, n))] * 2, axis=axis) for axis in (0, 1)]
 
 
-_SCALE = np.array(0.01, np.float32)
+_SCALE, _SEED = np.array(0.01, np.float32), np.array(0)
 _CALLS: dict[str, Callable[[int], Any]] = {
     **dict.fromkeys(("cholesky", "det", "eig", "eigh", "eigvals", "eigvalsh"), _matrices),
     **dict.fromkeys(("inv", "qr", "slogdet", "svdvals"), _matrices),
     **dict.fromkeys(("avg_pool", "max_pool"), _pools),
     **dict.fromkeys(("concat", "stack"), _joins),
     **dict.fromkeys(("zeros", "ones"), lambda n: [call((n, n), dtype="float32")]),
-    **dict.fromkeys(("random_normal", "random_uniform"), lambda n: [call(0, (n, n), "float32")]),
+    **dict.fromkeys(
+        ("random_normal", "random_uniform"), lambda n: [call(_SEED, (n, n), "float32")]
+    ),
     "arange": lambda n: [call(0, n * n)],
     "astype": lambda n: [call(Given((n, n)), to) for to in ("float16", "int16", "float64")],
     "attention": lambda n: [call(*[Given((1, 8, n // 4, 64))] * 3)],
@@ -137,7 +139,7 @@ _CALLS: dict[str, Callable[[int], Any]] = {
     "matmul": _products,
     "pad": lambda n: [call(Given((n, n)), (2,) * 4, mode) for mode in ("constant", "reflect")],
     "quantize": lambda n: [call(Given((n, n)), _SCALE, dtype="int8")],
-    "random_integers": lambda n: [call(0, (n, n), 0, 1000)],
+    "random_integers": lambda n: [call(_SEED, (n, n), 0, 1000)],
     "resize": _resizes,
     "rms_norm": lambda n: [call(Given((n, n)), eps=1e-5)],
     "scatter_along_axis": _scatters,
