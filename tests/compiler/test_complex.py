@@ -34,7 +34,7 @@ def test_complex_arithmetic_is_one_pass(yard, dtype):
 MOVES = {
     "transposed": lambda z, at: z.T * z[::-1, 0] - 2j,
     "gathered": lambda z, at: np.where(z[at] == z[0], 1, z[at]),
-    "joined": lambda z, at: np.concatenate([z.real, np.square(z), z[:, ::-2]], axis=1),
+    "joined": lambda z, at: np.concatenate([z.real, z**2 - z**3, z[:, ::-2]], axis=1),
     "centred": lambda z, at: z - z.sum(1, keepdims=True),
     "columns": lambda z, at: (z * z).sum(0),
     "total": lambda z, at: (z + 1).sum(),

@@ -3,15 +3,16 @@
    x86-64's vector ABI names, which take the general way only if a lane needs it. */
 #if defined HAS_VECTOR_CALLS && defined __AVX2__ && defined __FMA__
 #define HIDDEN __attribute__((visibility("hidden")))
-#define VECTOR_FORM(type, name, isa, count)                                                         \
-  typedef type name##_##isa __attribute__((vector_size(count * sizeof(type))));                     \
-  HIDDEN name##_##isa _ZGV##isa##N##count##vv_##name(name##_##isa a, name##_##isa b) {              \
-    name##_##isa result;                                                                            \
-    int is_hard = 0;                                                                                \
-    _Pragma("omp simd reduction(| : is_hard)") for (int i = 0; i < count; i++)                      \
-      result[i] = name##_quick(a[i], b[i]), is_hard |= name##_is_hard(a[i], b[i]);                  \
-    if (is_hard) _Pragma("GCC unroll 1") for (int i = 0; i < count; i++) result[i] = name##_scalar(a[i], b[i]); \
-    return result;                                                                                  \
+#define VECTOR_FORM(type, name, isa, count)                                                                   \
+  typedef type name##_##isa __attribute__((vector_size(count * sizeof(type))));                               \
+  HIDDEN name##_##isa _ZGV##isa##N##count##vv_##name(name##_##isa first, name##_##isa second) {               \
+    union { name##_##isa all; type at[count]; } a = {first}, b = {second}, result;                            \
+    typeof((first < second)[0]) is_hard = 0; /* as wide as a lane */                                          \
+    _Pragma("GCC unroll 1") for (int i = 0; i < count; i++)                                                   \
+      result.at[i] = name##_quick(a.at[i], b.at[i]), is_hard |= name##_is_hard(a.at[i], b.at[i]);             \
+    if (is_hard)                                                                                              \
+      _Pragma("GCC unroll 1") for (int i = 0; i < count; i++) result.at[i] = name##_scalar(a.at[i], b.at[i]); \
+    return result.all;                                                                                        \
   }
 #ifdef __AVX512F__
 #define WIDEST_FORM VECTOR_FORM

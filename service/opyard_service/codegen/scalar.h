@@ -9,9 +9,11 @@ INLINE float to_odd_float(double x) {
 }
 
 #if defined __FP_FAST_FMA || defined __CUDACC__
-#define FUSED_IF_FAST(f, a, b, c) fma##f(a, b, c)
+INLINE float multiply_addf(float a, float b, float c) { return fmaf(a, b, c); }
+INLINE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
 #else
-#define FUSED_IF_FAST(f, a, b, c) ((a) * (b) + (c))
+INLINE float multiply_addf(float a, float b, float c) { return a * b + c; }
+INLINE double multiply_add(double a, double b, double c) { return a * b + c; }
 #endif
 
 /* Before AVX-512, x86 converts only vectors of 32-bit integers. */

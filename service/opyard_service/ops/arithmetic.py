@@ -52,7 +52,7 @@ _MAGNITUDE = """
 INLINE {real} magnitude{f}({real} real, {real} imag) {
   const {real} a = fabs{f}(real), b = fabs{f}(imag), large = choose{f}(a > b, a, b);
   const {real} ratio = choose{f}(a + b == 0, 0, choose{f}(a > b, b, a) / large);
-  const {real} size = large * sqrt{f}(FUSED_IF_FAST({f}, ratio, ratio, ({real})1));
+  const {real} size = large * sqrt{f}(multiply_add{f}(ratio, ratio, 1));
   return choose{f}((a == INFINITY) | (b == INFINITY), INFINITY, size);
 }
 """

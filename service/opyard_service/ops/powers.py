@@ -27,11 +27,13 @@ INLINE int64_t integer_power_general(uint64_t base, uint64_t exponent) {
   for (; exponent; exponent >>= 1, base *= base) power *= exponent & 1 ? base : 1;
   return power;
 }
+INLINE uint64_t if_odd(uint64_t n, uint64_t factor) { return 1 + ((factor - 1) & -(n & 1)); }
 INLINE int integer_power_is_hard(uint64_t base, uint64_t exponent) { return exponent >= 32; }
 INLINE int64_t integer_power_quick(uint64_t base, uint64_t exponent) {
-  uint64_t power = 1;
-  for (int bit = 0; bit < 5; bit++, base *= base) power *= exponent >> bit & 1 ? base : 1;
-  return power;
+  const uint64_t second = base * base, fourth = second * second, eighth = fourth * fourth;
+  const uint64_t low = if_odd(exponent, base) * if_odd(exponent >> 1, second);
+  const uint64_t high = if_odd(exponent >> 2, fourth) * if_odd(exponent >> 3, eighth);
+  return low * high * if_odd(exponent >> 4, eighth * eighth);
 }
 WITH_QUICK_PATH(int64_t, integer_power)
 """
@@ -76,12 +78,12 @@ def pow_loop(call: Call) -> LoopRule | None:
     return _power_loop and _power_loop(call)
 
 
-BUILTINS.adaptation(
-    "pow", target="square", when="dtype in floats and x2.value == 2", constants={"x2": None}
+BUILTINS.adaptation("pow", target="square", when="x2.value == 2", constants={"x2": None})
+
+
+@BUILTINS.expander(
+    power, when="x2.value in (3, 4) or dtype in floats and x2.value in (0.5, -0.5, -1)"
 )
-
-
-@BUILTINS.expander(power, when="dtype in floats and x2.value in (0.5, -0.5, -1, 3, 4)")
 def pow_by_a_simple_constant(x1: Array, x2: Array) -> Any:
     exponent = constant_of(x2)
 
