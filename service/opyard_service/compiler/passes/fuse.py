@@ -3,8 +3,9 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 
+from opyard._core.lengths import same
 from opyard_service.codegen.group import MAX_MEMBERS, Group, is_generated
 from opyard_service.ir.program import Node, Program
 from opyard_service.ir.rewrite import within_regions
@@ -26,6 +27,7 @@ def fuse(program: Program, selector: Selector) -> Program:
     for value in program.outputs:
         read_at[value].add(math.inf)
     viewed = _viewed(program)
+    overwritten_at: defaultdict[Value, list[int]] = defaultdict(list)
     groups: dict[float, Group] = {}
     absorbed: set[Node] = set()
     for position, node in reversed(list(enumerate(program.nodes))):
@@ -46,7 +48,12 @@ def fuse(program: Program, selector: Selector) -> Program:
             first, stored = min(readers), len(readers) > 1
             group = groups.get(first)
             joining = _with_terms(program.nodes, position)
-            if (group and group.tick == node.tick and _may_join(joining, group, viewed)) and (
+            # It must read before an update writes, or all that it reads would be copied.
+            reads = (viewed.get(value, value) for each in joining for value in each.reads)
+            is_late = any(at <= first for value in reads for at in overwritten_at[value])
+            if (
+                group and group.tick == node.tick and not is_late and _has_room(joining, group)
+            ) and (
                 not stored and group.follow(node)
                 if takes_epilogue
                 else group.absorb(node, stored=stored)
@@ -55,6 +62,8 @@ def fuse(program: Program, selector: Selector) -> Program:
                 runs_at = {first}
             elif call.loop:
                 groups[position] = Group(node)
+        for value in _overwritten_by(node):
+            overwritten_at[viewed.get(value, value)].append(position)
         for value in node.reads:
             read_at[value] |= runs_at
 
@@ -88,18 +97,18 @@ def _with_terms(nodes: Sequence[Node], position: int) -> Sequence[Node]:
     return (node,)
 
 
-def _may_join(nodes: Sequence[Node], group: Group, viewed: Mapping[Value, Value]) -> bool:
-    has_room = len(nodes) == 1 or len(group.members) + len(nodes) <= MAX_MEMBERS
-    return has_room and not any(_reads_target(node, group, viewed) for node in nodes)
+def _has_room(nodes: Sequence[Node], group: Group) -> bool:
+    return len(nodes) == 1 or len(group.members) + len(nodes) <= MAX_MEMBERS
 
 
-def _reads_target(node: Node, group: Group, viewed: Mapping[Value, Value]) -> bool:
-    """Whether it reads what the group updates. It must then run first, or all would be copied."""
-    last = group.members[0].node
-    if not last.call.op.updates:
-        return False
-    target, *reads = (viewed.get(each, each) for each in (next(last.reads), *node.reads))
-    return target in reads
+def _overwritten_by(node: Node) -> list[Value]:
+    """The inputs whose memory it may take: what it updates, or what a loop or a branch carries."""
+    if node.call.op.updates:
+        return [next(node.reads)]
+    if not (node.regions or "recipe" in node.call.attrs):
+        return []
+    results = [(x.spec.shape, x.spec.dtype) for x in node.outputs if x.spec.ndim]
+    return [x for x in node.reads if any(same((x.spec.shape, x.spec.dtype), y) for y in results)]
 
 
 def _nodes_for(group: Group, selector: Selector, calls: dict[Hashable, Call]) -> Sequence[Node]:
