@@ -78,6 +78,10 @@ class Resolver:
         node = self._makers.get(value)
         if node is None or depth == _MOST_FOLLOWED or not node.call.op.folds_lengths:
             return None
+        # An index that is not known would be fixed, or if it is supposed, be out of bounds.
+        at = node.call.op.checked_input
+        if at is not None and (index := node.inputs[at]) and self.evaluator.array(index) is None:
+            return None
         specs = [each.spec for each in (*node.reads, *node.outputs)]
         if not all(kind_of(x.dtype) in "bi" and is_small(x) for x in specs):
             return None
