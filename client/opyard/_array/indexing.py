@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from opyard._array.integer_writes import is_at_integers, put_at_integers
 from opyard._array.keys import (
     Key,
     fitted,
     has_spec,
+    has_traced_bounds,
     is_array,
     is_mask,
     is_whole,
@@ -53,14 +55,18 @@ def get_item(x: Any, key: Any) -> Any:
     result = _taken(x, items)
     if _takes_a_view(x, items):
         # The index may be written to later, which must not move the view.
-        fixed = tuple(_as_it_is_now(item) if is_array(item) else item for item in items)
-        link(result, View(x, _taken, Lens(_view_at_integers, _put_at), (fixed,), {}, None))
+        fixed, lens = tuple(map(_as_it_is_now, items)), Lens(_view_at_integers, _put_at)
+        link(result, View(x, _taken, lens, (fixed,), {}, None, has_traced_bounds(items)))
         return result
     return with_index_layout(result, x, items)
 
 
-def _as_it_is_now(index: Symbol) -> Any:
+def _as_it_is_now(index: Any) -> Any:
     """A traced value never changes, and a resident one may."""
+    if isinstance(index, slice):
+        return slice(*map(_as_it_is_now, (index.start, index.stop, index.step)))
+    if not is_array(index):
+        return index
     is_traced = index._backend is RECORDING.get()
     return type(index)(index._backend, value_of(index)) if is_traced else xp.copy(index)
 
@@ -247,6 +253,8 @@ def _put_where(x: Any, mask: Any, value: Any) -> Any:
 def _put_at(
     xp: Any, x: Any, value: Any, _: None, items: tuple[Any, ...], count: int | None = None
 ) -> Any:
+    if is_at_integers(x, items):
+        return put_at_integers(x, value, items)
     targets = _targets(x, parsed(x, items, count))
     # Assigning into a slice casts and broadcasts as NumPy does.
     if shape_of(value) and isinstance(targets, Symbol):

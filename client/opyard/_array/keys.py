@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +64,11 @@ def is_whole(part: slice) -> bool:
     return part.start is None and part.stop is None and part.step is None
 
 
+def has_traced_bounds(items: Iterable[Any]) -> bool:
+    slices = (item for item in items if isinstance(item, slice))
+    return any(is_array(bound) for each in slices for bound in (each.start, each.stop, each.step))
+
+
 class Key(NamedTuple):
     """An advanced index: reshape to `shape`, slice by `basic`, and then take at `indices`."""
 
@@ -96,7 +102,7 @@ class Key(NamedTuple):
 
 def parsed(x: Any, items: tuple[Any, ...], count: int | None = None) -> Key:
     """`count` is how many elements a mask must select, if that is known."""
-    left, spelled = list(x.shape), _spelled_out(items, x.ndim)
+    left, spelled = list(x.shape), spelled_out(items, x.ndim)
     shape: list[int] = []
     basic: list[slice] = []
     indices, unchecked = {}, set()
@@ -118,7 +124,7 @@ def _axes_under(item: Any) -> int:
     return int(item.ndim if is_mask(item) else item is not None and item is not Ellipsis)
 
 
-def _spelled_out(items: tuple[Any, ...], ndim: int) -> list[Any]:
+def spelled_out(items: tuple[Any, ...], ndim: int) -> list[Any]:
     """The key with an item for every axis. Its ellipsis stays, since it separates index arrays."""
     used = sum(map(_axes_under, items))
     ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
@@ -153,7 +159,14 @@ def range_beside(x: Any, *bounds: int) -> Any:
 
 def _positions(x: Any, index: Any, length: int) -> Any:
     """Check an index against its own axis, and wrap negative ones."""
-    if isinstance(index, Symbol) or is_symbolic((index, length)):
+    is_traced = isinstance(index, Symbol) or is_symbolic((index, length))
+    if is_traced and RECORDING.get() is not None and not shape_of(index):
+        # A loop may do this in every step, so the table that checks it takes no memory.
+        zero = xp.take(xp.broadcast_to(0, (length,)), index)
+        position = xp.astype(index, INT64)
+        wrapped = xp.where(position < zero, position + length, position)
+        return xp.maximum(xp.minimum(wrapped, length - 1), 0)  # so that no later check fails too
+    if is_traced:
         return xp.take(range_beside(x, length), index)
     index = np.asarray(index)
     if index.dtype.kind not in "iu" or not np.all((-length <= index) & (index < length)):

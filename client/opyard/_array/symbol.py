@@ -47,6 +47,11 @@ class Tracer(abc.ABC):
     has_specs: bool
     """False in the body of an op, which is traced once for any shape and dtype."""
 
+    @property
+    @abc.abstractmethod
+    def is_in_region(self) -> bool:
+        """Whether it is tracing the body of a loop or a branch."""
+
     @abc.abstractmethod
     def note_download(self, root: "Symbol") -> None:
         """The function reads a resident array into Python, which later calls will not do."""

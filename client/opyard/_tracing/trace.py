@@ -132,6 +132,10 @@ class Trace(Tracer):
             return Spec((), value.__class__, weak=True)
         return Spec.of(host_array(value))
 
+    @property
+    def is_in_region(self) -> bool:
+        return self._region is not self._outermost
+
     @contextlib.contextmanager
     def region(self, what: str) -> Iterator[Region]:
         """Arguments, calls and results go to a new region, for `control` to put in a node."""

@@ -526,9 +526,11 @@ class Builder:
         must_fit = (
             spec.weak and spec.dtype != dtype and kind_of(dtype) in ("iufc" if spec.shape else "iu")
         )
-        op, attrs = self.snapshot.ops["fit" if must_fit else "astype"], {"dtype": dtype}
+        op = self.snapshot.ops["fit" if must_fit else "astype"]
+        attrs = {"dtype": dtype, "in_region": self.is_in_region} if must_fit else {"dtype": dtype}
         if folded := self._constants.folded(self._call(op, [value], attrs), [value], math.inf):
             return folded[0]
+        self._looks += must_fit
         return self.add(op, [value], attrs)[0]
 
     def _name(self, default: str) -> str:

@@ -6,11 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from opyard._core.dtypes import FLOAT64, HALVES, INT64, DType, as_dtype, kind_of, name_of, widened
-from opyard._core.errors import InvalidType
+from opyard._core.dtypes import (
+    FLOAT64,
+    HALVES,
+    INT64,
+    DType,
+    as_dtype,
+    kind_of,
+    name_of,
+    widened,
+)
+from opyard._core.errors import InvalidType, OutOfRange
 from opyard._core.spec import Spec
 from opyard._core.wire.tensors import fitted
-from opyard_service.ir.rules import Map, each_part
+from opyard_service.ir.rules import Fault, Map, each_part
 from opyard_service.ops.common import (
     BUILTINS,
     broadcast_axes,
@@ -159,11 +168,22 @@ def bitcast_reference(xp: Any, x: Any, *, out: Any, dtype: DType) -> None:
     gradient_rule=passed_on,
     workspace_rule=elementwise_workspace,
 )
-def fit(x: Spec, dtype: DType) -> Spec:
+def fit(x: Spec, dtype: DType, in_region: bool = False) -> Spec:
     """Give weak numbers a dtype. A value that it cannot hold is an error."""
     return Spec(x.shape, dtype)
 
 
 @fit.reference
-def fit_reference(xp: Any, x: Any, *, out: Any, dtype: DType) -> None:
+def fit_reference(xp: Any, x: Any, *, out: Any, dtype: DType, in_region: bool) -> None:
     out[...] = x if x.dtype == object else fitted(x, dtype)
+
+
+@fit.loop
+def fit_loop(call: Call) -> Map | None:
+    """Its error cannot name the value, so it serves only where Python would slow a loop."""
+    if not call.attrs["in_region"] or call[0].dtype != INT64 or kind_of(call.out.dtype) not in "iu":
+        return None
+    limits = np.iinfo(call.out.dtype)
+    when = f"({{0}} < {limits.min}) | ({{0}} > {min(limits.max, 2**63 - 1)})"
+    message = f"A Python integer does not fit in {name_of(call.out.dtype)}."
+    return Map("{0}", fault=Fault(when, OutOfRange, message))

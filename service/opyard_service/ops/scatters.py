@@ -13,9 +13,11 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOATS, INT64, DType, kind_of, widened
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.spec import Shape, Spec, broadcast_shapes
-from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Summed, broadcast_mappings
+from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Summed, Update, broadcast_mappings
+from opyard_service.ir.strides import Strided
 from opyard_service.ops.common import BUILTINS, cast, on_wide_floats, one_of
 from opyard_service.ops.gathers import (
+    OUT_OF_BOUNDS,
     checked_indices,
     indexed_rank,
     numbered,
@@ -308,6 +310,16 @@ def _along_axis_bytes(call: Call, reduce: str | None) -> int:
     return offsets + _write_bytes(out, places, reduce)
 
 
+@scatter_along_axis.loop
+def scatter_along_axis_loop(call: Call) -> Update | None:
+    """With one index, no place is written twice."""
+    if call.attrs["reduce"] is not None or call[1].size != 1:
+        return None
+    axis = call.attrs["axis"] % call.out.ndim
+    part = Strided.dense(call[0]).sliced((*[slice(None)] * axis, slice(1)))
+    return Update(part, axis, OUT_OF_BOUNDS)
+
+
 @scatter_along_axis.workspace
 def scatter_along_axis_workspace(call: Call, _: Layout) -> int:
     return _along_axis_bytes(call, call.attrs["reduce"])
@@ -345,6 +357,7 @@ def scatter_along_axis_samples(dtype: DType) -> Iterator[Sample]:
     for reduce in _reductions(dtype):
         yield sample(x, indices, Spec((3, 4), dtype), reduce=reduce)
     yield sample(x, np.array([[2], [0]], np.uint8), Spec((5,), dtype), axis=0)
+    yield sample(x, np.array([[-2]]), Spec((3, 1), dtype))
     yield sample(x, np.zeros((3, 0), np.int32), 1)
 
 
