@@ -9,7 +9,7 @@
 enum { DONE, STOPPED, MISSED };
 /* What a routine may ask of Python. */
 enum { LOOK, FAIL, REPLAN, ALLOCATE };
-/* About how many operations run between two readings of the clock. */
+/* About how many operations, or nanoseconds of kernels, pass between two readings of the clock. */
 enum { BUDGET = 20000, MOST_SYMBOLS = 64, LINE_BYTES = 64 };
 
 /* One run of an outermost loop. routines.py has the same fields. */
@@ -35,10 +35,11 @@ INLINE int must_stop(Run *run, int64_t *budget) {
   return run->now() > run->next_look && run->ask(run->caller, LOOK, 0, 0, 0);
 }
 
-INLINE int call_kernel(Run *run, const int64_t *call, char *const *data, double *profile, int64_t step) {
+INLINE int call_kernel(Run *run, const int64_t *call, char *const *data, double *profile, int64_t step, int64_t *budget) {
   double seconds = 0;
   const int fault = run->call(run->thread_pool, call, data, &seconds);
   run->in_kernels += seconds;
+  *budget -= seconds * 1e9;
   if (profile) profile[step] += seconds;
   return fault;
 }

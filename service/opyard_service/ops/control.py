@@ -8,8 +8,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import BOOL, INT64, DType, kind_of
@@ -24,6 +22,7 @@ from opyard_service.ir.regions import Code, Regions, as_flag, copied
 from opyard_service.ir.rules import AxisRule, Update, all_but
 from opyard_service.ir.strides import Strided
 from opyard_service.ops.common import BUILTINS, uncast
+from opyard_service.ops.creation import blank_array
 from opyard_service.ops.gathers import OUT_OF_BOUNDS
 from opyard_service.ops.gradients import pulled_back
 from opyard_service.registry.op import Call, Sample, sample
@@ -223,7 +222,7 @@ def scan_by_counting(
     """The stacked outputs are part of the state, and each step replaces one row of them."""
     state, xs, shared = _parts(operands, carried, scanned)
     rows = _specs(body.outputs[carried:])
-    blanks = [xp.broadcast_to(np.zeros((), x.dtype), (length, *x.shape)) for x in rows]
+    blanks = [blank_array((length, *x.shape), x.dtype) for x in rows]
     if length == 0:
         return [*state, *blanks]
 

@@ -68,7 +68,7 @@ def as_element(value: Number, dtype: DType) -> Any:
         return np.asarray(value).astype(dtype)
 
 
-@BUILTINS.op(internal=True)
+@BUILTINS.op(internal=True, axis_rule=_any_piece)
 def blank(shape: Dims, dtype: DType) -> Spec:
     """Memory as it was found. Updates must replace all of it before anything else reads it."""
     return Spec(shape, dtype)

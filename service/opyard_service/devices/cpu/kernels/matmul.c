@@ -45,9 +45,10 @@ INLINE void multiply_tile(const Tile *t, const int rows, const int vectors) {
   const vector *right = (const vector *)t->right;
 #pragma GCC unroll 2
   for (int64_t i = 0; i < t->depth; i++, right += vectors) {
-    /* The hardware keeps up with one line for each step, but not with more. */
-    for (int line = 0; vectors * VECTOR_BYTES > 64 && line < vectors * VECTOR_BYTES; line += 64) __builtin_prefetch((const char *)(right + 32 * vectors) + line);
-    __builtin_prefetch(t->ahead.from + i * t->ahead.pace, 0, 2);
+    /* The hardware keeps up with one line for each step, but not with more. A single row has no
+       arithmetic behind which to fetch. */
+    for (int line = 0; rows > 1 && vectors * VECTOR_BYTES > 64 && line < vectors * VECTOR_BYTES; line += 64) __builtin_prefetch((const char *)(right + 32 * vectors) + line);
+    if (rows > 1) __builtin_prefetch(t->ahead.from + i * t->ahead.pace, 0, 2);
     add_products(sums, t->left + i, t->left_pitch, right, rows, vectors);
   }
 #pragma GCC unroll 8
