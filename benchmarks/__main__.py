@@ -20,6 +20,7 @@ SUITES = (
     "encoder",
     "first_calls",
     "lengths",
+    "loops",
     "recurrent",
     "speech",
     "exported",

@@ -56,7 +56,7 @@ def run(bench: Bench) -> None:
                 bench.compare(
                     f"A {label}, {steps:,} steps",
                     partial(model, x),
-                    Peer("ONNX Runtime", partial(peer.run, None, {"x": x}), speed_at_least(0.3)),
+                    Peer("ONNX Runtime", partial(peer.run, None, {"x": x}), speed_at_least(1)),
                     check=lambda ours, theirs: np.testing.assert_allclose(ours, *theirs, 0, 1e-5),
                 )
             if bench.wants(name := f"A {label}: planning for {STEPS[1]:,} steps, over {STEPS[0]}"):
