@@ -65,7 +65,7 @@ fuzz: .venv/.dev
 sanitize: .venv/.dev
 	$(PYTEST) -p sanitizer.everywhere -m "not heavy" \
 		$(patsubst %,tests/compiler/test_%.py,random_graphs epilogues) \
-		$(patsubst %,tests/control/test_%.py,random_programs symbolic_plans data_lengths) \
+		$(patsubst %,tests/control/test_%.py,random_programs routines symbolic_plans data_lengths) \
 		$(patsubst %,tests/ops/test_%.py,tuned_matmul convolution attention generated_elementwise long_tables)
 
 # The tiles of other CPUs, which the compiler builds from this one's own instructions.

@@ -9,6 +9,7 @@ from opyard_service.codegen import scalars
 from opyard_service.codegen.accumulators import Accumulator, accumulator
 from opyard_service.codegen.geometry import Loop
 from opyard_service.codegen.nest import (
+    INDEX,
     Compute,
     Fold,
     Geometry,
@@ -29,6 +30,8 @@ class Variable(NamedTuple):
     """A tensor of one element that is held in a C variable, as memory would hold it."""
 
     name: str
+    is_complex: bool
+    """It is then an array of two floats."""
 
 
 def inline(
@@ -53,8 +56,7 @@ class _Inline:
         integer: Callable[[int], str],
     ) -> None:
         self._nest, self._geometry, self._integer = nest, geometry, integer
-        self._memory = [tensors(x.tensor) if x.tensor >= 0 else None for x in nest.operands]
-        """None stands for the positions of the elements, which have no memory."""
+        self._memory = [None if x.tensor == INDEX else tensors(x.tensor) for x in nest.operands]
         self._loops = loops = [*geometry.parallel, *geometry.row]
         self._outer = len(geometry.parallel) if nest.has_rows else 0
         """How many loops are around the sweeps."""
@@ -178,7 +180,8 @@ class _Inline:
 
     def _element(self, operand: int, offsets: Iterable[int]) -> str:
         if isinstance(memory := self._memory[operand], Variable):
-            return memory.name
+            part = int(self._nest.operands[operand].is_imaginary)
+            return f"{memory.name}[{part}]" if memory.is_complex else memory.name
         strides = enumerate(loop.strides[operand] for loop in self._loops)
         terms = [
             f"i{at} * {self._integer(stride)}" for at, stride in strides if not same(stride, 0)

@@ -5,8 +5,9 @@ import operator
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from opyard._core.lengths import Guard, Length, LengthSymbol, lengths_in, structure, symbols_in
+from opyard._core.lengths import Guard, Length, LengthSymbol, structure, symbols_in
 from opyard._core.lengths.polynomials import Applied, Atom, Polynomial, of_atom
+from opyard_service.codegen.nest import Geometry
 
 _LARGEST_LITERAL = 8
 _INT64 = range(-(2**63), 2**63)
@@ -56,16 +57,17 @@ class Integers:
         self.declarations.append(f"const int64_t w_{at} = words[{at}];")
         return f"w_{at}"
 
-    def leave_out(self, nbytes: int) -> None:
-        """For scratch that will not be used. What only Python could compute of it counts as 0."""
-        atoms = [x for each in lengths_in(nbytes) for x in _atoms(each.polynomial)]
+    def leave_out(self, nbytes: int, geometry: Geometry) -> None:
+        """For a nest's scratch that will not be used. In it, how Python would have arranged the
+        nest counts as 0."""
+        atoms = _atoms(structure(nbytes)) - _atoms(structure(geometry))
         self._zeros.update(x for x in atoms if x.function not in _FUNCTIONS)
 
     def holds(self, guard: Guard) -> list[str]:
         """The conditions of one."""
         value, (low, high) = self._term(guard.polynomial), guard.bounds
-        tests: list[tuple[str, Any]] = [(">=", low), ("<=", high)]
-        tests = [*(x for x in tests if abs(x[1]) < 2**63), *(("!=", n) for n in guard.excluded)]
+        tests: list[tuple[str, Any]] = [("!=", n) for n in guard.excluded]
+        tests += [(">=", low)] * (low > _INT64[0]) + [("<=", high)] * (high < _INT64[-1])
         return [f"{value} {test} {self._term(int(bound))}" for test, bound in tests]
 
     def _term(self, x: int | Polynomial | Atom) -> str:
@@ -104,8 +106,9 @@ class Integers:
         return functools.reduce(call.format, map(self._term, args))
 
 
-def _atoms(x: Polynomial) -> list[Applied]:
-    """With those inside the functions that C has."""
-    found = [atom for monomial in x.terms for atom in monomial if isinstance(atom, Applied)]
-    inner = (arg for each in found if each.function in _FUNCTIONS for arg in each.args)
-    return [*found, *(atom for arg in inner if isinstance(arg, Polynomial) for atom in _atoms(arg))]
+def _atoms(x: Any) -> set[Applied]:
+    """Of polynomials in tuples, with those inside the functions that C has."""
+    if not isinstance(x, Polynomial):
+        return set().union(*map(_atoms, x)) if isinstance(x, tuple) else set()
+    found = {atom for monomial in x.terms for atom in monomial if isinstance(atom, Applied)}
+    return found.union(*(_atoms(each.args) for each in found if each.function in _FUNCTIONS))

@@ -27,8 +27,8 @@ def without_empty_operands(program: Program, builder: Builder) -> Program:
         if kind not in _IDENTITIES:
             return None
         number = builder.constant(np.array(_IDENTITIES[kind], call.out.dtype))
-        arguments = "broadcast_to", [number, call.out.shape], {}
-        return builder.fragment(Scope.of(node), builder.call, *arguments)
+        arguments = number, call.out.shape
+        return builder.fragment(Scope.of(node), builder.call, "broadcast_to", arguments, {})
 
     return within_regions(rewrite(program, rule), lambda x: without_empty_operands(x, builder))
 

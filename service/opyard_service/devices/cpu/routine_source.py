@@ -7,14 +7,15 @@ pointer. Its first word is its own address, and the second tells Python which ro
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from opyard._core.dtypes import kind_of, name_of
-from opyard._core.lengths import Length, LengthSymbol, same, structure
-from opyard._core.spec import Spec
+from opyard._core.lengths import Length, LengthSymbol, is_symbolic, same, structure
 from opyard_service.codegen import scalars
 from opyard_service.codegen.c import PRELUDE
 from opyard_service.codegen.inline import Variable, inline
 from opyard_service.codegen.integers import Integers, NeedsPython
-from opyard_service.codegen.lowering import lower_to_loops
+from opyard_service.codegen.lowering import LoweredNest, lower_to_loops
 from opyard_service.codegen.scalars import braced
 from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.devices.cpu.calls import Calls, NativeCall
@@ -46,6 +47,8 @@ class Recipe(NamedTuple):
     """The one that points to its `Variants`."""
     known: Sequence[LengthSymbol]
     """What C code has measured by then."""
+    shared: Mapping[int, int]
+    """For each output that overwrites an input, that input."""
 
 
 class Source(NamedTuple):
@@ -75,14 +78,11 @@ def of_loop(plan: Plan, span: range, calls: Calls) -> Source:
     return writer.source([*head, *body], slots, {})
 
 
-def of_recipe(
-    plan: Plan, calls: Calls, known: Sequence[LengthSymbol], shared: Mapping[int, int]
-) -> Source:
-    """It takes the addresses of its inputs and then of its outputs. `shared` has the input that
-    each output overwrites, if any. Raises `NeedsPython`."""
+def of_recipe(plan: Plan, calls: Calls, recipe: Recipe) -> Source:
+    """It takes the addresses of its inputs and then of its outputs. Raises `NeedsPython`."""
     if not all(map(is_native, plan.steps)) or plan.measured != set(plan.data_symbols.values()):
         raise NeedsPython
-    return _RecipeWriter(plan, calls, known, shared).written()
+    return _RecipeWriter(plan, calls, recipe.known, recipe.shared).written()
 
 
 class _Writer:
@@ -104,9 +104,12 @@ class _Writer:
         self._helpers: dict[str, None] = {}
         self._recipes: dict[int, Recipe] = {}
         self._nests = 0
-        for step in steps:
-            if _is_nest(step) and step.scratch:
-                self._integer.leave_out(step.scratch.spec.nbytes)
+        self._aliases: dict[int, int] = {}
+        """For an output's slot, the input's that is the same memory."""
+        self._lowered = {at: _lowered(plan.steps[at]) for at in span if _is_nest(plan.steps[at])}
+        for at, lowered in self._lowered.items():
+            if scratch := plan.steps[at].scratch:
+                self._integer.leave_out(scratch.spec.nbytes, lowered.geometry)
 
     def source(self, body: list[str], slots: list[int], constants: Mapping[int, int]) -> Source:
         lines = [
@@ -130,7 +133,11 @@ class _Writer:
         wanted = set(slots)
         for name, place in self._variables.values():
             if place.slot in wanted:
-                yield f"{scalars.stored_type(name_of(place.spec.dtype))} {name};"
+                dtype = place.spec.dtype
+                part, count = (
+                    (np.finfo(dtype).dtype, "[2]") if kind_of(dtype) == "c" else (dtype, "")
+                )
+                yield f"{scalars.stored_type(name_of(part))} {name}{count};"
                 yield self._loaded(place)
 
     def is_written(self, place: Place | None) -> bool:
@@ -152,7 +159,11 @@ class _Writer:
 
     def _memory(self, place: Place) -> str | Variable:
         found = self._variables.get(_key(place))
-        return Variable(found[0]) if found else self._address(pointer(place))
+        return (
+            Variable(found[0], kind_of(place.spec.dtype) == "c")
+            if found
+            else self._address(pointer(place))
+        )
 
     def _element(self, place: Place, at: int = 0) -> str:
         """Of a contiguous tensor."""
@@ -200,15 +211,14 @@ class _Writer:
 
     def _nest(self, index: int, step: Step) -> list[str]:
         """If C code computes its geometry, it is inline at any size: Python arranges kernels."""
-        strides = [place.strides if place else () for place in step.inputs]
-        nest, geometry, *_ = lower_to_loops(Site(step.node, strides, [1] * len(strides)))
+        nest, geometry, *_ = self._lowered[index]
         assert isinstance(step.launch.run, Native)
         elements = geometry.row_count * geometry.row_length
         is_needed = same(elements, 1) or self._integer.varies(
             (geometry, step.launch.run.params, step.launch.run.work)
         )
-        is_symbolic = type(elements) is Length
-        fewest = self._plan.guards.bounds(structure(elements)).low if is_symbolic else elements
+        is_open = is_symbolic(elements)
+        fewest = self._plan.guards.bounds(structure(elements)).low if is_open else elements
         if not is_needed:
             if fewest > _MOST_INLINE_ELEMENTS or self._nests == _MOST_INLINE_NESTS:
                 return self._called(index, step)
@@ -218,7 +228,7 @@ class _Writer:
         lines = inline(nest, geometry, lambda at: self._memory(places[at]), self._integer)
         if not same(elements, 1):
             lines.append(f"budget -= {(count := self._integer(elements))};")
-        if is_needed or not is_symbolic:
+        if is_needed or not is_open:
             return braced("", lines)
         is_small = f"if ({count} <= {_MOST_INLINE_ELEMENTS})"
         return [*braced(is_small, lines), *braced("else", self._called(index, step))]
@@ -233,13 +243,18 @@ class _Writer:
         words, data = self._integer.append(call.words), ", ".join(map(self._address, call.pointers))
         arguments = f"words + {words}, (char *[]){{{data}}}, profile, {call.step}"
         return [
-            f"fault = call_kernel(run, {arguments}), budget = -1;",
+            f"fault = call_kernel(run, {arguments}, &budget);",
             "if (must_stop(run, &budget)) return STOPPED;",
         ]
 
     def _recipe(self, index: int, step: Step) -> Iterator[str]:
         word = self._integer.append([0])
-        self._recipes[index] = Recipe(word, list(self._known))
+        inputs, outputs = (
+            [(self._aliases.get(slot, slot), offset) for slot, offset in map(pointer, places)]
+            for places in (step.inputs, step.outputs)
+        )
+        shared = {new: old for new, old in step.launch.in_place if same(outputs[new], inputs[old])}
+        self._recipes[index] = Recipe(word, list(self._known), shared)
         yield from self._stores(step.inputs)
         places = ", ".join(self._address(pointer(x)) for x in (*step.inputs, *step.outputs))
         arguments = f"{index}, (const Variants *)words[{word}], (char *[]){{{places}}}"
@@ -274,6 +289,7 @@ class _RecipeWriter(_Writer):
             if copies is not None and not same(place.spec.size, 1):
                 self._left_out |= copies
                 self._direct[place.slot] = at
+                self._aliases[place.slot] = shared.get(at, place.slot)
 
     def written(self) -> Source:
         plan, integer, steps = self._plan, self._integer, self._plan.steps
@@ -343,6 +359,8 @@ class _RecipeWriter(_Writer):
         if not integer.varies(elements):
             self._constants[slot] = integer.append([0])
             return 0, [f"char *const m{slot} = (char *)words[{self._constants[slot]}];"]
+        if kind_of(value.spec.dtype) == "c":
+            raise NeedsPython
         dtype = name_of(value.spec.dtype)
         numbers = ", ".join(scalars.stored(dtype, integer(each)) for each in elements)
         array = f"({scalars.stored_type(dtype)}[]){{{numbers}}}"
@@ -354,6 +372,11 @@ def _is_nest(step: Step) -> bool:
     return kernel is not None and kernel.is_built_in and kernel.name == "loops"
 
 
+def _lowered(step: Step) -> LoweredNest:
+    strides = [place.strides if place else () for place in step.inputs]
+    return lower_to_loops(Site(step.node, strides, [1] * len(strides)))
+
+
 def _key(place: Place) -> Hashable:
     """Equal for the places that are one element, however they are broadcast. None for others."""
     if same(place.spec.size, 0) or not all(same(each, 0) for each in place.strides):
@@ -363,8 +386,7 @@ def _key(place: Place) -> Hashable:
 
 def _scalars(plan: Plan, steps: Sequence[Step]) -> dict[Hashable, Place]:
     """The places that can be variables. One cannot if it may be a view of a larger tensor."""
-    wholes: list[Spec] = [each.spec for each in (*plan.arguments, *plan.constants)]
-    wholes += plan.buffers
+    wholes = [*(x.spec for x in plan.arguments), *(x.spec for x in plan.constants), *plan.buffers]
     computed = (x.node.outputs for x in plan.steps if not isinstance(x.launch.run, View))
     owners = {value for outputs in computed for value in outputs if same(value.spec.size, 1)}
     found: dict[Hashable, Place] = {}
@@ -374,7 +396,6 @@ def _scalars(plan: Plan, steps: Sequence[Step]) -> dict[Hashable, Place]:
         for value, place in zip(values, places, strict=True):
             if place is not None:
                 found.setdefault(key := _key(place), place)
-                is_whole = value in owners or same(wholes[place.slot].size, 1)
-                if not is_whole or kind_of(place.spec.dtype) == "c":
+                if value not in owners and not same(wholes[place.slot].size, 1):
                     unfit.add(key)
     return {key: place for key, place in found.items() if key not in unfit}

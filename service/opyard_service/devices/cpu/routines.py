@@ -12,15 +12,15 @@ import numpy as np
 
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import LimitExceeded
-from opyard._core.lengths import LengthSymbol, same
+from opyard._core.lengths import LengthSymbol
 from opyard_service.codegen.geometry import LINE_BYTES, round_up
 from opyard_service.codegen.integers import NeedsPython
-from opyard_service.compiler.plan import Place, Plan, Step
+from opyard_service.compiler.plan import Place, Plan
 from opyard_service.compiler.variants import MAX_VARIANTS
 from opyard_service.devices.cpu import routine_source
 from opyard_service.devices.cpu.calls import Calls
 from opyard_service.devices.cpu.memory import HostPool
-from opyard_service.devices.cpu.routine_source import MOST_SYMBOLS, Source
+from opyard_service.devices.cpu.routine_source import MOST_SYMBOLS, Recipe, Source
 from opyard_service.devices.cpu.thread_pool import ThreadPool
 from opyard_service.devices.cpu.words import Linker, Words
 from opyard_service.devices.memory.storage import Tensor, addresses_of
@@ -28,7 +28,7 @@ from opyard_service.devices.meters import FAILURES, RUNS, SECONDS, KernelMeters
 from opyard_service.devices.queue.call_context import SLICE_SECONDS, CallContext
 from opyard_service.devices.replanning import Variants, run_in_python
 from opyard_service.devices.sections import GuardFailed, Machine, Section, Sections
-from opyard_service.devices.steps import Seconds, Slots, Stage, pointer
+from opyard_service.devices.steps import Seconds, Slots, Stage
 from opyard_service.ir.binding import Binder
 
 _DONE, _STOPPED, _MISSED = range(3)
@@ -84,36 +84,25 @@ class Routine:
     def __init__(self, plan: Plan, source: Source, linker: Linker, cpu: Cpu) -> None:
         self.plan, self.source, self.words = plan, source, Words(source.words, linker)
         self.recipes = {
-            at: Variants(plan, at, cpu, functools.partial(_variant, plan.steps[at], x.known, cpu))
+            at: Variants(plan, at, cpu, functools.partial(_variant, x, cpu))
             for at, x in source.recipes.items()
         }
 
 
-def _variant(
-    step: Step, known: Sequence[LengthSymbol], cpu: Cpu, plan: Plan, context: CallContext
-) -> Routine | Sections:
-    """One plan of the step's recipe, which is native if it can be."""
+def _variant(recipe: Recipe, cpu: Cpu, plan: Plan, context: CallContext) -> Routine | Sections:
+    """One plan of a recipe, which is native if it can be."""
     assert cpu.thread_pool is not None
     if plan.measures:
         return Sections(plan, cpu, context)
     try:
         with plan.guards.recording():
             calls = Calls(plan, cpu.meters, is_parallel=True)
-            source = routine_source.of_recipe(plan, calls, known, _shared(step))
+            source = routine_source.of_recipe(plan, calls, recipe)
     except NeedsPython:
         return Sections(plan, cpu, context)
     routine = Routine(plan, source, linker := Linker(), cpu)
     linker.link(cpu.thread_pool.toolchain, context)
     return routine
-
-
-def _shared(step: Step) -> dict[int, int]:
-    """The proposals that the plan took."""
-    return {
-        output: source
-        for output, source in step.launch.in_place
-        if same(pointer(step.outputs[output]), pointer(step.inputs[source]))
-    }
 
 
 class _Bound:
@@ -148,7 +137,8 @@ class _Bound:
     @staticmethod
     def with_words(address: int) -> "_Bound":
         """It is running, and so alive."""
-        bound: _Bound = ctypes.py_object.from_address(address + ctypes.sizeof(_WORD)).value
+        bound: Any = ctypes.py_object.from_address(address + ctypes.sizeof(_WORD)).value
+        assert isinstance(bound, _Bound)
         return bound
 
 
@@ -226,7 +216,7 @@ class _Caller:
                 if self.enter(bound.variant(index, variant), places) == _MISSED:
                     raise self._failed_guard(variant, binder)
                 return ()
-            specs = binder([*step.inputs, *step.outputs])
+            specs: list[Any] = binder([*step.inputs, *step.outputs])
             addresses = (_WORD * len(specs)).from_address(places)
             tensors, count = list(map(self._tensor, specs, addresses)), len(step.inputs)
             results = run_in_python(variant, tensors[:count], binder, sections, context)
@@ -263,9 +253,5 @@ class _Caller:
         return Tensor(view)
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.py_object, _WORD, _WORD, _WORD, _WORD)
-def _ask(caller: _Caller, *question: int) -> int:
-    return caller.answer(*question)
-
-
-_ASK = ctypes.cast(_ask, ctypes.c_void_p).value
+_ANSWER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.py_object, *[_WORD] * 4)(_Caller.answer)
+_ASK = ctypes.cast(_ANSWER, ctypes.c_void_p).value
