@@ -44,7 +44,7 @@ MOVES = {
 
 @pytest.mark.parametrize("shape", [(41, 67), pytest.param((3, 70_001), marks=heavy)], ids=str)
 @pytest.mark.parametrize("dtype", COMPLEXES)
-@pytest.mark.parametrize("name", MOVES)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[heavy] * (x != "centred")) for x in MOVES])
 def test_complex_numbers_are_moved_and_summed(yard, name, dtype, shape):
     z, at = whole_numbers(shape, dtype), np.array([2, -1, 0, 2])
     assert_same(generated(yard, MOVES[name], z, at)[0], MOVES[name](z, at))

@@ -46,7 +46,9 @@ POSITIONS = {
 }
 
 
-@pytest.mark.parametrize("name", POSITIONS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[heavy] * (at > 1)) for at, x in enumerate(POSITIONS)]
+)
 def test_positions_are_made_inside_their_reader(yard, name):
     def function(x):
         return POSITIONS[name](x.__array_namespace__(), x)

@@ -32,14 +32,19 @@ def assert_fills_one_array(steps, cells):
     assert all({"subtract", "add", "update_slice"} <= set(step.ops) for step in steps)
 
 
-def test_a_periodic_stencil_is_one_pass_at_any_length(yard):
+def test_a_periodic_stencil_is_one_pass(yard):
     assert_fills_one_array(checked(yard, periodic, data()), 9)
+
+
+@heavy
+def test_seams_move_with_the_lengths(yard):
     jitted = yard.jit(periodic)
     for shape in [(300, 280), (290, 301), (2, 40_000), (3, 5)]:
         assert_same(jitted(data(shape)), periodic(data(shape)))
 
 
-@pytest.mark.parametrize("mode", [pytest.param(x, marks=[heavy] * (x != "edge")) for x in MODES])
+@heavy
+@pytest.mark.parametrize("mode", MODES)
 def test_a_stencil_over_a_border_is_one_pass(yard, mode):
     def function(u):
         p = np.pad(u, 1, mode)
@@ -85,7 +90,7 @@ def random_expression(rng, x, shape, depth):
     return x[width : width + shape[0], : shape[1]]
 
 
-@pytest.mark.parametrize("seed", [pytest.param(x, marks=[heavy] * (x > 1)) for x in range(24)])
+@pytest.mark.parametrize("seed", [pytest.param(x, marks=[heavy] * (x > 0)) for x in range(24)])
 def test_random_expressions_of_joins_and_slices(yard, seed):
     def function(x):
         return random_expression(np.random.default_rng(seed), x, SHAPE, 3) + 1
