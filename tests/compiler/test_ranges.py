@@ -79,3 +79,9 @@ def test_a_range_that_is_also_a_result_or_a_table(yard):
     x, at = np.arange(100.0), np.array([4, -1])
     for found, expected in zip(traced(yard, function, x, at), function(x, at), strict=True):
         assert_same(found, expected)
+
+
+def test_a_negative_zero_that_fills_keeps_its_sign(yard):
+    ops, x = yard.using(kernel=REFERENCE).ops, np.ones(2)
+    assert_same(ops.full(3, -0.0), np.full(3, -0.0))
+    assert_same(ops.pad(x, 1, constant_values=-0.0), np.array([-0.0, 1, 1, -0.0]))

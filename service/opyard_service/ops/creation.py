@@ -52,13 +52,18 @@ def full(shape: Dims, fill_value: Number, dtype: DType | None = None) -> Spec:
 
 @full.reference
 def full_reference(xp: Any, *, out: Any, fill_value: Number, **_: Any) -> None:
-    out[...] = xp.asarray(np.asarray(fill_value).astype(out.dtype))
+    out[...] = on_device(xp, as_element(fill_value, out.dtype))
 
 
 @full.decomposes
 def by_broadcast(*, shape: Dims, fill_value: Number, dtype: DType | None) -> Any:
     """It then takes no memory, unless a kernel or the caller needs that."""
     return xp.broadcast_to(as_element(fill_value, fill_dtype(fill_value, dtype)), shape)
+
+
+def on_device(xp: Any, element: Any) -> Any:
+    """By way of a vector, since CuPy turns a lone -0.0 into 0.0."""
+    return xp.asarray(element[None])[0, ...]
 
 
 def as_element(value: Number, dtype: DType) -> Any:
@@ -167,7 +172,7 @@ def arange_reference(
     xp: Any, *, out: Any, start: Any, stop: Any, step: Any, skipped: int = 0, **_: Any
 ) -> None:
     ends = _first_two(start, stop, step, skipped + out.size, out.dtype)
-    progression_reference(xp, *map(xp.asarray, ends), out=out, skipped=skipped)
+    progression_reference(xp, *(on_device(xp, x) for x in ends), out=out, skipped=skipped)
 
 
 @arange.decomposes

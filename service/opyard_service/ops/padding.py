@@ -12,7 +12,7 @@ from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
 from opyard_service.ir.rules import AxisRule, all_but
 from opyard_service.ops.common import BUILTINS, cast, one_of, positions
-from opyard_service.ops.creation import as_element, blank_array, fill_dtype
+from opyard_service.ops.creation import as_element, blank_array, fill_dtype, on_device
 from opyard_service.ops.gathers import untaken
 from opyard_service.registry.op import Call, Layout, Sample, sample
 from opyard_service.registry.signatures import Dims, Number
@@ -66,7 +66,7 @@ def pad_reference(
     befores = [before for before, _ in _sides(pad_width, x.ndim)]
     inner = [slice(before, before + n) for before, n in zip(befores, x.shape, strict=True)]
     out[(*inner, ...)] = x
-    fill = xp.asarray(np.asarray(constant_values).astype(out.dtype))
+    fill = on_device(xp, as_element(constant_values, out.dtype))
     for axis, middle in enumerate(inner):
         # The earlier axes have their borders by now, so this fills the corners too.
         rows = xp.moveaxis(out[(..., *inner[axis + 1 :])], axis, 0)
