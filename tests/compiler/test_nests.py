@@ -92,6 +92,14 @@ def test_short_last_axes_and_transposes(yard, shape):
     check(yard, function, data(shape), data(shape[::-1]))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int64", "int8"])
+def test_rows_whose_operands_lie_in_two_ways(yard, dtype):
+    def function(x, y):
+        return [x.T - x.T.max(1, keepdims=True), (x * y.T).max(1), np.cumsum(y.T, 0, dtype)]
+
+    check(yard, function, data((150, 77), dtype), data((77, 150), dtype))
+
+
 def test_the_parts_of_a_join_are_computed_in_their_places(yard):
     def function(x, y):
         return [np.concatenate([x + 1, np.abs(y)[:, ::-1] * y, x.sum(1, keepdims=True)], axis=1)]

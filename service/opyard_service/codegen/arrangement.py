@@ -16,9 +16,9 @@ LANES = 16
 WIDTH = 2048
 """The most rows that a task works across."""
 TILE = 64
-"""The lines and the lanes of a task, if an input is transposed."""
+"""The lines and the lanes of a task, if an operand is transposed."""
 
-_FEWEST_ACROSS = 8
+_FEWEST_ALONG, _FEWEST_ACROSS = 32, 8
 _BLOCK = 4096  # elements of a line that make a task
 _NARROW = 512  # lanes, if lines are few: what they share then stays in the L1 cache
 _TASK_ELEMENTS = 16_384
@@ -36,7 +36,7 @@ class Form(NamedTuple):
     keeps: bool
     """Values are kept from one sweep over a row to the next, and so one thread has all of it."""
     turned: tuple[int, ...] = ()
-    """The operands that lie along the lines, and so are read a tile at a time."""
+    """The operands that lie along the lines, and so are moved a tile at a time."""
 
 
 class Shares(NamedTuple):
@@ -65,13 +65,18 @@ def arranged(nest: Nest, geometry: Geometry, threads: int, *, has_sweeps: bool) 
     if not nest.has_rows:
         return _elementwise(nest, geometry)
     parallel, row = geometry.parallel, geometry.row
-    lanes = _lanes_of(nest, geometry)
+    crossing = _crossing(nest, geometry)
+    lanes, turned = (
+        crossing or _lanes_of(nest, geometry),
+        crossing and _turned(nest, crossing, *row),
+    )
     is_across = any(each is lanes for each in parallel)
     outer, lines = ([each for each in loops if each is not lanes] for loops in (parallel, row))
     keeps = has_sweeps and not is_across and geometry.row_length < _LONG_ROW
     sizes = _count(outer), _count(lines), lanes.extent, 1 if keeps or nest.scans else threads
-    shares = (_across if is_across else _along)(*sizes)
-    return Arrangement(Form(is_across, _steps(lanes), keeps), outer, lines, lanes, shares)
+    shares = _across(*sizes, TILE if turned else WIDTH) if is_across else _along(*sizes)
+    form = Form(is_across, _steps(lanes), keeps, turned or ())
+    return Arrangement(form, outer, lines, lanes, shares)
 
 
 def in_order(nest: Nest, geometry: Geometry) -> Arrangement:
@@ -98,19 +103,29 @@ def _elementwise(nest: Nest, geometry: Geometry) -> Arrangement:
 
 
 def _turned(nest: Nest, lanes: Loop, lines: Loop) -> tuple[int, ...]:
-    loaded = dict.fromkeys(each.operand for each in nest.statements if isinstance(each, Load))
+    loaded = (each.operand for each in nest.statements if isinstance(each, Load))
+    stored = (each.operand for each in nest.stores if each.offset is None)
     return tuple(
         each
-        for each in loaded
-        if same(lines.strides[each], 1) and abs(hint(lanes.strides[each])) >= LANES
+        for each in (*loaded, *stored)
+        if same(lines.strides[each], 1) and not same(lanes.strides[each], 0)
         if nest.operands[each].tensor != INDEX
     )
+
+
+def _crossing(nest: Nest, geometry: Geometry) -> Loop | None:
+    """A parallel loop along which some operands lie, if others lie along the row."""
+    match geometry.row:
+        case [row]:
+            crossing = (x for x in geometry.parallel if _turned(nest, row, x))
+            return next((x for x in crossing if _turned(nest, x, row)), None)
+    return None
 
 
 def _lanes_of(nest: Nest, geometry: Geometry) -> Loop:
     """The loop that moves least in memory, of those that are long enough."""
     row = geometry.row[-1:] if nest.counts else geometry.row
-    choices = [(x, LANES) for x in row] + [(x, _FEWEST_ACROSS) for x in geometry.parallel]
+    choices = [(x, _FEWEST_ALONG) for x in row] + [(x, _FEWEST_ACROSS) for x in geometry.parallel]
     choices.sort(key=lambda each: abs(hint(each[0].strides[geometry.leading])) or math.inf)
     # Asking a symbolic length would cost a plan, so it is asked only if there is a choice.
     if not any(is_symbolic(x.extent) or x.extent >= fewest for x, fewest in choices[1:]):
@@ -139,10 +154,9 @@ def _in_tiles(outer: int, lines: int, length: int, block: int) -> Shares:
 
 
 @deferred(Interval(1))
-def _across(outer: int, lines: int, length: int, threads: int) -> Shares:
-    block = round_up(
-        ceil_div(length, ceil_div(length, WIDTH if lines >= LANES else _NARROW)), LANES
-    )
+def _across(outer: int, lines: int, length: int, threads: int, most: int) -> Shares:
+    most = most if lines >= _FEWEST_ALONG else min(most, _NARROW)
+    block = round_up(ceil_div(length, ceil_div(length, most)), LANES)
     blocks = ceil_div(length, block)
     elements = lines * min(block, length)
     height = ceil_div(lines, min(_parts(outer * blocks, elements, threads), lines))

@@ -223,7 +223,7 @@ class _Renderer:
     def _at(self, operand: int, offsets: Iterable[int], *, in_line: bool) -> str:
         """Both parts of a complex number go by one pointer, so that vectors move them together."""
         if operand in self._form.turned:
-            return f"tile{operand}[position - top][i]"
+            return f"tile{operand}[position - first][i]"
         own = self._nest.operands[operand]
         operand -= own.is_imaginary
         terms = [*(f"v{x}" for x in offsets), *[f"at[{operand}]"] * (in_line and not own.per_row)]
@@ -251,8 +251,6 @@ class _Across(_Renderer):
         for index in self._form.turned:
             ctype = scalars.stored_type(self._nest.operands[index].dtype)
             yield f"{ctype} tile{index}[TILE][TILE] __attribute__((aligned(64)));"
-            sizes = f"g->step[{index}], count, bottom - top, sizeof({ctype})"
-            yield f"turn(tile{index}, p{index} + top, {sizes});"
         for number, sweep in enumerate(self._schedule.sweeps):
             yield from self._for_rows(sweep.before, ())
             yield from self._started(sweep, "SLOTS", "EACH(i, count)", "i")
@@ -276,13 +274,24 @@ class _Across(_Renderer):
             "locate(position, line_loops(g), g->line_depth, OPERANDS, at);",
             *self._line(sweep),
         ]
-        if not any(self._folds[index].part for index in sweep.folds):
-            yield from braced("for (int64_t position = top; position < bottom; position++)", lines)
-            return
-        lines = braced("for (; position < end; position++)", lines)
-        summed = self._summed(sweep, lines, None, "SLOTS", "EACH(j, count)")
-        bound = "const int64_t end = least(position + LONG, bottom);"
-        yield from braced("for (int64_t position = top; position < bottom;)", [bound, *summed])
+        lines = braced("for (int64_t position = first; position < end; position++)", lines)
+        lines = self._summed(sweep, lines, None, "SLOTS", "EACH(j, count)")
+        steps = "TILE" if self._form.turned else "LONG"
+        bound = f"const int64_t end = least(first + {steps}, bottom);"
+        head = f"for (int64_t first = top; first < bottom; first += {steps})"
+        yield from braced(head, [bound, *self._in_tiles(sweep, lines)])
+
+    def _in_tiles(self, sweep: Sweep, lines: Iterable[str]) -> Iterator[str]:
+        def sides(operands: Iterable[int]) -> Iterator[tuple[str, str, str]]:
+            for at in (each for each in operands if each in self._form.turned):
+                yield f"tile{at}, TILE", f"p{at} + first, g->step[{at}]", f"sizeof *p{at}"
+
+        statements = map(self._nest.statements.__getitem__, sweep.body)
+        for tile, memory, size in sides(x.operand for x in statements if isinstance(x, Load)):
+            yield f"turn({tile}, {memory}, count, end - first, {size});"
+        yield from lines
+        for tile, memory, size in sides(store.operand for store in sweep.stores):
+            yield f"turn({memory}, {tile}, end - first, count, {size});"
 
     def _line(self, sweep: Sweep, *, in_line: bool = True) -> Iterator[str]:
         statements = self._nest.statements

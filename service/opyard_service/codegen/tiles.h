@@ -1,4 +1,4 @@
-/* A tile of a transposed input is first turned into an array of its own. Read where it lies, each
+/* A transposed operand goes by way of an array of its own, a tile at a time. Where it lies, each
    lane would take a cache line, and a stride of a power of two would put them all in one set. */
 
 #ifdef __clang__
@@ -27,14 +27,15 @@ INLINE void turn_square(char *to, int64_t to_pitch, const char *from, int64_t fr
   for (int r = 0; r < side; r++) *(Words *)(to + r * to_pitch) = rows[r];
 }
 
-/* `from` has `lanes` runs of `lines` elements, `step` elements apart. */
-INLINE void turn(void *tile, const void *from, int64_t step, int64_t lanes, int64_t lines, const int size) {
+/* `from` has these rows and columns. Pitches are in elements. */
+INLINE void turn(void *to, int64_t to_pitch, const void *from, int64_t from_pitch, int64_t rows, int64_t columns, const int size) {
   const int side = 32 / size;
-  const int64_t square_lanes = size < 4 ? 0 : lanes & -side, square_lines = lines & -side;
-  for (int64_t i = 0; i < square_lanes; i += side)
-    for (int64_t line = 0; line < square_lines; line += side)
-      turn_square((char *)tile + (line * TILE + i) * size, TILE * size, (const char *)from + (i * step + line) * size, step * size, size < 4 ? 4 : size);
-  for (int64_t i = 0; i < lanes; i++)
-    for (int64_t line = i < square_lanes ? square_lines : 0; line < lines; line++)
-      __builtin_memcpy((char *)tile + (line * TILE + i) * size, (const char *)from + (i * step + line) * size, size);
+  const int64_t square_rows = size < 4 ? 0 : rows & -side, square_columns = columns & -side;
+#define TO(r, c) ((char *)to + (c * to_pitch + r) * size)
+#define FROM(r, c) ((const char *)from + (r * from_pitch + c) * size)
+  for (int64_t r = 0; r < square_rows; r += side)
+    for (int64_t c = 0; c < square_columns; c += side)
+      turn_square(TO(r, c), to_pitch * size, FROM(r, c), from_pitch * size, size < 4 ? 4 : size);
+  for (int64_t r = 0; r < rows; r++)
+    for (int64_t c = r < square_rows ? square_columns : 0; c < columns; c++) __builtin_memcpy(TO(r, c), FROM(r, c), size);
 }
