@@ -91,7 +91,7 @@ def test_a_write_copies_no_more_than_its_own_elements(yard, name):
     compiled(*arguments)
     grown = growth(yard.url)
     compiled(*arguments)
-    assert grown("kernel_runs_total") < 12
+    assert grown("kernel_runs_total", op="copy") < 12
 
 
 def written(x, i, j):
@@ -184,6 +184,7 @@ def test_a_step_that_needs_too_much_memory_is_refused(yard, length):
 EXPRESSIONS = [
     lambda x: x.sum(),
     lambda x: x.sum(axis=0).max(),
+    lambda x: x.argmax(axis=0).sum() + (x[:, 0] @ x > 0).sum(),
     lambda x: x.min(axis=1).sum(),
     lambda x: x.argmax() + x.T.argmin(),
     lambda x: (x > 0).any(axis=1).sum() + (x < 2).all(),
@@ -194,7 +195,7 @@ EXPRESSIONS = [
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(18))
 def test_inline_nests_of_any_size(yard, seed):
     """The numbers are small integers, so each result is exact."""
     rng, expression = random.Random(seed), EXPRESSIONS[seed % len(EXPRESSIONS)]
@@ -211,7 +212,24 @@ def test_inline_nests_of_any_size(yard, seed):
     assert_close(yard.jit(corners)(x), corners(x), 0)
 
 
-@pytest.mark.parametrize("seed", quick_at_first(0, range(40)))
+@pytest.mark.heavy
+def test_threads_share_nests_whose_sizes_come_from_data(yard):
+    def steps(x):
+        def step(i, x):
+            corner = x[: 90 * i, i:]
+            x[0, i:] = corner.sum(axis=0) % 5
+            x[: 90 * i, 0] = corner.max(axis=1) + corner.argmin(axis=1) % 3
+            x[: 90 * i, i:] = (corner + np.cumsum(corner, axis=1)) % 7
+            return x
+
+        return for_each(1, 5, step, x.copy())
+
+    x = np.random.default_rng(0).integers(9, size=(370, 530)).astype(np.float32)
+    assert_close(yard.jit(steps)(x), steps(x), 0)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("seed", range(40))
 def test_random_reads_and_writes_at_integers_and_slices(yard, seed):
     def program(x):
         rng = random.Random(seed)

@@ -21,9 +21,11 @@ from opyard_service.codegen.nest import (
     Store,
 )
 from opyard_service.codegen.scalars import braced
-from opyard_service.codegen.schedule import Sweep, schedule
+from opyard_service.codegen.schedule import Schedule, Sweep, schedule
 
 _LANES = 16
+_WIDTH = 256
+"""The most rows that are folded side by side."""
 
 
 class Variable(NamedTuple):
@@ -45,6 +47,14 @@ def inline(
     return list(_Inline(nest, geometry, tensors, integer).lines())
 
 
+def is_across(nest: Nest, geometry: Geometry) -> bool:
+    """Whether it folds many rows side by side, since they are the columns of its largest input."""
+    if not (geometry.parallel and geometry.row) or nest.scans:
+        return False
+    across, along = (x[-1].strides[geometry.leading] for x in (geometry.parallel, geometry.row))
+    return same(across, 1) and not same(along, 1) and len(schedule(nest, keeps=()).sweeps) == 1
+
+
 class _Inline:
     """`i0`, `i1` and so on count the loops, the parallel ones first."""
 
@@ -61,9 +71,11 @@ class _Inline:
         self._outer = len(geometry.parallel) if nest.has_rows else 0
         """How many loops are around the sweeps."""
         self._extents = [integer(each.extent) for each in loops]
+        self._is_across = is_across(nest, geometry)
         self._moves: list[bool] = []
         """Whether a statement changes within the innermost loop."""
-        strides = loops[-1].strides if loops else [0] * len(nest.operands)
+        inner = geometry.parallel if self._is_across else loops
+        strides = inner[-1].strides if inner else [0] * len(nest.operands)
         for each in nest.statements:
             steps = isinstance(each, Load | Lookup) and not same(strides[each.operand], 0)
             follows = not isinstance(each, Fold) and any(self._moves[arg] for arg in each.args)
@@ -78,6 +90,9 @@ class _Inline:
                 first = f"(Element{at} *)({memory}) + {self._integer(start)}"
                 yield f"Element{at} *const p{at} = {first};"
         ordered = schedule(self._nest, keeps=())
+        if self._is_across:
+            yield from self._within(range(self._outer - 1), self._across(ordered))
+            return
         row = [line for each in ordered.sweeps for line in self._sweep(each)]
         row += [*self._statements(ordered.after), *map(self._store, ordered.stores)]
         yield from self._within(range(self._outer), row)
@@ -86,6 +101,50 @@ class _Inline:
         for at in reversed(loops):
             lines = braced(f"for (int64_t i{at} = 0; i{at} < {self._extents[at]}; i{at}++)", lines)
         return lines
+
+    def _across(self, ordered: Schedule) -> list[str]:
+        """The last parallel loop, a block at a time, and innermost."""
+        (sweep,), statements, at = ordered.sweeps, self._nest.statements, self._outer - 1
+        folds, indices = self._folds(sweep), sorted([*sweep.before, *sweep.body])
+        fields = {name: field for fold in folds.values() for name, field in fold.fields.items()}
+
+        def lanes(indices: Sequence[int], first: Iterable[str], last: Iterable[str]) -> list[str]:
+            body = [f"const int64_t i{at} = first + j;", *first, *self._statements(indices), *last]
+            return [self._simd(indices), *braced("for (int64_t j = 0; j < count; j++)", body)]
+
+        steps = [_in_lane(line, "j") for fold in folds.values() for line in fold.step]
+        line = [
+            *self._statements(each for each in indices if not self._moves[each]),
+            *lanes(
+                [each for each in indices if self._moves[each]],
+                self._position(),
+                [*steps, *map(self._store, sweep.stores)],
+            ),
+        ]
+        results = (
+            scalars.declare(index, statements[index].dtype, _in_lane(fold.result, "j"))
+            for index, fold in folds.items()
+        )
+        block = [
+            f"const int64_t count = least({self._extents[at]} - first, {_WIDTH});",
+            *(f"{ctype} {name}[{_WIDTH}];" for name, (ctype, _) in fields.items()),
+            *lanes((), (), (f"{name}[j] = {start};" for name, (_, start) in fields.items())),
+            *self._within(range(self._outer, len(self._loops)), line),
+            *lanes([*sweep.before, *ordered.after], results, map(self._store, ordered.stores)),
+        ]
+        head = f"for (int64_t first = 0; first < {self._extents[at]}; first += {_WIDTH})"
+        return braced(head, block)
+
+    def _position(self) -> list[str]:
+        """Declares an element's place in its row, if a fold needs it."""
+        position = "0"
+        for at in range(self._outer, len(self._loops)):
+            position = f"({position}) * {self._extents[at]} + i{at}"
+        return [f"const int64_t position = {position};"] * self._nest.counts
+
+    def _simd(self, indices: Iterable[int]) -> str:
+        can_fail = any(getattr(self._nest.statements[at], "fault", 0) for at in indices)
+        return "#pragma omp simd" + " reduction(max : fault)" * can_fail
 
     def _sweep(self, sweep: Sweep) -> Iterator[str]:
         statements, folds = self._nest.statements, self._folds(sweep)
@@ -121,18 +180,12 @@ class _Inline:
     def _line(self, sweep: Sweep, folds: Sequence[Accumulator], *, in_turn: bool) -> list[str]:
         """One run of the innermost loop. Folds take whole vectors first, and then the rest."""
         moving = [at for at in sweep.body if self._moves[at]]
-        body = [*self._statements(moving), *map(self._store, sweep.stores)]
+        body = [*self._statements(moving), *map(self._store, sweep.stores), *self._position()]
         steps = [line for fold in folds for line in fold.step]
-        position = "0"
-        for at in range(self._outer, len(self._loops)):
-            position = f"({position}) * {self._extents[at]} + i{at}"
-        body += [f"const int64_t position = {position};"] * self._nest.counts
         singly = [*body, *(_in_lane(line, "0") for line in steps)]
         if len(self._loops) == self._outer:
             return singly
-        i, count = f"i{len(self._loops) - 1}", self._extents[-1]
-        can_fail = any(getattr(self._nest.statements[at], "fault", 0) for at in moving)
-        simd = "#pragma omp simd" + " reduction(max : fault)" * can_fail
+        i, count, simd = f"i{len(self._loops) - 1}", self._extents[-1], self._simd(moving)
 
         def from_(first: str) -> list[str]:
             return braced(f"for (int64_t {i} = {first}; {i} < {count}; {i}++)", singly)

@@ -44,6 +44,27 @@ INLINE int call_kernel(Run *run, const int64_t *call, char *const *data, double 
   return fault;
 }
 
+/* The words of a nest that is a function for `share` steps of its outermost loop. */
+typedef struct { int64_t task, share, unit, extent, elements; } MAY_ALIAS Outlined;
+enum { TASK_ELEMENTS = 16384, MOST_TASKS = 256 };
+
+static inline int in_tasks(char *const *data, const int64_t *words, Scheduler *scheduler) {
+  const Outlined *nest = (const Outlined *)words;
+  return scheduler->share(scheduler, (Task *)nest->task, data, words, (nest->extent + nest->share - 1) / nest->share);
+}
+
+/* `call` is for `in_tasks`, and lacks only the share. */
+INLINE int call_outlined(Run *run, int64_t *call, char *const *data, int64_t *budget) {
+  Outlined *nest = (Outlined *)(call + 3);
+  const int64_t tasks = least(nest->elements / TASK_ELEMENTS, MOST_TASKS);
+  if (tasks < 4) {
+    nest->share = nest->extent, *budget -= nest->elements;
+    return ((Task *)nest->task)(data, call + 3, 0, 0);
+  }
+  nest->share = (nest->extent / tasks / nest->unit + 1) * nest->unit;
+  return call_kernel(run, call, data, 0, 0, budget);
+}
+
 /* It lasts until the routine ends. NULL means that the run has stopped. */
 INLINE char *allocate(Run *run, int64_t nbytes) {
   if (UNLIKELY(run->end - run->top <= nbytes) && run->ask(run->caller, ALLOCATE, 0, 0, nbytes)) return 0;

@@ -16,6 +16,7 @@ from opyard_service.codegen.c import PRELUDE
 from opyard_service.codegen.inline import Variable, inline
 from opyard_service.codegen.integers import Integers, NeedsPython
 from opyard_service.codegen.lowering import LoweredNest, lower_to_loops
+from opyard_service.codegen.outline import outline
 from opyard_service.codegen.scalars import braced
 from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.devices.cpu.calls import Calls, NativeCall
@@ -102,6 +103,7 @@ class _Writer:
         self._written = {_key(place) for step in steps for place in step.outputs}
         self._slots: dict[int, None] = {}
         self._helpers: dict[str, None] = {}
+        self._functions: list[str] = []
         self._recipes: dict[int, Recipe] = {}
         self._nests = 0
         self._aliases: dict[int, int] = {}
@@ -121,7 +123,7 @@ class _Writer:
             "return DONE;",
         ]
         function = braced("int routine(Run *run, const int64_t *words, char *const *slots)", lines)
-        text = "\n".join([PRELUDE, *self._helpers, _HEADER, *function, ""])
+        text = "\n".join([PRELUDE, *self._helpers, _HEADER, *self._functions, *function, ""])
         words = [Function(text, "routine"), *self._integer.words[1:]]
         return Source(words, slots, constants, self._recipes, self._known)
 
@@ -210,7 +212,7 @@ class _Writer:
         yield from braced("for (;;)", turn)
 
     def _nest(self, index: int, step: Step) -> list[str]:
-        """If C code computes its geometry, it is inline at any size: Python arranges kernels."""
+        """If C code computes its geometry, its kernel is of no use, since Python arranges that."""
         nest, geometry, *_ = self._lowered[index]
         assert isinstance(step.launch.run, Native)
         elements = geometry.row_count * geometry.row_length
@@ -224,6 +226,9 @@ class _Writer:
                 return self._called(index, step)
             self._nests += 1
         self._helpers |= dict.fromkeys(nest.helpers)
+        has_several = geometry.parallel and len(geometry.parallel + geometry.row) > 1
+        if is_needed and has_several:
+            return braced("", self._outlined(index, step))
         places: list[Any] = [*step.inputs, *step.outputs]
         lines = inline(nest, geometry, lambda at: self._memory(places[at]), self._integer)
         if not same(elements, 1):
@@ -232,6 +237,17 @@ class _Writer:
             return braced("", lines)
         is_small = f"if ({count} <= {_MOST_INLINE_ELEMENTS})"
         return [*braced(is_small, lines), *braced("else", self._called(index, step))]
+
+    def _outlined(self, index: int, step: Step) -> Iterator[str]:
+        lines, words = outline(name := f"nest{index}", *self._lowered[index][:2])
+        self._functions += lines
+        meter = self._calls.of(index)[-1].meter.buffer_info()[0]
+        call = ["(int64_t)in_tasks", self._integer(meter), "INT64_MAX", f"(int64_t){name}"]
+        data = ", ".join(self._address(pointer(x)) for x in (*step.inputs, *step.outputs))
+        yield from self._stores(step.inputs)
+        yield f"int64_t call[] = {{{', '.join([*call, *map(self._integer, words)])}}};"
+        yield f"fault = call_outlined(run, call, (char *[]){{{data}}}, &budget);"
+        yield "if (must_stop(run, &budget)) return STOPPED;"
 
     def _called(self, index: int, step: Step) -> list[str]:
         calls = [line for call in self._calls.of(index) for line in self._call(call)]
