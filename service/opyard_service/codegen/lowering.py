@@ -45,7 +45,6 @@ class LoweredNest(NamedTuple):
 
 
 MAX_STEP_ELEMENTS = 2**38
-"""A nest stores none of its broadcasts, so no limit on memory bounds its time."""
 _COSTLY = 12
 
 Parts: TypeAlias = tuple[int, ...]
@@ -57,11 +56,6 @@ def lower_to_loops(site: Site) -> LoweredNest:
     node = site.node
     (region,) = node.regions.values() or [Program(list(node.reads), [node], node.outputs)]
     group = Group.of(region)
-    if (elements := math.prod(group.extents)) > MAX_STEP_ELEMENTS:
-        raise LimitExceeded(
-            f"One step would compute {elements:,} elements, and it can have at most "
-            f"{MAX_STEP_ELEMENTS:,}, since nothing can stop it. Work in pieces, or in a loop."
-        )
     writer = _Writer(site, region, group)
     if node.call.epilogue:
         writer.receive(region.inputs[0])
@@ -94,6 +88,18 @@ def _renumbered(code: str, inputs: Sequence[Parts]) -> str:
     numbers = itertools.count()
     names = [[f"{{{next(numbers)}}}" for _ in parts] for parts in inputs]
     return code.format(*(each[0] if len(each) == 1 else _Complex(*each) for each in names))
+
+
+def _require_bounded(extents: Sequence[int], walks: Sequence[_Walk]) -> None:
+    """If one operand has an element for every step, the limit on memory bounds the time too."""
+    in_memory = (walk.strides for walk in walks if walk.tensor != INDEX)
+    if any(not any(same(stride, 0) for stride in strides) for strides in in_memory):
+        return
+    if (elements := math.prod(extents)) > MAX_STEP_ELEMENTS:
+        raise LimitExceeded(
+            f"One step would compute {elements:,} elements, and it can have at most "
+            f"{MAX_STEP_ELEMENTS:,}, since nothing can stop it. Work in pieces, or in a loop."
+        )
 
 
 class _Writer:
@@ -174,6 +180,7 @@ class _Writer:
 
     def finish(self) -> LoweredNest:
         group, walks = self._group, self._operands
+        _require_bounded(group.extents, walks)
         row = group.row or ()
         operands = (
             Operand(
