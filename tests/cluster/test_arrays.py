@@ -156,6 +156,15 @@ def test_a_bad_sharding_is_refused_with_the_reason(yard, options, told):
         yard.put(X, **options)
 
 
+def test_workers_see_a_write_in_place_to_an_array_that_they_were_sent(yard):
+    x = yard.using(device="cpu").put(expected := np.ones((512, 1024), np.float32))
+    sharded = yard.using(device="cluster", sbp="S(0)").put(expected.copy())
+    for row in (3, 500):
+        assert_array_equal(x + sharded, expected + 1)
+        x[row] = expected[row] = 5
+    assert_array_equal(x + sharded, expected + 1)
+
+
 def test_nothing_converts_into_partial_sums(yard):
     with pytest.raises(opyard.InvalidCall, match="Nothing converts into P"):
         yard.put(X, sbp="S(0)").to_sbp("P")
