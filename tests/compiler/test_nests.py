@@ -128,3 +128,27 @@ def test_updates_of_a_temporary_copy_none_of_it(yard):
     steps = check(yard, function, data((50, 60)))
     copies = [step.outputs[0] for step in steps if step.op == "copy"]
     assert [each.partition(": ")[2] for each in copies] == ["float32[60]"]
+
+
+@pytest.mark.parametrize("shape", [(50, 60), (70_001, 3)])
+def test_an_update_from_its_own_elements_is_one_pass(yard, shape):
+    def function(x):
+        y = x + 1
+        y[1:-1] += x[2:] * y[1:-1]
+        y[::-2, 1] -= 3
+        return [y]
+
+    steps = check(yard, function, data(shape))
+    assert len([step for step in steps if step.kernel == LOOPS]) == 3
+
+
+def test_an_update_from_its_own_part_in_another_order_reads_it_first(yard):
+    def function(x):
+        y = x + 1
+        y[1:-1, 1:-1] = (2 * y[1:-1, 1:-1]).T
+        y[1:] += y[:-1]
+        y[2:] -= y[2:].max(axis=1, keepdims=True)
+        y[3] += y[3].sum()
+        return [y]
+
+    check(yard, function, data((50, 50)))

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from opyard._core.lengths import same
 from opyard_service.codegen.group import MAX_MEMBERS, Group, is_generated
+from opyard_service.compiler.passes.own_elements import is_own_part
 from opyard_service.ir.program import Node, Program
 from opyard_service.ir.rewrite import within_regions
 from opyard_service.ir.rules import Gather, Map, Reduce, Update
@@ -26,7 +27,7 @@ def fuse(program: Program, selector: Selector) -> Program:
     read_at: defaultdict[Value, set[float]] = defaultdict(set)
     for value in program.outputs:
         read_at[value].add(math.inf)
-    viewed = _viewed(program)
+    viewed, makers = _viewed(program), {x.outputs[0]: x for x in program.nodes if x.call.op.view}
     overwritten_at: defaultdict[Value, list[int]] = defaultdict(list)
     groups: dict[float, Group] = {}
     absorbed: set[Node] = set()
@@ -49,8 +50,13 @@ def fuse(program: Program, selector: Selector) -> Program:
             group = groups.get(first)
             joining = _with_terms(program.nodes, position)
             # It must read before an update writes, or all that it reads would be copied.
-            reads = (viewed.get(value, value) for each in joining for value in each.reads)
-            is_late = any(at <= first for value in reads for at in overwritten_at[value])
+            is_late = any(
+                at < first or not is_own_part(makers.get(value), each, program.nodes[at])
+                for each in joining
+                for value in each.reads
+                for at in overwritten_at[viewed.get(value, value)]
+                if at <= first
+            )
             if (
                 group and group.tick == node.tick and not is_late and _has_room(joining, group)
             ) and (

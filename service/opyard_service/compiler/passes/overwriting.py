@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from opyard._core.dtypes import INT64
 from opyard._core.spec import Spec
+from opyard_service.compiler.passes.own_elements import replaced_part
 from opyard_service.compiler.passes.selection import Selected, Selection
 from opyard_service.ir.program import Program, updated_input
-from opyard_service.ir.rules import Update
 from opyard_service.ir.strides import Strided
 from opyard_service.ir.value import Value
 from opyard_service.registry.launch import VECTOR_BYTES, View, outermost
@@ -64,9 +64,7 @@ def _part(step: Selected) -> Part | None:
     if updated_input(node) is None or kernel is None or not kernel.is_built_in:
         return None
     body = node.call.attrs.get("body")
-    call = body.nodes[-1].call if isinstance(body, Program) else node.call
-    if isinstance(rule := call.loop, Update):
-        return Part(rule.part) if rule.axis is None else None
-    if call is node.call and call.op.updates_at_offsets:
-        return Part(Strided((call.out.size,), (1,)), node.inputs[1])
-    return None
+    if node.call.op.updates_at_offsets:
+        return Part(Strided((node.call.out.size,), (1,)), node.inputs[1])
+    part = replaced_part(body.nodes[-1] if isinstance(body, Program) else node)
+    return None if part is None else Part(part)

@@ -11,9 +11,11 @@ from opyard._core.lengths import structure
 from opyard._core.spec import Spec
 from opyard_service.compiler.passes.late import launch_at
 from opyard_service.compiler.passes.outliving import outliving_views
+from opyard_service.compiler.passes.own_elements import reads_before_writing
 from opyard_service.compiler.passes.selection import Layout, Selected, Selection
 from opyard_service.compiler.plan import Argument
 from opyard_service.ir.program import Node, Program, updated_input
+from opyard_service.ir.strides import Strided
 from opyard_service.ir.value import Value
 from opyard_service.registry.declarations import Kernel
 from opyard_service.registry.launch import VECTOR_BYTES, Control, Launch, Site, View
@@ -101,15 +103,22 @@ class _Selecting:
 
     def _updating(self, node: Node, at: int) -> Node:
         """It writes into a copy of that input, which is left out if nothing else needs the input.
-        So another input that views the same memory is copied first."""
+        So another input that views the same memory is copied first, or else views the copy."""
         selection, inputs = self._selection, list(node.inputs)
         old = inputs[at]
         assert old is not None
+        new, (owner, start, _) = replace(old, constant=None), selection.layout(old)
         for other, value in enumerate(inputs):
-            is_shared = value and selection.layout(value).owner is selection.layout(old).owner
-            if value and is_shared and other != at:
+            if value is None or other == at or selection.layout(value).owner is not owner:
+                continue
+            _, offset, strides = selection.layout(value)
+            elements = Strided(value.spec.shape, strides, offset - start)
+            if selection.is_contiguous(old) and reads_before_writing(node, other, elements):
+                inputs[other] = view = replace(value, constant=None)
+                selection.layouts[view] = Layout(new, elements.offset, strides)
+            else:
                 inputs[other] = self.copy(value, node.origin)
-        inputs[at] = new = self.copy(old, node.origin, replace(old, constant=None))
+        inputs[at] = self.copy(old, node.origin, new)
         selection.layouts[node.outputs[0]] = selection.layout(new)
         return replace(node, inputs=inputs)
 
