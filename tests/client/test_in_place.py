@@ -1,5 +1,6 @@
 """A write to part of a resident array is made in its own memory, and nobody can tell."""
 
+import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -37,7 +38,7 @@ def tight(data_dir):
 
 @pytest.fixture
 def large(tight):
-    yield (x := tight.put(np.zeros(LARGE, np.float32)))
+    yield (x := tight.xp.zeros(LARGE, dtype=np.float32))
     x.free()
 
 
@@ -110,7 +111,7 @@ WRITES = [
 ]
 
 
-@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize("is_traced", [False, pytest.param(True, marks=pytest.mark.heavy)])
 def test_a_write_needs_no_room_for_a_copy(tight, large, is_traced):
     expected = np.zeros(LARGE, np.float32)
     views = [large[3], large.T, large[1:][::2]]
@@ -141,6 +142,16 @@ def test_a_cache_grows_in_place_with_one_plan(tight, large):
     for n in range(6, 20):
         assert_array_equal(step(large, k, n), np.full(4, n + 1))
     assert grown("opyard_plannings_total") == 0
+
+
+@pytest.mark.heavy
+def test_traced_rows_of_a_tall_array_need_no_list_of_all_its_rows(tight, large):
+    @tight.jit
+    def write(x, rows):
+        x.reshape(-1, 2)[rows] = 1
+
+    write(large, np.array([1, -1]))
+    assert_array_equal(large[:: len(large) - 1, [1, 2, 3, -1]], [[0, 1, 1, 0], [0, 0, 0, 1]])
 
 
 def test_bounds_and_indices_that_are_data_write_in_place(tight, large):
@@ -242,8 +253,8 @@ def random_statement(rng):
 @pytest.mark.parametrize(
     ("seed", "fuse"),
     [
-        *((seed, False) for seed in range(8)),
-        *(pytest.param(seed, seed % 2 == 1, marks=pytest.mark.heavy) for seed in range(8, 60)),
+        *((seed, False) for seed in range(4)),
+        *(pytest.param(seed, seed % 2 == 1, marks=pytest.mark.heavy) for seed in range(4, 60)),
     ],
 )
 def test_random_writes_agree_with_numpy_in_place_and_on_a_copy(yard, seed, fuse):
@@ -333,6 +344,7 @@ def test_a_call_that_starts_again_with_another_plan_writes_once(unfused):
     assert_array_equal(x, expected)
 
 
+@pytest.mark.heavy
 def test_a_loop_that_is_stopped_takes_back_the_writes_before_it(yard):
     def function(x):
         x[0] = -1
@@ -344,6 +356,7 @@ def test_a_loop_that_is_stopped_takes_back_the_writes_before_it(yard):
     assert_array_equal(x, TABLE)
 
 
+@pytest.mark.heavy
 def test_packed_weights_follow_a_write(yard):
     rng = np.random.default_rng(0)
     a, expected = (rng.integers(4, size=(n, 256)).astype(np.float32) for n in (64, 256))
@@ -466,3 +479,34 @@ def test_a_request_that_is_sent_again_writes_once(yard, add_to_first_row):
     for _ in range(2):
         add_to_first_row(x.id, lease="again", request_id=1)
     assert_array_equal(x[0], TABLE[0] + 1)
+
+
+def test_indexing_goes_on_when_the_server_has_forgotten_its_graphs(gated):
+    with opyard.connect(gated.url) as yard:
+        x, expected = yard.put(TABLE), TABLE.copy()
+        for i in (2, 3, 4):
+            add_to_row(x, i), add_to_row(expected, i)
+            gated.engine.planner.forget_plans()
+            gated.engine.planner.graphs.discard_if(lambda _: True)
+            gc.collect()
+        trips = yard.traffic.round_trips
+        x[5] = expected[5] = 0
+        assert yard.traffic.round_trips - trips == 3  # a refusal, the upload and the call
+        assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "kind", "message"),
+    [
+        (9, 1, IndexError, "Index 9 is out of bounds for axis 0 with size 4"),
+        (np.s_[1, -5], 1, IndexError, "Index -5 is out of bounds for axis 1 with size 3"),
+        (np.s_[1:3], np.ones(2), ValueError, r"shape \(2,\) do not broadcast to \(2, 3\)"),
+        (2, 300, OverflowError, "300"),
+    ],
+)
+def test_a_bad_write_names_its_own_numbers_and_no_node(yard, key, value, kind, message):
+    x = yard.put(np.zeros((4, 3), np.uint8))
+    with pytest.raises(kind, match=message) as raised:
+        x[key] = value
+    assert "Node" not in str(raised.value)
+    assert not x.numpy().any()

@@ -160,8 +160,8 @@ def range_beside(x: Any, *bounds: int) -> Any:
 def _positions(x: Any, index: Any, length: int) -> Any:
     """Check an index against its own axis, and wrap negative ones."""
     is_traced = isinstance(index, Symbol) or is_symbolic((index, length))
-    if is_traced and RECORDING.get() is not None and not shape_of(index):
-        # A loop may do this in every step, so the table that checks it takes no memory.
+    if is_traced and RECORDING.get() is not None:
+        # The table that checks it takes no memory, so a long axis costs nothing.
         zero = xp.take(xp.broadcast_to(0, (length,)), index)
         position = xp.astype(index, INT64)
         wrapped = xp.where(position < zero, position + length, position)

@@ -8,7 +8,7 @@ import numpy as np
 
 from opyard._array.keys import EVERYTHING, has_spec, is_whole
 from opyard._array.lenses import LENSES
-from opyard._array.symbol import View, shape_of, xp
+from opyard._array.symbol import View, shape_of, spec_of, xp
 from opyard._core.lengths import Length
 from opyard._core.spec import Shape
 
@@ -56,7 +56,7 @@ def _of_base(view: View, update: Update) -> Update | None:
     if view.kwargs or (key := _spelled_out(key, update.x.shape)) is None:
         return None
     if view.lens is LENSES["slice"]:
-        key = _composed(view.args[0], key, base.shape)
+        key = _composed(view.args[0], key, spec_of(base).shape)
     elif axes := _permutation(view):
         values = _permuted(values, [a for a, x in zip(axes, key, strict=True) if type(x) is slice])
         key = [key[axes.index(axis)] for axis in range(len(axes))]
@@ -112,7 +112,7 @@ def _as_item(taken: int | range) -> int | slice:
 
 def _permutation(view: View) -> list[int] | None:
     """For each axis of a transpose, that of its base."""
-    axes = list(range(view.base.ndim))
+    axes = list(range(spec_of(view.base).ndim))
     if view.lens is LENSES["matrix_transpose"]:
         return [*axes[:-2], *axes[:-3:-1]]
     if view.lens is not LENSES["permute_dims"]:
