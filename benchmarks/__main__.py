@@ -17,6 +17,7 @@ SUITES = (
     "fused",
     "kernels",
     "everyday",
+    "writes",
     "encoder",
     "first_calls",
     "lengths",
