@@ -106,7 +106,8 @@ def _block(batches: int, m: int, n: int, panel: int, threads: int) -> tuple[int,
         return round_up(ceil_div(m, round_up(down, sharers)), ROWS), even_part(
             n, _MOST_COLUMNS, panel
         )
-    wanted = sharers * TASKS_PER_THREAD
+    # One row's tasks are too short to be worth balancing.
+    wanted = sharers * (TASKS_PER_THREAD if m > 1 else 1)
     span = even_part(n, min(_MOST_COLUMNS, ceil_div(n * down, wanted)), panel)
     down = max(down, min(ceil_div(wanted, ceil_div(n, span)), m // _LEAST_ROWS))
     return round_up(ceil_div(m, down), ROWS), span
