@@ -37,7 +37,13 @@ def reads_before_writing(fused: Node, at: int, elements: Strided) -> bool:
         if isinstance(rule := node.call.loop, Reduce | Scan):
             return False
         if not following.isdisjoint(node.reads):
-            if not isinstance(rule, Map):
+            if not (isinstance(rule, Map) or _moves_nothing(node)):
                 return False
             following.update(node.outputs)
     return True
+
+
+def _moves_nothing(node: Node) -> bool:
+    """As a broadcast to the shape that its input has."""
+    call, whole = node.call, Strided.dense(node.call[0])
+    return call.op.view is not None and same(call.op.view(whole, **call.attrs), whole)
