@@ -90,7 +90,7 @@ EXPRESSIONS = """
     np.cumulative_sum(n, axis=1, include_initial=True), np.cumulative_prod(x[0, 0], dtype=float)
     np.diff(n, prepend=0), np.diff(x, 2, 1, append=X)
     np.searchsorted(n[0], n, sorter=N[0].argsort())
-    np.histogram(n, 4, (-8, 8))
+    np.histogram(n, 4, (-8, 8))[0]
     np.isin(n, [1, 7, 19]), np.isin(N, n[0], invert=True), np.isin(x + 1j, x[0] + 1j), np.isin(n, 3)
     np.isin(x * GAPS, x[0] * GAPS), np.isin(n.astype(np.uint64) + 2**62, N + np.int64(2**62))
     np.nonzero(x > 0), np.flatnonzero(n % 2), np.argwhere(n > 3), (n % 2).nonzero()

@@ -135,7 +135,8 @@ def test_non_max_suppression(yard, centred, inputs):
         boxes, scores = integers(2, n, 4, below=9, seed=n), normal(2, 3, n, seed=n).round(1)
         return boxes.astype(np.float32), scores, [most], np.float32([least])
 
-    calls = [call(n, n // 4, -0.5) for n in range(30, 36)]
+    # Rows of under 32 elements have kernels, and so a plan, of their own.
+    calls = [call(n, n // 4, -0.5) for n in range(60, 66)]
     assert_one_plan_serves(yard, op, proto, calls, warm=1)
     for edge in (call(30, 2**62, 9), call(30, 0, 0), call(30, 2**62, -9)):
         assert_matches(op, proto, *edge)

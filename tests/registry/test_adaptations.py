@@ -175,7 +175,7 @@ def test_adaptations_and_expansions_lead_to_one_another(own):
 
 @pytest.mark.parametrize(
     ("x", "exponent", "op"),
-    [(X, 2, "square"), (X, 2.0, "square"), (X, 2.5, "pow"), (X.astype(int), 2, "pow")],
+    [(X, 2, "square"), (X, 2.0, "square"), (X, 2.5, "pow"), (X.astype(int), 2, "square")],
 )
-def test_a_floats_second_power_is_a_square(own, x, exponent, op):
+def test_a_second_power_is_a_square(own, x, exponent, op):
     assert ops_of(own.explain("pow", x, exponent)) == [op]

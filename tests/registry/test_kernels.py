@@ -98,8 +98,8 @@ def test_no_other_kernel_stands_in_for_a_pinned_one_that_cannot_run(own, kernel)
 
 
 def test_a_pin_does_not_stop_a_copy_that_the_plan_inserts(own):
-    function = own.using(kernel="loops").jit(lambda x, z: (x + 1, z.T))
-    steps = {step.op: step.kernel for step in function.explain(X, X * 1j).steps}
+    function = own.using(kernel="loops").jit(lambda x, empty: (x + 1, empty), out="resident")
+    steps = {step.op: step.kernel for step in function.explain(X, X[:0]).steps}
     assert (steps["add"], steps["copy"]) == ("loops", "numpy")
 
 

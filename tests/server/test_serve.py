@@ -167,5 +167,5 @@ def test_a_signal_stops_it_in_the_middle_of_an_endless_kernel(data_dir):
 
         yard.jit(total)(np.ones(1), 8)  # compiles it
         with pytest.raises(opyard.Timeout):
-            yard.using(timeout=0.5).jit(total)(np.ones(1), 2**50)
+            yard.using(timeout=0.5).jit(total)(np.ones(1), 2**37)
         assert server.stop(signal.SIGTERM) == 0

@@ -26,6 +26,7 @@ from opyard._array.symbol import (
     Tracer,
     View,
     as_array,
+    is_number,
     is_scalar,
     is_view,
     link,
@@ -65,7 +66,7 @@ def _as_it_is_now(index: Any) -> Any:
     """A traced value never changes, and a resident one may."""
     if isinstance(index, slice):
         return slice(*map(_as_it_is_now, (index.start, index.stop, index.step)))
-    if not is_array(index):
+    if not is_array(index) or is_number(index):
         return index
     is_traced = index._backend is RECORDING.get()
     return type(index)(index._backend, value_of(index)) if is_traced else xp.copy(index)

@@ -30,7 +30,7 @@ class Evaluator:
     def array(self, wanted: Value) -> NDArray | None:
         """None if it depends on an input, a weight or a symbolic length."""
         nodes = self._ancestry(wanted, self._arrays)
-        if nodes is None or is_open(nodes):
+        if nodes is None or is_open([wanted, *nodes]):
             return None
         self._elements += sum(value.spec.size for node in nodes for value in node.outputs)
         if self._elements > MAX_EVALUATED_ELEMENTS:
@@ -46,7 +46,7 @@ class Evaluator:
             if arrays is None:
                 return None
             self._arrays.update(zip(node.outputs, arrays, strict=True))
-        return self._arrays[wanted]
+        return self._arrays.get(wanted, wanted.constant)
 
     def from_lengths(self, wanted: Value) -> NDArray | None:
         """A few numbers that follow from symbolic lengths in no simple way, as `floor(n * 0.4)`

@@ -43,6 +43,8 @@ def _is_shared(call: Call) -> bool:
     size = max(spec.size for spec in (*call.given, *call.outputs))
     work = _blas_work(call)
     stack = math.prod(call[0].shape[:-2]) if work else 1
+    if work and stack == 1:  # BLAS sums some columns of a matrix less well than all of them
+        return False
     is_long = size >= _SHARED_SIZE or (stack - 1) * (work + _CALL_WORK) >= _SHARED_WORK
     return is_long and work < _PARALLEL_WORK
 
