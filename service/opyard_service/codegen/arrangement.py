@@ -67,7 +67,7 @@ def arranged(nest: Nest, geometry: Geometry, threads: int, *, has_sweeps: bool) 
     parallel, row = geometry.parallel, geometry.row
     crossing = _crossing(nest, geometry)
     lanes, turned = (
-        crossing or _lanes_of(nest, geometry),
+        crossing or _lanes_of(nest, geometry, LANES if has_sweeps else _FEWEST_ALONG),
         crossing and _turned(nest, crossing, *row),
     )
     is_across = any(each is lanes for each in parallel)
@@ -122,10 +122,10 @@ def _crossing(nest: Nest, geometry: Geometry) -> Loop | None:
     return None
 
 
-def _lanes_of(nest: Nest, geometry: Geometry) -> Loop:
+def _lanes_of(nest: Nest, geometry: Geometry, fewest_along: int) -> Loop:
     """The loop that moves least in memory, of those that are long enough."""
     row = geometry.row[-1:] if nest.counts else geometry.row
-    choices = [(x, _FEWEST_ALONG) for x in row] + [(x, _FEWEST_ACROSS) for x in geometry.parallel]
+    choices = [(x, fewest_along) for x in row] + [(x, _FEWEST_ACROSS) for x in geometry.parallel]
     choices.sort(key=lambda each: abs(hint(each[0].strides[geometry.leading])) or math.inf)
     # Asking a symbolic length would cost a plan, so it is asked only if there is a choice.
     if not any(is_symbolic(x.extent) or x.extent >= fewest for x, fewest in choices[1:]):

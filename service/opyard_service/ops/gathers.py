@@ -12,6 +12,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import INT64, DType, kind_of
 from opyard._core.errors import InvalidIndex, InvalidType, InvalidValue
+from opyard._core.lengths import hint
 from opyard._core.spec import Shape, Spec, broadcast_shapes
 from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Gather, broadcast_mappings
 from opyard_service.ops.common import BUILTINS, copied_bytes, positions
@@ -228,7 +229,7 @@ def gather_nd_by_takes(x: Array, indices: Array, *, batch_dims: int) -> Any:
     if rank == 1:
         return xp.take(x, indices[..., 0], axis=0)
     lengths = x.shape[:rank]
-    if sum(lengths) > indices.size:
+    if hint(sum(lengths)) > hint(indices.size):
         return ()
     rows = xp.take(xp.arange(lengths[0]), indices[..., 0])
     for axis, length in enumerate(lengths[1:], 1):

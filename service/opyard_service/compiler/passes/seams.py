@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from opyard._array.symbol import xp
-from opyard._core.lengths import are_equal, same, structure
+from opyard._core.lengths import are_equal, hint, same, structure
 from opyard._core.spec import Shape
 from opyard_service.ir.builder import Builder, Scope, internal_call, recording_builder
 from opyard_service.ir.program import Fragment, Node, Program
@@ -196,7 +196,8 @@ class _Expression:
         count = math.prod(map(len, grid))
         if count > MAX_CELLS or count * len(self._makers) > MAX_NODES:
             return None
-        return None if count > 1 and self._result.spec.size < FEWEST_ELEMENTS_TO_CUT else grid
+        is_small = hint(self._result.spec.size) < FEWEST_ELEMENTS_TO_CUT
+        return None if count > 1 and is_small else grid
 
     def _seams_of(
         self, node: Node, known: Mapping[Value, list[list[int]]]
