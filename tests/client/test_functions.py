@@ -22,6 +22,7 @@ EXPRESSIONS = """
     np.var(x * 9, 1, int, ddof=1), np.var(n, dtype=np.int16), np.std(x * 9, dtype=int)
     np.var(x, 1), np.var(n, ddof=1), np.std(x, -1, keepdims=True), np.std(x, correction=1)
     np.max(x), np.amax(n, 0), np.min(x, (1, 2)), np.amin(x, 1, keepdims=True), np.ptp(n, 1)
+    x.max(initial=9), n.min(1, initial=2.5), x[:0].max(0, initial=-np.inf), n[n < 0].min(initial=7)
     np.linalg.solve(n[:, 1:], n), np.linalg.inv(n[:, 1:]), np.linalg.det(x[..., 1:])
     np.linalg.slogdet(n[:, 1:]).sign, np.linalg.cholesky(n @ n.T), abs(np.linalg.qr(n).R)
     np.linalg.svd(x).S, np.linalg.svdvals(n), np.linalg.pinv(n), np.linalg.matrix_rank(x)

@@ -162,6 +162,32 @@ def test_the_kernels_serve_any_length_and_run_inside_a_loop(yard):
         assert_array_equal(looped(x, np.arange(count)), expected)
 
 
+COUNTED = {
+    "bincount": lambda k, x: np.bincount(k),
+    "bincount with weights": lambda k, x: np.bincount(k, x, minlength=5),
+    "bincount of a selection": lambda k, x: np.bincount(k[k > 1], x[k > 1]),
+    "repeat": lambda k, x: np.repeat(x, k),
+    "repeat of a selection": lambda k, x: np.repeat(x[k > 1], k[k > 1]),
+    "repeat by one count": lambda k, x: np.repeat(x[:, None], k.sum(), axis=1),
+}
+
+
+@pytest.mark.parametrize("function", COUNTED.values(), ids=COUNTED)
+def test_traced_counts_size_a_result(yard, function):
+    jitted = yard.jit(function)
+    for counts in ([2, 0, 3], [7, 7, 1], [0, 0, 0], [1, 2, 2, 4], [9], []):
+        k, x = np.array(counts, int), np.arange(len(counts)) / 2
+        assert_array_equal(jitted(k, x), function(k, x))
+
+
+@pytest.mark.parametrize("name", ["bincount", "repeat"])
+def test_a_negative_traced_count_is_refused(yard, name):
+    jitted, x = yard.jit(COUNTED[name]), np.ones(3)
+    jitted(np.array([4, 1, 2]), x)
+    with pytest.raises(ValueError, match="negative"):
+        jitted(np.array([4, -1, 2]), x)
+
+
 def test_bincount_and_histogram(yard):
     x = np.random.default_rng(0).standard_normal(N).round(1)
     resident, labels = yard.put(x), (abs(x) * 10).astype(int)

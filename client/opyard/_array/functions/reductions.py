@@ -4,13 +4,14 @@ import functools
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opyard._array.functions.table import FUNCTIONS, implements, only_defaults
 from opyard._array.namespace import searching, statistics
 from opyard._array.symbol import as_array, xp
 from opyard._core.dtypes import FLOAT64, INT64, as_dtype, kind_of, result_type, widened
 from opyard._core.errors import InvalidValue
+from opyard._core.lengths import may_equal
 
 
 def _accumulating(
@@ -23,6 +24,20 @@ def _accumulating(
 def _selecting(op: str, a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
     only_defaults(op, out=(out, None))
     return xp[op](a, axis=axis, keepdims=keepdims)
+
+
+def _extreme(
+    op: str, a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None
+) -> Any:
+    if initial is None:
+        return _selecting(op, a, axis, out, keepdims)
+    initial = a.dtype.type(initial)
+    axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)
+    may_be_empty = [at in axes and may_equal([n], [0]) for at, n in enumerate(a.shape)]
+    if any(may_be_empty):
+        widths = [int(n) for each in may_be_empty for n in (0, each)]
+        a = xp.pad(a, widths, "constant", initial.item())
+    return xp[f"{op}imum"](_selecting(op, a, axis, out, keepdims), initial)
 
 
 def _statistic(op: str, a: Any, dtype: Any, out: Any, **attributes: Any) -> Any:
@@ -76,7 +91,8 @@ def _spread(
 
 for _shared, _ops in (
     (_accumulating, "sum prod"),
-    (_selecting, "max min argmax argmin any all"),
+    (_selecting, "argmax argmin any all"),
+    (_extreme, "max min"),
     (_spread, "var std"),
 ):
     FUNCTIONS.update({getattr(np, op): functools.partial(_shared, op) for op in _ops.split()})

@@ -11,7 +11,7 @@ from opyard._array.symbol import Stored, Symbol, as_array, as_variable, is_view,
 from opyard._core import spec
 from opyard._core.dtypes import INT64, kind_of
 from opyard._core.errors import InvalidType, InvalidValue
-from opyard._core.lengths import as_int, most
+from opyard._core.lengths import as_int, may_equal, most
 from opyard._core.spec import Shape
 
 
@@ -120,12 +120,15 @@ def _signed(shift: Any) -> Any:
     return shift if isinstance(shift, int) else int(shift)
 
 
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, Symbol) and not isinstance(x._value, Stored)
+
+
 def flattened(given: Any) -> list[Any]:
     """The numbers in nested lists or an array. Those that are symbolic or traced stay so."""
     if isinstance(given, tuple | list):
         return [number for each in given for number in flattened(each)]
-    is_traced = isinstance(given, Symbol) and not isinstance(given._value, Stored)
-    if isinstance(given, int) or (is_traced and not given.ndim):
+    if isinstance(given, int) or (_is_traced(given) and not given.ndim):
         return [given]
     return list(np.asarray(given).ravel().tolist())
 
@@ -151,9 +154,21 @@ def tile(x: Any, repetitions: Sequence[int], /) -> Any:
     return _repeated(x, (1,) * added + x.shape, (1,) * -added + counts, whole=True)
 
 
+def counted_length(total: Any, counts: Any, refusal: str) -> Any:
+    """`total` as a length: downloaded, or if traced, for the server to measure. A negative one of
+    the `counts` that it comes from takes its place, so that either side refuses it."""
+    least = counts.min(initial=0)
+    length = np.where(least < 0, least, total)
+    if _is_traced(length):
+        return xp.broadcast_to(length, (length,)).shape[0]
+    if (length := int(length)) < 0:
+        raise InvalidValue(refusal.format(length))
+    return length
+
+
 @MAIN.function
 def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
-    """Repeat each element in its place. If `repeats` is an Array, its total is downloaded."""
+    """Repeat each element in its place."""
     if axis is None:
         x, axis = x.reshape(-1), 0
     axis = normalize_axis_index(axis, x.ndim)
@@ -161,16 +176,14 @@ def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
         counts = tuple(+repeats if at == axis else 1 for at in range(x.ndim))
         return _repeated(x, x.shape, counts, whole=False)
     repeats = as_array(repeats)
-    if repeats.size and kind_of(repeats.dtype) not in "biu":
+    if kind_of(repeats.dtype) not in "biu" and repeats.size:
         raise InvalidType(f"repeats must be integers, not {repeats.dtype}.")
-    if repeats.shape not in ((), (1,), (x.shape[axis],)):
+    if not any(may_equal(repeats.shape, each) for each in ((), (x.shape[axis],), (1,))):
         raise InvalidValue(f"repeats has the shape {repeats.shape}, for {x.shape[axis]} elements.")
-    if repeats.size == 1 or not x.shape[axis]:
-        return repeat(x, int(repeats.item()) if repeats.size else 0, axis=axis)
-    repeats = repeats.astype(INT64)
-    least, total = np.stack([repeats.min(), repeats.sum()]).tolist()
-    if least < 0:
-        raise InvalidValue(f"An element cannot be repeated {least} times.")
+    if not _is_traced(repeats) and repeats.size == 1:
+        return repeat(x, int(repeats.item()), axis=axis)
+    repeats = np.broadcast_to(repeats.astype(INT64), x.shape[axis])
+    total = counted_length(repeats.sum(), repeats, "An element cannot be repeated {} times.")
     beside: Any = x if isinstance(x, Symbol) else repeats
     places = beside.__array_namespace__().arange(total, device=beside.device)
     return xp.take(x, xp.searchsorted(repeats.cumsum(), places, "right"), axis=axis)

@@ -1,16 +1,17 @@
 """Functions that reduce or scan along axes, with `median` and `bincount`, which libraries seek."""
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from opyard._array.namespace.manipulation import counted_length
 from opyard._array.namespace.tables import MAIN
 from opyard._array.symbol import Symbol, as_array, xp
 from opyard._core.dtypes import FLOAT64, INT64, kind_of
 from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.lengths import may_equal
 
 
 @MAIN.function
@@ -81,19 +82,20 @@ def median(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 @MAIN.function
 def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
-    """As `numpy.bincount`. The least and the greatest of `x` are downloaded, to size the result."""
+    """As `numpy.bincount`."""
     x, weights = as_array(x), None if weights is None else as_array(weights)
     if kind_of(x.dtype) not in "biu" or (weights is not None and kind_of(weights.dtype) == "c"):
         raise InvalidType("bincount takes integers, and weights that are real.")
-    if x.ndim != 1 or (weights is not None and weights.shape != x.shape):
+    if x.ndim != 1 or not (weights is None or may_equal(weights.shape, x.shape)):
         raise InvalidValue("bincount takes a vector, and weights of the same shape.")
+    refusal = "bincount takes no negative numbers, such as {}."
+    if minlength < 0:
+        raise InvalidValue(refusal.format(minlength))
     x = x.astype(INT64, copy=False)
-    least, greatest = np.stack([x.min(), x.max()]).tolist() if x.size else (0, -1)
-    if min(least, operator.index(minlength)) < 0:
-        raise InvalidValue("bincount takes no negative numbers.")
+    length = counted_length(x.max(initial=minlength - 1) + 1, x, refusal)
     beside: Any = x if isinstance(x, Symbol) else weights
     dtype, values = (INT64, 1) if weights is None else (FLOAT64, weights)
-    bins = np.zeros_like(beside, dtype, shape=max(greatest + 1, minlength))
+    bins = np.zeros_like(beside, dtype, shape=length)
     return xp.scatter_along_axis(bins, x, values, reduce="add")
 
 
