@@ -224,7 +224,11 @@ def test_per_shard_writes_to_shards_and_not_to_what_is_whole(yard):
 def test_linspace_is_made_in_place(yard):
     make = yard.using(sbp="S(0)").jit(lambda n: yard.xp.linspace(0.1, 0.7, n), out="resident")
     assert_array_equal(make(11).numpy(), np.linspace(0.1, 0.7, 11), strict=True)
-    assert set(make.explain(10**6).sbp.values()) == {"S(0)"}
+    plan = make.explain(10**6)
+    assert {plan.sbp[each.split(":")[0]] for step in plan.steps for each in step.outputs} == {
+        "S(0)"
+    }
+    assert (plan.bytes_moved, plan.peak_bytes < 3 * 10**6) == (0, True)
 
 
 @pytest.mark.parametrize("sbp", ["S(0)", "S(1)"])

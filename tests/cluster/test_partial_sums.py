@@ -67,7 +67,7 @@ def test_a_products_partials_travel_in_float32_and_a_sums_copies_no_shard(yard):
     gram = yard.jit(lambda x: (x.T @ x).to_sbp("B")).explain(a)
     assert boxings(gram) == [("all-reduce", 2 * 64 * 64 * 4)]
     sums = yard.jit(lambda x: x.sum(axis=0)).explain(a)
-    assert [step.kernel for step in sums.steps] == ["columns"]
+    assert [step.kernel for step in sums.steps] == ["loops"]
     assert sums.peak_bytes < x.nbytes / 2
 
 

@@ -67,9 +67,9 @@ def test_a_loop_and_a_branch_read_their_flags_and_what_their_regions_give(api, w
 
     assert edges(api, new_op(writer, body), device=device) == sorted(
         [
-            *chain("x", "exp", "copy", "min", "less", "while_loop", "tanh", "out"),
-            *(each for op in ("sin", "cos") for each in chain("copy", op, "cond")),
-            *chain("copy", "max", "greater", "cond"),
+            *chain("x", "exp", "min", "less", "while_loop", "tanh", "out"),
+            *(each for op in ("sin", "cos") for each in chain("exp", op, "cond")),
+            *chain("exp", "max", "greater", "cond"),
             *chain("cond", "copy", "while_loop"),
         ]
     )
