@@ -89,7 +89,7 @@ class _Memory:
 
     def _reads(self, step: Step) -> Reads:
         return [
-            (value, self._as_read(value, source))
+            (value, self._as_read(value, place, source))
             for value, place in zip(step.node.inputs, step.inputs, strict=True)
             if value and place and value.constant is None
             if (source := self._makers.get(value) or self._holder(place))
@@ -98,9 +98,11 @@ class _Memory:
     def output(self, place: Place) -> Source | None:
         return self._makers.get(place) or self._holder(place)
 
-    def _as_read(self, value: Value, source: Source) -> Source:
+    def _as_read(self, value: Value, place: Place, source: Source) -> Source:
+        """A loop's state is another value than its first, in the same place."""
         is_input = source.kind == "input" and value.name == self._inputs[source.at].name
-        return source._replace(is_view=not (is_input or value in self._makers))
+        is_made = value in self._makers or self._makers.get(place) == source
+        return source._replace(is_view=not (is_input or is_made))
 
     def _holder(self, place: Place) -> Source | None:
         """Temporaries take turns at the same bytes, and the latest one there is the one alive."""
