@@ -192,10 +192,13 @@ class _Writer:
             for walk in walks
         )
         nest = Nest(tuple(operands), tuple(self._statements), tuple(self._stores))
-        leading = max(
-            nest.reads(),
-            key=lambda at: (sum(map(bool, hint(walks[at].strides))), walks[at].tensor != INDEX),
-        )
+
+        def reach(at: int) -> tuple[int, bool]:
+            """The loops that move it. A table also moves with its indices."""
+            tensor, moving = walks[at].tensor, sum(map(bool, hint(walks[at].strides)))
+            return moving + (tensor in self._looked_up), tensor != INDEX
+
+        leading = max(nest.reads(), key=reach)
 
         def ordered(numbers: Sequence[int], *, by_memory: bool) -> list[Loop]:
             loops = [Loop(group.extents[at], tuple(x.strides[at] for x in walks)) for at in numbers]
