@@ -33,6 +33,7 @@ from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site
 WHEN = "dtype in floats and n > 1 and k > 0 and out.size > 0"
 
 _MOST_ROWS = 96  # of a task, whose left operand and partial sums stay in the L2 cache
+_MOST_SHARED_ROWS = 216
 _LEAST_ROWS = 16
 _MOST_COLUMNS = 384
 _PAGE_BYTES = 4096
@@ -99,9 +100,11 @@ def _scratch(
 
 @deferred(POSITIVE)
 def _block(batches: int, m: int, n: int, panel: int, threads: int) -> tuple[int, int]:
-    """A task's rows and columns. Threads that can keep to their own rows do, since the last step
-    left those in their caches. With too few rows, they take columns first."""
+    """A task's rows and columns. Threads all read a few rows, so that each panel is fetched once.
+    Of many they keep to their own, since the last step left those in their caches."""
     down, sharers = ceil_div(m, _MOST_ROWS), ceil_div(threads, batches)
+    if sharers > 1 and m <= min(n, _MOST_SHARED_ROWS) and ceil_div(n, panel) % sharers == 0:
+        return round_up(m, ROWS), even_part(n, min(_MOST_COLUMNS, ceil_div(n, sharers)), panel)
     if down >= sharers:
         return round_up(ceil_div(m, round_up(down, sharers)), ROWS), even_part(
             n, _MOST_COLUMNS, panel
