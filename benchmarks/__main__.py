@@ -70,9 +70,10 @@ with tempfile.TemporaryDirectory() as folder:
 args.out.mkdir(parents=True, exist_ok=True)
 tables = report.tables(bench)
 (args.out / "results.md").write_text(tables, encoding="utf-8")
-if bench.comparisons and not args.no_plot and not set(args.only) & set(LONG_SUITES):
+plotted = [each for each in bench.comparisons if not each.workload.startswith("everyday: ")]
+if plotted and not args.no_plot and not set(args.only) & set(LONG_SUITES):
     from benchmarks.plot import plot
 
-    plot(bench.comparisons, args.out / "speed.png")
+    plot(plotted, args.out / "speed.png")
 print(f"\n{tables}\nWritten to {args.out}.")
 sys.exit(bool(bench.failures) or not all(each.met for each in (*bench.comparisons, *bench.figures)))

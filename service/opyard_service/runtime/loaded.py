@@ -89,6 +89,8 @@ class Variant:
     def __post_init__(self) -> None:
         used = set(map(self.placed.device_of, self.plan.steps))
         self._devices = sorted(used) or [self.device.name]
+        sizes = (self.plan.bytes_in, self.plan.bytes_out, self.plan.result_bytes)
+        self._sizes = tuple(0 if depends_on_data(each) else each for each in sizes)
         self.mergings = Mergings(self.plan, self.device)
         self.recent: Cache[tuple[int, ...], Loaded] = Cache(_RECENT_BINDINGS)
 
@@ -97,9 +99,7 @@ class Variant:
         return self.placed.plan
 
     def bound(self, binder: Binder, context: CallContext) -> Loaded:
-        plan = self.plan
-        sizes = (plan.bytes_in, plan.bytes_out, plan.result_bytes)
-        sent, received, kept = (0 if depends_on_data(each) else binder(each) for each in sizes)
+        sent, received, kept = binder(self._sizes)
         return Loaded(
             self.placed,
             self.prepared.bind(binder, context),
