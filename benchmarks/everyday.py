@@ -73,6 +73,7 @@ def _compiled(
         import torch
 
         torch.set_num_threads(torch_threads)
+        torch.compiler.reset()  # after eight partials it would run them uncompiled
         yield partial(torch.compile(partial(function, np), dynamic=False), *given)
 
 
