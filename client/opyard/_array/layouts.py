@@ -39,7 +39,10 @@ class PendingLayout(abc.ABC):
 
 
 def layout_of(array: NDArray) -> Layout | None:
-    return None if array.flags.c_contiguous else _layout_with(array.shape, array.strides)
+    """An empty view counts as contiguous, but what is computed from it follows its strides."""
+    if array.flags.c_contiguous and (array.size or not any(array.strides)):
+        return None
+    return _layout_with(array.shape, array.strides)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -61,8 +64,10 @@ def empty(shape: Shape, layout: Layout | None, allocate: Callable[[Shape], NDArr
     """`allocate` gives an array in C order."""
     if layout is None:
         return allocate(shape)
-    lengths = tuple([1 if axis in layout.repeated else shape[axis] for axis in layout.axes])
+    lengths = tuple([1 if axis in layout.repeated else shape[axis] or 1 for axis in layout.axes])
     array = allocate(lengths).transpose([*map(layout.axes.index, range(len(shape)))])
+    if 0 in shape:  # NumPy gives a new empty array no strides
+        array = array[tuple(map(slice, shape))]
     return np.broadcast_to(array, shape) if layout.repeated else array
 
 
