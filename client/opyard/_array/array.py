@@ -18,7 +18,6 @@ from opyard._array.symbol import (
     apply,
     copied_from,
     ghost_of,
-    is_number,
     is_scalar,
     lineage,
     spec_of,
@@ -42,16 +41,11 @@ def _operator(op: str, *, reflected: bool = False) -> Callable[..., Any]:
 
     def method(self: "Array", *others: Any) -> Any:
         if others and (others[0] is None or isinstance(others[0], str)):
-            if op not in ("equal", "not_equal") or self._is_number:
+            if op not in ("equal", "not_equal"):
                 return NotImplemented
             return with_layout(_Uniform(self, op == "not_equal"), np.isnan, (self,), {})
         operands = (*others, self) if reflected else (self, *others)
-        result = apply(op, *operands)
-        # Python's operators on Python numbers give a Python number, which widens nothing.
-        if self._is_number and all(map(is_number, others)):
-            weak = xp.as_weak(result)
-            return Number(weak._backend, weak._value)
-        return with_layout(result, ufunc, operands, {})
+        return with_layout(apply(op, *operands), ufunc, operands, {})
 
     return method
 
@@ -385,13 +379,6 @@ class Array(Symbol):
     def sort(self, axis: int = -1, kind: str | None = None) -> None:
         with writing(self):
             write(self, xp.sort(self, axis=axis))
-
-
-class Number(Array):
-    """A Python number that a traced function gets at run time."""
-
-    __slots__ = ()
-    _is_number = True
 
 
 class _Uniform(Array):

@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from opyard._array.array import Array, Number
+from opyard._array.array import Array
+from opyard._array.number import Number
 from opyard._array.symbol import Symbol, is_number, value_of, xp
 from opyard._client.calls import Caller
 from opyard._core.cache import Cache

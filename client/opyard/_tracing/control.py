@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opyard._array.array import Array, Number
+from opyard._array.array import Array
+from opyard._array.number import Number
 from opyard._array.symbol import RECORDING, Symbol, is_number
 from opyard._core.dtypes import result_type
 from opyard._core.errors import InvalidValue

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from opyard._array.array import Array, Number
+from opyard._array.array import Array
+from opyard._array.number import Number
 from opyard._array.symbol import (
     RECORDING,
     Symbol,

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opyard._array.array import Array, Number
+from opyard._array.array import Array
 from opyard._array.layouts import Layout, layout_of, of_copy
+from opyard._array.number import Number
 from opyard._array.symbol import Symbol, lineage, numpy_layout, retaken
 from opyard._array.writes import writable_root
 from opyard._client.calls import Resident, host_array, resident_of
