@@ -138,6 +138,8 @@ class Bench:
 
     comparisons: list[Comparison] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
+    tables: list[str] = field(default_factory=list)
+    """Those that a suite has laid out itself."""
     versions: dict[str, str] = field(default_factory=dict)
     not_run: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)

@@ -9,20 +9,20 @@ from benchmarks.method import Bench, Comparison, Timing
 
 
 def tables(bench: Bench) -> str:
-    parts = [_machine(bench), *filter(None, [bench.gpu])]
+    parts = [_machine(bench), *filter(None, [bench.gpu]), *bench.tables]
     if bench.comparisons:
         header = ("workload", "peer", "opyard, ms", "peer, ms", "first call, ms", "ratio", "target")
-        parts.append(_table(header, map(_comparison_row, bench.comparisons)))
+        parts.append(table(header, map(_comparison_row, bench.comparisons)))
     if bench.figures:
         rows = (
             (
                 figure.name,
-                f"{_digits(figure.value)} {figure.unit}",
+                f"{digits(figure.value)} {figure.unit}",
                 figure.target and _verdict(figure.target, figure.met),
             )
             for figure in bench.figures
         )
-        parts.append(_table(("figure", "measured", "target"), rows))
+        parts.append(table(("figure", "measured", "target"), rows))
     for heading, items in (("Not run", bench.not_run), ("Failed", bench.failures)):
         if items:
             parts.append(f"{heading}:\n\n" + "\n".join(f"- {each}" for each in items))
@@ -51,16 +51,16 @@ def _comparison_row(row: Comparison) -> tuple[str, ...]:
         target = _verdict(f"≤ {1 / row.target.speedup:g}", row.met)
     elif row.target:
         target = _verdict(f"≥ {row.target.speedup:g}", row.met)
-    times = (_spread(row.ours), _spread(row.theirs), _digits(1e3 * row.ours.first))
+    times = (_spread(row.ours), _spread(row.theirs), digits(1e3 * row.ours.first))
     return (row.workload, row.peer, *times, ratio, target)
 
 
 def _spread(timing: Timing) -> str:
-    median, low, high, _ = (_digits(1e3 * seconds) for seconds in timing)
+    median, low, high, _ = (digits(1e3 * seconds) for seconds in timing)
     return median if timing.low == timing.high else f"{median} ({low} to {high})"
 
 
-def _digits(number: float) -> str:
+def digits(number: float) -> str:
     return f"{number:.0f}" if number >= 100 else f"{number:.3g}"
 
 
@@ -68,5 +68,5 @@ def _verdict(target: str, met: bool) -> str:
     return f"{target}: {'met' if met else '**missed**'}"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
