@@ -117,3 +117,17 @@ def test_the_quota_refuses_only_the_results_that_pass_it(queue):
     kept = [each.result() for each in futures if not each.exception()]
     assert [(each.value.numpy().max(), each.batch_size) for each in kept] == [(-1, 4)] * 2
     assert sum(isinstance(each.exception(), opyard.LimitExceeded) for each in futures) == 2
+
+
+def test_a_requirement_fails_only_its_own_call(queue):
+    def root(x):
+        queue.yard.ops.require(x >= 0, "A number is negative.")
+        return np.sqrt(x)
+
+    jitted, xs = queue.yard.jit(root), np.array([[[4.0]], [[9.0]], [[16.0]], [[25.0]]])
+    jitted(xs[0])
+    assert queue.together(jitted, zip(xs))[1] == [4] * 4
+    xs[0] = -1
+    bad, *others = queue.futures(jitted, zip(xs))
+    assert "A number is negative." in str(bad.exception())
+    assert_array_equal([each.result().value for each in others], np.sqrt(xs[1:]))

@@ -127,3 +127,23 @@ def test_shapes_may_depend_on_sharded_data(unfused):
         a = unfused.put(x, sbp="S(0)")
         assert_close(jitted(a), function(x))
         assert_allclose(a[a > 0].numpy(), x[x > 0])
+
+
+def test_a_requirement_is_checked_though_no_result_needs_it(unfused):
+    @unfused.jit
+    def checked(x, y, t):
+        unfused.ops.require(x > 0, "A row is not positive.")
+        unfused.ops.require(x.sum() < 100, "The sum is too large.")
+        opyard.cond(t > 5, lambda: [unfused.ops.require(False, "Too late."), None][1], lambda: None)
+        return y * (1 / t)
+
+    x = np.arange(1.0, 8.0)
+    assert checked(unfused.put(x, sbp="S(0)"), np.ones(()), 2.0) == 0.5
+    for bad, t, message in (
+        (x[::-1] - 1, 1.0, "not positive"),
+        (x * 9, 1.0, "too large"),
+        (x, 6.0, "Too late"),
+        (x, 0.0, "division by zero"),
+    ):
+        with pytest.raises(opyard.InvalidCall, match=rf"test_loops\.py:\d+: .*{message}"):
+            checked(unfused.put(bad, sbp="S(0)"), np.ones(()), t)

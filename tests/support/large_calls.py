@@ -148,6 +148,7 @@ def made(*args):
 
 
 LARGE_CALLS = {
+    "require": lambda dtype: [call(np.ones(N, dtype))],
     **dict.fromkeys(("sum", "prod", "max", "min", "argmax", "argmin", "any", "all"), reductions),
     **dict.fromkeys(("cumulative_sum", "cumulative_prod"), along_axes),
     **dict.fromkeys(("sort", "argsort"), sorts),

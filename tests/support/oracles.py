@@ -284,6 +284,7 @@ ORACLES = {
     "reciprocal": Oracle(_reciprocal, complex_ulps=4),
     "astype": Oracle(_astype, widens=False),
     "as_weak": Oracle(np.copy),
+    "require": Oracle(lambda x, *_, **__: x.astype(bool), widens=False),
     "as_float": Oracle(lambda x: x.astype(special.log1p(x).dtype), widens=False),
     "to_sbp": Oracle(lambda x, *_: np.copy(x)),
     "shard_of": Oracle(lambda x, sbp, on, index: np.array_split(x, len(on), int(sbp[2]))[index]),

@@ -65,6 +65,21 @@ class Tracer(abc.ABC):
         """Whether it is known to be of bools, even with no specs."""
 
     @abc.abstractmethod
+    def number(
+        self,
+        function: str,
+        operands: Sequence[Any],
+        attributes: Mapping[str, Any],
+        python_type: type | None,
+        failures: Sequence[type[Exception]],
+    ) -> Any:
+        """Call one of the server's functions for Python's arithmetic, and give its value."""
+
+    @abc.abstractmethod
+    def require(self, flag: Any, error: Exception) -> None:
+        """If a call gets here and the flag is false, it raises a copy of `error`."""
+
+    @abc.abstractmethod
     def beside(self, value: Any) -> contextlib.AbstractContextManager[None]:
         """Record calls where `value` was made, which may be outside the loop being traced."""
 

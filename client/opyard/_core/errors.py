@@ -134,6 +134,14 @@ class OutOfRange(InvalidCall, ValueError, OverflowError):
     kind = "overflow"
 
 
+class DivisionByZero(InvalidCall, ZeroDivisionError):
+    kind = "division"
+
+
+class FailedAssertion(InvalidCall, AssertionError):
+    kind = "assertion"
+
+
 class Malformed(InvalidCall, ValueError):
     """Bytes that do not parse."""
 
@@ -145,6 +153,8 @@ _BY_CODE = {
     (error.code, error.kind): error
     for error in (*Error.__subclasses__(), *InvalidCall.__subclasses__())
 }
+BY_KIND = {x.kind: x for x in InvalidCall.__subclasses__() if x.kind and x is not Malformed}
+"""The errors that a graph's data can cause."""
 _AS_NUMPY_RAISES: dict[type[Exception], type[InvalidCall]] = {
     AxisError: InvalidAxis,
     IndexError: InvalidIndex,

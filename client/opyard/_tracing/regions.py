@@ -15,6 +15,8 @@ class Region:
     nodes: list[Node] = field(default_factory=list)
     is_open: bool = True
     """Once it has been traced, its values can no longer be read."""
+    has_effect: bool = False
+    """It may raise an error, so it must run even if it gives nothing."""
 
     def free_refs(self) -> list[Ref]:
         """What it reads from outside."""

@@ -27,7 +27,7 @@ from opyard._client.calls import (
     resident_of,
 )
 from opyard._core.dtypes import PYTHON_NUMBERS
-from opyard._core.errors import Error, InvalidType, InvalidValue, within
+from opyard._core.errors import Error, InvalidCall, InvalidType, InvalidValue, within
 from opyard._core.graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref
 from opyard._core.lengths import Length, is_supposed
 from opyard._core.sbp import Sharding, parse_sbp
@@ -35,6 +35,7 @@ from opyard._core.schema import Operand, Schema
 from opyard._core.spec import Spec
 from opyard._core.wire.literals import as_literal
 from opyard._tracing.captures import Capture
+from opyard._tracing.failures import failures_of, nearest_kind, raised_again
 from opyard._tracing.inference import Answers, Inference
 from opyard._tracing.length_nodes import INTEGER, LengthNodes
 from opyard._tracing.lengths import Lengths
@@ -43,6 +44,7 @@ from opyard._tracing.regions import Region, closed
 
 _MOST_FACTORS = 4
 """The highest power that the server computes by multiplying."""
+_LONGEST_MESSAGE = 1000
 
 
 class Trace(Tracer):
@@ -58,6 +60,10 @@ class Trace(Tracer):
         """The captured arrays that it has written to, and their values since."""
         self.shardings: dict[Ref, Sharding] = {}
         """Of the arguments and captured arrays that are on a cluster."""
+        self.failures: list[type[Exception]] = []
+        """In order, what each node so far can raise on its data."""
+        self._errors: dict[str, Exception] = {}
+        """By the name of the node that raises each."""
         self._downloaded: set[Resident] = set()
         self._outermost = self._region = Region("the function")
         self._nodes: dict[str, Node] = {}
@@ -72,7 +78,7 @@ class Trace(Tracer):
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """For as long as the function runs."""
-        self.lengths.as_number = lambda length: Number(self, self.tensor(length))
+        self.lengths.as_number = lambda length: Number(self, self.tensor(length), python_type=int)
         try:
             with recording(self):
                 yield
@@ -96,6 +102,29 @@ class Trace(Tracer):
         with self._within(self._outermost):
             self._inference.define(ref := Ref(self._add(op, args, {}).name), INTEGER)
         return ref
+
+    def number(
+        self,
+        function: str,
+        operands: Sequence[Any],
+        attributes: Mapping[str, Any],
+        python_type: type | None,
+        failures: Sequence[type[Exception]],
+    ) -> Ref:
+        given = {name: self.literal(value) for name, value in attributes.items()}
+        ref = Ref(self._call(function, list(map(self.tensor, operands)), given).name)
+        if python_type and self.has_specs:  # which saves asking the server
+            self._inference.define(ref, Spec((), python_type, weak=True))
+        self.failures += failures
+        self._region.has_effect |= bool(failures)
+        return ref
+
+    def require(self, flag: Any, error: Exception) -> None:
+        message = str(error)[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
+        given = {"message": message, "kind": nearest_kind(error)}
+        self._errors[self._call("require", [self.tensor(flag)], given).name] = error
+        self.failures.append(type(error))
+        self._region.has_effect = True
 
     def sharding(self, array: Array) -> Sharding | None:
         """It is known for an argument, a captured array, and what `to_sbp` gives."""
@@ -158,13 +187,36 @@ class Trace(Tracer):
         **attributes: Any,
     ) -> list[Ref]:
         """Call an op that holds regions, with all that they read as further operands."""
+        if has_effect := any(each.has_effect for each in regions.values()):
+            self._region.has_effect = True
         if not outputs:
+            if has_effect:
+                self._control_for_effect(op, operands, regions, attributes)
             return []
         free, graphs = closed(list(regions.values()))
         given = {name: self.literal(value) for name, value in attributes.items()}
         given.update(zip(regions, graphs, strict=True))
         node = self._call(op, [[*map(self.tensor, operands), *free]], given)
         return [Ref(node.name, name) for name in self.schema(op).output_names(outputs)]
+
+    def _control_for_effect(
+        self,
+        op: str,
+        operands: Sequence[Any],
+        regions: Mapping[str, Region],
+        attributes: Mapping[str, Any],
+    ) -> None:
+        """A node has at least one output, so this one gets a bool that nothing reads."""
+        for name, region in regions.items():
+            with self._within(region):
+                if op != "cond":
+                    self._add(INPUT, (), {})
+                    region.nodes.insert(0, region.nodes.pop())
+                if name != "condition":
+                    self._add(OUTPUT, [Ref(self._add("as_weak", [True], {}).name)], {})
+        if op != "cond":
+            operands, attributes = [True, *operands], {**attributes, "carried": 1}
+        self.control(op, operands, regions, 1, **attributes)
 
     def beside(self, value: Ref) -> contextlib.AbstractContextManager[None]:
         return self._within(self._regions[self._readable(value).node])
@@ -267,8 +319,10 @@ class Trace(Tracer):
     def variadic_outputs(self, node: Node) -> list[str]:
         return self._infer_pending()[node.name]
 
-    def locate(self, error: Error, node: str | None) -> Error:
+    def locate(self, error: Error, node: str | None) -> Exception:
         """Name the user's line that made `node`, in place of the node."""
+        if node in self._errors and isinstance(error, InvalidCall):
+            return raised_again(self._errors[node], self._lines[node])
         if node in self._lines:
             error.detail = error.detail.removeprefix(f"Node {error.context.pop('node')!r}: ")
             within(self._lines[node], error)
@@ -307,7 +361,11 @@ class Trace(Tracer):
             raise InvalidType(LEFT_ITS_TRACE)
         if op == "pow" and len(args) == 2 and self._is_small_integer(args[1]):
             args = [args[0], int(args[1])]  # as a constant, it makes the power a few products
-        return self._call(op, *self.schema(op).convert(args, kwargs, self.tensor, self.literal))
+        schema = self.schema(op)
+        node = self._call(op, *schema.convert(args, kwargs, self.tensor, self.literal))
+        self.failures += failures_of(node, schema, self._inference.specs)
+        self._region.has_effect |= op == "require" or bool(schema.version)
+        return node
 
     def _is_small_integer(self, x: Any) -> bool:
         """Of the symbolic ones whose value is known."""

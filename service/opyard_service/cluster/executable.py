@@ -46,6 +46,7 @@ class ClusterExecutable:
         self._payloads = [
             write_payload(t.program, plan.lowered, cluster.catalog) for t in plan.tasks
         ]
+        self._checking = [at for at, task in enumerate(plan.tasks) if task.has_effect]
 
     def bind(self, binder: Binder, context: CallContext) -> "ClusterExecutable":
         """A sharded plan has no symbolic lengths."""
@@ -87,8 +88,9 @@ class ClusterExecutable:
             job.submit(at, inputs, context)
         shards = [[job.held(output) for output in result.shards] for result in plan.results]
         times = {each.task: job.part(each.task, ()) for each in plan.shown if seconds is not None}
+        checks = [job.part(at, ()) for at in self._checking]
         del job  # so that Dask frees each task's result as soon as it has been read
-        futures.wait([held.future for own in shards for held in own], involved, context)
+        futures.wait([*checks, *(held.future for own in shards for held in own)], involved, context)
         if seconds is not None:
             found = dict(
                 zip(times, futures.gather(list(times.values()), involved, context), strict=True)

@@ -191,7 +191,9 @@ class _Writer:
             )
             for walk in walks
         )
-        nest = Nest(tuple(operands), tuple(self._statements), tuple(self._stores))
+        nest = Nest(
+            tuple(operands), tuple(map(self._ranked, self._statements)), tuple(self._stores)
+        )
 
         def reach(at: int) -> tuple[int, bool]:
             """The loops that move it. A table also moves with its indices."""
@@ -214,7 +216,13 @@ class _Writer:
             self._tables,
             leading,
         )
-        return LoweredNest(nest, geometry, self._faults, self._in_place(nest), self._cost)
+        return LoweredNest(nest, geometry, self._faults[::-1], self._in_place(nest), self._cost)
+
+    def _ranked(self, statement: Statement) -> Statement:
+        """The highest fault is reported. That must be the earliest, which may cause the others."""
+        if isinstance(statement, Offset | Compute) and statement.fault:
+            return statement._replace(fault=len(self._faults) + 1 - statement.fault)
+        return statement
 
     def _in_place(self, nest: Nest) -> list[tuple[int, int]]:
         """Every store comes after the loads of its element, so it may overwrite one of them. But

@@ -28,7 +28,7 @@ from opyard._core.wire.literals import exact_repr
 from opyard_service.ir import imports
 from opyard_service.ir.binding import symbols_of
 from opyard_service.ir.bodies import Inlining, StoredGraph
-from opyard_service.ir.constants import Constants
+from opyard_service.ir.constants import MAX_FOLDED_ELEMENTS, Constants
 from opyard_service.ir.measures import DependsOnData, Measures, Unmeasured
 from opyard_service.ir.overloads import bind_overload
 from opyard_service.ir.polling import Poll, go_on
@@ -98,6 +98,8 @@ class Builder:
         self._weights: dict[str, Value] = {}
         self._inlining = Inlining()
         self._makers = {value: node for node in known for value in node.outputs}
+        self._inner: set[Node] = set()
+        """Those of them that are in regions."""
         expanded = functools.partial(_by_expansion, snapshot)
         self._resolver = Resolver(self._makers, self._constants, expanded, self._measure)
         self._levels = self._resolver.levels
@@ -227,8 +229,20 @@ class Builder:
             return self._inlined(op, promoted, attrs | {"stream": stream})
         if op.draws and (outputs := self._drawing(call, promoted)):
             return outputs
-        folded = self._scope.folding and self._constants.folded(call, promoted)
+        folded = self._scope.folding and not op.has_effect and self._folded(call, promoted)
         return folded or self._append(call, promoted)
+
+    def _folded(
+        self, call: Call, inputs: Sequence[Value | None], most: float = MAX_FOLDED_ELEMENTS
+    ) -> Sequence[Value] | None:
+        """In a region, which may never run, an error is left for the node to raise."""
+        try:
+            return self._constants.folded(call, inputs, most)
+        except InvalidCall:
+            if not self.is_in_region:
+                raise
+            self._looks += 1
+            return None
 
     def _inlined(
         self, op: Op, inputs: Sequence[Value | None], attrs: Mapping[str, Any]
@@ -285,7 +299,8 @@ class Builder:
             return [supposed_length() for _ in range(value.spec.size)]
         names = measures.names(label or origin or reader, value.spec.size)
         if (integers := measures.integers(names)) is None:
-            nodes = needed_for([value], list(dict.fromkeys(self._makers.values())))
+            made = list(dict.fromkeys(self._makers.values()))
+            nodes = needed_for([value], made, lambda x: x.has_effect and x not in self._inner)
             raise Unmeasured(Fragment(nodes, [value]), names, reader)
         if measures.has_nodes:
             symbols = tuple(map(measures.symbols.__getitem__, names))
@@ -358,7 +373,8 @@ class Builder:
             return [Array(builder, each) for each in outputs]
 
         known = dict(self._levels[0].resolved), dict(self._weights)
-        return self._replanned(Recipe(inputs, again, [each.spec for each in outputs], *known))
+        specs, has_effect = [x.spec for x in outputs], any(x.has_effect for x in nodes)
+        return self._replanned(Recipe(inputs, again, specs, *known, has_effect))
 
     def _replanned(self, recipe: Recipe) -> Program:
         call = Call(
@@ -409,6 +425,7 @@ class Builder:
         self._makers[value] = node
         if len(self._levels) > 1:
             self._levels[-1].own.add(value)
+            self._inner.add(node)
 
     def copy(self, region: Program, inputs: Sequence[Value]) -> Sequence[Value]:
         """Add a region's nodes, on these values, and give its outputs."""
@@ -528,7 +545,7 @@ class Builder:
         )
         op = self.snapshot.ops["fit" if must_fit else "astype"]
         attrs = {"dtype": dtype, "in_region": self.is_in_region} if must_fit else {"dtype": dtype}
-        if folded := self._constants.folded(self._call(op, [value], attrs), [value], math.inf):
+        if folded := self._folded(self._call(op, [value], attrs), [value], math.inf):
             return folded[0]
         self._looks += must_fit
         return self.add(op, [value], attrs)[0]

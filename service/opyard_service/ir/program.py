@@ -1,6 +1,6 @@
 """A graph after binding: each node is a call of one op, and each value has a spec."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -42,6 +42,18 @@ class Node:
         """The programs that its call holds. Each reads only its own inputs, and constants."""
         held = {**self.call.attrs, "epilogue": self.call.epilogue}
         return {name: each for name, each in held.items() if isinstance(each, Program)}
+
+    @property
+    def has_effect(self) -> bool:
+        """It must run even if nothing reads it, as must a loop or a branch that holds one."""
+        inner = (node for region in self.regions.values() for node in region.nodes)
+        recipe = self.call.attrs.get("recipe") if self.call.op.internal else None
+        is_own = self.call.op.has_effect or (recipe is not None and recipe.has_effect)
+        return is_own or any(node.has_effect for node in inner)
+
+    @property
+    def is_measure(self) -> bool:
+        return self.call.op.name == "measure"
 
     def rewired(self, replacements: Mapping[Value, Value]) -> "Node":
         if replacements.keys().isdisjoint(self.inputs):
@@ -141,13 +153,17 @@ def updated_input(node: Node) -> int | None:
     return None
 
 
-def needed_for(values: Iterable[Value], nodes: Sequence[Node]) -> list[Node]:
-    """Those of `nodes` from which the values are computed, and those with effects, in order."""
+def needed_for(
+    values: Iterable[Value],
+    nodes: Sequence[Node],
+    is_kept: Callable[[Node], bool] = lambda node: node.has_effect,
+) -> list[Node]:
+    """Those of `nodes` from which the values and the kept nodes are computed, in order."""
     needed: set[Value | None] = set(values)
     kept: list[Node] = []
     # Nodes are in dependency order, so a backward walk meets each reader before its producer.
     for node in reversed(nodes):
-        if not needed.isdisjoint(node.outputs) or node.call.op.has_effect:
+        if not needed.isdisjoint(node.outputs) or is_kept(node):
             needed.update(node.inputs)
             kept.append(node)
     return kept[::-1]

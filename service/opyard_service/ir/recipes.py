@@ -20,3 +20,4 @@ class Recipe:
     resolved: Mapping[Any, Value]
     weights: Mapping[str, Value]
     """These two are what the first builder knew."""
+    has_effect: bool = False

@@ -104,6 +104,7 @@ def define(
         uses=definition.uses if body else None,
         size=max(sum(getattr(scope.ops.get(node.op), "size", 1) for node in calls), 1),
         calls_control_flow=any(_is_control_flow(node.op, scope, base) for node in calls),
+        has_effect=any(getattr(scope.ops.get(node.op), "has_effect", False) for node in calls),
         # In a body, a number stays a number, as it would in a call of the Python function.
         promote=(lambda call: [None] * len(call.inputs)) if body else _typed_inputs_stay,
     )

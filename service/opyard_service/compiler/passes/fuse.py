@@ -35,7 +35,10 @@ def fuse(program: Program, selector: Selector) -> Program:
         runs_at: set[float] = {position}
         call, choice = node.call, selector.at(node).choose(node.call)
         takes_epilogue = choice.kernel is not None and choice.kernel.takes_epilogue
-        if is_generated(call) and not choice.claims:
+        if call.op.has_effect:  # it runs where it stands, before what it guards
+            if call.loop and not choice.claims:
+                groups[position] = Group(node)
+        elif is_generated(call) and not choice.claims:
             readers = read_at[node.outputs[0]]
             runs_at = {
                 at for at in readers if at in groups and groups[at].absorb(node, stored=False)

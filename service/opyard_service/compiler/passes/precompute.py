@@ -64,7 +64,7 @@ def precompute(
     for node in reversed(program.nodes):
         # A view costs nothing, and would be a second copy. Its kernel reads it by its strides.
         is_taken_out = node.outputs[0] in weights and not node.call.op.view
-        if node.call.op.has_effect or not (is_taken_out or needed.isdisjoint(node.outputs)):
+        if not (is_taken_out or needed.isdisjoint(node.outputs)) or node.has_effect:
             needed.update(node.reads)
             needed.difference_update(node.outputs)
             kept.append(node)

@@ -1,5 +1,6 @@
 """Make the program of a recipe fit to run inside a loop, in native code and in place."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -36,7 +37,10 @@ def without_empty_operands(program: Program, builder: Builder) -> Program:
 def ready_to_overwrite(program: Program, builder: Builder) -> Program:
     """Its outputs may take its inputs' memory. So none is a view of an input, and the measures come
     first: if one fails a guard, another plan starts from the same inputs."""
-    early = needed_for((), program.nodes)
+    measures = [at for at, node in enumerate(program.nodes) if node.is_measure]
+    before = program.nodes[: max(measures, default=-1) + 1]
+    checks = _checks_of_old_values(before)
+    early = needed_for((), before, lambda node: node.is_measure or node in checks)
     nodes = list(dict.fromkeys([*early, *program.nodes]))
     borrowed: set[Value] = set(program.inputs)
     for node in nodes:
@@ -48,3 +52,13 @@ def ready_to_overwrite(program: Program, builder: Builder) -> Program:
             copy, (outputs[at],) = builder.fragment(Scope(), builder.call, "copy", [value], {})
             nodes += copy
     return replace(program, nodes=nodes, outputs=outputs)
+
+
+def _checks_of_old_values(nodes: Sequence[Node]) -> set[Node]:
+    """The nodes with effects that read nothing written in place. They may guard a measure."""
+    written: set[Value | None] = set()
+    for node in nodes:
+        has_arrays = node.regions and any(each.spec.ndim for each in node.outputs)
+        if node.call.op.updates or has_arrays or not written.isdisjoint(node.inputs):
+            written.update(node.outputs)
+    return {node for node in nodes if node.has_effect and written.isdisjoint(node.outputs)}

@@ -67,11 +67,17 @@ def micro_batch(program: Program, asked: MicroBatches, snapshot: Snapshot) -> Pr
         loop.add_piece(body, range(*ends), tick)
     finished = loop.finish()
 
-    before = needed_for((value for node in loop.nodes for value in node.reads), program.nodes)
+    read = (value for node in loop.nodes for value in node.reads)
+    before = needed_for(read, program.nodes, lambda node: node.is_measure)
     done = set(before)
     after = [node.rewired(finished) for node in program.nodes if node not in done]
     outputs = (finished.get(value, value) for value in program.outputs)
-    nodes = needed_for(outputs, [*before, *loop.nodes, *after])
+    in_pieces = {node.outputs[0] for node, _ in body}
+    nodes = needed_for(
+        outputs,
+        [*before, *loop.nodes, *after],
+        lambda node: node.has_effect and node.outputs[0] not in in_pieces,
+    )
     spread = " or ".join(map(str, dict.fromkeys(sizes)))
     note = f"The batch of {rows} rows runs as {count} micro-batches of {spread}."
     return program.rebuilt(nodes, finished, [note])

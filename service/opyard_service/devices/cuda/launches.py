@@ -52,7 +52,7 @@ class Launches:
         self._shares = _shares(self._meters, [length_of(step) + _LAUNCH_LENGTH for step in steps])
         places = (place for step in steps for place in (*step.inputs, *step.outputs, step.scratch))
         self._slots = {slot: at for at, slot in enumerate({p.slot for p in places if p})}
-        # As on the CPU, the first step that fails is reported, with its last fault.
+        # As on the CPU, the first step that fails is reported, with its highest fault.
         self._faults = [
             (at, fault) for at, step in enumerate(steps) for fault in step.launch.faults
         ]

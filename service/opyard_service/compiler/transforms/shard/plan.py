@@ -26,6 +26,11 @@ class Task(NamedTuple):
     """Tasks that must have ended first, so that only a few micro-batches are in flight."""
 
     @property
+    def has_effect(self) -> bool:
+        """The call waits for it, even if no result needs it."""
+        return any(node.has_effect for node in self.program.nodes)
+
+    @property
     def input_bytes(self) -> int:
         return sum(value.spec.nbytes for value in self.program.inputs)
 

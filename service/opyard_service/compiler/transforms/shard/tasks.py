@@ -259,7 +259,7 @@ class Writer:
         when = When(self.tick, max(levels, default=0), worker)
         self._homes.update(dict.fromkeys(node.outputs, when))
         is_local = all(at.worker == worker for at in homes)
-        if is_local and (node.call.op.view or not homes):
+        if is_local and (node.call.op.view or not homes) and not node.has_effect:
             self._free.update(dict.fromkeys(node.outputs, node))
         else:
             self._write(node, self._draft(when))
