@@ -48,6 +48,7 @@ INLINE int mul_overflows(int64_t a, int64_t b) { return __builtin_mul_overflow(a
 #endif
 """  # noqa: E501
 _SIGNS = {"add": "+", "sub": "-", "mul": "*"}
+_UFUNCS = {"add": "add", "sub": "subtract", "mul": "multiply"}
 
 
 @BUILTINS.op(
@@ -65,13 +66,12 @@ def checked_arithmetic(x1: Spec, x2: Spec, name: str) -> Spec:
 
 @checked_arithmetic.reference
 def checked_reference(xp: Any, x1: Any, x2: Any, *, out: Any, name: str) -> None:
-    function = getattr(operator, name)
-    result = function(x1, x2)
+    ufunc = getattr(xp, _UFUNCS[name])
     if x1.dtype != object:  # lengths, which are only folded where they fit
-        rough = function(x1.astype(FLOAT64), x2.astype(FLOAT64))
-        if (abs(rough - result) > _EDGE / 2).any():
+        rough = ufunc(x1.astype(FLOAT64), x2.astype(FLOAT64))
+        if (abs(rough - ufunc(x1, x2)) > _EDGE / 2).any():
             raise OutOfRange(_OVERFLOW)
-    out[...] = result
+    ufunc(x1, x2, out=out)
 
 
 @checked_arithmetic.loop
