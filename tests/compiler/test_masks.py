@@ -1,4 +1,4 @@
-"""Reductions of `x[mask]`, which need no gather and no measure, against NumPy."""
+"""Reductions and updates of `x[mask]`, which need no gather and no measure, against NumPy."""
 
 import warnings
 
@@ -109,3 +109,77 @@ def test_a_number_is_written_under_a_mask_in_one_step(yard):
     found, steps = profiled(yard, function, x)
     assert [step.kernel for step in steps] == [LOOPS]
     assert_same(found, function(x))
+
+
+def squared(x, y):
+    z, inside = x + 1j * y, y > 0
+    z[inside] = z[inside] ** 2 + x[inside]
+    return z
+
+
+def inverted(x, y):
+    x = x.copy()
+    x[x > 0] = np.clip(y[0, 0] / np.sqrt(x[x > 0]), -3, 3)
+    return x
+
+
+def added(x, y):
+    counts = np.zeros_like(x, np.int32)
+    counts[y > x] += 3
+    return counts
+
+
+def averaged(x, y):
+    return np.mean(abs(x[x < y] - y[x < y]))
+
+
+@pytest.mark.parametrize(
+    "function", [squared, *(pytest.param(x, marks=heavy) for x in (inverted, added, averaged))]
+)
+def test_elementwise_ops_under_a_mask_gather_nothing(yard, function):
+    x, y = np.random.default_rng(0).standard_normal((2, 9, 11))
+    found, steps = profiled(yard, function, x, y)
+    assert [step.kernel for step in steps if "view" not in step.kernel] == [LOOPS]
+    np.testing.assert_allclose(found, function(x, y), 1e-14, strict=True)
+
+
+def under_another_mask(x):
+    x[x > 2] = x[x < -2] * 2
+
+
+def with_a_vector(x):
+    x[x > 2] = x[x > 2] + np.arange(3)
+
+
+def in_turn(x):
+    x[x > 2] = np.cumsum(x[x > 2] + 1)
+
+
+def with_exponents_left_out(x):
+    x[x > 2] = 2 ** x[x > 2]
+
+
+def after_a_write(x):
+    old = x[x > 2] + 1
+    x -= 1
+    x[x < -3] = old
+
+
+@heavy
+@pytest.mark.parametrize(
+    "update", [under_another_mask, with_a_vector, in_turn, with_exponents_left_out, after_a_write]
+)
+def test_updates_that_must_gather(yard, update):
+    expected = np.arange(-5, 6)
+    yard.jit(update)(x := yard.put(expected))
+    update(expected)
+    assert_same(x.numpy(), expected)
+
+
+@heavy
+def test_a_gradient_takes_no_slope_from_outside_the_mask(yard):
+    def loss(x):
+        return np.sqrt(x[x > 0]).sum()
+
+    x = np.array([-1.0, 4, 0, 16])
+    assert_same(yard.jit(opyard.grad(loss))(x), np.array([0, 0.25, 0, 0.125]))

@@ -12,7 +12,6 @@ from opyard_service.compiler.passes.allocate import allocate
 from opyard_service.compiler.passes.decompose import decompose
 from opyard_service.compiler.passes.fuse import fuse
 from opyard_service.compiler.passes.lower import lower, require_pin_used
-from opyard_service.compiler.passes.masks import reduce_under_masks
 from opyard_service.compiler.passes.match_patterns import match_patterns
 from opyard_service.compiler.passes.place import place
 from opyard_service.compiler.passes.precompute import precompute
@@ -89,8 +88,7 @@ def compile_graph(
         poll=poll,
     )
     measures = measures or Measures({})
-    if target.fuse and target.kernel is None:
-        graph = reduce_under_masks(graph, snapshot)
+    defers = target.fuse and target.kernel is None
     with (guards or Guards()).recording() as guards:
         if workers is not None:  # any axis may be split, into plain ints
             arguments = [_fixed(each) for each in arguments]
@@ -99,7 +97,7 @@ def compile_graph(
         builder = Builder(snapshot, poll=poll, measures=measures)
         inputs = sources(graph, [each.spec for each in arguments])
         program = _lowered(
-            lambda: specialise(graph, inputs, selector, builder)[0],
+            lambda: specialise(graph, inputs, selector, builder, defers=defers)[0],
             inputs,
             selector,
             builder,

@@ -1,5 +1,6 @@
 """Walking a graph: for a caller's own, for the body of an op, and for the graphs inside those."""
 
+import abc
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,20 @@ Named: TypeAlias = dict[str, dict[str, Value]]
 """The values of each node, by output name."""
 CallNode: TypeAlias = Callable[[Any, Node, list[Any], dict[str, Any]], Sequence[Value]]
 """Has a builder add a node's call, given its args and kwargs."""
+
+
+class Deferred(abc.ABC):
+    """What a `CallNode` may give for an output whose node it has not yet added."""
+
+    @abc.abstractmethod
+    def bound(self) -> Value:
+        """Adds it, the first time."""
+
+
+def bound_now(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return list(map(bound_now, argument))
+    return argument.bound() if isinstance(argument, Deferred) else argument
 
 
 def replay(
@@ -63,7 +78,7 @@ def replay(
             made = call(builder, node, list(map(argument, node.args)), kwargs)
             names = output_names(node.op, len(made))
             values[node.name] = dict(zip(names, made, strict=False))
-    return outputs, values
+    return bound_now(outputs), values
 
 
 @dataclass(frozen=True, eq=False, repr=False)

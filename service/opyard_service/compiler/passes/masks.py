@@ -1,145 +1,193 @@
-"""Reduce `x[mask]` where it lies, with no gather, and no length to measure.
+"""Compute on `x[mask]` where it lies, with no gather, and no length to measure.
 
-It rewrites the graph, since binding the selection's node would already measure its length.
+Binding a selection's node would already measure its length. So it is put off until something reads
+it that is not elementwise, a reduction, or a write under the same mask.
 """
 
-import math
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from opyard._array.array import Array
-from opyard._array.symbol import xp
-from opyard._core.dtypes import BOOL, kind_of, widened
-from opyard._core.graph import Graph, Node, Ref
-from opyard._core.lengths import are_equal
-from opyard_service.ir.builder import internal_call
+from opyard._array.symbol import value_of, xp
+from opyard._core.dtypes import BOOL
+from opyard._core.errors import InvalidCall
+from opyard._core.graph import Node
+from opyard._core.lengths import are_equal, same
+from opyard._core.spec import Shape
+from opyard_service.compiler.passes.masked_reductions import REDUCTIONS
+from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.inspection import maker_of
-from opyard_service.ops.common import cast
-from opyard_service.ops.reductions import of_something
-from opyard_service.registry.snapshot import Snapshot
+from opyard_service.ir.replay import CallNode, Deferred, bound_now
+from opyard_service.ir.rules import Map
+from opyard_service.ir.value import Value
+from opyard_service.ops.common import broadcast_axes, cast
+from opyard_service.registry.op import Call, Op
+
+_DEEPEST_COMPARED = 8
 
 
-class MaskedReduction(Node):
-    """Its op reduces `take(x, nonzero(mask)[0], axis=0)`. Its args are `x` and `mask`."""
+@dataclass(eq=False)
+class Selection(Deferred):
+    """`whole[mask]`, where both have one shape. With no `whole`, it is the mask's flat indices."""
 
-    def code(self, x: Array, mask: Array, **attributes: Any) -> Any:
+    mask: Value
+    whole: Value | None
+    gather: Callable[[], Sequence[Value]]
+    gathered: Value | None = None
+
+    def bound(self) -> Value:
+        self.gathered = self.gathered or self.gather()[0]
+        return self.gathered
+
+
+def under_masks(call: CallNode, *, differentiates: bool) -> CallNode:
+    """Under a gradient, no op is computed outside the mask, where its slope might be NaN."""
+
+    def deferring(on: Builder, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        def gather() -> Sequence[Value]:
+            return call(on, node, bound_now(args), {k: bound_now(v) for k, v in kwargs.items()})
+
+        op, selections = on.snapshot.ops.get(node.op), _selections([*args, *kwargs.values()])
+        if op is None or not (selections or op.name == "nonzero"):
+            return gather()
+        # A kernel that someone added must still get its op.
+        if not all(each.is_built_in for each in on.snapshot.kernels.get(op.key, ())):
+            return gather()
+        attempt = _Attempt(on, call, node, gather, selections)
+        try:
+            made = on.fragment(Scope(node.name), attempt.of, op, args, kwargs, differentiates)
+        except InvalidCall:  # it is raised again, with the shapes that the caller wrote
+            return gather()
+        arrays = (each.call for each in made.nodes if each.outputs[0].spec.shape)
+        return gather() if not made.outputs or any(map(_can_fail, arrays)) else on.extend(made)
+
+    return deferring
+
+
+class _Attempt:
+    """At one node. Each method gives no output if it declines."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        call: CallNode,
+        node: Node,
+        gather: Callable[[], Sequence[Value]],
+        selections: Sequence[Selection],
+    ) -> None:
+        self._builder, self._call, self._node = builder, call, node
+        self._gather, self._selections = gather, selections
+
+    def of(self, op: Op, args: list[Any], kwargs: dict[str, Any], differentiates: bool) -> Any:
+        masks = [each.mask for each in self._selections]
+        if not all(self._are_alike(masks[0], each) for each in masks[1:]):
+            return ()
+        match op.name, args:
+            case "nonzero", [Value() as mask, None] if mask.spec.ndim == 1 and not kwargs:
+                return self._indices(self._array(mask))
+            case "take", [Value() as x, Selection(whole=None)] if kwargs == {"axis": 0}:
+                return self._taken(self._array(x))
+            case "update_at", [Value() as x, Selection(whole=None), values] if not kwargs:
+                return self._updated(self._array(x), values)
+            case "zeros_like", [Selection(whole=None)] if kwargs.get("dtype"):
+                return self._bound_on(masks[:1], kwargs)
+            case "update_slice", [Selection(), _, []]:
+                return self._elementwise(args, kwargs)
+            case name, [Selection(whole=Value() as whole)] if name in REDUCTIONS:
+                return self._reduced(self._array(whole), kwargs) if len(masks) == 1 else ()
+        is_elementwise = getattr(op.axis_rule, "func", op.axis_rule) is broadcast_axes
+        if not is_elementwise or op.has_stream or differentiates:
+            return ()
+        return self._elementwise(args, kwargs)
+
+    @property
+    def _mask(self) -> Array:
+        return self._array(self._selections[0].mask)
+
+    def _array(self, value: Value) -> Array:
+        return Array(self._builder, value)
+
+    def _indices(self, mask: Array) -> Any:
+        if not mask.size > 1:
+            return ()
+        reshaped = maker_of(mask, "reshape")
+        grid = cast(reshaped.inputs[0] if reshaped else mask, BOOL)
+        return [Selection(value_of(grid), None, self._gather)]
+
+    def _taken(self, x: Array) -> Any:
         """A selection of whole rows is still gathered, since it may skip most of the memory."""
-        if x.ndim == mask.ndim == 1 and are_equal(x.size, mask.size) and x.size > 1:
-            whole = xp[self.op](x, **attributes)
-            if (maker := maker_of(whole, self.op)) and whole.size == 1:
-                shaped, grid = _unflattened(x, mask)
-                promoted = cast(shaped, maker.inputs[0].dtype)
-                found = _REDUCTIONS[self.op](promoted, grid, **maker.attrs)
-                if found is not None:
-                    return xp.reshape(cast(found, whole.dtype), whole.shape)
-        return xp[self.op](xp.take(x, xp.nonzero(mask)[0], axis=0), **attributes)
+        if x.ndim != 1 or x.size != self._mask.size:
+            return ()
+        whole = cast(_in_shape(x, self._mask.shape), x.dtype)
+        return [Selection(self._selections[0].mask, value_of(whole), self._gather)]
+
+    def _elementwise(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if not all(map(_is_number_or_selected, (*args, *kwargs.values()))):
+            return ()
+        named = {name: _whole(each) for name, each in kwargs.items()}
+        return self._bound_on(list(map(_whole, args)), named)
+
+    def _bound_on(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        (whole,) = self._call(self._builder, self._node, args, kwargs)
+        return [Selection(self._selections[0].mask, whole, self._gather)]
+
+    def _updated(self, x: Array, values: Any) -> Any:
+        if not (isinstance(values, Selection) and values.whole) or x.size != self._mask.size:
+            return ()
+        new, old = cast(self._array(values.whole), x.dtype), _in_shape(x, self._mask.shape)
+        return [value_of(_in_shape(xp.where(self._mask, new, old), x.shape))]
+
+    def _reduced(self, whole: Array, attributes: dict[str, Any]) -> Any:
+        name = self._node.op
+        of_all = xp[name](xp.reshape(whole, whole.size), **attributes)
+        if not (maker := maker_of(of_all, name)) or of_all.size != 1:
+            return ()
+        found = REDUCTIONS[name](cast(whole, maker.inputs[0].dtype), self._mask, **maker.attrs)
+        if found is None:
+            return ()
+        return [value_of(xp.reshape(cast(found, of_all.dtype), of_all.shape))]
+
+    def _are_alike(self, a: Value | None, b: Value | None, depth: int = 0) -> bool:
+        """As are the two masks of `x[x > 0] = 1 / x[x > 0]`."""
+        if a is b or a is None or b is None or depth == _DEEPEST_COMPARED:
+            return a is b
+        ours, theirs = self._builder.maker(a), self._builder.maker(b)
+        if not (ours and theirs and ours.call is theirs.call and len(ours.outputs) == 1):
+            return False
+        pairs = zip(ours.inputs, theirs.inputs, strict=True)
+        return all(self._are_alike(*pair, depth + 1) for pair in pairs)
 
 
-def reduce_under_masks(graph: Graph, snapshot: Snapshot) -> Graph:
-    """Where reductions are all that read a selection. Each new node stands where the old one that
-    read its operand did, so that a write between them changes nothing."""
-    if not any(node.op == "nonzero" for node in graph.all_calls()):
-        return graph
-    nodes = [node.with_regions(lambda x: reduce_under_masks(x, snapshot)) for node in graph.nodes]
-    readers: defaultdict[str, list[Node]] = defaultdict(list)
-    for node in nodes:
-        for ref in node.refs():
-            readers[ref.node].append(node)
-
-    def is_only_reduced(take: Node, indices: Ref) -> bool:
-        is_take = take.op == "take" and take.kwargs == {"axis": 0} and take.refs()[1:] == [indices]
-        is_plain = is_take and list(take.args) == take.refs() and take.args[0].node != indices.node
-        return is_plain and all(_reduces(each, take, snapshot) for each in readers[take.name])
-
-    changed: dict[str, list[Node]] = {}
-    for node in (each for each in nodes if each.op == "nonzero" and not each.kwargs):
-        takes, indices = readers[node.name], Ref(node.name, "out_0")
-        is_unsized = len(node.args) == 2 and node.args[1] is None
-        if is_unsized and takes and all(is_only_reduced(each, indices) for each in takes):
-            changed[node.name] = [Node(node.name, "astype", [node.args[0], "bool"])]
-            for take in takes:
-                operands, reductions = [take.args[0], Ref(node.name)], readers[take.name]
-                changed |= {each.name: [] for each in reductions}
-                changed[take.name] = [
-                    MaskedReduction(each.name, each.op, operands, each.kwargs)
-                    for each in reductions
-                ]
-    return replace(graph, nodes=tuple(x for node in nodes for x in changed.get(node.name, [node])))
+def _selections(arguments: Sequence[Any]) -> list[Selection]:
+    return [each for each in arguments if isinstance(each, Selection)]
 
 
-def _reduces(node: Node, take: Node, snapshot: Snapshot) -> bool:
-    """A kernel that someone added must still get its op."""
-    is_plain = list(node.args) == node.refs() == [Ref(take.name)]
-    kernels = snapshot.kernels.get(node.op, ())
-    return node.op in _REDUCTIONS and is_plain and all(each.is_built_in for each in kernels)
+def _whole(argument: Any) -> Any:
+    return argument.whole if isinstance(argument, Selection) else argument
 
 
-def _unflattened(x: Array, mask: Array) -> tuple[Array, Array]:
-    """A reshape would keep the ops that make them out of the reduction's nest."""
-    as_bool = maker_of(mask, "astype")
-    ours, theirs = maker_of(x, "reshape"), as_bool and maker_of(as_bool.inputs[0], "reshape")
-    if ours and theirs:
-        (shaped,), (grid,) = ours.inputs, theirs.inputs
-        if shaped.ndim == grid.ndim and all(map(are_equal, shaped.shape, grid.shape)):
-            return shaped, cast(grid, BOOL)
-    return x, mask
+def _is_number_or_selected(argument: Any) -> bool:
+    if isinstance(argument, Selection):
+        return argument.whole is not None
+    return not (argument.spec.shape if isinstance(argument, Value) else _has_items(argument))
 
 
-def _filled(op: str, identity: bool) -> Callable[..., Any]:
-    def reduction(x: Array, mask: Array, **attributes: Any) -> Any:
-        # Times 1 + 0j, an infinite part would make the other one NaN.
-        if op == "prod" and kind_of(x.dtype) == "c":
-            return None
-        return xp[op](xp.where(mask, x, identity), **attributes | {"axis": None})
-
-    return reduction
+def _has_items(argument: Any) -> bool:
+    return isinstance(argument, list) and bool(argument)
 
 
-def _extreme(op: str) -> Callable[..., Any]:
-    def reduction(x: Array, mask: Array, **_: Any) -> Any:
-        if (kind := kind_of(x.dtype)) == "c":
-            return None
-        low, high = (False, True) if kind == "b" else (-math.inf, math.inf)
-        if kind in "iu":
-            low, high = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
-        found = xp[op](xp.where(mask, x, np.array(low if op == "max" else high, x.dtype)))
-        return internal_call(of_something, found, xp.any(mask))[0]
-
-    return reduction
+def _can_fail(call: Call) -> bool:
+    """It might for an element that is not selected."""
+    return isinstance(call.loop, Map) and call.loop.fault is not None
 
 
-def _mean(x: Array, mask: Array, **_: Any) -> Any:
-    total = xp.sum(xp.where(mask, x, False), dtype=widened(x.dtype))
-    return total / cast(xp.sum(mask), total.dtype)
-
-
-def _var(x: Array, mask: Array, *, correction: float, **_: Any) -> Any:
-    wide = cast(x, widened(x.dtype))
-    centred = xp.where(mask, wide - _mean(wide, mask), False)
-    total = xp.sum(xp.square(abs(centred) if kind_of(x.dtype) == "c" else centred))
-    return total / cast(xp.maximum(xp.sum(mask) - correction, 0), total.dtype)
-
-
-def _std(x: Array, mask: Array, **attributes: Any) -> Any:
-    """Its gradient is zero where the elements are all equal, as that of `std` is."""
-    is_zero = (variance := _var(x, mask, **attributes)) == 0
-    return xp.where(is_zero, 0, xp.sqrt(xp.where(is_zero, 1, variance)))
-
-
-def _norm(x: Array, mask: Array, *, ord: float, **_: Any) -> Any:
-    return xp.vector_norm(xp.where(mask, x, False), ord=ord) if 0 <= ord < math.inf else None
-
-
-_REDUCTIONS: dict[str, Callable[..., Any]] = {
-    **{op: _filled(op, identity=op in ("prod", "all")) for op in ("sum", "prod", "any", "all")},
-    **{op: _extreme(op) for op in ("max", "min")},
-    "mean": _mean,
-    "var": _var,
-    "std": _std,
-    "vector_norm": _norm,
-}
-"""Array code for all of `x`, as the op has promoted it, and the op's attributes. None declines."""
+def _in_shape(x: Array, shape: Shape) -> Any:
+    """A reshape would keep the ops on its two sides out of one nest."""
+    if same(x.shape, shape):
+        return x
+    if reshaped := maker_of(x, "reshape"):
+        (source,) = reshaped.inputs
+        if source.ndim == len(shape) and all(map(are_equal, source.shape, shape)):
+            return source
+    return xp.reshape(x, shape)

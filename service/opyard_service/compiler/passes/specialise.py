@@ -10,7 +10,7 @@ from opyard._core.graph import Graph, Node
 from opyard._core.lengths import GUARDS, supposed_length
 from opyard._core.spec import Spec
 from opyard_service.compiler.passes.adapt import adapted
-from opyard_service.compiler.passes.masks import MaskedReduction
+from opyard_service.compiler.passes.masks import under_masks
 from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.polling import go_on
 from opyard_service.ir.program import Fragment, Program
@@ -28,9 +28,15 @@ def sources(graph: Graph, specs: Sequence[Spec]) -> list[Value]:
 
 
 def specialise(
-    graph: Graph, inputs: Sequence[Value], selector: Selector, builder: Builder
+    graph: Graph,
+    inputs: Sequence[Value],
+    selector: Selector,
+    builder: Builder,
+    *,
+    defers: bool = False,
 ) -> tuple[Program, Named]:
-    """The typed program, and the values of each of the graph's nodes."""
+    """The typed program, and the values of each of the graph's nodes. With `defers`, a selection
+    by a mask gets a value only if it must be gathered."""
     _check_assumptions(graph, selector.snapshot)
     results = {node.args[0].node for node in graph.outputs}
     notes: list[str] = []
@@ -39,18 +45,12 @@ def specialise(
     # A recipe traces its region again in later calls, when this planning's callers have gone.
     selector = replace(selector, poll=go_on)
 
-    def call(on: Builder, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
+    def bind(on: Builder, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
         # A result is computed by a kernel even if it is known, as the caller asked.
         scope = Scope(node.name, folding=node.name not in results, measures=True)
         doubts = GUARDS.get().doubts
         try:
-            if variables.written and not on.is_in_region:
-                args = variables.now(args)
-                kwargs = {name: variables.now(each) for name, each in kwargs.items()}
-            if isinstance(node, MaskedReduction):
-                made = on.fragment(scope, on.trace, node.code, args, kwargs)
-            else:
-                made = on.fragment(scope, on.call, node.op, args, kwargs)
+            made = on.fragment(scope, on.call, node.op, args, kwargs)
             if last := made.last:
                 variables.note(last, is_in_region=on.is_in_region)
                 noted = notes if on is builder else []
@@ -63,6 +63,15 @@ def specialise(
         outputs = on.extend(made)
         is_sure = GUARDS.get().doubts == doubts or on.is_in_region
         return outputs if is_sure else list(map(_of_any_shape, outputs))
+
+    ops = {node.op for node in graph.all_calls()} if defers else set()
+    add = under_masks(bind, differentiates="gradient" in ops) if "nonzero" in ops else bind
+
+    def call(on: Builder, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Value]:
+        if variables.written and not on.is_in_region:
+            args = variables.now(args)
+            kwargs = {name: variables.now(each) for name, each in kwargs.items()}
+        return add(on, node, args, kwargs)
 
     def walk() -> list[Value]:
         outputs, values = replay(graph, builder, inputs, call, {})
