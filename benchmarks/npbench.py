@@ -21,6 +21,7 @@ class Program:
         self._info = info = json.loads(description.read_text())["benchmark"]
         self._folder = description.parents[1] / "npbench/benchmarks" / info["relative_path"]
         self.argument_names: Sequence[str] = info["input_args"]
+        self.output_names: Sequence[str] = info.get("output_args", ())
 
     def arguments(self, size: str) -> list[Any]:
         known = dict(self._info["parameters"][size])

@@ -134,18 +134,31 @@ def _checked_and_timed(
         if not program.agrees(*pair):
             raise Failure(f"wrong: result {at}")
     for at, name in enumerate(program.argument_names):
-        found = np.asarray(given[at])
-        if not (
-            program.agrees(expected.written[at], found)
-            if at in expected.written
-            else np.array_equal(arguments[at], found)
-        ):
+        found, wanted = np.asarray(given[at]), expected.written.get(at)
+        if wanted is None:
+            is_right = np.array_equal(arguments[at], found)
+        else:
+            is_right = program.agrees(wanted, found) or _is_chaotic(program, arguments, at, wanted)
+        if not is_right:
             raise Failure(f"wrong: the argument {name}")
 
     def fresh() -> list[Any]:
         return [place(arguments[at]) if at in expected.written else x for at, x in enumerate(given)]
 
     return _timed(function, fresh, first)
+
+
+def _is_chaotic(program: Program, arguments: list[Any], at: int, written: np.ndarray) -> bool:
+    """Whether NumPy disagrees with itself on that argument, once the floats' last bits change, as
+    it does on the paths of many bodies. This excuses none of the suite's own outputs."""
+    if program.argument_names[at] in program.output_names:
+        return False
+
+    def nudged(array: np.ndarray) -> np.ndarray:
+        return np.nextafter(array, np.inf) if array.dtype.kind == "f" else _copy(array)
+
+    program.function("numpy")(*(given := _fresh(arguments, range(len(arguments)), nudged)))
+    return not program.agrees(written, given[at])
 
 
 def _copy(array: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ from opyard_service.codegen.scalars import braced
 from opyard_service.codegen.schedule import Schedule, Sweep, schedule
 
 _LANES = 16
-_WIDTH = 256
+_WIDTH = 1024
 """The most rows that are folded side by side."""
 
 

@@ -9,7 +9,7 @@ from opyard_service.codegen.integers import Integers
 from opyard_service.codegen.nest import Geometry, Nest
 from opyard_service.codegen.scalars import braced
 
-_FEWEST_COLUMNS = 64
+_FEWEST_COLUMNS = 16
 
 
 class Outlined(NamedTuple):

@@ -15,6 +15,7 @@ enum { BUDGET = 20000, MOST_SYMBOLS = 64, LINE_BYTES = 64 };
 /* One run of an outermost loop. routines.py has the same fields. */
 typedef struct {
   void *thread_pool;
+  int64_t threads;
   int (*call)(void *thread_pool, const int64_t *call, char *const *data, double *seconds);
   double (*now)(void);
   int (*ask)(void *caller, int64_t request, const int64_t *words, int64_t step, int64_t detail);
@@ -53,7 +54,8 @@ static inline int in_tasks(char *const *data, const int64_t *words, Scheduler *s
   return scheduler->share(scheduler, (Task *)nest->task, data, words, (nest->extent + nest->share - 1) / nest->share);
 }
 
-/* `call` is for `in_tasks`, and lacks only the share. */
+/* `call` is for `in_tasks`, and lacks only the share. Shares of columns are as wide as they can be,
+   since memory is read fastest in long runs. */
 INLINE int call_outlined(Run *run, int64_t *call, char *const *data, int64_t *budget) {
   Outlined *nest = (Outlined *)(call + 3);
   const int64_t tasks = least(nest->elements / TASK_ELEMENTS, MOST_TASKS);
@@ -61,7 +63,7 @@ INLINE int call_outlined(Run *run, int64_t *call, char *const *data, int64_t *bu
     nest->share = nest->extent, *budget -= nest->elements;
     return ((Task *)nest->task)(data, call + 3, 0, 0);
   }
-  nest->share = (nest->extent / tasks / nest->unit + 1) * nest->unit;
+  nest->share = (nest->extent / (nest->unit > 1 ? run->threads : tasks) / nest->unit + 1) * nest->unit;
   return call_kernel(run, call, data, 0, 0, budget);
 }
 

@@ -144,7 +144,8 @@ class _Bound:
 
 class _Run(ctypes.Structure):
     _fields_ = (
-        *((name, _WORD) for name in ("thread_pool", "call", "now", "ask", "caller", "profile")),
+        *((name, _WORD) for name in ("thread_pool", "threads", "call", "now")),
+        *((name, _WORD) for name in ("ask", "caller", "profile")),
         *((name, ctypes.c_double) for name in ("next_look", "in_kernels")),
         *((name, _WORD) for name in ("budget", "stack", "top", "end", "measured")),
         ("known", _WORD * MOST_SYMBOLS),

@@ -32,5 +32,6 @@ class ThreadPool:
         self.launch = functools.partial(library.launch, thread_pool)
         self.finish = functools.partial(library.finish, thread_pool)
         functions = (library.call_kernel, library.read_clock)
-        self.for_routines = thread_pool, *(ctypes.cast(x, ctypes.c_void_p).value for x in functions)
+        addresses = (ctypes.cast(x, ctypes.c_void_p).value for x in functions)
+        self.for_routines = thread_pool, threads, *addresses
         """The first fields of `Run` in routine.h."""
