@@ -53,6 +53,30 @@ def test_a_repeated_header_is_prepared_once_and_runs_on_its_own_data(stream, pre
     assert len(prepared) == 1
 
 
+def test_a_header_that_differs_only_in_its_tensors_is_prepared_once(stream, prepared):
+    for x in (X, X[:4], X.reshape(2, 3), X.astype("int8"), X[:4]):
+        assert_array_equal(run(stream, "subtract", x, 2 * x)["data"], -x, strict=True)
+    with refused(422, "broadcast"):
+        run(stream, "subtract", X, X[:4])
+    assert len(prepared) == 1
+
+
+def test_a_question_is_prepared_for_each_shape_since_it_may_read_small_tensors(stream, prepared):
+    for length in (5000, 3):
+        reply = stream("POST /v1/ops/negative/infer", args=[np.ones(length)])
+        assert reply["outputs"][0]["shape"] == [length]
+    assert len(prepared) == 2
+
+
+def test_a_tensor_with_no_data_is_refused_by_a_plan_that_another_call_made(stream):
+    id = stream("POST /v1/graphs", nodes=graph_of("negative", ref("x")))["id"]
+    for length in (5, 6):
+        stream(f"POST /v1/graphs/{id}/run", args=[X[:length]])
+    for length in (5, 6, 7):
+        with refused(422, "lacks the key 'data'"):
+            stream(f"POST /v1/graphs/{id}/run", args=[{"dtype": "float32", "shape": [length]}])
+
+
 def test_a_tensor_that_is_wrapped_is_not_taken_from_an_earlier_frame(stream):
     for step in range(3):
         wrapped = {"dtype": "float32", "shape": [6], "data": X * step}

@@ -31,7 +31,8 @@ class Cache(Generic[K, V]):
     def put(self, key: K, value: V, *, weight: int = 1) -> V:
         """The newest entry always stays, however heavy it is."""
         with self._lock:
-            self.discard(key)
+            if key in self._entries:
+                self.discard(key)
             self._room -= weight
             while self._room < 0 and self._entries:
                 self._room += self._entries.popitem(last=False)[1][1]

@@ -31,13 +31,14 @@ NAMES = REALS + COMPLEXES
 BOOL, INT64 = np.dtype("bool"), np.dtype("int64")
 FLOAT16, FLOAT32, FLOAT64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
 
+_NAMES = frozenset(NAMES)
 _LONGEST_NAME = 64
 _DTYPE_LIKE = (type, np.dtype)
 
 
 def as_dtype(value: Any) -> DType:
     """The supported dtype that `value` names, in native byte order."""
-    if isinstance(value, np.dtype) or (isinstance(value, str) and value in NAMES):
+    if (type(value) is str and value in _NAMES) or isinstance(value, np.dtype):
         return _remembered(value)
     return _as_dtype(value)
 

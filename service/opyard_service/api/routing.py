@@ -47,6 +47,8 @@ class Prepared(NamedTuple):
 
     answer: Answer
     arrays: Sequence[NDArray]
+    takes_any_arrays: bool
+    """It would take those of other dtypes and shapes too."""
 
 
 @dataclass(frozen=True)

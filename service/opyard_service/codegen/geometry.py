@@ -54,4 +54,4 @@ def ceil_div(number: int, unit: int) -> int:
 
 
 def round_up(number: int, unit: int) -> int:
-    return ceil_div(number, unit) * unit
+    return (number + unit - 1) // unit * unit

@@ -139,6 +139,8 @@ class Plan:
         and that is known to have the `measured` lengths."""
         if self.measures and self.measures[0] in measured:
             return False
+        if not self.data_symbols:
+            return self.guards.admit(values)
         known = {x: measured[name] for name, x in self.data_symbols.items() if name in measured}
         if any(x not in known and x not in self.measured for x in self.data_symbols.values()):
             return False

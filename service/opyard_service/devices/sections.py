@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from opyard._core.dtypes import NDArray
+from opyard._core.dtypes import DType, NDArray
 from opyard._core.lengths import Formulas, formulas
-from opyard._core.spec import Spec
+from opyard._core.spec import Shape
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.memory.storage import Quota, Storage, Tensor
 from opyard_service.devices.queue.call_context import CallContext
@@ -29,7 +29,7 @@ class Machine(Protocol):
 
     def stages(self, plan: Plan, indices: range, context: CallContext) -> StageMaker: ...
     def require(self, nbytes: int) -> None: ...
-    def allocator(self, spec: Spec, *, on_host: bool, varies: bool) -> Callable[[], Tensor]: ...
+    def allocate(self, shape: Shape, dtype: DType, on_host: bool, varies: bool) -> Tensor: ...
     def constant(self, array: NDArray, *, on_host: bool) -> Tensor: ...
     def assign(self, targets: Sequence[Any], sources: Sequence[Any]) -> None: ...
     def beside_turn(self, job: Callable[[], None]) -> None:
@@ -57,6 +57,32 @@ class _Part(NamedTuple):
     """The step that ends it, unless it is the last."""
 
 
+class _Layout:
+    """All that a part's buffers and results have in common from one binding to the next."""
+
+    def __init__(self, plan: Plan, part: _Part) -> None:
+        specs = {slot: plan.buffers[slot - plan.first_buffer] for slot in part.buffers}
+        kept = {place.slot for place in plan.outputs if plan.keep}
+        self.buffers = [
+            (slot, (spec.dtype, slot in plan.host_slots, is_open(spec) and slot not in kept))
+            for slot, spec in specs.items()
+        ]
+        """Each slot, with the arguments of `Machine.allocate` that follow its shape."""
+        with plan.guards.recording():
+            nbytes = sum(x.nbytes for slot, x in specs.items() if slot not in plan.host_slots)
+        sizes = [nbytes, *(spec.shape for spec in specs.values())]
+        self.sizes: Formulas = formulas(sizes) if is_open(sizes) else lambda _: sizes
+        """Gives the bytes of its buffers on the device, and then the shape of each buffer."""
+        self.places = plan.outputs if part.measure is None else plan.steps[part.measure].inputs
+        self.has_views = not all(place and place.is_whole for place in self.places)
+        self.lent = [
+            (at, place.slot)
+            for at, place in enumerate(self.places)
+            if place and place.slot < len(plan.arguments)
+            if plan.arguments[place.slot].device == "cpu"
+        ]
+
+
 class Sections:
     def __init__(self, plan: Plan, machine: Machine, context: CallContext) -> None:
         self.plan, self.machine = plan, machine
@@ -65,8 +91,6 @@ class Sections:
             _UNSET if is_open(each) else self.constant(slot, each.constant) for slot, each in slots
         ]
         self._unset = [_UNSET] * len(plan.buffers)
-        self._varying = {at for at, x in enumerate(plan.buffers, plan.first_buffer) if is_open(x)}
-        self._varying -= {place.slot for place in plan.outputs if plan.keep}
         measures = [at for at, x in enumerate(plan.steps) if isinstance(x.launch.run, Measure)]
         spans = itertools.pairwise([-1, *measures, len(plan.steps)])
         self.parts = [
@@ -74,27 +98,10 @@ class Sections:
             for (before, end), measure in zip(spans, [*measures, None], strict=True)
         ]
         self._share_slots(measures)
-        self._specs = list(map(self._specs_of, self.parts))
+        self.layouts = [_Layout(plan, part) for part in self.parts]
 
     def constant(self, slot: int, array: Any) -> Tensor:
         return self.machine.constant(array, on_host=slot in self.plan.host_slots)
-
-    def specs(self, number: int, binder: Binder) -> dict[int, Spec]:
-        """Of the buffers of a part, by slot."""
-        specs, lengths = self._specs[number]
-        if lengths is None:
-            return specs
-        found = iter(lengths(binder.values))
-        return {slot: Spec(itertools.islice(found, x.ndim), x.dtype) for slot, x in specs.items()}
-
-    def _specs_of(self, part: _Part) -> tuple[dict[int, Spec], Formulas | None]:
-        specs = {slot: self.plan.buffers[slot - self.plan.first_buffer] for slot in part.buffers}
-        lengths = [length for spec in specs.values() for length in spec.shape]
-        return specs, formulas(lengths) if is_open(lengths) else None
-
-    def allocator(self, slot: int, spec: Spec) -> Callable[[], Tensor]:
-        on_host = slot in self.plan.host_slots
-        return self.machine.allocator(spec, on_host=on_host, varies=slot in self._varying)
 
     def _share_slots(self, measures: Sequence[int]) -> None:
         """A slot is filled when the first section that uses it begins."""
@@ -126,30 +133,24 @@ class Section:
         self._of, self._binder, self._number = of, binder, number
         plan, machine = of.plan, of.machine
         self._part = part = of.parts[number]
-        specs = of.specs(number, binder)
-        self.nbytes = sum(x.nbytes for slot, x in specs.items() if slot not in plan.host_slots)
+        self._layout = layout = of.layouts[number]
+        self.nbytes, *shapes = layout.sizes(binder.values)
         machine.require(self.nbytes)
-        self._buffers = [(slot, of.allocator(slot, spec)) for slot, spec in specs.items()]
+        self._buffers = list(zip(shapes, layout.buffers, strict=True))
         self._constants = [
             (slot, of.constant(slot, binder(plan.constants[slot - len(plan.arguments)]).constant))
             for slot in part.constants
         ]
         self.stage = part.stages(binder, context)
         self.is_last = part.measure is None
-        places = plan.outputs if part.measure is None else plan.steps[part.measure].inputs
-        self._places = binder(places)
+        self._places = binder(layout.places) if layout.has_views else layout.places
         self.outputs = reader(self._places)
-        self._lent = [
-            (at, place.slot)
-            for at, place in enumerate(places)
-            if place and place.slot < len(plan.arguments)
-            if plan.arguments[place.slot].device == "cpu"
-        ]
         self._next: tuple[list[int], Section] | None = None
 
     def fill(self, slots: Slots) -> None:
-        for slot, allocate in self._buffers:
-            slots[slot] = allocate()
+        allocate = self._of.machine.allocate
+        for shape, (slot, (dtype, on_host, varies)) in self._buffers:
+            slots[slot] = allocate(shape, dtype, on_host, varies)
         for slot, tensor in self._constants:
             slots[slot] = tensor
 
@@ -183,7 +184,7 @@ class Section:
     def sent(self, slots: Slots) -> list[Any]:
         """The results as arrays. A view of a resident input goes on counting as its reader."""
         arrays = self.outputs(slots)
-        for at, slot in self._lent:
+        for at, slot in self._layout.lent:
             arrays[at] = slots[slot].lent(arrays[at])
         return arrays
 

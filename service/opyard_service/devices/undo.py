@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 from opyard._core.dtypes import INT64
-from opyard._core.spec import Spec
 from opyard_service.compiler.plan import Overwritten
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.sections import Machine
@@ -15,16 +14,15 @@ from opyard_service.ir.binding import Binder
 def saving(overwritten: Overwritten, machine: Machine, binder: Binder, _: CallContext) -> Stage:
     """The stage that goes before the update, and adds to its call's undo log."""
     target, indices = binder(overwritten)
-    read, spec = reader([target, indices]), Spec((indices or target).spec.shape, target.spec.dtype)
-    allocator = functools.partial(machine.allocator, on_host=False, varies=True)
-    for_elements, for_places = allocator(spec), allocator(Spec(spec.shape, INT64))
+    read, shape = reader([target, indices]), (indices or target).spec.shape
+    allocate = functools.partial(machine.allocate, shape, on_host=False, varies=True)
 
     def stage(slots: Slots, _: Seconds, context: CallContext) -> None:
         storage, (array, given) = slots[target.slot].storage, read(slots)
         assert storage is not None
         assert context.undo_log is not None, "only a call that has taken its arrays may update them"
-        saved = for_elements().array
-        places: Any = ... if given is None else for_places().array
+        saved = allocate(target.spec.dtype).array
+        places: Any = ... if given is None else allocate(INT64).array
 
         def save() -> None:
             if given is not None:

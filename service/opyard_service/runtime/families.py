@@ -4,11 +4,10 @@ A length is a plain int at first, and symbolic once a second value has been seen
 if the graph declares that it varies. Lengths of 0 and 1 are never symbolic.
 """
 
-import collections
 import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opyard._core.lengths import Interval, LengthSymbol, symbolic
 from opyard._core.spec import MAX_ELEMENTS, Spec
@@ -26,28 +25,28 @@ class Shapes(NamedTuple):
 
     family: Hashable
     """All else that its plan depends on."""
-    arguments: list[Argument]
-    are_dense: list[bool]
+    keys: list[Hashable]
+    """Of the arguments whose lengths may vary."""
     lengths: tuple[int, ...]
     """Each argument's shape, and then its strides unless it is contiguous."""
 
     @classmethod
-    def of(cls, work: Work, target: Hashable) -> "Shapes":
-        keys, lengths = work.inputs.keys, list[int]()
-        arguments = list(map(argument_of, keys[: work.varying]))
-        are_dense = [each.strides == contiguous_strides(each.spec) for each in arguments]
-        kinds = []
-        for (spec, strides, *place), is_dense in zip(arguments, are_dense, strict=True):
-            lengths += spec.shape if is_dense else (*spec.shape, *strides)
-            kinds.append((spec.ndim, spec.dtype, spec.weak, is_dense, *place))
-        family = frozenset([(work.key, target, *kinds, *keys[work.varying :])])
-        return cls(family, arguments, are_dense, tuple(lengths))
+    def of(cls, work: Work, target: Hashable, *, is_call: bool) -> "Shapes":
+        """A question about a call sends no data, and is of the family of the call that would."""
+        keys = work.inputs.keys
+        kinds, varying, lengths = [work.key, target], keys[: work.varying], list[int]()
+        for key in varying:
+            kind, own = _split(key)
+            lacks_data = is_call and type(key) is Spec  # no plan that reads it may run
+            kinds += kind, lacks_data
+            lengths += own
+        return cls(frozenset([(*kinds, *keys[work.varying :])]), varying, tuple(lengths))
 
     def starts(self) -> Iterator[tuple[Argument, int, bool]]:
         """Each argument, where its lengths begin, and whether it is contiguous."""
         at = 0
-        for argument, is_dense in zip(self.arguments, self.are_dense, strict=True):
-            yield argument, at, is_dense
+        for argument in map(argument_of, self.keys):
+            yield argument, at, (is_dense := argument.strides == contiguous_strides(argument.spec))
             at += argument.spec.ndim * (1 if is_dense else 2)
 
     def symbols(self, pattern: Sequence[int | None]) -> list[LengthSymbol | None]:
@@ -83,6 +82,18 @@ class Shapes(NamedTuple):
         return arguments
 
 
+def _split(key: Any) -> tuple[Hashable, tuple[int, ...]]:
+    """One of `Inputs.keys`, as its part of a family and its lengths."""
+    if type(key) is tuple and type(shape := key[0]) is tuple:  # it came with the request
+        return (len(shape), key[1], False), shape
+    spec, strides, *place = argument = argument_of(key)
+    kind = spec.ndim, spec.dtype, spec.weak
+    if argument.device is None:
+        return kind, spec.shape
+    is_dense = strides == contiguous_strides(spec)
+    return (*kind, is_dense, *place), spec.shape if is_dense else (*spec.shape, *strides)
+
+
 class Kin:
     """The cache keys of the plans that agree in all that is not symbolic."""
 
@@ -105,28 +116,28 @@ class Family:
         self._first = shapes.lengths
         declared = zip(shapes.starts(), open_axes, strict=False)
         self._open = {at + n for (x, at, _), axes in declared for n in axes if n < x.spec.ndim}
-        self._fixings = collections.Counter[int]()
+        self._fixings = [0] * len(shapes.lengths)
         self._kins = weakref.WeakValueDictionary[Hashable, Kin]()
         self._lock = threading.Lock()
 
-    def pattern(self, lengths: tuple[int, ...]) -> tuple[int | None, ...]:
-        """The lengths, with None for each that is symbolic."""
-        return tuple(
-            None
-            if n > 1 and self._fixings[at] < _FIXED_BY and (n != first or at in self._open)
-            else n
-            for at, (n, first) in enumerate(zip(lengths, self._first, strict=True))
-        )
-
-    def observe(self, lengths: tuple[int, ...]) -> None:
-        self._open |= {at for at, first in enumerate(self._first) if lengths[at] != first}
+    def pattern(self, lengths: tuple[int, ...], *, is_call: bool) -> tuple[int | None, ...]:
+        """The lengths, with None for each that is symbolic. Those of a call count as seen."""
+        pattern: list[int | None] = list(lengths)
+        for at, n in enumerate(lengths):
+            is_open = at in self._open or n != self._first[at]
+            if is_open and is_call:
+                self._open.add(at)
+            if is_open and n > 1 and self._fixings[at] < _FIXED_BY:
+                pattern[at] = None
+        return tuple(pattern)
 
     def kin(self, pattern: Hashable) -> Kin:
         with self._lock:
             return self._kins.get(pattern) or self._kins.setdefault(pattern, Kin(self))
 
     def note_fixed(self, symbols: Sequence[LengthSymbol | None], plan: Plan) -> None:
-        self._fixings.update(at for at, x in enumerate(symbols) if x and plan.guards.fixes(x))
+        for at, symbol in enumerate(symbols):
+            self._fixings[at] += bool(symbol and plan.guards.fixes(symbol))
 
 
 class Families:

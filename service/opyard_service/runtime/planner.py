@@ -135,8 +135,9 @@ class Planner:
             )
             notes = [*plan.notes, f"This server cannot run this plan. {absent}"]
             return Placed(dataclasses.replace(plan, notes=notes), "cuda:0", runnable=False)
-        shapes = Shapes.of(work, target)
-        symbols = shapes.symbols(self._families.of(shapes, work).pattern(shapes.lengths))
+        shapes = Shapes.of(work, target, is_call=False)
+        pattern = self._families.of(shapes, work).pattern(shapes.lengths, is_call=False)
+        symbols = shapes.symbols(pattern)
         request = _Request(work, target, shapes, symbols, {})
         try:
             placed = self._placed(graph, request, snapshot, poll)
@@ -165,12 +166,12 @@ class Planner:
             variant = self.plans.get(loaded.key, context)
             if variant and variant.placed is loaded.placed:
                 return loaded
-        shapes = Shapes.of(work, target)
+        shapes = Shapes.of(work, target, is_call=True)
         family = self._families.of(shapes, work)
-        family.observe(shapes.lengths)
+        pattern = family.pattern(shapes.lengths, is_call=True)
         request = _Request(work, target, shapes, (), measured)
         try:
-            loaded = self._among(family, family.pattern(shapes.lengths), request, key, context)
+            loaded = self._among(family, pattern, request, key, context)
         except _NeedsInts:
             loaded = self._among(family, shapes.lengths, request.with_ints(), key, context)
         if not (loaded.placed.plan.data_symbols or loaded.placed.plan.measures):

@@ -1,16 +1,20 @@
 """Many lengths as one Python function, which evaluates them several times faster than a walk."""
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from opyard._core.lengths.length import structure
 from opyard._core.lengths.polynomials import Applied, Atom, Binding, Polynomial
 
-Formulas: TypeAlias = Callable[[Binding], list[int]]
+Formulas: TypeAlias = Callable[[Binding], list[Any]]
+
+_OPERATORS: dict[Any, str] = {operator.floordiv: "{} // {}", operator.getitem: "{}[{}]"}
+_MOST_ADDED = 16  # Python's compiler recurses for each +
 
 
-def formulas(lengths: Iterable[int]) -> Formulas:
-    """Its source holds only integers and names of its own making."""
+def formulas(lengths: Iterable[Any]) -> Formulas:
+    """Of lengths and tuples of them. Its source holds only integers and names of its own making."""
     writer = _Writer()
     results = ", ".join(map(writer.term, map(structure, lengths)))
     body = "\n ".join([*writer.lines, f"return [{results}]"])
@@ -26,7 +30,7 @@ class _Writer:
         self._names: dict[Polynomial | Atom, str] = {}
 
     def term(self, x: Any) -> str:
-        if type(x) is int:
+        if type(x) in (int, bool):
             return str(x)
         if isinstance(x, tuple):
             items = "".join(f"{self.term(each)}, " for each in x)
@@ -34,19 +38,25 @@ class _Writer:
         if not isinstance(x, Polynomial | Atom):
             return self._object(x)
         if x not in self._names:
-            value = self._value(x)
-            self._names[x] = name = f"v{len(self._names)}"
-            self.lines.append(f"{name} = {value}")
+            if not (name := self._value(x)).isidentifier():
+                self.lines.append(f"v{len(self.lines)} = {name}")
+                name = f"v{len(self.lines) - 1}"
+            self._names[x] = name
         return self._names[x]
 
     def _value(self, x: Polynomial | Atom) -> str:
         if isinstance(x, Polynomial):
-            products = ("*".join(map(self.term, (n, *atoms))) for atoms, n in x.terms.items())
-            return f"sum(({', '.join(products)}))" if len(x.terms) > 1 else next(products)
+            factors = (atoms if n == 1 and atoms else (n, *atoms) for atoms, n in x.terms.items())
+            products = ["*".join(map(self.term, each)) for each in factors]
+            is_long = len(products) > _MOST_ADDED
+            return f"sum(({', '.join(products)}))" if is_long else " + ".join(products)
         if isinstance(x, Applied):
-            return f"{self._object(x.function)}({', '.join(map(self.term, x.args))})"
+            args = list(map(self.term, x.args))
+            if x.function in _OPERATORS:
+                return _OPERATORS[x.function].format(*args)
+            return f"{self._object(x.function)}({', '.join(args)})"
         return f"binding[{self._object(x)}]"
 
     def _object(self, x: Any) -> str:
-        self.objects[name := f"c{len(self.objects)}"] = x
+        self.objects[name := f"c{id(x)}"] = x
         return name

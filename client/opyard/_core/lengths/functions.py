@@ -24,6 +24,8 @@ from opyard._core.lengths.polynomials import (
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
+_PLAIN = frozenset({int, bool})
+
 
 def symbolic(atom: Atom, owner: Owner | None = None) -> int:
     """Code takes a `Length` wherever it takes an int, and so does the type checker."""
@@ -163,7 +165,7 @@ def deferred(bounds: Interval = ANY) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         @functools.wraps(function)
         def later(*args: Any) -> Any:
-            if not is_symbolic(args):
+            if _PLAIN.issuperset(map(type, args)) or not is_symbolic(args):
                 return function(*args)
             atom = applied(function, structure(args), bounds)
             if not isinstance(example := GUARDS.get().hints[atom], tuple):

@@ -73,7 +73,10 @@ class Guards:
     def admit(self, binding: Binding) -> bool:
         """Whether it passes all the guards on the symbols that it has."""
         known = binding.keys()
-        return all(x.holds(binding) for x in self._guards.values() if x.polynomial.symbols <= known)
+        for guard in self._guards.values():
+            if guard.polynomial.symbols <= known and not guard.holds(binding):
+                return False
+        return True
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[Self]:

@@ -17,7 +17,7 @@ import numpy as np
 from opyard._core.dtypes import DType, NDArray, as_dtype, bytes_of, name_of
 from opyard._core.errors import Error, LimitExceeded, Malformed
 from opyard._core.limits import LIMITS, Limits, exceeded, require_rank
-from opyard._core.spec import Shape, Spec
+from opyard._core.spec import Shape, Spec, as_shape
 from opyard._core.wire.literals import encode_complex
 from opyard._core.wire.unpacking import SHORT_BYTES, Reserve, unpack
 from opyard._core.wire.unpacking import Allocator as Allocator
@@ -28,7 +28,9 @@ MAGIC = b"OPY1"
 PREFIX = struct.Struct("<4sIQ")  # magic, header bytes, tensor bytes
 TENSOR_EXTENSION = 1
 UNLIMITED = sys.maxsize
+_ANY_TENSOR = msgpack.ExtType(TENSOR_EXTENSION, b"")
 _FEW_TENSORS = 64
+_FIRST_BUFFER_BYTES = 1024  # of a packer, which would take 256 KiB
 
 Buffer: TypeAlias = bytes | memoryview
 Piece: TypeAlias = Any
@@ -59,9 +61,20 @@ def encode(message: Any) -> tuple[list[Piece], int]:
             return encode_complex(value)
         raise TypeError(f"A {type(value).__name__} cannot be sent.")
 
-    header = msgpack.Packer(default=extension, buf_size=1024).pack(message)
+    header = msgpack.Packer(default=extension, buf_size=_FIRST_BUFFER_BYTES).pack(message)
     buffers[0] = head = PREFIX.pack(MAGIC, len(header), payload) + header
     return buffers, len(head) + payload
+
+
+def outline(message: Any) -> tuple[bytes, list[NDArray]]:
+    """Bytes that are equal for parsed messages that differ only in their tensors, and those."""
+    tensors: list[NDArray] = []
+
+    def extension(tensor: NDArray) -> msgpack.ExtType:
+        tensors.append(tensor)
+        return _ANY_TENSOR
+
+    return msgpack.Packer(default=extension, buf_size=_FIRST_BUFFER_BYTES).pack(message), tensors
 
 
 class Template:
@@ -162,14 +175,17 @@ def memory(piece: Piece) -> memoryview:
 @functools.lru_cache(maxsize=1024)
 def _describe(dtype: DType, shape: Shape) -> tuple[msgpack.ExtType, DType, int]:
     """The extension, the dtype in native byte order, and the length in bytes."""
-    description = msgpack.ExtType(TENSOR_EXTENSION, msgpack.packb((name_of(dtype), shape)))
-    return description, as_dtype(dtype), math.prod(shape) * dtype.itemsize
+    name = name_of(dtype)
+    packed = msgpack.Packer(buf_size=_FIRST_BUFFER_BYTES).pack((name, shape))
+    nbytes = math.prod(shape) * dtype.itemsize
+    return msgpack.ExtType(TENSOR_EXTENSION, packed), as_dtype(name), nbytes
 
 
 @functools.lru_cache(maxsize=1024)
 def _read_description(code: int, description: bytes) -> tuple[Shape, DType, int]:
-    match code, unpack(description):
-        case 1, [str(dtype), list(shape)]:
-            spec = Spec(shape, dtype)
-            return spec.shape, spec.dtype, spec.nbytes
+    pair = unpack(description)
+    is_pair = code == TENSOR_EXTENSION and type(pair) is list and len(pair) == 2
+    if is_pair and type(pair[0]) is str and type(pair[1]) is list:
+        shape, dtype = as_shape(pair[1]), as_dtype(pair[0])
+        return shape, dtype, math.prod(shape) * dtype.itemsize
     raise Malformed("A tensor in a frame is msgpack extension 1, holding [dtype, shape].")

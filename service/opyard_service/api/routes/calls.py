@@ -156,7 +156,7 @@ def _blame(
 def _add_routes(action: Action, gives: type[Any], scope: str) -> None:
     def prepared(request: GraphCall, subject: Subject, written: list[Any]) -> Prepared:
         call = _Call(action, request, subject, written)
-        return Prepared(call.answer, [written[at] for at in call.places])
+        return Prepared(call.answer, [written[at] for at in call.places], action is run)
 
     def on_op(context: Context, request: OpCall, op: str) -> Prepared:
         schema = None

@@ -167,8 +167,11 @@ class Streams:
     ) -> tuple[list[frames.Piece], int]:
         """A call that succeeds makes no `Entry` and reads no clock, unless it is to be logged."""
         started = time.monotonic() if self._access_log.logs_every_request else None
-        context, found, is_known = stream.context, None, type(message) is PreparedCall
+        context, found, calls, outline = stream.context, None, self._prepared_calls, None
         try:
+            if type(message) is dict and (outline := calls.outline(key, message, tensors)):
+                message = calls.alike(key, outline, tensors) or message
+            is_known = type(message) is PreparedCall
             route, parameters = found = message.found if is_known else self._route_of(message)
             if self._connections.is_draining:
                 self._connections.require_room_for(stream)
@@ -177,7 +180,7 @@ class Streams:
                 context.caller.require(route.scopes)
                 outcome = message.answer(context, tensors)
             elif isinstance(begun := route.begin(context, message, parameters), Prepared):
-                self._prepared_calls.offer(key, message, tensors, found, begun)
+                calls.offer(key, outline, message, tensors, found, begun)
                 outcome = begun.answer(context, begun.arrays)
             else:
                 outcome = begun

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
-from opyard._core.dtypes import NDArray
+from opyard._core.dtypes import DType, NDArray
 from opyard._core.errors import KernelFailed
 from opyard._core.lengths import is_symbolic
-from opyard._core.spec import Spec
+from opyard._core.spec import Shape
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.compiling.cache import DiskCache
 from opyard_service.devices.cpu.kernels.declarations import cpu_kernels
@@ -104,9 +104,8 @@ class CpuDevice:
     def require(self, nbytes: int) -> None:
         self.pool.require(nbytes)
 
-    def allocator(self, spec: Spec, *, on_host: bool, varies: bool) -> Callable[[], Tensor]:
-        empty, shape, dtype = self.pool.empty, spec.shape, spec.dtype
-        return lambda: Tensor(empty(shape, dtype, varies))
+    def allocate(self, shape: Shape, dtype: DType, on_host: bool, varies: bool) -> Tensor:
+        return Tensor(self.pool.empty(shape, dtype, varies))
 
     def constant(self, array: NDArray, *, on_host: bool) -> Tensor:
         return Tensor(np.ascontiguousarray(array).reshape(array.shape))

@@ -8,7 +8,7 @@ from opyard_service.compiler.plan import Plan
 from opyard_service.devices.cpu.calls import NativeCall
 from opyard_service.devices.cpu.thread_pool import ThreadPool
 from opyard_service.devices.cpu.words import Linker, Words
-from opyard_service.devices.memory.storage import addresses_of
+from opyard_service.devices.memory.storage import address_of, addresses_of
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.steps import Seconds, Slots
 from opyard_service.ir.binding import Binder
@@ -36,7 +36,7 @@ class Table:
 class BoundTable:
     def __init__(self, table: Table, words: Any, binder: Binder) -> None:
         self.table, self._words, self._binder = table, words, binder
-        self._address, self._count = words.ctypes.data, len(table.calls)
+        self._address, self._count = address_of(words), len(table.calls)
         self._used, self._thread_pool = table.slots, table.thread_pool
 
     def __call__(self, slots: Slots, seconds: Seconds, context: CallContext) -> None:

@@ -1,6 +1,7 @@
 """The integers that native code is given: sizes, and the addresses of other native code."""
 
 import _ctypes
+import array
 import ctypes
 import functools
 from collections.abc import Hashable, Sequence
@@ -50,7 +51,7 @@ class Linker:
         return formulas(length for _, length in self._numbers.values())
 
     def values(self, binder: Binder) -> NDArray:
-        return np.array(self._formulas(binder.values), np.int64)
+        return np.frombuffer(array.array("q", self._formulas(binder.values)), np.int64)
 
 
 class Words:

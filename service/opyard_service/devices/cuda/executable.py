@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from cupy.cuda import runtime
 
-from opyard._core.dtypes import NDArray
+from opyard._core.dtypes import DType, NDArray
 from opyard._core.lengths import is_symbolic
-from opyard._core.spec import Spec
+from opyard._core.spec import Shape
 from opyard_service.compiler.plan import Plan, Step
 from opyard_service.devices.control import stage_makers
 from opyard_service.devices.cuda.gpu import Gpu
@@ -49,10 +49,10 @@ class GpuMachine:
     def require(self, nbytes: int) -> None:
         self._gpu.pool.require(nbytes)
 
-    def allocator(self, spec: Spec, *, on_host: bool, varies: bool) -> Callable[[], Tensor]:
+    def allocate(self, shape: Shape, dtype: DType, on_host: bool, varies: bool) -> Tensor:
         if on_host:
-            return self._gpu.host.allocator(spec, on_host=True, varies=varies)
-        return lambda: CudaTensor(self._gpu.pool.empty(spec.shape, spec.dtype, varies))
+            return self._gpu.host.allocate(shape, dtype, on_host, varies)
+        return CudaTensor(self._gpu.pool.empty(shape, dtype, varies))
 
     def constant(self, array: NDArray, *, on_host: bool) -> Tensor:
         tensor = self._gpu.host.constant(array, on_host=True)

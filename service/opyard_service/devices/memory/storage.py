@@ -184,7 +184,7 @@ class Tensor:
 
     @property
     def address(self) -> int:
-        self._address = _word_at(id(self.array) + _DATA_FIELD).value
+        self._address = address_of(self.array)
         return self._address
 
     @property
@@ -222,6 +222,10 @@ class Tensor:
             return np.empty(spec.shape, spec.dtype)
         steps = [stride * spec.dtype.itemsize for stride in strides]
         return np.ndarray(spec.shape, spec.dtype, memory.data, self.offset + offset, steps)
+
+
+def address_of(array: NDArray) -> int:
+    return _word_at(id(array) + _DATA_FIELD).value
 
 
 def addresses_of(tensors: Iterable[Tensor]) -> list[int]:
