@@ -81,8 +81,6 @@ def test_an_error_names_the_users_line(yard, function, error, fuse):
         (lambda x, ids: x.numpy(), "Return it"),
         (lambda x, ids: x[: x[0, 0]], "pass an int"),
         (lambda x, ids: range(ids[0]), "pass an int"),
-        (lambda x, ids: x + [x[0], x[1]], "np.stack"),  # noqa: RUF005
-        (lambda x, ids: x + [[x[0, 0]]], "traced"),  # noqa: RUF005
         (lambda x, ids: {x.shape}, "cannot return a set"),
     ],
 )

@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opyard._array.symbol import RECORDING, Stored, Symbol, Tracer, shape_of, value_of, xp
+from opyard._array.symbol import (
+    RECORDING,
+    Stored,
+    Symbol,
+    Tracer,
+    is_traced_list,
+    shape_of,
+    stacked,
+    value_of,
+    xp,
+)
 from opyard._core.dlpack import imported
 from opyard._core.dtypes import BOOL, INT64
 from opyard._core.errors import InvalidIndex, InvalidValue
@@ -40,6 +50,8 @@ def _item(item: Any) -> Any:
         return item
     if isinstance(item, slice):
         return slice(*map(_bound, (item.start, item.stop, item.step)))
+    if is_traced_list(item):
+        return stacked(item)
     if isinstance(item := imported(item), list | tuple | range | np.ndarray | bool | np.bool_):
         array = np.asarray(item)
         return array if array.size or array.dtype == bool else array.astype(INT64)

@@ -42,7 +42,7 @@ def _recorded(
     if not isinstance(trace := RECORDING.get(), Tracer):
         raise InvalidType("This number was traced, and is used after its function has returned.")
     value = trace.number(function, operands, attributes, python_type, failures)
-    return Number(trace, value, python_type=python_type)  # type: ignore[arg-type]
+    return Number(trace, value, python_type=python_type)
 
 
 def _result_type(function: Callable[..., Any], *operands: Any) -> type | None:
@@ -58,6 +58,11 @@ def converted(name: str, x: Any) -> "Number":
         return _recorded("python_operator", [x], _CONVERSIONS.get(name) or type_of(x), name=name)
     failures = () if type_of(x) in (bool, int) else (ValueError, OverflowError)
     return _recorded("python_operator", [x], int, failures, name=name)
+
+
+def complex_of(real: Any, imag: Any) -> "Number":
+    """As `complex(real, imag)`."""
+    return _recorded("python_operator", [real, imag], complex, name="complex")
 
 
 def _is_known(x: Any) -> bool:
@@ -149,7 +154,8 @@ class Number(Array):
     Beside NumPy's it is a weak scalar."""
 
     __slots__ = ("_sign", "_type")
-    __hash__ = None  # type: ignore[assignment]
+    __hash__ = None
+
     _is_number = True
 
     def __init__(

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -205,9 +205,37 @@ def as_array(value: Any) -> Any:
     """Like `np.asarray`, but an `Array` stays as it is."""
     if type(value) in (Length, Real) and RECORDING.get():
         return xp.copy(value)
+    if is_traced_list(value):
+        return stacked(value)
     if not isinstance(value, Symbol):
         return np.asarray(imported(value))
     return xp.copy(value) if value._is_number else value
+
+
+def holds(values: Iterable[Any], kinds: type | tuple[type, ...]) -> bool:
+    """Whether one of them is of these kinds, or anything in their lists, tuples and slices is."""
+    types = set(map(type, values))
+    if any(issubclass(each, kinds) for each in types):
+        return True
+    if not any(issubclass(each, list | tuple | slice) for each in types):
+        return False
+    inner = ((x.start, x.stop, x.step) if type(x) is slice else x for x in values)
+    return any(holds(each, kinds) for each in inner if isinstance(each, list | tuple))
+
+
+def is_traced_list(value: Any) -> bool:
+    """In a trace, a list that holds arrays or traced numbers, which NumPy cannot convert."""
+    is_list = isinstance(value, list | tuple) and isinstance(RECORDING.get(), Tracer)
+    return is_list and holds(value, Symbol)
+
+
+def stacked(value: Any) -> Any:
+    """In a trace, what `np.array` makes of a number, an array, or lists of those."""
+    if isinstance(value, list | tuple) and holds(value, (Symbol, Length, Real)):
+        return xp.stack(
+            [x if isinstance(x, Symbol) and not x._is_number else stacked(x) for x in value]
+        )
+    return xp.copy(value)
 
 
 def is_number(value: Any) -> bool:

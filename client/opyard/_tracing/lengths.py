@@ -1,7 +1,7 @@
 """The symbolic lengths of one trace, and the guards under which it serves other calls."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from opyard._core.lengths import (
@@ -22,6 +22,7 @@ from opyard._tracing.lines import users_line
 _ARITHMETIC = frozenset(
     getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 )
+_FAILURES = (ArithmeticError, ValueError, TypeError)
 _MOST_REALS = 256
 """Each is computed for every new call, so past this many they fix their lengths."""
 
@@ -36,6 +37,8 @@ class Lengths(Owner):
         self.integers: set[LengthSymbol] = set()
         """Those that are int arguments."""
         self.reals: dict[Applied, None] = {}
+        self.derived: dict[Applied, LengthSymbol] = {}
+        """The symbols of the ints that are computed from others, such as `math.ceil(n / 3)`."""
         self.fixed_at: str | None = None
         """The user's line that first needed the value of a symbol."""
         self.as_number: Callable[[Any], Any] | None = None
@@ -72,35 +75,63 @@ class Lengths(Owner):
         if any(are_data):
             pairs = zip(operands, are_data, strict=True)
             return function(*(self.as_number(x) if is_data else x for x, is_data in pairs))
-        is_arithmetic = function in _ARITHMETIC and len(self.reals) < _MOST_REALS
-        if not (is_arithmetic and all(type(x) in (int, float) or self.holds(x) for x in operands)):
+        if function not in _ARITHMETIC:
+            return NotImplemented
+        return self.computed(function, *operands, kinds=(float,))
+
+    def computed(
+        self,
+        function: Callable[..., Any],
+        *operands: Any,
+        kinds: Sequence[type] = (float, int, bool),
+    ) -> Any:
+        """What stands for a pure function of numbers, which the client computes for each call. An
+        int is a new symbol, and a bool is a guard. NotImplemented, if it gives none of `kinds`."""
+        has_room = len(self.reals) + len(self.derived) < _MOST_REALS
+        are_numbers = all(type(x) in (int, float) or self.holds(x) for x in operands)
+        if not (has_room and are_numbers and any(map(self.holds, operands))):
             return NotImplemented
         atom = applied(function, tuple(map(_argument, operands)))
         try:
-            if type(self.hints[atom]) is not float:
-                return NotImplemented
-        except ArithmeticError:  # which the function may catch, so its lengths must be fixed
+            value = self.hints[atom]
+        except _FAILURES:  # which the function may catch, so its lengths must be fixed
             return NotImplemented
-        self.reals[atom] = None
-        return Real(atom, self)
+        if type(value) not in kinds or (type(value) is int and abs(value) > MAX_ELEMENTS):
+            return NotImplemented
+        if type(value) is float:
+            self.reals[atom] = None
+            return Real(atom, self)
+        if atom not in self.derived:
+            self.derived[atom] = self.symbol(int(value), is_length=False)
+        length = self.named[self.derived[atom].name]
+        return length if type(value) is int else length != 0
 
     def conditions(self) -> "Conditions":
         """As they are now. Nothing that is later done with a length changes them."""
-        return Conditions(self, self.reals)
+        return Conditions(self, self.reals, self.derived)
 
 
 class Conditions:
     """What a call's lengths must meet for a trace to be right."""
 
-    def __init__(self, guards: Iterable[Guard], reals: Iterable[Applied]) -> None:
-        self._guards, self._reals = tuple(guards), tuple(reals)
+    def __init__(
+        self,
+        guards: Iterable[Guard],
+        reals: Iterable[Applied],
+        derived: Mapping[Applied, LengthSymbol],
+    ) -> None:
+        self._guards, self._reals, self._derived = tuple(guards), tuple(reals), dict(derived)
 
     def admit(self, binding: Binding) -> bool:
-        if not all(guard.holds(binding) for guard in self._guards):
-            return False
+        """It adds the derived symbols to the binding."""
         try:
-            return all(type(binding[atom]) is float for atom in self._reals)
-        except ArithmeticError:
+            for atom, symbol in self._derived.items():
+                binding[symbol] = value = int(binding[atom])
+                if abs(value) > MAX_ELEMENTS:
+                    return False
+            holds = all(guard.holds(binding) for guard in self._guards)
+            return holds and all(type(binding[atom]) is float for atom in self._reals)
+        except _FAILURES:
             return False
 
 

@@ -11,10 +11,12 @@ from opyard._array.symbol import (
     Symbol,
     Tracer,
     is_number,
+    is_traced_list,
     lineage,
     recording,
     retaken,
     spec_of,
+    stacked,
     value_of,
     xp,
 )
@@ -399,8 +401,8 @@ class Trace(Tracer):
         if type(value) in PYTHON_NUMBERS:
             is_ours = self.lengths.holds(value)
             return self.length_nodes.operand(value, self) if is_ours else as_literal(value)
-        if isinstance(value, list | tuple) and any(isinstance(each, Symbol) for each in value):
-            raise InvalidType("A list of traced arrays is not an array. Join them with np.stack.")
+        if is_traced_list(value):
+            return value_of(stacked(value))
         value = as_declared(value, operand) if operand else value
         if operand and operand.static and not isinstance(value, Symbol):
             return as_literal(host_array(value).tolist())

@@ -81,6 +81,22 @@ def checked_loop(call: Call) -> Map:
     return Map(f"{{0}} {_SIGNS[name]} {{1}}", fault=fault, helpers=_OVERFLOWS)
 
 
+@BUILTINS.op(
+    internal=True,
+    non_contiguous=True,
+    axis_rule=broadcast_axes,
+    loop_rule=lambda _: Map(("{0}", "{1}")),
+)
+def from_parts(real: Spec, imag: Spec) -> Spec:
+    """A complex128 of two float64s. Multiplying an infinite part by 1j would make a NaN."""
+    return Spec(broadcast(real, imag), _COMPLEX128)
+
+
+@from_parts.reference
+def from_parts_reference(xp: Any, real: Any, imag: Any, *, out: Any) -> None:
+    out.real[...], out.imag[...] = real, imag
+
+
 def _require(condition: Any, kind: str, message: str) -> None:
     if constant_of(condition) is not True:
         xp.require(condition, message, kind)
@@ -199,6 +215,13 @@ def _to_float(x: Any) -> Any:
     return cast(x, FLOAT64)
 
 
+def _to_complex(a: Any, b: Any) -> Any:
+    real, imag = (cast(xp.real(x), FLOAT64) for x in (a, b))
+    real = real - xp.imag(b) if _kind(b) == "c" else real
+    imag = imag + xp.imag(a) if _kind(a) == "c" else imag
+    return internal_call(from_parts, real, imag)[0]
+
+
 def _item(x: Any) -> Any:
     return x if x.dtype == BOOL else _alike(x)[0]
 
@@ -229,6 +252,7 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "truediv": _truediv,
     "floordiv": _floordiv,
     "mod": _mod,
+    "complex": _to_complex,
     "lshift": functools.partial(_shifted, True),
     "rshift": functools.partial(_shifted, False),
     **{x: functools.partial(_bitwise, getattr(operator, f"__{x}__")) for x in ("and", "or", "xor")},
