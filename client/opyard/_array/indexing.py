@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opyard._array.integer_writes import is_at_integers, put_at_integers
+from opyard._array.integer_keys import is_at_integers, put_at_integers, take_at_integers
 from opyard._array.keys import (
     Key,
     fitted,
@@ -190,6 +190,8 @@ def _taken(x: Any, items: tuple[Any, ...]) -> Any:
     """NumPy's advanced indexing: slice first, then take from the indexed axes."""
     if len(items) == 1 and isinstance(items[0], Symbol) and not is_mask(items[0]):
         return xp.take(x, items[0], axis=0)
+    if is_at_integers(x, items):
+        return take_at_integers(x, items)
     if _picks_one_of_each_row(x, items):
         return xp.take_along_axis(x, items[-1][..., None], axis=-1)[..., 0]
     key = parsed(x, items)

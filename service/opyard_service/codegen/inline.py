@@ -41,10 +41,11 @@ def inline(
     geometry: Geometry,
     tensors: Callable[[int], str | Variable],
     integer: Callable[[int], str],
+    report: scalars.Report = scalars.noted,
 ) -> list[str]:
-    """`tensors` gives the address of a tensor, and `integer` spells a size. The code raises the
-    variable `fault` to the number of any fault."""
-    return list(_Inline(nest, geometry, tensors, integer).lines())
+    """`tensors` gives the address of a tensor, and `integer` spells a size. By default the code
+    raises the variable `fault` to the number of any fault."""
+    return list(_Inline(nest, geometry, tensors, integer, report).lines())
 
 
 def is_across(nest: Nest, geometry: Geometry) -> bool:
@@ -64,7 +65,9 @@ class _Inline:
         geometry: Geometry,
         tensors: Callable[[int], str | Variable],
         integer: Callable[[int], str],
+        report: scalars.Report,
     ) -> None:
+        self._report = report
         self._nest, self._geometry, self._integer = nest, geometry, integer
         self._memory = [None if x.tensor == INDEX else tensors(x.tensor) for x in nest.operands]
         self._loops = loops = [*geometry.parallel, *geometry.row]
@@ -219,10 +222,12 @@ class _Inline:
                     loaded = scalars.loaded(dtype, self._element(operand, args))
                     yield scalars.declare(index, dtype, loaded)
                 case Offset(table=table):
-                    sizes = map(self._integer, self._geometry.tables[table])
-                    yield from scalars.offset(index, statement, self._nest, *sizes)
+                    length, stride = map(self._integer, self._geometry.tables[table])
+                    yield from scalars.offset(
+                        index, statement, self._nest, length, stride, self._report
+                    )
                 case Compute():
-                    yield from scalars.compute(index, statement)
+                    yield from scalars.compute(index, statement, self._report)
                 case Running(dtype, kind, (arg,)):
                     yield f"running{index} {scalars.OPERATORS[kind]}= v{arg};"
                     yield scalars.declare(index, dtype, scalars.rounded(dtype, f"running{index}"))

@@ -9,7 +9,7 @@ from opyard._core.lengths import Guard, Length, LengthSymbol, structure, symbols
 from opyard._core.lengths.polynomials import Applied, Atom, Polynomial, of_atom
 from opyard_service.codegen.nest import Geometry
 
-_LARGEST_LITERAL = 8
+LARGEST_LITERAL = 8
 _INT64 = range(-(2**63), 2**63)
 _FUNCTIONS: dict[Any, str] = {
     min: "least({}, {})",
@@ -74,7 +74,7 @@ class Integers:
         if isinstance(x, int):
             if x not in _INT64:
                 raise NeedsPython
-            return str(int(x)) if abs(x) <= _LARGEST_LITERAL else self.word(x)
+            return str(int(x)) if abs(x) <= LARGEST_LITERAL else self.word(x)
         if x not in self._names:
             self._names[x] = self._named(x)
         return self._names[x]

@@ -1,5 +1,6 @@
 """From a group to its nest."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -119,6 +120,7 @@ class _Writer:
         self._known: dict[tuple[Value, Loops], Parts] = {}
         self._tables: list[tuple[int, int]] = []
         self._looked_up: set[int] = set()
+        self._moved_by_indices: set[int] = set()
         self._updated: int | None = None
         self._faults: list[DataError] = []
         self._cost = 0
@@ -144,11 +146,13 @@ class _Writer:
                 result = tuple(
                     self._append(total(dtype, kind, (x,))) for x in self._read(*inputs[0])
                 )
-            case Gather(axis=axis, out_of_bounds=message):
-                (index,), (table, loops) = self._read(*inputs[1]), inputs[0]
+            case Gather():
+                (table, loops), *indices = inputs
                 tensor = self._tensors.index(table)
                 self._looked_up.add(tensor)
-                offset = self._offset(member, index, axis, self._strides[tensor], message)
+                if any(each is not None for _, ways in indices for each in ways):
+                    self._moved_by_indices.add(tensor)
+                offset = self._offset(member, rule, indices, self._strides[tensor])
                 operands = self._walk(tensor, self._strides[tensor], loops)
                 result = tuple(self._append(Lookup(dtype, each, (offset,))) for each in operands)
             case Update():
@@ -164,19 +168,30 @@ class _Writer:
 
     def _update(self, rule: Update, member: Member, inputs: list[tuple[Value, Loops]]) -> None:
         (out,), offset = member.node.outputs, None
-        if rule.axis is not None:
-            (index,), strides = self._read(*inputs[1]), contiguous_strides(out.spec)
-            offset = self._offset(member, index, rule.axis, strides, rule.out_of_bounds)
         values, self._updated = self._read(*inputs[-1]), self._tensors.index(out)
+        if rule.axes:
+            offset = self._offset(member, rule, inputs[1:-1], contiguous_strides(out.spec))
         operands = self._walk(self._updated, rule.part.strides, member.loops, rule.part.offset)
         self._stores += (Store(*each, offset) for each in zip(operands, values, strict=True))
 
-    def _offset(self, member: Member, index: int, axis: int, strides: Strides, message: str) -> int:
-        table = member.node.call[0]
-        length = table.shape[axis]
-        self._tables.append((length, strides[axis] * len(_part_dtypes(table.dtype))))
-        fault = self._fault(DataError(InvalidIndex, message, member.node.origin, length))
-        return self._append(Offset((index,), len(self._tables) - 1, fault))
+    def _offset(
+        self,
+        member: Member,
+        rule: Gather | Update,
+        indices: list[tuple[Value, Loops]],
+        strides: Strides,
+    ) -> int:
+        table, offsets = member.node.call[0], []
+        for axis, index in zip(rule.axes, indices, strict=True):
+            (given,), length = self._read(*index), table.shape[axis]
+            self._tables.append((length, strides[axis] * len(_part_dtypes(table.dtype))))
+            error = DataError(InvalidIndex, rule.out_of_bounds, member.node.origin, length)
+            offsets.append(
+                self._append(Offset((given,), len(self._tables) - 1, self._fault(error)))
+            )
+        return functools.reduce(
+            lambda *pair: self._append(Compute("int64", "{0} + {1}", pair)), offsets
+        )
 
     def finish(self) -> LoweredNest:
         group, walks = self._group, self._operands
@@ -198,7 +213,7 @@ class _Writer:
         def reach(at: int) -> tuple[int, bool]:
             """The loops that move it. A table also moves with its indices."""
             tensor, moving = walks[at].tensor, sum(map(bool, hint(walks[at].strides)))
-            return moving + (tensor in self._looked_up), tensor != INDEX
+            return moving + (tensor in self._moved_by_indices), tensor != INDEX
 
         leading = max(nest.reads(), key=reach)
 

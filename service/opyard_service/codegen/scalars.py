@@ -1,10 +1,14 @@
 """How one value is spelled in C and in its dialects. `scalar.h` defines what these call."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import resources
+from typing import TypeAlias
 
 from opyard._core.dtypes import FLOATS, HALVES
 from opyard_service.codegen.nest import Compute, Nest, Offset
+
+Report: TypeAlias = Callable[[str, int], str]
+"""Gives the line that reports a fault, from its condition and its number."""
 
 OPERATORS = {"sum": "+", "prod": "*"}
 _FLOAT_TYPES = {"float32": "float", "float64": "double"}
@@ -49,13 +53,18 @@ def rounded(dtype: str, expression: str) -> str:
     return f"round_{dtype}({expression})" if dtype in HALVES else expression
 
 
-def compute(index: int, statement: Compute) -> list[str]:
+def noted(when: str, fault: int) -> str:
+    """Reports a fault with no branch."""
+    return f"fault = ({when}) & (fault < {fault}) ? {fault} : fault;"
+
+
+def compute(index: int, statement: Compute, report: Report = noted) -> list[str]:
     names = [f"v{arg}" for arg in statement.args]
     lines = [
         declare(index, statement.dtype, rounded(statement.dtype, statement.code.format(*names)))
     ]
     if statement.fault_when is not None:
-        lines.append(_report(statement.fault_when.format(*names), statement.fault))
+        lines.append(report(statement.fault_when.format(*names), statement.fault))
     return lines
 
 
@@ -79,16 +88,14 @@ def identity(kind: str, dtype: str) -> str:
     return f"-{largest} - 1" if is_max else largest
 
 
-def offset(index: int, statement: Offset, nest: Nest, length: str, stride: str) -> list[str]:
+def offset(
+    index: int, statement: Offset, nest: Nest, length: str, stride: str, report: Report = noted
+) -> list[str]:
     given = f"v{statement.args[0]}"
     is_signed = nest.statements[statement.args[0]].dtype.startswith("int")
     wrapped = f"{given} < 0 ? {given} + {length} : {given}" if is_signed else given
     return [
         f"const uint64_t w{index} = {wrapped};",
-        _report(f"w{index} >= (uint64_t){length}", statement.fault),
+        report(f"w{index} >= (uint64_t){length}", statement.fault),
         declare(index, "int64", f"(w{index} < (uint64_t){length} ? w{index} : 0) * {stride}"),
     ]
-
-
-def _report(when: str, fault: int) -> str:
-    return f"fault = ({when}) & (fault < {fault}) ? {fault} : fault;"

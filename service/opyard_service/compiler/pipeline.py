@@ -11,6 +11,7 @@ from opyard._core.spec import Spec
 from opyard_service.compiler.passes.allocate import allocate
 from opyard_service.compiler.passes.decompose import decompose
 from opyard_service.compiler.passes.fuse import fuse
+from opyard_service.compiler.passes.integer_indices import merge_integer_indices
 from opyard_service.compiler.passes.lower import lower, require_pin_used
 from opyard_service.compiler.passes.match_patterns import match_patterns
 from opyard_service.compiler.passes.place import place
@@ -220,6 +221,7 @@ def _is_one_small_call(graph: Graph, snapshot: Snapshot) -> bool:
 
 def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bool) -> Plan:
     program, selector, fuses = lowered
+    program = verified(merge_integer_indices(program, selector), "merge_integer_indices")
     if fuses:
         program = verified(match_patterns(program, selector), "match_patterns")
         program = verified(decompose(program, selector), "decompose")

@@ -111,20 +111,20 @@ class Scan:
 
 @dataclass(frozen=True)
 class Gather:
-    """The second input indexes the first along `axis`."""
+    """The first input is indexed along each of `axes` by one of those that follow it."""
 
-    axis: int
+    axes: tuple[int, ...]
     out_of_bounds: str
     """The error's message, with `{length}` for that of the axis."""
 
 
 @dataclass(frozen=True)
 class Update:
-    """The last input, broadcast, replaces this part of the first, which is contiguous. With an
-    `axis`, the part moves along that by the integer that is the second input."""
+    """The last input, broadcast, replaces this part of the first, which is contiguous. The part
+    moves along each of `axes` by one of the integers between those two inputs."""
 
     part: Strided
-    axis: int | None = None
+    axes: tuple[int, ...] = ()
     out_of_bounds: str = ""
 
 

@@ -302,7 +302,7 @@ def update_row(x: Spec, index: Spec, row: Spec) -> Spec:
 
 @update_row.loop
 def update_row_loop(call: Call) -> Update:
-    return Update(Strided.dense(call[0]).sliced((0,)), axis=0, out_of_bounds=OUT_OF_BOUNDS)
+    return Update(Strided.dense(call[0]).sliced((0,)), (0,), OUT_OF_BOUNDS)
 
 
 @update_row.axes

@@ -49,7 +49,7 @@ def _gather_loop(call: Call) -> Gather | None:
     if axis is None and table.ndim != 1:
         return None
     axis = (axis or 0) % table.ndim
-    return Gather(axis, OUT_OF_BOUNDS)
+    return Gather((axis,), OUT_OF_BOUNDS)
 
 
 gather = functools.partial(

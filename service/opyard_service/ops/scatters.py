@@ -317,7 +317,7 @@ def scatter_along_axis_loop(call: Call) -> Update | None:
         return None
     axis = call.attrs["axis"] % call.out.ndim
     part = Strided.dense(call[0]).sliced((*[slice(None)] * axis, slice(1)))
-    return Update(part, axis, OUT_OF_BOUNDS)
+    return Update(part, (axis,), OUT_OF_BOUNDS)
 
 
 @scatter_along_axis.workspace

@@ -156,5 +156,5 @@ def _structure(region: Program) -> Hashable:
 
 def _can_fail(call: Call) -> bool:
     rule = call.loop
-    is_indexed = isinstance(rule, Gather) or (isinstance(rule, Update) and rule.axis is not None)
+    is_indexed = isinstance(rule, Gather) or (isinstance(rule, Update) and bool(rule.axes))
     return is_indexed or (isinstance(rule, Map) and rule.fault is not None)

@@ -10,7 +10,7 @@ from opyard_service.ir.strides import Strided
 def replaced_part(update: Node) -> Strided | None:
     """If it is known before the call runs."""
     rule = update.call.loop
-    return rule.part if isinstance(rule, Update) and rule.axis is None else None
+    return rule.part if isinstance(rule, Update) and not rule.axes else None
 
 
 def is_own_part(view: Node | None, reader: Node, update: Node) -> bool:

@@ -4,6 +4,7 @@ Tensors of one element are C variables. Small nests stand inline, and other kern
 pointer. Its first word is its own address, and the second tells Python which routine asks.
 """
 
+import functools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from opyard._core.lengths import Length, LengthSymbol, is_symbolic, same, struct
 from opyard_service.codegen import scalars
 from opyard_service.codegen.c import PRELUDE
 from opyard_service.codegen.inline import Variable, inline
-from opyard_service.codegen.integers import Integers, NeedsPython
+from opyard_service.codegen.integers import LARGEST_LITERAL, Integers, NeedsPython
 from opyard_service.codegen.lowering import LoweredNest, lower_to_loops
 from opyard_service.codegen.outline import outline
 from opyard_service.codegen.scalars import braced
@@ -140,7 +141,8 @@ class _Writer:
                     (np.finfo(dtype).dtype, "[2]") if kind_of(dtype) == "c" else (dtype, "")
                 )
                 yield f"{scalars.stored_type(name_of(part))} {name}{count};"
-                yield self._loaded(place)
+                literal = _literal(self._plan, place)
+                yield self._loaded(place) if literal is None else f"{name} = {literal};"
 
     def is_written(self, place: Place | None) -> bool:
         """Whether it is a variable that may differ from its memory."""
@@ -186,8 +188,7 @@ class _Writer:
                 return braced("", self._recipe(index, step))
             case Native():
                 lines = self._nest(index, step) if _is_nest(step) else self._called(index, step)
-                failed = f"return run->ask(run->caller, FAIL, words, {index}, fault);"
-                return [*lines, *[f"if (UNLIKELY(fault)) {failed}"] * bool(step.launch.faults)]
+                return [*lines, *[_failing(index, "fault", "fault")] * bool(step.launch.faults)]
         return ()
 
     def _control(self, index: int, step: Step, *, is_loop: bool) -> Iterator[str]:
@@ -230,7 +231,9 @@ class _Writer:
         if is_needed and has_several:
             return braced("", self._outlined(index, step))
         places: list[Any] = [*step.inputs, *step.outputs]
-        lines = inline(nest, geometry, lambda at: self._memory(places[at]), self._integer)
+        # Past a branch, the C compiler knows that a check holds, and drops any that follow from it.
+        report = functools.partial(_failing, index) if same(elements, 1) else scalars.noted
+        lines = inline(nest, geometry, lambda at: self._memory(places[at]), self._integer, report)
         if not same(elements, 1):
             lines.append(f"budget -= {(count := self._integer(elements))};")
         if is_needed or not is_open:
@@ -383,6 +386,10 @@ class _RecipeWriter(_Writer):
         return integer.level(elements), [f"char *const m{slot} = (char *){array};"]
 
 
+def _failing(step: int, when: str, fault: int | str) -> str:
+    return f"if (UNLIKELY({when})) return run->ask(run->caller, FAIL, words, {step}, {fault});"
+
+
 def _is_nest(step: Step) -> bool:
     kernel = step.choice.kernel
     return kernel is not None and kernel.is_built_in and kernel.name == "loops"
@@ -391,6 +398,16 @@ def _is_nest(step: Step) -> bool:
 def _lowered(step: Step) -> LoweredNest:
     strides = [place.strides if place else () for place in step.inputs]
     return lower_to_loops(Site(step.node, strides, [1] * len(strides)))
+
+
+def _literal(plan: Plan, place: Place) -> int | None:
+    """A small whole constant, as in `i + 1` or `x / 2`. Others are read, so sources are shared."""
+    if not len(plan.arguments) <= place.slot < plan.first_buffer:
+        return None
+    number = plan.constants[place.slot - len(plan.arguments)].scalar
+    if type(number) is float and place.spec.dtype.itemsize > 2 and number and number.is_integer():
+        number = int(number)
+    return int(number) if type(number) in (int, bool) and abs(number) <= LARGEST_LITERAL else None
 
 
 def _key(place: Place) -> Hashable:
