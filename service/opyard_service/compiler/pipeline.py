@@ -9,6 +9,7 @@ from opyard._core.graph import Graph
 from opyard._core.lengths import Guards, fixed
 from opyard._core.spec import Spec
 from opyard_service.compiler.passes.allocate import allocate
+from opyard_service.compiler.passes.dead_state import without_dead_state
 from opyard_service.compiler.passes.decompose import decompose
 from opyard_service.compiler.passes.fuse import fuse
 from opyard_service.compiler.passes.integer_indices import merge_integer_indices
@@ -16,7 +17,11 @@ from opyard_service.compiler.passes.lower import lower, require_pin_used
 from opyard_service.compiler.passes.match_patterns import match_patterns
 from opyard_service.compiler.passes.place import place
 from opyard_service.compiler.passes.precompute import precompute
-from opyard_service.compiler.passes.recipes import ready_to_overwrite, without_empty_operands
+from opyard_service.compiler.passes.recipes import (
+    ready_to_overwrite,
+    with_small_products_in_loops,
+    without_empty_operands,
+)
 from opyard_service.compiler.passes.seams import cut_at_seams
 from opyard_service.compiler.passes.select import select
 from opyard_service.compiler.passes.simplify import simplify
@@ -185,6 +190,8 @@ def compile_recipe(
     with guards.recording():
         builder = Builder(selector.snapshot, poll=poll, measures=measures)
         program = _lowered(lambda: builder.follow(recipe), recipe.inputs, selector, builder)
+        if outer.fuse:
+            program = with_small_products_in_loops(program, builder, selector)
         program = verified(simplify(without_empty_operands(program, builder)), "simplify")
         program = verified(ready_to_overwrite(program, builder), "ready_to_overwrite")
         lowered = Lowered(program, selector, outer.fuse)
@@ -221,6 +228,7 @@ def _is_one_small_call(graph: Graph, snapshot: Snapshot) -> bool:
 
 def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bool) -> Plan:
     program, selector, fuses = lowered
+    program = verified(without_dead_state(program), "without_dead_state")
     program = verified(merge_integer_indices(program, selector), "merge_integer_indices")
     if fuses:
         program = verified(match_patterns(program, selector), "match_patterns")

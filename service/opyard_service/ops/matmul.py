@@ -22,6 +22,8 @@ _SUMMED_AT_ONCE = 2**12
 _MOST_UNROLLED = 4
 _LONG_ROW = 8
 _LONG_TABLE = 2**14
+_FEW_COMPLEX_PRODUCTS = 2**12
+"""NumPy would compute the others, so a loop that holds one returns to Python in each step."""
 
 
 @BUILTINS.op(
@@ -82,9 +84,11 @@ def matmul_workspace(call: Call, layout: Layout) -> int:
 
 @matmul.decomposes
 def matmul_by_loops(x1: Array, x2: Array) -> Any:
-    """A multiply and a sum, which fuse. They read each matrix where it lies, and pad nothing."""
-    if not x1.size or _suits_tiles(x1, x2):
-        return ()
+    return () if not x1.size or _suits_tiles(x1, x2) else multiplied_and_summed(x1, x2)
+
+
+def multiplied_and_summed(x1: Array, x2: Array) -> Any:
+    """The two fuse. They read each matrix where it lies, and pad nothing."""
     left, right = (cast(x, widened(x.dtype)) for x in (x1, x2))
     if x2.ndim == 1:
         total = _sum_of_products(left, right, -1)
@@ -106,6 +110,8 @@ def _suits_tiles(x1: Array, x2: Array) -> bool:
     if kind_of(x1.dtype) not in "fc" or min(x1.ndim, x2.ndim) == 1:
         return False
     m, (k, n) = x1.shape[-2], x2.shape[-2:]
+    if kind_of(x1.dtype) == "c" and (k <= _MOST_UNROLLED or m * k * n <= _FEW_COMPLEX_PRODUCTS):
+        return False
     is_read_once = math.prod(x2.shape[:-2]) > 1 and m == 1
     is_narrow = n <= _MOST_UNROLLED and not _MOST_UNROLLED < k < _LONG_TABLE
     return not (n == 1 or is_read_once or is_narrow)

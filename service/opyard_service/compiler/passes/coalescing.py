@@ -61,7 +61,9 @@ def _join(
         if earlier.end != later.begin:
             return earlier.end < later.begin
         at, is_between_steps = divmod(later.begin, 2)
-        return not is_between_steps and (later.owner, earlier.owner) in offers.get(at, ())
+        if is_between_steps:  # the call begins there, or else one branch ends and the other begins
+            return at >= 0
+        return (later.owner, earlier.owner) in offers.get(at, ())
 
     places = [bisect.bisect(large.spans, each[:2], key=lambda x: x[:2]) for each in small.spans]
     for span, at in zip(small.spans, places, strict=True):

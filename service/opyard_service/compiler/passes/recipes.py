@@ -10,8 +10,11 @@ from opyard_service.ir.program import Fragment, Node, Program, needed_for
 from opyard_service.ir.rewrite import rewrite, within_regions
 from opyard_service.ir.rules import Reduce
 from opyard_service.ir.value import Value
+from opyard_service.ops.matmul import multiplied_and_summed
+from opyard_service.registry.selection import Selector
 
 _IDENTITIES = {"sum": 0, "any": 0, "prod": 1, "all": 1}
+_SMALL_PRODUCT = 2**18  # multiplications
 
 
 def without_empty_operands(program: Program, builder: Builder) -> Program:
@@ -32,6 +35,32 @@ def without_empty_operands(program: Program, builder: Builder) -> Program:
         return builder.fragment(Scope.of(node), builder.call, "broadcast_to", arguments, {})
 
     return within_regions(rewrite(program, rule), lambda x: without_empty_operands(x, builder))
+
+
+def with_small_products_in_loops(program: Program, builder: Builder, selector: Selector) -> Program:
+    """Python would run a plan that has the tuned kernel, which costs more than a small product."""
+
+    def rule(node: Node) -> Fragment | None:
+        call, choice = node.call, selector.at(node).choose(node.call)
+        if (
+            call.op.name != "matmul"
+            or choice.pinned
+            or not (choice.kernel and choice.kernel.compiles)
+        ):
+            return None
+        if (
+            not choice.kernel.is_built_in
+            or not 0 < call.out.size * call[0].shape[-1] <= _SMALL_PRODUCT
+        ):
+            return None
+        made = builder.fragment(
+            Scope.of(node), builder.trace, multiplied_and_summed, node.inputs, {}
+        )
+        return made.named_as(node)
+
+    return within_regions(
+        rewrite(program, rule), lambda x: with_small_products_in_loops(x, builder, selector)
+    )
 
 
 def ready_to_overwrite(program: Program, builder: Builder) -> Program:

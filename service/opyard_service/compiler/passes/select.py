@@ -99,7 +99,9 @@ class _Selecting:
             # a micro-batch.
             if node.outputs[0] not in self._results and not node.call.op.internal:
                 return
-        selection.append(Selected(node, choice, launch))
+        at = selection.append(Selected(node, choice, launch))
+        if node.call.op.name == "copy" and choice.kernel.is_built_in:
+            selection.moves[at] = self._loops
 
     def _updating(self, node: Node, at: int) -> Node:
         """It writes into a copy of that input, which is left out if nothing else needs the input.
@@ -187,7 +189,6 @@ class _Selecting:
         if kernel is None or kernel.published:
             selector = selector.for_copies()
         self._add(node, selector)
-        self._selection.moves[len(self._selection.steps) - 1] = self._loops
         return copied
 
     def _plain(self, value: Value, alignment: int, origin: str | None) -> Value:

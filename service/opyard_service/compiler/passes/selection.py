@@ -37,7 +37,7 @@ class Selection:
     outputs: list[Value] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     moves: dict[int, int] = field(default_factory=dict)
-    """The copies that the plan has added, each with the number of loops around it."""
+    """The copies, which may be left out, each with the number of loops around it."""
     invariant_during: dict[int, tuple[int, int]] = field(default_factory=dict)
     """By step: the loop through which the source of its constant buffer stays the same."""
     _made_at: dict[Value, int] = field(default_factory=dict)
