@@ -68,7 +68,7 @@ def _remade(
     node: Node, inputs: Sequence[int], outputs: Sequence[int], attrs: Mapping[str, object]
 ) -> Node:
     old = node.call
-    specs, scalars = ([each[at] for at in inputs] for each in (old.inputs, old.scalars))
+    specs, scalars = [old.inputs[at] for at in inputs], [old.scalars[at] for at in inputs]
     call = Call(
         old.op, specs, {**old.attrs, **attrs}, scalars, tuple(old.outputs[at] for at in outputs)
     )

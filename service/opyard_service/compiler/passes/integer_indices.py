@@ -3,7 +3,7 @@
 A trace indexes one axis at a time. It writes by taking `x[i]`, updating that, and putting it back.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from opyard._core.lengths import same
@@ -153,7 +153,7 @@ class _Merging:
         return made.named_as(node)
 
 
-_RULES: dict[str, Any] = {
+_RULES: dict[str, Callable[[_Merging, Node], Fragment | None]] = {
     **dict.fromkeys(("reshape", "expand_dims"), _Merging.relabelled),
     "take": _Merging.taken,
     "slice": _Merging.sliced,
