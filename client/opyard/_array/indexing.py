@@ -28,9 +28,11 @@ from opyard._array.symbol import (
     as_array,
     is_number,
     is_scalar,
+    is_traced_list,
     is_view,
     link,
     shape_of,
+    stacked,
     value_of,
     xp,
 )
@@ -144,6 +146,8 @@ def _copy_row(x: Any, target: int, source: int, row: Symbol) -> None:
 
 def _assignable(x: Any, value: Any) -> Any:
     """As NumPy converts Python's own values: straight to the dtype of `x`, or with an error."""
+    if is_traced_list(value):
+        return stacked(value)
     is_inexact = type(value) in (float, Real, complex)
     if not (is_inexact or isinstance(value, list | tuple | range)) or not has_spec(x):
         return value
