@@ -106,7 +106,8 @@ def _in_numpy(program: Program, arguments: list[Any]) -> tuple[Timing, Effects]:
 def _in_opyard(program: Program, arguments: list[Any], expected: Effects, url: str) -> Timing:
     with opyard.connect(url) as yard:
         function = yard.using(wait=True).jit(program.function("numpy"))
-        return _checked_and_timed(program, function, arguments, expected, yard.put)
+        given = _fresh(arguments, range(len(arguments)), yard.put)
+        return _checked_and_timed(program, function, arguments, given, expected, yard.put)
 
 
 def _in_numba(program: Program, arguments: list[Any], expected: Effects, form: str) -> Any:
@@ -116,17 +117,19 @@ def _in_numba(program: Program, arguments: list[Any], expected: Effects, form: s
     if not is_jitted(function := program.function(form)):
         return None
     function.enable_caching()
-    return _checked_and_timed(program, function, arguments, expected, _copy)
+    given = _fresh(arguments, expected.written, _copy)
+    return _checked_and_timed(program, function, arguments, given, expected, _copy)
 
 
 def _checked_and_timed(
     program: Program,
     function: Callable[..., Any],
     arguments: list[Any],
+    given: list[Any],
     expected: Effects,
     place: Callable[[np.ndarray], Any],
 ) -> Timing:
-    given = _fresh(arguments, range(len(arguments)), place)
+    """`given` are the first call's arguments, and `place` makes a fresh one for a later call."""
     first, results = _first_call(function, given)
     if len(results) != len(expected.results):
         raise Failure(f"wrong: it gives {len(results)} results, not {len(expected.results)}")
@@ -136,7 +139,7 @@ def _checked_and_timed(
     for at, name in enumerate(program.argument_names):
         found, wanted = np.asarray(given[at]), expected.written.get(at)
         if wanted is None:
-            is_right = np.array_equal(arguments[at], found)
+            is_right = found is arguments[at] or np.array_equal(arguments[at], found)
         else:
             is_right = program.agrees(wanted, found) or _is_chaotic(program, arguments, at, wanted)
         if not is_right:

@@ -70,7 +70,10 @@ def cholesky_reference(xp: Any, x: Any, *, out: Any, upper: bool) -> None:
     if upper:
         x, out = x.swapaxes(-2, -1), out.swapaxes(-2, -1)
     with fails_as("Matrix is not positive definite."):
-        out[...] = xp.linalg.cholesky(x)
+        if lapack.is_factored_in_place(xp, out):
+            lapack.cholesky(x, out)
+        else:
+            out[...] = xp.linalg.cholesky(x)
 
 
 @cholesky.gradient

@@ -1,4 +1,4 @@
-"""The factorings for which NumPy would stop every other thread of the server.
+"""The factorings for which NumPy would stop every other thread of the server, or mostly copy.
 
 NumPy lets go of Python's lock only for a result of over 500 elements. A determinant has one, and
 the QR or the singular values of a long table begin with as few as it has columns. So a large matrix
@@ -17,11 +17,28 @@ from opyard._core.dtypes import FLOAT64, NDArray
 FEW_RESULTS = 500
 _BRIEF_WORK = 2**26  # about a tenth of a second
 _MOST_SWEEPS = 64  # over the matrix. Past that many columns, LAPACK works in blocks.
+_LARGE_SIDE = 1024  # NumPy's transposed copies then take longer than a Cholesky factoring
 
 
 def would_hold_lock(xp: Any, x: Any, results: int) -> bool:
     work = x.size * min(*x.shape[-2:], _MOST_SWEEPS)
     return xp is np and results <= FEW_RESULTS and bool(work > _BRIEF_WORK)
+
+
+def is_factored_in_place(xp: Any, out: Any) -> bool:
+    is_large = xp is np and out.ndim == 2 and len(out) >= _LARGE_SIDE
+    return is_large and out.dtype == _double(out) and bool(out.flags.forc)
+
+
+def cholesky(x: NDArray, out: NDArray) -> None:
+    """To LAPACK, a lower triangle in C order is an upper one."""
+    out[...] = x
+    is_lower = out.flags.f_contiguous
+    with _scipy() as linalg:
+        potrf = linalg.get_lapack_funcs("potrf", dtype=out.dtype)
+        _, failure = potrf(out if is_lower else out.T, is_lower, overwrite_a=True)
+    if failure:
+        raise np.linalg.LinAlgError
 
 
 def slogdet(x: NDArray) -> tuple[NDArray, NDArray]:
