@@ -152,3 +152,17 @@ def test_an_update_from_its_own_part_in_another_order_reads_it_first(yard):
         return [y]
 
     check(yard, function, data((50, 50)))
+
+
+@pytest.mark.cpu
+def test_nests_that_are_too_large_for_the_caches(yard):
+    """Lines start anywhere in a cache line, and so do those of two results of one nest."""
+
+    def function(x, rows):
+        inner = x[1:-1, 1:-1] + x[2:, :-2]
+        return inner, inner.astype("float64"), x[rows], x.max(0), (x + 1).ravel()
+
+    x = data((2_910, 2_909))
+    check(yard, function, x, np.random.default_rng(0).permutation(len(x)))
+    with pytest.raises(IndexError):
+        yard.jit(lambda x, rows: x[rows] + 1, out="numpy")(x, np.arange(1, len(x) + 1))

@@ -6,11 +6,13 @@ always across. A **line** is one run of the lanes' loop.
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from opyard._core.dtypes import as_dtype
 from opyard._core.lengths import Interval, deferred, hint, is_symbolic, same
 from opyard_service.codegen.geometry import Loop, ceil_div, round_up
-from opyard_service.codegen.nest import INDEX, Geometry, Load, Nest
+from opyard_service.codegen.nest import INDEX, Geometry, Load, Lookup, Nest, Operand
 
 LANES = 16
 WIDTH = 2048
@@ -24,6 +26,9 @@ _NARROW = 512  # lanes, if lines are few: what they share then stays in the L1 c
 _TASK_ELEMENTS = 16_384
 _LONG_ROW = 2**16  # its values are computed again in each sweep, and threads may share it
 _TASKS_PER_THREAD = 4
+_FETCHED_BYTES, _STREAMED_BYTES = 2**22, 2**25  # the least of an operand
+_LONG_LINE_BYTES = 2**11
+_MOST_STREAMED_COST = 20  # of an element, in additions; longer work hides an ordinary store's wait
 _COMPILED_STEPS = (-1, 0, 1, 2, 3, 4)
 
 
@@ -37,6 +42,10 @@ class Form(NamedTuple):
     """Values are kept from one sweep over a row to the next, and so one thread has all of it."""
     turned: tuple[int, ...] = ()
     """The operands that lie along the lines, and so are moved a tile at a time."""
+    fetched: tuple[int, ...] = ()
+    """Those that come from memory, and so are fetched ahead."""
+    streamed: tuple[int, ...] = ()
+    """Results that no cache would hold, and so are stored past the caches."""
 
 
 class Shares(NamedTuple):
@@ -60,10 +69,12 @@ class Arrangement(NamedTuple):
     shares: Shares
 
 
-def arranged(nest: Nest, geometry: Geometry, threads: int, *, has_sweeps: bool) -> Arrangement:
+def arranged(
+    nest: Nest, geometry: Geometry, threads: int, *, has_sweeps: bool, cost: int
+) -> Arrangement:
     """`has_sweeps` says that a later sweep over a row needs what an earlier one computed."""
     if not nest.has_rows:
-        return _elementwise(nest, geometry)
+        return _for_memory(nest, _elementwise(nest, geometry), cost)
     parallel, row = geometry.parallel, geometry.row
     crossing = _crossing(nest, geometry)
     lanes, turned = (
@@ -76,7 +87,7 @@ def arranged(nest: Nest, geometry: Geometry, threads: int, *, has_sweeps: bool) 
     sizes = _count(outer), _count(lines), lanes.extent, 1 if keeps or nest.scans else threads
     shares = _across(*sizes, TILE if turned else WIDTH) if is_across else _along(*sizes)
     form = Form(is_across, _steps(lanes), keeps, turned or ())
-    return Arrangement(form, outer, lines, lanes, shares)
+    return _for_memory(nest, Arrangement(form, outer, lines, lanes, shares), cost)
 
 
 def in_order(nest: Nest, geometry: Geometry) -> Arrangement:
@@ -100,6 +111,35 @@ def _elementwise(nest: Nest, geometry: Geometry) -> Arrangement:
         turned = _turned(nest, lanes, *lines)
     shares = _in_tiles(_count(outer), _count(lines), lanes.extent, TILE if turned else block)
     return Arrangement(Form(True, _steps(lanes), False, turned), outer, lines, lanes, shares)
+
+
+def _for_memory(nest: Nest, arrangement: Arrangement, cost: int) -> Arrangement:
+    """With the operands that are fetched and streamed. Either way is right at any size, so a
+    symbolic one is taken to be its hint."""
+    form, outer, lines, lanes, _ = arrangement
+    if not form.is_across or form.turned:
+        return arrangement
+    loops: list[Loop] = hint([*outer, *lines, lanes])
+    tables = {each.operand for each in nest.statements if isinstance(each, Lookup)}
+
+    def large(operands: Iterable[int], nbytes: int) -> tuple[int, ...]:
+        return tuple(
+            at
+            for at in sorted(set(operands))
+            if form.steps[at] == 1 and nest.operands[at].tensor != INDEX
+            if loops[-1].extent * (size := itemsize(nest.operands[at])) >= _LONG_LINE_BYTES
+            if _count([x for x in loops if x.strides[at] or at in tables]) * size >= nbytes
+        )
+
+    stored = (x.operand for x in nest.stores if x.offset is None)
+    stored = (at for at in stored if not nest.operands[at].per_row)
+    streamed = large(stored, _STREAMED_BYTES) if cost <= _MOST_STREAMED_COST else ()
+    fetched = large(nest.reads(), _FETCHED_BYTES) if streamed or nest.has_rows else ()
+    return arrangement._replace(form=form._replace(fetched=fetched, streamed=streamed))
+
+
+def itemsize(operand: Operand) -> int:
+    return as_dtype(operand.dtype).itemsize
 
 
 def _turned(nest: Nest, lanes: Loop, lines: Loop) -> tuple[int, ...]:

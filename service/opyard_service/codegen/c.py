@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opyard_service.codegen import scalars
 from opyard_service.codegen.accumulators import Accumulator, accumulator
-from opyard_service.codegen.arrangement import LANES, TILE, WIDTH, Arrangement, Form
+from opyard_service.codegen.arrangement import LANES, TILE, WIDTH, Arrangement, Form, itemsize
 from opyard_service.codegen.geometry import LINE_BYTES, flattened, round_up
 from opyard_service.codegen.nest import (
     INDEX,
@@ -33,6 +33,8 @@ KEPT = (Compute, Lookup, Running)
 _TASKS = scalars.headers("nest.h", "tasks.h")
 _EPILOGUE = scalars.headers("nest.h", "epilogue.h")
 _TILES = scalars.headers("tiles.h")
+_PIECES = scalars.headers("pieces.h")
+_PIECE_BYTES, _AHEAD_BYTES = 512, 4096
 _WIDE_TYPES = ("double", "int64_t", "uint64_t")
 _SLOT_BYTES = 8
 
@@ -82,6 +84,9 @@ def render(nest: Nest, form: Form, tensors: int) -> Rendered:
         head = "run_task({}, int64_t unit, int64_t part, int64_t phase, char *kept)"
         constants |= {"TILE": TILE} if form.turned else {}
         driver, body = [_TASKS, *[_TILES] * bool(form.turned)], renderer.task()
+        if sizes := [itemsize(nest.operands[at]) for at in (*form.fetched, *form.streamed)]:
+            constants |= {"PIECE": _PIECE_BYTES // max(sizes), "AHEAD": _AHEAD_BYTES // max(sizes)}
+            driver.append(_PIECES)
     source = [
         PRELUDE,
         *nest.helpers,
@@ -169,7 +174,7 @@ class _Renderer:
 
     def _started(self, sweep: Sweep, slots: str, loop: str, lane: str) -> Iterator[str]:
         fields = {name: x for i in sweep.folds for name, x in self._folds[i].fields.items()}
-        yield from (f"{ctype} {name}[{slots}];" for name, (ctype, _) in fields.items())
+        yield from (f"{ctype} {name}[{slots}] ALIGNED;" for name, (ctype, _) in fields.items())
         if fields:
             yield from braced(loop, [f"{name}[{lane}] = {x};" for name, (_, x) in fields.items()])
 
@@ -218,6 +223,8 @@ class _Renderer:
     def _store(self, store: Store, *, in_line: bool = True) -> str:
         dtype = self._nest.operands[store.operand].dtype
         memory = self._at(store.operand, store.args[1:], in_line=in_line)
+        if store.operand in self._form.streamed:
+            memory = f"piece{store.operand}[i - from]"
         return f"{memory} = {scalars.stored(dtype, f'v{store.statement}')};"
 
     def _at(self, operand: int, offsets: Iterable[int], *, in_line: bool) -> str:
@@ -250,7 +257,10 @@ class _Across(_Renderer):
         yield from self._pointers("row", "start")
         for index in self._form.turned:
             ctype = scalars.stored_type(self._nest.operands[index].dtype)
-            yield f"{ctype} tile{index}[TILE][TILE] __attribute__((aligned(64)));"
+            yield f"{ctype} tile{index}[TILE][TILE] ALIGNED;"
+        for index in self._form.streamed:
+            ctype = scalars.stored_type(self._nest.operands[index].dtype)
+            yield f"{ctype} piece{index}[PIECE] ALIGNED;"
         for number, sweep in enumerate(self._schedule.sweeps):
             yield from self._for_rows(sweep.before, ())
             yield from self._started(sweep, "SLOTS", "EACH(i, count)", "i")
@@ -258,6 +268,8 @@ class _Across(_Renderer):
             yield from self._in_phases(number, braced("", self._sweep(sweep)), folds, [])
         if stores := self._schedule.stores:
             yield from braced("if (!part)", self._for_rows(self._schedule.after, stores))
+        if self._form.streamed:
+            yield "__atomic_thread_fence(__ATOMIC_SEQ_CST);"
         yield "return fault;"
 
     def span(self) -> Iterator[str]:
@@ -304,8 +316,40 @@ class _Across(_Renderer):
             *(_spelled(line, "i") for index in sweep.folds for line in self._folds[index].step),
             *(self._store(store, in_line=in_line) for store in sweep.stores),
         ]
-        yield from self._statements(uniform, in_line=in_line)
-        yield from (self._pragma(varying), *braced("for (int64_t i = 0; i < count; i++)", body))
+        in_pieces = self._form.fetched or self._form.streamed
+        lanes = "int64_t i = from; i < to" if in_pieces else "int64_t i = 0; i < count"
+        loop = [self._pragma(varying), *braced(f"for ({lanes}; i++)", body)]
+        once = list(self._statements(uniform, in_line=in_line))
+        yield from self._in_pieces(sweep, once, loop) if in_pieces else (*once, *loop)
+
+    def _in_pieces(self, sweep: Sweep, once: list[str], loop: list[str]) -> Iterator[str]:
+        """A line as pieces.h describes. `once` are the statements that all its lanes share."""
+        starts = {
+            x.operand: " + ".join([f"p{x.operand}", f"at[{x.operand}]", *map("v{}".format, x.args)])
+            for x in map(self._nest.statements.__getitem__, sweep.body)
+            if isinstance(x, Load | Lookup) and x.operand in self._form.fetched
+            if all(self._is_uniform[arg] for arg in x.args)
+        }
+        following = [
+            "int64_t at[OPERANDS], following = least(position + 1, g->lines - 1);",
+            "locate(following, line_loops(g), g->line_depth, OPERANDS, at);",
+            *once,
+            *(f"next{at} = {start} + (g->line_depth ? 0 : count);" for at, start in starts.items()),
+        ]
+        streamed = [each.operand for each in sweep.stores if each.operand in self._form.streamed]
+        past = [f"past_line(p{at} + at[{at}] + from, sizeof *p{at})" for at in streamed[:1]]
+        piece = [
+            f"to = least({' - '.join(['from + PIECE', *past])}, count);",
+            *(f"fetch({x}, next{at}, from, count, sizeof *p{at});" for at, x in starts.items()),
+            *loop,
+            *(
+                f"stream(p{x} + at[{x}] + from, piece{x}, to - from, sizeof *p{x});"
+                for x in streamed
+            ),
+        ]
+        yield from (f"const void *next{at};" for at in starts)
+        yield from (*braced("", following), *once)
+        yield from braced("for (int64_t from = 0, to; from < count; from = to)", piece)
 
     def _for_rows(self, indices: Sequence[int], stores: Sequence[Store]) -> Iterator[str]:
         varying = [index for index in indices if not self._is_uniform[index]]

@@ -6,6 +6,7 @@
 /* A sum of floats moves into doubles after SHORT steps of a lane, and any other starts anew after LONG. */
 enum { SHORT = 8, LONG = 256, CACHED_ROW = 16384, WHOLE = -1 };
 
+#define ALIGNED __attribute__((aligned(64)))
 #define EACH(i, count) _Pragma("omp simd") for (int64_t i = 0; i < (count); i++)
 #define BY_HALVES _Pragma("GCC unroll 4") for (int half = LANES / 2; half; half /= 2) for (int j = 0; j < half; j++)
 #define PARTIAL(type, field, part) ((type *)(data[SCRATCH] + (((part) * g->units + unit) * FIELDS + (field)) * 8 * SLOTS))

@@ -15,7 +15,7 @@ _BYTES_PER_NANOSECOND = 16
 def loop_nest(site: Site, cores: Cores) -> Launch:
     node, (nest, geometry, faults, in_place, cost) = site.node, lower_to_loops(site)
     has_sweeps = bool(nest.has_rows and schedule(nest, keeps=KEPT).kept)
-    arrangement = arranged(nest, geometry, cores.threads, has_sweeps=has_sweeps)
+    arrangement = arranged(nest, geometry, cores.threads, has_sweeps=has_sweeps, cost=cost)
     rendered = render(nest, arrangement.form, len(node.inputs) + len(node.outputs))
     moved = sum(value.spec.nbytes for value in (*node.reads, *node.outputs))
     elements = geometry.row_count * geometry.row_length
