@@ -69,6 +69,7 @@ def _quantize(x: np.ndarray, scale: np.ndarray, dtype: str) -> np.ndarray:
 _RNG = np.random.default_rng(0)
 _SPELLED: dict[str, Callable[..., Any]] = {
     "as_float": lambda x: x.astype(np.result_type(x, np.float16)),
+    "bitcast": lambda x, dtype: x.copy().view(dtype),
     "dequantize": lambda x, scale: x * scale,
     "einsum": lambda operands, subscripts: np.einsum(subscripts, *operands, optimize=True),
     "gather_nd": lambda x, indices: x[tuple(indices.T)],

@@ -47,7 +47,7 @@ def calls_of(op: Op, side: int) -> list[OpCall]:
 
 
 def dtypes_of(op: Op) -> list[str]:
-    if op.name.startswith("bitwise"):
+    if op.name.startswith(("bitwise", "gcd")):
         return ["int32", "int64"]
     return [each for each in _DTYPES.get(op.name, _MAIN_DTYPES) if each in op.dtypes]
 
@@ -125,6 +125,7 @@ _CALLS: dict[str, Callable[[int], Any]] = {
     "astype": lambda n: [call(Given((n, n)), to) for to in ("float16", "int16", "float64")],
     "attention": lambda n: [call(*[Given((1, 8, n // 4, 64))] * 3)],
     "batch_norm": lambda n: [call(_images(n), *[Given((16,))] * 4)],
+    "bitcast": lambda n: [call(Given((n, n)), "uint8")],
     "clip": lambda n: [call(Given((n, n)), 0, 1)],
     "conv": lambda n: [call(_images(n), Given((16, 16, k, k))) for k in (1, 3)],
     "conv_transpose": lambda n: [call(_images(n // 2), Given((16, 16, 4, 4)), stride=2)],

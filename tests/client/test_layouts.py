@@ -142,13 +142,6 @@ def test_a_layout_is_found_past_a_shape_that_depends_on_data(unfused, assert_sam
     assert_same(square(unfused.put(A)).numpy(), A[A > 15].reshape(3, 3).T * 2)
 
 
-@pytest.mark.parametrize("order", "AK")
-def test_reading_in_the_order_of_memory_is_refused(yard, order):
-    for method in yard.put(A).ravel, yard.put(A).flatten:
-        with pytest.raises(TypeError, match="order"):
-            method(order)
-
-
 def test_an_array_larger_than_memory_has_a_layout(yard):
     def function(a):
         return np.may_share_memory(b := a.T + 1, b.ravel()) or b

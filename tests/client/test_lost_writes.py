@@ -61,16 +61,6 @@ def test_rows_are_copied_and_swapped_in_every_other_way(run, assert_same):
         lambda x: np.random.default_rng(0).permuted(ROWS, out=x),
         lambda x: np.random.default_rng(0).random(out=x),
         lambda x: np.random.default_rng(0).standard_normal(out=x),
-        lambda x: np.copyto(x, 1),
-        lambda x: np.put(x, 0, 1),
-        lambda x: np.putmask(x, ROWS > 1, 1),
-        lambda x: np.place(x, ROWS > 1, 1),
-        lambda x: np.put_along_axis(x, np.zeros((1, 2), int), 1, 0),
-        lambda x: np.fill_diagonal(x, 1),
-        lambda x: np.nan_to_num(x, copy=False),
-        lambda x: np.add.at(x, 0, 1),
-        lambda x: np.concatenate([ROWS[3:], ROWS[:3]], out=x),
-        lambda x: np.dot(ROWS, np.ones((2, 2)), out=x),
         lambda x: ROWS.dot(np.ones((2, 2)), out=x),
         lambda x: ROWS.cumsum(0, out=x),
         lambda x: ROWS.take([0] * 6, 0, out=x),
@@ -84,6 +74,29 @@ def test_a_write_into_an_argument_is_refused(yard, write):
     with pytest.raises((TypeError, ValueError)):
         write(x)
     np.testing.assert_array_equal(x, ROWS)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: np.copyto(x, 1),
+        lambda x: np.put(x, 0, 1),
+        lambda x: np.putmask(x, ROWS > 1, 1),
+        lambda x: np.place(x, ROWS > 1, 1),
+        lambda x: np.put_along_axis(x, np.zeros((1, 2), int), 1, 0),
+        lambda x: np.fill_diagonal(x, 1),
+        lambda x: np.nan_to_num(x, copy=False),
+        lambda x: np.add.at(x, 0, 1),
+        lambda x: np.concatenate([ROWS[3:], ROWS[:3]], out=x),
+        lambda x: np.dot(ROWS, np.ones((2, 2)), out=x),
+    ],
+)
+def test_a_function_that_dispatches_writes_into_its_argument(unfused, write):
+    x = unfused.put(expected := np.where(ROWS == 3, np.nan, ROWS))
+    column = x[:, 1]
+    write(x), write(expected)
+    np.testing.assert_array_equal(x, expected)
+    np.testing.assert_array_equal(column, expected[:, 1])
 
 
 @pytest.mark.parametrize("dtype", [None, np.float32])

@@ -5,7 +5,8 @@ import operator
 import numpy as np
 import pytest
 
-from opyard._array.ufuncs import _REDUCTIONS, _UFUNCS
+from opyard._array.ufunc_methods import REDUCTIONS
+from opyard._array.ufuncs import _UFUNCS
 from support.ops_ways import OPS
 from support.oracles import UFUNCS
 
@@ -55,7 +56,8 @@ def test_a_ufunc_matches_numpy(run, assert_same, name):
     ufunc = UFUNCS[name]
     tried = 0
     for x in (FLOATS, SPECIAL, INTEGERS.astype(np.int32)):
-        args = [x, x.T if name == "matmul" else x[::-1]][: ufunc.nin]
+        other = {"matmul": x.T, "vecmat": x.T, "ldexp": INTEGERS}.get(name, x[::-1])
+        args = [x, other][: ufunc.nin]
         try:
             expected = ufunc(*args)
         except TypeError:
@@ -67,7 +69,7 @@ def test_a_ufunc_matches_numpy(run, assert_same, name):
     assert tried
 
 
-@pytest.mark.parametrize("name", sorted(_REDUCTIONS))
+@pytest.mark.parametrize("name", [each.__name__ for each in REDUCTIONS])
 def test_a_ufunc_reduces(run, assert_same, name):
     def function(x):
         reduce = getattr(np, name).reduce

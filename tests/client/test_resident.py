@@ -20,7 +20,7 @@ def ids_on(engine):
 def test_an_array_describes_itself_without_a_round_trip(any_yard, rest):
     w, before = any_yard.put(X), any_yard.traffic
     assert (w.shape, w.dtype, w.device, len(w)) == ((2, 3), np.float32, "cpu", 2)
-    assert repr(w) == str(w) == f"{w}" == f"Array(float32[2,3], device='cpu', id={w.id!r})"
+    assert repr(w) == f"Array(float32[2,3], device='cpu', id={w.id!r})"
     assert any_yard.traffic == before
     assert rest.get(f"/v1/tensors/{w.id}").json()["data"] == X.ravel().tolist()
 

@@ -29,7 +29,7 @@ def test_a_ufunc_resolves_dtypes_as_it_does_in_numpy(unfused, name):
     ufunc, found, expected = TAKEN[name], {}, {}
     cases = [(each,) * ufunc.nin for each in DTYPES] + PAIRS * (ufunc.nin == 2)
 
-    arrays = {each: unfused.put(np.ones(2, each)) for each in DTYPES}
+    arrays = {each: unfused.put(np.ones((2, 2), each)) for each in DTYPES}
     for case in cases:
         with contextlib.suppress(TypeError):
             resolved = ufunc.resolve_dtypes((*map(np.dtype, case), *[None] * ufunc.nout))

@@ -164,6 +164,7 @@ LARGE_CALLS = {
     "svd": lambda dtype: oblongs(dtype, full_matrices=False),
     "svdvals": oblongs,
     "astype": lambda dtype: [call(Spec((N,), dtype), to) for to in ("int16", "bfloat16")],
+    "bitcast": lambda dtype: [call(Spec((N,), dtype), to) for to in ("int32", "bool")],
     "where": lambda dtype: [call(Spec((N,), "bool"), *[Spec((N,), dtype)] * 2)],
     "concat": lambda dtype: [call([Spec((N // 64, 64), dtype)] * 2, axis=1)],
     "update_slice": lambda dtype: [call(Spec((N,), dtype), Spec((N - 1,), dtype), [slice(1, N)])],

@@ -283,6 +283,7 @@ ORACLES = {
     "topk": Oracle(_topk, refuses="c"),
     "reciprocal": Oracle(_reciprocal, complex_ulps=4),
     "astype": Oracle(_astype, widens=False),
+    "bitcast": Oracle(lambda x, dtype: x.copy().view(dtype), widens=False),
     "as_weak": Oracle(np.copy),
     "require": Oracle(lambda x, *_, **__: x.astype(bool), widens=False),
     "as_float": Oracle(lambda x: x.astype(special.log1p(x).dtype), widens=False),

@@ -1,33 +1,44 @@
 """`Array`: NumPy's operators, methods and protocols over a `Symbol`."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from opyard._array import memory
 from opyard._array.functions import call_function
+from opyard._array.functions.creation import TAKING_LIKE, made_like
+from opyard._array.functions.shapes import flatten
 from opyard._array.functions.table import checked_order
 from opyard._array.indexing import get_item, set_item
+from opyard._array.iteration import Flat, ReadAhead
 from opyard._array.layout_inference import with_layout
+from opyard._array.lenses import LENSES
 from opyard._array.namespace.module import REVISIONS, TRACED
+from opyard._array.operands import require_castable
+from opyard._array.outputs import store
 from opyard._array.symbol import (
     RECORDING,
     Stored,
     Symbol,
     Tracer,
+    View,
     apply,
     copied_from,
     ghost_of,
     is_scalar,
+    is_view,
     lineage,
+    link,
     spec_of,
     value_of,
     xp,
 )
-from opyard._array.ufuncs import call_ufunc, store
+from opyard._array.ufuncs import call_ufunc
 from opyard._array.writes import write, writes_to, writing
 from opyard._core.dlpack import CPU, exported
-from opyard._core.dtypes import DType, NDArray
+from opyard._core.dtypes import DType, NDArray, as_dtype
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.sbp import Sharding, checked_placement
 from opyard._core.spec import Shape
@@ -77,7 +88,7 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
 class Array(Symbol):
     """An array that lives on a server, or stands for one while a function is traced.
 
-    NumPy's operators, methods, indexing, ufuncs and common functions work on it.
+    NumPy's operators, methods, indexing, ufuncs and functions work on it.
     """
 
     __slots__ = ()
@@ -86,6 +97,10 @@ class Array(Symbol):
     @property
     def shape(self) -> Shape:
         return spec_of(self).shape
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        memory.set_shape(self, shape)
 
     @property
     def dtype(self) -> DType:
@@ -106,6 +121,45 @@ class Array(Symbol):
     @property
     def itemsize(self) -> int:
         return self.dtype.itemsize
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Those that NumPy would give it. The server may keep it in another order."""
+        return memory.strides_of(self)
+
+    @property
+    def flags(self) -> memory.Flags:
+        return memory.Flags(self)
+
+    @property
+    def base(self) -> Any:
+        return lineage(self)[0] if is_view(self, exactly=True) else None
+
+    @property
+    def flat(self) -> Flat:
+        return Flat(self)
+
+    @flat.setter
+    def flat(self, values: Any) -> None:
+        Flat(self)[:] = values
+
+    @property
+    def real(self) -> Any:
+        return call_function(np.real, (self,), {})
+
+    @real.setter
+    def real(self, values: Any) -> None:
+        self[...] = memory.complex_of(values, self.imag, self) if self.dtype.kind == "c" else values
+
+    @property
+    def imag(self) -> Any:
+        return call_function(np.imag, (self,), {})
+
+    @imag.setter
+    def imag(self, values: Any) -> None:
+        if self.dtype.kind != "c":
+            raise InvalidType("A real array has no imaginary part to set.")
+        self[...] = memory.complex_of(self.real, values, self)
 
     @property
     def id(self) -> str:
@@ -147,6 +201,10 @@ class Array(Symbol):
 
     def numpy(self) -> NDArray:
         """Download a copy."""
+        return self._download("Converting it to NumPy")
+
+    def to_numpy(self) -> NDArray:
+        """As `numpy`, by the name that Matplotlib and xarray look for."""
         return self._download("Converting it to NumPy")
 
     def to_device(self, device: str, *, stream: None = None) -> "Array":
@@ -259,13 +317,32 @@ class Array(Symbol):
     def tolist(self) -> Any:
         return self._download("tolist()", _KEEP_AN_ARRAY).tolist()
 
+    def tobytes(self, order: Any = "C") -> bytes:
+        ordered = self if order == "C" else flatten(self, order)
+        return ordered._download("tobytes()").tobytes()
+
+    def tofile(self, *args: Any, **kwargs: Any) -> None:
+        self._download("tofile()").tofile(*args, **kwargs)
+
+    def dump(self, file: Any) -> None:
+        self._download("dump()").dump(file)
+
+    def dumps(self) -> bytes:
+        return self._download("dumps()").dumps()
+
+    def __str__(self) -> str:
+        """Its values, if NumPy would print them all."""
+        has_data = isinstance(self._value, Stored) and RECORDING.get() is None
+        is_shown = has_data and self.size <= np.get_printoptions()["threshold"]
+        return str(self._download("Printing it")) if is_shown else repr(self)
+
     def __repr__(self) -> str:
         if isinstance(self._value, Stored):
             return f"Array({spec_of(self)}, device={self.device!r}, id={self.id!r})"
         return f"Array({spec_of(self)}, traced)"
 
     def __format__(self, spec: str) -> str:
-        return format(self._download("Formatting it", _KEEP_AN_ARRAY), spec) if spec else repr(self)
+        return format(self._download("Formatting it", _KEEP_AN_ARRAY), spec) if spec else str(self)
 
     def __copy__(self, _: object = None) -> Any:
         return self.copy("K")
@@ -280,8 +357,17 @@ class Array(Symbol):
             raise InvalidType("A 0-d array has no len().")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator["Array"]:
-        return (self[index] for index in range(len(self)))
+    def __iter__(self) -> Iterator[Any]:
+        """As in NumPy, a vector gives scalars. Those of a resident one are downloaded in blocks."""
+        rows = range(len(self))
+        if RECORDING.get() or not isinstance(self._value, Stored):
+            return map(self.__getitem__, rows)
+        if self.ndim == 1:
+            return map(ReadAhead(self).__getitem__, rows)
+        return map(self.__getitem__, rows) if self._sharding else _Row.all_of(self)
+
+    def __reversed__(self) -> Iterator[Any]:
+        return iter(self[::-1])
 
     def __getitem__(self, key: Any) -> "Array":
         result: Array = get_item(self, key)
@@ -295,6 +381,8 @@ class Array(Symbol):
     def __array_function__(
         self, function: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
+        if function in TAKING_LIKE:
+            return made_like(self, function, args, kwargs)
         return call_function(function, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -338,12 +426,23 @@ class Array(Symbol):
     diagonal, trace = _method(np.diagonal), _method(np.trace)
     argpartition, searchsorted = _method(np.argpartition), _method(np.searchsorted)
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
-    real, imag = property(_method(np.real)), property(_method(np.imag))
+    put = _method(np.put)
 
-    def astype(self, dtype: Any, order: str = "K", *, copy: bool = True, **options: Any) -> Any:
+    def astype(
+        self,
+        dtype: Any,
+        order: str = "K",
+        casting: str = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+        *,
+        device: str | None = None,
+    ) -> Any:
         """As `numpy.ndarray.astype`."""
-        cast = call_function(np.astype, (self, dtype), {"copy": copy, **options})
-        if (order := checked_order(order, "astype")) == "K":
+        if casting != "unsafe":
+            require_castable(self.dtype, as_dtype(dtype), casting)
+        cast = call_function(np.astype, (self, dtype), {"copy": copy, "device": device})
+        if (order := checked_order(order)) == "K":
             return cast
         if cast is self:
             flags = ghost_of(self).flags
@@ -354,19 +453,43 @@ class Array(Symbol):
     def copy(self, order: str = "C") -> Any:
         """As `numpy.ndarray.copy`."""
         copy = copied_from(self, xp.copy(self))
-        if checked_order(order, "copy") == "C":
+        if checked_order(order) == "C":
             return copy
         return with_layout(copy, np.copy, (self,), {"order": order})
 
-    def reshape(self, *shape: Any, order: str = "C") -> Any:
-        return call_function(np.reshape, (self, shape[0] if len(shape) == 1 else shape, order), {})
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return call_function(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
+
+    def resize(self, *shape: Any, refcheck: bool = True) -> None:
+        memory.resize(self, shape)
+
+    def view(self, dtype: Any = None) -> Any:
+        return memory.viewed_as(self, dtype)
+
+    def byteswap(self, inplace: bool = False) -> Any:
+        swapped = memory.byteswapped(self)
+        if not inplace:
+            return with_layout(swapped, np.copy, (self,), {"order": "A"})
+        self[...] = swapped
+        return self
+
+    def setflags(self, write: bool | None = None) -> None:
+        if write is not None:
+            self.flags.writeable = write
+
+    def choose(self, *choices: Any, **options: Any) -> Any:
+        return call_function(
+            np.choose, (self, choices[0] if len(choices) == 1 else choices), options
+        )
+
+    def compress(self, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        return call_function(np.compress, (condition, self, *args), kwargs)
 
     def transpose(self, *axes: Any) -> Any:
         return xp.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
 
     def flatten(self, order: str = "C") -> Any:
-        ordered = self if checked_order(order, "flatten", "CF") == "C" else self.T
-        return xp.reshape(xp.copy(ordered), -1)
+        return flatten(self, order)
 
     def conj(self) -> Any:
         return np.conjugate(self) if self.dtype.kind == "c" else self
@@ -376,9 +499,38 @@ class Array(Symbol):
     def fill(self, value: Any) -> None:
         self[...] = value
 
-    def sort(self, axis: int = -1, kind: str | None = None) -> None:
+    def sort(self, axis: int = -1, *args: Any, **kwargs: Any) -> None:
         with writing(self):
-            write(self, xp.sort(self, axis=axis))
+            write(self, call_function(np.sort, (self, operator.index(axis), *args), kwargs))
+
+    def partition(self, kth: Any, axis: int = -1, *args: Any, **kwargs: Any) -> None:
+        with writing(self):
+            given = (self, kth, operator.index(axis), *args)
+            write(self, call_function(np.partition, given, kwargs))
+
+
+class _Row(Array):
+    """A view that iteration gives. The server takes it when an op first reads it, and a download
+    comes with those of the next rows."""
+
+    __slots__ = ("_at", "_rows")
+    _at: int
+    _rows: ReadAhead
+
+    @classmethod
+    def all_of(cls, array: Array) -> Iterator[Array]:
+        rows, described = ReadAhead(array), array._value.released(array.shape[1:])
+        for at in range(len(array)):
+            row = cls(array._backend, described)
+            row._rows, row._at = rows, at
+            link(row, View(array, xp.slice, LENSES["slice"], ((at,),), {}, None))
+            yield row
+
+    def _download(self, action: str, advice: str = _RETURN_IT) -> NDArray:
+        base = self._rows.array if hasattr(self, "_rows") else None
+        if RECORDING.get() or self._view is None or self._view.base is not base:
+            return super()._download(action, advice)
+        return np.array(self._rows[self._at])
 
 
 class _Uniform(Array):

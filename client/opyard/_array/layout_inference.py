@@ -32,23 +32,43 @@ def _like(a: Any, *_: Any, order: Any = "K", shape: Any = None, **__: Any) -> An
     return np.empty_like(a, order=order, shape=lengths)
 
 
-def _reduce(a: Any, axis: Any = None, *_: Any, keepdims: bool = False, **__: Any) -> Any:
-    return np.sum(a, axis, keepdims=keepdims)
+def _reduce(
+    a: Any, axis: Any = None, *_: Any, keepdims: bool = False, where: Any = True, **__: Any
+) -> Any:
+    return np.sum(a, axis, keepdims=keepdims, where=where)
 
 
-_IN_C_ORDER = frozenset({np.repeat, np.take, np.searchsorted, np.isin, np.histogram})
+def _first(index: Any) -> Any:
+    """The first element, as the same kind of index."""
+    return slice(1) if isinstance(index, slice) else 0 if np.size(index) == 1 else [0, 0]
+
+
+_IN_C_ORDER = frozenset(
+    {np.repeat, np.take, np.compress, np.searchsorted, np.digitize, np.isin, np.interp, np.resize}
+    | {np.histogram, np.histogram2d, np.histogramdd, np.cov, np.corrcoef, np.polyfit}
+)
 """Whatever they are given, the arrays that they make are."""
 _REORDERING = frozenset(
     {_index, np.einsum, np.argwhere, np.diagonal, np.linalg.diagonal, np.take_along_axis}
+    | {np.delete, np.cross}
+    | {np.quantile, np.percentile, np.nanquantile, np.nanpercentile}
 )
 """Their results may be out of C order even if all their arguments are in it."""
+_AS_SPELLED = frozenset(
+    {np.apply_along_axis, np.apply_over_axes, np.unique, np.linspace, np.geomspace, np.logspace}
+    | {np.block, np.unravel_index, np.ravel_multi_index, np.lib.stride_tricks.sliding_window_view}
+)
+"""Our code for them moves the axes that NumPy's does, and so has given their layouts already."""
 _SUBSTITUTES: dict[Function, Function] = {
     **dict.fromkeys((np.zeros_like, np.ones_like, np.empty_like, np.full_like), _like),
     np.reshape: lambda a, shape, order="C", **_: np.empty((2,) * np.size(shape), order=order),
-    **dict.fromkeys((np.var, np.std, np.average), _reduce),
+    **dict.fromkeys((np.var, np.std, np.nanvar, np.nanstd, np.average), _reduce),
     np.pad: lambda array, *_, **__: np.pad(array, 1),
-    np.partition: lambda a, kth, axis=-1: np.partition(a, 0, axis),
-    np.argpartition: lambda a, kth, axis=-1: np.argpartition(a, 0, axis),
+    np.piecewise: lambda x, *_, **__: np.empty_like(x),
+    np.delete: lambda arr, obj, axis=None: np.delete(arr, _first(obj), axis),
+    np.insert: lambda arr, obj, values, axis=None: np.insert(arr, 0, 0, axis),
+    np.partition: lambda a, kth, axis=-1, *_, **__: np.partition(a, 0, axis),
+    np.argpartition: lambda a, kth, axis=-1, *_, **__: np.argpartition(a, 0, axis),
 }
 """For the functions whose other arguments would not suit a short array."""
 
@@ -59,11 +79,13 @@ def with_layout(
     """Give the new arrays in `result` the layouts of those that NumPy's `function` gives."""
     is_open = function in _REORDERING or _any_reordered(args)
     if kwargs and not is_open:
-        is_open = "order" in kwargs or _any_reordered(kwargs.values())
-    if not is_open and isinstance(result, Symbol) and result._layout is None:
+        is_open = "order" in kwargs or "axes" in kwargs or _any_reordered(kwargs.values())
+    if not is_open and isinstance(result, Symbol) and not (result._layout or result._view):
+        return result
+    if function in _AS_SPELLED:
         return result
     for output, each in enumerate(result if isinstance(result, _LISTS) else (result,)):
-        if not isinstance(each, Symbol) or not (is_open or each._layout is not None):
+        if not isinstance(each, Symbol) or not (is_open or each._layout is not None or each._view):
             continue
         if each._view is None or each._view.lens is not ONE_WAY:
             if _is_related(each, (*args, *kwargs.values())):
@@ -161,6 +183,8 @@ def _inferred(
     function, args = _SUBSTITUTES.get(function, function), tuple(map(_shortened, args))
     if not kwargs and _HASHABLE.issuperset(map(type, args)):
         return _ask_numpy_once(function, args, output, ndim)
+    if isinstance(kwargs.get("where"), _LISTS):
+        kwargs = {**kwargs, "where": np.asarray(kwargs["where"])}
     options = {name: _shortened(each) for name, each in kwargs.items()}
     return _ask_numpy(function, args, output, ndim, **options)
 
@@ -223,7 +247,7 @@ def _ask_numpy(
     shorts = [each for group in listed for each in group if isinstance(each, _Short)]
     if all(len(each.shape) <= _MOST_AXES for each in shorts) and ndim <= _MOST_AXES:
         # It fails if some argument holds a length, as a list of numbers does.
-        with contextlib.suppress(*NUMPY_ERRORS), np.errstate(all="ignore"):
+        with contextlib.suppress(*NUMPY_ERRORS, ArithmeticError), np.errstate(all="ignore"):
             found = function(*map(made, args), **{name: made(x) for name, x in kwargs.items()})
             found = found[output] if isinstance(found, _LISTS) else found
             if np.ndim(found) == ndim:

@@ -108,8 +108,8 @@ class Stored(abc.ABC):
         """`view` has just been taken from this array."""
 
     @abc.abstractmethod
-    def released(self) -> "Stored":
-        """One that describes the same array, but does not keep it on the server."""
+    def released(self, shape: Shape | None = None) -> "Stored":
+        """One that describes the same array, or a view of this shape, but keeps nothing there."""
 
     @abc.abstractmethod
     def update(self, op: str, shape: Shape, args: Sequence[Any]) -> None:
@@ -149,6 +149,8 @@ class Family:
     """After `x[i] = x[j]`: the count of writes, `i` and `j`; and what `x[i]` was."""
     resident_views: "weakref.WeakValueDictionary[int, Symbol] | None" = None
     """By `id`: those that have been taken on the server since the last write."""
+    views: "weakref.WeakValueDictionary[int, Symbol] | None" = None
+    """By `id`: all of them."""
     guessed: tuple[Any, ...] = ()
     """Lengths whose hints decided whether a reshape is a view. That matters only to a write, which
     therefore fixes them."""
@@ -387,10 +389,16 @@ def _traced_back(symbol: Symbol) -> tuple[list[tuple[Symbol, View]], NDArray | N
 
 
 def ghost_of(symbol: Symbol) -> NDArray:
-    """An array with the strides that NumPy would give `symbol`. Its pages are never touched."""
-    if symbol._layout is _AS_VIEWED and (found := _traced_back(symbol)[1]) is not None:
-        return found
+    """An array with the order that NumPy would give `symbol`. Its pages are never touched."""
+    if symbol._layout is _AS_VIEWED:
+        return strided_ghost(symbol)
     return ghost_array(spec_of(symbol).shape, _own_layout(symbol))
+
+
+def strided_ghost(symbol: Symbol) -> NDArray:
+    """One that also has the gaps of a slice."""
+    found = _traced_back(symbol)[1]
+    return ghost_array(spec_of(symbol).shape, _own_layout(symbol)) if found is None else found
 
 
 def numpy_layout(symbol: Symbol) -> Layout | None:
@@ -451,6 +459,9 @@ def link(symbol: Symbol, view: View) -> None:
     """Record how `symbol` was just taken from its base, so that each sees the other's writes."""
     symbol._view, symbol._family = view, view.base._family
     symbol._seen = symbol._family.writes
+    if symbol._family.views is None:
+        symbol._family.views = weakref.WeakValueDictionary()
+    symbol._family.views[id(symbol)] = symbol
     if isinstance(view.base._value, Stored):
         view.base._value.note_view(symbol)
         symbol._family.note_view(symbol)

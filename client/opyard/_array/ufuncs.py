@@ -1,21 +1,23 @@
 """NumPy's and SciPy's ufuncs. Each calls the op of its name, unless it is spelled here."""
 
 import contextlib
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from opyard._array import ufunc_methods
+from opyard._array.composed_ufuncs import COMPOSED
 from opyard._array.keys import has_spec
 from opyard._array.layout_inference import with_layout
+from opyard._array.namespace.manipulation import flattened
 from opyard._array.namespace.products import vecdot
+from opyard._array.operands import as_arrays, as_operand, cast
+from opyard._array.outputs import store, writing_to
 from opyard._array.symbol import Symbol, as_array, promotable_of, spec_of, xp
-from opyard._array.writes import write, writing
 from opyard._core.dlpack import imported
-from opyard._core.dtypes import FLOAT32, DType, as_dtype, name_of, resolve, widened
-from opyard._core.errors import InvalidType, InvalidValue, UnknownOp, from_numpy
-from opyard._core.lengths import is_supposed, may_equal
+from opyard._core.dtypes import DType, as_dtype, resolve
+from opyard._core.errors import NUMPY_ERRORS, InvalidType, InvalidValue, UnknownOp, from_numpy
 
 _RENAMED = {
     "absolute": "abs",
@@ -28,77 +30,101 @@ _RENAMED = {
     "arctan2": "atan2",
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
 }
-
-
-def _as_float(ufunc: np.ufunc, x: Any) -> Any:
-    return _cast_for_loop(ufunc, [x])[0]
-
-
 _UFUNCS: dict[str, Callable[..., Any]] = {
     **{name: xp[op] for name, op in _RENAMED.items()},
-    "rint": lambda x: xp.round(_as_float(np.rint, x)),
-    "fabs": lambda x: xp.abs(_as_float(np.fabs, x)),
-    "deg2rad": lambda x: _as_float(np.deg2rad, x) * (math.pi / 180),
-    "rad2deg": lambda x: _as_float(np.rad2deg, x) * (180 / math.pi),
+    **COMPOSED,
+    "round": xp.round,
     "matmul": xp.matmul,
     "vecdot": vecdot,
     "divmod": lambda a, b: (xp.floor_divide(a, b), xp.remainder(a, b)),
     "fmax": lambda a, b: xp.where(np.isnan(a), b, xp.where(np.isnan(b), a, xp.maximum(a, b))),
     "fmin": lambda a, b: xp.where(np.isnan(a), b, xp.where(np.isnan(b), a, xp.minimum(a, b))),
 }
-_ALIASES = {"radians": "deg2rad", "degrees": "rad2deg", "round": "rint"}
-_UFUNCS |= {alias: _UFUNCS[name] for alias, name in _ALIASES.items()}
-_REDUCTIONS = {
-    "add": "sum",
-    "multiply": "prod",
-    "maximum": "max",
-    "minimum": "min",
-    "logical_and": "all",
-    "logical_or": "any",
-}
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], **kwargs: Any) -> Any:
-    out, *others = kwargs.pop("out", (None,))
-    if others:
-        raise InvalidType(f"{ufunc.__name__}(out=...) is not supported on an opyard.Array.")
-    with writing(out) if isinstance(out, Symbol) else contextlib.nullcontext():
-        result = _call(ufunc, method, inputs := tuple(map(imported, inputs)), out, **kwargs)
-    if out is not None:
-        return result
-    return with_layout(
-        result, ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs
-    )
+    inputs, outs = tuple(map(imported, inputs)), kwargs.pop("out", None)
+    try:
+        if outs is not None:
+            return _call_into(outs, ufunc, method, inputs, **kwargs)
+        result = _call(ufunc, method, inputs, **kwargs)
+    except NUMPY_ERRORS as error:
+        raise from_numpy(error) from None
+    if method != "__call__":
+        return with_layout(result, getattr(ufunc, method), inputs, kwargs)
+    kwargs.pop("where", None)
+    return with_layout(result, ufunc, inputs, kwargs)
 
 
-def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], out: Any, **kwargs: Any) -> Any:
+def _call_into(
+    outs: tuple[Any, ...], ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], **kwargs: Any
+) -> Any:
+    where, casting, fixed_axes = True, "unsafe", None
+    if method in ("__call__", "outer"):
+        where, casting = kwargs.get("where", True), kwargs.get("casting", "same_kind")
+        fixed_axes = sum(np.ndim(x) > 1 for x in inputs) if ufunc is np.matmul else 0
+    with writing_to(outs[0]), writing_to(outs[-1]):
+        if not any(isinstance(each, Symbol) for each in inputs):
+            inputs = (as_arrays(inputs[0], *outs)[0], *inputs[1:])
+        results = _call(ufunc, method, inputs, **kwargs)
+        stored = tuple(
+            x
+            if out is None
+            else store(x, out, ufunc.__name__, where, casting, fixed_axes=fixed_axes)
+            for x, out in zip(results if len(outs) > 1 else [results], outs, strict=True)
+        )
+    return stored if len(outs) > 1 else stored[0]
+
+
+def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], **kwargs: Any) -> Any:
+    if method == "outer":
+        a, b = map(as_operand, inputs)
+        inputs = a.reshape(a.shape + (1,) * b.ndim), b
+    elif method != "__call__":
+        return getattr(ufunc_methods, method)(ufunc, *inputs, **kwargs)
+    return _elementwise(ufunc, list(inputs), **kwargs)
+
+
+def _elementwise(
+    ufunc: np.ufunc,
+    operands: list[Any],
+    *,
+    dtype: Any = None,
+    signature: Any = None,
+    casting: Any = None,
+    where: Any = True,
+    order: str = "K",
+    subok: bool = True,
+    **core_axes: Any,
+) -> Any:
+    """Where `where` is false, NumPy leaves a new result undefined, so here it is computed too."""
     name = ufunc.__name__
-    # With no `out`, NumPy leaves the elements that `where` skips undefined.
-    where = kwargs.pop("where", True) if method == "__call__" and out is not None else True
-    if method == "reduce" and name in _REDUCTIONS:
-        options = {key: value for key, value in kwargs.items() if key != "dtype" or value}
-        result = xp[_REDUCTIONS[name]](*inputs, **{"axis": 0, **options})
-    elif method not in ("__call__", "outer"):
-        raise _unsupported(f"{name}.{method}")
-    elif unknown := kwargs.keys() - {"dtype"}:
-        raise InvalidType(f"{name}({min(unknown)}=...) is not supported on an opyard.Array.")
-    else:
-        operands = list(inputs)
-        if method == "outer":
-            a, b = map(as_array, inputs)
-            operands = [a.reshape(a.shape + (1,) * b.ndim), b]
-        if (dtype := kwargs.get("dtype")) is not None:
-            operands = _cast_for_loop(ufunc, operands, as_dtype(dtype))
-        elif getattr(np, name, None) is not ufunc:  # the ops promote as NumPy's own ufuncs do
-            is_typed = all(map(has_spec, operands))
-            operands = (
-                _cast_for_loop(ufunc, operands) if is_typed else list(map(xp.as_float, operands))
-            )
-        result = _UFUNCS[name](*operands) if name in _UFUNCS else _by_its_op(ufunc, operands)
-    if out is None:
-        return result
-    core_axes = sum(np.ndim(each) > 1 for each in inputs) if name == "matmul" else 0
-    return store(result, out, name, where, fixed_axes=None if method == "reduce" else core_axes)
+    if dtype is not None:
+        signature = (None,) * ufunc.nin + (as_dtype(dtype),) * ufunc.nout
+    if signature is not None or casting is not None or name in COMPOSED:
+        operands = _cast_for_loop(ufunc, operands, signature, casting)
+    elif getattr(np, name, None) is not ufunc:  # the ops promote as NumPy's own ufuncs do
+        is_typed = all(map(has_spec, operands))
+        operands = _cast_for_loop(ufunc, operands) if is_typed else list(map(xp.as_float, operands))
+    if core_axes:
+        return _along_axes(ufunc, list(map(as_array, operands)), **core_axes)
+    return _UFUNCS[name](*operands) if name in _UFUNCS else _by_its_op(ufunc, operands)
+
+
+def _along_axes(
+    ufunc: np.ufunc, operands: list[Any], axes: Any = None, axis: int = -1, keepdims: bool = False
+) -> Any:
+    """For a ufunc of vectors or matrices, such as `matmul`, that lie along other axes."""
+    if axes is None:
+        axes = [axis] * ufunc.nin
+    if len(axes) < ufunc.nin:
+        raise InvalidValue(f"axes has an entry for each operand of {ufunc.__name__}.")
+    *given, own = list(map(flattened, (*axes, ())))[: ufunc.nin + 1]
+    pairs = zip(operands, given, strict=True)
+    result = ufunc(*(np.moveaxis(x, core, range(-len(core), 0)) for x, core in pairs))
+    if keepdims:
+        return np.expand_dims(result, own or axis)
+    return np.moveaxis(result, range(-len(own), 0), own) if own else result
 
 
 def _by_its_op(ufunc: np.ufunc, operands: list[Any]) -> Any:
@@ -106,60 +132,31 @@ def _by_its_op(ufunc: np.ufunc, operands: list[Any]) -> Any:
     if ufunc.signature is None and ufunc.__name__.isidentifier():
         with contextlib.suppress(UnknownOp):
             return xp[ufunc.__name__](*operands)
-    raise _unsupported(ufunc.__name__)
+    raise InvalidType(f"The ufunc {ufunc.__name__} is not supported on an opyard.Array.")
 
 
-def _unsupported(name: str) -> InvalidType:
-    return InvalidType(f"The ufunc {name} is not supported on an opyard.Array.")
-
-
-def _cast_for_loop(ufunc: np.ufunc, operands: list[Any], result: DType | None = None) -> list[Any]:
-    """NumPy picks the ufunc's loop: with `dtype=`, the one that gives that `result`."""
-    given = [promotable_of(each) for each in operands]
+def _cast_for_loop(
+    ufunc: np.ufunc, operands: list[Any], signature: Any = None, casting: Any = None
+) -> list[Any]:
+    """NumPy picks the ufunc's loop, among those that have the dtypes in `signature`."""
+    if isinstance(signature, str):
+        signature = tuple(signature.replace("->", ""))
+    wanted = signature or (None,) * ufunc.nargs
+    fixed = {at: as_dtype(each) for at, each in enumerate(wanted) if each is not None}
 
     def rule(types: list[Any]) -> tuple[DType, ...]:
-        wanted = (None,) * ufunc.nin + (None if result is None else types.pop(),) * ufunc.nout
-        return ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), signature=wanted)
+        named = dict(zip(fixed, types[ufunc.nin :], strict=True))
+        return ufunc.resolve_dtypes(
+            (*types[: ufunc.nin], *[None] * ufunc.nout),
+            signature=tuple(map(named.get, range(len(wanted)))),
+            casting=casting or "same_kind",
+        )
 
-    try:
-        dtypes = resolve(given if result is None else [*given, result], rule)
-    except TypeError as error:
-        raise from_numpy(error) from None
+    dtypes = resolve([*map(promotable_of, operands), *fixed.values()], rule)
     return [_cast(each, dtype) for each, dtype in zip(operands, dtypes, strict=False)]
 
 
 def _cast(operand: Any, dtype: DType) -> Any:
     if not isinstance(operand, Symbol):
         return np.asarray(operand, dtype)
-    spec = spec_of(operand)
-    return xp.astype(operand, dtype) if spec.weak or spec.dtype != dtype else operand
-
-
-def store(result: Symbol, out: Any, name: str, where: Any = True, *, fixed_axes: int | None) -> Any:
-    """Write a result to `out`, under NumPy's rules for `out=` and `+=`. Its last `fixed_axes` do
-    not broadcast, and with None no axis does."""
-    if not isinstance(out, Symbol):
-        raise InvalidType(
-            f"The result of {name} on an opyard.Array cannot be written to a NumPy array. "
-            "Write `a = a + b` for `a += b`, or make `a` with np.zeros_like of an Array."
-        )
-    source, target = spec_of(result), spec_of(out)
-    kinds = (widened(source.dtype), FLOAT32 if widened(target.dtype) == FLOAT32 else target.dtype)
-    if not np.can_cast(*kinds, casting="same_kind"):
-        raise InvalidType(
-            f"The {name_of(source.dtype)} result of {name} cannot be written to "
-            f"{name_of(target.dtype)}. Cast it with astype."
-        )
-    ours, theirs = (each.shape[::-1][:fixed_axes] for each in (source, target))
-    if source.ndim > target.ndim or not may_equal(ours, theirs):
-        raise InvalidValue(f"The result of {name}, {source}, does not fit in {target}.")
-    if is_supposed((source.shape, target.shape)):  # which are compared once they are known
-        result = xp.update_slice(out, result, ())
-    elif source.shape != target.shape:
-        result = xp.broadcast_to(result, target.shape)
-    if source.dtype != target.dtype:
-        result = xp.astype(result, target.dtype)
-    if where is not True:
-        result = xp.where(xp.broadcast_to(where, target.shape), result, out)
-    write(out, result)
-    return out
+    return xp.astype(operand, dtype) if spec_of(operand).weak else cast(operand, dtype)

@@ -44,6 +44,8 @@ class AsyncArray(Array):
         """Without the id, which a view may have to ask the server for."""
         return f"AsyncArray({self._value.spec}, device={self.device!r})"
 
+    __str__ = __repr__
+
 
 class AsyncJitted(Jitted):
     __call__ = awaitable(Jitted.__call__)

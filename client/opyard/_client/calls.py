@@ -110,9 +110,10 @@ class Resident(Stored):
         if self._get_again and isinstance(view._value, Resident):
             view._value.recover_by(functools.partial(_taken_again, weakref.ref(view)))
 
-    def released(self) -> "Resident":
+    def released(self, shape: Shape | None = None) -> "Resident":
         released = copy.copy(self)
         released.is_released, released._collected = True, collections.deque()
+        released.spec = self.spec if shape is None else Spec(shape, self.spec.dtype)
         return released
 
     def update(self, op: str, shape: Shape, args: Sequence[Any]) -> None:

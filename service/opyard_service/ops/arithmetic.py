@@ -7,7 +7,7 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._core.dtypes import FLOAT16, REALS, DType, kind_of
+from opyard._core.dtypes import FLOAT16, INTEGERS, REALS, DType, kind_of
 from opyard._core.spec import Spec
 from opyard_service.ir.rules import each_part
 from opyard_service.ops.common import (
@@ -54,6 +54,16 @@ INLINE {real} magnitude{f}({real} real, {real} imag) {
   const {real} ratio = choose{f}(a + b == 0, 0, choose{f}(a > b, b, a) / large);
   const {real} size = large * sqrt{f}(multiply_add{f}(ratio, ratio, 1));
   return choose{f}((a == INFINITY) | (b == INFINITY), INFINITY, size);
+}
+"""
+_EUCLID = """
+INLINE uint64_t euclid(uint64_t a, uint64_t b) {
+  while (b) {
+    const uint64_t rest = a % b;
+    a = b;
+    b = rest;
+  }
+  return a;
 }
 """
 
@@ -166,6 +176,19 @@ elementwise(
     helpers=_DIVISION,
     costly=True,
     gradient=on_wide_floats(lambda g, out, x1, x2: (g, -g * (x1 // x2))),
+)
+elementwise(
+    "gcd",
+    "The greatest common divisor.",
+    np.gcd,
+    {
+        "i": "euclid({0} < 0 ? -(uint64_t){0} : {0}, {1} < 0 ? -(uint64_t){1} : {1})",
+        "u": "euclid({0}, {1})",
+    },
+    helpers=_EUCLID,
+    dtypes=INTEGERS,
+    costly=True,
+    no_grad=True,
 )
 elementwise(
     "abs",

@@ -16,10 +16,10 @@ from opyard._core.dtypes import (
     name_of,
     widened,
 )
-from opyard._core.errors import InvalidType, OutOfRange
+from opyard._core.errors import InvalidValue, OutOfRange
 from opyard._core.spec import Spec
 from opyard._core.wire.tensors import fitted
-from opyard_service.ir.rules import Fault, Map, each_part
+from opyard_service.ir.rules import AxisRule, Fault, Map, all_but, each_part
 from opyard_service.ops.common import (
     BUILTINS,
     broadcast_axes,
@@ -142,19 +142,35 @@ def astype_samples(dtype: DType) -> Iterator[Sample]:
     yield sample(Spec((0, 3), dtype), "float64")
 
 
-@BUILTINS.op(
-    internal=True, no_grad=True, axis_rule=broadcast_axes, workspace_rule=elementwise_workspace
-)
+@BUILTINS.op(no_grad=True, workspace_rule=lambda call, _: call.out.size * (call.out.dtype == bool))
 def bitcast(x: Spec, dtype: DType) -> Spec:
-    """The same bits as another dtype of that width. Any byte but 0 is a true bool."""
-    if x.dtype.itemsize != dtype.itemsize:
-        raise InvalidType(f"{name_of(x.dtype)} and {name_of(dtype)} differ in width.")
-    return Spec(x.shape, dtype)
+    """The same bytes as another dtype. If that has another width, the last axis gets another
+    length. Any byte but 0 is a true bool."""
+    if x.dtype.itemsize == dtype.itemsize:
+        return Spec(x.shape, dtype)
+    if not x.shape or (row := x.shape[-1] * x.dtype.itemsize) % dtype.itemsize:
+        raise InvalidValue(f"The last axis of {x} is no whole number of {name_of(dtype)}.")
+    return Spec((*x.shape[:-1], row // dtype.itemsize), dtype)
 
 
 @bitcast.reference
 def bitcast_reference(xp: Any, x: Any, *, out: Any, dtype: DType) -> None:
-    out[...] = x != 0 if kind_of(dtype) == "b" else x.view(dtype)
+    if out.size:
+        data = x.reshape(-1).view(np.uint8)
+        out[...] = (data != 0 if kind_of(dtype) == "b" else data.view(dtype)).reshape(out.shape)
+
+
+@bitcast.axes
+def bitcast_axes(call: Call) -> AxisRule:
+    x, is_resized = call[0], call[0].dtype.itemsize != call.out.dtype.itemsize
+    return AxisRule((all_but(x, *[x.ndim - 1] * is_resized),))
+
+
+@bitcast.samples
+def bitcast_samples(dtype: DType) -> Iterator[Sample]:
+    for target in ("uint8", "int32", "uint64"):
+        yield sample(Spec((5, 24), dtype), target)
+    yield sample(Spec((0, 8), dtype), "float32")
 
 
 # Weak numbers come with the request, so they are checked before they go to a GPU.

@@ -10,9 +10,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from opyard._array.functions.table import FUNCTIONS, implements
 from opyard._array.namespace import linalg, products
 from opyard._array.namespace.linalg import adjoint
-from opyard._array.symbol import Symbol, as_array, xp
+from opyard._array.operands import as_arrays
+from opyard._array.symbol import as_array, xp
 from opyard._core.dtypes import FLOAT64, kind_of, result_type
 from opyard._core.errors import InvalidMatrix, InvalidValue
+from opyard._core.lengths import may_equal
 
 _NOT_GIVEN: Any = object()
 
@@ -63,11 +65,9 @@ def _matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any 
 
 @implements(np.linalg.lstsq)
 def _lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
-    """The residuals' shape depends on the rank, so this reads one number."""
-    if not isinstance(a, Symbol):
-        a = b.__array_namespace__().asarray(a, device=b.device)
-    b = as_array(b)
-    if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
+    """The residuals' shape depends on the rank."""
+    a, b = as_arrays(a, b)
+    if a.ndim != 2 or b.ndim not in (1, 2) or not may_equal(a.shape[:1], b.shape[:1]):
         raise InvalidMatrix(f"The shapes {a.shape} and {b.shape} do not make a system.")
     dtype = result_type(*(x.dtype if kind_of(x.dtype) in "fc" else FLOAT64 for x in (a, b)))
     u, values, vh = linalg.svd(a.astype(dtype), full_matrices=False)
@@ -76,13 +76,27 @@ def _lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
     counted, columns = linalg.significant(a, values, rcond), b[:, None] if b.ndim == 1 else b
     x = adjoint(vh) / xp.where(counted, values, math.inf) @ (adjoint(u) @ columns)
     rank, residuals = xp.sum(counted, dtype="int32"), xp.sum(abs(columns - a @ x) ** 2, axis=0)
-    has_residuals = len(a) > len(x) and rank == len(x)
-    return (
-        x[:, 0] if b.ndim == 1 else x,
-        residuals if has_residuals else residuals[:0],
-        rank,
-        values,
-    )
+    has_residuals = (rank == a.shape[1]) & (a.shape[0] > a.shape[1])
+    residuals = residuals[: xp.where(has_residuals, residuals.size, 0)]
+    return x[:, 0] if b.ndim == 1 else x, residuals, rank, values
+
+
+@implements(np.linalg.tensorinv)
+def _tensorinv(a: Any, ind: int = 2) -> Any:
+    if ind < 1:
+        raise InvalidValue(f"ind must be positive, and is {ind}.")
+    rows, columns = a.shape[:ind], a.shape[ind:]
+    return linalg.inv(a.reshape(math.prod(columns), -1)).reshape(*columns, *rows)
+
+
+@implements(np.linalg.tensorsolve)
+def _tensorsolve(a: Any, b: Any, axes: Any = None) -> Any:
+    a, b = as_arrays(a, b)
+    if axes is not None:
+        a = np.moveaxis(a, axes, range(-len(axes), 0))
+    if a.size != (size := math.prod(shape := a.shape[b.ndim - a.ndim :])) ** 2:
+        raise InvalidMatrix(f"The shapes {a.shape} and {b.shape} do not make a square system.")
+    return linalg.solve(a.reshape(size, size), b.ravel()).reshape(shape)
 
 
 @implements(np.linalg.norm)
@@ -145,4 +159,3 @@ FUNCTIONS[np.linalg.eigh] = lambda a, UPLO="L": linalg.eigh(_as_lower(a, UPLO))
 FUNCTIONS[np.linalg.eigvalsh] = lambda a, UPLO="L": linalg.eigvalsh(_as_lower(a, UPLO))
 FUNCTIONS[np.linalg.matrix_power] = lambda a, n: linalg.matrix_power(a, n)
 FUNCTIONS[np.linalg.solve] = lambda a, b: linalg.solve(a, b)
-FUNCTIONS[np.cross] = lambda a, b, axis=-1: linalg.cross(a, b, axis=axis)

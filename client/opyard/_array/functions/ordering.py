@@ -1,4 +1,4 @@
-"""NumPy's functions that sort and select."""
+"""NumPy's functions that sort and search."""
 
 import functools
 from typing import Any
@@ -6,33 +6,67 @@ from typing import Any
 import numpy as np
 
 from opyard._array.functions.table import FUNCTIONS, implements
-from opyard._array.namespace import searching, sets
+from opyard._array.namespace import searching
+from opyard._array.operands import as_arrays, as_operand, cast, listed, require, sample_of
 from opyard._array.symbol import as_array, xp
-from opyard._core.errors import InvalidValue
+from opyard._core.dtypes import INT64
+from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.lengths import may_equal
 
 
-def _ordering(op: str, a: Any, axis: int | None = -1, kind: Any = None, stable: Any = None) -> Any:
+def _ordering(
+    op: str,
+    a: Any,
+    axis: int | None = -1,
+    kind: Any = None,
+    *,
+    order: Any = None,
+    stable: Any = None,
+) -> Any:
     """Every sort is stable, which satisfies any `kind`."""
+    np.sort([], kind=kind, order=order, stable=stable)  # which checks them
     return xp[op](a.ravel()) if axis is None else xp[op](a, axis=axis)
 
 
-def _partitioning(op: str, a: Any, kth: Any, axis: int | None = -1) -> Any:
+def _partitioning(
+    op: str,
+    a: Any,
+    kth: Any,
+    axis: int | None = -1,
+    kind: str = "introselect",
+    *,
+    order: Any = None,
+) -> Any:
     """A sorted row is partitioned at every position, which serves a list of them."""
+    np.partition([0], 0, kind=kind, order=order)  # type: ignore[call-overload]
     if isinstance(kth, int | np.integer):
         return xp[op](a.ravel(), kth=kth) if axis is None else xp[op](a, axis=axis, kth=kth)
-    ordered = _ordering(op, a, axis)
+    ordered, kth = _ordering(op, a, axis), as_operand(kth)
     length = ordered.shape[axis or 0]
-    positions = np.atleast_1d(kth).tolist()
-    if any(not -length <= each < length for each in positions):
-        raise InvalidValue(f"kth={kth} is out of bounds for an axis of length {length}.")
+    require((kth >= -length) & (kth < length), InvalidValue("kth is out of bounds for its axis."))
     return ordered
 
 
-@implements(np.take_along_axis)
-def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
-    if axis is None:
-        return xp.take_along_axis(np.ravel(arr), indices)
-    return xp.take_along_axis(arr, indices, axis=axis)
+@implements(np.lexsort)
+def _lexsort(keys: Any, axis: int = -1) -> Any:
+    """Each sort is stable, so it leaves ties in the order of the keys before."""
+    if not (keys := as_arrays(*listed(keys))):
+        raise InvalidType("lexsort takes one key or more.")
+    if not all(may_equal(each.shape, keys[0].shape) for each in keys):
+        raise InvalidValue("The keys of lexsort have one shape.")
+    if not keys[0].ndim:
+        return xp.zeros_like(keys[0], dtype=INT64)
+    order = xp.argsort(keys[0], axis)
+    for key in keys[1:]:
+        order = xp.take_along_axis(
+            order, xp.argsort(xp.take_along_axis(key, order, axis), axis), axis
+        )
+    return order
+
+
+@implements(np.sort_complex)
+def _sort_complex(a: Any) -> Any:
+    return cast(xp.sort(a), np.sort_complex(sample_of(a)).dtype)
 
 
 @implements(np.searchsorted)
@@ -40,16 +74,8 @@ def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any
     return searching.searchsorted(as_array(a), as_array(v), side=side, sorter=sorter)
 
 
-@implements(np.isin)
-def _isin(
-    element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
-) -> Any:
-    return sets.isin(as_array(element), as_array(test_elements), invert=invert)
-
-
 FUNCTIONS.update(
     {
-        np.take: lambda a, indices, axis=None: xp.take(a, indices, axis=axis),
         np.sort: functools.partial(_ordering, "sort"),
         np.argsort: functools.partial(_ordering, "argsort"),
         np.partition: functools.partial(_partitioning, "sort"),

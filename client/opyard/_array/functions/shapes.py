@@ -1,7 +1,8 @@
-"""NumPy's functions that reshape, join, split and rearrange."""
+"""NumPy's functions that reshape, split and rearrange."""
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,26 +10,86 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opyard._array.functions.table import FUNCTIONS, checked_order, implements
 from opyard._array.keys import range_beside
+from opyard._array.layouts import Layout
 from opyard._array.lenses import RAVEL
 from opyard._array.namespace import manipulation
-from opyard._array.symbol import Symbol, as_array, following, is_view, lineage, with_lens, xp
-from opyard._core.dtypes import NDArray
-from opyard._core.errors import InvalidType, InvalidValue
-from opyard._core.lengths import hint, least
+from opyard._array.operands import as_operand, is_empty, memory_order
+from opyard._array.symbol import following, ghost_of, with_lens, xp
+from opyard._core.errors import InvalidAxis, InvalidValue
+from opyard._core.lengths import is_supposed, least
+
+
+def _in_order(a: Any, order: Any, taken: str) -> Any:
+    """A view whose C order is this order of `a`."""
+    if (order := checked_order(order, taken)) == "A":
+        order = "F" if ghost_of(a).flags.fnc else "C"
+    return a if order == "C" else xp.permute_dims(a, memory_order(a) if order == "K" else None)
 
 
 @implements(np.reshape)
-def _reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
-    if checked_order(order, "reshape", "CF") == "C":
+def _reshape(a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None) -> Any:
+    if (ordered := _in_order(a, order or "C", "CFA")) is a:
         return manipulation.reshape(a, shape, copy=copy)
     backwards = shape[::-1] if isinstance(shape, tuple | list) else np.ravel(shape)[::-1]
-    return xp.permute_dims(manipulation.reshape(xp.permute_dims(a), backwards, copy=copy))
+    return xp.permute_dims(manipulation.reshape(ordered, backwards, copy=copy))
 
 
 @implements(np.ravel)
-def _ravel(a: Any, order: str = "C") -> Any:
-    ordered = a if checked_order(order, "ravel", "CF") == "C" else xp.permute_dims(a)
-    return with_lens(xp.reshape(ordered, -1), RAVEL)
+def _ravel(a: Any, order: Any = "C") -> Any:
+    return with_lens(xp.reshape(_in_order(a, order or "C", "CFAK"), -1), RAVEL)
+
+
+def flatten(a: Any, order: Any = "C") -> Any:
+    return xp.reshape(xp.copy(_in_order(a, order or "C", "CFAK")), -1)
+
+
+@implements(np.resize)
+def _resize(a: Any, new_shape: Any) -> Any:
+    if is_empty(a.size):
+        return np.zeros_like(a, shape=new_shape)
+    size = math.prod(shape := manipulation.shape_from(new_shape))
+    return xp.take(a, range_beside(a, size) % a.size).reshape(shape)
+
+
+@implements(np.rollaxis)
+def _rollaxis(a: Any, axis: int, start: int = 0) -> Any:
+    axis, start = normalize_axis_index(axis, a.ndim), start + a.ndim * (start < 0)
+    if not 0 <= start <= a.ndim:
+        raise InvalidAxis(f"start is out of bounds for an array of {a.ndim} axes.")
+    return manipulation.moveaxis(a, axis, start - (axis < start))
+
+
+@implements(np.rot90)
+def _rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
+    if len(axes := normalize_axis_tuple(axes, m.ndim)) != 2:
+        raise InvalidValue(f"A rotation is in the plane of two axes, not {len(axes)}.")
+    flipped = manipulation.flip(m, axis=[(), axes[1], axes, axes[0]][k % 4])
+    return _swapaxes(flipped, *axes) if k % 2 else flipped
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def _sliding_window_view(
+    x: Any, window_shape: Any, axis: Any = None, *, writeable: bool = False
+) -> Any:
+    sizes = manipulation.shape_from(window_shape)
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim, None, True)
+    if len(sizes) != len(axes):
+        raise InvalidValue(f"window_shape has {len(sizes)} lengths, for {len(axes)} axes.")
+    windows = following("a sliding window", _windows, x, tuple(zip(axes, sizes, strict=True)))
+    # A window has the stride of its axis. They overlap, so that no reshape merges the two.
+    rank = [memory_order(x).index(at) for at in (*range(x.ndim), *axes)]
+    order = tuple(np.argsort(rank, kind="stable").tolist())
+    windows._layout = Layout(order, order[-1:] if order == tuple(range(len(order))) else ())
+    return windows
+
+
+def _windows(x: Any, windows: Sequence[tuple[int, int]]) -> Any:
+    for axis, size in windows:
+        if not is_supposed(length := x.shape[axis]) and length < size:
+            raise InvalidValue(f"A window of {size} does not fit in an axis of {length}.")
+        places = range_beside(x, length - size + 1)[:, None] + range_beside(x, size)
+        x = np.moveaxis(xp.take(x, places, axis=axis), axis + 1, -1)
+    return x if windows else xp.copy(x)
 
 
 @implements(np.swapaxes)
@@ -41,51 +102,30 @@ def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
     return xp.permute_dims(a, axes)
 
 
-def _at_least(ndim: int, a: Any) -> Any:
-    a = as_array(a)
+def at_least(ndim: int, a: Any) -> Any:
+    """With new axes in front."""
+    a = as_operand(a)
     return a if a.ndim >= ndim else a.reshape((1,) * (ndim - a.ndim) + a.shape)
 
 
-@implements(np.hstack)
-def _hstack(tup: Any) -> Any:
-    arrays = [_at_least(1, each) for each in tup]
-    return xp.concat(arrays, axis=0 if arrays[0].ndim == 1 else 1)
+def at_least_3d(a: Any) -> Any:
+    return a if (a := as_operand(a)).ndim >= 3 else at_least(2, a)[..., None]
 
 
-@implements(np.column_stack)
-def _column_stack(tup: Any) -> Any:
-    arrays = map(as_array, tup)
-    return xp.concat([a.reshape(-1, 1) if a.ndim < 2 else a for a in arrays], axis=1)
+def _for_each(function: Callable[[Any], Any], *arys: Any) -> Any:
+    return function(arys[0]) if len(arys) == 1 else tuple(map(function, arys))
 
 
-def _pad_widths(given: Any, ndim: int) -> NDArray:
-    """A pair for each axis. They are held as objects, since some may be symbolic."""
-    places = np.broadcast_to(hint(given), (ndim, 2))
-    flat = manipulation.flattened(given)
-    if places.dtype.kind not in "iu" or any(each < 0 for each in flat):
-        raise InvalidValue(f"pad_width takes integers that are not negative, not {given!r}.")
-    widths = np.fromiter(flat, object).reshape(np.shape(hint(given)))
-    return np.broadcast_to(widths, (ndim, 2))
+@implements(np.hsplit)
+def _hsplit(ary: Any, indices_or_sections: Any) -> Any:
+    return np.split(ary, indices_or_sections, int(ary.ndim > 1))
 
 
-@implements(np.pad)
-def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
-    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
-        raise InvalidType(f"numpy.pad(mode={mode!r}) is not supported on an opyard.Array.")
-    widths = _pad_widths(pad_width, array.ndim)
-    if np.isscalar(constant_values) or mode != "constant":
-        fill = np.asarray(constant_values).astype(array.dtype).item() if mode == "constant" else 0
-        return xp.pad(array, widths.ravel().tolist(), mode, fill)
-    # The op takes one number, known when it is planned.
-    fills = np.broadcast_to(as_array(constant_values), (array.ndim, 2))
-    array = xp.copy(array)
-    for axis in (at for at, pair in enumerate(widths) if any(pair)):
-        first, last = (
-            np.full_like(array, fill, shape=(*array.shape[:axis], n, *array.shape[axis + 1 :]))
-            for n, fill in zip(widths[axis], fills[axis], strict=True)
-        )
-        array = xp.concat([first, array, last], axis=axis)
-    return array
+@implements(np.vsplit)
+def _vsplit(ary: Any, indices_or_sections: Any) -> Any:
+    if ary.ndim < 2:
+        raise InvalidValue(f"vsplit needs two axes or more, not the shape {ary.shape}.")
+    return np.split(ary, indices_or_sections)
 
 
 @implements(np.array_split)
@@ -122,47 +162,32 @@ def _diag(v: Any, k: int = 0) -> Any:
         raise InvalidValue(f"diag takes a vector or a matrix, not the shape {v.shape}.")
     if v.ndim == 2:
         return _diagonal(v, k)
-    row = _pad(v, (max(k, 0), max(-k, 0)))
+    row = np.pad(v, (max(k, 0), max(-k, 0)))
     diagonal = v.__array_namespace__().eye(row.shape[0], k=k, dtype=bool, device=v.device)
     return xp.where(diagonal, row, False)
 
 
-def _size(a: Any, axis: Any = None) -> int:
-    axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
-    return math.prod(a.shape[at] for at in axes)
-
-
-@implements(np.may_share_memory)
-def _may_share_memory(a: Any, b: Any, /) -> bool:
-    if not (isinstance(a, Symbol) and isinstance(b, Symbol)):
-        return False
-    first, second = (lineage(x)[0] if is_view(x, exactly=True) else x for x in (a, b))
-    return first is second
-
-
 FUNCTIONS.update(
     {
-        np.shape: lambda a: a.shape,
-        np.ndim: lambda a: a.ndim,
-        np.size: _size,
         np.transpose: lambda a, axes=None: xp.permute_dims(a, axes),
         np.matrix_transpose: lambda x: xp.matrix_transpose(x),
         np.broadcast_to: lambda array, shape: xp.broadcast_to(array, shape),
         np.expand_dims: lambda a, axis: xp.expand_dims(a, axis),
         np.squeeze: lambda a, axis=None: xp.squeeze(a, axis),
-        np.atleast_1d: functools.partial(_at_least, 1),
-        np.atleast_2d: functools.partial(_at_least, 2),
+        np.atleast_1d: functools.partial(_for_each, functools.partial(at_least, 1)),
+        np.atleast_2d: functools.partial(_for_each, functools.partial(at_least, 2)),
+        np.atleast_3d: functools.partial(_for_each, at_least_3d),
+        np.flipud: lambda m: manipulation.flip(m, axis=0),
+        np.fliplr: lambda m: manipulation.flip(m, axis=1),
+        np.diagflat: lambda v, k=0: _diag(v.ravel(), k),
+        np.dsplit: lambda ary, indices_or_sections: np.split(ary, indices_or_sections, 2),
         np.moveaxis: lambda a, source, destination: manipulation.moveaxis(a, source, destination),
         np.flip: lambda m, axis=None: manipulation.flip(m, axis=axis),
         np.roll: lambda a, shift, axis=None: manipulation.roll(a, shift, axis=axis),
         np.tile: lambda A, reps: manipulation.tile(A, manipulation.flattened(reps)),
         np.repeat: lambda a, repeats, axis=None: manipulation.repeat(a, repeats, axis=axis),
         np.broadcast_arrays: manipulation.broadcast_arrays,
-        np.concatenate: lambda arrays, /, axis=0: manipulation.concat(arrays, axis=axis),
-        np.stack: lambda arrays, axis=0: manipulation.stack(arrays, axis=axis),
         np.unstack: manipulation.unstack,
-        np.append: lambda arr, values, axis=None: manipulation.concat([arr, values], axis=axis),
-        np.vstack: lambda tup: xp.concat([_at_least(2, each) for each in tup]),
         np.split: lambda ary, indices_or_sections, axis=0: list(
             xp.split(ary, indices_or_sections, axis=axis)
         ),

@@ -10,6 +10,7 @@ from opyard._array.namespace.dtypes import converted, result_type
 from opyard._array.namespace.manipulation import broadcast_arrays
 from opyard._array.namespace.module import Namespace
 from opyard._array.namespace.tables import MAIN
+from opyard._array.operands import first_array
 from opyard._array.symbol import Symbol, as_array, as_variable, is_scalar, shape_of, spec_of, xp
 from opyard._core.dlpack import imported
 from opyard._core.dtypes import FLOAT64, PYTHON_NUMBERS, as_dtype, as_ndarray, kind_of
@@ -41,7 +42,7 @@ def asarray(
         return result if result is obj else as_variable(with_layout(result, np.copy, (obj,), {}))
     if copy is False:
         raise InvalidValue("Data that is not on the server is copied, which copy=False forbids.")
-    if (first := _first_array(obj)) is not None:
+    if isinstance(obj, list | tuple) and (first := first_array(obj)) is not None:
         device = device or first.device
         return xp.stack([asarray(namespace, each, dtype=dtype, device=device) for each in obj])
     host = as_ndarray(np.asarray(imported(obj), _optional(dtype)))
@@ -50,15 +51,6 @@ def asarray(
 
 def _optional(dtype: Any) -> Any:
     return None if dtype is None else as_dtype(dtype)
-
-
-def _first_array(nested: Any) -> Any:
-    """Of lists in lists. NumPy would download each Array that it found there."""
-    if not isinstance(nested, list | tuple):
-        return None
-    others = (each for each in nested if type(each) not in PYTHON_NUMBERS)
-    found = (each if isinstance(each, Symbol) else _first_array(each) for each in others)
-    return next((each for each in found if each is not None), None)
 
 
 @MAIN.method

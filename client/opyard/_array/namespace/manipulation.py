@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opyard._array.namespace.tables import MAIN
+from opyard._array.operands import as_length
 from opyard._array.symbol import Stored, Symbol, as_array, as_variable, is_view, xp
 from opyard._core import spec
 from opyard._core.dtypes import INT64, kind_of
@@ -97,7 +98,8 @@ def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Any:
 @MAIN.function
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
     """A view for each position along `axis`."""
-    return tuple(moveaxis(x, axis, 0))
+    rows = moveaxis(x, axis, 0)
+    return tuple(rows[at] for at in range(len(rows)))
 
 
 @MAIN.function
@@ -133,6 +135,11 @@ def flattened(given: Any) -> list[Any]:
     return list(np.asarray(given).ravel().tolist())
 
 
+def shape_from(given: Any) -> Shape:
+    """Of one length or several."""
+    return spec.as_shape(list(map(as_length, flattened(given))))
+
+
 def _repeated(x: Any, lengths: Shape, counts: Shape, *, whole: bool) -> Any:
     """Along each axis, repeat either the whole of it or each element in its place."""
     if min(counts, default=0) < 0:
@@ -160,7 +167,7 @@ def counted_length(total: Any, counts: Any, refusal: str) -> Any:
     least = counts.min(initial=0)
     length = np.where(least < 0, least, total)
     if _is_traced(length):
-        return xp.broadcast_to(length, (length,)).shape[0]
+        return as_length(length)
     if (length := int(length)) < 0:
         raise InvalidValue(refusal.format(length))
     return length

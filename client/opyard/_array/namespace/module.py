@@ -5,6 +5,8 @@ import types
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from opyard._array.namespace.tables import FFT, LINALG, MAIN, SPECIAL
 from opyard._array.symbol import RECORDING, apply, as_variable
 from opyard._core.dtypes import NAMES, NDArray, as_dtype
@@ -15,6 +17,11 @@ TRACED = "traced"
 
 _CONSTANTS = {"e": math.e, "inf": math.inf, "nan": math.nan, "pi": math.pi, "newaxis": None}
 _ON_FIRST_USE = "bfloat16"
+_NUMPYS = """
+    cross cumprod cumsum einsum gradient lib nanargmax nanargmin nancumprod nancumsum nanmax nanmean
+    nanmedian nanmin nanprod nanquantile nanstd nansum nanvar pad quantile transpose
+"""
+"""These are not in the standard, but xarray looks for them here."""
 
 
 class Home(Protocol):
@@ -50,6 +57,8 @@ class Namespace(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name == _ON_FIRST_USE:
             return as_dtype(name)
+        if name in _NUMPYS.split():
+            return getattr(np, name)
         raise AttributeError(f"The namespace opyard.xp has no attribute {name!r}.")
 
     def __eq__(self, other: object) -> bool:

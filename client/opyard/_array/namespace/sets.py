@@ -73,8 +73,7 @@ def _among(x: Any, members: Any) -> Any:
     kinds = {kind_of(x.dtype), kind_of(members.dtype)}
     # A search needs an order, and uint64 beside a signed integer would be searched as floats.
     is_rounded = kinds == {"i", "u"} and kind_of(result_type(x, members)) == "f"
-    if "c" in kinds or is_rounded or not members.size:
+    if "c" in kinds or is_rounded:
         return xp.any(xp.equal(x[..., None], members), axis=-1)
-    members = np.sort(members)
-    places = xp.minimum(xp.searchsorted(members, x), members.size - 1)
-    return xp.equal(xp.take(members, places), x)
+    places = xp.searchsorted(members := np.sort(members), x)
+    return (places < members.size) & xp.equal(xp.take(np.pad(members, (0, 1)), places), x)

@@ -6,9 +6,8 @@ from typing import Any
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT64, INT64, DType, kind_of, widened
-from opyard_service.ir.builder import internal_call
+from opyard._core.errors import InvalidType
 from opyard_service.onnx.table.common import Header, adapts
-from opyard_service.ops.casts import bitcast
 from opyard_service.ops.common import cast, in_wide_floats
 
 _SAME_NAME = (
@@ -77,7 +76,9 @@ def cast_like(x: Array, like: Header, *, saturate: int = 1, round_mode: str = "u
 
 @adapts("BitCast")
 def bit_cast(x: Array, *, to: DType) -> Any:
-    return internal_call(bitcast, x, dtype=to)
+    if x.dtype.itemsize != to.itemsize:
+        raise InvalidType(f"{x.dtype} and {to} differ in width.")
+    return xp.bitcast(x, to)
 
 
 @adapts("Where", to="where")
