@@ -7,6 +7,7 @@ from numpy.linalg import LinAlgError
 import opyard
 from opyard._array.number import converted
 from opyard._array.symbol import RECORDING
+from opyard._core.errors import InvalidIndex
 
 X = np.arange(1.0, 5.0)
 
@@ -136,6 +137,7 @@ def test_the_trace_lists_what_its_nodes_can_raise(unfused):
             (lambda: 1 / t, [ZeroDivisionError]),
             (lambda: np.linalg.solve(np.eye(4) * t, x), [LinAlgError]),
             (lambda: require(t > 0, KeyError()), [KeyError]),
+            (lambda: unfused.ops.require(t > 0, kind="index"), [InvalidIndex]),
         ):
             count = len(failures)
             code()

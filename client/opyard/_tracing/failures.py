@@ -23,6 +23,9 @@ def failures_of(node: Node, schema: Schema, specs: Mapping[Ref, Spec]) -> Iterat
     and the best of other operands."""
     if schema.version:  # its body may do any of these
         yield from (*_PYTHONS, ValueError)
+    if node.op == "require":
+        given = dict(zip(("condition", "message", "kind"), node.args, strict=False), **node.kwargs)
+        yield BY_KIND.get(given.get("kind", "value"), InvalidValue)
     if node.op in _FACTORING:
         yield LinAlgError
     tensors = Node("", "", node.args[: len(schema.inputs)]).refs()

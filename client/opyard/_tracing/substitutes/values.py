@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opyard._array import operands
 from opyard._array.array import Array
 from opyard._array.keys import has_spec
 from opyard._array.number import Number, converted, type_of
@@ -85,8 +86,7 @@ def as_integer(value: Any) -> Any:
 
 def as_length(value: Any) -> Any:
     """An integer that several shapes can be seen to share. The server measures a traced one."""
-    count = as_integer(value)
-    return xp.zeros((count,), bool).shape[0] if isinstance(count, Array) else count
+    return operands.as_length(as_integer(value))
 
 
 def as_shape(shape: Any) -> tuple[Any, ...]:
@@ -95,10 +95,10 @@ def as_shape(shape: Any) -> tuple[Any, ...]:
     return tuple(map(as_integer, lengths))
 
 
-def of_lengths(function: Callable[..., Any], *operands: Any) -> Any:
+def of_lengths(function: Callable[..., Any], *numbers: Any) -> Any:
     """For symbolic numbers and plain ones. The client computes it again for each call."""
-    found = current_trace().lengths.computed(function, *operands)
-    return function(*map(plain, operands)) if found is NotImplemented else found
+    found = current_trace().lengths.computed(function, *numbers)
+    return function(*map(plain, numbers)) if found is NotImplemented else found
 
 
 def new_array(value: Any, dtype: Any = None) -> Any:
