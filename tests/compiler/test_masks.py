@@ -183,3 +183,13 @@ def test_a_gradient_takes_no_slope_from_outside_the_mask(yard):
 
     x = np.array([-1.0, 4, 0, 16])
     assert_same(yard.jit(opyard.grad(loss))(x), np.array([0, 0.25, 0, 0.125]))
+
+
+def test_masks_that_are_computed_alike_are_measured_once(yard):
+    def function(x):
+        return np.sort(x[x > 0]) + np.cumsum(x[x > 0])
+
+    x = np.arange(-3.0, 7)
+    found, steps = profiled(yard.using(fuse=False), function, x)
+    assert_same(found, function(x))
+    assert [step.op for step in steps].count("nonzero") == 1

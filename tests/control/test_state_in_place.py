@@ -111,3 +111,20 @@ def test_small_products_stay_in_c(yard, function):
     grown = growth(yard.url)
     np.testing.assert_allclose(np.asarray(compiled(*resident)), function(*arrays), 1e-13)
     assert grown("kernel_runs_total") < 12
+
+
+def sorted_prefixes(x):
+    def step(i, table):
+        table[i, : i + 1] = np.sort(x[: i + 1])
+        return table
+
+    return for_each(0, len(x), step, np.zeros_like(x, shape=(len(x), len(x))))
+
+
+@heavy
+@pytest.mark.cpu
+def test_a_step_that_python_runs_writes_in_place_too(yard):
+    x, grown = np.random.default_rng(0).random(60), growth(yard.url)
+    np.testing.assert_array_equal(yard.jit(sorted_prefixes)(x), sorted_prefixes(x))
+    assert grown("kernel_runs_total", op="sort") >= 59
+    assert grown("kernel_runs_total", op="copy") < 12

@@ -16,6 +16,7 @@ from opyard_service.compiler.plan import Argument, Place, Plan
 from opyard_service.compiler.variants import MAX_VARIANTS, HasPlan, attempts, best_of
 from opyard_service.devices.cpu.health import CompilerFailed
 from opyard_service.devices.memory.storage import Tensor
+from opyard_service.devices.overwriting import overwriting
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.sections import GuardFailed, Machine, Section, Sections
 from opyard_service.devices.steps import Seconds, Slots, Stage, reader
@@ -123,6 +124,8 @@ class Variants(Generic[V]):
                 plan = compiled(fixes=False)
             except Error:
                 plan = compiled(fixes=True)  # whose error has the call's lengths, and not symbols
+            with plan.guards.recording():
+                plan = overwriting(plan, step)
             return self._prepare(plan, context)
 
         try:

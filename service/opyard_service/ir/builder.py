@@ -44,6 +44,7 @@ from opyard_service.registry.snapshot import Snapshot
 
 MAX_VALUES = 500_000
 _LISTS = (list, tuple)
+_DEEPEST_COMPARED = 6
 
 
 class _CachedTrace(NamedTuple):
@@ -148,6 +149,18 @@ class Builder:
     def maker(self, value: Value) -> Node | None:
         self._looks += 1
         return self._makers.get(value)
+
+    def derivation(self, value: Value | None, depth: int = _DEEPEST_COMPARED) -> Hashable:
+        """Equal for values that the same calls have made, as are the masks of `x[x > 0] = 1 /
+        x[x > 0]`."""
+        if (
+            not (node := value and depth and self.maker(value))
+            or node.regions
+            or len(node.outputs) > 1
+            or len(node.inputs) > 3
+        ):
+            return value
+        return node.call, *(self.derivation(each, depth - 1) for each in node.inputs)
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Value]:
         """Call a function. Tensors are Values or Python numbers."""
@@ -277,7 +290,7 @@ class Builder:
     def _size(self, op: Op, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> Any:
         assert op.measure_rule is not None
         others = {name: value for name, value in attrs.items() if name != "size"}
-        key, level = (op, exact_repr(others), *inputs), self._levels[-1]
+        key, level = (op, exact_repr(others), *map(self.derivation, inputs)), self._levels[-1]
         self._looks += 1
         if key not in level.resolved:
             (size,) = self.trace(op.measure_rule, op.arrange(inputs), others)

@@ -24,8 +24,6 @@ from opyard_service.ir.value import Value
 from opyard_service.ops.common import broadcast_axes, cast
 from opyard_service.registry.op import Call, Op
 
-_DEEPEST_COMPARED = 8
-
 
 @dataclass(eq=False)
 class Selection(Deferred):
@@ -81,7 +79,7 @@ class _Attempt:
 
     def of(self, op: Op, args: list[Any], kwargs: dict[str, Any], differentiates: bool) -> Any:
         masks = [each.mask for each in self._selections]
-        if not all(self._are_alike(masks[0], each) for each in masks[1:]):
+        if len(set(map(self._builder.derivation, masks))) > 1:
             return ()
         match op.name, args:
             case "nonzero", [Value() as mask, None] if mask.spec.ndim == 1 and not kwargs:
@@ -147,16 +145,6 @@ class _Attempt:
         if found is None:
             return ()
         return [value_of(xp.reshape(cast(found, of_all.dtype), of_all.shape))]
-
-    def _are_alike(self, a: Value | None, b: Value | None, depth: int = 0) -> bool:
-        """As are the two masks of `x[x > 0] = 1 / x[x > 0]`."""
-        if a is b or a is None or b is None or depth == _DEEPEST_COMPARED:
-            return a is b
-        ours, theirs = self._builder.maker(a), self._builder.maker(b)
-        if not (ours and theirs and ours.call is theirs.call and len(ours.outputs) == 1):
-            return False
-        pairs = zip(ours.inputs, theirs.inputs, strict=True)
-        return all(self._are_alike(*pair, depth + 1) for pair in pairs)
 
 
 def _selections(arguments: Sequence[Any]) -> list[Selection]:

@@ -21,8 +21,8 @@ from opyard_service.codegen.outline import outline
 from opyard_service.codegen.scalars import braced
 from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.devices.cpu.calls import Calls, NativeCall
-from opyard_service.devices.cpu.overwriting import copies_left_out
 from opyard_service.devices.cpu.words import Function
+from opyard_service.devices.overwriting import shared_memory
 from opyard_service.devices.steps import Pointer, pointer
 from opyard_service.registry.launch import (
     Control,
@@ -107,8 +107,6 @@ class _Writer:
         self._functions: list[str] = []
         self._recipes: dict[int, Recipe] = {}
         self._nests = 0
-        self._aliases: dict[int, int] = {}
-        """For an output's slot, the input's that is the same memory."""
         self._lowered = {at: _lowered(plan.steps[at]) for at in span if _is_nest(plan.steps[at])}
         for at, lowered in self._lowered.items():
             if scratch := plan.steps[at].scratch:
@@ -268,12 +266,7 @@ class _Writer:
 
     def _recipe(self, index: int, step: Step) -> Iterator[str]:
         word = self._integer.append([0])
-        inputs, outputs = (
-            [(self._aliases.get(slot, slot), offset) for slot, offset in map(pointer, places)]
-            for places in (step.inputs, step.outputs)
-        )
-        shared = {new: old for new, old in step.launch.in_place if same(outputs[new], inputs[old])}
-        self._recipes[index] = Recipe(word, list(self._known), shared)
+        self._recipes[index] = Recipe(word, list(self._known), shared_memory(step))
         yield from self._stores(step.inputs)
         places = ", ".join(self._address(pointer(x)) for x in (*step.inputs, *step.outputs))
         arguments = f"{index}, (const Variants *)words[{word}], (char *[]){{{places}}}"
@@ -300,15 +293,12 @@ class _RecipeWriter(_Writer):
         if sum(map(len, self._levels)) > MOST_SYMBOLS:
             raise NeedsPython
         self._constants: dict[int, int] = {}
-        self._left_out: set[int] = set()
-        self._direct: dict[int, int] = {}
+        self._direct = {
+            place.slot: at
+            for at, place in enumerate(plan.outputs)
+            if place.slot < len(plan.arguments) or not (at in shared or same(place.spec.size, 1))
+        }
         """By slot, the outputs that are computed where the caller wants them."""
-        for at, place in enumerate(plan.outputs):
-            copies = copies_left_out(plan, shared[at], place.slot) if at in shared else set()
-            if copies is not None and not same(place.spec.size, 1):
-                self._left_out |= copies
-                self._direct[place.slot] = at
-                self._aliases[place.slot] = shared.get(at, place.slot)
 
     def written(self) -> Source:
         plan, integer, steps = self._plan, self._integer, self._plan.steps
@@ -336,9 +326,6 @@ class _RecipeWriter(_Writer):
             test = f"if (!({' && '.join(tests[level])})) {missed}"
             body += [*found, *integer.definitions[level], test, *memory[level], *lines]
         return self.source([*body, *results], [], self._constants)
-
-    def _step(self, index: int, step: Step) -> Iterable[str]:
-        return () if index in self._left_out else super()._step(index, step)
 
     def _measure(self, step: Step) -> Iterator[str]:
         (place,), measure = step.inputs, step.launch.run
@@ -392,7 +379,8 @@ def _failing(step: int, when: str, fault: int | str) -> str:
 
 def _is_nest(step: Step) -> bool:
     kernel = step.choice.kernel
-    return kernel is not None and kernel.is_built_in and kernel.name == "loops"
+    is_generated = kernel is not None and kernel.is_built_in and kernel.name == "loops"
+    return is_generated and isinstance(step.launch.run, Native)
 
 
 def _lowered(step: Step) -> LoweredNest:

@@ -1,16 +1,54 @@
-"""Whether a recipe's plan can compute an output in the memory of an input."""
+"""Having a recipe's plan compute an output in the memory of an input."""
+
+from dataclasses import replace
 
 from opyard._core.lengths import same
-from opyard_service.compiler.plan import Plan, Step
+from opyard._core.spec import spec_of_bytes
+from opyard_service.compiler.plan import Place, Plan, Step
+from opyard_service.devices.steps import pointer
 from opyard_service.ir.strides import is_contiguous
-from opyard_service.registry.launch import Control, Measure, View, outermost
+from opyard_service.registry.launch import Control, Launch, Measure, View, outermost
 
 
 class _Overwritten(Exception):
     """The input would be needed after it has changed."""
 
 
-def copies_left_out(plan: Plan, source: int, target: int) -> set[int] | None:
+def shared_memory(step: Step) -> dict[int, int]:
+    """For each output of a step that has the memory of an input, that input."""
+    pairs = step.launch.in_place
+    return {x: y for x, y in pairs if same(pointer(step.outputs[x]), pointer(step.inputs[y]))}
+
+
+def overwriting(plan: Plan, step: Step) -> Plan:
+    """A plan of that step's recipe, which leaves what outputs it can in its arguments' slots."""
+    if plan.measures or plan.host_slots:
+        return plan
+    for output, source in shared_memory(step).items():
+        target = plan.outputs[output].slot
+        if (copies := _copies_left_out(plan, source, target)) is not None:
+            plan = _with_one_slot(plan, source, target, copies)
+    return plan
+
+
+def _with_one_slot(plan: Plan, source: int, target: int, copies: set[int]) -> Plan:
+    def moved(place: Place) -> Place:
+        return place._replace(slot=source) if place.slot == target else place
+
+    steps = [
+        step._replace(
+            launch=Launch(View(0, step.outputs[0].strides)) if at in copies else step.launch,
+            inputs=[each and moved(each) for each in step.inputs],
+            outputs=list(map(moved, step.outputs)),
+        )
+        for at, step in enumerate(plan.steps)
+    ]
+    buffers = list(plan.buffers)
+    buffers[target - plan.first_buffer] = spec_of_bytes(0)
+    return replace(plan, steps=steps, buffers=buffers, outputs=list(map(moved, plan.outputs)))
+
+
+def _copies_left_out(plan: Plan, source: int, target: int) -> set[int] | None:
     """If these two slots can be the same memory: the steps that would copy it onto itself.
 
     The input must be whole until its last reader, and until the last measure, after which another
