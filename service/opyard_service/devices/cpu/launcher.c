@@ -33,17 +33,24 @@ typedef struct {
 typedef struct { _Atomic int64_t next LINE; int64_t end; } Share;
 
 typedef struct {
+  Task *task;
+  char *const *data;
+  const int64_t *params;
+  int threads;
+} Work;
+
+/* A cache line takes up to 100 ns from core to core, which is much of a short step. So the work lies
+   in the line that helpers watch, and they ask for the others all at once. */
+typedef struct {
   Scheduler scheduler;
   int size, threads; /* with the caller's: the most, and for the current step */
   int is_hired;
   double slice; /* the seconds after which a run pauses */
   _Atomic int arrived;
-  Task *task;
-  char *const *data;
-  const int64_t *params;
   _Atomic int inside LINE, fault; /* how many helpers are in the job, and OPEN while more may join */
   _Atomic int job LINE, sleepers, leader;
-  Steps behind;
+  Work work;
+  Steps behind LINE;
   int64_t status;
   Share shares[];
 } ThreadPool;
@@ -65,11 +72,13 @@ static void idle(unsigned looks) {
 }
 
 static void work(ThreadPool *t, int thread) {
-  for (int turn = 0; turn < t->threads; turn++) {
-    Share *share = &t->shares[(thread + turn) % t->threads];
+  const Work w = t->work;
+  __builtin_prefetch(w.data);
+  for (int turn = 0; turn < w.threads && (!turn || t->inside & OPEN); turn++) {
+    Share *share = &t->shares[(thread + turn) % w.threads];
     for (int64_t task; share->next < share->end && (task = share->next++) < share->end;) {
-      const int fault = t->task(t->data, t->params, task, thread);
-      for (int worst = t->fault; fault > worst && !atomic_compare_exchange_weak(&t->fault, &worst, fault);) {}
+      const int fault = w.task(w.data, w.params, task, thread);
+      for (int worst = 0; fault > worst && !atomic_compare_exchange_weak(&t->fault, &worst, fault);) {}
     }
   }
 }
@@ -87,10 +96,11 @@ static int next_job(ThreadPool *t, int last) {
 }
 
 static void join(ThreadPool *t, int thread) {
-  int inside = t->inside;
+  if (thread < t->size) __builtin_prefetch(&t->shares[thread], 1);
+  int inside = OPEN;
   while (inside & OPEN && !atomic_compare_exchange_weak(&t->inside, &inside, inside + 1)) {}
   if (!(inside & OPEN)) return;
-  if (thread < t->threads) work(t, thread);
+  if (thread < t->work.threads) work(t, thread);
   t->inside--;
 }
 
@@ -142,12 +152,13 @@ static int share(Scheduler *scheduler, Task *task, char *const *data, const int6
     for (int64_t each = 0; each < count; each++) fault = most(fault, task(data, params, each, 0));
     return fault;
   }
-  t->task = task, t->data = data, t->params = params, t->fault = 0;
   for (int i = 0; i < t->threads; i++) {
-    t->shares[i].next = count * i / t->threads;
+    atomic_store_explicit(&t->shares[i].next, count * i / t->threads, memory_order_relaxed);
     t->shares[i].end = count * (i + 1) / t->threads;
   }
-  t->inside = OPEN;
+  t->work = (Work){task, data, params, t->threads};
+  atomic_store_explicit(&t->fault, 0, memory_order_relaxed);
+  atomic_store_explicit(&t->inside, OPEN, memory_order_release);
   announce(t);
   work(t, 0);
   t->inside -= OPEN;

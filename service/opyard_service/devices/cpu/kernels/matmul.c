@@ -107,6 +107,11 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
   real *partial = scratch + p->height * p->copy_pitch;
   const int64_t left_pitch = p->copies ? p->copy_pitch : p->row_stride;
 
+  /* A loop that multiplies one row by the same weights finds their last panels in the L1 cache. */
+  static _Thread_local int was_forward;
+  const int is_forward = rows > 1 || (was_forward = !was_forward);
+  const int64_t last = first + (end - first - 1) / PANEL * PANEL;
+
   for (int64_t k = 0; k < p->k; k += DEPTH) {
     const int64_t depth = least(DEPTH, p->k - k);
     const int is_last = k + DEPTH >= p->k;
@@ -115,7 +120,8 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
     const real *lines = p->copies ? scratch : (const real *)left + k;
     /* Each tile fetches its part of the panel that comes next. */
     const int64_t wide = is_narrow(p->n) ? LANES : PANEL, pace = wide * sizeof(real) / ((rows + ROWS - 1) / ROWS);
-    for (int64_t column = first; column < end; column += PANEL) {
+    for (int64_t done = 0; first + done < end; done += PANEL) {
+      const int64_t column = is_forward ? first + done : last - done;
       const real *right = panels + column * p->k + k * wide;
       const real *next = column + PANEL < end ? right + PANEL * p->k
                          : is_last            ? right + depth * wide
@@ -135,7 +141,7 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
             .out_stride = p->n,
             .width = least(PANEL, p->n - column),
         };
-        if (is_last) expect_tile(data, &p->ending, corner + r * p->n + column, p->n);
+        if (is_last && rows > 1) expect_tile(data, &p->ending, corner + r * p->n + column, p->n);
         (is_narrow(p->n) ? multiply_narrow : multiply_wide)(&tile, rows - r);
       }
     }
