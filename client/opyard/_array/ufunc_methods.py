@@ -165,8 +165,7 @@ def _running(ufunc: np.ufunc, rows: Any) -> Any:
 
 def reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: int = 0, dtype: Any = None) -> Any:
     """Each result starts as the first element of its run, and `at` brings in the others."""
-    starts = as_operand(indices)
-    array = array if isinstance(array, Symbol) else as_arrays(array, starts)[0]
+    array, starts = as_arrays(array, indices)
     dtype = ufunc.reduceat(sample_of(array), [0], axis, dtype).dtype
     axis = normalize_axis_index(axis, array.ndim)
     if starts.ndim != 1:

@@ -20,10 +20,12 @@ from opyard._array.operands import (
     is_empty,
     require,
 )
-from opyard._array.symbol import promotable_of, shape_of, xp
-from opyard._core.dtypes import FLOAT64, kind_of, result_type
+from opyard._array.symbol import RECORDING, promotable_of, shape_of, xp
+from opyard._core.dtypes import FLOAT64, kind_of, result_type, widened
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.lengths import is_supposed, may_equal, most
+
+_MOST_FUSED_TAPS = 64
 
 
 @implements(np.diff)
@@ -181,13 +183,15 @@ def _correlated(a: Any, v: Any, mode: str) -> Any:
 
 
 def _slid(a: Any, v: Any) -> Any:
+    """In a trace the windows are fused into their sum, which for a short `v` beats `conv`."""
+    is_fused = RECORDING.get() is not None and type(v.size) is int and v.size <= _MOST_FUSED_TAPS
+    if is_fused or kind_of(a.dtype) not in "fc":
+        windows = np.lib.stride_tricks.sliding_window_view(cast(a, widened(a.dtype)), v.shape[0])
+        return cast(xp.sum(windows * v, axis=-1, dtype=windows.dtype), a.dtype)
     if kind_of(a.dtype) == "f":
         return xp.conv(a[None, None], v[None, None])[0, 0]
-    if kind_of(a.dtype) == "c":
-        real, imag = (_slid(x, v.real) + 1j * _slid(x, v.imag) for x in (a.real, a.imag))
-        return real + 1j * imag
-    windows = np.lib.stride_tricks.sliding_window_view(a, v.shape[0])
-    return xp.sum(windows * v, axis=-1, dtype=a.dtype)
+    real, imag = (_slid(x, v.real) + 1j * _slid(x, v.imag) for x in (a.real, a.imag))
+    return real + 1j * imag
 
 
 @implements(np.cov)

@@ -24,7 +24,7 @@ from opyard._array.symbol import Symbol, as_array, is_number, promotable_of, xp
 from opyard._array.updates import deferring
 from opyard._array.writes import write, writing
 from opyard._core.dtypes import INT64, kind_of, result_type
-from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.errors import InvalidIndex, InvalidType, InvalidValue
 from opyard._core.lengths import least, may_equal, same
 
 _MODES = ("raise", "wrap", "clip")
@@ -120,7 +120,10 @@ def put_cycled(a: Any, places: Any, values: Any) -> None:
 
 @implements(np.put)
 def _put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
-    put_cycled(_target(a, "put"), _by_mode(ind, a.size, mode), v)
+    places = _by_mode(ind, _target(a, "put").size, mode)
+    if is_empty(a.size) and not is_empty(places.size):
+        raise InvalidIndex("An empty array has no elements to replace.")
+    put_cycled(a, places, v)
 
 
 def _mask_for(a: Any, mask: Any) -> Any:

@@ -98,8 +98,9 @@ def _from_start(index: Any, length: int, most: int) -> Any:
 def _delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
     arr, axis = _along_one_axis(arr, axis, obj)
     length = arr.shape[axis]
-    if isinstance(obj, int) and not isinstance(obj, bool) and -length <= obj < length:
-        after = slice(obj % length + 1, None)
+    if isinstance(obj, int) and not isinstance(obj, bool):
+        require((obj >= -length) & (obj < length), InvalidIndex(f"{obj} is out of bounds."))
+        after = slice(0) if obj == -1 else slice(obj + 1, None)
         return xp.concat([arr[along(axis, slice(obj))], arr[along(axis, after)]], axis=axis)
     if first_array(obj) is None:
         return xp.take(arr, np.delete(np.arange(length), obj), axis=axis)

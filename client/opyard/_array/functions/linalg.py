@@ -71,8 +71,8 @@ def _lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
         raise InvalidMatrix(f"The shapes {a.shape} and {b.shape} do not make a system.")
     dtype = result_type(*(x.dtype if kind_of(x.dtype) in "fc" else FLOAT64 for x in (a, b)))
     u, values, vh = linalg.svd(a.astype(dtype), full_matrices=False)
-    if rcond is not None and rcond < 0:
-        rcond = float(np.finfo(dtype).eps)
+    if rcond is not None:  # which may be traced
+        rcond = rcond * (rcond >= 0) + float(np.finfo(dtype).eps) * (rcond < 0)
     counted, columns = linalg.significant(a, values, rcond), b[:, None] if b.ndim == 1 else b
     x = adjoint(vh) / xp.where(counted, values, math.inf) @ (adjoint(u) @ columns)
     rank, residuals = xp.sum(counted, dtype="int32"), xp.sum(abs(columns - a @ x) ** 2, axis=0)

@@ -61,6 +61,8 @@ def converted(x: Any, dtype: Any, device: str | None, *, copy: bool | None) -> A
 @MAIN.function
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Any:
     """Cast `x`. With `copy=False`, it is given back if nothing needs to change."""
+    if isinstance(x, np.ndarray) and RECORDING.get() is None:  # as xarray gives for a mask
+        return x.astype(dtype, copy=copy)
     return copied_from(x, converted(x, as_dtype(dtype), device, copy=copy or None))
 
 
