@@ -61,6 +61,13 @@ def test_random_graphs_compile(yard, build, first):
     build(gpu.jit(graph.function).explain(*graph.placed(yard)) for graph in graphs)
 
 
+def test_pythons_checked_arithmetic_compiles(yard, build):
+    def function(n):
+        return opyard.while_loop(lambda i: i < n, lambda i: (i + 1) * i - 2 // i, 2)
+
+    build([yard.using(device="cuda").jit(function).explain(opyard.Spec((), "int64"))])
+
+
 def test_bfloat16_compiles_for_a_gpu_that_has_no_instruction_for_it(yard, build):
     build([yard.using(device="cuda").explain("gelu", opyard.Spec((8,), "bfloat16"))], TURING)
 
