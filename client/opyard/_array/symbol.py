@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -80,8 +81,8 @@ class Tracer(abc.ABC):
         """If a call gets here and the flag is false, it raises a copy of `error`."""
 
     @abc.abstractmethod
-    def beside(self, value: Any) -> contextlib.AbstractContextManager[None]:
-        """Record calls where `value` was made, which may be outside the loop being traced."""
+    def note_retaken(self, view: "Symbol") -> None:
+        """It is about to be taken again, maybe in a loop outside which that value is no use."""
 
 
 class Stored(abc.ABC):
@@ -118,6 +119,9 @@ class Stored(abc.ABC):
 
 RECORDING: ContextVar[Backend | None] = ContextVar("recording", default=None)
 """The backend that is tracing in this thread. It takes every call, whatever the arguments."""
+
+CLOCK = itertools.count()
+"""Tells the arrays that a loop's step has made from those that were there before it."""
 
 _AS_VIEWED = Layout(())
 """The layout of a view that may be out of C order. It follows from its base's."""
@@ -172,6 +176,7 @@ class Symbol:
     __slots__ = (
         "__weakref__",
         "_backend",
+        "_born",
         "_family",
         "_is_variable",
         "_layout",
@@ -201,6 +206,7 @@ class Symbol:
         self._layout: Layout | PendingLayout | None = None
         self._family = Family(self._locks())
         self._seen = 0
+        self._born = next(CLOCK)
 
 
 def as_array(value: Any) -> Any:
@@ -282,7 +288,9 @@ def _at_home(symbol: Symbol) -> contextlib.AbstractContextManager[None]:
     """A view of a resident array stays resident, even while a function is traced."""
     if (backend := RECORDING.get()) is not symbol._backend:
         return recording(None)
-    return backend.beside(symbol._value) if isinstance(backend, Tracer) else recording(backend)
+    if isinstance(backend, Tracer):
+        backend.note_retaken(symbol)
+    return recording(backend)
 
 
 @contextlib.contextmanager

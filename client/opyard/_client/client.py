@@ -22,6 +22,7 @@ from opyard._core.errors import InvalidCall, InvalidValue, NoKernel, NotFound
 from opyard._core.reports import KernelInfo, Plan, Step, decode_plan
 from opyard._core.sbp import CLUSTER, checked_placement
 from opyard._core.schema import from_fields
+from opyard._core.spec import Spec
 from opyard._core.wire.tensors import decode_spec
 from opyard._tracing.jit import Jitted, Out
 from opyard._tracing.micro_batches import BatchArgs, MicroBatches
@@ -172,6 +173,9 @@ class Client(Publishing):
         if "." not in routable(name, "an array"):
             raise NotFound(f"There is no stored array {name!r}. A name is like team.vectors.")
         array = self._caller.get(name)
+        if isinstance(trace := RECORDING.get(), Trace) and trace.has_specs:  # so each call gets it
+            supply = functools.partial(self._caller.get, name)
+            array = Array(trace, trace.fresh_input(Spec(array.shape, array.dtype), supply))
         array._read_only = f"The stored array {name} cannot be written to. Write to a copy."
         return array
 

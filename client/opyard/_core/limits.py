@@ -28,7 +28,7 @@ class Limits:
     rank: int = limit(MAX_RANK, "Axes of a tensor in a request.", max=MAX_RANK)
     graph_nodes: int = limit(100_000, "In a graph or a model.")
     # Python's stack must hold the deepest lists in each of the deepest graphs.
-    graph_nesting: int = limit(8, "Of graphs within graphs, as in a model's Ifs.", max=16)
+    graph_nesting: int = limit(16, "Of graphs within graphs, as in nested loops.", max=16)
     list_nesting: int = limit(40, "Of lists in an attribute, or in a node's arguments.", max=40)
     function_nesting: int = limit(32, "Of a model's functions that call one another.", max=128)
     name_length: int = limit(64, "Of each part of an op's or an array's name.", max=256)

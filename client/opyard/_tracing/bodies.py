@@ -1,7 +1,6 @@
 """Tracing a function once, for any shape, as the body of an op."""
 
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -19,6 +18,10 @@ from opyard._core.spec import Spec
 from opyard._core.wire.graphs import encode_graph
 from opyard._core.wire.literals import as_literal
 from opyard._tracing.captures import Capture
+from opyard._tracing.frontend.context import Context, NeedsInput
+from opyard._tracing.frontend.evaluation import evaluate
+from opyard._tracing.frontend.journal import changed_by
+from opyard._tracing.frontend.native import current
 from opyard._tracing.lengths import Lengths
 from opyard._tracing.lines import users_line
 from opyard._tracing.trace import Trace
@@ -26,6 +29,7 @@ from opyard._tracing.trace import Trace
 _INPUT_IS_READ_ONLY = (
     "The body of an op cannot write to its inputs. Write `a = a + b` for `a += b`."
 )
+_CAPTURE_IS_READ_ONLY = "The body of an op cannot write to an array that it captures."
 _UNREAD = Spec((), bool)
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _TESTS = ("isnan", "isinf", "isfinite", "signbit", "any", "all")
@@ -43,12 +47,6 @@ class Parameter(Number):
     def __init__(self, trace: Trace, name: str, default: Any) -> None:
         super().__init__(trace, AttributeRef(name))
         self._type = type(default)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """A body's `isinstance(axis, int)` takes the branch that it would for any real value."""
-        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("opyard.")
-        return Parameter if is_ours or self._type not in (bool, int, float, str) else self._type
 
     def _stored(self, action: str, advice: str = "") -> NoReturn:
         raise InvalidType(
@@ -120,6 +118,12 @@ class _Shapeless(Trace):
             self._masks.add(value_of(result))
         return result
 
+    def fresh_input(self, spec: Spec, supply: Callable[[], Any]) -> NoReturn:
+        raise InvalidType(
+            "The body of an op cannot draw from a generator. Take a seed as an input, and use "
+            "yard.ops.random_normal or its kin."
+        )
+
     def is_mask(self, value: Any) -> bool:
         return value in self._masks
 
@@ -128,7 +132,7 @@ class _Shapeless(Trace):
 
     def assign(self, root: Symbol, new: Symbol) -> None:
         if root._backend is not self:
-            raise InvalidType("The body of an op cannot write to an array that it captures.")
+            raise InvalidType(_CAPTURE_IS_READ_ONLY)
         super().assign(root, new)
 
     def spec(self, value: Any) -> Spec:
@@ -153,23 +157,33 @@ class Body:
     def __init__(
         self, caller: Caller, function: Callable[..., Any], attrs: Mapping[str, Any]
     ) -> None:
-        self._trace = trace = _Shapeless(caller)
         parameters = inspect.signature(function).parameters.values()
         inputs = [each for each in parameters if _is_input(each, attrs)]
         weights = {p.name: p.default for p in parameters if _is_weight(p, attrs)}
         others = (p for p in parameters if not _is_input(p, attrs) and p.name not in weights)
         defaults = {each.name: _default(each, attrs) for each in others}
-        arrays = [
-            Array(trace, trace.argument(_UNREAD), read_only=_INPUT_IS_READ_ONLY) for _ in inputs
-        ]
-        given = weights | {name: Parameter(trace, name, value) for name, value in defaults.items()}
-        given |= {each.name: array for each, array in zip(inputs, arrays, strict=True)}
-        by_position = [given.pop(p.name) for p in parameters if p.kind == p.POSITIONAL_ONLY]
-        with trace.recording():
-            result = function(*by_position, **given)
-            for each in _outputs(result):
+
+        def run(context: Context) -> Trace:
+            trace = context.trace
+            given = weights | {name: Parameter(trace, name, x) for name, x in defaults.items()}
+            for each in inputs:
+                ref = trace.argument(_UNREAD)
+                given[each.name] = Array(trace, ref, read_only=_INPUT_IS_READ_ONLY)
+            by_position = [given.pop(p.name) for p in parameters if p.kind == p.POSITIONAL_ONLY]
+            for each in _outputs(current(context, context.call(function, *by_position, **given))):
                 # A node must stand behind each output, even one that is just an attribute.
                 trace.result(+each if isinstance(each, Parameter) else each)
+            for place in changed_by(context.journal.outermost):
+                raise InvalidType(
+                    f"{context.journal.outermost.lines[place]}: The body of an op cannot change "
+                    f"{place}, which is outside it. Return the value, or use yard.jit."
+                )
+            return trace
+
+        try:
+            self._trace = trace = evaluate(function, lambda: _Shapeless(caller), run)
+        except NeedsInput:
+            raise InvalidType(_CAPTURE_IS_READ_ONLY) from None
         ids = {
             ref.node: held.id_on("cpu") if isinstance(held, Capture) else held.id
             for held, ref in trace.captured.items()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from opyard._core.lengths import Binding, LengthSymbol
 from opyard._core.spec import MAX_ELEMENTS
 from opyard._tracing.lengths import Lengths
-from opyard._tracing.traced_graph import BoundGraph, TracedGraph
+from opyard._tracing.traced_graph import TracedGraph
 
 Pattern: TypeAlias = Sequence[int | LengthSymbol]
 """For each of a call's sizes, the symbol that a trace has for it, or else its one value."""
@@ -60,16 +60,17 @@ class Family:
     def __init__(self, first: Sizes) -> None:
         self._first, self._open = first.values, set[int]()
         self.traces: list[tuple[Pattern, TracedGraph]] = []
-        """The symbolic ones, with the newest first."""
+        """The newest first."""
         self.needs_ints = False
         """Its function has failed on symbolic lengths, and not on their values."""
 
-    def serving(self, sizes: Sizes) -> BoundGraph | None:
+    def admitting(self, sizes: Sizes) -> Iterator[tuple[TracedGraph, Binding]]:
+        """Those of its traces that suit these sizes."""
+        self.traces = [each for each in self.traces if not each[1].is_outdated]
         for pattern, graph in self.traces:
-            binding = None if graph.is_outdated else _binding(pattern, sizes.values)
+            binding = _binding(pattern, sizes.values)
             if binding is not None and graph.conditions.admit(binding):
-                return graph.bound(binding)
-        return None
+                yield graph, binding
 
     def pattern(self, sizes: Sizes, lengths: Lengths) -> Pattern:
         """For a new trace, with symbols of `lengths`. Lengths that are equal now share one."""

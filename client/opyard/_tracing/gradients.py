@@ -12,6 +12,7 @@ from opyard._array.layout_inference import with_layout
 from opyard._array.symbol import RECORDING, Symbol, xp
 from opyard._core.dlpack import imported
 from opyard._core.errors import InvalidType, InvalidValue
+from opyard._tracing.frontend.native import Evaluated
 from opyard._tracing.jit import Jitted, caller_among
 from opyard._tracing.trees import flatten, unflatten
 
@@ -44,7 +45,9 @@ def value_and_grad(
         structure = flatten([args[at] for at in positions], leaves)
         sources = [_watched(imported(each)) for each in leaves]
         watched = dict(zip(positions, unflatten(structure, iter(sources)), strict=True))
-        result = function(*(watched.get(at, each) for at, each in enumerate(args)), **kwargs)
+        result = Evaluated(function)(
+            *(watched.get(at, each) for at, each in enumerate(args)), **kwargs
+        )
         asked = [each for each in sources if each is not None]
         found = iter(xp.gradient(_number(result, has_aux), asked) if asked else ())
         trees = unflatten(structure, (None if each is None else next(found) for each in sources))

@@ -32,6 +32,14 @@ class PerInstance(Generic[T]):
         return weakref.ref(watched, lambda _: values.pop(key, None))
 
 
+def reference(value: object) -> Callable[[], Any]:
+    """A weak one, to any object. It gives None once that has gone."""
+    if type(value).__weakrefoffset__:
+        return weakref.ref(value)
+    pin = weakref.ref(_pin(value))
+    return lambda: getattr(pin(), "instance", None)
+
+
 class _Pin:
     """Holds an object that takes no weak reference, so that no other can get its id."""
 

@@ -1,5 +1,6 @@
 """`yard.jit`: a function that is traced once for each kind of arguments, and runs on the server."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -8,33 +9,38 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-import numpy as np
-
 from opyard._array.array import Array
-from opyard._array.layouts import layout_of
-from opyard._array.symbol import RECORDING, lineage, numpy_layout, spec_of
+from opyard._array.symbol import RECORDING, lineage
 from opyard._array.writes import writing_all
 from opyard._client.calls import Caller, encode_header, encode_tensor, resident_of
-from opyard._core.dlpack import imported, is_foreign
+from opyard._core.dlpack import imported
 from opyard._core.errors import ArrayLost, InvalidType, InvalidValue
 from opyard._core.lengths import Binding, plain
 from opyard._core.reports import Plan, decode_plan
-from opyard._core.spec import Spec
 from opyard._tracing.families import Sizes
+from opyard._tracing.frontend.context import NeedsInput
+from opyard._tracing.frontend.evaluation import evaluate
+from opyard._tracing.frontend.loops import FROM_THE_SERVER
+from opyard._tracing.frontend.native import Evaluated, Inlined
+from opyard._tracing.inputs import InputsChanged
 from opyard._tracing.instances import PerInstance
+from opyard._tracing.keys import key_of
 from opyard._tracing.lengths import Lengths
 from opyard._tracing.micro_batches import MicroBatches
+from opyard._tracing.outcomes import Call
 from opyard._tracing.trace import Trace
 from opyard._tracing.trace_cache import TraceCache
-from opyard._tracing.traced_graph import RUN_TIME_NUMBERS, STATIC, BoundGraph, Outdated, TracedGraph
-from opyard._tracing.trees import Structure, flatten, paths, unflatten
+from opyard._tracing.traced_graph import Arguments, BoundGraph, Outdated, TracedGraph
+from opyard._tracing.trees import Structure, flatten, mutable_parts, paths, unflatten
 
 Out: TypeAlias = Literal["numpy", "resident"] | None
+Action: TypeAlias = Callable[[Caller, BoundGraph, Sequence[Any], Any], Any]
 
+_NO_LOCKS = contextlib.nullcontext()
 _RETRACES_IN_A_CALL = 2  # an op may be replaced again while the function is traced
 
 
-class Jitted:
+class Jitted(Inlined):
     def __init__(
         self,
         caller: Caller,
@@ -55,11 +61,10 @@ class Jitted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if RECORDING.get() is not None:
-            return self._function(*args, **kwargs)
+            return Evaluated(self._function)(*args, **kwargs)
         if self._owner and args and isinstance(args[0], self._owner):  # as in Base.apply(self, x)
             return self.__get__(args[0])(*args[1:], **kwargs)
-        bound, (_, outputs) = self._use(self._run, args, kwargs)
-        return bound.graph.assemble(bound.results, outputs)
+        return self._use(self._run, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> "Jitted":
         """As a method, it captures its object, and each object has its own traces."""
@@ -72,9 +77,8 @@ class Jitted:
         bound: Jitted | None = traces.method()
         if bound is None:
             method, bound = types.MethodType(function, instance), object.__new__(type(self))
-            vars(bound).update(
-                vars(self), _function=method, __wrapped__=method, _traces=traces, _owner=None
-            )
+            vars(bound).update(vars(self), __wrapped__=method, _traces=traces, _owner=None)
+            bound._function = method
             traces.method = weakref.ref(bound)
         return bound
 
@@ -93,56 +97,38 @@ class Jitted:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arguments, which may be arrays or Specs. Nothing runs."""
-        return decode_plan(self._use(self._explain, args, kwargs)[1])
+        return decode_plan(self._use(self._explain, args, kwargs))
 
-    def _run(self, caller: Caller, bound: BoundGraph, leaves: Sequence[Any]) -> Any:
-        graph = bound.graph
+    def _run(self, caller: Caller, bound: BoundGraph, leaves: Sequence[Any], tree: Any) -> Any:
+        graph, outcome = bound.graph, bound.graph.outcome
+        containers = list(mutable_parts(tree)) if outcome.changes_containers else ()
+        call = Call((), bound.formulas, leaves, containers)
+        if outcome.effects:
+            graph.require_separate(call)
+        tensors = list(map(encode_tensor, inputs := bound.inputs(leaves, is_run=True)))
+        run = functools.partial(caller.run, keep=outcome.keeps, writes=graph.writes)
+        with writing_all(graph.targets(leaves), caller.timeout) if graph.writes else _NO_LOCKS:
+            call.outputs = graph.use(lambda path: run(path, {"args": tensors}))[1]
+        del inputs  # which kept the stored arrays among them
+        result = outcome.result(call)
+        for effect in outcome.effects:
+            effect(call)
+        return result
 
-        def call() -> Any:
-            tensors = list(map(encode_tensor, bound.inputs(leaves)))
-            run = functools.partial(caller.run, keep=self._keeps(leaves), writes=graph.writes)
-            return graph.use(lambda path: run(path, {"args": tensors}))
-
-        if not graph.writes:
-            return call()
-        with writing_all(graph.targets(leaves), caller.timeout):
-            return call()
-
-    def _explain(self, caller: Caller, bound: BoundGraph, leaves: Sequence[Any]) -> Any:
+    def _explain(self, caller: Caller, bound: BoundGraph, leaves: Sequence[Any], _: Any) -> Any:
         body = {
-            "args": list(map(encode_header, bound.inputs(leaves))),
-            "options": {**caller.question_options, "keep": self._keeps(leaves)},
+            "args": list(map(encode_header, bound.inputs(leaves, is_run=False))),
+            "options": {**caller.question_options, "keep": bound.graph.outcome.keeps},
         }
         return bound.graph.use(lambda at: self._caller.request(f"POST {at}/explain", dict(body)))
 
-    def _keeps(self, leaves: Sequence[Any]) -> bool:
-        if self._out is None:
-            return any(isinstance(each, Array) for each in leaves)
-        return self._out == "resident"
-
-    def _use(
-        self,
-        action: Callable[[Caller, BoundGraph, Sequence[Any]], Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-    ) -> tuple[BoundGraph, Any]:
-        """The trace for these arguments, and what `action` gives for it and their leaves."""
-        leaves: list[Any] = []
-        structure = flatten((args, kwargs), leaves)
-        key = (structure, *map(_key, leaves))
-        if (known := self._traces.recent.get(key)) is None:
-            # No key of such a leaf is ever kept, so NumPy's callers never come here for one.
-            if any(is_foreign(each) or plain(each) is not each for each in leaves):
-                return self._use(action, *unflatten(structure, map(imported, map(plain, leaves))))
-            if None in key:
-                self._named(args, kwargs)  # which says what is wrong
+    def _use(self, action: Action, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """What `action` gives, with the trace for these arguments."""
         retraces = _RETRACES_IN_A_CALL
         while True:
-            if known is None or known.graph.is_outdated:
-                known = self._found(key, structure, leaves)
-            bound, given = self._untangled(known, key, structure, leaves)
+            bound, leaves, tree = self._prepared(args, kwargs)
             try:
-                return bound, action(self._caller_for(bound.graph, args, kwargs), bound, given)
+                return action(self._caller_for(bound.graph, args, kwargs), bound, leaves, tree)
             except ArrayLost:
                 # It may be a captured array, and a new trace finds the one that is in its place.
                 bound.graph.is_outdated = True
@@ -154,6 +140,45 @@ class Jitted:
                     raise outdated.refusal from None
             retraces -= 1
 
+    def _prepared(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[BoundGraph, list[Any], Any]:
+        """The trace for these arguments, its leaves, and the tree that they come from."""
+        places, leaves = self._traces.inputs.places, list[Any]()
+        tree = args, kwargs, tuple([place.get() for place in places])
+        structure = flatten(tree, leaves)
+        key = (structure, *map(key_of, leaves))
+        known = self._traces.recent.get(key)
+        if known is not None and not known.graph.writes and known.graph.serves(places):
+            return known, leaves, tree
+        if known is None:
+            # No key of such a leaf is ever kept, so NumPy's callers never come here for one.
+            leaves = [imported(plain(each)) for each in leaves]
+            if None in (key := (structure, *map(key_of, leaves))):
+                self._named(args, kwargs)  # which says what is wrong, if it is an argument
+                self._traces.inputs.drop_unfit()
+                return self._prepared(args, kwargs)
+        own: list[Any] = []
+        flatten((args, kwargs), own)
+        keeps = (
+            any(isinstance(x, Array) for x in own) if self._out is None else self._out == "resident"
+        )
+        arguments = Arguments(structure, leaves, places, keeps)
+        try:
+            if known is None or not known.graph.serves(places):
+                known = self._found(key, arguments)
+            return *self._untangled(known, key, arguments), tree
+        except NeedsInput as needed:
+            self._traces.inputs.add_written(needed.array)
+        except InputsChanged:
+            pass
+        except Exception as error:
+            if isinstance(error, FROM_THE_SERVER) or not self._traces.inputs.has_optional:
+                raise
+            with self._traces.inputs.without_optional():  # the function may need their values
+                return self._prepared(args, kwargs)
+        return self._prepared(args, kwargs)
+
     def _caller_for(
         self, graph: TracedGraph, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Caller:
@@ -163,23 +188,24 @@ class Jitted:
         options = self._micro_batches.options(self._function, args, kwargs, graph.input_leaves)
         return caller.using(**options)
 
-    def _found(self, key: tuple[Any, ...], structure: Structure, leaves: list[Any]) -> BoundGraph:
-        """A symbolic trace whose guards these arguments pass, or else a new trace."""
-        sizes = Sizes.of(structure, key[1:])
-        if (bound := self._traces.serving(sizes)) is None:
-            trace = functools.partial(self._traced, structure, leaves, {})
+    def _found(self, key: tuple[Any, ...], arguments: Arguments) -> BoundGraph:
+        """An older trace whose guards this call passes, or else a new trace."""
+        sizes = Sizes.of(arguments.structure, key[1:])
+        if (bound := self._traces.serving(sizes, arguments.places)) is None:
+            trace = functools.partial(self._traced, arguments, {})
             bound, fixed_at = self._traces.made(sizes, trace)
             name = getattr(self._function, "__name__", "A jit function")
-            named = self._named(*unflatten(structure, iter(leaves)))
-            self._traces.count_retrace(name, named, fixed_at)
+            named = self._named(*unflatten(arguments.structure, iter(arguments.leaves))[:2])
+            self._traces.count_retrace(name, named, fixed_at, bound.graph.guards)
         return self._traces.recent.put(key, bound)
 
     def _untangled(
-        self, bound: BoundGraph, key: tuple[Any, ...], structure: Structure, leaves: list[Any]
+        self, bound: BoundGraph, key: tuple[Any, ...], arguments: Arguments
     ) -> tuple[BoundGraph, list[Any]]:
         """The trace and its leaves. Arguments that share memory with a write are traced as views of
         their bases, which become further leaves unless the function captures them."""
         bases: dict[int, int | None] = {}
+        leaves = arguments.leaves
         while bound.graph.writes and (entangled := bound.graph.entangled(leaves)):
             leaves, added = list(leaves), dict[int, int]()
             for at in entangled:
@@ -190,26 +216,29 @@ class Jitted:
                     if id(root) not in added:
                         added[id(root)] = len(leaves)
                         leaves.append(root)
-                    bases[at], base = added[id(root)], _key(root)
+                    bases[at], base = added[id(root)], key_of(root)
                 route = repr([(v.take, v.lens, v.args, v.kwargs, v.output) for v in views])
                 key = (*key, (at, bases[at], base, route))
-            if (known := self._traces.recent.get(key)) is None or known.graph.is_outdated:
+            known = self._traces.recent.get(key)
+            if known is None or not known.graph.serves(arguments.places):
                 shapes = [getattr(leaf, "shape", None) for leaf in leaves]
-                graph = self._traced(structure, leaves, bases, Lengths(), shapes)
+                graph = self._traced(arguments._replace(leaves=leaves), bases, Lengths(), shapes)
                 known = self._traces.recent.put(key, graph.bound(Binding()))
             bound = known
         return bound, leaves
 
     def _traced(
         self,
-        structure: Structure,
-        leaves: list[Any],
+        arguments: Arguments,
         bases: Mapping[int, int | None],
         lengths: Lengths,
         sizes: Sequence[Any],
     ) -> TracedGraph:
-        trace, keeps = Trace(self._caller, self._traces.answers, lengths), self._keeps(leaves)
-        return TracedGraph(trace, self._function, structure, leaves, bases, sizes, keeps=keeps)
+        return evaluate(
+            self._function,
+            lambda: Trace(self._caller, self._traces.answers, lengths),
+            lambda context: TracedGraph(context, self._function, arguments, bases, sizes),
+        )
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Hashable]:
         """Each leaf's key, under the name that the function's author knows it by."""
@@ -222,12 +251,12 @@ class Jitted:
             leaves: list[Any] = []
             structure: Structure = flatten(argument, leaves)
             for path, leaf in zip(paths(structure, name), leaves, strict=True):
-                named[path] = _key(leaf)
+                named[path] = key_of(imported(plain(leaf)))
                 if named[path] is None:
                     raise InvalidType(
                         f"The argument {path} is a {type(leaf).__name__}. A jit function takes "
-                        "arrays, numbers, strings and None, in tuples, lists and dicts. "
-                        "Capture anything else."
+                        "arrays, numbers, strings, None, functions and objects of your own "
+                        "classes, in tuples, lists and dicts. Capture anything else."
                     )
         return named
 
@@ -238,18 +267,3 @@ def caller_among(arguments: Any) -> Caller | None:
     flatten(arguments, leaves)
     backends = (leaf._backend for leaf in leaves if isinstance(leaf, Array))
     return next((each for each in backends if isinstance(each, Caller)), None)
-
-
-def _key(leaf: Any) -> Any:
-    """What a trace depends on. None, for a leaf that cannot be an argument."""
-    # The type decides whether the function may write to the argument.
-    if isinstance(leaf, np.ndarray):
-        return type(leaf), leaf.shape, leaf.dtype, layout_of(leaf)
-    if isinstance(leaf, Array):
-        held, spec = resident_of(leaf), spec_of(leaf)
-        return type(leaf), spec.shape, spec.dtype, held.sharding or held.device, numpy_layout(leaf)
-    if isinstance(leaf, np.generic | Spec):
-        return type(leaf), leaf.shape, leaf.dtype
-    if type(leaf) in RUN_TIME_NUMBERS:
-        return type(leaf)
-    return (type(leaf), leaf) if isinstance(leaf, STATIC) else None

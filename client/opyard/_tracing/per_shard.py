@@ -9,6 +9,7 @@ from opyard._array.symbol import RECORDING, value_of, xp
 from opyard._array.writes import write, writes_to
 from opyard._core.errors import InvalidValue
 from opyard._core.sbp import Sharding, parse_sbp, split
+from opyard._tracing.frontend.native import Evaluated
 from opyard._tracing.jit import Jitted
 from opyard._tracing.trace import Trace
 from opyard._tracing.trees import flatten, unflatten
@@ -30,7 +31,7 @@ def per_shard(function: Callable[..., Any], *, sbp: str | None = None) -> Callab
         if (trace := RECORDING.get()) is None and any(each.sbp for each in arrays):
             return Jitted(value_of(arrays[0]).caller, mirrored, "resident")(*args, **kwargs)
         if not (isinstance(trace, Trace) and (cut := _cut(trace, leaves))):
-            return function(*args, **kwargs)
+            return Evaluated(function)(*args, **kwargs)
         first = next(iter(cut.values()))
         results: list[list[Any]] = [[] for _ in first.placement]
         shards = {
@@ -41,7 +42,7 @@ def per_shard(function: Callable[..., Any], *, sbp: str | None = None) -> Callab
         for index, own in enumerate(results):
             given = (shards[at][index] if at in cut else each for at, each in enumerate(leaves))
             args, kwargs = unflatten(structure, given)
-            nesting = flatten(function(*args, **kwargs), own)
+            nesting = flatten(Evaluated(function)(*args, **kwargs), own)
             if writes != _writes(trace, arrays):
                 raise InvalidValue(
                     "A function under per_shard may write to its shards, but not to an array that "

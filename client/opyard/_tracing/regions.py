@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from opyard._core.graph import INPUT, AttributeRef, Graph, Node, Ref
 
@@ -15,6 +16,10 @@ class Region:
     nodes: list[Node] = field(default_factory=list)
     is_open: bool = True
     """Once it has been traced, its values can no longer be read."""
+    pending: list[Node] = field(default_factory=list)
+    """While it is closed, those that have no specs yet."""
+    retaken: list[tuple[Any, Ref, int]] = field(default_factory=list)
+    """The older views that were taken again in it, each with its value and its count before."""
     has_effect: bool = False
     """It may raise an error, so it must run even if it gives nothing."""
 

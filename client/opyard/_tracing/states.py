@@ -46,7 +46,7 @@ def _matched(structure: Structure, tree: Any, path: str) -> Iterator[Any]:
     if structure is None:
         yield tree
         return
-    container, keys, children = structure
+    container, keys, children, _ = structure
     is_alike = isinstance(tree, dict) if keys is not None else type(tree) is container
     if not is_alike or len(tree) != len(children) or (keys and tree.keys() != set(keys)):
         raise _mismatch(path, _described(container, keys or children), tree)

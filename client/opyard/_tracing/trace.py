@@ -1,8 +1,8 @@
 """Recording a function's calls as a graph."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from opyard._array.array import Array
 from opyard._array.number import Number
@@ -28,7 +28,7 @@ from opyard._client.calls import (
     host_array,
     resident_of,
 )
-from opyard._core.dtypes import PYTHON_NUMBERS
+from opyard._core.dtypes import PYTHON_NUMBERS, NDArray
 from opyard._core.errors import Error, InvalidCall, InvalidType, InvalidValue, within
 from opyard._core.graph import INPUT, OUTPUT, VARIABLE, Graph, Node, Ref
 from opyard._core.lengths import Length, is_supposed
@@ -47,6 +47,22 @@ from opyard._tracing.regions import Region, closed
 _MOST_FACTORS = 4
 """The highest power that the server computes by multiplying."""
 _LONGEST_MESSAGE = 1000
+_FEW = 64  # elements
+
+
+class Observer(Protocol):
+    """The front end, which is told of each use of an array."""
+
+    def note_read(self, array: Symbol) -> None: ...
+    def note_write(self, root: Symbol) -> None:
+        """It is about to be written to."""
+
+
+class Fresh(NamedTuple):
+    """An input that the client gets anew for each call."""
+
+    spec: Spec
+    supply: Callable[[], Any]
 
 
 class Trace(Tracer):
@@ -66,6 +82,7 @@ class Trace(Tracer):
         """In order, what each node so far can raise on its data."""
         self._errors: dict[str, Exception] = {}
         """By the name of the node that raises each."""
+        self._observer: Observer | None = None
         self._downloaded: set[Resident] = set()
         self._outermost = self._region = Region("the function")
         self._nodes: dict[str, Node] = {}
@@ -78,25 +95,46 @@ class Trace(Tracer):
         self._inference = Inference(caller, answers, lengths, self.length_nodes)
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, observer: Observer) -> Iterator[None]:
         """For as long as the function runs."""
         self.lengths.as_number = lambda length: Number(self, self.tensor(length), python_type=int)
+        self._observer = observer
         try:
             with recording(self):
                 yield
         finally:
-            self.lengths.as_number = None
+            self.lengths.as_number = self._observer = None
 
     def argument(self, spec: Spec, sharding: Sharding | None = None) -> Ref:
         """Of the function, or of the region that is being traced."""
-        if is_supposed(spec.shape):  # which may have been read from an array that is out of reach
-            shape = [self.lengths.unknown() if is_supposed(n) else n for n in spec.shape]
-            spec = Spec(shape, spec.dtype)
-        return self._source(INPUT, spec, sharding)
+        return self._source(INPUT, self._with_own_unknowns(spec), sharding)
+
+    def _with_own_unknowns(self, spec: Spec) -> Spec:
+        """A length that depends on data may have been read from an array that is out of reach."""
+        if not (self.has_specs and is_supposed(spec.shape)):
+            return spec
+        return Spec(
+            [self.lengths.unknown() if is_supposed(n) else n for n in spec.shape], spec.dtype
+        )
 
     def input(self, spec: Spec) -> Ref:
         with self._within(self._outermost):
             return self.argument(spec)
+
+    def fresh_input(self, spec: Spec, supply: Callable[[], Any]) -> Ref:
+        self.length_nodes.extra_inputs.append(lambda _: Fresh(spec, supply))
+        return self.input(spec)
+
+    def constant(self, array: NDArray) -> Ref:
+        """With the elements that it has now. One that has only one value needs no upload."""
+        bits = array.view(f"V{array.itemsize}") if array.size > _FEW else None
+        if bits is None or array.dtype.kind not in "biufc" or not (bits == bits.flat[0]).all():
+            return self._capture(Capture.of(self.caller, array))
+        with self._within(self._outermost):
+            ref: Ref = value_of(xp.full(array.shape, array.flat[0].item(), array.dtype))
+        if self.has_specs:
+            self._inference.define(ref, Spec.of(array))
+        return ref
 
     def integer(self, op: str, *args: Any, is_constant: bool) -> Ref:
         if not is_constant:
@@ -152,8 +190,12 @@ class Trace(Tracer):
 
     def result(self, *arrays: Any) -> None:
         for each in arrays:
-            value = self.tensor(each)  # a number or an attribute has no node yet
-            self._add(OUTPUT, [value if type(value) is Ref else value_of(xp.as_weak(each))], {})
+            self._add(OUTPUT, [self.ref(each)], {})
+
+    def ref(self, value: Any) -> Ref:
+        """A number or an attribute has no node until this is asked."""
+        found = self.tensor(value)
+        return found if type(found) is Ref else value_of(xp.as_weak(value))  # type: ignore[no-any-return]
 
     def spec(self, value: Any) -> Spec:
         """Of an array or a number."""
@@ -168,27 +210,66 @@ class Trace(Tracer):
     def is_in_region(self) -> bool:
         return self._region is not self._outermost
 
+    @property
+    def size(self) -> int:
+        """How many nodes it has recorded."""
+        return len(self._nodes)
+
+    @property
+    def is_transformed(self) -> bool:
+        """Whether the server will differentiate or shard it."""
+        return bool(self.shardings) or "watch" in self._schemas
+
+    @property
+    def has_drawn(self) -> bool:
+        """Random numbers."""
+        return any(op.startswith("random_") for op in self._schemas)
+
+    def new_region(self, what: str) -> Region:
+        return Region(f"{what} ({users_line()})", is_open=False)
+
+    def region(self, what: str) -> contextlib.AbstractContextManager[Region]:
+        return self.inside(self.new_region(what))
+
     @contextlib.contextmanager
-    def region(self, what: str) -> Iterator[Region]:
-        """Arguments, calls and results go to a new region, for `control` to put in a node."""
-        region = Region(f"{what} ({users_line()})")
+    def inside(self, region: Region) -> Iterator[Region]:
+        """Arguments, calls and results go to the region, for `control` to put in a node."""
+        region.is_open = True
+        self._inference.pending += region.pending
         try:
             with self._within(region):
                 yield region
         finally:
             region.is_open = False
             pending = self._inference.pending
+            region.pending = [node for node in pending if self._regions[node.name] is region]
             pending[:] = [node for node in pending if self._regions[node.name] is not region]
+            while region.retaken:
+                view, view._value, view._seen = region.retaken.pop()
+
+    def note_retaken(self, view: Symbol) -> None:
+        if self._regions[view._value.node] is not self._region and self.is_in_region:
+            self._region.retaken.append((view, view._value, view._seen))
+
+    def settle(self) -> None:
+        """Raise now, if the server refuses any node so far."""
+        if self.has_specs and self._inference.pending:
+            self._infer_pending()
+
+    def specs_in(self, region: Region) -> list[Spec]:
+        known = self._inference.specs
+        return [known[ref] for node in region.nodes if (ref := Ref(node.name)) in known]
 
     def control(
         self,
         op: str,
         operands: Sequence[Any],
         regions: Mapping[str, Region],
-        outputs: int,
+        outputs: int | Sequence[Spec],
         **attributes: Any,
     ) -> list[Ref]:
-        """Call an op that holds regions, with all that they read as further operands."""
+        """Call an op that holds regions, with all that they read as further operands. `outputs` is
+        how many it has, or else their specs, and then the server need not be asked."""
         if has_effect := any(each.has_effect for each in regions.values()):
             self._region.has_effect = True
         if not outputs:
@@ -199,7 +280,16 @@ class Trace(Tracer):
         given = {name: self.literal(value) for name, value in attributes.items()}
         given.update(zip(regions, graphs, strict=True))
         node = self._call(op, [[*map(self.tensor, operands), *free]], given)
-        return [Ref(node.name, name) for name in self.schema(op).output_names(outputs)]
+        count = outputs if isinstance(outputs, int) else len(outputs)
+        refs = [Ref(node.name, name) for name in self.schema(op).output_names(count)]
+        if self.has_specs and not isinstance(outputs, int):
+            if is_supposed([spec.shape for spec in outputs]):
+                self.settle()
+            else:
+                self._inference.pending.pop()
+                for ref, spec in zip(refs, outputs, strict=True):
+                    self._inference.define(ref, spec)
+        return refs
 
     def _control_for_effect(
         self,
@@ -219,9 +309,6 @@ class Trace(Tracer):
         if op != "cond":
             operands, attributes = [True, *operands], {**attributes, "carried": 1}
         self.control(op, operands, regions, 1, **attributes)
-
-    def beside(self, value: Ref) -> contextlib.AbstractContextManager[None]:
-        return self._within(self._regions[self._readable(value).node])
 
     @contextlib.contextmanager
     def _within(self, region: Region) -> Iterator[None]:
@@ -270,19 +357,26 @@ class Trace(Tracer):
         return self._inference.specs[value]
 
     def assign(self, root: Symbol, new: Symbol) -> None:
-        home = self._regions[root._value.node] if root._backend is self else self._outermost
-        if home is not self._region:
-            raise InvalidValue(
-                f"{users_line()}: This writes to an array from outside {self._region.what}. "
-                "Make the array part of the state, or return a new value and write that afterwards."
-            )
         value = self.tensor(new)
         if value in self._sources:  # which may be written to in its turn
             value = self.tensor(self.emit("copy", [new], {}))
+        assert self._observer
+        self._observer.note_write(root)
+        self.set_contents(root, value)
+
+    def contents(self, root: Symbol) -> Ref:
+        """Of a traced or a resident array that is no view."""
+        if root._backend is self:
+            return root._value  # type: ignore[no-any-return]
+        resident = resident_of(root)
+        return self.written[resident][1] if resident in self.written else self._capture(resident)
+
+    def set_contents(self, root: Symbol, value: Ref) -> None:
         if root._backend is self:
             root._value = value
+        elif value == self._capture(resident := resident_of(root)):
+            self.written.pop(resident, None)
         else:
-            self._capture(resident := resident_of(root))
             self.written[resident] = (root, value)
             self._require_unread(resident)
 
@@ -396,6 +490,8 @@ class Trace(Tracer):
 
     def tensor(self, value: Any, operand: Operand | None = None) -> Any:
         """What a node has for an array or a number."""
+        if isinstance(value, Symbol) and self._observer:
+            self._observer.note_read(value)
         if isinstance(value, Symbol) and value._backend is self:
             return self._readable(value_of(value))
         if type(value) in PYTHON_NUMBERS:
@@ -408,15 +504,14 @@ class Trace(Tracer):
             return as_literal(host_array(value).tolist())
         if isinstance(value, Symbol):
             return self._resident(value)
-        return self._capture(Capture.of(self.caller, host_array(value)))
+        return self.constant(host_array(value))
 
     def _resident(self, array: Symbol) -> Any:
         """A view is taken anew in each call, since its base may have been written to by then."""
         root, views = lineage(array)
         if root._read_only is not None:
             root, views = array, []
-        resident = resident_of(root)
-        ref = self.written[resident][1] if resident in self.written else self._capture(resident)
+        ref = self.contents(root)
         if not views:
             return ref
         with recording(self):

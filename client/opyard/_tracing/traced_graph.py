@@ -7,31 +7,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opyard._array.array import Array
-from opyard._array.layouts import Layout, layout_of, of_copy
 from opyard._array.number import Number
-from opyard._array.symbol import Symbol, lineage, numpy_layout, retaken
+from opyard._array.symbol import Symbol, lineage, retaken
 from opyard._array.writes import writable_root
 from opyard._client.calls import Resident, host_array, resident_of
-from opyard._core.dlpack import imported
-from opyard._core.errors import Error, InvalidCall, InvalidType
-from opyard._core.lengths import Binding, Length, are_equal, hint, is_supposed, plain
+from opyard._core.errors import Error, InvalidValue
+from opyard._core.lengths import Binding, Length, are_equal, hint
 from opyard._core.sbp import CLUSTER
 from opyard._core.spec import Spec
 from opyard._core.wire.graphs import encode_graph
 from opyard._tracing.captures import Capture
-from opyard._tracing.lengths import formula
-from opyard._tracing.trace import Trace
-from opyard._tracing.trees import Structure, flatten, unflatten
+from opyard._tracing.frontend.context import Context
+from opyard._tracing.frontend.journal import GIVEN
+from opyard._tracing.frontend.places import Place, Whole
+from opyard._tracing.keys import RUN_TIME_NUMBERS
+from opyard._tracing.outcomes import Call, OutcomeBuilder, layout_of_leaf
+from opyard._tracing.trace import Fresh
+from opyard._tracing.trees import Structure, mutable_parts, unflatten
 
-STATIC = (bool, int, str, type(None), np.dtype, type)
-RUN_TIME_NUMBERS = (float, complex)
-
-_ARGUMENT_IS_READ_ONLY = (
-    "A jit function cannot write to a NumPy argument, because the caller's array would not "
-    "change. Write to a copy (x = x.copy()), and return it."
-)
+_SHARED = "The function changes a {} that it also reaches by another argument or name. {}"
 _RECOVERIES = 2  # a restart can cost both the graph and the captured arrays
-_COMPUTED = object()
 
 
 class Outdated(Exception):
@@ -41,93 +36,104 @@ class Outdated(Exception):
         self.refusal = refusal
 
 
-class _Formula(NamedTuple):
-    """A result that the client computes from the call's lengths."""
+class Arguments(NamedTuple):
+    """Of one call. The tree is `(args, kwargs, values)`, with the value of each of `places`."""
 
-    key: Any
+    structure: Structure
+    leaves: list[Any]
+    places: Sequence[Place]
+    """Those outside the function that are inputs."""
+    keeps: bool
+    """Whether its results are resident."""
 
 
 class TracedGraph:
     def __init__(
         self,
-        trace: Trace,
+        context: Context,
         function: Callable[..., Any],
-        structure: Structure,
-        leaves: list[Any],
+        arguments: Arguments,
         bases: Mapping[int, int | None],
         sizes: Sequence[Any],
-        *,
-        keeps: bool,
     ) -> None:
         """The leaves that `bases` lists are no inputs. Each is traced as a view of a later leaf,
         or with None reaches the function as it is. `sizes` has each leaf's shape or its int, which
-        may be symbolic. With `keeps`, its results are resident."""
-        self._trace = trace
+        may be symbolic."""
+        trace = self._trace = context.trace
+        leaves, self.places = arguments.leaves, arguments.places
         self._homes = [leaf.device for leaf in leaves if isinstance(leaf, Array)]
         given = [x if at in bases else self._stand_in(x, sizes[at]) for at, x in enumerate(leaves)]
         self.input_leaves = [
             at for at, x in enumerate(given) if isinstance(x, Symbol) and at not in bases
         ]
-        arrays = (at for at in self.input_leaves if isinstance(leaves[at], Array | Spec))
-        variables = {at: given[at]._value for at in arrays}
-        with trace.recording():
-            for at in sorted(bases, reverse=True):
-                if (base := bases[at]) is not None:
-                    given[at] = retaken(lineage(leaves[at])[1], given[base])
-            args, kwargs = unflatten(structure, iter(given))
-            results: list[Any] = []
-            self._structure = flatten(function(*args, **kwargs), results)
-            self._results = [self._result(imported(each)) for each in results]
-            kept = (x for x, role in zip(results, self._results, strict=True) if role is _COMPUTED)
-            self._traits = list(map(_traits, kept)) if keeps else []
-        self._written = [at for at, ref in variables.items() if given[at]._value != ref]
+        first = {at: given[at]._value for at in self.input_leaves}
+        for at in self.input_leaves:
+            context.aliases.memory(given[at]).is_callers = True
+        for at in sorted(bases, reverse=True):
+            if (base := bases[at]) is not None:
+                given[at] = retaken(lineage(leaves[at])[1], given[base])
+        builder = _called(context, function, arguments, given)
+        written = [at for at, ref in first.items() if given[at]._value != ref]
+        self._copied_back = [at for at in written if isinstance(leaves[at], np.ndarray)]
+        for at in self._copied_back:
+            builder.add_copy_back(at, given[at])
+        builder.add_stores()
+        self.outcome = builder.outcome
+        self._written = [at for at in written if at not in self._copied_back]
         for at in self._written:
-            trace.write_back(variables[at], given[at]._value)
-        for resident, (_, value) in trace.written.items():
+            trace.write_back(first[at], given[at]._value)
+        # An array that the function itself has put starts afresh on each call.
+        captured = [(x, *y) for x, y in trace.written.items() if context.journal.is_old(y[0])]
+        for resident, _, value in captured:
             trace.write_back(trace.captured[resident], value)
-        self._captured_targets = [root for root, _ in trace.written.values()]
-        self.writes = bool(self._written or trace.written)
+        self._captured_targets = [root for _, root, _ in captured]
+        self.writes = bool(self._written or captured)
         self.is_outdated = False
+        self.guards, self.used_places = context.guards(), context.outside.used
         self.conditions = trace.lengths.conditions()
         self._open_axes = [_open_axes(trace.infer(ref).shape) for ref in trace.inputs]
         self._sent: tuple[str, frozenset[str]] | None = None
 
     def _stand_in(self, leaf: Any, size: Any) -> Any:
         trace = self._trace
-        if isinstance(leaf, STATIC):
-            return size if type(size) is Length else leaf
         if type(leaf) in RUN_TIME_NUMBERS:
-            return Number(trace, trace.argument(Spec((), type(leaf), weak=True)))
+            spec = Spec((), type(leaf), weak=True)
+            return Number(trace, trace.argument(spec), python_type=type(leaf))
         if isinstance(leaf, Array | Spec):
             spec = Spec(size, leaf.dtype, weak=isinstance(leaf, Spec) and leaf.weak)
             sharding = resident_of(leaf).sharding if isinstance(leaf, Array) else None
             array = Array(trace, trace.argument(spec, sharding), is_variable=True)
-        else:
-            read_only = None if isinstance(leaf, np.generic) else _ARGUMENT_IS_READ_ONLY
+        elif isinstance(leaf, np.ndarray | np.generic):
             spec = Spec(size, host_array(leaf).dtype)
-            array = Array(trace, trace.argument(spec), read_only=read_only)
-        array._layout = _layout_of_leaf(leaf)
+            array = Array(trace, trace.argument(spec), is_variable=isinstance(leaf, np.ndarray))
+        else:
+            return size if type(size) is Length else leaf
+        array._layout = layout_of_leaf(leaf)
         return array
-
-    def _result(self, leaf: Any) -> Any:
-        if self._trace.lengths.holds(leaf):
-            if not is_supposed(leaf):
-                return _Formula(formula(leaf))
-        elif isinstance(leaf := plain(leaf), STATIC) or type(leaf) in RUN_TIME_NUMBERS:
-            return leaf
-        elif not isinstance(leaf, Symbol | np.ndarray | np.generic):
-            raise InvalidType(
-                f"A jit function cannot return a {type(leaf).__name__}. "
-                "Return arrays and numbers, in tuples, lists and dicts."
-            )
-        self._trace.result(leaf)
-        return _COMPUTED
 
     def bound(self, binding: Binding) -> "BoundGraph":
         """For the calls whose symbols have these values."""
         extra = [each(binding) for each in self._trace.length_nodes.extra_inputs]
-        results = [binding[x.key] if type(x) is _Formula else x for x in self._results]
-        return BoundGraph(self, extra, results)
+        return BoundGraph(self, extra, [binding[each] for each in self.outcome.formulas])
+
+    def serves(self, places: Sequence[Place]) -> bool:
+        """Whether all that it read from outside is as it was."""
+        return not self.is_outdated and self.places is places and self.guards.hold()
+
+    def require_separate(self, call: Call) -> None:
+        """What the trace changed must be no other thing that it read, by another name."""
+        for at in self._copied_back:
+            if not (array := call.leaves[at]).flags.writeable:
+                raise InvalidValue("The function writes to a NumPy array that is read-only.")
+            others = [x for i, x in enumerate(call.leaves) if i != at and isinstance(x, np.ndarray)]
+            others += [snapshot.array for snapshot in self.guards.snapshots]
+            if any(np.shares_memory(array, other) for other in others):
+                raise InvalidValue(_SHARED.format("NumPy array", "Pass a copy, or put the array."))
+        given = collections.Counter(map(id, call.containers))
+        for holder in self.outcome.changed_containers:
+            count = given[key := id(holder(call))]
+            if count > 1 or (count and key in self.guards.holders):
+                raise InvalidValue(_SHARED.format("list or a dict", "Pass it only once."))
 
     def targets(self, leaves: Sequence[Any]) -> list[Symbol]:
         """The arrays that a call's writes end in."""
@@ -149,14 +155,6 @@ class TracedGraph:
             for at, root in roots.items()
             if (held := resident_of(root)) in written and (uses[held] > 1 or root is not leaves[at])
         ]
-
-    def assemble(self, results: Sequence[Any], outputs: Sequence[Any]) -> Any:
-        """The function's result, given those of a `BoundGraph` and the graph's outputs."""
-        for output, traits in zip(outputs, self._traits, strict=False):
-            output._layout, output._is_variable = traits
-        computed = iter(outputs)
-        leaves = (next(computed) if each is _COMPUTED else each for each in results)
-        return unflatten(self._structure, leaves)
 
     def use(self, call: Callable[[str], Any]) -> Any:
         """Give `call` the graph's path. Whatever the server has lost of it is sent again."""
@@ -214,26 +212,40 @@ class BoundGraph(NamedTuple):
 
     graph: TracedGraph
     extra_inputs: list[Any]
-    results: list[Any]
+    formulas: list[Any]
 
-    def inputs(self, leaves: Sequence[Any]) -> list[Any]:
-        return [leaves[at] for at in self.graph.input_leaves] + self.extra_inputs
+    def inputs(self, leaves: Sequence[Any], *, is_run: bool) -> list[Any]:
+        given = [leaves[at] for at in self.graph.input_leaves]
+        for each in self.extra_inputs:
+            if type(each) is Fresh:
+                each = _supplied(each) if is_run else each.spec
+            given.append(each)
+        return given
+
+
+def _supplied(fresh: Fresh) -> Any:
+    if Spec((value := fresh.supply()).shape, value.dtype) != fresh.spec:
+        raise Outdated(InvalidValue("A stored array keeps changing its shape or its dtype."))
+    return value
+
+
+def _called(
+    context: Context, function: Callable[..., Any], arguments: Arguments, given: list[Any]
+) -> OutcomeBuilder:
+    """Call the function on these stand-ins."""
+    args, kwargs, values = tree = unflatten(arguments.structure, iter(given))
+    containers = list(mutable_parts(tree))
+    for each in containers:
+        context.journal.note_birth(each, GIVEN)
+    for place, value in zip(arguments.places, values, strict=True):
+        if isinstance(place, Whole):
+            context.promotion.adopt(context.outside.adopted(place.holder), value)
+        else:
+            context.outside.stand_ins[place] = value
+    builder = OutcomeBuilder(context, arguments.leaves, given, containers, keeps=arguments.keeps)
+    builder.add_result(context.call(function, *args, **kwargs))
+    return builder
 
 
 def _open_axes(shape: Sequence[int]) -> list[int]:
     return [axis for axis, length in enumerate(shape) if not are_equal(length, hint(length))]
-
-
-def _layout_of_leaf(leaf: Any) -> Layout | None:
-    if isinstance(leaf, np.ndarray):
-        return layout_of(leaf)
-    return numpy_layout(leaf) if isinstance(leaf, Symbol) else None
-
-
-def _traits(result: Any) -> tuple[Layout | None, bool]:
-    """Its layout, and whether it is an array even if it has no axes."""
-    is_variable = result._is_variable if isinstance(result, Symbol) else type(result) is np.ndarray
-    try:
-        return of_copy(_layout_of_leaf(result)), is_variable
-    except InvalidCall:  # some shapes that depend on data can be run, but not inferred
-        return None, is_variable

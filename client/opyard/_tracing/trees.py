@@ -1,18 +1,21 @@
 """Nested tuples, lists and dicts, taken apart into leaves and put back together."""
 
-from collections.abc import Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, TypeAlias
 
-Structure: TypeAlias = "tuple[type, tuple[Hashable, ...] | None, tuple[Structure, ...]] | None"
-"""A container's type, its keys if it is a dict, and its children. None marks a leaf."""
+Structure: TypeAlias = "tuple[type, tuple[Hashable, ...] | None, tuple[Structure, ...], Any] | None"
+"""A container's type, its keys if it is a dict, its children, and a `defaultdict`'s factory. None
+marks a leaf."""
 
 
 def flatten(tree: Any, leaves: list[Any]) -> Structure:
     """Append the leaves of `tree` to `leaves`, and give its structure."""
     if isinstance(tree, tuple | list):
-        return type(tree), None, tuple([flatten(each, leaves) for each in tree])
+        return type(tree), None, tuple([flatten(each, leaves) for each in tree]), None
     if isinstance(tree, dict):
-        return dict, tuple(tree), tuple([flatten(each, leaves) for each in tree.values()])
+        children = tuple([flatten(each, leaves) for each in tree.values()])
+        return type(tree), tuple(tree), children, factory_of(tree)
     leaves.append(tree)
     return None
 
@@ -20,11 +23,33 @@ def flatten(tree: Any, leaves: list[Any]) -> Structure:
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
-    container, keys, children = structure
-    items = [unflatten(child, leaves) for child in children]
-    if keys is not None:
+    kind, keys, children, factory = structure
+    return container_of(kind, keys, [unflatten(child, leaves) for child in children], factory)
+
+
+def factory_of(mapping: object) -> Any:
+    return mapping.default_factory if isinstance(mapping, defaultdict) else None
+
+
+def container_of(kind: Any, keys: Iterable[Any] | None, items: list[Any], factory: Any) -> Any:
+    if keys is None:
+        return getattr(kind, "_make", kind)(items)  # a named tuple is built by _make
+    if kind is dict:
         return dict(zip(keys, items, strict=True))
-    return getattr(container, "_make", container)(items)  # a named tuple is built by _make
+    made = kind.__new__(kind)  # its own __init__ may take anything
+    for key, item in zip(keys, items, strict=True):
+        made[key] = item
+    if factory:
+        made.default_factory = factory
+    return made
+
+
+def mutable_parts(tree: Any) -> Iterator[Any]:
+    """Its lists and dicts, in an order that its structure alone decides."""
+    if isinstance(tree, tuple | list | dict):
+        yield from () if isinstance(tree, tuple) else (tree,)
+        for each in tree.values() if isinstance(tree, dict) else tree:
+            yield from mutable_parts(each)
 
 
 def paths(structure: Structure, root: str) -> Iterator[str]:
@@ -32,6 +57,6 @@ def paths(structure: Structure, root: str) -> Iterator[str]:
     if structure is None:
         yield root
         return
-    _, keys, children = structure
+    _, keys, children, _ = structure
     for key, child in zip(keys or range(len(children)), children, strict=True):
         yield from paths(child, f"{root}[{key!r}]")

@@ -7,7 +7,7 @@ from typing import Any
 from opyard._array.number import converted
 from opyard._array.symbol import xp
 from opyard._core.errors import InvalidValue
-from opyard._tracing.control import while_loop
+from opyard._tracing.control_nodes import while_loop
 from opyard._tracing.substitutes.table import Function, substitutes
 from opyard._tracing.substitutes.values import (
     any_traced,

@@ -13,7 +13,7 @@ from opyard._array.number import Number, complex_of, converted
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT64
 from opyard._core.errors import InvalidValue
-from opyard._tracing.control import scan
+from opyard._tracing.control_nodes import scan
 from opyard._tracing.substitutes import special
 from opyard._tracing.substitutes.table import Function, substitutes
 from opyard._tracing.substitutes.values import (

@@ -13,7 +13,7 @@ from opyard._array.symbol import as_variable, is_number, stacked, xp
 from opyard._core.dtypes import INT64, as_dtype, kind_of
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.lengths import fixed
-from opyard._tracing.control import scan
+from opyard._tracing.control_nodes import scan
 from opyard._tracing.substitutes.distributions import (
     DISTRIBUTIONS,
     NOT_NEGATIVE,

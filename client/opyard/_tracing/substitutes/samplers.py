@@ -11,7 +11,7 @@ import numpy as np
 
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT64, INT64
-from opyard._tracing.control import while_loop
+from opyard._tracing.control_nodes import while_loop
 from opyard._tracing.substitutes.special import positive_log_gamma
 
 _LEAST_MEAN_FOR_REJECTION = 10

@@ -1,0 +1,256 @@
+"""Calling anything: the user's functions are evaluated, and all others run natively."""
+
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opyard._core.errors import InvalidType
+from opyard._tracing.frontend import libraries, native, objects
+from opyard._tracing.frontend.branches import decided
+from opyard._tracing.frontend.builtins import BUILTINS
+from opyard._tracing.frontend.context import Context
+from opyard._tracing.frontend.draws import call_random, is_random
+from opyard._tracing.frontend.exposure import expose, wrapped_by
+from opyard._tracing.frontend.native import Inlined
+from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items
+from opyard._tracing.frontend.sources import definition_of, is_ours
+from opyard._tracing.frontend.statements import Frame
+from opyard._tracing.frontend.texts import readable
+from opyard._tracing.frontend.values import Refusal, holds_traced
+from opyard._tracing.substitutes import substitute_for
+
+_ASKING_FOR_A_TYPE = (isinstance, type, callable, id, issubclass)
+_NO_SOURCE = (
+    "{} ran without the evaluator, so only its straight-line code can be traced. Its source is "
+    "missing or has been edited, or it uses yield, match or class."
+)
+
+
+def call(context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    function = context.outside.adopted(context.resolved(function))
+    kind = type(function)
+    if kind is types.MethodType and not is_random(function):
+        inner = function.__func__
+        if context.is_users(inner) or isinstance(inner, Inlined):
+            return call(context, inner, function.__self__, *args, **kwargs)
+    if kind is functools.partial:
+        return call(context, function.func, *function.args, *args, **function.keywords | kwargs)
+    if isinstance(function, Inlined):
+        return call(context, function._function, *args, **kwargs)
+    if context.is_users(function):
+        return _call_users(context, function, args, kwargs)
+    if isinstance(function, type) and context.is_users_class(function) and _is_ordinary(function):
+        return _instance(context, function, args, kwargs)
+    if method := objects.special_method(context, function, "__call__"):
+        return method(*args, **kwargs)
+
+    def with_values(*values: Any) -> Any:
+        named = dict(zip(kwargs, values[len(args) + 1 :], strict=True))
+        if values[0] is not function:
+            return call(context, values[0], *values[1 : len(args) + 1], **named)
+        return _call_library(context, function, values[1 : len(args) + 1], named)
+
+    owner = libraries.owner_of(function)
+    if isinstance(owner, list) and function.__name__ == "append" and not context.journal.depth:
+        return _container_method(context, function, args, kwargs)  # which may hold an `Either`
+    if function is print:
+        return BUILTINS[print](context, *args, **kwargs)
+    return decided(context, with_values, function, *args, *kwargs.values())
+
+
+def _call_users(
+    context: Context, function: types.FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    context.read(Attribute(function, "__code__"))  # a notebook's autoreload replaces it
+    if (definition := definition_of(function)) is not None:
+        return Frame(context, function, definition).run(args, kwargs)
+    expose(context, function, [args, dict(kwargs)])
+    given = [native.current(context, x) if isinstance(x, np.ndarray) else x for x in args]
+    try:
+        return context.journal.made(function(*given, **kwargs))
+    except InvalidType as error:
+        error.add_note(_NO_SOURCE.format(function.__qualname__))
+        raise
+
+
+def _is_ordinary(kind: type) -> bool:
+    """Whether calling it makes an instance in the usual way, unlike an enum."""
+    return type(kind).__call__ is type.__call__ and not issubclass(kind, BaseException)
+
+
+def _instance(context: Context, kind: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    is_generated = dataclasses.is_dataclass(kind) and definition_of(kind.__init__) is None
+    if issubclass(kind, tuple) and not context.is_users(kind.__init__):
+        return context.journal.made(kind(*args, **kwargs))
+    if kind.__new__ is object.__new__:
+        instance = object.__new__(kind)
+    else:
+        instance = call(context, kind.__new__, kind, *args, **kwargs)
+    context.journal.note_birth(instance)
+    if is_generated and not hasattr(kind, "__post_init__"):
+        instance.__init__(*args, **kwargs)
+        context.journal.made(list(getattr(instance, "__dict__", {}).values()))
+    elif isinstance(instance, kind):
+        if initialiser := objects.special_method(context, instance, "__init__"):
+            initialiser(*args, **kwargs)
+        else:
+            kind.__init__(instance, *args, **kwargs)
+    return instance
+
+
+def _call_library(
+    context: Context, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    owner = libraries.owner_of(function)
+    if getattr(type(function), "__hash__", None) and owner is None and function in BUILTINS:
+        return BUILTINS[function](context, *args, **kwargs)
+    if type(function) is objects.ArrayMethod:
+        return _array_method(context, function, args, kwargs)
+    if isinstance(function, types.MethodWrapperType) and function.__name__ == "__setattr__":
+        return objects.set_own_attribute(context, owner, *args)
+    if isinstance(owner, libraries.CONTAINERS):
+        return _container_method(context, function, args, kwargs)
+    if isinstance(owner, str) and function.__name__ == "format":
+        return function(*readable(context, args), **readable(context, dict(kwargs)))
+    if is_random(function):
+        return call_random(context, function, args, kwargs)
+    if any(function is each for each in _ASKING_FOR_A_TYPE):
+        return (substitute_for(function) or function)(*args, **kwargs)
+    if libraries.is_message(function):
+        with context.message():
+            return context.journal.made(function(*readable(context, args), **kwargs))
+    if not is_ours(function):
+        _require_repeatable(context, function)
+        native.read_instances(context, [args, dict(kwargs)], set())
+        if context.is_users(inner := wrapped_by(function)):
+            expose(context, inner, [args, dict(kwargs)])
+    return _call_native(context, substitute_for(function) or function, function, args, kwargs)
+
+
+def _require_repeatable(context: Context, function: Any) -> None:
+    if libraries.varies(function):
+        raise Refusal(
+            f"{libraries.name_of(function)} gives something new on each call, and would be called "
+            "only once. Call it outside the function, and pass its result."
+        )
+    if context.journal.depth and not libraries.is_pure(function):
+        raise Refusal(
+            f"{libraries.name_of(function)} would be called only once, for a loop or a branch on "
+            "data. Call it before that, or outside the function."
+        )
+
+
+def _call_native(
+    context: Context, code: Any, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """`code` is the function, or its substitute."""
+    if (
+        args
+        and objects.has_runs(context, args[0])
+        and libraries.module_of(function).startswith("numpy")
+    ):
+        return _call_on_stack(context, function, args, kwargs)
+    if written := _written_by(function, args, kwargs):
+        return native.run(context, code, args, kwargs, written)
+    if not libraries.module_of(function).startswith("numpy"):
+        return native.run_library(context, code, args, kwargs)
+    try:
+        return native.run(context, code, args, kwargs)
+    except InvalidType:
+        # NumPy did not look at the traced argument, as in `np.take(table, ids)`.
+        if not (args and isinstance(args[0], np.ndarray) and holds_traced([args, kwargs])):
+            raise
+    return native.run(context, code, [context.promotion.traced(args[0]), *args[1:]], kwargs)
+
+
+def _call_on_stack(
+    context: Context, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """To NumPy, a list of like arrays is their stack. Joining it need not take it apart."""
+    stack, rest = objects.as_run(context, args[0]).as_array(), args[1:]
+    axis = rest[0] if rest else kwargs.get("axis", 0)
+    if len(rest) + len(kwargs) <= (bool(rest) or "axis" in kwargs):
+        if function is np.stack:
+            return np.moveaxis(stack, 0, axis)
+        if function is np.hstack and stack.ndim < 3:
+            return stack.ravel()
+        if function is np.vstack and stack.ndim < 3:
+            return stack if stack.ndim == 2 else stack[:, None]
+        if function in (np.concatenate, np.vstack) and axis == 0 and stack.ndim > 1:
+            return stack.reshape(stack.shape[0] * stack.shape[1], *stack.shape[2:])
+    return call(context, function, stack, *rest, **kwargs)
+
+
+def _written_by(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """By one of NumPy's functions."""
+    out = kwargs.get("out")
+    written = list(out) if isinstance(out, tuple) else [] if out is None else [out]
+    if isinstance(function, np.ufunc):
+        return [*written, *args[function.nin :]]
+    is_at = isinstance(libraries.owner_of(function), np.ufunc) and function.__name__ == "at"
+    if is_at or any(function is each for each in libraries.WRITE_TO_FIRST):
+        return [*args[:1], *written]
+    if libraries.module_of(function).startswith("numpy") and len(args) > 1:
+        return [*written, *args[_position_of_out(function) :][:1]]
+    return written
+
+
+def _position_of_out(function: Any) -> int:
+    try:
+        return list(inspect.signature(function).parameters).index("out")
+    except ValueError:
+        return 2**31
+
+
+def _array_method(
+    context: Context, method: objects.ArrayMethod, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    def called(array: Any, *args: Any, **kwargs: Any) -> Any:
+        function = getattr(array, method.name)
+        return (substitute_for(function) or function)(*args, **kwargs)
+
+    array, is_write = method.array, method.name in libraries.WRITING_METHODS
+    if holds_traced(native.current(context, [args, kwargs])):
+        array = context.promotion.traced(array)
+    return native.run(
+        context, called, [array, *args], kwargs, [*[array] * is_write, kwargs.get("out")]
+    )
+
+
+def _container_method(
+    context: Context, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Of a list, a dict, a set or a deque. What it stores keeps its identity."""
+    container, name = method.__self__, method.__name__
+    is_mapping = isinstance(container, dict)
+    if name == "get" and is_mapping:
+        found = context.read(Entry(container, objects.as_key(context, args[0])))
+        return (*args, None)[1] if found is UNSET else found
+    if name in libraries.READING_METHODS:
+        items = context.outside.items(container)
+        seen = container.copy()
+        if is_mapping:
+            dict.update(seen, zip(container, items, strict=True))
+        elif isinstance(seen, list):
+            seen[:] = items
+        return context.journal.made(getattr(seen, name)(*args, **kwargs))
+    if name in ("extend", "__iadd__"):
+        args = [objects.listed(context, *args)]
+    elif name == "update" and is_mapping and args and isinstance(args[0], dict):
+        args = [zip(args[0], context.outside.items(args[0]), strict=True)]
+    if isinstance(container, list) and name in ("append", "extend", "__iadd__"):
+        context.journal.note(Items(container))  # which reads nothing
+    else:
+        objects.about_to_change(context, container)
+    keys = set(container) if is_mapping else set()
+    result = method(*args, **native.current(context, dict(kwargs)) if name == "sort" else kwargs)
+    for key in [key for key in container if key not in keys] if is_mapping else ():
+        place, value = Entry(container, key), container[key]
+        place.set(UNSET)
+        context.journal.store(place, value)
+    return result

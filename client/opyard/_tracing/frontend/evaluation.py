@@ -1,0 +1,70 @@
+"""Running a function through the evaluator, as many times as it takes to find how to trace it."""
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+from opyard._tracing.frontend.aliases import Hazard
+from opyard._tracing.frontend.calls import call
+from opyard._tracing.frontend.context import CONTEXT, Context, Strategy
+from opyard._tracing.frontend.journal import undo
+from opyard._tracing.frontend.libraries import is_pure
+from opyard._tracing.frontend.loops import FROM_THE_SERVER, TooLong
+from opyard._tracing.frontend.sources import package_of
+from opyard._tracing.frontend.values import Refusal
+from opyard._tracing.lines import EVALUATING
+from opyard._tracing.trace import Trace
+
+T = TypeVar("T")
+
+_MAY_BE_THE_SAME = (
+    "This array may or may not be the same as another, depending on data, and one of them is "
+    "written to. Where one name is given the other's array, give it a copy."
+)
+
+
+def evaluate(function: Any, new_trace: Callable[[], Trace], run: Callable[[Context], T]) -> T:
+    """`run` calls the function. Whatever that stored outside itself is undone afterwards."""
+    strategies: dict[Hashable, Strategy] = {}
+    first_error: Exception | None = None
+    while True:
+        context = Context(new_trace(), strategies)
+        context.call, context.package = functools.partial(call, context), _own_package(function)
+        try:
+            with _active(context):
+                return run(context)
+        except Hazard as hazard:
+            if context.strategy(hazard.site) is Strategy.UNROLL:
+                raise context.located(Refusal(_MAY_BE_THE_SAME)) from None
+            strategies[hazard.site] = Strategy(context.strategy(hazard.site) + 1)
+        except TooLong as error:
+            raise first_error or error from None
+        except Exception as error:
+            # Code after a loop may need the values that Python would have had.
+            sites = [site for site, took_values in context.rolled.items() if took_values]
+            if not sites or error is context.raised or isinstance(error, FROM_THE_SERVER):
+                raise
+            strategies |= dict.fromkeys(sites, Strategy.UNROLL)
+            first_error = first_error or error
+
+
+@contextlib.contextmanager
+def _active(context: Context) -> Iterator[None]:
+    tokens = CONTEXT.set(context), EVALUATING.set(lambda: context.where)
+    try:
+        with context.trace.recording(context):
+            yield
+    finally:
+        undo(context.journal.outermost)
+        CONTEXT.reset(tokens[0])
+        EVALUATING.reset(tokens[1])
+
+
+def _own_package(function: Any) -> str | None:
+    while isinstance(function, functools.partial | types.MethodType):
+        function = getattr(function, "func", None) or function.__func__
+    function = inspect.unwrap(function)
+    return None if is_pure(function) else package_of(function)

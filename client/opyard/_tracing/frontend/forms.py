@@ -1,0 +1,368 @@
+"""Forms: how the values that a place can have after a loop's step or a branch travel as arrays.
+
+A form has one alternative or more. Its leaves are a flag for each alternative but the last, and
+then the arrays of each. Where the place has no such array, any array of that spec will do.
+"""
+
+import abc
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opyard._array.array import Array
+from opyard._array.layouts import layout_of, of_copy
+from opyard._array.number import TYPES, Number
+from opyard._array.symbol import Symbol, is_number, is_scalar, numpy_layout, value_of, xp
+from opyard._core.dtypes import BOOL, kind_of
+from opyard._core.graph import Ref
+from opyard._core.lengths import Length, Real, is_supposed, may_equal, same
+from opyard._core.spec import Spec
+from opyard._tracing.frontend.aliases import Memory
+from opyard._tracing.frontend.context import Context, Strategy
+from opyard._tracing.frontend.guards import is_same
+from opyard._tracing.frontend.places import DEAD
+from opyard._tracing.frontend.values import Either, Refusal
+
+Leaf: TypeAlias = Any
+"""An array or a number, or None if any will do."""
+
+FLAG = Spec((), BOOL, weak=True)
+_MOST_ALTERNATIVES = 6
+_TOWER = (int, float, complex)
+
+
+class Join:
+    """What the forms of one loop or branch share."""
+
+    def __init__(self, context: Context, site: Hashable, *, is_loop: bool) -> None:
+        self.context, self.site, self.is_loop = context, site, is_loop
+        self.merges_arrays = context.strategy(site) is Strategy.MERGE
+        self._filled: list[tuple[_Slot, Memory]] = []
+        self._built: dict[_Slot, Memory] = {}
+        self._containers: set[int] = set()
+
+    def note_filled(self, slot: "_Slot", array: Symbol) -> None:
+        self._filled.append((slot, self.context.aliases.memory(array)))
+
+    def note_container(self, container: object) -> None:
+        """It is rebuilt from its items, so two places would no longer share it."""
+        if id(container) in self._containers:
+            raise Refusal(
+                f"Two names share a {type(container).__name__} that is made in a loop or a branch "
+                "on data. Make it before, or give each a copy."
+            )
+        self._containers.add(id(container))
+
+    def end_path(self) -> bool:
+        """Once every form has given its leaves. Says whether more arrays may now be the same."""
+        count = self._links()
+        for slot, memory in self._filled:
+            nearby = {memory, *memory.peers}
+            slot.peers |= {x for x in nearby if self.context.journal.is_old(x.root)}
+            slot.mates |= {other for other, its in self._filled if its in nearby} - {slot}
+        is_new = self._links() != count
+        self._filled, self._containers = [], set()
+        return is_new
+
+    def _links(self) -> int:
+        return sum(len(slot.peers) + len(slot.mates) for slot, _ in self._filled)
+
+    def note_built(self, slot: "_Slot", array: Symbol) -> None:
+        self._built[slot] = self.context.aliases.memory(array)
+
+    def link(self) -> None:
+        """Once every form has been built."""
+        for slot, memory in self._built.items():
+            for peer in (*slot.peers, *(self._built[x] for x in slot.mates if x in self._built)):
+                self.context.aliases.link(memory, peer, self.site)
+        self._built = {}
+
+
+class _Alternative(abc.ABC):
+    @abc.abstractmethod
+    def covers(self, value: Any) -> bool: ...
+
+    def specs(self) -> list[Spec]:
+        return []
+
+    def leaves(self, value: Any) -> list[Leaf]:
+        return []
+
+    @abc.abstractmethod
+    def built(self, refs: Iterator[Ref]) -> Any: ...
+
+
+class _Constant(_Alternative):
+    """A value that is the same object on every path that has it."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def covers(self, value: Any) -> bool:
+        if type(value) is Length is type(self.value):
+            return same(value, self.value)
+        return is_same(value, self.value)
+
+    def built(self, refs: Iterator[Ref]) -> Any:
+        return self.value
+
+
+class _Scalar(_Alternative):
+    def __init__(self, join: Join, spec: Spec) -> None:
+        self._join, self.spec = join, spec
+
+    def covers(self, value: Any) -> bool:
+        spec = _scalar_spec(self._join, value)
+        return spec == self.spec or (self._join.is_loop and _fits(value, spec, self.spec))
+
+    def specs(self) -> list[Spec]:
+        return [self.spec]
+
+    def leaves(self, value: Any) -> list[Leaf]:
+        return [value]
+
+    def built(self, refs: Iterator[Ref]) -> Any:
+        return traced_value(self._join.context, self.spec, next(refs))
+
+
+class _Slot(_Alternative):
+    """A new array, with the elements of whichever array a path has."""
+
+    def __init__(self, join: Join, like: Any) -> None:
+        self._join, self._spec = join, join.context.trace.spec(like)
+        self._layout = self._layout_of(like)
+        self.peers: set[Memory] = set()
+        """The older arrays that it may be."""
+        self.mates: set[_Slot] = set()
+
+    def _layout_of(self, x: Any) -> Any:
+        if not self._join.context.trace.has_specs:
+            return None
+        return of_copy(numpy_layout(x) if isinstance(x, Symbol) else layout_of(x))
+
+    def covers(self, value: Any) -> bool:
+        trace, journal = self._join.context.trace, self._join.context.journal
+        if not trace.has_specs:  # and so the server settles what a number or an array becomes
+            return is_number(value) or _is_array(self._join, value)
+        if not _is_array(self._join, value):
+            return False
+        spec = trace.spec(value)
+        is_alike = spec.dtype == self._spec.dtype and may_equal(spec.shape, self._spec.shape)
+        may_merge = self._join.merges_arrays or not journal.is_old(value)
+        return is_alike and may_merge and self._layout_of(value) == self._layout
+
+    def specs(self) -> list[Spec]:
+        return [self._spec]
+
+    def leaves(self, value: Any) -> list[Leaf]:
+        if isinstance(value, np.ndarray):
+            value = self._join.context.promotion.traced(value)
+        if not is_number(value):
+            self._join.note_filled(self, value)
+        return [value]
+
+    def built(self, refs: Iterator[Ref]) -> Any:
+        trace = self._join.context.trace
+        array = Array(trace, next(refs), is_variable=trace.has_specs)
+        array._layout = self._layout
+        self._join.note_built(self, array)
+        return array
+
+
+class _Record(_Alternative):
+    """A tuple, or a list or a dict that the path made."""
+
+    def __init__(self, join: Join, like: Any) -> None:
+        self._join, self._type = join, type(like)
+        self._keys = list(like) if isinstance(like, dict) else None
+        self.forms = [Form(join) for _ in like]
+
+    def covers(self, value: Any) -> bool:
+        if type(value) is not self._type or not _is_record(self._join, value):
+            return False
+        return len(value) == len(self.forms) if self._keys is None else list(value) == self._keys
+
+    def parts(self, value: Any) -> Iterator[tuple["Form", Any]]:
+        return zip(self.forms, value.values() if isinstance(value, dict) else value, strict=True)
+
+    def specs(self) -> list[Spec]:
+        return [spec for form in self.forms for spec in form.specs()]
+
+    def leaves(self, value: Any) -> list[Leaf]:
+        if not isinstance(value, tuple):
+            self._join.note_container(value)
+        return [leaf for form, part in self.parts(value) for leaf in form.leaves(part)]
+
+    def built(self, refs: Iterator[Ref]) -> Any:
+        parts = [form.built(refs) for form in self.forms]
+        if self._keys is None:
+            container = getattr(self._type, "_make", self._type)(parts)
+        else:
+            container = self._type(zip(self._keys, parts, strict=True))
+        self._join.context.journal.note_birth(container)
+        return container
+
+
+class Form:
+    def __init__(self, join: Join) -> None:
+        self._join = join
+        self._alternatives: list[_Alternative] = []
+
+    def add(self, value: Any) -> bool:
+        """Make it cover `value` too, and say whether that changed it."""
+        value = self._join.context.resolved(value)
+        if type(value) is Either:
+            return self.add(value.if_true) | self.add(value.if_false)
+        if value is DEAD:
+            return False
+        found = self._covering(value)
+        if found is None:
+            self._widen(value)
+        if isinstance(record := found or self._covering(value), _Record):
+            return any([form.add(part) for form, part in record.parts(value)]) or not found  # noqa: C419
+        return found is None
+
+    def _covering(self, value: Any) -> _Alternative | None:
+        return next((each for each in self._alternatives if each.covers(value)), None)
+
+    def _widen(self, value: Any) -> None:
+        constants = [each for each in self._alternatives if isinstance(each, _Constant)]
+        own = self._general(value)
+        for wider in filter(None, (own, *(self._general(each.value) for each in constants))):
+            covered = [each for each in constants if wider.covers(each.value)]
+            if wider.covers(value) and (covered or (wider is own and not self._is_outer(value))):
+                self._alternatives = [*(x for x in self._alternatives if x not in covered), wider]
+                break
+        else:
+            self._alternatives.append(_Constant(value))
+        if len(self._alternatives) > _MOST_ALTERNATIVES:
+            raise Refusal(
+                f"A value here keeps changing its type or its shape (it is now {_kind(value)}). A "
+                "loop on data must keep them: make the array whole before it, and write into that."
+            )
+
+    def _general(self, value: Any) -> _Alternative | None:
+        """One that covers every value of that kind."""
+        if spec := _scalar_spec(self._join, value):
+            return _Scalar(self._join, spec)
+        if _is_array(self._join, value):
+            return _Slot(self._join, value)
+        return _Record(self._join, value) if _is_record(self._join, value) else None
+
+    def _is_outer(self, value: Any) -> bool:
+        """Whether it can be used as it is, outside the loop or the branch."""
+        if isinstance(value, Symbol | np.ndarray | list | dict):
+            return self._join.context.journal.is_old(value)
+        return not (isinstance(value, tuple) or is_supposed(value))
+
+    def specs(self) -> list[Spec]:
+        flags = [FLAG] * max(len(self._alternatives) - 1, 0)
+        return flags + [spec for each in self._alternatives for spec in each.specs()]
+
+    def leaves(self, value: Any) -> list[Leaf]:
+        context = self._join.context
+        if type(value := context.resolved(value)) is Either:
+            both = zip(self.leaves(value.if_true), self.leaves(value.if_false), strict=True)
+            pairs = zip(self.specs(), both, strict=True)
+            return [selected(context, value.flag, spec, *pair) for spec, pair in pairs]
+        if value is DEAD:
+            return [None] * len(self.specs())
+        found = self._covering(value)
+        leaves: list[Leaf] = [each is found for each in self._alternatives[:-1]]
+        for each in self._alternatives:
+            leaves += each.leaves(value) if each is found else [None] * len(each.specs())
+        return leaves
+
+    def built(self, refs: Iterator[Ref]) -> Any:
+        context = self._join.context
+        flags = [traced_value(context, FLAG, next(refs)) for _ in self._alternatives[:-1]]
+        values = [each.built(refs) for each in self._alternatives]
+        result = values.pop() if values else DEAD
+        for flag, value in zip(flags[::-1], values[::-1], strict=True):
+            result = Either(flag, value, result)
+        return result
+
+
+def traced_value(context: Context, spec: Spec, ref: Ref) -> Any:
+    if spec.weak:
+        known = TYPES[kind_of(spec.dtype)] if context.trace.has_specs else None
+        return Number(context.trace, ref, python_type=known)
+    return Array(context.trace, ref)
+
+
+def conformed(context: Context, leaf: Leaf, spec: Spec) -> Any:
+    """A traced array or a Python number, of just that spec."""
+    if isinstance(leaf, Symbol) or type(leaf) in (Length, Real):
+        is_widened = is_number(leaf) and not spec.weak and context.trace.has_specs
+        return xp.astype(leaf, spec.dtype) if is_widened else leaf
+    if not context.trace.has_specs:
+        return False if leaf is None else leaf
+    if spec.weak:
+        return TYPES[kind_of(spec.dtype)](0 if leaf is None else leaf)
+    if is_supposed(spec.shape):
+        raise Refusal(
+            "An array whose length depends on data is set on one path only. Set it on every path, "
+            "and before the loop."
+        )
+    return xp.full(
+        spec.shape, np.asarray(0 if leaf is None else leaf, spec.dtype).item(), spec.dtype
+    )
+
+
+def selected(context: Context, flag: Any, spec: Spec, a: Leaf, b: Leaf) -> Leaf:
+    if (known := without_selecting(context, flag, spec, a, b)) is not NotImplemented:
+        return known
+    chosen = xp.where(flag, conformed(context, a, spec), conformed(context, b, spec))
+    return traced_value(context, spec, value_of(xp.as_weak(chosen))) if spec.weak else chosen
+
+
+def without_selecting(context: Context, flag: Any, spec: Spec, a: Leaf, b: Leaf) -> Leaf:
+    """`a if flag else b`, if that needs no look at the flag. Otherwise NotImplemented."""
+    if a is None or b is None or is_same(a, b):
+        return b if a is None else a
+    if spec == FLAG and type(a) is type(b) is bool:
+        return flag if a else context.negation(flag)
+    return NotImplemented
+
+
+def _scalar_spec(join: Join, value: Any) -> Spec | None:
+    trace = join.context.trace
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        return None
+    if isinstance(value, Symbol):
+        is_one = is_number(value) or (trace.has_specs and is_scalar(value))
+    else:
+        is_one = is_number(value) or isinstance(value, np.number | np.bool)
+    return trace.spec(value) if is_one else None
+
+
+def _fits(value: Any, own: Spec | None, spec: Spec) -> bool:
+    """A Python number, such as the 0 that starts a sum, becomes the equal 64-bit number that a loop
+    puts in its place."""
+    if own is None or not own.weak or spec.dtype not in map(np.dtype, (bool, *_TOWER)):
+        return False
+    if own.dtype == spec.dtype:
+        return not spec.weak
+    wider = TYPES[kind_of(spec.dtype)]
+    is_narrower = type(value) in _TOWER and wider in _TOWER[_TOWER.index(type(value)) :]
+    return is_narrower and wider(value) == value
+
+
+def _is_array(join: Join, value: Any) -> bool:
+    if isinstance(value, Symbol):
+        return _scalar_spec(join, value) is None
+    return type(value) is np.ndarray and value.dtype.kind in "biufc"
+
+
+def _is_record(join: Join, value: Any) -> bool:
+    is_new = type(value) in (list, dict) and not join.context.journal.is_old(value)
+    return is_new or isinstance(value, tuple)
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, Symbol | np.ndarray):
+        return str(Spec(value.shape, value.dtype))  # type: ignore[union-attr]
+    return f"a {type(value).__name__}" + (
+        f" of {len(value)}" if isinstance(value, Sequence) else ""
+    )

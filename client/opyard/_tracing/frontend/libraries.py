@@ -1,0 +1,86 @@
+"""What is known of the functions that run natively."""
+
+import collections
+import datetime
+import logging
+import os
+import random
+import types
+import warnings
+from typing import Any
+
+import numpy as np
+
+_PURE = {
+    *("abc", "builtins", "cmath", "collections", "copy", "dataclasses", "enum", "functools"),
+    *("itertools", "math", "numbers", "operator", "typing", "_functools", "_operator"),
+    *("ml_dtypes", "numpy", "opyard", "scipy"),
+    # Their effects are for a person to read, and happen when a function is traced.
+    *("logging", "warnings", "_warnings"),
+}
+_VARYING = frozenset({"_random", "random", "secrets", "time", "uuid"})
+_CLOCKS = (datetime.datetime.now, datetime.datetime.today, datetime.date.today)
+_FRESH = (*_CLOCKS, os.urandom, os.times, input)
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+WRITE_TO_FIRST = frozenset(
+    {np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
+)
+WRITING_METHODS = frozenset({"fill", "sort", "put", "partition", "resize", "setfield"})
+"""Of NumPy's arrays."""
+READING_METHODS = {
+    *("copy", "count", "get", "index", "items", "keys", "values", "most_common", "total"),
+    *("difference", "intersection", "symmetric_difference", "union", "elements"),
+    *("isdisjoint", "issubset", "issuperset", "__contains__", "__getitem__", "__iter__", "__len__"),
+}
+"""Of lists, dicts, sets and deques. Any other method is taken to change its object."""
+CONTAINERS = (list, dict, set, collections.deque)
+
+
+def owner_of(function: Any) -> Any:
+    """The object that a method is bound to."""
+    owner = getattr(function, "__self__", None)
+    return None if isinstance(owner, types.ModuleType) else owner
+
+
+def module_of(function: Any) -> str:
+    owner = owner_of(function)
+    if owner is not None:
+        function = owner if isinstance(owner, type) else type(owner)
+    elif isinstance(function, np.ufunc):
+        return "numpy"
+    function = getattr(function, "__objclass__", function)
+    return getattr(function, "__module__", None) or type(function).__module__
+
+
+def is_pure(function: Any) -> bool:
+    """Whether one call can stand for many with the same arguments."""
+    module = module_of(function)
+    if isinstance(function, type) and issubclass(function, BaseException):
+        return True
+    is_random = module.startswith(("numpy.random", "scipy.stats"))
+    return module.partition(".")[0] in _PURE and not is_random and function is not open
+
+
+def varies(function: Any) -> bool:
+    """Whether it is known to give something new on each call."""
+    is_builtin = isinstance(function, types.BuiltinFunctionType | types.MethodType)
+    if is_builtin and function in _FRESH:
+        return True
+    is_plain = not isinstance(function, type) and getattr(function, "__name__", "") != "sleep"
+    return is_plain and owner_of(function) is None and module_of(function) in _VARYING
+
+
+def is_message(function: Any) -> bool:
+    """Whether what it is given is only for a person to read."""
+    if isinstance(function, type):
+        return issubclass(function, BaseException)
+    is_logger = isinstance(owner_of(function), logging.Logger)
+    is_logging = type(function) is types.FunctionType and function.__module__ == "logging"
+    return function is print or function is warnings.warn or is_logger or is_logging
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
+    module = module_of(function)
+    return f"{module}.{name}".removeprefix("builtins.") if name else f"a {type(function).__name__}"

@@ -1,0 +1,197 @@
+"""Python's loops. One that is long or depends on data is rolled, and any other is unrolled."""
+
+import enum
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeAlias
+
+from opyard._core.errors import ArrayLost, Timeout, Unauthorized, Unavailable
+from opyard._core.lengths import hint
+from opyard._core.limits import LIMITS
+from opyard._tracing.frontend.appends import Logs, Relog
+from opyard._tracing.frontend.branches import decided
+from opyard._tracing.frontend.context import Context, Strategy, new_variable
+from opyard._tracing.frontend.journal import Attempt
+from opyard._tracing.frontend.rolling import Rolled
+from opyard._tracing.frontend.runs import unlike
+from opyard._tracing.frontend.steps import ENDLESS, Range, Steps
+from opyard._tracing.frontend.values import Either, Refusal, is_traced
+
+
+class Jump(enum.Enum):
+    """How a statement ends, unless it is by reaching its end, for which there is None."""
+
+    BREAK = enum.auto()
+    CONTINUE = enum.auto()
+    RETURN = enum.auto()
+
+
+Ending: TypeAlias = Jump | Either | None
+
+FROM_THE_SERVER = (ArrayLost, Timeout, Unauthorized, Unavailable)
+"""No other way to trace a function would avoid these."""
+
+_SHORT, _SHORT_IF_NESTED = 8, 2
+_SHORT_IF_SHAPES_VARY = 32
+_SHORT_IF_TRANSFORMED = 256
+"""A gradient cannot pass through every rolled loop, and a cluster runs some on one worker."""
+_MOST_UNROLLED_FOR_PYTHON = 2000
+_MOST_PURE_STEPS = 20_000
+_MOST_RELOGS = 16
+
+
+class TooLong(Refusal):
+    """A loop could not be rolled, and has too many nodes once it is unrolled."""
+
+
+class Loop:
+    def __init__(self, context: Context, site: Hashable, *, has_inner_loop: bool) -> None:
+        self._context, self._site = context, site
+        self._short = _SHORT_IF_NESTED if has_inner_loop else _SHORT
+        if context.trace.is_transformed:
+            self._short = _SHORT_IF_TRANSFORMED
+        self._obstacle: Exception | None = None
+        """Why it is not rolled."""
+        self._nodes_before = context.trace.size
+
+    def over(self, items: Iterator[Any], body: Callable[[Any], Ending]) -> Ending:
+        """A `for` loop. It gives None, BREAK or RETURN."""
+        context, count = self._context, None
+        if isinstance(items, Steps) and not items.has_begun:
+            indices, item = items.indices, items.item
+            count = None if indices.is_traced else indices.count
+            if count is None or (count > self._short and self._may_roll):
+                ending = new_variable(context, "how the loop ended", None)
+
+                def step(index: Any) -> Any:
+                    context.journal.store(ending, self._ended(body(item(index))))
+                    return self._goes_on(ending.get())
+
+                if self._rolled(indices, True, step, steps=count, must=count is None):
+                    items.spend()
+                    return ending.get()  # type: ignore[no-any-return]
+        jump: Ending = None
+        for done, each in enumerate(items):
+            jump = self._unless(jump, lambda each=each: self._ended(body(each)))  # type: ignore[misc]
+            if self._goes_on(jump) is False:
+                break
+            is_endless = isinstance(items, Steps) and items.indices.is_endless
+            self._require_room(done + 1, None if is_endless and jump is None else count)
+        return jump
+
+    def until(self, test: Callable[[], Any], body: Callable[[], Ending]) -> Ending:
+        """A `while` loop."""
+        context = self._context
+        ending = new_variable(context, "how the loop ended", None)
+
+        def step(_: None = None) -> Any:
+            context.journal.store(ending, self._ended(body()))
+            return decided(context, lambda jump: jump is None and test(), ending.get())
+
+        going = test()
+        tries = self._may_roll and not context.trace.is_transformed
+        for done in itertools.count():
+            if (known := context.known(going)) is False:
+                break
+            if known is None or (tries and done in (0, _MOST_PURE_STEPS)):
+                steps = None if done == 0 else ENDLESS
+                if self._rolled(None, going, step, steps=steps, must=known is None):
+                    break
+            going = step()
+            self._require_room(done + 1, None)
+        return ending.get()  # type: ignore[no-any-return]
+
+    @property
+    def _may_roll(self) -> bool:
+        return (
+            self._context.trace.has_specs and self._context.strategy(self._site) < Strategy.UNROLL
+        )
+
+    def _rolled(
+        self, indices: Range | None, going: Any, step: Any, *, steps: Any, must: bool
+    ) -> bool:
+        """Unless it `must`, a failure leaves no effect, and the caller unrolls the loop."""
+        context, line, logs = self._context, self._context.line, Logs(self._context, self._site)
+        try:
+            rolled, is_counted = self._settled(indices, going, step, logs)
+            if not must and self._is_better_unrolled(rolled, steps):
+                return False
+            context.line = line
+            rolled.run()
+            logs.end(took_every_step=is_counted or not rolled.may_stop_early)
+        except Exception as error:
+            if must or isinstance(error, FROM_THE_SERVER):
+                raise
+            self._obstacle = context.located(error)
+            return False
+        if not must:
+            is_bearable = steps is None or hint(steps) <= _MOST_UNROLLED_FOR_PYTHON
+            context.rolled[self._site] = is_bearable and rolled.takes_python_values
+        return True
+
+    def _settled(
+        self, indices: Range | None, going: Any, step: Any, logs: Logs
+    ) -> tuple[Rolled, bool]:
+        """If it appends to a list, that needs room for every step. Where their greatest count is
+        unknown or huge, the loop first runs to count them, and then the flag is true."""
+        context, is_long = self._context, False
+        for _ in range(_MOST_RELOGS):
+            roll = functools.partial(Rolled, context, self._site, indices, going, logs.around(step))
+            try:
+                steps = indices.count if logs and indices and not indices.is_endless else None
+                must_count = bool(logs) and (steps is None or is_long)
+                logs.begin(self._count(roll, logs) if must_count else steps)
+                rolled = roll()
+            except Relog as relog:
+                if relog.logs is not logs:
+                    raise
+                continue
+            is_long = (
+                bool(logs)
+                and rolled.may_stop_early
+                and not must_count
+                and not is_traced(steps)
+                and not logs.have_room_for(steps)
+            )
+            if not is_long:
+                return rolled, must_count
+        raise unlike()
+
+    def _count(self, roll: Callable[[], Rolled], logs: Logs) -> Any:
+        with self._context.journal.trying(Attempt()):
+            logs.begin(None)
+            roll().run()
+        if self._context.trace.has_drawn:
+            raise Refusal(
+                "A loop that draws random numbers and appends to a list needs a greatest count of "
+                "steps. Write it as `for ... in range(most)`, with a `break`."
+            )
+        return logs.steps.get()
+
+    def _is_better_unrolled(self, rolled: Rolled, steps: Any) -> bool:
+        if type(steps) is not int:
+            return steps is None and rolled.is_pure_python
+        if rolled.is_pure_python and steps <= _MOST_PURE_STEPS:
+            return True
+        return self._short == _SHORT and steps <= _SHORT_IF_SHAPES_VARY and rolled.has_open_shapes
+
+    def _ended(self, jump: Ending) -> Ending:
+        return decided(self._context, lambda x: None if x is Jump.CONTINUE else x, jump)  # type: ignore[no-any-return]
+
+    def _goes_on(self, jump: Ending) -> Any:
+        return decided(self._context, lambda x: x is None, jump)
+
+    def _unless(self, jump: Ending, code: Callable[[], Ending]) -> Ending:
+        self._context.site = self._site
+        return decided(self._context, lambda x: code() if x is None else x, jump)  # type: ignore[no-any-return]
+
+    def _require_room(self, done: int, count: Any) -> None:
+        nodes = self._context.trace.size - self._nodes_before
+        is_foreseen = count is not None and done >= _SHORT
+        if (nodes * hint(count) // done if is_foreseen else nodes) > LIMITS.graph_nodes:
+            why = f" It cannot be rolled: {self._obstacle}" if self._obstacle else ""
+            advice = "" if why else " Loop over a range or an array, so that it can be rolled."
+            raise TooLong(
+                f"Written out, this loop has over {LIMITS.graph_nodes} nodes.{why}{advice}"
+            )

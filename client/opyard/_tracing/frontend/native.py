@@ -1,0 +1,195 @@
+"""Handing values to code that runs natively: an operator, NumPy, or any other library."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opyard._array.symbol import Symbol
+from opyard._core.dtypes import NDArray
+from opyard._tracing.frontend.context import CONTEXT, Context
+from opyard._tracing.frontend.guards import Snapshot
+from opyard._tracing.frontend.journal import IMMUTABLE, parts_of
+from opyard._tracing.frontend.libraries import CONTAINERS
+from opyard._tracing.frontend.places import Attribute
+from opyard._tracing.frontend.steps import Range
+from opyard._tracing.frontend.values import Either, Refusal, holds_traced, undecided
+
+
+class Inlined:
+    """A callable that, in a trace, is just its function."""
+
+    __slots__ = ("_function",)
+    _function: Callable[..., Any]
+
+
+class Evaluated(Inlined):
+    """A function that goes through the evaluator even when native code calls it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (context := CONTEXT.get(None)) is None:
+            return self._function(*args, **kwargs)
+        site, line = context.site, context.line
+        result = context.call(self._function, *context.journal.made(args), **kwargs)
+        context.site, context.line = site, line
+        return current(context, result)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+
+def current(context: Context, value: Any, seen: frozenset[int] = frozenset()) -> Any:
+    """As native code must see it, which may read all of it. That may be `value` itself."""
+    kind = type(value)
+    if kind in IMMUTABLE or isinstance(value, Symbol) or id(value) in seen:
+        if kind is slice:
+            return slice(*current(context, (value.start, value.stop, value.step)))
+        return value
+    if isinstance(value, np.ndarray):
+        return context.promotion.current(value)
+    if kind is Either:
+        if type(value := context.resolved(value)) is Either:
+            raise undecided()
+        return current(context, value, seen)
+    if kind is Range:
+        return value.plain()
+    context.outside.adopted(value)
+    if isinstance(value, (tuple, *CONTAINERS)):
+        return _with_current_items(context, value, seen | {id(value)})
+    if context.is_users(value.__func__ if kind is types.MethodType else value):
+        return Evaluated(value)
+    if isinstance(value, Iterator):
+        require_fresh(context, value)
+    return value
+
+
+def read_instances(context: Context, value: Any, seen: set[int]) -> None:
+    """A library may read any attribute of the user's objects that it is given."""
+    if type(value) in IMMUTABLE or isinstance(value, Symbol | np.ndarray) or id(value) in seen:
+        return
+    seen.add(id(value))
+    parts = parts_of(value) if isinstance(value, (tuple, *CONTAINERS)) else []
+    if context.is_users_class(type(value)) or type(value) is types.SimpleNamespace:
+        places = (Attribute(value, name) for name in attributes_of(value))
+        parts += (own := list(map(context.outside.read_as_it_is, places)))
+        if any(isinstance(x, np.ndarray) and current(context, x) is not x for x in own):
+            raise Refusal(
+                f"A library cannot be given this {type(value).__name__}, since one of its NumPy "
+                "arrays holds traced data. Pass that array itself."
+            )
+    for each in parts:
+        read_instances(context, each, seen)
+
+
+def _with_current_items(context: Context, container: Any, seen: frozenset[int]) -> Any:
+    held = container.values() if isinstance(container, dict) else container
+    items = container if isinstance(container, tuple) else context.outside.items(container)
+    items = [each if type(each) in (int, float) else current(context, each, seen) for each in items]
+    if len(items) == len(held) and all(map(_is_the_same, items, held)):
+        return container
+    if not isinstance(container, dict):
+        return getattr(container, "_make", type(container))(items)
+    copy = container.copy()
+    dict.update(copy, zip(container, items, strict=True))
+    return copy
+
+
+def _is_the_same(item: Any, held: Any) -> bool:
+    return item is held or (type(item) is slice and not holds_traced(item))
+
+
+def attributes_of(instance: object) -> list[str]:
+    classes = type(instance).__mro__
+    slots = (x for each in classes for x in vars(each).values())
+    names = [x.__name__ for x in slots if isinstance(x, types.MemberDescriptorType)]
+    return [x for x in (*getattr(instance, "__dict__", ()), *names) if not x.startswith("__")]
+
+
+def require_fresh(context: Context, iterator: object) -> None:
+    if context.outside.has(iterator):
+        raise Refusal(
+            "This iterator comes from outside the function, and would give something new on each "
+            "call. Take its items outside, and pass them as arguments."
+        )
+    if context.journal.is_old(iterator):
+        raise Refusal(
+            "An iterator cannot be advanced in a loop or a branch on data. Put its items in an "
+            "array first, and index that."
+        )
+
+
+def run(
+    context: Context,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] = types.MappingProxyType({}),
+    written: Sequence[Any] = (),
+) -> Any:
+    """`function(*args, **kwargs)`, which writes to the arrays among `written`."""
+    promotion = context.promotion
+    given, named = [current(context, x) for x in args], current(context, dict(kwargs))
+    is_traced = holds_traced([given, named])
+    targets = {
+        id(each)
+        for each in written
+        if isinstance(each, np.ndarray) and (is_traced or not promotion.is_writable_natively(each))
+    }
+    if targets:
+        given, named = _promoted(context, [given, named], targets)
+    result = function(*given, **named)
+    if isinstance(result, Symbol):
+        return promotion.original(result)
+    bases = [(at, x) for at, x in enumerate(given) if isinstance(x, np.ndarray)]
+    for output, view in _arrays_in(result) if bases else ():
+        for at, base in bases:
+            if view is not base and view.base is not None and np.may_share_memory(view, base):
+                promotion.note_view(view, base, _retaking(function, given, named, at, output))
+    return context.journal.made(result)
+
+
+def _promoted(context: Context, value: Any, targets: set[int]) -> Any:
+    if id(value) in targets:
+        return context.promotion.traced(value)
+    if type(value) is dict:
+        return {key: _promoted(context, each, targets) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_promoted(context, each, targets) for each in value)
+    return value
+
+
+def _arrays_in(result: Any) -> Iterator[tuple[int | None, NDArray]]:
+    if isinstance(result, np.ndarray):
+        yield None, result
+    elif isinstance(result, tuple | list):
+        yield from ((at, x) for at, x in enumerate(result) if isinstance(x, np.ndarray))
+
+
+def _retaking(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], at: int, output: int | None
+) -> Callable[[Any], Any]:
+    def take(base: Any) -> Any:
+        result = function(*args[:at], base, *args[at + 1 :], **kwargs)
+        return result if output is None else result[output]
+
+    return take
+
+
+def run_library(
+    context: Context, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """For a function that may change its arguments. Such a change could not be undone."""
+    promotion, given = context.promotion, [*args, *kwargs.values()]
+    arrays = (x for x in given if isinstance(x, np.ndarray) and promotion.current(x) is x)
+    snapshots = [Snapshot(x) for x in arrays if not promotion.is_writable_natively(x)]
+    result = run(context, function, args, kwargs)
+    if changed := [each for each in snapshots if not each.holds()]:
+        for each in changed:
+            each.restore()
+        return run(context, function, args, kwargs, [each.array for each in changed])
+    return result

@@ -1,0 +1,99 @@
+"""What a function reads from outside. Each place is a guard, or an input once it has changed."""
+
+from typing import Any
+
+from opyard._core.dtypes import NDArray
+from opyard._tracing.frontend.guards import Guards, Snapshot, outline
+from opyard._tracing.frontend.journal import IMMUTABLE, OUTSIDE, Journal
+from opyard._tracing.frontend.places import Element, Entry, Items, Place
+from opyard._tracing.frontend.runs import expanded
+
+
+class Outside:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self.stand_ins: dict[Place, Any] = {}
+        """What the trace sees in each place that is an input."""
+        self.used: set[Place] = set()
+        """Those of them that it has read."""
+        self._seen: dict[Place, Any] = {}
+        self.with_runs: dict[int, list[Any]] = {}
+        """By id, the lists that have held a run."""
+        self.snapshots: dict[int, Snapshot] = {}
+
+    def has(self, value: object) -> bool:
+        return self._journal.birth(value) == OUTSIDE
+
+    def read(self, place: Place) -> Any:
+        if not self.has(place.holder) or self._journal.has_changed(place):
+            return place.get()
+        if isinstance(place, Items):
+            return tuple(self.items_and_runs(place.holder))
+        return self._original(place, place.get())
+
+    def read_as_it_is(self, place: Place) -> Any:
+        """For native code, which will not see a stand-in."""
+        if self.has(place.holder) and not self._journal.has_changed(place):
+            self._seen.setdefault(place, place.get())
+        return self.adopted(place.get())
+
+    def _original(self, place: Place, value: Any) -> Any:
+        if place in self.stand_ins:
+            self.used.add(place)
+            return self.stand_ins[place]
+        self._seen.setdefault(place, value)
+        return self.adopted(value)
+
+    def adopted(self, value: Any) -> Any:
+        """So that it is not taken for a new object, when native code gives it back."""
+        if type(value) not in IMMUTABLE and self.has(value):
+            self._journal.note_birth(value, OUTSIDE)
+        return value
+
+    def items(self, container: Any) -> list[Any]:
+        """Of a list, a set or a deque, or the values of a dict."""
+        found = self.items_and_runs(container)
+        return expanded(found) if id(container) in self.with_runs else found
+
+    def has_items(self, container: Any) -> bool:
+        self.read_outline(container)
+        return bool(container)
+
+    def items_and_runs(self, container: Any) -> list[Any]:
+        if not self.has(container):
+            return list(container.values() if isinstance(container, dict) else container)
+        self.read_outline(container)
+        if isinstance(container, dict):
+            return [self.read(Entry(container, key)) for key in container]
+        if not isinstance(container, list):
+            return list(map(self.adopted, container))
+        before = self._journal.original(Items(container))
+        return [
+            self._original(Element(container, at), x) if at < len(before) and x is before[at] else x
+            for at, x in enumerate(container)
+        ]
+
+    def element(self, items: list[Any], at: int) -> Any:
+        if not self.has(items):
+            return items[at]
+        if self._journal.has_changed(Items(items)):
+            return self.items_and_runs(items)[at]
+        self.read_outline(items)
+        return self._original(Element(items, range(len(items))[at]), items[at])
+
+    def read_outline(self, container: Any) -> None:
+        """The function depends on a list's length, or on a dict's keys."""
+        if self.has(container):
+            self._seen[Items(container)] = None  # for `guards` to fill in
+
+    def has_read(self, container: Any) -> bool:
+        return Items(container) in self._seen
+
+    def read_elements(self, array: NDArray) -> None:
+        if id(array) not in self.snapshots and self.has(array):
+            self.snapshots[id(array)] = Snapshot(self.adopted(array))
+
+    def guards(self) -> Guards:
+        """Once the function's stores have been undone."""
+        outlines = {place: outline(place.holder) for place in self._seen if type(place) is Items}
+        return Guards(self._seen | outlines, list(self.snapshots.values()))
