@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opyard
+from support.traces import Traces
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -72,11 +73,11 @@ def test_a_tensor_is_an_operand_an_index_and_a_value(unfused, library):
 
 
 def test_a_jit_function_takes_captures_and_differentiates_tensors(unfused, library):
-    tensor, traces = library.tensor(X), []
+    tensor, traces = library.tensor(X), Traces()
 
     @unfused.jit
     def scaled(params):
-        traces.append(params)
+        traces.note()
         return params["w"] * tensor
 
     for w in (tensor, X, library.tensor(X + 1)):

@@ -1,15 +1,19 @@
 """What goes wrong in a traced function says where, and what to do."""
 
 import inspect
-import math
+import itertools
+import queue
+import time
 
 import numpy as np
 import pytest
+import scipy.linalg
 
 import opyard
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 IDS = np.array([1, 5])
+COUNTER = itertools.count()
 
 
 def bad_shapes(x, ids):
@@ -65,22 +69,15 @@ def test_an_error_names_the_users_line(yard, function, error, fuse):
 @pytest.mark.parametrize(
     ("function", "advice"),
     [
-        (lambda x, ids: x if x.sum() > 0 else -x, "np.where"),
-        (lambda x, ids: max(x.sum(), 0), "np.where"),
-        (lambda x, ids: X[ids], "yard.ops.take"),
-        (lambda x, ids: X[ids[0]], "yard.ops.take"),
-        (lambda x, ids: X[:, ids], "yard.ops.take"),
-        (lambda x, ids: np.take(X, ids), "yard.ops.take"),
-        (lambda x, ids: np.asarray(x), "without np.asarray"),
-        (lambda x, ids: np.array([x, x]), "without np.asarray"),
-        (lambda x, ids: float(x.sum()), "Keep it as an array"),
-        (lambda x, ids: int(ids[0]), "Keep it as an array"),
-        (lambda x, ids: math.sqrt(x.sum()), "np.sqrt"),
-        (lambda x, ids: f"{x.sum():.2f}", "return it"),
-        (lambda x, ids: x.tolist(), "return it"),
+        (lambda x, ids: f"{x.sum():.2f}", "Return the value"),
         (lambda x, ids: x.numpy(), "Return it"),
         (lambda x, ids: x[: x[0, 0]], "pass an int"),
-        (lambda x, ids: range(ids[0]), "pass an int"),
+        (lambda x, ids: range(ids[0]), "np.arange"),
+        (lambda x, ids: {1: x}[ids[0]], "Use an array"),
+        (lambda x, ids: sorted(x[0]), "np.sort"),
+        (lambda x, ids: scipy.linalg.toeplitz(x[0]), "outside the function"),
+        (lambda x, ids: x + time.time(), "pass its result"),
+        (lambda x, ids: x + next(COUNTER), "pass them as arguments"),
         (lambda x, ids: {x.shape}, "cannot return a set"),
     ],
 )
@@ -90,28 +87,24 @@ def test_what_needs_data_says_what_to_do(unfused, function, advice):
     assert unfused.ops.add(1, 2) == 3, "the failed trace is still recording"
 
 
-def test_branching_on_a_float_argument_raises(unfused):
-    with pytest.raises(opyard.InvalidCall, match="pass a bool or an int"):
-        unfused.jit(lambda x, rate: x if rate > 0 else -x)(X, 0.5)
-
-
 def test_a_traced_array_prints_its_spec(unfused):
     assert unfused.jit(lambda x: repr(x.T))(X) == "Array(float32[3,2], traced)"
 
 
 def test_an_argument_that_cannot_be_sent_is_named(unfused):
-    with pytest.raises(TypeError, match=r"options\['act'\] is a ufunc"):
-        unfused.jit(lambda x, options: x)(X, {"act": np.tanh})
+    with pytest.raises(TypeError, match=r"options\['act'\] is a set"):
+        unfused.jit(lambda x, options: x)(X, {"act": {"tanh"}})
     with pytest.raises(TypeError, match="has no data"):
         unfused.jit(np.exp)(opyard.Spec((2,), "float32"))
 
 
 def test_a_traced_array_cannot_be_used_after_its_trace(unfused):
-    leaked = []
-    unfused.jit(lambda x: leaked.append(x) or x)(X)
+    leaked = queue.SimpleQueue()
+    unfused.jit(lambda x: leaked.put(x) or x)(X)
+    array = leaked.get()
     for use in (np.exp, unfused.ops.exp, unfused.jit(np.exp), unfused.put(X).__add__):
         with pytest.raises(opyard.InvalidCall, match="outside that trace"):
-            use(leaked[0])
+            use(array)
 
 
 def test_options_cannot_change_inside_a_trace(yard):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import queue
 import threading
 
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opyard
+from support.traces import Traces
 
 RNG = np.random.default_rng(0)
 W = RNG.standard_normal((4, 4))
@@ -25,13 +27,17 @@ class Counted:
     """A jit function that counts its traces."""
 
     def __init__(self, yard, function, **options):
-        self.traces = 0
+        self._traces = Traces()
 
         def counting(*args):
-            self.traces += 1
+            self._traces.note()
             return function(*args)
 
         self.jitted = yard.jit(counting, **options)
+
+    @property
+    def traces(self):
+        return len(self._traces)
 
     def __call__(self, *args):
         return self.jitted(*args)
@@ -115,7 +121,7 @@ def test_whatever_python_does_with_a_length_stays_right(unfused, assert_same, na
 
 
 def test_the_warning_names_the_line_that_fixes_a_length(unfused):
-    jitted = unfused.jit(lambda x: x / len(x))
+    jitted = unfused.jit(lambda x: x / len(str(len(x))))
     with pytest.warns(UserWarning, match=r"'x' changed\. .*test_lengths.py:\d+ needs the value"):
         for n in range(2, 12):
             jitted(rows(n))
@@ -141,10 +147,11 @@ def test_a_bad_length_gets_the_error_that_a_first_call_would(unfused):
 
 
 def test_a_length_that_outlives_its_trace_keeps_its_value(unfused, assert_same):
-    kept = []
-    jitted = Counted(unfused, lambda x: kept.extend([x.shape[0], x.shape[0] / 2]) or x * 2)
+    leak = queue.SimpleQueue()
+    jitted = Counted(unfused, lambda x: leak.put([x.shape[0], x.shape[0] / 2]) or x * 2)
     for n in (3, 5, 8):
         jitted(rows(n))
+    kept = [*leak.get(), *leak.get()]
     length, half = kept[2:]
     assert (kept, f"{kept}", length + 1, half * 2) == ([3, 1.5, 5, 2.5], "[3, 1.5, 5, 2.5]", 6, 5)
     assert_same(unfused.ops.multiply(rows(2, "f"), length), rows(2, "f") * 5)

@@ -23,14 +23,19 @@ def test_a_shuffle_of_rows_is_refused(unfused, shuffle, part):
     x = unfused.put(table := np.arange(36.0).reshape(6, 6))
     row = x[3]
 
-    def attempt(x):
+    with pytest.raises(opyard.InvalidCall, match="permutation"):
         shuffle(part(x))
+    np.testing.assert_array_equal(x, table)
+    np.testing.assert_array_equal(row, table[3])
 
-    for each in attempt, unfused.jit(attempt), unfused.jit(lambda _: attempt(x)):
-        with pytest.raises(opyard.InvalidCall, match="permutation"):
-            each(x)
-        np.testing.assert_array_equal(x, table)
-        np.testing.assert_array_equal(row, table[3])
+
+@pytest.mark.parametrize("shuffle", SHUFFLES[:2])
+@pytest.mark.parametrize("part", [lambda x: x, np.transpose, lambda x: x[1:, None]])
+def test_a_traced_shuffle_of_rows_is_numpys(unfused, shuffle, part):
+    x = unfused.put(table := np.arange(36.0).reshape(6, 6))
+    unfused.jit(lambda x: shuffle(part(x)))(x)
+    shuffle(part(table))
+    np.testing.assert_array_equal(x, table)
 
 
 @pytest.mark.parametrize("shuffle", SHUFFLES)

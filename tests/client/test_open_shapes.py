@@ -88,16 +88,18 @@ def test_one_trace_serves_any_lengths_that_data_gives(unfused, assert_same, func
 
 @pytest.mark.parametrize(
     "use",
-    [len, list, lambda y: 1 if y.size else 0, lambda y: np.ones(y.shape), lambda y: X[: y.size]],
+    [len, lambda y: 1 if y.size > 3 else y, lambda y: np.ones(y.shape), lambda y: X[: y.size]],
 )
+def test_python_computes_with_such_a_length(unfused, assert_same, use):
+    jitted = unfused.jit(lambda x: use(x[x > 0]))
+    for x in (X, X - 1):
+        assert_same(jitted(x), use(x[x > 0]))
+
+
+@pytest.mark.parametrize("use", [list, lambda y: str(y.size), lambda y: [0] * y.size])
 def test_python_cannot_have_the_value_of_such_a_length(unfused, use):
-    with pytest.raises(opyard.InvalidCall, match=r"depends on data.*np\.where"):
+    with pytest.raises(opyard.InvalidCall, match="depends on data"):
         unfused.jit(lambda x: use(x[x > 0]))(X)
-
-
-def test_a_comparison_of_such_a_length_is_traced(unfused):
-    with pytest.raises(TypeError, match=r"Branching.*opyard\.cond"):
-        unfused.jit(lambda x: x if x[x > 0].size > 3 else -x)(X)
 
 
 def test_lengths_that_differ_only_in_the_call_are_checked_there(unfused):

@@ -8,6 +8,7 @@ import pytest
 
 import opyard
 from support.servers import ServerProcess
+from support.traces import Traces
 
 X = np.arange(6.0)
 TABLE = np.linspace(0, 1, 6)
@@ -15,12 +16,12 @@ TABLE = np.linspace(0, 1, 6)
 
 def holdings(url, transport):
     yard = opyard.connect(url, transport=transport).using(fuse=False)
-    array, traces = yard.put(X), []
+    array, traces = yard.put(X), Traces()
     held = SimpleNamespace(
         yard=yard,
         array=array,
         traces=traces,
-        plain=yard.jit(lambda x: traces.append(x) or x * 2),
+        plain=yard.jit(lambda x: traces.note() or x * 2),
         with_snapshot=yard.jit(lambda x: x + TABLE),
         with_same_snapshot=yard.jit(lambda x: x - TABLE),
         with_array=yard.jit(lambda x: x + array + TABLE),

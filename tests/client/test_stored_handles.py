@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 import opyard
 from server.doors import open_door
 from support.servers import ServerProcess
+from support.traces import Traces
 from support.waiting import eventually
 
 W = np.arange(6.0).reshape(2, 3)
@@ -32,7 +33,7 @@ VIEWS = {
 
 def holdings(url, transport):
     yard = opyard.connect(url, transport=transport).using(fuse=False)
-    held = SimpleNamespace(yard=yard, traces=[])
+    held = SimpleNamespace(yard=yard, traces=Traces())
     held.views = {(u, v): view(yard.get("team.w")) for u in USES for v, view in VIEWS.items()}
     for name in ("replaced", "deleted", "restored"):
         setattr(held, name, yard.get(f"team.{name}"))
@@ -42,7 +43,7 @@ def holdings(url, transport):
     held.written[0] = 9
     held.arguments = [yard.get("team.w") for _ in range(4)]
     captured = [*(yard.get("team.w") for _ in range(4)), yard.get("team.w")[0]]
-    held.function = yard.jit(lambda *given: held.traces.append(0) or sum([*given, *captured]) + W)
+    held.function = yard.jit(lambda *given: held.traces.note() or sum([*given, *captured]) + W)
     held.function(*held.arguments)
     held.on_replaced = yard.jit(lambda x: x + held.replaced)
     held.on_replaced(W)

@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 
-import opyard
-
 X = np.arange(24).reshape(2, 3, 4)
 
 
@@ -142,9 +140,12 @@ def test_a_write_to_a_resident_array_is_seen_under_its_id(unfused, rest, write):
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_a_write_to_a_numpy_argument_raises(unfused, write):
-    with pytest.raises(opyard.InvalidCall, match=r"NumPy argument.*x\.copy\(\)"):
-        unfused.jit(write)(X)
+def test_a_write_to_a_numpy_array_is_copied_back(unfused, write):
+    x, expected = X.copy(), X.copy()
+    for attempt in (unfused.jit(write), unfused.jit(lambda _: write(x))):
+        attempt(x)
+        write(expected)
+        np.testing.assert_array_equal(x, expected)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,6 @@ def test_a_write_to_a_numpy_argument_raises(unfused, write):
         (lambda x: x.__iadd__(0.5), TypeError, "float64.*int64"),
         (lambda x: x[0].__iadd__(x), ValueError, "does not fit"),
         (lambda x: x[:1].__iadd__(x), ValueError, "broadcast"),
-        (lambda x: np.zeros(x.shape).__iadd__(x), TypeError, "a = a \\+ b"),
     ],
 )
 def test_a_write_that_cannot_take_effect_raises(unfused, write, error, message):

@@ -4,18 +4,19 @@ import numpy as np
 import pytest
 
 import opyard
+from support.traces import Traces
 
 pytestmark = pytest.mark.heavy
 
 
 @pytest.mark.parametrize("sbp", ["S(0)", "B"])
 def test_a_trace_serves_sharded_arrays_of_any_length(yard, sbp):
-    traces = []
+    traces = Traces()
 
     def function(x, n):
         return x[:, :n].sum(axis=0) / x.shape[0] * n
 
-    jitted = yard.using(fuse=False).jit(lambda x, n: traces.append(n) or function(x, n))
+    jitted = yard.using(fuse=False).jit(lambda x, n: traces.note() or function(x, n))
     for rows, n in ((6, 2), (8, 3), (13, 4), (7, 5)):
         x = np.random.default_rng(rows).standard_normal((rows, 6))
         found = jitted(yard.using(device="cluster", sbp=sbp).put(x), n)

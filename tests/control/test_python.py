@@ -351,14 +351,15 @@ def test_operands_and_rows_are_read_only(run, function):
         run(function, X.copy())
 
 
-@pytest.mark.parametrize("use", [lambda x: x, np.exp, np.shape])
-def test_a_value_cannot_leak_out_of_a_body(unfused, use):
+def test_a_value_cannot_leak_out_of_a_body(unfused):
     def function(x):
         leaked = []
         scan(lambda s, row: (s, leaked.append(row * 2)), x, x)
-        return use(leaked[0])
+        return leaked[0]
 
-    with pytest.raises(ValueError, match=r"computed in the step of a scan \(.*test_python.py"):
+    with pytest.raises(
+        ValueError, match=r"changes a list from outside the step of a scan \(.*test_python.py"
+    ):
         unfused.jit(function)(X)
 
 

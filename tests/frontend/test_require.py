@@ -19,7 +19,8 @@ class Diverged(Exception):
 
 
 def require(flag, error):
-    RECORDING.get().require(flag, error)
+    if not flag:
+        raise error
 
 
 def test_the_call_raises_a_copy_of_the_users_error_and_writes_nothing(yard):

@@ -15,6 +15,7 @@ import opyard
 from opyard import Spec
 from support.placed_ops import library
 from support.servers import server_thread
+from support.traces import Traces
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((2, 4, 6), np.float32)
@@ -261,8 +262,8 @@ def test_versions_pins_and_rollback(author, other, name):
 )
 def test_a_jit_function_is_traced_again_for_another_version(author, other, name, old, new, use):
     author.register_op(name, old)
-    traces = []
-    function = other.jit(lambda x: traces.append(None) or use(other.ops[name], x))
+    traces = Traces()
+    function = other.jit(lambda x: traces.note() or use(other.ops[name], x))
     assert_like(function(X), use(old, X))
     author.register_op(name, new, replace=True)
     assert_like(function(X), use(new, X))

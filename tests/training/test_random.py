@@ -7,6 +7,7 @@ from scipy import stats
 import opyard
 from support import random_oracles as oracle
 from support.ops_values import FLOATS
+from support.traces import Traces
 
 KNOWN_ANSWERS = [
     (0, 0, 0x6B200159_99BA4EFE),
@@ -81,11 +82,11 @@ def test_dropout_is_fused_and_its_gradient_has_the_same_mask(yard):
 
 
 def test_a_new_seed_costs_no_new_trace(unfused):
-    traces, counter = [], unfused.put(np.zeros((), np.int64))
+    traces, counter = Traces(), unfused.put(np.zeros((), np.int64))
 
     @unfused.jit(out="numpy")
     def draw(seed):
-        traces.append(seed)
+        traces.note()
         counter[...] += 1
         return unfused.ops.random_uniform(seed, 3), unfused.ops.random_uniform(counter, 3, stream=1)
 

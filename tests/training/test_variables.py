@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import opyard
+from support.traces import Traces
 
 X = np.arange(6.0).reshape(2, 3)
 
@@ -73,8 +74,8 @@ def test_arguments_that_share_memory_behave_as_in_numpy(unfused, views):
 
 
 def test_views_of_other_arrays_reuse_a_trace_which_keeps_none_alive(unfused, rest):
-    traces = []
-    function = unfused.jit(lambda a, b: traces.append(a.shape) or shift(a, b))
+    traces = Traces()
+    function = unfused.jit(lambda a, b: traces.note() or shift(a, b))
     for _ in range(3):
         x, expected = unfused.put(X), X.copy()
         assert float(function(x[1], x[:, 0])) == shift(expected[1], expected[:, 0])

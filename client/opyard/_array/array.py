@@ -245,10 +245,8 @@ class Array(Symbol):
         if copy is False:
             raise InvalidValue(_NO_SHARED_MEMORY)
         advice = (
-            "Use NumPy's functions on it directly, without np.asarray or np.array. "
-            "For table[ids] with a NumPy table, write yard.ops.take(table, ids, axis=0), "
-            "or make the table resident with yard.put. To fill an array with traced values, make "
-            "it with np.zeros_like(x) or yard.ops.zeros."
+            "A library that does so must be called outside the function, or replaced by NumPy's "
+            "own functions."
         )
         return np.asarray(self._download("Converting it to NumPy", advice), dtype)
 
@@ -283,8 +281,8 @@ class Array(Symbol):
 
     def __bool__(self) -> bool:
         advice = (
-            "For a choice that depends on data, use np.where or opyard.cond, and for such a loop "
-            "use opyard.while_loop. Or pass a bool or an int."
+            "Only your own functions can, and only if Python has their source. Use np.where, "
+            "np.sort or opyard.cond."
         )
         return bool(self._download("Branching on it", advice))
 
@@ -302,9 +300,8 @@ class Array(Symbol):
 
     def __index__(self) -> int:
         advice = (
-            "A traced integer can be a slice bound or a length of a traced array. For anything "
-            "else, pass an int or capture the value. For table[ids] with a NumPy table, use "
-            "yard.ops.take or yard.put, and for a loop use opyard.scan."
+            "A traced integer can be an index, a slice bound, a length or a bound of a range. For "
+            "anything else, pass an int."
         )
         self._stored(action := "Using it as a Python value", advice)
         if self.ndim or self.dtype.kind not in "iu":
@@ -551,4 +548,4 @@ class _MissingMethod(InvalidType, AttributeError):
     """A `TypeError` like that for any function we lack, which `hasattr` also understands."""
 
 
-_KEEP_AN_ARRAY = "Keep it as an array (np.sqrt, not math.sqrt), or return it from the function."
+_KEEP_AN_ARRAY = "Use NumPy's functions on it, or return it from the function."

@@ -54,6 +54,7 @@ class Observer(Protocol):
     """The front end, which is told of each use of an array."""
 
     def note_read(self, array: Symbol) -> None: ...
+    def note_download(self, root: Symbol) -> None: ...
     def note_write(self, root: Symbol) -> None:
         """It is about to be written to."""
 
@@ -381,6 +382,8 @@ class Trace(Tracer):
             self._require_unread(resident)
 
     def note_download(self, root: Symbol) -> None:
+        assert self._observer
+        self._observer.note_download(root)
         self._downloaded.add(resident := resident_of(root))
         self._require_unread(resident)
 
@@ -439,9 +442,9 @@ class Trace(Tracer):
     def _require_unread(self, resident: Resident) -> None:
         if resident in self._downloaded and resident in self.written:
             raise InvalidType(
-                "This function both writes to a resident array and reads it into Python, as "
-                "float() or `if` does. That reading would be made once, and then be out of date. "
-                "Keep it as an array (np.where, not `if`), or return it from the function."
+                "This function both writes to a resident array and downloads it, as .numpy() or a "
+                "library does. That would be done once, and then be out of date. Use NumPy's "
+                "functions on it, or download it outside the function."
             )
 
     def _add(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:

@@ -19,7 +19,7 @@ from opyard._tracing.frontend.aliases import Aliases
 from opyard._tracing.frontend.guards import Guards
 from opyard._tracing.frontend.journal import Journal, undo
 from opyard._tracing.frontend.outside import Outside
-from opyard._tracing.frontend.places import Place, Variable
+from opyard._tracing.frontend.places import Place, Variable, Version
 from opyard._tracing.frontend.promotion import Promotion
 from opyard._tracing.frontend.sources import is_library, is_users_class, is_users_module, package_of
 from opyard._tracing.frontend.values import Either
@@ -86,6 +86,8 @@ class Context(Observer):
         """Text that is made now is only for a person to read."""
         self.rolled: dict[Hashable, bool] = {}
         """The rolled loops that Python could run, and whether each took Python's own values."""
+        self.copies = 1
+        """How many times the short loops around this code write it out."""
         self.written_in: dict[Hashable, list[Contents]] = {}
         """What each loop wrote to when it was last rolled."""
         self.generators: dict[int, tuple[object, Any]] = {}
@@ -180,6 +182,10 @@ class Context(Observer):
 
     def note_read(self, array: Symbol) -> None:
         self.aliases.note_read(array)
+
+    def note_download(self, root: Symbol) -> None:
+        if self.journal.birth(root) < self.journal.outermost.began:
+            self.outside.require_unchanged(Version(root))
 
     def note_write(self, root: Symbol) -> None:
         original = self.promotion.original(root)

@@ -19,6 +19,7 @@ from opyard._tracing.substitutes.random import drawn
 _SEED = Spec((), np.int64)
 _BITS = 63
 _MAKERS = (np.random.default_rng, np.random.RandomState, random.Random)
+_REARRANGING = ("shuffle", "permutation", "choice")
 _OF_NUMPY = np.random.rand.__self__  # type: ignore[attr-defined]
 
 
@@ -54,12 +55,27 @@ def call_random(
             "A generator that the function seeds keeps NumPy's numbers, so it cannot draw in a "
             "loop or a branch on the server. Draw before that, or seed it outside the function."
         )
+    first = native.current(context, args[0]) if args else None
+    if isinstance(first, Array) and first.ndim and function.__name__ in _REARRANGING:
+        return _rearranged(function, first, native.current(context, args[1:]), kwargs)
     if holds_traced(native.current(context, [args, kwargs])):
         raise Refusal(
             "A generator that the function seeds keeps NumPy's numbers, so it cannot take traced "
             "values. Draw standard numbers and scale them, or seed it outside the function."
         )
     return native.run_library(context, function, args, kwargs)
+
+
+def _rearranged(method: Any, x: Array, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The generator does the same to the places along the axis, which takes the same numbers."""
+    options = dict(kwargs)
+    axis = options.pop("axis", 0) if method.__name__ == "choice" or not args else args[0]
+    places = np.arange(x.shape[axis])
+    picked = method(places, *args, **options) if method.__name__ == "choice" else method(places)
+    if method.__name__ != "shuffle":
+        return np.take(x, picked, axis)
+    x[...] = np.take(x, places, axis)
+    return None
 
 
 def _drawn(

@@ -14,6 +14,7 @@ from opyard._tracing.frontend.journal import undo
 from opyard._tracing.frontend.libraries import is_pure
 from opyard._tracing.frontend.loops import FROM_THE_SERVER, TooLong
 from opyard._tracing.frontend.sources import package_of
+from opyard._tracing.frontend.tracebacks import TRACING, without
 from opyard._tracing.frontend.values import Refusal
 from opyard._tracing.lines import EVALUATING
 from opyard._tracing.trace import Trace
@@ -46,7 +47,7 @@ def evaluate(function: Any, new_trace: Callable[[], Trace], run: Callable[[Conte
             # Code after a loop may need the values that Python would have had.
             sites = [site for site, took_values in context.rolled.items() if took_values]
             if not sites or error is context.raised or isinstance(error, FROM_THE_SERVER):
-                raise
+                raise error.with_traceback(without(TRACING, error))  # noqa: B904
             strategies |= dict.fromkeys(sites, Strategy.UNROLL)
             first_error = first_error or error
 

@@ -118,6 +118,7 @@ def _is_frozen(array: Any) -> bool:
 
 
 def _memory(array: NDArray) -> Any:
+    array = np.asarray(array)
     if array.dtype.hasobject:
         return array.tobytes()
     return (array.T if array.flags.f_contiguous else array).ravel().view(np.uint8).data

@@ -51,6 +51,8 @@ class Loop:
         self._short = _SHORT_IF_NESTED if has_inner_loop else _SHORT
         if context.trace.is_transformed:
             self._short = _SHORT_IF_TRANSFORMED
+        self._is_innermost = not has_inner_loop
+        self._short = max(self._short // context.copies, 1)
         self._obstacle: Exception | None = None
         """Why it is not rolled."""
         self._nodes_before = context.trace.size
@@ -71,6 +73,14 @@ class Loop:
                 if self._rolled(indices, True, step, steps=count, must=count is None):
                     items.spend()
                     return ending.get()  # type: ignore[no-any-return]
+        copies = context.copies
+        context.copies *= 1 if count is None or self._obstacle else max(hint(count), 1)
+        try:
+            return self._unrolled(items, body, count)
+        finally:
+            context.copies = copies
+
+    def _unrolled(self, items: Iterator[Any], body: Callable[[Any], Ending], count: Any) -> Ending:
         jump: Ending = None
         for done, each in enumerate(items):
             jump = self._unless(jump, lambda each=each: self._ended(body(each)))  # type: ignore[misc]
@@ -174,7 +184,11 @@ class Loop:
             return steps is None and rolled.is_pure_python
         if rolled.is_pure_python and steps <= _MOST_PURE_STEPS:
             return True
-        return self._short == _SHORT and steps <= _SHORT_IF_SHAPES_VARY and rolled.has_open_shapes
+        return (
+            self._is_innermost
+            and steps * self._context.copies <= _SHORT_IF_SHAPES_VARY
+            and rolled.has_open_shapes
+        )
 
     def _ended(self, jump: Ending) -> Ending:
         return decided(self._context, lambda x: None if x is Jump.CONTINUE else x, jump)  # type: ignore[no-any-return]

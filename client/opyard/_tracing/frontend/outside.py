@@ -34,8 +34,11 @@ class Outside:
     def read_as_it_is(self, place: Place) -> Any:
         """For native code, which will not see a stand-in."""
         if self.has(place.holder) and not self._journal.has_changed(place):
-            self._seen.setdefault(place, place.get())
+            self.require_unchanged(place)
         return self.adopted(place.get())
+
+    def require_unchanged(self, place: Place) -> None:
+        self._seen.setdefault(place, place.get())
 
     def _original(self, place: Place, value: Any) -> Any:
         if place in self.stand_ins:

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from opyard._array.writes import writes_to
 from opyard._tracing.instances import reference
 
 
@@ -115,7 +116,26 @@ class Items(_InContainer):
         return f"a {type(self._container).__name__}"
 
 
-class Element(_InContainer):
+class _ReadOnly(_InContainer):
+    __slots__ = ()
+
+    def set(self, value: Any) -> None:
+        raise AssertionError(f"Nothing stores to {self}.")
+
+
+class Version(_ReadOnly):
+    """Of a resident array. Each write makes a new one."""
+
+    __slots__ = ()
+
+    def get(self) -> Any:
+        return f"after {writes_to(self._container)} writes"
+
+    def __str__(self) -> str:
+        return "a resident array"
+
+
+class Element(_ReadOnly):
     """Of a list. It is only read, since a store to a list is one to its `Items`."""
 
     __slots__ = ()
@@ -123,23 +143,17 @@ class Element(_InContainer):
     def get(self) -> Any:
         return self._container[self.name] if self.name < len(self._container) else UNSET  # type: ignore[operator]
 
-    def set(self, value: Any) -> None:
-        raise NotImplementedError
-
     def __str__(self) -> str:
         return f"[{self.name}]"
 
 
-class Whole(_InContainer):
+class Whole(_ReadOnly):
     """A NumPy array from outside, whose elements may change."""
 
     __slots__ = ()
 
     def get(self) -> Any:
         return self._container
-
-    def set(self, value: Any) -> None:
-        raise NotImplementedError
 
     def __str__(self) -> str:
         return "a captured array"

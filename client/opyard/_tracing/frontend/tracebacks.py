@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 _EVALUATOR = str(Path(__file__).parent)
+TRACING = str(Path(__file__).parents[1])
 
 
 def add_frame(error: BaseException, code: types.CodeType, line: int) -> None:
@@ -13,13 +14,13 @@ def add_frame(error: BaseException, code: types.CodeType, line: int) -> None:
         co_filename=code.co_filename, co_name=code.co_name, co_firstlineno=line
     )
     frame = types.FunctionType(stand_in, {})().gi_frame
-    error.__traceback__ = types.TracebackType(without_evaluator(error), frame, -1, line)
+    error.__traceback__ = types.TracebackType(without(_EVALUATOR, error), frame, -1, line)
 
 
-def without_evaluator(error: BaseException) -> types.TracebackType | None:
-    """The innermost entry stays, since it shows where the exception was raised."""
+def without(folder: str, error: BaseException) -> types.TracebackType | None:
+    """Its traceback, from the first entry that is not in that folder. The innermost one stays."""
     entry = error.__traceback__
-    while entry and entry.tb_next and entry.tb_frame.f_code.co_filename.startswith(_EVALUATOR):
+    while entry and entry.tb_next and entry.tb_frame.f_code.co_filename.startswith(folder):
         entry = entry.tb_next
     return entry
 
