@@ -294,7 +294,7 @@ def test_a_write_reaches_the_base_only_at_the_lengths_where_numpy_has_a_view(
 
 
 def test_the_traces_of_a_function_are_bounded(unfused):
-    jitted = Counted(unfused, lambda n: len(range(n)))
+    jitted = Counted(unfused, lambda n: len("." * n))
     with pytest.warns(UserWarning, match="traced again"):
         assert [jitted(n) for n in range(300)] == list(range(300))
     assert (jitted(299), jitted(200), jitted.traces) == (299, 200, 300)

@@ -98,7 +98,7 @@ def test_python_computes_with_such_a_length(unfused, assert_same, use):
 
 @pytest.mark.parametrize("use", [list, lambda y: str(y.size), lambda y: [0] * y.size])
 def test_python_cannot_have_the_value_of_such_a_length(unfused, use):
-    with pytest.raises(opyard.InvalidCall, match="depends on data"):
+    with pytest.raises(opyard.InvalidCall, match=r"test_open_shapes.py:\d+: .* data"):
         unfused.jit(lambda x: use(x[x > 0]))(X)
 
 

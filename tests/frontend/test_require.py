@@ -8,6 +8,7 @@ import opyard
 from opyard._array.number import converted
 from opyard._array.symbol import RECORDING
 from opyard._core.errors import InvalidIndex
+from opyard._tracing.substitutes.values import current_trace
 
 X = np.arange(1.0, 5.0)
 
@@ -19,8 +20,7 @@ class Diverged(Exception):
 
 
 def require(flag, error):
-    if not flag:
-        raise error
+    current_trace().require(flag, error)
 
 
 def test_the_call_raises_a_copy_of_the_users_error_and_writes_nothing(yard):

@@ -121,7 +121,7 @@ CALLS = [
     lambda x, k, t: (S(np.dot)(M.T, [t, 1]), S(np.sqrt)([t, 4]), S(np.add.reduce)([t, t])),
     lambda x, k, t: (S(np.stack)([[t, 1], x[:2]]), S(np.concatenate)([[t], [1.0, 2.0]])),
     lambda x, k, t: (S(np.linalg.norm)([t, x[0]]), S(np.where)([t > 0, False], [t, 1], 0)),
-    lambda x, k, t: (S(np.take)(TABLE, k[:3]), S(TABLE.take)(k[0]), S(M.dot)(x[:3])),
+    lambda x, k, t: (S(np.take)(TABLE, k[:3]), TABLE.take(k[0]), M.dot(x[:3])),
     lambda x, k, t: (S(np.full_like)(M, t), x[[k[0], k[1]]], S(np.reshape)(x, (k[0] - 1, 2))),
 ]
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from opyard._array.array import Array
-from opyard._array.symbol import RECORDING, lineage
+from opyard._array.symbol import RECORDING
 from opyard._array.writes import writing_all
 from opyard._client.calls import Caller, encode_header, encode_tensor, resident_of
 from opyard._core.dlpack import imported
@@ -30,7 +30,7 @@ from opyard._tracing.micro_batches import MicroBatches
 from opyard._tracing.outcomes import Call
 from opyard._tracing.trace import Trace
 from opyard._tracing.trace_cache import TraceCache
-from opyard._tracing.traced_graph import Arguments, BoundGraph, Outdated, TracedGraph
+from opyard._tracing.traced_graph import Arguments, BoundGraph, Outdated, TracedGraph, lineage_of
 from opyard._tracing.trees import Structure, flatten, mutable_parts, paths, unflatten
 
 Out: TypeAlias = Literal["numpy", "resident"] | None
@@ -149,7 +149,7 @@ class Jitted(Inlined):
         structure = flatten(tree, leaves)
         key = (structure, *map(key_of, leaves))
         known = self._traces.recent.get(key)
-        if known is not None and not known.graph.writes and known.graph.serves(places):
+        if known is not None and not known.graph.changes_arrays and known.graph.serves(places):
             return known, leaves, tree
         if known is None:
             # No key of such a leaf is ever kept, so NumPy's callers never come here for one.
@@ -206,10 +206,10 @@ class Jitted(Inlined):
         their bases, which become further leaves unless the function captures them."""
         bases: dict[int, int | None] = {}
         leaves = arguments.leaves
-        while bound.graph.writes and (entangled := bound.graph.entangled(leaves)):
+        while bound.graph.changes_arrays and (entangled := bound.graph.entangled(leaves)):
             leaves, added = list(leaves), dict[int, int]()
             for at in entangled:
-                root, views = lineage(leaves[at])
+                root, views = lineage_of(leaves[at])
                 if bound.graph.captures(root):
                     bases[at], base = None, resident_of(root)
                 else:

@@ -8,7 +8,7 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.number import Number
-from opyard._array.symbol import Symbol, lineage, retaken
+from opyard._array.symbol import Symbol, View, lineage, retaken
 from opyard._array.writes import writable_root
 from opyard._client.calls import Resident, host_array, resident_of
 from opyard._core.errors import Error, InvalidValue
@@ -17,7 +17,7 @@ from opyard._core.sbp import CLUSTER
 from opyard._core.spec import Spec
 from opyard._core.wire.graphs import encode_graph
 from opyard._tracing.captures import Capture
-from opyard._tracing.frontend.context import Context
+from opyard._tracing.frontend.context import Context, NeedsInput
 from opyard._tracing.frontend.journal import GIVEN
 from opyard._tracing.frontend.places import Place, Whole
 from opyard._tracing.keys import RUN_TIME_NUMBERS
@@ -71,7 +71,7 @@ class TracedGraph:
             context.aliases.memory(given[at]).is_callers = True
         for at in sorted(bases, reverse=True):
             if (base := bases[at]) is not None:
-                given[at] = retaken(lineage(leaves[at])[1], given[base])
+                given[at] = retaken(lineage_of(leaves[at])[1], given[base])
         builder = _called(context, function, arguments, given)
         written = [at for at, ref in first.items() if given[at]._value != ref]
         self._copied_back = [at for at in written if isinstance(leaves[at], np.ndarray)]
@@ -88,6 +88,7 @@ class TracedGraph:
             trace.write_back(trace.captured[resident], value)
         self._captured_targets = [root for _, root, _ in captured]
         self.writes = bool(self._written or captured)
+        self.changes_arrays = bool(written or captured)
         self.is_outdated = False
         self.guards, self.used_places = context.guards(), context.outside.used
         self.conditions = trace.lengths.conditions()
@@ -125,7 +126,8 @@ class TracedGraph:
         for at in self._copied_back:
             if not (array := call.leaves[at]).flags.writeable:
                 raise InvalidValue("The function writes to a NumPy array that is read-only.")
-            others = [x for i, x in enumerate(call.leaves) if i != at and isinstance(x, np.ndarray)]
+            others = [call.leaves[each] for each in self.input_leaves if each != at]
+            others = [each for each in others if isinstance(each, np.ndarray)]
             others += [snapshot.array for snapshot in self.guards.snapshots]
             if any(np.shares_memory(array, other) for other in others):
                 raise InvalidValue(_SHARED.format("NumPy array", "Pass a copy, or put the array."))
@@ -141,10 +143,17 @@ class TracedGraph:
         return [*map(writable_root, given), *self._captured_targets]
 
     def captures(self, root: Symbol) -> bool:
-        return resident_of(root) in self._trace.captured
+        return isinstance(root, Symbol) and resident_of(root) in self._trace.captured
 
     def entangled(self, leaves: Sequence[Any]) -> list[int]:
         """The inputs that share memory with a write in a way that this trace did not see."""
+        copied = {id(leaves[at]) for at in self._copied_back}
+        for each in self.guards.snapshots if copied else ():
+            if id(each.array) in copied:
+                raise NeedsInput(each.array)
+        twice = [at for at in self.input_leaves if id(leaves[at]) in copied]
+        if len(twice) > len(copied):
+            return twice
         if not (arrays := [at for at in self.input_leaves if isinstance(leaves[at], Array)]):
             return []
         roots = {at: lineage(leaves[at])[0] for at in arrays}
@@ -221,6 +230,10 @@ class BoundGraph(NamedTuple):
                 each = _supplied(each) if is_run else each.spec
             given.append(each)
         return given
+
+
+def lineage_of(leaf: Any) -> tuple[Any, list[View]]:
+    return lineage(leaf) if isinstance(leaf, Symbol) else (leaf, [])
 
 
 def _supplied(fresh: Fresh) -> Any:

@@ -184,11 +184,9 @@ class Loop:
             return steps is None and rolled.is_pure_python
         if rolled.is_pure_python and steps <= _MOST_PURE_STEPS:
             return True
-        return (
-            self._is_innermost
-            and steps * self._context.copies <= _SHORT_IF_SHAPES_VARY
-            and rolled.has_open_shapes
-        )
+        is_alone = self._is_innermost and not self._context.journal.depth
+        is_short = steps * self._context.copies <= _SHORT_IF_SHAPES_VARY
+        return is_alone and is_short and rolled.has_open_shapes
 
     def _ended(self, jump: Ending) -> Ending:
         return decided(self._context, lambda x: None if x is Jump.CONTINUE else x, jump)  # type: ignore[no-any-return]

@@ -13,6 +13,7 @@ from opyard._array.array import Array
 from opyard._array.layouts import layout_of
 from opyard._core.dtypes import NDArray
 from opyard._core.graph import Ref
+from opyard._core.spec import Shape
 from opyard._tracing.frontend.aliases import Aliases
 from opyard._tracing.frontend.journal import Journal
 from opyard._tracing.frontend.outside import Outside
@@ -27,6 +28,8 @@ class _View(NamedTuple):
     array: NDArray
     base: NDArray
     take: Callable[[Any], Any]
+    shapes: tuple[Shape, Shape]
+    """The base's and its own as they were then, since an array's `shape` can be assigned to."""
 
 
 class _Twin(NamedTuple):
@@ -44,7 +47,7 @@ class Promotion:
         self._originals: dict[int, tuple[Array, NDArray]] = {}
 
     def note_view(self, view: NDArray, base: NDArray, take: Callable[[Any], Any]) -> None:
-        self._views.setdefault(id(view), _View(view, base, take))
+        self._views.setdefault(id(view), _View(view, base, take, (base.shape, view.shape)))
 
     def root(self, array: NDArray) -> NDArray:
         while (view := self._views.get(id(array))) is not None:
@@ -74,7 +77,11 @@ class Promotion:
 
     def traced(self, array: NDArray) -> Any:
         if (view := self._views.get(id(array))) is not None:
-            taken = view.take(self.traced(view.base))
+            base = self.traced(view.base)
+            taken = view.take(
+                base if view.base.shape == view.shapes[0] else base.reshape(view.shapes[0])
+            )
+            taken = taken if array.shape == view.shapes[1] else taken.reshape(array.shape)
             self._originals[id(taken)] = taken, array
             return taken
         self._outside.used.add(Whole(array))

@@ -107,7 +107,8 @@ def _definition(code: types.CodeType, filename: str, source: str) -> Definition 
         # A notebook compiles each statement alone, and the code depends on the module's imports.
         imports = [x for x in module.body if x not in around and _may_import(x)]
         choices = ([*imports, *around], around)
-        if not any(code in _nested(_compiled(body, filename, flags)) for body in choices):
+        compiled = (x for body in choices for x in _nested(_compiled(body, filename, flags)))
+        if not any(_is_running(each, code) for each in compiled):
             return None
     except SyntaxError:
         return None
@@ -128,6 +129,14 @@ def _compiled(body: list[ast.stmt], filename: str, flags: int) -> types.CodeType
     with warnings.catch_warnings(action="ignore"):
         code: types.CodeType = compile(ast.Module(body, []), filename, "exec", flags, True)
     return code
+
+
+def _is_running(compiled: types.CodeType, code: types.CodeType) -> bool:
+    """pytest compiles each `assert` to more code, with names that start with @."""
+    if not any(name[0] == "@" for each in (code, *_nested(code)) for name in each.co_names):
+        return compiled == code
+    is_alike = (compiled.co_name, compiled.co_firstlineno) == (code.co_name, code.co_firstlineno)
+    return is_alike and set(compiled.co_names) <= set(code.co_names)
 
 
 def _may_import(statement: ast.stmt) -> bool:
