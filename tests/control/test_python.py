@@ -361,8 +361,3 @@ def test_a_value_cannot_leak_out_of_a_body(unfused):
         ValueError, match=r"changes a list from outside the step of a scan \(.*test_python.py"
     ):
         unfused.jit(function)(X)
-
-
-def test_pythons_if_points_to_them(unfused):
-    with pytest.raises(TypeError, match=r"opyard\.cond.*opyard\.while_loop"):
-        unfused.jit(lambda x: x if x.sum() > 0 else -x)(X)

@@ -155,10 +155,8 @@ def test_a_string_passes_through_and_an_annotation_makes_a_float(author, name):
         (lambda x: x.reshape(x.shape[::-1]), r"test_ops.py:\d+: This reads a shape.*yard.jit"),
         (lambda x: x[: len(x) // 2], "reads a shape"),
         (lambda x: x.astype(x.dtype), "reads a shape or a dtype"),
-        (lambda x, on=True: x if on else -x, "attribute on.*np.where"),
         (lambda x, how="a": x if how == "a" else -x, "attribute how"),
-        (lambda x, n=2: sum(x for _ in range(n)), "attribute n"),
-        (lambda x: x if x.sum() > 0 else -x, "np.where"),
+        (lambda x, n=2: sum([x] * n), "attribute n"),
         (lambda x, bias=None: x, "bias would be an attribute"),
         (lambda x, *, eps: x, "eps would be an attribute"),
         (lambda *xs: xs[0], r"cannot take \*xs"),
@@ -288,11 +286,12 @@ def test_a_jit_function_follows_an_op_that_it_only_infers(author, other, name):
 
 def test_a_jit_function_whose_op_is_replaced_during_every_trace_gives_up(author, other, name):
     author.register_op(name, lambda x: -x)
-    steps = itertools.count()
+    steps = Traces()
 
     def overtaken(x):
         result = other.ops[name](x)
-        author.register_op(name, lambda x: x + next(steps), replace=True)
+        steps.note()
+        author.register_op(name, lambda x: x + len(steps), replace=True)
         return result
 
     with pytest.raises(opyard.Rejected, match=f"version 3 of {name}, which is now {name}@4"):

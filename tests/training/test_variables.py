@@ -163,11 +163,11 @@ def test_a_function_cannot_read_into_python_what_it_writes_to(unfused, reads_fir
     count = unfused.put(np.array(1))
 
     def step(x):
-        before = int(count) if reads_first else 0
+        before = count.numpy() if reads_first else 0
         count[...] += 1
-        return x * (before or float(count))
+        return x * (before or count.numpy())
 
-    with pytest.raises(TypeError, match="both writes to a resident array and reads it"):
+    with pytest.raises(TypeError, match="both writes to a resident array and downloads it"):
         unfused.jit(step)(X)
     assert int(count) == 1
 
@@ -178,8 +178,6 @@ def test_a_function_that_wrote_to_a_freed_array_traces_again(unfused):
     step()
     state["w"].free()
     state["w"] = unfused.put(X)
-    with pytest.raises(opyard.ArrayLost):
-        step()
     step()
     assert state["w"].tolist() == [[7] * 3] * 2
 

@@ -42,7 +42,7 @@ class Parameter(Number):
     """Stands for an attribute, whose value comes with each call."""
 
     __slots__ = ("_type",)
-    __hash__ = None  # type: ignore[assignment]
+    __hash__ = None
 
     def __init__(self, trace: Trace, name: str, default: Any) -> None:
         super().__init__(trace, AttributeRef(name))

@@ -196,7 +196,7 @@ class Trace(Tracer):
     def ref(self, value: Any) -> Ref:
         """A number or an attribute has no node until this is asked."""
         found = self.tensor(value)
-        return found if type(found) is Ref else value_of(xp.as_weak(value))  # type: ignore[no-any-return]
+        return found if type(found) is Ref else value_of(xp.as_weak(value))
 
     def spec(self, value: Any) -> Spec:
         """Of an array or a number."""
@@ -246,7 +246,8 @@ class Trace(Tracer):
             region.pending = [node for node in pending if self._regions[node.name] is region]
             pending[:] = [node for node in pending if self._regions[node.name] is not region]
             while region.retaken:
-                view, view._value, view._seen = region.retaken.pop()
+                view, value, seen = region.retaken.pop()
+                view._value, view._seen = value, seen
 
     def note_retaken(self, view: Symbol) -> None:
         if self._regions[view._value.node] is not self._region and self.is_in_region:

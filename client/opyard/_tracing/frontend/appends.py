@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opyard._array.symbol import Symbol, is_number, xp
+from opyard._array.symbol import Symbol, xp
 from opyard._core.lengths import hint, is_supposed
 from opyard._tracing.frontend.context import Context, new_variable
 from opyard._tracing.frontend.journal import Attempt, changed_by
@@ -46,12 +46,7 @@ def copied_into_run(context: Context, site: Hashable, items: Sequence[Any]) -> R
     def leaf(value: Any) -> Any:
         value = context.resolved(value)
         value = context.promotion.traced(value) if isinstance(value, np.ndarray) else value
-        if (
-            isinstance(value, Symbol)
-            and not is_number(value)
-            and context.trace.has_specs
-            and value.shape
-        ):  # type: ignore[attr-defined]
+        if isinstance(value, Symbol) and context.trace.spec(value).shape:
             context.aliases.freeze(value, site)
         return value
 
@@ -90,7 +85,7 @@ class _Log:
         before = self.kind, self.rows, self.has_gaps
         self.has_gaps |= run.valid is not None or (self.rows != 0 and self.rows != run.rows)
         self.kind, self.rows = self.kind.joined(run.kind), max(self.rows, run.rows)
-        return before != (self.kind, self.rows, self.has_gaps)
+        return bool(before != (self.kind, self.rows, self.has_gaps))
 
     @property
     def nbytes(self) -> int:

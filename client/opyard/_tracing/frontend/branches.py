@@ -161,8 +161,8 @@ def _joined(context: Context, site: Hashable, flag: Any, paths: Sequence[_Path])
             path.leaves += [leaf for form, value in values(path) for leaf in form.leaves(value)]
             join.end_path()
     outputs = iter(_outputs(context, flag, paths, specs))
-    for place in written:
-        context.journal.store(place, next(outputs))
+    for contents in written:
+        context.journal.store(contents, next(outputs))
     value = result.built(outputs)
     for place, form in forms.items():
         store_joined(context, place, form.built(outputs))

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from opyard._array.array import Array
 from opyard._array.number import converted, type_of
 from opyard._array.symbol import Symbol, is_number
 from opyard._core.lengths import Length, as_int, least, most
 from opyard._tracing.frontend import native, objects
 from opyard._tracing.frontend.branches import branch, decided
 from opyard._tracing.frontend.context import Context, new_variable
-from opyard._tracing.frontend.loops import Jump, Loop
+from opyard._tracing.frontend.loops import Generated, Jump, Loop
 from opyard._tracing.frontend.operators import binary, truth
 from opyard._tracing.frontend.places import UNSET, Variable
 from opyard._tracing.frontend.steps import ENDLESS, Range, Steps, backwards, enumerated, zipped
@@ -34,7 +35,7 @@ def _replaces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., A
 
 def _bound(context: Context, value: Any) -> Any:
     value = native.current(context, value)
-    if not isinstance(value, Symbol):
+    if not isinstance(value, Array):
         return as_int(value)
     if type_of(value) not in (int, bool, None) or (context.trace.has_specs and value.ndim):
         raise TypeError(f"{value!r} cannot be interpreted as an integer")
@@ -123,15 +124,25 @@ def _collecting(kind: type) -> Callable[..., Any]:
 
 
 BUILTINS |= {kind: _collecting(kind) for kind in (list, tuple)}
-BUILTINS |= {len: objects.length, bool: lambda context, value=False: truth(context, value)}
+BUILTINS[len] = objects.length
+
+
+@_replaces(bool)
+def _bool(context: Context, value: Any = False) -> Any:
+    return truth(context, value)
 
 
 def _fold(context: Context, iterable: Any, first: Any, step: Callable[[Variable, Any], Any]) -> Any:
     """A loop with one variable. `step` stores to it, and may break."""
     variable = new_variable(context, "the result so far", first)
-    items = objects.iterated(context, iterable)
-    loop = Loop(context, context.site, has_inner_loop=False)
-    loop.over(items, lambda item: decided(context, functools.partial(step, variable), item))
+    body = functools.partial(decided, context, functools.partial(step, variable))
+    if type(iterable) is Generated and not iterable.has_begun:
+        native.require_fresh(context, iterable)
+        iterable.over(body)
+        iterable.spend()
+    else:
+        loop = Loop(context, context.site, has_inner_loop=False)
+        loop.over(objects.iterated(context, iterable), body)
     return context.read(variable)
 
 

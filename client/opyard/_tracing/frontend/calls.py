@@ -1,8 +1,8 @@
 """Calling anything: the user's functions are evaluated, and all others run natively."""
 
-import dataclasses
 import functools
 import inspect
+import traceback
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from opyard._tracing.frontend.draws import call_random, is_random
 from opyard._tracing.frontend.exposure import expose, wrapped_by
 from opyard._tracing.frontend.native import Inlined
 from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items
-from opyard._tracing.frontend.sources import definition_of, is_ours
+from opyard._tracing.frontend.sources import definition_of, is_library, is_ours
 from opyard._tracing.frontend.statements import Frame
 from opyard._tracing.frontend.texts import readable
 from opyard._tracing.frontend.values import Refusal, holds_traced
@@ -75,7 +75,10 @@ def _call_users(
         return context.journal.made(function(*given, **kwargs))
     except InvalidType as error:
         error.add_note(_NO_SOURCE.format(function.__qualname__))
-        raise
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if not is_library(frame.f_code.co_filename):
+                context.line = frame.f_code.co_filename, line
+        raise context.located(error) from None
 
 
 def _is_ordinary(kind: type) -> bool:
@@ -84,7 +87,7 @@ def _is_ordinary(kind: type) -> bool:
 
 
 def _instance(context: Context, kind: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    is_generated = dataclasses.is_dataclass(kind) and definition_of(kind.__init__) is None
+    is_generated = hasattr(kind, "__dataclass_fields__") and definition_of(kind.__init__) is None
     if issubclass(kind, tuple) and not context.is_users(kind.__init__):
         return context.journal.made(kind(*args, **kwargs))
     if kind.__new__ is object.__new__:

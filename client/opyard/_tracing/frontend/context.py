@@ -23,6 +23,7 @@ from opyard._tracing.frontend.places import Place, Variable, Version
 from opyard._tracing.frontend.promotion import Promotion
 from opyard._tracing.frontend.sources import is_library, is_users_class, is_users_module, package_of
 from opyard._tracing.frontend.values import Either
+from opyard._tracing.lines import users_line
 from opyard._tracing.trace import Observer, Trace
 
 _LOCATED = re.compile(r".+?:\d+: ")
@@ -79,7 +80,8 @@ class Context(Observer):
         """That of the traced function, whose code is the user's even if it is installed."""
         self.site: Hashable = None
         """The syntax that is being evaluated."""
-        self.line = ("", 0)
+        self.line: tuple[str, int] | None = None
+        self._callers_line = users_line()
         self.raised: BaseException | None = None
         """The last exception of a `raise` or an `assert`."""
         self.is_in_message = False
@@ -94,7 +96,7 @@ class Context(Observer):
         """By id, each of random numbers, and its traced seed. None, if the function seeded it."""
         self._classes: dict[type, bool] = {}
         self._assumed: dict[Ref, bool] = {}
-        self._negations: dict[Ref, Number] = {}
+        self._negations: dict[Ref, Symbol] = {}
 
     def strategy(self, site: Hashable) -> Strategy:
         return self.strategies.get(site, Strategy.MERGE)
@@ -114,7 +116,7 @@ class Context(Observer):
 
     @property
     def where(self) -> str:
-        return "{}:{}".format(*self.line)
+        return "{}:{}".format(*self.line) if self.line else self._callers_line
 
     def located(self, error: Exception) -> Exception:
         """Our own errors begin with the user's line."""

@@ -66,6 +66,6 @@ def _active(context: Context) -> Iterator[None]:
 
 def _own_package(function: Any) -> str | None:
     while isinstance(function, functools.partial | types.MethodType):
-        function = getattr(function, "func", None) or function.__func__
+        function = function.func if isinstance(function, functools.partial) else function.__func__
     function = inspect.unwrap(function)
     return None if is_pure(function) else package_of(function)

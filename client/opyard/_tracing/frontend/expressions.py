@@ -1,6 +1,7 @@
 """Evaluating expressions, in the scope of one call or of a comprehension in it."""
 
 import ast
+import builtins
 import copy
 import functools
 import types
@@ -12,14 +13,14 @@ from opyard._tracing.frontend import objects, operators
 from opyard._tracing.frontend.branches import branch, decided
 from opyard._tracing.frontend.context import Context, new_variable
 from opyard._tracing.frontend.libraries import is_message
-from opyard._tracing.frontend.loops import Loop
+from opyard._tracing.frontend.loops import Ending, Generated, Loop
 from opyard._tracing.frontend.places import DEAD, UNSET, Entry, Place, Variable
 from opyard._tracing.frontend.sources import Definition, FunctionNode
 from opyard._tracing.frontend.texts import readable
 from opyard._tracing.frontend.values import Either, Refusal, holds_traced
 
 _CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
-_TAKING_EVERY_ITEM = (sum, list, tuple, max, min, sorted)
+_TAKING_EVERY_ITEM = (list, tuple, sorted)
 
 
 class Scope:
@@ -133,7 +134,7 @@ class Scope:
     def _Name(self, node: ast.Name) -> Any:
         value = self.context.read(self.place(node.id))
         if value is UNSET and node.id not in self.variables:
-            value = self.function.__builtins__.get(node.id, UNSET)
+            value = getattr(builtins, node.id, UNSET)
         if value is UNSET or value is DEAD or type(value) is Either:
             self.at(node)
             return self._when_set(node.id, value)
@@ -226,7 +227,7 @@ class Scope:
         return self._new({objects.as_key(self.context, x) for x in self._items(node.elts)})
 
     def _Dict(self, node: ast.Dict) -> Any:
-        made = {}
+        made: dict[Any, Any] = {}
         for key, value in zip(node.keys, node.values, strict=True):
             if key is None:
                 made.update(self._entries(self.value(value)))
@@ -308,27 +309,25 @@ class Scope:
         node: Any,
         clauses: Sequence[ast.comprehension],
         iterable: Any,
-        emit: Callable[[], None],
-    ) -> None:
+        emit: Callable[[], Ending],
+    ) -> Ending:
         context, (clause, *rest) = self.context, clauses
 
-        def passed(tests: Sequence[ast.expr]) -> None:
+        def passed(tests: Sequence[ast.expr]) -> Any:
             if tests:
-                branch(context, self.flag(tests[0]), lambda: passed(tests[1:]), lambda: None)
-            elif rest:
-                self._comprehend(node, rest, self.value(rest[0].iter), emit)
-            else:
-                emit()
+                return branch(context, self.flag(tests[0]), lambda: passed(tests[1:]), lambda: None)
+            return self._comprehend(node, rest, self.value(rest[0].iter), emit) if rest else emit()
 
-        def body(item: Any) -> None:
+        def body(item: Any) -> Any:
             self.assign(clause.target, item)
-            passed(clause.ifs)
+            ending = passed(clause.ifs)
             if context.journal.depth:
                 self._forget(clause.target)
+            return ending
 
         self.at(node)
         loop = Loop(context, clause, has_inner_loop=bool(rest))
-        decided(context, lambda x: loop.over(objects.iterated(context, x), body), iterable)
+        return decided(context, lambda x: loop.over(objects.iterated(context, x), body), iterable)  # type: ignore[no-any-return]
 
     def _forget(self, target: ast.expr) -> None:
         for each in ast.walk(target):
@@ -352,22 +351,23 @@ class Scope:
         return made
 
     def _GeneratorExp(self, node: ast.GeneratorExp) -> Any:
-        inner, first = self._inner(node.generators)
-        return self._new(
-            inner._generated(node, node.generators, objects.iterated(self.context, first))
-        )
+        (inner, first), clauses = self._inner(node.generators), node.generators
+
+        def over(body: Callable[[Any], Ending]) -> Ending:
+            return inner._comprehend(node, clauses, first, lambda: body(inner.value(node.elt)))
+
+        return self._new(Generated(inner._generated(node, clauses, first), over))
 
     def _generated(
-        self, node: ast.GeneratorExp, clauses: Sequence[ast.comprehension], items: Iterator[Any]
+        self, node: ast.GeneratorExp, clauses: Sequence[ast.comprehension], iterable: Any
     ) -> Iterator[Any]:
         clause, *rest = clauses
-        for item in items:
+        for item in objects.iterated(self.context, iterable):
             self.assign(clause.target, item)
             if not all(map(self._known, clause.ifs)):
                 continue
             if rest:
-                further = objects.iterated(self.context, self.value(rest[0].iter))
-                yield from self._generated(node, rest, further)
+                yield from self._generated(node, rest, self.value(rest[0].iter))
             else:
                 yield self.value(node.elt)
 

@@ -15,7 +15,7 @@ from opyard._tracing.frontend.context import Context, Strategy, new_variable
 from opyard._tracing.frontend.journal import Attempt
 from opyard._tracing.frontend.rolling import Rolled
 from opyard._tracing.frontend.runs import unlike
-from opyard._tracing.frontend.steps import ENDLESS, Range, Steps
+from opyard._tracing.frontend.steps import ENDLESS, Range, Steps, spent
 from opyard._tracing.frontend.values import Either, Refusal, is_traced
 
 
@@ -28,6 +28,7 @@ class Jump(enum.Enum):
 
 
 Ending: TypeAlias = Jump | Either | None
+Body: TypeAlias = Callable[[Any], Ending]
 
 FROM_THE_SERVER = (ArrayLost, Timeout, Unauthorized, Unavailable)
 """No other way to trace a function would avoid these."""
@@ -43,6 +44,24 @@ _MOST_RELOGS = 16
 
 class TooLong(Refusal):
     """A loop could not be rolled, and has too many nodes once it is unrolled."""
+
+
+class Generated:
+    """What a generator expression gives. Until it has begun, its own loops can run a body."""
+
+    def __init__(self, items: Iterator[Any], over: Callable[[Body], Ending]) -> None:
+        self._items, self.over = items, over
+        self.has_begun = False
+
+    def spend(self) -> None:
+        self._items, self.has_begun = spent(), True
+
+    def __iter__(self) -> "Generated":
+        return self
+
+    def __next__(self) -> Any:
+        self.has_begun = True
+        return next(self._items)
 
 
 class Loop:

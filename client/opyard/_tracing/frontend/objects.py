@@ -258,7 +258,7 @@ def _table(context: Context, items: Any) -> Any:
 def set_item(context: Context, container: Any, key: Any, value: Any) -> None:
     """With UNSET, it is deleted."""
     given = () if value is UNSET else (value,)
-    change = operator.setitem if given else operator.delitem
+    change: Any = operator.setitem if given else operator.delitem
     if setter := special_method(context, container, f"__{change.__name__}__"):
         setter(key, *given)
     elif isinstance(container, dict):

@@ -92,7 +92,7 @@ class Entry(_InContainer):
     def set(self, value: Any) -> None:
         kind = collections.OrderedDict if isinstance(self.holder, collections.OrderedDict) else dict
         if value is UNSET:
-            kind.pop(self._container, self.name, None)  # type: ignore[misc]
+            kind.pop(self._container, self.name, None)
         else:
             kind.__setitem__(self._container, self.name, value)
 

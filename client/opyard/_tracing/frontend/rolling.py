@@ -143,8 +143,8 @@ class Rolled:
         """Give each place its part of a state, and give the index."""
         context = self._context
         index = traced_value(context, INTEGER, next(refs)) if self._indices else None
-        for place in self._written:
-            context.journal.store(place, next(refs))
+        for contents in self._written:
+            context.journal.store(contents, next(refs))
         for place, form in self._forms.items():
             store_joined(context, place, form.built(refs))
         self._join.link()

@@ -151,7 +151,7 @@ def count_of(items: Iterable[Any]) -> Any:
 
 def expanded(items: Iterable[Any]) -> list[Any]:
     """With each run's items in its place."""
-    found = []
+    found: list[Any] = []
     for each in items:
         if type(each) is Earlier or (
             type(each) is Run and (each.valid is not None or is_supposed(each.rows))

@@ -144,7 +144,7 @@ def _may_import(statement: ast.stmt) -> bool:
 
 
 def _first_line(node: Any) -> int:
-    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+    return min(int(each.lineno) for each in (node, *getattr(node, "decorator_list", ())))
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -202,7 +202,7 @@ def _bound_name(node: ast.AST) -> str | None:
     match node:
         case ast.Name(name, ast.Store() | ast.Del()):
             return name
-        case ast.FunctionDef(name=name) | ast.ExceptHandler(name=name):  # type: ignore[misc]
+        case ast.FunctionDef(name=name) | ast.ExceptHandler(name=name):
             return name
         case ast.alias(imported, alias):
             return alias or imported.partition(".")[0]

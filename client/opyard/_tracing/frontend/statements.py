@@ -212,7 +212,7 @@ class Frame(Scope):
 
     def _Raise(self, node: ast.Raise) -> None:
         with self.context.message():
-            error = self.value(node.exc) if node.exc else sys.exception()
+            error: Any = self.value(node.exc) if node.exc else sys.exception()
             error = error() if isinstance(error, type) else error
             if node.cause:
                 error.__cause__ = self.value(node.cause)

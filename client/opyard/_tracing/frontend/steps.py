@@ -64,7 +64,7 @@ class Steps:
 
     def spend(self) -> None:
         """A loop on the server has gone through it, for all that Python knows to any point."""
-        self._rest = iter(_spent, None)
+        self._rest = spent()
 
     def __iter__(self) -> "Steps":
         return self
@@ -105,5 +105,6 @@ def as_python_int(scalar: Any) -> Any:
     return Number(weak._backend, weak._value, python_type=int)
 
 
-def _spent() -> None:
+def spent() -> Iterator[Any]:
     raise Refusal("A loop has already gone through this iterator. Make it anew for each loop.")
+    yield
