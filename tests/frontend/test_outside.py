@@ -157,11 +157,33 @@ def test_what_a_call_changes_must_be_reached_one_way(unfused):
 
     x, state = np.zeros(3), {"n": 0}
     assert (unfused.jit(shift)(x, x).tolist(), x.tolist()) == ([1, 1, 1], [1, 1, 1])
-    with pytest.raises(ValueError, match="another argument"):
-        unfused.jit(shift)(x[:2], x[1:])
+    with pytest.raises(ValueError, match=r"test_outside\.py:\d+: .* another argument"):
+        unfused.jit(shift)(x, x.view(np.int64))
     with pytest.raises(ValueError, match="another argument"):
         unfused.jit(lambda given: given.update(n=1) or state["n"])(state)
     assert (x.tolist(), state) == ([1, 1, 1], {"n": 0})
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda m: (m[1:], m[:-1]),
+        lambda m: (m[2], m[::-1, 3]),
+        lambda m: (m[::2, ::-2].T, m),
+        lambda m: (m, m.ravel()[5:14:3]),
+    ],
+)
+def test_numpy_arguments_that_overlap_see_each_others_writes(unfused, views):
+    def function(a, b):
+        a += 1
+        b *= 2
+        return a.sum(), b.sum() + captured.sum()
+
+    outcomes = []
+    for each in (function, unfused.jit(function)):
+        captured = (m := np.arange(24.0).reshape(4, 6))[2:]
+        outcomes.append([each(*views(m)), each(*views(m)), m])
+    assert_like(*outcomes)
 
 
 def test_a_large_captured_array_gets_a_hint(unfused):

@@ -30,7 +30,7 @@ from opyard._tracing.micro_batches import MicroBatches
 from opyard._tracing.outcomes import Call
 from opyard._tracing.trace import Trace
 from opyard._tracing.trace_cache import TraceCache
-from opyard._tracing.traced_graph import Arguments, BoundGraph, Outdated, TracedGraph, lineage_of
+from opyard._tracing.traced_graph import Arguments, Bases, BoundGraph, Outdated, Route, TracedGraph
 from opyard._tracing.trees import Structure, flatten, mutable_parts, paths, unflatten
 
 Out: TypeAlias = Literal["numpy", "resident"] | None
@@ -204,21 +204,19 @@ class Jitted(Inlined):
     ) -> tuple[BoundGraph, list[Any]]:
         """The trace and its leaves. Arguments that share memory with a write are traced as views of
         their bases, which become further leaves unless the function captures them."""
-        bases: dict[int, int | None] = {}
+        bases: dict[int, tuple[int | None, Route]] = {}
         leaves = arguments.leaves
         while bound.graph.changes_arrays and (entangled := bound.graph.entangled(leaves)):
             leaves, added = list(leaves), dict[int, int]()
-            for at in entangled:
-                root, views = lineage_of(leaves[at])
-                if bound.graph.captures(root):
-                    bases[at], base = None, resident_of(root)
+            for at, route in entangled.items():
+                if bound.graph.captures(root := route.root):
+                    bases[at], base = (None, route), resident_of(root)
                 else:
                     if id(root) not in added:
                         added[id(root)] = len(leaves)
                         leaves.append(root)
-                    bases[at], base = added[id(root)], key_of(root)
-                route = repr([(v.take, v.lens, v.args, v.kwargs, v.output) for v in views])
-                key = (*key, (at, bases[at], base, route))
+                    bases[at], base = (added[id(root)], route), key_of(root)
+                key = (*key, (at, bases[at][0], base, route.key))
             known = self._traces.recent.get(key)
             if known is None or not known.graph.serves(arguments.places):
                 shapes = [getattr(leaf, "shape", None) for leaf in leaves]
@@ -230,7 +228,7 @@ class Jitted(Inlined):
     def _traced(
         self,
         arguments: Arguments,
-        bases: Mapping[int, int | None],
+        bases: Bases,
         lengths: Lengths,
         sizes: Sequence[Any],
     ) -> TracedGraph:

@@ -13,8 +13,9 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.layouts import Layout, layout_of, of_copy
-from opyard._array.symbol import Symbol, is_number, is_scalar, numpy_layout
+from opyard._array.symbol import Symbol, is_number, numpy_layout
 from opyard._core.dlpack import imported
+from opyard._core.dtypes import NDArray
 from opyard._core.errors import InvalidCall
 from opyard._core.lengths import Length, Real, is_supposed, plain
 from opyard._tracing.frontend.context import Context
@@ -184,9 +185,7 @@ class OutcomeBuilder:
         key = id(value), is_resident
         if key not in self._shared or (is_array and not place):
             if is_array:
-                made = self._output(
-                    value, is_resident and not (place and is_number(value)), is_stored=bool(place)
-                )
+                made = self._output(value, is_resident and not (place and is_number(value)))
             else:
                 made = self._rebuilt(value, part, place, is_new=is_new)
             self._shared[key] = (
@@ -235,7 +234,7 @@ class OutcomeBuilder:
         self.outcome.formulas.append(formula(number))
         return lambda call: call.formulas[at]
 
-    def _output(self, value: Any, is_resident: bool, *, is_stored: bool = False) -> Template:
+    def _output(self, value: Any, is_resident: bool) -> Template:
         if isinstance(value, np.ndarray):
             value = self._context.promotion.current(value)
         self._context.trace.result(value)
@@ -245,9 +244,9 @@ class OutcomeBuilder:
             return functools.partial(_resident, at, *_traits(value))
         if is_number(value):
             return lambda call: _downloaded(call.outputs[at]).item()
-        if is_stored and isinstance(value, Symbol) and is_scalar(value):
-            return lambda call: _downloaded(call.outputs[at])[()]
-        return lambda call: _downloaded(call.outputs[at])
+        if isinstance(value, np.ndarray) or getattr(value, "_is_variable", False):
+            return lambda call: _downloaded(call.outputs[at])
+        return lambda call: _as_result(_downloaded(call.outputs[at]))
 
 
 def _constant(value: Any) -> Template:
@@ -275,6 +274,11 @@ def _instance(kind: Any, named: dict[str, Template], call: Call) -> Any:
 
 def _downloaded(output: Any) -> Any:
     return output if type(output) is np.ndarray else Array.numpy(output)
+
+
+def _as_result(array: NDArray) -> Any:
+    """NumPy gives a scalar for a result of no axes. Asking for its rank would cost a round trip."""
+    return array if array.ndim else array[()]
 
 
 def _resident(at: int, layout: Layout | None, is_variable: bool, call: Call) -> Array:

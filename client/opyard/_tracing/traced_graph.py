@@ -1,14 +1,15 @@
 """One trace of a function, as a graph that the server holds."""
 
 import collections
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.number import Number
-from opyard._array.symbol import Symbol, View, lineage, retaken
+from opyard._array.symbol import Symbol, lineage, retaken
 from opyard._array.writes import writable_root
 from opyard._client.calls import Resident, host_array, resident_of
 from opyard._core.errors import Error, InvalidValue
@@ -22,6 +23,7 @@ from opyard._tracing.frontend.journal import GIVEN
 from opyard._tracing.frontend.places import Place, Whole
 from opyard._tracing.keys import RUN_TIME_NUMBERS
 from opyard._tracing.outcomes import Call, OutcomeBuilder, layout_of_leaf
+from opyard._tracing.overlaps import as_parts, overlapping
 from opyard._tracing.trace import Fresh
 from opyard._tracing.trees import Structure, mutable_parts, unflatten
 
@@ -47,18 +49,29 @@ class Arguments(NamedTuple):
     """Whether its results are resident."""
 
 
+class Route(NamedTuple):
+    """How a leaf is taken from the array whose memory it has."""
+
+    root: Any
+    take: Callable[[Any], Any]
+    key: str
+
+
+Bases: TypeAlias = Mapping[int, tuple[int | None, Route]]
+"""Each of these leaves is no input, and is traced as a view of a later leaf. With None for that, it
+reaches the function as it is."""
+
+
 class TracedGraph:
     def __init__(
         self,
         context: Context,
         function: Callable[..., Any],
         arguments: Arguments,
-        bases: Mapping[int, int | None],
+        bases: Bases,
         sizes: Sequence[Any],
     ) -> None:
-        """The leaves that `bases` lists are no inputs. Each is traced as a view of a later leaf,
-        or with None reaches the function as it is. `sizes` has each leaf's shape or its int, which
-        may be symbolic."""
+        """`sizes` has each leaf's shape or its int, which may be symbolic."""
         trace = self._trace = context.trace
         leaves, self.places = arguments.leaves, arguments.places
         self._homes = [leaf.device for leaf in leaves if isinstance(leaf, Array)]
@@ -69,12 +82,17 @@ class TracedGraph:
         first = {at: given[at]._value for at in self.input_leaves}
         for at in self.input_leaves:
             context.aliases.memory(given[at]).is_callers = True
-        for at in sorted(bases, reverse=True):
-            if (base := bases[at]) is not None:
-                given[at] = retaken(lineage_of(leaves[at])[1], given[base])
+        for at, (base, route) in sorted(bases.items(), reverse=True):
+            if base is not None:
+                given[at] = route.take(given[base])
         builder = _called(context, function, arguments, given)
         written = [at for at, ref in first.items() if given[at]._value != ref]
-        self._copied_back = [at for at in written if isinstance(leaves[at], np.ndarray)]
+        self._copied_back = {
+            at: context.first_writes[id(given[at])]
+            for at in written
+            if isinstance(leaves[at], np.ndarray)
+        }
+        """The NumPy arrays that it writes to, each with the line that first does."""
         for at in self._copied_back:
             builder.add_copy_back(at, given[at])
         builder.add_stores()
@@ -123,14 +141,9 @@ class TracedGraph:
 
     def require_separate(self, call: Call) -> None:
         """What the trace changed must be no other thing that it read, by another name."""
-        for at in self._copied_back:
-            if not (array := call.leaves[at]).flags.writeable:
-                raise InvalidValue("The function writes to a NumPy array that is read-only.")
-            others = [call.leaves[each] for each in self.input_leaves if each != at]
-            others = [each for each in others if isinstance(each, np.ndarray)]
-            others += [snapshot.array for snapshot in self.guards.snapshots]
-            if any(np.shares_memory(array, other) for other in others):
-                raise InvalidValue(_SHARED.format("NumPy array", "Pass a copy, or put the array."))
+        for at, line in self._copied_back.items():
+            if not call.leaves[at].flags.writeable:
+                raise InvalidValue(f"{line}: This writes to a NumPy array that is read-only.")
         given = collections.Counter(map(id, call.containers))
         for holder in self.outcome.changed_containers:
             count = given[key := id(holder(call))]
@@ -145,25 +158,37 @@ class TracedGraph:
     def captures(self, root: Symbol) -> bool:
         return isinstance(root, Symbol) and resident_of(root) in self._trace.captured
 
-    def entangled(self, leaves: Sequence[Any]) -> list[int]:
+    def entangled(self, leaves: Sequence[Any]) -> dict[int, Route]:
         """The inputs that share memory with a write in a way that this trace did not see."""
-        copied = {id(leaves[at]) for at in self._copied_back}
-        for each in self.guards.snapshots if copied else ():
-            if id(each.array) in copied:
-                raise NeedsInput(each.array)
-        twice = [at for at in self.input_leaves if id(leaves[at]) in copied]
-        if len(twice) > len(copied):
-            return twice
+        if self._copied_back and (routes := self._overlapping(leaves)):
+            return routes
         if not (arrays := [at for at in self.input_leaves if isinstance(leaves[at], Array)]):
-            return []
+            return {}
         roots = {at: lineage(leaves[at])[0] for at in arrays}
         uses = collections.Counter([*map(resident_of, roots.values()), *self._trace.captured])
         written = set(map(resident_of, self.targets(leaves)))
-        return [
-            at
+        return {
+            at: _route_of(leaves[at])
             for at, root in roots.items()
             if (held := resident_of(root)) in written and (uses[held] > 1 or root is not leaves[at])
-        ]
+        }
+
+    def _overlapping(self, leaves: Sequence[Any]) -> dict[int, Route]:
+        """One group of NumPy arrays, if any."""
+        arrays = {at: leaves[at] for at in self.input_leaves if isinstance(leaves[at], np.ndarray)}
+        for written, line in self._copied_back.items():
+            for each in self.guards.snapshots:
+                if np.shares_memory(each.array, arrays[written]):
+                    raise NeedsInput(each.array)
+            if len(group := overlapping(arrays, written)) == 1:
+                continue
+            if (found := as_parts([arrays[at] for at in group])) is None:
+                advice = "Pass a copy, or put the array."
+                raise InvalidValue(f"{line}: {_SHARED.format('NumPy array', advice)}")
+            whole, parts = found
+            pairs = zip(group, parts, strict=True)
+            return {at: Route(whole, part.of, repr(part)) for at, part in pairs}
+        return {}
 
     def use(self, call: Callable[[str], Any]) -> Any:
         """Give `call` the graph's path. Whatever the server has lost of it is sent again."""
@@ -232,8 +257,10 @@ class BoundGraph(NamedTuple):
         return given
 
 
-def lineage_of(leaf: Any) -> tuple[Any, list[View]]:
-    return lineage(leaf) if isinstance(leaf, Symbol) else (leaf, [])
+def _route_of(array: Symbol) -> Route:
+    root, views = lineage(array)
+    key = repr([(v.take, v.lens, v.args, v.kwargs, v.output) for v in views])
+    return Route(root, functools.partial(retaken, views), key)
 
 
 def _supplied(fresh: Fresh) -> Any:

@@ -92,6 +92,8 @@ class Context(Observer):
         """How many times the short loops around this code write it out."""
         self.written_in: dict[Hashable, list[Contents]] = {}
         """What each loop wrote to when it was last rolled."""
+        self.first_writes: dict[int, str] = {}
+        """By the id of an array, the line that first wrote to it."""
         self.generators: dict[int, tuple[object, Any]] = {}
         """By id, each of random numbers, and its traced seed. None, if the function seeded it."""
         self._classes: dict[type, bool] = {}
@@ -195,6 +197,7 @@ class Context(Observer):
         if is_captured and self.promotion.is_constant_twin(root):
             raise NeedsInput(original)
         self.aliases.note_write(root)
+        self.first_writes.setdefault(id(root), self.where)
         if self.journal.depth:
             self.journal.note(Contents(self.trace, root))
 
