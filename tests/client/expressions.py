@@ -179,7 +179,7 @@ WRITES = _lines("""
     after(v, lambda a: np.put_along_axis(a, n[0] % 3 * 0, 5, None)), after(n, lambda a: np.fill_diagonal(a, 0))
     after(x, lambda a: np.fill_diagonal(a.reshape(12, 2), v, True)), after(x[:, :2, :2], lambda a: np.fill_diagonal(a, 1))
     after(v, lambda a: a.sort(kind="stable")), after(x, lambda a: a.partition(1, 1))[:, 1]
-    x.flat[5], x.T.flat[::5], n.flat[[[1], [2]]], n.flat.copy(), len(x.flat)
+    x.flat[5], x.T.flat[::5], n.flat[[[1], [2]]], n.flat.copy(), len(x.flat), n.flat > 3, n.flat == n.T.flat
     after(g, lambda a: a.flat.__setitem__(np.s_[::5], [1, 2])), after(n, lambda a: setattr(a.T, "flat", v))
     after(n, lambda a: a.flat.__setitem__(3, 9)), after(v, lambda a: a.flat.__setitem__(v > 0, 1))
     after(x.copy(), lambda a: setattr(a, "shape", (4, -1))), after(n.copy(), lambda a: setattr(a, "shape", 12))

@@ -165,3 +165,13 @@ def test_a_check_of_the_data_is_made_in_each_call(unfused):
     assert histogram(V).sum() == len(V)
     with pytest.raises(ValueError, match="finite"):
         histogram(V * np.inf)
+
+
+def test_the_body_of_an_op_needs_no_dtype_to_skip_nans_or_average_in_integers(unfused, assert_same):
+    def body(g, n):
+        return np.nansum(g, -1), np.nanprod(n), np.var(n, 0, np.int16), np.nancumsum(g, 0)
+
+    op = unfused.register_op("functions.reductions", body)
+    _, n, g, _ = ARGUMENTS
+    assert_same(op(g, n), body(g, n))
+    unfused.remove_op("functions.reductions")

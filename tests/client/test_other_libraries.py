@@ -68,6 +68,7 @@ def test_a_traced_array_cannot_be_saved(yard, tmp_path):
         lambda x: [*reversed(x)],
         lambda x: [*x.reshape(40, -1).T.flat],
         lambda x: [a * b for a, b in x.reshape(-1, 2)],
+        lambda x: [np.asarray(row).sum() for block in x.reshape(-1, 4, 2) for row in block],
     ],
 )
 def test_iteration_downloads_in_blocks(unfused, read):

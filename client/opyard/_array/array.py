@@ -361,7 +361,7 @@ class Array(Symbol):
             return map(self.__getitem__, rows)
         if self.ndim == 1:
             return map(ReadAhead(self).__getitem__, rows)
-        return map(self.__getitem__, rows) if self._sharding else _Row.all_of(self)
+        return map(self.__getitem__, rows) if self._value.sharding else _Row.all_of(self)
 
     def __reversed__(self) -> Iterator[Any]:
         return iter(self[::-1])

@@ -1,6 +1,6 @@
 """Reading a resident array a row at a time, and `ndarray.flat`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -36,8 +36,16 @@ class ReadAhead:
         return self._block[at - self._start]
 
 
+def _comparison(ufunc: np.ufunc) -> Callable[..., Any]:
+    return lambda *pair: ufunc(*(x.copy() if isinstance(x, Flat) else x for x in pair))
+
+
 class Flat:
     """As `numpy.flatiter`."""
+
+    __eq__, __ne__ = _comparison(np.equal), _comparison(np.not_equal)
+    __lt__, __le__ = _comparison(np.less), _comparison(np.less_equal)
+    __gt__, __ge__ = _comparison(np.greater), _comparison(np.greater_equal)
 
     def __init__(self, base: Any) -> None:
         self.base = base

@@ -166,6 +166,8 @@ def _running(ufunc: np.ufunc, rows: Any) -> Any:
 def reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: int = 0, dtype: Any = None) -> Any:
     """Each result starts as the first element of its run, and `at` brings in the others."""
     array, starts = as_arrays(array, indices)
+    if ufunc not in _SCATTERS:  # `at` must then know how many elements it is given
+        starts = as_operand(indices)
     dtype = ufunc.reduceat(sample_of(array), [0], axis, dtype).dtype
     axis = normalize_axis_index(axis, array.ndim)
     if starts.ndim != 1:

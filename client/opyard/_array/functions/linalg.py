@@ -149,12 +149,18 @@ def _multi_dot(arrays: Any) -> Any:
     return product(0, len(arrays))
 
 
+def _of_matrices(name: str, a: Any) -> Any:
+    return getattr(linalg, name)(a)
+
+
 for _module, _names in (
-    (linalg, "inv det slogdet cholesky svdvals eig eigvals matrix_norm vector_norm"),
+    (linalg, "cholesky svdvals matrix_norm vector_norm"),
     (linalg, "cross outer diagonal trace"),
     (products, "matmul matrix_transpose tensordot vecdot"),
 ):
     FUNCTIONS.update({getattr(np.linalg, name): getattr(_module, name) for name in _names.split()})
+for _name in ("inv", "det", "slogdet", "eig", "eigvals"):
+    FUNCTIONS[getattr(np.linalg, _name)] = functools.partial(_of_matrices, _name)
 FUNCTIONS[np.linalg.eigh] = lambda a, UPLO="L": linalg.eigh(_as_lower(a, UPLO))
 FUNCTIONS[np.linalg.eigvalsh] = lambda a, UPLO="L": linalg.eigvalsh(_as_lower(a, UPLO))
 FUNCTIONS[np.linalg.matrix_power] = lambda a, n: linalg.matrix_power(a, n)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opyard._array.functions.table import FUNCTIONS, implements
+from opyard._array.keys import has_spec
 from opyard._array.namespace import searching, statistics
 from opyard._array.operands import as_arrays, as_operand, axes_of, cast, inexact_dtype, require
 from opyard._array.outputs import as_mask
@@ -22,7 +23,7 @@ def _has_nans(a: Any) -> bool:
 
 
 def _filled(a: Any, fill: Any) -> Any:
-    return np.where(np.isnan(a), fill, a) if _has_nans(a) else a
+    return np.where(np.isnan(a), fill, a) if not has_spec(a) or _has_nans(a) else a
 
 
 def _reduction(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
@@ -30,7 +31,7 @@ def _reduction(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None, **o
 
 
 def _without_nans(ufunc: np.ufunc, a: Any, *args: Any, **options: Any) -> Any:
-    return _reduction(ufunc, _filled(as_operand(a), ufunc.identity), *args, **options)
+    return _reduction(ufunc, _filled(as_operand(a), bool(ufunc.identity)), *args, **options)
 
 
 def _position(op: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
@@ -38,10 +39,9 @@ def _position(op: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> A
 
 
 def _position_of_number(op: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    found = xp[op](_filled(a, math.inf if op == "argmin" else -math.inf), axis, keepdims)
     if _has_nans(a):
         require(xp.any(~xp.isnan(a), axis=axis), InvalidValue(f"nan{op} met a slice of only NaNs."))
-    return found
+    return xp[op](_filled(a, math.inf if op == "argmin" else -math.inf), axis, keepdims)
 
 
 def _statistic(
@@ -62,7 +62,8 @@ def _statistic(
     options |= {} if op == "mean" else {"correction": ddof or correction}
     dtype = None if dtype is None else as_dtype(dtype)
     if where is not True or mean is not None or (dtype and kind_of(dtype) in "biu"):
-        a, where, mean = as_arrays(a, as_mask(where), mean)
+        a, mask, mean = as_arrays(a, None if where is True else as_mask(where), mean)
+        where = True if mask is None else xp.broadcast_to(mask, a.shape)
         return _statistic_by_sums(op, a, where, mean, dtype, **options)
     if dtype is None:
         return xp[op](a, **options)
@@ -80,20 +81,21 @@ def _statistic_by_sums(
     correction: float = 0,
 ) -> Any:
     """With an integer `dtype`, NumPy casts each term before it sums, and truncates quotients."""
-    where, own = xp.broadcast_to(where, a.shape), dtype or inexact_dtype(a.dtype)
+    counted = xp.ones_like(a, dtype=bool) if where is True else where
+    own = dtype or inexact_dtype(a.dtype)
 
     def average(terms: Any, correction: float, keepdims: bool) -> Any:
-        count = xp.sum(where, axis=axis, keepdims=keepdims)
+        count = xp.sum(counted, axis=axis, keepdims=keepdims)
         total = reduce(np.add, terms, axis, widened(own), keepdims, where=where)
-        return cast(total / xp.maximum(count - correction, 0), widened(own))
+        return xp.astype(total / xp.maximum(count - correction, 0), widened(own))
 
     if op == "mean":
-        return cast(average(a, 0, keepdims), own)
+        return xp.astype(average(a, 0, keepdims), own)
     squares = xp.square(xp.abs(a - (average(a, 0, True) if mean is None else mean)))
     if dtype is None and kind_of(own) == "c":
         own = np.finfo(own).dtype
     variance = average(squares, correction, keepdims)
-    return cast(variance if op == "var" else xp.sqrt(variance), own)
+    return xp.astype(variance if op == "var" else xp.sqrt(variance), own)
 
 
 def _statistic_of_numbers(
@@ -116,7 +118,7 @@ def _running(op: str, a: Any, axis: int | None = None, dtype: Any = None) -> Any
 
 
 def _running_without_nans(op: str, a: Any, axis: int | None = None, dtype: Any = None) -> Any:
-    return _running(op, _filled(a, int(op == "cumulative_prod")), axis, dtype)
+    return _running(op, _filled(a, op == "cumulative_prod"), axis, dtype)
 
 
 for _shared, _by_name in (

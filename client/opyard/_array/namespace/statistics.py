@@ -39,19 +39,15 @@ def min_(x: Any, /, *, axis: Any = None, keepdims: bool = False) -> Any:
 
 
 @MAIN.function
-def all_(x: Any, /, *, axis: Any = None, keepdims: bool = False, out: Any = None) -> Any:
-    """Whether every element is nonzero. xarray passes NumPy's `out` on."""
-    return (
-        xp.all(x, axis=axis, keepdims=keepdims) if out is None else np.all(x, axis, out, keepdims)
-    )
+def all_(x: Any, /, *, axis: Any = None, keepdims: bool = False) -> Any:
+    """Whether every element is nonzero."""
+    return xp.all(x, axis=axis, keepdims=keepdims)
 
 
 @MAIN.function
-def any_(x: Any, /, *, axis: Any = None, keepdims: bool = False, out: Any = None) -> Any:
-    """Whether any element is nonzero. xarray passes NumPy's `out` on."""
-    return (
-        xp.any(x, axis=axis, keepdims=keepdims) if out is None else np.any(x, axis, out, keepdims)
-    )
+def any_(x: Any, /, *, axis: Any = None, keepdims: bool = False) -> Any:
+    """Whether any element is nonzero."""
+    return xp.any(x, axis=axis, keepdims=keepdims)
 
 
 @MAIN.function

@@ -49,6 +49,8 @@ def _add(
     @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = imported_all(args, kwargs)
+        if kwargs.get("out", ...) is None:  # which xarray passes on from NumPy
+            del kwargs["out"]
         try:
             result = function(*args, **kwargs)
         except Error:
