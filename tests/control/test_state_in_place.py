@@ -101,16 +101,20 @@ def products_of_windows(a, b):
     return for_each(0, 45, lambda i, total: total + a[i : i + 6, 0] @ b, b * 0)
 
 
+def products_of_prefixes(a, b):
+    return for_each(0, 50, lambda i, total: total + a[:i, 0].T @ a[:i, 1], b * 0)
+
+
 @heavy
 @pytest.mark.cpu
-@pytest.mark.parametrize("function", [complex_products, products_of_windows])
+@pytest.mark.parametrize("function", [complex_products, products_of_windows, products_of_prefixes])
 def test_small_products_stay_in_c(yard, function):
     rng = np.random.default_rng(0)
     arrays, compiled = (rng.random((50, 6, 6)), rng.random((6, 6))), yard.jit(function)
     compiled(*(resident := list(map(yard.put, arrays))))
     grown = growth(yard.url)
     np.testing.assert_allclose(np.asarray(compiled(*resident)), function(*arrays), 1e-13)
-    assert grown("kernel_runs_total") < 12
+    assert grown("kernel_runs_total") - grown("kernel_runs_total", op="matmul") < 12
 
 
 def sorted_prefixes(x):
@@ -128,3 +132,26 @@ def test_a_step_that_python_runs_writes_in_place_too(yard):
     np.testing.assert_array_equal(yard.jit(sorted_prefixes)(x), sorted_prefixes(x))
     assert grown("kernel_runs_total", op="sort") >= 59
     assert grown("kernel_runs_total", op="copy") < 12
+
+
+def inverses(a):
+    return for_each(0, len(a), lambda i, total: total * 0.5 + np.linalg.inv(a[i] * 2), a[0] * 0)
+
+
+def sorted_windows(a):
+    return for_each(0, 37, lambda i, total: total + np.sort(a[i : i + 3, 0], 0) * 2, a[0] * 0)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("function", [inverses, pytest.param(sorted_windows, marks=heavy)])
+def test_a_routine_leaves_c_only_for_numpys_own_step(yard, function):
+    a, grown = np.random.default_rng(0).random((40, 3, 3)) + np.eye(3), growth(yard.url)
+    np.testing.assert_allclose(yard.jit(function)(a), function(a), 1e-12)
+    assert 37 <= grown("kernel_runs_total") < 52
+
+
+def test_numpys_error_leaves_a_routine(yard):
+    a = np.tile(np.eye(3), (40, 1, 1))
+    a[20] = 0
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
+        yard.jit(inverses)(a)

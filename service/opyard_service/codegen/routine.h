@@ -8,7 +8,7 @@
    that it measured fail its guards, and it has then changed none of its inputs. */
 enum { DONE, STOPPED, MISSED };
 /* What a routine may ask of Python. */
-enum { LOOK, FAIL, REPLAN, ALLOCATE };
+enum { LOOK, FAIL, REPLAN, ALLOCATE, RUN };
 /* About how many operations, or nanoseconds of kernels, pass between two readings of the clock. */
 enum { BUDGET = 20000, MOST_SYMBOLS = 64, LINE_BYTES = 64 };
 
@@ -73,6 +73,10 @@ INLINE char *allocate(Run *run, int64_t nbytes) {
   char *const start = run->top;
   run->top += (nbytes + LINE_BYTES - 1) & -LINE_BYTES;
   return start;
+}
+
+INLINE int run_in_python(Run *run, const int64_t *words, int64_t step, char *const *places) {
+  return run->ask(run->caller, RUN, words, step, (int64_t)places);
 }
 
 /* Runs a recipe by the newest of its plans that suits. If none does, Python finds one. */

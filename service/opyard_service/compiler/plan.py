@@ -29,6 +29,8 @@ class Argument(NamedTuple):
     """Where it is resident. None is a tensor that came with the request."""
     alignment: int = VECTOR_BYTES
     sharding: Sharding | None = None
+    keeps_constants: bool = True
+    """If it is resident, a kernel's constant buffer for it stays with its storage."""
 
 
 class Lowered(NamedTuple):

@@ -26,6 +26,8 @@ from opyard_service.registry.launch import Replanned
 
 V = TypeVar("V", bound=HasPlan)
 
+_MOST_REPACKED_BYTES = 2**18
+
 
 class Replanning:
     """For a step that the executor runs, as it does that step's plans."""
@@ -113,7 +115,10 @@ class Variants(Generic[V]):
         assert isinstance(step.launch.run, Replanned)
         device, recipe = outer.selector.device, step.node.call.attrs["recipe"]
         pairs = zip(filter(None, step.inputs), step.launch.run.alignments, strict=True)
-        arguments = [Argument(x.spec, x.strides, device, alignment) for x, alignment in pairs]
+        arguments = [
+            Argument(x.spec, x.strides, device, alignment, keeps_constants=_is_large(x, values))
+            for x, alignment in pairs
+        ]
 
         def compiled(*, fixes: bool) -> Plan:
             guards, measures = self._plan.guards.with_hints(values), Measures(measured, fixes=fixes)
@@ -134,6 +139,11 @@ class Variants(Generic[V]):
             selector = dataclasses.replace(outer.selector, compiler_failure=error.detail)
             outer = outer._replace(selector=selector)
             return prepared()
+
+
+def _is_large(place: Place, values: Binding) -> bool:
+    """Only Python can find the packed copy of a weight, and a small one is sooner packed again."""
+    return Binder(values)(place.spec).nbytes > _MOST_REPACKED_BYTES
 
 
 def _tensor(slots: Slots, place: Place, array: Any) -> Tensor:

@@ -112,13 +112,17 @@ def allocate(selection: Selection, lowered: Lowered) -> Plan:
 
 
 def _transient_bytes(step: Selected, selection: Selection, written: set[Value]) -> int:
-    """A constant buffer stays with a resident source, unless this plan replaces that."""
+    """A constant buffer stays with a resident source, unless this plan replaces that. A window
+    that moves with the data would leave one for each of its places."""
     constant = step.launch.constant
     if constant is None or (source := step.node.inputs[constant.input]) is None:
         return 0
-    owner = selection.layout(source).owner
-    argument = None if owner in written else selection.arguments.get(owner)
-    return 0 if argument and argument.device and not step.node.on_host else constant.nbytes
+    owner, offset, _ = selection.layout(source)
+    argument = (
+        None if owner in written or depends_on_data(offset) else selection.arguments.get(owner)
+    )
+    stays = argument and argument.device and argument.keeps_constants and not step.node.on_host
+    return 0 if stays else constant.nbytes
 
 
 def _with_regions(launch: Launch, at: int, renumbered: Callable[[int], int]) -> Launch:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from opyard._core.lengths import depends_on_data
 from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.program import Fragment, Node, Program, needed_for
 from opyard_service.ir.rewrite import rewrite, within_regions
@@ -14,7 +15,7 @@ from opyard_service.ops.matmul import multiplied_and_summed
 from opyard_service.registry.selection import Selector
 
 _IDENTITIES = {"sum": 0, "any": 0, "prod": 1, "all": 1}
-_SMALL_PRODUCT = 2**18  # multiplications
+_SMALL_PRODUCT = 2**15  # multiplications
 
 
 def without_empty_operands(program: Program, builder: Builder) -> Program:
@@ -38,10 +39,12 @@ def without_empty_operands(program: Program, builder: Builder) -> Program:
 
 
 def with_small_products_in_loops(program: Program, builder: Builder, selector: Selector) -> Program:
-    """Python would run a plan that has the tuned kernel, which costs more than a small product."""
+    """Python would arrange the tuned kernel for each size, which takes longer than these do."""
 
     def rule(node: Node) -> Fragment | None:
         call, choice = node.call, selector.at(node).choose(node.call)
+        if not depends_on_data([spec.shape for spec in call.given]):
+            return None
         if (
             call.op.name != "matmul"
             or choice.pinned

@@ -64,7 +64,14 @@ class Source(NamedTuple):
     """In the order of `Run.known`."""
 
 
-def is_native(step: Step) -> bool:
+def suit_a_routine(steps: Sequence[Step]) -> bool:
+    """It asks Python for the steps that are Python's. If all are, it is not worth a compile."""
+    others = [each for each in steps if not _is_native(each)]
+    has_kernels = any(isinstance(each.launch.run, Native) for each in steps)
+    return not others or (has_kernels and all(each.launch.is_python for each in others))
+
+
+def _is_native(step: Step) -> bool:
     is_planned = isinstance(step.launch.run, Native | View | Control | Measure | Replanned)
     return is_planned or step.node.call.is_empty
 
@@ -82,7 +89,7 @@ def of_loop(plan: Plan, span: range, calls: Calls) -> Source:
 
 def of_recipe(plan: Plan, calls: Calls, recipe: Recipe) -> Source:
     """It takes the addresses of its inputs and then of its outputs. Raises `NeedsPython`."""
-    if not all(map(is_native, plan.steps)) or plan.measured != set(plan.data_symbols.values()):
+    if not suit_a_routine(plan.steps) or plan.measured != set(plan.data_symbols.values()):
         raise NeedsPython
     return _RecipeWriter(plan, calls, recipe.known, recipe.shared).written()
 
@@ -187,7 +194,13 @@ class _Writer:
             case Native():
                 lines = self._nest(index, step) if _is_nest(step) else self._called(index, step)
                 return [*lines, *[_failing(index, "fault", "fault")] * bool(step.launch.faults)]
-        return ()
+        return () if _is_native(step) else self._in_python(index, step)
+
+    def _in_python(self, index: int, step: Step) -> Iterator[str]:
+        places = ", ".join(self._address(pointer(each)) for each in step.places)
+        yield from self._stores(step.inputs)
+        yield f"if (run_in_python(run, words, {index}, (char *[]){{{places}}})) return STOPPED;"
+        yield from self._reloads(step.outputs)
 
     def _control(self, index: int, step: Step, *, is_loop: bool) -> Iterator[str]:
         (first, second), (flag,) = self._plan.regions_of(index), step.inputs

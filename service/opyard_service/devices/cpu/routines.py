@@ -4,7 +4,6 @@ import array
 import ctypes
 import functools
 import time
-import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -20,6 +19,7 @@ from opyard_service.compiler.variants import MAX_VARIANTS
 from opyard_service.devices.cpu import routine_source
 from opyard_service.devices.cpu.calls import Calls
 from opyard_service.devices.cpu.memory import HostPool
+from opyard_service.devices.cpu.python_steps import array_at, reserving_stage, with_own_slots
 from opyard_service.devices.cpu.routine_source import MOST_SYMBOLS, Recipe, Source
 from opyard_service.devices.cpu.thread_pool import ThreadPool
 from opyard_service.devices.cpu.words import Linker, Words
@@ -28,12 +28,13 @@ from opyard_service.devices.meters import FAILURES, RUNS, SECONDS, KernelMeters
 from opyard_service.devices.queue.call_context import SLICE_SECONDS, CallContext
 from opyard_service.devices.replanning import Variants, run_in_python
 from opyard_service.devices.sections import GuardFailed, Machine, Section, Sections
-from opyard_service.devices.steps import Seconds, Slots, Stage
-from opyard_service.ir.binding import Binder
+from opyard_service.devices.steps import Seconds, Slots, Stage, bound_step
+from opyard_service.ir.binding import Binder, symbols_of
 
 _DONE, _STOPPED, _MISSED = range(3)
-_LOOK, _FAIL, _REPLAN, _ALLOCATE = range(4)  # these two as in routine.h
+_LOOK, _FAIL, _REPLAN, _ALLOCATE, _RUN = range(5)  # these two as in routine.h
 _LEAST_STACK_BYTES = 2**14
+_MOST_PYTHON_STEPS = 1024
 _WORD = ctypes.c_int64
 _Routine = ctypes.CFUNCTYPE(ctypes.c_int, _WORD, _WORD, _WORD)
 
@@ -49,7 +50,7 @@ class Cpu(Machine, Protocol):
 def native_loop(
     plan: Plan, span: range, calls: Calls, linker: Linker, cpu: Cpu
 ) -> Callable[..., Stage]:
-    """The maker of its stage. All its steps are native."""
+    """The maker of its stage."""
     source = routine_source.of_loop(plan, span, calls)
     routine, meter = Routine(plan, source, linker, cpu), cpu.meters.of_step(plan.steps[span.start])
     used = source.slots
@@ -59,7 +60,7 @@ def native_loop(
 
         def stage(slots: Slots, seconds: Seconds, context: CallContext) -> None:
             addresses = array.array("q", addresses_of(map(slots.__getitem__, used)))
-            caller, start = _Caller(cpu, slots, context), time.perf_counter()
+            caller, start = _Caller(cpu, bound, slots, context), time.perf_counter()
             profile = array.array("d", bytes(8 * len(seconds or ())))
             caller.run.profile = profile.buffer_info()[0]
             try:
@@ -142,6 +143,35 @@ class _Bound:
         return bound
 
 
+class _PythonStep:
+    """One that a routine asks for. Its lengths and its addresses are mostly those of last time."""
+
+    def __init__(self, bound: _Bound, index: int, cpu: Cpu) -> None:
+        self._bound, self._cpu = bound, cpu
+        self._step = step = with_own_slots(bound.routine.plan.steps[index])
+        needed = symbols_of([step.node, *step.places])
+        self._symbols = {x: at for at, x in enumerate(bound.routine.source.symbols) if x in needed}
+        self._lengths: list[int] | None = None
+
+    def run(self, known: Sequence[int], places: int, context: CallContext) -> None:
+        if (lengths := [known[at] for at in self._symbols.values()]) != self._lengths:
+            self._bind(lengths)
+        for at, address in enumerate(self._array_of_words.from_address(places)[:]):
+            if address != self._addresses[at]:
+                self._slots[at] = Tensor(array_at(self._places[at], address))
+                self._addresses[at] = address
+        self._stage(self._slots, None, context)
+
+    def _bind(self, lengths: list[int]) -> None:
+        binder = self._bound.binder.extended(dict(zip(self._symbols, lengths, strict=True)))
+        step = bound_step(self._step, binder)
+        self._stage = reserving_stage(step, 0, self._cpu.pool, self._cpu.meters)
+        self._lengths, self._places = lengths, list(step.places)
+        self._array_of_words = _WORD * len(self._places)
+        self._addresses: list[int | None] = [None] * len(self._places)
+        self._slots: list[Any] = [None] * len(self._places)
+
+
 class _Run(ctypes.Structure):
     _fields_ = (
         *((name, _WORD) for name in ("thread_pool", "threads", "call", "now")),
@@ -155,11 +185,13 @@ class _Run(ctypes.Structure):
 class _Caller:
     """Python's side of one run of an outermost loop."""
 
-    def __init__(self, cpu: Cpu, slots: Slots, context: CallContext) -> None:
+    def __init__(self, cpu: Cpu, loop: _Bound, slots: Slots, context: CallContext) -> None:
         assert cpu.thread_pool is not None
+        self._outermost = loop.address
         self._cpu, self._slots, self._context = cpu, slots, context
         self.run = _Run(*cpu.thread_pool.for_routines, _ASK, id(self))
         self.run.next_look = time.monotonic() + SLICE_SECONDS
+        self._python_steps: dict[tuple[int, int], _PythonStep] = {}
         self._errors: list[BaseException] = []
         self._stacks: list[NDArray] = []
         self._sections: dict[tuple[int, ...], dict[Sections, Section]] = {}
@@ -176,6 +208,8 @@ class _Caller:
                 self._look()
             elif request == _ALLOCATE:
                 self._allocate(detail)
+            elif request == _RUN:
+                self._run_step(words, step, detail)
             elif request == _REPLAN:
                 self._replan(_Bound.with_words(words), step, detail)
             else:
@@ -201,6 +235,20 @@ class _Caller:
         self._stacks.append(stack)
         self.run.stack = self.run.top = stack.ctypes.data
         self.run.end = self.run.stack + stack.nbytes
+
+    def _run_step(self, words: int, index: int, places: int) -> None:
+        start, run = time.monotonic(), self.run
+        if (step := self._python_steps.get((words, index))) is None:
+            if len(self._python_steps) == _MOST_PYTHON_STEPS:
+                self._python_steps.clear()
+            step = _PythonStep(_Bound.with_words(words), index, self._cpu)
+            self._python_steps[words, index] = step
+        step.run(run.known, places, self._context)
+        run.in_kernels += (took := (now := time.monotonic()) - start)
+        if run.profile and words == self._outermost:
+            ctypes.c_double.from_address(run.profile + 8 * index).value += took
+        if now > run.next_look:
+            self._look()
 
     def _known(self, symbols: Sequence[LengthSymbol]) -> dict[LengthSymbol, int]:
         return dict(zip(symbols, self.run.known[: len(symbols)], strict=True))
@@ -239,15 +287,7 @@ class _Caller:
 
     def _tensor(self, place: Place, address: int) -> Tensor:
         """With a resident owner's storage, so that a weight is packed only once."""
-        dtype = place.spec.dtype
-        interface = {
-            "version": 3,
-            "data": (address, False),
-            "typestr": f"|V{dtype.itemsize}",
-            "shape": place.spec.shape,
-            "strides": tuple(each * dtype.itemsize for each in place.strides),
-        }
-        view = np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(dtype)
+        view = array_at(place, address)
         for owner in self._slots:
             if owner and owner.storage and 0 <= address - owner.address < owner.array.nbytes:
                 return Tensor(view, owner.storage, owner.offset + address - owner.address)

@@ -8,17 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opyard._core.errors import LimitExceeded, within
 from opyard._core.lengths import deferred, depends_on_data, is_symbolic
 from opyard_service.compiler.plan import Plan, Step
 from opyard_service.devices.control import stage_makers
 from opyard_service.devices.cpu.calls import Calls, Kept, NativeCall
 from opyard_service.devices.cpu.memory import HostPool
-from opyard_service.devices.cpu.routine_source import is_native
+from opyard_service.devices.cpu.python_steps import reserving_stage
+from opyard_service.devices.cpu.routine_source import suit_a_routine
 from opyard_service.devices.cpu.routines import Cpu, native_loop
 from opyard_service.devices.cpu.table import BoundTable, Table
 from opyard_service.devices.cpu.words import Linker
-from opyard_service.devices.memory.pool import Reservation
 from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.steps import (
@@ -27,7 +26,6 @@ from opyard_service.devices.steps import (
     Stage,
     StageMaker,
     bound_step,
-    python_stage,
     run_stages,
 )
 from opyard_service.ir.binding import Binder
@@ -70,7 +68,7 @@ class Stages:
     def _is_native_loop(self, span: range) -> bool:
         steps = self._plan.steps[span.start : span.stop]
         is_loop = isinstance(run := steps[0].launch.run, Control) and run.is_loop
-        return is_loop and self._cpu.thread_pool is not None and all(map(is_native, steps))
+        return is_loop and self._cpu.thread_pool is not None and suit_a_routine(steps)
 
     def _straight(self, indices: Sequence[int]) -> list[StageMaker]:
         """Of consecutive steps, among which each loop is whole."""
@@ -95,23 +93,8 @@ class Stages:
         return [self._table(builds).bind] if (builds := self._calls.before(index)) else []
 
     def _python_stage(self, index: int, binder: Binder, _: CallContext) -> Stage:
-        step, pool = bound_step(self._plan.steps[index], binder), self._cpu.pool
-        assert callable(step.launch.run)
-        # A broadcast takes no memory, until a NumPy routine makes a copy of it to work on.
-        pool.require(max((place.spec.nbytes for place in step.inputs if place), default=0))
-        stage = python_stage(step, index, step.launch.run, self._cpu.meters)
-        if not (workspace := step.launch.workspace):
-            return stage
-
-        def with_workspace(slots: Slots, seconds: Seconds, context: CallContext) -> None:
-            with Reservation(pool) as reservation:
-                try:
-                    reservation.grow(workspace)
-                except LimitExceeded as error:
-                    raise within(f"The working memory of {step.node.call}", error) from None
-                stage(slots, seconds, context)
-
-        return with_workspace
+        step = bound_step(self._plan.steps[index], binder)
+        return reserving_stage(step, index, self._cpu.pool, self._cpu.meters)
 
     def _table(self, calls: Sequence[NativeCall]) -> Table:
         assert self._cpu.thread_pool is not None
