@@ -175,3 +175,45 @@ def test_the_body_of_an_op_needs_no_dtype_to_skip_nans_or_average_in_integers(un
     _, n, g, _ = ARGUMENTS
     assert_same(op(g, n), body(g, n))
     unfused.remove_op("functions.reductions")
+
+
+def test_a_loop_that_assigns_a_shape_is_written_out(unfused, assert_same):
+    def function(v):
+        y = v[:6].copy()
+        for _ in range(41):
+            y.shape = (2, 3) if y.ndim == 1 else 6
+            y += 1
+        return y
+
+    assert_same(unfused.jit(function)(V), function(V))
+
+
+def test_the_shape_of_an_array_from_outside_cannot_be_assigned(unfused):
+    def assign(v):
+        v += 1
+        v.shape = 1, 7
+
+    def in_a_branch(v):
+        if (copy := v.copy())[0] > 0:
+            copy.shape = 1, 7
+        return copy
+
+    resident = unfused.put(V)
+    for function in assign, in_a_branch, lambda _: assign(resident):
+        for given in V.copy(), resident:
+            with pytest.raises(TypeError, match="reshape"):
+                unfused.jit(function)(given)
+    np.testing.assert_array_equal(resident, V, strict=True)
+
+
+def test_a_function_writes_to_an_array_that_the_trace_made(unfused, assert_same):
+    def function(v, n):
+        totals, square, product = np.zeros(3), np.zeros((3, 3)), np.empty(3)
+        for step in range(100):
+            np.add.at(totals, n[0] % 3, np.percentile(np.sin(v * step), 30))
+        np.fill_diagonal(square, v[:3])
+        square.flat[1::4] += v[0]
+        np.dot(square, totals, out=product)
+        return np.clip(product, -9, 9, out=totals), square
+
+    assert_same(unfused.jit(function)(V, ARGUMENTS[1]), function(V, ARGUMENTS[1]))

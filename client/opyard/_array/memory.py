@@ -13,6 +13,7 @@ from opyard._array.operands import is_empty
 from opyard._array.symbol import (
     RECORDING,
     Symbol,
+    Tracer,
     View,
     as_variable,
     is_view,
@@ -26,7 +27,7 @@ from opyard._array.symbol import (
 )
 from opyard._array.writes import writable_root
 from opyard._core.dtypes import as_dtype, kind_of
-from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.errors import InvalidValue
 from opyard._core.lengths import fixed
 
 _LOCKED = "This array is read-only, since its flag `writeable` was cleared."
@@ -142,8 +143,8 @@ def resize(x: Any, shape: Any) -> None:
 
 
 def _require_own(x: Symbol) -> None:
-    if x._backend is not (RECORDING.get() or x._backend):
-        raise InvalidType("A traced function cannot change the shape of an array from outside.")
+    if isinstance(trace := RECORDING.get(), Tracer):
+        trace.require_reshapable(x)
 
 
 def _views_of(x: Symbol) -> list[Any]:

@@ -54,6 +54,10 @@ class Tracer(abc.ABC):
         """Whether it is tracing the body of a loop or a branch."""
 
     @abc.abstractmethod
+    def require_reshapable(self, array: "Symbol") -> None:
+        """Raise unless its `shape` can be assigned to here."""
+
+    @abc.abstractmethod
     def note_download(self, root: "Symbol") -> None:
         """The function reads a resident array into Python, which later calls will not do."""
 

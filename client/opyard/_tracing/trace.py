@@ -53,6 +53,9 @@ _FEW = 64  # elements
 class Observer(Protocol):
     """The front end, which is told of each use of an array."""
 
+    def is_older_than_step(self, array: Symbol) -> bool:
+        """Whether a loop or a branch is being traced, and it was there before."""
+
     def note_read(self, array: Symbol) -> None: ...
     def note_download(self, root: Symbol) -> None: ...
     def note_write(self, root: Symbol) -> None:
@@ -77,6 +80,8 @@ class Trace(Tracer):
         self.captured: dict[Resident | Capture, Ref] = {}
         self.written: dict[Resident, tuple[Symbol, Ref]] = {}
         """The captured arrays that it has written to, and their values since."""
+        self.stand_ins: Sequence[Any] = ()
+        """What the function gets for its arguments."""
         self.shardings: dict[Ref, Sharding] = {}
         """Of the arguments and captured arrays that are on a cluster."""
         self.failures: list[type[Exception]] = []
@@ -381,6 +386,15 @@ class Trace(Tracer):
         else:
             self.written[resident] = (root, value)
             self._require_unread(resident)
+
+    def require_reshapable(self, array: Symbol) -> None:
+        assert self._observer
+        is_given = array._backend is not self or any(array is each for each in self.stand_ins)
+        if is_given or self._observer.is_older_than_step(array):
+            raise InvalidType(
+                "An array can get another shape only in the function, loop step or branch that "
+                "made it. Write `a = a.reshape(...)`."
+            )
 
     def note_download(self, root: Symbol) -> None:
         assert self._observer

@@ -76,6 +76,7 @@ class TracedGraph:
         leaves, self.places = arguments.leaves, arguments.places
         self._homes = [leaf.device for leaf in leaves if isinstance(leaf, Array)]
         given = [x if at in bases else self._stand_in(x, sizes[at]) for at, x in enumerate(leaves)]
+        trace.stand_ins = given
         self.input_leaves = [
             at for at, x in enumerate(given) if isinstance(x, Symbol) and at not in bases
         ]

@@ -191,6 +191,9 @@ class Context(Observer):
         if self.journal.birth(root) < self.journal.outermost.began:
             self.outside.require_unchanged(Version(root))
 
+    def is_older_than_step(self, array: Symbol) -> bool:
+        return bool(self.journal.depth) and self.journal.is_old(array)
+
     def note_write(self, root: Symbol) -> None:
         original = self.promotion.original(root)
         is_captured = isinstance(original, np.ndarray) and self.outside.has(original)
