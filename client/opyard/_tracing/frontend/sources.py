@@ -91,6 +91,8 @@ def definition_of(function: types.FunctionType) -> Definition | None:
     if code.co_flags & _RESUMABLE:
         return None
     lines = linecache.getlines(code.co_filename, function.__globals__)
+    if code.co_filename == "<string>" and "-c" in sys.orig_argv:
+        lines = sys.orig_argv[sys.orig_argv.index("-c") + 1 :][:1]
     found = _definition(code, code.co_filename, "".join(lines))
     if found is None and lines:  # the module may have been reloaded since the lines were cached
         linecache.checkcache(code.co_filename)
