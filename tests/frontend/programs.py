@@ -249,6 +249,15 @@ def history_until_convergence(x, a):
 
 
 @program
+def two_step_recurrence(x, a):
+    terms = [x[0], 1.0]
+    while len(terms) < 5 or abs(terms[-1] - terms[-2]) > 1e-3:
+        terms.append((terms[-1] + terms[-2]) / 2)
+        terms.append(terms[-1] - terms[-3] / 100 * (len(terms) < 9))
+    return terms, terms[0], terms[-2]
+
+
+@program
 def filtered(x, a):
     kept = [(i, 2 * value) for i, value in enumerate(x) if value > 0]
     grid = [a[i, j] for i in range(12) for j in range(12)]

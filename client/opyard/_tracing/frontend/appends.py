@@ -9,15 +9,18 @@ import numpy as np
 
 from opyard._array.symbol import Symbol, xp
 from opyard._core.lengths import hint, is_supposed
+from opyard._core.spec import Spec
 from opyard._tracing.frontend.context import Context, new_variable
 from opyard._tracing.frontend.journal import Attempt, changed_by
-from opyard._tracing.frontend.places import DEAD, Items
+from opyard._tracing.frontend.places import DEAD, Items, Variable
 from opyard._tracing.frontend.runs import (
     Earlier,
     ItemKind,
     Run,
     blank,
     count_of,
+    expanded,
+    item_of,
     run_of,
     unlike,
     unreadable,
@@ -25,6 +28,7 @@ from opyard._tracing.frontend.runs import (
 from opyard._tracing.frontend.values import Refusal
 from opyard._tracing.trees import flatten, unflatten
 
+_MOST_RECALLED = 8
 _MOST_BYTES_UNCOUNTED = 2**26
 """Rows for a loop's greatest count of steps are set aside up to this size."""
 
@@ -73,9 +77,17 @@ class Relog(BaseException):
 class _Log:
     """One list's items, with the same count of rows for each step."""
 
+    count: Variable
+    recent: Variable
+    """The list's last few items."""
+    arrays: list[Any]
+    """Each column, and then which rows are valid, with an axis for the steps in front."""
+
     def __init__(self, run: Run) -> None:
         self.kind: ItemKind = run.kind
-        self.rows, self.has_gaps, self.reads_last = 0, False, False
+        self.rows, self.has_gaps = 0, False
+        self.recalled = 0
+        """How far back from the list's end a step reads."""
         self.widen(run)
 
     def widen(self, run: Run) -> bool:
@@ -109,40 +121,24 @@ class Logs:
         """With None for `steps`, the loop only counts them."""
         context = self._context
         self.steps = new_variable(context, "the count of steps", 0)
-        self._counts = {x: new_variable(context, "the count of items", 0) for x in self._logs}
-        self._lasts = {
-            x: new_variable(context, "the last item", self._first_last(x)) for x in self._logs
-        }
-        self._runs = {}
-        for place, log in self._logs.items() if steps is not None else ():
-            shapes = [(x.shape, x.dtype) for x in log.kind.specs] + [((), bool)]
-            self._runs[place] = [
-                xp.zeros((steps, log.rows, *shape), dtype) for shape, dtype in shapes
-            ]
-
-    def _first_last(self, place: Items) -> Any:
-        if not (self._logs[place].reads_last and self._context.outside.has_items(place.holder)):
-            return DEAD
-        if type(last := place.holder[-1]) is Earlier:
-            return last.last()
-        return (
-            last.compacted().item(-1)
-            if type(last) is Run
-            else self._context.outside.element(place.holder, -1)
-        )
+        for place, log in self._logs.items():
+            recent = [_from_the_end(context, place.holder, n) for n in range(log.recalled, 0, -1)]
+            log.count = new_variable(context, "the count of items", 0)
+            log.recent = new_variable(context, "the last items", tuple(recent))
+            specs = [] if steps is None else [*log.kind.specs, Spec((), bool)]
+            log.arrays = [xp.zeros((steps, log.rows, *x.shape), x.dtype) for x in specs]
 
     def around(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def logged(index: Any) -> Any:
             context, before = self._context, {place: place.get() for place in self._logs}
-            for place in self._logs:
-                last = functools.partial(self._last, place)
-                add_run(context, place, Earlier(self._counts[place].get(), last))
+            for place, log in self._logs.items():
+                recall = functools.partial(self._recalled, log, before[place])
+                add_run(context, place, Earlier(log.count.get(), recall))
             going = step(index)
             found = appended(context.journal.innermost)
-            runs = {x: items[x in self._logs :] for x, items in found.items()}
-            self._note(
-                {x: copied_into_run(context, self._site, y) for x, y in runs.items() if y}, runs
-            )
+            if self._logs.keys() - found.keys():
+                raise Refusal("A loop on data can append to a list, but not change it otherwise.")
+            self._note({place: items[place in self._logs :] for place, items in found.items()})
             for place, items in before.items():
                 place.set(items)
             if self._logs:
@@ -151,46 +147,46 @@ class Logs:
 
         return logged
 
-    def _last(self, place: Items) -> Any:
-        if not (log := self._logs[place]).reads_last:
-            log.reads_last = True
-            raise Relog(self)
-        if log.has_gaps:
+    def _recalled(self, log: _Log, before: Sequence[Any], back: int) -> Any:
+        if log.has_gaps or back > _MOST_RECALLED:
             raise unreadable()
-        if self._lasts[place].get() is DEAD:  # in a trial for the first step of an empty list
-            return blank(log.kind, 1).item(0)
-        is_there = count_of(place.holder) > 0
-        self._context.trace.require(is_there, IndexError("list index out of range"))
-        return self._lasts[place].get()
+        if back > log.recalled:
+            log.recalled = back
+            raise Relog(self)
+        if (is_there := count_of(before) + log.count.get() >= back) is not True:
+            self._context.trace.require(is_there, IndexError("list index out of range"))
+        found = log.recent.get()[-back]
+        return blank(log.kind, 1).item(0) if found is DEAD else found
 
-    def _note(self, runs: dict[Items, Run], items: dict[Items, tuple[Any, ...]]) -> None:
-        if self._logs.keys() - items.keys():
-            raise Refusal("A loop on data can append to a list, but not also change it otherwise.")
-        is_new = [
-            place not in self._logs or self._logs[place].widen(x) for place, x in runs.items()
-        ]
+    def _note(self, appended: dict[Items, tuple[Any, ...]]) -> None:
+        context = self._context
+        runs = {x: copied_into_run(context, self._site, y) for x, y in appended.items() if y}
+        is_new = [x not in self._logs or self._logs[x].widen(run) for x, run in runs.items()]
         self._logs |= {place: _Log(run) for place, run in runs.items() if place not in self._logs}
         if any(is_new):
             raise Relog(self)
-        store = self._context.journal.store
+        for place, log in self._logs.items():
+            log.has_gaps |= place not in runs
+            if log.recalled:
+                recent = (*log.recent.get(), *expanded(appended[place]))[-log.recalled :]
+                context.journal.store(log.recent, recent)
         for place, run in runs.items():
-            log, count = self._logs[place], self._counts[place]
-            store(count, count.get() + run.count)
-            if log.reads_last and not log.has_gaps:
-                last = items[place][-1]
-                store(self._lasts[place], last.item(-1) if type(last) is Run else last)
+            log = self._logs[place]
+            context.journal.store(log.count, log.count.get() + run.count)
             run = run.padded(log.kind, log.rows)
-            for array, rows in zip(
-                self._runs.get(place, ()), [*run.columns, run.flags()], strict=False
-            ):
+            for array, rows in zip(log.arrays, [*run.columns, run.flags()], strict=False):
                 array[self.steps.get()] = rows
-        for place in self._logs.keys() - runs.keys():
-            self._logs[place].has_gaps = True
 
     def end(self, *, took_every_step: bool) -> None:
         for place, log in self._logs.items():
-            *columns, valid = (
-                x.reshape(x.shape[0] * log.rows, *x.shape[2:]) for x in self._runs[place]
-            )
+            *columns, valid = (x.reshape(x.shape[0] * log.rows, *x.shape[2:]) for x in log.arrays)
             is_whole = took_every_step and not log.has_gaps
             add_run(self._context, place, Run(log.kind, columns, None if is_whole else valid))
+
+
+def _from_the_end(context: Context, items: list[Any], back: int) -> Any:
+    """`items[-back]`, or DEAD if the list is too short."""
+    context.outside.read_outline(items)
+    if not any(type(each) in (Run, Earlier) for each in items):
+        return context.outside.element(items, -back) if back <= len(items) else DEAD
+    return item_of(context.trace, context.outside.items_and_runs(items), -back)

@@ -27,7 +27,7 @@ from opyard._tracing.frontend.places import (
     Items,
     class_attribute,
 )
-from opyard._tracing.frontend.runs import Earlier, Run, count_of, run_of
+from opyard._tracing.frontend.runs import Earlier, Run, count_of, item_of, run_of
 from opyard._tracing.frontend.sources import is_ours
 from opyard._tracing.frontend.steps import Range, Steps
 from opyard._tracing.frontend.values import Refusal, holds_traced, is_traced
@@ -216,21 +216,17 @@ def has_runs(context: Context, value: Any) -> bool:
 
 def as_run(context: Context, items: list[Any]) -> Run:
     """All of a list that has runs, compacted."""
-    given = context.outside.items_and_runs(items)
-    return run_of(context.trace, native.current(context, given)).compacted()
+    return run_of(context.trace, _with_runs(context, items)).compacted()
+
+
+def _with_runs(context: Context, items: list[Any]) -> list[Any]:
+    found: list[Any] = native.current(context, context.outside.items_and_runs(items))
+    return found
 
 
 def _element(context: Context, items: Any, key: Any) -> Any:
     if has_runs(context, items) and not isinstance(key, slice):
-        if type(key) is int and key == -1 and type(items[-1]) is Earlier:
-            return items[-1].last()
-        ends = (
-            items[key:]
-            if type(key) is int and key < 0
-            else items[: key + 1 if type(key) is int else None]
-        )
-        if type(key) is not int or any(type(x) in (Run, Earlier) for x in ends):
-            return as_run(context, items).item(key)
+        return item_of(context.trace, _with_runs(context, items), key)
     if holds_traced(key):
         if isinstance(key, slice) or (table := _table(context, items)) is None:
             raise _needs_python("An index into a list of anything but like numbers")

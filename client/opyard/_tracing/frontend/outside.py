@@ -58,10 +58,6 @@ class Outside:
         found = self.items_and_runs(container)
         return expanded(found) if id(container) in self.with_runs else found
 
-    def has_items(self, container: Any) -> bool:
-        self.read_outline(container)
-        return bool(container)
-
     def items_and_runs(self, container: Any) -> list[Any]:
         if not self.has(container):
             return list(container.values() if isinstance(container, dict) else container)

@@ -4,7 +4,7 @@ It stands in the list as one item, so that the graph does not grow with their co
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -103,8 +103,8 @@ class Earlier:
     """In a loop's body, it stands for all that the earlier steps have appended."""
 
     count: Any
-    last: Any
-    """Gives the last item of the whole list so far."""
+    recall: Callable[[int], Any]
+    """Gives the item that is so far from the end of the list, up to here."""
 
 
 def blank(kind: ItemKind, rows: Any) -> Run:
@@ -149,6 +149,20 @@ def count_of(items: Iterable[Any]) -> Any:
     return sum((each for each in counts if type(each) is not int), plain)
 
 
+def item_of(trace: Trace, items: Sequence[Any], at: Any) -> Any:
+    """Of a list that has runs."""
+    is_from_the_end = type(at) is int and at < 0
+    if type(at) is int:
+        for passed, each in enumerate(reversed(items) if is_from_the_end else items):
+            if type(each) is Earlier and is_from_the_end:
+                return each.recall(-at - passed)
+            if type(each) in (Run, Earlier):
+                break
+            if passed == (-at - 1 if is_from_the_end else at):
+                return each
+    return run_of(trace, items).compacted().item(at)
+
+
 def expanded(items: Iterable[Any]) -> list[Any]:
     """With each run's items in its place."""
     found: list[Any] = []
@@ -164,5 +178,5 @@ def expanded(items: Iterable[Any]) -> list[Any]:
 def unreadable() -> Refusal:
     return Refusal(
         "A loop or a branch on data appends to this list. In that loop, only its length and its "
-        "last item can be read. Afterwards it can be indexed, looped over, stacked or returned."
+        "last items can be read. Afterwards it can be indexed, looped over, stacked or returned."
     )
