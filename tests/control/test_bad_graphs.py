@@ -129,7 +129,7 @@ def test_a_length_from_data_cannot_ask_for_more_memory_than_there_is(door, name)
 
 
 def nest(depth, innermost=lambda g, x: g.add(x, 0.5)):
-    """Each loop's state is a Python number at first, so each is traced twice."""
+    """Each loop's state is a Python number at first, so the first trace of each is not its last."""
 
     def function(g, x):
         if not depth:
@@ -140,9 +140,9 @@ def nest(depth, innermost=lambda g, x: g.add(x, 0.5)):
 
 
 def test_graphs_nest_as_deep_as_the_limit_and_no_deeper(door):
-    assert Uploaded(door, nest(8))(X, fuse=False)[0].tolist() == (X + 0.5).tolist()
-    with refused(413, "at most 8 deep.*--max-graph-nesting"):
-        Uploaded(door, nest(9))
+    assert Uploaded(door, nest(16))(X, fuse=False)[0].tolist() == (X + 0.5).tolist()
+    with refused(413, "at most 16 deep.*--max-graph-nesting"):
+        Uploaded(door, nest(17))
 
 
 def wrapped(depth, innermost):

@@ -133,13 +133,12 @@ class Trace(Tracer):
 
     def constant(self, array: NDArray) -> Ref:
         """With the elements that it has now. One that has only one value needs no upload."""
-        bits = array.view(f"V{array.itemsize}") if array.size > _FEW else None
+        bits = array.view(f"V{array.itemsize}") if array.size > _FEW and self.has_specs else None
         if bits is None or array.dtype.kind not in "biufc" or not (bits == bits.flat[0]).all():
             return self._capture(Capture.of(self.caller, array))
         with self._within(self._outermost):
             ref: Ref = value_of(xp.full(array.shape, array.flat[0].item(), array.dtype))
-        if self.has_specs:
-            self._inference.define(ref, Spec.of(array))
+        self._inference.define(ref, Spec.of(array))
         return ref
 
     def integer(self, op: str, *args: Any, is_constant: bool) -> Ref:

@@ -90,6 +90,8 @@ class Builder:
         """Array code may look at the `known` nodes as it does at those that are made here."""
         self.snapshot, self._poll, self._measures = snapshot, poll, measures or Measures()
         self.streams = Streams()
+        self.settled: dict[Any, Any] = {}
+        """For `Regions`."""
         self._nodes: list[Node] = []
         self._scope = Scope()
         self._follows = False

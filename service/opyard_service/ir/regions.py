@@ -1,6 +1,6 @@
 """Tracing the regions of a loop or a branch, until the specs of what they give have settled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -10,10 +10,20 @@ from opyard._array.array import Array
 from opyard._array.symbol import spec_of, value_of, xp
 from opyard._core.dtypes import BOOL, INT64, name_of, result_type
 from opyard._core.errors import InvalidType, InvalidValue
-from opyard._core.lengths import GUARDS, Binding, Length, is_supposed, mapped, same, symbolic
+from opyard._core.lengths import (
+    GUARDS,
+    Binding,
+    Length,
+    is_supposed,
+    mapped,
+    same,
+    structure,
+    symbolic,
+)
 from opyard._core.spec import Shape, Spec, promotable
 from opyard_service.ir.builder import recording_builder
 from opyard_service.ir.program import Program
+from opyard_service.ir.replay import GraphCode
 from opyard_service.ir.value import Value
 
 Code: TypeAlias = Callable[..., Sequence[Any]]
@@ -78,11 +88,26 @@ class Regions:
         return outputs[self._draws :]
 
     def _settled(self, codes: Sequence[Code]) -> list[Program]:
+        """A node in a region is traced once for each trace of that. It starts from the specs that
+        it settled on before, or the work would double with each level."""
+        known, key = recording_builder().settled, self._key(codes)
+        if key in known:
+            specs, self._draws, _ = known[key]
+            self._specs = list(specs)
         while True:
             try:
-                return [self._traced(self._conforming(code)) for code in codes]
+                regions = [self._traced(self._conforming(code)) for code in codes]
             except _Unsettled:
                 continue
+            if key and not is_supposed([spec.shape for spec in self._specs]):
+                known[key] = tuple(self._specs), self._draws, codes  # which keep their ids
+            return regions
+
+    def _key(self, codes: Sequence[Code]) -> Hashable:
+        graphs = [(id(x.graph), id(x.attrs)) for x in codes if isinstance(x, GraphCode)]
+        specs = [*self._specs, *self._rows, *(value.spec for value in self._shared)]
+        given = [(structure(spec.shape), spec.dtype, spec.weak) for spec in specs]
+        return (*graphs, *given) if len(graphs) == len(codes) else None
 
     def _traced(self, code: Code) -> Program:
         specs = [*[_COUNT] * self._draws, *self._specs[: len(self._state)], *self._rows]

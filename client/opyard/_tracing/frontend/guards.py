@@ -61,9 +61,6 @@ class Guards:
         self.holders = {id(place.holder) for place in seen}
 
     def hold(self) -> bool:
-        now, then = map(operator.call, self._getters), map(operator.call, self._expected)
-        if all(map(operator.is_, now, then)) and not (self._outlines or self.snapshots):
-            return True
         return next(self.changes(), None) is None
 
     def changes(self) -> Iterator[Change]:
