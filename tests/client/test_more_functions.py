@@ -217,3 +217,13 @@ def test_a_function_writes_to_an_array_that_the_trace_made(unfused, assert_same)
         return np.clip(product, -9, 9, out=totals), square
 
     assert_same(unfused.jit(function)(V, ARGUMENTS[1]), function(V, ARGUMENTS[1]))
+
+
+def test_a_loop_goes_through_flat(run, assert_same):
+    def function(x):
+        total = x[0, 0, 0] * next(x.flat)
+        for each in x[0].T.flat:
+            total = total / 2 + each
+        return total
+
+    assert_same(run(function, ARGUMENTS[0]), function(ARGUMENTS[0]))

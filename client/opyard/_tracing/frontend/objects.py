@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from opyard._array.array import Array
+from opyard._array.iteration import Flat
 from opyard._array.number import converted
 from opyard._array.symbol import Symbol
 from opyard._core.lengths import plain
@@ -81,7 +82,8 @@ def _is_data_descriptor(found: Any) -> bool:
 def get_attribute(context: Context, value: Any, name: str) -> Any:
     kind = type(value)
     if kind in IMMUTABLE or isinstance(value, Symbol | np.generic) or is_ours(kind):
-        return getattr(value, name)
+        found = getattr(value, name)
+        return context.journal.made(found) if type(found) is Flat else found
     if isinstance(value, np.ndarray):
         return _of_array(context, value, name)
     if kind is Range:
