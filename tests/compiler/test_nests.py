@@ -166,3 +166,11 @@ def test_nests_that_are_too_large_for_the_caches(yard):
     check(yard, function, x, np.random.default_rng(0).permutation(len(x)))
     with pytest.raises(IndexError):
         yard.jit(lambda x, rows: x[rows] + 1, out="numpy")(x, np.arange(1, len(x) + 1))
+
+
+@pytest.mark.cpu
+def test_large_nests_whose_lanes_skip_elements(yard):
+    def function(blocks, z):
+        return blocks.sum((1, 3)), z.sum(0)
+
+    check(yard, function, data((300, 2, 1_101, 2)), data((1_100, 1_001)) * np.complex64(1 + 2j))

@@ -6,7 +6,7 @@ always across. A **line** is one run of the lanes' loop.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from opyard._core.dtypes import as_dtype
@@ -28,6 +28,7 @@ _LONG_ROW = 2**16  # its values are computed again in each sweep, and threads ma
 _TASKS_PER_THREAD = 4
 _FETCHED_BYTES, _STREAMED_BYTES = 2**22, 2**25  # the least of an operand
 _LONG_LINE_BYTES = 2**11
+_MOST_IN_REGISTERS = 64  # lanes
 _MOST_STREAMED_COST = 20  # of an element, in additions; longer work hides an ordinary store's wait
 _COMPILED_STEPS = (-1, 0, 1, 2, 3, 4)
 
@@ -46,6 +47,8 @@ class Form(NamedTuple):
     """Those that come from memory, and so are fetched ahead."""
     streamed: tuple[int, ...] = ()
     """Results that no cache would hold, and so are stored past the caches."""
+    width: int | None = None
+    """That of a long and narrow table, whose accumulators can then stay in registers."""
 
 
 class Shares(NamedTuple):
@@ -114,27 +117,31 @@ def _elementwise(nest: Nest, geometry: Geometry) -> Arrangement:
 
 
 def _for_memory(nest: Nest, arrangement: Arrangement, cost: int) -> Arrangement:
-    """With the operands that are fetched and streamed. Either way is right at any size, so a
-    symbolic one is taken to be its hint."""
+    """With the form that a large nest takes. Either is right at any size, so a symbolic
+    one is taken to be its hint."""
     form, outer, lines, lanes, _ = arrangement
     if not form.is_across or form.turned:
         return arrangement
     loops: list[Loop] = hint([*outer, *lines, lanes])
+    is_narrow = type(lanes.extent) is int and lanes.extent <= _MOST_IN_REGISTERS
+    if is_narrow and nest.has_rows and hint(_count(lines)) >= _LONG_ROW:
+        return arrangement._replace(form=form._replace(width=lanes.extent))
     tables = {each.operand for each in nest.statements if isinstance(each, Lookup)}
 
-    def large(operands: Iterable[int], nbytes: int) -> tuple[int, ...]:
+    def large(operands: Iterable[int], nbytes: int, steps: Sequence[int]) -> tuple[int, ...]:
         return tuple(
             at
             for at in sorted(set(operands))
-            if form.steps[at] == 1 and nest.operands[at].tensor != INDEX
+            if form.steps[at] in steps and nest.operands[at].tensor != INDEX
+            if not nest.operands[at].is_imaginary
             if loops[-1].extent * (size := itemsize(nest.operands[at])) >= _LONG_LINE_BYTES
             if _count([x for x in loops if x.strides[at] or at in tables]) * size >= nbytes
         )
 
     stored = (x.operand for x in nest.stores if x.offset is None)
     stored = (at for at in stored if not nest.operands[at].per_row)
-    streamed = large(stored, _STREAMED_BYTES) if cost <= _MOST_STREAMED_COST else ()
-    fetched = large(nest.reads(), _FETCHED_BYTES) if streamed or nest.has_rows else ()
+    streamed = large(stored, _STREAMED_BYTES, [1]) if cost <= _MOST_STREAMED_COST else ()
+    fetched = large(nest.reads(), _FETCHED_BYTES, [1, 2, 3, 4]) if streamed or nest.has_rows else ()
     return arrangement._replace(form=form._replace(fetched=fetched, streamed=streamed))
 
 

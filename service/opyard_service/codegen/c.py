@@ -252,7 +252,7 @@ class _Across(_Renderer):
     def task(self) -> Iterator[str]:
         yield "const int64_t row = g->blocks > 1 ? unit / g->blocks : unit;"
         yield "const int64_t start = (unit - row * g->blocks) * g->block;"
-        yield "const int64_t count = least(g->block, g->length - start);"
+        yield f"const int64_t count = {self._form.width or 'least(g->block, g->length - start)'};"
         yield "const int64_t top = part * g->per_part, bottom = least(top + g->per_part, g->lines);"
         yield from self._pointers("row", "start")
         for index in self._form.turned:
@@ -334,13 +334,16 @@ class _Across(_Renderer):
             "int64_t at[OPERANDS], following = least(position + 1, g->lines - 1);",
             "locate(following, line_loops(g), g->line_depth, OPERANDS, at);",
             *once,
-            *(f"next{at} = {start} + (g->line_depth ? 0 : count);" for at, start in starts.items()),
+            *(f"next{at} = {start};" for at, start in starts.items()),
         ]
         streamed = [each.operand for each in sweep.stores if each.operand in self._form.streamed]
         past = [f"past_line(p{at} + at[{at}] + from, sizeof *p{at})" for at in streamed[:1]]
         piece = [
             f"to = least({' - '.join(['from + PIECE', *past])}, count);",
-            *(f"fetch({x}, next{at}, from, count, sizeof *p{at});" for at, x in starts.items()),
+            *(
+                f"fetch(g, {x}, next{at}, from, count, {self._form.steps[at]} * sizeof *p{at});"
+                for at, x in starts.items()
+            ),
             *loop,
             *(
                 f"stream(p{x} + at[{x}] + from, piece{x}, to - from, sizeof *p{x});"

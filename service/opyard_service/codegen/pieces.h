@@ -2,12 +2,13 @@
    anew with each line, and falls behind a loop that also stores, so each piece fetches one that is
    AHEAD lanes later in the walk. The renderer gives that constant, and PIECE. */
 
-enum { LINE_BYTES = 64 };
+enum { LINE_BYTES = 64, FEW_LINES = 32 };
 
-/* `line` and `next` are where two of an operand's lines start, and `count` is their lanes. */
-INLINE void fetch(const void *line, const void *next, int64_t from, int64_t count, const int size) {
+/* `line` and `next` are where two of an operand's lines start, and `count` is their lanes. After a few
+   lines comes the next task, which goes on along them. `size` is the bytes from lane to lane. */
+INLINE void fetch(const Geometry *g, const void *line, const void *next, int64_t from, int64_t count, const int size) {
   const int64_t lane = from + least(AHEAD, count);
-  const char *later = lane < count ? (const char *)line + lane * size : (const char *)next + (lane - count) * size;
+  const char *later = lane < count || g->lines < FEW_LINES ? (const char *)line + lane * size : (const char *)next + (lane - count) * size;
 #pragma GCC unroll 8
   for (int at = 0; at < PIECE * size; at += LINE_BYTES) __builtin_prefetch(later + at);
 }

@@ -16,7 +16,7 @@ from opyard._core.dtypes import DType, NDArray
 from opyard._core.spec import Shape
 from opyard_service.codegen.geometry import LINE_BYTES, round_up
 from opyard_service.devices.memory.pool import Pool
-from opyard_service.devices.memory.storage import SMALL_BYTES
+from opyard_service.devices.memory.storage import SMALL_BYTES, address_of
 
 _SMALLEST_ALIGNED = 2**11  # from which vectors that straddle cache lines cost more than aligning
 _HUGE_PAGE = 2**21
@@ -125,7 +125,7 @@ class HostPool(Pool[Mapping]):
         if nbytes < SMALL_BYTES:
             self._in_malloc += nbytes
             room = np.empty(nbytes + LINE_BYTES, np.uint8)
-            return np.ndarray(shape, dtype, room, -room.ctypes.data % LINE_BYTES)
+            return np.ndarray(shape, dtype, room, -address_of(room) % LINE_BYTES)
         block = self.take(nbytes, varies=varies)
         owner: NDArray = np.ndarray(shape, dtype, block)
         block.user = weakref.ref(owner, lambda _: self.give_back(block))
