@@ -134,7 +134,7 @@ def test_damage_to_one_record_or_array_is_reported_and_spares_the_rest(data_dir,
         assert "The stored op team.broken@1 was left out" in caplog.text
         assert yard.ops["team.whole"](1) == 3
         for name in ("team.changed", "team.short"):
-            with refused(503, "is damaged"):
+            with refused(500, "is damaged"):
                 yard.get(name)
         with refused(422, "team.broken@1 is damaged"):
             door("GET /v1/registry")

@@ -106,16 +106,17 @@ class Reader:
     def read_into(self, digest: str, array: NDArray) -> None:
         if not self._is_used(digest):
             raise NotFound(f"The stored array {digest[:12]} has been removed.")
-        damaged = f"The stored array {digest[:12]} is damaged. Restore the store from a backup."
+        detail = f"The stored array {digest[:12]} is damaged. Restore the store from a backup."
+        damaged = Unavailable(detail, status=500)  # a client would retry a 503
         memory = bytes_of(array)
         for position, start in enumerate(range(0, memory.nbytes, _CHUNK_BYTES)):
             query = sa.select(chunks.c.data).filter_by(digest=digest, position=position)
             data, part = self._execute(query).scalar(), memory[start : start + _CHUNK_BYTES]
             if not isinstance(data, bytes) or len(data) != len(part):
-                raise Unavailable(damaged)
+                raise damaged
             part[:] = np.frombuffer(data, np.uint8)
         if digest_of(array) != digest:
-            raise Unavailable(damaged)
+            raise damaged
 
     def _is_used(self, digest: str) -> bool:
         return self._execute(sa.select(uses).filter_by(digest=digest).limit(1)).first() is not None
