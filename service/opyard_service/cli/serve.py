@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import gc
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -119,8 +120,11 @@ def serve(
     OPYARD_ADMIN_TOKEN, the file that OPYARD_ADMIN_TOKEN_FILE names, or one that is made at a
     start in a terminal, or by `opyard admin-token`.
     """
+    gc.disable()  # modules last, so collections among their objects would only delay the start
     from opyard_service.cli.startup import run_server
 
+    gc.freeze()
+    gc.enable()
     settings = Settings(
         host=host.strip("[]"),
         port=port,
