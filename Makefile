@@ -14,16 +14,18 @@ demo: .venv/.plain
 	$(BIN)/opyard demo
 
 test: .venv/.dev
-	$(PYTEST) -m "not heavy and not cuda"
+	$(PYTEST) -m "not slow and not heavy and not cuda"
 
 # Downloads a model, installs packages, and needs about 16 GB of memory. It also needs PostgreSQL,
 # Chromium and nginx, which the scripts .ci/install-… get.
 test-heavy: .venv/.dev
-	$(PYTEST) --dist loadfile -m "heavy and not cuda and not torch"
+	$(PYTEST) --dist loadfile -m "(slow or heavy) and not cuda and not torch"
 
 # The part of test-heavy that drives a cluster, a browser, a proxy, fuzzers and the docs' examples,
 # and that tries wrong kernels, the kernels' working memory and the lowest versions that we allow.
+# It starts with the slow tests, which are mostly the rest of the sweeps that `test` samples.
 test-services: .venv/.dev
+	$(PYTEST) -m "slow and not heavy and not cuda"
 	$(PYTEST) --dist loadfile -m "heavy and not cuda and not torch" \
 		$(addprefix tests/,client cluster fuzz server web project/test_docs.py publishing/test_trials.py ops/test_workspace.py) \
 		tests/project/test_install.py::test_the_lowest_versions_run_the_demo_with_a_log_that_is_all_json \

@@ -1,8 +1,10 @@
+import gc
 import os
 from pathlib import Path
 
 import httpx
 import pytest
+import threadpoolctl
 from hypothesis import HealthCheck, settings
 
 import opyard
@@ -14,6 +16,17 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules and the tests last to the end, so no search for garbage need walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +50,12 @@ def clean_environment(data_dir):
         patch.setenv("OPYARD_DEVICE", "cpu")
         patch.setenv("OPYARD_VERIFY_PASSES", "1")
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread_for_blas():
+    """Its idle workers spin, on the cores that the servers need."""
+    threadpoolctl.threadpool_limits(1, user_api="blas")
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_both_clients_work_on_both_transports(server):
     script = Path(__file__).with_name("like_windows.py")
     command = [sys.executable, "-P", "-W", "error", script, server.url]

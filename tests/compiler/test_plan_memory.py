@@ -11,6 +11,7 @@ from compiler.random_graphs import assert_same, random_graph
 from opyard_service.ir.program import updated_input
 from opyard_service.registry.launch import View
 from support.servers import server_thread
+from support.sweeps import slow
 
 UNWRITTEN, GIVEN, SCRATCH = 0, 1, 2
 
@@ -150,7 +151,7 @@ def check(plan_of, seed):
     assert_same(interpreted(plan, graph.arguments), graph.expected, f"seed {seed}\n{graph}")
 
 
-@pytest.mark.parametrize("first", range(0, 200, 25))
+@pytest.mark.parametrize("first", [0, 25, *slow(range(50, 200, 25))])
 def test_live_values_never_overlap_and_steps_read_only_what_is_written(plan_of, first):
     for seed in range(first, first + 25):
         check(plan_of, seed)

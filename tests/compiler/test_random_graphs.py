@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from compiler.random_graphs import assert_same, random_graph
+from support.sweeps import slow
 
 
 def check(yard, seed):
@@ -16,7 +17,7 @@ def check(yard, seed):
     assert_same(arguments, before, f"the arguments of\n{graph}")
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(8), *slow(range(8, 30))])
 def test_a_random_graph_agrees_with_numpy_and_leaves_its_inputs_alone(yard, seed):
     check(yard, seed)
 

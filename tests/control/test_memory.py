@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from control.graphs import Uploaded, graph, in_numpy, region
+from support.sweeps import slow
 
 
 def wrapped(g, x):
@@ -59,7 +60,7 @@ BODIES = {
 
 
 @pytest.mark.parametrize("name", BODIES)
-@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("fuse", [False, *slow([True])])
 def test_a_loop_gives_what_numpy_gives(door, name, fuse):
     def function(g, a, b, w, steps):
         """The loop gets temporaries, whose memory it may take, and `w` is then read again."""

@@ -13,18 +13,19 @@ from control.graphs import Uploaded, in_numpy, written
 from control.programs import random_arguments, random_program
 from server.doors import array_of, open_door
 from support.servers import ServerProcess
+from support.sweeps import slow
 
 
 def heavy(seeds):
     return [pytest.param(seed, marks=pytest.mark.heavy) for seed in seeds]
 
 
-@pytest.mark.parametrize("seed", [*range(8), *heavy(range(8, 150))])
+@pytest.mark.parametrize("seed", [*range(4), *slow(range(4, 8)), *heavy(range(8, 150))])
 def test_unfused(door, seed):
     assert_agrees(door, seed, fuse=False)
 
 
-@pytest.mark.parametrize("seed", [*range(3), *heavy(range(3, 100))])
+@pytest.mark.parametrize("seed", [0, *slow([1, 2]), *heavy(range(3, 100))])
 def test_fused(door, seed):
     assert_agrees(door, seed)
 

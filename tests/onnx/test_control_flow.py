@@ -172,6 +172,7 @@ CHANGING = """(float[n] x, int64 count) => (y) {
         "if",
     ],
 )
+@pytest.mark.slow
 def test_a_carried_value_may_change_its_shape_in_any_way(yard, start, step):
     op, proto = loaded(yard, CHANGING % (start, step), nothing=normal(0), pair=normal(2))
     for count in (0, 1, 3, 5):

@@ -126,7 +126,11 @@ def test_unique(yard, attributes):
 
 @pytest.mark.parametrize(
     ("centred", "inputs"),
-    [(0, "boxes, scores, most, overlap, least"), (1, "boxes, scores, most"), (0, "boxes, scores")],
+    [
+        (0, "boxes, scores, most, overlap, least"),
+        pytest.param(1, "boxes, scores, most", marks=pytest.mark.slow),
+        (0, "boxes, scores"),
+    ],
 )
 def test_non_max_suppression(yard, centred, inputs):
     op = load(yard, proto := model(SUPPRESSION % (centred, inputs)))

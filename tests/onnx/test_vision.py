@@ -3,11 +3,11 @@
 import itertools
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import opyard
 from support import random_nodes
+from support.models import session_of
 from support.random_nodes import DRAWS, Stored, node
 
 QUICK_SEEDS, MORE_SEEDS = range(3), range(3, 12)
@@ -31,7 +31,7 @@ def explain(yard, model):
 
 
 def assert_matches_onnx_runtime(yard, model):
-    expected = onnxruntime.InferenceSession(model.proto.SerializeToString()).run(None, model.feeds)
+    expected = session_of(model.proto).run(None, model.feeds)
     for ours, theirs in zip(run(yard, model), expected, strict=True):
         tolerance = 1e-5 if theirs.dtype.kind == "f" else 0
         described = str(model.proto.graph.node[0])

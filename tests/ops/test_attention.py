@@ -5,6 +5,7 @@ import pytest
 
 from support.ops_values import FLOATS, assert_close
 from support.oracles import ORACLES
+from support.sweeps import slow
 
 pytestmark = pytest.mark.cpu
 
@@ -27,7 +28,7 @@ def normal(rng, *shape, dtype="float32"):
     return rng.standard_normal(shape).astype(dtype)
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", [*FLOATS[2:], *slow(FLOATS[:2])], ids=str)
 def test_random_shapes_masks_and_broadcasts(yard, dtype):
     rng = np.random.default_rng(0)
     for _ in range(40):

@@ -1,5 +1,7 @@
 """Every op, on every dtype and sample, by every kernel and its expander, against an oracle."""
 
+import zlib
+
 import numpy as np
 import pytest
 
@@ -53,15 +55,19 @@ def kinds_of(name, way):
 
 
 def cases():
-    """The quick run compiles each op for one dtype, and takes the 8- and 64-bit integers."""
+    """Each op is compiled for one dtype, and takes the 8- and 64-bit integers. The rest are heavy.
+    The quick run compiles only a third of the ops, which their names choose."""
     for name in sorted(OPS.keys() & ORACLES.keys()):
         taken = [dtype for dtype in DTYPES if is_taken(name, dtype)]
         quick = np.dtype("float32" if np.float32 in taken else "int32")
+        is_chosen = zlib.crc32(name.encode()) % 3 == 0
         for way in kernels_of(name) + ["fused", "unfused"] * (name in SNAPSHOT.expanders):
             for dtype in (x for x in taken if way not in FOR_MAIN_DTYPES or x.name in MAIN_DTYPES):
                 if kind(dtype) in kinds_of(name, way):
                     is_heavy = dtype != quick if way in COMPILED else dtype.name in MIDDLE_WIDTHS
-                    marks = [pytest.mark.heavy] * is_heavy
+                    is_slow = way in (LOOPS, "fused") and not is_chosen
+                    is_slow |= way == "view" and dtype != quick
+                    marks = [pytest.mark.heavy] if is_heavy else [pytest.mark.slow] * is_slow
                     yield pytest.param(name, way, dtype, id=f"{name}-{way}-{dtype}", marks=marks)
 
 

@@ -15,8 +15,9 @@ from support.ops_ways import OPS
 from support.oracles import ORACLES
 
 OPS_PER_KERNEL = 20
-QUICK = ("bool", "int8", "int64", "uint16", "uint64", "float16", "float32", "float64")
-CASES = [pytest.param(x, marks=[pytest.mark.heavy] * (x.name not in QUICK)) for x in REALS]
+MARKS = dict.fromkeys(("bool", "int8", "int64", "uint64", "float32", "float64"), ())
+MARKS |= dict.fromkeys(("uint16", "float16"), pytest.mark.slow)
+CASES = [pytest.param(x, marks=MARKS.get(x.name, pytest.mark.heavy)) for x in REALS]
 
 
 def names_for(dtype):

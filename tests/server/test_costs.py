@@ -54,6 +54,7 @@ def test_rows_that_name_no_axis_are_not_walked(small, reduce, dtype, values, exp
     assert small.ops.gather_nd(x[:0], indices).shape == (VAST + 1, 2, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduce", [None, "add"])
 def test_a_scatter_does_not_hold_all_the_places_that_its_operands_broadcast_to(data_dir, reduce):
     x, indices = np.zeros((500, 3, 40)), np.arange(2000).reshape(1, -1, 1) % 3  # 320 MB of places

@@ -30,6 +30,7 @@ def kernels_of(yard, function, expected):
     return [step.kernel for step in steps]
 
 
+@pytest.mark.slow
 def test_numpy_serves_until_the_compiler_works_again(tmp_path):
     compiler = BreakableCompiler(tmp_path)
     with (

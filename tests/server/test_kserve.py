@@ -24,6 +24,7 @@ from opyard._core.limits import LIMITS
 from server.doors import connect, head, open_door, read_response
 from server.gate import Gated
 from support.servers import server_thread
+from support.sweeps import slow
 from support.waiting import eventually
 
 TOKEN = "the-admin-token"
@@ -182,7 +183,7 @@ def test_any_byte_but_zero_is_true(rest):
     assert reply["outputs"] == [{"name": "out", "datatype": "INT64", "shape": [], "data": [2]}]
 
 
-@pytest.mark.parametrize("coding", [None, "gzip", "deflate"])
+@pytest.mark.parametrize("coding", [None, "deflate", *slow(["gzip"])])
 @pytest.mark.parametrize("binary", [["condition", "x1", "x2"], ["condition", "x2"], []])
 def test_large_inputs_in_any_order_and_mix(client, binary, coding):
     x1, x2 = np.random.default_rng(1).integers(0, 999, (2, 150_001))

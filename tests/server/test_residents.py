@@ -83,6 +83,7 @@ def resident(door):
     return memory(door)["resident"]
 
 
+@pytest.mark.slow
 def test_a_killed_clients_memory_returns_and_a_live_ones_stays(data_dir):
     script = "import sys, numpy, opyard; x = opyard.connect(sys.argv[1]).put(numpy.ones(2**17))"
     with (

@@ -25,8 +25,15 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
+def session_of(proto):
+    """With no threads of its own, which would spin on the cores that the server needs."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(proto.SerializeToString(), options)
+
+
 def assert_matches(op, proto, *inputs, atol=1e-5):
-    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    session = session_of(proto)
     names = [each.name for each in session.get_inputs()]
     expected = session.run(None, dict(zip(names, map(np.asarray, inputs), strict=True)))
     for pair in zip(several(op(*inputs)), expected, strict=True):
