@@ -86,9 +86,10 @@ def test_commands_print_what_is_shown(page, environment, tmp_path):
 
 @pages_with("py")
 def test_quoted_source_is_in_the_project(page):
-    source = "\n".join(path.read_text() for path in (ROOT / "service").rglob("*.py"))
+    paths = [*(ROOT / "service").rglob("*.py"), *(ROOT / "examples").glob("*.py")]
+    source = "\n".join(path.read_text() for path in paths)
     for block in blocks(page, "py"):
-        assert block in source
+        assert all(part in source for part in re.split(r"(?m)^ +\.\.\.\n", block))
 
 
 def test_the_table_of_ops_is_the_catalog(yard):

@@ -40,6 +40,12 @@ class Evaluated(Inlined):
         context.site, context.line = site, line
         return current(context, result)
 
+    def __eq__(self, other: object) -> bool:
+        return self._function == (other._function if isinstance(other, Evaluated) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._function)
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
