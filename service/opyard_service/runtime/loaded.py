@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from opyard._core.cache import Cache
-from opyard._core.lengths import LengthSymbol, depends_on_data
+from opyard._core.lengths import LengthSymbol, depends_on_data, is_symbolic
 from opyard._core.wire.frames import Template
 from opyard_service.compiler.plan import Plan, Step
 from opyard_service.compiler.transforms.merging import Batching
@@ -31,6 +31,14 @@ class Placed(NamedTuple):
         return "cpu" if step.node.on_host else self.device
 
 
+@dataclass(eq=False, slots=True)
+class Replies:
+    """To calls whose results go back to the caller, and have the same specs."""
+
+    template: Template | None = None
+    """Once there has been one."""
+
+
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Loaded:
     placed: Placed
@@ -53,8 +61,7 @@ class Loaded:
     """By number of calls. None is a plan that is being made, or that could not be."""
     batch_size: int = 1
     """How many calls one run answers."""
-    reply: Template | None = field(default=None, init=False)
-    """For results that go back to the caller, once some have."""
+    replies: Replies = field(default_factory=Replies, init=False)
 
     def run(self, inputs: list[Tensor], context: CallContext, profile: bool) -> "Result":
         seconds = [0.0] * len(self.placed.plan.steps) if profile else None
@@ -91,6 +98,8 @@ class Variant:
         self._devices = sorted(used) or [self.device.name]
         sizes = (self.plan.bytes_in, self.plan.bytes_out, self.plan.result_bytes)
         self._sizes = tuple(0 if depends_on_data(each) else each for each in sizes)
+        results = [place.spec.shape for place in self.plan.outputs]
+        self._replies = None if is_symbolic(results) else Replies()
         self.mergings = Mergings(self.plan, self.device)
         self.recent: Cache[tuple[int, ...], Loaded] = Cache(_RECENT_BINDINGS)
 
@@ -100,7 +109,7 @@ class Variant:
 
     def bound(self, binder: Binder, context: CallContext) -> Loaded:
         sent, received, kept = binder(self._sizes)
-        return Loaded(
+        loaded = Loaded(
             self.placed,
             self.prepared.bind(binder, context),
             self.device,
@@ -112,3 +121,5 @@ class Variant:
             self.mergings,
             kept,
         )
+        loaded.replies = self._replies or loaded.replies
+        return loaded

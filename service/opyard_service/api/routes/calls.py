@@ -98,11 +98,12 @@ def run(context: Context, call: _Call, work: Work) -> Outcome:
         described = kept(context, outputs, call.lease, call.ttl, has_written=has_written)
         reply = _reply(work.schema, loaded.devices, described)
     else:
-        if loaded.reply is None:
-            loaded.reply = Template(functools.partial(_with_data, work.schema, loaded.devices))
+        if (template := loaded.replies.template) is None:
+            write = functools.partial(_with_data, work.schema, loaded.devices)
+            template = loaded.replies.template = Template(write)
         if seconds is None:
-            return loaded.reply, outputs
-        reply = loaded.reply.write(outputs)
+            return template, outputs
+        reply = template.write(outputs)
     return reply if seconds is None else {**reply, "steps": plans.profiled(loaded, seconds)}
 
 
