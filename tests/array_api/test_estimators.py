@@ -16,9 +16,11 @@ from support import estimators
 
 ROOT = Path(__file__).parents[2]
 QUICK = (
-    *("PCA", "Ridge", "LinearDiscriminantAnalysis", "StandardScaler", "LogisticRegression"),
-    *("GaussianMixture", "rbf_kernel", "logsumexp", "zscore", "rfft"),
+    *("PCA", "Ridge", "LinearDiscriminantAnalysis", "StandardScaler"),
+    *("rbf_kernel", "logsumexp", "zscore", "rfft"),
 )
+MARKS = dict.fromkeys(QUICK, ())
+MARKS |= dict.fromkeys(("LogisticRegression", "GaussianMixture"), pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +40,7 @@ def compare(with_scipy_array_api):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[pytest.mark.heavy] * (n not in QUICK)) for n in estimators.USES],
+    [pytest.param(n, marks=MARKS.get(n, pytest.mark.heavy)) for n in estimators.USES],
 )
 def test_it_matches_numpy_without_downloading_the_data(compare, name):
     outcome = compare(name)

@@ -219,6 +219,7 @@ def test_an_export_is_not_given_another_formats_name(server):
     np.testing.assert_array_equal(np.load("x.npy"), X)
 
 
+@pytest.mark.slow
 def test_the_demo_tours_a_server_of_its_own():
     finished = opyard_command("demo")
     assert (finished.returncode, finished.stderr) == (0, "")

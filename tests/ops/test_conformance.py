@@ -18,6 +18,8 @@ MAIN_DTYPES = ("float32", "float64", "int32", "int64")
 GENERATED = (LOOPS, PRODUCT, "tiled", *FOR_MAIN_DTYPES)
 COMPILED = (*GENERATED, "fused")
 MIDDLE_WIDTHS = ("int16", "int32", "uint16", "uint32")
+LIKE_OTHERS = ("int8", "uint64", "float16", "complex128")
+"""The quick run has another dtype of each one's kind."""
 IN_EVERY_LAYOUT = ("add", "less", "atan2", "abs", "exp")
 WITH_COMPLEX_LOOPS = (
     *("add", "subtract", "multiply", "divide", "negative", "positive", "square", "conj", "round"),
@@ -56,7 +58,7 @@ def kinds_of(name, way):
 
 def cases():
     """Each op is compiled for one dtype, and takes the 8- and 64-bit integers. The rest are heavy.
-    The quick run compiles only a third of the ops, which their names choose."""
+    The quick run has fewer dtypes, and compiles a third of the ops, which their names choose."""
     for name in sorted(OPS.keys() & ORACLES.keys()):
         taken = [dtype for dtype in DTYPES if is_taken(name, dtype)]
         quick = np.dtype("float32" if np.float32 in taken else "int32")
@@ -66,7 +68,7 @@ def cases():
                 if kind(dtype) in kinds_of(name, way):
                     is_heavy = dtype != quick if way in COMPILED else dtype.name in MIDDLE_WIDTHS
                     is_slow = way in (LOOPS, "fused") and not is_chosen
-                    is_slow |= way == "view" and dtype != quick
+                    is_slow |= dtype != quick if way == "view" else dtype.name in LIKE_OTHERS
                     marks = [pytest.mark.heavy] if is_heavy else [pytest.mark.slow] * is_slow
                     yield pytest.param(name, way, dtype, id=f"{name}-{way}-{dtype}", marks=marks)
 

@@ -172,6 +172,7 @@ COUNTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", COUNTED.values(), ids=COUNTED)
 def test_traced_counts_size_a_result(yard, function):
     jitted = yard.jit(function)

@@ -88,6 +88,7 @@ def attempt(door, route, **body):
         assert type(error) is not opyard.Error
 
 
+@pytest.mark.slow
 @settings(max_examples=1000)
 @given(data=st.data(), op=st.sampled_from(sorted(OPS)), way=st.integers(0, 1))
 def test_any_arguments_of_any_op(doors, data, op, way):
