@@ -8,13 +8,10 @@ import pytest
 from scipy import stats
 
 import opyard
-from opyard._array.symbol import is_number, is_scalar
-from opyard._tracing.substitutes.random import drawn
 
 N = 4000
 LEAST_P = 1e-4
 GENERATOR, LEGACY, PYTHON = np.random.Generator, np.random.RandomState, random.Random
-OWN = {GENERATOR: np.random.default_rng(0), LEGACY: LEGACY(0), PYTHON: PYTHON(0)}
 LAWS = [
     ("random", (), stats.uniform()),
     ("uniform", (-2.0, 3.0), stats.uniform(-2, 5)),
@@ -48,8 +45,14 @@ LAWS = [
 ]
 
 
+def method(name, source=GENERATOR):
+    """Of a new generator, from outside the function."""
+    return getattr(np.random.default_rng(1) if source is GENERATOR else source(1), name)
+
+
 def sampled(yard, name, *args, source=GENERATOR, **kwargs):
-    return yard.jit(lambda seed: drawn(seed, source, name, args, kwargs))(np.int64(1))
+    draw = method(name, source)
+    return yard.jit(lambda: draw(*args, **kwargs))()
 
 
 def assert_follows(numbers, law):
@@ -62,9 +65,9 @@ def assert_follows(numbers, law):
 
 @pytest.mark.parametrize(("name", "parameters", "law"), LAWS, ids=[x[0] for x in LAWS])
 def test_a_distribution_with_traced_parameters(unfused, name, parameters, law):
-    draw = unfused.jit(lambda seed, *given: drawn(seed, GENERATOR, name, given, {"size": N}))
-    numbers = draw(np.int64(1), *map(np.array, parameters))
-    assert numbers.dtype == getattr(OWN[GENERATOR], name)(*parameters, size=1).dtype
+    draw = method(name)
+    numbers = unfused.jit(lambda *given: draw(*given, size=N))(*map(np.array, parameters))
+    assert numbers.dtype == draw(*parameters, size=1).dtype
     assert_follows(numbers, law)
 
 
@@ -91,27 +94,20 @@ PYTHON_LAWS = [
 ]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("name", "args", "law"), PYTHON_LAWS, ids=[x[0] for x in PYTHON_LAWS])
 def test_each_step_of_a_loop_draws_afresh(unfused, name, args, law):
-    def many(seed):
-        return opyard.scan(lambda *_: ((), drawn(seed, PYTHON, name, args, {})), (), length=150)[1]
-
-    assert_follows(unfused.jit(many)(np.int64(1)), law)
+    draw = method(name, PYTHON)
+    assert_follows(np.array(unfused.jit(lambda: [draw(*args) for _ in range(150)])()), law)
 
 
 def described(result):
     if isinstance(result, list | tuple):
         return type(result)(map(described, result))
-    if isinstance(result, opyard.Array) and (is_number(result) or is_scalar(result)):
-        scalar = result.dtype.type(0)
-        return type(scalar.item() if is_number(result) else scalar)
-    return (
-        (result.shape, result.dtype)
-        if isinstance(result, opyard.Array | np.ndarray)
-        else type(result)
-    )
+    return (result.shape, result.dtype) if isinstance(result, np.ndarray) else type(result)
 
 
+@pytest.mark.heavy
 def test_results_have_the_generators_own_types(unfused):
     table = np.arange(12, dtype=np.int16).reshape(3, 4)
     calls = [
@@ -143,24 +139,17 @@ def test_results_have_the_generators_own_types(unfused):
         (PYTHON, "choices", ([0.5, 1.5], [1, 3]), {"k": 2}),
     ]
 
-    def function(seed):
-        results = [drawn(seed, *each) for each in calls]
-        for found, (source, name, args, kwargs) in zip(results, calls, strict=True):
-            assert described(found) == described(getattr(OWN[source], name)(*args, **kwargs)), name
-        return results
-
-    unfused.jit(function)(np.int64(1))
+    for source, name, args, kwargs in calls:
+        found = sampled(unfused, name, *args, source=source, **kwargs)
+        assert described(found) == described(method(name, source)(*args, **kwargs)), name
 
 
 def test_choices_follow_their_weights(unfused):
     p = np.array([0.5, 0.0, 0.3, 0.2])
     assert_follows(sampled(unfused, "choice", 4, N, p=p), stats.rv_discrete(values=(range(4), p)))
 
-    def pairs(seed):
-        args = (4, 2, False, p)
-        return opyard.scan(lambda *_: ((), drawn(seed, LEGACY, "choice", args, {})), (), length=400)
-
-    found = unfused.jit(pairs)(np.int64(1))[1]
+    choice = method("choice", LEGACY)
+    found = unfused.jit(lambda: np.array([choice(4, 2, False, p) for _ in range(400)]))()
     ways = list(itertools.permutations((0, 2, 3), 2))
     counts = [(found == each).all(axis=1).sum() for each in ways]
     assert (
@@ -174,11 +163,13 @@ def test_every_order_is_as_likely(unfused):
     assert list(map(tuple, orders)) == list(itertools.permutations(range(3)))
     assert stats.chisquare(counts).pvalue > LEAST_P
 
-    x = unfused.put(original := np.arange(40).reshape(20, 2))
-    unfused.jit(lambda seed: drawn(seed, GENERATOR, "shuffle", (x,), {}))(np.int64(1))
-    assert sorted(x.tolist()) == original.tolist() != x.tolist()
+    original = np.arange(40).reshape(20, 2)
+    for x in (unfused.put(original), original.copy()):
+        sampled(unfused, "shuffle", x)
+        assert sorted(x.tolist()) == original.tolist() != x.tolist()
 
 
+@pytest.mark.heavy
 def test_vectors_have_their_marginals_and_their_sums(unfused):
     cov = np.array([[2.0, -1.0], [-1.0, 3.0]])
     normal = sampled(unfused, "multivariate_normal", [1, 2], cov, N)
@@ -201,10 +192,11 @@ def test_vectors_have_their_marginals_and_their_sums(unfused):
     ],
 )
 def test_a_bad_parameter_raises_in_the_call_that_has_it(unfused, name, function, good, bad):
-    draw = unfused.jit(lambda seed, t: drawn(seed, GENERATOR, name, function(t), {}))
-    draw(np.int64(1), good)
+    draw = method(name)
+    jitted = unfused.jit(lambda t: draw(*function(t)))
+    jitted(good)
     with pytest.raises(ValueError, match=r"<|>|sum"):
-        draw(np.int64(1), bad)
+        jitted(bad)
 
 
 def test_what_is_not_offered_is_refused(unfused):

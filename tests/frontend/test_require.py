@@ -1,14 +1,12 @@
 """An error that depends on data is raised by the call that reaches it, and by no other."""
 
+import math
+
 import numpy as np
 import pytest
 from numpy.linalg import LinAlgError
 
 import opyard
-from opyard._array.number import converted
-from opyard._array.symbol import RECORDING
-from opyard._core.errors import InvalidIndex
-from opyard._tracing.substitutes.values import current_trace
 
 X = np.arange(1.0, 5.0)
 
@@ -20,7 +18,8 @@ class Diverged(Exception):
 
 
 def require(flag, error):
-    current_trace().require(flag, error)
+    if not flag:
+        raise error
 
 
 def test_the_call_raises_a_copy_of_the_users_error_and_writes_nothing(yard):
@@ -49,11 +48,9 @@ def test_the_call_raises_a_copy_of_the_users_error_and_writes_nothing(yard):
 def test_in_a_loop_or_a_branch_it_runs_only_if_reached(yard, fuse):
     @yard.using(fuse=fuse).jit
     def search(x, n, limit):
-        def step(i):
-            opyard.cond(x[i] > limit, lambda: require(False, KeyError("found")), lambda: None)
-            return i + 1
-
-        opyard.while_loop(lambda i: i < n, step, 0)
+        for i in range(n):
+            if x[i] > limit:
+                raise KeyError("found")
 
     search(X, np.array(2), 2.5)
     search(X, np.array(0), 0.0)
@@ -64,7 +61,10 @@ def test_in_a_loop_or_a_branch_it_runs_only_if_reached(yard, fuse):
 
 
 def test_a_loop_with_no_state_still_checks(unfused):
-    check = unfused.jit(lambda x: opyard.scan(lambda _, v: ((), require(v > 0, EOFError())), (), x))
+    @unfused.jit
+    def check(x):
+        opyard.scan(lambda _, value: ((), require(value > 0, EOFError())), (), x)
+
     check(X)
     with pytest.raises(EOFError):
         check(X - 2)
@@ -129,19 +129,40 @@ def test_a_registered_op_raises_the_nearest_kind(unfused):
             function(X - 1)
 
 
-def test_the_trace_lists_what_its_nodes_can_raise(unfused):
-    def function(x, i, t):
-        failures = RECORDING.get().failures
-        for code, wanted in (
-            (lambda: x[1] + x[:2] / x[2] + converted("item", i) * 2 + t / 2, []),
-            (lambda: x[i], [IndexError]),
-            (lambda: 1 / t, [ZeroDivisionError]),
-            (lambda: np.linalg.solve(np.eye(4) * t, x), [LinAlgError]),
-            (lambda: require(t > 0, KeyError()), [KeyError]),
-            (lambda: unfused.ops.require(t > 0, kind="index"), [InvalidIndex]),
-        ):
-            count = len(failures)
-            code()
-            assert failures[count:] == wanted
+@pytest.mark.parametrize(
+    ("code", "kind"),
+    [
+        (lambda x, i, t: x[i], IndexError),
+        (lambda x, i, t: 1 / t, ZeroDivisionError),
+        (lambda x, i, t: math.sqrt(t), ValueError),
+        (lambda x, i, t: np.linalg.solve(np.eye(4) * t, x), LinAlgError),
+        (lambda x, i, t: require(t > 0, KeyError()), KeyError),
+    ],
+)
+def test_a_try_that_would_catch_it_is_refused(unfused, code, kind):
+    def function(x, i, t, code):
+        try:
+            return code(x, i, t)
+        except kind:
+            return None
 
-    unfused.jit(function)(X, np.array(1), 2.0)
+    def harmless(x, i, t):
+        return x[1] + x[:2] / x[2] + int(i) * 2 + t / 2
+
+    given = X, np.int64(1), 2.0
+    np.testing.assert_array_equal(unfused.jit(function)(*given, harmless), harmless(*given))
+    with pytest.raises(TypeError, match=f"would catch the {kind.__name__}"):
+        unfused.jit(function)(*given, code)
+
+
+def test_an_error_of_plain_python_waits_for_a_call_that_reaches_it(unfused):
+    def function(x, n, divisor):
+        for _ in range(n):
+            x = x + {}["missing"]
+        return x + (1 // divisor if x[0] < 0 else math.sqrt(divisor - 1) if x[0] > 5 else 0)
+
+    jitted = unfused.jit(function)
+    np.testing.assert_array_equal(jitted(X, np.int64(0), 0), X)
+    for x, n, kind in ((X, 1, KeyError), (-X, 0, ZeroDivisionError), (X + 5, 0, ValueError)):
+        with pytest.raises(kind):
+            jitted(x, np.int64(n), 0)

@@ -4,15 +4,10 @@ import cmath
 import math
 import numbers
 import operator
-import types
 from collections.abc import Sized
 
 import numpy as np
 import pytest
-
-import opyard
-from opyard._array.symbol import is_number, is_scalar
-from opyard._tracing.substitutes import substitute_for
 
 X = np.array([1.5, -2.25, 3.0, 0.5], np.float32)
 K = np.array([3, -2, 7, 12], np.int32)
@@ -20,26 +15,8 @@ M = np.arange(6.0).reshape(2, 3)
 TABLE = np.arange(8.0) * 2
 
 
-def S(function):
-    return substitute_for(function) if opyard._array.symbol.RECORDING.get() else function
-
-
-def at(maker, key):
-    return S(type(maker).__getitem__)(maker, key)
-
-
-def kinds(result):
-    """Python's number, NumPy's scalar or an array."""
-    if isinstance(result, tuple | list):
-        return list(map(kinds, result))
-    if isinstance(result, opyard.Array):
-        return "number" if is_number(result) else "scalar" if is_scalar(result) else "array"
-    if isinstance(result, np.generic | np.ndarray):
-        return "scalar" if isinstance(result, np.generic) else "array"
-    return "number"
-
-
 def assert_close(found, wanted, note=""):
+    assert type(found) is type(wanted), note
     if isinstance(wanted, tuple | list):
         assert len(found) == len(wanted)
         for pair in zip(found, wanted, strict=True):
@@ -59,7 +36,7 @@ def outcome(function, *args):
 
 
 def check(yard, function, *calls):
-    jitted = yard.jit(lambda *args: (result := function(*args), str(kinds(result))))
+    jitted = yard.jit(function)
     for args in calls:
         wanted, found = outcome(function, *args), outcome(jitted, *args)
         if isinstance(wanted, Exception):
@@ -67,62 +44,61 @@ def check(yard, function, *calls):
         elif isinstance(found, Exception):
             raise found
         else:
-            assert_close(found[0], wanted, str(args))
-            assert found[1] == str(kinds(wanted))
+            assert_close(found, wanted, str(args))
 
 
 CALLS = [
-    lambda x, k, t: (S(float)(x[0]), S(int)(x[1]), S(bool)(x[2]), S(complex)(k[0]), S(int)(t > 0)),
-    lambda x, k, t: (S(complex)(x[0], t), S(complex)(t, math.inf * t), S(complex)(1j * t, 2j)),
-    lambda x, k, t: (S(round)(x[0]), S(round)(x[1], 1), S(round)(t), S(round)(t, 1), S(abs)(-t)),
-    lambda x, k, t: (S(divmod)(t, 2), S(divmod)(k[1], 3), S(pow)(t, 2), S(operator.index)(k[0])),
-    lambda x, k, t: (S(x[0].item)(), S(k.item)(2), S(k.reshape(2, 2).tolist)(), S(len)(x)),
-    lambda x, k, t: (S(bool)(x[:1]), S(operator.not_)(t), S(math.floor)(x[1]), S(math.ceil)(t)),
-    lambda x, k, t: S(int)(t * math.nan),
-    lambda x, k, t: S(int)(t * math.inf),
-    lambda x, k, t: S(float)(x),
-    lambda x, k, t: S(bool)(x),
-    lambda x, k, t: S(len)(t),
-    lambda x, k, t: S(float)(t * 1j),
-    lambda x, k, t: S(operator.index)(t),
-    lambda x, k, t: S(x.item)(),
-    lambda x, k, t: (S(np.float32)(t), S(np.int8)(t), S(np.float64)(k), S(np.uint8)(k[1])),
-    lambda x, k, t: S(np.int8)(t * 100),
-    lambda x, k, t: (S(np.array)([x[1], -x[0]]), S(np.array)([x[0], 1.0]), S(np.array)(t)),
-    lambda x, k, t: (S(np.array)([[k[0], 1], [2, t]], np.int16), S(np.asarray)([x, [1, 2, 3, t]])),
-    lambda x, k, t: (S(np.array)(x, ndmin=3), S(np.ascontiguousarray)(t), S(np.asarray)(x[0])),
-    lambda x, k, t: S(np.array)([x, [t]]),
-    lambda x, k, t: S(np.array)([t, 300], np.int8),
-    lambda x, k, t: S(np.asarray)(x, float, copy=False),
-    lambda x, k, t: S(np.asarray_chkfinite)(x * math.inf),
-    lambda x, k, t: (S(np.zeros)(k[0]), S(np.ones)((2, k[0]), int), S(np.zeros)(k[::2], order="F")),
-    lambda x, k, t: (S(np.full)(3, t), S(np.full)((k[0], 4), x), S(np.full)(k[0], 2, np.int8)),
-    lambda x, k, t: S(np.ndarray)((k[0], 2), np.float32).size + 0,
-    lambda x, k, t: S(np.zeros)(k[1]),
-    lambda x, k, t: S(np.zeros)(t),
-    lambda x, k, t: (S(np.eye)(k[0]), S(np.eye)(3, 4, k[1], int), S(np.identity)(k[0], bool)),
-    lambda x, k, t: (S(np.tri)(k[0], 4, 1), S(np.diag_indices)(k[0]), S(np.indices)((k[0], 2))),
-    lambda x, k, t: S(np.eye)(k[1]),
-    lambda x, k, t: (S(np.arange)(k[0]), S(np.arange)(k[2], k[1], -2), S(np.arange)(0, t, 0.3)),
-    lambda x, k, t: (S(np.arange)(x[0], 5), S(np.arange)(t, 0), S(np.arange)(t, 9, dtype=int)),
-    lambda x, k, t: S(np.arange)(0, 5, S(int)(k[0]) - 3),
-    lambda x, k, t: (S(np.linspace)(0, t, 4), S(np.linspace)(0, 1, k[0], endpoint=False)),
-    lambda x, k, t: (S(np.logspace)(0, t, k[0]), S(np.geomspace)(1, t, 3)),
-    lambda x, k, t: (S(np.fft.fftfreq)(k[2], t), S(np.fft.rfftfreq)(8, t), S(np.hanning)(k[2])),
-    lambda x, k, t: [S(each)(k[0] - 2) for each in (np.hamming, np.blackman, np.bartlett)],
-    lambda x, k, t: [S(each)(k[2]) for each in (np.hamming, np.blackman, np.bartlett)],
-    lambda x, k, t: (S(np.fromiter)((t * n for n in range(3)), float), S(np.fromiter)(k, float, 2)),
-    lambda x, k, t: S(np.fromfunction)(lambda i, j: i * t + j, (k[0], 2)),
-    lambda x, k, t: (at(np.mgrid, np.s_[: k[0], 1:3]), at(np.ogrid, np.s_[0:t:3j, : k[0]])),
-    lambda x, k, t: (at(np.mgrid, np.s_[0:t:0.5]), at(np.mgrid, np.s_[-1 : 1 : k[0] * 1j])),
-    lambda x, k, t: (at(np.r_, np.s_[0, x, t]), at(np.r_, np.s_[: k[0], [t, 1], 0:1:3j])),
-    lambda x, k, t: (at(np.c_, (x, k)), at(np.r_, ("0,2", x, x)), at(np.r_, ("1,2,0", x, x))),
-    lambda x, k, t: (S(np.sum)([x[0], t]), S(np.dot)([t, x[1]], x[:2]), x[:2] * [t, x[0]]),
-    lambda x, k, t: (S(np.dot)(M.T, [t, 1]), S(np.sqrt)([t, 4]), S(np.add.reduce)([t, t])),
-    lambda x, k, t: (S(np.stack)([[t, 1], x[:2]]), S(np.concatenate)([[t], [1.0, 2.0]])),
-    lambda x, k, t: (S(np.linalg.norm)([t, x[0]]), S(np.where)([t > 0, False], [t, 1], 0)),
-    lambda x, k, t: (S(np.take)(TABLE, k[:3]), TABLE.take(k[0]), M.dot(x[:3])),
-    lambda x, k, t: (S(np.full_like)(M, t), x[[k[0], k[1]]], S(np.reshape)(x, (k[0] - 1, 2))),
+    lambda x, k, t: (float(x[0]), int(x[1]), bool(x[2]), complex(k[0]), int(t > 0)),
+    lambda x, k, t: (complex(x[0], t), complex(t, math.inf * t), complex(1j * t, 2j)),
+    lambda x, k, t: (round(x[0]), round(x[1], 1), round(t), round(t, 1), abs(-t)),
+    lambda x, k, t: (divmod(t, 2), divmod(k[1], 3), pow(t, 2), operator.index(k[0])),
+    lambda x, k, t: (x[0].item(), k.item(2), k.reshape(2, 2).tolist(), len(x)),
+    lambda x, k, t: (bool(x[:1]), operator.not_(t), math.floor(x[1]), math.ceil(t)),
+    lambda x, k, t: int(t * math.nan),
+    lambda x, k, t: int(t * math.inf),
+    lambda x, k, t: float(x),
+    lambda x, k, t: bool(x),
+    lambda x, k, t: len(t),
+    lambda x, k, t: float(t * 1j),
+    lambda x, k, t: operator.index(t),
+    lambda x, k, t: x.item(),
+    lambda x, k, t: (np.float32(t), np.int8(t), np.float64(k), np.uint8(k[1])),
+    lambda x, k, t: np.int8(t * 100),
+    lambda x, k, t: (np.array([x[1], -x[0]]), np.array([x[0], 1.0]), np.array(t)),
+    lambda x, k, t: (np.array([[k[0], 1], [2, t]], np.int16), np.asarray([x, [1, 2, 3, t]])),
+    lambda x, k, t: (np.array(x, ndmin=3), np.ascontiguousarray(t), np.asarray(x[0])),
+    lambda x, k, t: np.array([x, [t]]),
+    lambda x, k, t: np.array([t, 300], np.int8),
+    lambda x, k, t: np.asarray(x, float, copy=False),
+    lambda x, k, t: np.asarray_chkfinite(x * math.inf),
+    lambda x, k, t: (np.zeros(k[0]), np.ones((2, k[0]), int), np.zeros(k[::2], order="F")),
+    lambda x, k, t: (np.full(3, t), np.full((k[0], 4), x), np.full(k[0], 2, np.int8)),
+    lambda x, k, t: np.ndarray((k[0], 2), np.float32).size + 0,
+    lambda x, k, t: np.zeros(k[1]),
+    lambda x, k, t: np.zeros(t),
+    lambda x, k, t: (np.eye(k[0]), np.eye(3, 4, k[1], int), np.identity(k[0], bool)),
+    lambda x, k, t: (np.tri(k[0], 4, 1), np.diag_indices(k[0]), np.indices((k[0], 2))),
+    lambda x, k, t: np.eye(k[1]),
+    lambda x, k, t: (np.arange(k[0]), np.arange(k[2], k[1], -2), np.arange(0, t, 0.3)),
+    lambda x, k, t: (np.arange(x[0], 5), np.arange(t, 0), np.arange(t, 9, dtype=int)),
+    lambda x, k, t: np.arange(0, 5, int(k[0]) - 3),
+    lambda x, k, t: (np.linspace(0, t, 4), np.linspace(0, 1, k[0], endpoint=False)),
+    lambda x, k, t: (np.logspace(0, t, k[0]), np.geomspace(1, t, 3)),
+    lambda x, k, t: (np.fft.fftfreq(k[2], t), np.fft.rfftfreq(8, t), np.hanning(k[2])),
+    lambda x, k, t: [each(k[0] - 2) for each in (np.hamming, np.blackman, np.bartlett)],
+    lambda x, k, t: [each(k[2]) for each in (np.hamming, np.blackman, np.bartlett)],
+    lambda x, k, t: (np.fromiter((t * n for n in range(3)), float), np.fromiter(k, float, 2)),
+    lambda x, k, t: np.fromfunction(lambda i, j: i * t + j, (k[0], 2)),
+    lambda x, k, t: (np.mgrid[: k[0], 1:3], np.ogrid[0:t:3j, : k[0]]),
+    lambda x, k, t: (np.mgrid[0:t:0.5], np.mgrid[-1 : 1 : k[0] * 1j]),
+    lambda x, k, t: (np.r_[0, x, t], np.r_[: k[0], [t, 1], 0:1:3j]),
+    lambda x, k, t: (np.c_[x, k], np.r_["0,2", x, x], np.r_["1,2,0", x, x]),
+    lambda x, k, t: (np.sum([x[0], t]), np.dot([t, x[1]], x[:2]), x[:2] * [t, x[0]]),
+    lambda x, k, t: (np.dot(M.T, [t, 1]), np.sqrt([t, 4]), np.add.reduce([t, t])),
+    lambda x, k, t: (np.stack([[t, 1], x[:2]]), np.concatenate([[t], [1.0, 2.0]])),
+    lambda x, k, t: (np.linalg.norm([t, x[0]]), np.where([t > 0, False], [t, 1], 0)),
+    lambda x, k, t: (np.take(TABLE, k[:3]), TABLE.take(k[0]), M.dot(x[:3])),
+    lambda x, k, t: (np.full_like(M, t), x[[k[0], k[1]]], np.reshape(x, (k[0] - 1, 2))),
 ]
 
 
@@ -157,53 +133,49 @@ OF_COMPLEXES = """sqrt exp log log10 sin cos tan asin acos atan sinh cosh tanh a
 
 @pytest.mark.parametrize("name", OF_ONE.split())
 def test_math_of_one_number(unfused, name):
-    check(unfused, lambda t: S(getattr(math, name))(t), *zip(EDGES))
+    check(unfused, lambda t: getattr(math, name)(t), *zip(EDGES))
 
 
 @pytest.mark.parametrize("name", OF_TWO.split())
 def test_math_of_two_numbers(unfused, name):
     pairs = [(a, b) for a in EDGES[::2] for b in EDGES[::3]] + [(3.0, 2.0), (5.0, 2.0), (-2.0, 0.5)]
-    check(unfused, lambda a, b: S(getattr(math, name))(a, b), *pairs)
+    check(unfused, lambda a, b: getattr(math, name)(a, b), *pairs)
 
 
 @pytest.mark.parametrize("name", OF_COMPLEXES.split())
 def test_cmath(unfused, name):
-    check(
-        unfused, lambda z: S(getattr(cmath, name))(z), *zip((0j, 1j, 1 + 0j, -2 + 0.5j, 900 + 800j))
-    )
+    check(unfused, lambda z: getattr(cmath, name)(z), *zip((0j, 1j, 1 + 0j, -2 + 0.5j, 900 + 800j)))
 
 
 @pytest.mark.parametrize("function", [math.gcd, math.lcm, math.comb, math.perm])
 def test_math_of_ints(unfused, function):
     pairs = np.array([[12, 18], [0, 0], [7, 0], [-4, 6], [12, 5], [66, 33]])
     pairs = pairs[:-1] if function is math.perm else pairs
-    check(unfused, lambda k: S(function)(k[0], k[1]), *zip(pairs))
+    check(unfused, lambda k: function(k[0], k[1]), *zip(pairs))
 
 
 def test_roots_factorials_and_modular_powers(unfused):
-    check(
-        unfused, lambda n: S(math.isqrt)(n), *zip(np.array([0, 15, 16, -1, 2**63 - 1, 2**60 - 1]))
-    )
-    check(unfused, lambda n: S(math.factorial)(n), *zip(np.array([0, 20, -1])))
-    check(unfused, lambda n: S(pow)(7, S(int)(n), 1009), *zip(np.array([0, 5, 10**15])))
-    check(unfused, lambda t: (S(math.ldexp)(t, 3), S(cmath.rect)(t, 0.5)), (1.5,), (1e308,))
+    check(unfused, lambda n: math.isqrt(n), *zip(np.array([0, 15, 16, -1, 2**63 - 1, 2**60 - 1])))
+    check(unfused, lambda n: math.factorial(n), *zip(np.array([0, 20, -1])))
+    check(unfused, lambda n: pow(7, int(n), 1009), *zip(np.array([0, 5, 10**15])))
+    check(unfused, lambda t: (math.ldexp(t, 3), cmath.rect(t, 0.5)), (1.5,), (1e308,))
 
 
 def test_sums_and_distances(unfused):
     rows = ([0.1] * 5, [1e100, 1, 1e-100, -1e100, -1], [math.inf, 1, 2, 3, -math.inf])
-    check(unfused, lambda x: S(math.fsum)(x), *zip(np.array(rows)))
-    check(unfused, lambda t: S(math.fsum)(t * n for n in (1, 1e20, -1e20)), (0.1,))
-    check(unfused, lambda x, t: S(math.dist)(x, (t, 1, 2, 3)), (X, 1e200), (X, 0.0))
+    check(unfused, lambda x: math.fsum(x), *zip(np.array(rows)))
+    check(unfused, lambda t: math.fsum(t * n for n in (1, 1e20, -1e20)), (0.1,))
+    check(unfused, lambda x, t: math.dist(x, (t, 1, 2, 3)), (X, 1e200), (X, 0.0))
 
 
 def test_types_are_those_of_plain_values(unfused):
     asked = (np.ndarray, np.floating, np.generic, float, int, bool, numbers.Real, list | int, Sized)
 
     def function(x, k, t):
-        values = (x, x[0], k.sum(), t, t > 0, S(int)(t), S(np.asarray)(t), x.shape[0])
-        answers = [S(ask)(each) for each in values for ask in (type, np.isscalar, np.iterable)]
-        answers += [S(hasattr)(each, "shape") for each in values]
-        return repr(answers + [S(isinstance)(each, kind) for each in values for kind in asked])
+        values = (x, x[0], k.sum(), t, t > 0, int(t), np.asarray(t), x.shape[0])
+        answers = [ask(each) for each in values for ask in (type, np.isscalar, np.iterable)]
+        answers += [hasattr(each, "shape") for each in values]
+        return repr(answers + [isinstance(each, kind) for each in values for kind in asked])
 
     jitted = unfused.jit(function)
     for x in (X, X[:3], X[:2]):
@@ -214,9 +186,9 @@ def test_asarray_copies_only_when_numpy_does(unfused):
     def function(x):
         y = x.copy()
         for at, maker in enumerate((np.asarray, np.array, np.ascontiguousarray, np.float64)):
-            S(maker)(y)[0, at % 3] += 10**at
-        S(np.asfortranarray)(y)[1, 0] = S(np.ascontiguousarray)(y.T)[1, 1] = -1
-        S(np.asfortranarray)(y.T)[2, 1] = -2
+            maker(y)[0, at % 3] += 10**at
+        np.asfortranarray(y)[1, 0] = np.ascontiguousarray(y.T)[1, 1] = -1
+        np.asfortranarray(y.T)[2, 1] = -2
         y[1, :2] = [y[0, 0], 4]
         return y
 
@@ -225,12 +197,12 @@ def test_asarray_copies_only_when_numpy_does(unfused):
 
 def test_a_symbolic_length_is_not_fixed(unfused):
     def function(x):
-        n = S(len)(x)
-        half = S(math.ceil)(n / 2)
-        arrays = S(np.zeros)(n), S(np.arange)(0, n, 1.5), S(np.eye)(half), S(np.array)([n, 1 / n])
-        grids = S(np.linspace)(0, 1, n), S(np.fft.fftfreq)(n), at(np.mgrid, np.s_[:n, :2])
-        numbers = S(math.sqrt)(n), S(np.sqrt)(n), S(float)(n), S(round)(n / 3), S(math.gcd)(n, 6)
-        return arrays, grids, numbers, x[: S(int)(0.8 * n)] * S(math.log)(n)
+        n = len(x)
+        half = math.ceil(n / 2)
+        arrays = np.zeros(n), np.arange(0, n, 1.5), np.eye(half), np.array([n, 1 / n])
+        grids = np.linspace(0, 1, n), np.fft.fftfreq(n), np.mgrid[:n, :2]
+        numbers = math.sqrt(n), np.sqrt(n), float(n), round(n / 3), math.gcd(n, 6)
+        return arrays, grids, numbers, x[: int(0.8 * n)] * math.log(n)
 
     check(unfused, function, *((np.arange(float(n)),) for n in (5, 6, 9)))
     jitted = unfused.jit(function)
@@ -244,7 +216,7 @@ def test_a_symbolic_length_is_not_fixed(unfused):
 
 def test_a_resident_array_is_read_in_each_call(unfused):
     n = unfused.put(np.array(3))
-    jitted = unfused.jit(lambda: S(np.ones)(n) * S(float)(n) + S(math.sqrt)(n))
+    jitted = unfused.jit(lambda: np.ones(n) * float(n) + math.sqrt(n))
     for value in (3, 4):
         n[...] = value
         assert_close(jitted(), np.ones(value) * value + math.sqrt(value))
@@ -252,13 +224,7 @@ def test_a_resident_array_is_read_in_each_call(unfused):
 
 def test_plain_arguments_get_the_original(unfused):
     def function():
-        found = S(np.zeros)(3), S(np.sum)([1, 2]), S(float)("1.5"), S(math.fsum)(iter([1, 2]))
-        return repr([*found, S(len)([unfused.xp.ones(2)]), S(type)("Kind", (), {}).__name__])
+        found = np.zeros(3), np.sum([1, 2]), float("1.5"), math.fsum(iter([1, 2]))
+        return repr([*found, len([unfused.xp.ones(2)]), type("Kind", (), {}).__name__])
 
     assert unfused.jit(function)() == function()
-    assert (
-        substitute_for([])
-        is substitute_for(print)
-        is substitute_for(types.SimpleNamespace())
-        is None
-    )

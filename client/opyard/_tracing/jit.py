@@ -149,7 +149,11 @@ class Jitted(Inlined):
         structure = flatten(tree, leaves)
         key = (structure, *map(key_of, leaves))
         known = self._traces.recent.get(key)
-        if known is not None and not known.graph.changes_arrays and known.graph.serves(places):
+        if (
+            known is not None
+            and not known.graph.changes_arrays
+            and known.graph.serves(places, leaves)
+        ):
             return known, leaves, tree
         if known is None:
             # No key of such a leaf is ever kept, so NumPy's callers never come here for one.
@@ -165,7 +169,7 @@ class Jitted(Inlined):
         )
         arguments = Arguments(structure, leaves, places, keeps)
         try:
-            if known is None or not known.graph.serves(places):
+            if known is None or not known.graph.serves(places, leaves):
                 known = self._found(key, arguments)
             return *self._untangled(known, key, arguments), tree
         except NeedsInput as needed:
@@ -191,7 +195,7 @@ class Jitted(Inlined):
     def _found(self, key: tuple[Any, ...], arguments: Arguments) -> BoundGraph:
         """An older trace whose guards this call passes, or else a new trace."""
         sizes = Sizes.of(arguments.structure, key[1:])
-        if (bound := self._traces.serving(sizes, arguments.places)) is None:
+        if (bound := self._traces.serving(sizes, arguments)) is None:
             trace = functools.partial(self._traced, arguments, {})
             bound, fixed_at = self._traces.made(sizes, trace)
             name = getattr(self._function, "__name__", "A jit function")
@@ -218,7 +222,7 @@ class Jitted(Inlined):
                     bases[at], base = (added[id(root)], route), key_of(root)
                 key = (*key, (at, bases[at][0], base, route.key))
             known = self._traces.recent.get(key)
-            if known is None or not known.graph.serves(arguments.places):
+            if known is None or not known.graph.serves(arguments.places, leaves):
                 shapes = [getattr(leaf, "shape", None) for leaf in leaves]
                 graph = self._traced(arguments._replace(leaves=leaves), bases, Lengths(), shapes)
                 known = self._traces.recent.put(key, graph.bound(Binding()))

@@ -6,14 +6,15 @@ Each is a template, which makes the value from one call's outputs.
 import functools
 import types
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.layouts import Layout, layout_of, of_copy
-from opyard._array.symbol import Symbol, is_number, numpy_layout
+from opyard._array.lenses import ONE_WAY
+from opyard._array.symbol import Symbol, View, is_number, lineage, numpy_layout
 from opyard._core.dlpack import imported
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import InvalidCall
@@ -182,6 +183,8 @@ class OutcomeBuilder:
                 if isinstance(value, (list, dict, set, np.generic)) or is_array
                 else _weakly(value)
             )
+        if place and is_array and (view := self._stored_view(value, place)):
+            return view
         key = id(value), is_resident
         if key not in self._shared or (is_array and not place):
             if is_array:
@@ -193,6 +196,38 @@ class OutcomeBuilder:
                 _once(len(self._shared), made) if place or not is_array else made,
             )
         return self._shared[key][1]
+
+    def _stored_view(self, array: Any, place: Place) -> Template | None:
+        """One of the caller's arrays stays a view of it."""
+        context = self._context
+        if isinstance(array, np.ndarray):
+            return _constant(array) if context.outside.has(context.promotion.root(array)) else None
+        if not isinstance(array, Symbol) or is_number(array):
+            return None
+        context.aliases.note_stored(array)
+        root, views = lineage(array)
+        is_callers = id(root) in self._leaves or context.journal.is_old(root)
+        if not (views and is_callers) or any(view.lens is ONE_WAY for view in views):
+            return None
+        base = self._template(context.promotion.original(root), False, place)
+        attributes = [self._attribute(view.args) for view in views]
+
+        def taken(call: Call) -> Any:
+            now = [replace(x, args=args(call)) for x, args in zip(views, attributes, strict=True)]
+            return _numpy_view(now, base(call))
+
+        return taken
+
+    def _attribute(self, given: Any) -> Template:
+        """Of a view. It may hold traced or symbolic integers."""
+        if type(given) is slice:
+            bounds = self._attribute((given.start, given.stop, given.step))
+            return lambda call: slice(*bounds(call))
+        if type(given) in (tuple, list):
+            items = list(map(self._attribute, given))
+            return lambda call: tuple(each(call) for each in items)
+        number = self._template(given, False, None)
+        return (lambda call: int(number(call))) if isinstance(given, Symbol) else number
 
     def _rebuilt(
         self, value: Any, part: Callable[[Any], Template], place: Place | None, *, is_new: bool
@@ -274,6 +309,13 @@ def _instance(kind: Any, named: dict[str, Template], call: Call) -> Any:
 
 def _downloaded(output: Any) -> Any:
     return output if type(output) is np.ndarray else Array.numpy(output)
+
+
+def _numpy_view(views: Sequence[View], array: Any) -> Any:
+    """A resident array takes NumPy's functions too."""
+    for view in views:
+        array = view.of(np.reshape if view.lens.may_copy else view.lens.numpy_view, array)
+    return array
 
 
 def _as_result(array: NDArray) -> Any:

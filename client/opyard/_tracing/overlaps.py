@@ -55,12 +55,12 @@ def _part(array: NDArray, whole: NDArray, shape: tuple[int, ...] | None) -> Part
     sources = []
     for length, stride in zip(array.shape, array.strides, strict=True):
         free = (x for x in moving if x not in sources and stride and not stride % shaped.strides[x])
-        if (at := next(free, None)) is None:
+        if (axis := next(free, None)) is None:
             return None
-        step = stride // shaped.strides[at]
-        stop = key[at] + step * length
-        key[at] = slice(key[at], stop if stop >= 0 else None, step)
-        sources.append(at)
+        step = stride // shaped.strides[axis]
+        stop = key[axis] + step * length
+        key[axis] = slice(key[axis], stop if stop >= 0 else None, step)
+        sources.append(axis)
     part = Part(shape, tuple(key), tuple(map(sorted(sources).index, sources)))
     try:
         return part if _geometry(part.of(whole)) == _geometry(array) else None

@@ -489,6 +489,10 @@ class Trace(Tracer):
         self._lines[node.name] = users_line()
         return node
 
+    def can_read(self, value: Ref) -> bool:
+        """Not if it was computed in a loop or a branch that has ended."""
+        return self._regions[value.node].is_open
+
     def _readable(self, value: Any) -> Any:
         if type(value) is Ref and not (region := self._regions[value.node]).is_open:
             raise InvalidValue(

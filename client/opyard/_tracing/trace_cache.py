@@ -10,11 +10,10 @@ from opyard._core.lengths import LengthSymbol, symbolic
 from opyard._tracing.families import Family, Sizes
 from opyard._tracing.frontend.guards import Guards
 from opyard._tracing.frontend.loops import FROM_THE_SERVER
-from opyard._tracing.frontend.places import Place
 from opyard._tracing.inference import Answers
 from opyard._tracing.inputs import Inputs
 from opyard._tracing.lengths import Lengths
-from opyard._tracing.traced_graph import BoundGraph, TracedGraph
+from opyard._tracing.traced_graph import Arguments, BoundGraph, TracedGraph
 
 MAX_TRACES = 128
 """Of those for recent calls, and again of all that may serve a new one."""
@@ -39,11 +38,11 @@ class TraceCache:
         self._warned: set[str] = set()
         self.inputs = Inputs(self.recent, self._families)
 
-    def serving(self, sizes: Sizes, places: Sequence[Place]) -> BoundGraph | None:
+    def serving(self, sizes: Sizes, arguments: Arguments) -> BoundGraph | None:
         """If none does since something outside has changed, that may become an input."""
         family, newest = self._families.get(sizes.kind), None
         for graph, binding in family.admitting(sizes) if family else ():
-            if graph.serves(places):
+            if graph.serves(arguments.places, arguments.leaves):
                 return graph.bound(binding)
             newest = newest or graph
         if newest is not None:

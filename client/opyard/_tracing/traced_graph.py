@@ -86,6 +86,8 @@ class TracedGraph:
         for at, (base, route) in sorted(bases.items(), reverse=True):
             if base is not None:
                 given[at] = route.take(given[base])
+        arrays = {at: given[at] for at, x in enumerate(leaves) if isinstance(x, Array | np.ndarray)}
+        context.outside.identities.note_inputs(arrays, leaves)
         builder = _called(context, function, arguments, given)
         written = [at for at, ref in first.items() if given[at]._value != ref]
         self._copied_back = {
@@ -110,6 +112,7 @@ class TracedGraph:
         self.changes_arrays = bool(written or captured)
         self.is_outdated = False
         self.guards, self.used_places = context.guards(), context.outside.used
+        self._identities = context.outside.identities.answers
         self.conditions = trace.lengths.conditions()
         self._open_axes = [_open_axes(trace.infer(ref).shape) for ref in trace.inputs]
         self._sent: tuple[str, frozenset[str]] | None = None
@@ -136,8 +139,11 @@ class TracedGraph:
         extra = [each(binding) for each in self._trace.length_nodes.extra_inputs]
         return BoundGraph(self, extra, [binding[each] for each in self.outcome.formulas])
 
-    def serves(self, places: Sequence[Place]) -> bool:
+    def serves(self, places: Sequence[Place], leaves: Sequence[Any]) -> bool:
         """Whether all that it read from outside is as it was."""
+        for first, second, were_same in self._identities if self.places is places else ():
+            if (first(leaves) is second(leaves)) != were_same:
+                return False
         return not self.is_outdated and self.places is places and self.guards.hold()
 
     def require_separate(self, call: Call) -> None:

@@ -57,6 +57,16 @@ class Aliases:
         if (site := self.memory(a).peers.get(self.memory(b))) is not None:
             raise Hazard(site)
 
+    def note_stored(self, array: Symbol) -> None:
+        """It outlives the call, so it must be the very array that a later write would reach."""
+        memory = self.memory(array)
+        for peer, site in memory.peers.items():
+            if peer is not self._frozen and (
+                peer.is_callers or peer.root._backend is not array._backend
+            ):
+                raise Hazard(site)
+        memory.is_callers = True
+
     def note_read(self, array: Symbol) -> None:
         memory = self._memories.get(id(array._family)) if self.stale else None
         if memory and memory.stale_by is not None and not is_scalar(array):

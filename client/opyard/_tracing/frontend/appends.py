@@ -12,6 +12,7 @@ from opyard._core.lengths import hint, is_supposed
 from opyard._core.spec import Spec
 from opyard._tracing.frontend.context import Context, new_variable
 from opyard._tracing.frontend.journal import Attempt, changed_by
+from opyard._tracing.frontend.merging import as_one_scalar
 from opyard._tracing.frontend.places import DEAD, Items, Variable
 from opyard._tracing.frontend.runs import (
     Earlier,
@@ -48,7 +49,7 @@ def copied_into_run(context: Context, site: Hashable, items: Sequence[Any]) -> R
     """The list would have seen a later write to any of these arrays, so there must be none."""
 
     def leaf(value: Any) -> Any:
-        value = context.resolved(value)
+        value = as_one_scalar(context, value)
         value = context.promotion.traced(value) if isinstance(value, np.ndarray) else value
         if isinstance(value, Symbol) and context.trace.spec(value).shape:
             context.aliases.freeze(value, site)
@@ -115,7 +116,8 @@ class Logs:
         return bool(self._logs)
 
     def have_room_for(self, steps: Any) -> bool:
-        return hint(steps) * sum(x.nbytes for x in self._logs.values()) <= _MOST_BYTES_UNCOUNTED
+        nbytes: int = hint(steps) * sum(x.nbytes for x in self._logs.values())
+        return nbytes <= _MOST_BYTES_UNCOUNTED
 
     def begin(self, steps: Any) -> None:
         """With None for `steps`, the loop only counts them."""

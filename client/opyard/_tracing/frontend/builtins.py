@@ -20,7 +20,8 @@ from opyard._tracing.frontend.operators import binary, truth
 from opyard._tracing.frontend.places import UNSET, Variable
 from opyard._tracing.frontend.steps import ENDLESS, Range, Steps, backwards, enumerated, zipped
 from opyard._tracing.frontend.texts import readable
-from opyard._tracing.frontend.values import holds_traced, is_traced
+from opyard._tracing.frontend.values import Either, holds_traced, is_traced
+from opyard._tracing.substitutes.conversions import has_attribute
 
 BUILTINS: dict[Any, Callable[..., Any]] = {}
 
@@ -162,6 +163,8 @@ def _is_python(context: Context, iterable: Any) -> bool:
     is_plain = isinstance(iterable, np.ndarray | list | tuple | range | set | dict)
     if not is_plain or objects.has_runs(context, iterable):
         return False
+    if isinstance(iterable, list | tuple) and Either in map(type, iterable):
+        return False
     return not holds_traced(native.current(context, iterable), or_symbolic=True)
 
 
@@ -215,6 +218,8 @@ BUILTINS |= {max: _extreme(max, ast.Gt(), most), min: _extreme(min, ast.Lt(), le
 
 @_replaces(getattr)
 def _getattr(context: Context, value: Any, name: str, *default: Any) -> Any:
+    if default and isinstance(value, Symbol) and not has_attribute(value, name):
+        return default[0]
     try:
         return objects.get_attribute(context, value, name)
     except AttributeError:

@@ -16,6 +16,7 @@ from opyard._tracing.frontend.builtins import BUILTINS
 from opyard._tracing.frontend.context import Context
 from opyard._tracing.frontend.draws import call_random, is_random
 from opyard._tracing.frontend.exposure import expose, wrapped_by
+from opyard._tracing.frontend.merging import as_one_scalar
 from opyard._tracing.frontend.native import Inlined
 from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items
 from opyard._tracing.frontend.sources import definition_of, is_library, is_ours
@@ -58,6 +59,8 @@ def call(context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner = libraries.owner_of(function)
     if isinstance(owner, list) and function.__name__ == "append" and not context.journal.depth:
         return _container_method(context, function, args, kwargs)  # which may hold an `Either`
+    if function is range:  # which takes Python's ints and NumPy's alike
+        args = tuple(as_one_scalar(context, each) for each in args)
     if function is print:
         return BUILTINS[print](context, *args, **kwargs)
     return decided(context, with_values, function, *args, *kwargs.values())
@@ -163,7 +166,7 @@ def _call_native(
     if not libraries.module_of(function).startswith("numpy"):
         return native.run_library(context, code, args, kwargs)
     try:
-        return native.run(context, code, args, kwargs)
+        return native.run(context, code, args, kwargs, takes_arrays=True)
     except InvalidType:
         # NumPy did not look at the traced argument, as in `np.take(table, ids)`.
         if not (args and isinstance(args[0], np.ndarray) and holds_traced([args, kwargs])):

@@ -23,6 +23,7 @@ from opyard._tracing.frontend.places import Place, Variable, Version
 from opyard._tracing.frontend.promotion import Promotion
 from opyard._tracing.frontend.sources import is_library, is_users_class, is_users_module, package_of
 from opyard._tracing.frontend.values import Either
+from opyard._tracing.frontend.widening import Widened
 from opyard._tracing.lines import users_line
 from opyard._tracing.trace import Observer, Trace
 
@@ -74,6 +75,7 @@ class Context(Observer):
     def __init__(self, trace: Trace, strategies: Mapping[Hashable, Strategy]) -> None:
         self.trace, self.strategies = trace, strategies
         self.journal, self.aliases = Journal(), Aliases()
+        self.widened = Widened()
         self.outside = Outside(self.journal)
         self.promotion = Promotion(trace, self.journal, self.outside, self.aliases)
         self.package: str | None = None

@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from opyard._core.errors import InvalidType
+from opyard._core.errors import Error, InvalidType
 from opyard._tracing.frontend import objects, operators
 from opyard._tracing.frontend.branches import branch, decided
 from opyard._tracing.frontend.context import Context, new_variable
@@ -48,6 +48,10 @@ class Scope:
             except (TypeError, AttributeError) as error:
                 # Python fails too, if it ever comes here. Another path may have set the value.
                 if not isinstance(error, InvalidType) and "NoneType" in str(error):
+                    self.context.raised = error
+                raise
+            except (IndexError, KeyError) as error:
+                if not isinstance(error, Error):  # so it is a list's or a dict's
                     self.context.raised = error
                 raise
 

@@ -12,8 +12,19 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.layouts import layout_of, of_copy
+from opyard._array.lenses import LENSES
 from opyard._array.number import TYPES, Number
-from opyard._array.symbol import Symbol, is_number, is_scalar, numpy_layout, value_of, xp
+from opyard._array.symbol import (
+    Symbol,
+    View,
+    is_number,
+    is_scalar,
+    lineage,
+    numpy_layout,
+    retaken,
+    value_of,
+    xp,
+)
 from opyard._core.dtypes import BOOL, kind_of
 from opyard._core.graph import Ref
 from opyard._core.lengths import Length, Real, is_supposed, may_equal, same
@@ -54,12 +65,16 @@ class Join:
             )
         self._containers.add(id(container))
 
-    def end_path(self) -> bool:
-        """Once every form has given its leaves. Says whether more arrays may now be the same."""
+    def end_path(self, *, is_entry: bool = False) -> bool:
+        """Once every form has given its leaves, which with `is_entry` are a loop's first state.
+        Says whether more arrays may now be the same."""
         count = self._links()
         for slot, memory in self._filled:
-            nearby = {memory, *memory.peers}
-            slot.peers |= {x for x in nearby if self.context.journal.is_old(x.root)}
+            # The site that merged two arrays first is the one that can keep them apart.
+            nearby = {**memory.peers, memory: self.site}
+            old = {x: site for x, site in nearby.items() if self.context.journal.is_old(x.root)}
+            slot.peers = old | slot.peers
+            slot.lasting.update(() if is_entry else old)
             slot.mates |= {other for other, its in self._filled if its in nearby} - {slot}
         is_new = self._links() != count
         self._filled, self._containers = [], set()
@@ -71,11 +86,13 @@ class Join:
     def note_built(self, slot: "_Slot", array: Symbol) -> None:
         self._built[slot] = self.context.aliases.memory(array)
 
-    def link(self) -> None:
-        """Once every form has been built."""
+    def link(self, *, has_stepped: bool = False) -> None:
+        """Once every form has been built. A loop that `has_stepped` has left its first state."""
         for slot, memory in self._built.items():
-            for peer in (*slot.peers, *(self._built[x] for x in slot.mates if x in self._built)):
-                self.context.aliases.link(memory, peer, self.site)
+            mates = {self._built[x]: self.site for x in slot.mates if x in self._built}
+            for peer, site in (slot.peers | mates).items():
+                if not has_stepped or peer in slot.lasting or peer in mates:
+                    self.context.aliases.link(memory, peer, site)
         self._built = {}
 
 
@@ -111,10 +128,18 @@ class _Constant(_Alternative):
 class _Scalar(_Alternative):
     def __init__(self, join: Join, spec: Spec) -> None:
         self._join, self.spec = join, spec
+        self._widened_at: Hashable | None = None
 
     def covers(self, value: Any) -> bool:
-        spec = _scalar_spec(self._join, value)
-        return spec == self.spec or (self._join.is_loop and _fits(value, spec, self.spec))
+        join, spec = self._join, _scalar_spec(self._join, value)
+        if spec == self.spec:
+            self._widened_at = self._widened_at or join.context.widened.site_of(value)
+            return True
+        fits = join.is_loop and _fits(value, spec, self.spec)
+        fits &= join.merges_arrays or self.spec.weak
+        if fits and not self.spec.weak:
+            self._widened_at = join.site
+        return fits
 
     def specs(self) -> list[Spec]:
         return [self.spec]
@@ -123,7 +148,10 @@ class _Scalar(_Alternative):
         return [value]
 
     def built(self, refs: Iterator[Ref]) -> Any:
-        return traced_value(self._join.context, self.spec, next(refs))
+        value = traced_value(self._join.context, self.spec, next(refs))
+        if self._widened_at and self._join.context.trace.has_specs:
+            self._join.context.widened.note(value, self._widened_at)
+        return value
 
 
 class _Slot(_Alternative):
@@ -132,8 +160,10 @@ class _Slot(_Alternative):
     def __init__(self, join: Join, like: Any) -> None:
         self._join, self._spec = join, join.context.trace.spec(like)
         self._layout = self._layout_of(like)
-        self.peers: set[Memory] = set()
-        """The older arrays that it may be."""
+        self.peers: dict[Memory, Hashable] = {}
+        """The older arrays that it may be, each with the site that made that so."""
+        self.lasting: set[Memory] = set()
+        """Those that it may be after a step."""
         self.mates: set[_Slot] = set()
 
     def _layout_of(self, x: Any) -> Any:
@@ -149,7 +179,8 @@ class _Slot(_Alternative):
             return False
         spec = trace.spec(value)
         is_alike = spec.dtype == self._spec.dtype and may_equal(spec.shape, self._spec.shape)
-        may_merge = self._join.merges_arrays or not journal.is_old(value)
+        is_apart = journal.is_old(value) or _fixed_view(self._join, value)
+        may_merge = self._join.merges_arrays or not is_apart
         return is_alike and may_merge and self._layout_of(value) == self._layout
 
     def specs(self) -> list[Spec]:
@@ -168,6 +199,38 @@ class _Slot(_Alternative):
         array._layout = self._layout
         self._join.note_built(self, array)
         return array
+
+
+class _View(_Alternative):
+    """The same fixed view of an older array, which is taken again after the loop or the branch."""
+
+    def __init__(self, join: Join, root: Symbol, views: list[View]) -> None:
+        self._join, self._root, self._views = join, root, views
+
+    def covers(self, value: Any) -> bool:
+        found = _fixed_view(self._join, value)
+        return bool(found and found[0] is self._root and _route(found[1]) == _route(self._views))
+
+    def built(self, refs: Iterator[Ref]) -> Any:
+        return retaken(self._views, self._root)
+
+
+def _fixed_view(join: Join, value: Any) -> tuple[Symbol, list[View]] | None:
+    """Its root and its views, if the join keeps it apart as one."""
+    context = join.context
+    if join.merges_arrays or not context.trace.has_specs or not _is_array(join, value):
+        return None
+    if isinstance(value, np.ndarray):
+        if not context.journal.is_old(context.promotion.root(value)):
+            return None
+        value = context.promotion.traced(value)
+    root, views = lineage(value)
+    are_fixed = all(x.lens in LENSES.values() and not x.is_open for x in views)
+    return (root, views) if views and are_fixed and context.journal.is_old(root) else None
+
+
+def _route(views: Sequence[View]) -> str:
+    return repr([(x.lens, x.args, x.kwargs, x.output) for x in views])
 
 
 class _Record(_Alternative):
@@ -246,6 +309,8 @@ class Form:
         """One that covers every value of that kind."""
         if spec := _scalar_spec(self._join, value):
             return _Scalar(self._join, spec)
+        if view := _fixed_view(self._join, value):
+            return _View(self._join, *view)
         if _is_array(self._join, value):
             return _Slot(self._join, value)
         return _Record(self._join, value) if _is_record(self._join, value) else None

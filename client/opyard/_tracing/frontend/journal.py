@@ -34,6 +34,9 @@ class Attempt:
     """For each place that it has stored to, and that is older than it."""
     after: dict[Place, Any] = field(default_factory=dict)
     """Those of them that it changed, as it left them."""
+    assigned: set[Place] = field(default_factory=set)
+    """Those outside the function that it has assigned to. One that happens to have had that value
+    has changed too, since a later call may find another there."""
     lines: dict[Place, str] = field(default_factory=dict)
     """Where it first stored to each."""
 
@@ -90,6 +93,8 @@ class Journal:
     def store(self, place: Place, value: Any) -> None:
         self.note(place)
         place.set(value)
+        if type(place) is not Items and self.birth(place.holder) == OUTSIDE:
+            self._attempts[-1].assigned.add(place)
 
     def note(self, place: Place) -> None:
         """It is about to change."""
@@ -129,7 +134,7 @@ def changed_by(attempt: Attempt) -> list[Place]:
     def is_unchanged(place: Place) -> bool:
         old, new = attempt.before[place], place.get()
         if not isinstance(place, Items):
-            return old is new
+            return old is new and place not in attempt.assigned
         return len(old) == len(new) and all(map(operator.is_, old, new))
 
     return list(itertools.filterfalse(is_unchanged, attempt.before))

@@ -150,6 +150,10 @@ class Loop:
             rolled.run()
             logs.end(took_every_step=is_counted or not rolled.may_stop_early)
         except Exception as error:
+            if must and error is context.raised:  # in its first step, if it has one
+                begins = going if indices is None else indices.count > 0
+                context.trace.require(context.negation(begins), error.with_traceback(None))
+                return True
             if must or isinstance(error, FROM_THE_SERVER):
                 raise
             self._obstacle = context.located(error)

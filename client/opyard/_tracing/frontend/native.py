@@ -9,13 +9,16 @@ import numpy as np
 
 from opyard._array.symbol import Symbol
 from opyard._core.dtypes import NDArray
+from opyard._core.errors import Error
+from opyard._tracing.frontend.branches import branch
 from opyard._tracing.frontend.context import CONTEXT, Context
 from opyard._tracing.frontend.guards import Snapshot
 from opyard._tracing.frontend.journal import IMMUTABLE, parts_of
 from opyard._tracing.frontend.libraries import CONTAINERS
+from opyard._tracing.frontend.merging import as_array_items
 from opyard._tracing.frontend.places import Attribute
 from opyard._tracing.frontend.steps import Range
-from opyard._tracing.frontend.values import Either, Refusal, holds_traced, undecided
+from opyard._tracing.frontend.values import Either, Refusal, Undecided, holds_traced
 
 
 class Inlined:
@@ -61,7 +64,7 @@ def current(context: Context, value: Any, seen: frozenset[int] = frozenset()) ->
         return context.promotion.current(value)
     if kind is Either:
         if type(value := context.resolved(value)) is Either:
-            raise undecided()
+            raise Undecided(value)
         return current(context, value, seen)
     if kind is Range:
         return value.plain()
@@ -136,10 +139,20 @@ def run(
     args: Sequence[Any],
     kwargs: Mapping[str, Any] = types.MappingProxyType({}),
     written: Sequence[Any] = (),
+    *,
+    takes_arrays: bool = False,
 ) -> Any:
-    """`function(*args, **kwargs)`, which writes to the arrays among `written`."""
+    """`function(*args, **kwargs)`, which writes to the arrays among `written`. With `takes_arrays`,
+    it converts its lists as NumPy does."""
     promotion = context.promotion
-    given, named = [current(context, x) for x in args], current(context, dict(kwargs))
+    args = [as_array_items(context, each) for each in args] if takes_arrays else args
+    try:
+        given, named = [current(context, x) for x in args], current(context, dict(kwargs))
+    except Undecided as undecided:  # as in `np.array([max(x[0], 0), 1])`
+        again = functools.partial(
+            run, context, function, args, kwargs, written, takes_arrays=takes_arrays
+        )
+        return branch(context, undecided.either.flag, again, again)
     is_traced = holds_traced([given, named])
     targets = {
         id(each)
@@ -148,8 +161,15 @@ def run(
     }
     if targets:
         given, named = _promoted(context, [given, named], targets)
-    result = function(*given, **named)
+    try:
+        result = function(*given, **named)
+    except (ArithmeticError, LookupError, ValueError) as error:
+        if not (is_traced or isinstance(error, Error)):
+            context.raised = error  # NumPy fails too, but only if a call comes here
+        raise
     if isinstance(result, Symbol):
+        is_operator = getattr(function, "__module__", None) == "_operator"
+        context.widened.follow(given, result, is_operator=is_operator)
         return promotion.original(result)
     bases = [(at, x) for at, x in enumerate(given) if isinstance(x, np.ndarray)]
     for output, view in _arrays_in(result) if bases else ():

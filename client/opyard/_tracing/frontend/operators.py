@@ -109,6 +109,13 @@ def _is(context: Context, a: Any, b: Any) -> Any:
     twins = list(map(context.promotion.twin_of, (a, b)))
     if all(isinstance(each, Symbol) for each in twins):
         context.aliases.check_identity(*twins)
+    outside = context.outside
+    are_inputs = list(map(outside.identities.is_input, (a, b)))
+    if any(are_inputs) and all(
+        x or outside.has(y) for x, y in zip(are_inputs, (a, b), strict=True)
+    ):
+        is_array = all(isinstance(each, np.ndarray | Symbol) for each in (a, b))
+        return is_array and outside.identities.are_same(a, b)
     return a is b
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from opyard._core.dtypes import NDArray
 from opyard._tracing.frontend.guards import Guards, Snapshot, outline
+from opyard._tracing.frontend.identities import Identities
 from opyard._tracing.frontend.journal import IMMUTABLE, OUTSIDE, Journal
 from opyard._tracing.frontend.places import Element, Entry, Items, Place
 from opyard._tracing.frontend.runs import expanded
@@ -19,6 +20,7 @@ class Outside:
         self._seen: dict[Place, Any] = {}
         self.with_runs: dict[int, list[Any]] = {}
         """By id, the lists that have held a run."""
+        self.identities = Identities()
         self.snapshots: dict[int, Snapshot] = {}
 
     def has(self, value: object) -> bool:

@@ -41,7 +41,11 @@ class Rolled:
         self._first: dict[Place, Any] = {}
         self._forms: dict[Place, Form] = {}
         remembered = context.written_in.get(site, ()) if context.journal.depth else ()
-        self._written = [place for place in remembered if place.holder._born < self._began]
+        self._written = [
+            x
+            for x in remembered
+            if x.holder._born < self._began and context.trace.can_read(x.get())
+        ]
         self._stale_before = len(context.aliases.stale)
         self._add_places({self._going: Form(self._join)})
         for _ in range(_MOST_TRIALS):
@@ -107,7 +111,7 @@ class Rolled:
             leaves = [self._indices.start] if self._indices else []
             leaves += [contents_of(context, place) for place in self._written]
             leaves += [x for at, form in self._forms.items() for x in form.leaves(self._first[at])]
-            self._join.end_path()
+            self._join.end_path(is_entry=True)
             pairs = zip(leaves, self._specs, strict=True)
             return [self._as_it_is(conformed(context, leaf, spec)) for leaf, spec in pairs]
 
@@ -139,7 +143,7 @@ class Rolled:
         self._add_places(new)
         return is_settled and not any(form.specs() for form in new.values())
 
-    def _enter(self, refs: Iterator[Ref]) -> Any:
+    def _enter(self, refs: Iterator[Ref], *, has_stepped: bool = False) -> Any:
         """Give each place its part of a state, and give the index."""
         context = self._context
         index = traced_value(context, INTEGER, next(refs)) if self._indices else None
@@ -147,7 +151,7 @@ class Rolled:
             context.journal.store(contents, next(refs))
         for place, form in self._forms.items():
             store_joined(context, place, form.built(refs))
-        self._join.link()
+        self._join.link(has_stepped=has_stepped)
         return index
 
     def _leave(self, index: Any) -> bool:
@@ -173,7 +177,8 @@ class Rolled:
         else:
             regions["condition"] = self._condition()
             refs = trace.control("while_loop", self._operands, regions, specs, **given)
-        self._enter(iter(refs))
+        count = 0 if indices is None or indices.is_traced else indices.count
+        self._enter(iter(refs), has_stepped=count > 0)
 
     def _condition(self) -> Region:
         context, trace, indices = self._context, self._context.trace, self._indices

@@ -26,14 +26,16 @@ class Either:
         return any(x.may_be(value) if type(x) is Either else x is value for x in sides)
 
     def __bool__(self) -> NoReturn:
-        raise undecided()
+        raise Undecided(self)
 
 
-def undecided() -> Refusal:
-    return Refusal(
-        "The type, the shape or the identity of a value here depends on data. Give it the same "
-        "kind of value on every path, and before the loop that sets it."
-    )
+class Undecided(Refusal):
+    def __init__(self, either: Either) -> None:
+        super().__init__(
+            "The type, the shape or the identity of a value here depends on data. Give it the same "
+            "kind of value on every path, and before the loop that sets it."
+        )
+        self.either = either
 
 
 def is_traced(value: Any) -> bool:

@@ -34,6 +34,4 @@ def substitute_for(function: Any) -> Callable[..., Any] | None:
     owner = function.__self__ if kind is types.BuiltinMethodType else None
     if kind is np.ufunc or type(owner) is np.ufunc:
         return functools.partial(numpy_calls.call_ufunc, function)
-    if type(owner) is np.ndarray and function.__name__ in numpy_calls.COPYING_METHODS:
-        return functools.partial(numpy_calls.call_method, function)
     return None

@@ -63,7 +63,7 @@ def _complex(original: Function, real: Any = 0, imag: Any = None) -> Any:
     return complex_of(as_number(real), as_number(imag))
 
 
-@substitutes(bool, operator.truth, when=any_traced)
+@substitutes(operator.truth, when=any_traced)
 def _bool(_: Function, x: Any, /) -> Any:
     if not is_data(x):
         return bool(x) if type(x) is Length else of_lengths(bool, x)
@@ -105,13 +105,6 @@ def _round(_: Function, number: Any, ndigits: Any = None) -> Any:
 @substitutes(divmod, when=any_traced)
 def _divmod(_: Function, a: Any, b: Any, /) -> Any:
     return a // b, a % b
-
-
-@substitutes(len, when=any_traced)
-def _len(_: Function, x: Any, /) -> Any:
-    if has_spec(x) or is_number(x):
-        len(sample_of(x))
-    return x.shape[0]
 
 
 def _item(_: Function, x: Array, *index: Any) -> Any:
@@ -169,8 +162,8 @@ def _names_array(kinds: Any) -> bool:
     return kinds is Array or any(map(_names_array, inner))
 
 
-@substitutes(hasattr, when=_is_first_traced)
-def _hasattr(_: Function, x: Any, name: str, /) -> bool:
+def has_attribute(x: Any, name: str) -> bool:
+    """A traced number has only those of Python's own."""
     if has_spec(x) or is_number(x):
         is_ours = not is_number(x) and not is_scalar(x) and hasattr(type(x), name)
         return is_ours or hasattr(_stand_in(x), name)

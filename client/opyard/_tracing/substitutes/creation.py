@@ -11,7 +11,7 @@ from opyard._array.keys import has_spec
 from opyard._array.number import converted, type_of
 from opyard._array.symbol import as_variable, is_number, is_scalar, xp
 from opyard._core.dtypes import FLOAT64, NAMES
-from opyard._core.errors import InvalidType, InvalidValue
+from opyard._core.errors import InvalidValue
 from opyard._core.lengths import most
 from opyard._tracing.substitutes.table import Function, substitutes
 from opyard._tracing.substitutes.values import (
@@ -117,18 +117,10 @@ def _fromiter(original: Function, iter: Any, dtype: Any, count: Any = -1, **opti
     return result
 
 
-@substitutes(np.zeros, np.ones, np.empty)
+@substitutes(np.zeros, np.ones)
 def _filled(original: Function, shape: Any, dtype: Any = None, order: str = "C", **_: Any) -> Any:
-    """A server's memory may hold what others computed, so `empty` gives zeros too."""
     fill = xp.ones if original is np.ones else xp.zeros
     return _ordered(fill(as_shape(shape), np.dtype(dtype)), order)
-
-
-@substitutes(np.ndarray)
-def _ndarray(_: Function, shape: Any, dtype: Any = float, *memory: Any, **options: Any) -> Any:
-    if memory or options.keys() - {"order"}:
-        raise InvalidType("In a trace, np.ndarray takes only a shape, a dtype and an order.")
-    return _filled(np.empty, shape, dtype, **options)
 
 
 @substitutes(np.full)

@@ -11,13 +11,6 @@ from opyard._core.lengths import Length, Real
 from opyard._tracing.substitutes.table import Function
 from opyard._tracing.substitutes.values import as_number, sample_of
 
-COPYING_METHODS = frozenset({"dot", "take", "clip", "repeat", "searchsorted", "compress"})
-"""Of a NumPy array. They neither write to it nor give a view, so a traced copy can stand for it."""
-_COPYING = frozenset(
-    {np.take, np.roll, np.repeat, np.tile, np.pad, np.tril, np.triu, np.full_like}
-    | {np.zeros_like, np.ones_like, np.empty_like}
-)
-"""The same, of the functions that dispatch on too few of their arguments."""
 _OF_SEVERAL = frozenset(
     {np.concatenate, np.stack, np.vstack, np.hstack, np.dstack, np.column_stack}
     | {np.linalg.multi_dot, np.ravel_multi_index, np.histogramdd, np.select}
@@ -42,9 +35,7 @@ def call_numpy(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if function in _OF_SEVERAL:
         given = [type(x)(map(_as_operand, x)) if is_traced_list(x) else x for x in args]
         return function(*given, **kwargs)
-    first, *others = args
-    is_copied = function in _COPYING and not isinstance(first, Symbol)
-    first = stacked(first) if is_copied else _as_operand(first)
+    first, others = _as_operand(args[0]), list(args[1:])
     if function not in _OF_NESTED:
         others = [x if not is_traced_list(x) or _may_be_a_shape(x) else stacked(x) for x in others]
     if any(map(is_traced_list, [*others, *kwargs.values()])):
@@ -70,9 +61,3 @@ def _gives_floats(ufunc: Any, operands: Any) -> bool:
         len(kinds) == ufunc.nin
         and ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout))[-1].kind in "fc"
     )
-
-
-def call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not holds([*args, *kwargs.values()], Symbol):
-        return method(*args, **kwargs)
-    return getattr(stacked(method.__self__), method.__name__)(*map(_as_operand, args), **kwargs)
