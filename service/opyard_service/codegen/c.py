@@ -35,6 +35,8 @@ _EPILOGUE = scalars.headers("nest.h", "epilogue.h")
 _TILES = scalars.headers("tiles.h")
 _PIECES = scalars.headers("pieces.h")
 _PIECE_BYTES, _AHEAD_BYTES = 512, 4096
+_JAMMED_LINES = 8
+_MOST_JAMMED = 8  # statements
 _WIDE_TYPES = ("double", "int64_t", "uint64_t")
 _SLOT_BYTES = 8
 
@@ -282,16 +284,45 @@ class _Across(_Renderer):
     def _sweep(self, sweep: Sweep) -> Iterator[str]:
         for ctype, name, start in self._scans(sweep):
             yield f"{ctype} {name}[SLOTS]; EACH(i, count) {name}[i] = {start};"
+        is_jammed = self._is_jammed(sweep)
         lines = [
             "locate(position, line_loops(g), g->line_depth, OPERANDS, at);",
-            *self._line(sweep),
+            *self._line(sweep, in_pieces=not is_jammed),
         ]
-        lines = braced("for (int64_t position = first; position < end; position++)", lines)
+        lines = [
+            "int64_t position = first;",
+            *(self._jammed(sweep) if is_jammed else ()),
+            *braced("for (; position < end; position++)", lines),
+        ]
         lines = self._summed(sweep, lines, None, "SLOTS", "EACH(j, count)")
         steps = "TILE" if self._form.turned else "LONG"
         bound = f"const int64_t end = least(first + {steps}, bottom);"
         head = f"for (int64_t first = top; first < bottom; first += {steps})"
         yield from braced(head, [bound, *self._in_tiles(sweep, lines)])
+
+    def _is_jammed(self, sweep: Sweep) -> bool:
+        """Whether it takes several lines at once, which memory gives faster than it gives one. Each
+        lane still has its elements in order. Only a plain fold of doubles was found to gain."""
+        nest = self._nest
+        only_folds = not (sweep.stores or nest.scans or nest.counts)
+        is_of_doubles = [nest.operands[at].dtype for at in self._form.fetched] == ["float64"]
+        return only_folds and is_of_doubles and len(sweep.body) <= _MOST_JAMMED
+
+    def _jammed(self, sweep: Sweep) -> list[str]:
+        each = f"for (int line = 0; line < {_JAMMED_LINES}; line++)"
+        uniform, body = self._lane(sweep, in_line=True)
+        own = "const int64_t *const at = lines[line], position = jammed + line;"
+        lane = ["#pragma GCC unroll 8", *braced(each, [own, *self._statements(uniform), *body])]
+        lines = [
+            "const int64_t jammed = position;",
+            f"int64_t lines[{_JAMMED_LINES}][OPERANDS];",
+            f"{each} locate(jammed + line, line_loops(g), g->line_depth, OPERANDS, lines[line]);",
+            self._pragma(sweep.body),
+            *braced("for (int64_t i = 0; i < count; i++)", lane),
+        ]
+        return braced(
+            f"for (; position + {_JAMMED_LINES} <= end; position += {_JAMMED_LINES})", lines
+        )
 
     def _in_tiles(self, sweep: Sweep, lines: Iterable[str]) -> Iterator[str]:
         def sides(operands: Iterable[int]) -> Iterator[tuple[str, str, str]]:
@@ -305,7 +336,8 @@ class _Across(_Renderer):
         for tile, memory, size in sides(store.operand for store in sweep.stores):
             yield f"turn({memory}, {tile}, end - first, count, {size});"
 
-    def _line(self, sweep: Sweep, *, in_line: bool = True) -> Iterator[str]:
+    def _lane(self, sweep: Sweep, *, in_line: bool) -> tuple[list[int], list[str]]:
+        """The statements that all lanes of a line share, and the code for one lane."""
         statements = self._nest.statements
         varying = [index for index in sweep.body if not self._is_uniform[index]]
         uniform = [index for index in sweep.body if self._is_uniform[index]]
@@ -316,8 +348,13 @@ class _Across(_Renderer):
             *(_spelled(line, "i") for index in sweep.folds for line in self._folds[index].step),
             *(self._store(store, in_line=in_line) for store in sweep.stores),
         ]
-        in_pieces = self._form.fetched or self._form.streamed
+        return uniform, body
+
+    def _line(self, sweep: Sweep, *, in_line: bool = True, in_pieces: bool = True) -> Iterator[str]:
+        uniform, body = self._lane(sweep, in_line=in_line)
+        in_pieces &= bool(self._form.fetched or self._form.streamed)
         lanes = "int64_t i = from; i < to" if in_pieces else "int64_t i = 0; i < count"
+        varying = (index for index in sweep.body if index not in uniform)
         loop = [self._pragma(varying), *braced(f"for ({lanes}; i++)", body)]
         once = list(self._statements(uniform, in_line=in_line))
         yield from self._in_pieces(sweep, once, loop) if in_pieces else (*once, *loop)
