@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from opyard._core.lengths import same
+from opyard._core.lengths import is_symbolic, same
 from opyard_service.codegen import scalars
 from opyard_service.codegen.accumulators import Accumulator, accumulator
 from opyard_service.codegen.geometry import Loop
@@ -26,6 +26,8 @@ from opyard_service.codegen.schedule import Schedule, Sweep, schedule
 _LANES = 16
 _WIDTH = 1024
 """The most rows that are folded side by side."""
+_JAMMED_LINES = 8
+_MOST_JAMMED = 8  # statements
 
 
 class Variable(NamedTuple):
@@ -116,14 +118,32 @@ class _Inline:
             return [self._simd(indices), *braced("for (int64_t j = 0; j < count; j++)", body)]
 
         steps = [_in_lane(line, "j") for fold in folds.values() for line in fold.step]
+        shared = [each for each in indices if not self._moves[each]]
+        moving = [each for each in indices if self._moves[each]]
         line = [
-            *self._statements(each for each in indices if not self._moves[each]),
-            *lanes(
-                [each for each in indices if self._moves[each]],
-                self._position(),
-                [*steps, *map(self._store, sweep.stores)],
-            ),
+            *self._statements(shared),
+            *lanes(moving, self._position(), [*steps, *map(self._store, sweep.stores)]),
         ]
+        down = self._within(range(self._outer, len(self._loops)), line)
+        if self._is_jammed(sweep):
+            i, count = f"i{self._outer}", self._extents[-1]
+            types = {x: scalars.value_type(statements[x].dtype) for x in shared}
+            each, own = (
+                f"for (int line = 0; line < {_JAMMED_LINES}; line++)",
+                f"const int64_t {i} = top + line;",
+            )
+            held = [own, *self._statements(shared), *(f"line{x}[line] = v{x};" for x in shared)]
+            recalled = (f"const {ctype} v{x} = line{x}[line];" for x, ctype in types.items())
+            several = braced(each, [own, *recalled, *self._statements(moving), *steps])
+            jammed = [
+                *(f"{ctype} line{x}[{_JAMMED_LINES}];" for x, ctype in types.items()),
+                *braced(each, held),
+                self._simd(moving),
+                *lanes((), ["#pragma GCC unroll 8", *several], ())[1:],
+            ]
+            head = f"for (; top + {_JAMMED_LINES} <= {count}; top += {_JAMMED_LINES})"
+            rest = braced(f"for (int64_t {i} = top; {i} < {count}; {i}++)", line)
+            down = ["int64_t top = 0;", *braced(head, jammed), *rest]
         results = (
             scalars.declare(index, statements[index].dtype, _in_lane(fold.result, "j"))
             for index, fold in folds.items()
@@ -132,11 +152,19 @@ class _Inline:
             f"const int64_t count = least({self._extents[at]} - first, {_WIDTH});",
             *(f"{ctype} {name}[{_WIDTH}];" for name, (ctype, _) in fields.items()),
             *lanes((), (), (f"{name}[j] = {start};" for name, (_, start) in fields.items())),
-            *self._within(range(self._outer, len(self._loops)), line),
+            *down,
             *lanes([*sweep.before, *ordered.after], results, map(self._store, ordered.stores)),
         ]
         head = f"for (int64_t first = 0; first < {self._extents[at]}; first += {_WIDTH})"
         return braced(head, block)
+
+    def _is_jammed(self, sweep: Sweep) -> bool:
+        """Whether a short fold takes several lines at once, and so stores its totals less often."""
+        only_folds = not (sweep.stores or self._nest.counts) and len(sweep.body) <= _MOST_JAMMED
+        row = self._geometry.row
+        return (
+            only_folds and len(row) == 1 and not _is_short(row[0]) and is_symbolic(self._geometry)
+        )
 
     def _position(self) -> list[str]:
         """Declares an element's place in its row, if a fold needs it."""
