@@ -11,11 +11,12 @@ pytestmark = [pytest.mark.heavy, pytest.mark.cpu]
 
 INITIALISER = "import numpy as np\ndef make(n): return np.arange(n) / n, np.ones(n)"
 SCALE = "def kernel(factor, x, y):\n    y[1:] += factor * x[1:]\n    return x.sum(), x * 2"
-IS_TRACED = "type(x).__module__ != 'numpy'"
+UNREPEATABLE = "import numpy as np\nOFFSETS = np.random.default_rng().random(100)\n"
+"""Each side imports its program in a process of its own."""
 PROGRAMS = {
     "right": SCALE,
-    "wrong_result": f"def kernel(factor, x, y): return x + ({IS_TRACED})",
-    "wrong_write": f"def kernel(factor, x, y): y += {IS_TRACED}",
+    "wrong_result": UNREPEATABLE + "def kernel(factor, x, y): return x + OFFSETS",
+    "wrong_write": UNREPEATABLE + "def kernel(factor, x, y): y += OFFSETS",
     "endless": "def kernel(factor, x, y):\n    while True: pass",
     "not_chosen": SCALE,
 }
@@ -34,6 +35,7 @@ def write_suite(root):
             "parameters": {"S": {"n": 100, "factor": 1.5}},
             "init": {"func_name": "make", "input_args": ["n"], "output_args": ["x", "y"]},
             "input_args": ["factor", "x", "y"],
+            "output_args": ["y"],
         }
         (root / f"bench_info/{name}.json").write_text(json.dumps({"benchmark": description}))
 
