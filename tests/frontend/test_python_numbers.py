@@ -24,6 +24,7 @@ UNARY = {
     "imag": lambda x: x.imag,
     "conjugate": lambda x: x.conjugate(),
     "is_integer": lambda x: (x * 1.0).is_integer(),
+    "bits": lambda x: x.bit_length() * 100 + x.bit_count(),
     "tenths": lambda x: round(x, 1),
     "tens": lambda x: round(x, -1),
 }

@@ -57,7 +57,8 @@ class World:
 
     def call(self):
         try:
-            return self.main(*self.arguments)
+            with np.errstate(divide="ignore"):
+                return self.main(*self.arguments)
         except (*FAILURES, opyard.Error) as error:
             return error
 

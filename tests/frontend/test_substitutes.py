@@ -99,6 +99,7 @@ CALLS = [
     lambda x, k, t: (np.linalg.norm([t, x[0]]), np.where([t > 0, False], [t, 1], 0)),
     lambda x, k, t: (np.take(TABLE, k[:3]), TABLE.take(k[0]), M.dot(x[:3])),
     lambda x, k, t: (np.full_like(M, t), x[[k[0], k[1]]], np.reshape(x, (k[0] - 1, 2))),
+    lambda x, k, t: (np.repeat([1, 2], k[0]), np.interp(t, [0, x[2]], [1, x[1]])),
 ]
 
 

@@ -4,8 +4,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from opyard._array.array import Array
-from opyard._array.symbol import RECORDING, Backend, Tracer, is_number, spec_of
+from opyard._array.symbol import RECORDING, Backend, Tracer, is_number, spec_of, xp
 from opyard._core.dtypes import kind_of
 from opyard._core.errors import InvalidType, OutOfRange
 from opyard._core.lengths import is_supposed
@@ -197,6 +199,19 @@ class Number(Array):
             _result_type(round, self)
             return converted("round", self)
         return _recorded("python_round", [self], _result_type(round, self, digits), digits=digits)
+
+    def bit_length(self) -> "Number":
+        _result_type(operator.methodcaller("bit_length"), self)
+        powers = xp.bitwise_left_shift(1, xp.arange(64, dtype="uint64"))
+        return converted("item", xp.sum(self._magnitude() >= powers))
+
+    def bit_count(self) -> "Number":
+        _result_type(operator.methodcaller("bit_count"), self)
+        return converted("item", np.bitwise_count(self._magnitude()))
+
+    def _magnitude(self) -> Any:
+        """As a uint64, which holds that of the least int64 too."""
+        return xp.astype(xp.abs(+self), "uint64")
 
     def __copy__(self, _: object = None) -> Any:
         return self

@@ -134,7 +134,8 @@ def _interp(
     y = np.where(np.isnan(y), np.where((y0 == y1) & (x == x), y0, slope * (x - x1) + y1), y)
     y = np.where(x == x0, y0, y)
     y = np.where(x < places[0], values[0] if left is None else left, y)
-    return cast(np.where(x > places[-1], values[-1] if right is None else right, y), values.dtype)
+    y = cast(np.where(x > places[-1], values[-1] if right is None else right, y), values.dtype)
+    return y if x.ndim else y[()]
 
 
 @implements(np.convolve)

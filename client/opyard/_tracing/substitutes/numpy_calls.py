@@ -35,7 +35,8 @@ def call_numpy(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if function in _OF_SEVERAL:
         given = [type(x)(map(_as_operand, x)) if is_traced_list(x) else x for x in args]
         return function(*given, **kwargs)
-    first, others = _as_operand(args[0]), list(args[1:])
+    first, *others = args
+    first = stacked(first) if isinstance(first, list | tuple) else first
     if function not in _OF_NESTED:
         others = [x if not is_traced_list(x) or _may_be_a_shape(x) else stacked(x) for x in others]
     if any(map(is_traced_list, [*others, *kwargs.values()])):
