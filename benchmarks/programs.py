@@ -118,7 +118,9 @@ def _in_numba(program: Program, arguments: list[Any], expected: Effects, form: s
         return None
     function.enable_caching()
     given = _fresh(arguments, expected.written, _copy)
-    return _checked_and_timed(program, function, arguments, given, expected, _copy)
+    return _checked_and_timed(
+        program, function, arguments, given, expected, _copy, is_rewritten=True
+    )
 
 
 def _checked_and_timed(
@@ -128,9 +130,13 @@ def _checked_and_timed(
     given: list[Any],
     expected: Effects,
     place: Callable[[np.ndarray], Any],
+    is_rewritten: bool = False,
 ) -> Timing:
-    """`given` are the first call's arguments, and `place` makes a fresh one for a later call."""
+    """`given` are the first call's arguments, and `place` makes a fresh one for a later call. A
+    form that `is_rewritten` need not return what it has written in place."""
     first, results = _first_call(function, given)
+    if is_rewritten and expected.written and not results:
+        expected = expected._replace(results=[])
     if len(results) != len(expected.results):
         raise Failure(f"wrong: it gives {len(results)} results, not {len(expected.results)}")
     for at, pair in enumerate(zip(expected.results, results, strict=True)):
