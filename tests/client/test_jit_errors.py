@@ -1,5 +1,6 @@
 """What goes wrong in a traced function says where, and what to do."""
 
+import heapq
 import inspect
 import itertools
 import queue
@@ -74,7 +75,7 @@ def test_an_error_names_the_users_line(yard, function, error, fuse):
         (lambda x, ids: x[: x[0, 0]], "pass an int"),
         (lambda x, ids: range(ids[0]), "np.arange"),
         (lambda x, ids: {1: x}[ids[0]], "Use an array"),
-        (lambda x, ids: sorted(x[0]), "np.sort"),
+        (lambda x, ids: heapq.nsmallest(2, x[0]), "np.sort"),
         (lambda x, ids: scipy.linalg.toeplitz(x[0]), "outside the function"),
         (lambda x, ids: x + time.time(), "pass its result"),
         (lambda x, ids: x + next(COUNTER), "pass them as arguments"),

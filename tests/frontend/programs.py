@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -265,6 +266,76 @@ def filtered(x, a):
 
 
 @program
+def slices_and_sorts_of_a_history(x, a):
+    kept = []
+    for value in x:
+        if value > -1:
+            kept.append(value)
+    backwards = list(kept)
+    backwards.reverse()
+    return kept[::-1], kept[-3:], backwards, sorted(kept), sorted(x[:4], key=abs, reverse=True)
+
+
+@program
+def history_made_in_the_first_step(x, a):
+    history = collections.defaultdict(list)
+    for _ in range(1000):
+        x = x * 0.9
+        history["size"].append(abs(x).sum())
+        message = f"size {abs(x).sum():.2f}" + "."
+        print(message, end="")
+        if abs(x).sum() < 0.1:
+            break
+    return dict(history)
+
+
+@program
+def adaptive_steps(x, a):
+    t, h, times = 0.0, 0.1, [0.0]
+    while t < 3:
+        h = min(h, 3 - t)
+        if h < 0.5 + abs(x[0]):
+            t += h
+            times.append(t)
+        h = min(h * 1.5, abs(x[0]) + 0.4)
+    return np.array(times)
+
+
+@program
+def grids_of_indices(x, a):
+    out = np.zeros((12, 12))
+    for i, j in itertools.product(range(1, 11), range(2, 12, 2)):
+        out[i, j] = a[i - 1 : i + 2, j].max()
+    for index in np.ndindex(a.shape):
+        out[index] += 1
+    for (i, _), value in np.ndenumerate(a):
+        out[i, 0] += value
+    out.flat[::13] = x
+    return out
+
+
+@program
+def taylor_series(x, a):
+    total, factorial = np.ones(12), 1
+    for k in range(1, 25):
+        factorial *= k
+        total += x**k / factorial
+    return total
+
+
+@program
+def metropolis(x, a):
+    rng, position, chain = np.random.default_rng(5), x[0], []
+    for _ in range(300):
+        for _ in range(10):
+            proposal = rng.normal(position, 0.5)
+            if np.log(rng.random()) < (position**2 - proposal**2) / 2:
+                position = proposal
+        chain.append(position + rng.choice(x))
+    return np.array(chain), rng.integers(100)
+
+
+@program
 def endless(x, a):
     for steps in itertools.count(1):
         x = x * 0.7
@@ -322,6 +393,27 @@ def objects(x, a):
         body += spring(body)
         body.position += body.speed
     return body.position, body.energy
+
+
+@program
+def pairs_of_objects(x, a):
+    bodies = [Body(a[i].copy(), np.zeros(12)) for i in range(3)]
+    for _ in range(20):
+        for first, second in itertools.combinations(bodies, 2):
+            first.speed += (second.position - first.position) / 50
+    moved = dataclasses.replace(bodies[0], position=x)
+    return moved.speed, copy.copy(bodies[1]).speed
+
+
+@program
+def a_generator_sees_writes(x, a):
+    total = np.zeros(12)
+
+    def sums():
+        for _ in range(3):
+            yield total.sum()
+
+    return [(value + 0, np.add(total, x, out=total)[0]) for value in sums()]
 
 
 @program

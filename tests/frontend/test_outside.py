@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import linecache
 import random
 import traceback
@@ -9,6 +10,8 @@ import types
 
 import numpy as np
 import pytest
+import scipy.sparse
+import scipy.stats
 
 import opyard
 from frontend.test_programs import assert_like
@@ -132,6 +135,65 @@ def test_functions_and_objects_may_be_arguments(unfused):
     for f in (np.sin, helper, Layer(X).forward, lambda x: x if x[0] > 5 else -x):
         options.rate += 1
         assert_like(function(f, options, X), f(X) * options.rate)
+
+
+class Settings(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+
+def test_other_holders_of_state_are_followed(unfused):
+    def world():
+        settings, chain = Settings(t=0), collections.ChainMap({"a": 1.0})
+        matrix, order = scipy.sparse.csr_array(np.eye(2)), [0, 1, 2, 3]
+        table = functools.cache(lambda: np.zeros(2))
+
+        def function(x):
+            settings.t += 1
+            random.Random(1).shuffle(order)
+            total = table()
+            total += x
+            return total * chain["a"] + matrix.toarray() @ x + order[0] + settings.t
+
+        def change():
+            chain["a"] += 1
+            matrix.data *= 2
+
+        return function, change
+
+    (ours, change_ours), (theirs, change_theirs) = world(), world()
+    jitted = unfused.jit(ours)
+    for _ in range(4):
+        assert_like(jitted(X), theirs(X))
+        change_ours(), change_theirs()
+
+
+def test_a_float_argument_is_fixed_where_a_library_needs_it(unfused):
+    def interval(x, level):
+        return x * scipy.stats.norm.ppf(level)
+
+    jitted = unfused.jit(interval)
+    for level in (0.9, 0.95, 0.9):
+        assert_like(jitted(X, level), interval(X, level))
+
+
+def test_what_would_be_drawn_only_once_is_fresh_or_refused(unfused):
+    made = unfused.jit(lambda x: x + np.random.Generator(np.random.PCG64()).random())
+    assert made(X)[0] != made(X)[0]
+    steps = (n for n in range(9))
+    for frozen in (scipy.stats.norm.rvs, steps.__next__):
+        with pytest.raises(TypeError, match=r"test_outside.py:\d+: .*on each call"):
+            unfused.jit(lambda x, frozen=frozen: x + frozen())(X)
+
+
+def test_seeding_numpy_in_the_function_lasts(unfused):
+    def seeded(x):
+        np.random.seed(2)
+        return x + np.random.rand(2)
+
+    jitted, found = unfused.jit(seeded), []
+    for function in (seeded, jitted, jitted):
+        found.append([*function(X), np.random.rand()])
+    assert found[0] == found[1] == found[2]
 
 
 def test_a_failed_call_stores_nothing(unfused):

@@ -55,10 +55,18 @@ def _operator(op: str, *, reflected: bool = False) -> Callable[..., Any]:
             if op not in ("equal", "not_equal"):
                 return NotImplemented
             return with_layout(_Uniform(self, op == "not_equal"), np.isnan, (self,), {})
+        if others and type(others[0]) is int:
+            others = (_beside(self, op, others[0]),)
         operands = (*others, self) if reflected else (self, *others)
         return with_layout(apply(op, *operands), ufunc, operands, {})
 
     return method
+
+
+def _beside(array: "Array", op: str, number: int) -> float:
+    """NumPy takes an int of any size where it computes in floats."""
+    is_small = -(2**63) <= number < 2**64
+    return number if is_small or (op != "divide" and array.dtype.kind in "biu") else float(number)
 
 
 def _in_place(op: str) -> Callable[..., Any]:
@@ -66,6 +74,7 @@ def _in_place(op: str) -> Callable[..., Any]:
         is_captured = self._backend is not (RECORDING.get() or self._backend)
         if not is_captured and is_scalar(self):
             return NotImplemented  # so `+=` makes a new one
+        other = _beside(self, op, other) if type(other) is int else other
         with writing(self):
             return store(apply(op, self, other), self, op, fixed_axes=None if op == "matmul" else 0)
 

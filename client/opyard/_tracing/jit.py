@@ -24,7 +24,7 @@ from opyard._tracing.frontend.loops import FROM_THE_SERVER
 from opyard._tracing.frontend.native import Evaluated, Inlined
 from opyard._tracing.inputs import InputsChanged
 from opyard._tracing.instances import PerInstance
-from opyard._tracing.keys import key_of
+from opyard._tracing.keys import Fixed, key_of
 from opyard._tracing.lengths import Lengths
 from opyard._tracing.micro_batches import MicroBatches
 from opyard._tracing.outcomes import Call
@@ -133,6 +133,15 @@ class Jitted(Inlined):
                 # It may be a captured array, and a new trace finds the one that is in its place.
                 bound.graph.is_outdated = True
                 raise
+            except OverflowError:
+                if not bound.graph.unrollable:
+                    raise
+                # Python's own ints have no limit, and a call that fails has done nothing.
+                bound.graph.is_outdated, self._traces.unrolled = (
+                    True,
+                    [*self._traces.unrolled, *bound.graph.unrollable],
+                )
+                continue
             except Outdated as outdated:
                 bound.graph.is_outdated = True
                 self._traces.answers.clear()
@@ -147,6 +156,8 @@ class Jitted(Inlined):
         places, leaves = self._traces.inputs.places, list[Any]()
         tree = args, kwargs, tuple([place.get() for place in places])
         structure = flatten(tree, leaves)
+        if self._traces.fixes_floats:
+            leaves = [Fixed(each) if type(each) is float else each for each in leaves]
         key = (structure, *map(key_of, leaves))
         known = self._traces.recent.get(key)
         if (
@@ -177,9 +188,13 @@ class Jitted(Inlined):
         except InputsChanged:
             pass
         except Exception as error:
-            if isinstance(error, FROM_THE_SERVER) or not self._traces.inputs.has_optional:
+            # The function may need the values of some inputs.
+            if not isinstance(error, FROM_THE_SERVER) and self._traces.inputs.has_optional:
+                with self._traces.inputs.without_optional():
+                    return self._prepared(args, kwargs)
+            if not isinstance(error, TypeError) or float not in map(type, leaves):
                 raise
-            with self._traces.inputs.without_optional():  # the function may need their values
+            with self._traces.fixing_floats():
                 return self._prepared(args, kwargs)
         return self._prepared(args, kwargs)
 
@@ -240,6 +255,7 @@ class Jitted(Inlined):
             self._function,
             lambda: Trace(self._caller, self._traces.answers, lengths),
             lambda context: TracedGraph(context, self._function, arguments, bases, sizes),
+            self._traces.unrolled,
         )
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Hashable]:

@@ -22,6 +22,13 @@ _BY_VALUE = (bool, int, str, bytes, range, type(None), np.dtype, type, enum.Enum
 _BY_IDENTITY = (types.SimpleNamespace, types.ModuleType, functools.partial, *GENERATORS)
 
 
+class Fixed:
+    """A float argument whose value the function needs."""
+
+    def __init__(self, value: float) -> None:
+        self.value = value
+
+
 class _Identity:
     """It keeps nothing alive, and equals no other once its object has gone."""
 
@@ -49,6 +56,8 @@ def key_of(leaf: Any) -> Any:
         return type(leaf), leaf.shape, leaf.dtype
     if type(leaf) in RUN_TIME_NUMBERS:
         return type(leaf)
+    if type(leaf) is Fixed:
+        return Fixed, leaf.value.hex()
     if isinstance(leaf, _BY_VALUE):
         return type(leaf), leaf
     if type(leaf) is types.MethodType:

@@ -21,10 +21,12 @@ from opyard._core.errors import InvalidCall
 from opyard._core.lengths import Length, Real, is_supposed, plain
 from opyard._tracing.frontend.context import Context
 from opyard._tracing.frontend.journal import GIVEN, IMMUTABLE, changed_by
+from opyard._tracing.frontend.libraries import GLOBAL_GENERATORS, set_state, state_of
 from opyard._tracing.frontend.native import attributes_of
 from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items, Place
 from opyard._tracing.frontend.runs import Run
 from opyard._tracing.frontend.steps import Range
+from opyard._tracing.frontend.texts import Message, unprintable
 from opyard._tracing.frontend.values import Either, Refusal
 from opyard._tracing.instances import reference
 from opyard._tracing.lengths import formula
@@ -96,6 +98,9 @@ class OutcomeBuilder:
             old = journal.outermost.before[place]
             store = self._extension if self._is_extension(place, old) else self._replacement
             self.outcome.effects.append(store(place, old, self._holder(place)))
+        for generator, seed in self._context.generators.values():
+            if seed is None and any(generator is each for each in GLOBAL_GENERATORS):
+                self.outcome.effects.append(_leaving(generator, state_of(generator)))
 
     def _holder(self, place: Place) -> Template:
         if not isinstance(place, Entry | Items):
@@ -165,6 +170,8 @@ class OutcomeBuilder:
                 if is_supposed(value)
                 else self._formula(value)
             )
+        if type(value) is Message:
+            raise unprintable()
         if type(value) is Range:
             value = value.plain()
         if (
@@ -282,6 +289,10 @@ class OutcomeBuilder:
         if isinstance(value, np.ndarray) or getattr(value, "_is_variable", False):
             return lambda call: _downloaded(call.outputs[at])
         return lambda call: _as_result(_downloaded(call.outputs[at]))
+
+
+def _leaving(generator: Any, state: Any) -> Callable[[Call], None]:
+    return lambda _: set_state(generator, state)
 
 
 def _constant(value: Any) -> Template:

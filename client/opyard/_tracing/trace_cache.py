@@ -1,8 +1,9 @@
 """The traces of a jit function, or of a method for one object."""
 
 import collections
+import contextlib
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from opyard._core.cache import Cache
@@ -36,7 +37,21 @@ class TraceCache:
         self._last_traced: dict[str, Hashable] | None = None
         self._retraces: collections.Counter[str] = collections.Counter()
         self._warned: set[str] = set()
+        self.fixes_floats = False
+        """Each value of a float argument has its own trace."""
+        self.unrolled: list[Hashable] = []
+        """The loops whose ints have overflowed."""
         self.inputs = Inputs(self.recent, self._families)
+
+    @contextlib.contextmanager
+    def fixing_floats(self) -> Iterator[None]:
+        """For good, unless the block fails too."""
+        self.fixes_floats = True
+        try:
+            yield
+        except Exception:
+            self.fixes_floats = False
+            raise
 
     def serving(self, sizes: Sizes, arguments: Arguments) -> BoundGraph | None:
         """If none does since something outside has changed, that may become an input."""
@@ -102,6 +117,6 @@ _COMPARED = (
 )
 _FIXED = "{} needs the value of a length or an int, as a key, a list's index or a library does."
 _STATIC = (
-    "Bools, strings, dtypes, ranks, objects and the lengths of lists are static, as are ints that "
-    "only plain Python takes."
+    "Bools, strings, dtypes, ranks, objects and the lengths of lists are static, as are numbers "
+    "that only plain Python takes."
 )

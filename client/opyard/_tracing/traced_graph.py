@@ -21,7 +21,7 @@ from opyard._tracing.captures import Capture
 from opyard._tracing.frontend.context import Context, NeedsInput
 from opyard._tracing.frontend.journal import GIVEN
 from opyard._tracing.frontend.places import Place, Whole
-from opyard._tracing.keys import RUN_TIME_NUMBERS
+from opyard._tracing.keys import RUN_TIME_NUMBERS, Fixed
 from opyard._tracing.outcomes import Call, OutcomeBuilder, layout_of_leaf
 from opyard._tracing.overlaps import as_parts, overlapping
 from opyard._tracing.trace import Fresh
@@ -110,6 +110,8 @@ class TracedGraph:
         self._captured_targets = [root for _, root, _ in captured]
         self.writes = bool(self._written or captured)
         self.changes_arrays = bool(written or captured)
+        self.unrollable = list(context.rolled)
+        """The loops that it has rolled, and that Python could run."""
         self.is_outdated = False
         self.guards, self.used_places = context.guards(), context.outside.used
         self._identities = context.outside.identities.answers
@@ -129,6 +131,8 @@ class TracedGraph:
         elif isinstance(leaf, np.ndarray | np.generic):
             spec = Spec(size, host_array(leaf).dtype)
             array = Array(trace, trace.argument(spec), is_variable=isinstance(leaf, np.ndarray))
+        elif type(leaf) is Fixed:
+            return leaf.value
         else:
             return size if type(size) is Length else leaf
         array._layout = layout_of_leaf(leaf)

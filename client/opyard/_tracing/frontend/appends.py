@@ -26,7 +26,7 @@ from opyard._tracing.frontend.runs import (
     unlike,
     unreadable,
 )
-from opyard._tracing.frontend.values import Refusal
+from opyard._tracing.frontend.values import Refusal, Retrial
 from opyard._tracing.trees import flatten, unflatten
 
 _MOST_RECALLED = 8
@@ -66,13 +66,6 @@ def add_run(context: Context, place: Items, run: Run | Earlier) -> None:
     context.outside.with_runs[id(place.holder)] = place.holder
     context.journal.note(place)
     place.holder.append(run)
-
-
-class Relog(BaseException):
-    """A step appends what its loop has no room for, so that must be traced again."""
-
-    def __init__(self, logs: "Logs") -> None:
-        self.logs = logs
 
 
 class _Log:
@@ -154,7 +147,7 @@ class Logs:
             raise unreadable()
         if back > log.recalled:
             log.recalled = back
-            raise Relog(self)
+            raise Retrial(self)
         if (is_there := count_of(before) + log.count.get() >= back) is not True:
             self._context.trace.require(is_there, IndexError("list index out of range"))
         found = log.recent.get()[-back]
@@ -166,7 +159,7 @@ class Logs:
         is_new = [x not in self._logs or self._logs[x].widen(run) for x, run in runs.items()]
         self._logs |= {place: _Log(run) for place, run in runs.items() if place not in self._logs}
         if any(is_new):
-            raise Relog(self)
+            raise Retrial(self)
         for place, log in self._logs.items():
             log.has_gaps |= place not in runs
             if log.recalled:

@@ -14,16 +14,17 @@ from opyard._array.symbol import Symbol, is_number
 from opyard._core.lengths import Length, as_int, least, most
 from opyard._tracing.frontend import native, objects
 from opyard._tracing.frontend.branches import branch, decided
+from opyard._tracing.frontend.containers import REARRANGING
 from opyard._tracing.frontend.context import Context, new_variable
 from opyard._tracing.frontend.loops import Generated, Jump, Loop
 from opyard._tracing.frontend.operators import binary, truth
 from opyard._tracing.frontend.places import UNSET, Variable
 from opyard._tracing.frontend.steps import ENDLESS, Range, Steps, backwards, enumerated, zipped
-from opyard._tracing.frontend.texts import readable
+from opyard._tracing.frontend.texts import readable, text_of
 from opyard._tracing.frontend.values import Either, holds_traced, is_traced
 from opyard._tracing.substitutes.conversions import has_attribute
 
-BUILTINS: dict[Any, Callable[..., Any]] = {}
+BUILTINS: dict[Any, Callable[..., Any]] = dict(REARRANGING)
 
 
 def _replaces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -116,15 +117,6 @@ def _map(context: Context, function: Any, *iterables: Any) -> Any:
     return context.journal.made(map(functools.partial(context.call, function), *items))
 
 
-def _collecting(kind: type) -> Callable[..., Any]:
-    def collect(context: Context, iterable: Any = ()) -> Any:
-        context.journal.note_birth(made := kind(objects.listed(context, iterable)))
-        return made
-
-    return collect
-
-
-BUILTINS |= {kind: _collecting(kind) for kind in (list, tuple)}
 BUILTINS[len] = objects.length
 
 
@@ -251,12 +243,19 @@ def _ndarray(context: Context, shape: Any, dtype: Any = float, *rest: Any, **opt
     return context.call(np.zeros, shape, dtype, **options)
 
 
+@_replaces(np.errstate)
+def _errstate(context: Context, **settings: Any) -> Any:
+    """The server raises no such error, so no `try` may wait for one."""
+    context.trace.failures += [FloatingPointError] * ("raise" in settings.values())
+    return context.journal.made(np.errstate(**settings))
+
+
 def _formatting(function: Any) -> Callable[..., Any]:
     def formatted(context: Context, *args: Any, **kwargs: Any) -> Any:
         is_array = args and isinstance(args[0], Symbol) and not is_number(args[0])
         if function is repr and is_array:
             return repr(args[0])
-        return function(*readable(context, args), **kwargs)
+        return text_of(context, lambda *given: function(*given, **kwargs), *args)
 
     return formatted
 
@@ -266,5 +265,4 @@ BUILTINS |= {function: _formatting(function) for function in (str, repr, ascii, 
 
 @_replaces(print)
 def _print(context: Context, *args: Any, **options: Any) -> None:
-    with context.message():
-        print(*(x if isinstance(x, Symbol) else readable(context, x) for x in args), **options)
+    print(*(x if isinstance(x, Symbol) else readable(context, x) for x in args), **options)

@@ -1,27 +1,29 @@
 """Calling anything: the user's functions are evaluated, and all others run natively."""
 
+import contextlib
 import functools
 import inspect
+import pickle
 import traceback
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from opyard._core.errors import InvalidType
-from opyard._tracing.frontend import libraries, native, objects
+from opyard._tracing.frontend import containers, libraries, native, objects
 from opyard._tracing.frontend.branches import decided
 from opyard._tracing.frontend.builtins import BUILTINS
 from opyard._tracing.frontend.context import Context
 from opyard._tracing.frontend.draws import call_random, is_random
-from opyard._tracing.frontend.exposure import expose, wrapped_by
+from opyard._tracing.frontend.exposure import Resumed, expose, wrapped_by
 from opyard._tracing.frontend.merging import as_one_scalar
 from opyard._tracing.frontend.native import Inlined
-from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items
+from opyard._tracing.frontend.places import UNSET, Attribute, Lookup
 from opyard._tracing.frontend.sources import definition_of, is_library, is_ours
 from opyard._tracing.frontend.statements import Frame
-from opyard._tracing.frontend.texts import readable
+from opyard._tracing.frontend.texts import readable, text_of
 from opyard._tracing.frontend.values import Refusal, holds_traced
 from opyard._tracing.substitutes import substitute_for
 
@@ -40,7 +42,8 @@ def call(context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if context.is_users(inner) or isinstance(inner, Inlined):
             return call(context, inner, function.__self__, *args, **kwargs)
     if kind is functools.partial:
-        return call(context, function.func, *function.args, *args, **function.keywords | kwargs)
+        named = dict(zip(function.keywords, context.outside.items(function.keywords), strict=True))
+        return call(context, function.func, *function.args, *args, **named | kwargs)
     if isinstance(function, Inlined):
         return call(context, function._function, *args, **kwargs)
     if context.is_users(function):
@@ -58,7 +61,7 @@ def call(context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     owner = libraries.owner_of(function)
     if isinstance(owner, list) and function.__name__ == "append" and not context.journal.depth:
-        return _container_method(context, function, args, kwargs)  # which may hold an `Either`
+        return containers.call_method(context, function, args, kwargs)  # which may hold an `Either`
     if function is range:  # which takes Python's ints and NumPy's alike
         args = tuple(as_one_scalar(context, each) for each in args)
     if function is print:
@@ -72,10 +75,29 @@ def _call_users(
     context.read(Attribute(function, "__code__"))  # a notebook's autoreload replaces it
     if (definition := definition_of(function)) is not None:
         return Frame(context, function, definition).run(args, kwargs)
-    expose(context, function, [args, dict(kwargs)])
+    expose(context, function, arguments := [args, dict(kwargs)])
     given = [native.current(context, x) if isinstance(x, np.ndarray) else x for x in args]
+    result = _unseen(context, function, lambda: function(*given, **kwargs))
+    if type(result) is not types.GeneratorType:
+        return result
+
+    def resume(method: Callable[[], Any]) -> Any:
+        expose(context, function, arguments)
+        held = (result.gi_frame.f_locals if result.gi_frame else {}).values()
+        if any(type(x) is np.ndarray and native.current(context, x) is not x for x in held):
+            raise Refusal(
+                f"The generator {function.__qualname__} holds a NumPy array that has been given "
+                "traced data since. Write it as a loop in the function."
+            )
+        return _unseen(context, function, method)
+
+    return context.journal.made(Resumed(result, resume))
+
+
+def _unseen(context: Context, function: types.FunctionType, code: Callable[[], Any]) -> Any:
+    """Run some of a user's function natively."""
     try:
-        return context.journal.made(function(*given, **kwargs))
+        return context.journal.made(code())
     except InvalidType as error:
         error.add_note(_NO_SOURCE.format(function.__qualname__))
         for frame, line in traceback.walk_tb(error.__traceback__):
@@ -120,22 +142,52 @@ def _call_library(
     if isinstance(function, types.MethodWrapperType) and function.__name__ == "__setattr__":
         return objects.set_own_attribute(context, owner, *args)
     if isinstance(owner, libraries.CONTAINERS):
-        return _container_method(context, function, args, kwargs)
+        return containers.call_method(context, function, args, kwargs)
     if isinstance(owner, str) and function.__name__ == "format":
-        return function(*readable(context, args), **readable(context, dict(kwargs)))
+        return text_of(context, lambda given, named: function(*given, **named), args, dict(kwargs))
     if is_random(function):
         return call_random(context, function, args, kwargs)
     if any(function is each for each in _ASKING_FOR_A_TYPE):
         return (substitute_for(function) or function)(*args, **kwargs)
     if libraries.is_message(function):
-        with context.message():
-            return context.journal.made(function(*readable(context, args), **kwargs))
-    if not is_ours(function):
-        _require_repeatable(context, function)
-        native.read_instances(context, [args, dict(kwargs)], set())
-        if context.is_users(inner := wrapped_by(function)):
-            expose(context, inner, [args, dict(kwargs)])
-    return _call_native(context, substitute_for(function) or function, function, args, kwargs)
+        return context.journal.made(function(*readable(context, args), **kwargs))
+    if isinstance(owner, Iterator) and function.__name__ in ("send", "__next__"):
+        native.require_fresh(context, owner)
+    if isinstance(owner, Mapping) and context.outside.has(owner) and function.__name__ == "get":
+        found = context.read(Lookup(owner, objects.as_key(context, args[0])))
+        return (*args, None)[1] if found is UNSET else found
+    code = substitute_for(function) or function
+    if is_ours(function):
+        return _call_native(context, code, function, args, kwargs)
+    _require_repeatable(context, function)
+    native.read_instances(context, [owner, function, args, dict(kwargs)], set())
+    if context.is_users(inner := wrapped_by(function)):
+        expose(context, inner, [args, dict(kwargs)])
+    if hasattr(type(function), "cache_info") and not holds_traced([args, kwargs]):
+        return context.outside.adopted(function(*args, **kwargs))  # the cache keeps its result
+    if libraries.is_pure(function):
+        return _call_native(context, code, function, args, kwargs)
+    with _drawing_nothing_fresh(context, function, [*args, *kwargs.values()]):
+        return _call_native(context, code, function, args, kwargs)
+
+
+@contextlib.contextmanager
+def _drawing_nothing_fresh(context: Context, function: Any, given: list[Any]) -> Iterator[None]:
+    """A library's own draws would be made only once."""
+    generators = [x for x in given if isinstance(x, libraries.GENERATORS)]
+    unseeded = [
+        each
+        for each in (*libraries.GLOBAL_GENERATORS, *generators)
+        if context.generators.get(id(each), (each, context.outside.has(each) or None))[1]
+        is not None
+    ]
+    before = pickle.dumps(list(map(libraries.state_of, unseeded)))
+    yield
+    if pickle.dumps(list(map(libraries.state_of, unseeded))) != before:
+        raise Refusal(
+            f"{libraries.name_of(function)} draws random numbers, which would be the same on each "
+            "call. Draw them with NumPy's generators, or outside the function."
+        )
 
 
 def _require_repeatable(context: Context, function: Any) -> None:
@@ -226,37 +278,3 @@ def _array_method(
     return native.run(
         context, called, [array, *args], kwargs, [*[array] * is_write, kwargs.get("out")]
     )
-
-
-def _container_method(
-    context: Context, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
-    """Of a list, a dict, a set or a deque. What it stores keeps its identity."""
-    container, name = method.__self__, method.__name__
-    is_mapping = isinstance(container, dict)
-    if name == "get" and is_mapping:
-        found = context.read(Entry(container, objects.as_key(context, args[0])))
-        return (*args, None)[1] if found is UNSET else found
-    if name in libraries.READING_METHODS:
-        items = context.outside.items(container)
-        seen = container.copy()
-        if is_mapping:
-            dict.update(seen, zip(container, items, strict=True))
-        elif isinstance(seen, list):
-            seen[:] = items
-        return context.journal.made(getattr(seen, name)(*args, **kwargs))
-    if name in ("extend", "__iadd__"):
-        args = [objects.listed(context, *args)]
-    elif name == "update" and is_mapping and args and isinstance(args[0], dict):
-        args = [zip(args[0], context.outside.items(args[0]), strict=True)]
-    if isinstance(container, list) and name in ("append", "extend", "__iadd__"):
-        context.journal.note(Items(container))  # which reads nothing
-    else:
-        objects.about_to_change(context, container)
-    keys = set(container) if is_mapping else set()
-    result = method(*args, **native.current(context, dict(kwargs)) if name == "sort" else kwargs)
-    for key in [key for key in container if key not in keys] if is_mapping else ():
-        place, value = Entry(container, key), container[key]
-        place.set(UNSET)
-        context.journal.store(place, value)
-    return result

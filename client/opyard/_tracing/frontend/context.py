@@ -22,11 +22,12 @@ from opyard._tracing.frontend.outside import Outside
 from opyard._tracing.frontend.places import Place, Variable, Version
 from opyard._tracing.frontend.promotion import Promotion
 from opyard._tracing.frontend.sources import is_library, is_users_class, is_users_module, package_of
-from opyard._tracing.frontend.values import Either
+from opyard._tracing.frontend.values import Either, Refusal
 from opyard._tracing.frontend.widening import Widened
 from opyard._tracing.lines import users_line
 from opyard._tracing.trace import Observer, Trace
 
+_UNHASHABLE = re.compile(r"unhashable type: '(Array|Number)'")
 _LOCATED = re.compile(r".+?:\d+: ")
 
 
@@ -86,10 +87,8 @@ class Context(Observer):
         self._callers_line = users_line()
         self.raised: BaseException | None = None
         """The last exception of a `raise` or an `assert`."""
-        self.is_in_message = False
-        """Text that is made now is only for a person to read."""
         self.rolled: dict[Hashable, bool] = {}
-        """The rolled loops that Python could run, and whether each took Python's own values."""
+        """The rolled loops that could be unrolled, and whether each took Python's own values."""
         self.copies = 1
         """How many times the short loops around this code write it out."""
         self.written_in: dict[Hashable, list[Contents]] = {}
@@ -98,6 +97,8 @@ class Context(Observer):
         """By the id of an array, the line that first wrote to it."""
         self.generators: dict[int, tuple[object, Any]] = {}
         """By id, each of random numbers, and its traced seed. None, if the function seeded it."""
+        self.spent_generators: set[int] = set()
+        """The seeded ones whose state depends on data."""
         self._classes: dict[type, bool] = {}
         self._assumed: dict[Ref, bool] = {}
         self._negations: dict[Ref, Symbol] = {}
@@ -124,17 +125,11 @@ class Context(Observer):
 
     def located(self, error: Exception) -> Exception:
         """Our own errors begin with the user's line."""
+        if type(error) is TypeError and _UNHASHABLE.search(str(error)):
+            error = Refusal("A key, or an item of a set, cannot depend on data. Use np.unique.")
         if isinstance(error, InvalidCall) and not _LOCATED.match(error.detail):
             within(self.where, error)
         return error
-
-    @contextlib.contextmanager
-    def message(self, is_one: bool = True) -> Iterator[None]:
-        outer, self.is_in_message = self.is_in_message, is_one
-        try:
-            yield
-        finally:
-            self.is_in_message = outer
 
     def read(self, place: Place) -> Any:
         return self.resolved(self.outside.read(place))

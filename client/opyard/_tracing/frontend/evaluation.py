@@ -4,15 +4,15 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from opyard._core.errors import InvalidCall
 from opyard._tracing.frontend.aliases import Hazard
 from opyard._tracing.frontend.calls import call
 from opyard._tracing.frontend.context import CONTEXT, Context, Strategy
 from opyard._tracing.frontend.journal import undo
 from opyard._tracing.frontend.libraries import is_pure
-from opyard._tracing.frontend.loops import FROM_THE_SERVER, TooLong
 from opyard._tracing.frontend.sources import package_of
 from opyard._tracing.frontend.tracebacks import TRACING, without
 from opyard._tracing.frontend.values import Refusal
@@ -27,9 +27,14 @@ _MAY_BE_THE_SAME = (
 )
 
 
-def evaluate(function: Any, new_trace: Callable[[], Trace], run: Callable[[Context], T]) -> T:
+def evaluate(
+    function: Any,
+    new_trace: Callable[[], Trace],
+    run: Callable[[Context], T],
+    unrolled: Iterable[Hashable] = (),
+) -> T:
     """`run` calls the function. Whatever that stored outside itself is undone afterwards."""
-    strategies: dict[Hashable, Strategy] = {}
+    strategies = dict.fromkeys(unrolled, Strategy.UNROLL)
     first_error: Exception | None = None
     while True:
         context = Context(new_trace(), strategies)
@@ -41,15 +46,18 @@ def evaluate(function: Any, new_trace: Callable[[], Trace], run: Callable[[Conte
             if context.strategy(hazard.site) is Strategy.UNROLL:
                 raise context.located(Refusal(_MAY_BE_THE_SAME)) from None
             strategies[hazard.site] = Strategy(context.strategy(hazard.site) + 1)
-        except TooLong as error:
-            raise first_error or error from None
         except Exception as error:
             # Code after a loop may need the values that Python would have had.
             sites = [site for site, took_values in context.rolled.items() if took_values]
-            if not sites or error is context.raised or isinstance(error, FROM_THE_SERVER):
-                raise error.with_traceback(without(TRACING, error))  # noqa: B904
+            is_ours = isinstance(error, TypeError | InvalidCall) and error is not context.raised
+            if not (sites and is_ours):
+                error = first_error if first_error and isinstance(error, Refusal) else error
+                raise context.located(error).with_traceback(without(TRACING, error))  # noqa: B904
             strategies |= dict.fromkeys(sites, Strategy.UNROLL)
             first_error = first_error or error
+        finally:
+            context.journal.close()
+            vars(context).clear()  # it is in cycles, and holds the function's arrays
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ beforehand, which guards it, and lets any change be found and undone.
 """
 
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,19 @@ from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items, Plac
 
 def expose(context: Context, function: types.FunctionType, arguments: Sequence[Any]) -> None:
     _Exposure(context).walk([function, *arguments])
+
+
+class Resumed(Generator[Any, Any, Any]):
+    """A user's generator, around each step of which `resume` can look at what it reads."""
+
+    def __init__(self, generator: Any, resume: Callable[[Callable[[], Any]], Any]) -> None:
+        self._generator, self._resume = generator, resume
+
+    def send(self, value: Any) -> Any:
+        return self._resume(lambda: self._generator.send(value))
+
+    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+        return self._resume(lambda: self._generator.throw(*error))
 
 
 class _Exposure:

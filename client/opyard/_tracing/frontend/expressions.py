@@ -12,11 +12,10 @@ from opyard._core.errors import Error, InvalidType
 from opyard._tracing.frontend import objects, operators
 from opyard._tracing.frontend.branches import branch, decided
 from opyard._tracing.frontend.context import Context, new_variable
-from opyard._tracing.frontend.libraries import is_message
 from opyard._tracing.frontend.loops import Ending, Generated, Loop
 from opyard._tracing.frontend.places import DEAD, UNSET, Entry, Place, Variable
 from opyard._tracing.frontend.sources import Definition, FunctionNode
-from opyard._tracing.frontend.texts import readable
+from opyard._tracing.frontend.texts import text_of
 from opyard._tracing.frontend.values import Either, Refusal, holds_traced
 
 _CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
@@ -196,13 +195,15 @@ class Scope:
         return self._short_circuit(node, isinstance(node.op, ast.Or), codes, is_flag=False)
 
     def _Compare(self, node: ast.Compare) -> Any:
-        def chain(left: Any, at: int) -> Any:
-            right = self.value(node.comparators[at])
-            result = self.apply(node, operators.compare, node.ops[at], left, right)
-            codes = [lambda: result, *[lambda: chain(right, at + 1)] * (at + 1 < len(node.ops))]
-            return self._short_circuit(node, False, codes, is_flag=False)
+        return self._chained(node, self.value(node.left), 0)
 
-        return chain(self.value(node.left), 0)
+    def _chained(self, node: ast.Compare, left: Any, at: int) -> Any:
+        right = self.value(node.comparators[at])
+        result = self.apply(node, operators.compare, node.ops[at], left, right)
+        if at + 1 == len(node.ops):
+            return result
+        codes = [lambda: result, lambda: self._chained(node, right, at + 1)]
+        return self._short_circuit(node, False, codes, is_flag=False)
 
     def _IfExp(self, node: ast.IfExp) -> Any:
         flag = self.flag(node.test)
@@ -247,7 +248,7 @@ class Scope:
         return ((key, objects.get_item(self.context, mapping, key)) for key in keys)
 
     def _JoinedStr(self, node: ast.JoinedStr) -> Any:
-        return "".join(map(self.value, node.values))
+        return text_of(self.context, "".join, tuple(map(self.value, node.values)))
 
     def _FormattedValue(self, node: ast.FormattedValue) -> Any:
         value, spec = (
@@ -256,21 +257,20 @@ class Scope:
         )
         self.at(node)
         convert = _CONVERSIONS.get(node.conversion, lambda x: x)
-        return format(convert(readable(self.context, value)), spec)
+        return text_of(self.context, lambda x, spec: format(convert(x), spec), value, spec)
 
     def _Call(self, node: ast.Call) -> Any:
         function = self.value(node.func)
         if function is super and not node.args:
             first = self.definition.code.co_varnames[0]
             return super(self.variables["__class__"].get(), self.variables[first].get())
-        with self.context.message(self.context.is_in_message or is_message(function)):
-            args = self._arguments(function, node.args)
-            pairs = [
-                pair
-                for each in node.keywords
-                for value in [self.value(each.value)]
-                for pair in ([(each.arg, value)] if each.arg else self._entries(value))
-            ]
+        args = self._arguments(function, node.args)
+        pairs = [
+            pair
+            for each in node.keywords
+            for value in [self.value(each.value)]
+            for pair in ([(each.arg, value)] if each.arg else self._entries(value))
+        ]
         self.at(node)
         if len(kwargs := dict(pairs)) != len(pairs):
             raise TypeError("A keyword argument is given twice.")
@@ -317,14 +317,14 @@ class Scope:
     ) -> Ending:
         context, (clause, *rest) = self.context, clauses
 
-        def passed(tests: Sequence[ast.expr]) -> Any:
-            if tests:
-                return branch(context, self.flag(tests[0]), lambda: passed(tests[1:]), lambda: None)
+        def passed() -> Any:
             return self._comprehend(node, rest, self.value(rest[0].iter), emit) if rest else emit()
 
         def body(item: Any) -> Any:
             self.assign(clause.target, item)
-            ending = passed(clause.ifs)
+            tests = [functools.partial(self.flag, each) for each in clause.ifs] or [lambda: True]
+            flag = self._short_circuit(node, False, tests, is_flag=True)
+            ending = branch(context, flag, passed, lambda: None)
             if context.journal.depth:
                 self._forget(clause.target)
             return ending

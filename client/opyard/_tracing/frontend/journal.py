@@ -37,6 +37,8 @@ class Attempt:
     assigned: set[Place] = field(default_factory=set)
     """Those outside the function that it has assigned to. One that happens to have had that value
     has changed too, since a later call may find another there."""
+    tables: Any = None
+    """Of a counted loop's step, what gives it the numbers of a seeded generator."""
     lines: dict[Place, str] = field(default_factory=dict)
     """Where it first stored to each."""
 
@@ -73,6 +75,13 @@ class Journal:
         """The first note of an object counts."""
         if id(value) not in self._births:
             self._births[id(value)] = value, next(CLOCK) if when is None else when
+
+    def close(self) -> None:
+        """Functions that share cells make cycles, which would keep arrays until a collection."""
+        for value, born in self._births.values():
+            if type(value) is types.CellType and born >= 0:
+                del value.cell_contents
+        self._births.clear()
 
     def backdate(self, value: object, attempt: Attempt) -> None:
         """As if it had been there before the attempt."""

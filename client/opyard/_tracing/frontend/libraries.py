@@ -22,6 +22,7 @@ _VARYING = frozenset({"_random", "random", "secrets", "time", "uuid"})
 _CLOCKS = (datetime.datetime.now, datetime.datetime.today, datetime.date.today)
 _FRESH = (*_CLOCKS, os.urandom, os.times, input)
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+GLOBAL_GENERATORS = (np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
 
 WRITE_TO_FIRST = frozenset(
     {np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
@@ -78,6 +79,17 @@ def is_message(function: Any) -> bool:
     is_logger = isinstance(owner_of(function), logging.Logger)
     is_logging = type(function) is types.FunctionType and function.__module__ == "logging"
     return function is print or function is warnings.warn or is_logger or is_logging
+
+
+def state_of(generator: Any) -> Any:
+    """Of one of `GENERATORS`."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
 def name_of(function: Any) -> str:

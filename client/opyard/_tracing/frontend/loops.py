@@ -9,14 +9,15 @@ from typing import Any, TypeAlias
 from opyard._core.errors import ArrayLost, Timeout, Unauthorized, Unavailable
 from opyard._core.lengths import hint
 from opyard._core.limits import LIMITS
-from opyard._tracing.frontend.appends import Logs, Relog
+from opyard._tracing.frontend.appends import Logs
 from opyard._tracing.frontend.branches import decided
 from opyard._tracing.frontend.context import Context, Strategy, new_variable
 from opyard._tracing.frontend.journal import Attempt
 from opyard._tracing.frontend.rolling import Rolled
 from opyard._tracing.frontend.runs import unlike
+from opyard._tracing.frontend.seeded import Tables
 from opyard._tracing.frontend.steps import ENDLESS, Range, Steps, spent
-from opyard._tracing.frontend.values import Either, Refusal, is_traced
+from opyard._tracing.frontend.values import Either, Refusal, Retrial, is_traced
 
 
 class Jump(enum.Enum):
@@ -39,11 +40,7 @@ _SHORT_IF_TRANSFORMED = 256
 """A gradient cannot pass through every rolled loop, and a cluster runs some on one worker."""
 _MOST_UNROLLED_FOR_PYTHON = 2000
 _MOST_PURE_STEPS = 20_000
-_MOST_RELOGS = 16
-
-
-class TooLong(Refusal):
-    """A loop could not be rolled, and has too many nodes once it is unrolled."""
+_MOST_RETRIALS = 16
 
 
 class Generated:
@@ -74,30 +71,37 @@ class Loop:
         self._short = max(self._short // context.copies, 1)
         self._obstacle: Exception | None = None
         """Why it is not rolled."""
+        self._is_peeled = False
         self._nodes_before = context.trace.size
 
-    def over(self, items: Iterator[Any], body: Callable[[Any], Ending]) -> Ending:
+    def over(self, items: Iterator[Any], body: Body) -> Ending:
         """A `for` loop. It gives None, BREAK or RETURN."""
-        context, count = self._context, None
-        if isinstance(items, Steps) and not items.has_begun:
-            indices, item = items.indices, items.item
-            count = None if indices.is_traced else indices.count
-            if count is None or (count > self._short and self._may_roll):
-                ending = new_variable(context, "how the loop ended", None)
+        if not isinstance(items, Steps) or items.has_begun:
+            return self._unrolled(items, body, None)
+        context, indices = self._context, items.indices
+        count = None if indices.is_traced else indices.count
+        if count is not None and not (count > self._short and self._may_roll):
+            copies, context.copies = context.copies, context.copies * max(hint(count), 1)
+            try:
+                return self._unrolled(items, body, count)
+            finally:
+                context.copies = copies
+        ending = new_variable(context, "how the loop ended", None)
 
-                def step(index: Any) -> Any:
-                    context.journal.store(ending, self._ended(body(item(index))))
-                    return self._goes_on(ending.get())
+        def step(index: Any) -> Any:
+            context.journal.store(ending, self._ended(body(items.item(index))))
+            return self._goes_on(ending.get())
 
-                if self._rolled(indices, True, step, steps=count, must=count is None):
-                    items.spend()
-                    return ending.get()  # type: ignore[no-any-return]
-        copies = context.copies
-        context.copies *= 1 if count is None or self._obstacle else max(hint(count), 1)
-        try:
+        if self._rolled(indices, True, step, steps=count, must=count is None):
+            items.spend()
+            return ending.get()  # type: ignore[no-any-return]
+        if not self._obstacle or self._is_peeled:
             return self._unrolled(items, body, count)
-        finally:
-            context.copies = copies
+        # A first step often makes what the others only use, such as an entry of a dict.
+        self._is_peeled, rest = True, Range(indices.nth(1), indices.stop, indices.step)
+        items.spend()
+        first = self._ended(body(items.nth(0)))
+        return self._unless(first, lambda: self.over(Steps(rest, items.item), body))
 
     def _unrolled(self, items: Iterator[Any], body: Callable[[Any], Ending], count: Any) -> Ending:
         jump: Ending = None
@@ -123,8 +127,10 @@ class Loop:
         for done in itertools.count():
             if (known := context.known(going)) is False:
                 break
-            if known is None or (tries and done in (0, _MOST_PURE_STEPS)):
-                steps = None if done == 0 else ENDLESS
+            if known is None or (
+                tries and done in (0, 1 if self._obstacle else 0, _MOST_PURE_STEPS)
+            ):
+                steps = None if done < 2 else ENDLESS
                 if self._rolled(None, going, step, steps=steps, must=known is None):
                     break
             going = step()
@@ -142,11 +148,13 @@ class Loop:
     ) -> bool:
         """Unless it `must`, a failure leaves no effect, and the caller unrolls the loop."""
         context, line, logs = self._context, self._context.line, Logs(self._context, self._site)
+        tables = Tables(context, None if indices is None or indices.is_endless else steps)
         try:
-            rolled, is_counted = self._settled(indices, going, step, logs)
+            rolled, is_counted = self._settled(indices, going, tables.around(step), logs, tables)
             if not must and self._is_better_unrolled(rolled, steps):
                 return False
             context.line = line
+            tables.end(took_every_step=not rolled.may_stop_early)
             rolled.run()
             logs.end(took_every_step=is_counted or not rolled.may_stop_early)
         except Exception as error:
@@ -158,26 +166,28 @@ class Loop:
                 raise
             self._obstacle = context.located(error)
             return False
-        if not must:
-            is_bearable = steps is None or hint(steps) <= _MOST_UNROLLED_FOR_PYTHON
-            context.rolled[self._site] = is_bearable and rolled.takes_python_values
+        if not must and (steps is None or hint(steps) <= _MOST_UNROLLED_FOR_PYTHON):
+            context.rolled[self._site] = rolled.takes_python_values and not (
+                indices and rolled.may_stop_early
+            )
         return True
 
     def _settled(
-        self, indices: Range | None, going: Any, step: Any, logs: Logs
+        self, indices: Range | None, going: Any, step: Any, logs: Logs, tables: Tables
     ) -> tuple[Rolled, bool]:
         """If it appends to a list, that needs room for every step. Where their greatest count is
         unknown or huge, the loop first runs to count them, and then the flag is true."""
         context, is_long = self._context, False
-        for _ in range(_MOST_RELOGS):
+        for _ in range(_MOST_RETRIALS):
             roll = functools.partial(Rolled, context, self._site, indices, going, logs.around(step))
             try:
                 steps = indices.count if logs and indices and not indices.is_endless else None
                 must_count = bool(logs) and (steps is None or is_long)
-                logs.begin(self._count(roll, logs) if must_count else steps)
+                logs.begin(self._count(roll, logs, tables) if must_count else steps)
+                tables.begin()
                 rolled = roll()
-            except Relog as relog:
-                if relog.logs is not logs:
+            except Retrial as retrial:
+                if retrial.source is not logs and retrial.source is not tables:
                     raise
                 continue
             is_long = (
@@ -191,9 +201,10 @@ class Loop:
                 return rolled, must_count
         raise unlike()
 
-    def _count(self, roll: Callable[[], Rolled], logs: Logs) -> Any:
+    def _count(self, roll: Callable[[], Rolled], logs: Logs, tables: Tables) -> Any:
         with self._context.journal.trying(Attempt()):
             logs.begin(None)
+            tables.begin()
             roll().run()
         if self._context.trace.has_drawn:
             raise Refusal(
@@ -227,6 +238,6 @@ class Loop:
         if (nodes * hint(count) // done if is_foreseen else nodes) > LIMITS.graph_nodes:
             why = f" It cannot be rolled: {self._obstacle}" if self._obstacle else ""
             advice = "" if why else " Loop over a range or an array, so that it can be rolled."
-            raise TooLong(
+            raise Refusal(
                 f"Written out, this loop has over {LIMITS.graph_nodes} nodes.{why}{advice}"
             )

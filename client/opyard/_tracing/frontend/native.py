@@ -14,9 +14,9 @@ from opyard._tracing.frontend.branches import branch
 from opyard._tracing.frontend.context import CONTEXT, Context
 from opyard._tracing.frontend.guards import Snapshot
 from opyard._tracing.frontend.journal import IMMUTABLE, parts_of
-from opyard._tracing.frontend.libraries import CONTAINERS
+from opyard._tracing.frontend.libraries import CONTAINERS, is_pure
 from opyard._tracing.frontend.merging import as_array_items
-from opyard._tracing.frontend.places import Attribute
+from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items
 from opyard._tracing.frontend.steps import Range
 from opyard._tracing.frontend.values import Either, Refusal, Undecided, holds_traced
 
@@ -79,21 +79,30 @@ def current(context: Context, value: Any, seen: frozenset[int] = frozenset()) ->
 
 
 def read_instances(context: Context, value: Any, seen: set[int]) -> None:
-    """A library may read any attribute of the user's objects that it is given."""
+    """A library may read any attribute of the user's objects, and the arrays of its own."""
     if type(value) in IMMUTABLE or isinstance(value, Symbol | np.ndarray) or id(value) in seen:
         return
     seen.add(id(value))
     parts = parts_of(value) if isinstance(value, (tuple, *CONTAINERS)) else []
+    names = []
     if context.is_users_class(type(value)) or type(value) is types.SimpleNamespace:
-        places = (Attribute(value, name) for name in attributes_of(value))
-        parts += (own := list(map(context.outside.read_as_it_is, places)))
-        if any(isinstance(x, np.ndarray) and current(context, x) is not x for x in own):
-            raise Refusal(
-                f"A library cannot be given this {type(value).__name__}, since one of its NumPy "
-                "arrays holds traced data. Pass that array itself."
-            )
+        names = attributes_of(value)
+    elif context.outside.has(value) and _may_hold_arrays(value):
+        names = [name for name, each in vars(value).items() if isinstance(each, np.ndarray)]
+    parts += (own := [context.outside.read_as_it_is(Attribute(value, name)) for name in names])
+    if any(isinstance(x, np.ndarray) and current(context, x) is not x for x in own):
+        raise Refusal(
+            f"A library cannot be given this {type(value).__name__}, since one of its NumPy "
+            "arrays holds traced data. Pass that array itself."
+        )
     for each in parts:
         read_instances(context, each, seen)
+
+
+def _may_hold_arrays(value: Any) -> bool:
+    """As a sparse matrix or a fitted model does."""
+    is_plain = isinstance(value, type | types.ModuleType | types.FunctionType)
+    return not is_plain and hasattr(value, "__dict__")
 
 
 def _with_current_items(context: Context, container: Any, seen: frozenset[int]) -> Any:
@@ -206,6 +215,29 @@ def _retaking(
     return take
 
 
+def changing(context: Context, containers: Sequence[Any], code: Callable[[], Any]) -> Any:
+    """Run native code that may read and change all of these lists, dicts, sets and deques."""
+    for each in containers:
+        items = context.outside.items(each)
+        if isinstance(each, dict):
+            for key, item in zip(list(each), items, strict=True):
+                context.journal.note(place := Entry(each, key))
+                place.set(item)
+        else:
+            context.journal.store(Items(each), items)
+    mappings = [(each, list(each)) for each in containers if isinstance(each, dict)]
+    result = code()
+    for mapping, keys in mappings:
+        kept = [key for key in keys if key in mapping]
+        if context.journal.is_old(mapping) and kept != list(mapping)[: len(kept)]:
+            raise Refusal("The order of a dict's keys cannot be changed here. Do that outside.")
+        for key in list(mapping)[len(kept) :]:
+            place, value = Entry(mapping, key), mapping[key]
+            place.set(UNSET)
+            context.journal.store(place, value)
+    return result
+
+
 def run_library(
     context: Context, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
@@ -213,7 +245,8 @@ def run_library(
     promotion, given = context.promotion, [*args, *kwargs.values()]
     arrays = (x for x in given if isinstance(x, np.ndarray) and promotion.current(x) is x)
     snapshots = [Snapshot(x) for x in arrays if not promotion.is_writable_natively(x)]
-    result = run(context, function, args, kwargs)
+    containers = [x for x in given if isinstance(x, CONTAINERS) and not is_pure(function)]
+    result = changing(context, containers, lambda: run(context, function, args, kwargs))
     if changed := [each for each in snapshots if not each.holds()]:
         for each in changed:
             each.restore()

@@ -5,7 +5,7 @@ import functools
 import inspect
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,13 @@ from opyard._tracing.frontend.branches import decided
 from opyard._tracing.frontend.context import Context
 from opyard._tracing.frontend.journal import IMMUTABLE
 from opyard._tracing.frontend.libraries import CONTAINERS
+from opyard._tracing.frontend.merging import as_one_scalar
 from opyard._tracing.frontend.places import (
     COLLECTIONS,
     UNSET,
     Attribute,
     Entry,
-    Items,
+    Lookup,
     class_attribute,
 )
 from opyard._tracing.frontend.runs import Earlier, Run, count_of, item_of, run_of
@@ -52,9 +53,8 @@ def special_method(context: Context, value: Any, name: str) -> Callable[..., Any
     if not context.is_users_class(kind := type(value)):
         return None
     found = _of_class(context, kind, name)
-    if found is UNSET or isinstance(
-        found, types.WrapperDescriptorType | types.MethodDescriptorType
-    ):
+    is_built_in = isinstance(found, types.WrapperDescriptorType | types.MethodDescriptorType)
+    if found is UNSET or (is_built_in and found.__name__ == name):
         return None
     return functools.partial(context.call, _bound(found, value, kind))
 
@@ -105,7 +105,9 @@ def get_attribute(context: Context, value: Any, name: str) -> Any:
 def _of_array(context: Context, array: Any, name: str) -> Any:
     if callable(getattr(type(array), name, None)):
         return ArrayMethod(array, name)
-    return native.run(context, lambda x: getattr(x, name), [array])
+    if name == "flat" and not isinstance(array := native.current(context, array), Symbol):
+        array = context.promotion.traced(array)  # a write through NumPy's own would not be seen
+    return context.journal.made(native.run(context, lambda x: getattr(x, name), [array]))
 
 
 def _of_super(context: Context, proxy: Any, name: str) -> Any:
@@ -185,6 +187,10 @@ def get_item(context: Context, container: Any, key: Any) -> Any:
         raise _needs_python("An index into a range")
     elif isinstance(container, list | tuple):
         return _element(context, container, key)
+    elif isinstance(container, Mapping) and context.outside.has(container):
+        if (found := context.read(Lookup(container, as_key(context, key)))) is not UNSET:
+            return found
+        raise KeyError(key)
     elif not isinstance(container, Symbol) and hasattr(type(container), "__getitem__"):
         getter = type(container).__getitem__
         return native.run(context, substitute_for(getter) or getter, [container, key])
@@ -199,7 +205,10 @@ def as_key(context: Context, key: Any) -> Any:
 
 
 def _needs_python(what: str) -> Refusal:
-    return Refusal(f"{what} must be known to Python, and this one depends on data. Use an array.")
+    return Refusal(
+        f"{what} must be known to Python, and this one depends on data. Use an array, as "
+        "np.array(items) makes."
+    )
 
 
 def _entry(context: Context, mapping: Any, key: Any) -> Any:
@@ -221,14 +230,24 @@ def as_run(context: Context, items: list[Any]) -> Run:
     return run_of(context.trace, _with_runs(context, items)).compacted()
 
 
+def list_of(context: Context, run: Run) -> list[Any]:
+    context.journal.note_birth(made := [run])
+    context.outside.with_runs[id(made)] = made
+    return made
+
+
 def _with_runs(context: Context, items: list[Any]) -> list[Any]:
-    found: list[Any] = native.current(context, context.outside.items_and_runs(items))
+    merged = [as_one_scalar(context, x) for x in context.outside.items_and_runs(items)]
+    found: list[Any] = native.current(context, merged)
     return found
 
 
 def _element(context: Context, items: Any, key: Any) -> Any:
-    if has_runs(context, items) and not isinstance(key, slice):
-        return item_of(context.trace, _with_runs(context, items), key)
+    if has_runs(context, items):
+        if not isinstance(key, slice):
+            return item_of(context.trace, _with_runs(context, items), key)
+        run = as_run(context, items)
+        return list_of(context, Run(run.kind, [column[key] for column in run.columns]))
     if holds_traced(key):
         if isinstance(key, slice) or (table := _table(context, items)) is None:
             raise _needs_python("An index into a list of anything but like numbers")
@@ -267,11 +286,11 @@ def set_item(context: Context, container: Any, key: Any, value: Any) -> None:
     elif isinstance(container, COLLECTIONS):
         if holds_traced(key):
             raise _needs_python("An index into a list that is written to")
-        about_to_change(context, container)
-        change(container, key, *(listed(context, x) if type(key) is slice else x for x in given))
+        items = [listed(context, x) if type(key) is slice else x for x in given]
+        native.changing(context, [container], lambda: change(container, key, *items))
     else:
         if context.journal.is_old(container) and not isinstance(
-            container, Symbol | np.ndarray | tuple | str
+            container, Symbol | np.ndarray | Flat | tuple | str
         ):
             raise Refusal(
                 f"A write to this {type(container).__name__} would be made only once, when the "
@@ -286,16 +305,6 @@ def set_item(context: Context, container: Any, key: Any, value: Any) -> None:
             lambda *given: native.run(context, change, [target, key, *given], written=[target]),
             *given,
         )
-
-
-def about_to_change(context: Context, container: Any) -> None:
-    """For native code that may read and change all of a list, a dict, a set or a deque."""
-    items = context.outside.items(container)
-    if isinstance(container, dict):
-        for key, item in zip(list(container), items, strict=True):
-            context.journal.store(Entry(container, key), item)
-    else:
-        context.journal.store(Items(container), items)
 
 
 def length(context: Context, value: Any) -> Any:

@@ -18,7 +18,7 @@ from opyard._tracing.frontend.libraries import CONTAINERS
 from opyard._tracing.frontend.objects import as_key, get_attribute, length, listed, special_method
 from opyard._tracing.frontend.places import UNSET, Entry
 from opyard._tracing.frontend.steps import Range
-from opyard._tracing.frontend.texts import readable
+from opyard._tracing.frontend.texts import text_of
 from opyard._tracing.frontend.values import holds_traced, is_traced
 
 _NAMES: dict[type, str] = {
@@ -65,7 +65,7 @@ def binary(context: Context, op: ast.AST, a: Any, b: Any) -> Any:
             return result
     function = getattr(operator, f"__{name}__")
     if isinstance(a, str) and name == "mod":
-        return a % readable(context, b)
+        return text_of(context, operator.mod, a, b)
     if name in ("add", "mul") and all(isinstance(x, list | tuple | int) for x in (a, b)):
         # The items keep their identities.
         a, b = (context.outside.items(x) if type(x) is list else x for x in (a, b))

@@ -135,6 +135,18 @@ class Version(_ReadOnly):
         return "a resident array"
 
 
+class Lookup(_ReadOnly):
+    """An item of a library's mapping, such as `os.environ`."""
+
+    __slots__ = ()
+
+    def get(self) -> Any:
+        return self._container.get(self.name, UNSET)
+
+    def __str__(self) -> str:
+        return f"[{self.name!r}]"
+
+
 class Element(_ReadOnly):
     """Of a list. It is only read, since a store to a list is one to its `Items`."""
 

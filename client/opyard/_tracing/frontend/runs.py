@@ -178,5 +178,6 @@ def expanded(items: Iterable[Any]) -> list[Any]:
 def unreadable() -> Refusal:
     return Refusal(
         "A loop or a branch on data appends to this list. In that loop, only its length and its "
-        "last items can be read. Afterwards it can be indexed, looped over, stacked or returned."
+        "last items can be read, and none removed. For a stack or a queue, use an array and a "
+        "count."
     )

@@ -18,6 +18,7 @@ from opyard._tracing.frontend.expressions import Scope
 from opyard._tracing.frontend.loops import FROM_THE_SERVER, Ending, Jump, Loop
 from opyard._tracing.frontend.places import DEAD, UNSET
 from opyard._tracing.frontend.sources import Definition
+from opyard._tracing.frontend.texts import readable
 from opyard._tracing.frontend.tracebacks import add_frame
 from opyard._tracing.frontend.values import Either, Refusal
 
@@ -43,12 +44,13 @@ class Frame(Scope):
         for name, value in self._bound(args, kwargs).items():
             self.variables[name].set(value)
         try:
-            with context.message(False):
-                ending = self.block(self.definition.body)
-                return decided(context, lambda x: x and self._result.get(), ending)
+            ending = self.block(self.definition.body)
+            return decided(context, lambda x: x and self._result.get(), ending)
         except Exception as error:
-            add_frame(context.located(error), self.definition.code, self._line)
-            raise
+            add_frame(located := context.located(error), self.definition.code, self._line)
+            if located is error:
+                raise
+            raise located from None
 
     def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         try:
@@ -211,19 +213,19 @@ class Frame(Scope):
             self.context.journal.store(self.place(alias.asname or alias.name), value)
 
     def _Raise(self, node: ast.Raise) -> None:
-        with self.context.message():
-            error: Any = self.value(node.exc) if node.exc else sys.exception()
-            error = error() if isinstance(error, type) else error
-            if node.cause:
-                error.__cause__ = self.value(node.cause)
+        error: Any = self.value(node.exc) if node.exc else sys.exception()
+        error = error() if isinstance(error, type) else error
+        if node.cause:
+            error.__cause__ = self.value(node.cause)
         self.at(node)
         self.context.raised = error
         raise error
 
     def _Assert(self, node: ast.Assert) -> None:
         def fail() -> None:
-            with self.context.message():
-                self.context.raised = AssertionError(*[self.value(node.msg)] if node.msg else ())
+            self.context.raised = AssertionError(
+                *[readable(self.context, self.value(node.msg))] if node.msg else ()
+            )
             raise self.context.raised
 
         if __debug__:

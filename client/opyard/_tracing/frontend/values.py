@@ -12,6 +12,13 @@ class Refusal(InvalidType):
     """NumPy would run this code, and a trace cannot."""
 
 
+class Retrial(BaseException):
+    """A step appends or draws what its loop has not provided for, so that is traced again."""
+
+    def __init__(self, source: object) -> None:
+        self.source = source
+
+
 @dataclass(frozen=True, eq=False)
 class Either:
     """One of two values that no one array can stand for, such as None or an array. Code that uses
