@@ -39,8 +39,8 @@ def embed(table, ids, position):
 
 
 def chain(x, length):
-    """A loop over an iterator is written out."""
-    for at in filter(None, range(1, length + 1)):
+    """A loop over a list of unlike numbers is written out."""
+    for at in [0.5, *range(1, length)]:
         x = x + at
     return x
 
@@ -138,7 +138,7 @@ def test_freed_neighbours_join_to_hold_a_larger_value(yard):
 
 def test_thousands_of_nodes_deep_or_wide_are_planned(yard):
     def wide(x):
-        return np.concatenate([x[at % 64 :] + at for at in filter(None, range(1, 1201))])
+        return np.concatenate([x[at % 64 :] + at for at in [False, *range(1, 1200)]])
 
     assert sum(len(step.ops) for step in yard.jit(chain).explain(X, 3000).steps) == 3000
     assert ops_of(yard.jit(wide).explain(X)) == ["add"] * 1200 + ["concat"]

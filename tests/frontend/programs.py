@@ -262,7 +262,7 @@ def two_step_recurrence(x, a):
 def filtered(x, a):
     kept = [(i, 2 * value) for i, value in enumerate(x) if value > 0]
     grid = [a[i, j] for i in range(12) for j in range(12)]
-    return kept, np.array(grid).reshape(12, 12), sum(v * v for v in x if v < 0)
+    return kept, np.array(grid).reshape(12, 12), sum(v * v for v in filter(lambda v: v < 0, x))
 
 
 @program
@@ -403,6 +403,54 @@ def pairs_of_objects(x, a):
             first.speed += (second.position - first.position) / 50
     moved = dataclasses.replace(bodies[0], position=x)
     return moved.speed, copy.copy(bodies[1]).speed
+
+
+@dataclasses.dataclass
+class Result:
+    x: np.ndarray
+    converged: bool
+    sizes: list = dataclasses.field(default_factory=list)
+
+    def __post_init__(self):
+        self.total = self.x.sum()
+
+
+@program
+def objects_made_in_a_loop(x, a):
+    def solved(state):
+        for _ in range(9):
+            state = Result(state.x / 2, False)
+            if abs(state.x).max() < 0.004:
+                return Result(state.x, True)
+        return state
+
+    return vars(solved(Result(x, False)))
+
+
+@program
+def vectorized(x, a):
+    ramp = np.vectorize(lambda t, low: t if t > low else 0)
+    return ramp(a, x), np.vectorize(math.floor, otypes=[float])(x), functools.reduce(max, x)
+
+
+@program
+def a_work_list_that_grows(x, a):
+    work, total = list(range(70)), 0
+    for item in work:
+        total += item
+        if item < 3:
+            work.append(100)
+    return x * total
+
+
+@program
+def a_librarys_object_takes_each_step(x, a):
+    counts, made = collections.UserList(), np.ones(12)
+    for _ in range(10):
+        counts.append(1)
+        np.ndarray.__imul__(made, 2)
+        x = x + len(counts)
+    return x, made
 
 
 @program

@@ -7,6 +7,7 @@ import linecache
 import random
 import traceback
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -98,12 +99,16 @@ def test_a_global_and_a_helper_may_be_rebound(unfused, monkeypatch):
     assert function(X).tolist() == [9, 8]
 
 
-def test_a_captured_resident_number_is_followed(unfused):
-    n = unfused.put(np.array(1))
-    function = unfused.jit(lambda x: (x * float(n), 1 if n else 0, x[:n], x * n.numpy()))
+@pytest.mark.parametrize("is_resident", [False, True])
+def test_a_captured_number_in_an_array_is_followed(unfused, is_resident):
+    n = unfused.put(np.array(1)) if is_resident else np.array(1)
+    download = opyard.Array.numpy if is_resident else np.copy
+    function = unfused.jit(
+        lambda x: (x * float(n), 1 if n else 0, x[:n], [5, 6, 7][n], x * download(n))
+    )
     for value in (1, 0, 2):
         n[...] = value
-        assert_like(function(X), (X * value, min(value, 1), X[:value], X * value))
+        assert_like(function(X), (X * value, min(value, 1), X[:value], 5 + value, X * value))
 
 
 def test_a_named_array_is_got_on_each_call(unfused):
@@ -145,14 +150,19 @@ def test_other_holders_of_state_are_followed(unfused):
     def world():
         settings, chain = Settings(t=0), collections.ChainMap({"a": 1.0})
         matrix, order = scipy.sparse.csr_array(np.eye(2)), [0, 1, 2, 3]
+        layer, nested = Layer(X.copy()), {"a": {"w": X.copy()}}
         table = functools.cache(lambda: np.zeros(2))
 
         def function(x):
             settings.t += 1
+            vars(layer).update(w=layer.w + x)
+            layer.__dict__["total"] += 1
+            for each in filter(None, sorted(dict(nested).values(), key=len)):
+                each["w"] = each["w"] + layer.w * layer.total
             random.Random(1).shuffle(order)
             total = table()
             total += x
-            return total * chain["a"] + matrix.toarray() @ x + order[0] + settings.t
+            return total * chain["a"] + matrix.toarray() @ x + order[0] + settings.t + each["w"]
 
         def change():
             chain["a"] += 1
@@ -326,6 +336,18 @@ def test_a_notebooks_cell_has_source(unfused, monkeypatch):
 def test_a_file_that_was_edited_is_not_believed(unfused, tmp_path):
     (path := tmp_path / "edited.py").write_text(SOURCE.replace("x + calls", "x - calls"))
     assert unfused.jit(defined(str(path))[0].count)(X).tolist() == [2, 3]
+
+
+def test_nothing_is_said_of_a_path_that_may_not_be_taken(unfused, capsys):
+    def checked(x):
+        print("tracing", x.shape)
+        if np.isnan(x).any():
+            print("diverged")
+            warnings.warn("diverged", stacklevel=1)
+        return x
+
+    unfused.jit(checked)(X)
+    assert capsys.readouterr().out == "tracing (2,)\n"
 
 
 def test_a_traceback_shows_the_users_functions(unfused):

@@ -142,14 +142,14 @@ def test_a_registered_op_raises_the_nearest_kind(unfused):
 def test_a_try_that_would_catch_it_is_refused(unfused, code, kind):
     def function(x, i, t, code):
         try:
-            return code(x, i, t)
+            return code(x, i, float(t))
         except kind:
             return None
 
     def harmless(x, i, t):
         return x[1] + x[:2] / x[2] + int(i) * 2 + t / 2
 
-    given = X, np.int64(1), 2.0
+    given = X, np.int64(1), np.array(2.0)
     np.testing.assert_array_equal(unfused.jit(function)(*given, harmless), harmless(*given))
     with pytest.raises(TypeError, match=f"would catch the {kind.__name__}"):
         unfused.jit(function)(*given, code)

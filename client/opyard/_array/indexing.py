@@ -32,6 +32,7 @@ from opyard._array.symbol import (
     is_view,
     link,
     shape_of,
+    spec_of,
     stacked,
     value_of,
     xp,
@@ -148,6 +149,8 @@ def _assignable(x: Any, value: Any) -> Any:
     """As NumPy converts Python's own values: straight to the dtype of `x`, or with an error."""
     if is_traced_list(value):
         return stacked(value)
+    if isinstance(value, Symbol) and is_number(value) and has_spec(x) and kind_of(x.dtype) in "iu":
+        return math.trunc(value) if kind_of(spec_of(value).dtype) == "f" else value  # type: ignore[arg-type]
     is_inexact = type(value) in (float, Real, complex)
     if not (is_inexact or isinstance(value, list | tuple | range)) or not has_spec(x):
         return value

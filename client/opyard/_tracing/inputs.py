@@ -14,6 +14,7 @@ import numpy as np
 from opyard._array.symbol import Symbol
 from opyard._core.cache import Cache
 from opyard._core.dtypes import NDArray
+from opyard._core.errors import InvalidType
 from opyard._tracing.frontend.guards import Change
 from opyard._tracing.frontend.places import Items, Place, Whole
 from opyard._tracing.keys import key_of
@@ -23,6 +24,7 @@ _SMALL_BYTES = 2**16
 """An input travels with each call. A larger NumPy array becomes one only at its third value, since
 its second may be a model's weights, loaded once."""
 _MOST_REMEMBERED = 4096
+_MOST_WRITTEN = 200
 
 
 class InputsChanged(Exception):
@@ -67,6 +69,11 @@ class Inputs:
         return is_worth_it and _are_fit(leaves) and any(map(_is_numeric, leaves))
 
     def add_written(self, array: NDArray) -> None:
+        if len(self._written) >= _MOST_WRITTEN:
+            raise InvalidType(
+                f"A jit function can write to at most {_MOST_WRITTEN} NumPy arrays from outside it. "
+                "Put them on the server, or pass them as arguments."
+            )
         self._become([*self.places, Whole(array)])
         self._written.add(Whole(array))
 

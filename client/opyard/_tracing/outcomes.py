@@ -22,8 +22,15 @@ from opyard._core.lengths import Length, Real, is_supposed, plain
 from opyard._tracing.frontend.context import Context
 from opyard._tracing.frontend.journal import GIVEN, IMMUTABLE, changed_by
 from opyard._tracing.frontend.libraries import GLOBAL_GENERATORS, set_state, state_of
-from opyard._tracing.frontend.native import attributes_of
-from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items, Place
+from opyard._tracing.frontend.places import (
+    UNSET,
+    Attribute,
+    Entry,
+    Items,
+    Place,
+    attributes_of,
+    instance_of,
+)
 from opyard._tracing.frontend.runs import Run
 from opyard._tracing.frontend.steps import Range
 from opyard._tracing.frontend.texts import Message, unprintable
@@ -251,7 +258,7 @@ class OutcomeBuilder:
             return lambda call: container_of(kind, keys, [each(call) for each in parts], factory)
         if context.is_users_class(kind) or kind is types.SimpleNamespace:
             named = {name: part(Attribute(value, name).get()) for name in attributes_of(value)}
-            return functools.partial(_instance, kind, named)
+            return lambda call: instance_of(kind, ((x, each(call)) for x, each in named.items()))
         action = f"store a {kind.__name__} in {place}" if place else f"return a {kind.__name__}"
         raise Refusal(
             f"A jit function cannot {action}. It can give arrays and numbers, in tuples, lists, "
@@ -309,13 +316,6 @@ def _once(key: int, template: Template) -> Template:
     return lambda call: (
         call.made[key] if key in call.made else call.made.setdefault(key, template(call))
     )
-
-
-def _instance(kind: Any, named: dict[str, Template], call: Call) -> Any:
-    made = kind.__new__(kind)
-    for name, template in named.items():
-        Attribute(made, name).set(template(call))
-    return made
 
 
 def _downloaded(output: Any) -> Any:

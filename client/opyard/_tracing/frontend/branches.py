@@ -33,7 +33,7 @@ MOST_NESTED = 16
 class _Path:
     def __init__(self, context: Context, flag: Any, truth: bool, code: Code) -> None:
         self._context, self._flag, self._truth = context, flag, truth
-        self.region, self.attempt = context.trace.new_region("a branch"), Attempt()
+        self.region, self.attempt = context.trace.new_region("a branch"), Attempt(is_branch=True)
         self.error: Exception | None = None
         """What it always raises."""
         self.leaves: list[Leaf] = []

@@ -3,6 +3,7 @@
 import ast
 import functools
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -16,12 +17,12 @@ from opyard._tracing.frontend import native, objects
 from opyard._tracing.frontend.branches import branch, decided
 from opyard._tracing.frontend.containers import REARRANGING
 from opyard._tracing.frontend.context import Context, new_variable
-from opyard._tracing.frontend.loops import Generated, Jump, Loop
+from opyard._tracing.frontend.loops import Body, Ending, Generated, Jump, Loop
 from opyard._tracing.frontend.operators import binary, truth
 from opyard._tracing.frontend.places import UNSET, Variable
 from opyard._tracing.frontend.steps import ENDLESS, Range, Steps, backwards, enumerated, zipped
 from opyard._tracing.frontend.texts import readable, text_of
-from opyard._tracing.frontend.values import Either, holds_traced, is_traced
+from opyard._tracing.frontend.values import Either, Refusal, holds_traced, is_traced
 from opyard._tracing.substitutes.conversions import has_attribute
 
 BUILTINS: dict[Any, Callable[..., Any]] = dict(REARRANGING)
@@ -120,6 +121,21 @@ def _map(context: Context, function: Any, *iterables: Any) -> Any:
 BUILTINS[len] = objects.length
 
 
+@_replaces(filter)
+def _filter(context: Context, function: Any, iterable: Any) -> Any:
+    def passes(item: Any) -> Any:
+        return truth(context, item if function is None else context.call(function, item))
+
+    def over(body: Body) -> Ending:
+        def step(item: Any) -> Any:
+            return branch(context, passes(item), lambda: body(item), lambda: None)
+
+        return Loop(context, context.site, has_inner_loop=False).over(items, step)
+
+    items = objects.iterated(context, iterable)
+    return context.journal.made(Generated(filter(passes, items), over))
+
+
 @_replaces(bool)
 def _bool(context: Context, value: Any = False) -> Any:
     return truth(context, value)
@@ -208,6 +224,53 @@ BUILTINS |= {any: _searching(True), all: _searching(False)}
 BUILTINS |= {max: _extreme(max, ast.Gt(), most), min: _extreme(min, ast.Lt(), least)}
 
 
+@_replaces(functools.reduce)
+def _reduce(context: Context, function: Any, iterable: Any, first: Any = UNSET) -> Any:
+    def step(variable: Variable, item: Any) -> None:
+        def joined(old: Any) -> Any:
+            return (item if old is None else context.call(function, old[0], item),)
+
+        context.journal.store(variable, decided(context, joined, variable.get()))
+
+    def result(found: Any) -> Any:
+        if found is None:
+            context.raised = TypeError("reduce() of empty iterable with no initial value")
+            raise context.raised
+        return found[0]
+
+    return decided(
+        context, result, _fold(context, iterable, None if first is UNSET else (first,), step)
+    )
+
+
+def vectorized(context: Context, function: Any, args: Any, kwargs: Any) -> Any:
+    """A call of what `np.vectorize` gave, as a loop that fills an array."""
+    if kwargs or function.signature or function.excluded or len(function.otypes or "d") != 1:
+        raise Refusal("np.vectorize takes traced data only by position, and with one output.")
+    arrays = context.call(np.broadcast_arrays, *args)
+    flat = [context.call(np.ravel, each) for each in arrays]
+
+    def applied(items: Any) -> Any:
+        return context.call(function.pyfunc, *(converted("item", each) for each in items))
+
+    def dtype_of(first: Any) -> Any:
+        return context.call(np.asarray, first).dtype
+
+    def filled(dtype: Any) -> Any:
+        made = context.call(np.zeros, flat[0].shape, dtype)
+
+        def store(_: Variable, step: Any) -> None:
+            objects.set_item(context, made, step[0], applied(step[1]))
+
+        _fold(context, _enumerate(context, _zip(context, *flat)), None, store)
+        return context.call(np.reshape, made, arrays[0].shape)
+
+    flat = [context.promotion.traced(x) if isinstance(x, np.ndarray) else x for x in flat]
+    if function.otypes:
+        return filled(function.otypes[0])
+    return decided(context, filled, decided(context, dtype_of, applied([x[0] for x in flat])))
+
+
 @_replaces(getattr)
 def _getattr(context: Context, value: Any, name: str, *default: Any) -> Any:
     if default and isinstance(value, Symbol) and not has_attribute(value, name):
@@ -229,6 +292,8 @@ BUILTINS |= {
     setattr: objects.set_attribute,
     delattr: lambda context, target, name: objects.set_attribute(context, target, name, UNSET),
     object.__setattr__: objects.set_own_attribute,
+    operator.getitem: objects.get_item,
+    operator.setitem: objects.set_item,
     vars: lambda context, value: objects.get_attribute(context, value, "__dict__"),
     # Their elements are whatever the memory held, which is not for a server to be sent.
     np.empty: lambda context, *args, **kwargs: context.call(np.zeros, *args, **kwargs),
@@ -265,4 +330,6 @@ BUILTINS |= {function: _formatting(function) for function in (str, repr, ascii, 
 
 @_replaces(print)
 def _print(context: Context, *args: Any, **options: Any) -> None:
+    if context.journal.is_conditional:  # it would tell of what may never happen
+        return
     print(*(x if isinstance(x, Symbol) else readable(context, x) for x in args), **options)

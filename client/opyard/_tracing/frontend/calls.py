@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from opyard._array.symbol import Symbol
 from opyard._core.errors import InvalidType
 from opyard._tracing.frontend import containers, libraries, native, objects
 from opyard._tracing.frontend.branches import decided
-from opyard._tracing.frontend.builtins import BUILTINS
+from opyard._tracing.frontend.builtins import BUILTINS, vectorized
 from opyard._tracing.frontend.context import Context
 from opyard._tracing.frontend.draws import call_random, is_random
 from opyard._tracing.frontend.exposure import Resumed, expose, wrapped_by
 from opyard._tracing.frontend.merging import as_one_scalar
 from opyard._tracing.frontend.native import Inlined
-from opyard._tracing.frontend.places import UNSET, Attribute, Lookup
+from opyard._tracing.frontend.places import UNSET, Attribute, Lookup, Place
 from opyard._tracing.frontend.sources import definition_of, is_library, is_ours
 from opyard._tracing.frontend.statements import Frame
 from opyard._tracing.frontend.texts import readable, text_of
@@ -28,6 +29,8 @@ from opyard._tracing.frontend.values import Refusal, holds_traced
 from opyard._tracing.substitutes import substitute_for
 
 _ASKING_FOR_A_TYPE = (isinstance, type, callable, id, issubclass)
+_UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_MUTABLE = (np.ndarray, Symbol, *libraries.CONTAINERS)
 _NO_SOURCE = (
     "{} ran without the evaluator, so only its straight-line code can be traced. Its source is "
     "missing or has been edited, or it uses yield, match or class."
@@ -75,29 +78,31 @@ def _call_users(
     context.read(Attribute(function, "__code__"))  # a notebook's autoreload replaces it
     if (definition := definition_of(function)) is not None:
         return Frame(context, function, definition).run(args, kwargs)
-    expose(context, function, arguments := [args, dict(kwargs)])
+    places = expose(context, function, arguments := [args, dict(kwargs)])
     given = [native.current(context, x) if isinstance(x, np.ndarray) else x for x in args]
-    result = _unseen(context, function, lambda: function(*given, **kwargs))
+    result = _unseen(context, function, places, lambda: function(*given, **kwargs))
     if type(result) is not types.GeneratorType:
         return result
 
     def resume(method: Callable[[], Any]) -> Any:
-        expose(context, function, arguments)
+        places = expose(context, function, arguments)
         held = (result.gi_frame.f_locals if result.gi_frame else {}).values()
         if any(type(x) is np.ndarray and native.current(context, x) is not x for x in held):
             raise Refusal(
                 f"The generator {function.__qualname__} holds a NumPy array that has been given "
                 "traced data since. Write it as a loop in the function."
             )
-        return _unseen(context, function, method)
+        return _unseen(context, function, places, method)
 
     return context.journal.made(Resumed(result, resume))
 
 
-def _unseen(context: Context, function: types.FunctionType, code: Callable[[], Any]) -> Any:
-    """Run some of a user's function natively."""
+def _unseen(
+    context: Context, function: types.FunctionType, places: list[Place], code: Callable[[], Any]
+) -> Any:
+    """Run some of a user's function natively. What it leaves in those places may be new."""
     try:
-        return context.journal.made(code())
+        return context.journal.made((code(), [place.get() for place in places]))[0]
     except InvalidType as error:
         error.add_note(_NO_SOURCE.format(function.__qualname__))
         for frame, line in traceback.walk_tb(error.__traceback__):
@@ -137,6 +142,16 @@ def _call_library(
     owner = libraries.owner_of(function)
     if getattr(type(function), "__hash__", None) and owner is None and function in BUILTINS:
         return BUILTINS[function](context, *args, **kwargs)
+    if isinstance(function, _UNBOUND) and args and isinstance(args[0], _MUTABLE):
+        is_array = isinstance(args[0], np.ndarray | Symbol)
+        bound = (
+            objects.get_attribute(context, args[0], function.__name__)
+            if is_array
+            else function.__get__(args[0])
+        )
+        return call(context, bound, *args[1:], **kwargs)
+    if type(function) is np.vectorize and holds_traced(native.current(context, args)):
+        return vectorized(context, function, args, kwargs)
     if type(function) is objects.ArrayMethod:
         return _array_method(context, function, args, kwargs)
     if isinstance(function, types.MethodWrapperType) and function.__name__ == "__setattr__":
@@ -150,6 +165,8 @@ def _call_library(
     if any(function is each for each in _ASKING_FOR_A_TYPE):
         return (substitute_for(function) or function)(*args, **kwargs)
     if libraries.is_message(function):
+        if context.journal.is_conditional and not isinstance(function, type):
+            return None  # it would tell of what may never happen
         return context.journal.made(function(*readable(context, args), **kwargs))
     if isinstance(owner, Iterator) and function.__name__ in ("send", "__next__"):
         native.require_fresh(context, owner)
@@ -196,7 +213,9 @@ def _require_repeatable(context: Context, function: Any) -> None:
             f"{libraries.name_of(function)} gives something new on each call, and would be called "
             "only once. Call it outside the function, and pass its result."
         )
-    if context.journal.depth and not libraries.is_pure(function):
+    owner = libraries.owner_of(function)
+    may_change = libraries.has_state(owner) and context.journal.is_old(owner)
+    if context.journal.depth and (may_change or not libraries.is_pure(function)):
         raise Refusal(
             f"{libraries.name_of(function)} would be called only once, for a loop or a branch on "
             "data. Call it before that, or outside the function."
@@ -251,7 +270,12 @@ def _written_by(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     if isinstance(function, np.ufunc):
         return [*written, *args[function.nin :]]
     is_at = isinstance(libraries.owner_of(function), np.ufunc) and function.__name__ == "at"
-    if is_at or any(function is each for each in libraries.WRITE_TO_FIRST):
+    is_in_place = getattr(function, "__name__", "").strip("_") in libraries.IN_PLACE_OPERATORS
+    if (
+        is_at
+        or (is_in_place and libraries.module_of(function) == "_operator")
+        or any(function is each for each in libraries.WRITE_TO_FIRST)
+    ):
         return [*args[:1], *written]
     if libraries.module_of(function).startswith("numpy") and len(args) > 1:
         return [*written, *args[_position_of_out(function) :][:1]]
@@ -273,8 +297,7 @@ def _array_method(
         return (substitute_for(function) or function)(*args, **kwargs)
 
     array, is_write = method.array, method.name in libraries.WRITING_METHODS
+    out = [kwargs.get("out"), *args[_position_of_out(getattr(array, method.name)) :][:1]]
     if holds_traced(native.current(context, [args, kwargs])):
         array = context.promotion.traced(array)
-    return native.run(
-        context, called, [array, *args], kwargs, [*[array] * is_write, kwargs.get("out")]
-    )
+    return native.run(context, called, [array, *args], kwargs, [*[array] * is_write, *out])

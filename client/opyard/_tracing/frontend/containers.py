@@ -14,7 +14,8 @@ import numpy as np
 from opyard._array.symbol import xp
 from opyard._tracing.frontend import libraries, native, objects
 from opyard._tracing.frontend.context import Context
-from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items
+from opyard._tracing.frontend.loops import Generated
+from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items, attributes_of
 from opyard._tracing.frontend.runs import Run, run_of
 from opyard._tracing.frontend.steps import Range, Steps
 from opyard._tracing.frontend.values import Refusal, holds_traced
@@ -74,8 +75,7 @@ def _holds_traced(context: Context, items: Any) -> bool:
 
 def _sorted(context: Context, iterable: Any, *, key: Any = None, reverse: bool = False) -> Any:
     """If its keys depend on data, the items must be alike, and the server sorts them."""
-    items = iterable if type(iterable) is list else objects.listed(context, iterable)
-    context.journal.note_birth(items)
+    items = _list(context, iterable)
     if key is None and objects.has_runs(context, items):
         keys = objects.as_run(context, items)
     else:
@@ -102,7 +102,13 @@ def _sorted(context: Context, iterable: Any, *, key: Any = None, reverse: bool =
 def _list(context: Context, iterable: Any = ()) -> Any:
     if objects.has_runs(context, iterable):
         return objects.get_item(context, iterable, slice(None))
-    context.journal.note_birth(made := objects.listed(context, iterable))
+    context.journal.note_birth(made := list[Any]())
+    if type(iterable) is Generated and not iterable.has_begun:
+        native.require_fresh(context, iterable)
+        iterable.over(lambda item: context.call(made.append, item))
+        iterable.spend()
+    else:
+        made += objects.listed(context, iterable)
     return made
 
 
@@ -171,7 +177,7 @@ def _copy(context: Context, value: Any) -> Any:
     if not context.is_users_class(type(value)) or isinstance(value, tuple):
         return native.run(context, copy.copy, [value])
     context.journal.note_birth(made := copy.copy(value))
-    for name in native.attributes_of(value):
+    for name in attributes_of(value):
         Attribute(made, name).set(context.read(Attribute(value, name)))
     return made
 

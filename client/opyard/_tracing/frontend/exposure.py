@@ -17,8 +17,10 @@ from opyard._tracing.frontend.libraries import CONTAINERS
 from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items, Place, Variable
 
 
-def expose(context: Context, function: types.FunctionType, arguments: Sequence[Any]) -> None:
-    _Exposure(context).walk([function, *arguments])
+def expose(context: Context, function: types.FunctionType, arguments: Sequence[Any]) -> list[Place]:
+    """Gives the places that it may store to."""
+    (exposure := _Exposure(context)).walk([function, *arguments])
+    return exposure.places
 
 
 class Resumed(Generator[Any, Any, Any]):
@@ -30,7 +32,7 @@ class Resumed(Generator[Any, Any, Any]):
     def send(self, value: Any) -> Any:
         return self._resume(lambda: self._generator.send(value))
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         return self._resume(lambda: self._generator.throw(*error))
 
 
@@ -39,6 +41,7 @@ class _Exposure:
         self._context = context
         self._names: set[str] = set()
         self._functions: set[int] = set()
+        self.places: list[Place] = []
 
     def walk(self, roots: list[Any]) -> None:
         """Each function that it finds brings more names to look for."""
@@ -65,7 +68,8 @@ class _Exposure:
             return list(value)
         if isinstance(value, CONTAINERS) and not isinstance(value, dict):
             items = [self._current(each) for each in context.outside.items(value)]
-            context.journal.store(Items(value), items)
+            context.journal.store(place := Items(value), items)
+            self.places.append(place)
             return items
         further = [self._exposed(place) for place in self._places_of(value)]
         if context.is_users(value):
@@ -93,6 +97,7 @@ class _Exposure:
         return []
 
     def _exposed(self, place: Place) -> Any:
+        self.places.append(place)
         value = self._current(self._context.read(place))
         if value is place.get() or value is UNSET:
             self._context.journal.note(place)

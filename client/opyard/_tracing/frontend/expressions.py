@@ -19,7 +19,6 @@ from opyard._tracing.frontend.texts import text_of
 from opyard._tracing.frontend.values import Either, Refusal, holds_traced
 
 _CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
-_TAKING_EVERY_ITEM = (list, tuple, sorted)
 
 
 class Scope:
@@ -261,10 +260,12 @@ class Scope:
 
     def _Call(self, node: ast.Call) -> Any:
         function = self.value(node.func)
+        if function is globals:
+            return self.function.__globals__
         if function is super and not node.args:
             first = self.definition.code.co_varnames[0]
             return super(self.variables["__class__"].get(), self.variables[first].get())
-        args = self._arguments(function, node.args)
+        args = self._items(node.args)
         pairs = [
             pair
             for each in node.keywords
@@ -277,15 +278,6 @@ class Scope:
         result = self.context.call(function, *args, **kwargs)
         self.at(node)
         return result
-
-    def _arguments(self, function: Any, nodes: Sequence[ast.expr]) -> list[Any]:
-        """A generator that is run to its end at once is a list, and so its loop can be rolled."""
-        match nodes:
-            case [ast.GeneratorExp() as first, *rest] if any(
-                function is x for x in _TAKING_EVERY_ITEM
-            ):
-                return [self._ListComp(first), *self._items(rest)]
-        return self._items(nodes)
 
     def _Lambda(self, node: ast.Lambda) -> Any:
         return self.defined(node)
@@ -322,7 +314,9 @@ class Scope:
 
         def body(item: Any) -> Any:
             self.assign(clause.target, item)
-            tests = [functools.partial(self.flag, each) for each in clause.ifs] or [lambda: True]
+            tests: list[Any] = [functools.partial(self.flag, each) for each in clause.ifs] or [
+                lambda: True
+            ]
             flag = self._short_circuit(node, False, tests, is_flag=True)
             ending = branch(context, flag, passed, lambda: None)
             if context.journal.depth:
@@ -338,7 +332,7 @@ class Scope:
             if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store):
                 self.assign(each, DEAD)
 
-    def _ListComp(self, node: ast.ListComp | ast.GeneratorExp | ast.SetComp) -> Any:
+    def _ListComp(self, node: ast.ListComp | ast.SetComp) -> Any:
         (inner, first), made = self._inner(node.generators), self._new([])
         append = lambda: self.context.call(made.append, inner.value(node.elt))  # noqa: E731
         inner._comprehend(node, node.generators, first, append)

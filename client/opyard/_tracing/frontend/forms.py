@@ -5,6 +5,8 @@ then the arrays of each. Where the place has no such array, any array of that sp
 """
 
 import abc
+import functools
+import types
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -32,7 +34,7 @@ from opyard._core.spec import Spec
 from opyard._tracing.frontend.aliases import Memory
 from opyard._tracing.frontend.context import Context, Strategy
 from opyard._tracing.frontend.guards import is_same
-from opyard._tracing.frontend.places import DEAD
+from opyard._tracing.frontend.places import DEAD, Attribute, attributes_of, instance_of
 from opyard._tracing.frontend.values import Either, Refusal
 
 Leaf: TypeAlias = Any
@@ -234,20 +236,19 @@ def _route(views: Sequence[View]) -> str:
 
 
 class _Record(_Alternative):
-    """A tuple, or a list or a dict that the path made."""
+    """A tuple, or else a list, a dict or an object of the user's that the path made."""
 
     def __init__(self, join: Join, like: Any) -> None:
         self._join, self._type = join, type(like)
-        self._keys = list(like) if isinstance(like, dict) else None
-        self.forms = [Form(join) for _ in like]
+        self._keys = list(_parts_of(like))
+        self.forms = [Form(join) for _ in self._keys]
 
     def covers(self, value: Any) -> bool:
-        if type(value) is not self._type or not _is_record(self._join, value):
-            return False
-        return len(value) == len(self.forms) if self._keys is None else list(value) == self._keys
+        is_alike = type(value) is self._type and _is_record(self._join, value)
+        return is_alike and list(_parts_of(value)) == self._keys
 
     def parts(self, value: Any) -> Iterator[tuple["Form", Any]]:
-        return zip(self.forms, value.values() if isinstance(value, dict) else value, strict=True)
+        return zip(self.forms, _parts_of(value).values(), strict=True)
 
     def specs(self) -> list[Spec]:
         return [spec for form in self.forms for spec in form.specs()]
@@ -259,10 +260,11 @@ class _Record(_Alternative):
 
     def built(self, refs: Iterator[Ref]) -> Any:
         parts = [form.built(refs) for form in self.forms]
-        if self._keys is None:
+        if issubclass(self._type, tuple | list):
             container = getattr(self._type, "_make", self._type)(parts)
         else:
-            container = self._type(zip(self._keys, parts, strict=True))
+            make = dict if self._type is dict else functools.partial(instance_of, self._type)
+            container = make(zip(self._keys, parts, strict=True))
         self._join.context.journal.note_birth(container)
         return container
 
@@ -317,7 +319,9 @@ class Form:
 
     def _is_outer(self, value: Any) -> bool:
         """Whether it can be used as it is, outside the loop or the branch."""
-        if isinstance(value, Symbol | np.ndarray | list | dict):
+        if isinstance(value, Symbol | np.ndarray | list | dict) or _is_plain_object(
+            self._join, value
+        ):
             return self._join.context.journal.is_old(value)
         return not (isinstance(value, tuple) or is_supposed(value))
 
@@ -421,8 +425,21 @@ def _is_array(join: Join, value: Any) -> bool:
 
 
 def _is_record(join: Join, value: Any) -> bool:
-    is_new = type(value) in (list, dict) and not join.context.journal.is_old(value)
-    return is_new or isinstance(value, tuple)
+    may_be_rebuilt = type(value) in (list, dict) or _is_plain_object(join, value)
+    return isinstance(value, tuple) or (may_be_rebuilt and not join.context.journal.is_old(value))
+
+
+def _is_plain_object(join: Join, value: Any) -> bool:
+    """Its attributes are all that it has."""
+    kind = type(value)
+    is_users = kind.__new__ is object.__new__ and join.context.is_users_class(kind)
+    return is_users or kind is types.SimpleNamespace
+
+
+def _parts_of(record: Any) -> dict[Any, Any]:
+    if isinstance(record, tuple | list | dict):
+        return record if isinstance(record, dict) else dict(enumerate(record))
+    return {name: Attribute(record, name).get() for name in attributes_of(record)}
 
 
 def _kind(value: Any) -> str:

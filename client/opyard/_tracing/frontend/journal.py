@@ -14,10 +14,13 @@ import numpy as np
 from opyard._array.symbol import CLOCK, Symbol
 from opyard._core.dtypes import PYTHON_NUMBERS
 from opyard._tracing.frontend.places import Items, Place
+from opyard._tracing.frontend.values import Refusal
 from opyard._tracing.lines import users_line
 
 OUTSIDE = -2
 """The birth of an object that the function did not make."""
+COPIED = -3
+"""That of a container that a library was given in place of one with traced items."""
 GIVEN = -1
 """That of a container that stands for one in the call's arguments."""
 
@@ -37,6 +40,7 @@ class Attempt:
     assigned: set[Place] = field(default_factory=set)
     """Those outside the function that it has assigned to. One that happens to have had that value
     has changed too, since a later call may find another there."""
+    is_branch: bool = False
     tables: Any = None
     """Of a counted loop's step, what gives it the numbers of a seeded generator."""
     lines: dict[Place, str] = field(default_factory=dict)
@@ -60,6 +64,11 @@ class Journal:
     def depth(self) -> int:
         """How many loops and branches are being tried."""
         return len(self._attempts) - 1
+
+    @property
+    def is_conditional(self) -> bool:
+        """Whether a call may well not come here."""
+        return any(attempt.is_branch for attempt in self._attempts)
 
     def birth(self, value: object) -> int:
         if isinstance(value, Symbol):
@@ -107,6 +116,11 @@ class Journal:
 
     def note(self, place: Place) -> None:
         """It is about to change."""
+        if self.birth(place.holder) == COPIED:
+            raise Refusal(
+                "This changes a list or a dict that came back from a library, which was given a "
+                "copy. Reach it by its own name or index."
+            )
         attempt = self._attempts[-1]
         if place not in attempt.before and self.is_old(place.holder):
             attempt.before[place], attempt.lines[place] = place.get(), users_line()

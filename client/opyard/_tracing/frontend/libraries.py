@@ -3,6 +3,7 @@
 import collections
 import datetime
 import logging
+import numbers
 import os
 import random
 import types
@@ -27,7 +28,14 @@ GLOBAL_GENERATORS = (np.random.rand.__self__, random.random.__self__)  # type: i
 WRITE_TO_FIRST = frozenset(
     {np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
 )
-WRITING_METHODS = frozenset({"fill", "sort", "put", "partition", "resize", "setfield"})
+IN_PLACE_OPERATORS = {
+    *("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
+    *("iand", "ior", "ixor", "ilshift", "irshift", "setitem"),
+}
+WRITING_METHODS = {
+    *("fill", "sort", "put", "partition", "resize", "setfield"),
+    *(f"__{name}__" for name in IN_PLACE_OPERATORS),
+}
 """Of NumPy's arrays."""
 READING_METHODS = {
     *("copy", "count", "get", "index", "items", "keys", "values", "most_common", "total"),
@@ -61,6 +69,23 @@ def is_pure(function: Any) -> bool:
         return True
     is_random = module.startswith(("numpy.random", "scipy.stats"))
     return module.partition(".")[0] in _PURE and not is_random and function is not open
+
+
+def has_state(owner: Any) -> bool:
+    """Whether one of its methods may change it."""
+    constant = (
+        str,
+        bytes,
+        tuple,
+        frozenset,
+        range,
+        type,
+        numbers.Number,
+        np.generic,
+        np.dtype,
+        np.ufunc,
+    )
+    return owner is not None and not isinstance(owner, constant)
 
 
 def varies(function: Any) -> bool:

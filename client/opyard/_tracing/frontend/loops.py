@@ -3,6 +3,7 @@
 import enum
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeAlias
 
@@ -41,6 +42,7 @@ _SHORT_IF_TRANSFORMED = 256
 _MOST_UNROLLED_FOR_PYTHON = 2000
 _MOST_PURE_STEPS = 20_000
 _MOST_RETRIALS = 16
+_SLOW_TO_TRACE = 20_000  # nodes
 
 
 class Generated:
@@ -71,7 +73,7 @@ class Loop:
         self._short = max(self._short // context.copies, 1)
         self._obstacle: Exception | None = None
         """Why it is not rolled."""
-        self._is_peeled = False
+        self._is_peeled, self._nodes_so_far = False, 0
         self._nodes_before = context.trace.size
 
     def over(self, items: Iterator[Any], body: Body) -> Ending:
@@ -95,7 +97,7 @@ class Loop:
         if self._rolled(indices, True, step, steps=count, must=count is None):
             items.spend()
             return ending.get()  # type: ignore[no-any-return]
-        if not self._obstacle or self._is_peeled:
+        if not self._obstacle or self._is_peeled or items.growing:
             return self._unrolled(items, body, count)
         # A first step often makes what the others only use, such as an entry of a dict.
         self._is_peeled, rest = True, Range(indices.nth(1), indices.stop, indices.step)
@@ -234,6 +236,10 @@ class Loop:
 
     def _require_room(self, done: int, count: Any) -> None:
         nodes = self._context.trace.size - self._nodes_before
+        if self._obstacle and nodes > _SLOW_TO_TRACE >= self._nodes_so_far:
+            message = f"A long loop is being unrolled, which is slow. {self._obstacle}"
+            warnings.warn(message, stacklevel=1)
+        self._nodes_so_far = nodes
         is_foreseen = count is not None and done >= _SHORT
         if (nodes * hint(count) // done if is_foreseen else nodes) > LIMITS.graph_nodes:
             why = f" It cannot be rolled: {self._obstacle}" if self._obstacle else ""

@@ -13,10 +13,10 @@ from opyard._core.errors import Error
 from opyard._tracing.frontend.branches import branch
 from opyard._tracing.frontend.context import CONTEXT, Context
 from opyard._tracing.frontend.guards import Snapshot
-from opyard._tracing.frontend.journal import IMMUTABLE, parts_of
+from opyard._tracing.frontend.journal import COPIED, IMMUTABLE, parts_of
 from opyard._tracing.frontend.libraries import CONTAINERS, is_pure
 from opyard._tracing.frontend.merging import as_array_items
-from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items
+from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items, attributes_of
 from opyard._tracing.frontend.steps import Range
 from opyard._tracing.frontend.values import Either, Refusal, Undecided, holds_traced
 
@@ -111,22 +111,17 @@ def _with_current_items(context: Context, container: Any, seen: frozenset[int]) 
     items = [each if type(each) in (int, float) else current(context, each, seen) for each in items]
     if len(items) == len(held) and all(map(_is_the_same, items, held)):
         return container
-    if not isinstance(container, dict):
-        return getattr(container, "_make", type(container))(items)
-    copy = container.copy()
-    dict.update(copy, zip(container, items, strict=True))
+    if isinstance(container, dict):
+        copy = container.copy()
+        dict.update(copy, zip(container, items, strict=True))
+    else:
+        copy = getattr(container, "_make", type(container))(items)
+    context.journal.note_birth(copy, COPIED)
     return copy
 
 
 def _is_the_same(item: Any, held: Any) -> bool:
     return item is held or (type(item) is slice and not holds_traced(item))
-
-
-def attributes_of(instance: object) -> list[str]:
-    classes = type(instance).__mro__
-    slots = (x for each in classes for x in vars(each).values())
-    names = [x.__name__ for x in slots if isinstance(x, types.MemberDescriptorType)]
-    return [x for x in (*getattr(instance, "__dict__", ()), *names) if not x.startswith("__")]
 
 
 def require_fresh(context: Context, iterator: object) -> None:

@@ -178,6 +178,7 @@ def set_own_attribute(context: Context, target: Any, name: str, value: Any) -> N
 def get_item(context: Context, container: Any, key: Any) -> Any:
     if getter := special_method(context, container, "__getitem__"):
         return getter(key)
+    key = native.current(context, key) if isinstance(key, np.ndarray | slice) else key
     if isinstance(container, np.ndarray):
         if holds_traced(key := native.current(context, key), or_symbolic=True):
             container = context.promotion.traced(container)
@@ -275,6 +276,7 @@ def _table(context: Context, items: Any) -> Any:
 def set_item(context: Context, container: Any, key: Any, value: Any) -> None:
     """With UNSET, it is deleted."""
     given = () if value is UNSET else (value,)
+    key = native.current(context, key) if isinstance(key, np.ndarray | slice) else key
     change: Any = operator.setitem if given else operator.delitem
     if setter := special_method(context, container, f"__{change.__name__}__"):
         setter(key, *given)
@@ -333,7 +335,8 @@ def steps_of(context: Context, value: Any) -> Steps | None:
     is_long = type(value) in (list, tuple) and len(value) > _LONGEST_UNCOUNTED_LIST
     if isinstance(value, np.ndarray | Array) or (is_long and _table(context, value) is not None):
         item = functools.partial(get_item, context, value)
-        return context.journal.made(Steps(Range(0, length(context, value)), item))  # type: ignore[no-any-return]
+        growing = _elements(context, value) if type(value) is list else None
+        return context.journal.made(Steps(Range(0, length(context, value)), item, growing))  # type: ignore[no-any-return]
     return None
 
 

@@ -70,6 +70,9 @@ def binary(context: Context, op: ast.AST, a: Any, b: Any) -> Any:
         # The items keep their identities.
         a, b = (context.outside.items(x) if type(x) is list else x for x in (a, b))
         return context.journal.made(function(a, b))
+    for each in (a, b):
+        if not isinstance(each, (tuple, *CONTAINERS)):
+            native.read_instances(context, each, set())
     return native.run(context, function, [a, b])
 
 

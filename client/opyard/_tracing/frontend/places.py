@@ -5,7 +5,7 @@ import collections
 import enum
 import inspect
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from opyard._array.writes import writes_to
@@ -183,6 +183,8 @@ class Attribute(Place):
         found = None if isinstance(holder, type) else class_attribute(type(holder), name)
         is_slot = inspect.ismemberdescriptor(found) or inspect.isgetsetdescriptor(found)
         self._slot = found if is_slot else None
+        if not (is_slot or isinstance(holder, type)) and hasattr(holder, "__dict__"):
+            self._key = Entry(vars(holder), name)._key  # which is the same place
 
     @property
     def holder(self) -> Any:
@@ -208,6 +210,20 @@ class Attribute(Place):
 
     def __str__(self) -> str:
         return f".{self.name}"
+
+
+def attributes_of(instance: object) -> list[str]:
+    slots = (x for each in type(instance).__mro__ for x in vars(each).values())
+    names = [x.__name__ for x in slots if isinstance(x, types.MemberDescriptorType)]
+    return [x for x in (*getattr(instance, "__dict__", ()), *names) if not x.startswith("__")]
+
+
+def instance_of(kind: Any, attributes: Iterable[tuple[str, Any]]) -> Any:
+    """Its own `__init__` may take anything, and so is not called."""
+    made = kind.__new__(kind)
+    for name, value in attributes:
+        Attribute(made, name).set(value)
+    return made
 
 
 def class_attribute(kind: type, name: str) -> Any:

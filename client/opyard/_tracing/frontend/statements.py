@@ -289,12 +289,13 @@ class Frame(Scope):
             ):
                 raise
             return None
-        suppressed = getattr(manager, "_exceptions", ())
-        if any(issubclass(kind, suppressed) for kind in context.trace.failures[failures:]):
+        kinds = context.trace.failures[failures:]
+        suppressed = getattr(manager, "_exceptions", ())  # of contextlib.suppress
+        suppresses_all = context.call(leave, None, None, None) is True
+        if any(suppresses_all or issubclass(kind, suppressed) for kind in kinds):
             raise Refusal(
                 "An error that data causes ends the whole call, and cannot be suppressed."
             )
-        context.call(leave, None, None, None)
         return ending
 
 

@@ -51,8 +51,11 @@ class Range:
 class Steps:
     """An iterator that gives `item(i)` for each `i` of a range."""
 
-    def __init__(self, indices: Range, item: Callable[[Any], Any]) -> None:
-        self.indices, self.item = indices, item
+    def __init__(
+        self, indices: Range, item: Callable[[Any], Any], growing: Iterator[Any] | None = None
+    ) -> None:
+        """`growing` goes through a list, to which a loop that is not rolled may append."""
+        self.indices, self.item, self.growing = indices, item, growing
         self._rest: Iterator[Any] | None = None
 
     @property
@@ -70,7 +73,7 @@ class Steps:
         return self
 
     def __next__(self) -> Any:
-        self._rest = self._rest or map(self.item, self.indices.plain())
+        self._rest = self._rest or self.growing or map(self.item, self.indices.plain())
         return next(self._rest)
 
 
