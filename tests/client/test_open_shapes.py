@@ -205,3 +205,14 @@ def test_many_lengths_add_no_plans_to_the_cache_and_compile_nothing(yard, rest):
     for bar in range(3, 40):
         np.testing.assert_allclose(function(x, float(bar)), np.exp(x[:bar]) * 2)
     assert costs() == before
+
+
+def test_a_graph_with_no_inputs_gives_a_length_that_it_measures(yard):
+    def collatz(n):
+        seen = []
+        while n != 1:
+            n = n // 2 if n % 2 == 0 else 3 * n + 1
+            seen.append(n)
+        return len(seen)
+
+    assert yard.jit(collatz)(6) == 8

@@ -47,6 +47,13 @@ def pointer(place: Place | None) -> Pointer:
     return (place.slot, place.offset) if place else (0, 0)
 
 
+def pointers_of(step: Step, *others: Place | None) -> list[Pointer]:
+    """For its inputs, its outputs and `others`. An absent one points into a slot of the step,
+    since any other slot may be empty while the step's section runs."""
+    places = (*step.inputs, *step.outputs, *others)
+    return [pointer(place) if place else (next(step.places).slot, 0) for place in places]
+
+
 def in_turn(makers: Sequence[StageMaker]) -> StageMaker:
     def bind(binder: Binder, context: CallContext) -> Stage:
         return functools.partial(run_stages, [make(binder, context) for make in makers])

@@ -8,7 +8,7 @@ from opyard._core.lengths import deferred
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.cpu.words import Function
 from opyard_service.devices.meters import KernelMeters
-from opyard_service.devices.steps import Pointer, pointer
+from opyard_service.devices.steps import Pointer, pointer, pointers_of
 from opyard_service.registry.launch import Native
 
 _PARALLEL_STEP = 8_000  # nanoseconds of work
@@ -52,7 +52,7 @@ class Calls:
         step = self._plan.steps[index]
         native = step.launch.run
         assert isinstance(native, Native)
-        pointers = [pointer(place) for place in (*step.inputs, *step.outputs, step.scratch)]
+        pointers = pointers_of(step, step.scratch)
         if (buffer := step.launch.constant) is None:
             return [self._call(index, native, pointers)]
         if step.constant is not None:

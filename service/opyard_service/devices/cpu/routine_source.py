@@ -23,7 +23,7 @@ from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.devices.cpu.calls import Calls, NativeCall
 from opyard_service.devices.cpu.words import Function
 from opyard_service.devices.overwriting import shared_memory
-from opyard_service.devices.steps import Pointer, pointer
+from opyard_service.devices.steps import Pointer, pointer, pointers_of
 from opyard_service.registry.launch import (
     Control,
     Measure,
@@ -257,7 +257,7 @@ class _Writer:
         self._functions += lines
         meter = self._calls.of(index)[-1].meter.buffer_info()[0]
         call = ["(int64_t)in_tasks", self._integer(meter), "INT64_MAX", f"(int64_t){name}"]
-        data = ", ".join(self._address(pointer(x)) for x in (*step.inputs, *step.outputs))
+        data = ", ".join(map(self._address, pointers_of(step)))
         yield from self._stores(step.inputs)
         yield f"int64_t call[] = {{{', '.join([*call, *map(self._integer, words)])}}};"
         yield f"fault = call_outlined(run, call, (char *[]){{{data}}}, &budget);"
@@ -281,7 +281,7 @@ class _Writer:
         word = self._integer.append([0])
         self._recipes[index] = Recipe(word, list(self._known), shared_memory(step))
         yield from self._stores(step.inputs)
-        places = ", ".join(self._address(pointer(x)) for x in (*step.inputs, *step.outputs))
+        places = ", ".join(map(self._address, pointers_of(step)))
         arguments = f"{index}, (const Variants *)words[{word}], (char *[]){{{places}}}"
         yield "run->budget = budget;"
         yield f"if (run_recipe(run, words, {arguments})) return STOPPED;"
