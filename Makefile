@@ -27,7 +27,7 @@ test-heavy: .venv/.dev
 test-services: .venv/.dev
 	$(PYTEST) -m "slow and not heavy and not cuda"
 	$(PYTEST) --dist loadfile -m "heavy and not cuda and not torch" \
-		$(addprefix tests/,client cluster fuzz server web project/test_docs.py publishing/test_trials.py ops/test_workspace.py) \
+		$(addprefix tests/,client cluster frontend fuzz server web project/test_docs.py publishing/test_trials.py ops/test_workspace.py) \
 		tests/project/test_install.py::test_the_lowest_versions_run_the_demo_with_a_log_that_is_all_json \
 		--ignore tests/cluster/test_signatures.py --ignore tests/server/test_footprint.py
 

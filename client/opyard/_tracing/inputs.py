@@ -71,7 +71,7 @@ class Inputs:
     def add_written(self, array: NDArray) -> None:
         if len(self._written) >= _MOST_WRITTEN:
             raise InvalidType(
-                f"A jit function can write to at most {_MOST_WRITTEN} NumPy arrays from outside it. "
+                f"A jit function can write to at most {_MOST_WRITTEN} NumPy arrays from outside. "
                 "Put them on the server, or pass them as arguments."
             )
         self._become([*self.places, Whole(array)])

@@ -145,13 +145,9 @@ def _fold(context: Context, iterable: Any, first: Any, step: Callable[[Variable,
     """A loop with one variable. `step` stores to it, and may break."""
     variable = new_variable(context, "the result so far", first)
     body = functools.partial(decided, context, functools.partial(step, variable))
-    if type(iterable) is Generated and not iterable.has_begun:
-        native.require_fresh(context, iterable)
-        iterable.over(body)
-        iterable.spend()
-    else:
-        loop = Loop(context, context.site, has_inner_loop=False)
-        loop.over(objects.iterated(context, iterable), body)
+    Loop(context, context.site, has_inner_loop=False).over(
+        objects.iterated(context, iterable), body
+    )
     return context.read(variable)
 
 

@@ -103,12 +103,11 @@ def _list(context: Context, iterable: Any = ()) -> Any:
     if objects.has_runs(context, iterable):
         return objects.get_item(context, iterable, slice(None))
     context.journal.note_birth(made := list[Any]())
-    if type(iterable) is Generated and not iterable.has_begun:
-        native.require_fresh(context, iterable)
-        iterable.over(lambda item: context.call(made.append, item))
-        iterable.spend()
+    if isinstance(items := objects.iterated(context, iterable), Generated) and not items.has_begun:
+        items.spend()
+        items.over(lambda item: context.call(made.append, item))
     else:
-        made += objects.listed(context, iterable)
+        made += items
     return made
 
 

@@ -78,6 +78,9 @@ class Loop:
 
     def over(self, items: Iterator[Any], body: Body) -> Ending:
         """A `for` loop. It gives None, BREAK or RETURN."""
+        if isinstance(items, Generated) and not items.has_begun:
+            items.spend()
+            return items.over(body)
         if not isinstance(items, Steps) or items.has_begun:
             return self._unrolled(items, body, None)
         context, indices = self._context, items.indices

@@ -20,6 +20,7 @@ from opyard._tracing.frontend.branches import decided
 from opyard._tracing.frontend.context import Context
 from opyard._tracing.frontend.journal import IMMUTABLE
 from opyard._tracing.frontend.libraries import CONTAINERS
+from opyard._tracing.frontend.loops import Generated
 from opyard._tracing.frontend.merging import as_one_scalar
 from opyard._tracing.frontend.places import (
     COLLECTIONS,
@@ -352,6 +353,9 @@ def _itself(index: Any) -> Any:
 def iterated(context: Context, value: Any) -> Iterator[Any]:
     if (steps := steps_of(context, value)) is not None:
         return steps
+    if type(value) is Generated:
+        native.require_fresh(context, value)
+        return value
     if method := special_method(context, value, "__iter__"):
         value = method()
     if isinstance(value, list):
