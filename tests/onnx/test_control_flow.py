@@ -338,6 +338,6 @@ def nested(depth):
 
 
 def test_graphs_nest_up_to_the_limit(yard):
-    assert loaded(yard, nested(16))[0]([0, 1]).tolist() == [2**15, 2**15 + 1]
-    with pytest.raises(opyard.Rejected, match="Loop, nested more than 16 deep"):
-        loaded(yard, nested(17))
+    assert loaded(yard, nested(8))[0]([0, 1]).tolist() == [128, 129]
+    with pytest.raises(opyard.Rejected, match="Loop, nested more than 8 deep"):
+        loaded(yard, nested(9))

@@ -26,6 +26,9 @@ from opyard_service.onnx.standard import Typed
 from opyard_service.registry.declarations import Import
 from opyard_service.registry.snapshot import Snapshot
 
+_MOST_NESTED = 8
+"""A loop's body is traced several times for each trace of the body around it."""
+
 _NOWHERE = Ref("")
 """The output of a node that is refused."""
 
@@ -233,9 +236,9 @@ class Conversion:
         version = scope.opsets.get("", 1)
         form = subgraphs.form_of(node.op_type, version)
         graphs = subgraphs.graphs_of(node, form, name)
-        if scope.depth == (most := LIMITS.graph_nesting):
-            nested = f"{node.op_type}, nested more than {most} deep. {set_by('graph_nesting')}"
-            return self._refused(nested)
+        if scope.depth == (most := min(LIMITS.graph_nesting, _MOST_NESTED)):
+            flag = f" {set_by('graph_nesting')}" if most < _MOST_NESTED else ""
+            return self._refused(f"{node.op_type}, nested more than {most} deep.{flag}")
         inputs = [*inputs, *[None] * (form.least_inputs - len(inputs))]
         bodies: dict[str, list[Node]] = {}
         for key, graph in graphs.items():
