@@ -23,6 +23,10 @@ def series(x, terms=3):
     return total
 
 
+def first_half(x):
+    return x[: len(x) // 2]
+
+
 def signed(x, on=True):
     if on is True and isinstance(x, np.ndarray):
         return x if x.sum() > 0 else -x
@@ -34,6 +38,7 @@ def signed(x, on=True):
     [
         (halved_until_small, [{}, {"limit": 0.1}]),
         (series, [{}, {"terms": 6}, {"terms": 0}]),
+        (first_half, [{}]),
         (signed, [{}, {"on": False}]),
         (lambda x, n=2: sum(x * k for k in range(n)), [{}, {"n": 4}]),
     ],

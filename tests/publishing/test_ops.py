@@ -153,7 +153,6 @@ def test_a_string_passes_through_and_an_annotation_makes_a_float(author, name):
     ("body", "advice"),
     [
         (lambda x: x.reshape(x.shape[::-1]), r"test_ops.py:\d+: This reads a shape.*yard.jit"),
-        (lambda x: x[: len(x) // 2], "reads a shape"),
         (lambda x: x.astype(x.dtype), "reads a shape or a dtype"),
         (lambda x, how="a": x if how == "a" else -x, "attribute how"),
         (lambda x, n=2: sum([x] * n), "attribute n"),

@@ -137,10 +137,8 @@ class Jitted(Inlined):
                 if not bound.graph.unrollable:
                     raise
                 # Python's own ints have no limit, and a call that fails has done nothing.
-                bound.graph.is_outdated, self._traces.unrolled = (
-                    True,
-                    [*self._traces.unrolled, *bound.graph.unrollable],
-                )
+                self._traces.unrolled += bound.graph.unrollable
+                bound.graph.is_outdated = True
                 continue
             except Outdated as outdated:
                 bound.graph.is_outdated = True
@@ -173,12 +171,7 @@ class Jitted(Inlined):
                 self._named(args, kwargs)  # which says what is wrong, if it is an argument
                 self._traces.inputs.drop_unfit()
                 return self._prepared(args, kwargs)
-        own: list[Any] = []
-        flatten((args, kwargs), own)
-        keeps = (
-            any(isinstance(x, Array) for x in own) if self._out is None else self._out == "resident"
-        )
-        arguments = Arguments(structure, leaves, places, keeps)
+        arguments = Arguments(structure, leaves, places, self._keeps(args, kwargs))
         try:
             if known is None or not known.graph.serves(places, leaves):
                 known = self._found(key, arguments)
@@ -197,6 +190,13 @@ class Jitted(Inlined):
             with self._traces.fixing_floats():
                 return self._prepared(args, kwargs)
         return self._prepared(args, kwargs)
+
+    def _keeps(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        if self._out is not None:
+            return self._out == "resident"
+        leaves: list[Any] = []
+        flatten((args, kwargs), leaves)
+        return any(isinstance(each, Array) for each in leaves)
 
     def _caller_for(
         self, graph: TracedGraph, args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -18,7 +18,7 @@ from opyard._array.symbol import Symbol, View, is_number, lineage, numpy_layout
 from opyard._core.dlpack import imported
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import InvalidCall
-from opyard._core.lengths import Length, Real, is_supposed, plain
+from opyard._core.lengths import is_supposed, plain
 from opyard._tracing.frontend.context import Context
 from opyard._tracing.frontend.journal import GIVEN, IMMUTABLE, changed_by
 from opyard._tracing.frontend.libraries import GLOBAL_GENERATORS, set_state, state_of
@@ -55,6 +55,8 @@ class Call:
 
 
 Template: TypeAlias = Callable[[Call], Any]
+
+_ARRAYS = (Symbol, np.ndarray, np.generic)
 
 
 class Outcome:
@@ -160,56 +162,46 @@ class OutcomeBuilder:
         self, value: Any, is_resident: bool, place: Place | None, *, is_new: bool = False
     ) -> Template:
         """With a `place`, the value is stored there, and anything of the caller's stays itself."""
-        context, part = (
-            self._context,
-            functools.partial(self._template, is_resident=is_resident, place=place),
-        )
+        context = self._context
+        part = functools.partial(self._template, is_resident=is_resident, place=place)
         value = imported(context.resolved(value))
         if type(value) is Either:
-            flag, paths = (
-                self._output(value.flag, False),
-                list(map(part, (value.if_false, value.if_true))),
-            )
-            return lambda call: paths[flag(call)](call)
-        if type(value) in (Length, Real) and context.trace.lengths.holds(value):
-            return (
-                self._output(value, is_resident and not place)
-                if is_supposed(value)
-                else self._formula(value)
-            )
+            flag, (if_true, if_false) = self._output(value.flag, False), map(part, value.sides)
+            return lambda call: if_true(call) if flag(call) else if_false(call)
         if type(value) is Message:
             raise unprintable()
-        if type(value) is Range:
-            value = value.plain()
-        if (
-            type(value := plain(value)) in IMMUTABLE
-            or value is UNSET
-            or isinstance(value, np.dtype | type)
-        ):
+        if context.trace.lengths.holds(value):
+            if is_supposed(value):
+                return self._output(value, is_resident and not place)
+            return self._formula(value)
+        value = value.plain() if type(value) is Range else plain(value)
+        if not is_new and (found := self._unchanged(value, place)):
+            return found
+        is_array = isinstance(value, _ARRAYS)
+        if is_array and not place:
+            return self._output(value, is_resident)
+        if is_array and place and (view := self._stored_view(value, place)):
+            return view
+        if (key := (id(value), is_resident)) not in self._shared:
+            if is_array:
+                made = self._output(value, is_resident and not is_number(value))
+            else:
+                made = self._rebuilt(value, part, place, is_new=is_new)
+            self._shared[key] = value, _once(len(self._shared), made)
+        return self._shared[key][1]
+
+    def _unchanged(self, value: Any, place: Place | None) -> Template | None:
+        """For a constant, or an object of the caller's. A result copies the caller's arrays, lists
+        and dicts."""
+        if type(value) in IMMUTABLE or value is UNSET or isinstance(value, np.dtype | type):
             return _constant(value)
         if place and (given := self._given(value)):
             return given
-        is_array = isinstance(value, Symbol | np.ndarray | np.generic)
-        is_callers = not (is_new or isinstance(value, tuple)) and context.journal.is_old(value)
-        if is_callers and (place or not (is_array or isinstance(value, list | dict))):
-            return (
-                _constant(value)
-                if isinstance(value, (list, dict, set, np.generic)) or is_array
-                else _weakly(value)
-            )
-        if place and is_array and (view := self._stored_view(value, place)):
-            return view
-        key = id(value), is_resident
-        if key not in self._shared or (is_array and not place):
-            if is_array:
-                made = self._output(value, is_resident and not (place and is_number(value)))
-            else:
-                made = self._rebuilt(value, part, place, is_new=is_new)
-            self._shared[key] = (
-                value,
-                _once(len(self._shared), made) if place or not is_array else made,
-            )
-        return self._shared[key][1]
+        if isinstance(value, tuple) or not self._context.journal.is_old(value):
+            return None
+        if isinstance(value, (*_ARRAYS, list, dict)):
+            return _constant(value) if place else None
+        return _weakly(value)
 
     def _stored_view(self, array: Any, place: Place) -> Template | None:
         """One of the caller's arrays stays a view of it."""

@@ -133,7 +133,8 @@ class Logs:
             found = appended(context.journal.innermost)
             if self._logs.keys() - found.keys():
                 raise Refusal("A loop on data can append to a list, but not change it otherwise.")
-            self._note({place: items[place in self._logs :] for place, items in found.items()})
+            # In a list that has a log, the first new item is the `Earlier`.
+            self._note({x: items[1:] if x in self._logs else items for x, items in found.items()})
             for place, items in before.items():
                 place.set(items)
             if self._logs:

@@ -61,7 +61,8 @@ class _Path:
         context = self._context
         if self.region.has_effect:  # something may fail before
             empty = context.trace.new_region("a branch")
-            _cond(context, self._flag, (self.region, empty)[:: 1 if self._truth else -1], [])
+            regions = (self.region, empty) if self._truth else (empty, self.region)
+            _cond(context, self._flag, regions, [])
         context.trace.require(context.negation(self._flag) if self._truth else self._flag, error)
 
 

@@ -24,6 +24,7 @@ from opyard._tracing.frontend.steps import ENDLESS, Range, Steps, backwards, enu
 from opyard._tracing.frontend.texts import readable, text_of
 from opyard._tracing.frontend.values import Either, Refusal, holds_traced, is_traced
 from opyard._tracing.substitutes.conversions import has_attribute
+from opyard._tracing.substitutes.values import require
 
 BUILTINS: dict[Any, Callable[..., Any]] = dict(REARRANGING)
 
@@ -51,9 +52,9 @@ def _range(context: Context, *given: Any) -> Any:
     if not (1 <= len(bounds) <= 3 and holds_traced(bounds, or_symbolic=True)):
         return range(*bounds)
     start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    require(step != 0, ValueError("range() arg 3 must not be zero"))
     if not is_traced(step):
-        return Range(start, stop, range(0, 0, step).step)
-    context.trace.require(step != 0, ValueError("range() arg 3 must not be zero"))
+        return Range(start, stop, int(step))
     count = -((start - stop) // step)
     return context.journal.made(Steps(Range(0, count), lambda k: start + k * step))
 
@@ -78,7 +79,7 @@ def _zip(context: Context, *iterables: Any, strict: bool = False) -> Any:
     parts: list[Any] = [objects.iterated(context, each) for each in iterables]
     if len(set(map(id, parts))) < max(len(parts), 1) or set(map(type, parts)) != {Steps}:
         return context.journal.made(zip(*parts, strict=strict))
-    for each in parts[1:] * strict:
+    for each in parts[1:] if strict else ():
         if (is_equal := each.indices.count == parts[0].indices.count) is False:
             return context.journal.made(zip(*parts, strict=True))
         if is_equal is not True:
@@ -307,7 +308,8 @@ def _ndarray(context: Context, shape: Any, dtype: Any = float, *rest: Any, **opt
 @_replaces(np.errstate)
 def _errstate(context: Context, **settings: Any) -> Any:
     """The server raises no such error, so no `try` may wait for one."""
-    context.trace.failures += [FloatingPointError] * ("raise" in settings.values())
+    if "raise" in settings.values():
+        context.trace.failures.append(FloatingPointError)
     return context.journal.made(np.errstate(**settings))
 
 

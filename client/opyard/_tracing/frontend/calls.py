@@ -21,7 +21,7 @@ from opyard._tracing.frontend.draws import call_random, is_random
 from opyard._tracing.frontend.exposure import Resumed, expose, wrapped_by
 from opyard._tracing.frontend.merging import as_one_scalar
 from opyard._tracing.frontend.native import Inlined
-from opyard._tracing.frontend.places import UNSET, Attribute, Lookup, Place
+from opyard._tracing.frontend.places import Attribute, Place
 from opyard._tracing.frontend.sources import definition_of, is_library, is_ours
 from opyard._tracing.frontend.statements import Frame
 from opyard._tracing.frontend.texts import readable, text_of
@@ -171,13 +171,21 @@ def _call_library(
     if isinstance(owner, Iterator) and function.__name__ in ("send", "__next__"):
         native.require_fresh(context, owner)
     if isinstance(owner, Mapping) and context.outside.has(owner) and function.__name__ == "get":
-        found = context.read(Lookup(owner, objects.as_key(context, args[0])))
-        return (*args, None)[1] if found is UNSET else found
+        return containers.get(context, owner, *args)
+    return _call_opaque(context, function, args, kwargs)
+
+
+def _call_opaque(
+    context: Context, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Call a library function of which only its purity is known."""
     code = substitute_for(function) or function
     if is_ours(function):
         return _call_native(context, code, function, args, kwargs)
     _require_repeatable(context, function)
-    native.read_instances(context, [owner, function, args, dict(kwargs)], set())
+    native.read_instances(
+        context, [libraries.owner_of(function), function, args, dict(kwargs)], set()
+    )
     if context.is_users(inner := wrapped_by(function)):
         expose(context, inner, [args, dict(kwargs)])
     if hasattr(type(function), "cache_info") and not holds_traced([args, kwargs]):
@@ -232,7 +240,7 @@ def _call_native(
         and libraries.module_of(function).startswith("numpy")
     ):
         return _call_on_stack(context, function, args, kwargs)
-    if written := _written_by(function, args, kwargs):
+    if written := [each for each in _written_by(function, args, kwargs) if each is not None]:
         return native.run(context, code, args, kwargs, written)
     if not libraries.module_of(function).startswith("numpy"):
         return native.run_library(context, code, args, kwargs)
@@ -251,7 +259,7 @@ def _call_on_stack(
     """To NumPy, a list of like arrays is their stack. Joining it need not take it apart."""
     stack, rest = objects.as_run(context, args[0]).as_array(), args[1:]
     axis = rest[0] if rest else kwargs.get("axis", 0)
-    if len(rest) + len(kwargs) <= (bool(rest) or "axis" in kwargs):
+    if len(rest) <= 1 and kwargs.keys() <= {"axis"}:
         if function is np.stack:
             return np.moveaxis(stack, 0, axis)
         if function is np.hstack and stack.ndim < 3:
@@ -264,9 +272,9 @@ def _call_on_stack(
 
 
 def _written_by(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """By one of NumPy's functions."""
+    """The arguments that a call of one of NumPy's functions writes to."""
     out = kwargs.get("out")
-    written = list(out) if isinstance(out, tuple) else [] if out is None else [out]
+    written = list(out) if isinstance(out, tuple) else [out]
     if isinstance(function, np.ufunc):
         return [*written, *args[function.nin :]]
     is_at = isinstance(libraries.owner_of(function), np.ufunc) and function.__name__ == "at"
@@ -278,15 +286,16 @@ def _written_by(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     ):
         return [*args[:1], *written]
     if libraries.module_of(function).startswith("numpy") and len(args) > 1:
-        return [*written, *args[_position_of_out(function) :][:1]]
+        return [*written, _positional_out(function, args)]
     return written
 
 
-def _position_of_out(function: Any) -> int:
+def _positional_out(function: Any, args: Sequence[Any]) -> Any:
     try:
-        return list(inspect.signature(function).parameters).index("out")
-    except ValueError:
-        return 2**31
+        names = inspect.signature(function).parameters
+    except ValueError:  # some functions in C have no signature
+        return None
+    return dict(zip(names, args, strict=False)).get("out")
 
 
 def _array_method(
@@ -296,8 +305,10 @@ def _array_method(
         function = getattr(array, method.name)
         return (substitute_for(function) or function)(*args, **kwargs)
 
-    array, is_write = method.array, method.name in libraries.WRITING_METHODS
-    out = [kwargs.get("out"), *args[_position_of_out(getattr(array, method.name)) :][:1]]
+    array = method.array
+    written = [kwargs.get("out"), _positional_out(getattr(array, method.name), args)]
+    if method.name in libraries.WRITING_METHODS:
+        written.append(array)
     if holds_traced(native.current(context, [args, kwargs])):
         array = context.promotion.traced(array)
-    return native.run(context, called, [array, *args], kwargs, [*[array] * is_write, *out])
+    return native.run(context, called, [array, *args], kwargs, written)

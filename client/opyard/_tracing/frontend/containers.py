@@ -15,7 +15,7 @@ from opyard._array.symbol import xp
 from opyard._tracing.frontend import libraries, native, objects
 from opyard._tracing.frontend.context import Context
 from opyard._tracing.frontend.loops import Generated
-from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items, attributes_of
+from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items, Lookup, attributes_of
 from opyard._tracing.frontend.runs import Run, run_of
 from opyard._tracing.frontend.steps import Range, Steps
 from opyard._tracing.frontend.values import Refusal, holds_traced
@@ -27,8 +27,7 @@ def call_method(
     """Of a list, a dict, a set or a deque. What it stores keeps its identity."""
     container, name = method.__self__, method.__name__
     if isinstance(container, dict) and name == "get":
-        found = context.read(Entry(container, objects.as_key(context, args[0])))
-        return (*args, None)[1] if found is UNSET else found
+        return get(context, container, *args)
     if isinstance(container, dict) and name == "__setitem__":
         return context.journal.store(Entry(container, objects.as_key(context, args[0])), args[1])
     if name == "sort" and _holds_traced(context, container):
@@ -51,6 +50,12 @@ def call_method(
         return method(*args)
     kwargs = native.current(context, dict(kwargs)) if name == "sort" else kwargs
     return native.changing(context, [container], functools.partial(method, *args, **kwargs))
+
+
+def get(context: Context, mapping: Mapping[Any, Any], key: Any, default: Any = None) -> Any:
+    place = Entry if isinstance(mapping, dict) else Lookup
+    found = context.read(place(mapping, objects.as_key(context, key)))
+    return default if found is UNSET else found
 
 
 def _as_it_is_read(context: Context, container: Any) -> Any:

@@ -66,14 +66,16 @@ class Scope:
             case ast.Name(name):
                 context.journal.store(self.place(name), value)
             case ast.Attribute(owner, name):
-                store = lambda _, x: objects.set_attribute(context, x, name, value)  # noqa: E731
-                self.apply(target, store, self.value(owner))
+                self.store_attribute(target, self.value(owner), name, value)
             case ast.Subscript(owner, key):
                 self.store_item(target, self.value(owner), self.value(key), value)
             case ast.Tuple(parts) | ast.List(parts):
                 items = [UNSET] * len(parts) if value is UNSET else self._unpacked(target, value)
                 for part, item in zip(parts, items, strict=True):
                     self.assign(part.value if isinstance(part, ast.Starred) else part, item)
+
+    def store_attribute(self, node: ast.expr, holder: Any, name: str, value: Any) -> None:
+        self.apply(node, lambda context, x: objects.set_attribute(context, x, name, value), holder)
 
     def store_item(self, node: ast.expr, container: Any, key: Any, value: Any) -> None:
         self._with_key(node, lambda c, x, k: objects.set_item(c, x, k, value), container, key)
@@ -122,9 +124,13 @@ class Scope:
             return value
         self.at(node)
         rest = functools.partial(self._short_circuit, node, stops_at, codes[1:], is_flag=is_flag)
-        paths = (lambda: stops_at if is_flag else value), rest
         flag = operators.truth(self.context, value)
-        return branch(self.context, flag, *paths[:: 1 if stops_at else -1])
+
+        def stopped() -> Any:
+            return stops_at if is_flag else value
+
+        if_true, if_false = (stopped, rest) if stops_at else (rest, stopped)
+        return branch(self.context, flag, if_true, if_false)
 
     def _new(self, made: Any) -> Any:
         self.context.journal.note_birth(made)
@@ -153,17 +159,10 @@ class Scope:
         if value is UNSET:
             context.raised = error
             raise error
-        if type(value := context.resolved(value)) is not Either:
+        if type(value := context.resolved(value)) is not Either or not value.may_be(UNSET):
             return value
-        sides = value.if_true, value.if_false
-        if not any(side is UNSET or type(side) is Either for side in sides):
-            return value
-        if value.if_true is UNSET or value.if_false is UNSET:
-            is_set = context.negation(value.flag) if value.if_true is UNSET else value.flag
-            context.trace.require(is_set, error)
-            return self._when_set(name, sides[value.if_true is UNSET])
-        paths = (functools.partial(self._when_set, name, side) for side in sides)
-        return branch(context, value.flag, *paths) if value.may_be(UNSET) else value
+        if_true, if_false = (functools.partial(self._when_set, name, x) for x in value.sides)
+        return branch(context, value.flag, if_true, if_false)
 
     def _NamedExpr(self, node: ast.NamedExpr) -> Any:
         self.assign(node.target, value := self.value(node.value))
@@ -334,7 +333,10 @@ class Scope:
 
     def _ListComp(self, node: ast.ListComp | ast.SetComp) -> Any:
         (inner, first), made = self._inner(node.generators), self._new([])
-        append = lambda: self.context.call(made.append, inner.value(node.elt))  # noqa: E731
+
+        def append() -> None:
+            self.context.call(made.append, inner.value(node.elt))
+
         inner._comprehend(node, node.generators, first, append)
         return made
 
@@ -344,7 +346,10 @@ class Scope:
 
     def _DictComp(self, node: ast.DictComp) -> Any:
         (inner, first), made = self._inner(node.generators), self._new({})
-        store = lambda: inner.store_item(node, made, *map(inner.value, (node.key, node.value)))  # noqa: E731
+
+        def store() -> None:
+            inner.store_item(node, made, inner.value(node.key), inner.value(node.value))
+
         inner._comprehend(node, node.generators, first, store)
         return made
 

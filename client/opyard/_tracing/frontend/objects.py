@@ -318,8 +318,10 @@ def length(context: Context, value: Any) -> Any:
     if isinstance(value, CONTAINERS):
         context.outside.read_outline(value)
         return count_of(value) if has_runs(context, value) else len(value)
-    if isinstance(value, np.ndarray | Symbol) and (shape := get_attribute(context, value, "shape")):
-        return shape[0]
+    if isinstance(value, np.ndarray | Symbol):
+        shape = get_attribute(context, value, "shape")
+        if not isinstance(shape, tuple) or shape:  # in the body of an op, it has no length itself
+            return shape[0]
     return len(value)
 
 

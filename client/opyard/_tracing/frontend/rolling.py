@@ -62,7 +62,7 @@ class Rolled:
     @property
     def _specs(self) -> list[Spec]:
         """Of the state: the index, the arrays that are written to, and the forms' leaves."""
-        specs = [INTEGER] * (self._indices is not None)
+        specs = [INTEGER] if self._indices else []
         specs += [self._context.trace.spec(place.holder) for place in self._written]
         return specs + [spec for form in self._forms.values() for spec in form.specs()]
 

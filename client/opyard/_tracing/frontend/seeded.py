@@ -102,8 +102,9 @@ class Tables:
             if self._draws and self._draws[0].generator is not draw.generator:
                 raise _refusal("in a loop beside another such generator")
             sample = draw.make(copy.deepcopy(draw.generator))
-            self._draws += [draw] * advances
-            self._samples += [sample] * advances
+            if advances:
+                self._draws.append(draw)
+                self._samples.append(sample)
             return sample
         if at == len(self._draws) or self._draws[at].key != draw.key:
             raise _refusal("in only some steps of a loop")

@@ -45,7 +45,7 @@ class Frame(Scope):
             self.variables[name].set(value)
         try:
             ending = self.block(self.definition.body)
-            return decided(context, lambda x: x and self._result.get(), ending)
+            return decided(context, lambda jump: self._result.get() if jump else None, ending)
         except Exception as error:
             add_frame(located := context.located(error), self.definition.code, self._line)
             if located is error:
@@ -130,7 +130,7 @@ class Frame(Scope):
             case ast.Attribute(owner, name):
                 holder = self.value(owner)
                 new = updated(self.apply(node, objects.get_attribute, holder, name))
-                self.apply(node, lambda c, x: objects.set_attribute(c, x, name, new), holder)
+                self.store_attribute(target, holder, name, new)
             case ast.Subscript(owner, index):
                 holder, key = self.value(owner), self.value(index)
                 self.store_item(target, holder, key, updated(self.load_item(target, holder, key)))

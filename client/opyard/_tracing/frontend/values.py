@@ -28,9 +28,12 @@ class Either:
     if_true: Any
     if_false: Any
 
+    @property
+    def sides(self) -> tuple[Any, Any]:
+        return self.if_true, self.if_false
+
     def may_be(self, value: Any) -> bool:
-        sides = self.if_true, self.if_false
-        return any(x.may_be(value) if type(x) is Either else x is value for x in sides)
+        return any(x.may_be(value) if type(x) is Either else x is value for x in self.sides)
 
     def __bool__(self) -> NoReturn:
         raise Undecided(self)
