@@ -18,10 +18,10 @@ from opyard._core.spec import Spec
 from opyard._core.wire.graphs import encode_graph
 from opyard._core.wire.literals import as_literal
 from opyard._tracing.captures import Capture
+from opyard._tracing.frontend.calls.native import current
 from opyard._tracing.frontend.context import Context, NeedsInput
 from opyard._tracing.frontend.evaluation import evaluate
-from opyard._tracing.frontend.journal import changed_by
-from opyard._tracing.frontend.native import current
+from opyard._tracing.frontend.state.undo_log import changed_by
 from opyard._tracing.lengths import Lengths
 from opyard._tracing.lines import users_line
 from opyard._tracing.trace import Trace
@@ -173,9 +173,9 @@ class Body:
             for each in _outputs(current(context, context.call(function, *by_position, **given))):
                 # A node must stand behind each output, even one that is just an attribute.
                 trace.result(+each if isinstance(each, Parameter) else each)
-            for place in changed_by(context.journal.outermost):
+            for place in changed_by(context.undo_log.outermost):
                 raise InvalidType(
-                    f"{context.journal.outermost.lines[place]}: The body of an op cannot change "
+                    f"{context.undo_log.outermost.lines[place]}: The body of an op cannot change "
                     f"{place}, which is outside it. Return the value, or use yard.jit."
                 )
             return trace

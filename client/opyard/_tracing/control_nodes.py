@@ -15,9 +15,9 @@ from opyard._core.errors import InvalidValue
 from opyard._core.lengths import is_supposed
 from opyard._core.spec import Spec
 from opyard._tracing import local_control
+from opyard._tracing.frontend.calls.native import Evaluated
 from opyard._tracing.frontend.context import CONTEXT, Contents
-from opyard._tracing.frontend.journal import Attempt, changed_by
-from opyard._tracing.frontend.native import Evaluated
+from opyard._tracing.frontend.state.undo_log import Attempt, changed_by
 from opyard._tracing.lines import users_line
 from opyard._tracing.local_control import Code
 from opyard._tracing.regions import Region
@@ -128,7 +128,7 @@ def scan(
 def _isolated(trace: Trace, what: str) -> Iterator[Region]:
     """A region whose functions change only what they give."""
     context, attempt = CONTEXT.get(), Attempt()
-    with trace.region(what) as region, context.journal.trying(attempt):
+    with trace.region(what) as region, context.undo_log.trying(attempt):
         yield region
         for place in changed_by(attempt):
             changes = "writes to an array" if isinstance(place, Contents) else f"changes {place}"

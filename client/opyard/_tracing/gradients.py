@@ -12,7 +12,7 @@ from opyard._array.layout_inference import with_layout
 from opyard._array.symbol import RECORDING, Symbol, xp
 from opyard._core.dlpack import imported
 from opyard._core.errors import InvalidType, InvalidValue
-from opyard._tracing.frontend.native import Evaluated
+from opyard._tracing.frontend.calls.native import Evaluated
 from opyard._tracing.jit import Jitted, caller_among
 from opyard._tracing.trees import flatten, unflatten
 

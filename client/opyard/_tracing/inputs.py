@@ -15,8 +15,8 @@ from opyard._array.symbol import Symbol
 from opyard._core.cache import Cache
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import InvalidType
-from opyard._tracing.frontend.guards import Change
-from opyard._tracing.frontend.places import Items, Place, Whole
+from opyard._tracing.frontend.state.guards import Change
+from opyard._tracing.frontend.state.places import Items, Place, Whole
 from opyard._tracing.keys import key_of
 from opyard._tracing.trees import flatten
 

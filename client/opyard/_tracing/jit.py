@@ -18,10 +18,10 @@ from opyard._core.errors import ArrayLost, InvalidType, InvalidValue
 from opyard._core.lengths import Binding, plain
 from opyard._core.reports import Plan, decode_plan
 from opyard._tracing.families import Sizes
+from opyard._tracing.frontend.calls.native import Evaluated, Inlined
 from opyard._tracing.frontend.context import NeedsInput
+from opyard._tracing.frontend.control.loops import FROM_THE_SERVER
 from opyard._tracing.frontend.evaluation import evaluate
-from opyard._tracing.frontend.loops import FROM_THE_SERVER
-from opyard._tracing.frontend.native import Evaluated, Inlined
 from opyard._tracing.inputs import InputsChanged
 from opyard._tracing.instances import PerInstance
 from opyard._tracing.keys import Fixed, key_of

@@ -12,8 +12,8 @@ from opyard._array.layouts import layout_of
 from opyard._array.symbol import numpy_layout, spec_of
 from opyard._client.calls import resident_of
 from opyard._core.spec import Spec
-from opyard._tracing.frontend.libraries import GENERATORS
-from opyard._tracing.frontend.sources import is_users_class
+from opyard._tracing.frontend.calls.libraries import GENERATORS
+from opyard._tracing.frontend.syntax.sources import is_users_class
 from opyard._tracing.instances import reference
 
 RUN_TIME_NUMBERS = (float, complex)

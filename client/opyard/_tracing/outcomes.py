@@ -19,10 +19,11 @@ from opyard._core.dlpack import imported
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import InvalidCall
 from opyard._core.lengths import is_supposed, plain
+from opyard._tracing.frontend.calls.libraries import GLOBAL_GENERATORS, set_state, state_of
+from opyard._tracing.frontend.calls.texts import Message, unprintable
 from opyard._tracing.frontend.context import Context
-from opyard._tracing.frontend.journal import GIVEN, IMMUTABLE, changed_by
-from opyard._tracing.frontend.libraries import GLOBAL_GENERATORS, set_state, state_of
-from opyard._tracing.frontend.places import (
+from opyard._tracing.frontend.control.steps import Range
+from opyard._tracing.frontend.state.places import (
     UNSET,
     Attribute,
     Entry,
@@ -31,10 +32,9 @@ from opyard._tracing.frontend.places import (
     attributes_of,
     instance_of,
 )
-from opyard._tracing.frontend.runs import Run
-from opyard._tracing.frontend.steps import Range
-from opyard._tracing.frontend.texts import Message, unprintable
-from opyard._tracing.frontend.values import Either, Refusal
+from opyard._tracing.frontend.state.runs import Run
+from opyard._tracing.frontend.state.undo_log import GIVEN, IMMUTABLE, changed_by
+from opyard._tracing.frontend.state.values import Either, Refusal
 from opyard._tracing.instances import reference
 from opyard._tracing.lengths import formula
 from opyard._tracing.trees import container_of, factory_of, flatten, unflatten
@@ -102,9 +102,9 @@ class OutcomeBuilder:
         self.outcome.effects.append(lambda call: np.copyto(call.leaves[at], new(call)))
 
     def add_stores(self) -> None:
-        journal = self._context.journal
-        for place in changed_by(journal.outermost):
-            old = journal.outermost.before[place]
+        undo_log = self._context.undo_log
+        for place in changed_by(undo_log.outermost):
+            old = undo_log.outermost.before[place]
             store = self._extension if self._is_extension(place, old) else self._replacement
             self.outcome.effects.append(store(place, old, self._holder(place)))
         for generator, seed in self._context.generators.values():
@@ -153,7 +153,7 @@ class OutcomeBuilder:
     def _given(self, value: Any) -> Template | None:
         if (at := self._leaves.get(id(value))) is not None:
             return lambda call: call.leaves[at]
-        if self._context.journal.birth(value) != GIVEN or id(value) not in self._containers:
+        if self._context.undo_log.birth(value) != GIVEN or id(value) not in self._containers:
             return None
         self.outcome.needs_containers, index = True, self._containers[id(value)]
         return lambda call: call.containers[index]
@@ -197,7 +197,7 @@ class OutcomeBuilder:
             return _constant(value)
         if place and (given := self._given(value)):
             return given
-        if isinstance(value, tuple) or not self._context.journal.is_old(value):
+        if isinstance(value, tuple) or not self._context.undo_log.is_old(value):
             return None
         if isinstance(value, (*_ARRAYS, list, dict)):
             return _constant(value) if place else None
@@ -212,7 +212,7 @@ class OutcomeBuilder:
             return None
         context.aliases.note_stored(array)
         root, views = lineage(array)
-        is_callers = id(root) in self._leaves or context.journal.is_old(root)
+        is_callers = id(root) in self._leaves or context.undo_log.is_old(root)
         if not (views and is_callers) or any(view.lens is ONE_WAY for view in views):
             return None
         base = self._template(context.promotion.original(root), False, place)

@@ -9,7 +9,7 @@ from opyard._array.symbol import RECORDING, value_of, xp
 from opyard._array.writes import write, writes_to
 from opyard._core.errors import InvalidValue
 from opyard._core.sbp import Sharding, parse_sbp, split
-from opyard._tracing.frontend.native import Evaluated
+from opyard._tracing.frontend.calls.native import Evaluated
 from opyard._tracing.jit import Jitted
 from opyard._tracing.trace import Trace
 from opyard._tracing.trees import flatten, unflatten

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 from opyard._core.cache import Cache
 from opyard._core.lengths import LengthSymbol, symbolic
 from opyard._tracing.families import Family, Sizes
-from opyard._tracing.frontend.guards import Guards
-from opyard._tracing.frontend.loops import FROM_THE_SERVER
+from opyard._tracing.frontend.control.loops import FROM_THE_SERVER
+from opyard._tracing.frontend.state.guards import Guards
 from opyard._tracing.inference import Answers
 from opyard._tracing.inputs import Inputs
 from opyard._tracing.lengths import Lengths

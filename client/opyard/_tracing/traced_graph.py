@@ -19,8 +19,8 @@ from opyard._core.spec import Spec
 from opyard._core.wire.graphs import encode_graph
 from opyard._tracing.captures import Capture
 from opyard._tracing.frontend.context import Context, NeedsInput
-from opyard._tracing.frontend.journal import GIVEN
-from opyard._tracing.frontend.places import Place, Whole
+from opyard._tracing.frontend.state.places import Place, Whole
+from opyard._tracing.frontend.state.undo_log import GIVEN
 from opyard._tracing.keys import RUN_TIME_NUMBERS, Fixed
 from opyard._tracing.outcomes import Call, OutcomeBuilder, layout_of_leaf
 from opyard._tracing.overlaps import as_parts, overlapping
@@ -104,7 +104,7 @@ class TracedGraph:
         for at in self._written:
             trace.write_back(first[at], given[at]._value)
         # An array that the function itself has put starts afresh on each call.
-        captured = [(x, *y) for x, y in trace.written.items() if context.journal.is_old(y[0])]
+        captured = [(x, *y) for x, y in trace.written.items() if context.undo_log.is_old(y[0])]
         for resident, _, value in captured:
             trace.write_back(trace.captured[resident], value)
         self._captured_targets = [root for _, root, _ in captured]
@@ -287,7 +287,7 @@ def _called(
     args, kwargs, values = tree = unflatten(arguments.structure, iter(given))
     containers = list(mutable_parts(tree))
     for each in containers:
-        context.journal.note_birth(each, GIVEN)
+        context.undo_log.note_birth(each, GIVEN)
     for place, value in zip(arguments.places, values, strict=True):
         if isinstance(place, Whole):
             context.promotion.adopt(context.outside.adopted(place.holder), value)

@@ -15,15 +15,20 @@ from opyard._array.symbol import Symbol, value_of, xp
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import InvalidCall, within
 from opyard._core.graph import Ref
-from opyard._tracing.frontend.aliases import Aliases
-from opyard._tracing.frontend.guards import Guards
-from opyard._tracing.frontend.journal import Journal, undo
-from opyard._tracing.frontend.outside import Outside
-from opyard._tracing.frontend.places import Place, Variable, Version
-from opyard._tracing.frontend.promotion import Promotion
-from opyard._tracing.frontend.sources import is_library, is_users_class, is_users_module, package_of
-from opyard._tracing.frontend.values import Either, Refusal
-from opyard._tracing.frontend.widening import Widened
+from opyard._tracing.frontend.state.aliases import Aliases
+from opyard._tracing.frontend.state.guards import Guards
+from opyard._tracing.frontend.state.outside import Outside
+from opyard._tracing.frontend.state.places import Place, Variable, Version
+from opyard._tracing.frontend.state.promotion import Promotion
+from opyard._tracing.frontend.state.undo_log import UndoLog, undo
+from opyard._tracing.frontend.state.values import Either, Refusal
+from opyard._tracing.frontend.state.widening import Widened
+from opyard._tracing.frontend.syntax.sources import (
+    is_library,
+    is_users_class,
+    is_users_module,
+    package_of,
+)
 from opyard._tracing.lines import users_line
 from opyard._tracing.trace import Observer, Trace
 
@@ -75,10 +80,10 @@ class Context(Observer):
 
     def __init__(self, trace: Trace, strategies: Mapping[Hashable, Strategy]) -> None:
         self.trace, self.strategies = trace, strategies
-        self.journal, self.aliases = Journal(), Aliases()
+        self.undo_log, self.aliases = UndoLog(), Aliases()
         self.widened = Widened()
-        self.outside = Outside(self.journal)
-        self.promotion = Promotion(trace, self.journal, self.outside, self.aliases)
+        self.outside = Outside(self.undo_log)
+        self.promotion = Promotion(trace, self.undo_log, self.outside, self.aliases)
         self.package: str | None = None
         """That of the traced function, whose code is the user's even if it is installed."""
         self.site: Hashable = None
@@ -174,7 +179,7 @@ class Context(Observer):
 
     def guards(self) -> Guards:
         """The function has returned. Its stores are undone."""
-        undo(self.journal.outermost)
+        undo(self.undo_log.outermost)
         for each in self.outside.snapshots.values():
             if not each.holds():  # native code has written to it
                 each.restore()
@@ -185,11 +190,11 @@ class Context(Observer):
         self.aliases.note_read(array)
 
     def note_download(self, root: Symbol) -> None:
-        if self.journal.birth(root) < self.journal.outermost.began:
+        if self.undo_log.birth(root) < self.undo_log.outermost.began:
             self.outside.require_unchanged(Version(root))
 
     def is_older_than_step(self, array: Symbol) -> bool:
-        return bool(self.journal.depth) and self.journal.is_old(array)
+        return bool(self.undo_log.depth) and self.undo_log.is_old(array)
 
     def note_write(self, root: Symbol) -> None:
         original = self.promotion.original(root)
@@ -198,13 +203,13 @@ class Context(Observer):
             raise NeedsInput(original)
         self.aliases.note_write(root)
         self.first_writes.setdefault(id(root), self.where)
-        if self.journal.depth:
-            self.journal.note(Contents(self.trace, root))
+        if self.undo_log.depth:
+            self.undo_log.note(Contents(self.trace, root))
 
 
 def new_variable(context: Context, name: str, value: Any) -> Variable:
     variable = Variable(cell := types.CellType(), name)
-    context.journal.note_birth(cell)
+    context.undo_log.note_birth(cell)
     variable.set(value)
     return variable
 

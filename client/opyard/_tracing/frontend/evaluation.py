@@ -8,14 +8,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from opyard._core.errors import InvalidCall
-from opyard._tracing.frontend.aliases import Hazard
-from opyard._tracing.frontend.calls import call
+from opyard._tracing.frontend.calls.dispatch import call
+from opyard._tracing.frontend.calls.libraries import is_pure
 from opyard._tracing.frontend.context import CONTEXT, Context, Strategy
-from opyard._tracing.frontend.journal import undo
-from opyard._tracing.frontend.libraries import is_pure
-from opyard._tracing.frontend.sources import package_of
-from opyard._tracing.frontend.tracebacks import TRACING, without
-from opyard._tracing.frontend.values import Refusal
+from opyard._tracing.frontend.state.aliases import Hazard
+from opyard._tracing.frontend.state.undo_log import undo
+from opyard._tracing.frontend.state.values import Refusal
+from opyard._tracing.frontend.syntax.sources import package_of
+from opyard._tracing.frontend.syntax.tracebacks import TRACING, without
 from opyard._tracing.lines import EVALUATING
 from opyard._tracing.trace import Trace
 
@@ -56,7 +56,7 @@ def evaluate(
             strategies |= dict.fromkeys(sites, Strategy.UNROLL)
             first_error = first_error or error
         finally:
-            context.journal.close()
+            context.undo_log.close()
             vars(context).clear()  # it is in cycles, and holds the function's arrays
 
 
@@ -67,7 +67,7 @@ def _active(context: Context) -> Iterator[None]:
         with context.trace.recording(context):
             yield
     finally:
-        undo(context.journal.outermost)
+        undo(context.undo_log.outermost)
         CONTEXT.reset(tokens[0])
         EVALUATING.reset(tokens[1])
 

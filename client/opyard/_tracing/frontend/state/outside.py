@@ -3,16 +3,16 @@
 from typing import Any
 
 from opyard._core.dtypes import NDArray
-from opyard._tracing.frontend.guards import Guards, Snapshot, outline
-from opyard._tracing.frontend.identities import Identities
-from opyard._tracing.frontend.journal import IMMUTABLE, OUTSIDE, Journal
-from opyard._tracing.frontend.places import Element, Entry, Items, Place
-from opyard._tracing.frontend.runs import expanded
+from opyard._tracing.frontend.state.guards import Guards, Snapshot, outline
+from opyard._tracing.frontend.state.identities import Identities
+from opyard._tracing.frontend.state.places import Element, Entry, Items, Place
+from opyard._tracing.frontend.state.runs import expanded
+from opyard._tracing.frontend.state.undo_log import IMMUTABLE, OUTSIDE, UndoLog
 
 
 class Outside:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, undo_log: UndoLog) -> None:
+        self._undo_log = undo_log
         self.stand_ins: dict[Place, Any] = {}
         """What the trace sees in each place that is an input."""
         self.used: set[Place] = set()
@@ -24,10 +24,10 @@ class Outside:
         self.snapshots: dict[int, Snapshot] = {}
 
     def has(self, value: object) -> bool:
-        return self._journal.birth(value) == OUTSIDE
+        return self._undo_log.birth(value) == OUTSIDE
 
     def read(self, place: Place) -> Any:
-        if not self.has(place.holder) or self._journal.has_changed(place):
+        if not self.has(place.holder) or self._undo_log.has_changed(place):
             return place.get()
         if isinstance(place, Items):
             return tuple(self.items_and_runs(place.holder))
@@ -35,7 +35,7 @@ class Outside:
 
     def read_as_it_is(self, place: Place) -> Any:
         """For native code, which will not see a stand-in."""
-        if self.has(place.holder) and not self._journal.has_changed(place):
+        if self.has(place.holder) and not self._undo_log.has_changed(place):
             self.require_unchanged(place)
         return self.adopted(place.get())
 
@@ -52,7 +52,7 @@ class Outside:
     def adopted(self, value: Any) -> Any:
         """So that it is not taken for a new object, when native code gives it back."""
         if type(value) not in IMMUTABLE and self.has(value):
-            self._journal.note_birth(value, OUTSIDE)
+            self._undo_log.note_birth(value, OUTSIDE)
         return value
 
     def items(self, container: Any) -> list[Any]:
@@ -68,7 +68,7 @@ class Outside:
             return [self.read(Entry(container, key)) for key in container]
         if not isinstance(container, list):
             return list(map(self.adopted, container))
-        before = self._journal.original(Items(container))
+        before = self._undo_log.original(Items(container))
         return [
             self._original(Element(container, at), x) if at < len(before) and x is before[at] else x
             for at, x in enumerate(container)
@@ -77,7 +77,7 @@ class Outside:
     def element(self, items: list[Any], at: int) -> Any:
         if not self.has(items):
             return items[at]
-        if self._journal.has_changed(Items(items)):
+        if self._undo_log.has_changed(Items(items)):
             return self.items_and_runs(items)[at]
         self.read_outline(items)
         return self._original(Element(items, range(len(items))[at]), items[at])

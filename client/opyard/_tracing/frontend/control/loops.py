@@ -10,15 +10,15 @@ from typing import Any, TypeAlias
 from opyard._core.errors import ArrayLost, Timeout, Unauthorized, Unavailable
 from opyard._core.lengths import hint
 from opyard._core.limits import LIMITS
-from opyard._tracing.frontend.appends import Logs
-from opyard._tracing.frontend.branches import decided
 from opyard._tracing.frontend.context import Context, Strategy, new_variable
-from opyard._tracing.frontend.journal import Attempt
-from opyard._tracing.frontend.rolling import Rolled
-from opyard._tracing.frontend.runs import unlike
-from opyard._tracing.frontend.seeded import Tables
-from opyard._tracing.frontend.steps import ENDLESS, Range, Steps, spent
-from opyard._tracing.frontend.values import Either, Refusal, Retrial, is_traced
+from opyard._tracing.frontend.control.appends import Logs
+from opyard._tracing.frontend.control.branches import decided
+from opyard._tracing.frontend.control.rolling import Rolled
+from opyard._tracing.frontend.control.seeded import Tables
+from opyard._tracing.frontend.control.steps import ENDLESS, Range, Steps, spent
+from opyard._tracing.frontend.state.runs import unlike
+from opyard._tracing.frontend.state.undo_log import Attempt
+from opyard._tracing.frontend.state.values import Either, Refusal, Retrial, is_traced
 
 
 class Jump(enum.Enum):
@@ -94,7 +94,7 @@ class Loop:
         ending = new_variable(context, "how the loop ended", None)
 
         def step(index: Any) -> Any:
-            context.journal.store(ending, self._ended(body(items.item(index))))
+            context.undo_log.store(ending, self._ended(body(items.item(index))))
             return self._goes_on(ending.get())
 
         if self._rolled(indices, True, step, steps=count, must=count is None):
@@ -124,7 +124,7 @@ class Loop:
         ending = new_variable(context, "how the loop ended", None)
 
         def step(_: None = None) -> Any:
-            context.journal.store(ending, self._ended(body()))
+            context.undo_log.store(ending, self._ended(body()))
             return decided(context, lambda jump: jump is None and test(), ending.get())
 
         going = test()
@@ -207,7 +207,7 @@ class Loop:
         raise unlike()
 
     def _count(self, roll: Callable[[], Rolled], logs: Logs, tables: Tables) -> Any:
-        with self._context.journal.trying(Attempt()):
+        with self._context.undo_log.trying(Attempt()):
             logs.begin(None)
             tables.begin()
             roll().run()
@@ -223,7 +223,7 @@ class Loop:
             return steps is None and rolled.is_pure_python
         if rolled.is_pure_python and steps <= _MOST_PURE_STEPS:
             return True
-        is_alone = self._is_innermost and not self._context.journal.depth
+        is_alone = self._is_innermost and not self._context.undo_log.depth
         is_short = steps * self._context.copies <= _SHORT_IF_SHAPES_VARY
         return is_alone and is_short and rolled.has_open_shapes
 

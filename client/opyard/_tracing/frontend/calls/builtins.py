@@ -13,16 +13,23 @@ from opyard._array.array import Array
 from opyard._array.number import converted, type_of
 from opyard._array.symbol import Symbol, is_number
 from opyard._core.lengths import Length, as_int, least, most
-from opyard._tracing.frontend import native, objects
-from opyard._tracing.frontend.branches import branch, decided
-from opyard._tracing.frontend.containers import REARRANGING
+from opyard._tracing.frontend.calls import native, objects
+from opyard._tracing.frontend.calls.containers import REARRANGING
+from opyard._tracing.frontend.calls.operators import binary, truth
+from opyard._tracing.frontend.calls.texts import readable, text_of
 from opyard._tracing.frontend.context import Context, new_variable
-from opyard._tracing.frontend.loops import Body, Ending, Generated, Jump, Loop
-from opyard._tracing.frontend.operators import binary, truth
-from opyard._tracing.frontend.places import UNSET, Variable
-from opyard._tracing.frontend.steps import ENDLESS, Range, Steps, backwards, enumerated, zipped
-from opyard._tracing.frontend.texts import readable, text_of
-from opyard._tracing.frontend.values import Either, Refusal, holds_traced, is_traced
+from opyard._tracing.frontend.control.branches import branch, decided
+from opyard._tracing.frontend.control.loops import Body, Ending, Generated, Jump, Loop
+from opyard._tracing.frontend.control.steps import (
+    ENDLESS,
+    Range,
+    Steps,
+    backwards,
+    enumerated,
+    zipped,
+)
+from opyard._tracing.frontend.state.places import UNSET, Variable
+from opyard._tracing.frontend.state.values import Either, Refusal, holds_traced, is_traced
 from opyard._tracing.substitutes.conversions import has_attribute
 from opyard._tracing.substitutes.values import require
 
@@ -56,46 +63,46 @@ def _range(context: Context, *given: Any) -> Any:
     if not is_traced(step):
         return Range(start, stop, int(step))
     count = -((start - stop) // step)
-    return context.journal.made(Steps(Range(0, count), lambda k: start + k * step))
+    return context.undo_log.made(Steps(Range(0, count), lambda k: start + k * step))
 
 
 @_replaces(itertools.count)
 def _count(context: Context, start: Any = 0, step: Any = 1) -> Any:
     if not (type(start) in (int, Length) and type(step) is int and step > 0):
-        return context.journal.made(itertools.count(start, step))
-    return context.journal.made(Steps(Range(start, ENDLESS, step), lambda index: index))
+        return context.undo_log.made(itertools.count(start, step))
+    return context.undo_log.made(Steps(Range(start, ENDLESS, step), lambda index: index))
 
 
 @_replaces(enumerate)
 def _enumerate(context: Context, iterable: Any, start: Any = 0) -> Any:
     items = objects.iterated(context, iterable)
     if isinstance(items, Steps):
-        return context.journal.made(enumerated(items, _bound(context, start)))
-    return context.journal.made(enumerate(items, start))
+        return context.undo_log.made(enumerated(items, _bound(context, start)))
+    return context.undo_log.made(enumerate(items, start))
 
 
 @_replaces(zip)
 def _zip(context: Context, *iterables: Any, strict: bool = False) -> Any:
     parts: list[Any] = [objects.iterated(context, each) for each in iterables]
     if len(set(map(id, parts))) < max(len(parts), 1) or set(map(type, parts)) != {Steps}:
-        return context.journal.made(zip(*parts, strict=strict))
+        return context.undo_log.made(zip(*parts, strict=strict))
     for each in parts[1:] if strict else ():
         if (is_equal := each.indices.count == parts[0].indices.count) is False:
-            return context.journal.made(zip(*parts, strict=True))
+            return context.undo_log.made(zip(*parts, strict=True))
         if is_equal is not True:
             context.trace.require(is_equal, ValueError("zip() arguments differ in length"))
-    return context.journal.made(zipped(parts))
+    return context.undo_log.made(zipped(parts))
 
 
 @_replaces(reversed)
 def _reversed(context: Context, sequence: Any) -> Any:
     if type(sequence) is not Steps and (steps := objects.steps_of(context, sequence)):
-        return context.journal.made(backwards(steps))
+        return context.undo_log.made(backwards(steps))
     if isinstance(sequence, list):
         sequence = context.outside.items(sequence)
     elif not isinstance(sequence, tuple):
         sequence = native.current(context, sequence)
-    return context.journal.made(reversed(sequence))
+    return context.undo_log.made(reversed(sequence))
 
 
 @_replaces(iter)
@@ -110,13 +117,13 @@ def _next(context: Context, iterator: Any, *default: Any) -> Any:
     if objects.special_method(context, iterator, "__next__"):
         iterator = objects.iterated(context, iterator)
     native.require_fresh(context, iterator)
-    return context.journal.made(next(iterator, *default))
+    return context.undo_log.made(next(iterator, *default))
 
 
 @_replaces(map)
 def _map(context: Context, function: Any, *iterables: Any) -> Any:
     items = (objects.iterated(context, each) for each in iterables)
-    return context.journal.made(map(functools.partial(context.call, function), *items))
+    return context.undo_log.made(map(functools.partial(context.call, function), *items))
 
 
 BUILTINS[len] = objects.length
@@ -134,7 +141,7 @@ def _filter(context: Context, function: Any, iterable: Any) -> Any:
         return Loop(context, context.site, has_inner_loop=False).over(items, step)
 
     items = objects.iterated(context, iterable)
-    return context.journal.made(Generated(filter(passes, items), over))
+    return context.undo_log.made(Generated(filter(passes, items), over))
 
 
 @_replaces(bool)
@@ -159,7 +166,7 @@ def _sum(context: Context, iterable: Any, /, start: Any = 0) -> Any:
 
     def add(total: Variable, item: Any) -> None:
         added = decided(context, lambda x: binary(context, ast.Add(), x, item), total.get())
-        context.journal.store(total, added)
+        context.undo_log.store(total, added)
 
     return _fold(context, iterable, start, add)
 
@@ -179,7 +186,7 @@ def _searching(wanted: bool) -> Callable[..., Any]:
             flag = truth(context, item)
 
             def stop() -> Jump:
-                context.journal.store(found, wanted)
+                context.undo_log.store(found, wanted)
                 return Jump.BREAK
 
             return branch(context, flag if wanted else context.negation(flag), stop, lambda: None)
@@ -203,7 +210,7 @@ def _extreme(function: Any, beats: ast.cmpop, of_lengths: Any) -> Callable[..., 
                 wins = decided(context, functools.partial(binary, context, beats), new[0], old[0])
                 return branch(context, truth(context, wins), lambda: new, lambda: old)
 
-            context.journal.store(best, decided(context, better, best.get()))
+            context.undo_log.store(best, decided(context, better, best.get()))
 
         def result(best: Any) -> Any:
             if best is None and default is UNSET:
@@ -227,7 +234,7 @@ def _reduce(context: Context, function: Any, iterable: Any, first: Any = UNSET) 
         def joined(old: Any) -> Any:
             return (item if old is None else context.call(function, old[0], item),)
 
-        context.journal.store(variable, decided(context, joined, variable.get()))
+        context.undo_log.store(variable, decided(context, joined, variable.get()))
 
     def result(found: Any) -> Any:
         if found is None:
@@ -310,7 +317,7 @@ def _errstate(context: Context, **settings: Any) -> Any:
     """The server raises no such error, so no `try` may wait for one."""
     if "raise" in settings.values():
         context.trace.failures.append(FloatingPointError)
-    return context.journal.made(np.errstate(**settings))
+    return context.undo_log.made(np.errstate(**settings))
 
 
 def _formatting(function: Any) -> Callable[..., Any]:
@@ -328,6 +335,6 @@ BUILTINS |= {function: _formatting(function) for function in (str, repr, ascii, 
 
 @_replaces(print)
 def _print(context: Context, *args: Any, **options: Any) -> None:
-    if context.journal.is_conditional:  # it would tell of what may never happen
+    if context.undo_log.is_conditional:  # it would tell of what may never happen
         return
     print(*(x if isinstance(x, Symbol) else readable(context, x) for x in args), **options)

@@ -8,8 +8,8 @@ from opyard._array.symbol import Symbol, is_number, is_scalar, value_of, xp
 from opyard._core.dtypes import result_type
 from opyard._core.spec import Spec
 from opyard._tracing.frontend.context import Context
-from opyard._tracing.frontend.forms import traced_value
-from opyard._tracing.frontend.values import Either
+from opyard._tracing.frontend.control.forms import traced_value
+from opyard._tracing.frontend.state.values import Either
 
 
 def _specs(context: Context, value: Any) -> list[Spec | None]:

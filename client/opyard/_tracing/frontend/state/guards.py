@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opyard._core.dtypes import NDArray
-from opyard._tracing.frontend.journal import IMMUTABLE
-from opyard._tracing.frontend.places import Absent, Items, Place, Whole
+from opyard._tracing.frontend.state.places import Absent, Items, Place, Whole
+from opyard._tracing.frontend.state.undo_log import IMMUTABLE
 from opyard._tracing.instances import reference
 
 _HELD = (dict, list, set, tuple, np.generic, np.dtype, Absent)

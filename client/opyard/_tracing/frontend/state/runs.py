@@ -15,7 +15,7 @@ from opyard._array.symbol import Symbol, is_number, xp
 from opyard._core.dtypes import BOOL, result_type
 from opyard._core.lengths import is_supposed
 from opyard._core.spec import Spec
-from opyard._tracing.frontend.values import Refusal
+from opyard._tracing.frontend.state.values import Refusal
 from opyard._tracing.trace import Trace
 from opyard._tracing.trees import Structure, flatten, unflatten
 

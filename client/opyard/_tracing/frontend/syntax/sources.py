@@ -16,13 +16,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from opyard._tracing.frontend.liveness import Liveness
+from opyard._tracing.frontend.syntax.liveness import Liveness
 
 FunctionNode: TypeAlias = ast.FunctionDef | ast.Lambda
 
 _INSTALLED = {*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *site.getsitepackages()}
 _LIBRARIES = (
-    *(f"{x}{os.sep}" for x in (*_INSTALLED, site.getusersitepackages(), Path(__file__).parents[2])),
+    *(f"{x}{os.sep}" for x in (*_INSTALLED, site.getusersitepackages(), Path(__file__).parents[3])),
     "<frozen ",
 )
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)

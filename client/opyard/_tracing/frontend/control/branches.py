@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from opyard._array.array import Array
 from opyard._core.lengths import is_supposed
 from opyard._core.spec import Spec
-from opyard._tracing.frontend.appends import add_run, appended, copied_into_run
 from opyard._tracing.frontend.context import Contents, Context, new_variable
-from opyard._tracing.frontend.forms import (
+from opyard._tracing.frontend.control.appends import add_run, appended, copied_into_run
+from opyard._tracing.frontend.control.forms import (
     Form,
     Join,
     Leaf,
@@ -18,10 +18,10 @@ from opyard._tracing.frontend.forms import (
     selected,
     without_selecting,
 )
-from opyard._tracing.frontend.journal import Attempt
-from opyard._tracing.frontend.places import DEAD, UNSET, Items, Place, Variable
-from opyard._tracing.frontend.runs import ItemKind, Run, blank, unlike
-from opyard._tracing.frontend.values import Either, Refusal
+from opyard._tracing.frontend.state.places import DEAD, UNSET, Items, Place, Variable
+from opyard._tracing.frontend.state.runs import ItemKind, Run, blank, unlike
+from opyard._tracing.frontend.state.undo_log import Attempt
+from opyard._tracing.frontend.state.values import Either, Refusal
 from opyard._tracing.regions import Region
 
 Code: TypeAlias = Callable[[], Any]
@@ -51,7 +51,7 @@ class _Path:
         context = self._context
         with (
             context.trace.inside(self.region),
-            context.journal.trying(self.attempt),
+            context.undo_log.trying(self.attempt),
             context.assuming(self._flag, self._truth),
         ):
             yield
@@ -113,11 +113,11 @@ def _appended_runs(
                     rows = max(rows, own[path].rows)
         kind = functools.reduce(ItemKind.joined, (run.kind for run in own.values()))
         arrays = new_variable(context, "what is appended", DEAD)
-        context.journal.backdate(arrays.holder, paths[0].attempt)
+        context.undo_log.backdate(arrays.holder, paths[0].attempt)
         for path in paths:
             with path.entered():
                 run = own[path].padded(kind, rows) if path in own else blank(kind, rows)
-                context.journal.store(arrays, (*run.columns, run.flags()))
+                context.undo_log.store(arrays, (*run.columns, run.flags()))
         runs[place] = kind, arrays
     return runs
 
@@ -133,7 +133,7 @@ def decided(context: Context, function: Callable[..., Any], *values: Any) -> Any
 
 
 def require_room(context: Context) -> None:
-    if context.journal.depth >= MOST_NESTED:
+    if context.undo_log.depth >= MOST_NESTED:
         raise Refusal(
             f"Loops and branches on data nest more than {MOST_NESTED} deep here, as they do in a "
             "recursion that data ends. Write it as a loop, or choose with np.where."
@@ -163,7 +163,7 @@ def _joined(context: Context, site: Hashable, flag: Any, paths: Sequence[_Path])
             join.end_path()
     outputs = iter(_outputs(context, flag, paths, specs))
     for contents in written:
-        context.journal.store(contents, next(outputs))
+        context.undo_log.store(contents, next(outputs))
     value = result.built(outputs)
     for place, form in forms.items():
         store_joined(context, place, form.built(outputs))
@@ -212,4 +212,4 @@ def store_joined(context: Context, place: Place, value: Any) -> None:
             )
         if value.may_be(UNSET):
             raise Refusal(f"Whether {place} is set depends on data here. Set it beforehand.")
-    context.journal.store(place, value)
+    context.undo_log.store(place, value)

@@ -11,10 +11,9 @@ from opyard._array.symbol import Symbol, xp
 from opyard._core.lengths import hint, is_supposed
 from opyard._core.spec import Spec
 from opyard._tracing.frontend.context import Context, new_variable
-from opyard._tracing.frontend.journal import Attempt, changed_by
-from opyard._tracing.frontend.merging import as_one_scalar
-from opyard._tracing.frontend.places import DEAD, Items, Variable
-from opyard._tracing.frontend.runs import (
+from opyard._tracing.frontend.control.merging import as_one_scalar
+from opyard._tracing.frontend.state.places import DEAD, Items, Variable
+from opyard._tracing.frontend.state.runs import (
     Earlier,
     ItemKind,
     Run,
@@ -26,7 +25,8 @@ from opyard._tracing.frontend.runs import (
     unlike,
     unreadable,
 )
-from opyard._tracing.frontend.values import Refusal, Retrial
+from opyard._tracing.frontend.state.undo_log import Attempt, changed_by
+from opyard._tracing.frontend.state.values import Refusal, Retrial
 from opyard._tracing.trees import flatten, unflatten
 
 _MOST_RECALLED = 8
@@ -64,7 +64,7 @@ def copied_into_run(context: Context, site: Hashable, items: Sequence[Any]) -> R
 
 def add_run(context: Context, place: Items, run: Run | Earlier) -> None:
     context.outside.with_runs[id(place.holder)] = place.holder
-    context.journal.note(place)
+    context.undo_log.note(place)
     place.holder.append(run)
 
 
@@ -130,7 +130,7 @@ class Logs:
                 recall = functools.partial(self._recalled, log, before[place])
                 add_run(context, place, Earlier(log.count.get(), recall))
             going = step(index)
-            found = appended(context.journal.innermost)
+            found = appended(context.undo_log.innermost)
             if self._logs.keys() - found.keys():
                 raise Refusal("A loop on data can append to a list, but not change it otherwise.")
             # In a list that has a log, the first new item is the `Earlier`.
@@ -138,7 +138,7 @@ class Logs:
             for place, items in before.items():
                 place.set(items)
             if self._logs:
-                context.journal.store(self.steps, self.steps.get() + 1)
+                context.undo_log.store(self.steps, self.steps.get() + 1)
             return going
 
         return logged
@@ -165,10 +165,10 @@ class Logs:
             log.has_gaps |= place not in runs
             if log.recalled:
                 recent = (*log.recent.get(), *expanded(appended[place]))[-log.recalled :]
-                context.journal.store(log.recent, recent)
+                context.undo_log.store(log.recent, recent)
         for place, run in runs.items():
             log = self._logs[place]
-            context.journal.store(log.count, log.count.get() + run.count)
+            context.undo_log.store(log.count, log.count.get() + run.count)
             run = run.padded(log.kind, log.rows)
             for array, rows in zip(log.arrays, [*run.columns, run.flags()], strict=False):
                 array[self.steps.get()] = rows

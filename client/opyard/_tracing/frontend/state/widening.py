@@ -13,7 +13,7 @@ from opyard._array.array import Array
 from opyard._array.number import type_of
 from opyard._array.symbol import is_number
 from opyard._core.dtypes import result_type
-from opyard._tracing.frontend.aliases import Hazard
+from opyard._tracing.frontend.state.aliases import Hazard
 
 
 class Widened:

@@ -13,19 +13,19 @@ import numpy as np
 
 from opyard._array.symbol import Symbol
 from opyard._core.errors import InvalidType
-from opyard._tracing.frontend import containers, libraries, native, objects
-from opyard._tracing.frontend.branches import decided
-from opyard._tracing.frontend.builtins import BUILTINS, vectorized
+from opyard._tracing.frontend.calls import containers, libraries, native, objects
+from opyard._tracing.frontend.calls.builtins import BUILTINS, vectorized
+from opyard._tracing.frontend.calls.draws import call_random, is_random
+from opyard._tracing.frontend.calls.exposure import Resumed, expose, wrapped_by
+from opyard._tracing.frontend.calls.native import Inlined
+from opyard._tracing.frontend.calls.texts import readable, text_of
 from opyard._tracing.frontend.context import Context
-from opyard._tracing.frontend.draws import call_random, is_random
-from opyard._tracing.frontend.exposure import Resumed, expose, wrapped_by
-from opyard._tracing.frontend.merging import as_one_scalar
-from opyard._tracing.frontend.native import Inlined
-from opyard._tracing.frontend.places import Attribute, Place
-from opyard._tracing.frontend.sources import definition_of, is_library, is_ours
-from opyard._tracing.frontend.statements import Frame
-from opyard._tracing.frontend.texts import readable, text_of
-from opyard._tracing.frontend.values import Refusal, holds_traced
+from opyard._tracing.frontend.control.branches import decided
+from opyard._tracing.frontend.control.merging import as_one_scalar
+from opyard._tracing.frontend.state.places import Attribute, Place
+from opyard._tracing.frontend.state.values import Refusal, holds_traced
+from opyard._tracing.frontend.syntax.sources import definition_of, is_library, is_ours
+from opyard._tracing.frontend.syntax.statements import Frame
 from opyard._tracing.substitutes import substitute_for
 
 _ASKING_FOR_A_TYPE = (isinstance, type, callable, id, issubclass)
@@ -63,7 +63,7 @@ def call(context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _call_library(context, function, values[1 : len(args) + 1], named)
 
     owner = libraries.owner_of(function)
-    if isinstance(owner, list) and function.__name__ == "append" and not context.journal.depth:
+    if isinstance(owner, list) and function.__name__ == "append" and not context.undo_log.depth:
         return containers.call_method(context, function, args, kwargs)  # which may hold an `Either`
     if function is range:  # which takes Python's ints and NumPy's alike
         args = tuple(as_one_scalar(context, each) for each in args)
@@ -94,7 +94,7 @@ def _call_users(
             )
         return _unseen(context, function, places, method)
 
-    return context.journal.made(Resumed(result, resume))
+    return context.undo_log.made(Resumed(result, resume))
 
 
 def _unseen(
@@ -102,7 +102,7 @@ def _unseen(
 ) -> Any:
     """Run some of a user's function natively. What it leaves in those places may be new."""
     try:
-        return context.journal.made((code(), [place.get() for place in places]))[0]
+        return context.undo_log.made((code(), [place.get() for place in places]))[0]
     except InvalidType as error:
         error.add_note(_NO_SOURCE.format(function.__qualname__))
         for frame, line in traceback.walk_tb(error.__traceback__):
@@ -119,15 +119,15 @@ def _is_ordinary(kind: type) -> bool:
 def _instance(context: Context, kind: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     is_generated = hasattr(kind, "__dataclass_fields__") and definition_of(kind.__init__) is None
     if issubclass(kind, tuple) and not context.is_users(kind.__init__):
-        return context.journal.made(kind(*args, **kwargs))
+        return context.undo_log.made(kind(*args, **kwargs))
     if kind.__new__ is object.__new__:
         instance = object.__new__(kind)
     else:
         instance = call(context, kind.__new__, kind, *args, **kwargs)
-    context.journal.note_birth(instance)
+    context.undo_log.note_birth(instance)
     if is_generated and not hasattr(kind, "__post_init__"):
         instance.__init__(*args, **kwargs)
-        context.journal.made(list(getattr(instance, "__dict__", {}).values()))
+        context.undo_log.made(list(getattr(instance, "__dict__", {}).values()))
     elif isinstance(instance, kind):
         if initialiser := objects.special_method(context, instance, "__init__"):
             initialiser(*args, **kwargs)
@@ -165,9 +165,9 @@ def _call_library(
     if any(function is each for each in _ASKING_FOR_A_TYPE):
         return (substitute_for(function) or function)(*args, **kwargs)
     if libraries.is_message(function):
-        if context.journal.is_conditional and not isinstance(function, type):
+        if context.undo_log.is_conditional and not isinstance(function, type):
             return None  # it would tell of what may never happen
-        return context.journal.made(function(*readable(context, args), **kwargs))
+        return context.undo_log.made(function(*readable(context, args), **kwargs))
     if isinstance(owner, Iterator) and function.__name__ in ("send", "__next__"):
         native.require_fresh(context, owner)
     if isinstance(owner, Mapping) and context.outside.has(owner) and function.__name__ == "get":
@@ -222,8 +222,8 @@ def _require_repeatable(context: Context, function: Any) -> None:
             "only once. Call it outside the function, and pass its result."
         )
     owner = libraries.owner_of(function)
-    may_change = libraries.has_state(owner) and context.journal.is_old(owner)
-    if context.journal.depth and (may_change or not libraries.is_pure(function)):
+    may_change = libraries.has_state(owner) and context.undo_log.is_old(owner)
+    if context.undo_log.depth and (may_change or not libraries.is_pure(function)):
         raise Refusal(
             f"{libraries.name_of(function)} would be called only once, for a loop or a branch on "
             "data. Call it before that, or outside the function."

@@ -11,15 +11,21 @@ import numpy as np
 from opyard._array.array import Array
 from opyard._array.number import Number, type_of
 from opyard._array.symbol import Symbol, is_number, xp
-from opyard._tracing.frontend import native
-from opyard._tracing.frontend.branches import branch, decided
+from opyard._tracing.frontend.calls import native
+from opyard._tracing.frontend.calls.libraries import CONTAINERS
+from opyard._tracing.frontend.calls.objects import (
+    as_key,
+    get_attribute,
+    length,
+    listed,
+    special_method,
+)
+from opyard._tracing.frontend.calls.texts import text_of
 from opyard._tracing.frontend.context import Context
-from opyard._tracing.frontend.libraries import CONTAINERS
-from opyard._tracing.frontend.objects import as_key, get_attribute, length, listed, special_method
-from opyard._tracing.frontend.places import UNSET, Entry
-from opyard._tracing.frontend.steps import Range
-from opyard._tracing.frontend.texts import text_of
-from opyard._tracing.frontend.values import holds_traced, is_traced
+from opyard._tracing.frontend.control.branches import branch, decided
+from opyard._tracing.frontend.control.steps import Range
+from opyard._tracing.frontend.state.places import UNSET, Entry
+from opyard._tracing.frontend.state.values import holds_traced, is_traced
 
 _NAMES: dict[type, str] = {
     ast.Add: "add",
@@ -69,7 +75,7 @@ def binary(context: Context, op: ast.AST, a: Any, b: Any) -> Any:
     if name in ("add", "mul") and all(isinstance(x, list | tuple | int) for x in (a, b)):
         # The items keep their identities.
         a, b = (context.outside.items(x) if type(x) is list else x for x in (a, b))
-        return context.journal.made(function(a, b))
+        return context.undo_log.made(function(a, b))
     for each in (a, b):
         if not isinstance(each, (tuple, *CONTAINERS)):
             native.read_instances(context, each, set())

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from opyard._array.symbol import Symbol
+from opyard._tracing.frontend.calls.libraries import CONTAINERS
 from opyard._tracing.frontend.context import Context
-from opyard._tracing.frontend.journal import IMMUTABLE
-from opyard._tracing.frontend.libraries import CONTAINERS
-from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items, Place, Variable
+from opyard._tracing.frontend.state.places import UNSET, Attribute, Entry, Items, Place, Variable
+from opyard._tracing.frontend.state.undo_log import IMMUTABLE
 
 
 def expose(context: Context, function: types.FunctionType, arguments: Sequence[Any]) -> list[Place]:
@@ -68,7 +68,7 @@ class _Exposure:
             return list(value)
         if isinstance(value, CONTAINERS) and not isinstance(value, dict):
             items = [self._current(each) for each in context.outside.items(value)]
-            context.journal.store(place := Items(value), items)
+            context.undo_log.store(place := Items(value), items)
             self.places.append(place)
             return items
         further = [self._exposed(place) for place in self._places_of(value)]
@@ -100,9 +100,9 @@ class _Exposure:
         self.places.append(place)
         value = self._current(self._context.read(place))
         if value is place.get() or value is UNSET:
-            self._context.journal.note(place)
+            self._context.undo_log.note(place)
         else:
-            self._context.journal.store(place, value)
+            self._context.undo_log.store(place, value)
         return value
 
     def _current(self, value: Any) -> Any:

@@ -9,13 +9,13 @@ from opyard._array.symbol import CLOCK, Symbol, xp
 from opyard._core.graph import Ref
 from opyard._core.lengths import is_supposed
 from opyard._core.spec import Spec
-from opyard._tracing.frontend.branches import contents_of, require_room, store_joined
 from opyard._tracing.frontend.context import Contents, Context, new_variable
-from opyard._tracing.frontend.forms import FLAG, Form, Join, Leaf, conformed, traced_value
-from opyard._tracing.frontend.journal import Attempt, changed_by
-from opyard._tracing.frontend.places import Place
-from opyard._tracing.frontend.steps import Range
-from opyard._tracing.frontend.values import Refusal
+from opyard._tracing.frontend.control.branches import contents_of, require_room, store_joined
+from opyard._tracing.frontend.control.forms import FLAG, Form, Join, Leaf, conformed, traced_value
+from opyard._tracing.frontend.control.steps import Range
+from opyard._tracing.frontend.state.places import Place
+from opyard._tracing.frontend.state.undo_log import Attempt, changed_by
+from opyard._tracing.frontend.state.values import Refusal
 from opyard._tracing.length_nodes import INTEGER
 from opyard._tracing.regions import Region
 
@@ -40,7 +40,7 @@ class Rolled:
         self._began = next(CLOCK)
         self._first: dict[Place, Any] = {}
         self._forms: dict[Place, Form] = {}
-        remembered = context.written_in.get(site, ()) if context.journal.depth else ()
+        remembered = context.written_in.get(site, ()) if context.undo_log.depth else ()
         self._written = [
             x
             for x in remembered
@@ -92,7 +92,7 @@ class Rolled:
         for memory, _ in later:
             memory.stale_by = None
         try:
-            with self._context.journal.trying(Attempt(self._began)):
+            with self._context.undo_log.trying(Attempt(self._began)):
                 yield
         finally:
             for memory, site in later:
@@ -123,13 +123,13 @@ class Rolled:
         """Whether the state was right for this trial, which then is the loop's body."""
         context, trace, attempt = self._context, self._context.trace, Attempt(self._began)
         new: dict[Place, Form] = {}
-        with trace.inside(body), context.journal.trying(attempt):
+        with trace.inside(body), context.undo_log.trying(attempt):
             index = self._enter(iter([trace.argument(spec) for spec in self._specs]))
             stale = len(context.aliases.stale)
-            context.journal.store(self._going, self._step(index))
+            context.undo_log.store(self._going, self._step(index))
             trace.settle()
             is_settled = not any(
-                context.journal.is_old(x.root) for x in context.aliases.stale[stale:]
+                context.undo_log.is_old(x.root) for x in context.aliases.stale[stale:]
             )
             for place in dict.fromkeys([*self._forms, *changed_by(attempt)]):
                 if not isinstance(place, Contents):
@@ -148,7 +148,7 @@ class Rolled:
         context = self._context
         index = traced_value(context, INTEGER, next(refs)) if self._indices else None
         for contents in self._written:
-            context.journal.store(contents, next(refs))
+            context.undo_log.store(contents, next(refs))
         for place, form in self._forms.items():
             store_joined(context, place, form.built(refs))
         self._join.link(has_stepped=has_stepped)

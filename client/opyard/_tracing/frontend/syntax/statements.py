@@ -11,16 +11,16 @@ from typing import Any
 
 from opyard._core.errors import InvalidType
 from opyard._core.lengths.owner import Unknown
-from opyard._tracing.frontend import objects, operators
-from opyard._tracing.frontend.branches import branch, decided
+from opyard._tracing.frontend.calls import objects, operators
+from opyard._tracing.frontend.calls.texts import readable
 from opyard._tracing.frontend.context import Context, new_variable
-from opyard._tracing.frontend.expressions import Scope
-from opyard._tracing.frontend.loops import FROM_THE_SERVER, Ending, Jump, Loop
-from opyard._tracing.frontend.places import DEAD, UNSET
-from opyard._tracing.frontend.sources import Definition
-from opyard._tracing.frontend.texts import readable
-from opyard._tracing.frontend.tracebacks import add_frame
-from opyard._tracing.frontend.values import Either, Refusal
+from opyard._tracing.frontend.control.branches import branch, decided
+from opyard._tracing.frontend.control.loops import FROM_THE_SERVER, Ending, Jump, Loop
+from opyard._tracing.frontend.state.places import DEAD, UNSET
+from opyard._tracing.frontend.state.values import Either, Refusal
+from opyard._tracing.frontend.syntax.expressions import Scope
+from opyard._tracing.frontend.syntax.sources import Definition
+from opyard._tracing.frontend.syntax.tracebacks import add_frame
 
 _NOT_THE_PROGRAMS = (InvalidType, Unknown, *FROM_THE_SERVER)
 """NumPy would not have raised these, so the function must not handle them."""
@@ -85,10 +85,10 @@ class Frame(Scope):
 
     def _keep(self, live: frozenset[str], *, always: bool = False) -> None:
         """So that no loop or branch gives the other variables."""
-        if self.context.journal.depth or always:
+        if self.context.undo_log.depth or always:
             for name in self.definition.locals - live - self.definition.liveness.always:
                 if self.variables[name].get() is not DEAD:
-                    self.context.journal.store(self.variables[name], DEAD)
+                    self.context.undo_log.store(self.variables[name], DEAD)
 
     def _statement(self, node: ast.stmt) -> Ending:
         self.at(node)
@@ -140,7 +140,7 @@ class Frame(Scope):
             self.assign(target, UNSET)
 
     def _Return(self, node: ast.Return) -> Ending:
-        self.context.journal.store(self._result, node.value and self.value(node.value))
+        self.context.undo_log.store(self._result, node.value and self.value(node.value))
         return self._jump(node, Jump.RETURN)
 
     def _Break(self, node: ast.Break) -> Ending:
@@ -197,20 +197,20 @@ class Frame(Scope):
         function = self.defined(node)
         for decorator in reversed(decorators):
             function = self.context.call(decorator, function)
-        self.context.journal.store(self.place(node.name), function)
+        self.context.undo_log.store(self.place(node.name), function)
 
     def _Import(self, node: ast.Import) -> None:
         for alias in node.names:
             module, top = importlib.import_module(alias.name), alias.name.partition(".")[0]
             value = module if alias.asname else sys.modules[top]
-            self.context.journal.store(self.place(alias.asname or top), value)
+            self.context.undo_log.store(self.place(alias.asname or top), value)
 
     def _ImportFrom(self, node: ast.ImportFrom) -> None:
         names = [alias.name for alias in node.names]
         module = __import__(node.module or "", self.function.__globals__, {}, names, node.level)
         for alias in node.names:
             value = objects.get_attribute(self.context, module, alias.name)
-            self.context.journal.store(self.place(alias.asname or alias.name), value)
+            self.context.undo_log.store(self.place(alias.asname or alias.name), value)
 
     def _Raise(self, node: ast.Raise) -> None:
         error: Any = self.value(node.exc) if node.exc else sys.exception()
@@ -252,7 +252,7 @@ class Frame(Scope):
             if handler is None:
                 raise
             if handler.name:
-                context.journal.store(self.place(handler.name), context.journal.made(error))
+                context.undo_log.store(self.place(handler.name), context.undo_log.made(error))
             return self.block(handler.body)
         self._require_none_caught(node, context.trace.failures[failures:])
         return self._otherwise(ending, lambda: self.block(node.orelse)) if node.orelse else ending

@@ -31,11 +31,11 @@ from opyard._core.dtypes import BOOL, kind_of
 from opyard._core.graph import Ref
 from opyard._core.lengths import Length, Real, is_supposed, may_equal, same
 from opyard._core.spec import Spec
-from opyard._tracing.frontend.aliases import Memory
 from opyard._tracing.frontend.context import Context, Strategy
-from opyard._tracing.frontend.guards import is_same
-from opyard._tracing.frontend.places import DEAD, Attribute, attributes_of, instance_of
-from opyard._tracing.frontend.values import Either, Refusal
+from opyard._tracing.frontend.state.aliases import Memory
+from opyard._tracing.frontend.state.guards import is_same
+from opyard._tracing.frontend.state.places import DEAD, Attribute, attributes_of, instance_of
+from opyard._tracing.frontend.state.values import Either, Refusal
 
 Leaf: TypeAlias = Any
 """An array or a number, or None if any will do."""
@@ -74,7 +74,7 @@ class Join:
         for slot, memory in self._filled:
             # The site that merged two arrays first is the one that can keep them apart.
             nearby = {**memory.peers, memory: self.site}
-            old = {x: site for x, site in nearby.items() if self.context.journal.is_old(x.root)}
+            old = {x: site for x, site in nearby.items() if self.context.undo_log.is_old(x.root)}
             slot.peers = old | slot.peers
             slot.lasting.update(() if is_entry else old)
             slot.mates |= {other for other, its in self._filled if its in nearby} - {slot}
@@ -174,14 +174,14 @@ class _Slot(_Alternative):
         return of_copy(numpy_layout(x) if isinstance(x, Symbol) else layout_of(x))
 
     def covers(self, value: Any) -> bool:
-        trace, journal = self._join.context.trace, self._join.context.journal
+        trace, undo_log = self._join.context.trace, self._join.context.undo_log
         if not trace.has_specs:  # and so the server settles what a number or an array becomes
             return is_number(value) or _is_array(self._join, value)
         if not _is_array(self._join, value):
             return False
         spec = trace.spec(value)
         is_alike = spec.dtype == self._spec.dtype and may_equal(spec.shape, self._spec.shape)
-        is_apart = journal.is_old(value) or _fixed_view(self._join, value)
+        is_apart = undo_log.is_old(value) or _fixed_view(self._join, value)
         may_merge = self._join.merges_arrays or not is_apart
         return is_alike and may_merge and self._layout_of(value) == self._layout
 
@@ -223,12 +223,12 @@ def _fixed_view(join: Join, value: Any) -> tuple[Symbol, list[View]] | None:
     if join.merges_arrays or not context.trace.has_specs or not _is_array(join, value):
         return None
     if isinstance(value, np.ndarray):
-        if not context.journal.is_old(context.promotion.root(value)):
+        if not context.undo_log.is_old(context.promotion.root(value)):
             return None
         value = context.promotion.traced(value)
     root, views = lineage(value)
     are_fixed = all(x.lens in LENSES.values() and not x.is_open for x in views)
-    return (root, views) if views and are_fixed and context.journal.is_old(root) else None
+    return (root, views) if views and are_fixed and context.undo_log.is_old(root) else None
 
 
 def _route(views: Sequence[View]) -> str:
@@ -265,7 +265,7 @@ class _Record(_Alternative):
         else:
             make = dict if self._type is dict else functools.partial(instance_of, self._type)
             container = make(zip(self._keys, parts, strict=True))
-        self._join.context.journal.note_birth(container)
+        self._join.context.undo_log.note_birth(container)
         return container
 
 
@@ -322,7 +322,7 @@ class Form:
         if isinstance(value, Symbol | np.ndarray | list | dict) or _is_plain_object(
             self._join, value
         ):
-            return self._join.context.journal.is_old(value)
+            return self._join.context.undo_log.is_old(value)
         return not (isinstance(value, tuple) or is_supposed(value))
 
     def specs(self) -> list[Spec]:
@@ -426,7 +426,7 @@ def _is_array(join: Join, value: Any) -> bool:
 
 def _is_record(join: Join, value: Any) -> bool:
     may_be_rebuilt = type(value) in (list, dict) or _is_plain_object(join, value)
-    return isinstance(value, tuple) or (may_be_rebuilt and not join.context.journal.is_old(value))
+    return isinstance(value, tuple) or (may_be_rebuilt and not join.context.undo_log.is_old(value))
 
 
 def _is_plain_object(join: Join, value: Any) -> bool:

@@ -14,11 +14,11 @@ from opyard._array.layouts import layout_of
 from opyard._core.dtypes import NDArray
 from opyard._core.graph import Ref
 from opyard._core.spec import Shape
-from opyard._tracing.frontend.aliases import Aliases
-from opyard._tracing.frontend.journal import Journal
-from opyard._tracing.frontend.outside import Outside
-from opyard._tracing.frontend.places import Whole
-from opyard._tracing.frontend.values import Refusal
+from opyard._tracing.frontend.state.aliases import Aliases
+from opyard._tracing.frontend.state.outside import Outside
+from opyard._tracing.frontend.state.places import Whole
+from opyard._tracing.frontend.state.undo_log import UndoLog
+from opyard._tracing.frontend.state.values import Refusal
 from opyard._tracing.trace import Trace
 
 _READ_ONLY = "assignment destination is read-only"
@@ -40,8 +40,13 @@ class _Twin(NamedTuple):
 
 
 class Promotion:
-    def __init__(self, trace: Trace, journal: Journal, outside: Outside, aliases: Aliases) -> None:
-        self._trace, self._journal, self._outside, self._aliases = trace, journal, outside, aliases
+    def __init__(self, trace: Trace, undo_log: UndoLog, outside: Outside, aliases: Aliases) -> None:
+        self._trace, self._undo_log, self._outside, self._aliases = (
+            trace,
+            undo_log,
+            outside,
+            aliases,
+        )
         self._views: dict[int, _View] = {}
         self._twins: dict[int, _Twin] = {}
         self._originals: dict[int, tuple[Array, NDArray]] = {}
@@ -73,7 +78,7 @@ class Promotion:
     def is_writable_natively(self, array: NDArray) -> bool:
         """Not if that would have to be undone, or repeated on each step or each call."""
         root = self.root(array)
-        return id(root) not in self._twins and not self._journal.is_old(root)
+        return id(root) not in self._twins and not self._undo_log.is_old(root)
 
     def traced(self, array: NDArray) -> Any:
         if (view := self._views.get(id(array))) is not None:
@@ -90,7 +95,7 @@ class Promotion:
             first = self._trace.constant(array)
             read_only = None if array.flags.writeable else _READ_ONLY
             twin = Array(self._trace, first, read_only=read_only, is_variable=True)
-            twin._born, twin._layout = self._journal.birth(array), layout_of(array)
+            twin._born, twin._layout = self._undo_log.birth(array), layout_of(array)
             self._aliases.memory(twin).is_callers = self._outside.has(array)
             self.adopt(array, twin, first)
         return self._twins[id(array)].traced

@@ -4,8 +4,8 @@ import types
 from pathlib import Path
 from typing import Any
 
-_EVALUATOR = str(Path(__file__).parent)
-TRACING = str(Path(__file__).parents[1])
+_EVALUATOR = str(Path(__file__).parents[1])
+TRACING = str(Path(__file__).parents[2])
 
 
 def add_frame(error: BaseException, code: types.CodeType, line: int) -> None:

@@ -10,15 +10,15 @@ import numpy as np
 from opyard._array.symbol import Symbol
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import Error
-from opyard._tracing.frontend.branches import branch
+from opyard._tracing.frontend.calls.libraries import CONTAINERS, is_pure
 from opyard._tracing.frontend.context import CONTEXT, Context
-from opyard._tracing.frontend.guards import Snapshot
-from opyard._tracing.frontend.journal import COPIED, IMMUTABLE, parts_of
-from opyard._tracing.frontend.libraries import CONTAINERS, is_pure
-from opyard._tracing.frontend.merging import as_array_items
-from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items, attributes_of
-from opyard._tracing.frontend.steps import Range
-from opyard._tracing.frontend.values import Either, Refusal, Undecided, holds_traced
+from opyard._tracing.frontend.control.branches import branch
+from opyard._tracing.frontend.control.merging import as_array_items
+from opyard._tracing.frontend.control.steps import Range
+from opyard._tracing.frontend.state.guards import Snapshot
+from opyard._tracing.frontend.state.places import UNSET, Attribute, Entry, Items, attributes_of
+from opyard._tracing.frontend.state.undo_log import COPIED, IMMUTABLE, parts_of
+from opyard._tracing.frontend.state.values import Either, Refusal, Undecided, holds_traced
 
 
 class Inlined:
@@ -39,7 +39,7 @@ class Evaluated(Inlined):
         if (context := CONTEXT.get(None)) is None:
             return self._function(*args, **kwargs)
         site, line = context.site, context.line
-        result = context.call(self._function, *context.journal.made(args), **kwargs)
+        result = context.call(self._function, *context.undo_log.made(args), **kwargs)
         context.site, context.line = site, line
         return current(context, result)
 
@@ -116,7 +116,7 @@ def _with_current_items(context: Context, container: Any, seen: frozenset[int]) 
         dict.update(copy, zip(container, items, strict=True))
     else:
         copy = getattr(container, "_make", type(container))(items)
-    context.journal.note_birth(copy, COPIED)
+    context.undo_log.note_birth(copy, COPIED)
     return copy
 
 
@@ -130,7 +130,7 @@ def require_fresh(context: Context, iterator: object) -> None:
             "This iterator comes from outside the function, and would give something new on each "
             "call. Take its items outside, and pass them as arguments."
         )
-    if context.journal.is_old(iterator):
+    if context.undo_log.is_old(iterator):
         raise Refusal(
             "An iterator cannot be advanced in a loop or a branch on data. Put its items in an "
             "array first, and index that."
@@ -180,7 +180,7 @@ def run(
         for at, base in bases:
             if view is not base and view.base is not None and np.may_share_memory(view, base):
                 promotion.note_view(view, base, _retaking(function, given, named, at, output))
-    return context.journal.made(result)
+    return context.undo_log.made(result)
 
 
 def _promoted(context: Context, value: Any, targets: set[int]) -> Any:
@@ -216,20 +216,20 @@ def changing(context: Context, containers: Sequence[Any], code: Callable[[], Any
         items = context.outside.items(each)
         if isinstance(each, dict):
             for key, item in zip(list(each), items, strict=True):
-                context.journal.note(place := Entry(each, key))
+                context.undo_log.note(place := Entry(each, key))
                 place.set(item)
         else:
-            context.journal.store(Items(each), items)
+            context.undo_log.store(Items(each), items)
     mappings = [(each, list(each)) for each in containers if isinstance(each, dict)]
     result = code()
     for mapping, keys in mappings:
         kept = [key for key in keys if key in mapping]
-        if context.journal.is_old(mapping) and kept != list(mapping)[: len(kept)]:
+        if context.undo_log.is_old(mapping) and kept != list(mapping)[: len(kept)]:
             raise Refusal("The order of a dict's keys cannot be changed here. Do that outside.")
         for key in list(mapping)[len(kept) :]:
             place, value = Entry(mapping, key), mapping[key]
             place.set(UNSET)
-            context.journal.store(place, value)
+            context.undo_log.store(place, value)
     return result
 
 

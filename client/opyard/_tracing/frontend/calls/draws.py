@@ -11,10 +11,11 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._core.spec import Spec
-from opyard._tracing.frontend import native, seeded
+from opyard._tracing.frontend.calls import native
+from opyard._tracing.frontend.calls.libraries import GENERATORS, GLOBAL_GENERATORS, owner_of
 from opyard._tracing.frontend.context import Context
-from opyard._tracing.frontend.libraries import GENERATORS, GLOBAL_GENERATORS, owner_of
-from opyard._tracing.frontend.values import Refusal, holds_traced
+from opyard._tracing.frontend.control import seeded
+from opyard._tracing.frontend.state.values import Refusal, holds_traced
 from opyard._tracing.substitutes.random import drawn
 
 _SEED = Spec((), np.int64)
@@ -38,7 +39,7 @@ def call_random(
     if generator is None:
         return _made(context, function, args, kwargs, given)
     if function.__name__ == "seed":
-        if context.journal.depth or holds_traced(given):
+        if context.undo_log.depth or holds_traced(given):
             raise Refusal("A generator cannot be seeded by data, or in a loop or a branch on data.")
         if given:
             context.generators[id(generator)] = generator, None
@@ -111,12 +112,12 @@ def _natively(
     context: Context, generator: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     given, named = native.current(context, (tuple(args), dict(kwargs)))
-    is_in_loop = bool(context.journal.depth) and context.journal.is_old(generator)
+    is_in_loop = bool(context.undo_log.depth) and context.undo_log.is_old(generator)
 
     def draw(name: str, *args: Any, **kwargs: Any) -> Any:
         key = name, repr(args), repr(kwargs), *(x.tobytes() for x in args if type(x) is np.ndarray)
         call = functools.partial(_called, name, args, kwargs)
-        return context.journal.made(seeded.drawn(context, seeded.Draw(generator, call, key))[0])
+        return context.undo_log.made(seeded.drawn(context, seeded.Draw(generator, call, key))[0])
 
     is_array = bool(args) and isinstance(given[0], Array | np.ndarray) and given[0].ndim
     if name in _REARRANGING and is_array and not isinstance(generator, random.Random):

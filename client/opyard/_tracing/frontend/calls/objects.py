@@ -15,14 +15,14 @@ from opyard._array.iteration import Flat
 from opyard._array.number import converted
 from opyard._array.symbol import Symbol
 from opyard._core.lengths import plain
-from opyard._tracing.frontend import native
-from opyard._tracing.frontend.branches import decided
+from opyard._tracing.frontend.calls import native
+from opyard._tracing.frontend.calls.libraries import CONTAINERS
 from opyard._tracing.frontend.context import Context
-from opyard._tracing.frontend.journal import IMMUTABLE
-from opyard._tracing.frontend.libraries import CONTAINERS
-from opyard._tracing.frontend.loops import Generated
-from opyard._tracing.frontend.merging import as_one_scalar
-from opyard._tracing.frontend.places import (
+from opyard._tracing.frontend.control.branches import decided
+from opyard._tracing.frontend.control.loops import Generated
+from opyard._tracing.frontend.control.merging import as_one_scalar
+from opyard._tracing.frontend.control.steps import Range, Steps
+from opyard._tracing.frontend.state.places import (
     COLLECTIONS,
     UNSET,
     Attribute,
@@ -30,10 +30,10 @@ from opyard._tracing.frontend.places import (
     Lookup,
     class_attribute,
 )
-from opyard._tracing.frontend.runs import Earlier, Run, count_of, item_of, run_of
-from opyard._tracing.frontend.sources import is_ours
-from opyard._tracing.frontend.steps import Range, Steps
-from opyard._tracing.frontend.values import Refusal, holds_traced, is_traced
+from opyard._tracing.frontend.state.runs import Earlier, Run, count_of, item_of, run_of
+from opyard._tracing.frontend.state.undo_log import IMMUTABLE
+from opyard._tracing.frontend.state.values import Refusal, holds_traced, is_traced
+from opyard._tracing.frontend.syntax.sources import is_ours
 from opyard._tracing.substitutes import substitute_for
 
 _LONGEST_UNCOUNTED_LIST = 64
@@ -84,7 +84,7 @@ def get_attribute(context: Context, value: Any, name: str) -> Any:
     kind = type(value)
     if kind in IMMUTABLE or isinstance(value, Symbol | np.generic) or is_ours(kind):
         found = getattr(value, name)
-        return context.journal.made(found) if type(found) is Flat else found
+        return context.undo_log.made(found) if type(found) is Flat else found
     if isinstance(value, np.ndarray):
         return _of_array(context, value, name)
     if kind is Range:
@@ -108,7 +108,7 @@ def _of_array(context: Context, array: Any, name: str) -> Any:
         return ArrayMethod(array, name)
     if name == "flat" and not isinstance(array := native.current(context, array), Symbol):
         array = context.promotion.traced(array)  # a write through NumPy's own would not be seen
-    return context.journal.made(native.run(context, lambda x: getattr(x, name), [array]))
+    return context.undo_log.made(native.run(context, lambda x: getattr(x, name), [array]))
 
 
 def _of_super(context: Context, proxy: Any, name: str) -> Any:
@@ -131,15 +131,15 @@ def _of_instance(context: Context, instance: Any, name: str) -> Any:
         if getter := special_method(context, found, "__get__"):
             return getter(instance, kind)
         if name == "__dict__":
-            context.journal.note_birth(vars(instance), context.journal.birth(instance))
-        seen = context.outside.adopted if context.outside.has(instance) else context.journal.made
+            context.undo_log.note_birth(vars(instance), context.undo_log.birth(instance))
+        seen = context.outside.adopted if context.outside.has(instance) else context.undo_log.made
         return seen(getattr(instance, name))
     if kind.__dictoffset__ or inspect.ismemberdescriptor(found):
         own = context.read(Attribute(instance, name))
         if own is not UNSET:
             return own
     if type(found) is functools.cached_property:
-        context.journal.store(Attribute(instance, name), context.call(found.func, instance))
+        context.undo_log.store(Attribute(instance, name), context.call(found.func, instance))
         return context.read(Attribute(instance, name))
     if found is not UNSET:
         return _bound(found, instance, kind)
@@ -163,17 +163,17 @@ def set_own_attribute(context: Context, target: Any, name: str, value: Any) -> N
     if type(found) is property and context.is_users(code := found.fset if given else found.fdel):
         context.call(code, target, *given)
     elif isinstance(target, types.ModuleType):
-        context.journal.store(Entry(vars(target), name), value)
+        context.undo_log.store(Entry(vars(target), name), value)
     elif isinstance(target, np.ndarray | Symbol):
         native.run(context, setattr if given else delattr, [target, name, *given], written=[target])
     elif _is_data_descriptor(found) or not (hasattr(target, "__dict__") or found is not UNSET):
-        if context.journal.is_old(target) and _is_data_descriptor(found):
+        if context.undo_log.is_old(target) and _is_data_descriptor(found):
             raise Refusal(f"Setting {name} runs a library's code, which no later call would do.")
         setattr(target, name, value) if given else delattr(target, name)
     else:
         if not given and context.read(Attribute(target, name)) is UNSET:
             raise AttributeError(f"{type(target).__name__!r} object has no attribute {name!r}")
-        context.journal.store(Attribute(target, name), value)
+        context.undo_log.store(Attribute(target, name), value)
 
 
 def get_item(context: Context, container: Any, key: Any) -> Any:
@@ -217,7 +217,7 @@ def _entry(context: Context, mapping: Any, key: Any) -> Any:
     if (found := context.read(Entry(mapping, key))) is not UNSET:
         return found
     if isinstance(mapping, collections.defaultdict) and mapping.default_factory:
-        context.journal.store(Entry(mapping, key), made := context.call(mapping.default_factory))
+        context.undo_log.store(Entry(mapping, key), made := context.call(mapping.default_factory))
         return made
     missing = special_method(context, mapping, "__missing__")
     return missing(key) if missing else mapping[key]
@@ -233,7 +233,7 @@ def as_run(context: Context, items: list[Any]) -> Run:
 
 
 def list_of(context: Context, run: Run) -> list[Any]:
-    context.journal.note_birth(made := [run])
+    context.undo_log.note_birth(made := [run])
     context.outside.with_runs[id(made)] = made
     return made
 
@@ -257,7 +257,7 @@ def _element(context: Context, items: Any, key: Any) -> Any:
         return found if isinstance(items[0], np.generic) else converted("item", found)
     if isinstance(key, slice):
         taken = items[key] if isinstance(items, tuple) else context.outside.items(items)[key]
-        context.journal.note_birth(taken)
+        context.undo_log.note_birth(taken)
         return taken
     if isinstance(items, tuple):
         return context.outside.adopted(context.resolved(items[key]))
@@ -271,7 +271,7 @@ def _table(context: Context, items: Any) -> Any:
     if len(kinds) != 1 or not issubclass(kinds.pop(), int | float | complex | np.number):
         return None
     table = np.array(items)
-    return None if table.dtype.hasobject else context.journal.made(table)
+    return None if table.dtype.hasobject else context.undo_log.made(table)
 
 
 def set_item(context: Context, container: Any, key: Any, value: Any) -> None:
@@ -285,14 +285,14 @@ def set_item(context: Context, container: Any, key: Any, value: Any) -> None:
         place = Entry(container, as_key(context, key))
         if not given and context.read(place) is UNSET:
             raise KeyError(key)
-        context.journal.store(place, value)
+        context.undo_log.store(place, value)
     elif isinstance(container, COLLECTIONS):
         if holds_traced(key):
             raise _needs_python("An index into a list that is written to")
         items = [listed(context, x) if type(key) is slice else x for x in given]
         native.changing(context, [container], lambda: change(container, key, *items))
     else:
-        if context.journal.is_old(container) and not isinstance(
+        if context.undo_log.is_old(container) and not isinstance(
             container, Symbol | np.ndarray | Flat | tuple | str
         ):
             raise Refusal(
@@ -331,15 +331,15 @@ def steps_of(context: Context, value: Any) -> Steps | None:
         native.require_fresh(context, value)
         return None if value.has_begun else value
     if type(value) in (range, Range):
-        return context.journal.made(Steps(Range(value.start, value.stop, value.step), _itself))  # type: ignore[no-any-return]
+        return context.undo_log.made(Steps(Range(value.start, value.stop, value.step), _itself))  # type: ignore[no-any-return]
     if has_runs(context, value):
         run = as_run(context, value)
-        return context.journal.made(Steps(Range(0, run.rows), run.item))  # type: ignore[no-any-return]
+        return context.undo_log.made(Steps(Range(0, run.rows), run.item))  # type: ignore[no-any-return]
     is_long = type(value) in (list, tuple) and len(value) > _LONGEST_UNCOUNTED_LIST
     if isinstance(value, np.ndarray | Array) or (is_long and _table(context, value) is not None):
         item = functools.partial(get_item, context, value)
         growing = _elements(context, value) if type(value) is list else None
-        return context.journal.made(Steps(Range(0, length(context, value)), item, growing))  # type: ignore[no-any-return]
+        return context.undo_log.made(Steps(Range(0, length(context, value)), item, growing))  # type: ignore[no-any-return]
     return None
 
 
@@ -371,9 +371,9 @@ def iterated(context: Context, value: Any) -> Iterator[Any]:
         items = _until_stopped(method)
     else:
         source = native.current(context, value)
-        seen = context.outside.adopted if context.outside.has(source) else context.journal.made
+        seen = context.outside.adopted if context.outside.has(source) else context.undo_log.made
         items = map(seen, source)
-    context.journal.note_birth(items)
+    context.undo_log.note_birth(items)
     return items
 
 

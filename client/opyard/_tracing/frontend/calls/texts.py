@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from opyard._tracing.frontend import native
+from opyard._tracing.frontend.calls import native
 from opyard._tracing.frontend.context import Context
-from opyard._tracing.frontend.values import Either, Refusal, is_traced
+from opyard._tracing.frontend.state.values import Either, Refusal, is_traced
 
 
 class _Placeholder(float):

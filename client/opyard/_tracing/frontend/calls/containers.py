@@ -12,13 +12,20 @@ from typing import Any
 import numpy as np
 
 from opyard._array.symbol import xp
-from opyard._tracing.frontend import libraries, native, objects
+from opyard._tracing.frontend.calls import libraries, native, objects
 from opyard._tracing.frontend.context import Context
-from opyard._tracing.frontend.loops import Generated
-from opyard._tracing.frontend.places import UNSET, Attribute, Entry, Items, Lookup, attributes_of
-from opyard._tracing.frontend.runs import Run, run_of
-from opyard._tracing.frontend.steps import Range, Steps
-from opyard._tracing.frontend.values import Refusal, holds_traced
+from opyard._tracing.frontend.control.loops import Generated
+from opyard._tracing.frontend.control.steps import Range, Steps
+from opyard._tracing.frontend.state.places import (
+    UNSET,
+    Attribute,
+    Entry,
+    Items,
+    Lookup,
+    attributes_of,
+)
+from opyard._tracing.frontend.state.runs import Run, run_of
+from opyard._tracing.frontend.state.values import Refusal, holds_traced
 
 
 def call_method(
@@ -29,7 +36,7 @@ def call_method(
     if isinstance(container, dict) and name == "get":
         return get(context, container, *args)
     if isinstance(container, dict) and name == "__setitem__":
-        return context.journal.store(Entry(container, objects.as_key(context, args[0])), args[1])
+        return context.undo_log.store(Entry(container, objects.as_key(context, args[0])), args[1])
     if name == "sort" and _holds_traced(context, container):
         return _become(context, container, _sorted(context, container, **kwargs))
     if objects.has_runs(context, container) and name in ("reverse", "copy"):
@@ -38,7 +45,7 @@ def call_method(
         )
         return taken if name == "copy" else _become(context, container, taken)
     if name in libraries.READING_METHODS:
-        return context.journal.made(
+        return context.undo_log.made(
             getattr(_as_it_is_read(context, container), name)(*args, **kwargs)
         )
     if name in ("extend", "__iadd__"):
@@ -46,7 +53,7 @@ def call_method(
     elif name == "update" and isinstance(container, dict) and args and isinstance(args[0], dict):
         args = [_as_it_is_read(context, args[0])]
     if isinstance(container, list) and name in ("append", "extend", "__iadd__"):
-        context.journal.note(Items(container))  # which reads nothing
+        context.undo_log.note(Items(container))  # which reads nothing
         return method(*args)
     kwargs = native.current(context, dict(kwargs)) if name == "sort" else kwargs
     return native.changing(context, [container], functools.partial(method, *args, **kwargs))
@@ -71,7 +78,7 @@ def _as_it_is_read(context: Context, container: Any) -> Any:
 def _become(context: Context, items: list[Any], new: list[Any]) -> None:
     context.outside.items_and_runs(items)
     context.outside.with_runs[id(items)] = items
-    context.journal.store(Items(items), new)
+    context.undo_log.store(Items(items), new)
 
 
 def _holds_traced(context: Context, items: Any) -> bool:
@@ -88,7 +95,7 @@ def _sorted(context: Context, iterable: Any, *, key: Any = None, reverse: bool =
         found = native.current(context, [context.call(key, x) if key else x for x in items])
         if len(items) < 2 or not holds_traced(found):
             order = sorted(range(len(items)), key=found.__getitem__, reverse=reverse)
-            context.journal.note_birth(made := [items[at] for at in order])
+            context.undo_log.note_birth(made := [items[at] for at in order])
             return made
         keys = run_of(context.trace, found)
     if keys.kind.structure is not None or keys.kind.specs[0].shape:
@@ -107,7 +114,7 @@ def _sorted(context: Context, iterable: Any, *, key: Any = None, reverse: bool =
 def _list(context: Context, iterable: Any = ()) -> Any:
     if objects.has_runs(context, iterable):
         return objects.get_item(context, iterable, slice(None))
-    context.journal.note_birth(made := list[Any]())
+    context.undo_log.note_birth(made := list[Any]())
     if isinstance(items := objects.iterated(context, iterable), Generated) and not items.has_begun:
         items.spend()
         items.over(lambda item: context.call(made.append, item))
@@ -123,7 +130,7 @@ def _dict(context: Context, given: Any = (), /, **named: Any) -> Any:
         pairs = [(key, objects.get_item(context, given, key)) for key in given]
     else:
         pairs = objects.listed(context, given)
-    context.journal.note_birth(made := {objects.as_key(context, k): v for k, v in pairs} | named)
+    context.undo_log.note_birth(made := {objects.as_key(context, k): v for k, v in pairs} | named)
     return made
 
 
@@ -132,7 +139,7 @@ def _product(context: Context, *iterables: Any, repeat: int = 1) -> Any:
     steps = [each for each in parts if each is not None] * repeat
     if None in parts or not steps:
         lists = [objects.listed(context, each) for each in iterables]
-        return context.journal.made(itertools.product(*lists, repeat=repeat))
+        return context.undo_log.made(itertools.product(*lists, repeat=repeat))
     counts = [each.indices.count for each in steps]
 
     def item(k: Any) -> tuple[Any, ...]:
@@ -142,7 +149,7 @@ def _product(context: Context, *iterables: Any, repeat: int = 1) -> Any:
             items.append(each.nth(at))
         return (steps[0].nth(k), *items[::-1])
 
-    return context.journal.made(Steps(Range(0, math.prod(counts)), item))
+    return context.undo_log.made(Steps(Range(0, math.prod(counts)), item))
 
 
 def _ndindex(context: Context, *shape: Any) -> Any:
@@ -159,7 +166,7 @@ def _ndenumerate(context: Context, array: Any) -> Any:
 
     if type(indices) is not Steps:
         return native.run(context, np.ndenumerate, [array])
-    return context.journal.made(Steps(indices.indices, item))
+    return context.undo_log.made(Steps(indices.indices, item))
 
 
 def _of_items(function: Any, count: int | None) -> Callable[..., Any]:
@@ -167,7 +174,7 @@ def _of_items(function: Any, count: int | None) -> Callable[..., Any]:
 
     def call(context: Context, *args: Any, **kwargs: Any) -> Any:
         iterables = [objects.iterated(context, each) for each in args[:count]]
-        context.journal.note_birth(made := function(*iterables, *args[len(iterables) :], **kwargs))
+        context.undo_log.note_birth(made := function(*iterables, *args[len(iterables) :], **kwargs))
         return made
 
     return call
@@ -180,7 +187,7 @@ def _copy(context: Context, value: Any) -> Any:
         return method()
     if not context.is_users_class(type(value)) or isinstance(value, tuple):
         return native.run(context, copy.copy, [value])
-    context.journal.note_birth(made := copy.copy(value))
+    context.undo_log.note_birth(made := copy.copy(value))
     for name in attributes_of(value):
         Attribute(made, name).set(context.read(Attribute(value, name)))
     return made

@@ -7,7 +7,7 @@ from typing import Any
 from opyard._array.number import Number
 from opyard._array.symbol import xp
 from opyard._core.lengths import least, most
-from opyard._tracing.frontend.values import Refusal, holds_traced, is_traced
+from opyard._tracing.frontend.state.values import Refusal, holds_traced, is_traced
 
 ENDLESS = 2**62
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from opyard._array.symbol import CLOCK, Symbol
 from opyard._core.dtypes import PYTHON_NUMBERS
-from opyard._tracing.frontend.places import Items, Place
-from opyard._tracing.frontend.values import Refusal
+from opyard._tracing.frontend.state.places import Items, Place
+from opyard._tracing.frontend.state.values import Refusal
 from opyard._tracing.lines import users_line
 
 OUTSIDE = -2
@@ -47,7 +47,7 @@ class Attempt:
     """Where it first stored to each."""
 
 
-class Journal:
+class UndoLog:
     def __init__(self) -> None:
         self._births: dict[int, tuple[object, int]] = {}
         self._attempts = [Attempt()]

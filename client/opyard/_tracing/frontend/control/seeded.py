@@ -13,7 +13,7 @@ import numpy as np
 from opyard._array.number import converted
 from opyard._array.symbol import xp
 from opyard._tracing.frontend.context import Context, new_variable
-from opyard._tracing.frontend.values import Refusal, Retrial
+from opyard._tracing.frontend.state.values import Refusal, Retrial
 
 _MOST_BYTES = 2**28
 _MOST_DRAWS = 2**22
@@ -30,8 +30,8 @@ class Draw(NamedTuple):
 
 def drawn(context: Context, draw: Draw, *, advances: bool = True) -> list[Any]:
     """Unless it `advances`, the next draw gives the same again."""
-    tables = context.journal.innermost.tables
-    if tables and context.journal.is_old(draw.generator):
+    tables = context.undo_log.innermost.tables
+    if tables and context.undo_log.is_old(draw.generator):
         return tables.next(draw, advances=advances)  # type: ignore[no-any-return]
     require_at_hand(context, draw.generator)
     return draw.make(draw.generator if advances else copy.deepcopy(draw.generator))
@@ -41,7 +41,7 @@ def require_at_hand(context: Context, generator: Any) -> None:
     """The client knows its state here."""
     if id(generator) in context.spent_generators:
         raise _refusal("after a loop that data may stop early")
-    if context.journal.depth and context.journal.is_old(generator):
+    if context.undo_log.depth and context.undo_log.is_old(generator):
         raise _refusal("under a condition on data, or in a loop with no fixed count of steps")
 
 
@@ -79,19 +79,19 @@ class Tables:
         self._step = new_variable(self._context, "the count of steps", 0)
         if self._draws and not self._tables:
             made = drawn(self._context, self._of_all_steps(), advances=False)
-            columns = iter(self._context.journal.made(made))
+            columns = iter(self._context.undo_log.made(made))
             self._tables = [[next(columns) for _ in each] for each in self._samples]
 
     def around(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def drawing(index: Any) -> Any:
-            self._context.journal.innermost.tables, self._at = self, 0
+            self._context.undo_log.innermost.tables, self._at = self, 0
             going = step(index)
             if len(self._draws) > len(self._tables):
                 raise Retrial(self)
             if self._at != len(self._draws):
                 raise _refusal("in only some steps of a loop")
             if self._draws:
-                self._context.journal.store(self._step, self._step.get() + 1)
+                self._context.undo_log.store(self._step, self._step.get() + 1)
             return going
 
         return drawing if self._steps is not None else step
@@ -118,7 +118,7 @@ class Tables:
     def end(self, *, took_every_step: bool) -> None:
         if not self._draws:
             return
-        if self._context.journal.depth and not took_every_step:
+        if self._context.undo_log.depth and not took_every_step:
             raise _refusal("in an inner loop that data may stop early")
         drawn(self._context, draw := self._of_all_steps())
         if not took_every_step:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from opyard._core.errors import Error, InvalidType
-from opyard._tracing.frontend import objects, operators
-from opyard._tracing.frontend.branches import branch, decided
+from opyard._tracing.frontend.calls import objects, operators
+from opyard._tracing.frontend.calls.texts import text_of
 from opyard._tracing.frontend.context import Context, new_variable
-from opyard._tracing.frontend.loops import Ending, Generated, Loop
-from opyard._tracing.frontend.places import DEAD, UNSET, Entry, Place, Variable
-from opyard._tracing.frontend.sources import Definition, FunctionNode
-from opyard._tracing.frontend.texts import text_of
-from opyard._tracing.frontend.values import Either, Refusal, holds_traced
+from opyard._tracing.frontend.control.branches import branch, decided
+from opyard._tracing.frontend.control.loops import Ending, Generated, Loop
+from opyard._tracing.frontend.state.places import DEAD, UNSET, Entry, Place, Variable
+from opyard._tracing.frontend.state.values import Either, Refusal, holds_traced
+from opyard._tracing.frontend.syntax.sources import Definition, FunctionNode
 
 _CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
@@ -64,7 +64,7 @@ class Scope:
         context = self.context
         match target:
             case ast.Name(name):
-                context.journal.store(self.place(name), value)
+                context.undo_log.store(self.place(name), value)
             case ast.Attribute(owner, name):
                 self.store_attribute(target, self.value(owner), name, value)
             case ast.Subscript(owner, key):
@@ -133,7 +133,7 @@ class Scope:
         return branch(self.context, flag, if_true, if_false)
 
     def _new(self, made: Any) -> Any:
-        self.context.journal.note_birth(made)
+        self.context.undo_log.note_birth(made)
         return made
 
     def _Constant(self, node: ast.Constant) -> Any:
@@ -318,7 +318,7 @@ class Scope:
             ]
             flag = self._short_circuit(node, False, tests, is_flag=True)
             ending = branch(context, flag, passed, lambda: None)
-            if context.journal.depth:
+            if context.undo_log.depth:
                 self._forget(clause.target)
             return ending
 

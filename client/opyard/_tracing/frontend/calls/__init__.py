@@ -1,0 +1,1 @@
+"""Calls, operators, attributes and items, whether they reach the user's code or a library."""

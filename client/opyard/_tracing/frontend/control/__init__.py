@@ -1,0 +1,1 @@
+"""Python's branches and loops, as `cond`, `scan` and `while_loop`."""

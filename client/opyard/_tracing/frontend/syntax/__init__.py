@@ -1,0 +1,1 @@
+"""Finding a function's source, and evaluating it."""
