@@ -310,6 +310,8 @@ def grids_of_indices(x, a):
         out[index] += 1
     for (i, _), value in np.ndenumerate(a):
         out[i, 0] += value
+    for first, second in itertools.product(x[:4], x[:4]):
+        x[3] += first * second / 100
     out.flat[::13] = x
     return out
 

@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import itertools
 import linecache
 import random
 import traceback
@@ -10,6 +11,7 @@ import types
 import warnings
 
 import numpy as np
+import pandas
 import pytest
 import scipy.sparse
 import scipy.stats
@@ -134,6 +136,19 @@ def test_stores_to_arguments_reach_the_caller(unfused):
     assert ours[0]["layers"][0] is X
 
 
+@pytest.mark.parametrize("view", [itertools.chain, reversed, copy.copy, lambda x: [] + x])  # noqa: RUF005
+def test_stores_reach_the_objects_in_an_argument(unfused, view):
+    def push(layers, x):
+        for layer in view(layers):
+            layer.w += x
+            layer.total += 1
+
+    layers, jitted = [Layer(np.zeros(2)), Layer(np.ones(2))], unfused.jit(push)
+    for _ in range(3):
+        jitted(layers, X)
+    assert [(x.w.tolist(), x.total) for x in layers] == [([3, 6], 3), ([4, 7], 3)]
+
+
 def test_functions_and_objects_may_be_arguments(unfused):
     function = unfused.jit(lambda f, options, x: f(x) * options.rate)
     options = types.SimpleNamespace(rate=2)
@@ -150,6 +165,7 @@ def test_other_holders_of_state_are_followed(unfused):
     def world():
         settings, chain = Settings(t=0), collections.ChainMap({"a": 1.0})
         matrix, order = scipy.sparse.csr_array(np.eye(2)), [0, 1, 2, 3]
+        frame = pandas.DataFrame({"a": [1.0, 2.0]})
         layer, nested = Layer(X.copy()), {"a": {"w": X.copy()}}
         table = functools.cache(lambda: np.zeros(2))
 
@@ -161,12 +177,13 @@ def test_other_holders_of_state_are_followed(unfused):
                 each["w"] = each["w"] + layer.w * layer.total
             random.Random(1).shuffle(order)
             total = table()
-            total += x
+            total += x * frame["a"].to_numpy()
             return total * chain["a"] + matrix.toarray() @ x + order[0] + settings.t + each["w"]
 
         def change():
             chain["a"] += 1
             matrix.data *= 2
+            frame["a"] = frame["a"] + 1
 
         return function, change
 
@@ -182,7 +199,7 @@ def test_a_float_argument_is_fixed_where_a_library_needs_it(unfused):
         return x * scipy.stats.norm.ppf(level)
 
     jitted = unfused.jit(interval)
-    for level in (0.9, 0.95, 0.9):
+    for level in (0.9, 0.95, np.float64(0.8), 0.9):
         assert_like(jitted(X, level), interval(X, level))
 
 

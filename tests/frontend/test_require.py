@@ -149,7 +149,7 @@ def test_a_try_that_would_catch_it_is_refused(unfused, code, kind):
     def harmless(x, i, t):
         return x[1] + x[:2] / x[2] + int(i) * 2 + t / 2
 
-    given = X, np.int64(1), np.array(2.0)
+    given = X, np.array(1), np.array(2.0)
     np.testing.assert_array_equal(unfused.jit(function)(*given, harmless), harmless(*given))
     with pytest.raises(TypeError, match=f"would catch the {kind.__name__}"):
         unfused.jit(function)(*given, code)

@@ -155,7 +155,7 @@ class Jitted(Inlined):
         tree = args, kwargs, tuple([place.get() for place in places])
         structure = flatten(tree, leaves)
         if self._traces.fixes_floats:
-            leaves = [Fixed(each) if type(each) is float else each for each in leaves]
+            leaves = [Fixed(each) if isinstance(each, Fixed.KINDS) else each for each in leaves]
         key = (structure, *map(key_of, leaves))
         known = self._traces.recent.get(key)
         if (
@@ -185,7 +185,8 @@ class Jitted(Inlined):
             if not isinstance(error, FROM_THE_SERVER) and self._traces.inputs.has_optional:
                 with self._traces.inputs.without_optional():
                     return self._prepared(args, kwargs)
-            if not isinstance(error, TypeError) or float not in map(type, leaves):
+            may_fix = any(isinstance(each, Fixed.KINDS) for each in leaves)
+            if not (may_fix and isinstance(error, TypeError)):
                 raise
             with self._traces.fixing_floats():
                 return self._prepared(args, kwargs)

@@ -23,9 +23,11 @@ _BY_IDENTITY = (types.SimpleNamespace, types.ModuleType, functools.partial, *GEN
 
 
 class Fixed:
-    """A float argument whose value the function needs."""
+    """A float or a NumPy scalar among the arguments, whose value the function needs."""
 
-    def __init__(self, value: float) -> None:
+    KINDS = (float, np.number)
+
+    def __init__(self, value: Any) -> None:
         self.value = value
 
 
@@ -57,7 +59,7 @@ def key_of(leaf: Any) -> Any:
     if type(leaf) in RUN_TIME_NUMBERS:
         return type(leaf)
     if type(leaf) is Fixed:
-        return Fixed, leaf.value.hex()
+        return Fixed, type(leaf.value), np.asarray(leaf.value).tobytes()
     if isinstance(leaf, _BY_VALUE):
         return type(leaf), leaf
     if type(leaf) is types.MethodType:

@@ -58,6 +58,9 @@ class Observer(Protocol):
 
     def note_read(self, array: Symbol) -> None: ...
     def note_download(self, root: Symbol) -> None: ...
+    def has_made(self, array: NDArray) -> bool:
+        """Whether the function made it, and did not capture it."""
+
     def note_write(self, root: Symbol) -> None:
         """It is about to be written to."""
 
@@ -132,8 +135,9 @@ class Trace(Tracer):
         return self.input(spec)
 
     def constant(self, array: NDArray) -> Ref:
-        """With the elements that it has now. One that has only one value needs no upload."""
-        bits = array.view(f"V{array.itemsize}") if array.size > _FEW and self.has_specs else None
+        """With the elements that it has now. One such as `np.zeros` makes needs no upload."""
+        is_made = self.has_specs and self._observer and self._observer.has_made(array)
+        bits = array.view(f"V{array.itemsize}") if is_made and array.size > _FEW else None
         if bits is None or array.dtype.kind not in "biufc" or not (bits == bits.flat[0]).all():
             return self._capture(Capture.of(self.caller, array))
         with self._within(self._outermost):

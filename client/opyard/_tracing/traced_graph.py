@@ -286,6 +286,8 @@ def _called(
     """Call the function on these stand-ins."""
     args, kwargs, values = tree = unflatten(arguments.structure, iter(given))
     containers = list(mutable_parts(tree))
+    for leaf in given:
+        context.outside.adopted(leaf)
     for each in containers:
         context.undo_log.note_birth(each, GIVEN)
     for place, value in zip(arguments.places, values, strict=True):

@@ -189,6 +189,9 @@ class Context(Observer):
     def note_read(self, array: Symbol) -> None:
         self.aliases.note_read(array)
 
+    def has_made(self, array: NDArray) -> bool:
+        return not self.outside.has(self.promotion.root(array))
+
     def note_download(self, root: Symbol) -> None:
         if self.undo_log.birth(root) < self.undo_log.outermost.began:
             self.outside.require_unchanged(Version(root))

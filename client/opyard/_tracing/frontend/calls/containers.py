@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._tracing.frontend.calls import libraries, native, objects
 from opyard._tracing.frontend.context import Context
@@ -134,7 +135,14 @@ def _dict(context: Context, given: Any = (), /, **named: Any) -> Any:
     return made
 
 
+def _as_it_is_now(context: Context, iterable: Any) -> Any:
+    """For a function that takes all its items at once. An array's rows stay views."""
+    is_vector = isinstance(iterable, np.ndarray | Array) and iterable.ndim == 1
+    return context.call(copy.copy, iterable) if is_vector or type(iterable) is list else iterable
+
+
 def _product(context: Context, *iterables: Any, repeat: int = 1) -> Any:
+    iterables = tuple(_as_it_is_now(context, each) for each in iterables)
     parts = [objects.steps_of(context, each) for each in iterables]
     steps = [each for each in parts if each is not None] * repeat
     if None in parts or not steps:

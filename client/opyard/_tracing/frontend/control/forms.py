@@ -431,7 +431,7 @@ def _is_record(join: Join, value: Any) -> bool:
 
 def _is_plain_object(join: Join, value: Any) -> bool:
     """Its attributes are all that it has."""
-    kind = type(value)
+    kind: Any = type(value)
     is_users = kind.__new__ is object.__new__ and join.context.is_users_class(kind)
     return is_users or kind is types.SimpleNamespace
 

@@ -1,11 +1,16 @@
 """What a function reads from outside. Each place is a guard, or an input once it has changed."""
 
+import contextlib
 from typing import Any
 
+import numpy as np
+
+from opyard._core.dlpack import imported, is_foreign
 from opyard._core.dtypes import NDArray
+from opyard._core.errors import Error
 from opyard._tracing.frontend.state.guards import Guards, Snapshot, outline
 from opyard._tracing.frontend.state.identities import Identities
-from opyard._tracing.frontend.state.places import Element, Entry, Items, Place
+from opyard._tracing.frontend.state.places import Element, Entry, Items, Pickled, Place
 from opyard._tracing.frontend.state.runs import expanded
 from opyard._tracing.frontend.state.undo_log import IMMUTABLE, OUTSIDE, UndoLog
 
@@ -53,7 +58,17 @@ class Outside:
         """So that it is not taken for a new object, when native code gives it back."""
         if type(value) not in IMMUTABLE and self.has(value):
             self._undo_log.note_birth(value, OUTSIDE)
+            if hasattr(type(value), "__array__") and not isinstance(value, np.ndarray | np.generic):
+                self._read_foreign(value)
         return value
+
+    def _read_foreign(self, array: Any) -> None:
+        """Another library's array, such as a tensor or a data frame."""
+        if is_foreign(array) and id(array) not in self.snapshots:
+            with contextlib.suppress(Error):  # which an op raises, if it is ever given the array
+                self.snapshots[id(array)] = Snapshot(imported(array))
+        elif not is_foreign(array) and Pickled(array) not in self._seen:
+            self.require_unchanged(Pickled(array))
 
     def items(self, container: Any) -> list[Any]:
         """Of a list, a set or a deque, or the values of a dict."""

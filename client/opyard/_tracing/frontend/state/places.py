@@ -3,7 +3,9 @@
 import abc
 import collections
 import enum
+import hashlib
 import inspect
+import pickle
 import types
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -133,6 +135,21 @@ class Version(_ReadOnly):
 
     def __str__(self) -> str:
         return "a resident array"
+
+
+class Pickled(_ReadOnly):
+    """The state of a library's object. It is None for one that only names a file or the like."""
+
+    __slots__ = ()
+
+    def get(self) -> Any:
+        try:
+            return hashlib.sha256(pickle.dumps(self._container)).digest()
+        except (pickle.PickleError, TypeError, AttributeError):
+            return None
+
+    def __str__(self) -> str:
+        return f"a {type(self._container).__name__}"
 
 
 class Lookup(_ReadOnly):
