@@ -14,6 +14,7 @@ import opyard
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 IDS = np.array([1, 5])
+BYTES = bytearray()
 COUNTER = itertools.count()
 
 
@@ -79,6 +80,7 @@ def test_an_error_names_the_users_line(yard, function, error, fuse):
         (lambda x, ids: scipy.linalg.toeplitz(x[0]), "outside the function"),
         (lambda x, ids: x + time.time(), "pass its result"),
         (lambda x, ids: x + next(COUNTER), "pass them as arguments"),
+        (lambda x, ids: BYTES.append(1), "Use a list"),
         (lambda x, ids: {x.shape}, "cannot return a set"),
     ],
 )

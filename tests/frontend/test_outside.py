@@ -341,7 +341,7 @@ def test_with_no_source_straight_line_code_is_followed_too(unfused):
         module.weights["w"] += 1
         assert_like((count(X), module.log[-1]), (X + call, X * (call + 1)))
     assert (names["calls"], len(module.log)) == (4, 4)
-    with pytest.raises(TypeError, match=r"<stdin>:9: .*if Python has their source"):
+    with pytest.raises(TypeError, match=r"<stdin>:9: .*unless Python has its source"):
         unfused.jit(module.absolute)(X)
 
 

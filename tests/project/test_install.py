@@ -60,7 +60,8 @@ def installed(requirement, folder, *options):
 
 
 def assert_is_the_whole_demo(printed):
-    for expected in (" softmax ", "lost loops", "fused[", "It matches NumPy", "times the speed"):
+    assert "softmax" in printed.split()
+    for expected in ("lost loops", "fused[", "It matches NumPy", "times the speed"):
         assert expected in printed
 
 

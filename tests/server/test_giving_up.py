@@ -42,7 +42,7 @@ def route(slow, request):
 
 def repeated(yard, kind, length):
     def function(x):
-        for _ in range(length):
+        for _ in [None] * length:  # which is written out
             x = yard.ops[f"test.{kind}"](x)
         return x
 

@@ -290,8 +290,8 @@ class Array(Symbol):
 
     def __bool__(self) -> bool:
         advice = (
-            "Only your own functions can, and only if Python has their source. Use np.where, "
-            "np.sort or opyard.cond."
+            "A library cannot do that, nor a function of yours unless Python has its source. Use "
+            "np.where, np.sort, np.argmin or opyard.cond."
         )
         return bool(self._download("Branching on it", advice))
 

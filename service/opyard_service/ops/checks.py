@@ -42,6 +42,7 @@ def require_loop(call: Call) -> Map:
 
 @require.samples
 def require_samples(dtype: DType) -> Iterator[Sample]:
-    yield sample(np.ones((5, 67), dtype), "It diverged.")
+    yield sample(np.ones(3, dtype), "It diverged.")
+    yield sample(np.ones((5, 67), dtype))
     yield sample(np.ones((), dtype), kind="index")
     yield sample(Spec((0, 3), dtype))

@@ -222,6 +222,11 @@ def _require_repeatable(context: Context, function: Any) -> None:
             "only once. Call it outside the function, and pass its result."
         )
     owner = libraries.owner_of(function)
+    if context.outside.has(owner) and libraries.changes_a_collection(function):
+        raise Refusal(
+            f"{libraries.name_of(function)} would change its object only once, and not on each "
+            "call. Use a list or a dict, or call it outside the function."
+        )
     may_change = libraries.has_state(owner) and context.undo_log.is_old(owner)
     if context.undo_log.depth and (may_change or not libraries.is_pure(function)):
         raise Refusal(

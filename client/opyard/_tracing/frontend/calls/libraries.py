@@ -5,9 +5,11 @@ import datetime
 import logging
 import numbers
 import os
+import queue
 import random
 import types
 import warnings
+from collections.abc import MutableMapping, MutableSequence, MutableSet
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ _PURE = {
     # Their effects are for a person to read, and happen when a function is traced.
     *("logging", "warnings", "_warnings"),
 }
+_MUTABLE_KINDS = (MutableSequence, MutableMapping, MutableSet)
 _VARYING = frozenset({"_random", "random", "secrets", "time", "uuid"})
 _CLOCKS = (datetime.datetime.now, datetime.datetime.today, datetime.date.today)
 _FRESH = (*_CLOCKS, os.urandom, os.times, input)
@@ -86,6 +89,14 @@ def has_state(owner: Any) -> bool:
         np.ufunc,
     )
     return owner is not None and not isinstance(owner, constant)
+
+
+def changes_a_collection(method: Any) -> bool:
+    """Of one that the evaluator does not follow itself, such as a `bytearray`."""
+    owner, name = owner_of(method), getattr(method, "__name__", "")
+    if isinstance(owner, queue.Queue | queue.SimpleQueue):
+        return name.startswith("get")
+    return any(isinstance(owner, x) and name in vars(x) for x in _MUTABLE_KINDS)
 
 
 def varies(function: Any) -> bool:

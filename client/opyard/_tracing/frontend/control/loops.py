@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from opyard._core.errors import ArrayLost, Timeout, Unauthorized, Unavailable
 from opyard._core.lengths import hint
-from opyard._core.limits import LIMITS
+from opyard._core.limits import Limits
 from opyard._tracing.frontend.context import Context, Strategy, new_variable
 from opyard._tracing.frontend.control.appends import Logs
 from opyard._tracing.frontend.control.branches import decided
@@ -42,6 +42,7 @@ _SHORT_IF_TRANSFORMED = 256
 _MOST_UNROLLED_FOR_PYTHON = 2000
 _MOST_PURE_STEPS = 20_000
 _MOST_RETRIALS = 16
+_MOST_NODES = Limits().graph_nodes
 _SLOW_TO_TRACE = 20_000  # nodes
 
 
@@ -244,9 +245,7 @@ class Loop:
             warnings.warn(message, stacklevel=1)
         self._nodes_so_far = nodes
         is_foreseen = count is not None and done >= _SHORT
-        if (nodes * hint(count) // done if is_foreseen else nodes) > LIMITS.graph_nodes:
+        if (nodes * hint(count) // done if is_foreseen else nodes) > _MOST_NODES:
             why = f" It cannot be rolled: {self._obstacle}" if self._obstacle else ""
             advice = "" if why else " Loop over a range or an array, so that it can be rolled."
-            raise Refusal(
-                f"Written out, this loop has over {LIMITS.graph_nodes} nodes.{why}{advice}"
-            )
+            raise Refusal(f"Written out, this loop has over {_MOST_NODES} nodes.{why}{advice}")

@@ -42,8 +42,8 @@ class Range:
         """It fixes a symbolic bound."""
         if self.is_traced:
             raise Refusal(
-                "This range depends on data, so only a for loop or a list comprehension can go "
-                "through it. For its numbers, use np.arange."
+                "The count of these items depends on data, so only a for loop or a comprehension "
+                "can go through them. Or keep them in an array, as np.arange gives."
             )
         return range(self.start, self.stop, self.step)
 

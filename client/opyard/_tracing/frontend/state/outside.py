@@ -1,5 +1,6 @@
 """What a function reads from outside. Each place is a guard, or an input once it has changed."""
 
+import array
 import contextlib
 from typing import Any
 
@@ -58,17 +59,20 @@ class Outside:
         """So that it is not taken for a new object, when native code gives it back."""
         if type(value) not in IMMUTABLE and self.has(value):
             self._undo_log.note_birth(value, OUTSIDE)
-            if hasattr(type(value), "__array__") and not isinstance(value, np.ndarray | np.generic):
+            is_array = hasattr(type(value), "__array__") or isinstance(
+                value, array.array | bytearray
+            )
+            if is_array and not isinstance(value, np.ndarray | np.generic):
                 self._read_foreign(value)
         return value
 
-    def _read_foreign(self, array: Any) -> None:
+    def _read_foreign(self, value: Any) -> None:
         """Another library's array, such as a tensor or a data frame."""
-        if is_foreign(array) and id(array) not in self.snapshots:
+        if is_foreign(value) and id(value) not in self.snapshots:
             with contextlib.suppress(Error):  # which an op raises, if it is ever given the array
-                self.snapshots[id(array)] = Snapshot(imported(array))
-        elif not is_foreign(array) and Pickled(array) not in self._seen:
-            self.require_unchanged(Pickled(array))
+                self.snapshots[id(value)] = Snapshot(imported(value))
+        elif not is_foreign(value) and Pickled(value) not in self._seen:
+            self.require_unchanged(Pickled(value))
 
     def items(self, container: Any) -> list[Any]:
         """Of a list, a set or a deque, or the values of a dict."""
@@ -105,9 +109,9 @@ class Outside:
     def has_read(self, container: Any) -> bool:
         return Items(container) in self._seen
 
-    def read_elements(self, array: NDArray) -> None:
-        if id(array) not in self.snapshots and self.has(array):
-            self.snapshots[id(array)] = Snapshot(self.adopted(array))
+    def read_elements(self, elements: NDArray) -> None:
+        if id(elements) not in self.snapshots and self.has(elements):
+            self.snapshots[id(elements)] = Snapshot(self.adopted(elements))
 
     def guards(self) -> Guards:
         """Once the function's stores have been undone."""
