@@ -94,7 +94,14 @@ class Trial(BoundCall):
 
 
 def test_every_built_in_op_has_an_axis_rule():
-    made_after_the_rules = {"fused", "to_host", "to_device", "arange_part", "update_at_integers"}
+    made_after_the_rules = {
+        "fused",
+        "to_host",
+        "to_device",
+        "arange_part",
+        "update_at_integers",
+        "gram",
+    }
     never_cut = {"measure", "replanned"}  # each stands for shapes that depend on data
     without = {name for name, op in SNAPSHOT.ops.items() if op.axis_rule is None}
     assert without - OF_GRAPHS == made_after_the_rules | never_cut

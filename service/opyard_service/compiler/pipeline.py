@@ -12,6 +12,7 @@ from opyard_service.compiler.passes.allocate import allocate
 from opyard_service.compiler.passes.dead_state import without_dead_state
 from opyard_service.compiler.passes.decompose import decompose
 from opyard_service.compiler.passes.fuse import fuse
+from opyard_service.compiler.passes.gram import find_gram_matrices
 from opyard_service.compiler.passes.integer_indices import merge_integer_indices
 from opyard_service.compiler.passes.lower import lower, require_pin_used
 from opyard_service.compiler.passes.match_patterns import match_patterns
@@ -232,6 +233,7 @@ def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bo
     program = verified(merge_integer_indices(program, selector), "merge_integer_indices")
     if fuses:
         program = verified(match_patterns(program, selector), "match_patterns")
+        program = verified(find_gram_matrices(program, selector), "find_gram_matrices")
         program = verified(decompose(program, selector), "decompose")
         program = verified(cut_at_seams(program, selector), "cut_at_seams")
     if selector.device != "cpu":

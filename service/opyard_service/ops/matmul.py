@@ -13,6 +13,7 @@ from opyard._core.errors import InvalidValue
 from opyard._core.spec import Shape, Spec, broadcast_shapes
 from opyard._core.yielding import yielding
 from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, Summed, broadcast_mappings
+from opyard_service.ir.strides import is_contiguous
 from opyard_service.ops.common import BUILTINS, cast, common_dtype, widened_bytes
 from opyard_service.ops.lapack import FEW_RESULTS
 from opyard_service.ops.reductions import accumulator
@@ -177,3 +178,27 @@ def matmul_samples(dtype: DType) -> Iterator[Sample]:
         ((0, 4), (4, 6)),
     ):
         yield sample(Spec(first, dtype), Spec(second, dtype))
+
+
+@BUILTINS.op(
+    internal=True, non_contiguous=True, blas_work=lambda call: call[0].size * call[0].shape[0]
+)
+def gram(x: Spec) -> Spec:
+    """`x @ x.T` of a matrix."""
+    return Spec((x.shape[0], x.shape[0]), x.dtype)
+
+
+@gram.reference
+def gram_reference(xp: Any, x: Any, *, out: Any) -> None:
+    """NumPy sees that the two are one array, and calls BLAS's `syrk`."""
+    x = x if x.flags.forc else x.copy()
+    xp.matmul(x, x.T, out=out)
+
+
+@gram.workspace
+def gram_workspace(call: Call, layout: Layout) -> int:
+    x, strides = call[0], layout[0]
+    is_dense = is_contiguous(x, strides) or is_contiguous(
+        Spec(x.shape[::-1], x.dtype), strides[::-1]
+    )
+    return 0 if is_dense else x.nbytes

@@ -25,8 +25,9 @@ def _to_inexact(call: Call) -> list[DType | None]:
 
 
 def _work(call: Call) -> int:
-    """That on one matrix, since LAPACK takes a stack in turn."""
-    return min(call[0].shape[-2:]) * max(math.prod(x.shape[-2:]) for x in call.given)
+    """That on one matrix, since LAPACK takes a stack in turn. A complex product is four."""
+    products = min(call[0].shape[-2:]) * sum(math.prod(x.shape[-2:]) for x in call.given)
+    return products * (4 if call[0].dtype.kind == "c" else 1)
 
 
 def lapack_workspace(*, copies: int, squares: int = 0) -> Callable[[Call, Layout], int]:
