@@ -113,6 +113,15 @@ def test_a_captured_number_in_an_array_is_followed(unfused, is_resident):
         assert_like(function(X), (X * value, min(value, 1), X[:value], 5 + value, X * value))
 
 
+def test_the_guards_do_not_grow_with_the_count_of_calls_in_a_function(unfused):
+    def guards(count):
+        jitted = unfused.jit(lambda x: [np.sum(helper(x), axis=0) for _ in [None] * count])
+        found = jitted._prepared((X,), {})[0].graph.guards
+        return len(found._places) + len(found._outlines)
+
+    assert guards(30) == guards(1)
+
+
 def test_a_named_array_is_got_on_each_call(unfused):
     function = unfused.jit(lambda x: x.sum() * unfused.get("outside.table"))
     for table in (np.ones(2), np.full(2, 5.0), np.arange(3)):

@@ -161,7 +161,7 @@ def _fold(context: Context, iterable: Any, first: Any, step: Callable[[Variable,
 
 @_replaces(sum)
 def _sum(context: Context, iterable: Any, /, start: Any = 0) -> Any:
-    if not holds_traced(native.current(context, [start])) and _is_python(context, iterable):
+    if not holds_traced(native.current(context, start)) and _is_python(context, iterable):
         return native.run(context, sum, [iterable, start])
 
     def add(total: Variable, item: Any) -> None:

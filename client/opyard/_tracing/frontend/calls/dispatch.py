@@ -78,7 +78,7 @@ def _call_users(
     context.read(Attribute(function, "__code__"))  # a notebook's autoreload replaces it
     if (definition := definition_of(function)) is not None:
         return Frame(context, function, definition).run(args, kwargs)
-    places = expose(context, function, arguments := [args, dict(kwargs)])
+    places = expose(context, function, arguments := [args, tuple(kwargs.values())])
     given = [native.current(context, x) if isinstance(x, np.ndarray) else x for x in args]
     result = _unseen(context, function, places, lambda: function(*given, **kwargs))
     if type(result) is not types.GeneratorType:
@@ -187,7 +187,7 @@ def _call_opaque(
         context, [libraries.owner_of(function), function, args, dict(kwargs)], set()
     )
     if context.is_users(inner := wrapped_by(function)):
-        expose(context, inner, [args, dict(kwargs)])
+        expose(context, inner, [args, tuple(kwargs.values())])
     if hasattr(type(function), "cache_info") and not holds_traced([args, kwargs]):
         return context.outside.adopted(function(*args, **kwargs))  # the cache keeps its result
     if libraries.is_pure(function):
@@ -314,6 +314,6 @@ def _array_method(
     written = [kwargs.get("out"), _positional_out(getattr(array, method.name), args)]
     if method.name in libraries.WRITING_METHODS:
         written.append(array)
-    if holds_traced(native.current(context, [args, kwargs])):
+    if holds_traced(native.current_arguments(context, args, kwargs)):
         array = context.promotion.traced(array)
     return native.run(context, called, [array, *args], kwargs, written)

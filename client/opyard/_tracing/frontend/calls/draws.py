@@ -111,7 +111,7 @@ def _on_the_server(
 def _natively(
     context: Context, generator: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    given, named = native.current(context, (tuple(args), dict(kwargs)))
+    given, named = native.current_arguments(context, args, kwargs)
     is_in_loop = bool(context.undo_log.depth) and context.undo_log.is_old(generator)
 
     def draw(name: str, *args: Any, **kwargs: Any) -> Any:

@@ -78,6 +78,14 @@ def current(context: Context, value: Any, seen: frozenset[int] = frozenset()) ->
     return value
 
 
+def current_arguments(
+    context: Context, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """A list or a dict of our own must not reach `current`, which would guard it."""
+    named = {name: current(context, each) for name, each in kwargs.items()}
+    return [current(context, each) for each in args], named
+
+
 def read_instances(context: Context, value: Any, seen: set[int]) -> None:
     """A library may read any attribute of the user's objects, and the arrays of its own."""
     if type(value) in IMMUTABLE or isinstance(value, Symbol | np.ndarray) or id(value) in seen:
@@ -151,7 +159,7 @@ def run(
     promotion = context.promotion
     args = [as_array_items(context, each) for each in args] if takes_arrays else args
     try:
-        given, named = [current(context, x) for x in args], current(context, dict(kwargs))
+        given, named = current_arguments(context, args, kwargs)
     except Undecided as undecided:  # as in `np.array([max(x[0], 0), 1])`
         again = functools.partial(
             run, context, function, args, kwargs, written, takes_arrays=takes_arrays

@@ -240,8 +240,7 @@ def list_of(context: Context, run: Run) -> list[Any]:
 
 def _with_runs(context: Context, items: list[Any]) -> list[Any]:
     merged = [as_one_scalar(context, x) for x in context.outside.items_and_runs(items)]
-    found: list[Any] = native.current(context, merged)
-    return found
+    return [native.current(context, each) for each in merged]
 
 
 def _element(context: Context, items: Any, key: Any) -> Any:
