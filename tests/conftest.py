@@ -4,10 +4,10 @@ from pathlib import Path
 
 import httpx
 import pytest
-import threadpoolctl
 from hypothesis import HealthCheck, settings
 
 import opyard
+from opyard_service.devices.cpu.kernels.blas import limit_blas
 from support.devices import KIND, gpu_environment
 from support.native import native_server
 from support.servers import ServerProcess
@@ -55,7 +55,7 @@ def clean_environment(data_dir):
 @pytest.fixture(scope="session", autouse=True)
 def one_thread_for_blas():
     """Its idle workers spin, on the cores that the servers need."""
-    threadpoolctl.threadpool_limits(1, user_api="blas")
+    limit_blas(1)
 
 
 @pytest.fixture(scope="session")

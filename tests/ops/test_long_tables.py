@@ -1,11 +1,13 @@
 """The CPU's ways with a table of many rows: sums down its columns, and products over its rows."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import threadpoolctl
 
 from opyard import Spec
-from opyard_service.devices.cpu.kernels.blas import with_threads
+from opyard_service.devices.cpu.kernels.blas import limit_blas, with_threads
 from opyard_service.registry.op import Call
 from support.ops_values import assert_close
 from support.ops_ways import OPS
@@ -73,6 +75,7 @@ def test_only_a_long_step_gets_threads_for_blas(rows, expected):
         return max(each["num_threads"] for each in found)
 
     seen, call = [], Call(OPS["inv"], [Spec((rows, rows), "float64")], {})
-    with threadpoolctl.threadpool_limits(1, user_api="blas"):
-        with_threads(lambda: seen.append(threads()), call, 2)()
-        assert [*seen, threads()] == [expected, 1]
+    limit_blas(1)
+    with ThreadPoolExecutor(1) as connection:  # which is not the thread that started the server
+        connection.submit(with_threads(lambda: seen.append(threads()), call, 2)).result()
+    assert [*seen, threads()] == [expected, 1]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import threadpoolctl
 
 from opyard._core.dtypes import DType, NDArray
 from opyard._core.errors import KernelFailed
@@ -13,6 +12,7 @@ from opyard._core.lengths import is_symbolic
 from opyard._core.spec import Shape
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.compiling.cache import DiskCache
+from opyard_service.devices.cpu.kernels.blas import limit_blas
 from opyard_service.devices.cpu.kernels.declarations import cpu_kernels
 from opyard_service.devices.cpu.machine import Cores, Registers
 from opyard_service.devices.cpu.memory import HostPool
@@ -78,7 +78,7 @@ class CpuDevice:
         except KernelFailed as error:
             self.no_compiler = str(error).strip()
         # Two pools spin against each other, so BLAS has threads only where the pool has no work.
-        threadpoolctl.threadpool_limits(1 if self.toolchain else threads, user_api="blas")
+        limit_blas(1 if self.toolchain else threads)
 
     def kernels(self, declarations: Iterable[Declaration]) -> Library:
         cores = Cores(self.threads, self.toolchain.registers if self.toolchain else Registers())

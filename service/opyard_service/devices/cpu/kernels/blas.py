@@ -5,6 +5,7 @@ other large one gets them for its pieces."""
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,13 @@ _CALL_WORK = 2**9  # what a call of LAPACK costs, however small its matrix
 @functools.cache
 def _libraries() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def limit_blas(threads: int) -> None:
+    """For good. threadpoolctl ignores every thread but the first that sets a limit, for as long as
+    that one lives."""
+    with ThreadPoolExecutor(1) as brief:
+        brief.submit(threadpoolctl.threadpool_limits, threads, "blas").result()
 
 
 def reference(site: Site, cores: Cores) -> Launch:
