@@ -26,8 +26,8 @@ def _nodes(yard: opyard.Client, count: int) -> Any:
     """Trace, upload, plan and run a graph, whose kernels are warm."""
 
     def network(x: Any, w: Any) -> Any:
-        for _ in range(count // _NODES_IN_A_LAYER):
-            x = x + np.tanh(x @ w) / 64
+        for each in [w] * (count // _NODES_IN_A_LAYER):  # which is unrolled, unlike a range
+            x = x + np.tanh(x @ each) / 64
         return x
 
     x, w = np.random.default_rng(0).standard_normal((2, 8, 8))
