@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import opyard
-from support import random_nodes
+from support import models, random_nodes
 from support.models import session_of
 from support.random_nodes import DRAWS, Stored, node
+from support.sweeps import slow
 
 QUICK_SEEDS, MORE_SEEDS = range(3), range(3, 12)
 IMAGE = np.arange(32, dtype=np.float32).reshape(1, 2, 4, 4)
@@ -108,6 +109,47 @@ def test_resized_integers_are_rounded_and_saturate(yard):
     )
     assert exact.max() > 256
     np.testing.assert_array_equal(rounded, exact.round().clip(0, 255).astype(np.uint8), strict=True)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        node("Conv", 22, IMAGE, IMAGE[:, :, :3, :3], auto_pad="", pads=[1, 0, 1, 0]),
+        node("ConvTranspose", 22, IMAGE[:, :1], IMAGE, auto_pad="", pads=[1, 0, 1, 0]),
+        node("MaxPool", 22, IMAGE, kernel_shape=[2, 2], auto_pad="", pads=[1, 0, 1, 0]),
+        node("ReduceSum", 18, IMAGE, Stored([1, -3, 2])),
+        node("ReduceMean", 13, IMAGE, axes=[2, 2], keepdims=0),
+        node("Squeeze", 13, IMAGE, Stored([0, -4])),
+    ],
+    ids=lambda model: model.proto.graph.name,
+)
+def test_loose_attributes_mean_what_they_do_to_onnx_runtime(unfused, model):
+    assert_matches_onnx_runtime(unfused, model)
+
+
+@pytest.mark.parametrize("is_symbolic", [False, pytest.param(True, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize(
+    "modes",
+    [
+        ("half_pixel", "round_prefer_floor"),
+        ("asymmetric", "floor"),
+        *slow([("asymmetric", "round_prefer_ceil"), ("half_pixel_symmetric", "ceil")]),
+        *slow([("pytorch_half_pixel", "floor"), ("align_corners", "round_prefer_ceil")]),
+    ],
+)
+def test_the_nearest_pixel_is_found_in_float32(unfused, modes, is_symbolic):
+    attributes = 'coordinate_transformation_mode="{}", nearest_mode="{}"'.format(*modes)
+    lengths = "h, w" if is_symbolic else "49, 49"
+    x = np.arange(49 * 49, dtype=np.float32).reshape(49, 49)
+    for inputs, given in (
+        ("x, , s", np.float32([224 / 49, 1 / 3])),
+        ("x, , s", np.float32([0.7, 27 / 49])),
+        ("x, , , s", np.array([224, 130])),
+    ):
+        text = f"(float[{lengths}] x) => (float[a, b] y) {{ y = Resize<{attributes}>({inputs}) }}"
+        op = models.load(unfused, proto := models.model(text, 19, s=given))
+        for image in (x, x[:10, :21]) if is_symbolic else [x]:
+            models.assert_matches(op, proto, image, atol=0)
 
 
 def test_a_grid_far_outside_an_infinite_image_reads_zeros(yard):

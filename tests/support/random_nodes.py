@@ -208,7 +208,6 @@ _CONVENTIONS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners
 
 @draws
 def resize_to_nearest(rng):
-    """Lengths and factors are such that float32, in which ONNX Runtime rounds, is exact."""
     opset, x = pick(rng, 11, 13, 19), floats(rng, 2, 2, pick(rng, 5, 9), pick(rng, 6, 7))
     conventions = (*_CONVENTIONS[:3], *["tf_half_pixel_for_nn"] * (opset == 11))
     return node(
@@ -216,7 +215,7 @@ def resize_to_nearest(rng):
         opset,
         x.astype(pick(rng, np.float32, np.int32)),
         Stored([], np.float32),
-        Stored(_factors(rng, 0.25, 0.5, 1, 2, 4), np.float32),
+        Stored(_factors(rng, 0.25, 0.5, 1, 2, 4, 2 / 3, 12 / 7), np.float32),
         coordinate_transformation_mode=pick(rng, *conventions),
         nearest_mode=pick(rng, None, "round_prefer_ceil", "floor", "ceil"),
     )

@@ -1,6 +1,6 @@
 """The library of adaptations, and what several of its families share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from numpy.lib.array_utils import normalize_axis_index
@@ -37,6 +37,11 @@ def adapts(op_type: str, *, to: str = EXPANSION, when: str = "True") -> Callable
 def along(x: Array, axis: int, item: Any) -> Array:
     """`x[:, :, item]`, with `item` at `axis`."""
     return x[(*[slice(None)] * normalize_axis_index(axis, x.ndim), item)]
+
+
+def distinct_axes(axes: Iterable[int], ndim: int) -> tuple[int, ...]:
+    """ONNX Runtime lets a reduction or a squeeze name an axis twice."""
+    return tuple(dict.fromkeys(normalize_axis_index(axis, ndim) for axis in axes))
 
 
 def moved(x: Any, source: int, destination: int) -> Any:

@@ -55,7 +55,7 @@ def conv_transpose(
     """`output_shape` or `auto_pad` fixes the result's lengths, and the padding then follows."""
     _kernel_shape(w, kernel_shape)
     if output_shape is None and not auto_pad.startswith("SAME"):
-        padding = pads if auto_pad == "NOTSET" else (0,)
+        padding = (0,) if auto_pad == "VALID" else pads
         return xp.conv_transpose(x, w, b, strides, padding, output_padding, group, dilations)
 
     lengths, rank = x.shape[2:], x.ndim - 2

@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT64, DType, kind_of, widened
 from opyard._core.schema import EXPANSION
 from opyard_service.ir.inspection import maker_of
-from opyard_service.onnx.table.common import adapts, along
+from opyard_service.onnx.table.common import adapts, along, distinct_axes
 from opyard_service.ops.activations import log_of_sum
 from opyard_service.ops.common import cast
 from opyard_service.registry.signatures import Ints
@@ -56,7 +55,7 @@ def _reduction(op_type: str, reduce: Callable[..., Any], to: str = EXPANSION) ->
         data: Array, axes: Ints = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Any:
         over = axes if axes or noop_with_empty_axes else range(data.ndim)
-        axis = normalize_axis_tuple(tuple(over), data.ndim)
+        axis = distinct_axes(over, data.ndim)
         return cast(reduce(data, axis=axis, keepdims=bool(keepdims)), data.dtype)
 
 

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._core.dtypes import FLOAT64, kind_of, widened
+from opyard._core.dtypes import FLOAT32, FLOAT64, kind_of, widened
 from opyard._core.errors import InvalidValue
 from opyard._core.lengths import is_symbolic
 from opyard._core.spec import Shape
@@ -21,9 +21,11 @@ from opyard_service.ops.resizing import LINEAR, PLACES, cubic, interpolated, nea
 from opyard_service.registry.signatures import Floats, Ints
 
 _MAX_DENOMINATOR = 1000
+_TIE = 1e-6
+"""As in ONNX Runtime, a place that is this near to a half counts as one."""
 _ROUNDINGS: dict[str, Callable[[Any], Any]] = {
-    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
-    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "round_prefer_floor": lambda places: np.ceil(places - (0.5 + _TIE)),
+    "round_prefer_ceil": lambda places: np.floor(places + (0.5 + _TIE)),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -74,6 +76,36 @@ class _Axis(NamedTuple):
                 return PLACES[convention](at, self.old, self.new)
         return PLACES[convention](at, *ratio)
 
+    def float32_places(self, convention: str) -> Any:
+        """The same, rounded at each step as ONNX Runtime does. Next to a tie, that decides which
+        element is the nearest."""
+        at = (xp.arange(self.new) if is_symbolic(self) else positions(self.new)).astype(FLOAT32)
+        old, new, top, bottom, start, end = map(
+            _float32, (self.old, self.new, *self.scale, *self.region)
+        )
+        scale = top / bottom
+        match convention:
+            case "tf_crop_and_resize" if self.new > 1:
+                return start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
+            case "tf_crop_and_resize":
+                return at + (start + end) * 0.5 * (old - 1)
+            case "half_pixel_symmetric":
+                offset = old / 2 * (1 - new / (scale * old))
+                return (offset + (at.astype(FLOAT64) + 0.5) / scale - 0.5).astype(FLOAT32)
+            case "align_corners" | "pytorch_half_pixel" if self.new == 1:
+                return at
+            case "align_corners":
+                return at * (old - 1) / (new - 1)
+            case "asymmetric":
+                return at / scale
+            case "tf_half_pixel_for_nn":
+                return (at + 0.5) / scale
+        return (at + 0.5) / scale - 0.5
+
+
+def _float32(number: float) -> Any:
+    return xp.astype(number, FLOAT32) if is_symbolic(number) else np.float32(number)
+
 
 def _meant(scale: float) -> _Scale:
     """The float32 0.7 is a little less than 7/10, and yet ten elements are to become seven."""
@@ -83,10 +115,21 @@ def _meant(scale: float) -> _Scale:
     return _Scale(*(simple if np.float32(float(simple)) == scale else scale).as_integer_ratio())
 
 
+def _scaled(old: int, scale: _Scale) -> int:
+    """The whole part of float32's product. A fraction keeps a length symbolic, and gives the same
+    if float32 is so near it that a whole product is rounded back."""
+    top, bottom = scale
+    given = np.float32(top / bottom)
+    error = Fraction(float(given)) / Fraction(top, bottom) - 1
+    if bottom <= _MAX_DENOMINATOR and (not error or (error > -(2**-25) and old * top < 2**22)):
+        return old * top // bottom
+    return int(given * np.float32(int(old)))
+
+
 def _by_scales(lengths: Shape, scales: Floats) -> list[_Axis]:
     require_lengths(len(lengths), scales=scales)
     pairs = zip(lengths, map(_meant, scales), strict=True)
-    return [_Axis(old, old * scale.numerator // scale.denominator, scale) for old, scale in pairs]
+    return [_Axis(old, _scaled(old, scale), scale) for old, scale in pairs]
 
 
 def _by_sizes(lengths: Shape, sizes: Ints, policy: str) -> list[_Axis]:
@@ -154,11 +197,13 @@ def resize(
     y, outsides = x, []
     for axis in resizing_order(changes, x.shape, shape):
         change = changes[axis]
-        places, (top, bottom) = change.places(convention), change.scale
+        top, bottom = change.scale
         if mode == "nearest":
+            places = change.float32_places(convention).astype(FLOAT64)
             rounding = nearest_mode if opset >= 11 else "ceil" if top < bottom else "floor"
             y = nearest(y, axis, _ROUNDINGS[rounding](places))
         else:
+            places = change.places(convention)
             by = LINEAR if mode == "linear" else cubic(cubic_coeff_a)
             stretch = bottom / top if antialias and top < bottom else 1
             y = interpolated(

@@ -12,7 +12,7 @@ from opyard._core.errors import InvalidValue, LimitExceeded
 from opyard._core.lengths import same
 from opyard._core.spec import broadcast_shapes
 from opyard_service.ir.strides import span
-from opyard_service.onnx.table.common import adapts, along, require_lengths
+from opyard_service.onnx.table.common import adapts, along, distinct_axes, require_lengths
 from opyard_service.ops.joins import MAX_PARTS
 from opyard_service.registry.signatures import Ints
 
@@ -34,7 +34,8 @@ def flatten(x: Array, *, axis: int = 1) -> Any:
 
 @adapts("Squeeze", to="squeeze")
 def squeeze(data: Array, axes: Ints | None = None) -> Any:
-    return xp.squeeze(data, axes or [at for at, length in enumerate(data.shape) if length == 1])
+    axes = axes or tuple(at for at, length in enumerate(data.shape) if length == 1)
+    return xp.squeeze(data, distinct_axes(axes, data.ndim))
 
 
 @adapts("Unsqueeze", to="expand_dims")

@@ -4,7 +4,7 @@ from opyard._core.spec import Shape
 from opyard_service.ops.windows import Window, per_axis
 from opyard_service.registry.signatures import Ints
 
-AUTO_PADS = "auto_pad in ('NOTSET', 'VALID', 'SAME_UPPER', 'SAME_LOWER')"
+AUTO_PADS = "auto_pad in ('', 'NOTSET', 'VALID', 'SAME_UPPER', 'SAME_LOWER')"
 
 
 def padding_for(
@@ -12,7 +12,7 @@ def padding_for(
 ) -> Ints:
     """All the befores and then all the afters, as our ops take them."""
     if not auto_pad.startswith("SAME"):
-        return pads if auto_pad == "NOTSET" else (0,)
+        return (0,) if auto_pad == "VALID" else pads
     given = {"kernel_shape": kernel_shape, "strides": strides, "dilations": dilations}
     columns = [per_axis(name, values, len(lengths)) for name, values in given.items()]
     windows = map(Window, lengths, *columns)
