@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import opyard
-from opyard_service.devices.cpu.kernels.blas import limit_blas
+from opyard_service.devices.cpu.blas_threads import limit_blas
 from support.devices import KIND, gpu_environment
 from support.native import native_server
 from support.servers import ServerProcess

@@ -17,7 +17,7 @@ def queue(request, data_dir, tmp_path_factory):
     """A server on each kind of device, whose turn a test can hold."""
     folder = tmp_path_factory.mktemp("batching")
     environment = gpu_environment(data_dir) if request.param == "cuda" else {}
-    flags = ["--resident-quota", "64MiB", "--allow-native-kernels"]
+    flags = ["--resident-quota", "64MiB", "--allow-native-kernels", "--max-running-calls", 1]
     with (
         serving(data_dir, folder, environment, *flags) as server,
         opyard.connect(server.url, retry_seconds=0) as yard,

@@ -131,8 +131,9 @@ def test_loops_that_take_turns_keep_their_own_state(slow, step):
 
 @pytest.mark.parametrize("batch", [False, True])
 def test_paused_loops_hold_waiting_places_and_give_them_up_to_another_token(data_dir, batch):
+    bounds = Bounds(queued_calls=PLACES, running_calls=1)
     with (
-        slow_server(data_dir, bounds=Bounds(queued_calls=PLACES), token="one") as slow,
+        slow_server(data_dir, bounds=bounds, token="one") as slow,
         ThreadPoolExecutor(3 * PLACES) as threads,
         open_door("json", slow.url, bearer("one")) as first,
         contextlib.ExitStack() as leaving,
@@ -187,12 +188,12 @@ def test_verifying_a_kernel_ends_although_the_body_of_its_op_does_not(slow, monk
 def test_a_server_that_is_stopping_cuts_it_off(data_dir, way, fuse):
     loop = graph(lambda g, x: for_ever(g, x, lambda g, x: g.add(x, 1)))
     with (
-        ServerProcess(data_dir, "--drain-seconds", 0.2) as server,
+        ServerProcess(data_dir, "--drain-seconds", 0.2, "--max-running-calls", 2) as server,
         open_door(way, server.url) as door,
         contextlib.ExitStack() as loops,
     ):
         route = f"POST {Uploaded(door, loop).path}/run"
-        for _ in range(2):
+        for _ in range(3):
             loops.enter_context(door.abandoning(route, args=[[0]], options={"fuse": fuse}))
         eventually(lambda: Scrape(server.url)("queued_calls"))
         server.process.send_signal(signal.SIGTERM)

@@ -1,16 +1,9 @@
 """The CPU's ways with a table of many rows: sums down its columns, and products over its rows."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
-import threadpoolctl
 
-from opyard import Spec
-from opyard_service.devices.cpu.kernels.blas import limit_blas, with_threads
-from opyard_service.registry.op import Call
 from support.ops_values import assert_close
-from support.ops_ways import OPS
 
 pytestmark = pytest.mark.cpu
 
@@ -66,16 +59,3 @@ def test_a_product_over_many_rows_does_not_drift(yard, dtype):
     table, wide = yard.put(x), x.astype(float)
     rtol = 4 * np.finfo(dtype).eps
     np.testing.assert_allclose((table.T @ table).numpy(), wide.T @ wide, rtol)
-
-
-@pytest.mark.parametrize(("rows", "expected"), [(10, 1), (1000, 2)])
-def test_only_a_long_step_gets_threads_for_blas(rows, expected):
-    def threads():
-        found = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
-        return max(each["num_threads"] for each in found)
-
-    seen, call = [], Call(OPS["inv"], [Spec((rows, rows), "float64")], {})
-    limit_blas(1)
-    with ThreadPoolExecutor(1) as connection:  # which is not the thread that started the server
-        connection.submit(with_threads(lambda: seen.append(threads()), call, 2)).result()
-    assert [*seen, threads()] == [expected, 1]

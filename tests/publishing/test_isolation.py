@@ -113,6 +113,26 @@ def test_a_crash_or_a_hang_fails_its_call_and_disables_the_kernel(yard, op, what
     assert ran(yard, op, X) == "risky@1"
 
 
+def test_a_kernel_that_hangs_holds_up_no_other_call(yard, open_server, op):
+    with ThreadPoolExecutor(1) as thread:
+        hung = thread.submit(ran, yard, op, asking(WAIT))
+        worker = waiting_worker(open_server)
+        assert_array_equal(yard.ops.add(X, X), 2 * X)
+        assert (ran(yard, op, X), yard.ops[op](X).tolist()) == ("risky@1", (2 * X).tolist())
+        assert not hung.done()
+        worker.send_signal(signal.SIGKILL)
+        assert isinstance(hung.exception(), opyard.KernelFailed)
+
+
+def test_calls_that_run_at_once_get_their_own_results(yard, op):
+    def doubles(first):
+        xs = np.arange(first, first + 20, dtype=np.float32)[:, None] + X
+        assert_array_equal([yard.using(batch=False).ops[op](x) for x in xs], 2 * xs)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(doubles, range(0, 400, 100)))
+
+
 def test_a_code_fails_the_call_and_leaves_the_kernel_in_dispatch(yard, op):
     with pytest.raises(opyard.KernelFailed, match="code 5"):
         yard.ops[op](asking(FAIL))

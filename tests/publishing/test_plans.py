@@ -14,6 +14,7 @@ import opyard
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.registry.declarations import Kernel
 from opyard_service.registry.launch import Launch
+from opyard_service.runtime.bounds import Bounds
 from server.doors import array_of, graph_of, memory, open_door, ref
 from support.metrics import growth
 from support.native import DOUBLE, F32, each, new_op, publish
@@ -27,7 +28,8 @@ NEGATE = each("y[i] = -x[i]")
 
 @pytest.fixture(scope="module")
 def served(data_dir):
-    with server_thread(data_dir, allow_native_kernels=True, no_auth=True) as served:
+    bounds = Bounds(running_calls=1)  # so that a test can make calls queue
+    with server_thread(data_dir, allow_native_kernels=True, no_auth=True, bounds=bounds) as served:
         yield served
 
 

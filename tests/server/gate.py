@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import opyard
 from opyard_service.registry.declarations import Library
@@ -36,10 +37,12 @@ class Gated:
 
     @contextlib.contextmanager
     def busy(self, way, **body):
-        """Holds the device with a call of 0. Gives a way to make more calls meanwhile."""
+        """Holds the device with a call of 0, and has it run one call at a time. Gives a way to make
+        more calls meanwhile."""
         self.ran.clear()
         self.open.clear()
-        with ThreadPoolExecutor(8) as pool:
+        turns = self.engine.hardware.cpu.queue.turns
+        with mock.patch.multiple(turns, cores=1, most=1), ThreadPoolExecutor(8) as pool:
             self.first = pool.submit(self.call, way, 0, **body)
             try:
                 eventually(lambda: self.ran == [0])

@@ -68,7 +68,10 @@ class Held:
 @pytest.fixture(scope="module")
 def held(data_dir):
     held = Held()
-    with server_thread(data_dir, held.library, resident_quota=QUOTA) as (held.url, held.engine):
+    with server_thread(data_dir, held.library, threads=2, resident_quota=QUOTA) as (
+        held.url,
+        held.engine,
+    ):
         yield held
 
 
@@ -163,14 +166,27 @@ def test_a_write_that_ends_behind_its_reply_is_seen_by_the_next_call(held, clien
     assert w.tolist() == (X[:9] + 21).tolist()
 
 
-def test_one_call_at_a_time_runs_unattended(held, client):
+def test_no_more_calls_of_a_plan_run_unattended_than_there_are_cores(held, client):
     x, queue = client.put(X[:9]), held.engine.hardware.cpu.queue
     with held.shut() as later:
-        client.ops["test.held"](x)
-        second = later(client.ops["test.held"], x)
+        results = [client.ops["test.held"](x) for _ in range(2)]
+        third = later(client.ops["test.held"], x)
         eventually(lambda: queue.waiting == 1)
-        assert not second.done()
-    assert second.result().tolist() == X[:9].tolist()
+        assert not third.done()
+    for each in (*results, third.result()):
+        assert each.tolist() == X[:9].tolist()
+
+
+def test_a_write_waits_only_for_the_unattended_calls_that_read_its_array(held, client):
+    read, other = client.put(X[:20_000]), client.put(X[:20_000])
+    with held.shut() as later:
+        y = client.ops["test.held"](read)
+        other[5] = -1
+        assert other[4:7].tolist() == [4, -1, 6]
+        write = later(read.__setitem__, 5, -1)
+        assert not wait([write], timeout=0.05).done
+    write.result()
+    assert (y.tolist(), read[4:7].tolist()) == (X[:20_000].tolist(), [4, -1, 6])
 
 
 def test_the_quota_counts_a_pending_result_and_waits_for_a_freed_input(held, client):

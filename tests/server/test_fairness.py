@@ -18,7 +18,8 @@ PLACES = 5
 
 @pytest.fixture(scope="module")
 def slow(data_dir):
-    with slow_server(data_dir, no_auth=True, bounds=Bounds(queued_calls=PLACES)) as slow:
+    bounds = Bounds(queued_calls=PLACES, running_calls=1)
+    with slow_server(data_dir, no_auth=True, bounds=bounds) as slow:
         yield slow
 
 

@@ -15,6 +15,7 @@ from opyard_service.devices.queue import call_context
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.registry.declarations import Library, planner
 from opyard_service.registry.launch import Launch
+from opyard_service.runtime.bounds import Bounds
 from server.doors import array_of, open_door, ref, refused
 from support.metrics import Scrape, growth
 from support.servers import server_thread
@@ -92,8 +93,8 @@ class Held:
 
 @pytest.fixture(scope="module")
 def held(data_dir):
-    held = Held()
-    with server_thread(data_dir, held.library) as (held.url, held.engine):
+    held, bounds = Held(), Bounds(running_calls=1)
+    with server_thread(data_dir, held.library, bounds=bounds) as (held.url, held.engine):
         yield held
 
 

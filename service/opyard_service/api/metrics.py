@@ -99,6 +99,7 @@ def _devices(engine: Engine) -> Iterator[Metric]:
     every = [*own, *filter(None, [engine.hardware.cluster])]
     for name, help, samples in (
         ("queued_calls", "That wait now.", [([d.name], d.queue.waiting) for d in every]),
+        ("running_calls", "That run now.", [([d.name], d.queue.running) for d in own]),
         ("memory_bytes", "In use.", [([d.name], d.pool.used) for d in own]),
         ("memory_limit_bytes", "That may be used.", [([d.name], d.pool.limit) for d in own]),
         ("resident_bytes", "Counted against the quota.", [([d.name], d.quota.used) for d in every]),

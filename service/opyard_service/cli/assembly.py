@@ -57,6 +57,7 @@ def build_hardware(settings: Settings, *, only_gpu: int | None = None) -> Hardwa
         resident_quota=memory_limit * 2 // 3 if quota is None else quota,
         shares_memory=settings.allow_native_kernels,
         queued_calls=bounds.queued_calls,
+        running_calls=bounds.running_calls,
         compiles=bounds.compiles,
         loaded_kernels=bounds.loaded_kernels,
     )

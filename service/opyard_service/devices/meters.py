@@ -56,8 +56,21 @@ class PlanMeter:
     total: CallMeter = field(default_factory=CallMeter)
     bytes_in: int = 0
     bytes_out: int = 0
+    estimate: Callable[[], float] = float
+    """Of a turn's seconds, from the plan alone."""
     last_turn: float = 0.0
-    """In seconds. The next is expected to take as long."""
+    _turn_before: float = 0.0
+
+    def note_turn(self, seconds: float) -> None:
+        self._turn_before, self.last_turn = self.last_turn, seconds
+        self.total.compute_seconds += seconds
+
+    @property
+    def expected_seconds(self) -> float:
+        """Of the next turn. One slow turn, as the first often is, does not make a plan long."""
+        if not self._turn_before:
+            self._turn_before = self.estimate()
+        return min(self._turn_before, self.last_turn or self._turn_before)
 
     def count(self, seconds: float) -> None:
         """A call that has succeeded."""
@@ -69,7 +82,7 @@ class PlanMeter:
 
 
 class KernelMeters(Series["array.array[float]"]):
-    """One device's, by op and kernel. Only the thread that has its turn adds to them."""
+    """One device's, by op and kernel. launcher.c adds to them atomically."""
 
     def __init__(self) -> None:
         super().__init__(lambda: array.array("d", [0, 0, 0]))

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+from opyard._core.cache import Cache
 from opyard._core.errors import Error, InvalidCall
 from opyard._core.lengths import Binding
 from opyard_service.compiler.pipeline import compile_recipe
@@ -40,7 +41,7 @@ class Replanning:
         step = self._step
         places: list[Any] = binder(list(step.inputs))
         read, write = reader(places), reader(binder(step.outputs))
-        bound: dict[Sections, Section] = {}
+        bound = Cache[Sections, Section](MAX_VARIANTS)
 
         def stage(slots: Slots, seconds: Seconds, context: CallContext) -> None:
             start = time.perf_counter()
@@ -59,16 +60,13 @@ def run_in_python(
     variant: Sections,
     inputs: Sequence[Tensor],
     binder: Binder,
-    bound: dict[Sections, Section],
+    bound: Cache[Sections, Section],
     context: CallContext,
 ) -> list[Any]:
     """`bound` remembers the latest variants that were bound by this binder."""
-    if variant not in bound:
-        if len(bound) == MAX_VARIANTS:
-            del bound[next(iter(bound))]
-        bound[variant] = Section(variant, binder.extended({}), context)
+    first = bound.get(variant) or bound.put(variant, Section(variant, binder.extended({}), context))
     slots = variant.slots(inputs)
-    return bound[variant].run(slots, None, context).outputs(slots)
+    return first.run(slots, None, context).outputs(slots)
 
 
 class Variants(Generic[V]):
@@ -99,15 +97,16 @@ class Variants(Generic[V]):
         raise AssertionError
 
     def _variant(self, values: Binding, measured: dict[str, int], context: CallContext) -> V:
-        variants = self._variants
-        if (found := best_of(variants, lambda each: each.plan.admits(values, measured))) is None:
+        found = best_of(self._variants, lambda each: each.plan.admits(values, measured))
+        if found is None:
             try:
                 with self._machine.queue.paused(context):
                     found = self._planned(values, measured, context)
             except InvalidCall as error:
                 error.context.setdefault("node", self._plan.steps[self._index].node.origin or "")
                 raise
-        self._variants = [found, *(each for each in variants if each is not found)][:MAX_VARIANTS]
+        others = (each for each in self._variants if each is not found)
+        self._variants = [found, *others][:MAX_VARIANTS]
         return found
 
     def _planned(self, values: Binding, measured: dict[str, int], context: CallContext) -> V:

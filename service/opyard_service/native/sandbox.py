@@ -1,13 +1,11 @@
 """The processes in which clients' kernels run, and the memory that is shared with them."""
 
-import functools
+import collections
 import threading
 import weakref
-from collections.abc import Hashable
 
 import numpy as np
 
-from opyard._core.cache import Cache
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import Unavailable
 from opyard_service.devices.cpu.device import CpuDevice
@@ -16,10 +14,10 @@ from opyard_service.devices.cuda.backend import CudaBackend
 from opyard_service.native import abi
 from opyard_service.native.code import Code, build_cubin, build_worker
 from opyard_service.native.deadlines import Deadlines
-from opyard_service.native.worker import Place, Worker
+from opyard_service.native.worker import IdleWorkers, Place, Worker
 from opyard_service.registry.op import Call
 
-MAX_WORKERS = 64
+MAX_IDLE_WORKERS = 64
 ALIGNMENT = 64
 STAGE_BYTES = 2**18
 
@@ -33,8 +31,9 @@ class Sandbox:
         """How long one call of a kernel may take."""
         self.deadlines = Deadlines()
         """A supervised server replaces these by its supervisor's."""
-        self.workers: Cache[tuple[Hashable, str], Worker] = Cache(MAX_WORKERS)
-        """By the kernel, and the header that it was built with."""
+        self.workers = IdleWorkers(MAX_IDLE_WORKERS)
+        self.stages = collections.deque[NDArray](maxlen=cpu.threads)
+        """Shared memory for the small tensors of one call each, which no call uses now."""
         self._started: weakref.WeakSet[Worker] = weakref.WeakSet()
         self._starting = threading.Lock()
         self._is_closed = False
@@ -45,7 +44,6 @@ class Sandbox:
             self._is_closed = True
             for worker in list(self._started):
                 worker.close()
-        self.workers.clear()
 
     def require_open(self) -> None:
         """A process that `close` ended must not be taken for a kernel that crashed."""
@@ -89,16 +87,19 @@ class Sandbox:
             cubin = build_cubin(code.source, header, gpu.compiler)
             return Worker.on_gpu(cubin, file, gpu.index, len(call.inputs), len(call.outputs))
         assert toolchain is not None
-        return Worker.on_cpu(build_worker(code.source, header, toolchain), file, self.cpu.threads)
+        executable, queue = build_worker(code.source, header, toolchain), self.cpu.queue
+        return Worker.on_cpu(executable, file, self.cpu.threads, lambda: queue.running)
 
     def shared(self, nbytes: int) -> NDArray:
         """Bytes that a worker can map."""
         return self.cpu.pool.empty((max(nbytes, STAGE_BYTES),), _BYTES)
 
-    @functools.cached_property
-    def stage(self) -> NDArray:
-        """For small tensors. Only the call that has the CPU's turn uses it."""
-        return self.shared(STAGE_BYTES)
+    def take_stage(self) -> NDArray:
+        """For one call, which then appends it to `stages`."""
+        try:
+            return self.stages.pop()
+        except IndexError:
+            return self.shared(STAGE_BYTES)
 
 
 def place_of(mapping: Mapping, offset: int, *, writes: bool) -> Place:

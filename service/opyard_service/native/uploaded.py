@@ -13,7 +13,7 @@ from opyard_service.devices.cpu.memory import mapping_of
 from opyard_service.native import abi
 from opyard_service.native.code import Code, build_cubin
 from opyard_service.native.sandbox import ALIGNMENT, STAGE_BYTES, Sandbox, place_of
-from opyard_service.native.worker import ABSENT, Crash, Place, Worker, request_of
+from opyard_service.native.worker import ABSENT, Crash, Outcome, Place, request_of
 from opyard_service.registry.launch import Launch, Site
 from opyard_service.registry.op import Call
 
@@ -30,7 +30,6 @@ class Uploaded:
         self, label: str, code: Code, sandbox: Sandbox, on_crash: Callable[[str], None]
     ) -> None:
         self.label, self.code, self.sandbox, self._on_crash = label, code, sandbox, on_crash
-        self.headers: set[str] = set()
         self.is_retired = False
         self.functions: dict[tuple[int, str], CudaFunction] = {}
 
@@ -39,8 +38,7 @@ class Uploaded:
 
     def retire(self) -> None:
         self.is_retired = True
-        for header in list(self.headers):
-            self.sandbox.workers.discard((self, header))
+        self.sandbox.workers.discard(self)
 
     def check(self, status: int) -> None:
         if status:
@@ -71,21 +69,30 @@ class _Layout(NamedTuple):
 
 
 class _OnCpu(_Run):
-    """A large tensor lies in the shared file already. Others are copied there, and back."""
+    """A large tensor lies in the shared file already. Others are copied there, and back. Calls
+    that run at once each have a process and a stage of their own."""
 
     def __init__(self, kernel: Uploaded, site: Site) -> None:
         super().__init__(kernel, site)
         call, self._is_merged = self._call, site.is_merged
-        self._layouts: dict[tuple[Place | None, ...], _Layout] = {}
+        self._layouts: dict[tuple[int, tuple[Place | None, ...]], _Layout] = {}
+        """By the id of the stage, and where the tensors lie."""
         self._writes = [False] * len(call.inputs) + [True] * len(call.outputs)
 
     def __call__(self, *arrays: Any) -> None:
+        stage = self._sandbox.take_stage()
+        try:
+            self._run(arrays, stage)
+        finally:
+            self._sandbox.stages.append(stage)
+
+    def _run(self, arrays: Sequence[Any], stage: NDArray) -> None:
         found = tuple(map(_found, arrays, self._writes))
-        layout = self._layouts.get(found) or self._laid_out(arrays, found)
+        layout = self._layouts.get((id(stage), found)) or self._laid_out(arrays, found, stage)
         for at, staged in layout.copied_in:
             staged[...] = arrays[at]
         try:
-            outcome = self._worker().call(layout.request, self._sandbox.seconds)
+            outcome = self._in_worker(layout.request)
         except Crash as crash:
             self._sandbox.require_open()
             if self._is_merged:  # whose calls may each be within the limit on time
@@ -95,12 +102,14 @@ class _OnCpu(_Run):
         for at, staged in layout.copied_out:
             arrays[at][...] = staged
 
-    def _laid_out(self, arrays: Sequence[Any], found: tuple[Place | None, ...]) -> _Layout:
+    def _laid_out(
+        self, arrays: Sequence[Any], found: tuple[Place | None, ...], stage: NDArray
+    ) -> _Layout:
         copied = [at for at, place in enumerate(found) if place is None]
         steps = (round_up(arrays[at].nbytes, ALIGNMENT) for at in copied)
         *starts, end = itertools.accumulate(steps, initial=0)
         is_small = (needed := end + self._sizes.scratch) <= STAGE_BYTES
-        stage = self._sandbox.stage if is_small else self._sandbox.shared(needed)
+        stage = stage if is_small else self._sandbox.shared(needed)
         mapping = mapping_of(stage)
         assert mapping is not None
         places = [*(place or ABSENT for place in found), place_of(mapping, end, writes=True)]
@@ -111,22 +120,21 @@ class _OnCpu(_Run):
             copies[self._writes[at]].append((at, staged))
         layout = _Layout(request_of(places, self._descriptors, self._sizes.launch), stage, *copies)
         if is_small:
-            if len(self._layouts) == _MAX_LAYOUTS:
+            if len(self._layouts) >= _MAX_LAYOUTS:
                 self._layouts.clear()
-            self._layouts[found] = layout
+            self._layouts[id(stage), found] = layout
         return layout
 
-    def _worker(self) -> Worker:
-        kernel, workers = self._kernel, self._sandbox.workers
-        worker = workers.get((kernel, self._header))
+    def _in_worker(self, request: bytes) -> Outcome:
+        kernel, sandbox = self._kernel, self._sandbox
+        worker = sandbox.workers.take(kernel, self._header)
         if worker is None or not worker.is_alive:
-            kernel.headers.add(self._header)
-            worker = workers.put(
-                (kernel, self._header), self._sandbox.start(kernel.code, self._call)
-            )
-            if kernel.is_retired:  # since this call was planned, so the worker ends with the call
-                kernel.retire()
-        return worker
+            worker = sandbox.start(kernel.code, self._call)
+        outcome = worker.call(request, sandbox.seconds)
+        sandbox.workers.put(kernel, self._header, worker)
+        if kernel.is_retired:  # since this call was planned, so the worker ends with the call
+            kernel.retire()
+        return outcome
 
 
 def _found(array: Any, writes: bool) -> Place | None:

@@ -8,7 +8,6 @@ longer reply is the text of an error that ends the worker.
 
 import array
 import contextlib
-import math
 import os
 import select
 import signal
@@ -16,9 +15,10 @@ import socket
 import struct
 import subprocess
 import sys
+import threading
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import BinaryIO, NamedTuple, TypeAlias
 
 from opyard._core.errors import KernelFailed
@@ -36,7 +36,7 @@ _LONGEST_REPLY = 1024
 _START_SECONDS = 120
 _AWAKE_SECONDS = 300e-6
 _SIGNALS = {each.value: each.name for each in signal.Signals}
-_FOREVER = 1e9  # seconds
+_LOOK_TIMEVAL = struct.pack("ll", 0, 50_000)
 _PRIVATE_BYTES = 2**31  # for a C kernel's own heap and stacks
 
 
@@ -56,11 +56,14 @@ def request_of(places: Iterable[Place], descriptors: bytes, launch: Sequence[int
 
 class Worker:
     @classmethod
-    def on_cpu(cls, executable: bytes, memory: int, threads: int) -> "Worker":
-        """`memory` is the descriptor of the shared file."""
+    def on_cpu(
+        cls, executable: bytes, memory: int, threads: int, sharers: Callable[[], int]
+    ) -> "Worker":
+        """`memory` is the descriptor of the shared file. `sharers` counts the calls that now share
+        the cores."""
         environment = {key: value for key, value in os.environ.items() if key == "LD_LIBRARY_PATH"}
         environment |= {"OMP_NUM_THREADS": str(threads), "GOMP_SPINCOUNT": _SPIN_COUNT}
-        return cls([], executable, memory, [_PRIVATE_BYTES], environment)
+        return cls([], executable, memory, [_PRIVATE_BYTES], environment, sharers)
 
     @classmethod
     def on_gpu(cls, cubin: bytes, memory: int, gpu: int, inputs: int, outputs: int) -> "Worker":
@@ -74,7 +77,9 @@ class Worker:
         memory: int,
         numbers: list[int],
         environment: dict[str, str],
+        sharers: Callable[[], int] = lambda: 1,
     ) -> None:
+        self._sharers = sharers
         self._socket, theirs = socket.socketpair()
         try:
             with theirs, _as_file(binary) as code:
@@ -93,40 +98,43 @@ class Worker:
         self.close = weakref.finalize(self, _end, self._process, self._socket)
         self._poll, self._was_short = select.poll(), False
         self._poll.register(self._socket, select.POLLIN)
-        self._wait_at_most(_START_SECONDS)
-        self._reply()
+        # Python's own timeout would cost a poll before each send and each receive.
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _LOOK_TIMEVAL)
+        self._reply(_START_SECONDS)
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
     def call(self, request: bytes, seconds: float) -> Outcome:
-        if seconds != self._seconds:
-            self._wait_at_most(seconds)
+        """For one thread at a time."""
         with contextlib.suppress(ConnectionError):
             self._socket.sendall(request)
         # A core that goes idle takes longer to wake than a short kernel takes to run.
         end = time.perf_counter() + _AWAKE_SECONDS * self._was_short
         while time.perf_counter() < end and not self._poll.poll(0):
             os.sched_yield()
-        outcome = self._reply()
+        outcome = self._reply(seconds)
         self._was_short = outcome.nanoseconds < _AWAKE_SECONDS * 1e9 / 2
         return outcome
 
-    def _wait_at_most(self, seconds: float) -> None:
-        """Python's own timeout would cost a poll before each send and each receive."""
-        self._seconds, microseconds = seconds, math.ceil(min(seconds, _FOREVER) * 1e6)
-        timeval = struct.pack("ll", *divmod(microseconds, 10**6))
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+    def _receive(self, seconds: float) -> bytes:
+        """A kernel that shares the cores with other calls is charged only its share of the time,
+        so that load does not make it seem to hang."""
+        left = seconds
+        while left > 0:
+            start = time.monotonic()
+            try:
+                return self._socket.recv(_LONGEST_REPLY)
+            except BlockingIOError:
+                left -= (time.monotonic() - start) / max(self._sharers(), 1)
+            except OSError:  # it has ended, or the server has closed it
+                return b""
+        self.close()
+        raise Crash(f"it did not return within {seconds:g} s")
 
-    def _reply(self) -> Outcome:
-        try:
-            reply = self._socket.recv(_LONGEST_REPLY)
-        except BlockingIOError:
-            self.close()
-            raise Crash(f"it did not return within {self._seconds:g} s") from None
-        except ConnectionError:
-            reply = b""
+    def _reply(self, seconds: float) -> Outcome:
+        reply = self._receive(seconds)
         if len(reply) == REPLY.size:
             return Outcome(*REPLY.unpack(reply))
         self.close()
@@ -138,6 +146,32 @@ class Worker:
                 f"it crashed ({signal.strsignal(-status)}, {_SIGNALS.get(-status, -status)})"
             )
         raise Crash(f"it ended its process, with the status {status}")
+
+
+class IdleWorkers:
+    """Those that no call uses now. Past `capacity`, the one that has been idle longest ends."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._idle: list[tuple[Hashable, str, Worker]] = []
+        """Each with its kernel and the header that it was built with. The latest is first."""
+        self._lock = threading.Lock()
+
+    def take(self, kernel: Hashable, header: str) -> Worker | None:
+        with self._lock:
+            for at, (its_kernel, its_header, _) in enumerate(self._idle):
+                if its_kernel is kernel and its_header == header:
+                    return self._idle.pop(at)[2]
+        return None
+
+    def put(self, kernel: Hashable, header: str, worker: Worker) -> None:
+        with self._lock:
+            self._idle.insert(0, (kernel, header, worker))
+            del self._idle[self._capacity :]
+
+    def discard(self, kernel: Hashable) -> None:
+        with self._lock:
+            self._idle = [each for each in self._idle if each[0] is not kernel]
 
 
 def _as_file(binary: bytes) -> BinaryIO:

@@ -82,9 +82,9 @@ def _for_lapack(matrix: NDArray) -> NDArray:
 
 @contextlib.contextmanager
 def _scipy() -> Iterator[Any]:
-    """It is slow to import. It has a BLAS of its own, which gets no more threads than NumPy's."""
+    """It is slow to import. It has a BLAS of its own, which gets as many threads as NumPy's."""
     import scipy.linalg
 
     libraries = threadpoolctl.ThreadpoolController().select(user_api="blas")
-    with libraries.limit(limits=min((each["num_threads"] for each in libraries.info()), default=1)):
+    with libraries.limit(limits=max((each["num_threads"] for each in libraries.info()), default=1)):
         yield scipy.linalg

@@ -55,7 +55,7 @@ class _Line(NamedTuple):
 
 
 class Batcher:
-    """The head of each line waits for the device's turn, and then takes along those behind it.
+    """The head of each line waits for a turn, and then takes along those behind it.
     Nobody waits for a line to grow."""
 
     def __init__(self, allocate: Allocator, on_failure: Callable[[], None]) -> None:
@@ -67,7 +67,7 @@ class Batcher:
     def run(
         self, loaded: Loaded, inputs: list[Tensor], context: CallContext, profile: bool
     ) -> Result:
-        """For a call that finds its device busy."""
+        """For a call that would have to wait for its device."""
         batching = loaded.batching or loaded.mergings.batching(loaded.binder.values)
         loaded.batching = batching
         if not batching.sizes:
@@ -198,6 +198,7 @@ def _all_of(batch: Sequence[_Ticket]) -> CallContext:
         owner=head.owner,
         client=head.client,
         has_turn=True,
+        turn=head.turn,
         next_look=head.next_look,
     )
 

@@ -15,6 +15,7 @@ class Bounds:
         300.0, "How long stored tokens are honoured while the store cannot be read.", min=1
     )
     queued_calls: int = limit(256, "That wait for one device.")
+    running_calls: int = limit(64, "That share the CPU at one time.", min=1, max=1024)
     compiles: int = limit(16, "That run at once for one device, and no more than --threads.")
     compiling_calls: int = limit(256, "That wait for a new plan, and for its kernels to compile.")
     cached_steps: int = limit(20_000, "Of the plans that are kept.")

@@ -26,12 +26,12 @@ class InPlace(Completion):
         self._taken: set[int] = set()
         self._copied: set[int] = set()
         """These two have positions among the inputs."""
-        self._log = context.undo_log = []
+        context.undo_log = []
 
     def prepare(self, loaded: Loaded) -> None:
         """Before each attempt at the call, whose plan then has sole use of the inputs that it
         updates. One that anything else may read is replaced by a copy."""
-        self._undo()
+        self._context.undo_writes()
         assert self._inputs is not None
         tensors = self._inputs.tensors
         for at in loaded.placed.plan.updated_in_place - self._taken - self._copied:
@@ -41,7 +41,7 @@ class InPlace(Completion):
 
     def commit(self) -> None:
         """Once the ids have their new tensors."""
-        self._log.clear()
+        self._context.undo_log = []
         self._taken.clear()
 
     def _take(self, inputs: Inputs, at: int, loaded: Loaded) -> bool:
@@ -49,8 +49,8 @@ class InPlace(Completion):
         assert storage is not None
         if not storage.is_writable:
             return False
-        # A run that has replied early may be the only other reader, and has the turn anyway.
-        loaded.device.queue.settle(self._context)
+        # The other readers may all be earlier calls of this caller, which have replied early.
+        loaded.device.queue.settle(self._context, reading=storage)
         tensors[at] = tensors[at].twin()
         # Readers take no lock, so they are counted only once later ones will find that they must
         # wait.
@@ -61,16 +61,11 @@ class InPlace(Completion):
         self._taken.add(at)
         return True
 
-    def _undo(self) -> None:
-        while self._log:
-            self._log[-1]()
-            self._log.pop()
-
     def _give_back(self) -> None:
         inputs, self._inputs = self._inputs, None
         assert inputs is not None
         try:
-            self._undo()
+            self._context.undo_writes()
         except Exception:
             self._residents.free([inputs.ids[at] for at in self._taken], None)
             raise

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from opyard._core.cache import Cache
@@ -11,6 +12,7 @@ from opyard._core.wire.frames import Template
 from opyard_service.compiler.plan import Plan, Step
 from opyard_service.compiler.transforms.merging import Batching
 from opyard_service.devices.device import Device, Executable, Prepared
+from opyard_service.devices.estimates import estimated_seconds
 from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.meters import CallMeter, PlanMeter
 from opyard_service.devices.queue.call_context import CallContext
@@ -114,7 +116,7 @@ class Variant:
             self.prepared.bind(binder, context),
             self.device,
             self.weights,
-            PlanMeter(self.meter, sent, received),
+            PlanMeter(self.meter, sent, received, partial(estimated_seconds, self.plan, binder)),
             self._devices,
             binder,
             self.key,

@@ -12,7 +12,7 @@ from opyard._core.lengths import is_symbolic
 from opyard._core.spec import Shape
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.compiling.cache import DiskCache
-from opyard_service.devices.cpu.kernels.blas import limit_blas
+from opyard_service.devices.cpu.blas_threads import limit_blas
 from opyard_service.devices.cpu.kernels.declarations import cpu_kernels
 from opyard_service.devices.cpu.machine import Cores, Registers
 from opyard_service.devices.cpu.memory import HostPool
@@ -23,7 +23,7 @@ from opyard_service.devices.device import CompilerReport
 from opyard_service.devices.memory.storage import Quota, Storage, Tensor
 from opyard_service.devices.meters import KernelMeters
 from opyard_service.devices.queue.call_context import CallContext
-from opyard_service.devices.queue.device_queue import DeviceQueue
+from opyard_service.devices.queue.device_queue import DeviceQueue, NoRoom
 from opyard_service.devices.sections import Section, Sections
 from opyard_service.devices.steps import (
     Seconds,
@@ -53,13 +53,16 @@ class CpuDevice:
         resident_quota: int,
         shares_memory: bool,
         queued_calls: int,
+        running_calls: int,
         compiles: int,
         loaded_kernels: int,
     ) -> None:
-        """The last three are bounds, which hold for each GPU too."""
+        """The last four are bounds. All but `running_calls` hold for each GPU too."""
         self.threads, self.cache = threads, cache
         self.jobs, self.loaded_kernels = min(threads, compiles), loaded_kernels
-        self.queue = DeviceQueue(queued_calls)
+        self.queue = DeviceQueue(
+            queued_calls, cores=threads, most_running=running_calls, on_change=self._note_running
+        )
         self.meters = KernelMeters()
         self.quota = Quota(resident_quota, self.name, self.queue.settle)
         self.pool = HostPool(
@@ -73,12 +76,16 @@ class CpuDevice:
         self.no_compiler: str | None = None
         try:
             toolchain = Toolchain(compiler, cache, jobs=self.jobs, most_loaded=loaded_kernels)
-            self.thread_pool = ThreadPool(toolchain, threads)
+            self.thread_pool = ThreadPool(toolchain, threads, running_calls)
             self.toolchain = toolchain
         except KernelFailed as error:
             self.no_compiler = str(error).strip()
         # Two pools spin against each other, so BLAS has threads only where the pool has no work.
         limit_blas(1 if self.toolchain else threads)
+
+    def _note_running(self, calls: int) -> None:
+        if self.thread_pool:
+            self.thread_pool.set_callers(calls)
 
     def kernels(self, declarations: Iterable[Declaration]) -> Library:
         cores = Cores(self.threads, self.toolchain.registers if self.toolchain else Registers())
@@ -150,6 +157,22 @@ class CpuExecutable:
     def run(
         self, inputs: Sequence[Tensor], context: CallContext, seconds: Seconds
     ) -> Sequence[Any]:
+        """A call that finds the memory taken while others run starts again once they have ended."""
+        try:
+            return self._run(inputs, context, seconds)
+        except NoRoom:
+            if context.has_turn or context.runs_alone or not context.has_shared:
+                raise
+        if self._plan.overwrites:
+            context.undo_writes()
+        if seconds:
+            seconds[:] = [0.0] * len(seconds)
+        context.runs_alone = True
+        return self._run(inputs, context, seconds)
+
+    def _run(
+        self, inputs: Sequence[Tensor], context: CallContext, seconds: Seconds
+    ) -> Sequence[Any]:
         if self._replies_early and context.wants_early_reply and not context.has_turn:
             return self._start(inputs, context)
         device, slots = self._device, self._slots(inputs)
@@ -165,4 +188,5 @@ class CpuExecutable:
             return results, self._stages.start(slots, tail, context, readers_of(results))
 
         is_brief = tail.nanoseconds <= _BRIEF_NANOSECONDS
-        return promised(self._plan, *device.queue.start(prepare, context, is_brief=is_brief))
+        reads = [each.storage for each in inputs]
+        return promised(self._plan, *device.queue.start(prepare, context, reads, is_brief=is_brief))

@@ -1,22 +1,47 @@
 """The CPU's steps that are Python code, which the executor runs or a routine asks for."""
 
 import types
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import LimitExceeded, within
 from opyard_service.compiler.plan import Place, Step
+from opyard_service.devices.cpu.blas_threads import blas_threads, threads_for
 from opyard_service.devices.cpu.memory import HostPool
+from opyard_service.devices.cpu.thread_pool import ThreadPool
 from opyard_service.devices.memory.pool import Reservation
 from opyard_service.devices.meters import KernelMeters
 from opyard_service.devices.queue.call_context import CallContext
+from opyard_service.devices.sections import Machine
 from opyard_service.devices.steps import Seconds, Slots, Stage, python_stage
 
 
-def reserving_stage(step: Step, index: int, pool: HostPool, meters: KernelMeters) -> Stage:
-    """For a step that is bound. It reserves the memory that its kernel allocates."""
+class Cpu(Machine, Protocol):
+    threads: int
+    meters: KernelMeters
+    thread_pool: ThreadPool | None
+
+    @property
+    def pool(self) -> HostPool: ...
+
+
+def cpu_stage(step: Step, index: int, cpu: Cpu) -> Stage:
+    """For a step that is bound."""
+    stage = _reserving_stage(step, index, cpu.pool, cpu.meters)
+    if (threads := threads_for(step, cpu.threads)) is None:
+        return stage
+
+    def with_blas(slots: Slots, seconds: Seconds, context: CallContext) -> None:
+        with blas_threads(threads, context):
+            stage(slots, seconds, context)
+
+    return with_blas
+
+
+def _reserving_stage(step: Step, index: int, pool: HostPool, meters: KernelMeters) -> Stage:
+    """It reserves the memory that its kernel allocates."""
     assert callable(step.launch.run)
     # A broadcast takes no memory, until a NumPy routine makes a copy of it to work on.
     pool.require(max((place.spec.nbytes for place in step.inputs if place), default=0))

@@ -3,12 +3,14 @@
 import array
 import ctypes
 import functools
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from opyard._core.cache import Cache
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import LimitExceeded
 from opyard._core.lengths import LengthSymbol
@@ -18,16 +20,14 @@ from opyard_service.compiler.plan import Place, Plan
 from opyard_service.compiler.variants import MAX_VARIANTS
 from opyard_service.devices.cpu import routine_source
 from opyard_service.devices.cpu.calls import Calls
-from opyard_service.devices.cpu.memory import HostPool
-from opyard_service.devices.cpu.python_steps import array_at, reserving_stage, with_own_slots
+from opyard_service.devices.cpu.python_steps import Cpu, array_at, cpu_stage, with_own_slots
 from opyard_service.devices.cpu.routine_source import MOST_SYMBOLS, Recipe, Source
-from opyard_service.devices.cpu.thread_pool import ThreadPool
 from opyard_service.devices.cpu.words import Linker, Words
 from opyard_service.devices.memory.storage import Tensor, addresses_of
-from opyard_service.devices.meters import FAILURES, RUNS, SECONDS, KernelMeters
+from opyard_service.devices.meters import FAILURES, RUNS, SECONDS
 from opyard_service.devices.queue.call_context import SLICE_SECONDS, CallContext
 from opyard_service.devices.replanning import Variants, run_in_python
-from opyard_service.devices.sections import GuardFailed, Machine, Section, Sections
+from opyard_service.devices.sections import GuardFailed, Section, Sections
 from opyard_service.devices.steps import Seconds, Slots, Stage, bound_step
 from opyard_service.ir.binding import Binder, symbols_of
 
@@ -37,14 +37,6 @@ _LEAST_STACK_BYTES = 2**14
 _MOST_PYTHON_STEPS = 1024
 _WORD = ctypes.c_int64
 _Routine = ctypes.CFUNCTYPE(ctypes.c_int, _WORD, _WORD, _WORD)
-
-
-class Cpu(Machine, Protocol):
-    meters: KernelMeters
-    thread_pool: ThreadPool | None
-
-    @property
-    def pool(self) -> HostPool: ...
 
 
 def native_loop(
@@ -124,12 +116,16 @@ class _Bound:
             self._tables[index] = np.zeros(1 + 2 * MAX_VARIANTS, np.int64)
             words[recipe.word] = self._tables[index].ctypes.data
         self._variants: dict[Routine, _Bound] = {}
+        self._adding = threading.Lock()
 
     def variant(self, index: int, routine: Routine) -> "_Bound":
-        """From now on C code tries it by itself, if its `Variants` have room."""
-        if (bound := self._variants.get(routine)) is None:
-            bound, table = _Bound(routine, self.binder), self._tables[index]
-            if (count := table[0]) < MAX_VARIANTS:
+        """From now on C code tries it by itself, if its `Variants` have room. Other calls may be
+        reading that table, so it only grows, and counts an entry once that is whole."""
+        if (bound := self._variants.get(routine)) is not None:
+            return bound
+        bound, table = _Bound(routine, self.binder), self._tables[index]
+        with self._adding:
+            if routine not in self._variants and (count := table[0]) < MAX_VARIANTS:
                 self._variants[routine] = bound
                 table[1 + 2 * count : 3 + 2 * count] = bound._words[0], bound.address
                 table[0] += 1
@@ -165,7 +161,7 @@ class _PythonStep:
     def _bind(self, lengths: list[int]) -> None:
         binder = self._bound.binder.extended(dict(zip(self._symbols, lengths, strict=True)))
         step = bound_step(self._step, binder)
-        self._stage = reserving_stage(step, 0, self._cpu.pool, self._cpu.meters)
+        self._stage = cpu_stage(step, 0, self._cpu)
         self._lengths, self._places = lengths, list(step.places)
         self._array_of_words = _WORD * len(self._places)
         self._addresses: list[int | None] = [None] * len(self._places)
@@ -194,7 +190,7 @@ class _Caller:
         self._python_steps: dict[tuple[int, int], _PythonStep] = {}
         self._errors: list[BaseException] = []
         self._stacks: list[NDArray] = []
-        self._sections: dict[tuple[int, ...], dict[Sections, Section]] = {}
+        self._sections: dict[tuple[int, ...], Cache[Sections, Section]] = {}
 
     def enter(self, bound: _Bound, slots: int) -> int:
         status: int = bound.function(ctypes.addressof(self.run), bound.address, slots)
@@ -258,7 +254,8 @@ class _Caller:
         step, known = routine.plan.steps[index], self._known(routine.source.recipes[index].known)
         binder = bound.binder.extended(known)
         # A recipe inside another has new lengths nearly every time.
-        sections = {} if known else self._sections.setdefault((id(bound), index), {})
+        sections = Cache[Sections, Section](MAX_VARIANTS)
+        sections = sections if known else self._sections.setdefault((id(bound), index), sections)
 
         def attempt(variant: Routine | Sections) -> Sequence[Any]:
             if isinstance(variant, Routine):

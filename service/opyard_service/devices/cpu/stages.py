@@ -13,9 +13,9 @@ from opyard_service.compiler.plan import Plan, Step
 from opyard_service.devices.control import stage_makers
 from opyard_service.devices.cpu.calls import Calls, Kept, NativeCall
 from opyard_service.devices.cpu.memory import HostPool
-from opyard_service.devices.cpu.python_steps import reserving_stage
+from opyard_service.devices.cpu.python_steps import Cpu, cpu_stage
 from opyard_service.devices.cpu.routine_source import suit_a_routine
-from opyard_service.devices.cpu.routines import Cpu, native_loop
+from opyard_service.devices.cpu.routines import native_loop
 from opyard_service.devices.cpu.table import BoundTable, Table
 from opyard_service.devices.cpu.words import Linker
 from opyard_service.devices.memory.storage import Tensor
@@ -94,7 +94,7 @@ class Stages:
 
     def _python_stage(self, index: int, binder: Binder, _: CallContext) -> Stage:
         step = bound_step(self._plan.steps[index], binder)
-        return reserving_stage(step, index, self._cpu.pool, self._cpu.meters)
+        return cpu_stage(step, index, self._cpu)
 
     def _table(self, calls: Sequence[NativeCall]) -> Table:
         assert self._cpu.thread_pool is not None

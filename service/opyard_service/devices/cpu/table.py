@@ -42,10 +42,10 @@ class BoundTable:
     def __call__(self, slots: Slots, seconds: Seconds, context: CallContext) -> None:
         addresses = self._addresses(slots)
         if seconds is None:
-            self._launch(addresses, context)
+            self._launch(addresses, context, 0, self._count)
             return
         times = array.array("d", bytes(8 * self._count))
-        self._launch(addresses, context, times=times.buffer_info()[0])
+        self._launch(addresses, context, 0, self._count, times.buffer_info()[0])
         for call, took in zip(self.table.calls, times, strict=True):
             seconds[call.step] += took
 
@@ -55,12 +55,15 @@ class BoundTable:
         """Leave the last `behind` calls running, for `readers`. The result ends them, and must be
         called."""
         addresses, held = self._addresses(slots), [slots]
-        self._launch(addresses, context, behind=behind)
+        pool, end = self._thread_pool, self._count
+        if first := end - behind:
+            self._launch(addresses, context, 0, first)
+        tail = pool.leave_behind(self._address, first, end, addresses.buffer_info()[0])
 
         def finish() -> None:
             try:
-                if status := self._thread_pool.finish():
-                    self._launch(addresses, readers, first=self._resumed(status, readers))
+                if status := pool.finish(tail):
+                    self._launch(addresses, readers, self._resumed(status, readers), end)
             finally:
                 held.clear()
 
@@ -73,12 +76,12 @@ class BoundTable:
         self,
         addresses: "array.array[int]",
         context: CallContext,
-        first: int = 0,
-        behind: int = 0,
+        first: int,
+        end: int,
         times: int = 0,
     ) -> None:
         places, launch = addresses.buffer_info()[0], self._thread_pool.launch
-        while status := launch(self._address, first, self._count, behind, places, times):
+        while status := launch(self._address, first, end, places, times):
             first = self._resumed(status, context)
 
     def _resumed(self, status: int, context: CallContext) -> int:

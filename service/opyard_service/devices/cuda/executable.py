@@ -17,6 +17,7 @@ from opyard_service.devices.cuda.gpu import Gpu
 from opyard_service.devices.cuda.launches import Launches, length_of
 from opyard_service.devices.cuda.memory import CudaTensor, Temporaries
 from opyard_service.devices.memory.storage import Tensor
+from opyard_service.devices.meters import PlanMeter
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.sections import Section, Sections
 from opyard_service.devices.steps import (
@@ -120,10 +121,11 @@ class GpuMachine:
         return functools.partial(run_stages, stages)
 
     def _host_stage(self, make: StageMaker, binder: Binder, binding: CallContext) -> Stage:
-        queue, inner = self._gpu.host.queue, make(binder, binding)
+        queue, inner, meter = self._gpu.host.queue, make(binder, binding), PlanMeter()
 
         def stage(slots: Slots, seconds: Seconds, context: CallContext) -> None:
             guest = CallContext(context.deadline, context.has_left, context.owner, context.client)
+            guest.meter = meter
             queue.run(lambda: inner(slots, seconds, guest), guest)
 
         return stage
@@ -210,7 +212,8 @@ class CudaExecutable:
             results = self._first.kept(slots, self._gpu.quota)
             return results, functools.partial(rest, readers_of(results))
 
-        return promised(self._plan, *self._gpu.queue.start(prepare, context))
+        reads = [each.storage for each in slots[: len(self._plan.arguments)]]
+        return promised(self._plan, *self._gpu.queue.start(prepare, context, reads))
 
 
 def _slices(steps: Mapping[int, Step]) -> Iterator[dict[int, Step]]:

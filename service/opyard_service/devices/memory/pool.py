@@ -8,6 +8,7 @@ from collections.abc import Callable, Sized
 from typing import Any, Generic, Self, TypeVar
 
 from opyard._core.errors import LimitExceeded
+from opyard_service.devices.queue.device_queue import NoRoom
 
 Block = TypeVar("Block", bound=Sized)
 AnyPool = TypeVar("AnyPool", bound="Pool[Any]")
@@ -139,9 +140,9 @@ class Pool(Generic[Block]):
             advice = f"The system would not give them: {error}."
             raise self._shortage(nbytes, self._live - size, advice) from None
 
-    def _shortage(self, nbytes: int, used: int, advice: str) -> LimitExceeded:
+    def _shortage(self, nbytes: int, used: int, advice: str) -> NoRoom:
         used += self._unpooled()
-        return LimitExceeded(
+        return NoRoom(
             f"This needs {nbytes:,} more bytes of {self._what}, and {used:,} of the "
             f"server's {self.limit:,} are in use. {advice}"
         )

@@ -30,7 +30,7 @@ class Quota:
     """The bytes that may stay resident on a device, constant buffers included."""
 
     def __init__(self, limit: int, device: str, settle: Callable[[], None]) -> None:
-        """`settle` waits for any run that has been replied to, and still holds its inputs."""
+        """`settle` waits for the runs that have been replied to, and still hold their inputs."""
         self.limit, self.device, self._settle = limit, device, settle
         self.used = 0
         self.small = 0
@@ -128,6 +128,8 @@ class Storage:
         if tensor is None:
             tensor = build()
             with self._quota.lock:
+                if other := self._constants.get(layout):  # which another call built meanwhile
+                    return other
                 if self._quota.try_charge(tensor.array.nbytes):
                     self._constants[layout] = tensor
                     self._charged += tensor.array.nbytes

@@ -27,6 +27,13 @@ class CallContext:
     wants_early_reply: bool = False
     """It would rather have results that stay resident before their kernels have run."""
     has_turn: bool = False
+    """Its job is chosen in a turn that it has already."""
+    turn: "Turn | None" = None
+    """While it runs."""
+    runs_alone: bool = False
+    """It waits for an idle device, and only far shorter calls then start beside it."""
+    has_shared: bool = False
+    """Another call has run at the same time as it."""
     meter: PlanMeter = _UNCOUNTED
     next_look: float = 0.0
     pushed_out: str | None = None
@@ -63,3 +70,17 @@ class CallContext:
         """Between steps, once `next_look` has passed."""
         self.next_look = time.monotonic() + SLICE_SECONDS
         self.check()
+
+    def undo_writes(self) -> None:
+        while self.undo_log:
+            self.undo_log[-1]()
+            self.undo_log.pop()
+
+
+@dataclass(eq=False, slots=True)
+class Turn:
+    """One run of a call on a device."""
+
+    context: CallContext
+    meter: PlanMeter
+    since: float = 0.0

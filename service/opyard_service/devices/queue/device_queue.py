@@ -1,26 +1,27 @@
-"""A device's queue: one turn, which waiting calls get in a fair order, and a thread of its own."""
+"""A device's queue: calls wait for their turns, and some run on after their replies."""
 
 import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from opyard._core.errors import Error, KernelFailed, LimitExceeded
-from opyard_service.devices.queue.call_context import LOOK_SECONDS, SLICE_SECONDS, CallContext
-from opyard_service.devices.queue.fairness import Admission, Shares
+from opyard_service.devices.queue.call_context import LOOK_SECONDS, SLICE_SECONDS, CallContext, Turn
+from opyard_service.devices.queue.fairness import Admission
+from opyard_service.devices.queue.turns import Turns
 
 T = TypeVar("T")
 
 
 class NoRoom(LimitExceeded):
-    """A call would have to wait for memory, which it must not do in its turn."""
+    """The memory that a call needs is in use, perhaps only by other calls."""
 
 
 class Completion:
-    """The end of a run whose caller has had its reply. It has the device's turn until then."""
+    """The end of a run whose caller has had its reply. It keeps its turn until then."""
 
     def __init__(
         self, rest: Callable[[], None], end_turn: Callable[[], None], *, is_brief: bool
@@ -58,46 +59,57 @@ class Completion:
 
 
 class DeviceQueue:
-    def __init__(self, capacity: int) -> None:
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        cores: int = 1,
+        most_running: int = 1,
+        on_change: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """`capacity` calls may wait. The other arguments are those of `Turns`."""
         self.admission = Admission(capacity, "this device", "--max-queued-calls")
-        self._unattended: Completion | None = None
-        self._turn = threading.Lock()
-        """While any call is in line, it stays locked, and passes from one to the next."""
-        self._line: dict[CallContext, threading.Lock] = {}
-        """Each waits for its lock to be released."""
-        self._shares: Shares | None = None
-        self._holder: CallContext | None = None
-        self._since = 0.0
-        """These two are of the turn."""
-        self._lock = threading.Lock()
-        self._launcher = ThreadPoolExecutor(1, thread_name_prefix="opyard-launch")
+        self.turns = Turns(cores, most_running, on_change)
+        self._unattended: dict[Turn, tuple[Completion, Collection[object]]] = {}
+        """The runs that have replied, with the storages that each reads."""
+        self._launcher = ThreadPoolExecutor(most_running, thread_name_prefix="opyard-launch")
 
     @property
     def waiting(self) -> int:
         return len(self.admission.taken)
 
     @property
+    def running(self) -> int:
+        return len(self.turns.running)
+
+    @property
     def is_busy(self) -> bool:
-        return self._turn.locked() or bool(self.admission.taken)
+        return bool(self.turns.running or self.admission.taken)
+
+    def would_wait(self, context: CallContext) -> bool:
+        turns = self.turns
+        return bool(turns.running) and not turns.may_start(Turn(context, context.meter))
 
     def run(self, job: Callable[[], T], context: CallContext) -> T:
         """A job runs on the caller's thread, which saves two wake-ups."""
         if context.has_turn:
             return job()
-        self._begin_turn(context)
+        turn = self._begin_turn(context)
         try:
             return job()
         finally:
-            self._end_turn(context)
+            context.turn = None
+            self.turns.end(turn)
 
     def on_own_thread(self, job: Callable[[], T]) -> T:
-        """For part of a job that has the turn."""
+        """For part of a job that has its turn. With one call at a time, it is always the same."""
         return self._launcher.submit(job).result()
 
     def let_others_through(self, context: CallContext) -> None:
         """For a loop, between two steps. Once it has had a slice of time, it stops if it is not
         wanted, and goes to the back of the line if others wait. It keeps its memory meanwhile."""
-        if time.monotonic() > self._since + SLICE_SECONDS:
+        assert context.turn is not None
+        if time.monotonic() > context.turn.since + SLICE_SECONDS:
             context.check()
             with self.paused(context):
                 pass
@@ -106,112 +118,105 @@ class DeviceQueue:
     def paused(self, context: CallContext) -> Iterator[None]:
         """A running call gives up its turn meanwhile, and takes the waiting place of the call that
         gets it. If this raises, it may not get its turn back."""
-        holder = self._holder
-        assert holder is not None
+        turn = context.turn
+        assert turn is not None
 
         def check() -> None:
             context.check()
-            holder.require_place()
+            turn.context.require_place()
 
-        with self.admission.of(holder, spare=1):
-            self._end_turn(holder)
+        with self.admission.of(turn.context, spare=1):
+            self.turns.end(turn)
             yield
-            if not self._turn.acquire(False):
-                self._stand_in_line(holder, check)
-        self._holder, self._since = holder, time.monotonic()
+            if not self.turns.try_start(turn):
+                self._stand_in_line(turn, check)
 
     def start(
         self,
         prepare: Callable[[], tuple[T, Callable[[], None]]],
         context: CallContext,
+        reads: Collection[object],
         *,
         is_brief: bool = False,
     ) -> tuple[T, Completion]:
         """In its turn, `prepare` takes all the memory that a job needs, and gives the results and
-        the rest of the job. That keeps the turn after this returns, so at most one runs so."""
-        self._begin_turn(context)
+        the rest of the job, which keeps the turn after this returns. It `reads` those storages."""
+        turn = self._begin_turn(context)
         try:
             results, rest = prepare()
         except BaseException:
-            self._end_turn(context)
+            self.turns.end(turn)
             raise
+        finally:
+            context.turn = None
         # A brief run keeps its turn long after its work is done, which is not its caller's fault.
         until = time.monotonic() if is_brief else None
-        end_turn = functools.partial(self._end_turn, context, until)
-        self._unattended = completion = Completion(rest, end_turn, is_brief=is_brief)
+        end_turn = functools.partial(self._end_unattended, turn, until)
+        completion = Completion(rest, end_turn, is_brief=is_brief)
+        self._unattended[turn] = completion, reads
         del rest
         # Those who already wait have looked for a brief run, and will not look again.
-        if self.waiting or self._line or not is_brief:
+        if self.waiting or self.turns.line or not is_brief:
             self._launcher.submit(completion.end)
         return results, completion
 
-    def end_brief_run(self) -> None:
-        if (run := self._unattended) and run.is_brief:
-            run.end()
+    def _end_unattended(self, turn: Turn, until: float | None) -> None:
+        del self._unattended[turn]
+        self.turns.end(turn, until)
 
-    def settle(self, context: CallContext | None = None) -> None:
-        """Wait for the job that nobody waits for, which may hold memory that was freed."""
-        if run := self._unattended:
+    def end_brief_run(self) -> None:
+        if self._unattended:
+            for run in self._runs_behind():
+                if run.is_brief:
+                    run.end()
+
+    def settle(self, context: CallContext | None = None, reading: object = None) -> None:
+        """Wait for the jobs that nobody waits for, which may hold memory that was freed, or only
+        for those that are `reading` a storage."""
+        for run in self._runs_behind(reading):
             if run.is_brief:
                 run.end()
             while not run.reached.wait(LOOK_SECONDS):
                 if context:
                     context.check()
 
+    def _runs_behind(self, reading: object = None) -> list[Completion]:
+        runs = self._unattended.copy().values()
+        return [run for run, reads in runs if reading is None or reading in reads]
+
     @contextlib.contextmanager
     def turn(self, context: CallContext) -> Iterator[None]:
         """For one who chooses a job once the turn has come."""
-        self._begin_turn(context)
+        turn = self._begin_turn(context)
         try:
             context.has_turn = True
             context.check()
             yield
         finally:
-            context.has_turn = False
-            self._end_turn(context)
+            context.has_turn, context.turn = False, None
+            self.turns.end(turn)
 
-    def _begin_turn(self, context: CallContext) -> None:
-        if not self._turn.acquire(False):
+    def _begin_turn(self, context: CallContext) -> Turn:
+        turn = Turn(context, context.meter)
+        if not self.turns.try_start(turn):
             with self.admission.of(context):
-                self._stand_in_line(context, context.check)
-        self._holder, self._since = context, time.monotonic()
-        context.next_look = self._since + SLICE_SECONDS
+                self._stand_in_line(turn, context.check)
+        context.turn = turn
+        return turn
 
-    def _end_turn(self, context: CallContext, until: float | None = None) -> None:
-        if self._holder is not context:  # it was stopped while it was paused
-            return
-        self._holder = None
-        seconds = context.meter.last_turn = (until or time.monotonic()) - self._since
-        context.meter.total.compute_seconds += seconds
-        with self._lock:
-            self._pass_on(context, seconds)
-
-    def _pass_on(self, context: CallContext, seconds: float) -> None:
-        if self._line:
-            self._shares = self._shares or Shares()
-            self._line.pop(self._shares.after(context, seconds, self._line)).release()
-        else:
-            self._shares = None
-            self._turn.release()
-
-    def _stand_in_line(self, context: CallContext, check: Callable[[], None]) -> None:
-        arrival, called = time.monotonic(), threading.Lock()
-        with self._lock:
-            if not self._turn.acquire(blocking=False):
-                called.acquire()
-                self._line[context] = called
+    def _stand_in_line(self, turn: Turn, check: Callable[[], None]) -> None:
+        arrival = time.monotonic()
         try:
+            called = self.turns.join_line(turn)
             self.end_brief_run()
             while not called.acquire(timeout=LOOK_SECONDS):
                 check()
             check()
         except BaseException:
-            with self._lock:
-                if self._line.pop(context, None) is None:
-                    self._pass_on(context, 0)
+            self.turns.withdraw(turn)
             raise
         finally:
-            context.meter.total.queue_seconds += time.monotonic() - arrival
+            turn.meter.total.queue_seconds += time.monotonic() - arrival
 
 
 class MemoryAdmission:

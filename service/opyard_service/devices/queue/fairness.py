@@ -2,11 +2,12 @@
 
 import collections
 import contextlib
+import itertools
 import threading
 from collections.abc import Collection, Hashable, Iterable, Iterator
 
 from opyard._core.errors import LimitExceeded
-from opyard_service.devices.queue.call_context import CallContext
+from opyard_service.devices.queue.call_context import CallContext, Turn
 
 
 class Admission:
@@ -93,20 +94,27 @@ class Shares:
         self._owners = _Balances()
         self._clients: dict[Hashable, _Balances] = {}
 
-    def after(
-        self, last: "CallContext", seconds: float, line: Iterable["CallContext"]
-    ) -> "CallContext":
-        """Charge a turn, and choose the call that will leave its token, and then its client, the
-        least ahead. On a tie, the first in line goes."""
-        by_owner: dict[Hashable, list[CallContext]] = {}
-        for context in line:
-            by_owner.setdefault(context.owner, []).append(context)
+    def charge(self, last: CallContext, seconds: float, line: Iterable[Turn]) -> None:
+        by_owner = _by_owner(line)
         self._owners.charge(last.owner, seconds, by_owner)
-        rivals = {each.client for each in by_owner.get(last.owner, ())}
+        rivals = {each.context.client for each in by_owner.get(last.owner, ())}
         self._clients.setdefault(last.owner, _Balances()).charge(last.client, seconds, rivals)
-        clients = self._clients = {o: self._clients.get(o, _Balances()) for o in self._owners}
-        firsts = [
-            min(theirs, key=lambda w: clients[w.owner].get(w.client, 0.0) + w.meter.last_turn)
-            for theirs in by_owner.values()
-        ]
-        return min(firsts, key=lambda w: self._owners[w.owner] + w.meter.last_turn)
+        self._clients = {o: self._clients.get(o, _Balances()) for o in self._owners}
+
+    def choose(self, line: Iterable[Turn]) -> Turn:
+        """The one that will leave its token, and then its client, the least ahead. On a tie, the
+        first in line goes."""
+
+        def first(owner: Hashable, theirs: list[Turn]) -> Turn:
+            clients = self._clients.get(owner, _Balances())
+            return min(theirs, key=lambda x: clients.get(x.context.client, 0.0) + x.meter.last_turn)
+
+        firsts = itertools.starmap(first, _by_owner(line).items())
+        return min(firsts, key=lambda x: self._owners.get(x.context.owner, 0.0) + x.meter.last_turn)
+
+
+def _by_owner(line: Iterable[Turn]) -> dict[Hashable, list[Turn]]:
+    by_owner: dict[Hashable, list[Turn]] = {}
+    for turn in line:
+        by_owner.setdefault(turn.context.owner, []).append(turn)
+    return by_owner

@@ -19,7 +19,7 @@ from opyard_service.registry.launch import Launch
 from opyard_service.registry.op import Call
 
 PIECE_BYTES = 2**22
-"""Working memory that is not worth cutting, or counting. A device runs one kernel at a time."""
+"""Working memory that is not worth cutting, or counting."""
 _WORTHWHILE = 0.6
 """A cut must leave no more than this share of the workspace. What remains is work that every
 piece repeats, such as widening the other factor of a product."""
