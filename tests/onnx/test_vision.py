@@ -115,7 +115,7 @@ def test_resized_integers_are_rounded_and_saturate(yard):
     "model",
     [
         node("Conv", 22, IMAGE, IMAGE[:, :, :3, :3], auto_pad="", pads=[1, 0, 1, 0]),
-        node("ConvTranspose", 22, IMAGE[:, :1], IMAGE, auto_pad="", pads=[1, 0, 1, 0]),
+        node("ConvTranspose", 22, IMAGE[:, :1], IMAGE, auto_pad=""),
         node("MaxPool", 22, IMAGE, kernel_shape=[2, 2], auto_pad="", pads=[1, 0, 1, 0]),
         node("ReduceSum", 18, IMAGE, Stored([1, -3, 2])),
         node("ReduceMean", 13, IMAGE, axes=[2, 2], keepdims=0),
