@@ -63,8 +63,6 @@ def _batching_of(plan: Plan) -> Batching:
         return _never("A shape depends on their data.")
     if plan.takes_seed:
         return _never("Each draws random numbers of its own.")
-    if plan.takes_seed:
-        return _never("Each draws its own random numbers.")
     if any(node.tick is not None for node in plan.lowered.program.nodes):
         return _never("They run in micro-batches.")
     arguments, inputs = plan.arguments, plan.lowered.program.inputs
@@ -89,11 +87,12 @@ def _batching_of(plan: Plan) -> Batching:
     sizes = [size for size in SIZES if size * (sent_bytes + plan.peak_bytes) <= most_bytes]
     carried = sent_bytes + sum(out.spec.nbytes for out in plan.outputs)
     resident = sum(each.spec.nbytes for each in arguments if each.device)
-    if not sizes or carried > max(MAX_CARRIED_BYTES, resident // SHARED_BYTES_PER_CARRIED):
-        return _never("They are too large to gain from it.")
-
     stacked = [at for at in sent if inputs[at] in with_rows]
     shared = [at for at in read if inputs[at] not in with_rows]
+    if not sizes or carried > max(MAX_CARRIED_BYTES, resident // SHARED_BYTES_PER_CARRIED):
+        too_large = _never("They are too large to gain from it.")
+        return too_large._replace(stacked=stacked, shared=shared, cuts=cuts)
+
     note = f"Up to {sizes[-1]} queued calls merge, along axis 0 of {_names(plan, stacked)}"
     note += f", if they agree in {_names(plan, shared)}." if shared else "."
     return Batching(note, sizes, None, stacked, shared, cuts)
