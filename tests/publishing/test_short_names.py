@@ -44,6 +44,16 @@ def test_it_stays_with_the_first_across_replicas_removals_and_restarts(data_dir,
         assert answer(yard, "ranker") == 5
 
 
+def test_a_name_may_have_a_version_in_it_or_start_with_a_digit(yard):
+    names = {"resnet50-v1.5": 2, "3d_unet": 3, "bert.v1.2.3": 4}
+    for name, factor in names.items():
+        register(yard, f"zoo.{name}", factor)
+    assert {name: answer(yard, name) for name in names} == names
+    assert yard.jit(lambda x: yard.ops["zoo.resnet50-v1.5@1"](x) + 1)(np.ones(1)).tolist() == [3]
+    for name in names:
+        yard.remove_op(f"zoo.{name}")
+
+
 def test_an_export_carries_it(data_dir, sqlite, tmp_path):
     with serving(data_dir, sqlite) as yard:
         for name in ("gone", "renewed"):

@@ -28,7 +28,7 @@ MAX_MODEL_TENSORS = 1024
 MAX_NAME_LENGTH = 259  # in all, so that with a version it fits a route and an id
 ORIGIN = "a client"
 
-_NAME = re.compile(r"[A-Za-z][\w-]*(\.[A-Za-z_][\w-]*){1,3}", re.ASCII)
+_NAME = re.compile(r"[A-Za-z][\w-]*(\.\w[\w-]*)+", re.ASCII)
 _ATTRIBUTE_TYPES = {bool: "Bool", int: "Int", float: "Float", str: "Str"}
 _MOST_SAMPLES = 24
 
@@ -57,7 +57,7 @@ def check_name(name: str, what: str, limits: Limits = LIMITS) -> None:
     if len(name) > MAX_NAME_LENGTH or not _NAME.fullmatch(name):
         raise InvalidValue(
             f"{reprlib.repr(name)} cannot name {what}. Write namespace.name, such as team.dist, "
-            f"in up to {MAX_NAME_LENGTH} letters, digits, _ and -."
+            f"in up to {MAX_NAME_LENGTH} letters, digits, dots, _ and -."
         )
     if max(map(len, name.split("."))) > limits.name_length:
         raise InvalidValue(
