@@ -239,7 +239,7 @@ def test_tls_checks_the_certificate(proxy, awaited):
             await opyard.AsyncClient(url)
         with authority.cert_pem.tempfile() as trusted:
             async with opyard.AsyncClient(url, verify=trusted) as client:
-                assert (await client.ops.add(1, 2), client.transport) == (3, "http")
+                assert (await client.ops.add(1, 2), client.transport) == (3, "stream")
 
 
 def test_misuse_is_named(server, client, awaited):

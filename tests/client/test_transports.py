@@ -56,7 +56,7 @@ def test_auto_falls_back_to_http_behind_a_proxy_that_passes_no_upgrade(proxy, re
         opyard.connect(proxy.url, transport="stream")
 
 
-def test_tls_goes_by_http_and_checks_the_certificate(proxy):
+def test_tls_carries_the_stream_and_checks_the_certificate(proxy):
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(context)
     proxy.secured = lambda client: context.wrap_socket(client, server_side=True)
@@ -69,7 +69,7 @@ def test_tls_goes_by_http_and_checks_the_certificate(proxy):
         for verify in (trusted, Path(trusted), ssl.create_default_context(cafile=trusted), False):
             with opyard.connect(url, verify=verify) as yard:
                 assert_calls_work(yard)
-                assert yard.transport == "http"
+                assert yard.transport == "stream"
 
 
 def test_a_proxy_may_add_a_charset(proxy):

@@ -25,7 +25,7 @@ from opyard._core.wire.chunked import Assembler
 from opyard._core.wire.graphs import decode_graph, encode_graph
 from opyard._core.wire.json_parsing import decode_json
 from opyard._core.wire.tensors import decode_tensor
-from opyard._core.wire.unpacking import CONTAINER_WEIGHT, contents_of
+from opyard._core.wire.unpacking import CONTAINER_WEIGHT, Census
 from opyard_service.api.kserve.compression import inflated
 from opyard_service.native import abi
 from opyard_service.registry.conditions import Condition, Expression
@@ -98,10 +98,13 @@ def test_the_census_of_msgpack():
             hooks = {"list_hook": seen.append, "object_pairs_hook": seen.append}
             msgpack.unpackb(data, raw=True, strict_map_key=False, **hooks)
         except ValueError:
-            contents_of(data, rng.randrange(1000))
+            Census(rng.randrange(1000)).count(data)
             return False
         count = sum(len(each) + CONTAINER_WEIGHT for each in seen)
-        assert contents_of(data, count).items == count, data
+        census = Census(count)
+        for end in sorted({rng.randrange(len(data)), len(data)}):
+            census.count(data[:end])
+        assert census.items == count, data
         return True
 
     fuzz(check, 400)

@@ -5,7 +5,6 @@ import pytest
 import opyard
 from server.doors import (
     UPGRADE,
-    answer_in,
     connect,
     frame,
     head,
@@ -85,15 +84,14 @@ def test_the_health_routes_accept_any_host(rest, path):
     assert rest.get(path, headers={"Host": "page.test"}).status_code == 200
 
 
-def test_a_late_upgrade_is_told_why_it_failed(server):
+def test_an_upgrade_may_follow_other_requests(server):
     with connect(server.url) as connection:
         connection.sendall(head("GET /healthz", {}))
         read_response(connection)
         connection.sendall(head("GET /v1/stream", UPGRADE))
-        with refused(400, "first request of a fresh connection"):
-            answer_in(read_response(connection))
-        connection.sendall(head("GET /healthz", {}))
-        assert read_response(connection).status_code == 200
+        assert read_response(connection).status_code == 101
+        connection.sendall(frame({"route": "DELETE /v1/leases/none"}))
+        assert connection.recv(100) == frame({})
 
 
 def test_an_upgrade_to_another_protocol_is_told_the_right_one(server):

@@ -76,7 +76,7 @@ def test_idle_connections_give_up_their_places_sooner_once_all_are_taken():
     for peer in peers:
         peer.waiting.return_value, peer.waited.return_value = "idle", Bounds.stall_seconds
         connections.add(peer)
-        connections._drop_overdue()
+        connections.drop_overdue()
         assert peers[0].drop.called == (peer is peers[1])
 
 
@@ -108,21 +108,22 @@ def test_silent_peers_past_the_bound_cannot_keep_a_health_probe_out(small, full)
         assert figure(small, "opyard_connections") <= 2 + SPARE_CONNECTIONS
 
 
-def test_the_threads_of_a_burst_end_and_later_calls_get_new_ones(data_dir, monkeypatch):
-    monkeypatch.setattr("opyard_service.api.transports.threads.SPARE_SECONDS", 0.05)
+def test_the_threads_of_a_burst_end_with_its_connections(data_dir):
     gated, others = Gated(), set(threading.enumerate())
 
     def count():
-        return sum("opyard-http" in each.name for each in set(threading.enumerate()) - others)
+        return sum(x.name == "opyard-connection" for x in set(threading.enumerate()) - others)
 
-    with server_thread(data_dir, gated.library) as (gated.url, gated.engine):
-        for _ in range(2):
-            with gated.busy("json") as later:
-                queued = later(1)
-                gated.wait_for(1)
-                assert count() == 2
-            assert queued.result()["data"] == [1]
-            eventually(lambda: count() == 0)
+    with server_thread(data_dir, gated.library, bounds=Bounds(running_calls=1)) as (
+        gated.url,
+        gated.engine,
+    ):
+        with gated.busy("json") as later:
+            queued = later(1)
+            gated.wait_for(1)
+            assert count() == 2
+        assert queued.result()["data"] == [1]
+        eventually(lambda: count() == 0)
 
 
 @pytest.mark.parametrize(("way", "door"), [("frames", "http"), ("stream", "stream")])

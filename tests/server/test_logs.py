@@ -160,7 +160,7 @@ def test_at_debug_every_request_has_a_line_and_none_has_a_secret_or_data(data_di
                     door(f"GET /v1/ops/{TOKEN}")
             with refused(401, "wrong"), open_door(way, server.url, bearer(DATUM)) as door:
                 door("GET /v1/server")
-            requests += 6
+            requests += 6 + (way == "stream")  # its upgrade
         eventually(lambda: path.read_text().count("\n") >= requests)
     text = path.read_text()
     logged = [json.loads(line) for line in text.splitlines()]

@@ -226,9 +226,8 @@ def test_msgpack_is_counted(small):
         call = {"args": [{"dtype": "uint8", "data": data, **more}]}
         return small.post(SUM, msgpack.packb(call), MSGPACK)
 
-    reply = summing(b"\x01" * (110 * MIB), shape=[110 * MIB])
-    assert msgpack.unpackb(reply.content)["outputs"][0]["data"] == (110 * MIB).to_bytes(8, "little")
-    assert_refused(summing(bytes(200 * MIB), shape=[200 * MIB]))
+    reply = summing(b"\x01" * (200 * MIB), shape=[200 * MIB])  # which could not be held twice
+    assert msgpack.unpackb(reply.content)["outputs"][0]["data"] == (200 * MIB).to_bytes(8, "little")
     assert_refused(summing(bytes(300 * MIB), shape=[300 * MIB]))
     assert_refused(summing([[0.5] * 10**6] * 8))
 

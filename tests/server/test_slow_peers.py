@@ -11,7 +11,7 @@ import pytest
 import opyard
 from opyard._core.wire.frames import PREFIX
 from opyard_service.api.transports.connections import LEAST_PROGRESS
-from opyard_service.api.transports.http_connection import MAX_HEAD_BYTES
+from opyard_service.api.transports.http.heads import MAX_HEAD_BYTES
 from opyard_service.cli.settings import Settings
 from opyard_service.cli.startup import listen
 from opyard_service.runtime.bounds import Bounds
@@ -41,7 +41,7 @@ LARGE = np.arange(2**25, dtype=np.uint8)  # more than the sockets' own buffers h
 @pytest.fixture(scope="module")
 def strict(data_dir):
     """Its idle connections outlast any test, so whatever it closes has stalled."""
-    gated, bounds = Gated(), Bounds(stall_seconds=STALL)
+    gated, bounds = Gated(), Bounds(stall_seconds=STALL, running_calls=1)
     with server_thread(data_dir, gated.library, bounds=bounds) as (gated.url, gated.engine):
         yield gated
 
@@ -110,15 +110,10 @@ def test_a_transfer_that_keeps_moving_may_take_many_stalls(strict, way):
             for _ in range(steps):
                 start += reply.read(2**19)
                 time.sleep(pause)
-            if way == "stream":
-                _, header, tensors = PREFIX.unpack(start[: PREFIX.size])
-                whole = start + reply.read(PREFIX.size + header + tensors - len(start))
-                np.testing.assert_array_equal(unframe(whole)["outputs"][0]["data"], -LARGE)
-            else:
-                while not start.endswith(b"\r\n0\r\n\r\n"):
-                    piece = reply.read1()
-                    assert piece
-                    start = start[-8:] + piece
+            start = start.partition(b"\r\n\r\n")[2] if way == "http" else start
+            _, header, tensors = PREFIX.unpack(start[: PREFIX.size])
+            whole = start + reply.read(PREFIX.size + header + tensors - len(start))
+            np.testing.assert_array_equal(unframe(whole)["outputs"][0]["data"], -LARGE)
 
 
 def test_an_unused_connection_is_closed_and_its_client_goes_on(data_dir):

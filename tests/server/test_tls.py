@@ -1,12 +1,13 @@
 """--tls-cert and --tls-key."""
 
+import asyncio
 import os
 import ssl
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import numpy as np
 import pytest
 import trustme
@@ -15,9 +16,12 @@ from cryptography.hazmat.primitives import serialization
 import opyard
 from opyard._cli import doctor
 from opyard_service.cli.tls import server_context
-from server.doors import UPGRADE, answer_in, connect, refused
-from server.peers import rest_of
-from support.servers import ServerProcess
+from opyard_service.runtime.bounds import Bounds
+from server.doors import UPGRADE, connect, head, open_door, read_response, run
+from server.gate import Gated
+from server.peers import message, rest_of
+from support.servers import ServerProcess, server_thread
+from support.waiting import eventually
 
 HEALTH_CHECK = Path(__file__).parents[2] / "docker/healthcheck.py"
 
@@ -46,25 +50,72 @@ def secure(data_dir, files):
         yield server
 
 
+@pytest.fixture(scope="module")
+def gated(data_dir, files):
+    gated, bounds = Gated(), Bounds(running_calls=1)
+    with server_thread(data_dir, gated.library, tls_cert=files / "both", bounds=bounds) as served:
+        gated.url, gated.engine = served
+        yield gated
+
+
 @pytest.mark.heavy
-def test_the_client_calls_over_https_with_no_stream(secure, files):
+@pytest.mark.parametrize(("asked", "transport"), [("auto", "stream"), ("http", "http")])
+def test_both_clients_call_over_tls(secure, files, asked, transport):
     assert secure.url.startswith("https://")
-    x = np.arange(2**22, dtype=np.float32)
-    with opyard.connect(secure.url, verify=str(files / "ca")) as yard:
-        assert yard.transport == "http"
-        np.testing.assert_array_equal((yard.put(x) + 1).numpy(), x + 1)
-    with pytest.raises(opyard.Unavailable, match="does not run over TLS"):
-        opyard.connect(secure.url, transport="stream", verify=str(files / "ca"))
+    x, options = np.arange(2**22, dtype=np.float32), {"verify": files / "ca", "transport": asked}
+
+    async def awaited():
+        async with opyard.AsyncClient(secure.url, **options) as yard:
+            assert yard.transport == transport
+            return await asyncio.gather(yard.ops.negative(x), yard.ops.negative(x[:3]))
+
+    with opyard.connect(secure.url, **options) as yard:
+        assert yard.transport == transport
+        for length in (0, 3, 4093, 2**14, 2**22):
+            np.testing.assert_array_equal(yard.ops.negative(x[:length]), -x[:length])
+    for found in asyncio.run(awaited()):
+        np.testing.assert_array_equal(found, -x[: len(found)])
     with pytest.raises(opyard.Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
-        opyard.connect(secure.url)
+        opyard.connect(secure.url, transport=asked)
 
 
 @pytest.mark.heavy
-def test_an_upgrade_over_tls_is_told_why_it_failed(secure, files):
+@pytest.mark.parametrize("way", ["http", "stream"])
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+def test_a_caller_that_ends_its_tls_has_its_queued_call_dropped(gated, files, way, version):
     trust = ssl.create_default_context(cafile=files / "ca")
-    response = httpx.get(f"{secure.url}/v1/stream", headers=UPGRADE, verify=trust, trust_env=False)
-    with refused(400, "does not run over TLS"):
-        answer_in(response)
+    trust.maximum_version = version
+    with ThreadPoolExecutor(1) as thread, open_door("json", gated.url) as door:
+        gated.open.clear()
+        running = thread.submit(run, door, "test.gate", [0])
+        eventually(lambda: gated.ran)
+        with trust.wrap_socket(connect(gated.url), server_hostname="127.0.0.1") as connection:
+            if way == "stream":
+                connection.sendall(head("GET /v1/stream", UPGRADE))
+                assert read_response(connection).status_code == 101
+            connection.sendall(message(way, "POST /v1/ops/test.gate/run", args=[[1]]))
+            gated.wait_for(1)
+            connection.setblocking(False)
+            with pytest.raises(ssl.SSLWantReadError):
+                connection.unwrap()  # which sends the alert, as curl and Go do before they close
+        gated.wait_for(0)
+        gated.open.set()
+        running.result()
+    assert gated.ran.pop() == 0 and not gated.ran
+
+
+@pytest.mark.heavy
+def test_what_is_not_tls_is_hung_up_on(secure, files):
+    trust = ssl.create_default_context(cafile=files / "ca")
+    with connect(secure.url) as plain:
+        plain.sendall(head("GET /healthz", {}))
+        assert b"HTTP" not in rest_of(plain)
+    with trust.wrap_socket(connect(secure.url), server_hostname="127.0.0.1") as connection:
+        connection.sendall(head("GET /healthz", {}))
+        assert read_response(connection).status_code == 200
+        os.write(connection.fileno(), b"\x17\x03\x03\x00\x20" + bytes(32))  # a forged record
+        with pytest.raises(ssl.SSLError, match="BAD_RECORD_MAC"):
+            connection.recv(1)
 
 
 @pytest.mark.heavy

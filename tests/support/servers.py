@@ -91,7 +91,7 @@ def server_thread(data_dir, extra=(), **settings):
         tls = server_context(settings.tls_cert, settings.tls_key)
         url = f"{'https' if tls else 'http'}://127.0.0.1:{listener.getsockname()[1]}"
         server = Server(catalog, build_access(settings, catalog), ready.set, tls)
-        thread = threading.Thread(target=server.run, args=([listener.dup()],), daemon=True)
+        thread = threading.Thread(target=server.run, args=(listener.dup(),), daemon=True)
         thread.start()
         assert ready.wait(START_SECONDS), "the server did not start"
         try:

@@ -1,5 +1,6 @@
 """Long bodies are parsed in pieces, which must change nothing about what they mean."""
 
+import io
 import json
 import random
 import tracemalloc
@@ -12,10 +13,10 @@ from hypothesis import strategies as st
 
 from opyard import LimitExceeded
 from opyard._core.errors import InvalidCall, Malformed, OutOfRange
-from opyard._core.wire import json_parsing
+from opyard._core.wire import json_parsing, unpacking
 from opyard._core.wire.json_parsing import decode_json
 from opyard._core.wire.tensors import decode_tensor, from_numbers
-from opyard._core.wire.unpacking import unpack
+from opyard._core.wire.unpacking import unpack, unpack_from
 
 TEXTS = st.text('ab,:[]{}"\\\né😀', max_size=8)
 VALUES = st.recursive(
@@ -23,6 +24,10 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=5) | st.dictionaries(TEXTS, inner, max_size=5),
 )
 MANY = 70_000
+
+
+def streamed(body, reserve=lambda _: None, allocate=np.empty):
+    return unpack_from(io.BytesIO(body).readinto, len(body), reserve, allocate)
 
 
 def outcome(parse, text):
@@ -82,19 +87,21 @@ DOCUMENTS = {
 
 
 @pytest.mark.parametrize("kind", DOCUMENTS)
-@pytest.mark.parametrize("format", ["json", "msgpack"])
+@pytest.mark.parametrize("format", ["json", "msgpack", "msgpack as it comes"])
 def test_a_parser_reserves_what_it_takes_before_it_takes_it(format, kind):
     document, reserved = DOCUMENTS[kind](), []
     body = json.dumps(document).encode() if format == "json" else msgpack.packb(document)
 
     def reserve(nbytes):
+        assert tracemalloc.get_traced_memory()[0] < sum(reserved) + 2**17
         reserved.append(nbytes)
-        assert tracemalloc.get_traced_memory()[0] < 2**17
         tracemalloc.reset_peak()
 
     tracemalloc.start()
     try:
-        parsed = (decode_json if format == "json" else unpack)(body, reserve=reserve)
+        parsed = {"json": decode_json, "msgpack": unpack}.get(format, streamed)(
+            body, reserve=reserve
+        )
         taken = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -102,7 +109,7 @@ def test_a_parser_reserves_what_it_takes_before_it_takes_it(format, kind):
     assert taken <= sum(reserved) + 2**20 < 12 * taken
 
 
-def test_a_long_bin_becomes_a_tensor_with_no_further_copy():
+def test_a_long_bin_becomes_a_tensor_with_no_copy():
     x, arrays = np.arange(MANY, dtype="float32"), []
 
     def allocate(shape, dtype):
@@ -112,12 +119,27 @@ def test_a_long_bin_becomes_a_tensor_with_no_further_copy():
     tensor = {"dtype": "float32", "shape": [MANY], "data": x.tobytes()}
     flags = {"dtype": "bool", "shape": [MANY], "data": b"\x07" * MANY}
     body = msgpack.packb([tensor, msgpack.ExtType(0, bytes(16)), flags])
-    tensor, extension, flags = unpack(body, reserve=lambda _: None, allocate=allocate)
+    tensor, extension, flags = streamed(body, allocate=allocate)
     assert extension == msgpack.ExtType(0, bytes(16))
     assert np.array_equal(found := decode_tensor(tensor, allocate), x)
     assert decode_tensor(flags, allocate).tobytes() == b"\x01" * MANY
     assert len(arrays) == 2
     assert np.shares_memory(found, arrays[0])
+
+
+@given(
+    st.lists(VALUES | st.binary(min_size=30, max_size=300), max_size=4),
+    st.integers(1, 99),
+    st.integers(0),
+)
+def test_msgpack_means_the_same_wherever_it_is_cut(value, step, seed):
+    whole = msgpack.packb(value, default=str)
+    bodies = [whole, whole[: 1 + seed % len(whole)], whole + b"\0"]
+    expected = [outcome(unpack, each) for each in bodies]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(unpacking, "_STEP", step)
+        patch.setattr(unpacking, "SHORT_BYTES", 40)
+        assert [outcome(streamed, each) for each in bodies] == expected
 
 
 @pytest.mark.parametrize("last", [True, -1, 0.5, 2**63, 1j])

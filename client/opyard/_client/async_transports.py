@@ -2,30 +2,32 @@
 
 import asyncio
 import contextlib
-import socket
 import time
 from collections.abc import (
     AsyncIterator,
-    Awaitable,
     Callable,
     Iterable,
     Iterator,
     Mapping,
-    Sequence,
 )
-from typing import Any, cast
+from typing import Any
 
 import httpx
 
 from opyard._client.awaiting import wait
 from opyard._client.connection import Connection
-from opyard._client.progress import LONG_BYTES, MeteredSocket
-from opyard._client.transports import Exchange, Http, Stream, Verify, tls_context
+from opyard._client.loop_socket import LoopSocket
+from opyard._client.transports import (
+    Exchange,
+    Http,
+    Stream,
+    Upgraded,
+    Verify,
+    channel_over,
+    tls_context,
+)
 from opyard._core.errors import InvalidValue
-from opyard._core.wire.channel import SOCKET_OPTIONS, Channel, head_of, sender_of
-from opyard._core.wire.frames import Piece
-
-_TURN_BYTES = LONG_BYTES // 16
+from opyard._core.wire.channel import SOCKET_OPTIONS, Channel
 
 
 class AsyncConnection(Connection):
@@ -73,11 +75,11 @@ class _Places:
         self._free = asyncio.Semaphore(self.count)
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    @contextlib.contextmanager
-    def taken(self, deadline: float | None) -> Iterator[None]:
-        wait(self._take, deadline)
+    def within(self, exchange: Callable[..., Exchange], *request: Any) -> Exchange:
+        """Make an exchange once there is a place. Its last argument is the deadline."""
+        wait(self._take, request[-1])
         try:
-            yield
+            return exchange(*request)
         finally:
             self._free.release()
 
@@ -85,6 +87,9 @@ class _Places:
         self._loop = self._loop or asyncio.get_running_loop()
         if self._loop is not asyncio.get_running_loop():
             raise InvalidValue("An AsyncClient belongs to the event loop that connected it.")
+        if not self._free.locked():
+            await self._free.acquire()
+            return
         async with _before(deadline):
             await self._free.acquire()
 
@@ -109,20 +114,18 @@ class _Http(Http):
         return httpx.Client(base_url=self._url, headers=self._headers, transport=_Relay(client))
 
     def exchange(self, route: str, body: Mapping[str, Any], deadline: float | None) -> Exchange:
-        with self.places.taken(deadline):
-            return super().exchange(route, body, deadline)
+        return self.places.within(super().exchange, route, body, deadline)
 
     def query(
         self, path: str, params: Mapping[str, str], etag: str | None, deadline: float | None
     ) -> Exchange:
-        with self.places.taken(deadline):
-            return super().query(path, params, etag, deadline)
+        return self.places.within(super().query, path, params, etag, deadline)
 
     def upgrade(self, deadline: float | None) -> Channel:
-        connected = _Socket(wait(self._upgraded_in_a_thread, deadline))
-        return Channel(cast(socket.socket, connected))
+        connected, session = wait(self._upgraded_in_a_thread, deadline)
+        return channel_over(wait(LoopSocket.over, connected), session)
 
-    async def _upgraded_in_a_thread(self, deadline: float | None) -> socket.socket:
+    async def _upgraded_in_a_thread(self, deadline: float | None) -> Upgraded:
         """httpx's asynchronous client shuts a socket down as it lets go of it."""
         upgrading = asyncio.get_running_loop().run_in_executor(None, self._upgraded, deadline)
         try:
@@ -133,64 +136,16 @@ class _Http(Http):
             raise
 
 
-def _close_unwanted(upgrading: asyncio.Future[socket.socket]) -> None:
+def _close_unwanted(upgrading: asyncio.Future[Upgraded]) -> None:
     if upgrading.exception() is None:
-        upgrading.result().close()
+        upgrading.result()[0].close()
 
 
 class _Stream(Stream):
     _http: _Http
 
     def exchange(self, route: str, body: Mapping[str, Any], deadline: float | None) -> Exchange:
-        with self._http.places.taken(deadline):
-            return super().exchange(route, body, deadline)
-
-
-class _Socket:
-    """To a channel, it acts as a blocking socket with a timeout does.
-
-    It waits by the loop's `sock_` methods, since the loop of Windows cannot watch a descriptor.
-    """
-
-    def __init__(self, connected: socket.socket) -> None:
-        self._socket = held = MeteredSocket(connected)
-        held.setblocking(False)
-        self.setsockopt, self.shutdown, self.close = held.setsockopt, held.shutdown, held.close
-        self._send_some = sender_of(held)
-        self._loop = asyncio.get_running_loop()
-        self._timeout: float | None = None
-        self._moved = 0
-
-    def settimeout(self, value: float | None) -> None:
-        self._timeout = value
-
-    def sendmsg(self, buffers: Sequence[Piece]) -> int:
-        try:
-            return self._sharing_the_loop(self._send_some(buffers))
-        except BlockingIOError:
-            wait(self._in_time, self._loop.sock_sendall, head := head_of(buffers))
-            return len(head)
-
-    def recv(self, most: int) -> bytes:
-        data: bytes = wait(self._in_time, self._loop.sock_recv, most)
-        return data
-
-    def recv_into(self, buffer: memoryview) -> int:
-        return self._sharing_the_loop(wait(self._in_time, self._loop.sock_recv_into, buffer))
-
-    def _sharing_the_loop(self, count: int) -> int:
-        """A fast peer would otherwise keep the loop for a whole tensor."""
-        self._moved += count
-        if self._moved >= _TURN_BYTES:
-            self._moved = 0
-            wait(asyncio.sleep, 0)
-        return count
-
-    async def _in_time(
-        self, move: Callable[[socket.socket, Any], Awaitable[Any]], what: Any
-    ) -> Any:
-        async with asyncio.timeout(self._timeout):
-            return await move(self._socket, what)
+        return self._http.places.within(super().exchange, route, body, deadline)
 
 
 class _Relay(httpx.BaseTransport):

@@ -86,19 +86,23 @@ def whole(label: str, total: int, *, is_shown: bool = True) -> Iterator[Meter]:
         meter.close()
 
 
-class MeteredSocket(socket.socket):
+class MeteredSocket:
     """A channel calls `recv_into` only for what is left of a large tensor, so small calls pay
     nothing for this."""
 
-    def __init__(self, connected: socket.socket) -> None:
-        super().__init__(fileno=connected.detach())
+    def __init__(self, under: socket.socket) -> None:
+        self._under, self.recv, self.send = under, under.recv, under.send
+        self.settimeout = under.settimeout
         self._meter: Meter | None = None
         self._measuring = contextlib.ExitStack()
 
-    def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._under, name)
+
+    def recv_into(self, buffer: memoryview) -> int:
         if self._meter is None and len(buffer) >= LONG_BYTES and is_watched():
             self._meter = self._measuring.enter_context(measured("receiving", len(buffer)))
-        count = super().recv_into(buffer, nbytes, flags)
+        count = self._under.recv_into(buffer)
         if self._meter is not None:
             self._meter.reach(self._meter.done + count)
             if count == len(buffer):
@@ -107,7 +111,7 @@ class MeteredSocket(socket.socket):
         return count
 
     def close(self) -> None:
-        super().close()
+        self._under.close()
         self._measuring.close()
 
 

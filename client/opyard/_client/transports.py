@@ -9,7 +9,7 @@ import ssl
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias, cast
 
 import httpx
 
@@ -28,9 +28,11 @@ from opyard._core.wire import frames
 from opyard._core.wire.addresses import is_loopback
 from opyard._core.wire.channel import SOCKET_OPTIONS, Channel
 from opyard._core.wire.chunked import Assembler, chunks
+from opyard._core.wire.tls import Session, TlsSocket
 
 CONNECT_SECONDS = 10.0
 _PIECE = 2**19
+_TLS_PROXY = "The stream does not run through a proxy whose own URL is https. Use transport='http'."
 _FOREIGN: dict[int, type[Error]] = {
     401: Unauthorized,
     403: Unauthorized,
@@ -40,8 +42,8 @@ _FOREIGN: dict[int, type[Error]] = {
 """For an answer that is no problem document, and so comes from something on the way."""
 
 Verify: TypeAlias = bool | str | os.PathLike[str] | ssl.SSLContext
-
-
+Upgraded: TypeAlias = tuple[socket.socket, Session | None]
+"""A connection that now carries the stream, and its TLS if it has any."""
 Exchange: TypeAlias = tuple[Any, int, int]
 """The answer, or the `Error` that the server gave instead, and the bytes sent and received."""
 
@@ -63,21 +65,18 @@ class Http:
     def forget_sockets(self) -> None:
         """Use new connections from here on, and say nothing on the old ones."""
         self._client = self._open_for_calls()
-        # Only a connection's first request can upgrade it, so these are never kept.
-        self._upgrades = self._open(keep=0)
+        self._upgrades = self._open(cast(ssl.SSLContext, _TlsForStreams(self._verify)), keep=0)
 
     def _open_for_calls(self) -> httpx.Client:
-        return self._open(keep=32)
+        return self._open(self._verify, keep=32)
 
-    def _open(self, *, keep: int) -> httpx.Client:
+    def _open(self, verify: ssl.SSLContext, *, keep: int) -> httpx.Client:
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=keep)
-        direct = httpx.HTTPTransport(
-            verify=self._verify, limits=limits, socket_options=SOCKET_OPTIONS
-        )
+        direct = httpx.HTTPTransport(verify=verify, limits=limits, socket_options=SOCKET_OPTIONS)
         return httpx.Client(
             base_url=self._url,
             headers=self._headers,
-            verify=self._verify,
+            verify=verify,
             limits=limits,
             transport=None if self._by_proxy else direct,
         )
@@ -118,11 +117,9 @@ class Http:
         return reply, 0, len(response.content)
 
     def upgrade(self, deadline: float | None) -> Channel:
-        return Channel(MeteredSocket(self._upgraded(deadline)))
+        return channel_over(*self._upgraded(deadline))
 
-    def _upgraded(self, deadline: float | None) -> socket.socket:
-        if self._url.scheme != "http":
-            raise Unavailable("The stream does not run over TLS. Use transport='http'.")
+    def _upgraded(self, deadline: float | None) -> Upgraded:
         headers = {"Connection": "Upgrade", "Upgrade": frames.UPGRADE}
         with (
             _translated(),
@@ -131,8 +128,12 @@ class Http:
             ) as response,
         ):
             if response.status_code == httpx.codes.SWITCHING_PROTOCOLS:
-                held: socket.socket = response.extensions["network_stream"].get_extra_info("socket")
-                return held.dup()
+                held = response.extensions["network_stream"].get_extra_info("socket")
+                if isinstance(held, TlsSocket):
+                    return held.under.dup(), held.session
+                if isinstance(held, ssl.SSLSocket):
+                    raise Unavailable(_TLS_PROXY)
+                return held.dup(), None
             error = _error_in(response)
         if isinstance(error, Unauthorized) or error.retry_after is not None:
             raise error
@@ -141,6 +142,28 @@ class Http:
     def close(self) -> None:
         self._client.close()
         self._upgrades.close()
+
+
+class _TlsForStreams:
+    """Takes the place of httpx's `SSLContext`, so that a session can outlive httpx's socket."""
+
+    def __init__(self, context: ssl.SSLContext) -> None:
+        self._context, self.set_alpn_protocols = context, context.set_alpn_protocols
+
+    def wrap_socket(self, under: socket.socket, server_hostname: str | None) -> TlsSocket:
+        session = Session.of(self._context, server_side=False, host=server_hostname)
+        (secured := TlsSocket(under, session)).handshake()
+        return secured
+
+    def wrap_bio(self, *_: object, **__: object) -> NoReturn:
+        """httpx asks for this within a proxy's own TLS."""
+        raise Unavailable(_TLS_PROXY)
+
+
+def channel_over(connected: Any, session: Session | None) -> Channel:
+    """`connected` is a socket that blocks, or seems to."""
+    secured: Any = TlsSocket(connected, session) if session else connected
+    return Channel(cast(socket.socket, MeteredSocket(secured)))
 
 
 class Stream:

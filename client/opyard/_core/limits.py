@@ -24,7 +24,7 @@ class Limits:
     msgpack_list_length: int = limit(2**20, "Of one list, in a body or a frame.", min=MAX_RANK)
     msgpack_items: int = limit(2**23, "In all of its lists and maps, which count as 8 each.")
     frame_header_bytes: int = limit(2**25, "Of a frame, less its tensors.")
-    kserve_bytes: int = limit(2**30, "Of a KServe body that is compressed, or has much JSON.")
+    kserve_bytes: int = limit(2**30, "Of a KServe body that is compressed.")
     rank: int = limit(MAX_RANK, "Axes of a tensor in a request.", max=MAX_RANK)
     graph_nodes: int = limit(100_000, "In a graph or a model.")
     # Python's stack must hold the deepest lists in each of the deepest graphs.

@@ -1,11 +1,10 @@
-"""Who may call. The stream bypasses HTTP middleware, so both transports ask `Access.check`.
+"""Who may call.
 
 A request needs a valid token, unless the server has `--no-auth` or is open. A server is open if it
 listens on loopback, was given no admin token, and its store has never held a token. It then takes
 requests that carry no token and came through no proxy, and only its own user is an admin.
 """
 
-import asyncio
 import re
 import time
 from collections.abc import Mapping
@@ -15,7 +14,6 @@ from typing import Literal
 from opyard._core.errors import Unauthorized, Unavailable
 from opyard._core.wire.addresses import ip_address, is_loopback
 from opyard_service.api.socket_owners import is_from_own_user
-from opyard_service.publishing.catalog import FOLLOW_SECONDS
 from opyard_service.publishing.principals import (
     ADMIN,
     ANONYMOUS,
@@ -25,6 +23,7 @@ from opyard_service.publishing.principals import (
     administrator,
 )
 from opyard_service.publishing.tokens import digest_of
+from opyard_service.runtime.residents import Owner
 
 OPEN_PATHS: dict[str, dict[str, str | bool]] = {
     "/healthz": {"status": "ok"},
@@ -33,6 +32,8 @@ OPEN_PATHS: dict[str, dict[str, str | bool]] = {
     "/v2/health/ready": {"ready": True},
 }
 """The health routes, which anyone may call, and their answers."""
+NOBODY = Principal(Owner("", ""), frozenset())
+"""The caller of what needs no token, whoever that is."""
 
 _ADMIN, _ANONYMOUS = administrator(ADMIN), administrator(ANONYMOUS)
 _READ = frozenset({"read"})
@@ -112,12 +113,10 @@ class Access:
                 "its --stale-seconds, so it cannot tell who may call."
             )
 
-    async def watch(self) -> None:
+    def end_stale_streams(self) -> None:
         """A stream is checked only as it opens, so end those that `check` would now refuse."""
-        while True:
-            await asyncio.sleep(max(self._fresh_seconds(), FOLLOW_SECONDS))
-            if self._fresh_seconds() <= 0:
-                self.stored.end_streams()
+        if self._fresh_seconds() <= 0:
+            self.stored.end_streams()
 
     def _fresh_seconds(self) -> float:
         return self.stored.read_at + self.stale_seconds - time.monotonic()

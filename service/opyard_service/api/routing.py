@@ -1,4 +1,4 @@
-"""The table of routes that both transports serve, and what a handler is given."""
+"""The table of routes that every transport serves, and what a handler is given."""
 
 import functools
 import urllib.parse

@@ -1,16 +1,17 @@
-"""Both transports on one port."""
+"""The listening socket, a thread for each of its connections, and stopping."""
 
-import asyncio
-import functools
+import contextlib
 import logging
+import select
+import signal
 import socket
 import ssl
+import threading
 import time
 from collections.abc import Callable
 
-import uvicorn
-
 from opyard_service.api.access import Access
+from opyard_service.api.dispatch import Dispatcher
 from opyard_service.api.routes import (
     administration,
     arrays,
@@ -24,10 +25,9 @@ from opyard_service.api.routes import (
     tensors,
 )
 from opyard_service.api.routing import Routes
-from opyard_service.api.transports.access_log import AccessLog
-from opyard_service.api.transports.connections import Connection, Connections
-from opyard_service.api.transports.http import create_app
-from opyard_service.api.transports.http_connection import HttpConnection
+from opyard_service.api.transports.connections import Connection
+from opyard_service.api.transports.http.connection import HttpConnection
+from opyard_service.api.transports.http.exchange import Endpoints
 from opyard_service.api.transports.stream import Streams
 from opyard_service.publishing.catalog import Catalog
 
@@ -45,16 +45,13 @@ _TABLES = (
 )
 ROUTES = Routes(route for table in _TABLES for route in table.routes)
 
-_LOOK_SECONDS = 0.01
-_NEVER = 10**6
-"""For uvicorn's timer of idle connections, since `Connections` times those of both transports."""
+_LOOK_SECONDS = 0.1
+_DRAIN_LOOK_SECONDS = 0.01
 
 _log = logging.getLogger("opyard")
 
 
-class Server(uvicorn.Server):
-    """`run(sockets=[listener])` serves until a signal, or until `should_exit` is set."""
-
+class Server:
     def __init__(
         self,
         catalog: Catalog,
@@ -62,71 +59,48 @@ class Server(uvicorn.Server):
         on_ready: Callable[[], None],
         tls: ssl.SSLContext | None = None,
     ) -> None:
-        self._bounds = catalog.engine.bounds
-        self._connections = connections = Connections(self._bounds)
-        access_log = AccessLog(catalog.engine.registry)
-        config = uvicorn.Config(
-            create_app(catalog, ROUTES, access, connections, access_log),
-            interface="asgi3",
-            loop="uvloop",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            log_level="error",  # its warnings are about what callers send, and any caller can
-            access_log=False,
-            proxy_headers=False,
-            timeout_keep_alive=_NEVER,
-        )
-        super().__init__(config)
-        streams = Streams(catalog, ROUTES, access, connections, access_log)
-        self._new_connection = functools.partial(
-            HttpConnection,
-            connections,
-            access_log,
-            streams,
-            config=config,
-            server_state=self.server_state,
-        )
-        self._access, self._tls, self._on_ready = access, tls, on_ready
-        self.is_retired = False
+        self.dispatcher = Dispatcher(catalog, access)
+        self.should_exit = self.is_retired = self._is_impatient = False
+        self._connections = self.dispatcher.connections
+        self._endpoints = Endpoints(self.dispatcher, ROUTES)
+        self._streams = Streams(self.dispatcher, ROUTES)
+        self._tls, self._on_ready = tls, on_ready
+        self._accepting = threading.Lock()
+        self._next_tick = 0.0
         catalog.engine.hardware.cuda.on_loss = self.retire
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        # uvicorn's own listeners would give a TLS handshake a fixed minute.
-        await super().startup([])
-        self._loop = asyncio.get_running_loop()
-        patience = self._bounds.stall_seconds if self._tls else None
-        for listener in sockets or ():
-            server = await self._loop.create_server(
-                self._new_connection,
-                sock=listener,
-                backlog=self.config.backlog,
-                ssl=self._tls,
-                ssl_handshake_timeout=patience,
-                ssl_shutdown_timeout=patience,
-            )
-            self.servers.append(server)
-        self._watching = [asyncio.create_task(x.watch()) for x in (self._connections, self._access)]
-        self._on_ready()
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """The port stays open meanwhile, to say that the server is not ready."""
+    def run(self, listener: socket.socket) -> None:
+        """Serve until `should_exit` is set and the running calls have ended."""
         connections = self._connections
-        connections.is_draining = not self.is_retired
-        if running := [each for each in connections.all() if each.finish()]:
-            await self._drain(running)
-        connections.is_closed = True
-        for server in self.servers:
-            server.close()
+        with listener:
+            listener.setblocking(False)
+            self._on_ready()
+            while not self.should_exit:
+                self._attend(listener, min(_LOOK_SECONDS, connections.tick))
+            connections.is_draining = not self.is_retired
+            if running := [each for each in connections.all() if each.finish()]:
+                self._drain(listener, running)
+            connections.is_closed = True
         for each in connections.all():
             each.drop()
-        await asyncio.sleep(_LOOK_SECONDS)  # in which the loop tells those that they are closed
 
-    async def _drain(self, running: list[Connection]) -> None:
+    def handle_exit(self, number: int, _: object) -> None:
+        """For a signal. A second Ctrl-C cuts the running calls off."""
+        self._is_impatient |= self.should_exit and number == signal.SIGINT
+        self.should_exit = True
+
+    def retire(self) -> None:
+        """From a request's thread: once this returns, any new request is left for a successor."""
+        # Together, or a caller that is turned away could connect to this process again.
+        with self._accepting:
+            self.is_retired = self._connections.is_closed = self.should_exit = True
+
+    def _drain(self, listener: socket.socket, running: list[Connection]) -> None:
+        """The port stays open meanwhile, to say that the server is not ready."""
         _log.info("Stopping once the running calls end.", extra={"fields": {"calls": len(running)}})
-        deadline = time.monotonic() + self._bounds.drain_seconds
-        while running and not self.force_exit and time.monotonic() < deadline:
-            await asyncio.sleep(_LOOK_SECONDS)
+        deadline = time.monotonic() + self._connections.bounds.drain_seconds
+        while running and not self._is_impatient and time.monotonic() < deadline:
+            self._attend(listener, _DRAIN_LOOK_SECONDS)
             still_open = set(self._connections.all())
             running = [each for each in running if each in still_open and not each.has_left()]
         if running:
@@ -134,17 +108,31 @@ class Server(uvicorn.Server):
                 "Calls were cut off by the stop.", extra={"fields": {"calls": len(running)}}
             )
 
-    def retire(self) -> None:
-        """From a request's thread: once this returns, any new request is left for a successor."""
+    def _attend(self, listener: socket.socket, seconds: float) -> None:
+        """Take a connection if one comes in that time, and drop those that are overdue."""
+        waiting = select.poll()
+        if not self.is_retired:
+            waiting.register(listener, select.POLLIN)
+        if waiting.poll(seconds * 1000):
+            try:
+                with self._accepting, contextlib.suppress(BlockingIOError, ConnectionError):
+                    if not self.is_retired:
+                        self._accept(listener)
+            except (OSError, RuntimeError, MemoryError) as error:  # no descriptor, or no thread
+                _log.warning("A connection could not be taken: %s.", error)
+                time.sleep(_LOOK_SECONDS)
+        if (now := time.monotonic()) >= self._next_tick:
+            self._next_tick = now + self._connections.tick
+            self._connections.drop_overdue()
+        self.dispatcher.access.end_stale_streams()
 
-        async def stop_accepting() -> None:
-            for listener in self.servers:
-                listener.close()
-            # Only now, or a caller that is turned away could connect to this process again.
-            self._connections.is_closed = True
-            for connection in list(self.server_state.connections):
-                connection.shutdown()
-            self.should_exit = True
-
-        self.is_retired = True
-        asyncio.run_coroutine_threadsafe(stop_accepting(), self._loop).result()
+    def _accept(self, listener: socket.socket) -> None:
+        accepted, (host, port, *_) = listener.accept()
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(accepted)
+            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            made = HttpConnection(accepted, address, self._tls, self._endpoints, self._streams)
+            self._connections.add(made)
+            on_failure.callback(self._connections.remove, made)
+            threading.Thread(target=made.serve, name="opyard-connection", daemon=True).start()
+            on_failure.pop_all()

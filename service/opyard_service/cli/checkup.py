@@ -41,7 +41,6 @@ _NVIDIA = "0x10de"
 
 def check_install() -> Finding:
     importlib.import_module("opyard_service.cli.startup")  # and so all that a server imports
-    importlib.import_module("uvloop")
     extras = [name for name, module in _EXTRAS.items() if importlib.util.find_spec(module)]
     versions = f"opyard {__version__} on Python {platform.python_version()}"
     return Finding("install", "ok", f"{versions}, with the extras: {', '.join(extras) or 'none'}.")

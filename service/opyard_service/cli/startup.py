@@ -74,13 +74,12 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> N
         server = Server(catalog, build_access(settings, catalog), announce, tls)
         if exit_with_stdin:
             threading.Thread(target=_stop_at_end_of_input, args=(server,), daemon=True).start()
-        # Once it has stopped, uvicorn raises its signal again, and these then make that harmless.
         for stop in STOPS:
             signal.signal(stop, server.handle_exit)
         # What exists now lives as long as the server, so collections need not walk it.
         gc.freeze()
         gc.set_threshold(*_COLLECTION_THRESHOLDS)
-        server.run(sockets=[listener])
+        server.run(listener)
         catalog.close()
         if server.is_retired:
             os._exit(REPLACE_ME)

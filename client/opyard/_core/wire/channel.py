@@ -1,24 +1,24 @@
-"""Frames over a connected socket, for both ends of the stream."""
+"""Frames over a connected socket, for both ends of the stream, and bytes for the server's HTTP."""
 
 import contextlib
 import ctypes
-import errno
 import functools
 import io
+import select
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from opyard._core.limits import WIDEST
 from opyard._core.wire import frames
-from opyard._core.wire.frames import PREFIX, UNLIMITED, Allocator, Piece, memory
+from opyard._core.wire.frames import PREFIX, UNLIMITED, Allocator, Buffer, Piece, memory
 from opyard._core.wire.unpacking import Reserve
 
 _READ_AHEAD = 16 * 1024
 _MAX_BUFFERS = 1024  # what one sendmsg takes
-_JOINED_BYTES = 2**18
+_JOINED_BYTES = 2**16
 _SINK_BYTES = 2**20
 _CLOSED = "the connection was closed"
 
@@ -36,45 +36,41 @@ SOCKET_OPTIONS = [
 
 Wait: TypeAlias = Literal["idle", "receiving", "sending"]
 
-_PEEK = int(socket.MSG_PEEK | getattr(socket, "MSG_DONTWAIT", 0))
-_PEEKED = ctypes.create_string_buffer(1)
+_POLLED = struct.Struct("ihh")  # a descriptor, the events to look for, and those that are found
 
 
 @functools.cache
 def _libc() -> ctypes.PyDLL:
     """Its calls keep the GIL, which the head of a batch must not wait to win back."""
-    return ctypes.PyDLL(None, use_errno=True)
+    return ctypes.PyDLL(None)
 
 
-def sender_of(connection: socket.socket) -> Callable[[Sequence[Piece]], int]:
-    """It sends the start of some buffers, and gives the count. Windows has no `sendmsg`."""
-    return getattr(connection, "sendmsg", None) or (
-        lambda buffers: connection.send(head_of(buffers))
-    )
-
-
-def head_of(buffers: Sequence[Piece]) -> bytes | memoryview:
+def _start_of(buffers: Sequence[Piece], total: int) -> Buffer:
     """Their first bytes as one buffer, so that a small message is still one packet."""
+    if total <= _JOINED_BYTES:
+        return b"".join(buffers)
+    if len(first := memory(buffers[0])) >= _JOINED_BYTES:
+        return first
     parts, room = list[memoryview](), _JOINED_BYTES
     for view in map(memory, buffers):
         parts.append(view[:room])
         if not (room := room - len(parts[-1])):
             break
-    return parts[0] if len(parts) == 1 else b"".join(parts)
+    return b"".join(parts)
 
 
 class Channel:
     """Raises `OSError` when the peer is gone, and `TimeoutError` once `deadline` has passed."""
 
-    def __init__(self, connection: socket.socket, received: bytes = b"") -> None:
+    def __init__(self, connection: socket.socket) -> None:
         for option in SOCKET_OPTIONS:
             connection.setsockopt(*option)
         connection.settimeout(None)
         self._socket = connection
-        self._send_some = sender_of(connection)
-        self._ahead = io.BytesIO(received)
+        self._sendmsg = getattr(connection, "sendmsg", None)  # which Windows and TLS lack
+        self._ahead = io.BytesIO()
         self._deadline: float | None = None
-        self.received, self.sent = len(received), 0
+        self.received = self.sent = 0
         self.waiting: Wait | None = None
         """What this end now waits for, if it waits for the other. Any thread may read it."""
 
@@ -92,12 +88,13 @@ class Channel:
         self._socket.settimeout(max(deadline - time.monotonic(), 1e-6))
 
     def send(self, buffers: Sequence[Piece], total: int) -> None:
-        first, self.waiting = 0, "sending"
+        sendmsg, self.waiting = self._sendmsg, "sending"
         while True:
             if self._deadline is not None:
                 self._arm(self._deadline)
+            some = buffers[:_MAX_BUFFERS]
             try:
-                sent = self._send_some(buffers[first : first + _MAX_BUFFERS])
+                sent = sendmsg(some) if sendmsg else self._socket.send(_start_of(some, total))
             except BlockingIOError:  # nothing went in a whole interval of count_sent_every
                 continue
             self.sent += sent
@@ -105,10 +102,11 @@ class Channel:
             if not total:
                 self.waiting = None
                 return
+            first = 0
             while sent >= len(view := memory(buffers[first])):
                 sent -= len(view)
                 first += 1
-            buffers, first = [view[sent:], *buffers[first + 1 :]], 0
+            buffers = [view[sent:], *buffers[first + 1 :]]
 
     def receive(self, allocate: Allocator) -> tuple[Any, int]:
         """The next reply, and its length in bytes."""
@@ -133,11 +131,28 @@ class Channel:
             if array.dtype.kind == "b":
                 frames.clamp_bools(array)
 
+    def receive_some(self, wait: Wait) -> bytes:
+        """Whatever has come, once anything has."""
+        return self._ahead.read() or self._read_ahead(wait).read()
+
+    def put_back(self, count: int) -> None:
+        """The last bytes that `receive_some` gave are to be received again."""
+        self._ahead.seek(-count, io.SEEK_CUR)
+
+    def receive_line(self, most: int) -> bytes:
+        line = self._ahead.readline(most)
+        while len(line) < most and not line.endswith(b"\n"):
+            line += self._read_ahead("receiving").readline(most - len(line))
+        return line
+
+    def fill(self, target: memoryview) -> None:
+        if (count := self._ahead.readinto(target)) < len(target):
+            self._fill(target[count:])
+
     def skip(self, count: int) -> None:
         sink = memoryview(bytearray(min(count, _SINK_BYTES)))
         for start in range(0, count, _SINK_BYTES):
-            part = sink[: count - start]
-            self._fill(part[self._ahead.readinto(part) :])
+            self.fill(sink[: count - start])
 
     def _read_ahead(self, wait: Wait) -> io.BytesIO:
         """One read brings a whole small message."""
@@ -172,9 +187,13 @@ class Channel:
         self.waiting = None
 
     def peer_left(self) -> bool:
-        """Whether the other end has closed. Does not wait."""
-        count = _libc().recv(self._socket.fileno(), _PEEKED, 1, _PEEK)
-        return not count or (count < 0 and ctypes.get_errno() != errno.EAGAIN)
+        """Whether the other end has closed, even if what it last sent, such as the alert that ends
+        TLS, is still unread. Does not wait."""
+        if (descriptor := self._socket.fileno()) < 0:
+            return True
+        polled = ctypes.create_string_buffer(_POLLED.pack(descriptor, select.POLLRDHUP, 0))
+        ready: int = _libc().poll(polled, 1, 0)
+        return ready > 0
 
     def stop_receiving(self) -> None:
         """From any thread. A reply that is being made can still be sent."""

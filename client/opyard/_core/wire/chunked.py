@@ -37,13 +37,20 @@ def chunks(pieces: Iterable[Piece]) -> Iterator[bytes]:
         yield b"".join(pending)
 
 
-class Filler:
-    """Fills the buffers that a decoder yields from chunks of any size, as HTTP brings them."""
+def truncated(what: str, missing: int) -> Malformed:
+    return Malformed(f"The {what} is truncated: {missing} or more bytes are missing.")
 
-    def __init__(self, decoder: Generator[memoryview, None, Any], what: str) -> None:
-        self._decoder, self._what = decoder, what
+
+def overlong(what: str) -> Malformed:
+    return Malformed(f"The body goes on after its {what} has ended.")
+
+
+class Assembler:
+    """Decodes one frame from chunks of any size."""
+
+    def __init__(self, allocate: Allocator, limit: int = UNLIMITED) -> None:
+        self._decoder = decode_frame(allocate, limit)
         self._wanted: memoryview | None = next(self._decoder)
-        self._length = len(self._wanted)
         self._message: Any = None
 
     def feed(self, chunk: bytes) -> None:
@@ -55,17 +62,11 @@ class Filler:
             if not self._wanted:
                 self._advance()
         if rest:
-            raise Malformed(f"The body goes on after its {self._what} has ended.")
-
-    def completed_by(self, chunk: bytes) -> int:
-        """The length of the buffer that `chunk` would finish, or 0 if feeding it only copies."""
-        is_last = self._wanted is not None and len(chunk) >= len(self._wanted)
-        return self._length if is_last else 0
+            raise overlong("frame")
 
     def _advance(self) -> None:
         try:
             self._wanted = next(self._decoder)
-            self._length = len(self._wanted)
         except StopIteration as finished:
             self._wanted, self._message = None, finished.value
         except Refused as refused:
@@ -73,17 +74,8 @@ class Filler:
 
     def finish(self) -> Any:
         if self._wanted is not None:
-            raise Malformed(
-                f"The {self._what} is truncated: {len(self._wanted)} or more bytes are missing."
-            )
+            raise truncated("frame", len(self._wanted))
         return self._message
-
-
-class Assembler(Filler):
-    """Decodes one frame."""
-
-    def __init__(self, allocate: Allocator, limit: int = UNLIMITED) -> None:
-        super().__init__(decode_frame(allocate, limit), "frame")
 
 
 def decode_frame(

@@ -1,66 +1,82 @@
 """Writing JSON and plain msgpack bodies. That goes piece by piece, so no tensor is held twice."""
 
 import json
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
 import msgpack
 import numpy as np
 
-from opyard._core.dtypes import bytes_of
+from opyard._core.dtypes import NDArray, bytes_of
 from opyard._core.errors import LimitExceeded
-from opyard._core.wire.frames import MEDIA_TYPE, Buffer
+from opyard._core.wire.frames import FIRST_BUFFER_BYTES, MEDIA_TYPE, Buffer
 from opyard._core.wire.tensors import to_number, to_numbers
 
 JSON, MSGPACK = "application/json", "application/msgpack"
 MAX_BIN_BYTES = 2**32 - 1
 _JSON_PIECE = 2**15  # elements
+_INLINE_ELEMENTS = 2**8
+
+_MARK = secrets.token_hex(12)
+"""Holds a tensor's place while the rest is written. No caller learns it, so no text has it."""
+_JSON_MARK, _MSGPACK_MARK = json.dumps(_MARK).encode(), msgpack.packb(_MARK)
 
 
-def encode_json(value: Any) -> Iterator[bytes]:
-    if isinstance(value, np.ndarray):
-        flat = value.reshape(-1)
-        yield b"["
+def encode_json(value: Any) -> list[Buffer] | Iterator[Buffer]:
+    """A list, unless the value holds many numbers."""
+    arrays: list[NDArray] = []
+    room = _INLINE_ELEMENTS
+
+    def written(array: NDArray) -> Any:
+        nonlocal room
+        if array.size <= room:
+            room -= array.size
+            return to_numbers(array.reshape(-1))
+        arrays.append(array)
+        return _MARK
+
+    try:
+        text = json.dumps(value, default=written, allow_nan=False).encode()
+    except ValueError:
+        return encode_json(_with_words(value))
+    return _with_numbers(text.split(_JSON_MARK), arrays) if arrays else [text]
+
+
+def _with_words(value: Any) -> Any:
+    """In place of the floats that are not finite."""
+    if isinstance(value, dict):
+        return {key: _with_words(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_with_words, value))
+    return to_number(value) if isinstance(value, float) else value
+
+
+def _with_numbers(texts: list[bytes], arrays: list[NDArray]) -> Iterator[Buffer]:
+    for text, array in zip(texts, arrays, strict=False):
+        flat = array.reshape(-1)
+        yield text + b"["
         for start in range(0, flat.size, _JSON_PIECE):
             numbers = json.dumps(to_numbers(flat[start : start + _JSON_PIECE]))[1:-1]
             yield f"{', ' if start else ''}{numbers}".encode()
         yield b"]"
-    elif isinstance(value, dict):
-        yield b"{"
-        for index, (key, each) in enumerate(value.items()):
-            yield f"{', ' if index else ''}{json.dumps(key)}: ".encode()
-            yield from encode_json(each)
-        yield b"}"
-    elif isinstance(value, list | tuple):
-        yield b"["
-        for index, each in enumerate(value):
-            yield b", " if index else b""
-            yield from encode_json(each)
-        yield b"]"
-    else:
-        yield json.dumps(to_number(value) if isinstance(value, float) else value).encode()
+    yield texts[-1]
 
 
 def encode_msgpack(value: Any) -> list[Buffer]:
-    packer = msgpack.Packer()
+    """The library writes a bin only with a copy of its data, so it is given a mark for each."""
+    arrays: list[NDArray] = []
 
-    def pieces(value: Any) -> Iterator[Buffer]:
-        if isinstance(value, np.ndarray):
-            if value.nbytes > MAX_BIN_BYTES:
-                raise LimitExceeded(f"A msgpack bin holds under 4 GiB. Accept {MEDIA_TYPE}.")
-            # The bin 32 header, which the library only writes together with a copy of the data.
-            yield b"\xc6" + value.nbytes.to_bytes(4, "big")
-            yield bytes_of(np.ascontiguousarray(value)).data
-        elif isinstance(value, dict):
-            yield packer.pack_map_header(len(value))
-            for key, each in value.items():
-                yield packer.pack(key)
-                yield from pieces(each)
-        elif isinstance(value, list | tuple):
-            yield packer.pack_array_header(len(value))
-            for each in value:
-                yield from pieces(each)
-        else:
-            yield packer.pack(value)
+    def marked(array: NDArray) -> str:
+        if array.nbytes > MAX_BIN_BYTES:
+            raise LimitExceeded(f"A msgpack bin holds under 4 GiB. Accept {MEDIA_TYPE}.")
+        arrays.append(array)
+        return _MARK
 
-    return list(pieces(value))
+    packed = msgpack.Packer(default=marked, buf_size=FIRST_BUFFER_BYTES).pack(value)
+    texts = packed.split(_MSGPACK_MARK)
+    pieces: list[Buffer] = []
+    for text, array in zip(texts, arrays, strict=False):
+        bin_32 = b"\xc6" + array.nbytes.to_bytes(4, "big")
+        pieces += text + bin_32, bytes_of(np.ascontiguousarray(array)).data
+    return [*pieces, texts[-1]]

@@ -30,7 +30,7 @@ TENSOR_EXTENSION = 1
 UNLIMITED = sys.maxsize
 _ANY_TENSOR = msgpack.ExtType(TENSOR_EXTENSION, b"")
 _FEW_TENSORS = 64
-_FIRST_BUFFER_BYTES = 1024  # of a packer, which would take 256 KiB
+FIRST_BUFFER_BYTES = 1024  # of a packer, which would take 256 KiB
 
 Buffer: TypeAlias = bytes | memoryview
 Piece: TypeAlias = Any
@@ -61,7 +61,7 @@ def encode(message: Any) -> tuple[list[Piece], int]:
             return encode_complex(value)
         raise TypeError(f"A {type(value).__name__} cannot be sent.")
 
-    header = msgpack.Packer(default=extension, buf_size=_FIRST_BUFFER_BYTES).pack(message)
+    header = msgpack.Packer(default=extension, buf_size=FIRST_BUFFER_BYTES).pack(message)
     buffers[0] = head = PREFIX.pack(MAGIC, len(header), payload) + header
     return buffers, len(head) + payload
 
@@ -74,7 +74,7 @@ def outline(message: Any) -> tuple[bytes, list[NDArray]]:
         tensors.append(tensor)
         return _ANY_TENSOR
 
-    return msgpack.Packer(default=extension, buf_size=_FIRST_BUFFER_BYTES).pack(message), tensors
+    return msgpack.Packer(default=extension, buf_size=FIRST_BUFFER_BYTES).pack(message), tensors
 
 
 class Template:
@@ -146,7 +146,7 @@ def parse(
         return array
 
     try:
-        message = unpack(header, tensor, limits, reserve, allocate)
+        message = unpack(header, tensor, limits, reserve)
         if unclaimed:
             raise Malformed(f"The frame has {unclaimed} more bytes than its tensors' shapes take.")
         if reserve:
@@ -176,7 +176,7 @@ def memory(piece: Piece) -> memoryview:
 def _describe(dtype: DType, shape: Shape) -> tuple[msgpack.ExtType, DType, int]:
     """The extension, the dtype in native byte order, and the length in bytes."""
     name = name_of(dtype)
-    packed = msgpack.Packer(buf_size=_FIRST_BUFFER_BYTES).pack((name, shape))
+    packed = msgpack.Packer(buf_size=FIRST_BUFFER_BYTES).pack((name, shape))
     nbytes = math.prod(shape) * dtype.itemsize
     return msgpack.ExtType(TENSOR_EXTENSION, packed), as_dtype(name), nbytes
 

@@ -4,10 +4,10 @@ One byte can become a list of some sixty, so bytes alone are no limit. The libra
 come too late, since they see a list only once it has ended, so what it holds is counted first.
 """
 
+import os
 import re
-import uuid
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import msgpack
 import numpy as np
@@ -32,6 +32,8 @@ CONTAINER_WEIGHT = 8
 _CONTAINER_BYTES, _ITEM_BYTES = 192, 80  # in CPython
 _LONGEST_SCALAR = 32
 _MSGPACK_DEPTH = 1024  # of the library's parser
+_STEP = 2**14
+_BIN_KEY, _EXTENSION_OF_16 = os.urandom(8), b"\xd8\0"
 _AS_BYTES = "Send tensors as bytes."
 _UNWORDED = {msgpack.FormatError: "a byte is not valid", msgpack.StackError: "it nests too deep"}
 
@@ -53,12 +55,58 @@ _WIDTHS = _BINS | _STRINGS | _CONTAINERS | _EXTENSIONS
 _MAPS = {*range(0x80, 0x90), 0xDE, 0xDF}
 
 
-class _Contents(NamedTuple):
-    items: int
-    """Each list or map counts as its length and `CONTAINER_WEIGHT`."""
-    parsed_bytes: int
-    long_bins: list[tuple[int, slice]]
-    """Where each begins, and where its data is."""
+class Census:
+    """Counts what a message holds, as its bytes come."""
+
+    def __init__(self, most: int) -> None:
+        """It reads no further than `most` items."""
+        self.items = 0
+        """Each list or map counts as its length and `CONTAINER_WEIGHT`."""
+        self.at = 0
+        """Where the next item begins, which may be past the bytes that have come."""
+        self._most = most
+        self._object_bytes = self._text_bytes = 0
+
+    def parsed_bytes(self, size: int) -> int:
+        """Of a message of that size. One emoji widens every character of a string."""
+        return size + self._object_bytes + 3 * min(self._text_bytes, size)
+
+    def count(self, data: Body) -> None:
+        while self.next_long_bin(data):
+            pass
+
+    def next_long_bin(self, data: Body) -> tuple[int, slice] | None:
+        """Count on as far as one, and give where it begins and where its data is."""
+        while self.at < len(data) and self.items <= self._most:
+            # In steps, since a match holds Python's lock.
+            scalars = _SCALARS.match(data, self.at, step := self.at + SHORT_BYTES)
+            assert scalars is not None
+            self.at = start = scalars.end()
+            if start > step - _LONGEST_SCALAR:
+                continue
+            if start >= len(data) or (first := data[start]) in _FIXED:
+                break  # it has ended, or is cut short
+            width = _WIDTHS.get(first, 0)
+            if (at := start + 1 + width) > len(data):
+                break
+            length = int.from_bytes(data[start + 1 : at], "big") if width else first & 0x0F
+            if first in _CONTAINERS or not width:
+                self.at = at
+                self.items += length + CONTAINER_WEIGHT
+                slots = 3 * length if first in _MAPS else length
+                self._object_bytes += _CONTAINER_BYTES + slots * _ITEM_BYTES
+                continue
+            self.at = at + length + (first in _EXTENSIONS)
+            if first in _STRINGS:
+                self._text_bytes += length
+            elif first in _BINS and length > SHORT_BYTES:
+                return start, slice(at, self.at)
+        return None
+
+    def require_within_limit(self) -> None:
+        if self.items > self._most:
+            detail = f"The message holds too many lists and items: over {self._most:,}. {_AS_BYTES}"
+            raise exceeded("msgpack_items", detail)
 
 
 def unpack(
@@ -66,20 +114,58 @@ def unpack(
     ext_hook: ExtHook = msgpack.ExtType,
     limits: Limits = LIMITS,
     reserve: Reserve | None = None,
-    allocate: Allocator = np.empty,
 ) -> Any:
-    """Parse msgpack, with limits, since a short header can claim a huge length.
-
-    With `reserve`, a long bin comes as a memoryview of an array from `allocate`.
-    """
+    """Parse msgpack, with limits, since a short header can claim a huge length."""
     size, most = len(data), limits.msgpack_items
-    if reserve and size > SHORT_BYTES:
-        contents = _checked_contents(data, most)
-        reserve(contents.parsed_bytes)
-        data, ext_hook = _without_long_bins(data, contents.long_bins, ext_hook, allocate)
+    reserve = reserve if size > SHORT_BYTES else None
     # A short message cannot claim many, even if each list that is open claims its whole length.
-    elif size * _MSGPACK_DEPTH > most and _most_claimed(bytes(data)) > most:
-        _checked_contents(data, most)
+    if reserve or (size * _MSGPACK_DEPTH > most and _most_claimed(bytes(data)) > most):
+        (census := Census(most)).count(data)
+        census.require_within_limit()
+        if reserve:
+            reserve(census.parsed_bytes(size))
+    return _parsed(data, ext_hook, limits)
+
+
+def unpack_from(
+    read_into: Callable[[memoryview], int], most_bytes: int, reserve: Reserve, allocate: Allocator
+) -> Any:
+    """Parse a message of at most so many bytes as it is read. No bytes at all are an empty map.
+
+    The library would copy a long bin, holding Python's lock, and a tensor would be copied again. So
+    each is read into an array of its own, comes as a memoryview of that, and leaves the library an
+    extension that no message has.
+    """
+    census, rest, step = Census(LIMITS.msgpack_items), bytearray(), memoryview(bytearray(_STEP))
+    bins: dict[bytes, memoryview] = {}
+    while count := read_into(step):
+        if len(rest) > SHORT_BYTES:
+            reserve(count + count // 8)  # by which a bytearray grows ahead
+        rest += step[:count]
+        while found := census.next_long_bin(rest):
+            start, span = found
+            if (length := span.stop - span.start) > most_bytes:
+                continue  # it cannot end
+            key = _BIN_KEY + len(bins).to_bytes(8)
+            bins[key] = data = allocate((length,), np.dtype(np.uint8)).data
+            early = rest[span]
+            data[: len(early)] = early
+            if len(early) + read_into(data[len(early) :]) < length:
+                raise Malformed("The msgpack does not parse: it ends within a bin.")
+            rest[start : span.stop] = extension = _EXTENSION_OF_16 + key
+            census.at = start + len(extension)
+        census.require_within_limit()
+    if len(rest) > SHORT_BYTES:
+        reserve(census.parsed_bytes(len(rest)))
+
+    def hook(code: int, key: bytes) -> Any:
+        return bins.pop(key) if key in bins else msgpack.ExtType(code, key)
+
+    return _parsed(rest, hook, LIMITS) if rest else {}
+
+
+def _parsed(data: Body, ext_hook: ExtHook, limits: Limits) -> Any:
+    size = len(data)
     try:
         return msgpack.unpackb(
             data,
@@ -103,63 +189,3 @@ def _most_claimed(data: bytes) -> int:
     """Were each byte to begin a list, which claims 15 items at most unless a length follows."""
     with_lengths = sum(map(data.count, _CONTAINERS))
     return len(data) * (with_lengths + 15 + CONTAINER_WEIGHT)
-
-
-def _checked_contents(data: Body, most: int) -> _Contents:
-    if (contents := contents_of(data, most)).items > most:
-        detail = f"The message holds too many lists and items: over {most:,}. {_AS_BYTES}"
-        raise exceeded("msgpack_items", detail)
-    return contents
-
-
-def contents_of(data: Body, most: int) -> _Contents:
-    """It reads no further than `most` items."""
-    at = items = 0
-    parsed_bytes = 2 * len(data)  # the copy that lacks the long bins, and the contents of the rest
-    long_bins = []
-    while items <= most:
-        # In steps, since a match holds Python's lock.
-        scalars = _SCALARS.match(data, at, at + SHORT_BYTES)
-        assert scalars is not None
-        if (start := scalars.end()) > at + SHORT_BYTES - _LONGEST_SCALAR:
-            at = start
-            continue
-        if start >= len(data) or (first := data[start]) in _FIXED:
-            break  # it has ended, or is cut short
-        width = _WIDTHS.get(first, 0)
-        at = start + 1 + width
-        length = int.from_bytes(data[start + 1 : at], "big") if width else first & 0x0F
-        if first in _CONTAINERS or not width:
-            items += length + CONTAINER_WEIGHT
-            parsed_bytes += _CONTAINER_BYTES + length * _ITEM_BYTES * (3 if first in _MAPS else 1)
-            continue
-        if first in _BINS and SHORT_BYTES < length <= len(data) - at:
-            long_bins.append((start, slice(at, at + length)))
-            parsed_bytes -= 2 * length
-        elif first in _STRINGS:
-            parsed_bytes += 3 * min(length, len(data) - at)  # one emoji widens every character
-        at += length + (first in _EXTENSIONS)
-    return _Contents(items, parsed_bytes, long_bins)
-
-
-def _without_long_bins(
-    data: Body, bins: list[tuple[int, slice]], ext_hook: ExtHook, allocate: Allocator
-) -> tuple[Body, ExtHook]:
-    """The library would copy them, holding Python's lock, and a tensor would be copied again. So
-    each goes to its own array, and leaves an extension that no message has."""
-    if not bins:
-        return data, ext_hook
-    whole, at = memoryview(data), 0
-    rest: list[bytes | memoryview] = []
-    arrays: dict[bytes, NDArray] = {}
-    for start, span in bins:
-        key = uuid.uuid4().bytes
-        arrays[key] = array = allocate((span.stop - span.start,), np.dtype(np.uint8))
-        array[...] = np.frombuffer(whole[span], np.uint8)
-        rest += [whole[at:start], msgpack.packb(msgpack.ExtType(0, key))]
-        at = span.stop
-
-    def hook(code: int, key: bytes) -> Any:
-        return arrays[key].data if key in arrays else ext_hook(code, key)
-
-    return b"".join([*rest, whole[at:]]), hook

@@ -1,14 +1,15 @@
 """The route that runs a model, by putting its request in the terms of POST /v1/ops/{op}/run."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opyard._core.dtypes import NDArray, kind_of, name_of, widened
 from opyard._core.errors import InvalidType, InvalidValue, LimitExceeded
 from opyard._core.schema import Operand, Schema
+from opyard._core.spec import Shape
 from opyard._core.wire.json_parsing import decode_json
 from opyard._core.wire.literals import decode_literal
 from opyard._core.wire.tensors import decode_tensor
@@ -27,7 +28,7 @@ from opyard_service.api.kserve.messages import (
 )
 from opyard_service.api.kserve.models import model_route, version_of
 from opyard_service.api.routes import calls
-from opyard_service.api.routing import Context, Reply, Routes
+from opyard_service.api.routing import Answer, Context, Outcome, Prepared, Reply, Routes
 from opyard_service.devices.memory.pool import Reservation
 from opyard_service.registry.op import Op
 
@@ -41,39 +42,64 @@ routes = Routes()
 
 
 @model_route(routes, "POST /infer", InferenceRequest, InferenceResponse, "run")
-def model_infer(context: Context, request: InferenceRequest, op: Op) -> Reply:
+def model_infer(context: Context, request: InferenceRequest, op: Op) -> Prepared:
     """Run it."""
     schema, parameters = op.schema, request.parameters or _NO_PARAMETERS
     for tensor in (*request.inputs, *(request.outputs or ())):
         _refuse_shared_memory(tensor.parameters)
     options = {"timeout": parameters.timeout / 1e6} if parameters.timeout else None
-    arguments = _arguments(context, schema, request.inputs, parameters.model_extra or {})
-    arrays = _run(context, op.key, kwargs=arguments, options=options)
+    arguments, arrays = _arguments(context, schema, request.inputs, parameters.model_extra or {})
+    run = _RUN.begin(context, {"kwargs": arguments, "options": options}, {"op": op.key})
+    assert isinstance(run, Prepared)
+    places = {id(arrays[each.name]): at for at, each in enumerate(request.inputs)}
+    inputs = [(places[id(array)], array.shape) for array in run.arrays]
+    inference = _Inference(
+        schema, run.answer, inputs, request.id, request.outputs, parameters.binary_data_output
+    )
+    # Binary data is given as the very arrays that came, by which the call may be remembered.
+    given = [x.data if isinstance(x.data, np.ndarray) else arrays[x.name] for x in request.inputs]
+    return Prepared(inference.answer, given, takes_any_arrays=False)
 
-    operands = {each.label: each for each in schema.outputs}
-    names = schema.output_labels(len(arrays))
-    results = dict(zip(names, arrays, strict=True))
-    outputs = []
-    for name, wishes in _wanted(schema, names, request.outputs).items():
-        with blaming("output", name):
+
+class _Inference(NamedTuple):
+    """What a request asks for, less its tensors."""
+
+    schema: Schema
+    run: Answer
+    inputs: list[tuple[int, Shape]]
+    """For each of the op's, its place in the request and the shape in which the op takes it."""
+    id: str | None
+    outputs: list[RequestOutput] | None
+    is_binary: bool
+
+    def answer(self, context: Context, arrays: Sequence[NDArray]) -> Reply:
+        schema = self.schema
+        computed = _results(self.run(context, [arrays[at].reshape(to) for at, to in self.inputs]))
+        names = schema.output_labels(len(computed))
+        results = dict(zip(names, computed, strict=True))
+        outputs = []
+        for name, wishes in _wanted(schema, names, self.outputs).items():
             if wishes.classification:
-                output = _classes(context, results[name], wishes.classification, operands.get(name))
+                operand = next((each for each in schema.outputs if each.label == name), None)
+                with blaming("output", name):
+                    output = _classes(context, results[name], wishes.classification, operand)
             else:
-                output = _tensor(results[name])
-        is_binary = wishes.binary_data
-        if parameters.binary_data_output if is_binary is None else is_binary:
-            output["binary_data"] = output.pop("data")
-        outputs.append({"name": name, **output})
-    return {
-        **({} if request.id is None else {"id": request.id}),
-        "model_name": schema.name,
-        "model_version": version_of(schema),
-        "outputs": outputs,
-    }
+                output = _tensor(name, results[name])
+            if self.is_binary if wishes.binary_data is None else wishes.binary_data:
+                output["binary_data"] = output.pop("data")
+            outputs.append({"name": name, **output})
+        return {
+            **({} if self.id is None else {"id": self.id}),
+            "model_name": schema.name,
+            "model_version": version_of(schema),
+            "outputs": outputs,
+        }
 
 
-def _run(context: Context, op: str, **call: Any) -> list[NDArray]:
-    return [output["data"] for output in _RUN.answer(context, call, {"op": op})["outputs"]]
+def _results(outcome: Outcome) -> Sequence[NDArray]:
+    if isinstance(outcome, tuple):
+        return outcome[1]
+    return [output["data"] for output in outcome["outputs"]]
 
 
 def _refuse_shared_memory(parameters: TensorParameters | None) -> None:
@@ -83,22 +109,25 @@ def _refuse_shared_memory(parameters: TensorParameters | None) -> None:
 
 def _arguments(
     context: Context, schema: Schema, inputs: list[RequestInput], parameters: dict[str, Any]
-) -> dict[str, Any]:
-    """In one order whatever the request's, so that equal calls share a plan and a batch."""
+) -> tuple[dict[str, Any], dict[str, NDArray]]:
+    """In one order whatever the request's, so that equal calls share a plan and a batch. And the
+    arrays among them, by their names in the request."""
     given: dict[str, RequestInput] = {}
     for each in inputs:
         if given.setdefault(each.name, each) is not each:
             raise InvalidValue(f"The input {each.name[:200]!r} is given twice.")
     arguments: dict[str, Any] = {}
+    arrays: dict[str, NDArray] = {}
     missing = []
     for operand in schema.inputs:
         if operand.arity == "variadic":
-            arrays: list[NDArray] = []
-            while member := given.pop(f"{operand.name}_{len(arrays)}", None):
-                arrays.append(_array(context, member, operand))
-            arguments[operand.name] = arrays
+            members: list[NDArray] = []
+            while member := given.pop(f"{operand.name}_{len(members)}", None):
+                arrays[member.name] = _array(context, member, operand)
+                members.append(arrays[member.name])
+            arguments[operand.name] = members
         elif single := given.pop(operand.label, None):
-            arguments[operand.name] = _array(context, single, operand)
+            arguments[operand.name] = arrays[single.name] = _array(context, single, operand)
         elif operand.arity == "single" and operand.name not in parameters:
             missing.append(operand.label)
     if given or missing:
@@ -115,7 +144,7 @@ def _arguments(
             is_list = isinstance(value, str) and value.lstrip()[:1] == "[" and name not in texts
             arguments[name] = decode_json(value.encode(errors="replace")) if is_list else value
             decode_literal(arguments[name])
-    return arguments
+    return arguments, arrays
 
 
 def _spelled(operand: Operand) -> str:
@@ -155,9 +184,10 @@ def _wanted(
     return wanted or dict.fromkeys(names, _NO_OUTPUT_PARAMETERS)
 
 
-def _tensor(array: NDArray) -> Reply:
+def _tensor(name: str, array: NDArray) -> Reply:
     if (dtype := name_of(array.dtype)) not in DATATYPES:
-        raise InvalidType(f"It is {dtype}, for which the protocol has no datatype. Use /v1.")
+        with blaming("output", name):
+            raise InvalidType(f"It is {dtype}, for which the protocol has no datatype. Use /v1.")
     return {"datatype": DATATYPES[dtype], "shape": array.shape, "data": array}
 
 
@@ -169,7 +199,7 @@ def _classes(context: Context, scores: NDArray, count: int, operand: Operand | N
     count = min(count, rows.shape[-1])
     if count * math.prod(batch) > MAX_CLASSES:
         raise LimitExceeded(f"A classification has at most {MAX_CLASSES:,} entries.")
-    values, indices = _run(context, "topk", args=[rows, count])
+    values, indices = _results(_RUN.answer(context, {"args": [rows, count]}, {"op": "topk"}))
     with Reservation(context.engine.host_pool) as room:
         room.grow(_CLASS_BYTES * values.size)
         pairs = zip(_digits(values.ravel()), indices.ravel().tolist(), strict=True)

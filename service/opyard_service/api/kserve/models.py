@@ -12,7 +12,7 @@ from opyard._core.version import __version__
 from opyard_service.api.kserve import messages
 from opyard_service.api.kserve.messages import DATATYPES, IndexRequest, Query
 from opyard_service.api.requests import Message
-from opyard_service.api.routing import Context, Reply, Routes
+from opyard_service.api.routing import Context, Prepared, Reply, Routes
 from opyard_service.compiler.support import can_run
 from opyard_service.registry.op import Op
 
@@ -22,7 +22,7 @@ _NOT_READY = "No kernel can run it."
 
 routes = Routes()
 
-ModelHandler = Callable[[Context, Any, Op], Reply]
+ModelHandler = Callable[[Context, Any, Op], Reply | Prepared]
 
 
 def model_route(
@@ -35,10 +35,12 @@ def model_route(
     method, _, tail = route.partition(" ")
 
     def declare(action: ModelHandler) -> None:
-        def current(context: Context, request: Message, model: str) -> Reply:
+        def current(context: Context, request: Message, model: str) -> Reply | Prepared:
             return action(context, request, _named(context, model))
 
-        def version(context: Context, request: Message, model: str, version: str) -> Reply:
+        def version(
+            context: Context, request: Message, model: str, version: str
+        ) -> Reply | Prepared:
             known = _versions(context, _named(context, model))
             if version not in known:
                 raise NotFound(

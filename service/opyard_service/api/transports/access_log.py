@@ -86,7 +86,7 @@ class AccessLog:
             "request_id": entry.id,
             "door": entry.connection.transport_name,
             "peer": entry.connection.address,
-            "caller": entry.caller and entry.caller.name,
+            "caller": (entry.caller and entry.caller.name) or None,
             "route": entry.route and f"{entry.route.method} {entry.route.path}",
             "op": op if op in self._registry.snapshot.ops else None,
             "status": entry.status,

@@ -1,7 +1,6 @@
-"""Every open connection of both transports: how many there may be, and how long each may dawdle."""
+"""Every open connection of each transport: how many there may be, and how long each may dawdle."""
 
 import abc
-import asyncio
 import collections
 import itertools
 import logging
@@ -10,7 +9,7 @@ import threading
 from typing import ClassVar, Literal
 
 from opyard._core.errors import Unavailable
-from opyard._core.wire.channel import Wait
+from opyard._core.wire.channel import Channel, Wait
 from opyard_service.runtime.bounds import Bounds
 
 LEAST_PROGRESS = 64 * 1024
@@ -75,6 +74,33 @@ class Connection(abc.ABC):
         return self._waited
 
 
+class SocketConnection(Connection):
+    """One that a thread of its own serves, over a channel."""
+
+    def __init__(self, id: str, address: str, channel: Channel) -> None:
+        super().__init__(id, address)
+        self.channel = channel
+        self.is_answering = False
+
+    def traffic(self) -> tuple[int, int]:
+        return self.channel.received, self.channel.sent
+
+    def waiting(self) -> Wait | None:
+        return self.channel.waiting
+
+    def finish(self) -> bool:
+        return self.is_answering
+
+    def drop(self) -> None:
+        if self.channel.waiting == "idle":
+            self.channel.stop_receiving()  # a message that comes just now still gets its reply
+        else:
+            self.channel.hang_up()
+
+    def has_left(self) -> bool:
+        return self.channel.peer_left()
+
+
 class Connections:
     def __init__(self, bounds: Bounds) -> None:
         self.bounds = bounds
@@ -101,29 +127,34 @@ class Connections:
                 return
             # The oldest goes, so that silent peers cannot keep a health probe out.
             del self._spare[oldest := next(iter(self._spare))]
+            self._past_traffic.update(_traffic_of(oldest))
         oldest.turn_away(self._refusal("full"))
 
     def has_room_for(self, connection: Connection) -> bool:
         """Whether it is within the bound. One that came too early takes a place that has freed."""
+        if self.is_draining or connection in self._admitted:
+            return not self.is_draining
         with self._lock:
-            return not self.is_draining and (
-                connection in self._admitted or self._admit(connection)
-            )
+            return self._admit(connection)
 
     def require_room_for(self, connection: Connection) -> None:
         if not self.has_room_for(connection):
             raise self._refusal("stopping" if self.is_draining else "full")
 
-    def replace(self, connection: Connection, upgraded: Connection) -> None:
+    def replace(self, connection: SocketConnection, upgraded: SocketConnection) -> None:
+        """They share a channel, whose counts start again."""
         with self._lock:
+            self._past_traffic.update(_traffic_of(connection))
+            connection.channel.received = connection.channel.sent = 0
             self._admitted.remove(connection)
             self._admitted.add(upgraded)
 
     def remove(self, connection: Connection) -> None:
         with self._lock:
+            if connection in self._admitted or connection in self._spare:
+                self._past_traffic.update(_traffic_of(connection))
             self._admitted.discard(connection)
             self._spare.pop(connection, None)
-            self._past_traffic.update(_traffic_of(connection))
 
     def all(self) -> list[Connection]:
         with self._lock:
@@ -137,12 +168,8 @@ class Connections:
                 total.update(_traffic_of(connection))
         return total
 
-    async def watch(self) -> None:
-        while True:
-            await asyncio.sleep(self.tick)
-            self._drop_overdue()
-
-    def _drop_overdue(self) -> None:
+    def drop_overdue(self) -> None:
+        """To be called once in each `tick`."""
         stall_seconds, idle_seconds = self.bounds.stall_seconds, self.bounds.idle_seconds
         # Clients keep the connections of a burst, which would shut others out of an idle server.
         if len(self._admitted) >= self.bounds.connections:

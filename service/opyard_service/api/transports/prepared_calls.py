@@ -1,4 +1,4 @@
-"""Calls that the stream has prepared, by the bytes of their frames' headers.
+"""Calls that have been prepared, by the bytes of their headers: a frame's, or KServe's JSON.
 
 A header holds only the dtype and shape of each tensor, so a caller's loop sends the same one again
 and again, or one that differs only in those. What is remembered follows from its bytes and the
@@ -7,24 +7,24 @@ looked at in each call.
 """
 
 import operator
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from opyard._core.cache import Cache
 from opyard._core.dtypes import DType, NDArray
 from opyard._core.spec import Shape
 from opyard._core.wire import frames
-from opyard_service.api.routing import Answer, Found, Prepared
+from opyard_service.api.routing import Answer, Context, Found, Outcome, Prepared
 
-Key: TypeAlias = tuple[bytes, int, int]
-"""A header, the length of its tensors, and the registry's generation."""
+Key: TypeAlias = tuple[bytes, Hashable, int]
+"""A header, what else tells its call apart, and the registry's generation."""
 Outline: TypeAlias = tuple[bytes, int]
 """A header less the dtypes and shapes of its tensors, and the registry's generation."""
 
 CAPACITY = 2**17
 LONGEST_HEADER = 2**12
 _OVERHEAD = 256  # what an entry weighs beyond its header's bytes
-_SENT_ONCE = frozenset({"request_id", "free"})
+_SENT_ONCE = frozenset({"request_id", "free", "id"})
 _LAYOUT = operator.attrgetter("shape", "dtype")
 
 
@@ -32,7 +32,7 @@ class PreparedCall(NamedTuple):
     found: Found
     answer: Answer
     layout: list[tuple[Shape, DType]]
-    """Of the frame's tensors."""
+    """Of the message's tensors."""
 
 
 class PreparedCalls(Cache[Key, PreparedCall]):
@@ -57,22 +57,25 @@ class PreparedCalls(Cache[Key, PreparedCall]):
         known = self._by_outline.get(outline)
         return known and self._keep(key, *known, tensors)
 
-    def offer(
+    def begin(
         self,
-        key: Key,
-        outline: Outline | None,
-        message: dict[str, object],
-        tensors: Sequence[NDArray],
+        context: Context,
         found: Found,
-        prepared: Prepared,
-    ) -> None:
-        """It is kept only if each of the frame's tensors is just an input. The values of one that
-        decides a shape are part of what was prepared."""
-        if _may_be_kept(key, message) and _are_same(tensors, prepared.arrays):
-            self._keep(key, found, prepared.answer, tensors)
-            if outline and prepared.takes_any_arrays:
-                weight = len(key[0]) + _OVERHEAD
-                self._by_outline.put(outline, (found, prepared.answer), weight=weight)
+        key: Key,
+        message: Any,
+        tensors: Sequence[NDArray],
+        outline: Outline | None = None,
+    ) -> Outcome:
+        """Answer a message that is not known. Its call is kept only if each of its tensors is just
+        an input, since the values of one that decides a shape are part of what was prepared."""
+        route, parameters = found
+        if not isinstance(begun := route.begin(context, message, parameters), Prepared):
+            return begun
+        if _may_be_kept(key, message) and _are_same(tensors, begun.arrays):
+            self._keep(key, found, begun.answer, tensors)
+            if outline and begun.takes_any_arrays:
+                self._by_outline.put(outline, (found, begun.answer), weight=len(key[0]) + _OVERHEAD)
+        return begun.answer(context, begun.arrays)
 
     def _keep(
         self, key: Key, found: Found, answer: Answer, tensors: Sequence[NDArray]
