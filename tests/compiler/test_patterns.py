@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from opyard._array.symbol import xp
-from opyard_service.ir.inspection import maker_of
+from opyard_service.ir.terms import Tensor, applied
 from opyard_service.registry.declarations import OPTIMIZED, Library
 from opyard_service.registry.op import Match
 from registry.declaring import X, mark_of, marker, serving, unary
@@ -18,6 +18,7 @@ RNG = np.random.default_rng(0)
 Q, K, V = RNG.standard_normal((3, 2, 3, 20, 8), np.float32)
 KEEPS = (RNG.random((20, 20)) < 0.7) & (np.arange(20) != 3)[:, None]  # query 3 sees nothing
 ADDS = np.where(KEEPS, 0, -np.inf).astype(np.float32)
+LEAST = float(np.finfo(np.float32).min)
 
 
 def softmax(x, axis=-1):
@@ -43,11 +44,15 @@ SPELLINGS = {
     ),
     "more values": lambda q, k, v: softmax(q[0] @ k[0, :1].mT) @ v,
     "a mask of queries": lambda q, k, v: softmax(np.where(KEEPS[:, :1], q @ k.mT, -np.inf)) @ v,
+    "a finite filler": lambda q, k, v: softmax(np.where(KEEPS, q @ k.mT, -1e9)) @ v,
+    "the least filler": lambda q, k, v: zeroed(softmax(np.where(~KEEPS, LEAST, q @ k.mT))) @ v,
+    "filled first": lambda q, k, v: softmax(np.where(KEEPS, q @ k.mT, -1e4) / 3) @ v,
+    "the least added": lambda q, k, v: softmax(q @ k.mT + np.maximum(ADDS, LEAST)) @ v,
     "shared keys": lambda q, k, v: softmax(q @ k[0, 0].T) @ v[0],
 }
 LOOKALIKES = {
     "down columns": lambda q, k, v: softmax(q @ k.mT, -2) @ v,
-    "a finite filler": lambda q, k, v: softmax(np.where(KEEPS, q @ k.mT, -1e9)) @ v,
+    "a filler of 0": lambda q, k, v: softmax(np.where(KEEPS, q @ k.mT, 0)) @ v,
     "a larger mask": lambda q, k, v: softmax(q[0] @ k[0].mT + np.abs(q @ v.mT)) @ v,
     "weights read twice": lambda q, k, v: (w := softmax(q @ k.mT)) @ v + w[..., :8],
     "scores read twice": lambda q, k, v: softmax(s := q @ k.mT) @ v + s[..., :8],
@@ -69,17 +74,51 @@ def check(yard, function, *arrays):
     assert_close(yard.jit(function)(*arrays), expected, "float32", ulps=64, scale=1)
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
-def test_a_spelling_becomes_one_step_and_keeps_its_nans(yard, name):
-    ops = ops_of(yard, SPELLINGS[name])
-    assert "attention" in ops and "matmul" not in ops
-    check(yard, SPELLINGS[name], Q, K, V)
+def check_with_odd_values(yard, function):
+    check(yard, function, Q, K, V)
     for which in range(3):
         for odd in (np.nan, np.inf, -np.inf):
             arrays = [Q.copy(), K.copy(), V.copy()]
             arrays[which][0, 0, 5, 2] = odd
-            check(yard, SPELLINGS[name], *arrays)
-    check(yard, SPELLINGS[name], np.where(Q > 2, np.nan, Q), K, np.where(V > 2.5, np.inf, V))
+            check(yard, function, *arrays)
+    check(yard, function, np.where(Q > 2, np.nan, Q), K, np.where(V > 2.5, np.inf, V))
+    for low in (-np.inf, -(2.0**40)):  # for every score, which is then below a finite filler
+        check(yard, function, np.ones_like(Q), np.where(np.arange(8), 0 * K, low), V)
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_spelling_becomes_one_step_and_keeps_its_nans(yard, name):
+    ops = ops_of(yard, SPELLINGS[name])
+    assert "attention" in ops and "matmul" not in ops
+    check_with_odd_values(yard, SPELLINGS[name])
+
+
+def plain_attention(q, k, v, mask, *, out, causal, scale):
+    """With the op's own rule for a query that sees nothing."""
+    scores = q.astype(float) @ k.mT * scale
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    out[...] = np.where(scores.max(-1, keepdims=True) == -np.inf, 0, softmax(scores)) @ v
+
+
+@pytest.fixture(scope="module")
+def with_own_kernel(data_dir):
+    library = Library()
+    library.kernel("attention", priority=OPTIMIZED + 1)(plain_attention)
+    with serving(data_dir, library) as yard:
+        yield yard
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[] if x == "kept" else pytest.mark.heavy) for x in SPELLINGS],
+)
+def test_another_kernel_is_reached_and_its_result_made_the_spellings(with_own_kernel, name):
+    with with_own_kernel.profile() as steps:
+        with_own_kernel.jit(SPELLINGS[name])(Q, K, V)
+    assert "plain_attention" in [step.kernel for step in steps]
+    assert "matmul" not in [step.op for step in steps if step.seconds]
+    check_with_odd_values(with_own_kernel, SPELLINGS[name])
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)
@@ -103,16 +142,10 @@ def test_a_pattern_declines_if_its_call_is_invalid_or_it_makes_no_node(data_dir)
     library = Library()
     op = unary(library, "t.marked")
     marker(library, "t.marked", "own", 99, priority=OPTIMIZED)
-    op.pattern("sin")(lambda result: Match(xp["t.marked"](*maker_of(result, "sin").inputs)))
-    op.pattern("cos")(lambda result: Match(xp["t.marked"](result @ result)))
-    op.pattern("tan")(lambda result: Match(*maker_of(result, "tan").inputs))
+    op.pattern(applied("sin", Tensor("x")))(lambda x: Match(xp["t.marked"](x)))
+    op.pattern(applied("cos", Tensor("x")))(lambda x: Match(xp["t.marked"](x @ x)))
+    op.pattern(applied("tan", Tensor("x")))(lambda x: Match(x))
     with serving(data_dir, library) as yard:
         assert mark_of(yard.jit(lambda x: np.sin(-x))(X)) == 99
         check(yard, lambda x: np.cos(-x), X)
         check(yard, lambda x: np.tan(-x), X)
-
-
-def test_a_better_kernel_of_attention_is_reached_from_a_spelling(data_dir):
-    marker(library := Library(), "attention", "own", 99, priority=OPTIMIZED + 1)
-    with serving(data_dir, library) as yard:
-        assert mark_of(yard.jit(SPELLINGS["kept"])(Q, K, V)) == 99

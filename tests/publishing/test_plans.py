@@ -136,7 +136,7 @@ def test_a_kernel_for_an_op_that_a_pattern_could_give_is_seen(client, served):
     without = ran()
     kernel = Kernel(op="attention", origin="", name="ones", device="cpu", build=build, priority=50)
     registry.exchange([], [kernel])
-    assert ran() == ["ones"] != without
+    assert "ones" in ran() and "ones" not in without
     registry.exchange([kernel], [])
     assert ran() == without
 

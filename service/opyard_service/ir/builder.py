@@ -82,12 +82,10 @@ class Builder:
     def __init__(
         self,
         snapshot: Snapshot,
-        known: Iterable[Node] = (),
         poll: Poll = go_on,
         measures: Measures | None = None,
         constants: Constants | None = None,
     ) -> None:
-        """Array code may look at the `known` nodes as it does at those that are made here."""
         self.snapshot, self._poll, self._measures = snapshot, poll, measures or Measures()
         self.streams = Streams()
         self.settled: dict[Any, Any] = {}
@@ -100,7 +98,7 @@ class Builder:
         self._constants = constants or Constants()
         self._weights: dict[str, Value] = {}
         self._inlining = Inlining()
-        self._makers = {value: node for node in known for value in node.outputs}
+        self._makers: dict[Value, Node] = {}
         self._inner: set[Node] = set()
         """Those of them that are in regions."""
         expanded = functools.partial(_by_expansion, snapshot)

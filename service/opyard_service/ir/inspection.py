@@ -1,4 +1,4 @@
-"""What array code may ask about its inputs: an expander's, an adaptation's or a pattern's."""
+"""What array code may ask about its inputs: an expander's or an adaptation's."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

@@ -12,6 +12,7 @@ from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOATS, INTEGERS, DType
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
+from opyard_service.ir.terms import Reduced, Tensor, Term, applied
 from opyard_service.ops.common import (
     BUILTINS,
     broadcast_axes,
@@ -21,10 +22,11 @@ from opyard_service.ops.common import (
     other_axes,
     unary_samples,
 )
-from opyard_service.registry.op import Sample, sample
+from opyard_service.registry.op import Match, Sample, sample
 from opyard_service.registry.signatures import Axis
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
+_X = Tensor("x")
 
 of_floats = functools.partial(BUILTINS.op, dtypes=FLOATS, promote=common_float)
 activation = functools.partial(of_floats, axis_rule=broadcast_axes, sample_rule=unary_samples)
@@ -58,6 +60,19 @@ def silu(x: Spec) -> Spec:
 @in_wide_floats
 def silu_from_exp(x: Array) -> Any:
     return x / (1 + xp.exp(-x))
+
+
+def _in_unit_range(odd: Term) -> Term:
+    return 0.5 * (1 + odd) | 0.5 + 0.5 * odd
+
+
+def _sigmoid_of(x: Term) -> Term:
+    return 1 / (1 + applied("exp", -x)) | _in_unit_range(applied("tanh", x / 2))
+
+
+@silu.pattern(_X * _sigmoid_of(_X))
+def silu_spelled_out(x: Array) -> Match:
+    return Match(xp.silu(x))
 
 
 def _gated_slope(x: Array, gate: Any, gate_slope: Any) -> Any:
@@ -103,6 +118,21 @@ def gelu_from_erf(x: Array, *, approximate: str) -> Any:
         # (1 + tanh(u)) / 2 is sigmoid(2u), which is faster, and accurate in the left tail.
         return x / (1 + xp.exp(-_GELU_SCALE * (x + _GELU_CUBIC * (x * x * x))))
     return 0.5 * x * (1 + xp.erf(x * math.sqrt(0.5)))
+
+
+_CDF = _in_unit_range(applied("erf", _X / math.sqrt(2))) | applied("erfc", -_X / math.sqrt(2)) / 2
+_CUBIC = _X + _GELU_CUBIC * _X * _X * _X | _X * (1 + _GELU_CUBIC * _X * _X)
+
+
+# A constant such as np.sqrt(2) is a float64, and so makes one of each step after it.
+@gelu.pattern(_X * _CDF, mixes_floats=True)
+def gelu_spelled_with_erf(x: Array) -> Match:
+    return Match(xp.gelu(x))
+
+
+@gelu.pattern(_X * _sigmoid_of(_GELU_SCALE * _CUBIC), mixes_floats=True)
+def gelu_spelled_with_tanh(x: Array) -> Match:
+    return Match(xp.gelu(x, approximate="tanh"))
 
 
 @gelu.gradient
@@ -152,6 +182,17 @@ def softmax(x: Spec, axis: Axis = -1) -> Spec:
 def softmax_from_reductions(x: Array, *, axis: int) -> Any:
     weights = xp.exp(_less_its_largest(x, axis))
     return weights * (1 / xp.sum(weights, axis=axis, keepdims=True))
+
+
+def softmax_of(scores: Term, axis: int | str = -1) -> Term:
+    """Code that does not subtract the maximum overflows where the op does not."""
+    weights = applied("exp", scores - Reduced("max", scores, axis))
+    return weights / Reduced("sum", weights, axis)
+
+
+@softmax.pattern(softmax_of(_X, "axis"))
+def softmax_spelled_out(x: Array, axis: int) -> Match:
+    return Match(xp.softmax(x, axis=axis))
 
 
 @softmax.gradient

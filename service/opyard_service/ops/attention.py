@@ -4,7 +4,7 @@ import enum
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,14 @@ class Zeros(enum.IntEnum):
     FOR_BLIND = 1
     """Those that see no key, as in the op itself."""
     FOR_ALL = 2
+
+
+class Variant(NamedTuple):
+    """How attention that was spelled out differs from the op."""
+
+    zeros: Zeros = Zeros.FOR_BLIND
+    filler: float = -math.inf
+    """The score of a key that a bool mask hides."""
 
 
 def _promote(call: Call) -> list[DType | None]:

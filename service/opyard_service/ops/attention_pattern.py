@@ -1,100 +1,116 @@
 """Recognising attention where it is spelled out, as NumPy code and exported models have it."""
 
+import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from opyard._array.array import Array
-from opyard._array.symbol import value_of, xp
-from opyard._core.dtypes import BOOL, name_of
-from opyard_service.ir.inspection import constant_of, maker_of
-from opyard_service.ops.attention import Zeros, attention
+from opyard._array.symbol import xp
+from opyard._core.dtypes import BOOL, widened
+from opyard._core.spec import broadcast_shapes
+from opyard_service.ir.terms import Constant, Tensor, Term, applied, scaled
+from opyard_service.ops.activations import softmax_from_reductions, softmax_of
+from opyard_service.ops.attention import Variant, Zeros, attention
+from opyard_service.ops.common import in_wide_floats
 from opyard_service.registry.op import Match
 
+_GAP = 1024
+"""A score that is this far below another has a weight of zero, even in float64."""
 
-@attention.pattern("matmul")
-def weighted_values(result: Array) -> Match | None:
-    """softmax(q @ k.mT) @ v, with any constant factors, one mask, and zeros for NaN weights.
-    16-bit floats are left alone, since there each step rounds."""
-    if name_of(result.dtype) not in ("float32", "float64"):
+_PRODUCT = applied("matmul", scaled("of_q", Tensor("q")), scaled("of_keys", Tensor("keys")))
+_SCORES = scaled("of_scores", _PRODUCT)
+_KEPT = applied("where", Tensor("sees"), _SCORES, Constant("filler"))
+_HIDDEN = applied("where", Tensor("hides"), Constant("filler"), _SCORES)
+_WEIGHTS = softmax_of(_SCORES | (_SCORES + Tensor("added")) | scaled("of_filled", _KEPT | _HIDDEN))
+_ZEROED = applied("where", applied("isnan", _WEIGHTS), 0, _WEIGHTS)
+
+
+def _weighing(weights: Term) -> Term:
+    return applied("matmul", weights, Tensor("v"))
+
+
+def weighted_values(
+    zeros: Zeros,
+    q: Array,
+    keys: Array,
+    v: Array,
+    of_q: float,
+    of_keys: float,
+    of_scores: float,
+    of_filled: float = 1.0,
+    filler: float = -math.inf,
+    sees: Array | None = None,
+    hides: Array | None = None,
+    added: Array | None = None,
+) -> Match | None:
+    """softmax(q @ keys) @ v, with any constant factors and one mask."""
+    if min(q.ndim, keys.ndim, v.ndim) < 2 or any(x.dtype != BOOL for x in _given(sees, hides)):
         return None
-    match _inputs(result, "matmul"):
-        case [weights, v] if min(weights.ndim, v.ndim) >= 2:
-            guarded = _before_nans_are_zeroed(weights)
-            scores = _before_softmax(weights if guarded is None else guarded)
-        case _:
-            return None
-    for unmasked, mask in [] if scores is None else _ways_to_unmask(scores):
-        product, scale = _unscaled(unmasked)
-        match _inputs(product, "matmul"):
-            case [q, keys] if min(q.ndim, keys.ndim) >= 2 and product.shape == weights.shape:
-                (q, of_q), (keys, of_keys) = _unscaled(q), _unscaled(keys)
-                matched = xp.attention(q, keys.mT, v, mask, scale=scale * of_q * of_keys)
-                return Match(matched, Zeros.FOR_NONE if guarded is None else Zeros.FOR_ALL)
-    return None
-
-
-def _inputs(x: Array, op: str) -> list[Any]:
-    maker = maker_of(x, op)
-    return maker.inputs if maker else []
-
-
-def _are_one(x: Array, y: Array | None) -> bool:
-    return y is not None and value_of(x) is value_of(y)
-
-
-def _before_nans_are_zeroed(weights: Array) -> Any:
-    match _inputs(weights, "where"):
-        case [test, zero, x] if constant_of(zero) == 0:
-            return next((x for tested in _inputs(test, "isnan") if _are_one(x, tested)), None)
-    return None
-
-
-def _as_quotient(x: Array) -> list[Any]:
-    """The a and b of a / b, or of a * (1 / b)."""
-    if product := _inputs(x, "multiply"):
-        inverse = _inputs(product[1], "divide")
-        return [product[0], inverse[1]] if inverse and constant_of(inverse[0]) == 1 else []
-    return _inputs(x, "divide")
-
-
-def _before_softmax(weights: Array) -> Any:
-    if not (quotient := _as_quotient(weights)):
+    mask = next(iter(_given(sees, added)), None) if hides is None else xp.logical_not(hides)
+    shape = (*broadcast_shapes(q.shape[:-2], keys.shape[:-2]), q.shape[-2], keys.shape[-1])
+    if mask is not None and broadcast_shapes(mask.shape, shape) != shape:
         return None
-    terms, total = quotient
-    match [each for shifted in _inputs(terms, "exp") for each in _inputs(shifted, "subtract")]:
-        case [x, largest] if _is_of_rows(total, "sum", terms) and _is_of_rows(largest, "max", x):
-            return x
-    return None
+    with np.errstate(over="ignore"):
+        filler = float(widened(q.dtype).type(filler) * of_filled)
+    if filler > -2 * _GAP or of_filled < 0:
+        return None
+    k, scale = keys.mT, of_q * of_keys * of_scores * of_filled
+
+    def corrected(out: Array) -> Any:
+        if filler > -math.inf:
+            return _with_filler(out, q, k, v, mask, scale=scale, filler=filler, zeros=zeros)
+        return _with_zeros(out, v) if zeros is Zeros.FOR_ALL else _with_nans(out, q, k, mask)
+
+    return Match(xp.attention(q, k, v, mask, scale=scale), Variant(zeros, filler), corrected)
 
 
-def _is_of_rows(folded: Array, op: str, x: Array) -> bool:
-    maker = maker_of(folded, op)
-    return bool(maker and _are_one(x, maker.inputs[0]) and folded.shape == (*x.shape[:-1], 1))
+attention.pattern(_weighing(_WEIGHTS))(functools.partial(weighted_values, Zeros.FOR_NONE))
+attention.pattern(_weighing(_ZEROED))(functools.partial(weighted_values, Zeros.FOR_ALL))
 
 
-def _ways_to_unmask(scores: Array) -> list[tuple[Array, Any]]:
-    """A finite filler is no mask: a row that it fills has even weights, whatever its scores."""
-    match _inputs(scores, "add"), _inputs(scores, "where"):
-        case [a, b], _:
-            return [(a, b), (b, a)]
-        case _, [sees, x, filler] if constant_of(filler) == -math.inf and sees.dtype == BOOL:
-            return [(x, sees)]
-        case _, [hides, filler, x] if constant_of(filler) == -math.inf and hides.dtype == BOOL:
-            return [(x, xp.logical_not(hides))]
-    return [(scores, None)]
+def _given(*arrays: Array | None) -> list[Array]:
+    return [each for each in arrays if each is not None]
 
 
-def _unscaled(x: Array) -> tuple[Array, float]:
-    """Only a modest factor may move, since another could overflow in its new place."""
-    match _inputs(x, "multiply"), _inputs(x, "divide"):
-        case [inner, by], _ if _is_modest(by):
-            return inner, constant_of(by)
-        case [by, inner], _ if _is_modest(by):
-            return inner, constant_of(by)
-        case _, [inner, by] if _is_modest(by):
-            return inner, 1 / constant_of(by)
-    return x, 1.0
+def _with_nans(out: Array, q: Array, k: Array, mask: Array | None) -> Any:
+    """The op gives zeros where all of a query's scores are -inf, and softmax gives NaN. It does so
+    too wherever none of them is finite."""
+    has_score = xp.all(xp.isfinite(k), axis=-1)[..., None, :]
+    if mask is not None:
+        has_score = has_score & (mask if mask.dtype == BOOL else mask != -math.inf)
+    is_finite = xp.all(xp.isfinite(q), axis=-1, keepdims=True)
+    return xp.where(is_finite & xp.any(has_score, axis=-1, keepdims=True), out, math.nan)
 
 
-def _is_modest(factor: Array) -> bool:
-    return 2**-12 <= abs(constant_of(factor) or 0) <= 2**12
+def _with_zeros(out: Array, v: Array) -> Any:
+    """In a column of finite values, a NaN comes from weights that the code would have zeroed."""
+    return xp.where(xp.isnan(out) & xp.all(xp.isfinite(v), axis=-2, keepdims=True), 0, out)
+
+
+@in_wide_floats
+def _with_filler(
+    out: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    sees: Array,
+    *,
+    scale: float,
+    filler: float,
+    zeros: Zeros,
+) -> Any:
+    """A finite filler hides a key as -inf does while all scores are far above it, but gives even
+    weights to a query that sees no key. If a score may be lower, the code runs as it was."""
+
+    def with_even_weights() -> list[Any]:
+        sees_any = xp.any(sees, axis=-1, keepdims=True) if sees.ndim else sees
+        return [xp.where(sees_any, out, xp.sum(v / v.shape[-2], axis=-2, keepdims=True))]
+
+    def spelled_out() -> list[Any]:
+        weights = softmax_from_reductions(xp.where(sees, (q @ k.mT) * scale, filler), axis=-1)
+        return [(xp.where(xp.isnan(weights), 0, weights) if zeros else weights) @ v]
+
+    largest = xp.max(abs(q)) * xp.max(abs(k)) * q.shape[-1] * abs(scale)
+    return xp.cond([largest < -filler / 2], with_even_weights, spelled_out)[0]

@@ -10,9 +10,10 @@ from opyard._core.dtypes import DType
 from opyard._core.errors import InvalidValue
 from opyard._core.spec import Spec
 from opyard_service.ir.rules import MIXED, AxisMapping, AxisRule, all_but
+from opyard_service.ir.terms import Constant, Mean, Tensor, Term, applied
 from opyard_service.ops.activations import of_floats
 from opyard_service.ops.common import BUILTINS, in_wide_floats
-from opyard_service.registry.op import Call, Sample, sample
+from opyard_service.registry.op import Call, Match, Sample, sample
 
 
 def _require_vectors(length: int, parameters: dict[str, Spec | None]) -> None:
@@ -38,6 +39,28 @@ def _over_its_rms(x: Array, weight: Array | None, eps: float) -> Any:
     return scaled if weight is None else scaled * weight
 
 
+def _over_rms_of(x: Term) -> Term:
+    """The last of the three is `** -0.5`, once expanded."""
+    square = Mean(x * x) + Constant("eps") | Mean(x * x)
+    power = applied(
+        "where", applied("equal", square, -math.inf), 0, 1 / applied("sqrt", square + 0)
+    )
+    scaled = (1 / applied("sqrt", square) | applied("rsqrt", square) | power) * x
+    return scaled * Tensor("weight") | scaled
+
+
+def _as_vector(parameter: Array | None) -> Any:
+    """Exporters give some the shape [1, 1, width]."""
+    if parameter is not None and parameter.ndim > 1 and parameter.size == parameter.shape[-1]:
+        return parameter.reshape(-1)
+    return parameter
+
+
+_X = Tensor("x")
+_CENTRED = _X - Mean(_X)
+_STANDARDISED = _over_rms_of(_CENTRED)
+
+
 @of_floats(axis_rule=_row_axes)
 def layer_norm(
     x: Spec, weight: Spec | None = None, bias: Spec | None = None, eps: float = 1e-5
@@ -53,6 +76,13 @@ def layer_norm_in_two_passes(
 ) -> Any:
     scaled = _over_its_rms(x - xp.mean(x, axis=-1, keepdims=True), weight, eps)
     return scaled if bias is None else scaled + bias
+
+
+@layer_norm.pattern(_STANDARDISED + Tensor("bias") | _STANDARDISED)
+def layer_norm_spelled_out(
+    x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 0.0
+) -> Match:
+    return Match(xp.layer_norm(x, _as_vector(weight), _as_vector(bias), eps=eps))
 
 
 @layer_norm.samples
@@ -73,6 +103,12 @@ def rms_norm(x: Spec, weight: Spec | None = None, eps: float = 1e-6) -> Spec:
 @in_wide_floats
 def rms_norm_from_mean(x: Array, weight: Array | None, *, eps: float) -> Any:
     return _over_its_rms(x, weight, eps)
+
+
+# A layer norm is one pass over memory, which this would cut into three.
+@rms_norm.pattern(_over_rms_of(Tensor("x", unless=_CENTRED)))
+def rms_norm_spelled_out(x: Array, weight: Array | None = None, eps: float = 0.0) -> Match:
+    return Match(xp.rms_norm(x, _as_vector(weight), eps=eps))
 
 
 @rms_norm.samples

@@ -193,14 +193,20 @@ def sample(*args: Any, **kwargs: Any) -> Sample:
 
 class Match(NamedTuple):
     result: Any
+    """Of a call of the op."""
     variant: Hashable = None
-    """Becomes `Call.variant`, so that a kernel can follow the code where the op would differ."""
+    """Becomes `Call.variant`, so that a built-in kernel can follow the code where the op would
+    differ."""
+    corrected: Callable[[Any], Any] | None = None
+    """For any other kernel: array code that makes the op's result into the code's."""
 
 
 class Pattern(NamedTuple):
-    root: str
-    """The last of the primitives that it replaces."""
-    body: Callable[[Any], Match | None]
+    op: "Op"
+    term: Any
+    """An `ir.terms.Term`."""
+    body: Callable[..., Match | None]
+    mixes_floats: bool
 
 
 _FLAGS = ("non_contiguous", "view", "cpu_only", "no_grad", "data_dependent")
@@ -357,12 +363,12 @@ class Op:
         self.part_rule = rule
         return rule
 
-    def pattern(self, root: str) -> Callable[[F], F]:
-        """Decorates array code that is given a result of the op `root`. If `maker_of` shows that
-        to be this op spelled out, it calls this op instead."""
+    def pattern(self, term: Any, *, mixes_floats: bool = False) -> Callable[[F], F]:
+        """Decorates array code that takes what a match of `term` binds, and calls this op or
+        declines. With `mixes_floats`, some steps may be in float32 and others in float64."""
 
         def declare(body: F) -> F:
-            self.patterns.append(Pattern(root, body))
+            self.patterns.append(Pattern(self, term, body, mixes_floats))
             return body
 
         return declare

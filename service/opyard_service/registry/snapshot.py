@@ -49,10 +49,11 @@ class Snapshot:
 
     @functools.cached_property
     def patterns(self) -> Mapping[str, Sequence[Pattern]]:
-        """By their root."""
+        """By each op with which they may end."""
         found: dict[str, list[Pattern]] = {}
         for pattern in (each for op in self.ops.values() for each in op.patterns):
-            found.setdefault(pattern.root, []).append(pattern)
+            for root in pattern.term.roots:
+                found.setdefault(root, []).append(pattern)
         return found
 
     def op(self, name: str) -> Op:

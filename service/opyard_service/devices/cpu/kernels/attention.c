@@ -16,6 +16,7 @@ typedef struct {
   Steps steps[4];
   int64_t mask, is_causal, zeros;
   double scale;
+  double filler; /* the score of a key that a bool mask hides */
   double unit; /* the largest weight: so small that no sum of values overflows before it is divided */
   int64_t span, pass;                /* the queries of a task, and the keys of a pass */
   int64_t block, pitch, value_pitch; /* `pass` and the widths, with room for whole tiles and vectors */
@@ -107,12 +108,12 @@ INLINE void load_mask(const Attention *p, const Scratch *s, const char *memory, 
 /* Scales and masks the scores, and gives their largest. Key i is ahead of the queries whose lanes
    are below i - lead. */
 INLINE Line finish_scores(const Attention *p, const Scratch *s, Line largest, int64_t keys, int64_t lead, const int kind) {
-  const vector hidden = -INFINITY - (vector){0};
+  const vector hidden = -INFINITY - (vector){0}, filler = (real)p->filler - (vector){0};
   const real scale = p->scale;
   for (int64_t i = 0; i < keys; i++) EACH_VECTOR {
     vector score = s->scores[i].at[v] * scale;
     if (i > lead) score = chosen(LANE_NUMBERS < (bits)(i - lead - v * LANES), hidden, score);
-    if (kind == BOOL_MASK) score = chosen(s->mask[i].at[v] == 0, hidden, score);
+    if (kind == BOOL_MASK) score = chosen(s->mask[i].at[v] == 0, filler, score);
     if (kind == FLOAT_MASK) score += s->mask[i].at[v];
     s->scores[i].at[v] = score;
     largest.at[v] = chosen(score > largest.at[v], score, largest.at[v]);

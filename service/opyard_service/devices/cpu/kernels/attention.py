@@ -21,7 +21,7 @@ from opyard_service.devices.cpu.kernels.tile import (
     tiling_of,
 )
 from opyard_service.devices.cpu.machine import Cores
-from opyard_service.ops.attention import Zeros, scale_of
+from opyard_service.ops.attention import Variant, scale_of
 from opyard_service.registry.launch import Launch, Site
 
 _MOST_WIDTH = 512  # beyond which a panel of queries leaves the L1 cache
@@ -52,14 +52,14 @@ def tiled_attention(site: Site, cores: Cores) -> Launch:
     both, rows = pitch + value_pitch, most(pitch, value_pitch, block) + 2 * block
     scratch = block * both + tiling.panel * rows + value_pitch + span * (both + 2)
 
-    mask = call.inputs[3]
+    mask, variant = call.inputs[3], call.variant or Variant()
     params = (
         *(batches, queries, keys, width, value_width),
         *(step for each in strides for step in each[-2:]),
         0 if mask is None else 1 if mask.dtype == BOOL else 2,
         call.attrs["causal"],
-        Zeros.FOR_BLIND if call.variant is None else call.variant,
-        *(_bits(scale_of(width, call.attrs["scale"])), unit),
+        variant.zeros,
+        *(_bits(scale_of(width, call.attrs["scale"])), _bits(variant.filler), unit),
         *(span, lengths[0], block, pitch, value_pitch, scratch * tiling.itemsize),
         *(len(loops), *flattened(loops)),
     )
