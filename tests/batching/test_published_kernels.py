@@ -14,7 +14,7 @@ int kernel(const Tensor *in, const Tensor *out, const Attrs *attrs, void *scratc
     for (int64_t i = 0; i < in[0].size; i++) {
         if (x[i] == -12345) return 7;
         if (x[i] == -54321 && in[0].size == 16) __builtin_trap();
-        ((out0_t *)out[0].data)[i] = 2 * x[i];
+        ((out0_t *)out[0].data)[i] = x[i] == -4321 && in[0].shape[0] == 4 ? 0 : 2 * x[i];
     }
     return 0;
 }
@@ -51,3 +51,10 @@ def test_a_kernel_that_dies_only_on_a_batch_is_not_disabled(queue, double):
     assert sizes == [1] * 4
     assert_array_equal(values, 2 * xs)
     assert_array_equal(double(X[0]), 2 * X[0])
+
+
+def test_a_kernel_that_is_wrong_only_on_a_batch_gives_no_caller_its_result(queue, double):
+    xs = np.full((4, 1, 6), -4321, np.float32)
+    values, sizes = queue.together(double, zip(xs))
+    assert sizes == [4] * 4
+    assert_array_equal(values, 2 * xs)

@@ -8,7 +8,7 @@ import opyard
 from server.doors import graph_of
 from support import models
 from support.clusters import boxings, normal
-from support.native import DOUBLE, SMALL, c_kernel, new_op
+from support.native import DOUBLE, SMALL, c_kernel, new_op, usage_of
 
 pytestmark = pytest.mark.heavy
 
@@ -147,11 +147,18 @@ def test_workers_have_what_is_published_once_they_run(yard):
     a = yard.put(x, sbp="S(0)")
     assert_array_equal(yard.ops[op](a).numpy(), x + x)
     crashing = "if (n > 1 && x[0] == 1001 && x[1] == 1001) *(volatile int *)0 = 1;"
-    yard.register_kernel(op, "c", c_kernel(crashing + DOUBLE), when=SMALL, priority="optimized")
+    wrong = "if (n > 1 && x[0] == 1002 && x[1] == 1002) y[0] = 0;"
+    yard.register_kernel(
+        op, "c", c_kernel(crashing + DOUBLE + wrong), when=SMALL, priority="optimized"
+    )
     with yard.profile() as steps:
         doubled = yard.ops[op](a)
     assert ([step.kernel for step in steps], doubled.sbp) == (["c"], "S(0)")
     assert_array_equal(doubled.numpy(), x + x)
+    marked = np.full((6, 5), 1002, np.float32)
+    assert_array_equal(yard.ops[op](yard.put(marked, sbp="S(0)")).numpy(), 2 * marked)
+    assert "wrong result" in yard.kernels(op)[0].notes[0]
+    assert usage_of(yard, op, "c")["calls"] == 2
     with pytest.raises(opyard.KernelFailed):
         yard.ops[op](yard.put(np.full_like(x, 1001), sbp="S(0)"))
     yard.register_op(op, lambda x: x * x, replace=True)

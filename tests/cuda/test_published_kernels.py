@@ -19,7 +19,7 @@ pytestmark = pytest.mark.cuda
 
 X = np.arange(8, dtype=np.float32)
 KERNEL_SECONDS = 7  # memory that is freed as a kernel starts is due to be trimmed before then
-FAIL, ILLEGAL, HANG = 1001, 1002, 1003
+FAIL, ILLEGAL, HANG, WRONG = 1001, 1002, 1003, 1004
 """What the kernel does when its input starts with two of these, which verification never draws."""
 DOUBLE = f"""#include <opyard.h>
 extern "C" __global__ void
@@ -32,6 +32,7 @@ kernel(const Tensor *in, const Tensor *out, const Attrs *attrs, void *scratch) {
   if (i || out[0].size < 2 || x[0] != x[1]) return;
   if (x[0] == {FAIL}) opyard_fail(5);
   if (x[0] == {ILLEGAL}) y[1ll << 40] = 1;
+  if (x[0] == {WRONG}) y[0] = 0;
   while (x[0] == {HANG}) continue;
 }}
 """
@@ -74,7 +75,7 @@ def yard(served):
 
 def publish(yard, op, source, name="mine", when=SMALL, block=32, **options):
     return yard.register_kernel(
-        op, name, source, language="cuda", when=when, block=block, **options
+        op, name, source, language="cuda", when=when, block=block, **{"priority": 10} | options
     )
 
 
@@ -84,6 +85,12 @@ def op(yard):
     assert (report.max_error, report.shadowed_by, report.notes) == (0, [], [])
     assert report.speedup > 0
     return op
+
+
+def test_a_wrong_result_on_a_new_class_reaches_no_caller(yard, op):
+    x = np.full((3, 5), WRONG, np.float32)
+    assert_array_equal(yard.ops[op](x), 2 * x)
+    assert ran(yard, op, x) != "mine@1"
 
 
 def test_an_accepted_kernel_runs_on_the_gpu_alone(yard, op):

@@ -76,7 +76,7 @@ def op(yard, published):
 
 
 def with_kernel(yard):
-    yard.register_kernel(op := new_op(yard), "risky", SOURCE, when=WHEN)
+    yard.register_kernel(op := new_op(yard), "risky", SOURCE, when=WHEN, priority="optimized")
     return op
 
 
@@ -157,6 +157,7 @@ def test_a_store_cannot_reach_a_resident_input(yard, op):
 
 
 def test_a_large_tensor_is_used_where_it_lies(yard, op):
+    yard.ops[op](np.arange(LARGE, dtype=np.float32))  # so that the next is no checked call
     view = yard.put(asking(LOCATE, 2 * LARGE))[48 : 48 + LARGE]
     assert yard.ops[op](view).numpy()[:2].tolist() == [4 * 48, 0]
 

@@ -80,7 +80,7 @@ def test_every_client_uses_a_published_kernel_at_once(native, op):
     with opyard.connect(native.url) as other:
         traced = other.jit(lambda x: other.ops[op](x + 1) * 3)
         before = traced(X)
-        native.register_kernel(op, "avx", FIRST, when=SMALL)
+        native.register_kernel(op, "avx", FIRST, when=SMALL, priority="optimized")
         assert ran(other, op, X) == "avx@1"
         with other.profile() as steps:
             assert_array_equal(traced(X), before)
@@ -91,7 +91,7 @@ def test_every_client_uses_a_published_kernel_at_once(native, op):
 
 def test_versions_are_added_pinned_rolled_back_and_removed(native, op):
     def publish(source, **options):
-        return native.register_kernel(op, "avx", source, when=SMALL, **options).version
+        return native.register_kernel(op, "avx", source, when=SMALL, priority=10, **options).version
 
     assert [publish(FIRST), publish(FIRST)] == [1, 1]
     with pytest.raises(opyard.AlreadyExists, match="replace=True"):
@@ -106,7 +106,7 @@ def test_versions_are_added_pinned_rolled_back_and_removed(native, op):
 
 
 def test_a_kernel_belongs_to_one_version_of_its_op(native, op):
-    native.register_kernel(op, "avx", FIRST, when=SMALL)
+    native.register_kernel(op, "avx", FIRST, when=SMALL, priority="optimized")
     native.register_op(op, lambda x: x * 3, replace=True)
     assert_array_equal(native.ops[op](X), 3 * X)
     assert ran(native, f"{op}@1", X) == "avx@1"

@@ -30,7 +30,7 @@ class Faults:
         self._fresh_kernels = 0
         with self._client() as yard:
             yard.register_op(TWICE, lambda x: x + x)
-            yard.register_kernel(TWICE, KERNEL, c_kernel(DOUBLE), when=F32)
+            yard.register_kernel(TWICE, KERNEL, c_kernel(DOUBLE), when=F32, priority="optimized")
 
     def kill_server(self):
         self._restart("the server killed", signal.SIGKILL, -signal.SIGKILL)

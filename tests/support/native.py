@@ -2,6 +2,7 @@
 
 import itertools
 
+import httpx
 import psutil
 
 from support.servers import ServerProcess
@@ -13,8 +14,8 @@ SMALL = f"{F32} and size <= 64"
 _numbers = itertools.count()
 
 
-def native_server(data_dir, *flags, env=None):
-    return ServerProcess(data_dir, "--allow-native-kernels", "--threads", 2, *flags, env=env)
+def native_server(data_dir, *flags, **options):
+    return ServerProcess(data_dir, "--allow-native-kernels", "--threads", 2, *flags, **options)
 
 
 def c_kernel(body, before=""):
@@ -44,8 +45,15 @@ def new_op(yard, body=lambda x: x + x, **options):
     return name
 
 
-def publish(yard, op, body, when=SMALL, before="", **options):
-    return yard.register_kernel(op, "mine", c_kernel(body, before), when=when, **options)
+def publish(yard, op, body, when=SMALL, before="", priority="optimized", **options):
+    source = c_kernel(body, before)
+    return yard.register_kernel(op, "mine", source, when=when, priority=priority, **options)
+
+
+def usage_of(yard, op, name="mine"):
+    """Of the kernel's newest version."""
+    reply = httpx.get(f"{yard.url}/v1/ops/{op}/kernels/{name}", trust_env=False)
+    return reply.json()["versions"][-1]["usage"]
 
 
 def ran(yard, op, *args, **kwargs):

@@ -40,6 +40,9 @@ def show(op: OpName, as_json: AsJson = False, url: Url = None, token: Token = No
     with connect(url, token) as yard:
         schema = yard.ops[op].schema
         details = _get(yard, op_path(op)) | _get(yard, f"{op_path(op)}/kernels")
+        for kernel in (each for each in details["kernels"] if each["version"]):
+            path = f"{op_path(op)}/kernels/{kernel['name']}"
+            kernel["versions"] = yard._caller.request(f"GET {path}", {})["versions"]
     if as_json:
         print(json.dumps(details, indent=2))
         return
@@ -59,14 +62,49 @@ def show(op: OpName, as_json: AsJson = False, url: Url = None, token: Token = No
         lines += [f"author: {each['author']}, at {each['created']}" for each in shown]
     print_lines("\n".join(lines))
     if kernels := details["kernels"]:
-        columns = ("device", "priority", "available", "when")
-        print()
-        print_table(("kernel", *columns), ([_pinned(k), *(k[c] for c in columns)] for k in kernels))
-        for kernel in (each for each in kernels if each.get("version") and each["reason"]):
-            print_lines(f"{_pinned(kernel)}: {kernel['reason']}")
+        _print_kernels(kernels)
     if history := details.get("history"):
         print()
         print_table(("when", "who", "what"), ((e["at"], e["author"], _deed(e)) for e in history))
+
+
+def _print_kernels(kernels: list[dict[str, Any]]) -> None:
+    print()
+    print_table(
+        ("kernel", "device", "priority", "available", "when"),
+        (
+            (
+                _pinned(k),
+                k["device"],
+                "measured" if k["measured"] else k["priority"],
+                k["available"],
+                k["when"],
+            )
+            for k in kernels
+        ),
+    )
+    published = [each for each in kernels if each["version"]]
+    for kernel in published:
+        for note in filter(None, (kernel["reason"], *kernel["notes"])):
+            print_lines(f"{_pinned(kernel)}: {note}")
+    if published:
+        print()
+        print_table(
+            ("since the start", "calls", "ms saved", "checks", "wrong", "ops", "models", "tokens"),
+            (_usage(k["name"], each) for k in published for each in k["versions"]),
+        )
+
+
+def _usage(name: str, version: dict[str, Any]) -> list[str]:
+    usage = version["usage"]
+    return [
+        f"{name}@{version['version']}",
+        f"{usage['calls']:,}",
+        f"{usage['saved_seconds'] * 1e3:,.1f}",
+        f"{usage['checks']:,}",
+        f"{usage['mismatches']:,}",
+        *(", ".join(usage[kind]) for kind in ("ops", "models", "tokens")),
+    ]
 
 
 def declared_operands(schema: OpInfo) -> list[str]:

@@ -35,8 +35,8 @@ def push(
     ] = None,
     when: Annotated[str, typer.Option(help="The calls that it takes.")] = "True",
     priority: Annotated[
-        str, typer.Option(help="fallback, default, optimized, experimental, or a number.")
-    ] = "optimized",
+        str, typer.Option(help="measured, fallback, default, optimized, experimental, or a number.")
+    ] = "measured",
     case: Annotated[
         list[Path] | None,
         typer.Option(help="An .npz file with an array for each input and output, by name."),

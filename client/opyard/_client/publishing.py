@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeAlias
 from opyard._client.calls import Caller, encode_tensor
 from opyard._client.catalog import OpFunction, Ops, is_routable, op_path
 from opyard._core.errors import InvalidType, InvalidValue
-from opyard._core.reports import Report
-from opyard._core.schema import Schema, from_fields
+from opyard._core.reports import Report, decode_report
+from opyard._core.schema import Schema
 from opyard._core.wire.literals import as_literal
 from opyard._tracing.bodies import Body
 
@@ -85,7 +85,7 @@ class Publishing:
         *,
         language: Literal["c", "cuda"] = "c",
         when: str = "True",
-        priority: str | int = "optimized",
+        priority: str | int = "measured",
         scratch: Count | None = None,
         grid: Count | Sequence[Count] | None = None,
         block: Count | Sequence[Count] | None = None,
@@ -114,8 +114,7 @@ class Publishing:
             "dry_run": dry_run,
         }
         reply = self._caller.request(f"PUT {_kernel_path(op, name)}", upload)
-        report: Report = from_fields(Report, reply)
-        return report
+        return decode_report(reply)
 
     def rollback(self, op: str, *, kernel: str | None = None, to: int | None = None) -> None:
         """Make version `to` of an op or its kernel the current one: by default, the one before."""

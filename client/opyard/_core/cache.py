@@ -44,6 +44,11 @@ class Cache(Generic[K, V]):
             if key in self._entries:
                 self._room += self._entries.pop(key)[1]
 
+    def values(self) -> list[V]:
+        """The least recently used first."""
+        with self._lock:
+            return [value for value, _ in self._entries.values()]
+
     def clear(self) -> None:
         with self._lock:
             self._room += sum(weight for _, weight in self._entries.values())

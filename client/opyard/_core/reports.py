@@ -17,6 +17,28 @@ class KernelInfo:
     reason: str | None = None
     """Why it is not available."""
     version: int | None = None
+    measured: bool = False
+    """It takes only the calls on which it is faster."""
+    notes: Sequence[str] = ()
+    """The calls that it has lost by a wrong result."""
+
+
+@dataclass(frozen=True)
+class Timed:
+    """One call, with a kernel and without it."""
+
+    call: str
+    alone: bool
+    """If not, it was between two cheap ops, which the baseline may fuse."""
+    seconds: float
+    baseline: str | None
+    baseline_seconds: float | None
+    takes: bool
+    """Whether the kernel gets such calls."""
+
+    @property
+    def speedup(self) -> float | None:
+        return self.baseline_seconds and self.baseline_seconds / max(self.seconds, 1e-9)
 
 
 @dataclass(frozen=True)
@@ -39,18 +61,36 @@ class Report:
     shadowed_by: Sequence[str]
     """Whatever would be chosen in its place. `notes` says when."""
     notes: Sequence[str]
+    timings: Sequence[Timed] = ()
+    """The first is the one that the fields above give."""
 
     def __str__(self) -> str:
         done = "was not published" if self.version is None else f"is version {self.version}"
         lines = [
             f"The kernel {self.kernel} of {self.op} passed {self.trials:,} trials, and {done}.",
             f"largest error: {self.max_error:.2g}",
-            f"time: {self.seconds * 1e3:.3f} ms for {self.timed_on}",
         ]
-        if self.baseline_seconds is not None:
-            took = f"{self.baseline_seconds * 1e3:.3f} ms"
-            lines.append(f"speedup: {self.speedup:.2f}, beside {took} for {self.baseline}")
+        rows = [("call", "ms", "ms before", "speedup", "takes it"), *map(_row, self.timings)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows if self.timings]
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+
+
+def _row(timed: Timed) -> tuple[str, ...]:
+    before = timed.baseline_seconds
+    return (
+        timed.call + " among other ops" * (not timed.alone),
+        f"{timed.seconds * 1e3:.3f}",
+        "" if before is None else f"{before * 1e3:.3f}",
+        "" if before is None else f"{timed.speedup:.2f}",
+        "yes" if timed.takes else "no",
+    )
+
+
+def decode_report(reply: Mapping[str, Any]) -> Report:
+    timings = [from_fields(Timed, each) for each in reply.get("timings", ())]
+    report: Report = from_fields(Report, {**reply, "timings": timings})
+    return report
 
 
 @dataclass(frozen=True)

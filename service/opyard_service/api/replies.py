@@ -189,16 +189,43 @@ class Kernel(BaseModel):
     available: bool
     reason: str | None = Field(description="Why it is not available.")
     version: int | None
+    measured: bool = Field(description="It takes only the calls on which it is faster.")
+    notes: list[str] = Field(description="The calls that it has lost by a wrong result.")
+
+
+class Usage(BaseModel):
+    """Since this server started."""
+
+    calls: int
+    saved_seconds: float = Field(description="An estimate, from its timings.")
+    checks: int = Field(description="The calls that also ran without it.")
+    mismatches: int
+    ops: list[str]
+    models: list[str]
+    tokens: list[str]
+
+
+class KernelVersion(Version):
+    usage: Usage
 
 
 class KernelDetails(Kernel):
-    versions: list[Version]
+    versions: list[KernelVersion]
     source: str | None = Field(None, description="Only a client's kernel has this, and the rest.")
     language: str | None = None
     scratch: str | None = None
     grid: str | None = None
     block: str | None = None
     shared: str | None = None
+
+
+class Timed(BaseModel):
+    call: str
+    alone: bool = Field(description="If not, it was between two ops, which a baseline may fuse.")
+    seconds: float
+    baseline: str | None
+    baseline_seconds: float | None
+    takes: bool = Field(description="Whether the kernel gets such calls.")
 
 
 class Report(BaseModel):
@@ -214,6 +241,7 @@ class Report(BaseModel):
     speedup: float | None
     shadowed_by: list[str]
     notes: list[str]
+    timings: list[Timed] = []
 
 
 class Kernels(BaseModel):

@@ -57,7 +57,7 @@ T = TypeVar("T")
 ListOf = Annotated[list[T], Field(fail_fast=True)]
 """An error for each of a million bad items would take far more memory than the request."""
 Name = Annotated[str, Field(min_length=1, max_length=256)]
-Priority = Literal["fallback", "default", "optimized", "experimental"]
+Priority = Literal["measured", "fallback", "default", "optimized", "experimental"]
 Printable = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
 Device = Annotated[Name, Field(examples=["cpu", "cuda:0"])]
 Sbp = Annotated[str, Field(max_length=16, examples=["S(0)", "B"])]
@@ -240,7 +240,7 @@ class KernelUpload(Envelope):
     source: str
     language: Literal["c", "cuda"] = "c"
     when: str = Field(default="True", examples=["dtype == 'float32'"])
-    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] | Priority = "optimized"
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] | Priority = "measured"
     scratch: Count | None = Field(default=None, description="In bytes.")
     grid: Counts | None = None
     block: Counts | None = None

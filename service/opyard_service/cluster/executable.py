@@ -89,6 +89,7 @@ class ClusterExecutable:
         shards = [[job.held(output) for output in result.shards] for result in plan.results]
         times = {each.task: job.part(each.task, ()) for each in plan.shown if seconds is not None}
         checks = [job.part(at, ()) for at in self._checking]
+        news = [job.part(at, ()) for at in range(len(plan.tasks)) if plan.published]
         del job  # so that Dask frees each task's result as soon as it has been read
         futures.wait([*checks, *(held.future for own in shards for held in own)], involved, context)
         if seconds is not None:
@@ -97,6 +98,9 @@ class ClusterExecutable:
             )
             for at, (step, shown) in enumerate(zip(plan.steps, plan.shown, strict=True)):
                 seconds[at] = (found[shown.task].seconds or {}).get(step.node.outputs[0].name, 0.0)
+        for bundle in futures.gather(news, involved, context) if news else ():
+            for each in bundle.news:
+                self._cluster.catalog.kernel_loader.take_news(*each)
         pairs = zip(plan.results, shards, strict=True)
         return [self._result(result, own, lineage, context) for result, own in pairs]
 

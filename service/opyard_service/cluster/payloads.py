@@ -3,12 +3,14 @@
 import hashlib
 import io
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from opyard._core.dtypes import NDArray
 from opyard._core.version import __version__
 from opyard_service.compiler.plan import Lowered
 from opyard_service.ir.program import Program
+from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.registry.declarations import Published
 from opyard_service.registry.op import Op
@@ -21,6 +23,8 @@ class Entry(NamedTuple):
     record: Record
     published: Published | None = None
     """Of a kernel: what the server's verification found."""
+    arrays: Mapping[str, NDArray] = {}
+    """Of an op whose body a kernel is checked against: what that body has captured, by digest."""
 
 
 class Payload(NamedTuple):
@@ -37,7 +41,7 @@ class Payload(NamedTuple):
         class Reader(pickle.Unpickler):
             persistent_load = staticmethod(snapshot.ops.__getitem__)
 
-        selector = Selector(snapshot, device, self.pin, self.experimental, self.lone)
+        selector = Selector(snapshot, device, self.pin, self.experimental, self.lone, measures=True)
         return Lowered(Reader(io.BytesIO(self.pickled)).load(), selector, self.fuse)
 
 
@@ -66,7 +70,8 @@ def _entries(key: str, snapshot: Snapshot, catalog: Catalog, seen: set[str]) -> 
     if defined := catalog.defined.get(key):
         for callee in defined.op.uses or ():
             yield from _entries(callee, snapshot, catalog, seen)
-        yield Entry(defined.record)
+        specs, read = formats.arrays_of(defined.record.definition), catalog.engine.weights.read
+        yield Entry(defined.record, arrays={digest: read(digest, x) for digest, x in specs.items()})
     usable = (k.published for k in snapshot.kernels.get(key, ()) if not k.unavailable)
     if verdicts := {each.revision: each for each in usable if each}:
         records = catalog.records.get(key.partition("@")[0], ())

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opyard._core.dtypes import NDArray, bytes_of
 from opyard_service.devices.device import Device
 from opyard_service.devices.memory.storage import Tensor
+from opyard_service.publishing.checks.usage import Usage
+from opyard_service.store.session import Record
 
 _NOTHING = np.empty(0)
 
@@ -64,6 +66,15 @@ def _second(_: NDArray, array: NDArray) -> Shard:
     return Shard(array)
 
 
+class KernelNews(NamedTuple):
+    """What a published kernel has done on a worker, since the last task that told of it."""
+
+    record: Record
+    usage: Usage
+    wrong_calls: Sequence[tuple[Any, ...]]
+    """The arguments of each `Call`, but for its op."""
+
+
 @dataclass(eq=False, repr=False)
 class Bundle:
     """What a Dask future holds."""
@@ -71,6 +82,7 @@ class Bundle:
     shards: Sequence[Shard]
     seconds: Mapping[str, float] | None = None
     """Of each step of the task that made it, by the name of the step's first output."""
+    news: Sequence[KernelNews] = ()
 
     def __sizeof__(self) -> int:
         return sum(shard.__sizeof__() for shard in self.shards)

@@ -13,7 +13,8 @@ import distributed
 
 from opyard._core.cache import Cache
 from opyard._core.errors import Error, KernelFailed, LimitExceeded
-from opyard_service.cluster.payloads import Entry, Payload, fingerprint
+from opyard_service.cluster.payloads import Payload, fingerprint
+from opyard_service.cluster.publications import Publications
 from opyard_service.cluster.shards import Bundle, Shard
 from opyard_service.cluster.spilling import spill_idle
 from opyard_service.compiler.pipeline import compile_task
@@ -24,14 +25,7 @@ from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.ir.binding import Binder
 from opyard_service.native.sandbox import Sandbox
-from opyard_service.native.uploaded import Uploaded
-from opyard_service.publishing import formats
-from opyard_service.publishing.kernel_loader import kernel_of, label_of
-from opyard_service.registry.declarations import Publication
-from opyard_service.registry.definitions import define
-from opyard_service.registry.op import Op
-from opyard_service.registry.registry import Registry, exchanged
-from opyard_service.registry.snapshot import Snapshot
+from opyard_service.registry.registry import Registry
 from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.hardware import Hardware
 from opyard_service.runtime.plugins import load_plugins
@@ -42,7 +36,6 @@ Build: TypeAlias = Callable[[int, int, int | None], tuple[Hardware, Registry, Sa
 """Takes the worker's id, its threads, and its memory limit if it has one."""
 
 _TIDY_SECONDS = 1
-_MOST_KERNELS = 256
 _PLAN_OVERHEAD = 8
 
 
@@ -68,23 +61,21 @@ class _Engine:
         threads, memory = worker.state.nthreads, worker.memory_manager
         # A worker that paused would never go on, since it holds nothing that ends by itself.
         memory.memory_pause_fraction = False
-        self._hardware, registry, self._sandbox, bounds = build(
-            number, threads, memory.memory_limit
-        )
+        self._hardware, registry, sandbox, bounds = build(number, threads, memory.memory_limit)
         load_plugins(registry, self._hardware)
         self.device = self._hardware.default
         self.device.quota.evict = lambda: spill_idle(worker)
         self._hardware.cuda.on_loss = lambda: os._exit(os.EX_TEMPFAIL)  # its nanny starts another
-        self._base = registry.snapshot
+        self._published = Publications(registry, self._hardware, sandbox, bounds)
         self._plans: Cache[Hashable, tuple[Plan, Executable]] = Cache(bounds.cached_steps)
         if toolchain := self._hardware.cpu.toolchain:
             toolchain.health.on_recovery = self._plans.clear
-        self._uploaded: Cache[tuple[int, str], Uploaded] = Cache(_MOST_KERNELS)
-        self._crashes: list[tuple[Record, str]] = []
         description = {"pid": os.getpid(), "device": self.device.name, "threads": threads}
         description["memory_limit"] = self.device.pool.limit
         host_limit = self._hardware.cpu.pool.limit
-        self.hello = Hello(self.device.kind, fingerprint(self._base), description, host_limit)
+        self.hello = Hello(
+            self.device.kind, fingerprint(registry.snapshot), description, host_limit
+        )
         threading.Thread(target=self._tidy, name="opyard-tidy", daemon=True).start()
 
     def run(self, payload: bytes, shards: Sequence[Shard], profile: bool) -> Bundle:
@@ -94,13 +85,13 @@ class _Engine:
         try:
             outputs = executable.run(inputs, _task_context(), seconds)
         except KernelFailed as error:
-            crashes, self._crashes[:] = list(self._crashes), []
-            raise Crashed(error.detail, crashes) from None
+            raise Crashed(error.detail, self._published.crashes()) from None
         given = {tensor.storage for tensor in inputs}
         names = (step.node.outputs[0].name for step in plan.steps)
         return Bundle(
             [Shard.of(each, self.device, is_view=each.storage in given) for each in outputs],
             dict(zip(names, seconds or (), strict=False)),
+            self._published.news(),
         )
 
     def upload(self, shard: Shard) -> Bundle:
@@ -111,7 +102,7 @@ class _Engine:
         if found := self._plans.get(key):
             return found
         payload: Payload = pickle.loads(pickled)
-        lowered = payload.lowered(self._with(payload.entries), self.device.kind)
+        lowered = payload.lowered(self._published.snapshot(payload.entries), self.device.kind)
         arguments = [argument_of(tensor.key) for tensor in inputs]
         try:
             prepared = self.device.load(plan := compile_task(lowered, arguments), CallContext())
@@ -121,26 +112,6 @@ class _Engine:
             prepared = self.device.load(plan, CallContext())
         executable = prepared.bind(Binder(), CallContext())
         return self._plans.put(key, (plan, executable), weight=len(plan.steps) + _PLAN_OVERHEAD)
-
-    def _with(self, entries: Sequence[Entry]) -> Snapshot:
-        ops: dict[str, Op] = {}
-        new: list[Publication | None] = []
-        for record, published in entries:
-            if published:
-                new.append(kernel_of(record, self._upload(record), published, None))
-                continue
-            definition = formats.decode_op(record.definition)
-            callees = [ops[name] for name in definition.uses if "@" in name]
-            op, expander = define(record.name, record.version, definition, self._base, callees)
-            new += [ops.setdefault(op.key, op), expander]
-        return exchanged(self._base, (), filter(None, new)) if new else self._base
-
-    def _upload(self, record: Record) -> Uploaded:
-        code = formats.decode_kernel(record.definition).code
-        fresh = Uploaded(
-            label_of(record), code, self._sandbox, lambda why: self._crashes.append((record, why))
-        )
-        return self._uploaded.setdefault((record.revision, record.definition), fresh)
 
     def _tidy(self) -> None:
         for gpu in self._hardware.cuda.gpus:
@@ -155,7 +126,7 @@ def _task_context() -> CallContext:
     """Dask cancels a task whose call has timed out or been left, which must end its loops."""
     worker = distributed.get_worker()
     task = worker.state.tasks[worker.get_current_task()]
-    return CallContext(has_left=lambda: task.state == "cancelled")
+    return CallContext(has_left=lambda: task.state == "cancelled", owner="the server")
 
 
 _engines: dict[bytes, _Engine] = {}
@@ -199,4 +170,4 @@ def _reporting(number: int, work: Callable[[], Bundle]) -> Bundle:
 
 def pick(bundle: Bundle, *positions: int) -> Bundle:
     """Dask moves and frees a task's whole result, so each reader takes just its own part of it."""
-    return Bundle([bundle.shards[at] for at in positions], bundle.seconds)
+    return Bundle([bundle.shards[at] for at in positions], bundle.seconds, bundle.news)

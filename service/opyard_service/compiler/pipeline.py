@@ -93,6 +93,7 @@ def compile_graph(
         supposing=supposing,
         compiler_failure=target.compiler_failure,
         poll=poll,
+        measures=True,
     )
     measures = measures or Measures({})
     defers = target.fuse and target.kernel is None
@@ -114,7 +115,27 @@ def compile_graph(
         program = verified(simplify(program), "simplify", builder.weights.values())
         plan = _planned(program, arguments, builder, selector, target, workers)
     poll()
-    return replace(plan, guards=guards, data_symbols=measures.symbols)
+    return replace(
+        plan,
+        guards=guards,
+        data_symbols=measures.symbols,
+        expanded=selector.expanded_calls(),
+        published=_published(plan, graph, snapshot),
+    )
+
+
+def _published(plan: Plan, graph: Graph, snapshot: Snapshot) -> dict[int, set[str]]:
+    found: dict[int, set[str]] = {}
+    steps = [(x.node, k.published) for x in plan.steps if (k := x.choice.kernel) and k.published]
+    called = {node.name: node.op for node in graph.all_calls()} if steps else {}
+    for node, published in steps:
+        ops, op = (
+            found.setdefault(published.revision, set()),
+            snapshot.ops.get(called.get(node.origin or "", "")),
+        )
+        if op and op.version and op is not node.call.op:
+            ops.add(op.key)
+    return found
 
 
 def _fixed(argument: Argument) -> Argument:

@@ -4,7 +4,7 @@ Wherever it has an integer, a plan for symbolic lengths may have one of those.
 """
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from opyard_service.ir.program import Node, Program
 from opyard_service.ir.strides import Strides
 from opyard_service.ir.value import Value
 from opyard_service.registry.launch import VECTOR_BYTES, Control, Launch, Measure
+from opyard_service.registry.op import Call
 from opyard_service.registry.selection import Choice, Selector
 
 
@@ -120,6 +121,11 @@ class Plan:
     guards: Guards = field(default_factory=Guards)
     data_symbols: Mapping[str, LengthSymbol] = field(default_factory=dict)
     """Those that depend on data, by name."""
+    expanded: Sequence[Call] = ()
+    """The calls of composite ops that it was made from, which a later kernel is timed on."""
+    published: Mapping[int, Set[str]] = field(default_factory=dict)
+    """The revisions of the clients' kernels that it runs, each with the registered ops that its
+    graph reaches the kernel through."""
 
     @functools.cached_property
     def measured(self) -> frozenset[LengthSymbol]:

@@ -131,10 +131,13 @@ def python_stage(step: Step, index: int, kernel: Callable[..., Any], meters: Ker
     inputs = [p or spec for p, spec in zip(step.inputs, step.node.call.inputs, strict=True)]
     read = reader([*inputs, *step.outputs])
 
-    def stage(slots: Slots, seconds: Seconds, _: CallContext) -> None:
+    def stage(slots: Slots, seconds: Seconds, context: CallContext) -> None:
         start = time.perf_counter()
         try:
-            _QUIET.copy().run(kernel, *read(slots))
+            if step.launch.takes_context:
+                _QUIET.copy().run(kernel, context, *read(slots))
+            else:
+                _QUIET.copy().run(kernel, *read(slots))
         except Exception as error:
             meter[FAILURES] += 1
             raise _blamed(error, step) from (None if isinstance(error, Error) else error)

@@ -30,11 +30,20 @@ class Uploaded:
         self, label: str, code: Code, sandbox: Sandbox, on_crash: Callable[[str], None]
     ) -> None:
         self.label, self.code, self.sandbox, self._on_crash = label, code, sandbox, on_crash
+        self.seconds = sandbox.seconds
         self.is_retired = False
         self.functions: dict[tuple[int, str], CudaFunction] = {}
 
     def plan(self, site: Site) -> Launch:
         return Launch((_OnGpu if self.code.language == "cuda" else _OnCpu)(self, site))
+
+    def on_trial(self, seconds: float) -> "Uploaded":
+        """In processes of its own, which may crash or be stopped with no effect on this one. On a
+        GPU there are none, so a crash counts."""
+        on_crash = self._on_crash if self.code.language == "cuda" else lambda _: None
+        twin = Uploaded(self.label, self.code, self.sandbox, on_crash)
+        twin.seconds = seconds
+        return twin
 
     def retire(self) -> None:
         self.is_retired = True
@@ -52,7 +61,6 @@ class Uploaded:
 class _Run:
     def __init__(self, kernel: Uploaded, site: Site) -> None:
         call = site.node.call
-        self.source = kernel.code.source
         self._kernel, self._call, self._sandbox = kernel, call, kernel.sandbox
         self._header = abi.header(call, kernel.code.language)
         self._descriptors, self._sizes = abi.descriptors(call), kernel.code.sizes(call)
@@ -130,7 +138,7 @@ class _OnCpu(_Run):
         worker = sandbox.workers.take(kernel, self._header)
         if worker is None or not worker.is_alive:
             worker = sandbox.start(kernel.code, self._call)
-        outcome = worker.call(request, sandbox.seconds)
+        outcome = worker.call(request, kernel.seconds)
         sandbox.workers.put(kernel, self._header, worker)
         if kernel.is_retired:  # since this call was planned, so the worker ends with the call
             kernel.retire()
@@ -156,11 +164,11 @@ class _OnGpu(_Run):
         kernel, index = self._kernel, cupy.cuda.runtime.getDevice()
         gpu = next(each for each in self._sandbox.cuda.gpus if each.index == index)
         if (key := (gpu.index, self._header)) not in kernel.functions:
-            cubin = build_cubin(self.source, self._header, gpu.compiler)
+            cubin = build_cubin(kernel.code.source, self._header, gpu.compiler)
             kernel.functions[key] = CudaFunction(cubin)
         scratch = cupy.cuda.alloc(max(self._sizes.scratch, 1))
         addresses = [each.data.ptr if isinstance(each, cupy.ndarray) else 0 for each in arrays]
-        seconds = self._sandbox.seconds
+        seconds = kernel.seconds
         try:
             with gpu.watching(), self._sandbox.deadlines.running(index, kernel.label, seconds):
                 status, _ = kernel.functions[key].call(

@@ -41,6 +41,8 @@ class KernelDefinition:
     cases: Sequence[StoredCase] = ()
     inherits: bool = False
     """Its author gave no cases, so these are another kernel's."""
+    measured: bool = False
+    """At its priority, it takes only the calls on which it is faster."""
 
     def as_given(self) -> "KernelDefinition":
         own = [] if self.inherits else list(self.cases)
@@ -77,7 +79,10 @@ def decode_op(text: str) -> OpDefinition:
 
 
 def encode_kernel(definition: KernelDefinition, arrays: Mapping[str, Spec]) -> str:
-    return _text(dataclasses.asdict(definition), arrays)
+    fields = dataclasses.asdict(definition)
+    if not definition.measured:  # the text is a kernel's identity, in a store and in an export
+        del fields["measured"]
+    return _text(fields, arrays)
 
 
 def decode_kernel(text: str) -> KernelDefinition:

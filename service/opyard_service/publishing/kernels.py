@@ -19,7 +19,6 @@ from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.formats import KernelDefinition, StoredCase
 from opyard_service.publishing.principals import Principal
 from opyard_service.publishing.verification.cases import Case
-from opyard_service.publishing.verification.report import report_on
 from opyard_service.publishing.verification.verifier import verify
 from opyard_service.publishing.versions import chosen, earlier, removable
 from opyard_service.registry.conditions import Condition
@@ -63,10 +62,11 @@ def register_kernel(
         findings = verify(
             op, definition.code, when, checks, not cases, engine, kernel_loader.sandbox
         )
-        report = report_on(findings, op, name, definition, engine)
+        report = kernel_loader.assess(
+            _same(catalog, record, replace=replace) or record, op, findings, keep=not dry_run
+        )
     if dry_run:
         return report
-    kernel_loader.remember(record, findings.forms, report)
     with catalog.writing(author) as writer:
         engine.registry.snapshot.op(op.key)  # it may have been removed meanwhile
         if same := _existing(catalog, record, replace=replace):
@@ -158,11 +158,9 @@ def _what(op: Op) -> str:
 
 def _existing(catalog: Catalog, record: Record, *, replace: bool) -> Record | None:
     """The current version, if this is the same kernel again."""
-    versions = catalog.versions(record.name, "kernel", record.kernel, record.op_version)
-    current = next((each for each in versions if each.is_current), None)
-    if current and _as_given(current) == _as_given(record):
-        return current
-    if current and not replace:
+    if same := _same(catalog, record, replace=replace):
+        return same
+    if (current := _current(catalog, record)) and not replace:
         raise AlreadyExists(
             f"{record.op_key} already has another kernel {record.kernel}, by {current.author}. "
             "Pass replace=True to add a version."
@@ -170,9 +168,20 @@ def _existing(catalog: Catalog, record: Record, *, replace: bool) -> Record | No
     return None
 
 
-def _as_given(record: Record) -> str:
-    """As text, in which a NaN equals itself."""
-    return formats.encode_kernel(formats.decode_kernel(record.definition).as_given(), {})
+def _same(catalog: Catalog, record: Record, *, replace: bool) -> Record | None:
+    """Giving no priority asks for no change, unless the kernel is to be replaced."""
+    if (current := _current(catalog, record)) is None:
+        return None
+    old, new = (formats.decode_kernel(x.definition).as_given() for x in (current, record))
+    if new.measured and not replace:
+        new = dataclasses.replace(new, priority=old.priority, measured=old.measured)
+    # As text, a NaN equals itself.
+    return current if formats.encode_kernel(old, {}) == formats.encode_kernel(new, {}) else None
+
+
+def _current(catalog: Catalog, record: Record) -> Record | None:
+    versions = catalog.versions(record.name, "kernel", record.kernel, record.op_version)
+    return next((each for each in versions if each.is_current), None)
 
 
 def _inherited(catalog: Catalog, op: Op, when: Condition) -> list[Case]:

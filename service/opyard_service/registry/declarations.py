@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from opyard._core.schema import EXPANSION
+from opyard_service.registry.call_classes import CallClass
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.forms import Form
 from opyard_service.registry.launch import Launch, Site
 from opyard_service.registry.op import Op
 from opyard_service.registry.signatures import Parameter, Signature
+from opyard_service.registry.timings import Timings
 
 F = TypeVar("F", bound=Callable[..., Any])
 Stage: TypeAlias = Literal["import", "select"]
@@ -93,6 +95,11 @@ class Published(NamedTuple):
     """The only calls that it is given, which are those that verification saw it get right."""
     is_pending: bool = False
     """This machine has yet to verify it."""
+    failed: frozenset[CallClass] = frozenset()
+    """The classes of calls on which it has given a wrong result, and that it no longer gets."""
+    timings: Timings = Timings({})
+    is_measured: bool = False
+    """It takes only the classes on which its timings show it to be faster."""
 
 
 @dataclass(eq=False, kw_only=True)

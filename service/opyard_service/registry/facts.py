@@ -11,8 +11,8 @@ from opyard_service.registry.conditions import Lookup, Unknown
 from opyard_service.registry.forms import form_of
 from opyard_service.registry.op import Call, Op
 
-FORM = "<form>"
-"""Looked up like a fact, though no condition can spell it."""
+FORM, CALL = "<form>", "<call>"
+"""Looked up like facts, though no condition can spell them."""
 
 
 def _tensors(call: Call) -> list[Spec]:
@@ -62,6 +62,8 @@ def facts_of(call: Call, *, lone: bool = False) -> Lookup:
             return lone
         if name == FORM:
             return guarded(form_of, call)
+        if name == CALL:
+            return call
         if name in _OF_A_CALL:
             return _OF_A_CALL[name](call)
         if name in op.dimensions:

@@ -22,6 +22,8 @@ class Site(NamedTuple):
     """The largest power of two, up to `VECTOR_BYTES`, that divides each input's address."""
     is_merged: bool = False
     """It serves several calls at once, which each run alone if it fails."""
+    is_lone: bool = False
+    """It is all that its call runs."""
 
 
 class Native(NamedTuple):
@@ -155,6 +157,8 @@ class Launch:
     faults: Sequence[DataError] = ()
     workspace: int = 0
     """Bytes that a callable allocates for itself. They are reserved while it runs."""
+    takes_context: bool = False
+    """A callable gets the call's context before the arrays."""
 
     @property
     def is_python(self) -> bool:

@@ -7,14 +7,17 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from opyard._core.errors import NoKernel
+from opyard_service.ir.binding import guarded
 from opyard_service.ir.polling import Poll, go_on
 from opyard_service.ir.program import Node
+from opyard_service.registry.call_classes import class_of
 from opyard_service.registry.conditions import Lookup, Unknown
-from opyard_service.registry.declarations import EXPERIMENTAL, OPTIMIZED, Kernel
-from opyard_service.registry.facts import FORM, facts_of
-from opyard_service.registry.forms import Form
+from opyard_service.registry.declarations import EXPERIMENTAL, OPTIMIZED, Kernel, Published
+from opyard_service.registry.facts import CALL, FORM, facts_of
 from opyard_service.registry.op import Call, Op
 from opyard_service.registry.snapshot import Snapshot
+
+_WAS_WRONG = "it has given a wrong result on a call of this class"
 
 
 class KernelPending(NoKernel):
@@ -24,6 +27,8 @@ class KernelPending(NoKernel):
 class Verdict(NamedTuple):
     kernel: Kernel
     reason: str
+    is_remarkable: bool = False
+    """Its condition admits the call, and it lost by its timing or by a wrong result."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ class Selector:
     compiler_failure: str | None = None
     """Why no kernel that needs the C compiler may be chosen."""
     poll: Poll = go_on
+    measures: bool = False
+    """Go by the timings of kernels whose priority is measured. Otherwise each counts as faster."""
 
     def __post_init__(self) -> None:
         self._choices: dict[Call, Choice] = {}
@@ -82,6 +89,18 @@ class Selector:
             choice = self._choices[call] = self.rank(call.op, self.facts(call))
         return choice
 
+    def expanded_calls(self) -> list[Call]:
+        """Those that it has been asked about, of ops that a plan may hold only as expansions."""
+        return [call for call in self._choices if call.op.key in self.snapshot.expanders]
+
+    def remarks(self) -> list[str]:
+        """For `explain`, whose steps may not show an op that has been expanded or fused."""
+        verdicts = ((call, x) for call, each in self._choices.items() for x in each.verdicts)
+        lost = (
+            f"{x.kernel.name} lost {call}: {x.reason}." for call, x in verdicts if x.is_remarkable
+        )
+        return list(dict.fromkeys(lost))
+
     def require(self, call: Call, notes: Sequence[str]) -> Choice:
         """The error repeats those of `notes` that say why the call was not rewritten."""
         choice = self.choose(call)
@@ -91,10 +110,10 @@ class Selector:
             f"No kernel matched {call} on {self.device}."
             if choice.verdicts
             else f"The op {call.op.name} has no kernels, so nothing can run {call}.",
-            *(f"{kernel.name} ({kernel.device}): {why}" for kernel, why in choice.verdicts),
+            *(f"{kernel.name} ({kernel.device}): {why}" for kernel, why, _ in choice.verdicts),
             *dict.fromkeys(note for note in notes if note.startswith(f"{call} ")),
         ]
-        local = (kernel.published for kernel, _ in choice.verdicts if kernel.device == self.device)
+        local = (x.kernel.published for x in choice.verdicts if x.kernel.device == self.device)
         is_pending = any(each and each.is_pending for each in local)
         raise (KernelPending if is_pending else NoKernel)("\n  ".join(lines))
 
@@ -107,10 +126,28 @@ class Selector:
         pinned = any(kernel.is_named(self.pin) for kernel in kernels)
         refusals = {kernel: self._refusal(kernel, facts, pinned) for kernel in kernels}
         matches = [kernel for kernel, refusal in refusals.items() if refusal is None]
-        best = max(matches, key=_precedence, default=None)
-        verdicts = [Verdict(k, refusals[k] or _standing(k, best, pinned)) for k in kernels]
+        timed: dict[Kernel, Verdict] = {}
+        while (best := max(matches, key=_precedence, default=None)) and not pinned:
+            has_rival = len(matches) > 1 or op.key in self.snapshot.expanders
+            if not (self.measures and has_rival and best.published and best.published.is_measured):
+                break
+            timed[best] = verdict = self._timed(best, best.published, facts(CALL))
+            if not verdict.is_remarkable:
+                break
+            matches.remove(best)
+        verdicts = [
+            timed.get(k) or Verdict(k, why or _standing(k, best, pinned), why is _WAS_WRONG)
+            for k, why in refusals.items()
+        ]
         tied = [k for k in matches if best and k is not best and k.priority == best.priority]
         return Choice(best, verdicts, pinned, tied)
+
+    def _timed(self, kernel: Kernel, published: Published, call: Call) -> Verdict:
+        timing = published.timings.of(call, is_alone=self.lone)
+        if timing and timing.is_win:
+            return Verdict(kernel, f"it is faster: {timing}")
+        why = f"it is not clearly faster: {timing}" if timing else "no such call could be timed"
+        return Verdict(kernel, why, is_remarkable=True)
 
     def _refusal(self, kernel: Kernel, facts: Lookup, pinned: bool) -> str | None:
         if kernel.device != self.device:
@@ -127,15 +164,21 @@ class Selector:
             return "it is not a reference"
         if unmet := kernel.condition.first_unmet(facts):
             return f"it needs {unmet}"
-        return kernel.published and _unverified(kernel.published.forms, facts)
+        return kernel.published and _untrusted(kernel.published, facts)
 
 
-def _unverified(forms: frozenset[Form], facts: Lookup) -> str | None:
+def _untrusted(published: Published, facts: Lookup) -> str | None:
+    def was_wrong(call: Call) -> bool:
+        return class_of(call) in published.failed
+
+    forms = published.forms
     with contextlib.suppress(Unknown):
         if not any(facts("dtype") in form.dtypes for form in forms):
             return f"it was not verified on {facts('dtype')}"
         if (form := facts(FORM)) not in forms:
             return f"it was not verified on {form}"
+        if len(published.failed) > 0 and guarded(was_wrong, facts(CALL)):
+            return _WAS_WRONG
     return None
 
 

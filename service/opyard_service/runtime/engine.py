@@ -14,14 +14,13 @@ import numpy as np
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import KernelFailed, LimitExceeded
 from opyard._core.lengths import depends_on_data
-from opyard._core.wire.literals import as_literal
 from opyard_service.compiler.passes.precompute import Weight
 from opyard_service.compiler.pipeline import Target
+from opyard_service.compiler.plan import Plan
 from opyard_service.devices.device import Device
 from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.meters import Series
 from opyard_service.devices.queue.call_context import CallContext
-from opyard_service.registry.op import Call
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import KernelPending
 from opyard_service.runtime.batcher import Batcher
@@ -40,7 +39,6 @@ from opyard_service.runtime.writes import Writes
 from opyard_service.store.session import Store
 
 _TIDY_SECONDS = 0.25
-_SERVER = Owner("", "the server")
 
 
 class Keeper(Protocol):
@@ -51,6 +49,9 @@ class Keeper(Protocol):
 
     def disable_crashed(self) -> None:
         """Called once a failed call has left its device, since this may wait for the store."""
+
+    def note_call(self, plan: Plan, token: str) -> None:
+        """Called once a plan that has such kernels has run."""
 
 
 class Engine:
@@ -69,7 +70,7 @@ class Engine:
         self.plugins = load_plugins(registry, hardware)
         self.host_pool = hardware.cpu.pool
         self.residents = Residents(lease_seconds, bounds)
-        self.weights = Weights(store, self.host_pool)
+        self.weights = Weights(functools.partial(_read_stored, store), self.host_pool)
         self.keeper: Keeper | None = None
         self.idempotency = IdempotencyCache(bounds.remembered_answers)
         self._writes = Writes(self.residents, self.idempotency)
@@ -123,6 +124,8 @@ class Engine:
         except KernelFailed:
             self._disable_crashed()
             raise
+        if plan.published and self.keeper and isinstance(context.owner, Owner):
+            self.keeper.note_call(plan, context.owner.name)
         context.meter.count(time.monotonic() - start)
         return result
 
@@ -229,15 +232,6 @@ class Engine:
             self._disable_crashed()
             raise
 
-    def work_of(self, call: Call, arrays: Sequence[NDArray | None]) -> Work:
-        """An array is None where the input is absent or header-only."""
-        written = [
-            spec and {"dtype": spec.dtype, "shape": list(spec.shape)} if array is None else array
-            for spec, array in zip(call.inputs, arrays, strict=True)
-        ]
-        attrs = {name: as_literal(value) for name, value in call.attrs.items()}
-        return op_work(call.op.schema, call.op.arrange(written), attrs, self.inputs(_SERVER))
-
     def download(self, tensor: Tensor, context: CallContext) -> NDArray:
         """A resident tensor as a contiguous array, which may be its own memory."""
         tensor.wait(context)
@@ -277,3 +271,8 @@ class Engine:
             for device in self.hardware:
                 device.queue.end_brief_run()
             self.hardware.trim()
+
+
+def _read_stored(store: Store, digest: str, array: NDArray) -> None:
+    with store.reading() as reader:
+        reader.read_into(digest, array)

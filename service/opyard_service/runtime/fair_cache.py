@@ -78,6 +78,11 @@ class FairCache(Generic[K, V]):
             entry.value = value
             self._hold(entry, owner)
 
+    def callers_values(self) -> list[V]:
+        """Without those that only the server itself has used, whose owner is None."""
+        with self._lock:
+            return [each.value for each in self._entries.values() if each.owners != {None}]
+
     def discard_if(self, is_unwanted: Callable[[V], bool]) -> None:
         with self._lock:
             for entry in [each for each in self._entries.values() if is_unwanted(each.value)]:

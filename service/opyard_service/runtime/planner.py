@@ -178,6 +178,26 @@ class Planner:
             self._recent[key] = loaded
         return loaded
 
+    def load_apart(
+        self,
+        work: Work,
+        target: Target,
+        snapshot: Snapshot,
+        context: CallContext,
+        measured: Mapping[str, int],
+    ) -> Loaded:
+        """A plan for just these lengths, on any snapshot. No cache holds it."""
+        shapes = Shapes.of(work, target, is_call=True)
+        request = _Request(work, target, shapes, (), measured).with_ints()
+        variant, _ = self._made(request, None, Kin(Family(shapes, ())), snapshot, context)
+        return variant.only or variant.bound(Binder(), context)
+
+    def recent_plans(self) -> Iterator[tuple[Plan, Binder]]:
+        """Each that callers have left in the cache, with the lengths of its latest calls."""
+        for variant, _ in self.plans.kept.callers_values():
+            for loaded in [variant.only] if variant.only else variant.recent.values():
+                yield variant.plan, loaded.binder
+
     def _among(
         self,
         family: Family,

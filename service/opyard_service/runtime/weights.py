@@ -3,7 +3,7 @@
 import threading
 import time
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from opyard_service.devices.memory.pool import Reservation
 from opyard_service.devices.memory.storage import Tensor
 from opyard_service.ir.strides import strides_of
 from opyard_service.registry.op import Call
-from opyard_service.store.session import Store
 
 _IDLE_SECONDS = 600
 
@@ -26,8 +25,9 @@ _IDLE_SECONDS = 600
 class Weights:
     """Each is read from the store at its first use on a device, and counts against the quota."""
 
-    def __init__(self, store: Store, pool: HostPool) -> None:
-        self._store, self._pool = store, pool
+    def __init__(self, read_into: Callable[[str, NDArray], None], pool: HostPool) -> None:
+        """`read_into` fills an array with the stored one of a digest."""
+        self._read_into, self._pool = read_into, pool
         self.named: dict[str, tuple[str, Spec]] = {}
         """The digest and the spec for each name."""
         self._loaded = weakref.WeakValueDictionary[tuple[str, str], Tensor]()
@@ -55,8 +55,7 @@ class Weights:
 
     def read(self, digest: str, spec: Spec) -> NDArray:
         array = self._pool.empty(spec.shape, spec.dtype)
-        with self._store.reading() as reader:
-            reader.read_into(digest, array)
+        self._read_into(digest, array)
         return array
 
     def _compute(self, call: Call, inputs: Sequence[NDArray | None]) -> list[NDArray]:

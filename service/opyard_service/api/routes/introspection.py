@@ -127,4 +127,4 @@ def get_report(context: Context, _: Message, op: str, name: str) -> Reply:
     found = context.engine.registry.snapshot.op(op)
     versions = kernel_versions(context.catalog, found, name)
     record = chosen(versions, name, f"for {found.key} a kernel")
-    return {"report": context.catalog.kernel_loader.report(record)}
+    return {"report": context.catalog.kernel_loader.kept.report(record)}

@@ -16,8 +16,9 @@ from opyard_service.publishing import formats, kernels
 from opyard_service.publishing.principals import Principal
 from opyard_service.publishing.verification import cases
 from opyard_service.publishing.versions import chosen
-from opyard_service.registry.declarations import PRIORITIES
+from opyard_service.registry.declarations import OPTIMIZED, PRIORITIES
 from opyard_service.registry.op import Op
+from opyard_service.store.session import Record
 
 _PATH = "/v1/ops/{op}/kernels/{name}"
 
@@ -32,7 +33,8 @@ def get_kernel(context: Context, _: Message, op: str, name: str) -> Reply:
     for kernel in snapshot.kernels.get(found.key, ()):
         if kernel.is_named(name):
             records = kernels.kernel_versions(context.catalog, found, name)
-            reply = {**describe_kernel(kernel), "versions": list(map(version_of, records))}
+            versions = [{**version_of(each), "usage": _usage(context, each)} for each in records]
+            reply = {**describe_kernel(context, kernel), "versions": versions}
             if kernel.published:
                 definition = chosen(records, kernel.pinned_name, "the kernel").definition
                 reply |= dataclasses.asdict(formats.decode_kernel(definition).code)
@@ -54,13 +56,14 @@ def register_kernel(context: Context, upload: KernelUpload, op: str, name: str) 
     sizes = {key: getattr(upload, key) for key in ("scratch", "grid", "block", "shared")}
     given = {key: _expression(value) for key, value in sizes.items() if value is not None}
     code = Code(checked_text(upload.source).removeprefix("\ufeff"), upload.language, **given)
-    priority = upload.priority if isinstance(upload.priority, int) else PRIORITIES[upload.priority]
+    measured, named = upload.priority == "measured", PRIORITIES | {"measured": OPTIMIZED}
+    priority = upload.priority if isinstance(upload.priority, int) else named[upload.priority]
     report = kernels.register_kernel(
         context.catalog,
         author,
         found,
         name,
-        formats.KernelDefinition(code, checked_text(upload.when), priority),
+        formats.KernelDefinition(code, checked_text(upload.when), priority, measured=measured),
         [_case(context, found, number, each) for number, each in enumerate(upload.cases, 1)],
         replace=upload.replace,
         dry_run=upload.dry_run,
@@ -96,6 +99,14 @@ def enable_kernel(context: Context, _: Envelope, op: str, name: str) -> Reply:
     """Put back a kernel that was disabled, or that crashed."""
     kernels.switch_kernel(context.catalog, *_writable(context, op), name, on=True)
     return get_kernel(context, Message(), op, name)
+
+
+def _usage(context: Context, record: Record) -> dict[str, Any]:
+    usage, defined = context.catalog.kernel_loader.usage(record), context.catalog.defined
+    models = {key for key in usage.ops.copy() if key in defined and defined[key].op.described}
+    names = {"ops": usage.ops - models, "models": models, "tokens": usage.tokens.copy()}
+    counts = ("calls", "saved_seconds", "checks", "mismatches")
+    return {key: getattr(usage, key) for key in counts} | {k: sorted(v) for k, v in names.items()}
 
 
 def _writable(context: Context, op: str) -> tuple[Principal, Op]:

@@ -35,7 +35,7 @@ def explained(placed: Placed, *, batch: bool) -> Reply:
         described["source"] = step.launch.source
         described["candidates"] = [
             {"kernel": kernel.name, "chosen": kernel is step.choice.kernel, "reason": reason}
-            for kernel, reason in step.choice.verdicts
+            for kernel, reason, _ in step.choice.verdicts
         ]
     sharded: Reply = {}
     if isinstance(plan, ShardedPlan):

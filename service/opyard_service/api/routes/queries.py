@@ -84,7 +84,7 @@ def list_kernels(context: Context, query: KernelQuery, op: str) -> Reply:
     found = snapshot.op(op)
     runnable = bool(_devices(context, snapshot, found, query))
     kernels = [
-        describe_kernel(kernel)
+        describe_kernel(context, kernel)
         for kernel in snapshot.kernels.get(found.key, ())
         if kernel.is_current
         and (query.device or kernel.device).partition(":")[0] == kernel.device
@@ -115,7 +115,7 @@ def list_adaptations(context: Context, _: Message) -> Reply:
     return {"adaptations": list(map(_adaptation, adaptations))}
 
 
-def describe_kernel(kernel: Kernel) -> dict[str, Any]:
+def describe_kernel(context: Context, kernel: Kernel) -> dict[str, Any]:
     return {
         "name": kernel.name,
         "device": kernel.device,
@@ -124,6 +124,8 @@ def describe_kernel(kernel: Kernel) -> dict[str, Any]:
         "available": kernel.unavailable is None,
         "reason": kernel.unavailable,
         "version": kernel.published and kernel.published.version,
+        "measured": bool(kernel.published and kernel.published.is_measured),
+        "notes": context.catalog.kernel_loader.notes(kernel),
     }
 
 

@@ -44,6 +44,7 @@ def select(
             stands = owner.constant is None and owner not in taken and selection.is_whole(value)
         selection.outputs.append(value if stands else selecting.copy(value, None))
         taken.add(selection.layout(selection.outputs[-1]).owner)
+    selection.notes += selector.remarks()
     writes = len(program.writes)
     selection.outputs = selection.outputs[writes:] + selection.outputs[:writes]
     return selection
@@ -207,7 +208,7 @@ class _Selecting:
         alignments = tuple([selection.alignment(value) if value else 0 for value in inputs])
         repeats = map({value: index for index, value in enumerate(inputs)}.get, inputs)
         key = (kernel, node.call, structure(strides), alignments, *repeats)
-        site = Site(node, strides, alignments, self._selector.is_merged)
+        site = Site(node, strides, alignments, self._selector.is_merged, self._selector.lone)
         launch = self._launches.get(key) or launch_at(kernel, site)
         if launch and not launch.faults:
             self._launches[key] = launch

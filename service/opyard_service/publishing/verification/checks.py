@@ -34,6 +34,7 @@ from opyard_service.publishing.verification.priorities import (
 from opyard_service.publishing.verification.scenarios import Scenario
 from opyard_service.registry.op import Call, Op
 from opyard_service.runtime.engine import Engine
+from opyard_service.runtime.standalone import work_of
 
 TOTAL_SECONDS = 600
 
@@ -185,7 +186,7 @@ class Checks:
         return None
 
     def _evaluated(self, call: Call, inputs: Inputs) -> Sequence[NDArray]:
-        work = self._engine.work_of(call, inputs)
+        work = work_of(call, inputs)
         evaluate = functools.partial(
             self._engine.evaluate, most_bytes=_REFERENCE_BYTES, deadline=self._deadline
         )

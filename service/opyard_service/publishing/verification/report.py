@@ -1,99 +1,104 @@
 """What an author learns of a kernel that passed: its speed, and what would be chosen over it."""
 
-import sys
-from collections.abc import Iterator
-from dataclasses import replace
+import time
+from collections.abc import Iterator, Sequence
 
-from opyard._core.errors import KernelFailed, LimitExceeded, NoKernel
-from opyard._core.reports import Report
-from opyard_service.compiler.pipeline import Target
-from opyard_service.publishing.formats import KernelDefinition
+from opyard._core.reports import Report, Timed
+from opyard_service.native.uploaded import Uploaded
+from opyard_service.publishing.timing.real_calls import RealCall
+from opyard_service.publishing.timing.timer import time_call
 from opyard_service.publishing.verification.verifier import Findings
-from opyard_service.registry.declarations import EXPERIMENTAL, OPTIMIZED, Kernel, Published
+from opyard_service.registry.call_classes import class_of
+from opyard_service.registry.declarations import EXPERIMENTAL, OPTIMIZED, Kernel
 from opyard_service.registry.forms import form_of
-from opyard_service.registry.op import Op
+from opyard_service.registry.op import Call, Op
 from opyard_service.registry.registry import exchanged
 from opyard_service.registry.selection import Selector
+from opyard_service.registry.snapshot import Snapshot
+from opyard_service.registry.timings import FAR_SLOWER, Key, Table, Timings
 from opyard_service.runtime.engine import Engine
 
-_TIMINGS = 7
+_TIMING_SECONDS = 20.0  # after which no further call is timed
 
 
 def report_on(
-    findings: Findings, op: Op, name: str, definition: KernelDefinition, engine: Engine
-) -> Report:
-    baseline, took = _today(findings, definition.code.device, engine)
-    rivals = dict(_rivals(findings, op, name, definition, engine))
+    findings: Findings,
+    op: Op,
+    kernel: Kernel,
+    uploaded: Uploaded,
+    calls: Sequence[RealCall],
+    otherwise: Snapshot,
+    engine: Engine,
+) -> tuple[Report, Table]:
+    """`otherwise` has what would run without the kernel. That is not what runs today, if today
+    has an earlier version of it. The table adds to the kernel's timings, and changes none."""
+    assert kernel.published is not None
+    today, is_measured = engine.registry.snapshot, kernel.published.is_measured
+    has_version = any(x.name == kernel.name for x in today.kernels.get(op.key, ()))
+    snapshots = [otherwise, *[today] * has_version]
+    with_it = exchanged(otherwise, (), [kernel])
+    trial = [RealCall(findings.largest.call, alone) for alone in (True, False)[: 1 + is_measured]]
+    table, rows, end = dict(kernel.published.timings.table), [], time.monotonic() + _TIMING_SECONDS
+    for key, (call, is_alone) in _by_key([*calls, *trial]).items():
+        if time.monotonic() > end:
+            break
+        if times := time_call(call, kernel, uploaded, snapshots, engine, is_alone=is_alone):
+            timing = table.get(key) or times.timing(call)
+            table[key] = timing
+            is_chosen = _claims(Selector(with_it, kernel.device, lone=is_alone), call, kernel)
+            takes = is_chosen and (timing.is_win or not is_measured)
+            baseline, took = times.rivals[-1] or (None, None)
+            rows.append(Timed(str(call), is_alone, times.seconds, baseline, took, takes))
+    rivals = dict(_rivals(findings, op, kernel, with_it))
     notes = [*findings.notes, *rivals.values()]
-    if definition.code.device != (default := engine.hardware.default).kind:
+    if is_measured and Timings(table).is_hopeless:
+        notes.append(
+            f"It is over {FAR_SLOWER} times slower on the longest call, so it gets no others of "
+            "those dtypes either. If it suits other shapes, make such calls, and push it again."
+        )
+    if kernel.device != (default := engine.hardware.default).kind:
         notes.append(f"A call runs on {default.name} unless it or its inputs say otherwise.")
-    return replace(
-        plain_report(findings, op, name),
-        baseline=baseline,
-        baseline_seconds=took,
-        speedup=None if took is None else took / max(findings.seconds, 1e-9),
-        shadowed_by=list(rivals),
-        notes=notes,
-    )
-
-
-def plain_report(findings: Findings, op: Op, name: str) -> Report:
-    """With no comparison against what else could run the op."""
-    return Report(
+    untimed = Timed(str(findings.largest.call), True, findings.seconds, None, None, False)
+    first = rows[0] if rows else untimed
+    report = Report(
         op=op.key,
-        kernel=name,
+        kernel=kernel.name,
         version=None,
         trials=len(findings.passed),
         max_error=findings.max_error,
-        timed_on=str(findings.largest.call),
-        seconds=findings.seconds,
-        baseline=None,
-        baseline_seconds=None,
-        speedup=None,
-        shadowed_by=[],
-        notes=list(findings.notes),
+        timed_on=first.call,
+        seconds=first.seconds,
+        baseline=first.baseline,
+        baseline_seconds=first.baseline_seconds,
+        speedup=first.speedup,
+        shadowed_by=list(rivals),
+        notes=notes,
+        timings=rows,
     )
+    return report, table
 
 
-def _today(findings: Findings, device: str, engine: Engine) -> tuple[str | None, float | None]:
-    """The steps that run the largest trial now, and their best time."""
-    work, target = engine.work_of(*findings.largest), Target(device)
-    try:
-        runs = [engine.evaluate(work, target, profile=True)[1:] for _ in range(_TIMINGS)]
-    except (NoKernel, LimitExceeded, KernelFailed):
-        return None, None
-    steps = runs[0][0].placed.plan.steps
-    names = (f"{s.node.call.op.name} by {s.choice.kernel.name}" for s in steps if s.choice.kernel)
-    return ", ".join(dict.fromkeys(names)), min(sum(seconds or ()) for _, seconds in runs)
+def _by_key(calls: Sequence[RealCall]) -> dict[Key, RealCall]:
+    found: dict[Key, RealCall] = {}
+    for each in calls:
+        found.setdefault(Key(class_of(each.call), each.is_alone), each)
+    return found
+
+
+def _claims(selector: Selector, call: Call, kernel: Kernel) -> bool:
+    choice = selector.choose(call)
+    is_rewritten = call.op.key in selector.snapshot.expanders or (call.loop and not selector.lone)
+    return choice.kernel is kernel and (choice.claims or not is_rewritten)
 
 
 def _rivals(
-    findings: Findings, op: Op, name: str, definition: KernelDefinition, engine: Engine
+    findings: Findings, op: Op, ours: Kernel, snapshot: Snapshot
 ) -> Iterator[tuple[str, str]]:
     """Each thing that keeps the kernel from some call that it could take, and how."""
-    priority, device, snapshot = (
-        definition.priority,
-        definition.code.device,
-        engine.registry.snapshot,
-    )
-    ours = Kernel(
-        op=op.key,
-        origin="",
-        when=definition.when,
-        name=name,
-        device=device,
-        build=lambda _: None,
-        priority=priority,
-        published=Published(0, sys.maxsize, True, findings.forms),
-    )
-    replaced = [each for each in snapshot.kernels.get(op.key, ()) if each.name == name]
-    snapshot = exchanged(snapshot, replaced, [ours])
-    if priority >= EXPERIMENTAL:
+    if ours.priority >= EXPERIMENTAL:
         yield "experimental", "It is experimental, so only a call that opts in or pins it gets it."
-    selector, expander = (
-        Selector(snapshot, device, experimental=True),
-        snapshot.expanders.get(op.key),
-    )
+    selector = Selector(snapshot, ours.device, experimental=True)
+    expander = snapshot.expanders.get(op.key)
     advice = "Give it the priority optimized, or pin it."
     for call in findings.passed:
         if form_of(call) not in findings.forms:
@@ -101,7 +106,7 @@ def _rivals(
         choice = selector.choose(call)
         if (best := choice.kernel) and best is not ours:
             yield best.name, f"{best.name}, at priority {best.priority}, beats it on {call}."
-        if priority >= OPTIMIZED or choice.claims:
+        if ours.priority >= OPTIMIZED or choice.claims:
             continue
         if expander and not expander.condition.first_unmet(selector.facts(call)):
             yield "expander", f"The op's expansion runs in its place. {advice}"

@@ -1,0 +1,1 @@
+"""Checking published kernels on the calls that they really get."""

@@ -1,0 +1,1 @@
+"""Timing published kernels beside what would otherwise run."""
