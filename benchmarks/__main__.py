@@ -18,6 +18,7 @@ SUITES = (
     "kernels",
     "everyday",
     "writes",
+    "eager",
     "encoder",
     "first_calls",
     "lengths",

@@ -58,4 +58,10 @@ def _checked(
         ours(x, _ROW, i), write(expected, _ROW, i)
     np.testing.assert_array_equal(x[:_SMALL_ROWS], expected)
     places = itertools.cycle(_PLACES)
-    return lambda: ours(x, _ROW, next(places))
+
+    def call() -> Any:
+        result = ours(x, _ROW, next(places))
+        x.wait()  # for an eager write, which is queued
+        return result
+
+    return call

@@ -141,7 +141,7 @@ def test_a_cache_grows_in_place_with_one_plan(tight, large):
     grown = growth(tight.url)
     for n in range(6, 20):
         assert_array_equal(step(large, k, n), np.full(4, n + 1))
-    assert grown("opyard_plannings_total") == 0
+    assert grown("plannings_total") == 0
 
 
 @pytest.mark.heavy
@@ -169,20 +169,21 @@ def test_a_new_index_needs_no_new_plan(yard, write):
     x, expected = yard.put(TABLE), TABLE.copy()
     for i in range(2, 20):
         if i == 8:
+            x.wait()
             grown = growth(yard.url)
         write(x, i), write(expected, i)
-    assert grown("opyard_plannings_total") == 0
     assert_array_equal(x, expected)
+    assert grown("plannings_total") == 0
 
 
 def test_a_write_is_one_call_and_an_augmented_one_writes_once(yard):
     x = yard.put(TABLE)
     for i in (2, 3, 4):
-        before = yard.traffic.round_trips
+        grown = growth(yard.url)
         x[i] = ROW
-        middle = yard.traffic.round_trips
         x[i] += ROW
-    assert (middle - before, yard.traffic.round_trips - middle) == (1, 3)
+        x.wait()
+    assert [grown("call_seconds_count", op=op) for op in ("graph", "slice", "add")] == [2, 1, 1]
 
     def function(x, i, n):
         x[i] += 1

@@ -47,7 +47,7 @@ ROUTES = """
     POST /v1/ops/{op}/rollback /v1/ops/{op}/kernels/{name}/rollback
     POST /v1/ops/{op}/kernels/{name}/disable /v1/ops/{op}/kernels/{name}/enable
     POST /v1/graphs /v1/graphs/{id}/run /v1/graphs/{id}/infer /v1/graphs/{id}/explain /v1/infer
-    POST /v1/tensors /v1/tensors/{id}/wait /v1/leases/{id} /v1/tokens /v1/registry
+    POST /v1/calls /v1/tensors /v1/tensors/{id}/wait /v1/leases/{id} /v1/tokens /v1/registry
     PUT /v1/ops/{op} /v1/ops/{op}/kernels/{name} /v1/models/{op} /v1/arrays/{name}
     DELETE /v1/ops/{op} /v1/ops/{op}/kernels/{name} /v1/tensors/{id} /v1/leases/{id}
     DELETE /v1/arrays/{name} /v1/tokens/{name}

@@ -35,7 +35,7 @@ ALLOWS = {
         *("POST /v1/leases/{id}", "DELETE /v1/leases/{id}"),
     },
     "run": {
-        *("POST /v1/ops/{op}/run", "POST /v1/graphs/{id}/run"),
+        *("POST /v1/ops/{op}/run", "POST /v1/graphs/{id}/run", "POST /v1/calls"),
         *("POST /v1/tensors", "GET /v1/tensors/{id}", "GET /v1/arrays/{name}"),
         *("POST /v1/tensors/{id}/wait", "GET /v1/tensors/{id}/shards/{index}"),
     },
@@ -216,6 +216,8 @@ def test_no_token_can_read_anothers_array(enter, scopes):
         ("PUT /v1/ops/abs/kernels/k", {"source": "", "cases": [{"expected": [theirs]}]}),
         ("POST /v1/infer", {"graph": {"nodes": nodes}, "args": [0]}),
     ]
+    batch = {"lease": "his", "request_id": 0, "forms": [{"op": "abs", "args": [{}]}]}
+    requests.append(("POST /v1/calls", {**batch, "calls": [{"form": 0, "args": [theirs]}]}))
     for action in ("run", "infer", "explain"):
         requests.append((f"POST /v1/ops/abs/{action}", {"args": [theirs]}))
         requests.append((f"POST /v1/graphs/{graph}/{action}", {"args": [0]}))

@@ -8,6 +8,7 @@ import onnx.parser
 import openapi_spec_validator
 import pytest
 
+from opyard._core.wire.ids import id_prefix
 from opyard_service.api.kserve import app as kserve
 from opyard_service.api.server import ROUTES
 from opyard_service.registry.declarations import Library
@@ -134,6 +135,10 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
                 call(f"{prefix}/run", {"args": [x], "options": options}, op="exp", id=graph)
         for action in ("infer", "explain"):
             call(f"{prefix}/{action}", {"args": [LARGE]}, op="softmax", id=graph)
+    forms = [{"op": "exp", "args": [{}], "options": {"keep": True}}]
+    calls = [{"form": 0, "args": [put], "ids": [chosen := f"{id_prefix('mine')}0"]}]
+    batch = {"lease": "mine", "request_id": 0, "forms": forms, "calls": calls, "read": chosen}
+    assert call("POST /v1/calls", batch)["read"]
     call("DELETE /v1/tensors/{id}", id=put["id"])
     call("POST /v1/leases/{id}", {"free": []}, id="mine")
     call("DELETE /v1/leases/{id}", id="mine")

@@ -172,8 +172,9 @@ class Array(Symbol):
 
     @property
     def id(self) -> str:
-        """The name of this array in the server's `/v1/tensors`."""
-        return self._stored("Reading its id").id
+        """The name of this array in the server's `/v1/tensors`. Reading it waits for the queued
+        calls, and each later call on this array waits too."""
+        return self._stored("Reading its id").shared_id()
 
     @property
     def device(self) -> str:
@@ -227,7 +228,7 @@ class Array(Symbol):
         return moved
 
     def wait(self) -> "Array":
-        """This array, once the kernels that compute it have run. Any use of it waits too."""
+        """This array, once it is computed and the queued calls have run."""
         self._stored("Waiting for it").wait()
         return self
 
@@ -344,7 +345,7 @@ class Array(Symbol):
 
     def __repr__(self) -> str:
         if isinstance(self._value, Stored):
-            return f"Array({spec_of(self)}, device={self.device!r}, id={self.id!r})"
+            return f"Array({spec_of(self)}, device={self.device!r}, id={value_of(self).id!r})"
         return f"Array({spec_of(self)}, traced)"
 
     def __format__(self, spec: str) -> str:

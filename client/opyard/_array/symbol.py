@@ -103,6 +103,10 @@ class Stored(abc.ABC):
     @abc.abstractmethod
     def wait(self) -> None: ...
     @abc.abstractmethod
+    def shared_id(self) -> str:
+        """Its id, for others to use."""
+
+    @abc.abstractmethod
     def moved(self, device: str) -> Any: ...
     @abc.abstractmethod
     def resharded(self, sbp: str, placement: Sequence[int] | None) -> Any: ...

@@ -2,13 +2,12 @@
 
 import collections
 import contextlib
-import copy
 import functools
 import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,10 +17,9 @@ from opyard._array.namespace import Namespace
 from opyard._array.symbol import Stored, Symbol, is_view, recording, value_of
 from opyard._client.catalog import Mirror, op_path
 from opyard._client.connection import Connection
-from opyard._client.keyed import KeyedGraphs, OpenKey
+from opyard._client.keyed import KeyedGraphs, KeyedWrite
 from opyard._client.progress import whole
-from opyard._core.cache import Cache
-from opyard._core.dtypes import PYTHON_NUMBERS, DType, NDArray, as_dtype, as_ndarray
+from opyard._core.dtypes import PYTHON_NUMBERS, DType, NDArray, as_dtype, as_ndarray, name_of
 from opyard._core.errors import (
     NUMPY_ERRORS,
     ArrayLost,
@@ -33,44 +31,72 @@ from opyard._core.errors import (
 from opyard._core.lengths import plain
 from opyard._core.reports import Step, decode_step
 from opyard._core.sbp import CLUSTER, Sharding, parse_sbp
-from opyard._core.schema import Operand
+from opyard._core.schema import Operand, Schema
 from opyard._core.spec import Shape, Spec
 from opyard._core.wire.literals import as_literal
-from opyard._core.wire.tensors import decode_spec, encode_spec, fitted
+from opyard._core.wire.tensors import encode_spec, fitted
 
 LEFT_ITS_TRACE = (
     "This array belongs to the trace of a jit function, and was used outside that trace. "
     "Return it from the function instead."
 )
 _MOST_STATIC_ELEMENTS = 64
-_MOST_KEY_PATTERNS = 16
+_MOST_BYTES_WITH_A_BATCH = 2**16
 _DATA = operator.itemgetter("data")
+_NOWHERE: collections.deque[str] = collections.deque(maxlen=0)
+
+
+class Description(NamedTuple):
+    """Of a resident array. Alike ones share it."""
+
+    spec: Spec
+    device: str
+    nbytes: int
+    key: str
+    """It is equal just for those, and quick to hash."""
+
+
+@functools.lru_cache(maxsize=4096)
+def described_as(shape: Shape, dtype: str, device: str) -> Description:
+    spec = Spec(shape, dtype)
+    return Description(spec, device, spec.nbytes, f"{spec} on {device}")
 
 
 class Resident(Stored):
     """The client's hold on an array in the server, which goes when this is collected."""
 
+    sharding: Sharding | None = None
     _get_again: Callable[[], Symbol | None] | None = None
-    first_keys: Cache[str, OpenKey] | None = None
-    """Of the slices that have been taken of it, by pattern."""
+    _is_pending = False
 
-    def __init__(self, caller: "Caller", described: dict[str, Any]) -> None:
-        self.id: str = described["id"]
-        self.device: str = described["device"]
-        self.caller = caller
+    def __init__(self, caller: "Caller", id: str, description: Description) -> None:
+        self.id, self.caller, self.description = id, caller, description
+        self.spec, self.device = description.spec, description.device
         self._collected = caller.connection.lease.collected
-        self.spec = decode_spec(described)
-        self._is_pending = "pending" in described
-        self.sharding: Sharding | None = None
+        self.epoch: object = caller.connection.queue.epoch
+        """Unless it is the queue's, a call that names this array waits."""
+
+    @classmethod
+    def of(cls, caller: "Caller", described: dict[str, Any]) -> "Resident":
+        """From a reply."""
+        shape, device = tuple(described["shape"]), described["device"]
+        held = cls(caller, described["id"], described_as(shape, described["dtype"], device))
+        held._is_pending = "pending" in described
         if "sbp" in described:
-            sbp = parse_sbp(described["sbp"], self.spec.ndim)
-            self.sharding = Sharding(sbp, tuple(described["placement"]))
+            sbp = parse_sbp(described["sbp"], len(shape))
+            held.sharding, held.epoch = Sharding(sbp, tuple(described["placement"])), None
+        return held
 
     def __del__(self) -> None:
         self._collected.append(self.id)
 
     def download(self) -> NDArray:
-        route = f"GET /v1/tensors/{self.id}"
+        route, queue = f"GET /v1/tensors/{self.id}", self.caller.connection.queue
+        is_asked = (
+            queue.calls and self.epoch and self.description.nbytes <= _MOST_BYTES_WITH_A_BATCH
+        )
+        if is_asked and (read := queue.flush(self.caller.timeout, self.id)) is not None:
+            return read
         if self.sharding is None or self.sharding.sbp.kind != "S":
             data: NDArray = self.caller.request(route, {})["data"]
             return data
@@ -85,6 +111,20 @@ class Resident(Stored):
         if self._is_pending:
             self.caller.request(f"POST /v1/tensors/{self.id}/wait", {})
             self._is_pending = False
+        else:
+            self.caller.connection.queue.wait()
+
+    def shared_id(self) -> str:
+        self.epoch = None  # so whoever has the id sees each call once its line has run
+        self.caller.connection.queue.wait()
+        return self.id
+
+    def id_for(self, caller: "Caller") -> str:
+        return self.id if caller.connection is self.caller.connection else self.shared_id()
+
+    def cancel(self) -> None:
+        """A view is then taken again. Any other array is lost, as its next use says."""
+        self.epoch, self.is_released = None, True
 
     def moved(self, device: str) -> Array:
         return self.caller.store({"id": self.id, "device": device})
@@ -97,7 +137,8 @@ class Resident(Stored):
     def free(self) -> None:
         if self._collected is not self.caller.connection.lease.collected:
             return  # this is a forked child, and the array is its parent's
-        self._get_again = None
+        self.caller.connection.queue.flush(self.caller.timeout)
+        self._get_again = self.epoch = None
         with contextlib.suppress(ArrayLost):
             self.caller.request(f"DELETE /v1/tensors/{self.id}", {})
 
@@ -105,29 +146,34 @@ class Resident(Stored):
         """`get_again` gives a new array with the same values, or None if it no longer can."""
         self._get_again, self._recovering = get_again, self.caller.array_type._locks()
         self.caller.connection.recovery.handles[self.id] = self
+        self.epoch = None  # only a call that waits can be made again with a new id
 
     def note_view(self, view: Symbol) -> None:
         if self._get_again and isinstance(view._value, Resident):
             view._value.recover_by(functools.partial(_taken_again, weakref.ref(view)))
 
     def released(self, shape: Shape | None = None) -> "Resident":
-        released = copy.copy(self)
-        released.is_released, released._collected = True, collections.deque()
-        released.spec = self.spec if shape is None else Spec(shape, self.spec.dtype)
+        released = object.__new__(Resident)
+        vars(released).update(vars(self), is_released=True, epoch=None, _collected=_NOWHERE)
+        if shape is not None:
+            released.description = described_as(shape, name_of(self.spec.dtype), self.device)
+            released.spec = released.description.spec
         return released
 
     def update(self, op: str, shape: Shape, args: Sequence[Any]) -> None:
-        caller, key = self.caller.unfused, None
+        key = None
         if op == "update_slice":
-            args, key = args[:-1], OpenKey.of(as_literal(args[-1]))
+            args, key = args[:-1], as_literal(args[-1])
         *indices, values = args
         # The graph takes a number as it comes, so a constant's checks are made here.
         if type(values) in PYTHON_NUMBERS:
             with np.errstate(over="ignore"):
                 values = host_array(values, self.spec.dtype)
-        tensors = [{"id": self.id}, *map(encode_tensor, (*indices, values))]
-        run = functools.partial(caller.run, keep=False, writes=True)
-        caller.keyed.write(run, op, tensors, key, (self.spec.shape, shape))
+        tensors = [Reference(self, caller := self.caller)] + [
+            Reference(resident_of(x), caller) if isinstance(x, Symbol) else caller.encode(x)
+            for x in (*indices, values)
+        ]
+        caller.write(KeyedWrite(op, tensors, key, (self.spec.shape, shape)))
 
     def recover(self) -> None:
         if (get_again := self._get_again) is None:
@@ -217,22 +263,26 @@ class Caller:
         self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any], *, keep: bool = False
     ) -> Any:
         """The results stay resident with `keep`, or if an argument is."""
-        if op == "slice" and not kwargs and (view := self._sliced_again(*args)) is not None:
-            return view
         schema = self.mirror.schema(op)
 
         def tensor(value: Any, operand: Operand) -> Any:
             nonlocal keep
             if type(value) is np.ndarray and not operand.header_only:
                 return value
-            keep = keep or isinstance(value, Symbol)
-            encode = encode_header if operand.header_only else encode_tensor
+            if isinstance(value, Symbol):
+                keep = True
+                if type(value._value) is Resident:
+                    return Reference(value_of(value), self)
+            encode = self.encode_header if operand.header_only else self.encode
             return encode(as_declared(value, operand))
 
         try:
             given, named = schema.convert(args, kwargs, tensor, as_literal)
             body = {"args": given, "kwargs": named} if named else {"args": given}
-            ran, outputs = self.run(op_path(op), body, keep=keep)
+            if keep:
+                ran, outputs = self.run_kept(op, schema, body)
+            else:
+                ran, outputs = self.run(op_path(op), body, keep=False)
         except InvalidCall:
             # Another version may have come, with other parameters.
             if not schema.version or self.mirror.fetch(op) == schema:
@@ -243,19 +293,11 @@ class Caller:
             schema = self.mirror.schema(ran)
         return schema.packed(outputs)
 
-    def _sliced_again(self, x: Any = None, key: Any = None, *others: Any) -> Array | None:
-        """A key's ints are static for an array's first slice, and arguments once they change."""
-        is_resident = isinstance(x, Symbol) and isinstance(x._value, Resident)
-        if others or self is not self.root or not is_resident or type(key) is not tuple:
-            return None
-        held, opened = resident_of(x), OpenKey.of(as_literal(key))
-        if held.first_keys is None:
-            held.first_keys = Cache(_MOST_KEY_PATTERNS)
-        if held.sharding or held.first_keys.setdefault(repr(opened.pattern), opened) == opened:
-            return None
-        run = functools.partial(self.unfused.run, keep=True)
-        view: Array = self.keyed.slice(run, encode_tensor(x), opened)[1][0]
-        return view
+    def run_kept(self, op: str, schema: Schema, body: dict[str, Any]) -> tuple[str, list[Any]]:
+        return self.run(op_path(op), body, keep=True)
+
+    def write(self, write: KeyedWrite) -> None:
+        self.keyed.write(functools.partial(self.unfused.post, keep=False, writes=True), write)
 
     def infer(self, value: Resident) -> Spec:
         return value.spec
@@ -267,6 +309,11 @@ class Caller:
         self, path: str, body: dict[str, Any], *, keep: bool, writes: bool = False
     ) -> tuple[str, list[Any]]:
         """The version of the op that ran, if this is not a graph, and the outputs."""
+        reply = self.post(path, body, keep=keep, writes=writes)
+        return reply.get("op", ""), list(map(self.array_of if keep else _DATA, reply["outputs"]))
+
+    def post(self, path: str, body: dict[str, Any], *, keep: bool, writes: bool = False) -> Any:
+        """Run a call, for its reply."""
         profiles = self.profiles.get()
         if keep or writes or profiles or self.options:
             body["options"] = {"wait": False, **self.options, "keep": keep}
@@ -277,12 +324,12 @@ class Caller:
         )
         for steps in profiles:
             steps.extend(map(decode_step, reply["steps"]))
-        return reply.get("op", ""), list(map(self._array if keep else _DATA, reply["outputs"]))
+        return reply
 
     def ask(self, question: str, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Infer or explain a call. No tensor's data is sent."""
         schema = self.mirror.current(op)
-        args, kwargs = schema.convert(args, kwargs, encode_question, as_literal)
+        args, kwargs = schema.convert(args, kwargs, self._encode_question, as_literal)
         body = {"args": args, "kwargs": kwargs, "options": self.question_options}
         return self.request(f"POST {op_path(op)}/{question}", body)
 
@@ -328,7 +375,7 @@ class Caller:
 
     def _stored(self, name: str, device: str | None) -> tuple[Array, str]:
         reply = self.request("POST /v1/tensors", {"id": name, "device": device}, keeps=True)
-        return self._array(reply, is_variable=True), reply["digest"]
+        return self.array_of(reply, is_variable=True), reply["digest"]
 
     def _unchanged(self, name: str, device: str, digest: str) -> Array:
         lost = f"The server restarted or let go of this handle, and the stored array {name} has"
@@ -341,15 +388,40 @@ class Caller:
         return array
 
     def store(self, tensor: dict[str, Any]) -> Array:
-        return self._array(self.request("POST /v1/tensors", tensor, keeps=True), is_variable=True)
+        return self.array_of(self.request("POST /v1/tensors", tensor, keeps=True), is_variable=True)
 
-    def _array(self, described: dict[str, Any], *, is_variable: bool = False) -> Array:
+    def array_of(self, described: dict[str, Any], *, is_variable: bool = False) -> Array:
         self.connection.lease.seconds = described["ttl"]  # a restarted server may have another
-        return self.array_type(self.root, Resident(self.root, described), is_variable=is_variable)
+        return self.array_type(
+            self.root, Resident.of(self.root, described), is_variable=is_variable
+        )
+
+    def encode(self, value: Any) -> Any:
+        """A tensor, as a request has it."""
+        if type(value) is np.ndarray:
+            return value
+        if isinstance(value, Symbol):
+            held = resident_of(value)
+            return {"id": held.id_for(self)} if value._view is None else Reference(held, self)
+        return as_literal(value) if type(value) in PYTHON_NUMBERS else host_array(value)
+
+    def encode_header(self, value: Any) -> Any:
+        """A tensor without its data. A resident one goes by id, since its place matters."""
+        if isinstance(value, Array) and not isinstance(value._value, Resident):
+            return encode_spec(value._backend.infer(value._value))
+        if isinstance(value, Symbol) or type(value) in PYTHON_NUMBERS:
+            return self.encode(value)
+        return encode_spec(value if isinstance(value, Spec) else Spec.of(host_array(value)))
+
+    def _encode_question(self, value: Any, operand: Operand) -> Any:
+        value = as_declared(value, operand)
+        has_values = operand.static and not isinstance(value, Spec | Symbol)
+        needs_data = has_values and host_array(value).size <= _MOST_STATIC_ELEMENTS
+        return self.encode(value) if needs_data else self.encode_header(value)
 
 
 def resident_of(array: Symbol) -> Resident:
-    if not isinstance(array._value, Resident):
+    if type(array._value) is not Resident:
         raise InvalidType(LEFT_ITS_TRACE)
     resident: Resident = value_of(array)
     return resident
@@ -364,20 +436,14 @@ def host_array(value: Any, dtype: DType | None = None) -> NDArray:
         raise from_numpy(error) from None
 
 
-class _ViewId(dict[str, str]):
-    """A write to its base releases a view, which must last for as long as a request names it."""
+class Reference(dict[str, str]):
+    """A resident array in a request. A write to its base releases a view, which must last for as
+    long as a request names it."""
 
-    def __init__(self, held: Resident) -> None:
-        self["id"], self._held = held.id, held
+    __slots__ = ("held",)
 
-
-def encode_tensor(value: Any) -> Any:
-    if type(value) is np.ndarray:
-        return value
-    if isinstance(value, Symbol):
-        held = resident_of(value)
-        return {"id": held.id} if value._view is None else _ViewId(held)
-    return as_literal(value) if type(value) in PYTHON_NUMBERS else host_array(value)
+    def __init__(self, held: Resident, caller: Caller) -> None:
+        self["id"], self.held = held.id_for(caller), held
 
 
 def as_declared(value: Any, operand: Operand) -> Any:
@@ -385,19 +451,3 @@ def as_declared(value: Any, operand: Operand) -> Any:
     if operand.dtype and isinstance(value, list | tuple):
         return fitted(host_array(value), as_dtype(operand.dtype))
     return value
-
-
-def encode_question(value: Any, operand: Operand) -> Any:
-    value = as_declared(value, operand)
-    has_values = operand.static and not isinstance(value, Spec | Symbol)
-    needs_data = has_values and host_array(value).size <= _MOST_STATIC_ELEMENTS
-    return encode_tensor(value) if needs_data else encode_header(value)
-
-
-def encode_header(value: Any) -> Any:
-    """A tensor without its data. A resident one goes by id, since where it is affects the plan."""
-    if isinstance(value, Array) and not isinstance(value._value, Resident):
-        return encode_spec(value._backend.infer(value._value))
-    if isinstance(value, Symbol) or type(value) in PYTHON_NUMBERS:
-        return encode_tensor(value)
-    return encode_spec(value if isinstance(value, Spec) else Spec.of(host_array(value)))

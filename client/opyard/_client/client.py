@@ -15,6 +15,7 @@ from opyard._client.backoff import RETRY_SECONDS
 from opyard._client.calls import Caller, host_array, resident_of
 from opyard._client.catalog import Call, Mirror, Ops, op_path
 from opyard._client.connection import Connection, Traffic, Transport
+from opyard._client.eager import QueueingCaller
 from opyard._client.publishing import Publishing, path_part, routable
 from opyard._client.transports import Verify
 from opyard._core.dtypes import as_dtype, name_of
@@ -52,7 +53,7 @@ def connect(
         verify=verify,
         retry_seconds=retry_seconds,
     )
-    return Client._on(connection, Caller, timeout)
+    return Client._on(connection, QueueingCaller, timeout)
 
 
 class Client(Publishing):
@@ -148,7 +149,7 @@ class Client(Publishing):
             return self.using(sbp=sbp, placement=placement).put(array)
         if name is not None:
             is_resident = isinstance(array, Array)
-            upload = {"id": array.id} if is_resident else {"data": host_array(array)}
+            upload = self._caller.encode(array) if is_resident else {"data": host_array(array)}
             route = f"PUT /v1/arrays/{path_part(name, 'an array')}"
             self._caller.request(route, {**upload, "replace": replace})
             return self.get(name)
@@ -243,6 +244,7 @@ class Client(Publishing):
         With arrays or Specs the answer is exact. With none, it is whether some call could run.
         """
         attributes = [each.name for each in self._caller.mirror.schema(op).attributes]
+        self._connection.queue.flush(self._caller.timeout)  # whose failure is no answer
         try:
             if not args and not kwargs:
                 device = device or self._caller.options.get("device")
@@ -273,6 +275,7 @@ class Client(Publishing):
             profiles.reset(token)
 
     def close(self) -> None:
+        """It first waits for the queued calls, and then raises any failure of theirs."""
         self._connection.close()
 
     def __enter__(self) -> Self:

@@ -13,6 +13,7 @@ import httpx
 
 from opyard._client import results
 from opyard._client.backoff import Backoff
+from opyard._client.call_queue import CallQueue
 from opyard._client.lease import Lease
 from opyard._client.recovery import Recovery
 from opyard._client.transports import Dropped, Exchange, Http, Stream, Verify
@@ -39,6 +40,7 @@ class Traffic(NamedTuple):
     """Totals so far, for calls and queries. Renewing the lease is not counted."""
 
     round_trips: int
+    """The times that the client has waited for the server."""
     bytes_sent: int
     bytes_received: int
 
@@ -89,6 +91,7 @@ class Connection:
         self.devices += (CLUSTER,) * bool(server.get("cluster"))
         self.default_device: str = server["default_device"]
         self.lease = Lease(server["limits"]["lease_seconds"], self._renew)
+        self.queue = CallQueue(self._send_batch, self.lease, self._request_ids, timeout)
         _CONNECTIONS.add(self)
 
     def _transports(self, url: httpx.URL, token: str | None, verify: Verify) -> tuple[Http, Stream]:
@@ -110,7 +113,7 @@ class Connection:
     @property
     def traffic(self) -> Traffic:
         with self._counting:
-            return Traffic(self._round_trips, self._sent, self._received)
+            return Traffic(self._round_trips + self.queue.waits, self._sent, self._received)
 
     def request(
         self,
@@ -125,13 +128,15 @@ class Connection:
 
         With `recovers`, lost handles of stored arrays are got again, and it is sent once more.
         """
-        lease = self.lease
+        lease, queue = self.lease, self.queue
+        if queue.calls or queue.failures:
+            queue.flush(timeout)
         if keeps:
             lease.use()
             # The id lets the server answer a repeat without making the arrays twice.
             body["lease"], body["request_id"] = lease.id, next(self._request_ids)
         if lease.collected and route.startswith("POST"):
-            body["free"] = lease.take_collected()
+            body["free"] = queue.free_now(lease.take_collected())
         try:
             return self._answer(self._transport.exchange, (route, body), timeout)
         except BaseException as error:
@@ -141,13 +146,18 @@ class Connection:
                 raise
         return self.request(*renewed, timeout, keeps=keeps, recovers=False)
 
+    def _send_batch(self, body: dict[str, Any], timeout: float | None) -> Any:
+        return self._answer(self._transport.exchange, ("POST /v1/calls", body), timeout, waits=0)
+
     def query(
         self, path: str, *, timeout: float | None, etag: str | None = None, **params: str | None
     ) -> Any:
         given = {name: value for name, value in params.items() if value is not None}
         return self._answer(self._http.query, (path, given, etag), timeout)
 
-    def _answer(self, exchange: Attempt, request: tuple[Any, ...], timeout: float | None) -> Any:
+    def _answer(
+        self, exchange: Attempt, request: tuple[Any, ...], timeout: float | None, waits: int = 1
+    ) -> Any:
         """The reply, after as many attempts as a busy server asks for and there is time for."""
         deadline = None if timeout is None else time.monotonic() + timeout
         backoff: Backoff | None = None
@@ -155,7 +165,7 @@ class Connection:
             try:
                 reply, sent, received = self._attempt(exchange, request, timeout, deadline)
                 with self._counting:
-                    self._round_trips += 1
+                    self._round_trips += waits
                     self._sent += sent
                     self._received += received
                 if isinstance(reply, Error):
@@ -216,6 +226,7 @@ class Connection:
             raise reply
 
     def _renew(self, collected: list[str]) -> None:
+        collected = self.queue.free_now(collected)
         try:
             self._on_lease(self._renewals, "POST", {"free": collected})
         except Error:
@@ -224,27 +235,39 @@ class Connection:
 
     def close(self) -> None:
         with self.on_close:
-            self.lease.ended.set()
             try:
-                if self.lease.in_use:
-                    # If the server is out of reach, the lease runs out by itself.
-                    with contextlib.suppress(Error):
-                        self._on_lease(self._transport, "DELETE", {})
+                self.queue.close()
             finally:
-                self._closed = True
-                self._transport.close()
-                self._http.close()
-                results.release()
+                self._disconnect()
+
+    def _disconnect(self) -> None:
+        self.lease.ended.set()
+        try:
+            if self.lease.in_use:
+                # If the server is out of reach, the lease runs out by itself.
+                with contextlib.suppress(Error):
+                    self._on_lease(self._transport, "DELETE", {})
+        finally:
+            self._closed = True
+            self._transport.close()
+            self._http.close()
+            results.release()
 
     def leave_to_parent(self) -> None:
         """In a forked child: the sockets, the lease and a local server stay the parent's."""
         self._counting, self.on_close = threading.Lock(), contextlib.ExitStack()
         self.lease = Lease(self.lease.seconds, self._renew)
+        self.queue = self.queue.for_child(self.lease)
         if not self._closed:
             self._transport.forget_sockets()
 
 
 _CONNECTIONS: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    for connection in list(_CONNECTIONS):
+        connection.queue.before_fork()
 
 
 def _after_fork() -> None:
@@ -253,7 +276,7 @@ def _after_fork() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 def _parsed(url: str) -> httpx.URL:

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-from opyard._client.calls import Caller, encode_tensor
+from opyard._client.calls import Caller
 from opyard._client.catalog import OpFunction, Ops, is_routable, op_path
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.reports import Report, decode_report
@@ -109,7 +109,7 @@ class Publishing:
             "language": language,
             "when": when,
             "priority": priority,
-            "cases": [_case(schema, each) for each in cases],
+            "cases": [_case(self._caller, schema, each) for each in cases],
             "replace": replace,
             "dry_run": dry_run,
         }
@@ -154,15 +154,15 @@ def _kernel_path(op: str, name: str) -> str:
     return f"{op_path(routable(op, 'an op'))}/kernels/{path_part(name, 'a kernel')}"
 
 
-def _case(schema: Schema, case: Sequence[Any]) -> dict[str, Any]:
+def _case(caller: Caller, schema: Schema, case: Sequence[Any]) -> dict[str, Any]:
     if not isinstance(case, tuple | list) or len(case) not in (2, 3):
         raise InvalidType("A case is (args, expected), or (args, kwargs, expected).")
     args, *middle, expected = case
     kwargs = {**(middle[0] if middle else {}), **(args if isinstance(args, Mapping) else {})}
     args = () if isinstance(args, Mapping) else args if isinstance(args, tuple | list) else [args]
-    args, kwargs = schema.convert(args, kwargs, lambda x, _: encode_tensor(x), as_literal)
+    args, kwargs = schema.convert(args, kwargs, lambda x, _: caller.encode(x), as_literal)
     is_several = isinstance(expected, tuple) or (
         len(schema.outputs) > 1 and isinstance(expected, list)
     )
-    outputs = list(map(encode_tensor, expected if is_several else [expected]))
+    outputs = list(map(caller.encode, expected if is_several else [expected]))
     return {"args": args, "kwargs": kwargs, "expected": outputs}

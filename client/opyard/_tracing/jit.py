@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING
 from opyard._array.writes import writing_all
-from opyard._client.calls import Caller, encode_header, encode_tensor, resident_of
+from opyard._client.calls import Caller, resident_of
 from opyard._core.dlpack import imported
 from opyard._core.errors import ArrayLost, InvalidType, InvalidValue
 from opyard._core.lengths import Binding, plain
@@ -105,7 +105,7 @@ class Jitted(Inlined):
         call = Call((), bound.formulas, leaves, containers)
         if outcome.effects:
             graph.require_separate(call)
-        tensors = list(map(encode_tensor, inputs := bound.inputs(leaves, is_run=True)))
+        tensors = list(map(caller.encode, inputs := bound.inputs(leaves, is_run=True)))
         run = functools.partial(caller.run, keep=outcome.keeps, writes=graph.writes)
         with writing_all(graph.targets(leaves), caller.timeout) if graph.writes else _NO_LOCKS:
             call.outputs = graph.use(lambda path: run(path, {"args": tensors}))[1]
@@ -117,13 +117,15 @@ class Jitted(Inlined):
 
     def _explain(self, caller: Caller, bound: BoundGraph, leaves: Sequence[Any], _: Any) -> Any:
         body = {
-            "args": list(map(encode_header, bound.inputs(leaves, is_run=False))),
+            "args": list(map(caller.encode_header, bound.inputs(leaves, is_run=False))),
             "options": {**caller.question_options, "keep": bound.graph.outcome.keeps},
         }
         return bound.graph.use(lambda at: self._caller.request(f"POST {at}/explain", dict(body)))
 
     def _use(self, action: Action, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """What `action` gives, with the trace for these arguments."""
+        # Tracing tries other ways when one raises, and so would hide a queued call's failure.
+        self._caller.connection.queue.flush(self._caller.timeout)
         retraces = _RETRACES_IN_A_CALL
         while True:
             bound, leaves, tree = self._prepared(args, kwargs)

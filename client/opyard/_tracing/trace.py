@@ -544,6 +544,8 @@ class Trace(Tracer):
 
     def _capture(self, held: Resident | Capture) -> Ref:
         if held not in self.captured:
+            if isinstance(held, Resident):
+                held.id_for(self.caller)  # so that another client queues no more calls on it
             sharding = held.sharding if isinstance(held, Resident) else None
             with self._within(self._outermost):
                 self.captured[held] = self._source(VARIABLE, held.spec, sharding)

@@ -300,6 +300,7 @@ class Result(BaseModel):
     devices: list[str]
     outputs: list[Output]
     steps: list[Step] | None = None
+    certain: bool = Field(False, description="Of an op with `keep`: no data could make it fail.")
 
 
 class Inferred(BaseModel):
@@ -378,6 +379,11 @@ class Data(BaseModel):
     dtype: str
     shape: list[int]
     data: list[Any]
+
+
+class Batch(BaseModel):
+    done: int = Field(description="How many of the calls have run.")
+    read: Data | None = Field(None, description="If all have, and it can be read.")
 
 
 class StoredArray(BaseModel):

@@ -9,11 +9,13 @@ from opyard._core.dtypes import NAMES
 from opyard._core.errors import InvalidValue
 from opyard._core.graph import FORMAT_VERSION
 from opyard._core.spec import MAX_RANK
+from opyard._core.wire.ids import CHOSEN_ID
 from opyard_service.compiler.transforms.micro_batches import MAX_MICRO_BATCHES
 from opyard_service.registry import gufunc
 
 MAX_TTL_SECONDS = 30 * 86_400
 MAX_SYMBOLS = 1024
+MAX_BATCH_CALLS = 4096
 
 
 def _documented(description: str, **schema: Any) -> Any:
@@ -137,6 +139,35 @@ class GraphCall(Keeping):
 class OpCall(GraphCall):
     model_config = ConfigDict(json_schema_extra={"examples": [{"args": [[1, 2], [3, 4]]}]})
     kwargs: dict[str, Argument] | None = None
+
+
+class CallForm(Message):
+    """A call less its tensors: an op's, with {} in the place of each, or a graph's."""
+
+    op: Name | None = None
+    args: list[Argument] = Field(default_factory=list)
+    kwargs: dict[str, Argument] = Field(default_factory=dict)
+    graph: Annotated[Any, _documented("As for POST /v1/graphs.", type="object")] = None
+    options: Options | None = None
+
+
+class QueuedCall(Message):
+    form: int = Field(ge=0, description="Its position in `forms`.")
+    args: list[Argument] = Field(default_factory=list, description="The form's tensors.")
+    ids: ListOf[Annotated[str, Field(pattern=CHOSEN_ID)]] = Field(
+        default_factory=list, description="For its first outputs. Any others are not kept."
+    )
+    free: ListOf[str] = Field(default_factory=list, description="Resident tensors to free first.")
+
+
+class Batch(Message):
+    lease: Name = Field(description="Keeps the results, and decides how their ids start.")
+    request_id: int | Name = Field(description="A repeat gets the first one's count.")
+    forms: list[
+        Annotated[Any, _documented("An op with args and kwargs, or a graph.", type="object")]
+    ] = Field(max_length=MAX_BATCH_CALLS, description="What calls share, with their options.")
+    calls: ListOf[QueuedCall] = Field(min_length=1, max_length=MAX_BATCH_CALLS)
+    read: Name | None = Field(default=None, description="A tensor to send once all have run.")
 
 
 Nodes = Annotated[Any, _documented("In any order.", type="array", items=_NODE)]

@@ -4,6 +4,7 @@ import collections
 import itertools
 import math
 import os
+import re
 import secrets
 import threading
 import time
@@ -11,7 +12,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
-from opyard._core.errors import ArrayLost, LimitExceeded, Unauthorized
+from opyard._core.errors import AlreadyExists, ArrayLost, LimitExceeded, Unauthorized
+from opyard._core.wire.ids import CHOSEN_ID
 from opyard_service.devices.memory.storage import Storage, Tensor
 from opyard_service.runtime.bounds import Bounds
 
@@ -63,11 +65,12 @@ class _Table(dict[str, tuple[Tensor, _Lease]]):
         self._boot_id = boot_id
 
     def __missing__(self, id: str) -> NoReturn:
-        why = (
-            "it was freed, or its lease ended"
-            if id.startswith(self._boot_id)
-            else "it was made before this server restarted, or on another server"
-        )
+        if id.startswith(f"{self._boot_id}-"):
+            why = "it was freed, or its lease ended"
+        elif re.match(CHOSEN_ID, id):
+            why = "it was freed, its call never ran, its lease ended, or this server has restarted"
+        else:
+            why = "it was made before this server restarted, or on another server"
         raise ArrayLost(f"The array {id[:40]!r} is lost: {why}. Put it again.", array=id[:40])
 
 
@@ -96,6 +99,10 @@ class Residents:
         holdings = self._holdings.get(owner)
         self._require_bytes(owner, 0 if holdings is None else holdings.nbytes, nbytes)
 
+    def require_unused(self, ids: Sequence[str]) -> None:
+        if not self._tensors.keys().isdisjoint(ids) or (len(ids) > 1 and len(set(ids)) < len(ids)):
+            raise AlreadyExists("Each result needs an id that no other tensor has.")
+
     def add(
         self,
         tensors: Sequence[Tensor],
@@ -104,10 +111,12 @@ class Residents:
         ttl: float | None,
         *,
         had_room: bool = False,
+        ids: list[str] | None = None,
     ) -> list[str]:
         """`had_room` is for those that `swap` has found room for, which must not be refused."""
-        ids = [f"{self.boot_id}-{os.urandom(8).hex()}" for _ in tensors]
+        ids = ids or [f"{self.boot_id}-{os.urandom(8).hex()}" for _ in tensors]
         with self._lock:
+            self.require_unused(ids)
             if had_room:
                 self._holdings[owner].add(tensors)
             else:

@@ -10,7 +10,6 @@ import numpy as np
 from opyard._core.dtypes import NDArray, name_of
 from opyard._core.errors import Error, InvalidType, within
 from opyard._core.graph import Graph
-from opyard._core.sbp import CLUSTER, checked_placement
 from opyard._core.schema import Schema
 from opyard._core.spec import Spec
 from opyard._core.wire.frames import Template
@@ -19,11 +18,12 @@ from opyard._core.wire.lengths import encode_length
 from opyard._core.wire.tensors import encode_spec
 from opyard_service.api import replies
 from opyard_service.api.requests import GraphCall, GraphUpload, OpCall, Options
-from opyard_service.api.routes import plans
+from opyard_service.api.routes import batches, plans
+from opyard_service.api.routes.running import count_failure, slicing_of
+from opyard_service.api.routes.running import target_of as target_of
 from opyard_service.api.routes.tensors import kept
 from opyard_service.api.routing import Context, Outcome, Prepared, Reply, Routes
-from opyard_service.compiler.pipeline import Target
-from opyard_service.compiler.transforms.micro_batches import MicroBatches
+from opyard_service.compiler.certainty import is_certain
 from opyard_service.devices.meters import OTHER
 from opyard_service.devices.queue.call_context import SLICE_SECONDS, CallContext
 from opyard_service.ir.polling import Poll
@@ -64,6 +64,7 @@ class _Call:
             written[at] = None
         self.options = options = request.options or _DEFAULTS
         self.target = target_of(options)
+        self.slicing = slicing_of(subject.label, request.args, request.kwargs, options)
         self.lease, self.ttl = request.lease, request.ttl
         self.write_id = None if request.is_replayable else request.request_id
         """If the whole answer is not remembered under the request's id, its writes are."""
@@ -84,6 +85,9 @@ class _Call:
 def run(context: Context, call: _Call, work: Work) -> Outcome:
     """Run it."""
     options = call.options
+    if call.slicing and (view := call.slicing.take(work.inputs.tensors, context.engine.planner)):
+        described = kept(context, [view], call.lease, call.ttl)
+        return _reply(work.schema, [described[0]["device"]], described) | {"certain": True}
     deadline = options.timeout and time.monotonic() + options.timeout
     is_early = not (options.wait or deadline or options.profile)
     owner, has_left = context.caller.owner, context.has_left
@@ -97,6 +101,8 @@ def run(context: Context, call: _Call, work: Work) -> Outcome:
         has_written = bool(loaded.placed.plan.writes)
         described = kept(context, outputs, call.lease, call.ttl, has_written=has_written)
         reply = _reply(work.schema, loaded.devices, described)
+        if work.schema and is_certain(loaded.placed.plan):
+            reply["certain"] = True
     else:
         if (template := loaded.replies.template) is None:
             write = functools.partial(_with_data, work.schema, loaded.devices)
@@ -145,9 +151,7 @@ def _blame(
     context: Context, action: Action, label: str, work: Work | None, error: Exception
 ) -> None:
     if action is run:
-        device = work.planned_for if work else ""
-        codes = context.engine.failures.of((label,), device, is_built_in="." not in label)
-        codes[error.code if isinstance(error, Error) else Error.code] += 1
+        count_failure(context, label, work, error)
     if isinstance(error, Error) and label == GRAPH:
         name_node(error)
     elif isinstance(error, Error):
@@ -187,6 +191,7 @@ def _add_routes(action: Action, gives: type[Any], scope: str) -> None:
 _add_routes(run, replies.Result, "run")
 _add_routes(infer, replies.Inference, "read")
 _add_routes(explain, replies.Plan, "read")
+routes += batches.routes
 
 
 @routes.add("POST /v1/graphs", GraphUpload, replies.Graph)
@@ -201,21 +206,6 @@ def add_graph(context: Context, upload: GraphUpload) -> Reply:
 def name_node(error: Error) -> None:
     if node := error.context.get("node"):
         within(f"Node {node!r}", error)
-
-
-def target_of(options: Options) -> Target:
-    target = Target(
-        options.device, options.kernel, options.fuse, options.experimental, options.keep
-    )
-    if options.sbp is not None or options.placement is not None:
-        placement = None if options.placement is None else checked_placement(options.placement)
-        target = target._replace(
-            device=options.device or CLUSTER, sbp=options.sbp, placement=placement
-        )
-    if options.micro_batches == 1:
-        return target
-    cut = MicroBatches(options.micro_batches, tuple(options.batch_inputs))
-    return target._replace(micro_batches=cut)
 
 
 def encode_specs(specs: dict[str, Spec]) -> list[dict[str, Any]]:
