@@ -23,9 +23,9 @@ from opyard._core.errors import to_problem
 from opyard._core.wire import frames
 from opyard._core.wire.chunked import Assembler
 from opyard._core.wire.graphs import decode_graph, encode_graph
-from opyard._core.wire.json_parsing import decode_json
 from opyard._core.wire.tensors import decode_tensor
 from opyard._core.wire.unpacking import CONTAINER_WEIGHT, Census
+from opyard_service.api.formats.json_parsing import decode_json
 from opyard_service.api.kserve.compression import inflated
 from opyard_service.native import abi
 from opyard_service.registry.conditions import Condition, Expression

@@ -12,8 +12,8 @@ from opyard._core.errors import InvalidCall, LimitExceeded
 from opyard._core.graph import INPUT, OUTPUT, AttributeRef, Graph, Node, Ref, substitute
 from opyard._core.limits import LIMITS, WIDEST
 from opyard._core.wire.graphs import decode_graph, encode_graph
-from opyard._core.wire.json_parsing import decode_json
 from opyard._core.wire.unpacking import unpack
+from opyard_service.api.formats.json_parsing import decode_json
 
 CODECS = {
     "json": lambda document: decode_json(json.dumps(document).encode()),

@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 
 from opyard import LimitExceeded
 from opyard._core.errors import InvalidCall, Malformed, OutOfRange
-from opyard._core.wire import json_parsing, unpacking
-from opyard._core.wire.json_parsing import decode_json
+from opyard._core.wire import unpacking
 from opyard._core.wire.tensors import decode_tensor, from_numbers
 from opyard._core.wire.unpacking import unpack, unpack_from
+from opyard_service.api.formats import json_parsing
+from opyard_service.api.formats.json_parsing import decode_json
 
 TEXTS = st.text('ab,:[]{}"\\\né😀', max_size=8)
 VALUES = st.recursive(

@@ -16,10 +16,10 @@ from opyard._core.errors import LimitExceeded
 from opyard._core.wire import frames
 from opyard._core.wire.channel import Channel
 from opyard._core.wire.chunked import Assembler, chunks
-from opyard._core.wire.documents import encode_json, encode_msgpack
-from opyard._core.wire.json_parsing import decode_json
 from opyard._core.wire.tensors import decode_tensor, from_numbers
 from opyard._core.wire.unpacking import unpack
+from opyard_service.api.formats.documents import encode_json, encode_msgpack
+from opyard_service.api.formats.json_parsing import decode_json
 
 SPECIALS = [math.nan, math.inf, -math.inf, -0.0]
 VIEWS = [

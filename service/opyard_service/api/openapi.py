@@ -8,9 +8,9 @@ from starlette.routing import compile_path
 
 from opyard._core.version import __version__
 from opyard._core.wire import frames
-from opyard._core.wire.documents import JSON, MSGPACK
 from opyard_service.api import replies
 from opyard_service.api.access import OPEN_PATHS
+from opyard_service.api.formats.documents import JSON, MSGPACK
 from opyard_service.api.kserve import app as kserve
 from opyard_service.api.kserve.bodies import BINARY
 from opyard_service.api.kserve.messages import HEADER_LENGTH, Failure, InferenceRequest

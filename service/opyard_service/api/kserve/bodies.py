@@ -12,9 +12,9 @@ import numpy as np
 from opyard._core.dtypes import NDArray, bytes_of
 from opyard._core.errors import InvalidValue, Malformed
 from opyard._core.wire.chunked import chunks, filling
-from opyard._core.wire.documents import JSON, encode_json
 from opyard._core.wire.frames import Buffer, reserve_small
-from opyard._core.wire.json_parsing import decode_json
+from opyard_service.api.formats.documents import JSON, encode_json
+from opyard_service.api.formats.json_parsing import decode_json
 from opyard_service.api.kserve.compression import CODINGS, Inflated, deflated
 from opyard_service.api.kserve.messages import HEADER_LENGTH, InferenceRequest, RequestInput
 from opyard_service.api.requests import parse

@@ -10,9 +10,9 @@ from opyard._core.dtypes import NDArray, kind_of, name_of, widened
 from opyard._core.errors import InvalidType, InvalidValue, LimitExceeded
 from opyard._core.schema import Operand, Schema
 from opyard._core.spec import Shape
-from opyard._core.wire.json_parsing import decode_json
 from opyard._core.wire.literals import decode_literal
 from opyard._core.wire.tensors import decode_tensor
+from opyard_service.api.formats.json_parsing import decode_json
 from opyard_service.api.kserve.messages import (
     DATATYPES,
     HEADER_LENGTH,

@@ -12,10 +12,10 @@ from opyard._core.errors import Malformed
 from opyard._core.limits import LIMITS, exceeded
 from opyard._core.wire import frames
 from opyard._core.wire.chunked import decode_frame, overlong, truncated
-from opyard._core.wire.documents import JSON, MSGPACK, encode_json, encode_msgpack
 from opyard._core.wire.frames import Buffer
-from opyard._core.wire.json_parsing import decode_json
 from opyard._core.wire.unpacking import SHORT_BYTES, unpack, unpack_from
+from opyard_service.api.formats.documents import JSON, MSGPACK, encode_json, encode_msgpack
+from opyard_service.api.formats.json_parsing import decode_json
 from opyard_service.api.routing import Context, Found
 from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.memory.pool import Reservation

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from starlette.routing import compile_path
 
 from opyard._core.errors import InvalidCall, NotFound
-from opyard._core.wire.documents import JSON, encode_json
 from opyard._core.wire.frames import UPGRADE
 from opyard_service.api.access import NOBODY, OPEN_PATHS, Access
 from opyard_service.api.dispatch import Dispatcher, Exchange
+from opyard_service.api.formats.documents import JSON, encode_json
 from opyard_service.api.kserve import app as kserve
 from opyard_service.api.kserve.bodies import KServe
 from opyard_service.api.routing import Context, Found, Routes
