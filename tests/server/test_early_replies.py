@@ -183,7 +183,7 @@ def test_a_write_waits_only_for_the_unattended_calls_that_read_its_array(held, c
         y = client.ops["test.held"](read)
         other[5] = -1
         assert other[4:7].tolist() == [4, -1, 6]
-        write = later(read.__setitem__, 5, -1)
+        write = later(lambda: read.__setitem__(5, -1) or read.wait())
         assert not wait([write], timeout=0.05).done
     write.result()
     assert (y.tolist(), read[4:7].tolist()) == (X[:20_000].tolist(), [4, -1, 6])

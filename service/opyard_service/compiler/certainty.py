@@ -11,16 +11,9 @@ def is_certain(plan: Plan) -> bool:
     return not (plan.data_symbols or plan.measures or any(_may_fail(x.call) for x in nodes))
 
 
-def _checks_data(call: Call) -> bool:
-    """As a plugin's op may, and as a factoring does."""
-    if call.op.name == "fit":
-        return bool(call[0].shape) or call[0].dtype.kind not in "iu"
-    return "." in call.op.name or (bool(call.op.blas_work) and call.op.name != "matmul")
-
-
 def _may_fail(call: Call) -> bool:
     op = call.op
-    if op.checked_input is not None or op.has_effect or op.region_rule or _checks_data(call):
+    if op.checked_input is not None or op.has_effect or op.region_rule or op.checks_data(call):
         return True
     match call.loop:
         case Map(fault=fault):

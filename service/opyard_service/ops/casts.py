@@ -178,6 +178,7 @@ def bitcast_samples(dtype: DType) -> Iterator[Sample]:
     internal=True,
     cpu_only=True,
     folds_lengths=True,
+    checks_data=lambda call: bool(call[0].shape) or kind_of(call[0].dtype) not in "iu",
     promote=uncast,
     non_contiguous=True,
     axis_rule=broadcast_axes,

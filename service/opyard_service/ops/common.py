@@ -16,7 +16,7 @@ from opyard_service.ir.strides import Strides, is_contiguous
 from opyard_service.registry.declarations import Library
 from opyard_service.registry.op import Call, Layout, Sample, sample
 
-BUILTINS = Library(takes_lengths=True)
+BUILTINS = Library(takes_lengths=True, checks_data=lambda _: False)
 MAX_TABLE_LENGTH = 2048
 
 

@@ -61,6 +61,7 @@ matrix_op = functools.partial(
     promote=_to_inexact,
     non_contiguous=True,
     blas_work=_work,
+    checks_data=lambda _: True,
     axis_rule=_stack_axes,
 )
 

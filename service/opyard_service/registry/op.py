@@ -252,6 +252,9 @@ class Op:
     """Its expansion draws random numbers, so each call in a function needs streams of its own."""
     checked_input: int | None = None
     """The position of an input whose values its kernels check, even with nothing to compute."""
+    checks_data: Callable[[Call], bool] = lambda _: True
+    """Whether its kernels may refuse some values, in a way that neither `checked_input` nor its
+    loop rule shows. A client waits for such a call. By default, no built-in op does."""
     steers_sharding: bool = False
     """The shard pass reads it itself, so on a cluster it is not expanded."""
     shares_boxing: bool = True
