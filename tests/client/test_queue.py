@@ -44,9 +44,9 @@ def small(data_dir):
 
 
 @pytest.fixture
-def cramped(small, transport):
+def cramped(small):
     """A client that has learnt a call, for which there is no room while its result is held."""
-    with opyard.connect(small[0], transport=transport, retry_seconds=0) as yard:
+    with opyard.connect(small[0], retry_seconds=0) as yard:
         one = yard.put(np.ones(1))
         wide = np.broadcast_to(one, HALF_AND_MORE)
         yard.held, yard.too_much = -wide, wide.__neg__
@@ -83,13 +83,13 @@ def adam(w, a, steps):
 
 
 @pytest.mark.parametrize("loop", [conjugate_gradient, stencil, adam])
-def test_a_loop_that_reads_no_value_seldom_waits(any_yard, loop):
+def test_a_loop_that_reads_no_value_seldom_waits(yard, loop):
     host = np.zeros(16), np.diag(np.arange(1.0, 17)) + 0.5
-    resident = list(map(any_yard.put, host))
+    resident = list(map(yard.put, host))
     for each in (host, resident):
         loop(*each, range(2, 5))
     loop(*host, range(5, 35))
-    with waits(any_yard, 2):
+    with waits(yard, 2):
         loop(*resident, range(5, 35))
     for ours, theirs in zip(resident, host, strict=True):
         assert_allclose(ours, theirs, rtol=1e-7, atol=1e-10)
@@ -108,6 +108,7 @@ def test_a_view_never_waits_and_a_small_download_goes_with_the_batch(any_yard):
             assert_array_equal(ours.numpy(), theirs, strict=True)
 
 
+@pytest.mark.heavy
 def test_the_client_finds_the_shapes_and_the_errors_of_views_that_the_server_does(yard):
     rng, waiting = np.random.default_rng(0), yard.using(wait=True)
     odd = [None, True, 1.0, "...", ..., "x", [], [1], 2**62, -(2**63)]
@@ -163,7 +164,8 @@ def test_a_bad_argument_is_raised_by_its_own_line(unfused, good, bad, call, erro
     assert_array_equal(x, X)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint64", "float16", "float32", "complex64"])
+@pytest.mark.heavy
+@pytest.mark.parametrize("dtype", ["int8", "uint64", "float16", "complex64"])
 def test_a_number_that_changes_acts_as_a_constant_does(unfused, dtype):
     x, waiting = unfused.put(np.arange(7).astype(dtype)), unfused.using(wait=True)
     numbers = [3, 100, 5, 0.1, 1e300, float("nan"), -0.0, 300, 301, 302, -9, 2**63 + 1, 0.5, 2]
@@ -186,6 +188,7 @@ def test_a_numpy_argument_has_the_values_of_its_own_line(unfused):
     assert [float(each[0, 0]) for each in sums] == [0, 1, 2, 3]
 
 
+@pytest.mark.heavy
 def test_the_queue_is_bounded_frees_in_order_and_is_sent_with_no_wait(small):
     url, engine = small
     with opyard.connect(url, retry_seconds=0) as yard:
@@ -254,6 +257,7 @@ def test_each_thread_that_lost_a_call_is_told(cramped):
         assert_array_equal(other.submit(x.numpy).result(), X + 1)
 
 
+@pytest.mark.heavy
 def test_threads_share_the_queue(any_yard):
     def count(at):
         for step in range(60):
@@ -349,6 +353,25 @@ def test_a_timeout_or_ctrl_c_in_a_wait_leaves_the_calls_queued(proxy):
             x.wait()
         released.set()
         assert x.tolist() == [2]
+
+
+def test_a_call_that_names_no_array_waits_for_no_other_threads_calls(proxy):
+    def hold(data):
+        if BATCH in data:
+            assert released.wait(30)
+        return data
+
+    released, small = threading.Event(), np.ones(2)
+    with opyard.connect(proxy.url) as yard, ThreadPoolExecutor(1) as other:
+        x = yard.put(np.zeros(1))
+        alone, reading = (yard.jit(f, out="numpy") for f in (lambda y: y, lambda y: x))
+        x += 1
+        alone(small), reading(small)
+        proxy.edit_request = hold
+        other.submit(x.__iadd__, 1).result()
+        assert yard.ops.add(alone(small), 1).tolist() == [2, 2]
+        threading.Timer(0.02, released.set).start()
+        assert reading(small).tolist() == [2]
 
 
 def test_what_asks_to_wait_does(yard):

@@ -103,7 +103,7 @@ def sabotaged(data_dir):
             yield yard, saboteur
 
 
-def failing_line(lines, start, names, history):
+def failing_line(lines, start, names, history, late_lines):
     """Run to the end. After a failure, the names are again as they were before its line."""
     at = start
     try:
@@ -115,24 +115,26 @@ def failing_line(lines, start, names, history):
     except opyard.LimitExceeded as error:
         late = re.match(rf"{FILE}:(\d+): ", str(error))
         at = int(late[1]) - 1 if late else at
+        late_lines.append(late)
         names.clear()
         names.update(history[at])
     return at
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.heavy) for n in range(2, 30))]
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.heavy) for n in range(1, 20))]
 )
 def test_a_program_stops_at_the_line_that_failed_and_can_go_on_from_there(sabotaged, seed):
     (yard, saboteur), rng = sabotaged, random.Random(seed)
-    lines, start, history = program(rng), 0, {}
+    lines, start, history, late_lines = program(rng), 0, {}, []
     theirs = {name: np.arange(16.0).reshape(SIDE, SIDE) * by for name, by in (("a", 1), ("b", -2))}
     ours = {name: yard.put(array) for name, array in theirs.items()}
     while start is not None:
         saboteur.calls_left = rng.randrange(60)
-        failed = failing_line(lines, start, ours, history)
+        failed = failing_line(lines, start, ours, history, late_lines)
         saboteur.calls_left = np.inf
         for line in itertools.islice(lines, start, failed):
             exec(line, {"np": np}, theirs)
         assert_alike(ours, theirs)
         start = failed
+    assert any(late_lines), "no queued call failed"

@@ -115,6 +115,15 @@ class CallQueue:
             self._raise_failure()
         return data
 
+    def flush_own(self, timeout: float | None) -> None:
+        """As `flush`, for this thread's calls. That is enough for a request with no arrays."""
+        me = threading.current_thread()
+        last = max((each.number for each in self.calls.copy() if each.thread is me), default=-1)
+        self._send_through(last, timeout)
+        with self._lock:
+            if me in self.failures:
+                self._raise_failure()
+
     def wait(self) -> None:
         """As `flush`, where no request follows."""
         if self.calls:

@@ -282,7 +282,7 @@ class Caller:
             if keep:
                 ran, outputs = self.run_kept(op, schema, body)
             else:
-                ran, outputs = self.run(op_path(op), body, keep=False)
+                ran, outputs = self.run(op_path(op), body, keep=False, reads=False)
         except InvalidCall:
             # Another version may have come, with other parameters.
             if not schema.version or self.mirror.fetch(op) == schema:
@@ -306,21 +306,35 @@ class Caller:
         self.emit("assign", [root, new], {})
 
     def run(
-        self, path: str, body: dict[str, Any], *, keep: bool, writes: bool = False
+        self,
+        path: str,
+        body: dict[str, Any],
+        *,
+        keep: bool,
+        writes: bool = False,
+        reads: bool = True,
     ) -> tuple[str, list[Any]]:
         """The version of the op that ran, if this is not a graph, and the outputs."""
-        reply = self.post(path, body, keep=keep, writes=writes)
+        reply = self.post(path, body, keep=keep, writes=writes, reads=reads)
         return reply.get("op", ""), list(map(self.array_of if keep else _DATA, reply["outputs"]))
 
-    def post(self, path: str, body: dict[str, Any], *, keep: bool, writes: bool = False) -> Any:
-        """Run a call, for its reply."""
+    def post(
+        self,
+        path: str,
+        body: dict[str, Any],
+        *,
+        keep: bool,
+        writes: bool = False,
+        reads: bool = True,
+    ) -> Any:
+        """Run a call, for its reply. `reads` and `writes` are of resident arrays."""
         profiles = self.profiles.get()
         if keep or writes or profiles or self.options:
             body["options"] = {"wait": False, **self.options, "keep": keep}
             if profiles:
                 body["options"]["profile"] = True
         reply = self.connection.request(
-            f"POST {path}/run", body, self.timeout, keeps=keep or writes
+            f"POST {path}/run", body, self.timeout, keeps=keep or writes, names_arrays=reads
         )
         for steps in profiles:
             steps.extend(map(decode_step, reply["steps"]))

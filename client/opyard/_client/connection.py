@@ -123,6 +123,7 @@ class Connection:
         *,
         keeps: bool = False,
         recovers: bool = True,
+        names_arrays: bool = True,
     ) -> Any:
         """Send `body` to a route such as "POST /v1/tensors". `keeps` says that arrays result.
 
@@ -130,7 +131,7 @@ class Connection:
         """
         lease, queue = self.lease, self.queue
         if queue.calls or queue.failures:
-            queue.flush(timeout)
+            (queue.flush if names_arrays else queue.flush_own)(timeout)
         if keeps:
             lease.use()
             # The id lets the server answer a repeat without making the arrays twice.

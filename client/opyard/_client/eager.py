@@ -1,7 +1,7 @@
 """Which eager calls need not wait, and what their results will be.
 
-A call is queued if one like it has succeeded, and the server said that no data could make it fail.
-The client then knows the results' specs, and chooses their ids. A view is queued from the first.
+A call is queued if one like it has succeeded, and the server said that it may be. The client then
+knows the results' specs, and chooses their ids. A view is queued from the first.
 """
 
 import math
@@ -19,6 +19,7 @@ from opyard._client.view_shapes import VIEWS, view_shape
 from opyard._core.cache import Cache
 from opyard._core.dtypes import name_of
 from opyard._core.errors import InvalidCall
+from opyard._core.sbp import CLUSTER
 from opyard._core.schema import Operand, Schema
 from opyard._core.wire.literals import exact_repr
 
@@ -41,11 +42,10 @@ class _Known(NamedTuple):
     form: Form
     results: Sequence[Description]
     load: int
-    is_certain: bool = True
-    """No data can make one fail."""
+    may_queue: bool = True
 
 
-_SEEN_ONCE, _STAYS_STATIC = (_Known({}, (), 0, is_certain=False) for _ in range(2))
+_SEEN_ONCE, _STAYS_STATIC = (_Known({}, (), 0, may_queue=False) for _ in range(2))
 """For the signature that leaves a call's numbers open, while no such call has run."""
 
 
@@ -104,7 +104,7 @@ class QueueingCaller(Caller):
         """Apart, since a loop over rows would push out all else."""
         # A timeout that was set for these very calls is expected from their own lines.
         is_usual = self.timeout == self.root.timeout and _QUEUED_OPTIONS.issuperset(options)
-        self._queues = is_usual and not options.get("wait")
+        self._queues = is_usual and not options.get("wait") and options.get("device") != CLUSTER
         self._options_key = repr(options)
 
     def run_kept(self, op: str, schema: Schema, body: dict[str, Any]) -> tuple[str, list[Any]]:
@@ -123,7 +123,7 @@ class QueueingCaller(Caller):
                 return op, results
             key = key, exact_repr(call.numbers)
         known = self._known.get(key)
-        if known and (known.is_certain or (op == "take" and _takes_within(*args, **kwargs))):
+        if known and (known.may_queue or (op == "take" and _takes_within(*args, **kwargs))):
             return op, self._queued(known, call.inputs(are_open=False), call.sent)
         return op, self._learning(schema, key, call, body, are_open=False)
 
@@ -150,7 +150,7 @@ class QueueingCaller(Caller):
         known = self._known.get(key)
         if known is None:
             self._known.put(key, _SEEN_ONCE)
-        elif known.is_certain:
+        elif known.may_queue:
             return self._queued(known, call.tensors, call.sent)
         elif known is _SEEN_ONCE:
             try:

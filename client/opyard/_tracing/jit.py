@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING
 from opyard._array.writes import writing_all
-from opyard._client.calls import Caller, resident_of
+from opyard._client.calls import Caller, Reference, resident_of
 from opyard._core.dlpack import imported
 from opyard._core.errors import ArrayLost, InvalidType, InvalidValue
 from opyard._core.lengths import Binding, plain
@@ -36,6 +36,7 @@ from opyard._tracing.trees import Structure, flatten, mutable_parts, paths, unfl
 Out: TypeAlias = Literal["numpy", "resident"] | None
 Action: TypeAlias = Callable[[Caller, BoundGraph, Sequence[Any], Any], Any]
 
+_IDS = frozenset({dict, Reference})
 _NO_LOCKS = contextlib.nullcontext()
 _RETRACES_IN_A_CALL = 2  # an op may be replaced again while the function is traced
 
@@ -106,7 +107,8 @@ class Jitted(Inlined):
         if outcome.effects:
             graph.require_separate(call)
         tensors = list(map(caller.encode, inputs := bound.inputs(leaves, is_run=True)))
-        run = functools.partial(caller.run, keep=outcome.keeps, writes=graph.writes)
+        reads = graph.captures_residents or not _IDS.isdisjoint(map(type, tensors))
+        run = functools.partial(caller.run, keep=outcome.keeps, writes=graph.writes, reads=reads)
         with writing_all(graph.targets(leaves), caller.timeout) if graph.writes else _NO_LOCKS:
             call.outputs = graph.use(lambda path: run(path, {"args": tensors}))[1]
         del inputs  # which kept the stored arrays among them
@@ -124,8 +126,6 @@ class Jitted(Inlined):
 
     def _use(self, action: Action, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """What `action` gives, with the trace for these arguments."""
-        # Tracing tries other ways when one raises, and so would hide a queued call's failure.
-        self._caller.connection.queue.flush(self._caller.timeout)
         retraces = _RETRACES_IN_A_CALL
         while True:
             bound, leaves, tree = self._prepared(args, kwargs)
@@ -173,6 +173,8 @@ class Jitted(Inlined):
                 self._named(args, kwargs)  # which says what is wrong, if it is an argument
                 self._traces.inputs.drop_unfit()
                 return self._prepared(args, kwargs)
+        # Tracing tries other ways when one raises, and so would hide a queued call's failure.
+        self._caller.connection.queue.flush(self._caller.timeout)
         arguments = Arguments(structure, leaves, places, self._keeps(args, kwargs))
         try:
             if known is None or not known.graph.serves(places, leaves):

@@ -109,6 +109,7 @@ class TracedGraph:
             trace.write_back(trace.captured[resident], value)
         self._captured_targets = [root for _, root, _ in captured]
         self.writes = bool(self._written or captured)
+        self.captures_residents = Resident in map(type, trace.captured)
         self.changes_arrays = bool(written or captured)
         self.unrollable = list(context.rolled)
         """The loops that it has rolled, and that Python could run."""
