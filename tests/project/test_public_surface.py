@@ -11,7 +11,7 @@ import typer
 import opyard
 import opyard.onnx_backend
 from opyard._cli.app import build_app
-from opyard._core.reports import Report
+from opyard._core.reports import ArrayInfo, Report
 from opyard_service import plugin
 from opyard_service.registry.declarations import Adaptation
 
@@ -33,7 +33,8 @@ FLAGS = {
     "run": f"{SERVER} --output -o --device --kernel --fuse --no-fuse",
     "bench": f"{SERVER} --json --device",
     "token": "",
-    "token create": f"{SERVER} --json --scope --scopes --namespace --namespaces",
+    "token create": f"{SERVER} --json --scope --scopes --namespace --namespaces "
+    "--read-namespace --read-namespaces",
     "token list": f"{SERVER} --json",
     "token revoke": SERVER,
 }
@@ -55,6 +56,8 @@ ROUTES = """
     GET /v2/models/{model} /v2/models/{model}/ready /v2/models/{model}/config
     GET /v2/models/{model}/versions/{version} /v2/models/{model}/versions/{version}/ready
     GET /v2/models/{model}/versions/{version}/config
+    GET /v2/models/stats /v2/models/{model}/stats /v2/models/{model}/versions/{version}/stats
+    POST /v2/repository/models/{model}/load /v2/repository/models/{model}/unload
     POST /v2/repository/index /v2/models/{model}/infer /v2/models/{model}/versions/{version}/infer
 """
 
@@ -96,6 +99,7 @@ def test_the_public_names_are_those_in_the_reference(yard):
         "a step": public(plan.steps[0]),
         "a candidate": public(plan.steps[0].candidates[0]),
         "a kernel's report": public(Report) | fields(Report),
+        "a named array": fields(ArrayInfo),
         "traffic": public(yard.traffic, tuple),
         "Library": public(plugin.Library()),
     }

@@ -32,6 +32,8 @@ def freeze(folder, scratch):
             with mock.patch("secrets.token_urlsafe", return_value=f"frozen-{name}"):
                 flags = ("--scope", "run,write", "--namespace", "team", *where)
                 command("token", "create", name, *flags)
+        with mock.patch("secrets.token_urlsafe", return_value="frozen-reader"):
+            command("token", "create", "reader", "--read-namespace", "second", *where)
         command("token", "revoke", "gone", *where)
         command("export", scratch / "export.zip", *where)
     with closing(sqlite3.connect(scratch / "registry.db")) as store:

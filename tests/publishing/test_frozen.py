@@ -15,6 +15,7 @@ from opyard_service.publishing import formats
 from opyard_service.store.database import REVISIONS
 from server.doors import refused
 from support.stores import (
+    ARRAYS,
     X,
     assert_has_draws,
     assert_has_kernels,
@@ -51,6 +52,10 @@ def test_a_frozen_store_opens_whole(data_dir, folder, sqlite, tmp_path):
             assert ann.register_op("team.scale", lambda x: x, replace=True).schema.version == 4
             with refused(403, "only in team"):
                 ann.put(X, name="other.x")
+            assert len(ann.arrays()) == len(ARRAYS)
+        if folder.name >= "0002":
+            with opyard.connect(yard.url, "opy_frozen-reader") as reader:
+                assert [name for name in reader.ops if "." in name] == ["second.ranker"]
 
 
 @pytest.mark.heavy

@@ -8,7 +8,8 @@ import onnx
 import pytest
 import tritonclient.http as triton
 
-from opyard_service.publishing.short_names import ShortNames, short_forms
+from opyard._core.schema import short_forms
+from opyard_service.publishing.short_names import ShortNames
 from support.models import model
 from support.stores import command, rows, serving
 from support.waiting import eventually
@@ -49,6 +50,7 @@ def test_a_name_may_have_a_version_in_it_or_start_with_a_digit(yard):
     for name, factor in names.items():
         register(yard, f"zoo.{name}", factor)
     assert {name: answer(yard, name) for name in names} == names
+    assert answer(yard, "5") == "404"
     assert yard.jit(lambda x: yard.ops["zoo.resnet50-v1.5@1"](x) + 1)(np.ones(1)).tolist() == [3]
     for name in names:
         yard.remove_op(f"zoo.{name}")
@@ -79,8 +81,15 @@ def test_a_push_says_when_it_is_taken(yard, tmp_path):
     assert "taken" not in push("first.contested")
     assert "short name contested is taken by first.contested" in push("second.contested")
     assert "short name relu is taken by relu" in push("first.relu")
+    assert "taken" not in push("first.net-v1.5") + push("first.other-v1.5")
     assert json.loads(push("second.contested", "--json"))["short_name_owner"] == "first.contested"
-    for name in ("first.contested", "second.contested", "first.relu"):
+    for name in (
+        "first.contested",
+        "second.contested",
+        "first.relu",
+        "first.net-v1.5",
+        "first.other-v1.5",
+    ):
         yard.remove_op(name)
 
 

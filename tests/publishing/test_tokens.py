@@ -147,6 +147,70 @@ def test_namespaces_limit_no_reading_or_calling(url, enter):
         assert (mine(X) == 3 * X).all()
 
 
+@pytest.fixture(scope="module")
+def secrets(url):
+    """What a token that reads only `open` must not find, and what it may."""
+    with opyard.connect(url, ADMIN) as yard:
+        hidden = yard.register_op("closed.secret", lambda x: -x)
+        yard.register_op("open.front", lambda x: hidden(x))
+        for name in ("closed.secret", "open.x"):
+            yard.put(X, name=name)
+        yard.using(fuse=False).ops["closed.secret"](X)  # a prepared call serves every token
+
+
+def test_read_namespaces_hide_the_rest_from_every_route(enter, secrets):
+    door = enter("run", "write", "kernel", read_namespaces=["open"], namespaces=["own"])
+    listings = (x for x in EVERY_ROUTE - ALLOWS["admin"] if x.startswith("GET") and "{" not in x)
+    assert "secret" not in str([door(each) for each in listings if each != "GET /v1/support"])
+    for route in (x for x in EVERY_ROUTE if "/ops/{op}" in x and x != "PUT /v1/ops/{op}"):
+        for name in ("closed.secret", "closed.secret@1", "open.secret"):
+            with refused(404, "no op named") as caught:
+                door(route.replace("{op}", name).replace("{name}", "k"))
+            assert "mean closed" not in str(caught)
+
+    nodes, stored = graph_of("closed.secret", ref("x")), {"id": "closed.secret"}
+    form = {"op": "closed.secret", "args": [{}]}
+    calls = [{"form": 0, "args": [[1]], "ids": []}]
+    branch = {"nodes": nodes}
+    for route, body in (
+        (f"POST /v1/graphs/{door('POST /v1/graphs', nodes=nodes)['id']}/run", {"args": [[1]]}),
+        ("POST /v1/infer", {"graph": branch, "args": [[1]]}),
+        ("PUT /v1/ops/own.thief", {"body": branch}),
+        (
+            "POST /v1/ops/cond/run",
+            {"args": [[True, [1]], {"graph": branch}, {"graph": branch}]},
+        ),
+        ("POST /v1/calls", {"lease": "a", "request_id": "b", "forms": [form], "calls": calls}),
+        ("POST /v1/ops/copy/run", {"args": [stored]}),
+        ("POST /v1/tensors", stored),
+        ("PUT /v1/arrays/own.copy", stored),
+        ("GET /v1/arrays/closed.secret", {}),
+    ):
+        with refused(404, "no (op named|stored array) 'closed.secret"):
+            door(route, **body)
+
+
+def test_a_token_reads_its_namespaces_and_by_default_writes_only_there(url, secrets):
+    flags = ("--scope", "run,write", "--read-namespace", "open", "--url", url, "--token", ADMIN)
+    token = command("token", "create", next(NAMES), *flags).strip()
+    with opyard.connect(url, token) as yard, door_of("json", url, token) as door:
+        (listed,) = yard.arrays()
+        assert (listed.name, listed.shape, listed.dtype) == ("open.x", (2, 3), np.float32)
+        unfused = yard.using(fuse=False)
+        assert (unfused.ops["open.front"](yard.get("open.x")).numpy() == -X).all()
+        assert [name for name in yard.ops if "." in name] == ["open.front"]
+        with refused(403, "only in open"):
+            yard.put(X, name="closed.secret", replace=True)
+        for path, status in (("front", 200), ("secret", 404), ("closed.secret/stats", 404)):
+            assert door.client.get(f"/v2/models/{path}").status_code == status
+        asked = (
+            door.client.post("/v2/repository/index", json={}),
+            door.client.get("/v2/models/stats"),
+        )
+        assert [("front" in x.text, "secret" in x.text) for x in asked] == [(True, False)] * 2
+        assert door.client.get("/metrics").status_code == 403
+
+
 def test_a_token_that_may_only_write_can_publish_weights(url, enter):
     with opyard.connect(url, enter("write").token) as yard:
         plus = yard.register_op("writer.plus", lambda x: x + X)
@@ -314,7 +378,7 @@ def test_the_token_commands(url, monkeypatch):
     old, new = (each for each in json.loads(listing)["tokens"] if each["name"] == name)
     assert (old["scopes"], old["namespaces"]) == (["run", "write", "kernel"], ["team", "lab"])
     assert (new["scopes"], new["namespaces"], new["revoked"]) == (["read", "run"], None, None)
-    row = rf"{re.escape(name)} +run,write,kernel +team,lab +{old['created'][:10]} +\d{{4}}-"
+    row = rf"{re.escape(name)} +run,write,kernel +team,lab +\* +{old['created'][:10]} +\d{{4}}-"
     assert re.search(row, command("token", "list"))
     assert secret not in listing
 
@@ -330,6 +394,8 @@ def test_the_token_commands(url, monkeypatch):
         ("create x --namespace team.*", "Namespaces are names"),
         ("create x --namespace ,", "Namespaces are names"),
         ("create x --scope admin --namespace team", "cannot be limited"),
+        ("create x --scope admin --read-namespace team", "cannot be limited"),
+        ("create x --read-namespace team.*", "Namespaces are names"),
         ("revoke nobody", "no token 'nobody'"),
         ("revoke admin", "OPYARD_ADMIN_TOKEN"),
     ],

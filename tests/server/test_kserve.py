@@ -253,10 +253,12 @@ def test_optional_and_variadic_operands(client):
     assert_same(result.as_numpy("out_2"), X[2:])
 
 
-def test_priorities_and_sequences_change_nothing(client):
+def test_a_priority_changes_nothing_and_a_sequence_is_refused(client):
+    result = client.infer("negative", tensors({"x": X}), priority=2, timeout=0)
+    assert_same(result.as_numpy("out"), -X)
     for sequence in (7, "seven"):
-        options = {"sequence_id": sequence, "sequence_start": True, "priority": 2, "timeout": 0}
-        assert_same(client.infer("negative", tensors({"x": X}), **options).as_numpy("out"), -X)
+        with refused(400, "no state is kept"):
+            client.infer("negative", tensors({"x": X}), sequence_id=sequence)
 
 
 @pytest.mark.parametrize("binary", [True, False])
@@ -338,6 +340,17 @@ def test_a_model_matches_onnx_runtime(own, oracle, rows, scalar):
     result = own.client.infer("team.classifier", sent, outputs=wanted, headers=bearer())
     assert [int(row[0].split(b":")[1]) for row in result.as_numpy("probs:0")] == [*expected[1]]
     assert result.as_numpy("fixed").tolist() == [b"%f:%d" % (X.max(), X.T.argmax())]
+
+
+def test_a_model_ignores_other_parameters_and_an_op_does_not(own, oracle):
+    extra = {"content_type": "np", "tenant": {"id": 7}}
+    x = {"name": "input.1", "datatype": "FP32", "shape": [3, 5], "data": X.tolist()}
+    outputs = [{"name": "class", "parameters": extra}]
+    body = {"inputs": [x | {"parameters": extra}], "parameters": extra | {"temperature": 2}}
+    reply = own.door("POST /v2/models/classifier/infer", **body, outputs=outputs)
+    assert reply["outputs"][0]["data"] == (X @ X.T).argmax(1).tolist()
+    with refused(400, "no parameter 'tenant'"):
+        own.client.infer("sum", tensors({"x": X}), parameters={"tenant": "a"}, headers=bearer())
 
 
 def test_a_model_refuses_other_tensors_by_their_own_names(own, oracle):
@@ -517,16 +530,12 @@ def test_a_binary_body_may_come_in_chunks(rest):
 
 def test_what_is_not_offered_says_so(client):
     for ask in (
-        client.get_inference_statistics,
         client.get_trace_settings,
         client.get_log_settings,
         client.get_system_shared_memory_status,
         client.unregister_cuda_shared_memory,
-        lambda: client.get_inference_statistics("add", "1"),
         lambda: client.update_trace_settings("add", {}),
         lambda: client.register_system_shared_memory("a", "/a", 4),
-        lambda: client.load_model("add"),
-        lambda: client.unload_model("add"),
     ):
         with refused(404, "not offered"):
             ask()

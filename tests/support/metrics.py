@@ -1,12 +1,15 @@
 """A server's metrics, as Prometheus's own parser reads them."""
 
+import functools
+
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 
 class Scrape:
-    def __init__(self, url):
-        response = httpx.get(f"{url}/metrics", trust_env=False, timeout=60, verify=False)
+    def __init__(self, url, client=None):
+        get = client.get if client else functools.partial(httpx.get, trust_env=False, verify=False)
+        response = get(f"{url}/metrics", timeout=60)
         self.text = response.raise_for_status().text
         self.families = list(text_string_to_metric_families(self.text))
 

@@ -15,7 +15,7 @@ from opyard_service.api.server import Server
 from opyard_service.cli.assembly import build_catalog
 from opyard_service.cli.auth import build_access
 from opyard_service.cli.settings import Settings
-from opyard_service.cli.startup import listen
+from opyard_service.cli.startup import listen, serve_on
 from opyard_service.cli.tls import server_context
 
 READY = "opyard ready on "
@@ -91,7 +91,9 @@ def server_thread(data_dir, extra=(), **settings):
         tls = server_context(settings.tls_cert, settings.tls_key)
         url = f"{'https' if tls else 'http'}://127.0.0.1:{listener.getsockname()[1]}"
         server = Server(catalog, build_access(settings, catalog), ready.set, tls)
-        thread = threading.Thread(target=server.run, args=(listener.dup(),), daemon=True)
+        thread = threading.Thread(
+            target=serve_on, args=(listener.dup(), server, settings), daemon=True
+        )
         thread.start()
         assert ready.wait(START_SECONDS), "the server did not start"
         try:

@@ -17,7 +17,7 @@ from opyard._cli.text import print_lines
 from opyard._client.catalog import op_path
 from opyard._client.client import connect
 from opyard._core.errors import InvalidValue, Rejected
-from opyard._core.schema import OpInfo
+from opyard._core.schema import OpInfo, short_forms
 
 _LANGUAGES: dict[str, Literal["c", "cuda"]] = {".c": "c", ".cu": "cuda"}
 _FOR_MODELS = ("file", "name", "replace", "as_json", "url", "token")
@@ -61,7 +61,7 @@ def push(
             owner = yard._caller.request(f"GET {op_path(name)}", {})["short_name_owner"]
         lines = [f"Registered {schema.pinned_name}.", *declared_operands(schema)]
         if owner != name:
-            short = name.rpartition(".")[2]
+            short = short_forms(name)[-1]
             lines.append(f"The short name {short} is taken by {owner}. Over KServe, say {name}.")
         fields = {**dataclasses.asdict(schema), "short_name_owner": owner}
         print_lines(json.dumps(fields, indent=2) if as_json else "\n".join(lines))

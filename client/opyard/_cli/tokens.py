@@ -29,7 +29,21 @@ def create(
     ] = None,
     namespace: Annotated[
         list[str] | None,
-        typer.Option("--namespace", "--namespaces", help="Limit its writes.", show_default="all"),
+        typer.Option(
+            "--namespace",
+            "--namespaces",
+            help="Limit its writes.",
+            show_default="all that it may read",
+        ),
+    ] = None,
+    read_namespace: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--read-namespace",
+            "--read-namespaces",
+            help="Limit what it sees and calls.",
+            show_default="all",
+        ),
     ] = None,
     as_json: AsJson = False,
     url: Url = None,
@@ -43,6 +57,7 @@ def create(
         "name": name,
         "scopes": _items(scope or ["read,run"]),
         "namespaces": _items(namespace) if namespace else None,
+        **({"read_namespaces": _items(read_namespace)} if read_namespace else {}),
     }
     with connect(url, token) as yard:
         reply = yard._caller.request("POST /v1/tokens", request)
@@ -68,11 +83,12 @@ def list_tokens(as_json: AsJson = False, url: Url = None, token: Token = None) -
             t["name"],
             ",".join(t["scopes"]),
             ",".join(t["namespaces"] or "*"),
+            ",".join(t.get("read_namespaces") or "*"),
             *(time.partition("T")[0] for time in (t["created"], t["revoked"] or "")),
         )
         for t in reply["tokens"]
     )
-    print_table(("name", "scopes", "namespaces", "created", "revoked"), rows)
+    print_table(("name", "scopes", "namespaces", "reads", "created", "revoked"), rows)
 
 
 @app.command()

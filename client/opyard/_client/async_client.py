@@ -190,6 +190,7 @@ class AsyncClient:
 
     put = _giving_array(Client.put)
     get = _giving_array(Client.get)
+    arrays = _awaited(Client.arrays)
     delete = _awaited(Client.delete)
     infer = _awaited(Client.infer)
     explain = _awaited(Client.explain)

@@ -20,7 +20,7 @@ from opyard._client.publishing import Publishing, path_part, routable
 from opyard._client.transports import Verify
 from opyard._core.dtypes import as_dtype, name_of
 from opyard._core.errors import InvalidCall, InvalidValue, NoKernel, NotFound
-from opyard._core.reports import KernelInfo, Plan, Step, decode_plan
+from opyard._core.reports import ArrayInfo, KernelInfo, Plan, Step, decode_plan
 from opyard._core.sbp import CLUSTER, checked_placement
 from opyard._core.schema import from_fields
 from opyard._core.spec import Spec
@@ -179,6 +179,11 @@ class Client(Publishing):
             array = Array(trace, trace.fresh_input(Spec(array.shape, array.dtype), supply))
         array._read_only = f"The stored array {name} cannot be written to. Write to a copy."
         return array
+
+    def arrays(self) -> list[ArrayInfo]:
+        """The stored arrays that `get` would give, by name."""
+        listed = self._caller.request("GET /v1/arrays", {})["arrays"]
+        return [ArrayInfo(x["name"], tuple(x["shape"]), as_dtype(x["dtype"])) for x in listed]
 
     def delete(self, name: str) -> None:
         """Delete a stored array. What `get` has already given stays, until it is freed."""

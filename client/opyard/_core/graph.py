@@ -101,6 +101,11 @@ class Graph:
     def calls(self) -> list[Node]:
         return [node for node in self.nodes if node.op not in (INPUT, VARIABLE, OUTPUT)]
 
+    @functools.cached_property
+    def op_names(self) -> frozenset[str]:
+        """Of all that it calls or assumes, as it spells them."""
+        return frozenset((*(node.op for node in self.all_calls()), *self.assumes))
+
     def all_calls(self) -> Iterator[Node]:
         """With those of the graphs inside it."""
         for node in self.calls:

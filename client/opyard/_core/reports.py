@@ -1,10 +1,20 @@
-"""What the server says about kernels and plans, as objects that print well."""
+"""What the server says about arrays, kernels and plans, as objects that print well."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from opyard._core.dtypes import DType
 from opyard._core.schema import from_fields
+
+
+@dataclass(frozen=True)
+class ArrayInfo:
+    """Of an array that is stored under a name."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
 
 
 @dataclass(frozen=True)

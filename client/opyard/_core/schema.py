@@ -167,6 +167,14 @@ def _decode_operand(entry: Mapping[str, Any]) -> Any:
     return from_fields(Operand, {**entry, "shape": None if shape is None else tuple(shape)})
 
 
+def short_forms(name: str) -> list[str]:
+    """What KServe's callers may say for an op. `a.b.c` gives `b.c` and `c`, and `a.net-v1.5` only
+    `net-v1.5`."""
+    parts = name.split(".")
+    starts = (at for at in range(1, len(parts)) if at == 1 or not parts[at].isdigit())
+    return [".".join(parts[at:]) for at in starts]
+
+
 def unknown_op(name: object, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(name)[:100], known)
     hint = f"Did you mean {' or '.join(close)}?" if close else "`opyard ops` lists them all."

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
+from opyard._core.errors import Unavailable
 from opyard_service.api.access import Access
 from opyard_service.api.routing import Context, Found
 from opyard_service.api.transports.access_log import AccessLog, Entry
@@ -52,6 +53,8 @@ class Dispatcher:
         self.catalog, self.engine, self.access = catalog, catalog.engine, access
         self.connections = Connections(self.engine.bounds)
         self.access_log = AccessLog(self.engine.registry)
+        self.is_starting = True
+        """It takes calls meanwhile, but is not ready."""
 
     def dispatch(self, exchange: Exchange[Sent]) -> Sent:
         """The reply, or the refusal. A request that succeeds is logged only at `debug`."""
@@ -78,7 +81,9 @@ class Dispatcher:
         return self._refuse(exchange, Entry(exchange.id, exchange.connection), error)
 
     def require_ready(self, connection: Connection) -> None:
-        """For a readiness probe, which a full server passes and a stopping one fails."""
+        """For a readiness probe, which a full server passes."""
+        if self.is_starting:
+            raise Unavailable("The server is still loading and warming its models.")
         if self.connections.is_draining:
             self.connections.require_room_for(connection)
         self.access.require_fresh()

@@ -77,6 +77,7 @@ class Server(BaseModel):
     compilers: list[Compiler]
     plugins: list[Plugin]
     native_kernels: bool
+    grpc_port: int | None
     limits: dict[str, float | None]
     cached_plans: int
     cluster: Cluster | None = None
@@ -411,6 +412,7 @@ class Token(BaseModel):
     name: str
     scopes: list[str]
     namespaces: list[str] | None
+    read_namespaces: list[str] | None
     author: str
     created: str
     revoked: str | None

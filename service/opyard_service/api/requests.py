@@ -284,7 +284,14 @@ class KernelUpload(Envelope):
 class TokenRequest(Envelope):
     name: Name
     scopes: list[Name] = Field(max_length=16, examples=[["read", "run"]])
-    namespaces: list[Name] | None = Field(default=None, max_length=64)
+    namespaces: list[Name] | None = Field(
+        default=None,
+        max_length=64,
+        description="Where it may write. By default, where it may read.",
+    )
+    read_namespaces: list[Name] | None = Field(
+        default=None, max_length=64, description="What else it may read and call. By default, all."
+    )
 
 
 class ExportedRecord(Message):

@@ -17,10 +17,17 @@ from opyard_service.api.requests import Envelope, Message, Repeatable, parse
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.principals import Principal
+from opyard_service.registry.snapshot import Snapshot
 from opyard_service.runtime.engine import Engine
 
 Reply: TypeAlias = dict[str, Any]
 Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+
+class Run(NamedTuple):
+    queue_seconds: float
+    batch_size: int
+    """How many calls it answered."""
 
 
 class Context(NamedTuple):
@@ -30,6 +37,18 @@ class Context(NamedTuple):
     has_left: Callable[[], bool]
     """Whether the caller has gone, so that its queued work can be dropped."""
     access: Access
+    runs: list[Run] | None = None
+    """To be given each run of a plan."""
+
+    @property
+    def visible(self) -> Snapshot:
+        """The registry, less the ops that the caller may not read."""
+        snapshot, limit = self.engine.registry.snapshot, self.caller.owner.reads
+        return limit.view(snapshot) if limit else snapshot
+
+    def may_read(self, name: str) -> bool:
+        """Of a name that a client has published, or could."""
+        return self.caller.owner.may_read(name)
 
     def writer_of(self, name: str) -> Principal:
         """The author of a write to `name`, if the caller may make one."""
@@ -74,6 +93,9 @@ class Route:
 
     def begin(self, context: Context, body: Any, parameters: dict[str, str]) -> Reply | Prepared:
         context.caller.require(self.scopes)
+        makes_op = self.method == "PUT" and self.path.endswith("{op}")
+        if context.caller.owner.reads and "op" in parameters and not makes_op:
+            context.visible.op(parameters["op"])
         request = parse(self.takes, body)
         if "free" in body and isinstance(request, Envelope) and request.free:
             context.engine.residents.free(request.free, context.caller.owner)

@@ -67,14 +67,20 @@ class Server:
         self._tls, self._on_ready = tls, on_ready
         self._accepting = threading.Lock()
         self._next_tick = 0.0
+        self._failure: Exception | None = None
         catalog.engine.hardware.cuda.on_loss = self.retire
 
-    def run(self, listener: socket.socket) -> None:
-        """Serve until `should_exit` is set and the running calls have ended."""
+    def run(self, listener: socket.socket, prepare: Callable[[], None] = lambda: None) -> None:
+        """Serve until `should_exit` is set and the running calls have ended.
+
+        The server is ready once `prepare` has returned. If that raises, so does this.
+        """
         connections = self._connections
         with listener:
             listener.setblocking(False)
-            self._on_ready()
+            threading.Thread(
+                target=self._start, args=[prepare], name="opyard-start", daemon=True
+            ).start()
             while not self.should_exit:
                 self._attend(listener, min(_LOOK_SECONDS, connections.tick))
             connections.is_draining = not self.is_retired
@@ -83,6 +89,8 @@ class Server:
             connections.is_closed = True
         for each in connections.all():
             each.drop()
+        if self._failure:
+            raise self._failure
 
     def handle_exit(self, number: int, _: object) -> None:
         """For a signal. A second Ctrl-C cuts the running calls off."""
@@ -94,6 +102,16 @@ class Server:
         # Together, or a caller that is turned away could connect to this process again.
         with self._accepting:
             self.is_retired = self._connections.is_closed = self.should_exit = True
+
+    def _start(self, prepare: Callable[[], None]) -> None:
+        try:
+            prepare()
+            if not self.should_exit:
+                self.dispatcher.is_starting = False
+                self._on_ready()
+        except Exception as error:
+            if not self.should_exit:
+                self._failure, self.should_exit = error, True
 
     def _drain(self, listener: socket.socket, running: list[Connection]) -> None:
         """The port stays open meanwhile, to say that the server is not ready."""

@@ -48,6 +48,18 @@ def serve(
     host: Annotated[str, flag("HOST", "The address to bind.")] = "127.0.0.1",
     # Kubernetes sets OPYARD_PORT itself, for a service named opyard.
     port: Annotated[int, flag("HTTP_PORT", "0 picks a free one.", min=0, max=65535)] = DEFAULT_PORT,
+    grpc_port: Annotated[
+        int | None,
+        flag("GRPC_PORT", "For KServe over gRPC.", min=0, max=65535, show_default="none"),
+    ] = None,
+    model_repository: Annotated[
+        Path | None,
+        flag("MODEL_REPOSITORY", "A folder of ONNX models in Triton's layout.", metavar="DIR"),
+    ] = None,
+    warm: Annotated[
+        list[str] | None,
+        flag("WARM", "Models to plan and compile before it is ready.", metavar="NAME,…"),
+    ] = None,
     data_dir: DataDir = None,
     database: DatabaseUrl = None,
     allow_native_kernels: Annotated[
@@ -128,6 +140,9 @@ def serve(
     settings = Settings(
         host=host.strip("[]"),
         port=port,
+        grpc_port=grpc_port,
+        model_repository=model_repository and model_repository.expanduser().absolute(),
+        warm=_items(warm),
         data_dir=data_folder(data_dir),
         database=database,
         allow_native_kernels=allow_native_kernels,
@@ -135,7 +150,7 @@ def serve(
         device=device,
         token=configured_token(),
         no_auth=no_auth,
-        allowed_hosts=tuple(name for each in allow_host or () for name in each.split(",")),
+        allowed_hosts=_items(allow_host),
         tls_cert=tls_cert,
         tls_key=tls_key,
         log_level=log_level,
@@ -151,6 +166,10 @@ def serve(
         bounds=from_flags(Bounds, limits),
     )
     run_server(settings, exit_with_stdin=exit_with_stdin, private=private)
+
+
+def _items(options: list[str] | None) -> tuple[str, ...]:
+    return tuple(item for each in options or () for item in each.replace(",", " ").split())
 
 
 def migrate(data_dir: DataDir = None, database: DatabaseUrl = None) -> None:

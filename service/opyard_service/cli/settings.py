@@ -43,6 +43,10 @@ class Settings:
     data_dir: Path
     host: str = "127.0.0.1"
     port: int = DEFAULT_PORT
+    grpc_port: int | None = None
+    """None is no gRPC."""
+    model_repository: Path | None = None
+    warm: tuple[str, ...] = ()
     database: str | Path | None = None
     """A URL, or the path of an SQLite file."""
     allow_native_kernels: bool = False
@@ -64,6 +68,10 @@ class Settings:
     worker_memory_limit: int | None = None
     limits: Limits = field(default_factory=Limits)
     bounds: Bounds = field(default_factory=Bounds)
+
+    @property
+    def url_host(self) -> str:
+        return f"[{self.host}]" if ":" in self.host else self.host
 
     @property
     def store(self) -> str | Path:

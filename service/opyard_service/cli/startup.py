@@ -23,7 +23,9 @@ from opyard_service.api.transports.connections import SPARE_CONNECTIONS
 from opyard_service.cli.assembly import build_catalog
 from opyard_service.cli.auth import build_access
 from opyard_service.cli.cluster import join_cluster
+from opyard_service.cli.grpc import grpc_server
 from opyard_service.cli.logs import start_logging
+from opyard_service.cli.models import list_repository, load_models
 from opyard_service.cli.settings import DATABASE_FILE, Settings
 from opyard_service.cli.supervisor import REPLACE_ME, STOPS, supervise
 from opyard_service.cli.tls import server_context
@@ -47,7 +49,7 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> N
     LIMITS.adopt(settings.limits)
     start_logging(settings.log_level or ("warning" if private else "info"))
     tls = server_context(settings.tls_cert, settings.tls_key)
-    _allow_descriptors(settings.bounds.connections)
+    _allow_descriptors(settings.bounds.connections, ports=1 + (settings.grpc_port is not None))
     if private:
         bounds = dataclasses.replace(settings.bounds, drain_seconds=_PRIVATE_DRAIN_SECONDS)
         settings = dataclasses.replace(settings, bounds=bounds)
@@ -63,8 +65,7 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> N
             catalog.kernel_loader.disable_hung(supervision.hung_kernels)
         temporary.enter_context(join_cluster(settings, catalog))
         _remark_on(catalog.engine, settings, is_gpu_expected=may_use_gpu)
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        url = f"{'https' if tls else 'http'}://{host}:{listener.getsockname()[1]}"
+        url = f"{'https' if tls else 'http'}://{settings.url_host}:{listener.getsockname()[1]}"
 
         def announce() -> None:
             if supervision:
@@ -79,7 +80,7 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> N
         # What exists now lives as long as the server, so collections need not walk it.
         gc.freeze()
         gc.set_threshold(*_COLLECTION_THRESHOLDS)
-        server.run(listener)
+        serve_on(listener, server, settings)
         catalog.close()
         if server.is_retired:
             os._exit(REPLACE_ME)
@@ -88,10 +89,18 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> N
     os._exit(0)
 
 
-def _allow_descriptors(connections: int) -> None:
+def serve_on(listener: socket.socket, server: Server, settings: Settings) -> None:
+    """And on the gRPC port, until the server is told to stop."""
+    catalog = server.dispatcher.catalog
+    list_repository(settings, catalog)
+    with grpc_server(settings, server.dispatcher):
+        server.run(listener, lambda: load_models(settings, catalog, lambda: server.should_exit))
+
+
+def _allow_descriptors(connections: int, ports: int) -> None:
     """The usual soft limit, 1,024, would be met before the bound on connections is."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = connections + SPARE_CONNECTIONS + _OTHER_DESCRIPTORS
+    wanted = ports * (connections + SPARE_CONNECTIONS) + _OTHER_DESCRIPTORS
     if soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard), hard))
     if hard < wanted:

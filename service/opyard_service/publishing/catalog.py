@@ -12,13 +12,15 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from opyard._core.errors import NotFound, Unavailable
 from opyard._core.graph import Graph
+from opyard._core.schema import short_forms
 from opyard._core.spec import Spec
 from opyard_service.native.sandbox import Sandbox
 from opyard_service.publishing import formats
 from opyard_service.publishing.contents import Defined
 from opyard_service.publishing.kernel_loader import KernelLoader
 from opyard_service.publishing.principals import Principal, StoredTokens
-from opyard_service.publishing.short_names import ShortNames, short_forms
+from opyard_service.publishing.served import Served
+from opyard_service.publishing.short_names import ShortNames
 from opyard_service.registry.declarations import Current, Publication
 from opyard_service.registry.definitions import OpDefinition, define
 from opyard_service.registry.snapshot import Snapshot
@@ -42,6 +44,7 @@ class Catalog:
         self.tokens = StoredTokens()
         self.kernel_loader = KernelLoader(self, sandbox)
         self.short_names = ShortNames()
+        self.served = Served()
         self._base = engine.registry.snapshot
         self.built_in_ops = list(self._base.ops)
         self._from_plugins = [name for name in self._base.public_ops if "." in name]

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from opyard._core.dtypes import NDArray, as_dtype
 from opyard._core.errors import (
@@ -31,6 +31,8 @@ from opyard_service.store.session import Record, digest_of
 MAX_OPS = 10_000
 MAX_NESTING = 12
 
+_HIGHEST_VERSION = 2**29
+"""That may be asked for. An export takes twice as much, which leaves room for later ones."""
 _LIKELY_DTYPES = ("float32", "int64", "bool", "complex64")
 
 
@@ -44,20 +46,7 @@ def register_op(
     replace: bool,
 ) -> None:
     """`captured` has the array for each id among the body's variables."""
-    check_name(name, "an op")
-    digests = {id: digest_of(array) for id, array in captured.items()}
-    arrays = {digests[id]: array for id, array in captured.items()}
-    weights = {digest: Spec.of(array) for digest, array in arrays.items()}
-    if catalog.is_built_in(name):
-        raise AlreadyExists(f"{name} comes from a plugin, and cannot be replaced.")
-
-    def as_version(version: int) -> tuple[Defined, OpDefinition]:
-        body = definition.body and pinned(definition.body, _callees(catalog, definition), digests)
-        counts = draws(definition, catalog.engine.registry.snapshot)
-        stored = dataclasses.replace(definition, body=body, weights=weights, counts_streams=counts)
-        record = Record(name, "op", "", version, 0, formats.encode_op(stored))
-        return catalog.define(record, stored, catalog.defined), stored
-
+    as_version, arrays = _versioned(catalog, name, definition, captured)
     # Checking a body may take seconds, which other writers should not have to wait for.
     catalog.refresh()
     callees = filter(None, map(catalog.engine.registry.snapshot.ops.get, definition.uses))
@@ -80,6 +69,59 @@ def register_op(
         if defined.record.definition != draft.record.definition:  # an op that it calls has changed
             check_op(defined, stored)
         writer.add(defined.record, arrays)
+
+
+def register_version(
+    catalog: Catalog,
+    author: Principal,
+    name: str,
+    wanted: int,
+    definition: OpDefinition,
+    captured: Mapping[str, NDArray],
+) -> str:
+    """Have a model as the version `wanted`, and give its key. A number never stands for two things,
+    so if that one has been used, any equal version will do, or else a new one."""
+    as_version, arrays = _versioned(catalog, name, definition, captured)
+    catalog.refresh()
+    draft, stored = as_version(wanted)
+
+    def equal_keys() -> list[str]:
+        keys = (each.op_key for each in catalog.versions(name, "op"))
+        return [key for key in keys if _is_same(catalog.defined.get(key), draft, in_streams=True)]
+
+    if draft.op.key in (equal := equal_keys()):
+        return draft.op.key
+    if not equal:
+        check_op(draft, stored)
+    with catalog.writing(author) as writer:
+        is_free = wanted <= _HIGHEST_VERSION and writer.may_have(draft.record)
+        if (equal := equal_keys()) and (draft.op.key in equal or not is_free):
+            return draft.op.key if draft.op.key in equal else equal[-1]
+        defined = draft if is_free else as_version(writer.next_version(name, "op"))[0]
+        require_room(catalog)
+        writer.add(defined.record, arrays)
+    return defined.op.key
+
+
+def _versioned(
+    catalog: Catalog, name: str, definition: OpDefinition, captured: Mapping[str, NDArray]
+) -> tuple[Callable[[int], tuple[Defined, OpDefinition]], dict[str, NDArray]]:
+    """A way to define the op as any version, and its arrays by their digests."""
+    check_name(name, "an op")
+    digests = {id: digest_of(array) for id, array in captured.items()}
+    arrays = {digests[id]: array for id, array in captured.items()}
+    weights = {digest: Spec.of(array) for digest, array in arrays.items()}
+    if catalog.is_built_in(name):
+        raise AlreadyExists(f"{name} comes from a plugin, and cannot be replaced.")
+
+    def as_version(version: int) -> tuple[Defined, OpDefinition]:
+        body = definition.body and pinned(definition.body, _callees(catalog, definition), digests)
+        counts = draws(definition, catalog.engine.registry.snapshot)
+        stored = dataclasses.replace(definition, body=body, weights=weights, counts_streams=counts)
+        record = Record(name, "op", "", version, 0, formats.encode_op(stored))
+        return catalog.define(record, stored, catalog.defined), stored
+
+    return as_version, arrays
 
 
 def require_room(catalog: Catalog) -> None:

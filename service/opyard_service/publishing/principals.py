@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from opyard._core.errors import Unauthorized
+from opyard_service.runtime.read_limit import ReadLimit
 from opyard_service.runtime.residents import Owner
 from opyard_service.store.session import Token
 
@@ -91,7 +92,9 @@ class StoredTokens:
             self.tokenless.revoke("This server needs a token, now that one has been made.")
         for token in tokens:
             namespaces = None if token.namespaces is None else tuple(token.namespaces.split())
-            owner, scopes = Owner(token.digest, token.name), implied(token.scopes.split())
+            reads = token.read_namespaces
+            limit = None if reads is None else ReadLimit([*reads.split(), *(namespaces or ())])
+            owner, scopes = Owner(token.digest, token.name, limit), implied(token.scopes.split())
             grant = Grant(_revoked(token.name) if token.revoked else None)
             principal = Principal(owner, scopes, namespaces, grant)
             self.principals.setdefault(bytes.fromhex(token.digest), principal)

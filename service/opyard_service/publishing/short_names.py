@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from opyard._core.schema import short_forms
+
 
 class ShortNames:
     """`ranker` belongs to the op that took it first, even once that op has been removed.
@@ -32,9 +34,3 @@ class ShortNames:
         if all(self._owners.get(short) == owner for short, owner in alone.items()):
             return []
         return list(self._names)
-
-
-def short_forms(name: str) -> list[str]:
-    """`a.b.c` gives `b.c` and `c`."""
-    parts = name.split(".")
-    return [".".join(parts[start:]) for start in range(1, len(parts))]

@@ -13,7 +13,7 @@ from opyard_service.publishing.principals import ADMIN, ANONYMOUS, SCOPES, Princ
 from opyard_service.store.session import Token, Writer
 
 _NAME = re.compile(r"\w[\w.@+-]{0,63}", re.ASCII)
-_NAMESPACE = re.compile(r"[A-Za-z][\w-]{0,63}(\.[A-Za-z_][\w-]{0,63}){0,2}", re.ASCII)
+_NAMESPACE = re.compile(r"[A-Za-z][\w-]{0,63}(\.\w[\w-]{0,63}){0,2}", re.ASCII)
 
 
 class Secrets(NamedTuple):
@@ -32,6 +32,7 @@ def create_token(
     name: str,
     scopes: Sequence[str],
     namespaces: Sequence[str] | None,
+    read_namespaces: Sequence[str] | None,
 ) -> Secrets:
     if not _NAME.fullmatch(name) or name in (ADMIN, ANONYMOUS):
         raise InvalidValue(
@@ -40,9 +41,10 @@ def create_token(
         )
     if not scopes or not set(scopes) <= set(SCOPES):
         raise InvalidValue(f"Scopes are some of {', '.join(SCOPES)}, not {reprlib.repr(scopes)}.")
-    if namespaces is not None and not (namespaces and all(map(_NAMESPACE.fullmatch, namespaces))):
-        raise InvalidValue(f"Namespaces are names such as team, not {reprlib.repr(namespaces)}.")
-    if namespaces and "admin" in scopes:
+    for given in (namespaces, read_namespaces):
+        if given is not None and not (given and all(map(_NAMESPACE.fullmatch, given))):
+            raise InvalidValue(f"Namespaces are names such as team, not {reprlib.repr(given)}.")
+    if (namespaces or read_namespaces) and "admin" in scopes:
         raise InvalidValue("An admin can make any token, so it cannot be limited to namespaces.")
     with catalog.writing(author) as writer:
         earlier = writer.tokens()
@@ -50,7 +52,9 @@ def create_token(
             raise AlreadyExists(f"There is already a token {name}. Revoke it, or use another name.")
         needs_admin = author.name == ANONYMOUS and not earlier
         admin_token = replace_admin_token(writer) if needs_admin else None
-        return Secrets(_add(writer, name, scopes, namespaces), admin_token)
+        return Secrets(
+            _add(writer, name, scopes, namespaces or read_namespaces, read_namespaces), admin_token
+        )
 
 
 def revoke_token(catalog: Catalog, author: Principal, name: str) -> None:
@@ -69,15 +73,21 @@ def revoke_token(catalog: Catalog, author: Principal, name: str) -> None:
 def replace_admin_token(writer: Writer) -> str:
     """Make the stored token `admin`, and revoke any earlier one."""
     _revoke(writer, ADMIN)
-    return _add(writer, ADMIN, ["admin"], None)
+    return _add(writer, ADMIN, ["admin"], None, None)
 
 
-def _add(writer: Writer, name: str, scopes: Sequence[str], namespaces: Sequence[str] | None) -> str:
+def _add(
+    writer: Writer,
+    name: str,
+    scopes: Sequence[str],
+    writes: Sequence[str] | None,
+    reads: Sequence[str] | None,
+) -> str:
     # The prefix keeps it from starting with a dash, which a command line would take for an option.
     secret = f"opy_{secrets.token_urlsafe()}"
     words = " ".join(each for each in SCOPES if each in scopes)
-    limits = " ".join(namespaces) if namespaces else None
-    writer.add_token(Token(digest_of(secret).hex(), name, words, limits))
+    written, read = (" ".join(each) if each else None for each in (writes, reads))
+    writer.add_token(Token(digest_of(secret).hex(), name, words, written, read_namespaces=read))
     return secret
 
 

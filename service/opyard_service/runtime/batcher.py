@@ -34,7 +34,7 @@ class _Ticket:
     arrival: float = field(default_factory=time.monotonic)
 
     def count_wait(self) -> None:
-        self.context.meter.total.queue_seconds += time.monotonic() - self.arrival
+        self.context.count_wait(self.arrival)
 
     def wait(self) -> None:
         while True:

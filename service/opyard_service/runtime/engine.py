@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from opyard._core.dtypes import NDArray
-from opyard._core.errors import KernelFailed, LimitExceeded
+from opyard._core.errors import KernelFailed, LimitExceeded, NotFound
 from opyard._core.lengths import depends_on_data
 from opyard_service.compiler.passes.precompute import Weight
 from opyard_service.compiler.pipeline import Target
@@ -90,7 +90,15 @@ class Engine:
 
     def inputs(self, owner: Owner, device: str | None = None) -> Inputs:
         find = functools.partial(self.find, owner, device)
-        return Inputs(find, self.host_pool.empty, self.residents.swaps, owner)
+        limit, snapshot = owner.reads, self.registry.snapshot
+        require_ops = functools.partial(limit.require_ops, snapshot) if limit else None
+        return Inputs(find, self.host_pool.empty, self.residents.swaps, owner, require_ops)
+
+    def stored(self, owner: Owner, name: str) -> Weight:
+        """A named array, if the owner may read it."""
+        if not owner.may_read(name) or (found := self.weights.named.get(name)) is None:
+            raise NotFound(f"There is no stored array {name[:300]!r}.")
+        return Weight(*found)
 
     def find(self, owner: Owner, device: str | None, ids: Sequence[str]) -> list[Tensor]:
         """Some of the owner's tensors. An id with a dot names a stored array, taken to `device`."""
@@ -98,7 +106,7 @@ class Engine:
             return self.residents.get_all(ids, owner)
         if len(ids) > 1:
             return [self.find(owner, device, [id])[0] for id in ids]
-        stored = Weight(*self.weights.look_up(ids[0]))
+        stored = self.stored(owner, ids[0])
         return [self.weights.on(self.hardware.choose(device, set()), stored)]
 
     def run(

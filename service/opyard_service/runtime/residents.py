@@ -16,11 +16,17 @@ from opyard._core.errors import AlreadyExists, ArrayLost, LimitExceeded, Unautho
 from opyard._core.wire.ids import CHOSEN_ID
 from opyard_service.devices.memory.storage import Storage, Tensor
 from opyard_service.runtime.bounds import Bounds
+from opyard_service.runtime.read_limit import ReadLimit
 
 
 class Owner(NamedTuple):
     id: str
     name: str
+    reads: ReadLimit | None = None
+    """None is every namespace."""
+
+    def may_read(self, name: str) -> bool:
+        return self.reads is None or self.reads.allows(name)
 
 
 @dataclass(eq=False)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from opyard._core.dtypes import NDArray
-from opyard._core.errors import NotFound
 from opyard._core.spec import Spec
 from opyard_service.compiler.passes.precompute import Weight
 from opyard_service.devices.cpu.kernels.pieces import in_pieces
@@ -34,11 +33,6 @@ class Weights:
         """By digest and device: all that a plan, a handle or `_recent` holds."""
         self._recent: dict[tuple[str, str], tuple[Tensor, float]] = {}
         self._loading = threading.Lock()
-
-    def look_up(self, name: str) -> tuple[str, Spec]:
-        if (found := self.named.get(name)) is None:
-            raise NotFound(f"There is no stored array {name[:300]!r}.")
-        return found
 
     def on(self, device: Device, weight: Weight) -> Tensor:
         key = (weight.digest, device.name)

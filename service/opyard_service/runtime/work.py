@@ -33,13 +33,19 @@ NO_DATA = Tensor(np.empty(0))
 class Inputs:
     """A call's tensors."""
 
-    __slots__ = ("_allocate", "_find", "ids", "keys", "owner", "swaps", "tensors")
+    __slots__ = ("_allocate", "_find", "ids", "keys", "owner", "require_ops", "swaps", "tensors")
 
     def __init__(
-        self, find: Finder, allocate: Allocator, swaps: int = 0, owner: Hashable = None
+        self,
+        find: Finder,
+        allocate: Allocator,
+        swaps: int = 0,
+        owner: Hashable = None,
+        require_ops: Callable[[Iterable[str]], None] | None = None,
     ) -> None:
-        """`find` gives the resident tensors for some of `owner`'s ids, as of `Residents.swaps`."""
-        self.swaps, self.owner = swaps, owner
+        """`find` gives the resident tensors for some of `owner`'s ids, as of `Residents.swaps`.
+        `require_ops` is for an owner who may not call them all."""
+        self.swaps, self.owner, self.require_ops = swaps, owner, require_ops
         self._find = find
         self._allocate = allocate
         self.tensors: list[Tensor] = []
@@ -136,9 +142,15 @@ class BoundOp:
         self._key = exact_repr((schema.pinned_name, args, kwargs))
 
     def work(self, written: Sequence[Any], inputs: Inputs) -> Work:
+        if inputs.require_ops:
+            inputs.require_ops(self._op_names)
         inputs.add(written)
         varying = len(written) if self._schema.version else 0
         return Work(self._key, self._graph, inputs, varying, self._schema)
+
+    @functools.cached_property
+    def _op_names(self) -> frozenset[str]:
+        return self._graph().op_names
 
     def _graph(self) -> Graph:
         schema, inputs, open_axes = self._schema, list[Node](), list[list[int]]()
@@ -201,6 +213,8 @@ def op_work(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], inpu
 
 
 def graph_work(graph: Graph, args: Sequence[Any], inputs: Inputs) -> Work:
+    if inputs.require_ops:
+        inputs.require_ops(graph.op_names)
     if len(args) != len(graph.inputs):
         raise InvalidType(f"The graph takes {len(graph.inputs)} arguments, not {len(args)}.")
     inputs.add([decode_literal(x) if type(x) is dict and "complex" in x else x for x in args])

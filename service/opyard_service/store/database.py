@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from opyard._core.errors import Unavailable
 from opyard_service.store import engines, files, tables
 
-REVISIONS = ("0001",)
+REVISIONS = ("0001", "0002")
 """Every schema so far, oldest first. Alembic is slow to import, so only a migration loads it."""
 VERSION_TABLE = "opyard_schema"
 MIGRATIONS = Path(__file__).with_name("migrations")

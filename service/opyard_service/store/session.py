@@ -74,6 +74,8 @@ class Token(NamedTuple):
     author: str = ""
     created: str = ""
     revoked: str | None = None
+    read_namespaces: str | None = None
+    """What it may read besides `namespaces`. None is every namespace."""
 
 
 def digest_of(array: NDArray) -> str:

@@ -65,4 +65,5 @@ tokens = Table(
     Column("author", Text, nullable=False),
     Column("created", Text, nullable=False),
     Column("revoked", Text),
+    Column("read_namespaces", Text),
 )

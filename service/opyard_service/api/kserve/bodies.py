@@ -85,7 +85,7 @@ class KServe(Dialect):
         tensors, headers = [], {"Vary": "Accept-Encoding"}
         for output in reply["outputs"]:
             if "binary_data" in output:
-                tensors.append(_bytes(output.pop("binary_data")))
+                tensors.append(raw_bytes(output.pop("binary_data")))
                 output["parameters"] = {"binary_data_size": len(tensors[-1])}
         pieces: Iterable[Buffer]
         if isinstance(text := encode_json(reply), list):
@@ -143,7 +143,7 @@ def _best_coding(accepted: str) -> str | None:
     return coding if coding in CODINGS and weights[coding] > 0 else None
 
 
-def _bytes(data: NDArray | list[str]) -> Buffer:
+def raw_bytes(data: NDArray | list[str]) -> Buffer:
     if isinstance(data, list):
         return b"".join(len(each).to_bytes(4, "little") + each for each in map(str.encode, data))
     return bytes_of(np.ascontiguousarray(data)).data

@@ -1,6 +1,7 @@
 """The route that runs a model, by putting its request in the terms of POST /v1/ops/{op}/run."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,13 +9,13 @@ import numpy as np
 
 from opyard._core.dtypes import NDArray, kind_of, name_of, widened
 from opyard._core.errors import InvalidType, InvalidValue, LimitExceeded
-from opyard._core.schema import Operand, Schema
+from opyard._core.schema import Operand
 from opyard._core.spec import Shape
 from opyard._core.wire.literals import decode_literal
 from opyard._core.wire.tensors import decode_tensor
 from opyard_service.api.formats.json_parsing import decode_json
+from opyard_service.api.kserve.lookup import Model
 from opyard_service.api.kserve.messages import (
-    DATATYPES,
     HEADER_LENGTH,
     NO_SHARED_MEMORY,
     InferenceRequest,
@@ -26,10 +27,12 @@ from opyard_service.api.kserve.messages import (
     TensorParameters,
     blaming,
 )
-from opyard_service.api.kserve.models import model_route, version_of
+from opyard_service.api.kserve.models import model_route
 from opyard_service.api.routes import calls
-from opyard_service.api.routing import Answer, Context, Outcome, Prepared, Reply, Routes
+from opyard_service.api.routing import Answer, Context, Outcome, Prepared, Reply, Routes, Run
 from opyard_service.devices.memory.pool import Reservation
+from opyard_service.publishing.served import DATATYPES, Statistics
+from opyard_service.publishing.warming import declares_batch, is_model
 from opyard_service.registry.op import Op
 
 MAX_CLASSES = 2**20
@@ -42,19 +45,44 @@ routes = Routes()
 
 
 @model_route(routes, "POST /infer", InferenceRequest, InferenceResponse, "run")
-def model_infer(context: Context, request: InferenceRequest, op: Op) -> Prepared:
+def model_infer(context: Context, request: InferenceRequest, model: Model) -> Prepared:
     """Run it."""
-    schema, parameters = op.schema, request.parameters or _NO_PARAMETERS
+    counts, started = context.catalog.served.statistics_of(model.op), time.monotonic()
+    try:
+        return _prepared(context, request, model, counts)
+    except Exception:
+        counts.count_failure(started)
+        raise
+
+
+def _prepared(
+    context: Context, request: InferenceRequest, model: Model, counts: Statistics
+) -> Prepared:
+    op, parameters = model.op, request.parameters or _NO_PARAMETERS
     for tensor in (*request.inputs, *(request.outputs or ())):
         _refuse_shared_memory(tensor.parameters)
+    if parameters.sequence_id or parameters.sequence_start or parameters.sequence_end:
+        raise InvalidValue("Sequences are not offered, since no state is kept between calls.")
     options = {"timeout": parameters.timeout / 1e6} if parameters.timeout else None
-    arguments, arrays = _arguments(context, schema, request.inputs, parameters.model_extra or {})
+    arguments, arrays = _arguments(context, model, request.inputs, _attributes(op, parameters))
+    rows, is_reshaped = _rows(model, [*arrays.values()]), False
+    if model.layout and (reshaped := model.layout.for_model(arrays)) is not None:
+        arguments |= {x.name: reshaped[x.label] for x in op.schema.inputs if x.label in reshaped}
+        arrays, is_reshaped = reshaped, True
     run = _RUN.begin(context, {"kwargs": arguments, "options": options}, {"op": op.key})
     assert isinstance(run, Prepared)
     places = {id(arrays[each.name]): at for at, each in enumerate(request.inputs)}
     inputs = [(places[id(array)], array.shape) for array in run.arrays]
     inference = _Inference(
-        schema, run.answer, inputs, request.id, request.outputs, parameters.binary_data_output
+        model,
+        run.answer,
+        inputs,
+        request.id,
+        request.outputs,
+        parameters.binary_data_output,
+        is_reshaped,
+        rows,
+        counts,
     )
     # Binary data is given as the very arrays that came, by which the call may be remembered.
     given = [x.data if isinstance(x.data, np.ndarray) else arrays[x.name] for x in request.inputs]
@@ -64,36 +92,69 @@ def model_infer(context: Context, request: InferenceRequest, op: Op) -> Prepared
 class _Inference(NamedTuple):
     """What a request asks for, less its tensors."""
 
-    schema: Schema
+    model: Model
     run: Answer
     inputs: list[tuple[int, Shape]]
     """For each of the op's, its place in the request and the shape in which the op takes it."""
     id: str | None
     outputs: list[RequestOutput] | None
     is_binary: bool
+    is_reshaped: bool
+    """Its inputs had the config's shapes, so its outputs get those too."""
+    rows: int
+    counts: Statistics
 
     def answer(self, context: Context, arrays: Sequence[NDArray]) -> Reply:
-        schema = self.schema
-        computed = _results(self.run(context, [arrays[at].reshape(to) for at, to in self.inputs]))
-        names = schema.output_labels(len(computed))
+        started, runs = time.monotonic(), list[Run]()
+        try:
+            given = [arrays[at].reshape(to) for at, to in self.inputs]
+            computed = _results(self.run(Context(*context[:-1], runs), given))
+            ended = time.monotonic()
+            reply = self._reply(context, computed)
+        except Exception:
+            self.counts.count_failure(started)
+            raise
+        self.counts.count_success(self.rows, started, ended, *runs[0])
+        return reply
+
+    def _reply(self, context: Context, computed: Sequence[NDArray]) -> Reply:
+        model, layout = self.model, self.model.layout
+        names = model.op.schema.output_labels(len(computed))
         results = dict(zip(names, computed, strict=True))
         outputs = []
-        for name, wishes in _wanted(schema, names, self.outputs).items():
+        for name, wishes in _wanted(model, names, self.outputs).items():
+            array = results[name]
+            if layout and self.is_reshaped:
+                array = layout.for_caller(name, array)
             if wishes.classification:
-                operand = next((each for each in schema.outputs if each.label == name), None)
                 with blaming("output", name):
-                    output = _classes(context, results[name], wishes.classification, operand)
+                    output = _classes(context, model, name, array, wishes.classification)
             else:
-                output = _tensor(name, results[name])
+                output = _tensor(name, array)
             if self.is_binary if wishes.binary_data is None else wishes.binary_data:
                 output["binary_data"] = output.pop("data")
             outputs.append({"name": name, **output})
         return {
             **({} if self.id is None else {"id": self.id}),
-            "model_name": schema.name,
-            "model_version": version_of(schema),
+            "model_name": model.name,
+            "model_version": model.version,
             "outputs": outputs,
         }
+
+
+def _rows(model: Model, arrays: Sequence[NDArray]) -> int:
+    """The size of a call's batch. Only a model of the repository is held to its config."""
+    if model.layout:
+        return model.layout.rows_of(arrays)
+    return len(arrays[0]) if arrays and arrays[0].ndim and declares_batch(model.op) else 1
+
+
+def _attributes(op: Op, parameters: RequestParameters) -> dict[str, Any]:
+    """The map is open, and proxies and clients add to it. An op's attribute could be misspelt."""
+    given = parameters.model_extra or {}
+    if is_model(op):
+        return {each.name: given[each.name] for each in op.schema.inputs if each.name in given}
+    return {name: value for name, value in given.items() if not name.startswith("triton_")}
 
 
 def _results(outcome: Outcome) -> Sequence[NDArray]:
@@ -108,10 +169,11 @@ def _refuse_shared_memory(parameters: TensorParameters | None) -> None:
 
 
 def _arguments(
-    context: Context, schema: Schema, inputs: list[RequestInput], parameters: dict[str, Any]
+    context: Context, model: Model, inputs: list[RequestInput], parameters: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, NDArray]]:
     """In one order whatever the request's, so that equal calls share a plan and a batch. And the
     arrays among them, by their names in the request."""
+    schema = model.op.schema
     given: dict[str, RequestInput] = {}
     for each in inputs:
         if given.setdefault(each.name, each) is not each:
@@ -133,7 +195,7 @@ def _arguments(
     if given or missing:
         fault = f"has no input {min(given)[:200]!a}" if given else f"needs {missing[0]!r}"
         takes = ", ".join(map(_spelled, schema.inputs)) or "none"
-        raise InvalidValue(f"{schema.name} {fault}. Its inputs are: {takes}.")
+        raise InvalidValue(f"{model.name} {fault}. Its inputs are: {takes}.")
 
     texts = {each.name for each in schema.attributes if each.type.rstrip("?") == "Str"}
     for name, value in sorted(parameters.items()):
@@ -170,18 +232,20 @@ def _array(context: Context, tensor: RequestInput, operand: Operand) -> NDArray:
 
 
 def _wanted(
-    schema: Schema, names: list[str], requested: list[RequestOutput] | None
+    model: Model, names: list[str], requested: list[RequestOutput] | None
 ) -> dict[str, OutputParameters]:
     wanted: dict[str, OutputParameters] = {}
     for each in requested or ():
         if each.name not in names:
             raise InvalidValue(
-                f"{schema.name} has no output {each.name[:200]!a}, only {', '.join(names)[:1000]}."
+                f"{model.name} has no output {each.name[:200]!a}, only {', '.join(names)[:1000]}."
             )
         if each.name in wanted:
             raise InvalidValue(f"The output {each.name!r} is requested twice.")
         wanted[each.name] = each.parameters or _NO_OUTPUT_PARAMETERS
-    return wanted or dict.fromkeys(names, _NO_OUTPUT_PARAMETERS)
+    return wanted or dict.fromkeys(
+        model.layout.outputs if model.layout else names, _NO_OUTPUT_PARAMETERS
+    )
 
 
 def _tensor(name: str, array: NDArray) -> Reply:
@@ -191,10 +255,11 @@ def _tensor(name: str, array: NDArray) -> Reply:
     return {"datatype": DATATYPES[dtype], "shape": array.shape, "data": array}
 
 
-def _classes(context: Context, scores: NDArray, count: int, operand: Operand | None) -> Reply:
-    """The largest values as "value:index". As on Triton, a first axis of any length is a batch."""
-    is_fixed = operand and operand.shape and isinstance(operand.shape[0], int)
-    batch = () if is_fixed or scores.ndim < 2 else scores.shape[:1]
+def _classes(context: Context, model: Model, name: str, scores: NDArray, count: int) -> Reply:
+    """The largest values as "value:index", and then any label, for each row of a batch."""
+    port = model.layout and model.layout.outputs.get(name)
+    labels = port.labels if port else ()
+    batch = scores.shape[:1] if _has_batch(model, name, scores) else ()
     rows = scores.reshape(*batch, math.prod(scores.shape[len(batch) :]))
     count = min(count, rows.shape[-1])
     if count * math.prod(batch) > MAX_CLASSES:
@@ -203,8 +268,16 @@ def _classes(context: Context, scores: NDArray, count: int, operand: Operand | N
     with Reservation(context.engine.host_pool) as room:
         room.grow(_CLASS_BYTES * values.size)
         pairs = zip(_digits(values.ravel()), indices.ravel().tolist(), strict=True)
-        texts = [f"{value}:{index}" for value, index in pairs]
+        texts = [":".join([value, str(at), *labels[at : at + 1]]) for value, at in pairs]
     return {"datatype": "BYTES", "shape": values.shape, "data": texts}
+
+
+def _has_batch(model: Model, name: str, output: NDArray) -> bool:
+    """With no config to say, a first axis of any length is one."""
+    if model.layout:
+        return model.layout.max_batch_size > 0
+    shape = next((each.shape for each in model.op.schema.outputs if each.label == name), None)
+    return output.ndim > 1 and not (shape and isinstance(shape[0], int))
 
 
 def _digits(values: NDArray) -> Iterator[str]:

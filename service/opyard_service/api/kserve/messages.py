@@ -7,16 +7,14 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, RootModel, WithJsonSchema
 
-from opyard._core.dtypes import REALS
 from opyard._core.errors import Error, InvalidType, within
 from opyard._core.limits import require_rank
 from opyard._core.spec import Spec
 from opyard_service.api.requests import ListOf, Message
+from opyard_service.publishing.served import DATATYPES
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 NO_SHARED_MEMORY = "Shared memory is not offered. Send tensors as binary data."
-DATATYPES = {name: name.replace("bfloat", "bf").replace("float", "fp").upper() for name in REALS}
-"""By dtype. The protocol has none for complex numbers."""
 
 _DTYPES = {datatype: name for name, datatype in DATATYPES.items()}
 _VALUE: dict[str, Any] = {"type": ["number", "boolean", "string", "array", "null"]}
@@ -34,6 +32,16 @@ def blaming(kind: str, name: str) -> Iterator[None]:
         raise
 
 
+def spec_of(datatype: str, shape: list[int]) -> Spec:
+    if datatype not in _DTYPES:
+        raise InvalidType(
+            f"The datatype {reprlib.repr(datatype)} is not offered. "
+            f"Use one of {', '.join(_DTYPES)}."
+        )
+    require_rank(len(shape))
+    return Spec(shape, _DTYPES[datatype])
+
+
 class Query(Message):
     """Triton's clients may add any query string, for a proxy to read."""
 
@@ -44,7 +52,15 @@ class IndexRequest(Message):
     ready: bool = Field(default=False, description="List only the models that are ready.")
 
 
+class LoadRequest(Message):
+    parameters: dict[str, Any] | None = Field(default=None, description="Not config, or a file.")
+
+
 class TensorParameters(Message):
+    """Any other key, such as content_type, is ignored."""
+
+    model_config = ConfigDict(extra="ignore")
+
     shared_memory_region: str | None = Field(default=None, description="Not offered.")
     shared_memory_byte_size: int | None = Field(default=None, description="Not offered.")
     shared_memory_offset: int | None = Field(default=None, description="Not offered.")
@@ -70,13 +86,7 @@ class RequestInput(Message):
 
     @property
     def spec(self) -> Spec:
-        if self.datatype not in _DTYPES:
-            raise InvalidType(
-                f"The datatype {reprlib.repr(self.datatype)} is not offered. "
-                f"Use one of {', '.join(_DTYPES)}."
-            )
-        require_rank(len(self.shape))
-        return Spec(self.shape, _DTYPES[self.datatype])
+        return spec_of(self.datatype, self.shape)
 
     def blamed(self) -> contextlib.AbstractContextManager[None]:
         return blaming("input", self.name)
@@ -88,14 +98,14 @@ class RequestOutput(Message):
 
 
 class RequestParameters(Message):
-    """Any other key is an attribute of the op."""
+    """Any other key is an attribute of the op. A model has none, and ignores it."""
 
     model_config = ConfigDict(extra="allow", json_schema_extra={"additionalProperties": _VALUE})
 
     binary_data_output: bool = False
     timeout: Count = Field(default=0, description="Microseconds, after which it won't start.")
     priority: Count = Field(default=0, description="No effect: there is one level.")
-    sequence_id: Count | str = Field(default=0, description="No effect: no op holds state.")
+    sequence_id: Count | str = Field(default=0, description="Refused: no op holds state.")
     sequence_start: bool = False
     sequence_end: bool = False
 
@@ -144,6 +154,7 @@ class TensorConfig(BaseModel):
     name: str
     data_type: str = Field(description="TYPE_INVALID, if the op fixes none.")
     dims: list[int]
+    reshape: dict[str, list[int]] | None = Field(None, description="The model's own shape.")
 
 
 class InputConfig(TensorConfig):
@@ -151,24 +162,47 @@ class InputConfig(TensorConfig):
     optional: bool
 
 
+class OutputConfig(TensorConfig):
+    label_filename: str | None = None
+
+
 class ModelConfig(BaseModel):
     name: str
     platform: str
     backend: str
-    max_batch_size: int = Field(description="Always 0: dims has every axis.")
+    max_batch_size: int = Field(description="If it is not 0, dims leaves out the first axis.")
     input: list[InputConfig]
-    output: list[TensorConfig]
+    output: list[OutputConfig]
 
 
 class IndexEntry(BaseModel):
     name: str
-    version: str
+    version: str | None = None
     state: str
     reason: str | None = None
 
 
 class RepositoryIndex(RootModel[list[IndexEntry]]):
     pass
+
+
+class Duration(BaseModel):
+    count: int
+    ns: int
+
+
+class ModelStatistics(BaseModel):
+    name: str
+    version: str
+    last_inference: int = Field(description="Milliseconds since the epoch.")
+    inference_count: int = Field(description="Each row of a batch counts.")
+    execution_count: int = Field(description="Calls that merged count once.")
+    inference_stats: dict[str, Duration]
+    batch_stats: list[Any] = Field(description="Always empty.")
+
+
+class AllStatistics(BaseModel):
+    model_stats: list[ModelStatistics]
 
 
 class ResponseOutput(BaseModel):

@@ -24,6 +24,7 @@ def list_tokens(context: Context, _: Message) -> Reply:
                 **{key: getattr(each, key) for key in ("name", "author", "created", "revoked")},
                 "scopes": each.scopes.split(),
                 "namespaces": each.namespaces and each.namespaces.split(),
+                "read_namespaces": each.read_namespaces and each.read_namespaces.split(),
             }
             for each in stored
         ]
@@ -34,7 +35,12 @@ def list_tokens(context: Context, _: Message) -> Reply:
 def create_token(context: Context, request: TokenRequest) -> Reply:
     """Make a token. After a store's first, every caller needs one."""
     secrets = tokens.create_token(
-        context.catalog, context.caller, request.name, request.scopes, request.namespaces
+        context.catalog,
+        context.caller,
+        request.name,
+        request.scopes,
+        request.namespaces,
+        request.read_namespaces,
     )
     return {"name": request.name, **secrets._asdict(), "is_needed": context.access.needs_token}
 

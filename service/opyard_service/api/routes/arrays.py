@@ -14,7 +14,8 @@ routes = Routes()
 @routes.add("GET /v1/arrays", Message, replies.StoredArrays)
 def list_arrays(context: Context, _: Message) -> Reply:
     """The stored arrays, without their data."""
-    return {"arrays": [_describe(context, name) for name in sorted(context.engine.weights.named)]}
+    names = filter(context.may_read, sorted(context.engine.weights.named))
+    return {"arrays": [_describe(context, name) for name in names]}
 
 
 @routes.add("PUT /v1/arrays/{name}", ArrayUpload, replies.StoredArray, "write")
@@ -28,9 +29,9 @@ def store_array(context: Context, upload: ArrayUpload, name: str) -> Reply:
 @routes.add("GET /v1/arrays/{name}", Message, replies.Data, "run")
 def get_array(context: Context, _: Message, name: str) -> Reply:
     """Download a stored array."""
-    weights = context.engine.weights
-    digest, spec = weights.look_up(name)
-    return {**encode_spec(spec), "data": weights.read(digest, spec)}
+    stored = context.engine.stored(context.caller.owner, name)
+    data = context.engine.weights.read(stored.digest, stored.spec)
+    return {**encode_spec(stored.spec), "data": data}
 
 
 @routes.add("DELETE /v1/arrays/{name}", Message, replies.Empty, "write")
@@ -42,5 +43,5 @@ def delete_array(context: Context, _: Message, name: str) -> Reply:
 
 def _describe(context: Context, name: str) -> Reply:
     record = chosen(context.catalog.versions(name, "array"), name, "the array")
-    spec = encode_spec(context.engine.weights.look_up(name)[1])
+    spec = encode_spec(context.engine.stored(context.caller.owner, name).spec)
     return {"name": name, **spec, "author": record.author, "created": record.created}

@@ -118,7 +118,7 @@ def _form_of(context: Context, written: Any) -> _Form:
     snapshot = context.engine.registry.snapshot
     key = (text := exact_repr(written), context.engine.residents.boot_id, snapshot.generation)
     if (form := _FORMS.get(key)) is None:
-        form = _Form(written, snapshot)
+        form = _Form(written, context.visible)
         if len(text) <= _LONGEST_KEPT_FORM:
             _FORMS.put(key, form, weight=len(text) + _FORM_OVERHEAD)
     return form

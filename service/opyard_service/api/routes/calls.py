@@ -22,7 +22,7 @@ from opyard_service.api.routes import batches, plans
 from opyard_service.api.routes.running import count_failure, slicing_of
 from opyard_service.api.routes.running import target_of as target_of
 from opyard_service.api.routes.tensors import kept
-from opyard_service.api.routing import Context, Outcome, Prepared, Reply, Routes
+from opyard_service.api.routing import Context, Outcome, Prepared, Reply, Routes, Run
 from opyard_service.compiler.certainty import is_certain
 from opyard_service.devices.meters import OTHER
 from opyard_service.devices.queue.call_context import SLICE_SECONDS, CallContext
@@ -97,6 +97,8 @@ def run(context: Context, call: _Call, work: Work) -> Outcome:
     outputs, loaded, seconds = context.engine.run(
         work, call.target, call_context, profile=options.profile, batch=options.batch
     )
+    if context.runs is not None:
+        context.runs.append(Run(call_context.queue_seconds, loaded.batch_size))
     if options.keep:
         has_written = bool(loaded.placed.plan.writes)
         described = kept(context, outputs, call.lease, call.ttl, has_written=has_written)

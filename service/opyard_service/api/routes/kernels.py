@@ -103,8 +103,9 @@ def enable_kernel(context: Context, _: Envelope, op: str, name: str) -> Reply:
 
 def _usage(context: Context, record: Record) -> dict[str, Any]:
     usage, defined = context.catalog.kernel_loader.usage(record), context.catalog.defined
-    models = {key for key in usage.ops.copy() if key in defined and defined[key].op.described}
-    names = {"ops": usage.ops - models, "models": models, "tokens": usage.tokens.copy()}
+    ops = {key for key in usage.ops.copy() if "." not in key or context.may_read(key)}
+    models = {key for key in ops if key in defined and defined[key].op.described}
+    names = {"ops": ops - models, "models": models, "tokens": usage.tokens.copy()}
     counts = ("calls", "saved_seconds", "checks", "mismatches")
     return {key: getattr(usage, key) for key in counts} | {k: sorted(v) for k, v in names.items()}
 

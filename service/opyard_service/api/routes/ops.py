@@ -26,6 +26,8 @@ def register_op(context: Context, declaration: OpDeclaration, op: str) -> Reply:
     if len(json.dumps(attrs, default=repr)) > MAX_DEFAULTS_BYTES:
         raise LimitExceeded(f"An op's defaults have at most {MAX_DEFAULTS_BYTES} bytes.")
     body = None if declaration.body is None else decode_graph(declaration.body)
+    if body and (limit := author.owner.reads):
+        limit.require_ops(context.engine.registry.snapshot, body.op_names)
     ids = set(body.variable_ids) if body else ()
     captured = {id: host_array(context, {"id": id}) for id in ids}
     doc = checked_text(declaration.doc)

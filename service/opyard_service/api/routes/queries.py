@@ -5,6 +5,7 @@ from typing import Any
 
 from opyard._core.dtypes import as_dtype, name_of
 from opyard._core.limits import LIMITS
+from opyard._core.schema import short_forms
 from opyard._core.version import __version__
 from opyard_service.api import replies
 from opyard_service.api.requests import KernelQuery, Message, OpQuery
@@ -13,6 +14,7 @@ from opyard_service.compiler.support import can_run, may_take
 from opyard_service.devices.device import Device
 from opyard_service.ir.imports import constant_inputs
 from opyard_service.publishing.ops import MAX_OPS
+from opyard_service.publishing.served import REPOSITORY
 from opyard_service.registry.declarations import Adaptation, Expander, Function, Import, Kernel
 from opyard_service.registry.op import Op
 from opyard_service.registry.snapshot import Snapshot
@@ -41,6 +43,7 @@ def describe_server(context: Context, _: Message) -> Reply:
         "compilers": [each.compiler()._asdict() for each in (hardware.cpu, hardware.cuda)],
         "plugins": [plugin._asdict() for plugin in engine.plugins],
         "native_kernels": context.catalog.kernel_loader.sandbox.is_allowed,
+        "grpc_port": context.catalog.served.grpc_port,
         "limits": limits,
         "cached_plans": len(engine.planner.plans.kept),
         **(hardware.cluster.describe() if hardware.cluster else {}),
@@ -53,7 +56,7 @@ def list_ops(context: Context, query: OpQuery) -> Reply:
     snapshot, text = context.engine.registry.snapshot, (query.q or "").casefold()
     found = [
         _op(context, snapshot, op)
-        for op in snapshot.public_ops.values()
+        for op in context.visible.public_ops.values()
         if text in f"{op.name}\n{op.doc}".casefold()
         and (not (query.device or query.dtype) or _devices(context, snapshot, op, query))
     ]
@@ -70,7 +73,7 @@ def describe_op(context: Context, _: Message, op: str) -> Reply:
         **_op(context, snapshot, found),
         "versions": list(map(version_of, context.catalog.versions(found.name, "op"))),
         "history": _history(context, found.name),
-        "short_name_owner": context.catalog.meanings(found.name.rpartition(".")[2])[0],
+        "short_name_owner": _short_name_owner(context, found.name),
         "overloads": [_function(each) for each in snapshot.functions[op]],
         "expander": expander and _expander(expander),
         "adaptations": [_adaptation(a) for a in snapshot.adaptations.values() if a.op == op],
@@ -96,7 +99,7 @@ def list_kernels(context: Context, query: KernelQuery, op: str) -> Reply:
 @routes.add("GET /v1/functions", Message, replies.Functions, follows_registry=True)
 def list_functions(context: Context, _: Message) -> Reply:
     """Every overload, in the order in which they are tried."""
-    everything = context.engine.registry.snapshot.functions.items()
+    everything = context.visible.functions.items()
     functions = sorted((name, overloads) for name, overloads in everything if "@" not in name)
     listed = (each for _, overloads in functions for each in overloads)
     return {"functions": [_function(f) for f in listed if not isinstance(f.declaration, Import)]}
@@ -105,7 +108,7 @@ def list_functions(context: Context, _: Message) -> Reply:
 @routes.add("GET /v1/expanders", Message, replies.Expanders, follows_registry=True)
 def list_expanders(context: Context, _: Message) -> Reply:
     """The expanders, which rewrite composite ops into primitives."""
-    return {"expanders": list(map(_expander, context.engine.registry.snapshot.expanders.values()))}
+    return {"expanders": list(map(_expander, context.visible.expanders.values()))}
 
 
 @routes.add("GET /v1/adaptations", Message, replies.Adaptations, follows_registry=True)
@@ -132,6 +135,13 @@ def describe_kernel(context: Context, kernel: Kernel) -> dict[str, Any]:
 def version_of(record: Record) -> dict[str, Any]:
     fields = ("version", "author", "created")
     return {**{name: getattr(record, name) for name in fields}, "current": record.is_current}
+
+
+def _short_name_owner(context: Context, name: str) -> str:
+    short = (short_forms(name) or [name])[-1]
+    is_the_repositorys = short in context.catalog.served.entries
+    owner = f"{REPOSITORY}.{short}" if is_the_repositorys else context.catalog.meanings(short)[0]
+    return owner if context.may_read(owner) or owner in context.visible.ops else "another namespace"
 
 
 def _history(context: Context, name: str) -> list[dict[str, Any]]:

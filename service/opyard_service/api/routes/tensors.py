@@ -11,7 +11,6 @@ from opyard._core.wire.tensors import TensorId, Weak, decode_tensor, encode_spec
 from opyard_service.api import replies
 from opyard_service.api.requests import Envelope, Message, TensorUpload
 from opyard_service.api.routing import Context, Reply, Routes
-from opyard_service.compiler.passes.precompute import Weight
 from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.runtime.cluster import ShardedTensor
@@ -80,7 +79,7 @@ def put_tensor(context: Context, upload: TensorUpload) -> Reply:
         tensor = device.upload(given)
         engine.transfers[device.name, "in"] += given.nbytes
     elif "." in given.id:
-        stored = Weight(*engine.weights.look_up(given.id))
+        stored = engine.stored(context.caller.owner, given.id)
         tensor = engine.weights.on(engine.hardware.choose(upload.device, set()), stored)
         return {**kept(context, [tensor], upload.lease, upload.ttl)[0], "digest": stored.digest}
     else:

@@ -17,7 +17,7 @@ LEAST_PROGRESS = 64 * 1024
 SPARE_CONNECTIONS = 128
 """Past the bound, so many are kept long enough to be refused, or for a probe or a renewal."""
 
-TransportName = Literal["http", "stream"]
+TransportName = Literal["http", "stream", "grpc"]
 
 _log = logging.getLogger("opyard")
 

@@ -35,11 +35,17 @@ class CallContext:
     has_shared: bool = False
     """Another call has run at the same time as it."""
     meter: PlanMeter = _UNCOUNTED
+    queue_seconds: float = 0.0
+    """That it has waited for its device."""
     next_look: float = 0.0
     pushed_out: str | None = None
     """Why it has lost its place among those who wait."""
     undo_log: list[Callable[[], None]] | None = None
     """Of a call that writes. Each entry puts back what one step has overwritten."""
+
+    def count_wait(self, since: float) -> None:
+        self.queue_seconds += (seconds := time.monotonic() - since)
+        self.meter.total.queue_seconds += seconds
 
     def check(self) -> None:
         if self.deadline is not None and time.monotonic() > self.deadline:

@@ -216,7 +216,7 @@ class DeviceQueue:
             self.turns.withdraw(turn)
             raise
         finally:
-            turn.meter.total.queue_seconds += time.monotonic() - arrival
+            turn.context.count_wait(arrival)
 
 
 class MemoryAdmission:

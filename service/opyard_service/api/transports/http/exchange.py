@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from starlette.routing import compile_path
 
-from opyard._core.errors import InvalidCall, NotFound
+from opyard._core.errors import InvalidCall, NotFound, Unauthorized
 from opyard._core.wire.frames import UPGRADE
 from opyard_service.api.access import NOBODY, OPEN_PATHS, Access
 from opyard_service.api.dispatch import Dispatcher, Exchange
@@ -137,6 +137,11 @@ class HttpExchange(Exchange[Response]):
         head, endpoint = self._head, self._endpoint
         if endpoint.not_offered:
             raise NotFound(endpoint.not_offered)
+        if head.path == METRICS and self.caller.owner.reads:
+            raise Unauthorized(
+                "The metrics name every namespace's ops, so this token may not read them.",
+                status=403,
+            )
         if not endpoint.allowed:
             return answer_by(self._endpoints.app, head)
         if ("GET" if head.method == "HEAD" else head.method) not in endpoint.allowed:

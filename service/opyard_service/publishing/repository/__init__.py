@@ -1,0 +1,1 @@
+"""Triton's model repository: a folder of ONNX models, which a server publishes and warms."""
