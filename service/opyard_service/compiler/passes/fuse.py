@@ -47,6 +47,8 @@ def fuse(program: Program, selector: Selector) -> Program:
                 absorbed.add(node)
             else:
                 runs_at.add(position)
+        elif selector.lone and selector.device == "cpu" and _casts_a_number(node):
+            pass  # the op then has the kernel that it has for a constant, which may be compiled
         elif takes_epilogue or ((call.loop or call.op.view) and not choice.claims):
             readers = read_at[node.outputs[0]]
             first, stored = min(readers), len(readers) > 1
@@ -85,6 +87,13 @@ def fuse(program: Program, selector: Selector) -> Program:
             nodes.append(node)
     # Groups that no kernel took may have shared a generated node.
     return program.rebuilt(list(dict.fromkeys(nodes)), {})
+
+
+def _casts_a_number(node: Node) -> bool:
+    """Promotion gives a Python number its dtype before any other op reads it."""
+    return [(each.spec.weak, each.spec.ndim) for each in node.reads] == [
+        (True, 0)
+    ] and not node.outputs[0].spec.ndim
 
 
 def _viewed(program: Program) -> dict[Value, Value]:
