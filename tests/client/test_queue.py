@@ -374,6 +374,17 @@ def test_a_call_that_names_no_array_waits_for_no_other_threads_calls(proxy):
         assert reading(small).tolist() == [2]
 
 
+@pytest.mark.heavy
+def test_a_long_call_is_not_queued(yard, rest):
+    def may_queue(side):
+        wide = np.broadcast_to(yard.put(np.ones(1, np.float32)), (side, side))
+        body = {"args": [{"id": wide.id}] * 2, "options": {"keep": True, "wait": False}, "ttl": 0.1}
+        return rest.post("/v1/ops/matmul/run", json=body).json().get("may_queue", False)
+
+    assert any(may_queue(64) for _ in range(3))
+    assert not may_queue(3000)
+
+
 def test_what_asks_to_wait_does(yard):
     x = yard.put(X)
     for client in (yard.using(wait=True), yard.using(timeout=30), yard.using(kernel="numpy")):

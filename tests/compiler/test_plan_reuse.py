@@ -62,7 +62,7 @@ def test_equal_functions_share_a_plan(own, planned):
 def test_specs_strides_numbers_and_options_each_have_their_own_plan(own, planned):
     x = np.arange(4).reshape(2, 2)
     resident = own.put(x)
-    transposed = resident.T
+    transposed = resident.T.wait()
     planned.clear()
     calls = [(x, 1), (x, 1.0), (x, 2), (x[0], 1), (x.astype("i1"), 1)]
     for _ in range(2):

@@ -190,7 +190,9 @@ class QueueingCaller(Caller):
             results = [each._value.description for each in arrays]
             nbytes = sum(each.nbytes for each in results) + (op != "take") * call.resident
             form = self._form(op, *schema.convert(*given, in_form, _unchanged))
-            self._known.put(key, _Known(form, results, _load(nbytes), reply.get("certain", False)))
+            self._known.put(
+                key, _Known(form, results, _load(nbytes), reply.get("may_queue", False))
+            )
         return arrays
 
     def _form(self, op: str, args: list[Any], kwargs: dict[str, Any]) -> Form:

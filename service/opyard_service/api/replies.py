@@ -301,7 +301,7 @@ class Result(BaseModel):
     devices: list[str]
     outputs: list[Output]
     steps: list[Step] | None = None
-    certain: bool = Field(False, description="Of an op with `keep`: no data could make it fail.")
+    may_queue: bool = Field(False, description="It is short, and no data could make it fail.")
 
 
 class Inferred(BaseModel):

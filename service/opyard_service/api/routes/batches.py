@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgpack
+
 from opyard._core.cache import Cache
 from opyard._core.errors import Error, InvalidValue
 from opyard._core.spec import Spec
 from opyard._core.wire.graphs import decode_graph
 from opyard._core.wire.ids import id_prefix
-from opyard._core.wire.literals import exact_repr
 from opyard._core.wire.tensors import encode_spec
 from opyard_service.api import replies
 from opyard_service.api.requests import Batch, CallForm, Options, parse
@@ -19,6 +20,7 @@ from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.devices.meters import OTHER
 from opyard_service.devices.queue.call_context import SLICE_SECONDS, CallContext
 from opyard_service.registry.snapshot import Snapshot
+from opyard_service.runtime.residents import Owner
 from opyard_service.runtime.slices import Slicing
 from opyard_service.runtime.work import GRAPH, Inputs, Work, bind, graph_work
 
@@ -29,7 +31,7 @@ routes = Routes()
 
 
 class _Form:
-    """One that is checked and bound. It holds nothing of its caller's."""
+    """One that is checked and bound. It holds no tensor."""
 
     def __init__(self, written: Any, snapshot: Snapshot) -> None:
         form = parse(CallForm, written)
@@ -60,8 +62,8 @@ class _Form:
         return self._work(args, inputs)
 
 
-_FORMS: Cache[tuple[str, str, int], _Form] = Cache(_KEPT_FORM_BYTES)
-"""By their text, the server and its registry's generation."""
+_FORMS: Cache[tuple[bytes, Owner, str, int], _Form] = Cache(_KEPT_FORM_BYTES)
+"""By their bytes, their owner, who may not see every op, the server and its registry."""
 
 
 @routes.add("POST /v1/calls", Batch, replies.Batch, "run")
@@ -108,6 +110,8 @@ def _run_some(context: Context, batch: Batch) -> int:
             if done:
                 return done
             count_failure(context, form.label if form else OTHER, work, error)
+            if isinstance(error, Error) and form and form.label != GRAPH:
+                error.context.pop("node", None)  # the caller sent no graph
             raise
         if time.monotonic() > end:
             return done + 1
@@ -115,13 +119,27 @@ def _run_some(context: Context, batch: Batch) -> int:
 
 
 def _form_of(context: Context, written: Any) -> _Form:
-    snapshot = context.engine.registry.snapshot
-    key = (text := exact_repr(written), context.engine.residents.boot_id, snapshot.generation)
+    engine, packed = context.engine, _packed(written)
+    key = (
+        packed,
+        context.caller.owner,
+        engine.residents.boot_id,
+        engine.registry.snapshot.generation,
+    )
     if (form := _FORMS.get(key)) is None:
         form = _Form(written, context.visible)
-        if len(text) <= _LONGEST_KEPT_FORM:
-            _FORMS.put(key, form, weight=len(text) + _FORM_OVERHEAD)
+        if packed:
+            _FORMS.put(key, form, weight=len(packed) + _FORM_OVERHEAD)
     return form
+
+
+def _packed(written: Any) -> bytes:
+    """Empty for a form that is not to be kept."""
+    try:
+        packed: bytes = msgpack.packb(written, strict_types=True, buf_size=_FORM_OVERHEAD)
+    except (TypeError, ValueError, OverflowError):  # it holds a tensor, or nests too deep
+        return b""
+    return packed if len(packed) <= _LONGEST_KEPT_FORM else b""
 
 
 def _run(context: Context, form: _Form, work: Work, ids: list[str], lease: str) -> None:

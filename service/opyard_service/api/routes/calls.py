@@ -27,6 +27,8 @@ from opyard_service.compiler.certainty import is_certain
 from opyard_service.devices.meters import OTHER
 from opyard_service.devices.queue.call_context import SLICE_SECONDS, CallContext
 from opyard_service.ir.polling import Poll
+from opyard_service.registry.launch import Native
+from opyard_service.runtime.loaded import Loaded
 from opyard_service.runtime.planner import Planner
 from opyard_service.runtime.work import GRAPH, BoundOp, Inputs, Work, bind, graph_work, output_names
 
@@ -87,7 +89,7 @@ def run(context: Context, call: _Call, work: Work) -> Outcome:
     options = call.options
     if call.slicing and (view := call.slicing.take(work.inputs.tensors, context.engine.planner)):
         described = kept(context, [view], call.lease, call.ttl)
-        return _reply(work.schema, [described[0]["device"]], described) | {"certain": True}
+        return _reply(work.schema, [described[0]["device"]], described) | {"may_queue": True}
     deadline = options.timeout and time.monotonic() + options.timeout
     is_early = not (options.wait or deadline or options.profile)
     owner, has_left = context.caller.owner, context.has_left
@@ -103,8 +105,8 @@ def run(context: Context, call: _Call, work: Work) -> Outcome:
         has_written = bool(loaded.placed.plan.writes)
         described = kept(context, outputs, call.lease, call.ttl, has_written=has_written)
         reply = _reply(work.schema, loaded.devices, described)
-        if work.schema and is_certain(loaded.placed.plan):
-            reply["certain"] = True
+        if work.schema and not work.schema.version and _may_queue(loaded):
+            reply["may_queue"] = True
     else:
         if (template := loaded.replies.template) is None:
             write = functools.partial(_with_data, work.schema, loaded.devices)
@@ -113,6 +115,16 @@ def run(context: Context, call: _Call, work: Work) -> Outcome:
             return template, outputs
         reply = template.write(outputs)
     return reply if seconds is None else {**reply, "steps": plans.profiled(loaded, seconds)}
+
+
+def _may_queue(loaded: Loaded) -> bool:
+    """A long call gains nothing in a client's queue, and would hold up that client's threads."""
+    plan = loaded.placed.plan
+    if not is_certain(plan):
+        return False
+    runs = [step.launch.run for step in plan.steps if isinstance(step.launch.run, Native)]
+    expected = sum(loaded.binder(each.work) / loaded.binder(each.threads) for each in runs) / 1e9
+    return bool(max(expected, loaded.meter.last_turn) < SLICE_SECONDS)
 
 
 def _with_data(schema: Schema | None, devices: list[str], arrays: Sequence[NDArray]) -> Reply:
