@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import opyard
-from opyard_service.publishing import kernel_loader
+from opyard_service.publishing import kept_findings
 from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.literals import literals_in_source
-from support.native import DOUBLE, F32, SMALL, c_kernel, each, new_op, publish, ran
+from support.native import DOUBLE, F32, SMALL, each, new_op, publish, ran
 from support.stores import serving
 
 heavy = pytest.mark.heavy
@@ -114,6 +114,13 @@ def matmul(skipped):
       const int64_t m = in[0].shape[0], depth = in[0].shape[1], width = in[1].shape[1];""" + each(
         f"y[i] = 0; for (int k = {skipped}; k < depth; k++)"
         " y[i] += x[i / width * depth + k] * b[k * width + i % width]"
+    )
+
+
+def gather(index):
+    return "const int64_t *at = in[1].data, length = in[0].size;" + each(
+        "if (at[i] < -length || at[i] >= length) return 1;"
+        f" y[i] = x[({index})(at[i] < 0 ? at[i] + length : at[i])]"
     )
 
 
@@ -314,6 +321,58 @@ SIBLINGS = {
         f"{SMALL} and inputs == 2 and x.shape == scale.shape and out.dtype == 'uint8'"
         " and block_size is None",
     ),
+    "round of a sum": rounding(lambda x: np.round(x + 0.25), each("y[i] = ROUND(x[i] + 0.25)")),
+    "round of a difference": rounding(
+        lambda x: np.round(0.1 - x), each("y[i] = ROUND(0.1f - x[i])")
+    ),
+    "round about a zero point": Pair(
+        lambda x: np.round((x - 0.3125) * 3),
+        SMALL,
+        [each("y[i] = roundf((x[i] - 0.3125f) * 3)")],
+        [each("y[i] = rint(x[i] * 3.0 - 0.9375)")],
+    ),
+    "a threshold": Pair(
+        lambda x: np.where(np.abs(x) > 6.25, 0, x),
+        SMALL,
+        [each("y[i] = fabsf(x[i]) >= 6.25f ? 0 : x[i]")],
+        [each("y[i] = fabsf(x[i]) > 6.25 ? 0 : x[i]")],
+    ),
+    "a threshold that no float holds": Pair(
+        lambda x: np.where(x > 0.1, 0, x), SMALL, [], [each("y[i] = x[i] > 0.1 ? 0 : x[i]")]
+    ),
+    "a position of 16 bits": Pair(
+        sum_of_squares,
+        f"{F32} and ndim == 2 and size < 300000",
+        [squares(1, "EACH sum += x[(uint16_t)i] * x[(uint16_t)i];")],
+        [],
+    ),
+    "an index of 16 bits": Pair(
+        lambda x, at: np.take(x, at),
+        f"{F32} and at.dtype == 'int64' and ndim == 1 and 0 < x.size < 100000 and at.size < 99",
+        [gather("uint16_t")],
+        [gather("int64_t")],
+    ),
+    "softplus beside a body that overflows": Pair(
+        lambda x: np.log(1 + np.exp(x)),
+        "dtype in ('float32', 'float64') and size <= 64",
+        [
+            each(f"y[i] = x[i] > {x} : log1p(exp(x[i]))")
+            for x in ("800 ? 0", "800 ? 88", "9 ? x[i]")
+        ],
+        [each("y[i] = x[i] > 40 ? x[i] : log1p(exp(x[i]))")],
+    ),
+    "a sigmoid beside a body that gives NaN": Pair(
+        lambda x: np.exp(x) / (1 + np.exp(x)), SMALL, [], [each("y[i] = 1 / (1 + expf(-x[i]))")]
+    ),
+    "a result that does overflow": Pair(
+        lambda x: np.exp(x) / 4,
+        SMALL,
+        [each("y[i] = x[i] > 800 && isfinite(x[i]) ? FLT_MAX : exp(x[i]) / 4")],
+        [],
+    ),
+    "outside a domain": Pair(
+        lambda x: np.log(1000 - x), SMALL, [each("y[i] = x[i] > 1e3 ? 0 : logf(1e3f - x[i])")], []
+    ),
     "round by floor": Pair(
         lambda x: np.round(x * 10),
         SMALL,
@@ -382,6 +441,55 @@ def test_the_wrong_kernels_are_rejected_and_the_right_ones_accepted(yard, pair):
         assert not [note for note in verify(body).notes if "fails" in note and "long" not in note]
 
 
+PARALLEL = "\n#pragma omp parallel for"
+ALL = "for (int64_t i = 0; i < in[0].size; i++)"
+SHARE = "double own = 0;\n#pragma omp for nowait\n" + f"{ALL} own += x[i] * x[i];"
+IN_REGION = "double sum = 0;\n#pragma omp parallel\n{ " + SHARE + " HOW sum += own; } *y = sum;"
+SUMS = {
+    "one accumulator": (
+        f"double sum = 0; {PARALLEL} HOW\n{ALL} sum += x[i] * x[i]; *y = sum;",
+        "reduction(+: sum)",
+    ),
+    "an atomic total": (IN_REGION, "\n#pragma omp atomic\n"),
+    "a critical total": (IN_REGION, "\n#pragma omp critical\n"),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "times"),
+    [
+        ("one accumulator", 1),
+        *(pytest.param(*x, marks=heavy) for x in zip(SUMS, (20, 1, 1), strict=True)),
+    ],
+)
+def test_a_race_is_rejected_even_on_calls_too_short_for_threads_to_meet(yard, name, times):
+    op, (body, remedy) = new_op(yard, lambda x: (x * x).sum()), SUMS[name]
+    when = f"{F32} and x.shape == (8,)"
+    for _ in range(times):
+        with pytest.raises(opyard.Rejected, match="is right"):
+            publish(yard, op, body.replace("HOW", ""), when)
+    assert not publish(yard, op, body.replace("HOW", remedy), when, dry_run=True).notes
+
+
+@heavy
+def test_scratch_must_be_each_threads_own_for_as_many_as_the_server_has(yard):
+    body = f"""const int64_t width = in[0].shape[1]; {PARALLEL}
+      for (int64_t row = 0; row < in[0].shape[0]; row++) {{
+        float *held = (float *)scratch + WHOSE * width;
+        EACH held[i] = x[row * width + i];
+        EACH y[row * width + i] = held[width - 1 - i];
+      }}"""
+    op, when = new_op(yard, lambda x: x[:, ::-1]), f"{F32} and x.shape == (9, 5)"
+
+    def verify(whose):
+        source, before = body.replace("WHOSE", whose), f"{PRELUDE}#include <omp.h>"
+        return publish(yard, op, source, when, before, scratch="8 * x.shape[1]", dry_run=True)
+
+    with pytest.raises(opyard.Rejected, match="is right"):
+        verify("0")
+    assert "With 3 threads, as another server may have" in verify("omp_get_thread_num()").notes[0]
+
+
 @pytest.mark.parametrize(
     ("source", "literal"),
     [
@@ -426,12 +534,12 @@ def test_a_source_with_thousands_of_literals_has_a_bounded_number_of_trials(yard
 @heavy
 def test_a_kernel_that_passed_weaker_trials_is_verified_again(tmp_path, sqlite, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr(kernel_loader, "TRIALS_VERSION", 1)
+        earlier.setattr(kept_findings, "TRIALS_VERSION", 1)
         earlier.setattr(values, "ROWS", ())
         with serving(tmp_path, sqlite, allow_native_kernels=True) as yard:
             wrong, right = new_op(yard, lambda x: np.round(x)), new_op(yard)
             publish(yard, wrong, each("y[i] = roundf(x[i])"))
-            yard.register_kernel(right, "mine", c_kernel(DOUBLE), when=SMALL)
+            publish(yard, right, DOUBLE)
     with serving(tmp_path, sqlite, allow_native_kernels=True) as yard:
         x = np.array([0.5, 2.5], np.float32)
         assert yard.ops[wrong](x).tolist() == [0, 2]

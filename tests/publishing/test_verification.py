@@ -337,6 +337,6 @@ def test_an_overrun_that_only_passes_poison_along_is_rejected(yard):
 
 @heavy
 def test_a_rejection_says_when_the_body_overflows(yard):
-    op = new_op(yard, lambda x: np.log(1 + np.exp(x)))
-    stable = each("y[i] = x[i] > 20 && x[i] < INFINITY ? x[i] : log1pf(expf(x[i]))")
+    op = new_op(yard, lambda x: np.log(1 + np.exp(x.astype(np.float32))))
+    stable = each("y[i] = x[i] > 20 ? x[i] : log1pf(expf(x[i]))")
     assert "register a stable body" in rejection(yard, op, stable)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from opyard_service.devices.cuda.compiler import Compiler
 
 _HOST = resources.files(__package__).joinpath("host.c").read_text()
+_INTERLEAVING = resources.files(__package__).joinpath("interleaving.c").read_text()
 _COMPILE_SECONDS = 60
 _LIMITED = ("sh", "-c", f'ulimit -v {2**21}; ulimit -f {2**19}; exec "$@"', "sh")
 _LONGEST_LOG = 4000
@@ -77,16 +78,23 @@ class Code:
         return Sizes(counts("scratch", 1)[0], launch)
 
 
-def build_worker(source: str, header: str, toolchain: Toolchain) -> bytes:
-    """The executable of a process that runs this C kernel. A compile error is `Rejected`."""
-    path = toolchain.cache.path("\n".join([toolchain.identity, _HOST, header, source]), ".worker")
+def build_worker(
+    source: str, header: str, toolchain: Toolchain, *, interleaves: bool = False
+) -> bytes:
+    """The executable of a process that runs this C kernel. A compile error is `Rejected`.
+    One that `interleaves` its threads is for finding races."""
+    ours = {"host.c": _HOST} | ({"interleaving.c": _INTERLEAVING} if interleaves else {})
+    identity = "\n".join([toolchain.identity, *ours.values(), header, source])
+    path = toolchain.cache.path(identity, ".worker")
     if (executable := toolchain.cache.read(path)) is None:
         with scratch_folder() as folder:
-            for name, text in {"kernel.c": source, "opyard.h": header, "host.c": _HOST}.items():
+            for name, text in {"kernel.c": source, "opyard.h": header, **ours}.items():
                 Path(folder, name).write_text(text, encoding="utf-8")
-            options = ["-fopenmp", "-I.", "-include", "opyard.h", "-fmax-errors=10", "-o", "worker"]
+            command = [*toolchain.command, "-fopenmp", "-I.", "-include", "opyard.h"]
             try:
-                _compile([*toolchain.command, *options, "kernel.c", "host.c", "-lm"], folder)
+                checks = ["-fmax-errors=10", *["-fsanitize=thread"] * interleaves]
+                _compile([*command, *checks, "-c", "kernel.c"], folder)
+                _compile([*command, "-o", "worker", "kernel.o", *ours, "-lm"], folder)
             except Rejected:
                 _require_working(toolchain)
                 raise

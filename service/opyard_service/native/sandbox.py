@@ -68,9 +68,10 @@ class Sandbox:
         assert self.cpu.toolchain is not None
         return f"{self.cpu.toolchain.identity} {self.cpu.threads}"
 
-    def start(self, code: Code, call: Call) -> Worker:
-        """A new process for this kernel, built for the call's dtypes."""
-        worker = self._new_worker(code, call)
+    def start(self, code: Code, call: Call, interleaved: int | None = None) -> Worker:
+        """A new process for this kernel, built for the call's dtypes. With `interleaved`, it has
+        that many threads, which take turns in its first call."""
+        worker = self._new_worker(code, call, interleaved)
         with self._starting:
             self._started.add(worker)
             if self._is_closed:
@@ -78,7 +79,7 @@ class Sandbox:
         self.require_open()
         return worker
 
-    def _new_worker(self, code: Code, call: Call) -> Worker:
+    def _new_worker(self, code: Code, call: Call, interleaved: int | None) -> Worker:
         header = abi.header(call, code.language)
         toolchain, file = self.cpu.toolchain, self.cpu.pool.file
         assert file is not None
@@ -87,8 +88,9 @@ class Sandbox:
             cubin = build_cubin(code.source, header, gpu.compiler)
             return Worker.on_gpu(cubin, file, gpu.index, len(call.inputs), len(call.outputs))
         assert toolchain is not None
-        executable, queue = build_worker(code.source, header, toolchain), self.cpu.queue
-        return Worker.on_cpu(executable, file, self.cpu.threads, lambda: queue.running)
+        executable = build_worker(code.source, header, toolchain, interleaves=bool(interleaved))
+        threads, queue = interleaved or self.cpu.threads, self.cpu.queue
+        return Worker.on_cpu(executable, file, threads, lambda: queue.running)
 
     def shared(self, nbytes: int) -> NDArray:
         """Bytes that a worker can map."""

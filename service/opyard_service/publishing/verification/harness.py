@@ -33,8 +33,9 @@ class Refusal(Fault):
 
 
 class Harness:
-    def __init__(self, code: Code, sandbox: Sandbox) -> None:
-        self._code, self._sandbox = code, sandbox
+    def __init__(self, code: Code, sandbox: Sandbox, interleaved: int | None = None) -> None:
+        """`interleaved` is as for `Sandbox.start`."""
+        self._code, self._sandbox, self._interleaved = code, sandbox, interleaved
         self._worker: Worker | None = None
         self._header = ""
         self._poisons = itertools.cycle(_POISONS)
@@ -112,6 +113,7 @@ class Harness:
         if not (self._worker and self._worker.is_alive and header == self._header):
             self.close()
             start = time.monotonic()
-            self._worker, self._header = self._sandbox.start(self._code, call), header
+            self._worker = self._sandbox.start(self._code, call, self._interleaved)
+            self._header = header
             self._starting_seconds += time.monotonic() - start
         return self._worker

@@ -8,6 +8,7 @@ import numpy as np
 from opyard._core.dtypes import DType, NDArray, kind_of, name_of
 from opyard._core.spec import Spec
 from opyard_service.publishing.verification import values
+from opyard_service.publishing.verification.overflow import overflowed
 from opyard_service.publishing.verification.values import Kind
 
 Inputs: TypeAlias = Sequence[NDArray | None]
@@ -91,6 +92,9 @@ def _with_allowance(
         pairs = zip(reference(nudged) or exact, exact, strict=True)
         return [_distance(other, truth, kind) for other, truth in pairs]
 
+    if tolerance and not is_strict:
+        unjudged = overflowed(actual, exact, base, reference)
+        errors = [np.where(mask, 0, each) for mask, each in zip(unjudged, errors, strict=True)]
     errors = list(errors)
     for moves in _moves(moved, base, step, rng, kind):
         for at, (result, truth, move) in enumerate(zip(actual, exact, moves, strict=True)):

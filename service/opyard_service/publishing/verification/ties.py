@@ -1,9 +1,12 @@
-"""Inputs that become exact ties where an op rounds them, as 0.25 does in `round(x * 10)`."""
+"""Inputs that become exact ties where an op rounds or compares, as 0.25 does in `round(x * 10)`."""
 
+import collections
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,18 +26,36 @@ from opyard_service.registry.snapshot import Snapshot
 _MOST_SCALES = 4
 _TIES = np.arange(32) + 0.5
 _ROUNDING = {"round", "floor", "ceil", "trunc"}
+_COMPARISONS = {"equal", "not_equal", "greater", "greater_equal", "less", "less_equal"}
 # Each keeps the scale of its first tensor, and adds little or no rounding.
 _KEEPING = {"abs", "add", "astype", "broadcast_to", "clip", "max", "maximum", "min", "minimum"}
-_KEEPING |= {"negative", "reshape", "subtract", "where"}
+_KEEPING |= {"reshape", "subtract", "where"}
+
+
+class _Affine(NamedTuple):
+    """A value as `scale * x + offset` of an input `x`. The scale is NaN after a sum or a function,
+    whose last bit a kernel may choose."""
+
+    scale: float = 1.0
+    offset: float = 0.0
 
 
 def scaled_ties(snapshot: Snapshot, scenario: Scenario) -> Iterator[values.Fill]:
-    """Fills for each factor by which the op scales its input before it rounds."""
-    scales = dict.fromkeys(_scales(_expanded(snapshot, scenario)))
-    for scale in [each for each in scales if each != 1 and 0 < each < math.inf][:_MOST_SCALES]:
+    """Fills for each way in which the op scales or shifts its input before it rounds, and for the
+    numbers that it compares its input with."""
+    nodes = _expanded(snapshot, scenario)
+    known = _affine_values(nodes)
+    rounded = (known[next(x.reads)] for x in nodes if x.call.op.name in _ROUNDING)
+    affine = [each for each in dict.fromkeys(rounded) if 0 < abs(each.scale) < math.inf]
+    scales = [each for each in dict.fromkeys(abs(x.scale) for x in affine) if each != 1]
+    for scale in scales[:_MOST_SCALES]:
         yield values.Fill(functools.partial(_over_scale, scale), values.Kind.SCALED)
         if scale > 1:
             yield values.Fill(functools.partial(_up_to_scale, scale), values.Kind.TIED)
+    for shifted in [each for each in affine if each.offset][:_MOST_SCALES]:
+        yield values.Fill(functools.partial(_shifted, shifted), values.Kind.SCALED)
+    if thresholds := sorted(set(_thresholds(nodes, known))):
+        yield values.Fill(functools.partial(_around, thresholds), values.Kind.TIED)
 
 
 def _expanded(snapshot: Snapshot, scenario: Scenario) -> Sequence[Node]:
@@ -48,30 +69,63 @@ def _expanded(snapshot: Snapshot, scenario: Scenario) -> Sequence[Node]:
     return ()
 
 
-def _scales(nodes: Sequence[Node]) -> Iterator[float]:
-    """NaN for what is rounded after a sum or a function, whose last bit a kernel may choose."""
-    scales: dict[Value, float] = {}
+def _number(value: Value) -> float | None:
+    if value.constant is None or value.spec.shape or kind_of(value.spec.dtype) == "c":
+        return None
+    # By way of its text, a float32 gives back the 0.1 that its author wrote.
+    return float(str(value.constant + 0))
 
-    def scale_of(value: Value) -> float:
-        if value.constant is None or value.spec.shape or kind_of(value.spec.dtype) == "c":
-            return scales.get(value, 1.0)
-        # By way of its text, a float32 gives back the 0.1 that its author wrote.
-        return abs(float(str(value.constant + 0)))
 
+def _affine_values(nodes: Sequence[Node]) -> Mapping[Value, _Affine]:
+    known: dict[Value, _Affine] = collections.defaultdict(_Affine)
     for node in nodes:
-        name, scale = node.call.op.name, math.nan
+        name, found = node.call.op.name, _Affine(math.nan)
         reads = list(node.reads)[name == "where" :]
-        operands = list(map(scale_of, reads))
-        tensors = [scale_of(each) for each in reads if each.constant is None] or operands
-        if name in _ROUNDING:
-            yield operands[0]
-        elif name == "multiply":
-            scale = math.prod(operands)
-        elif name == "divide" and operands[1]:
-            scale = operands[0] / operands[1]
-        elif name in _KEEPING and not any(map(math.isnan, tensors)):
-            scale = tensors[0]
-        scales |= dict.fromkeys(node.outputs, scale)
+        numbers = list(map(_number, reads))
+        tensors = [known[x] for x, n in zip(reads, numbers, strict=True) if n is None]
+        first, by = next(iter(tensors), found), next((n for n in numbers if n is not None), None)
+        if name in ("multiply", "divide"):
+            pairs = zip(reads, numbers, strict=True)
+            a, b = (known[x].scale if n is None else n for x, n in pairs)
+            scale = a * b if name == "multiply" else a / b if b else math.nan
+            keeps_offset = by is not None and first.offset and (name == "multiply" or numbers[1])
+            found = _Affine(scale, first.offset * scale / first.scale if keeps_offset else 0.0)
+        elif name == "negative" or (name == "subtract" and numbers[0] is not None):
+            found = _Affine(-first.scale, (by or 0.0) - first.offset)
+        elif name in ("add", "subtract") and by is not None:
+            found = _Affine(first.scale, first.offset + (by if name == "add" else -by))
+        elif name in _KEEPING and not any(math.isnan(each.scale) for each in tensors):
+            found = first
+        known |= dict.fromkeys(node.outputs, found if found.scale else _Affine(math.nan))
+    return known
+
+
+def _thresholds(nodes: Sequence[Node], known: Mapping[Value, _Affine]) -> Iterator[float]:
+    """Those that every float holds exactly, so that `x > 0.1` and `x > 0.1f` stay the same."""
+    for node in (each for each in nodes if each.call.op.name in _COMPARISONS):
+        for tensor, other in itertools.permutations(node.reads):
+            if (number := _number(other)) and known[tensor] == _Affine():
+                yield from [number] * (abs(number) < 2**24 and (number * 2**10).is_integer())
+
+
+def _around(thresholds: Sequence[float], rng: np.random.Generator, spec: Spec) -> NDArray:
+    with np.errstate(all="ignore"):
+        choices = np.outer([1, -1, 0.5, 2], thresholds).ravel().astype(spec.dtype)
+    return _picked(choices[np.isfinite(choices)], rng, spec)
+
+
+def _shifted(affine: _Affine, rng: np.random.Generator, spec: Spec) -> NDArray:
+    """Ties that fall alike whether a kernel scales or shifts first, or works in a wider float."""
+    if kind_of(spec.dtype) != "f":
+        return values.halves(rng, spec)
+    (scale, offset), ties = affine, np.concatenate([_TIES, -_TIES])
+    with np.errstate(all="ignore"):
+        x, (up, down) = ((ties - offset) / scale).astype(spec.dtype), _both_ways(scale, spec)
+        after, before = np.array([offset, offset / scale]).astype(spec.dtype)
+        ways = [x * up + after, x / down + after, (x + before) * up, (x + before) / down]
+        wide = x.astype(np.float64)
+        is_exact = [(wide * a + b).round() == ties.round() for a, b in (affine, (up, after))]
+    return _picked(x[(np.array(ways) == ties).all(axis=0) & np.all(is_exact, axis=0)], rng, spec)
 
 
 def _over_scale(scale: float, rng: np.random.Generator, spec: Spec) -> NDArray:

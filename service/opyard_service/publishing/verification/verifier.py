@@ -1,6 +1,7 @@
 """Trying a kernel on everything that its condition admits."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -22,6 +23,7 @@ from opyard_service.publishing.verification.priorities import (
     has_plainer,
     plainness,
 )
+from opyard_service.publishing.verification.races import Passed, check_threads
 from opyard_service.publishing.verification.scenarios import Scenario, Scenarios
 from opyard_service.publishing.verification.traits import is_filled
 from opyard_service.publishing.verification.widths import Widths
@@ -30,7 +32,7 @@ from opyard_service.registry.forms import Form, form_of
 from opyard_service.registry.op import Call, Op
 from opyard_service.runtime.engine import Engine
 
-TRIALS_VERSION = 2
+TRIALS_VERSION = 3
 """Raise it when the trials get stricter, so that each stored kernel is verified again."""
 
 _WIDTHS_SECONDS = 200.0  # for the widths of all forms, which leaves time for the other trials
@@ -68,10 +70,14 @@ def verify(
     """
     abi.check_op(op)
     with contextlib.closing(Harness(code, sandbox)) as harness:
+        verifier = _Verifier(op, code, when, trusts_others, engine, harness)
         try:
-            return _Verifier(op, code, when, trusts_others, engine, harness).findings(cases)
+            found = verifier.findings(cases)
         except Failure as failure:
             raise Rejected(str(failure)) from None
+    passed = [each for each in verifier.passed if form_of(each.call) in found.forms]
+    found.notes.extend(check_threads(op, code, passed, trusts_others, engine, sandbox))
+    return found
 
 
 class _Verifier:
@@ -98,6 +104,8 @@ class _Verifier:
         self._obstacle: BaseException | None = None
         self._unjudged: dict[Form, list[Scenario]] = {}
         """Those that no reference takes."""
+        self.passed: list[Passed] = []
+        """The trials whose results were compared."""
 
     def findings(self, cases: Sequence[Case]) -> Findings:
         ledger = self._ledger
@@ -117,6 +125,7 @@ class _Verifier:
             if not self._scenarios.admits(case.call):
                 raise Rejected(f"The condition does not admit the case {case.call}.")
             self._check.case(case)
+            self.passed.append(Passed(case.call, functools.partial(Checks.case, case=case)))
 
     def _check_results(self, cases: Sequence[Case], own_forms: set[Form]) -> None:
         """On drawn calls that a reference takes, and on what follows from the author's cases."""
@@ -181,6 +190,9 @@ class _Verifier:
             try:
                 for fill in fills:
                     check(scenario, fill)
+                if check == self._check.results:
+                    repeat = functools.partial(Checks.results, scenario=scenario, fill=fills[0])
+                    self.passed.append(Passed(scenario.call, repeat))
             except NoReference:
                 self._unjudged.setdefault(form.short, []).append(scenario)
             except Unaffordable as error:

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Hashable, Iterator, Sequence
 
+import numpy as np
+
+from opyard._core.dtypes import kind_of
 from opyard_service.native.code import Code
 from opyard_service.publishing.verification.literals import (
     literals_in_expression,
@@ -24,6 +27,8 @@ MODEL_WIDTHS = (
     *(32, 64, 80, 96, 128, 192, 256, 320, 384, 512, 640, 768, 1000, 1024, 1280, 1536, 2048),
     *(2560, 3072, 4096, 5120, 8192, 11008, 14336, 32000, 50257),
 )
+PAST_16_BITS = 70_001
+"""Far enough that a sum shows the terms which an index of 16 bits gets wrong."""
 MOST_LITERALS = 32
 """Of a source, and as many of a condition. Each is tried with both of its neighbours."""
 
@@ -56,6 +61,11 @@ class Widths:
                 for each in self._at(base, width, max(_CHEAP_ELEMENTS, 2 * least)):
                     key = (*each.call.inputs, repr(each.call.attrs))
                     found[key] = max(found.get(key, each), each, key=lambda one: one.depth)
+            for each in self._at(base, PAST_16_BITS, _CHEAP_ELEMENTS):
+                key = (*each.call.inputs, repr(each.call.attrs))
+                found.setdefault(key, each._replace(depth=Depth.BRIEF))
+                if far := _with_far_indices(each):
+                    found["far", key] = far
         return sorted(found.values(), key=lambda each: each.size)
 
     def _bases(self, drawn: Sequence[Scenario]) -> list[Scenario]:
@@ -97,6 +107,23 @@ class Widths:
         if each and each.size <= most and form_of(each.call).short == form_of(base.call).short:
             return each
         return None
+
+
+def _with_far_indices(scenario: Scenario) -> Scenario | None:
+    """Drawn integers are small, or else out of any range. These reach along the whole long axis."""
+    call, fixed, rng = scenario.call, list(scenario.fixed), np.random.default_rng(0)
+    indices = [
+        at
+        for at, spec in enumerate(call.inputs)
+        if spec and kind_of(spec.dtype) in "iu" and spec.dtype.itemsize > 2
+        if at not in call.op.headers and (fixed[at] is None or at == call.op.checked_input)
+    ]
+    if not indices or len(call.given) < 2:
+        return None
+    for at in indices:
+        far = rng.integers(PAST_16_BITS // 2, PAST_16_BITS, call[at].shape, call[at].dtype)
+        far.reshape(-1)[:1], fixed[at] = PAST_16_BITS - 1, far
+    return scenario._replace(fixed=fixed, depth=Depth.BRIEF)
 
 
 def _plainness(scenario: Scenario) -> tuple[int, ...]:
