@@ -75,6 +75,7 @@ SPELLINGS = {
         lambda x: x * 0.5 * (np.tanh((x * x * x * 0.044715 + x) * 0.7978845608) + 1),
         lambda x: 0.5 * x * (1 + np.tanh(x * ROOT * (1 + 0.044715 * x * x))),
         lambda x: (0.5 * x * (1 + special.erf(x.astype("f8") / math.sqrt(2)))).astype("f4"),
+        lambda x: (x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))).astype("f4"),
     ],
     "silu": [
         lambda x: x / (1 + np.exp(-x)),
@@ -88,7 +89,7 @@ SPELLINGS = {
         lambda x: np.exp(x - x.max(0)) / np.expand_dims(np.exp(x - x.max(0)).sum(0), 0),
     ],
     "rms_norm": [
-        lambda x: rms_norm(x, W, 1e-6),
+        lambda x: rms_norm(x, W, np.finfo(x.dtype).eps),
         lambda x: W * x / np.sqrt(1e-5 + mean(x**2)),
         lambda x: x * (mean(np.square(x)) + 1e-6) ** -0.5,
         lambda x: x / np.sqrt((x * x).sum(-1) / x.shape[-1] + 1e-6)[..., None],
@@ -240,6 +241,7 @@ def test_a_published_kernel_takes_over_calls_that_were_planned_without_it(open_s
         with yard.profile() as steps:
             check(jitted(x), function, x)
         assert [step.kernel for step in steps] == ["spelled"]
+        assert yard.using(kernel="spelled").jit(function).explain(x).steps[0].kernel == "spelled"
         for plan in (jitted.explain(x[1:]), yard.using(kernel="expansion").explain("silu", x)):
             assert "silu" not in [step.op for step in plan.steps]
         yard.remove_kernel("silu", "spelled")

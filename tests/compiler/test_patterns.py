@@ -7,8 +7,10 @@ import pytest
 
 from opyard._array.symbol import xp
 from opyard_service.ir.terms import Tensor, applied
-from opyard_service.registry.declarations import OPTIMIZED, Library
+from opyard_service.registry.declarations import OPTIMIZED, Library, Published
+from opyard_service.registry.forms import Form
 from opyard_service.registry.op import Match
+from opyard_service.registry.timings import Timing, Timings
 from registry.declaring import X, mark_of, marker, serving, unary
 from support.ops_values import assert_close
 
@@ -18,7 +20,7 @@ RNG = np.random.default_rng(0)
 Q, K, V = RNG.standard_normal((3, 2, 3, 20, 8), np.float32)
 KEEPS = (RNG.random((20, 20)) < 0.7) & (np.arange(20) != 3)[:, None]  # query 3 sees nothing
 ADDS = np.where(KEEPS, 0, -np.inf).astype(np.float32)
-LEAST = float(np.finfo(np.float32).min)
+LEAST = np.finfo(np.float32).min
 
 
 def softmax(x, axis=-1):
@@ -149,3 +151,14 @@ def test_a_pattern_declines_if_its_call_is_invalid_or_it_makes_no_node(data_dir)
         assert mark_of(yard.jit(lambda x: np.sin(-x))(X)) == 99
         check(yard, lambda x: np.cos(-x), X)
         check(yard, lambda x: np.tan(-x), X)
+
+
+def test_a_kernel_that_is_faster_at_softmax_alone_does_not_break_up_attention(data_dir):
+    wins = Timings({}, lambda call, _: Timing(str(call), call.out.size, 1, "expansion", 2))
+    forms = frozenset({Form(("float32", "float32"), broadcasts=False, has_loops=False)})
+    published = Published(1, 1, True, forms, timings=wins, is_measured=True)
+    marker(library := Library(), "softmax", "own", 99, priority=OPTIMIZED, published=published)
+    with serving(data_dir, library) as yard:
+        for axis, is_attention in ((-1, True), (-2, False)):
+            ops = ops_of(yard, lambda q, k, v, axis=axis: yard.ops.softmax(q @ k.mT, axis) @ v)
+            assert ("attention" in ops, "softmax" in ops) == (is_attention, not is_attention)

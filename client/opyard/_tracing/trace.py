@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from opyard._array.array import Array
 from opyard._array.number import Number
 from opyard._array.symbol import (
@@ -529,6 +531,12 @@ class Trace(Tracer):
             return as_literal(host_array(value).tolist())
         if isinstance(value, Symbol):
             return self._resident(value)
+        if self.has_specs and type(value) in (np.float32, np.float64) and not np.isnan(value):
+            # The server then knows it as it does a Python number, and patterns can match it.
+            with self._within(self._outermost):
+                ref = Ref(self._add("astype", [value.item(), value.dtype.name], {}).name)
+            self._inference.define(ref, Spec((), value.dtype))
+            return ref
         return self.constant(host_array(value))
 
     def _resident(self, array: Symbol) -> Any:

@@ -111,7 +111,7 @@ def compile_graph(
             builder,
             shards=workers is not None,
         )
-        require_pin_used(program, selector)
+        require_pin_used(program, selector, fuses=target.fuse)
         program = verified(simplify(program), "simplify", builder.weights.values())
         plan = _planned(program, arguments, builder, selector, target, workers)
     poll()

@@ -209,6 +209,18 @@ def applied(op: str, *operands: Term | float) -> Term:
     return _Applied(op, [x if isinstance(x, Term) else _Exactly(x) for x in operands])
 
 
+class AlongRows(_Applied):
+    """A call of an op that keeps the shape, with the last axis as its `axis`."""
+
+    def __init__(self, op: str, term: Term) -> None:
+        super().__init__(op, [term])
+
+    def matches(self, at: Operand, found: Bindings, makers: Makers) -> Iterator[Bindings]:
+        call = (step := makers.step(at)) and step[0].call
+        if call and call.op.key == self._op and call.attrs["axis"] in (-1, call.out.ndim - 1):
+            yield from super().matches(at, found, makers)
+
+
 class Reduced(Term):
     """A reduction of one axis, whose result lines up with the others. `axis` counts from the end,
     or is a name to bind that to."""

@@ -10,7 +10,7 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import BOOL, widened
 from opyard._core.spec import broadcast_shapes
-from opyard_service.ir.terms import Constant, Tensor, Term, applied, scaled
+from opyard_service.ir.terms import AlongRows, Constant, Tensor, Term, applied, scaled
 from opyard_service.ops.activations import softmax_from_reductions, softmax_of
 from opyard_service.ops.attention import Variant, Zeros, attention
 from opyard_service.ops.common import in_wide_floats
@@ -23,7 +23,8 @@ _PRODUCT = applied("matmul", scaled("of_q", Tensor("q")), scaled("of_keys", Tens
 _SCORES = scaled("of_scores", _PRODUCT)
 _KEPT = applied("where", Tensor("sees"), _SCORES, Constant("filler"))
 _HIDDEN = applied("where", Tensor("hides"), Constant("filler"), _SCORES)
-_WEIGHTS = softmax_of(_SCORES | (_SCORES + Tensor("added")) | scaled("of_filled", _KEPT | _HIDDEN))
+_MASKED = _SCORES | (_SCORES + Tensor("added")) | scaled("of_filled", _KEPT | _HIDDEN)
+_WEIGHTS = softmax_of(_MASKED) | AlongRows("softmax", _MASKED)
 _ZEROED = applied("where", applied("isnan", _WEIGHTS), 0, _WEIGHTS)
 
 

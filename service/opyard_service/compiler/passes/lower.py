@@ -5,6 +5,8 @@ from dataclasses import replace
 from opyard._core.errors import InvalidCall, NotFound
 from opyard._core.schema import EXPANSION
 from opyard_service.compiler.passes.adapt import adapted
+from opyard_service.compiler.passes.match_patterns import match_patterns
+from opyard_service.compiler.passes.simplify import simplify
 from opyard_service.compiler.transforms.shard.composed import can_be_split, is_better_whole
 from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.program import Fragment, Node, Program
@@ -22,10 +24,16 @@ def lower(
     return within_regions(program, lambda region: lower(region, selector, builder, shards=shards))
 
 
-def require_pin_used(program: Program, selector: Selector) -> None:
-    nodes = list(program.all_nodes())
-    is_pinned = any(selector.choose(node.call).pinned for node in nodes)
-    if selector.pin not in (None, EXPANSION) and not (is_pinned or program.measures):
+def require_pin_used(program: Program, selector: Selector, *, fuses: bool) -> None:
+    """If the plan `fuses`, the pinned kernel's op may also be spelled out."""
+
+    def uses_pin(each: Program) -> bool:
+        return any(selector.choose(node.call).pinned for node in each.all_nodes())
+
+    if selector.pin in (None, EXPANSION) or program.measures or uses_pin(program):
+        return
+    if not (fuses and uses_pin(match_patterns(simplify(program), selector))):
+        nodes = program.all_nodes()
         kernels = (selector.snapshot.kernels.get(n.call.op.key, ()) for n in nodes)
         known = (
             ", ".join(sorted({kernel.pinned_name for group in kernels for kernel in group}))

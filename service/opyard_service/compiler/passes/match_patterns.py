@@ -18,11 +18,11 @@ from opyard_service.ir.terms import Bindings, Makers, Operand
 from opyard_service.ir.value import Value
 from opyard_service.ops.common import cast
 from opyard_service.registry.op import Call, Match, Pattern
-from opyard_service.registry.selection import Selector
+from opyard_service.registry.selection import Choice, Selector
 
 
 def match_patterns(program: Program, selector: Selector) -> Program:
-    """A pattern sees no node that a kernel claims, and must leave none of its own work behind.
+    """A pattern sees no node that must stay, and must leave none of its own work behind.
     The walk is backwards, so a `layer_norm` takes its bias, and attention its softmax."""
     program = within_regions(program, lambda region: match_patterns(region, selector))
     if not (patterns := _wanted(program, selector)):
@@ -56,8 +56,8 @@ class _Matcher:
         self, program: Program, selector: Selector, patterns: Mapping[str, Sequence[Pattern]]
     ) -> None:
         self._program, self._selector, self._patterns = program, selector, patterns
-        unclaimed = (n for n in program.nodes if not selector.at(n).choose(n.call).claims)
-        self._makers = {value: node for node in unclaimed for value in node.outputs}
+        free = (n for n in program.nodes if not _stays(selector.at(n).choose(n.call)))
+        self._makers = {value: node for node in free for value in node.outputs}
         self._builder = Builder(selector.snapshot)
         self._calls: dict[tuple[Call, Hashable], Call] = {}
 
@@ -141,6 +141,12 @@ class _Matcher:
             self._calls[call, variant] = varied = copy.copy(call)
             varied.variant = variant
         return self._calls[call, variant]
+
+
+def _stays(choice: Choice) -> bool:
+    """A measured kernel was timed beside its own op only, and not beside a larger one."""
+    published = choice.kernel and choice.kernel.published
+    return choice.pinned or (choice.claims and not (published and published.is_measured))
 
 
 def _narrowed(found: Bindings, dtype: DType, makers: Makers) -> Bindings | None:
