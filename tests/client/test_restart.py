@@ -28,6 +28,7 @@ def holdings(url, transport):
     )
     for function in (held.plain, held.with_snapshot, held.with_same_snapshot, held.with_array):
         function(X)
+    array += 0
     return held
 
 
@@ -42,6 +43,7 @@ def survivors(data_dir):
         }
         server.stop()
         for transport in ("stream", "http"):
+            clients[transport, True].array += 0  # which is queued, and lost with its array
             with pytest.raises(opyard.Unavailable, match=server.url):
                 clients[transport, True].with_snapshot(X)
         server.start()

@@ -2,6 +2,7 @@
 
 import math
 import re
+import uuid
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import opyard
 from opyard._core.dtypes import NAMES
+from opyard._core.wire.ids import id_prefix
 from opyard_service.api.server import ROUTES
 from opyard_service.ops import BUILTINS
 from opyard_service.registry.op import Op
@@ -97,6 +99,29 @@ def test_any_arguments_of_any_op(doors, data, op, way):
     options = {"keep": data.draw(st.booleans())}
     body = {"args": args, "kwargs": kwargs, "options": options, "ttl": 0.01}
     attempt(doors[way], f"POST /v1/ops/{op}/{action}", **body)
+
+
+@pytest.mark.heavy
+@settings(max_examples=300)
+@given(data=st.data(), op=st.sampled_from(["slice", *sorted(OPS)]), way=st.integers(0, 1))
+def test_any_batch(doors, data, op, way):
+    args, kwargs = arguments(data.draw, op, lambda strategy: st.just({}) | strategy)
+    form = {"op": op, "args": args, "kwargs": kwargs, "options": {"keep": True}}
+    if data.draw(st.integers(0, 3)) == 3:
+        form[data.draw(st.sampled_from([*form, "graph"]))] = data.draw(anything)
+    lease = uuid.uuid4().hex
+    ids = [f"{id_prefix(lease)}{number}" for number in range(3)]
+    given = operands | st.just({"id": ids[0]}) | anything
+    tensors_of_call = [data.draw(given) for each in args if each == {}]
+    calls = [
+        {"form": 0, "args": [data.draw(tensors)], "ids": ids[:1]},
+        {"form": 1, "args": tensors_of_call, "ids": ids[1:]},
+    ]
+    forms = [{"op": "copy", "args": [{}], "options": {"keep": True}}, form]
+    for at, call in enumerate(calls):
+        body = {"lease": lease, "request_id": at, "forms": forms, "read": ids[1]}
+        attempt(doors[way], "POST /v1/calls", calls=[call], **body)
+    doors[way](f"DELETE /v1/leases/{lease}")
 
 
 @settings(max_examples=200)

@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeAlias
 
 from opyard._client.lease import Lease
 from opyard._core.dtypes import NDArray
-from opyard._core.errors import Error, Timeout, Unavailable, within
+from opyard._core.errors import ArrayLost, Error, Timeout, Unavailable, within
 from opyard._core.wire.ids import id_prefix
 from opyard._tracing.lines import users_line
 
@@ -75,6 +75,8 @@ class CallQueue:
         """The times that a caller waited for the queue alone, with no request to follow."""
         self._load_added = self._load_done = 0
         self._most_calls = _BATCH_LOAD
+        self._last_in_doubt = -1
+        """Of the calls that were queued when a caller was told that the server is out of reach."""
         self._lock = threading.RLock()
         self._progress = threading.Condition(self._lock)
         self._sender: threading.Thread | None = None
@@ -109,7 +111,7 @@ class CallQueue:
         batch, and leaves the calls queued. It may give the data of the array `read`."""
         if not (self.calls or self.failures):
             return None
-        data = self._send_through(self._last_number(), timeout, read)
+        data = self._wait_for(self._last_number(), timeout, read)
         with self._lock:
             self.waits += data is not None
             self._raise_failure()
@@ -119,7 +121,7 @@ class CallQueue:
         """As `flush`, for this thread's calls. That is enough for a request with no arrays."""
         me = threading.current_thread()
         last = max((each.number for each in self.calls.copy() if each.thread is me), default=-1)
-        self._send_through(last, timeout)
+        self._wait_for(last, timeout)
         with self._lock:
             if me in self.failures:
                 self._raise_failure()
@@ -178,7 +180,16 @@ class CallQueue:
                 self._has_calls.set()
                 self._is_full.set()
                 self._progress.wait(_LINGER_SECONDS)  # so that the thread takes the turn
-        self._send_through(last, self._timeout)
+        self._wait_for(last, self._timeout)
+
+    def _wait_for(
+        self, last: int, timeout: float | None, read: str | None = None
+    ) -> NDArray | None:
+        try:
+            return self._send_through(last, timeout, read)
+        except Unavailable:
+            self._last_in_doubt = self._last_number()
+            raise
 
     def _start(self) -> None:
         self._lease.use()
@@ -241,27 +252,33 @@ class CallQueue:
             if error.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE and len(batch) > 1:
                 self._most_calls = 1  # which tells a limit on requests from a lack of memory
             else:
-                self._cancel(error)
+                self._fail(error)
             return None
-        with self._lock:
-            del self.calls[: reply["done"]]
-            self._load_done = self.calls[0].load_before if self.calls else self._load_added
+        self._remove(reply["done"])
         self._most_calls = min(2 * self._most_calls, _BATCH_LOAD)
         data: NDArray | None = reply["read"]["data"] if "read" in reply else None
         return data
 
-    def _cancel(self, error: Error) -> None:
-        """The first call has failed. Each thread that has lost a call must hear of it."""
+    def _fail(self, error: Error) -> None:
+        """The first call has failed. Each thread that loses a call must hear of it."""
         with self._lock:
-            failure = _reported_late(error, self.calls[0].line, len(self.calls) - 1)
-            for thread in (None, *{each.thread for each in self.calls}):
-                self.failures.setdefault(thread, failure)
-            for call in self.calls:
+            # After a restart that has been reported, only a use of these arrays should raise.
+            cancelled = [each for each in self.calls if each.number <= self._last_in_doubt]
+            if not (cancelled and isinstance(error, ArrayLost)):
+                cancelled = self.calls
+                failure = _reported_late(error, cancelled[0].line, len(cancelled) - 1)
+                for thread in (None, *{each.thread for each in cancelled}):
+                    self.failures.setdefault(thread, failure)
+            for call in cancelled:
                 self._lease.collected.extend(call.free)
                 for result in filter(None, (each() for each in call.results)):
                     result.cancel()
-            self.calls.clear()
-            self._load_done = self._load_added
+            self._remove(len(cancelled))
+
+    def _remove(self, count: int) -> None:
+        with self._lock:
+            del self.calls[:count]
+            self._load_done = self.calls[0].load_before if self.calls else self._load_added
 
     def _raise_failure(self) -> None:
         own, anyones = (self.failures.pop(key, None) for key in (threading.current_thread(), None))
