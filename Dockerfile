@@ -26,32 +26,35 @@ ARG CUDA_EXTRA=cuda13
 RUN --mount=type=cache,target=/root/.cache/pip \
     --mount=type=secret,id=pip-conf --mount=type=secret,id=ca-bundle \
     case "${CUDA_EXTRA}" in \
-        cuda12 | cuda13) sh install.sh ".[cluster,onnx,postgres,${CUDA_EXTRA}]" ;; \
+        cuda12 | cuda13) sh install.sh ".[cluster,grpc,onnx,postgres,${CUDA_EXTRA}]" ;; \
         *) echo "CUDA_EXTRA must be cuda12 or cuda13." >&2; exit 1 ;; \
     esac
 
 FROM builder AS cpu-packages
 RUN --mount=type=cache,target=/root/.cache/pip \
     --mount=type=secret,id=pip-conf --mount=type=secret,id=ca-bundle \
-    sh install.sh ".[cluster,onnx,postgres]"
+    sh install.sh ".[cluster,grpc,onnx,postgres]"
 
 FROM python AS server
 LABEL org.opencontainers.image.title="opyard" \
       org.opencontainers.image.description="A service for array programs"
 # `--user UID` runs in group 0, so that group may write the data too.
 RUN useradd --uid 10001 --user-group --home-dir /data --no-create-home --no-log-init opyard \
-    && install -d -o opyard -g root -m 770 /data
+    && install -d -o opyard -g root -m 770 /data \
+    && install -d /models
 COPY --chmod=755 docker/healthcheck.py /usr/local/bin/opyard-healthcheck
 # With HOME there, the caches of libraries and drivers land in the volume as well.
 ENV PATH=/opt/opyard/bin:${PATH} \
     HOME=/data \
     OPYARD_DATA_DIR=/data \
     OPYARD_HOST=0.0.0.0 \
-    OPYARD_HTTP_PORT=8470
+    OPYARD_HTTP_PORT=8470 \
+    OPYARD_GRPC_PORT=8480 \
+    OPYARD_MODEL_REPOSITORY=/models
 # By number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 VOLUME /data
-EXPOSE 8470
+EXPOSE 8470 8480
 HEALTHCHECK --interval=10s --timeout=10s --start-period=60s CMD ["opyard-healthcheck"]
 # PID 1 ignores a signal that it has no handler for, and the server has none while it starts.
 ENTRYPOINT ["tini", "-s", "--", "opyard"]

@@ -4,6 +4,7 @@
 # docker compose up opyard-postgres   a server on PostgreSQL, on 127.0.0.1:8472. Set POSTGRES_PASSWORD.
 # docker compose up opyard-cluster    a server with two Dask workers, on 127.0.0.1:8473
 #
+# gRPC is 10 above each of those ports. Set OPYARD_MODELS to a folder in Triton's layout, as ./models.
 # Each has its own volume and its own tokens. Set OPYARD_ADMIN_TOKEN to choose one for all, or run
 # docker compose exec opyard opyard admin-token
 name: opyard
@@ -20,6 +21,9 @@ x-server: &server
     - ALL
   security_opt:
     - no-new-privileges:true
+
+# With no folder given, this is an empty volume.
+x-models: &models ${OPYARD_MODELS:-no-models}:/models:ro
 
 # Compose builds services in parallel, so each has an image tag of its own.
 x-cluster: &cluster
@@ -50,8 +54,10 @@ services:
       target: cpu
     ports:
       - 127.0.0.1:${OPYARD_CPU_PORT:-8470}:8470
+      - 127.0.0.1:${OPYARD_CPU_GRPC_PORT:-8480}:8480
     volumes:
       - data:/data
+      - *models
 
   opyard-gpu:
     <<: *server
@@ -65,8 +71,10 @@ services:
         CUDA_EXTRA: ${CUDA_EXTRA:-cuda13}
     ports:
       - 127.0.0.1:${OPYARD_GPU_PORT:-8471}:8470
+      - 127.0.0.1:${OPYARD_GPU_GRPC_PORT:-8481}:8480
     volumes:
       - gpu-data:/data
+      - *models
     deploy:
       resources:
         reservations:
@@ -93,8 +101,10 @@ services:
     networks: [default, database]
     ports:
       - 127.0.0.1:${OPYARD_POSTGRES_PORT:-8472}:8470
+      - 127.0.0.1:${OPYARD_POSTGRES_GRPC_PORT:-8482}:8480
     volumes:
       - replica-data:/data
+      - *models
 
   postgres:
     profiles: [postgres]
@@ -123,8 +133,10 @@ services:
     networks: [default, dask]
     ports:
       - 127.0.0.1:${OPYARD_CLUSTER_PORT:-8473}:8470
+      - 127.0.0.1:${OPYARD_CLUSTER_GRPC_PORT:-8483}:8480
     volumes:
       - cluster-data:/data
+      - *models
 
   scheduler:
     <<: *dask
@@ -156,6 +168,7 @@ volumes:
   cluster-data:
   data:
   gpu-data:
+  no-models:
   replica-data:
   postgres-data:
   worker-data:

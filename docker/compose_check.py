@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 ROOT = Path(__file__).parents[1]
 
 
-def services(*options: str, password: str = "") -> dict[str, dict]:
+def services(*options: str, password: str = "", models: str = "") -> dict[str, dict]:
     command = [*sys.argv[1:], *options, "config", "--format=json"]
-    environment = {**os.environ, "POSTGRES_PASSWORD": password}
+    environment = {**os.environ, "POSTGRES_PASSWORD": password, "OPYARD_MODELS": models}
     return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))["services"]
 
 
@@ -47,6 +47,15 @@ def check_cluster() -> None:
     assert f"--port={urlsplit(address).port}" in scheduler["command"]
 
 
+def check_triton() -> None:
+    for name, service in services("--profile=*", models="./docs").items():
+        if name.startswith("opyard"):
+            assert [each["target"] for each in service["ports"]] == [8470, 8480], name
+            (mount,) = (each for each in service["volumes"] if each["target"] == "/models")
+            assert (mount["type"], mount["read_only"]) == ("bind", True), name
+            assert Path(mount["source"]).samefile(ROOT / "docs"), name
+
+
 def main() -> None:
     plain, every = services(), services("--profile=*")
     assert list(plain) == ["opyard"]
@@ -54,13 +63,15 @@ def main() -> None:
     assert reserves_gpus(every["opyard-gpu"])
     check_postgres()
     check_cluster()
+    check_triton()
 
     tags = [service["image"] for service in every.values() if "build" in service]
     assert len({*tags}) == len(tags), f"Builds run in parallel, and collide on a tag: {tags}"
     ports = [port for service in every.values() for port in service.get("ports", ())]
     assert {port.get("host_ip") for port in ports} == {"127.0.0.1"}, ports
     assert len({port["published"] for port in ports}) == len(ports), ports
-    volumes = [each["source"] for service in every.values() for each in service.get("volumes", ())]
+    mounts = (each for service in every.values() for each in service.get("volumes", ()))
+    volumes = [each["source"] for each in mounts if not each.get("read_only")]
     assert len({*volumes}) == len(volumes), "Servers on one volume would share a store."
     print(f"The compose file is valid: {', '.join(every)}.")
 

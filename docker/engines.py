@@ -16,6 +16,9 @@ import psutil
 ROOT = Path(__file__).parents[1]
 # Not the image's default, so that the health check has to follow the variable.
 PORT = 8471
+GRPC_PORT = 8480
+MODELS = "models"
+"""The repository, in an engine's folder."""
 ENVIRONMENT = [
     f"--env=OPYARD_HTTP_PORT={PORT}",
     # Nothing listens there, so whatever obeys this fails.
@@ -36,6 +39,10 @@ def run(*command: str) -> None:
 
 def succeeds(*command: str) -> bool:
     return subprocess.run(command, capture_output=True).returncode == 0
+
+
+def mount_of_models(folder: Path) -> str:
+    return f"--volume={folder / MODELS}:/models:ro"
 
 
 def secret_options(folder: Path) -> Command:
@@ -82,15 +89,16 @@ class Docker:
     def started(self) -> Iterator[subprocess.Popen[str]]:
         command = ["docker", "run", f"--name={self._name}", f"--volume={self._name}:/data"]
         command += ["--read-only", "--tmpfs=/tmp", "--cap-drop=ALL"]
-        command += ["--security-opt=no-new-privileges", f"--publish=127.0.0.1::{PORT}"]
+        command += ["--security-opt=no-new-privileges", mount_of_models(self._folder)]
+        command += [f"--publish=127.0.0.1::{each}" for each in (PORT, GRPC_PORT)]
         with logged([*command, *ENVIRONMENT, self._name]) as process:
             try:
                 yield process
             finally:
                 run("docker", "rm", "--force", self._name)
 
-    def url(self) -> str:
-        return "http://" + output_of("docker", "port", self._name, str(PORT))
+    def address(self, port: int) -> str:
+        return output_of("docker", "port", self._name, str(port))
 
     def inside(self, *command: str) -> Command:
         return ["docker", "exec", self._name, *command]
@@ -168,8 +176,8 @@ class Buildah:
                         with contextlib.suppress(psutil.NoSuchProcess):
                             each.kill()
 
-    def url(self) -> str:
-        return f"http://127.0.0.1:{PORT}"
+    def address(self, port: int) -> str:
+        return f"127.0.0.1:{port}"
 
     def inside(self, *command: str) -> Command:
         return self.beside(*self._run(*command))
@@ -186,7 +194,8 @@ class Buildah:
         return psutil.Process(self._process.pid).children(recursive=True)
 
     def _run(self, *command: str) -> Command:
-        return [*self._buildah, "run", *ENVIRONMENT, self._container, "--", *command]
+        options = [*ENVIRONMENT, mount_of_models(self._folder)]
+        return [*self._buildah, "run", *options, self._container, "--", *command]
 
 
 def logged(command: Command) -> subprocess.Popen[str]:

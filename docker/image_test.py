@@ -12,7 +12,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from engines import ROOT, Buildah, Docker, output_of, succeeds
+from engines import GRPC_PORT, MODELS, PORT, ROOT, Buildah, Docker, output_of, succeeds
+from triton_smoke import write_repository
 
 MAX_MEGABYTES = 700
 START_SECONDS = 120
@@ -63,7 +64,8 @@ def serving(engine: Engine) -> Iterator[list[str]]:
 
 def smoke(engine: Engine, token: str) -> subprocess.CompletedProcess[str]:
     command = engine.beside(sys.executable, str(ROOT / "docker/smoke.py"))
-    environment = {**os.environ, "OPYARD_URL": engine.url(), "OPYARD_TOKEN": token}
+    url = f"http://{engine.address(PORT)}"
+    environment = {**os.environ, "OPYARD_URL": url, "OPYARD_TOKEN": token}
     return subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True)
 
 
@@ -71,6 +73,13 @@ def check_smoke(engine: Engine, token: str, claim: str) -> None:
     done = smoke(engine, token)
     print(done.stderr, end="")
     check(done.returncode == 0, claim)
+
+
+def check_triton(engine: Engine, token: str, claim: str) -> None:
+    script = str(ROOT / "docker/triton_smoke.py")
+    command = engine.beside(sys.executable, script, *map(engine.address, (PORT, GRPC_PORT)))
+    environment = {**os.environ, "OPYARD_TOKEN": token, "no_grpc_proxy": "127.0.0.1"}
+    check(not subprocess.call(command, env=environment), claim)
 
 
 def kernels(engine: Engine) -> set[tuple[str, ...]]:
@@ -96,6 +105,8 @@ def check_cpu(engine: Engine) -> None:
         token = output_of(*engine.inside(*shlex.split(advice[1])))
         check(succeeds(*engine.inside("mountpoint", "/data")), "/data is a volume")
         at_start = kernels(engine)
+        check_triton(engine, token, "it serves the mounted repository over HTTP and gRPC")
+        check(kernels(engine) == at_start, "that model was compiled before the server was ready")
         check_smoke(engine, token, "the smoke test passes with that token")
         compiled = kernels(engine)
         check(compiled > at_start, "its kernels were compiled into the volume")
@@ -103,6 +114,7 @@ def check_cpu(engine: Engine) -> None:
     with serving(engine) as warnings:
         check(not warnings, "the second start has no warning")
         check_smoke(engine, token, "the token still works")
+        check_triton(engine, token, "the repository is served again")
         check(kernels(engine) == compiled, "no kernel was compiled again")
 
 
@@ -121,6 +133,7 @@ def main() -> None:
     options = parser.parse_args()
     with contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="opyard-image-")))
+        write_repository(folder / MODELS)
         engine = (Docker if Docker.is_available() else Buildah)(folder, cleanup)
         print(f"Building with {type(engine).__name__}, on Debian {options.suite}.", flush=True)
         if options.cuda:

@@ -6,18 +6,20 @@ import os
 import shlex
 import urllib.parse
 
+import grpc
 import msgpack
 import pytest
 
 import opyard
 from fuzz.mutations import MARK, written
 from server.doors import FRAMES, JSON, MSGPACK, Http, Stream, frame
+from support.kserve import DIRECT, grpc_address
 from support.native import native_server
 from support.plugins import with_plugins
 from support.servers import ONE_ARENA, cap_memory
 
 # The stream waits while Schemathesis runs.
-_FLAGS = ("--memory-limit=64MiB", "--idle-seconds=1000000", "--log-level=warning")
+_FLAGS = ("--memory-limit=64MiB", "--idle-seconds=1000000", "--log-level=warning", "--grpc-port=0")
 
 
 def require_unmarked(source):
@@ -30,9 +32,10 @@ class Target:
         self._process = server.process
         self.http = {each: Http(self.url, each) for each in (JSON, MSGPACK, FRAMES)}
         self.stream = Stream(self.url)
+        self.channel = grpc.insecure_channel(grpc_address(self.url), DIRECT)
 
     def close(self):
-        for door in (self.stream, *self.http.values()):
+        for door in (self.stream, self.channel, *self.http.values()):
             door.close()
 
     def send(self, rng, route, /, **body):

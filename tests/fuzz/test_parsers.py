@@ -11,7 +11,10 @@ import zlib
 import msgpack
 import numpy as np
 import pytest
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
 from numpy.lib._function_base_impl import _parse_gufunc_signature
+from tritonclient.grpc import model_config_pb2, service_pb2
 
 import opyard
 from fuzz import grammars
@@ -27,7 +30,9 @@ from opyard._core.wire.tensors import decode_tensor
 from opyard._core.wire.unpacking import CONTAINER_WEIGHT, Census
 from opyard_service.api.formats.json_parsing import decode_json
 from opyard_service.api.kserve.compression import inflated
+from opyard_service.api.transports.grpc.wire import delimited_fields
 from opyard_service.native import abi
+from opyard_service.publishing.repository.config import read_settings
 from opyard_service.registry.conditions import Condition, Expression
 from opyard_service.registry.definitions import OpDefinition, define
 from opyard_service.registry.facts import facts_of, facts_of_dtype, names_for
@@ -35,6 +40,7 @@ from opyard_service.registry.gufunc import Gufunc
 from opyard_service.registry.op import Call
 from opyard_service.registry.snapshot import Snapshot
 from server.doors import frame, unframe
+from support.kserve import raw_request
 
 REFUSED = object()
 MEMORY = 2**16
@@ -251,3 +257,43 @@ def test_a_fault_a_hang_and_a_one_sided_fuzzer_each_fail(monkeypatch):
         fuzz(lambda _: re.match("(a+)+b", "a" * 99), 1, hang_seconds=0.01)
     with pytest.raises(AssertionError):
         fuzz(lambda _: False, 3)
+
+
+def test_the_fields_of_a_protobuf():
+    whole = raw_request("add", "1", x1=np.ones(40), x2=np.ones(0)).SerializeToString()
+
+    def check(rng):
+        data = mutated_bytes(rng, whole)
+        fields = parsed(lambda: list(delimited_fields(data)))
+        try:
+            expected = service_pb2.ModelInferRequest.FromString(data).raw_input_contents
+        except DecodeError:
+            return False
+        # It takes no groups, which proto3 cannot send.
+        if fields is not REFUSED:
+            assert [data[at:end] for number, _, at, end in fields if number == 7] == expected
+        return fields is not REFUSED
+
+    fuzz(check, 300)
+
+
+@pytest.mark.filterwarnings("ignore:invalid.* escape sequence")
+def test_a_models_config(tmp_path):
+    whole = """max_batch_size: 8 # rows
+    input [{ name: "x" dims: [2, -1] reshape < shape: -1, shape: 2 > }]
+    version_policy { latest { num_versions: 2 } } default_model_filename: 'a\\x41.onnx'"""
+    pieces = [*"{}<>[]:;,'\"\\#\n-", "input", "dims: 1", "\\xff", "9" * 5000, "é"]
+
+    def check(rng):
+        (tmp_path / "config.pbtxt").write_text(config := spliced(rng, whole, pieces))
+        ours = parsed(read_settings, tmp_path)
+        with contextlib.suppress(text_format.ParseError):
+            theirs = text_format.Parse(config, model_config_pb2.ModelConfig())
+            if ours is not REFUSED:
+                assert (ours.max_batch_size or 0) == theirs.max_batch_size
+                assert [(x.name, x.dims) for x in ours.input] == [
+                    (x.name, x.dims) for x in theirs.input
+                ]
+        return ours is not REFUSED
+
+    fuzz(check, 200)

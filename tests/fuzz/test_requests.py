@@ -1,13 +1,16 @@
 """No request gets a 500, stops the server, or goes unanswered, and no text reaches generated C."""
 
 import base64
+import contextlib
 import functools
 import gzip
 import json
 import random
 
+import grpc
 import numpy as np
 import pytest
+from tritonclient.grpc import service_pb2
 
 from control.programs import random_arguments
 from fuzz import grammars, models
@@ -27,10 +30,12 @@ from fuzz.rounds import fuzz
 from fuzz.target import quoted
 from opyard._core.wire import frames
 from opyard._core.wire.literals import as_literal
+from opyard_service.api.transports.grpc.schema import SERVICE, SIGNATURES
 from server.doors import JSON, MSGPACK, frame, graph_of, ref
 from support.native import DOUBLE, SMALL, c_kernel
 from support.ops_values import filled, leaves, mapped, ordinary
 from support.ops_ways import OPS
+from support.waiting import PATIENCE
 
 pytestmark = [pytest.mark.heavy, pytest.mark.cpu]
 
@@ -43,6 +48,7 @@ OPTIONS = [
     {"micro_batches": 2, "batch_inputs": [0]},
     {"sbp": "S(0)", "placement": [0]},
 ]
+REFUSALS = ("INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED")
 ON_A_GPU = {"device": "cuda", "suppose": True}
 PLANS = [{}, {}, ON_A_GPU, {"kernel": "expansion"}]
 
@@ -274,6 +280,47 @@ def test_kserve(target):
         return response.is_success
 
     fuzz(check, 100)
+
+
+def test_kserve_over_grpc(target):
+    def inference(rng):
+        x = {"name": "x", "datatype": "FP32", "shape": [2, 3]}
+        is_raw = rng.random() < 0.5
+        x |= {} if is_raw else {"contents": {"fp32_contents": X.ravel().tolist()}}
+        wishes = {"classification": {"int64_param": rng.randrange(3)}}
+        request = {"model_name": "topk", "id": "a", "inputs": [x]}
+        request["outputs"] = [{"name": "values", "parameters": wishes}]
+        request["parameters"] = {"k": {"int64_param": 2}, "axis": {"int64_param": 1}}
+        while True:
+            with contextlib.suppress(TypeError, ValueError, OverflowError):
+                fields = rng.choice([request, mutated(rng, request), mutated(rng, request)])
+                raws = [X.tobytes()] * is_raw
+                return service_pb2.ModelInferRequest(**fields, raw_input_contents=raws)
+
+    def check(rng):
+        if rng.random() < 0.7:
+            method, message = rng.choice(["ModelInfer", "ModelStreamInfer"]), inference(rng)
+            data = message.SerializeToString()
+        else:
+            method, names = rng.choice(sorted(SIGNATURES)), ("topk", "1", text(rng), "")
+            fields = (rng.choice(names).encode(errors="surrogatepass")[:100] for _ in range(2))
+            data = b"".join(bytes([8 * at + 10, len(x)]) + x for at, x in enumerate(fields))
+        data = mutated_bytes(rng, data) if rng.random() < 0.5 else data
+        call = target.channel.stream_stream(SERVICE + method)
+        with target.blaming(f"{method} {data}"):
+            try:
+                (reply,) = call(iter([data]), timeout=PATIENCE)
+            except grpc.RpcError as error:
+                is_asked_for = "timeout passed" in error.details()
+                assert error.code().name in REFUSALS or is_asked_for, error.details()
+                return False
+            if method != "ModelStreamInfer":
+                return True
+            refusal = service_pb2.ModelStreamInferResponse.FromString(reply).error_message
+            assert not refusal.startswith(("The server failed", "The server ran out")), refusal
+        return not refusal
+
+    fuzz(check, 400)
 
 
 def test_a_failure_and_text_in_generated_code_are_seen(target):

@@ -8,8 +8,10 @@ import sys
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from support.kserve import Triton, grpc_address
 from support.waiting import PATIENCE
 
 ROOT = Path(__file__).parents[2]
@@ -90,7 +92,7 @@ def requirements_of(folder, *extras):
 
 def test_the_lowest_versions_run_the_demo_with_a_log_that_is_all_json(tmp_path):
     """The client's own bounds are among these, so they are tried too."""
-    extras = ("cluster", "onnx", "postgres")
+    extras = ("cluster", "grpc", "onnx", "postgres")
     requirements = requirements_of(ROOT, *extras)
     assert set(requirements_of(ROOT / "client", "onnx")) <= set(requirements)
     lowest = ["==".join(re.fullmatch(r"(.+)>=([\d.]+)", each).groups()) for each in requirements]
@@ -102,11 +104,14 @@ def test_the_lowest_versions_run_the_demo_with_a_log_that_is_all_json(tmp_path):
     assert "--data-dir" in output_of(command, "serve", "--help", cwd=tmp_path)
 
     serve = [command, "serve", "--port=0", "--exit-with-stdin", "--log-level=debug"]
-    serve += [f"--data-dir={tmp_path / 'data'}", "--cluster=local:1"]
+    serve += [f"--data-dir={tmp_path / 'data'}", "--cluster=local:1", "--grpc-port=0"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(serve, text=True, **pipes) as server:
         url = server.stdout.readline().split()[-1]
         printed = output_of("venv/bin/python", "-W", "error", "-c", EVERY_PART, url, cwd=tmp_path)
+        with Triton("grpc", grpc_address(url)) as triton:
+            assert triton.get_model_config("model")["input"][0]["data_type"] == "TYPE_FP32"
+            assert triton.run("model", {"x": np.float32([1])}).as_numpy("y") == -1
         _, log = server.communicate(timeout=PATIENCE)
     assert printed.split() == ["[-1.0]", "[-1.0]", "3.0", "200", "200", "200", "200"]
     assert "POST /v2/models/{model}/infer" in {json.loads(x).get("route") for x in log.splitlines()}

@@ -19,15 +19,16 @@ import psutil
 import opyard
 from server.doors import open_door
 from soak import disk, verdict
-from soak.crowd import Crowd
+from soak.crowd import ROLES, Crowd
 from soak.faults import Faults
+from soak.grpc_roles import MOST_MESSAGE_BYTES
 from soak.ledger import Ledger, Promise, Step
-from soak.roles import ROLES, Wrong, check
+from soak.roles import Wrong, check
 from support.servers import ServerProcess
 
 LEASE_SECONDS = 10
-REST_SECONDS = LEASE_SECONDS + 8
-"""In which killed clients' leases run out, and the pool lets go of their buffers."""
+REST_SECONDS = LEASE_SECONDS + 15
+"""In which killed clients' leases run out, their buffers go, and gRPC's idle threads end."""
 _CALM_SECONDS = 2
 _CLIENT_KILL_SECONDS = 1
 
@@ -50,7 +51,7 @@ def main():
 def soak(work, seconds, clients):
     ledger, rests = Ledger(work / "ledger"), []
     flags = ["--allow-native-kernels", "--device", "cpu", "--lease-seconds", LEASE_SECONDS]
-    flags += ["--threads", 2]
+    flags += ["--threads", 2, "--grpc-port", 0, "--max-kserve-bytes", MOST_MESSAGE_BYTES]
     with (
         disk.mounted(work / "disk") as folder,
         (work / "log").open("a") as log,

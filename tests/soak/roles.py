@@ -100,24 +100,24 @@ def awaited_calls(visit):
 
 
 @contextlib.contextmanager
-def _bare_http():
+def bare_http():
     try:
         yield
-    except httpx.TransportError as error:
+    except httpx.HTTPError as error:
         kind = opyard.Timeout if isinstance(error, httpx.TimeoutException) else opyard.Unavailable
         raise kind(repr(error)) from None
 
 
 def rest_calls(visit):
     x, way = visit.numbers(32).astype(np.int64), visit.random.choice(["json", "msgpack"])
-    with _bare_http(), open_door(way, visit.yard.url) as door:
+    with bare_http(), open_door(way, visit.yard.url) as door:
         same(array_of(run(door, "multiply", x.tolist(), 3)), 3 * x)
 
 
 def kserve_calls(visit):
     x = visit.numbers(32)
     inputs = [{"name": "x", "datatype": "FP32", "shape": [32], "data": x.tolist()}]
-    with _bare_http(), open_door("json", visit.yard.url) as door:
+    with bare_http(), open_door("json", visit.yard.url) as door:
         response = door.client.post("/v2/models/negative/infer", json={"inputs": inputs})
     if not response.is_success:
         raise (opyard.Unavailable if response.status_code == 503 else opyard.Error)(response.text)
@@ -152,7 +152,7 @@ def check(yard, promise):
         same(yard.get(promise.name), expected)
 
 
-ROLES = [
+HTTP_ROLES = [
     *(small_calls, large_transfers, traced_layers, variables, deadlines),
     *(c_kernels, awaited_calls, rest_calls, kserve_calls, registrations),
 ]

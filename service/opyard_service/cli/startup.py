@@ -52,7 +52,10 @@ def run_server(settings: Settings, *, exit_with_stdin: bool, private: bool) -> N
     _allow_descriptors(settings.bounds.connections, ports=1 + (settings.grpc_port is not None))
     if private:
         bounds = dataclasses.replace(settings.bounds, drain_seconds=_PRIVATE_DRAIN_SECONDS)
-        settings = dataclasses.replace(settings, bounds=bounds)
+        # Its environment may be that of another server, as in a container.
+        settings = dataclasses.replace(
+            settings, bounds=bounds, grpc_port=None, model_repository=None, warm=()
+        )
     with listen(settings) as listener, contextlib.ExitStack() as temporary:
         if private:
             folder = temporary.enter_context(tempfile.TemporaryDirectory(prefix="opyard-"))
