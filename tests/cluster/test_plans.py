@@ -158,7 +158,7 @@ def test_workers_have_what_is_published_once_they_run(yard):
     marked = np.full((6, 5), 1002, np.float32)
     assert_array_equal(yard.ops[op](yard.put(marked, sbp="S(0)")).numpy(), 2 * marked)
     assert "wrong result" in yard.kernels(op)[0].notes[0]
-    assert usage_of(yard, op, "c")["calls"] == 2
+    assert usage_of(yard, op, "c")["calls"] == len(a.placement)
     with pytest.raises(opyard.KernelFailed):
         yard.ops[op](yard.put(np.full_like(x, 1001), sbp="S(0)"))
     yard.register_op(op, lambda x: x * x, replace=True)
