@@ -13,6 +13,7 @@ MOST_TIMINGS = 1024
 FAR_SLOWER = 4
 
 _CLEARLY = 0.9
+_NEAR = 8
 _LONG_SECONDS = 500e-6  # beside which the cost of a kernel's process is small
 
 _timing = threading.RLock()
@@ -31,6 +32,13 @@ class Timing(NamedTuple):
     @property
     def is_win(self) -> bool:
         return self.rival is None or self.seconds < _CLEARLY * self.rival_seconds
+
+    def holds_for(self, size: int) -> bool:
+        """Whether the same step of a plan would have the same winner at another size. It is the
+        cost of the kernel's process that turns a win into a loss."""
+        is_near = max(size, self.size) <= _NEAR * min(size, self.size)
+        is_long = self.seconds * min(size / max(self.size, 1), 1) >= _LONG_SECONDS
+        return is_near and (is_long or self.is_win == (size >= self.size))
 
     def __str__(self) -> str:
         if self.rival is None:
@@ -65,7 +73,7 @@ class Timings:
     ) -> None:
         """`keep` gets the table whenever that has grown."""
         self.table, self._timer, self._keep = table, timer, keep
-        self._hopeless = _hopeless(table)
+        self._hopeless, self._growing = _hopeless(table), threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker follows its server's timings, and makes none."""
@@ -73,18 +81,23 @@ class Timings:
 
     def of(self, call: Call, *, is_alone: bool) -> Timing | None:
         """For a plan, whose guards then hold it to the classes that have the same winner. A class
-        that has no answer yet is timed now."""
-        example = at_hints(call)
+        with no answer yet is timed now, and the plan's other lengths follow it where they can."""
+        example, timer = at_hints(call), self._timer
+        varies = any(type(n) is not int for spec in call.given for n in spec.shape[-1:])
+        if timer and not self._found(example, is_alone)[0]:
+            with _timing:
+                self._add(example, is_alone, varies, lambda: timer(example, is_alone))
+        planned = self._found(example, is_alone)[1]
 
         def is_faster(bound: Call) -> bool | None:
             is_known, timing = self._found(bound, is_alone)
+            if not is_known and planned and planned.holds_for(size_of(bound)):
+                self._add(bound, is_alone, varies, lambda: planned)
+                is_known, timing = self._found(bound, is_alone)
             return bool(timing and timing.is_win) if is_known else None
 
-        if not self._found(example, is_alone)[0]:
-            varies = any(type(n) is not int for spec in call.given for n in spec.shape[-1:])
-            self._add(example, is_alone, as_band=varies)
         guarded(is_faster, call)
-        return self._found(example, is_alone)[1]
+        return planned
 
     def saving(self, call: Call, *, is_alone: bool) -> float:
         """An estimate of the seconds that the kernel saves on one such call."""
@@ -110,12 +123,16 @@ class Timings:
             return True, self._nearest(key, call)
         return False, None
 
-    def _add(self, call: Call, is_alone: bool, *, as_band: bool) -> None:
-        assert self._timer is not None
+    def _add(
+        self, call: Call, is_alone: bool, as_band: bool, find: Callable[[], Timing | None]
+    ) -> None:
+        """Unless another thread has given its class an answer first."""
+        if self._found(call, is_alone)[0]:
+            return
         key = Key(class_of(call), is_alone)
-        with _timing:
+        timing = find() or self._nearest(key, call)
+        with self._growing:
             if not self._found(call, is_alone)[0]:
-                timing = self._timer(call, is_alone) or self._nearest(key, call)
                 self.table = {**self.table, key.band if as_band else key: timing}
                 self._hopeless = _hopeless(self.table)
                 if self._keep:

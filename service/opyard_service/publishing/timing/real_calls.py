@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from opyard._core.errors import Error
+from opyard._core.lengths import Binding, LengthSymbol
 from opyard._core.schema import Operand
 from opyard_service.compiler.passes.match_patterns import match_patterns
 from opyard_service.compiler.pipeline import Target
@@ -51,14 +52,22 @@ def real_calls(op: Op, kernel: Kernel, catalog: Contents) -> list[RealCall]:
 
 
 def _calls_in(plan: Plan, binder: Binder, op: Op, selector: Selector) -> list[Call]:
-    """Those that it runs, expands, or spells out."""
-    program = plan.lowered.program
+    """Those that it runs, expands, or spells out. A length that depends on data is as it was when
+    the plan was made."""
+    program, lengths = (
+        plan.lowered.program,
+        Binder(_symbols(plan.guards.hints) | _symbols(binder.values)),
+    )
     if op.patterns and plan.lowered.fuse:
-        with plan.guards.with_hints(binder.values).recording():
+        with plan.guards.with_hints(lengths.values).recording():
             program = match_patterns(program, selector)
     calls = dict.fromkeys([*plan.expanded, *(node.call for node in program.all_nodes())])
     ours = (call for call in calls if call.op.key == op.key)
-    return [binder(call) for call in ours if symbols_of(call) <= binder.values.keys()]
+    return [lengths(call) for call in ours if symbols_of(call) <= lengths.values.keys()]
+
+
+def _symbols(binding: Binding) -> dict[LengthSymbol, int]:
+    return {each: n for each, n in binding.items() if isinstance(each, LengthSymbol)}
 
 
 def _plans_of_models(catalog: Contents, device: str) -> Iterator[tuple[Plan, Binder]]:

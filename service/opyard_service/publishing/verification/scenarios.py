@@ -33,7 +33,7 @@ from opyard_service.registry.conditions import Condition
 from opyard_service.registry.facts import facts_of, facts_of_dtype
 from opyard_service.registry.forms import LONG, Form, form_of
 from opyard_service.registry.op import Call, Op, Sample
-from opyard_service.registry.signatures import Parameter
+from opyard_service.registry.signatures import REQUIRED, Parameter
 from opyard_service.registry.snapshot import Snapshot
 
 USUAL_ELEMENTS = 2**21
@@ -313,6 +313,8 @@ class Scenarios:
             yield from (2 * (value or 1.0), (value or 1.0) / 2, (value or 0.0) + 1)
         elif attribute.type in ("Ints", "Floats") and isinstance(value, list | tuple):
             yield from (value[::-1], [each + 1 for each in value])
+        elif attribute.type == "Shape" and attribute.default is not REQUIRED:  # as a stride is
+            yield from (attribute.default, 1, 2, 3)
         elif attribute.type == "Str" and self._op.uses:
             yield from _WORDS
         kinds = {"Int": (int,), "Float": (int, float), "Str": (str,)}.get(attribute.type, ())
