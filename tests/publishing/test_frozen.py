@@ -34,6 +34,9 @@ each_release = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: fol
 def assert_is_whole(yard, folder, token=None):
     assert_is_filled(yard)
     assert_has_kernels(yard)
+    assert [each.measured for each in yard.kernels("team.dot") if each.available] == [
+        folder.name >= "0002"
+    ]
     assert_has_model(yard)
     if folder.name >= "0001-definition-2":
         assert_has_draws(yard)

@@ -32,9 +32,9 @@ from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.cases import Case, bound_case
 from opyard_service.publishing.verification.repeats import EVERY_FILL, first_failure
 from opyard_service.publishing.verification.report import report_on
-from opyard_service.publishing.verification.verifier import Findings, verify
-from opyard_service.registry.conditions import Condition
+from opyard_service.publishing.verification.verifier import verify
 from opyard_service.registry.declarations import Kernel, Published
+from opyard_service.registry.forms import form_of
 from opyard_service.registry.op import Call, Op
 from opyard_service.registry.registry import exchanged
 from opyard_service.registry.snapshot import Snapshot
@@ -111,21 +111,22 @@ class KernelLoader:
         finally:
             self._verifying.release()
 
-    def assess(self, record: Record, op: Op, findings: Findings, *, keep: bool) -> Report:
-        """Try and time a kernel that has passed on the shapes of real calls. With `keep`, all that
-        was found holds whenever this machine meets the record, after a restart too."""
-        stored, rivals = (
-            self._stored.get(record.revision) or self._new(record),
-            self._rivals(record),
-        )
-        code, when = stored.definition.code, Condition(stored.definition.when)
+    def examine(self, record: Record, op: Op, cases: Sequence[Case], *, keep: bool) -> Report:
+        """Verify and time a kernel, while `verifying`. With `keep`, all that was found holds
+        whenever this machine meets the record, after a restart too."""
+        stored, engine = self._stored.get(record.revision) or self._new(record), self._engine
+        definition, rivals = stored.definition, self._rivals(record)
         known = Timings(self.kept.timings(record, rivals))
-        published = Published(0, sys.maxsize, True, findings.forms, timings=known)
-        published = published._replace(is_measured=stored.definition.measured)
+        published = Published(0, sys.maxsize, True, frozenset(), timings=known)
+        published = published._replace(is_measured=definition.measured)
         kernel = kernel_of(record, stored.checker, self._references, published, None)
-        calls = real_calls(op, kernel, self._catalog)[:_MOST_REAL_CALLS]
-        shapes, fills = (each.call for each in calls), [values.ORDINARY]
-        if failure := first_failure(op, code, when, shapes, fills, self._engine, self.sandbox):
+        code, when, real = definition.code, kernel.condition, real_calls(op, kernel, self._catalog)
+        shapes, trusts_others = [each.call for each in real], not definition.as_given().cases
+        findings = verify(op, code, when, cases, shapes, trusts_others, engine, self.sandbox)
+        kernel.published = published._replace(forms=findings.forms)
+        calls = [each for each in real if form_of(each.call) in findings.forms][:_MOST_REAL_CALLS]
+        shapes, fills = [each.call for each in calls], [values.ORDINARY]
+        if failure := first_failure(op, code, when, shapes, fills, engine, self.sandbox):
             raise Rejected(str(failure))
         otherwise = self._with_only(rivals, op.key)
         report, table = report_on(
@@ -133,6 +134,7 @@ class KernelLoader:
         )
         if keep:
             self.kept.keep_verdict(record, findings.forms, report)
+            stored.forms = findings.forms
         if keep and table != known.table:
             self.kept.keep_timings(record, rivals, table)
             stored.timed = None
@@ -254,7 +256,9 @@ class KernelLoader:
 
     def _verify_pending(self, record: Record, stored: StoredKernel) -> None:
         try:
-            self._verify(record, stored)
+            op = self._catalog.settled().op(record.op_key)
+            with self._verifying:
+                self.examine(record, op, self.cases(op, record), keep=True)
         except Exception as error:  # one kernel's trouble must not stop the others
             self._note_trouble(record, stored, error)
         with self._progress:
@@ -275,16 +279,6 @@ class KernelLoader:
     def _retry(self, record: Record) -> None:
         self.forgive(record)
         self._catalog.republish([record.name])
-
-    def _verify(self, record: Record, stored: StoredKernel) -> None:
-        definition, engine = stored.definition, self._engine
-        op = self._catalog.settled().op(record.op_key)
-        when, cases = Condition(definition.when), self.cases(op, record)
-        trusts_others = not definition.as_given().cases
-        with self._verifying:
-            findings = verify(op, definition.code, when, cases, trusts_others, engine, self.sandbox)
-            self.assess(record, op, findings, keep=True)
-        stored.forms = findings.forms
 
     def _note_mismatch(self, record: Record, call: Call) -> None:
         self._mismatches.append((record, call))

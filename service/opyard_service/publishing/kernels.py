@@ -19,7 +19,6 @@ from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.formats import KernelDefinition, StoredCase
 from opyard_service.publishing.principals import Principal
 from opyard_service.publishing.verification.cases import Case
-from opyard_service.publishing.verification.verifier import verify
 from opyard_service.publishing.versions import chosen, earlier, removable
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.facts import facts_of, names_for
@@ -59,12 +58,8 @@ def register_kernel(
         _existing(catalog, record, replace=replace)
 
     with kernel_loader.verifying(CallContext(has_left=has_left, owner=author.owner)):
-        findings = verify(
-            op, definition.code, when, checks, not cases, engine, kernel_loader.sandbox
-        )
-        report = kernel_loader.assess(
-            _same(catalog, record, replace=replace) or record, op, findings, keep=not dry_run
-        )
+        examined = _same(catalog, record, replace=replace) or record
+        report = kernel_loader.examine(examined, op, checks, keep=not dry_run)
     if dry_run:
         return report
     with catalog.writing(author) as writer:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from opyard._core.errors import Error
@@ -16,7 +17,7 @@ from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.ir.binding import Binder, symbols_of
 from opyard_service.publishing.contents import Contents
 from opyard_service.registry.call_classes import class_of, size_of
-from opyard_service.registry.declarations import Kernel
+from opyard_service.registry.declarations import OPTIMIZED, Kernel
 from opyard_service.registry.op import Call, Op
 from opyard_service.registry.registry import exchanged
 from opyard_service.registry.selection import Selector
@@ -35,9 +36,10 @@ class RealCall(NamedTuple):
 
 
 def real_calls(op: Op, kernel: Kernel, catalog: Contents) -> list[RealCall]:
-    """One of each class that the kernel could take, the largest first."""
+    """One of each class that the kernel's condition admits, the largest first."""
     snapshot = catalog.engine.registry.snapshot
-    offering = exchanged(snapshot, snapshot.kernels.get(op.key, ()), [kernel])
+    unverified = replace(kernel, published=None, priority=OPTIMIZED)
+    offering = exchanged(snapshot, snapshot.kernels.get(op.key, ()), [unverified])
     models = list(_plans_of_models(catalog, kernel.device))
     context = CallContext(time.monotonic() + _MOST_SECONDS)
     found: dict[Key, RealCall] = {}

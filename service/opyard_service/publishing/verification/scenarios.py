@@ -79,7 +79,11 @@ class Scenario(NamedTuple):
 
 
 class Scenarios:
-    def __init__(self, snapshot: Snapshot, op: Op, condition: Condition) -> None:
+    def __init__(
+        self, snapshot: Snapshot, op: Op, condition: Condition, real: Sequence[Call]
+    ) -> None:
+        """`real` has calls that the kernel would get. The op's samples may be unlike them."""
+        self._real = list({form_of(call).short: call for call in real if call.given}.values())
         self._snapshot, self._op, self._condition = snapshot, op, condition
         self._rng = random.Random(0)  # so that a kernel's verdict does not depend on luck
         named = [n for n in condition.constants if type(n) is int and 1 < n <= MOST_ELEMENTS]
@@ -98,7 +102,8 @@ class Scenarios:
         given = {form_of(call): call for call in examples if self._op.version and call.given}
         for dtype in filter(self._may_admit, self._op.dtypes):
             calls = [call for form, call in given.items() if form.dtypes[0] == dtype]
-            templates = self._templates(dtype) + [Sample(tuple(c.inputs), c.attrs) for c in calls]
+            calls += [call for call in self._real if facts_of(call)("dtype") == dtype]
+            templates = self._templates(dtype) + list(map(_as_sample, calls))
             drawn = self._drawn(templates)
             # A condition may admit a call that broadcasts, and not the one that it is cut from.
             drawn += self._squashed([(each.template, each.lengths) for each in _fullest(drawn)])
@@ -319,6 +324,12 @@ class Scenarios:
             yield from _WORDS
         kinds = {"Int": (int,), "Float": (int, float), "Str": (str,)}.get(attribute.type, ())
         yield from (x for x in self._condition.constants if type(x) in kinds and x not in NAMES)
+
+
+def _as_sample(call: Call) -> Sample:
+    pairs = zip(call.inputs, call.scalars, strict=True)
+    inputs = [spec if number is None or (spec and spec.ndim) else number for spec, number in pairs]
+    return Sample(tuple(call.op.arrange(inputs)), call.attrs)
 
 
 def _smallness(scenario: Scenario) -> tuple[int, int]:

@@ -59,6 +59,7 @@ def verify(
     code: Code,
     when: Condition,
     cases: Sequence[Case],
+    real: Sequence[Call],
     trusts_others: bool,
     engine: Engine,
     sandbox: Sandbox,
@@ -66,11 +67,12 @@ def verify(
     """Raises `Rejected`, with the smallest input that was found to fail, and `Unavailable` if the
     server is too busy to reach a verdict.
 
+    `real` has calls that it would get, whose kinds are tried beside the op's samples.
     With `trusts_others`, published kernels serve where the op has no reference of its own.
     """
     abi.check_op(op)
     with contextlib.closing(Harness(code, sandbox)) as harness:
-        verifier = _Verifier(op, code, when, trusts_others, engine, harness)
+        verifier = _Verifier(op, code, when, real, trusts_others, engine, harness)
         try:
             found = verifier.findings(cases)
         except Failure as failure:
@@ -90,13 +92,14 @@ class _Verifier:
         op: Op,
         code: Code,
         when: Condition,
+        real: Sequence[Call],
         trusts_others: bool,
         engine: Engine,
         harness: Harness,
     ) -> None:
         self._op, self._when, self._clock = op, when, harness.clock
         self._snapshot = engine.registry.snapshot
-        self._scenarios = Scenarios(self._snapshot, op, when)
+        self._scenarios = Scenarios(self._snapshot, op, when, real)
         self._widths = Widths(self._scenarios, code, when)
         self._widths_seconds = _WIDTHS_SECONDS
         self._ledger = Ledger()
