@@ -422,7 +422,11 @@ def test_readers_wait_for_a_write_that_is_half_made(gated, fails):
 
 
 def test_a_paused_loop_goes_on_reading_the_old_values(gated):
-    with opyard.connect(gated.url) as yard, ThreadPoolExecutor() as pool:
+    with (
+        gated.one_call_at_a_time(),
+        opyard.connect(gated.url) as yard,
+        ThreadPoolExecutor() as pool,
+    ):
 
         @yard.using(fuse=False).jit
         def total(x):

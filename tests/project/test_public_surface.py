@@ -11,7 +11,7 @@ import typer
 import opyard
 import opyard.onnx_backend
 from opyard._cli.app import build_app
-from opyard._core.reports import ArrayInfo, Report
+from opyard._core.reports import ArrayInfo, Report, Timed
 from opyard_service import plugin
 from opyard_service.registry.declarations import Adaptation
 
@@ -99,6 +99,7 @@ def test_the_public_names_are_those_in_the_reference(yard):
         "a step": public(plan.steps[0]),
         "a candidate": public(plan.steps[0].candidates[0]),
         "a kernel's report": public(Report) | fields(Report),
+        "a timing": public(Timed) | fields(Timed),
         "a named array": fields(ArrayInfo),
         "traffic": public(yard.traffic, tuple),
         "Library": public(plugin.Library()),

@@ -107,12 +107,12 @@ def test_a_triple_loop_gets_no_matmul_and_its_timings_outlast_a_restart(tmp_path
         )
     )
     when = f"{F32} and x1.ndim == 2 and x2.ndim == 2 and size <= 200000"
-    x, w = normal(128, 384), normal(384, 384)
+    x, w, stays = normal(128, 384), normal(384, 384), {"OPYARD_DATABASE": ""}
 
     def remarks(yard):
         return [note for note in yard.explain("matmul", x, w).notes if "loops3 lost" in note]
 
-    with native_server(tmp_path) as server, opyard.connect(server.url) as yard:
+    with native_server(tmp_path, env=stays) as server, opyard.connect(server.url) as yard:
         yard.ops.matmul(x, w)
         report = yard.register_kernel("matmul", "loops3", source, when=when)
         assert not any(row.takes for row in report.timings)
@@ -124,7 +124,7 @@ def test_a_triple_loop_gets_no_matmul_and_its_timings_outlast_a_restart(tmp_path
                 )
             assert "loops3" not in [step.kernel for step in steps]
         said = remarks(yard)
-    with native_server(tmp_path) as server, opyard.connect(server.url) as yard:
+    with native_server(tmp_path, env=stays) as server, opyard.connect(server.url) as yard:
         assert remarks(yard) == said != []
 
 

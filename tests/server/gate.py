@@ -35,14 +35,16 @@ class Gated:
     def wait_for(self, contexts):
         eventually(lambda: self.engine.hardware.cpu.queue.waiting == contexts)
 
+    def one_call_at_a_time(self):
+        return mock.patch.multiple(self.engine.hardware.cpu.queue.turns, cores=1, most=1)
+
     @contextlib.contextmanager
     def busy(self, way, **body):
         """Holds the device with a call of 0, and has it run one call at a time. Gives a way to make
         more calls meanwhile."""
         self.ran.clear()
         self.open.clear()
-        turns = self.engine.hardware.cpu.queue.turns
-        with mock.patch.multiple(turns, cores=1, most=1), ThreadPoolExecutor(8) as pool:
+        with self.one_call_at_a_time(), ThreadPoolExecutor(8) as pool:
             self.first = pool.submit(self.call, way, 0, **body)
             try:
                 eventually(lambda: self.ran == [0])

@@ -27,7 +27,7 @@ import pathlib, sys
 from opyard_service.devices.compiling.cache import DiskCache
 from opyard_service.devices.cpu.thread_pool import ThreadPool, Toolchain
 
-ThreadPool(Toolchain("cc", DiskCache(pathlib.Path(sys.argv[1])), jobs=1), threads=1)
+ThreadPool(Toolchain("cc", DiskCache(pathlib.Path(sys.argv[1])), jobs=1), 1, 1)
 """
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give a file away.")
