@@ -9,6 +9,7 @@ import onnx.parser
 import pytest
 
 import opyard
+from opyard_service.api.routes.search import OTHER_NAMES
 from support.native import DOUBLE, SMALL, c_kernel, native_server, new_op
 from support.waiting import eventually
 
@@ -91,6 +92,44 @@ def test_a_large_example_fuses(ask):
     assert [step["op"] for step in plan["steps"]] == ["fused"]
 
 
+@pytest.mark.parametrize(
+    ("text", "op"),
+    [
+        ("layernorm", "layer_norm"),
+        ("Layer normalisation", "layer_norm"),
+        ("convolution", "conv"),
+        ("torch.nn.Conv2d", "conv"),
+        ("ConvTranspose2d", "conv_transpose"),
+        ("concatenate", "concat"),
+        ("transpose", "permute_dims"),
+        ("np.linalg.norm", "vector_norm"),
+        ("matrix multiplication", "matmul"),
+        ("ReduceSum", "sum"),
+        ("cumsum", "cumulative_sum"),
+        ("top-k", "topk"),
+        ("sofmax", "softmax"),
+        ("square root", "sqrt"),
+    ],
+)
+def test_an_op_is_found_by_the_names_that_people_know(rest, text, op):
+    assert rest.get("/v1/ops", params={"q": text}).json()["ops"][0]["name"] == op
+
+
+def test_each_of_numpys_names_for_a_ufunc_finds_its_op(rest, yard):
+    assert OTHER_NAMES.keys() <= set(yard.ops)
+    ufuncs = {name: each for name, each in vars(np).items() if isinstance(each, np.ufunc)}
+    ops = {ufunc: name for name, ufunc in ufuncs.items() if name in yard.ops}
+    for name, ufunc in ufuncs.items():
+        if ufunc in ops and name not in yard.ops:
+            assert rest.get("/v1/ops", params={"q": name}).json()["ops"][0]["name"] == ops[ufunc]
+    assert rest.get("/v1/ops", params={"q": "zzzz"}).json()["ops"] == []
+
+
+def test_an_example_is_long_enough_for_the_elements_that_a_body_names(ask, writer):
+    op = new_op(writer, lambda x: x[30] - x[-40])
+    assert ask("POST /v1/ops/{op}/run", example_of(ask, op)["call"], op=op)["outputs"]
+
+
 def test_an_op_whose_calls_cannot_be_guessed_has_no_example(ask, writer):
     assert example_of(ask, new_op(writer, lambda x: x[10**7, 10**7])) is None
 
@@ -142,4 +181,6 @@ def test_a_report_outlives_the_server_and_is_made_anew_with_its_verdict(tmp_path
             file.unlink()
         server.start()
         eventually(kept)
-        assert (kept()["trials"], kept()["version"], kept()["baseline"]) == (given.trials, 1, None)
+        again = kept()
+        assert (again["trials"], again["baseline"]) == (given.trials, given.baseline)
+        assert again["version"] == 1

@@ -76,8 +76,9 @@ def examples_of(catalog: Catalog, op: Op, owner: Owner) -> Examples | None:
 
 def _samples(catalog: Catalog, op: Op, dtype: DType) -> Iterator[Sample]:
     """The op's own, and the specs of its kernels' cases, which meet those kernels' conditions."""
+    most = 1 if op.version else _MOST_SAMPLES  # a second guess at a body's inputs may take minutes
     with contextlib.suppress(*CALLER_ERRORS):
-        yield from itertools.islice(op.sample_rule(dtype) if op.sample_rule else (), _MOST_SAMPLES)
+        yield from itertools.islice(op.sample_rule(dtype) if op.sample_rule else (), most)
     kernels = [r for r in catalog.records.get(op.name, ()) if r.kind == "kernel" and r.is_current]
     for record in [each for each in kernels if each.op_key == op.key][-_MOST_SAMPLES:]:
         with contextlib.suppress(*CALLER_ERRORS):

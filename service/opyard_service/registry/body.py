@@ -19,6 +19,7 @@ from opyard_service.registry.snapshot import Snapshot
 
 _LENGTHS = (4, 6, 12, 24)  # that splits and reshapes are likely to divide
 _GUESSES = 300
+_LONGEST = 2**16
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ class Body(StoredGraph):
         fixed = sorted({n for spec in self.weights.values() for n in spec.shape} | self._sizes())
         shapes = [_LENGTHS[-rank:] for rank in (2, 1, 3, 4)]
         shapes += [(*shape[:-1], n) for n, shape in itertools.product(fixed[:16], shapes[:3])]
+        if (n := self._indexed_length()) > _LENGTHS[-1]:
+            shapes += [(n,), (n, _LENGTHS[1]), (_LENGTHS[1], n)]
+            shapes += [(n, n)] if n * n <= _LONGEST else []
         yield from ([Spec(shape, dtype)] * count for shape in [*shapes, ()])
 
         def shape() -> Shape:
@@ -57,7 +61,14 @@ class Body(StoredGraph):
     def _sizes(self) -> set[int]:
         lists = (arg for n in self.graph.nodes for arg in (*n.args, *n.kwargs.values()))
         numbers = (n for each in lists if isinstance(each, list) for n in each)
-        return {n for n in numbers if type(n) is int and 1 < n <= 2**16}
+        return {n for n in numbers if type(n) is int and 1 < n <= _LONGEST}
+
+    def _indexed_length(self) -> int:
+        """The least that has every element that the body names, as in `x[30]`."""
+        nodes = (n for n in self.graph.all_calls() if n.op in ("slice", "update_slice"))
+        keys = (x for n in nodes for x in (*n.args, *n.kwargs.values()) if isinstance(x, list))
+        needs = (max(i + 1, -i) for key in keys for i in key if type(i) is int)
+        return max((n for n in needs if n <= _LONGEST), default=0)
 
 
 def pinned(graph: Graph, ops: Mapping[str, str], ids: Mapping[str, str]) -> Graph:

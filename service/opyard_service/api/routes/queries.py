@@ -9,6 +9,7 @@ from opyard._core.schema import short_forms
 from opyard._core.version import __version__
 from opyard_service.api import replies
 from opyard_service.api.requests import KernelQuery, Message, OpQuery
+from opyard_service.api.routes.search import search
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.compiler.support import can_run, may_take
 from opyard_service.devices.device import Device
@@ -52,13 +53,13 @@ def describe_server(context: Context, _: Message) -> Reply:
 
 @routes.add("GET /v1/ops", OpQuery, replies.Ops, follows_registry=True)
 def list_ops(context: Context, query: OpQuery) -> Reply:
-    """The catalog. `device` and `dtype` keep the ops that can run so."""
-    snapshot, text = context.engine.registry.snapshot, (query.q or "").casefold()
+    """The catalog, or the best matches for `q` first. `device` and `dtype` keep the ops that can
+    run so."""
+    snapshot, ops = context.engine.registry.snapshot, context.visible.public_ops
     found = [
         _op(context, snapshot, op)
-        for op in context.visible.public_ops.values()
-        if text in f"{op.name}\n{op.doc}".casefold()
-        and (not (query.device or query.dtype) or _devices(context, snapshot, op, query))
+        for op in (search(query.q, ops, snapshot.adaptations.values()) if query.q else ops.values())
+        if not (query.device or query.dtype) or _devices(context, snapshot, op, query)
     ]
     return {"ops": found}
 
