@@ -40,6 +40,7 @@ FLAGS = {
 }
 ROUTES = """
     GET /healthz /readyz /v1/server /v1/stream /v1/support /v1/functions /v1/expanders
+    GET /v1/activity
     GET /v1/adaptations /v1/ops /v1/ops/{op} /v1/ops/{op}/example /v1/ops/{op}/kernels
     GET /v1/ops/{op}/kernels/{name} /v1/ops/{op}/kernels/{name}/report /v1/tensors /v1/tensors/{id}
     GET /v1/tensors/{id}/shards/{index} /v1/arrays /v1/arrays/{name} /v1/tokens /v1/registry

@@ -13,6 +13,7 @@ import opyard
 from opyard_service.api.server import ROUTES
 from opyard_service.publishing.principals import SCOPES
 from server.doors import graph_of, open_door, ref, refused, run, tensor
+from support.native import DOUBLE, SMALL, c_kernel
 from support.servers import server_thread
 from support.stores import X, command, contents, serving, sql
 from support.waiting import PATIENCE, eventually
@@ -29,6 +30,7 @@ ALLOWS = {
         *(f"GET /v1/{each}" for each in ("server", "functions", "expanders", "adaptations")),
         *(f"GET /v1/{each}" for each in ("ops", "ops/{op}", "ops/{op}/kernels", "arrays")),
         *(f"GET {KERNEL}", f"GET {KERNEL}/report"),
+        "GET /v1/activity",
         *("GET /v1/support", "GET /v1/ops/{op}/example", "POST /v1/ops/{op}/dataflow"),
         *(f"POST /v1/{x}/{y}" for x in ("ops/{op}", "graphs/{id}") for y in ("infer", "explain")),
         *("POST /v1/graphs", "POST /v1/infer", "GET /v1/tensors", "DELETE /v1/tensors/{id}"),
@@ -161,7 +163,9 @@ def secrets(url):
 def test_read_namespaces_hide_the_rest_from_every_route(enter, secrets):
     door = enter("run", "write", "kernel", read_namespaces=["open"], namespaces=["own"])
     listings = (x for x in EVERY_ROUTE - ALLOWS["admin"] if x.startswith("GET") and "{" not in x)
-    assert "secret" not in str([door(each) for each in listings if each != "GET /v1/support"])
+    assert "secret" not in str([door(each) for each in listings])
+    assert door("GET /v1/ops", q="secrit")["ops"] == []
+    assert list(door("GET /v1/support", ops="closed.secret,closed.secret@1,exp")["ops"]) == ["exp"]
     for route in (x for x in EVERY_ROUTE if "/ops/{op}" in x and x != "PUT /v1/ops/{op}"):
         for name in ("closed.secret", "closed.secret@1", "open.secret"):
             with refused(404, "no op named") as caught:
@@ -209,6 +213,30 @@ def test_a_token_reads_its_namespaces_and_by_default_writes_only_there(url, secr
         )
         assert [("front" in x.text, "secret" in x.text) for x in asked] == [(True, False)] * 2
         assert door.client.get("/metrics").status_code == 403
+        whole = door.client.get("/v1/ops", headers={"Authorization": f"Bearer {ADMIN}"})
+        cached = {"If-None-Match": whole.headers["ETag"]}
+        assert door.client.get("/v1/ops", headers=cached).status_code == 200
+
+
+@pytest.mark.heavy
+def test_a_token_with_read_namespaces_is_told_of_no_other_user_of_a_kernel(data_dir):
+    with (
+        server_thread(data_dir, token=ADMIN, allow_native_kernels=True) as (url, _),
+        opyard.connect(url, ADMIN) as yard,
+        door_of("json", url, ADMIN) as admin,
+    ):
+        yard.register_op("open.double", lambda x: 2 * x)
+        yard.register_kernel("open.double", "twice", c_kernel(DOUBLE), when=SMALL)
+        limits = {"ann": {}, "eve": {"read_namespaces": ["open"]}}
+        told = {}
+        for name, limit in limits.items():
+            token = admin("POST /v1/tokens", name=name, scopes=["run"], **limit)["token"]
+            with opyard.connect(url, token) as own, door_of("json", url, token) as door:
+                own.using(kernel="twice").ops["open.double"](X)
+                told[name] = door("GET /v1/ops/open.double/kernels/twice")
+        told["admin"] = admin("GET /v1/ops/open.double/kernels/twice")
+    users = {name: each["versions"][0]["usage"]["tokens"] for name, each in told.items()}
+    assert users == {"ann": ["ann"], "eve": ["eve"], "admin": ["ann", "eve"]}
 
 
 def test_a_token_that_may_only_write_can_publish_weights(url, enter):

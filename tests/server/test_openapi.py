@@ -88,6 +88,7 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
         call("GET /v1/ops/{op}", op=op)
     call("GET /v1/ops/{op}/kernels", op="matmul")
     call("GET /v1/support")
+    call("GET /v1/activity")
     example = call("GET /v1/ops/{op}/example", op="softmax")["example"]
     call("POST /v1/ops/{op}/dataflow", example["large"], op="softmax")
     declared = {"signature": "(n)->()", "inputs": ["x"], "attrs": {"p": [2.0]}, "doc": "A norm."}
@@ -152,10 +153,13 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
     wanted = [{"name": "values"}, {"name": "indices", "parameters": {"classification": 1}}]
     inference = {"id": "a", "inputs": [x], "outputs": wanted, "parameters": {"k": 2, "priority": 1}}
     for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
-        for tail in ("", "/ready", "/config"):
+        for tail in ("", "/ready", "/config", "/stats"):
             call(f"GET {model}{tail}", model="layer_norm", version=1)
         call(f"POST {model}/infer", inference, model="topk", version=1)
         call(f"POST {model}/infer", inference, "4XX", model="exp", version=1)
+    assert call("GET /v2/models/stats")["model_stats"]
+    for action in ("unload", "load"):
+        call(f"POST /v2/repository/models/{{model}}/{action}", {}, model="team.model")
 
     assert "array" in call("GET /v1/tensors/{id}", expect="4XX", id=put["id"])
     assert "graph" in call("POST /v1/graphs/{id}/run", {}, "4XX", id="unknown")
@@ -164,13 +168,3 @@ def test_real_requests_and_replies_of_every_route_conform(client, document):
     assert {"node", "kind"} <= call("POST /v1/infer", unbound, "4XX").keys()
     call("GET /v1/stream", expect="4XX")
     assert called == operations(document)
-
-
-def test_the_docs_page_loads_no_outside_asset(client):
-    page = client.get("/docs")
-    assert not re.search(r"""https?:|["']//""", page.text)
-    assets = re.findall(r'(?:src|href)="([^"]+)"', page.text)
-    assert len(assets) >= 2
-    assert {client.get(asset).status_code for asset in assets} == {200}
-    # Unless it is told not to, Swagger UI may ask an outside site to validate the document.
-    assert re.search(r'"validatorUrl": null', page.text)

@@ -75,6 +75,18 @@ def test_a_loop_and_a_branch_read_their_flags_and_what_their_regions_give(api, w
     )
 
 
+def test_a_read_of_a_loops_state_is_told_from_one_of_what_it_captures(api, writer):
+    def body(x):
+        step = np.exp(x)
+        return opyard.while_loop(lambda y: y.min() < 0, lambda y: np.hypot(y, step), np.sin(x))
+
+    call = {"args": [X], "options": {"fuse": False}}
+    plan = api.post(f"/ops/{new_op(writer, body)}/dataflow", json=call).json()
+    ops = [step["op"] for step in plan["steps"]]
+    reads = plan["reads"][ops.index("hypot")]
+    assert {ops[each["at"]]: each["is_state"] for each in reads} == {"sin": True, "exp": False}
+
+
 def test_a_plan_for_symbolic_lengths_has_the_same_edges(api, writer):
     op = new_op(writer, lambda x: np.tanh(np.exp(x)[1:]) + np.sin(x)[:-1])
     expected = edges(api, op)

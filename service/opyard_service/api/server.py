@@ -13,6 +13,7 @@ from collections.abc import Callable
 from opyard_service.api.access import Access
 from opyard_service.api.dispatch import Dispatcher
 from opyard_service.api.routes import (
+    activity,
     administration,
     arrays,
     calls,
@@ -42,6 +43,7 @@ _TABLES = (
     arrays,
     administration,
     introspection,
+    activity,
 )
 ROUTES = Routes(route for table in _TABLES for route in table.routes)
 

@@ -23,6 +23,7 @@ from opyard_service.devices.meters import Series
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.registry.registry import Registry
 from opyard_service.registry.selection import KernelPending
+from opyard_service.runtime.activity import Activity
 from opyard_service.runtime.batcher import Batcher
 from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.hardware import Hardware
@@ -75,6 +76,7 @@ class Engine:
         self.idempotency = IdempotencyCache(bounds.remembered_answers)
         self._writes = Writes(self.residents, self.idempotency)
         self.planner = Planner(registry, hardware, self.weights, bounds)
+        self.activity = Activity()
         self.failures = Series(collections.Counter[str])
         """Of calls, by op and device, and then by the error's code."""
         self.transfers = collections.Counter[tuple[str, str]]()
@@ -120,21 +122,25 @@ class Engine:
     ) -> Result:
         """With `batch`, a call that must wait for its device may run as one with others."""
         start = time.monotonic()
-        loaded = self._planned(work, target, context)
-        plan = loaded.placed.plan
+        self.activity.calls[context] = work, start
         try:
+            loaded = self._planned(work, target, context)
+            plan = loaded.placed.plan
             if plan.writes or plan.measures or plan.data_symbols or plan.takes_seed:
                 result = self._run_in_parts(work, loaded, target, context, profile)
             elif batch and loaded.device.queue.is_busy:
                 result = self._batcher.run(loaded, work.inputs.tensors, context, profile)
             else:
                 result = loaded.run(work.inputs.tensors, context, profile)
-        except KernelFailed:
-            self._disable_crashed()
+        except BaseException as error:
+            self.activity.end(context, time.monotonic()).failures += 1
+            if isinstance(error, KernelFailed):
+                self._disable_crashed()
             raise
+        self.activity.end(context, now := time.monotonic())
         if plan.published and self.keeper and isinstance(context.owner, Owner):
             self.keeper.note_call(plan, context.owner.name)
-        context.meter.count(time.monotonic() - start)
+        context.meter.count(now - start)
         return result
 
     def _run_in_parts(

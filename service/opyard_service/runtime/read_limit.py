@@ -1,6 +1,7 @@
 """What a token may read and call, when it is limited to some namespaces."""
 
 import dataclasses
+import hashlib
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
@@ -16,6 +17,7 @@ class ReadLimit:
     def __init__(self, namespaces: Iterable[str]) -> None:
         self._prefixes = tuple(f"{each}." for each in namespaces)
         self._latest = Snapshot(), Snapshot()
+        self.digest = hashlib.sha256(repr(self._prefixes).encode()).hexdigest()[:16]
 
     def allows(self, name: str) -> bool:
         return name.startswith(self._prefixes)

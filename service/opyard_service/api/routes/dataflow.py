@@ -20,6 +20,8 @@ class Source(NamedTuple):
     kind: Literal["input", "step"]
     at: int
     is_view: bool = False
+    is_state: bool = False
+    """It gives only the first value of what is read, which is the state of a loop."""
 
 
 Reads: TypeAlias = list[tuple[Value, Source]]
@@ -48,6 +50,10 @@ def _distinct(sources: Iterable[Source | None]) -> list[Source]:
     return list(dict.fromkeys(filter(None, sources)))
 
 
+def _lies_in(place: Place, whole: Place) -> bool:
+    return place.slot == whole.slot and 0 <= place.offset - whole.offset < max(whole.spec.nbytes, 1)
+
+
 class _Memory:
     """Whose result lies where, as the steps of one device's plan go by."""
 
@@ -58,6 +64,8 @@ class _Memory:
         self._plan, self._inputs, self._position = plan, inputs, position
         self._makers: dict[Value | Place, Source] = {}
         self._written: dict[int, list[tuple[Place, int]]] = {}
+        self._states: list[tuple[Place, int]] = []
+        """Of the loops that are open, each with its loop's position."""
 
     def run(self, indices: range) -> Iterator[tuple[int, Reads]]:
         """Each step and what it reads, after any steps of its regions."""
@@ -81,10 +89,13 @@ class _Memory:
             pairs = zip(step.node.outputs, map(self.output, step.outputs), strict=True)
             return [(value, source) for value, source in pairs if source]
 
-        flag = [] if run.is_loop else self._reads(step)
+        flag, outer = [] if run.is_loop else self._reads(step), self._states
+        if run.is_loop:
+            self._states = outer + [(place, self._position(index)) for place in step.outputs]
         yield from self.run(first)
         reads = self._reads(step) if run.is_loop else flag + results()
         yield from self.run(second)
+        self._states = outer
         return reads + results()
 
     def _reads(self, step: Step) -> Reads:
@@ -102,14 +113,18 @@ class _Memory:
         """A loop's state is another value than its first, in the same place."""
         is_input = source.kind == "input" and value.name == self._inputs[source.at].name
         is_made = value in self._makers or self._makers.get(place) == source
-        return source._replace(is_view=not (is_input or is_made))
+        is_state = any(
+            _lies_in(place, state) and (source.kind == "input" or source.at < loop)
+            for state, loop in self._states
+        )
+        return source._replace(is_view=not (is_input or is_made), is_state=is_state)
 
     def _holder(self, place: Place) -> Source | None:
         """Temporaries take turns at the same bytes, and the latest one there is the one alive."""
         if place.slot < len(self._inputs):
             return Source("input", place.slot)
         for whole, at in reversed(self._written.get(place.slot, ())):
-            if 0 <= place.offset - whole.offset < max(whole.spec.nbytes, 1):
+            if _lies_in(place, whole):
                 return Source("step", at)
         return None
 

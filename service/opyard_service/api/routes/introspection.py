@@ -50,6 +50,7 @@ class Source(BaseModel):
     kind: Literal["input", "step"]
     at: int = Field(description="A position in `inputs` or in `steps`.")
     is_view: bool = Field(description="A view of it is read, such as a slice or a transpose.")
+    is_state: bool = Field(description="A loop's state is read, and this gives its first value.")
 
 
 class Dataflow(replies.Plan):
@@ -70,14 +71,15 @@ class KeptReport(BaseModel):
 def list_support(context: Context, query: SupportQuery) -> Reply:
     """The dtypes on which each op can run now, on each device. An unknown name is left out."""
     snapshot, devices = context.engine.registry.snapshot, list(context.engine.hardware)
-    names = snapshot.public_ops if query.ops is None else query.ops.split(",")
+    visible = context.visible
+    names = visible.public_ops if query.ops is None else query.ops.split(",")
     found = {
         name: {
             device.name: [dtype for dtype in NAMES if can_run(snapshot, op, device.kind, dtype)]
             for device in devices
         }
         for name in dict.fromkeys(names)
-        if (op := snapshot.ops.get(name)) and not op.internal
+        if (op := visible.ops.get(name)) and not op.internal
     }
     return {"dtypes": list(NAMES), "ops": found}
 

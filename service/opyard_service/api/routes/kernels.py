@@ -105,7 +105,9 @@ def _usage(context: Context, record: Record) -> dict[str, Any]:
     usage, defined = context.catalog.kernel_loader.usage(record), context.catalog.defined
     ops = {key for key in usage.ops.copy() if "." not in key or context.may_read(key)}
     models = {key for key in ops if key in defined and defined[key].op.described}
-    names = {"ops": ops - models, "models": models, "tokens": usage.tokens.copy()}
+    own = context.caller.owner
+    tokens = {name for name in usage.tokens.copy() if own.reads is None or name == own.name}
+    names = {"ops": ops - models, "models": models, "tokens": tokens}
     counts = ("calls", "saved_seconds", "checks", "mismatches")
     return {key: getattr(usage, key) for key in counts} | {k: sorted(v) for k, v in names.items()}
 

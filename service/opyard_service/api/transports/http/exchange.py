@@ -124,6 +124,8 @@ class HttpExchange(Exchange[Response]):
         if route.follows_registry:
             engine, format = context.engine, bodies.FORMATS.index(bodies.reply_format(asked))
             version = f"{engine.residents.boot_id}-{engine.registry.snapshot.generation}-{format}"
+            if limit := context.caller.owner.reads:  # a browser keeps one cache for all tokens
+                version += f"-{limit.digest}"
             headers = {"Vary": "Accept", "ETag": f'"{version}"'}
             if headers["ETag"] in asked.get("if-none-match", ""):
                 return Response(304, headers, [])
