@@ -99,7 +99,14 @@ def test_the_first_token_closes_the_server_and_gives_its_maker_an_admin_token(da
         (ann,) = command("token", "create", "ann", "--url", url).split()
         (admin,) = re.findall(r"^your admin token .*: (\S+)$", capsys.readouterr().err, re.M)
 
-        for path in ("/v1/server", "/v1/tokens", "/metrics", "/docs", "/v2", "/v2/models/add"):
+        for path in (
+            "/v1/server",
+            "/v1/tokens",
+            "/metrics",
+            "/openapi.json",
+            "/v2",
+            "/v2/models/add",
+        ):
             assert kept_alive.client.get(path).status_code == 401, path
         assert kept_alive.client.post("/v2/models/add/infer", json={}).status_code == 401
         assert kept_alive.client.get("/").status_code == 200  # the page, which asks for a token

@@ -5,6 +5,7 @@ import http.client
 import http.server
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -60,7 +61,8 @@ def watched(browser, base, **options):
 
     def logged(message):
         # Chromium logs each refusal that the server sends, which some tests ask for.
-        is_refusal = "Failed to load resource" in message.text and "/v1/" in message.location["url"]
+        is_api = re.search(r"/v1/|/openapi\.json", message.location["url"])
+        is_refusal = is_api and "Failed to load resource" in message.text
         if message.type == "error" and not is_refusal:
             faults.append(message.text)
 
@@ -84,13 +86,27 @@ def field(page, label):
     return page.get_by_label(label, exact=True)
 
 
-def run_copied_line(page, **environment):
+def values(page, title="Result"):
+    return card(page, title).locator(".values td")
+
+
+def copied(page, button):
+    press(page, button)
+    field(page, button).filter(has_text="Copied").wait_for()
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def saved(page, button):
+    with page.expect_download() as started:
+        press(page, button)
+    return started.value
+
+
+def run_copied_line(page, cwd=None, **environment):
     """The reply to the curl line, as a shell runs it from the clipboard."""
-    press(page, "Copy the curl line")
-    page.get_by_role("status").filter(has_text="Copied").wait_for(state="attached")
-    line = page.evaluate("navigator.clipboard.readText()")
+    line = copied(page, "Copy the curl line")
     environment = {**os.environ, "no_proxy": "*", **environment}
-    return json.loads(subprocess.check_output(["sh", "-c", line], env=environment))
+    return json.loads(subprocess.check_output(["sh", "-c", line], env=environment, cwd=cwd))
 
 
 @contextlib.contextmanager

@@ -42,10 +42,14 @@ def test_nothing_else_on_disk_is_served(rest, path):
     assert rest.get(path).status_code == 404
 
 
-def test_the_policy_allows_only_the_servers_own_files(rest):
-    headers = rest.get("/").headers
+@pytest.mark.parametrize("path", ["/", "/docs"])
+def test_the_policy_allows_only_the_servers_own_files(rest, path):
+    headers = rest.get(path).headers
     directives = dict(each.split(" ", 1) for each in headers["Content-Security-Policy"].split("; "))
-    assert directives.pop("require-trusted-types-for") == "'script'"
+    if path == "/":
+        assert directives.pop("require-trusted-types-for") == "'script'"
+    else:
+        assert directives.pop("img-src") == "'self' data:"
     assert directives["default-src"] == directives["frame-ancestors"] == "'none'"
     assert set(directives.values()) == {"'self'", "'none'"}
     assert headers["X-Content-Type-Options"] == "nosniff"
@@ -60,8 +64,8 @@ def test_an_unchanged_file_is_not_sent_again(rest):
 
 
 def test_every_file_is_used_and_none_names_another_site():
-    texts = [file.read_text() for file in PATHS.values()]
-    named = {name for text in texts for name in re.findall(r'"(?:\./|web/)([\w.]+)"', text)}
-    assert {f"/web/{name}" for name in named} == PATHS.keys() - {"/"}
+    texts = [file.read_text() for path, file in PATHS.items() if "swagger-ui" not in path]
+    named = {name for text in texts for name in re.findall(r'"(?:\./|web/)([\w.-]+)"', text)}
+    assert {f"/web/{name}" for name in named} == PATHS.keys() - {"/", "/docs"}
     addresses = {each for text in texts for each in re.findall(r"https?://[^\s\"]+", text)}
     assert addresses == {"http://www.w3.org/2000/svg"}  # a namespace, which is never fetched

@@ -2,6 +2,8 @@
 
 import json
 import re
+import threading
+from urllib.parse import urlencode
 
 import httpx
 import numpy as np
@@ -11,16 +13,17 @@ from playwright.sync_api import Error, expect
 
 import opyard
 from support.servers import server_thread
-from web.pages import MARKUP, card, field, press, proxy, run_copied_line, watched
+from support.waiting import eventually
+from web.pages import MARKUP, card, field, press, proxy, run_copied_line, saved, values, watched
 
 pytestmark = pytest.mark.heavy
 
 TOKEN = "a-token-for-this-test"
-PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
 
 # The contrast of each piece of text against the nearest colour behind it, as WCAG defines that.
 LEAST_CONTRAST = """() => {
-  const parts = (colour) => colour.match(/[\\d.]+/g).map(Number);
+  const parts = (colour) =>
+    colour.match(/[\\d.]+/g).map((n) => n * (colour.startsWith("color(") ? 255 : 1));
   const linear = (c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4);
   const light = (colour) => [0.2126, 0.7152, 0.0722]
     .reduce((sum, weight, at) => sum + weight * linear(parts(colour)[at] / 255), 0.05);
@@ -31,7 +34,7 @@ LEAST_CONTRAST = """() => {
   const shown = "body :not(title)";
   const hasText = (e) => [...e.childNodes].some((n) => n.nodeType === 3 && n.data.trim());
   return Math.min(...[...document.querySelectorAll(shown)].filter(hasText).map((element) => {
-    const box = element.closest(".node")?.querySelector("rect");
+    const box = element.closest(".node, .region")?.querySelector("rect");
     const style = getComputedStyle(element);
     const a = light(box ? style.fill : style.color);
     const b = light(box ? getComputedStyle(box).fill : behind(element));
@@ -54,17 +57,31 @@ COLLISIONS = """(graph) => {
     + boxes.filter((a) => boxes.some((b) => a !== b && meet(a, b))).length;
 }"""
 
+# The boxes of a region that do not lie on its ground.
+STICKS_OUT = """(region) => {
+  const [ground, ...boxes] =
+    [...region.querySelectorAll("rect")].map((e) => e.getBoundingClientRect());
+  return boxes.filter((b) =>
+    b.left < ground.left || b.right > ground.right || b.top < ground.top || b.bottom > ground.bottom
+  ).length;
+}"""
+
 
 def listed(page):
     return page.locator(".matrix tbody a")
 
 
-def values(page):
-    return card(page, "Result").locator(".values td")
-
-
 def steps(page, title):
     return card(page, title).get_by_role("button")
+
+
+def tried_in_docs(page):
+    page.locator("[data-path='/v1/server']").click()
+    press(page, "Try it out")
+    with page.expect_response("**/v1/server") as answer:
+        press(page, "Execute")
+    expect(page.locator(".curl-command")).to_be_visible()
+    return answer.value
 
 
 def test_the_browser_resolves_no_name(browser, site):
@@ -127,15 +144,28 @@ def test_an_ops_page_has_its_signatures_kernels_and_conditions(page, api):
         expect(row).to_contain_text(kernel["reason"] or "available")
 
 
-def test_each_version_has_its_page_and_each_kernel_its_report(page, api):
+def test_each_version_has_its_page_and_each_kernel_its_report_and_use(page, api, site):
     trials = api.get("/ops/web.double/kernels/twice/report").json()["report"]["trials"]
     page.goto("#/ops/web.double")
-    reports = card(page, "Verification reports")
+    reports = card(page, "Published kernels")
     expect(reports).to_contain_text(f"trials passed{trials:,}")
     expect(reports.locator("pre")).to_contain_text("x[i] + x[i]")
     field(page, "Version of twice").select_option("1")
     expect(reports.locator("pre")).to_contain_text("2 * x[i]")
-    expect(reports).to_contain_text("the speed of add by numpy")
+    timings = api.get("/ops/web.double/kernels/twice@1/report").json()["report"]["timings"]
+    expect(reports.locator("[data-label=call] code")).to_have_text([t["call"] for t in timings])
+    expect(card(page, "Kernels").get_by_role("cell", name="measured")).to_be_visible()
+
+    def column(name):
+        return reports.locator(f"[data-label='{name}']")
+
+    expect(column("calls")).to_have_text(["0", "0"])
+    with opyard.connect(site.url) as yard:
+        for _ in range(3):
+            yard.using(kernel="twice").ops["web.double"](np.arange(4, dtype=np.float32))
+    expect(column("calls")).to_have_text(["3", "0"])
+    expect(column("checks")).to_have_text(["1", "0"])
+    expect(column("tokens")).to_have_text(["anonymous", "none"])
 
     page.get_by_role("link", name="web.double@1").click()
     expect(page.get_by_text("not the current version")).to_be_visible()
@@ -153,6 +183,10 @@ def test_markup_from_the_server_or_the_address_shows_as_text(page):
         page.goto(address)
         expect(page.locator(holder)).to_contain_text(MARKUP)
         expect(page.locator("main :is(img, b, script)")).to_have_count(0)
+    page.goto(f"#/ops/softmax/run?{urlencode({'x': MARKUP, 'axis': MARKUP})}")
+    expect(field(page, "axis")).to_have_value(MARKUP)
+    press(page, "Run")
+    expect(page.get_by_role("alert")).to_contain_text("<img cannot be read")
     page.goto("#/ops/<b>x%")
     expect(page.get_by_role("alert")).to_contain_text("There is no op named '%3Cb%3Ex%'")
     page.goto("#/ops/<b>x")
@@ -190,36 +224,146 @@ def test_numbers_keep_their_digits_and_their_kind(page):
     expect(card(page, "Result")).to_contain_text("out: float64[1]")
 
 
-def test_blank_values_are_made_up_and_a_list_of_tensors_can_grow(page):
+def test_random_values_are_shown_and_the_curl_line_repeats_the_run(page, tmp_path):
+    def numbers(title):
+        return np.array(values(page, title).all_inner_texts(), float)
+
+    page.goto("#/ops/negative/run")
+    example = field(page, "x values").input_value()
+    field(page, "x dtype").select_option("float16")
+    expect(field(page, "x values")).to_have_value(example)
+    field(page, "x dtype").select_option("int16")
+    press(page, "Run")
+    expect(values(page, "Random inputs")).to_have_count(6)
+    assert numbers("Result").any()
+    assert list(-numbers("Random inputs")) == list(numbers("Result"))
+    assert run_copied_line(page)["outputs"][0]["data"] == list(numbers("Result"))
+
     page.goto("#/ops/concat/run")
     page.get_by_role("button", name="Add a tensor").click()
     for at in range(3):
-        page.get_by_label(re.compile(rf"\[{at}\] shape")).fill("20x30")
+        page.get_by_label(re.compile(rf"\[{at}\] shape")).fill("20x40")
+    page.reload()
     press(page, "Run")
-    expect(card(page, "Result")).to_contain_text("out: float32[60,30]")
-    expect(card(page, "Result")).to_contain_text("These are 288 of 1,800 values.")
+    expect(card(page, "Result")).to_contain_text("out: float32[60,40]")
+    download = saved(page, "Save call.json")
+    download.save_as(tmp_path / download.suggested_filename)
+    whole = np.reshape(run_copied_line(page, tmp_path)["outputs"][0]["data"], (60, 40))
+    assert list(numbers("Result")) == list(whole[:32, :32].flat)
+    press(page, "Next columns of out")
+    field(page, "First of the rows of out").fill("50")
+    assert list(numbers("Result")) == list(whole[50:, 32:].flat)
 
 
-def test_mistakes_are_named_and_can_be_mended(page):
-    page.goto("#/ops/gelu/run")
-    for label, text, complaint in [
-        ("x values", "[1, ", "Its values are not JSON"),
-        ("x shape", "two", "A shape is whole numbers"),
-        ("x shape", "2000, 2000", "at most 1,048,576 values"),
-        ("approximate", "it's", "422 invalid_call"),
+def test_typed_values_bring_their_own_shape(page):
+    page.goto("#/ops/matmul/run")
+    field(page, "x1 values").fill("[[1,2],[3,4]]")
+    field(page, "x2 values").fill("1,2,3")
+    press(page, "Run")
+    expect(page.get_by_role("alert")).to_contain_text("x1 is float32[2,2], x2 is float32[3].")
+    for shape, text, expected in [
+        (None, "[.5 True]", ["2.5", "5.5"]),
+        (None, "1 0\n0 1", ["1", "2", "3", "4"]),
+        ("2, 3", "1 0 0 0 1 1", ["1", "2", "2", "3", "4", "4"]),
     ]:
-        field(page, "x shape").fill("2")
-        field(page, "x values").fill("")
+        if shape:
+            field(page, "x2 shape").fill(shape)
+            field(page, "x2 values").clear()
+            field(page, "x2 values").press_sequentially(text)
+        else:
+            field(page, "x2 values").fill(text)
+        field(page, "x2 values").press("Enter")
+        expect(values(page)).to_have_text(expected)
+
+
+def test_a_mistake_is_shown_at_its_field_and_can_be_mended(page):
+    page.goto("#/ops/sum/run")
+    field(page, "x dtype").select_option("int8")
+    for label, text, complaint in [
+        ("x values", "[1, ", "A bracket is not closed. Write numbers such as 1, 2, 3"),
+        ("x values", "1, two", "two cannot be read."),
+        ("x values", "[[1], [2, 3]]", "Its rows differ in length."),
+        ("x values", "[128]", "128 does not fit in int8."),
+        ("x values", "[.5]", "0.5 does not fit in int8."),
+        ("x shape", "two", "A shape is whole numbers"),
+        ("x shape", "3", "This shape takes 3 values, not 2."),
+        ("keepdims", "yes", "Write true or false."),
+    ]:
+        field(page, "x values").fill("1, 2")
         field(page, label).fill(text)
         press(page, "Run")
+        expect(page.get_by_role("alert")).to_contain_text(f"Check {label}")
         expect(page.get_by_role("alert")).to_contain_text(complaint)
+        expect(field(page, label)).to_be_focused()
+    field(page, "keepdims").fill("True")
+    field(page, "axis").fill("(0,)")
+    field(page, "dtype").fill("it's")
     with page.expect_response("**/run") as refused:
         press(page, "Run")
     expect(page.get_by_role("alert")).to_contain_text(refused.value.headers["x-request-id"])
     assert run_copied_line(page)["code"] == "invalid_call"  # the quote got through the shell
-    field(page, "approximate").fill("tanh")
+    field(page, "dtype").fill("np.int32")
     press(page, "Run")
-    expect(values(page)).to_have_count(2)
+    expect(card(page, "Result")).to_contain_text("out: int32[1]")
+    field(page, "x values").clear()
+    field(page, "x shape").fill("2000, 2000")
+    press(page, "Run")
+    expect(page.get_by_role("alert")).to_contain_text("at most 1,048,576 values")
+
+
+def test_what_was_typed_is_kept_and_the_address_has_the_shapes(page, browser, site):
+    def expect_form(page, shape, text):
+        expect(field(page, "x shape")).to_have_value(shape)
+        expect(field(page, "x values")).to_have_value(text)
+        expect(field(page, "axis")).to_have_value("0")
+        expect(field(page, "device")).to_have_value("cpu")
+
+    page.goto("#/ops/softmax/run")
+    example = field(page, "x values").input_value()
+    field(page, "x values").fill("[[1, 2]]")
+    field(page, "axis").fill("0")
+    field(page, "device").select_option("cpu")
+    address = f"{site.url}/#/ops/softmax/run?x=float32[1,2]&axis=0&options.device=cpu"
+    assert page.url == address
+    for tab in ("Overview", "Plan"):
+        page.get_by_role("link", name=tab).click()
+        expect(page.locator(".tabs [aria-current]")).to_have_text(tab)
+    expect(card(page, "After fusion")).to_contain_text("float32[1,2]")
+    field(page, "x values").fill("7 8 9")
+    page.reload()
+    expect_form(page, "3", "7 8 9")
+    page.evaluate("history.go(-2)")
+    expect_form(page, "1, 2", "[[1, 2]]")
+    with watched(browser, f"{site.url}/") as teammates:
+        teammates.goto(address)
+        expect_form(teammates, "1, 2", "")
+    press(page, "Reset")
+    expect(field(page, "x values")).to_have_value(example)
+    assert page.url == f"{site.url}/#/ops/softmax/run"
+
+
+def test_a_teammates_writes_appear(page, site):
+    page.goto("#/?q=web.late")
+    expect(page.get_by_text("No op matches.")).to_be_visible()
+    page.clock.install()  # so that no pause between two questions is waited for
+
+    def eventually_shows(locator, text):
+        eventually(lambda: page.clock.run_for(2000) or text in "".join(locator.all_inner_texts()))
+
+    with opyard.connect(site.url) as yard:
+        yard.register_op("web.late", lambda x: x + 1)
+        eventually_shows(listed(page), "web.late")
+        expect(field(page, "Search the ops")).to_be_focused()
+        page.keyboard.press("Enter")
+        expect(page).to_have_title("web.late@1 · opyard")
+        yard.register_op("web.late", lambda x: x + 2, doc="Two more.", replace=True)
+        eventually_shows(page.locator(".doc"), "Two more.")
+        page.get_by_role("link", name="Run").click()
+        press(page, "Run")
+        expect(values(page)).to_have_count(6)
+        yard.remove_op("web.late")
+        eventually_shows(page.locator(".notice"), "This op has been removed.")
+        expect(values(page)).to_have_count(6)
 
 
 def test_a_plan_is_drawn_before_and_after_fusion_with_its_source(page, api):
@@ -279,7 +423,7 @@ def test_a_plan_for_the_cluster_shows_its_boxing_and_its_workers(page, site):
         expect(card(page, "Result")).to_contain_text("workers 0, 1")
 
 
-def test_a_plan_shows_its_guards_and_which_steps_are_inside_a_loop(page, site):
+def test_a_plan_draws_its_loops_and_branches_around_their_steps(page, site):
     def body(x):
         def step(y):
             return opyard.cond(y.any(), np.sin, np.cos, y)
@@ -289,11 +433,22 @@ def test_a_plan_shows_its_guards_and_which_steps_are_inside_a_loop(page, site):
     with opyard.connect(site.url) as yard:
         yard.register_op("web.loop", body)
         page.goto("#/ops/web.loop/plan")
-        drawn = steps(page, "Before fusion")
-        expect(drawn.filter(has_text="sin")).to_have_text(re.compile("^│ │ sin"))
+        drawn, figure = steps(page, "Before fusion"), card(page, "Before fusion")
+        expect(drawn.filter(has_text="tanh")).to_be_visible()
         yard.remove_op("web.loop")
-    expect(drawn.filter(has_text="tanh")).to_have_text(re.compile("^tanh"))
-    assert card(page, "Before fusion").locator("svg").evaluate(COLLISIONS) == 0
+    loop = figure.get_by_role("group", name="Loop at step 2")
+    for caption, texts in [
+        ("condition", ["state", "all", "go on?"]),
+        ("body, while that is true", ["state", "any", "cond", "next state"]),
+        ("if true", ["state", "sin", "result"]),
+        ("if false", ["state", "cos", "result"]),
+    ]:
+        region = field(loop, caption)
+        expect(region.locator(".node")).to_contain_text(texts)
+        assert region.evaluate(STICKS_OUT) == 0, caption
+    expect(loop.locator(".again")).to_have_count(1)
+    expect(loop.locator(".node").filter(has_text="tanh")).to_have_count(0)
+    assert figure.locator("svg").evaluate(COLLISIONS) == 0
     expect(page.locator(".notes")).to_contain_text("Guards: x is float32[")
     drawn.filter(has_text="cond").click()
     expect(field(page, "The chosen step")).to_contain_text("insidebody of step 2: while_loop")
@@ -311,6 +466,27 @@ def test_the_servers_page_has_its_workers_and_whatever_limits_it_lists(page, api
     addresses = [re.compile(re.escape(worker["address"])) for worker in server["workers"]]
     expect(card(page, "Cluster").locator("tbody tr")).to_have_text(addresses)
     expect(page.get_by_role("banner")).to_contain_text("2 workers")
+
+
+def test_the_servers_page_follows_the_calls(page, site):
+    def call():
+        with opyard.connect(site.url) as yard:
+            while not is_done.wait(0.02):
+                yard.ops.cbrt(np.ones(4))
+
+    page.goto("#/server")
+    expect(card(page, "Devices")).to_be_visible()
+    is_done = threading.Event()
+    (load := threading.Thread(target=call)).start()
+    try:
+        row = card(page, "The last 5 seconds").get_by_role("row").filter(has_text="cbrt")
+        expect(row.get_by_role("cell")).to_contain_text(["cbrt", "anonymous", "cpu"])
+    finally:
+        is_done.set()
+        load.join()
+    assert 0 < float(row.locator("[data-label='calls/s']").inner_text()) <= 50
+    page.route("**/v1/**", lambda route: route.abort())
+    expect(page.locator("#offline")).to_contain_text("This view may be out of date.")
 
 
 def test_a_very_long_plan_is_drawn_in_part(page, site):
@@ -362,22 +538,28 @@ def test_the_keyboard_alone_finds_runs_and_inspects(page):
     expect(steps(page, "After fusion")).to_be_focused()
 
 
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_on_a_phone_every_view_fits_and_is_legible(browser, site, scheme):
-    with watched(browser, f"{site.url}/", color_scheme=scheme, **PHONE) as page:
+@pytest.mark.parametrize(("width", "scheme"), [(390, "light"), (360, "dark")])
+def test_on_a_phone_every_view_fits_and_is_legible(browser, site, width, scheme):
+    phone = {"viewport": {"width": width, "height": 740}, "is_mobile": True, "has_touch": True}
+    with watched(browser, f"{site.url}/", color_scheme=scheme, **phone) as page:
         for address, last in [
             ("#/?q=bitwise", ".mark >> nth=20"),
             ("#/ops/matmul", ".listing >> nth=1"),
             ("#/ops/web.double", ".report .facts"),
             ("#/ops/concat/run", ".variadic"),
             ("#/ops/layer_norm/plan", ".source"),
+            ("#/ops/scan/plan", ".region >> nth=3"),
             ("#/server", ".limits"),
             ("#/ops/absent", ".problem"),
         ]:
             page.goto(address)
             expect(page.locator(last)).to_be_visible()
-            assert page.evaluate("document.documentElement.scrollWidth") == 360, address
+            assert page.evaluate("document.documentElement.scrollWidth") == width, address
             assert page.evaluate(LEAST_CONTRAST) >= 4.5, address
+        page.goto("#/ops/layer_norm/run?x=float32[40,3]")
+        press(page, "Run")
+        expect(values(page).first).to_be_in_viewport(ratio=1)
+        assert page.evaluate("document.documentElement.scrollWidth") == width
         background = page.evaluate("getComputedStyle(document.body).backgroundColor")
         assert (max(map(int, re.findall(r"\d+", background))) < 64) == (scheme == "dark")
 
@@ -389,10 +571,13 @@ def test_a_token_is_asked_for_kept_and_held_to_its_scopes(browser, data_dir):
 
     admin = {"headers": {"Authorization": f"Bearer {TOKEN}"}, "trust_env": False}
     with server_thread(data_dir, token=TOKEN) as (url, _), watched(browser, f"{url}/") as page:
-        page.goto("#/ops/add/run")
-        sign_in("wrong")
-        expect(page.get_by_role("alert")).to_contain_text("The token is wrong.")
+        for address in ("#/ops/add/run", "docs"):
+            page.goto(address)
+            sign_in("wrong")
+            expect(page.get_by_role("alert")).to_contain_text("The token is wrong.")
         sign_in(TOKEN)
+        assert tried_in_docs(page).status == 200
+        page.goto("#/ops/add/run")
         expect(page).to_have_title("add · opyard")
         page.get_by_role("link", name="Server").click()
         expect(card(page, "Devices")).to_be_visible()
@@ -404,6 +589,7 @@ def test_a_token_is_asked_for_kept_and_held_to_its_scopes(browser, data_dir):
         assert TOKEN not in page.content() + page.url
         assert run_copied_line(page, OPYARD_TOKEN=TOKEN)["op"] == "add"
 
+        field(page, "x1 values").fill("1")
         press(page, "Forget token")
         assert page.evaluate("sessionStorage.length + localStorage.length") == 0
         made = httpx.post(f"{url}/v1/tokens", json={"name": "ann", "scopes": ["read"]}, **admin)
@@ -414,7 +600,6 @@ def test_a_token_is_asked_for_kept_and_held_to_its_scopes(browser, data_dir):
         expect(page.get_by_role("alert")).to_contain_text("lacks the scope run")
 
         httpx.delete(f"{url}/v1/tokens/ann", **admin)
-        press(page, "Explain")
         expect(field(page, "Token")).to_be_focused()
 
 
@@ -427,6 +612,8 @@ def test_it_works_under_a_proxys_prefix(browser, site):
         page.get_by_role("link", name="Run").click()
         press(page, "Run")
         expect(card(page, "Result")).to_contain_text("indices: int64")
+        page.get_by_role("link", name="REST API").click()
+        assert tried_in_docs(page).url == f"{base}v1/server"
 
 
 def test_a_lost_connection_is_reported_and_can_be_tried_again(page):
@@ -435,6 +622,7 @@ def test_a_lost_connection_is_reported_and_can_be_tried_again(page):
     page.route("**/v1/**", lambda route: route.abort())
     page.get_by_role("link", name="Run").click()
     expect(page.get_by_role("alert")).to_contain_text("The server cannot be reached.")
+    expect(page.get_by_role("button", name="Try again")).to_be_visible()
     page.unroute("**/v1/**")
-    press(page, "Try again")
+    page.evaluate("document.querySelector('main button')?.click()")  # unless it has tried by itself
     expect(field(page, "x1 values")).to_be_visible()

@@ -4,7 +4,6 @@ import asyncio
 import functools
 
 from fastapi import FastAPI
-from fastapi_offline import FastAPIOffline
 from prometheus_client import generate_latest
 from starlette import responses
 from starlette.exceptions import HTTPException
@@ -33,13 +32,7 @@ def create_app(dispatcher: Dispatcher, routes: Routes) -> FastAPI:
         text = metrics.exposition(dispatcher.engine) + generate_latest(transports)
         return responses.Response(text, media_type=metrics.MEDIA_TYPE)
 
-    app = FastAPIOffline(
-        title="opyard",
-        redoc_url=None,
-        redirect_slashes=False,
-        # Swagger UI's default validator is an outside site.
-        swagger_ui_parameters={"validatorUrl": None},
-    )
+    app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
     app.openapi = lambda: describe(needs_token=access.needs_token)  # type: ignore[method-assign]
     app.add_exception_handler(HTTPException, _no_such_route)
     app.add_route(METRICS, exposition)

@@ -1,8 +1,10 @@
 // The REST API. Every path is relative, so the page works under a proxy's prefix.
 
+import { bytes } from "./format.js";
 import * as json from "./json.js";
+import { keep, recall } from "./storage.js";
 
-const TOKEN_KEY = `opyard token for ${location.pathname}`;
+const MOST_REPLY_BYTES = 2 ** 26;
 
 export class Refusal extends Error {
   constructor(title, detail, status = 0) {
@@ -12,53 +14,62 @@ export class Refusal extends Error {
   }
 }
 
-let token = null;
-try {
-  token = sessionStorage.getItem(TOKEN_KEY);
-} catch {
-  // Storage is blocked, so a token lasts until the page is loaded again.
-}
-
-export const hasToken = () => token !== null;
-
-/** It is kept for this tab alone. Null forgets it. */
-export function setToken(text) {
-  token = text;
-  try {
-    if (text === null) sessionStorage.removeItem(TOKEN_KEY);
-    else sessionStorage.setItem(TOKEN_KEY, text);
-  } catch {
-    // As above.
-  }
-}
+export const token = () => recall("token");
+export const hasToken = () => token() !== null;
+/** Null forgets it. */
+export const setToken = (text) => keep("token", text);
 
 export const opPath = (op, ...rest) => ["v1", "ops", ...[op, ...rest].map(segment)].join("/");
 
 const segment = (text) => encodeURIComponent(text).replaceAll("%40", "@");
 
 /** With `exact`, the reply's numbers are `Numeral`s. */
-export function get(path, query = {}, options = {}) {
+export async function get(path, query = {}, options = {}) {
   const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
-  return request(`${path}?${search}`.replace(/\?$/, ""), { cache: "no-cache" }, options);
+  const url = `${path}?${search}`.replace(/\?$/, "");
+  return parsed(await request(url, { cache: "no-cache" }, options), options);
 }
 
-export function post(path, body, options = {}) {
+export async function post(path, body, options = {}) {
   const headers = { "Content-Type": "application/json" };
-  return request(path, { method: "POST", headers, body: json.stringify(body) }, options);
+  const init = { method: "POST", headers, body: json.stringify(body) };
+  return parsed(await request(path, init, options), options);
 }
 
-async function request(url, init, { exact = false, signal }) {
+/** It changes with each write to the registry, and at a restart. */
+export async function registryTag(signal) {
+  const { headers } = await request("v1/support?ops=,", { cache: "no-cache" }, { signal });
+  return headers.get("ETag");
+}
+
+const parsed = ({ text }, { exact }) => (exact ? json.parse(text) : JSON.parse(text));
+
+async function request(url, init, { signal }) {
   const headers = { Accept: "application/json", ...init.headers };
-  if (token !== null) headers.Authorization = `Bearer ${token}`;
+  if (hasToken()) headers.Authorization = `Bearer ${token()}`;
   let response, text;
   try {
     response = await fetch(url, { ...init, headers, signal });
-    text = await response.text();
-  } catch {
+    text = await textOf(response);
+  } catch (error) {
+    if (error instanceof Refusal) throw error;
     throw new Refusal("No answer", "The server cannot be reached. Check that it is running.");
   }
   if (!response.ok) throw refusal(response, text);
-  return exact ? json.parse(text) : JSON.parse(text);
+  return { text, headers: response.headers };
+}
+
+/** A reply that would use up the tab's memory is cut off. */
+async function textOf({ body }) {
+  const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+  let text = "";
+  for (let part; !(part = await reader.read()).done;) {
+    if ((text += part.value).length <= MOST_REPLY_BYTES) continue;
+    reader.cancel();
+    const detail = `The page takes a reply of up to ${bytes(MOST_REPLY_BYTES)}. Use curl, or the Python client.`;
+    throw new Refusal("The reply is too large", detail);
+  }
+  return text;
 }
 
 function refusal({ status, statusText, headers }, text) {

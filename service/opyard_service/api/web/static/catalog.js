@@ -7,30 +7,16 @@ import { cells, heading, kindsOf, legend } from "./matrix.js";
 const PAGE_ROWS = 250;
 const ASKED_AT_ONCE = 25; // the first answer about an op takes the server milliseconds
 
-/** Those that have every word. A match in the name comes before one in the doc. */
-function matching(ops, text) {
-  const words = text.toLowerCase().split(/\s+/).filter(Boolean);
-  const whole = words.join("_");
-  const rank = ({ name }) => {
-    const lower = name.toLowerCase();
-    const tests = [lower === whole, lower.startsWith(whole), words.every((w) => lower.includes(w))];
-    return [...tests, true].indexOf(true);
-  };
-  const found = ops.filter((op) =>
-    words.every((w) => `${op.name} ${op.doc}`.toLowerCase().includes(w)),
-  );
-  return found.sort((a, b) => rank(a) - rank(b));
-}
-
 export async function catalogView(server, query, signal) {
   const listed = (filters) => api.get("v1/ops", filters, { signal }).then(({ ops }) => ops);
   const aboutNoOp = api.get("v1/support", { ops: "," }, { signal });
-  const [all, { dtypes }] = await Promise.all([listed({}), aboutNoOp]);
+  let [all, { dtypes }] = await Promise.all([listed({}), aboutNoOp]);
 
   const search = h("input", {
     id: "search",
     type: "search",
     value: query.get("q"),
+    maxlength: 200,
     placeholder: "Search names and docs",
     "aria-label": "Search the ops",
     "aria-keyshortcuts": "/",
@@ -52,21 +38,22 @@ export async function catalogView(server, query, signal) {
   const [body, foot, trouble] = [h("tbody"), h("div.foot"), h("div")];
 
   const rows = new Map();
-  const answered = new Set();
-  let admitted = all;
-  let shown = [];
+  let answered = new Set();
+  let [found, shown] = [all, []];
   let limit = PAGE_ROWS;
   let isAsking = false;
+  let searching = null;
 
   function rowOf(op) {
-    if (!rows.has(op.name)) {
+    if (!rows.has(op.name) || rows.get(op.name).version !== op.version) {
       const link = h("a", { href: opLink(op.name) }, op.name);
       const summary = h("span.summary", null, prose(op.doc.split("\n\n")[0].slice(0, 300)));
       const label = h("div", null, link, op.version && tag(`v${op.version}`, "accent"), summary);
       const unknown = h("td.unknown", { colspan: dtypes.length, "aria-label": "loading" });
-      rows.set(op.name, h("tr", null, h("th", { scope: "row" }, label), unknown));
+      const element = h("tr", null, h("th", { scope: "row" }, label), unknown);
+      rows.set(op.name, { version: op.version, element });
     }
-    return rows.get(op.name);
+    return rows.get(op.name).element;
   }
 
   /** From the top of whatever is shown by then, so that typing never waits for other rows. */
@@ -78,10 +65,13 @@ export async function catalogView(server, query, signal) {
         const open = shown.filter(({ name }) => !answered.has(name));
         const names = open.slice(0, ASKED_AT_ONCE).map(({ name }) => name);
         if (!names.length) break;
+        const asOfNow = answered;
         const { ops } = await api.get("v1/support", { ops: names.join(",") }, { signal });
         for (const name of names) {
-          answered.add(name);
-          rows.get(name).lastChild.replaceWith(...cells(dtypes, ops[name] ?? {}, kindsOf(server)));
+          asOfNow.add(name);
+          const { element } = rows.get(name);
+          while (element.cells.length > 1) element.lastChild.remove();
+          element.append(...cells(dtypes, ops[name] ?? {}, kindsOf(server)));
         }
       }
     } catch (error) {
@@ -91,9 +81,10 @@ export async function catalogView(server, query, signal) {
   }
 
   function draw() {
-    const found = matching(admitted, search.value);
+    const focused = body.contains(document.activeElement) && document.activeElement;
     shown = found.slice(0, limit);
     fill(body, shown.map(rowOf));
+    if (focused) focused.focus({ preventScroll: true });
     fill(
       count,
       found.length === all.length ? `${all.length} ops` : `${found.length} of ${all.length} ops`,
@@ -113,36 +104,48 @@ export async function catalogView(server, query, signal) {
     body.children[next].querySelector("a").focus();
   }
 
-  function remember() {
-    const state = Object.entries({ q: search.value, dtype: dtype.value, device: device.value });
-    const text = new URLSearchParams(state.filter(([, value]) => value)).toString();
-    if (!signal.aborted) history.replaceState(null, "", text ? `#/?${text}` : "#/");
-  }
+  const filters = () => ({ q: search.value.trim(), dtype: dtype.value, device: device.value });
+  const given = () => new URLSearchParams(Object.entries(filters()).filter(([, value]) => value));
 
-  async function filter() {
-    const asked = { dtype: dtype.value, device: device.value };
-    fill(trouble);
+  /** One search at a time, and then another if more was typed meanwhile. */
+  async function catchUp() {
     body.setAttribute("aria-busy", "true");
-    const found = await (asked.dtype || asked.device ? listed(asked) : Promise.resolve(all)).catch(
-      (error) => void fill(trouble, problem(error)),
-    );
-    if (asked.dtype !== dtype.value || asked.device !== device.value) return;
+    for (let asked = null; asked !== `${given()}` && !signal.aborted; draw()) {
+      asked = `${given()}`;
+      fill(trouble);
+      const answer = asked ? listed(filters()) : Promise.resolve(all);
+      found = await answer.catch((error) => (fill(trouble, problem(error)), []));
+    }
     body.removeAttribute("aria-busy");
-    admitted = found ?? [];
-    draw();
+    searching = null;
   }
 
-  function onkeydown(event) {
+  const filter = () => (searching ??= catchUp());
+
+  function onchange() {
+    if (!signal.aborted) history.replaceState(null, "", given().size ? `#/?${given()}` : "#/");
+    filter();
+  }
+
+  async function refresh() {
+    [all] = await Promise.all([listed({}), searching]);
+    answered = new Set();
+    await filter();
+  }
+
+  async function onkeydown(event) {
     const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-    const stops = [search, ...body.querySelectorAll("a")];
-    if (event.key === "Enter" && event.target === search) stops[1]?.click();
-    if (!step || !stops.includes(event.target)) return;
+    const isEnter = event.key === "Enter" && event.target === search;
+    if (!isEnter && !(step && event.target.matches("#search, tbody a"))) return;
     event.preventDefault();
-    stops[stops.indexOf(event.target) + step]?.focus();
+    if (searching) await searching; // the key is meant for the rows of what has been typed
+    const stops = [search, ...body.querySelectorAll("a")];
+    const at = stops.indexOf(document.activeElement);
+    if (isEnter) stops[Math.max(at, 1)]?.click();
+    else stops[at + step]?.focus();
   }
 
-  search.addEventListener("input", () => (remember(), draw()));
-  for (const each of [dtype, device]) each.addEventListener("change", () => (remember(), filter()));
+  for (const each of [search, dtype, device]) each.addEventListener("input", onchange);
   await filter();
 
   const content = h(
@@ -156,5 +159,5 @@ export async function catalogView(server, query, signal) {
     foot,
   );
   // On a phone, focusing the search would cover the list with a keyboard.
-  return { content, focus: matchMedia("(pointer: coarse)").matches ? null : search };
+  return { content, refresh, focus: matchMedia("(pointer: coarse)").matches ? null : search };
 }

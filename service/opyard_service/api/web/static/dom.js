@@ -12,6 +12,22 @@ export function fill(element, ...children) {
   return element;
 }
 
+/** Like `fill`, for content that has no listeners. What is unchanged stays, with its focus and any
+ * selection, so a link can be clicked while the figures around it change. */
+export function update(element, ...children) {
+  const mend = (old, fresh) => {
+    const [olds, news] = [[...old.childNodes], [...fresh.childNodes]];
+    news.forEach((each, at) => {
+      if (!olds[at]) old.append(each);
+      else if (olds[at].cloneNode().isEqualNode(each.cloneNode())) mend(olds[at], each);
+      else olds[at].replaceWith(each);
+    });
+    for (const each of olds.slice(news.length)) each.remove();
+  };
+  mend(element, fill(document.createDocumentFragment(), children));
+  return element;
+}
+
 function build(element, classes, attributes, children) {
   if (classes.length) element.classList.add(...classes);
   for (const [name, value] of Object.entries(attributes ?? {})) {
@@ -101,7 +117,14 @@ export function problem(error) {
   );
 }
 
-/** Gives `show(text, work)`, which fills the element with what the latest `work` comes to. */
+/** Scrolls no further than it takes to show the element, or else its top. */
+export function reveal(element) {
+  const isCalm = matchMedia("(prefers-reduced-motion: reduce)").matches;
+  element.scrollIntoView({ block: "nearest", behavior: isCalm ? "instant" : "smooth" });
+}
+
+/** Gives `show(text, work)`, which fills the element with what the latest `work` comes to, and
+ * gives whether that was this one. */
 export function outlet(element) {
   let latest = null;
   return async (text, work) => {
@@ -110,10 +133,18 @@ export function outlet(element) {
     element.setAttribute("aria-busy", "true");
     if (!element.hasChildNodes()) fill(element, waiting(text));
     const content = await work(signal).catch(problem);
-    if (signal.aborted) return;
+    if (signal.aborted) return false;
     fill(element, content);
     element.removeAttribute("aria-busy");
+    return true;
   };
+}
+
+/** An element that shows `view(answer)` once the answer has come. */
+export function later(answer, text, view) {
+  const element = h("div.later");
+  outlet(element)(text, () => answer.then(view));
+  return element;
 }
 
 export const opLink = (name, tab = "") => `#/ops/${encodeURIComponent(name)}${tab && `/${tab}`}`;

@@ -17,14 +17,16 @@ export const titleOf = (name, labels) =>
 /** A boxing's specs go on to say how the value lies: "float32[8] S(0) on [0, 1]". */
 export const isBoxing = (step) => step?.op === "boxing";
 
-/** `plan` is the reply of the route `dataflow`. */
+/** `plan` is the reply of the route `dataflow`. A step in a loop or a branch has that as `outer`. */
 export function flowOf(plan, labels) {
   const nodes = [];
   const add = (node) => (nodes.push(node), node);
   const made = { input: new Map(), step: new Map() };
   const isDrawn = (source) => source.kind === "input" || source.at < MOST_STEPS;
   const edges = (sources) =>
-    sources.filter(isDrawn).map((source) => ({ node: nodeOf(source), isView: source.is_view }));
+    sources
+      .filter(isDrawn)
+      .map((each) => ({ node: nodeOf(each), isView: each.is_view, isState: each.is_state }));
 
   function input(at) {
     const { name, spec } = operand(plan.inputs[at]);
@@ -45,7 +47,11 @@ export function flowOf(plan, labels) {
     return made[kind].get(at);
   }
 
-  plan.steps.slice(0, MOST_STEPS).forEach((_, at) => nodeOf({ kind: "step", at }));
+  const open = []; // the latest step at each depth
+  plan.steps.slice(0, MOST_STEPS).forEach(({ depth }, at) => {
+    open[depth] = nodeOf({ kind: "step", at });
+    open[depth].outer = open[depth - 1];
+  });
   for (const [title, sources] of Object.entries(plan.outputs)) {
     if (sources.some(isDrawn)) add({ kind: "output", title, reads: edges(sources), makes: [] });
   }

@@ -10,7 +10,8 @@ function scaled(value, units, step) {
 }
 
 export const bytes = (count) => scaled(Number(count), ["B", "KiB", "MiB", "GiB", "TiB"], 1024);
-export const seconds = (time) => scaled(Number(time) * 1e9, ["ns", "µs", "ms", "s"], 1000);
+export const seconds = (time) =>
+  time < 0 ? `−${seconds(-time)}` : scaled(Number(time) * 1e9, ["ns", "µs", "ms", "s"], 1000);
 export const counted = (count, noun) =>
   `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 export const moment = (stamp) => stamp.replace("T", " ").replace("Z", " UTC");

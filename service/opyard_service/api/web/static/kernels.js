@@ -1,9 +1,24 @@
-// An op's kernels with their conditions, and the reports on those that clients published.
+// An op's kernels with their conditions, and the use and the reports of those that clients published.
 
 import * as api from "./api.js";
-import { code, facts, h, muted, opLink, outlet, section, select, table, tag } from "./dom.js";
+import {
+  code,
+  facts,
+  h,
+  muted,
+  opLink,
+  outlet,
+  section,
+  select,
+  table,
+  tag,
+  update,
+} from "./dom.js";
 import { moment, pinned, rounded, seconds } from "./format.js";
+import { poll } from "./polling.js";
 import { source } from "./snippet.js";
+
+const USAGE_SECONDS = 2;
 
 const condition = (when) => (when === "True" ? h("span.muted", null, "always") : code(when));
 
@@ -18,7 +33,7 @@ export function kernelsSection({ op, kernels }) {
   const rows = ranked.map((kernel) => [
     code(pinned(kernel.name, kernel.version)),
     kernel.device,
-    kernel.priority,
+    kernel.measured ? "measured" : kernel.priority,
     condition(kernel.when),
     status(kernel),
   ]);
@@ -47,35 +62,83 @@ export function kernelsSection({ op, kernels }) {
   );
 }
 
-export function reportsSection({ name, kernels, signal }) {
+export function publishedSection({ name, kernels, signal }) {
   const published = kernels.filter((kernel) => kernel.version);
   if (!published.length) return null;
   return section(
-    "Verification reports",
-    published.map((kernel) => reportCard(name, kernel, signal)),
+    "Published kernels",
+    published.map((kernel) => publishedCard(name, kernel, signal)),
   );
 }
 
-function reportCard(op, kernel, signal) {
-  const body = h("div");
+function publishedCard(op, kernel, signal) {
+  const [use, body, versions] = [h("div"), h("div"), h("span")];
   const show = outlet(body);
-  const versions = h("span");
+  const pathOf = (version) => api.opPath(op, "kernels", pinned(kernel.name, version));
   const load = (version) =>
     show("Loading…", async () => {
-      const path = api.opPath(op, "kernels", pinned(kernel.name, version));
+      const paths = [pathOf(version), `${pathOf(version)}/report`];
       const [details, { report }] = await Promise.all(
-        [path, `${path}/report`].map((each) => api.get(each, {}, { signal })),
+        paths.map((each) => api.get(each, {}, { signal })),
       );
       if (!versions.hasChildNodes()) versions.append(chooser(kernel, details.versions, load));
+      update(use, usage(details));
       return described(details, report);
     });
   load(kernel.version);
+  poll(USAGE_SECONDS, signal, async (signal) => {
+    update(use, usage(await api.get(pathOf(kernel.version), {}, { signal })));
+  });
   return h(
     "article.report",
     null,
-    h("div.spread", null, h("h3", null, code(kernel.name)), versions),
+    h("h3", null, code(kernel.name)),
+    use,
+    h("div.spread", null, h("h4", null, "Verification"), versions),
     body,
   );
+}
+
+function listed(names, shown) {
+  if (!names.length) return h("span.muted", null, "none");
+  return names.map((name, at) => [at > 0 && ", ", shown(name)]);
+}
+
+function usage({ versions, notes }) {
+  const link = (name) => h("a", { href: opLink(name) }, name);
+  const rows = versions
+    .toReversed()
+    .map(({ version, current, usage }) => [
+      [code(`${version}`), current && tag("current", "accent")],
+      usage.calls.toLocaleString("en"),
+      usage.saved_seconds ? seconds(usage.saved_seconds) : "0",
+      usage.checks.toLocaleString("en"),
+      usage.mismatches ? tag(usage.mismatches.toLocaleString("en"), "warn") : "0",
+      listed(usage.ops, link),
+      listed(usage.models, link),
+      listed(usage.tokens, String),
+    ]);
+  return [
+    h("h4", null, "Use since this server started"),
+    table(
+      ["version", "calls", "time saved", "checks", "mismatches", "ops", "models", "tokens"],
+      rows,
+    ),
+    notes.map((note) => h("p.notice", null, note)),
+  ];
+}
+
+function timings(report) {
+  const rows = report.timings.map((each) => [
+    [code(each.call), !each.alone && tag("among other ops")],
+    seconds(each.seconds),
+    each.baseline
+      ? [seconds(each.baseline_seconds), h("span.muted", null, ` ${each.baseline}`)]
+      : h("span.muted", null, "nothing else runs it"),
+    each.baseline && `${rounded(each.baseline_seconds / each.seconds)}×`,
+    each.takes ? tag("yes", "accent") : tag("no"),
+  ]);
+  return rows.length > 0 && table(["call", "its time", "otherwise", "speed-up", "takes it"], rows);
 }
 
 function chooser(kernel, versions, load) {
@@ -98,6 +161,7 @@ function described(details, report) {
       ["condition", condition(details.when)],
       ...(report ? findings(report) : []),
     ]),
+    report && timings(report),
     report
       ? h(
           "ul.notes",
@@ -110,14 +174,11 @@ function described(details, report) {
 }
 
 function findings(report) {
-  const beside = () =>
-    `${rounded(report.speedup)}× the speed of ${report.baseline} (${seconds(report.baseline_seconds)})`;
   return [
     ["verified", moment(report.verified)],
     ["trials passed", report.trials.toLocaleString("en")],
     ["largest error", `${Number(Number(report.max_error).toPrecision(3))}`],
-    ["time", [`${seconds(report.seconds)} on `, code(report.timed_on)]],
-    ["speed-up", report.speedup !== null && beside()],
+    ["time", !report.timings.length && [`${seconds(report.seconds)} on `, code(report.timed_on)]],
     ["shadowed by", report.shadowed_by.length > 0 && report.shadowed_by.join(", ")],
   ];
 }

@@ -2,25 +2,34 @@
 
 import * as api from "./api.js";
 import { callPanel } from "./call.js";
-import { h, opLink, prose, tag } from "./dom.js";
+import { fill, h, later, opLink, prose, tag } from "./dom.js";
 import { pinned } from "./format.js";
+import * as json from "./json.js";
 import { overview } from "./overview.js";
 
+const PATIENCE_SECONDS = 0.5;
 const TABS = [
   ["", "Overview"],
   ["run", "Run"],
   ["plan", "Plan"],
 ];
 
-export async function opView(server, name, tab = "", signal) {
-  const [op, { kernels }, support, { example }] = await Promise.all([
-    api.get(api.opPath(name), {}, { signal, exact: true }),
+/** `visit` has the server, the op's name, the tab, the address's query, a signal and `reload`. */
+export async function opView(visit) {
+  const { name, tab, signal, reload } = visit;
+  const details = () => api.get(api.opPath(name), {}, { signal, exact: true });
+  // For an op that does not say what it takes, the server may search long for these two.
+  const support = tab ? null : api.get("v1/support", { ops: name }, { signal });
+  const examples = api.get(api.opPath(name, "example"), {}, { signal, exact: true });
+  const pause = new Promise((resume) => setTimeout(resume, PATIENCE_SECONDS * 1000));
+  const [op, { kernels }, { dtypes }] = await Promise.all([
+    details(),
     api.get(api.opPath(name, "kernels"), {}, { signal }),
-    api.get("v1/support", { ops: name }, { signal }),
-    api.get(api.opPath(name, "example"), {}, { signal, exact: true }),
+    api.get("v1/support", { ops: "," }, { signal }),
+    Promise.race([Promise.allSettled([support, examples]), pause]),
   ]);
-  const subject = { server, name, op, kernels, example, signal };
-  Object.assign(subject, { dtypes: support.dtypes, support: support.ops[name] ?? {} });
+  const subject = { ...visit, op, kernels, dtypes };
+  const panel = ({ example }) => callPanel({ ...subject, example });
 
   const tabs = TABS.map(([each, text]) =>
     h("a", { href: opLink(name, each), "aria-current": each === tab && "page" }, text),
@@ -28,6 +37,7 @@ export async function opView(server, name, tab = "", signal) {
   const isOutdated = op.versions.some(
     ({ version, current }) => current && `${version}` !== `${op.version}`,
   );
+  const notice = h("p.notice", { role: "status" });
   const content = [
     h(
       "div.title",
@@ -39,9 +49,26 @@ export async function opView(server, name, tab = "", signal) {
     ),
     op.doc.split(/\n\s*\n/).map((text) => text && h("p.doc", null, prose(text))),
     h("nav.tabs", { "aria-label": "This op" }, tabs),
-    tab ? callPanel(subject, tab) : overview(subject),
+    notice,
+    tab ? later(examples, "Looking for an example…", panel) : overview(subject, support, examples),
   ];
+
+  /** Its history has each write to it or to its kernels. An answer on show is not taken away. */
+  async function refresh() {
+    const now = await details().catch((error) =>
+      error.status === 404 ? null : Promise.reject(error),
+    );
+    if (json.stringify(now) === json.stringify(op)) return;
+    if (!tab) return reload();
+    const again = h("button.quiet", { type: "button", onclick: reload }, "Show it as it is now");
+    fill(
+      notice,
+      now ? "This op or its kernels have changed. " : "This op has been removed. ",
+      now && again,
+    );
+  }
+
   const wasOnTabs = document.activeElement.closest(".tabs");
   const focus = wasOnTabs && tabs.find((each) => each.hasAttribute("aria-current"));
-  return { title: pinned(op.name, op.version), content, focus };
+  return { title: pinned(op.name, op.version), content, focus, refresh };
 }

@@ -1,23 +1,30 @@
 // What the registry knows of an op.
 
-import { code, h, muted, opLink, section, table, tag } from "./dom.js";
+import { code, h, later, muted, opLink, section, table, tag } from "./dom.js";
 import { moment, pinned } from "./format.js";
 import * as json from "./json.js";
-import { kernelsSection, reportsSection } from "./kernels.js";
+import { kernelsSection, publishedSection } from "./kernels.js";
 import { cells, heading, kindsOf } from "./matrix.js";
 import { curl } from "./snippet.js";
 
 const TRAITS = ["header_only", "host_memory", "mutable", "no_grad", "static"];
 
-export function overview(subject) {
+/** `support` and `examples` are replies that may not have come yet. */
+export function overview(subject, support, examples) {
   return h(
     "div.stack",
     null,
     signatures(subject.op),
-    runsOn(subject),
-    example(subject),
+    section(
+      "Runs on",
+      later(support, "Trying each dtype…", (reply) => runsOn(subject, reply)),
+    ),
+    section(
+      "Call it",
+      later(examples, "Looking for an example…", (reply) => call(subject, reply)),
+    ),
     kernelsSection(subject),
-    reportsSection(subject),
+    publishedSection(subject),
     versions(subject.op),
   );
 }
@@ -48,26 +55,18 @@ function signatures(op) {
   );
 }
 
-function runsOn({ server, dtypes, support }) {
+function runsOn({ server, name }, { dtypes, ops }) {
   const rows = kindsOf(server).map((kind) =>
-    h("tr", null, h("th", { scope: "row" }, code(kind)), cells(dtypes, support, [kind])),
+    h("tr", null, h("th", { scope: "row" }, code(kind)), cells(dtypes, ops[name] ?? {}, [kind])),
   );
-  return section(
-    "Runs on",
-    h("table.matrix", null, heading("device", dtypes), h("tbody", null, rows)),
-  );
+  return h("table.matrix", null, heading("device", dtypes), h("tbody", null, rows));
 }
 
-function example({ name, example }) {
-  if (!example)
-    return section("Call it", muted("The server found no valid call of this op to show."));
+function call({ name }, { example }) {
+  if (!example) return muted("The server found no valid call of this op to show.");
   const why =
     "This asks for the outputs' specs. A run needs a kernel, a resident array or more data than a line holds.";
-  return section(
-    "Call it",
-    example.action !== "run" && muted(why),
-    curl(name, example.action, example.call),
-  );
+  return [example.action !== "run" && muted(why), curl(name, example.action, example.call)];
 }
 
 function versions(op) {

@@ -12,10 +12,9 @@ function tensors(texts, labels) {
   return values.length > 0 && values.map(line);
 }
 
-function stepDetails(plan, { index, step, sbp }, when, labels) {
+function stepDetails(plan, { index, step, sbp, outer }, when, labels) {
   const constants = step.inputs.filter((text) => !operand(text).spec);
   const text = step.source ?? plan.steps[step.same_source_as]?.source;
-  const outer = plan.steps.findLastIndex(({ depth }, at) => at < index && depth < step.depth);
   const candidates = (step.candidates ?? []).toSorted((a, b) => b.chosen - a.chosen);
   const verdicts = candidates.map(({ kernel, chosen, reason }) =>
     h("li", null, tag(kernel, chosen ? "accent" : "plain"), h("span.muted", null, reason)),
@@ -29,7 +28,7 @@ function stepDetails(plan, { index, step, sbp }, when, labels) {
     ),
     facts([
       ["kernel", [code(pinned(step.kernel, step.kernel_version)), ` on ${step.device}`]],
-      ["inside", outer >= 0 && `${step.region} of step ${outer + 1}: ${plan.steps[outer].op}`],
+      ["inside", outer && `${step.region} of step ${outer.index + 1}: ${outer.step.op}`],
       ["reads", tensors(step.inputs, labels)],
       ["constants", constants.length > 0 && code(constants.join(", "))],
       ["writes", tensors(step.outputs, labels)],
@@ -78,13 +77,16 @@ export function planView(before, after, labels) {
 
   const isLeftToNumPy = ({ ops, kernel }) => ops.length < 2 && ["numpy", "view"].includes(kernel);
   const fusesNothing = after.steps.length > 1 && after.steps.every(isLeftToNumPy);
-  const labelled = (guard) => guard.replace(/^\S+(?= is )/, (name) => titleOf(`${name}/out`, labels));
+  const labelled = (guard) =>
+    guard.replace(/^\S+(?= is )/, (name) => titleOf(`${name}/out`, labels));
   const notes = [
     ...after.notes,
     after.batching.note,
     after.guards.length > 0 && `Guards: ${after.guards.map(labelled).join("; ")}.`,
-    after.steps.some(({ depth }) => depth) &&
-      "A step has a bar for each loop or branch that it is inside, and leads to the step of that.",
+    after.steps.some(({ op }) => op === "cond") &&
+      "A coloured edge into a branch carries its flag.",
+    after.steps.some(({ op }) => op === "replanned") &&
+      "A replanned step has shapes that depend on data, so it is planned while the call runs.",
     fusesNothing && "Nothing was fused. A small call is left to NumPy, so larger shapes may fuse.",
     after.tasks && "A step's shapes are those of its first worker's share.",
     sides.some(({ nodes }) => nodes.some(({ reads }) => reads.some(({ isView }) => isView))) &&

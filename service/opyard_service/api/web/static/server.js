@@ -1,7 +1,12 @@
-// What the server has, and the limits that it holds callers to.
+// What the server does and has, and the limits that it holds callers to.
 
-import { code, facts, h, muted, section, table, tag } from "./dom.js";
+import { activityView } from "./activity.js";
+import * as api from "./api.js";
+import { code, facts, h, muted, section, table, tag, update } from "./dom.js";
 import { bytes, counted } from "./format.js";
+import { poll } from "./polling.js";
+
+const LIVE_SECONDS = 1;
 
 const share = (used, whole) => `${bytes(used)} of ${bytes(whole)}`;
 
@@ -66,15 +71,22 @@ function limits({ limits }) {
   return section("Limits", h("dl.limits", null, rows));
 }
 
-export function serverView(server) {
-  const content = h(
-    "div.stack",
-    null,
-    h("div.spread", null, h("h1", { tabindex: -1 }, "This server"), muted(server.version)),
-    devices(server),
-    server.cluster && cluster(server),
-    software(server),
-    limits(server),
+export async function serverView(server, signal) {
+  const content = h("div.stack");
+  const draw = (server, activity) =>
+    update(
+      content,
+      h("div.spread", null, h("h1", { tabindex: -1 }, "This server"), muted(server.version)),
+      activityView(activity),
+      devices(server),
+      server.cluster && cluster(server),
+      software(server),
+      limits(server),
+    );
+  const ask = (signal, ...paths) => Promise.all(paths.map((path) => api.get(path, {}, { signal })));
+  draw(server, ...(await ask(signal, "v1/activity")));
+  poll(LIVE_SECONDS, signal, async (signal) =>
+    draw(...(await ask(signal, "v1/server", "v1/activity"))),
   );
   return { title: "Server", content };
 }
