@@ -41,7 +41,7 @@ LARGE = np.arange(2**25, dtype=np.uint8)  # more than the sockets' own buffers h
 @pytest.fixture(scope="module")
 def strict(data_dir):
     """Its idle connections outlast any test, so whatever it closes has stalled."""
-    gated, bounds = Gated(), Bounds(stall_seconds=STALL, running_calls=1)
+    gated, bounds = Gated(), Bounds(stall_seconds=STALL)
     with server_thread(data_dir, gated.library, bounds=bounds) as (gated.url, gated.engine):
         yield gated
 

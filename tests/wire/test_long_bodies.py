@@ -12,11 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opyard import LimitExceeded
+from opyard._core.dtypes import NAMES, as_dtype
 from opyard._core.errors import InvalidCall, Malformed, OutOfRange
 from opyard._core.wire import unpacking
-from opyard._core.wire.tensors import decode_tensor, from_numbers
+from opyard._core.wire.tensors import decode_tensor, from_numbers, to_numbers
 from opyard._core.wire.unpacking import unpack, unpack_from
 from opyard_service.api.formats import json_parsing
+from opyard_service.api.formats.documents import encode_json
 from opyard_service.api.formats.json_parsing import decode_json
 
 TEXTS = st.text('ab,:[]{}"\\\né😀', max_size=8)
@@ -73,6 +75,33 @@ def test_long_json_keeps_every_other_rule():
         decode_json(json.dumps(dict.fromkeys(range(2**17 + 1))).encode())
     for encoding in ("utf-8-sig", "utf-16"):
         assert decode_json(f'[{many}"é"]'.encode(encoding)) == [1] * MANY + ["é"]
+
+
+@pytest.mark.parametrize("before", [0, 9], ids=["short", "long"])
+@pytest.mark.parametrize("after", [0, 9], ids=["last", "within"])
+def test_the_quick_parser_changes_no_value_and_hides_no_repeated_key(before, after, monkeypatch):
+    def among_fractions(item):
+        return f"[{'0.125,' * 8 * before}{item}{',0.125' * 8 * after}]".encode()
+
+    monkeypatch.setattr(json_parsing, "PIECE_BYTES", 128)
+    numbers = [2**63, 2**64, -(2**63) - 1, 10**30, "-0", "-0.0", "1e-400", "NaN", "0." + "3" * 40]
+    for item in [*numbers, r'"\ud800"', '{"a:": ":"}', r'{"\u003a": [{"b": 1}]}']:
+        text = among_fractions(item)
+        assert repr(decode_json(text)) == repr(json.loads(text))
+    for item in ('{"a": 1, "a": 1}', r'{"a": ":", "\u0061": {}}', '[[{"b": {"a": {}, "a": 1}}]]'):
+        with pytest.raises(Malformed, match="'a' is given twice"):
+            decode_json(among_fractions(item))
+
+
+@pytest.mark.parametrize("dtype", NAMES)
+def test_long_json_has_the_numbers_that_pythons_own_would(dtype):
+    """Random bits, so a later piece of floats has some that are not finite."""
+    bits = np.random.default_rng(0).bytes(9000 * as_dtype(dtype).itemsize)
+    array = np.frombuffer(bits, "uint8") > 127 if dtype == "bool" else np.frombuffer(bits, dtype)
+    with np.errstate(invalid="ignore"):
+        array = np.concatenate([array[np.isfinite(array)], array[::-9]])
+        expected = json.dumps(to_numbers(array))
+    assert json.dumps(json.loads(b"".join(encode_json(array)))) == expected
 
 
 DOCUMENTS = {

@@ -1,5 +1,6 @@
 """What both ends ask about a host."""
 
+import functools
 import ipaddress
 
 READY = "opyard ready on "
@@ -14,6 +15,7 @@ def ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | Non
         return None
 
 
+@functools.lru_cache(maxsize=16)
 def is_loopback(host: str) -> bool:
     address = ip_address(host)
     return address.is_loopback if address else host == "localhost"

@@ -1,18 +1,21 @@
 """The ways in which a request may write a tensor."""
 
+import functools
+import io
 import itertools
 import math
 import reprlib
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from opyard._core.dtypes import FLOAT64, INT64, DType, NDArray, as_dtype, bytes_of, kind_of, name_of
+from opyard._core.dtypes import FLOAT64, INT64, DType, NDArray, as_dtype, kind_of, name_of
 from opyard._core.errors import InvalidType, InvalidValue, OutOfRange
 from opyard._core.lengths import Owner, symbolic
-from opyard._core.limits import require_rank
+from opyard._core.limits import LIMITS, require_rank
 from opyard._core.spec import Shape, Spec, as_shape
 from opyard._core.wire.frames import Allocator, clamp_bools
 from opyard._core.wire.literals import NON_FINITE, decode_float, require_keys
@@ -60,6 +63,8 @@ def decode_tensor(value: Any, allocate: Allocator) -> NDArray | Weak | TensorId 
         if not isinstance(value["id"], str):
             raise InvalidType("A tensor's id is a string.")
         return TensorId(value["id"])
+    if type(data := value.get("data")) is bytes and (spec := _usual_spec(value)):
+        return _from_bytes(data, spec, allocate)
     if b"nd" in value:
         return _from_msgpack_numpy(value, allocate)
     require_keys("A tensor", value, {"dtype"}, {"shape", "data", "name", "weak"})
@@ -87,21 +92,36 @@ def decode_tensor(value: Any, allocate: Allocator) -> NDArray | Weak | TensorId 
 
 
 _DESCRIPTION = {"name", "dtype", "shape", "device", "ttl", "sbp", "placement"}
+_INT = {int}
 _LISTS = {list, tuple}
+_RAGGED = "These lists do not form a tensor: their lengths differ."
 _BINS = (bytes, memoryview)
 _AT_ONCE = 2**15
 """Python's lock is held while so many numbers are converted, and they have temporaries."""
 
 
+def _usual_spec(tensor: dict[Any, Any]) -> Spec | None:
+    """If it has just a dtype, a shape and data, as most have, and they need no closer look."""
+    dtype, shape = tensor.get("dtype"), tensor.get("shape")
+    if len(tensor) != 3 or type(dtype) is not str or type(shape) is not list:
+        return None
+    is_plain = len(shape) <= LIMITS.rank and _INT.issuperset(map(type, shape))
+    return _spec(dtype, *shape) if is_plain else None
+
+
+@functools.lru_cache(maxsize=256)
+def _spec(dtype: str, *shape: int) -> Spec:
+    return Spec(shape, as_dtype(dtype))
+
+
 def _from_bytes(data: bytes | memoryview, spec: Spec, allocate: Allocator) -> NDArray:
     if len(data) != spec.nbytes:
         raise InvalidValue(f"{spec} takes {spec.nbytes} bytes, but its data has {len(data)}.")
-    raw = np.frombuffer(data, np.uint8)
-    if isinstance(data, memoryview):  # which `unpack` has put in an array of its own
-        array = raw.view(spec.dtype).reshape(spec.shape)
+    if isinstance(data, memoryview):  # which was read into an array of its own
+        array = np.frombuffer(data, np.uint8).view(spec.dtype).reshape(spec.shape)
     else:
-        bytes_of(array := allocate(spec.shape, spec.dtype))[:] = raw
-    if spec.dtype == bool:
+        io.BytesIO(data).readinto(array := allocate(spec.shape, spec.dtype))
+    if spec.dtype.kind == "b":
         clamp_bools(array)
     return array
 
@@ -138,7 +158,8 @@ def from_numbers(data: Any, allocate: Allocator = np.empty) -> NDArray:
     if type(data) is float or (type(data) is int and abs(data) < 2**63):  # as in many warm calls
         (array := allocate((), FLOAT64 if type(data) is float else INT64))[()] = data
         return array
-    shape, flat, types = _flattened(data)
+    shape, flat = _unnested(data)
+    flat, types = _numbers(flat)
     dtype = _inferred(flat, types)
     array = allocate(shape, dtype)
     if dtype.kind in "fc":
@@ -161,21 +182,28 @@ def _distinct(key: Callable[[Any], Any], items: Sequence[Any]) -> set[Any]:
     return found
 
 
-def _flattened(data: Any) -> tuple[Shape, Sequence[Any], set[type]]:
-    """The shape of nested lists, the Python numbers in them, and their types."""
+def _unnested(data: Any) -> tuple[Shape, Sequence[Any]]:
+    """The lengths of nested lists, and their items, as deep as the first of them goes."""
     shape: list[int] = []
     flat: Sequence[Any] = [data]
-    while (types := _distinct(type, flat)) & _LISTS:
-        if not types <= _LISTS or len(_distinct(len, flat)) > 1:
-            raise InvalidValue("These lists do not form a tensor: their lengths differ.")
+    while flat and type(flat[0]) in _LISTS:
+        if not _distinct(type, flat) <= _LISTS or len(_distinct(len, flat)) > 1:
+            raise InvalidValue(_RAGGED)
         shape.append(len(flat[0]))
         flat = flat[0] if len(flat) == 1 else _joined(flat)
+    return as_shape(shape), flat
+
+
+def _numbers(flat: Sequence[Any]) -> tuple[Sequence[Any], set[type]]:
+    """The items as Python's numbers, and their types."""
+    if (types := _distinct(type, flat)) & _LISTS:
+        raise InvalidValue(_RAGGED)
     if np.ndarray in types:
         raise InvalidType("A list holds numbers, not a tensor. Join tensors with stack.")
     if not types <= {bool, int, float, complex}:
         flat = [each if isinstance(each, int | complex) else decode_float(each) for each in flat]
         types = _distinct(type, flat)
-    return as_shape(shape), flat, types
+    return flat, types
 
 
 def _joined(rows: Sequence[Sequence[Any]]) -> list[Any]:
@@ -213,16 +241,26 @@ def _as_floats(flat: Sequence[Any], dtype: DType = FLOAT64) -> NDArray:
         raise OutOfRange("An integer does not fit in float64.") from None
 
 
+def _as_reals(items: Sequence[Any]) -> NDArray:
+    """`struct` checks and converts them in a quarter of the time, if none is a word or a fault."""
+    try:
+        return np.frombuffer(struct.Struct(f"{len(items)}d").pack(*items))
+    except struct.error:
+        return _as_floats(_numbers(items)[0])
+
+
 def _typed(data: Any, dtype: DType, allocate: Allocator) -> NDArray:
-    shape, flat, _ = _flattened(data)
+    shape, flat = _unnested(data)
+    if kind_of(dtype) == "f":
+        array = allocate(shape, dtype)
+        _fill(array, flat, lambda part: fitted(_as_reals(part), dtype))
+        return array
+    flat = _numbers(flat)[0]
     if kind_of(dtype) == "c":
         if flat and shape[-1:] != (2,):
             raise InvalidValue("Each complex number in a tensor's data is a pair: [real, imag].")
         array, real = allocate(shape[:-1] if flat else shape, dtype), np.finfo(dtype).dtype
         _fill(array, flat, lambda part: fitted(_as_floats(part), real).view(dtype))
-    elif kind_of(dtype) == "f":
-        array = allocate(shape, dtype)
-        _fill(array, flat, lambda part: fitted(_as_floats(part), dtype))
     else:
         array = allocate(shape, dtype)
         _fill(array, flat, lambda part: _as_integers(part, dtype))

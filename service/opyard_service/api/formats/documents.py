@@ -7,15 +7,16 @@ from typing import Any
 
 import msgpack
 import numpy as np
+import orjson
 
-from opyard._core.dtypes import NDArray, bytes_of
+from opyard._core.dtypes import NDArray, bytes_of, kind_of
 from opyard._core.errors import LimitExceeded
 from opyard._core.wire.frames import FIRST_BUFFER_BYTES, MEDIA_TYPE, Buffer
 from opyard._core.wire.tensors import to_number, to_numbers
 
 JSON, MSGPACK = "application/json", "application/msgpack"
 MAX_BIN_BYTES = 2**32 - 1
-_JSON_PIECE = 2**15  # elements
+_JSON_PIECE = 2**13  # elements
 _INLINE_ELEMENTS = 2**8
 
 _MARK = secrets.token_hex(12)
@@ -57,10 +58,20 @@ def _with_numbers(texts: list[bytes], arrays: list[NDArray]) -> Iterator[Buffer]
         flat = array.reshape(-1)
         yield text + b"["
         for start in range(0, flat.size, _JSON_PIECE):
-            numbers = json.dumps(to_numbers(flat[start : start + _JSON_PIECE]))[1:-1]
-            yield f"{', ' if start else ''}{numbers}".encode()
+            numbers = memoryview(_listed(flat[start : start + _JSON_PIECE]))[1:-1]
+            yield b"".join((b",", numbers)) if start else numbers
         yield b"]"
     yield texts[-1]
+
+
+def _listed(flat: NDArray) -> bytes:
+    """A float has the digits of a double, so that a reader of doubles gets its exact value."""
+    if (kind := kind_of(flat.dtype)) == "f":
+        with np.errstate(invalid="ignore"):  # of a signalling NaN
+            flat = flat.astype(np.float64)
+    if kind == "c" or not np.isfinite(flat).all():
+        return orjson.dumps(to_numbers(flat))
+    return orjson.dumps(np.ascontiguousarray(flat), option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def encode_msgpack(value: Any) -> list[Buffer]:

@@ -1,10 +1,15 @@
 """Parsing JSON within limits.
 
-The library's parser holds Python's lock until it is done, and its result can be many times the size
+A library's parser holds Python's lock until it is done, and its result can be many times the size
 of the text. So a long text is cut at commas, and the memory for the result is reserved from what
 the pieces hold. Each piece is then completed with brackets, parsed, and joined to those before it.
+
+orjson parses. Whatever it refuses or might change goes to Python's own parser, which words the
+errors, takes `NaN`, keeps integers past 64 bits, and shows a key that is given twice.
 """
 
+import contextlib
+import itertools
 import json
 import math
 import re
@@ -12,6 +17,9 @@ import sys
 import uuid
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
 
 from opyard._core.errors import LimitExceeded, Malformed, OutOfRange
 from opyard._core.limits import LIMITS, exceeded
@@ -21,6 +29,12 @@ PIECE_BYTES = SHORT_BYTES
 _LARGE_EXPONENT = re.compile(rb"[eE]\+?\d{3}")
 _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _LIST, _OBJECT = b"[{"
+_VECTOR_BYTES = 2**12
+
+_UNSURE = object()
+_CONTAINERS = (dict, list)
+_DIGITS_ALIKE = re.sub(rb"\d", b"0", re.sub(rb"[^\d.]", b",", bytes(range(256))))
+_LONG_INTEGER = b"," + b"0" * 19
 
 # A placeholder stands for the items on the other side of a cut. No request has these keys.
 _BEFORE, _AFTER = (f'"{uuid.uuid4()}":'.encode() for _ in range(2))
@@ -30,6 +44,8 @@ _CLOSED = {_LIST: b"]", _OBJECT: b"}"}
 
 # In CPython. An item has a place in its list, and in the flat list that is made of a tensor's.
 _ITEM_BYTES, _NUMBER_BYTES = 17, 32
+_LONG_ITEM_BYTES = 16
+"""Items of so many characters are taken for numbers of many digits, whatever their spaces."""
 _BYTES_PER_MARK = {b"[": 96, b"{": 192, b":": 48, b'"': 40}
 
 
@@ -39,6 +55,8 @@ class _Piece(NamedTuple):
     unclosed: bytes
     """The brackets that are open there."""
     parsed_bytes: int
+    is_fractions: bool
+    """It has no string, and each of its numbers has a point."""
 
 
 def decode_json(body: Body, reserve: Reserve = lambda _: None) -> Any:
@@ -46,7 +64,9 @@ def decode_json(body: Body, reserve: Reserve = lambda _: None) -> Any:
         if len(body) > PIECE_BYTES:
             return _decode_long(body, reserve)
         body = bytes(body)
-        _require_containers(body.count(b"[") + body.count(b"{"))
+        _require_containers(_count(body, b"[") + _count(body, b"{"))
+        if (value := _quickly(body)) is not _UNSURE:
+            return value
         text = body.decode(json.detect_encoding(body), "surrogatepass")
         return _loads(text, may_overflow=bool(_LARGE_EXPONENT.search(body)))
     except (OutOfRange, LimitExceeded):
@@ -86,6 +106,36 @@ def _loads(text: str, *, may_overflow: bool) -> Any:
     return (_CHECKING_DECODER if may_overflow else _DECODER).decode(text)
 
 
+def _quickly(text: bytes, is_fractions: bool = False) -> Any:
+    """The value, or `_UNSURE`."""
+    with contextlib.suppress(orjson.JSONDecodeError):
+        value = orjson.loads(text)
+        if is_fractions or not (_may_have_long_integer(text) or _may_repeat_key(text, value)):
+            return value
+    return _UNSURE
+
+
+def _may_have_long_integer(text: bytes) -> bool:
+    return _LONG_INTEGER in b"," + text.translate(_DIGITS_ALIKE)
+
+
+def _may_repeat_key(text: bytes, value: Any) -> bool:
+    """Not if it has a key for each colon. Those are mostly found before any long list is read."""
+    missing, level = _count(text, b":"), [value] if type(value) in _CONTAINERS else []
+    while missing and level:
+        if missing := missing - sum(len(each) for each in level if type(each) is dict):
+            items = (each.values() if type(each) is dict else each for each in level)
+            level = [x for x in itertools.chain.from_iterable(items) if type(x) in _CONTAINERS]
+    return missing > 0
+
+
+def _count(text: bytes, mark: bytes) -> int:
+    """`bytes.count` looks at one byte at a time."""
+    if len(text) < _VECTOR_BYTES:
+        return text.count(mark)
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == mark[0]))
+
+
 def _decode_long(body: Body, reserve: Reserve) -> Any:
     if (encoding := json.detect_encoding(bytes(body[:4]))) != "utf-8":
         reserve(5 * len(body))
@@ -116,21 +166,25 @@ def _pieces(body: Body) -> Iterator[_Piece]:
         comma = -1 if is_last else syntax.rfind(b",", 1)
         syntax = syntax[:comma] if comma > 0 else syntax
         at, length = at + len(syntax), length + len(syntax)
-        in_string ^= syntax.count(b'"') % 2 == 1
-        is_ascii = is_ascii and window.isascii() and b"\\u" not in window
+        in_string ^= _count(syntax, b'"') % 2 == 1
+        is_ascii = is_ascii and window.isascii() and not (b"\\" in window and b"\\u" in window)
         containers += _follow_brackets(syntax, unclosed)
         _require_containers(containers)
-        parsed_bytes += _parsed_bytes(syntax)
+        parsed_bytes += _parsed_bytes(syntax, items := _count(syntax, b","))
         if comma > 0 or is_last:
             text_bytes = length if is_ascii else 4 * length
             has_text = length > PIECE_BYTES or b'"' in syntax
             brackets = b"" if is_last else bytes(unclosed)
-            yield _Piece(at, brackets, parsed_bytes + has_text * text_bytes)
+            # After a cut, each number follows a comma.
+            is_fractions = syntax[:1] == b"," and not has_text and _count(syntax, b".") == items
+            yield _Piece(at, brackets, parsed_bytes + has_text * text_bytes, is_fractions)
             parsed_bytes, length, is_ascii = 0, 0, True
 
 
 def _blanked(window: bytes, in_string: bool, is_last: bool) -> bytes:
     """With zeros for what is inside strings. An escape that is cut short is left off."""
+    if not (in_string or b'"' in window):
+        return window
     window = window.replace(b"\\\\", b"__").replace(b'\\"', b"__")
     parts = (window if is_last else window.removesuffix(b"\\")).split(b'"')
     strings = slice(not in_string, None, 2)
@@ -140,6 +194,8 @@ def _blanked(window: bytes, in_string: bool, is_last: bool) -> bytes:
 
 def _follow_brackets(syntax: bytes, unclosed: bytearray) -> int:
     """Gives how many were opened. It is for the parser to find those that do not match."""
+    if not any(map(syntax.__contains__, b"[]{}")):
+        return 0
     brackets = syntax.translate(None, _ALL_BUT_BRACKETS)
     for bracket in brackets:
         if bracket in _CLOSED:
@@ -151,12 +207,11 @@ def _follow_brackets(syntax: bytes, unclosed: bytearray) -> int:
     return brackets.count(_LIST) + brackets.count(_OBJECT)
 
 
-def _parsed_bytes(syntax: bytes) -> int:
+def _parsed_bytes(syntax: bytes, items: int) -> int:
     """Apart from the characters of strings. Python shares its integers of one digit."""
-    items = syntax.count(b",")
-    further_digits = len(syntax) - syntax.count(b" ") - 2 * items
-    numbers = min(items, max(further_digits, 0))
-    marks = sum(syntax.count(mark) * nbytes for mark, nbytes in _BYTES_PER_MARK.items())
+    spaces = _count(syntax, b" ") if len(syntax) < _LONG_ITEM_BYTES * items else 0
+    numbers = min(items, max(len(syntax) - spaces - 2 * items, 0))
+    marks = sum(_count(syntax, k) * nbytes for k, nbytes in _BYTES_PER_MARK.items() if k in syntax)
     return items * _ITEM_BYTES + numbers * _NUMBER_BYTES + marks
 
 
@@ -166,9 +221,14 @@ def _parse_piece(body: Body, start: int, unclosed: bytes, piece: _Piece) -> Any:
     after += b"".join(_PLACEHOLDER[each] for each in piece.unclosed[-1:])
     after += b"".join(_CLOSED[each] for each in reversed(piece.unclosed))
     own = memoryview(body)[start : piece.stop]
-    may_overflow = len(own) > PIECE_BYTES or bool(_LARGE_EXPONENT.search(own))
+    # orjson takes working memory of a dozen times its text, which for a long string is too much.
+    is_short = len(own) <= PIECE_BYTES
+    parts = (before, own, after)
+    if is_short and (value := _quickly(b"".join(parts), piece.is_fractions)) is not _UNSURE:
+        return value
+    may_overflow = not is_short or bool(_LARGE_EXPONENT.search(own))
     try:
-        text = b"".join((before, own, after)).decode("utf-8", "surrogatepass")
+        text = b"".join(parts).decode("utf-8", "surrogatepass")
         return _loads(text, may_overflow=may_overflow)
     except UnicodeDecodeError as error:
         reason, offset = f"It is not UTF-8 ({error.reason})", error.start
@@ -191,8 +251,9 @@ def _joined(path: list[Any], parsed: Any) -> Any:
     """Add a piece to the containers that were open at its start. Gives the outermost."""
     for container in path:
         if isinstance(container, list):
-            container += parsed[1:]
-            parsed = parsed[0]
+            inner = parsed.pop(0)
+            container += parsed
+            parsed = inner
         else:
             (_, parsed), *pairs = parsed.items()
             if len(_without_repeats(pairs, container)) > MAX_MAP_LENGTH:

@@ -135,6 +135,7 @@ def reply_format(headers: Headers) -> str:
     return _best_format(headers.get("accept", ""), headers.get("content-type", ""))
 
 
+@functools.lru_cache(maxsize=32)
 def _format(content_type: str) -> str:
     return _BY_MEDIA_TYPE.get(_bare(content_type), JSON)
 
