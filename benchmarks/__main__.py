@@ -14,6 +14,7 @@ from opyard_service.devices.cpu.machine import usable_cores
 
 SUITES = (
     "wire",
+    "interfaces",
     "fused",
     "kernels",
     "everyday",

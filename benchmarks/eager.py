@@ -59,21 +59,31 @@ def _check(ours: Any, theirs: Any) -> None:
     np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-6, atol=1e-9)
 
 
-def run(bench: Bench) -> None:
+def _matrix() -> np.ndarray:
     noise = normal(_SIDE, _SIDE).astype(np.float64)
-    a = noise @ noise.T / _SIDE + np.eye(_SIDE)
-    for name, loop in (
-        ("conjugate gradient", _conjugate_gradient),
-        ("a stencil", _stencil),
-        ("Adam", _adam),
-    ):
-        if not bench.wants(name := f"eager: {_STEPS} steps of {name}"):
-            continue
+    return noise @ noise.T / _SIDE + np.eye(_SIDE)
+
+
+def _wanted(bench: Bench) -> dict[str, Loop]:
+    loops = {"conjugate gradient": _conjugate_gradient, "a stencil": _stencil, "Adam": _adam}
+    named = {f"eager: {_STEPS} steps of {name}": loop for name, loop in loops.items()}
+    return {name: loop for name, loop in named.items() if bench.wants(name)}
+
+
+def count_waits(bench: Bench, url: str) -> None:
+    """For the suite `interfaces`. Each loop has a new client, so its ops' first calls count."""
+    for name, loop in _wanted(bench).items():
+        with opyard.connect(url) as yard:
+            a, before = yard.put(_matrix()), yard.traffic.round_trips
+            ours = _solved(loop, yard.put, a)
+            waits = (yard.traffic.round_trips - before) / ours[1]
+        _check(ours, _solved(loop, np.copy, _matrix()))
+        bench.record(f"{name}, waits for a statement", waits, "", most=_MOST_WAITS)
+
+
+def run(bench: Bench) -> None:
+    for name, loop in _wanted(bench).items():
         with bench.server() as (url, _), opyard.connect(url) as yard:
-            ours = partial(_solved, loop, yard.put, yard.put(a))
-            before = yard.traffic.round_trips
-            statements = ours()[1]  # a new client's, so each op's first call is counted
-            waits = (yard.traffic.round_trips - before) / statements
-            bench.record(f"{name}, waits for a statement", waits, "", most=_MOST_WAITS)
+            ours = partial(_solved, loop, yard.put, yard.put(a := _matrix()))
             numpy = Peer("NumPy, in process", partial(_solved, loop, np.copy, a), None)
             bench.compare(name, ours, numpy, check=_check)

@@ -174,6 +174,7 @@ class Bench:
         check: Callable[[Any, Any], None],
         clock: Clock = seconds,
         needs_cores: bool = True,
+        most_blocks: int = sys.maxsize,
     ) -> None:
         """`check` is given our result and each peer's, before anything is timed."""
         if not self.wants(workload):
@@ -188,7 +189,7 @@ class Bench:
             return
         times: list[list[float]] = [[] for _ in sides]
         time.sleep(_PAUSE_SECONDS * needs_cores)
-        for _ in range(self.blocks):
+        for _ in range(min(self.blocks, most_blocks)):
             for own, side in zip(times, sides, strict=True):
                 own += self._block(partial(side.clock, side.call), needs_cores)
         our_timing, *timings = map(Timing.of, times, firsts)

@@ -8,5 +8,5 @@ class TritonPythonModel:
         return [self._add(request) for request in requests]
 
     def _add(self, request):
-        a, b = (triton.get_input_tensor_by_name(request, name).as_numpy() for name in "ab")
-        return triton.InferenceResponse([triton.Tensor("sum", a + b)])
+        a, b = (triton.get_input_tensor_by_name(request, x).as_numpy() for x in ("x1", "x2"))
+        return triton.InferenceResponse([triton.Tensor("out", a + b)])

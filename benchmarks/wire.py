@@ -22,10 +22,8 @@ def run(bench: Bench) -> None:
         port, _ = enter(child("-m", "benchmarks.floor"))
         floor, rivals = Floor(int(port)), []
         if bench.has("nvidia-pytriton", "Triton Inference Server", triton_peer.PACKAGES):
-            triton = enter(triton_peer.serving(bench.data_dir / "triton"))
-            bench.versions["Triton Inference Server"] = triton.version
-            bench.uses("tritonclient")
-            rivals.append(("Triton", triton.add, speed_at_least(3)))
+            triton = enter(triton_peer.serving(bench))
+            rivals.append(("Triton", triton.by_http.add, speed_at_least(3)))
         if bench.has("torch", "torch.distributed.rpc"):
             from benchmarks import rpc_peer
 

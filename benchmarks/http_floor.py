@@ -1,0 +1,35 @@
+"""The floor for a call over HTTP: a server that reads the request, and sends stored bytes.
+
+A PUT stores its body, and every POST after it gets that.
+"""
+
+import mmap
+import re
+import socket
+
+_FIRST_READ = 4096
+_MOST_BYTES = 2**24
+_LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
+
+
+def serve() -> None:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        print(listener.getsockname()[1], flush=True)
+        connection, _ = listener.accept()
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    pages = mmap.mmap(-1, _MOST_BYTES, mmap.MAP_PRIVATE)
+    pages.madvise(mmap.MADV_HUGEPAGE)
+    buffer, reply = memoryview(pages), b""
+    while first := connection.recv(_FIRST_READ):
+        head, _, early = first.partition(b"\r\n\r\n")
+        length, done = int(_LENGTH.search(head)[1]), len(early)
+        buffer[:done] = early
+        while done < length:
+            done += connection.recv_into(buffer[done:length])
+        if head.startswith(b"PUT"):
+            reply = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (length, buffer[:length])
+        connection.sendall(reply)
+
+
+if __name__ == "__main__":
+    serve()
