@@ -62,6 +62,10 @@ SYMBOLIC = {
     "lengths as results": lambda x: (x.shape, x.size % 3, x.shape[0] / 2, np.size(x, 0), x),
     "creation": lambda x: space(x).arange(x.shape[0])[:, None] + space(x).ones(x.shape),
     "causal mask": lambda x: np.tril(x @ x.T) + space(x).eye(x.shape[0]),
+    "beside NumPy's arrays": lambda x: (
+        (x.shape[0] + np.arange(3, dtype=np.int16), np.arange(9) < x.shape[0], W * (x.size / 3)),
+        (np.minimum(W, x.shape[0]), np.where(W > 0, x.shape[0], 0), np.clip(W, -1, x.size)),
+    ),
     "joins": lambda x: np.concatenate([x, np.tile(x, (2, 1)), np.repeat(x, 2, axis=0)]),
     "splits": lambda x: np.array_split(x, 3) + np.array_split(x, [1, x.shape[0] // 2]),
     "roll and pad": lambda x: np.pad(np.roll(x, 1, axis=0), ((1, x.shape[0]), (0, 0))),

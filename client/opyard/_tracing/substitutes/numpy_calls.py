@@ -1,5 +1,6 @@
 """Calls of NumPy whose traced values lie where its dispatch does not look, such as in a list."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ _OF_SEVERAL = frozenset(
 """Their lists are sequences of arrays."""
 _OF_NESTED = frozenset({np.block, np.choose, np.piecewise, np.pad, np.histogram2d})
 """After the first, their lists are not arrays."""
+_ELEMENTWISE = frozenset({np.where, np.clip})
 
 
 def _as_operand(x: Any) -> Any:
@@ -30,6 +32,8 @@ def _may_be_a_shape(x: Any) -> bool:
 
 
 def call_numpy(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if function in _ELEMENTWISE:
+        args = tuple(beside_arrays(args))
     if not args or not holds([*args, *kwargs.values()], Symbol) or function is np.block:
         return function(*args, **kwargs)
     if function in _OF_SEVERAL:
@@ -44,9 +48,19 @@ def call_numpy(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     return function(first, *others, **kwargs)
 
 
+def beside_arrays(operands: Sequence[Any]) -> Sequence[Any]:
+    """With traced numbers for symbolic ones, which NumPy would fix, as in `n + np.arange(3)`."""
+    if not any(type(x) in (Length, Real) for x in operands):
+        return operands
+    arrays = [x for x in operands if isinstance(x, np.ndarray) and x.ndim]
+    if not arrays or not all(type(x) is np.ndarray and x.dtype.kind in "biufc" for x in arrays):
+        return operands
+    return [as_number(x) if type(x) in (Length, Real) else x for x in operands]
+
+
 def call_ufunc(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """An integer that it computes from lengths is likely to decide a shape, and so stays plain."""
-    given = list(map(_as_operand, args))
+    given = list(map(_as_operand, beside_arrays(args) if type(function) is np.ufunc else args))
     is_symbolic = any(type(x) in (Length, Real) for x in args) and not holds(args, Symbol)
     if is_symbolic and type(function) is np.ufunc and not kwargs and _gives_floats(function, args):
         given = [as_number(x) if is_number(x) else x for x in args]

@@ -26,6 +26,7 @@ from opyard._tracing.frontend.control.branches import branch, decided
 from opyard._tracing.frontend.control.steps import Range
 from opyard._tracing.frontend.state.places import UNSET, Entry
 from opyard._tracing.frontend.state.values import holds_traced, is_traced
+from opyard._tracing.substitutes.numpy_calls import beside_arrays
 
 _NAMES: dict[type, str] = {
     ast.Add: "add",
@@ -79,7 +80,7 @@ def binary(context: Context, op: ast.AST, a: Any, b: Any) -> Any:
     for each in (a, b):
         if not isinstance(each, (tuple, *CONTAINERS)):
             native.read_instances(context, each, set())
-    return native.run(context, function, [a, b])
+    return native.run(context, function, beside_arrays([a, b]))
 
 
 def _outranks_arrays(value: Any) -> bool:
