@@ -50,6 +50,9 @@ SPELLINGS = {
     "the least filler": lambda q, k, v: zeroed(softmax(np.where(~KEEPS, LEAST, q @ k.mT))) @ v,
     "filled first": lambda q, k, v: softmax(np.where(KEEPS, q @ k.mT, -1e4) / 3) @ v,
     "the least added": lambda q, k, v: softmax(q @ k.mT + np.maximum(ADDS, LEAST)) @ v,
+    "one query": lambda q, k, v: softmax(q[..., 5:6, :] @ k.mT) @ v,
+    "three queries": lambda q, k, v: zeroed(softmax(q[..., 3:6, :] @ k.mT + ADDS[3:6])) @ v,
+    "two queries": lambda q, k, v: softmax(np.where(KEEPS[3:5], q[..., 4:6, :] @ k.mT, -1e9)) @ v,
     "shared keys": lambda q, k, v: softmax(q @ k[0, 0].T) @ v[0],
 }
 LOOKALIKES = {
@@ -62,7 +65,6 @@ LOOKALIKES = {
         (e := np.exp(q @ k.mT - q.max(-1, keepdims=True))) / e.sum(-1, keepdims=True) @ v
     ),
     "a vector of values": lambda q, k, v: softmax(q @ k.mT) @ v[0, 0, :, 0],
-    "one query": lambda q, k, v: softmax(q[..., :1, :] @ k.mT) @ v,
 }
 
 

@@ -31,9 +31,10 @@ def normal(rng, *shape, dtype="float32"):
 @pytest.mark.parametrize("dtype", [*FLOATS[2:], *slow(FLOATS[:2])], ids=str)
 def test_random_shapes_masks_and_broadcasts(yard, dtype):
     rng = np.random.default_rng(0)
-    for _ in range(40):
-        queries, keys = rng.integers(4, 70), rng.choice([1, 2, 7, 33, 128, 129, 300])
-        width, value_width = rng.integers(1, 40, 2)
+    for _ in range(80):
+        queries = rng.choice([1, rng.integers(1, 4), *rng.integers(4, 70, 2)])
+        keys = rng.choice([1, 2, 7, 33, 128, 129, 300])
+        width, value_width = rng.choice([*rng.integers(1, 40, 4), 16, 80], 2)
         q = normal(rng, 2, 3, queries, width, dtype=dtype)
         k = normal(rng, *[(2, 3), (3,), (2, 1), ()][rng.integers(4)], keys, width, dtype=dtype)
         v = normal(rng, *[(2, 3), (1, 1)][rng.integers(2)], keys, value_width, dtype=dtype)
@@ -70,18 +71,35 @@ def test_nan_and_infinity_reach_what_they_do_in_numpy(yard, causal, spoilt):
             check(yard, *arrays, causal=causal)
             check(yard, *arrays[:3], causal=causal)
             check(yard, *arrays[:3], arrays[3] > -1, causal=causal)
+            check(yard, arrays[0][:3], *arrays[1:3], arrays[3][:3], causal=causal)
 
 
-def test_a_million_keys_neither_drift_nor_need_room_for_their_scores(yard):
-    q, k = np.ones((64, 2), np.float32), np.ones((2**20, 2), np.float32)
+@pytest.mark.parametrize(("heads", "queries"), [(6, 1), (6, 2), (6, 9), (40, 1)])
+def test_grouped_heads_share_their_keys_and_values(yard, heads, queries):
+    rng = np.random.default_rng(0)
+    q, (k, v) = normal(rng, 3, heads, queries, 16), normal(rng, 2, 3, 2, 70, 16)
+    repeated = [np.repeat(x, heads // 2, axis=1) for x in (k, v)]
+    for shape in ((70,), (3, 1, queries, 70), (heads, 1, 70)):
+        mask = normal(rng, *shape) > -1
+        actual = yard.using(kernel="tiled").ops.attention(q, k, v, mask, grouped=True)
+        assert_close(actual, expected_of(q, *repeated, mask), q.dtype, ulps=32, scale=1)
+    with pytest.raises(ValueError, match="divides the 5 of q"):
+        yard.ops.attention(q[:, :5], k, v, grouped=True)
+
+
+@pytest.mark.parametrize("queries", [1, 64])
+def test_a_million_keys_neither_drift_nor_need_room_for_their_scores(yard, queries):
+    q, k = np.ones((queries, 2), np.float32), np.ones((2**20, 2), np.float32)
     tiled, v = yard.using(kernel="tiled"), k * np.float32(0.1)
-    np.testing.assert_allclose(tiled.ops.attention(q, k, v), v[:64], rtol=2e-5)
+    np.testing.assert_allclose(tiled.ops.attention(q, k, v), v[:queries], rtol=2e-5)
     assert tiled.explain("attention", q, k, v).peak_bytes < k.nbytes
 
 
 def test_huge_values_overflow_no_sooner_than_their_mean_does(yard):
     q, v = np.zeros((1000, 4), np.float32), np.full((1000, 4), 3e38, np.float32)
-    np.testing.assert_allclose(yard.using(kernel="tiled").ops.attention(q, q, v), v, rtol=1e-5)
+    for count in (1, 1000):
+        actual = yard.using(kernel="tiled").ops.attention(q[:count], q, v)
+        np.testing.assert_allclose(actual, v[:count], rtol=1e-5)
 
 
 @pytest.mark.heavy

@@ -65,7 +65,7 @@ def attention(
 
     Where a bool mask is True, a query sees a key; a float mask is added to the scores. With
     `causal`, query i sees keys 0 to i. `scale` defaults to 1 / sqrt(width). A query that sees no
-    key gives zeros.
+    key gives zeros. With `grouped=True`, k and v may have fewer heads than q.
     """
     if min(q.ndim, k.ndim, v.ndim) < 2:
         raise InvalidValue("q, k and v each need a length axis and a width axis.")
@@ -76,6 +76,40 @@ def attention(
     if mask is not None and broadcast_shapes(mask.shape, scores) != scores:
         raise InvalidValue(f"The mask must broadcast to the scores' shape, {scores}.")
     return Spec((*batch, q.shape[-2], v.shape[-1]), q.dtype)
+
+
+@BUILTINS.function("attention")
+def attention_in_groups(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    *,
+    grouped: bool,
+) -> Any:
+    """With `grouped`, k and v may have fewer heads than q, and each serves as many neighbours."""
+    if not grouped:
+        return xp.attention(q, k, v, mask, causal, scale)
+    if min(q.ndim, k.ndim, v.ndim) < 3:
+        raise InvalidValue("To be grouped, q, k and v each need an axis of heads.")
+    heads, groups = q.shape[-3], k.shape[-3]
+    if v.shape[-3] != groups or not groups or heads % groups:
+        raise InvalidValue(
+            f"k and v must have one count of heads, which divides the {heads} of q. "
+            f"They have {groups} and {v.shape[-3]}."
+        )
+
+    def split(x: Array) -> Any:
+        return x.reshape(*x.shape[:-3], groups, heads // groups, *x.shape[-2:])
+
+    if mask is not None and mask.ndim > 2:
+        if mask.shape[-3] != 1 and mask.shape[-3] != heads:
+            raise InvalidValue(f"The mask has {mask.shape[-3]} heads, and q has {heads}.")
+        mask = mask[..., None, :, :] if mask.shape[-3] == 1 else split(mask)
+    out = xp.attention(split(q), k[..., None, :, :], v[..., None, :, :], mask, causal, scale)
+    return out.reshape(*out.shape[:-4], heads, *out.shape[-2:])
 
 
 @BUILTINS.expander(attention)

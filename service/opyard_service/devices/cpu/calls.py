@@ -11,7 +11,7 @@ from opyard_service.devices.meters import KernelMeters
 from opyard_service.devices.steps import Pointer, pointer, pointers_of
 from opyard_service.registry.launch import Native
 
-_PARALLEL_STEP = 8_000  # nanoseconds of work
+PARALLEL_STEP = 8_000  # nanoseconds of work
 
 
 class NativeCall(NamedTuple):
@@ -87,4 +87,4 @@ class Calls:
 
 @deferred()
 def _threads(work: int, most: int, is_parallel: int) -> int:
-    return max(most, 1) if is_parallel and work >= _PARALLEL_STEP else 1
+    return max(most, 1) if is_parallel and work >= PARALLEL_STEP else 1

@@ -20,7 +20,7 @@ from opyard_service.codegen.lowering import LoweredNest, lower_to_loops
 from opyard_service.codegen.outline import outline
 from opyard_service.codegen.scalars import braced
 from opyard_service.compiler.plan import Place, Plan, Step
-from opyard_service.devices.cpu.calls import Calls, NativeCall
+from opyard_service.devices.cpu.calls import PARALLEL_STEP, Calls, NativeCall
 from opyard_service.devices.cpu.words import Function
 from opyard_service.devices.overwriting import shared_memory
 from opyard_service.devices.steps import Pointer, pointer, pointers_of
@@ -268,14 +268,24 @@ class _Writer:
         return [*self._stores(step.inputs), *calls, *self._reloads(step.outputs)]
 
     def _call(self, call: NativeCall) -> list[str]:
-        if self._integer.varies(call.words):
-            raise NeedsPython
-        words, data = self._integer.append(call.words), ", ".join(map(self._address, call.pointers))
-        arguments = f"words + {words}, (char *[]){{{data}}}, profile, {call.step}"
+        words, data = self._words_of(call), ", ".join(map(self._address, call.pointers))
+        arguments = f"{words}, (char *[]){{{data}}}, profile, {call.step}"
         return [
             f"fault = call_kernel(run, {arguments}, &budget);",
             "if (must_stop(run, &budget)) return STOPPED;",
         ]
+
+    def _words_of(self, call: NativeCall) -> str:
+        integer = self._integer
+        if not integer.varies(call.words):
+            return f"words + {integer.append(call.words)}"
+        kernel, meter, _, *params = call.words
+        work, most = map(integer, (call.native.work, call.native.threads))
+        threads = f"{work} < {PARALLEL_STEP} ? 1 : {most}"
+        given = (integer.word(x) if type(x) is Function else integer(x) for x in params)
+        return (
+            f"(int64_t[]){{{', '.join([integer.word(kernel), integer(meter), threads, *given])}}}"
+        )
 
     def _recipe(self, index: int, step: Step) -> Iterator[str]:
         word = self._integer.append([0])

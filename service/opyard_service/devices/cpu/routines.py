@@ -16,7 +16,7 @@ from opyard._core.errors import LimitExceeded
 from opyard._core.lengths import LengthSymbol
 from opyard_service.codegen.geometry import LINE_BYTES, round_up
 from opyard_service.codegen.integers import NeedsPython
-from opyard_service.compiler.plan import Place, Plan
+from opyard_service.compiler.plan import Place, Plan, Step
 from opyard_service.compiler.variants import MAX_VARIANTS
 from opyard_service.devices.cpu import routine_source
 from opyard_service.devices.cpu.calls import Calls
@@ -168,6 +168,40 @@ class _PythonStep:
         self._slots: list[Any] = [None] * len(self._places)
 
 
+class _Replanned:
+    """A step whose recipe Python runs. Its addresses are mostly those of last time."""
+
+    def __init__(self, step: Step, binder: Binder, slots: Slots) -> None:
+        self._step, self.binder, self._slots = step, binder, slots
+        self._sections = Cache[Sections, Section](MAX_VARIANTS)
+        self._addresses, self._tensors = b"", list[Tensor]()
+
+    def run(self, variant: Sections, places: int, cpu: Cpu, context: CallContext) -> Sequence[Any]:
+        step, count = self._step, len(self._step.inputs)
+        addresses = (_WORD * (count + len(step.outputs))).from_address(places)
+        if bytes(addresses) != self._addresses:
+            specs: list[Any] = self.binder([*step.inputs, *step.outputs])
+            self._addresses, self._tensors = bytes(addresses), self._at(specs, addresses[:])
+        inputs, outputs = self._tensors[:count], self._tensors[count:]
+        results = run_in_python(variant, inputs, self.binder, self._sections, context)
+        if not variant.plan.measures:
+            cpu.assign([each.array for each in outputs], results)
+        return results
+
+    def _at(self, places: Sequence[Place], addresses: Sequence[int]) -> list[Tensor]:
+        """Each with a resident owner's storage, so that a weight is packed only once."""
+        owners = [(x.address, x.array.nbytes, x) for x in self._slots if x and x.storage]
+
+        def tensor(place: Place, address: int) -> Tensor:
+            view = array_at(place, address)
+            for start, nbytes, owner in owners:
+                if 0 <= address - start < nbytes:
+                    return Tensor(view, owner.storage, owner.offset + address - start)
+            return Tensor(view)
+
+        return list(map(tensor, places, addresses))
+
+
 class _Run(ctypes.Structure):
     _fields_ = (
         *((name, _WORD) for name in ("thread_pool", "threads", "call", "now")),
@@ -190,7 +224,7 @@ class _Caller:
         self._python_steps: dict[tuple[int, int], _PythonStep] = {}
         self._errors: list[BaseException] = []
         self._stacks: list[NDArray] = []
-        self._sections: dict[tuple[int, ...], Cache[Sections, Section]] = {}
+        self._replanned: dict[tuple[_Bound, int], _Replanned] = {}
 
     def enter(self, bound: _Bound, slots: int) -> int:
         status: int = bound.function(ctypes.addressof(self.run), bound.address, slots)
@@ -252,23 +286,18 @@ class _Caller:
     def _replan(self, bound: _Bound, index: int, places: int) -> None:
         routine, context = bound.routine, self._context
         step, known = routine.plan.steps[index], self._known(routine.source.recipes[index].known)
-        binder = bound.binder.extended(known)
         # A recipe inside another has new lengths nearly every time.
-        sections = Cache[Sections, Section](MAX_VARIANTS)
-        sections = sections if known else self._sections.setdefault((id(bound), index), sections)
+        if known or (replanned := self._replanned.get((bound, index))) is None:
+            replanned = _Replanned(step, bound.binder.extended(known), self._slots)
+            self._replanned[bound, index] = replanned
+        binder = replanned.binder
 
         def attempt(variant: Routine | Sections) -> Sequence[Any]:
-            if isinstance(variant, Routine):
-                if self.enter(bound.variant(index, variant), places) == _MISSED:
-                    raise self._failed_guard(variant, binder)
-                return ()
-            specs: list[Any] = binder([*step.inputs, *step.outputs])
-            addresses = (_WORD * len(specs)).from_address(places)
-            tensors, count = list(map(self._tensor, specs, addresses)), len(step.inputs)
-            results = run_in_python(variant, tensors[:count], binder, sections, context)
-            if not variant.plan.measures:
-                self._cpu.assign([each.array for each in tensors[count:]], results)
-            return results
+            if not isinstance(variant, Routine):
+                return replanned.run(variant, places, self._cpu, context)
+            if self.enter(bound.variant(index, variant), places) == _MISSED:
+                raise self._failed_guard(variant, binder)
+            return ()
 
         routine.recipes[index].run(binder.values, attempt, context)
         self.run.budget = -1
@@ -281,14 +310,6 @@ class _Caller:
             name: values.get(x) for name, x in variant.plan.data_symbols.items()
         }
         return GuardFailed({name: value for name, value in found.items() if value is not None})
-
-    def _tensor(self, place: Place, address: int) -> Tensor:
-        """With a resident owner's storage, so that a weight is packed only once."""
-        view = array_at(place, address)
-        for owner in self._slots:
-            if owner and owner.storage and 0 <= address - owner.address < owner.array.nbytes:
-                return Tensor(view, owner.storage, owner.offset + address - owner.address)
-        return Tensor(view)
 
 
 _ANSWER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.py_object, *[_WORD] * 4)(_Caller.answer)

@@ -2,22 +2,8 @@
    those are ever stored. A query is a lane: its largest score and its sum need no fold across a
    vector, and the weights come out as the panel that the second product wants. */
 
-enum { NO_MASK, BOOL_MASK, FLOAT_MASK };
-enum { Q, K, V, MASK, OUT };
-
-/* Whose weights are zeros, where softmax would give NaN. */
-enum { ZEROS_FOR_NONE, ZEROS_FOR_BLIND, ZEROS_FOR_ALL };
-
-typedef struct { int64_t row, column; } Steps;
-
 typedef struct {
-  Ending ending;
-  int64_t batches, queries, keys, width, value_width;
-  Steps steps[4];
-  int64_t mask, is_causal, zeros;
-  double scale;
-  double filler; /* the score of a key that a bool mask hides */
-  double unit; /* the largest weight: so small that no sum of values overflows before it is divided */
+  OF_ANY_ATTENTION
   int64_t span, pass;                /* the queries of a task, and the keys of a pass */
   int64_t block, pitch, value_pitch; /* `pass` and the widths, with room for whole tiles and vectors */
   int64_t scratch_bytes, depth, loops[];
@@ -51,15 +37,6 @@ static Scratch laid_out(const Attention *p, char *memory) {
 
 #define EACH_VECTOR _Pragma("GCC unroll 4") for (int v = 0; v < VECTORS; v++)
 
-INLINE vector chosen(mask first, vector a, vector b) { return (vector)(((mask)a & first) | ((mask)b & ~first)); }
-
-INLINE vector exponentials(vector x) {
-  Lanes each = {x};
-#pragma omp simd
-  for (int j = 0; j < LANES; j++) each.lanes[j] = sizeof(real) == 4 ? exp_of_negativef(each.lanes[j]) : inline_exp(each.lanes[j]);
-  return each.vector;
-}
-
 INLINE void multiply_tile(Line *out, const Line *fade, const real *left, int64_t pitch, int64_t step,
                           const Line *right, int64_t depth, const int rows) {
   vector sums[ROWS][VECTORS] = {0};
@@ -83,8 +60,6 @@ static void to_lines(Line *lines, real *rows, int64_t pitch, int64_t queries, in
   for (int64_t i = queries * pitch; i < PANEL * pitch; i++) rows[i] = 0;
   transpose((real *)lines, PANEL, rows, pitch, PANEL, count);
 }
-
-INLINE real mask_at(const char *memory, int64_t at, const int is_bool) { return is_bool ? memory[at] : ((const real *)memory)[at]; }
 
 /* A mask that is the same for every query is read just once for each key. */
 INLINE void load_mask(const Attention *p, const Scratch *s, const char *memory, int64_t at, int64_t queries, int64_t keys, const int is_bool) {
@@ -141,7 +116,7 @@ static void attend(const Attention *p, const Scratch *s, int64_t panel, int64_t 
   const Line largest = p->mask == FLOAT_MASK  ? finish_scores(p, s, running->largest, keys, lead, FLOAT_MASK)
                        : p->mask == BOOL_MASK ? finish_scores(p, s, running->largest, keys, lead, BOOL_MASK)
                                               : finish_scores(p, s, running->largest, keys, lead, NO_MASK);
-  const Line fade = weigh(s->scores, keys, largest, p->unit, running);
+  const Line fade = weigh(s->scores, keys, largest, unit_for(p->keys), running);
   multiply(s->sums + panel * p->value_pitch, p->value_width, is_first ? 0 : &fade, s->values, 1, p->value_pitch, s->scores, keys);
 }
 
