@@ -72,7 +72,7 @@ class Integers:
 
     def _term(self, x: int | Polynomial | Atom) -> str:
         if isinstance(x, int):
-            if x not in _INT64:
+            if int(x) not in _INT64:  # a range would search for an enum, one by one
                 raise NeedsPython
             return str(int(x)) if abs(x) <= LARGEST_LITERAL else self.word(x)
         if x not in self._names:
