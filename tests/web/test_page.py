@@ -75,6 +75,11 @@ def steps(page, title):
     return card(page, title).get_by_role("button")
 
 
+def soon_shows(page, locator, text):
+    """Skips the pauses between the page's polls, once `page.clock` is installed."""
+    eventually(lambda: page.clock.run_for(250) or text in "".join(locator.all_inner_texts()))
+
+
 def tried_in_docs(page):
     page.locator("[data-path='/v1/server']").click()
     press(page, "Try it out")
@@ -146,6 +151,7 @@ def test_an_ops_page_has_its_signatures_kernels_and_conditions(page, api):
 
 def test_each_version_has_its_page_and_each_kernel_its_report_and_use(page, api, site):
     trials = api.get("/ops/web.double/kernels/twice/report").json()["report"]["trials"]
+    page.clock.install()
     page.goto("#/ops/web.double")
     reports = card(page, "Published kernels")
     expect(reports).to_contain_text(f"trials passed{trials:,}")
@@ -163,9 +169,18 @@ def test_each_version_has_its_page_and_each_kernel_its_report_and_use(page, api,
     with opyard.connect(site.url) as yard:
         for _ in range(3):
             yard.using(kernel="twice").ops["web.double"](np.arange(4, dtype=np.float32))
+    soon_shows(page, column("calls").first, "3")
     expect(column("calls")).to_have_text(["3", "0"])
     expect(column("checks")).to_have_text(["1", "0"])
     expect(column("tokens")).to_have_text(["anonymous", "none"])
+
+    details = api.get("/ops/web.double/kernels/twice").json() | {"notes": [MARKUP]}
+    later = {"saved_seconds": 2.5, "mismatches": 1, "ops": ["web.f@1"], "models": ["web.m@2"]}
+    details["versions"][-1]["usage"] |= later
+    page.route("**/kernels/twice@2", lambda route: route.fulfill(json=details))
+    soon_shows(page, reports.locator(".notice"), MARKUP)
+    shown = [column(name).first for name in ("time saved", "mismatches", "ops", "models")]
+    assert [each.inner_text() for each in shown] == ["2.5 s", "1", "web.f@1", "web.m@2"]
 
     page.get_by_role("link", name="web.double@1").click()
     expect(page.get_by_text("not the current version")).to_be_visible()
@@ -343,26 +358,22 @@ def test_what_was_typed_is_kept_and_the_address_has_the_shapes(page, browser, si
 
 
 def test_a_teammates_writes_appear(page, site):
+    page.clock.install()
     page.goto("#/?q=web.late")
     expect(page.get_by_text("No op matches.")).to_be_visible()
-    page.clock.install()  # so that no pause between two questions is waited for
-
-    def eventually_shows(locator, text):
-        eventually(lambda: page.clock.run_for(2000) or text in "".join(locator.all_inner_texts()))
-
     with opyard.connect(site.url) as yard:
         yard.register_op("web.late", lambda x: x + 1)
-        eventually_shows(listed(page), "web.late")
+        soon_shows(page, listed(page), "web.late")
         expect(field(page, "Search the ops")).to_be_focused()
         page.keyboard.press("Enter")
         expect(page).to_have_title("web.late@1 · opyard")
         yard.register_op("web.late", lambda x: x + 2, doc="Two more.", replace=True)
-        eventually_shows(page.locator(".doc"), "Two more.")
+        soon_shows(page, page.locator(".doc"), "Two more.")
         page.get_by_role("link", name="Run").click()
         press(page, "Run")
         expect(values(page)).to_have_count(6)
         yard.remove_op("web.late")
-        eventually_shows(page.locator(".notice"), "This op has been removed.")
+        soon_shows(page, page.locator(".notice"), "This op has been removed.")
         expect(values(page)).to_have_count(6)
 
 
@@ -450,6 +461,8 @@ def test_a_plan_draws_its_loops_and_branches_around_their_steps(page, site):
     expect(loop.locator(".node").filter(has_text="tanh")).to_have_count(0)
     assert figure.locator("svg").evaluate(COLLISIONS) == 0
     expect(page.locator(".notes")).to_contain_text("Guards: x is float32[")
+    expect(page.locator(".notes")).to_contain_text("A coloured edge")
+    expect(page.locator(".notes")).not_to_contain_text("A dashed edge")
     drawn.filter(has_text="cond").click()
     expect(field(page, "The chosen step")).to_contain_text("insidebody of step 2: while_loop")
 
@@ -571,6 +584,7 @@ def test_a_token_is_asked_for_kept_and_held_to_its_scopes(browser, data_dir):
 
     admin = {"headers": {"Authorization": f"Bearer {TOKEN}"}, "trust_env": False}
     with server_thread(data_dir, token=TOKEN) as (url, _), watched(browser, f"{url}/") as page:
+        page.clock.install()
         for address in ("#/ops/add/run", "docs"):
             page.goto(address)
             sign_in("wrong")
@@ -600,6 +614,7 @@ def test_a_token_is_asked_for_kept_and_held_to_its_scopes(browser, data_dir):
         expect(page.get_by_role("alert")).to_contain_text("lacks the scope run")
 
         httpx.delete(f"{url}/v1/tokens/ann", **admin)
+        soon_shows(page, page.locator("main label"), "Token")
         expect(field(page, "Token")).to_be_focused()
 
 

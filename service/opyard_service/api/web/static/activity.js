@@ -77,7 +77,9 @@ function calls({ calls, running, waiting }) {
   ]);
   return section(
     "Calls now",
-    rows.length ? table(["op", "for", "device", "state", "age"], rows) : muted("There is none."),
+    rows.length
+      ? table(["op", "for", "device", "state", "age"], rows)
+      : muted("No call is running or waiting."),
     running + waiting > rows.length && muted(`These are the oldest of ${running + waiting}.`),
   );
 }

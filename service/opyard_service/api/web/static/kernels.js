@@ -138,7 +138,8 @@ function timings(report) {
     each.baseline && `${rounded(each.baseline_seconds / each.seconds)}×`,
     each.takes ? tag("yes", "accent") : tag("no"),
   ]);
-  return rows.length > 0 && table(["call", "its time", "otherwise", "speed-up", "takes it"], rows);
+  const columns = ["call", "its time", "otherwise", "speed-up", "takes it"];
+  return rows.length > 0 && [h("h4", null, "Timings"), table(columns, rows)];
 }
 
 function chooser(kernel, versions, load) {

@@ -79,18 +79,17 @@ export function planView(before, after, labels) {
   const fusesNothing = after.steps.length > 1 && after.steps.every(isLeftToNumPy);
   const labelled = (guard) =>
     guard.replace(/^\S+(?= is )/, (name) => titleOf(`${name}/out`, labels));
+  const isDrawn = (selector) => sides.some(({ picture }) => picture?.querySelector(selector));
   const notes = [
     ...after.notes,
     after.batching.note,
     after.guards.length > 0 && `Guards: ${after.guards.map(labelled).join("; ")}.`,
-    after.steps.some(({ op }) => op === "cond") &&
-      "A coloured edge into a branch carries its flag.",
+    isDrawn(".edge.control:not(.again)") && "A coloured edge into a branch carries its flag.",
     after.steps.some(({ op }) => op === "replanned") &&
       "A replanned step has shapes that depend on data, so it is planned while the call runs.",
     fusesNothing && "Nothing was fused. A small call is left to NumPy, so larger shapes may fuse.",
     after.tasks && "A step's shapes are those of its first worker's share.",
-    sides.some(({ nodes }) => nodes.some(({ reads }) => reads.some(({ isView }) => isView))) &&
-      "A dashed edge carries a view, such as a slice or a transpose.",
+    isDrawn(".edge.view") && "A dashed edge carries a view, such as a slice or a transpose.",
   ];
   return [
     h("div.plan", null, sides.map(figure), details),
