@@ -70,10 +70,14 @@ sanitize: .venv/.dev
 		$(patsubst %,tests/control/test_%.py,random_programs routines symbolic_plans data_lengths) \
 		$(patsubst %,tests/ops/test_%.py,tuned_matmul convolution attention generated_elementwise long_tables)
 
-# The tiles of other CPUs, which the compiler builds from this one's own instructions.
+# The tiles of other CPUs, which the compiler builds from this one's own instructions. Then their
+# factors: NEON's dot product, VNNI's and bfloat16's, and the pairs of a CPU that has none.
 test-tiles: .venv/.dev
 	for macro in __AVX512F__ __ARM_NEON; do CC="cc -D$$macro" $(PYTEST) -m "not heavy" \
 		$(patsubst %,tests/ops/test_%.py,tuned_matmul convolution attention long_tables) || exit; done
+	for flags in "-D__ARM_NEON -D__ARM_FEATURE_DOTPROD" "-D__ARM_NEON -D__AVXVNNI__ -D__AVX512BF16__" \
+		"-U__AVX512F__ -U__AVX512VNNI__ -U__AVXVNNI__ -U__AVX512BF16__ -U__ARM_FEATURE_DOTPROD"; do \
+		CC="cc $$flags" $(PYTEST) tests/ops/test_factor_types.py || exit; done
 
 # Needs user namespaces, for a small disk of its own to fill.
 soak: .venv/.dev

@@ -15,6 +15,7 @@ NOT_TIMED = {
         "It only steers the compiler.": "as_weak length stop_gradient watch",
         "The suites `recurrent` and `training` time it.": "assign cond gradient scan while_loop",
         "The suite `cluster` times it.": "join_shards shard_of to_sbp",
+        "The suite `precision` times it.": "quantized_conv quantized_matmul",
         "It only checks.": "require",
         "It has no namesake. The random ops time its code.": "threefry",
     }.items()

@@ -70,7 +70,7 @@ def undeclared(bound, placement):
 
 @pytest.mark.parametrize("name", [name for name, op in OPS.items() if not op.steers_sharding])
 def test_each_signature_and_each_other_split_give_the_unsharded_result(yard, name):
-    dtype = np.dtype("float64" if yard.has_kernel(name, dtype="float64") else "int64")
+    dtype = next(x for x in map(np.dtype, ("f8", "i8", "i1")) if yard.has_kernel(name, dtype=x))
     samples = [BoundCall(yard, name, *sample) for sample in OPS[name].sample_rule(dtype)]
     cases = [
         case

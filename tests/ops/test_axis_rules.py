@@ -109,7 +109,9 @@ def test_every_built_in_op_has_an_axis_rule():
 
 @pytest.mark.parametrize("name", OPS)
 def test_pieces_rejoin_to_the_whole(yard, name):
-    dtype = np.dtype("float64" if yard.has_kernel(name, dtype="float64") else "int64")
+    dtype = next(
+        np.dtype(x) for x in ("f8", "i8", "i1") if yard.has_kernel(name, dtype=np.dtype(x))
+    )
     tried = sum(Trial(yard, name, *sample).check() for sample in OPS[name].sample_rule(dtype))
     by_position = name in ("arange", "update_at") or name.startswith("random_")
     by_position |= OPS[name].data_dependent

@@ -53,6 +53,8 @@ def where_it_runs(yard, name):
 def kinds_of(name, way):
     if way == LOOPS and name not in WITH_COMPLEX_LOOPS:
         return "biuf"
+    if name.startswith("quantized_"):
+        return "iu"
     return {"packed": "f", "cublas": "fc"}.get(way, "biufc")
 
 
@@ -123,7 +125,7 @@ def test_every_op_has_an_oracle_and_samples(yard):
 @pytest.mark.parametrize("name", OPS)
 def test_samples_reach_every_kernel_and_expander(yard, name):
     def plans(client):
-        for dtype in (np.dtype("float32"), np.dtype("int32")):
+        for dtype in (np.dtype("float32"), np.dtype("int32"), np.dtype("int8")):
             for args, kwargs in samples(name, dtype):
                 if client.has_kernel(name, *args, **kwargs):
                     yield client.explain(name, *args, **kwargs)

@@ -9,6 +9,7 @@ import opyard
 from opyard import Spec
 from support import convolution_oracles as oracles
 from support.devices import KIND
+from support.geometries import IMAGE_LAYOUTS, convolutions
 from support.ops_values import FLOATS, assert_close, mapped, ordinary, wide
 from support.oracles import ORACLES
 
@@ -18,15 +19,6 @@ EXAMPLES = 150 if KIND == "cpu" else 12
 EACH_FLOAT = [
     pytest.param(d, marks=[pytest.mark.heavy] * (d != FLOAT32), id=str(d)) for d in FLOATS
 ]
-
-# Each gives the shape to store, and the view of it that has the shape asked for.
-LAYOUTS = {
-    "plain": (lambda shape: shape, lambda x, shape: x),
-    "transposed": (lambda shape: shape[::-1], lambda x, shape: np.permute_dims(x)),
-    "stepped": (lambda shape: (*shape[:-1], 2 * shape[-1]), lambda x, shape: x[..., 1::2]),
-    "reversed": (lambda shape: shape, lambda x, shape: x[::-1][..., ::-1]),
-    "broadcast": (lambda shape: shape[-1:], np.broadcast_to),
-}
 
 
 @pytest.fixture(scope="module")
@@ -45,29 +37,6 @@ def assert_exact(actual, oracle, arrays, options):
     assert_close(actual, exact, arrays[0].dtype, note=f"{[x.shape for x in arrays]} {options}")
 
 
-@st.composite
-def convolutions(draw):
-    """The shapes of x, the weight and perhaps the bias, and the attributes."""
-    rank = draw(st.integers(1, 3))
-
-    def several(*choices, count=rank):
-        return [draw(st.sampled_from(choices)) for _ in range(count)]
-
-    groups, channels, rows = (draw(st.sampled_from([1, 1, 2, n])) for n in (19, 3, 7))
-    sizes, dilation = several(1, 2, 3), several(1, 1, 2, 5)
-    padding = several(0, 1, 2, 7 if rank < 3 else 1, count=2 * rank)
-    lengths = [
-        max((size - 1) * spacing + 1 - before - after, 1) + more
-        for size, spacing, before, after, more in zip(
-            sizes, dilation, padding, padding[rank:], several(0, 1, 6, 70 // rank**2), strict=False
-        )
-    ]
-    shapes = [(draw(st.integers(1, 3)), groups * channels, *lengths)]
-    shapes += [(groups * rows, channels, *sizes), (groups * rows,)][: draw(st.integers(1, 2))]
-    stride = several(1, 1, 2, 3)
-    return shapes, {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-
-
 @settings(max_examples=EXAMPLES)
 @given(convolutions())
 def test_any_geometry_is_exact(yard, tuned, convolution):
@@ -78,10 +47,10 @@ def test_any_geometry_is_exact(yard, tuned, convolution):
 
 
 @settings(max_examples=EXAMPLES)
-@given(convolutions(), st.lists(st.sampled_from(list(LAYOUTS)), min_size=3), st.booleans())
+@given(convolutions(), st.lists(st.sampled_from(list(IMAGE_LAYOUTS)), min_size=3), st.booleans())
 def test_any_layouts_are_exact(tuned, convolution, layouts, resident):
     shapes, options = convolution
-    ways = [(*LAYOUTS[name], shape) for name, shape in zip(layouts, shapes, strict=False)]
+    ways = [(*IMAGE_LAYOUTS[name], shape) for name, shape in zip(layouts, shapes, strict=False)]
     stored = whole_numbers(*(store(shape) for store, _, shape in ways))
 
     def views(*arrays):
@@ -158,9 +127,9 @@ def test_winograd_is_exact_on_whole_numbers(yard, dtype):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", IMAGE_LAYOUTS)
 def test_winograd_keeps_infinities_in_any_layout_and_takes_an_epilogue(yard, layout):
-    store, view = LAYOUTS[layout]
+    store, view = IMAGE_LAYOUTS[layout]
     shapes, rng = [(2, 33, 7, 9), (33, 33, 3, 3), (33,)], np.random.default_rng(0)
     stored = [ordinary(rng, store(shape), FLOAT32) for shape in shapes]
     stored[0].flat[[1, 5, -1]] = np.inf, -np.inf, np.nan

@@ -6,23 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.devices import KIND, PRODUCT, REFERENCE
+from support.geometries import BATCHES, MATRIX_LAYOUTS
 from support.ops_values import FLOATS, HALVES, assert_close, assert_same, ordinary, wide
 from support.oracles import ORACLES
 
 FLOAT32 = np.dtype("float32")
-
-# Each gives the shape to store, and the view of it that has the shape asked for.
-LAYOUTS = {
-    "plain": (lambda b, r, c: (*b, r, c), lambda x, shape: x),
-    "transposed": (lambda b, r, c: (*b, c, r), lambda x, shape: x.mT),
-    "stepped": (lambda b, r, c: (*b, 2 * r, 3 * c), lambda x, shape: x[..., 1::2, ::3]),
-    "padded": (lambda b, r, c: (*b, r + 1, c + 2), lambda x, shape: x[..., 1:, 2:]),
-    "reversed": (lambda b, r, c: (*b, r, c), lambda x, shape: x[::-1][..., ::-1]),
-    "batch-last": (lambda b, r, c: (c, r, *b[::-1]), lambda x, shape: np.permute_dims(x)),
-    "one-row": (lambda b, r, c: (c,), np.broadcast_to),
-    "one-column": (lambda b, r, c: (*b, r, 1), np.broadcast_to),
-}
-BATCHES = [((), ()), ((3,), ()), ((), (3,)), ((2, 3), (2, 3)), ((2, 1), (3,)), ((2, 3), (2, 1))]
 
 
 @pytest.fixture(scope="module")
@@ -58,13 +46,13 @@ def test_sizes_around_a_tile_a_panel_and_a_block_are_exact(tuned, dtype):
 @given(
     sizes=st.tuples(*map(st.sampled_from, ([7, 1, 2, 12], [5, 1, 390], [17, 4, 70]))),
     batches=st.sampled_from(BATCHES),
-    layouts=st.tuples(*[st.sampled_from(list(LAYOUTS))] * 2),
+    layouts=st.tuples(*[st.sampled_from(list(MATRIX_LAYOUTS))] * 2),
     dtype=st.sampled_from(FLOATS),
     resident=st.booleans(),
 )
 def test_any_layouts_and_batches_are_exact(tuned, sizes, batches, layouts, dtype, resident):
     (m, k, n), rng = sizes, np.random.default_rng(0)
-    (store_a, view_a), (store_b, view_b) = (LAYOUTS[name] for name in layouts)
+    (store_a, view_a), (store_b, view_b) = (MATRIX_LAYOUTS[name] for name in layouts)
     stored = [
         whole_numbers(rng, shape, dtype)
         for shape in (store_a(batches[0], m, k), store_b(batches[1], k, n))

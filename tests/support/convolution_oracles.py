@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from support.model_oracles import centred
+
 
 def _each(value, rank):
     return np.broadcast_to(value, rank)
@@ -68,6 +70,13 @@ def conv(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
         seen = x[:, inputs][_places(tap, counts, stride, dilation)]
         y[:, outputs] += np.einsum("nc...,oc->no...", seen, weight[(outputs, ..., *tap)])
     return y if bias is None else y + _per_channel(bias, y)
+
+
+def quantized_conv(x, weight, x_zero_point=None, weight_zero_point=None, **options):
+    if weight_zero_point is not None:
+        weight_zero_point = _per_channel(weight_zero_point, weight)[:, None]
+    exact = conv(centred(x, x_zero_point), centred(weight, weight_zero_point), **options)
+    return exact.astype(np.int32)
 
 
 def conv_transpose(

@@ -193,5 +193,15 @@ def dequantize(x, scale, zero_point=0, axis=-1, block_size=None):
     return ((x.astype(np.float64) - zero_point) * scale).astype(scale.dtype)
 
 
+def centred(x, zero_point):
+    if x.dtype not in (np.int8, np.uint8):
+        raise TypeError(x.dtype)
+    return x.astype(np.int64) - (0 if zero_point is None else zero_point)
+
+
+def quantized_matmul(x1, x2, x1_zero_point=None, x2_zero_point=None):
+    return np.matmul(centred(x1, x1_zero_point), centred(x2, x2_zero_point)).astype(np.int32)
+
+
 def einsum(operands, subscripts):
     return np.einsum(subscripts, *operands)

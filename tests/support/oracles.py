@@ -371,6 +371,8 @@ ORACLES = {
     ),
     "quantize": Oracle(models.quantize, widens=False, refuses="c"),
     "dequantize": Oracle(models.dequantize, 1, refuses="bfc"),
+    "quantized_matmul": Oracle(models.quantized_matmul, widens=False),
+    "quantized_conv": Oracle(convolutions.quantized_conv, widens=False),
     "attention": Oracle(_of_floats(_attention), 4, scale=_attention_terms, **_SUMS, **_NEURAL),
     "threefry": Oracle(draws.threefry, widens=False),
     "random_uniform": Oracle(draws.random_uniform, widens=False),

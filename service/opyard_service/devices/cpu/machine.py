@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Registers(NamedTuple):
@@ -13,6 +13,9 @@ class Registers(NamedTuple):
 
     nbytes: int = 16
     number: int = 16
+    byte_dot: Literal["mixed", "signed"] | None = None
+    """The signs of the bytes in its dot product, if it has one."""
+    has_bfloat16_dot: bool = False
 
 
 class Cores(NamedTuple):

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from opyard._core.errors import KernelFailed
@@ -67,7 +67,7 @@ class Toolchain:
         self.identity = "\n".join([*self.command, *macros])
         values = {name: value for _, name, value in (f"{line} ".split(" ", 2) for line in macros)}
         self.description = f"{compiler} " + values.get("__VERSION__", "").strip(' "')
-        self.registers = next((_REGISTERS[m] for m in _REGISTERS if m in values), Registers())
+        self.registers = _registers(values)
 
     def load(self, sources: Iterable[str], context: CallContext) -> dict[str, ctypes.CDLL]:
         """The library for each source, which stays loaded while anything holds it."""
@@ -166,6 +166,15 @@ class Toolchain:
             reason = errors[-2000:] or f"its status was {compiler.returncode}."
             raise KernelFailed(f"{name} failed: {reason}")
         return output
+
+
+def _registers(macros: Container[str]) -> Registers:
+    registers = next((_REGISTERS[name] for name in _REGISTERS if name in macros), Registers())
+    registers = registers._replace(has_bfloat16_dot="__AVX512BF16__" in macros)
+    if "__ARM_FEATURE_DOTPROD" in macros:
+        return registers._replace(byte_dot="signed")
+    has_vnni = "__AVX512VNNI__" in macros or "__AVXVNNI__" in macros
+    return registers._replace(byte_dot="mixed" if has_vnni else None)
 
 
 def _library(path: Path) -> ctypes.CDLL:

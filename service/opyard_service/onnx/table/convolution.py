@@ -4,7 +4,7 @@ from typing import Any
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._core.dtypes import FLOAT32, FLOAT64, widened
+from opyard._core.dtypes import FLOAT32, widened
 from opyard._core.errors import InvalidValue
 from opyard_service.onnx.table.common import adapts, on_axis, require_lengths
 from opyard_service.onnx.table.windows import AUTO_PADS, padding_for
@@ -81,7 +81,7 @@ def conv_transpose(
     return xp.conv_transpose(x, w, b, strides, befores + afters, extras, group, dilations)
 
 
-@adapts("ConvInteger", to="conv", when=AUTO_PADS)
+@adapts("ConvInteger", to="quantized_conv", when=AUTO_PADS)
 def conv_integer(
     x: Array,
     w: Array,
@@ -95,20 +95,12 @@ def conv_integer(
     pads: Ints = (0,),
     strides: Ints = (1,),
 ) -> Any:
-    """Sums of products of bytes are exact in float64."""
-
-    def centred(levels: Array, zero_point: Array | None) -> Any:
-        wide = cast(levels, FLOAT64)
-        return wide if zero_point is None else wide - on_axis(zero_point, 0, levels.ndim)
-
     sizes = _kernel_shape(w, kernel_shape)
     padding = padding_for(x.shape[2:], sizes, strides, dilations, pads, auto_pad)
-    x, w = centred(x, x_zero_point), centred(w, w_zero_point)
-    # Only a cast between integers wraps around, as a sum in 32 bits would.
-    return xp.conv(x, w, None, strides, padding, dilations, group).astype("int64").astype("int32")
+    return xp.quantized_conv(x, w, x_zero_point, w_zero_point, strides, padding, dilations, group)
 
 
-@adapts("QLinearConv", to="conv", when=AUTO_PADS)
+@adapts("QLinearConv", to="quantized_conv", when=AUTO_PADS)
 def qlinear_conv(
     x: Array,
     x_scale: Array,

@@ -4,7 +4,7 @@ from typing import Any
 
 from opyard._array.array import Array
 from opyard._array.symbol import xp
-from opyard._core.dtypes import FLOAT32, FLOAT64, INT64, DType, kind_of, widened
+from opyard._core.dtypes import FLOAT32, FLOAT64, DType, kind_of, widened
 from opyard_service.onnx.table.common import adapts, on_axis
 from opyard_service.ops.common import cast
 from opyard_service.ops.quantization import unblocked
@@ -59,24 +59,14 @@ def dequantize_linear(
     return cast(y, output_dtype or scale.dtype)
 
 
-def _exact_product(a: Array, b: Array, a_zero: Array | None, b_zero: Array | None) -> Any:
-    """In float64, which holds every sum exactly, and has the tuned matmul that integers lack."""
-
-    def centred(x: Array, zero_point: Array | None, axis: int) -> Any:
-        wide = cast(x, FLOAT64)
-        return wide if zero_point is None else wide - _spread(zero_point, x, axis)
-
-    return centred(a, a_zero, -2) @ centred(b, b_zero, -1)
-
-
-@adapts("MatMulInteger", to="matmul")
+@adapts("MatMulInteger", to="quantized_matmul")
 def matmul_integer(
     a: Array, b: Array, a_zero_point: Array | None = None, b_zero_point: Array | None = None
 ) -> Any:
-    return xp.astype(cast(_exact_product(a, b, a_zero_point, b_zero_point), INT64), "int32")
+    return xp.quantized_matmul(a, b, _spread(a_zero_point, a, -2), _spread(b_zero_point, b, -1))
 
 
-@adapts("QLinearMatMul", to="matmul")
+@adapts("QLinearMatMul", to="quantized_matmul")
 def quantized_matmul(
     a: Array,
     a_scale: Array,
@@ -87,7 +77,7 @@ def quantized_matmul(
     y_scale: Array,
     y_zero_point: Array,
 ) -> Any:
-    product = _exact_product(a, b, a_zero_point, b_zero_point)
+    product = cast(matmul_integer(a, b, a_zero_point, b_zero_point), FLOAT32)
     scales = cast(_spread(a_scale, a, -2), FLOAT32) * _spread(b_scale, b, -1)
     levels = product * (scales / _spread(y_scale, product, -2))
     return xp.quantize(levels, 1.0, _spread(y_zero_point, product, -2))

@@ -4,10 +4,11 @@ import itertools
 import math
 from typing import NamedTuple
 
-from opyard._core.dtypes import name_of
-from opyard._core.lengths import deferred
+from opyard._core.lengths import deferred, same
+from opyard._core.spec import Spec
 from opyard_service.codegen.geometry import ceil_div, round_up
 from opyard_service.devices.cpu.kernels import patches
+from opyard_service.devices.cpu.kernels.factors import Dot, Factors, exact_dot
 from opyard_service.devices.cpu.kernels.tile import (
     PASSES_PER_CARRY,
     POSITIVE,
@@ -18,13 +19,15 @@ from opyard_service.devices.cpu.kernels.tile import (
     even_part,
     tiled_launch,
     tiling_of,
+    zero_points,
 )
 from opyard_service.devices.cpu.machine import Cores
+from opyard_service.ir.strides import contiguous_strides
 from opyard_service.ops.convolution import windows_of
 from opyard_service.ops.windows import MAX_SPATIAL_AXES
 from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site
 
-WHEN = "dtype in floats and x.size > 0 and out.size > 0"
+WHEN = "x.size > 0 and out.size > 0"
 
 # Of a task, whose patches and partial sums stay in the L2 cache. Cores with wide panels have more.
 _MOST_COLUMNS, _MOST_PANELS = 128, 4
@@ -34,7 +37,7 @@ _SMALL_GROUPS_BYTES = 32_768  # of patches that are read once, and so should sta
 
 
 class _Filters(NamedTuple):
-    """Rows are output channels. They and the input channels are counted in one group."""
+    """Rows are output channels. They and the channels of words are counted in one group."""
 
     groups: int
     rows: int
@@ -55,37 +58,48 @@ class _Task(NamedTuple):
     pass_groups: int
 
 
-def packed_conv(site: Site, cores: Cores) -> Launch:
+def packed_conv(site: Site, cores: Cores, dot: Dot | None = None) -> Launch | None:
     call, threads = site.node.call, cores.threads
-    x, weight, (of_x, of_weight, of_bias) = call[0], call[1], site.strides[:3]
-    tiling = tiling_of(name_of(x.dtype), cores.registers, *patches.HEADERS, "conv.c")
-    groups, channels, taps = call.attrs["groups"], weight.shape[1], math.prod(weight.shape[2:])
+    x, weight, (of_x, of_weight) = call[0], call[1], site.strides[:2]
+    factors = Factors.of(call, dot or exact_dot(call, cores.registers))
+    tiling = tiling_of(factors, cores.registers, *patches.HEADERS, "conv.c")
+    groups, inputs, taps = call.attrs["groups"], weight.shape[1], math.prod(weight.shape[2:])
+    channels = ceil_div(inputs, tiling.group)
     pass_taps = even_part(taps, tiling.depth)
     pass_channels = even_part(channels, tiling.depth // taps or 1)
     filters = _Filters(groups, weight.shape[0] // groups, channels, taps, pass_channels, pass_taps)
 
     windows = windows_of(x.shape[2:], weight.shape[2:], call.attrs)
-    packing = [*filters, *of_weight[:2], *(1, 0) * (MAX_SPATIAL_AXES - len(windows))]
+    packing = [*filters, inputs, *of_weight[:2], *(1, 0) * (MAX_SPATIAL_AXES - len(windows))]
     packing += itertools.chain(*zip(weight.shape[2:], of_weight[2:], strict=True))
-    elements = groups * round_up(filters.rows, ROWS) * channels * taps
-    pack = Native(tiling.source, "pack", tuple(packing), elements, threads)
-    layout = ("filters", groups, weight.shape, of_weight)
+    words = groups * round_up(filters.rows, ROWS) * channels * taps
+    pack = Native(tiling.source, "pack", tuple(packing), words * tiling.group, threads)
+    layout = ("filters", factors.dot, groups, weight.shape, of_weight)
+    nbytes = (words + weight.shape[0] * factors.are_integers) * tiling.itemsize
 
     positions = math.prod(w.count for w in windows)
     columns = x.shape[0] * positions
     task = _task(filters, columns, tiling, threads)
     pitch = task.span + ROW_PADDING
     *places, scratch = _scratch(filters, task, pitch, tiling)
+    planes = (x.shape[0], math.prod(x.shape[2:]), *of_x[:2], threads * scratch)
+    if tiling.group > 1:  # the patches come from a copy of x in words
+        if not same(of_x[2:], contiguous_strides(x)[2:]):
+            return None
+        x = Spec((x.shape[0], groups * channels, *x.shape[2:]), "int32")
+        of_x = contiguous_strides(x)
+    of_bias = () if factors.are_integers else site.strides[2]
     reading = (*patches.params(x, of_x, windows), columns, positions, len(of_bias), sum(of_bias))
     return tiled_launch(
         site,
         tiling,
         "convolve",
-        (*packing, *reading, *task, pitch, scratch, *places),
-        muladds=elements * round_up(columns, tiling.lanes),
+        (*zero_points(site, 0), *planes, *packing, *reading, *task, pitch, scratch, *places),
+        muladds=words * round_up(columns, tiling.lanes),
         threads=threads,
         scratch=scratch,
-        constant=ConstantBuffer(1, elements * tiling.itemsize, layout, pack),
+        shared_scratch=x.nbytes if tiling.group > 1 else 0,
+        constant=ConstantBuffer(1, nbytes, layout, pack),
     )
 
 

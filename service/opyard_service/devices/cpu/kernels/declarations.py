@@ -49,13 +49,20 @@ _ATTENDS = f"{attention.WHEN} and (not lone or out.size * keys >= 1048576)"
 
 _LOOPS = _Compiled("loops", loops.loop_nest, f"fusible and {_IS_LARGE}")
 # From OPTIMIZED up, the op is not expanded.
+_CONVOLVES = _Compiled("packed", conv.packed_conv, f"{conv.WHEN} and {_IS_LONG}", OPTIMIZED, True)
 _TUNED = {
     "fused": [_LOOPS._replace(when=_IS_LARGE)],
     "matmul": [_Compiled("packed", matmul.packed_matmul, _PACKS, takes_epilogue=True)],
     "conv": [
-        _Compiled("packed", conv.packed_conv, f"{conv.WHEN} and {_IS_LONG}", OPTIMIZED, True),
+        _CONVOLVES,
         _Compiled("winograd", winograd.winograd_conv, winograd.WHEN, EXPERIMENTAL, True),
     ],
+    "quantized_matmul": [
+        _Compiled(
+            "packed", matmul.packed_matmul, f"{matmul.OF_INTEGERS} and {_IS_LONG}", OPTIMIZED, True
+        )
+    ],
+    "quantized_conv": [_CONVOLVES],
     "attention": [_Compiled("tiled", attention.tiled_attention, _ATTENDS, OPTIMIZED)],
     "nonzero": [_Compiled("blocks", searches.nonzero, searches.NONZERO)],
     "topk": [_Compiled("heap", searches.topk, f"{searches.TOPK} and {_IS_LARGE}")],

@@ -13,7 +13,7 @@ INLINE void multiply_tile(const Tile *t, const int rows, const int vectors) {
 #pragma GCC unroll 2
   for (int64_t i = 0; i < t->depth; i++) {
     __builtin_prefetch(t->filters + (i + 128) * ROWS);
-    add_products(sums, t->filters + i * ROWS, 1, (const vector *)(t->panel + i * PANEL), rows, vectors);
+    add_filter_products(sums, t->filters + i * ROWS, 1, (const vector *)(t->panel + i * PANEL), rows, vectors);
   }
   const real *bias = t->bias;
   real *to = t->sums;

@@ -7,16 +7,26 @@ typedef struct {
   int64_t batches, k, n, row_stride, column_stride, depth, loops[];
 } Packing;
 
-/* Lays the right operand out as [batch][panel][k][PANEL], with the last panel padded by zeros. */
+/* A panel has a line for each word of k. One of integers has another, with its columns' sums. */
+INLINE int64_t lines_of(int64_t k) { return words_of(k) + ARE_INTEGERS; }
+
+/* Lays the right operand out as [batch][panel][line][PANEL], with the last panel padded by zeros. */
 static int pack_panel(char *const *data, const int64_t *params, int64_t task, int thread) {
   const Packing *p = (const Packing *)params;
   const int64_t panels = (p->n + PANEL - 1) / PANEL, first = task % panels * PANEL;
+  const int64_t line = (is_narrow(p->n) ? LANES : PANEL) * GROUP;
   int64_t at;
   locate(task / panels, p->loops, p->depth, 1, &at);
-  const stored *from = (const stored *)data[0] + at + first * p->column_stride;
-  for (int64_t i = 0; i < p->k; i++, from += p->row_stride) {
-    if (is_narrow(p->n)) pack_line((real *)data[1] + (task * p->k + i) * LANES, from, p->column_stride, p->n, LANES);
-    else pack_line((real *)data[1] + (task * p->k + i) * PANEL, from, p->column_stride, p->n - first, PANEL);
+  const stored_weight *from = (const stored_weight *)data[0] + at + first * p->column_stride;
+  weight_factor *const panel = (weight_factor *)data[1] + task * lines_of(p->k) * line, *to = panel;
+  for (int64_t left = p->k; left > 0; left -= GROUP, from += GROUP * p->row_stride, to += line) {
+    if (is_narrow(p->n)) pack_line(to, from, p->n, p->column_stride, left, p->row_stride, LANES);
+    else pack_line(to, from, p->n - first, p->column_stride, left, p->row_stride, PANEL);
+  }
+  for (int64_t column = 0; ARE_INTEGERS && column < line; column += LANES * GROUP) {
+    vector sums = {0};
+    for (const weight_factor *words = panel; words < to; words += line) sums = add_dots(sums, word_of(1), load_weights(words + column));
+    *(vector *)(to + column) = sums;
   }
   return 0;
 }
@@ -30,36 +40,41 @@ int pack(char *const *data, const int64_t *params, Scheduler *scheduler) {
 typedef struct { const char *from; int64_t pace; } Ahead;
 
 typedef struct {
-  const real *left, *right;
+  const real *left;
+  const weight_factor *right;
   Ahead ahead;
   int64_t left_pitch, depth;
   real *partial; /* this tile's sum over the blocks of k so far */
   int64_t pitch;
   int resumes, stores;
-  stored *out;
+  result *out;
   int64_t out_stride, width;
 } Tile;
 
 INLINE void multiply_tile(const Tile *t, const int rows, const int vectors) {
   vector sums[ROWS][VECTORS] = {0};
-  const vector *right = (const vector *)t->right;
+  const weight_factor *right = t->right;
+  const int factors = vectors * LANES * GROUP, bytes = factors * sizeof *right;
 #pragma GCC unroll 2
-  for (int64_t i = 0; i < t->depth; i++, right += vectors) {
+  for (int64_t i = 0; i < t->depth; i++, right += factors) {
     /* The hardware keeps up with one line for each step, but not with more. A single row has no
        arithmetic behind which to fetch. */
-    for (int line = 0; rows > 1 && vectors * VECTOR_BYTES > 64 && line < vectors * VECTOR_BYTES; line += 64) __builtin_prefetch((const char *)(right + 32 * vectors) + line);
+    for (int line = 0; rows > 1 && bytes > 64 && line < bytes; line += 64) __builtin_prefetch((const char *)(right + 32 * factors) + line);
     if (rows > 1) __builtin_prefetch(t->ahead.from + i * t->ahead.pace, 0, 2);
-    add_products(sums, t->left + i, t->left_pitch, right, rows, vectors);
+    vector weights[VECTORS];
+#pragma GCC unroll 4
+    for (int v = 0; v < vectors; v++) weights[v] = load_weights(right + v * LANES * GROUP);
+    add_products(sums, t->left + i, t->left_pitch, weights, rows, vectors);
   }
 #pragma GCC unroll 8
   for (int r = 0; r < rows; r++) {
     union { vector vectors[VECTORS]; real lanes[PANEL]; } row;
     vector *partial = (vector *)(t->partial + r * t->pitch);
     for (int v = 0; v < vectors; v++) row.vectors[v] = t->resumes ? sums[r][v] + partial[v] : sums[r][v];
-    stored *out = t->out + r * t->out_stride;
+    result *out = t->out + r * t->out_stride;
     if (!t->stores) {
       for (int v = 0; v < vectors; v++) partial[v] = row.vectors[v];
-    } else if (sizeof(stored) == sizeof(real) && t->width == vectors * LANES) {
+    } else if (sizeof(result) == sizeof(real) && t->width == vectors * LANES) {
       for (int v = 0; v < vectors; v++) ((vector *)out)[v] = row.vectors[v];
     } else {
       store_lanes(out, row.lanes, t->width);
@@ -85,11 +100,28 @@ static void __attribute__((noinline)) multiply_narrow(const Tile *t, int64_t row
 
 typedef struct {
   Ending ending;
+  ZeroPoints zero_points;
   int64_t batches, m, k, n, row_stride, column_stride;
   int64_t height, span; /* the rows and columns of the result that one task makes */
   int64_t copies, copy_pitch; /* the left operand, unless it is read where it lies */
   int64_t pitch, scratch_bytes, depth, loops[];
 } Product;
+
+/* From the sums of these rows and columns. `totals` is the last line of their first panel. */
+static void subtract_zero_points(char *const *data, const Product *p, const stored *left, int64_t rows, int64_t first,
+                                 int64_t width, const real *totals, real *sums) {
+  const real x0 = zero_of_x(data, &p->zero_points);
+  real zeros[width], offsets[width];
+  const int has_zeros = load_zeros_of_weights(zeros, data, &p->zero_points, first, width);
+  for (int64_t column = 0; column < width; column += PANEL, totals += PANEL * lines_of(p->k))
+    for (int64_t j = 0; j < least(PANEL, width - column); j++) offsets[column + j] = x0 * totals[j];
+  for (int64_t r = 0; r < rows && (x0 || has_zeros); r++, left += p->row_stride, sums += p->pitch) {
+    real total = 0;
+    for (int64_t i = 0; has_zeros && i < p->k; i++) total += X_FACTOR(left[i * p->column_stride]) - x0;
+#pragma omp simd
+    for (int64_t j = 0; j < width; j++) sums[j] -= offsets[j] + total * zeros[j];
+  }
+}
 
 /* A thread's scratch holds its copy of the left operand's rows, and then its tiles' partial sums. */
 static int multiply_block(char *const *data, const int64_t *params, int64_t task, int thread) {
@@ -102,30 +134,33 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
   int64_t at[2];
   locate(batch, p->loops, p->depth, 2, at);
   const stored *left = (const stored *)data[0] + at[0] + top * p->row_stride;
-  const real *panels = (const real *)data[p->ending.scratch + 1] + at[1];
+  const weight_factor *panels = (const weight_factor *)data[p->ending.scratch + 1] + at[1] * GROUP;
+  const int64_t words = words_of(p->k), of_a_column = lines_of(p->k) * GROUP;
+  const int is_direct = !(ARE_INTEGERS || p->ending.epilogue);
   const int64_t corner = (batch * p->m + top) * p->n;
   real *partial = scratch + p->height * p->copy_pitch;
-  const int64_t left_pitch = p->copies ? p->copy_pitch : p->row_stride;
+  const int64_t left_pitch = p->copies ? p->copy_pitch : p->row_stride / GROUP;
 
   /* A loop that multiplies one row by the same weights finds their last panels in the L1 cache. */
   static _Thread_local int was_forward;
   const int is_forward = rows > 1 || (was_forward = !was_forward);
   const int64_t last = first + (end - first - 1) / PANEL * PANEL;
 
-  for (int64_t k = 0; k < p->k; k += DEPTH) {
-    const int64_t depth = least(DEPTH, p->k - k);
-    const int is_last = k + DEPTH >= p->k;
+  for (int64_t k = 0; k < words; k += DEPTH) {
+    const int64_t depth = least(DEPTH, words - k);
+    const int is_last = k + DEPTH >= words;
     carry(partial, p->height * p->pitch, k / DEPTH, is_last);
-    if (p->copies) copy_rows(scratch, p->copy_pitch, left + k * p->column_stride, rows, depth, p->row_stride, p->column_stride);
+    if (p->copies) copy_rows((x_factor *)scratch, p->copy_pitch * GROUP, left + k * GROUP * p->column_stride, rows,
+                             least(DEPTH * GROUP, p->k - k * GROUP), p->row_stride, p->column_stride);
     const real *lines = p->copies ? scratch : (const real *)left + k;
     /* Each tile fetches its part of the panel that comes next. */
-    const int64_t wide = is_narrow(p->n) ? LANES : PANEL, pace = wide * sizeof(real) / ((rows + ROWS - 1) / ROWS);
+    const int64_t line = (is_narrow(p->n) ? LANES : PANEL) * GROUP, pace = line * sizeof *panels / ((rows + ROWS - 1) / ROWS);
     for (int64_t done = 0; first + done < end; done += PANEL) {
       const int64_t column = is_forward ? first + done : last - done;
-      const real *right = panels + column * p->k + k * wide;
-      const real *next = column + PANEL < end ? right + PANEL * p->k
-                         : is_last            ? right + depth * wide
-                                              : panels + first * p->k + (k + DEPTH) * wide;
+      const weight_factor *right = panels + column * of_a_column + k * line;
+      const weight_factor *next = column + PANEL < end ? right + PANEL * of_a_column
+                                  : is_last            ? right + depth * line
+                                                       : panels + first * of_a_column + (k + DEPTH) * line;
       for (int64_t r = 0; r < rows; r += ROWS) {
         const Tile tile = {
             .left = lines + r * left_pitch,
@@ -136,8 +171,8 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
             .partial = partial + r * p->pitch + column - first,
             .pitch = p->pitch,
             .resumes = k > 0,
-            .stores = is_last && !p->ending.epilogue,
-            .out = (stored *)data[p->ending.scratch - 1] + corner + r * p->n + column,
+            .stores = is_last && is_direct,
+            .out = (result *)data[p->ending.scratch - 1] + corner + r * p->n + column,
             .out_stride = p->n,
             .width = least(PANEL, p->n - column),
         };
@@ -146,7 +181,11 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
       }
     }
   }
-  if (!p->ending.epilogue) return 0;
+  if (is_direct) return 0;
+  if (ARE_INTEGERS) {
+    const real *totals = (const real *)(panels + first * of_a_column) + words * (is_narrow(p->n) ? LANES : PANEL);
+    subtract_zero_points(data, p, left, rows, first, end - first, totals, partial);
+  }
   if (is_narrow(p->n)) { /* end to end, short rows fill the epilogue's vectors */
     for (int64_t r = 0; r < rows; r++) *(vector *)(scratch + r * p->n) = *(vector *)(partial + r * p->pitch);
     return finish(data, &p->ending, corner, rows * p->n, scratch);

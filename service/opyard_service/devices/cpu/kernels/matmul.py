@@ -2,7 +2,6 @@
 
 import math
 
-from opyard._core.dtypes import name_of
 from opyard._core.lengths import Interval, deferred, most, same
 from opyard._core.spec import Shape, Spec
 from opyard_service.codegen.geometry import (
@@ -14,6 +13,7 @@ from opyard_service.codegen.geometry import (
     round_up,
     stacked,
 )
+from opyard_service.devices.cpu.kernels.factors import Dot, Factors, exact_dot
 from opyard_service.devices.cpu.kernels.split_k import split_k_matmul, splits_k
 from opyard_service.devices.cpu.kernels.tile import (
     PASSES_PER_CARRY,
@@ -25,12 +25,14 @@ from opyard_service.devices.cpu.kernels.tile import (
     even_part,
     tiled_launch,
     tiling_of,
+    zero_points,
 )
 from opyard_service.devices.cpu.machine import Cores
 from opyard_service.ir.strides import Strides
 from opyard_service.registry.launch import ConstantBuffer, Launch, Native, Site
 
 WHEN = "dtype in floats and n > 1 and k > 0 and out.size > 0"
+OF_INTEGERS = "x2.ndim > 1 and k > 0 and out.size > 0 and has_plain_zero_points"
 
 _MOST_ROWS = 96  # of a task, whose left operand and partial sums stay in the L2 cache
 _MOST_SHARED_ROWS = 216
@@ -40,17 +42,18 @@ _PAGE_BYTES = 4096
 _DEPTH_BYTES = 3072  # of k in one pass, or half that for AVX-512's wide panels
 
 
-def packed_matmul(site: Site, cores: Cores) -> Launch:
+def packed_matmul(site: Site, cores: Cores, dot: Dot | None = None) -> Launch:
     call, threads = site.node.call, cores.threads
-    if splits_k(call):
+    factors = Factors.of(call, dot or exact_dot(call, cores.registers))
+    if factors.x == factors.weight == factors.result and splits_k(call):
         return split_k_matmul(site, cores)
-    (a, b), (a_strides, b_strides) = call.given, site.strides[:2]
+    (a, b), (a_strides, b_strides) = call.given[:2], site.strides[:2]
     depth = _DEPTH_BYTES // (2 if cores.registers.nbytes > 32 else 1)
-    tiling = tiling_of(name_of(call.out.dtype), cores.registers, "matmul.c", depth_bytes=depth)
+    tiling = tiling_of(factors, cores.registers, "matmul.c", depth_bytes=depth)
     if b.shape[-1] <= tiling.lanes:
         tiling = tiling._replace(panel=tiling.lanes)
     batch = call.out.shape[: -2 if a.ndim > 1 else -1]
-    packed, of_packed = _packed(b, b_strides, batch, tiling, threads)
+    packed, of_packed = _packed(b, b_strides, batch, factors, tiling, threads)
     of_a = batch_strides(a_strides, len(batch))
     loops = coalesced(map(Loop, batch, zip(of_a, of_packed, strict=True)))
 
@@ -60,10 +63,18 @@ def packed_matmul(site: Site, cores: Cores) -> Launch:
     batches = math.prod(loop.extent for loop in loops)
 
     height, span = _block(batches, m, n, tiling.panel, threads)
-    is_plain = same(column_stride, 1) and a.dtype.itemsize == tiling.itemsize
-    pitch, has_epilogue = span + ROW_PADDING, call.epilogue is not None
+    is_plain = same(column_stride, 1) and factors.reads_x_as_stored
+    pitch, has_epilogue = span + ROW_PADDING, call.epilogue is not None or factors.are_integers
     copies, copy_pitch, scratch = _scratch(
-        k, row_stride, height, pitch, is_plain, has_epilogue, tiling.depth, tiling.itemsize
+        k,
+        row_stride,
+        height,
+        pitch,
+        is_plain,
+        has_epilogue,
+        tiling.depth,
+        tiling.itemsize,
+        tiling.group,
     )
 
     product = (batches, m, k, n, row_stride, column_stride, height, span, copies, copy_pitch)
@@ -71,8 +82,8 @@ def packed_matmul(site: Site, cores: Cores) -> Launch:
         site,
         tiling,
         "multiply",
-        (*product, pitch, scratch, len(loops), *flattened(loops)),
-        muladds=batches * most(m, ROWS) * k * round_up(n, tiling.panel),
+        (*zero_points(site, -1), *product, pitch, scratch, len(loops), *flattened(loops)),
+        muladds=batches * most(m, ROWS) * ceil_div(k, tiling.group) * round_up(n, tiling.panel),
         threads=threads,
         scratch=scratch,
         constant=packed,
@@ -89,10 +100,13 @@ def _scratch(
     has_epilogue: bool,
     depth: int,
     itemsize: int,
+    group: int,
 ) -> tuple[int, int, int]:
     """Whether a thread copies its rows of the left operand, and that copy's pitch and bytes."""
+    is_in_words = is_plain and k % group == row_stride % group == 0
     # Rows that lie whole pages apart would share a set of the cache.
-    copies = int(not (is_plain and row_stride * itemsize % _PAGE_BYTES))
+    copies = int(not (is_in_words and row_stride // group * itemsize % _PAGE_BYTES))
+    k = ceil_div(k, group)
     copy_pitch = round_up(min(k, depth), ROW_PADDING) * copies + ROW_PADDING
     nbytes = height * (copy_pitch + pitch * (k > depth or has_epilogue)) * itemsize
     return copies, copy_pitch, nbytes + height * pitch * 8 * (k > depth * PASSES_PER_CARRY)
@@ -117,15 +131,16 @@ def _block(batches: int, m: int, n: int, panel: int, threads: int) -> tuple[int,
 
 
 def _packed(
-    b: Spec, strides: Strides, batch: Shape, tiling: RegisterTile, threads: int
+    b: Spec, strides: Strides, batch: Shape, factors: Factors, tiling: RegisterTile, threads: int
 ) -> tuple[ConstantBuffer, list[int]]:
     """The right operand's distinct matrices in panels, and their stride on each batch axis."""
     (k, n), of_b = b.shape[-2:], batch_strides(strides, len(batch))
     distinct = [length if stride else 1 for length, stride in zip(batch, of_b, strict=True)]
     loops = coalesced(Loop(length, (s,)) for length, s in zip(distinct, of_b, strict=True))
     packing = (math.prod(distinct), k, n, *strides[-2:], len(loops), *flattened(loops))
-    matrix = k * round_up(n, tiling.panel)
-    elements = math.prod(distinct) * matrix
-    pack = Native(tiling.source, "pack", packing, elements // 2, threads)
+    matrix = (ceil_div(k, tiling.group) + factors.are_integers) * round_up(n, tiling.panel)
+    words = math.prod(distinct) * matrix
+    pack = Native(tiling.source, "pack", packing, words * tiling.group // 2, threads)
     of_packed = [matrix * math.prod(distinct[i + 1 :]) if s else 0 for i, s in enumerate(of_b)]
-    return ConstantBuffer(1, elements * tiling.itemsize, ("panels", packing), pack), of_packed
+    layout = ("panels", factors.weight, factors.dot, packing)
+    return ConstantBuffer(1, words * factors.weight_word_bytes, layout, pack), of_packed

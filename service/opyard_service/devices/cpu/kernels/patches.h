@@ -2,6 +2,15 @@
 
 enum { AXES = 3, CHANNELS = 8 };
 
+/* Where a word holds several factors, x has been interleaved, and a channel here is one of words. */
+#if GROUP > 1
+typedef real source;
+#define LOAD_SOURCE(x) (x)
+#else
+typedef stored source;
+#define LOAD_SOURCE LOAD
+#endif
+
 typedef struct { int64_t length, size, stride, dilation, before, count, step; } Axis;
 
 typedef struct {
@@ -76,30 +85,30 @@ static int64_t find_pieces(const Windows *w, const Segment *segments, int64_t co
 }
 
 /* Every element from `from` on, or every other one. */
-INLINE vector load_lanes(const stored *from, const int step) {
+INLINE vector load_lanes(const source *from, const int step) {
   Lanes loaded[2];
   for (int half = 0; half < step; half++) {
-    if (sizeof(stored) == sizeof(real)) {
+    if (sizeof(source) == sizeof(real)) {
       loaded[half].vector = ((const vector *)from)[half];
     } else {
 #pragma omp simd
-      for (int j = 0; j < LANES; j++) loaded[half].lanes[j] = LOAD(from[half * LANES + j]);
+      for (int j = 0; j < LANES; j++) loaded[half].lanes[j] = LOAD_SOURCE(from[half * LANES + j]);
     }
   }
   return step == 1 ? loaded[0].vector : SHUFFLED(loaded[0].vector, loaded[1].vector, TIMES, 2);
 }
 
-static void __attribute__((noinline)) copy_lanes(real *to, const stored *x, int64_t from, int64_t step, Piece piece) {
-  if (piece.is_first) *(vector *)to = (vector){0};
+static void __attribute__((noinline)) copy_lanes(real *to, const source *x, bits padding, int64_t from, int64_t step, Piece piece) {
+  if (piece.is_first) *(vector *)to = (vector)(padding + (mask){0});
   for (int lanes = piece.lanes; lanes; lanes &= lanes - 1) {
     const int j = __builtin_ctz(lanes);
-    to[j] = LOAD(x[from + j * step]);
+    to[j] = LOAD_SOURCE(x[from + j * step]);
   }
 }
 
 /* `step` is from lane to lane in x. With a constant 1 or 2 it loads whole vectors, wherever they
    lie within x, and masks them. */
-INLINE void pack_pieces(const Windows *w, const stored *x, int64_t channel, int64_t channels, int64_t taps,
+INLINE void pack_pieces(const Windows *w, const source *x, bits padding, int64_t channel, int64_t channels, int64_t taps,
                         const Piece *pieces, int64_t count, real *panels, const int64_t step, const int by_vectors) {
   const int64_t channel_step = w->channel_step, lowest = w->lowest, highest = w->highest - step * LANES + 1;
   for (int64_t index = 0; index < count; index++) {
@@ -109,30 +118,32 @@ INLINE void pack_pieces(const Windows *w, const stored *x, int64_t channel, int6
     real *to = panels + piece.to;
     const int64_t last = from + (channels - 1) * channel_step;
     if (__builtin_expect(!by_vectors || least(from, last) < lowest || most(from, last) > highest, 0)) {
-      for (int64_t c = 0; c < channels; c++) copy_lanes(to + c * taps * PANEL, x, from + c * channel_step, step, piece);
+      for (int64_t c = 0; c < channels; c++) copy_lanes(to + c * taps * PANEL, x, padding, from + c * channel_step, step, piece);
     } else if (piece.is_first) {
       for (int64_t c = 0; c < channels; c++, from += channel_step, to += taps * PANEL) {
         __builtin_prefetch(x + from + CHANNELS * channel_step);
-        *(vector *)to = (vector)((mask)load_lanes(x + from, step) & kept);
+        *(vector *)to = (vector)((mask)load_lanes(x + from, step) & kept | padding & ~kept);
       }
     } else {
       for (int64_t c = 0; c < channels; c++, from += channel_step, to += taps * PANEL)
-        *(vector *)to = (vector)((mask)load_lanes(x + from, step) & kept | (mask)*(vector *)to);
+        *(vector *)to = (vector)((mask)load_lanes(x + from, step) & kept | (mask)*(vector *)to & (ARE_INTEGERS ? ~kept : ~(mask){0}));
     }
   }
 }
 
-static void pack_patches(const Windows *w, const stored *x, int64_t channel, int64_t channels, int64_t taps,
+/* `padding` is the word outside x, which is not zero for integers that have a zero point. */
+static void pack_patches(const Windows *w, const source *x, bits padding, int64_t channel, int64_t channels, int64_t taps,
                          const Piece *pieces, int64_t count, real *panels) {
   const Axis *last = w->axes + AXES - 1;
   const int64_t step = last->stride * last->step;
+  if (!ARE_INTEGERS) padding = 0;
   /* So few channels at a time that their lines stay in the cache, and the next ones are on their way. */
   for (int64_t done = 0; done < channels; done += CHANNELS, panels += CHANNELS * taps * PANEL) {
     const int64_t some = least(CHANNELS, channels - done);
     switch (step) {
-      case 1: pack_pieces(w, x, channel + done, some, taps, pieces, count, panels, 1, 1); break;
-      case 2: pack_pieces(w, x, channel + done, some, taps, pieces, count, panels, 2, 1); break;
-      default: pack_pieces(w, x, channel + done, some, taps, pieces, count, panels, step, 0);
+      case 1: pack_pieces(w, x, padding, channel + done, some, taps, pieces, count, panels, 1, 1); break;
+      case 2: pack_pieces(w, x, padding, channel + done, some, taps, pieces, count, panels, 2, 1); break;
+      default: pack_pieces(w, x, padding, channel + done, some, taps, pieces, count, panels, step, 0);
     }
   }
 }

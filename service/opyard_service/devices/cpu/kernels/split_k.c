@@ -18,7 +18,7 @@ INLINE int64_t padded(const Side *s) { return (s->length + PANEL - 1) / PANEL * 
 static void pack(real *to, const stored *from, const Side *s, int64_t depth) {
   for (int64_t i = 0; i < depth; i++)
     for (int64_t j = 0; j < s->length; j += PANEL)
-      pack_line(to + j * depth + i * PANEL, from + i * s->step + j * s->stride, s->stride, s->length - j, PANEL);
+      pack_line(to + j * depth + i * PANEL, from + i * s->step + j * s->stride, s->length - j, s->stride, 1, 0, PANEL);
 }
 
 INLINE void add_tile(real *partial, int64_t pitch, const real *left, const real *right, int64_t depth, const int rows) {

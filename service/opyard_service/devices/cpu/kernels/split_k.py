@@ -1,7 +1,7 @@
 """The packed matmul's way with a long summed axis: how it is cut into bands for `split_k.c`."""
 
-from opyard._core.dtypes import name_of
 from opyard_service.codegen.geometry import round_up
+from opyard_service.devices.cpu.kernels.factors import Factors
 from opyard_service.devices.cpu.kernels.tile import tiled_launch, tiling_of
 from opyard_service.devices.cpu.machine import Cores
 from opyard_service.registry.conditions import Condition
@@ -29,7 +29,7 @@ def split_k_matmul(site: Site, cores: Cores) -> Launch:
     call, threads = site.node.call, cores.threads
     (m, k), n = call[0].shape, call.out.shape[1]
     (row_stride, left_step), (right_step, column_stride) = site.strides[:2]
-    tiling = tiling_of(name_of(call.out.dtype), cores.registers, "split_k.c")
+    tiling = tiling_of(Factors.of(call), cores.registers, "split_k.c")
     depth = min(_SLICE_BYTES // (tiling.panel * tiling.itemsize), tiling.depth)
     rows, columns = round_up(m, tiling.panel), round_up(n, tiling.panel)
     scratch = rows * columns * (tiling.itemsize + 8) + (rows + columns) * depth * tiling.itemsize

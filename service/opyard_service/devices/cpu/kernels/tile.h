@@ -2,29 +2,26 @@
 
 enum { PANEL = VECTORS * LANES };
 
-/* One step of a tile: row r of `sums` gains left[r * pitch] times the first `vectors` of `right`.
-   Both counts must be constants, so that the sums stay in registers. */
-INLINE void add_products(vector sums[ROWS][VECTORS], const real *left, int64_t pitch, const vector *right,
-                         const int rows, const int vectors) {
-  for (int r = 0; r < rows; r++)
-    for (int v = 0; v < vectors; v++) sums[r][v] += left[r * pitch] * right[v];
+/* One step of a tile: row r of `sums` gains the word left[r * pitch] times the first `vectors` of
+   `right`. The last three must be constants, so that the sums stay in registers. */
+INLINE void step_tile(vector sums[ROWS][VECTORS], const real *left, int64_t pitch, const vector *right,
+                      const int rows, const int vectors, const int is_x_left) {
+#pragma GCC unroll 8
+  for (int r = 0; r < rows; r++) {
+    const vector word = broadcast(left + r * pitch);
+#pragma GCC unroll 4
+    for (int v = 0; v < vectors; v++) sums[r][v] = is_x_left ? add_dots(sums[r][v], word, right[v]) : add_dots(sums[r][v], right[v], word);
+  }
 }
 
-/* One line of a panel that is `panel` wide, padded by zeros if only `width` elements are left. */
-INLINE void pack_line(real *to, const stored *from, int64_t stride, int64_t width, const int panel) {
-  if (width >= panel && stride == 1) {
-#pragma omp simd
-    for (int j = 0; j < panel; j++) to[j] = LOAD(from[j]);
-    return;
-  }
-  for (int v = 0; v < panel / LANES; v++) ((vector *)to)[v] = (vector){0};
-  for (int j = 0; j < least(width, panel); j++) to[j] = LOAD(from[j * stride]);
-}
+/* A matrix product has x on the left. A convolution has its filters there. */
+#define add_products(...) step_tile(__VA_ARGS__, 1)
+#define add_filter_products(...) step_tile(__VA_ARGS__, 0)
 
 /* Before pass `pass`, from time to time, moves partial sums into the totals that follow them.
    Before the last pass it moves them back. */
 static void carry(real *partial, int64_t count, int64_t pass, int is_last) {
-  if (pass < CARRY || (pass % CARRY && !is_last)) return;
+  if (ARE_INTEGERS || pass < CARRY || (pass % CARRY && !is_last)) return;
   double *total = (double *)(partial + count);
   for (int64_t i = 0; i < count; i++) {
     total[i] = (pass == CARRY ? 0 : total[i]) + partial[i];
@@ -32,7 +29,7 @@ static void carry(real *partial, int64_t count, int64_t pass, int is_last) {
   }
 }
 
-static void __attribute__((noinline)) store_lanes(stored *out, const real *lanes, int64_t width) {
+static void __attribute__((noinline)) store_lanes(result *out, const real *lanes, int64_t width) {
   for (int64_t j = 0; j < width; j++) out[j] = STORE(lanes[j]);
 }
 
@@ -48,15 +45,15 @@ typedef struct {
 /* Starts to fetch what `finish` will read and write for a tile, whose rows lie `pitch` apart. */
 INLINE void expect_tile(char *const *data, const Ending *e, int64_t at, int64_t pitch) {
   for (uint64_t rest = e->alike; rest; rest &= rest - 1) {
-    const stored *row = (const stored *)data[__builtin_ctzll(rest)] + at;
+    const result *row = (const result *)data[__builtin_ctzll(rest)] + at;
     for (int r = 0; r < ROWS; r++, row += pitch)
-      for (int byte = 0; byte < PANEL * sizeof(stored); byte += 64) __builtin_prefetch((const char *)row + byte, 0, 2);
+      for (int byte = 0; byte < PANEL * sizeof(result); byte += 64) __builtin_prefetch((const char *)row + byte, 0, 2);
   }
 }
 
 /* Takes `count` finished sums, from element `at` of the result on. Gives 0, or a fault. */
 INLINE int finish(char *const *data, const Ending *e, int64_t at, int64_t count, const real *sums) {
   if (e->epilogue) return ((Epilogue *)e->epilogue)(data, (const int64_t *)e + e->epilogue_params, at, count, sums);
-  store_lanes((stored *)data[e->scratch - 1] + at, sums, count);
+  store_lanes((result *)data[e->scratch - 1] + at, sums, count);
   return 0;
 }

@@ -1,6 +1,6 @@
-/* Vectors, and moving a matrix through them. The including source defines the types `stored` and
-   `real`, LOAD and STORE between them, the integer `bits` that is as wide as `real`, VECTOR_BYTES,
-   and EACH_LANE(f, x), which lists f(lane, x). */
+/* Vectors, and moving a matrix through them. The including source defines `real`, the type of the
+   sums; LOAD from the type `stored` to it, and STORE from it to the type `result`; the integer `bits`
+   that is as wide; VECTOR_BYTES; and EACH_LANE(f, x), which lists f(lane, x). */
 
 typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
 typedef bits mask __attribute__((vector_size(VECTOR_BYTES)));
@@ -42,19 +42,4 @@ static void transpose(real *to, int64_t to_pitch, const real *from, int64_t from
       for (int r = 0; r < LANES; r++) *(vector *)(to + (first + r) * to_pitch + top) = square[r];
     }
   }
-}
-
-/* Reads along whichever axis is contiguous. */
-INLINE void copy_rows(real *to, int64_t pitch, const stored *from, int64_t rows, int64_t columns, int64_t row_stride, int64_t column_stride) {
-  if (column_stride == 1) {
-    for (int64_t r = 0; r < rows; r++)
-#pragma omp simd
-      for (int64_t i = 0; i < columns; i++) to[r * pitch + i] = LOAD(from[r * row_stride + i]);
-    return;
-  }
-  /* So few columns at a time that their lines stay in the cache, even if they share a set. */
-  for (int64_t first = 0; first < columns; first += 8)
-    for (int64_t r = 0; r < rows; r++)
-#pragma GCC unroll 8
-      for (int64_t i = first; i < least(first + 8, columns); i++) to[r * pitch + i] = LOAD(from[r * row_stride + i * column_stride]);
 }

@@ -184,7 +184,7 @@ static int convolve_task(char *const *data, const int64_t *params, int64_t task,
   const int64_t piece_count = find_pieces(&p->windows, segments, segment_count, 0, PLANES, CHANNELS * PLANES * PANEL, pieces);
   for (int64_t channel = 0; channel < p->filters.channels; channel += CHANNELS) {
     const int64_t channels = least(CHANNELS, p->filters.channels - channel);
-    pack_patches(&p->windows, (const stored *)data[0], channel, channels, PLANES, pieces, piece_count, patches);
+    pack_patches(&p->windows, (const source *)data[0], 0, channel, channels, PLANES, pieces, piece_count, patches);
     transform_inputs(p, inputs + channel * PANEL, patches, channels, width);
   }
 

@@ -6,9 +6,9 @@ size. So a call must opt in to it.
 
 from dataclasses import replace
 
-from opyard._core.dtypes import name_of
 from opyard_service.codegen.geometry import ceil_div, round_up
 from opyard_service.devices.cpu.kernels import patches
+from opyard_service.devices.cpu.kernels.factors import Factors
 from opyard_service.devices.cpu.kernels.tile import (
     ROW_PADDING,
     ROWS,
@@ -37,7 +37,7 @@ def winograd_conv(site: Site, cores: Cores) -> Launch:
     call, threads = site.node.call, cores.threads
     x, (rows, channels, *sizes) = call[0], call[1].shape
     of_x, of_weight, of_bias = site.strides[:3]
-    tiling = tiling_of(name_of(x.dtype), cores.registers, *patches.HEADERS, "winograd.c")
+    tiling = tiling_of(Factors.of(call), cores.registers, *patches.HEADERS, "winograd.c")
     filters, elements = (rows, channels, *of_weight), round_up(rows, ROWS) * channels * _PLANES
     pack = Native(tiling.source, "pack", filters, 2 * elements, threads)
 
