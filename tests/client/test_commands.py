@@ -88,6 +88,7 @@ def test_run_prints_the_result_and_takes_numbers_and_lists(output_of):
         ("run matmul x.npy x.npy -o out.npy", "float32[2,3]"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_is_a_message_and_a_failing_status(server, tmp_path, arguments, message):
     finished = opyard_command(*arguments.split(), "--url", server.url)
     assert (finished.returncode, finished.stdout) == (1, "")

@@ -112,6 +112,7 @@ WRITES = [
 
 
 @pytest.mark.parametrize("is_traced", [False, pytest.param(True, marks=pytest.mark.heavy)])
+@pytest.mark.slow
 def test_a_write_needs_no_room_for_a_copy(tight, large, is_traced):
     expected = np.zeros(LARGE, np.float32)
     views = [large[3], large.T, large[1:][::2]]

@@ -83,6 +83,7 @@ def program(seed, x):
 
 
 @pytest.mark.parametrize("order", "CF")
+@pytest.mark.slow
 def test_random_writes_through_reshapes_match_numpy(run, order):
     x = np.array(A, order=order)
     for seed in range(ord(order) * 100, ord(order) * 100 + 25):

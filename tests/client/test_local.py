@@ -40,6 +40,7 @@ def test_a_local_server_is_private_ignores_proxies_and_is_gone_on_exit(monkeypat
         assert not child.is_running()
 
 
+@pytest.mark.slow
 def test_a_local_server_ends_when_its_parent_is_killed():
     script = "import opyard; yard = opyard.local(); print('ready', flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -114,6 +114,7 @@ def test_a_lease_lasts_ten_minutes(yard, rest):
     assert rest.get(f"/v1/tensors/{w.id}").json()["ttl"] == pytest.approx(600, abs=30)
 
 
+@pytest.mark.slow
 def test_a_live_client_renews_its_lease_and_a_silent_one_loses_it(data_dir):
     with (
         server_thread(data_dir, lease_seconds=2) as (url, engine),

@@ -86,6 +86,7 @@ def test_a_lost_array_says_so(held):
             use()
 
 
+@pytest.mark.slow
 def test_a_repeat_takes_no_channel_that_another_thread_has_just_put_back(data_dir, monkeypatch):
     with ServerProcess(data_dir) as server, opyard.connect(server.url, transport="stream") as yard:
         stream, add = yard._connection._transport, yard.ops.add

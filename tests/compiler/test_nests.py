@@ -155,6 +155,7 @@ def test_an_update_from_its_own_part_in_another_order_reads_it_first(yard):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_nests_that_are_too_large_for_the_caches(yard):
     """Lines start anywhere in a cache line, and so do those of two results of one nest."""
 

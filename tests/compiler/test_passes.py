@@ -136,6 +136,7 @@ def test_freed_neighbours_join_to_hold_a_larger_value(yard):
     assert yard.using(fuse=False).jit(function).explain(X).peak_bytes < 2.1 * X.nbytes
 
 
+@pytest.mark.slow
 def test_thousands_of_nodes_deep_or_wide_are_planned(yard):
     def wide(x):
         return np.concatenate([x[at % 64 :] + at for at in [False, *range(1, 1200)]])

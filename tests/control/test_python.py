@@ -195,6 +195,7 @@ def newton(x, tolerance=1e-9, most=50):
     return scan(lambda total, row: (total + row @ W, total), 0.0, root)[0]
 
 
+@pytest.mark.slow
 def test_an_op_with_loops_survives_a_restart_and_an_export(data_dir, tmp_path):
     x, expected = abs(X), np.sqrt(abs(X)).sum(axis=0) @ W
     assert_close(newton(x), expected)

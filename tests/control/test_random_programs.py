@@ -66,6 +66,7 @@ def test_resident_arguments_are_left_alone_and_kept_results_outlast_the_next_cal
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("seeds", [range(2), *heavy([range(2, 40)])], ids=["few", "many"])
+@pytest.mark.slow
 def test_with_no_compiler(tmp_path, seeds):
     with (
         ServerProcess(tmp_path, env={"CC": "no-such-compiler"}) as server,

@@ -130,6 +130,7 @@ def test_loops_that_take_turns_keep_their_own_state(slow, step):
 
 
 @pytest.mark.parametrize("batch", [False, True])
+@pytest.mark.slow
 def test_paused_loops_hold_waiting_places_and_give_them_up_to_another_token(data_dir, batch):
     bounds = Bounds(queued_calls=PLACES, running_calls=1)
     with (

@@ -144,6 +144,7 @@ def test_sizes_are_arguments_and_only_the_tiling_is_compiled_in(gpu):
     assert source("softmax", 3, 1000) == source("softmax", 2**32, 600)
 
 
+@pytest.mark.slow
 def test_the_command_prints_cuda_source(served):
     command = ["explain", "layer_norm", "bfloat16[8,4096]", "--device", "cuda", "--source"]
     printed = subprocess.check_output(
@@ -153,6 +154,7 @@ def test_the_command_prints_cuda_source(served):
     assert "WIDTH = 8" in printed
 
 
+@pytest.mark.slow
 def test_with_no_gpu_auto_serves_on_the_cpu_and_says_why(data_dir, capfd):
     with (
         ServerProcess(data_dir, "--device", "auto", env={"CUDA_VISIBLE_DEVICES": ""}) as server,

@@ -85,6 +85,7 @@ APPENDING = """
     ],
     ids=["once", "twice", "until", "nested"],
 )
+@pytest.mark.slow
 def test_a_loop_that_appends_is_not_unrolled(yard, step):
     op, proto = loaded(yard, APPENDING % (step, 1))
     for rows in (1, 2, 9, 1500):

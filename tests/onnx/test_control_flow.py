@@ -123,6 +123,7 @@ DECODER = """(float[n, 4] prompt, float limit) => (cache, totals) {
 
 
 @pytest.mark.parametrize(("count", "flag"), [("", "Less(total, limit)"), ("many", "Identity(go)")])
+@pytest.mark.slow
 def test_a_carried_value_may_grow_in_a_loop_that_is_not_unrolled(yard, count, flag):
     op, proto = loaded(
         yard, DECODER % (count, flag), w=normal(4, 4), many=1100, scale=np.float32(1000)

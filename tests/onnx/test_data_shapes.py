@@ -175,6 +175,7 @@ def test_sizes_that_come_from_lengths_by_way_of_floats_need_no_measure_or_plan(y
 
 @pytest.mark.parametrize("mode", ["nearest", "cubic"])
 @pytest.mark.parametrize("coordinates", ["asymmetric", "align_corners", "half_pixel_symmetric"])
+@pytest.mark.slow
 def test_resizing_by_scales_keeps_lengths_symbolic(yard, mode, coordinates):
     text = f"""(float[1, 2, 1, n] x) => (y) <float[4] scales = {{1, 1, 1, 3}}> {{
         y = Resize<mode = "{mode}", coordinate_transformation_mode = "{coordinates}">(x, , scales)

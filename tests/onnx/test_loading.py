@@ -148,6 +148,7 @@ def test_a_model_outlives_its_server_and_moves_to_another(data_dir, tmp_path):
         assert yard.ops["team.layer"].schema == schema
 
 
+@pytest.mark.slow
 def test_push_registers_a_model_and_says_what_it_takes(yard, tmp_path):
     path = with_external_data(tmp_path)
     done = push(yard, path, "--name", "loading.pushed")
@@ -170,6 +171,7 @@ def test_push_says_which_flag_is_wrong(yard, tmp_path, flags, message):
         command("push", saved(tmp_path), *flags, "--url", yard.url)
 
 
+@pytest.mark.slow
 def test_weights_over_the_quota_are_refused_with_their_size(data_dir):
     with ServerProcess(data_dir, "--resident-quota", "20KB") as server:
         refusal = pytest.raises(opyard.LimitExceeded, match=r"has 22,400 bytes of weights.*quota")

@@ -22,6 +22,7 @@ def test_determinants_of_a_stack(yard):
 
 
 @pytest.mark.parametrize(("mode", "least"), [("TF", 1), ("IDF", 2), ("TFIDF", 1)])
+@pytest.mark.slow
 def test_n_grams_are_counted_with_skips_and_weights(yard, mode, least):
     text = f"""(int64[b, n] x) => (y) {{ y = TfIdfVectorizer<
         mode = "{mode}", min_gram_length = {least}, max_gram_length = 3, max_skip_count = 2,

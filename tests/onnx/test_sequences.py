@@ -35,6 +35,7 @@ def recurrent(rng):
     )
 
 
+@pytest.mark.slow
 def test_recurrent_layers_match_onnx_runtime(yard):
     for seed in range(30):
         proto, feeds = recurrent(np.random.default_rng(seed))
@@ -73,6 +74,7 @@ def test_no_steps_leave_the_first_state(yard):
     np.testing.assert_array_equal(last, h, strict=True)
 
 
+@pytest.mark.slow
 def test_a_gradient_passes_through_the_steps(yard):
     rng = np.random.default_rng(0)
     x, direction = rng.standard_normal((2, 5, 1, 2))

@@ -54,6 +54,7 @@ def test_a_long_table_is_not_packed_whole_for_a_product_over_its_rows(yard, prod
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.heavy)])
+@pytest.mark.slow
 def test_a_product_over_many_rows_does_not_drift(yard, dtype):
     x = np.random.default_rng(0).uniform(0.1, 0.2, (1_000_000, 32)).astype(dtype)
     table, wide = yard.put(x), x.astype(float)

@@ -114,6 +114,7 @@ def test_nvrtc_compiles_it(extended, tmp_path, function):
     assert Compiler(90, DiskCache(tmp_path)).build(step.source).startswith(b"\x7fELF")
 
 
+@pytest.mark.slow
 def test_it_runs_on_shards_that_stay_where_they_are(data_dir, environment):
     cluster = ServerProcess(data_dir, "--cluster", "local:2", env=environment)
     with cluster as server, opyard.connect(server.url) as yard:

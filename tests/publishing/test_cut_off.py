@@ -36,6 +36,7 @@ def status(door, path):
 
 
 @pytest.mark.parametrize("cut_off", [hanging, pytest.param(failing, marks=pytest.mark.heavy)])
+@pytest.mark.slow
 def test_stored_tokens_are_refused_until_the_store_is_back(data_dir, database, cut_off):
     with (
         server_thread(data_dir, database=database, token=ADMIN, bounds=IMPATIENT) as (url, _),

@@ -433,6 +433,7 @@ def test_a_named_array_is_shared_until_it_is_deleted(served, author, other, web)
         author.put(X, name="vectors")
 
 
+@pytest.mark.slow
 def test_a_private_server_keeps_nothing():
     for body in (lambda x: x + 1, lambda x: x + 2):
         with opyard.local() as yard:

@@ -223,6 +223,7 @@ def switches(client):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_after_random_writes_a_call_runs_as_a_cold_planner_would(client, door, switches, seed):
     model, kernels, grown = Model(client, door, seed), set(), growth(client.url)
     for _ in range(40):
@@ -233,6 +234,7 @@ def test_after_random_writes_a_call_runs_as_a_cold_planner_would(client, door, s
     assert grown("cache_hits_total", cache="plans") > grown("plannings_total", outcome="made") > 10
 
 
+@pytest.mark.slow
 def test_no_call_gets_an_older_version_than_was_there_when_it_began(client, door):
     def call_until_done(seed):
         rng = random.Random(seed)

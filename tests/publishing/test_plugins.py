@@ -147,6 +147,7 @@ def test_a_client_cannot_take_or_remove_the_name_of_a_plugin(crowded):
         crowded.remove_op("signal.decibels")
 
 
+@pytest.mark.slow
 def test_a_kernel_whose_op_no_plugin_brings_is_reported_at_the_start(data_dir, tmp_path, capfd):
     kernels = "".join(f"@library.kernel({op!r})\ndef early(x, *, out): ...\n" for op in "xy")
     (tmp_path / "first.py").write_text(HEAD + kernels)

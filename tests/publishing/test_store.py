@@ -33,6 +33,7 @@ def die(connection, cursor, statement, parameters, context, many):
 """
 
 
+@pytest.mark.slow
 def test_kill_9_keeps_acknowledged_writes_and_nothing_of_a_half_done_one(
     data_dir, database, tmp_path
 ):

@@ -63,6 +63,7 @@ def assert_all_refuse(data_dir, file, cause):
     assert listing(file.parent) == before
 
 
+@pytest.mark.slow
 def test_a_data_folder_under_a_file_is_one_line(tmp_path):
     (tmp_path / "notes").touch()
     assert "cannot be made: Not a directory. Choose another" in failure_of(tmp_path / "notes/data")
@@ -80,6 +81,7 @@ def test_a_read_only_mount_is_one_line_with_or_without_a_store(tmp_path):
         assert "registry.db is read-only" in failure_of(tmp_path / "used", disk.within)
 
 
+@pytest.mark.slow
 def test_an_emptied_file_is_one_line(file):
     os.truncate(file, 0)
     assert "cut to 0 bytes. It was left untouched. Restore" in failure_of(file.parent)

@@ -73,6 +73,7 @@ def test_the_log_does_not_quote_a_databases_url(catalog, tmp_path, caplog):
     assert "opyard admin-token" in caplog.text and "her-password" not in caplog.text
 
 
+@pytest.mark.slow
 def test_the_logs_command_lets_the_owner_into_an_old_store_that_has_no_admin(tmp_path, caplog):
     (folder := tmp_path / "ann's data").mkdir(mode=0o700)
     with contextlib.closing(sqlite3.connect(folder / DATABASE_FILE)) as store:

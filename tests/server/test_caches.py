@@ -71,6 +71,7 @@ def test_a_cache_that_stops_taking_files_fails_no_call(folder):
         assert fuse_once(url)[0] == 1
 
 
+@pytest.mark.slow
 def test_with_no_compiler_it_says_so_and_numpy_serves(tmp_path, capfd):
     with ServerProcess(tmp_path, env={"CC": "no-such-compiler"}) as server:
         steps, compiler = fuse_once(server.url)

@@ -97,6 +97,7 @@ def test_packed_weights_give_way_to_a_result(small):
     w.free()
 
 
+@pytest.mark.slow
 def test_a_small_graph_cannot_ask_for_endless_values(by_json):
     splits = [{"name": f"s{n}", "op": "split", "args": [[], 65_536]} for n in range(8)]
     with refused(413, "values"):

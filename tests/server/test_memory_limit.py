@@ -109,6 +109,7 @@ def test_a_transform_of_an_awkward_length_is_refused_by_its_estimate(small):
         small.yard.ops.fft(np.ones(3), n=9_999_991)
 
 
+@pytest.mark.slow
 def test_topk_of_sixty_million_bytes_is_done(small):
     x = np.zeros(60_000_000, "uint8")
     x[[5, 59_999_999, 30_000_000]] = 7, 9, 7
@@ -116,6 +117,7 @@ def test_topk_of_sixty_million_bytes_is_done(small):
     assert (list(values), list(indices)) == ([9, 7, 7, 0], [59_999_999, 5, 30_000_000, 0])
 
 
+@pytest.mark.slow
 def test_114_mib_of_json_is_refused_by_its_estimate(small):
     assert_refused(small.post(SUM, call_with(listed(b"0.5", 114 * MIB)[1])))
 

@@ -168,6 +168,7 @@ def test_no_auth_lets_anybody_in_and_still_holds_a_token_to_its_scopes(data_dir,
 
 
 @as_root
+@pytest.mark.slow
 def test_another_user_may_call_but_reaches_no_route_that_could_bring_in_code(open_server):
     def path(route):
         return re.sub(r"\{\w+\}", "team.absent", f"{route.method} {route.path}")

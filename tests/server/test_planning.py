@@ -165,6 +165,7 @@ def test_the_caller_that_began_a_planning_may_go_while_another_waits(held, way, 
 
 
 @pytest.mark.parametrize("op", ["test.held", "test.held_kernel"])
+@pytest.mark.slow
 def test_a_planning_stops_once_all_its_callers_have_gone(held, way, op):
     (route, _), grown = held.upload(*[op] * 20), growth(held.url)
     with held.planning() as threads, open_door(way, held.url) as door:

@@ -132,18 +132,21 @@ def test_the_ready_line_has_the_port_that_was_picked(server):
     assert re.fullmatch(r"http://127\.0\.0\.1:[1-9]\d*", server.url)
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_one_line(data_dir):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert re.search(f"{port}.*in use.*--port", failure_of(data_dir, "--port", port))
 
 
+@pytest.mark.slow
 def test_cuda_with_no_gpu_is_one_line(data_dir, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "needs a GPU" in failure_of(data_dir, "--port", 0, "--device", "cuda")
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])
+@pytest.mark.slow
 def test_a_signal_stops_it_cleanly_with_connections_open(data_dir, capfd, how):
     with (
         ServerProcess(data_dir) as server,
@@ -159,6 +162,7 @@ def test_a_signal_stops_it_cleanly_with_connections_open(data_dir, capfd, how):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.slow
 def test_a_signal_stops_it_in_the_middle_of_an_endless_kernel(data_dir):
     with ServerProcess(data_dir, "--threads", 2) as server, opyard.connect(server.url) as yard:
 

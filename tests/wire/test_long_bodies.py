@@ -118,6 +118,7 @@ DOCUMENTS = {
 
 @pytest.mark.parametrize("kind", DOCUMENTS)
 @pytest.mark.parametrize("format", ["json", "msgpack", "msgpack as it comes"])
+@pytest.mark.slow
 def test_a_parser_reserves_what_it_takes_before_it_takes_it(format, kind):
     document, reserved = DOCUMENTS[kind](), []
     body = json.dumps(document).encode() if format == "json" else msgpack.packb(document)
