@@ -83,6 +83,13 @@ def test_algorithms_of_few_steps_and_of_long_rows(yard, name):
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("name", ["forward_substitution", "back_substitution"])
+def test_a_loop_over_the_rows_of_a_table_that_no_cache_holds(yard, name):
+    algorithm, arguments = getattr(algorithms, name), ARGUMENTS[name](731)
+    assert_close(yard.jit(algorithm)(*arguments), algorithm(*arguments))
+
+
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["gauss_seidel", "cholesky", "insertion_sort", "elimination"])
 def test_a_write_copies_no_more_than_its_own_elements(yard, name):
     """A copy of a state this large would be a kernel of its own, which is counted."""

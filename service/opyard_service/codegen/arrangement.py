@@ -26,7 +26,9 @@ _NARROW = 512  # lanes, if lines are few: what they share then stays in the L1 c
 _TASK_ELEMENTS = 16_384
 _LONG_ROW = 2**16  # its values are computed again in each sweep, and threads may share it
 _TASKS_PER_THREAD = 4
-_FETCHED_BYTES, _STREAMED_BYTES = 2**22, 2**25  # the least of an operand
+FETCHED_BYTES, _STREAMED_BYTES = 2**22, 2**25  # the least of an operand
+_FETCHED_STEPS = (1, 2, 3, 4)
+_MOST_SPREAD = 1.25  # of a run, over the elements that are read in it
 _LONG_LINE_BYTES = 2**11
 _MOST_IN_REGISTERS = 64  # lanes
 _MOST_STREAMED_COST = 20  # of an element, in additions; longer work hides an ordinary store's wait
@@ -120,20 +122,20 @@ def _for_memory(nest: Nest, arrangement: Arrangement, cost: int) -> Arrangement:
     """With the form that a large nest takes. Either is right at any size, so a symbolic
     one is taken to be its hint."""
     form, outer, lines, lanes, _ = arrangement
-    if not form.is_across or form.turned:
+    if form.turned:
         return arrangement
     loops: list[Loop] = hint([*outer, *lines, lanes])
     is_narrow = type(lanes.extent) is int and lanes.extent <= _MOST_IN_REGISTERS
-    if is_narrow and nest.has_rows and hint(_count(lines)) >= _LONG_ROW:
-        return arrangement._replace(form=form._replace(width=lanes.extent))
+    if form.is_across and is_narrow and nest.has_rows and hint(_count(lines)) >= _LONG_ROW:
+        form = form._replace(width=lanes.extent)
+    if form.width or not form.is_across:
+        return arrangement._replace(form=form._replace(fetched=_in_long_runs(nest, form, loops)))
     tables = {each.operand for each in nest.statements if isinstance(each, Lookup)}
 
     def large(operands: Iterable[int], nbytes: int, steps: Sequence[int]) -> tuple[int, ...]:
         return tuple(
             at
-            for at in sorted(set(operands))
-            if form.steps[at] in steps and nest.operands[at].tensor != INDEX
-            if not nest.operands[at].is_imaginary
+            for at in _stepping(nest, form, operands, steps)
             if loops[-1].extent * (size := itemsize(nest.operands[at])) >= _LONG_LINE_BYTES
             if _count([x for x in loops if x.strides[at] or at in tables]) * size >= nbytes
         )
@@ -141,8 +143,36 @@ def _for_memory(nest: Nest, arrangement: Arrangement, cost: int) -> Arrangement:
     stored = (x.operand for x in nest.stores if x.offset is None)
     stored = (at for at in stored if not nest.operands[at].per_row)
     streamed = large(stored, _STREAMED_BYTES, [1]) if cost <= _MOST_STREAMED_COST else ()
-    fetched = large(nest.reads(), _FETCHED_BYTES, [1, 2, 3, 4]) if streamed or nest.has_rows else ()
+    fetched = (
+        large(nest.reads(), FETCHED_BYTES, _FETCHED_STEPS) if streamed or nest.has_rows else ()
+    )
     return arrangement._replace(form=form._replace(fetched=fetched, streamed=streamed))
+
+
+def _in_long_runs(nest: Nest, form: Form, loops: Sequence[Loop]) -> tuple[int, ...]:
+    """The operands that are read straight through much memory, with small gaps at most."""
+
+    def run(at: int) -> int:
+        elements = loops[-1].extent * loops[-1].strides[at]
+        for extent, strides in reversed(loops[:-1]):
+            if not elements <= strides[at] <= elements * _MOST_SPREAD:
+                break
+            elements = extent * strides[at]
+        return elements
+
+    loaded = (each.operand for each in nest.statements if isinstance(each, Load))
+    found = _stepping(nest, form, loaded, _FETCHED_STEPS)
+    return tuple(at for at in found if run(at) * itemsize(nest.operands[at]) >= FETCHED_BYTES)
+
+
+def _stepping(nest: Nest, form: Form, operands: Iterable[int], steps: Sequence[int]) -> list[int]:
+    """Those that have a pointer of their own, which moves by one of `steps` from lane to lane."""
+    return [
+        at
+        for at in sorted(set(operands))
+        if form.steps[at] in steps and nest.operands[at].tensor != INDEX
+        if not nest.operands[at].is_imaginary
+    ]
 
 
 def itemsize(operand: Operand) -> int:

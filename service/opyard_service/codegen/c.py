@@ -34,7 +34,9 @@ _TASKS = scalars.headers("nest.h", "tasks.h")
 _EPILOGUE = scalars.headers("nest.h", "epilogue.h")
 _TILES = scalars.headers("tiles.h")
 _PIECES = scalars.headers("pieces.h")
-_PIECE_BYTES, _AHEAD_BYTES = 512, 4096
+_FETCH = scalars.headers("fetch.h")
+_PIECE_BYTES, _JAMMED_PIECE_BYTES = 512, 128
+_AHEAD_BYTES = 2**14  # of a lone operand; several have half as many each
 _JAMMED_LINES = 8
 _MOST_JAMMED = 8  # statements
 _WIDE_TYPES = ("double", "int64_t", "uint64_t")
@@ -87,8 +89,13 @@ def render(nest: Nest, form: Form, tensors: int) -> Rendered:
         constants |= {"TILE": TILE} if form.turned else {}
         driver, body = [_TASKS, *[_TILES] * bool(form.turned)], renderer.task()
         if sizes := [itemsize(nest.operands[at]) for at in (*form.fetched, *form.streamed)]:
-            constants |= {"PIECE": _PIECE_BYTES // max(sizes), "AHEAD": _AHEAD_BYTES // max(sizes)}
-            driver.append(_PIECES)
+            nbytes = {
+                "PIECE": _PIECE_BYTES,
+                "JAMMED_PIECE": _JAMMED_PIECE_BYTES,
+                "AHEAD": _AHEAD_BYTES // min(len(sizes), 2),
+            }
+            constants |= {name: each // max(sizes) for name, each in nbytes.items()}
+            driver += [_FETCH, *[_PIECES] * (form.is_across and not form.width)]
     source = [
         PRELUDE,
         *nest.helpers,
@@ -244,6 +251,16 @@ class _Renderer:
         factor = "" if step == 1 else f" * step{operand}" if step is None else f" * {step}"
         return [f"{lanes}{factor}"] * (step != 0)
 
+    def _fetches(self, sweep: Sweep, first: str, lanes: int | str) -> Iterator[str]:
+        """For operands that lie in long runs, what is `AHEAD` of these lanes of a line."""
+        for each in map(self._nest.statements.__getitem__, sweep.body):
+            if isinstance(each, Load) and (at := each.operand) in self._form.fetched:
+                later = " + ".join([f"p{at} + at[{at}]", *self._moved(at, first), "AHEAD"])
+                yield f"fetch({later}, {lanes} * {self._lane_bytes(at)});"
+
+    def _lane_bytes(self, operand: int) -> str:
+        return f"{self._form.steps[operand]} * sizeof *p{operand}"
+
     def _type(self, index: int) -> str:
         return scalars.value_type(self._nest.statements[index].dtype)
 
@@ -284,10 +301,11 @@ class _Across(_Renderer):
     def _sweep(self, sweep: Sweep) -> Iterator[str]:
         for ctype, name, start in self._scans(sweep):
             yield f"{ctype} {name}[SLOTS]; EACH(i, count) {name}[i] = {start};"
-        is_jammed = self._is_jammed(sweep)
+        is_jammed, width = self._is_jammed(sweep), self._form.width
         lines = [
             "locate(position, line_loops(g), g->line_depth, OPERANDS, at);",
-            *self._line(sweep, in_pieces=not is_jammed),
+            *(self._fetches(sweep, "0", width) if width else ()),
+            *self._line(sweep, in_pieces=not (is_jammed or width)),
         ]
         lines = [
             "int64_t position = first;",
@@ -302,23 +320,35 @@ class _Across(_Renderer):
 
     def _is_jammed(self, sweep: Sweep) -> bool:
         """Whether it takes several lines at once, which memory gives faster than it gives one. Each
-        lane still has its elements in order. Only a plain fold of doubles was found to gain."""
-        nest = self._nest
+        lane still has its elements in order."""
+        nest, form = self._nest, self._form
         only_folds = not (sweep.stores or nest.scans or nest.counts)
-        is_of_doubles = [nest.operands[at].dtype for at in self._form.fetched] == ["float64"]
-        return only_folds and is_of_doubles and len(sweep.body) <= _MOST_JAMMED
+        is_of_one_table = len(self._starts(sweep)) == 1 and not form.width
+        return only_folds and is_of_one_table and len(sweep.body) <= _MOST_JAMMED
 
     def _jammed(self, sweep: Sweep) -> list[str]:
         each = f"for (int line = 0; line < {_JAMMED_LINES}; line++)"
         uniform, body = self._lane(sweep, in_line=True)
         own = "const int64_t *const at = lines[line], position = jammed + line;"
         lane = ["#pragma GCC unroll 8", *braced(each, [own, *self._statements(uniform), *body])]
+        ((at, start),) = self._starts(sweep).items()
+        found = [*self._statements(uniform), f"starts[line] = {start};"]
+        ends = f"starts[line], starts[line + {_JAMMED_LINES}]"
+        piece = [
+            "const int64_t to = least(from + JAMMED_PIECE, count);",
+            f"{each} fetch_piece(g, {ends}, from, count, {self._lane_bytes(at)}, {_JAMMED_LINES});",
+            self._pragma(sweep.body),
+            *braced("for (int64_t i = from; i < to; i++)", lane),
+        ]
         lines = [
             "const int64_t jammed = position;",
             f"int64_t lines[{_JAMMED_LINES}][OPERANDS];",
             f"{each} locate(jammed + line, line_loops(g), g->line_depth, OPERANDS, lines[line]);",
-            self._pragma(sweep.body),
-            *braced("for (int64_t i = 0; i < count; i++)", lane),
+            f"const void *starts[{2 * _JAMMED_LINES}];",
+            "#pragma GCC unroll 1",
+            f"for (int line = 0; line < {2 * _JAMMED_LINES}; line++)",
+            *_in_line("jammed + line", found),
+            *braced("for (int64_t from = 0; from < count; from += JAMMED_PIECE)", piece),
         ]
         return braced(
             f"for (; position + {_JAMMED_LINES} <= end; position += {_JAMMED_LINES})", lines
@@ -359,26 +389,29 @@ class _Across(_Renderer):
         once = list(self._statements(uniform, in_line=in_line))
         yield from self._in_pieces(sweep, once, loop) if in_pieces else (*once, *loop)
 
-    def _in_pieces(self, sweep: Sweep, once: list[str], loop: list[str]) -> Iterator[str]:
-        """A line as pieces.h describes. `once` are the statements that all its lanes share."""
-        starts = {
+    def _starts(self, sweep: Sweep) -> dict[int, str]:
+        """Where the line begins, in each operand that is fetched."""
+        return {
             x.operand: " + ".join([f"p{x.operand}", f"at[{x.operand}]", *map("v{}".format, x.args)])
             for x in map(self._nest.statements.__getitem__, sweep.body)
             if isinstance(x, Load | Lookup) and x.operand in self._form.fetched
             if all(self._is_uniform[arg] for arg in x.args)
         }
+
+    def _in_pieces(self, sweep: Sweep, once: list[str], loop: list[str]) -> Iterator[str]:
+        """A line as pieces.h describes. `once` are the statements that all its lanes share."""
+        starts = self._starts(sweep)
+        streamed = [each.operand for each in sweep.stores if each.operand in self._form.streamed]
         following = [
-            "int64_t at[OPERANDS], following = least(position + 1, g->lines - 1);",
-            "locate(following, line_loops(g), g->line_depth, OPERANDS, at);",
             *once,
             *(f"next{at} = {start};" for at, start in starts.items()),
+            *(f"fetch_ends(p{x} + at[{x}], p{x} + at[{x}] + count);" for x in streamed),
         ]
-        streamed = [each.operand for each in sweep.stores if each.operand in self._form.streamed]
         past = [f"past_line(p{at} + at[{at}] + from, sizeof *p{at})" for at in streamed[:1]]
         piece = [
             f"to = least({' - '.join(['from + PIECE', *past])}, count);",
             *(
-                f"fetch(g, {x}, next{at}, from, count, {self._form.steps[at]} * sizeof *p{at});"
+                f"fetch_piece(g, {x}, next{at}, from, count, {self._lane_bytes(at)}, 1);"
                 for at, x in starts.items()
             ),
             *loop,
@@ -388,7 +421,7 @@ class _Across(_Renderer):
             ),
         ]
         yield from (f"const void *next{at};" for at in starts)
-        yield from (*braced("", following), *once)
+        yield from (*_in_line("position + 1", following), *once)
         yield from braced("for (int64_t from = 0, to; from < count; from = to)", piece)
 
     def _for_rows(self, indices: Sequence[int], stores: Sequence[Store]) -> Iterator[str]:
@@ -460,7 +493,9 @@ class _Along(_Renderer):
             loop = braced(f"for (int64_t j = 0; j < {count}; j++)", body)
             return loop if scans else [self._pragma(varying), *loop]
 
-        whole = self._prefetches(number) + lanes("LANES")
+        is_from_memory = not (number and self._form.keeps)
+        fetches = self._fetches(sweep, "first", "LANES") if is_from_memory else ()
+        whole = [*fetches, *self._prefetches(number), *lanes("LANES")]
         lines = braced("for (; first < end_SHORT; first += LANES)", whole)
         for steps, end in (("SHORT", "end_LONG"), ("LONG", "whole")):
             summed = self._summed(sweep, lines, steps == "SHORT", "LANES", "EACH(j, LANES)")
@@ -497,6 +532,13 @@ class _Along(_Renderer):
         """Memory would be idle after a row's first sweep, so the others fetch the next row."""
         ours = self._streams()[number - 1 :: len(self._schedule.sweeps) - 1] if number else []
         return [f"__builtin_prefetch(p{i} + first + ahead{i});" for i in ours]
+
+
+def _in_line(position: str, body: Iterable[str]) -> list[str]:
+    """A block in which `at` is that of another line, or of the last if there is no such line."""
+    line = f"least({position}, g->lines - 1)"
+    located = f"locate({line}, line_loops(g), g->line_depth, OPERANDS, at);"
+    return braced("", ["int64_t at[OPERANDS];", located, *body])
 
 
 def _spelled(line: str, lane: str, other: Callable[[str], str] = str) -> str:

@@ -1,7 +1,7 @@
 """A nest as plain C loops on one thread, which stand inside a larger function."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from opyard._core.lengths import is_symbolic, same
@@ -44,10 +44,12 @@ def inline(
     tensors: Callable[[int], str | Variable],
     integer: Callable[[int], str],
     report: scalars.Report = scalars.noted,
+    last_lines: Mapping[int, str] = {},
 ) -> list[str]:
     """`tensors` gives the address of a tensor, and `integer` spells a size. By default the code
-    raises the variable `fault` to the number of any fault."""
-    return list(_Inline(nest, geometry, tensors, integer, report).lines())
+    raises the variable `fault` to the number of any fault. `last_lines` is for the operands that
+    come from memory, and gives each a variable that lasts from one run of the code to the next."""
+    return list(_Inline(nest, geometry, tensors, integer, report, last_lines).lines())
 
 
 def is_across(nest: Nest, geometry: Geometry) -> bool:
@@ -68,8 +70,9 @@ class _Inline:
         tensors: Callable[[int], str | Variable],
         integer: Callable[[int], str],
         report: scalars.Report,
+        last_lines: Mapping[int, str],
     ) -> None:
-        self._report = report
+        self._report, self._last_lines = report, last_lines
         self._nest, self._geometry, self._integer = nest, geometry, integer
         self._memory = [None if x.tensor == INDEX else tensors(x.tensor) for x in nest.operands]
         self._loops = loops = [*geometry.parallel, *geometry.row]
@@ -233,15 +236,37 @@ class _Inline:
         meet = [line for fold in folds for line in fold.meet]
         each_lane = f"for (int64_t j = 0; j < {_LANES}; j++)"
         vector = braced(each_lane, [f"const int64_t {i} = first + j;", *body, *of_lanes(steps)])
+        guesses, fetches = self._fetches(moving)
         vectors = [
+            *guesses,
             *(f"{ctype} {name}s[{_LANES}];" for name, (ctype, _) in fields.items()),
             *braced(each_lane, [f"{name}s[j] = {x};" for name, (_, x) in fields.items()]),
-            *braced(f"for (int64_t first = 0; first < whole; first += {_LANES})", [simd, *vector]),
+            *braced(
+                f"for (int64_t first = 0; first < whole; first += {_LANES})",
+                [*fetches, simd, *vector],
+            ),
             *braced(f"IN_HALVES({_LANES})", of_lanes(meet, "{}s[j + half]")),
             *(_in_lane(line, "0", "{}s[0]") for line in meet),
         ]
         whole = f"const int64_t whole = {count} & -{_LANES};"
         return [whole, *braced("if (whole)", vectors), *from_("whole")]
+
+    def _fetches(self, moving: Iterable[int]) -> tuple[list[str], list[str]]:
+        """A fold fetches the line that it will read next, and two vectors more, for the rest and in
+        case lines grow. Gives the code for before the vectors, and for each."""
+        before, fetches, i = [], [], f"i{len(self._loops) - 1}"
+        for each in map(self._nest.statements.__getitem__, moving):
+            if not isinstance(each, Load | Lookup) or any(self._moves[x] for x in each.args):
+                continue
+            if (at := each.operand) in self._last_lines and same(self._loops[-1].strides[at], 1):
+                start = f"({{ const int64_t {i} = 0; &{self._element(at, each.args)}; }})"
+                size = f"sizeof *p{at}"
+                before += [
+                    f"const intptr_t next{at} = next_line({start}, &{self._last_lines[at]});",
+                    f"fetch((char *)(next{at} + whole * {size}), {2 * _LANES} * {size});",
+                ]
+                fetches.append(f"fetch((char *)(next{at} + first * {size}), {_LANES} * {size});")
+        return before, fetches
 
     def _statements(self, indices: Iterable[int]) -> Iterator[str]:
         for index in indices:

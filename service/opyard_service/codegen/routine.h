@@ -10,7 +10,7 @@ enum { DONE, STOPPED, MISSED };
 /* What a routine may ask of Python. */
 enum { LOOK, FAIL, REPLAN, ALLOCATE, RUN };
 /* About how many operations, or nanoseconds of kernels, pass between two readings of the clock. */
-enum { BUDGET = 20000, MOST_SYMBOLS = 64, LINE_BYTES = 64 };
+enum { BUDGET = 20000, MOST_SYMBOLS = 64, LAST_LINES = 16 };
 
 /* One run of an outermost loop. routines.py has the same fields. */
 typedef struct {
@@ -25,6 +25,7 @@ typedef struct {
   int64_t budget;
   char *stack, *top, *end; /* memory for the plans of recipes */
   int64_t measured, known[MOST_SYMBOLS]; /* the symbols' values, the outermost plan's first */
+  intptr_t last_lines[LAST_LINES]; /* for `next_line`. Two that share one only guess wrong. */
 } Run;
 
 typedef int Routine(Run *run, const int64_t *words, char *const *slots);
@@ -65,6 +66,14 @@ INLINE int call_outlined(Run *run, int64_t *call, char *const *data, int64_t *bu
   }
   nest->share = (nest->extent / (nest->unit > 1 ? run->threads : tasks) / nest->unit + 1) * nest->unit;
   return call_kernel(run, call, data, 0, 0, budget);
+}
+
+/* A loop mostly reads the rows of a large table at even steps. Gives the address of the one that is
+   likely to follow `line`. `last` is that of the one before. */
+INLINE intptr_t next_line(const void *line, intptr_t *last) {
+  const intptr_t step = (intptr_t)line - *last;
+  *last = (intptr_t)line;
+  return *last + step;
 }
 
 /* It lasts until the routine ends. NULL means that the run has stopped. */

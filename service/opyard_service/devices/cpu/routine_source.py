@@ -5,18 +5,23 @@ pointer. Its first word is its own address, and the second tells Python which ro
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opyard._core.dtypes import kind_of, name_of
-from opyard._core.lengths import Length, LengthSymbol, is_symbolic, same, structure
+from opyard._core.lengths import Length, LengthSymbol, hint, is_symbolic, same, structure
+from opyard._core.spec import Spec
 from opyard_service.codegen import scalars
+from opyard_service.codegen.arrangement import FETCHED_BYTES
 from opyard_service.codegen.c import PRELUDE
 from opyard_service.codegen.inline import Variable, inline
 from opyard_service.codegen.integers import LARGEST_LITERAL, Integers, NeedsPython
 from opyard_service.codegen.lowering import LoweredNest, lower_to_loops
+from opyard_service.codegen.nest import Nest
 from opyard_service.codegen.outline import outline
 from opyard_service.codegen.scalars import braced
 from opyard_service.compiler.plan import Place, Plan, Step
@@ -34,12 +39,12 @@ from opyard_service.registry.launch import (
     outermost,
 )
 
-MOST_SYMBOLS = 64  # as in routine.h
+MOST_SYMBOLS, LAST_LINES = 64, 16  # as in routine.h
 _MOST_INLINE_ELEMENTS = 256
 _MOST_INLINE_NESTS = 32
 """Of those that have loops and could be called, since each adds to the compile."""
 _MOST_STACK_BYTES = 256
-_HEADER = scalars.headers("routine.h")
+_HEADER = scalars.headers("fetch.h", "routine.h")
 
 
 class Recipe(NamedTuple):
@@ -113,7 +118,7 @@ class _Writer:
         self._helpers: dict[str, None] = {}
         self._functions: list[str] = []
         self._recipes: dict[int, Recipe] = {}
-        self._nests = 0
+        self._nests, self._lines = 0, itertools.cycle(range(LAST_LINES))
         self._lowered = {at: _lowered(plan.steps[at]) for at in span if _is_nest(plan.steps[at])}
         for at, lowered in self._lowered.items():
             if scratch := plan.steps[at].scratch:
@@ -244,13 +249,23 @@ class _Writer:
         places: list[Any] = [*step.inputs, *step.outputs]
         # Past a branch, the C compiler knows that a check holds, and drops any that follow from it.
         report = functools.partial(_failing, index) if same(elements, 1) else scalars.noted
-        lines = inline(nest, geometry, lambda at: self._memory(places[at]), self._integer, report)
+        last_lines = self._last_lines(nest, step) if nest.has_rows else {}
+        lines = inline(
+            nest, geometry, lambda at: self._memory(places[at]), self._integer, report, last_lines
+        )
         if not same(elements, 1):
             lines.append(f"budget -= {(count := self._integer(elements))};")
         if is_needed or not is_open:
             return braced("", lines)
         is_small = f"if ({count} <= {_MOST_INLINE_ELEMENTS})"
         return [*braced(is_small, lines), *braced("else", self._called(index, step))]
+
+    def _last_lines(self, nest: Nest, step: Step) -> dict[int, str]:
+        """For each operand that a fold reads from a large tensor."""
+        wholes = _wholes(self._plan)
+        large = {at for at, x in enumerate(step.inputs) if x and _is_large(wholes[x.slot])}
+        operands = (at for at, each in enumerate(nest.operands) if each.tensor in large)
+        return {at: f"run->last_lines[{next(self._lines)}]" for at in operands}
 
     def _outlined(self, index: int, step: Step) -> Iterator[str]:
         lines, words = outline(name := f"nest{index}", *self._lowered[index][:2])
@@ -428,9 +443,18 @@ def _key(place: Place) -> Hashable:
     return place.slot, structure(place.offset), place.spec.dtype
 
 
+def _wholes(plan: Plan) -> list[Spec]:
+    """By slot."""
+    return [*(x.spec for x in plan.arguments), *(x.spec for x in plan.constants), *plan.buffers]
+
+
+def _is_large(spec: Spec) -> bool:
+    return math.prod(hint(spec.shape)) * spec.dtype.itemsize >= FETCHED_BYTES
+
+
 def _scalars(plan: Plan, steps: Sequence[Step]) -> dict[Hashable, Place]:
     """The places that can be variables. One cannot if it may be a view of a larger tensor."""
-    wholes = [*(x.spec for x in plan.arguments), *(x.spec for x in plan.constants), *plan.buffers]
+    wholes = _wholes(plan)
     computed = (x.node.outputs for x in plan.steps if not isinstance(x.launch.run, View))
     owners = {value for outputs in computed for value in outputs if same(value.spec.size, 1)}
     found: dict[Hashable, Place] = {}

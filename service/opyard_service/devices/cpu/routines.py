@@ -21,7 +21,7 @@ from opyard_service.compiler.variants import MAX_VARIANTS
 from opyard_service.devices.cpu import routine_source
 from opyard_service.devices.cpu.calls import Calls
 from opyard_service.devices.cpu.python_steps import Cpu, array_at, cpu_stage, with_own_slots
-from opyard_service.devices.cpu.routine_source import MOST_SYMBOLS, Recipe, Source
+from opyard_service.devices.cpu.routine_source import LAST_LINES, MOST_SYMBOLS, Recipe, Source
 from opyard_service.devices.cpu.words import Linker, Words
 from opyard_service.devices.memory.storage import Tensor, addresses_of
 from opyard_service.devices.meters import FAILURES, RUNS, SECONDS
@@ -209,6 +209,7 @@ class _Run(ctypes.Structure):
         *((name, ctypes.c_double) for name in ("next_look", "in_kernels")),
         *((name, _WORD) for name in ("budget", "stack", "top", "end", "measured")),
         ("known", _WORD * MOST_SYMBOLS),
+        ("last_lines", _WORD * LAST_LINES),
     )
 
 

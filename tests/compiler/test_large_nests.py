@@ -1,4 +1,4 @@
-"""Folds down the columns of a table of doubles that no cache holds, against NumPy."""
+"""Nests over a table that no cache holds, which fetch ahead, against NumPy."""
 
 import numpy as np
 import pytest
@@ -10,13 +10,17 @@ FOLDS = {
     "extreme": lambda x, rows: x[::-1, 1:].max(axis=0),
     "two sweeps": lambda x, rows: ((x - x.min(axis=0)) ** 2).sum(axis=0),
     "gathered": lambda x, rows: x[rows].sum(axis=0),
+    "along rows": lambda x, rows: x[:, 3:] @ x[0, 3:],
+    "positions": lambda x, rows: x.argmax(axis=1),
+    "narrow": lambda x, rows: x.reshape(-1, 11).sum(axis=0),
 }
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", FOLDS)
-def test_lines_that_are_left_over_count_too(yard, name):
+def test_lines_that_are_left_over_count_too(yard, name, dtype):
     rng = np.random.default_rng(0)
-    x, rows = rng.integers(-9, 9, (301, 2101)).astype(float), rng.integers(-301, 301, 283)
+    x, rows = rng.integers(-3, 3, (501, 2101)).astype(dtype), rng.integers(-501, 501, 283)
     np.testing.assert_array_equal(yard.jit(FOLDS[name])(x, rows), FOLDS[name](x, rows), strict=True)
 
 
