@@ -96,6 +96,19 @@ def test_there_may_be_several_results_of_other_dtypes(yard, head):
 
 
 @pytest.mark.parametrize(
+    ("tail", "shape"),
+    [
+        (lambda y, a: y.reshape(14, 3, 33).reshape(-1, 6) * a, (6,)),
+        (lambda y, a: -((y + a) * 2).reshape(2, 7, 3, 3, 11) * a, (11,)),
+        (lambda y, a: -(y + a).reshape(14, 99), (7, 1, 1)),
+    ],
+    ids=["merged", "split-after-a-bias", "merged-across-a-bias"],
+)
+def test_a_reshape_parts_an_epilogue_only_if_an_operand_would_be_spread(yard, head, tail, shape):
+    assert check(yard, head, tail, shape) == [head[0], *["negative"] * (len(shape) > 1)]
+
+
+@pytest.mark.parametrize(
     "tail",
     [
         lambda y, a: (y, y + a),

@@ -97,6 +97,28 @@ def test_a_spelling_becomes_one_step_and_keeps_its_nans(yard, name):
     check_with_odd_values(yard, SPELLINGS[name])
 
 
+def repeated(x, axis):
+    spread = np.broadcast_to(np.expand_dims(x, axis + 1), np.insert(x.shape, axis + 1, 2))
+    return spread.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+
+
+@pytest.mark.parametrize(
+    ("widened", "is_shared"),
+    [
+        (lambda x: np.repeat(x, 2, axis=1), True),
+        (lambda x: repeated(x.swapaxes(1, 2), 2).swapaxes(1, 2), True),
+        (lambda x: np.tile(x, (1, 2, 1, 1)), False),
+    ],
+    ids=["repeat", "broadcast", "tile"],
+)
+def test_keys_that_are_repeated_for_grouped_heads_are_not_copied(yard, widened, is_shared):
+    def attend(q, k, v):
+        return softmax(q.reshape(2, 6, 10, 8) @ widened(k).mT + ADDS[:10]) @ widened(v)
+
+    assert ("copy" not in ops_of(yard, attend)) == is_shared
+    check(yard, attend, Q, K, V)
+
+
 def plain_attention(q, k, v, mask, *, out, causal, scale):
     """With the op's own rule for a query that sees nothing."""
     scores = q.astype(float) @ k.mT * scale

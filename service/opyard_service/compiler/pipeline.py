@@ -23,6 +23,8 @@ from opyard_service.compiler.passes.recipes import (
     with_small_products_in_loops,
     without_empty_operands,
 )
+from opyard_service.compiler.passes.repeated_heads import share_repeated_heads
+from opyard_service.compiler.passes.reshapes import hoist_reshapes
 from opyard_service.compiler.passes.seams import cut_at_seams
 from opyard_service.compiler.passes.select import select
 from opyard_service.compiler.passes.simplify import simplify
@@ -254,9 +256,11 @@ def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bo
     program = verified(merge_integer_indices(program, selector), "merge_integer_indices")
     if fuses:
         program = verified(match_patterns(program, selector), "match_patterns")
+        program = verified(share_repeated_heads(program, selector), "share_repeated_heads")
         program = verified(find_gram_matrices(program, selector), "find_gram_matrices")
         program = verified(decompose(program, selector), "decompose")
         program = verified(cut_at_seams(program, selector), "cut_at_seams")
+        program = verified(hoist_reshapes(program, selector), "hoist_reshapes")
     if selector.device != "cpu":
         program = verified(place(program, arguments, selector.snapshot, keep=keep), "place")
     if fuses:

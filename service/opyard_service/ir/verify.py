@@ -58,7 +58,7 @@ def _mismatches(node: Node) -> Iterator[str]:
     inputs, outputs = call.inputs, call.outputs
     if epilogue:
         result, *others = (value.spec for value in epilogue.inputs)
-        if not _alike(result, call.out):
+        if (hint(result.size), result.dtype) != (hint(call.out.size), call.out.dtype):
             yield f"{call} gives {call.out}, and its epilogue takes {result}."
         inputs, outputs = [*inputs, *others], tuple(value.spec for value in epilogue.outputs)
     for side, values, specs in (

@@ -3,7 +3,8 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 
 from opyard._core.lengths import same
 from opyard_service.codegen.group import MAX_MEMBERS, Group, is_generated
@@ -50,7 +51,9 @@ def fuse(program: Program, selector: Selector) -> Program:
         elif selector.lone and selector.device == "cpu" and _casts_a_number(node):
             pass  # the op then has the kernel that it has for a constant, which may be compiled
         elif takes_epilogue or ((call.loop or call.op.view) and not choice.claims):
-            readers = read_at[node.outputs[0]]
+            reshapes = _reshapes_of(node, program.nodes, read_at) if takes_epilogue else []
+            head = replace(node, outputs=reshapes[-1].outputs) if reshapes else node
+            readers = read_at[head.outputs[0]]
             first, stored = min(readers), len(readers) > 1
             group = groups.get(first)
             joining = _with_terms(program.nodes, position)
@@ -65,11 +68,11 @@ def fuse(program: Program, selector: Selector) -> Program:
             if (
                 group and group.tick == node.tick and not is_late and _has_room(joining, group)
             ) and (
-                not stored and group.follow(node)
+                not stored and group.follow(head)
                 if takes_epilogue
                 else group.absorb(node, stored=stored)
             ):
-                absorbed.add(node)
+                absorbed.update([node, *reshapes])
                 runs_at = {first}
             elif call.loop:
                 groups[position] = Group(node)
@@ -87,6 +90,20 @@ def fuse(program: Program, selector: Selector) -> Program:
             nodes.append(node)
     # Groups that no kernel took may have shared a generated node.
     return program.rebuilt(list(dict.fromkeys(nodes)), {})
+
+
+def _reshapes_of(
+    node: Node, nodes: Sequence[Node], read_at: Mapping[Value, set[float]]
+) -> list[Node]:
+    """Those that alone read its result, one after another. An epilogue gets the elements in their
+    order, and so may take them in any shape."""
+    found = [node]
+    while len(readers := read_at[found[-1].outputs[0]]) == 1 and math.inf not in readers:
+        reader = nodes[int(min(readers))]
+        if reader.call.op.name != "reshape" or reader.tick != node.tick:
+            break
+        found.append(reader)
+    return found[1:]
 
 
 def _casts_a_number(node: Node) -> bool:
