@@ -28,6 +28,7 @@ SUITES = (
     "speech",
     "exported",
     "batching",
+    "sharing",
     "training",
     "estimators",
     "cluster",
