@@ -33,6 +33,7 @@ class Draft:
         self.functions = dict(base.functions)
         self.expanders = dict(base.expanders)
         self.adaptations = dict(base.adaptations)
+        self.patterns = dict(base.patterns)
         self.snapshot = Snapshot(
             base.generation + 1,
             self.ops,
@@ -40,6 +41,7 @@ class Draft:
             self.functions,
             self.expanders,
             self.adaptations,
+            self.patterns,
         )
 
     def publish(self, publication: Publication) -> None:
@@ -95,6 +97,9 @@ class Draft:
                 if not declaration.internal:
                     self._add(Function(name, declaration.origin, declaration))
                 self.ops[name] = declaration
+                for pattern in declaration.patterns:
+                    for root in pattern.term.roots:
+                        self.patterns[root] = (*self.patterns.get(root, ()), pattern)
             case Function(name=name):
                 overloads = [*self.functions.get(name, ())]
                 spelled = str(declaration)

@@ -1,10 +1,9 @@
 """A view of a snapshot that records each lookup, so that a plan knows what it depends on."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from opyard_service.registry.op import Pattern
 from opyard_service.registry.snapshot import Snapshot
 
 K = TypeVar("K")
@@ -23,12 +22,8 @@ class RecordingSnapshot(Snapshot):
     def __init__(self, snapshot: Snapshot) -> None:
         self._lock = lock = threading.Lock()
         self._tables = {name: _RecordingTable(getattr(snapshot, name), lock) for name in _TABLES}
-        fields: dict[str, Any] = {n: table for n, table in self._tables.items() if n != "patterns"}
+        fields: dict[str, Any] = self._tables
         super().__init__(**fields)
-
-    @property
-    def patterns(self) -> Mapping[str, Sequence[Pattern]]:
-        return self._tables["patterns"]
 
     def advance(self, snapshot: Snapshot) -> bool:
         """Become a view of `snapshot`, if every lookup so far would find the same there."""

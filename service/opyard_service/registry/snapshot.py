@@ -1,6 +1,5 @@
 """The registry's contents at one moment. A plan compiles against one, and it never changes."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -37,6 +36,8 @@ class Snapshot:
         default_factory=dict
     )
     """By their keys."""
+    patterns: Mapping[str, Sequence[Pattern]] = field(default_factory=dict)
+    """By each op with which they may end."""
     runnable: dict[tuple[str, str], bool] = field(default_factory=dict)
     """Remembers whether an op can run at all on a kind of device."""
     findings: dict[tuple[str, str, str], Finding] = field(default_factory=dict)
@@ -46,15 +47,6 @@ class Snapshot:
     def public_ops(self) -> dict[str, Op]:
         named = sorted((name, op) for name, op in self.ops.items() if name == op.name)
         return {name: op for name, op in named if not op.internal}
-
-    @functools.cached_property
-    def patterns(self) -> Mapping[str, Sequence[Pattern]]:
-        """By each op with which they may end."""
-        found: dict[str, list[Pattern]] = {}
-        for pattern in (each for op in self.ops.values() for each in op.patterns):
-            for root in pattern.term.roots:
-                found.setdefault(root, []).append(pattern)
-        return found
 
     def op(self, name: str) -> Op:
         """An op that callers may name."""
