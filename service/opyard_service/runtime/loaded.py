@@ -12,7 +12,7 @@ from opyard._core.wire.frames import Template
 from opyard_service.compiler.plan import Plan, Step
 from opyard_service.compiler.transforms.merging import Batching
 from opyard_service.devices.device import Device, Executable, Prepared
-from opyard_service.devices.estimates import estimated_seconds
+from opyard_service.devices.estimates import Estimate
 from opyard_service.devices.memory.storage import Tensor
 from opyard_service.devices.meters import CallMeter, PlanMeter
 from opyard_service.devices.queue.call_context import CallContext
@@ -102,6 +102,7 @@ class Variant:
         self._sizes = tuple(0 if depends_on_data(each) else each for each in sizes)
         results = [place.spec.shape for place in self.plan.outputs]
         self._replies = None if is_symbolic(results) else Replies()
+        self._estimate = Estimate(self.plan)
         self.mergings = Mergings(self.plan, self.device)
         self.recent: Cache[tuple[int, ...], Loaded] = Cache(_RECENT_BINDINGS)
 
@@ -116,7 +117,7 @@ class Variant:
             self.prepared.bind(binder, context),
             self.device,
             self.weights,
-            PlanMeter(self.meter, sent, received, partial(estimated_seconds, self.plan, binder)),
+            PlanMeter(self.meter, sent, received, partial(self._estimate.seconds, binder)),
             self._devices,
             binder,
             self.key,

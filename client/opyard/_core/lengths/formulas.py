@@ -54,7 +54,11 @@ class _Writer:
             args = list(map(self.term, x.args))
             if x.function in _OPERATORS:
                 return _OPERATORS[x.function].format(*args)
-            return f"{self._object(x.function)}({', '.join(args)})"
+            call = f"{self._object(x.function)}({', '.join(args)})"
+            if x.function in (min, max):
+                return call
+            # The binding remembers it, since guards, buffers and launches ask for the same blocks.
+            return f"binding.get({(atom := self._object(x))}) or binding.setdefault({atom}, {call})"
         return f"binding[{self._object(x)}]"
 
     def _object(self, x: Any) -> str:

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,13 +55,14 @@ class Stages:
             self._calls = Calls(plan, cpu.meters, _is_parallel(plan, steps, natives))
             hooks = (self._straight, self._is_native_loop, self._before)
             self._makers = stage_makers(plan, indices, cpu, *hooks)
-        self._kept = [(kept, self._table([build])) for kept, build in self._calls.kept]
-        self._is_open = is_symbolic(self._kept)
+        kept = [(each, self._table([build])) for each, build in self._calls.kept]
+        self._is_open = is_symbolic(kept)
+        self._kept = kept if self._is_open else _keyed(kept)
         if cpu.thread_pool:
             self._linker.link(cpu.thread_pool.toolchain, context)
 
     def __call__(self, binder: Binder, context: CallContext) -> "BoundStages":
-        kept = binder(self._kept) if self._is_open else self._kept
+        kept = _keyed(binder(self._kept)) if self._is_open else self._kept
         stages = [make(binder, context) for make in self._makers]
         return BoundStages(self._plan, stages, kept, self._cpu.pool, binder)
 
@@ -142,17 +143,26 @@ class BoundStages:
         return last.start(slots, tail.calls, context, readers)
 
     def _add_kept(self, slots: Slots, seconds: Seconds, context: CallContext) -> None:
-        def built(source: Tensor, nbytes: int, table: Table) -> Tensor:
-            buffer = Tensor(self._pool.empty((nbytes,), np.dtype(np.uint8)))
-            run_stages([table.bind(self._binder, context)], [source, buffer], seconds, context)
-            return buffer
-
         del slots[self._slot_count :]  # those of an earlier section
         for (slot, offset, nbytes, layout), table in self._kept:
-            build = functools.partial(built, source := slots[slot], nbytes, table)
-            # The inputs of a recipe have no storage if they are temporaries.
-            key = (source.offset + offset, layout)
-            slots.append(source.storage.constant(key, build) if source.storage else build())
+            source = slots[slot]
+            storage, key = source.storage, (source.offset + offset, layout)
+            if not (buffer := storage and storage.constants.get(key)):
+                buffer = Tensor(self._pool.empty((nbytes,), np.dtype(np.uint8)))
+                run_stages([table.bind(self._binder, context)], [source, buffer], seconds, context)
+                # The inputs of a recipe have no storage if they are temporaries.
+                buffer = storage.keep_constant(key, buffer) if storage else buffer
+            slots.append(buffer)
+
+
+def _keyed(kept: Iterable[tuple[Kept, Table]]) -> list[tuple[Kept, Table]]:
+    return [(each._replace(layout=_key(each.layout)), table) for each, table in kept]
+
+
+@functools.lru_cache(maxsize=1024)
+def _key(layout: Hashable) -> Hashable:
+    """Each call looks up every weight. Alike layouts share a key, which remembers its hash."""
+    return frozenset([layout])
 
 
 def _is_for_table(step: Step) -> bool:

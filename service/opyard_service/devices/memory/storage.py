@@ -100,7 +100,8 @@ class Storage:
         self.whole = array
         self.version = Token()
         """It goes with the next write, and so may key whatever is made from the elements."""
-        self._constants: dict[Hashable, Tensor] = {}
+        self.constants: dict[Hashable, Tensor] = {}
+        """Buffers that are made from it, such as packed weights, by layout. Plans share them."""
         self._viewed = Token()
 
     @property
@@ -122,23 +123,19 @@ class Storage:
         with self._quota.lock:
             self.drop_constants()
 
-    def constant(self, layout: Hashable, build: Callable[[], "Tensor"]) -> "Tensor":
-        """The buffer for `layout`, shared by all plans. With the quota full, it is not kept."""
-        tensor = self._constants.get(layout)
-        if tensor is None:
-            tensor = build()
-            with self._quota.lock:
-                if other := self._constants.get(layout):  # which another call built meanwhile
-                    return other
-                if self._quota.try_charge(tensor.array.nbytes):
-                    self._constants[layout] = tensor
-                    self._charged += tensor.array.nbytes
-                    self._quota.caches.add(self)
-        return tensor
+    def keep_constant(self, layout: Hashable, tensor: "Tensor") -> "Tensor":
+        """Gives the one to use, which another call may have built meanwhile. With the quota full,
+        it is not kept."""
+        with self._quota.lock:
+            if layout not in self.constants and self._quota.try_charge(tensor.array.nbytes):
+                self.constants[layout] = tensor
+                self._charged += tensor.array.nbytes
+                self._quota.caches.add(self)
+            return self.constants.get(layout, tensor)
 
     def drop_constants(self) -> None:
         self._quota.release(self._charged - self.nbytes)
-        self._charged, self._constants = self.nbytes, {}
+        self._charged, self.constants = self.nbytes, {}
 
     def __del__(self) -> None:
         self._quota.release(self._charged, self._small)

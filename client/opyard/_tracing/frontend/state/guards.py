@@ -55,7 +55,7 @@ class Guards:
         """For `Items`, `seen` has a list's length, or the items of any other container."""
         self._outlines = [(x, value) for x, value in seen.items() if isinstance(x, Items)]
         self._places = [place for place in seen if not isinstance(place, Items)]
-        self._getters = [place.get for place in self._places]
+        self._getters = [place.getter() for place in self._places]
         self._expected = [_recalling(seen[place]) for place in self._places]
         self.snapshots = snapshots
         self.holders = {id(place.holder) for place in seen}

@@ -3,6 +3,7 @@
 import abc
 import collections
 import enum
+import functools
 import hashlib
 import inspect
 import pickle
@@ -38,6 +39,10 @@ class Place(abc.ABC):
     def get(self) -> Any: ...
     @abc.abstractmethod
     def set(self, value: Any) -> None: ...
+
+    def getter(self) -> Callable[[], Any]:
+        """For a guard, which reads it in every call."""
+        return self.get
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -90,6 +95,10 @@ class Entry(_InContainer):
 
     def get(self) -> Any:
         return dict.get(self._container, self.name, UNSET)
+
+    def getter(self) -> Callable[[], Any]:
+        """It runs no Python code, since a model may have hundreds of weights in a dict."""
+        return functools.partial(dict.get, self._container, self.name, UNSET)
 
     def set(self, value: Any) -> None:
         kind = collections.OrderedDict if isinstance(self.holder, collections.OrderedDict) else dict
