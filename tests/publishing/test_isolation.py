@@ -80,13 +80,13 @@ def with_kernel(yard):
     return op
 
 
-def waiting_worker(server):
+def waiting_workers(server, count=1):
     def waiting():
         children = psutil.Process(server.process.pid).children(recursive=True)
         return [child for child in children if child.name() == "waiting"]
 
-    eventually(waiting)
-    return waiting()[0]
+    eventually(lambda: len(waiting()) == count)
+    return waiting()
 
 
 def shared_bytes(server):
@@ -113,15 +113,21 @@ def test_a_crash_or_a_hang_fails_its_call_and_disables_the_kernel(yard, op, what
     assert ran(yard, op, X) == "risky@1"
 
 
-def test_a_kernel_that_hangs_holds_up_no_other_call(yard, open_server, op):
-    with ThreadPoolExecutor(1) as thread:
-        hung = thread.submit(ran, yard, op, asking(WAIT))
-        worker = waiting_worker(open_server)
+@pytest.mark.parametrize("count", [1, 2], ids=["on one thread", "on every thread"])
+def test_a_kernel_that_hangs_holds_up_no_other_call(yard, open_server, op, count):
+    table = yard.put(np.zeros((4, 8), np.float32))
+    table[0] = X
+    with ThreadPoolExecutor(count) as threads:
+        hung = [threads.submit(ran, yard, op, asking(WAIT, 9)) for _ in range(count)]
+        workers = waiting_workers(open_server, count)
         assert_array_equal(yard.ops.add(X, X), 2 * X)
+        table[0] = 3 * X
+        assert_array_equal(table.numpy()[0], 3 * X)
         assert (ran(yard, op, X), yard.ops[op](X).tolist()) == ("risky@1", (2 * X).tolist())
-        assert not hung.done()
-        worker.send_signal(signal.SIGKILL)
-        assert isinstance(hung.exception(), opyard.KernelFailed)
+        assert not any(each.done() for each in hung)
+        for worker in workers:
+            worker.send_signal(signal.SIGKILL)
+        assert all(isinstance(each.exception(), opyard.KernelFailed) for each in hung)
 
 
 def test_calls_that_run_at_once_get_their_own_results(yard, op):
@@ -184,7 +190,7 @@ def test_a_call_in_flight_finishes_on_a_kernel_that_is_removed(yard, open_server
     op = with_kernel(yard)
     with ThreadPoolExecutor(1) as thread:
         call = thread.submit(ran, yard, op, asking(WAIT))
-        worker = waiting_worker(open_server)
+        (worker,) = waiting_workers(open_server)
         yard.remove_kernel(op, "risky")
         worker.send_signal(signal.SIGUSR1)
         assert call.result() == "risky@1"
@@ -225,7 +231,7 @@ def test_across_a_restart_kernels_stay_disabled_or_are_verified_again(tmp_path):
             yard.ops[crashed](asking(CRASH))
         with ThreadPoolExecutor(1) as thread:
             call = thread.submit(yard.ops[working], asking(HANG))
-            worker = waiting_worker(server)
+            (worker,) = waiting_workers(server)
             server.stop()
             eventually(lambda: has_ended(worker))
             assert isinstance(call.exception(), opyard.Unavailable)
