@@ -1,5 +1,6 @@
 """Calls that share the CPU: a small one beside a long kernel, and MiniLM from many connections."""
 
+import itertools
 import queue
 import time
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from benchmarks.onnx_encoder import OnnxEncoder
 CONNECTIONS = 32
 _MOST_MILLISECONDS = 20
 _BETWEEN_SECONDS = 0.01
+_CONTEXT, _WIDTH = 1024, 512
 
 
 def _recurrence(x: Any) -> Any:
@@ -45,7 +47,8 @@ def run(bench: Bench) -> None:
 def _beside(
     bench: Bench, workload: str, function: Callable[[Any], Any], shape: tuple[int, ...]
 ) -> None:
-    """Another client keeps a long call on every core. Half of the small calls write."""
+    """Another client has one long call running, and then one for every core. The small calls are
+    an add, a write to one row, and a decoding step."""
     threads = bench.meter.threads
     with (
         bench.server() as (url, _),
@@ -55,8 +58,8 @@ def _beside(
     ):
         long, x = theirs.jit(function), theirs.put(normal(*shape))
         table, row = yard.put(normal(1024, 16)), normal(16)
-        small = [partial(yard.ops.add, row, row), lambda: _written(table, row)]
-        for call in (*small, *small, lambda: long(x).wait()):
+        small = [partial(yard.ops.add, row, row), lambda: _written(table, row), _decoder(yard)]
+        for call in (*small * 3, lambda: long(x).wait()):
             call()
         times = []
         for count in (1, threads):
@@ -73,6 +76,21 @@ def _beside(
 def _written(table: Any, row: np.ndarray) -> None:
     table[7] = row
     table.wait()
+
+
+def _decoder(yard: opyard.Client) -> Callable[[], np.ndarray]:
+    """Each call appends a token's key and value to a resident cache, and attends over that."""
+    weights = yard.put(normal(3, _WIDTH, _WIDTH) / _WIDTH)
+    cache, token = yard.put(np.zeros((2, _CONTEXT, _WIDTH), np.float32)), normal(_WIDTH)
+    positions = itertools.cycle(range(2, _CONTEXT - 1))
+
+    def step(x: Any, at: int) -> Any:
+        cache[:, at] = x @ weights[1:]
+        scores = np.exp(cache[0, : at + 1] @ (x @ weights[0]))
+        return scores @ cache[1, : at + 1] / scores.sum()
+
+    jitted = yard.jit(step, out="numpy")
+    return lambda: jitted(token, next(positions))
 
 
 def _round(threads: ThreadPoolExecutor, models: Sequence[Model]) -> list[np.ndarray]:
