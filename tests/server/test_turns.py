@@ -23,7 +23,8 @@ class Device(module.Turns):
 
     def after(self, seconds):
         self.now += seconds
-        self._call_next()
+        with self._lock:
+            self._call_next()
 
     def call(self, seconds, meter=None, **context):
         turn = Turn(CallContext(**context), meter or PlanMeter(estimate=lambda: seconds))

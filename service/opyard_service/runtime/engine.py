@@ -128,7 +128,7 @@ class Engine:
             plan = loaded.placed.plan
             if plan.writes or plan.measures or plan.data_symbols or plan.takes_seed:
                 result = self._run_in_parts(work, loaded, target, context, profile)
-            elif batch and loaded.device.queue.is_busy:
+            elif batch and loaded.device.queue.would_wait(context):
                 result = self._batcher.run(loaded, work.inputs.tensors, context, profile)
             else:
                 result = loaded.run(work.inputs.tensors, context, profile)

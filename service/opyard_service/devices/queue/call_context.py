@@ -90,3 +90,5 @@ class Turn:
     context: CallContext
     meter: PlanMeter
     since: float = 0.0
+    patience: float = 0.0
+    """The seconds after which it overtakes, once it has had to wait."""

@@ -1,10 +1,11 @@
 """Which calls run on a device now, and which of those that wait starts next."""
 
+import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
-from opyard_service.devices.queue.call_context import SLICE_SECONDS, Turn
+from opyard_service.devices.queue.call_context import LOOK_SECONDS, SLICE_SECONDS, Turn
 from opyard_service.devices.queue.fairness import Shares
 
 _LONG_SECONDS = 0.003
@@ -25,12 +26,15 @@ class Turns:
         self.line: dict[Turn, threading.Lock] = {}
         """Each waits for its lock to be released."""
         self._shares: Shares | None = None
-        self._is_watched = False
         self._lock = threading.Lock()
+        self._next_overtaking = math.inf
+        self._is_watched, self._sooner = False, threading.Condition(self._lock)
 
     def may_start(self, turn: Turn) -> bool:
         """At once, with no place in line."""
-        return not self.line and (self._has_core_for(turn) or self._may_overtake(turn))
+        if self.line:
+            return False
+        return self._has_core_for(turn) or self._overtaking_times([turn])[0] <= time.monotonic()
 
     def try_start(self, turn: Turn) -> bool:
         with self._lock:
@@ -45,9 +49,6 @@ class Turns:
         with self._lock:
             self.line[turn] = called
             self._call_next()
-            if self.line and self.most > 1 and not self._is_watched:
-                threading.Thread(target=self._watch, name="opyard-turns", daemon=True).start()
-                self._is_watched = True
         return called
 
     def withdraw(self, turn: Turn) -> None:
@@ -76,6 +77,7 @@ class Turns:
 
     def _start(self, turn: Turn) -> None:
         self.running.append(turn)
+        turn.patience = 0.0
         turn.since = time.monotonic()
         turn.context.next_look = turn.since + SLICE_SECONDS
         if len(self.running) > 1:
@@ -92,10 +94,11 @@ class Turns:
         # While the one that is owed a turn waits for an idle device, the others can only overtake.
         if len(self.running) < self.cores and self._has_core_for(owed := shares.choose(self.line)):
             return owed
-        if time.monotonic() < self.running[-1].since + _LONG_SECONDS:
-            return None
-        overtaking = list(filter(self._may_overtake, self.line))
-        return shares.choose(overtaking) if overtaking else None
+        times, now = self._overtaking_times(self.line), time.monotonic()
+        if (soonest := min(times)) <= now:
+            return shares.choose(x for x, at in zip(self.line, times, strict=True) if at <= now)
+        self._look_again(soonest)
+        return None
 
     def _has_core_for(self, turn: Turn) -> bool:
         if not (running := self.running[: self.cores]):
@@ -103,22 +106,35 @@ class Turns:
         is_barred = turn.context.runs_alone or running[0].context.runs_alone
         return len(running) < self.cores and not is_barred
 
-    def _may_overtake(self, turn: Turn) -> bool:
-        """A call is taken to be as long as a running one of its own plan."""
+    def _overtaking_times(self, turns: Collection[Turn]) -> list[float]:
+        """If nothing changes. A call is taken to be as long as a running one of its own plan."""
         running = self.running.copy()
-        if not 0 < len(running) < self.most or turn.context.runs_alone:
-            return False
-        shortest = time.monotonic() - running[-1].since
-        if shortest < _LONG_SECONDS or any(each.meter is turn.meter for each in running):
-            return False
-        return shortest > _PATIENCE * turn.meter.expected_seconds
+        if not 0 < len(running) < self.most:
+            return [math.inf] * len(turns)
+        since, plans = running[-1].since, {each.meter for each in running}
+        return [
+            math.inf if x.meter in plans else since + (x.patience or _patience(x)) for x in turns
+        ]
+
+    def _look_again(self, at: float) -> None:
+        """Calls earn the right to overtake by time alone, with no event to wake them."""
+        if at < self._next_overtaking:
+            self._sooner.notify()
+        self._next_overtaking = at
+        if at < math.inf and not self._is_watched:
+            threading.Thread(target=self._watch, name="opyard-turns", daemon=True).start()
+            self._is_watched = True
 
     def _watch(self) -> None:
-        """Calls earn the right to overtake by time alone, with no event to wake them."""
-        while True:
-            time.sleep(_LONG_SECONDS)
-            with self._lock:
+        with self._lock:
+            while self.line:
+                self._sooner.wait(min(self._next_overtaking - time.monotonic(), LOOK_SECONDS))
                 self._call_next()
-                if not self.line:
-                    self._is_watched = False
-                    return
+            self._is_watched = False
+
+
+def _patience(turn: Turn) -> float:
+    """How long all the running calls must have run, for this one to overtake them."""
+    seconds = math.inf if turn.context.runs_alone else turn.meter.expected_seconds
+    turn.patience = max(_LONG_SECONDS, _PATIENCE * seconds)
+    return turn.patience
