@@ -41,7 +41,28 @@ def browser():
         yield browser
 
 
-@pytest.fixture
-def page(browser, site):
+@pytest.fixture(scope="module")
+def tab(browser, site):
+    """A new one takes longer than most tests do."""
     with watched(browser, f"{site.url}/") as page:
+        yield page
+
+
+@pytest.fixture
+def page(tab, site):
+    """The module's tab, which is left blank, with nothing stored and no route."""
+    yield tab
+    if tab.url.startswith(site.url):
+        tab.evaluate("sessionStorage.clear()")
+    tab.goto("about:blank")
+    tab.unroute_all(behavior="ignoreErrors")
+    faults, tab.faults[:] = list(tab.faults), []
+    assert faults == []
+
+
+@pytest.fixture
+def clocked(browser, site):
+    """A page whose clock a test may advance. It has its own tab, since a clock stays installed."""
+    with watched(browser, f"{site.url}/") as page:
+        page.clock.install()
         yield page

@@ -46,9 +46,8 @@ def chromium():
         build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
         subprocess.run(build, input=NO_IPV6, text=True, check=True)
         environment = {**os.environ, "LD_PRELOAD": library}
-        yield playwright.chromium.launch(
-            executable_path=program, args=LOOPBACK_ONLY, env=environment
-        )
+        flags = [*LOOPBACK_ONLY, "--disable-gpu", "--disable-software-rasterizer"]
+        yield playwright.chromium.launch(executable_path=program, args=flags, env=environment)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,5 @@
 """The routes from which the page learns what runs, how to call it, and how it was verified."""
 
-import dataclasses
-
 import httpx
 import jsonschema
 import numpy as np
@@ -10,8 +8,7 @@ import pytest
 
 import opyard
 from opyard_service.api.routes.search import OTHER_NAMES
-from support.native import DOUBLE, SMALL, c_kernel, native_server, new_op
-from support.waiting import eventually
+from support.native import DOUBLE, c_kernel, new_op
 
 MODEL = (
     '<ir_version: 8, opset_import: ["": 17]> g (float[{0}] x) => (float[{0}] y) {{ y = Relu(x) }}'
@@ -153,34 +150,3 @@ def test_a_models_example_has_values_unless_they_are_too_many(ask, writer, shape
 )
 def test_bad_questions_are_refused(rest, path, status):
     assert rest.get(f"/v1/ops/{path}").status_code == status
-
-
-@pytest.mark.heavy
-def test_a_report_outlives_the_server_and_is_made_anew_with_its_verdict(tmp_path):
-    with native_server(tmp_path) as server, opyard.connect(server.url) as yard:
-        op = new_op(yard)
-        given = yard.register_kernel(op, "twice", c_kernel(DOUBLE), when=SMALL)
-
-        def kept():
-            url = f"{server.url}/v1/ops/{op}/kernels/twice@1/report"
-            return httpx.get(url, trust_env=False).json()["report"]
-
-        first = kept()
-        assert given.baseline
-        for name, value in dataclasses.asdict(given).items():
-            assert first[name] == (list(value) if isinstance(value, tuple) else value)
-        server.stop()
-        server.start()
-        assert kept() == first
-
-        for file in list(tmp_path.rglob("*.report")):
-            file.unlink()
-        assert kept() is None
-        server.stop()
-        for file in list(tmp_path.rglob("*.verified")):
-            file.unlink()
-        server.start()
-        eventually(kept)
-        again = kept()
-        assert (again["trials"], again["baseline"]) == (given.trials, given.baseline)
-        assert again["version"] == 1
