@@ -1,4 +1,4 @@
-"""A frame whose header was seen before is not prepared again, and is answered as if it were."""
+"""A call like one that was seen before is not prepared again, and is answered as if it were."""
 
 import numpy as np
 import pytest
@@ -6,9 +6,9 @@ from numpy.testing import assert_array_equal
 
 import opyard
 from opyard._core.wire import frames
-from opyard_service.api.routing import Route
+from opyard_service.api.routes import calls
 from opyard_service.api.transports import prepared_calls
-from server.doors import frame, graph_of, open_door, ref, refused, run
+from server.doors import array_of, frame, graph_of, open_door, ref, refused, run
 from support.servers import server_thread
 
 ADMIN = "open-sesame"
@@ -33,15 +33,15 @@ def stream(served):
 
 @pytest.fixture
 def prepared(monkeypatch):
-    """The path of each request that is checked and bound afresh."""
-    paths, begin = [], Route.begin
+    """The action of each call that is checked and bound afresh."""
+    actions, prepare = [], calls._Call.__init__
 
-    def counted(route, *request):
-        paths.append(route.path)
-        return begin(route, *request)
+    def counted(call, action, *request):
+        actions.append(action.__name__)
+        prepare(call, action, *request)
 
-    monkeypatch.setattr(Route, "begin", counted)
-    return paths
+    monkeypatch.setattr(calls._Call, "__init__", counted)
+    return actions
 
 
 def test_a_repeated_header_is_prepared_once_and_runs_on_its_own_data(stream, prepared):
@@ -59,6 +59,62 @@ def test_a_header_that_differs_only_in_its_tensors_is_prepared_once(stream, prep
     with refused(422, "broadcast"):
         run(stream, "subtract", X, X[:4])
     assert len(prepared) == 1
+
+
+@pytest.mark.parametrize("way", ["json", "msgpack", "frames", "stream"])
+def test_a_call_on_resident_arrays_is_prepared_once(served, way, prepared):
+    keeping = {"options": {"keep": True}, "lease": f"by-{way}"}
+    with open_door(way, served[0], {"Authorization": f"Bearer {ADMIN}"}) as door:
+        ids = [door("POST /v1/tensors", dtype="int8", data=[1, 2])["id"]]
+        for step in range(4):
+            joined = [{"id": ids[-1]}, {"dtype": "int8", "data": [step]}]
+            request = {**keeping, "request_id": step, "free": ids[-2:-1]}
+            ids.append(run(door, "concat", joined, **request)["id"])
+            assert run(door, "concat", joined, **request)["id"] == ids[-1]
+        assert array_of(door(f"GET /v1/tensors/{ids[-1]}")).tolist() == [1, 2, 0, 1, 2, 3]
+        with refused(404, "is lost"):
+            run(door, "concat", [{"id": ids[2]}, joined[1]], **keeping)
+        with refused(422, "free"):
+            run(door, "concat", joined, **keeping, free=[1])
+        door(f"DELETE /v1/leases/by-{way}")
+    assert len(prepared) == 1
+
+
+def test_a_prepared_write_is_made_once_for_each_request_id(stream, prepared):
+    nodes = [
+        {"name": "x", "op": "input"},
+        {"name": "more", "op": "add", "args": [ref("x"), 1]},
+        {"name": "write", "op": "assign", "args": [ref("x"), ref("more")]},
+    ]
+    graph, held = stream("POST /v1/graphs", nodes=nodes), stream("POST /v1/tensors", data=X)
+    for id in ("a", "b", "b", "c", "a"):
+        stream(f"POST /v1/graphs/{graph['id']}/run", args=[{"id": held["id"]}], request_id=id)
+    assert_array_equal(stream(f"GET /v1/tensors/{held['id']}")["data"], X + 3)
+    assert len(prepared) == 1
+
+
+@pytest.mark.parametrize("way", ["json", "msgpack"])
+def test_plain_calls_share_an_outline_only_where_they_differ_in_tensors(served, way, prepared):
+    def tensor(*data):
+        return {"dtype": "int8", "data": data}
+
+    with open_door(way, served[0], {"Authorization": f"Bearer {ADMIN}"}) as door:
+        for data in ([1, 2], [3, 4], [5]):
+            found = run(door, "subtract", tensor(*data), tensor(0), lease=way)
+            assert array_of(found).tolist() == data
+        assert len(prepared) == 1
+        for other, dtype in ((1, "int8"), (1.0, "float64"), ({"complex": [1, 0]}, "complex128")):
+            assert run(door, "subtract", tensor(1), other)["dtype"] == dtype
+        with refused(422, "does not fit"):
+            run(door, "subtract", tensor(1), tensor(300))
+
+
+def test_an_extension_is_not_taken_for_the_place_of_a_tensor(served):
+    tensor = {"dtype": "int8", "data": [1]}
+    with open_door("msgpack", served[0], {"Authorization": f"Bearer {ADMIN}"}) as door:
+        run(door, "add", tensor, tensor)
+        with pytest.raises(opyard.InvalidCall):
+            run(door, "add", tensor, prepared_calls._ANY_TENSOR)
 
 
 def test_a_question_is_prepared_for_each_shape_since_it_may_read_small_tensors(stream, prepared):

@@ -5,6 +5,7 @@ listens on loopback, was given no admin token, and its store has never held a to
 requests that carry no token and came through no proxy, and only its own user is an admin.
 """
 
+import functools
 import re
 import time
 from collections.abc import Mapping
@@ -43,6 +44,11 @@ _PROXY_HEADER = re.compile(r"forwarded|^via$|^x-envoy-|(real|client|connecting)[
 _HOW_TO_SEND = (
     "Send it as `Authorization: Bearer`, or give it to the client as token= or OPYARD_TOKEN."
 )
+
+
+@functools.lru_cache(maxsize=8)
+def _any_is_a_proxys(*header_names: str) -> bool:
+    return any(map(_PROXY_HEADER.search, header_names))
 
 
 class _LocalUser(Principal):
@@ -127,7 +133,7 @@ class Access:
                 "The token is wrong. This server has no tokens yet, so send none: "
                 "leave out `Authorization` and token=, and unset OPYARD_TOKEN."
             )
-        if any(map(_PROXY_HEADER.search, headers)):
+        if _any_is_a_proxys(*headers):
             raise Unauthorized(
                 "A request that comes through a proxy needs a token. "
                 f"Make one on the server's machine with `opyard token create`. {_HOW_TO_SEND}"

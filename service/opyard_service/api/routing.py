@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
 from pydantic import BaseModel
 from starlette.routing import compile_path
 
 from opyard._core.dtypes import NDArray
 from opyard._core.errors import NotFound
-from opyard._core.wire.frames import Template
+from opyard._core.wire.frames import Piece, Template, encode
 from opyard_service.api.access import Access
 from opyard_service.api.requests import Envelope, Message, Repeatable, parse
 from opyard_service.devices.queue.call_context import CallContext
@@ -37,6 +38,8 @@ class Context(NamedTuple):
     has_left: Callable[[], bool]
     """Whether the caller has gone, so that its queued work can be dropped."""
     access: Access
+    write_id: int | str | None = None
+    """A request's id. If its whole answer is not remembered under that, its writes are."""
     runs: list[Run] | None = None
     """To be given each run of a plan."""
 
@@ -58,16 +61,27 @@ class Context(NamedTuple):
 
 Outcome: TypeAlias = Reply | tuple[Template, Sequence[NDArray]]
 """A reply, or a template for it and its tensors."""
-Answer: TypeAlias = Callable[[Context, Sequence[NDArray]], Outcome]
+Answer: TypeAlias = Callable[[Context, Sequence[Any]], Outcome]
+
+
+def is_tensor(written: Any) -> bool:
+    """Whether a call's argument is an array, a tensor with its data, or the id of one."""
+    if type(written) is dict:
+        return ("id" in written or "data" in written) and "complex" not in written
+    return type(written) is np.ndarray
 
 
 class Prepared(NamedTuple):
     """A call that is checked and bound. `answer` would take other arrays like these as well."""
 
     answer: Answer
-    arrays: Sequence[NDArray]
-    takes_any_arrays: bool
-    """It would take those of other dtypes and shapes too."""
+    tensors: Sequence[Any]
+    """As the request wrote them."""
+    takes_any_tensors: bool
+    """It would take those of other dtypes and shapes too, however they are written."""
+
+
+Handle: TypeAlias = Callable[..., Reply | Prepared]
 
 
 @dataclass(frozen=True)
@@ -76,7 +90,7 @@ class Route:
 
     method: str
     path: str
-    handler: Callable[..., Reply | Prepared]
+    handler: Handle
     takes: type[Message]
     gives: type[BaseModel]
     scopes: frozenset[str]
@@ -89,39 +103,56 @@ class Route:
         return self.method in ("POST", "PUT")
 
     def answer(self, context: Context, body: Any, parameters: dict[str, str]) -> Reply:
-        return finish(context, self.begin(context, body, parameters))
+        return reply_of(self.run(context, body, parameters, self.handler))
 
-    def begin(self, context: Context, body: Any, parameters: dict[str, str]) -> Reply | Prepared:
-        context.caller.require(self.scopes)
-        makes_op = self.method == "PUT" and self.path.endswith("{op}")
-        if context.caller.owner.reads and "op" in parameters and not makes_op:
-            context.visible.op(parameters["op"])
-        request = parse(self.takes, body)
+    def run(
+        self, context: Context, body: Any, parameters: dict[str, str], handler: Handle
+    ) -> Outcome:
+        """`handler` is the route's own, or one that remembers what that gave."""
+        request = self.checked(context, body, parameters)
         if "free" in body and isinstance(request, Envelope) and request.free:
             context.engine.residents.free(request.free, context.caller.owner)
-        if "request_id" in body and isinstance(request, Repeatable) and request.is_replayable:
-            owner = context.caller.owner
-            key = (owner, body.get("lease"), request.request_id, self.path, *parameters.values())
-            first: Reply = context.engine.idempotency.once(
-                key,
-                lambda: finish(context, self.handler(context, request, **parameters)),
-                lambda reply: len(reply.get("outputs", ())),  # it describes each tensor it made
-                CallContext(has_left=context.has_left),
-            )
-            return first
-        return self.handler(context, request, **parameters)
+        if "request_id" in body and isinstance(request, Repeatable):
+            if request.is_replayable:
+                owner, id = context.caller.owner, request.request_id
+                first: Reply = context.engine.idempotency.once(
+                    (owner, body.get("lease"), id, self.path, *parameters.values()),
+                    lambda: reply_of(_finish(context, handler(context, request, **parameters))),
+                    lambda reply: len(reply.get("outputs", ())),  # it describes each tensor it made
+                    CallContext(has_left=context.has_left),
+                )
+                return first
+            context = context._replace(write_id=request.request_id)
+        return _finish(context, handler(context, request, **parameters))
+
+    def checked(self, context: Context, body: Any, parameters: dict[str, str]) -> Message:
+        context.caller.require(self.scopes)
+        if context.caller.owner.reads and "op" in parameters and not self._makes_op:
+            context.visible.op(parameters["op"])
+        return parse(self.takes, body)
+
+    @property
+    def _makes_op(self) -> bool:
+        return self.method == "PUT" and self.path.endswith("{op}")
 
 
 Found: TypeAlias = tuple[Route, dict[str, str]]
 """A route, and the parameters in its path."""
 
 
-def finish(context: Context, begun: Reply | Prepared) -> Reply:
-    outcome = begun.answer(context, begun.arrays) if isinstance(begun, Prepared) else begun
+def _finish(context: Context, begun: Reply | Prepared) -> Outcome:
+    return begun.answer(context, begun.tensors) if isinstance(begun, Prepared) else begun
+
+
+def reply_of(outcome: Outcome) -> Reply:
     if not isinstance(outcome, tuple):
         return outcome
     template, tensors = outcome
     return template.write(tensors)
+
+
+def frame_of(outcome: Outcome) -> tuple[list[Piece], int]:
+    return outcome[0].encode(outcome[1]) if isinstance(outcome, tuple) else encode(outcome)
 
 
 class Routes(list[Route]):

@@ -18,6 +18,8 @@ from opyard_service.devices.memory.storage import Storage, Tensor
 from opyard_service.runtime.bounds import Bounds
 from opyard_service.runtime.read_limit import ReadLimit
 
+_ID_BYTES, _IDS_DRAWN = 8, 128
+
 
 class Owner(NamedTuple):
     id: str
@@ -92,6 +94,7 @@ class Residents:
         self.boot_id = secrets.token_hex(4)
         self._tensors = _Table(self.boot_id)
         self._leases: dict[tuple[Owner, str | int], _Lease] = {}
+        self._drawn = iter(list[str]())
         self._unnamed = itertools.count()
         self._lock = threading.Lock()
         self.swaps = 0
@@ -120,7 +123,7 @@ class Residents:
         ids: list[str] | None = None,
     ) -> list[str]:
         """`had_room` is for those that `swap` has found room for, which must not be refused."""
-        ids = ids or [f"{self.boot_id}-{os.urandom(8).hex()}" for _ in tensors]
+        ids = ids or [f"{self.boot_id}-{self._random_digits()}" for _ in tensors]
         with self._lock:
             self.require_unused(ids)
             if had_room:
@@ -231,6 +234,12 @@ class Residents:
             holdings.add(old)
             holdings.remove(new)
             raise
+
+    def _random_digits(self) -> str:
+        """They are drawn many at a time, since the system call costs as much as a small op."""
+        while not (digits := next(self._drawn, None)):
+            self._drawn = iter(os.urandom(_ID_BYTES * _IDS_DRAWN).hex(" ", _ID_BYTES).split())
+        return digits
 
     def _require_ids(self, count: int) -> None:
         if count and len(self._tensors) + count > (most := self._bounds.resident_arrays):

@@ -28,7 +28,6 @@ MAGIC = b"OPY1"
 PREFIX = struct.Struct("<4sIQ")  # magic, header bytes, tensor bytes
 TENSOR_EXTENSION = 1
 UNLIMITED = sys.maxsize
-_ANY_TENSOR = msgpack.ExtType(TENSOR_EXTENSION, b"")
 _FEW_TENSORS = 64
 FIRST_BUFFER_BYTES = 1024  # of a packer, which would take 256 KiB
 
@@ -66,17 +65,6 @@ def encode(message: Any) -> tuple[list[Piece], int]:
     return buffers, len(head) + payload
 
 
-def outline(message: Any) -> tuple[bytes, list[NDArray]]:
-    """Bytes that are equal for parsed messages that differ only in their tensors, and those."""
-    tensors: list[NDArray] = []
-
-    def extension(tensor: NDArray) -> msgpack.ExtType:
-        tensors.append(tensor)
-        return _ANY_TENSOR
-
-    return msgpack.Packer(default=extension, buf_size=FIRST_BUFFER_BYTES).pack(message), tensors
-
-
 class Template:
     """Writes messages that differ only in their tensors' data, so their header is packed once."""
 
@@ -84,6 +72,8 @@ class Template:
         """`write` puts the tensors into a message, in order. Their specs must never change."""
         self.write = write
         self._packed: tuple[Piece, int] | None = None
+        self.texts: list[bytes] | None = None
+        """For plain msgpack: what comes before each tensor's bytes, and after the last."""
 
     def encode(self, tensors: Sequence[NDArray]) -> tuple[list[Piece], int]:
         if self._packed is None:

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgpack
@@ -11,13 +11,15 @@ import orjson
 
 from opyard._core.dtypes import NDArray, bytes_of, kind_of
 from opyard._core.errors import LimitExceeded
-from opyard._core.wire.frames import FIRST_BUFFER_BYTES, MEDIA_TYPE, Buffer
+from opyard._core.wire.frames import FIRST_BUFFER_BYTES, MEDIA_TYPE, Buffer, Template
 from opyard._core.wire.tensors import to_number, to_numbers
 
 JSON, MSGPACK = "application/json", "application/msgpack"
 MAX_BIN_BYTES = 2**32 - 1
 _JSON_PIECE = 2**13  # elements
 _INLINE_ELEMENTS = 2**8
+_COPIED_BYTES = 2**10
+_BIN_32 = b"\xc6"
 
 _MARK = secrets.token_hex(12)
 """Holds a tensor's place while the rest is written. No caller learns it, so no text has it."""
@@ -75,6 +77,16 @@ def _listed(flat: NDArray) -> bytes:
 
 
 def encode_msgpack(value: Any) -> list[Buffer]:
+    return _with_bytes(*_msgpack_texts(value))
+
+
+def encode_msgpack_by(template: Template, arrays: Sequence[NDArray]) -> list[Buffer]:
+    if template.texts is None:
+        template.texts = _msgpack_texts(template.write(arrays))[0]
+    return _with_bytes(template.texts, arrays)
+
+
+def _msgpack_texts(value: Any) -> tuple[list[bytes], list[NDArray]]:
     """The library writes a bin only with a copy of its data, so it is given a mark for each."""
     arrays: list[NDArray] = []
 
@@ -85,9 +97,21 @@ def encode_msgpack(value: Any) -> list[Buffer]:
         return _MARK
 
     packed = msgpack.Packer(default=marked, buf_size=FIRST_BUFFER_BYTES).pack(value)
-    texts = packed.split(_MSGPACK_MARK)
-    pieces: list[Buffer] = []
-    for text, array in zip(texts, arrays, strict=False):
-        bin_32 = b"\xc6" + array.nbytes.to_bytes(4, "big")
-        pieces += text + bin_32, bytes_of(np.ascontiguousarray(array)).data
-    return [*pieces, texts[-1]]
+    texts: list[bytes] = packed.split(_MSGPACK_MARK)
+    for at, array in enumerate(arrays):
+        texts[at] += _BIN_32 + array.nbytes.to_bytes(4, "big")
+    return texts, arrays
+
+
+def _with_bytes(texts: list[bytes], arrays: Sequence[NDArray]) -> list[Buffer]:
+    pieces: list[Buffer] = [texts[0]]
+    for at, array in enumerate(arrays, 1):
+        pieces += buffer_of(array), texts[at]
+    return pieces
+
+
+def buffer_of(array: NDArray) -> Buffer:
+    """Its bytes in C order. A few are copied sooner than they are viewed."""
+    if array.nbytes <= _COPIED_BYTES:
+        return array.tobytes()
+    return bytes_of(np.ascontiguousarray(array)).data

@@ -8,12 +8,13 @@ from http import HTTPStatus
 from typing import Any
 
 import numpy as np
+import orjson
 
-from opyard._core.dtypes import NDArray, bytes_of
+from opyard._core.dtypes import NDArray
 from opyard._core.errors import InvalidValue, Malformed
-from opyard._core.wire.chunked import chunks, filling
+from opyard._core.wire.chunked import chunks
 from opyard._core.wire.frames import Buffer, reserve_small
-from opyard_service.api.formats.documents import JSON, encode_json
+from opyard_service.api.formats.documents import JSON, buffer_of, encode_json
 from opyard_service.api.formats.json_parsing import decode_json
 from opyard_service.api.kserve.compression import CODINGS, Inflated, deflated
 from opyard_service.api.kserve.messages import HEADER_LENGTH, InferenceRequest, RequestInput
@@ -27,6 +28,7 @@ from opyard_service.devices.memory.pool import Reservation
 BINARY = "application/octet-stream"
 
 _HEADER_LENGTH = HEADER_LENGTH.lower()
+_BYTE = np.dtype(np.uint8)
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _JSON = Bound("json_bytes", "The JSON of a request", "Send tensors as binary data.")
 _COMPRESSED = Bound(
@@ -57,7 +59,7 @@ class KServe(Dialect):
     ) -> Any:
         """The tensors go straight to their places. JSON that has been seen is not parsed again."""
         pool, (route, parameters) = room.pool, found
-        text = pool.empty((json_bytes,), np.dtype(np.uint8)).data
+        text = pool.empty((json_bytes,), _BYTE).data
         body.fill(text, "request")
         # What is too long to be remembered is cut, which leaves it too long.
         header, path = bytes(text[: LONGEST_HEADER + 1]), (route.path, *parameters.values())
@@ -75,20 +77,25 @@ class KServe(Dialect):
         _fill(tensors, body, room)
         for at, tensor in zip(specs, tensors, strict=True):
             document["inputs"][at]["data"] = tensor
-        return self._prepared_calls.begin(context, found, key, document, tensors)
+        return self._prepared_calls.run(context, found, document, key, tensors)
 
     def respond(self, reply: Any, asked: Headers) -> Response:
         """An output's `binary_data` goes after the JSON."""
         if "model_version" not in reply:
             # Triton's client can inflate only the reply to an inference.
             return bodies.response(encode_json(reply), JSON)
-        tensors, headers = [], {"Vary": "Accept-Encoding"}
+        tensors, headers = [], {}
         for output in reply["outputs"]:
             if "binary_data" in output:
                 tensors.append(raw_bytes(output.pop("binary_data")))
                 output["parameters"] = {"binary_data_size": len(tensors[-1])}
         pieces: Iterable[Buffer]
-        if isinstance(text := encode_json(reply), list):
+        text: Iterable[Buffer]
+        if len(tensors) == len(reply["outputs"]) and reply.get("id", "").isascii():
+            text = [orjson.dumps(reply)]  # which holds no numbers but lengths
+        else:
+            text = encode_json(reply)
+        if isinstance(text, list):
             pieces = [*text, *tensors]
         else:
             # Encoding long JSON twice saves holding it.
@@ -119,9 +126,7 @@ def _json_bytes(headers: Headers) -> int | None:
 
 def _fill(tensors: Sequence[NDArray], body: Body, room: Room) -> None:
     reserve_small(tensors, room.grow)
-    for target in filling(tensors):
-        body.fill(target, "request")
-    body.require_end("request")
+    body.fill_last(tensors, "request")
 
 
 def _is_binary(tensor: RequestInput) -> bool:
@@ -146,4 +151,4 @@ def _best_coding(accepted: str) -> str | None:
 def raw_bytes(data: NDArray | list[str]) -> Buffer:
     if isinstance(data, list):
         return b"".join(len(each).to_bytes(4, "little") + each for each in map(str.encode, data))
-    return bytes_of(np.ascontiguousarray(data)).data
+    return buffer_of(data)

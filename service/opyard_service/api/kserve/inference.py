@@ -69,10 +69,11 @@ def _prepared(
     if model.layout and (reshaped := model.layout.for_model(arrays)) is not None:
         arguments |= {x.name: reshaped[x.label] for x in op.schema.inputs if x.label in reshaped}
         arrays, is_reshaped = reshaped, True
-    run = _RUN.begin(context, {"kwargs": arguments, "options": options}, {"op": op.key})
+    call = _RUN.checked(context, {"kwargs": arguments, "options": options}, {"op": op.key})
+    run = _RUN.handler(context, call, op=op.key)
     assert isinstance(run, Prepared)
     places = {id(arrays[each.name]): at for at, each in enumerate(request.inputs)}
-    inputs = [(places[id(array)], array.shape) for array in run.arrays]
+    inputs = [(places[id(array)], array.shape) for array in run.tensors]
     inference = _Inference(
         model,
         run.answer,
@@ -86,7 +87,7 @@ def _prepared(
     )
     # Binary data is given as the very arrays that came, by which the call may be remembered.
     given = [x.data if isinstance(x.data, np.ndarray) else arrays[x.name] for x in request.inputs]
-    return Prepared(inference.answer, given, takes_any_arrays=False)
+    return Prepared(inference.answer, given, takes_any_tensors=False)
 
 
 class _Inference(NamedTuple):

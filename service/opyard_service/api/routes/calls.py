@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from opyard._core.dtypes import NDArray, name_of
 from opyard._core.errors import Error, InvalidType, within
 from opyard._core.graph import Graph
@@ -22,7 +20,7 @@ from opyard_service.api.routes import batches, plans
 from opyard_service.api.routes.running import count_failure, slicing_of
 from opyard_service.api.routes.running import target_of as target_of
 from opyard_service.api.routes.tensors import kept
-from opyard_service.api.routing import Context, Outcome, Prepared, Reply, Routes, Run
+from opyard_service.api.routing import Context, Outcome, Prepared, Reply, Routes, Run, is_tensor
 from opyard_service.compiler.certainty import is_certain
 from opyard_service.devices.meters import OTHER
 from opyard_service.devices.queue.call_context import SLICE_SECONDS, CallContext
@@ -53,7 +51,7 @@ Action: TypeAlias = Callable[[Context, "_Call", Work], Outcome]
 
 
 class _Call:
-    """What a request asks for, less the arrays that came with it, which it does not hold."""
+    """What a request asks for, less its tensors, its id and what it frees."""
 
     def __init__(
         self, action: Action, request: GraphCall, subject: Subject, written: list[Any]
@@ -61,20 +59,18 @@ class _Call:
         """`written` are the inputs, as the request wrote them."""
         self._action, self._subject = action, subject
         self._written = written = written.copy()
-        self.places = [at for at, each in enumerate(written) if type(each) is np.ndarray]
+        self.places = [at for at, each in enumerate(written) if is_tensor(each)]
         for at in self.places:
             written[at] = None
         self.options = options = request.options or _DEFAULTS
         self.target = target_of(options)
         self.slicing = slicing_of(subject.label, request.args, request.kwargs, options)
         self.lease, self.ttl = request.lease, request.ttl
-        self.write_id = None if request.is_replayable else request.request_id
-        """If the whole answer is not remembered under the request's id, its writes are."""
 
-    def answer(self, context: Context, arrays: Sequence[NDArray]) -> Outcome:
+    def answer(self, context: Context, tensors: Sequence[Any]) -> Outcome:
         written, work = self._written.copy(), None
         for index, at in enumerate(self.places):
-            written[at] = arrays[index]
+            written[at] = tensors[index]
         try:
             inputs = context.engine.inputs(context.caller.owner, self.options.device)
             work = self._subject.work(written, inputs)
@@ -94,8 +90,8 @@ def run(context: Context, call: _Call, work: Work) -> Outcome:
     is_early = not (options.wait or deadline or options.profile)
     owner, has_left = context.caller.owner, context.has_left
     call_context = CallContext(deadline, has_left, owner, call.lease or has_left, is_early)
-    if call.write_id is not None:
-        work.request = (owner, call.lease, call.write_id, work.key)
+    if context.write_id is not None:
+        work.request = (owner, call.lease, context.write_id, work.key)
     outputs, loaded, seconds = context.engine.run(
         work, call.target, call_context, profile=options.profile, batch=options.batch
     )

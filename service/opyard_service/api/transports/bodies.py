@@ -3,20 +3,28 @@
 import abc
 import functools
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from opyard._core.dtypes import NDArray
 from opyard._core.errors import Malformed
 from opyard._core.limits import LIMITS, exceeded
 from opyard._core.wire import frames
-from opyard._core.wire.chunked import decode_frame, overlong, truncated
+from opyard._core.wire.chunked import decode_frame, filling, overlong, truncated
 from opyard._core.wire.frames import Buffer
 from opyard._core.wire.unpacking import SHORT_BYTES, unpack, unpack_from
-from opyard_service.api.formats.documents import JSON, MSGPACK, encode_json, encode_msgpack
+from opyard_service.api.formats.documents import (
+    JSON,
+    MSGPACK,
+    encode_json,
+    encode_msgpack,
+    encode_msgpack_by,
+)
 from opyard_service.api.formats.json_parsing import decode_json
-from opyard_service.api.routing import Context, Found
+from opyard_service.api.routing import Context, Found, Outcome, frame_of, reply_of
+from opyard_service.api.transports.prepared_calls import PreparedCalls
 from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.memory.pool import Reservation
 
@@ -30,6 +38,8 @@ FORMATS = (JSON, MSGPACK, frames.MEDIA_TYPE)
 _BY_MEDIA_TYPE = {**{each: each for each in FORMATS}, "application/x-msgpack": MSGPACK}
 _WEIGHT = re.compile(r";q=([01](?:\.\d*)?|\.\d+)", re.IGNORECASE)
 _GATHERED_BYTES = 2**20
+_LONGEST_OUTLINED = 2**14
+"""Beside a longer body, preparing its call takes no time to speak of."""
 _BYTE = np.dtype(np.uint8)
 
 
@@ -67,6 +77,12 @@ class Body(abc.ABC):
         """`what` is the whole that `target` is a part of."""
         if missing := len(target) - self.read_into(target):
             raise truncated(what, missing)
+
+    def fill_last(self, tensors: Sequence[NDArray], what: str) -> None:
+        """With all that is left of the body."""
+        for target in filling(tensors):
+            self.fill(target, what)
+        self.require_end(what)
 
     def require_end(self, what: str) -> None:
         if self.read_into(memoryview(bytearray(1))):
@@ -194,22 +210,26 @@ _READERS = {
 
 
 class Native(Dialect):
-    def run(self, context: Context, found: Found, headers: Headers, body: Body) -> Any:
+    def __init__(self) -> None:
+        self._prepared_calls = PreparedCalls()
+
+    def run(self, context: Context, found: Found, headers: Headers, body: Body) -> Outcome:
         coding(headers)
         (route, parameters), read = found, _READERS[_format(headers.get("content-type", ""))]
         with Reservation(context.engine.host_pool) as room:
-            return route.answer(context, read(body, room), parameters)
+            if 0 < body.length <= _LONGEST_OUTLINED:
+                return self._prepared_calls.run(context, found, read(body, room))
+            return route.run(context, read(body, room), parameters, route.handler)
 
-    def respond(self, reply: Any, asked: Headers) -> Response:
+    def respond(self, reply: Outcome, asked: Headers) -> Response:
         media_type = reply_format(asked)
-        pieces: Iterable[Buffer]
-        if media_type == frames.MEDIA_TYPE:
-            pieces = list(map(frames.memory, frames.encode(reply)[0]))
+        if media_type == JSON:
+            return response(encode_json(reply_of(reply)), JSON)
+        if media_type == MSGPACK:
+            pieces = encode_msgpack_by(*reply) if type(reply) is tuple else encode_msgpack(reply)
         else:
-            pieces = encode_msgpack(reply) if media_type == MSGPACK else encode_json(reply)
-        made = response(pieces, media_type)
-        made.headers["Vary"] = "Accept"
-        return made
+            pieces = list(map(frames.memory, frame_of(reply)[0]))
+        return response(pieces, media_type)
 
     def refuse(self, problem: Mapping[str, Any]) -> Response:
         return response(encode_json(problem), PROBLEM, problem["status"])

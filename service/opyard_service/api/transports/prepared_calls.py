@@ -1,30 +1,35 @@
-"""Calls that have been prepared, by the bytes of their headers: a frame's, or KServe's JSON.
+"""Calls that have been checked and bound, which a caller's loop then sends again and again.
 
-A header holds only the dtype and shape of each tensor, so a caller's loop sends the same one again
-and again, or one that differs only in those. What is remembered follows from its bytes and the
-registry alone. It holds no tensor and nothing of the caller, whose scopes and resident arrays are
-looked at in each call.
+One is found before any parsing by the bytes of its header, a frame's or KServe's, which holds only
+the dtype and shape of each tensor. Otherwise it is found by its outline: the parsed message less
+its tensors, its id and what it frees.
+
+What is remembered follows from those bytes and the registry alone. It holds no tensor and nothing
+of the caller, whose scopes and resident arrays are looked at in each call.
 """
 
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
+
+import msgpack
 
 from opyard._core.cache import Cache
 from opyard._core.dtypes import DType, NDArray
 from opyard._core.spec import Shape
-from opyard._core.wire import frames
-from opyard_service.api.routing import Answer, Context, Found, Outcome, Prepared
+from opyard._core.wire.frames import FIRST_BUFFER_BYTES
+from opyard_service.api.requests import Message
+from opyard_service.api.routing import Answer, Context, Found, Outcome, Prepared, Reply, is_tensor
 
 Key: TypeAlias = tuple[bytes, Hashable, int]
-"""A header, what else tells its call apart, and the registry's generation."""
-Outline: TypeAlias = tuple[bytes, int]
-"""A header less the dtypes and shapes of its tensors, and the registry's generation."""
+"""A header or an outline, what else tells its call apart, and the registry's generation."""
 
 CAPACITY = 2**17
 LONGEST_HEADER = 2**12
 _OVERHEAD = 256  # what an entry weighs beyond its header's bytes
-_SENT_ONCE = frozenset({"request_id", "free", "id"})
+_ENVELOPE = frozenset({"request_id", "free"})
+_SENT_ONCE = _ENVELOPE | {"id"}
+_ANY_TENSOR = msgpack.ExtType(0, b"")
 _LAYOUT = operator.attrgetter("shape", "dtype")
 
 
@@ -38,55 +43,84 @@ class PreparedCall(NamedTuple):
 class PreparedCalls(Cache[Key, PreparedCall]):
     def __init__(self) -> None:
         super().__init__(CAPACITY)
-        self._by_outline: Cache[Outline, tuple[Found, Answer]] = Cache(CAPACITY)
+        self._by_outline: Cache[Key, Answer] = Cache(CAPACITY)
 
-    def outline(
-        self, key: Key, message: dict[str, object], tensors: Sequence[NDArray]
-    ) -> Outline | None:
-        """Of a message that has just been parsed, if it may differ from another in its tensors."""
-        if not (tensors and _may_be_kept(key, message)):
-            return None
-        try:
-            packed, met = frames.outline(message)
-        except ValueError:  # it nests deeper than any call
-            return None
-        return (packed, key[2]) if _are_same(tensors, met) else None
-
-    def alike(self, key: Key, outline: Outline, tensors: Sequence[NDArray]) -> PreparedCall | None:
-        """The call, if one that differs only in its tensors' dtypes and shapes was prepared."""
-        known = self._by_outline.get(outline)
-        return known and self._keep(key, *known, tensors)
-
-    def begin(
+    def run(
         self,
         context: Context,
         found: Found,
-        key: Key,
         message: Any,
-        tensors: Sequence[NDArray],
-        outline: Outline | None = None,
+        key: Key | None = None,
+        arrays: Sequence[NDArray] = (),
     ) -> Outcome:
-        """Answer a message that is not known. Its call is kept only if each of its tensors is just
-        an input, since the values of one that decides a shape are part of what was prepared."""
+        """Answer a message that has been parsed. `key` is its header's, and `arrays` followed that.
+
+        A call is kept only if each of its tensors is just an input, since the values of one that
+        decides a shape are part of what was prepared.
+        """
         route, parameters = found
-        if not isinstance(begun := route.begin(context, message, parameters), Prepared):
+        if key and len(key[0]) > LONGEST_HEADER:
+            return route.run(context, message, parameters, route.handler)
+        outline, tensors = _outline(context, found, message)
+        known = outline and self._by_outline.get(outline)
+
+        def keep_header(answer: Answer, taken: Sequence[Any]) -> None:
+            if key and _SENT_ONCE.isdisjoint(message) and _are_same(arrays, taken):
+                call = PreparedCall(found, answer, list(map(_LAYOUT, arrays)))
+                self.put(key, call, weight=len(key[0]) + _OVERHEAD)
+
+        def handler(context: Context, request: Message, **parameters: str) -> Reply | Prepared:
+            if known:
+                return Prepared(known, tensors, True)
+            if isinstance(begun := route.handler(context, request, **parameters), Prepared):
+                keep_header(begun.answer, begun.tensors)
+                if outline and begun.takes_any_tensors and _are_same(tensors, begun.tensors):
+                    self._by_outline.put(outline, begun.answer, weight=len(outline[0]) + _OVERHEAD)
             return begun
-        if _may_be_kept(key, message) and _are_same(tensors, begun.arrays):
-            self._keep(key, found, begun.answer, tensors)
-            if outline and begun.takes_any_arrays:
-                self._by_outline.put(outline, (found, begun.answer), weight=len(key[0]) + _OVERHEAD)
-        return begun.answer(context, begun.arrays)
 
-    def _keep(
-        self, key: Key, found: Found, answer: Answer, tensors: Sequence[NDArray]
-    ) -> PreparedCall:
-        call = PreparedCall(found, answer, list(map(_LAYOUT, tensors)))
-        return self.put(key, call, weight=len(key[0]) + _OVERHEAD)
+        if known and _ENVELOPE.isdisjoint(message):  # so nothing of it is left to check
+            keep_header(known, tensors)
+            return known(context, tensors)
+        return route.run(context, message, parameters, handler)
 
 
-def _may_be_kept(key: Key, message: dict[str, object]) -> bool:
-    return len(key[0]) <= LONGEST_HEADER and _SENT_ONCE.isdisjoint(message)
+def _outline(context: Context, found: Found, message: Any) -> tuple[Key | None, list[Any]]:
+    """Of a call that has one, and the tensors that it leaves out."""
+    tensors: list[Any] = []
+    if type(message) is not dict or not ("args" in message or "kwargs" in message):
+        return None, tensors
+    rest = message.copy()
+    rest.pop("free", None)
+    rest.pop("request_id", None)
+    if type(args := rest.get("args")) is list:
+        rest["args"] = _less_tensors(args, tensors)
+    if type(kwargs := rest.get("kwargs")) is dict:
+        rest["kwargs"] = dict(zip(kwargs, _less_tensors(kwargs.values(), tensors), strict=True))
+    try:
+        packed: bytes = msgpack.Packer(buf_size=FIRST_BUFFER_BYTES).pack(rest)
+    except (TypeError, ValueError, OverflowError):  # it holds what no call does
+        return None, tensors
+    if len(packed) > LONGEST_HEADER:
+        return None, tensors
+    # The count tells a tensor from an extension that the caller wrote.
+    place = (found[0].path, *found[1].values(), len(tensors))
+    return (packed, place, context.engine.registry.snapshot.generation), tensors
 
 
-def _are_same(tensors: Sequence[NDArray], others: Sequence[NDArray]) -> bool:
+def _less_tensors(arguments: Iterable[Any], tensors: list[Any]) -> list[Any]:
+    """Those go to `tensors`, also from a list of them."""
+    rest: list[Any] = []
+    for each in arguments:
+        if is_tensor(each):
+            tensors.append(each)
+            rest.append(_ANY_TENSOR)
+        elif type(each) is list and each and is_tensor(each[0]):
+            tensors += filter(is_tensor, each)
+            rest.append([_ANY_TENSOR if is_tensor(x) else x for x in each])
+        else:
+            rest.append(each)
+    return rest
+
+
+def _are_same(tensors: Sequence[Any], others: Sequence[Any]) -> bool:
     return len(tensors) == len(others) and all(map(operator.is_, tensors, others))

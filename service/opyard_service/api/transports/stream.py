@@ -10,7 +10,7 @@ from opyard._core.limits import LIMITS
 from opyard._core.wire import frames
 from opyard_service.api.access import Access
 from opyard_service.api.dispatch import Dispatcher, Exchange
-from opyard_service.api.routing import Context, Found, Routes
+from opyard_service.api.routing import Context, Found, Routes, frame_of
 from opyard_service.api.transports.connections import SocketConnection
 from opyard_service.api.transports.prepared_calls import Key, PreparedCall, PreparedCalls
 from opyard_service.devices.memory.pool import Reservation
@@ -50,11 +50,7 @@ class _FrameExchange(Exchange[Frame]):
         return self.connection.caller
 
     def find_route(self) -> Found:
-        message, calls, self._outline = self.message, self._streams.prepared_calls, None
-        if type(message) is dict and (outline := calls.outline(self.key, message, self.tensors)):
-            self._outline = outline
-            message = self.message = calls.alike(self.key, outline, self.tensors) or message
-        if type(message) is PreparedCall:
+        if type(message := self.message) is PreparedCall:
             return message.found
         text = message.pop("route", None) if isinstance(message, dict) else None
         if not isinstance(text, str):
@@ -68,11 +64,8 @@ class _FrameExchange(Exchange[Frame]):
             outcome = message.answer(context, tensors)
         else:
             calls = self._streams.prepared_calls
-            outcome = calls.begin(context, self._found, self.key, message, tensors, self._outline)
-        if isinstance(outcome, tuple):
-            template, results = outcome
-            return template.encode(results)
-        return frames.encode(outcome)
+            outcome = calls.run(context, self._found, message, self.key, tensors)
+        return frame_of(outcome)
 
     def refuse(self, problem: Mapping[str, Any]) -> Frame:
         return frames.encode({"error": problem})

@@ -58,7 +58,7 @@ class Inference:
             found = model_route_of("POST /infer", request.model_name, request.model_version)
             self._named.update(found[1])
             arrays = _arrays(raws, _layout(request.inputs, raws), room)
-            reply = known.begin(context, found, key, _document(request, arrays), arrays)
+            reply = known.run(context, found, _document(request, arrays), key, arrays)
         return self._encoded(reply, room)
 
     def failure(self, detail: str) -> bytes:

@@ -120,13 +120,13 @@ class HttpExchange(Exchange[Response]):
         (route, parameters), dialect, asked = found, self._endpoint.dialect, self._head.headers
         if route.has_body:
             return dialect.respond(dialect.run(context, found, asked, self._body), asked)
-        headers = {}
+        headers = {"Vary": "Accept"}  # only these replies may be cached
         if route.follows_registry:
             engine, format = context.engine, bodies.FORMATS.index(bodies.reply_format(asked))
             version = f"{engine.residents.boot_id}-{engine.registry.snapshot.generation}-{format}"
             if limit := context.caller.owner.reads:  # a browser keeps one cache for all tokens
                 version += f"-{limit.digest}"
-            headers = {"Vary": "Accept", "ETag": f'"{version}"'}
+            headers["ETag"] = f'"{version}"'
             if headers["ETag"] in asked.get("if-none-match", ""):
                 return Response(304, headers, [])
         # This leaves out the fields that a form sends blank.

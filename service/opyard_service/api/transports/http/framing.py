@@ -1,7 +1,9 @@
 """Where a request's body ends: after its Content-Length, or after its last chunk."""
 
 import re
+from collections.abc import Sequence
 
+from opyard._core.dtypes import NDArray
 from opyard._core.errors import Malformed
 from opyard._core.wire.channel import Channel
 from opyard_service.api.transports.bodies import Body, Bound
@@ -46,9 +48,23 @@ class RequestBody(Body):
                 self._left -= len(part)
                 done += len(part)
         except OSError:
-            self._is_broken = True
-            raise Malformed("The body is truncated.") from None
+            raise self._truncated() from None
         return done
+
+    def fill_last(self, tensors: Sequence[NDArray], what: str) -> None:
+        nbytes = sum([each.nbytes for each in tensors])
+        if self._has_more_chunks or self._is_held_back or nbytes != self._left:
+            super().fill_last(tensors, what)
+            return
+        try:
+            self._channel.receive_into(tensors)
+        except OSError:
+            raise self._truncated() from None
+        self._left = 0
+
+    def _truncated(self) -> Malformed:
+        self._is_broken = True
+        return Malformed("The body is truncated.")
 
     def skip_rest(self) -> None:
         self._bound = None
