@@ -27,7 +27,7 @@ SIZES = {"16 floats": (16, 1.2), "1 MiB a side": (2**18, 2)}
 JSON_ELEMENTS = 200_000
 _BLOCKS = 4  # so that the suite takes under two minutes
 _CALLS_IN_A_ROW = 100
-_GRPC_FLOOR = "benchmarks.grpc_floor"
+_HTTP_FLOOR, _GRPC_FLOOR = "benchmarks.http_floor", "benchmarks.grpc_floor"
 _SAME = np.testing.assert_array_equal
 
 
@@ -40,8 +40,8 @@ class Request(NamedTuple):
     result: Callable[[bytes], np.ndarray]
     """From the body of its reply."""
 
-    def send(self, connection: http.client.HTTPConnection, method: str = "POST") -> bytes:
-        connection.request(method, self.path, self.body, self.headers)
+    def send(self, connection: http.client.HTTPConnection) -> bytes:
+        connection.request("POST", self.path, self.body, self.headers)
         return connection.getresponse().read()
 
 
@@ -102,16 +102,22 @@ def has_sum(request: Request, a: np.ndarray, b: np.ndarray) -> Callable[[bytes, 
     return lambda reply, _: _SAME(request.result(reply), a + b)
 
 
+def store(floor: http.client.HTTPConnection, body: bytes, header: bytes = b"") -> None:
+    reply = b"HTTP/1.1 200 OK\r\n%bContent-Length: %d\r\n\r\n%b" % (header, len(body), body)
+    floor.request("PUT", "/", reply)
+    floor.getresponse().read()
+
+
 def beside_the_floor(bench: Bench, url: str) -> None:
     with (
-        child("-m", "benchmarks.http_floor") as (port, _),
+        child("-m", _HTTP_FLOOR) as (port, _),
         connected(f"127.0.0.1:{int(port)}") as floor,
         connected(url) as ours,
     ):
         for name, encode in (("msgpack", in_msgpack), ("KServe", in_kserve)):
             for label, (size, _) in SIZES.items():
                 request = encode(*(pair := normal(2, size)))
-                request._replace(body=request.send(ours)).send(floor, "PUT")
+                store(floor, request.send(ours))
                 compare(
                     bench,
                     f"add over HTTP, {name}, {label}",
@@ -143,9 +149,22 @@ def through_tritonclient(bench: Bench, url: str) -> None:
             peers = [Peer("a bare grpcio server", partial(floor.add, a, b), time_at_most(1.5))]
             if triton:
                 peer = Peer("Triton", partial(triton.by_http.add, a, b), speed_at_least(least))
-                compare(bench, over_http, partial(by_http.add, a, b), peer)
+                with floor_for_tritonclient(url, a, b) as stored:
+                    limit = Peer("the HTTP floor", partial(stored.add, a, b), None)
+                    compare(bench, over_http, partial(by_http.add, a, b), peer, limit)
                 peers.append(Peer("Triton", partial(triton.by_grpc.add, a, b), None))
             compare(bench, over_grpc, partial(by_grpc.add, a, b), *peers)
+
+
+@contextlib.contextmanager
+def floor_for_tritonclient(url: str, a: np.ndarray, b: np.ndarray) -> Iterator[triton_peer.Caller]:
+    """It shows how much of a call is the client's own work."""
+    with child("-m", _HTTP_FLOOR) as (port, _):
+        with connected(url) as ours, connected(address := f"127.0.0.1:{int(port)}") as floor:
+            body = in_kserve(a, b).send(ours)
+            store(floor, body, b"Inference-Header-Content-Length: %d\r\n" % (len(body) - a.nbytes))
+        with contextlib.closing(triton_peer.Caller(tritonclient.http, address)) as caller:
+            yield caller
 
 
 def grpc_port(url: str) -> int:
