@@ -6,6 +6,7 @@ import functools
 import gzip
 import json
 import random
+import socket
 
 import grpc
 import numpy as np
@@ -31,7 +32,8 @@ from fuzz.target import quoted
 from opyard._core.wire import frames
 from opyard._core.wire.literals import as_literal
 from opyard_service.api.transports.grpc.schema import SERVICE, SIGNATURES
-from server.doors import JSON, MSGPACK, frame, graph_of, ref
+from server.doors import JSON, MSGPACK, connect, frame, graph_of, read_response, ref
+from server.peers import FORMATS, in_chunks, negation, replies_in, rest_of
 from support.native import DOUBLE, SMALL, c_kernel
 from support.ops_values import filled, leaves, mapped, ordinary
 from support.ops_ways import OPS
@@ -40,6 +42,18 @@ from support.waiting import PATIENCE
 pytestmark = [pytest.mark.heavy, pytest.mark.cpu]
 
 X = np.ones((2, 3), np.float32)
+HEADERS = [
+    ("Expect", "100-continue"),
+    ("Upgrade", "h2c"),
+    ("Connection", "keep-alive, Upgrade"),
+    ("Accept", "*/*;q=0.1"),
+    ("X-Request-Id", "a"),
+    ("Cookie", "a" * 20_000),
+]
+HTTP_PIECES = [
+    *(b"\r\n", b"\n", b"\r", b"\r\n\r\n", b" ", b":", b";", b"%", b"%ff", b"?", b"\0", b"\xff"),
+    *(b"-", b"0", b"f" * 16, b"9" * 20, b"Content-Length: 1\r\n", b"Content-Encoding: gzip\r\n"),
+]
 OPTIONS = [
     *[{}] * 8,
     {"keep": True, "wait": False},
@@ -257,6 +271,47 @@ def test_bytes_at_each_door(target):
             return target.judged(lambda: door.raw(*request))
 
     fuzz(check, 200)
+
+
+def test_bytes_of_http(target):
+    """Several requests in a row, cut into packets anywhere. Those before any damage are right."""
+
+    def request(rng):
+        x = np.float32([rng.randrange(99) for _ in range(rng.choice([0, 3, 5000]))])
+        call, headers = (
+            negation(rng.choice(FORMATS), x),
+            dict(rng.sample(HEADERS, rng.randrange(3))),
+        )
+        if rng.random() < 0.5:
+            return call, x, call.head(headers | {"Content-Length": len(call.body)}), call.body
+        chunks = in_chunks(call.body, rng.choice([7, 300, 10**5]), rng.choice([b"", b" ;a"]))
+        return call, x, call.head(headers | {"Transfer-Encoding": "chunked"}), chunks
+
+    def check(rng):
+        *good, (_, _, start, body) = (request(rng) for _ in range(rng.randint(1, 3)))
+        last = rng.choice(
+            [
+                mutated_bytes(rng, start) + body,
+                spliced(rng, start, HTTP_PIECES) + body,
+                start + spliced(rng, body[:40], HTTP_PIECES) + body[40:],
+                (start + body)[: rng.randrange(len(start + body))],
+            ]
+        )
+        with target.blaming(ascii(last)), connect(target.url) as connection:
+            for call, x, *parts in good:
+                cut = rng.randrange(len(data := b"".join(parts)))
+                connection.sendall(data[:cut])
+                connection.sendall(data[cut:])
+                np.testing.assert_array_equal(call.result(read_response(connection)), -x)
+            with contextlib.suppress(OSError):  # the damage may have asked it to close
+                connection.sendall(last)
+                connection.shutdown(socket.SHUT_WR)
+            replies = replies_in(rest_of(connection))
+            # A caller that has stopped sending may be taken to have left, which is a 503.
+            assert all(x.status_code < 500 or b"left" in x.content for x in replies), replies
+        return bool(replies) and replies[0].is_success
+
+    fuzz(check, 150)
 
 
 def test_kserve(target):

@@ -26,7 +26,7 @@ from server.doors import (
     unframe,
 )
 from server.gate import Gated
-from server.peers import figure, message, opened, rest_of, trickling
+from server.peers import figure, message, negation, opened, rest_of, trickling
 from support.servers import server_thread
 from support.waiting import eventually
 
@@ -34,6 +34,8 @@ pytestmark = pytest.mark.heavy
 
 STALL = 1
 WAYS = ("http", "stream")
+BINARY = ("msgpack", "kserve")
+CHUNKED = {"Transfer-Encoding": "chunked"}
 NEGATIVE = "POST /v1/ops/negative/run"
 LARGE = np.arange(2**25, dtype=np.uint8)  # more than the sockets' own buffers hold
 
@@ -56,6 +58,10 @@ def test_a_peer_that_stalls_or_trickles_is_dropped_and_its_memory_freed(strict):
         ("http", head("GET /healthz", {}) + head("GET /healthz", {"Content-Length": 10**9})),
         ("http", head(NEGATIVE, {"Content-Length": 10**6}) + b'{"args": "'),
         ("http", head(NEGATIVE, {"Content-Length": 10**12})),  # refused, and its body awaited
+        ("http", head(NEGATIVE, CHUNKED) + b"f0000\r\n"),
+        ("http", head(NEGATIVE, CHUNKED) + b"1;"),
+        ("http", head(NEGATIVE, CHUNKED) + b"2\r\n{}\r\n0\r\nTrailer: "),
+        *(("http", negation(x, LARGE.view("float32")).whole()[: 2**20]) for x in BINARY),
         ("stream", PREFIX.pack(b"OPY1", 10**6, 0)),
         ("stream", PREFIX.pack(b"OPY1", 10, 2**60)),  # refused, and its rest skipped
         *((way, message(way, NEGATIVE, args=[LARGE])[: 2**20]) for way in WAYS),

@@ -10,10 +10,11 @@ import numpy as np
 
 import opyard
 from soak.grpc_roles import GRPC_ROLES
+from soak.http_roles import bad_http_calls
 from soak.ledger import Step
 from soak.roles import HTTP_ROLES, Visit, Wrong
 
-ROLES = [*HTTP_ROLES, *GRPC_ROLES]
+ROLES = [*HTTP_ROLES, bad_http_calls, *GRPC_ROLES]
 HANG_SECONDS = 120
 _STEPS_OF_A_VISIT = 30
 _LONGEST_PAUSE = 0.5

@@ -120,7 +120,8 @@ def _from_bytes(data: bytes | memoryview, spec: Spec, allocate: Allocator) -> ND
     if isinstance(data, memoryview):  # which was read into an array of its own
         array = np.frombuffer(data, np.uint8).view(spec.dtype).reshape(spec.shape)
     else:
-        io.BytesIO(data).readinto(array := allocate(spec.shape, spec.dtype))
+        array = allocate(spec.shape, spec.dtype)
+        io.BytesIO(data).readinto(array)  # type: ignore[arg-type]
     if spec.dtype.kind == "b":
         clamp_bools(array)
     return array

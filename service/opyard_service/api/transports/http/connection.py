@@ -8,7 +8,7 @@ import ssl
 import time
 from typing import cast
 
-from opyard._core.errors import Error, Malformed, Unavailable
+from opyard._core.errors import Error, Unavailable
 from opyard._core.wire.channel import Channel, Wait
 from opyard._core.wire.tls import Session, TlsSocket
 from opyard_service.api.transports.bodies import Response
@@ -83,12 +83,8 @@ class HttpConnection(SocketConnection):
         self.is_answering = False
         # A refusal has gone out at once. Closing on the unread body would reset the connection,
         # and the caller might never see why, so the exchange ends only when the body has.
-        if not body.can_be_skipped:
+        if not body.skip_rest():
             self._linger()
-            return False
-        try:
-            body.skip_rest()
-        except Malformed:
             return False
         return goes_on and not (connections.is_draining or connections.is_closed)
 

@@ -66,11 +66,18 @@ class RequestBody(Body):
         self._is_broken = True
         return Malformed("The body is truncated.")
 
-    def skip_rest(self) -> None:
+    def skip_rest(self) -> bool:
+        """Whether its end was found."""
+        if not self.can_be_skipped:
+            return False
         self._bound = None
-        while self._left or self._next_chunk():
-            self._channel.skip(self._left)
-            self._left = 0
+        try:
+            while self._left or self._next_chunk():
+                self._channel.skip(self._left)
+                self._left = 0
+        except Malformed:
+            return False
+        return True
 
     def _next_chunk(self) -> bool:
         if not self._has_more_chunks:
