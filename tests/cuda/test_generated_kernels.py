@@ -259,12 +259,17 @@ def test_what_cublas_cannot_read_is_copied_first(gpu):
     assert [step.op for step in steps] == ["copy", "copy", "matmul"]
 
 
-def test_tf32_is_off_unless_the_call_pins_it(gpu):
+def test_tensor_cores_are_off_unless_the_call_asks(gpu):
     a = np.random.default_rng(0).standard_normal((256, 256)).astype(np.float32)
     identity = np.eye(256, dtype=np.float32)
     assert_same(gpu.ops.matmul(a, identity), a)
     fast = gpu.using(kernel="tf32").ops.matmul(a, identity)
     np.testing.assert_allclose(fast, a, rtol=2.0**-10)
     assert (fast != a).any()
+    assert_same(gpu.using(precision="tf32").ops.matmul(a, identity), fast)
+    rough = gpu.using(precision="bfloat16")
+    assert rough.explain("matmul", a, identity).steps[0].kernel == "cublas_bfloat16"
+    np.testing.assert_allclose(rough.ops.matmul(a, identity), a, rtol=2.0**-7)
+    assert (rough.ops.matmul(a, identity) != a).any()
     with pytest.raises(opyard.NoKernel):
         gpu.using(kernel="tf32").ops.matmul(wide(a), wide(identity))

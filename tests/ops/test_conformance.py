@@ -42,7 +42,8 @@ def is_taken(name, dtype):
 def kernels_of(name):
     """Without those that give up precision, which have tests of their own."""
     kernels, device = SNAPSHOT.kernels.get(name, ()), "cpu" if OPS[name].cpu_only else KIND
-    return [k.name for k in kernels if k.device == device and k.name not in ("tf32", "winograd")]
+    exact = (k for k in kernels if k.precision == "exact")
+    return [k.name for k in exact if k.device == device and k.name != "winograd"]
 
 
 def where_it_runs(yard, name):

@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import opyard
 from support import convolution_oracles, model_oracles
 from support.geometries import BATCHES, IMAGE_LAYOUTS, MATRIX_LAYOUTS, convolutions
-from support.ops_values import assert_same
+from support.ops_values import HALVES, assert_same
 
 pytestmark = pytest.mark.cpu
 
@@ -123,3 +123,50 @@ def test_bytes_and_zero_points_that_do_not_fit_are_refused(yard):
             yard.ops.quantized_matmul(*args)
     with pytest.raises(ValueError, match="one for each of 1 output"):
         yard.ops.quantized_conv(x[None], x[None], None, x[0])
+
+
+@pytest.fixture(scope="module")
+def rounding(yard):
+    if not yard.using(kernel="bfloat16").has_kernel("matmul", *[np.eye(8, dtype="f4")] * 2):
+        pytest.skip("This CPU cannot multiply bfloat16. `make test-tiles` has the portable form.")
+    return yard.using(precision="bfloat16")
+
+
+def near_whole_numbers(rng, *shape):
+    """bfloat16 rounds them to small integers, whose products sum exactly in any order."""
+    whole = rng.integers(-3, 4, shape)
+    return (whole * (1 + rng.uniform(-1, 1, shape) / 1024)).astype(np.float32)
+
+
+@pytest.mark.heavy
+def test_the_precision_rounds_factors_to_bfloat16_and_sums_in_float32(yard, rounding):
+    rng = np.random.default_rng(0)
+    sizes = [(7, k, 17) for k in (1, 2, 3, 768, 769, 1537, 25_001)] + [(97, 9, 385), (1, 8, 5)]
+    functions = [each.jit(lambda a, b: a @ b.T + 1, out="numpy") for each in (rounding, yard)]
+    for m, k, n in sizes:
+        a, b = near_whole_numbers(rng, m, k), near_whole_numbers(rng, n, k)
+        resident = yard.put(b)  # which is packed once for each precision
+        rounded, exact = (each(a, resident) for each in functions)
+        assert_same(rounded, np.rint(a) @ np.rint(b).T + 1)
+        np.testing.assert_allclose(exact, a.astype(float) @ b.T + 1, atol=1e-5 * k**0.5 + 1e-7 * k)
+    assert_same(functions[0](a.astype(float), b), functions[1](a.astype(float), b))
+
+
+@pytest.mark.heavy
+@settings(max_examples=40)
+@given(convolutions(most_channels=5))
+def test_convolutions_round_their_factors_but_not_their_bias(rounding, convolution):
+    (shapes, options), rng = convolution, np.random.default_rng(0)
+    x, weight, *bias = (near_whole_numbers(rng, *shape) for shape in shapes)
+    assume(weight.shape[1] > 1)
+    actual = rounding.using(kernel="bfloat16").ops.conv(x, weight, *bias, **options)
+    expected = convolution_oracles.conv(np.rint(x), np.rint(weight), *bias, **options)
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_every_16_bit_weight_is_widened_exactly(tuned, dtype):
+    weights = np.arange(2**16, dtype=np.uint16).view(dtype)[None]
+    actual = tuned.jit(np.matmul, out="numpy")(np.ones((1, 1), np.float32), weights)
+    np.testing.assert_array_equal(actual, weights.astype(np.float32), strict=True)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self, overload
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 
@@ -104,6 +104,7 @@ class Client(Publishing):
         fuse: bool | None = None,
         batch: bool | None = None,
         experimental: bool | None = None,
+        precision: Literal["exact", "tf32", "bfloat16"] | None = None,
         timeout: float | None = None,
         wait: bool | None = None,
         sbp: str | None = None,
@@ -121,6 +122,7 @@ class Client(Publishing):
             "fuse": fuse,
             "batch": batch,
             "experimental": experimental,
+            "precision": precision,
             "timeout": checked_timeout(timeout),
             "wait": wait,
         }

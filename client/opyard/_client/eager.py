@@ -29,7 +29,9 @@ _MOST_SENT_BYTES = 2**18
 _SENT_BYTES_PER_LOAD, _RESIDENT_BYTES_PER_LOAD = 2**10, 2**21
 _MOST_LOAD = 32
 """For one call's resident arrays, so that calls on the largest still go in batches."""
-_QUEUED_OPTIONS = frozenset({"device", "fuse", "batch", "experimental", "timeout", "wait"})
+_QUEUED_OPTIONS = frozenset(
+    {"device", "fuse", "batch", "experimental", "precision", "timeout", "wait"}
+)
 _INPUT: dict[str, Any] = {}
 """Stands for a tensor in a form."""
 _INT_BITS = (7, 8, 15, 16, 31, 32, 63)

@@ -12,6 +12,7 @@ from opyard._core.spec import MAX_RANK
 from opyard._core.wire.ids import CHOSEN_ID
 from opyard_service.compiler.transforms.micro_batches import MAX_MICRO_BATCHES
 from opyard_service.registry import gufunc
+from opyard_service.registry.declarations import Precision
 
 MAX_TTL_SECONDS = 30 * 86_400
 MAX_SYMBOLS = 1024
@@ -107,6 +108,9 @@ class Options(Message):
     fuse: bool = True
     batch: bool = Field(default=True, description="False forbids merging this call with another.")
     experimental: bool = False
+    precision: Precision = Field(
+        default="exact", description="What float32 products may round their factors to."
+    )
     timeout: float | None = Field(
         default=None, gt=0, description="Seconds, after which it is stopped between steps."
     )

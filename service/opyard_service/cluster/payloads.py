@@ -12,7 +12,7 @@ from opyard_service.compiler.plan import Lowered
 from opyard_service.ir.program import Program
 from opyard_service.publishing import formats
 from opyard_service.publishing.catalog import Catalog
-from opyard_service.registry.declarations import Published
+from opyard_service.registry.declarations import Precision, Published
 from opyard_service.registry.op import Op
 from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
@@ -36,12 +36,14 @@ class Payload(NamedTuple):
     experimental: bool
     lone: bool
     fuse: bool
+    precision: Precision
 
     def lowered(self, snapshot: Snapshot, device: str) -> Lowered:
         class Reader(pickle.Unpickler):
             persistent_load = staticmethod(snapshot.ops.__getitem__)
 
-        selector = Selector(snapshot, device, self.pin, self.experimental, self.lone, measures=True)
+        options = (self.pin, self.experimental, self.lone)
+        selector = Selector(snapshot, device, *options, measures=True, precision=self.precision)
         return Lowered(Reader(io.BytesIO(self.pickled)).load(), selector, self.fuse)
 
 
@@ -59,7 +61,7 @@ def write_payload(program: Program, whole: Lowered, catalog: Catalog) -> bytes:
     )
     seen: set[str] = set()
     entries = [entry for key in keys for entry in _entries(key, selector.snapshot, catalog, seen)]
-    options = (selector.pin, selector.experimental, selector.lone, whole.fuse)
+    options = (selector.pin, selector.experimental, selector.lone, whole.fuse, selector.precision)
     return pickle.dumps(Payload(entries, pickled.getvalue(), *options))
 
 

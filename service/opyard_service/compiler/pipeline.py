@@ -16,6 +16,7 @@ from opyard_service.compiler.passes.gram import find_gram_matrices
 from opyard_service.compiler.passes.integer_indices import merge_integer_indices
 from opyard_service.compiler.passes.lower import lower, require_pin_used
 from opyard_service.compiler.passes.match_patterns import match_patterns
+from opyard_service.compiler.passes.narrow_weights import read_narrow_weights
 from opyard_service.compiler.passes.place import place
 from opyard_service.compiler.passes.precompute import precompute
 from opyard_service.compiler.passes.recipes import (
@@ -42,6 +43,7 @@ from opyard_service.ir.recipes import Recipe
 from opyard_service.ir.strides import contiguous_strides
 from opyard_service.ir.value import Value
 from opyard_service.ir.verify import verified
+from opyard_service.registry.declarations import Precision
 from opyard_service.registry.selection import Selector
 from opyard_service.registry.snapshot import Snapshot
 
@@ -65,6 +67,7 @@ class Target(NamedTuple):
     """These two are of the results, on a cluster."""
     compiler_failure: str | None = None
     """Why the plan must do without the C compiler."""
+    precision: Precision = "exact"
 
 
 def compile_graph(
@@ -96,6 +99,7 @@ def compile_graph(
         compiler_failure=target.compiler_failure,
         poll=poll,
         measures=True,
+        precision=target.precision,
     )
     measures = measures or Measures({})
     defers = target.fuse and target.kernel is None
@@ -111,6 +115,7 @@ def compile_graph(
             inputs,
             selector,
             builder,
+            fuses=target.fuse,
             shards=workers is not None,
         )
         require_pin_used(program, selector, fuses=target.fuse)
@@ -151,6 +156,7 @@ def _lowered(
     selector: Selector,
     builder: Builder,
     *,
+    fuses: bool,
     shards: bool = False,
 ) -> Program:
     checked = functools.partial(verified, weights=builder.weights.values())
@@ -163,7 +169,7 @@ def _lowered(
         )
         program = Program(inputs, *stop.made, [note], measures=stop.names)
     program = checked(differentiate(checked(program, "specialise"), builder), "gradient")
-    return checked(lower(program, selector, builder, shards=shards), "lower")
+    return checked(lower(program, selector, builder, shards=shards, fuses=fuses), "lower")
 
 
 def _planned(
@@ -213,7 +219,9 @@ def compile_recipe(
     selector = replace(outer.selector, poll=poll)
     with guards.recording():
         builder = Builder(selector.snapshot, poll=poll, measures=measures)
-        program = _lowered(lambda: builder.follow(recipe), recipe.inputs, selector, builder)
+        program = _lowered(
+            lambda: builder.follow(recipe), recipe.inputs, selector, builder, fuses=outer.fuse
+        )
         if outer.fuse:
             program = with_small_products_in_loops(program, builder, selector)
         program = verified(simplify(without_empty_operands(program, builder)), "simplify")
@@ -261,6 +269,7 @@ def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bo
         program = verified(decompose(program, selector), "decompose")
         program = verified(cut_at_seams(program, selector), "cut_at_seams")
         program = verified(hoist_reshapes(program, selector), "hoist_reshapes")
+    program = verified(read_narrow_weights(program, selector), "read_narrow_weights")
     if selector.device != "cpu":
         program = verified(place(program, arguments, selector.snapshot, keep=keep), "place")
     if fuses:

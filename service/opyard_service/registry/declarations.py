@@ -23,6 +23,8 @@ from opyard_service.registry.timings import Timings
 
 F = TypeVar("F", bound=Callable[..., Any])
 Stage: TypeAlias = Literal["import", "select"]
+Precision: TypeAlias = Literal["exact", "tf32", "bfloat16"]
+"""What a product may round its float32 factors to. Each keeps fewer bits than the last."""
 
 FALLBACK, DEFAULT, OPTIMIZED, EXPERIMENTAL = -10, 0, 10, 100
 PRIORITIES = {
@@ -57,6 +59,8 @@ class Kernel(Conditional):
     build: Callable[[Site], Launch | None]
     """Gives None to ask for contiguous inputs."""
     priority: int = DEFAULT
+    precision: Precision = "exact"
+    """A call must allow at least as much rounding, or pin it."""
     unavailable: str | None = None
     """Why it cannot run on this machine, if it cannot."""
     compiles: bool = False

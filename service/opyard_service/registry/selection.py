@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from opyard._core.errors import NoKernel
 from opyard_service.ir.binding import guarded
@@ -12,11 +12,18 @@ from opyard_service.ir.polling import Poll, go_on
 from opyard_service.ir.program import Node
 from opyard_service.registry.call_classes import class_of
 from opyard_service.registry.conditions import Lookup, Unknown
-from opyard_service.registry.declarations import EXPERIMENTAL, OPTIMIZED, Kernel, Published
+from opyard_service.registry.declarations import (
+    EXPERIMENTAL,
+    OPTIMIZED,
+    Kernel,
+    Precision,
+    Published,
+)
 from opyard_service.registry.facts import CALL, FORM, facts_of
 from opyard_service.registry.op import Call, Op
 from opyard_service.registry.snapshot import Snapshot
 
+_PRECISIONS = get_args(Precision)
 _WAS_WRONG = "it has given a wrong result on a call of this class"
 
 
@@ -64,6 +71,7 @@ class Selector:
     poll: Poll = go_on
     measures: bool = False
     """Go by the timings of kernels whose priority is measured. Otherwise each counts as faster."""
+    precision: Precision = "exact"
 
     def __post_init__(self) -> None:
         self._choices: dict[Call, Choice] = {}
@@ -160,6 +168,8 @@ class Selector:
             return f"it is unavailable: {self.compiler_failure}"
         if kernel.priority >= EXPERIMENTAL and not (self.experimental or pinned):
             return "it is experimental, and the call did not opt in"
+        if _PRECISIONS.index(kernel.precision) > _PRECISIONS.index(self.precision) and not pinned:
+            return f"it rounds to {kernel.precision}, and the call's precision is {self.precision}"
         if self.reference and (kernel.published or kernel.compiles):
             return "it is not a reference"
         if unmet := kernel.condition.first_unmet(facts):

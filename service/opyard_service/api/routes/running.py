@@ -16,9 +16,8 @@ _ONLY_KEEPS = Target(keep=True)
 
 
 def target_of(options: Options) -> Target:
-    target = Target(
-        options.device, options.kernel, options.fuse, options.experimental, options.keep
-    )
+    given = (options.device, options.kernel, options.fuse, options.experimental, options.keep)
+    target = Target(*given, precision=options.precision)
     if options.sbp is not None or options.placement is not None:
         placement = None if options.placement is None else checked_placement(options.placement)
         target = target._replace(
@@ -35,7 +34,8 @@ def slicing_of(
 ) -> Slicing | None:
     """For a call that has been bound, if it only takes a slice and keeps it."""
     slicing = options.keep and not (kwargs or options.profile) and Slicing.of(op, args)
-    return slicing if slicing and target_of(options)._replace(fuse=True) == _ONLY_KEEPS else None
+    is_plain = slicing and target_of(options)._replace(fuse=True, precision="exact") == _ONLY_KEEPS
+    return slicing if slicing and is_plain else None
 
 
 def count_failure(context: Context, label: str, work: Work | None, error: Exception) -> None:

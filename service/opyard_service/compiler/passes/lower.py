@@ -6,6 +6,7 @@ from opyard._core.errors import InvalidCall, NotFound
 from opyard._core.schema import EXPANSION
 from opyard_service.compiler.passes.adapt import adapted
 from opyard_service.compiler.passes.match_patterns import match_patterns
+from opyard_service.compiler.passes.quantized_products import QuantizedProducts
 from opyard_service.compiler.passes.simplify import simplify
 from opyard_service.compiler.transforms.shard.composed import can_be_split, is_better_whole
 from opyard_service.ir.builder import Builder, Scope
@@ -15,13 +16,21 @@ from opyard_service.registry.selection import Selector
 
 
 def lower(
-    program: Program, selector: Selector, builder: Builder, *, shards: bool = False
+    program: Program,
+    selector: Selector,
+    builder: Builder,
+    *,
+    shards: bool = False,
+    fuses: bool = False,
 ) -> Program:
     """`builder` made `program`, so new nodes get fresh names and can merge with equal old ones.
-    With `shards`, the program goes on to the shard pass."""
-    lowering = _Lowering(selector, builder, shards)
+    With `shards`, the program goes on to the shard pass. If the plan `fuses`, a product of
+    dequantized factors multiplies their integers."""
+    lowering = _Lowering(selector, builder, shards, fuses)
     program = rewrite(program, lowering.rule, again=True, notes=lowering.notes)
-    return within_regions(program, lambda region: lower(region, selector, builder, shards=shards))
+    return within_regions(
+        program, lambda x: lower(x, selector, builder, shards=shards, fuses=fuses)
+    )
 
 
 def require_pin_used(program: Program, selector: Selector, *, fuses: bool) -> None:
@@ -43,12 +52,20 @@ def require_pin_used(program: Program, selector: Selector, *, fuses: bool) -> No
 
 
 class _Lowering:
-    def __init__(self, selector: Selector, builder: Builder, shards: bool) -> None:
+    def __init__(self, selector: Selector, builder: Builder, shards: bool, fuses: bool) -> None:
         self._selector, self._builder, self._shards = selector, builder, shards
         self.notes: list[str] = []
         self._final: set[Node] = set()
+        self._quantized = QuantizedProducts(selector, builder) if fuses else None
 
     def rule(self, node: Node) -> Fragment | None:
+        if self._quantized is None:
+            return self._lowered(node)
+        made = self._quantized.rule(node) or self._lowered(node)
+        self._quantized.note(node, (made or node).outputs)
+        return made
+
+    def _lowered(self, node: Node) -> Fragment | None:
         if node in self._final:
             return None
         if node.call.op.cpu_only and self._selector.device != "cpu" and not node.on_host:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from opyard._core.dtypes import NDArray
 from opyard._core.spec import Spec
 from opyard._core.wire.literals import exact_repr
+from opyard_service.compiler.passes.narrow_weights import casts_for_products
 from opyard_service.ir.binding import is_open
 from opyard_service.ir.program import Node, Program
 from opyard_service.ir.streams import SEED
@@ -56,8 +57,9 @@ def precompute(
     that. `stored` is by digest."""
     weights = {value: Weight(digest, value.spec) for digest, value in stored.items()}
     weights.pop(seed := stored.get(SEED), None)  # type: ignore[arg-type]
+    stay = casts_for_products(program, selector) if stored else set()
     for node in program.nodes if stored else ():
-        if _is_worthwhile(node, weights, selector):
+        if node not in stay and _is_worthwhile(node, weights, selector):
             weights |= _derived(node, weights)
     needed: set[Value] = set(program.outputs)
     kept: list[Node] = []

@@ -23,6 +23,10 @@ _TYPES = {
     "complex64": (CudaDataType.CUDA_C_32F, _SINGLE),
     "complex128": (CudaDataType.CUDA_C_64F, _DOUBLE),
 }
+_ON_TENSOR_CORES = {
+    "tf32": cublas.ComputeType.COMPUTE_32F_FAST_TF32,
+    "bfloat16": cublas.ComputeType.COMPUTE_32F_FAST_16BF,
+}
 # Read as a real number, a complex one gives its real part. Each is aligned, as cuBLAS may assume.
 _SCALES = {_SINGLE: np.array([1, 0], "complex64"), _DOUBLE: np.array([1, 0], "complex128")}
 _ONE_AND_ZERO = {key: (x.ctypes.data, x[1:].ctypes.data) for key, x in _SCALES.items()}
@@ -58,7 +62,7 @@ class Blas:
             *(left, dtype, gemm.left.leading, of_left),
             *(one if gemm.adds else zero, out, result, gemm.n, of_out or gemm.m * gemm.n),
             gemm.batch.extent,
-            cublas.ComputeType.COMPUTE_32F_FAST_TF32 if gemm.tf32 else compute,
+            _ON_TENSOR_CORES.get(gemm.precision, compute),
             cublas.GemmAlgo.DEFAULT,
         )
 

@@ -10,7 +10,7 @@ from opyard_service.codegen.tiling import tile
 from opyard_service.devices.common_kernels import CONTROL, view
 from opyard_service.devices.cuda import matmul
 from opyard_service.devices.cuda.patches import patches
-from opyard_service.registry.declarations import FALLBACK, GENERATED, Declaration, Library, planner
+from opyard_service.registry.declarations import GENERATED, Declaration, Library, planner
 from opyard_service.registry.launch import VECTOR_BYTES, Launch, Queued, Site
 from opyard_service.registry.op import Op
 
@@ -34,9 +34,10 @@ def cuda_kernels(declarations: Iterable[Declaration], *, unavailable: str | None
             generated(op.name)(cuda_loops)
         if op.name == "matmul":
             generated(op.name, when=matmul.WHEN, beats_loops=True)(matmul.cublas)
-            # It keeps 10 bits of each factor, so it is below the reference: a call must pin it.
             when = f"dtype == 'float32' and {matmul.WHEN}"
-            on_gpu(op.name, when=when, priority=FALLBACK)(matmul.tf32)
+            rounding = functools.partial(on_gpu, op.name, when=when, beats_loops=True)
+            rounding(priority=GENERATED + 1, precision="tf32")(matmul.tf32)
+            rounding(priority=GENERATED + 2, precision="bfloat16")(matmul.cublas_bfloat16)
         if op.name in ("unfold", "fold"):
             generated(op.name)(patches)
         if op.name in ("to_host", "to_device"):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from opyard._core.dtypes import HALVES, name_of
 from opyard_service.codegen.geometry import Loop, batch_strides, coalesced, stacked
 from opyard_service.ir.strides import contiguous_strides
+from opyard_service.registry.declarations import Precision
 from opyard_service.registry.launch import Launch, Queued, Site
 
 WHEN = "(dtype in floats or dtype in complexes) and k > 0 and out.size > 0"
@@ -34,7 +35,7 @@ class Gemm(NamedTuple):
     left: Matrix
     right: Matrix
     batch: Loop
-    tf32: bool
+    precision: Precision
     widens: bool
     """The result is float32, although the factors have 16 bits."""
     adds: bool = False
@@ -42,14 +43,18 @@ class Gemm(NamedTuple):
 
 
 def cublas(site: Site) -> Launch | None:
-    return _launch(site, tf32=False)
+    return _launch(site, "exact")
 
 
 def tf32(site: Site) -> Launch | None:
-    return _launch(site, tf32=True)
+    return _launch(site, "tf32")
 
 
-def _launch(site: Site, *, tf32: bool) -> Launch | None:
+def cublas_bfloat16(site: Site) -> Launch | None:
+    return _launch(site, "bfloat16")
+
+
+def _launch(site: Site, precision: Precision) -> Launch | None:
     call = site.node.call
     (a, b), (of_a, of_b) = call.given, site.strides
     batch = call.out.shape[: call.out.ndim - (a.ndim > 1) - (b.ndim > 1)]
@@ -73,7 +78,7 @@ def _launch(site: Site, *, tf32: bool) -> Launch | None:
         return None
     dtype, size = name_of(a.dtype), call.out.size
     widens = dtype in HALVES and k > _MOST_TERMS
-    whole = Gemm(dtype, m, k, n, left, right, longest, tf32, widens)
+    whole = Gemm(dtype, m, k, n, left, right, longest, precision, widens)
     itemsizes = (a.dtype.itemsize, a.dtype.itemsize, 4 if widens else a.dtype.itemsize)
 
     def enqueue(gpu: Any, addresses: Sequence[int]) -> None:

@@ -16,6 +16,7 @@ from opyard_service.devices.cpu.kernels import (
     split_k,
     winograd,
 )
+from opyard_service.devices.cpu.kernels.factors import Dot
 from opyard_service.devices.cpu.machine import Cores
 from opyard_service.registry.declarations import (
     EXPERIMENTAL,
@@ -23,6 +24,7 @@ from opyard_service.registry.declarations import (
     OPTIMIZED,
     Declaration,
     Library,
+    Precision,
     planner,
 )
 from opyard_service.registry.launch import Launch, Site
@@ -33,10 +35,11 @@ T = TypeVar("T")
 
 class _Compiled(NamedTuple):
     name: str
-    build: Callable[[Site, Cores], Launch | None]
+    build: Callable[..., Launch | None]
     when: str
     priority: int = GENERATED
     takes_epilogue: bool = False
+    precision: Precision = "exact"
 
 
 # A small call by itself goes to NumPy, and waits for no compiler.
@@ -47,14 +50,31 @@ _IS_NO_TABLE = "(k < 16384 or k < 16 * max(m, n))"
 _PACKS = f"{matmul.WHEN} and {_IS_LONG} and (not lone or {_IS_NO_TABLE} or {split_k.WHEN})"
 _ATTENDS = f"{attention.WHEN} and (not lone or out.size * keys >= 1048576)"
 
+
+def _in_bfloat16(kernel: _Compiled, when: str = "True") -> _Compiled:
+    @functools.wraps(kernel.build)
+    def build(site: Site, cores: Cores) -> Launch | None:
+        return kernel.build(site, cores, Dot.BFLOAT16_PAIRS)
+
+    return kernel._replace(
+        name="bfloat16",
+        build=build,
+        when=f"dtype in ('float32', 'bfloat16') and {when} and {kernel.when}",
+        priority=kernel.priority + 1,
+        precision="bfloat16",
+    )
+
+
+_MULTIPLIES = _Compiled("packed", matmul.packed_matmul, _PACKS, takes_epilogue=True)
 _LOOPS = _Compiled("loops", loops.loop_nest, f"fusible and {_IS_LARGE}")
 # From OPTIMIZED up, the op is not expanded.
 _CONVOLVES = _Compiled("packed", conv.packed_conv, f"{conv.WHEN} and {_IS_LONG}", OPTIMIZED, True)
 _TUNED = {
     "fused": [_LOOPS._replace(when=_IS_LARGE)],
-    "matmul": [_Compiled("packed", matmul.packed_matmul, _PACKS, takes_epilogue=True)],
+    "matmul": [_MULTIPLIES, _in_bfloat16(_MULTIPLIES)],
     "conv": [
         _CONVOLVES,
+        _in_bfloat16(_CONVOLVES, "weight.shape[1] > 1"),
         _Compiled("winograd", winograd.winograd_conv, winograd.WHEN, EXPERIMENTAL, True),
     ],
     "quantized_matmul": [
@@ -95,9 +115,9 @@ def cpu_kernels(
         for kernel in _compiled_for(op):
             options = kernel._asdict()
             build = on_these_cores(options.pop("build"))
-            on_cpu(op.name, compiles=True, takes_lengths=True, unavailable=no_compiler, **options)(
-                build
-            )
+            has_dot = kernel.precision == "exact" or cores.registers.has_bfloat16_dot
+            why = no_compiler or (None if has_dot else "this CPU cannot multiply bfloat16")
+            on_cpu(op.name, compiles=True, takes_lengths=True, unavailable=why, **options)(build)
     return library
 
 

@@ -1,0 +1,75 @@
+"""Let a float32 product read a matrix of 16-bit floats as it is stored, and not a widened copy."""
+
+from dataclasses import replace
+
+from opyard._core.dtypes import FLOAT32, HALVES, name_of
+from opyard_service.ir.builder import Builder, Scope
+from opyard_service.ir.program import Fragment, Node, Program
+from opyard_service.ir.rewrite import rewrite, within_regions
+from opyard_service.ir.value import Value
+from opyard_service.ops.matmul import matmul
+from opyard_service.registry.op import Call
+from opyard_service.registry.selection import Selector
+
+_VIEWS = ("permute_dims", "matrix_transpose", "reshape")
+
+
+def read_narrow_weights(program: Program, selector: Selector) -> Program:
+    """It comes late, since the factors of its products differ in dtype, as no others do."""
+    program = within_regions(program, lambda region: read_narrow_weights(region, selector))
+    if not (ways := _ways_from_casts(program, selector)):
+        return program
+    builder = Builder(selector.snapshot, poll=selector.poll)
+    calls: dict[tuple[Call, str], Call] = {}
+
+    def narrow(way: list[Node]) -> list[Value]:
+        value = next(way[0].reads)
+        for view in way[1:]:
+            (value,) = builder.add(view.call.op, [value], view.call.attrs)
+        return [value]
+
+    def rule(node: Node) -> Fragment | None:
+        if (way := ways.get(node.outputs[0]) if node.outputs else None) is None:
+            return None
+        views, (weight,) = builder.fragment(Scope.of(node), narrow, way)
+        mixed = Call(matmul, [node.call[0], weight.spec], {})
+        call = calls.setdefault((node.call, name_of(weight.spec.dtype)), mixed)
+        if not _packs(node, call, selector):
+            return None
+        product = replace(node, call=call, inputs=[node.inputs[0], weight])
+        return Fragment([*views, product], node.outputs)
+
+    return rewrite(program, rule).pruned()
+
+
+def casts_for_products(program: Program, selector: Selector) -> set[Node]:
+    """Those that `read_narrow_weights` will leave with no reader."""
+    ways = _ways_from_casts(program, selector)
+    on_the_way = {node for way in ways.values() for node in way}
+    read = set(program.outputs)
+    for node in (each for each in program.nodes if ways and each not in on_the_way):
+        is_product = node.call.op is matmul and node.outputs[0] in ways
+        read.update(filter(None, node.inputs[:1] if is_product else node.inputs))
+    shared = {way[0] for way in ways.values() if any(x.outputs[0] in read for x in way)}
+    return {way[0] for way in ways.values()} - shared
+
+
+def _ways_from_casts(program: Program, selector: Selector) -> dict[Value, list[Node]]:
+    """By a product's result: the cast that widens its right operand, and the views after that."""
+    widened: dict[Value | None, list[Node]] = {}
+    found = {}
+    for node in program.nodes:
+        call = node.call
+        if call.op.key == "astype" and name_of(call[0].dtype) in HALVES:
+            widened |= {node.outputs[0]: [node]} if call.out.dtype == FLOAT32 else {}
+        elif call.op.key in _VIEWS and node.inputs[0] in widened:
+            widened[node.outputs[0]] = [*widened[node.inputs[0]], node]
+        elif call.op is matmul and node.inputs[1] in widened and _packs(node, call, selector):
+            found[node.outputs[0]] = widened[node.inputs[1]]
+    return found
+
+
+def _packs(node: Node, call: Call, selector: Selector) -> bool:
+    """Of the built-in kernels, those that take an epilogue are the CPU's tile."""
+    kernel = selector.at(node).choose(call).kernel
+    return bool(kernel and kernel.is_built_in and kernel.takes_epilogue)
