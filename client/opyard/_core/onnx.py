@@ -17,6 +17,8 @@ from google.protobuf.message import DecodeError, Message
 
 MOST_INLINE_ELEMENTS = 4096
 """A larger tensor travels apart from its model, and so cannot decide a shape."""
+ML = "ai.onnx.ml"
+"""The server reads the tensors of this domain's nodes as it loads, so they never travel apart."""
 _LFS_POINTER = b"version https://git-lfs"
 _SPELLINGS = {"FLOAT": "float32", "DOUBLE": "float64"}
 
@@ -85,18 +87,22 @@ def array_of(tensor: onnx.TensorProto) -> NDArray:
         raise InvalidValue(f"The tensor {tensor.name[:100]!r} is damaged: {error}") from None
 
 
-def tensors_of(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def tensors_of(model: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, str]]:
+    """Each with the domain of the node whose attribute it is, if it is one."""
     yield from _tensors_in(model.graph)
     for function in model.functions:
         yield from _tensors_in(function)
 
 
-def _tensors_in(holder: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
+def _tensors_in(
+    holder: onnx.GraphProto | onnx.FunctionProto,
+) -> Iterator[tuple[onnx.TensorProto, str]]:
     """Its initializers and its nodes' attributes, and those of the graphs inside it."""
-    yield from getattr(holder, "initializer", ())
-    defaults = getattr(holder, "attribute_proto", ())
-    for attribute in (*defaults, *(each for node in holder.node for each in node.attribute)):
+    yield from ((each, "") for each in getattr(holder, "initializer", ()))
+    attributes = [(each, "") for each in getattr(holder, "attribute_proto", ())]
+    attributes += ((each, node.domain) for node in holder.node for each in node.attribute)
+    for attribute, domain in attributes:
         if attribute.HasField("t"):
-            yield attribute.t
+            yield attribute.t, domain
         if attribute.HasField("g"):
             yield from _tensors_in(attribute.g)

@@ -46,8 +46,8 @@ def _opened(source: Any) -> tuple[onnx.ModelProto, Path | None]:
 def _detach_large_tensors(model: onnx.ModelProto, folder: Path | None) -> dict[str, NDArray]:
     """Each is left with a key for its location. Small external tensors move into the model."""
     large: dict[str, NDArray] = {}
-    for tensor in _onnx.tensors_of(model):
-        is_large = math.prod(tensor.dims) > _onnx.MOST_INLINE_ELEMENTS
+    for tensor, domain in _onnx.tensors_of(model):
+        is_large = math.prod(tensor.dims) > _onnx.MOST_INLINE_ELEMENTS and domain != _onnx.ML
         is_external = _onnx.is_external(tensor)
         if _onnx.dtype_of(tensor.data_type) is None or not (is_large or is_external):
             continue

@@ -21,6 +21,7 @@ from opyard_service.ir import imports
 from opyard_service.ir.bodies import Inlining
 from opyard_service.ir.constants import MAX_FOLDED_ELEMENTS
 from opyard_service.onnx import standard, subgraphs
+from opyard_service.onnx.ml.attributes import prepared
 from opyard_service.onnx.order import needed_nodes
 from opyard_service.onnx.standard import Typed
 from opyard_service.registry.declarations import Import
@@ -182,7 +183,8 @@ class Conversion:
         kwargs: dict[str, Any] = (
             {imports.OUTPUTS: len(node.output)} if len(node.output) != 1 else {}
         )
-        for each in node.attribute:
+        tensors = [each.name for each in foreign.signature.inputs]
+        for each in prepared(node, tensors) if node.domain == _onnx.ML else node.attribute:
             if each.HasField("g") and kinds.get(each.name) == "Graph":
                 continue
             if each.HasField("t"):

@@ -19,7 +19,8 @@ def interface_of(
     taken: set[str] = set()
 
     def operand(declared: onnx.ValueInfoProto, side: str) -> Operand:
-        kind, tensor = declared.type.WhichOneof("value"), declared.type.tensor_type
+        type = _as_matrix(declared.type) if side == "output" else declared.type
+        kind, tensor = type.WhichOneof("value"), type.tensor_type
         dtype = _onnx.type_name(tensor.elem_type) if tensor.elem_type else None
         if kind not in ("tensor_type", None):
             refuse(f"an {side} of {kind.replace('_', ' ')}")
@@ -36,6 +37,13 @@ def interface_of(
         tuple(operand(each, "input") for each in inputs),
         tuple(operand(each, "output") for each in outputs),
     )
+
+
+def _as_matrix(type: onnx.TypeProto) -> onnx.TypeProto:
+    """Only a ZipMap makes a sequence of maps, and here it gives its matrix."""
+    if type.sequence_type.elem_type.HasField("map_type"):
+        return onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [None, None])
+    return type
 
 
 def _length(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:

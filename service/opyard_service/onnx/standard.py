@@ -60,6 +60,8 @@ def takes_only_tensors(schema: Schema, at: int) -> bool:
 def gives_container(schema: Schema, containers: Container[int]) -> bool:
     """Whether it must give a sequence or an optional, if the inputs at `containers` are such."""
     output = schema.outputs[0]
+    if schema.name == "ZipMap":  # which here gives its matrix
+        return False
     if 0 in containers and output.type_str == schema.inputs[0].type_str:
         return True
     return not any(each.startswith("tensor") for each in output.types)

@@ -9,8 +9,10 @@ from opyard_service.onnx.table import (
     convolution,
     creation,
     elementwise,
+    features,
     indexing,
     layers,
+    linear_models,
     ngrams,
     norms,
     padding,
@@ -26,6 +28,7 @@ from opyard_service.onnx.table import (
     sequences,
     shapes,
     spectra,
+    trees,
 )
 from opyard_service.onnx.table.common import IMPORTS
 
@@ -35,8 +38,10 @@ __all__ = [
     "convolution",
     "creation",
     "elementwise",
+    "features",
     "indexing",
     "layers",
+    "linear_models",
     "ngrams",
     "norms",
     "padding",
@@ -52,4 +57,5 @@ __all__ = [
     "sequences",
     "shapes",
     "spectra",
+    "trees",
 ]
