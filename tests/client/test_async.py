@@ -1,15 +1,20 @@
 """`AsyncClient`, on each transport."""
 
 import asyncio
+import contextvars
 import inspect
 import ssl
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import trustme
+from greenlet import getcurrent
 
 import opyard
 from client.proxies import answer
+from opyard._client.awaiting import awaitable, wait
 from support.waiting import eventually
 
 X = np.arange(6.0)
@@ -254,3 +259,30 @@ def test_misuse_is_named(server, client, awaited):
     async def _():
         with pytest.raises(opyard.InvalidCall, match="max_in_flight"):
             await opyard.AsyncClient(server.url, max_in_flight=0)
+
+
+def test_a_greenlet_that_is_used_again_keeps_nothing_of_its_last_call():
+    variable = contextvars.ContextVar("variable", default=None)
+
+    @awaitable
+    def call(x, fails=False):
+        wait(asyncio.sleep, 0)
+        assert variable.get() is None
+        variable.set(x)
+        if fails:
+            raise KeyError
+        return getcurrent(), x
+
+    async def main():
+        first, x = await call(np.ones(1))
+        held = weakref.ref(x)
+        del x
+        assert held() is None
+        assert (await call(1))[0] is first
+        with pytest.raises(KeyError):
+            await call(2, fails=True)
+        assert [x for _, x in await asyncio.gather(*map(call, range(50)))] == list(range(50))
+
+    asyncio.run(main())
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(asyncio.run, main()).result()

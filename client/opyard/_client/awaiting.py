@@ -8,6 +8,7 @@ function could not have, and the blocking client pays nothing.
 import asyncio
 import contextvars
 import functools
+import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
@@ -19,6 +20,7 @@ from opyard._core.locks import Lock, Locks
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_MOST_IDLE = 32
 _WOULD_BLOCK = (
     "This needs the server, and with an AsyncClient only what is awaited may reach it. "
     "Put operators, indexing and NumPy's functions in a jit function, or write "
@@ -27,7 +29,27 @@ _WOULD_BLOCK = (
 
 
 class _Call(greenlet):
-    """Told apart from the greenlets of other libraries."""
+    """Runs one function after another, since a new greenlet maps fresh pages for its frames."""
+
+    def __init__(self) -> None:
+        self.held: list[Any] = []
+        """The function to run, and then its result."""
+        super().__init__(functools.partial(_run_each, self.held))
+
+
+def _run_each(held: list[Any]) -> None:
+    """It holds nothing between functions, not even its greenlet. One that raises ends it."""
+    while True:
+        held.append(held.pop()())
+        getcurrent().parent.switch()  # type: ignore[union-attr]
+
+
+class _Idle(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[_Call] = []
+
+
+_IDLE = _Idle()
 
 
 def awaitable(function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
@@ -45,17 +67,22 @@ def awaitable(function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
 
 
 async def _run(function: Callable[[], Any]) -> Any:
-    call = _Call(function)
-    call.gr_context = contextvars.copy_context()
+    idle = _IDLE.calls
+    call = idle.pop() if idle else _Call()
+    call.parent, call.gr_context = getcurrent(), contextvars.copy_context()
+    call.held.append(function)
     given = call.switch()
-    while not call.dead:
+    while not call.held:
         try:
             outcome = await given()
         except BaseException as error:  # a cancellation too, so the call closes its connection
             given = call.throw(error)
         else:
             given = call.switch(outcome)
-    return given
+    call.gr_context = None
+    if len(idle) < _MOST_IDLE:
+        idle.append(call)
+    return call.held.pop()
 
 
 def wait(begin: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
