@@ -260,3 +260,16 @@ def test_threads_work_together_and_none_outlives_a_failure():
         for_each(work, range(2))
     THREADS.reset(token)
     assert len(ended) == 1
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("place", [0, 500, 1002])
+def test_of_chained_lookups_the_first_with_a_bad_index_is_reported(yard, place):
+    chained = yard.jit(lambda outer, inner, at: outer[inner[at]])
+    outer, inner, at = np.arange(70.0), np.append(np.arange(69, 0, -1), 70), np.arange(1003) % 69
+    inner = np.pad(inner, (0, 10))
+    np.testing.assert_array_equal(chained(outer, inner, at), outer[inner[at]])
+    for index, length in ((69, 70), (80, 80)):
+        at[place], at[700] = index, 69
+        with pytest.raises(IndexError, match=f"of length {length}"):
+            chained(outer, inner, at)

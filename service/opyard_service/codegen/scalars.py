@@ -54,8 +54,10 @@ def rounded(dtype: str, expression: str) -> str:
 
 
 def noted(when: str, fault: int) -> str:
-    """Reports a fault with no branch."""
-    return f"fault = ({when}) & (fault < {fault}) ? {fault} : fault;"
+    """Reports a fault with no branch. GCC vectorises a loop with several only if each is a max."""
+    return (
+        f"{{ const int found = -(int)({when}) & {fault}; fault = found > fault ? found : fault; }}"
+    )
 
 
 def compute(index: int, statement: Compute, report: Report = noted) -> list[str]:
