@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 from scipy import special
 
 import opyard
+from server.doors import array_of, graph_of, open_door, ref, tensor
 from support.models import assert_matches, load, normal
 
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
@@ -169,6 +170,18 @@ def test_a_lone_score_is_transformed_as_the_standard_says(unfused):
     np.testing.assert_array_equal(label, np.where(score[:, 0] > 0, 3, 7))
 
 
+@pytest.mark.heavy
+def test_memory_does_not_grow_with_the_count_of_trees_and_calls_merge(yard):
+    x, plans = normal(5000, 3), []
+    for count in (16, 160):
+        trees = random_trees("target", some_of_three, count)
+        op = load(yard, proto := ml_model("TreeEnsembleRegressor", x, n_targets=3, **trees))
+        plans.append(yard.explain(op.schema.name, x))
+    assert_matches(op, proto, x, atol=1e-4)
+    assert plans[1].peak_bytes <= plans[0].peak_bytes < 16 * x.nbytes
+    assert plans[1].batching.max_size > 1
+
+
 def with_sets(inner, dtype):
     """A TreeEnsemble of four trees that share their leaves. Its thresholds are of `dtype`."""
     rng, at = np.random.default_rng(0), np.arange(inner)
@@ -217,6 +230,29 @@ STUMP = {
 }
 
 
+@pytest.mark.heavy
+def test_tables_mean_what_they_did_when_a_model_was_stored(server):
+    """A stored model holds tables, and not its lists. Here the root is the third slot."""
+    inputs = {
+        "x": tensor("float32", [[9, -1], [9, 0], [9, np.nan], [9, 3]]),
+        "features": tensor("int64", [0, 1]),
+        "signs": tensor("float32", [1, -1]),
+        "fills": tensor("float32", [-np.inf, np.inf]),
+        "roots": tensor("uint32", [[[2]]]),
+        "depths": tensor("int64", [1]),
+        "links": tensor("uint32", [0 << 1, 1 << 1, 0 << 1 | 1]),
+        "thresholds": tensor("float32", [np.inf, np.inf, 0]),
+        "values": tensor("float32", [[5], [7], [0]]),
+    }
+    options = {"column_bits": 1, "least_features": 2, "trees": 1, "opset": 3}
+    options |= {"aggregate_function": "SUM", "post_transform": "NONE", "inputs": inputs}
+    nodes = graph_of("onnx.ai.onnx.ml.TreeEnsembleRegressor", *map(ref, inputs), **options)
+    with open_door("msgpack", server.url) as door:
+        route = f"POST /v1/graphs/{door('POST /v1/graphs', nodes=nodes)['id']}/run"
+        (found,) = door(route, args=list(inputs.values()))["outputs"]
+    assert array_of(found).tolist() == [[7], [5], [7], [5]]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -231,6 +267,7 @@ STUMP = {
         ({"nodes_treeids": "oak"}, "nodes_treeids must be integers"),
         ({"nodes_modes": ["BRANCH", "LEAF", "LEAF"]}, "a mode that is unknown"),
         ({"base_values": [1.0, 2.0]}, "base_values has 2 entries"),
+        ({"n_targets": 2**24}, "tables would have"),
         ({"n_targets": 2**62}, "tables would have"),
         ({"post_transform": "TANH"}, "post_transform='TANH'"),
         (dict.fromkeys(STUMP.keys() - {"n_targets"}), "no trees"),

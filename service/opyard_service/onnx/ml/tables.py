@@ -10,7 +10,8 @@ from opyard_service.onnx.ml.splits import Nodes, Splits, splits_of
 from opyard_service.onnx.table.trees import IDENTITIES
 
 MAX_DEPTH = 10_000
-MAX_VALUES = 2**27
+_FREE_ENTRIES, _MOST_GROWTH = 2**22, 64
+"""Beyond those entries, a table is at most so many times the nodes and votes that it holds."""
 _GROUP = 16
 """The trees that are walked together. A call's memory is that many integers for each row."""
 _COMBINE = {"MIN": np.minimum, "MAX": np.maximum}
@@ -38,8 +39,10 @@ def tables(
     # The slots hold the children of each inner node, then the roots, and last a leaf with no votes.
     inner, blank = np.flatnonzero(~splits.is_leaf), len(splits.is_leaf)
     held = np.concatenate([splits.children[inner].ravel(), roots])
-    if (needed := max(len(held) * (targets // bands), len(roots) * bands)) > MAX_VALUES:
-        raise InvalidValue(f"its tables would have {needed:,} entries, of at most {MAX_VALUES:,}")
+    fullest = int(np.unique(band_of, return_counts=True)[1].max())
+    needed = max(max(len(held), blank) * (targets // bands), fullest * bands)
+    if needed > (most := _FREE_ENTRIES + _MOST_GROWTH * (len(held) + len(votes.leaves))):
+        raise InvalidValue(f"its tables would have {needed:,} entries, of at most {most:,}")
     values = np.full((blank + 1, targets // bands), IDENTITIES[aggregate], votes.weights.dtype)
     places = votes.leaves, votes.targets // bands
     _COMBINE.get(aggregate, np.add).at(values, places, votes.weights)
