@@ -27,6 +27,7 @@ SUITES = (
     "recurrent",
     "speech",
     "exported",
+    "forests",
     "batching",
     "sharing",
     "training",
