@@ -200,6 +200,9 @@ SIBLINGS = {
     "layer_norm for one model": norms(
         f"{wide(768)} and ndim == 3 and eps == 1e-12 and inputs == 3"
     ),
+    "layer_norm with another epsilon": norms(
+        f"{wide(768)} and eps == 1e-5 and inputs == 3", [f"{TWO_PASSES} variance += 1e-6f;"]
+    ),
     "layer_norm at 5": norms(wide(5)),
     "layer_norm at 12288": norms(f"{wide('3 * 4096')} and inputs == 1"),
     "layer_norm of float64": norms(f"{wide(384, 'float64')} and inputs == 1"),

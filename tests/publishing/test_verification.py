@@ -200,8 +200,9 @@ VECTORS = """typedef float Eight __attribute__((vector_size(32), aligned(32)));
         ("size % 8 == 0 and size < 5000", VECTORS, (3, 8)),
         ("x.shape[-1] == 768 and size < 50000", DOUBLE, (2, 768)),
         ("x.shape == (16, 48, 96)", DOUBLE, (16, 48, 96)),
+        ("ndim == 7 and size < 5000", DOUBLE, (2,) * 7),
     ],
-    ids=["large", "whole vectors", "one length", "one shape"],
+    ids=["large", "whole vectors", "one length", "one shape", "a far rank"],
 )
 def test_calls_are_found_for_a_narrow_condition(yard, when, body, shape):
     publish(yard, op := new_op(yard), body, f"{F32} and {when}")

@@ -51,6 +51,9 @@ _MOST_SQUASHED = 120
 _LONG_TIERS = ((LONG + 3, 2**17), (2**20 + 7, 2**20))
 _LONG_BASES = 4
 _MOST_VARIADIC = 4
+# How many axes a sample gains. A climb goes further, since a rank that is nearer meets no more.
+_NEAR_RANKS = (0, 0, 0, -1, 1, 2)
+_FAR_RANKS = (*_NEAR_RANKS, -3, -2, 3, 4)
 _WORDS = ("none", "tanh", "left", "right")  # that built-in ops take, and so a body may
 
 
@@ -185,7 +188,7 @@ class Scenarios:
             drawn += [self.resized(each, least_distinct(each)) for each in templates]
             drawn += [self.resized(each, one_row(each)) for each in templates]
             for number in range(_DRAWS if templates else 0):
-                template = self._varied(templates[number % len(templates)])
+                template = self._varied(templates[number % len(templates)], _NEAR_RANKS)
                 drawn.append(self.resized(template, self._lengths(template, budget)))
             found = [each for each in drawn if each and each.size <= 4 * budget]
             if not any(is_filled(each.call) for each in found):
@@ -217,7 +220,7 @@ class Scenarios:
             pool = rng.choice([_SHORT, _LONG, self._written or _LONG, self._named or _LONG])
             lengths[rng.choice(list(lengths))] = rng.choice(pool)
         else:
-            template = self._varied(template)
+            template = self._varied(template, _FAR_RANKS)
         each = self._made(template, lengths)
         is_affordable = each and math.prod(each.lengths.values()) <= budget
         return each if each and is_affordable and each.size <= 4 * budget else None
@@ -287,7 +290,7 @@ class Scenarios:
             budget //= max(lengths[length], 1)
         return lengths
 
-    def _varied(self, template: Sample) -> Sample:
+    def _varied(self, template: Sample, ranks: Sequence[int]) -> Sample:
         """With other attributes, ranks and inputs, and other dtypes if the condition names any."""
         rng, signature = self._rng, self._op.signature
         given = self._by_name(template)
@@ -305,7 +308,7 @@ class Scenarios:
                 given[each.name] = None
             elif isinstance(value, list) and value and isinstance(value[0], Spec):
                 given[each.name] = (value * _MOST_VARIADIC)[: rng.randint(1, _MOST_VARIADIC)]
-        return reranked(Sample((), given), rng.choice((0, 0, 0, -1, 1, 2)))
+        return reranked(Sample((), given), rng.choice(ranks))
 
     def _alternatives(self, attribute: Parameter, value: Any) -> Iterator[Any]:
         if attribute.type == "Bool":

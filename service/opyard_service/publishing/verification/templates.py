@@ -51,12 +51,12 @@ def with_length(template: Sample, at: int, axis: int, length: int) -> Sample:
 
 
 def reranked(template: Sample, more: int) -> Sample:
-    """The inputs that have the most axes gain that many leading ones, or lose one."""
+    """The inputs that have the most axes gain that many leading ones, or lose them."""
     shapes = [spec.shape for spec in specs_of(template)]
     rank, used = max(map(len, shapes), default=0), {n for shape in shapes for n in shape}
     if rank + more > MAX_RANK:
         return template
-    added = [n for n in range(2, len(used) + 4) if n not in used][: max(more, 0)]
+    added = [n for n in range(2, len(used) + more + 2) if n not in used][: max(more, 0)]
     return reshaped(
-        template, lambda shape: [*added, *shape[more < 0 :]] if len(shape) == rank else shape
+        template, lambda shape: [*added, *shape[max(-more, 0) :]] if len(shape) == rank else shape
     )

@@ -11,6 +11,10 @@ def is_filled(call: Call) -> bool:
     return all(spec.size for spec in (*call.given, call.out))
 
 
+def has_results(call: Call) -> bool:
+    return any(spec.size for spec in call.outputs)
+
+
 def short_axes(call: Call) -> int:
     """How many axes of the inputs are too short to show whether a kernel walks them."""
     return sum(length < 2 for spec in call.given for length in spec.shape)
@@ -27,6 +31,15 @@ def broadcast_axes(call: Call) -> Iterator[Hashable]:
 
 
 def traits_of(call: Call) -> Iterator[Hashable]:
+    """An empty call shows little, so it never stands for one that is filled."""
+    if has_results(call):
+        yield from ((is_filled(call), trait) for trait in _traits_of_work(call))
+    else:
+        for at, spec in enumerate(call.given):
+            yield "empty axes", at, tuple(length == 0 for length in spec.shape[-3:])
+
+
+def _traits_of_work(call: Call) -> Iterator[Hashable]:
     largest = max(spec.size for spec in (*call.given, *call.outputs))
     # An attribute shows its effect only on more than a few elements.
     yield from ((name, repr(value)) for name, value in call.attrs.items() if largest > 8)

@@ -83,6 +83,11 @@ def huge(rng: np.random.Generator, spec: Spec) -> NDArray:
     return _scaled(rng, spec, 50 if name_of(spec.dtype) == "float16" else 1e10)
 
 
+def small(rng: np.random.Generator, spec: Spec) -> NDArray:
+    """As embeddings are. A norm's epsilon then counts beside the variance."""
+    return ordinary(rng, spec) if kind_of(spec.dtype) in "iu" else _scaled(rng, spec, 1e-2)
+
+
 def tiny(rng: np.random.Generator, spec: Spec) -> NDArray:
     """Where log(1 + x) is not log1p(x)."""
     return _scaled(rng, spec, 1e-3 if name_of(spec.dtype) == "float16" else 1e-7)
@@ -181,6 +186,7 @@ ROWS = (
     Fill(constant_rows, Kind.LEVEL),
     Fill(offset, Kind.LEVEL),
     Fill(modest_offset, Kind.OFFSET),
+    Fill(small),
     Fill(far_below_zero),
     Fill(masked),
     Fill(halves, Kind.TIED),

@@ -25,14 +25,14 @@ from opyard_service.publishing.verification.priorities import (
 )
 from opyard_service.publishing.verification.races import Passed, check_threads
 from opyard_service.publishing.verification.scenarios import Scenario, Scenarios
-from opyard_service.publishing.verification.traits import is_filled
+from opyard_service.publishing.verification.traits import has_results, is_filled
 from opyard_service.publishing.verification.widths import Widths
 from opyard_service.registry.conditions import Condition
 from opyard_service.registry.forms import Form, form_of
 from opyard_service.registry.op import Call, Op
 from opyard_service.runtime.engine import Engine
 
-TRIALS_VERSION = 3
+TRIALS_VERSION = 4
 """Raise it when the trials get stricter, so that each stored kernel is verified again."""
 
 _WIDTHS_SECONDS = 200.0  # for the widths of all forms, which leaves time for the other trials
@@ -117,7 +117,7 @@ class _Verifier:
         self._check_results(cases, own_forms)
         judged = ledger.calls
         # A form on which the kernel had nothing to write shows nothing.
-        shown = {form_of(call).short for call in judged if call.out.size} or set(ledger.passed)
+        shown = {form_of(call).short for call in judged if has_results(call)}
         for form in sorted(shown & self._unjudged.keys(), key=plainness):
             with self._attempt(form, optional=bool(own_forms) and form not in own_forms):
                 self._check_scenarios(self._unjudged[form], self._check.conduct)
@@ -147,10 +147,11 @@ class _Verifier:
 
     def _concluded(self, judged: Sequence[Call], shown: set[Form]) -> Findings:
         ledger = self._ledger
-        if ledger.largest is None or not ledger.passed:
+        if ledger.largest is None or not shown:
             raise self._obstacle or Rejected(
                 f"Nothing can check this kernel: no call of {self._op.name} was found that meets "
-                f"{self._when.text!r} and that has a reference. Give cases=[(args, expected), ...]."
+                f"{self._when.text!r}, is not empty, and has a reference. "
+                "Give cases=[(args, expected), ...]."
             )
         calls, notes = ledger.calls, ledger.notes
         long = {form for c in calls if (form := form_of(c)).is_long and is_filled(c)}
