@@ -96,7 +96,7 @@ def test_a_verification_that_meets_a_full_queue_is_tried_again(data_dir, sqlite,
     source = c_kernel(DOUBLE, before=f"// {uuid.uuid4()}")  # which has no verdict on disk
     with serving(data_dir, sqlite, allow_native_kernels=True, threads=1) as yard:
         op = new_op(yard)
-        yard.register_kernel(op, "mine", source, when=f"{SMALL} and ndim == 2")
+        yard.register_kernel(op, "mine", source, when=f"{SMALL} and ndim == 2", priority=10)
     verify, refusals = (
         kernel_loader.verify,
         [opyard.LimitExceeded("The queue is full.", status=429)],
