@@ -219,13 +219,17 @@ NUMBERS = {"root": 2**0.5, "one": [1], "half": 0.5, "two": [2], "three": 3, "eps
 NUMBERS |= {"cubic": 0.044715, "scale": ROOT, "w": normal(80), "bias": normal(80, seed=1)}
 
 
+def exported(nodes):
+    weights = {name: np.float32(x) for name, x in NUMBERS.items()} | {"last": np.array([-1])}
+    used = {name: x for name, x in weights.items() if f"{name})" in nodes or f"{name}," in nodes}
+    return model(f"(float[n, m, 80] x) => (float[n, m, 80] y) {{ {nodes} }}", 24, **used)
+
+
 @pytest.mark.parametrize(
     ("op", "nodes"), [(op, each) for op, group in EXPORTS.items() for each in group]
 )
 def test_an_export_is_one_call_of_the_kernel(own, op, nodes):
-    weights = {name: np.float32(x) for name, x in NUMBERS.items()} | {"last": np.array([-1])}
-    used = {name: x for name, x in weights.items() if f"{name})" in nodes or f"{name}," in nodes}
-    proto = model(f"(float[n, m, 80] x) => (float[n, m, 80] y) {{ {nodes} }}", 24, **used)
+    proto = exported(nodes)
     loaded, x = load(own, proto), normal(2, 3, 80)
     assert [step.op for step in own.explain(loaded.schema.name, x).steps] == [op]
     assert_matches(loaded, proto, x)
@@ -245,3 +249,38 @@ def test_a_published_kernel_takes_over_calls_that_were_planned_without_it(open_s
         for plan in (jitted.explain(x[1:]), yard.using(kernel="expansion").explain("silu", x)):
             assert "silu" not in [step.op for step in plan.steps]
         yard.remove_kernel("silu", "spelled")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("op", "when", "body"),
+    [
+        (
+            "gelu",
+            "approximate == 'none'",
+            each("y[i] = x[i] / 2 * erfcf(-x[i] * 0.70710678f)"),
+        ),
+        (
+            "rms_norm",
+            "inputs == 2",
+            each("""const float *row = x + i / 80 * 80, *weight = in[1].data; float sum = 0;
+              for (int j = 0; j < 80; j++) sum += row[j] * row[j];
+              y[i] = x[i] / sqrtf(sum / 80 + attrs->eps) * weight[i % 80]"""),
+        ),
+    ],
+    ids=["gelu", "rms_norm"],
+)
+def test_code_and_an_export_that_spell_an_op_out_run_its_kernel_in_c(open_server, op, when, body):
+    def function(x):
+        return rms_norm(x, NUMBERS["w"], 1e-5) if op == "rms_norm" else SPELLINGS[op][0](x)
+
+    x, proto = normal(2, 3, 80), exported(EXPORTS[op][2 if op == "gelu" else 1])
+    when = f"{F32} and x.shape[-1] == 80 and size < 999 and {when}"
+    with opyard.connect(open_server.url) as yard:
+        loaded = load(yard, proto)
+        yard.register_kernel(op, "spelled", c_kernel(body), when=when, priority="optimized")
+        with yard.profile() as steps:
+            check(yard.jit(function)(x), function, x)
+            assert_matches(loaded, proto, x)
+        yard.remove_kernel(op, "spelled")
+    assert [step.kernel for step in steps] == ["spelled"] * 2
