@@ -161,7 +161,8 @@ def test_workers_have_what_is_published_once_they_run(yard):
     assert usage_of(yard, op, "c")["calls"] == len(a.placement)
     with pytest.raises(opyard.KernelFailed):
         yard.ops[op](yard.put(np.full_like(x, 1001), sbp="S(0)"))
-    yard.register_op(op, lambda x: x * x, replace=True)
+    with pytest.warns(UserWarning, match="The kernel c gets no calls"):
+        yard.register_op(op, lambda x: x * x, replace=True)
     assert_array_equal(yard.ops[op](a).numpy(), x * x)
 
 

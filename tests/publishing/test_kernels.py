@@ -45,6 +45,7 @@ def test_a_compile_error_has_the_line_of_the_author(native, op, start, newline):
         ({"when": "sise > 3"}, opyard.Rejected, "nothing named 'sise'"),
         ({"when": "open('x')"}, opyard.Rejected, "not allowed"),
         ({"when": f"{SMALL} and size < 0"}, opyard.Rejected, "Nothing can check"),
+        pytest.param({"when": f"{F32} and size == 0"}, opyard.Rejected, "not empty", marks=heavy),
         ({"scratch": "size - 100"}, opyard.Rejected, "negative"),
         ({"scratch": 2**60}, opyard.LimitExceeded, "bytes"),
         ({"block": 32}, opyard.InvalidCall, "for CUDA"),
@@ -103,15 +104,6 @@ def test_versions_are_added_pinned_rolled_back_and_removed(native, op):
     native.remove_kernel(op, "avx")
     assert "avx" not in ran(native, op, X)
     assert publish(FIRST) == 3
-
-
-def test_a_kernel_belongs_to_one_version_of_its_op(native, op):
-    native.register_kernel(op, "avx", FIRST, when=SMALL, priority="optimized")
-    native.register_op(op, lambda x: x * 3, replace=True)
-    assert_array_equal(native.ops[op](X), 3 * X)
-    assert ran(native, f"{op}@1", X) == "avx@1"
-    native.rollback(op)
-    assert ran(native, op, X) == "avx@1"
 
 
 def test_on_a_tie_a_published_kernel_beats_a_built_in_one_and_the_newest_wins(native):

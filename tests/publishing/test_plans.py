@@ -89,7 +89,8 @@ def test_unrelated_writes_drop_no_plan(client, door):
 def test_a_new_version_leaves_the_plans_of_an_old_one_that_has_a_kernel(client, door):
     publish(client, op := new_op(client), DOUBLE, VECTOR)
     assert run(door, path := path_of(door, f"{op}@1"))[1] == [("mine", 1)]
-    client.register_op(op, lambda x: x * 5, replace=True)
+    with pytest.warns(UserWarning, match="not carried over"):
+        client.register_op(op, lambda x: x * 5, replace=True)
     grown = growth(client.url)
     assert run(door, path)[1] == [("mine", 1)]
     assert grown("plannings_total") == 0

@@ -14,10 +14,10 @@ import typer
 from opyard._cli.catalog import declared_operands
 from opyard._cli.options import AsJson, Token, Url
 from opyard._cli.text import print_lines
-from opyard._client.catalog import op_path
-from opyard._client.client import connect
+from opyard._client.client import Client, connect
+from opyard._client.publishing import outcome_of, path_part
 from opyard._core.errors import InvalidValue, Rejected
-from opyard._core.schema import OpInfo, short_forms
+from opyard._core.schema import OpInfo, decode_schema, short_forms
 
 _LANGUAGES: dict[str, Literal["c", "cuda"]] = {".c": "c", ".cu": "cuda"}
 _FOR_MODELS = ("file", "name", "replace", "as_json", "url", "token")
@@ -57,14 +57,7 @@ def push(
         if name is None:
             raise InvalidValue("A model needs a name, as in --name team.minilm.")
         with connect(url, token) as yard:
-            schema = yard.load_onnx(file, name, replace=replace).schema
-            owner = yard._caller.request(f"GET {op_path(name)}", {})["short_name_owner"]
-        lines = [f"Registered {schema.pinned_name}.", *declared_operands(schema)]
-        if owner != name:
-            short = short_forms(name)[-1]
-            lines.append(f"The short name {short} is taken by {owner}. Over KServe, say {name}.")
-        fields = {**dataclasses.asdict(schema), "short_name_owner": owner}
-        print_lines(json.dumps(fields, indent=2) if as_json else "\n".join(lines))
+            _push_model(yard, file, name, replace=replace, as_json=as_json)
         return
     if (language := _LANGUAGES.get(file.suffix.lower())) is None:
         raise InvalidValue(f"{file} is not a .c, a .cu or an .onnx file.")
@@ -89,6 +82,22 @@ def push(
             dry_run=dry_run,
         )
     print_lines(json.dumps(dataclasses.asdict(report), indent=2) if as_json else str(report))
+
+
+def _push_model(yard: Client, file: Path, name: str, *, replace: bool, as_json: bool) -> None:
+    from opyard._client.models import send_model
+
+    route = f"PUT /v1/models/{path_part(name, 'a model')}"
+    reply = send_model(yard._caller, route, file, replace=replace, progress=None)["op"]
+    schema, owner = decode_schema(reply).info, reply["short_name_owner"]
+    kernels = reply.get("kernels", [])
+    lines = [f"Registered {schema.pinned_name}.", *declared_operands(schema)]
+    lines += [outcome_of(kernel, reply) for kernel in kernels]
+    if owner != name:
+        short = short_forms(name)[-1]
+        lines.append(f"The short name {short} is taken by {owner}. Over KServe, say {name}.")
+    fields = {**dataclasses.asdict(schema), "short_name_owner": owner, "kernels": kernels}
+    print_lines(json.dumps(fields, indent=2) if as_json else "\n".join(lines))
 
 
 def _refuse_kernel_options(context: typer.Context) -> None:

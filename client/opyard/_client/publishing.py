@@ -2,6 +2,7 @@
 
 import urllib.parse
 import uuid
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -38,6 +39,7 @@ class Publishing:
         `body` is a NumPy function, which is traced once and so cannot read shapes. Its parameters
         with defaults are attributes. `signature` is a NumPy gufunc signature. Each attribute takes
         the type of its default. `replace` adds a version if the name stands for something else.
+        The op's kernels are verified against that, and a warning says why any is not carried over.
         With `no_grad`, gradients treat its results as constants.
         """
         if body is not None and not callable(body):
@@ -54,8 +56,7 @@ class Publishing:
         }
         declaration: dict[str, Any] = dict(traced.declaration) if traced else {"attrs": literals}
         declaration |= {key: value for key, value in given.items() if value is not None}
-        self._caller.mirror.learn(name, self._caller.request(route, declaration))
-        return self.ops[name]
+        return self._registered(name, self._caller.request(route, declaration))
 
     def load_onnx(
         self,
@@ -74,8 +75,7 @@ class Publishing:
 
         route = f"PUT /v1/models/{path_part(name, 'a model')}"
         reply = send_model(self._caller, route, model, replace=replace, progress=progress)
-        self._caller.mirror.learn(name, reply["op"])
-        return self.ops[name]
+        return self._registered(name, reply["op"])
 
     def register_kernel(
         self,
@@ -138,6 +138,20 @@ class Publishing:
         """Remove every version of an op, or with "name@3" just that one, with its kernels."""
         self._caller.request(f"DELETE {op_path(routable(name, 'an op'))}", {})
         self._caller.mirror.forget(name)
+
+    def _registered(self, name: str, reply: Mapping[str, Any]) -> OpFunction:
+        self._caller.mirror.learn(name, reply)
+        for kernel in (each for each in reply.get("kernels", ()) if each["reason"]):
+            warnings.warn(outcome_of(kernel, reply), stacklevel=3)
+        return self.ops[name]
+
+
+def outcome_of(kernel: Mapping[str, Any], op: Mapping[str, Any]) -> str:
+    """For a kernel of the version that `op` has replaced."""
+    name, key = kernel["name"], f"{op['name']}@{op['version']}"
+    if kernel["reason"]:
+        return f"The kernel {name} gets no calls of {key}. {kernel['reason']}"
+    return f"The kernel {name} was verified against {key}, and is version {kernel['version']}."
 
 
 def routable(name: str, what: str) -> str:

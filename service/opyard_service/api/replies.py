@@ -166,8 +166,18 @@ class OpDetails(Op):
     adaptations: list[Adaptation]
 
 
+class Carried(BaseModel):
+    name: str
+    version: int | None = Field(description="Of its copy. Null if the new version can have none.")
+    reason: str | None = Field(description="Why it gets no calls. Null if it was carried over.")
+
+
+class RegisteredOp(OpDetails):
+    kernels: list[Carried] = Field(description="Those of the version that this write replaced.")
+
+
 class Model(BaseModel):
-    op: OpDetails | None
+    op: RegisteredOp | None
 
 
 class Functions(BaseModel):

@@ -25,7 +25,7 @@ from opyard_service.registry.declarations import Current, Publication
 from opyard_service.registry.definitions import OpDefinition, define
 from opyard_service.registry.snapshot import Snapshot
 from opyard_service.runtime.engine import Engine
-from opyard_service.store.session import Event, Kind, Reader, Record, Store, Writer
+from opyard_service.store.session import CARRIED_OVER, Event, Kind, Reader, Record, Store, Writer
 
 FOLLOW_SECONDS = 0.2
 """How often a server looks for what others have written to its store."""
@@ -94,6 +94,11 @@ class Catalog:
     def history(self, name: str) -> list[Event]:
         """The latest writes to a name, oldest first."""
         return self._history.get(name, [])
+
+    def was_carried(self, kernel: Record) -> bool:
+        """Whether one of those writes copied it from an earlier version of its op."""
+        events = self.history(kernel.name)
+        return any(x.revision == kernel.revision and x.action == CARRIED_OVER for x in events)
 
     def define(
         self, record: Record, definition: OpDefinition, known: Mapping[str, Defined]

@@ -47,6 +47,7 @@ SERVER = administrator("the server")
 _MOST_REAL_CALLS = 6  # that a new kernel is tried and timed on
 _LOOK_SECONDS = 0.25
 _RETRY_SECONDS = 10
+_REJECTED = "It failed verification on this machine."
 
 _log = logging.getLogger("opyard")
 
@@ -194,6 +195,16 @@ class KernelLoader:
             if self._pending:
                 self._progress.wait(_LOOK_SECONDS)
 
+    def disable_if_rejected(self, record: Record, preface: str, context: CallContext) -> None:
+        """Wait for its verification on this machine."""
+        with self._progress:
+            while record.revision in self._pending:
+                context.check()
+                self._progress.wait(_LOOK_SECONDS)
+        stored = self._stored.get(record.revision)
+        if stored and stored.trouble and stored.trouble.startswith(_REJECTED):
+            self._disable(record, preface + stored.trouble.removeprefix(_REJECTED))
+
     def note_crash(self, record: Record, reason: str) -> None:
         """`disable_crashed` then disables it."""
         self._crashes.put((record, reason))
@@ -273,7 +284,7 @@ class KernelLoader:
             retry.daemon = True
             retry.start()
         else:
-            stored.trouble = f"It failed verification on this machine. {error}"
+            stored.trouble = f"{_REJECTED} {error}"
             _log.warning("The kernel %s of %s: %s", record.kernel, record.name, error)
 
     def _retry(self, record: Record) -> None:

@@ -155,7 +155,7 @@ def _existing(catalog: Catalog, record: Record, *, replace: bool) -> Record | No
     """The current version, if this is the same kernel again."""
     if same := _same(catalog, record, replace=replace):
         return same
-    if (current := _current(catalog, record)) and not replace:
+    if (current := _current(catalog, record)) and not replace and not catalog.was_carried(current):
         raise AlreadyExists(
             f"{record.op_key} already has another kernel {record.kernel}, by {current.author}. "
             "Pass replace=True to add a version."
@@ -165,7 +165,7 @@ def _existing(catalog: Catalog, record: Record, *, replace: bool) -> Record | No
 
 def _same(catalog: Catalog, record: Record, *, replace: bool) -> Record | None:
     """Giving no priority asks for no change, unless the kernel is to be replaced."""
-    if (current := _current(catalog, record)) is None:
+    if (current := _current(catalog, record)) is None or _is_left_behind(catalog, current):
         return None
     old, new = (formats.decode_kernel(x.definition).as_given() for x in (current, record))
     if new.measured and not replace:
@@ -179,11 +179,17 @@ def _current(catalog: Catalog, record: Record) -> Record | None:
     return next((each for each in versions if each.is_current), None)
 
 
+def _is_left_behind(catalog: Catalog, record: Record) -> bool:
+    """Whether it was written for an earlier version of its op, and may not suit this one."""
+    return bool(record.disabled) and catalog.was_carried(record)
+
+
 def _inherited(catalog: Catalog, op: Op, when: Condition) -> list[Case]:
     """For an op with no reference: the cases of its newest kernel that has any that apply."""
     if op.version and op.uses is None:
         for record in reversed(catalog.records.get(op.name, ())):
-            if record.kind == "kernel" and record.op_key == op.key:
+            is_ours = record.kind == "kernel" and record.op_key == op.key
+            if is_ours and not _is_left_behind(catalog, record):
                 cases = catalog.kernel_loader.cases(op, record)
                 if admitted := [c for c in cases if not when.first_unmet(facts_of(c.call))]:
                     return admitted

@@ -18,6 +18,7 @@ from opyard._core.limits import LIMITS, WIDEST, exceeded
 from opyard._core.spec import Spec
 from opyard_service.ir.measures import DependsOnData
 from opyard_service.publishing import formats
+from opyard_service.publishing.carrying import Carried, await_verdicts, copy_kernels
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.contents import Defined
 from opyard_service.publishing.principals import Principal
@@ -26,7 +27,7 @@ from opyard_service.registry.body import pinned
 from opyard_service.registry.definitions import OpDefinition, check_name, draws
 from opyard_service.registry.gufunc import Gufunc
 from opyard_service.registry.snapshot import Snapshot
-from opyard_service.store.session import Record, digest_of
+from opyard_service.store.session import Record, Writer, digest_of
 
 MAX_OPS = 10_000
 MAX_NESTING = 12
@@ -44,8 +45,10 @@ def register_op(
     captured: Mapping[str, NDArray],
     *,
     replace: bool,
-) -> None:
-    """`captured` has the array for each id among the body's variables."""
+    has_left: Callable[[], bool],
+) -> list[Carried]:
+    """`captured` has the array for each id among the body's variables. Gives what became of the
+    kernels of the version that it replaces."""
     as_version, arrays = _versioned(catalog, name, definition, captured)
     # Checking a body may take seconds, which other writers should not have to wait for.
     catalog.refresh()
@@ -59,16 +62,16 @@ def register_op(
         if versions := catalog.versions(name, "op"):
             current = chosen(versions, name, "the op")
             if _is_same(catalog.defined.get(current.op_key), defined, in_streams=replace):
-                return
+                return []
             if not replace:
                 raise AlreadyExists(
                     f"{name} is already registered, by {current.author}, as something else. "
                     "Pass replace=True to add a version."
                 )
-        require_room(catalog)
         if defined.record.definition != draft.record.definition:  # an op that it calls has changed
             check_op(defined, stored)
-        writer.add(defined.record, arrays)
+        copies = _add(catalog, author, writer, defined, arrays)
+    return await_verdicts(catalog, defined.op, copies, has_left)
 
 
 def register_version(
@@ -78,6 +81,7 @@ def register_version(
     wanted: int,
     definition: OpDefinition,
     captured: Mapping[str, NDArray],
+    has_left: Callable[[], bool],
 ) -> str:
     """Have a model as the version `wanted`, and give its key. A number never stands for two things,
     so if that one has been used, any equal version will do, or else a new one."""
@@ -98,9 +102,22 @@ def register_version(
         if (equal := equal_keys()) and (draft.op.key in equal or not is_free):
             return draft.op.key if draft.op.key in equal else equal[-1]
         defined = draft if is_free else as_version(writer.next_version(name, "op"))[0]
-        require_room(catalog)
-        writer.add(defined.record, arrays)
+        copies = _add(catalog, author, writer, defined, arrays)
+    await_verdicts(catalog, defined.op, copies, has_left)
     return defined.op.key
+
+
+def _add(
+    catalog: Catalog, author: Principal, writer: Writer, new: Defined, arrays: Mapping[str, NDArray]
+) -> list[Carried]:
+    """As the current version, with the kernels of the one that was."""
+    require_room(catalog)
+    writer.add(new.record, arrays)
+    if not (versions := catalog.versions(new.op.name, "op")):
+        return []
+    old = chosen(versions, new.op.name, "the op")
+    is_alike = _is_same(catalog.defined.get(old.op_key), new, in_streams=True, in_doc=False)
+    return copy_kernels(catalog, author, writer, old, new.op, is_alike=is_alike)
 
 
 def _versioned(
@@ -218,13 +235,16 @@ def _check_references(graph: Graph, definition: OpDefinition) -> None:
             _check_references(region, definition)
 
 
-def _is_same(current: Defined | None, new: Defined, *, in_streams: bool) -> bool:
+def _is_same(
+    current: Defined | None, new: Defined, *, in_streams: bool, in_doc: bool = True
+) -> bool:
     """Names of nodes and the spacing of a signature make no difference. How its draws get their
     streams makes one only with `in_streams`, since a caller does not choose that."""
 
     def essence(defined: Defined) -> object:
         definition = formats.decode_op(defined.record.definition)
-        schema = repr(dataclasses.replace(defined.op.schema, version=None))
+        doc = defined.op.schema.doc if in_doc else ""
+        schema = repr(dataclasses.replace(defined.op.schema, version=None, doc=doc))
         signature = definition.signature and Gufunc.parse(definition.signature)
         streams = in_streams and definition.counts_streams
         return schema, signature, definition.body and definition.body.digest, streams

@@ -18,6 +18,9 @@ from opyard_service.store.tables import chunks, history, records, state, tokens,
 
 Kind: TypeAlias = Literal["op", "kernel", "array", "token", "request"]
 
+CARRIED_OVER = "carried over"
+"""The action that copies a kernel to a new version of its op."""
+
 _CHUNK_BYTES = 2**22
 _NAMES_AT_ONCE = 500
 _REASON_LENGTH = 4096
@@ -161,6 +164,14 @@ class Writer(Reader):
                 self._write(digest, bytes_of(array))
             self._execute(uses.insert().values(revision=revision, digest=digest))
 
+    def carry_over(self, kernel: Record, copy: Record) -> None:
+        """The copy keeps the kernel's author, and shares its arrays."""
+        revision = self._log(copy, CARRIED_OVER)
+        stamped = copy._replace(created=self._now, revision=revision)
+        self._execute(records.insert().values(stamped._asdict()))
+        for digest in self._digests(kernel):
+            self._execute(uses.insert().values(revision=revision, digest=digest))
+
     def reserve(self, op: str) -> None:
         """Give an op its place in the history, with no version."""
         self._log(Record(op, "op", "", 0, 0, ""), "reserved")
@@ -180,8 +191,7 @@ class Writer(Reader):
         """Their arrays go too, unless something else uses them."""
         for record in doomed:
             self._log(record, "removed")
-            own = {"revision": record.revision}
-            digests = self._execute(sa.select(uses.c.digest).filter_by(**own)).scalars().all()
+            own, digests = {"revision": record.revision}, self._digests(record)
             self._execute(records.delete().filter_by(**own))
             self._execute(uses.delete().filter_by(**own))
             for digest in itertools.filterfalse(self._is_used, digests):
@@ -208,6 +218,10 @@ class Writer(Reader):
     def revoke(self, token: Token) -> None:
         self._log(Record(token.name, "token", "", 0, 0, ""), "revoked")
         self._execute(tokens.update().filter_by(digest=token.digest).values(revoked=self._now))
+
+    def _digests(self, record: Record) -> list[str]:
+        query = sa.select(uses.c.digest).filter_by(revision=record.revision)
+        return list(self._execute(query).scalars())
 
     def _log(self, record: Record, action: str) -> int:
         revision = int(self._execute(sa.select(state)).scalar_one()) + 1

@@ -10,12 +10,11 @@ from opyard._core.dtypes import NDArray
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.wire.unpacking import Reserve
 from opyard_service.api import replies
-from opyard_service.api.requests import Message, ModelUpload
-from opyard_service.api.routes.queries import describe_op
+from opyard_service.api.requests import ModelUpload
+from opyard_service.api.routes.ops import registered
 from opyard_service.api.routes.tensors import host_array
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.devices.memory.pool import Reservation
-from opyard_service.publishing import ops
 from opyard_service.registry.definitions import check_name
 
 _COPIES = 3
@@ -54,11 +53,8 @@ def _register(context: Context, upload: ModelUpload, op: str, reserve: Reserve) 
             )
         return host_array(context, upload.tensors[location])
 
-    weights = converted.arrays(external)
-    ops.register_op(
-        context.catalog, author, op, converted.definition, weights, replace=upload.replace
-    )
-    return {"op": describe_op(context, Message(), op)}
+    definition, weights = converted.definition, converted.arrays(external)
+    return {"op": registered(context, author, op, definition, weights, replace=upload.replace)}
 
 
 def _bytes(context: Context, written: Any, reserve: Reserve) -> bytes:

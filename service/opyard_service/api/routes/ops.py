@@ -1,7 +1,9 @@
 """Routes that write ops."""
 
 import json
+from collections.abc import Mapping
 
+from opyard._core.dtypes import NDArray
 from opyard._core.errors import LimitExceeded
 from opyard._core.wire.graphs import decode_graph
 from opyard._core.wire.literals import checked_text, decode_literal
@@ -11,6 +13,7 @@ from opyard_service.api.routes.queries import describe_op
 from opyard_service.api.routes.tensors import host_array
 from opyard_service.api.routing import Context, Reply, Routes
 from opyard_service.publishing import ops
+from opyard_service.publishing.principals import Principal
 from opyard_service.registry.definitions import OpDefinition
 
 MAX_DEFAULTS_BYTES = 16_384
@@ -18,7 +21,7 @@ MAX_DEFAULTS_BYTES = 16_384
 routes = Routes()
 
 
-@routes.add("PUT /v1/ops/{op}", OpDeclaration, replies.OpDetails, "write")
+@routes.add("PUT /v1/ops/{op}", OpDeclaration, replies.RegisteredOp, "write")
 def register_op(context: Context, declaration: OpDeclaration, op: str) -> Reply:
     """Register an op by its signature, its body or both. Doing so again changes nothing."""
     author = context.writer_of(op)
@@ -34,8 +37,29 @@ def register_op(context: Context, declaration: OpDeclaration, op: str) -> Reply:
     definition = OpDefinition(
         declaration.signature, declaration.inputs, attrs, doc, body, no_grad=declaration.no_grad
     )
-    ops.register_op(context.catalog, author, op, definition, captured, replace=declaration.replace)
-    return describe_op(context, Message(), op)
+    return registered(context, author, op, definition, captured, replace=declaration.replace)
+
+
+def registered(
+    context: Context,
+    author: Principal,
+    op: str,
+    definition: OpDefinition,
+    captured: Mapping[str, NDArray],
+    *,
+    replace: bool,
+) -> Reply:
+    """Register an op or a model, and give the reply."""
+    carried = ops.register_op(
+        context.catalog,
+        author,
+        op,
+        definition,
+        captured,
+        replace=replace,
+        has_left=context.has_left,
+    )
+    return {**describe_op(context, Message(), op), "kernels": [x._asdict() for x in carried]}
 
 
 @routes.add("POST /v1/ops/{op}/rollback", Rollback, replies.OpDetails, "write")

@@ -101,7 +101,8 @@ def _versions(
     versions, poll = {}, CallContext(has_left=has_left).poll
     for number in numbers:
         path = folder / str(number) / settings.default_model_filename
-        op = _publish(catalog, author, name, number, path / "model.onnx" if path.is_dir() else path)
+        path = path / "model.onnx" if path.is_dir() else path
+        op = _publish(catalog, author, name, number, path, has_left)
         if op.version != number:
             _log.info("Version %d of %s is stored as %s.", number, folder.name, op.key)
         proof = functools.partial(takes_batches, catalog, op, poll)
@@ -113,7 +114,14 @@ def _versions(
     return versions
 
 
-def _publish(catalog: Catalog, author: Principal, name: str, number: int, path: Path) -> Op:
+def _publish(
+    catalog: Catalog,
+    author: Principal,
+    name: str,
+    number: int,
+    path: Path,
+    has_left: Callable[[], bool],
+) -> Op:
     from opyard._core.onnx_files import detached
     from opyard_service.onnx.convert import convert
 
@@ -122,7 +130,9 @@ def _publish(catalog: Catalog, author: Principal, name: str, number: int, path: 
         model, large = detached(path)
         converted = convert(model, catalog.engine.registry.snapshot)
         weights = converted.arrays(large.__getitem__)
-        key = ops.register_version(catalog, author, name, number, converted.definition, weights)
+        key = ops.register_version(
+            catalog, author, name, number, converted.definition, weights, has_left
+        )
     return catalog.engine.registry.snapshot.op(key)
 
 
