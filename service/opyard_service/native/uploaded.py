@@ -138,6 +138,8 @@ class _OnCpu(_Run):
         worker = sandbox.workers.take(kernel, self._header)
         if worker is None or not worker.is_alive:
             worker = sandbox.start(kernel.code, self._call)
+        if not worker.was_short and sandbox.cpu.thread_pool:
+            sandbox.cpu.thread_pool.rest()
         outcome = worker.call(request, kernel.seconds)
         sandbox.workers.put(kernel, self._header, worker)
         if kernel.is_retired:  # since this call was planned, so the worker ends with the call

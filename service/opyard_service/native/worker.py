@@ -96,7 +96,7 @@ class Worker:
         except OSError as error:
             raise KernelFailed(f"A kernel's process did not start: {error}") from None
         self.close = weakref.finalize(self, _end, self._process, self._socket)
-        self._poll, self._was_short = select.poll(), False
+        self._poll, self.was_short = select.poll(), False
         self._poll.register(self._socket, select.POLLIN)
         # Python's own timeout would cost a poll before each send and each receive.
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _LOOK_TIMEVAL)
@@ -111,11 +111,11 @@ class Worker:
         with contextlib.suppress(ConnectionError):
             self._socket.sendall(request)
         # A core that goes idle takes longer to wake than a short kernel takes to run.
-        end = time.perf_counter() + _AWAKE_SECONDS * self._was_short
+        end = time.perf_counter() + _AWAKE_SECONDS * self.was_short
         while time.perf_counter() < end and not self._poll.poll(0):
             os.sched_yield()
         outcome = self._reply(seconds)
-        self._was_short = outcome.nanoseconds < _AWAKE_SECONDS * 1e9 / 2
+        self.was_short = outcome.nanoseconds < _AWAKE_SECONDS * 1e9 / 2
         return outcome
 
     def _receive(self, seconds: float) -> bytes:

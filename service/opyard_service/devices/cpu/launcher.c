@@ -64,6 +64,7 @@ typedef struct {
   int size, capacity; /* the threads of one job, with its caller's; and the most callers at once */
   double slice;       /* the seconds after which a run pauses */
   char *jobs;
+  _Atomic double rested; /* helpers that were idle at this time linger no more */
   _Atomic int is_hired, arrived;
   _Atomic int callers, used_jobs; /* no job past the used ones has ever been taken */
   _Atomic int awake, tickets;     /* a sleeping helper wakes by taking a ticket, which counts as awake */
@@ -208,7 +209,7 @@ static void *help(void *thread_pool) {
   sleep_until_woken(t, seen);
   double since = 0;
   for (unsigned looks = 1;; looks++) {
-    const int has_lingered = since && looks % LOOKS_PER_YIELD == 0 && now() - since > LINGER_SECONDS;
+    const int has_lingered = since && looks % LOOKS_PER_YIELD == 0 && (since < t->rested || now() - since > LINGER_SECONDS);
     int awake = t->awake;
     const int is_surplus = awake > spare(t), seats = has_lingered ? t->size : fair_share(t);
     if (!is_surplus && (look_for_tails(t, thread) || look_for_jobs(t, seen, thread, seats, NULL))) {
@@ -300,6 +301,9 @@ void set_callers(ThreadPool *t, int callers) {
   for (int at = 0; at < t->used_jobs; at++) is_wanted |= job_at(t, at)->inside & OPEN;
   if (is_wanted) wake(t);
 }
+
+/* For threads of another process, which the system would crowd onto the cores that look idle. */
+void rest(ThreadPool *t) { t->rested = now(); }
 
 typedef int Kernel(char *const *data, const int64_t *params, Scheduler *scheduler);
 

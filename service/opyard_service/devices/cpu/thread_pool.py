@@ -41,6 +41,7 @@ class ThreadPool:
             raise MemoryError("The system has no memory for the CPU's thread pool.")
         self.launch = functools.partial(library.launch, thread_pool)
         self.set_callers = functools.partial(brief("set_callers", 2), thread_pool)
+        self.rest = functools.partial(brief("rest", 1), thread_pool)
         self._leave_behind = functools.partial(brief("leave_behind", 6), thread_pool)
         self._finish = functools.partial(library.finish, thread_pool)
         self._free_tails = list(reversed(range(most_callers)))
