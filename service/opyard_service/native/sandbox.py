@@ -97,7 +97,7 @@ class Sandbox:
         return self.cpu.pool.empty((max(nbytes, STAGE_BYTES),), _BYTES)
 
     def take_stage(self) -> NDArray:
-        """For one call, which then appends it to `stages`."""
+        """For one call, which appends it to `stages` if it ends well."""
         try:
             return self.stages.pop()
         except IndexError:

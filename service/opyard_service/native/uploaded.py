@@ -88,14 +88,7 @@ class _OnCpu(_Run):
         self._writes = [False] * len(call.inputs) + [True] * len(call.outputs)
 
     def __call__(self, *arrays: Any) -> None:
-        stage = self._sandbox.take_stage()
-        try:
-            self._run(arrays, stage)
-        finally:
-            self._sandbox.stages.append(stage)
-
-    def _run(self, arrays: Sequence[Any], stage: NDArray) -> None:
-        found = tuple(map(_found, arrays, self._writes))
+        stage, found = self._sandbox.take_stage(), tuple(map(_found, arrays, self._writes))
         layout = self._layouts.get((id(stage), found)) or self._laid_out(arrays, found, stage)
         for at, staged in layout.copied_in:
             staged[...] = arrays[at]
@@ -109,6 +102,7 @@ class _OnCpu(_Run):
         self._kernel.check(outcome.status)
         for at, staged in layout.copied_out:
             arrays[at][...] = staged
+        self._sandbox.stages.append(stage)
 
     def _laid_out(
         self, arrays: Sequence[Any], found: tuple[Place | None, ...], stage: NDArray
@@ -136,11 +130,12 @@ class _OnCpu(_Run):
     def _in_worker(self, request: bytes) -> Outcome:
         kernel, sandbox = self._kernel, self._sandbox
         worker = sandbox.workers.take(kernel, self._header)
-        if worker is None or not worker.is_alive:
-            worker = sandbox.start(kernel.code, self._call)
-        if not worker.was_short and sandbox.cpu.thread_pool:
+        if not (worker and worker.was_short) and sandbox.cpu.thread_pool:
             sandbox.cpu.thread_pool.rest()
-        outcome = worker.call(request, kernel.seconds)
+        if worker is None or not worker.send(request):
+            worker = sandbox.start(kernel.code, self._call)
+            worker.send(request)
+        outcome = worker.outcome(kernel.seconds)
         sandbox.workers.put(kernel, self._header, worker)
         if kernel.is_retired:  # since this call was planned, so the worker ends with the call
             kernel.retire()

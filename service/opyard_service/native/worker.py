@@ -7,7 +7,6 @@ longer reply is the text of an error that ends the worker.
 """
 
 import array
-import contextlib
 import os
 import select
 import signal
@@ -35,6 +34,7 @@ _SPIN_COUNT = "3000"  # by default idle threads spin for milliseconds, on cores 
 _LONGEST_REPLY = 1024
 _START_SECONDS = 120
 _AWAKE_SECONDS = 300e-6
+_SHORT_NANOSECONDS = 150_000
 _SIGNALS = {each.value: each.name for each in signal.Signals}
 _LOOK_TIMEVAL = struct.pack("ll", 0, 50_000)
 _PRIVATE_BYTES = 2**31  # for a C kernel's own heap and stacks
@@ -108,14 +108,26 @@ class Worker:
 
     def call(self, request: bytes, seconds: float) -> Outcome:
         """For one thread at a time."""
-        with contextlib.suppress(ConnectionError):
+        self.send(request)
+        return self.outcome(seconds)
+
+    def send(self, request: bytes) -> bool:
+        """Gives False if the process has ended since its last call."""
+        try:
             self._socket.sendall(request)
+        except OSError:
+            return False
+        return True
+
+    def outcome(self, seconds: float) -> Outcome:
         # A core that goes idle takes longer to wake than a short kernel takes to run.
-        end = time.perf_counter() + _AWAKE_SECONDS * self.was_short
-        while time.perf_counter() < end and not self._poll.poll(0):
+        if self.was_short:
+            end = time.perf_counter() + _AWAKE_SECONDS
             os.sched_yield()
+            while not self._poll.poll(0) and time.perf_counter() < end:
+                os.sched_yield()
         outcome = self._reply(seconds)
-        self.was_short = outcome.nanoseconds < _AWAKE_SECONDS * 1e9 / 2
+        self.was_short = outcome.nanoseconds < _SHORT_NANOSECONDS
         return outcome
 
     def _receive(self, seconds: float) -> bytes:
@@ -136,7 +148,7 @@ class Worker:
     def _reply(self, seconds: float) -> Outcome:
         reply = self._receive(seconds)
         if len(reply) == REPLY.size:
-            return Outcome(*REPLY.unpack(reply))
+            return Outcome._make(REPLY.unpack(reply))
         self.close()
         status = self._process.returncode
         if reply:
