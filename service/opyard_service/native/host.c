@@ -1,6 +1,7 @@
 /* The process in which one C kernel runs. `worker.py` describes the messages. */
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -13,7 +14,7 @@ typedef struct { int64_t block, size, offset, writes; } Place;
 typedef struct { int64_t bytes, launch[7]; } Head;
 typedef struct { int64_t block, size, used_at, writes, will_write; char *start; } Mapping;
 
-enum { TENSORS = OPYARD_INPUTS + OPYARD_OUTPUTS, MAPPINGS = TENSORS + 32 };
+enum { TENSORS = OPYARD_INPUTS + OPYARD_OUTPUTS, MAPPINGS = TENSORS + 32, LINGER_NANOSECONDS = 150000 };
 
 static int server, memory;
 static Mapping mappings[MAPPINGS];
@@ -59,6 +60,13 @@ static int64_t nanoseconds(void) {
   return now.tv_sec * 1000000000ll + now.tv_nsec;
 }
 
+/* Waking takes longer than a short kernel does, so after one the process stays awake for as long as
+   a client needs for its next call. Whoever else wants the core gets it. */
+static void linger(void) {
+  struct pollfd request = {server, POLLIN};
+  for (const int64_t end = nanoseconds() + LINGER_NANOSECONDS; !poll(&request, 1, 0) && nanoseconds() < end;) sched_yield();
+}
+
 int main(int count, char **arguments) {
   server = atoi(arguments[1]), memory = atoi(arguments[2]);
   const rlim_t limit = strtoull(arguments[3], 0, 10);
@@ -71,6 +79,7 @@ int main(int count, char **arguments) {
   static struct { Head head; Place places[TENSORS + 1]; Tensor tensors[TENSORS]; Attrs attrs; int64_t end[2]; } request;
   int64_t reply[2] = {0, 0};
   for (int64_t call = 1; send(server, reply, sizeof reply, 0) > 0; call++) {
+    if (reply[1] < LINGER_NANOSECONDS) linger();
     int64_t received = 0;
     do {
       const ssize_t more = recv(server, (char *)&request + received, sizeof request - received, 0);
