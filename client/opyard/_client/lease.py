@@ -29,6 +29,8 @@ class Lease:
 
     def use(self) -> None:
         """Start renewing. A client that never holds an array needs no thread."""
+        if self.in_use:
+            return
         with self._starting:
             if not self.in_use:
                 self._keeper.start()

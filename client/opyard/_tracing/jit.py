@@ -1,6 +1,5 @@
 """`yard.jit`: a function that is traced once for each kind of arguments, and runs on the server."""
 
-import contextlib
 import copy
 import functools
 import inspect
@@ -37,7 +36,6 @@ Out: TypeAlias = Literal["numpy", "resident"] | None
 Action: TypeAlias = Callable[[Caller, BoundGraph, Sequence[Any], Any], Any]
 
 _IDS = frozenset({dict, Reference})
-_NO_LOCKS = contextlib.nullcontext()
 _RETRACES_IN_A_CALL = 2  # an op may be replaced again while the function is traced
 
 
@@ -108,9 +106,16 @@ class Jitted(Inlined):
             graph.require_separate(call)
         tensors = list(map(caller.encode, inputs := bound.inputs(leaves, is_run=True)))
         reads = graph.captures_residents or not _IDS.isdisjoint(map(type, tensors))
-        run = functools.partial(caller.run, keep=outcome.keeps, writes=graph.writes, reads=reads)
-        with writing_all(graph.targets(leaves), caller.timeout) if graph.writes else _NO_LOCKS:
-            call.outputs = graph.use(lambda path: run(path, {"args": tensors}))[1]
+
+        def run(path: str) -> tuple[str, list[Any]]:
+            body = {"args": tensors}
+            return caller.run(path, body, keep=outcome.keeps, writes=graph.writes, reads=reads)
+
+        if graph.writes:
+            with writing_all(graph.targets(leaves), caller.timeout):
+                call.outputs = graph.use(run)[1]
+        else:
+            call.outputs = graph.use(run)[1]
         del inputs  # which kept the stored arrays among them
         result = outcome.result(call)
         for effect in outcome.effects:
@@ -154,7 +159,7 @@ class Jitted(Inlined):
     ) -> tuple[BoundGraph, list[Any], Any]:
         """The trace for these arguments, its leaves, and the tree that they come from."""
         places, leaves = self._traces.inputs.places, list[Any]()
-        tree = args, kwargs, tuple([place.get() for place in places])
+        tree = args, kwargs, tuple([place.get() for place in places]) if places else ()
         structure = flatten(tree, leaves)
         if self._traces.fixes_floats:
             leaves = [Fixed(each) if isinstance(each, Fixed.KINDS) else each for each in leaves]

@@ -9,7 +9,7 @@ import numpy as np
 
 from opyard._array.array import Array
 from opyard._array.layouts import layout_of
-from opyard._array.symbol import numpy_layout, spec_of
+from opyard._array.symbol import numpy_layout
 from opyard._client.calls import resident_of
 from opyard._core.spec import Spec
 from opyard._tracing.frontend.calls.libraries import GENERATORS
@@ -52,7 +52,7 @@ def key_of(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
         return type(leaf), leaf.shape, leaf.dtype, layout_of(leaf)
     if isinstance(leaf, Array):
-        held, spec = resident_of(leaf), spec_of(leaf)
+        spec = (held := resident_of(leaf)).spec
         return type(leaf), spec.shape, spec.dtype, held.sharding or held.device, numpy_layout(leaf)
     if isinstance(leaf, np.generic | Spec):
         return type(leaf), leaf.shape, leaf.dtype

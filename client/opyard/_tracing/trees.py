@@ -8,16 +8,24 @@ Structure: TypeAlias = "tuple[type, tuple[Hashable, ...] | None, tuple[Structure
 """A container's type, its keys if it is a dict, its children, and a `defaultdict`'s factory. None
 marks a leaf."""
 
+_CONTAINERS = (tuple, list, dict)
+
 
 def flatten(tree: Any, leaves: list[Any]) -> Structure:
     """Append the leaves of `tree` to `leaves`, and give its structure."""
-    if isinstance(tree, tuple | list):
-        return type(tree), None, tuple([flatten(each, leaves) for each in tree]), None
+    if not isinstance(tree, _CONTAINERS):
+        leaves.append(tree)
+        return None
+    children: list[Structure] = []
+    for each in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(each, _CONTAINERS):
+            children.append(flatten(each, leaves))
+        else:  # which spares each argument of a warm call a call
+            children.append(None)
+            leaves.append(each)
     if isinstance(tree, dict):
-        children = tuple([flatten(each, leaves) for each in tree.values()])
-        return type(tree), tuple(tree), children, factory_of(tree)
-    leaves.append(tree)
-    return None
+        return type(tree), tuple(tree), tuple(children), factory_of(tree)
+    return type(tree), None, tuple(children), None
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:

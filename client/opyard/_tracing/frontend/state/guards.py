@@ -61,6 +61,9 @@ class Guards:
         self.holders = {id(place.holder) for place in seen}
 
     def hold(self) -> bool:
+        now, then = map(operator.call, self._getters), map(operator.call, self._expected)
+        if not (self._outlines or self.snapshots) and all(map(operator.is_, now, then)):
+            return True
         return next(self.changes(), None) is None
 
     def changes(self) -> Iterator[Change]:
