@@ -74,8 +74,9 @@ def test_a_call_on_resident_arrays_is_prepared_once(served, way, prepared):
         assert array_of(door(f"GET /v1/tensors/{ids[-1]}")).tolist() == [1, 2, 0, 1, 2, 3]
         with refused(404, "is lost"):
             run(door, "concat", [{"id": ids[2]}, joined[1]], **keeping)
-        with refused(422, "free"):
-            run(door, "concat", joined, **keeping, free=[1])
+        for key, bad in (("free", [1]), ("free", "id"), ("request_id", True), ("request_id", "")):
+            with refused(422, key):
+                run(door, "concat", joined, **keeping, **{key: bad})
         door(f"DELETE /v1/leases/by-{way}")
     assert len(prepared) == 1
 
@@ -87,7 +88,7 @@ def test_a_prepared_write_is_made_once_for_each_request_id(stream, prepared):
         {"name": "write", "op": "assign", "args": [ref("x"), ref("more")]},
     ]
     graph, held = stream("POST /v1/graphs", nodes=nodes), stream("POST /v1/tensors", data=X)
-    for id in ("a", "b", "b", "c", "a"):
+    for id in ("a", 2, 2, "c", "a"):
         stream(f"POST /v1/graphs/{graph['id']}/run", args=[{"id": held["id"]}], request_id=id)
     assert_array_equal(stream(f"GET /v1/tensors/{held['id']}")["data"], X + 3)
     assert len(prepared) == 1

@@ -17,6 +17,7 @@ from opyard_service.registry.declarations import Precision
 MAX_TTL_SECONDS = 30 * 86_400
 MAX_SYMBOLS = 1024
 MAX_BATCH_CALLS = 4096
+_TEXT = frozenset({str})
 
 
 def _documented(description: str, **schema: Any) -> Any:
@@ -74,6 +75,11 @@ class Message(BaseModel):
 class Envelope(Message):
     free: ListOf[str] | None = Field(default=None, description="Resident tensors to free first.")
 
+    @property
+    def is_replayable(self) -> bool:
+        """Whether a repeat of its id gets the first answer, rather than a second effect."""
+        return False
+
 
 class Repeatable(Envelope):
     request_id: int | Name | None = Field(
@@ -84,8 +90,18 @@ class Repeatable(Envelope):
 
     @property
     def is_replayable(self) -> bool:
-        """Whether a repeat gets the first answer, since it would otherwise have a second effect."""
-        return self.request_id is not None
+        return True
+
+
+ENVELOPE = frozenset(Repeatable.model_fields)
+"""The keys that differ from one request to the next of the same call."""
+
+
+def has_plain_envelope(body: dict[str, Any]) -> bool:
+    """Whether those are as our client writes them, and so need no validator."""
+    free = body.get("free", [])
+    is_list_of_ids = type(free) is list and _TEXT.issuperset(map(type, free))
+    return is_list_of_ids and type(body.get("request_id", 0)) is int
 
 
 class Keeping(Repeatable):
@@ -137,7 +153,7 @@ class GraphCall(Keeping):
 
     @property
     def is_replayable(self) -> bool:
-        return super().is_replayable and self.options is not None and self.options.keep
+        return self.options is not None and self.options.keep
 
 
 class OpCall(GraphCall):

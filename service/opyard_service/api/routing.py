@@ -14,7 +14,7 @@ from opyard._core.dtypes import NDArray
 from opyard._core.errors import NotFound
 from opyard._core.wire.frames import Piece, Template, encode
 from opyard_service.api.access import Access
-from opyard_service.api.requests import Envelope, Message, Repeatable, parse
+from opyard_service.api.requests import ENVELOPE, Envelope, Message, parse
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.publishing.catalog import Catalog
 from opyard_service.publishing.principals import Principal
@@ -110,20 +110,37 @@ class Route:
     ) -> Outcome:
         """`handler` is the route's own, or one that remembers what that gave."""
         request = self.checked(context, body, parameters)
-        if "free" in body and isinstance(request, Envelope) and request.free:
-            context.engine.residents.free(request.free, context.caller.owner)
-        if "request_id" in body and isinstance(request, Repeatable):
-            if request.is_replayable:
-                owner, id = context.caller.owner, request.request_id
-                first: Reply = context.engine.idempotency.once(
-                    (owner, body.get("lease"), id, self.path, *parameters.values()),
-                    lambda: reply_of(_finish(context, handler(context, request, **parameters))),
-                    lambda reply: len(reply.get("outputs", ())),  # it describes each tensor it made
-                    CallContext(has_left=context.has_left),
-                )
-                return first
-            context = context._replace(write_id=request.request_id)
-        return _finish(context, handler(context, request, **parameters))
+
+        def answer(context: Context, _: Sequence[Any]) -> Outcome:
+            begun = handler(context, request, **parameters)
+            return begun.answer(context, begun.tensors) if isinstance(begun, Prepared) else begun
+
+        if ENVELOPE.isdisjoint(body) or not isinstance(request, Envelope):
+            return answer(context, ())
+        return self.in_envelope(context, body, parameters, answer, (), request.is_replayable)
+
+    def in_envelope(
+        self,
+        context: Context,
+        body: dict[str, Any],
+        parameters: dict[str, str],
+        answer: Answer,
+        tensors: Sequence[Any],
+        is_replayable: bool,
+    ) -> Outcome:
+        """Free what a body that has been checked names, and answer it under its id."""
+        owner, id = context.caller.owner, body.get("request_id")
+        if free := body.get("free"):
+            context.engine.residents.free(free, owner)
+        if id is None or not is_replayable:
+            return answer(context if id is None else context._replace(write_id=id), tensors)
+        first: Reply = context.engine.idempotency.once(
+            (owner, body.get("lease"), id, self.path, *parameters.values()),
+            lambda: reply_of(answer(context, tensors)),
+            lambda reply: len(reply.get("outputs", ())),  # it describes each tensor it made
+            CallContext(has_left=context.has_left),
+        )
+        return first
 
     def checked(self, context: Context, body: Any, parameters: dict[str, str]) -> Message:
         context.caller.require(self.scopes)
@@ -138,10 +155,6 @@ class Route:
 
 Found: TypeAlias = tuple[Route, dict[str, str]]
 """A route, and the parameters in its path."""
-
-
-def _finish(context: Context, begun: Reply | Prepared) -> Outcome:
-    return begun.answer(context, begun.tensors) if isinstance(begun, Prepared) else begun
 
 
 def reply_of(outcome: Outcome) -> Reply:

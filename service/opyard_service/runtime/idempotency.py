@@ -84,7 +84,8 @@ class IdempotencyCache:
                 self._make_room(self._capacity - spare - min(weight, spare + 1))
             if client not in self._answers:
                 self._highest[client] = math.inf if self._has_forgotten(client) else -math.inf
-            self._answers.setdefault(client, collections.OrderedDict())[key] = (answer, weight)
+                self._answers[client] = collections.OrderedDict()
+            self._answers[client][key] = (answer, weight)
             self._weights[client] += weight
             self._weight += weight
             if isinstance(id, int):

@@ -8,7 +8,7 @@ import select
 import socket
 import struct
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from opyard._core.limits import WIDEST
@@ -189,11 +189,12 @@ class Channel:
     def peer_left(self) -> bool:
         """Whether the other end has closed, even if what it last sent, such as the alert that ends
         TLS, is still unread. Does not wait."""
-        if (descriptor := self._socket.fileno()) < 0:
-            return True
-        polled = ctypes.create_string_buffer(_POLLED.pack(descriptor, select.POLLRDHUP, 0))
-        ready: int = _libc().poll(polled, 1, 0)
-        return ready > 0
+        return self._socket.fileno() < 0 or self._poll_for_hang_up() > 0
+
+    @functools.cached_property
+    def _poll_for_hang_up(self) -> Callable[[], int]:
+        polled = _POLLED.pack(self._socket.fileno(), select.POLLRDHUP, 0)
+        return functools.partial(_libc().poll, ctypes.create_string_buffer(polled), 1, 0)
 
     def stop_receiving(self) -> None:
         """From any thread. A reply that is being made can still be sent."""

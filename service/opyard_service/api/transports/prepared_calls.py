@@ -18,7 +18,7 @@ from opyard._core.cache import Cache
 from opyard._core.dtypes import DType, NDArray
 from opyard._core.spec import Shape
 from opyard._core.wire.frames import FIRST_BUFFER_BYTES
-from opyard_service.api.requests import Message
+from opyard_service.api.requests import ENVELOPE, has_plain_envelope
 from opyard_service.api.routing import Answer, Context, Found, Outcome, Prepared, Reply, is_tensor
 
 Key: TypeAlias = tuple[bytes, Hashable, int]
@@ -27,8 +27,7 @@ Key: TypeAlias = tuple[bytes, Hashable, int]
 CAPACITY = 2**17
 LONGEST_HEADER = 2**12
 _OVERHEAD = 256  # what an entry weighs beyond its header's bytes
-_ENVELOPE = frozenset({"request_id", "free"})
-_SENT_ONCE = _ENVELOPE | {"id"}
+_SENT_ONCE = ENVELOPE | {"id"}
 _ANY_TENSOR = msgpack.ExtType(0, b"")
 _LAYOUT = operator.attrgetter("shape", "dtype")
 
@@ -43,7 +42,8 @@ class PreparedCall(NamedTuple):
 class PreparedCalls(Cache[Key, PreparedCall]):
     def __init__(self) -> None:
         super().__init__(CAPACITY)
-        self._by_outline: Cache[Key, Answer] = Cache(CAPACITY)
+        self._by_outline: Cache[Key, tuple[Answer, bool]] = Cache(CAPACITY)
+        """With whether the call is replayable."""
 
     def run(
         self,
@@ -62,26 +62,40 @@ class PreparedCalls(Cache[Key, PreparedCall]):
         if key and len(key[0]) > LONGEST_HEADER:
             return route.run(context, message, parameters, route.handler)
         outline, tensors = _outline(context, found, message)
-        known = outline and self._by_outline.get(outline)
+        if known := outline and self._by_outline.get(outline):
+            answer, is_replayable = known
+            if ENVELOPE.isdisjoint(message):  # so nothing of it is left to check
+                self._keep_header(key, message, found, Prepared(answer, tensors, True), arrays)
+                return answer(context, tensors)
+            # A caller who may not see the op is refused before anything is freed.
+            if has_plain_envelope(message) and not context.caller.owner.reads:
+                return route.in_envelope(
+                    context, message, parameters, answer, tensors, is_replayable
+                )
 
-        def keep_header(answer: Answer, taken: Sequence[Any]) -> None:
-            if key and _SENT_ONCE.isdisjoint(message) and _are_same(arrays, taken):
-                call = PreparedCall(found, answer, list(map(_LAYOUT, arrays)))
-                self.put(key, call, weight=len(key[0]) + _OVERHEAD)
-
-        def handler(context: Context, request: Message, **parameters: str) -> Reply | Prepared:
+        def handler(context: Context, request: Any, **parameters: str) -> Reply | Prepared:
             if known:
-                return Prepared(known, tensors, True)
+                return Prepared(known[0], tensors, True)
             if isinstance(begun := route.handler(context, request, **parameters), Prepared):
-                keep_header(begun.answer, begun.tensors)
+                self._keep_header(key, message, found, begun, arrays)
                 if outline and begun.takes_any_tensors and _are_same(tensors, begun.tensors):
-                    self._by_outline.put(outline, begun.answer, weight=len(outline[0]) + _OVERHEAD)
+                    entry = begun.answer, request.is_replayable
+                    self._by_outline.put(outline, entry, weight=len(outline[0]) + _OVERHEAD)
             return begun
 
-        if known and _ENVELOPE.isdisjoint(message):  # so nothing of it is left to check
-            keep_header(known, tensors)
-            return known(context, tensors)
         return route.run(context, message, parameters, handler)
+
+    def _keep_header(
+        self,
+        key: Key | None,
+        message: Any,
+        found: Found,
+        begun: Prepared,
+        arrays: Sequence[NDArray],
+    ) -> None:
+        if key and _SENT_ONCE.isdisjoint(message) and _are_same(arrays, begun.tensors):
+            call = PreparedCall(found, begun.answer, list(map(_LAYOUT, arrays)))
+            self.put(key, call, weight=len(key[0]) + _OVERHEAD)
 
 
 def _outline(context: Context, found: Found, message: Any) -> tuple[Key | None, list[Any]]:

@@ -39,7 +39,8 @@ class Pool(Generic[Block]):
         self.limit, self._unpooled = limit, unpooled
         self._obtain, self._reclaim, self._what, self._flag = obtain, reclaim, what, flag
         self._live = self._idle_bytes = 0
-        self._idle: dict[int, collections.deque[tuple[float, Block]]] = {}
+        self._idle: dict[int, collections.deque[tuple[float, Block]]]
+        self._idle = collections.defaultdict(collections.deque)
         # Finalisers run at any point in any thread, so they only append here.
         self._returned: collections.deque[tuple[float, Block]] = collections.deque()
         self._lock = threading.Lock()
@@ -152,9 +153,11 @@ class Pool(Generic[Block]):
             return
         entries = [self._returned.popleft() for _ in range(len(self._returned))]
         # In a fixed order, a repeated call gets the same addresses, which a CUDA graph needs.
-        for entry in sorted(entries, key=lambda entry: id(entry[1])):
+        if len(entries) > 1:
+            entries.sort(key=lambda entry: id(entry[1]))
+        for entry in entries:
             size = len(entry[1])
-            self._idle.setdefault(size, collections.deque()).append(entry)
+            self._idle[size].append(entry)
             self._live -= size
             self._idle_bytes += size
 
