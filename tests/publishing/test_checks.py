@@ -94,6 +94,17 @@ def test_the_zeros_of_a_warm_up_do_not_pass_a_class(native, op):
     assert_array_equal(native.ops[op](x := marked(14)), 2 * x)
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize(("error", "mismatches"), [(0, 0), (0.01, 1)])
+def test_cancellation_hides_no_fault_and_makes_none(native, error, mismatches):
+    op = new_op(native, lambda x: (x / 3).max() - x / 3)
+    largest = "float most = -INFINITY;" + each("if (x[i] > most || isnan(x[i])) most = x[i]")
+    publish(native, op, largest + each(f"y[i] = most / 3.0 - x[i] / 3.0 + ({RARE} ? {error} : 0)"))
+    x = np.random.default_rng(0).normal(999, 0.01, 43).astype(np.float32)
+    np.testing.assert_allclose(native.ops[op](x), (x.max() - x) / 3, atol=1e-4)
+    assert usage_of(native, op)["mismatches"] == mismatches
+
+
 def test_a_class_that_has_passed_is_sampled_now_and_again(native, op):
     def repeated(x, count):
         def step(state):

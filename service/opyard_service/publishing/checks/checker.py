@@ -9,17 +9,21 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from opyard._core.cache import Cache
-from opyard._core.dtypes import NDArray
+from opyard._core.dtypes import NDArray, bytes_of, kind_of
 from opyard._core.errors import InvalidCall, InvalidIndex, LimitExceeded, NoKernel
 from opyard._core.spec import Spec
+from opyard_service.devices.memory.pool import Reservation
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.native.operands import GpuMemory, Memory, SharedMemory, run_fenced
 from opyard_service.native.uploaded import Uploaded
-from opyard_service.publishing.checks.comparison import agrees, shows_little
+from opyard_service.publishing.checks.comparison import Agreement, agreement, shows_little
 from opyard_service.publishing.checks.references import References
 from opyard_service.publishing.checks.usage import Usage
 from opyard_service.publishing.verification.judge import Inputs
+from opyard_service.publishing.verification.values import ordinary
 from opyard_service.registry.call_classes import CallClass, class_of, size_of
 from opyard_service.registry.launch import Launch, Site
 from opyard_service.registry.op import Call
@@ -30,6 +34,7 @@ MOST_CLASSES = 4096
 
 _RUNS_PER_CHECK = 128  # in time, so checks take under 1% of it
 _MOST_EMPTY_CHECKS = 16
+_DRAWN_BYTES = 40  # for each element, while it is drawn; a complex one takes that much
 
 
 @dataclass(slots=True)
@@ -130,22 +135,52 @@ class _Checked:
         expected: Sequence[NDArray],
     ) -> Sequence[NDArray] | None:
         """The kernel's results, if they are right."""
-
-        def reference(others: Inputs) -> Sequence[NDArray] | None:
-            with contextlib.suppress(InvalidCall, NoKernel, LimitExceeded):
-                return self._prepared(context, others)()
-            return None
-
+        standing = self._standing
         try:
             actual = self._fenced(arrays)
+            found = self._agreement(context, actual, expected, inputs)
+            if found is Agreement.LOOSE and not standing.has_passed:
+                found = self._agreement_on_drawn(context, arrays, inputs)
         except LimitExceeded:
             return None
-        self._standing.checks += 1
+        standing.checks += 1
         self._checker.usage.checks += 1
-        pool = self._references.cpu.pool
-        if actual and agrees(self._call, actual, expected, inputs, reference, pool):
+        if found is not Agreement.NONE:
             return actual
         self._note_mismatch()
+        return None
+
+    def _agreement(
+        self,
+        context: CallContext,
+        actual: Sequence[NDArray] | None,
+        expected: Sequence[NDArray],
+        inputs: Inputs,
+    ) -> Agreement:
+        if not actual:
+            return Agreement.NONE
+        reference, pool = functools.partial(self._reference, context), self._references.cpu.pool
+        return agreement(self._call, actual, expected, inputs, reference, pool)
+
+    def _agreement_on_drawn(
+        self, context: CallContext, arrays: Sequence[Any], inputs: Inputs
+    ) -> Agreement:
+        """With normal values for the floats. Single numbers stay, since a condition may ask."""
+        rng, operands, drawn = np.random.default_rng(0), list(arrays), list(inputs)
+        with Reservation(self._references.cpu.pool) as workspace:
+            for at, x in enumerate(inputs):
+                if x is not None and x.size > 1 and kind_of(x.dtype) in "fc":
+                    workspace.grow(_DRAWN_BYTES * x.size)
+                    drawn[at] = values = ordinary(rng, Spec.of(x))
+                    operands[at] = self._memory.empty(x.nbytes)
+                    self._memory.write(operands[at], bytes_of(values))
+            if (expected := self._reference(context, drawn)) is None:
+                return Agreement.LOOSE
+            return self._agreement(context, self._fenced(operands), expected, drawn)
+
+    def _reference(self, context: CallContext, inputs: Inputs) -> Sequence[NDArray] | None:
+        with contextlib.suppress(InvalidCall, NoKernel, LimitExceeded):
+            return self._prepared(context, inputs)()
         return None
 
     def _prepared(self, context: CallContext, inputs: Inputs) -> Callable[[], Sequence[NDArray]]:

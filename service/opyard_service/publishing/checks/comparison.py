@@ -1,5 +1,6 @@
 """Judging a kernel's result on a caller's data, which may be of any size."""
 
+import enum
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,14 +19,21 @@ _BLOCK = 2**15  # elements
 _BYTES_PER_INPUT, _BYTES_PER_OUTPUT = 48, 160
 
 
-def agrees(
+class Agreement(enum.Enum):
+    NONE = enum.auto()
+    LOOSE = enum.auto()
+    """Only within the effect of moving the inputs slightly, which may be enough to hide a fault."""
+    CLOSE = enum.auto()
+
+
+def agreement(
     call: Call,
     actual: Sequence[NDArray],
     expected: Sequence[NDArray],
     inputs: Inputs,
     reference: Reference,
     pool: HostPool,
-) -> bool:
+) -> Agreement:
     """Within the tolerances of verification. Most results are so near that they pass a block at a
     time. One that is not, and that there is no memory to judge whole, does not agree."""
     rng, is_strict = np.random.default_rng(0), is_primitive(call)
@@ -39,7 +47,7 @@ def agrees(
         for at in range(0, ours.size, _BLOCK)
     )
     if all(np.array_equal(bytes_of(x), bytes_of(y)) or passes([x], [y], None) for x, y in blocks):
-        return True
+        return Agreement.CLOSE
     with Reservation(pool) as workspace:
         try:
             workspace.grow(
@@ -47,8 +55,8 @@ def agrees(
                 + _BYTES_PER_OUTPUT * sum(each.size for each in actual)
             )
         except LimitExceeded:
-            return False
-        return passes(actual, expected, reference)
+            return Agreement.NONE
+        return Agreement.LOOSE if passes(actual, expected, reference) else Agreement.NONE
 
 
 def shows_little(results: Sequence[NDArray]) -> bool:
