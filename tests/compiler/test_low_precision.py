@@ -38,7 +38,9 @@ def test_a_qdq_model_multiplies_bytes_and_gives_what_onnx_runtime_does(yard):
             filters = DequantizeLinear<axis = 0>(w, ws, wz)
             c = Conv<pads = [1, 1, 1, 1]>(d, filters, b)
             cq = QuantizeLinear(c, s, z)            cd = DequantizeLinear(cq, s, z)
-            r = Reshape(cd, rows)                   t = Transpose<perm = [0, 2, 1]>(r)
+            p = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(cd)
+            pq = QuantizeLinear(p, s, z)            pd = DequantizeLinear(pq, s, z)
+            r = Reshape(pd, rows)                   t = Transpose<perm = [0, 2, 1]>(r)
             matrix = DequantizeLinear<axis = 0>(m, ms)
             turned = Transpose(matrix)              y = MatMul(t, turned)
         }""",
@@ -59,7 +61,29 @@ def test_a_qdq_model_multiplies_bytes_and_gives_what_onnx_runtime_does(yard):
         np.testing.assert_array_equal(y, theirs.run(None, {"x": x})[0], strict=True)
         products = [(x.op, "multiply" in x.ops) for x in steps if x.kernel == "packed"]
         assert products == [("quantized_conv", True), ("quantized_matmul", True)]
+        assert sum("saturate" in step.ops for step in steps) == 2, "the pool takes the bytes"
     yard.remove_op("team.qdq")
+
+
+@pytest.mark.parametrize(("scale", "again"), [(0.1, 0.1), (0.1, 0.3), (-0.1, -0.1)])
+def test_a_pool_between_quantizers_gives_what_its_separate_steps_do(yard, unfused, scale, again):
+    def pooled(ops, x):
+        return ops.quantize(ops.max_pool(ops.dequantize(x, scale, 7), 2), again, 7)
+
+    x = RNG.integers(0, 256, (1, 2, 300), np.uint8)
+    assert_same(yard.jit(lambda x: pooled(yard.ops, x), out="numpy")(x), pooled(unfused.ops, x))
+
+
+def test_an_epilogue_on_bytes_keeps_within_rows_of_any_length(yard):
+    def layer(x, w, residual):
+        return yard.ops.quantize(x @ w + residual, 0.5, 3, "int8")
+
+    function = yard.jit(layer, out="numpy")
+    for n in (17, 63, 64, 65, 200):
+        x, w = (RNG.integers(-5, 6, shape).astype(np.float32) for shape in ((3, 9), (9, n)))
+        x[1, 0], residual = np.nan, RNG.integers(0, 99, n, np.uint8)
+        expected = np.nan_to_num((2 * (x @ w + residual) + 3).clip(-128, 127)).astype(np.int8)
+        assert_same(function(x, w, residual), expected)
 
 
 @pytest.mark.parametrize(

@@ -295,8 +295,40 @@ class _Across(_Renderer):
         """For an epilogue."""
         (sweep,) = self._schedule.sweeps
         yield from self._pointers("row", "start")
-        yield from self._line(sweep, in_line=False)
+        yield from self._in_blocks(sweep) if self._has_blocks else self._line(sweep, in_line=False)
         yield "return fault;"
+
+    @property
+    def _has_blocks(self) -> bool:
+        """Whether it works on bytes, and could compute on zeros past the end with no effect."""
+        nest, steps = self._nest, self._form.steps
+        varying = [x for at, x in enumerate(nest.statements) if not self._is_uniform[at]]
+        return (
+            any(each.dtype in ("int8", "uint8") for each in varying)
+            and all(type(x) is Load or (type(x) is Compute and not x.fault) for x in varying)
+            and all(step in (0, 1) for step in steps)
+            and not any(each.tensor == INDEX for each in nest.operands)
+        )
+
+    def _in_blocks(self, sweep: Sweep) -> Iterator[str]:
+        """A span as epilogue.h describes."""
+        uniform, body = self._lane(sweep, in_line=False)
+        written = [store.operand for store in sweep.stores]
+        operands = enumerate(zip(self._nest.operands, self._form.steps, strict=True))
+        types = {at: scalars.stored_type(x.dtype) for at, (x, step) in operands if step}
+        block = ["const int64_t some = least(count - done, BLOCK);"]
+        for at, ctype in types.items():
+            given = f"p{at} + done, copy{at}, some, sizeof *p{at}, {int(at not in written)}"
+            block += [f"{ctype} copy{at}[BLOCK], *block{at} = whole_block({given});"]
+        loop = [self._pragma(()), *braced("for (int64_t i = 0; i < BLOCK; i++)", body)]
+        block += braced(
+            "", [*(f"{ctype} *p{at} = block{at};" for at, ctype in types.items()), *loop]
+        )
+        for at in types.keys() & written:
+            copied = f"p{at} + done, copy{at}, some * sizeof *p{at}"
+            block += [f"if (some < BLOCK) __builtin_memcpy({copied});"]
+        yield from self._statements(uniform, in_line=False)
+        yield from braced("for (int64_t done = 0; done < count; done += BLOCK)", block)
 
     def _sweep(self, sweep: Sweep) -> Iterator[str]:
         for ctype, name, start in self._scans(sweep):

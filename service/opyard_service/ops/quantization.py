@@ -21,13 +21,28 @@ from opyard._core.dtypes import (
 )
 from opyard._core.errors import InvalidType, InvalidValue
 from opyard._core.spec import Spec, promotable
-from opyard_service.ir.rules import MIXED, AxisRule, broadcast_mappings
-from opyard_service.ops.common import BUILTINS, as_float, cast, one_of, positions
+from opyard_service.ir.builder import internal_call
+from opyard_service.ir.rules import MIXED, AxisRule, Map, broadcast_mappings
+from opyard_service.ops.common import (
+    BUILTINS,
+    as_float,
+    broadcast_axes,
+    cast,
+    elementwise_workspace,
+    one_of,
+    positions,
+)
 from opyard_service.registry.op import Call, Sample, sample
 from opyard_service.registry.signatures import Axis
 
 _LEVELS = ("int8", "uint8", "int16", "uint16")
 _UINT8 = np.dtype("uint8")
+_SATURATED = """
+INLINE int32_t saturated{f}({real} x, {real} low, {real} high) {
+  x = choose{f}(x > low, x, low);
+  return (int32_t)choose{f}(x < high, x, high);
+}
+"""
 
 
 def _check_shapes(x: Spec, axis: int, block_size: int | None, **parameters: Spec | None) -> None:
@@ -109,8 +124,34 @@ def quantize_by_rounding(
     levels = xp.round(cast(x, wide) / unblocked(cast(scale, wide), x, axis, block_size))
     if zero_point is not None:
         levels = levels + unblocked(cast(zero_point, wide), x, axis, block_size)
-    limits = np.iinfo(dtype or (_UINT8 if zero_point is None else zero_point.dtype))
-    return xp.astype(xp.clip(levels, limits.min, limits.max), limits.dtype)
+    dtype = dtype or (_UINT8 if zero_point is None else zero_point.dtype)
+    return internal_call(saturate, levels, dtype=dtype)[0]
+
+
+@BUILTINS.op(
+    internal=True,
+    no_grad=True,
+    non_contiguous=True,
+    axis_rule=broadcast_axes,
+    workspace_rule=elementwise_workspace,
+)
+def saturate(x: Spec, dtype: DType) -> Spec:
+    """Whole floats as the nearest of a narrow integer dtype, and NaN as 0. It takes half the
+    instructions of `clip` and `astype`, which must keep NaN and check the range again."""
+    return Spec(x.shape, dtype)
+
+
+@saturate.reference
+def saturate_reference(xp: Any, x: Any, *, out: Any, dtype: DType) -> None:
+    limits = np.iinfo(dtype)
+    xp.copyto(out, xp.where(x == x, xp.clip(x, limits.min, limits.max), 0), casting="unsafe")
+
+
+@saturate.loop
+def saturate_loop(call: Call) -> Map:
+    limits = np.iinfo(call.out.dtype)
+    number = "choose{f}({0} == {0}, {0}, 0)" if limits.min else "{0}"
+    return Map(f"saturated{{f}}({number}, {limits.min}, {limits.max})", helpers=_SATURATED)
 
 
 @quantize.samples

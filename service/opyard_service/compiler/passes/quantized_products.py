@@ -1,6 +1,7 @@
 """Multiply the integers themselves where both factors of a product have been dequantized.
 
-That is how a QDQ model spells a quantized layer. The scales then apply to the exact sums.
+That is how a QDQ model spells a quantized layer. The scales then apply to the exact sums. The
+bytes also stay bytes through the pools and the views between such layers.
 """
 
 import math
@@ -11,8 +12,10 @@ from opyard._array.array import Array
 from opyard._array.symbol import xp
 from opyard._core.dtypes import FLOAT32, name_of
 from opyard_service.ir.builder import Builder, Scope
+from opyard_service.ir.inspection import constant_of
 from opyard_service.ir.program import Fragment, Node
 from opyard_service.ir.value import Value
+from opyard_service.ops.convolution import windows_of
 from opyard_service.ops.quantized_products import BYTES
 from opyard_service.registry.selection import Selector
 
@@ -27,10 +30,21 @@ class _Quantized(NamedTuple):
     scale: Array
     zero_point: Array | None
 
+    @property
+    def known(self) -> tuple[float, int] | None:
+        return _known(self.scale, self.zero_point)
+
     def varies_only_along(self, *axes: int) -> bool:
         """The axes count from the end."""
         shapes = (each.shape for each in self[1:] if each is not None)
         return all(at in axes or n == 1 for x in shapes for at, n in enumerate(x, -len(x)))
+
+
+def _known(scale: Array, zero_point: Array | None) -> tuple[float, int] | None:
+    """As numbers, if they are constants and the scale is positive and far from overflow."""
+    step, zero = constant_of(scale), 0 if zero_point is None else constant_of(zero_point)
+    is_known = step is not None and zero is not None and 2.0**-100 < step < 2.0**100
+    return (step, zero) if is_known else None
 
 
 class QuantizedProducts:
@@ -48,16 +62,17 @@ class QuantizedProducts:
 
     def rule(self, node: Node) -> Fragment | None:
         """Only where a kernel takes the integers, and nobody has chosen another for the floats."""
-        selector, builder, code = self._selector, self._builder, _RULES.get(node.call.op.key)
-        if code is None or not all(value in self._makers for value in node.inputs[:2]):
+        selector, builder = self._selector, self._builder
+        count, code = _RULES.get(node.call.op.key, (0, None))
+        if code is None or not all(value in self._makers for value in node.inputs[:count]):
             return None
         kernel = selector.choose(node.call).kernel
         if selector.pin or node.call.is_empty or (kernel and not kernel.is_built_in):
             return None
 
         def traced() -> Any:
-            factors = [_quantized(value, self._makers, builder) for value in node.inputs[:2]]
-            others = map(builder.as_arrays, node.inputs[2:])
+            factors = [_quantized(value, self._makers, builder) for value in node.inputs[:count]]
+            others = map(builder.as_arrays, node.inputs[count:])
             return code(*factors, *others, **node.call.attrs) if all(factors) else ()
 
         made = builder.fragment(Scope.of(node), builder.trace, traced, (), {})
@@ -114,4 +129,27 @@ def _conv(x: _Quantized, weight: _Quantized, bias: Array | None, **attrs: Any) -
     return y if bias is None else y + bias
 
 
-_RULES: dict[str, Callable[..., Any]] = {"matmul": _matmul, "conv": _conv}
+def _max_pool(x: _Quantized, *, ceil_mode: bool, **attrs: Any) -> Any:
+    """A positive scale keeps the order. A window that holds only padding would give -inf."""
+    attrs["stride"] = attrs["stride"] or attrs["kernel_size"]
+    windows = windows_of(x.levels.shape[2:], attrs["kernel_size"], attrs)
+    if ceil_mode or any(w.dilation > 1 or max(w.before, w.after) >= w.size for w in windows):
+        return ()
+    if not (x.varies_only_along() and x.known):
+        return ()
+    return xp.dequantize(xp.max_pool(x.levels, **attrs), x.scale, x.zero_point)
+
+
+def _quantize(x: _Quantized, scale: Array, zero_point: Array | None, **attrs: Any) -> Any:
+    """With the same scale and zero point, it gives the same bytes back."""
+    is_undone = x.known and x.known == _known(scale, zero_point) and attrs["block_size"] is None
+    return x.levels if is_undone else ()
+
+
+_RULES: dict[str, tuple[int, Callable[..., Any]]] = {
+    "matmul": (2, _matmul),
+    "conv": (2, _conv),
+    "max_pool": (1, _max_pool),
+    "quantize": (1, _quantize),
+}
+"""For an op: how many of its first inputs must be quantized, and array code that takes them so."""
