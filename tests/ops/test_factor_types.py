@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import opyard
 from support import convolution_oracles, model_oracles
 from support.geometries import BATCHES, IMAGE_LAYOUTS, MATRIX_LAYOUTS, convolutions
-from support.ops_values import HALVES, assert_same
+from support.ops_values import BFLOAT16, HALVES, assert_same
 
 pytestmark = pytest.mark.cpu
 
@@ -170,3 +170,15 @@ def test_every_16_bit_weight_is_widened_exactly(tuned, dtype):
     weights = np.arange(2**16, dtype=np.uint16).view(dtype)[None]
     actual = tuned.jit(np.matmul, out="numpy")(np.ones((1, 1), np.float32), weights)
     np.testing.assert_array_equal(actual, weights.astype(np.float32), strict=True)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("scales", [(-131, 100), (100, -131), (-66, -66), (-56, -56)])
+def test_products_of_bfloat16_keep_subnormal_factors_and_sums(tuned, scales):
+    rng = np.random.default_rng(0)
+    for m, k, n in ((8, 9, 70), (1, 800, 5)):
+        a, b = (
+            rng.integers(-3, 4, x) * 2.0**by for x, by in zip([(m, k), (k, n)], scales, strict=True)
+        )
+        actual = tuned.ops.matmul(a.astype(BFLOAT16), b.astype(BFLOAT16))
+        assert_same(actual, (a @ b + 0.0).astype(BFLOAT16))

@@ -8,7 +8,7 @@ from opyard._core.lengths import deferred, same
 from opyard._core.spec import Spec
 from opyard_service.codegen.geometry import ceil_div, round_up
 from opyard_service.devices.cpu.kernels import patches
-from opyard_service.devices.cpu.kernels.factors import Dot, Factors, exact_dot
+from opyard_service.devices.cpu.kernels.factors import Dot, Factors
 from opyard_service.devices.cpu.kernels.tile import (
     PASSES_PER_CARRY,
     POSITIVE,
@@ -61,7 +61,7 @@ class _Task(NamedTuple):
 def packed_conv(site: Site, cores: Cores, dot: Dot | None = None) -> Launch | None:
     call, threads = site.node.call, cores.threads
     x, weight, (of_x, of_weight) = call[0], call[1], site.strides[:2]
-    factors = Factors.of(call, dot or exact_dot(call, cores.registers))
+    factors = Factors.of(call, dot) if dot else Factors.exact(call, cores.registers)
     tiling = tiling_of(factors, cores.registers, *patches.HEADERS, "conv.c")
     groups, inputs, taps = call.attrs["groups"], weight.shape[1], math.prod(weight.shape[2:])
     channels = ceil_div(inputs, tiling.group)

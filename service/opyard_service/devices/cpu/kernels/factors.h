@@ -87,6 +87,22 @@ INLINE vector word_of(x_factor factor) {
   return broadcast(&same.word);
 }
 
+/* The instruction for bfloat16 takes subnormals as zero, in its factors and in its sums. This form
+   does not, and only a factor below 2^-56 can make the two differ in that. */
+INLINE vector add_halves(vector sums, vector x, vector weights) {
+  sums += (vector)((mask)x >> 16 << 16) * (vector)((mask)weights >> 16 << 16);
+  return sums + (vector)((mask)x << 16) * (vector)((mask)weights << 16);
+}
+
+INLINE int has_tiny(const x_factor *factors, int64_t count) {
+  uint16_t lowest = UINT16_MAX; /* less one, so that zero is the highest */
+  for (int64_t i = 0; i < count; i++) {
+    const uint16_t magnitude = ((uint16_t)factors[i] & 0x7fff) - 1;
+    lowest = magnitude < lowest ? magnitude : lowest;
+  }
+  return lowest < ((127 - 56) << 7) - 1;
+}
+
 /* Each lane of `sums` gains the products of the factors in that lane's two words. */
 INLINE vector add_dots(vector sums, vector x, vector weights) {
 #if GROUP == 1
@@ -94,8 +110,7 @@ INLINE vector add_dots(vector sums, vector x, vector weights) {
 #elif defined BFLOAT16_PAIRS && defined __AVX512BF16__ && VECTOR_BYTES == 64
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(x), "v"(weights));
 #elif defined BFLOAT16_PAIRS
-  sums += (vector)((mask)x >> 16 << 16) * (vector)((mask)weights >> 16 << 16);
-  sums += (vector)((mask)x << 16) * (vector)((mask)weights << 16);
+  sums = add_halves(sums, x, weights);
 #elif defined MIXED_QUADS && defined __AVX512VNNI__ && VECTOR_BYTES == 64
   __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(weights));
 #elif defined MIXED_QUADS && defined __AVXVNNI__ && VECTOR_BYTES == 32

@@ -24,6 +24,9 @@ class Dot(Enum):
     SIGNED_QUADS = ("int8", "int8")
 
 
+_OF_BYTES = {"mixed": Dot.MIXED_QUADS, "signed": Dot.SIGNED_QUADS, None: Dot.INT16_PAIRS}
+
+
 class Factors(NamedTuple):
     """The dtypes of a product's tensors, and how it multiplies them."""
 
@@ -31,10 +34,26 @@ class Factors(NamedTuple):
     weight: str
     result: str
     dot: Dot = Dot.FLOATS
+    checks_for_tiny: bool = False
+    """Pairs of bfloat16 go a slower way where their instruction could lose a subnormal."""
 
     @classmethod
     def of(cls, call: Call, dot: Dot = Dot.FLOATS) -> "Factors":
-        return cls(*(name_of(each.dtype) for each in (call[0], call[1], call.out)), dot)
+        x, weight, result = (name_of(each.dtype) for each in (call[0], call[1], call.out))
+        return cls(x, weight, result, dot)
+
+    @classmethod
+    def exact(cls, call: Call, registers: Registers) -> "Factors":
+        """The fastest that round nothing. A convolution's filters are broadcast one by one, so they
+        are not kept in halves."""
+        factors = cls.of(call)
+        if factors.are_integers:
+            return factors._replace(dot=_OF_BYTES[registers.byte_dot])
+        if call.op.name != "matmul" or factors.weight not in HALVES:
+            return factors
+        if factors.x == "bfloat16" and registers.has_bfloat16_dot:
+            return factors._replace(dot=Dot.BFLOAT16_PAIRS, checks_for_tiny=True)
+        return factors._replace(dot=Dot.FLOATS_BY_HALVES)
 
     @property
     def itemsize(self) -> int:
@@ -69,6 +88,7 @@ class Factors(NamedTuple):
         yield f"#define {self.dot.name}"
         yield f"#define GROUP {self.group}"
         yield f"#define ARE_INTEGERS {int(self.are_integers)}"
+        yield f"#define CHECKS_FOR_TINY {int(self.checks_for_tiny)}"
         yield f"#define HAS_FLOAT16_WEIGHTS {int(self.weight == 'float16')}"
         yield f"typedef {scalars.stored_type(self.weight)} stored_weight;"
         for side, dtype, factor in zip(("x", "weight"), self[:2], self._types, strict=True):
@@ -83,12 +103,3 @@ def _converted(dtype: str, factor: str) -> str:
     if {dtype, factor} == {"int8", "uint8"}:
         return f"({factor}_t)((x) ^ 0x80)"
     return scalars.stored(factor, scalars.loaded(dtype, "(x)"))
-
-
-def exact_dot(call: Call, registers: Registers) -> Dot:
-    """The fastest that rounds no factor."""
-    if call.out.dtype == "int32":
-        quads = {"mixed": Dot.MIXED_QUADS, "signed": Dot.SIGNED_QUADS}
-        return quads.get(registers.byte_dot or "", Dot.INT16_PAIRS)
-    is_narrow = call.op.name == "matmul" and name_of(call[1].dtype) in HALVES
-    return Dot.FLOATS_BY_HALVES if is_narrow else Dot.FLOATS

@@ -7,8 +7,9 @@ typedef struct {
   int64_t batches, k, n, row_stride, column_stride, depth, loops[];
 } Packing;
 
-/* A panel has a line for each word of k. One of integers has another, with its columns' sums. */
-INLINE int64_t lines_of(int64_t k) { return words_of(k) + ARE_INTEGERS; }
+/* A panel has a line for each word of k. One of integers has another, with its columns' sums. So has
+   one that is checked for tiny factors, with the answer. */
+INLINE int64_t lines_of(int64_t k) { return words_of(k) + (ARE_INTEGERS || CHECKS_FOR_TINY); }
 
 /* Lays the right operand out as [batch][panel][line][PANEL], with the last panel padded by zeros. */
 static int pack_panel(char *const *data, const int64_t *params, int64_t task, int thread) {
@@ -28,6 +29,7 @@ static int pack_panel(char *const *data, const int64_t *params, int64_t task, in
     for (const weight_factor *words = panel; words < to; words += line) sums = add_dots(sums, word_of(1), load_weights(words + column));
     *(vector *)(to + column) = sums;
   }
+  if (CHECKS_FOR_TINY) *to = has_tiny((const x_factor *)panel, to - panel);
   return 0;
 }
 
@@ -51,7 +53,7 @@ typedef struct {
   int64_t out_stride, width;
 } Tile;
 
-INLINE void multiply_tile(const Tile *t, const int rows, const int vectors) {
+INLINE void multiply_tile(const Tile *t, const int rows, const int vectors, const int is_tiny) {
   vector sums[ROWS][VECTORS] = {0};
   const weight_factor *right = t->right;
   const int factors = vectors * LANES * GROUP, bytes = factors * sizeof *right;
@@ -64,7 +66,8 @@ INLINE void multiply_tile(const Tile *t, const int rows, const int vectors) {
     vector weights[VECTORS];
 #pragma GCC unroll 4
     for (int v = 0; v < vectors; v++) weights[v] = load_weights(right + v * LANES * GROUP);
-    add_products(sums, t->left + i, t->left_pitch, weights, rows, vectors);
+    if (!is_tiny) add_products(sums, t->left + i, t->left_pitch, weights, rows, vectors);
+    else for (int v = 0; v < vectors; v++) sums[0][v] = add_halves(sums[0][v], broadcast(t->left + i), weights[v]);
   }
 #pragma GCC unroll 8
   for (int r = 0; r < rows; r++) {
@@ -86,17 +89,25 @@ INLINE void multiply_tile(const Tile *t, const int rows, const int vectors) {
 INLINE void multiply_rows(const Tile *t, int64_t rows, const int vectors) {
   _Static_assert(ROWS == 6, "one case for each count of rows");
   switch (rows) {
-    case 1: multiply_tile(t, 1, vectors); break;
-    case 2: multiply_tile(t, 2, vectors); break;
-    case 3: multiply_tile(t, 3, vectors); break;
-    case 4: multiply_tile(t, 4, vectors); break;
-    case 5: multiply_tile(t, 5, vectors); break;
-    default: multiply_tile(t, 6, vectors);
+    case 1: multiply_tile(t, 1, vectors, 0); break;
+    case 2: multiply_tile(t, 2, vectors, 0); break;
+    case 3: multiply_tile(t, 3, vectors, 0); break;
+    case 4: multiply_tile(t, 4, vectors, 0); break;
+    case 5: multiply_tile(t, 5, vectors, 0); break;
+    default: multiply_tile(t, 6, vectors, 0);
   }
 }
 
 static void __attribute__((noinline)) multiply_wide(const Tile *t, int64_t rows) { multiply_rows(t, rows, VECTORS); }
 static void __attribute__((noinline)) multiply_narrow(const Tile *t, int64_t rows) { multiply_rows(t, rows, 1); }
+
+/* A row at a time, since this is rare. */
+static void multiply_tiny(Tile t, int64_t rows, int is_narrow) {
+  for (int64_t r = 0; r < least(rows, ROWS); r++, t.left += t.left_pitch, t.partial += t.pitch, t.out += t.out_stride) {
+    if (is_narrow) multiply_tile(&t, 1, 1, 1);
+    else multiply_tile(&t, 1, VECTORS, 1);
+  }
+}
 
 typedef struct {
   Ending ending;
@@ -153,6 +164,8 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
     if (p->copies) copy_rows((x_factor *)scratch, p->copy_pitch * GROUP, left + k * GROUP * p->column_stride, rows,
                              least(DEPTH * GROUP, p->k - k * GROUP), p->row_stride, p->column_stride);
     const real *lines = p->copies ? scratch : (const real *)left + k;
+    int is_left_tiny = 0;
+    for (int64_t r = 0; CHECKS_FOR_TINY && r < rows; r++) is_left_tiny |= has_tiny((const x_factor *)(lines + r * left_pitch), depth * GROUP);
     /* Each tile fetches its part of the panel that comes next. */
     const int64_t line = (is_narrow(p->n) ? LANES : PANEL) * GROUP, pace = line * sizeof *panels / ((rows + ROWS - 1) / ROWS);
     for (int64_t done = 0; first + done < end; done += PANEL) {
@@ -161,6 +174,7 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
       const weight_factor *next = column + PANEL < end ? right + PANEL * of_a_column
                                   : is_last            ? right + depth * line
                                                        : panels + first * of_a_column + (k + DEPTH) * line;
+      const int is_tiny = CHECKS_FOR_TINY && (is_left_tiny || panels[column * of_a_column + words * line]);
       for (int64_t r = 0; r < rows; r += ROWS) {
         const Tile tile = {
             .left = lines + r * left_pitch,
@@ -177,7 +191,8 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
             .width = least(PANEL, p->n - column),
         };
         if (is_last && rows > 1) expect_tile(data, &p->ending, corner + r * p->n + column, p->n);
-        (is_narrow(p->n) ? multiply_narrow : multiply_wide)(&tile, rows - r);
+        if (is_tiny) multiply_tiny(tile, rows - r, is_narrow(p->n));
+        else (is_narrow(p->n) ? multiply_narrow : multiply_wide)(&tile, rows - r);
       }
     }
   }

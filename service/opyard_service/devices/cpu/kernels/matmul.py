@@ -13,7 +13,7 @@ from opyard_service.codegen.geometry import (
     round_up,
     stacked,
 )
-from opyard_service.devices.cpu.kernels.factors import Dot, Factors, exact_dot
+from opyard_service.devices.cpu.kernels.factors import Dot, Factors
 from opyard_service.devices.cpu.kernels.split_k import split_k_matmul, splits_k
 from opyard_service.devices.cpu.kernels.tile import (
     PASSES_PER_CARRY,
@@ -44,7 +44,7 @@ _DEPTH_BYTES = 3072  # of k in one pass, or half that for AVX-512's wide panels
 
 def packed_matmul(site: Site, cores: Cores, dot: Dot | None = None) -> Launch:
     call, threads = site.node.call, cores.threads
-    factors = Factors.of(call, dot or exact_dot(call, cores.registers))
+    factors = Factors.of(call, dot) if dot else Factors.exact(call, cores.registers)
     if factors.x == factors.weight == factors.result and splits_k(call):
         return split_k_matmul(site, cores)
     (a, b), (a_strides, b_strides) = call.given[:2], site.strides[:2]
@@ -138,9 +138,10 @@ def _packed(
     distinct = [length if stride else 1 for length, stride in zip(batch, of_b, strict=True)]
     loops = coalesced(Loop(length, (s,)) for length, s in zip(distinct, of_b, strict=True))
     packing = (math.prod(distinct), k, n, *strides[-2:], len(loops), *flattened(loops))
-    matrix = (ceil_div(k, tiling.group) + factors.are_integers) * round_up(n, tiling.panel)
+    lines = ceil_div(k, tiling.group) + (factors.are_integers or factors.checks_for_tiny)
+    matrix = lines * round_up(n, tiling.panel)
     words = math.prod(distinct) * matrix
     pack = Native(tiling.source, "pack", packing, words * tiling.group // 2, threads)
     of_packed = [matrix * math.prod(distinct[i + 1 :]) if s else 0 for i, s in enumerate(of_b)]
-    layout = ("panels", factors.weight, factors.dot, packing)
+    layout = ("panels", factors.weight, factors.dot, factors.checks_for_tiny, packing)
     return ConstantBuffer(1, words * factors.weight_word_bytes, layout, pack), of_packed
