@@ -27,6 +27,7 @@ SUITES = (
     "recurrent",
     "speech",
     "exported",
+    "precision",
     "forests",
     "batching",
     "sharing",
@@ -39,7 +40,7 @@ SUITES = (
 )
 LONG_SUITES = ("every_op",)
 """They run only when asked for, and have too many rows to plot."""
-_PEERS = ("torch", "nvidia-pytriton", "numba")
+_PEERS = ("torch", "nvidia-pytriton", "numba", "openvino")
 
 parser = argparse.ArgumentParser("python -m benchmarks", description="Time opyard and its peers.")
 option = parser.add_argument

@@ -84,11 +84,11 @@ MODELS = {
 def run(bench: Bench) -> None:
     bench.uses("onnxruntime")
     for name, model in MODELS.items():
-        if any(map(bench.wants, model.workloads)) and (path := _exported(bench, name)):
+        if any(map(bench.wants, model.workloads)) and (path := export_of(bench, name)):
             _compare(bench, model, path)
 
 
-def _exported(bench: Bench, name: str) -> Path | None:
+def export_of(bench: Bench, name: str) -> Path | None:
     path, purpose = EXPORTS / f"{name}_{bench.exporter}.onnx", f"The export of {name}"
     if not path.exists():
         if not (

@@ -31,6 +31,7 @@ PRODUCTS = {"matmul 4096³": (4096, 4096), "matmul 32 × 1024³": (32, 1024, 102
 ATTENTION = (8, 32, 4096, 128)
 EVERYDAY_SIDE = 8192
 TOKENS = (1, 16)
+PRECISION_SIDE, PRECISION_TOKENS = 4096, (8, 128)
 UPLOAD_BYTES = 2**26
 
 _CHECKED_ROWS = 16
@@ -38,6 +39,7 @@ _CALLS = 50
 _PAUSE_CYCLES = 400_000
 # As a share of the largest value. A fused group rounds each of its ops to the dtype.
 _TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
+_OF_PRECISIONS = {"tf32": 5e-3, "bfloat16": 4e-2}
 
 
 def run(bench: Bench) -> None:
@@ -60,6 +62,7 @@ def run(bench: Bench) -> None:
             suite.fused(np.dtype(dtype))
         for dtype in (np.float32, np.float16, bfloat16):
             suite.products(np.dtype(dtype))
+        suite.precision()
         suite.encoder()
         suite.upload()
         suite.attention()
@@ -119,6 +122,43 @@ class _Suite:
                 product = self.torch.product(a, b, "cuda")
                 check(self.torch.last_rows(product(), _CHECKED_ROWS), dtype)
                 self._on_gpu(workload, "PyTorch", ours, product, check, 0.95)
+
+    def precision(self) -> None:
+        """Beside our own exact float32, with each one's error."""
+        shape = (PRECISION_SIDE, PRECISION_SIDE)
+        for precision, tolerance in _OF_PRECISIONS.items():
+            rough = self.yard.using(precision=precision)
+            if self.bench.wants(workload := f'matmul {shape[0]}³, precision="{precision}"'):
+                factors = list(map(self.yard.put, _normal(np.dtype(np.float32), shape, shape)))
+                sides = [partial(each.ops.matmul, *factors) for each in (rough, self.yard)]
+                self._beside_exact(workload, *sides, tolerance)
+            size = " × ".join(map(str, PRECISION_TOKENS))
+            if self.bench.wants(workload := f'MiniLM, {size} tokens, precision="{precision}"'):
+                weights = {name: self.yard.put(x) for name, x in random_weights().items()}
+                ids = np.random.default_rng(0).integers(1000, 30000, PRECISION_TOKENS)
+                functions = (each.jit(partial(encode, weights)) for each in (rough, self.yard))
+                sides = [partial(each, ids, np.ones_like(ids)) for each in functions]
+                self._beside_exact(workload, *sides, tolerance)
+        if self.bench.wants(workload := f"matmul {shape[0]}³ int8"):
+            levels = np.random.default_rng(0).integers(-128, 128, shape, np.int8)
+            x, floats = self.yard.put(levels), self.yard.put(levels.astype(np.float32))
+            ours = partial(self.yard.ops.quantized_matmul, x, x)
+            self._beside_exact(workload, ours, partial(self.yard.ops.matmul, floats, floats), 1e-5)
+
+    def _beside_exact(
+        self, workload: str, ours: Callable[[], Any], exact: Callable[[], Any], tolerance: float
+    ) -> None:
+        found, wanted = (np.asarray(each()).astype(float) for each in (ours, exact))
+        error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+        self.bench.record(f"{workload}: error", 100 * error, "%", most=100 * tolerance)
+        self.bench.compare(
+            f"{workload}, GPU time",
+            ours,
+            Peer("opyard in float32", exact, None, self._our_clock),
+            check=lambda *results: np.testing.assert_equal(*(each.shape for each in results)),
+            clock=self._our_clock,
+            needs_cores=False,
+        )
 
     def encoder(self) -> None:
         workload = f"MiniLM on the GPU, {TOKENS[0]} × {TOKENS[1]} tokens"

@@ -6,8 +6,8 @@ from huggingface_hub import hf_hub_download
 from benchmarks.onnx_peer import session
 
 
-def model_path() -> str:
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+def model_path(name: str = "model") -> str:
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")
 
 
 class OnnxEncoder:
