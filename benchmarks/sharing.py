@@ -59,7 +59,7 @@ def _beside(
         long, x = theirs.jit(function), theirs.put(normal(*shape))
         table, row = yard.put(normal(1024, 16)), normal(16)
         small = [partial(yard.ops.add, row, row), lambda: _written(table, row), _decoder(yard)]
-        for call in (*small * 3, lambda: long(x).wait()):
+        for call in (*small, *small, lambda: long(x).wait()):
             call()
         times = []
         for count in (1, threads):
@@ -82,7 +82,6 @@ def _decoder(yard: opyard.Client) -> Callable[[], np.ndarray]:
     """Each call appends a token's key and value to a resident cache, and attends over that."""
     weights = yard.put(normal(3, _WIDTH, _WIDTH) / _WIDTH)
     cache, token = yard.put(np.zeros((2, _CONTEXT, _WIDTH), np.float32)), normal(_WIDTH)
-    positions = itertools.cycle(range(2, _CONTEXT - 1))
 
     def step(x: Any, at: int) -> Any:
         cache[:, at] = x @ weights[1:]
@@ -90,6 +89,9 @@ def _decoder(yard: opyard.Client) -> Callable[[], np.ndarray]:
         return scores @ cache[1, : at + 1] / scores.sum()
 
     jitted = yard.jit(step, out="numpy")
+    for at in range(_CONTEXT):  # so that it has all its plans
+        jitted(token, at)
+    positions = itertools.cycle(range(_CONTEXT))
     return lambda: jitted(token, next(positions))
 
 
