@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from opyard._array.array import Array
 from opyard._array.symbol import RECORDING
 from opyard._array.writes import writing_all
@@ -36,6 +38,7 @@ Out: TypeAlias = Literal["numpy", "resident"] | None
 Action: TypeAlias = Callable[[Caller, BoundGraph, Sequence[Any], Any], Any]
 
 _IDS = frozenset({dict, Reference})
+_TAKEN_AS_THEY_ARE = frozenset({np.ndarray, Array, int, float})
 _RETRACES_IN_A_CALL = 2  # an op may be replaced again while the function is traced
 
 
@@ -171,8 +174,8 @@ class Jitted(Inlined):
             and known.graph.serves(places, leaves)
         ):
             return known, leaves, tree
-        if known is None:
-            # No key of such a leaf is ever kept, so NumPy's callers never come here for one.
+        if known is None and not _TAKEN_AS_THEY_ARE.issuperset(map(type, leaves)):
+            # No key of a leaf that must be converted is ever kept.
             leaves = [imported(plain(each)) for each in leaves]
             if None in (key := (structure, *map(key_of, leaves))):
                 self._named(args, kwargs)  # which says what is wrong, if it is an argument
@@ -180,7 +183,8 @@ class Jitted(Inlined):
                 return self._prepared(args, kwargs)
         # Tracing tries other ways when one raises, and so would hide a queued call's failure.
         self._caller.connection.queue.flush(self._caller.timeout)
-        arguments = Arguments(structure, leaves, places, self._keeps(args, kwargs))
+        keeps = self._keeps(_leaves_of((args, kwargs)) if places else leaves)
+        arguments = Arguments(structure, leaves, places, keeps)
         try:
             if known is None or not known.graph.serves(places, leaves):
                 known = self._found(key, arguments)
@@ -201,12 +205,10 @@ class Jitted(Inlined):
                 return self._prepared(args, kwargs)
         return self._prepared(args, kwargs)
 
-    def _keeps(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    def _keeps(self, given: Sequence[Any]) -> bool:
         if self._out is not None:
             return self._out == "resident"
-        leaves: list[Any] = []
-        flatten((args, kwargs), leaves)
-        return any(isinstance(each, Array) for each in leaves)
+        return any(isinstance(each, Array) for each in given)
 
     def _caller_for(
         self, graph: TracedGraph, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -291,7 +293,11 @@ class Jitted(Inlined):
 
 def caller_among(arguments: Any) -> Caller | None:
     """That of the first resident array."""
-    leaves: list[Any] = []
-    flatten(arguments, leaves)
-    backends = (leaf._backend for leaf in leaves if isinstance(leaf, Array))
+    backends = (leaf._backend for leaf in _leaves_of(arguments) if isinstance(leaf, Array))
     return next((each for each in backends if isinstance(each, Caller)), None)
+
+
+def _leaves_of(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    flatten(tree, leaves)
+    return leaves
