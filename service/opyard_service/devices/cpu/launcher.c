@@ -23,8 +23,10 @@ enum { OPEN = 1 << 30, LOOKS_PER_YIELD = 16 };
 /* A tail's leader is one of these, or else a helper's number, from 1 up. */
 enum { NOT_NEEDED = 0, NOBODY = -1, CALLER = -2 };
 
-/* `table` starts with the position of each step in it. A step is the count of its pointers, a slot
-   and a byte offset for each, and then its call: a kernel, its meter, its threads and its parameters. */
+/* `table` starts with the position of each step in it. A step is the count of its words, the count
+   of those that are lengths, the place of each such word, and then the words. These are the count of
+   its pointers, a slot and a byte offset for each, and its call: a kernel, its meter, its threads and
+   its parameters. A word that is a length holds an index into the call's lengths, which are slot 0. */
 typedef struct { _Atomic double runs, seconds, failures; } Meter;
 typedef struct {
   const int64_t *table;
@@ -328,11 +330,22 @@ int call_kernel(ThreadPool *t, const int64_t *call, char *const *data, double *s
   return metered(t, NULL, call, data, now(), seconds);
 }
 
+/* A step's words, with a call's lengths in them. */
+static const int64_t *bound(const int64_t *step, const int64_t *lengths, int64_t *room) {
+  const int64_t count = step[0], open = step[1], *places = step + 2, *words = places + open;
+  if (!open) return words;
+  __builtin_memcpy(room, words, count * sizeof *words);
+  for (int64_t i = 0; i < open; i++) room[places[i]] = lengths[words[places[i]]];
+  return room;
+}
+
 static int64_t run(ThreadPool *t, const Tail *tail, Steps steps, double *seconds) {
   for (double start = now(), pause = start + t->slice, took; steps.next < steps.end; start += took) {
     const int64_t index = steps.next++;
     if (start > pause) return steps.next << 32;
-    const int64_t *step = steps.table + steps.table[index], pointers = step[0], *places = step + 1;
+    const int64_t *step = steps.table + steps.table[index];
+    int64_t room[step[1] ? step[0] : 1];
+    const int64_t *words = bound(step, (const int64_t *)steps.slots[0], room), pointers = words[0], *places = words + 1;
     char *data[pointers + 1];
     for (int64_t i = 0; i < pointers; i++) data[i] = steps.slots[places[2 * i]] + places[2 * i + 1];
     const int fault = metered(t, tail, places + 2 * pointers, data, start, &took);

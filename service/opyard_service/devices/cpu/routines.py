@@ -103,7 +103,7 @@ class _Bound:
 
     def __init__(self, routine: Routine, binder: Binder) -> None:
         self.routine, self.binder, plan = routine, binder, routine.plan
-        self._words = words = routine.words.bind(binder).copy()
+        self._words = words = routine.words.bound(binder)
         self.address, self.function = words.ctypes.data, _Routine(int(words[0]))
         words[1] = id(self)
         self._constants = []

@@ -4,6 +4,7 @@ import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opyard._core.lengths import Length
 from opyard_service.compiler.plan import Plan
 from opyard_service.devices.cpu.calls import NativeCall
 from opyard_service.devices.cpu.thread_pool import ThreadPool
@@ -13,6 +14,8 @@ from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.steps import Seconds, Slots
 from opyard_service.ir.binding import Binder
 
+_NO_LENGTHS = array.array("q")
+
 
 class Table:
     def __init__(
@@ -20,23 +23,27 @@ class Table:
     ) -> None:
         self.plan, self.calls, self.thread_pool = plan, calls, thread_pool
         self.slots = list({slot for call in calls for slot, _ in call.pointers})
-        position = {slot: at for at, slot in enumerate(self.slots)}
-        words: list[Any] = [0] * len(calls)
+        position = {slot: at for at, slot in enumerate(self.slots, 1)}
+        table: list[Any] = [0] * len(calls)
         for at, call in enumerate(calls):
-            words[at] = len(words)
-            words.append(len(call.pointers))
-            words += (word for slot, offset in call.pointers for word in (position[slot], offset))
-            words += call.words
-        self._words = Words(words, linker)
+            pointers = (word for slot, offset in call.pointers for word in (position[slot], offset))
+            words = [len(call.pointers), *pointers, *call.words]
+            lengths = [place for place, word in enumerate(words) if type(word) is Length]
+            table[at] = len(table)
+            table += (len(words), len(lengths), *lengths, *words)
+        self._words = Words(table, linker)
+        self.address = address_of(self._words.unbound)
 
     def bind(self, binder: Binder, _: CallContext) -> "BoundTable":
-        return BoundTable(self, self._words.bind(binder), binder)
+        lengths = self._words.linker.values(binder) if self._words.open.size else _NO_LENGTHS
+        return BoundTable(self, lengths, binder)
 
 
 class BoundTable:
-    def __init__(self, table: Table, words: Any, binder: Binder) -> None:
-        self.table, self._words, self._binder = table, words, binder
-        self._address, self._count = address_of(words), len(table.calls)
+    def __init__(self, table: Table, lengths: "array.array[int]", binder: Binder) -> None:
+        self.table, self._lengths, self._binder = table, lengths, binder
+        self._address, self._count = table.address, len(table.calls)
+        self._first_slot = lengths.buffer_info()[0]
         self._used, self._thread_pool = table.slots, table.thread_pool
 
     def __call__(self, slots: Slots, seconds: Seconds, context: CallContext) -> None:
@@ -70,7 +77,8 @@ class BoundTable:
         return finish
 
     def _addresses(self, slots: Slots) -> "array.array[int]":
-        return array.array("q", addresses_of(map(slots.__getitem__, self._used)))
+        tensors = map(slots.__getitem__, self._used)
+        return array.array("q", [self._first_slot, *addresses_of(tensors)])
 
     def _launch(
         self,

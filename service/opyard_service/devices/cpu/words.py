@@ -50,27 +50,30 @@ class Linker:
     def _formulas(self) -> Formulas:
         return formulas(length for _, length in self._numbers.values())
 
-    def values(self, binder: Binder) -> NDArray:
-        return np.frombuffer(array.array("q", self._formulas(binder.values)), np.int64)
+    def values(self, binder: Binder) -> "array.array[int]":
+        """Of all the lengths, by their numbers."""
+        return binder.once(self, Linker._evaluated, binder)
+
+    def _evaluated(self, binder: Binder) -> "array.array[int]":
+        return array.array("q", self._formulas(binder.values))
 
 
 class Words:
-    """Of ints, functions and lengths. The last are filled in for each binding."""
+    """Of ints, functions and lengths."""
 
     def __init__(self, words: Sequence[Any], linker: Linker) -> None:
-        self._linker = linker
-        self._words = np.array([0 if type(x) in (Length, Function) else x for x in words], np.int64)
-        symbolic = {at: x for at, x in enumerate(words) if type(x) is Length}
-        self._places = np.array(list(symbolic), np.intp)
-        self._choices = np.array(list(map(linker.number, symbolic.values())), np.intp)
+        self.linker = linker
+        self.open = np.flatnonzero([type(each) is Length for each in words])
+        numbered = (linker.number(x) if type(x) is Length else x for x in words)
+        self.unbound = np.array([0 if type(x) is Function else x for x in numbered], np.int64)
+        """Each length is there as its number."""
         for at, each in enumerate(words):
             if type(each) is Function:
-                linker.refer(self._words, at, each)
+                linker.refer(self.unbound, at, each)
 
-    def bind(self, binder: Binder) -> NDArray:
-        """Not to be written to."""
-        if not self._places.size:
-            return self._words
-        words = self._words.copy()
-        words[self._places] = binder.once(self._linker, Linker.values, binder)[self._choices]
+    def bound(self, binder: Binder) -> NDArray:
+        """A copy, with the values of the lengths."""
+        words = self.unbound.copy()
+        if self.open.size:
+            words[self.open] = np.take(self.linker.values(binder), words[self.open])
         return words
