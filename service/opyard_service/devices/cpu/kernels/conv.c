@@ -17,7 +17,8 @@ static int pack_tile(char *const *data, const int64_t *params, int64_t task, int
   const int64_t tiles = (f->rows + ROWS - 1) / ROWS;
   const int64_t group = task / tiles, top = task % tiles * ROWS, rows = least(ROWS, f->rows - top);
   const stored_weight *filters = (const stored_weight *)data[0] + (group * f->rows + top) * f->row_step;
-  real *pass = (real *)data[1] + group * words_of_a_group(f), totals[ROWS] = {0};
+  weight_factor *pass = (weight_factor *)data[1] + group * words_of_a_group(f) * GROUP;
+  real totals[ROWS] = {0};
   for (int64_t tap = 0; tap < f->taps; tap += f->pass_taps) {
     const int64_t taps = least(f->pass_taps, f->taps - tap);
     for (int64_t channel = 0; channel < f->channels; channel += f->pass_channels) {
@@ -26,14 +27,13 @@ static int pack_tile(char *const *data, const int64_t *params, int64_t task, int
         const stored_weight *from = filters + channel * GROUP * f->channel_step;
         for (int64_t a = AXES, rest = tap + t; a--; rest /= f->axes[a].size)
           from += rest % f->axes[a].size * f->axes[a].step;
-        real *to = pass + top * channels * taps + t * ROWS;
-        for (int64_t c = 0; c < channels; c++, from += GROUP * f->channel_step, to += taps * ROWS) {
-          weight_factor *line = (weight_factor *)to;
-          pack_line(line, from, rows, f->row_step, f->inputs - (channel + c) * GROUP, f->channel_step, ROWS);
-          for (int j = 0; ARE_INTEGERS && j < ROWS * GROUP; j++) totals[j / GROUP] += line[j];
+        weight_factor *to = pass + (top * channels * taps + t * ROWS) * GROUP;
+        for (int64_t c = 0; c < channels; c++, from += GROUP * f->channel_step, to += taps * ROWS * GROUP) {
+          pack_line(to, from, rows, f->row_step, f->inputs - (channel + c) * GROUP, f->channel_step, ROWS);
+          for (int j = 0; ARE_INTEGERS && j < ROWS * GROUP; j++) totals[j / GROUP] += to[j];
         }
       }
-      pass += tiles * ROWS * channels * taps;
+      pass += tiles * ROWS * channels * taps * GROUP;
     }
   }
   for (int r = 0; ARE_INTEGERS && r < rows; r++) ((real *)data[1])[f->groups * words_of_a_group(f) + group * f->rows + top + r] = totals[r];
@@ -96,6 +96,14 @@ static int finish_row(char *const *data, const Convolution *p, const Block *b, i
   return fault;
 }
 
+enum { IN_HALVES = GROUP * sizeof(weight_factor) < sizeof(real) };
+
+/* A tile broadcasts its filters one by one, so halves are first widened for all its panels. */
+INLINE const real *as_words(const weight_factor *filters, int64_t count, real *wide) {
+  for (int64_t i = 0; IN_HALVES && i < count; i += LANES) *(vector *)(wide + i) = load_weights(filters + i);
+  return IN_HALVES ? wide : (const real *)filters;
+}
+
 /* For each column, the sum of a pass's factors less their zero point. */
 static void sum_patches(real *totals, const real *panels, const Pass *pass, int64_t width, real x0) {
   for (int64_t column = 0; column < width; column += LANES) {
@@ -110,8 +118,10 @@ static int multiply_group(char *const *data, const Convolution *p, const Block *
                           int64_t group, const real *panels, real *sums) {
   const Filters *f = &p->filters;
   const int64_t padded_rows = (f->rows + ROWS - 1) / ROWS * ROWS;
-  const real *packed = (const real *)data[p->ending.scratch + 1], *filter_totals = packed + f->groups * words_of_a_group(f);
-  const real *filters = packed + group * words_of_a_group(f) + pass->done * padded_rows;
+  const weight_factor *packed = (const weight_factor *)data[p->ending.scratch + 1];
+  const weight_factor *filters = packed + (group * words_of_a_group(f) + pass->done * padded_rows) * GROUP;
+  const real *filter_totals = (const real *)(packed + f->groups * words_of_a_group(f) * GROUP);
+  real wide[IN_HALVES ? ROWS * DEPTH : 1];
   const real x0 = zero_of_x(data, &p->zero_points);
   real zeros[ARE_INTEGERS ? b->bottom - b->top : 1], patch_totals[ARE_INTEGERS ? p->span : 1];
   const int has_zeros = ARE_INTEGERS && load_zeros_of_weights(zeros, data, &p->zero_points, group * f->rows + b->top, b->bottom - b->top);
@@ -122,7 +132,7 @@ static int multiply_group(char *const *data, const Convolution *p, const Block *
     real bias[ROWS] = {0};
     for (int r = 0; r < rows && p->has_bias && !pass->done; r++) bias[r] = LOAD(((const stored *)data[2])[(row + r) * p->bias_step]);
     for (int r = 0; r < rows && ARE_INTEGERS; r++) bias[r] = -x0 * filter_totals[row + r];
-    Tile tile = {filters + top * pass->depth, panels, pass->depth, sums, p->pitch, pass->done ? 0 : bias};
+    Tile tile = {as_words(filters + top * pass->depth * GROUP, ROWS * pass->depth, wide), panels, pass->depth, sums, p->pitch, pass->done ? 0 : bias};
     int64_t image = b->image, position = b->position;
     for (int64_t column = 0; column < b->width; column += PANEL, tile.panel += pass->panel_size, tile.sums += PANEL) {
       if (pass->is_last) expect_tile(data, &p->ending, (image * f->groups * f->rows + row) * p->positions + position, p->positions);

@@ -75,7 +75,9 @@ def packed_conv(site: Site, cores: Cores, dot: Dot | None = None) -> Launch | No
     words = groups * round_up(filters.rows, ROWS) * channels * taps
     pack = Native(tiling.source, "pack", tuple(packing), words * tiling.group, threads)
     layout = ("filters", factors.dot, groups, weight.shape, of_weight)
-    nbytes = (words + weight.shape[0] * factors.are_integers) * tiling.itemsize
+    # The sums of integer filters follow them, and halves are read in whole vectors.
+    spare = weight.shape[0] if factors.are_integers else tiling.lanes
+    nbytes = (words + spare) * factors.weight_word_bytes
 
     positions = math.prod(w.count for w in windows)
     columns = x.shape[0] * positions

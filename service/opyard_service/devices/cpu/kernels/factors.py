@@ -44,14 +44,13 @@ class Factors(NamedTuple):
 
     @classmethod
     def exact(cls, call: Call, registers: Registers) -> "Factors":
-        """The fastest that round nothing. A convolution's filters are broadcast one by one, so they
-        are not kept in halves."""
+        """The fastest that round nothing. Only the matmul has a way for tiny factors."""
         factors = cls.of(call)
         if factors.are_integers:
             return factors._replace(dot=_OF_BYTES[registers.byte_dot])
-        if call.op.name != "matmul" or factors.weight not in HALVES:
+        if factors.weight not in HALVES:
             return factors
-        if factors.x == "bfloat16" and registers.has_bfloat16_dot:
+        if call.op.name == "matmul" and factors.x == "bfloat16" and registers.has_bfloat16_dot:
             return factors._replace(dot=Dot.BFLOAT16_PAIRS, checks_for_tiny=True)
         return factors._replace(dot=Dot.FLOATS_BY_HALVES)
 
