@@ -10,7 +10,7 @@ import socket
 
 _FIRST_READ = 4096
 _MOST_BYTES = 2**24
-_LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
+_LENGTH = re.compile(rb"\ncontent-length: (\d+)", re.IGNORECASE)
 
 
 def serve() -> None:
