@@ -120,7 +120,7 @@ class _Writer:
         self._known: dict[tuple[Value, Loops], Parts] = {}
         self._tables: list[tuple[int, int]] = []
         self._looked_up: set[int] = set()
-        self._moved_by_indices: set[int] = set()
+        self._loops_of_indices: dict[int, set[int]] = {}
         self._updated: int | None = None
         self._faults: list[DataError] = []
         self._cost = 0
@@ -150,8 +150,8 @@ class _Writer:
                 (table, loops), *indices = inputs
                 tensor = self._tensors.index(table)
                 self._looked_up.add(tensor)
-                if any(each is not None for _, ways in indices for each in ways):
-                    self._moved_by_indices.add(tensor)
+                moving = (each for _, ways in indices for each in ways if each is not None)
+                self._loops_of_indices.setdefault(tensor, set()).update(moving)
                 offset = self._offset(member, rule, indices, self._strides[tensor])
                 operands = self._walk(tensor, self._strides[tensor], loops)
                 result = tuple(self._append(Lookup(dtype, each, (offset,))) for each in operands)
@@ -212,8 +212,9 @@ class _Writer:
 
         def reach(at: int) -> tuple[int, bool]:
             """The loops that move it. A table also moves with its indices."""
-            tensor, moving = walks[at].tensor, sum(map(bool, hint(walks[at].strides)))
-            return moving + (tensor in self._moved_by_indices), tensor != INDEX
+            tensor, strides = walks[at].tensor, hint(walks[at].strides)
+            moving = {loop for loop, stride in enumerate(strides) if stride}
+            return len(moving | self._loops_of_indices.get(tensor, set())), tensor != INDEX
 
         leading = max(nest.reads(), key=reach)
 

@@ -5,7 +5,7 @@
 typedef struct {
   OF_ANY_ATTENTION
   int64_t span, pass;                /* the queries of a task, and the keys of a pass */
-  int64_t block, pitch, value_pitch; /* `pass` and the widths, with room for whole tiles and vectors */
+  int64_t block, pitch, value_pitch; /* `pass`, with room for whole tiles; and the widths, for whole vectors */
   int64_t scratch_bytes, depth, loops[];
 } Attention;
 
@@ -21,6 +21,9 @@ typedef struct {
   Running *running;
 } Scratch;
 
+/* A panel's are followed by room for the rows that its last tile adds. */
+INLINE Line *sums_of(const Attention *p, const Scratch *s, int64_t panel) { return s->sums + panel * (p->value_pitch + 3); }
+
 /* attention.py reserves what this lays out. */
 static Scratch laid_out(const Attention *p, char *memory) {
   Scratch s = {.keys = (real *)memory};
@@ -31,7 +34,7 @@ static Scratch laid_out(const Attention *p, char *memory) {
   s.mask = s.scores + p->block;
   s.queries = s.mask + p->block;
   s.sums = s.queries + p->span / PANEL * p->pitch;
-  s.running = (Running *)(s.sums + p->span / PANEL * p->value_pitch);
+  s.running = (Running *)sums_of(p, &s, p->span / PANEL);
   return s;
 }
 
@@ -61,11 +64,11 @@ static void to_lines(Line *lines, real *rows, int64_t pitch, int64_t queries, in
   transpose((real *)lines, PANEL, rows, pitch, PANEL, count);
 }
 
-/* A mask that is the same for every query is read just once for each key. */
+/* A mask that is the same for every query has a number for each key, and not a line. */
 INLINE void load_mask(const Attention *p, const Scratch *s, const char *memory, int64_t at, int64_t queries, int64_t keys, const int is_bool) {
   const Steps steps = p->steps[MASK];
   if (!steps.row) {
-    for (int64_t i = 0; i < keys; i++) EACH_VECTOR s->mask[i].at[v] = mask_at(memory, at + i * steps.column, is_bool) - (vector){0};
+    for (int64_t i = 0; i < keys; i++) ((real *)s->mask)[i] = mask_at(memory, at + i * steps.column, is_bool);
     return;
   }
   for (int64_t r = 0; r < queries; r++, at += steps.row) {
@@ -85,12 +88,15 @@ INLINE void load_mask(const Attention *p, const Scratch *s, const char *memory, 
 INLINE Line finish_scores(const Attention *p, const Scratch *s, Line largest, int64_t keys, int64_t lead, const int kind) {
   const vector hidden = -INFINITY - (vector){0}, filler = (real)p->filler - (vector){0};
   const real scale = p->scale;
+  const int has_lines = p->steps[MASK].row != 0;
+  Line *const scores = s->scores, *const masks = s->mask;
   for (int64_t i = 0; i < keys; i++) EACH_VECTOR {
-    vector score = s->scores[i].at[v] * scale;
+    const vector masked = has_lines ? masks[i].at[v] : broadcast((const real *)masks + i);
+    vector score = scores[i].at[v] * scale;
     if (i > lead) score = chosen(LANE_NUMBERS < (bits)(i - lead - v * LANES), hidden, score);
-    if (kind == BOOL_MASK) score = chosen(s->mask[i].at[v] == 0, filler, score);
-    if (kind == FLOAT_MASK) score += s->mask[i].at[v];
-    s->scores[i].at[v] = score;
+    if (kind == BOOL_MASK) score = chosen(masked == 0, filler, score);
+    if (kind == FLOAT_MASK) score += masked;
+    scores[i].at[v] = score;
     largest.at[v] = chosen(score > largest.at[v], score, largest.at[v]);
   }
   return largest;
@@ -117,7 +123,7 @@ static void attend(const Attention *p, const Scratch *s, int64_t panel, int64_t 
                        : p->mask == BOOL_MASK ? finish_scores(p, s, running->largest, keys, lead, BOOL_MASK)
                                               : finish_scores(p, s, running->largest, keys, lead, NO_MASK);
   const Line fade = weigh(s->scores, keys, largest, unit_for(p->keys), running);
-  multiply(s->sums + panel * p->value_pitch, p->value_width, is_first ? 0 : &fade, s->values, 1, p->value_pitch, s->scores, keys);
+  multiply(sums_of(p, s, panel), p->value_width, is_first ? 0 : &fade, s->values, 1, p->value_pitch, s->scores, keys);
 }
 
 /* Zero times an infinite value is NaN, also for a key that a query does not see. Gives whether all
@@ -134,7 +140,7 @@ static int note_spoilt(const Attention *p, const Scratch *s, int64_t keys) {
 }
 
 static void store_panel(const Attention *p, const Scratch *s, int64_t panel, stored *out, int64_t queries) {
-  transpose(s->rows, p->value_pitch, (real *)(s->sums + panel * p->value_pitch), PANEL, p->value_width, PANEL);
+  transpose(s->rows, p->value_pitch, (real *)sums_of(p, s, panel), PANEL, p->value_width, PANEL);
   for (int64_t r = 0; r < queries; r++, out += p->value_width) {
     const real total = ((const real *)&s->running[panel].total)[r];
     const real factor = total == 0 && p->zeros != ZEROS_FOR_NONE ? 1 : 1 / total;

@@ -38,6 +38,7 @@ _PANEL = 32  # queries; a wider one would be mostly padding for a short sentence
 _MOST_QUERIES = 384  # of a task, whose sums stay in the L2 cache
 _KEYS = 128  # of a pass, whose scores stay in the L1 cache
 _SPARE = 3  # rows that the last tile of a product may add
+_SHORT_ROW = 64
 _MULADDS_PER_SCORE = 24  # what its exponential costs
 # In a panel, queries are the lanes of vectors, so fewer would leave most of them idle.
 _FEWEST_QUERIES, _FEWEST_HEADS = 4, 16
@@ -83,10 +84,10 @@ def _in_panels(site: Site, cores: Cores, batch: _Batch) -> Launch:
     files = "attention.h", "attention.c"
     tiling = tiling_of(name_of(call.out.dtype), cores.registers, *files, widest_panel=_PANEL)
     span, in_a_pass = _blocks(batch.size, batch.queries, keys, tiling.panel, threads)
-    lengths = in_a_pass, width, value_width
-    block, pitch, value_pitch = (round_up(each + _SPARE, tiling.lanes) for each in lengths)
+    block = round_up(in_a_pass + _SPARE, tiling.lanes)
+    pitch, value_pitch = (_pitch(each, tiling.lanes) for each in (width, value_width))
     both, rows = pitch + value_pitch, most(pitch, value_pitch, block) + 2 * block
-    scratch = block * both + tiling.panel * rows + value_pitch + span * (both + 2)
+    scratch = block * both + tiling.panel * rows + value_pitch + span * (both + _SPARE + 2)
     own = span, in_a_pass, block, pitch, value_pitch, scratch * tiling.itemsize
     scores = batch.size * round_up(batch.queries, tiling.panel) * keys
     return tiled_launch(
@@ -144,6 +145,12 @@ def _blocks(batches: int, queries: int, keys: int, panel: int, threads: int) -> 
     span = even_part(queries, min(_MOST_QUERIES, ceil_div(queries, down)), panel)
     # With very many keys, longer passes keep the sum over the passes from drifting.
     return span, even_part(keys, max(_KEYS, math.isqrt(keys)))
+
+
+@deferred(POSITIVE)
+def _pitch(width: int, lanes: int) -> int:
+    """Short rows lie end to end, to fit the L1 cache. Long ones would then share its sets."""
+    return round_up(width + (width > _SHORT_ROW), lanes)
 
 
 def _bits(number: float) -> int:
