@@ -334,6 +334,21 @@ def test_a_call_that_fails_midway_leaves_every_array_as_it_was(yard, fuse):
     assert_array_equal(x[1, :5], [-3, -1, -3, -1, 1])
 
 
+def test_a_failed_call_puts_back_rows_that_it_wrote_at_even_steps(unfused):
+    @unfused.jit
+    def function(x, n, at):
+        for layer in x.reshape(4, -1, COLUMNS)[::-1]:
+            layer[n] = -1
+        return np.take(x[0], at)
+
+    x, expected = unfused.put(TABLE), TABLE.copy()
+    for n in (3, 5):
+        with pytest.raises(IndexError):
+            function(x, n, np.array(COLUMNS))
+        assert_array_equal(x, expected)
+        assert function(x, n, np.array(1)) == function.__wrapped__(expected, n, 1)
+
+
 def test_a_call_that_starts_again_with_another_plan_writes_once(unfused):
     @unfused.jit
     def function(x, limit):

@@ -101,6 +101,24 @@ def test_a_write_copies_no_more_than_its_own_elements(yard, name):
     assert grown("kernel_runs_total", op="copy") < 12
 
 
+@pytest.mark.heavy
+def test_attention_to_a_cache_that_grows_stays_in_c(yard):
+    def decoded(x):
+        cache = x.copy()
+        for n in range(1, len(x)):
+            scores = cache[n : n + 1] @ cache[:n].T
+            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            cache[n] += (weights / weights.sum(axis=-1, keepdims=True) @ cache[:n])[0] / n
+        return cache
+
+    compiled, x = yard.jit(decoded), matrix(150)[:, :24]
+    compiled(x)
+    grown = growth(yard.url)
+    assert_close(compiled(x), decoded(x))
+    assert grown("kernel_runs_total", op="attention") >= 148
+    assert grown("kernel_runs_total") < 2 * 150  # Python would run each of the other steps too
+
+
 def written(x, i, j):
     def step(_, x):
         x[i, j] = 5

@@ -16,7 +16,7 @@ from opyard_service.compiler.passes.gram import find_gram_matrices
 from opyard_service.compiler.passes.integer_indices import merge_integer_indices
 from opyard_service.compiler.passes.lower import lower, require_pin_used
 from opyard_service.compiler.passes.match_patterns import match_patterns
-from opyard_service.compiler.passes.narrow_weights import read_narrow_weights
+from opyard_service.compiler.passes.narrow_weights import read_narrow_weights, with_vectors_as_rows
 from opyard_service.compiler.passes.place import place
 from opyard_service.compiler.passes.precompute import precompute
 from opyard_service.compiler.passes.recipes import (
@@ -222,7 +222,8 @@ def compile_recipe(
         program = _lowered(
             lambda: builder.follow(recipe), recipe.inputs, selector, builder, fuses=outer.fuse
         )
-        if outer.fuse:
+        if outer.fuse:  # attention first, since its kernel suits a loop as it is
+            program = match_patterns(simplify(program), selector)
             program = with_small_products_in_loops(program, builder, selector)
         program = verified(simplify(without_empty_operands(program, builder)), "simplify")
         program = verified(ready_to_overwrite(program, builder), "ready_to_overwrite")
@@ -266,6 +267,7 @@ def compile_lowered(lowered: Lowered, arguments: Sequence[Argument], *, keep: bo
         program = verified(match_patterns(program, selector), "match_patterns")
         program = verified(share_repeated_heads(program, selector), "share_repeated_heads")
         program = verified(find_gram_matrices(program, selector), "find_gram_matrices")
+        program = verified(with_vectors_as_rows(program, selector), "with_vectors_as_rows")
         program = verified(decompose(program, selector), "decompose")
         program = verified(cut_at_seams(program, selector), "cut_at_seams")
         program = verified(hoist_reshapes(program, selector), "hoist_reshapes")

@@ -8,7 +8,7 @@ from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.replanning import Replanning
 from opyard_service.devices.sections import Machine
 from opyard_service.devices.steps import Seconds, Slots, Stage, StageMaker, in_turn, reader
-from opyard_service.devices.undo import saving
+from opyard_service.devices.undo import saving, slices_among
 from opyard_service.ir.binding import Binder
 from opyard_service.registry.launch import Control, Replanned, outermost
 
@@ -34,11 +34,14 @@ def stage_makers(
         runs_itself=runs_itself,
         before=before,
     )
-    makers: list[StageMaker] = []
+    overwrites = [each for at, each in plan.overwrites.items() if at in indices]
+    makers: list[StageMaker] = [
+        functools.partial(saving, x, machine) for x in slices_among(overwrites)
+    ]
     pending: list[int] = []
     for span in outermost(plan.steps, indices):
         run = plan.steps[span.start].launch.run
-        if overwritten := plan.overwrites.get(span.start):
+        if (overwritten := plan.overwrites.get(span.start)) and overwritten.indices:
             makers += [*straight(pending), functools.partial(saving, overwritten, machine)]
             pending = []
         if not isinstance(run, Control | Replanned) or (len(span) > 1 and runs_itself(span)):

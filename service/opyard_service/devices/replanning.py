@@ -27,7 +27,7 @@ from opyard_service.registry.launch import Replanned
 
 V = TypeVar("V", bound=HasPlan)
 
-_MOST_REPACKED_BYTES = 2**18
+_MOST_REPACKED_BYTES, _MOST_REPACKED_IN_ALL = 2**18, 2**20
 
 
 class Replanning:
@@ -113,10 +113,11 @@ class Variants(Generic[V]):
         step, outer = self._plan.steps[self._index], self._plan.lowered
         assert isinstance(step.launch.run, Replanned)
         device, recipe = outer.selector.device, step.node.call.attrs["recipe"]
-        pairs = zip(filter(None, step.inputs), step.launch.run.alignments, strict=True)
+        places = list(filter(None, step.inputs))
+        given = zip(places, step.launch.run.alignments, _keeping(places, values), strict=True)
         arguments = [
-            Argument(x.spec, x.strides, device, alignment, keeps_constants=_is_large(x, values))
-            for x, alignment in pairs
+            Argument(x.spec, x.strides, device, alignment, keeps_constants=keeps)
+            for x, alignment, keeps in given
         ]
 
         def compiled(*, fixes: bool) -> Plan:
@@ -140,9 +141,13 @@ class Variants(Generic[V]):
             return prepared()
 
 
-def _is_large(place: Place, values: Binding) -> bool:
-    """Only Python can find the packed copy of a weight, and a small one is sooner packed again."""
-    return Binder(values)(place.spec).nbytes > _MOST_REPACKED_BYTES
+def _keeping(places: Sequence[Place], values: Binding) -> list[bool]:
+    """Only Python can find the packed copy of a weight, and a few small ones are sooner packed
+    again."""
+    specs = Binder(values)([place.spec for place in places])
+    small = [x.nbytes for x in specs if x.ndim > 1 and x.nbytes <= _MOST_REPACKED_BYTES]
+    are_many = sum(small) > _MOST_REPACKED_IN_ALL
+    return [are_many or x.nbytes > _MOST_REPACKED_BYTES for x in specs]
 
 
 def _tensor(slots: Slots, place: Place, array: Any) -> Tensor:

@@ -1,14 +1,36 @@
 """Saving what an update is about to overwrite in a resident array, so that it can be put back."""
 
 import functools
+import itertools
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from opyard._core.dtypes import INT64
-from opyard_service.compiler.plan import Overwritten
+from opyard._core.lengths import structure
+from opyard._core.spec import Spec
+from opyard_service.compiler.plan import Overwritten, Place
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.devices.sections import Machine
 from opyard_service.devices.steps import Seconds, Slots, Stage, reader
 from opyard_service.ir.binding import Binder
+
+
+def slices_among(overwrites: Iterable[Overwritten]) -> list[Overwritten]:
+    """Those that need no indices, and so can be saved before any step runs. Slices that are alike
+    and evenly spaced become one, as do the rows that a decoder adds to each layer's cache."""
+    alike: dict[Hashable, list[Place]] = {}
+    for x in (each.target for each in overwrites if not each.indices):
+        alike.setdefault(structure((x.slot, x.spec.shape, x.strides)), []).append(x)
+    return [Overwritten(x, None) for places in alike.values() for x in _stacked(places)]
+
+
+def _stacked(places: list[Place]) -> list[Place]:
+    gaps = [b.offset - a.offset for a, b in itertools.pairwise(places)]
+    if not gaps or any(type(gap) is not int or gap != gaps[0] for gap in gaps):
+        return places
+    slot, offset, spec, strides, _ = places[0]
+    stack = Spec((len(places), *spec.shape), spec.dtype)
+    return [Place(slot, offset, stack, (gaps[0] // spec.dtype.itemsize, *strides))]
 
 
 def saving(overwritten: Overwritten, machine: Machine, binder: Binder, _: CallContext) -> Stage:

@@ -1,7 +1,9 @@
 """Let a float32 product read a matrix of 16-bit floats as it is stored, and not a widened copy."""
 
 from dataclasses import replace
+from typing import Any
 
+from opyard._array.array import Array
 from opyard._core.dtypes import FLOAT32, HALVES, name_of
 from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.program import Fragment, Node, Program
@@ -12,6 +14,36 @@ from opyard_service.registry.op import Call
 from opyard_service.registry.selection import Selector
 
 _VIEWS = ("permute_dims", "matrix_transpose", "reshape")
+_LARGE = 2**16  # elements
+
+
+def with_vectors_as_rows(program: Program, selector: Selector) -> Program:
+    """A vector times a large input of 16-bit floats goes to the tile, as a row does. Loops would
+    widen each element twice, and fall behind memory."""
+    program = within_regions(program, lambda region: with_vectors_as_rows(region, selector))
+    if selector.device != "cpu" or not (widened := _widened(program)):
+        return program
+    builder, given = Builder(selector.snapshot, poll=selector.poll), set(program.inputs)
+    for node in program.nodes:
+        if node.call.op.key in _VIEWS and node.inputs[0] in given:
+            given.update(node.outputs)
+
+    def as_row(x1: Array, x2: Array) -> Any:
+        return (x1[None] @ x2 if x1.ndim == 1 else x2[None] @ x1.mT).reshape(-1)
+
+    def rule(node: Node) -> Fragment | None:
+        if node.call.op is not matmul or sorted(x.ndim for x in node.call.given) != [1, 2]:
+            return None
+        matrix = max(node.reads, key=lambda value: value.spec.ndim)
+        if matrix not in widened or widened[matrix][0].inputs[0] not in given:
+            return None
+        if matrix.spec.size < _LARGE or selector.at(node).choose(node.call).claims:
+            return None
+        return builder.fragment(Scope.of(node), builder.trace, as_row, node.inputs, {}).named_as(
+            node
+        )
+
+    return rewrite(program, rule)
 
 
 def read_narrow_weights(program: Program, selector: Selector) -> Program:
@@ -56,17 +88,25 @@ def casts_for_products(program: Program, selector: Selector) -> set[Node]:
 
 def _ways_from_casts(program: Program, selector: Selector) -> dict[Value, list[Node]]:
     """By a product's result: the cast that widens its right operand, and the views after that."""
+    widened = _widened(program)
+    return {
+        node.outputs[0]: widened[node.inputs[1]]
+        for node in (program.nodes if widened else ())
+        if node.call.op is matmul and node.inputs[1] in widened
+        if _packs(node, node.call, selector)
+    }
+
+
+def _widened(program: Program) -> dict[Value | None, list[Node]]:
+    """By a value: the cast from 16-bit floats that it comes from, and the views after that."""
     widened: dict[Value | None, list[Node]] = {}
-    found = {}
     for node in program.nodes:
         call = node.call
         if call.op.key == "astype" and name_of(call[0].dtype) in HALVES:
             widened |= {node.outputs[0]: [node]} if call.out.dtype == FLOAT32 else {}
         elif call.op.key in _VIEWS and node.inputs[0] in widened:
             widened[node.outputs[0]] = [*widened[node.inputs[0]], node]
-        elif call.op is matmul and node.inputs[1] in widened and _packs(node, call, selector):
-            found[node.outputs[0]] = widened[node.inputs[1]]
-    return found
+    return widened
 
 
 def _packs(node: Node, call: Call, selector: Selector) -> bool:

@@ -38,6 +38,8 @@ int pack(char *const *data, const int64_t *params, Scheduler *scheduler) {
   return scheduler->share(scheduler, pack_panel, data, params, p->batches * ((p->n + PANEL - 1) / PANEL));
 }
 
+enum { ONE_ROW_AHEAD = 6144 }; /* bytes */
+
 /* Memory to bring into the L2 cache, `pace` bytes for each step of a tile. */
 typedef struct { const char *from; int64_t pace; } Ahead;
 
@@ -48,7 +50,7 @@ typedef struct {
   int64_t left_pitch, depth;
   real *partial; /* this tile's sum over the blocks of k so far */
   int64_t pitch;
-  int resumes, stores;
+  int resumes, stores, streams;
   result *out;
   int64_t out_stride, width;
 } Tile;
@@ -60,9 +62,10 @@ INLINE void multiply_tile(const Tile *t, const int rows, const int vectors, cons
 #pragma GCC unroll 2
   for (int64_t i = 0; i < t->depth; i++, right += factors) {
     /* The hardware keeps up with one line for each step, but not with more. A single row has no
-       arithmetic behind which to fetch. */
+       arithmetic behind which to fetch, and gains only if its weights are too long for the caches. */
     for (int line = 0; rows > 1 && bytes > 64 && line < bytes; line += 64) __builtin_prefetch((const char *)(right + 32 * factors) + line);
     if (rows > 1) __builtin_prefetch(t->ahead.from + i * t->ahead.pace, 0, 2);
+    for (int line = 0; rows == 1 && t->streams && line < bytes; line += 64) __builtin_prefetch((const char *)right + ONE_ROW_AHEAD + line);
     vector weights[VECTORS];
 #pragma GCC unroll 4
     for (int v = 0; v < vectors; v++) weights[v] = load_weights(right + v * LANES * GROUP);
@@ -186,6 +189,7 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
             .pitch = p->pitch,
             .resumes = k > 0,
             .stores = is_last && is_direct,
+            .streams = words > DEPTH,
             .out = (result *)data[p->ending.scratch - 1] + corner + r * p->n + column,
             .out_stride = p->n,
             .width = least(PANEL, p->n - column),

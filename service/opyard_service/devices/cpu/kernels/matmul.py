@@ -62,7 +62,9 @@ def packed_matmul(site: Site, cores: Cores, dot: Dot | None = None) -> Launch:
     loops, m, row_stride = stacked(loops, m, row_stride)
     batches = math.prod(loop.extent for loop in loops)
 
-    height, span = _block(batches, m, n, tiling.panel, threads)
+    height, span = _block(
+        batches, m, ceil_div(k, tiling.group * tiling.depth), n, tiling.panel, threads
+    )
     is_plain = same(column_stride, 1) and factors.reads_x_as_stored
     pitch, has_epilogue = span + ROW_PADDING, call.epilogue is not None or factors.are_integers
     copies, copy_pitch, scratch = _scratch(
@@ -113,9 +115,11 @@ def _scratch(
 
 
 @deferred(POSITIVE)
-def _block(batches: int, m: int, n: int, panel: int, threads: int) -> tuple[int, int]:
+def _block(batches: int, m: int, passes: int, n: int, panel: int, threads: int) -> tuple[int, int]:
     """A task's rows and columns. Threads all read a few rows, so that each panel is fetched once.
     Of many they keep to their own, since the last step left those in their caches."""
+    if m == 1 and passes > 1:  # it then reads the weights from end to end, as memory likes best
+        return ROWS, panel
     down, sharers = ceil_div(m, _MOST_ROWS), ceil_div(threads, batches)
     if sharers > 1 and m <= min(n, _MOST_SHARED_ROWS) and ceil_div(n, panel) % sharers == 0:
         return round_up(m, ROWS), even_part(n, min(_MOST_COLUMNS, ceil_div(n, sharers)), panel)
