@@ -27,6 +27,7 @@ SUITES = (
     "recurrent",
     "speech",
     "exported",
+    "generation",
     "precision",
     "forests",
     "batching",

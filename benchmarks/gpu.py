@@ -20,7 +20,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 import opyard
-from benchmarks import expressions
+from benchmarks import expressions, generation, random_llama
 from benchmarks.functions import FUNCTIONS, gelu_by, softmax
 from benchmarks.method import Bench, Peer, seconds, speed_at_least
 from benchmarks.random_minilm import random_weights
@@ -64,6 +64,7 @@ def run(bench: Bench) -> None:
             suite.products(np.dtype(dtype))
         suite.precision()
         suite.encoder()
+        suite.generation()
         suite.upload()
         suite.attention()
         suite.everyday()
@@ -176,6 +177,17 @@ class _Suite:
         theirs = partial(self.torch.encoder(weights, "cuda"), *tokens)
         peer = Peer("PyTorch eager", theirs, speed_at_least(2))
         self.bench.compare(workload, ours, peer, check=check, needs_cores=False)
+
+    def generation(self) -> None:
+        workload = f"SmolLM2's shapes on the GPU, {generation.TOKENS:,} tokens"
+        if not self.bench.wants(workload):
+            return
+        config, prompt = random_llama.SMOLLM2, np.arange(1000, 1040)
+        task = generation.Generation(config, random_llama.random_weights(config), prompt)
+        peers = (
+            [Peer("PyTorch eager", task.in_torch("cuda"), speed_at_least(4))] if self.torch else []
+        )
+        task.compare(self.bench, workload, self.yard, peers)
 
     def upload(self) -> None:
         """From an array that the server already holds, since a socket is far slower than PCIe."""
