@@ -8,7 +8,7 @@ import opyard
 from server.doors import graph_of
 from support import models
 from support.clusters import boxings, normal
-from support.native import DOUBLE, SMALL, c_kernel, new_op, usage_of
+from support.native import DOUBLE, SMALL, c_kernel, each, new_op, publish, usage_of
 
 pytestmark = pytest.mark.heavy
 
@@ -164,6 +164,12 @@ def test_workers_have_what_is_published_once_they_run(yard):
     with pytest.warns(UserWarning, match="The kernel c gets no calls"):
         yard.register_op(op, lambda x: x * x, replace=True)
     assert_array_equal(yard.ops[op](a).numpy(), x * x)
+
+
+def test_a_kernel_gets_no_shards_of_an_axis_whose_length_its_op_reads(yard):
+    op, x = new_op(yard, lambda x: x * len(x)), models.normal(6, 4)
+    publish(yard, op, each("y[i] = x[i] * in[0].shape[0]"), f"{SMALL} and ndim == 2")
+    assert_array_equal(yard.ops[op](yard.put(x, sbp="S(0)")).numpy(), x * 6)
 
 
 @pytest.mark.parametrize(("last", "in_flight"), [("copy", 2), ("test.one_buffer", 1)])

@@ -88,9 +88,23 @@ def test_each_length_of_a_symbolic_plan_is_a_class(native, op):
     assert uses == [True, False, True]
 
 
-def test_the_zeros_of_a_warm_up_do_not_pass_a_class(native, op):
+@pytest.mark.parametrize("scale", [0, pytest.param(1e-7, marks=pytest.mark.slow)])
+def test_data_that_hides_a_fault_does_not_pass_a_class(native, scale):
+    op, (x, b) = new_op(native, lambda x, b: 2 * x + b), marked(2, 44)[:, :-1]
+    body = "const float *b = in[1].data;" + each(f"y[i] = ({RARE} ? -2 : 2) * x[i] + b[i]")
+    when = f"{SMALL} and b.dtype == 'float32' and x.shape == b.shape and ndim == 1"
+    publish(native, op, body, when=when)
+    for first, second in ((x * scale, b * (scale or 1)), (x, b)):
+        assert_array_equal(native.ops[op](first, second), 2 * first + second)
+    assert usage_of(native, op)["mismatches"] == 1
+
+
+def test_a_right_kernel_passes_on_the_zeros_of_a_warm_up(native, op):
+    before = usage_of(native, op)["checks"]
     for _ in range(3):
         assert ran(native, op, np.zeros(14, np.float32)) == "mine@1"
+    assert usage_of(native, op)["checks"] == before + 1
+    native.enable_kernel(op, "mine")
     assert_array_equal(native.ops[op](x := marked(14)), 2 * x)
 
 
@@ -189,3 +203,18 @@ def test_a_body_with_captured_arrays_serves_as_the_reference(native):
     publish(native, op := new_op(native, doubled), WRONG_ON_MARK, when=f"{SMALL} and ndim == 1")
     assert_array_equal(native.ops[op](x := marked(9)), 2 * x)
     assert usage_of(native, op)["mismatches"] == 1
+
+
+@pytest.mark.slow
+def test_calls_by_a_kernel_merge_if_its_ops_body_keeps_rows_apart(native, op):
+    publish(
+        native,
+        scaled := new_op(native, lambda x: x * len(x)),
+        each("y[i] = x[i] * in[0].shape[0]"),
+        f"{SMALL} and ndim == 2",
+    )
+    for rows in (1, 3):
+        x = np.ones((rows, 2), np.float32)
+        assert [ran(native, name, x) for name in (op, scaled)] == ["mine@1"] * 2
+        merges = [native.explain(name, x).batching.max_size > 1 for name in (op, scaled)]
+        assert merges == [True, False]

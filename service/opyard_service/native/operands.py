@@ -19,6 +19,7 @@ class Memory(Protocol):
     def empty(self, nbytes: int) -> Any: ...
     def read(self, array: Any) -> NDArray: ...
     def write(self, array: Any, values: NDArray) -> None: ...
+    def placed(self, values: NDArray, like: Any) -> Any: ...
 
 
 class SharedMemory:
@@ -33,6 +34,9 @@ class SharedMemory:
 
     def write(self, array: NDArray, values: NDArray) -> None:
         array[...] = values
+
+    def placed(self, values: NDArray, like: NDArray) -> NDArray:
+        return values
 
 
 class GpuMemory:
@@ -55,6 +59,12 @@ class GpuMemory:
 
     def write(self, array: Any, values: NDArray) -> None:
         _bytes_on_gpu(array).set(bytes_of(values))
+
+    def placed(self, values: NDArray, like: Any) -> Any:
+        if isinstance(like, np.ndarray):
+            return values
+        self.write(array := self.empty(values.nbytes), values)
+        return array
 
 
 def run_fenced(

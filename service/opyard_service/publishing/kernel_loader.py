@@ -247,8 +247,15 @@ class KernelLoader:
         def timer(call: Call, is_alone: bool) -> Timing | None:
             assert stored.kernel is not None
             otherwise = [self._with_only(rivals, record.op_key)]
+            # A caller waits for this, and must not wait for other callers too.
             times = time_call(
-                call, stored.kernel, stored.uploaded, otherwise, self._engine, is_alone=is_alone
+                call,
+                stored.kernel,
+                stored.uploaded,
+                otherwise,
+                self._engine,
+                is_alone=is_alone,
+                waits_for_idle=False,
             )
             return times and times.timing(call)
 

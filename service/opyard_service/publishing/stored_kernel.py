@@ -79,4 +79,4 @@ class StoredKernel:
 
     def forgive(self) -> None:
         self.trouble, self.failed = None, {}
-        self.checker.standings.clear()
+        self.checker.forgive()

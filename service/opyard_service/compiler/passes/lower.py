@@ -8,7 +8,8 @@ from opyard_service.compiler.passes.adapt import adapted
 from opyard_service.compiler.passes.match_patterns import match_patterns
 from opyard_service.compiler.passes.quantized_products import QuantizedProducts
 from opyard_service.compiler.passes.simplify import simplify
-from opyard_service.compiler.transforms.shard.composed import can_be_split, is_better_whole
+from opyard_service.compiler.transforms.axes.derived import gets_axis_rule
+from opyard_service.compiler.transforms.shard.composed import is_better_whole
 from opyard_service.ir.builder import Builder, Scope
 from opyard_service.ir.program import Fragment, Node, Program
 from opyard_service.ir.rewrite import rewrite, within_regions
@@ -82,8 +83,8 @@ class _Lowering:
         choice = selector.choose(node.call)
         is_claimed = choice.claims and not is_forced
         if self._shards and not choice.pinned:
-            stays_whole = can_be_split if is_claimed else is_better_whole
-            return node.call.op.steers_sharding or stays_whole(node, selector.snapshot)
+            stays_whole = gets_axis_rule if is_claimed else is_better_whole
+            return node.call.op.steers_sharding or stays_whole(node.call, selector.snapshot)
         return is_claimed
 
     def _without_headers(self, node: Node) -> Fragment | None:

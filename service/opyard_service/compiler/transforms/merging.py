@@ -8,6 +8,7 @@ from opyard._core.errors import Error, Rejected
 from opyard._core.lengths import Guards
 from opyard_service.compiler.pipeline import compile_lowered
 from opyard_service.compiler.plan import Argument, Plan
+from opyard_service.compiler.transforms.axes.derived import gets_axis_rule
 from opyard_service.compiler.transforms.axes.passages import Batch, Cut, Part, Parts, Passage
 from opyard_service.compiler.transforms.axes.pieces import remade_program
 from opyard_service.compiler.transforms.axes.walk import Blocked, Walk
@@ -16,6 +17,7 @@ from opyard_service.ir.program import Node, Program
 from opyard_service.ir.strides import contiguous_strides
 from opyard_service.ir.value import Value
 from opyard_service.ir.verify import verified
+from opyard_service.registry.op import Call
 from opyard_service.registry.selection import Selector
 
 SIZES = (2, 4, 8, 16, 32)
@@ -128,6 +130,15 @@ class _Calls(Batch):
     def __init__(self, count: int, selector: Selector) -> None:
         super().__init__(1, [count])
         self._count, self._selector = count, selector
+
+    def forwards(self, call: Call, given: Parts) -> Passage | None:
+        gets_axis_rule(call, self._selector.snapshot)  # a published kernel has kept it whole
+        return super().forwards(call, given)
+
+    def remade(self, call: Call, passage: Passage, rows: range) -> Call:
+        longer = super().remade(call, passage, rows)
+        gets_axis_rule(longer, self._selector.snapshot)
+        return longer
 
     def objection(self, node: Node, given: Parts, passage: Passage) -> str | None:
         call, longer = node.call, self.remade(node.call, passage, range(self._count))

@@ -4,26 +4,26 @@ again. A check ends within its step, so nothing has yet read a wrong result."""
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from opyard._core.cache import Cache
-from opyard._core.dtypes import NDArray, bytes_of, kind_of
-from opyard._core.errors import InvalidCall, InvalidIndex, LimitExceeded, NoKernel
+from opyard._core.dtypes import NDArray, kind_of
+from opyard._core.errors import InvalidCall, InvalidIndex, LimitExceeded, NoKernel, within
 from opyard._core.spec import Spec
-from opyard_service.devices.memory.pool import Reservation
+from opyard_service.devices.cpu.memory import HostPool
 from opyard_service.devices.queue.call_context import CallContext
 from opyard_service.native.operands import GpuMemory, Memory, SharedMemory, run_fenced
 from opyard_service.native.uploaded import Uploaded
-from opyard_service.publishing.checks.comparison import Agreement, agreement, shows_little
+from opyard_service.publishing.checks.comparison import Agreement, agreement, has_constant
 from opyard_service.publishing.checks.references import References
 from opyard_service.publishing.checks.usage import Usage
+from opyard_service.publishing.verification import values
 from opyard_service.publishing.verification.judge import Inputs
-from opyard_service.publishing.verification.values import ordinary
 from opyard_service.registry.call_classes import CallClass, class_of, size_of
 from opyard_service.registry.launch import Launch, Site
 from opyard_service.registry.op import Call
@@ -33,8 +33,8 @@ MOST_CLASSES = 4096
 """For each kernel. One that is forgotten is checked again."""
 
 _RUNS_PER_CHECK = 128  # in time, so checks take under 1% of it
-_MOST_EMPTY_CHECKS = 16
-_DRAWN_BYTES = 40  # for each element, while it is drawn; a complex one takes that much
+
+Results: TypeAlias = Sequence[NDArray]
 
 
 @dataclass(slots=True)
@@ -43,9 +43,13 @@ class _Standing:
 
     due_in: float = 0.0
     """How many seconds the kernel may run before its next check."""
-    checks: int = 0
     has_passed: bool = False
     has_failed: bool = False
+
+
+class _Compared(NamedTuple):
+    actual: Results | None
+    agreement: Agreement
 
 
 class Checker:
@@ -55,6 +59,11 @@ class Checker:
         self.uploaded, self.on_mismatch = uploaded, on_mismatch
         self.usage = Usage()
         self.standings: Cache[tuple[CallClass, int], _Standing] = Cache(MOST_CLASSES)
+
+    def forgive(self) -> None:
+        """Every class is checked again, also by the plans that already hold its standing."""
+        for each in self.standings.values():
+            each.due_in, each.has_passed, each.has_failed = 0.0, False, False
 
     def plan(self, references: References, timings: Timings, site: Site) -> Launch:
         return Launch(_Checked(self, references, timings, site), takes_context=True)
@@ -83,7 +92,7 @@ class _Checked:
 
     def __call__(self, context: CallContext, *arrays: Any) -> None:
         standing = self._standing
-        if standing.due_in > 0:
+        if standing.due_in > 0 and not standing.has_failed:
             start = perf_counter()
             self._kernel(*arrays)
             standing.due_in -= perf_counter() - start
@@ -96,105 +105,105 @@ class _Checked:
 
     def _check(self, context: CallContext, arrays: Sequence[Any]) -> bool:
         """Gives whether the outputs are the kernel's."""
-        standing, count, start = self._standing, len(self._call.inputs), perf_counter()
+        standing, count = self._standing, len(self._call.inputs)
         try:
             inputs = [
                 None if x is None or isinstance(x, Spec) else self._memory.read(x)
                 for x in arrays[:count]
             ]
             reference = self._prepared(context, inputs)
-            if not standing.checks:  # later checks will not wait for the compiler
-                start = perf_counter()
+            start = perf_counter()  # later checks will not wait for the compiler
             expected = reference()
         except (NoKernel, LimitExceeded) as error:
-            if isinstance(error, LimitExceeded) and not standing.has_passed:
-                raise
-            self._kernel(*arrays)
-            standing.due_in = math.inf if isinstance(error, NoKernel) else _after(start)
+            self._go_unchecked(arrays, error)
             return True
         except InvalidCall as error:
             if not standing.has_failed:
-                self._fenced(arrays)  # which should fail too
+                self._fenced(arrays[:count])  # which should fail too
                 if isinstance(error, InvalidIndex):
                     self._note_mismatch()
             raise
-        actual = None if standing.has_failed else self._judged(context, arrays, inputs, expected)
+        actual = self._judged(context, arrays[:count], inputs, expected)
         for output, result in zip(arrays[count:], actual or expected, strict=True):
             self._memory.write(output, result)
-        if actual and (standing.checks >= _MOST_EMPTY_CHECKS or not shows_little(expected)):
+        if actual:
             standing.has_passed = True
-        if standing.has_passed and not standing.has_failed:
-            standing.due_in = _after(start)
+            standing.due_in = _RUNS_PER_CHECK * (perf_counter() - start)
         return bool(actual)
 
+    def _go_unchecked(self, arrays: Sequence[Any], why: NoKernel | LimitExceeded) -> None:
+        """If there is no reference, or no room for one now that the class has passed."""
+        if isinstance(why, LimitExceeded) and not self._standing.has_passed:
+            raise within(f"The check of the kernel {self._checker.uploaded.label}", why) from None
+        start = perf_counter()
+        self._kernel(*arrays)
+        until_room = _RUNS_PER_CHECK * (perf_counter() - start)
+        self._standing.due_in = math.inf if isinstance(why, NoKernel) else until_room
+
     def _judged(
-        self,
-        context: CallContext,
-        arrays: Sequence[Any],
-        inputs: Inputs,
-        expected: Sequence[NDArray],
-    ) -> Sequence[NDArray] | None:
-        """The kernel's results, if they are right."""
-        standing = self._standing
+        self, context: CallContext, given: Sequence[Any], inputs: Inputs, expected: Results
+    ) -> Results | None:
+        """The kernel's results, if they are right. Drawn values judge it too where the caller's
+        would hide a fault, as the zeros of a warm-up do."""
+
+        def reference(others: Inputs) -> Results | None:
+            with contextlib.suppress(InvalidCall, NoKernel):
+                return self._prepared(context, others)()
+            return None
+
+        def compared(given: Sequence[Any], inputs: Inputs, expected: Results) -> _Compared:
+            if (actual := self._fenced(given)) is None:
+                return _Compared(None, Agreement.NONE)
+            return _Compared(
+                actual, agreement(self._call, actual, expected, inputs, reference, pool)
+            )
+
+        standing, pool = self._standing, self._references.cpu.pool
+        if standing.has_failed:
+            return None
         try:
-            actual = self._fenced(arrays)
-            found = self._agreement(context, actual, expected, inputs)
-            if found is Agreement.LOOSE and not standing.has_passed:
-                found = self._agreement_on_drawn(context, arrays, inputs)
+            actual, found = compared(given, inputs, expected)
+            self._checker.usage.checks += 1
+            if found and not standing.has_passed:
+                shows_little = found is Agreement.LOOSE or has_constant(inputs, expected)
+                for drawn in _drawn_like(inputs, pool) if shows_little else ():
+                    if (wanted := reference(drawn)) and self._has_specs(wanted):
+                        found = compared(self._placed(drawn, given), drawn, wanted).agreement
+                        break
         except LimitExceeded:
             return None
-        standing.checks += 1
-        self._checker.usage.checks += 1
-        if found is not Agreement.NONE:
-            return actual
-        self._note_mismatch()
-        return None
+        if not found:
+            self._note_mismatch()
+        return actual if found else None
 
-    def _agreement(
-        self,
-        context: CallContext,
-        actual: Sequence[NDArray] | None,
-        expected: Sequence[NDArray],
-        inputs: Inputs,
-    ) -> Agreement:
-        if not actual:
-            return Agreement.NONE
-        reference, pool = functools.partial(self._reference, context), self._references.cpu.pool
-        return agreement(self._call, actual, expected, inputs, reference, pool)
+    def _has_specs(self, results: Results) -> bool:
+        return [each.shape for each in results] == [each.shape for each in self._call.outputs]
 
-    def _agreement_on_drawn(
-        self, context: CallContext, arrays: Sequence[Any], inputs: Inputs
-    ) -> Agreement:
-        """With normal values for the floats. Single numbers stay, since a condition may ask."""
-        rng, operands, drawn = np.random.default_rng(0), list(arrays), list(inputs)
-        with Reservation(self._references.cpu.pool) as workspace:
-            for at, x in enumerate(inputs):
-                if x is not None and x.size > 1 and kind_of(x.dtype) in "fc":
-                    workspace.grow(_DRAWN_BYTES * x.size)
-                    drawn[at] = values = ordinary(rng, Spec.of(x))
-                    operands[at] = self._memory.empty(x.nbytes)
-                    self._memory.write(operands[at], bytes_of(values))
-            if (expected := self._reference(context, drawn)) is None:
-                return Agreement.LOOSE
-            return self._agreement(context, self._fenced(operands), expected, drawn)
+    def _placed(self, drawn: Inputs, given: Sequence[Any]) -> list[Any]:
+        pairs = zip(drawn, given, strict=True)
+        return [old if new is None else self._memory.placed(new, like=old) for new, old in pairs]
 
-    def _reference(self, context: CallContext, inputs: Inputs) -> Sequence[NDArray] | None:
-        with contextlib.suppress(InvalidCall, NoKernel, LimitExceeded):
-            return self._prepared(context, inputs)()
-        return None
-
-    def _prepared(self, context: CallContext, inputs: Inputs) -> Callable[[], Sequence[NDArray]]:
+    def _prepared(self, context: CallContext, inputs: Inputs) -> Callable[[], Results]:
         return self._references.prepared(self._call, inputs, context, on_cpu=self._on_cpu)
 
-    def _fenced(self, arrays: Sequence[Any]) -> Sequence[NDArray] | None:
-        inputs = arrays[: len(self._call.inputs)]
-        return run_fenced(self._kernel, inputs, self._call.outputs, self._memory)
+    def _fenced(self, given: Sequence[Any]) -> Results | None:
+        return run_fenced(self._kernel, given, self._call.outputs, self._memory)
 
     def _note_mismatch(self) -> None:
-        self._standing.has_failed, self._standing.due_in = True, -math.inf
+        """From now on the reference serves this class, until the plan is replaced."""
+        is_news, self._standing.has_failed = not self._standing.has_failed, True
         self._checker.usage.mismatches += 1
-        self._checker.on_mismatch(self._call)
+        if is_news:
+            self._checker.on_mismatch(self._call)
 
 
-def _after(start: float) -> float:
-    return _RUNS_PER_CHECK * (perf_counter() - start)
+def _drawn_like(inputs: Inputs, pool: HostPool) -> Iterator[Inputs]:
+    """Integers stay the second time, since not every one may be valid. So do single numbers."""
+    rng = np.random.default_rng(0)
+    for kinds in ("biufc", "fc"):
+        yield [
+            x
+            if x is None or x.size < 2 or kind_of(x.dtype) not in kinds
+            else values.repeating(values.ordinary, rng, pool.empty(x.shape, x.dtype))
+            for x in inputs
+        ]

@@ -19,11 +19,11 @@ _BLOCK = 2**15  # elements
 _BYTES_PER_INPUT, _BYTES_PER_OUTPUT = 48, 160
 
 
-class Agreement(enum.Enum):
-    NONE = enum.auto()
-    LOOSE = enum.auto()
-    """Only within the effect of moving the inputs slightly, which may be enough to hide a fault."""
-    CLOSE = enum.auto()
+class Agreement(enum.IntEnum):
+    NONE = 0
+    LOOSE = 1
+    """Only with the allowance for cancellation, which on tiny values allows anything."""
+    CLOSE = 2
 
 
 def agreement(
@@ -54,17 +54,17 @@ def agreement(
                 _BYTES_PER_INPUT * sum(each.size for each in inputs if each is not None)
                 + _BYTES_PER_OUTPUT * sum(each.size for each in actual)
             )
+            return Agreement.LOOSE if passes(actual, expected, reference) else Agreement.NONE
         except LimitExceeded:
             return Agreement.NONE
-        return Agreement.LOOSE if passes(actual, expected, reference) else Agreement.NONE
 
 
-def shows_little(results: Sequence[NDArray]) -> bool:
-    """Whether each is one value over and over, as it often is for the zeros of a warm-up."""
+def has_constant(inputs: Inputs, results: Sequence[NDArray]) -> bool:
+    """Whether a result, or an input of several elements, has only one value and NaNs."""
 
-    def is_constant(result: NDArray) -> bool:
-        raw, step = bytes_of(result), result.itemsize
-        pairs = ((raw[at : at + _BLOCK + step]) for at in range(0, raw.size, _BLOCK))
-        return all(np.array_equal(each[:-step], each[step:]) for each in pairs)
+    def is_constant(array: NDArray) -> bool:
+        flat = array.reshape(-1)
+        blocks = (flat[at : at + _BLOCK] for at in range(0, flat.size, _BLOCK))
+        return all(((each == flat[0]) | (each != each)).all() for each in blocks)
 
-    return all(map(is_constant, results))
+    return any(map(is_constant, (*(x for x in inputs if x is not None and x.size > 1), *results)))

@@ -35,7 +35,6 @@ MOST_BYTES = 2**28
 _MOST_SECONDS = 10.0  # for all ways of one call
 _ROUNDS, _ROUND_SECONDS, _MOST_RUNS = 3, 0.004, 12
 _LEAST_PATIENCE = 0.25  # seconds, since a busy machine may keep a quick kernel waiting
-_DRAWN = 2**16 + 1  # elements, which then repeat
 
 
 class Time(NamedTuple):
@@ -63,6 +62,7 @@ def time_call(
     engine: Engine,
     *,
     is_alone: bool,
+    waits_for_idle: bool,
 ) -> Times | None:
     """The kernel runs with the first of `rivals` around it. Gives None for a call that takes too
     much memory or time, or that no drawn values suit."""
@@ -71,7 +71,7 @@ def time_call(
     device = engine.hardware.matching(kernel.device)[0]
     target = Target(device.name, keep=True)
     for draw in (values.ordinary, values.positive):
-        context = CallContext(time.monotonic() + _MOST_SECONDS, runs_alone=True)
+        context = CallContext(time.monotonic() + _MOST_SECONDS, runs_alone=waits_for_idle)
         try:
             work = _work(call, draw, device, engine, is_alone=is_alone)
             way = functools.partial(_Way, engine.planner, target, work, context)
@@ -157,12 +157,9 @@ def _work(call: Call, draw: values.Draw, device: Device, engine: Engine, *, is_a
             return None
         if call.scalars[at] is not None and not spec.ndim:
             return call.scalars[at]
-        array = engine.host_pool.empty(spec.shape, spec.dtype)
-        drawn = draw(rng, Spec((min(spec.size, _DRAWN),), spec.dtype))
-        for start in range(0, spec.size, _DRAWN):
-            part = array.reshape(-1)[start : start + _DRAWN]
-            part[...] = drawn[: part.size]
-        return device.upload(array)
+        return device.upload(
+            values.repeating(draw, rng, engine.host_pool.empty(spec.shape, spec.dtype))
+        )
 
     work = work_of(call, [given(at, spec) for at, spec in enumerate(call.inputs)])
     if is_alone:

@@ -42,7 +42,10 @@ def report_on(
     for key, (call, is_alone) in _by_key([*calls, *trial]).items():
         if time.monotonic() > end:
             break
-        if times := time_call(call, kernel, uploaded, snapshots, engine, is_alone=is_alone):
+        times = time_call(
+            call, kernel, uploaded, snapshots, engine, is_alone=is_alone, waits_for_idle=True
+        )
+        if times:
             timing = table.get(key) or times.timing(call)
             table[key] = timing
             is_chosen = _claims(Selector(with_it, kernel.device, lone=is_alone), call, kernel)

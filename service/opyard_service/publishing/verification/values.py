@@ -50,6 +50,9 @@ class Fill(NamedTuple):
     kind: Kind = Kind.RANDOM
 
 
+_PERIOD = 2**16 + 1
+
+
 def ordinary(rng: np.random.Generator, spec: Spec) -> NDArray:
     kind = kind_of(spec.dtype)
     if kind in "biu":
@@ -58,6 +61,15 @@ def ordinary(rng: np.random.Generator, spec: Spec) -> NDArray:
     values = rng.standard_normal(spec.shape)
     values = values + 1j * rng.standard_normal(spec.shape) if kind == "c" else values
     return np.asarray(values).astype(spec.dtype)
+
+
+def repeating(draw: Draw, rng: np.random.Generator, array: NDArray) -> NDArray:
+    """Fills an array of any size quickly, with drawn values that repeat."""
+    drawn = draw(rng, Spec((min(array.size, _PERIOD),), array.dtype))
+    for start in range(0, array.size, _PERIOD):
+        part = array.reshape(-1)[start : start + _PERIOD]
+        part[...] = drawn[: part.size]
+    return array
 
 
 def positive(rng: np.random.Generator, spec: Spec) -> NDArray:
