@@ -14,7 +14,16 @@ from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
-from support.stores import add_draws, add_kernels, add_model, add_short_name, command, fill, serving
+from support.stores import (
+    add_draws,
+    add_forest,
+    add_kernels,
+    add_model,
+    add_short_name,
+    command,
+    fill,
+    serving,
+)
 
 ADMIN = "open-sesame"
 
@@ -26,6 +35,7 @@ def freeze(folder, scratch):
         fill(yard)
         add_kernels(yard)
         add_model(yard)
+        add_forest(yard)
         add_draws(yard)
         add_short_name(yard)
         for name in ("ann", "gone"):

@@ -18,6 +18,7 @@ from support.stores import (
     ARRAYS,
     X,
     assert_has_draws,
+    assert_has_forest,
     assert_has_kernels,
     assert_has_model,
     assert_has_short_name,
@@ -41,6 +42,8 @@ def assert_is_whole(yard, folder, token=None):
     if folder.name >= "0001-definition-2":
         assert_has_draws(yard)
         assert_has_short_name(yard, token)
+    if folder.name >= "0002":
+        assert_has_forest(yard)
 
 
 @each_release

@@ -8,6 +8,7 @@ from unittest import mock
 import httpx
 import numpy as np
 import sqlalchemy as sa
+from onnx import parser
 
 import opyard
 from opyard._cli.app import main
@@ -149,6 +150,25 @@ def assert_has_model(yard):
     for negate, factor in ((True, -1), (False, 0.5)):
         y = yard.ops["team.model"](**{"x.1": X}, negate=negate)
         np.testing.assert_array_equal(y, X @ np.tile(W, 6) * factor, strict=True)
+
+
+def add_forest(yard):
+    """Its tree is stored as tables. It gives 10 if x[0] <= 1, else 20 if x[1] < 4, else 30."""
+    text = """<ir_version: 10, opset_import: ["": 18, "ai.onnx.ml": 3]> g (float[n, 3] x) => (y) {
+        y = ai.onnx.ml.TreeEnsembleRegressor<n_targets = 1, nodes_treeids = [0, 0, 0, 0, 0],
+            nodes_nodeids = [0, 1, 2, 3, 4], nodes_featureids = [0, 0, 1, 0, 0],
+            nodes_modes = ["BRANCH_LEQ", "LEAF", "BRANCH_LT", "LEAF", "LEAF"],
+            nodes_values = [1.0, 0.0, 4.0, 0.0, 0.0], nodes_truenodeids = [1, 0, 3, 0, 0],
+            nodes_falsenodeids = [2, 0, 4, 0, 0], target_treeids = [0, 0, 0],
+            target_ids = [0, 0, 0], target_nodeids = [1, 3, 4],
+            target_weights = [10.0, 20.0, 30.0]>(x)
+    }"""
+    yard.load_onnx(parser.parse_model(text), "team.forest")
+
+
+def assert_has_forest(yard):
+    rows = np.array([[1, 9, 0], [2, 3, 0], [2, 4, 0]], np.float32)
+    assert yard.ops["team.forest"](rows).tolist() == [[10], [20], [30]]
 
 
 def add_draws(yard):
