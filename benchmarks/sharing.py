@@ -1,5 +1,6 @@
 """Calls that share the CPU: a small one beside a long kernel, and MiniLM from many connections."""
 
+import gc
 import itertools
 import queue
 import time
@@ -61,6 +62,7 @@ def _beside(
         small = [partial(yard.ops.add, row, row), lambda: _written(table, row), _decoder(yard)]
         for call in (*small, *small, lambda: long(x).wait()):
             call()
+        gc.collect()  # or one of this process would fall in a call, and take up to 0.1 s
         times = []
         for count in (1, threads):
             running = [others.submit(lambda: long(x).wait()) for _ in range(count)]
