@@ -93,6 +93,14 @@ def test_a_wrong_result_on_a_new_class_reaches_no_caller(yard, op):
     assert ran(yard, op, x) != "mine@1"
 
 
+def test_cancellation_hides_no_fault(yard):
+    error = "(in[0].size * 3 == 129 && in[0].ndim == 1 ? 0.01 : 0)"
+    op = new_op(yard, lambda x: np.sin(x / 3))
+    publish(yard, op, DOUBLE.replace("2 * x[i]", f"sin(x[i] / 3.0) + {error}"))
+    x = np.random.default_rng(0).normal(954 * np.pi, 0.01, 43).astype(np.float32)
+    assert_allclose(yard.ops[op](x), np.sin(x.astype(float) / 3), atol=1e-4)
+
+
 def test_an_accepted_kernel_runs_on_the_gpu_alone(yard, op):
     assert ran(yard, op, X) == "mine@1"
     assert "mine" not in ran(yard.using(device="cpu"), op, X)

@@ -111,11 +111,10 @@ def test_a_right_kernel_passes_on_the_zeros_of_a_warm_up(native, op):
 @pytest.mark.heavy
 @pytest.mark.parametrize(("error", "mismatches"), [(0, 0), (0.01, 1)])
 def test_cancellation_hides_no_fault_and_makes_none(native, error, mismatches):
-    op = new_op(native, lambda x: (x / 3).max() - x / 3)
-    largest = "float most = -INFINITY;" + each("if (x[i] > most || isnan(x[i])) most = x[i]")
-    publish(native, op, largest + each(f"y[i] = most / 3.0 - x[i] / 3.0 + ({RARE} ? {error} : 0)"))
-    x = np.random.default_rng(0).normal(999, 0.01, 43).astype(np.float32)
-    np.testing.assert_allclose(native.ops[op](x), (x.max() - x) / 3, atol=1e-4)
+    op = new_op(native, lambda x: np.sin(x / 3))
+    publish(native, op, each(f"y[i] = sin(x[i] / 3.0) + ({RARE} ? {error} : 0)"))
+    x = np.random.default_rng(0).normal(954 * np.pi, 0.01, 43).astype(np.float32)
+    np.testing.assert_allclose(native.ops[op](x), np.sin(x.astype(float) / 3), atol=1e-4)
     assert usage_of(native, op)["mismatches"] == mismatches
 
 
