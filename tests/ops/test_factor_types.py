@@ -1,5 +1,7 @@
 """The tile on factors that are narrower than its sums. `make test-tiles` runs each CPU's way."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -182,3 +184,22 @@ def test_products_of_bfloat16_keep_subnormal_factors_and_sums(tuned, scales):
         )
         actual = tuned.ops.matmul(a.astype(BFLOAT16), b.astype(BFLOAT16))
         assert_same(actual, (a @ b + 0.0).astype(BFLOAT16))
+
+
+@pytest.mark.heavy
+def test_attention_in_bfloat16_is_as_near_as_its_rounded_weights_allow(yard, rounding):
+    rng, pinned = np.random.default_rng(0), rounding.using(kernel="bfloat16")
+    for queries, keys, width, causal in [(16, 1, 1, 0), (33, 131, 7, 1), (70, 300, 32, 0)]:
+        shapes = (2, queries, width), (2, keys, width), (2, width + 2, keys)
+        q, k, v = (near_whole_numbers(rng, *shape) for shape in shapes)
+        v, mask = v.mT, rng.random((queries, keys)) < 0.8
+        v[1, -1, 0] = np.inf
+        attend = pinned.jit(partial(pinned.ops.attention, causal=bool(causal)), out="numpy")
+        exact = yard.ops.attention(
+            *(np.rint(x).astype(float) for x in (q, k, v)), mask, bool(causal)
+        )
+        actual = attend(q, k, v, mask)
+        # Each weight is off by at most 2^-8 of itself, and no value is above 3.
+        np.testing.assert_allclose(actual[0], exact[0], rtol=0, atol=3 * 2.0**-8)
+        assert not np.isfinite(actual[1, :, 0]).any()
+        assert np.isfinite(actual[1, :, 1:]).all()

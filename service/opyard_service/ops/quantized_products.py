@@ -28,7 +28,7 @@ def _with_zero_points(call: Call) -> list[DType | None]:
         is_number = zero_point and zero_point.weak and kind_of(zero_point.dtype) in "iu"
         if zero_point and not is_number and zero_point.dtype != operand.dtype:
             raise call.unsupported("A zero point has the dtype of its operand.")
-    return [spec and operands[at % 2].dtype for at, spec in enumerate(call.inputs)]
+    return [operands[at % 2].dtype if spec else None for at, spec in enumerate(call.inputs)]
 
 
 of_bytes = functools.partial(

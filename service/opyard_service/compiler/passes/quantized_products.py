@@ -100,8 +100,9 @@ def _quantized(value: Any, makers: Mapping[Value, Node], builder: Builder) -> _Q
 
     if source.varies_only_along():
         return _Quantized(viewed(source.levels), *_reshaped(source[1:], ()))
-    is_transpose = call.op.key in _TRANSPOSES
-    return _Quantized(*(x if x is None else viewed(x) for x in source)) if is_transpose else None
+    if call.op.key not in _TRANSPOSES:
+        return None
+    return _Quantized._make(x if x is None else viewed(x) for x in source)
 
 
 def _reshaped(parameters: Sequence[Array | None], shape: tuple[int, ...]) -> list[Any]:

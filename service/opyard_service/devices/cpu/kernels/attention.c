@@ -116,14 +116,25 @@ INLINE Line weigh(Line *scores, int64_t keys, Line largest, real unit, Running *
   return fade;
 }
 
+/* Rounds the weights to bfloat16, with those of two keys in each word. */
+INLINE void pair_weights(Line *weights, int64_t keys) {
+  typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
+  if (keys % 2) weights[keys] = (Line){0};
+  for (int64_t i = 0; i < words_of(keys); i++) EACH_VECTOR {
+    const words low = (words)weights[2 * i].at[v] + 0x8000, high = (words)weights[2 * i + 1].at[v] + 0x8000;
+    weights[i].at[v] = (vector)(low >> 16 | (high & 0xffff0000));
+  }
+}
+
 static void attend(const Attention *p, const Scratch *s, int64_t panel, int64_t keys, int64_t lead, int is_first) {
   Running *running = s->running + panel;
-  multiply(s->scores, keys, 0, s->keys, p->pitch, 1, s->queries + panel * p->pitch, p->width);
+  multiply(s->scores, keys, 0, s->keys, p->pitch, 1, s->queries + panel * p->pitch, words_of(p->width));
   const Line largest = p->mask == FLOAT_MASK  ? finish_scores(p, s, running->largest, keys, lead, FLOAT_MASK)
                        : p->mask == BOOL_MASK ? finish_scores(p, s, running->largest, keys, lead, BOOL_MASK)
                                               : finish_scores(p, s, running->largest, keys, lead, NO_MASK);
   const Line fade = weigh(s->scores, keys, largest, unit_for(p->keys), running);
-  multiply(sums_of(p, s, panel), p->value_width, is_first ? 0 : &fade, s->values, 1, p->value_pitch, s->scores, keys);
+  if (GROUP > 1) pair_weights(s->scores, keys);
+  multiply(sums_of(p, s, panel), p->value_width, is_first ? 0 : &fade, s->values, 1, p->value_pitch, s->scores, words_of(keys));
 }
 
 /* Zero times an infinite value is NaN, also for a key that a query does not see. Gives whether all
@@ -131,7 +142,8 @@ static void attend(const Attention *p, const Scratch *s, int64_t panel, int64_t 
 static int note_spoilt(const Attention *p, const Scratch *s, int64_t keys) {
   for (int64_t column = 0; column < p->value_width; column += LANES) {
     mask is_spoilt = {0};
-    for (int64_t i = 0; i < keys; i++) is_spoilt |= *(const vector *)(s->values + i * p->value_pitch + column) * 0 != 0;
+    for (int64_t i = 0; i < words_of(keys); i++)
+      is_spoilt |= add_dots((vector){0}, *(const vector *)(s->values + i * p->value_pitch + column), (vector){0}) != 0;
     *(vector *)(s->spoilt + column) += chosen(is_spoilt, NAN - (vector){0}, (vector){0});
   }
   int are_finite = 1;
@@ -152,10 +164,17 @@ static void store_panel(const Attention *p, const Scratch *s, int64_t panel, sto
   }
 }
 
+/* A word holds neighbours along the axis that is summed: the keys of V, and the width of the others. */
 INLINE void copy_from(char *const *data, const Attention *p, const int64_t *at, int which, int64_t first, int64_t count, real *to) {
   const Steps steps = p->steps[which];
-  copy_rows(to, which == V ? p->value_pitch : p->pitch, (const stored *)data[which] + at[which] + first * steps.row, count,
-            which == V ? p->value_width : p->width, steps.row, steps.column);
+  const stored *from = (const stored *)data[which] + at[which] + first * steps.row;
+  if (GROUP > 1 && which == V) {
+    for (int64_t i = 0; i < count; i += GROUP, to += p->value_pitch)
+      interleave_x((x_factor *)to, from + i * steps.row, p->value_width, steps.column, count - i, steps.row, 0);
+  } else {
+    copy_rows((x_factor *)to, (which == V ? p->value_pitch : p->pitch) * GROUP, from, count,
+              which == V ? p->value_width : p->width, steps.row, steps.column);
+  }
 }
 
 static int attend_span(char *const *data, const int64_t *params, int64_t task, int thread) {
@@ -168,7 +187,7 @@ static int attend_span(char *const *data, const int64_t *params, int64_t task, i
 
   for (int64_t query = top, panel = 0; query < end; query += PANEL, panel++) {
     copy_from(data, p, at, Q, query, least(PANEL, end - query), s.rows);
-    to_lines(s.queries + panel * p->pitch, s.rows, p->pitch, least(PANEL, end - query), p->width);
+    to_lines(s.queries + panel * p->pitch, s.rows, p->pitch, least(PANEL, end - query), words_of(p->width));
     EACH_VECTOR s.running[panel].largest.at[v] = -INFINITY - (s.running[panel].total.at[v] = (vector){0});
   }
   for (int64_t j = 0; j < p->value_width; j++) s.spoilt[j] = 0;

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from opyard._core.dtypes import BOOL, name_of
+from opyard._core.dtypes import BOOL
 from opyard._core.lengths import deferred, most, same
 from opyard_service.codegen.geometry import (
     LINE_BYTES,
@@ -17,6 +17,7 @@ from opyard_service.codegen.geometry import (
     flattened,
     round_up,
 )
+from opyard_service.devices.cpu.kernels.factors import Dot, Factors
 from opyard_service.devices.cpu.kernels.tile import (
     POSITIVE,
     TASKS_PER_THREAD,
@@ -57,14 +58,15 @@ class _Batch(NamedTuple):
         return math.prod(loop.extent for loop in self.loops)
 
 
-def tiled_attention(site: Site, cores: Cores) -> Launch:
+def tiled_attention(site: Site, cores: Cores, dot: Dot = Dot.FLOATS) -> Launch:
+    """A few queries wait for memory and not for arithmetic, so `dot` is only for panels."""
     call = site.node.call
     *lengths, queries, _ = call.out.shape
     strides = [(0, 0, *each)[-max(len(each), 2) :] for each in site.strides[:4]]
     along = zip(*(batch_strides(each, len(lengths)) for each in strides), strict=True)
     batch = _Batch(coalesced(map(Loop, lengths, along)), queries, [each[-2:] for each in strides])
     if queries >= _FEWEST_QUERIES:
-        return _in_panels(site, cores, batch)
+        return _in_panels(site, cores, batch, dot)
     if queries == 1 and not call.attrs["causal"]:
         batch = _with_heads_as_queries(batch)
     return (_in_panels if batch.queries >= _FEWEST_HEADS else _in_blocks)(site, cores, batch)
@@ -78,11 +80,11 @@ def _with_heads_as_queries(batch: _Batch) -> _Batch:
     return _Batch(loops, heads, [(to_query, q[1]), k, v, (to_mask, mask[1])])
 
 
-def _in_panels(site: Site, cores: Cores, batch: _Batch) -> Launch:
+def _in_panels(site: Site, cores: Cores, batch: _Batch, dot: Dot = Dot.FLOATS) -> Launch:
     call, threads = site.node.call, cores.threads
     value_width, (keys, width) = call.out.shape[-1], call[1].shape[-2:]
     files = "attention.h", "attention.c"
-    tiling = tiling_of(name_of(call.out.dtype), cores.registers, *files, widest_panel=_PANEL)
+    tiling = tiling_of(Factors.of(call, dot), cores.registers, *files, widest_panel=_PANEL)
     span, in_a_pass = _blocks(batch.size, batch.queries, keys, tiling.panel, threads)
     block = round_up(in_a_pass + _SPARE, tiling.lanes)
     pitch, value_pitch = (_pitch(each, tiling.lanes) for each in (width, value_width))
@@ -105,7 +107,7 @@ def _in_blocks(site: Site, cores: Cores, batch: _Batch) -> Launch:
     """Its parameters are plain arithmetic on the count of keys, so a loop computes them in C."""
     call, threads, queries = site.node.call, cores.threads, batch.queries
     value_width, (keys, width) = call.out.shape[-1], call[1].shape[-2:]
-    tiling = tiling_of(name_of(call.out.dtype), cores.registers, "attention.h", "few_queries.c")
+    tiling = tiling_of(Factors.of(call), cores.registers, "attention.h", "few_queries.c")
     blocks = ceil_div(keys, _KEYS_OF_A_BLOCK)
     pitch, value_pitch = (round_up(each, tiling.lanes) for each in (width, value_width))
     elements = _KEYS_OF_A_BLOCK * (1 + queries + most(pitch, value_pitch)) + queries * pitch

@@ -66,6 +66,7 @@ def _in_bfloat16(kernel: _Compiled, when: str = "True") -> _Compiled:
 
 
 _MULTIPLIES = _Compiled("packed", matmul.packed_matmul, _PACKS, takes_epilogue=True)
+_TILED = _Compiled("tiled", attention.tiled_attention, _ATTENDS, OPTIMIZED)
 _LOOPS = _Compiled("loops", loops.loop_nest, f"fusible and {_IS_LARGE}")
 # From OPTIMIZED up, the op is not expanded.
 _CONVOLVES = _Compiled("packed", conv.packed_conv, f"{conv.WHEN} and {_IS_LONG}", OPTIMIZED, True)
@@ -83,7 +84,7 @@ _TUNED = {
         )
     ],
     "quantized_conv": [_CONVOLVES],
-    "attention": [_Compiled("tiled", attention.tiled_attention, _ATTENDS, OPTIMIZED)],
+    "attention": [_TILED, _in_bfloat16(_TILED, "queries >= 16")],
     "nonzero": [_Compiled("blocks", searches.nonzero, searches.NONZERO)],
     "topk": [_Compiled("heap", searches.topk, f"{searches.TOPK} and {_IS_LARGE}")],
     "searchsorted": [

@@ -43,14 +43,13 @@ class RegisterTile(NamedTuple):
 
 @functools.cache
 def tiling_of(
-    factors: Factors | str,
+    factors: Factors,
     registers: Registers,
     *files: str,
     widest_panel: int = 64,
     depth_bytes: int = 1536,
 ) -> RegisterTile:
     """`depth_bytes` are those of k in one pass, so that a panel's part stays in the cache."""
-    factors = Factors(*[factors] * 3) if isinstance(factors, str) else factors
     itemsize, result = factors.itemsize, factors.result
     lanes, depth = registers.nbytes // itemsize, depth_bytes // itemsize
     vectors = min(registers.number // 8, widest_panel // lanes)
