@@ -106,6 +106,15 @@ def test_16_bit_weights_are_read_as_stored_and_round_nothing_else(yard, dtype):
     assert_same(y, layer(x, w.astype(np.float32)))
 
 
+def test_16_bit_filters_are_read_as_stored_too(yard):
+    x, bias = (RNG.standard_normal(shape, np.float32) for shape in ((2, 50, 9, 9), 13))
+    w = RNG.standard_normal((13, 50, 3, 3)).astype(np.float16)
+    layer = yard.jit(lambda *arrays: yard.ops.conv(*arrays, padding=1) * 2, out="numpy")
+    y, steps = profiled(yard, layer, x, yard.put(w), bias)
+    assert [x.op for x in steps] == ["conv"]
+    assert_same(y, layer(x, w.astype(np.float32), bias))
+
+
 def test_a_model_keeps_no_widened_copy_of_a_16_bit_weight(yard):
     w = RNG.integers(-3, 4, (600, 600)).astype(np.float16)
     text = "cast (float[3, 600] x) => (float[3, 600] y) "

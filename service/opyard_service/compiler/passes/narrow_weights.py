@@ -1,4 +1,4 @@
-"""Let a float32 product read a matrix of 16-bit floats as it is stored, and not a widened copy."""
+"""Let a float32 product read weights of 16-bit floats as they are stored, and not a widened copy."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,10 +10,12 @@ from opyard_service.ir.program import Fragment, Node, Program
 from opyard_service.ir.rewrite import rewrite, within_regions
 from opyard_service.ir.value import Value
 from opyard_service.ops.matmul import matmul
+from opyard_service.registry.declarations import EXPERIMENTAL
 from opyard_service.registry.op import Call
 from opyard_service.registry.selection import Selector
 
 _VIEWS = ("permute_dims", "matrix_transpose", "reshape")
+_PRODUCTS = ("matmul", "conv")
 _LARGE = 2**16  # elements
 
 
@@ -64,11 +66,13 @@ def read_narrow_weights(program: Program, selector: Selector) -> Program:
         if (way := ways.get(node.outputs[0]) if node.outputs else None) is None:
             return None
         views, (weight,) = builder.fragment(Scope.of(node), narrow, way)
-        mixed = Call(matmul, [node.call[0], weight.spec], {})
+        mixed = Call(
+            node.call.op, [node.call[0], weight.spec, *node.call.inputs[2:]], node.call.attrs
+        )
         call = calls.setdefault((node.call, name_of(weight.spec.dtype)), mixed)
         if not _packs(node, call, selector):
             return None
-        product = replace(node, call=call, inputs=[node.inputs[0], weight])
+        product = replace(node, call=call, inputs=[node.inputs[0], weight, *node.inputs[2:]])
         return Fragment([*views, product], node.outputs)
 
     return rewrite(program, rule).pruned()
@@ -80,8 +84,8 @@ def casts_for_products(program: Program, selector: Selector) -> set[Node]:
     on_the_way = {node for way in ways.values() for node in way}
     read = set(program.outputs)
     for node in (each for each in program.nodes if ways and each not in on_the_way):
-        is_product = node.call.op is matmul and node.outputs[0] in ways
-        read.update(filter(None, node.inputs[:1] if is_product else node.inputs))
+        is_product = node.call.op.key in _PRODUCTS and node.outputs[0] in ways
+        read.update(x for at, x in enumerate(node.inputs) if x and not (is_product and at == 1))
     shared = {way[0] for way in ways.values() if any(x.outputs[0] in read for x in way)}
     return {way[0] for way in ways.values()} - shared
 
@@ -92,7 +96,7 @@ def _ways_from_casts(program: Program, selector: Selector) -> dict[Value, list[N
     return {
         node.outputs[0]: widened[node.inputs[1]]
         for node in (program.nodes if widened else ())
-        if node.call.op is matmul and node.inputs[1] in widened
+        if node.call.op.key in _PRODUCTS and node.inputs[1] in widened
         if _packs(node, node.call, selector)
     }
 
@@ -110,6 +114,8 @@ def _widened(program: Program) -> dict[Value | None, list[Node]]:
 
 
 def _packs(node: Node, call: Call, selector: Selector) -> bool:
-    """Of the built-in kernels, those that take an epilogue are the CPU's tile."""
+    """Of the built-in kernels, those that take an epilogue are the CPU's tile. Winograd's, which
+    is experimental, keeps transformed filters that need float32."""
     kernel = selector.at(node).choose(call).kernel
-    return bool(kernel and kernel.is_built_in and kernel.takes_epilogue)
+    is_tile = kernel and kernel.is_built_in and kernel.takes_epilogue
+    return bool(kernel and is_tile and kernel.priority < EXPERIMENTAL)
