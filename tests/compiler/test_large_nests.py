@@ -20,7 +20,7 @@ FOLDS = {
 @pytest.mark.parametrize("name", FOLDS)
 def test_lines_that_are_left_over_count_too(yard, name, dtype):
     rng = np.random.default_rng(0)
-    x, rows = rng.integers(-3, 3, (501, 2101)).astype(dtype), rng.integers(-501, 501, 283)
+    x, rows = rng.integers(-3, 3, (251, 4301)).astype(dtype), rng.integers(-251, 251, 283)
     np.testing.assert_array_equal(yard.jit(FOLDS[name])(x, rows), FOLDS[name](x, rows), strict=True)
 
 

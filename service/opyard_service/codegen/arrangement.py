@@ -13,14 +13,14 @@ from opyard._core.dtypes import as_dtype
 from opyard._core.lengths import Interval, deferred, hint, is_symbolic, same
 from opyard_service.codegen.geometry import Loop, ceil_div, round_up
 from opyard_service.codegen.nest import INDEX, Geometry, Load, Lookup, Nest, Operand
+from opyard_service.codegen.schedule import Sweep, schedule
 
 LANES = 16
-WIDTH = 2048
-"""The most rows that a task works across."""
 TILE = 64
 """The lines and the lanes of a task, if an operand is transposed."""
 
 _FEWEST_ALONG, _FEWEST_ACROSS = 32, 8
+_SLOTS, _JAMMED_SLOTS = 2048, 4096
 _BLOCK = 4096  # elements of a line that make a task
 _NARROW = 512  # lanes, if lines are few: what they share then stays in the L1 cache
 _TASK_ELEMENTS = 16_384
@@ -32,6 +32,7 @@ _MOST_SPREAD = 1.25  # of a run, over the elements that are read in it
 _LONG_LINE_BYTES = 2**11
 _MOST_IN_REGISTERS = 64  # lanes
 _MOST_STREAMED_COST = 20  # of an element, in additions; longer work hides an ordinary store's wait
+_MOST_JAMMED = 8  # statements of a sweep
 _COMPILED_STEPS = (-1, 0, 1, 2, 3, 4)
 
 
@@ -51,6 +52,8 @@ class Form(NamedTuple):
     """Results that no cache would hold, and so are stored past the caches."""
     width: int | None = None
     """That of a long and narrow table, whose accumulators can then stay in registers."""
+    slots: int = _SLOTS
+    """The most rows that a task works across."""
 
 
 class Shares(NamedTuple):
@@ -79,7 +82,7 @@ def arranged(
 ) -> Arrangement:
     """`has_sweeps` says that a later sweep over a row needs what an earlier one computed."""
     if not nest.has_rows:
-        return _for_memory(nest, _elementwise(nest, geometry), cost)
+        return _elementwise(nest, geometry, cost)
     parallel, row = geometry.parallel, geometry.row
     crossing = _crossing(nest, geometry)
     lanes, turned = (
@@ -90,9 +93,10 @@ def arranged(
     outer, lines = ([each for each in loops if each is not lanes] for loops in (parallel, row))
     keeps = has_sweeps and not is_across and geometry.row_length < _LONG_ROW
     sizes = _count(outer), _count(lines), lanes.extent, 1 if keeps or nest.scans else threads
-    shares = _across(*sizes, TILE if turned else WIDTH) if is_across else _along(*sizes)
     form = Form(is_across, _steps(lanes), keeps, turned or ())
-    return _for_memory(nest, Arrangement(form, outer, lines, lanes, shares), cost)
+    form = _for_memory(nest, form, outer, lines, lanes, cost)
+    shares = _across(*sizes, TILE if turned else form.slots) if is_across else _along(*sizes)
+    return Arrangement(form, outer, lines, lanes, shares)
 
 
 def in_order(nest: Nest, geometry: Geometry) -> Arrangement:
@@ -101,7 +105,7 @@ def in_order(nest: Nest, geometry: Geometry) -> Arrangement:
     return Arrangement(Form(True, _steps(lanes), False), outer, [], lanes, Shares(*[1] * 6))
 
 
-def _elementwise(nest: Nest, geometry: Geometry) -> Arrangement:
+def _elementwise(nest: Nest, geometry: Geometry, cost: int) -> Arrangement:
     """Short inner loops become lines. If there are none, the next loop does, or the one along which
     a transposed input lies."""
     loops = geometry.parallel or [_once(nest)]
@@ -115,21 +119,23 @@ def _elementwise(nest: Nest, geometry: Geometry) -> Arrangement:
         lines = [outer.pop(at)]
         turned = _turned(nest, lanes, *lines)
     shares = _in_tiles(_count(outer), _count(lines), lanes.extent, TILE if turned else block)
-    return Arrangement(Form(True, _steps(lanes), False, turned), outer, lines, lanes, shares)
+    form = _for_memory(nest, Form(True, _steps(lanes), False, turned), outer, lines, lanes, cost)
+    return Arrangement(form, outer, lines, lanes, shares)
 
 
-def _for_memory(nest: Nest, arrangement: Arrangement, cost: int) -> Arrangement:
-    """With the form that a large nest takes. Either is right at any size, so a symbolic
-    one is taken to be its hint."""
-    form, outer, lines, lanes, _ = arrangement
+def _for_memory(
+    nest: Nest, form: Form, outer: list[Loop], lines: list[Loop], lanes: Loop, cost: int
+) -> Form:
+    """The form that a large nest takes. Either is right at any size, so a symbolic one is taken to
+    be its hint."""
     if form.turned:
-        return arrangement
+        return form
     loops: list[Loop] = hint([*outer, *lines, lanes])
     is_narrow = type(lanes.extent) is int and lanes.extent <= _MOST_IN_REGISTERS
     if form.is_across and is_narrow and nest.has_rows and hint(_count(lines)) >= _LONG_ROW:
         form = form._replace(width=lanes.extent)
     if form.width or not form.is_across:
-        return arrangement._replace(form=form._replace(fetched=_in_long_runs(nest, form, loops)))
+        return form._replace(fetched=_in_long_runs(nest, form, loops))
     tables = {each.operand for each in nest.statements if isinstance(each, Lookup)}
 
     def large(operands: Iterable[int], nbytes: int, steps: Sequence[int]) -> tuple[int, ...]:
@@ -146,7 +152,16 @@ def _for_memory(nest: Nest, arrangement: Arrangement, cost: int) -> Arrangement:
     fetched = (
         large(nest.reads(), FETCHED_BYTES, _FETCHED_STEPS) if streamed or nest.has_rows else ()
     )
-    return arrangement._replace(form=form._replace(fetched=fetched, streamed=streamed))
+    # Jammed lines touch their accumulators seldom, so those need not stay in the L1 cache.
+    is_of_one_table = len(fetched) == 1 and itemsize(nest.operands[fetched[0]]) <= 4
+    if is_of_one_table and all(may_jam(nest, x) for x in schedule(nest, keeps=()).sweeps):
+        form = form._replace(slots=_JAMMED_SLOTS)
+    return form._replace(fetched=fetched, streamed=streamed)
+
+
+def may_jam(nest: Nest, sweep: Sweep) -> bool:
+    """Whether it could take several lines at once: it is short, and only folds."""
+    return not (sweep.stores or nest.scans or nest.counts) and len(sweep.body) <= _MOST_JAMMED
 
 
 def _in_long_runs(nest: Nest, form: Form, loops: Sequence[Loop]) -> tuple[int, ...]:

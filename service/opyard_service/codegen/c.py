@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opyard_service.codegen import scalars
 from opyard_service.codegen.accumulators import Accumulator, accumulator
-from opyard_service.codegen.arrangement import LANES, TILE, WIDTH, Arrangement, Form, itemsize
+from opyard_service.codegen.arrangement import LANES, TILE, Arrangement, Form, itemsize, may_jam
 from opyard_service.codegen.geometry import LINE_BYTES, flattened, round_up
 from opyard_service.codegen.nest import (
     INDEX,
@@ -35,10 +35,9 @@ _EPILOGUE = scalars.headers("nest.h", "epilogue.h")
 _TILES = scalars.headers("tiles.h")
 _PIECES = scalars.headers("pieces.h")
 _FETCH = scalars.headers("fetch.h")
-_PIECE_BYTES, _JAMMED_PIECE_BYTES = 512, 128
+_PIECE_BYTES, _JAMMED_PIECE_BYTES = 512, 256
 _AHEAD_BYTES = 2**14  # of a lone operand; several have half as many each
-_JAMMED_LINES = 8
-_MOST_JAMMED = 8  # statements
+_JAMMED_LINES = 4
 _WIDE_TYPES = ("double", "int64_t", "uint64_t")
 _SLOT_BYTES = 8
 
@@ -76,7 +75,7 @@ def render(nest: Nest, form: Form, tensors: int) -> Rendered:
     """`tensors` counts the node's inputs and outputs, which the scratch follows in `data`."""
     renderer = (_Across if form.is_across else _Along)(nest, form)
     constants = {"OPERANDS": len(nest.operands), "SCRATCH": tensors}
-    slots = WIDTH if form.is_across else 1
+    slots = form.slots if form.is_across else 1
     if sums := next((each for each in nest.operands if each.tensor == SUMS), None):
         assert isinstance(renderer, _Across)
         driver = [f"typedef {scalars.stored_type(sums.dtype)} Sum;", _EPILOGUE]
@@ -353,16 +352,14 @@ class _Across(_Renderer):
     def _is_jammed(self, sweep: Sweep) -> bool:
         """Whether it takes several lines at once, which memory gives faster than it gives one. Each
         lane still has its elements in order."""
-        nest, form = self._nest, self._form
-        only_folds = not (sweep.stores or nest.scans or nest.counts)
-        is_of_one_table = len(self._starts(sweep)) == 1 and not form.width
-        return only_folds and is_of_one_table and len(sweep.body) <= _MOST_JAMMED
+        is_of_one_table = len(self._starts(sweep)) == 1 and not self._form.width
+        return is_of_one_table and may_jam(self._nest, sweep)
 
     def _jammed(self, sweep: Sweep) -> list[str]:
         each = f"for (int line = 0; line < {_JAMMED_LINES}; line++)"
         uniform, body = self._lane(sweep, in_line=True)
         own = "const int64_t *const at = lines[line], position = jammed + line;"
-        lane = ["#pragma GCC unroll 8", *braced(each, [own, *self._statements(uniform), *body])]
+        lane = ["#pragma GCC unroll 4", *braced(each, [own, *self._statements(uniform), *body])]
         ((at, start),) = self._starts(sweep).items()
         found = [*self._statements(uniform), f"starts[line] = {start};"]
         ends = f"starts[line], starts[line + {_JAMMED_LINES}]"
