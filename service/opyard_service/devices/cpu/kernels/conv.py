@@ -31,7 +31,7 @@ WHEN = "x.size > 0 and out.size > 0"
 
 # Of a task, whose patches and partial sums stay in the L2 cache. Cores with wide panels have more.
 _MOST_COLUMNS, _MOST_PANELS = 128, 4
-_MOST_ROWS = 264
+_MOST_ROWS = 516
 _FEWEST_ROWS = 96  # that repay the packing of their patches
 _SMALL_GROUPS_BYTES = 32_768  # of patches that are read once, and so should stay in the L1 cache
 

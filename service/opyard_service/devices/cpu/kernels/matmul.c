@@ -116,7 +116,7 @@ typedef struct {
   Ending ending;
   ZeroPoints zero_points;
   int64_t batches, m, k, n, row_stride, column_stride;
-  int64_t height, span; /* the rows and columns of the result that one task makes */
+  int64_t down, height, span; /* the tasks that share the rows evenly; and the most rows and columns of one */
   int64_t copies, copy_pitch; /* the left operand, unless it is read where it lies */
   int64_t pitch, scratch_bytes, depth, loops[];
 } Product;
@@ -141,9 +141,10 @@ static void subtract_zero_points(char *const *data, const Product *p, const stor
 static int multiply_block(char *const *data, const int64_t *params, int64_t task, int thread) {
   const Product *p = (const Product *)params;
   real *scratch = (real *)(data[p->ending.scratch] + thread * p->scratch_bytes);
-  const int64_t across = (p->n + p->span - 1) / p->span, down = (p->m + p->height - 1) / p->height;
+  const int64_t across = (p->n + p->span - 1) / p->span, down = p->down;
   const int64_t batch = task / across / down;
-  const int64_t top = task / across % down * p->height, rows = least(p->height, p->m - top);
+  const int64_t tiles = (p->m + ROWS - 1) / ROWS, band = task / across % down;
+  const int64_t top = tiles * band / down * ROWS, rows = least(tiles * (band + 1) / down * ROWS, p->m) - top;
   const int64_t first = task % across * p->span, end = least(first + p->span, p->n);
   int64_t at[2];
   locate(batch, p->loops, p->depth, 2, at);
@@ -217,6 +218,6 @@ static int multiply_block(char *const *data, const int64_t *params, int64_t task
 
 int multiply(char *const *data, const int64_t *params, Scheduler *scheduler) {
   const Product *p = (const Product *)params;
-  const int64_t tasks = p->batches * ((p->m + p->height - 1) / p->height) * ((p->n + p->span - 1) / p->span);
+  const int64_t tasks = p->batches * p->down * ((p->n + p->span - 1) / p->span);
   return scheduler->share(scheduler, multiply_block, data, params, tasks);
 }

@@ -62,7 +62,7 @@ def packed_matmul(site: Site, cores: Cores, dot: Dot | None = None) -> Launch:
     loops, m, row_stride = stacked(loops, m, row_stride)
     batches = math.prod(loop.extent for loop in loops)
 
-    height, span = _block(
+    down, height, span = _block(
         batches, m, ceil_div(k, tiling.group * tiling.depth), n, tiling.panel, threads
     )
     is_plain = same(column_stride, 1) and factors.reads_x_as_stored
@@ -79,7 +79,7 @@ def packed_matmul(site: Site, cores: Cores, dot: Dot | None = None) -> Launch:
         tiling.group,
     )
 
-    product = (batches, m, k, n, row_stride, column_stride, height, span, copies, copy_pitch)
+    product = (batches, m, k, n, row_stride, column_stride, down, height, span, copies, copy_pitch)
     return tiled_launch(
         site,
         tiling,
@@ -115,23 +115,29 @@ def _scratch(
 
 
 @deferred(POSITIVE)
-def _block(batches: int, m: int, passes: int, n: int, panel: int, threads: int) -> tuple[int, int]:
-    """A task's rows and columns. Threads all read a few rows, so that each panel is fetched once.
-    Of many they keep to their own, since the last step left those in their caches."""
+def _block(
+    batches: int, m: int, passes: int, n: int, panel: int, threads: int
+) -> tuple[int, int, int]:
+    """How many tasks share the rows, and a task's most rows and columns."""
+    down, span = _cuts(m, passes, n, panel, ceil_div(threads, batches))
+    down = min(down, ceil_div(m, ROWS))
+    return down, round_up(ceil_div(m, down), ROWS), span
+
+
+def _cuts(m: int, passes: int, n: int, panel: int, sharers: int) -> tuple[int, int]:
+    """Threads all read a few rows, so that each panel is fetched once. Of many they keep to their
+    own, since the last step left those in their caches."""
     if m == 1 and passes > 1:  # it then reads the weights from end to end, as memory likes best
-        return ROWS, panel
-    down, sharers = ceil_div(m, _MOST_ROWS), ceil_div(threads, batches)
+        return 1, panel
+    down = ceil_div(m, _MOST_ROWS)
     if sharers > 1 and m <= min(n, _MOST_SHARED_ROWS) and ceil_div(n, panel) % sharers == 0:
-        return round_up(m, ROWS), even_part(n, min(_MOST_COLUMNS, ceil_div(n, sharers)), panel)
+        return 1, even_part(n, min(_MOST_COLUMNS, ceil_div(n, sharers)), panel)
     if down >= sharers:
-        return round_up(ceil_div(m, round_up(down, sharers)), ROWS), even_part(
-            n, _MOST_COLUMNS, panel
-        )
+        return round_up(down, sharers), even_part(n, _MOST_COLUMNS, panel)
     # One row's tasks are too short to be worth balancing.
     wanted = sharers * (TASKS_PER_THREAD if m > 1 else 1)
     span = even_part(n, min(_MOST_COLUMNS, ceil_div(n * down, wanted)), panel)
-    down = max(down, min(ceil_div(wanted, ceil_div(n, span)), m // _LEAST_ROWS))
-    return round_up(ceil_div(m, down), ROWS), span
+    return max(down, min(ceil_div(wanted, ceil_div(n, span)), m // _LEAST_ROWS)), span
 
 
 def _packed(
