@@ -38,9 +38,10 @@ from opyard_service.registry.signatures import Axis
 _LEVELS = ("int8", "uint8", "int16", "uint16")
 _UINT8 = np.dtype("uint8")
 _SATURATED = """
-INLINE int32_t saturated{f}({real} x, {real} low, {real} high) {
-  x = choose{f}(x > low, x, low);
-  return (int32_t)choose{f}(x < high, x, high);
+/* From 2^23 on, the low bits of a float count in whole numbers. NaN gives `low`. */
+INLINE int32_t saturated(float x, int32_t low, int32_t high) {
+  const int32_t bits = bits_of(x + (0x1p23f - low)) & -(int32_t)(x > low), top = 0x4b000000 + high - low;
+  return ((bits < top ? bits : top) & 0xffff) + low;
 }
 """
 
@@ -151,7 +152,7 @@ def saturate_reference(xp: Any, x: Any, *, out: Any, dtype: DType) -> None:
 def saturate_loop(call: Call) -> Map:
     limits = np.iinfo(call.out.dtype)
     number = "choose{f}({0} == {0}, {0}, 0)" if limits.min else "{0}"
-    return Map(f"saturated{{f}}({number}, {limits.min}, {limits.max})", helpers=_SATURATED)
+    return Map(f"saturated({number}, {limits.min}, {limits.max})", helpers=_SATURATED)
 
 
 @quantize.samples

@@ -1,4 +1,4 @@
-"""Let a float32 product read weights of 16-bit floats as they are stored, and not a widened copy."""
+"""Let a float32 product read 16-bit weights as they are stored, and not a widened copy."""
 
 from dataclasses import replace
 from typing import Any
