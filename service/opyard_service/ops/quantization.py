@@ -40,7 +40,8 @@ _UINT8 = np.dtype("uint8")
 _SATURATED = """
 /* From 2^23 on, the low bits of a float count in whole numbers. NaN gives `low`. */
 INLINE int32_t saturated(float x, int32_t low, int32_t high) {
-  const int32_t bits = bits_of(x + (0x1p23f - low)) & -(int32_t)(x > low), top = 0x4b000000 + high - low;
+  const int32_t bits = bits_of(x + (0x1p23f - low)) & -(int32_t)(x > low);
+  const int32_t top = 0x4b000000 + high - low;
   return ((bits < top ? bits : top) & 0xffff) + low;
 }
 """
