@@ -189,13 +189,25 @@ def test_each_method_but_health_needs_a_token_and_its_scope(own):
     assert own.channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01"
 
 
-def test_a_token_calls_only_in_the_namespaces_that_it_reads(own):
+def test_a_token_learns_nothing_of_another_namespace_from_a_call_that_is_remembered(own):
     with opyard.connect(own.url, TOKEN) as yard:
         yard.register_op("closed.same", lambda x: x)
     made = own.door("POST /v1/tokens", name="ann", scopes=["run"], read_namespaces=["team"])
-    assert_same(own.triton.run("same", {"x": X}).as_numpy("out"), X)
-    with Triton("grpc", own.address, made["token"]) as ann, ann.refused(404, "no op named"):
-        ann.run("same", {"x": X})
+    for way in (("grpc", own.address), ("http", own.url)):
+        with Triton(*way, TOKEN) as admin, Triton(*way, made["token"]) as ann:
+            assert_same(admin.run("same", {"x": X}).as_numpy("out"), X)
+            with ann.refused(404, "no op named 'same'"):
+                ann.run("same", {"x": X})
+    (counts,) = own.triton.get_inference_statistics("same")["model_stats"]
+    assert not counts["inference_stats"]["fail"].get("count")
+    for door in ("stream", "json"):
+        with (
+            open_door(door, own.url, dict(BEARER)) as admin,
+            open_door(door, own.url, {"authorization": f"Bearer {made['token']}"}) as ann,
+        ):
+            admin("POST /v1/ops/closed.same/run", args=[[1.0]])
+            with pytest.raises(opyard.NotFound, match=r"no op named 'closed\.same'"):
+                ann("POST /v1/ops/closed.same/run", args=[[1.0]])
 
 
 def spoiled(raw=None, **changes):

@@ -22,7 +22,7 @@ from opyard_service.api.requests import parse
 from opyard_service.api.routing import Context, Found
 from opyard_service.api.transports import bodies
 from opyard_service.api.transports.bodies import Body, Bound, Dialect, Headers, Response, Room
-from opyard_service.api.transports.prepared_calls import LONGEST_HEADER, PreparedCalls
+from opyard_service.api.transports.prepared_calls import LONGEST_HEADER, PreparedCalls, key_of
 from opyard_service.devices.memory.pool import Reservation
 
 BINARY = "application/octet-stream"
@@ -63,7 +63,7 @@ class KServe(Dialect):
         body.fill(text, "request")
         # What is too long to be remembered is cut, which leaves it too long.
         header, path = bytes(text[: LONGEST_HEADER + 1]), (route.path, *parameters.values())
-        key = (header, path, context.engine.registry.snapshot.generation)
+        key = key_of(context, header, path)
         if call := self._prepared_calls.get(key):
             tensors = list(itertools.starmap(pool.empty, call.layout))
             _fill(tensors, body, room)

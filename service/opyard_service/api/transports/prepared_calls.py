@@ -4,8 +4,8 @@ One is found before any parsing by the bytes of its header, a frame's or KServe'
 the dtype and shape of each tensor. Otherwise it is found by its outline: the parsed message less
 its tensors, its id and what it frees.
 
-What is remembered follows from those bytes and the registry alone. It holds no tensor and nothing
-of the caller, whose scopes and resident arrays are looked at in each call.
+What is remembered follows from those bytes and the registry as the caller sees it. It holds no
+tensor and nothing else of the caller, whose scopes and resident arrays are looked at in each call.
 """
 
 import operator
@@ -20,9 +20,11 @@ from opyard._core.spec import Shape
 from opyard._core.wire.frames import FIRST_BUFFER_BYTES
 from opyard_service.api.requests import ENVELOPE, has_plain_envelope
 from opyard_service.api.routing import Answer, Context, Found, Outcome, Prepared, Reply, is_tensor
+from opyard_service.runtime.read_limit import ReadLimit
 
-Key: TypeAlias = tuple[bytes, Hashable, int]
-"""A header or an outline, what else tells its call apart, and the registry's generation."""
+Key: TypeAlias = tuple[bytes, Hashable, int, ReadLimit | None]
+"""A header or an outline, what else tells its call apart, the registry's generation, and how much
+of that the caller sees."""
 
 CAPACITY = 2**17
 LONGEST_HEADER = 2**12
@@ -30,6 +32,10 @@ _OVERHEAD = 256  # what an entry weighs beyond its header's bytes
 _SENT_ONCE = ENVELOPE | {"id"}
 _ANY_TENSOR = msgpack.ExtType(0, b"")
 _LAYOUT = operator.attrgetter("shape", "dtype")
+
+
+def key_of(context: Context, text: bytes, rest: Hashable) -> Key:
+    return text, rest, context.engine.registry.snapshot.generation, context.caller.owner.reads
 
 
 class PreparedCall(NamedTuple):
@@ -67,8 +73,7 @@ class PreparedCalls(Cache[Key, PreparedCall]):
             if ENVELOPE.isdisjoint(message):  # so nothing of it is left to check
                 self._keep_header(key, message, found, Prepared(answer, tensors, True), arrays)
                 return answer(context, tensors)
-            # A caller who may not see the op is refused before anything is freed.
-            if has_plain_envelope(message) and not context.caller.owner.reads:
+            if has_plain_envelope(message):
                 return route.in_envelope(
                     context, message, parameters, answer, tensors, is_replayable
                 )
@@ -118,7 +123,7 @@ def _outline(context: Context, found: Found, message: Any) -> tuple[Key | None, 
         return None, tensors
     # The count tells a tensor from an extension that the caller wrote.
     place = (found[0].path, *found[1].values(), len(tensors))
-    return (packed, place, context.engine.registry.snapshot.generation), tensors
+    return key_of(context, packed, place), tensors
 
 
 def _less_tensors(arguments: Iterable[Any], tensors: list[Any]) -> list[Any]:

@@ -119,7 +119,8 @@ class Streams:
     def _receive(self, exchange: _FrameExchange, room: Reservation[Any]) -> None:
         channel, pool = exchange.connection.channel, self._pool
         header, payload = channel.receive_header(pool.limit, room.grow)
-        exchange.key = key = (header, payload, self._registry.snapshot.generation)
+        reads = exchange.connection.caller.owner.reads
+        exchange.key = key = (header, payload, self._registry.snapshot.generation, reads)
         if message := self.prepared_calls.get(key):
             try:
                 tensors = list(itertools.starmap(pool.empty, message.layout))

@@ -18,7 +18,7 @@ from opyard_service.api.routing import Context, Reply
 from opyard_service.api.transports.bodies import Room
 from opyard_service.api.transports.grpc.schema import MESSAGES
 from opyard_service.api.transports.grpc.wire import MAX_FIELDS, delimited_fields, field_head, parsed
-from opyard_service.api.transports.prepared_calls import LONGEST_HEADER, PreparedCalls
+from opyard_service.api.transports.prepared_calls import LONGEST_HEADER, PreparedCalls, key_of
 
 MAX_MESSAGE_BYTES = 2**31 - 1  # protobuf's limit
 
@@ -48,7 +48,7 @@ class Inference:
     def answer(self, context: Context, known: PreparedCalls, data: bytes, room: Room) -> bytes:
         header, raws = self._split(data)
         # What is too long to be remembered is cut, which leaves it too long.
-        key = (header[: LONGEST_HEADER + 1], len(raws), context.engine.registry.snapshot.generation)
+        key = key_of(context, header[: LONGEST_HEADER + 1], len(raws))
         reply: Any
         if (call := known.get(key)) and list(map(len, raws)) == _sizes(call.layout):
             self._named.update(call.found[1])
