@@ -280,6 +280,36 @@ def test_a_second_start_changes_nothing_and_a_changed_file_is_served(data_dir, t
 
 
 @pytest.mark.heavy
+def test_with_no_policy_an_old_version_that_triton_never_read_spoils_nothing(data_dir, tmp_path):
+    config = 'max_batch_size: 8 input { name: "x" dims: [4] } output { name: "y" dims: [3] }'
+    for name, policy in (("net", ""), ("strict", " version_policy { all {} }")):
+        folder = write_model(
+            tmp_path, name, {2: NEGATIVE, 3: scores(), 4: scores()}, config + policy
+        )
+        (folder / "1").mkdir()
+    with serving(data_dir, tmp_path) as own:
+        assert own.triton.get_model_metadata("net")["versions"] == ["3", "4"]
+        assert_close(own.triton.run("net", {"x": X}), "y", X @ W)
+        assert not own.triton.is_model_ready("strict")
+
+
+@pytest.mark.heavy
+def test_a_config_has_each_batch_planned_and_fixes_the_models_open_lengths(data_dir, tmp_path):
+    text = "(float[n, 3, h, 16] x) => (float[n, 8, 1, 1] y) {"
+    text += " c = Conv(x, k) y = GlobalAveragePool(c) }"
+    config = 'max_batch_size: 100 input { name: "x" dims: [3, 16, 16] }'
+    write_model(tmp_path, "net", {1: (net := model(text, k=normal(8, 3, 3, 3)))}, config)
+    with serving(data_dir, tmp_path) as own:
+        grown = growth(own.url)
+        for count in (16, 40, 100):
+            feed = {"x": normal(count, 3, 16, 16)}
+            assert_close(own.triton.run("net", feed), "y", session_of(net).run(None, feed)[0])
+        assert (grown("plannings_total"), grown("compiles_total")) == (0, 0)
+        with own.triton.refused(400, r"\[1, 3, 20, 16\], and needs \[-1, 3, 16, 16\]"):
+            own.triton.run("net", {"x": normal(1, 3, 20, 16)})
+
+
+@pytest.mark.heavy
 def test_it_is_live_while_it_warms_and_ready_only_then(data_dir, tmp_path):
     text = "(int64[b, s] ids, float[b2, s2] mask) => (float[b, s] y) {"
     text += " x = Cast<to = 1>(ids) y = Mul(x, mask) }"

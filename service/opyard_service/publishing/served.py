@@ -61,6 +61,15 @@ class Layout:
             )
         return sizes[0] if sizes else 1
 
+    def require_dims(self, inputs: Mapping[str, NDArray]) -> None:
+        """A config may fix a length that the model leaves open. The model checks the rank."""
+        for name, array in inputs.items():
+            shape = self.shape_of(port := self.inputs[name])
+            if port.reshape is None and array.ndim == len(shape) and not _fits(array.shape, shape):
+                raise InvalidValue(
+                    f"The input {name!r} has the shape {list(array.shape)}, and needs {shape}."
+                )
+
     def for_model(self, inputs: Mapping[str, NDArray]) -> dict[str, NDArray] | None:
         """None, if one that is to be reshaped lacks the config's shape. It may have the model's."""
         found = dict(inputs)
@@ -83,13 +92,14 @@ class Layout:
     def _reshaped(self, array: NDArray, old: Sequence[int], new: Sequence[int]) -> NDArray | None:
         """The lengths that are -1 keep their order. None, if `array` does not have shape `old`."""
         first = int(self.max_batch_size > 0)
-        if array.ndim != first + len(old):
+        if array.ndim != first + len(old) or not _fits(array.shape[first:], old):
             return None
-        pairs = list(zip(array.shape[first:], old, strict=True))
-        if any(wanted not in (-1, length) for length, wanted in pairs):
-            return None
-        free = iter(length for length, wanted in pairs if wanted < 0)
+        free = (n for n, wanted in zip(array.shape[first:], old, strict=True) if wanted < 0)
         return array.reshape((*array.shape[:first], *(next(free) if n < 0 else n for n in new)))
+
+
+def _fits(shape: Sequence[int], dims: Sequence[int]) -> bool:
+    return all(wanted in (-1, length) for length, wanted in zip(shape, dims, strict=True))
 
 
 def can_reshape(old: Sequence[int], new: Sequence[int]) -> bool:

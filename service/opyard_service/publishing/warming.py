@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from opyard._core.errors import InvalidCall, InvalidValue, NoKernel
+from opyard._core.dtypes import NDArray
+from opyard._core.errors import InvalidCall, InvalidValue, LimitExceeded, NoKernel
 from opyard._core.schema import Operand
 from opyard._core.spec import Spec
 from opyard_service.compiler.pipeline import Target
@@ -27,6 +28,8 @@ Declared: TypeAlias = Sequence[int | str | None]
 _BATCHES = (1, 2, 8)
 _LENGTHS = (32, 8, 128)
 """A plan serves a range of lengths, so most of these calls find one that is already made."""
+_LARGE_BATCHES = (16, 32, 64, 128, 256, 512, 1024)
+"""As far as a config's `max_batch_size` allows. To run these would take too long."""
 _RUN_SECONDS = 30
 """A model's loop may never end on inputs that are made up."""
 _SERVER = Owner("", "the server")
@@ -58,6 +61,12 @@ def warm(engine: Engine, op: Op, layout: Layout | None, has_left: Callable[[], b
                 break
     if all(errors := list(failures.values())):
         raise next(filter(None, errors))
+    for batch in sorted({min(each, most) for each in _LARGE_BATCHES} - {0, *batches}):
+        for specs in _guesses(op, shapes, batch, _LENGTHS[0]):
+            with contextlib.suppress(InvalidCall, KernelPending, LimitExceeded):
+                work = _work(engine, op, _arrays(engine, specs))
+                engine.planner.load(work, Target(), CallContext(has_left=has_left))
+                break
 
 
 def takes_batches(catalog: Catalog, op: Op, poll: Poll) -> bool:
@@ -84,8 +93,7 @@ def _failure_on(
     engine: Engine, op: Op, specs: Sequence[Spec], has_left: Callable[[], bool]
 ) -> InvalidCall | None:
     """The run packs the weights, and plans what depends on data."""
-    arrays = [engine.host_pool.empty(spec.shape, spec.dtype) for spec in specs]
-    for array in arrays:
+    for array in (arrays := _arrays(engine, specs)):
         array.fill(1)
     work = _work(engine, op, arrays)
     try:
@@ -96,6 +104,10 @@ def _failure_on(
     except InvalidCall as error:
         return error
     return None
+
+
+def _arrays(engine: Engine, specs: Sequence[Spec]) -> list[NDArray]:
+    return [engine.host_pool.empty(spec.shape, spec.dtype) for spec in specs]
 
 
 def _work(engine: Engine, op: Op, written: Sequence[Any]) -> Work:

@@ -65,6 +65,8 @@ def _prepared(
         raise InvalidValue("Sequences are not offered, since no state is kept between calls.")
     options = {"timeout": parameters.timeout / 1e6} if parameters.timeout else None
     arguments, arrays = _arguments(context, model, request.inputs, _attributes(op, parameters))
+    if model.layout:
+        model.layout.require_dims(arrays)
     rows, is_reshaped = _rows(model, [*arrays.values()]), False
     if model.layout and (reshaped := model.layout.for_model(arrays)) is not None:
         arguments |= {x.name: reshaped[x.label] for x in op.schema.inputs if x.label in reshaped}

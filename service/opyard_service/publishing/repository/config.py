@@ -72,6 +72,10 @@ class _VersionPolicy(_Settings):
     specific: One[_Specific | None] = None
     all: One[_Settings | None] = None
 
+    @property
+    def is_given(self) -> bool:
+        return bool(self.latest or self.specific or self.all)
+
     def served(self, found: Collection[int]) -> list[int]:
         if self.specific:
             if missing := set(self.specific.versions) - set(found):

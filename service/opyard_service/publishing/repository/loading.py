@@ -45,7 +45,7 @@ def load_from_repository(
         try:
             entry = Entry(_versions(catalog, author, served.folder / name, has_left))
         except (Error, OSError) as cause:
-            error = cause if isinstance(cause, Error) else _unreadable(cause)
+            error = _error(cause)
             error.detail = error.detail.replace(f"{served.folder}/", "")  # callers may read it
             if not served.entries.get(name, Entry()).versions:
                 served.entries = {**served.entries, name: Entry(failure=error.detail)}
@@ -101,12 +101,19 @@ def _versions(
     versions, poll = {}, CallContext(has_left=has_left).poll
     for number in numbers:
         path = folder / str(number) / settings.default_model_filename
-        path = path / "model.onnx" if path.is_dir() else path
-        op = _publish(catalog, author, name, number, path, has_left)
+        try:
+            path = path / "model.onnx" if path.is_dir() else path
+            op = _publish(catalog, author, name, number, path, has_left)
+            proof = functools.partial(takes_batches, catalog, op, poll)
+            layout = layout_of(op.schema, settings, folder, proof)
+        except (Error, OSError) as cause:
+            # With no policy Triton reads only the highest, so the others may be in any state.
+            if number == numbers[-1] or settings.version_policy.is_given or has_left():
+                raise
+            _log.warning("Version %d of %s is left out. %s", number, folder.name, _error(cause))
+            continue
         if op.version != number:
             _log.info("Version %d of %s is stored as %s.", number, folder.name, op.key)
-        proof = functools.partial(takes_batches, catalog, op, poll)
-        layout = layout_of(op.schema, settings, folder, proof)
         warm_or_warn(catalog, op, layout, has_left)
         versions[str(number)] = Version(op.key, layout)
     if catalog.engine.registry.snapshot.ops.get(name) is not op:
@@ -136,5 +143,7 @@ def _publish(
     return catalog.engine.registry.snapshot.op(key)
 
 
-def _unreadable(error: OSError) -> Error:
-    return InvalidValue(f"Cannot read {error.filename or 'a file'}: {error.strerror}.")
+def _error(cause: Error | OSError) -> Error:
+    if isinstance(cause, Error):
+        return cause
+    return InvalidValue(f"Cannot read {cause.filename or 'a file'}: {cause.strerror}.")
