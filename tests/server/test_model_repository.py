@@ -50,6 +50,7 @@ BROKEN = {
     "misnamed": ('input { name: "z" dims: [-1, 4] }', "lists 'z', and the model has only x"),
     "lopsided": ('input { name: "x" dims: [3] reshape { shape: [2, 2] } }', "reshapes 'x'"),
     "versionless": ("version_policy { specific { versions: 2 } }", "names 2, which has no"),
+    "nameless": ('default_model_filename: "\\0"', "It raised ValueError"),
     "fileless": ('default_model_filename: "net.onnx"', "Cannot read fileless/1/net.onnx"),
 }
 
@@ -307,6 +308,19 @@ def test_a_config_has_each_batch_planned_and_fixes_the_models_open_lengths(data_
         assert (grown("plannings_total"), grown("compiles_total")) == (0, 0)
         with own.triton.refused(400, r"\[1, 3, 20, 16\], and needs \[-1, 3, 16, 16\]"):
             own.triton.run("net", {"x": normal(1, 3, 20, 16)})
+
+
+@pytest.mark.heavy
+def test_a_scalar_that_the_config_has_as_one_element_keeps_the_other_reshapes(data_dir, tmp_path):
+    text = "(float[4] x, float s) => (float[4] y, float t) { y = Mul(x, s) t = Neg(s) }"
+    config = 'input [{ name: "x" dims: [2, 2] reshape { shape: [4] } }, { name: "s" dims: 1 }]'
+    config += 'output [{ name: "y" dims: 4 }, { name: "t" dims: 1 }]'
+    write_model(tmp_path, "net", {1: model(text)}, config)
+    with serving(data_dir, tmp_path) as own:
+        for shape, negated in (((2, 2), [-2]), ((4,), -2)):
+            result = own.triton.run("net", {"x": X[0].reshape(shape), "s": np.float32([2])})
+            assert_close(result, "y", 2 * X[0])
+            assert_close(result, "t", np.array(negated, np.float32))
 
 
 @pytest.mark.heavy

@@ -65,12 +65,14 @@ def _prepared(
         raise InvalidValue("Sequences are not offered, since no state is kept between calls.")
     options = {"timeout": parameters.timeout / 1e6} if parameters.timeout else None
     arguments, arrays = _arguments(context, model, request.inputs, _attributes(op, parameters))
+    rows, is_reshaped = _rows(model, [*arrays.values()]), False
     if model.layout:
         model.layout.require_dims(arrays)
-    rows, is_reshaped = _rows(model, [*arrays.values()]), False
-    if model.layout and (reshaped := model.layout.for_model(arrays)) is not None:
-        arguments |= {x.name: reshaped[x.label] for x in op.schema.inputs if x.label in reshaped}
-        arrays, is_reshaped = reshaped, True
+        if (reshaped := model.layout.for_model(arrays)) is not None:
+            arrays, is_reshaped = reshaped, True
+    for operand in op.schema.inputs:
+        if operand.label in arrays:
+            arguments[operand.name] = arrays[operand.label] = _for(operand, arrays[operand.label])
     call = _RUN.checked(context, {"kwargs": arguments, "options": options}, {"op": op.key})
     run = _RUN.handler(context, call, op=op.key)
     assert isinstance(run, Prepared)
@@ -188,11 +190,11 @@ def _arguments(
         if operand.arity == "variadic":
             members: list[NDArray] = []
             while member := given.pop(f"{operand.name}_{len(members)}", None):
-                arrays[member.name] = _array(context, member, operand)
+                arrays[member.name] = _array(context, member)
                 members.append(arrays[member.name])
             arguments[operand.name] = members
         elif single := given.pop(operand.label, None):
-            arguments[operand.name] = arrays[single.name] = _array(context, single, operand)
+            arguments[operand.name] = arrays[single.name] = _array(context, single)
         elif operand.arity == "single" and operand.name not in parameters:
             missing.append(operand.label)
     if given or missing:
@@ -218,7 +220,7 @@ def _spelled(operand: Operand) -> str:
     return f"{operand.label} (optional)" if operand.arity == "optional" else operand.label
 
 
-def _array(context: Context, tensor: RequestInput, operand: Operand) -> NDArray:
+def _array(context: Context, tensor: RequestInput) -> NDArray:
     with tensor.blamed():
         spec = tensor.spec
         is_binary = tensor.parameters and tensor.parameters.binary_data_size is not None
@@ -229,9 +231,13 @@ def _array(context: Context, tensor: RequestInput, operand: Operand) -> NDArray:
         written = {"dtype": name_of(spec.dtype), "shape": tensor.shape, "data": tensor.data}
         array = decode_tensor(written, context.engine.host_pool.empty)
     assert isinstance(array, np.ndarray)
-    # Triton has no 0-d inputs, so its callers send a model's scalar as [1].
+    return array
+
+
+def _for(operand: Operand, array: NDArray) -> NDArray:
+    """Triton has no 0-d inputs, so its callers send a model's scalar as [1]."""
     is_scalar = operand.shape is not None and not operand.shape
-    return array.reshape(()) if is_scalar and spec.shape == (1,) else array
+    return array.reshape(()) if is_scalar and array.shape == (1,) else array
 
 
 def _wanted(

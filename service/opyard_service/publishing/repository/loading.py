@@ -44,7 +44,7 @@ def load_from_repository(
     with served.turn:
         try:
             entry = Entry(_versions(catalog, author, served.folder / name, has_left))
-        except (Error, OSError) as cause:
+        except Exception as cause:  # whatever one model does, the others are served
             error = _error(cause)
             error.detail = error.detail.replace(f"{served.folder}/", "")  # callers may read it
             if not served.entries.get(name, Entry()).versions:
@@ -106,7 +106,7 @@ def _versions(
             op = _publish(catalog, author, name, number, path, has_left)
             proof = functools.partial(takes_batches, catalog, op, poll)
             layout = layout_of(op.schema, settings, folder, proof)
-        except (Error, OSError) as cause:
+        except Exception as cause:
             # With no policy Triton reads only the highest, so the others may be in any state.
             if number == numbers[-1] or settings.version_policy.is_given or has_left():
                 raise
@@ -143,7 +143,10 @@ def _publish(
     return catalog.engine.registry.snapshot.op(key)
 
 
-def _error(cause: Error | OSError) -> Error:
+def _error(cause: Exception) -> Error:
     if isinstance(cause, Error):
         return cause
-    return InvalidValue(f"Cannot read {cause.filename or 'a file'}: {cause.strerror}.")
+    if isinstance(cause, OSError):
+        return InvalidValue(f"Cannot read {cause.filename or 'a file'}: {cause.strerror}.")
+    _log.error("Loading a model raised an error that was not expected.", exc_info=cause)
+    return Error(f"It raised {type(cause).__name__}, and the server's log has the traceback.")
