@@ -222,7 +222,7 @@ class _Renderer:
                     sizes = f"length{table}", f"stride{table}"
                     yield from scalars.offset(index, statement, self._nest, *sizes)
                 case Compute():
-                    yield from scalars.compute(index, statement)
+                    yield from scalars.compute(index, _cheapened(statement, self._nest))
                 case Running(dtype, kind, (arg,)):
                     total = f"running{index}" + "[i]" * self._form.is_across
                     yield f"{total} {scalars.OPERATORS[kind]}= v{arg};"
@@ -568,6 +568,18 @@ def _in_line(position: str, body: Iterable[str]) -> list[str]:
     line = f"least({position}, g->lines - 1)"
     located = f"locate({line}, line_loops(g), g->line_depth, OPERANDS, at);"
     return braced("", ["int64_t at[OPERANDS];", located, *body])
+
+
+def _cheapened(statement: Compute, nest: Nest) -> Compute:
+    """`exp(x - max(x))` cannot overflow, and has the same bits from shorter code."""
+    if statement.code != "inline_expf({0})":
+        return statement
+    match nest.statements[statement.args[0]]:
+        case Compute(code="{0} - {1}", args=(x, shift)):
+            match nest.statements[shift]:
+                case Fold(kind="max", args=(folded,)) if folded == x:
+                    return statement._replace(code="exp_of_negativef({0})")
+    return statement
 
 
 def _spelled(line: str, lane: str, other: Callable[[str], str] = str) -> str:

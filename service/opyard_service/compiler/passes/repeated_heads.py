@@ -80,8 +80,9 @@ def _repeat_of_heads(value: Value | None, makers: Mapping[Any, Node]) -> _Repeat
         (old[:axis], old[axis + 2 :]), (new[:axis], new[axis + 1 :])
     ):
         return None
-    while (node := makers.get(node.inputs[0])) and node.call.op.name == "copy":
-        pass
+    node = makers.get(node.inputs[0])
+    while node and node.call.op.name == "copy":
+        node = makers.get(node.inputs[0])
     if not node or node.call.op.name != "broadcast_to" or not node.call.out.size:
         return None
     is_repeated = same((*(1,) * len(old), *node.call[0].shape)[axis + 1 - len(old)], 1)

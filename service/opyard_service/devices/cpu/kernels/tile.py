@@ -136,5 +136,5 @@ def _alike(site: Site) -> int:
         1 << at
         for at, (value, steps) in tensors[len(node.call.inputs) : _MOST_ALIKE]
         if value and value.spec.dtype.itemsize == result.dtype.itemsize
-        if same((value.spec.shape, steps), (result.shape, contiguous_strides(result)))
+        if same((value.spec.size, steps), (result.size, contiguous_strides(value.spec)))
     )
