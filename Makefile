@@ -68,7 +68,7 @@ sanitize: .venv/.dev
 	$(PYTEST) -p sanitizer.everywhere -m "not heavy" \
 		$(patsubst %,tests/compiler/test_%.py,random_graphs epilogues) \
 		$(patsubst %,tests/control/test_%.py,random_programs routines symbolic_plans data_lengths) \
-		$(patsubst %,tests/ops/test_%.py,tuned_matmul convolution attention generated_elementwise long_tables)
+		$(patsubst %,tests/ops/test_%.py,tuned_matmul convolution attention factor_types generated_elementwise long_tables)
 
 # The tiles of other CPUs, which the compiler builds from this one's own instructions. Then their
 # factors: NEON's dot product, VNNI's and bfloat16's, and the pairs of a CPU that has none.
