@@ -81,7 +81,7 @@ class Stages:
                 makers += (
                     native_loop(plan, span, self._calls, self._linker, self._cpu)
                     if len(span) > 1
-                    else functools.partial(self._python_stage, span.start)
+                    else functools.partial(_python_stage, plan, span.start, self._cpu)
                     for span in group
                 )
                 continue
@@ -92,10 +92,6 @@ class Stages:
 
     def _before(self, index: int) -> list[StageMaker]:
         return [self._table(builds).bind] if (builds := self._calls.before(index)) else []
-
-    def _python_stage(self, index: int, binder: Binder, _: CallContext) -> Stage:
-        step = bound_step(self._plan.steps[index], binder)
-        return cpu_stage(step, index, self._cpu)
 
     def _table(self, calls: Sequence[NativeCall]) -> Table:
         assert self._cpu.thread_pool is not None
@@ -153,6 +149,11 @@ class BoundStages:
                 # The inputs of a recipe have no storage if they are temporaries.
                 buffer = storage.keep_constant(key, buffer) if storage else buffer
             slots.append(buffer)
+
+
+def _python_stage(plan: Plan, index: int, cpu: Cpu, binder: Binder, _: CallContext) -> Stage:
+    """As a method it would make a cycle, which would keep a dropped plan's kernels loaded."""
+    return cpu_stage(bound_step(plan.steps[index], binder), index, cpu)
 
 
 def _keyed(kept: Iterable[tuple[Kept, Table]]) -> list[tuple[Kept, Table]]:
