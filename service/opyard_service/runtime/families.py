@@ -105,8 +105,10 @@ class Kin:
 
     def use(self, key: Hashable) -> None:
         if self.keys[:1] != [key]:
-            self.made += key not in self.keys
-            self.keys = [key, *(each for each in self.keys if each != key)][:MAX_VARIANTS]
+            others = [each for each in self.keys if each != key]
+            is_new = len(others) == len(self.keys)
+            self.keys = [key, *others][:MAX_VARIANTS]
+            self.made += is_new
 
 
 class Family:

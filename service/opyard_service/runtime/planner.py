@@ -215,10 +215,11 @@ class Planner:
                 return False
             return variant.plan.admits(bindings.setdefault(variant, Binding(values)), measured)
 
+        serial = kin.made  # read first, so that a plan which is just being added is not made again
         variant = best_of(self.plans.peek(kin.keys), admits)
         while variant is None or not self.plans.get(variant.key, context):
             # Calls of other lengths wait for this planning too, since its plan is likely to do.
-            key: Hashable = (shapes.family, pattern, kin.made, request.fixes, *measured.items())
+            key: Hashable = (shapes.family, pattern, serial, request.fixes, *measured.items())
             if None not in pattern and not measured:
                 key = exact
             asked = request._replace(symbols=shapes.symbols(pattern))
@@ -230,7 +231,7 @@ class Planner:
             if admits(variant := made):
                 break
             variant = None
-            kin.made += 1
+            kin.made = serial = kin.made + 1
         kin.use(variant.key)
         if loaded := variant.only or variant.recent.get(shapes.lengths):
             return loaded
