@@ -96,6 +96,21 @@ def test_dequantized_factors_stay_floats_where_bytes_would_be_wrong(yard, k, sca
     np.testing.assert_allclose(product(a, b, scale), a @ (b * scale.astype(float)), 1e-5)
 
 
+@pytest.mark.parametrize("op", ["matmul", "conv"])
+def test_scales_whose_product_is_outside_float32_give_what_the_floats_do(yard, unfused, op):
+    def layer(ops, a, b, first, second):
+        return ops[op](ops.dequantize(a, first), ops.dequantize(b, second))
+
+    a, b = RNG.integers(128, 256, (2, 16, 16, 16), np.uint8)
+    a[0] = 0
+    function = yard.jit(lambda *arrays: layer(yard.ops, *arrays), out="numpy")
+    for pair in [(1e-21, -1e-21), (1e20, 1e20), (1e35, 1e-35), (1e-35, -1e35)]:
+        scales = [np.asarray(each, np.float32) for each in pair]
+        y, steps = profiled(yard, function, a, b, *scales)
+        assert f"quantized_{op}" in [step.op for step in steps]
+        np.testing.assert_allclose(y, layer(unfused.ops, a, b, *scales), 1e-5)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_16_bit_weights_are_read_as_stored_and_round_nothing_else(yard, dtype):
     x, w = RNG.standard_normal((7, 400), np.float32), RNG.standard_normal((70, 400)).astype(dtype)

@@ -109,13 +109,21 @@ def _reshaped(parameters: Sequence[Array | None], shape: tuple[int, ...]) -> lis
     return [x if x is None or x.shape == shape else xp.reshape(x, shape) for x in parameters]
 
 
+def _rescaled(sums: Array, first: Array, second: Array) -> Any:
+    """By the smaller scale and then the larger, which leaves float32's range only if the result
+    does. The product of the two scales may leave it sooner."""
+    is_smaller = abs(first) < abs(second)
+    smaller, larger = xp.where(is_smaller, first, second), xp.where(is_smaller, second, first)
+    return xp.astype(sums, FLOAT32) * smaller * larger
+
+
 def _matmul(x1: _Quantized, x2: _Quantized) -> Any:
     if min(x1.levels.ndim, x2.levels.ndim) < 2 or x1.levels.shape[-1] > _MOST_TERMS:
         return ()
     if not (x1.varies_only_along(*range(-x1.levels.ndim, -1)) and x2.varies_only_along(-1)):
         return ()
     sums = xp.quantized_matmul(x1.levels, x2.levels, x1.zero_point, x2.zero_point)
-    return xp.astype(sums, FLOAT32) * (x1.scale * x2.scale)
+    return _rescaled(sums, x1.scale, x2.scale)
 
 
 def _conv(x: _Quantized, weight: _Quantized, bias: Array | None, **attrs: Any) -> Any:
@@ -125,8 +133,8 @@ def _conv(x: _Quantized, weight: _Quantized, bias: Array | None, **attrs: Any) -
     x_scale, x_zero_point = _reshaped(x[1:], ())
     scale, zero_point = _reshaped(weight[1:], (-1,))
     sums = xp.quantized_conv(x.levels, weight.levels, x_zero_point, zero_point, **attrs)
-    scale, bias = _reshaped([x_scale * scale, bias], (-1, *[1] * (rank - 2)))
-    y = xp.astype(sums, FLOAT32) * scale
+    scale, bias = _reshaped([scale, bias], (-1, *[1] * (rank - 2)))
+    y = _rescaled(sums, x_scale, scale)
     return y if bias is None else y + bias
 
 
