@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from pathlib import Path
 
 import httpx
@@ -56,6 +57,12 @@ def clean_environment(data_dir):
 def one_thread_for_blas():
     """Its idle workers spin, on the cores that the servers need."""
     limit_blas(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_interrupts():
+    """A run that a shell started in the background ignores it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -130,13 +130,9 @@ def interrupted(once):
         once()
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            threading.Thread(target=interrupt).start()
-            yield
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt).start()
+        yield
 
 
 def test_ctrl_c_drops_a_queued_call_and_leaves_the_client_usable(gated, transport):
