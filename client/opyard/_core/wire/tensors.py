@@ -16,7 +16,7 @@ from opyard._core.dtypes import FLOAT64, INT64, DType, NDArray, as_dtype, kind_o
 from opyard._core.errors import InvalidType, InvalidValue, OutOfRange
 from opyard._core.lengths import Owner, symbolic
 from opyard._core.limits import LIMITS, require_rank
-from opyard._core.spec import Shape, Spec, as_shape
+from opyard._core.spec import Spec, as_shape
 from opyard._core.wire.frames import Allocator, clamp_bools
 from opyard._core.wire.literals import NON_FINITE, decode_float, require_keys
 from opyard._core.yielding import yielding
@@ -162,7 +162,7 @@ def from_numbers(data: Any, allocate: Allocator = np.empty) -> NDArray:
     shape, flat = _unnested(data)
     flat, types = _numbers(flat)
     dtype = _inferred(flat, types)
-    array = allocate(shape, dtype)
+    array = allocate(as_shape(shape), dtype)
     if dtype.kind in "fc":
         _fill(array, flat, lambda part: _as_floats(part, dtype))
     else:
@@ -183,7 +183,7 @@ def _distinct(key: Callable[[Any], Any], items: Sequence[Any]) -> set[Any]:
     return found
 
 
-def _unnested(data: Any) -> tuple[Shape, Sequence[Any]]:
+def _unnested(data: Any) -> tuple[list[int], Sequence[Any]]:
     """The lengths of nested lists, and their items, as deep as the first of them goes."""
     shape: list[int] = []
     flat: Sequence[Any] = [data]
@@ -192,7 +192,7 @@ def _unnested(data: Any) -> tuple[Shape, Sequence[Any]]:
             raise InvalidValue(_RAGGED)
         shape.append(len(flat[0]))
         flat = flat[0] if len(flat) == 1 else _joined(flat)
-    return as_shape(shape), flat
+    return shape, flat
 
 
 def _numbers(flat: Sequence[Any]) -> tuple[Sequence[Any], set[type]]:
@@ -251,7 +251,8 @@ def _as_reals(items: Sequence[Any]) -> NDArray:
 
 
 def _typed(data: Any, dtype: DType, allocate: Allocator) -> NDArray:
-    shape, flat = _unnested(data)
+    lengths, flat = _unnested(data)
+    shape = as_shape(lengths)
     if kind_of(dtype) == "f":
         array = allocate(shape, dtype)
         _fill(array, flat, lambda part: fitted(_as_reals(part), dtype))

@@ -51,7 +51,7 @@ _PACKS = f"{matmul.WHEN} and {_IS_LONG} and (not lone or {_IS_NO_TABLE} or {spli
 _ATTENDS = f"{attention.WHEN} and (not lone or out.size * keys >= 1048576)"
 
 
-def _in_bfloat16(kernel: _Compiled, when: str = "True") -> _Compiled:
+def _in_bfloat16(kernel: _Compiled, *conditions: str) -> _Compiled:
     @functools.wraps(kernel.build)
     def build(site: Site, cores: Cores) -> Launch | None:
         return kernel.build(site, cores, Dot.BFLOAT16_PAIRS)
@@ -59,7 +59,7 @@ def _in_bfloat16(kernel: _Compiled, when: str = "True") -> _Compiled:
     return kernel._replace(
         name="bfloat16",
         build=build,
-        when=f"dtype in ('float32', 'bfloat16') and {when} and {kernel.when}",
+        when=" and ".join(["dtype in ('float32', 'bfloat16')", *conditions, kernel.when]),
         priority=kernel.priority + 1,
         precision="bfloat16",
     )
