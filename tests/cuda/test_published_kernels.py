@@ -91,6 +91,7 @@ def test_a_wrong_result_on_a_new_class_reaches_no_caller(yard, op):
     x = np.full((3, 5), WRONG, np.float32)
     assert_array_equal(yard.ops[op](x), 2 * x)
     assert ran(yard, op, x) != "mine@1"
+    assert [ran(yard, op, np.zeros((3, 6), np.float32)) for _ in range(2)] == ["mine@1"] * 2
 
 
 def test_cancellation_hides_no_fault(yard):

@@ -104,6 +104,10 @@ class Server:
         # Together, or a caller that is turned away could connect to this process again.
         with self._accepting:
             self.is_retired = self._connections.is_closed = self.should_exit = True
+        # Now, or a client would try each of its idle connections in turn.
+        for each in self._connections.all():
+            if not each.finish():
+                each.hang_up()
 
     def _start(self, prepare: Callable[[], None]) -> None:
         try:

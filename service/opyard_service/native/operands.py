@@ -20,6 +20,8 @@ class Memory(Protocol):
     def read(self, array: Any) -> NDArray: ...
     def write(self, array: Any, values: NDArray) -> None: ...
     def placed(self, values: NDArray, like: Any) -> Any: ...
+    def wait(self) -> None:
+        """For the writes so far. A kernel on a GPU has a stream of its own, which would not."""
 
 
 class SharedMemory:
@@ -37,6 +39,9 @@ class SharedMemory:
 
     def placed(self, values: NDArray, like: NDArray) -> NDArray:
         return values
+
+    def wait(self) -> None:
+        pass
 
 
 class GpuMemory:
@@ -59,12 +64,18 @@ class GpuMemory:
 
     def write(self, array: Any, values: NDArray) -> None:
         _bytes_on_gpu(array).set(bytes_of(values))
+        self.wait()  # before the pool lends the values' memory to another call
 
     def placed(self, values: NDArray, like: Any) -> Any:
         if isinstance(like, np.ndarray):
             return values
         self.write(array := self.empty(values.nbytes), values)
         return array
+
+    def wait(self) -> None:
+        import cupy
+
+        cupy.cuda.get_current_stream().synchronize()
 
 
 def run_fenced(
@@ -77,6 +88,7 @@ def run_fenced(
     for each in buffers:
         each.fill(_FENCE)
         each[inside].fill(_POISON)
+    memory.wait()
     kernel(*inputs, *(each[inside] for each in buffers))
     written = list(map(memory.read, buffers))
     fences = (fence for x in written for fence in (x[: inside.start], x[inside.stop :]))

@@ -55,6 +55,10 @@ class Connection(abc.ABC):
     def drop(self) -> None:
         """Hang up, which lets go of whatever half a message holds."""
 
+    def hang_up(self) -> None:
+        """Even on a message that comes just now."""
+        self.drop()
+
     def turn_away(self, error: Unavailable) -> None:
         """Hang up, after telling it why if that is possible."""
         self.drop()
@@ -96,6 +100,9 @@ class SocketConnection(Connection):
             self.channel.stop_receiving()  # a message that comes just now still gets its reply
         else:
             self.channel.hang_up()
+
+    def hang_up(self) -> None:
+        self.channel.hang_up()
 
     def has_left(self) -> bool:
         return self.channel.peer_left()
