@@ -211,6 +211,14 @@ def test_the_reply_has_the_id_and_the_outputs_that_were_asked_for(client):
     assert topk(("indices",)).as_numpy("values") is None
 
 
+def test_a_repeated_call_has_its_own_results_in_the_order_asked_for(client):
+    wanted = [triton.InferRequestedOutput(name) for name in ("indices", "values")]
+    for x in (X, -X, X + 1):
+        result = client.infer("topk", tensors({"x": x}), outputs=wanted, parameters={"k": 1})
+        assert_same(result.as_numpy("values"), x.max(-1, keepdims=True))
+        assert_same(result.as_numpy("indices"), x.argmax(-1, keepdims=True))
+
+
 def test_an_output_may_decline_binary_data_output(rest):
     outputs = [{"name": "values", "parameters": {"binary_data": False}}, {"name": "indices"}]
     body = {"inputs": [ONE], "outputs": outputs, "parameters": {"k": 1, "binary_data_output": True}}

@@ -73,7 +73,7 @@ class Template:
         self.write = write
         self._packed: tuple[Piece, int] | None = None
         self.texts: list[bytes] | None = None
-        """For plain msgpack: what comes before each tensor's bytes, and after the last."""
+        """For plain msgpack or KServe: the bytes that go around those of its tensors."""
 
     def encode(self, tensors: Sequence[NDArray]) -> tuple[list[Piece], int]:
         if self._packed is None:

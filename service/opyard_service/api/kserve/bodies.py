@@ -19,7 +19,7 @@ from opyard_service.api.formats.json_parsing import decode_json
 from opyard_service.api.kserve.compression import CODINGS, Inflated, deflated
 from opyard_service.api.kserve.messages import HEADER_LENGTH, InferenceRequest, RequestInput
 from opyard_service.api.requests import parse
-from opyard_service.api.routing import Context, Found
+from opyard_service.api.routing import Context, Found, Outcome, Reply
 from opyard_service.api.transports import bodies
 from opyard_service.api.transports.bodies import Body, Bound, Dialect, Headers, Response, Room
 from opyard_service.api.transports.prepared_calls import LONGEST_HEADER, PreparedCalls, key_of
@@ -79,27 +79,28 @@ class KServe(Dialect):
             document["inputs"][at]["data"] = tensor
         return self._prepared_calls.run(context, found, document, key, tensors)
 
-    def respond(self, reply: Any, asked: Headers) -> Response:
+    def respond(self, reply: Outcome, asked: Headers) -> Response:
         """An output's `binary_data` goes after the JSON."""
-        if "model_version" not in reply:
+        text: Iterable[Buffer]
+        if isinstance(reply, tuple):
+            template, arrays = reply
+            if template.texts is None:
+                binary = _take_binary(written := template.write(arrays))
+                template.texts = [b"".join(_json_of(written, len(binary)))]
+            text, tensors = template.texts, list(map(buffer_of, arrays))
+        elif "model_version" not in reply:
             # Triton's client can inflate only the reply to an inference.
             return bodies.response(encode_json(reply), JSON)
-        tensors, headers = [], {}
-        for output in reply["outputs"]:
-            if "binary_data" in output:
-                tensors.append(raw_bytes(output.pop("binary_data")))
-                output["parameters"] = {"binary_data_size": len(tensors[-1])}
-        pieces: Iterable[Buffer]
-        text: Iterable[Buffer]
-        if len(tensors) == len(reply["outputs"]) and reply.get("id", "").isascii():
-            text = [orjson.dumps(reply)]  # which holds no numbers but lengths
         else:
-            text = encode_json(reply)
+            tensors = _take_binary(reply)
+            text = _json_of(reply, len(tensors))
+        pieces: Iterable[Buffer]
         if isinstance(text, list):
             pieces = [*text, *tensors]
         else:
             # Encoding long JSON twice saves holding it.
             pieces = itertools.chain(encode_json(reply), tensors)
+        headers = {}
         if tensors:
             headers[HEADER_LENGTH] = str(sum(map(len, text)))
         if coding := _best_coding(asked.get("accept-encoding", "")):
@@ -112,6 +113,22 @@ class KServe(Dialect):
         # The protocol, like Triton, has 400 for any bad call.
         status = 400 if problem["status"] == HTTPStatus.UNPROCESSABLE_ENTITY else problem["status"]
         return bodies.response(encode_json({"error": problem["detail"]}), JSON, status)
+
+
+def _take_binary(reply: Reply) -> list[Buffer]:
+    """The outputs are left with their sizes."""
+    tensors = []
+    for output in reply["outputs"]:
+        if "binary_data" in output:
+            tensors.append(raw_bytes(output.pop("binary_data")))
+            output["parameters"] = {"binary_data_size": len(tensors[-1])}
+    return tensors
+
+
+def _json_of(reply: Reply, binary_outputs: int) -> Iterable[Buffer]:
+    if binary_outputs == len(reply["outputs"]) and reply.get("id", "").isascii():
+        return [orjson.dumps(reply)]  # which holds no numbers but lengths
+    return encode_json(reply)
 
 
 def _json_bytes(headers: Headers) -> int | None:

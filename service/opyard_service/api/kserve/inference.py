@@ -1,7 +1,9 @@
 """The route that runs a model, by putting its request in the terms of POST /v1/ops/{op}/run."""
 
+import functools
 import math
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from opyard._core.dtypes import NDArray, kind_of, name_of, widened
 from opyard._core.errors import InvalidType, InvalidValue, LimitExceeded
 from opyard._core.schema import Operand
 from opyard._core.spec import Shape
+from opyard._core.wire.frames import Template
 from opyard._core.wire.literals import decode_literal
 from opyard._core.wire.tensors import decode_tensor
 from opyard_service.api.formats.json_parsing import decode_json
@@ -88,6 +91,7 @@ def _prepared(
         is_reshaped,
         rows,
         counts,
+        weakref.WeakKeyDictionary(),
     )
     # Binary data is given as the very arrays that came, by which the call may be remembered.
     given = [x.data if isinstance(x.data, np.ndarray) else arrays[x.name] for x in request.inputs]
@@ -108,18 +112,34 @@ class _Inference(NamedTuple):
     """Its inputs had the config's shapes, so its outputs get those too."""
     rows: int
     counts: Statistics
+    templates: weakref.WeakKeyDictionary[Template, tuple[Template, list[int]]]
+    """By that of the op's own reply: ours, and the results that it takes, in order."""
 
-    def answer(self, context: Context, arrays: Sequence[NDArray]) -> Reply:
+    def answer(self, context: Context, arrays: Sequence[NDArray]) -> Outcome:
         started, runs = time.monotonic(), list[Run]()
         try:
             given = [arrays[at].reshape(to) for at, to in self.inputs]
-            computed = _results(self.run(Context(*context[:-1], runs), given))
+            ran = self.run(Context(*context[:-1], runs), given)
             ended = time.monotonic()
-            reply = self._reply(context, computed)
+            reply = self._outcome(context, ran)
         except Exception:
             self.counts.count_failure(started)
             raise
         self.counts.count_success(self.rows, started, ended, *runs[0])
+        return reply
+
+    def _outcome(self, context: Context, ran: Outcome) -> Outcome:
+        """A reply whose outputs are all binary tensors has the same JSON each time."""
+        if type(ran) is tuple and (known := self.templates.get(ran[0])):
+            return known[0], [ran[1][at] for at in known[1]]
+        reply = self._reply(context, computed := _results(ran))
+        outputs = reply["outputs"]
+        if type(ran) is tuple and all(type(x.get("binary_data")) is np.ndarray for x in outputs):
+            names = self.model.op.schema.output_labels(len(computed))
+            places = {name: at for at, name in enumerate(names)}
+            blank = {**reply, "outputs": [{**each, "binary_data": None} for each in outputs]}
+            template = Template(functools.partial(_filled, blank))
+            self.templates[ran[0]] = template, [places[each["name"]] for each in outputs]
         return reply
 
     def _reply(self, context: Context, computed: Sequence[NDArray]) -> Reply:
@@ -145,6 +165,11 @@ class _Inference(NamedTuple):
             "model_version": model.version,
             "outputs": outputs,
         }
+
+
+def _filled(blank: Reply, arrays: Sequence[NDArray]) -> Reply:
+    pairs = zip(blank["outputs"], arrays, strict=True)
+    return {**blank, "outputs": [{**output, "binary_data": array} for output, array in pairs]}
 
 
 def _rows(model: Model, arrays: Sequence[NDArray]) -> int:

@@ -14,7 +14,7 @@ from opyard._core.wire.frames import Buffer
 from opyard_service.api.kserve.app import model_route_of
 from opyard_service.api.kserve.bodies import raw_bytes
 from opyard_service.api.kserve.messages import blaming, spec_of
-from opyard_service.api.routing import Context, Reply
+from opyard_service.api.routing import Context, Reply, reply_of
 from opyard_service.api.transports.bodies import Room
 from opyard_service.api.transports.grpc.schema import MESSAGES
 from opyard_service.api.transports.grpc.wire import MAX_FIELDS, delimited_fields, field_head, parsed
@@ -49,7 +49,6 @@ class Inference:
         header, raws = self._split(data)
         # What is too long to be remembered is cut, which leaves it too long.
         key = key_of(context, header[: LONGEST_HEADER + 1], len(raws))
-        reply: Any
         if (call := known.get(key)) and list(map(len, raws)) == _sizes(call.layout):
             self._named.update(call.found[1])
             reply = call.answer(context, _arrays(raws, call.layout, room))
@@ -59,7 +58,7 @@ class Inference:
             self._named.update(found[1])
             arrays = _arrays(raws, _layout(request.inputs, raws), room)
             reply = known.run(context, found, _document(request, arrays), key, arrays)
-        return self._encoded(reply, room)
+        return self._encoded(reply_of(reply), room)
 
     def failure(self, detail: str) -> bytes:
         """For a stream, which goes on."""
