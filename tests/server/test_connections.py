@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from unittest import mock
 
 import numpy as np
@@ -14,7 +15,7 @@ from server.doors import UPGRADE, answer_in, connect, head, open_door, read_resp
 from server.gate import Gated
 from server.peers import figure, message, rest_of
 from support.servers import server_thread
-from support.waiting import eventually
+from support.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.heavy
 
@@ -28,12 +29,20 @@ def small(data_dir):
 @pytest.fixture
 def full(small):
     """The two connections that it has room for."""
+
+    def admitted(way):
+        """The connection that last read a figure holds a place until its thread sees it close."""
+        while True:
+            with contextlib.suppress(opyard.Unavailable), contextlib.ExitStack() as opened:
+                run(door := opened.enter_context(open_door(way, small)), "add", 1, 2)
+                doors.push(opened.pop_all())
+                return door
+            assert time.monotonic() < deadline
+
     eventually(lambda: figure(small, "opyard_connections") == 1)
-    with open_door("json", small) as http:
-        run(http, "add", 1, 2)
-        eventually(lambda: figure(small, "opyard_connections") == 2)
-        with open_door("stream", small) as stream:
-            yield http, stream
+    deadline = time.monotonic() + PATIENCE
+    with contextlib.ExitStack() as doors:
+        yield admitted("json"), admitted("stream")
 
 
 def assert_is_turned_away(connection):
